@@ -1,0 +1,83 @@
+// The library's entry points. `build.py` compiles this file once for each instruction set.
+#define _GNU_SOURCE
+#include "attention.h"
+#include "linear.h"
+#include "rowwise.h"
+#include "sample.h"
+#include "threads.h"
+
+#define ROWWISE_TASK_ROWS 16
+
+typedef struct {
+    Job job;
+    const Op *ops;
+    const Batch *batch;
+    Piece *pieces;
+    int piece_count;
+} Program;
+
+static int count_tasks(const Program *program, const Op *op) {
+    const int rows = program->batch->rows;
+    switch (op->kind) {
+    case LINEAR: case GATED_LINEAR: return linear_tasks(op, rows);
+    case STORE_KV: case ATTEND: return program->piece_count * op->kv_heads;
+    case SAMPLE: return rows;
+    default: return CEIL_DIV(rows, ROWWISE_TASK_ROWS);
+    }
+}
+
+static void rowwise_task(const Op *op, const Batch *batch, int task) {
+    const int first = task * ROWWISE_TASK_ROWS;
+    for (int row = first; row < MIN(batch->rows, first + ROWWISE_TASK_ROWS); row++) {
+        if (op->kind == EMBED) embed_row(op, batch, row);
+        else if (op->kind == ROTATIONS) rotations_row(op, batch, row);
+        else rms_norm_row(op, row);
+    }
+}
+
+static void run_task(const Job *job, int phase, int task) {
+    const Program *program = (const Program *)job;
+    const Op *op = &program->ops[phase];
+    const Batch *batch = program->batch;
+    const int pieces = program->piece_count;
+    switch (op->kind) {
+    case LINEAR: case GATED_LINEAR: linear_task(op, batch->rows, task); break;
+    // Head by head, so that neighbouring tasks find that head's keys in the cache.
+    case STORE_KV: store_kv_task(op, batch, &program->pieces[task % pieces], task / pieces); break;
+    case ATTEND: attend_task(op, batch, &program->pieces[task % pieces], task / pieces); break;
+    case SAMPLE: sample_row(op, task); break;
+    default: rowwise_task(op, batch, task);
+    }
+}
+
+static int cut_pieces(const Batch *batch, Piece *pieces) {
+    int count = 0;
+    for (int i = 0; i < batch->sequences; i++) {
+        const int end = batch->starts[i + 1];
+        for (int row = batch->starts[i]; row < end; row += PIECE_ROWS)
+            pieces[count++] =
+                (Piece){row, MIN(PIECE_ROWS, end - row), batch->tables + batch->table_starts[i]};
+    }
+    return count;
+}
+
+// Runs `ops` in order over the rows of `batch`.
+void baton_run(Team *team, const Op *ops, int count, const Batch *batch) {
+    Phase phases[count];
+    Piece pieces[batch->sequences + batch->rows / PIECE_ROWS + 1];
+    Program program = {{phases, count, run_task}, ops, batch, pieces, cut_pieces(batch, pieces)};
+    for (int i = 0; i < count; i++) phases[i] = (Phase){.tasks = count_tasks(&program, &ops[i])};
+    run_job(team, &program.job);
+}
+
+// How many of portable, AVX2, AVX-512 and AVX-512 BF16, in that order, this machine can run.
+int baton_runnable_variants(void) {
+#if defined(__x86_64__)
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
+    if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
+        !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) return 2;
+    return __builtin_cpu_supports("avx512bf16") ? 4 : 3;
+#else
+    return 1;
+#endif
+}

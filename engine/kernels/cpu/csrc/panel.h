@@ -1,0 +1,69 @@
+// Panels: the form in which weights, keys and values are stored.
+//
+// A panel is 16 columns of a matrix, stored depth first: [depth][16]. In bfloat16 two depths
+// share a 32-bit lane, [depth / 2][16][2], so that widening is one shift or one mask, and so
+// that AVX-512 BF16 can multiply it as it lies.
+#pragma once
+#include "ops.h"
+#include "vector.h"
+
+#define PANEL 16
+
+INLINE size_t element_bytes(int type) { return type == FLOAT32 ? 4 : 2; }
+
+INLINE size_t panel_bytes(int type, int depth) {
+    return (size_t)(depth + depth % 2) * PANEL * element_bytes(type);
+}
+
+INLINE size_t panel_index(int type, int k, int column) {
+    if (type == BFLOAT16) return (size_t)(k / 2) * 2 * PANEL + column * 2 + k % 2;
+    return (size_t)k * PANEL + column;
+}
+
+// Columns [part * LANES, (part + 1) * LANES) of depth `odd` in the pair of depths at `pair`.
+INLINE vec load_columns(int type, const char *pair, int odd, int part) {
+    if (type == FLOAT32) return load((const float *)pair + odd * PANEL + part * LANES);
+    if (type == FLOAT16) return load_half(pair + (odd * PANEL + part * LANES) * 2);
+    uvec both = ((const uvec *)pair)[part];
+    return odd ? (vec)(both & 0xffff0000u) : (vec)(both << 16);
+}
+
+INLINE uint32_t bits_of(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, 4);
+    return bits;
+}
+
+INLINE float float_of(uint32_t bits) {
+    float x;
+    memcpy(&x, &bits, 4);
+    return x;
+}
+
+INLINE uint16_t to_bfloat16(float x) {
+    uint32_t bits = bits_of(x);
+    return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// Rounds to nearest even, and saturates instead of overflowing.
+INLINE uint16_t to_float16(float x) {
+    uint32_t sign = bits_of(x) >> 16 & 0x8000;
+    float magnitude = MIN(fabsf(x), 65504.0f);
+    if (magnitude < 0x1p-14f) return sign | (bits_of(magnitude + 0.5f) & 0x7ff);
+    uint32_t bits = bits_of(magnitude) - (112u << 23);
+    return sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13;
+}
+
+INLINE float panel_get(int type, const char *panel, int k, int column) {
+    size_t index = panel_index(type, k, column);
+    if (type == FLOAT32) return ((const float *)panel)[index];
+    uint32_t bits = ((const uint16_t *)panel)[index];
+    if (type == BFLOAT16) return float_of(bits << 16);
+    return float_of((bits & 0x7fff) << 13 | (bits & 0x8000) << 16) * 0x1p112f;
+}
+
+INLINE void panel_set(int type, char *panel, int k, int column, float x) {
+    size_t index = panel_index(type, k, column);
+    if (type == FLOAT32) ((float *)panel)[index] = x;
+    else ((uint16_t *)panel)[index] = type == BFLOAT16 ? to_bfloat16(x) : to_float16(x);
+}

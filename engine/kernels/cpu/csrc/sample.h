@@ -1,0 +1,78 @@
+// Sampling as a race: each token draws an exponential time from a hash of the key and its id,
+// and the lowest time divided by probability wins. It needs no sort and no random state.
+#pragma once
+#include "panel.h"
+
+INLINE uint32_t scramble(uint32_t x) {
+    x = (x ^ x >> 16) * 0x85ebca6bu;
+    x = (x ^ x >> 13) * 0xc2b2ae35u;
+    return x ^ x >> 16;
+}
+
+// The sum of the weights that reach `floor`, or with `counting`, how many they are.
+INLINE float mass_above(const float *weights, int count, float floor, int counting) {
+    vec sums[4] = {0};
+    for (int i = 0; i < count; i += 4 * LANES)
+        for (int j = 0; j < 4; j++) {
+            vec weight = load_some(weights + i + j * LANES, count - i - j * LANES, -1);
+            sums[j] += choose(weight >= floor, counting ? splat(1) : weight, (vec){0});
+        }
+    return sum_lanes(sums[0] + sums[1] + sums[2] + sums[3]);
+}
+
+// The highest floor that leaves `wanted` mass. Positive floats are ordered as their bits are.
+INLINE float floor_for(const float *weights, int count, float wanted, int counting) {
+    uint32_t low = 0, high = bits_of(1.0f);
+    while (low < high) {
+        uint32_t middle = (low + high + 1) / 2;
+        if (mass_above(weights, count, float_of(middle), counting) >= wanted) low = middle;
+        else high = middle - 1;
+    }
+    return float_of(low);
+}
+
+static int race(const float *weights, int count, float floor, const uint32_t key[2]) {
+    enum { STRETCH = 64 };
+    int winner = 0;
+    float best = 0;  // the highest weight / time so far
+    for (int base = 0; base < count; base += STRETCH) {
+        const int length = MIN(STRETCH, count - base);
+        float uniform[STRETCH];
+        int hopeful = 0;
+        for (int i = 0; i < length; i++) {
+            uint32_t hash = scramble(scramble((base + i) ^ key[0]) + key[1]);
+            uniform[i] = ((int32_t)(hash >> 9) + 0.5f) * 0x1p-23f;
+            // A time is never below its uniform draw, which rules most out with no logarithm.
+            hopeful |= (weights[base + i] >= floor) & (weights[base + i] > best * uniform[i]);
+        }
+        for (int i = 0; hopeful && i < length; i++) {
+            if (weights[base + i] < floor || weights[base + i] <= best * uniform[i]) continue;
+            float speed = weights[base + i] / -log1pf(-uniform[i]);
+            if (speed > best) best = speed, winner = base + i;
+        }
+    }
+    return winner;
+}
+
+// Overwrites the row's logits.
+static void sample_row(const Op *op, int row) {
+    const Draw *draw = (const Draw *)op->weight + row;
+    const int count = op->inputs;
+    float *x = op->x + (size_t)row * count;
+    int32_t *token = (int32_t *)op->out + row;
+    const float peak = max_of(x, count);
+    if (draw->temperature == 0) {
+        int best = 0;
+        while (best < count - 1 && x[best] != peak) best++;
+        *token = best;
+        return;
+    }
+    for (int i = 0; i < count; i += LANES) {
+        vec logits = load_some(x + i, count - i, 0);
+        store_some(x + i, count - i, exp_negative((logits - peak) / draw->temperature));
+    }
+    float floor = draw->top_k > 0 ? floor_for(x, count, draw->top_k, 1) : 0;
+    if (draw->top_p < 1)
+        floor = fmaxf(floor, floor_for(x, count, draw->top_p * mass_above(x, count, floor, 0), 0));
+    *token = race(x, count, fmaxf(floor, draw->min_p), draw->key);
+}

@@ -1,0 +1,105 @@
+// The one inner loop: a few float32 rows times up to four panels.
+//
+// Each output is one chain of multiply-adds in depth order, whatever the tile's shape. That is
+// why a row's result does not depend on the rows beside it.
+#pragma once
+#include "panel.h"
+
+#define GROUP 4  // panels per tile
+#define GROUP_COLUMNS (GROUP * PANEL)
+#define PARTS (PANEL / LANES)  // vectors across a panel
+#define ACCUMULATORS (LANES == 16 ? 24 : 12)
+#define TILE_ROWS (LANES == 4 ? 3 : 6)
+#define UNROLL _Pragma("GCC unroll 16")
+
+typedef struct {
+    const float *x;
+    size_t x_stride;
+    // The depth may lie in several segments, as values lie in several blocks: panels[segment].
+    const char *(*panels)[GROUP];
+    int panel_count, depth, segment_depth;
+    size_t prefetch_bytes;  // how far past each load to prefetch
+    float *out;  // GROUP_COLUMNS of each row may be written
+    size_t out_stride;
+} Tile;
+
+// Rows of the next tile. Even tiles beat full ones followed by a sliver.
+INLINE int next_tile_rows(int remaining) {
+    return CEIL_DIV(remaining, CEIL_DIV(remaining, TILE_ROWS));
+}
+
+INLINE void accumulate(int type, int rows, int width, vec sums[][GROUP * PARTS], const float *x,
+                       size_t x_stride, const char *const *panels, size_t offset, int odd) {
+    vec held[TILE_ROWS > GROUP * PARTS ? TILE_ROWS : GROUP * PARTS];
+    // Registers are short: hold whichever side is smaller, and stream the other.
+    if (rows < width) {
+        UNROLL for (int r = 0; r < rows; r++) held[r] = splat(x[r * x_stride + odd]);
+        UNROLL for (int v = 0; v < width; v++) {
+            vec columns = load_columns(type, panels[v / PARTS] + offset, odd, v % PARTS);
+            UNROLL for (int r = 0; r < rows; r++)
+                sums[r][v] = multiply_add(held[r], columns, sums[r][v]);
+        }
+    } else {
+        UNROLL for (int v = 0; v < width; v++)
+            held[v] = load_columns(type, panels[v / PARTS] + offset, odd, v % PARTS);
+        UNROLL for (int r = 0; r < rows; r++) {
+            vec value = splat(x[r * x_stride + odd]);
+            UNROLL for (int v = 0; v < width; v++)
+                sums[r][v] = multiply_add(value, held[v], sums[r][v]);
+        }
+    }
+    // Without this the compiler keeps a pair's loads for its second depth, and spills sums.
+    __asm__ volatile("" ::: "memory");
+}
+
+INLINE void multiply_panels(int type, int rows, int count, int first, const Tile *tile) {
+    const int width = count * PARTS;
+    const size_t pair_bytes = panel_bytes(type, 2), x_stride = tile->x_stride;
+    const size_t ahead = tile->prefetch_bytes;
+    vec sums[TILE_ROWS][GROUP * PARTS];
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < width; v++) sums[r][v] = (vec){0};
+
+    const float *x = tile->x;
+    for (int segment = 0, left = tile->depth; left > 0; segment++, left -= tile->segment_depth) {
+        const int depth = MIN(left, tile->segment_depth);
+        const char *panels[GROUP];
+        UNROLL for (int p = 0; p < count; p++) panels[p] = tile->panels[segment][first + p];
+        size_t offset = 0;
+        for (const size_t end = depth / 2 * pair_bytes; offset < end; offset += pair_bytes, x += 2) {
+            UNROLL for (int p = 0; p < count; p++) __builtin_prefetch(panels[p] + offset + ahead);
+            accumulate(type, rows, width, sums, x, x_stride, panels, offset, 0);
+            accumulate(type, rows, width, sums, x, x_stride, panels, offset, 1);
+        }
+        if (depth % 2) accumulate(type, rows, width, sums, x, x_stride, panels, offset, 0);
+    }
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < width; v++)
+            store(tile->out + r * tile->out_stride + first * PANEL + v * LANES, sums[r][v]);
+}
+
+INLINE void multiply_rows(int type, int rows, const Tile *tile) {
+    const int fit = ACCUMULATORS / (rows * PARTS), count = fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
+    for (int first = 0; first < tile->panel_count; first += count)
+        multiply_panels(type, rows, count, first, tile);
+}
+
+INLINE void multiply_typed(int type, int rows, const Tile *tile) {
+    switch (rows) {
+    case 1: multiply_rows(type, 1, tile); break;
+    case 2: multiply_rows(type, 2, tile); break;
+    case 3: multiply_rows(type, 3, tile); break;
+#if TILE_ROWS == 6
+    case 4: multiply_rows(type, 4, tile); break;
+    case 5: multiply_rows(type, 5, tile); break;
+    case 6: multiply_rows(type, 6, tile); break;
+#endif
+    }
+}
+
+// All GROUP panel pointers must be readable, even those past `panel_count`.
+static __attribute__((noinline)) void multiply(int type, int rows, const Tile *tile) {
+    if (type == BFLOAT16) multiply_typed(BFLOAT16, rows, tile);
+    else if (type == FLOAT16) multiply_typed(FLOAT16, rows, tile);
+    else multiply_typed(FLOAT32, rows, tile);
+}

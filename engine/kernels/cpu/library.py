@@ -1,0 +1,79 @@
+"""Finds the compiled kernels that suit this machine, and calls them. ctypes releases the GIL."""
+
+import ctypes
+import weakref
+from ctypes import c_float, c_int, c_int32, c_int64, c_uint32, c_void_p
+from enum import IntEnum
+from pathlib import Path
+
+from baton.errors import SetupError
+from engine.kernels.cpu.build import LIBRARIES, VARIANTS
+
+
+class Kind(IntEnum):
+    EMBED = 0
+    ROTATIONS = 1
+    RMS_NORM = 2
+    LINEAR = 3
+    GATED_LINEAR = 4
+    STORE_KV = 5
+    ATTEND = 6
+    SAMPLE = 7
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class COp(ctypes.Structure):
+    _fields_ = [
+        *_fields(c_int32, "kind type inputs outputs heads kv_heads head_dim"),
+        *_fields(c_float, "epsilon scale"),
+        *_fields(c_void_p, "x out weight bias residual rotations query_norm key_norm pages"),
+        *_fields(c_int64, "block_bytes head_bytes page_bytes"),
+    ]
+
+
+class CBatch(ctypes.Structure):
+    _fields_ = [
+        *_fields(c_int32, "rows sequences"),
+        *_fields(c_void_p, "tokens positions starts tables table_starts"),
+    ]
+
+
+class CDraw(ctypes.Structure):
+    _fields_ = [
+        *_fields(c_float, "temperature top_p min_p"),
+        *_fields(c_int32, "top_k"),
+        *_fields(c_uint32, "key_low key_high"),
+    ]
+
+
+def runnable_variants() -> list[Path]:
+    """The libraries that this machine can run, the fastest last."""
+    portable = LIBRARIES / "portable.so"
+    if not portable.exists():
+        raise SetupError(f"The CPU kernels are not built ({portable} is missing). Reinstall Baton.")
+    count = ctypes.CDLL(str(portable)).baton_runnable_variants()
+    return [LIBRARIES / f"{name}.so" for name in list(VARIANTS)[:count]]
+
+
+class Library:
+    """One variant of the kernels with its threads. It takes one call at a time."""
+
+    def __init__(self, path: Path, threads: int) -> None:
+        library = ctypes.CDLL(str(path))
+        library.baton_team_new.restype = c_void_p
+        library.baton_team_free.argtypes = [c_void_p]
+        library.baton_run.argtypes = [c_void_p, c_void_p, c_int, c_void_p]
+        library.baton_run.restype = None
+        self._run = library.baton_run
+        self._team = library.baton_team_new(threads)
+        if not self._team:
+            raise MemoryError("no memory for the kernels' threads")
+        # Not at exit, when another thread may still be inside a call.
+        weakref.finalize(self, library.baton_team_free, self._team).atexit = False
+
+    def run(self, ops: "COp | ctypes.Array[COp]", batch: CBatch) -> None:
+        count = ctypes.sizeof(ops) // ctypes.sizeof(COp)
+        self._run(self._team, ctypes.addressof(ops), count, ctypes.addressof(batch))

@@ -1,0 +1,52 @@
+"""What passes between the scheduler and the runner: plain data, with no tensors."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from baton.messages import Logprobs, Sampling
+
+
+@dataclass(slots=True)
+class Pick:
+    """All that the next token depends on, beside the logits."""
+
+    sampling: Sampling
+    choice: int
+    position: int
+    prompt_length: int
+    history: "array[int] | None"  # prompt and output, where a penalty needs them
+
+
+@dataclass(slots=True)
+class Span:
+    """Consecutive tokens of one sequence, to be computed in this step."""
+
+    tokens: "array[int]"
+    start: int
+    table: "array[int]"
+    pick: Pick | None  # None if no token is to follow yet
+
+
+@dataclass(slots=True)
+class Sampled:
+    """The tokens that a span yields: none, one or more."""
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)
+
+
+class Runner(Protocol):
+    def run(self, spans: list[Span]) -> list[Sampled]: ...
+
+
+class Policy(Protocol):
+    """How a worker spends its steps. It is all that tells prefill from decode."""
+
+    max_running: int
+    max_queued: int
+    step_tokens: int  # the most that `share` hands out
+    short_tail: int  # prompt tokens that fit in one step beside running streams
+
+    def share(self, pending: list[int]) -> list[int]:
+        """Takes each running sequence's uncomputed tokens, oldest first; says how many to run."""

@@ -1,0 +1,266 @@
+"""Decides what each step computes. Pure: requests and results in, plans and notices out."""
+
+from bisect import insort
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import count
+from operator import attrgetter
+
+from baton.messages import Accepted, Finish, Load, Notice, Refused, Started, Submit, Tokens
+from baton.specs import BLOCK_TOKENS, blocks_for
+from engine.plan import Policy, Sampled, Span
+from engine.pool import BlockPool
+from engine.sequence import Sequence, State
+
+# A shorter shared stretch is computed twice: that is quicker than waiting on a slow leader.
+_BLOCKS_WORTH_WAITING_FOR = 4
+
+_by_arrival = attrgetter("arrival")
+
+
+@dataclass(slots=True)
+class Fetch:
+    """Room is reserved: a transfer may now fill `blocks[first:]` with the request's prompt."""
+
+    request: str
+    first: int
+    blocks: list[int]
+
+
+@dataclass(slots=True)
+class Plan:
+    spans: list[Span] = field(default_factory=list)
+    owners: list[tuple[Sequence, int]] = field(default_factory=list)  # with their tenure
+    fetches: list[Fetch] = field(default_factory=list)
+    unpin_after: list[int] = field(default_factory=list)
+
+
+class Scheduler:
+    """Plans may run ahead of commits, which must come in the same order.
+
+    A plan without spans needs no commit.
+    """
+
+    def __init__(self, pool: BlockPool, policy: Policy) -> None:
+        self.pool = pool
+        self._policy = policy
+        self._requests: dict[str, dict[int, Sequence]] = {}
+        self._waiting: list[Sequence] = []  # this and the next are kept oldest first
+        self._admitted: list[Sequence] = []
+        self._in_flight: deque[Plan] = deque()
+        self._arrivals = count()
+        self._notices: list[Notice] = []
+        self._preemptions = 0
+
+    def has(self, request: str) -> bool:
+        return request in self._requests
+
+    def take_notices(self) -> list[Notice]:
+        notices, self._notices = self._notices, []
+        return notices
+
+    def load(self) -> Load:
+        sequences = (*self._admitted, *self._waiting)
+        return Load(
+            running=len(self._admitted),
+            waiting=len(self._waiting),
+            queued_tokens=sum(s.pending for s in sequences if not (s.wants_fetch or s.choice)),
+            blocks_in_use=self.pool.in_use,
+            blocks_cached=self.pool.cached,
+            preemptions=self._preemptions,
+        )
+
+    def submit(self, submit: Submit) -> bool:
+        """Accepts or refuses a request, and says which."""
+        key = (submit.request, submit.attempt)
+        if blocks_for(len(submit.tokens)) > self.pool.size:
+            self._notices.append(Refused(*key, "too_long"))
+            return False
+        if self._is_busy(submit):
+            self._notices.append(Refused(*key, "busy"))
+            return False
+        sequences = [Sequence(submit, i, next(self._arrivals)) for i in range(submit.choices)]
+        self._requests[submit.request] = dict(enumerate(sequences))
+        self._waiting += sequences
+        self._notices.append(Accepted(*key, len(self._match(sequences[0])) * BLOCK_TOKENS))
+        return True
+
+    def abort(self, request: str, choice: int | None = None) -> None:
+        for sequence in list(self._requests.get(request, {}).values()):
+            if choice in (None, sequence.choice):
+                self._end(sequence)
+
+    def plan(self) -> Plan:
+        plan = Plan()
+        # A new sequence may not take the room of one that was just preempted.
+        if self._grow():
+            self._admit(plan)
+        ready = [s for s in self._admitted if s.state is State.RUNNING and s.pending]
+        shares = self._policy.share([sequence.pending for sequence in ready])
+        for sequence, share in zip(ready, shares, strict=True):
+            if share:
+                plan.spans.append(sequence.advance(share))
+                plan.owners.append((sequence, sequence.tenure))
+        if plan.spans:
+            self._in_flight.append(plan)
+        return plan
+
+    def commit(self, plan: Plan, results: list[Sampled]) -> None:
+        if plan is not self._in_flight.popleft():
+            raise ValueError("plans must be committed in the order in which they were made")
+        self.pool.unpin(plan.unpin_after)
+        for (sequence, tenure), span, result in zip(plan.owners, plan.spans, results, strict=True):
+            if sequence.tenure != tenure:
+                continue  # preempted or aborted meanwhile; a replay draws the same token
+            computed = span.start + len(span.tokens)
+            self._publish(sequence, computed // BLOCK_TOKENS)
+            if span.pick:
+                self._accept(sequence, result)
+            elif computed == len(sequence.tokens):
+                self._end(sequence)
+
+    def fetched(self, request: str, blocks: int) -> None:
+        """The first `blocks` blocks of the request's prompt are here and verified."""
+        sequence = self._requests[request][0]
+        self._publish(sequence, blocks)
+        sequence.fetched_tokens = blocks * BLOCK_TOKENS
+
+    def end_fetch(self, request: str) -> None:
+        """However a fetch went, it only filled the cache: the request now looks there."""
+        sequence = self._requests[request][0]
+        sequence.wants_fetch = False
+        if sequence.state is State.FETCHING:
+            self._requeue(sequence)
+
+    def is_fetching(self, request: str) -> bool:
+        """Whether the request still wants blocks from its source."""
+        sequence = self._requests.get(request, {}).get(0)
+        return sequence is not None and sequence.wants_fetch
+
+    def _is_busy(self, submit: Submit) -> bool:
+        held = len(self._admitted) + len(self._waiting)
+        if submit.may_queue:
+            return held >= self._policy.max_running + self._policy.max_queued
+        cached = self.pool.match(submit.hashes)
+        room = self.pool.size - self.pool.in_use - sum(blocks_for(s.pending) for s in self._waiting)
+        needed = blocks_for(len(submit.tokens)) - len(cached)
+        return held + submit.choices > self._policy.max_running or needed > room
+
+    def _match(self, sequence: Sequence) -> list[int]:
+        return self.pool.match(sequence.hashes[: sequence.reusable])
+
+    def _grow(self) -> bool:
+        """Finds room for newly sampled tokens, oldest first. False if that preempted any."""
+        before = self._preemptions
+        for sequence in list(self._admitted):
+            while sequence.state is State.RUNNING and (
+                len(sequence.blocks) * BLOCK_TOKENS < len(sequence.tokens)
+            ):
+                if block := self.pool.take(1):
+                    sequence.blocks.extend(block)
+                else:
+                    self._requeue([s for s in self._admitted if s.state is State.RUNNING][-1])
+                    self._preemptions += 1
+        return self._preemptions == before
+
+    def _admit(self, plan: Plan) -> None:
+        """Admits in order of arrival, so a sequence only ever waits for memory on older ones."""
+        for sequence in list(self._waiting):
+            if len(self._admitted) >= self._policy.max_running:
+                return
+            if any(_leads(leader, sequence) for leader in self._admitted):
+                continue
+            cached = self._match(sequence)
+            blocks = self.pool.take(blocks_for(len(sequence.tokens)) - len(cached), cached)
+            if blocks is None:
+                return
+            self._waiting.remove(sequence)
+            insort(self._admitted, sequence, key=_by_arrival)
+            sequence.blocks.extend(blocks)
+            sequence.published, sequence.planned = len(cached), len(cached) * BLOCK_TOKENS
+            if sequence.wants_fetch and len(cached) < sequence.reusable:
+                sequence.state, sequence.held_before_fetch = State.FETCHING, sequence.planned
+                plan.fetches.append(Fetch(sequence.submit.request, len(cached), blocks))
+            else:
+                self._start(sequence)
+
+    def _start(self, sequence: Sequence) -> None:
+        sequence.state, sequence.wants_fetch = State.RUNNING, False
+        if sequence.choice == 0 and not sequence.has_started:
+            sequence.has_started = True
+            held = sequence.held_before_fetch
+            cached = sequence.planned if held is None else min(held, sequence.planned)
+            fetched = min(sequence.fetched_tokens, sequence.planned)
+            submit = sequence.submit
+            self._notices.append(Started(submit.request, submit.attempt, cached, fetched))
+        if not sequence.pending:
+            self._end(sequence)
+
+    def _publish(self, sequence: Sequence, blocks: int) -> None:
+        for index in range(sequence.published, blocks):
+            own = sequence.blocks[index]
+            named = self.pool.publish(own, sequence.hashes[index])
+            if named != own:  # computed twice; keep one copy
+                self.pool.pin([named])
+                sequence.blocks[index] = named
+                self._release([own])
+        sequence.published = blocks
+
+    def _accept(self, sequence: Sequence, result: Sampled) -> None:
+        position = sequence.generated
+        finish: Finish | None = None
+        for token in result.tokens:
+            finish = sequence.append(token)
+            if not finish and blocks_for(len(sequence.tokens)) > self.pool.size:
+                finish = "length"
+            if finish:
+                break
+        kept = sequence.generated - position
+        if not kept:
+            sequence.planned -= 1  # its logits are needed again
+            return
+        submit, tokens, logprobs = sequence.submit, result.tokens[:kept], result.logprobs[:kept]
+        self._notices.append(
+            Tokens(
+                submit.request, submit.attempt, sequence.choice, position, tokens, logprobs, finish
+            )
+        )
+        if finish:
+            self._end(sequence)
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self._remove(sequence)
+        sequence.state = State.WAITING
+        insort(self._waiting, sequence, key=_by_arrival)
+
+    def _end(self, sequence: Sequence) -> None:
+        self._remove(sequence)
+        sequence.state = State.ENDED
+        choices = self._requests[sequence.submit.request]
+        del choices[sequence.choice]
+        if not choices:
+            del self._requests[sequence.submit.request]
+
+    def _remove(self, sequence: Sequence) -> None:
+        (self._waiting if sequence.state is State.WAITING else self._admitted).remove(sequence)
+        self._release(sequence.blocks.tolist())
+        del sequence.blocks[:]
+        sequence.planned = sequence.published = 0
+        sequence.tenure += 1
+
+    def _release(self, blocks: list[int]) -> None:
+        """Unpins blocks as soon as no step in flight can touch them."""
+        if self._in_flight:
+            self._in_flight[-1].unpin_after += blocks
+        else:
+            self.pool.unpin(blocks)
+
+
+def _leads(leader: Sequence, follower: Sequence) -> bool:
+    """Whether `leader` is about to publish blocks that `follower` would otherwise compute."""
+    lead = 1 if leader.submit is follower.submit else _BLOCKS_WORTH_WAITING_FOR
+    index = leader.published + lead - 1
+    return (
+        index < min(len(leader.hashes), follower.reusable)
+        and leader.hashes[index] == follower.hashes[index]
+    )

@@ -1,0 +1,34 @@
+"""The pool's memory as transfers see it: a run of blocks, each a run of KV heads."""
+
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+import xxhash
+
+from baton.errors import SetupError
+from baton.specs import KVSpec
+
+
+class PoolMemory:
+    """Zeroed, and backed by the system only as blocks are first written."""
+
+    def __init__(self, spec: KVSpec, count: int) -> None:
+        self.block_bytes = spec.block_bytes
+        size = count * spec.block_bytes
+        try:
+            memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise SetupError(f"No memory for a KV pool of {size} bytes: {error}.") from None
+        with suppress(OSError):  # attention hops between blocks, so small pages miss the TLB
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        self.blocks = np.frombuffer(memory, np.uint8).reshape(count, spec.heads, -1)
+        self.address = self.blocks.ctypes.data
+
+    def checksums(self, blocks: Sequence[int]) -> list[bytes]:
+        """For each block, the checksums of its heads, end to end."""
+        return [
+            b"".join(xxhash.xxh3_64_digest(head.data) for head in self.blocks[block])
+            for block in blocks
+        ]

@@ -1,0 +1,102 @@
+"""Links: long-lived, two-way gRPC streams of msgspec messages, guarded by the listener's key."""
+
+import asyncio
+import hmac
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeAlias
+
+import grpc
+from msgspec import msgpack
+
+from baton.messages import Peer
+
+_SERVICE = "baton.Link"
+_KEY_HEADER = "baton-key"
+_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    ("grpc.so_reuseport", 0),
+    # Pings end the link of a frozen or unplugged peer.
+    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.keepalive_timeout_ms", 15_000),
+    ("grpc.http2.ping_timeout_ms", 15_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
+    ("grpc.http2.bdp_probe", 0),
+]
+_CLOSED = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
+
+
+def host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class Link:
+    """One end of a link. Sending never blocks, and reading ends when the link does."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
+        self._writer = asyncio.create_task(self._write())
+
+    def send(self, message: object) -> None:
+        if not self._writer.done():
+            self._outbox.put_nowait(msgpack.encode(message))
+
+    async def read(self, kind: Any) -> AsyncIterator[Any]:
+        decoder = msgpack.Decoder(kind)
+        with suppress(*_CLOSED):
+            while (data := await self._stream.read()) is not grpc.aio.EOF:
+                yield decoder.decode(data)
+
+    def close(self) -> None:
+        self._writer.cancel()
+
+    async def _write(self) -> None:
+        with suppress(*_CLOSED):
+            while True:
+                await self._stream.write(await self._outbox.get())
+
+
+Handler: TypeAlias = Callable[[Link], Awaitable[None]]
+
+
+@asynccontextmanager
+async def dial(peer: Peer, purpose: str) -> AsyncIterator[Link]:
+    """A link to a peer that cannot be reached simply has nothing to read."""
+    async with grpc.aio.insecure_channel(peer.address, _OPTIONS) as channel:
+        call = channel.stream_stream(f"/{_SERVICE}/{purpose}")(metadata=[(_KEY_HEADER, peer.key)])
+        link = Link(call)
+        try:
+            yield link
+        finally:
+            link.close()
+
+
+async def listen(
+    host: str, key: str, handlers: Mapping[str, Handler]
+) -> tuple[grpc.aio.Server, str]:
+    """Serves links on a free port, a handler for each purpose. Returns the server's address too."""
+
+    def guarded(handler: Handler) -> grpc.RpcMethodHandler:
+        async def serve(_: object, context: Any) -> None:
+            offered = dict(context.invocation_metadata()).get(_KEY_HEADER, "")
+            if not hmac.compare_digest(offered.encode(), key.encode()):
+                await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong key")
+            link = Link(context)
+            try:
+                await handler(link)
+            finally:
+                link.close()
+
+        return grpc.stream_stream_rpc_method_handler(serve)
+
+    methods = {purpose: guarded(handler) for purpose, handler in handlers.items()}
+    server = grpc.aio.server(
+        handlers=[grpc.method_handlers_generic_handler(_SERVICE, methods)], options=_OPTIONS
+    )
+    port = server.add_insecure_port(host_port(host, 0))
+    await server.start()
+    return server, host_port(host, port)

@@ -1,0 +1,143 @@
+"""What routers and workers say to each other."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct, field
+
+from baton.specs import Role
+
+
+class Peer(Struct, frozen=True):
+    """How to reach a worker. Only members of the cluster ever see `key`."""
+
+    id: str
+    address: str
+    key: str
+
+
+class WorkerInfo(Struct, frozen=True, kw_only=True):
+    peer: Peer
+    model: str
+    group: str
+    role: Role
+    node: str
+    pid: int
+    kernels: str
+    fingerprint: bytes  # of the weights, the config and the KV format
+    block_bytes: int
+    blocks_total: int
+    max_running: int
+    short_tail: int  # prompt tokens that fit in one step beside running streams
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    seed: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    logprobs: int | None = None  # how many alternatives to report beside each token
+
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+
+
+class Submit(Struct, tag=True, kw_only=True):
+    """Compute `tokens`, then generate. With `max_tokens` 0 it only fills the cache."""
+
+    request: str
+    attempt: int = 0
+    tokens: list[int]
+    root: bytes
+    hashes: list[bytes]
+    max_tokens: int
+    choices: int = 1
+    stop_tokens: frozenset[int] = frozenset()
+    sampling: Sampling = field(default_factory=Sampling)
+    source: Peer | None = None  # a worker that holds the prompt's blocks, or soon will
+    may_queue: bool = True
+
+
+class Abort(Struct, tag=True):
+    request: str
+    choice: int | None = None  # None for all
+
+
+class Resync(Struct, tag=True):
+    """Asks for a new snapshot."""
+
+
+Command: TypeAlias = Submit | Abort | Resync
+
+
+class Notice(Struct, tag=True, array_like=True):
+    request: str
+    attempt: int
+
+
+class Accepted(Notice):
+    cached_tokens: int
+
+
+class Refused(Notice):
+    reason: Literal["busy", "too_long"]
+
+
+class Started(Notice):
+    """The worker now computes the rest of the prompt itself."""
+
+    cached_tokens: int  # the prefix that it held before any fetch
+    fetched_tokens: int  # the end of the prefix that it fetched, or 0
+
+
+class Logprobs(Struct, array_like=True):
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+Finish: TypeAlias = Literal["stop", "length"]
+
+
+class Tokens(Notice):
+    choice: int
+    position: int  # of the first of `tokens`, counted from the start of the output
+    tokens: list[int]
+    logprobs: list[Logprobs]
+    finish: Finish | None
+
+
+class KVEvents(Struct):
+    """Net changes to the hashes that a worker holds. A snapshot replaces all that came before."""
+
+    number: int
+    stored: list[bytes]
+    evicted: list[bytes] = []
+    snapshot: bool = False
+    tier: Literal["device"] = "device"
+
+
+class Load(Struct, array_like=True):
+    running: int = 0
+    waiting: int = 0
+    queued_tokens: int = 0  # of prompts that this worker has yet to compute
+    blocks_in_use: int = 0
+    blocks_cached: int = 0
+    leases: int = 0
+    kv_bytes_received: int = 0
+    failed_transfers: int = 0
+    preemptions: int = 0
+    token_seconds: float = 0.0  # per prompt token
+    step_seconds: float = 0.0  # of the shortest step
+
+
+class Frame(Struct, array_like=True):
+    """All that a worker has to tell one router after a step."""
+
+    notices: list[Accepted | Refused | Started | Tokens]
+    events: KVEvents | None
+    load: Load

@@ -32,7 +32,9 @@ class ModelRunner:
     ) -> None:
         self.kernels = kernels
         dtype = getattr(torch, spec.dtype)
-        weights = RandomWeights(dtype) if spec.random_weights else Checkpoint(Path(spec.folder), dtype)
+        weights = (
+            RandomWeights(dtype) if spec.random_weights else Checkpoint(Path(spec.folder), dtype)
+        )
         self._model = model = Llama(spec.architecture, weights, kernels, on_progress)
         identity = (weights.digest(), spec.architecture, spec.kv, kernels.kv_format)
         self.fingerprint = blake3(msgspec.msgpack.encode(identity)).digest()

@@ -12,7 +12,9 @@ from engine.models.weights import Weights
 
 
 class Layer:
-    def __init__(self, shape: Architecture, weights: Weights, kernels: Kernels, prefix: str) -> None:
+    def __init__(
+        self, shape: Architecture, weights: Weights, kernels: Kernels, prefix: str
+    ) -> None:
         def norm(name: str, width: int) -> Norm:
             return Norm(weights.get(f"{prefix}.{name}.weight", width), shape.norm_epsilon)
 
@@ -35,7 +37,9 @@ class Layer:
             self.heads = self.heads._replace(norms=norms)
         self.attention_norm = norm("input_layernorm", hidden)
         self.qkv = kernels.pack(*stacked(qkv, hidden, shape.qkv_bias))
-        self.output = kernels.pack(*stacked({"self_attn.o_proj": hidden}, queries, shape.output_bias))
+        self.output = kernels.pack(
+            *stacked({"self_attn.o_proj": hidden}, queries, shape.output_bias)
+        )
         self.mlp_norm = norm("post_attention_layernorm", hidden)
         self.gate_up = kernels.pack_gated(*stacked(gate_up, hidden, shape.mlp_bias))
         self.down = kernels.pack(*stacked({"mlp.down_proj": hidden}, inner, shape.mlp_bias))

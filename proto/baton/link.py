@@ -11,6 +11,8 @@ from msgspec import msgpack
 
 from baton.messages import Peer
 
+ROUTER_PURPOSE = "Requests"
+
 _SERVICE = "baton.Link"
 _KEY_HEADER = "baton-key"
 _OPTIONS = [

@@ -1,0 +1,61 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+TORCH := torch==2.13.0
+CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
+KERNELS := $(wildcard engine/kernels/cpu/csrc/*) engine/kernels/cpu/build.py
+
+.PHONY: serve test test-long lint bench tools
+
+## Serve the default model, or for instance: make serve ARGS="--port 8001"
+serve: $(VENV)/.serve
+	@exec $(BIN)/baton serve $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/pytest $(ARGS)
+
+## Tests that take minutes each
+test-long: $(VENV)/.test
+	$(BIN)/pytest -m long $(ARGS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+## The workloads of docs/performance.md, against a running cluster and a running PEER
+PEER ?= http://127.0.0.1:8080
+bench: $(VENV)/.serve
+	$(BIN)/baton bench --against $(PEER) --streams 1 --prompt-tokens 32 --output-tokens 256
+	$(BIN)/baton bench --against $(PEER) --streams 1 --prompt-tokens 2048 --output-tokens 1
+	$(BIN)/baton bench --against $(PEER) --streams 16 --prompt-tokens 1024 --output-tokens 128
+
+# Everything that needs the system's packages is checked before anything is downloaded.
+tools:
+	@printf '#include <pthread.h>\n#include <linux/futex.h>\n' | $(CC) -E - >/dev/null 2>&1 || { \
+	  echo "Baton needs a C compiler. Install build-essential (Debian, Ubuntu) or gcc (Fedora, RHEL)." >&2; \
+	  exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+	  echo "Baton needs Python 3.11 or later. Name one with: make PYTHON=python3.11" >&2; exit 1; }
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || { \
+	  echo "Baton needs Python's venv module. Install python3-venv (Debian, Ubuntu)." >&2; exit 1; }
+
+# PyPI's torch brings gigabytes of CUDA. Without a GPU, try a CPU build that pip is already set up
+# to find, then PyTorch's own index.
+$(VENV)/.torch: | tools
+	$(PYTHON) -m venv $(VENV)
+	@nvidia-smi -L >/dev/null 2>&1 \
+	  || $(PIP) --quiet --no-deps '$(TORCH)+cpu' 2>/dev/null \
+	  || $(PIP) --no-deps --retries 1 --timeout 20 --index-url $(CPU_TORCH_INDEX) '$(TORCH)' \
+	  || echo "No CPU build of torch can be had; taking PyPI's."
+	@touch $@
+
+$(VENV)/.serve: $(VENV)/.torch pyproject.toml constraints.txt $(KERNELS) | tools
+	$(PIP) --editable .
+	@touch $@
+
+$(VENV)/.test: $(VENV)/.torch pyproject.toml constraints.txt $(KERNELS) | tools
+	$(PIP) --editable '.[test]'
+	@touch $@ $(VENV)/.serve

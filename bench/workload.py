@@ -1,0 +1,31 @@
+"""Prompts for a run: seeded, so that every server gets the same ones, and cold unless shared."""
+
+import random
+from dataclasses import dataclass
+
+# Common words that are one token each, after a space, in the usual vocabularies.
+_WORDS = (
+    "time year people way day man thing woman life child world school state family student group "
+    "country problem hand part place case week company system program question work number night "
+    "point home water room mother area money story fact month right study book eye job word side"
+)
+
+
+@dataclass(frozen=True)
+class Workload:
+    streams: int
+    requests: int
+    prompt_tokens: int
+    output_tokens: int
+    shared_tokens: int = 0  # the beginning that all prompts of a run have in common
+
+    def prompts(self, seed: str) -> list[str]:
+        draw, words = random.Random(seed), _WORDS.split()
+
+        def text(tokens: int) -> str:
+            return "".join(f" {word}" for word in draw.choices(words, k=tokens))
+
+        shared = text(self.shared_tokens)
+        return [
+            shared + text(self.prompt_tokens - self.shared_tokens) for _ in range(self.requests)
+        ]

@@ -1,0 +1,35 @@
+"""The Ray Serve application: routers, and a deployment for each group of workers."""
+
+from typing import Any
+
+from ray.serve import Application
+
+from cluster.directory import RayDirectory
+from cluster.launch import Launch
+from decode.deployment import Decode
+from prefill.deployment import Prefill
+from router.deployment import Router
+
+_DEPLOYMENTS: dict[str, Any] = {"prefill": Prefill, "decode": Decode}
+_OPTIONS: dict[str, Any] = {
+    # Workers share the cores through their own threads, so Ray has none to account for.
+    "ray_actor_options": {"num_cpus": 0},
+    "health_check_period_s": 3,
+    "health_check_timeout_s": 10,
+    "logging_config": {"enable_access_log": False},
+}
+
+
+def build_application(launch: Launch) -> Application:
+    directory = RayDirectory()
+    workers = [
+        _DEPLOYMENTS[group.role]
+        .options(name=f"{group.name}-{index}", num_replicas=group.replicas, **_OPTIONS)
+        .bind(group, directory)
+        for index, group in enumerate(launch.groups)
+    ]
+    # Serve must never queue: workers bound the queues, and the router refuses with a 429.
+    router = Router.options(  # type: ignore[attr-defined]
+        name="router", num_replicas=launch.routers, max_ongoing_requests=100_000, **_OPTIONS
+    )
+    return router.bind(launch.groups, directory, (launch.host, launch.grpc_port), workers)

@@ -1,0 +1,136 @@
+"""The `baton` command."""
+
+import signal
+import sys
+import time
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Annotated, Any, Literal, NoReturn
+
+import msgspec
+import typer
+from typer import Argument, Option
+
+from baton.errors import SetupError
+from baton.specs import GroupSpec
+from cluster import display
+from cluster.client import fetch_status
+from cluster.config import DEFAULT_MODEL, Config, load_config, parse_config
+from cluster.local import choose_grpc_port, start_local
+from cluster.machine import free_memory, usable_cores
+from cluster.models import resolve_model
+from cluster.sizing import plan_groups
+from router.chat.prompter import Prompter
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+app = typer.Typer(
+    help="Baton, an inference cluster for agents.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def _flag(text: str, default: object, **limits: Any) -> Any:
+    return Option(help=text, show_default=str(default), **limits)
+
+
+@app.command()
+def serve(
+    model: Annotated[
+        str | None, Argument(help="A hub id or a folder.", show_default=DEFAULT_MODEL)
+    ] = None,
+    config: Annotated[Path | None, Option(help="A cluster file, in place of MODEL.")] = None,
+    host: Annotated[str | None, _flag("The address to listen on.", "127.0.0.1")] = None,
+    port: Annotated[int | None, _flag("The HTTP port.", 8000, min=1, max=65535)] = None,
+    grpc_port: Annotated[int | None, _flag("The gRPC port.", 9000, min=1, max=65535)] = None,
+    routers: Annotated[int | None, _flag("Router replicas.", 1, min=1)] = None,
+    prefill: Annotated[
+        int | None, _flag("Prefill workers; with 0, decode workers do it all.", 1, min=0)
+    ] = None,
+    decode: Annotated[int | None, _flag("Decode workers.", 1, min=1)] = None,
+    device: Annotated[Literal["cpu"] | None, _flag("Where the model runs.", "cpu")] = None,
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"] | None,
+        _flag("Of weights and KV.", "auto"),
+    ] = None,
+    kv_memory: Annotated[
+        str | None, _flag("Each worker's KV pool, such as 2GiB.", "a share of free memory")
+    ] = None,
+    max_context: Annotated[int | None, _flag("In tokens.", "the model's", min=2)] = None,
+    state_dir: Annotated[str | None, _flag("Holds the log.", "~/.local/state/baton")] = None,
+    random_weights: Annotated[
+        bool, Option("--random-weights", help="Draw weights instead of loading them.")
+    ] = False,
+) -> None:
+    """Run a cluster on this machine, in the foreground."""
+    began = time.monotonic()
+    for number in _STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, _stop)
+    if config and (model or prefill is not None or decode is not None):
+        raise SetupError("With --config, the file gives the models and the numbers of workers.")
+    raw = msgspec.to_builtins(load_config(config)) if config else _one_model(model, prefill, decode)
+    _override(raw, routers=routers, state_dir=state_dir)
+    _override(raw["listen"], host=host, port=port, grpc_port=grpc_port)
+    for entry in raw["models"]:
+        _override(
+            entry, dtype=dtype, max_context=max_context, random_weights=random_weights or None
+        )
+        for group in entry["groups"]:
+            _override(group, device=device, kv_memory=kv_memory)
+    settings = parse_config(raw)
+
+    chosen_grpc_port = choose_grpc_port(settings.listen)
+    groups = _plan(settings, with_weights=True)
+    with start_local(settings, groups, chosen_grpc_port) as cluster:
+        with display.startup_progress() as show:
+            cluster.await_ready(show)
+        display.show_ready(cluster, time.monotonic() - began)
+        cluster.watch()
+
+
+@app.command()
+def check(file: Annotated[Path, Argument(help="A cluster file.")]) -> None:
+    """Validate a cluster file and print its memory plan for this machine. Fetches no weights."""
+    _plan(load_config(file), with_weights=False)
+
+
+@app.command()
+def status(url: Annotated[str, Option(help="The cluster.")] = "http://127.0.0.1:8000") -> None:
+    """List the workers of a running cluster."""
+    display.show_workers(fetch_status(url))
+
+
+def _one_model(model: str | None, prefill: int | None, decode: int | None) -> dict[str, Any]:
+    groups = [{"role": "prefill", "replicas": prefill}, {"role": "decode", "replicas": decode}]
+    return {"listen": {}, "models": [{"source": model or DEFAULT_MODEL, "groups": groups}]}
+
+
+def _override(section: dict[str, Any], **flags: object) -> None:
+    section.update({name: value for name, value in flags.items() if value is not None})
+
+
+def _plan(config: Config, *, with_weights: bool) -> list[GroupSpec]:
+    models = [resolve_model(model, with_weights=with_weights) for model in config.models]
+    for model in models:
+        Prompter(model)  # a broken tokenizer or template is found here, and not in a router
+    groups = plan_groups(config, models, free_memory(), usable_cores())
+    display.show_plan(groups)
+    return groups
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    for other in _STOP_SIGNALS:  # a second Ctrl-C must not interrupt the clean-up
+        signal.signal(other, signal.SIG_IGN)
+    raise SystemExit(0)
+
+
+def main() -> None:
+    for entry in entry_points(group="baton.commands"):
+        app.add_typer(entry.load())
+    try:
+        app()
+    except SetupError as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,144 @@
+"""The cluster file: its schema, and errors that name the key at fault."""
+
+import difflib
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+import yaml
+from msgspec import Meta, Struct, field
+from msgspec.inspect import ListType, StructType, Type, type_info
+
+from baton.errors import SetupError
+from baton.specs import DType, Role, SamplingOptions
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_GRPC_PORT = 9000
+
+_Port = Annotated[int, Meta(ge=1, le=65535)]
+_Text = Annotated[str, Meta(min_length=1)]
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)(b?)|b)?", re.IGNORECASE)
+
+
+class Listen(Struct, kw_only=True):
+    host: _Text = "127.0.0.1"
+    port: _Port = 8000
+    grpc_port: _Port | None = None
+
+
+class Group(Struct, kw_only=True):
+    role: Role
+    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}\Z")] | None = None
+    replicas: Annotated[int, Meta(ge=0, le=1024)] = 1
+    device: Literal["cpu"] = "cpu"
+    kv_memory: str | int | None = None
+    threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    step_tokens: Annotated[int, Meta(ge=16, le=16_384)] = 256
+    max_running: Annotated[int, Meta(ge=1, le=4096)] = 64
+    max_queued: Annotated[int, Meta(ge=0)] = 128
+    transfer_timeout: Annotated[float, Meta(ge=1, le=86_400)] = 30
+
+
+class Model(Struct, kw_only=True):
+    source: _Text
+    name: _Text | None = None
+    aliases: list[_Text] = []
+    revision: _Text | None = None
+    dtype: DType | Literal["auto"] = "auto"
+    max_context: Annotated[int, Meta(ge=2)] | None = None
+    random_weights: bool = False
+    defaults: SamplingOptions = field(default_factory=SamplingOptions)
+    groups: list[Group] = field(
+        default_factory=lambda: [Group(role="prefill"), Group(role="decode")]
+    )
+
+
+class Config(Struct, kw_only=True):
+    models: Annotated[list[Model], Meta(min_length=1)]
+    listen: Listen = field(default_factory=Listen)
+    routers: Annotated[int, Meta(ge=1, le=64)] = 1
+    state_dir: _Text | None = None
+
+
+def parse_size(size: str | int) -> int:
+    """512MiB and 512M are binary, as `free` and Docker have it; 512MB is decimal."""
+    found = _SIZE.fullmatch(str(size).strip())
+    if not found:
+        raise SetupError(f"kv_memory should be a size such as 512MiB or 2GiB, not {size!r}.")
+    number, prefix, binary, suffix = found.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(float(number) * (1000 if suffix and not binary else 1024) ** power)
+
+
+def load_config(path: Path) -> Config:
+    """Folders in the file are relative to the file."""
+    try:
+        config = parse_config(yaml.load(path.read_bytes(), _Loader))
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise SetupError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from None
+    except SetupError as error:
+        raise SetupError(f"{path}: {error}") from None
+    for model in config.models:
+        model.name = model.name or model.source
+        if (folder := path.parent / Path(model.source).expanduser()).is_dir():
+            model.source = str(folder)
+    if config.state_dir:
+        config.state_dir = str(path.parent / Path(config.state_dir).expanduser())
+    return config
+
+
+def parse_config(raw: Any) -> Config:
+    if not isinstance(raw, dict):
+        raise SetupError("expected a mapping with the key `models`.")
+    try:
+        config = msgspec.convert(_known(raw, type_info(Config), ""), Config, strict=False)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"{str(error).replace('`$.', '`')}.") from None
+    _refuse_repeats([n for m in config.models for n in (m.name or m.source, *m.aliases)], "model")
+    for model in config.models:
+        _refuse_repeats([group.name or group.role for group in model.groups], "group")
+        if not any(group.role == "decode" and group.replicas for group in model.groups):
+            raise SetupError(f"{model.name or model.source} needs at least one decode replica.")
+        for group in model.groups:
+            parse_size(group.kv_memory or 0)
+    return config
+
+
+def _known(value: Any, kind: Type, where: str) -> Any:
+    """Refuses keys that the schema lacks, and drops those that were left empty."""
+    if isinstance(kind, ListType) and isinstance(value, list):
+        return [_known(item, kind.item_type, f"{where}[{i}]") for i, item in enumerate(value)]
+    if not (isinstance(kind, StructType) and isinstance(value, dict)):
+        return value
+    fields = {entry.name: entry.type for entry in kind.fields}
+    prefix = f"{where}." if where else ""
+    for key in value:
+        if key not in fields:
+            close = difflib.get_close_matches(str(key).lower(), fields, n=1)
+            hint = f"Did you mean `{close[0]}`?" if close else f"Known keys: {', '.join(fields)}."
+            raise SetupError(f"unknown key `{prefix}{key}`. {hint}")
+    return {k: _known(v, fields[k], prefix + k) for k, v in value.items() if v is not None}
+
+
+def _refuse_repeats(names: list[str], what: str) -> None:
+    for name in names:
+        if names.count(name) > 1:
+            raise SetupError(f"the {what} name {name!r} is used twice; give each its own `name`.")
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that is given twice, where PyYAML would keep the last silently."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    line = key.start_mark.line + 1
+                    raise SetupError(f"the key `{key.value}` is given again on line {line}.")
+                seen.add(key.value)
+        return node

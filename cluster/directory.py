@@ -1,0 +1,24 @@
+"""The directory of workers, kept in Ray's key-value store.
+
+That costs no process, and Ray's token already guards it, which the workers' keys need.
+"""
+
+from msgspec import msgpack
+from ray.experimental import internal_kv
+
+from baton.directory import Listing
+
+_NAMESPACE = b"baton-workers"
+
+
+class RayDirectory:
+    def publish(self, listing: Listing) -> None:
+        internal_kv._internal_kv_put(listing.id, msgpack.encode(listing), namespace=_NAMESPACE)
+
+    def withdraw(self, worker: str) -> None:
+        internal_kv._internal_kv_del(worker, namespace=_NAMESPACE)
+
+    def listings(self) -> list[Listing]:
+        names = internal_kv._internal_kv_list(b"", namespace=_NAMESPACE)
+        values = (internal_kv._internal_kv_get(name, namespace=_NAMESPACE) for name in names)
+        return [msgpack.decode(value, type=Listing) for value in values if value]

@@ -1,0 +1,85 @@
+"""What the command line prints."""
+
+import json
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from baton.specs import BLOCK_TOKENS, GroupSpec
+from cluster.launch import Report
+from cluster.local import LocalCluster
+from cluster.sizing import show_size, weight_bytes
+
+
+def say(text: str) -> None:
+    print(text, flush=True)
+
+
+def show_plan(groups: list[GroupSpec]) -> None:
+    for group in groups:
+        model = group.model
+        say(
+            f"{model.name}: {group.replicas} x {group.name}, each with "
+            f"{show_size(weight_bytes(model))} of {model.dtype} weights and "
+            f"{show_size(group.kv_blocks * model.kv.block_bytes)} of KV "
+            f"({group.kv_blocks * BLOCK_TOKENS:,} tokens); context {model.max_context:,}"
+        )
+
+
+@contextmanager
+def startup_progress() -> Iterator[Callable[[Report], None]]:
+    """A bar on a terminal, and a line for each stage elsewhere."""
+    console = Console()
+    columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=None)
+
+        def show(report: Report) -> None:
+            if not console.is_terminal and report.stage != bar.tasks[0].description:
+                say(f"{report.stage}...")
+            total = 1 if report.progress else None
+            bar.update(task, description=report.stage, completed=report.progress, total=total)
+
+        show(Report(stage="Starting Ray"))
+        yield show
+
+
+def show_ready(cluster: LocalCluster, seconds: float) -> None:
+    name = quote(cluster.launch.groups[0].model.name, safe="/@")
+    body = {"messages": [{"role": "user", "content": "What is prefix caching?"}], "stream": True}
+    run_url = shlex.quote(f"{cluster.url}/client/v4/accounts/me/ai/run/{name}")
+    say(
+        f"Ready at {cluster.url} after {seconds:.0f} s (gRPC port {cluster.launch.grpc_port}, "
+        f"log {cluster.log}). Ctrl-C stops it. Try:\n\n"
+        f"  curl {run_url} -H 'x-session-affinity: ses_1' -d {shlex.quote(json.dumps(body))}\n"
+    )
+
+
+def show_workers(status: dict[str, Any]) -> None:
+    columns = [
+        "id",
+        "model",
+        "running",
+        "waiting",
+        "blocks_in_use",
+        "blocks_cached",
+        "blocks_total",
+    ]
+    table = Table(
+        *(name.replace("blocks_", "blocks\n") for name in columns), "KV\nreceived", box=None
+    )
+    for column in table.columns:
+        column.overflow = "fold"
+    for worker in status["workers"]:
+        table.add_row(
+            *(str(worker[name]) for name in columns), show_size(worker["kv_bytes_received"])
+        )
+    Console(markup=False).print(table)

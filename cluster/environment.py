@@ -1,0 +1,84 @@
+"""The environment of a local cluster. Ray reads these at import, in every process."""
+
+import os
+import random
+import secrets
+from pathlib import Path
+
+from cluster.machine import free_ports
+
+_PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # gives the node a loopback address
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",  # a URL that fails without a look-up
+    "RAY_AUTH_MODE": "token",
+    "HF_HUB_OFFLINE": "1",  # the launcher has fetched all that is needed
+    "UCX_NET_DEVICES": "lo",
+    "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",  # or two clusters would share one port silently
+    "PYTHONSAFEPATH": "1",
+}
+
+_INGRESS = {
+    "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+    "RAY_SERVE_ENABLE_HA_PROXY": "1",
+    "RAY_SERVE_HAPROXY_NBTHREAD": "1",
+    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "86400",  # a reload must not cut long requests
+    "RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S": "86400",
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+}
+
+# The cores belong to the model: these cut what Ray uses while it has nothing to do.
+_QUIET = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "2000",
+    "RAY_core_worker_internal_heartbeat_ms": "5000",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "NIXL_LOG_LEVEL": "WARN",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_COLOR_PREFIX": "0",
+    "PYTHONUNBUFFERED": "1",
+}
+
+
+def local_environment(scratch: Path) -> dict[str, str]:
+    """Fills `scratch` with what the environment refers to."""
+    # Unless this file is in its home folder, Ray's head queries cloud metadata addresses.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("RAY_ADDRESS", "RAY_AUTH_TOKEN_PATH")
+        and not name.lower().endswith("_proxy")
+    }
+    own = {
+        "HOME": str(scratch),
+        "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+    return _QUIET | inherited | _INGRESS | _PRIVATE | _side_channels(scratch) | own
+
+
+def _side_channels(scratch: Path) -> dict[str, str]:
+    """Serve's defaults are fixed ports and paths, which a second cluster would fight over."""
+    files = {
+        "CONFIG_FILE_LOC": "haproxy.cfg",
+        "SOCKET_PATH": "a.sock",
+        "EXPORTER_SOCKET_PATH": "e.sock",
+        "METRICS_SOCKET_PATH": "m.sock",
+        "SERVER_STATE_BASE": "",
+        "SERVER_STATE_FILE": "server-state",
+        "LOG_TARGET": "log.sock",
+    }
+    ports = ["HAPROXY_METRICS_PORT", "HAPROXY_STATS_PORT", "FALLBACK_PROXY_HTTP_PORT"]
+    settings = {f"HAPROXY_{name}": scratch / file for name, file in files.items()}
+    first = random.randrange(20_000, 30_000)  # Serve moves on from a port that is taken
+    numbers = {"DIRECT_INGRESS_MIN_HTTP_PORT": first, "DIRECT_INGRESS_MAX_HTTP_PORT": first + 1000}
+    numbers |= dict(zip(ports, free_ports(len(ports)), strict=True))
+    return {f"RAY_SERVE_{name}": str(value) for name, value in (settings | numbers).items()}

@@ -1,0 +1,21 @@
+"""What `baton serve` and the head process that it starts say to each other."""
+
+from msgspec import Struct
+
+from baton.specs import GroupSpec
+
+
+class Launch(Struct, kw_only=True):
+    host: str
+    port: int
+    grpc_port: int
+    routers: int
+    groups: list[GroupSpec]
+    scratch: str  # a private folder, removed when the cluster stops
+
+
+class Report(Struct, kw_only=True):
+    stage: str = ""
+    progress: float = 0.0
+    error: str | None = None
+    ready: bool = False

@@ -1,0 +1,138 @@
+"""Starts a cluster on this machine, and stops all of it."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from baton.errors import SetupError
+from baton.specs import GroupSpec
+from cluster.client import fetch_status, url_for
+from cluster.config import DEFAULT_GRPC_PORT, Config, Listen
+from cluster.environment import local_environment
+from cluster.launch import Launch, Report
+from cluster.machine import check_port, free_ports
+from cluster.processes import adopt_orphans, kill_descendants
+
+_READY_SECONDS = 60  # from Serve's word that all is running to the first good answer
+_SILENT_CHECKS = 30  # failed checks in a row, about two seconds apart, that mean a lost cluster
+
+
+@dataclass
+class LocalCluster:
+    launch: Launch
+    log: Path
+    _head: subprocess.Popen
+    _reports: BinaryIO
+
+    @property
+    def url(self) -> str:
+        return url_for(self.launch.host, self.launch.port)
+
+    def await_ready(self, on_report: Callable[[Report], None]) -> None:
+        for line in self._reports:
+            report = msgspec.json.decode(line, type=Report)
+            if report.error:
+                raise SetupError(f"{report.error} (log: {self.log})")
+            if report.ready:
+                return self._await_workers()
+            on_report(report)
+        raise SetupError(f"Ray stopped while starting; see {self.log}.")
+
+    def watch(self) -> None:
+        """Returns only by raising, when the cluster is gone."""
+        failures = 0
+        while self._head.poll() is None and failures < _SILENT_CHECKS:
+            time.sleep(2)
+            failures = 0 if self._workers() is not None else failures + 1
+        raise SetupError(f"The cluster has stopped; see {self.log}.")
+
+    def _await_workers(self) -> None:
+        expected = sum(group.replicas for group in self.launch.groups)
+        deadline = time.monotonic() + _READY_SECONDS
+        while (self._workers() or 0) < expected:
+            if time.monotonic() > deadline:
+                raise SetupError(f"The cluster does not answer at {self.url}; see {self.log}.")
+            time.sleep(0.1)
+
+    def _workers(self) -> int | None:
+        try:
+            return len(fetch_status(self.url)["workers"])
+        except SetupError:
+            return None
+
+
+def choose_grpc_port(listen: Listen) -> int:
+    """Checks both ports. Only a gRPC port that nobody asked for may give way to a free one."""
+    check_port(listen.host, listen.port, "--port")
+    if listen.grpc_port == listen.port:
+        raise SetupError(f"--port and --grpc-port are both {listen.port}; they must differ.")
+    port = listen.grpc_port or DEFAULT_GRPC_PORT
+    try:
+        check_port(listen.host, port, "--grpc-port")
+    except SetupError:
+        if listen.grpc_port:
+            raise
+        return free_ports(1)[0]
+    return free_ports(1)[0] if port == listen.port else port
+
+
+@contextmanager
+def start_local(config: Config, groups: list[GroupSpec], grpc_port: int) -> Iterator[LocalCluster]:
+    """On leaving, kills every descendant of this process."""
+    adopt_orphans()
+    with ExitStack() as stack:
+        log = stack.enter_context(_open_log(config))
+        # Ray's socket paths must fit in 107 bytes, which a long TMPDIR would break.
+        parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 12 else "/tmp"
+        scratch = Path(tempfile.mkdtemp(prefix="baton-", dir=parent))
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        stack.callback(kill_descendants)
+        launch = Launch(
+            host=config.listen.host,
+            port=config.listen.port,
+            grpc_port=grpc_port,
+            routers=config.routers,
+            groups=groups,
+            scratch=str(scratch),
+        )
+        ours, theirs = os.pipe()
+        reports = stack.enter_context(os.fdopen(ours, "rb"))
+        # In its own session and folder: Ctrl-C reaches only the launcher, and no worker can import
+        # from the caller's directory.
+        head = subprocess.Popen(
+            [sys.executable, "-m", "cluster.head", str(theirs)],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            pass_fds=[theirs],
+            cwd=scratch,
+            env=local_environment(scratch),
+            start_new_session=True,
+        )
+        os.close(theirs)
+        assert head.stdin
+        head.stdin.write(msgspec.json.encode(launch) + b"\n")
+        head.stdin.flush()
+        yield LocalCluster(launch, Path(log.name), head, reports)
+
+
+def _open_log(config: Config) -> BinaryIO:
+    default = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "baton")
+    folder = Path(config.state_dir or default).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return (folder / f"cluster-{config.listen.port}.log").open("wb")
+    except OSError as error:
+        raise SetupError(
+            f"Cannot write in {folder}: {error.strerror}. Change --state-dir."
+        ) from None

@@ -1,0 +1,67 @@
+"""What this machine has to offer: memory, cores and ports."""
+
+import math
+import os
+import socket
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+from baton.errors import SetupError
+from baton.link import host_port
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def free_memory() -> int:
+    """In bytes, within a container's limit if there is one."""
+    free = psutil.virtual_memory().available
+    for folder in _cgroups():
+        with suppress(OSError, ValueError, KeyError):  # "max" means no limit
+            stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            used = int((folder / "memory.current").read_text()) - int(stats["inactive_file"])
+            free = min(free, int((folder / "memory.max").read_text()) - used)
+    return free
+
+
+def usable_cores() -> int:
+    """Physical cores, since two threads on one gain nothing in these kernels."""
+    cores = len(os.sched_getaffinity(0))
+    cores = min(cores, psutil.cpu_count(logical=False) or cores)
+    for folder in _cgroups():
+        with suppress(OSError, ValueError):
+            quota, period = (folder / "cpu.max").read_text().split()
+            cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def _cgroups() -> list[Path]:
+    """This process's control group and those above it."""
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            if line.startswith("0::/"):
+                own = Path(line.removeprefix("0::/"))
+                return [_CGROUP / folder for folder in (own, *own.parents)]
+    return []
+
+
+def check_port(host: str, port: int, setting: str) -> None:
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(address)
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise SetupError(
+            f"Cannot listen on {host_port(host, port)}: {reason}. Change {setting} or --host."
+        ) from None
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        probes = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for probe in probes:
+            probe.bind(("127.0.0.1", 0))
+        return [probe.getsockname()[1] for probe in probes]

@@ -1,0 +1,25 @@
+"""Keeps hold of every process that this one starts, however far down, so that all can be ended."""
+
+import ctypes
+from contextlib import suppress
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """A descendant whose parent dies becomes this process's child, not init's."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def kill_descendants() -> None:
+    """A local cluster keeps no state, so nothing is gained by asking first."""
+    for _ in range(5):  # one may fork while the others are being killed
+        descendants = psutil.Process().children(recursive=True)
+        if not descendants:
+            return
+        for process in descendants:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(descendants, timeout=1)

@@ -1,0 +1,32 @@
+"""How a decode worker spends its steps."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DecodePolicy:
+    """Every stream gets its token in every step. Prompts share what is left, oldest first.
+
+    Beside running streams they get only `short_tail` tokens, which bounds the pause between tokens.
+    """
+
+    step_tokens: int
+    max_running: int
+    max_queued: int
+
+    @property
+    def short_tail(self) -> int:
+        return self.step_tokens // 2
+
+    def share(self, pending: list[int]) -> list[int]:
+        streams = min(pending.count(1), self.step_tokens)
+        budget = min(self.short_tail, self.step_tokens - streams) if streams else self.step_tokens
+        shares = []
+        for tokens in pending:
+            if tokens == 1:
+                shares.append(min(1, streams))
+                streams -= shares[-1]
+            else:
+                shares.append(min(tokens, budget))
+                budget -= shares[-1]
+        return shares

@@ -1,0 +1,143 @@
+"""Connects a worker's leases and pulls to its links and its NIXL agent. Runs on the event loop."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine
+
+from baton.link import Link, dial
+from baton.messages import Peer
+from kvtransfer.agent import Agent
+from kvtransfer.leases import Leases
+from kvtransfer.messages import (
+    Close,
+    Confirm,
+    Confirmed,
+    Expired,
+    Hello,
+    Open,
+    Renew,
+    ToHolder,
+    ToReader,
+)
+from kvtransfer.pulls import Pulls, Read
+from kvtransfer.store import Requests, Store
+
+logger = logging.getLogger(__name__)
+
+PURPOSE = "Leases"
+_READ_BYTES = 64 << 20
+
+
+class Exchange:
+    """`on_change` is called whenever blocks or requests may have changed; it must `advance`."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        store: Store,
+        requests: Requests,
+        *,
+        block_bytes: int,
+        timeout: float,
+        on_change: Callable[[], None],
+    ) -> None:
+        self._agent = agent
+        self._store = store
+        self._on_change = on_change
+        self.leases: Leases[Link] = Leases(store, requests, timeout)
+        self.pulls = Pulls(store, requests, timeout, max(1, _READ_BYTES // block_bytes))
+        self.failures = 0
+        self._backlogs: dict[str, list[ToHolder]] = {}  # for each holder that is being dialled
+        self._holders: dict[str, tuple[Link, Hello]] = {}
+        self._tasks: set[asyncio.Task] = set()
+
+    def pull(self, holder: Peer, request: str, hashes: list[bytes]) -> None:
+        if holder.id not in self._holders and holder.id not in self._backlogs:
+            self._backlogs[holder.id] = []
+            self._spawn(self._follow(holder))
+        self.pulls.open(holder.id, request, hashes, time.monotonic())
+
+    def advance(self, *, stepped: bool = False) -> None:
+        """Lets both state machines see the time and the pool, and does what they ask."""
+        now, pulls = time.monotonic(), self.pulls
+        for reader, reply in self.leases.advance(now, stepped=stepped):
+            reader.send(reply)
+        self._agent.set_serving(len(self.leases) > 0)
+        pulls.advance(now)
+        for holder, message in pulls.messages:
+            if holder in self._holders:
+                self._holders[holder][0].send(message)
+            elif holder in self._backlogs:
+                self._backlogs[holder].append(message)
+        for read in pulls.reads:
+            self._spawn(self._read(read))
+        for request, reason in pulls.failures:
+            logger.warning("Request %s computes its prompt locally: %s.", request, reason)
+        self.failures += len(pulls.failures)
+        pulls.messages, pulls.reads, pulls.failures = [], [], []
+
+    async def serve(self, reader: Link) -> None:
+        reader.send(self._agent.hello)
+        try:
+            async for message in reader.read(ToHolder):
+                match message:
+                    case Open():
+                        self.leases.open(reader, message, time.monotonic())
+                    case Renew():
+                        self.leases.renew(reader, message.request, time.monotonic())
+                    case Confirm():
+                        blocks = self.leases.confirm(reader, message)
+                        self._spawn(self._confirm(reader, message.request, blocks))
+                    case Close():
+                        self.leases.close(reader, message.request)
+                self._on_change()
+        finally:
+            self.leases.close(reader)
+            self._on_change()
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.to_thread(self._agent.close)
+
+    async def _follow(self, holder: Peer) -> None:
+        try:
+            async with dial(holder, PURPOSE) as link:
+                async for message in link.read(ToReader):
+                    if isinstance(message, Hello):
+                        self._holders[holder.id] = link, message
+                        for queued in self._backlogs.pop(holder.id):
+                            link.send(queued)
+                    else:
+                        self.pulls.receive(message, time.monotonic())
+                        self._on_change()
+        finally:
+            self._backlogs.pop(holder.id, None)
+            if connected := self._holders.pop(holder.id, None):
+                self._agent.forget(connected[1])
+            self.pulls.holder_lost(holder.id)
+            self._on_change()
+
+    async def _read(self, read: Read) -> None:
+        checksums = None
+        if connected := self._holders.get(read.holder):
+            result = self._agent.read(connected[1], read.remote, read.local)
+            checksums = await asyncio.shield(asyncio.wrap_future(result))
+        self.pulls.read_ended(read, checksums)
+        self._on_change()
+
+    async def _confirm(self, reader: Link, request: str, blocks: list[int] | None) -> None:
+        if blocks is None:
+            reader.send(Expired(request))
+            return
+        checksums = await asyncio.shield(asyncio.wrap_future(self._agent.checksums(blocks)))
+        reader.send(Confirmed(request, checksums))
+        self._store.unpin(blocks)
+        self._on_change()
+
+    def _spawn(self, work: Coroutine) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)

@@ -1,0 +1,136 @@
+"""The reader's side of a transfer. Pure: events and the time in, messages and reads out."""
+
+from dataclasses import dataclass, field
+
+from kvtransfer.messages import Close, Confirm, Confirmed, Expired, Grant, Open, Renew, ToHolder
+from kvtransfer.store import Requests, Store
+
+
+@dataclass
+class Read:
+    """Copy the holder's `remote` blocks into `local`, then call `Pulls.read_ended`."""
+
+    holder: str
+    request: str
+    start: int
+    remote: list[int]
+    local: list[int]
+
+
+@dataclass
+class _Pull:
+    holder: str
+    wanted: int
+    renewed: float
+    remote: list[int] = field(default_factory=list)
+    final: bool = False
+    local: list[int] | None = None  # None until room is reserved
+    have: int = 0  # leading blocks that are here
+    progressed: float = 0.0
+    read: Read | None = None  # in flight, or waiting to be confirmed
+    checksums: list[bytes] | None = None
+
+
+class Pulls:
+    """Each pull repeats: read what is granted, have it confirmed, compare checksums, publish.
+
+    It ends at the first thing that goes wrong, or after `timeout` seconds without progress, and
+    the request computes what is missing.
+    """
+
+    def __init__(self, store: Store, requests: Requests, timeout: float, read_blocks: int) -> None:
+        self._store = store
+        self._requests = requests
+        self._timeout = timeout
+        self._read_blocks = read_blocks
+        self._pulls: dict[str, _Pull] = {}
+        self.messages: list[tuple[str, ToHolder]] = []  # the caller empties these three
+        self.reads: list[Read] = []
+        self.failures: list[tuple[str, str]] = []
+        self.blocks_received = 0
+
+    def __len__(self) -> int:
+        return len(self._pulls)
+
+    def open(self, holder: str, request: str, hashes: list[bytes], now: float) -> None:
+        """Leases at once, so that the holder keeps the blocks while the request waits for room."""
+        self._pulls[request] = _Pull(holder, len(hashes), now)
+        self.messages.append((holder, Open(request, hashes)))
+
+    def reserved(self, request: str, first: int, local: list[int], now: float) -> None:
+        pull = self._pulls[request]
+        pull.local, pull.have, pull.progressed = local, first, now
+        self._continue(request, pull)
+
+    def receive(self, message: Grant | Confirmed | Expired, now: float) -> None:
+        request = message.request
+        if (pull := self._pulls.get(request)) is None or not self._requests.is_fetching(request):
+            return
+        if isinstance(message, Expired):
+            self._end(request, "the lease expired")
+        elif isinstance(message, Grant):
+            pull.remote += message.blocks
+            pull.final = message.final
+            if pull.read is None:  # or else a busy holder would hide a stuck read
+                pull.progressed = now
+            self._continue(request, pull)
+        elif pull.read and pull.checksums is not None:
+            pull.progressed = now
+            self._verify(request, pull, pull.checksums, message.checksums)
+
+    def read_ended(self, read: Read, checksums: list[bytes] | None) -> None:
+        """No more bytes can land. `checksums` are those of what landed, or None on failure."""
+        self._store.unpin(read.local)
+        pull = self._pulls.get(read.request)
+        if pull is None or pull.read is not read:
+            return
+        if checksums is None:
+            self._end(read.request, "the read failed")
+        else:
+            pull.checksums = checksums
+            end = read.start + len(read.local)
+            self.messages.append((pull.holder, Confirm(read.request, read.start, end)))
+
+    def holder_lost(self, holder: str) -> None:
+        for request in [name for name, pull in self._pulls.items() if pull.holder == holder]:
+            self._end(request, "the link to the holder closed")
+
+    def advance(self, now: float) -> None:
+        for request, pull in list(self._pulls.items()):
+            if not self._requests.is_fetching(request):
+                self._end(request)
+            elif pull.local is not None and now - pull.progressed > self._timeout:
+                self._end(request, f"no progress for {self._timeout:g} s")
+            elif now - pull.renewed > self._timeout / 4:
+                pull.renewed = now
+                self.messages.append((pull.holder, Renew(request)))
+
+    def _continue(self, request: str, pull: _Pull) -> None:
+        if pull.local is None or pull.read:
+            return
+        end = min(len(pull.remote), pull.have + self._read_blocks)
+        if end > pull.have:
+            remote, local = pull.remote[pull.have : end], pull.local[pull.have : end]
+            # Its own pin keeps the destination out of use even if the request gives up on it.
+            self._store.pin(local)
+            pull.read = Read(pull.holder, request, pull.have, remote, local)
+            self.reads.append(pull.read)
+        elif pull.final:
+            self._end(request, None if pull.have >= pull.wanted else "the holder lacks the blocks")
+
+    def _verify(self, request: str, pull: _Pull, ours: list[bytes], theirs: list[bytes]) -> None:
+        if ours != theirs:
+            self._end(request, "a checksum did not match")
+            return
+        pull.have += len(ours)
+        pull.read = pull.checksums = None
+        self.blocks_received += len(ours)
+        self._requests.fetched(request, pull.have)
+        self._continue(request, pull)
+
+    def _end(self, request: str, failure: str | None = None) -> None:
+        self.messages.append((self._pulls.pop(request).holder, Close(request)))
+        if self._requests.is_fetching(request):
+            self._requests.end_fetch(request)
+            if failure:
+                self.failures.append((request, failure))

@@ -1,0 +1,23 @@
+"""What transfers need from the worker around them."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+
+class Store(Protocol):
+    def find(self, block_hash: bytes) -> int | None: ...
+
+    def pin(self, blocks: Sequence[int]) -> None: ...
+
+    def unpin(self, blocks: Sequence[int]) -> None: ...
+
+
+class Requests(Protocol):
+    def has(self, request: str) -> bool:
+        """Whether the request is live here, so that its blocks are promised."""
+
+    def is_fetching(self, request: str) -> bool: ...
+
+    def fetched(self, request: str, blocks: int) -> None: ...
+
+    def end_fetch(self, request: str) -> None: ...

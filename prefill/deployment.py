@@ -1,0 +1,19 @@
+"""The Ray Serve deployment of prefill workers."""
+
+import ray
+from ray import serve
+
+from baton.directory import Directory
+from baton.specs import GroupSpec
+from engine.replica import Replica
+from prefill.policy import PrefillPolicy
+
+
+@serve.deployment
+class Prefill(Replica):
+    async def __init__(self, group: GroupSpec, directory: Directory) -> None:  # type: ignore[misc]
+        policy = PrefillPolicy(group.step_tokens, group.max_running, group.max_queued)
+        await self.start(group, policy, directory, ray.util.get_node_ip_address())
+
+    async def __del__(self) -> None:
+        await self.stop()

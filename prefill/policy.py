@@ -1,0 +1,35 @@
+"""How a prefill worker spends its steps."""
+
+from dataclasses import dataclass
+
+from baton.specs import BLOCK_TOKENS
+
+
+@dataclass(frozen=True)
+class PrefillPolicy:
+    """The oldest prompt gets at least half of each step, so it cannot starve.
+
+    The other half goes first to much shorter prompts, so that they do not wait out
+    a five-minute one.
+    """
+
+    step_tokens: int
+    max_running: int
+    max_queued: int
+    short_tail: int = 0
+
+    def share(self, pending: list[int]) -> list[int]:
+        shares = [0] * len(pending)
+        if not pending:
+            return shares
+        # Whole blocks, because only those can be sent on.
+        half = max(BLOCK_TOKENS, self.step_tokens // 2 // BLOCK_TOKENS * BLOCK_TOKENS)
+        shares[0] = min(pending[0], half, self.step_tokens)
+        budget = self.step_tokens - shares[0]
+        # Only a much shorter prompt overtakes: splitting steps between equals delays both.
+        short = [index for index, tokens in enumerate(pending) if tokens * 4 <= pending[0]]
+        for index in (*sorted(short, key=pending.__getitem__), *range(len(pending))):
+            extra = min(pending[index] - shares[index], budget)
+            shares[index] += extra
+            budget -= extra
+        return shares

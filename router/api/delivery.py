@@ -1,0 +1,124 @@
+"""Sends a generation to its client, whole or as server-sent events."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from router.api.replies import Json, Reply, openai_error
+from router.errors import RequestError
+from router.fleet import Generation
+from router.model import Model
+from router.request import Delta, Request
+
+KEEP_ALIVE_SECONDS = 10.0
+
+
+def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(body), status, headers, "application/json")
+
+
+@dataclass
+class Delivery:
+    """A response that starts its own generation, so that no path can leave one unclosed."""
+
+    model: Model
+    request: Request
+    stream: bool
+    make_reply: Callable[[str], Reply]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        work = asyncio.create_task(self._serve(scope, receive, send))
+        gone = asyncio.create_task(_disconnect(receive))
+        try:
+            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+            if work.done():
+                work.result()
+        finally:
+            work.cancel()
+            gone.cancel()
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        generation = await self.model.start(self.request)
+        try:
+            lifecycle = generation.lifecycle
+            reply = self.make_reply(lifecycle.submit.request)
+            headers = {
+                "x-baton-decode": lifecycle.decode,
+                "x-baton-prefill": lifecycle.prefill or "local",
+            }
+            if self.stream:
+                await _EventStream(generation, send).run(reply, headers)
+            else:
+                body = reply.whole(await _collect(generation), lifecycle.usage)
+                await json_response(body, headers=headers)(scope, receive, send)
+        finally:
+            generation.close()
+
+
+class _EventStream:
+    def __init__(self, generation: Generation, send: Send) -> None:
+        self._generation = generation
+        self._send = send
+        self._last_write = time.monotonic()
+
+    async def run(self, reply: Reply, headers: dict[str, str]) -> None:
+        headers |= {
+            "content-type": "text/event-stream",
+            "cache-control": "no-cache",
+            "x-accel-buffering": "no",
+        }
+        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+        lifecycle = self._generation.lifecycle
+        await self._write(_frames(reply.opening(lifecycle.submit.choices)) or b": admitted\n\n")
+        alarm = asyncio.create_task(self._wake_when_silent())
+        try:
+            async for deltas in self._generation.deltas():
+                complete = lifecycle.ended and not lifecycle.error and bool(deltas)
+                if data := _frames(reply.chunks(deltas, lifecycle.usage if complete else None)):
+                    await self._write(data)
+                elif time.monotonic() - self._last_write >= KEEP_ALIVE_SECONDS:
+                    await self._write(b": keep-alive\n\n")
+        except RequestError as error:
+            # No [DONE] may follow: some clients skip this frame, and would see a clean end.
+            await self._write(_frames([openai_error(error)]), more=False)
+        else:
+            await self._write(b"data: [DONE]\n\n", more=False)
+        finally:
+            alarm.cancel()
+
+    async def _write(self, data: bytes, *, more: bool = True) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": more})
+        self._last_write = time.monotonic()
+
+    async def _wake_when_silent(self) -> None:
+        """One timer for the whole stream; a time-out on each wait would cost on every token."""
+        while True:
+            await asyncio.sleep(max(0.05, self._last_write + KEEP_ALIVE_SECONDS - time.monotonic()))
+            self._generation.changed.set()
+
+
+async def _collect(generation: Generation) -> list[Delta]:
+    choices = [Delta(index) for index in range(generation.lifecycle.submit.choices)]
+    async for deltas in generation.deltas():
+        for delta in deltas:
+            choice = choices[delta.choice]
+            choice.text += delta.text
+            choice.logprobs += delta.logprobs
+            choice.finish = delta.finish
+    return choices
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _frames(objects: Iterable[Json]) -> bytes:
+    return b"".join(b"data: %b\n\n" % msgspec.json.encode(item) for item in objects)

@@ -1,0 +1,37 @@
+"""Turns a choice's tokens into text that is safe to send: whole characters, no stop string."""
+
+import codecs
+from collections.abc import Sequence
+
+
+class TextStream:
+    def __init__(self, stops: Sequence[str] = (), *, trim_space: bool = False) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._stops = stops
+        self._trim_space = trim_space
+        self._held = ""  # the beginning of a stop string, perhaps
+        self.stopped = False
+
+    def push(self, piece: bytes, *, last: bool = False) -> str:
+        """Takes one token's bytes, and returns the text that can now be sent."""
+        if self._trim_space and piece:
+            piece, self._trim_space = piece.removeprefix(b" "), False
+        text = self._held + self._decoder.decode(piece, last)
+        if not self._stops:
+            return text
+        # The stop that is completed first wins, however the text was cut into tokens.
+        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            self.stopped = True
+            return text[: min(found)[1]]
+        safe = len(text) if last else min(_partial_start(text, stop) for stop in self._stops)
+        self._held = text[safe:]
+        return text[:safe]
+
+
+def _partial_start(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that begins `stop` starts."""
+    at = text.find(stop[0])
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) if at < 0 else at

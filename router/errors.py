@@ -1,0 +1,43 @@
+"""Why a request failed, in the terms of every API that the router speaks."""
+
+from enum import Enum
+
+
+class Problem(Enum):
+    """HTTP status, Workers AI code, OpenAI type, OpenAI code."""
+
+    INVALID = (400, 5006, "invalid_request_error", "invalid_value")
+    NO_BODY = (400, 3003, "invalid_request_error", "missing_body")
+    NO_MODEL = (400, 5007, "invalid_request_error", "model_not_found")
+    TOO_LONG = (400, 5021, "invalid_request_error", "context_length_exceeded")
+    NO_ROUTE = (404, 7000, "invalid_request_error", "unknown_url")
+    WRONG_METHOD = (405, 7001, "invalid_request_error", "method_not_allowed")
+    TOO_LARGE = (413, 3006, "invalid_request_error", "request_too_large")
+    BUSY = (429, 3040, "rate_limit_error", "capacity_exceeded")
+    FAILED = (500, 5001, "server_error", "execution_failed")
+    UNAVAILABLE = (503, 5001, "server_error", "no_worker")
+
+    def __init__(self, status: int, number: int, kind: str, code: str) -> None:
+        self.status, self.number, self.kind, self.code = status, number, kind, code
+
+
+class RequestError(Exception):
+    def __init__(self, problem: Problem, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.problem, self.message, self.field = problem, message, field
+
+
+def invalid(field: str, complaint: str) -> RequestError:
+    return RequestError(Problem.INVALID, f"Invalid `{field}`: {complaint}.", field)
+
+
+def too_long(field: str, limit: int, tokens: int | None = None) -> RequestError:
+    size = (
+        "is far longer" if tokens is None else f"has {tokens} tokens, which leaves no room to reply"
+    )
+    message = f"This model's maximum context length is {limit} tokens, and `{field}` {size}."
+    return RequestError(Problem.TOO_LONG, message, field)
+
+
+def busy() -> RequestError:
+    return RequestError(Problem.BUSY, "Capacity temporarily exceeded, please try again.")

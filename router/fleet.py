@@ -1,0 +1,127 @@
+"""The router's links: one to each worker that the directory lists."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+
+from baton.directory import Directory
+from baton.link import ROUTER_PURPOSE, Link, dial
+from baton.messages import Accepted, Frame, Refused, Resync, WorkerInfo
+from router.lifecycle import Lifecycle
+from router.placement.view import WorkerView
+from router.request import Delta
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.5
+
+
+class Generation:
+    """A request that workers are serving. Its holder must `close` it, however things end."""
+
+    def __init__(self, fleet: "Fleet", lifecycle: Lifecycle) -> None:
+        self._fleet = fleet
+        self.lifecycle = lifecycle
+        self.changed = asyncio.Event()
+
+    async def admitted(self) -> bool:
+        while not (self.lifecycle.accepted or self.lifecycle.ended):
+            await self.changed.wait()
+            self.changed.clear()
+        return self.lifecycle.accepted
+
+    async def deltas(self) -> AsyncIterator[list[Delta]]:
+        """Yields what is new each time `changed` is set, which may be nothing."""
+        while True:
+            self.changed.clear()
+            ended = self.lifecycle.ended
+            yield self.lifecycle.take_deltas()
+            if ended:
+                break
+            await self.changed.wait()
+        if self.lifecycle.error:
+            raise self.lifecycle.error
+
+    def close(self) -> None:
+        self.lifecycle.abort()
+        self._fleet.forget(self)
+
+
+class Fleet:
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self.workers: dict[str, WorkerView] = {}  # those whose snapshot has arrived
+        self.generations: dict[str, Generation] = {}
+        self._links: dict[str, Link] = {}
+        self._followers: dict[str, asyncio.Task] = {}
+
+    def serving(self, model: str) -> list[WorkerView]:
+        return [worker for worker in self.workers.values() if worker.info.model == model]
+
+    def begin(self, lifecycle: Lifecycle) -> Generation:
+        generation = self.generations[lifecycle.submit.request] = Generation(self, lifecycle)
+        self._update(generation)
+        return generation
+
+    def forget(self, generation: Generation) -> None:
+        self._update(generation)
+        self.generations.pop(generation.lifecycle.submit.request, None)
+
+    async def watch(self) -> None:
+        """Follows the directory until cancelled."""
+        try:
+            while True:
+                await self._discover()
+                await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            for follower in self._followers.values():
+                follower.cancel()
+
+    async def _discover(self) -> None:
+        try:
+            for name, follower in list(self._followers.items()):
+                if follower.done():
+                    await asyncio.to_thread(self._directory.withdraw, name)
+                    del self._followers[name]
+            listings = await asyncio.to_thread(self._directory.listings)
+        except Exception as error:  # the head may be restarting; links carry on without it
+            logger.warning("The directory cannot be reached: %r", error)
+            return
+        for listing in listings:
+            if listing.info and listing.id not in self._followers:
+                self._followers[listing.id] = asyncio.create_task(self._follow(listing.info))
+
+    async def _follow(self, info: WorkerInfo) -> None:
+        worker = WorkerView(info)
+        try:
+            async with dial(info.peer, ROUTER_PURPOSE) as link:
+                self._links[worker.id] = link
+                async for frame in link.read(Frame):
+                    self.workers[worker.id] = worker
+                    self._receive(worker, frame)
+            logger.warning("The link to %s has closed.", worker.id)
+        finally:
+            self._links.pop(worker.id, None)
+            self.workers.pop(worker.id, None)
+            for generation in self.generations.values():
+                generation.lifecycle.worker_lost(worker.id)
+                self._update(generation)
+
+    def _receive(self, worker: WorkerView, frame: Frame) -> None:
+        worker.load = frame.load
+        if frame.events and not worker.follow(frame.events):
+            self._links[worker.id].send(Resync())
+        for notice in frame.notices:
+            if isinstance(notice, Accepted | Refused):
+                worker.unanswered.pop(notice.request, None)
+            if generation := self.generations.get(notice.request):
+                generation.lifecycle.receive(worker.id, notice)
+                self._update(generation)
+
+    def _update(self, generation: Generation) -> None:
+        commands = generation.lifecycle.commands
+        for worker, command in commands:
+            if link := self._links.get(worker):
+                link.send(command)
+        commands.clear()
+        generation.changed.set()

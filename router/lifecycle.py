@@ -1,0 +1,141 @@
+"""One request's life in the router. Pure: workers' notices in, deltas and commands out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from baton.hashing import reusable_blocks
+from baton.messages import (
+    Abort,
+    Accepted,
+    Finish,
+    Notice,
+    Peer,
+    Refused,
+    Started,
+    Submit,
+    Tokens,
+)
+from baton.specs import BLOCK_TOKENS
+from router.chat.text import TextStream
+from router.errors import Problem, RequestError
+from router.request import Delta, Usage
+
+
+@dataclass
+class _Choice:
+    text: TextStream
+    tokens: list[int] = field(default_factory=list)  # the authority on what was generated
+    finish: Finish | None = None
+
+
+class Lifecycle:
+    """One attempt to serve `submit` on `decode`, with the help of `prefill` if there is one."""
+
+    def __init__(
+        self,
+        submit: Submit,
+        decode: str,
+        prefill: Peer | None,
+        texts: list[TextStream],
+        piece: Callable[[int], bytes],
+    ) -> None:
+        self.submit, self.decode = submit, decode
+        self.prefill = prefill.id if prefill else None
+        self._prefill_open = prefill is not None
+        self._choices = [_Choice(text) for text in texts]
+        self._unfinished = len(texts)
+        self._piece = piece
+        self._prefill_cached = 0
+        self._started: Started | None = None
+        self._deltas: dict[int, Delta] = {}
+        self.accepted = self.refused = False
+        self.error: RequestError | None = None
+        self.commands: list[tuple[str, Submit | Abort]] = []  # the caller empties it
+        if prefill:
+            self.commands.append((prefill.id, _prefill_order(submit)))
+        submit.source = prefill
+        self.commands.append((decode, submit))
+
+    @property
+    def ended(self) -> bool:
+        return self._unfinished == 0
+
+    @property
+    def usage(self) -> Usage:
+        cached = 0
+        if started := self._started:
+            # Blocks that the prefill worker had to compute were moved, not skipped.
+            cached = max(started.cached_tokens, min(started.fetched_tokens, self._prefill_cached))
+        generated = sum(len(choice.tokens) for choice in self._choices)
+        return Usage(len(self.submit.tokens), cached, generated)
+
+    def take_deltas(self) -> list[Delta]:
+        """At most one for each choice, however long the reader has been away."""
+        deltas, self._deltas = self._deltas, {}
+        return list(deltas.values())
+
+    def receive(self, worker: str, notice: Notice) -> None:
+        if notice.attempt != self.submit.attempt or self.ended:
+            return
+        if worker == self.prefill:
+            if isinstance(notice, Accepted | Started):
+                self._prefill_cached = notice.cached_tokens
+        elif isinstance(notice, Tokens):
+            self._take(notice)
+        elif isinstance(notice, Accepted):
+            self.accepted = True
+        elif isinstance(notice, Started):
+            self._started = notice
+            self._release_prefill()
+        elif isinstance(notice, Refused):
+            self.refused = True
+            self.abort()
+
+    def worker_lost(self, worker: str) -> None:
+        """Without its prefill worker, the decode worker carries on by itself."""
+        if worker == self.decode and not self.ended:
+            self.error = RequestError(Problem.FAILED, f"Worker {worker} was lost.")
+            self.abort()
+
+    def abort(self) -> None:
+        if not self.ended:
+            self._unfinished = 0
+            self.commands.append((self.decode, Abort(self.submit.request)))
+        self._release_prefill()
+
+    def _release_prefill(self) -> None:
+        if self.prefill and self._prefill_open:
+            self._prefill_open = False
+            self.commands.append((self.prefill, Abort(self.submit.request)))
+
+    def _take(self, notice: Tokens) -> None:
+        choice = self._choices[notice.choice]
+        if choice.finish or notice.position != len(choice.tokens):
+            return
+        delta = self._deltas.setdefault(notice.choice, Delta(notice.choice))
+        for index, token in enumerate(notice.tokens):
+            finish = notice.finish if index == len(notice.tokens) - 1 else None
+            choice.tokens.append(token)
+            piece = b"" if finish == "stop" else self._piece(token)
+            delta.text += choice.text.push(piece, last=finish is not None)
+            if notice.logprobs and finish != "stop":
+                delta.logprobs.append((token, notice.logprobs[index]))
+            if finish or choice.text.stopped:
+                choice.finish = delta.finish = "stop" if choice.text.stopped else finish
+                self._unfinished -= 1
+                if not notice.finish:
+                    self.commands.append((self.decode, Abort(notice.request, notice.choice)))
+                return
+
+
+def _prefill_order(submit: Submit) -> Submit:
+    """The prompt's whole blocks, short of its last token. A prefill worker never samples."""
+    blocks = reusable_blocks(len(submit.tokens))
+    return Submit(
+        request=submit.request,
+        attempt=submit.attempt,
+        tokens=submit.tokens[: blocks * BLOCK_TOKENS],
+        root=submit.root,
+        hashes=submit.hashes[:blocks],
+        max_tokens=0,
+    )

@@ -1,0 +1,120 @@
+"""One served model: from a request to a generation that a worker has accepted."""
+
+import asyncio
+import secrets
+import uuid
+from dataclasses import dataclass
+
+from baton.hashing import block_hashes, root_hash
+from baton.messages import Sampling, Submit
+from baton.specs import BLOCK_TOKENS, ModelSpec
+from router.chat.prompter import Prompter
+from router.chat.text import TextStream
+from router.errors import Problem, RequestError, busy, invalid, too_long
+from router.fleet import Fleet, Generation
+from router.lifecycle import Lifecycle
+from router.placement.affinity import Sessions
+from router.placement.cost import Demand, Placement, place
+from router.placement.view import WorkerView
+from router.request import Chat, Request
+
+# An open cluster has one account, whatever a request's path says.
+_ACCOUNT = ""
+# Prompts that are being tokenized. Beyond this they would only queue for the threads.
+_MAX_PREPARING = 256
+
+
+@dataclass
+class _Prompt:
+    tokens: list[int]
+    hashes: dict[bytes, list[bytes]]  # by fingerprint: workers may differ while one is replaced
+
+
+class Model:
+    def __init__(self, spec: ModelSpec, fleet: Fleet) -> None:
+        self.spec = spec
+        self.prompter = Prompter(spec)
+        self._fleet = fleet
+        self._sessions = Sessions()
+        self._preparing = 0
+
+    def workers(self, role: str) -> list[WorkerView]:
+        return [w for w in self._fleet.serving(self.spec.name) if w.info.role == role]
+
+    async def start(self, request: Request) -> Generation:
+        """Raises `RequestError` unless a decode worker takes the request."""
+        self.prompter.check_ids(list(request.logit_bias), "logit_bias")
+        prompt = await self._prepare(request)
+        demand = Demand(len(prompt.tokens), prompt.hashes, self._sessions.home(request.session))
+        sampling, tried, refused = self._sampling(request), set(), False
+        while placement := place(
+            demand, [w for w in self._fleet.serving(self.spec.name) if w.id not in tried]
+        ):
+            generation = self._submit(request, prompt, sampling, placement)
+            try:
+                if await generation.admitted():
+                    self._sessions.settle(request.session, placement.decode.id)
+                    return generation
+            except BaseException:
+                generation.close()
+                raise
+            generation.close()
+            tried.add(placement.decode.id)
+            refused |= generation.lifecycle.refused
+        if refused:
+            raise busy()
+        raise RequestError(Problem.UNAVAILABLE, f"No worker is ready for {self.spec.name}.")
+
+    async def _prepare(self, request: Request) -> _Prompt:
+        if self._preparing >= _MAX_PREPARING:
+            raise busy()
+        fingerprints = {worker.info.fingerprint for worker in self.workers("decode")}
+        self._preparing += 1
+        try:
+            return await asyncio.to_thread(self._encode, request, fingerprints)
+        finally:
+            self._preparing -= 1
+
+    def _encode(self, request: Request, fingerprints: set[bytes]) -> _Prompt:
+        tokens = self.prompter.encode(request.prompt, request.prompt_field)
+        if not tokens:
+            raise invalid(request.prompt_field, "it has no tokens")
+        if len(tokens) >= self.spec.max_context:
+            raise too_long(request.prompt_field, self.spec.max_context, len(tokens))
+        return _Prompt(
+            tokens, {f: block_hashes(root_hash(f, _ACCOUNT), tokens) for f in fingerprints}
+        )
+
+    def _sampling(self, request: Request) -> Sampling:
+        options = request.options.over(self.spec.defaults).given()
+        options.pop("max_tokens", None)
+        seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
+        return Sampling(
+            seed=seed, logit_bias=request.logit_bias, logprobs=request.logprobs, **options
+        )
+
+    def _submit(
+        self, request: Request, prompt: _Prompt, sampling: Sampling, placement: Placement
+    ) -> Generation:
+        decode, prefill = placement.decode, placement.prefill
+        room = self.spec.max_context - len(prompt.tokens)
+        submit = Submit(
+            request=uuid.uuid4().hex,
+            tokens=prompt.tokens,
+            root=root_hash(decode.info.fingerprint, _ACCOUNT),
+            hashes=prompt.hashes[decode.info.fingerprint],
+            max_tokens=min(room, request.options.over(self.spec.defaults).max_tokens or room),
+            choices=request.choices,
+            stop_tokens=frozenset(() if request.ignore_eos else self.spec.stop_tokens),
+            sampling=sampling,
+            may_queue=request.may_queue,
+        )
+        decode.unanswered[submit.request] = BLOCK_TOKENS
+        (prefill or decode).unanswered[submit.request] = placement.prompt_tokens
+        tokenizer = self.prompter.tokenizer
+        trim = tokenizer.pads_first_word and isinstance(request.prompt, Chat)
+        texts = [TextStream(request.stop, trim_space=trim) for _ in range(request.choices)]
+        source = prefill.info.peer if prefill else None
+        return self._fleet.begin(
+            Lifecycle(submit, decode.id, source, texts, tokenizer.visible_piece)
+        )

@@ -1,0 +1,47 @@
+"""The one request type and the one event stream that every API adapts."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from baton.messages import Finish, Logprobs
+from baton.specs import SamplingOptions
+
+
+@dataclass
+class Chat:
+    """Messages whose `content` is plain text, and extra variables for the template."""
+
+    messages: list[dict[str, Any]]
+    variables: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class Request:
+    prompt: Chat | str | list[int]
+    prompt_field: str  # what the client called it
+    options: SamplingOptions = field(default_factory=SamplingOptions)
+    choices: int = 1
+    seed: int | None = None
+    stop: list[str] = field(default_factory=list)
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    ignore_eos: bool = False
+    may_queue: bool = True
+    session: str | None = None
+
+
+@dataclass(slots=True)
+class Delta:
+    """New output of one choice. `logprobs` has one entry for each token, if they were asked for."""
+
+    choice: int
+    text: str = ""
+    logprobs: list[tuple[int, Logprobs]] = field(default_factory=list)
+    finish: Finish | None = None
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int

@@ -14,7 +14,7 @@ _DEPLOYMENTS: dict[str, Any] = {"prefill": Prefill, "decode": Decode}
 _OPTIONS: dict[str, Any] = {
     # Workers share the cores through their own threads, so Ray has none to account for.
     "ray_actor_options": {"num_cpus": 0},
-    "health_check_period_s": 3,
+    "health_check_period_s": 5,
     "health_check_timeout_s": 10,
     "logging_config": {"enable_access_log": False},
 }

@@ -58,7 +58,7 @@ def show_ready(cluster: LocalCluster, seconds: float) -> None:
     run_url = shlex.quote(f"{cluster.url}/client/v4/accounts/me/ai/run/{name}")
     say(
         f"Ready at {cluster.url} after {seconds:.0f} s (gRPC port {cluster.launch.grpc_port}, "
-        f"log {cluster.log}). Ctrl-C stops it. Try:\n\n"
+        f"log {cluster.launch.log}). Ctrl-C stops it. Try:\n\n"
         f"  curl {run_url} -H 'x-session-affinity: ses_1' -d {shlex.quote(json.dumps(body))}\n"
     )
 

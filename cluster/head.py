@@ -17,8 +17,6 @@ import msgspec
 from cluster.launch import Launch, Report
 from cluster.processes import adopt_orphans, kill_descendants
 
-_OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray accepts; KV does not go through it
-
 
 def main() -> None:
     adopt_orphans()
@@ -48,20 +46,13 @@ def _end_with_launcher(launch: Launch) -> None:
 
 def _serve(launch: Launch, report: Callable[[Report], None]) -> None:
     # Imported late: it takes seconds, and the launcher may die meanwhile.
-    import ray
     from ray import serve
 
     from cluster.application import build_application
     from cluster.directory import RayDirectory
+    from cluster.node import start_node
 
-    ray.init(
-        address="local",
-        num_cpus=0,
-        num_gpus=0,
-        include_dashboard=False,
-        object_store_memory=_OBJECT_STORE_BYTES,
-        _temp_dir=launch.scratch,
-    )
+    start_node(launch.scratch, launch.log)
     report(Report(stage="Starting Ray Serve"))
     serve.start(http_options={"host": launch.host, "port": launch.port})
     report(Report(stage="Starting workers"))
@@ -76,7 +67,8 @@ def _serve(launch: Launch, report: Callable[[Report], None]) -> None:
         if errors := [listing.error for listing in listings if listing.error]:
             return report(Report(error=errors[0]))
         if application.status == "DEPLOY_FAILED":
-            raise RuntimeError([application, *application.deployments.values()][-1].message)
+            messages = [deployment.message for deployment in application.deployments.values()]
+            raise RuntimeError("\n".join([application.message, *messages]))
         if application.status == "RUNNING":
             return report(Report(ready=True))
         if listings:

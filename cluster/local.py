@@ -24,13 +24,12 @@ from cluster.machine import check_port, free_ports
 from cluster.processes import adopt_orphans, kill_descendants
 
 _READY_SECONDS = 60  # from Serve's word that all is running to the first good answer
-_SILENT_CHECKS = 30  # failed checks in a row, about two seconds apart, that mean a lost cluster
+_SILENT_CHECKS = 12  # failed checks in a row, five seconds apart, that mean a lost cluster
 
 
 @dataclass
 class LocalCluster:
     launch: Launch
-    log: Path
     _head: subprocess.Popen
     _reports: BinaryIO
 
@@ -42,26 +41,28 @@ class LocalCluster:
         for line in self._reports:
             report = msgspec.json.decode(line, type=Report)
             if report.error:
-                raise SetupError(f"{report.error} (log: {self.log})")
+                raise SetupError(f"{report.error} (log: {self.launch.log})")
             if report.ready:
                 return self._await_workers()
             on_report(report)
-        raise SetupError(f"Ray stopped while starting; see {self.log}.")
+        raise SetupError(f"Ray stopped while starting; see {self.launch.log}.")
 
     def watch(self) -> None:
         """Returns only by raising, when the cluster is gone."""
         failures = 0
         while self._head.poll() is None and failures < _SILENT_CHECKS:
-            time.sleep(2)
+            time.sleep(5)
             failures = 0 if self._workers() is not None else failures + 1
-        raise SetupError(f"The cluster has stopped; see {self.log}.")
+        raise SetupError(f"The cluster has stopped; see {self.launch.log}.")
 
     def _await_workers(self) -> None:
         expected = sum(group.replicas for group in self.launch.groups)
         deadline = time.monotonic() + _READY_SECONDS
         while (self._workers() or 0) < expected:
             if time.monotonic() > deadline:
-                raise SetupError(f"The cluster does not answer at {self.url}; see {self.log}.")
+                raise SetupError(
+                    f"The cluster does not answer at {self.url}; see {self.launch.log}."
+                )
             time.sleep(0.1)
 
     def _workers(self) -> int | None:
@@ -103,6 +104,7 @@ def start_local(config: Config, groups: list[GroupSpec], grpc_port: int) -> Iter
             grpc_port=grpc_port,
             routers=config.routers,
             groups=groups,
+            log=log.name,
             scratch=str(scratch),
         )
         ours, theirs = os.pipe()
@@ -123,7 +125,7 @@ def start_local(config: Config, groups: list[GroupSpec], grpc_port: int) -> Iter
         assert head.stdin
         head.stdin.write(msgspec.json.encode(launch) + b"\n")
         head.stdin.flush()
-        yield LocalCluster(launch, Path(log.name), head, reports)
+        yield LocalCluster(launch, head, reports)
 
 
 def _open_log(config: Config) -> BinaryIO:
@@ -131,7 +133,9 @@ def _open_log(config: Config) -> BinaryIO:
     folder = Path(config.state_dir or default).expanduser().absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        return (folder / f"cluster-{config.listen.port}.log").open("wb")
+        path = folder / f"cluster-{config.listen.port}.log"
+        path.write_bytes(b"")
+        return path.open("ab")  # every process of the cluster appends to it
     except OSError as error:
         raise SetupError(
             f"Cannot write in {folder}: {error.strerror}. Change --state-dir."

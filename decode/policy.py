@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
+@dataclass
 class DecodePolicy:
     """Every stream gets its token in every step. Prompts share what is left, oldest first.
 

@@ -46,7 +46,10 @@ class Policy(Protocol):
     max_running: int
     max_queued: int
     step_tokens: int  # the most that `share` hands out
-    short_tail: int  # prompt tokens that fit in one step beside running streams
+
+    @property
+    def short_tail(self) -> int:
+        """Prompt tokens that fit in one step beside running streams."""
 
     def share(self, pending: list[int]) -> list[int]:
         """Takes each running sequence's uncomputed tokens, oldest first; says how many to run."""

@@ -27,7 +27,7 @@ from kvtransfer.agent import Agent
 
 logger = logging.getLogger(__name__)
 
-_TICK_SECONDS = 0.25  # how late a deadline may be noticed
+_TICK_SECONDS = 0.5  # how late a deadline may be noticed
 _PROBE_TOKENS = 32  # enough that reading the weights no longer hides the cost of a token
 
 

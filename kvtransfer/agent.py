@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 # NIXL's own progress thread spins a whole core, so this one polls instead. A holder must poll
 # too, or its readers hang; it does so slowly even without leases, to let abandoned reads end.
-_BUSY_POLL, _IDLE_POLL = 0.001, 0.25
+_BUSY_POLL, _IDLE_POLL = 0.001, 1.0
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Agent:
         region = [(memory.address, memory.blocks.nbytes, 0, "")]
         self._registration = self._nixl.register_memory(region, "DRAM")
         self.hello = Hello(self._nixl.get_agent_metadata(), memory.address)
-        self._holders: dict[bytes, bytes] = {}  # metadata to agent name
+        self._holders: dict[bytes, str] = {}  # metadata to agent name
         self._leaving: set[bytes] = set()
         self._transfers: list[_Transfer] = []
         self._serving = False

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from baton.specs import BLOCK_TOKENS
 
 
-@dataclass(frozen=True)
+@dataclass
 class PrefillPolicy:
     """The oldest prompt gets at least half of each step, so it cannot starve.
 

@@ -13,7 +13,7 @@ from router.request import Delta
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 1
 
 
 class Generation:

@@ -135,7 +135,7 @@ async def _read(http: HttpRequest, kind: type[_Body]) -> tuple[_Body, Request]:
 
 
 async def _on_error(http: HttpRequest, cause: Exception) -> Response:
-    headers = {}
+    headers: dict[str, str] = {}
     if isinstance(cause, RequestError):
         error = cause
     elif isinstance(cause, HTTPException):

@@ -1,0 +1,68 @@
+"""A Ray node with only what a local cluster needs.
+
+This file reaches into Ray's internals, which is one reason that Ray's version is pinned.
+"""
+
+import logging
+import os
+import sys
+from functools import partial
+from typing import Any
+
+import ray
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+_OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray accepts; KV does not go through it
+_LOG_VARIABLE = "BATON_LOG_FILE"
+
+
+class _LeanNode(Node):
+    def start_api_server(self, **_: Any) -> None:  # type: ignore[override]
+        """Leaves out the dashboard's process, which is also the one that reports usage."""
+
+
+def start_node(scratch: str, log: str) -> None:
+    """Starts the node, and connects this process to it."""
+    os.environ[_LOG_VARIABLE] = log
+    node = _LeanNode(
+        RayParams(
+            num_cpus=0,
+            num_gpus=0,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            temp_dir=scratch,
+            include_dashboard=False,
+            include_log_monitor=False,
+            no_monitor=True,
+            dashboard_agent_listen_port=0,
+        ),
+        head=True,
+        shutdown_at_exit=False,
+        spawn_reaper=False,
+    )
+    hook = f"{__name__}.{prepare_worker.__name__}"
+    ray.init(node.gcs_address, log_to_driver=False, runtime_env={"worker_process_setup_hook": hook})
+
+
+def prepare_worker() -> None:
+    """Runs first in each of Ray's worker processes."""
+    _log_to(os.environ[_LOG_VARIABLE])
+    _keep_to_loopback()
+
+
+def _log_to(path: str) -> None:
+    log = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    os.dup2(log, sys.stderr.fileno())
+    os.close(log)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(process)d %(name)s: %(message)s")
+
+
+def _keep_to_loopback() -> None:
+    """Serve opens two side ports on all interfaces, and has no setting for either."""
+    from ray.serve._private import haproxy, replica
+
+    add_port = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, address: add_port(
+        server, address.replace("[::]", "127.0.0.1")
+    )
+    haproxy.start_metrics_wsgi_server = partial(haproxy.start_metrics_wsgi_server, addr="127.0.0.1")

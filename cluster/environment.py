@@ -56,6 +56,7 @@ _QUIET = {
     "EVENT_AGENT_REPORT_INTERVAL_SECONDS": "60",
     "SCAN_EVENT_DIR_INTERVAL_SECONDS": "60",
     "REPORTER_UPDATE_INTERVAL_MS": "300000",
+    "RAY_worker_niceness": "0",  # by default they would yield to everything else
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",

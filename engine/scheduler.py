@@ -169,6 +169,7 @@ class Scheduler:
             if len(self._admitted) >= self._policy.max_running:
                 return
             if any(_leads(leader, sequence) for leader in self._admitted):
+                sequence.is_following = True
                 continue
             cached = self._match(sequence)
             blocks = self.pool.take(blocks_for(len(sequence.tokens)) - len(cached), cached)
@@ -258,7 +259,8 @@ class Scheduler:
 
 def _leads(leader: Sequence, follower: Sequence) -> bool:
     """Whether `leader` is about to publish blocks that `follower` would otherwise compute."""
-    lead = 1 if leader.submit is follower.submit else _BLOCKS_WORTH_WAITING_FOR
+    is_committed = follower.is_following or leader.submit is follower.submit
+    lead = 1 if is_committed else _BLOCKS_WORTH_WAITING_FOR
     index = leader.published + lead - 1
     return (
         index < min(len(leader.hashes), follower.reusable)

@@ -34,6 +34,7 @@ class Sequence:
         self.wants_fetch = submit.source is not None and choice == 0
         self.held_before_fetch: int | None = None
         self.fetched_tokens = 0
+        self.is_following = False  # has waited for blocks that another sequence was computing
         self.has_started = False
 
     @property

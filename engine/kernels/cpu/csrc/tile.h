@@ -28,6 +28,16 @@ INLINE int next_tile_rows(int remaining) {
     return CEIL_DIV(remaining, CEIL_DIV(remaining, TILE_ROWS));
 }
 
+INLINE vec add_product(vec sum, vec a, vec b) {
+#if LANES == 8 && defined(__AVX2__)
+    // A tile uses all 16 registers. Given the choice, the compiler moves sums about and spills one.
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+#else
+    return multiply_add(a, b, sum);
+#endif
+}
+
 INLINE void accumulate(int type, int rows, int width, vec sums[][GROUP * PARTS], const float *x,
                        size_t x_stride, const char *const *panels, size_t offset, int odd) {
     vec held[TILE_ROWS > GROUP * PARTS ? TILE_ROWS : GROUP * PARTS];
@@ -37,7 +47,7 @@ INLINE void accumulate(int type, int rows, int width, vec sums[][GROUP * PARTS],
         UNROLL for (int v = 0; v < width; v++) {
             vec columns = load_columns(type, panels[v / PARTS] + offset, odd, v % PARTS);
             UNROLL for (int r = 0; r < rows; r++)
-                sums[r][v] = multiply_add(held[r], columns, sums[r][v]);
+                sums[r][v] = add_product(sums[r][v], held[r], columns);
         }
     } else {
         UNROLL for (int v = 0; v < width; v++)
@@ -45,7 +55,7 @@ INLINE void accumulate(int type, int rows, int width, vec sums[][GROUP * PARTS],
         UNROLL for (int r = 0; r < rows; r++) {
             vec value = splat(x[r * x_stride + odd]);
             UNROLL for (int v = 0; v < width; v++)
-                sums[r][v] = multiply_add(value, held[v], sums[r][v]);
+                sums[r][v] = add_product(sums[r][v], value, held[v]);
         }
     }
     // Without this the compiler keeps a pair's loads for its second depth, and spills sums.

@@ -1,0 +1,32 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from cluster.config import DEFAULT_MODEL, Model
+from cluster.models import resolve_model
+from tests.support.models import write_tiny_model
+
+# In-process workers get the launcher's settings too.
+os.environ["UCX_NET_DEVICES"] = "lo"
+os.environ["NIXL_LOG_LEVEL"] = "WARN"
+torch.set_num_threads(1)
+settings.register_profile("untimed", deadline=None)
+settings.load_profile("untimed")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_folder):
+    return resolve_model(Model(source=str(tiny_folder), name="tiny", dtype="bfloat16"))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The default model's real weights, downloaded once."""
+    return resolve_model(Model(source=DEFAULT_MODEL))

@@ -1,0 +1,132 @@
+"""Teacher-forced log-probabilities against transformers in float32."""
+
+import json
+import shutil
+from array import array
+from pathlib import Path
+
+import msgspec
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from baton.errors import SetupError
+from cluster.config import Model
+from cluster.models import resolve_model
+from engine.kernels.cpu.backend import CpuKernels
+from engine.kernels.reference import ReferenceKernels
+from engine.plan import Span
+from engine.runner import ModelRunner
+from router.chat.tokenizer import Tokenizer
+from tests.support.models import write_tiny_model
+from tests.support.orders import prompt
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+TINY = {
+    "llama": ("llama", {}),
+    "llama biased and tied": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    ),
+    "llama odd sizes": ("llama", {"intermediate_size": 37, "head_dim": 8, "shard": "50KB"}),
+    "llama linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
+    "llama dynamic": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 500_000.0}}),
+    "qwen2": ("qwen2", {}),
+    "qwen2 yarn": ("qwen2", {"rope_parameters": YARN | {"rope_theta": 1e6}}),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+    "qwen3 yarn": ("qwen3", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}}),
+}
+
+
+def load(spec, kernels=None):
+    return ModelRunner(spec, kernels or CpuKernels(2), kv_blocks=40, step_tokens=100)
+
+
+def ours(runner, tokens):
+    table = array("i", range(40, 0, -1))
+    spans = [
+        Span(array("i", tokens[i : i + 100]), i, table, None) for i in range(0, len(tokens), 100)
+    ]
+    return torch.cat([runner.logits(span) for span in spans]).log_softmax(1)
+
+
+@torch.no_grad()
+def theirs(folder, tokens):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return model(torch.tensor([tokens])).logits[0].log_softmax(1)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_tiny_models_match_transformers(name, tmp_path):
+    family, changes = TINY[name]
+    spec = resolve_model(Model(source=str(write_tiny_model(tmp_path, family, **changes))))
+    assert spec.dtype == "float32"
+    tokens = prompt(300)
+    expected = theirs(tmp_path, tokens)
+    for kernels in (CpuKernels(2), ReferenceKernels()):
+        assert (ours(load(spec, kernels), tokens) - expected).abs().max() < 5e-4
+
+
+@pytest.fixture(scope="module")
+def real_text(smol):
+    text = (Path(__file__).parents[2] / "LICENSE").read_text()
+    tokens = Tokenizer(Path(smol.folder)).encode(" ".join(text.split()))[:600]
+    return tokens, theirs(smol.folder, tokens)
+
+
+def test_smollm_in_float32_matches_transformers(smol, real_text):
+    tokens, expected = real_text
+    runner = load(msgspec.structs.replace(smol, dtype="float32"))
+    assert (ours(runner, tokens) - expected).abs().max() < 2e-3
+
+
+def test_smollm_as_served_matches_transformers(smol, real_text):
+    """Keys and values are rounded to bfloat16, and with AVX-512 BF16 activations are too."""
+    tokens, expected = real_text
+    errors = (ours(load(smol), tokens) - expected)[range(len(tokens) - 1), tokens[1:]].abs()
+    assert errors.mean() < 0.03
+    assert errors.max() < 0.5
+
+
+def test_the_older_spelling_of_rope_settings_means_the_same(tmp_path):
+    write_tiny_model(tmp_path, "qwen2", rope_parameters=YARN | {"rope_theta": 1e6})
+    modern = resolve_model(Model(source=str(tmp_path))).architecture
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["rope_parameters"]
+    scaling = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 1024}
+    config |= {"rope_theta": 1000000, "rope_scaling": scaling, "max_position_embeddings": 1024}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert resolve_model(Model(source=str(tmp_path))).architecture == modern
+
+
+def test_the_fingerprint_follows_weights_and_format(tiny, tmp_path):
+    other = write_tiny_model(tmp_path, seed=1)
+    changes = [{}, {"folder": str(other)}, {"dtype": "float16"}, {"random_weights": True}]
+    specs = [msgspec.structs.replace(tiny, **change) for change in changes]
+    first, again = ([load(spec).fingerprint for spec in specs] for _ in range(2))
+    assert first == again
+    assert len(set(first)) == len(specs)
+
+
+def test_a_damaged_checkpoint_is_named(tiny, tmp_path):
+    shutil.copytree(tiny.folder, tmp_path, dirs_exist_ok=True)
+    spec, path = msgspec.structs.replace(tiny, folder=str(tmp_path)), tmp_path / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(tensors | {"model.norm.weight": torch.ones(3)}, path)
+    with pytest.raises(SetupError, match=r"model.norm.weight in .*model.safetensors is .*\[3\]"):
+        load(spec)
+    save_file({name: t for name, t in tensors.items() if name != "lm_head.weight"}, path)
+    with pytest.raises(SetupError, match=r"no tensor lm_head\.weight"):
+        load(spec)
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(SetupError, match=r"model\.safetensors is damaged"):
+        load(spec)

@@ -1,0 +1,205 @@
+"""The real scheduler, over a stand-in runner whose memory shows any misuse of a block."""
+
+from collections import Counter, defaultdict, deque
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from baton.messages import Peer, Refused, Started, Tokens
+from decode.policy import DecodePolicy
+from engine.plan import Sampled
+from engine.pool import BlockPool
+from engine.scheduler import Scheduler
+from tests.support.orders import order, prompt
+
+SOURCE = Peer("holder", "", "")
+
+
+def next_token(history, choice):
+    return hash((tuple(history), choice)) % 3
+
+
+def expected_output(submit, choice):
+    history = list(submit.tokens)
+    for _ in range(submit.max_tokens):
+        history.append(next_token(history, choice))
+    return history[len(submit.tokens) :]
+
+
+class Engine:
+    """A token's "KV" is the token, and sampling reads the whole history back from the blocks."""
+
+    def __init__(self, blocks=64, step_tokens=32, max_running=4, max_queued=100):
+        policy = DecodePolicy(step_tokens, max_running, max_queued)
+        self.scheduler = Scheduler(BlockPool(blocks), policy)
+        self.memory, self.computed, self.notices = {}, 0, []
+
+    def write(self, table, start, tokens):
+        for position, token in enumerate(tokens, start):
+            self.memory[table[position // 16], position % 16] = token
+
+    def run(self, plan):
+        results = []
+        for span in plan.spans:
+            self.write(span.table, span.start, span.tokens)
+            self.computed += len(span.tokens)
+            end = span.start + len(span.tokens)
+            history = [self.memory[span.table[i // 16], i % 16] for i in range(end)]
+            results.append(Sampled([next_token(history, span.pick.choice)] if span.pick else []))
+        self.scheduler.commit(plan, results)
+
+    def finish(self):
+        while (plan := self.scheduler.plan()).spans:
+            self.run(plan)
+        return self
+
+    def told(self, kind):
+        self.notices += self.scheduler.take_notices()
+        return [notice for notice in self.notices if isinstance(notice, kind)]
+
+    def outputs(self):
+        outputs = defaultdict(list)
+        for notice in self.told(Tokens):
+            assert notice.position == len(outputs[notice.request, notice.choice])
+            outputs[notice.request, notice.choice] += notice.tokens
+        return outputs
+
+
+class SchedulerMachine(RuleBasedStateMachine):
+    """Requests, aborts, fetches and overlapped steps in any order, in a pool that is too small."""
+
+    def __init__(self):
+        super().__init__()
+        self.engine = Engine(blocks=9)
+        self.scheduler = self.engine.scheduler
+        self.orders, self.aborted, self.fetches, self.plans = {}, set(), {}, deque()
+
+    @rule(
+        family=st.integers(0, 2),
+        length=st.sampled_from([1, 15, 16, 17, 32, 47, 80, 100]),
+        max_tokens=st.sampled_from([0, 1, 3, 20, 40]),
+        choices=st.integers(1, 3),
+        source=st.sampled_from([None, SOURCE]),
+    )
+    def submit(self, family, length, max_tokens, choices, source):
+        name = str(len(self.orders))
+        self.orders[name] = order(
+            name, prompt(length, family), max_tokens, choices=choices, source=source
+        )
+        assert self.scheduler.submit(self.orders[name])
+
+    @precondition(lambda self: self.orders)
+    @rule(data=st.data(), choice=st.sampled_from([None, 0, 1]))
+    def abort(self, data, choice):
+        name = data.draw(st.sampled_from(sorted(self.orders)))
+        self.scheduler.abort(name, choice)
+        self.aborted |= {(name, index) for index in range(3) if choice in (None, index)}
+
+    @precondition(lambda self: len(self.plans) < 3)
+    @rule()
+    def plan(self):
+        plan = self.scheduler.plan()
+        self.fetches |= {fetch.request: fetch for fetch in plan.fetches}
+        if plan.spans:
+            self.plans.append(plan)
+
+    @rule(steps=st.sampled_from([1, 1, 2, 15]))
+    def run(self, steps):
+        for _ in range(steps):
+            self.plan()
+            if self.plans:
+                self.engine.run(self.plans.popleft())
+
+    @precondition(lambda self: self.fetches)
+    @rule(blocks=st.integers(0, 6))
+    def end_a_fetch(self, blocks):
+        name, fetch = self.fetches.popitem()
+        if self.scheduler.is_fetching(name):
+            tokens = self.orders[name].tokens
+            end = min(fetch.first + blocks, (len(tokens) - 1) // 16)
+            if end > fetch.first:
+                self.engine.write(
+                    fetch.blocks, fetch.first * 16, tokens[fetch.first * 16 : end * 16]
+                )
+                self.scheduler.fetched(name, end)
+            self.scheduler.end_fetch(name)
+
+    @invariant()
+    def pins_equal_holders_and_only_published_blocks_are_shared(self):
+        sequences = self.scheduler._admitted
+        held = Counter(block for s in sequences for block in s.blocks)
+        held.update(block for plan in self.plans for block in plan.unpin_after)
+        assert held == self.scheduler.pool._pins
+        assert all(held[block] == 1 for s in sequences for block in s.blocks[s.published :])
+        assert all(block in held for p in self.plans for span in p.spans for block in span.table)
+
+    def teardown(self):
+        for _ in range(20_000):
+            if not (self.plans or any(map(self.scheduler.has, self.orders))):
+                break
+            self.run(1)
+            if self.fetches:
+                self.end_a_fetch(2)
+        load = self.scheduler.load()
+        assert (load.running, load.waiting, load.blocks_in_use) == (0, 0, 0)
+        outputs = self.engine.outputs()
+        for name, submit in self.orders.items():
+            for choice in range(submit.choices):
+                got, expected = outputs[name, choice], expected_output(submit, choice)
+                assert got == (expected[: len(got)] if (name, choice) in self.aborted else expected)
+
+
+TestScheduler = SchedulerMachine.TestCase
+TestScheduler.settings = settings(max_examples=300, stateful_step_count=40)
+
+
+def test_generated_blocks_serve_the_next_turn():
+    engine, first = Engine(), order("a", prompt(20), 45)
+    engine.scheduler.submit(first)
+    engine.finish().scheduler.submit(order("b", first.tokens + expected_output(first, 0) + [5]))
+    assert [started.cached_tokens for started in engine.finish().told(Started)] == [0, 64]
+
+
+def test_choices_and_twins_compute_a_shared_prompt_once():
+    engine = Engine(max_running=8)
+    engine.scheduler.submit(order("a", prompt(129), 1, choices=4))
+    engine.scheduler.submit(order("b", prompt(129), 1))
+    assert engine.finish().computed == 129 + 4
+
+
+def test_the_youngest_is_preempted_and_loses_nothing():
+    engine = Engine(blocks=6)
+    orders = [order(name, prompt(30, name), 60) for name in "ab"]
+    for submit in orders:
+        engine.scheduler.submit(submit)
+    outputs = engine.finish().outputs()
+    assert engine.scheduler.load().preemptions > 0
+    assert [notice.request for notice in engine.told(Tokens) if notice.finish] == ["a", "b"]
+    assert all(outputs[submit.request, 0] == expected_output(submit, 0) for submit in orders)
+
+
+def test_memory_is_not_reserved_for_max_tokens_and_a_full_pool_ends_the_output():
+    engine = Engine(blocks=3)
+    engine.scheduler.submit(order("a", prompt(10), 32_000))
+    assert len(engine.finish().outputs()["a", 0]) == 3 * 16 - 10 + 1
+    assert engine.told(Tokens)[-1].finish == "length"
+
+
+def test_a_commit_may_accept_no_token_or_several():
+    engine = Engine()
+    engine.scheduler.submit(order("a", prompt(15), 10, stop_tokens=frozenset([9])))
+    for tokens in ([], [1, 2, 3], [4, 9, 5]):
+        engine.scheduler.commit(engine.scheduler.plan(), [Sampled(tokens)])
+    told = [(notice.tokens, notice.finish) for notice in engine.told(Tokens)]
+    assert told == [([1, 2, 3], None), ([4, 9], "stop")]
+
+
+def test_the_queue_is_bounded():
+    engine = Engine(blocks=4, max_running=1, max_queued=1)
+    assert not engine.scheduler.submit(order("long", prompt(65)))
+    assert engine.scheduler.submit(order("a", prompt(5), may_queue=False))
+    assert not engine.scheduler.submit(order("impatient", prompt(5), may_queue=False))
+    assert engine.scheduler.submit(order("b", prompt(5)))
+    assert not engine.scheduler.submit(order("c", prompt(5)))
+    assert [notice.reason for notice in engine.told(Refused)] == ["too_long", "busy", "busy"]

@@ -1,0 +1,69 @@
+from types import SimpleNamespace
+
+import pytest
+
+from baton.messages import Peer
+from decode.policy import DecodePolicy
+from engine.pool import BlockPool
+from engine.scheduler import Scheduler
+from kvtransfer.messages import Close, Confirmed, Expired, Grant
+from kvtransfer.pulls import Pulls
+from tests.support.orders import order, prompt
+
+
+@pytest.fixture
+def reader():
+    """A pull of three blocks, whose first two are being read."""
+    pool = BlockPool(8)
+    scheduler = Scheduler(pool, DecodePolicy(64, 4, 4))
+    pulls = Pulls(pool, scheduler, timeout=30, read_blocks=2)
+    submit = order("r", prompt(50), source=Peer("holder", "", ""))
+    scheduler.submit(submit)
+    pulls.open("holder", "r", submit.hashes, now=0)
+    fetch = scheduler.plan().fetches[0]
+    pulls.reserved("r", fetch.first, fetch.blocks, now=0)
+    pulls.receive(Grant("r", [7, 8, 9], True), now=1)
+    return SimpleNamespace(pool=pool, scheduler=scheduler, pulls=pulls, read=pulls.reads.pop())
+
+
+def test_blocks_count_only_once_confirmed(reader):
+    reader.pulls.read_ended(reader.read, [b"x", b"y"])
+    assert reader.pool.hashes() == []
+    reader.pulls.receive(Confirmed("r", [b"x", b"y"]), now=2)
+    assert len(reader.pool.hashes()) == 2
+    assert reader.pulls.reads[0].remote == [9]
+    reader.pulls.read_ended(reader.pulls.reads.pop(), [b"z"])
+    reader.pulls.receive(Confirmed("r", [b"z"]), now=3)
+    assert (reader.scheduler.plan().spans[0].start, reader.pulls.failures) == (48, [])
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda pulls: pulls.receive(Expired("r"), now=2),
+        lambda pulls: pulls.receive(Confirmed("r", [b"x", b"other"]), now=2),
+        lambda pulls: pulls.holder_lost("holder"),
+        lambda pulls: pulls.advance(now=32),
+    ],
+    ids=["expired", "corrupt", "holder lost", "deadline"],
+)
+def test_any_fault_is_a_cache_miss(reader, fault):
+    reader.pulls.read_ended(reader.read, [b"x", b"y"])
+    fault(reader.pulls)
+    assert reader.scheduler.plan().spans[0].start == 0
+    assert reader.pulls.messages[-1] == ("holder", Close("r"))
+    assert len(reader.pulls.failures) == 1
+
+
+def test_after_a_deadline_the_request_recomputes_into_other_blocks(reader):
+    reader.pulls.receive(Grant("r", [], False), now=30)  # the holder's work does not excuse a read
+    reader.pulls.advance(now=32)
+    assert not set(reader.scheduler.plan().spans[0].table) & set(reader.read.local)
+
+
+def test_an_abort_holds_the_destination_until_the_copy_ends(reader):
+    reader.scheduler.abort("r")
+    reader.pulls.advance(now=2)
+    assert reader.pool.in_use == 2  # a late write would corrupt their next owner
+    reader.pulls.read_ended(reader.read, [b"x", b"y"])
+    assert (reader.pool.in_use, reader.pool.hashes(), len(reader.pulls)) == (0, [], 0)

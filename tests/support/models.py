@@ -1,0 +1,55 @@
+"""Tiny models in the real checkpoint format, with one token for each byte."""
+
+import json
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+CONTROL = ["<|start|>", "<|end|>"]
+START, END = 256, 257
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def write_tokenizer(folder):
+    """A token's id is its byte."""
+    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    plain = {ord(letter): letter for letter in alphabet if ord(letter) < 256}
+    shifted = iter(sorted(letter for letter in alphabet if ord(letter) >= 256))
+    vocabulary = {plain.get(byte) or next(shifted): byte for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = spell, decoders.ByteLevel()
+    tokenizer.add_special_tokens(CONTROL)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"chat_template": TEMPLATE, "eos_token": CONTROL[1]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def write_tiny_model(folder, family="llama", seed=0, shard="1GB", **changes):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    settings = {
+        "vocab_size": 258,
+        "hidden_size": 64,
+        "intermediate_size": 100,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": 4096,
+        "bos_token_id": START,
+        "eos_token_id": END,
+    }
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | changes))
+    # The usual initialisation has zero biases, unit norms and flat attention, which hide mistakes.
+    draw = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=draw)
+        scale = 1.5 * parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.3
+        parameter.data = noise * scale + ("norm" in name)
+    model.save_pretrained(folder, max_shard_size=shard)
+    write_tokenizer(folder)
+    return folder

@@ -1,0 +1,14 @@
+import os
+import shutil
+
+import pytest
+
+
+def need(available, reason):
+    """Skips a test that this machine cannot run, except in CI, which must run them all."""
+    if not available:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def need_program(name):
+    need(shutil.which(name), f"{name} is not installed")

@@ -1,0 +1,23 @@
+import random
+
+from baton.hashing import block_hashes
+from baton.messages import Sampling, Submit
+
+ROOT = b"r" * 16
+
+
+def prompt(length, seed=0):
+    draw = random.Random(seed)
+    return [draw.randrange(32, 127) for _ in range(length)]
+
+
+def order(request, tokens, max_tokens=4, sampling=None, **rest):
+    return Submit(
+        request=request,
+        tokens=tokens,
+        root=ROOT,
+        hashes=block_hashes(ROOT, tokens),
+        max_tokens=max_tokens,
+        sampling=sampling or Sampling(),
+        **rest,
+    )

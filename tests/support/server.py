@@ -1,0 +1,75 @@
+"""Runs the real `baton serve`."""
+
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+from cluster.machine import free_ports
+from tests.support.http import wait_for
+
+BATON = str(Path(sys.executable).with_name("baton"))
+
+
+def run_baton(*arguments, **options):
+    command = [BATON, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+class Server:
+    def __init__(self, folder, *arguments, command=(BATON,), env=None):
+        self.port, self.grpc_port = free_ports(2)
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(base_url=self.url, timeout=400, trust_env=False)
+        self._output = folder / "output.txt"
+        flags = ["--port", self.port, "--grpc-port", self.grpc_port, "--state-dir", folder]
+        with self._output.open("w") as output:
+            self.process = subprocess.Popen(
+                [*command, "serve", *map(str, [*arguments, *flags])],
+                stdout=output,
+                stderr=output,
+                cwd=folder,
+                env=os.environ | (env or {}),
+            )
+
+    def __enter__(self):
+        try:
+            wait_for(lambda: "Ready at" in self.output or self.process.poll() is not None, 240)
+            assert self.process.poll() is None, self.output
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.process.terminate()
+        self.process.wait(30)
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def workers(self, role=None, model=None):
+        found = self.http.get("/admin/status").json()["workers"]
+        return [w for w in found if role in (None, w["role"]) and model in (None, w["model"])]
+
+    def wait_until_drained(self):
+        counts = ("running", "waiting", "blocks_in_use", "leases")
+        wait_for(lambda: not any(worker[name] for worker in self.workers() for name in counts))
+
+
+def survivors(processes):
+    alive = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                alive.append(process)
+    return alive

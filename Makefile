@@ -31,6 +31,7 @@ bench: $(VENV)/.serve
 	$(BIN)/baton bench --against $(PEER) --streams 1 --prompt-tokens 32 --output-tokens 256
 	$(BIN)/baton bench --against $(PEER) --streams 1 --prompt-tokens 2048 --output-tokens 1
 	$(BIN)/baton bench --against $(PEER) --streams 16 --prompt-tokens 1024 --output-tokens 128
+	$(BIN)/baton bench --against $(PEER) --streams 16 --prompt-tokens 1024 --output-tokens 128 --warm
 
 # Everything that needs the system's packages is checked before anything is downloaded.
 tools:

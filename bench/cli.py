@@ -33,6 +33,9 @@ def bench(
     prompt_tokens: Annotated[int, Option(min=1)] = 32,
     output_tokens: Annotated[int, Option(min=1)] = 128,
     shared_tokens: Annotated[int, Option(min=0, help="A prefix that a run's prompts share.")] = 0,
+    warm: Annotated[
+        bool, Option("--warm", help="Send each prompt once beforehand, to time generation alone.")
+    ] = False,
     runs: Annotated[int, Option(min=1, help="For each server.")] = 5,
     seed: Annotated[
         str | None, Option(help="By default a new one, so that prompts are cold.")
@@ -43,7 +46,9 @@ def bench(
     """Measure any OpenAI-compatible server: TTFT, inter-token latency, throughput, cached share."""
     if shared_tokens > prompt_tokens:
         raise SetupError("--shared-tokens cannot be more than --prompt-tokens.")
-    workload = Workload(streams, requests or streams, prompt_tokens, output_tokens, shared_tokens)
+    workload = Workload(
+        streams, requests or streams, prompt_tokens, output_tokens, shared_tokens, warm
+    )
     targets = [
         Target(url, api, model, api_key),
         *([Target(against, api, model)] if against else []),
@@ -82,6 +87,9 @@ def _alternate(
     for run, index in track(
         turns, "Measuring", console=console, auto_refresh=False, disable=not console.is_terminal
     ):
+        if workload.warm:
+            fill = replace(workload, output_tokens=1)
+            asyncio.run(run_load(targets[index], fill, f"{seed}/{run}", timeout))
         samples = asyncio.run(run_load(targets[index], workload, f"{seed}/{run}", timeout))
         figures[index].append(report.measure(samples))
         errors += [sample.error for sample in samples if sample.error]

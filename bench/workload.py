@@ -18,6 +18,7 @@ class Workload:
     prompt_tokens: int
     output_tokens: int
     shared_tokens: int = 0  # the beginning that all prompts of a run have in common
+    warm: bool = False  # the server has been sent the prompts before
 
     def prompts(self, seed: str) -> list[str]:
         draw, words = random.Random(seed), _WORDS.split()

@@ -34,11 +34,11 @@ class Group(Struct, kw_only=True):
     device: Literal["cpu"] = "cpu"
     kv_memory: str | int | None = None
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
-    nice: Annotated[int, Meta(ge=0, le=19)] | None = None
     step_tokens: Annotated[int, Meta(ge=16, le=16_384)] = 256
     max_running: Annotated[int, Meta(ge=1, le=4096)] = 64
     max_queued: Annotated[int, Meta(ge=0)] = 128
     transfer_timeout: Annotated[float, Meta(ge=1, le=86_400)] = 30
+    backlog_pace: Annotated[float, Meta(ge=0, le=100)] = 12
 
 
 class Model(Struct, kw_only=True):

@@ -18,7 +18,7 @@ _LOG_VARIABLE = "BATON_LOG_FILE"
 
 
 class _LeanNode(Node):
-    def start_api_server(self, **_: Any) -> None:  # type: ignore[override]
+    def start_api_server(self, **_: Any) -> None:
         """Leaves out the dashboard's process, which is also the one that reports usage."""
 
 
@@ -32,7 +32,7 @@ def start_node(scratch: str, log: str) -> None:
             object_store_memory=_OBJECT_STORE_BYTES,
             temp_dir=scratch,
             include_dashboard=False,
-            include_log_monitor=False,
+            include_log_monitor=False,  # type: ignore[arg-type]
             no_monitor=True,
             dashboard_agent_listen_port=0,
         ),
@@ -58,7 +58,7 @@ def _log_to(path: str) -> None:
 
 
 def _keep_to_loopback() -> None:
-    """Serve opens two side ports on all interfaces, and has no setting for either."""
+    """Serve has no setting for any of these. The first two are ports on all interfaces."""
     from ray.serve._private import haproxy, replica
 
     add_port = replica.add_port_to_grpc_server
@@ -66,3 +66,5 @@ def _keep_to_loopback() -> None:
         server, address.replace("[::]", "127.0.0.1")
     )
     haproxy.start_metrics_wsgi_server = partial(haproxy.start_metrics_wsgi_server, addr="127.0.0.1")
+    # Unless it is given resolvers, HAProxy opens a socket to each of the system's name servers.
+    haproxy.HAPROXY_CONFIG_TEMPLATE += "\nresolvers default\n"

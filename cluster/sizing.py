@@ -12,10 +12,6 @@ _PROCESS_BYTES = 300 << 20
 # same memory as free; at this share both still fit.
 _KV_SHARE = 0.4
 _MIN_BLOCKS = 2
-# A decode step costs nearly as much for two streams as for eight. On equal terms, decode would
-# spend half of the shared cores on such small steps while prompts queue; at this priority it takes
-# a quarter, in larger batches. It still gets every core while no prompt is being computed.
-_DECODE_NICE = 5
 
 
 def show_size(size: float) -> str:
@@ -52,8 +48,7 @@ def plan_groups(config: Config, models: list[ModelSpec], free: int, cores: int) 
                 f"kv_memory holds {room} tokens. Raise --kv-memory or lower --max-context."
             )
         fitted = msgspec.structs.replace(spec, max_context=min(spec.max_context, room))
-        nice = _DECODE_NICE if any(group.role == "prefill" for group, _ in groups) else 0
-        specs += [_group_spec(group, fitted, blocks, cores, nice) for group, blocks in pools_of]
+        specs += [_group_spec(group, fitted, blocks, cores) for group, blocks in pools_of]
     return specs
 
 
@@ -70,10 +65,7 @@ def _pool_blocks(group: Group, model: ModelSpec, share: int) -> int:
     return blocks
 
 
-def _group_spec(
-    group: Group, model: ModelSpec, blocks: int, cores: int, decode_nice: int
-) -> GroupSpec:
-    default_nice = decode_nice if group.role == "decode" else 0
+def _group_spec(group: Group, model: ModelSpec, blocks: int, cores: int) -> GroupSpec:
     return GroupSpec(
         name=group.name or group.role,
         role=group.role,
@@ -85,5 +77,5 @@ def _group_spec(
         max_running=group.max_running,
         max_queued=group.max_queued,
         transfer_timeout=group.transfer_timeout,
-        nice=default_nice if group.nice is None else group.nice,
+        backlog_pace=group.backlog_pace,
     )

@@ -12,7 +12,9 @@ from engine.replica import Replica
 @serve.deployment
 class Decode(Replica):
     async def __init__(self, group: GroupSpec, directory: Directory) -> None:  # type: ignore[misc]
-        policy = DecodePolicy(group.step_tokens, group.max_running, group.max_queued)
+        policy = DecodePolicy(
+            group.step_tokens, group.max_running, group.max_queued, group.backlog_pace
+        )
         await self.start(group, policy, directory, ray.util.get_node_ip_address())
 
     async def __del__(self) -> None:

@@ -13,10 +13,19 @@ class DecodePolicy:
     step_tokens: int
     max_running: int
     max_queued: int
+    backlog_pace: float = 0
 
     @property
     def short_tail(self) -> int:
         return self.step_tokens // 2
+
+    def pace(self, backlog: int) -> float:
+        """A step costs nearly as much for two streams as for eight.
+
+        So while prompts queue for the same cores, fewer and fuller steps finish everyone sooner.
+        One prompt is no queue, and does not slow the streams.
+        """
+        return self.backlog_pace if backlog > 1 else 0
 
     def share(self, pending: list[int]) -> list[int]:
         streams = min(pending.count(1), self.step_tokens)

@@ -51,5 +51,11 @@ class Policy(Protocol):
     def short_tail(self) -> int:
         """Prompt tokens that fit in one step beside running streams."""
 
+    def pace(self, backlog: int) -> float:
+        """The least time from one step to the next, counted in the worker's shortest steps.
+
+        `backlog` is how many requests wait for another worker that shares this machine's cores.
+        """
+
     def share(self, pending: list[int]) -> list[int]:
         """Takes each running sequence's uncomputed tokens, oldest first; says how many to run."""

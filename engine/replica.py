@@ -2,11 +2,8 @@
 
 import asyncio
 import logging
-import os
 import secrets
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from baton.directory import Directory, Listing
@@ -43,14 +40,6 @@ def load_worker(
     return Worker(name, group, policy, runner)
 
 
-def _lower_priority(steps: int) -> None:
-    """Linux keeps a priority for each thread."""
-    nice = os.getpriority(os.PRIO_PROCESS, 0) + steps
-    for thread in Path("/proc/self/task").iterdir():
-        with suppress(OSError):  # it may have ended
-            os.setpriority(os.PRIO_PROCESS, int(thread.name), nice)
-
-
 class Replica:
     _worker: "Worker | None" = None
 
@@ -71,7 +60,6 @@ class Replica:
             reason = str(error) if isinstance(error, SetupError) else f"{name} failed: {error!r}"
             directory.publish(Listing(name, error=reason))
             raise
-        _lower_priority(group.nice)
         self._worker = worker
         self._lister = asyncio.create_task(self._stay_listed(listing))
 

@@ -53,16 +53,15 @@ class Worker:
 
     async def start(self, host: str) -> WorkerInfo:
         await asyncio.wrap_future(self._engine_thread.submit(self._warm_up))
-        key = secrets.token_urlsafe()
+        self._host, key = host, secrets.token_urlsafe()
         handlers = {ROUTER_PURPOSE: self._serve_router, exchange.PURPOSE: self.exchange.serve}
         self._server, address = await listen(host, key, handlers)
         self._tasks = [asyncio.create_task(self._run()), asyncio.create_task(self._tick())]
         return WorkerInfo(
-            peer=Peer(self._name, address, key),
+            peer=Peer(self._name, address, key, host),
             model=self._group.model.name,
             group=self._group.name,
             role=self._group.role,
-            node=host,
             pid=os.getpid(),
             kernels=self.runner.kernels.name,
             fingerprint=self.runner.fingerprint,
@@ -111,8 +110,13 @@ class Worker:
         self.exchange.advance()
         self._report()
         if step:
+            began = time.monotonic()
             self.scheduler.commit(plan, await asyncio.wrap_future(step))
             self.exchange.advance(stepped=True)
+            pace = self._policy.pace(self.exchange.waiting_on(self._host)) * self._step_seconds
+            if (rest := began + pace - time.monotonic()) > 0:
+                self._report()
+                await asyncio.sleep(rest)
         elif not plan.fetches:  # which may have ended at once
             await self._wake.wait()
 

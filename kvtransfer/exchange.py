@@ -50,13 +50,18 @@ class Exchange:
         self.failures = 0
         self._backlogs: dict[str, list[ToHolder]] = {}  # for each holder that is being dialled
         self._holders: dict[str, tuple[Link, Hello]] = {}
+        self._nodes: dict[str, str] = {}
         self._tasks: set[asyncio.Task] = set()
 
     def pull(self, holder: Peer, request: str, hashes: list[bytes]) -> None:
         if holder.id not in self._holders and holder.id not in self._backlogs:
-            self._backlogs[holder.id] = []
+            self._backlogs[holder.id], self._nodes[holder.id] = [], holder.node
             self._spawn(self._follow(holder))
         self.pulls.open(holder.id, request, hashes, time.monotonic())
+
+    def waiting_on(self, node: str) -> int:
+        """How many pulls wait for blocks that a holder on `node` has yet to compute."""
+        return sum(self._nodes[holder] == node for holder in self.pulls.awaited_holders())
 
     def advance(self, *, stepped: bool = False) -> None:
         """Lets both state machines see the time and the pool, and does what they ask."""
@@ -118,6 +123,7 @@ class Exchange:
             if connected := self._holders.pop(holder.id, None):
                 self._agent.forget(connected[1])
             self.pulls.holder_lost(holder.id)
+            del self._nodes[holder.id]
             self._on_change()
 
     async def _read(self, read: Read) -> None:

@@ -52,6 +52,10 @@ class Pulls:
     def __len__(self) -> int:
         return len(self._pulls)
 
+    def awaited_holders(self) -> list[str]:
+        """The holder of each pull that has room here, and is still promised blocks."""
+        return [pull.holder for pull in self._pulls.values() if pull.local and not pull.final]
+
     def open(self, holder: str, request: str, hashes: list[bytes], now: float) -> None:
         """Leases at once, so that the holder keeps the blocks while the request waits for room."""
         self._pulls[request] = _Pull(holder, len(hashes), now)

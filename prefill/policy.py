@@ -18,6 +18,9 @@ class PrefillPolicy:
     max_queued: int
     short_tail: int = 0
 
+    def pace(self, backlog: int) -> float:
+        return 0
+
     def share(self, pending: list[int]) -> list[int]:
         shares = [0] * len(pending)
         if not pending:

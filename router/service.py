@@ -52,9 +52,9 @@ class Service:
 
 
 def _describe(worker: WorkerView) -> dict[str, Any]:
-    facts = ("role", "model", "group", "node", "pid", "kernels", "blocks_total", "block_bytes")
+    facts = ("role", "model", "group", "pid", "kernels", "blocks_total", "block_bytes")
     return (
-        {"id": worker.id, "state": "ready"}
+        {"id": worker.id, "state": "ready", "node": worker.info.peer.node}
         | {name: getattr(worker.info, name) for name in facts}
         | {name: getattr(worker.load, name) for name in worker.load.__struct_fields__}
     )

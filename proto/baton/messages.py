@@ -13,6 +13,7 @@ class Peer(Struct, frozen=True):
     id: str
     address: str
     key: str
+    node: str = ""
 
 
 class WorkerInfo(Struct, frozen=True, kw_only=True):
@@ -20,7 +21,6 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     model: str
     group: str
     role: Role
-    node: str
     pid: int
     kernels: str
     fingerprint: bytes  # of the weights, the config and the KV format

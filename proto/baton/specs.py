@@ -95,4 +95,4 @@ class GroupSpec(Struct, kw_only=True):
     max_running: int
     max_queued: int
     transfer_timeout: float
-    nice: int = 0
+    backlog_pace: float = 0

@@ -17,3 +17,7 @@ def test_a_prompt_gets_a_whole_step_only_when_no_stream_is_running():
     policy = DecodePolicy(256, 64, 0)
     assert policy.share([1000, 50]) == [256, 0]
     assert policy.share([1000, 1]) == [128, 1]
+
+
+def test_steps_are_paced_only_for_a_queue_of_prompts():
+    assert [DecodePolicy(256, 64, 0, 12).pace(backlog) for backlog in range(4)] == [0, 0, 12, 12]

@@ -96,6 +96,7 @@ async def test_row_1_an_abort_frees_the_decode_worker_though_prefill_never_answe
             for seed in range(3):  # a leak would fill the pool on the second round
                 pending = rig.post(prompt(300, seed))
                 await eventually(lambda: rig.decode.load().blocks_in_use == 19)
+                assert [rig.decode.exchange.waiting_on(n) for n in ("127.0.0.1", "other")] == [1, 0]
                 pending.cancel()
                 await eventually(lambda: rig.decode.load().blocks_in_use == 0, seconds=10)
 

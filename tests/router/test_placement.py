@@ -14,7 +14,6 @@ def worker(name, holds=0, blocks=1000, fingerprint=b"f", rate=2e-3, **load):
         model="m",
         group="g",
         role="prefill" if name.startswith("p") else "decode",
-        node="",
         pid=0,
         kernels="",
         fingerprint=fingerprint,

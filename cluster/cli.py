@@ -1,5 +1,6 @@
 """The `baton` command."""
 
+import io
 import signal
 import sys
 import time
@@ -128,6 +129,8 @@ def _stop(number: int, frame: object) -> NoReturn:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model's name may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     for entry in entry_points(group="baton.commands"):
         app.add_typer(entry.load())
     try:

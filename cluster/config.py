@@ -1,6 +1,7 @@
 """The cluster file: its schema, and errors that name the key at fault."""
 
 import difflib
+import io
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -75,11 +76,12 @@ def parse_size(size: str | int) -> int:
 def load_config(path: Path) -> Config:
     """Folders in the file are relative to the file."""
     try:
-        config = parse_config(yaml.load(path.read_bytes(), _Loader))
+        config = parse_config(yaml.load(io.BytesIO(path.read_bytes()), _Loader))
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
     except (yaml.YAMLError, RecursionError) as error:
-        raise SetupError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from None
+        reason = " ".join(str(error).replace('in "<file>", ', "at ").split())
+        raise SetupError(f"{path} is not valid YAML: {reason}.") from None
     except SetupError as error:
         raise SetupError(f"{path}: {error}") from None
     for model in config.models:

@@ -3,6 +3,8 @@
 That costs no process, and Ray's token already guards it, which the workers' keys need.
 """
 
+from collections.abc import Container
+
 from msgspec import msgpack
 from ray.experimental import internal_kv
 
@@ -18,7 +20,8 @@ class RayDirectory:
     def withdraw(self, worker: str) -> None:
         internal_kv._internal_kv_del(worker, namespace=_NAMESPACE)
 
-    def listings(self) -> list[Listing]:
+    def listings(self, known: Container[str] = ()) -> list[Listing]:
         names = internal_kv._internal_kv_list(b"", namespace=_NAMESPACE)
+        names = [name for name in names if name.decode() not in known]
         values = (internal_kv._internal_kv_get(name, namespace=_NAMESPACE) for name in names)
         return [msgpack.decode(value, type=Listing) for value in values if value]

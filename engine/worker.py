@@ -138,7 +138,8 @@ class Worker:
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            if self.exchange.leases or self.exchange.pulls:
+            # A deadline that passed just after the last plan may have let a waiting request in.
+            if self.exchange.leases or self.exchange.pulls or self.scheduler.load().waiting:
                 self._changed()
 
     def _changed(self) -> None:

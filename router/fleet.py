@@ -83,12 +83,12 @@ class Fleet:
                 if follower.done():
                     await asyncio.to_thread(self._directory.withdraw, name)
                     del self._followers[name]
-            listings = await asyncio.to_thread(self._directory.listings)
+            listings = await asyncio.to_thread(self._directory.listings, set(self._followers))
         except Exception as error:  # the head may be restarting; links carry on without it
             logger.warning("The directory cannot be reached: %r", error)
             return
         for listing in listings:
-            if listing.info and listing.id not in self._followers:
+            if listing.info:
                 self._followers[listing.id] = asyncio.create_task(self._follow(listing.info))
 
     async def _follow(self, info: WorkerInfo) -> None:

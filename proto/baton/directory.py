@@ -1,5 +1,6 @@
 """How routers find workers. The cluster supplies the implementation."""
 
+from collections.abc import Container
 from typing import Protocol
 
 from msgspec import Struct
@@ -26,4 +27,5 @@ class Directory(Protocol):
 
     def withdraw(self, worker: str) -> None: ...
 
-    def listings(self) -> list[Listing]: ...
+    def listings(self, known: Container[str] = ()) -> list[Listing]:
+        """All but those of `known` workers."""

@@ -93,8 +93,8 @@ def test_smollm_as_served_matches_transformers(smol, real_text):
     """Keys and values are rounded to bfloat16, and with AVX-512 BF16 activations are too."""
     tokens, expected = real_text
     errors = (ours(load(smol), tokens) - expected)[range(len(tokens) - 1), tokens[1:]].abs()
-    assert errors.mean() < 0.03
-    assert errors.max() < 0.5
+    assert errors.mean() < 0.02
+    assert errors.max() < 0.3
 
 
 def test_the_older_spelling_of_rope_settings_means_the_same(tmp_path):

@@ -31,8 +31,8 @@ class MemoryDirectory:
     def withdraw(self, worker):
         self._listings.pop(worker, None)
 
-    def listings(self):
-        return list(self._listings.values())
+    def listings(self, known=()):
+        return [listing for name, listing in self._listings.items() if name not in known]
 
 
 def group(model, role, **changes):

@@ -17,7 +17,7 @@ from baton.specs import GroupSpec
 from cluster import display
 from cluster.client import fetch_status
 from cluster.config import DEFAULT_MODEL, Config, load_config, parse_config
-from cluster.local import choose_grpc_port, start_local
+from cluster.local import check_listen, start_local
 from cluster.machine import free_memory, usable_cores
 from cluster.models import resolve_model
 from cluster.sizing import plan_groups
@@ -83,9 +83,9 @@ def serve(
             _override(group, device=device, kv_memory=kv_memory)
     settings = parse_config(raw)
 
-    chosen_grpc_port = choose_grpc_port(settings.listen)
+    listeners = check_listen(settings.listen)
     groups = _plan(settings, with_weights=True)
-    with start_local(settings, groups, chosen_grpc_port) as cluster:
+    with start_local(settings, groups, *listeners) as cluster:
         with display.startup_progress() as show:
             cluster.await_ready(show)
         display.show_ready(cluster, time.monotonic() - began)

@@ -73,6 +73,20 @@ def parse_size(size: str | int) -> int:
     return int(float(number) * (1000 if suffix and not binary else 1024) ** power)
 
 
+def expand(text: str) -> Path:
+    try:
+        return Path(text).expanduser()
+    except (RuntimeError, ValueError):  # no such user
+        return Path(text)
+
+
+def as_folder(path: Path) -> Path | None:
+    try:
+        return path if path.is_dir() else None
+    except OSError:  # too long a name, or no permission
+        return None
+
+
 def load_config(path: Path) -> Config:
     """Folders in the file are relative to the file."""
     try:
@@ -86,10 +100,10 @@ def load_config(path: Path) -> Config:
         raise SetupError(f"{path}: {error}") from None
     for model in config.models:
         model.name = model.name or model.source
-        if (folder := path.parent / Path(model.source).expanduser()).is_dir():
+        if folder := as_folder(path.parent / expand(model.source)):
             model.source = str(folder)
     if config.state_dir:
-        config.state_dir = str(path.parent / Path(config.state_dir).expanduser())
+        config.state_dir = str(path.parent / expand(config.state_dir))
     return config
 
 

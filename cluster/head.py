@@ -52,9 +52,9 @@ def _serve(launch: Launch, report: Callable[[Report], None]) -> None:
     from cluster.directory import RayDirectory
     from cluster.node import start_node
 
-    start_node(launch.scratch, launch.log)
+    start_node(launch)
     report(Report(stage="Starting Ray Serve"))
-    serve.start(http_options={"host": launch.host, "port": launch.port})
+    serve.start(http_options={"host": "127.0.0.1", "port": launch.port})
     report(Report(stage="Starting workers"))
     target = serve.RunTarget(build_application(launch), name="baton")
     serve.run_many([target], wait_for_applications_running=False)

@@ -6,7 +6,7 @@ from baton.specs import GroupSpec
 
 
 class Launch(Struct, kw_only=True):
-    host: str
+    host: str  # an address, not a name
     port: int
     grpc_port: int
     routers: int

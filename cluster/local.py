@@ -17,7 +17,7 @@ import msgspec
 from baton.errors import SetupError
 from baton.specs import GroupSpec
 from cluster.client import fetch_status, url_for
-from cluster.config import DEFAULT_GRPC_PORT, Config, Listen
+from cluster.config import DEFAULT_GRPC_PORT, Config, Listen, expand
 from cluster.environment import local_environment
 from cluster.launch import Launch, Report
 from cluster.machine import check_port, free_ports
@@ -72,23 +72,25 @@ class LocalCluster:
             return None
 
 
-def choose_grpc_port(listen: Listen) -> int:
-    """Checks both ports. Only a gRPC port that nobody asked for may give way to a free one."""
-    check_port(listen.host, listen.port, "--port")
+def check_listen(listen: Listen) -> tuple[str, int]:
+    """The address and gRPC port to use. A default gRPC port that is taken gives way to another."""
+    address = check_port(listen.host, listen.port, "--port")
     if listen.grpc_port == listen.port:
         raise SetupError(f"--port and --grpc-port are both {listen.port}; they must differ.")
     port = listen.grpc_port or DEFAULT_GRPC_PORT
     try:
-        check_port(listen.host, port, "--grpc-port")
+        check_port(address, port, "--grpc-port")
     except SetupError:
         if listen.grpc_port:
             raise
-        return free_ports(1)[0]
-    return free_ports(1)[0] if port == listen.port else port
+        port = listen.port
+    return address, free_ports(1)[0] if port == listen.port else port
 
 
 @contextmanager
-def start_local(config: Config, groups: list[GroupSpec], grpc_port: int) -> Iterator[LocalCluster]:
+def start_local(
+    config: Config, groups: list[GroupSpec], host: str, grpc_port: int
+) -> Iterator[LocalCluster]:
     """On leaving, kills every descendant of this process."""
     adopt_orphans()
     with ExitStack() as stack:
@@ -99,7 +101,7 @@ def start_local(config: Config, groups: list[GroupSpec], grpc_port: int) -> Iter
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         stack.callback(kill_descendants)
         launch = Launch(
-            host=config.listen.host,
+            host=host,
             port=config.listen.port,
             grpc_port=grpc_port,
             routers=config.routers,
@@ -130,7 +132,7 @@ def start_local(config: Config, groups: list[GroupSpec], grpc_port: int) -> Iter
 
 def _open_log(config: Config) -> BinaryIO:
     default = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "baton")
-    folder = Path(config.state_dir or default).expanduser().absolute()
+    folder = expand(config.state_dir or str(default)).absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         path = folder / f"cluster-{config.listen.port}.log"

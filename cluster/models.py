@@ -13,9 +13,9 @@ from baton.architecture import parse_architecture
 from baton.errors import SetupError
 from baton.folder import WEIGHT_INDEX, read_json, weight_files
 from baton.specs import DType, ModelSpec, SamplingOptions
-from cluster.config import Model
+from cluster.config import Model, as_folder, expand
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -54,7 +54,7 @@ def resolve_model(model: Model, *, with_weights: bool = True) -> ModelSpec:
 
 
 def _find_folder(model: Model, with_weights: bool) -> Path:
-    if (folder := Path(model.source).expanduser()).is_dir():
+    if folder := as_folder(expand(model.source)):
         return _checked(folder, with_weights)
     if not _HUB_ID.fullmatch(model.source):
         raise SetupError(f"The model {model.source} is neither a folder nor a hub id.")

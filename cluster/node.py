@@ -13,8 +13,10 @@ import ray
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
+from cluster.launch import Launch
+
 _OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray accepts; KV does not go through it
-_LOG_VARIABLE = "BATON_LOG_FILE"
+_LOG_VARIABLE, _ADDRESS_VARIABLE = "BATON_LOG_FILE", "BATON_LISTEN_ADDRESS"
 
 
 class _LeanNode(Node):
@@ -22,15 +24,16 @@ class _LeanNode(Node):
         """Leaves out the dashboard's process, which is also the one that reports usage."""
 
 
-def start_node(scratch: str, log: str) -> None:
+def start_node(launch: Launch) -> None:
     """Starts the node, and connects this process to it."""
-    os.environ[_LOG_VARIABLE] = log
+    os.environ[_LOG_VARIABLE] = launch.log
+    os.environ[_ADDRESS_VARIABLE] = launch.host
     node = _LeanNode(
         RayParams(
             num_cpus=0,
             num_gpus=0,
             object_store_memory=_OBJECT_STORE_BYTES,
-            temp_dir=scratch,
+            temp_dir=launch.scratch,
             include_dashboard=False,
             include_log_monitor=False,  # type: ignore[arg-type]
             no_monitor=True,
@@ -48,6 +51,7 @@ def prepare_worker() -> None:
     """Runs first in each of Ray's worker processes."""
     _log_to(os.environ[_LOG_VARIABLE])
     _keep_to_loopback()
+    _listen_on(os.environ[_ADDRESS_VARIABLE])
 
 
 def _log_to(path: str) -> None:
@@ -68,3 +72,14 @@ def _keep_to_loopback() -> None:
     haproxy.start_metrics_wsgi_server = partial(haproxy.start_metrics_wsgi_server, addr="127.0.0.1")
     # Unless it is given resolvers, HAProxy opens a socket to each of the system's name servers.
     haproxy.HAPROXY_CONFIG_TEMPLATE += "\nresolvers default\n"
+
+
+def _listen_on(address: str) -> None:
+    """Moves HAProxy's front end alone.
+
+    Serve's own `host` would move the routers' private ports too, to where HAProxy does not look.
+    """
+    from ray.serve._private import haproxy
+
+    template = haproxy.HAPROXY_CONFIG_TEMPLATE
+    haproxy.HAPROXY_CONFIG_TEMPLATE = template.replace("{{ config.frontend_host }}", address)

@@ -90,6 +90,11 @@ class Scheduler:
             if choice in (None, sequence.choice):
                 self._end(sequence)
 
+    def abandon_fills(self) -> None:
+        """Ends waiting requests that would only fill the cache. Their readers then compute."""
+        for sequence in [s for s in self._waiting if not s.submit.max_tokens]:
+            self._end(sequence)
+
     def plan(self) -> Plan:
         plan = Plan()
         # A new sequence may not take the room of one that was just preempted.
@@ -140,7 +145,8 @@ class Scheduler:
     def _is_busy(self, submit: Submit) -> bool:
         held = len(self._admitted) + len(self._waiting)
         if submit.may_queue:
-            return held >= self._policy.max_running + self._policy.max_queued
+            limit = self._policy.max_running + self._policy.max_queued
+            return held > 0 and held + submit.choices > limit
         cached = self.pool.match(submit.hashes)
         room = self.pool.size - self.pool.in_use - sum(blocks_for(s.pending) for s in self._waiting)
         needed = blocks_for(len(submit.tokens)) - len(cached)
@@ -168,6 +174,8 @@ class Scheduler:
         for sequence in list(self._waiting):
             if len(self._admitted) >= self._policy.max_running:
                 return
+            if sequence.choice and self._has_its_share(sequence.submit):
+                continue
             if any(_leads(leader, sequence) for leader in self._admitted):
                 sequence.is_following = True
                 continue
@@ -184,6 +192,11 @@ class Scheduler:
                 plan.fetches.append(Fetch(sequence.submit.request, len(cached), blocks))
             else:
                 self._start(sequence)
+
+    def _has_its_share(self, submit: Submit) -> bool:
+        """One request's choices get half of the batch, so that others need not wait them out."""
+        siblings = sum(sequence.submit is submit for sequence in self._admitted)
+        return siblings >= max(1, self._policy.max_running // 2)
 
     def _start(self, sequence: Sequence) -> None:
         sequence.state, sequence.wants_fetch = State.RUNNING, False

@@ -28,6 +28,7 @@ from kvtransfer.agent import Agent
 logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5  # how late a deadline may be noticed
+_STALL_SECONDS = 2  # with nothing running and no room, leases hold the pool for queued readers
 _PROBE_TOKENS = 32  # enough that reading the weights no longer hides the cost of a token
 
 
@@ -136,10 +137,15 @@ class Worker:
         self._token_seconds = min(self._token_seconds, seconds / tokens)
 
     async def _tick(self) -> None:
+        stalls = 0
         while True:
             await asyncio.sleep(_TICK_SECONDS)
+            load = self.scheduler.load()
+            stalls = stalls + 1 if load.waiting and not load.running else 0
+            if stalls * _TICK_SECONDS >= _STALL_SECONDS:
+                self.scheduler.abandon_fills()
             # A deadline that passed just after the last plan may have let a waiting request in.
-            if self.exchange.leases or self.exchange.pulls or self.scheduler.load().waiting:
+            if self.exchange.leases or self.exchange.pulls or load.waiting:
                 self._changed()
 
     def _changed(self) -> None:

@@ -61,7 +61,8 @@ class Exchange:
 
     def waiting_on(self, node: str) -> int:
         """How many pulls wait for blocks that a holder on `node` has yet to compute."""
-        return sum(self._nodes[holder] == node for holder in self.pulls.awaited_holders())
+        holders = self.pulls.awaited_holders(time.monotonic())
+        return sum(self._nodes[holder] == node for holder in holders)
 
     def advance(self, *, stepped: bool = False) -> None:
         """Lets both state machines see the time and the pool, and does what they ask."""

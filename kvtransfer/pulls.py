@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from kvtransfer.messages import Close, Confirm, Confirmed, Expired, Grant, Open, Renew, ToHolder
 from kvtransfer.store import Requests, Store
 
+_AT_WORK_SECONDS = 3  # since a holder last reported a step
+
 
 @dataclass
 class Read:
@@ -52,9 +54,10 @@ class Pulls:
     def __len__(self) -> int:
         return len(self._pulls)
 
-    def awaited_holders(self) -> list[str]:
-        """The holder of each pull that has room here, and is still promised blocks."""
-        return [pull.holder for pull in self._pulls.values() if pull.local and not pull.final]
+    def awaited_holders(self, now: float) -> list[str]:
+        """The holder of each pull that has room here, if it is at work on promised blocks."""
+        pulls = (pull for pull in self._pulls.values() if pull.local and not pull.final)
+        return [pull.holder for pull in pulls if now - pull.progressed < _AT_WORK_SECONDS]
 
     def open(self, holder: str, request: str, hashes: list[bytes], now: float) -> None:
         """Leases at once, so that the holder keeps the blocks while the request waits for room."""

@@ -1,5 +1,6 @@
 """One request's life in the router. Pure: workers' notices in, deltas and commands out."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -8,6 +9,7 @@ from baton.messages import (
     Abort,
     Accepted,
     Finish,
+    Logprobs,
     Notice,
     Peer,
     Refused,
@@ -26,6 +28,8 @@ class _Choice:
     text: TextStream
     tokens: list[int] = field(default_factory=list)  # the authority on what was generated
     finish: Finish | None = None
+    # Each waits until its token's text is all sent, or it would give a stop string away.
+    logprobs: deque[tuple[int, int, Logprobs]] = field(default_factory=deque)
 
 
 class Lifecycle:
@@ -119,7 +123,9 @@ class Lifecycle:
             piece = b"" if finish == "stop" else self._piece(token)
             delta.text += choice.text.push(piece, last=finish is not None)
             if notice.logprobs and finish != "stop":
-                delta.logprobs.append((token, notice.logprobs[index]))
+                choice.logprobs.append((choice.text.reach, token, notice.logprobs[index]))
+            while choice.logprobs and choice.logprobs[0][0] <= choice.text.sent:
+                delta.logprobs.append(choice.logprobs.popleft()[1:])
             if finish or choice.text.stopped:
                 choice.finish = delta.finish = "stop" if choice.text.stopped else finish
                 self._unfinished -= 1

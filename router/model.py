@@ -1,6 +1,5 @@
 """One served model: from a request to a generation that a worker has accepted."""
 
-import asyncio
 import secrets
 import uuid
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from router.chat.text import TextStream
 from router.errors import Problem, RequestError, busy, invalid, too_long
 from router.fleet import Fleet, Generation
 from router.lifecycle import Lifecycle
+from router.offload import Offload
 from router.placement.affinity import Sessions
 from router.placement.cost import Demand, Placement, place
 from router.placement.view import WorkerView
@@ -20,8 +20,6 @@ from router.request import Chat, Request
 
 # An open cluster has one account, whatever a request's path says.
 _ACCOUNT = ""
-# Prompts that are being tokenized. Beyond this they would only queue for the threads.
-_MAX_PREPARING = 256
 
 
 @dataclass
@@ -31,12 +29,12 @@ class _Prompt:
 
 
 class Model:
-    def __init__(self, spec: ModelSpec, fleet: Fleet) -> None:
+    def __init__(self, spec: ModelSpec, fleet: Fleet, offload: Offload) -> None:
         self.spec = spec
         self.prompter = Prompter(spec)
         self._fleet = fleet
         self._sessions = Sessions()
-        self._preparing = 0
+        self._offload = offload
 
     def workers(self, role: str) -> list[WorkerView]:
         return [w for w in self._fleet.serving(self.spec.name) if w.info.role == role]
@@ -66,14 +64,8 @@ class Model:
         raise RequestError(Problem.UNAVAILABLE, f"No worker is ready for {self.spec.name}.")
 
     async def _prepare(self, request: Request) -> _Prompt:
-        if self._preparing >= _MAX_PREPARING:
-            raise busy()
         fingerprints = {worker.info.fingerprint for worker in self.workers("decode")}
-        self._preparing += 1
-        try:
-            return await asyncio.to_thread(self._encode, request, fingerprints)
-        finally:
-            self._preparing -= 1
+        return await self._offload.run(lambda: self._encode(request, fingerprints), request.size)
 
     def _encode(self, request: Request, fingerprints: set[bytes]) -> _Prompt:
         tokens = self.prompter.encode(request.prompt, request.prompt_field)

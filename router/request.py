@@ -28,11 +28,12 @@ class Request:
     ignore_eos: bool = False
     may_queue: bool = True
     session: str | None = None
+    size: int = 0  # in bytes, as it arrived
 
 
 @dataclass(slots=True)
 class Delta:
-    """New output of one choice. `logprobs` has one entry for each token, if they were asked for."""
+    """New output of one choice. `logprobs` covers the tokens whose text is now complete."""
 
     choice: int
     text: str = ""

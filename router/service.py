@@ -8,6 +8,7 @@ from baton.specs import GroupSpec
 from router.errors import Problem, RequestError
 from router.fleet import Fleet
 from router.model import Model
+from router.offload import Offload
 from router.placement.view import WorkerView
 
 # Workers start together, and the first requests should not be placed before the last is there.
@@ -17,9 +18,10 @@ _STRAGGLER_SECONDS = 10
 class Service:
     def __init__(self, groups: list[GroupSpec], directory: Directory) -> None:
         self.fleet = Fleet(directory)
+        self.offload = Offload()
         self.started = int(time.time())
         specs = {group.model.name: group.model for group in groups}
-        self.models = [Model(spec, self.fleet) for spec in specs.values()]
+        self.models = [Model(spec, self.fleet, self.offload) for spec in specs.values()]
         self._by_name = {n: m for m in self.models for n in (m.spec.name, *m.spec.aliases)}
         self._expected_workers = sum(group.replicas for group in groups)
         self._wait_until: float | None = None

@@ -13,6 +13,10 @@ from router.request import Chat, Request
 
 MAX_MESSAGES = 32_768
 MAX_NESTING = 64
+# Decoding holds the GIL for a time that grows with the number of values, and so pauses every
+# stream. Commas and opening brackets, in strings too, are a quick upper bound on that number.
+MAX_MARKS = 1_000_000
+_MENDABLE_MARKS, _MENDABLE_BYTES = 100_000, 4 << 20
 
 _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 _TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
@@ -153,10 +157,16 @@ _Body = TypeVar("_Body", bound=Body)
 def parse(data: bytes, kind: type[_Body]) -> _Body:
     if not data.strip():
         raise RequestError(Problem.NO_BODY, "The request body is empty; it should be JSON.")
+    marks = sum(map(data.count, b",[{"))
+    if marks > MAX_MARKS:
+        message = f"The request body has over {MAX_MARKS:,} commas and opening brackets."
+        raise RequestError(Problem.TOO_LARGE, message, "body")
     try:
         try:
             return msgspec.json.decode(data, type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError):
+            if marks > _MENDABLE_MARKS or len(data) > _MENDABLE_BYTES:
+                raise
             return msgspec.json.decode(_mend(data), type=kind)
     except msgspec.ValidationError as error:
         found = _ERROR.fullmatch(str(error))

@@ -1,6 +1,5 @@
 """The HTTP routes."""
 
-import asyncio
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -17,6 +16,7 @@ from router.api.delivery import Delivery, json_response
 from router.api.replies import ChatReply, CompletionReply, Reply, RunReply, error_reply
 from router.errors import Problem, RequestError, invalid
 from router.model import Model
+from router.offload import Offload
 from router.request import Request
 from router.service import Service
 
@@ -57,24 +57,25 @@ class _Api:
         model = self._service.model(http.path_params["run_model"])
         if http.query_params.get("queueRequest") == "true":
             raise invalid("queueRequest", "the asynchronous API is not supported")
-        body, request = await _read(http, bodies.RunBody)
+        body, request = await _read(http, bodies.RunBody, self._service.offload)
         return _deliver(model, body, request, RunReply, always_usage=True)
 
     async def chat(self, http: HttpRequest) -> Delivery:
-        body, request = await _read(http, bodies.ChatBody)
+        body, request = await _read(http, bodies.ChatBody, self._service.offload)
         return _deliver(self._service.model(body.model), body, request, ChatReply)
 
     async def complete(self, http: HttpRequest) -> Delivery:
-        body, request = await _read(http, bodies.CompletionBody)
+        body, request = await _read(http, bodies.CompletionBody, self._service.offload)
         if body.echo and not isinstance(request.prompt, str):
             raise invalid("echo", "it needs `prompt` to be text")
         reply = partial(CompletionReply, echo=str(request.prompt) if body.echo else "")
         return _deliver(self._service.model(body.model), body, request, reply)
 
     async def tokenize(self, http: HttpRequest) -> Response:
-        body, request = await _read(http, bodies.TokenizeBody)
+        body, request = await _read(http, bodies.TokenizeBody, self._service.offload)
         prompter = self._service.model(body.model).prompter
-        tokens = await asyncio.to_thread(prompter.encode, request.prompt, request.prompt_field)
+        encode = partial(prompter.encode, request.prompt, request.prompt_field)
+        tokens = await self._service.offload.run(encode, request.size)
         return json_response({"tokens": tokens, "count": len(tokens)})
 
     async def models(self, http: HttpRequest) -> Response:
@@ -117,7 +118,7 @@ def _deliver(
     return Delivery(model, request, bool(body.stream), make_reply)
 
 
-async def _read(http: HttpRequest, kind: type[_Body]) -> tuple[_Body, Request]:
+async def _read(http: HttpRequest, kind: type[_Body], offload: Offload) -> tuple[_Body, Request]:
     data = bytearray()
     async for chunk in http.stream():
         data += chunk
@@ -129,7 +130,9 @@ async def _read(http: HttpRequest, kind: type[_Body]) -> tuple[_Body, Request]:
         body = bodies.parse(bytes(data), kind)
         return body, body.request()
 
-    body, request = parse() if len(data) <= _INLINE_BODY_BYTES else await asyncio.to_thread(parse)
+    size = len(data)
+    body, request = parse() if size <= _INLINE_BODY_BYTES else await offload.run(parse, size)
+    request.size = size
     request.session = http.headers.get("x-session-affinity") or request.session
     return body, request
 

@@ -11,14 +11,20 @@ class TextStream:
         self._trim_space = trim_space
         self._held = ""  # the beginning of a stop string, perhaps
         self.stopped = False
+        self.sent = 0  # characters
+        self.reach = 0  # characters that the tokens so far have begun
 
     def push(self, piece: bytes, *, last: bool = False) -> str:
         """Takes one token's bytes, and returns the text that can now be sent."""
         if self._trim_space and piece:
             piece, self._trim_space = piece.removeprefix(b" "), False
         text = self._held + self._decoder.decode(piece, last)
-        if not self._stops:
-            return text
+        self.reach = self.sent + len(text) + bool(self._decoder.getstate()[0])
+        safe = self._safe_part(text, last) if self._stops else text
+        self.sent += len(safe)
+        return safe
+
+    def _safe_part(self, text: str, last: bool) -> str:
         # The stop that is completed first wins, however the text was cut into tokens.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:

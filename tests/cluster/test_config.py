@@ -107,3 +107,10 @@ def test_the_context_shrinks_to_the_pool_unless_it_was_asked_for(smol):
 def test_too_little_memory_is_refused(smol, free, kv_memory):
     with pytest.raises(SetupError, match="Too little memory"):
         plan(smol, free * GIB, kv_memory)
+
+
+@pytest.mark.parametrize("source", ["~nobody-at-all/model", "x" * 300])
+def test_an_impossible_path_is_a_missing_model(tmp_path, source):
+    (tmp_path / "cluster.yaml").write_text(f"models: [{{source: {source}}}]")
+    with pytest.raises(SetupError, match="neither a folder nor a hub id"):
+        resolve_model(load_config(tmp_path / "cluster.yaml").models[0])

@@ -1,6 +1,7 @@
 """Starting, failing to start, and stopping."""
 
 import ipaddress
+import json
 import os
 import re
 import shutil
@@ -38,7 +39,9 @@ def test_two_clusters_share_a_machine_and_each_stops_whole(tiny_folder, tmp_path
     folders = [tmp_path_factory.mktemp("state") for _ in range(2)]
     with (
         Server(folders[0], tiny_folder, "--prefill", 0) as first,
-        Server(folders[1], tiny_folder, "--prefill", 0, "--random-weights") as second,
+        Server(
+            folders[1], tiny_folder, "--prefill", 0, "--random-weights", host="127.0.0.2"
+        ) as second,
     ):
         assert f"curl {first.url}/client/v4/accounts/me/ai/run/" in first.output
         assert ask(first).headers["x-baton-decode"] != ask(second).headers["x-baton-decode"]
@@ -137,7 +140,11 @@ def test_make_names_a_missing_compiler_before_it_downloads(tmp_path):
 @pytest.mark.timeout(1800)
 def test_no_time_out_cuts_a_five_minute_prefill(smol, tmp_path):
     """A real prefill is slowed by stopping its worker for all but a moment in every few seconds."""
-    with Server(tmp_path) as server, ThreadPoolExecutor() as threads:
+    # Its steps become so slow that the decode worker would otherwise take over.
+    groups = [{"role": role, "transfer_timeout": 900} for role in ("prefill", "decode")]
+    config = {"models": [{"source": smol.name, "groups": groups}]}
+    (tmp_path / "cluster.yaml").write_text(json.dumps(config))
+    with Server(tmp_path, "--config", "cluster.yaml") as server, ThreadPoolExecutor() as threads:
         worker = psutil.Process(server.workers("prefill")[0]["pid"])
         body = {"prompt": prompt(8000), "max_tokens": 4, "ignore_eos": True}
         streamed, whole = (
@@ -150,8 +157,8 @@ def test_no_time_out_cuts_a_five_minute_prefill(smol, tmp_path):
             worker.suspend()
             time.sleep(3)
             worker.resume()
-            time.sleep(0.1)
-        assert not streamed.done()
+            time.sleep(0.05)
+        assert not streamed.done(), streamed.result().text
         assert streamed.result().text.count(": keep-alive") >= 30
         assert events(streamed.result().text)[-1] == "[DONE]"
         assert whole.result().json()["usage"]["completion_tokens"] == 4

@@ -203,3 +203,13 @@ def test_the_queue_is_bounded():
     assert engine.scheduler.submit(order("b", prompt(5)))
     assert not engine.scheduler.submit(order("c", prompt(5)))
     assert [notice.reason for notice in engine.told(Refused)] == ["too_long", "busy", "busy"]
+
+
+def test_many_choices_leave_room_for_others_and_count_towards_the_bound():
+    engine = Engine(max_running=4, max_queued=8)
+    assert engine.scheduler.submit(order("many", prompt(5), 50, choices=10))
+    assert not engine.scheduler.submit(order("more", prompt(5), choices=3))
+    assert engine.scheduler.submit(order("one", prompt(5), 1))
+    engine.run(engine.scheduler.plan())
+    assert engine.outputs()["one", 0]
+    assert len(engine.finish().outputs()["many", 9]) == 50

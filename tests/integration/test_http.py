@@ -151,6 +151,7 @@ async def test_limits_and_unknown_names_have_their_own_codes(rig):
         assert error["code"] == "context_length_exceeded"
         assert "maximum context length is 4096 tokens" in error["message"]
     assert await refusal(CHAT, content=b" " * (33 << 20)) == (413, 3006)
+    assert await refusal(CHAT, content=b"[" + b"[]," * 600_000 + b"[]]") == (413, 3006)
     assert await refusal(RUN + "-other", json=HELLO) == (400, 5007)
     assert (await refusal("/v2/nothing"))[0] == 404
     assert (await refusal("/health"))[0] == 405

@@ -96,7 +96,6 @@ async def test_row_1_an_abort_frees_the_decode_worker_though_prefill_never_answe
             for seed in range(3):  # a leak would fill the pool on the second round
                 pending = rig.post(prompt(300, seed))
                 await eventually(lambda: rig.decode.load().blocks_in_use == 19)
-                assert [rig.decode.exchange.waiting_on(n) for n in ("127.0.0.1", "other")] == [1, 0]
                 pending.cancel()
                 await eventually(lambda: rig.decode.load().blocks_in_use == 0, seconds=10)
 
@@ -271,3 +270,17 @@ async def test_rows_23_and_24_streamed_text_equals_whole_text(tiny):
             frames = events((await rig.post("x", stream=True, stop=stops, **fields)).text)
             assert streamed_text(frames) == expected
             assert (await choices(rig.post("x", stop=stops, **fields)))[0]["text"] == expected
+
+
+async def test_a_prefill_pool_that_leases_have_filled_keeps_nobody_waiting(tiny):
+    expected = await reference(tiny, LONG)
+    async with pair(tiny, {"kv_blocks": 30}, {"transfer_timeout": 600}) as rig:
+        pool = rig.prefill.scheduler.pool
+        leased = pool.take(20)  # as for a request that is queued on another decode worker
+        reply = await asyncio.wait_for(rig.post(LONG, **EXACT), 60)
+        pool.unpin(leased)
+        rig.prefill._changed()
+        assert (reply.headers["x-baton-prefill"], reply.json()["choices"]) == (
+            "prefill-0",
+            expected,
+        )

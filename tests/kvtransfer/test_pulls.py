@@ -67,3 +67,8 @@ def test_an_abort_holds_the_destination_until_the_copy_ends(reader):
     assert reader.pool.in_use == 2  # a late write would corrupt their next owner
     reader.pulls.read_ended(reader.read, [b"x", b"y"])
     assert (reader.pool.in_use, reader.pool.hashes(), len(reader.pulls)) == (0, [], 0)
+
+
+def test_a_silent_holder_does_not_count_as_at_work(reader):
+    reader.pulls.receive(Grant("r", [], False), now=1)
+    assert [reader.pulls.awaited_holders(now) for now in (2, 10)] == [["holder"], []]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.messages import Abort, Accepted, Peer, Refused, Started, Tokens
+from baton.messages import Abort, Accepted, Logprobs, Peer, Refused, Started, Tokens
 from router.chat.text import TextStream
 from router.lifecycle import Lifecycle
 from tests.support.orders import order, prompt
@@ -88,3 +88,10 @@ def test_row_2_a_refusal_or_a_lost_decode_worker_releases_the_prefill_worker():
         fail(life)
         assert life.ended
         assert ("p", Abort("r")) in life.commands
+
+
+def test_row_24_log_probabilities_do_not_give_a_stop_string_away():
+    life, tokens = lifecycle(["éND"]), list("aéNbéND".encode())
+    life.receive("d", Tokens("r", 0, 0, 0, tokens, [Logprobs(-1, [])] * len(tokens), None))
+    (delta,) = life.take_deltas()
+    assert bytes(token for token, _ in delta.logprobs).decode() == delta.text == "aéNb"

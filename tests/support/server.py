@@ -21,9 +21,10 @@ def run_baton(*arguments, **options):
 
 
 class Server:
-    def __init__(self, folder, *arguments, command=(BATON,), env=None):
+    def __init__(self, folder, *arguments, command=(BATON,), env=None, host=None):
         self.port, self.grpc_port = free_ports(2)
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http://{host or '127.0.0.1'}:{self.port}"
+        arguments += ("--host", host) if host else ()
         self.http = httpx.Client(base_url=self.url, timeout=400, trust_env=False)
         self._output = folder / "output.txt"
         flags = ["--port", self.port, "--grpc-port", self.grpc_port, "--state-dir", folder]

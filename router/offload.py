@@ -1,0 +1,30 @@
+"""Runs parsing and tokenizing off the event loop, with a bound on how much of it may wait."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from router.errors import busy
+
+_Result = TypeVar("_Result")
+
+_THREADS = 4
+_CAPACITY = 512  # a job counts as one, and as one more for each 256 KiB of its input
+
+
+class Offload:
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(_THREADS, "baton-offload")
+        self._held = 0
+
+    async def run(self, job: Callable[[], _Result], size: int = 0) -> _Result:
+        """Raises the 429 error if too much is waiting already."""
+        weight = 1 + (size >> 18)
+        if self._held + weight > _CAPACITY:
+            raise busy()
+        self._held += weight
+        try:
+            return await asyncio.wrap_future(self._threads.submit(job))
+        finally:
+            self._held -= weight

@@ -94,7 +94,7 @@ def _side_channels(scratch: Path) -> dict[str, str]:
         "SERVER_STATE_FILE": "server-state",
         "LOG_TARGET": "log.sock",
     }
-    ports = ["HAPROXY_METRICS_PORT", "HAPROXY_STATS_PORT", "FALLBACK_PROXY_HTTP_PORT"]
+    ports = ["HAPROXY_METRICS_PORT", "HAPROXY_STATS_PORT"]
     settings = {f"HAPROXY_{name}": scratch / file for name, file in files.items()}
     first = random.randrange(20_000, 30_000)  # Serve moves on from a port that is taken
     numbers = {"DIRECT_INGRESS_MIN_HTTP_PORT": first, "DIRECT_INGRESS_MAX_HTTP_PORT": first + 1000}

@@ -51,6 +51,7 @@ def prepare_worker() -> None:
     """Runs first in each of Ray's worker processes."""
     _log_to(os.environ[_LOG_VARIABLE])
     _keep_to_loopback()
+    _skip_fallback_proxy()
     _listen_on(os.environ[_ADDRESS_VARIABLE])
 
 
@@ -83,3 +84,10 @@ def _listen_on(address: str) -> None:
 
     template = haproxy.HAPROXY_CONFIG_TEMPLATE
     haproxy.HAPROXY_CONFIG_TEMPLATE = template.replace("{{ config.frontend_host }}", address)
+
+
+def _skip_fallback_proxy() -> None:
+    """That process is for an ingress which scales to zero, and routers never do."""
+    from ray.serve._private.proxy_state import ProxyStateManager
+
+    ProxyStateManager._start_fallback_proxy_if_needed = lambda *_, **__: None  # type: ignore[method-assign]

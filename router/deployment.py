@@ -23,7 +23,7 @@ class Router:
         workers: object,  # only makes Serve deploy them with the router; requests go over links
     ) -> None:
         self._service = Service(groups, directory)
-        self._watcher = asyncio.create_task(self._service.fleet.watch())
+        self._watcher = asyncio.create_task(self._service.watch())
         self._grpc = await start_grpc(self._service, *grpc_address)
 
     def __serve_build_asgi_app__(self) -> Starlette:

@@ -13,7 +13,7 @@ from router.request import Delta
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 1
+_POLL_SECONDS, _EAGER_POLL_SECONDS = 5, 0.25
 
 
 class Generation:
@@ -67,12 +67,13 @@ class Fleet:
         self._update(generation)
         self.generations.pop(generation.lifecycle.submit.request, None)
 
-    async def watch(self) -> None:
-        """Follows the directory until cancelled."""
+    async def watch(self, expected: int) -> None:
+        """Follows the directory until cancelled, closely while workers are missing."""
         try:
             while True:
                 await self._discover()
-                await asyncio.sleep(_POLL_SECONDS)
+                is_complete = len(self.workers) >= expected
+                await asyncio.sleep(_POLL_SECONDS if is_complete else _EAGER_POLL_SECONDS)
         finally:
             for follower in self._followers.values():
                 follower.cancel()

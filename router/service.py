@@ -26,6 +26,9 @@ class Service:
         self._expected_workers = sum(group.replicas for group in groups)
         self._wait_until: float | None = None
 
+    async def watch(self) -> None:
+        await self.fleet.watch(self._expected_workers)
+
     def model(self, name: str | None) -> Model:
         """A request need not name the model of a cluster that has only one."""
         if name is None and len(self.models) == 1:

@@ -78,7 +78,7 @@ class Rig:
                 directory.publish(Listing(name, info=self.infos[name]))
                 self._stack.push_async_callback(self.stop, name)
         self.service = Service(self.groups, directory)
-        self._stack.callback(asyncio.create_task(self.service.fleet.watch()).cancel)
+        self._stack.callback(asyncio.create_task(self.service.watch()).cancel)
         await self._serve_http()
         await eventually(self.service.is_ready)
         return self

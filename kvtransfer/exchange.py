@@ -50,11 +50,11 @@ class Exchange:
         self.failures = 0
         self._backlogs: dict[str, list[ToHolder]] = {}  # for each holder that is being dialled
         self._holders: dict[str, tuple[Link, Hello]] = {}
-        self._nodes: dict[str, str] = {}
+        self._nodes: dict[str, str] = {}  # of every holder, dialled or connected
         self._tasks: set[asyncio.Task] = set()
 
     def pull(self, holder: Peer, request: str, hashes: list[bytes]) -> None:
-        if holder.id not in self._holders and holder.id not in self._backlogs:
+        if holder.id not in self._nodes:
             self._backlogs[holder.id], self._nodes[holder.id] = [], holder.node
             self._spawn(self._follow(holder))
         self.pulls.open(holder.id, request, hashes, time.monotonic())

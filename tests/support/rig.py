@@ -52,7 +52,7 @@ def group(model, role, **changes):
 class Rig:
     def __init__(self, *groups):
         self.groups = list(groups)
-        self.workers, self.infos = {}, {}
+        self.workers = {}
         self._stack = AsyncExitStack()
 
     @property
@@ -74,8 +74,7 @@ class Rig:
                 # Equal rates, so that placement does not depend on this machine's noise.
                 worker._measure = lambda tokens, seconds: None
                 worker._token_seconds, worker._step_seconds = 1e-3, 1e-2
-                self.infos[name] = await worker.start("127.0.0.1")
-                directory.publish(Listing(name, info=self.infos[name]))
+                directory.publish(Listing(name, info=await worker.start("127.0.0.1")))
                 self._stack.push_async_callback(self.stop, name)
         self.service = Service(self.groups, directory)
         self._stack.callback(asyncio.create_task(self.service.watch()).cancel)

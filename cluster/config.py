@@ -50,6 +50,7 @@ class Model(Struct, kw_only=True):
     dtype: DType | Literal["auto"] = "auto"
     max_context: Annotated[int, Meta(ge=2)] | None = None
     random_weights: bool = False
+    image_hosts: list[_Text] = []
     defaults: SamplingOptions = field(default_factory=SamplingOptions)
     groups: list[Group] = field(
         default_factory=lambda: [Group(role="prefill"), Group(role="decode")]

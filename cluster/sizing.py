@@ -3,8 +3,10 @@
 import msgspec
 
 from baton.errors import SetupError
-from baton.specs import BLOCK_TOKENS, GroupSpec, ModelSpec, blocks_for, element_bytes
+from baton.layout import Layout
+from baton.specs import BLOCK_TOKENS, GroupSpec, ModelSpec, blocks_for
 from cluster.config import Config, Group, parse_size
+from cluster.weight_size import rank_bytes
 
 _RAY_BYTES = 1 << 30
 _PROCESS_BYTES = 300 << 20
@@ -20,7 +22,7 @@ def show_size(size: float) -> str:
 
 
 def weight_bytes(model: ModelSpec) -> int:
-    return model.architecture.parameters * element_bytes(model.dtype)
+    return rank_bytes(model, Layout(), 0)
 
 
 def plan_groups(config: Config, models: list[ModelSpec], free: int, cores: int) -> list[GroupSpec]:

@@ -64,6 +64,7 @@ class Worker:
             group=self._group.name,
             role=self._group.role,
             pid=os.getpid(),
+            shard_pids=[os.getpid()],
             kernels=self.runner.kernels.name,
             fingerprint=self.runner.fingerprint,
             block_bytes=self.runner.memory.block_bytes,

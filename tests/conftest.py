@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -30,3 +31,22 @@ def tiny(tiny_folder):
 def smol():
     """The default model's real weights, downloaded once."""
     return resolve_model(Model(source=DEFAULT_MODEL))
+
+
+@pytest.fixture(scope="session")
+def granite():
+    return resolve_model(Model(source="ibm-granite/granite-3.1-1b-a400m-instruct"))
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    return resolve_model(Model(source="HuggingFaceTB/SmolVLM-256M-Instruct"))
+
+
+@pytest.fixture(scope="session")
+def shared_kimi():
+    """Moonshot's tokenizer, config and test data. They are other people's work, and kept apart."""
+    folder = Path(__file__).parents[2] / "shared" / "kimi"
+    if not folder.is_dir():
+        pytest.skip("Moonshot's files are not in ../shared/kimi")
+    return folder

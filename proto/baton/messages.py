@@ -22,6 +22,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     group: str
     role: Role
     pid: int
+    shard_pids: list[int]
     kernels: str
     fingerprint: bytes  # of the weights, the config and the KV format
     block_bytes: int
@@ -47,6 +48,20 @@ class Sampling(Struct, frozen=True, kw_only=True):
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
 
+class Image(Struct, frozen=True):
+    """One input of the vision tower: a picture or a tile of one, at the size that the tower takes.
+
+    Its rows replace the embeddings of `length` placeholder tokens, from position `start`.
+    """
+
+    start: int
+    length: int
+    digest: bytes
+    width: int
+    height: int
+    pixels: bytes  # RGB, row by row
+
+
 class Submit(Struct, tag=True, kw_only=True):
     """Compute `tokens`, then generate. With `max_tokens` 0 it only fills the cache."""
 
@@ -55,6 +70,7 @@ class Submit(Struct, tag=True, kw_only=True):
     tokens: list[int]
     root: bytes
     hashes: list[bytes]
+    images: list[Image] = []  # in order
     max_tokens: int
     choices: int = 1
     stop_tokens: frozenset[int] = frozenset()
@@ -131,6 +147,7 @@ class Load(Struct, array_like=True):
     kv_bytes_received: int = 0
     failed_transfers: int = 0
     preemptions: int = 0
+    images_encoded: int = 0
     token_seconds: float = 0.0  # per prompt token
     step_seconds: float = 0.0  # of the shortest step
 

@@ -3,8 +3,10 @@
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from baton.architecture import Architecture
+from baton.layout import Layout
 
 BLOCK_TOKENS = 16
 
@@ -48,20 +50,29 @@ class SamplingOptions(Struct, kw_only=True):
 
 
 class KVSpec(Struct, frozen=True):
-    """The shape of a block: [KV head, layer, K|V, token, width]."""
+    """The shape of a block: [KV head, layer, K|V, token, width]. A latent has no V."""
 
     heads: int
     layers: int
+    pages: int
     width: int
     dtype: DType
 
     @property
     def block_shape(self) -> tuple[int, ...]:
-        return (self.heads, self.layers, 2, BLOCK_TOKENS, self.width)
+        return (self.heads, self.layers, self.pages, BLOCK_TOKENS, self.width)
+
+    @property
+    def head_bytes(self) -> int:
+        return self.layers * self.pages * BLOCK_TOKENS * self.width * element_bytes(self.dtype)
 
     @property
     def block_bytes(self) -> int:
-        return self.heads * self.layers * 2 * BLOCK_TOKENS * self.width * element_bytes(self.dtype)
+        return self.heads * self.head_bytes
+
+    def shard(self, layout: Layout) -> "KVSpec":
+        """What one rank holds of each block."""
+        return replace(self, heads=len(layout.heads(0, self.heads)))
 
 
 class ModelSpec(Struct, kw_only=True):
@@ -73,17 +84,22 @@ class ModelSpec(Struct, kw_only=True):
     max_context: int
     stop_tokens: list[int] = []
     defaults: SamplingOptions
+    instant_defaults: SamplingOptions | None = None  # in their place, with thinking turned off
     random_weights: bool = False
+    image_hosts: list[str] = []
 
     @property
     def kv(self) -> KVSpec:
         shape = self.architecture
+        pages, width = (
+            (1, shape.latent.rank + shape.head_dim) if shape.latent else (2, shape.head_dim)
+        )
         # Kernels take a head's dimensions 16 at a time.
-        return KVSpec(shape.kv_heads, shape.layers, -(-shape.head_dim // 16) * 16, self.dtype)
+        return KVSpec(shape.kv_heads, shape.layers, pages, -(-width // 16) * 16, self.dtype)
 
 
 class GroupSpec(Struct, kw_only=True):
-    """Identical workers of one model and role."""
+    """Identical replicas of one model and role."""
 
     name: str
     role: Role
@@ -96,3 +112,11 @@ class GroupSpec(Struct, kw_only=True):
     max_queued: int
     transfer_timeout: float
     backlog_pace: float = 0
+    layout: Layout = Layout()
+    step_timeout: float = 120
+    accelerator: str | None = None
+    rank_bytes: int = 0  # of weights, on the rank that has most
+
+    @property
+    def workers(self) -> int:
+        return self.replicas * self.layout.dp

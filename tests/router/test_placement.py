@@ -15,6 +15,7 @@ def worker(name, holds=0, blocks=1000, fingerprint=b"f", rate=2e-3, **load):
         group="g",
         role="prefill" if name.startswith("p") else "decode",
         pid=0,
+        shard_pids=[0],
         kernels="",
         fingerprint=fingerprint,
         block_bytes=360 << 10,

@@ -23,7 +23,7 @@ class Service:
         specs = {group.model.name: group.model for group in groups}
         self.models = [Model(spec, self.fleet, self.offload) for spec in specs.values()]
         self._by_name = {n: m for m in self.models for n in (m.spec.name, *m.spec.aliases)}
-        self._expected_workers = sum(group.replicas for group in groups)
+        self._expected_workers = sum(group.workers for group in groups)
         self._wait_until: float | None = None
 
     async def watch(self) -> None:
@@ -57,7 +57,16 @@ class Service:
 
 
 def _describe(worker: WorkerView) -> dict[str, Any]:
-    facts = ("role", "model", "group", "pid", "kernels", "blocks_total", "block_bytes")
+    facts = (
+        "role",
+        "model",
+        "group",
+        "pid",
+        "shard_pids",
+        "kernels",
+        "blocks_total",
+        "block_bytes",
+    )
     return (
         {"id": worker.id, "state": "ready", "node": worker.info.peer.node}
         | {name: getattr(worker.info, name) for name in facts}

@@ -143,5 +143,6 @@ def _prefill_order(submit: Submit) -> Submit:
         tokens=submit.tokens[: blocks * BLOCK_TOKENS],
         root=submit.root,
         hashes=submit.hashes[:blocks],
+        images=[image for image in submit.images if image.start < blocks * BLOCK_TOKENS],
         max_tokens=0,
     )

@@ -3,14 +3,16 @@
 import secrets
 import uuid
 from dataclasses import dataclass
+from functools import partial
 
 from baton.hashing import block_hashes, root_hash
-from baton.messages import Sampling, Submit
-from baton.specs import BLOCK_TOKENS, ModelSpec
+from baton.messages import Image, Sampling, Submit
+from baton.specs import BLOCK_TOKENS, ModelSpec, SamplingOptions
 from router.chat.prompter import Prompter
 from router.chat.text import TextStream
 from router.errors import Problem, RequestError, busy, invalid, too_long
 from router.fleet import Fleet, Generation
+from router.images.fetch import fetch_images
 from router.lifecycle import Lifecycle
 from router.offload import Offload
 from router.placement.affinity import Sessions
@@ -25,6 +27,7 @@ _ACCOUNT = ""
 @dataclass
 class _Prompt:
     tokens: list[int]
+    images: list[Image]
     hashes: dict[bytes, list[bytes]]  # by fingerprint: workers may differ while one is replaced
 
 
@@ -63,22 +66,38 @@ class Model:
             raise busy()
         raise RequestError(Problem.UNAVAILABLE, f"No worker is ready for {self.spec.name}.")
 
+    async def tokenize(self, request: Request) -> list[int]:
+        await self._fetch_images(request)
+        encode = partial(self.prompter.encode, request.prompt, request.prompt_field)
+        return (await self._offload.run(encode, request.size)).tokens
+
+    async def _fetch_images(self, request: Request) -> None:
+        if isinstance(request.prompt, Chat) and request.prompt.images:
+            self.prompter.check_images(request.prompt)
+            request.size += await fetch_images(request.prompt.images, self.spec.image_hosts)
+
     async def _prepare(self, request: Request) -> _Prompt:
+        await self._fetch_images(request)
         fingerprints = {worker.info.fingerprint for worker in self.workers("decode")}
         return await self._offload.run(lambda: self._encode(request, fingerprints), request.size)
 
     def _encode(self, request: Request, fingerprints: set[bytes]) -> _Prompt:
-        tokens = self.prompter.encode(request.prompt, request.prompt_field)
+        prompt = self.prompter.encode(request.prompt, request.prompt_field)
+        tokens, images = prompt.tokens, prompt.images
         if not tokens:
             raise invalid(request.prompt_field, "it has no tokens")
         if len(tokens) >= self.spec.max_context:
             raise too_long(request.prompt_field, self.spec.max_context, len(tokens))
-        return _Prompt(
-            tokens, {f: block_hashes(root_hash(f, _ACCOUNT), tokens) for f in fingerprints}
-        )
+        hashes = {f: block_hashes(root_hash(f, _ACCOUNT), tokens, images) for f in fingerprints}
+        return _Prompt(tokens, images, hashes)
+
+    def _options(self, request: Request) -> SamplingOptions:
+        is_instant = isinstance(request.prompt, Chat) and request.prompt.is_instant
+        instant_defaults = self.spec.instant_defaults if is_instant else None
+        return request.options.over(instant_defaults or self.spec.defaults)
 
     def _sampling(self, request: Request) -> Sampling:
-        options = request.options.over(self.spec.defaults).given()
+        options = self._options(request).given()
         options.pop("max_tokens", None)
         seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
         return Sampling(
@@ -95,7 +114,8 @@ class Model:
             tokens=prompt.tokens,
             root=root_hash(decode.info.fingerprint, _ACCOUNT),
             hashes=prompt.hashes[decode.info.fingerprint],
-            max_tokens=min(room, request.options.over(self.spec.defaults).max_tokens or room),
+            images=prompt.images,
+            max_tokens=min(room, self._options(request).max_tokens or room),
             choices=request.choices,
             stop_tokens=frozenset(() if request.ignore_eos else self.spec.stop_tokens),
             sampling=sampling,

@@ -1,4 +1,4 @@
-"""Runs parsing and tokenizing off the event loop, with a bound on how much of it may wait."""
+"""Runs parsing, tokenizing and image decoding off the event loop, with a bound on what may wait."""
 
 import asyncio
 from collections.abc import Callable

@@ -8,11 +8,30 @@ from baton.specs import SamplingOptions
 
 
 @dataclass
+class ImagePart:
+    url: str
+    field: str = "image"  # where the client put it
+    low_detail: bool = False
+    fetched: bytes | None = None  # the file at an http(s) URL
+
+
+@dataclass
 class Chat:
-    """Messages whose `content` is plain text, and extra variables for the template."""
+    """A message's `content` is a string, or a list of strings and `ImagePart`s."""
 
     messages: list[dict[str, Any]]
-    variables: dict[str, Any] = field(default_factory=dict)
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    images: list[ImagePart] = field(init=False)
+
+    def __post_init__(self) -> None:
+        lists = (m["content"] for m in self.messages if isinstance(m["content"], list))
+        self.images = [part for parts in lists for part in parts if isinstance(part, ImagePart)]
+
+    @property
+    def is_instant(self) -> bool:
+        """Whether thinking is turned off, in either spelling."""
+        return any(self.variables.get(name) is False for name in ("thinking", "enable_thinking"))
 
 
 @dataclass(kw_only=True)

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from baton.specs import SamplingOptions, TokenCount
 from router.errors import Problem, RequestError, invalid
-from router.request import Chat, Request
+from router.request import Chat, ImagePart, Request
 
 MAX_MESSAGES = 32_768
 MAX_NESTING = 64
@@ -23,9 +23,15 @@ _TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 _ERROR = re.compile(r"(?P<complaint>.*?)(?: - at (?:`key` in )?`\$\.?(?P<field>.*)`)?", re.DOTALL)
 
 
+class ImageUrl(Struct):
+    url: str
+    detail: str | None = None
+
+
 class Part(Struct):
     type: str
     text: str | None = None
+    image_url: str | ImageUrl | None = None
 
 
 class Message(Struct):
@@ -48,6 +54,10 @@ class Options(Struct):
 
 class ResponseFormat(Struct):
     type: str = "text"
+
+
+class Thinking(Struct):
+    type: str | None = None
 
 
 class Body(SamplingOptions, kw_only=True):
@@ -88,7 +98,8 @@ class ChatBody(Body, kw_only=True):
     logprobs: bool | None = None
     top_logprobs: _TopLogprobs | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    tools: list[Any] | None = None
+    thinking: Thinking | bool | None = None
+    tools: list[dict[str, Any]] | None = None
     functions: list[Any] | None = None
     tool_choice: str | dict[str, Any] | None = None
 
@@ -100,11 +111,18 @@ class ChatBody(Body, kw_only=True):
     def _chat(self, messages: list[Message]) -> Chat:
         _check_nesting(self.chat_template_kwargs, "chat_template_kwargs")
         plain = [_plain(message, f"messages[{i}]") for i, message in enumerate(messages)]
-        return Chat(plain, self.chat_template_kwargs or {})
+        variables = self.chat_template_kwargs or {}
+        if self.thinking in (False, Thinking("disabled")):
+            variables |= {"thinking": False}
+        return Chat(plain, variables, self._tools())
 
-    def _chat_request(self, prompt: Chat | str, field: str) -> Request:
+    def _tools(self) -> list[dict[str, Any]]:
+        """Those to declare in the prompt."""
         if (self.tools or self.functions) and self.tool_choice != "none":
             raise invalid("tools" if self.tools else "functions", "tool calling is not supported")
+        return []
+
+    def _chat_request(self, prompt: Chat | str, field: str) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "it needs `logprobs` to be true")
         return self._request(prompt, field, (self.top_logprobs or 0) if self.logprobs else None)
@@ -121,8 +139,8 @@ class RunBody(ChatBody, kw_only=True):
             raise invalid("messages", "give either `messages` or `prompt`")
         if self.prompt is None:
             return super().request()
-        prompt = self.prompt if self.raw else self._chat([Message("user", self.prompt)])
-        return self._chat_request(prompt, "prompt")
+        chat = self._chat([Message("user", self.prompt)])
+        return self._chat_request(self.prompt if self.raw else chat, "prompt")
 
 
 class CompletionBody(Body, kw_only=True):
@@ -149,6 +167,12 @@ class TokenizeBody(ChatBody, kw_only=True):
         if self.messages is None and self.prompt is not None:
             return Request(prompt=self.prompt, prompt_field="prompt")
         return super().request()
+
+    def _tools(self) -> list[dict[str, Any]]:
+        if not self.tools or self.tool_choice == "none":
+            return super()._tools()
+        _check_nesting(self.tools, "tools")
+        return self.tools
 
 
 _Body = TypeVar("_Body", bound=Body)
@@ -188,15 +212,12 @@ def _mend(data: bytes) -> bytes:
 
 
 def _plain(message: Message, field: str) -> dict[str, Any]:
-    """The message as chat templates expect it."""
-    content = message.content
+    """The message as chat formats expect it."""
+    content: Any = message.content
     if content is None and message.role != "assistant":
         raise invalid(f"{field}.content", "it is required")
     if isinstance(content, list):
-        for index, part in enumerate(content):
-            if part.type != "text" or part.text is None:
-                raise invalid(f"{field}.content[{index}]", "this model takes only `text` parts")
-        content = "\n".join(part.text or "" for part in content)
+        content = [_part(part, f"{field}.content[{i}]") for i, part in enumerate(content)]
     _check_nesting(message.tool_calls, f"{field}.tool_calls")
     plain = {
         "role": {"developer": "system", "function": "tool"}.get(message.role, message.role),
@@ -207,6 +228,18 @@ def _plain(message: Message, field: str) -> dict[str, Any]:
         "reasoning_content": message.reasoning_content or message.reasoning,
     }
     return {key: value for key, value in plain.items() if value is not None}
+
+
+def _part(part: Part, field: str) -> str | ImagePart:
+    if part.type == "text" and part.text is not None:
+        return part.text
+    if part.type == "image_url" and part.image_url is not None:
+        image = ImageUrl(part.image_url) if isinstance(part.image_url, str) else part.image_url
+        return ImagePart(image.url, field, low_detail=image.detail == "low")
+    if part.type in ("text", "image_url"):
+        raise invalid(field, f"a part of this type needs `{part.type}`")
+    supported = "only `text` and `image_url` are: no video, audio or files"
+    raise invalid(field, f"{part.type[:50]!r} parts are not supported; {supported}")
 
 
 def _check_nesting(value: Any, field: str, depth: int = 0) -> None:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from router.chat.tokenizer import Tokenizer
+from router.chat.vocabulary import Vocabulary
 from router.errors import Problem, RequestError
 from router.request import Delta, Usage
 
@@ -17,7 +17,7 @@ class Reply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, request: str, model: str, tokenizer: Tokenizer, usage_chunk: bool) -> None:
+    def __init__(self, request: str, model: str, tokenizer: Vocabulary, usage_chunk: bool) -> None:
         self._head = {
             "id": f"{self.id_prefix}-{request}",
             "created": int(time.time()),
@@ -109,7 +109,7 @@ class CompletionReply(Reply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(
-        self, request: str, model: str, tokenizer: Tokenizer, usage_chunk: bool, echo: str
+        self, request: str, model: str, tokenizer: Vocabulary, usage_chunk: bool, echo: str
     ) -> None:
         super().__init__(request, model, tokenizer, usage_chunk)
         self._echo = echo

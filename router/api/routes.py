@@ -73,9 +73,7 @@ class _Api:
 
     async def tokenize(self, http: HttpRequest) -> Response:
         body, request = await _read(http, bodies.TokenizeBody, self._service.offload)
-        prompter = self._service.model(body.model).prompter
-        encode = partial(prompter.encode, request.prompt, request.prompt_field)
-        tokens = await self._service.offload.run(encode, request.size)
+        tokens = await self._service.model(body.model).tokenize(request)
         return json_response({"tokens": tokens, "count": len(tokens)})
 
     async def models(self, http: HttpRequest) -> Response:

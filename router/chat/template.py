@@ -13,7 +13,16 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from baton.errors import SetupError
 from baton.folder import read_json
 from router.errors import invalid
-from router.request import Chat
+
+# Templates assume well-formed messages and tools, and fail in any of these ways on others.
+_REFUSALS = (
+    jinja2.TemplateError,
+    TypeError,
+    ValueError,
+    LookupError,
+    AttributeError,
+    RecursionError,
+)
 
 
 class ChatTemplate:
@@ -31,15 +40,17 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(f"The chat template in {folder} is broken: {error}.") from None
 
-    def render(self, chat: Chat) -> str:
+    @property
+    def exists(self) -> bool:
+        return self._template is not None
+
+    def render(self, variables: dict[str, Any]) -> str:
         if self._template is None:
             raise invalid("messages", "this model has no chat template; use /v1/completions")
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return self._template.render(
-                defaults | chat.variables | self._tokens | {"messages": chat.messages}
-            )
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
+            return self._template.render(defaults | variables | self._tokens)
+        except _REFUSALS as error:
             raise invalid("messages", f"the model's chat template refused them: {error}") from None
 
 
@@ -56,7 +67,8 @@ class _GenerationTag(Extension):
 def _find_source(folder: Path, config: dict[str, Any]) -> str | None:
     if (path := folder / "chat_template.jinja").exists():
         return path.read_text("utf-8-sig")
-    source = config.get("chat_template")
+    processor = read_json(folder / "chat_template.json", required=False)
+    source = processor.get("chat_template") or config.get("chat_template")
     if isinstance(source, list):
         return next((entry["template"] for entry in source if entry["name"] == "default"), None)
     return source

@@ -8,6 +8,7 @@ import tokenizers
 
 from baton.errors import SetupError
 from baton.folder import read_json
+from router.chat.vocabulary import Vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -19,7 +20,7 @@ def _byte_alphabet() -> dict[str, int]:
     return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
 
 
-class Tokenizer:
+class Tokenizer(Vocabulary):
     def __init__(self, folder: Path) -> None:
         self._path = folder / "tokenizer.json"
         decoder = read_json(self._path).get("decoder") or {}
@@ -40,7 +41,6 @@ class Tokenizer:
         return _encode(self._tokenizer, text, add_special_tokens)
 
     def encode_plain(self, text: str) -> list[int]:
-        """Spells out anything that looks like a control token."""
         return _encode(self._plain_tokenizer, text, False)
 
     def piece(self, token: int) -> bytes:

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.messages import Abort, Accepted, Logprobs, Peer, Refused, Started, Tokens
+from baton.messages import Abort, Accepted, Image, Logprobs, Peer, Refused, Started, Tokens
 from router.chat.text import TextStream
 from router.lifecycle import Lifecycle
 from tests.support.orders import order, prompt
@@ -95,3 +95,12 @@ def test_row_24_log_probabilities_do_not_give_a_stop_string_away():
     life.receive("d", Tokens("r", 0, 0, 0, tokens, [Logprobs(-1, [])] * len(tokens), None))
     (delta,) = life.take_deltas()
     assert bytes(token for token, _ in delta.logprobs).decode() == delta.text == "aéNb"
+
+
+@pytest.mark.parametrize(("start", "is_sent"), [(95, True), (96, False)])
+def test_the_prefill_worker_gets_the_images_that_start_in_its_tokens(start, is_sent):
+    images = [Image(at, 4, b"digest", 1, 1, b"rgb") for at in (3, start)]
+    submit = order("r", prompt(100), images=images)
+    life = Lifecycle(submit, "d", Peer("p", "", ""), [TextStream()], bytes)
+    sent = {worker: command.images for worker, command in life.commands}
+    assert sent == {"p": images[: 1 + is_sent], "d": images}

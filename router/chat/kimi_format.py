@@ -1,0 +1,106 @@
+"""Kimi K2.5's chat format. Control tokens are placed as ids, so no text can become one."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from baton.errors import SetupError
+from baton.specs import ModelSpec
+from router.chat.declarations import declare_tools
+from router.chat.vocabulary import Vocabulary
+from router.errors import invalid
+from router.request import Chat, ImagePart
+
+_Parts = Iterator[str | int]
+
+_TEXT_TOKENS = (
+    *("<|im_system|>", "<|im_user|>", "<|im_assistant|>", "<|im_middle|>", "<|im_end|>"),
+    *("<think>", "</think>", "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+    *("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"),
+)
+_MEDIA_TOKENS = ("<|media_begin|>", "<|media_content|>", "<|media_end|>")
+_OPENERS = {"user": "<|im_user|>", "assistant": "<|im_assistant|>"}
+
+
+class KimiFormat:
+    def __init__(self, spec: ModelSpec, tokenizer: Vocabulary) -> None:
+        self._tokenizer = tokenizer
+        self._ids = tokenizer.control_tokens
+        self._vision = spec.architecture.vision
+        needed = (*_TEXT_TOKENS, *(_MEDIA_TOKENS if self._vision else ()))
+        if missing := [name for name in needed if name not in self._ids]:
+            raise SetupError(
+                f"tokenizer_config.json in {spec.folder} lacks tokens of Kimi's chat format: "
+                f"{', '.join(missing)}."
+            )
+
+    def encode(self, chat: Chat, check_size: Callable[[int], None]) -> list[int]:
+        parts = list(self._conversation(chat))
+        check_size(sum(len(part) for part in parts if isinstance(part, str)))
+        return self._tokenizer.encode_parts(parts)
+
+    def _conversation(self, chat: Chat) -> _Parts:
+        if chat.tools:
+            yield from self._header("system", "tool_declare")
+            yield from (declare_tools(chat.tools), self._ids["<|im_end|>"])
+        first_reasoned = _first_reasoned(chat)
+        for index, message in enumerate(chat.messages):
+            yield from self._message(message, index, keep_reasoning=index >= first_reasoned)
+        if chat.variables.get("add_generation_prompt", True):
+            yield from self._header("assistant", "assistant")
+            yield self._ids["<think>"]
+            if chat.is_instant:
+                yield self._ids["</think>"]
+
+    def _header(self, role: str, name: str) -> _Parts:
+        yield from (self._ids[_OPENERS.get(role, "<|im_system|>")], name)
+        yield self._ids["<|im_middle|>"]
+
+    def _message(self, message: dict[str, Any], index: int, keep_reasoning: bool) -> _Parts:
+        role = message["role"]
+        yield from self._header(role, message.get("name") or role)
+        if role == "assistant":
+            reasoning = message.get("reasoning_content", "") if keep_reasoning else ""
+            yield from (self._ids["<think>"], reasoning, self._ids["</think>"])
+        elif role == "tool":
+            yield f"## Return of {message.get('tool_call_id', '')}\n"
+        yield from self._content(message["content"])
+        if role == "assistant" and message.get("tool_calls"):
+            yield self._ids["<|tool_calls_section_begin|>"]
+            for number, call in enumerate(message["tool_calls"]):
+                yield from self._call(call, f"messages[{index}].tool_calls[{number}]")
+            yield self._ids["<|tool_calls_section_end|>"]
+        yield self._ids["<|im_end|>"]
+
+    def _content(self, content: str | list[str | ImagePart]) -> _Parts:
+        for part in [content] if isinstance(content, str) else content:
+            if isinstance(part, str):
+                yield part
+            else:
+                assert self._vision
+                begin, middle, end = (self._ids[name] for name in _MEDIA_TOKENS)
+                yield from (begin, "image", middle, self._vision.token, end, "\n")
+
+    def _call(self, call: dict[str, Any], field: str) -> _Parts:
+        if not isinstance(call.get("id"), str) or not isinstance(call.get("function"), dict):
+            raise invalid(field, "it needs a string `id` and an object `function`")
+        arguments = call["function"].get("arguments")
+        if not isinstance(arguments, str):
+            arguments = json.dumps({} if arguments is None else arguments, ensure_ascii=False)
+        yield from (self._ids["<|tool_call_begin|>"], call["id"])
+        yield from (self._ids["<|tool_call_argument_begin|>"], arguments)
+        yield self._ids["<|tool_call_end|>"]
+
+
+def _first_reasoned(chat: Chat) -> int:
+    """The first message to keep its reasoning: a final answer drops its own and all before it."""
+    if chat.is_instant:
+        return len(chat.messages)
+    if chat.variables.get("preserve_thinking") is True:
+        return 0
+    answers = (
+        index
+        for index, message in enumerate(chat.messages)
+        if message["role"] == "assistant" and not message.get("tool_calls")
+    )
+    return max(answers, default=-1) + 1

@@ -1,0 +1,121 @@
+"""Kimi's tokenizer, from `tiktoken.model` and `tokenizer_config.json`."""
+
+import base64
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import tiktoken
+
+from baton.errors import SetupError
+from baton.folder import read_json
+from router.chat.vocabulary import Vocabulary
+
+RANKS_FILE = "tiktoken.model"
+
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_WORDS = (
+    r"[\p{Han}]+",
+    f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}",
+    f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}",
+    r"\p{N}{1,3}",
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+    r"\s*[\r\n]+",
+    r"\s+(?!\S)",
+    r"\s+",
+)
+_CONTROL_SLOTS = 256  # ids after the last rank
+
+# Moonshot cuts text at these lengths, since longer runs overflow tiktoken's matcher.
+_LONGEST_TEXT, _LONGEST_RUN = 400_000, 25_000
+# Looking behind keeps the search from starting again at every character of a run.
+_LONG_RUN = re.compile(rf"(?<!\s)\s{{{_LONGEST_RUN},}}|(?<!\S)\S{{{_LONGEST_RUN},}}")
+
+
+class _Added(msgspec.Struct):
+    content: str
+    special: bool = True
+
+
+class _Config(msgspec.Struct):
+    added_tokens_decoder: dict[int, _Added]
+
+
+class KimiTokenizer(Vocabulary):
+    def __init__(self, folder: Path) -> None:
+        self._pieces = _read_ranks(folder / RANKS_FILE)
+        ranks = {piece: rank for rank, piece in enumerate(self._pieces)}
+        self._encoding = tiktoken.Encoding(
+            "kimi", pat_str="|".join(_WORDS), mergeable_ranks=ranks, special_tokens={}
+        )
+        added = _read_control(folder / "tokenizer_config.json", first=len(ranks))
+        self.control_tokens = {token.content: number for number, token in added.items()}
+        self._hidden = {number for number, token in added.items() if token.special}
+        self._pieces += [token.content.encode() for token in added.values()]
+        self.size = len(self._pieces)
+        self.longest_token = max(map(len, self._pieces))
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        return self.encode_parts(self.split(text))
+
+    def encode_plain(self, text: str) -> list[int]:
+        tokens = []
+        for start in range(0, len(text), _LONGEST_TEXT):
+            for piece in _cut_runs(text[start : start + _LONGEST_TEXT]):
+                tokens += self._encoding.encode_ordinary(piece)
+        return tokens
+
+    def piece(self, token: int) -> bytes:
+        return self._pieces[token] if token < self.size else b""
+
+    def visible_piece(self, token: int) -> bytes:
+        return b"" if token in self._hidden else self.piece(token)
+
+
+def _cut_runs(text: str) -> Iterator[str]:
+    start = 0
+    for run in _LONG_RUN.finditer(text):
+        for cut in range(run.start() + _LONGEST_RUN, run.end(), _LONGEST_RUN):
+            yield text[start:cut]
+            start = cut
+    yield text[start:]
+
+
+def _read_ranks(path: Path) -> list[bytes]:
+    """Each token's bytes, by rank. tiktoken's own reader would write a cache file."""
+    try:
+        rows = [line.split() for line in path.read_bytes().splitlines() if line.strip()]
+        by_rank = {int(rank): base64.b64decode(piece, validate=True) for piece, rank in rows}
+        pieces = [by_rank[rank] for rank in range(len(rows))]
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, KeyError):
+        raise SetupError(f"{path} should have a token in base64 for each rank from 0.") from None
+    # tiktoken would panic on either, and perhaps only in the middle of a request.
+    if len(set(pieces)) < len(pieces) or sum(len(piece) == 1 for piece in pieces) < 256:
+        raise SetupError(f"{path} should have a token for every byte, and no token twice.")
+    return pieces
+
+
+def _read_control(path: Path, first: int) -> dict[int, _Added]:
+    """Every id from `first` to the last that has a name, in order."""
+    try:
+        named = msgspec.convert(read_json(path), _Config, str_keys=True).added_tokens_decoder
+    except msgspec.ValidationError as error:
+        raise SetupError(f"{path}: {error}.") from None
+    if not named or not all(
+        first <= number < first + _CONTROL_SLOTS and token.content
+        for number, token in named.items()
+    ):
+        raise SetupError(
+            f"{path}: added_tokens_decoder should name ids from {first} to "
+            f"{first + _CONTROL_SLOTS - 1}, which follow the ranks in {RANKS_FILE}."
+        )
+    return {
+        number: named.get(number) or _Added(f"<|reserved_token_{number}|>")
+        for number in range(first, max(named) + 1)
+    }

@@ -1,0 +1,56 @@
+"""What the router asks of a tokenizer, whichever file it was read from."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+
+class Vocabulary(ABC):
+    control_tokens: dict[str, int]  # those that a message's text must never become
+    size: int
+    longest_token: int  # an upper bound, in characters
+    pads_first_word = False
+
+    @abstractmethod
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]: ...
+
+    @abstractmethod
+    def encode_plain(self, text: str) -> list[int]:
+        """Spells out anything that looks like a control token."""
+
+    @abstractmethod
+    def piece(self, token: int) -> bytes: ...
+
+    @abstractmethod
+    def visible_piece(self, token: int) -> bytes: ...
+
+    @cached_property
+    def control_pattern(self) -> re.Pattern[str]:
+        return re.compile(f"({_any_of(self.control_tokens) if self.control_tokens else '(?!)'})")
+
+    def split(self, text: str) -> list[str | int]:
+        """Control tokens as ids, and the stretches of text between them."""
+        parts = enumerate(self.control_pattern.split(text))
+        return [self.control_tokens[part] if index % 2 else part for index, part in parts if part]
+
+    def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
+        """Neighbouring texts are joined first, or they would merge into other tokens."""
+        tokens: list[int] = []
+        for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+            items: list[Any] = list(run)
+            tokens += self.encode_plain("".join(items)) if is_text else items
+        return tokens
+
+
+def _any_of(names: Collection[str]) -> str:
+    """Matches the longest name. As a tree, it costs the same however many names there are."""
+    branches = [
+        re.escape(first) + _any_of([name[1:] for name in group])
+        for first, group in groupby(sorted(filter(None, names)), lambda name: name[0])
+    ]
+    if "" in names:
+        branches.append("")
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"

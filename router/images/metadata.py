@@ -1,0 +1,46 @@
+"""Reads the one fact needed from an image's metadata, and keeps the rest from Pillow.
+
+Pillow inflates every text chunk and copies every EXIF value, so a small file can cost gigabytes.
+"""
+
+import struct
+from contextlib import suppress
+
+from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
+
+_PNG_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT", b"IEND")
+_ORIENTATION_TAG, _LONG = 0x0112, 4
+
+
+class BareJpeg(JpegImageFile):
+    """Leaves EXIF unparsed in `info`. Of a phone's multi-picture file it reads the first."""
+
+    def getexif(self) -> Image.Exif:
+        return Image.Exif()
+
+
+def bare_png(data: bytes) -> bytes:
+    """Only the chunks that decide the first frame, with EXIF moved ahead of the pixels."""
+    kept = {kind: bytearray() for kind in _PNG_CHUNKS}
+    at = 8
+    while at + 8 <= len(data) and not kept[b"IEND"]:
+        length, kind = struct.unpack_from(">I4s", data, at)
+        if kind in kept:
+            kept[kind] += data[at : at + length + 12]
+        at += length + 12
+    return data[:8] + b"".join(kept.values())
+
+
+def orientation(exif: bytes) -> int:
+    """EXIF's code for how to turn the picture. Broken metadata does not spoil a good picture."""
+    tiff = exif.removeprefix(b"Exif\0\0").removeprefix(b"Exif\0\0")  # some PNGs have it twice
+    order = "<" if tiff.startswith(b"II") else ">"
+    with suppress(struct.error):
+        (table,) = struct.unpack_from(order + "I", tiff, 4)
+        (entries,) = struct.unpack_from(order + "H", tiff, table)
+        for at in range(table + 2, table + 2 + 12 * entries, 12):
+            tag, kind = struct.unpack_from(order + "HH", tiff, at)
+            if tag == _ORIENTATION_TAG:
+                return struct.unpack_from(order + ("I" if kind == _LONG else "H"), tiff, at + 8)[0]
+    return 1

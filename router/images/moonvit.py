@@ -1,0 +1,38 @@
+"""What MoonViT sees of a picture: all of it, at its own size unless that is very large."""
+
+import math
+
+from PIL import Image
+
+from baton.architecture import Vision
+
+_MAX_PATCHES, _MAX_SIDE_PATCHES = 16_384, 512
+
+
+class MoonVitViews:
+    """Kimi has no setting for detail, so `low_detail` changes nothing."""
+
+    def __init__(self, vision: Vision) -> None:
+        self._patch = vision.patch
+        self._token_side = vision.patch * vision.merge
+
+    def layout(self, size: tuple[int, int], low_detail: bool) -> list[str | int]:
+        width, height = self._padded(self._resized(size))
+        return [width * height // self._token_side**2]
+
+    def cut(self, picture: Image.Image, low_detail: bool) -> list[Image.Image]:
+        size = self._resized(picture.size)
+        view = Image.new("RGB", self._padded(size))
+        view.paste(picture.resize(size, Image.Resampling.BICUBIC))
+        return [view]
+
+    def _resized(self, size: tuple[int, int]) -> tuple[int, int]:
+        longest = _MAX_SIDE_PATCHES * self._patch
+        patches = math.prod(max(1, side // self._patch) for side in size)
+        scale = min(1, math.sqrt(_MAX_PATCHES / patches), longest / max(size))
+        width, height = (min(max(1, int(side * scale)), longest) for side in size)
+        return width, height
+
+    def _padded(self, size: tuple[int, int]) -> tuple[int, int]:
+        width, height = (side + -side % self._token_side for side in size)
+        return width, height

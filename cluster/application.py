@@ -4,9 +4,11 @@ from typing import Any
 
 from ray.serve import Application
 
+from baton.specs import GroupSpec
 from cluster.directory import RayDirectory
 from cluster.launch import Launch
 from decode.deployment import Decode
+from engine.parallel.actors import bundles
 from prefill.deployment import Prefill
 from router.deployment import Router
 
@@ -20,11 +22,19 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
+def _group_options(group: GroupSpec) -> dict[str, Any]:
+    options = _OPTIONS | {"num_replicas": group.replicas}
+    if group.layout.ranks > 1:
+        # A replica outlives its ranks, and Serve replaces it only after three failed checks.
+        options |= {"placement_group_bundles": bundles(group), "health_check_period_s": 1}
+    return options
+
+
 def build_application(launch: Launch) -> Application:
     directory = RayDirectory()
     workers = [
         _DEPLOYMENTS[group.role]
-        .options(name=f"{group.name}-{index}", num_replicas=group.replicas, **_OPTIONS)
+        .options(name=f"{group.name}-{index}", **_group_options(group))
         .bind(group, directory)
         for index, group in enumerate(launch.groups)
     ]

@@ -19,7 +19,7 @@ from cluster.client import fetch_status
 from cluster.config import DEFAULT_MODEL, Config, load_config, parse_config
 from cluster.local import check_listen, start_local
 from cluster.machine import free_memory, usable_cores
-from cluster.models import resolve_model
+from cluster.models import has_tokenizer, resolve_model
 from cluster.sizing import plan_groups
 from router.chat.prompter import Prompter
 
@@ -51,13 +51,14 @@ def serve(
         int | None, _flag("Prefill workers; with 0, decode workers do it all.", 1, min=0)
     ] = None,
     decode: Annotated[int | None, _flag("Decode workers.", 1, min=1)] = None,
+    tp: Annotated[int | None, _flag("Tensor-parallel ranks in each worker.", 1, min=1)] = None,
     device: Annotated[Literal["cpu"] | None, _flag("Where the model runs.", "cpu")] = None,
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"] | None,
         _flag("Of weights and KV.", "auto"),
     ] = None,
     kv_memory: Annotated[
-        str | None, _flag("Each worker's KV pool, such as 2GiB.", "a share of free memory")
+        str | None, _flag("Each rank's KV pool, such as 2GiB.", "a share of free memory")
     ] = None,
     max_context: Annotated[int | None, _flag("In tokens.", "the model's", min=2)] = None,
     state_dir: Annotated[str | None, _flag("Holds the log.", "~/.local/state/baton")] = None,
@@ -80,8 +81,10 @@ def serve(
             entry, dtype=dtype, max_context=max_context, random_weights=random_weights or None
         )
         for group in entry["groups"]:
-            _override(group, device=device, kv_memory=kv_memory)
+            _override(group, tp=tp, device=device, kv_memory=kv_memory)
     settings = parse_config(raw)
+    if any(group.accelerator for entry in settings.models for group in entry.groups):
+        raise SetupError("Baton serves only on CPUs; a group's `accelerator` is for `baton check`.")
 
     listeners = check_listen(settings.listen)
     groups = _plan(settings, with_weights=True)
@@ -94,7 +97,7 @@ def serve(
 
 @app.command()
 def check(file: Annotated[Path, Argument(help="A cluster file.")]) -> None:
-    """Validate a cluster file and print its memory plan for this machine. Fetches no weights."""
+    """Validate a cluster file and print its memory plan. Needs no weights and no GPU."""
     _plan(load_config(file), with_weights=False)
 
 
@@ -116,7 +119,10 @@ def _override(section: dict[str, Any], **flags: object) -> None:
 def _plan(config: Config, *, with_weights: bool) -> list[GroupSpec]:
     models = [resolve_model(model, with_weights=with_weights) for model in config.models]
     for model in models:
-        Prompter(model)  # a broken tokenizer or template is found here, and not in a router
+        if has_tokenizer(Path(model.folder)):
+            Prompter(model)  # a broken tokenizer or template is found here, and not in a router
+        else:
+            display.say(f"{model.name} has no tokenizer, which serving it will need.")
     groups = plan_groups(config, models, free_memory(), usable_cores())
     display.show_plan(groups)
     return groups

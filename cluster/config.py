@@ -12,12 +12,15 @@ from msgspec import Meta, Struct, field
 from msgspec.inspect import ListType, StructType, Type, type_info
 
 from baton.errors import SetupError
+from baton.layout import Layout
 from baton.specs import DType, Role, SamplingOptions
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_GRPC_PORT = 9000
+ACCELERATOR_MEMORY = {"H100": "80GiB", "H200": "140GiB"}
 
 _Port = Annotated[int, Meta(ge=1, le=65535)]
+_Ranks = Annotated[int, Meta(ge=1, le=1024)]
 _Text = Annotated[str, Meta(min_length=1)]
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)(b?)|b)?", re.IGNORECASE)
 
@@ -32,7 +35,12 @@ class Group(Struct, kw_only=True):
     role: Role
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}\Z")] | None = None
     replicas: Annotated[int, Meta(ge=0, le=1024)] = 1
-    device: Literal["cpu"] = "cpu"
+    tp: _Ranks = 1
+    dp: _Ranks = 1
+    ep: _Ranks = 1
+    device: Literal["cpu"] | None = None
+    accelerator: _Text | None = None
+    accelerator_memory: str | int | None = None
     kv_memory: str | int | None = None
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     step_tokens: Annotated[int, Meta(ge=16, le=16_384)] = 256
@@ -40,6 +48,21 @@ class Group(Struct, kw_only=True):
     max_queued: Annotated[int, Meta(ge=0)] = 128
     transfer_timeout: Annotated[float, Meta(ge=1, le=86_400)] = 30
     backlog_pace: Annotated[float, Meta(ge=0, le=100)] = 12
+    step_timeout: Annotated[float, Meta(ge=1, le=86_400)] = 120
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.tp, self.dp, self.ep)
+
+    @property
+    def accelerator_bytes(self) -> int:
+        size = self.accelerator_memory or ACCELERATOR_MEMORY.get(self.accelerator or "")
+        if size is None:
+            raise SetupError(
+                f"the accelerator {self.accelerator!r} needs an accelerator_memory; Baton knows "
+                f"only that of {' and '.join(ACCELERATOR_MEMORY)}."
+            )
+        return parse_size(size, "accelerator_memory")
 
 
 class Model(Struct, kw_only=True):
@@ -64,11 +87,11 @@ class Config(Struct, kw_only=True):
     state_dir: _Text | None = None
 
 
-def parse_size(size: str | int) -> int:
+def parse_size(size: str | int, setting: str = "kv_memory") -> int:
     """512MiB and 512M are binary, as `free` and Docker have it; 512MB is decimal."""
     found = _SIZE.fullmatch(str(size).strip())
     if not found:
-        raise SetupError(f"kv_memory should be a size such as 512MiB or 2GiB, not {size!r}.")
+        raise SetupError(f"{setting} should be a size such as 512MiB or 2GiB, not {size!r}.")
     number, prefix, binary, suffix = found.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     return int(float(number) * (1000 if suffix and not binary else 1024) ** power)
@@ -122,7 +145,21 @@ def parse_config(raw: Any) -> Config:
             raise SetupError(f"{model.name or model.source} needs at least one decode replica.")
         for group in model.groups:
             parse_size(group.kv_memory or 0)
+        _check_devices(model)
     return config
+
+
+def _check_devices(model: Model) -> None:
+    groups, name = [group for group in model.groups if group.replicas], model.name or model.source
+    if any(group.accelerator and group.device for group in groups):
+        raise SetupError(f"a group of {name} has both an `accelerator` and `device` cpu.")
+    if any(group.accelerator_memory and not group.accelerator for group in groups):
+        raise SetupError(f"a group of {name} has `accelerator_memory` and no `accelerator`.")
+    if len({group.accelerator is None for group in groups}) > 1:
+        raise SetupError(
+            f"the groups of {name} disagree on KV format, which differs between CPU and GPU. "
+            "Give `accelerator` to all of them or to none."
+        )
 
 
 def _known(value: Any, kind: Type, where: str) -> Any:

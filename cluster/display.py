@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote
 
+from msgspec.structs import asdict
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
@@ -14,7 +15,7 @@ from rich.table import Table
 from baton.specs import BLOCK_TOKENS, GroupSpec
 from cluster.launch import Report
 from cluster.local import LocalCluster
-from cluster.sizing import show_size, weight_bytes
+from cluster.sizing import show_size
 
 
 def say(text: str) -> None:
@@ -23,12 +24,17 @@ def say(text: str) -> None:
 
 def show_plan(groups: list[GroupSpec]) -> None:
     for group in groups:
-        model = group.model
+        model, layout, tokens = group.model, group.layout, group.kv_blocks * BLOCK_TOKENS
+        settings = ", ".join(f"{key} {value}" for key, value in asdict(layout).items() if value > 1)
+        experts = model.architecture.experts
+        kinds = model.dtype + (" and INT4" if experts and experts.int4 else "")
+        holder = f"{layout.ranks} x {group.accelerator or 'rank'}, each" if settings else "each"
         say(
-            f"{model.name}: {group.replicas} x {group.name}, each with "
-            f"{show_size(weight_bytes(model))} of {model.dtype} weights and "
-            f"{show_size(group.kv_blocks * model.kv.block_bytes)} of KV "
-            f"({group.kv_blocks * BLOCK_TOKENS:,} tokens); context {model.max_context:,}"
+            f"{model.name}: {group.replicas} x {group.name}{f' ({settings})' if settings else ''}, "
+            f"{holder} with {show_size(group.rank_bytes)} of {kinds} weights and "
+            f"{show_size(group.kv_blocks * model.kv.shard(layout).block_bytes)} of KV "
+            f"({tokens:,} tokens a worker, {tokens * group.workers:,} in all); "
+            f"context {model.max_context:,}"
         )
 
 

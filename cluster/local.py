@@ -56,7 +56,7 @@ class LocalCluster:
         raise SetupError(f"The cluster has stopped; see {self.launch.log}.")
 
     def _await_workers(self) -> None:
-        expected = sum(group.replicas for group in self.launch.groups)
+        expected = sum(group.workers for group in self.launch.groups)
         deadline = time.monotonic() + _READY_SECONDS
         while (self._workers() or 0) < expected:
             if time.monotonic() > deadline:

@@ -16,6 +16,7 @@ from ray._private.parameter import RayParams
 from cluster.launch import Launch
 
 _OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray accepts; KV does not go through it
+_ENDLESS_BYTES = 1 << 46  # the launcher has checked that all fits, and Ray must not think otherwise
 _LOG_VARIABLE, _ADDRESS_VARIABLE = "BATON_LOG_FILE", "BATON_LISTEN_ADDRESS"
 
 
@@ -32,6 +33,7 @@ def start_node(launch: Launch) -> None:
         RayParams(
             num_cpus=0,
             num_gpus=0,
+            memory=_ENDLESS_BYTES,
             object_store_memory=_OBJECT_STORE_BYTES,
             temp_dir=launch.scratch,
             include_dashboard=False,

@@ -1,11 +1,13 @@
 """The Ray Serve deployment of decode workers."""
 
-import ray
+from functools import partial
+
 from ray import serve
 
 from baton.directory import Directory
 from baton.specs import GroupSpec
 from decode.policy import DecodePolicy
+from engine.parallel.actors import start_ranks
 from engine.replica import Replica
 
 
@@ -15,7 +17,7 @@ class Decode(Replica):
         policy = DecodePolicy(
             group.step_tokens, group.max_running, group.max_queued, group.backlog_pace
         )
-        await self.start(group, policy, directory, ray.util.get_node_ip_address())
+        await self.start(group.name, partial(start_ranks, group, policy), directory)
 
     async def __del__(self) -> None:
         await self.stop()

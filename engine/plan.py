@@ -1,10 +1,11 @@
 """What passes between the scheduler and the runner: plain data, with no tensors."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from baton.messages import Logprobs, Sampling
+from baton.messages import Image, Logprobs, Sampling
 
 
 @dataclass(slots=True)
@@ -26,6 +27,7 @@ class Span:
     start: int
     table: "array[int]"
     pick: Pick | None  # None if no token is to follow yet
+    images: Sequence[Image] = ()  # those that reach into these tokens
 
 
 @dataclass(slots=True)

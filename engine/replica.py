@@ -1,83 +1,94 @@
-"""A worker's life as a replica: load, stay listed in the directory, report health, stop."""
+"""A replica's life: start its ranks, keep its workers listed, and end whole if any rank fails."""
 
 import asyncio
 import logging
 import secrets
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeAlias
 
 from baton.directory import Directory, Listing
 from baton.errors import SetupError
-from baton.specs import GroupSpec
-from engine.plan import Policy
-
-if TYPE_CHECKING:
-    from engine.worker import Worker
+from baton.messages import WorkerInfo
+from engine.parallel.messages import Member
 
 logger = logging.getLogger(__name__)
 
 _RELIST_SECONDS = 5
 
+# Takes the replica's name, and a way to report how much of the weights is loaded.
+StartRanks: TypeAlias = Callable[[str, Callable[[float], None]], Awaitable[list[Member]]]
 
-def load_worker(
-    name: str, group: GroupSpec, policy: Policy, on_progress: Callable[[float], None]
-) -> "Worker":
-    # Imported here, because the process that deploys the application has no use for torch.
-    import torch
 
-    from engine.kernels.cpu.backend import CpuKernels
-    from engine.runner import ModelRunner
-    from engine.worker import Worker
-
-    torch.set_num_threads(1)  # the kernels have their own, and torch's would spin
-    runner = ModelRunner(
-        group.model,
-        CpuKernels(group.threads),
-        kv_blocks=group.kv_blocks,
-        step_tokens=policy.step_tokens,
-        on_progress=on_progress,
-    )
-    return Worker(name, group, policy, runner)
+async def assemble(ranks: list[Member]) -> list[WorkerInfo]:
+    """Loads the ranks, introduces them to each other, and returns the workers that they make."""
+    loaded = await asyncio.gather(*(rank.load() for rank in ranks))
+    # What several ranks have read counts once.
+    weights = sum({key: mark for _, marks in loaded for key, mark in marks.items()}.values())
+    cards = [card for card, _ in loaded]
+    started = await asyncio.gather(*(rank.start(cards, weights) for rank in ranks))
+    return [info for info in started if info]
 
 
 class Replica:
-    _worker: "Worker | None" = None
+    _ranks: list[Member] = []
+    _workers: list[WorkerInfo] = []
+    _failure: str | None = None
+    _keeper: asyncio.Task | None = None
 
-    async def start(
-        self, group: GroupSpec, policy: Policy, directory: Directory, host: str
-    ) -> None:
+    async def start(self, group: str, start_ranks: StartRanks, directory: Directory) -> None:
         # Each incarnation has a new name, so that nothing known of the last one is credited to it.
-        self._name = name = f"{group.name}-{secrets.token_hex(4)}"
+        self._name = name = f"{group}-{secrets.token_hex(4)}"
         self._directory = directory
-
-        def on_progress(fraction: float) -> None:
-            directory.publish(Listing(name, fraction))
-
         try:
-            worker = await asyncio.to_thread(load_worker, name, group, policy, on_progress)
-            listing = Listing(name, info=await worker.start(host))
+            self._ranks = await start_ranks(name, partial(_show_progress, directory, name))
+            self._workers = await assemble(self._ranks)
         except Exception as error:
             reason = str(error) if isinstance(error, SetupError) else f"{name} failed: {error!r}"
             directory.publish(Listing(name, error=reason))
             raise
-        self._worker = worker
-        self._lister = asyncio.create_task(self._stay_listed(listing))
+        directory.withdraw(name)
+        self._keeper = asyncio.create_task(self._keep())
 
     async def check_health(self) -> None:
-        if self._worker and not self._worker.healthy:
-            raise RuntimeError(f"the engine of {self._name} has stopped")
+        if self._failure:
+            raise RuntimeError(self._failure)
 
     async def stop(self) -> None:
-        if worker := self._worker:
-            self._worker = None
-            self._lister.cancel()
-            await asyncio.to_thread(self._directory.withdraw, self._name)
-            await worker.stop()
+        if self._keeper:
+            self._keeper.cancel()
+        await self._end()
 
-    async def _stay_listed(self, listing: Listing) -> None:
-        while True:
-            try:
-                await asyncio.to_thread(self._directory.publish, listing)
-            except Exception as error:  # the head may be restarting; links carry on without it
-                logger.warning("The directory cannot be reached: %r", error)
-            await asyncio.sleep(_RELIST_SECONDS)
+    async def _keep(self) -> None:
+        failures = [asyncio.create_task(rank.failure()) for rank in self._ranks]
+        try:
+            while not any(failure.done() for failure in failures):
+                await self._list_workers()
+                await asyncio.wait(failures, timeout=_RELIST_SECONDS, return_when="FIRST_COMPLETED")
+            index, first = next((i, task) for i, task in enumerate(failures) if task.done())
+        finally:
+            for failure in failures:
+                failure.cancel()
+        self._failure = f"Rank {index} of {self._name}: {first.exception() or first.result()}."
+        logger.error("%s The replica stops.", self._failure)
+        # The other ranks may be stuck in a collective. Ending them closes the routers' links.
+        await self._end()
+
+    async def _list_workers(self) -> None:
+        try:
+            for info in self._workers:
+                await asyncio.to_thread(self._directory.publish, Listing(info.peer.id, info=info))
+        except Exception as error:  # the head may be restarting; links carry on without it
+            logger.warning("The directory cannot be reached: %r", error)
+
+    async def _end(self) -> None:
+        ranks, workers, self._ranks, self._workers = self._ranks, self._workers, [], []
+        await asyncio.gather(*(rank.stop() for rank in ranks))
+        with suppress(Exception):  # routers withdraw a dead worker's listing too
+            for info in workers:
+                await asyncio.to_thread(self._directory.withdraw, info.peer.id)
+
+
+def _show_progress(directory: Directory, name: str, fraction: float) -> None:
+    directory.publish(Listing(name, fraction))

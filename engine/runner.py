@@ -1,8 +1,10 @@
-"""Runs the scheduler's spans through the model. All tensors live behind `run`."""
+"""Runs the scheduler's spans through a rank's part of the model. All tensors live behind `run`."""
 
 import time
 from array import array
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -10,17 +12,31 @@ import torch
 from blake3 import blake3
 from torch import Tensor
 
-from baton.messages import Sampling
+from baton.messages import Image, Sampling
 from baton.specs import ModelSpec, blocks_for
-from engine.kernels.interface import Batch, Kernels
-from engine.models.llama import Llama
-from engine.models.weights import Checkpoint, RandomWeights
+from engine.images import ImageRows
+from engine.kernels.interface import Batch, Forward, Kernels
+from engine.models.checkpoint import Checkpoint
+from engine.models.decoder import Decoder
+from engine.models.kit import Kit
+from engine.models.moonvit import MoonVit
+from engine.models.random_weights import RandomWeights
+from engine.models.siglip import Siglip
+from engine.models.weights import Source, Weights
+from engine.parallel.teams import Teams
 from engine.plan import Pick, Sampled, Span
 from engine.sampler import sample
 from kvtransfer.layout import PoolMemory
 
+_TOWERS: dict[str, Callable[..., Callable[[Image], Tensor]]] = {
+    "moonvit": MoonVit,
+    "siglip": Siglip,
+}
+
 
 class ModelRunner:
+    """A worker's first shard encodes images and samples. The others only `compute`."""
+
     def __init__(
         self,
         spec: ModelSpec,
@@ -28,35 +44,60 @@ class ModelRunner:
         *,
         kv_blocks: int,
         step_tokens: int,
+        teams: Teams | None = None,
+        source: Source | None = None,
         on_progress: Callable[[float], None] = lambda fraction: None,
     ) -> None:
-        self.kernels = kernels
-        dtype = getattr(torch, spec.dtype)
-        weights = (
-            RandomWeights(dtype) if spec.random_weights else Checkpoint(Path(spec.folder), dtype)
+        self._spec, self.kernels, teams = spec, kernels, teams or Teams()
+        shape, dtype = spec.architecture, getattr(torch, spec.dtype)
+        source = source or (
+            RandomWeights() if spec.random_weights else Checkpoint(Path(spec.folder))
         )
-        self._model = model = Llama(spec.architecture, weights, kernels, on_progress)
-        identity = (weights.digest(), spec.architecture, spec.kv, kernels.kv_format)
-        self.fingerprint = blake3(msgspec.msgpack.encode(identity)).digest()
+        kit = Kit(shape, Weights(source, dtype), kernels, teams)
+        self.images: ImageRows | None = None
+        if shape.vision and teams.shards.leads:
+            self.images = ImageRows(
+                _TOWERS[shape.vision.kind](kit, shape.vision), shape.hidden_size
+            )
+        self._model = Decoder(kit, on_progress)
+        self.marks = source.marks
+        # Tells the worker's other shards to `compute` the same.
+        self.announce: Callable[[Batch, list[int]], None] = lambda batch, rows: None
 
-        self.memory = PoolMemory(spec.kv, kv_blocks + 1)
-        pool = torch.from_numpy(self.memory.blocks).view(dtype).view(-1, *spec.kv.block_shape)
-        self._forward = kernels.compile(lambda batch: model.forward(batch, pool), step_tokens)
+        kv = spec.kv.shard(teams.layout)
+        self.memory = PoolMemory(kv, kv_blocks + 1)
+        pool = torch.from_numpy(self.memory.blocks).view(dtype).view(-1, *kv.block_shape)
+        self._forward: Forward = partial(self._model.forward, pool=pool)
+        if teams.is_alone:  # a recording cannot hold collectives
+            self._forward = kernels.compile(self._forward, step_tokens)
+
+    def fingerprint(self, weights: int) -> bytes:
+        """Takes the sum of all ranks' marks. Workers whose fingerprints are equal can share KV."""
+        spec = self._spec
+        identity = (weights % 2**64, spec.random_weights, spec.architecture, spec.kv)
+        return blake3(msgspec.msgpack.encode((*identity, self.kernels.kv_format))).digest()
 
     def run(self, spans: list[Span]) -> list[Sampled]:
-        batch = Batch.of((span.tokens, span.start, span.table) for span in spans)
-        hidden = self._forward(batch)
-        picks = [span.pick for span in spans if span.pick]
-        if not picks:
+        batch = self._batch(spans)
+        rows = [batch.starts[index + 1] - 1 for index, span in enumerate(spans) if span.pick]
+        self.announce(batch, rows)
+        if (logits := self.compute(batch, rows)) is None:
             return [Sampled() for _ in spans]
-        if len(picks) < batch.rows:
-            hidden = hidden[[batch.starts[i + 1] - 1 for i, span in enumerate(spans) if span.pick]]
-        sampled = iter(sample(self.kernels, self._model.logits(hidden), picks))
+        sampled = iter(sample(self.kernels, logits, [span.pick for span in spans if span.pick]))
         return [next(sampled) if span.pick else Sampled() for span in spans]
 
-    def logits(self, span: Span) -> Tensor:
+    def compute(self, batch: Batch, rows: list[int]) -> Tensor | None:
+        """Fills the pool, and gives the logits that follow `rows`, if there are any."""
+        hidden = self._forward(batch)
+        if not rows:
+            return None
+        return self._model.logits(hidden if len(rows) == batch.rows else hidden[rows])
+
+    def logits(self, span: Span) -> Tensor | None:
         """The logits that follow each token of `span`."""
-        return self._model.logits(self._forward(Batch.of([(span.tokens, span.start, span.table)])))
+        batch, rows = self._batch([span]), list(range(len(span.tokens)))
+        self.announce(batch, rows)
+        return self.compute(batch, rows)
 
     def time_step(self, tokens: int) -> float:
         """Runs a made-up step that writes only to the padding block, and returns its seconds."""
@@ -65,3 +106,17 @@ class ModelRunner:
         start = time.perf_counter()
         self.run([span])
         return time.perf_counter() - start
+
+    def _batch(self, spans: list[Span]) -> Batch:
+        """Turns each image's placeholders into references to its rows."""
+        batch = Batch.of((span.tokens, span.start, span.table) for span in spans)
+        features, count = [], 0
+        for span, origin in zip(spans, batch.starts, strict=False):
+            for image in span.images:
+                assert self.images
+                first = max(image.start, span.start)
+                end = min(image.start + image.length, span.start + len(span.tokens))
+                features.append(self.images.rows(image, first - image.start, end - image.start))
+                for row in range(origin + first - span.start, origin + end - span.start):
+                    batch.tokens[row], count = ~count, count + 1
+        return replace(batch, features=torch.cat(features)) if features else batch

@@ -54,13 +54,15 @@ class Sequence:
         start, self.planned = self.planned, self.planned + count
         picks = self.submit.max_tokens and not self.pending
         tokens = self.tokens[start : self.planned]
-        return Span(tokens, start, self.blocks[:], self._pick() if picks else None)
+        images = [i for i in self.submit.images if start - i.length < i.start < self.planned]
+        return Span(tokens, start, self.blocks[:], self._pick() if picks else None, images)
 
     def append(self, token: int) -> Finish | None:
         self.tokens.append(token)
         if len(self.tokens) % BLOCK_TOKENS == 0:
             parent = self.hashes[-1] if self.hashes else self.submit.root
-            self.hashes += block_hashes(parent, self.tokens[-BLOCK_TOKENS:])
+            first = len(self.tokens) - BLOCK_TOKENS
+            self.hashes += block_hashes(parent, self.tokens[first:], self.submit.images, first)
         if token in self.submit.stop_tokens:
             return "stop"
         return "length" if self.generated >= self.submit.max_tokens else None

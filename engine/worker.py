@@ -5,27 +5,22 @@ so a request is accepted, aborted or leased from without waiting for a step to e
 """
 
 import asyncio
-import logging
-import os
 import secrets
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
+from concurrent.futures import Executor
 
 from baton.hashing import reusable_blocks
 from baton.link import ROUTER_PURPOSE, Link, listen
 from baton.messages import Abort, Command, Load, Peer, Resync, Submit, WorkerInfo
-from baton.specs import GroupSpec
-from engine.plan import Policy, Sampled
+from baton.specs import BLOCK_TOKENS, GroupSpec
+from engine.parallel.lockstep import Lockstep
+from engine.plan import Policy, Sampled, Span
 from engine.pool import BlockPool
 from engine.reporter import Reporter
 from engine.runner import ModelRunner
-from engine.scheduler import Plan, Scheduler
+from engine.scheduler import Scheduler
 from kvtransfer import exchange
-from kvtransfer.agent import Agent
-
-logger = logging.getLogger(__name__)
+from kvtransfer.shards import Shards
 
 _TICK_SECONDS = 0.5  # how late a deadline may be noticed
 _STALL_SECONDS = 2  # with nothing running and no room, leases hold the pool for queued readers
@@ -33,79 +28,85 @@ _PROBE_TOKENS = 32  # enough that reading the weights no longer hides the cost o
 
 
 class Worker:
-    def __init__(self, name: str, group: GroupSpec, policy: Policy, runner: ModelRunner) -> None:
+    def __init__(
+        self,
+        name: str,
+        group: GroupSpec,
+        policy: Policy,
+        runner: ModelRunner,
+        shards: Shards,
+        engine_thread: Executor,
+        lockstep: Lockstep | None,
+    ) -> None:
         self._name, self._group, self._policy, self.runner = name, group, policy, runner
+        self._engine_thread, self._lockstep = engine_thread, lockstep
         pool = BlockPool(group.kv_blocks)
         self.scheduler = Scheduler(pool, policy)
-        self.agent = Agent(name, runner.memory)
+        self._block_bytes = group.model.kv.block_bytes
         self.exchange = exchange.Exchange(
-            self.agent,
+            shards,
             pool,
             self.scheduler,
-            block_bytes=runner.memory.block_bytes,
+            runner.images,
+            block_bytes=self._block_bytes,
             timeout=group.transfer_timeout,
             on_change=self._changed,
         )
         self._reporter = Reporter(pool)
-        self._engine_thread = ThreadPoolExecutor(1, initializer=_name_thread)
         self._wake = asyncio.Event()
         # The best seen, so that one disturbed measurement cannot turn routers away for good.
         self._token_seconds = self._step_seconds = float("inf")
 
-    async def start(self, host: str) -> WorkerInfo:
+    async def start(self, host: str, fingerprint: bytes, pids: list[int]) -> WorkerInfo:
         await asyncio.wrap_future(self._engine_thread.submit(self._warm_up))
         self._host, key = host, secrets.token_urlsafe()
         handlers = {ROUTER_PURPOSE: self._serve_router, exchange.PURPOSE: self.exchange.serve}
         self._server, address = await listen(host, key, handlers)
-        self._tasks = [asyncio.create_task(self._run()), asyncio.create_task(self._tick())]
         return WorkerInfo(
             peer=Peer(self._name, address, key, host),
             model=self._group.model.name,
             group=self._group.name,
             role=self._group.role,
-            pid=os.getpid(),
-            shard_pids=[os.getpid()],
+            pid=pids[0],
+            shard_pids=pids,
             kernels=self.runner.kernels.name,
-            fingerprint=self.runner.fingerprint,
-            block_bytes=self.runner.memory.block_bytes,
+            fingerprint=fingerprint,
+            block_bytes=self._block_bytes,
             blocks_total=self._group.kv_blocks,
             max_running=self._policy.max_running,
             short_tail=self._policy.short_tail,
         )
 
+    async def run(self) -> None:
+        """Ends only by failing or being cancelled."""
+        ticker = asyncio.create_task(self._tick())
+        try:
+            while True:
+                await self._step()
+        finally:
+            ticker.cancel()
+
     async def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
         await self._server.stop(grace=None)
         await self.exchange.close()
-        await asyncio.to_thread(self._engine_thread.shutdown)
 
-    @property
-    def healthy(self) -> bool:
-        return self.agent.alive and not any(task.done() for task in self._tasks)
+    def wake(self) -> None:
+        self._wake.set()
 
     def load(self) -> Load:
         load = self.scheduler.load()
         load.leases = len(self.exchange.leases)
-        load.kv_bytes_received = (
-            self.exchange.pulls.blocks_received * self.runner.memory.block_bytes
-        )
+        load.kv_bytes_received = self.exchange.pulls.blocks_received * self._block_bytes
+        load.images_encoded = self.runner.images.encoded if self.runner.images else 0
         load.failed_transfers = self.exchange.failures
         load.token_seconds, load.step_seconds = self._token_seconds, self._step_seconds
         return load
 
-    async def _run(self) -> None:
-        try:
-            while True:
-                await self._step()
-        except Exception:
-            logger.exception("The engine failed")
-            await self._server.stop(grace=None)  # so that routers fail its requests at once
-
     async def _step(self) -> None:
         self._wake.clear()
         plan = self.scheduler.plan()
-        step = self._engine_thread.submit(self._timed, plan) if plan.spans else None
+        is_due = self._lockstep.is_due(bool(plan.spans)) if self._lockstep else bool(plan.spans)
+        step = self._engine_thread.submit(self._compute, plan.spans) if is_due else None
         for fetch in plan.fetches:
             self.exchange.pulls.reserved(fetch.request, fetch.first, fetch.blocks, time.monotonic())
         # The last step's tokens go out while this one runs.
@@ -113,19 +114,28 @@ class Worker:
         self._report()
         if step:
             began = time.monotonic()
-            self.scheduler.commit(plan, await asyncio.wrap_future(step))
-            self.exchange.advance(stepped=True)
-            pace = self._policy.pace(self.exchange.waiting_on(self._host)) * self._step_seconds
-            if (rest := began + pace - time.monotonic()) > 0:
-                self._report()
-                await asyncio.sleep(rest)
+            results = await asyncio.wrap_future(step)
+            if plan.spans:
+                self.scheduler.commit(plan, results)
+                self.exchange.advance(stepped=True)
+                await self._keep_pace(began)
         elif not plan.fetches:  # which may have ended at once
             await self._wake.wait()
 
-    def _timed(self, plan: Plan) -> list[Sampled]:
+    async def _keep_pace(self, began: float) -> None:
+        # In lockstep, one worker's rest would hold up all the others.
+        backlog = 0 if self._lockstep else self.exchange.waiting_on(self._host)
+        if (rest := began + self._policy.pace(backlog) * self._step_seconds - time.monotonic()) > 0:
+            self._report()
+            await asyncio.sleep(rest)
+
+    def _compute(self, spans: list[Span]) -> list[Sampled]:
+        if self._lockstep and not self._lockstep.agree(bool(spans)):
+            return []
         start = time.perf_counter()
-        results = self.runner.run(plan.spans)
-        self._measure(sum(len(span.tokens) for span in plan.spans), time.perf_counter() - start)
+        results = self.runner.run(spans)
+        if spans:
+            self._measure(sum(len(span.tokens) for span in spans), time.perf_counter() - start)
         return results
 
     def _warm_up(self) -> None:
@@ -175,7 +185,8 @@ class Worker:
                 self._reporter.owners[command.request] = router
                 if self.scheduler.submit(command) and command.source:
                     hashes = command.hashes[: reusable_blocks(len(command.tokens))]
-                    self.exchange.pull(command.source, command.request, hashes)
+                    image = _image_across(command, len(hashes) * BLOCK_TOKENS)
+                    self.exchange.pull(command.source, command.request, hashes, image)
                 self._report()
             case Abort():
                 self.scheduler.abort(command.request, command.choice)
@@ -184,7 +195,7 @@ class Worker:
                 self._reporter.snapshot(router, self.load())
 
 
-def _name_thread() -> None:
-    """So that `top -H` and the footprint benchmark can tell the engine from what surrounds it."""
-    with suppress(OSError):
-        Path("/proc/thread-self/comm").write_text("baton-engine")
+def _image_across(submit: Submit, position: int) -> bytes | None:
+    """The digest of the image that has rows on both sides of `position`."""
+    images = submit.images
+    return next((i.digest for i in images if i.start < position < i.start + i.length), None)

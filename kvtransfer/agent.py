@@ -5,15 +5,14 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from nixl_cu12 import nixl_agent, nixl_agent_config
 
 from baton.errors import SetupError
 from kvtransfer.layout import PoolMemory
-from kvtransfer.messages import Hello
+from kvtransfer.messages import Shard
 
 logger = logging.getLogger(__name__)
 
@@ -23,36 +22,39 @@ _BUSY_POLL, _IDLE_POLL = 0.001, 1.0
 
 
 @dataclass
-class _Transfer:
-    holder: bytes
-    handle: Any
+class _Read:
     local: Sequence[int]
     result: Future[list[bytes] | None]
+    handles: dict[bytes, Any] = field(default_factory=dict)  # still running, by their holder
+    failed: bool = False
 
 
 class Agent:
-    def __init__(self, name: str, memory: PoolMemory) -> None:
+    def __init__(self, name: str, memory: PoolMemory, heads: range) -> None:
         self._memory = memory
         self._nixl = nixl_agent(name, nixl_agent_config(enable_prog_thread=False))
         if "UCX" not in self._nixl.backends:
             raise SetupError("NIXL could not load its UCX back end. Reinstall nixl-cu12.")
         region = [(memory.address, memory.blocks.nbytes, 0, "")]
         self._registration = self._nixl.register_memory(region, "DRAM")
-        self.hello = Hello(self._nixl.get_agent_metadata(), memory.address)
+        self.pool = Shard(self._nixl.get_agent_metadata(), memory.address, heads.start, heads.stop)
         self._holders: dict[bytes, str] = {}  # metadata to agent name
         self._leaving: set[bytes] = set()
-        self._transfers: list[_Transfer] = []
+        self._reads: list[_Read] = []
         self._serving = False
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="baton-transfer", daemon=True)
         self._thread.start()
 
     def read(
-        self, holder: Hello, remote: Sequence[int], local: Sequence[int]
+        self, sources: Sequence[Shard], remote: Sequence[int], local: Sequence[int]
     ) -> Future[list[bytes] | None]:
-        """Resolves only once no more bytes can land: to their checksums, or None on failure."""
+        """Reads this pool's heads from whichever sources hold them.
+
+        Resolves only once no more bytes can land: to their checksums, or None on failure.
+        """
         result: Future[list[bytes] | None] = Future()
-        self._jobs.put(lambda: self._start(holder, remote, local, result))
+        self._jobs.put(lambda: self._start(sources, remote, _Read(local, result)))
         return result
 
     def checksums(self, blocks: Sequence[int]) -> Future[list[bytes]]:
@@ -60,8 +62,8 @@ class Agent:
         self._jobs.put(lambda: result.set_result(self._memory.checksums(blocks)))
         return result
 
-    def forget(self, holder: Hello) -> None:
-        self._jobs.put(lambda: self._leaving.add(holder.agent))
+    def forget(self, sources: Sequence[Shard]) -> None:
+        self._jobs.put(lambda: self._leaving.update(source.agent for source in sources))
 
     def set_serving(self, serving: bool) -> None:
         """Says whether a peer may be reading."""
@@ -80,55 +82,60 @@ class Agent:
     def _run(self) -> None:
         while True:
             try:
-                busy = self._serving or self._transfers
+                busy = self._serving or self._reads
                 if (job := self._jobs.get(timeout=_BUSY_POLL if busy else _IDLE_POLL)) is None:
                     break
                 job()
             except queue.Empty:
                 pass
             self._nixl.get_new_notifs()
-            self._transfers = [t for t in self._transfers if not self._has_ended(t)]
-            for holder in self._leaving - {transfer.holder for transfer in self._transfers}:
+            self._reads = [read for read in self._reads if not self._has_ended(read)]
+            for holder in self._leaving - {name for read in self._reads for name in read.handles}:
                 self._leaving.remove(holder)
                 self._drop(holder)
-        if not self._transfers:
+        if not self._reads:
             self._nixl.deregister_memory(self._registration)
 
-    def _start(
-        self, holder: Hello, remote: Sequence[int], local: Sequence[int], result: Future
-    ) -> None:
+    def _start(self, sources: Sequence[Shard], remote: Sequence[int], read: _Read) -> None:
+        self._reads.append(read)
+        for source in sources:
+            first = max(source.first_head, self.pool.first_head)
+            if heads := range(first, min(source.end_head, self.pool.end_head)):
+                self._transfer(source, heads, remote, read)
+
+    def _transfer(self, source: Shard, heads: range, remote: Sequence[int], read: _Read) -> None:
         handle = None
         try:
-            if holder.agent not in self._holders:
-                self._holders[holder.agent] = self._nixl.add_remote_agent(holder.agent)
-            handle = self._nixl.initialize_xfer(
-                "READ",
-                self._descriptors(self._memory.address, local),
-                self._descriptors(holder.address, remote),
-                self._holders[holder.agent],
+            if source.agent not in self._holders:
+                self._holders[source.agent] = self._nixl.add_remote_agent(source.agent)
+            ours, theirs = (
+                self._nixl.get_xfer_descs(self._memory.extents(pool, heads, blocks), "DRAM")
+                for pool, blocks in ((self.pool, read.local), (source, remote))
             )
+            handle = self._nixl.initialize_xfer("READ", ours, theirs, self._holders[source.agent])
             self._nixl.transfer(handle)
         except Exception as error:  # NIXL's errors share no other base
             logger.warning("A NIXL read could not start: %r", error)
             self._release(handle)
-            self._leaving.add(holder.agent)
-            result.set_result(None)
+            self._leaving.add(source.agent)
+            read.failed = True
         else:
-            self._transfers.append(_Transfer(holder.agent, handle, local, result))
+            read.handles[source.agent] = handle
 
-    def _has_ended(self, transfer: _Transfer) -> bool:
-        try:
-            state = self._nixl.check_xfer_state(transfer.handle)
-        except Exception as error:
-            logger.warning("A NIXL read failed: %r", error)
-            self._leaving.add(transfer.holder)  # the next read connects afresh
-            state = "ERR"
-        if state == "PROC":
-            return False
-        self._release(transfer.handle)
-        done = state == "DONE"
-        transfer.result.set_result(self._memory.checksums(transfer.local) if done else None)
-        return True
+    def _has_ended(self, read: _Read) -> bool:
+        for holder, handle in list(read.handles.items()):
+            try:
+                state = self._nixl.check_xfer_state(handle)
+            except Exception as error:
+                logger.warning("A NIXL read failed: %r", error)
+                self._leaving.add(holder)  # the next read connects afresh
+                state = "ERR"
+            if state != "PROC":
+                self._release(read.handles.pop(holder))
+                read.failed |= state != "DONE"
+        if not read.handles:
+            read.result.set_result(None if read.failed else self._memory.checksums(read.local))
+        return not read.handles
 
     def _release(self, handle: Any) -> None:
         try:
@@ -143,8 +150,3 @@ class Agent:
                 self._nixl.remove_remote_agent(name)
         except Exception as error:  # NIXL drops a dead peer by itself
             logger.debug("A NIXL peer could not be removed: %r", error)
-
-    def _descriptors(self, base: int, blocks: Sequence[int]) -> Any:
-        size = self._memory.block_bytes
-        rows = np.array([(base + block * size, size, 0) for block in blocks], dtype=np.uint64)
-        return self._nixl.get_xfer_descs(rows, "DRAM")

@@ -1,4 +1,4 @@
-"""Connects a worker's leases and pulls to its links and its NIXL agent. Runs on the event loop."""
+"""Connects a worker's leases and pulls to its links and its shards. Runs on the event loop."""
 
 import asyncio
 import logging
@@ -7,9 +7,9 @@ from collections.abc import Callable, Coroutine
 
 from baton.link import Link, dial
 from baton.messages import Peer
-from kvtransfer.agent import Agent
 from kvtransfer.leases import Leases
 from kvtransfer.messages import (
+    Attachment,
     Close,
     Confirm,
     Confirmed,
@@ -21,7 +21,8 @@ from kvtransfer.messages import (
     ToReader,
 )
 from kvtransfer.pulls import Pulls, Read
-from kvtransfer.store import Requests, Store
+from kvtransfer.shards import Shards
+from kvtransfer.store import Attachments, Requests, Store
 
 logger = logging.getLogger(__name__)
 
@@ -34,15 +35,17 @@ class Exchange:
 
     def __init__(
         self,
-        agent: Agent,
+        shards: Shards,
         store: Store,
         requests: Requests,
+        attachments: Attachments | None,
         *,
         block_bytes: int,
         timeout: float,
         on_change: Callable[[], None],
     ) -> None:
-        self._agent = agent
+        self._shards = shards
+        self._attachments = attachments
         self._store = store
         self._on_change = on_change
         self.leases: Leases[Link] = Leases(store, requests, timeout)
@@ -53,11 +56,13 @@ class Exchange:
         self._nodes: dict[str, str] = {}  # of every holder, dialled or connected
         self._tasks: set[asyncio.Task] = set()
 
-    def pull(self, holder: Peer, request: str, hashes: list[bytes]) -> None:
+    def pull(
+        self, holder: Peer, request: str, hashes: list[bytes], attachment: bytes | None
+    ) -> None:
         if holder.id not in self._nodes:
             self._backlogs[holder.id], self._nodes[holder.id] = [], holder.node
             self._spawn(self._follow(holder))
-        self.pulls.open(holder.id, request, hashes, time.monotonic())
+        self.pulls.open(holder.id, request, hashes, time.monotonic(), attachment)
 
     def waiting_on(self, node: str) -> int:
         """How many pulls wait for blocks that a holder on `node` has yet to compute."""
@@ -69,7 +74,7 @@ class Exchange:
         now, pulls = time.monotonic(), self.pulls
         for reader, reply in self.leases.advance(now, stepped=stepped):
             reader.send(reply)
-        self._agent.set_serving(len(self.leases) > 0)
+        self._shards.set_serving(len(self.leases) > 0)
         pulls.advance(now)
         for holder, message in pulls.messages:
             if holder in self._holders:
@@ -84,7 +89,7 @@ class Exchange:
         pulls.messages, pulls.reads, pulls.failures = [], [], []
 
     async def serve(self, reader: Link) -> None:
-        reader.send(self._agent.hello)
+        reader.send(self._shards.hello)
         try:
             async for message in reader.read(ToHolder):
                 match message:
@@ -94,7 +99,7 @@ class Exchange:
                         self.leases.renew(reader, message.request, time.monotonic())
                     case Confirm():
                         blocks = self.leases.confirm(reader, message)
-                        self._spawn(self._confirm(reader, message.request, blocks))
+                        self._spawn(self._confirm(reader, message, blocks))
                     case Close():
                         self.leases.close(reader, message.request)
                 self._on_change()
@@ -106,7 +111,6 @@ class Exchange:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await asyncio.to_thread(self._agent.close)
 
     async def _follow(self, holder: Peer) -> None:
         try:
@@ -116,13 +120,16 @@ class Exchange:
                         self._holders[holder.id] = link, message
                         for queued in self._backlogs.pop(holder.id):
                             link.send(queued)
+                    elif isinstance(message, Attachment):
+                        if self._attachments:
+                            self._attachments.attach(message.key, message.data)
                     else:
                         self.pulls.receive(message, time.monotonic())
                         self._on_change()
         finally:
             self._backlogs.pop(holder.id, None)
             if connected := self._holders.pop(holder.id, None):
-                self._agent.forget(connected[1])
+                self._shards.forget(connected[1])
             self.pulls.holder_lost(holder.id)
             del self._nodes[holder.id]
             self._on_change()
@@ -130,17 +137,18 @@ class Exchange:
     async def _read(self, read: Read) -> None:
         checksums = None
         if connected := self._holders.get(read.holder):
-            result = self._agent.read(connected[1], read.remote, read.local)
-            checksums = await asyncio.shield(asyncio.wrap_future(result))
+            checksums = await self._shards.read(connected[1], read.remote, read.local)
         self.pulls.read_ended(read, checksums)
         self._on_change()
 
-    async def _confirm(self, reader: Link, request: str, blocks: list[int] | None) -> None:
+    async def _confirm(self, reader: Link, message: Confirm, blocks: list[int] | None) -> None:
         if blocks is None:
-            reader.send(Expired(request))
+            reader.send(Expired(message.request))
             return
-        checksums = await asyncio.shield(asyncio.wrap_future(self._agent.checksums(blocks)))
-        reader.send(Confirmed(request, checksums))
+        key = message.attachment
+        if key and self._attachments and (data := self._attachments.attachment(key)):
+            reader.send(Attachment(key, data))
+        reader.send(Confirmed(message.request, await self._shards.checksums(blocks)))
         self._store.unpin(blocks)
         self._on_change()
 

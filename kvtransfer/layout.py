@@ -9,13 +9,14 @@ import xxhash
 
 from baton.errors import SetupError
 from baton.specs import KVSpec
+from kvtransfer.messages import Shard
 
 
 class PoolMemory:
     """Zeroed, and backed by the system only as blocks are first written."""
 
     def __init__(self, spec: KVSpec, count: int) -> None:
-        self.block_bytes = spec.block_bytes
+        self.head_bytes = spec.head_bytes
         size = count * spec.block_bytes
         try:
             memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -25,6 +26,12 @@ class PoolMemory:
             memory.madvise(mmap.MADV_HUGEPAGE)
         self.blocks = np.frombuffer(memory, np.uint8).reshape(count, spec.heads, -1)
         self.address = self.blocks.ctypes.data
+
+    def extents(self, pool: Shard, heads: range, blocks: Sequence[int]) -> np.ndarray:
+        """The address, length and device of some heads in each block of this or another pool."""
+        origin = pool.address + (heads.start - pool.first_head) * self.head_bytes
+        stride, size = len(pool.heads) * self.head_bytes, len(heads) * self.head_bytes
+        return np.array([(origin + block * stride, size, 0) for block in blocks], dtype=np.uint64)
 
     def checksums(self, blocks: Sequence[int]) -> list[bytes]:
         """For each block, the checksums of its heads, end to end."""

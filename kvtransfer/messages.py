@@ -5,11 +5,23 @@ from typing import TypeAlias
 from msgspec import Struct
 
 
-class Hello(Struct, tag=True):
-    """The holder's first message: how to read its pool."""
+class Shard(Struct, frozen=True):
+    """How to read one rank's pool, and which KV heads of each block it holds."""
 
     agent: bytes
     address: int
+    first_head: int
+    end_head: int
+
+    @property
+    def heads(self) -> range:
+        return range(self.first_head, self.end_head)
+
+
+class Hello(Struct, tag=True):
+    """The holder's first message: pools that have each head once between them."""
+
+    shards: list[Shard]
 
 
 class Open(Struct, tag=True):
@@ -29,6 +41,14 @@ class Confirm(Struct, tag=True):
     request: str
     start: int
     end: int
+    attachment: bytes | None = None  # the key of one that the reader would like
+
+
+class Attachment(Struct, tag=True):
+    """Something small that the reader would otherwise compute. It comes before `Confirmed`."""
+
+    key: bytes
+    data: bytes
 
 
 class Close(Struct, tag=True):
@@ -55,4 +75,4 @@ class Expired(Struct, tag=True):
 
 
 ToHolder: TypeAlias = Open | Renew | Confirm | Close
-ToReader: TypeAlias = Hello | Grant | Confirmed | Expired
+ToReader: TypeAlias = Hello | Attachment | Grant | Confirmed | Expired

@@ -24,6 +24,7 @@ class _Pull:
     holder: str
     wanted: int
     renewed: float
+    attachment: bytes | None
     remote: list[int] = field(default_factory=list)
     final: bool = False
     local: list[int] | None = None  # None until room is reserved
@@ -59,9 +60,16 @@ class Pulls:
         pulls = (pull for pull in self._pulls.values() if pull.local and not pull.final)
         return [pull.holder for pull in pulls if now - pull.progressed < _AT_WORK_SECONDS]
 
-    def open(self, holder: str, request: str, hashes: list[bytes], now: float) -> None:
+    def open(
+        self,
+        holder: str,
+        request: str,
+        hashes: list[bytes],
+        now: float,
+        attachment: bytes | None = None,
+    ) -> None:
         """Leases at once, so that the holder keeps the blocks while the request waits for room."""
-        self._pulls[request] = _Pull(holder, len(hashes), now)
+        self._pulls[request] = _Pull(holder, len(hashes), now, attachment)
         self.messages.append((holder, Open(request, hashes)))
 
     def reserved(self, request: str, first: int, local: list[int], now: float) -> None:
@@ -96,7 +104,8 @@ class Pulls:
         else:
             pull.checksums = checksums
             end = read.start + len(read.local)
-            self.messages.append((pull.holder, Confirm(read.request, read.start, end)))
+            attachment = pull.attachment if end == pull.wanted else None
+            self.messages.append((pull.holder, Confirm(read.request, read.start, end, attachment)))
 
     def holder_lost(self, holder: str) -> None:
         for request in [name for name, pull in self._pulls.items() if pull.holder == holder]:

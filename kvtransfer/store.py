@@ -12,6 +12,12 @@ class Store(Protocol):
     def unpin(self, blocks: Sequence[int]) -> None: ...
 
 
+class Attachments(Protocol):
+    def attachment(self, key: bytes) -> bytes | None: ...
+
+    def attach(self, key: bytes, data: bytes) -> None: ...
+
+
 class Requests(Protocol):
     def has(self, request: str) -> bool:
         """Whether the request is live here, so that its blocks are promised."""

@@ -1,10 +1,12 @@
 """The Ray Serve deployment of prefill workers."""
 
-import ray
+from functools import partial
+
 from ray import serve
 
 from baton.directory import Directory
 from baton.specs import GroupSpec
+from engine.parallel.actors import start_ranks
 from engine.replica import Replica
 from prefill.policy import PrefillPolicy
 
@@ -13,7 +15,7 @@ from prefill.policy import PrefillPolicy
 class Prefill(Replica):
     async def __init__(self, group: GroupSpec, directory: Directory) -> None:  # type: ignore[misc]
         policy = PrefillPolicy(group.step_tokens, group.max_running, group.max_queued)
-        await self.start(group, policy, directory, ray.util.get_node_ip_address())
+        await self.start(group.name, partial(start_ranks, group, policy), directory)
 
     async def __del__(self) -> None:
         await self.stop()

@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from cluster.config import DEFAULT_MODEL, Model
 from cluster.models import resolve_model
+from tests.support.kimi import write_tiny_kimi
 from tests.support.models import write_tiny_model
 
 # In-process workers get the launcher's settings too.
@@ -25,6 +26,18 @@ def tiny_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tiny_folder):
     return resolve_model(Model(source=str(tiny_folder), name="tiny", dtype="bfloat16"))
+
+
+@pytest.fixture(scope="session")
+def kimi_and_oracle(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kimi")
+    oracle = write_tiny_kimi(folder)
+    return resolve_model(Model(source=str(folder), name="kimi")), oracle
+
+
+@pytest.fixture(scope="session")
+def kimi(kimi_and_oracle):
+    return kimi_and_oracle[0]
 
 
 @pytest.fixture(scope="session")

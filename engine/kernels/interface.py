@@ -8,6 +8,8 @@ from typing import NamedTuple, Protocol, Self, TypeAlias
 import torch
 from torch import Tensor
 
+from baton.architecture import Experts
+
 # One layer's view of the pool: [block, KV head, K|V, token, width]. The order of the elements
 # inside one [token, width] page is the back end's own, and `Kernels.kv_format` names it.
 LayerKV: TypeAlias = Tensor
@@ -22,11 +24,16 @@ class Batch:
     starts: "array[int]"  # sequence i owns rows starts[i] to starts[i + 1]
     tables: "array[int]"  # all block tables, end to end
     table_starts: "array[int]"
+    features: Tensor | None = None  # rows of images; the token ~i stands for row i
 
     @classmethod
-    def of(cls, sequences: Iterable[tuple[Sequence[int], int, Sequence[int]]]) -> Self:
+    def of(
+        cls,
+        sequences: Iterable[tuple[Sequence[int], int, Sequence[int]]],
+        features: Tensor | None = None,
+    ) -> Self:
         """Takes each sequence's new tokens, the position of the first, and its block table."""
-        batch = cls(array("i"), array("i"), array("i", [0]), array("i"), array("i"))
+        batch = cls(array("i"), array("i"), array("i", [0]), array("i"), array("i"), features)
         for tokens, start, table in sequences:
             batch.tokens.extend(tokens)
             batch.positions.extend(range(start, start + len(tokens)))
@@ -36,11 +43,25 @@ class Batch:
         return batch
 
     @property
+    def arrays(self) -> "tuple[array[int], ...]":
+        return self.tokens, self.positions, self.starts, self.tables, self.table_starts
+
+    @property
     def rows(self) -> int:
         return len(self.tokens)
 
 
 Forward: TypeAlias = Callable[[Batch], Tensor]
+
+
+class Int4(NamedTuple):
+    """An [outputs, inputs] matrix as compressed-tensors stores it."""
+
+    words: Tensor  # int32: eight columns each, lowest nibble first, offset by 8
+    scales: Tensor  # one for each 32 columns
+
+
+Weight: TypeAlias = Tensor | Int4
 
 
 class Matrix(NamedTuple):
@@ -50,7 +71,35 @@ class Matrix(NamedTuple):
     bias: Tensor | None
     inputs: int
     outputs: int
-    dtype: torch.dtype
+    dtype: torch.dtype  # of `scales` if there are any
+    scales: Tensor | None = None
+    stacked: int = 1  # matrices of this shape, end to end: one for each head or expert
+    first: int = 0  # which token or expert it begins with, where ranks divide them
+
+    @classmethod
+    def of(cls, weight: Weight, bias: Tensor | None = None) -> Self:
+        """The weights as they are, for a back end to rearrange."""
+        if isinstance(weight, Int4):
+            outputs, words = weight.words.shape
+            return cls(weight.words, bias, 8 * words, outputs, weight.scales.dtype, weight.scales)
+        return cls(weight, bias, weight.shape[1], weight.shape[0], weight.dtype)
+
+
+def stack(matrices: Sequence[Matrix], first: int = 0) -> Matrix:
+    """Joins packed matrices that have one shape and no bias."""
+    scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
+    return matrices[0]._replace(
+        data=torch.cat([matrix.data for matrix in matrices]),
+        scales=torch.cat(scales) if scales else None,
+        stacked=len(matrices),
+        first=first,
+    )
+
+
+class Router(NamedTuple):
+    rule: Experts
+    gate: Matrix
+    bias: Tensor | None  # float32; sigmoid scoring has one, and softmax has none
 
 
 class Norm(NamedTuple):
@@ -67,7 +116,18 @@ class Heads(NamedTuple):
     queries: int
     keys: int
     width: int
-    norms: tuple[Norm, Norm] | None = None  # of each query and each key, before rotation
+    scale: float
+    query_norm: Norm | None = None  # both come before rotation, and have one epsilon
+    key_norm: Norm | None = None
+    latent: int = 0  # if not 0, there is one key, and this much of its start is the value too
+
+
+class LatentParts(NamedTuple):
+    """Each query and the one key are a latent part, then a tail that is to be rotated."""
+
+    queries: Tensor  # [rows, heads x latent]
+    query_tails: Tensor  # [rows, heads x (width - latent)]
+    keys: Tensor  # [rows, width]
 
 
 class Draw(NamedTuple):
@@ -84,28 +144,51 @@ class Kernels(Protocol):
     name: str
     kv_format: str
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         """Takes an [outputs, inputs] matrix, for `linear` and `embed`."""
 
-    def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def pack_gated(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         """Takes the gate's rows followed by the rows that they gate, for `gated_linear`."""
 
-    def embed(self, table: Matrix, batch: Batch) -> Tensor: ...
+    def embed(self, table: Matrix, batch: Batch, scale: float = 1) -> Tensor:
+        """Zeros for a token that the table lacks, or for an image's rows without `features`."""
 
     def rotations(self, rope: Rope, batch: Batch) -> Tensor:
         """Each row's cosines, then its sines."""
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
-    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor: ...
+    def linear(
+        self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1
+    ) -> Tensor:
+        """residual + scale * matrix(x). In a stack, each matrix takes its own stretch of a row."""
 
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """silu(gate(x)) * up(x)."""
+
+    def route(self, x: Tensor, router: Router) -> Tensor:
+        """For each row, its chosen experts in rising order and then their weights, as floats."""
+
+    def mix_experts(
+        self,
+        x: Tensor,
+        routes: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        residual: Tensor | None = None,
+        scale: float = 1,
+    ) -> Tensor:
+        """residual + scale * the weighted sum of those chosen experts that the stacks hold."""
 
     def store_kv(
         self, qkv: Tensor, rotations: Tensor, heads: Heads, kv: LayerKV, batch: Batch
     ) -> Tensor:
         """Rotates queries and keys, writes keys and values to the pool, and returns queries."""
+
+    def store_latent(
+        self, parts: LatentParts, rotations: Tensor, heads: Heads, kv: LayerKV, batch: Batch
+    ) -> Tensor:
+        """Rotates the tails, norms and stores the key, and returns whole queries."""
 
     def attend(self, queries: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> Tensor:
         """Causal attention over what the pool holds, this step's tokens included."""

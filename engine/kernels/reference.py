@@ -6,22 +6,40 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
+from baton.architecture import INT4_GROUP
 from baton.specs import BLOCK_TOKENS
-from engine.kernels.interface import Batch, Draw, Forward, Heads, LayerKV, Matrix, Norm, Rope
+from engine.kernels.interface import (
+    Batch,
+    Draw,
+    Forward,
+    Heads,
+    LatentParts,
+    LayerKV,
+    Matrix,
+    Norm,
+    Rope,
+    Router,
+    Weight,
+)
 
 
 class ReferenceKernels:
     name = "reference"
     kv_format = "rows"
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        outputs, inputs = weight.shape
-        return Matrix(weight, None if bias is None else bias.float(), inputs, outputs, weight.dtype)
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        return Matrix.of(weight, bias)
 
     pack_gated = pack
 
-    def embed(self, table: Matrix, batch: Batch) -> Tensor:
-        return table.data[batch.tokens.tolist()].float()
+    def embed(self, table: Matrix, batch: Batch, scale: float = 1) -> Tensor:
+        out = torch.zeros(batch.rows, table.inputs)
+        for row, token in enumerate(batch.tokens):
+            if token < 0 and batch.features is not None:
+                out[row] = batch.features[~token]
+            elif 0 <= token - table.first < table.outputs:
+                out[row] = table.data[token - table.first].float() * scale
+        return out
 
     def rotations(self, rope: Rope, batch: Batch) -> Tensor:
         angles = torch.tensor(batch.positions).float().outer(rope.frequencies)
@@ -30,13 +48,47 @@ class ReferenceKernels:
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
 
-    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        out = linear(x, matrix.data.float(), matrix.bias)
+    def linear(
+        self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1
+    ) -> Tensor:
+        pairs = zip(x.tensor_split(matrix.stacked, dim=1), _unpacked(matrix), strict=True)
+        out = torch.cat([linear(own, weight, matrix.bias) for own, weight in pairs], dim=1) * scale
         return out if residual is None else out + residual
 
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        gate, up = self.linear(x, matrix).chunk(2, dim=1)
-        return silu(gate) * up
+        return _gate(self.linear(x, matrix))
+
+    def route(self, x: Tensor, router: Router) -> Tensor:
+        rule, logits = router.rule, self.linear(x, router.gate)
+        scores = logits.softmax(1) if router.bias is None else logits.sigmoid()
+        merits = logits if router.bias is None else scores + router.bias
+        if rule.groups > 1:
+            grouped = merits.unflatten(1, (rule.groups, -1))
+            ranked = grouped.topk(2).values.sum(2).argsort(descending=True)
+            grouped[torch.arange(len(x))[:, None], ranked[:, rule.chosen_groups :]] = -torch.inf
+        experts = merits.topk(rule.chosen).indices.sort().values
+        weights = scores.gather(1, experts)
+        if rule.normalize:
+            weights /= weights.sum(1, keepdim=True) + 1e-20
+        return torch.cat([experts.float(), weights * rule.scale], dim=1)
+
+    def mix_experts(
+        self,
+        x: Tensor,
+        routes: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        residual: Tensor | None = None,
+        scale: float = 1,
+    ) -> Tensor:
+        experts, weights = routes.chunk(2, dim=1)
+        out = torch.zeros_like(x) if residual is None else residual.clone()
+        held = zip(_unpacked(gate_up), _unpacked(down), strict=True)
+        for expert, (first, second) in enumerate(held, gate_up.first):
+            rows, slots = torch.where(experts == expert)
+            result = linear(_gate(linear(x[rows], first)), second)
+            out[rows] += result * weights[rows, slots, None] * scale
+        return out
 
     def store_kv(
         self, qkv: Tensor, rotations: Tensor, heads: Heads, kv: LayerKV, batch: Batch
@@ -45,23 +97,35 @@ class ReferenceKernels:
         queries, keys, values = qkv.unflatten(1, (-1, heads.width)).split(
             [heads.queries, heads.keys, heads.keys], dim=1
         )
-        if heads.norms:
-            queries, keys = map(self.rms_norm, (queries, keys), heads.norms)
-        pairs = torch.stack([_rotate(keys, rotations), values], dim=2).to(kv.dtype)
-        for rows, positions, table in _sequences(batch):
-            blocks, slots = table[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
-            kv[blocks, :, :, slots, : heads.width] = pairs[rows]
+        if heads.query_norm:
+            queries = self.rms_norm(queries, heads.query_norm)
+        if heads.key_norm:
+            keys = self.rms_norm(keys, heads.key_norm)
+        _store(torch.stack([_rotate(keys, rotations), values], dim=2), kv, batch)
         return _rotate(queries, rotations).flatten(1)
 
+    def store_latent(
+        self, parts: LatentParts, rotations: Tensor, heads: Heads, kv: LayerKV, batch: Batch
+    ) -> Tensor:
+        assert heads.key_norm
+        latent, tail = parts.keys[:, None].tensor_split([heads.latent], dim=2)
+        key = torch.cat([self.rms_norm(latent, heads.key_norm), _rotate(tail, rotations)], dim=2)
+        _store(key[:, :, None], kv, batch)
+        queries, tails = (x.unflatten(1, (heads.queries, -1)) for x in parts[:2])
+        return torch.cat([queries, _rotate(tails, rotations)], dim=2).flatten(1)
+
     def attend(self, queries: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> Tensor:
-        out = torch.empty_like(queries)
+        width = heads.latent or heads.width
+        out = queries.new_empty(len(queries), heads.queries * width)
         for rows, positions, table in _sequences(batch):
             seen = torch.arange(int(positions[-1]) + 1)
-            pairs = kv[table[seen // BLOCK_TOKENS], :, :, seen % BLOCK_TOKENS, : heads.width]
-            keys, values = pairs.float().permute(2, 1, 0, 3)  # each [heads, tokens, width]
+            pages = kv[table[seen // BLOCK_TOKENS], :, :, seen % BLOCK_TOKENS, : heads.width]
+            pages = pages.float().permute(2, 1, 0, 3)  # [K|V, heads, tokens, width]
             own = queries[rows].unflatten(1, (-1, heads.width)).transpose(0, 1)
             visible = seen <= positions[:, None]
-            mixed = scaled_dot_product_attention(own, keys, values, visible, enable_gqa=True)
+            mixed = scaled_dot_product_attention(
+                own, pages[0], pages[-1, ..., :width], visible, scale=heads.scale, enable_gqa=True
+            )
             out[rows] = mixed.transpose(0, 1).flatten(1)
         return out
 
@@ -70,6 +134,27 @@ class ReferenceKernels:
 
     def compile(self, forward: Forward, max_rows: int) -> Forward:
         return forward
+
+
+def _unpacked(matrix: Matrix) -> tuple[Tensor, ...]:
+    """Each matrix of a stack, in float32."""
+    weights = matrix.data
+    if matrix.scales is not None:
+        levels = (weights[:, :, None] >> torch.arange(0, 32, 4) & 15).flatten(1) - 8
+        weights = levels * matrix.scales.float().repeat_interleave(INT4_GROUP, dim=1)
+    return weights.float().tensor_split(matrix.stacked)
+
+
+def _gate(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.tensor_split(2, dim=1)
+    return silu(gate) * up
+
+
+def _store(tokens: Tensor, kv: LayerKV, batch: Batch) -> None:
+    """Takes [rows, KV head, K|V, width]."""
+    for rows, positions, table in _sequences(batch):
+        blocks, slots = table[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
+        kv[blocks, :, :, slots, : tokens.shape[3]] = tokens[rows].to(kv.dtype)
 
 
 def _sequences(batch: Batch) -> Iterator[tuple[slice, Tensor, Tensor]]:

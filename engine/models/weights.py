@@ -1,74 +1,78 @@
-"""Where a model's tensors come from: a safetensors checkpoint, or a fixed random draw."""
+"""How a model asks for its tensors, or for one rank's share of them."""
 
-from pathlib import Path
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, Self
 
 import torch
-import xxhash
-from blake3 import blake3
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from baton.errors import SetupError
-from baton.folder import weight_files
+from baton.architecture import INT4_GROUP
+from engine.kernels.interface import Int4
 
 
-class Weights(Protocol):
-    def get(self, name: str, *shape: int) -> Tensor:
+class Region(NamedTuple):
+    """Part of a tensor. `matrix` picks one from a stack, and None means all."""
+
+    rows: range | None = None
+    columns: range | None = None
+    matrix: int | None = None
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        rows, columns = (slice(None) if r is None else slice(r.start, r.stop) for r in self[:2])
+        return (rows,) if self.columns is None else (rows, columns)
+
+
+WHOLE = Region()
+
+
+class Source(Protocol):
+    # A number for each region read. Over all ranks, they sum to the same whatever the layout.
+    marks: dict[int, int]
+
+    def read(self, name: str, shape: tuple[int, ...], region: Region, *, words: bool) -> Tensor:
+        """Floating-point values, or with `words`, int32."""
+
+    def has(self, name: str) -> bool: ...
+
+    def expect(self, name: str, values: tuple[int, ...]) -> None:
+        """Raises unless the tensor holds just these integers."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    source: Source
+    dtype: torch.dtype
+    prefix: str = ""
+
+    def under(self, name: str) -> Self:
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def get(self, name: str, *shape: int, region: Region = WHOLE) -> Tensor:
         """Matrices come in the serving dtype and vectors in float32."""
+        tensor = self.source.read(self.prefix + name, shape, region, words=False)
+        return tensor.to(self.dtype) if len(shape) > 1 else tensor.to(torch.float32, copy=True)
 
-    def digest(self) -> bytes:
-        """Identifies all that `get` has returned."""
+    def has(self, name: str) -> bool:
+        return self.source.has(self.prefix + name)
 
+    def matrix(self, name: str, outputs: int, inputs: int, region: Region) -> Tensor:
+        return self.get(f"{name}.weight", outputs, inputs, region=region)
 
-class Checkpoint:
-    def __init__(self, folder: Path, dtype: torch.dtype) -> None:
-        self._folder = folder
-        self._dtype = dtype
-        self._digest = blake3()
-        self._paths: dict[str, Path] = {}
-        for path in weight_files(folder):
-            with _open(path) as file:
-                self._paths |= dict.fromkeys(file.keys(), path)
+    def int4(self, name: str, outputs: int, inputs: int, region: Region) -> Int4:
+        full = self.prefix + name
+        self.source.expect(f"{full}.weight_shape", (outputs, inputs))
 
-    def get(self, name: str, *shape: int) -> Tensor:
-        if name not in self._paths:
-            raise SetupError(f"The checkpoint in {self._folder} has no tensor {name}.")
-        # Opened for each tensor, so that the file's pages do not stay mapped.
-        with _open(self._paths[name]) as file:
-            tensor = file.get_tensor(name)
-        if tensor.shape != shape or not tensor.is_floating_point():
-            raise SetupError(
-                f"{name} in {self._paths[name]} is {tensor.dtype} {list(tensor.shape)}, "
-                f"but config.json calls for floating point {list(shape)}."
-            )
-        self._digest.update(xxhash.xxh3_128_digest(tensor.view(torch.uint8).numpy().data))
-        return tensor.to(self._dtype) if len(shape) > 1 else tensor.to(torch.float32, copy=True)
+        def read(kind: str, unit: int, *, words: bool) -> Tensor:
+            columns = range(inputs) if region.columns is None else region.columns
+            own = region._replace(columns=range(columns.start // unit, columns.stop // unit))
+            return self.source.read(f"{full}.{kind}", (outputs, inputs // unit), own, words=words)
 
-    def digest(self) -> bytes:
-        return self._digest.digest()
+        return Int4(
+            read("weight_packed", 8, words=True), read("weight_scale", INT4_GROUP, words=False)
+        )
 
 
-class RandomWeights:
-    """Seeded by each tensor's name, so that every worker draws the same model."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
-
-    def get(self, name: str, *shape: int) -> Tensor:
-        generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(name.encode()))
-        # Uniform draws, unlike normal ones, are the same on every kind of CPU.
-        values = torch.rand(shape, generator=generator) * 2 - 1
-        if len(shape) > 1:
-            return (values * (3 / shape[-1]) ** 0.5).to(self._dtype)
-        return values * 0.1 + ("norm" in name)
-
-    def digest(self) -> bytes:
-        return b"random"
-
-
-def _open(path: Path) -> safe_open:
-    try:
-        return safe_open(path, framework="pt")
-    except (SafetensorError, OSError) as error:
-        raise SetupError(f"{path} is damaged or cut short: {error}.") from None
+def scaled(heads: range, width: int) -> range:
+    """The rows or columns that belong to `heads`."""
+    return range(heads.start * width, heads.stop * width)

@@ -9,6 +9,7 @@ from baton.architecture import Architecture
 from baton.layout import Layout
 
 BLOCK_TOKENS = 16
+IMAGE_CACHE_BYTES = 256 << 20  # of encoded images, on each worker
 
 DType = Literal["bfloat16", "float16", "float32"]
 Role = Literal["prefill", "decode"]

@@ -47,6 +47,7 @@ def placements(demand: Demand, workers: Sequence[WorkerView]) -> Iterator[Placem
         if worker.info.fingerprint in demand.hashes
         and blocks_for(demand.tokens) <= worker.info.blocks_total
     }
+    tail = demand.tokens - reusable_blocks(demand.tokens) * BLOCK_TOKENS
     prefills = [worker for worker in missing if worker.info.role == "prefill"]
     for decode in (worker for worker in missing if worker.info.role == "decode"):
         shared = _decode_terms(demand, decode, missing[decode])
@@ -56,7 +57,9 @@ def placements(demand: Demand, workers: Sequence[WorkerView]) -> Iterator[Placem
             continue
         for prefill in prefills:
             if prefill.info.fingerprint == decode.info.fingerprint:
-                terms = shared | _remote(decode, missing[decode], prefill, missing[prefill])
+                terms = shared | _remote(decode, missing[decode], prefill, missing[prefill] - tail)
+                # Left out, this would make moving a prompt look cheaper than staying with it.
+                terms["tail"] = sum(_local(decode, tail).values())
                 yield Placement(decode, prefill, missing[prefill], terms)
 
 

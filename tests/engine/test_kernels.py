@@ -7,10 +7,21 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from baton.architecture import Experts
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.cpu.build import compile_library
 from engine.kernels.cpu.library import runnable_variants
-from engine.kernels.interface import Batch, Draw, Heads, Norm, Rope
+from engine.kernels.interface import (
+    Batch,
+    Draw,
+    Heads,
+    Int4,
+    LatentParts,
+    Norm,
+    Rope,
+    Router,
+    stack,
+)
 from engine.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
@@ -59,6 +70,87 @@ def test_products_match_and_do_not_depend_on_other_rows(kernels, dtype, inputs, 
         assert torch.equal(products(kernels, x[:rows]), whole[:rows])
 
 
+def int4(outputs, inputs, dtype):
+    words = torch.randint(-(2**31), 2**31, (outputs, inputs // 8), dtype=torch.int32)
+    return Int4(words, (torch.randn(outputs, inputs // 32) / 5 / max(inputs, 1) ** 0.5).to(dtype))
+
+
+def test_nibbles_are_offset_by_eight_and_come_lowest_first(kernels):
+    words = torch.tensor([[0xFCBA9870 - 2**32] * 4], dtype=torch.int32)
+    for ops in (kernels, REFERENCE):
+        matrix = ops.pack(Int4(words, torch.tensor([[0.5]])))
+        assert (ops.linear(torch.eye(32), matrix) * 2).T.tolist() == [
+            [-8, -1, 0, 1, 2, 3, 4, 7] * 4
+        ]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_int4_products_match_and_stay_packed(kernels, dtype):
+    weight, x = int4(70, 96, dtype), torch.randn(13, 96)
+    matrix = kernels.pack(weight)
+    assert matrix.data.nbytes == 128 * 96 // 2
+    whole = kernels.linear(x, matrix)
+    assert_close(whole, REFERENCE.linear(x, REFERENCE.pack(weight)), atol=1e-5, rtol=1e-5)
+    for rows in range(1, 7):
+        assert torch.equal(kernels.linear(x[:rows], matrix), whole[:rows])
+
+
+def test_each_matrix_of_a_stack_takes_its_own_stretch(kernels):
+    weights, x = torch.randn(3, 70, 9), torch.randn(100, 27)
+    expected = torch.einsum("rhi,hoi->rho", x.view(100, 3, 9), weights).flatten(1) * 0.5
+    for ops in (kernels, REFERENCE):
+        assert_close(ops.linear(x, stack([ops.pack(w) for w in weights]), scale=0.5), expected)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [{}, {"normalize": False}, {"scoring": "sigmoid", "scale": 2.827},
+     {"scoring": "sigmoid", "normalize": False, "groups": 4, "chosen_groups": 2}],
+)  # fmt: skip
+def test_routing_matches(kernels, rule):
+    rule = Experts(layers=(), count=24, chosen=5, size=1, **rule)
+    gate, x = (torch.randn(24, 40) / 6).bfloat16(), torch.randn(200, 40)
+    bias = torch.randn(24) / 10 if rule.scoring == "sigmoid" else None
+    ours, theirs = (k.route(x, Router(rule, k.pack(gate), bias)) for k in (kernels, REFERENCE))
+    assert_close(ours, theirs)
+    broken = kernels.route(x[:1] * torch.nan, Router(rule, kernels.pack(gate), bias))
+    assert len(set(broken[0, :5].tolist()) & set(range(24))) == 5
+
+
+@pytest.mark.parametrize(("packed", "inner"), [(False, 37), (True, 96), (True, 0), (False, 0)])
+def test_experts_match_and_do_not_depend_on_other_rows(kernels, packed, inner):
+    """The rank holds experts 2 to 5 of 8. A thin expert may leave it no columns at all."""
+
+    def weight(outputs, inputs):
+        return int4(outputs, inputs, torch.bfloat16) if packed else torch.randn(outputs, inputs) / 8
+
+    experts = [(weight(2 * inner, 64), weight(64, inner)) for _ in range(4)]
+    x, residual = torch.randn(2, 300, 64)
+    chosen = torch.rand(300, 8).topk(3).indices.sort().values  # over 96 rows for each expert
+    routes = torch.cat([chosen.float(), torch.rand(300, 3)], dim=1)
+
+    def mix(ops, rows):
+        gate_up = stack([ops.pack_gated(first) for first, _ in experts], first=2)
+        down = stack([ops.pack(second) for _, second in experts], first=2)
+        return ops.mix_experts(x[:rows], routes[:rows], gate_up, down, residual[:rows], 0.7)
+
+    whole = mix(kernels, 300)
+    assert_close(whole, mix(REFERENCE, 300), atol=1e-5, rtol=1e-5)
+    for rows in (0, 1, 2, 17):
+        assert torch.equal(mix(kernels, rows), whole[:rows])
+
+
+def test_an_embedding_comes_from_the_table_an_image_or_another_rank(kernels):
+    table, features = torch.randn(20, 8), torch.randn(2, 8)
+    for ops in (kernels, REFERENCE):
+        matrix = ops.pack(table)._replace(first=100)
+        for given in (features, None):
+            rows = ops.embed(matrix, Batch.of([([99, 100, 119, 120, ~1], 0, [0])], given), 2)
+            expected = torch.zeros(5, 8)
+            expected[1:3], expected[4] = table[[0, 19]] * 2, 0 if given is None else features[1]
+            assert torch.equal(rows, expected)
+
+
 def test_the_gate_survives_extreme_values(kernels):
     x = torch.tensor([[-1e4], [-90.0], [0.0], [90.0], [1e4]])
     ours, theirs = (k.gated_linear(x, k.pack_gated(torch.ones(2, 1))) for k in (kernels, REFERENCE))
@@ -80,15 +172,20 @@ def attend_in_steps(ops, heads, dtype, sequences, chunks):
     """Runs all sequences together, `chunks` tokens of each a step, over scattered blocks."""
     blocks = random.Random(0).sample(range(128), 128)
     # NaN shows up any read of a slot that was never written.
-    shape = (128, heads.keys, 3, 2, 16, -(-heads.width // 16) * 16)
+    shape = (128, heads.keys, 3, 1 if heads.latent else 2, 16, -(-heads.width // 16) * 16)
     kv = torch.full(shape, torch.nan, dtype=dtype)[:, :, 1]
-    rope = Rope(0.5 ** torch.arange(heads.width // 2).float(), 1)
+    rope = Rope(0.5 ** torch.arange((heads.width - heads.latent) // 2).float(), 1)
     outputs, done = [[] for _ in sequences], 0
     for chunk in chunks:
         live = {i: qkv[done : done + chunk] for i, qkv in enumerate(sequences) if len(qkv) > done}
         batch = Batch.of(([0] * len(qkv), done, blocks[40 * i :][:40]) for i, qkv in live.items())
         qkv = torch.cat(list(live.values()))
-        queries = ops.store_kv(qkv, ops.rotations(rope, batch), heads, kv, batch)
+        store = ops.store_kv
+        if heads.latent:
+            ends = [heads.queries * heads.latent, heads.queries * heads.width]
+            qkv = LatentParts(*(part.contiguous() for part in qkv.tensor_split(ends, dim=1)))
+            store = ops.store_latent
+        queries = store(qkv, ops.rotations(rope, batch), heads, kv, batch)
         parts = ops.attend(queries, heads, kv, batch).split([len(x) for x in live.values()])
         for index, part in zip(live, parts, strict=True):
             outputs[index].append(part)
@@ -98,15 +195,19 @@ def attend_in_steps(ops, heads, dtype, sequences, chunks):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("queries", "keys", "width", "normed"),
-    [(9, 3, 64, False), (2, 2, 128, True), (7, 1, 80, False), (4, 2, 6, True)],
-)
+    ("queries", "keys", "width", "normed", "latent"),
+    [(9, 3, 64, False, 0), (2, 2, 128, True, 0), (7, 1, 80, False, 0), (4, 2, 6, True, 0),
+     (2, 1, 576, False, 512), (19, 1, 30, False, 22)],
+)  # fmt: skip
 def test_attention_matches_and_does_not_depend_on_chunks_or_threads(
-    kernels, variant, dtype, queries, keys, width, normed
+    kernels, variant, dtype, queries, keys, width, normed, latent
 ):
-    norms = tuple(Norm(torch.rand(width) + 0.5, 1e-6) for _ in range(2)) if normed else None
-    heads = Heads(queries, keys, width, norms)
-    sequences = [torch.randn(length, (queries + 2 * keys) * width) for length in (530, 17, 257)]
+    norms = tuple(Norm(torch.rand(width) + 0.5, 1e-6) for _ in range(2)) if normed else ()
+    heads = Heads(queries, keys, width, 0.9 * width**-0.5, *norms)
+    if latent:
+        heads = heads._replace(latent=latent, key_norm=Norm(torch.rand(latent) + 0.5, 1e-6))
+    inputs = (queries + (1 if latent else 2 * keys)) * width
+    sequences = [torch.randn(length, inputs) for length in (530, 17, 257)]
     whole = attend_in_steps(kernels, heads, dtype, sequences, [530])
     # A key that lies on a rounding boundary may be stored one step apart.
     tolerance = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}[dtype]
@@ -123,7 +224,7 @@ def test_float16_values_round_as_torch_does_and_saturate(kernels):
     values = torch.cat([torch.randn(61) * 10.0 ** torch.linspace(-9, 4, 61), torch.zeros(3)])
     values[-2:] = torch.tensor([1e9, -1e9])
     qkv = torch.cat([torch.zeros(128), values])[None]
-    out = attend_in_steps(kernels, Heads(1, 1, 64), torch.float16, [qkv], [1])
+    out = attend_in_steps(kernels, Heads(1, 1, 64, 1), torch.float16, [qkv], [1])
     assert torch.equal(out[0], values.clamp(-65504, 65504).half().float())
 
 

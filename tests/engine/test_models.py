@@ -9,18 +9,23 @@ import msgspec
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from baton.errors import SetupError
+from baton.layout import Layout
 from cluster.config import Model
 from cluster.models import resolve_model
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.reference import ReferenceKernels
 from engine.plan import Span
 from engine.runner import ModelRunner
+from router.chat.prompter import Prompter
 from router.chat.tokenizer import Tokenizer
-from tests.support.models import write_tiny_model
+from router.request import Chat, ImagePart
+from tests.support.images import data_url, noise, saved
+from tests.support.models import DEEPSEEK, GRANITE, MOE, write_tiny_model
 from tests.support.orders import prompt
+from tests.support.ranks import logits_of
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 LLAMA3 = {
@@ -44,6 +49,14 @@ TINY = {
     "qwen2 yarn": ("qwen2", {"rope_parameters": YARN | {"rope_theta": 1e6}}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen3 yarn": ("qwen3", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}}),
+    "qwen3 moe": ("qwen3_moe", MOE | {"num_experts": 6, "norm_topk_prob": True}),
+    "qwen3 moe with a dense layer": ("qwen3_moe", MOE | {"num_experts": 6, "mlp_only_layers": [0]}),
+    "granite": ("granitemoe", GRANITE),
+    "deepseek": ("deepseek_v3", DEEPSEEK | {"rope_parameters": YARN | {"mscale_all_dim": 0.7}}),
+    "deepseek with plain queries": (
+        "deepseek_v3",
+        DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
+    ),
 }
 
 
@@ -78,8 +91,7 @@ def test_tiny_models_match_transformers(name, tmp_path):
 
 @pytest.fixture(scope="module")
 def real_text(smol):
-    text = (Path(__file__).parents[2] / "LICENSE").read_text()
-    tokens = Tokenizer(Path(smol.folder)).encode(" ".join(text.split()))[:600]
+    tokens = licence_tokens(smol, 600)
     return tokens, theirs(smol.folder, tokens)
 
 
@@ -92,8 +104,66 @@ def test_smollm_in_float32_matches_transformers(smol, real_text):
 def test_smollm_as_served_matches_transformers(smol, real_text):
     """Keys and values are rounded to bfloat16, and with AVX-512 BF16 activations are too."""
     tokens, expected = real_text
-    errors = (ours(load(smol), tokens) - expected)[range(len(tokens) - 1), tokens[1:]].abs()
+    errors = errors_of_next_tokens(ours(load(smol), tokens), expected, tokens)
     assert errors.mean() < 0.02
+    assert errors.max() < 0.3
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [("llama biased and tied", Layout(tp=2)), ("llama odd sizes", Layout(tp=4)),
+     ("qwen3", Layout(tp=4)), ("qwen3 moe with a dense layer", Layout(dp=2, ep=2)),
+     ("granite", Layout(tp=4, ep=2)), ("granite", Layout(dp=2, ep=4)),
+     ("deepseek with plain queries", Layout(tp=2, ep=6))],
+    ids=str,
+)  # fmt: skip
+def test_tiny_models_match_transformers_across_ranks(name, layout, tmp_path):
+    family, changes = TINY[name]
+    spec = resolve_model(Model(source=str(write_tiny_model(tmp_path, family, **changes))))
+    layout.check(spec.architecture)
+    found = logits_of(spec, prompt(150), layout=layout).log_softmax(1)
+    assert (found - theirs(tmp_path, prompt(150))).abs().max() < 5e-4
+
+
+def licence_tokens(spec, count):
+    text = (Path(__file__).parents[2] / "LICENSE").read_text()
+    return Tokenizer(Path(spec.folder)).encode(" ".join(text.split()))[:count]
+
+
+def errors_of_next_tokens(found, expected, tokens):
+    return (found - expected)[range(len(tokens) - 1), tokens[1:]].abs()
+
+
+def test_granite_matches_transformers(granite):
+    tokens = licence_tokens(granite, 200)
+    expected = theirs(granite.folder, tokens)
+    exact = ours(load(msgspec.structs.replace(granite, dtype="float32")), tokens)
+    print("G32", (exact - expected).abs().max())
+    assert (exact - expected).abs().max() < 2e-3
+    errors = errors_of_next_tokens(ours(load(granite), tokens), expected, tokens)
+    print("G16", errors.mean(), errors.max())
+    assert errors.mean() < 0.03
+    assert errors.max() < 0.5
+
+
+@torch.no_grad()
+def test_smolvlm_matches_transformers(smolvlm):
+    question = [ImagePart(data_url(saved(noise(90, 60))), low_detail=True), "What is this?"]
+    answer = "A picture of nothing but noise, in every colour."
+    chat = Chat([{"role": "user", "content": question}, {"role": "assistant", "content": answer}])
+    encoded = Prompter(smolvlm).encode(chat, "messages")
+    tokens, (image,) = encoded.tokens, encoded.images
+    pixels = torch.tensor(list(image.pixels)).view(1, 1, 512, 512, 3).movedim(4, 2) / 127.5 - 1
+    oracle = AutoModelForImageTextToText.from_pretrained(smolvlm.folder, dtype=torch.float32)
+    expected = oracle(torch.tensor([tokens]), pixel_values=pixels).logits[0].log_softmax(1)
+
+    exact = logits_of(msgspec.structs.replace(smolvlm, dtype="float32"), tokens, [image])
+    print("V32", (exact.log_softmax(1) - expected).abs().max())
+    assert (exact.log_softmax(1) - expected).abs().max() < 2e-3
+    served = logits_of(smolvlm, tokens, [image]).log_softmax(1)
+    errors = errors_of_next_tokens(served, expected, tokens)[image.start + image.length :]
+    print("V16", errors.mean(), errors.max())
+    assert errors.mean() < 0.05
     assert errors.max() < 0.3
 
 
@@ -108,11 +178,15 @@ def test_the_older_spelling_of_rope_settings_means_the_same(tmp_path):
     assert resolve_model(Model(source=str(tmp_path))).architecture == modern
 
 
+def fingerprint(runner):
+    return runner.fingerprint(sum(runner.marks.values()))
+
+
 def test_the_fingerprint_follows_weights_and_format(tiny, tmp_path):
     other = write_tiny_model(tmp_path, seed=1)
     changes = [{}, {"folder": str(other)}, {"dtype": "float16"}, {"random_weights": True}]
     specs = [msgspec.structs.replace(tiny, **change) for change in changes]
-    first, again = ([load(spec).fingerprint for spec in specs] for _ in range(2))
+    first, again = ([fingerprint(load(spec)) for spec in specs] for _ in range(2))
     assert first == again
     assert len(set(first)) == len(specs)
 

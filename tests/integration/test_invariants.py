@@ -31,9 +31,9 @@ async def choices(pending):
     return reply.json()["choices"]
 
 
-def delay_reads(worker):
+def delay_reads(rank):
     """Returns a list that fills with functions, each of which lets one delayed read happen."""
-    held, read = [], worker.agent.read
+    held, read = [], rank.agent.read
 
     def delayed(*arguments):
         result = Future()
@@ -42,7 +42,7 @@ def delay_reads(worker):
         )
         return result
 
-    worker.agent.read = delayed
+    rank.agent.read = delayed
     return held
 
 
@@ -150,7 +150,7 @@ async def test_row_4_a_late_write_cannot_reach_the_next_request(tiny):
     other = prompt(25, seed=9)
     expected = await reference(tiny, other, max_tokens=40)
     async with pair(tiny, decode={"kv_blocks": 24}) as rig:
-        held = delay_reads(rig.decode)
+        held = delay_reads(rig.shards["decode-0"][0])
         aborted = rig.post(LONG)
         await eventually(lambda: held)
         aborted.cancel()

@@ -11,9 +11,32 @@ TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+MOE = {"moe_intermediate_size": 40, "num_experts_per_tok": 3}
+DEEPSEEK = MOE | {
+    "num_key_value_heads": 4,
+    "head_dim": 8,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 12,
+    "v_head_dim": 10,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 20,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+}
+GRANITE = {
+    "num_local_experts": 4,
+    "attention_multiplier": 0.2,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+    "tie_word_embeddings": True,
+}
 
 
-def write_tokenizer(folder):
+def write_tokenizer(folder, template=TEMPLATE, more_control=()):
     """A token's id is its byte."""
     spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -22,9 +45,9 @@ def write_tokenizer(folder):
     vocabulary = {plain.get(byte) or next(shifted): byte for byte in range(256)}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = spell, decoders.ByteLevel()
-    tokenizer.add_special_tokens(CONTROL)
+    tokenizer.add_special_tokens([*CONTROL, *more_control])
     tokenizer.save(str(folder / "tokenizer.json"))
-    config = {"chat_template": TEMPLATE, "eos_token": CONTROL[1]}
+    config = {"chat_template": template, "eos_token": CONTROL[1]}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
@@ -46,7 +69,8 @@ def write_tiny_model(folder, family="llama", seed=0, shard="1GB", **changes):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | changes))
     # The usual initialisation has zero biases, unit norms and flat attention, which hide mistakes.
     draw = torch.Generator().manual_seed(seed)
-    for name, parameter in model.named_parameters():
+    biases = [pair for pair in model.named_buffers() if pair[0].endswith("correction_bias")]
+    for name, parameter in [*model.named_parameters(), *biases]:
         noise = torch.randn(parameter.shape, generator=draw)
         scale = 1.5 * parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.3
         parameter.data = noise * scale + ("norm" in name)

@@ -14,11 +14,13 @@ import uvicorn
 from baton.directory import Listing
 from baton.specs import GroupSpec
 from decode.policy import DecodePolicy
-from engine.replica import load_worker
+from engine.parallel.rank import Rank
+from engine.replica import assemble
 from prefill.policy import PrefillPolicy
 from router.api.routes import build_app
 from router.service import Service
 from tests.support.http import eventually
+from tests.support.ranks import MemoryBoard
 
 
 class MemoryDirectory:
@@ -49,10 +51,19 @@ def group(model, role, **changes):
     return GroupSpec(role=role, model=model, **settings | changes)
 
 
+def make_ranks(name, spec, policy):
+    around = {"host": "127.0.0.1", "board": MemoryBoard(), "on_progress": lambda fraction: None}
+    return [Rank(name, spec, policy, index, **around) for index in range(spec.layout.ranks)]
+
+
+async def stop_ranks(ranks):
+    await asyncio.gather(*(rank.stop() for rank in ranks))
+
+
 class Rig:
     def __init__(self, *groups):
         self.groups = list(groups)
-        self.workers = {}
+        self.workers, self.shards = {}, {}
         self._stack = AsyncExitStack()
 
     @property
@@ -68,14 +79,17 @@ class Rig:
         for spec in self.groups:
             kind = PrefillPolicy if spec.role == "prefill" else DecodePolicy
             for index in range(spec.replicas):
-                name = f"{spec.name}-{index}"
                 policy = kind(spec.step_tokens, spec.max_running, spec.max_queued)
-                worker = self.workers[name] = load_worker(name, spec, policy, lambda _: None)
-                # Equal rates, so that placement does not depend on this machine's noise.
-                worker._measure = lambda tokens, seconds: None
-                worker._token_seconds, worker._step_seconds = 1e-3, 1e-2
-                directory.publish(Listing(name, info=await worker.start("127.0.0.1")))
-                self._stack.push_async_callback(self.stop, name)
+                ranks = make_ranks(f"{spec.name}-{index}", spec, policy)
+                self._stack.push_async_callback(stop_ranks, ranks)
+                for number, info in enumerate(await assemble(ranks)):
+                    name, size = info.peer.id, spec.layout.shards
+                    self.shards[name] = ranks[number * size :][:size]
+                    worker = self.workers[name] = self.shards[name][0].worker
+                    # Equal rates, so that placement does not depend on this machine's noise.
+                    worker._measure = lambda tokens, seconds: None
+                    worker._token_seconds, worker._step_seconds = 1e-3, 1e-2
+                    directory.publish(Listing(name, info=info))
         self.service = Service(self.groups, directory)
         self._stack.callback(asyncio.create_task(self.service.watch()).cancel)
         await self._serve_http()
@@ -90,8 +104,8 @@ class Rig:
             await self._stack.aclose()
 
     async def stop(self, name):
-        if worker := self.workers.pop(name, None):
-            await worker.stop()
+        del self.workers[name]
+        await stop_ranks(self.shards[name])
 
     async def drained(self):
         """Blocks in use, leases, pulls and the router's counts all return to zero."""

@@ -8,9 +8,32 @@ import torch
 from torch import Tensor
 
 from engine.kernels.cpu import packing
-from engine.kernels.cpu.library import CBatch, CDraw, COp, Kind, Library, runnable_variants
+from engine.kernels.cpu.library import (
+    CBatch,
+    CCache,
+    CDraw,
+    CMatrix,
+    COp,
+    CRouting,
+    Kind,
+    Library,
+    runnable_variants,
+)
 from engine.kernels.cpu.recording import Recording
-from engine.kernels.interface import Batch, Draw, Forward, Heads, LayerKV, Matrix, Norm, Rope
+from engine.kernels.interface import (
+    Batch,
+    Draw,
+    Forward,
+    Heads,
+    Int4,
+    LatentParts,
+    LayerKV,
+    Matrix,
+    Norm,
+    Rope,
+    Router,
+    Weight,
+)
 
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
@@ -24,20 +47,24 @@ class CpuKernels:
         self._library = Library(variant, threads)
         self._recording: Recording | None = None
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        if bias is not None:
-            bias = packing.pad_rows(bias.float())
-        outputs, inputs = weight.shape
-        return Matrix(packing.to_panels(weight), bias, inputs, outputs, weight.dtype)
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        matrix = Matrix.of(weight, None if bias is None else packing.pad_rows(bias))
+        if matrix.scales is None:
+            return matrix._replace(data=packing.to_panels(matrix.data))
+        words = packing.to_panels(matrix.data ^ packing.NIBBLE_SIGNS)
+        return matrix._replace(data=words, scales=packing.to_panels(matrix.scales))
 
-    def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        if bias is not None:
-            bias = packing.interleave(*bias.chunk(2))
-        matrix = self.pack(packing.interleave(*weight.chunk(2)), bias)
-        return matrix._replace(outputs=len(weight) // 2)
+    def pack_gated(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        outputs = Matrix.of(weight).outputs // 2
+        if isinstance(weight, Int4):
+            weight = Int4(*map(packing.interleave, weight))
+        else:
+            weight = packing.interleave(weight)
+        bias = None if bias is None else packing.interleave(bias)
+        return self.pack(weight, bias)._replace(outputs=outputs)
 
-    def embed(self, table: Matrix, batch: Batch) -> Tensor:
-        op = COp(Kind.EMBED, _TYPES[table.dtype], weight=table.data.data_ptr())
+    def embed(self, table: Matrix, batch: Batch, scale: float = 1) -> Tensor:
+        op = COp(Kind.EMBED, scale=scale, matrix=_matrix(table))
         return self._apply(op, table.inputs, batch=batch)
 
     def rotations(self, rope: Rope, batch: Batch) -> Tensor:
@@ -48,27 +75,62 @@ class CpuKernels:
         op = COp(Kind.RMS_NORM, weight=norm.weight.data_ptr(), epsilon=norm.epsilon)
         return self._apply(op, x.shape[1], x)
 
-    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        op = _product(Kind.LINEAR, matrix)
-        if residual is not None:
-            op.residual = _address(residual)
-        return self._apply(op, matrix.outputs, x)
+    def linear(
+        self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1
+    ) -> Tensor:
+        op = COp(Kind.LINEAR, scale=scale, residual=_address(residual), matrix=_matrix(matrix))
+        return self._apply(op, matrix.stacked * matrix.outputs, x)
 
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return self._apply(_product(Kind.GATED_LINEAR, matrix), matrix.outputs, x)
+        return self._apply(COp(Kind.LINEAR, matrix=_matrix(matrix, gated=True)), matrix.outputs, x)
+
+    def route(self, x: Tensor, router: Router) -> Tensor:
+        rule = router.rule
+        product = COp(Kind.LINEAR, scale=1, matrix=_matrix(router.gate, exact=True))
+        routing = CRouting(_address(router.bias), chosen=rule.chosen, normalize=rule.normalize)
+        routing.groups, routing.chosen_groups = rule.groups, rule.chosen_groups
+        op = COp(Kind.ROUTE, scale=rule.scale, routing=routing)
+        return self._apply(op, 2 * rule.chosen, self._apply(product, rule.count, x))
+
+    def mix_experts(
+        self,
+        x: Tensor,
+        routes: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        residual: Tensor | None = None,
+        scale: float = 1,
+    ) -> Tensor:
+        chosen = routes.shape[1] // 2
+        routing = CRouting(routes=_address(routes), chosen=chosen)
+        first, second = _matrix(gate_up, gated=True), _matrix(down)
+        # Each choice takes one integer, and at most one job of three.
+        jobs = self._apply(COp(Kind.GROUP_BY_EXPERT, matrix=first, routing=routing), 4 * chosen, x)
+        routing.jobs = jobs.data_ptr()
+        for matrix in (first, second):
+            op = COp(Kind.EXPERT_LINEAR, scale=scale, matrix=matrix, routing=routing)
+            x = self._apply(op, chosen * matrix.width, x)
+        op = COp(Kind.SUM_EXPERTS, residual=_address(residual), matrix=second, routing=routing)
+        return self._apply(op, down.outputs, x)
 
     def store_kv(
         self, qkv: Tensor, rotations: Tensor, heads: Heads, kv: LayerKV, batch: Batch
     ) -> Tensor:
         op = _paged(Kind.STORE_KV, heads, kv)
-        op.rotations = _address(rotations)
-        if heads.norms:
-            op.query_norm, op.key_norm = (norm.weight.data_ptr() for norm in heads.norms)
-            op.epsilon = heads.norms[0].epsilon
+        op.cache.rotations = _address(rotations)
         return self._apply(op, heads.queries * heads.width, qkv, batch)
 
+    def store_latent(
+        self, parts: LatentParts, rotations: Tensor, heads: Heads, kv: LayerKV, batch: Batch
+    ) -> Tensor:
+        op = _paged(Kind.STORE_LATENT, heads, kv)
+        op.cache.rotations = _address(rotations)
+        op.cache.query_tails, op.cache.keys = _address(parts.query_tails), _address(parts.keys)
+        return self._apply(op, heads.queries * heads.width, parts.queries, batch)
+
     def attend(self, queries: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> Tensor:
-        return self._apply(_paged(Kind.ATTEND, heads, kv), queries.shape[1], queries, batch)
+        width = heads.queries * (heads.latent or heads.width)
+        return self._apply(_paged(Kind.ATTEND, heads, kv), width, queries, batch)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         rows = (CDraw * len(draws))(
@@ -113,24 +175,34 @@ class CpuKernels:
         return out
 
 
-def _address(activations: Tensor) -> int:
+def _address(activations: Tensor | None) -> int | None:
+    if activations is None:
+        return None
     if activations.dtype != torch.float32 or not activations.is_contiguous():
         raise ValueError("the CPU kernels take contiguous float32 activations")
     return activations.data_ptr()
 
 
-def _product(kind: Kind, matrix: Matrix) -> COp:
-    bias = None if matrix.bias is None else matrix.bias.data_ptr()
-    return COp(kind, _TYPES[matrix.dtype], weight=matrix.data.data_ptr(), bias=bias)
+def _matrix(matrix: Matrix, *, gated: bool = False, exact: bool = False) -> CMatrix:
+    scales = None if matrix.scales is None else matrix.scales.data_ptr()
+    addresses = matrix.data.data_ptr(), scales, _address(matrix.bias)
+    shape = matrix.stacked, matrix.inputs, matrix.outputs
+    return CMatrix(*addresses, _TYPES[matrix.dtype], *shape, matrix.first, gated, exact)
 
 
 def _paged(kind: Kind, heads: Heads, kv: LayerKV) -> COp:
-    op = COp(kind, _TYPES[kv.dtype], pages=kv.data_ptr(), scale=heads.width**-0.5)
-    op.heads, op.kv_heads, op.head_dim = heads.queries, heads.keys, heads.width
-    op.block_bytes, op.head_bytes, op.page_bytes = (n * kv.itemsize for n in kv.stride()[:3])
-    return op
+    cache = CCache(kv.data_ptr(), *(n * kv.itemsize for n in kv.stride()[:2]))
+    cache.page_bytes, cache.type = kv.shape[3] * kv.shape[4] * kv.itemsize, _TYPES[kv.dtype]
+    cache.heads, cache.kv_heads = heads.queries, heads.keys
+    cache.head_dim, cache.latent = heads.width, heads.latent
+    if heads.query_norm:
+        cache.query_norm = heads.query_norm.weight.data_ptr()
+    if heads.key_norm:
+        cache.key_norm = heads.key_norm.weight.data_ptr()
+    epsilon = heads.key_norm.epsilon if heads.key_norm else 0
+    return COp(kind, scale=heads.scale, epsilon=epsilon, cache=cache)
 
 
 def _describe(batch: Batch) -> CBatch:
-    arrays = (batch.tokens, batch.positions, batch.starts, batch.tables, batch.table_starts)
-    return CBatch(batch.rows, len(batch.table_starts), *(a.buffer_info()[0] for a in arrays))
+    addresses = (array.buffer_info()[0] for array in batch.arrays)
+    return CBatch(batch.rows, len(batch.table_starts), *addresses, _address(batch.features))

@@ -15,29 +15,58 @@ class Kind(IntEnum):
     ROTATIONS = 1
     RMS_NORM = 2
     LINEAR = 3
-    GATED_LINEAR = 4
-    STORE_KV = 5
+    STORE_KV = 4
+    STORE_LATENT = 5
     ATTEND = 6
     SAMPLE = 7
+    ROUTE = 8
+    GROUP_BY_EXPERT = 9
+    EXPERT_LINEAR = 10
+    SUM_EXPERTS = 11
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
+class CMatrix(ctypes.Structure):
+    _fields_ = [
+        *_fields(c_void_p, "data scales bias"),
+        *_fields(c_int32, "type count depth width first gated exact"),
+    ]
+
+
+class CCache(ctypes.Structure):
+    _fields_ = [
+        *_fields(c_void_p, "pages"),
+        *_fields(c_int64, "block_bytes head_bytes page_bytes"),
+        *_fields(c_void_p, "rotations query_norm key_norm query_tails keys"),
+        *_fields(c_int32, "type heads kv_heads head_dim latent"),
+    ]
+
+
+class CRouting(ctypes.Structure):
+    _fields_ = [
+        *_fields(c_void_p, "bias routes jobs"),
+        *_fields(c_int32, "chosen groups chosen_groups normalize"),
+    ]
+
+
 class COp(ctypes.Structure):
     _fields_ = [
-        *_fields(c_int32, "kind type inputs outputs heads kv_heads head_dim"),
+        *_fields(c_int32, "kind inputs outputs"),
         *_fields(c_float, "epsilon scale"),
-        *_fields(c_void_p, "x out weight bias residual rotations query_norm key_norm pages"),
-        *_fields(c_int64, "block_bytes head_bytes page_bytes"),
+        *_fields(c_void_p, "x out weight residual"),
+        ("matrix", CMatrix),
+        ("cache", CCache),
+        ("routing", CRouting),
     ]
 
 
 class CBatch(ctypes.Structure):
     _fields_ = [
         *_fields(c_int32, "rows sequences"),
-        *_fields(c_void_p, "tokens positions starts tables table_starts"),
+        *_fields(c_void_p, "tokens positions starts tables table_starts features"),
     ]
 
 

@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 
 PANEL = 16
 GROUP_COLUMNS = 4 * PANEL
+NIBBLE_SIGNS = 0x88888888 - (1 << 32)  # flipping them turns an offset of 8 into two's complement
 
 
 def pad_rows(rows: Tensor, multiple: int = GROUP_COLUMNS) -> Tensor:
@@ -13,10 +14,10 @@ def pad_rows(rows: Tensor, multiple: int = GROUP_COLUMNS) -> Tensor:
     return torch.cat([rows, rows.new_zeros(missing, *rows.shape[1:])]) if missing else rows
 
 
-def interleave(gate: Tensor, up: Tensor) -> Tensor:
+def interleave(gate_up: Tensor) -> Tensor:
     """Alternates runs of gate rows and up rows, so that one group of panels holds both."""
     run = GROUP_COLUMNS // 2
-    runs = [pad_rows(rows, run).unflatten(0, (-1, run)) for rows in (gate, up)]
+    runs = [_runs(pad_rows(rows, run), run) for rows in gate_up.tensor_split(2)]
     return torch.stack(runs, dim=1).flatten(0, 2)
 
 
@@ -25,6 +26,11 @@ def to_panels(weight: Tensor) -> Tensor:
     weight = pad_rows(weight)
     if weight.shape[1] % 2:
         weight = pad(weight, (0, 1))
-    if weight.dtype == torch.bfloat16:
+    if weight.dtype == torch.bfloat16 and weight.numel():
         weight = weight.contiguous().view(torch.int32)  # two depths travel together
-    return weight.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous()
+    # Always a copy, or the checkpoint's file would stay mapped.
+    return _runs(weight, PANEL).transpose(1, 2).clone(memory_format=torch.contiguous_format)
+
+
+def _runs(rows: Tensor, length: int) -> Tensor:
+    return rows.unflatten(0, (len(rows) // length, length))

@@ -1,7 +1,9 @@
 // The library's entry points. `build.py` compiles this file once for each instruction set.
 #define _GNU_SOURCE
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
+#include "routing.h"
 #include "rowwise.h"
 #include "sample.h"
 #include "threads.h"
@@ -17,10 +19,13 @@ typedef struct {
 } Program;
 
 static int count_tasks(const Program *program, const Op *op) {
-    const int rows = program->batch->rows;
+    const int rows = program->batch->rows, pieces = program->piece_count;
     switch (op->kind) {
-    case LINEAR: case GATED_LINEAR: return linear_tasks(op, rows);
-    case STORE_KV: case ATTEND: return program->piece_count * op->kv_heads;
+    case LINEAR: return linear_tasks(op, rows);
+    case STORE_KV: case STORE_LATENT: return pieces * op->cache.kv_heads;
+    case ATTEND: return pieces * CEIL_DIV(op->cache.heads, task_heads(&op->cache));
+    case GROUP_BY_EXPERT: return rows > 0;
+    case EXPERT_LINEAR: return expert_tasks(op, rows);
     case SAMPLE: return rows;
     default: return CEIL_DIV(rows, ROWWISE_TASK_ROWS);
     }
@@ -31,6 +36,8 @@ static void rowwise_task(const Op *op, const Batch *batch, int task) {
     for (int row = first; row < MIN(batch->rows, first + ROWWISE_TASK_ROWS); row++) {
         if (op->kind == EMBED) embed_row(op, batch, row);
         else if (op->kind == ROTATIONS) rotations_row(op, batch, row);
+        else if (op->kind == ROUTE) route_row(op, row);
+        else if (op->kind == SUM_EXPERTS) sum_experts_row(op, row);
         else rms_norm_row(op, row);
     }
 }
@@ -41,10 +48,13 @@ static void run_task(const Job *job, int phase, int task) {
     const Batch *batch = program->batch;
     const int pieces = program->piece_count;
     switch (op->kind) {
-    case LINEAR: case GATED_LINEAR: linear_task(op, batch->rows, task); break;
+    case LINEAR: linear_task(op, batch->rows, task); break;
     // Head by head, so that neighbouring tasks find that head's keys in the cache.
     case STORE_KV: store_kv_task(op, batch, &program->pieces[task % pieces], task / pieces); break;
     case ATTEND: attend_task(op, batch, &program->pieces[task % pieces], task / pieces); break;
+    case STORE_LATENT: store_latent_task(op, batch, &program->pieces[task]); break;
+    case GROUP_BY_EXPERT: group_by_expert(op, batch->rows); break;
+    case EXPERT_LINEAR: expert_task(op, batch->rows, task); break;
     case SAMPLE: sample_row(op, task); break;
     default: rowwise_task(op, batch, task);
     }

@@ -2,16 +2,19 @@
 //
 // A panel is 16 columns of a matrix, stored depth first: [depth][16]. In bfloat16 two depths
 // share a 32-bit lane, [depth / 2][16][2], so that widening is one shift or one mask, and so
-// that AVX-512 BF16 can multiply it as it lies.
+// that AVX-512 BF16 can multiply it as it lies. In INT4 eight depths share a lane, lowest nibble
+// first and in two's complement, and the scales are a panel of their own: [depth / 32][16].
 #pragma once
 #include "ops.h"
 #include "vector.h"
 
 #define PANEL 16
+#define INT4_GROUP 32
 
 INLINE size_t element_bytes(int type) { return type == FLOAT32 ? 4 : 2; }
 
 INLINE size_t panel_bytes(int type, int depth) {
+    if (type == INT4) return (size_t)depth * PANEL / 2;
     return (size_t)(depth + depth % 2) * PANEL * element_bytes(type);
 }
 
@@ -26,6 +29,12 @@ INLINE vec load_columns(int type, const char *pair, int odd, int part) {
     if (type == FLOAT16) return load_half(pair + (odd * PANEL + part * LANES) * 2);
     uvec both = ((const uvec *)pair)[part];
     return odd ? (vec)(both & 0xffff0000u) : (vec)(both << 16);
+}
+
+// The same for depth `k` of the eight at `words`. The result is 2^28 times too large.
+INLINE vec load_nibbles(const char *words, int k, int part) {
+    uvec top = ((const uvec *)words)[part] << (28 - 4 * k) & 0xf0000000u;
+    return __builtin_convertvector((ivec)top, vec);
 }
 
 INLINE uint32_t bits_of(float x) {

@@ -2,11 +2,20 @@
 #pragma once
 #include "panel.h"
 
+// A row that another rank supplies is zero.
 static void embed_row(const Op *op, const Batch *batch, int row) {
-    const int token = batch->tokens[row];
-    const char *panel = (const char *)op->weight + token / PANEL * panel_bytes(op->type, op->outputs);
-    float *out = (float *)op->out + (size_t)row * op->outputs;
-    for (int k = 0; k < op->outputs; k++) out[k] = panel_get(op->type, panel, k, token % PANEL);
+    const Matrix *table = &op->matrix;
+    const int token = batch->tokens[row], index = token - table->first, width = op->outputs;
+    float *out = (float *)op->out + (size_t)row * width;
+    if (token < 0 && batch->features) {
+        memcpy(out, batch->features + (size_t)~token * width, width * sizeof *out);
+    } else if (index < 0 || index >= table->width) {
+        memset(out, 0, width * sizeof *out);
+    } else {
+        const char *panel = table->data + index / PANEL * panel_bytes(table->type, width);
+        for (int k = 0; k < width; k++)
+            out[k] = panel_get(table->type, panel, k, index % PANEL) * op->scale;
+    }
 }
 
 // Writes the row's cosines, then its sines. `weight` holds the frequencies.

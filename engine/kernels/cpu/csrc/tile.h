@@ -18,6 +18,8 @@ typedef struct {
     // The depth may lie in several segments, as values lie in several blocks: panels[segment].
     const char *(*panels)[GROUP];
     int panel_count, depth, segment_depth;
+    const char *const *scales;  // for INT4, a panel beside each of `panels[0]`
+    int scale_type;
     size_t prefetch_bytes;  // how far past each load to prefetch
     float *out;  // GROUP_COLUMNS of each row may be written
     size_t out_stride;
@@ -38,22 +40,31 @@ INLINE vec add_product(vec sum, vec a, vec b) {
 #endif
 }
 
+INLINE vec columns_at(int type, const char *const *panels, size_t offset, int k, int v,
+                      const vec *scales) {
+    const char *from = panels[v / PARTS] + offset;
+    if (type == INT4) return load_nibbles(from, k, v % PARTS) * scales[v];
+    return load_columns(type, from, k, v % PARTS);
+}
+
+// Adds the products of depth `k` among those that lie together at `offset`.
 INLINE void accumulate(int type, int rows, int width, vec sums[][GROUP * PARTS], const float *x,
-                       size_t x_stride, const char *const *panels, size_t offset, int odd) {
+                       size_t x_stride, const char *const *panels, size_t offset, int k,
+                       const vec *scales) {
     vec held[TILE_ROWS > GROUP * PARTS ? TILE_ROWS : GROUP * PARTS];
     // Registers are short: hold whichever side is smaller, and stream the other.
     if (rows < width) {
-        UNROLL for (int r = 0; r < rows; r++) held[r] = splat(x[r * x_stride + odd]);
+        UNROLL for (int r = 0; r < rows; r++) held[r] = splat(x[r * x_stride + k]);
         UNROLL for (int v = 0; v < width; v++) {
-            vec columns = load_columns(type, panels[v / PARTS] + offset, odd, v % PARTS);
+            vec columns = columns_at(type, panels, offset, k, v, scales);
             UNROLL for (int r = 0; r < rows; r++)
                 sums[r][v] = add_product(sums[r][v], held[r], columns);
         }
     } else {
         UNROLL for (int v = 0; v < width; v++)
-            held[v] = load_columns(type, panels[v / PARTS] + offset, odd, v % PARTS);
+            held[v] = columns_at(type, panels, offset, k, v, scales);
         UNROLL for (int r = 0; r < rows; r++) {
-            vec value = splat(x[r * x_stride + odd]);
+            vec value = splat(x[r * x_stride + k]);
             UNROLL for (int v = 0; v < width; v++)
                 sums[r][v] = add_product(sums[r][v], value, held[v]);
         }
@@ -62,14 +73,11 @@ INLINE void accumulate(int type, int rows, int width, vec sums[][GROUP * PARTS],
     __asm__ volatile("" ::: "memory");
 }
 
-INLINE void multiply_panels(int type, int rows, int count, int first, const Tile *tile) {
+INLINE void sum_floats(int type, int rows, int count, int first, const Tile *tile,
+                       vec sums[][GROUP * PARTS]) {
     const int width = count * PARTS;
     const size_t pair_bytes = panel_bytes(type, 2), x_stride = tile->x_stride;
     const size_t ahead = tile->prefetch_bytes;
-    vec sums[TILE_ROWS][GROUP * PARTS];
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < width; v++) sums[r][v] = (vec){0};
-
     const float *x = tile->x;
     for (int segment = 0, left = tile->depth; left > 0; segment++, left -= tile->segment_depth) {
         const int depth = MIN(left, tile->segment_depth);
@@ -78,11 +86,44 @@ INLINE void multiply_panels(int type, int rows, int count, int first, const Tile
         size_t offset = 0;
         for (const size_t end = depth / 2 * pair_bytes; offset < end; offset += pair_bytes, x += 2) {
             UNROLL for (int p = 0; p < count; p++) __builtin_prefetch(panels[p] + offset + ahead);
-            accumulate(type, rows, width, sums, x, x_stride, panels, offset, 0);
-            accumulate(type, rows, width, sums, x, x_stride, panels, offset, 1);
+            accumulate(type, rows, width, sums, x, x_stride, panels, offset, 0, NULL);
+            accumulate(type, rows, width, sums, x, x_stride, panels, offset, 1, NULL);
         }
-        if (depth % 2) accumulate(type, rows, width, sums, x, x_stride, panels, offset, 0);
+        if (depth % 2) accumulate(type, rows, width, sums, x, x_stride, panels, offset, 0, NULL);
     }
+}
+
+// Weights are widened in registers, exactly, and never exist unpacked in memory.
+INLINE void sum_nibbles(int rows, int count, int first, const Tile *tile,
+                        vec sums[][GROUP * PARTS]) {
+    const int width = count * PARTS, type = tile->scale_type;
+    const size_t x_stride = tile->x_stride, ahead = tile->prefetch_bytes;
+    const float *x = tile->x;
+    const char *panels[GROUP];
+    UNROLL for (int p = 0; p < count; p++) panels[p] = tile->panels[0][first + p];
+    size_t offset = 0;
+    for (int group = 0; group < tile->depth / INT4_GROUP; group++) {
+        vec scales[GROUP * PARTS];
+        UNROLL for (int v = 0; v < width; v++) {
+            const char *pair = tile->scales[first + v / PARTS] + group / 2 * panel_bytes(type, 2);
+            scales[v] = load_columns(type, pair, group % 2, v % PARTS) * 0x1p-28f;
+        }
+        _Pragma("GCC unroll 1")
+        for (int word = 0; word < INT4_GROUP / 8; word++, offset += panel_bytes(INT4, 8), x += 8) {
+            UNROLL for (int p = 0; p < count; p++) __builtin_prefetch(panels[p] + offset + ahead);
+            UNROLL for (int k = 0; k < 8; k++)
+                accumulate(INT4, rows, width, sums, x, x_stride, panels, offset, k, scales);
+        }
+    }
+}
+
+INLINE void multiply_panels(int type, int rows, int count, int first, const Tile *tile) {
+    const int width = count * PARTS;
+    vec sums[TILE_ROWS][GROUP * PARTS];
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < width; v++) sums[r][v] = (vec){0};
+    if (type == INT4) sum_nibbles(rows, count, first, tile, sums);
+    else sum_floats(type, rows, count, first, tile, sums);
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < width; v++)
             store(tile->out + r * tile->out_stride + first * PANEL + v * LANES, sums[r][v]);
@@ -112,4 +153,8 @@ static __attribute__((noinline)) void multiply(int type, int rows, const Tile *t
     if (type == BFLOAT16) multiply_typed(BFLOAT16, rows, tile);
     else if (type == FLOAT16) multiply_typed(FLOAT16, rows, tile);
     else multiply_typed(FLOAT32, rows, tile);
+}
+
+static __attribute__((noinline)) void multiply_int4(int rows, const Tile *tile) {
+    multiply_typed(INT4, rows, tile);
 }

@@ -1,0 +1,12 @@
+# Kimi K2.5 on six nodes of 8 H200s, for many long sessions.
+# `baton check deploy/kimi-k25-6-nodes.yaml` prints the memory plan. Baton has no GPU path, so
+# this file has been checked and never run.
+listen: {host: 0.0.0.0, port: 8000, grpc_port: 9000}
+routers: 2
+models:
+  - name: "@cf/moonshotai/kimi-k2.5"
+    source: moonshotai/Kimi-K2.5
+    groups:
+      - {role: prefill, replicas: 2, tp: 8, ep: 8, accelerator: H200, step_tokens: 8192}
+      # Each replica spans two nodes. Half as many experts on a GPU leave it twice the KV.
+      - {role: decode, replicas: 2, dp: 16, ep: 16, accelerator: H200}

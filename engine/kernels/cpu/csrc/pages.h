@@ -1,0 +1,116 @@
+// The pool's pages, and how tokens are written to them.
+//
+// A block holds 16 tokens. Its K page is one panel whose columns are tokens, and its V page is a
+// run of panels whose depths are tokens, so attention uses the matrix tile as it is.
+#pragma once
+#include "rowwise.h"
+
+#define BLOCK_TOKENS PANEL
+#define PIECE_ROWS 16
+
+// Up to PIECE_ROWS consecutive rows of one sequence. With some heads, it makes one task.
+typedef struct {
+    int first, count;
+    const int32_t *table;
+} Piece;
+
+INLINE char *key_page(const Cache *cache, const Piece *piece, int head, int block) {
+    return cache->pages + piece->table[block] * cache->block_bytes + head * cache->head_bytes;
+}
+
+INLINE void rotate(const Cache *cache, int row, const float *x, int width, float *out) {
+    const int half = width / 2;
+    const float *cosines = cache->rotations + (size_t)row * width, *sines = cosines + half;
+    for (int i = 0; i < half; i++) {
+        out[i] = x[i] * cosines[i] - x[half + i] * sines[i];
+        out[half + i] = x[half + i] * cosines[i] + x[i] * sines[i];
+    }
+}
+
+INLINE void rotate_head(const Op *op, int row, int head, const float *norm, float *out) {
+    const int width = op->cache.head_dim;
+    const float *x = op->x + (size_t)row * op->inputs + head * width;
+    float normalized[width];
+    if (norm) normalize(x, norm, width, op->epsilon, normalized);
+    rotate(&op->cache, row, norm ? normalized : x, width, out);
+}
+
+INLINE void store_token(int type, int width, char *keys, char *values, int slot, const float *key,
+                        const float *value) {
+    const size_t bytes = panel_bytes(type, BLOCK_TOKENS);
+    for (int i = 0; i < width; i++) {
+        panel_set(type, keys, i, slot, key[i]);
+        panel_set(type, values + i / PANEL * bytes, slot, i % PANEL, value[i]);
+    }
+}
+
+// Takes rows of queries, keys and values. Writes rotated queries out, and the rest to the pool.
+static void store_kv_task(const Op *op, const Batch *batch, const Piece *piece, int head) {
+    const Cache *cache = &op->cache;
+    const int width = cache->head_dim, share = cache->heads / cache->kv_heads;
+    for (int row = piece->first; row < piece->first + piece->count; row++) {
+        float *queries = (float *)op->out + (size_t)row * op->outputs, key[width];
+        for (int h = head * share; h < (head + 1) * share; h++)
+            rotate_head(op, row, h, cache->query_norm, queries + h * width);
+        rotate_head(op, row, cache->heads + head, cache->key_norm, key);
+
+        const float *value =
+            op->x + (size_t)row * op->inputs + (cache->heads + cache->kv_heads + head) * width;
+        const int position = batch->positions[row], slot = position % BLOCK_TOKENS;
+        char *keys = key_page(cache, piece, head, position / BLOCK_TOKENS);
+        char *values = keys + cache->page_bytes;
+        if (cache->type == BFLOAT16) store_token(BFLOAT16, width, keys, values, slot, key, value);
+        else store_token(cache->type, width, keys, values, slot, key, value);
+    }
+}
+
+// A query or key is its latent part followed by its rotated tail.
+static void store_latent_task(const Op *op, const Batch *batch, const Piece *piece) {
+    const Cache *cache = &op->cache;
+    const int width = cache->head_dim, latent = cache->latent, tail = width - latent;
+    for (int row = piece->first; row < piece->first + piece->count; row++) {
+        for (size_t h = (size_t)row * cache->heads; h < (size_t)(row + 1) * cache->heads; h++) {
+            float *query = (float *)op->out + h * width;
+            memcpy(query, op->x + h * latent, latent * sizeof *query);
+            rotate(cache, row, cache->query_tails + h * tail, tail, query + latent);
+        }
+        const float *raw = cache->keys + (size_t)row * width;
+        float key[width];
+        normalize(raw, cache->key_norm, latent, op->epsilon, key);
+        rotate(cache, row, raw + latent, tail, key + latent);
+        const int position = batch->positions[row];
+        char *page = key_page(cache, piece, 0, position / BLOCK_TOKENS);
+        for (int i = 0; i < width; i++)
+            panel_set(cache->type, page, i, position % BLOCK_TOKENS, key[i]);
+    }
+}
+
+// Turns 16 depths of a K page into one panel of a V page.
+INLINE void transpose_panel(int type, const char *restrict keys, char *restrict values) {
+    if (type == BFLOAT16) {
+        // Two tokens by two depths lie together in both forms, with the middle two swapped.
+        for (int pair = 0; pair < PANEL / 2; pair++)
+            for (int k = 0; k < PANEL / 2; k++) {
+                uint64_t four;
+                memcpy(&four, keys + (k * PANEL / 2 + pair) * 8, 8);
+                const uint64_t differing = (four ^ four >> 16) & 0xffff0000u;
+                four ^= differing | differing << 16;
+                memcpy(values + (pair * PANEL / 2 + k) * 8, &four, 8);
+            }
+        return;
+    }
+    const size_t size = element_bytes(type);
+    for (int token = 0; token < BLOCK_TOKENS; token++)
+        for (int k = 0; k < PANEL; k++)
+            memcpy(values + (token * PANEL + k) * size, keys + (k * PANEL + token) * size, size);
+}
+
+// A latent is stored once, as a K page. This makes the V page that it stands for.
+static void values_of_latents(const Cache *cache, const char *keys, char *values) {
+    const size_t bytes = panel_bytes(cache->type, BLOCK_TOKENS);
+    for (size_t at = 0; at < CEIL_DIV(cache->latent, PANEL) * bytes; at += bytes) {
+        if (cache->type == BFLOAT16) transpose_panel(BFLOAT16, keys + at, values + at);
+        else if (cache->type == FLOAT16) transpose_panel(FLOAT16, keys + at, values + at);
+        else transpose_panel(FLOAT32, keys + at, values + at);
+    }
+}

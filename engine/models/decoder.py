@@ -1,0 +1,70 @@
+"""The decoder of every family: embeddings, layers of attention and MLP, and the head."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from engine.kernels.interface import Batch, LayerKV, Matrix
+from engine.models.attention import GroupedAttention, LatentAttention
+from engine.models.kit import Kit
+from engine.models.mlp import Mixture, Mlp
+from engine.models.rope import make_rope
+from engine.models.weights import Region
+
+
+class Layer:
+    def __init__(self, kit: Kit, index: int) -> None:
+        shape, inner = kit.shape, kit.under("self_attn")
+        self.ops, self.shards = kit.kernels, kit.teams.shards
+        self.attention_norm = kit.norm("input_layernorm", shape.hidden_size)
+        self.attention = (
+            LatentAttention(inner, shape.latent) if shape.latent else GroupedAttention(inner)
+        )
+        self.mlp_norm = kit.norm("post_attention_layernorm", shape.hidden_size)
+        self.mlp = (
+            Mixture(kit, shape.experts)
+            if shape.experts and index in shape.experts.layers
+            else Mlp(kit.under("mlp"), shape.mlp_size)
+        )
+
+    def forward(self, hidden: Tensor, rotations: Tensor, batch: Batch, kv: LayerKV) -> Tensor:
+        x = self.ops.rms_norm(hidden, self.attention_norm)
+        hidden = self.attention.forward(x, hidden, rotations, batch, kv)
+        x = self.ops.rms_norm(hidden, self.mlp_norm)
+        return self.shards.sum(self.mlp.forward(x, self.shards.once(hidden)))
+
+
+class Decoder:
+    def __init__(self, kit: Kit, on_progress: Callable[[float], None]) -> None:
+        shape, body = kit.shape, kit.under(kit.shape.prefix)
+        self.shape, self.ops, self.shards = shape, kit.kernels, kit.teams.shards
+        self.rope = make_rope(shape.rope, shape.head_dim)
+        self.embeddings = _vocabulary(body, "embed_tokens")
+        self.head = self.embeddings if shape.tied_embeddings else _vocabulary(kit, shape.head_name)
+        self.norm = body.norm("norm", shape.hidden_size)
+        self.layers: list[Layer] = []
+        for index in range(shape.layers):
+            self.layers.append(Layer(body.under(f"layers.{index}"), index))
+            on_progress(len(self.layers) / shape.layers)
+
+    def forward(self, batch: Batch, pool: Tensor) -> Tensor:
+        """Takes the pool as [block, KV head, layer, K|V, token, width]; gives [rows, hidden]."""
+        hidden = self.shards.sum(self.ops.embed(self.embeddings, batch, self.shape.embedding_scale))
+        rotations = self.ops.rotations(self.rope, batch)
+        for index, layer in enumerate(self.layers):
+            hidden = layer.forward(hidden, rotations, batch, pool[:, :, index])
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        x = self.ops.rms_norm(hidden, self.norm)
+        own = self.ops.linear(x, self.head, scale=self.shape.logit_scale)
+        return self.shards.join_columns(own, self.shape.vocab_size)
+
+
+def _vocabulary(kit: Kit, name: str) -> Matrix:
+    shape = kit.shape
+    own = kit.teams.layout.columns(kit.teams.rank, shape.vocab_size)
+    rows = kit.weights.get(
+        f"{name}.weight", shape.vocab_size, shape.hidden_size, region=Region(own)
+    )
+    return kit.kernels.pack(rows)._replace(first=own.start)

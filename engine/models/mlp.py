@@ -1,0 +1,102 @@
+"""The dense MLP and the mixture of experts. Each gives this rank's part of a sum over shards."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from baton.architecture import Experts
+from engine.kernels.interface import Int4, Router, Weight, stack
+from engine.models.kit import Kit
+from engine.models.weights import Region, Weights
+from engine.parallel.dispatch import dispatch
+
+
+class Mlp:
+    def __init__(self, kit: Kit, size: int) -> None:
+        shape, teams = kit.shape, kit.teams
+        own = teams.layout.columns(teams.rank, size)
+        parts = {"gate_proj": (size, own), "up_proj": (size, own)}
+        self.ops, self.scale = kit.kernels, shape.residual_scale
+        self.gate_up = kit.kernels.pack_gated(*kit.rows(parts, shape.hidden_size, shape.mlp_bias))
+        self.down = kit.output("down_proj", size, own, teams.shards, shape.mlp_bias)
+
+    def forward(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        gated = self.ops.gated_linear(x, self.gate_up)
+        return self.ops.linear(gated, self.down, residual, self.scale)
+
+
+class Mixture:
+    def __init__(self, kit: Kit, rule: Experts) -> None:
+        is_granite = kit.shape.family == "granitemoe"
+        kit = kit.under("block_sparse_moe" if is_granite else "mlp")
+        ops, weights, teams, hidden = kit.kernels, kit.weights, kit.teams, kit.shape.hidden_size
+        self.ops, self.teams, self.scale = ops, teams, kit.shape.residual_scale
+
+        gate = weights.get(
+            "router.layer.weight" if is_granite else "gate.weight", rule.count, hidden
+        )
+        bias = None
+        if rule.scoring == "sigmoid":
+            bias = weights.get("gate.e_score_correction_bias", rule.count)
+        self.router = Router(rule, ops.pack(gate), bias)
+        self.shared = (
+            Mlp(kit.under("shared_experts"), rule.shared_size) if rule.shared_size else None
+        )
+
+        own = teams.layout.experts(teams.rank, rule.count)
+        columns = teams.layout.expert_columns(teams.rank, rule.size, rule.int4)
+        read = _stacked_experts if is_granite else _separate_experts
+        pairs = [
+            (ops.pack_gated(gate_up), ops.pack(down))
+            for gate_up, down in read(weights, rule, hidden, own, columns)
+        ]
+        self.gate_up, self.down = (
+            stack(matrices, own.start) for matrices in zip(*pairs, strict=True)
+        )
+
+    def forward(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        routes = self.ops.route(x, self.router)
+        if self.shared:
+            residual = self.shared.forward(x, residual)
+        if self.teams.peers.size == 1:
+            return self._mix(x, routes, residual)
+        mixed = dispatch(self.teams, self.router.rule.count, x, routes, self._mix)
+        return mixed if residual is None else mixed + residual
+
+    def _mix(self, x: Tensor, routes: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.ops.mix_experts(x, routes, self.gate_up, self.down, residual, self.scale)
+
+
+def _separate_experts(
+    weights: Weights, rule: Experts, hidden: int, own: range, columns: range
+) -> Iterator[tuple[Weight, Weight]]:
+    # The config does not say which layers were left unquantized.
+    packed = rule.int4 and weights.has("experts.0.gate_proj.weight_packed")
+    for index in own:
+        expert = weights.under(f"experts.{index}")
+        read = expert.int4 if packed else expert.matrix
+        gate = read("gate_proj", rule.size, hidden, Region(columns))
+        up = read("up_proj", rule.size, hidden, Region(columns))
+        down = read("down_proj", hidden, rule.size, Region(columns=columns))
+        yield _join(gate, up), down
+
+
+def _join(gate: Any, up: Any) -> Weight:
+    if isinstance(gate, Int4):
+        return Int4(torch.cat([gate.words, up.words]), torch.cat([gate.scales, up.scales]))
+    return torch.cat([gate, up])
+
+
+def _stacked_experts(
+    weights: Weights, rule: Experts, hidden: int, own: range, columns: range
+) -> Iterator[tuple[Weight, Weight]]:
+    """Granite keeps a layer's experts in two tensors, with each one's gate above its `up`."""
+    halves = columns, range(rule.size + columns.start, rule.size + columns.stop)
+    first, second = (rule.count, 2 * rule.size, hidden), (rule.count, hidden, rule.size)
+    for index in own:
+        regions = [Region(rows, matrix=index) for rows in halves]
+        gate_up = [weights.get("input_linear.weight", *first, region=r) for r in regions]
+        down = weights.get("output_linear.weight", *second, region=Region(None, columns, index))
+        yield torch.cat(gate_up), down

@@ -1,0 +1,72 @@
+"""What the vision towers share. Products use the kernels, and the rest is plain torch."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, layer_norm, scaled_dot_product_attention
+
+from baton.architecture import Vision
+from baton.messages import Image
+from engine.models.kit import Kit
+
+
+class Linear:
+    """Several names make one matrix of all their rows."""
+
+    def __init__(self, kit: Kit, names: str, outputs: int, *inputs: int, bias: bool = True) -> None:
+        def joined(kind: str, *shape: int) -> Tensor:
+            return torch.cat([kit.weights.get(f"{name}.{kind}", *shape) for name in names.split()])
+
+        weight = joined("weight", outputs, *inputs).flatten(1)
+        self.ops = kit.kernels
+        self.matrix = kit.kernels.pack(weight, joined("bias", outputs) if bias else None)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.ops.linear(x.contiguous(), self.matrix, residual)
+
+
+class LayerNorm:
+    def __init__(self, kit: Kit, name: str, width: int, epsilon: float) -> None:
+        self.weight = kit.weights.get(f"{name}.weight", width)
+        self.bias = kit.weights.get(f"{name}.bias", width)
+        self.epsilon = epsilon
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return layer_norm(x, self.weight.shape, self.weight, self.bias, self.epsilon)
+
+
+class Block:
+    """`names` are those of the first norm, QKV, the output, the second norm, and the MLP's two."""
+
+    def __init__(self, kit: Kit, vision: Vision, names: tuple[str, ...], epsilon: float) -> None:
+        hidden, inner = vision.hidden_size, vision.mlp_size
+        first_norm, qkv, output, second_norm, up, down = names
+        self.heads = vision.heads
+        self.attention_norm = LayerNorm(kit, first_norm, hidden, epsilon)
+        self.qkv = Linear(kit, qkv, 3 * hidden // len(qkv.split()), hidden)
+        self.output = Linear(kit, output, hidden, hidden)
+        self.mlp_norm = LayerNorm(kit, second_norm, hidden, epsilon)
+        self.up, self.down = Linear(kit, up, inner, hidden), Linear(kit, down, hidden, inner)
+
+    def __call__(self, x: Tensor, rotate: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
+        qkv = self.qkv(self.attention_norm(x)).unflatten(1, (3, self.heads, -1))
+        # With a batch axis, torch attends in tiles and builds no patches-by-patches matrix.
+        queries, keys, values = qkv.permute(1, 2, 0, 3)[:, None]
+        mixed = scaled_dot_product_attention(rotate(queries), rotate(keys), values)
+        x = self.output(mixed[0].transpose(0, 1).flatten(1), x)
+        return self.down(gelu(self.up(self.mlp_norm(x)), approximate="tanh"), x)
+
+
+def patches(image: Image, side: int) -> Tensor:
+    """Normalised to -1..1, as [row, column, channel x y x x]."""
+    pixels = torch.from_numpy(np.frombuffer(image.pixels, np.uint8).astype(np.float32))
+    grid = (pixels / 255 * 2 - 1).view(image.height // side, side, image.width // side, side, 3)
+    return grid.permute(0, 2, 4, 1, 3).flatten(2)
+
+
+def merge_windows(x: Tensor, columns: int, side: int) -> Tensor:
+    """Makes one row of each square of `side` by `side` patches."""
+    windows = x.view(-1, side, columns // side, side, x.shape[1]).transpose(1, 2)
+    return windows.flatten(2).flatten(0, 1)

@@ -1,0 +1,46 @@
+"""What the ranks of a replica tell each other, and the replica that runs them."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from baton.messages import Peer, WorkerInfo
+from kvtransfer.messages import Shard
+
+
+class Board(Protocol):
+    """Where the ranks of one replica leave their addresses for each other. The calls block."""
+
+    def put(self, key: str, value: bytes) -> None: ...
+
+    def get(self, key: str) -> bytes | None: ...
+
+
+class Card(Struct):
+    """How to reach a rank that has loaded its weights."""
+
+    peer: Peer
+    pid: int
+    pool: Shard
+
+
+class Member(Protocol):
+    """A rank, as its replica sees it: in the same process, or an actor."""
+
+    async def load(self) -> tuple[Card, dict[int, int]]:
+        """Gives the marks of the weights that it has read, too."""
+
+    async def start(self, cards: list[Card], weights: int) -> WorkerInfo | None:
+        """The first rank of each worker starts that worker."""
+
+    async def failure(self) -> str:
+        """Waits until the rank can no longer work, and says why."""
+
+    async def stop(self) -> None: ...
+
+
+class Step(Struct, array_like=True):
+    """From a worker's first shard to the others."""
+
+    batch: list[bytes]  # its arrays, in order
+    rows: list[int]  # whose logits are wanted

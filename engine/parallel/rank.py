@@ -1,0 +1,198 @@
+"""One rank of a replica. A worker's first rank runs its scheduler, and the others follow that one.
+
+Steps and transfers travel on links between the ranks, so a rank needs no Ray.
+"""
+
+import asyncio
+import logging
+import os
+import secrets
+from array import array
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from baton.link import Handler, Link, dial, listen
+from baton.messages import Peer, WorkerInfo
+from baton.specs import GroupSpec
+from engine.kernels.cpu.backend import CpuKernels
+from engine.kernels.interface import Batch
+from engine.parallel.lockstep import Lockstep
+from engine.parallel.messages import Board, Card, Step
+from engine.parallel.teams import Teams
+from engine.plan import Policy
+from engine.runner import ModelRunner
+from engine.worker import Worker
+from kvtransfer.agent import Agent
+from kvtransfer.remote import RemoteAgent, serve_agent
+from kvtransfer.shards import Shards
+
+logger = logging.getLogger(__name__)
+
+_STEPS, _TRANSFERS, _WAVES = "Steps", "Transfers", "Waves"
+
+
+class Rank:
+    runner: ModelRunner
+    agent: Agent
+    worker: Worker | None = None
+
+    def __init__(
+        self,
+        replica: str,
+        group: GroupSpec,
+        policy: Policy,
+        index: int,
+        *,
+        host: str,
+        board: Board,
+        on_progress: Callable[[float], None],
+    ) -> None:
+        self._replica, self._group, self._policy = replica, group, policy
+        self._host, self._board, self._on_progress = host, board, on_progress
+        self._teams = Teams(group.layout, index)
+        self._thread = ThreadPoolExecutor(1, initializer=_prepare_thread)
+        self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._cleanup = AsyncExitStack()
+        self._cleanup.callback(self._thread.shutdown, wait=False)
+        self._callees: list[Link] = []
+        self._lockstep = Lockstep(partial(_send_all, self._callees), self._teams.peers.any)
+
+    async def load(self) -> tuple[Card, dict[int, int]]:
+        teams, name = self._teams, f"{self._replica}/{self._teams.rank}"
+        self.runner = await self._on_thread(self._load_runner)
+        heads = teams.layout.heads(teams.rank, self._group.model.kv.heads)
+        self.agent = Agent(name, self.runner.memory, heads)
+        self._cleanup.push_async_callback(asyncio.to_thread, self.agent.close)
+        self._keep(self._watch_agent(), "its NIXL agent")
+        peer = Peer(name, "", "") if teams.is_alone else await self._listen(name)
+        return Card(peer, os.getpid(), self.agent.pool), self.runner.marks
+
+    async def start(self, cards: list[Card], weights: int) -> WorkerInfo | None:
+        teams, group = self._teams, self._group
+        await self._on_thread(teams.connect, self._board, self._host, group.step_timeout)
+        if not teams.shards.leads:
+            return None
+        own = [cards[rank] for rank in teams.shards.members]
+        agents = [RemoteAgent(await self._dial(card, _TRANSFERS), card.pool) for card in own[1:]]
+        for agent in agents:
+            self._keep(agent.follow(), "the link to another shard")
+        if followers := [await self._dial(card, _STEPS) for card in own[1:]]:
+            self.runner.announce = partial(_announce, asyncio.get_running_loop(), followers)
+        others = [cards[rank] for rank in teams.peers.members if rank != teams.rank]
+        self._callees += [await self._dial(card, _WAVES) for card in others]
+
+        name = self._replica
+        name += f"-dp{teams.rank // teams.layout.shards}" if teams.layout.dp > 1 else ""
+        self.worker = worker = Worker(
+            name,
+            group,
+            self._policy,
+            self.runner,
+            Shards([self.agent, *agents]),
+            self._thread,
+            self._lockstep if others else None,
+        )
+        info = await worker.start(
+            self._host, self.runner.fingerprint(weights), [c.pid for c in own]
+        )
+        self._cleanup.push_async_callback(worker.stop)
+        self._keep(worker.run(), "its engine")
+        return info
+
+    async def failure(self) -> str:
+        return await asyncio.shield(self._failure)
+
+    async def stop(self) -> None:
+        self._fail("it was stopped")
+        await self._cleanup.aclose()
+
+    def _load_runner(self) -> ModelRunner:
+        return ModelRunner(
+            self._group.model,
+            CpuKernels(self._group.threads),
+            kv_blocks=self._group.kv_blocks,
+            step_tokens=self._policy.step_tokens,
+            teams=self._teams,
+            on_progress=self._on_progress,
+        )
+
+    async def _listen(self, name: str) -> Peer:
+        handlers: dict[str, Handler] = {
+            _STEPS: self._follow_steps,
+            _TRANSFERS: partial(serve_agent, self.agent),
+            _WAVES: self._hear_calls,
+        }
+        vital: dict[str, Handler] = {
+            purpose: partial(self._serve, handler) for purpose, handler in handlers.items()
+        }
+        key = secrets.token_urlsafe()
+        server, address = await listen(self._host, key, vital)
+        self._cleanup.push_async_callback(server.stop, None)
+        return Peer(name, address, key, self._host)
+
+    async def _serve(self, handler: Handler, link: Link) -> None:
+        await self._vital(handler(link), "the link from another rank")
+
+    async def _dial(self, card: Card, purpose: str) -> Link:
+        return await self._cleanup.enter_async_context(dial(card.peer, purpose))
+
+    async def _follow_steps(self, leader: Link) -> None:
+        async for step in leader.read(Step):
+            arrays: Any = (array("i", data) for data in step.batch)
+            await self._on_thread(self.runner.compute, Batch(*arrays), step.rows)
+
+    async def _hear_calls(self, caller: Link) -> None:
+        async for wave in caller.read(int):
+            self._lockstep.hear(wave)
+            if self.worker:
+                self.worker.wake()
+
+    async def _watch_agent(self) -> None:
+        while self.agent.alive:  # noqa: ASYNC110, since a thread's end cannot be awaited
+            await asyncio.sleep(1)
+
+    def _on_thread(self, work: Callable[..., Any], *arguments: Any) -> asyncio.Future:
+        return asyncio.wrap_future(self._thread.submit(work, *arguments))
+
+    def _keep(self, work: Coroutine, what: str) -> None:
+        self._cleanup.callback(asyncio.create_task(self._vital(work, what)).cancel)
+
+    async def _vital(self, work: Any, what: str) -> None:
+        """Runs what must never end."""
+        try:
+            await work
+        except Exception as error:
+            if not self._failure.done():
+                logger.exception("Rank %d of %s failed", self._teams.rank, self._replica)
+            self._fail(f"{what} failed with {error!r}")
+        finally:
+            self._fail(f"{what} has ended")
+
+    def _fail(self, reason: str) -> None:
+        if not self._failure.done():
+            self._failure.set_result(reason)
+
+
+def _announce(
+    loop: asyncio.AbstractEventLoop, followers: list[Link], batch: Batch, rows: list[int]
+) -> None:
+    step = Step([values.tobytes() for values in batch.arrays], rows)
+    loop.call_soon_threadsafe(_send_all, followers, step)
+
+
+def _send_all(links: list[Link], message: object) -> None:
+    for link in links:
+        link.send(message)
+
+
+def _prepare_thread() -> None:
+    torch.set_num_threads(1)  # the kernels have their own, and torch's would spin
+    # So that `top -H` and the footprint benchmark can tell the engine from what surrounds it.
+    with suppress(OSError):
+        Path("/proc/thread-self/comm").write_text("baton-engine")

@@ -1,0 +1,118 @@
+"""The sets of ranks that one rank works with, and their collectives.
+
+Groups are built directly, so there is no default process group, and ranks can share a process.
+"""
+
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import pad
+
+from baton.layout import Layout, part
+from engine.parallel.messages import Board
+
+
+class Team:
+    """Every member must make the same calls in the same order. A team of one makes none."""
+
+    def __init__(self, members: range, rank: int) -> None:
+        self.members, self.size, self.index = members, len(members), members.index(rank)
+        self.leads = self.index == 0
+        self._group: Any = None
+
+    def connect(self, store: dist.Store, host: str, timeout: float) -> None:
+        if self.size == 1 or self._group:
+            return
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        # Left to itself, gloo looks up the machine's name and listens wherever that points.
+        options._devices = [gloo.create_device(hostname=host)]
+        options._timeout, options._threads = timedelta(seconds=timeout), 1
+        self._group = gloo(
+            dist.PrefixStore(str(self.members), store), self.index, self.size, options
+        )
+
+    def once(self, x: Tensor) -> Tensor | None:
+        """For what all members hold, and a `sum` must count once."""
+        return x if self.leads else None
+
+    def sum(self, x: Tensor) -> Tensor:
+        """In the members' order. A ring's order would depend on a row's place in the batch."""
+        if self.size == 1 or not len(x):
+            return x
+        total, *others = self._gather(x)
+        for other in others:
+            total += other
+        return total
+
+    def join_columns(self, x: Tensor, width: int) -> Tensor:
+        """Each member has its `part` of `width` columns."""
+        if self.size == 1:
+            return x
+        padded = self._gather(pad(x, (0, -(-width // self.size) - x.shape[1])))
+        widths = (len(part(width, index, self.size)) for index in range(self.size))
+        return torch.cat([own[:, :count] for own, count in zip(padded, widths, strict=True)], dim=1)
+
+    def any(self, flag: bool) -> bool:
+        return any(self._gather(torch.tensor([int(flag)])))
+
+    def swap(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """All-to-all: `sent[i]` of the rows go to member i, and `received[i]` come from it."""
+        out = rows.new_empty(sum(received), *rows.shape[1:])
+        self._group.alltoall_base(out, rows, received, sent).wait()
+        return out
+
+    def _gather(self, x: Tensor) -> list[Tensor]:
+        parts = [torch.empty_like(x) for _ in range(self.size)]
+        self._group.allgather([parts], [x]).wait()
+        return parts
+
+
+class Teams:
+    def __init__(self, layout: Layout | None = None, rank: int = 0) -> None:
+        self.layout = layout = layout or Layout()
+        self.rank = rank
+
+        def run_of(size: int) -> range:
+            return range(rank - rank % size, rank - rank % size + size)
+
+        # The ranks of this rank's worker, and those among them that divide the attention heads.
+        self.shards = Team(run_of(layout.shards), rank)
+        self.heads = self.shards if layout.tp == layout.shards else Team(run_of(layout.tp), rank)
+        # The same shard of every worker, if the workers hold each other's experts.
+        across = range(rank % layout.shards, layout.ranks, layout.shards)
+        self.peers = Team(across if layout.lockstep else run_of(1), rank)
+        self.is_alone = self.shards.size == self.peers.size == 1
+
+    def connect(self, board: Board, host: str, timeout: float) -> None:
+        """A collective that lasts over `timeout` seconds will raise."""
+        self._store = _BoardStore(board, timeout)  # torch keeps no reference to it
+        for team in (self.shards, self.heads, self.peers):
+            team.connect(self._store, host, timeout)
+
+
+class _BoardStore(dist.Store):
+    """torch's own store would listen on all interfaces, unguarded."""
+
+    def __init__(self, board: Board, timeout: float) -> None:
+        super().__init__()
+        self._board, self._timeout = board, timeout
+
+    def set(self, key: str, value: Any) -> None:
+        self._board.put(key, value)
+
+    def get(self, key: str) -> bytes:
+        deadline = time.monotonic() + self._timeout
+        while (value := self._board.get(key)) is None:
+            if time.monotonic() > deadline:
+                raise TimeoutError("another rank has not come to connect")
+            time.sleep(0.01)
+        return value
+
+    def wait(self, keys: list[str], timeout: object = None) -> None:
+        for key in keys:
+            self.get(key)

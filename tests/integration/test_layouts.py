@@ -1,0 +1,206 @@
+"""Prefill and decode groups of several ranks: real links, collectives and NIXL in one process."""
+
+import asyncio
+from itertools import product
+
+import msgspec
+import pytest
+import torch
+
+from baton.hashing import block_hashes, root_hash
+from baton.layout import Layout
+from tests.support.http import cached, eventually
+from tests.support.images import image_part, noise, user
+from tests.support.orders import prompt
+from tests.support.rig import Rig, group, paused
+
+LONG = prompt(300)  # 18 blocks cross
+PAIRS = list(product([1, 2, 4], repeat=2))
+TOLERANCE = 1e-4  # float32 sums, taken in another order
+
+
+def pair(model, prefill, decode):
+    return Rig(group(model, "prefill", layout=prefill), group(model, "decode", layout=decode))
+
+
+def logprobs(reply):
+    assert reply.status_code == 200, reply.text
+    (choice,) = reply.json()["choices"]
+    found = choice["logprobs"]
+    values = found.get("token_logprobs") or [entry["logprob"] for entry in found["content"]]
+    return choice.get("text") or choice["message"]["content"], torch.tensor(values)
+
+
+def assert_same_output(reply, expected):
+    text, values = logprobs(reply)
+    assert text == expected[0]
+    assert (values - expected[1]).abs().max() < TOLERANCE
+
+
+def held_kv(rig, name, tokens):
+    """Each shard's heads, and its copy of the prompt's blocks as [block, head, value]."""
+    root = root_hash(rig.service.fleet.workers[name].info.fingerprint, "")
+    blocks = rig.workers[name].scheduler.pool.match(block_hashes(root, tokens))
+    assert len(blocks) == len(tokens) // 16
+    return [
+        (
+            rank.agent.pool.heads,
+            torch.from_numpy(rank.runner.memory.blocks[blocks]).view(torch.float32),
+        )
+        for rank in rig.shards[name]
+    ]
+
+
+def count_crossing_bytes(rig):
+    """Returns a list that fills with the size of each NIXL read from the prefill worker."""
+    sizes, theirs = [], {rank.agent.pool for rank in rig.shards["prefill-0"]}
+    for rank in rig.shards["decode-0"]:
+
+        def counted(pool, heads, blocks, extents=rank.runner.memory.extents):
+            found = extents(pool, heads, blocks)
+            sizes.append(int(found[:, 1].sum()) * (pool in theirs))
+            return found
+
+        rank.runner.memory.extents = counted
+    return sizes
+
+
+@pytest.fixture(params=["two KV heads", "latent"])
+def model(request, tiny, kimi):
+    return kimi if request.param == "latent" else msgspec.structs.replace(tiny, dtype="float32")
+
+
+@pytest.mark.parametrize(("prefill", "decode"), PAIRS)
+async def test_row_6_kv_and_output_do_not_depend_on_tp(model, prefill, decode):
+    async with Rig(group(model, "decode")) as rig:
+        expected = logprobs(await rig.post(LONG, logprobs=1))
+        ((_, kv),) = held_kv(rig, "decode-0", LONG)
+    async with pair(model, Layout(tp=prefill), Layout(tp=decode)) as rig:
+        sizes = count_crossing_bytes(rig)
+        reply = await rig.post(LONG, logprobs=1)
+        assert_same_output(reply, expected)
+        load = rig.decode.load()
+        assert (reply.headers["x-baton-prefill"], load.failed_transfers) == ("prefill-0", 0)
+        assert sum(sizes) == load.kv_bytes_received == 18 * model.kv.block_bytes
+        for name in ("prefill-0", "decode-0"):
+            for heads, own in held_kv(rig, name, LONG):
+                assert (own - kv[:, heads]).abs().max() < TOLERANCE
+
+
+def ask(rig, *parts, **fields):
+    body = {"messages": [user(*parts)], "max_tokens": 6, "temperature": 0, "logprobs": True}
+    return rig.http.post("/v1/chat/completions", json=body | {"ignore_eos": True} | fields)
+
+
+@pytest.mark.parametrize(("prefill", "decode"), PAIRS)
+async def test_row_16_different_images_never_share_kv(kimi, prefill, decode):
+    # The text fills two blocks and a bit, and the images of 80 tokens begin in the third.
+    questions = [("x" * 30, image_part(noise(280, 224, seed)), "y" * 20) for seed in range(3)]
+    expected = []
+    for question in questions:
+        async with Rig(group(kimi, "decode")) as rig:
+            expected.append(logprobs(await ask(rig, *question)))
+    assert (expected[0][1] - expected[1][1]).abs().max() > 100 * TOLERANCE
+    async with pair(kimi, Layout(tp=prefill), Layout(tp=decode)) as rig:
+        for index, question in enumerate(questions):
+            reply = await ask(rig, *question)
+            assert_same_output(reply, expected[index])
+            assert reply.headers["x-baton-prefill"] == "prefill-0"
+            assert cached(reply.json()) == (32 if index else 0)
+        again = await ask(rig, *questions[1])
+        assert_same_output(again, expected[1])
+        assert (cached(again.json()), encodings(rig)) == (128, (3, 0))
+
+
+def encodings(rig):
+    return rig.prefill.load().images_encoded, rig.decode.load().images_encoded
+
+
+async def test_an_image_is_encoded_once_though_it_spans_steps_and_ends_past_the_last_block(kimi):
+    picture = image_part(noise(280, 364))  # tokens 6 to 136 of 138; blocks cross up to 128
+    async with Rig(group(kimi, "decode")) as rig:
+        expected = (await ask(rig, picture, n=3)).json()["choices"]
+        assert rig.decode.load().images_encoded == 1
+    async with pair(kimi, Layout(), Layout()) as rig:
+        for hits in (0, 128):
+            reply = (await ask(rig, picture, n=3)).json()
+            assert (reply["usage"]["prompt_tokens"], cached(reply)) == (138, hits)
+            assert (reply["choices"], encodings(rig)) == (expected, (1, 0))
+
+
+async def test_an_image_that_ends_in_a_generated_block_is_part_of_its_name(kimi):
+    async with Rig(group(kimi, "decode")) as rig:
+        for seed in range(2):  # one token each, followed by the same forced output
+            await ask(rig, image_part(noise(28, 28, seed)), max_tokens=10, logit_bias={65: 100})
+        assert len(rig.decode.scheduler.pool.hashes()) == 2
+
+
+async def test_a_copy_between_shards_is_checked_too(kimi):
+    async with Rig(group(kimi, "decode")) as rig:
+        expected = logprobs(await rig.post(LONG, logprobs=1))
+    async with pair(kimi, Layout(), Layout(tp=2)) as rig:
+        memory = rig.shards["decode-0"][1].runner.memory
+        checksums = memory.checksums
+
+        def corrupted(blocks):
+            memory.blocks[blocks[0], 0, :64] = 255
+            return checksums(blocks)
+
+        memory.checksums = corrupted
+        assert_same_output(await rig.post(LONG, logprobs=1), expected)
+        assert (rig.decode.load().failed_transfers, rig.decode.load().kv_bytes_received) == (1, 0)
+
+
+@pytest.mark.parametrize("layout", [Layout(dp=2), Layout(dp=2, ep=2), Layout(2, 2, 4)], ids=str)
+async def test_each_data_parallel_rank_is_a_worker_with_its_own_cache(kimi, layout):
+    prompts = [prompt(120 + 7 * seed, seed) for seed in range(6)]
+    fields = {"logprobs": 2, "max_tokens": 12}
+    async with pair(kimi, layout, layout) as rig:
+        assert len(rig.service.status()["workers"]) == 4
+        together = await asyncio.gather(*(rig.post(tokens, **fields) for tokens in prompts))
+        homes = [reply.headers["x-baton-decode"] for reply in together]
+        assert set(homes) == {"decode-0-dp0", "decode-0-dp1"}
+        assert all(reply.headers["x-baton-prefill"] != "local" for reply in together)
+        for tokens, home in zip(prompts, homes, strict=True):
+            again = await rig.post(tokens, **fields)
+            assert (again.headers["x-baton-decode"], cached(again.json()) > 100) == (home, True)
+    # In one layout the bits are the same: batched or alone, beside busy ranks or idle ones.
+    async with Rig(group(kimi, "decode", layout=layout, step_tokens=37)) as rig:
+        for tokens, reply in zip(prompts, together, strict=True):
+            assert (await rig.post(tokens, **fields)).json()["choices"] == reply.json()["choices"]
+
+
+async def test_four_ranks_give_the_same_bits_alone_and_in_a_batch(kimi):
+    prompts = [prompt(20 + seed, seed) for seed in range(5)]
+    async with Rig(group(kimi, "decode", layout=Layout(tp=4))) as rig:
+        alone = [(await rig.post(tokens, logprobs=2)).json()["choices"] for tokens in prompts]
+    async with Rig(group(kimi, "decode", layout=Layout(tp=4))) as rig:
+        with paused(rig.decode):
+            pending = [rig.post(tokens, logprobs=2) for tokens in prompts]
+            await eventually(lambda: len(rig.decode.scheduler._requests) == 5)
+        assert [reply.json()["choices"] for reply in await asyncio.gather(*pending)] == alone
+
+
+async def test_idle_workers_in_lockstep_run_no_steps(kimi):
+    async with Rig(group(kimi, "decode", layout=Layout(dp=2, ep=2))) as rig:
+        steps = {name: [] for name in rig.workers}
+        for name, worker in rig.workers.items():
+
+            def counted(spans, run=worker.runner.run, log=steps[name]):
+                log.append(len(spans))
+                return run(spans)
+
+            worker.runner.run = counted
+        await rig.post(prompt(10), max_tokens=5)
+        await asyncio.sleep(0.3)
+        assert sorted(steps.values()) == [[0] * 5, [1] * 5]
+
+
+async def test_a_rank_whose_step_never_ends_fails_the_others(kimi):
+    async with Rig(group(kimi, "decode", layout=Layout(tp=2), step_timeout=2)) as rig:
+        leader, follower = rig.shards["decode-0"]
+        follower.runner.compute = lambda batch, rows: None  # it never joins the collective
+        pending = rig.post(prompt(10))
+        assert "Timed out" in await leader.failure()
+        await rig.stop("decode-0")
+        assert (await pending).status_code == 500

@@ -1,0 +1,70 @@
+"""A replica's ranks as threads of this process, with real collectives."""
+
+from array import array
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+
+import torch
+
+from baton.layout import Layout
+from engine.kernels.cpu.backend import CpuKernels
+from engine.kernels.interface import Batch
+from engine.parallel.teams import Teams
+from engine.plan import Span
+from engine.runner import ModelRunner
+
+STEP = 100
+
+
+class MemoryBoard(dict):
+    put = dict.__setitem__
+
+
+def load_ranks(spec, layout, blocks=40):
+    board = MemoryBoard()
+
+    def load(rank):
+        teams = Teams(layout, rank)
+        runner = ModelRunner(spec, CpuKernels(1), kv_blocks=blocks, step_tokens=STEP, teams=teams)
+        teams.connect(board, "127.0.0.1", 60)
+        return runner
+
+    with ThreadPoolExecutor(layout.ranks) as threads:
+        return list(threads.map(load, range(layout.ranks)))
+
+
+def teacher_force(runners, layout, prompts):
+    """Gives each worker its prompt of (tokens, images), and returns the logits of each.
+
+    A worker with a shorter prompt runs empty steps until all have ended.
+    """
+    starts = range(0, max(len(tokens) for tokens, _ in prompts), STEP)
+    queues = [SimpleQueue() for _ in runners]
+
+    def run(rank):
+        runner = runners[rank]
+        if rank % layout.shards:
+            return [runner.compute(*queues[rank].get(timeout=60)) for _ in starts] and None
+        followers = queues[rank + 1 : rank + layout.shards]
+        runner.announce = lambda batch, rows: [
+            q.put((Batch(*batch.arrays), rows)) for q in followers
+        ]
+        tokens, images = prompts[rank // layout.shards]
+        table, parts = array("i", range(len(runner.memory.blocks) - 1, 0, -1)), []
+        for start in starts:
+            if start >= len(tokens):
+                runner.run([])
+                continue
+            inside = [i for i in images if start - i.length < i.start < start + STEP]
+            span = Span(array("i", tokens[start : start + STEP]), start, table, None, inside)
+            parts.append(runner.logits(span))
+        return torch.cat(parts)
+
+    with ThreadPoolExecutor(layout.ranks) as threads:
+        return list(threads.map(run, range(layout.ranks)))[:: layout.shards]
+
+
+def logits_of(spec, tokens, images=(), layout=None):
+    layout = layout or Layout()
+    runners = load_ranks(spec, layout, -(-len(tokens) // 16))
+    return teacher_force(runners, layout, [(tokens, images)] * layout.dp)[0]

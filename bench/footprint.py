@@ -5,7 +5,6 @@ everything but the engine's threads spends for each streamed token.
 """
 
 import asyncio
-import subprocess
 import sys
 import time
 from collections import Counter
@@ -13,10 +12,10 @@ from pathlib import Path
 
 import psutil
 
+from bench.launched import launched
 from bench.load import Target, run_load
 from bench.workload import Workload
-from cluster.client import fetch_status, url_for
-from cluster.machine import free_ports
+from cluster.client import fetch_status
 
 _ENGINE_THREADS = ("baton-engine", "baton-kernels")
 _WORKLOAD = Workload(streams=32, requests=32, prompt_tokens=16, output_tokens=256)
@@ -66,17 +65,10 @@ def _measure(launcher: int, url: str) -> None:
 
 
 def main() -> None:
-    port = free_ports(1)[0]
-    command = [Path(sys.executable).with_name("baton"), "serve", "--port", str(port), *sys.argv[1:]]
     began = time.monotonic()
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as launcher:
-        try:
-            if not any(line.startswith("Ready") for line in launcher.stdout or ()):
-                sys.exit("The cluster did not start.")
-            print(f"Ready: {time.monotonic() - began:.1f} s")
-            _measure(launcher.pid, url_for("127.0.0.1", port))
-        finally:
-            launcher.terminate()
+    with launched(sys.argv[1:]) as (launcher, url):
+        print(f"Ready: {time.monotonic() - began:.1f} s")
+        _measure(launcher, url)
 
 
 if __name__ == "__main__":

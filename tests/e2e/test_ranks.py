@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -79,21 +78,19 @@ def test_a_lost_rank_ends_its_whole_replica_which_is_replaced(cluster, fault):
         endless = threads.submit(ask, cluster, "kimi", "Hi", max_tokens=None, ignore_eos=True)
         # The idle rank is the victim: the busy one cannot step without its experts.
         idle = wait_for(
-            lambda: (w := cluster.workers("decode", "kimi"))
-            and any(worker["running"] for worker in w)
-            and min(w, key=lambda worker: worker["running"])
+            lambda: (
+                (w := cluster.workers("decode", "kimi"))
+                and any(worker["running"] for worker in w)
+                and min(w, key=lambda worker: worker["running"])
+            )
         )
         os.kill(idle["pid"], fault)
-        began = time.monotonic()
         assert endless.result(60).status_code == 500  # well before the 120 s of step_timeout
-        print("failed after", time.monotonic() - began)
     wait_for(lambda: not survivors(ranks))
-    print("gone after", time.monotonic() - began)
 
     def replaced():
         workers = cluster.workers("decode", "kimi")
         return len(workers) == 2 and not {w["id"] for w in workers} & {w["id"] for w in old}
 
     wait_for(replaced, 120)
-    print("replaced after", time.monotonic() - began)
     assert ask(cluster, "kimi", "x" * 300).headers["x-baton-prefill"] != "local"

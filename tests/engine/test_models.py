@@ -138,10 +138,8 @@ def test_granite_matches_transformers(granite):
     tokens = licence_tokens(granite, 200)
     expected = theirs(granite.folder, tokens)
     exact = ours(load(msgspec.structs.replace(granite, dtype="float32")), tokens)
-    print("G32", (exact - expected).abs().max())
     assert (exact - expected).abs().max() < 2e-3
     errors = errors_of_next_tokens(ours(load(granite), tokens), expected, tokens)
-    print("G16", errors.mean(), errors.max())
     assert errors.mean() < 0.03
     assert errors.max() < 0.5
 
@@ -158,11 +156,9 @@ def test_smolvlm_matches_transformers(smolvlm):
     expected = oracle(torch.tensor([tokens]), pixel_values=pixels).logits[0].log_softmax(1)
 
     exact = logits_of(msgspec.structs.replace(smolvlm, dtype="float32"), tokens, [image])
-    print("V32", (exact.log_softmax(1) - expected).abs().max())
     assert (exact.log_softmax(1) - expected).abs().max() < 2e-3
     served = logits_of(smolvlm, tokens, [image]).log_softmax(1)
     errors = errors_of_next_tokens(served, expected, tokens)[image.start + image.length :]
-    print("V16", errors.mean(), errors.max())
     assert errors.mean() < 0.05
     assert errors.max() < 0.3
 

@@ -25,7 +25,7 @@ class Bandwidth:
     def __init__(self, threads: int) -> None:
         with tempfile.TemporaryDirectory() as folder:
             source, library = Path(__file__).with_suffix(".c"), Path(folder, "bandwidth.so")
-            flags = ["-O2", "-march=native", "-shared", "-fPIC", "-o", library]
+            flags = ["-O2", "-march=native", "-shared", "-fPIC", "-o", str(library)]
             subprocess.run([*shlex.split(os.environ.get("CC") or "cc"), *flags, source], check=True)
             self._read = ctypes.CDLL(str(library)).read_memory
         self._read.argtypes = [ctypes.c_size_t] * 4

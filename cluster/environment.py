@@ -59,6 +59,7 @@ _QUIET = {
     "RAY_worker_niceness": "0",  # by default they would yield to everything else
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
+    "THP_MEM_ALLOC_ENABLE": "1",  # torch puts weights in huge pages, which fill a third sooner
     "TOKENIZERS_PARALLELISM": "false",
     "NIXL_LOG_LEVEL": "WARN",
     "PYTHONUNBUFFERED": "1",

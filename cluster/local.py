@@ -23,6 +23,7 @@ from cluster.launch import Launch, Report
 from cluster.machine import check_port, free_ports
 from cluster.processes import adopt_orphans, kill_descendants
 
+_HEAD_MODULE = "cluster.head"
 _READY_SECONDS = 60  # from Serve's word that all is running to the first good answer
 _SILENT_CHECKS = 12  # failed checks in a row, five seconds apart, that mean a lost cluster
 
@@ -114,7 +115,7 @@ def start_local(
         # In its own session and folder: Ctrl-C reaches only the launcher, and no worker can import
         # from the caller's directory.
         head = subprocess.Popen(
-            [sys.executable, "-m", "cluster.head", str(theirs)],
+            [sys.executable, "-m", _HEAD_MODULE, str(theirs)],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,

@@ -57,7 +57,11 @@ def test_two_clusters_share_a_machine_and_each_stops_whole(tiny_folder, tmp_path
         wait_for(lambda: not survivors(processes) and not scratch.exists(), 30)
 
 
-def test_a_cached_model_starts_with_no_outside_traffic_and_sigterm_stops_it(smol, tmp_path):
+@pytest.mark.parametrize("case", ["the cached default model", "ranks"])
+def test_a_cluster_starts_with_no_outside_traffic_and_sigterm_stops_it(
+    case, smol, tiny_folder, tmp_path
+):
+    arguments = [tiny_folder, "--prefill", 0, "--tp", 2] if case == "ranks" else []
     for program in ("strace", "unshare", "ip"):
         need_program(program)
     private = ["unshare", "--net"] + ["--map-root-user"] * (os.geteuid() != 0)
@@ -67,7 +71,7 @@ def test_a_cached_model_starts_with_no_outside_traffic_and_sigterm_stops_it(smol
     trace, calls = tmp_path / "trace", "trace=connect,sendto,sendmsg,sendmmsg"
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-e", calls, "-o", str(trace)]
     command = [*private, "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *strace, BATON]
-    with Server(tmp_path, command=command, env={"HF_HUB_OFFLINE": "0"}) as server:
+    with Server(tmp_path, *arguments, command=command, env={"HF_HUB_OFFLINE": "0"}) as server:
         launcher = psutil.Process(server.process.pid).children()[0]
         load = [BATON, "bench", "--url", server.url, "--runs", "1", "--prompt-tokens", "300"]
         enter = ["nsenter", "--target", str(launcher.pid), "--net"]

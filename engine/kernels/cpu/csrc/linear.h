@@ -10,7 +10,8 @@
 #endif
 
 #define TASK_ROWS 96
-#define WEIGHT_PREFETCH_BYTES 1024
+// Measured: a lone row streams best with a short reach, and several rows with a long one.
+#define WEIGHT_PREFETCH_BYTES(rows) ((rows) == 1 ? 256 : 1024)
 
 INLINE int group_width(const Matrix *matrix) {
     return matrix->gated ? GROUP_COLUMNS / 2 : GROUP_COLUMNS;
@@ -31,7 +32,7 @@ static void multiply_group(const Matrix *matrix, int index, int group, const flo
     const Tile tile = {
         .x = x, .x_stride = x_stride, .panels = panels, .panel_count = GROUP,
         .depth = depth, .segment_depth = depth, .scales = scales, .scale_type = matrix->type,
-        .prefetch_bytes = WEIGHT_PREFETCH_BYTES, .out = sums[0], .out_stride = GROUP_COLUMNS,
+        .prefetch_bytes = WEIGHT_PREFETCH_BYTES(rows), .out = sums[0], .out_stride = GROUP_COLUMNS,
     };
     if (type == INT4) {
         for (int p = 0; p < GROUP; p++)

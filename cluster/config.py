@@ -13,7 +13,7 @@ from msgspec.inspect import ListType, StructType, Type, type_info
 
 from baton.errors import SetupError
 from baton.layout import Layout
-from baton.specs import DType, Role, SamplingOptions
+from baton.specs import DType, ResultShape, Role, SamplingOptions
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_GRPC_PORT = 9000
@@ -74,6 +74,7 @@ class Model(Struct, kw_only=True):
     max_context: Annotated[int, Meta(ge=2)] | None = None
     random_weights: bool = False
     image_hosts: list[_Text] = []
+    result_shape: ResultShape = "chat"
     defaults: SamplingOptions = field(default_factory=SamplingOptions)
     groups: list[Group] = field(
         default_factory=lambda: [Group(role="prefill"), Group(role="decode")]

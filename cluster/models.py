@@ -66,6 +66,7 @@ def resolve_model(model: Model, *, with_weights: bool = True) -> ModelSpec:
         instant_defaults=model.defaults.over(_KIMI_INSTANT) if is_kimi else None,
         random_weights=model.random_weights,
         image_hosts=model.image_hosts,
+        result_shape=model.result_shape,
     )
 
 

@@ -14,6 +14,7 @@ class DecodePolicy:
     max_running: int
     max_queued: int
     backlog_pace: float = 0
+    generates: bool = True
 
     @property
     def short_tail(self) -> int:

@@ -8,6 +8,18 @@ from typing import Protocol
 from baton.messages import Image, Logprobs, Sampling
 
 
+class GrammarError(Exception):
+    """A grammar has no way on."""
+
+
+class Guide(Protocol):
+    @property
+    def is_ready(self) -> bool: ...
+
+    def mask(self, output: Sequence[int]) -> bytes:
+        """A bit for each token that may follow `output`. Raises `GrammarError`."""
+
+
 @dataclass(slots=True)
 class Pick:
     """All that the next token depends on, beside the logits."""
@@ -17,6 +29,8 @@ class Pick:
     position: int
     prompt_length: int
     history: "array[int] | None"  # prompt and output, where a penalty needs them
+    guide: Guide | None = None
+    output: Sequence[int] = ()  # where a guide needs it
 
 
 @dataclass(slots=True)
@@ -36,6 +50,7 @@ class Sampled:
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
+    failure: str | None = None
 
 
 class Runner(Protocol):
@@ -48,6 +63,7 @@ class Policy(Protocol):
     max_running: int
     max_queued: int
     step_tokens: int  # the most that `share` hands out
+    generates: bool  # or else it only fills the cache
 
     @property
     def short_tail(self) -> int:

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from baton.messages import Logprobs
 from engine.kernels.interface import Draw, Kernels
-from engine.plan import Pick, Sampled
+from engine.plan import GrammarError, Pick, Sampled
 
 # Below this, sampling is greedy in effect, and the division could overflow.
 _MIN_TEMPERATURE = 1e-5
 
 
 def sample(kernels: Kernels, logits: Tensor, picks: list[Pick]) -> list[Sampled]:
-    """Log-probabilities are the model's own, before bias, penalties and temperature."""
+    """Log-probabilities are the model's own, before grammar, bias, penalties and temperature."""
     logprobs: dict[int, Tensor] = {}
     for row, pick in enumerate(picks):
         if pick.sampling.logprobs is not None:
@@ -25,8 +25,11 @@ def sample(kernels: Kernels, logits: Tensor, picks: list[Pick]) -> list[Sampled]
             _penalize(logits[row], pick)
         if bias := pick.sampling.logit_bias:
             logits[row, list(bias)] += torch.tensor(list(bias.values()))
-    tokens = kernels.sample(logits, [_draw(pick) for pick in picks])
-    results = [Sampled([token]) for token in tokens]
+    results = [Sampled() for _ in picks]
+    draws = [_draw(pick, _mask(pick, result)) for pick, result in zip(picks, results, strict=True)]
+    tokens = kernels.sample(logits, draws)
+    for token, result in zip(tokens, results, strict=True):
+        result.tokens.append(token)
     for row, values in logprobs.items():
         top = values.topk(min(picks[row].sampling.logprobs or 0, len(values)))
         alternatives = list(zip(top.indices.tolist(), top.values.tolist(), strict=True))
@@ -34,11 +37,19 @@ def sample(kernels: Kernels, logits: Tensor, picks: list[Pick]) -> list[Sampled]
     return results
 
 
-def _draw(pick: Pick) -> Draw:
+def _mask(pick: Pick, result: Sampled) -> bytes | None:
+    try:
+        return pick.guide.mask(pick.output) if pick.guide else None
+    except GrammarError as error:
+        result.failure = str(error)
+        return None
+
+
+def _draw(pick: Pick, mask: bytes | None) -> Draw:
     sampling = pick.sampling
     key = xxhash.xxh3_64_intdigest(struct.pack("<Qqq", sampling.seed, pick.choice, pick.position))
     temperature = sampling.temperature if sampling.temperature >= _MIN_TEMPERATURE else 0
-    return Draw(temperature, max(sampling.top_k, 0), sampling.top_p, sampling.min_p, key)
+    return Draw(temperature, max(sampling.top_k, 0), sampling.top_p, sampling.min_p, key, mask)
 
 
 def _penalize(logits: Tensor, pick: Pick) -> None:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
 
-from baton.messages import Accepted, Finish, Load, Notice, Refused, Started, Submit, Tokens
+from baton.messages import Accepted, Failed, Finish, Load, Notice, Refused, Started, Submit, Tokens
 from baton.specs import BLOCK_TOKENS, blocks_for
-from engine.plan import Policy, Sampled, Span
+from engine.plan import Guide, Policy, Sampled, Span
 from engine.pool import BlockPool
 from engine.sequence import Sequence, State
 
@@ -70,7 +70,7 @@ class Scheduler:
             preemptions=self._preemptions,
         )
 
-    def submit(self, submit: Submit) -> bool:
+    def submit(self, submit: Submit, guides: list[Guide] | None = None) -> bool:
         """Accepts or refuses a request, and says which."""
         key = (submit.request, submit.attempt)
         if blocks_for(len(submit.tokens)) > self.pool.size:
@@ -79,7 +79,10 @@ class Scheduler:
         if self._is_busy(submit):
             self._notices.append(Refused(*key, "busy"))
             return False
-        sequences = [Sequence(submit, i, next(self._arrivals)) for i in range(submit.choices)]
+        sequences = [
+            Sequence(submit, index, next(self._arrivals), guides[index] if guides else None)
+            for index in range(submit.choices)
+        ]
         self._requests[submit.request] = dict(enumerate(sequences))
         self._waiting += sequences
         self._notices.append(Accepted(*key, len(self._match(sequences[0])) * BLOCK_TOKENS))
@@ -100,8 +103,8 @@ class Scheduler:
         # A new sequence may not take the room of one that was just preempted.
         if self._grow():
             self._admit(plan)
-        ready = [s for s in self._admitted if s.state is State.RUNNING and s.pending]
-        shares = self._policy.share([sequence.pending for sequence in ready])
+        ready = [s for s in self._admitted if s.state is State.RUNNING and s.runnable]
+        shares = self._policy.share([sequence.runnable for sequence in ready])
         for sequence, share in zip(ready, shares, strict=True):
             if share:
                 plan.spans.append(sequence.advance(share))
@@ -119,7 +122,11 @@ class Scheduler:
                 continue  # preempted or aborted meanwhile; a replay draws the same token
             computed = span.start + len(span.tokens)
             self._publish(sequence, computed // BLOCK_TOKENS)
-            if span.pick:
+            if result.failure is not None:
+                submit = sequence.submit
+                self._notices.append(Failed(submit.request, submit.attempt, result.failure))
+                self.abort(submit.request)
+            elif span.pick:
                 self._accept(sequence, result)
             elif computed == len(sequence.tokens):
                 self._end(sequence)

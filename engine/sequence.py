@@ -6,7 +6,7 @@ from enum import Enum, auto
 from baton.hashing import block_hashes, reusable_blocks
 from baton.messages import Finish, Submit
 from baton.specs import BLOCK_TOKENS
-from engine.plan import Pick, Span
+from engine.plan import Guide, Pick, Span
 
 
 class State(Enum):
@@ -19,7 +19,8 @@ class State(Enum):
 class Sequence:
     """There are no phases: only tokens that are known, and how many of them are computed."""
 
-    def __init__(self, submit: Submit, choice: int, arrival: int) -> None:
+    def __init__(self, submit: Submit, choice: int, arrival: int, guide: Guide | None) -> None:
+        self.guide = guide
         self.submit = submit
         self.choice = choice
         self.arrival = arrival
@@ -40,6 +41,11 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.planned
+
+    @property
+    def runnable(self) -> int:
+        """The last token waits for the grammar to compile, and the others need not."""
+        return max(0, self.pending - bool(self.guide and not self.guide.is_ready))
 
     @property
     def generated(self) -> int:
@@ -70,4 +76,6 @@ class Sequence:
     def _pick(self) -> Pick:
         sampling = self.submit.sampling
         history = self.tokens[:] if sampling.penalizes else None
-        return Pick(sampling, self.choice, len(self.tokens), len(self.submit.tokens), history)
+        prompt = len(self.submit.tokens)
+        output = self.tokens[prompt:] if self.guide else ()
+        return Pick(sampling, self.choice, len(self.tokens), prompt, history, self.guide, output)

@@ -8,13 +8,15 @@ import asyncio
 import secrets
 import time
 from concurrent.futures import Executor
+from functools import partial
 
 from baton.hashing import reusable_blocks
 from baton.link import ROUTER_PURPOSE, Link, listen
 from baton.messages import Abort, Command, Load, Peer, Resync, Submit, WorkerInfo
 from baton.specs import BLOCK_TOKENS, GroupSpec
+from engine.grammar import Grammars
 from engine.parallel.lockstep import Lockstep
-from engine.plan import Policy, Sampled, Span
+from engine.plan import Guide, Policy, Sampled, Span
 from engine.pool import BlockPool
 from engine.reporter import Reporter
 from engine.runner import ModelRunner
@@ -53,6 +55,7 @@ class Worker:
             on_change=self._changed,
         )
         self._reporter = Reporter(pool)
+        self.grammars: Grammars | None = None
         self._wake = asyncio.Event()
         # The best seen, so that one disturbed measurement cannot turn routers away for good.
         self._token_seconds = self._step_seconds = float("inf")
@@ -89,6 +92,8 @@ class Worker:
     async def stop(self) -> None:
         await self._server.stop(grace=None)
         await self.exchange.close()
+        if self.grammars:
+            self.grammars.close()
 
     def wake(self) -> None:
         self._wake.set()
@@ -98,6 +103,7 @@ class Worker:
         load.leases = len(self.exchange.leases)
         load.kv_bytes_received = self.exchange.pulls.blocks_received * self._block_bytes
         load.images_encoded = self.runner.images.encoded if self.runner.images else 0
+        load.grammars_compiled = self.grammars.compiled if self.grammars else 0
         load.failed_transfers = self.exchange.failures
         load.token_seconds, load.step_seconds = self._token_seconds, self._step_seconds
         return load
@@ -139,6 +145,8 @@ class Worker:
         return results
 
     def _warm_up(self) -> None:
+        if self._policy.generates:  # not on demand: it holds the GIL for a second
+            self.grammars = Grammars(self._group.model)
         for tokens in [1, min(_PROBE_TOKENS, self._policy.step_tokens)] * 2:
             seconds = self.runner.time_step(tokens)
             self._measure(tokens, seconds)
@@ -183,7 +191,7 @@ class Worker:
         match command:
             case Submit():
                 self._reporter.owners[command.request] = router
-                if self.scheduler.submit(command) and command.source:
+                if self.scheduler.submit(command, self._guides(command)) and command.source:
                     hashes = command.hashes[: reusable_blocks(len(command.tokens))]
                     image = _image_across(command, len(hashes) * BLOCK_TOKENS)
                     self.exchange.pull(command.source, command.request, hashes, image)
@@ -193,6 +201,12 @@ class Worker:
             case Resync():
                 self._report()
                 self._reporter.snapshot(router, self.load())
+
+    def _guides(self, submit: Submit) -> list[Guide] | None:
+        if not (submit.grammar and self.grammars):
+            return None
+        wake = partial(asyncio.get_running_loop().call_soon_threadsafe, self.wake)
+        return [*self.grammars.guides(submit.grammar, submit.choices, wake)]
 
 
 def _image_across(submit: Submit, position: int) -> bytes | None:

@@ -17,6 +17,7 @@ class PrefillPolicy:
     max_running: int
     max_queued: int
     short_tail: int = 0
+    generates: bool = False
 
     def pace(self, backlog: int) -> float:
         return 0

@@ -42,6 +42,14 @@ class Generation:
         if self.lifecycle.error:
             raise self.lifecycle.error
 
+    async def collect(self) -> list[Delta]:
+        """Each choice whole."""
+        choices = [Delta(index) for index in range(self.lifecycle.submit.choices)]
+        async for deltas in self.deltas():
+            for delta in deltas:
+                choices[delta.choice].extend(delta)
+        return choices
+
     def close(self) -> None:
         self.lifecycle.abort()
         self._fleet.forget(self)

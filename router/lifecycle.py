@@ -1,13 +1,13 @@
 """One request's life in the router. Pure: workers' notices in, deltas and commands out."""
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from baton.hashing import reusable_blocks
 from baton.messages import (
     Abort,
     Accepted,
+    Failed,
     Finish,
     Logprobs,
     Notice,
@@ -18,18 +18,35 @@ from baton.messages import (
     Tokens,
 )
 from baton.specs import BLOCK_TOKENS
-from router.chat.text import TextStream
+from router.chat.replies.reader import Reader
 from router.errors import Problem, RequestError
-from router.request import Delta, Usage
+from router.request import Delta, FinishReason, Usage
 
 
 @dataclass
 class _Choice:
-    text: TextStream
+    reader: Reader
     tokens: list[int] = field(default_factory=list)  # the authority on what was generated
-    finish: Finish | None = None
+    finish: FinishReason | None = None
     # Each waits until its token's text is all sent, or it would give a stop string away.
     logprobs: deque[tuple[int, int, Logprobs]] = field(default_factory=deque)
+
+    def take(self, token: int, found: Logprobs | None, finish: Finish | None, delta: Delta) -> None:
+        reader, content = self.reader, self.reader.content
+        self.tokens.append(token)
+        if finish != "stop":
+            reader.push(token, delta)
+            if found:
+                self.logprobs.append((content.reach, token, found))
+        if finish:
+            reader.end(delta)
+        while self.logprobs and self.logprobs[0][0] <= content.sent:
+            delta.logprobs.append(self.logprobs.popleft()[1:])
+        if content.stopped:
+            self.finish = "stop"
+        else:
+            self.finish = "tool_calls" if finish == "stop" and reader.has_called else finish
+        delta.finish, delta.stop = self.finish, content.stopped
 
 
 class Lifecycle:
@@ -40,15 +57,13 @@ class Lifecycle:
         submit: Submit,
         decode: str,
         prefill: Peer | None,
-        texts: list[TextStream],
-        piece: Callable[[int], bytes],
+        readers: list[Reader],
     ) -> None:
         self.submit, self.decode = submit, decode
         self.prefill = prefill.id if prefill else None
         self._prefill_open = prefill is not None
-        self._choices = [_Choice(text) for text in texts]
-        self._unfinished = len(texts)
-        self._piece = piece
+        self._choices = [_Choice(reader) for reader in readers]
+        self._unfinished = len(readers)
         self._prefill_cached = 0
         self._started: Started | None = None
         self._deltas: dict[int, Delta] = {}
@@ -71,7 +86,8 @@ class Lifecycle:
             # Blocks that the prefill worker had to compute were moved, not skipped.
             cached = max(started.cached_tokens, min(started.fetched_tokens, self._prefill_cached))
         generated = sum(len(choice.tokens) for choice in self._choices)
-        return Usage(len(self.submit.tokens), cached, generated)
+        reasoned = sum(choice.reader.reasoning_tokens for choice in self._choices)
+        return Usage(len(self.submit.tokens), cached, generated, reasoned)
 
     def take_deltas(self) -> list[Delta]:
         """At most one for each choice, however long the reader has been away."""
@@ -93,6 +109,10 @@ class Lifecycle:
             self._release_prefill()
         elif isinstance(notice, Refused):
             self.refused = True
+            self.abort()
+        elif isinstance(notice, Failed):
+            message = f"The reply could not be held to its format or tools: {notice.reason}."
+            self.error = RequestError(Problem.INVALID, message)
             self.abort()
 
     def worker_lost(self, worker: str) -> None:
@@ -119,15 +139,8 @@ class Lifecycle:
         delta = self._deltas.setdefault(notice.choice, Delta(notice.choice))
         for index, token in enumerate(notice.tokens):
             finish = notice.finish if index == len(notice.tokens) - 1 else None
-            choice.tokens.append(token)
-            piece = b"" if finish == "stop" else self._piece(token)
-            delta.text += choice.text.push(piece, last=finish is not None)
-            if notice.logprobs and finish != "stop":
-                choice.logprobs.append((choice.text.reach, token, notice.logprobs[index]))
-            while choice.logprobs and choice.logprobs[0][0] <= choice.text.sent:
-                delta.logprobs.append(choice.logprobs.popleft()[1:])
-            if finish or choice.text.stopped:
-                choice.finish = delta.finish = "stop" if choice.text.stopped else finish
+            choice.take(token, notice.logprobs[index] if notice.logprobs else None, finish, delta)
+            if choice.finish:
                 self._unfinished -= 1
                 if not notice.finish:
                     self.commands.append((self.decode, Abort(notice.request, notice.choice)))

@@ -9,7 +9,7 @@ from baton.hashing import block_hashes, root_hash
 from baton.messages import Image, Sampling, Submit
 from baton.specs import BLOCK_TOKENS, ModelSpec, SamplingOptions
 from router.chat.prompter import Prompter
-from router.chat.text import TextStream
+from router.chat.replies.expect import Expectation
 from router.errors import Problem, RequestError, busy, invalid, too_long
 from router.fleet import Fleet, Generation
 from router.images.fetch import fetch_images
@@ -22,6 +22,8 @@ from router.request import Chat, Request
 
 # An open cluster has one account, whatever a request's path says.
 _ACCOUNT = ""
+# Under a grammar a stop token is at last the only way on, so `ignore_eos` can only put it off.
+_SHUNNED = -10_000.0
 
 
 @dataclass
@@ -29,6 +31,7 @@ class _Prompt:
     tokens: list[int]
     images: list[Image]
     hashes: dict[bytes, list[bytes]]  # by fingerprint: workers may differ while one is replaced
+    expectation: Expectation
 
 
 class Model:
@@ -38,6 +41,7 @@ class Model:
         self._fleet = fleet
         self._sessions = Sessions()
         self._offload = offload
+        self.tool_schema_fallbacks = 0
 
     def workers(self, role: str) -> list[WorkerView]:
         return [w for w in self._fleet.serving(self.spec.name) if w.info.role == role]
@@ -46,8 +50,9 @@ class Model:
         """Raises `RequestError` unless a decode worker takes the request."""
         self.prompter.check_ids(list(request.logit_bias), "logit_bias")
         prompt = await self._prepare(request)
+        self.tool_schema_fallbacks += prompt.expectation.fallbacks
         demand = Demand(len(prompt.tokens), prompt.hashes, self._sessions.home(request.session))
-        sampling, tried, refused = self._sampling(request), set(), False
+        sampling, tried, refused = self._sampling(request, prompt), set(), False
         while placement := place(
             demand, [w for w in self._fleet.serving(self.spec.name) if w.id not in tried]
         ):
@@ -89,26 +94,29 @@ class Model:
         if len(tokens) >= self.spec.max_context:
             raise too_long(request.prompt_field, self.spec.max_context, len(tokens))
         hashes = {f: block_hashes(root_hash(f, _ACCOUNT), tokens, images) for f in fingerprints}
-        return _Prompt(tokens, images, hashes)
+        return _Prompt(
+            tokens, images, hashes, self.prompter.expectations.of(request, prompt.thought)
+        )
 
     def _options(self, request: Request) -> SamplingOptions:
         is_instant = isinstance(request.prompt, Chat) and request.prompt.is_instant
         instant_defaults = self.spec.instant_defaults if is_instant else None
         return request.options.over(instant_defaults or self.spec.defaults)
 
-    def _sampling(self, request: Request) -> Sampling:
+    def _sampling(self, request: Request, prompt: _Prompt) -> Sampling:
         options = self._options(request).given()
         options.pop("max_tokens", None)
         seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
-        return Sampling(
-            seed=seed, logit_bias=request.logit_bias, logprobs=request.logprobs, **options
-        )
+        bias = request.logit_bias
+        if request.ignore_eos and prompt.expectation.grammar:
+            bias = bias | dict.fromkeys(self.spec.stop_tokens, _SHUNNED)
+        return Sampling(seed=seed, logit_bias=bias, logprobs=request.logprobs, **options)
 
     def _submit(
         self, request: Request, prompt: _Prompt, sampling: Sampling, placement: Placement
     ) -> Generation:
         decode, prefill = placement.decode, placement.prefill
-        room = self.spec.max_context - len(prompt.tokens)
+        room, grammar = self.spec.max_context - len(prompt.tokens), prompt.expectation.grammar
         submit = Submit(
             request=uuid.uuid4().hex,
             tokens=prompt.tokens,
@@ -117,16 +125,15 @@ class Model:
             images=prompt.images,
             max_tokens=min(room, self._options(request).max_tokens or room),
             choices=request.choices,
-            stop_tokens=frozenset(() if request.ignore_eos else self.spec.stop_tokens),
+            stop_tokens=frozenset(
+                () if request.ignore_eos and not grammar else self.spec.stop_tokens
+            ),
             sampling=sampling,
+            grammar=grammar,
             may_queue=request.may_queue,
         )
         decode.unanswered[submit.request] = BLOCK_TOKENS
         (prefill or decode).unanswered[submit.request] = placement.prompt_tokens
-        tokenizer = self.prompter.tokenizer
-        trim = tokenizer.pads_first_word and isinstance(request.prompt, Chat)
-        texts = [TextStream(request.stop, trim_space=trim) for _ in range(request.choices)]
+        readers = [prompt.expectation.reader() for _ in range(request.choices)]
         source = prefill.info.peer if prefill else None
-        return self._fleet.begin(
-            Lifecycle(submit, decode.id, source, texts, tokenizer.visible_piece)
-        )
+        return self._fleet.begin(Lifecycle(submit, decode.id, source, readers))

@@ -10,7 +10,7 @@ from router.errors import busy
 _Result = TypeVar("_Result")
 
 _THREADS = 4
-_CAPACITY = 512  # a job counts as one, and as one more for each 256 KiB of its input
+_CAPACITY = 1024  # a job counts as one, and as one more for each 256 KiB of its input
 
 
 class Offload:

@@ -1,10 +1,14 @@
 """The one request type and the one event stream that every API adapts."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
-from baton.messages import Finish, Logprobs
+from baton.messages import Logprobs
 from baton.specs import SamplingOptions
+
+CUSTOM_INPUT = "input"  # a custom tool takes free text; to the model that is its one argument
+
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass
@@ -15,13 +19,36 @@ class ImagePart:
     fetched: bytes | None = None  # the file at an http(s) URL
 
 
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["none", "auto", "required"] = "auto"
+    names: tuple[str, ...] | None = None  # those that may be called; None for all
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class OutputFormat:
+    """`value` is a JSON schema (None for any object), a regular expression, or a list of texts."""
+
+    kind: Literal["json", "regex", "choice"]
+    value: Any
+    field: str
+
+
 @dataclass
 class Chat:
-    """A message's `content` is a string, or a list of strings and `ImagePart`s."""
+    """Messages and tools as OpenAI's chat API has them, in one spelling.
+
+    A message has a `role` (system, user, assistant or tool) and `content`: a string, or a list of
+    strings and `ImagePart`s. It may have `name`, `reasoning_content`, `tool_call_id`, and
+    `tool_calls` made by `past_call`. A tool is `{"type": "function", "function": {...}}`.
+    """
 
     messages: list[dict[str, Any]]
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
     tools: list[dict[str, Any]] = field(default_factory=list)
+    tool_choice: ToolChoice = ToolChoice()
+    custom_tools: frozenset[str] = frozenset()  # the names of those made by `custom_tool`
     images: list[ImagePart] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -34,11 +61,27 @@ class Chat:
         return any(self.variables.get(name) is False for name in ("thinking", "enable_thinking"))
 
 
+def past_call(call_id: str, name: str, arguments: str) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def custom_tool(name: Any, description: Any) -> dict[str, Any]:
+    parameters = {
+        "type": "object",
+        "properties": {CUSTOM_INPUT: {"type": "string"}},
+        "required": [CUSTOM_INPUT],
+        "additionalProperties": False,
+    }
+    function = {"name": name, "description": description or "", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
 @dataclass(kw_only=True)
 class Request:
     prompt: Chat | str | list[int]
     prompt_field: str  # what the client called it
     options: SamplingOptions = field(default_factory=SamplingOptions)
+    format: OutputFormat | None = None
     choices: int = 1
     seed: int | None = None
     stop: list[str] = field(default_factory=list)
@@ -51,13 +94,44 @@ class Request:
 
 
 @dataclass(slots=True)
+class Call:
+    """More of a tool call. Only its first part has `id` and `name`. Calls never interleave."""
+
+    index: int  # within the choice
+    arguments: str  # for a custom tool, its free text
+    id: str | None = None
+    name: str | None = None
+    is_custom: bool = False
+
+
+@dataclass(slots=True)
 class Delta:
-    """New output of one choice. `logprobs` covers the tokens whose text is now complete."""
+    """New output of one choice. All its reasoning comes first, then all text, then its calls.
+
+    `logprobs` covers the tokens whose text is now complete.
+    """
 
     choice: int
     text: str = ""
     logprobs: list[tuple[int, Logprobs]] = field(default_factory=list)
-    finish: Finish | None = None
+    finish: FinishReason | None = None
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
+    stop: str | None = None  # the stop string that ended it
+
+    def add_call(self, call: Call) -> None:
+        if self.calls and self.calls[-1].index == call.index:
+            self.calls[-1].arguments += call.arguments
+        else:
+            self.calls.append(call)
+
+    def extend(self, later: "Delta") -> None:
+        self.reasoning += later.reasoning
+        self.text += later.text
+        for call in later.calls:
+            self.add_call(call)
+        self.logprobs += later.logprobs
+        self.finish, self.stop = later.finish, later.stop
 
 
 @dataclass(frozen=True)
@@ -65,3 +139,4 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int = 0  # of the completion's

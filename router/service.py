@@ -52,6 +52,7 @@ class Service:
         return {
             "ready": self.is_ready(),
             "requests": len(self.fleet.generations),
+            "tool_schema_fallbacks": sum(model.tool_schema_fallbacks for model in self.models),
             "workers": [_describe(self.fleet.workers[name]) for name in sorted(self.fleet.workers)],
         }
 

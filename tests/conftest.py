@@ -9,6 +9,7 @@ from cluster.config import DEFAULT_MODEL, Model
 from cluster.models import resolve_model
 from tests.support.kimi import write_tiny_kimi
 from tests.support.models import write_tiny_model
+from tests.support.scripted import ScriptedRig, write_agent_kimi
 
 # In-process workers get the launcher's settings too.
 os.environ["UCX_NET_DEVICES"] = "lo"
@@ -38,6 +39,17 @@ def kimi_and_oracle(tmp_path_factory):
 @pytest.fixture(scope="session")
 def kimi(kimi_and_oracle):
     return kimi_and_oracle[0]
+
+
+@pytest.fixture(scope="session")
+def agent_kimi(tmp_path_factory):
+    return write_agent_kimi(tmp_path_factory.mktemp("agent"))
+
+
+@pytest.fixture
+async def scripted(agent_kimi):
+    async with ScriptedRig(agent_kimi) as rig:
+        yield rig
 
 
 @pytest.fixture(scope="session")

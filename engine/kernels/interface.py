@@ -138,6 +138,7 @@ class Draw(NamedTuple):
     top_p: float
     min_p: float
     key: int  # 64 bits; with a token's id it fixes that token's noise
+    mask: bytes | None = None  # a bit for each token that is allowed, lowest first, in 32-bit words
 
 
 class Kernels(Protocol):

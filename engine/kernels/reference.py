@@ -171,6 +171,10 @@ def _rotate(x: Tensor, rotations: Tensor) -> Tensor:
 
 
 def _sample(logits: Tensor, draw: Draw) -> int:
+    if draw.mask is not None:
+        ids = torch.arange(len(logits))
+        allowed = torch.tensor(list(draw.mask))[ids // 8] >> ids % 8 & 1
+        logits = logits.masked_fill(allowed == 0, -torch.inf)
     if draw.temperature == 0:
         return int(logits.argmax())
     weights = ((logits.double() - logits.max()) / draw.temperature).exp()

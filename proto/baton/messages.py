@@ -75,6 +75,7 @@ class Submit(Struct, tag=True, kw_only=True):
     choices: int = 1
     stop_tokens: frozenset[int] = frozenset()
     sampling: Sampling = field(default_factory=Sampling)
+    grammar: str | None = None  # of the whole output, in llguidance's Lark
     source: Peer | None = None  # a worker that holds the prompt's blocks, or soon will
     may_queue: bool = True
 
@@ -102,6 +103,12 @@ class Accepted(Notice):
 
 class Refused(Notice):
     reason: Literal["busy", "too_long"]
+
+
+class Failed(Notice):
+    """The grammar would not compile, or allows no next token."""
+
+    reason: str
 
 
 class Started(Notice):
@@ -148,6 +155,7 @@ class Load(Struct, array_like=True):
     failed_transfers: int = 0
     preemptions: int = 0
     images_encoded: int = 0
+    grammars_compiled: int = 0
     token_seconds: float = 0.0  # per prompt token
     step_seconds: float = 0.0  # of the shortest step
 
@@ -155,6 +163,6 @@ class Load(Struct, array_like=True):
 class Frame(Struct, array_like=True):
     """All that a worker has to tell one router after a step."""
 
-    notices: list[Accepted | Refused | Started | Tokens]
+    notices: list[Accepted | Refused | Failed | Started | Tokens]
     events: KVEvents | None
     load: Load

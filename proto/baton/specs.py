@@ -13,6 +13,7 @@ IMAGE_CACHE_BYTES = 256 << 20  # of encoded images, on each worker
 
 DType = Literal["bfloat16", "float16", "float32"]
 Role = Literal["prefill", "decode"]
+ResultShape = Literal["chat", "legacy"]  # of replies on the Workers AI run route
 
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
@@ -88,6 +89,7 @@ class ModelSpec(Struct, kw_only=True):
     instant_defaults: SamplingOptions | None = None  # in their place, with thinking turned off
     random_weights: bool = False
     image_hosts: list[str] = []
+    result_shape: ResultShape = "chat"
 
     @property
     def kv(self) -> KVSpec:

@@ -1,47 +1,19 @@
 """Bodies of the OpenAI and Workers AI routes. Unknown fields are ignored; null is absent."""
 
-import json
-import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from baton.specs import SamplingOptions, TokenCount
-from router.errors import Problem, RequestError, invalid
-from router.request import Chat, ImagePart, Request
-
-MAX_MESSAGES = 32_768
-MAX_NESTING = 64
-# Decoding holds the GIL for a time that grows with the number of values, and so pauses every
-# stream. Commas and opening brackets, in strings too, are a quick upper bound on that number.
-MAX_MARKS = 1_000_000
-_MENDABLE_MARKS, _MENDABLE_BYTES = 100_000, 4 << 20
+from router.api.messages import Json, Message, plain_choice, plain_message, plain_tools
+from router.errors import invalid
+from router.limits import MAX_MESSAGES, check_nesting
+from router.request import Chat, OutputFormat, Request
 
 _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 _TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
-_ERROR = re.compile(r"(?P<complaint>.*?)(?: - at (?:`key` in )?`\$\.?(?P<field>.*)`)?", re.DOTALL)
-
-
-class ImageUrl(Struct):
-    url: str
-    detail: str | None = None
-
-
-class Part(Struct):
-    type: str
-    text: str | None = None
-    image_url: str | ImageUrl | None = None
-
-
-class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[Part] | None = None
-    name: str | None = None
-    tool_call_id: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
+_Choices = Annotated[list[str], Meta(min_length=1)]
 
 
 class StreamOptions(Struct):
@@ -53,7 +25,30 @@ class Options(Struct):
 
 
 class ResponseFormat(Struct):
-    type: str = "text"
+    type: Literal["text", "json_object", "json_schema", "regex", "choice"] | None = None
+    json_schema: Json | None = None
+    regex: str | None = None
+    choice: _Choices | None = None
+
+    def wanted(self) -> OutputFormat | None:
+        field = f"response_format.{self.type}"
+        if self.type in ("regex", "choice"):
+            if (value := getattr(self, self.type)) is None:
+                raise invalid(field, "it is required")
+            return OutputFormat(self.type, value, field)
+        if self.type == "json_schema" and (given := self.json_schema):
+            is_wrapped = isinstance(given.get("schema"), dict | bool)
+            if is_wrapped or given.keys() - {"name", "description", "strict", "schema"}:
+                return OutputFormat("json", given["schema"] if is_wrapped else given, field)
+        return None if self.type in (None, "text") else OutputFormat("json", None, field)
+
+
+class StructuredOutputs(Struct):
+    """vLLM's spelling."""
+
+    json: Json | None = None
+    regex: str | None = None
+    choice: _Choices | None = None
 
 
 class Thinking(Struct):
@@ -73,15 +68,25 @@ class Body(SamplingOptions, kw_only=True):
     options: Options | None = None
     prompt_cache_key: str | None = None
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+
+    def _format(self) -> OutputFormat | None:
+        wanted = [self.response_format.wanted()] if self.response_format else []
+        for kind in ("json", "regex", "choice"):
+            if (value := getattr(self.structured_outputs, kind, None)) is not None:
+                wanted.append(OutputFormat(kind, value, f"structured_outputs.{kind}"))
+        given = [each for each in wanted if each]
+        if len(given) > 1:
+            raise invalid("structured_outputs", "a reply can have only one format")
+        return given[0] if given else None
 
     def _request(self, prompt: Chat | str | list[int], field: str, logprobs: int | None) -> Request:
-        if self.response_format and self.response_format.type != "text":
-            raise invalid("response_format", "only the type `text` is supported")
         cap = SamplingOptions(max_tokens=self.max_completion_tokens)
         return Request(
             prompt=prompt,
             prompt_field=field,
             options=cap.over(self),
+            format=self._format(),
             choices=self.n or 1,
             seed=self.seed,
             stop=[self.stop] if isinstance(self.stop, str) else self.stop or [],
@@ -99,9 +104,17 @@ class ChatBody(Body, kw_only=True):
     top_logprobs: _TopLogprobs | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     thinking: Thinking | bool | None = None
-    tools: list[dict[str, Any]] | None = None
-    functions: list[Any] | None = None
-    tool_choice: str | dict[str, Any] | None = None
+    reasoning_effort: str | UnsetType | None = UNSET
+    tools: list[Json] | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+    functions: list[Json] | None = None
+    function_call: str | Json | None = None
+
+    @property
+    def uses_functions(self) -> bool:
+        """Whether the client speaks of tools in the oldest way, and expects its reply so."""
+        return bool(self.functions and not self.tools)
 
     def request(self) -> Request:
         if self.messages is None:
@@ -109,18 +122,18 @@ class ChatBody(Body, kw_only=True):
         return self._chat_request(self._chat(self.messages), "messages")
 
     def _chat(self, messages: list[Message]) -> Chat:
-        _check_nesting(self.chat_template_kwargs, "chat_template_kwargs")
-        plain = [_plain(message, f"messages[{i}]") for i, message in enumerate(messages)]
-        variables = self.chat_template_kwargs or {}
-        if self.thinking in (False, Thinking("disabled")):
-            variables |= {"thinking": False}
-        return Chat(plain, variables, self._tools())
+        plain = [plain_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+        tools, custom = plain_tools(self.tools or self.functions or [])
+        parallel = self.parallel_tool_calls is not False and not self.uses_functions
+        choice = plain_choice(self.tool_choice or self.function_call, parallel)
+        return Chat(plain, self._variables(), tools, choice, custom)
 
-    def _tools(self) -> list[dict[str, Any]]:
-        """Those to declare in the prompt."""
-        if (self.tools or self.functions) and self.tool_choice != "none":
-            raise invalid("tools" if self.tools else "functions", "tool calling is not supported")
-        return []
+    def _variables(self) -> Json:
+        check_nesting(self.chat_template_kwargs, "chat_template_kwargs")
+        variables = self.chat_template_kwargs or {}
+        if self.thinking in (False, Thinking("disabled")) or self.reasoning_effort == "none":
+            return variables | {"thinking": False}
+        return variables
 
     def _chat_request(self, prompt: Chat | str, field: str) -> Request:
         if self.top_logprobs and not self.logprobs:
@@ -141,6 +154,13 @@ class RunBody(ChatBody, kw_only=True):
             return super().request()
         chat = self._chat([Message("user", self.prompt)])
         return self._chat_request(self.prompt if self.raw else chat, "prompt")
+
+    def _variables(self) -> Json:
+        """Cloudflare's provider turns thinking off with a null effort. Any other switch wins."""
+        variables = super()._variables()
+        is_set = self.thinking is not None or variables.keys() & {"thinking", "enable_thinking"}
+        is_off = self.reasoning_effort is None and not is_set
+        return variables | {"thinking": False} if is_off else variables
 
 
 class CompletionBody(Body, kw_only=True):
@@ -167,87 +187,6 @@ class TokenizeBody(ChatBody, kw_only=True):
         if self.messages is None and self.prompt is not None:
             return Request(prompt=self.prompt, prompt_field="prompt")
         return super().request()
-
-    def _tools(self) -> list[dict[str, Any]]:
-        if not self.tools or self.tool_choice == "none":
-            return super()._tools()
-        _check_nesting(self.tools, "tools")
-        return self.tools
-
-
-_Body = TypeVar("_Body", bound=Body)
-
-
-def parse(data: bytes, kind: type[_Body]) -> _Body:
-    if not data.strip():
-        raise RequestError(Problem.NO_BODY, "The request body is empty; it should be JSON.")
-    marks = sum(map(data.count, b",[{"))
-    if marks > MAX_MARKS:
-        message = f"The request body has over {MAX_MARKS:,} commas and opening brackets."
-        raise RequestError(Problem.TOO_LARGE, message, "body")
-    try:
-        try:
-            return msgspec.json.decode(data, type=kind)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            if marks > _MENDABLE_MARKS or len(data) > _MENDABLE_BYTES:
-                raise
-            return msgspec.json.decode(_mend(data), type=kind)
-    except msgspec.ValidationError as error:
-        found = _ERROR.fullmatch(str(error))
-        assert found
-        raise invalid(found["field"] or "body", found["complaint"][:200]) from None
-    except (ValueError, RecursionError) as error:
-        raise invalid("body", f"it is not valid JSON: {error}") from None
-
-
-def _mend(data: bytes) -> bytes:
-    """Accepts what real clients send: a byte-order mark, UTF-16, half an emoji, 16.0 for 16."""
-
-    def number(text: str) -> float:
-        value = float(text)
-        return int(value) if value.is_integer() and abs(value) < 2**53 else value
-
-    text = json.dumps(json.loads(data, parse_float=number), ensure_ascii=False)
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
-
-
-def _plain(message: Message, field: str) -> dict[str, Any]:
-    """The message as chat formats expect it."""
-    content: Any = message.content
-    if content is None and message.role != "assistant":
-        raise invalid(f"{field}.content", "it is required")
-    if isinstance(content, list):
-        content = [_part(part, f"{field}.content[{i}]") for i, part in enumerate(content)]
-    _check_nesting(message.tool_calls, f"{field}.tool_calls")
-    plain = {
-        "role": {"developer": "system", "function": "tool"}.get(message.role, message.role),
-        "content": content or "",
-        "name": message.name,
-        "tool_call_id": message.tool_call_id,
-        "tool_calls": message.tool_calls or None,
-        "reasoning_content": message.reasoning_content or message.reasoning,
-    }
-    return {key: value for key, value in plain.items() if value is not None}
-
-
-def _part(part: Part, field: str) -> str | ImagePart:
-    if part.type == "text" and part.text is not None:
-        return part.text
-    if part.type == "image_url" and part.image_url is not None:
-        image = ImageUrl(part.image_url) if isinstance(part.image_url, str) else part.image_url
-        return ImagePart(image.url, field, low_detail=image.detail == "low")
-    if part.type in ("text", "image_url"):
-        raise invalid(field, f"a part of this type needs `{part.type}`")
-    supported = "only `text` and `image_url` are: no video, audio or files"
-    raise invalid(field, f"{part.type[:50]!r} parts are not supported; {supported}")
-
-
-def _check_nesting(value: Any, field: str, depth: int = 0) -> None:
-    if depth > MAX_NESTING:
-        raise invalid(field, f"it is nested more than {MAX_NESTING} deep")
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_nesting(item, field, depth + 1)
 
 
 def _one_prompt(prompt: Any) -> str | list[int]:

@@ -2,21 +2,52 @@
 
 import asyncio
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from router.api.replies import Json, Reply, openai_error
 from router.errors import RequestError
 from router.fleet import Generation
 from router.model import Model
-from router.request import Delta, Request
+from router.request import Delta, Request, Usage
 
 KEEP_ALIVE_SECONDS = 10.0
+
+
+Json: TypeAlias = dict[str, Any]
+
+
+class Reply(ABC):
+    """How one API shapes a reply. An instance serves one request."""
+
+    ending = b""  # of a stream that did not fail
+    names_events = False  # each frame has an `event:` line with the object's `type`
+
+    @abstractmethod
+    def whole(self, choices: list[Delta], usage: Usage) -> Json: ...
+
+    @abstractmethod
+    def opening(self, choices: int, usage: Usage) -> Iterable[Json]:
+        """Only the prompt's length is known yet."""
+
+    @abstractmethod
+    def chunks(self, deltas: list[Delta], usage: Usage | None) -> list[Json]:
+        """`usage` comes with the last deltas."""
+
+    @abstractmethod
+    def failure(self, error: RequestError) -> list[Json]: ...
+
+    def frames(self, objects: Iterable[Json]) -> bytes:
+        return b"".join(
+            (b"event: %b\n" % item["type"].encode() if self.names_events else b"")
+            + b"data: %b\n\n" % msgspec.json.encode(item)
+            for item in objects
+        )
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -55,7 +86,7 @@ class Delivery:
             if self.stream:
                 await _EventStream(generation, send).run(reply, headers)
             else:
-                body = reply.whole(await _collect(generation), lifecycle.usage)
+                body = reply.whole(await generation.collect(), lifecycle.usage)
                 await json_response(body, headers=headers)(scope, receive, send)
         finally:
             generation.close()
@@ -76,20 +107,23 @@ class _EventStream:
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": raw})
         lifecycle = self._generation.lifecycle
-        await self._write(_frames(reply.opening(lifecycle.submit.choices)) or b": admitted\n\n")
+        opening = reply.frames(reply.opening(lifecycle.submit.choices, lifecycle.usage))
+        await self._write(opening or b": admitted\n\n")
         alarm = asyncio.create_task(self._wake_when_silent())
         try:
             async for deltas in self._generation.deltas():
                 complete = lifecycle.ended and not lifecycle.error and bool(deltas)
-                if data := _frames(reply.chunks(deltas, lifecycle.usage if complete else None)):
+                if data := reply.frames(
+                    reply.chunks(deltas, lifecycle.usage if complete else None)
+                ):
                     await self._write(data)
                 elif time.monotonic() - self._last_write >= KEEP_ALIVE_SECONDS:
                     await self._write(b": keep-alive\n\n")
         except RequestError as error:
             # No [DONE] may follow: some clients skip this frame, and would see a clean end.
-            await self._write(_frames([openai_error(error)]), more=False)
+            await self._write(reply.frames(reply.failure(error)), more=False)
         else:
-            await self._write(b"data: [DONE]\n\n", more=False)
+            await self._write(reply.ending, more=False)
         finally:
             alarm.cancel()
 
@@ -104,21 +138,6 @@ class _EventStream:
             self._generation.changed.set()
 
 
-async def _collect(generation: Generation) -> list[Delta]:
-    choices = [Delta(index) for index in range(generation.lifecycle.submit.choices)]
-    async for deltas in generation.deltas():
-        for delta in deltas:
-            choice = choices[delta.choice]
-            choice.text += delta.text
-            choice.logprobs += delta.logprobs
-            choice.finish = delta.finish
-    return choices
-
-
 async def _disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-def _frames(objects: Iterable[Json]) -> bytes:
-    return b"".join(b"data: %b\n\n" % msgspec.json.encode(item) for item in objects)

@@ -1,18 +1,17 @@
-"""The shapes of replies, whole and streamed."""
+"""The shapes of OpenAI's chat and text replies, whole and streamed."""
 
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any, TypeAlias
 
-from router.chat.vocabulary import Vocabulary
-from router.errors import Problem, RequestError
-from router.request import Delta, Usage
-
-Json: TypeAlias = dict[str, Any]
+from baton.vocabulary.base import Vocabulary
+from router.api.delivery import Json, Reply
+from router.errors import RequestError
+from router.request import Call, Delta, Usage
 
 
-class Reply(ABC):
+class _OpenAiReply(Reply):
+    ending = b"data: [DONE]\n\n"
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -32,19 +31,18 @@ class Reply(ABC):
         return self._head | {
             "object": self.whole_object,
             "choices": rendered,
-            "usage": _usage(usage),
+            "usage": openai_usage(usage),
         }
 
-    @abstractmethod
-    def opening(self, choices: int) -> Iterator[Json]: ...
+    def failure(self, error: RequestError) -> list[Json]:
+        return [openai_error(error)]
 
     def chunks(self, deltas: list[Delta], usage: Usage | None) -> list[Json]:
-        """`usage` comes with the last deltas."""
-        chunks = [self._chunk(part) for delta in deltas for part in _text_then_finish(delta)]
+        chunks = [self._chunk(part) for delta in deltas for part in _one_thing_each(delta)]
         if usage and self._usage_chunk:
-            chunks.append(self._chunk_head | {"choices": [], "usage": _usage(usage)})
+            chunks.append(self._chunk_head | {"choices": [], "usage": openai_usage(usage)})
         elif usage:
-            chunks[-1]["usage"] = _usage(usage)
+            chunks[-1]["usage"] = openai_usage(usage)
         return chunks
 
     def _chunk(self, delta: Delta) -> Json:
@@ -67,19 +65,26 @@ class Reply(ABC):
     def _logprobs(self, delta: Delta) -> Json: ...
 
 
-class ChatReply(Reply):
+class ChatReply(_OpenAiReply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def opening(self, choices: int) -> Iterator[Json]:
+    def opening(self, choices: int, usage: Usage) -> Iterator[Json]:
         for index in range(choices):
             choice = self._choice(Delta(index)) | {"delta": {"role": "assistant", "content": ""}}
             yield self._chunk_head | {"choices": [choice]}
 
     def _whole_text(self, delta: Delta) -> Json:
-        return {"message": {"role": "assistant", "content": delta.text, "refusal": None}}
+        content = delta.text or (None if delta.calls else "")
+        message = {"role": "assistant", "content": content, "refusal": None}
+        return {"message": message | _reasoning(delta) | self._calls(delta.calls, whole=True)}
 
     def _chunk_text(self, delta: Delta) -> Json:
-        return {"delta": {} if delta.finish else {"content": delta.text}}
+        new = _reasoning(delta) | self._calls(delta.calls, whole=False)
+        return {"delta": new or ({} if delta.finish else {"content": delta.text})}
+
+    def _calls(self, calls: list[Call], *, whole: bool) -> Json:
+        entries = [({} if whole else {"index": call.index}) | _call(call) for call in calls]
+        return {"tool_calls": entries} if calls else {}
 
     def _logprobs(self, delta: Delta) -> Json:
         def entry(token: int, logprob: float) -> Json:
@@ -93,19 +98,18 @@ class ChatReply(Reply):
         return {"content": content, "refusal": None}
 
 
-class RunReply(ChatReply):
-    """A chat completion in the Workers AI envelope. Its stream ends with a frame of totals."""
+class FunctionsReply(ChatReply):
+    """For clients that send `functions`: one call, with no id."""
 
-    def whole(self, choices: list[Delta], usage: Usage) -> Json:
-        result = super().whole(choices, usage)
-        return {"result": result, "success": True, "errors": [], "messages": []}
+    def _choice(self, delta: Delta) -> Json:
+        finish = "function_call" if delta.finish == "tool_calls" else delta.finish
+        return super()._choice(delta) | {"finish_reason": finish}
 
-    def chunks(self, deltas: list[Delta], usage: Usage | None) -> list[Json]:
-        tail = [{"response": "", "usage": _usage(usage)}] if usage else []
-        return super().chunks(deltas, usage) + tail
+    def _calls(self, calls: list[Call], *, whole: bool) -> Json:
+        return {"function_call": _call(calls[0])["function"]} if calls else {}
 
 
-class CompletionReply(Reply):
+class CompletionReply(_OpenAiReply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(
@@ -115,7 +119,7 @@ class CompletionReply(Reply):
         self._echo = echo
         self._offsets: dict[int, int] = {}
 
-    def opening(self, choices: int) -> Iterator[Json]:
+    def opening(self, choices: int, usage: Usage) -> Iterator[Json]:
         if self._echo:
             yield from (self._chunk(Delta(index, self._echo)) for index in range(choices))
 
@@ -149,26 +153,46 @@ def openai_error(error: RequestError) -> Json:
     return {"error": fields | {"code": problem.code}}
 
 
-def error_reply(error: RequestError, *, run_route: bool) -> tuple[int, Json]:
-    """The status and body. Off the run route, the body has the keys of both APIs."""
+def error_reply(error: RequestError) -> tuple[int, Json]:
+    """The status, and a body with the keys of both OpenAI and Workers AI."""
     errors = [{"code": error.problem.number, "message": error.message}]
-    body: Json = {"errors": errors, "success": False, "result": {}, "messages": []}
-    if run_route:
-        return 413 if error.problem is Problem.TOO_LONG else error.problem.status, body
-    return error.problem.status, openai_error(error) | body
+    envelope: Json = {"errors": errors, "success": False, "result": {}, "messages": []}
+    return error.problem.status, openai_error(error) | envelope
 
 
-def _text_then_finish(delta: Delta) -> Iterator[Delta]:
-    if delta.text or delta.logprobs:
-        yield Delta(delta.choice, delta.text, delta.logprobs)
-    if delta.finish:
-        yield Delta(delta.choice, finish=delta.finish)
-
-
-def _usage(usage: Usage) -> Json:
+def openai_usage(usage: Usage) -> Json:
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
+
+
+def _reasoning(delta: Delta) -> Json:
+    """Kimi K2.5's clients read one name, and K2.6's the other."""
+    return dict.fromkeys(
+        ("reasoning_content", "reasoning") if delta.reasoning else (), delta.reasoning
+    )
+
+
+def _call(call: Call) -> Json:
+    kind, key = ("custom", "input") if call.is_custom else ("function", "arguments")
+    if call.name is None:
+        return {kind: {key: call.arguments}}
+    return {"id": call.id, "type": kind, kind: {"name": call.name, key: call.arguments}}
+
+
+def _one_thing_each(delta: Delta) -> Iterator[Delta]:
+    """Clients take one kind of output from a chunk, and end a call when they see another."""
+    index = delta.choice
+    parts = [Delta(index, reasoning=delta.reasoning)] if delta.reasoning else []
+    parts += [Delta(index, delta.text)] if delta.text else []
+    parts += [Delta(index, calls=[call]) for call in delta.calls]
+    if delta.logprobs:
+        parts = parts or [Delta(index)]
+        parts[-1].logprobs = delta.logprobs
+    yield from parts
+    if delta.finish:
+        yield Delta(index, finish=delta.finish)

@@ -1,14 +1,17 @@
 """Kimi K2.5's chat format. Control tokens are placed as ids, so no text can become one."""
 
-import json
+from array import array
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 from baton.errors import SetupError
 from baton.specs import ModelSpec
+from baton.vocabulary.base import Vocabulary
 from router.chat.declarations import declare_tools
-from router.chat.vocabulary import Vocabulary
-from router.errors import invalid
+from router.chat.replies.dialects import Dialect
+from router.memo import Memo
 from router.request import Chat, ImagePart
 
 _Parts = Iterator[str | int]
@@ -23,8 +26,10 @@ _OPENERS = {"user": "<|im_user|>", "assistant": "<|im_assistant|>"}
 
 
 class KimiFormat:
-    def __init__(self, spec: ModelSpec, tokenizer: Vocabulary) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, spec: ModelSpec, tokenizer: Vocabulary, dialect: Dialect, memo: Memo
+    ) -> None:
+        self._tokenizer, self._dialect, self._memo = tokenizer, dialect, memo
         self._ids = tokenizer.control_tokens
         self._vision = spec.architecture.vision
         needed = (*_TEXT_TOKENS, *(_MEDIA_TOKENS if self._vision else ()))
@@ -37,15 +42,24 @@ class KimiFormat:
     def encode(self, chat: Chat, check_size: Callable[[int], None]) -> list[int]:
         parts = list(self._conversation(chat))
         check_size(sum(len(part) for part in parts if isinstance(part, str)))
-        return self._tokenizer.encode_parts(parts)
+        tokens = array("i")
+        for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+            items: list[Any] = list(run)
+            tokens.extend(self._encode("".join(items)) if is_text else items)
+        return tokens.tolist()
+
+    def _encode(self, text: str) -> "array[int]":
+        return self._memo.get(text.encode(), lambda: array("i", self._tokenizer.encode_plain(text)))
 
     def _conversation(self, chat: Chat) -> _Parts:
         if chat.tools:
             yield from self._header("system", "tool_declare")
-            yield from (declare_tools(chat.tools), self._ids["<|im_end|>"])
+            yield self._memo.get(("declared", chat.tools), partial(declare_tools, chat.tools))
+            yield self._ids["<|im_end|>"]
         first_reasoned = _first_reasoned(chat)
-        for index, message in enumerate(chat.messages):
-            yield from self._message(message, index, keep_reasoning=index >= first_reasoned)
+        messages, _ = self._dialect.history(chat.messages, chat.tools)
+        for index, message in enumerate(messages):
+            yield from self._message(message, keep_reasoning=index >= first_reasoned)
         if chat.variables.get("add_generation_prompt", True):
             yield from self._header("assistant", "assistant")
             yield self._ids["<think>"]
@@ -56,7 +70,7 @@ class KimiFormat:
         yield from (self._ids[_OPENERS.get(role, "<|im_system|>")], name)
         yield self._ids["<|im_middle|>"]
 
-    def _message(self, message: dict[str, Any], index: int, keep_reasoning: bool) -> _Parts:
+    def _message(self, message: dict[str, Any], keep_reasoning: bool) -> _Parts:
         role = message["role"]
         yield from self._header(role, message.get("name") or role)
         if role == "assistant":
@@ -67,8 +81,8 @@ class KimiFormat:
         yield from self._content(message["content"])
         if role == "assistant" and message.get("tool_calls"):
             yield self._ids["<|tool_calls_section_begin|>"]
-            for number, call in enumerate(message["tool_calls"]):
-                yield from self._call(call, f"messages[{index}].tool_calls[{number}]")
+            for call in message["tool_calls"]:
+                yield from self._call(call)
             yield self._ids["<|tool_calls_section_end|>"]
         yield self._ids["<|im_end|>"]
 
@@ -81,14 +95,9 @@ class KimiFormat:
                 begin, middle, end = (self._ids[name] for name in _MEDIA_TOKENS)
                 yield from (begin, "image", middle, self._vision.token, end, "\n")
 
-    def _call(self, call: dict[str, Any], field: str) -> _Parts:
-        if not isinstance(call.get("id"), str) or not isinstance(call.get("function"), dict):
-            raise invalid(field, "it needs a string `id` and an object `function`")
-        arguments = call["function"].get("arguments")
-        if not isinstance(arguments, str):
-            arguments = json.dumps({} if arguments is None else arguments, ensure_ascii=False)
+    def _call(self, call: dict[str, Any]) -> _Parts:
         yield from (self._ids["<|tool_call_begin|>"], call["id"])
-        yield from (self._ids["<|tool_call_argument_begin|>"], arguments)
+        yield from (self._ids["<|tool_call_argument_begin|>"], call["function"]["arguments"])
         yield self._ids["<|tool_call_end|>"]
 
 
@@ -96,7 +105,10 @@ def _first_reasoned(chat: Chat) -> int:
     """The first message to keep its reasoning: a final answer drops its own and all before it."""
     if chat.is_instant:
         return len(chat.messages)
-    if chat.variables.get("preserve_thinking") is True:
+    if (
+        chat.variables.get("preserve_thinking") is True
+        or chat.variables.get("clear_thinking") is False
+    ):
         return 0
     answers = (
         index

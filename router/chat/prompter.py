@@ -7,21 +7,30 @@ from pathlib import Path
 from baton.errors import SetupError
 from baton.messages import Image
 from baton.specs import ModelSpec
+from baton.vocabulary.base import Vocabulary
+from baton.vocabulary.kimi import KimiTokenizer
+from baton.vocabulary.load import load_vocabulary
 from router.chat.jinja_format import JinjaFormat
 from router.chat.kimi_format import KimiFormat
-from router.chat.kimi_tokenizer import RANKS_FILE, KimiTokenizer
+from router.chat.replies.dialects import find_dialect
+from router.chat.replies.events import Marker
+from router.chat.replies.expect import Expectations
+from router.chat.replies.parser import Thought
 from router.chat.template import ChatTemplate
-from router.chat.tokenizer import Tokenizer
-from router.chat.vocabulary import Vocabulary
+from router.chat.tools import check_choice, check_tools
 from router.errors import invalid, too_long
 from router.images.inserter import MAX_IMAGES, ImageInserter
+from router.memo import Memo
 from router.request import Chat
+
+_REMEMBERED_BYTES = 256 << 20  # of text whose tokens are kept: some 600 turns of 100k tokens
 
 
 @dataclass(frozen=True)
 class Prompt:
     tokens: list[int]
     images: list[Image]
+    thought: Thought = Thought.NONE
 
 
 class Prompter:
@@ -30,14 +39,24 @@ class Prompter:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
         folder = Path(spec.folder)
-        has_ranks = (folder / RANKS_FILE).exists()
-        self.tokenizer: Vocabulary = KimiTokenizer(folder) if has_ranks else Tokenizer(folder)
+        self.tokenizer = load_vocabulary(folder)
         if self.tokenizer.size > spec.architecture.vocab_size:
             raise SetupError(
                 f"The tokenizer in {spec.folder} has {self.tokenizer.size} tokens, but config.json "
                 f"gives vocab_size {spec.architecture.vocab_size}."
             )
-        self._format = _chat_format(spec, self.tokenizer)
+        self._memo = Memo(_REMEMBERED_BYTES)
+        template = _own_template(spec, self.tokenizer)
+        source = template.source if template else "<think>"
+        self._dialect = dialect = find_dialect(self.tokenizer.control_tokens, source)
+        self._format: JinjaFormat | KimiFormat = (
+            JinjaFormat(spec, self.tokenizer, template, dialect, self._memo)
+            if template
+            else KimiFormat(spec, self.tokenizer, dialect, self._memo)
+        )
+        self.expectations = Expectations(self.tokenizer, dialect)
+        marks = {Marker.THINK, Marker.THINK_END} <= set(dialect.markers.values())
+        self.reasons = marks and "think>" in source
         self._inserter = ImageInserter(spec, self.tokenizer) if spec.architecture.vision else None
 
     def encode(self, prompt: Chat | str | list[int], field: str) -> Prompt:
@@ -65,10 +84,24 @@ class Prompter:
 
     def _encode_chat(self, chat: Chat, field: str) -> Prompt:
         self.check_images(chat)
+        names = self._memo.get(("names", chat.tools), partial(check_tools, chat.tools))
+        check_choice(chat.tool_choice, names)
         tokens = self._format.encode(chat, partial(self._check_size, field))
+        thought = self._thought(tokens)
+        if thought is Thought.OPEN and chat.is_instant:  # the template has no switch for it
+            tokens += self.tokenizer.encode("</think>")
+            thought = Thought.NONE
         if chat.images and self._inserter:
-            return Prompt(*self._inserter.insert(tokens, chat.images, field))
-        return Prompt(tokens, [])
+            return Prompt(*self._inserter.insert(tokens, chat.images, field), thought)
+        return Prompt(tokens, [], thought)
+
+    def _thought(self, tokens: list[int]) -> Thought:
+        if not self.reasons:
+            return Thought.NONE
+        # A template may put a line break after its last marker.
+        last = next((t for t in tokens[:-4:-1] if self.tokenizer.piece(t).strip()), -1)
+        states = {Marker.THINK: Thought.OPEN, Marker.THINK_END: Thought.NONE}
+        return states.get(self._dialect.markers.get(last, Marker.OTHER), Thought.POSSIBLE)
 
     def _check_size(self, field: str, characters: int) -> None:
         """Refuses, without the cost of tokenizing it, text that cannot possibly fit."""
@@ -76,11 +109,10 @@ class Prompter:
             raise too_long(field, self._spec.max_context)
 
 
-def _chat_format(spec: ModelSpec, tokenizer: Vocabulary) -> KimiFormat | JinjaFormat:
+def _own_template(spec: ModelSpec, tokenizer: Vocabulary) -> ChatTemplate | None:
+    """None where Kimi's built-in format takes its place."""
     has_ranks = isinstance(tokenizer, KimiTokenizer)
     if has_ranks and spec.architecture.family == "kimi_k25":
-        return KimiFormat(spec, tokenizer)
+        return None
     template = ChatTemplate(Path(spec.folder))
-    if has_ranks and not template.exists:
-        return KimiFormat(spec, tokenizer)
-    return JinjaFormat(spec, tokenizer, template)
+    return None if has_ranks and not template.source else template

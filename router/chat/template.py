@@ -25,6 +25,24 @@ _REFUSALS = (
 )
 
 
+class RawJson(dict):
+    """An object that `tojson` prints as it was written, so that a call echoes exactly."""
+
+    text = ""
+
+    @classmethod
+    def of(cls, text: str) -> "RawJson | str":
+        try:
+            value = json.loads(text)
+        except (ValueError, RecursionError):
+            return text
+        if not isinstance(value, dict):
+            return text
+        raw = cls(value)
+        raw.text = text
+        return raw
+
+
 class ChatTemplate:
     def __init__(self, folder: Path) -> None:
         config = read_json(folder / "tokenizer_config.json", required=False)
@@ -34,15 +52,11 @@ class ChatTemplate:
             for name, value in tokens.items()
             if name.endswith("_token") and isinstance(value, str | dict)
         }
-        source = _find_source(folder, config)
+        self.source = source = _find_source(folder, config) or ""
         try:
             self._template = _environment().from_string(source) if source else None
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(f"The chat template in {folder} is broken: {error}.") from None
-
-    @property
-    def exists(self) -> bool:
-        return self._template is not None
 
     def render(self, variables: dict[str, Any]) -> str:
         if self._template is None:
@@ -79,6 +93,8 @@ def _environment() -> jinja2.Environment:
         raise jinja2.TemplateError(message)
 
     def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+        if isinstance(value, RawJson):
+            return value.text
         return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
     environment = ImmutableSandboxedEnvironment(

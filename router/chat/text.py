@@ -10,7 +10,7 @@ class TextStream:
         self._stops = stops
         self._trim_space = trim_space
         self._held = ""  # the beginning of a stop string, perhaps
-        self.stopped = False
+        self.stopped: str | None = None  # the stop string that was found
         self.sent = 0  # characters
         self.reach = 0  # characters that the tokens so far have begun
 
@@ -28,8 +28,9 @@ class TextStream:
         # The stop that is completed first wins, however the text was cut into tokens.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.stopped = True
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.stopped = text[start:end]
+            return text[:start]
         safe = len(text) if last else min(_partial_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]

@@ -6,7 +6,7 @@ from pathlib import Path
 from baton.hashing import image_digest
 from baton.messages import Image
 from baton.specs import ModelSpec
-from router.chat.vocabulary import Vocabulary
+from baton.vocabulary.base import Vocabulary
 from router.errors import invalid, too_long
 from router.images.moonvit import MoonVitViews
 from router.images.picture import Picture

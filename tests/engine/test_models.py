@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from baton.errors import SetupError
 from baton.layout import Layout
+from baton.vocabulary.hub import Tokenizer
 from cluster.config import Model
 from cluster.models import resolve_model
 from engine.kernels.cpu.backend import CpuKernels
@@ -20,7 +21,6 @@ from engine.kernels.reference import ReferenceKernels
 from engine.plan import Span
 from engine.runner import ModelRunner
 from router.chat.prompter import Prompter
-from router.chat.tokenizer import Tokenizer
 from router.request import Chat, ImagePart
 from tests.support.images import data_url, noise, saved
 from tests.support.models import DEEPSEEK, GRANITE, MOE, write_tiny_model

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from baton.architecture import Vision
 from baton.specs import GroupSpec
 from router.api import bodies
+from router.api.intake import parse
 from router.api.routes import build_app
 from router.service import Service
 
@@ -56,7 +57,7 @@ def client(spec):
 
 def encode(prompter, *messages, **fields):
     body = json.dumps({"messages": messages} | fields).encode()
-    return prompter.encode(bodies.parse(body, bodies.TokenizeBody).request().prompt, "messages")
+    return prompter.encode(parse(body, bodies.TokenizeBody).request().prompt, "messages")
 
 
 def spell(prompter, tokens):

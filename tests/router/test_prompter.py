@@ -6,9 +6,9 @@ from tokenizers import Tokenizer as RawTokenizer
 from tokenizers import decoders, models
 from transformers import AutoTokenizer
 
+from baton.vocabulary.hub import Tokenizer
 from router.chat.prompter import Prompter
 from router.chat.text import TextStream
-from router.chat.tokenizer import Tokenizer
 from router.errors import RequestError
 from router.request import Chat
 from tests.support.models import END, START

@@ -134,7 +134,10 @@ class CpuKernels:
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         rows = (CDraw * len(draws))(
-            *(CDraw(d.temperature, d.top_p, d.min_p, d.top_k, d.key, d.key >> 32) for d in draws)
+            *(
+                CDraw(d.temperature, d.top_p, d.min_p, d.top_k, d.key, d.key >> 32, d.mask)
+                for d in draws
+            )
         )
         tokens = (ctypes.c_int32 * len(draws))()
         op = COp(Kind.SAMPLE, inputs=logits.shape[1], x=_address(logits))

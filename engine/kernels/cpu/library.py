@@ -75,6 +75,7 @@ class CDraw(ctypes.Structure):
         *_fields(c_float, "temperature top_p min_p"),
         *_fields(c_int32, "top_k"),
         *_fields(c_uint32, "key_low key_high"),
+        ("mask", ctypes.c_char_p),
     ]
 
 

@@ -64,4 +64,5 @@ typedef struct {
     float temperature, top_p, min_p;
     int32_t top_k;
     uint32_t key[2];
+    const uint32_t *mask;  // a bit for each token that is allowed; NULL allows all
 } Draw;

@@ -54,12 +54,22 @@ static int race(const float *weights, int count, float floor, const uint32_t key
     return winner;
 }
 
+static void apply_mask(float *x, int count, const uint32_t *mask) {
+    uvec bits;
+    for (int i = 0; i < LANES; i++) bits[i] = 1u << i;
+    for (int i = 0; i < count; i += LANES) {
+        const ivec allowed = (bits & mask[i / 32] >> i % 32) != 0;
+        store_some(x + i, count - i, choose(allowed, load_some(x + i, count - i, 0), splat(-INFINITY)));
+    }
+}
+
 // Overwrites the row's logits.
 static void sample_row(const Op *op, int row) {
     const Draw *draw = (const Draw *)op->weight + row;
     const int count = op->inputs;
     float *x = op->x + (size_t)row * count;
     int32_t *token = (int32_t *)op->out + row;
+    if (draw->mask) apply_mask(x, count, draw->mask);
     const float peak = max_of(x, count);
     if (draw->temperature == 0) {
         int best = 0;

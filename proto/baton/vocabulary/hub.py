@@ -5,12 +5,15 @@ from functools import cached_property
 from pathlib import Path
 
 import tokenizers
+from llguidance import LLTokenizer
 
 from baton.errors import SetupError
 from baton.folder import read_json
-from router.chat.vocabulary import Vocabulary
+from baton.vocabulary.base import Vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Such as <think> and [TOOL_CALLS]: not `special`, so that they are shown, but control tokens too.
+_MARKUP = re.compile(r"<\S+>|\[\S+\]")
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -31,8 +34,12 @@ class Tokenizer(Vocabulary):
         self._tokenizer = self._load()
         self._added = self._tokenizer.get_added_tokens_decoder()
         self._pieces: dict[int, bytes] = {}
-        self.control_tokens = {t.content: i for i, t in self._added.items() if t.special}
-        self._control_ids = set(self.control_tokens.values())
+        self.control_tokens = {
+            t.content: i
+            for i, t in self._added.items()
+            if t.special or _MARKUP.fullmatch(t.content)
+        }
+        self._hidden = {number for number, token in self._added.items() if token.special}
         vocabulary = self._tokenizer.get_vocab()
         self.size = max(vocabulary.values()) + 1
         self.longest_token = max(map(len, vocabulary))
@@ -49,7 +56,16 @@ class Tokenizer(Vocabulary):
         return self._pieces[token]
 
     def visible_piece(self, token: int) -> bytes:
-        return b"" if token in self._control_ids else self.piece(token)
+        return b"" if token in self._hidden else self.piece(token)
+
+    def for_grammars(self, size: int, stop_tokens: list[int]) -> LLTokenizer:
+        return LLTokenizer(self._tokenizer.to_str(), size, stop_tokens or None)
+
+    @cached_property
+    def edges(self) -> set[str]:
+        # The others take in the spaces before them, or are found only after normalising.
+        added = self._added.values()
+        return {t.content for t in added if not (t.lstrip or t.single_word or t.normalized)}
 
     def _spell(self, token: int) -> bytes:
         # A model may have more rows than its tokenizer has tokens.
@@ -65,6 +81,7 @@ class Tokenizer(Vocabulary):
     @cached_property
     def _plain_tokenizer(self) -> tokenizers.Tokenizer:
         tokenizer = self._load()
+        tokenizer.add_special_tokens(list(self.control_tokens))
         tokenizer.encode_special_tokens = True
         return tokenizer
 

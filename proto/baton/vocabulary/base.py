@@ -1,11 +1,13 @@
-"""What the router asks of a tokenizer, whichever file it was read from."""
+"""What routers and workers ask of a tokenizer, whichever file it was read from."""
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
+
+from llguidance import LLTokenizer
 
 
 class Vocabulary(ABC):
@@ -26,6 +28,20 @@ class Vocabulary(ABC):
 
     @abstractmethod
     def visible_piece(self, token: int) -> bytes: ...
+
+    @abstractmethod
+    def for_grammars(self, size: int, stop_tokens: list[int]) -> LLTokenizer: ...
+
+    @cached_property
+    def edges(self) -> Collection[str]:
+        """Control tokens before which a text can be cut without changing its tokens."""
+        return self.control_tokens
+
+    def stretches(self, text: str) -> list[str]:
+        """Pieces of `text` whose tokens, end to end, are those of the whole."""
+        found = self.control_pattern.finditer(text)
+        cuts = [0, *(match.start() for match in found if match[0] in self.edges), len(text)]
+        return [text[start:end] for start, end in pairwise(cuts) if end > start]
 
     @cached_property
     def control_pattern(self) -> re.Pattern[str]:

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import msgspec
 import tiktoken
+from llguidance import LLTokenizer
 
 from baton.errors import SetupError
 from baton.folder import read_json
-from router.chat.vocabulary import Vocabulary
+from baton.vocabulary.base import Vocabulary
 
 RANKS_FILE = "tiktoken.model"
 
@@ -74,6 +75,16 @@ class KimiTokenizer(Vocabulary):
 
     def visible_piece(self, token: int) -> bytes:
         return b"" if token in self._hidden else self.piece(token)
+
+    def for_grammars(self, size: int, stop_tokens: list[int]) -> LLTokenizer:
+        ordinary = self._pieces[: min(self.control_tokens.values())]
+        return LLTokenizer.from_tiktoken(  # type: ignore[attr-defined]
+            encoder={piece: rank for rank, piece in enumerate(ordinary)},
+            special_tokens=self.control_tokens,
+            pattern="|".join(_WORDS),
+            eos_token=stop_tokens or self.size - 1,
+            n_vocab=size,
+        )
 
 
 def _cut_runs(text: str) -> Iterator[str]:

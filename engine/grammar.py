@@ -1,0 +1,71 @@
+"""Holds generation to a grammar. Only the tokens so far decide a mask, so replays agree."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from cachetools import LRUCache
+from llguidance import LLMatcher
+
+from baton.grammar import LIMITS, complaint
+from baton.specs import ModelSpec
+from baton.vocabulary.load import load_vocabulary
+from engine.plan import GrammarError
+
+_CACHED_CHARACTERS = 32 << 20
+_LEAST_CHARACTERS = 128 << 10  # a short grammar's automaton still grows as it is used
+_COMPILERS = 2  # so that one hard grammar does not hold up every new one
+
+
+class Grammars:
+    """Compiles on threads of its own, and llguidance lets go of the GIL meanwhile."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        vocabulary = load_vocabulary(Path(spec.folder))
+        self._tokenizer = vocabulary.for_grammars(spec.architecture.vocab_size, spec.stop_tokens)
+        self._threads = ThreadPoolExecutor(_COMPILERS, "baton-grammars")
+        self._cache: LRUCache[str, tuple[int, Future[LLMatcher]]] = LRUCache(
+            _CACHED_CHARACTERS, lambda entry: entry[0]
+        )
+        self.compiled = 0
+
+    def guides(self, grammar: str, count: int, on_ready: Callable[[], object]) -> list["Guide"]:
+        """`on_ready` may be called on any thread."""
+        if grammar not in self._cache:
+            size = min(max(len(grammar), _LEAST_CHARACTERS), _CACHED_CHARACTERS)
+            self._cache[grammar] = size, self._threads.submit(self._compile, grammar)
+            self.compiled += 1
+        _, compiled = self._cache[grammar]
+        compiled.add_done_callback(lambda _: on_ready())
+        return [Guide(compiled) for _ in range(count)]
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
+        matcher.compute_bitmask()  # the first is the slowest, and copies inherit its work
+        return matcher
+
+
+class Guide:
+    """One choice's place in its grammar. It belongs to the engine thread."""
+
+    def __init__(self, compiled: Future[LLMatcher]) -> None:
+        self._compiled = compiled
+        self._matcher: LLMatcher | None = None
+        self._seen = 0
+
+    @property
+    def is_ready(self) -> bool:
+        return self._compiled.done()
+
+    def mask(self, output: Sequence[int]) -> bytes:
+        matcher = self._matcher = self._matcher or self._compiled.result().deep_copy()
+        # A step may be run twice, after a preemption, and must not show its token twice.
+        matcher.consume_tokens(list(output[self._seen :]))
+        self._seen = len(output)
+        mask = matcher.compute_bitmask()
+        if matcher.is_error():
+            raise GrammarError(complaint(matcher.get_error()))
+        return mask

@@ -1,0 +1,20 @@
+"""The limits under which routers check grammars and workers run them."""
+
+from llguidance import LLParserLimits
+
+# Above llguidance's own, which a few hundred tools would pass.
+LIMITS = LLParserLimits(
+    max_items_in_row=10_000,
+    initial_lexer_fuel=20_000_000,
+    step_lexer_fuel=2_000_000,
+    step_max_items=500_000,
+    max_grammar_size=5_000_000,
+    verbose_errors=False,
+)
+
+
+def complaint(error: str) -> str:
+    """What llguidance objects to, without the place in a grammar that the client never saw."""
+    lines = [line.strip() for line in error.splitlines() if line.strip()] or [""]
+    cause = next((line for line in lines if line.startswith("error: ")), "").removeprefix("error:")
+    return (lines[0].rpartition("failed to compile JSON schema: ")[2] + cause)[:300].rstrip(".")

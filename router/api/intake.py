@@ -1,0 +1,92 @@
+"""Reads a JSON body, as real clients send it and within limits."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+import msgspec
+from starlette.requests import Request as HttpRequest
+
+from router.errors import Problem, RequestError, invalid
+from router.limits import MAX_BODY_BYTES
+from router.offload import Offload
+from router.request import Request
+
+# Decoding holds the GIL for a time that grows with the number of values, and so pauses every
+# stream. Commas and opening brackets, in strings too, are a quick upper bound on that number.
+MAX_MARKS = 1_000_000
+_MENDABLE_MARKS, _MENDABLE_BYTES = 100_000, 4 << 20
+_INLINE_BYTES = 64 << 10  # larger bodies are parsed off the event loop
+_BOM = b"\xef\xbb\xbf"
+_ERROR = re.compile(r"(?P<complaint>.*?)(?: - at (?:`key` in )?`\$\.?(?P<field>.*)`)?", re.DOTALL)
+
+_Body = TypeVar("_Body")
+
+
+async def read_request(
+    http: HttpRequest, kind: type[_Body], convert: Callable[[_Body], Request], offload: Offload
+) -> tuple[_Body, Request]:
+    data = await _read_bytes(http)
+
+    def work() -> tuple[_Body, Request]:
+        body = parse(data, kind)
+        return body, convert(body)
+
+    body, request = work() if len(data) <= _INLINE_BYTES else await offload.run(work, len(data))
+    request.size = len(data)
+    request.session = http.headers.get("x-session-affinity") or request.session
+    return body, request
+
+
+def parse(data: bytes | bytearray, kind: type[_Body]) -> _Body:
+    if not data or data.isspace():
+        raise RequestError(Problem.NO_BODY, "The request body is empty; it should be JSON.")
+    marks = _count_marks(data)
+    if marks > MAX_MARKS:
+        message = f"The request body has over {MAX_MARKS:,} commas and opening brackets."
+        raise RequestError(Problem.TOO_LARGE, message, "body")
+    try:
+        try:
+            return msgspec.json.decode(memoryview(data)[3 * data.startswith(_BOM) :], type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            if marks > _MENDABLE_MARKS or len(data) > _MENDABLE_BYTES:
+                raise
+            return msgspec.json.decode(_mend(data), type=kind)
+    except msgspec.ValidationError as error:
+        raise refusal(error) from None
+    except (ValueError, RecursionError) as error:
+        raise invalid("body", f"it is not valid JSON: {error}") from None
+
+
+def refusal(error: msgspec.ValidationError) -> RequestError:
+    found = _ERROR.fullmatch(str(error))
+    assert found
+    return invalid(found["field"] or "body", found["complaint"][:200])
+
+
+async def _read_bytes(http: HttpRequest) -> bytearray:
+    data = bytearray()
+    async for chunk in http.stream():
+        data += chunk
+        if len(data) > MAX_BODY_BYTES:
+            message = f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB."
+            raise RequestError(Problem.TOO_LARGE, message, "body")
+    return data
+
+
+def _count_marks(data: bytes | bytearray) -> int:
+    """A piece at a time, so that the event loop gets the GIL in between."""
+    starts = range(0, len(data), 1 << 20)
+    return sum(data.count(mark, at, at + (1 << 20)) for at in starts for mark in b",[{")
+
+
+def _mend(data: bytes | bytearray) -> bytes:
+    """Accepts what real clients send: UTF-16, half an emoji, 16.0 for 16."""
+
+    def number(text: str) -> float:
+        value = float(text)
+        return int(value) if value.is_integer() and abs(value) < 2**53 else value
+
+    text = json.dumps(json.loads(data, parse_float=number), ensure_ascii=False)
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()

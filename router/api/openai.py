@@ -1,0 +1,76 @@
+"""The routes of OpenAI's chat, text and model APIs, and `/tokenize`."""
+
+from functools import partial
+
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+from starlette.routing import Route
+
+from router.api.bodies import Body, ChatBody, CompletionBody, TokenizeBody
+from router.api.delivery import Delivery, Json, json_response
+from router.api.intake import read_request
+from router.api.replies import ChatReply, CompletionReply, FunctionsReply
+from router.errors import invalid
+from router.model import Model
+from router.service import Service
+
+
+class OpenAi:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def routes(self, base: str) -> list[Route]:
+        return [
+            Route(base + "/chat/completions", self.chat, methods=["POST"]),
+            Route(base + "/completions", self.complete, methods=["POST"]),
+            Route(base + "/models", self.models),
+            Route(base + "/models/{model:path}", self.model),
+        ]
+
+    async def chat(self, http: HttpRequest) -> Delivery:
+        body, request = await read_request(http, ChatBody, ChatBody.request, self._service.offload)
+        model, kind = (
+            self._service.model(body.model),
+            FunctionsReply if body.uses_functions else ChatReply,
+        )
+        return Delivery(model, request, bool(body.stream), partial(kind, **_settings(model, body)))
+
+    async def complete(self, http: HttpRequest) -> Delivery:
+        kind = CompletionBody
+        body, request = await read_request(http, kind, kind.request, self._service.offload)
+        if body.echo and not isinstance(request.prompt, str):
+            raise invalid("echo", "it needs `prompt` to be text")
+        model, echo = self._service.model(body.model), str(request.prompt) if body.echo else ""
+        reply = partial(CompletionReply, echo=echo, **_settings(model, body))
+        return Delivery(model, request, bool(body.stream), reply)
+
+    async def tokenize(self, http: HttpRequest) -> Response:
+        kind = TokenizeBody
+        body, request = await read_request(http, kind, kind.request, self._service.offload)
+        tokens = await self._service.model(body.model).tokenize(request)
+        return json_response({"tokens": tokens, "count": len(tokens)})
+
+    async def models(self, http: HttpRequest) -> Response:
+        cards = list(map(self._card, self._service.models))
+        return json_response({"object": "list", "data": cards})
+
+    async def model(self, http: HttpRequest) -> Response:
+        return json_response(self._card(self._service.model(http.path_params["model"])))
+
+    def _card(self, model: Model) -> Json:
+        return {
+            "id": model.spec.name,
+            "object": "model",
+            "created": self._service.started,
+            "owned_by": "baton",
+            "max_model_len": model.spec.max_context,
+        }
+
+
+def _settings(model: Model, body: Body) -> Json:
+    usage_chunk = bool(body.stream_options and body.stream_options.include_usage)
+    return {
+        "model": model.spec.name,
+        "tokenizer": model.prompter.tokenizer,
+        "usage_chunk": usage_chunk,
+    }

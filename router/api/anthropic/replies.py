@@ -1,0 +1,126 @@
+"""The shapes of Anthropic's replies and errors, whole and streamed."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+
+from router.api.anthropic.ids import wrap_id
+from router.api.delivery import Json, Reply
+from router.errors import Problem, RequestError
+from router.request import Call, Delta, Usage
+
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_ERROR_TYPES = {
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+class MessageReply(Reply):
+    names_events = True
+
+    def __init__(self, request: str, model: str) -> None:
+        self._head = {"id": f"msg_{request}", "type": "message", "role": "assistant"}
+        self._head["model"] = model
+        self._signature = request  # never checked, but clients drop thinking that has none
+        self._index = -1
+        self._open: str | None = None  # the type of the block being streamed
+
+    def whole(self, choices: list[Delta], usage: Usage) -> Json:
+        (reply,) = choices
+        blocks: list[Json] = []
+        if reply.reasoning:
+            blocks.append(_thinking(reply.reasoning, self._signature))
+        if reply.text:
+            blocks.append({"type": "text", "text": reply.text})
+        blocks += [_tool_use(call) | {"input": _input(call.arguments)} for call in reply.calls]
+        return self._head | {"content": blocks, "usage": _usage(usage)} | _stop(reply)
+
+    def opening(self, choices: int, usage: Usage) -> list[Json]:
+        nothing_yet = Usage(usage.prompt_tokens, usage.cached_tokens, 0)
+        return [{"type": "message_start", "message": self.whole([Delta(0)], nothing_yet)}]
+
+    def chunks(self, deltas: list[Delta], usage: Usage | None) -> list[Json]:
+        events = [event for delta in deltas for event in self._events(delta)]
+        if usage:
+            totals = {"type": "message_delta", "delta": _stop(deltas[-1]), "usage": _usage(usage)}
+            events += [*self._close(), totals, {"type": "message_stop"}]
+        return events
+
+    def failure(self, error: RequestError) -> list[Json]:
+        return [anthropic_error(error)[1]]
+
+    def _events(self, delta: Delta) -> Iterator[Json]:
+        if delta.reasoning:
+            if self._open != "thinking":
+                yield from self._start(_thinking("", ""))
+            yield self._delta("thinking_delta", thinking=delta.reasoning)
+        if delta.text:
+            if self._open != "text":
+                yield from self._start({"type": "text", "text": ""})
+            yield self._delta("text_delta", text=delta.text)
+        for call in delta.calls:
+            if call.name is not None:
+                yield from self._start(_tool_use(call))
+            if call.arguments:
+                yield self._delta("input_json_delta", partial_json=call.arguments)
+
+    def _start(self, block: Json) -> Iterator[Json]:
+        yield from self._close()
+        self._index, self._open = self._index + 1, block["type"]
+        yield {"type": "content_block_start", "index": self._index, "content_block": block}
+
+    def _delta(self, kind: str, **fields: str) -> Json:
+        delta = {"type": kind} | fields
+        return {"type": "content_block_delta", "index": self._index, "delta": delta}
+
+    def _close(self) -> Iterator[Json]:
+        if self._open == "thinking":
+            yield self._delta("signature_delta", signature=self._signature)
+        if self._open:
+            yield {"type": "content_block_stop", "index": self._index}
+
+
+def anthropic_error(error: RequestError) -> tuple[int, Json]:
+    status = 404 if error.problem is Problem.NO_MODEL else error.problem.status
+    # Agents compact their history when they read these words.
+    prefix = "prompt is too long: " if error.problem is Problem.TOO_LONG else ""
+    kind = _ERROR_TYPES.get(status, "invalid_request_error")
+    return status, {"type": "error", "error": {"type": kind, "message": prefix + error.message}}
+
+
+def _thinking(text: str, signature: str) -> Json:
+    return {"type": "thinking", "thinking": text, "signature": signature}
+
+
+def _tool_use(call: Call) -> Json:
+    return {"type": "tool_use", "id": wrap_id(call.id or ""), "name": call.name, "input": {}}
+
+
+def _input(arguments: str) -> msgspec.Raw | Json:
+    """As the model wrote it, so that no number is rounded; empty if the token cap cut it off."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(json.loads(arguments), dict):
+            return msgspec.Raw(arguments)
+    return {}
+
+
+def _stop(delta: Delta) -> Json:
+    reason = "stop_sequence" if delta.stop else _STOP_REASONS.get(delta.finish or "")
+    return {"stop_reason": reason, "stop_sequence": delta.stop}
+
+
+def _usage(usage: Usage) -> Json:
+    """Anthropic's three input counts add up to the prompt. Writing to the cache is not counted."""
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+    }

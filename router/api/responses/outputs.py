@@ -1,0 +1,122 @@
+"""The output items of a response, and the events that stream each."""
+
+from abc import ABC, abstractmethod
+
+from router.api.delivery import Json
+from router.api.responses.reasoning import pack_reasoning
+from router.api.responses.tools import Declared
+from router.request import Call
+
+
+class Output(ABC):
+    """An item that is one growing text. Its events lack only their sequence numbers."""
+
+    id_prefix: str
+    stem: str  # of the types of its text's events
+    text_key = "text"  # in the last of them
+
+    def __init__(self, request: str, index: int) -> None:
+        self._id, self._index = f"{self.id_prefix}_{request}_{index}", index
+        self._pieces: list[str] = []
+        self.status = "in_progress"
+
+    def item(self) -> Json:
+        return {"id": self._id, "status": self.status} | self._fields("".join(self._pieces))
+
+    def begin(self) -> list[Json]:
+        return [self._item_event("added")]
+
+    def add(self, text: str) -> Json:
+        self._pieces.append(text)
+        return self._event(f"{self.stem}.delta", {"delta": text})
+
+    def end(self, status: str) -> list[Json]:
+        self.status = status
+        return [*self._text_done("".join(self._pieces)), self._item_event("done")]
+
+    def _text_done(self, text: str) -> list[Json]:
+        return [self._event(f"{self.stem}.done", {self.text_key: text})]
+
+    def _event(self, kind: str, fields: Json) -> Json:
+        return {"type": kind, "item_id": self._id, "output_index": self._index} | fields
+
+    def _item_event(self, stage: str) -> Json:
+        return {"type": f"output_item.{stage}", "output_index": self._index, "item": self.item()}
+
+    @abstractmethod
+    def _fields(self, text: str) -> Json: ...
+
+
+class _OnePart(Output):
+    part_stem, part_index = "content_part", "content_index"
+
+    def begin(self) -> list[Json]:
+        return [*super().begin(), self._event(f"{self.part_stem}.added", {"part": self._part("")})]
+
+    def _text_done(self, text: str) -> list[Json]:
+        done = self._event(f"{self.part_stem}.done", {"part": self._part(text)})
+        return [*super()._text_done(text), done]
+
+    def _event(self, kind: str, fields: Json) -> Json:
+        return super()._event(kind, fields) | {self.part_index: 0}
+
+    def _parts(self, text: str) -> list[Json]:
+        return [self._part(text)] if text else []
+
+    @abstractmethod
+    def _part(self, text: str) -> Json: ...
+
+
+class Message(_OnePart):
+    id_prefix, stem = "msg", "output_text"
+
+    def _fields(self, text: str) -> Json:
+        return {"type": "message", "role": "assistant", "content": self._parts(text)}
+
+    def _part(self, text: str) -> Json:
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+    def _event(self, kind: str, fields: Json) -> Json:
+        return super()._event(kind, fields if "part" in fields else fields | {"logprobs": []})
+
+
+class Reasoning(_OnePart):
+    id_prefix, stem = "rs", "reasoning_text"
+    parts_key, part_type = "content", "reasoning_text"
+
+    def __init__(self, request: str, index: int, is_packed: bool) -> None:
+        super().__init__(request, index)
+        self._is_packed = is_packed
+
+    def _fields(self, text: str) -> Json:
+        packed = {"encrypted_content": pack_reasoning(text)} if self._is_packed and text else {}
+        return {"type": "reasoning", "summary": []} | {self.parts_key: self._parts(text)} | packed
+
+    def _part(self, text: str) -> Json:
+        return {"type": self.part_type, "text": text}
+
+
+class Summary(Reasoning):
+    """The whole reasoning, for clients that ask for a summary and show nothing else."""
+
+    stem, parts_key, part_type = "reasoning_summary_text", "summary", "summary_text"
+    part_stem, part_index = "reasoning_summary_part", "summary_index"
+
+
+class FunctionCall(Output):
+    id_prefix, stem, text_key = "fc", "function_call_arguments", "arguments"
+    item_type = "function_call"
+
+    def __init__(self, request: str, index: int, call: Call, declared: Declared | None) -> None:
+        super().__init__(request, index)
+        self._head = {"type": self.item_type, "call_id": call.id, "name": call.name}
+        if declared and declared.namespace:
+            self._head |= {"name": declared.tool.name, "namespace": declared.namespace}
+
+    def _fields(self, text: str) -> Json:
+        return self._head | {self.text_key: text}
+
+
+class CustomCall(FunctionCall):
+    id_prefix, stem, text_key = "ctc", "custom_tool_call_input", "input"
+    item_type = "custom_tool_call"

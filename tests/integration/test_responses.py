@@ -1,0 +1,237 @@
+import asyncio
+import json
+import re
+
+import openai
+import pydantic
+import pytest
+from openai.types.responses import Response, ResponseStreamEvent
+
+from tests.support.http import eventually
+from tests.support.images import data_url, image_part, noise, user
+from tests.support.rig import paused
+from tests.support.scripted import NAME, kimi_says
+
+PATH = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
+READ, LIST = ({"type": "function", "name": name, "parameters": PATH} for name in ("read", "list"))
+GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
+PATCH = {"type": "custom", "name": "patch", "format": GRAMMAR}
+FILES = {"type": "namespace", "name": "files", "description": "", "tools": [LIST]}
+SEARCH = {"type": "web_search"}
+HELLO = {"model": "kimi", "max_output_tokens": 400, "input": "hi"}
+INSTANT = {"reasoning": {"effort": "none"}}
+EVENTS = pydantic.TypeAdapter(list[ResponseStreamEvent])
+
+
+@pytest.fixture
+async def client(scripted):
+    url = f"http://127.0.0.1:{scripted.port}/v1"
+    async with openai.AsyncOpenAI(base_url=url, api_key="any", max_retries=0) as client:
+        yield client
+
+
+async def whole(client, **fields):
+    reply = await client.responses.with_raw_response.create(**HELLO | fields)
+    return Response.model_validate(reply.http_response.json())
+
+
+async def streamed(client, **fields):
+    async with client.responses.stream(**HELLO | fields) as stream:
+        return [event async for event in stream][-1].response
+
+
+async def frames_of(scripted, **fields):
+    reply = await scripted.http.post("/v1/responses", json=HELLO | fields | {"stream": True})
+    frames = list(map(json.loads, re.findall("^data: (.*)", reply.text, re.M)))
+    EVENTS.validate_python(frames)
+    assert re.findall("^event: (.*)", reply.text, re.M) == [frame["type"] for frame in frames]
+    assert [frame["sequence_number"] for frame in frames] == list(range(len(frames)))
+    return frames
+
+
+@pytest.mark.parametrize("ask", [whole, streamed])
+async def test_a_tool_loop_renders_as_it_was_generated_and_stays_cached(scripted, client, ask):
+    calls = ("read", '{"path":"é"}'), ("patch", {"input": "+é\n"}), ("files__list", {"path": "."})
+    scripted.say(said := kimi_says("Looking.", *calls, reasoning="Three things.\n", first=7))
+    tools = [SEARCH, READ, PATCH, FILES]
+    first = await ask(client, tools=tools, store=True)
+    reasoning, _, read, patch, listing = first.output
+    assert (first.status, first.model, first.output_text) == ("completed", NAME, "Looking.")
+    assert reasoning.content[0].text == "Three things.\n"
+    assert (read.name, read.arguments) == calls[0]
+    assert (patch.type, patch.input) == ("custom_tool_call", "+é\n")
+    assert (listing.namespace, listing.name) == ("files", "list")
+    assert GRAMMAR["definition"] in scripted.prompts[0]
+
+    results = [
+        {"type": f"{call.type}_output", "call_id": call.call_id, "output": f"got {call.name}"}
+        for call in (read, patch, listing)
+    ]
+    scripted.say(kimi_says("Done.", reasoning=""))
+    history = [{"role": "user", "content": "hi"}, *first.output, *results]
+    second = await ask(client, tools=tools, input=history)
+    assert scripted.prompts[1].startswith(scripted.prompts[0] + said)
+    assert re.search("read:7\ngot read<.*patch:8\ngot patch<.*t:9\ngot list<", scripted.prompts[1])
+    before, after = (len(submit.tokens) for submit in scripted.submits)
+    usage = second.usage
+    assert before < usage.input_tokens_details.cached_tokens < usage.input_tokens == after
+    assert usage.total_tokens == after + usage.output_tokens
+    assert 0 < first.usage.output_tokens_details.reasoning_tokens < first.usage.output_tokens
+
+
+@pytest.mark.parametrize("summary", [None, "auto"])
+async def test_stream_events_are_ordered_and_add_up_to_the_response(scripted, summary):
+    calls = ("read", {"path": "a"}), ("patch", {"input": "b"})
+    scripted.say(kimi_says("Hi", *calls, reasoning="Hm"))
+    nulls = dict.fromkeys(("instructions", "tool_choice", "text", "previous_response_id"))
+    frames = await frames_of(
+        scripted, tools=[READ, PATCH], reasoning={"summary": summary}, unknown=1, **nulls
+    )
+
+    def item(text, part=None):
+        inner = f"({text}.delta )+{text}.done "
+        inner = f"{part}.added {inner}{part}.done " if part else inner
+        return f"output_item.added {inner}output_item.done "
+
+    summarised = item("reasoning_summary_text", "reasoning_summary_part")
+    order = summarised if summary else item("reasoning_text", "content_part")
+    order += item("output_text", "content_part")
+    order += item("function_call_arguments") + item("custom_tool_call_input")
+    kinds = " ".join(frame["type"].removeprefix("response.") for frame in frames)
+    assert re.fullmatch(f"created in_progress {order}completed", kinds)
+    done = [frame["item"] for frame in frames if frame["type"] == "response.output_item.done"]
+    assert done == frames[-1]["response"]["output"]
+    texts = [
+        "".join(f.get("delta", "") for f in frames if f.get("item_id") == i["id"]) for i in done
+    ]
+    assert texts == ["Hm", "Hi", '{"path": "a"}', "b"]
+
+
+async def test_reasoning_comes_back_from_whichever_field_a_client_keeps(scripted, client):
+    scripted.say(said := kimi_says("", ("read", {"path": "a"}), reasoning="Hmé"))
+    asked = {"reasoning": {"summary": "auto"}, "include": ["reasoning.encrypted_content"]}
+    reasoning, call = (await whole(client, tools=[READ], **asked)).output
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": ""}
+    for kept in (
+        {"encrypted_content": reasoning.encrypted_content},
+        {"summary": reasoning.summary, "encrypted_content": "another server's"},
+    ):
+        history = [{"role": "user", "content": "hi"}, {"type": "reasoning"} | kept, call, result]
+        await whole(client, tools=[READ], input=history, max_output_tokens=1)
+        assert scripted.prompts[-1].startswith(scripted.prompts[0] + said)
+
+
+async def test_items_render_as_the_same_chat_does(scripted, client):
+    url = data_url(noise(56, 56))
+    parts = [{"type": "input_text", "text": "See"}, {"type": "input_image", "image_url": url}]
+    items = [
+        {"type": "additional_tools", "role": "developer", "tools": [READ]},
+        {"role": "developer", "content": "B"},
+        {"type": "message", "role": "user", "content": parts},
+        {"type": "web_search_call", "id": "ws", "action": {"type": "search"}},
+        {"role": "assistant", "content": "One"},
+        {"role": "assistant", "content": [{"type": "output_text", "text": "Two"}]},
+        {"type": "function_call", "call_id": "c", "name": "read", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "c", "output": parts},
+    ]
+    await whole(client, instructions="A", input=items, max_output_tokens=1, **INSTANT)
+
+    chat = [
+        {"role": "system", "content": "A"},
+        {"role": "system", "content": "B"},
+        user("See", image_part(url)),
+        {"role": "assistant", "content": "One"},
+        {"role": "assistant", "content": "Two", "tool_calls": [{"id": "c", "name": "read"}]},
+        user("See", image_part(url)) | {"role": "tool", "tool_call_id": "c"},
+    ]
+    body = {"messages": chat, "tools": [READ], "reasoning_effort": "none"}
+    expected = await scripted.http.post("/tokenize", json=body)
+    assert list(scripted.submits[0].tokens) == expected.json()["tokens"]
+    assert len(scripted.submits[0].images) == 2
+
+
+async def test_tool_choice_limits_what_the_model_may_do(scripted, client):
+    async def called(said, choice, **fields):
+        scripted.say(said)
+        fields |= {"tools": [READ, LIST, SEARCH], "max_output_tokens": 90} | INSTANT
+        reply = await whole(client, tool_choice=choice, **fields)
+        return [item.name for item in reply.output if item.type == "function_call"]
+
+    both = kimi_says("", ("read", {"path": "a"}), ("list", {"path": "b"}))
+    named = {"type": "function", "name": "list"}
+    allowed = {"type": "allowed_tools", "mode": "auto", "tools": [named, SEARCH]}
+    assert await called(both, "auto") == ["read", "list"]
+    assert await called(both, "auto", parallel_tool_calls=False) == ["read"]
+    assert await called(both, named) == ["list"]
+    assert await called(both, allowed) == ["list", "list"]
+    assert await called(both, "none") == await called("No.", allowed) == []
+    assert await called("No.", "required")
+
+
+async def test_a_text_format_is_enforced(scripted, client):
+    class Answer(pydantic.BaseModel):
+        sure: bool
+
+    scripted.say("No JSON here.")
+    reply = await client.responses.parse(text_format=Answer, **HELLO | INSTANT)
+    assert isinstance(reply.output_parsed, Answer)
+    wanted = {"format": {"type": "json_object"}}
+    reply = await whole(client, text=wanted, max_output_tokens=3, **INSTANT)
+    assert reply.output_text.startswith("{")
+
+
+async def test_a_call_cut_off_by_the_token_cap_is_incomplete(scripted, client):
+    scripted.say(kimi_says("So", ("read", {"path": "a/b/c" * 20})))
+    for ask in (whole, streamed):
+        reply = await ask(client, tools=[READ], max_output_tokens=40, **INSTANT)
+        assert (reply.status, reply.incomplete_details.reason) == (
+            "incomplete",
+            "max_output_tokens",
+        )
+        assert [item.status for item in reply.output] == ["completed", "incomplete"]
+        assert reply.usage.output_tokens == 40
+
+
+async def test_refusals_name_the_clients_field(client):
+    def part(**fields):
+        return {"input": [{"role": "user", "content": [fields]}]}
+
+    remote = {"type": "object", "properties": {"a": {"$ref": "#/nowhere"}}}
+    strict = READ | {"parameters": remote, "strict": True}
+    deep = json.loads('{"a":' * 100 + "1" + "}" * 100)
+    cases = {
+        "previous_response_id": {"previous_response_id": "resp_1"},
+        "conversation": {"conversation": {"id": "conv_1"}},
+        "background": {"background": True},
+        "max_output_tokens": {"max_output_tokens": 0},
+        "input": {"input": []},
+        "input[0]": {"input": [{"type": "item_reference", "id": "msg_1"}]},
+        "input[0].call_id": {"input": [{"type": "function_call_output", "output": "a"}]},
+        "input[0].content[0].type": part(type="input_file", file_id="f"),
+        "input[0].content[0].image_url": part(type="input_image", image_url="data:,AAAA"),
+        "tools[0].parameters": {"tools": [READ | {"parameters": deep}]},
+        "tools[1].tools[0]": {"tools": [SEARCH, FILES | {"tools": [strict]}]},
+        "tool_choice": {"tools": [SEARCH], "tool_choice": SEARCH},
+        "text.format.schema": {"text": {"format": {"type": "json_schema", "schema": remote}}},
+    }
+    for field, fields in cases.items():
+        with pytest.raises(openai.BadRequestError, match=re.escape(f"`{field}`")) as refusal:
+            await whole(client, **fields)
+        assert refusal.value.param == field
+    with pytest.raises(openai.BadRequestError) as refusal:
+        await streamed(client, input="a b " * 5000)
+    assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "input")
+
+
+async def test_a_worker_lost_within_a_call_fails_the_stream_and_never_finishes_the_call(scripted):
+    scripted.say(kimi_says("", ("read", {"path": "a/b/c" * 1000})))
+    fields = {"tools": [READ], "max_output_tokens": None} | INSTANT
+    reply = asyncio.create_task(frames_of(scripted, **fields))
+    generations = scripted.service.fleet.generations.values()
+    await eventually(lambda: any(g.lifecycle.usage.completion_tokens > 40 for g in generations))
+    with paused(scripted.decode):
+        await scripted.decode._server.stop(None)
+        *rest, last = await reply
+    assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "server_error")
+    assert [item["status"] for item in last["response"]["output"]] == ["incomplete"]
+    assert not [frame for frame in rest if frame["type"].endswith(".done")]

@@ -1,7 +1,8 @@
-"""The rows that images put into a prompt, kept so that each image is encoded once."""
+"""Encodes images beside the steps, so that a slow one holds up no stream and no other rank."""
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from operator import attrgetter
 
 import torch
@@ -10,14 +11,15 @@ from torch import Tensor
 
 from baton.messages import Image
 from baton.specs import BLOCK_TOKENS, IMAGE_CACHE_BYTES
+from engine.plan import ImageSlot
 
 _TAIL_SHARE = 8  # tails get this fraction of the cache
 
 
 class ImageRows:
-    """An image may span several steps, so its rows are kept whole for a while.
+    """A slot holds its rows while a sequence is inside the image. Recent images are cached too.
 
-    Its last rows may lie in a block that is not full, and that no cache or transfer therefore
+    An image's last rows may lie in a block that is not full, which no cache or transfer
     holds. So that tail is kept longer, and goes from worker to worker beside the blocks.
     """
 
@@ -26,29 +28,48 @@ class ImageRows:
         size, tails = attrgetter("nbytes"), IMAGE_CACHE_BYTES // _TAIL_SHARE
         self._wholes: LRUCache[bytes, Tensor] = LRUCache(IMAGE_CACHE_BYTES - tails, size)
         self._tails: LRUCache[bytes, Tensor] = LRUCache(tails, size)
-        self._tails_lock = threading.Lock()  # transfers use them from the event loop
+        self._lock = threading.Lock()
+        self._thread = ThreadPoolExecutor(1, "baton-images", torch.set_num_threads, (1,))
         self.encoded = 0
+        self.is_encoding = False
 
-    def rows(self, image: Image, first: int, end: int) -> Tensor:
-        tail = self._tail(image.digest)
-        if tail is not None and first >= (skipped := image.length - len(tail)):
-            return tail[first - skipped : end - skipped]
-        if (whole := self._wholes.get(image.digest)) is None:
-            whole = self._wholes[image.digest] = self._encode(image)
-            self.encoded += 1
-        with self._tails_lock:
-            self._tails[image.digest] = whole[-BLOCK_TOKENS:].clone()
-        return whole[first:end]
+    def fill(self, slot: ImageSlot) -> Future[None] | None:
+        """Gives the slot its rows: at once if they are cached, or else by the returned future."""
+        return None if self._fill_from_cache(slot) else self._thread.submit(self._fill, slot)
 
     def attachment(self, key: bytes) -> bytes | None:
-        tail = self._tail(key)
+        with self._lock:
+            tail = self._tails.get(key)
         return None if tail is None else tail.numpy().tobytes()
 
     def attach(self, key: bytes, data: bytes) -> None:
         tail = torch.frombuffer(bytearray(data), dtype=torch.float32).view(-1, self._width)
-        with self._tails_lock:
+        with self._lock:
             self._tails[key] = tail
 
-    def _tail(self, digest: bytes) -> Tensor | None:
-        with self._tails_lock:
-            return self._tails.get(digest)
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _fill(self, slot: ImageSlot) -> None:
+        if not slot.is_wanted or self._fill_from_cache(slot):
+            return
+        self.is_encoding = True
+        try:
+            whole, digest = self._encode(slot.image), slot.image.digest
+        finally:
+            self.is_encoding = False
+        self.encoded += 1
+        with self._lock:
+            self._tails[digest] = whole[-BLOCK_TOKENS:].clone()
+            if whole.nbytes <= self._wholes.maxsize:
+                self._wholes[digest] = whole
+        slot.rows = whole[slot.first :]
+
+    def _fill_from_cache(self, slot: ImageSlot) -> bool:
+        needed = slot.image.length - slot.first
+        with self._lock:
+            for cache in (self._tails, self._wholes):
+                if (rows := cache.get(slot.image.digest)) is not None and len(rows) >= needed:
+                    slot.rows = rows[-needed:]
+                    return True
+        return False

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from baton.messages import Image, Logprobs, Sampling
 
@@ -34,6 +34,17 @@ class Pick:
 
 
 @dataclass(slots=True)
+class ImageSlot:
+    """An image that a sequence is about to reach. The worker puts in its rows, from `first` on."""
+
+    request: str
+    image: Image
+    first: int
+    rows: Any = None
+    is_wanted: bool = True
+
+
+@dataclass(slots=True)
 class Span:
     """Consecutive tokens of one sequence, to be computed in this step."""
 
@@ -41,7 +52,7 @@ class Span:
     start: int
     table: "array[int]"
     pick: Pick | None  # None if no token is to follow yet
-    images: Sequence[Image] = ()  # those that reach into these tokens
+    images: Sequence[ImageSlot] = ()  # those that reach into these tokens
 
 
 @dataclass(slots=True)

@@ -56,10 +56,12 @@ class ModelRunner:
         kit = Kit(shape, Weights(source, dtype), kernels, teams)
         self.images: ImageRows | None = None
         if shape.vision and teams.shards.leads:
-            self.images = ImageRows(
-                _TOWERS[shape.vision.kind](kit, shape.vision), shape.hidden_size
-            )
+            # Kernels take one call at a time, and the tower runs beside the steps.
+            tower = _TOWERS[shape.vision.kind](replace(kit, kernels=kernels.twin()), shape.vision)
+            self.images = ImageRows(tower, shape.hidden_size)
         self._model = Decoder(kit, on_progress)
+        if teams.rank == 0 and isinstance(source, Checkpoint):
+            source.check_all_used(shape)
         self.marks = source.marks
         # Tells the worker's other shards to `compute` the same.
         self.announce: Callable[[Batch, list[int]], None] = lambda batch, rows: None
@@ -112,11 +114,11 @@ class ModelRunner:
         batch = Batch.of((span.tokens, span.start, span.table) for span in spans)
         features, count = [], 0
         for span, origin in zip(spans, batch.starts, strict=False):
-            for image in span.images:
-                assert self.images
+            for slot in span.images:
+                image, skipped = slot.image, slot.image.start + slot.first
                 first = max(image.start, span.start)
                 end = min(image.start + image.length, span.start + len(span.tokens))
-                features.append(self.images.rows(image, first - image.start, end - image.start))
+                features.append(slot.rows[first - skipped : end - skipped])
                 for row in range(origin + first - span.start, origin + end - span.start):
                     batch.tokens[row], count = ~count, count + 1
         return replace(batch, features=torch.cat(features)) if features else batch

@@ -6,9 +6,20 @@ from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
 
-from baton.messages import Accepted, Failed, Finish, Load, Notice, Refused, Started, Submit, Tokens
+from baton.messages import (
+    Accepted,
+    Failed,
+    FailureCause,
+    Finish,
+    Load,
+    Notice,
+    Refused,
+    Started,
+    Submit,
+    Tokens,
+)
 from baton.specs import BLOCK_TOKENS, blocks_for
-from engine.plan import Guide, Policy, Sampled, Span
+from engine.plan import Guide, ImageSlot, Policy, Sampled, Span
 from engine.pool import BlockPool
 from engine.sequence import Sequence, State
 
@@ -32,6 +43,7 @@ class Plan:
     spans: list[Span] = field(default_factory=list)
     owners: list[tuple[Sequence, int]] = field(default_factory=list)  # with their tenure
     fetches: list[Fetch] = field(default_factory=list)
+    images: list[ImageSlot] = field(default_factory=list)  # to be filled
     unpin_after: list[int] = field(default_factory=list)
 
 
@@ -93,6 +105,11 @@ class Scheduler:
             if choice in (None, sequence.choice):
                 self._end(sequence)
 
+    def fail(self, request: str, cause: FailureCause, detail: str) -> None:
+        for sequence in list(self._requests.get(request, {}).values())[:1]:
+            self._notices.append(Failed(request, sequence.submit.attempt, cause, detail))
+            self.abort(request)
+
     def abandon_fills(self) -> None:
         """Ends waiting requests that would only fill the cache. Their readers then compute."""
         for sequence in [s for s in self._waiting if not s.submit.max_tokens]:
@@ -103,7 +120,11 @@ class Scheduler:
         # A new sequence may not take the room of one that was just preempted.
         if self._grow():
             self._admit(plan)
-        ready = [s for s in self._admitted if s.state is State.RUNNING and s.runnable]
+        running = [sequence for sequence in self._admitted if sequence.state is State.RUNNING]
+        for sequence in running:
+            if sequence.submit.images:
+                plan.images += sequence.new_slots(2 * self._policy.step_tokens)
+        ready = [sequence for sequence in running if sequence.runnable]
         shares = self._policy.share([sequence.runnable for sequence in ready])
         for sequence, share in zip(ready, shares, strict=True):
             if share:
@@ -123,9 +144,7 @@ class Scheduler:
             computed = span.start + len(span.tokens)
             self._publish(sequence, computed // BLOCK_TOKENS)
             if result.failure is not None:
-                submit = sequence.submit
-                self._notices.append(Failed(submit.request, submit.attempt, result.failure))
-                self.abort(submit.request)
+                self.fail(sequence.submit.request, "grammar", result.failure)
             elif span.pick:
                 self._accept(sequence, result)
             elif computed == len(sequence.tokens):
@@ -267,6 +286,7 @@ class Scheduler:
         self._release(sequence.blocks.tolist())
         del sequence.blocks[:]
         sequence.planned = sequence.published = 0
+        sequence.drop_slots()
         sequence.tenure += 1
 
     def _release(self, blocks: list[int]) -> None:

@@ -4,9 +4,9 @@ from array import array
 from enum import Enum, auto
 
 from baton.hashing import block_hashes, reusable_blocks
-from baton.messages import Finish, Submit
+from baton.messages import Finish, Image, Submit
 from baton.specs import BLOCK_TOKENS
-from engine.plan import Guide, Pick, Span
+from engine.plan import Guide, ImageSlot, Pick, Span
 
 
 class State(Enum):
@@ -37,6 +37,7 @@ class Sequence:
         self.fetched_tokens = 0
         self.is_following = False  # has waited for blocks that another sequence was computing
         self.has_started = False
+        self._slots: dict[int, ImageSlot] = {}  # by their image's start
 
     @property
     def pending(self) -> int:
@@ -44,8 +45,12 @@ class Sequence:
 
     @property
     def runnable(self) -> int:
-        """The last token waits for the grammar to compile, and the others need not."""
-        return max(0, self.pending - bool(self.guide and not self.guide.is_ready))
+        """Tokens wait for their image to be encoded, and the last for the grammar to compile."""
+        end = len(self.tokens) - bool(self.guide and not self.guide.is_ready)
+        for image in self._images_ahead():
+            if (slot := self._slots.get(image.start)) is None or slot.rows is None:
+                return max(0, min(end, image.start) - self.planned)
+        return max(0, end - self.planned)
 
     @property
     def generated(self) -> int:
@@ -56,11 +61,29 @@ class Sequence:
         """How many leading blocks may come from a cache."""
         return reusable_blocks(len(self.tokens)) if self.submit.max_tokens else len(self.hashes)
 
+    def new_slots(self, reach: int) -> list[ImageSlot]:
+        """For the images within `reach` tokens. Those further on would only take up memory."""
+        slots = [
+            ImageSlot(self.submit.request, image, max(0, self.planned - image.start))
+            for image in self._images_ahead()
+            if image.start < self.planned + reach and image.start not in self._slots
+        ]
+        self._slots |= {slot.image.start: slot for slot in slots}
+        return slots
+
+    def drop_slots(self) -> None:
+        for slot in self._slots.values():
+            slot.is_wanted = False
+        self._slots.clear()
+
     def advance(self, count: int) -> Span:
         start, self.planned = self.planned, self.planned + count
         picks = self.submit.max_tokens and not self.pending
         tokens = self.tokens[start : self.planned]
-        images = [i for i in self.submit.images if start - i.length < i.start < self.planned]
+        images = [slot for slot in self._slots.values() if slot.image.start < self.planned]
+        for image in (slot.image for slot in images):
+            if image.start + image.length <= self.planned:
+                del self._slots[image.start]
         return Span(tokens, start, self.blocks[:], self._pick() if picks else None, images)
 
     def append(self, token: int) -> Finish | None:
@@ -72,6 +95,10 @@ class Sequence:
         if token in self.submit.stop_tokens:
             return "stop"
         return "length" if self.generated >= self.submit.max_tokens else None
+
+    def _images_ahead(self) -> list[Image]:
+        images = self.submit.images if self.planned < len(self.submit.tokens) else ()
+        return [image for image in images if image.start + image.length > self.planned]
 
     def _pick(self) -> Pick:
         sampling = self.submit.sampling

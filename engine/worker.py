@@ -5,6 +5,7 @@ so a request is accepted, aborted or leased from without waiting for a step to e
 """
 
 import asyncio
+import logging
 import secrets
 import time
 from concurrent.futures import Executor
@@ -16,13 +17,15 @@ from baton.messages import Abort, Command, Load, Peer, Resync, Submit, WorkerInf
 from baton.specs import BLOCK_TOKENS, GroupSpec
 from engine.grammar import Grammars
 from engine.parallel.lockstep import Lockstep
-from engine.plan import Guide, Policy, Sampled, Span
+from engine.plan import Guide, ImageSlot, Policy, Sampled, Span
 from engine.pool import BlockPool
 from engine.reporter import Reporter
 from engine.runner import ModelRunner
 from engine.scheduler import Scheduler
 from kvtransfer import exchange
 from kvtransfer.shards import Shards
+
+logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5  # how late a deadline may be noticed
 _STALL_SECONDS = 2  # with nothing running and no room, leases hold the pool for queued readers
@@ -57,6 +60,7 @@ class Worker:
         self._reporter = Reporter(pool)
         self.grammars: Grammars | None = None
         self._wake = asyncio.Event()
+        self._step_began: float | None = None
         # The best seen, so that one disturbed measurement cannot turn routers away for good.
         self._token_seconds = self._step_seconds = float("inf")
 
@@ -82,18 +86,20 @@ class Worker:
 
     async def run(self) -> None:
         """Ends only by failing or being cancelled."""
-        ticker = asyncio.create_task(self._tick())
+        tasks = [asyncio.create_task(work) for work in (self._run_steps(), self._tick())]
         try:
-            while True:
-                await self._step()
+            await asyncio.gather(*tasks)
         finally:
-            ticker.cancel()
+            for task in tasks:
+                task.cancel()
 
     async def stop(self) -> None:
         await self._server.stop(grace=None)
         await self.exchange.close()
         if self.grammars:
             self.grammars.close()
+        if self.runner.images:
+            self.runner.images.close()
 
     def wake(self) -> None:
         self._wake.set()
@@ -108,6 +114,10 @@ class Worker:
         load.token_seconds, load.step_seconds = self._token_seconds, self._step_seconds
         return load
 
+    async def _run_steps(self) -> None:
+        while True:
+            await self._step()
+
     async def _step(self) -> None:
         self._wake.clear()
         plan = self.scheduler.plan()
@@ -115,18 +125,32 @@ class Worker:
         step = self._engine_thread.submit(self._compute, plan.spans) if is_due else None
         for fetch in plan.fetches:
             self.exchange.pulls.reserved(fetch.request, fetch.first, fetch.blocks, time.monotonic())
+        for slot in plan.images:
+            self._fill(slot)
         # The last step's tokens go out while this one runs.
         self.exchange.advance()
         self._report()
         if step:
-            began = time.monotonic()
+            self._step_began = began = time.monotonic()
             results = await asyncio.wrap_future(step)
+            self._step_began = None
             if plan.spans:
                 self.scheduler.commit(plan, results)
                 self.exchange.advance(stepped=True)
                 await self._keep_pace(began)
-        elif not plan.fetches:  # which may have ended at once
+        elif not (plan.fetches or plan.images):  # which may have been dealt with at once
             await self._wake.wait()
+
+    def _fill(self, slot: ImageSlot) -> None:
+        def on_done(result: asyncio.Future) -> None:
+            if not result.cancelled() and (error := result.exception()):
+                logger.error("An image could not be encoded", exc_info=error)
+                self.scheduler.fail(slot.request, "image", type(error).__name__)
+            self._changed()
+
+        assert self.runner.images
+        if encoding := self.runner.images.fill(slot):
+            asyncio.wrap_future(encoding).add_done_callback(on_done)
 
     async def _keep_pace(self, began: float) -> None:
         # In lockstep, one worker's rest would hold up all the others.
@@ -159,6 +183,10 @@ class Worker:
         stalls = 0
         while True:
             await asyncio.sleep(_TICK_SECONDS)
+            if self._step_began and time.monotonic() - self._step_began > self._group.patience:
+                raise TimeoutError(f"a step is over its step_timeout of {self._group.patience:g} s")
+            if self.runner.images and self.runner.images.is_encoding:
+                self.exchange.advance(stepped=True)  # so that readers know that it is at work
             load = self.scheduler.load()
             stalls = stalls + 1 if load.waiting and not load.running else 0
             if stalls * _TICK_SECONDS >= _STALL_SECONDS:
@@ -193,7 +221,7 @@ class Worker:
                 self._reporter.owners[command.request] = router
                 if self.scheduler.submit(command, self._guides(command)) and command.source:
                     hashes = command.hashes[: reusable_blocks(len(command.tokens))]
-                    image = _image_across(command, len(hashes) * BLOCK_TOKENS)
+                    image = _last_image(command, len(hashes) * BLOCK_TOKENS)
                     self.exchange.pull(command.source, command.request, hashes, image)
                 self._report()
             case Abort():
@@ -209,7 +237,9 @@ class Worker:
         return [*self.grammars.guides(submit.grammar, submit.choices, wake)]
 
 
-def _image_across(submit: Submit, position: int) -> bytes | None:
-    """The digest of the image that has rows on both sides of `position`."""
-    images = submit.images
-    return next((i.digest for i in images if i.start < position < i.start + i.length), None)
+def _last_image(submit: Submit, position: int) -> bytes | None:
+    """The digest of the last image that begins before `position`.
+
+    This prompt, or the next with another question, may leave its end in a block that is not full.
+    """
+    return next((i.digest for i in reversed(submit.images) if i.start < position), None)

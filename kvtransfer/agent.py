@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -42,6 +43,7 @@ class Agent:
         self._leaving: set[bytes] = set()
         self._reads: list[_Read] = []
         self._serving = False
+        self._polled = time.monotonic()
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="baton-transfer", daemon=True)
         self._thread.start()
@@ -75,9 +77,8 @@ class Agent:
         self._jobs.put(None)
         self._thread.join(timeout=5)
 
-    @property
-    def alive(self) -> bool:
-        return self._thread.is_alive()
+    def is_working(self, patience: float) -> bool:
+        return self._thread.is_alive() and time.monotonic() - self._polled < patience + _IDLE_POLL
 
     def _run(self) -> None:
         while True:
@@ -89,6 +90,7 @@ class Agent:
             except queue.Empty:
                 pass
             self._nixl.get_new_notifs()
+            self._polled = time.monotonic()
             self._reads = [read for read in self._reads if not self._has_ended(read)]
             for holder in self._leaving - {name for read in self._reads for name in read.handles}:
                 self._leaving.remove(holder)

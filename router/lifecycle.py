@@ -111,8 +111,7 @@ class Lifecycle:
             self.refused = True
             self.abort()
         elif isinstance(notice, Failed):
-            message = f"The reply could not be held to its format or tools: {notice.reason}."
-            self.error = RequestError(Problem.INVALID, message)
+            self.error = _failure(notice)
             self.abort()
 
     def worker_lost(self, worker: str) -> None:
@@ -145,6 +144,13 @@ class Lifecycle:
                 if not notice.finish:
                     self.commands.append((self.decode, Abort(notice.request, notice.choice)))
                 return
+
+
+def _failure(notice: Failed) -> RequestError:
+    if notice.cause == "image":
+        return RequestError(Problem.FAILED, f"An image could not be encoded: {notice.detail}.")
+    message = f"The reply could not be held to its format or tools: {notice.detail}."
+    return RequestError(Problem.INVALID, message)
 
 
 def _prefill_order(submit: Submit) -> Submit:

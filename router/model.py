@@ -24,6 +24,8 @@ from router.request import Chat, Request
 _ACCOUNT = ""
 # Under a grammar a stop token is at last the only way on, so `ignore_eos` can only put it off.
 _SHUNNED = -10_000.0
+# A small file can hold many pixels, and they are kept until its request ends.
+MAX_HELD_PIXEL_BYTES = 2 << 30
 
 
 @dataclass
@@ -50,6 +52,7 @@ class Model:
         """Raises `RequestError` unless a decode worker takes the request."""
         self.prompter.check_ids(list(request.logit_bias), "logit_bias")
         prompt = await self._prepare(request)
+        self._check_room_for(prompt.images)
         self.tool_schema_fallbacks += prompt.expectation.fallbacks
         demand = Demand(len(prompt.tokens), prompt.hashes, self._sessions.home(request.session))
         sampling, tried, refused = self._sampling(request, prompt), set(), False
@@ -75,6 +78,12 @@ class Model:
         await self._fetch_images(request)
         encode = partial(self.prompter.encode, request.prompt, request.prompt_field)
         return (await self._offload.run(encode, request.size)).tokens
+
+    def _check_room_for(self, images: list[Image]) -> None:
+        if images:
+            held = (i for g in self._fleet.generations.values() for i in g.lifecycle.submit.images)
+            if sum(len(image.pixels) for image in (*held, *images)) > MAX_HELD_PIXEL_BYTES:
+                raise busy()
 
     async def _fetch_images(self, request: Request) -> None:
         if isinstance(request.prompt, Chat) and request.prompt.images:

@@ -145,6 +145,9 @@ class Kernels(Protocol):
     name: str
     kv_format: str
 
+    def twin(self) -> "Kernels":
+        """The same kernels, for another thread to call meanwhile."""
+
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         """Takes an [outputs, inputs] matrix, for `linear` and `embed`."""
 

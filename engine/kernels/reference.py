@@ -27,6 +27,9 @@ class ReferenceKernels:
     name = "reference"
     kv_format = "rows"
 
+    def twin(self) -> "ReferenceKernels":
+        return self
+
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         return Matrix.of(weight, bias)
 

@@ -1,6 +1,7 @@
 """Reads regions of the tensors in a safetensors checkpoint, and nothing beside them."""
 
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from baton.architecture import Architecture
 from baton.errors import SetupError
 from baton.folder import WEIGHT_INDEX, read_json, weight_files
 from engine.models.weights import Region
@@ -25,6 +27,7 @@ class Checkpoint:
         self._folder = folder
         self._files: dict[Path, Any] = {}
         self._mapped = 0
+        self._used: set[str] = set()
         self.marks: dict[int, int] = {}
         self._promised = read_json(folder / WEIGHT_INDEX, required=False).get("weight_map", {})
         self._paths: dict[str, Path] = {}
@@ -50,9 +53,20 @@ class Checkpoint:
                 f"{name} in {self._paths[name]} holds {found}, but config.json calls for {values}."
             )
 
+    def check_all_used(self, shape: Architecture) -> None:
+        """After the first rank has loaded: a config that asks for too little gives nonsense too."""
+        of_layer = re.compile(rf"{re.escape(shape.prefix)}\.layers\.(\d+)\..*\.(weight|bias).*")
+        for name in sorted(self._paths.keys() - self._used):
+            found = of_layer.fullmatch(name)
+            if not found or shape.layers <= int(found[1]) < shape.layers + shape.draft_layers:
+                continue
+            if re.sub(r"\.experts\.\d+\.", ".experts.0.", name) not in self._used:
+                raise SetupError(f"{self._paths[name]} holds {name}, which config.json leaves out.")
+
     def _find(self, name: str, shape: tuple[int, ...], kinds: tuple[str, ...]) -> Any:
         if (path := self._paths.get(name)) is None:
             raise SetupError(self._absence(name))
+        self._used.add(name)
         if self._mapped > _REOPEN_BYTES:
             self._files, self._mapped = {}, 0
         if path not in self._files:

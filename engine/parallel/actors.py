@@ -23,6 +23,7 @@ from engine.plan import Policy
 _NAMESPACE = b"baton-ranks"
 _PULSE_SECONDS = 2
 _SILENCE_SECONDS = 10  # without an answer to a pulse, a rank that has started counts as hung
+_START_SILENCE_SECONDS = 120  # imports hold the GIL for long
 
 
 def bundles(group: GroupSpec) -> list[dict[str, float]]:
@@ -51,8 +52,7 @@ async def start_ranks(
     nodes = await asyncio.gather(*(actor.node.remote() for actor in actors))
     order = sorted(range(len(actors)), key=nodes.__getitem__)
     return [
-        _Actor(actors[place], partial(make, index), group.step_timeout)
-        for index, place in enumerate(order)
+        _Actor(actors[place], partial(make, index), replica) for index, place in enumerate(order)
     ]
 
 
@@ -83,6 +83,9 @@ class _RayBoard:
     def get(self, key: str) -> bytes | None:
         return internal_kv._internal_kv_get(f"{self.replica}/{key}", namespace=_NAMESPACE)
 
+    def clear(self) -> None:
+        internal_kv._internal_kv_del(f"{self.replica}/", del_by_prefix=True, namespace=_NAMESPACE)
+
 
 class _Host:
     """The actor that holds a rank."""
@@ -104,15 +107,14 @@ class _Host:
 class _Actor:
     """The replica's end of a `_Host`."""
 
-    def __init__(self, actor: Any, make: Callable[[], Member], start_patience: float) -> None:
-        self._actor, self._make = actor, make
-        self._start_patience = start_patience  # imports hold the GIL for long
+    def __init__(self, actor: Any, make: Callable[[], Member], replica: str) -> None:
+        self._actor, self._make, self._board = actor, make, _RayBoard(replica)
 
     async def load(self) -> tuple[Card, dict[int, int]]:
-        return await self._watched(self._actor.load.remote(self._make), self._start_patience)
+        return await self._watched(self._actor.load.remote(self._make), _START_SILENCE_SECONDS)
 
     async def start(self, cards: list[Card], weights: int) -> WorkerInfo | None:
-        return await self._watched(self._actor.start.remote(cards, weights), self._start_patience)
+        return await self._watched(self._actor.start.remote(cards, weights), _START_SILENCE_SECONDS)
 
     async def failure(self) -> str:
         try:
@@ -124,6 +126,7 @@ class _Actor:
 
     async def stop(self) -> None:
         ray.kill(self._actor)
+        await asyncio.to_thread(self._board.clear)
 
     async def _watched(self, call: Any, patience: float) -> Any:
         """The call's result, however long it takes, so long as the process still answers."""
@@ -132,9 +135,9 @@ class _Actor:
             while not (await asyncio.wait([result], timeout=_PULSE_SECONDS))[0]:
                 await asyncio.wait_for(self._actor.node.remote(), patience)
             return result.result()
-        except TimeoutError:
-            raise TimeoutError(f"its process has not answered for {patience:g} s") from None
         except RayTaskError as error:
             raise error.cause if isinstance(error.cause, SetupError) else error from None
+        except TimeoutError:
+            raise TimeoutError(f"its process has not answered for {patience:g} s") from None
         finally:
             result.cancel()

@@ -154,7 +154,7 @@ class Rank:
                 self.worker.wake()
 
     async def _watch_agent(self) -> None:
-        while self.agent.alive:  # noqa: ASYNC110, since a thread's end cannot be awaited
+        while self.agent.is_working(self._group.patience):  # noqa: ASYNC110, as it is a thread
             await asyncio.sleep(1)
 
     def _on_thread(self, work: Callable[..., Any], *arguments: Any) -> asyncio.Future:

@@ -86,6 +86,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    draft_layers: int = 0  # after the others in a checkpoint, and not used
     latent: Latent | None = None
     experts: Experts | None = None
     vision: Vision | None = None

@@ -96,6 +96,7 @@ class _DeepSeek(Struct):
     num_experts_per_tok: _Size = 8
     first_k_dense_replace: _Count = 3
     moe_layer_freq: _Size = 1
+    num_nextn_predict_layers: _Count = 1
     n_group: _Size = 8
     topk_group: _Size = 4
     norm_topk_prob: bool = True
@@ -116,6 +117,9 @@ class _MoonVit(Struct):
     pos_emb_width: _Size = 64
     merge_kernel_size: tuple[Literal[2], Literal[2]] = (2, 2)
     projection_layer_norm_eps: float = 1e-5
+    projector_hidden_act: Literal["gelu"] = "gelu"
+    mm_projector_type: Literal["patchmerger"] = "patchmerger"
+    merge_type: Literal["sd2_tpool"] = "sd2_tpool"
 
 
 class _Siglip(Struct):
@@ -136,7 +140,11 @@ def parse_architecture(raw: dict[str, Any]) -> Architecture:
     if family in DECODERS:
         return _decoder(raw)
     text, vision = _section(raw, "text_config"), _section(raw, "vision_config")
-    outer = {key: raw[key] for key in ("quantization_config", "tie_word_embeddings") if key in raw}
+    outer = {
+        key: raw[key]
+        for key in ("quantization_config", "tie_word_embeddings")
+        if raw.get(key) is not None
+    }
     if family == "kimi_k25":
         shape = _decoder({"model_type": "kimi_k2"} | text | outer)
         names = {"prefix": "language_model.model", "head_name": "language_model.lm_head"}
@@ -253,8 +261,10 @@ def _deepseek(shape: Architecture, config: _DeepSeek) -> Architecture:
     scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
     if shape.rope.rope_type != "default":
         scale *= (1 + 0.1 * shape.rope.mscale_all_dim * math.log(max(shape.rope.factor, 1))) ** 2
-    head_dim = config.qk_rope_head_dim
-    return replace(shape, latent=latent, experts=experts, head_dim=head_dim, attention_scale=scale)
+    shape = replace(shape, head_dim=config.qk_rope_head_dim, attention_scale=scale)
+    return replace(
+        shape, latent=latent, experts=experts, draft_layers=config.num_nextn_predict_layers
+    )
 
 
 def _check_choice(experts: Experts) -> None:
@@ -308,6 +318,11 @@ def _vision(
     table: tuple[int, int],
     epsilon: float,
 ) -> Vision:
+    unit = 4 if kind == "moonvit" else 1  # its rotations take a head's dimensions in fours
+    if config.hidden_size % (config.num_attention_heads * unit):
+        raise SetupError("vision_config: the hidden size does not suit the number of heads")
+    if kind == "siglip" and (table[0] % merge or not table[0]):
+        raise SetupError("scale_factor must divide the patches along a side of image_size")
     return Vision(
         kind=kind,
         token=config.image_token_id,

@@ -105,10 +105,14 @@ class Refused(Notice):
     reason: Literal["busy", "too_long"]
 
 
-class Failed(Notice):
-    """The grammar would not compile, or allows no next token."""
+FailureCause: TypeAlias = Literal["grammar", "image"]
 
-    reason: str
+
+class Failed(Notice):
+    """Its grammar would not compile or allows no next token, or an image would not encode."""
+
+    cause: FailureCause
+    detail: str
 
 
 class Started(Notice):

@@ -1,5 +1,6 @@
 """What the cluster decides once and hands down to routers and workers."""
 
+import math
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -119,6 +120,11 @@ class GroupSpec(Struct, kw_only=True):
     step_timeout: float = 120
     accelerator: str | None = None
     rank_bytes: int = 0  # of weights, on the rank that has most
+
+    @property
+    def patience(self) -> float:
+        """How long a rank may be stuck. One that has no others is left to take its time."""
+        return self.step_timeout if self.layout.ranks > 1 else math.inf
 
     @property
     def workers(self) -> int:

@@ -182,6 +182,27 @@ def test_a_truncated_file_is_named_with_the_tensor_that_it_cuts(copy):
     assert f"ends within {EXPERT}.weight_scale" in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("section", "change", "complaint"),
+    [
+        ("text_config", {"num_hidden_layers": 2, "num_nextn_predict_layers": 0},
+         r"holds .*layers\.2\."),
+        ("text_config", {"n_shared_experts": 0}, r"00002\.safetensors holds .*shared_experts"),
+        ("vision_config", {"vt_num_attention_heads": 3}, "does not suit the number of heads"),
+        ("vision_config", {"mm_projector_type": "mlp"}, "mm_projector_type"),
+    ],
+)  # fmt: skip
+def test_a_config_that_does_not_suit_the_weights_is_refused(
+    kimi, tmp_path, section, change, complaint
+):
+    shutil.copytree(kimi.folder, tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": None}
+    config[section] |= change
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(SetupError, match=complaint):
+        load_ranks(resolve_model(Model(source=str(tmp_path))), Layout())
+
+
 class Inventory:
     """Stands for the real checkpoint: notes what is asked for, and gives tensors with no memory."""
 

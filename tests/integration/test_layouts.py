@@ -1,6 +1,8 @@
 """Prefill and decode groups of several ranks: real links, collectives and NIXL in one process."""
 
 import asyncio
+import re
+import threading
 from itertools import product
 
 import msgspec
@@ -196,11 +198,72 @@ async def test_idle_workers_in_lockstep_run_no_steps(kimi):
         assert sorted(steps.values()) == [[0] * 5, [1] * 5]
 
 
-async def test_a_rank_whose_step_never_ends_fails_the_others(kimi):
+@pytest.mark.parametrize("stuck", ["first shard", "second shard", "NIXL"])
+async def test_a_rank_that_answers_but_is_stuck_fails_its_replica(kimi, stuck):
     async with Rig(group(kimi, "decode", layout=Layout(tp=2), step_timeout=2)) as rig:
-        leader, follower = rig.shards["decode-0"]
-        follower.runner.compute = lambda batch, rows: None  # it never joins the collective
-        pending = rig.post(prompt(10))
-        assert "Timed out" in await leader.failure()
+        first, second = rig.shards["decode-0"]
+        gate = threading.Event()
+        if stuck == "NIXL":
+            second.agent._jobs.put(gate.wait)
+        else:
+            victim = first if stuck == "first shard" else second
+            victim.runner.compute = lambda batch, rows: gate.wait() and None
+        pending = rig.post(prompt(10), max_tokens=None)
+        try:
+            reason = await asyncio.wait_for((second if stuck == "NIXL" else first).failure(), 30)
+        finally:
+            gate.set()
+        assert re.search("NIXL" if stuck == "NIXL" else "step_timeout|Timed out", reason)
         await rig.stop("decode-0")
         assert (await pending).status_code == 500
+
+
+async def test_a_slow_image_holds_up_no_stream_and_trips_no_time_out(kimi):
+    settings = {"layout": Layout(dp=2, ep=2), "step_timeout": 2, "transfer_timeout": 2}
+    async with Rig(group(kimi, "prefill", **settings), group(kimi, "decode", **settings)) as rig:
+        gate, towers = threading.Event(), [worker.runner.images for worker in rig.workers.values()]
+        for tower in towers:
+            tower._encode = lambda image, encode=tower._encode: gate.wait() and encode(image)
+        slow = asyncio.ensure_future(ask(rig, image_part(noise(280, 364))))
+        try:
+            await eventually(lambda: any(tower.is_encoding for tower in towers))
+            assert (await rig.post(LONG)).status_code == 200
+            await asyncio.sleep(3.5)
+        finally:
+            gate.set()
+        assert (await slow).status_code == 200
+        assert sum(tower.encoded for tower in towers) == 1
+
+
+async def test_images_that_overflow_the_cache_are_still_encoded_once(kimi, monkeypatch):
+    monkeypatch.setattr("engine.images.IMAGE_CACHE_BYTES", 8 * 2 * 16 * 64 * 4)  # two tails
+    async with Rig(group(kimi, "decode", step_tokens=16)) as rig:
+        await asyncio.gather(*(ask(rig, image_part(noise(560, 560, seed))) for seed in range(2)))
+        assert rig.decode.load().images_encoded == 2
+
+
+async def test_another_question_about_a_cached_image_does_not_encode_it(kimi):
+    picture = image_part(noise(420, 420))
+    async with pair(kimi, Layout(), Layout()) as rig:
+        await ask(rig, picture, "A question that runs on well past the block where it begins?")
+        reply = await ask(rig, picture, "Colour?")
+        assert (cached(reply.json()), encodings(rig)) == (224, (1, 0))
+
+
+async def test_an_image_that_will_not_encode_fails_only_its_request(kimi):
+    async with Rig(group(kimi, "decode")) as rig:
+        rig.decode.runner.images._encode = lambda image: 1 / 0
+        reply = await ask(rig, image_part(noise(28, 28)))
+        assert (reply.status_code, "could not be encoded" in reply.text) == (500, True)
+        assert (await ask(rig, "Hi")).status_code == 200
+
+
+async def test_a_router_holds_only_so_many_pixels(kimi, monkeypatch):
+    monkeypatch.setattr("router.model.MAX_HELD_PIXEL_BYTES", 56 * 56 * 3)
+    async with Rig(group(kimi, "decode")) as rig:
+        with paused(rig.decode):
+            first = asyncio.ensure_future(ask(rig, image_part(noise(56, 56))))
+            await eventually(lambda: rig.service.fleet.generations)
+            assert (await ask(rig, image_part(noise(28, 28)))).status_code == 429
+        await first
+        assert (await ask(rig, image_part(noise(28, 28)))).status_code == 200

@@ -10,7 +10,7 @@ from baton.layout import Layout
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.interface import Batch
 from engine.parallel.teams import Teams
-from engine.plan import Span
+from engine.plan import ImageSlot, Span
 from engine.runner import ModelRunner
 
 STEP = 100
@@ -55,7 +55,11 @@ def teacher_force(runners, layout, prompts):
             if start >= len(tokens):
                 runner.run([])
                 continue
-            inside = [i for i in images if start - i.length < i.start < start + STEP]
+            inside = [
+                ImageSlot("", i, 0) for i in images if start - i.length < i.start < start + STEP
+            ]
+            for encoding in filter(None, map(runner.images.fill, inside) if inside else ()):
+                encoding.result()
             span = Span(array("i", tokens[start : start + STEP]), start, table, None, inside)
             parts.append(runner.logits(span))
         return torch.cat(parts)

@@ -43,9 +43,13 @@ class CpuKernels:
 
     def __init__(self, threads: int, variant: Path | None = None) -> None:
         variant = variant or runnable_variants()[-1]
+        self._threads, self._variant = threads, variant
         self.name = f"cpu/{variant.stem}"
         self._library = Library(variant, threads)
         self._recording: Recording | None = None
+
+    def twin(self) -> "CpuKernels":
+        return CpuKernels(self._threads, self._variant)
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         matrix = Matrix.of(weight, None if bias is None else packing.pad_rows(bias))

@@ -11,6 +11,8 @@ class Problem(Enum):
     NO_MODEL = (400, 5007, "invalid_request_error", "model_not_found")
     TOO_LONG = (400, 5021, "invalid_request_error", "context_length_exceeded")
     NO_ROUTE = (404, 7000, "invalid_request_error", "unknown_url")
+    MALFORMED_MODEL = (404, 3042, "invalid_request_error", "invalid_model_name")
+    NO_LORA = (405, 5005, "invalid_request_error", "lora_unsupported")
     WRONG_METHOD = (405, 7001, "invalid_request_error", "method_not_allowed")
     TOO_LARGE = (413, 3006, "invalid_request_error", "request_too_large")
     BUSY = (429, 3040, "rate_limit_error", "capacity_exceeded")

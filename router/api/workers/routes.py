@@ -1,17 +1,25 @@
 """The routes of Workers AI."""
 
+import re
 from functools import partial
 
 from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
 from starlette.routing import Route
 
-from router.api.bodies import RunBody
-from router.api.delivery import Delivery, Json
+from router.api.delivery import Delivery, json_response
 from router.api.intake import read_request
-from router.api.replies import ChatReply, error_reply, openai_usage
+from router.api.workers.bodies import LegacyBody, WorkersBody
+from router.api.workers.catalog import read_search, search_catalog
+from router.api.workers.legacy import LegacyReply
+from router.api.workers.replies import FunctionsRunReply, RunReply, envelope, error_envelope
+from router.api.workers.schema import model_schema
 from router.errors import Problem, RequestError, invalid
-from router.request import Delta, Usage
+from router.model import Model
 from router.service import Service
+
+# `@cf/author/model`, or a plain name such as a cluster file gives.
+_WELL_FORMED = re.compile(r"@[\w.-]+(/[\w.:-]+){2,}|[\w.:-]+(/[\w.:-]+)*")
 
 
 class WorkersAi:
@@ -19,32 +27,49 @@ class WorkersAi:
         self._service = service
 
     def routes(self, base: str) -> list[Route]:
-        return [Route(base + "/run/{model:path}", self.run, methods=["POST"])]
+        return [
+            Route(base + "/run/{model:path}", self.run, methods=["POST"]),
+            Route(base + "/models/search", self.search),
+            Route(base + "/models/schema", self.schema),
+        ]
 
     async def run(self, http: HttpRequest) -> Delivery:
-        http.state.error_reply = _run_error
-        model = self._service.model(http.path_params["model"])
+        http.state.error_reply = error_envelope
+        model = self._model(http.path_params["model"])
         if http.query_params.get("queueRequest") == "true":
             raise invalid("queueRequest", "the asynchronous API is not supported")
-        body, request = await read_request(http, RunBody, RunBody.request, self._service.offload)
+        deliver = self._run_legacy if model.spec.result_shape == "legacy" else self._run_chat
+        return await deliver(http, model)
+
+    async def search(self, http: HttpRequest) -> Response:
+        http.state.error_reply = error_envelope
+        return json_response(search_catalog(self._service, read_search(http.query_params)))
+
+    async def schema(self, http: HttpRequest) -> Response:
+        http.state.error_reply = error_envelope
+        model = self._model(http.query_params.get("model"))
+        return json_response(envelope(model_schema(model.spec.result_shape)))
+
+    async def _run_chat(self, http: HttpRequest, model: Model) -> Delivery:
+        offload = self._service.offload
+        body, request = await read_request(http, WorkersBody, WorkersBody.request, offload)
+        kind = FunctionsRunReply if body.uses_functions else RunReply
         tokenizer = model.prompter.tokenizer
-        reply = partial(RunReply, model=model.spec.name, tokenizer=tokenizer, usage_chunk=True)
+        reply = partial(kind, model=model.spec.name, tokenizer=tokenizer, usage_chunk=True)
         return Delivery(model, request, bool(body.stream), reply)
 
+    async def _run_legacy(self, http: HttpRequest, model: Model) -> Delivery:
+        convert = partial(LegacyBody.request_for, spec=model.spec)
+        body, request = await read_request(http, LegacyBody, convert, self._service.offload)
+        is_json = request.format is not None and request.format.kind == "json"
+        return Delivery(model, request, bool(body.stream), lambda _: LegacyReply(is_json))
 
-class RunReply(ChatReply):
-    """A chat completion in the Workers AI envelope. Its stream ends with a frame of totals."""
-
-    def whole(self, choices: list[Delta], usage: Usage) -> Json:
-        result = super().whole(choices, usage)
-        return {"result": result, "success": True, "errors": [], "messages": []}
-
-    def chunks(self, deltas: list[Delta], usage: Usage | None) -> list[Json]:
-        tail = [{"response": "", "usage": openai_usage(usage)}] if usage else []
-        return super().chunks(deltas, usage) + tail
-
-
-def _run_error(error: RequestError) -> tuple[int, Json]:
-    status, body = error_reply(error)
-    del body["error"]
-    return 413 if error.problem is Problem.TOO_LONG else status, body
+    def _model(self, name: str | None) -> Model:
+        """A name that is served is never malformed, whatever it looks like."""
+        try:
+            return self._service.model(name)
+        except RequestError:
+            if name is None or _WELL_FORMED.fullmatch(name):
+                raise
+        message = f"{name[:200]!r} is not a model name. One looks like @cf/author/model."
+        raise RequestError(Problem.MALFORMED_MODEL, message, "model")

@@ -7,7 +7,7 @@ from starlette.applications import Starlette
 
 from baton.directory import Directory
 from baton.specs import GroupSpec
-from router.api.grpc import start_grpc
+from router.api.grpc.server import start_grpc
 from router.api.routes import build_app
 from router.service import Service
 

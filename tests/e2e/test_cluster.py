@@ -13,7 +13,9 @@ import pytest
 import yaml
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from baton.v1 import inference_pb2, inference_pb2_grpc
 from cluster.config import DEFAULT_MODEL
+from router.limits import MAX_BODY_BYTES
 from tests.support.http import cached, events, streamed_text, wait_for
 from tests.support.orders import prompt
 from tests.support.server import Server, run_baton
@@ -111,7 +113,7 @@ def test_real_weights_give_the_same_bits_remote_cached_and_batched(cluster):
 def test_model_names_may_be_escaped_and_bodies_are_limited(cluster):
     path = "/client/v4/accounts/me/ai/run/@cf%2Ftest%2Ftiny"
     assert cluster.http.post(path, json={"prompt": "hi", "max_tokens": 1}).json()["success"]
-    assert cluster.http.post(path, content=b" " * (40 << 20)).status_code == 413
+    assert cluster.http.post(path, content=b" " * (MAX_BODY_BYTES + 1)).status_code == 413
 
 
 @pytest.mark.parametrize("extra", ["", "x-request-disconnect-disabled: ?1\r\n"])
@@ -129,6 +131,18 @@ def test_every_listener_is_on_loopback(cluster):
     sockets = [s for process in cluster.descendants() for s in process.net_connections("inet")]
     assert {s.laddr.ip for s in sockets} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert cluster.port in {s.laddr.port for s in sockets}
+
+
+def test_grpc_chat(cluster):
+    question = {"role": "ROLE_USER", "content": [{"text": "What is the capital of France?"}]}
+    ask = inference_pb2.ChatRequest(
+        model=DEFAULT_MODEL, messages=[question], temperature=0, max_tokens=20
+    )
+    with grpc.insecure_channel(f"127.0.0.1:{cluster.grpc_port}") as channel:
+        call = inference_pb2_grpc.InferenceStub(channel).StreamChat(ask)
+        assert "Paris" in "".join(delta.text for chunk in call for delta in chunk.choices)
+        (decode,) = cluster.workers("decode", DEFAULT_MODEL)
+        assert dict(call.initial_metadata())["x-baton-decode"] == decode["id"]
 
 
 def test_grpc_health_status_and_bench(cluster):

@@ -1,0 +1,1 @@
+"""The public gRPC API: `inference.proto`, and the stubs generated from it."""

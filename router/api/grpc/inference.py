@@ -1,0 +1,103 @@
+"""The methods of `baton.v1.Inference`."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+from grpc.aio import ServicerContext
+
+from baton.v1 import inference_pb2 as pb
+from router.api.grpc.replies import GrpcReply
+from router.api.grpc.requests import chat_request, tokenize_request
+from router.api.grpc.status import with_status
+from router.api.grpc.wire import decode
+from router.fleet import Generation
+from router.model import Model
+from router.request import Request
+from router.service import Service
+
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
+_INLINE_BYTES = 4 << 10  # larger requests are converted off the event loop
+
+
+class Inference:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        """The generated one would decode each request on the event loop, so these take bytes."""
+        unary, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        methods = {
+            "Chat": (unary, self._chat),
+            "StreamChat": (stream, self._stream_chat),
+            "Tokenize": (unary, self._tokenize),
+            "ListModels": (unary, self._list_models),
+        }
+        handlers = {
+            name: kind(with_status(method), response_serializer=lambda m: m.SerializeToString())
+            for name, (kind, method) in methods.items()
+        }
+        return grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)
+
+    async def _chat(self, data: bytes, context: ServicerContext) -> pb.ChatResponse:
+        async with self._generating(data, context) as (generation, reply):
+            return reply.whole(await generation.collect(), generation.lifecycle.usage)
+
+    async def _stream_chat(self, data: bytes, context: ServicerContext) -> None:
+        """Not a generator: gRPC would leave one suspended, and unclosed, when a write fails."""
+        async with self._generating(data, context) as (generation, reply):
+            lifecycle = generation.lifecycle
+            async for deltas in generation.deltas():
+                complete = lifecycle.ended and not lifecycle.error and bool(deltas)
+                if chunk := reply.chunk(deltas, lifecycle.usage if complete else None):
+                    await context.write(chunk)
+
+    async def _tokenize(self, data: bytes, context: ServicerContext) -> pb.TokenizeResponse:
+        model, request = await self._read(data, pb.TokenizeRequest, tokenize_request)
+        return pb.TokenizeResponse(tokens=await model.tokenize(request))
+
+    async def _list_models(self, data: bytes, context: ServicerContext) -> pb.ListModelsResponse:
+        return pb.ListModelsResponse(models=map(_card, self._service.models))
+
+    @asynccontextmanager
+    async def _generating(
+        self, data: bytes, context: ServicerContext
+    ) -> AsyncIterator[tuple[Generation, GrpcReply]]:
+        """gRPC cancels the task when its client leaves or its deadline passes."""
+        model, request = await self._read(data, pb.ChatRequest, chat_request)
+        request.session = dict(context.invocation_metadata()).get("x-session-affinity") or None
+        generation = await model.start(request)
+        try:
+            lifecycle = generation.lifecycle
+            metadata = {
+                "x-request-id": lifecycle.submit.request,
+                "x-baton-decode": lifecycle.decode,
+                "x-baton-prefill": lifecycle.prefill or "local",
+            }
+            await context.send_initial_metadata(tuple(metadata.items()))
+            reply = GrpcReply(lifecycle.submit.request, model.spec.name, model.prompter.tokenizer)
+            yield generation, reply
+        finally:
+            generation.close()
+
+    async def _read(
+        self, data: bytes, kind: type, convert: Callable[[Any], tuple[str, Request]]
+    ) -> tuple[Model, Request]:
+        def work() -> tuple[str, Request]:
+            return convert(decode(data, kind))
+
+        is_small = len(data) <= _INLINE_BYTES
+        name, request = work() if is_small else await self._service.offload.run(work, len(data))
+        request.size = len(data)
+        return self._service.model(name or None), request
+
+
+def _card(model: Model) -> pb.Model:
+    return pb.Model(
+        name=model.spec.name,
+        aliases=model.spec.aliases,
+        max_context=model.spec.max_context,
+        takes_images=model.spec.architecture.vision is not None,
+        reasons=model.prompter.reasons,
+    )

@@ -1,0 +1,78 @@
+"""The shapes of gRPC's chat replies, whole and streamed."""
+
+from dataclasses import asdict, dataclass
+
+from baton.v1 import inference_pb2 as pb
+from baton.vocabulary.base import Vocabulary
+from router.request import Call, Delta, Usage
+
+_FINISHES = {
+    None: pb.FINISH_REASON_UNSPECIFIED,
+    "stop": pb.FINISH_REASON_STOP,
+    "length": pb.FINISH_REASON_LENGTH,
+    "tool_calls": pb.FINISH_REASON_TOOL_CALLS,
+}
+
+
+@dataclass(frozen=True)
+class GrpcReply:
+    request: str
+    model: str
+    tokenizer: Vocabulary
+
+    def whole(self, choices: list[Delta], usage: Usage) -> pb.ChatResponse:
+        return pb.ChatResponse(
+            id=self.request,
+            model=self.model,
+            choices=map(self._choice, choices),
+            usage=asdict(usage),
+        )
+
+    def chunk(self, deltas: list[Delta], usage: Usage | None) -> pb.ChatChunk | None:
+        """None if there is nothing to say, as when a token ends within a character."""
+        news = [d for d in deltas if d.reasoning or d.text or d.calls or d.logprobs or d.finish]
+        if not news and not usage:
+            return None
+        return pb.ChatChunk(
+            id=self.request,
+            model=self.model,
+            choices=map(self._delta, news),
+            usage=asdict(usage) if usage else None,
+        )
+
+    def _choice(self, delta: Delta) -> pb.Choice:
+        message = pb.Message(
+            role=pb.ROLE_ASSISTANT,
+            content=[pb.Part(text=delta.text)] if delta.text else [],
+            reasoning=delta.reasoning,
+            tool_calls=[pb.ToolCall(**_call(call)) for call in delta.calls],
+        )
+        return pb.Choice(message=message, **self._common(delta))
+
+    def _delta(self, delta: Delta) -> pb.ChoiceDelta:
+        calls = [pb.ToolCallDelta(index=call.index, **_call(call)) for call in delta.calls]
+        return pb.ChoiceDelta(
+            reasoning=delta.reasoning, text=delta.text, tool_calls=calls, **self._common(delta)
+        )
+
+    def _common(self, delta: Delta) -> dict:
+        positions = [
+            pb.Position(
+                chosen=self._logprob(token, found.chosen),
+                top=[self._logprob(*other) for other in found.top],
+            )
+            for token, found in delta.logprobs
+        ]
+        return {
+            "index": delta.choice,
+            "logprobs": positions,
+            "finish_reason": _FINISHES[delta.finish],
+            "stop": delta.stop,
+        }
+
+    def _logprob(self, token: int, logprob: float) -> pb.TokenLogprob:
+        return pb.TokenLogprob(token=token, piece=self.tokenizer.piece(token), logprob=logprob)
+
+
+def _call(call: Call) -> dict:
+    return {"id": call.id, "name": call.name, "arguments": call.arguments, "custom": call.is_custom}

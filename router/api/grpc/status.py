@@ -1,0 +1,56 @@
+"""Ends a failed call with the status that its problem has in gRPC."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
+from urllib.parse import quote
+
+import grpc
+from grpc import StatusCode
+
+from router.api.routes import RETRY_AFTER_SECONDS
+from router.errors import Problem, RequestError
+
+logger = logging.getLogger(__name__)
+
+Method: TypeAlias = Callable[[bytes, grpc.aio.ServicerContext], Awaitable[Any]]
+
+_BY_HTTP_STATUS = {
+    400: StatusCode.INVALID_ARGUMENT,
+    404: StatusCode.NOT_FOUND,
+    405: StatusCode.UNIMPLEMENTED,
+    413: StatusCode.RESOURCE_EXHAUSTED,
+    429: StatusCode.RESOURCE_EXHAUSTED,
+    500: StatusCode.INTERNAL,
+    503: StatusCode.UNAVAILABLE,
+}
+_CODES = {problem: _BY_HTTP_STATUS.get(problem.status, StatusCode.UNKNOWN) for problem in Problem}
+_CODES |= {Problem.NO_MODEL: StatusCode.NOT_FOUND, Problem.TOO_LONG: StatusCode.OUT_OF_RANGE}
+# Clients drop trailers of over 8 KiB, and escaping can make three bytes of each one.
+_MESSAGE_BYTES, _FIELD_CHARACTERS = 2000, 200
+
+
+def with_status(method: Method) -> Method:
+    async def serve(data: bytes, context: grpc.aio.ServicerContext) -> Any:
+        try:
+            return await method(data, context)
+        except RequestError as refused:
+            error = refused
+        except grpc.aio.BaseError:  # a write to a client that has gone
+            raise
+        except Exception:
+            logger.exception("A gRPC call failed.")
+            error = RequestError(Problem.FAILED, "The router failed; its log has the cause.")
+        message = error.message.encode()[:_MESSAGE_BYTES].decode(errors="ignore")
+        return await context.abort(_CODES[error.problem], message, _trailers(error))
+
+    return serve
+
+
+def _trailers(error: RequestError) -> tuple[tuple[str, str], ...]:
+    trailers = {"x-baton-error": error.problem.code}
+    if error.field:
+        trailers["x-baton-field"] = quote(error.field, safe="[]")[:_FIELD_CHARACTERS]
+    if error.problem in (Problem.BUSY, Problem.UNAVAILABLE):
+        trailers["retry-after"] = str(RETRY_AFTER_SECONDS)
+    return tuple(trailers.items())

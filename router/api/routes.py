@@ -10,6 +10,7 @@ from starlette.routing import Route
 from router.api.anthropic.routes import Anthropic
 from router.api.delivery import json_response
 from router.api.openai import OpenAi
+from router.api.openapi.document import openapi_document
 from router.api.replies import error_reply
 from router.api.responses.routes import Responses
 from router.api.workers.routes import WorkersAi
@@ -28,12 +29,16 @@ def build_app(service: Service) -> Starlette:
     async def status(http: HttpRequest) -> Response:
         return json_response(service.status())
 
-    openai = OpenAi(service)
+    async def openapi(http: HttpRequest) -> Response:
+        return json_response(document)
+
+    document, openai = openapi_document(ACCOUNT), OpenAi(service)
     routes = [
         *WorkersAi(service).routes(ACCOUNT),
         Route("/tokenize", openai.tokenize, methods=["POST"]),
         Route("/health", health),
         Route("/admin/status", status),
+        Route("/openapi.json", openapi),
     ]
     for base in ("/v1", ACCOUNT + "/v1"):
         for api in (openai, Anthropic(service), Responses(service)):

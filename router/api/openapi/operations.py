@@ -1,0 +1,150 @@
+"""Each HTTP route: what it takes, and what it gives."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from msgspec import Struct
+
+from router.api.anthropic.bodies import MessagesBody
+from router.api.bodies import ChatBody, CompletionBody, TokenizeBody
+from router.api.delivery import Json
+from router.api.openapi import shapes
+from router.api.responses.bodies import ResponsesBody
+from router.api.workers.bodies import LegacyBody, WorkersBody
+from router.api.workers.catalog import Search
+from router.api.workers.schema import model_schema
+
+_ENDS_WITH_DONE = "`data:` frames of JSON, then `data: [DONE]`; or an error frame, and no `[DONE]`."
+
+
+@dataclass(frozen=True)
+class Operation:
+    """`reply` is a type that msgspec can describe, or a JSON schema."""
+
+    path: str
+    name: str
+    summary: str
+    reply: Any
+    bodies: tuple[type, ...] = ()  # any one of them; with none, the method is GET
+    query: type | None = None
+    events: str | None = None  # what its stream holds, if it generates
+    error: type = shapes.Error
+    unready: type | None = None  # its reply with status 503, where that is not an error
+
+
+class SchemaQuery(Struct):
+    model: str | None = None
+
+
+def operations(account: str) -> list[Operation]:
+    versioned = [*_openai(), *_anthropic()]
+    return [
+        *(replace(each, path="/v1" + each.path) for each in versioned),
+        *(replace(each, path=account + each.path, error=shapes.Envelope) for each in _workers()),
+        *(
+            replace(each, path=f"{account}/v1{each.path}", name=f"account_{each.name}")
+            for each in versioned
+        ),
+        *_own(),
+    ]
+
+
+def _openai() -> list[Operation]:
+    return [
+        Operation(
+            "/chat/completions",
+            "create_chat_completion",
+            "OpenAI chat completions",
+            model_schema("chat")["output"],
+            (ChatBody,),
+            events=_ENDS_WITH_DONE,
+        ),
+        Operation(
+            "/completions",
+            "create_completion",
+            "OpenAI text completions",
+            shapes.Completion,
+            (CompletionBody,),
+            events=_ENDS_WITH_DONE,
+        ),
+        Operation(
+            "/responses",
+            "create_response",
+            "OpenAI Responses, without stored state",
+            shapes.ResponseObject,
+            (ResponsesBody,),
+            events="Named events, ending with `response.completed`, `.incomplete` or `.failed`.",
+        ),
+        Operation("/models", "list_models", "The served models", shapes.ModelList),
+        Operation("/models/{model}", "get_model", "One model, by name or alias", shapes.ModelCard),
+    ]
+
+
+def _anthropic() -> list[Operation]:
+    both: Json = {"bodies": (MessagesBody,), "error": shapes.AnthropicError}
+    return [
+        Operation(
+            "/messages",
+            "create_message",
+            "Anthropic Messages",
+            shapes.AnthropicMessage,
+            events="Named events, from `message_start` to `message_stop` or `error`.",
+            **both,
+        ),
+        Operation(
+            "/messages/count_tokens",
+            "count_message_tokens",
+            "The length of the prompt that these messages make",
+            shapes.InputTokens,
+            **both,
+        ),
+    ]
+
+
+def _workers() -> list[Operation]:
+    result = {"anyOf": [model_schema("chat")["output"], model_schema("legacy")["output"]]}
+    return [
+        Operation(
+            "/run/{model}",
+            "run_model",
+            "Workers AI run; the model's `result_shape` decides the form of body and result",
+            {"$ref": "#/components/schemas/Envelope", "properties": {"result": result}},
+            (WorkersBody, LegacyBody),
+            events=_ENDS_WITH_DONE,
+        ),
+        Operation(
+            "/models/search",
+            "search_models",
+            "The Workers AI catalog",
+            shapes.CatalogPage,
+            query=Search,
+        ),
+        Operation(
+            "/models/schema",
+            "get_model_schema",
+            "JSON schemas of a model's input and output",
+            shapes.SchemaEnvelope,
+            query=SchemaQuery,
+        ),
+    ]
+
+
+def _own() -> list[Operation]:
+    return [
+        Operation(
+            "/tokenize",
+            "tokenize",
+            "The token ids of `messages`, or of a raw `prompt`",
+            shapes.TokenIds,
+            (TokenizeBody,),
+        ),
+        Operation(
+            "/health",
+            "get_health",
+            "Whether every model can serve a request",
+            shapes.Health,
+            unready=shapes.Health,
+        ),
+        Operation("/admin/status", "get_status", "The workers and their load", shapes.Status),
+        Operation("/openapi.json", "get_openapi", "This document", {"type": "object"}),
+    ]

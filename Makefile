@@ -5,6 +5,9 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 TORCH := torch==2.13.0
 CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
 KERNELS := $(wildcard engine/kernels/cpu/csrc/*) engine/kernels/cpu/build.py
+# Without npm, the tests of JavaScript clients skip.
+NODE_MODULES := tests/clients/node_modules
+JS_CLIENTS := $(if $(shell command -v npm),$(NODE_MODULES)/.installed)
 
 .PHONY: serve test test-long lint bench tools
 
@@ -12,7 +15,7 @@ KERNELS := $(wildcard engine/kernels/cpu/csrc/*) engine/kernels/cpu/build.py
 serve: $(VENV)/.serve
 	@exec $(BIN)/baton serve $(ARGS)
 
-test: $(VENV)/.test
+test: $(VENV)/.test $(JS_CLIENTS)
 	$(BIN)/pytest $(ARGS)
 
 ## Tests that take minutes each
@@ -60,3 +63,7 @@ $(VENV)/.serve: $(VENV)/.torch pyproject.toml constraints.txt $(KERNELS) | tools
 $(VENV)/.test: $(VENV)/.torch pyproject.toml constraints.txt $(KERNELS) | tools
 	$(PIP) --editable '.[test]'
 	@touch $@ $(VENV)/.serve
+
+$(NODE_MODULES)/.installed: tests/clients/package.json tests/clients/package-lock.json
+	cd tests/clients && npm ci --ignore-scripts --no-audit --no-fund
+	@touch $@

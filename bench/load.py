@@ -20,6 +20,7 @@ class Target:
     api: Api = "completions"
     model: str | None = None
     key: str | None = None
+    fields: dict[str, Any] = field(default_factory=dict)  # added to each request
 
     def route(self, path: str) -> str:
         base = self.url if "://" in self.url else f"http://{self.url}"
@@ -79,7 +80,7 @@ async def _request(
     url = target.route("chat/completions" if chat else "completions")
     sample = Sample(time.perf_counter())
     try:
-        async with session.post(url, json=body) as reply:
+        async with session.post(url, json=body | target.fields) as reply:
             if reply.status == 200:
                 sample.error = await _read_events(reply, sample)
             else:

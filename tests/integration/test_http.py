@@ -7,6 +7,7 @@ import pytest
 
 from baton.specs import SamplingOptions
 from router.api import delivery
+from router.limits import MAX_BODY_BYTES
 from tests.support.http import events, eventually, streamed_text
 from tests.support.orders import prompt
 from tests.support.rig import Rig, group, paused
@@ -116,7 +117,7 @@ BAD_FIELDS = [
     ("stop", 5), ("stop", [""]), ("stop", list("abcde")), ("logit_bias", {"1": 101}),
     ("logit_bias", {"x": 1}), ("logit_bias", {"258": 1}), ("logit_bias", {"-1": 1}),
     ("top_logprobs", 21), ("top_logprobs", 2), ("stream", "yes"), ("model", "other"),
-    ("tools", [{"type": "function"}]), ("response_format", {"type": "json_object"}),
+    ("tools", [{"type": "function"}]), ("response_format", {"type": "yaml"}),
     ("chat_template_kwargs", {"a": json.loads("[" * 100 + "]" * 100)}),
 ]  # fmt: skip
 
@@ -150,7 +151,7 @@ async def test_limits_and_unknown_names_have_their_own_codes(rig):
         error = (await rig.http.post(CHAT, json=long)).json()["error"]
         assert error["code"] == "context_length_exceeded"
         assert "maximum context length is 4096 tokens" in error["message"]
-    assert await refusal(CHAT, content=b" " * (33 << 20)) == (413, 3006)
+    assert await refusal(CHAT, content=b" " * (MAX_BODY_BYTES + 1)) == (413, 3006)
     assert await refusal(CHAT, content=b"[" + b"[]," * 600_000 + b"[]]") == (413, 3006)
     assert await refusal(RUN + "-other", json=HELLO) == (400, 5007)
     assert (await refusal("/v2/nothing"))[0] == 404

@@ -121,16 +121,16 @@ def test_any_value_in_any_place_is_written_or_falls_back(value):
         assert written.startswith(HEAD) or json.loads(written) == tools
 
 
-async def test_only_tokenize_takes_tools(byte_spec):
+async def test_tools_are_declared_even_when_none_may_be_called(byte_spec):
     body = {"messages": [user("hi")], "tools": [tool({})]}
     async with client(byte_spec) as http:
 
         async def count(**changes):
             return (await http.post("/tokenize", json=body | changes)).json()["count"]
 
-        assert await count() > await count(tools=[]) == await count(tool_choice="none")
+        assert await count(tool_choice="none") == await count() > await count(tools=[])
         for path, tools in (
-            ("/v1/chat/completions", body["tools"]),
+            ("/v1/chat/completions", body["tools"] * 2),
             ("/tokenize", [tool(nested(TEXT, 100))]),
             ("/tokenize", ["f"]),
         ):

@@ -113,7 +113,7 @@ def test_control_tokens_typed_anywhere_stay_text(tiny, tmp_path, template):
     def everywhere(typed):
         schema = {"properties": {typed: {"enum": [typed], "description": typed}}}
         tool = {"name": typed, "description": typed, "parameters": schema}
-        call = {"id": typed, "function": {"arguments": typed}}
+        call = {"id": typed, "function": {"name": typed, "arguments": typed}}
         return text(
             prompter,
             user(typed, typed[:3], typed[3:]) | {"name": typed},
@@ -142,7 +142,7 @@ def test_only_another_family_uses_a_template_beside_the_ranks(tiny, tmp_path):
 def test_a_malformed_call_in_history_is_named(prompter, call):
     with pytest.raises(RequestError) as refusal:
         encode(prompter, user("hi"), {"role": "assistant", "tool_calls": [call]})
-    assert refusal.value.field == "messages[1].tool_calls[0]"
+    assert refusal.value.field.startswith("messages[1].tool_calls[0]")
 
 
 @pytest.mark.parametrize(

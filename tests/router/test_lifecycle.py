@@ -5,13 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.messages import Abort, Accepted, Image, Logprobs, Peer, Refused, Started, Tokens
+from router.chat.replies.reader import Reader
 from router.chat.text import TextStream
 from router.lifecycle import Lifecycle
 from tests.support.orders import order, prompt
 
 
 def lifecycle(stops=(), piece=lambda token: bytes([token])):
-    made = Lifecycle(order("r", prompt(100)), "d", Peer("p", "", ""), [TextStream(stops)], piece)
+    reader = Reader(piece, TextStream(stops))
+    made = Lifecycle(order("r", prompt(100)), "d", Peer("p", "", ""), [reader])
     made.commands.clear()
     return made
 
@@ -101,6 +103,6 @@ def test_row_24_log_probabilities_do_not_give_a_stop_string_away():
 def test_the_prefill_worker_gets_the_images_that_start_in_its_tokens(start, is_sent):
     images = [Image(at, 4, b"digest", 1, 1, b"rgb") for at in (3, start)]
     submit = order("r", prompt(100), images=images)
-    life = Lifecycle(submit, "d", Peer("p", "", ""), [TextStream()], bytes)
+    life = Lifecycle(submit, "d", Peer("p", "", ""), [Reader(bytes)])
     sent = {worker: command.images for worker, command in life.commands}
     assert sent == {"p": images[: 1 + is_sent], "d": images}

@@ -10,7 +10,8 @@ from baton.vocabulary.hub import Tokenizer
 from router.chat.prompter import Prompter
 from router.chat.text import TextStream
 from router.errors import RequestError
-from router.request import Chat
+from router.request import Chat, past_call
+from tests.router.fixtures import spell
 from tests.support.models import END, START
 
 
@@ -63,3 +64,34 @@ def test_sentencepiece_tokens_are_spelled_out(tmp_path):
     tokenizer = Tokenizer(tmp_path)
     stream = TextStream(trim_space=tokenizer.pads_first_word)
     assert "".join(stream.push(tokenizer.piece(i)) for i in range(4)) == raw.decode([0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("model", ["smol", "granite"])
+def test_remembered_tokens_equal_those_of_the_whole_text_tokenized_afresh(request, model):
+    spec = request.getfixturevalue(model)
+    oracle, prompter = AutoTokenizer.from_pretrained(spec.folder), Prompter(spec)
+    encode, encoded = prompter.tokenizer.encode, []
+    prompter.tokenizer.encode = lambda text: encoded.append(text) or encode(text)
+    texts = [" lead", "trail ", "\n\n", "", "é🙂<", "|>", "a" * 300, "12345", "\t\r\n x"]
+    messages = [{"role": "system", "content": "Be brief."}]
+    for index, text in enumerate(texts * 2):
+        messages.append({"role": ["user", "assistant"][index % 2], "content": text})
+        if index == 12:  # as agents do when they prune
+            del messages[3:5]
+        encoded.clear()
+        expected = oracle.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert prompter.encode(Chat(messages), "messages").tokens == expected
+        assert len(encoded) <= 2 or index == 0
+
+
+def test_granites_calls_are_written_into_its_history(granite):
+    said = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [past_call("a", "f", '{"x":"<|tool_call|>"}')],
+    }
+    prompter = Prompter(granite)
+    tokens = prompter.encode(Chat([said]), "messages").tokens
+    assert '»<tool_call>[{"name": "f", "arguments": {"x": "<|tool_call|>"}}]«' in spell(
+        prompter, tokens
+    )

@@ -7,6 +7,7 @@ from baton.layout import Layout
 from baton.messages import Accepted, Peer, WorkerInfo
 from baton.specs import SamplingOptions
 from router.api import bodies
+from router.api.intake import parse
 from router.placement.view import WorkerView
 from tests.router.fixtures import service
 from tests.support.images import image_part, noise, user
@@ -32,7 +33,7 @@ async def submitted(spec, *messages, **fields):
         return begin(lifecycle)
 
     router.fleet.begin = accept
-    body = bodies.parse(json.dumps({"messages": messages} | fields).encode(), bodies.ChatBody)
+    body = parse(json.dumps({"messages": messages} | fields).encode(), bodies.ChatBody)
     return (await router.model(None).start(body.request())).lifecycle.submit
 
 

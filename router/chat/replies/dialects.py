@@ -18,6 +18,7 @@ from router.chat.template import RawJson
 Json = dict[str, Any]
 
 _TAG, _END_TAG = "<tool_call>", "</tool_call>"
+_SPACING = re.compile(r'("(?:[^"\\]++|\\.)*+")|([,:])|\s+')
 _GENERIC_INSTRUCTION = (
     "You can call these functions, each given with a JSON Schema of its arguments:\n{tools}\n\n"
     'To call one, write:\n<tool_call>\n{{"name": "its name", "arguments": {{...}}}}\n</tool_call>\n'
@@ -36,6 +37,9 @@ class Dialect(ABC):
     text_opener: str | None = None
     trims = False
     calls_end_reasoning = False
+    # Many clients parse arguments and write them out again. With one spacing in both the grammar
+    # and the history, that of the templates, a call still renders as it was generated.
+    fixes_spacing = True
 
     def __init__(self, ids: dict[str, int]) -> None:
         self._ids = ids
@@ -78,6 +82,7 @@ class Kimi(Dialect):
         "<|tool_calls_section_end|>": Marker.OTHER,
     }
     calls_end_reasoning = True
+    fixes_spacing = False  # its template passes arguments through untouched
 
     def rest(self, parallel: bool) -> str:
         _, begin, _, end, last = map(self._lark, self.names)
@@ -95,7 +100,8 @@ class Kimi(Dialect):
         return in_declared_order(tools)
 
     def call_namer(self, messages: list[Json]) -> Callable[[CallBegins], str]:
-        used = {call["id"] for message in messages for call in message.get("tool_calls", ())}
+        shown, _ = self.history(messages, [])
+        used = {call["id"] for message in shown for call in message.get("tool_calls", ())}
         return lambda call: _kimi_id(call.id or "", call.name, used)
 
     def history(self, messages: list[Json], tools: list[Json]) -> tuple[list[Json], list[Json]]:
@@ -150,7 +156,7 @@ class Generic(Hermes):
 
 
 class Granite(Dialect):
-    """One JSON list of calls. The models write its opener as the token or as text."""
+    """One JSON list of calls. The template asks for a token before it; Granite 3.1 writes text."""
 
     names = {"<|tool_call|>": Marker.CALLS}
     text_opener = _TAG
@@ -163,7 +169,7 @@ class Granite(Dialect):
 
         def spelled(message: Json) -> Json:
             calls = ", ".join(map(_json_call, message.get("tool_calls", ())))
-            return _extended(message, f"<|tool_call|>[{calls}]") if calls else message
+            return _extended(message, f"{_TAG}[{calls}]") if calls else message
 
         return list(map(spelled, messages)), tools
 
@@ -196,13 +202,22 @@ def _json_head(name: str) -> str:
 
 
 def _json_call(call: Json) -> str:
-    return f"{_json_head(call['function']['name'])}{call['function']['arguments']}}}"
+    return f"{_json_head(call['function']['name'])}{_respaced(call['function']['arguments'])}}}"
+
+
+def _respaced(arguments: str) -> str:
+    """Changes only the spacing, where writing it anew would change numbers and escapes too."""
+    if not isinstance(RawJson.of(arguments), RawJson):
+        return arguments
+    return _SPACING.sub(lambda found: found[1] or (found[2] and f"{found[2]} ") or "", arguments)
 
 
 def _with_parsed_arguments(message: Json) -> Json:
     def parsed(call: Json) -> Json:
         function = call["function"]
-        return call | {"function": function | {"arguments": RawJson.of(function["arguments"])}}
+        return call | {
+            "function": function | {"arguments": RawJson.of(_respaced(function["arguments"]))}
+        }
 
     calls = message.get("tool_calls")
     return message | {"tool_calls": list(map(parsed, calls))} if calls else message

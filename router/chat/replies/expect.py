@@ -56,7 +56,13 @@ class Expectations:
             for index, schema in enumerate(self._dialect.schemas(tools)):
                 function = tools[index]["function"]
                 if choice.names is None or function["name"] in choice.names:
-                    check = partial(arguments_rule, function, schema, f"tools[{index}]")
+                    check = partial(
+                        arguments_rule,
+                        function,
+                        schema,
+                        f"tools[{index}]",
+                        self._dialect.fixes_spacing,
+                    )
                     rule, fell_back = self._memo.get(("tool", function, schema), check)
                     found.append((self._dialect.call(function["name"], rule), fell_back))
             return found

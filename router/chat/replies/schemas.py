@@ -16,7 +16,8 @@ from router.request import OutputFormat
 logger = logging.getLogger(__name__)
 
 # One space, or a line break and its indentation: enough for any style, and it cannot run on.
-_OPTIONS = {"x-guidance": {"whitespace_pattern": r" |\n[ \t]{0,32}"}}
+_FREE_SPACING = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
+_FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
@@ -25,7 +26,7 @@ def format_rule(wanted: OutputFormat) -> str:
     check_nesting(wanted.value, wanted.field)
     _check_size(wanted.value, wanted.field)
     if wanted.kind == "json":
-        rule = _json_rule(_ANY_OBJECT if wanted.value is None else wanted.value)
+        rule = _json_rule(_ANY_OBJECT if wanted.value is None else wanted.value, _FREE_SPACING)
     elif wanted.kind == "regex":
         rule = f"/{regex_to_lark(wanted.value, 'dw')}/" if wanted.value else '""'
     else:
@@ -35,28 +36,32 @@ def format_rule(wanted: OutputFormat) -> str:
     return rule
 
 
-def arguments_rule(function: dict[str, Any], schema: Any, field: str) -> tuple[str, bool]:
+def arguments_rule(
+    function: dict[str, Any], schema: Any, field: str, fixes_spacing: bool
+) -> tuple[str, bool]:
     """The rule, and whether it is only any JSON object because `schema` cannot be enforced."""
     _check_size(schema, field)
+    spacing = _FIXED_SPACING if fixes_spacing else _FREE_SPACING
     if isinstance(schema, dict) and schema:
         kinds = schema.get("type", "object")
         is_object = "object" in (kinds if isinstance(kinds, list) else [kinds])
-        rule = _json_rule(schema | _ANY_OBJECT)
+        rule = _json_rule(schema | _ANY_OBJECT, spacing)
         reason = _objection(rule) if is_object else "its `type` is not object"
     else:
-        rule, reason = _json_rule(_NO_ARGUMENTS if schema is None else _ANY_OBJECT), ""
+        rule, reason = _json_rule(_NO_ARGUMENTS if schema is None else _ANY_OBJECT, spacing), ""
     if not reason:
         return rule, False
     if function.get("strict"):
         raise invalid(field, f"the tool is `strict`, and its schema cannot be enforced: {reason}")
     logger.warning("Any JSON object may be passed to the tool %r: %r", function["name"], reason)
-    return _json_rule(_ANY_OBJECT), True
+    return _json_rule(_ANY_OBJECT, spacing), True
 
 
-def _json_rule(schema: Any) -> str:
+def _json_rule(schema: Any, options: object) -> str:
     # The options replace any in the schema, which could ask for keywords to be ignored.
     schema = {} if schema is True else schema
-    return "%json " + json.dumps(schema | _OPTIONS if isinstance(schema, dict) else schema)
+    schema = schema | {"x-guidance": options} if isinstance(schema, dict) else schema
+    return f"%json {json.dumps(schema)}"
 
 
 def _objection(rule: str) -> str:

@@ -1,0 +1,230 @@
+"""Structured output through real workers, from models with random weights."""
+
+import asyncio
+import json
+import re
+import socket
+import threading
+
+import jsonschema
+import pytest
+
+from cluster.config import Model
+from cluster.models import resolve_model
+from tests.support.http import eventually
+from tests.support.orders import prompt
+from tests.support.rig import Rig, group, paused
+from tests.support.scripted import kimi_says
+
+CHAT = "/v1/chat/completions"
+ASK = [{"role": "user", "content": "Answer."}]
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "n": {"type": "integer", "minimum": 10, "maximum": 99},
+        "c": {"enum": ["é", "b"]},
+    },
+    "required": ["n", "c"],
+    "additionalProperties": False,
+}
+
+
+def bare(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": schema}}
+
+
+def post(rig, messages=ASK, **fields):
+    body = {"messages": messages, "max_tokens": 300, "seed": 1} | fields
+    return asyncio.create_task(rig.http.post(CHAT, json=body))
+
+
+async def contents(pending):
+    reply = await pending
+    assert reply.status_code == 200, reply.text
+    assert {choice["finish_reason"] for choice in reply.json()["choices"]} == {"stop"}
+    return [choice["message"]["content"] for choice in reply.json()["choices"]]
+
+
+@pytest.fixture
+async def rig(tiny):
+    async with Rig(group(tiny, "prefill"), group(tiny, "decode")) as running:
+        yield running
+
+
+async def test_every_spelling_of_a_format_is_enforced_for_every_choice(rig):
+    for fields in (
+        bare(SCHEMA),
+        bare({"name": "x", "schema": SCHEMA}),
+        {"structured_outputs": {"json": SCHEMA}},
+    ):
+        for text in await contents(post(rig, n=4, ignore_eos=True, **fields)):
+            jsonschema.validate(json.loads(text), SCHEMA)
+    assert rig.decode.load().grammars_compiled == 1
+    closing = {ord('"'): 6, ord("}"): 6}
+    for wanted in (
+        {"type": "json_object"},
+        {"type": "json_schema"},
+        {"type": "json_schema", "json_schema": {"name": "x"}},
+    ):
+        for text in await contents(post(rig, n=4, response_format=wanted, logit_bias=closing)):
+            assert isinstance(json.loads(text), dict)
+    for text in await contents(
+        post(rig, n=4, response_format={"type": "regex", "regex": r"\d\d/[a-c]"})
+    ):
+        assert re.fullmatch("[0-9]{2}/[a-c]", text)
+    options = ['a "b"', "a", "ü\n", "", "/*"]
+    chosen = await contents(post(rig, n=40, response_format={"type": "choice", "choice": options}))
+    assert len(set(chosen)) > 2 and set(chosen) <= set(options)
+    plain = await rig.post("Hi", structured_outputs={"choice": ["yes", "no"]})
+    assert plain.json()["choices"][0]["text"] in ("yes", "no")
+
+
+async def test_the_grammar_starts_after_reasoning_and_leaves_room_for_calls(scripted):
+    scripted.say('Not {JSON.</think>{"n": 42, "c": "b"}')
+    message = (await post(scripted, **bare(SCHEMA))).json()["choices"][0]["message"]
+    assert (message["reasoning"], message["content"]) == ("Not {JSON.", '{"n": 42, "c": "b"}')
+    tools = [{"name": "f"}]
+    assert await contents(post(scripted, tools=tools, **bare(SCHEMA))) == [message["content"]]
+    scripted.say(kimi_says("", ("f", {}), reasoning="Hm."))
+    reply = await post(scripted, tools=tools, **bare(SCHEMA))
+    assert reply.json()["choices"][0]["finish_reason"] == "tool_calls"
+
+
+async def test_whitespace_cannot_run_on(rig):
+    craving = dict.fromkeys(map(ord, " \n\t\r"), 100)
+    loosened = SCHEMA | {"x-guidance": {"whitespace_pattern": r"\s+"}}
+    (text,) = await contents(post(rig, logit_bias=craving, **bare(loosened)))
+    jsonschema.validate(json.loads(text), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("schema", "keyword"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"not": {}, "x-guidance": {"lenient": True}}, '"not"'),
+        ({"type": "string", "format": "colour"}, "format"),
+        ({"type": "string", "pattern": "(?=a)b"}, "`pattern`"),
+        ({"oneOf": [{"type": "string"}, {"minLength": 2}]}, "oneOf"),
+        ({"$ref": "#/$defs/absent"}, "`$ref`"),
+        ({"type": "integer", "minimum": 3, "maximum": 2}, "minimum"),
+    ],
+)
+async def test_a_schema_that_cannot_be_enforced_is_refused_by_keyword(rig, schema, keyword):
+    reply = await post(rig, stream=True, **bare(schema))
+    assert (reply.status_code, keyword in reply.json()["error"]["message"]) == (400, True), (
+        reply.text
+    )
+
+
+async def test_a_reference_is_never_fetched(rig, tmp_path):
+    (tmp_path / "schema.json").write_text(json.dumps(SCHEMA))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        url = f"http://127.0.0.1:{server.getsockname()[1]}/schema.json"
+        for target in (url, (tmp_path / "schema.json").as_uri()):
+            reply = await post(rig, **bare({"$ref": target}))
+            assert (reply.status_code, "`$ref`" in reply.text) == (400, True)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+async def test_a_grammar_with_no_way_on_is_an_error_and_not_a_bad_answer(rig):
+    endless = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}
+    reply = await post(rig, max_tokens=40, **bare(endless))
+    assert reply.status_code == 400 or reply.json()["choices"][0]["finish_reason"] == "length"
+    compile_, grammars = rig.decode.grammars._compile, rig.decode.grammars
+    grammars._compile = lambda grammar: compile_("start: undefined")
+    reply = await post(rig, n=2, **bare(SCHEMA))
+    assert (reply.status_code, "could not be held" in reply.text) == (400, True)
+
+
+async def test_streams_run_on_while_a_grammar_compiles(rig):
+    gate, compile_ = threading.Event(), rig.decode.grammars._compile
+    rig.decode.grammars._compile = lambda grammar: gate.wait() and compile_(grammar)
+    waiting = post(rig, **bare(SCHEMA))
+    try:
+        await eventually(lambda: rig.decode.load().running)
+        assert (await rig.post("Hi")).json()["usage"]["completion_tokens"] == 8
+        assert not waiting.done()
+    finally:
+        gate.set()
+    await contents(waiting)
+
+
+LONG = [{"role": "user", "content": bytes(prompt(280)).decode()}]
+LIST = bare({"type": "array", "items": SCHEMA, "minItems": 3, "maxItems": 3})
+FORCED = {"tools": [{"name": "f", "parameters": SCHEMA}], "tool_choice": {"name": "f"}}
+
+
+def said(reply):
+    """Each choice's tokens with their log-probabilities, and how it ended."""
+    return [(c["logprobs"], c["finish_reason"]) for c in reply.json()["choices"]]
+
+
+@pytest.mark.parametrize(
+    "fields", [LIST, FORCED, LIST | {"max_tokens": 1}, FORCED | {"max_tokens": 1}]
+)
+async def test_row_13_the_grammar_sees_each_token_once_across_a_hand_off(tiny, rig, fields):
+    async with Rig(group(tiny, "decode")) as alone:
+        expected = said(await post(alone, LONG, n=2, logprobs=True, **fields))
+    reply = await post(rig, LONG, n=2, logprobs=True, **fields)
+    assert (reply.headers["x-baton-prefill"], said(reply)) == ("prefill-0", expected)
+    assert {finish for _, finish in expected} <= {
+        "length" if "max_tokens" in fields else "stop",
+        "tool_calls",
+    }
+
+
+async def test_row_13_the_grammar_sees_each_token_once_across_a_preemption(tiny, rig):
+    expected = said(await post(rig, LONG, logprobs=True, max_tokens=120, **LIST))
+    async with Rig(group(tiny, "decode", kv_blocks=27)) as small:
+        with paused(small.decode):
+            others = [small.post(prompt(20, seed), max_tokens=150) for seed in (1, 2, 3)]
+            await eventually(lambda: len(small.decode.scheduler._requests) == 3)
+            ours = post(small, LONG, logprobs=True, max_tokens=120, **LIST)
+            await eventually(lambda: len(small.decode.scheduler._requests) == 4)
+        assert said(await ours) == expected
+        assert small.decode.load().preemptions > 0
+        await asyncio.gather(*others)
+
+
+@pytest.mark.parametrize("way", ["tool", "format"])
+async def test_moonshots_schemas_end_by_themselves_and_are_valid(shared_kimi, way):
+    rows = [json.loads(line) for line in (shared_kimi / "schemas.jsonl").read_text().splitlines()]
+    spec = resolve_model(Model(source=str(shared_kimi / "tiny"), random_weights=True))
+    async with Rig(group(spec, "decode", kv_blocks=4096, max_queued=128)) as rig:
+        # Random weights would never choose to close a string or a number.
+        encode = rig.service.models[0].prompter.tokenizer.encode
+        closers = ['"', "}", "]", ",", "<|tool_call_argument_begin|>"]
+        bias = {
+            encode(text)[0]: strength
+            for text, strength in zip(closers, [11, 9, 9, 8, 9], strict=True)
+        }
+
+        async def attempt(schema):
+            function = {"name": "submit", "parameters": schema, "strict": True}
+            forced = {"tools": [function], "tool_choice": {"name": "submit"}}
+            fields = forced if way == "tool" else bare({"name": "answer", "schema": schema})
+            reply = await post(
+                rig, thinking=False, logit_bias=bias, temperature=1, max_tokens=600, **fields
+            )
+            if reply.status_code != 200:
+                return reply.json()["error"]["message"]
+            (choice,) = reply.json()["choices"]
+            if choice["finish_reason"] == "length":
+                return "length"
+            calls = choice["message"].get("tool_calls")
+            text = (
+                calls[0]["function"]["arguments"] if way == "tool" else choice["message"]["content"]
+            )
+            jsonschema.Draft202012Validator(schema).validate(json.loads(text))
+            return "valid"
+
+        results = await asyncio.gather(*(attempt(row["parameters"]) for row in rows))
+    others = {
+        row["id"]: result for row, result in zip(rows, results, strict=True) if result != "valid"
+    }
+    print(way, others)
+    refused = [result for result in others.values() if result != "length"]
+    assert [result.count("`$ref`") for result in refused] == [1, 1], others
+    assert results.count("valid") >= 0.95 * (len(rows) - len(refused)), others

@@ -1,0 +1,313 @@
+"""Tool calls and reasoning through real workers, with a model that says what it is told to."""
+
+import json
+
+import jsonschema
+import msgspec
+import openai
+import pytest
+
+from tests.support.hermes import MARKUP, write_hermes
+from tests.support.http import cached, events
+from tests.support.rig import Rig, group
+from tests.support.scripted import NAME, ScriptedRig, kimi_says
+
+CHAT, RUN = "/v1/chat/completions", f"/client/v4/accounts/me/ai/run/{NAME}"
+ASK = [{"role": "user", "content": "Check a.py"}]
+
+
+def tool(name, strict=None, **schema):
+    function = {"name": name, "parameters": {"type": "object", **schema}, "strict": strict}
+    return {"type": "function", "function": function}
+
+
+PATH = {"properties": {"path": {"type": "string", "maxLength": 8}}, "additionalProperties": False}
+TOOLS = [tool("read", True, required=["path"], **PATH), tool("run-tests", True, **PATH)]
+TWO_CALLS = ("read", '{"path":"é.py"}'), ("run-tests", "{ }")
+
+
+async def chat(rig, messages=ASK, path=CHAT, **fields):
+    body = {"messages": messages, "temperature": 0, "max_tokens": 400} | fields
+    reply = await rig.http.post(path, json=body)
+    assert reply.status_code == 200, reply.text
+    return reply.json().get("result") or reply.json()
+
+
+def calls_of(reply):
+    calls = reply["choices"][0]["message"].get("tool_calls", [])
+    return [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+
+
+def answered(message):
+    results = [
+        {"role": "tool", "tool_call_id": c["id"], "content": "ok"} for c in message["tool_calls"]
+    ]
+    return [*ASK, message, *results]
+
+
+async def assert_loop_stays_cached(rig, said, calls, stream):
+    """Returns the first turn's message."""
+    client = openai.AsyncOpenAI(base_url=f"http://127.0.0.1:{rig.port}/v1", api_key="any")
+    ask = {"model": rig.groups[0].model.name, "tools": TOOLS, "max_tokens": 400}
+    rig.say(said)
+    if stream:
+        async with client.chat.completions.stream(messages=ASK, **ask) as chunks:
+            first = await chunks.get_final_completion()
+    else:
+        first = await client.chat.completions.create(messages=ASK, **ask)
+    await client.close()
+    reply = first.model_dump(exclude_none=True)
+    message = reply["choices"][0]["message"]
+    assert (calls_of(reply), first.choices[0].finish_reason) == (list(calls), "tool_calls")
+    second = await chat(rig, answered(message), tools=TOOLS, max_tokens=1)
+    assert rig.prompts[-1].startswith(rig.prompts[-2] + said)
+    assert cached(second) >= (first.usage.total_tokens - 1) // 16 * 16
+    return message
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_kimis_tool_loop_renders_as_it_was_generated(scripted, stream):
+    said = kimi_says(" Reading.\n", *TWO_CALLS, reasoning="\nFirst read. ")
+    message = await assert_loop_stays_cached(scripted, said, TWO_CALLS, stream)
+    assert (message["reasoning_content"], message["reasoning"]) == ("\nFirst read. ",) * 2
+    assert message["content"] == " Reading.\n"
+    assert [c["id"] for c in message["tool_calls"]] == ["functions.read:0", "functions.run-tests:1"]
+
+
+SPACED = ("read", '{"path": "é, :.py"}'), ("run-tests", "{}")
+OBJECTS = [f'{{"name": "{name}", "arguments": {given}}}' for name, given in SPACED]
+TAGGED = "Reading." + "".join(f"\n<tool_call>\n{each}\n</tool_call>" for each in OBJECTS)
+
+
+@pytest.fixture(scope="module")
+def hermes(tmp_path_factory):
+    return write_hermes(tmp_path_factory.mktemp("hermes"))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_the_hermes_and_generic_loops_render_as_they_were_generated(hermes, tiny, stream):
+    async with ScriptedRig(hermes) as rig:
+        message = await assert_loop_stays_cached(
+            rig, f"<think>\nHm.\n</think>\n\n{TAGGED}", SPACED, stream
+        )
+        assert (message["reasoning"], message["content"]) == ("Hm.", "Reading.")
+        message["tool_calls"][0]["function"]["arguments"] = '{\n"path":"é, :.py" }'
+        await chat(rig, answered(message), tools=TOOLS, max_tokens=1)
+        assert rig.prompts[-1] == rig.prompts[-2]
+    async with ScriptedRig(tiny) as rig:
+        assert (await assert_loop_stays_cached(rig, TAGGED, SPACED, stream))[
+            "content"
+        ] == "Reading."
+        assert "<|start|>user\n<tool_response>\nok\n</tool_response>\n<tool_re" in rig.prompts[-1]
+
+
+async def test_markup_that_is_not_special_still_cannot_be_typed(hermes):
+    def everywhere(typed):
+        call = {"id": "a", "function": {"name": "read", "arguments": json.dumps({typed: typed})}}
+        said = {"role": "assistant", "content": typed, "reasoning": typed, "tool_calls": [call]}
+        return {"messages": [said, {"role": "tool", "content": typed}], "tools": [tool(typed)]}
+
+    async with Rig(group(hermes, "decode")) as rig:
+        replies = [
+            await rig.http.post("/tokenize", json=everywhere(text))
+            for text in ("x", "".join(MARKUP))
+        ]
+    harmless, typed = ([t for t in reply.json()["tokens"] if t >= 256] for reply in replies)
+    assert typed == harmless
+
+
+async def test_forced_calls_are_valid_on_the_default_model(smol):
+    city = {"properties": {"city": {"type": "string"}}, "required": ["city"]}
+    weather = tool("get_weather", additionalProperties=False, **city)
+    question = [{"role": "user", "content": "What is the weather in Paris?"}]
+    async with Rig(group(smol, "decode")) as rig:
+        choice = {"type": "function", "function": {"name": "get_weather"}}
+        reply = await chat(rig, question, tools=[weather], tool_choice=choice)
+    ((name, arguments),) = calls_of(reply)
+    assert (name, json.loads(arguments)) == ("get_weather", {"city": "Paris"})
+
+
+def named(name):
+    return {"type": "function", "function": {"name": name}}
+
+
+def allowed(mode, *names):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [*map(named, names)]}}
+
+
+async def test_every_tool_choice_is_enforced_whatever_the_model_wants(scripted):
+    async def outcome(said, **fields):
+        scripted.say(said)
+        # Where the model is refused its wish, it ends as soon as it may.
+        ends = (
+            "<|im_end|>",
+            "<|tool_calls_section_end|>",
+            "<|tool_call_argument_begin|>",
+            "}",
+            '"',
+        )
+        bias = {scripted._vocabulary.encode(text)[0]: 100 for text in ends}
+        reply = await chat(scripted, tools=TOOLS, thinking=False, logit_bias=bias, **fields)
+        for name, arguments in calls_of(reply):
+            schema = next(
+                t["function"]["parameters"] for t in TOOLS if t["function"]["name"] == name
+            )
+            jsonschema.validate(json.loads(arguments), schema)
+        assert "<|" not in (reply["choices"][0]["message"]["content"] or "")
+        return [name for name, _ in calls_of(reply)]
+
+    both = kimi_says("", *TWO_CALLS)
+    assert (
+        await outcome(both) == await outcome(both, tool_choice="required") == ["read", "run-tests"]
+    )
+    assert await outcome(both, parallel_tool_calls=False) == ["read"]
+    assert await outcome(both, tool_choice=named("run-tests")) == ["run-tests"]
+    assert set(await outcome(both, tool_choice=allowed("auto", "run-tests"))) == {"run-tests"}
+    assert await outcome(both, tool_choice="none") == await outcome("No.") == []
+    assert await outcome("No.", tool_choice=allowed("auto", "read")) == []
+    assert await outcome("No.", tool_choice=allowed("required", "read")) == ["read"]
+    assert len(await outcome("No.", tool_choice="required")) == 1
+    assert len(await outcome(kimi_says("", ("erase", {"path": 5})))) >= 1  # as a declared tool
+
+
+async def test_optional_arguments_can_be_given_in_the_order_that_the_prompt_shows(scripted, hermes):
+    inner = {
+        "type": "object",
+        "properties": dict.fromkeys("yx", True),
+        "additionalProperties": False,
+    }
+    fields = {"unit": {"type": "string"}, "zone": inner, "days": {"type": "integer"}}
+    settings = {"properties": fields, "required": ["zone"], "additionalProperties": False}
+    plain, unwritable = (
+        [tool("f", **settings)],
+        [tool("f", **settings), tool("g", properties={"a": {"const": 1}})],
+    )
+    zone = {"x": 1, "y": 2}
+    for tools, shown, arguments in [
+        (plain, "  zone: {\n    x?", {"zone": zone, "days": 3, "unit": "c"}),
+        (unwritable, '"properties":{"days"', {"days": 3, "unit": "c", "zone": zone}),
+    ]:
+        scripted.say(kimi_says("", ("f", arguments), reasoning=""))
+        assert calls_of(await chat(scripted, tools=tools)) == [("f", json.dumps(arguments))]
+        assert shown in scripted.prompts[-1]
+    async with ScriptedRig(hermes) as rig:
+        given = json.dumps({"unit": "c", "zone": {"y": 2, "x": 1}, "days": 3})
+        rig.say(f'<tool_call>\n{{"name": "f", "arguments": {given}}}\n</tool_call>')
+        assert calls_of(await chat(rig, tools=plain)) == [("f", given)]
+
+
+async def test_foreign_ids_are_renamed_for_kimi_and_new_ids_are_unique(scripted):
+    calls = [{"id": "call_x", "function": {"name": n, "arguments": a}} for n, a in TWO_CALLS]
+    scripted.say(kimi_says("", TWO_CALLS[0], reasoning=""))  # it numbers its call 0 again
+    reply = await chat(scripted, answered({"role": "assistant", "tool_calls": calls}), tools=TOOLS)
+    prompt = scripted.prompts[-1]
+    for name in ("functions.read:0", "functions.run-tests:1"):
+        assert f"<|tool_call_begin|>{name}<|" in prompt
+        assert f"## Return of {name}\n" in prompt
+    assert reply["choices"][0]["message"]["tool_calls"][0]["id"] == "functions.read:2"
+
+
+async def test_a_call_that_is_cut_off_finishes_with_length(scripted):
+    scripted.say(kimi_says("", *TWO_CALLS, reasoning=""))
+    reply = await chat(scripted, tools=TOOLS, max_tokens=25)
+    assert (calls_of(reply), reply["choices"][0]["finish_reason"]) == (
+        [("read", '{"pat')],
+        "length",
+    )
+
+
+async def test_chunks_are_as_the_strictest_clients_need_them(scripted):
+    scripted.say(kimi_says("Hi", *TWO_CALLS, reasoning="Hm"))
+    reply = await scripted.http.post(CHAT, json={"messages": ASK, "tools": TOOLS, "stream": True})
+    deltas = [frame["choices"][0]["delta"] for frame in events(reply.text)[1:-2]]
+    assert {*map(tuple, deltas)} == {
+        ("reasoning_content", "reasoning"),
+        ("content",),
+        ("tool_calls",),
+    }
+    parts = [part for delta in deltas for part in delta.get("tool_calls", [])]
+    assert [part["index"] for part in parts] == sorted(part["index"] for part in parts)
+    assert [part["function"]["name"] for part in parts if "id" in part] == ["read", "run-tests"]
+    assert all(part["function"]["arguments"] for part in parts if "id" not in part)
+
+
+async def test_flat_custom_and_oldest_tools(scripted):
+    scripted.say(kimi_says("", TWO_CALLS[0], reasoning=""))
+    flat = [TOOLS[0]["function"]]
+    assert calls_of(await chat(scripted, tools=flat)) == [TWO_CALLS[0]]
+    (choice,) = (await chat(scripted, functions=flat, function_call={"name": "read"}))["choices"]
+    assert choice["finish_reason"] == "function_call"
+    assert choice["message"]["function_call"] == {"name": "read", "arguments": TWO_CALLS[0][1]}
+    await chat(scripted, [choice["message"], {"role": "function", "name": "read", "content": "ok"}])
+    assert "## Return of functions.read:0\nok" in scripted.prompts[-1]
+
+    scripted.say(kimi_says("", ("shell", {"input": 'ls "a"\n'}), reasoning=""))
+    custom = {"type": "custom", "custom": {"name": "shell"}}
+    reply = await chat(scripted, tools=[custom], tool_choice=custom)
+    (call,) = reply["choices"][0]["message"]["tool_calls"]
+    assert (call["type"], call["custom"]) == ("custom", {"name": "shell", "input": 'ls "a"\n'})
+
+
+async def test_a_tool_that_is_not_strict_falls_back_to_any_object(scripted, caplog):
+    awkward = {"properties": {"ids": {"type": "array", "uniqueItems": True}}}
+    scripted.say(kimi_says("", ("f", {"other": 1}), reasoning=""))
+    assert calls_of(await chat(scripted, tools=[tool("f", **awkward)])) == [("f", '{"other": 1}')]
+    assert (await scripted.http.get("/admin/status")).json()["tool_schema_fallbacks"] == 1
+    assert "uniqueItems" in caplog.text
+    body = {"messages": ASK, "tools": [*TOOLS, tool("f", True, **awkward)]}
+    error = (await scripted.http.post(CHAT, json=body)).json()["error"]
+    assert (error["param"], "uniqueItems" in error["message"]) == ("tools[2]", True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "complaint"),
+    [
+        ({"tools": [tool(f"t{i}") for i in range(1025)]}, "over the limit of 1024"),
+        ({"tools": [tool("f", description="x" * (1 << 20))]}, "over the limit of 1 MiB"),
+        ({"tools": [tool(f"t{i}", title="x" * 900_000) for i in range(10)]}, "limit of 8 MiB"),
+        ({"tools": [tool("a\nb")]}, "printable"),
+        ({"tools": TOOLS, "tool_choice": named("other")}, "no tool is called 'other'"),
+        ({"tool_choice": "required"}, "no tool to call"),
+        ({"tools": TOOLS, "tool_choice": "always"}, "none, auto, required"),
+    ],
+)
+async def test_tools_that_cannot_be_served_are_refused(scripted, fields, complaint):
+    reply = await scripted.http.post(CHAT, json={"messages": ASK} | fields)
+    assert (reply.status_code, complaint in reply.text) == (400, True), reply.text
+
+
+async def test_a_thousand_tools_fit_in_one_grammar(agent_kimi):
+    def fields(index):
+        return {f"f{index}": {"type": "string"}, "n": {"type": "integer", "maximum": index}}
+
+    tools = [tool(f"t{index}", True, properties=fields(index)) for index in range(1000)]
+    async with ScriptedRig(msgspec.structs.replace(agent_kimi, max_context=200_000)) as rig:
+        # Only the grammar is of interest, and the declarations would take minutes to prefill.
+        declare = rig.service.models[0].prompter._format
+        declare._encode = lambda text, encode=declare._encode: encode(text[:100])
+        rig.say(kimi_says("", ("t987", {"f987": "x", "n": 900}), reasoning=""))
+        assert calls_of(await chat(rig, tools=tools)) == [("t987", '{"f987": "x", "n": 900}')]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "thinks"),
+    [
+        (CHAT, {}, True),
+        (CHAT, {"chat_template_kwargs": {"enable_thinking": False}}, False),
+        (CHAT, {"chat_template_kwargs": {"thinking": False}}, False),
+        (CHAT, {"reasoning_effort": "none"}, False),
+        (CHAT, {"thinking": {"type": "disabled"}}, False),
+        (RUN, {"reasoning_effort": None}, False),
+        (CHAT, {"reasoning_effort": None}, True),
+        (RUN, {"reasoning_effort": None, "chat_template_kwargs": {"thinking": True}}, True),
+        (RUN, {"reasoning_effort": "high"}, True),
+    ],
+)
+async def test_the_five_ways_to_turn_thinking_off(scripted, path, fields, thinks):
+    scripted.say("Hm.</think>Yes" if thinks else "Yes")
+    reply = await chat(scripted, path=path, **fields)
+    message, usage = reply["choices"][0]["message"], reply["usage"]
+    assert scripted.prompts[-1].endswith("<think>" if thinks else "<think></think>")
+    assert (message.get("reasoning"), message["content"]) == ("Hm." if thinks else None, "Yes")
+    reasoned = usage["completion_tokens_details"]["reasoning_tokens"]
+    assert (reasoned, usage["completion_tokens"]) == (4 * thinks, 4 * thinks + 4)

@@ -107,9 +107,8 @@ def main() -> None:
             }
     print(f"Last timed turn: {conversation.usage}")
     for name, seconds in figures.items():
-        print(
-            f"{name}, ms: {median(seconds) * 1e3:.1f} ({min(seconds) * 1e3:.1f}-{max(seconds) * 1e3:.1f})"
-        )
+        middle, low, high = (1e3 * pick(seconds) for pick in (median, min, max))
+        print(f"{name}, ms: {middle:.1f} ({low:.1f}-{high:.1f})")
 
 
 if __name__ == "__main__":

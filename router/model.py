@@ -5,7 +5,7 @@ import uuid
 from dataclasses import dataclass
 from functools import partial
 
-from baton.hashing import block_hashes, root_hash
+from baton.hashing import root_hash
 from baton.messages import Image, Sampling, Submit
 from baton.specs import BLOCK_TOKENS, ModelSpec, SamplingOptions
 from router.chat.prompter import Prompter
@@ -14,6 +14,7 @@ from router.errors import Problem, RequestError, busy, invalid, too_long
 from router.fleet import Fleet, Generation
 from router.images.fetch import fetch_images
 from router.lifecycle import Lifecycle
+from router.naming import BlockNames
 from router.offload import Offload
 from router.placement.affinity import Sessions
 from router.placement.cost import Demand, Placement, place
@@ -41,7 +42,7 @@ class Model:
         self.spec = spec
         self.prompter = Prompter(spec)
         self._fleet = fleet
-        self._sessions = Sessions()
+        self._sessions, self._names = Sessions(), BlockNames()
         self._offload = offload
         self.tool_schema_fallbacks = 0
 
@@ -102,7 +103,7 @@ class Model:
             raise invalid(request.prompt_field, "it has no tokens")
         if len(tokens) >= self.spec.max_context:
             raise too_long(request.prompt_field, self.spec.max_context, len(tokens))
-        hashes = {f: block_hashes(root_hash(f, _ACCOUNT), tokens, images) for f in fingerprints}
+        hashes = {f: self._names.of(root_hash(f, _ACCOUNT), tokens, images) for f in fingerprints}
         return _Prompt(
             tokens, images, hashes, self.prompter.expectations.of(request, prompt.thought)
         )

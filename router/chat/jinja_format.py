@@ -1,7 +1,6 @@
 """Encodes a chat through the model's own template, keeping typed control tokens as text."""
 
 import secrets
-from array import array
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
@@ -40,17 +39,17 @@ class JinjaFormat:
     def encode(self, chat: Chat, check_size: Callable[[int], None]) -> list[int]:
         text = self._template.render(self._variables(chat))
         check_size(len(text) - len(self._marker) * text.count(self._marker))
-        tokens = array("i")
+        tokens: list[int] = []
         for stretch in self._tokenizer.stretches(text):
-            tokens += self._memo.get(stretch.encode(), partial(self._encode, stretch))
-        return tokens.tolist()
+            tokens += self._memo.get(stretch, partial(self._encode, stretch))
+        return tokens
 
-    def _encode(self, text: str) -> "array[int]":
+    def _encode(self, text: str) -> list[int]:
         if self._marker not in text:
-            return array("i", self._tokenizer.encode(text))
+            return self._tokenizer.shared(self._tokenizer.encode(text))
         parts = self._tokenizer.split(text)
         plain = (p.replace(self._marker, "") if isinstance(p, str) else p for p in parts)
-        return array("i", self._tokenizer.encode_parts(plain))
+        return self._tokenizer.shared(self._tokenizer.encode_parts(plain))
 
     def _variables(self, chat: Chat) -> dict[str, Any]:
         joined = [m | {"content": self._joined(m["content"])} for m in chat.messages]

@@ -1,6 +1,5 @@
 """Kimi K2.5's chat format. Control tokens are placed as ids, so no text can become one."""
 
-from array import array
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
@@ -42,14 +41,15 @@ class KimiFormat:
     def encode(self, chat: Chat, check_size: Callable[[int], None]) -> list[int]:
         parts = list(self._conversation(chat))
         check_size(sum(len(part) for part in parts if isinstance(part, str)))
-        tokens = array("i")
+        tokens: list[int] = []
         for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
             items: list[Any] = list(run)
             tokens.extend(self._encode("".join(items)) if is_text else items)
-        return tokens.tolist()
+        return tokens
 
-    def _encode(self, text: str) -> "array[int]":
-        return self._memo.get(text.encode(), lambda: array("i", self._tokenizer.encode_plain(text)))
+    def _encode(self, text: str) -> list[int]:
+        tokenizer = self._tokenizer
+        return self._memo.get(text, lambda: tokenizer.shared(tokenizer.encode_plain(text)))
 
     def _conversation(self, chat: Chat) -> _Parts:
         if chat.tools:

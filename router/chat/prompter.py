@@ -23,7 +23,7 @@ from router.images.inserter import MAX_IMAGES, ImageInserter
 from router.memo import Memo
 from router.request import Chat
 
-_REMEMBERED_BYTES = 256 << 20  # of text whose tokens are kept: some 600 turns of 100k tokens
+_REMEMBERED_BYTES = 64 << 20  # of text: some 150 conversations of 100k tokens
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from baton.messages import KVEvents, Load, WorkerInfo
 
@@ -43,4 +44,4 @@ class WorkerView:
         return True
 
     def matching_blocks(self, hashes: Sequence[bytes]) -> int:
-        return next((i for i, name in enumerate(hashes) if name not in self.hashes), len(hashes))
+        return len(list(takewhile(self.hashes.__contains__, hashes)))

@@ -46,7 +46,7 @@ async def test_granite_finishes_a_streamed_tool_loop(granite, provider):
     call, answer = loop["steps"]
     assert (call["finish"], call["text"], call["cached"]) == ("tool-calls", "", 0)
     assert (answer["finish"], "23" in answer["text"]) == ("stop", True), answer
-    assert answer["cached"] >= call["prompt"] // 16 * 16 > 0
+    assert answer["cached"] >= (call["prompt"] + call["output"] - 1) // 16 * 16 > 0
     assert loop["parts"]["tool-input-delta"] > 1 and loop["parts"]["text-delta"] > 1
 
 

@@ -224,7 +224,6 @@ async def test_moonshots_schemas_end_by_themselves_and_are_valid(shared_kimi, wa
     others = {
         row["id"]: result for row, result in zip(rows, results, strict=True) if result != "valid"
     }
-    print(way, others)
     refused = [result for result in others.values() if result != "length"]
     assert [result.count("`$ref`") for result in refused] == [1, 1], others
     assert results.count("valid") >= 0.95 * (len(rows) - len(refused)), others

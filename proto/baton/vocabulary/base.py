@@ -47,6 +47,14 @@ class Vocabulary(ABC):
     def control_pattern(self) -> re.Pattern[str]:
         return re.compile(f"({_any_of(self.control_tokens) if self.control_tokens else '(?!)'})")
 
+    def shared(self, tokens: list[int]) -> list[int]:
+        """The same ids as objects that all lists share, so that a kept list is small."""
+        return list(map(self._ids.__getitem__, tokens))
+
+    @cached_property
+    def _ids(self) -> list[int]:
+        return list(range(self.size))
+
     def split(self, text: str) -> list[str | int]:
         """Control tokens as ids, and the stretches of text between them."""
         parts = enumerate(self.control_pattern.split(text))

@@ -16,7 +16,7 @@ from router.chat.text import TextStream
 from router.memo import Memo
 from router.request import Chat, Request, ToolChoice
 
-_REMEMBERED_BYTES = 64 << 20
+_REMEMBERED_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)

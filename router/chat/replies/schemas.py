@@ -18,6 +18,11 @@ logger = logging.getLogger(__name__)
 # One space, or a line break and its indentation: enough for any style, and it cannot run on.
 _FREE_SPACING = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
 _FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# How llguidance begins the errors that do not name their keyword.
+_UNNAMED_KEYWORDS = {
+    "pattern": ("regex parse",),
+    "$ref": ("Resource", "Pointer", "Anchor", "Failed to resolve", "Invalid URI"),
+}
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
@@ -68,8 +73,8 @@ def _objection(rule: str) -> str:
     """llguidance has no way to fetch, so a `$ref` to elsewhere is an error here."""
     error = LLMatcher.validate_grammar(f"start: {rule}", limits=LIMITS)
     reason = complaint(error) if error else ""
-    for hint, keyword in (("regex parse", "pattern"), ("Resource", "$ref"), ("Pointer", "$ref")):
-        if reason.startswith(hint) and rule.startswith("%json"):
+    for keyword, hints in _UNNAMED_KEYWORDS.items():
+        if reason.startswith(hints) and rule.startswith("%json"):
             return f"`{keyword}`: {reason}"
     return reason.partition(". Enable ")[0]  # an option that clients do not have
 

@@ -1,6 +1,7 @@
 """Encodes images beside the steps, so that a slow one holds up no stream and no other rank."""
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from operator import attrgetter
@@ -31,7 +32,7 @@ class ImageRows:
         self._lock = threading.Lock()
         self._thread = ThreadPoolExecutor(1, "baton-images", torch.set_num_threads, (1,))
         self.encoded = 0
-        self.is_encoding = False
+        self.encoding_since: float | None = None
 
     def fill(self, slot: ImageSlot) -> Future[None] | None:
         """Gives the slot its rows: at once if they are cached, or else by the returned future."""
@@ -53,11 +54,11 @@ class ImageRows:
     def _fill(self, slot: ImageSlot) -> None:
         if not slot.is_wanted or self._fill_from_cache(slot):
             return
-        self.is_encoding = True
+        self.encoding_since = time.monotonic()
         try:
             whole, digest = self._encode(slot.image), slot.image.digest
         finally:
-            self.is_encoding = False
+            self.encoding_since = None
         self.encoded += 1
         with self._lock:
             self._tails[digest] = whole[-BLOCK_TOKENS:].clone()

@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5  # how late a deadline may be noticed
 _STALL_SECONDS = 2  # with nothing running and no room, leases hold the pool for queued readers
+_STEPS_FOR_AN_IMAGE = 10
 _PROBE_TOKENS = 32  # enough that reading the weights no longer hides the cost of a token
 
 
@@ -183,9 +184,10 @@ class Worker:
         stalls = 0
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            if self._step_began and time.monotonic() - self._step_began > self._group.patience:
-                raise TimeoutError(f"a step is over its step_timeout of {self._group.patience:g} s")
-            if self.runner.images and self.runner.images.is_encoding:
+            encoding_since = self.runner.images.encoding_since if self.runner.images else None
+            _check_age("a step", self._step_began, self._group.patience)
+            _check_age("an image", encoding_since, _STEPS_FOR_AN_IMAGE * self._group.patience)
+            if encoding_since:
                 self.exchange.advance(stepped=True)  # so that readers know that it is at work
             load = self.scheduler.load()
             stalls = stalls + 1 if load.waiting and not load.running else 0
@@ -235,6 +237,11 @@ class Worker:
             return None
         wake = partial(asyncio.get_running_loop().call_soon_threadsafe, self.wake)
         return [*self.grammars.guides(submit.grammar, submit.choices, wake)]
+
+
+def _check_age(what: str, began: float | None, limit: float) -> None:
+    if began and time.monotonic() - began > limit:
+        raise TimeoutError(f"{what} has taken over the {limit:g} s that step_timeout allows it")
 
 
 def _last_image(submit: Submit, position: int) -> bytes | None:

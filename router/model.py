@@ -23,8 +23,7 @@ from router.request import Chat, Request
 
 # An open cluster has one account, whatever a request's path says.
 _ACCOUNT = ""
-# Under a grammar a stop token is at last the only way on, so `ignore_eos` can only put it off.
-_SHUNNED = -10_000.0
+_SHUNNED = -10_000.0  # a bias that leaves a token only for when a grammar allows no other
 # A small file can hold many pixels, and they are kept until its request ends.
 MAX_HELD_PIXEL_BYTES = 2 << 30
 
@@ -55,7 +54,8 @@ class Model:
         prompt = await self._prepare(request)
         self._check_room_for(prompt.images)
         self.tool_schema_fallbacks += prompt.expectation.fallbacks
-        demand = Demand(len(prompt.tokens), prompt.hashes, self._sessions.home(request.session))
+        home = self._sessions.home(request.session) or self._sessions.home(request.parent_session)
+        demand = Demand(len(prompt.tokens), prompt.hashes, home)
         sampling, tried, refused = self._sampling(request, prompt), set(), False
         while placement := place(
             demand, [w for w in self._fleet.serving(self.spec.name) if w.id not in tried]
@@ -120,6 +120,8 @@ class Model:
         bias = request.logit_bias
         if request.ignore_eos and prompt.expectation.grammar:
             bias = bias | dict.fromkeys(self.spec.stop_tokens, _SHUNNED)
+        if prompt.expectation.barred is not None:
+            bias = bias | {prompt.expectation.barred: _SHUNNED}
         return Sampling(seed=seed, logit_bias=bias, logprobs=request.logprobs, **options)
 
     def _submit(

@@ -90,6 +90,7 @@ class Request:
     ignore_eos: bool = False
     may_queue: bool = True
     session: str | None = None
+    parent_session: str | None = None  # where a sub-agent's first request would best go
     size: int = 0  # in bytes, as it arrived
 
 

@@ -36,6 +36,7 @@ async def read_request(
     body, request = work() if len(data) <= _INLINE_BYTES else await offload.run(work, len(data))
     request.size = len(data)
     request.session = http.headers.get("x-session-affinity") or request.session
+    request.parent_session = http.headers.get("x-parent-session-id")
     return body, request
 
 

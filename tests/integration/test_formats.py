@@ -11,10 +11,12 @@ import pytest
 
 from cluster.config import Model
 from cluster.models import resolve_model
+from router.chat.replies.survey import survey
+from tests.support.hermes import write_hermes
 from tests.support.http import eventually
 from tests.support.orders import prompt
 from tests.support.rig import Rig, group, paused
-from tests.support.scripted import kimi_says
+from tests.support.scripted import ScriptedRig, kimi_says
 
 CHAT = "/v1/chat/completions"
 ASK = [{"role": "user", "content": "Answer."}]
@@ -97,6 +99,44 @@ async def test_whitespace_cannot_run_on(rig):
     jsonschema.validate(json.loads(text), SCHEMA)
 
 
+LINKS = [
+    lambda to: {"type": "array", "items": to},
+    lambda to: to,
+    lambda to: {"type": "object", "properties": {"a": to}},
+    lambda to: {"anyOf": [to, {"type": "null"}]},
+    lambda to: {"allOf": [to, {"type": "object"}]},
+]
+
+
+def chain(length, link):
+    links = {f"d{i}": link({"$ref": f"#/$defs/d{i + 1}"}) for i in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "object"}}}
+
+
+@pytest.mark.parametrize("link", LINKS)
+async def test_the_longest_chain_of_references_that_is_let_through_crashes_nothing(rig, link):
+    length = next(n for n in range(1000, 0, -5) if not survey(chain(n, link)).objection)
+    reply = await post(rig, max_tokens=2, **bare(chain(length, link)))
+    assert reply.status_code == 200 or "cannot be enforced" in reply.text
+
+
+async def test_what_once_slipped_through_a_grammar(scripted, tmp_path):
+    open_object = {"type": "object", "properties": {"n": {"type": "integer", "maximum": 2**63}}}
+    scripted.say('</think>{"n":1,"\\u006e":"x"}')
+    closing = {ord('"'): 30, ord("}"): 30}
+    (text,) = await contents(post(scripted, logit_bias=closing, **bare(open_object)))
+    assert json.loads(text)["n"] == 1
+    async with ScriptedRig(write_hermes(tmp_path)) as rig:
+        rig.say("<think>a</think>\n\n\nb\x7f\n")
+        for wanted in ({"regex": "[^x]{4}"}, {"choice": ["\nb\x7f\n", "b"]}):
+            assert await contents(post(rig, structured_outputs=wanted)) == ["\nb\x7f\n"]
+
+
+async def test_a_regex_beside_calls_that_open_with_text_is_refused(rig):
+    reply = await post(rig, tools=[{"name": "f"}], structured_outputs={"regex": ".+"})
+    assert reply.json()["error"]["param"] == "structured_outputs.regex"
+
+
 @pytest.mark.parametrize(
     ("schema", "keyword"),
     [
@@ -107,6 +147,10 @@ async def test_whitespace_cannot_run_on(rig):
         ({"oneOf": [{"type": "string"}, {"minLength": 2}]}, "oneOf"),
         ({"$ref": "#/$defs/absent"}, "`$ref`"),
         ({"type": "integer", "minimum": 3, "maximum": 2}, "minimum"),
+        ({"type": "object", "minProperties": 2}, "minProperties"),
+        ({"const": 2**53 + 1}, "const"),
+        ({"properties": {str(i): True for i in range(1001)}}, "properties"),
+        (chain(2000, LINKS[0]), "`$ref`"),
     ],
 )
 async def test_a_schema_that_cannot_be_enforced_is_refused_by_keyword(rig, schema, keyword):
@@ -128,10 +172,7 @@ async def test_a_reference_is_never_fetched(rig, tmp_path):
             server.accept()
 
 
-async def test_a_grammar_with_no_way_on_is_an_error_and_not_a_bad_answer(rig):
-    endless = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}
-    reply = await post(rig, max_tokens=40, **bare(endless))
-    assert reply.status_code == 400 or reply.json()["choices"][0]["finish_reason"] == "length"
+async def test_a_grammar_that_fails_on_the_worker_is_an_error_and_not_a_bad_answer(rig):
     compile_, grammars = rig.decode.grammars._compile, rig.decode.grammars
     grammars._compile = lambda grammar: compile_("start: undefined")
     reply = await post(rig, n=2, **bare(SCHEMA))

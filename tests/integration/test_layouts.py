@@ -3,6 +3,7 @@
 import asyncio
 import re
 import threading
+import time
 from itertools import product
 
 import msgspec
@@ -218,6 +219,13 @@ async def test_a_rank_that_answers_but_is_stuck_fails_its_replica(kimi, stuck):
         assert (await pending).status_code == 500
 
 
+async def test_an_image_that_never_ends_fails_its_replica_at_last(kimi):
+    async with Rig(group(kimi, "decode", layout=Layout(tp=2), step_timeout=2)) as rig:
+        rig.decode.runner.images.encoding_since = time.monotonic() - 21
+        assert "an image has taken over the 20 s" in await rig.shards["decode-0"][0].failure()
+        await rig.stop("decode-0")
+
+
 async def test_a_slow_image_holds_up_no_stream_and_trips_no_time_out(kimi):
     settings = {"layout": Layout(dp=2, ep=2), "step_timeout": 2, "transfer_timeout": 2}
     async with Rig(group(kimi, "prefill", **settings), group(kimi, "decode", **settings)) as rig:
@@ -226,7 +234,7 @@ async def test_a_slow_image_holds_up_no_stream_and_trips_no_time_out(kimi):
             tower._encode = lambda image, encode=tower._encode: gate.wait() and encode(image)
         slow = asyncio.ensure_future(ask(rig, image_part(noise(280, 364))))
         try:
-            await eventually(lambda: any(tower.is_encoding for tower in towers))
+            await eventually(lambda: any(tower.encoding_since for tower in towers))
             assert (await rig.post(LONG)).status_code == 200
             await asyncio.sleep(3.5)
         finally:

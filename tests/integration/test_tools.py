@@ -276,17 +276,38 @@ async def test_tools_that_cannot_be_served_are_refused(scripted, fields, complai
     assert (reply.status_code, complaint in reply.text) == (400, True), reply.text
 
 
-async def test_a_thousand_tools_fit_in_one_grammar(agent_kimi):
+@pytest.mark.parametrize(("count", "extra", "all_fit"), [(1000, 0, True), (500, 20, False)])
+async def test_hundreds_of_tools_are_never_refused(agent_kimi, count, extra, all_fit):
     def fields(index):
-        return {f"f{index}": {"type": "string"}, "n": {"type": "integer", "maximum": index}}
+        more = {f"p{number}": {"type": "string"} for number in range(extra)}
+        return {f"f{index}": {"type": "string"}, "n": {"type": "integer", "maximum": index}} | more
 
-    tools = [tool(f"t{index}", True, properties=fields(index)) for index in range(1000)]
+    tools = [tool(f"t{index}", index == 487, properties=fields(index)) for index in range(count)]
     async with ScriptedRig(msgspec.structs.replace(agent_kimi, max_context=200_000)) as rig:
         # Only the grammar is of interest, and the declarations would take minutes to prefill.
         declare = rig.service.models[0].prompter._format
         declare._encode = lambda text, encode=declare._encode: encode(text[:100])
-        rig.say(kimi_says("", ("t987", {"f987": "x", "n": 900}), reasoning=""))
-        assert calls_of(await chat(rig, tools=tools)) == [("t987", '{"f987": "x", "n": 900}')]
+        rig.say(kimi_says("", ("t487", {"f487": "x", "n": 400}), reasoning=""))
+        assert calls_of(await chat(rig, tools=tools)) == [("t487", '{"f487": "x", "n": 400}')]
+        assert (rig.service.status()["tool_schema_fallbacks"] > 0) != all_fit
+        assert rig.service.status()["tool_schema_fallbacks"] < count / 2
+
+
+async def test_without_tools_no_call_can_begin(scripted):
+    scripted.say(kimi_says("Hi", TWO_CALLS[0], reasoning=""))
+    reply = await chat(scripted, max_tokens=4, logprobs=True)
+    tokens = [entry["token"] for entry in reply["choices"][0]["logprobs"]["content"]]
+    assert tokens[:3] == ["</think>", "H", "i"]
+    assert "<|tool_calls_section_begin|>" not in tokens
+
+
+async def test_a_sub_agent_starts_where_its_parent_is(tiny):
+    async with Rig(group(tiny, "decode", replicas=2)) as rig:
+        rig.service.models[0]._sessions.settle("parent", "decode-1")
+        reply = await rig.post(
+            "Hi", headers={"x-session-affinity": "child", "x-parent-session-id": "parent"}
+        )
+        assert reply.headers["x-baton-decode"] == "decode-1"
 
 
 @pytest.mark.parametrize(

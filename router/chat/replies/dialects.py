@@ -27,7 +27,7 @@ _GENERIC_INSTRUCTION = (
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 class Dialect(ABC):

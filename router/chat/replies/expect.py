@@ -11,8 +11,9 @@ from router.chat.replies.events import Marker, Piece
 from router.chat.replies.grammar import write_grammar
 from router.chat.replies.parser import Parser, Thought
 from router.chat.replies.reader import Reader
-from router.chat.replies.schemas import arguments_rule, format_rule
+from router.chat.replies.schemas import Rules
 from router.chat.text import TextStream
+from router.errors import invalid
 from router.memo import Memo
 from router.request import Chat, Request, ToolChoice
 
@@ -24,50 +25,56 @@ class Expectation:
     grammar: str | None
     reader: Callable[[], Reader]
     fallbacks: int = 0  # tools whose schemas the grammar does not enforce
+    barred: int | None = None  # the token that would open calls, where there are no tools
 
 
 class Expectations:
     def __init__(self, tokenizer: Vocabulary, dialect: Dialect) -> None:
         self._tokenizer, self._dialect = tokenizer, dialect
-        self._memo = Memo(_REMEMBERED_BYTES)
+        self._rules, self._memo = Rules(dialect.fixes_spacing), Memo(_REMEMBERED_BYTES)
 
     def of(self, request: Request, thought: Thought) -> Expectation:
         """Raises `RequestError` for what cannot be enforced."""
         chat, wanted = request.prompt, request.format
         answer = None
         if wanted:
-            answer = self._memo.get((wanted.kind, wanted.value), partial(format_rule, wanted))
+            answer = self._memo.get(
+                (wanted.kind, wanted.value), partial(self._rules.of_format, wanted)
+            )
         if not isinstance(chat, Chat):
             piece = self._tokenizer.visible_piece
             grammar = answer and f"start: {answer}"
             return Expectation(grammar, lambda: Reader(piece, TextStream(request.stop)))
-        choice = chat.tool_choice
-        calls = self._calls(chat.tools, choice) if chat.tools and choice.mode != "none" else []
-        grammar = None
-        if chat.tools or answer:
-            rules = [rule for rule, _ in calls]
-            grammar = write_grammar(self._dialect, thought, choice, rules, answer)
-        reader = partial(self._reader, request, chat, thought, bool(calls))
-        return Expectation(grammar, reader, sum(fell_back for _, fell_back in calls))
+        choice, dialect = chat.tool_choice, self._dialect
+        reader = partial(self._reader, request, chat, thought)
+        if not (chat.tools or answer):
+            return Expectation(None, partial(reader, False), barred=dialect.token(Marker.CALLS))
+        calls = (
+            self._calls(chat.tools, choice, answer) if chat.tools and choice.mode != "none" else []
+        )
+        if calls and wanted and wanted.kind != "json" and dialect.text_opener:
+            raise invalid(wanted.field, "this model's calls could not be told from such a reply")
+        grammar = write_grammar(dialect, thought, choice, [rule for rule, _ in calls], answer)
+        return Expectation(grammar, partial(reader, bool(calls)), sum(loose for _, loose in calls))
 
-    def _calls(self, tools: list[dict[str, Any]], choice: ToolChoice) -> list[tuple[str, bool]]:
+    def _calls(
+        self, tools: list[dict[str, Any]], choice: ToolChoice, answer: str | None
+    ) -> list[tuple[str, bool]]:
+        """Each callable tool's rule, and whether it takes any object for want of a better one."""
+
         def rules() -> list[tuple[str, bool]]:
-            found = []
-            for index, schema in enumerate(self._dialect.schemas(tools)):
-                function = tools[index]["function"]
-                if choice.names is None or function["name"] in choice.names:
-                    check = partial(
-                        arguments_rule,
-                        function,
-                        schema,
-                        f"tools[{index}]",
-                        self._dialect.fixes_spacing,
-                    )
-                    rule, fell_back = self._memo.get(("tool", function, schema), check)
-                    found.append((self._dialect.call(function["name"], rule), fell_back))
-            return found
+            schemas = enumerate(self._dialect.schemas(tools))
+            every = [(tools[i]["function"], schema, f"tools[{i}]") for i, schema in schemas]
+            own = [
+                each for each in every if choice.names is None or each[0]["name"] in choice.names
+            ]
+            call, any_object = self._dialect.call, self._rules.any_object
+            return [
+                (call(each.function["name"], each.rule or any_object), not each.rule)
+                for each in self._rules.of_tools(own, answer)
+            ]
 
-        return self._memo.get(("tools", tools, choice.names), rules)
+        return self._memo.get(("tools", tools, choice.names, answer), rules)
 
     def _reader(self, request: Request, chat: Chat, thought: Thought, may_call: bool) -> Reader:
         dialect, opener = self._dialect, self._dialect.text_opener

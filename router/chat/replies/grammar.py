@@ -6,7 +6,7 @@ from router.chat.replies.parser import Thought
 from router.request import ToolChoice
 
 # A control token is no text, so only the rules that name one let it through.
-_TEXT = "TEXT: /(?s:.*)/\nGAP: /\\n{1,2}/"
+_TEXT = "TEXT: /(?s:.*)/\nGAP: /\\n\\n/"
 
 
 def write_grammar(
@@ -47,5 +47,5 @@ def _start(dialect: Dialect, thought: Thought, is_free: bool) -> str:
     if thought is Thought.NONE:
         return "body"
     begin, end = (f"<[{dialect.token(marker)}]>" for marker in (Marker.THINK, Marker.THINK_END))
-    reasoning = f"TEXT {end}{' GAP?' * (dialect.trims and not is_free)}"
+    reasoning = f"TEXT {end}{' GAP' * (dialect.trims and not is_free)}"
     return f"{reasoning} body" if thought is Thought.OPEN else f"({begin} {reasoning})? body"

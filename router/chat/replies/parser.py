@@ -5,6 +5,8 @@ from enum import Enum, auto
 
 from router.chat.replies.events import CallParser, Channel, Event, Marker, Piece, Text
 
+_GAP = 2
+
 
 class Thought(Enum):
     """How the prompt leaves the model's reasoning."""
@@ -28,7 +30,9 @@ class Parser:
         self.is_reasoning = self.thought is Thought.OPEN
         self._may_reason = self.thought is Thought.POSSIBLE
         self._is_calling = self._has_content = False
-        self._at_edge = self.is_reasoning  # nothing but newlines has followed the last marker
+        self._gap = (
+            _GAP * self.is_reasoning
+        )  # how many newlines may still belong to the last marker
         self._held = b""  # newlines, then perhaps the start of `opener`
 
     def push(self, piece: Piece) -> list[Event]:
@@ -41,7 +45,7 @@ class Parser:
             return self._text(piece)
         if piece is (Marker.THINK_END if self.is_reasoning else Marker.THINK):
             if self.is_reasoning or may_reason:
-                self.is_reasoning, self._at_edge, self._held = may_reason, True, b""
+                self.is_reasoning, self._gap, self._held = may_reason, _GAP, b""
         elif piece is Marker.CALLS and self.calls:
             return self._begin_calls(self._held, b"")
         return []
@@ -50,9 +54,9 @@ class Parser:
         return [] if self._is_calling or self.is_reasoning else self._emit(self._held)
 
     def _text(self, piece: bytes) -> list[Event]:
-        if self.trims and self._at_edge:
-            piece = piece.lstrip(b"\n")
-            self._at_edge = not piece
+        if self.trims and self._gap:
+            rest = piece[: self._gap].lstrip(b"\n") + piece[self._gap :]
+            piece, self._gap = rest, 0 if rest else self._gap - len(piece)
         text = self._held + piece
         safe = len(text)
         if (opener := self.opener) and self._seeks_opener(text):

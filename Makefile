@@ -15,8 +15,9 @@ JS_CLIENTS := $(if $(shell command -v npm),$(NODE_MODULES)/.installed)
 serve: $(VENV)/.serve
 	@exec $(BIN)/baton serve $(ARGS)
 
+## Whole files go to each of two processes, so that a file's tests still share their cluster
 test: $(VENV)/.test $(JS_CLIENTS)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 ## Tests that take minutes each
 test-long: $(VENV)/.test

@@ -23,8 +23,7 @@ def sample(kernels: Kernels, logits: Tensor, picks: list[Pick]) -> list[Sampled]
             logprobs[row] = logits[row].log_softmax(0)
         if pick.history is not None:
             _penalize(logits[row], pick)
-        if bias := pick.sampling.logit_bias:
-            logits[row, list(bias)] += torch.tensor(list(bias.values()))
+    _add_biases(logits, picks)
     results = [Sampled() for _ in picks]
     draws = [_draw(pick, _mask(pick, result)) for pick, result in zip(picks, results, strict=True)]
     tokens = kernels.sample(logits, draws)
@@ -50,6 +49,14 @@ def _draw(pick: Pick, mask: bytes | None) -> Draw:
     key = xxhash.xxh3_64_intdigest(struct.pack("<Qqq", sampling.seed, pick.choice, pick.position))
     temperature = sampling.temperature if sampling.temperature >= _MIN_TEMPERATURE else 0
     return Draw(temperature, max(sampling.top_k, 0), sampling.top_p, sampling.min_p, key, mask)
+
+
+def _add_biases(logits: Tensor, picks: list[Pick]) -> None:
+    """All rows at once: indexing a tensor costs more than sampling from it."""
+    width, biases = logits.shape[1], [pick.sampling.logit_bias for pick in picks]
+    if places := [row * width + token for row, bias in enumerate(biases) for token in bias]:
+        amounts = [float(amount) for bias in biases for amount in bias.values()]
+        logits.view(-1).index_add_(0, torch.tensor(places), torch.tensor(amounts))
 
 
 def _penalize(logits: Tensor, pick: Pick) -> None:

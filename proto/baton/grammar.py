@@ -1,4 +1,4 @@
-"""The limits under which routers check grammars and workers run them."""
+"""The settings under which routers check grammars and workers run them."""
 
 from llguidance import LLParserLimits
 
@@ -11,6 +11,15 @@ LIMITS = LLParserLimits(
     max_grammar_size=5_000_000,
     verbose_errors=False,
 )
+
+# Sets of tokens that a mask can take whole. llguidance has only three lengths of string, which
+# leaves one with a short `maxLength` to be checked token by token.
+_IN_STRING = r'[^"\\\x00-\x1F\x7F]'
+SLICES = [
+    r"[\x20\x0A\x0D\x09]+",
+    *(f"{_IN_STRING}{{1,{length}}}" for length in (3, 5, 7, 10, 14, 30)),
+    f"{_IN_STRING}+",
+]
 
 
 def complaint(error: str) -> str:

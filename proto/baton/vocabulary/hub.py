@@ -9,6 +9,7 @@ from llguidance import LLTokenizer
 
 from baton.errors import SetupError
 from baton.folder import read_json
+from baton.grammar import SLICES
 from baton.vocabulary.base import Vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -59,7 +60,7 @@ class Tokenizer(Vocabulary):
         return b"" if token in self._hidden else self.piece(token)
 
     def for_grammars(self, size: int, stop_tokens: list[int]) -> LLTokenizer:
-        return LLTokenizer(self._tokenizer.to_str(), size, stop_tokens or None)
+        return LLTokenizer(self._tokenizer.to_str(), size, stop_tokens or None, SLICES)
 
     @cached_property
     def edges(self) -> set[str]:

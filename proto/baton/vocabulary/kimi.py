@@ -11,6 +11,7 @@ from llguidance import LLTokenizer
 
 from baton.errors import SetupError
 from baton.folder import read_json
+from baton.grammar import SLICES
 from baton.vocabulary.base import Vocabulary
 
 RANKS_FILE = "tiktoken.model"
@@ -84,6 +85,7 @@ class KimiTokenizer(Vocabulary):
             pattern="|".join(_WORDS),
             eos_token=stop_tokens or self.size - 1,
             n_vocab=size,
+            slices=SLICES,
         )
 
 

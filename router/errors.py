@@ -28,6 +28,13 @@ class RequestError(Exception):
         super().__init__(message)
         self.problem, self.message, self.field = problem, message, field
 
+    def renamed(self, fields: dict[str, str]) -> "RequestError":
+        """With the client's own name for the field, if `fields` has one."""
+        if not (field := fields.get(self.field or "")):
+            return self
+        message = self.message.replace(f"`{self.field}`", f"`{field}`", 1)
+        return RequestError(self.problem, message, field)
+
 
 def invalid(field: str, complaint: str) -> RequestError:
     return RequestError(Problem.INVALID, f"Invalid `{field}`: {complaint}.", field)

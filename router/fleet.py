@@ -9,7 +9,7 @@ from baton.link import ROUTER_PURPOSE, Link, dial
 from baton.messages import Accepted, Frame, Refused, Resync, WorkerInfo
 from router.lifecycle import Lifecycle
 from router.placement.view import WorkerView
-from router.request import Delta
+from router.request import Delta, Usage
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +41,16 @@ class Generation:
             await self.changed.wait()
         if self.lifecycle.error:
             raise self.lifecycle.error
+
+    @property
+    def worker_headers(self) -> dict[str, str]:
+        lifecycle = self.lifecycle
+        return {"x-baton-decode": lifecycle.decode, "x-baton-prefill": lifecycle.prefill or "local"}
+
+    def final_usage(self, deltas: list[Delta]) -> Usage | None:
+        """The usage, if `deltas` are the last of a reply that did not fail."""
+        lifecycle = self.lifecycle
+        return lifecycle.usage if deltas and lifecycle.ended and not lifecycle.error else None
 
     async def collect(self) -> list[Delta]:
         """Each choice whole."""

@@ -79,10 +79,7 @@ class Delivery:
         try:
             lifecycle = generation.lifecycle
             reply = self.make_reply(lifecycle.submit.request)
-            headers = {
-                "x-baton-decode": lifecycle.decode,
-                "x-baton-prefill": lifecycle.prefill or "local",
-            }
+            headers = generation.worker_headers
             if self.stream:
                 await _EventStream(generation, send).run(reply, headers)
             else:
@@ -112,10 +109,8 @@ class _EventStream:
         alarm = asyncio.create_task(self._wake_when_silent())
         try:
             async for deltas in self._generation.deltas():
-                complete = lifecycle.ended and not lifecycle.error and bool(deltas)
-                if data := reply.frames(
-                    reply.chunks(deltas, lifecycle.usage if complete else None)
-                ):
+                usage = self._generation.final_usage(deltas)
+                if data := reply.frames(reply.chunks(deltas, usage)):
                     await self._write(data)
                 elif time.monotonic() - self._last_write >= KEEP_ALIVE_SECONDS:
                     await self._write(b": keep-alive\n\n")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 from baton.errors import SetupError
@@ -41,11 +40,7 @@ class KimiFormat:
     def encode(self, chat: Chat, check_size: Callable[[int], None]) -> list[int]:
         parts = list(self._conversation(chat))
         check_size(sum(len(part) for part in parts if isinstance(part, str)))
-        tokens: list[int] = []
-        for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
-            items: list[Any] = list(run)
-            tokens.extend(self._encode("".join(items)) if is_text else items)
-        return tokens
+        return self._tokenizer.encode_parts(parts, self._encode)
 
     def _encode(self, text: str) -> list[int]:
         tokenizer = self._tokenizer

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 from itertools import groupby, pairwise
 from typing import Any
@@ -60,12 +60,15 @@ class Vocabulary(ABC):
         parts = enumerate(self.control_pattern.split(text))
         return [self.control_tokens[part] if index % 2 else part for index, part in parts if part]
 
-    def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
+    def encode_parts(
+        self, parts: Iterable[str | int], encode: Callable[[str], list[int]] | None = None
+    ) -> list[int]:
         """Neighbouring texts are joined first, or they would merge into other tokens."""
+        encode = encode or self.encode_plain
         tokens: list[int] = []
         for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
             items: list[Any] = list(run)
-            tokens += self.encode_plain("".join(items)) if is_text else items
+            tokens += encode("".join(items)) if is_text else items
         return tokens
 
 

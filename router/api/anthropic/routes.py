@@ -49,7 +49,4 @@ class Anthropic:
 def _in_own_fields(body: MessagesBody, error: RequestError) -> tuple[int, Json]:
     """The router numbers only the tools that were not skipped."""
     fields = {f"tools[{index}]": field for index, field in enumerate(body.own_tools())}
-    if field := fields.get(error.field or ""):
-        message = error.message.replace(f"`{error.field}`", f"`{field}`", 1)
-        error = RequestError(error.problem, message, field)
-    return anthropic_error(error)
+    return anthropic_error(error.renamed(fields))

@@ -47,10 +47,8 @@ class Inference:
     async def _stream_chat(self, data: bytes, context: ServicerContext) -> None:
         """Not a generator: gRPC would leave one suspended, and unclosed, when a write fails."""
         async with self._generating(data, context) as (generation, reply):
-            lifecycle = generation.lifecycle
             async for deltas in generation.deltas():
-                complete = lifecycle.ended and not lifecycle.error and bool(deltas)
-                if chunk := reply.chunk(deltas, lifecycle.usage if complete else None):
+                if chunk := reply.chunk(deltas, generation.final_usage(deltas)):
                     await context.write(chunk)
 
     async def _tokenize(self, data: bytes, context: ServicerContext) -> pb.TokenizeResponse:
@@ -70,11 +68,7 @@ class Inference:
         generation = await model.start(request)
         try:
             lifecycle = generation.lifecycle
-            metadata = {
-                "x-request-id": lifecycle.submit.request,
-                "x-baton-decode": lifecycle.decode,
-                "x-baton-prefill": lifecycle.prefill or "local",
-            }
+            metadata = {"x-request-id": lifecycle.submit.request} | generation.worker_headers
             await context.send_initial_metadata(tuple(metadata.items()))
             reply = GrpcReply(lifecycle.submit.request, model.spec.name, model.prompter.tokenizer)
             yield generation, reply

@@ -33,7 +33,4 @@ class Responses:
 def _in_own_fields(body: ResponsesBody, error: RequestError) -> tuple[int, Json]:
     """The router numbers tools in one flat list, and a chat template speaks of `messages`."""
     fields = {f"tools[{index}]": each.field for index, each in enumerate(body.declared_tools())}
-    if field := (fields | {"messages": "input"}).get(error.field or ""):
-        message = error.message.replace(f"`{error.field}`", f"`{field}`", 1)
-        error = RequestError(error.problem, message, field)
-    return error_reply(error)
+    return error_reply(error.renamed(fields | {"messages": "input"}))

@@ -148,6 +148,14 @@ class KVEvents(Struct):
     tier: Literal["device"] = "device"
 
 
+class GpuUse(Struct, array_like=True, frozen=True):
+    """Of the GPU that a worker's first rank is on, by all processes."""
+
+    utilization: float  # the share of recent time in which a kernel ran
+    memory_used: int
+    memory_total: int
+
+
 class Load(Struct, array_like=True):
     running: int = 0
     waiting: int = 0
@@ -162,6 +170,7 @@ class Load(Struct, array_like=True):
     grammars_compiled: int = 0
     token_seconds: float = 0.0  # per prompt token
     step_seconds: float = 0.0  # of the shortest step
+    gpu: GpuUse | None = None
 
 
 class Frame(Struct, array_like=True):

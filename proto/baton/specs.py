@@ -13,6 +13,8 @@ BLOCK_TOKENS = 16
 IMAGE_CACHE_BYTES = 256 << 20  # of encoded images, on each worker
 
 DType = Literal["bfloat16", "float16", "float32"]
+KVType = DType | Literal["float8_e4m3fn"]
+Device = Literal["cpu", "cuda"]
 Role = Literal["prefill", "decode"]
 ResultShape = Literal["chat", "legacy"]  # of replies on the Workers AI run route
 
@@ -28,8 +30,8 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
-def element_bytes(dtype: DType) -> int:
-    return 4 if dtype == "float32" else 2
+def element_bytes(dtype: KVType) -> int:
+    return {"float32": 4, "float8_e4m3fn": 1}.get(dtype, 2)
 
 
 class SamplingOptions(Struct, kw_only=True):
@@ -59,7 +61,7 @@ class KVSpec(Struct, frozen=True):
     layers: int
     pages: int
     width: int
-    dtype: DType
+    dtype: KVType
 
     @property
     def block_shape(self) -> tuple[int, ...]:
@@ -84,6 +86,7 @@ class ModelSpec(Struct, kw_only=True):
     folder: str
     architecture: Architecture
     dtype: DType
+    fp8_kv: bool = False
     max_context: int
     stop_tokens: list[int] = []
     defaults: SamplingOptions
@@ -98,8 +101,9 @@ class ModelSpec(Struct, kw_only=True):
         pages, width = (
             (1, shape.latent.rank + shape.head_dim) if shape.latent else (2, shape.head_dim)
         )
+        dtype: KVType = "float8_e4m3fn" if self.fp8_kv else self.dtype
         # Kernels take a head's dimensions 16 at a time.
-        return KVSpec(shape.kv_heads, shape.layers, pages, -(-width // 16) * 16, self.dtype)
+        return KVSpec(shape.kv_heads, shape.layers, pages, -(-width // 16) * 16, dtype)
 
 
 class GroupSpec(Struct, kw_only=True):
@@ -118,7 +122,10 @@ class GroupSpec(Struct, kw_only=True):
     backlog_pace: float = 0
     layout: Layout = Layout()
     step_timeout: float = 120
+    device: Device = "cpu"
     accelerator: str | None = None
+    gpu_share: float = 1  # of a GPU, for each rank; less where workers share one
+    measures_pool: bool = False  # `kv_blocks` is an estimate, and ranks take what memory is free
     rank_bytes: int = 0  # of weights, on the rank that has most
 
     @property

@@ -23,14 +23,20 @@ from engine.plan import Policy
 _NAMESPACE = b"baton-ranks"
 _PULSE_SECONDS = 2
 _SILENCE_SECONDS = 10  # without an answer to a pulse, a rank that has started counts as hung
-_START_SILENCE_SECONDS = 120  # imports hold the GIL for long
+_START_SILENCE_SECONDS = 300  # imports and kernel compilers hold the GIL for long
 
 
 def bundles(group: GroupSpec) -> list[dict[str, float]]:
-    """The placement group: the replica itself, then its ranks. Memory spreads them over nodes."""
+    """The placement group: the replica itself, then its ranks."""
+    return [{"memory": float(1 << 20)}, *[_rank_bundle(group)] * group.layout.ranks]
+
+
+def _rank_bundle(group: GroupSpec) -> dict[str, float]:
+    """What holds a rank's weights and pool, which is what spreads ranks over nodes."""
+    if group.device == "cuda":
+        return {"GPU": 1.0}  # never a fraction: NCCL refuses two ranks on one GPU
     pool = group.kv_blocks * group.model.kv.shard(group.layout).block_bytes
-    ranks = [{"memory": float(group.rank_bytes + pool)}] * group.layout.ranks
-    return [{"memory": float(1 << 20)}, *ranks]
+    return {"memory": float(group.rank_bytes + pool)}
 
 
 async def start_ranks(
@@ -44,7 +50,9 @@ async def start_ranks(
     kind: Any = ray.remote(_Host)
     actors = [
         kind.options(
-            num_cpus=0, scheduling_strategy=PlacementGroupSchedulingStrategy(placement, bundle)
+            num_cpus=0,
+            num_gpus=_rank_bundle(group).get("GPU", 0),  # Ray then shows it that GPU alone
+            scheduling_strategy=PlacementGroupSchedulingStrategy(placement, bundle),
         ).remote()
         for bundle in range(1, group.layout.ranks + 1)
     ]

@@ -9,17 +9,17 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from nixl_cu12 import nixl_agent, nixl_agent_config
-
-from baton.errors import SetupError
-from kvtransfer.layout import PoolMemory
+from kvtransfer.layout import Memory
 from kvtransfer.messages import Shard
+from kvtransfer.nixl import start_nixl
 
 logger = logging.getLogger(__name__)
 
 # NIXL's own progress thread spins a whole core, so this one polls instead. A holder must poll
 # too, or its readers hang; it does so slowly even without leases, to let abandoned reads end.
 _BUSY_POLL, _IDLE_POLL = 0.001, 1.0
+# A read between GPUs takes about one busy poll. One that is late is not worth hurrying for.
+_GPU_POLL, _GPU_POLL_SECONDS = 0.0001, 0.25
 
 
 @dataclass
@@ -28,17 +28,19 @@ class _Read:
     result: Future[list[bytes] | None]
     handles: dict[bytes, Any] = field(default_factory=dict)  # still running, by their holder
     failed: bool = False
+    began: float = field(default_factory=time.monotonic)
 
 
 class Agent:
-    def __init__(self, name: str, memory: PoolMemory, heads: range) -> None:
+    def __init__(self, name: str, memory: Memory, heads: range) -> None:
         self._memory = memory
-        self._nixl = nixl_agent(name, nixl_agent_config(enable_prog_thread=False))
-        if "UCX" not in self._nixl.backends:
-            raise SetupError("NIXL could not load its UCX back end. Reinstall nixl-cu12.")
-        region = [(memory.address, memory.blocks.nbytes, 0, "")]
-        self._registration = self._nixl.register_memory(region, "DRAM")
-        self.pool = Shard(self._nixl.get_agent_metadata(), memory.address, heads.start, heads.stop)
+        self._kind = "DRAM" if memory.gpu is None else "VRAM"
+        memory.enter_thread()
+        self._nixl = start_nixl(name, on_gpu=memory.gpu is not None)
+        region = [(memory.address, memory.blocks.nbytes, memory.gpu or 0, "")]
+        self._registration = self._nixl.register_memory(region, self._kind)
+        metadata = self._nixl.get_agent_metadata()
+        self.pool = Shard(metadata, memory.address, heads.start, heads.stop, memory.gpu)
         self._holders: dict[bytes, str] = {}  # metadata to agent name
         self._leaving: set[bytes] = set()
         self._reads: list[_Read] = []
@@ -53,7 +55,8 @@ class Agent:
     ) -> Future[list[bytes] | None]:
         """Reads this pool's heads from whichever sources hold them.
 
-        Resolves only once no more bytes can land: to their checksums, or None on failure.
+        Resolves only once no more bytes can land: to their checksums, or None on failure. By then
+        every CUDA stream sees them. Sources must be in the same kind of memory as this pool.
         """
         result: Future[list[bytes] | None] = Future()
         self._jobs.put(lambda: self._start(sources, remote, _Read(local, result)))
@@ -81,10 +84,10 @@ class Agent:
         return self._thread.is_alive() and time.monotonic() - self._polled < patience + _IDLE_POLL
 
     def _run(self) -> None:
+        self._memory.enter_thread()
         while True:
             try:
-                busy = self._serving or self._reads
-                if (job := self._jobs.get(timeout=_BUSY_POLL if busy else _IDLE_POLL)) is None:
+                if (job := self._jobs.get(timeout=self._poll_interval())) is None:
                     break
                 job()
             except queue.Empty:
@@ -97,6 +100,12 @@ class Agent:
                 self._drop(holder)
         if not self._reads:
             self._nixl.deregister_memory(self._registration)
+
+    def _poll_interval(self) -> float:
+        is_reading = self._reads and self._polled - self._reads[-1].began < _GPU_POLL_SECONDS
+        if is_reading and self._kind == "VRAM":
+            return _GPU_POLL
+        return _BUSY_POLL if self._serving or self._reads else _IDLE_POLL
 
     def _start(self, sources: Sequence[Shard], remote: Sequence[int], read: _Read) -> None:
         self._reads.append(read)
@@ -111,7 +120,7 @@ class Agent:
             if source.agent not in self._holders:
                 self._holders[source.agent] = self._nixl.add_remote_agent(source.agent)
             ours, theirs = (
-                self._nixl.get_xfer_descs(self._memory.extents(pool, heads, blocks), "DRAM")
+                self._nixl.get_xfer_descs(self._memory.extents(pool, heads, blocks), self._kind)
                 for pool, blocks in ((self.pool, read.local), (source, remote))
             )
             handle = self._nixl.initialize_xfer("READ", ours, theirs, self._holders[source.agent])

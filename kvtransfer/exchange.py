@@ -27,7 +27,8 @@ from kvtransfer.store import Attachments, Requests, Store
 logger = logging.getLogger(__name__)
 
 PURPOSE = "Leases"
-_READ_BYTES = 64 << 20
+# Each read waits a round trip for its confirmation, in which NVLink could move hundreds of MB.
+_HOST_READ_BYTES, _GPU_READ_BYTES = 64 << 20, 512 << 20
 
 
 class Exchange:
@@ -49,7 +50,8 @@ class Exchange:
         self._store = store
         self._on_change = on_change
         self.leases: Leases[Link] = Leases(store, requests, timeout)
-        self.pulls = Pulls(store, requests, timeout, max(1, _READ_BYTES // block_bytes))
+        read_bytes = _HOST_READ_BYTES if shards.hello.shards[0].gpu is None else _GPU_READ_BYTES
+        self.pulls = Pulls(store, requests, timeout, max(1, read_bytes // block_bytes))
         self.failures = 0
         self._backlogs: dict[str, list[ToHolder]] = {}  # for each holder that is being dialled
         self._holders: dict[str, tuple[Link, Hello]] = {}

@@ -1,8 +1,10 @@
 """The pool's memory as transfers see it: a run of blocks, each a run of KV heads."""
 
 import mmap
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -12,7 +14,30 @@ from baton.specs import KVSpec
 from kvtransfer.messages import Shard
 
 
-class PoolMemory:
+class Memory(ABC):
+    """A pool, in host memory or on a GPU."""
+
+    blocks: Any  # uint8 [block, head, byte], of numpy or CuPy; both export DLPack
+    address: int
+    head_bytes: int
+    gpu: int | None = None
+
+    @abstractmethod
+    def checksums(self, blocks: Sequence[int]) -> list[bytes]:
+        """For each block, the checksums of its heads, end to end."""
+
+    def enter_thread(self) -> None:  # noqa: B027, as host memory needs nothing
+        """Lets libraries that are called from this thread reach the pool."""
+
+    def extents(self, pool: Shard, heads: range, blocks: Sequence[int]) -> np.ndarray:
+        """The address, length and device of some heads in each block of this or another pool."""
+        origin = pool.address + (heads.start - pool.first_head) * self.head_bytes
+        stride, size = len(pool.heads) * self.head_bytes, len(heads) * self.head_bytes
+        device = pool.gpu or 0
+        return np.array([(origin + block * stride, size, device) for block in blocks], np.uint64)
+
+
+class PoolMemory(Memory):
     """Zeroed, and backed by the system only as blocks are first written."""
 
     def __init__(self, spec: KVSpec, count: int) -> None:
@@ -27,14 +52,7 @@ class PoolMemory:
         self.blocks = np.frombuffer(memory, np.uint8).reshape(count, spec.heads, -1)
         self.address = self.blocks.ctypes.data
 
-    def extents(self, pool: Shard, heads: range, blocks: Sequence[int]) -> np.ndarray:
-        """The address, length and device of some heads in each block of this or another pool."""
-        origin = pool.address + (heads.start - pool.first_head) * self.head_bytes
-        stride, size = len(pool.heads) * self.head_bytes, len(heads) * self.head_bytes
-        return np.array([(origin + block * stride, size, 0) for block in blocks], dtype=np.uint64)
-
     def checksums(self, blocks: Sequence[int]) -> list[bytes]:
-        """For each block, the checksums of its heads, end to end."""
         return [
             b"".join(xxhash.xxh3_64_digest(head.data) for head in self.blocks[block])
             for block in blocks

@@ -12,6 +12,7 @@ class Shard(Struct, frozen=True):
     address: int
     first_head: int
     end_head: int
+    gpu: int | None = None  # as the pool's own process numbers it; None in host memory
 
     @property
     def heads(self) -> range:

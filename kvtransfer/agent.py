@@ -12,6 +12,7 @@ from typing import Any
 from kvtransfer.layout import Memory
 from kvtransfer.messages import Shard
 from kvtransfer.nixl import start_nixl
+from kvtransfer.transports import Transports
 
 logger = logging.getLogger(__name__)
 
@@ -36,12 +37,14 @@ class Agent:
         self._memory = memory
         self._kind = "DRAM" if memory.gpu is None else "VRAM"
         memory.enter_thread()
-        self._nixl = start_nixl(name, on_gpu=memory.gpu is not None)
         region = [(memory.address, memory.blocks.nbytes, memory.gpu or 0, "")]
-        self._registration = self._nixl.register_memory(region, self._kind)
+        self.transports = Transports(on_gpu=memory.gpu is not None)
+        with self.transports.starting():
+            self._nixl = start_nixl(name, on_gpu=memory.gpu is not None)
+            self._registration = self._nixl.register_memory(region, self._kind)
         metadata = self._nixl.get_agent_metadata()
         self.pool = Shard(metadata, memory.address, heads.start, heads.stop, memory.gpu)
-        self._holders: dict[bytes, str] = {}  # metadata to agent name
+        self._holders: dict[bytes, bytes] = {}  # metadata to agent name
         self._leaving: set[bytes] = set()
         self._reads: list[_Read] = []
         self._serving = False
@@ -94,12 +97,14 @@ class Agent:
                 pass
             self._nixl.get_new_notifs()
             self._polled = time.monotonic()
+            self.transports.tick(self._polled)
             self._reads = [read for read in self._reads if not self._has_ended(read)]
             for holder in self._leaving - {name for read in self._reads for name in read.handles}:
                 self._leaving.remove(holder)
                 self._drop(holder)
         if not self._reads:
             self._nixl.deregister_memory(self._registration)
+        self.transports.follow()
 
     def _poll_interval(self) -> float:
         is_reading = self._reads and self._polled - self._reads[-1].began < _GPU_POLL_SECONDS
@@ -144,6 +149,8 @@ class Agent:
             if state != "PROC":
                 self._release(read.handles.pop(holder))
                 read.failed |= state != "DONE"
+                if state == "DONE":
+                    self.transports.read_from(self._holders[holder])
         if not read.handles:
             read.result.set_result(None if read.failed else self._memory.checksums(read.local))
         return not read.handles
@@ -158,6 +165,7 @@ class Agent:
     def _drop(self, holder: bytes) -> None:
         try:
             if name := self._holders.pop(holder, None):
+                self.transports.forget(name)
                 self._nixl.remove_remote_agent(name)
         except Exception as error:  # NIXL drops a dead peer by itself
             logger.debug("A NIXL peer could not be removed: %r", error)

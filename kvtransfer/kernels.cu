@@ -19,7 +19,8 @@ __device__ __forceinline__ u64 mix(u64 word, u64 position) {
 }
 
 // All of a thread's loads are issued before any is used, which hides their latency.
-__device__ __forceinline__ void load(Vector (&held)[LOADS], const Vector* run, u64 first, u64 size) {
+__device__ __forceinline__ void load(Vector (&held)[LOADS], const Vector* run, u64 first,
+                                     u64 size) {
 #pragma unroll
   for (unsigned i = 0; i < LOADS; i++) {
     u64 at = first + i * THREADS;
@@ -43,7 +44,8 @@ __device__ __forceinline__ u64 add_across_threads(u64 sum) {
 // A head's checksum is the sum of its mixed words, so tiles may add to it in any order.
 // `sums` is [count, heads], and starts as zeros.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    checksum_heads(const Vector* pool, const u64* blocks, u64 count, u64 heads, u64 size, u64* sums) {
+    checksum_heads(const Vector* pool, const u64* blocks, u64 count, u64 heads, u64 size,
+                   u64* sums) {
   unsigned tiles = (size + TILE - 1) / TILE;
   for (unsigned tile = blockIdx.x; tile < count * heads * tiles; tile += gridDim.x) {
     unsigned head = tile / tiles;

@@ -30,7 +30,7 @@ class CudaMemory(Memory):
             self._kernels = Kernels(spec.heads)
             self._allocate(size, (count, spec.heads, spec.head_bytes))
         except runtime.CUDARuntimeError as error:
-            raise SetupError(f"CUDA has no room for a KV pool of {size} bytes: {error}.") from None
+            raise SetupError(f"No CUDA memory for a KV pool of {size} bytes: {error}.") from None
         # A kernel's first launch may load it, and wait for the whole device.
         self.checksums([0])
         self.copy_from(self, [0], [0])

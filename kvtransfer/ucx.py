@@ -1,0 +1,96 @@
+"""Asks the UCX inside NIXL which transports it has and which it chose. NIXL tells neither."""
+
+import ctypes
+import logging
+import os
+import re
+import threading
+from ctypes import byref, c_char_p, c_size_t, c_uint64, c_void_p
+from functools import cache
+from pathlib import Path
+
+logger = logging.getLogger(__name__)
+
+_API_VERSION = (1, 19)
+_FEATURES_FIELD, _REMOTE_ACCESS = 1, 2  # UCP_PARAM_FIELD_FEATURES and UCP_FEATURE_RMA
+_OWN_LOGGING = ("UCX_LOG_FILE", "UCX_LOG_LEVEL", "UCX_PROTO_INFO")
+
+_TABLE_LINE = re.compile(r"\[[\d.]+\] \[[^\]]*\] +[+|]")
+_TABLE_TITLE = re.compile(r" (self|intra-node|inter-node) cfg#")
+_LARGEST_READS = re.compile(r"\.\.inf +\|[^|]*\|([^|]*)\|")
+_DEVICE = re.compile(r"\w+/[\w:.-]+")
+
+
+def resources() -> list[str]:
+    """Each transport and device that this environment allows, such as `tcp/eth0`."""
+    ucp, config, context = _loaded("libucp"), c_void_p(), c_void_p()
+    if ucp.ucp_config_read(None, None, byref(config)):
+        raise OSError("UCX could not read its configuration")
+    parameters = (c_uint64 * 32)(_FEATURES_FIELD, _REMOTE_ACCESS)  # ucp_params_t
+    status = ucp.ucp_init_version(*_API_VERSION, parameters, config, byref(context))
+    ucp.ucp_config_release(config)
+    if status:
+        raise OSError("UCX could not make a context")
+    try:
+        return re.findall(r"resource \d+ .* (\w+/\S+)", _describe(ucp, context))
+    finally:
+        ucp.ucp_cleanup(context)
+
+
+class Log:
+    """UCX's log, in which it prints a table whenever it works out how to read over a new route.
+
+    Tables are taken out, and all other lines go on to Python's log.
+    """
+
+    def __init__(self) -> None:
+        self._file = os.fdopen(os.memfd_create("ucx-log"), "rb", buffering=0)
+        self._lock = threading.Lock()
+        self._rest = b""
+        self._route = ""
+        self.chosen: dict[str, str] = {}  # for `self`, `intra-node` and `inter-node`, the latest
+        path = f"/proc/self/fd/{self._file.fileno()}"
+        # UCX writes here only if it loads, and makes its contexts, with these set.
+        self.environment = {"UCX_LOG_FILE": path, "UCX_PROTO_INFO": "*ucp_get*"}
+
+    def follow(self) -> None:
+        with self._lock:
+            _loaded("libucs").ucs_log_flush()
+            *lines, self._rest = (self._rest + self._file.readall()).split(b"\n")
+            for line in lines:
+                self.take(line.decode(errors="replace"))
+
+    def take(self, line: str) -> None:
+        if not _TABLE_LINE.match(line):
+            if line.strip():
+                logger.log(logging.ERROR if " ERROR " in line else logging.WARNING, "%s", line)
+        elif title := _TABLE_TITLE.search(line):
+            self._route = title[1]
+        elif row := _LARGEST_READS.search(line):
+            self.chosen[self._route] = ", ".join(dict.fromkeys(_DEVICE.findall(row[1])))
+
+
+@cache
+def process_log() -> Log | None:
+    """None where the operator has set up UCX's logging, and so wants it untouched."""
+    return None if any(name in os.environ for name in _OWN_LOGGING) else Log()
+
+
+@cache
+def _loaded(library: str) -> ctypes.CDLL:
+    """The wheel adds a hash to the name, and the system may have another copy."""
+    found = re.search(rf"/.*/{library}[-.].*", Path("/proc/self/maps").read_text())
+    if not found:
+        raise OSError(f"{library} is not loaded")
+    return ctypes.CDLL(found[0])
+
+
+def _describe(ucp: ctypes.CDLL, context: c_void_p) -> str:
+    libc, text, size = ctypes.CDLL(None), c_char_p(), c_size_t()
+    libc.open_memstream.restype = c_void_p
+    stream = c_void_p(libc.open_memstream(byref(text), byref(size)))
+    ucp.ucp_context_print_info(context, stream)
+    libc.fclose(stream)
+    description = (text.value or b"").decode(errors="replace")
+    libc.free(text)
+    return description

@@ -1,0 +1,272 @@
+"""Checks and times KV transfers on one GPU: the kernels, then a hand-over between two processes.
+
+All of it runs in child processes, so that a fault or a hang costs only these results.
+"""
+
+import ctypes
+import logging
+import multiprocessing
+import os
+import signal
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from importlib.util import find_spec
+from multiprocessing.connection import Connection
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+from cupy.cuda import runtime
+from msgspec.structs import replace
+
+from baton.specs import KVSpec
+from kvtransfer.agent import Agent
+from kvtransfer.messages import Shard
+from kvtransfer.vram import CudaMemory, DeviceMemory, PinnedMemory
+
+_SECONDS = 23
+_LLAMA = KVSpec(heads=8, layers=32, pages=2, width=128, dtype="bfloat16")
+_KIMI = KVSpec(heads=1, layers=61, pages=1, width=576, dtype="bfloat16")
+_TINY = KVSpec(heads=3, layers=1, pages=1, width=16, dtype="float8_e4m3fn")
+_READ_BLOCKS = 256  # of Llama's: as much as a worker reads at once
+_COMPARED_BLOCKS = 24
+_FAR_BLOCK = (4 << 30) // _LLAMA.block_bytes + 3
+
+
+class _Offer(NamedTuple):
+    """What the holder tells the reader: a NIXL pool or else a CUDA IPC handle, and its contents."""
+
+    pool: Shard | bytes
+    blocks: list[int]
+    checksums: list[bytes]
+
+
+def measure() -> Iterator[dict]:
+    context = multiprocessing.get_context("spawn")
+    (results, report), (offers, offer) = context.Pipe(False), context.Pipe(False)
+    children = [
+        context.Process(target=_hold, args=(offer,), daemon=True),
+        context.Process(target=_read, args=(offers, report), daemon=True),
+    ]
+    try:
+        for child in children:
+            child.start()
+        for end in (report, offers, offer):  # so that a child's death closes its pipe
+            end.close()
+        yield from _collect(results, time.monotonic() + _SECONDS)
+    finally:
+        for child in reversed(children):
+            if child.pid:
+                child.kill()
+                child.join(timeout=0.5)
+
+
+def _collect(results: Connection, deadline: float) -> Iterator[dict]:
+    try:
+        while results.poll(max(0, deadline - time.monotonic())):
+            if (result := results.recv()) is None:
+                return
+            yield result
+        yield _check(f"KV transfers end within {_SECONDS} s", False)
+    except EOFError:
+        yield _check("the KV reader's process survives", False)
+
+
+def _begin_child() -> None:
+    signal.alarm(_SECONDS + 2)  # ends it even if the parent has been killed
+    os.environ.setdefault("UCX_NET_DEVICES", "lo")
+    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
+    logging.getLogger("kvtransfer").setLevel(logging.INFO)
+
+
+def _hold(offers: Connection) -> None:
+    _begin_child()
+    memory, blocks = DeviceMemory(_LLAMA, 2 * _READ_BLOCKS), _scattered(seed=1)
+    _fill(memory, blocks)
+    pool: Shard | bytes
+    if find_spec("nixl_cu13"):
+        agent = Agent("holder", memory, range(_LLAMA.heads))
+        agent.set_serving(True)
+        pool = agent.pool
+    else:
+        pool = runtime.ipcGetMemHandle(memory.address)
+    offers.send(_Offer(pool, blocks, memory.checksums(blocks)))
+    signal.pause()
+
+
+def _read(offers: Connection, results: Connection) -> None:
+    _begin_child()
+    for stage in (_check_checksums(), _check_copies(), _time_kernels(), _hand_over(offers)):
+        try:
+            for result in stage:
+                results.send(result)
+        except Exception as error:
+            traceback.print_exc()
+            results.send(_check(f"KV transfers raise nothing, but got {error!r}", False))
+    ctypes.CDLL(None).fflush(None)  # what UCX was asked to print, before this process is killed
+    results.send(None)
+
+
+def _check_checksums() -> Iterator[dict]:
+    # Kimi's head ends inside a tile, and the tiny blocks take more than one launch.
+    for name, spec, count in (("Llama", _LLAMA, 5), ("Kimi", _KIMI, 5), ("tiny", _TINY, 5000)):
+        memory, blocks = DeviceMemory(spec, count), range(count - 1, -1, -1)
+        yield _check(f"a new pool of {name} blocks is zero", not memory.blocks.get().any())
+        data = _random(count, memory.blocks.shape)
+        _store(memory.blocks, data)
+        expected = [_checksums(data[block]) for block in blocks]
+        yield _check(f"checksums of {name} blocks", memory.checksums(blocks) == expected)
+    memory = DeviceMemory(_LLAMA, 3)
+    data = np.stack([_contents(0)] * 3)
+    data[1, 5, -1] ^= 0x80
+    words = data[2, 2].view(np.uint64)
+    words[[7, 9000]] = words[[9000, 7]]
+    _store(memory.blocks, data)
+    whole, flipped, swapped = (np.frombuffer(s, np.uint64) for s in memory.checksums(range(3)))
+    for name, sums, head in (("a flipped bit", flipped, 5), ("swapped words", swapped, 2)):
+        changed = np.flatnonzero(sums != whole).tolist()
+        yield _check(f"checksums find {name} in the right head", changed == [head])
+
+
+def _check_copies() -> Iterator[dict]:
+    pool, theirs, ours = DeviceMemory(_LLAMA, _FAR_BLOCK + 2), [_FAR_BLOCK, 0, 6], [1, 3, 0]
+    _fill(pool, theirs)
+    data, sums = np.stack([_contents(block) for block in theirs]), pool.checksums(theirs)
+    yield _check("checksums beyond 4 GiB", sums == [_checksums(block) for block in data])
+
+    narrow = DeviceMemory(replace(_LLAMA, heads=2), 4)
+    narrow.copy_from(pool, theirs, ours, heads=range(4, 6))
+    got = narrow.blocks.get()
+    is_exact = np.array_equal(got[ours], data[:, 4:6]) and not got[2].any()
+    is_same = narrow.checksums(ours) == _of_heads(sums, range(4, 6))
+    yield _check("resharding 8 heads to 2 keeps bytes and checksums", is_exact and is_same)
+    pool.copy_from(narrow, [1], [2], first_head=3)
+    expected = np.zeros_like(data[0])
+    expected[3:5] = data[0, 4:6]
+    yield _check("resharding 2 heads to 8", np.array_equal(pool.blocks[2].get(), expected))
+
+    pinned, back = PinnedMemory(_LLAMA, 4), [4, _FAR_BLOCK + 1, 1]
+    pinned.copy_from(pool, theirs, ours)
+    is_exact = np.array_equal(pinned.blocks[ours], data) and pinned.checksums(ours) == sums
+    pool.copy_from(pinned, ours, back)
+    is_exact &= np.array_equal(np.stack([pool.blocks[block].get() for block in back]), data)
+    yield _check("a round trip through pinned memory, from and to beyond 4 GiB", is_exact)
+
+
+def _time_kernels() -> Iterator[dict]:
+    pool, pinned = DeviceMemory(_LLAMA, 2 * _READ_BLOCKS), PinnedMemory(_LLAMA, _READ_BLOCKS)
+    blocks, slots = _scattered(seed=1), range(_READ_BLOCKS)
+    others = sorted(set(range(2 * _READ_BLOCKS)) - set(blocks))
+    size, note = _READ_BLOCKS * _LLAMA.block_bytes, f"{_READ_BLOCKS} scattered blocks of 2 MiB"
+    yield _time("KV checksums", size, lambda: pool.checksums(blocks), note)
+    yield _time("KV copy on the GPU", size, lambda: pool.copy_from(pool, blocks, others), note)
+    yield _time("KV to pinned memory", size, lambda: pinned.copy_from(pool, blocks, slots), note)
+    yield _time("KV from pinned memory", size, lambda: pool.copy_from(pinned, slots, blocks), note)
+
+
+def _hand_over(offers: Connection) -> Iterator[dict]:
+    offer: _Offer = offers.recv()
+    kind = _NixlReader if isinstance(offer.pool, Shard) else _IpcReader
+    source = offer.pool if isinstance(offer.pool, Shard) else runtime.ipcOpenMemHandle(offer.pool)
+    for name, heads in (("whole blocks", range(8)), ("half the heads", range(4, 8))):
+        memory = DeviceMemory(replace(_LLAMA, heads=len(heads)), 2 * _READ_BLOCKS)
+        yield from _receive(f"hand-over of {name}", kind(source, memory, heads), offer)
+
+
+class _NixlReader:
+    def __init__(self, source: Any, memory: CudaMemory, heads: range) -> None:
+        self.memory, self.heads, self._source = memory, heads, source
+        self._agent = Agent(f"reader-of-{len(heads)}", memory, heads)
+
+    def read(self, theirs: Sequence[int], ours: Sequence[int]) -> list[bytes] | None:
+        return self._agent.read([self._source], theirs, ours).result()
+
+    def transport(self) -> str:
+        return f"NIXL over {self._agent.transports.used.get('intra-node', 'an unknown transport')}"
+
+
+class _IpcReader:
+    def __init__(self, address: Any, memory: CudaMemory, heads: range) -> None:
+        self.memory, self.heads = memory, heads
+        # The copy kernel needs only to know where the holder's pool is mapped, and its shape.
+        blocks = SimpleNamespace(shape=(2 * _READ_BLOCKS, _LLAMA.heads))
+        self._source: Any = SimpleNamespace(
+            address=address, blocks=blocks, head_bytes=_LLAMA.head_bytes, gpu=memory.gpu
+        )
+
+    def read(self, theirs: Sequence[int], ours: Sequence[int]) -> list[bytes] | None:
+        self.memory.copy_from(self._source, theirs, ours, self.heads)
+        return self.memory.checksums(ours)
+
+    def transport(self) -> str:
+        return "a CUDA IPC handle and the copy kernel, as NIXL is not installed"
+
+
+def _receive(name: str, reader: _NixlReader | _IpcReader, offer: _Offer) -> Iterator[dict]:
+    theirs, ours, heads = offer.blocks, _scattered(seed=2), reader.heads
+    expected, few = _of_heads(offer.checksums, heads), slice(_COMPARED_BLOCKS)
+    is_exact = reader.read(theirs[few], ours[few]) == expected[few] and all(
+        np.array_equal(reader.memory.blocks[our].get(), _contents(their)[heads])
+        for their, our in zip(theirs[few], ours[few], strict=True)
+    )
+    yield _check(f"{name} keeps bytes and checksums", is_exact)
+    size, landed = len(ours) * len(heads) * _LLAMA.head_bytes, []
+    note = f"{reader.transport()}; {size >> 20} MiB, scattered, with checksums, on one GPU"
+    timing = _time(name, size, lambda: landed.append(reader.read(theirs, ours)), note)
+    is_exact = all(sums == expected for sums in landed)
+    yield _check(f"{name} keeps checksums while timed", is_exact)
+    if is_exact:
+        yield timing
+
+
+def _check(name: str, ok: object) -> dict:
+    return {"name": name, "ok": bool(ok)}
+
+
+def _time(name: str, size: int, work: Callable[[], object], note: str) -> dict:
+    """The median of whole calls, as the caller waits for them. Slow ones are repeated less."""
+    seconds: list[float] = []
+    while len(seconds) < 15 and sum(seconds) < 0.5:
+        began = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - began)
+    rate = size / float(np.median(seconds)) / 1e9
+    return {"name": name, "value": rate, "unit": "GB/s", "note": note}
+
+
+def _scattered(seed: int) -> list[int]:
+    return np.random.default_rng(seed).permutation(2 * _READ_BLOCKS)[:_READ_BLOCKS].tolist()
+
+
+def _random(seed: int, shape: tuple[int, ...]) -> np.ndarray:
+    words = np.random.PCG64(seed).random_raw(int(np.prod(shape)) // 8)
+    return words.view(np.uint8).reshape(shape)
+
+
+def _contents(block: int) -> np.ndarray:
+    """Either process can work out what a Llama block should hold."""
+    return _random(block, (_LLAMA.heads, _LLAMA.head_bytes))
+
+
+def _fill(memory: DeviceMemory, blocks: Sequence[int]) -> None:
+    for block in blocks:
+        _store(memory.blocks[block], _contents(block))
+
+
+def _store(target: Any, data: np.ndarray) -> None:
+    target.set(data)
+    runtime.deviceSynchronize()  # the pool's stream does not wait for the default one
+
+
+def _checksums(block: np.ndarray) -> bytes:
+    """What the kernel must give."""
+    words = block.view(np.uint64)
+    words = words + np.arange(1, words.shape[1] + 1, dtype=np.uint64) * 0x9E3779B97F4A7C15
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        words = (words ^ (words >> shift)) * factor
+    return words.sum(axis=1).tobytes()
+
+
+def _of_heads(checksums: list[bytes], heads: range) -> list[bytes]:
+    return [block[8 * heads.start : 8 * heads.stop] for block in checksums]

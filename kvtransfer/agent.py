@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from baton.errors import SetupError
 from kvtransfer.layout import Memory
 from kvtransfer.messages import Shard
 from kvtransfer.nixl import start_nixl
@@ -37,11 +38,10 @@ class Agent:
         self._memory = memory
         self._kind = "DRAM" if memory.gpu is None else "VRAM"
         memory.enter_thread()
-        region = [(memory.address, memory.blocks.nbytes, memory.gpu or 0, "")]
         self.transports = Transports(on_gpu=memory.gpu is not None)
         with self.transports.starting():
             self._nixl = start_nixl(name, on_gpu=memory.gpu is not None)
-            self._registration = self._nixl.register_memory(region, self._kind)
+            self._registration = self._register(memory)
         metadata = self._nixl.get_agent_metadata()
         self.pool = Shard(metadata, memory.address, heads.start, heads.stop, memory.gpu)
         self._holders: dict[bytes, bytes] = {}  # metadata to agent name
@@ -85,6 +85,13 @@ class Agent:
 
     def is_working(self, patience: float) -> bool:
         return self._thread.is_alive() and time.monotonic() - self._polled < patience + _IDLE_POLL
+
+    def _register(self, memory: Memory) -> Any:
+        region = [(memory.address, memory.blocks.nbytes, memory.gpu or 0, "")]
+        try:
+            return self._nixl.register_memory(region, self._kind)
+        except Exception as error:  # NIXL has logged the reason, and its error gives none
+            raise SetupError(f"NIXL could not register the KV pool as {self._kind}.") from error
 
     def _run(self) -> None:
         self._memory.enter_thread()

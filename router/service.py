@@ -3,6 +3,8 @@
 import time
 from typing import Any
 
+from msgspec.structs import asdict
+
 from baton.directory import Directory
 from baton.specs import GroupSpec
 from router.errors import Problem, RequestError
@@ -71,5 +73,6 @@ def _describe(worker: WorkerView) -> dict[str, Any]:
     return (
         {"id": worker.id, "state": "ready", "node": worker.info.peer.node}
         | {name: getattr(worker.info, name) for name in facts}
-        | {name: getattr(worker.load, name) for name in worker.load.__struct_fields__}
+        | asdict(worker.load)
+        | {"gpu": asdict(worker.load.gpu) if worker.load.gpu else None}
     )

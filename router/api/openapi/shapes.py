@@ -197,6 +197,12 @@ class Health(Struct):
     status: Literal["ok", "unavailable"]
 
 
+class GpuStatus(Struct):
+    utilization: float
+    memory_used: int
+    memory_total: int
+
+
 class WorkerStatus(Struct):
     id: str
     role: Literal["prefill", "decode"]
@@ -210,6 +216,7 @@ class WorkerStatus(Struct):
     blocks_cached: int
     blocks_total: int
     kv_bytes_received: int
+    gpu: GpuStatus | None
 
 
 class Status(Struct):

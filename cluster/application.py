@@ -27,6 +27,8 @@ def _group_options(group: GroupSpec) -> dict[str, Any]:
     if group.layout.ranks > 1:
         # A replica outlives its ranks, and Serve replaces it only after three failed checks.
         options |= {"placement_group_bundles": bundles(group), "health_check_period_s": 1}
+    elif group.device == "cuda":  # the replica is its own rank
+        options["ray_actor_options"] = _OPTIONS["ray_actor_options"] | {"num_gpus": group.gpu_share}
     return options
 
 

@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 from importlib.metadata import entry_points
+from itertools import compress
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn
 
@@ -13,13 +14,16 @@ import typer
 from typer import Argument, Option
 
 from baton.errors import SetupError
-from baton.specs import GroupSpec
+from baton.specs import Device, GroupSpec
 from cluster import display
 from cluster.client import fetch_status
 from cluster.config import DEFAULT_MODEL, Config, load_config, parse_config
+from cluster.devices import choose_devices
+from cluster.gpus import Gpu
 from cluster.local import check_listen, start_local
 from cluster.machine import free_memory, usable_cores
 from cluster.models import has_tokenizer, resolve_model
+from cluster.sharing import drop_default_prefill
 from cluster.sizing import plan_groups
 from router.chat.prompter import Prompter
 
@@ -48,14 +52,22 @@ def serve(
     grpc_port: Annotated[int | None, _flag("The gRPC port.", 9000, min=1, max=65535)] = None,
     routers: Annotated[int | None, _flag("Router replicas.", 1, min=1)] = None,
     prefill: Annotated[
-        int | None, _flag("Prefill workers; with 0, decode workers do it all.", 1, min=0)
+        int | None,
+        _flag(
+            "Prefill workers; with 0, decode workers do it all.", "1, or 0 if GPUs are short", min=0
+        ),
     ] = None,
     decode: Annotated[int | None, _flag("Decode workers.", 1, min=1)] = None,
     tp: Annotated[int | None, _flag("Tensor-parallel ranks in each worker.", 1, min=1)] = None,
-    device: Annotated[Literal["cpu"] | None, _flag("Where the model runs.", "cpu")] = None,
+    device: Annotated[
+        Device | None, _flag("Where the model runs.", "cuda if usable, or cpu")
+    ] = None,
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"] | None,
         _flag("Of weights and KV.", "auto"),
+    ] = None,
+    kv_dtype: Annotated[
+        Literal["auto", "fp8"] | None, _flag("fp8 halves the KV, on recent GPUs.", "auto")
     ] = None,
     kv_memory: Annotated[
         str | None, _flag("Each rank's KV pool, such as 2GiB.", "a share of free memory")
@@ -73,22 +85,21 @@ def serve(
             signal.signal(number, _stop)
     if config and (model or prefill is not None or decode is not None):
         raise SetupError("With --config, the file gives the models and the numbers of workers.")
-    raw = msgspec.to_builtins(load_config(config)) if config else _one_model(model, prefill, decode)
+    file = load_config(config) if config else None
+    raw = msgspec.to_builtins(file) if file else _one_model(model, prefill, decode)
+    unasked = [entry.has_default_groups for entry in file.models] if file else [prefill is None]
     _override(raw, routers=routers, state_dir=state_dir)
     _override(raw["listen"], host=host, port=port, grpc_port=grpc_port)
     for entry in raw["models"]:
-        _override(
-            entry, dtype=dtype, max_context=max_context, random_weights=random_weights or None
-        )
+        _override(entry, dtype=dtype, kv_dtype=kv_dtype, max_context=max_context)
+        _override(entry, random_weights=random_weights or None)
         for group in entry["groups"]:
             _override(group, tp=tp, device=device, kv_memory=kv_memory)
     settings = parse_config(raw)
-    if any(group.accelerator for entry in settings.models for group in entry.groups):
-        raise SetupError("Baton serves only on CPUs; a group's `accelerator` is for `baton check`.")
 
     listeners = check_listen(settings.listen)
-    groups = _plan(settings, with_weights=True)
-    with start_local(settings, groups, *listeners) as cluster:
+    groups, gpus = _plan(settings, unasked, serving=True)
+    with start_local(settings, groups, gpus, *listeners) as cluster:
         with display.startup_progress() as show:
             cluster.await_ready(show)
         display.show_ready(cluster, time.monotonic() - began)
@@ -98,7 +109,8 @@ def serve(
 @app.command()
 def check(file: Annotated[Path, Argument(help="A cluster file.")]) -> None:
     """Validate a cluster file and print its memory plan. Needs no weights and no GPU."""
-    _plan(load_config(file), with_weights=False)
+    config = load_config(file)
+    _plan(config, [model.has_default_groups for model in config.models], serving=False)
 
 
 @app.command()
@@ -116,16 +128,21 @@ def _override(section: dict[str, Any], **flags: object) -> None:
     section.update({name: value for name, value in flags.items() if value is not None})
 
 
-def _plan(config: Config, *, with_weights: bool) -> list[GroupSpec]:
-    models = [resolve_model(model, with_weights=with_weights) for model in config.models]
+def _plan(
+    config: Config, unasked: list[bool], *, serving: bool
+) -> tuple[list[GroupSpec], list[Gpu]]:
+    """`unasked` says of each model whether its prefill worker is there only by default."""
+    gpus = choose_devices(config, display.say, serving=serving)
+    drop_default_prefill(config, list(compress(config.models, unasked)), len(gpus), display.say)
+    models = [resolve_model(model, with_weights=serving) for model in config.models]
     for model in models:
         if has_tokenizer(Path(model.folder)):
             Prompter(model)  # a broken tokenizer or template is found here, and not in a router
         else:
             display.say(f"{model.name} has no tokenizer, which serving it will need.")
-    groups = plan_groups(config, models, free_memory(), usable_cores())
+    groups = plan_groups(config, models, free_memory(), usable_cores(), gpus)
     display.show_plan(groups)
-    return groups
+    return groups, gpus
 
 
 def _stop(number: int, frame: object) -> NoReturn:

@@ -13,7 +13,7 @@ from msgspec.inspect import ListType, StructType, Type, type_info
 
 from baton.errors import SetupError
 from baton.layout import Layout
-from baton.specs import DType, ResultShape, Role, SamplingOptions
+from baton.specs import Device, DType, ResultShape, Role, SamplingOptions
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_GRPC_PORT = 9000
@@ -38,21 +38,33 @@ class Group(Struct, kw_only=True):
     tp: _Ranks = 1
     dp: _Ranks = 1
     ep: _Ranks = 1
-    device: Literal["cpu"] | None = None
+    device: Device | None = None
     accelerator: _Text | None = None
     accelerator_memory: str | int | None = None
     kv_memory: str | int | None = None
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
-    step_tokens: Annotated[int, Meta(ge=16, le=16_384)] = 256
-    max_running: Annotated[int, Meta(ge=1, le=4096)] = 64
-    max_queued: Annotated[int, Meta(ge=0)] = 128
+    step_tokens: Annotated[int, Meta(ge=16, le=16_384)] | None = None
+    max_running: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    max_queued: Annotated[int, Meta(ge=0)] | None = None
     transfer_timeout: Annotated[float, Meta(ge=1, le=86_400)] = 30
-    backlog_pace: Annotated[float, Meta(ge=0, le=100)] = 12
+    backlog_pace: Annotated[float, Meta(ge=0, le=100)] | None = None
     step_timeout: Annotated[float, Meta(ge=1, le=86_400)] = 120
 
     @property
     def layout(self) -> Layout:
         return Layout(self.tp, self.dp, self.ep)
+
+    @property
+    def ranks(self) -> int:
+        return self.replicas * self.layout.ranks
+
+    @property
+    def runs_on(self) -> Device | None:
+        return "cuda" if self.accelerator else self.device
+
+    @property
+    def local_gpu(self) -> bool:
+        return self.device == "cuda" and not self.accelerator
 
     @property
     def accelerator_bytes(self) -> int:
@@ -65,20 +77,43 @@ class Group(Struct, kw_only=True):
         return parse_size(size, "accelerator_memory")
 
 
+class _DefaultGroups(list[Group]):
+    """Its type tells it from the same groups written out."""
+
+    def __init__(self) -> None:
+        super().__init__([Group(role="prefill"), Group(role="decode")])
+
+
 class Model(Struct, kw_only=True):
     source: _Text
     name: _Text | None = None
     aliases: list[_Text] = []
     revision: _Text | None = None
     dtype: DType | Literal["auto"] = "auto"
+    kv_dtype: Literal["auto", "fp8"] = "auto"
     max_context: Annotated[int, Meta(ge=2)] | None = None
     random_weights: bool = False
     image_hosts: list[_Text] = []
     result_shape: ResultShape = "chat"
     defaults: SamplingOptions = field(default_factory=SamplingOptions)
-    groups: list[Group] = field(
-        default_factory=lambda: [Group(role="prefill"), Group(role="decode")]
-    )
+    groups: list[Group] = field(default_factory=_DefaultGroups)
+
+    @property
+    def title(self) -> str:
+        return self.name or self.source
+
+    @property
+    def has_default_groups(self) -> bool:
+        return isinstance(self.groups, _DefaultGroups)
+
+    @property
+    def device(self) -> Device | None:
+        """A group that names none follows the others."""
+        return next((g.runs_on for g in self.groups if g.replicas and g.runs_on), None)
+
+    @property
+    def accelerators(self) -> list[str]:
+        return [group.accelerator for group in self.groups if group.replicas and group.accelerator]
 
 
 class Config(Struct, kw_only=True):
@@ -124,7 +159,7 @@ def load_config(path: Path) -> Config:
     except SetupError as error:
         raise SetupError(f"{path}: {error}") from None
     for model in config.models:
-        model.name = model.name or model.source
+        model.name = model.title
         if folder := as_folder(path.parent / expand(model.source)):
             model.source = str(folder)
     if config.state_dir:
@@ -139,11 +174,11 @@ def parse_config(raw: Any) -> Config:
         config = msgspec.convert(_known(raw, type_info(Config), ""), Config, strict=False)
     except msgspec.ValidationError as error:
         raise SetupError(f"{str(error).replace('`$.', '`')}.") from None
-    _refuse_repeats([n for m in config.models for n in (m.name or m.source, *m.aliases)], "model")
+    _refuse_repeats([n for m in config.models for n in (m.title, *m.aliases)], "model")
     for model in config.models:
         _refuse_repeats([group.name or group.role for group in model.groups], "group")
         if not any(group.role == "decode" and group.replicas for group in model.groups):
-            raise SetupError(f"{model.name or model.source} needs at least one decode replica.")
+            raise SetupError(f"{model.title} needs at least one decode replica.")
         for group in model.groups:
             parse_size(group.kv_memory or 0)
         _check_devices(model)
@@ -151,16 +186,23 @@ def parse_config(raw: Any) -> Config:
 
 
 def _check_devices(model: Model) -> None:
-    groups, name = [group for group in model.groups if group.replicas], model.name or model.source
-    if any(group.accelerator and group.device for group in groups):
+    groups, name = [group for group in model.groups if group.replicas], model.title
+    if any(group.accelerator and group.device == "cpu" for group in groups):
         raise SetupError(f"a group of {name} has both an `accelerator` and `device` cpu.")
     if any(group.accelerator_memory and not group.accelerator for group in groups):
         raise SetupError(f"a group of {name} has `accelerator_memory` and no `accelerator`.")
-    if len({group.accelerator is None for group in groups}) > 1:
+    if {"cpu", "cuda"} <= {group.runs_on for group in groups}:
         raise SetupError(
             f"the groups of {name} disagree on KV format, which differs between CPU and GPU. "
+            "Give them all one `device`."
+        )
+    if 0 < len(model.accelerators) < len(groups):
+        raise SetupError(
+            f"the groups of {name} may disagree on KV format, which differs between CPU and GPU. "
             "Give `accelerator` to all of them or to none."
         )
+    if model.kv_dtype == "fp8" and model.device == "cpu":
+        raise SetupError(f"{name} has `kv_dtype` fp8, which needs `device` cuda, not cpu.")
 
 
 def _known(value: Any, kind: Type, where: str) -> Any:

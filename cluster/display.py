@@ -28,14 +28,25 @@ def show_plan(groups: list[GroupSpec]) -> None:
         settings = ", ".join(f"{key} {value}" for key, value in asdict(layout).items() if value > 1)
         experts = model.architecture.experts
         kinds = model.dtype + (" and INT4" if experts and experts.int4 else "")
-        holder = f"{layout.ranks} x {group.accelerator or 'rank'}, each" if settings else "each"
+        pool = show_size(group.kv_blocks * model.kv.shard(layout).block_bytes)
         say(
             f"{model.name}: {group.replicas} x {group.name}{f' ({settings})' if settings else ''}, "
-            f"{holder} with {show_size(group.rank_bytes)} of {kinds} weights and "
-            f"{show_size(group.kv_blocks * model.kv.shard(layout).block_bytes)} of KV "
+            f"{_holder(group)} with {show_size(group.rank_bytes)} of {kinds} weights and "
+            f"{pool} of {'FP8 ' if model.fp8_kv else ''}KV "
             f"({tokens:,} tokens a worker, {tokens * group.workers:,} in all); "
             f"context {model.max_context:,}"
         )
+    if any(group.measures_pool for group in groups):
+        say("KV on a GPU is an estimate: each worker measures what is free once it has loaded.")
+
+
+def _holder(group: GroupSpec) -> str:
+    if group.layout.ranks > 1:
+        return f"{group.layout.ranks} x {group.accelerator or 'rank'}, each"
+    if group.device == "cpu":
+        return "each"
+    share = f"{group.gpu_share:.0%} of " if group.gpu_share < 1 else ""
+    return f"each on {share}one {group.accelerator}"
 
 
 @contextmanager
@@ -82,10 +93,19 @@ def show_workers(status: dict[str, Any]) -> None:
     table = Table(
         *(name.replace("blocks_", "blocks\n") for name in columns), "KV\nreceived", box=None
     )
+    has_gpus = any(worker.get("gpu") for worker in status["workers"])
+    if has_gpus:
+        table.add_column("GPU busy,\nmemory")
     for column in table.columns:
         column.overflow = "fold"
     for worker in status["workers"]:
-        table.add_row(
-            *(str(worker[name]) for name in columns), show_size(worker["kv_bytes_received"])
-        )
+        cells = [*(str(worker[name]) for name in columns), show_size(worker["kv_bytes_received"])]
+        table.add_row(*cells, *([_gpu_use(worker["gpu"])] if has_gpus else []))
     Console(markup=False).print(table)
+
+
+def _gpu_use(gpu: dict[str, float] | None) -> str:
+    if not gpu:
+        return ""
+    used, total = (gpu[name] / (1 << 30) for name in ("memory_used", "memory_total"))
+    return f"{gpu['utilization']:.0%}, {used:.1f}/{total:.1f} GiB"

@@ -13,7 +13,11 @@ _PRIVATE = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled",  # a URL that fails without a look-up
     "RAY_AUTH_MODE": "token",
     "HF_HUB_OFFLINE": "1",  # the launcher has fetched all that is needed
-    "UCX_NET_DEVICES": "lo",
+    "UCX_NET_DEVICES": "lo",  # cuda_ipc and cuda_copy are not network devices, and stay in use
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_NET_PLUGIN": "none",  # a plug-in would choose its own network
+    "NCCL_RAS_ENABLE": "0",  # its listener has no authentication, and one port for all clusters
     "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",  # or two clusters would share one port silently
     "PYTHONSAFEPATH": "1",
 }
@@ -65,23 +69,48 @@ _QUIET = {
     "PYTHONUNBUFFERED": "1",
 }
 
+_NOT_INHERITED = (
+    "RAY_ADDRESS",
+    "RAY_AUTH_TOKEN_PATH",
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES",  # every rank would take the first GPU
+)
 
-def local_environment(scratch: Path) -> dict[str, str]:
+
+def local_environment(scratch: Path, gpus: list[str]) -> dict[str, str]:
     """Fills `scratch` with what the environment refers to."""
     # Unless this file is in its home folder, Ray's head queries cloud metadata addresses.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if name not in ("RAY_ADDRESS", "RAY_AUTH_TOKEN_PATH")
-        and not name.lower().endswith("_proxy")
+        if name not in _NOT_INHERITED and not name.lower().endswith("_proxy")
     }
     own = {
         "HOME": str(scratch),
         "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        # Ray hands out this list's entries. UUIDs, because CUDA and NVML number GPUs differently.
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
     }
-    return _QUIET | inherited | _INGRESS | _PRIVATE | _side_channels(scratch) | own
+    return _QUIET | inherited | _INGRESS | _PRIVATE | _side_channels(scratch) | _caches() | own
+
+
+def _caches() -> dict[str, str]:
+    """Compiled kernels stay in the user's real home folder, or every start would compile them."""
+    folders = {
+        "TRITON_CACHE_DIR": Path(os.environ.get("TRITON_HOME") or Path.home(), ".triton/cache"),
+        "CUPY_CACHE_DIR": Path.home() / ".cupy/kernel_cache",
+        "CUDA_CACHE_PATH": Path.home() / ".nv/ComputeCache",
+    }
+    # Absolute, because the cluster runs in another folder.
+    chosen = {name: Path(os.environ.get(name) or path).absolute() for name, path in folders.items()}
+    return {name: str(path) for name, path in chosen.items() if _can_make(path)}
+
+
+def _can_make(folder: Path) -> bool:
+    """A container's user may have no home to write in, and then the scratch folder serves."""
+    nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
+    return os.access(nearest, os.W_OK)
 
 
 def _side_channels(scratch: Path) -> dict[str, str]:

@@ -73,7 +73,10 @@ def _serve(launch: Launch, report: Callable[[Report], None]) -> None:
             return report(Report(ready=True))
         if listings:
             progress = sum(listing.progress for listing in listings) / expected
-            report(Report(stage="Loading weights", progress=min(progress, 1)))
+            if launch.gpus and progress >= 1:
+                report(Report(stage="Compiling kernels, which takes minutes the first time"))
+            else:
+                report(Report(stage="Loading weights", progress=min(progress, 1)))
 
 
 if __name__ == "__main__":

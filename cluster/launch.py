@@ -11,6 +11,7 @@ class Launch(Struct, kw_only=True):
     grpc_port: int
     routers: int
     groups: list[GroupSpec]
+    gpus: list[str]  # UUIDs
     log: str
     scratch: str  # a private folder, removed when the cluster stops
 

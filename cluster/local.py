@@ -19,6 +19,7 @@ from baton.specs import GroupSpec
 from cluster.client import fetch_status, url_for
 from cluster.config import DEFAULT_GRPC_PORT, Config, Listen, expand
 from cluster.environment import local_environment
+from cluster.gpus import Gpu
 from cluster.launch import Launch, Report
 from cluster.machine import check_port, free_ports
 from cluster.processes import adopt_orphans, kill_descendants
@@ -90,7 +91,7 @@ def check_listen(listen: Listen) -> tuple[str, int]:
 
 @contextmanager
 def start_local(
-    config: Config, groups: list[GroupSpec], host: str, grpc_port: int
+    config: Config, groups: list[GroupSpec], gpus: list[Gpu], host: str, grpc_port: int
 ) -> Iterator[LocalCluster]:
     """On leaving, kills every descendant of this process."""
     adopt_orphans()
@@ -107,6 +108,7 @@ def start_local(
             grpc_port=grpc_port,
             routers=config.routers,
             groups=groups,
+            gpus=[gpu.uuid for gpu in gpus],
             log=log.name,
             scratch=str(scratch),
         )
@@ -121,7 +123,7 @@ def start_local(
             stderr=log,
             pass_fds=[theirs],
             cwd=scratch,
-            env=local_environment(scratch),
+            env=local_environment(scratch, launch.gpus),
             start_new_session=True,
         )
         os.close(theirs)

@@ -55,11 +55,12 @@ def resolve_model(model: Model, *, with_weights: bool = True) -> ModelSpec:
     generation = read_json(folder / "generation_config.json", required=False)
     defaults, is_kimi = _generation_defaults(folder, generation), architecture.family == "kimi_k25"
     return ModelSpec(
-        name=model.name or model.source,
+        name=model.title,
         aliases=model.aliases,
         folder=str(folder.absolute()),
         architecture=architecture,
         dtype=_stored_dtype(config) if model.dtype == "auto" else model.dtype,
+        fp8_kv=model.kv_dtype == "fp8",
         max_context=model.max_context or architecture.max_positions,
         stop_tokens=_stop_tokens(folder, config, generation),
         defaults=model.defaults.over(_KIMI_THINKING if is_kimi else defaults),

@@ -32,7 +32,7 @@ def start_node(launch: Launch) -> None:
     node = _LeanNode(
         RayParams(
             num_cpus=0,
-            num_gpus=0,
+            num_gpus=len(launch.gpus),
             memory=_ENDLESS_BYTES,
             object_store_memory=_OBJECT_STORE_BYTES,
             temp_dir=launch.scratch,
@@ -62,6 +62,8 @@ def _log_to(path: str) -> None:
     os.dup2(log, sys.stderr.fileno())
     os.close(log)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(process)d %(name)s: %(message)s")
+    for package in ("engine", "kvtransfer"):  # they say what pool and transport a worker got
+        logging.getLogger(package).setLevel(logging.INFO)
 
 
 def _keep_to_loopback() -> None:

@@ -1,23 +1,29 @@
-"""Gives each group its KV pools, from an accelerator's memory or this machine's, and its spec."""
+"""Gives each group its KV pools, from a GPU's memory or this machine's, and its spec."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import msgspec
 
 from baton.errors import SetupError
 from baton.specs import BLOCK_TOKENS, IMAGE_CACHE_BYTES, GroupSpec, ModelSpec, blocks_for
 from cluster.config import Config, Group, Model, parse_size
+from cluster.gpus import Gpu
+from cluster.sharing import gpu_shares
 from cluster.weight_size import rank_bytes
 
 _RAY_BYTES = 1 << 30
 _PROCESS_BYTES = 300 << 20
+_CUDA_PROCESS_BYTES = 2 << 30  # with CUDA's libraries, the compiler and pinned buffers
 # Of what is left after weights. Pools fill slowly, so a second cluster started meanwhile sees the
 # same memory as free; at this share both still fit.
 _KV_SHARE = 0.4
 _MIN_BLOCKS = 2
 _GPU_USABLE_SHARE = 0.9
 _GPU_WORKSPACE_BYTES = 6 << 30
+_GPU_WORKSPACE_SHARE = 0.25  # at most: a small GPU runs small models, which need less
 
 
 def show_size(size: float) -> str:
@@ -26,15 +32,22 @@ def show_size(size: float) -> str:
 
 
 @dataclass
+class _Card:
+    """The GPU that each rank of a group can count on."""
+
+    name: str
+    usable: int
+    share: float = 1
+
+
+@dataclass
 class _Need:
     """One group, and what its ranks take before any KV."""
 
     group: Group
     model: ModelSpec
-
-    @property
-    def ranks(self) -> int:
-        return self.group.replicas * self.group.layout.ranks
+    has_prefill: bool  # whether its model does
+    card: _Card | None = None
 
     @cached_property
     def weights(self) -> list[int]:
@@ -44,16 +57,20 @@ class _Need:
     @property
     def host_bytes(self) -> int:
         layout = self.group.layout
-        processes = layout.ranks + (layout.ranks > 1)  # one more supervises several ranks
+        supervisor = _PROCESS_BYTES if layout.ranks > 1 else 0
+        ranks = sum(_CUDA_PROCESS_BYTES if self.card else _PROCESS_BYTES + w for w in self.weights)
         images = layout.dp * IMAGE_CACHE_BYTES if self.model.architecture.vision else 0
-        return self.group.replicas * (sum(self.weights) + processes * _PROCESS_BYTES + images)
+        return self.group.replicas * (ranks + supervisor + images)
 
     def __str__(self) -> str:
         return f"The group {self.group.name or self.group.role} of {self.model.name}"
 
 
-def plan_groups(config: Config, models: list[ModelSpec], free: int, cores: int) -> list[GroupSpec]:
+def plan_groups(
+    config: Config, models: list[ModelSpec], free: int, cores: int, gpus: Sequence[Gpu] = ()
+) -> list[GroupSpec]:
     needs = [_needs(model, spec) for model, spec in zip(config.models, models, strict=True)]
+    _give_cards([need for own in needs for need in own], gpus)
     local = [need for own in needs for need in own if not need.group.accelerator]
     share = _local_share(local, config.routers, free) if local else 0
     specs = []
@@ -71,7 +88,9 @@ def plan_groups(config: Config, models: list[ModelSpec], free: int, cores: int) 
 
 
 def _needs(model: Model, spec: ModelSpec) -> list[_Need]:
-    needs = [_Need(group, spec) for group in model.groups if group.replicas]
+    groups = [group for group in model.groups if group.replicas]
+    has_prefill = any(group.role == "prefill" for group in groups)
+    needs = [_Need(group, spec, has_prefill) for group in groups]
     for need in needs:
         try:
             need.group.layout.check(spec.architecture)
@@ -80,10 +99,26 @@ def _needs(model: Model, spec: ModelSpec) -> list[_Need]:
     return needs
 
 
+def _give_cards(needs: list[_Need], gpus: Sequence[Gpu]) -> None:
+    for need in needs:
+        if kind := need.group.accelerator:
+            need.card = _Card(kind, int(need.group.accelerator_bytes * _GPU_USABLE_SHARE))
+    local = [need for need in needs if need.group.local_gpu]
+    shares = gpu_shares([need.group for need in local], len(gpus))
+    for need, share in zip(local, shares, strict=True):
+        least = min(gpus, key=_usable)  # Ray may give a rank any of them
+        need.card = _Card(least.name, int(_usable(least) * share), share)
+
+
+def _usable(gpu: Gpu) -> int:
+    return min(gpu.free, int(gpu.memory * _GPU_USABLE_SHARE))
+
+
 def _local_share(needs: list[_Need], routers: int, free: int) -> int:
-    """The pool of each rank on this machine that has no `kv_memory`."""
+    """The pool of each rank on this machine's CPU that has no `kv_memory`."""
     base = _RAY_BYTES + _PROCESS_BYTES * routers + sum(need.host_bytes for need in needs)
-    pools = sum(need.ranks * parse_size(need.group.kv_memory or 0) for need in needs)
+    on_cpu = [need.group for need in needs if not need.card]
+    pools = sum(group.ranks * parse_size(group.kv_memory or 0) for group in on_cpu)
     if base + pools > free:
         asked = f" and {show_size(pools)} for kv_memory (--kv-memory)" if pools else ""
         raise SetupError(
@@ -91,30 +126,33 @@ def _local_share(needs: list[_Need], routers: int, free: int) -> int:
             f"{asked}, and {show_size(free)} is free. Try fewer replicas or ranks (tp, dp, ep), "
             "or smaller pools."
         )
-    unsized = sum(need.ranks for need in needs if need.group.kv_memory is None)
+    unsized = sum(group.ranks for group in on_cpu if group.kv_memory is None)
     return int((free - base - pools) * _KV_SHARE / max(unsized, 1))
 
 
-def _gpu_share(need: _Need) -> int:
+def _gpu_pool(need: _Need, card: _Card) -> int:
     group, weights = need.group, max(need.weights)
-    usable = int(group.accelerator_bytes * _GPU_USABLE_SHARE) - _GPU_WORKSPACE_BYTES
+    usable = card.usable - min(_GPU_WORKSPACE_BYTES, int(card.usable * _GPU_WORKSPACE_SHARE))
+    holder = card.name if card.share == 1 else f"{card.share:.0%} share of the {card.name}"
     if weights >= usable:
         settings = "tp or ep" if need.model.architecture.experts else "tp"
+        cure = f"Raise {settings}" if card.share == 1 else "Run fewer workers"
+        cure += ", free the GPU's memory, or use --device cpu" if group.local_gpu else ""
         raise SetupError(
-            f"{need} does not fit: each {group.accelerator} would hold {show_size(weights)} of "
-            f"weights, and has room for {show_size(max(usable, 0))}. Raise {settings}."
+            f"{need} does not fit: each {holder} would hold {show_size(weights)} of "
+            f"weights, and has room for {show_size(usable)}. {cure}."
         )
     if parse_size(group.kv_memory or 0) > usable - weights:
         raise SetupError(
             f"{need} does not fit: its weights leave {show_size(usable - weights)} of each "
-            f"{group.accelerator} for kv_memory."
+            f"{holder} for kv_memory."
         )
     return usable - weights
 
 
 def _pool_blocks(need: _Need, local_share: int) -> int:
     group, model = need.group, need.model
-    share = _gpu_share(need) if group.accelerator else local_share
+    share = _gpu_pool(need, need.card) if need.card else local_share
     size = share if group.kv_memory is None else parse_size(group.kv_memory)
     block_bytes = model.kv.shard(group.layout).block_bytes
     blocks = size // block_bytes
@@ -123,14 +161,27 @@ def _pool_blocks(need: _Need, local_share: int) -> int:
             f"Too little memory: kv_memory (--kv-memory) comes to {show_size(size)} a rank, and "
             f"{model.name} needs at least {show_size(_MIN_BLOCKS * block_bytes)}."
         )
-    if group.kv_memory is None and not group.accelerator:
+    if group.kv_memory is None and not need.card:
         # A tiny model has no use for millions of blocks.
-        blocks = min(blocks, max(1 << 16, group.max_running * blocks_for(model.max_context)))
+        wanted = _pacing(need)["max_running"] * blocks_for(model.max_context)
+        blocks = min(blocks, max(1 << 16, wanted))
     return blocks
 
 
+def _pacing(need: _Need) -> dict[str, Any]:
+    """The group's settings, over its device's defaults."""
+    defaults = {"step_tokens": 256, "max_running": 64, "max_queued": 128, "backlog_pace": 12}
+    if need.card:
+        # A decode worker's steps are short for its streams' sake, unless it gets every prompt too.
+        decode_tokens = 1024 if need.has_prefill else 2048
+        tokens = 8192 if need.group.role == "prefill" else decode_tokens
+        defaults = {"step_tokens": tokens, "max_running": 256, "max_queued": 512, "backlog_pace": 0}
+    given = {name: getattr(need.group, name) for name in defaults}
+    return defaults | {name: value for name, value in given.items() if value is not None}
+
+
 def _group_spec(need: _Need, model: ModelSpec, blocks: int, cores: int) -> GroupSpec:
-    group = need.group
+    group, card = need.group, need.card
     # Ranks that step together want their cores at the same moment, so they cannot take turns.
     together = group.layout.ranks if group.layout.lockstep else group.layout.shards
     return GroupSpec(
@@ -140,13 +191,13 @@ def _group_spec(need: _Need, model: ModelSpec, blocks: int, cores: int) -> Group
         replicas=group.replicas,
         kv_blocks=blocks,
         threads=group.threads or max(1, cores // together),
-        step_tokens=group.step_tokens,
-        max_running=group.max_running,
-        max_queued=group.max_queued,
         transfer_timeout=group.transfer_timeout,
-        backlog_pace=group.backlog_pace,
         layout=group.layout,
         step_timeout=group.step_timeout,
-        accelerator=group.accelerator,
+        device="cuda" if card else "cpu",
+        accelerator=card.name if card else None,
+        gpu_share=card.share if card else 1,
+        measures_pool=card is not None and group.kv_memory is None,
         rank_bytes=max(need.weights),
+        **_pacing(need),
     )

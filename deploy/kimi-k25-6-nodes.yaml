@@ -1,6 +1,6 @@
 # Kimi K2.5 on six nodes of 8 H200s, for many long sessions.
-# `baton check deploy/kimi-k25-6-nodes.yaml` prints the memory plan. Baton has no GPU path, so
-# this file has been checked and never run.
+# `baton check deploy/kimi-k25-6-nodes.yaml` prints the memory plan.
+# This file has been checked and never run: `baton serve` starts only one node.
 listen: {host: 0.0.0.0, port: 8000, grpc_port: 9000}
 routers: 2
 models:

@@ -23,6 +23,7 @@ GIB = 1 << 30
         ("models: [{source: a}, {source: b, aliases: [a]}]", "'a' is used twice"),
         ("models: [{source: a, groups: [{role: prefill}]}]", "at least one decode"),
         ("models: [{source: a, groups: [{role: decode, kv_memory: lots}]}]", "kv_memory"),
+        ("models: [{source: a, kv_dtype: int8}]", "kv_dtype"),
         ("models:\n\t- source: a", "not valid YAML.*line 2"),
         ("", "models"),
     ],

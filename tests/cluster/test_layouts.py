@@ -34,7 +34,7 @@ def plan(spec, *groups):
         ("tiny", {"ep": 2}, "ep is 2, but the model has no experts"),
         ("tiny", {"dp": 64}, "Too little memory.*dp"),
         ("tiny", {"accelerator": "T4"}, "'T4' needs an accelerator_memory"),
-        ("tiny", {"accelerator": "T4", "accelerator_memory": "6GiB"}, "not fit.*Raise tp"),
+        ("tiny", {"accelerator": "T4", "accelerator_memory": "64KiB"}, "not fit.*Raise tp"),
         ("tiny", {"accelerator": "H200", "kv_memory": "130GiB"}, "120.0 GiB .* for kv_memory"),
         ("tiny", {"accelerator": "H200", "device": "cpu"}, "both an `accelerator` and `device`"),
     ],

@@ -28,6 +28,8 @@ class Server:
         self.http = httpx.Client(base_url=self.url, timeout=400, trust_env=False)
         self._output = folder / "output.txt"
         flags = ["--port", self.port, "--grpc-port", self.grpc_port, "--state-dir", folder]
+        if "--device" not in arguments:  # or a machine with a GPU would use that
+            flags += ["--device", "cpu"]
         with self._output.open("w") as output:
             self.process = subprocess.Popen(
                 [*command, "serve", *map(str, [*arguments, *flags])],

@@ -1,0 +1,36 @@
+"""Ray hands out declared GPUs as the plan expects."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import msgspec
+
+from cluster.config import parse_config
+from cluster.environment import local_environment
+from cluster.gpus import Gpu
+from cluster.launch import Launch
+from cluster.sizing import plan_groups
+
+
+def test_ranks_get_whole_gpus_and_lone_workers_share_the_rest(tiny, tmp_path):
+    layouts = {"first": {}, "wide": {"tp": 2}, "second": {}}
+    entries = [{"role": "decode", "device": "cuda", "name": k} | v for k, v in layouts.items()]
+    config = parse_config({"models": [{"source": "any", "groups": entries}]})
+    gpus = [Gpu(f"GPU-{letter}", "H100", (9, 0), 80 << 30, 80 << 30) for letter in "abc"]
+    groups, uuids = plan_groups(config, [tiny], 64 << 30, 2, gpus), [gpu.uuid for gpu in gpus]
+    log = tmp_path / "log"
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch:  # short, for Ray's sockets
+        listen = {"host": "127.0.0.1", "port": 0, "grpc_port": 0, "routers": 1}
+        launch = Launch(**listen, groups=groups, gpus=uuids, log=str(log), scratch=scratch)
+        output = subprocess.check_output(
+            [sys.executable, "-m", "tests.support.declared_gpus"],
+            input=msgspec.json.encode(launch),
+            env=local_environment(Path(scratch), uuids),
+        )
+    seen = json.loads(output.splitlines()[-1])
+    assert seen["first"] == seen["second"]
+    assert sorted(seen["first"] + seen["wide"]) == uuids
+    assert log.read_text().count("engine.witness: A rank has loaded") == 4

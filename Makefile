@@ -9,15 +9,22 @@ KERNELS := $(wildcard engine/kernels/cpu/csrc/*) engine/kernels/cpu/build.py
 NODE_MODULES := tests/clients/node_modules
 JS_CLIENTS := $(if $(shell command -v npm),$(NODE_MODULES)/.installed)
 
-.PHONY: serve test test-long lint bench tools
+# With a GPU, `make serve` installs the CUDA kernels' packages too.
+EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo .cuda)
+
+.PHONY: serve test test-cuda test-long lint bench tools
 
 ## Serve the default model, or for instance: make serve ARGS="--port 8001"
-serve: $(VENV)/.serve
+serve: $(VENV)/.serve $(addprefix $(VENV)/,$(EXTRA))
 	@exec $(BIN)/baton serve $(ARGS)
 
 ## Whole files go to each of two processes, so that a file's tests still share their cluster
 test: $(VENV)/.test $(JS_CLIENTS)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+## The CUDA kernels, interpreted and compiled. It needs no GPU
+test-cuda: $(VENV)/.test $(VENV)/.cuda
+	$(BIN)/pytest -m cuda --numprocesses 2 tests/cuda $(ARGS)
 
 ## Tests that take minutes each
 test-long: $(VENV)/.test
@@ -64,6 +71,10 @@ $(VENV)/.serve: $(VENV)/.torch pyproject.toml constraints.txt $(KERNELS) | tools
 $(VENV)/.test: $(VENV)/.torch pyproject.toml constraints.txt $(KERNELS) | tools
 	$(PIP) --editable '.[test]'
 	@touch $@ $(VENV)/.serve
+
+$(VENV)/.cuda: $(VENV)/.torch pyproject.toml constraints.txt | tools
+	$(PIP) --editable '.[cuda]'
+	@touch $@
 
 $(NODE_MODULES)/.installed: tests/clients/package.json tests/clients/package-lock.json
 	cd tests/clients && npm ci --ignore-scripts --no-audit --no-fund

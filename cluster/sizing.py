@@ -8,7 +8,13 @@ from typing import Any
 import msgspec
 
 from baton.errors import SetupError
-from baton.specs import BLOCK_TOKENS, IMAGE_CACHE_BYTES, GroupSpec, ModelSpec, blocks_for
+from baton.specs import (
+    BLOCK_TOKENS,
+    GPU_USABLE_SHARE,
+    IMAGE_CACHE_BYTES,
+    GroupSpec,
+    ModelSpec,
+)
 from cluster.config import Config, Group, Model, parse_size
 from cluster.gpus import Gpu
 from cluster.sharing import gpu_shares
@@ -21,7 +27,6 @@ _CUDA_PROCESS_BYTES = 2 << 30  # with CUDA's libraries, the compiler and pinned 
 # same memory as free; at this share both still fit.
 _KV_SHARE = 0.4
 _MIN_BLOCKS = 2
-_GPU_USABLE_SHARE = 0.9
 _GPU_WORKSPACE_BYTES = 6 << 30
 _GPU_WORKSPACE_SHARE = 0.25  # at most: a small GPU runs small models, which need less
 
@@ -102,7 +107,7 @@ def _needs(model: Model, spec: ModelSpec) -> list[_Need]:
 def _give_cards(needs: list[_Need], gpus: Sequence[Gpu]) -> None:
     for need in needs:
         if kind := need.group.accelerator:
-            need.card = _Card(kind, int(need.group.accelerator_bytes * _GPU_USABLE_SHARE))
+            need.card = _Card(kind, int(need.group.accelerator_bytes * GPU_USABLE_SHARE))
     local = [need for need in needs if need.group.local_gpu]
     shares = gpu_shares([need.group for need in local], len(gpus))
     for need, share in zip(local, shares, strict=True):
@@ -111,7 +116,7 @@ def _give_cards(needs: list[_Need], gpus: Sequence[Gpu]) -> None:
 
 
 def _usable(gpu: Gpu) -> int:
-    return min(gpu.free, int(gpu.memory * _GPU_USABLE_SHARE))
+    return min(gpu.free, int(gpu.memory * GPU_USABLE_SHARE))
 
 
 def _local_share(needs: list[_Need], routers: int, free: int) -> int:
@@ -161,10 +166,8 @@ def _pool_blocks(need: _Need, local_share: int) -> int:
             f"Too little memory: kv_memory (--kv-memory) comes to {show_size(size)} a rank, and "
             f"{model.name} needs at least {show_size(_MIN_BLOCKS * block_bytes)}."
         )
-    if group.kv_memory is None and not need.card:
-        # A tiny model has no use for millions of blocks.
-        wanted = _pacing(need)["max_running"] * blocks_for(model.max_context)
-        blocks = min(blocks, max(1 << 16, wanted))
+    if group.kv_memory is None:
+        blocks = min(blocks, model.useful_blocks(_pacing(need)["max_running"]))
     return blocks
 
 

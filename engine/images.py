@@ -24,13 +24,13 @@ class ImageRows:
     holds. So that tail is kept longer, and goes from worker to worker beside the blocks.
     """
 
-    def __init__(self, encode: Callable[[Image], Tensor], width: int) -> None:
+    def __init__(self, encode: Callable[[Image], Tensor], width: int, device: torch.device) -> None:
         self._encode, self._width = encode, width
         size, tails = attrgetter("nbytes"), IMAGE_CACHE_BYTES // _TAIL_SHARE
         self._wholes: LRUCache[bytes, Tensor] = LRUCache(IMAGE_CACHE_BYTES - tails, size)
         self._tails: LRUCache[bytes, Tensor] = LRUCache(tails, size)
         self._lock = threading.Lock()
-        self._thread = ThreadPoolExecutor(1, "baton-images", torch.set_num_threads, (1,))
+        self._thread = ThreadPoolExecutor(1, "baton-images", _prepare_thread, (device,))
         self.encoded = 0
         self.encoding_since: float | None = None
 
@@ -56,7 +56,7 @@ class ImageRows:
             return
         self.encoding_since = time.monotonic()
         try:
-            whole, digest = self._encode(slot.image), slot.image.digest
+            whole, digest = self._encode(slot.image).cpu().float(), slot.image.digest
         finally:
             self.encoding_since = None
         self.encoded += 1
@@ -74,3 +74,9 @@ class ImageRows:
                     slot.rows = rows[-needed:]
                     return True
         return False
+
+
+def _prepare_thread(device: torch.device) -> None:
+    torch.set_num_threads(1)
+    if device.type == "cuda":  # so that no step queues behind an image
+        torch.cuda.set_stream(torch.cuda.Stream(device))

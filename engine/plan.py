@@ -8,6 +8,9 @@ from typing import Any, Protocol
 from baton.messages import Image, Logprobs, Sampling
 
 
+AWAITED = 2**31 - 2  # stands for a token that the step before is still drawing
+
+
 class GrammarError(Exception):
     """A grammar has no way on."""
 
@@ -30,7 +33,13 @@ class Pick:
     prompt_length: int
     history: "array[int] | None"  # prompt and output, where a penalty needs them
     guide: Guide | None = None
-    output: Sequence[int] = ()  # where a guide needs it
+    output: "array[int] | None" = None  # where a guide needs it
+
+    def follow(self, token: int) -> None:
+        """Adds the token that was still awaited when this was planned."""
+        for tokens in (self.history, self.output):
+            if tokens is not None:
+                tokens.append(token)
 
 
 @dataclass(slots=True)
@@ -53,6 +62,7 @@ class Span:
     table: "array[int]"
     pick: Pick | None  # None if no token is to follow yet
     images: Sequence[ImageSlot] = ()  # those that reach into these tokens
+    after: Pick | None = None  # the one whose token it awaits, if any
 
 
 @dataclass(slots=True)
@@ -62,10 +72,6 @@ class Sampled:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
     failure: str | None = None
-
-
-class Runner(Protocol):
-    def run(self, spans: list[Span]) -> list[Sampled]: ...
 
 
 class Policy(Protocol):

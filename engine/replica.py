@@ -25,8 +25,8 @@ async def assemble(ranks: list[Member]) -> list[WorkerInfo]:
     """Loads the ranks, introduces them to each other, and returns the workers that they make."""
     loaded = await asyncio.gather(*(rank.load() for rank in ranks))
     # What several ranks have read counts once.
-    weights = sum({key: mark for _, marks in loaded for key, mark in marks.items()}.values())
-    cards = [card for card, _ in loaded]
+    weights = sum({key: mark for marks in loaded for key, mark in marks.items()}.values())
+    cards = await asyncio.gather(*(rank.connect() for rank in ranks))
     started = await asyncio.gather(*(rank.start(cards, weights) for rank in ranks))
     return [info for info in started if info]
 

@@ -8,12 +8,14 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import torch
 from blake3 import blake3
 from torch import Tensor
 
 from baton.messages import Image, Sampling
 from baton.specs import ModelSpec, blocks_for
+from engine.device import Mark, upload
 from engine.images import ImageRows
 from engine.kernels.interface import Batch, Forward, Kernels
 from engine.models.checkpoint import Checkpoint
@@ -24,9 +26,9 @@ from engine.models.random_weights import RandomWeights
 from engine.models.siglip import Siglip
 from engine.models.weights import Source, Weights
 from engine.parallel.teams import Teams
-from engine.plan import Pick, Sampled, Span
-from engine.sampler import sample
-from kvtransfer.layout import PoolMemory
+from engine.plan import AWAITED, Pick, Sampled, Span
+from engine.sampler import Drawing
+from kvtransfer.layout import Memory, PoolMemory
 
 _TOWERS: dict[str, Callable[..., Callable[[Image], Tensor]]] = {
     "moonvit": MoonVit,
@@ -35,30 +37,35 @@ _TOWERS: dict[str, Callable[..., Callable[[Image], Tensor]]] = {
 
 
 class ModelRunner:
-    """A worker's first shard encodes images and samples. The others only `compute`."""
+    """A worker's first shard encodes images and samples. The others only `compute`.
+
+    It loads the weights, and runs steps once `reserve` has given it a pool.
+    """
+
+    memory: Memory
+    _forward: Forward
 
     def __init__(
         self,
         spec: ModelSpec,
         kernels: Kernels,
         *,
-        kv_blocks: int,
-        step_tokens: int,
         teams: Teams | None = None,
         source: Source | None = None,
         on_progress: Callable[[float], None] = lambda fraction: None,
     ) -> None:
-        self._spec, self.kernels, teams = spec, kernels, teams or Teams()
+        self._spec, self.kernels, self._device = spec, kernels, kernels.device
+        self._teams = teams = teams or Teams()
         shape, dtype = spec.architecture, getattr(torch, spec.dtype)
         source = source or (
-            RandomWeights() if spec.random_weights else Checkpoint(Path(spec.folder))
+            RandomWeights(kernels.device) if spec.random_weights else Checkpoint(Path(spec.folder))
         )
-        kit = Kit(shape, Weights(source, dtype), kernels, teams)
+        kit = Kit(shape, Weights(source, dtype, kernels.device), kernels, teams)
         self.images: ImageRows | None = None
         if shape.vision and teams.shards.leads:
             # Kernels take one call at a time, and the tower runs beside the steps.
             tower = _TOWERS[shape.vision.kind](replace(kit, kernels=kernels.twin()), shape.vision)
-            self.images = ImageRows(tower, shape.hidden_size)
+            self.images = ImageRows(tower, shape.hidden_size, kernels.device)
         self._model = Decoder(kit, on_progress)
         if teams.rank == 0 and isinstance(source, Checkpoint):
             source.check_all_used(shape)
@@ -66,12 +73,33 @@ class ModelRunner:
         # Tells the worker's other shards to `compute` the same.
         self.announce: Callable[[Batch, list[int]], None] = lambda batch, rows: None
 
-        kv = spec.kv.shard(teams.layout)
-        self.memory = PoolMemory(kv, kv_blocks + 1)
-        pool = torch.from_numpy(self.memory.blocks).view(dtype).view(-1, *kv.block_shape)
-        self._forward: Forward = partial(self._model.forward, pool=pool)
-        if teams.is_alone:  # a recording cannot hold collectives
-            self._forward = kernels.compile(self._forward, step_tokens)
+    def reserve(self, kv_blocks: int, step_tokens: int) -> None:
+        """On GPUs, the ranks of a replica must be connected, and call it together."""
+        self.attach_pool(kv_blocks)
+        if self._teams.is_alone or self.kernels.is_deferred:
+            self._forward = self.kernels.compile(self._forward, step_tokens)
+
+    def attach_pool(self, kv_blocks: int) -> None:
+        """Steps then run kernel by kernel, with nothing compiled."""
+        kv = self._spec.kv.shard(self._teams.layout)
+        if self._device.type == "cuda":
+            from kvtransfer.vram import DeviceMemory  # which needs CuPy
+
+            self.memory = DeviceMemory(kv, kv_blocks + 1)
+        else:
+            self.memory = PoolMemory(kv, kv_blocks + 1)
+        pool = torch.from_dlpack(self.memory.blocks).view(getattr(torch, kv.dtype))
+        self._forward = partial(self._model.forward, pool=pool.view(-1, *kv.block_shape))
+
+    def rehearse(self, step_tokens: int, streams: int) -> None:
+        """Runs made-up steps up to the largest, so that every kernel they need is compiled."""
+        self.attach_pool(0)
+        for rows in (step_tokens >> halvings for halvings in range(step_tokens.bit_length())):
+            pick = Pick(Sampling(logprobs=1), 0, rows, rows, None)
+            picks = [pick] * min(rows, streams)
+            logits = self.compute(self._batch([_made_up(rows)]), list(range(len(picks))))
+            assert logits is not None
+            Drawing(self.kernels, logits, picks).results()
 
     def fingerprint(self, weights: int) -> bytes:
         """Takes the sum of all ranks' marks. Workers whose fingerprints are equal can share KV."""
@@ -80,20 +108,34 @@ class ModelRunner:
         return blake3(msgspec.msgpack.encode((*identity, self.kernels.kv_format))).digest()
 
     def run(self, spans: list[Span]) -> list[Sampled]:
+        drawing = self.draw(spans, self.start(spans))
+        Mark(self._device).wait()
+        return answers(spans, drawing.results() if drawing else [])
+
+    def start(self, spans: list[Span], awaited: Tensor | None = None) -> Tensor | None:
+        """Gives logits for the spans that pick. `awaited` has a token for each that awaits one."""
         batch = self._batch(spans)
         rows = [batch.starts[index + 1] - 1 for index, span in enumerate(spans) if span.pick]
         self.announce(batch, rows)
-        if (logits := self.compute(batch, rows)) is None:
-            return [Sampled() for _ in spans]
-        sampled = iter(sample(self.kernels, logits, [span.pick for span in spans if span.pick]))
-        return [next(sampled) if span.pick else Sampled() for span in spans]
+        return self.compute(batch, rows, awaited)
 
-    def compute(self, batch: Batch, rows: list[int]) -> Tensor | None:
+    def draw(self, spans: list[Span], logits: Tensor | None) -> Drawing | None:
+        return None if logits is None else Drawing(self.kernels, logits, picks_of(spans))
+
+    def compute(
+        self, batch: Batch, rows: list[int], awaited: Tensor | None = None
+    ) -> Tensor | None:
         """Fills the pool, and gives the logits that follow `rows`, if there are any."""
+        if AWAITED in batch.tokens:
+            batch = self._with_awaited(batch, awaited)
+        if self.kernels.is_deferred and self._teams.peers.size > 1:
+            batch = replace(batch, least_rows=max(self._teams.peers.each(batch.rows)))
         hidden = self._forward(batch)
         if not rows:
             return None
-        return self._model.logits(hidden if len(rows) == batch.rows else hidden[rows])
+        if len(rows) < len(hidden):
+            hidden = hidden[upload(torch.tensor(rows), self._device)]
+        return self._model.logits(hidden)
 
     def logits(self, span: Span) -> Tensor | None:
         """The logits that follow each token of `span`."""
@@ -103,11 +145,20 @@ class ModelRunner:
 
     def time_step(self, tokens: int) -> float:
         """Runs a made-up step that writes only to the padding block, and returns its seconds."""
-        pick = Pick(Sampling(), 0, tokens, tokens, None)
-        span = Span(array("i", [0] * tokens), 0, array("i", [0] * blocks_for(tokens)), pick)
         start = time.perf_counter()
-        self.run([span])
+        self.run([_made_up(tokens)])
         return time.perf_counter() - start
+
+    def _with_awaited(self, batch: Batch, tokens: Tensor | None) -> Batch:
+        """Only the first shard has drawn the tokens, so a sum gives them to the others."""
+        rows = torch.from_numpy(np.flatnonzero(np.array(batch.tokens) == AWAITED))
+        if tokens is None:
+            tokens = torch.zeros(len(rows), dtype=torch.int32, device=self._device)
+        tokens = self._teams.shards.sum(tokens)
+        if self.kernels.is_deferred:
+            return replace(batch, carried=(upload(rows, self._device), tokens))
+        known = torch.tensor(batch.tokens, dtype=torch.int32).index_copy_(0, rows, tokens)
+        return replace(batch, tokens=array("i", known.tolist()))
 
     def _batch(self, spans: list[Span]) -> Batch:
         """Turns each image's placeholders into references to its rows."""
@@ -122,3 +173,18 @@ class ModelRunner:
                 for row in range(origin + first - span.start, origin + end - span.start):
                     batch.tokens[row], count = ~count, count + 1
         return replace(batch, features=torch.cat(features)) if features else batch
+
+
+def picks_of(spans: list[Span]) -> list[Pick]:
+    return [span.pick for span in spans if span.pick]
+
+
+def answers(spans: list[Span], drawn: list[Sampled]) -> list[Sampled]:
+    """Takes a result for each pick, and gives one for each span."""
+    remaining = iter(drawn)
+    return [next(remaining) if span.pick else Sampled() for span in spans]
+
+
+def _made_up(tokens: int) -> Span:
+    pick = Pick(Sampling(), 0, tokens, tokens, None)
+    return Span(array("i", [0] * tokens), 0, array("i", [0] * blocks_for(tokens)), pick)

@@ -1,6 +1,8 @@
 """Turns logits into tokens. The result depends on the logits and the `Pick`, and nothing else."""
 
 import struct
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -8,6 +10,7 @@ import xxhash
 from torch import Tensor
 
 from baton.messages import Logprobs
+from engine.device import Mark, download, upload
 from engine.kernels.interface import Draw, Kernels
 from engine.plan import GrammarError, Pick, Sampled
 
@@ -15,30 +18,60 @@ from engine.plan import GrammarError, Pick, Sampled
 _MIN_TEMPERATURE = 1e-5
 
 
-def sample(kernels: Kernels, logits: Tensor, picks: list[Pick]) -> list[Sampled]:
-    """Log-probabilities are the model's own, before grammar, bias, penalties and temperature."""
-    logprobs: dict[int, Tensor] = {}
+class _Report(NamedTuple):
+    """The log-probabilities of rows that ask for the same number of alternatives."""
+
+    rows: list[int]
+    chosen: Tensor
+    top_values: Tensor
+    top_tokens: Tensor
+
+
+class Drawing:
+    """Gives the device all the work at once. Only `results` waits for it.
+
+    Log-probabilities are the model's own, before grammar, bias, penalties and temperature.
+    """
+
+    def __init__(self, kernels: Kernels, logits: Tensor, picks: list[Pick]) -> None:
+        self._results = [Sampled() for _ in picks]
+        logprobs = _logprobs(logits, picks)
+        _penalize(logits, picks)
+        _add_biases(logits, picks)
+        draws = [_draw(p, _mask(p, result)) for p, result in zip(picks, self._results, strict=True)]
+        self.tokens = kernels.sample(logits, draws)  # on the device
+        self._tokens = download(self.tokens)
+        self._reports = [_report(*group, self.tokens) for group in logprobs]
+        self.end = Mark(logits.device)
+
+    def results(self) -> list[Sampled]:
+        self.end.wait()
+        for token, result in zip(self._tokens.tolist(), self._results, strict=True):
+            result.tokens.append(token)
+        for rows, *columns in self._reports:
+            lists = (column.tolist() for column in columns)
+            for row, chosen, values, tokens in zip(rows, *lists, strict=True):
+                top = list(zip(tokens, values, strict=True))
+                self._results[row].logprobs.append(Logprobs(chosen, top))
+        return self._results
+
+
+def _logprobs(logits: Tensor, picks: list[Pick]) -> list[tuple[list[int], Tensor, int]]:
+    groups = defaultdict(list)
     for row, pick in enumerate(picks):
         if pick.sampling.logprobs is not None:
-            logprobs[row] = logits[row].log_softmax(0)
-        if pick.history is not None:
-            _penalize(logits[row], pick)
-    _add_biases(logits, picks)
-    results = [Sampled() for _ in picks]
-    draws = [_draw(pick, _mask(pick, result)) for pick, result in zip(picks, results, strict=True)]
-    tokens = kernels.sample(logits, draws)
-    for token, result in zip(tokens, results, strict=True):
-        result.tokens.append(token)
-    for row, values in logprobs.items():
-        top = values.topk(min(picks[row].sampling.logprobs or 0, len(values)))
-        alternatives = list(zip(top.indices.tolist(), top.values.tolist(), strict=True))
-        results[row].logprobs.append(Logprobs(float(values[tokens[row]]), alternatives))
-    return results
+            groups[min(pick.sampling.logprobs, logits.shape[1])].append(row)
+    return [(rows, logits[_sent(rows, logits)].log_softmax(1), n) for n, rows in groups.items()]
+
+
+def _report(rows: list[int], values: Tensor, count: int, tokens: Tensor) -> _Report:
+    chosen = values.gather(1, tokens[_sent(rows, values), None].long())[:, 0]
+    return _Report(rows, *map(download, (chosen, *values.topk(count))))
 
 
 def _mask(pick: Pick, result: Sampled) -> bytes | None:
     try:
-        return pick.guide.mask(pick.output) if pick.guide else None
+        return pick.guide.mask(pick.output or ()) if pick.guide else None
     except GrammarError as error:
         result.failure = str(error)
         return None
@@ -55,16 +88,30 @@ def _add_biases(logits: Tensor, picks: list[Pick]) -> None:
     """All rows at once: indexing a tensor costs more than sampling from it."""
     width, biases = logits.shape[1], [pick.sampling.logit_bias for pick in picks]
     if places := [row * width + token for row, bias in enumerate(biases) for token in bias]:
-        amounts = [float(amount) for bias in biases for amount in bias.values()]
-        logits.view(-1).index_add_(0, torch.tensor(places), torch.tensor(amounts))
+        amounts = np.array([amount for bias in biases for amount in bias.values()], np.float32)
+        logits.view(-1).index_add_(0, _sent(places, logits), _sent(amounts, logits))
 
 
-def _penalize(logits: Tensor, pick: Pick) -> None:
+def _penalize(logits: Tensor, picks: list[Pick]) -> None:
     """The repetition penalty counts the prompt too; the other two count only the output."""
-    sampling = pick.sampling
-    history = torch.from_numpy(np.array(pick.history, dtype=np.int64))
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = logits[history]
-        logits[history] = torch.where(seen > 0, seen / penalty, seen * penalty)
-    tokens, counts = history[pick.prompt_length :].unique(return_counts=True)
-    logits[tokens] -= counts * sampling.frequency_penalty + sampling.presence_penalty
+    flat, width, repeated, counted = logits.view(-1), logits.shape[1], [], []
+    for row, pick in enumerate(picks):
+        if pick.history is None:
+            continue
+        sampling, places = pick.sampling, np.array(pick.history, np.int64) + row * width
+        if sampling.repetition_penalty != 1:
+            repeated.append((places, np.full(len(places), sampling.repetition_penalty, np.float32)))
+        places, counts = np.unique(places[pick.prompt_length :], return_counts=True)
+        amounts = counts * sampling.frequency_penalty + sampling.presence_penalty
+        counted.append((places, amounts.astype(np.float32)))
+    if repeated:
+        where, penalties = (_sent(np.concatenate(x), logits) for x in zip(*repeated, strict=True))
+        seen = flat[where]
+        flat[where] = torch.where(seen > 0, seen / penalties, seen * penalties)
+    if counted:
+        where, penalties = (_sent(np.concatenate(x), logits) for x in zip(*counted, strict=True))
+        flat.index_add_(0, where, penalties, alpha=-1)
+
+
+def _sent(values: Any, beside: Tensor) -> Tensor:
+    return upload(torch.as_tensor(values), beside.device)

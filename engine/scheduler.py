@@ -50,11 +50,13 @@ class Plan:
 class Scheduler:
     """Plans may run ahead of commits, which must come in the same order.
 
-    A plan without spans needs no commit.
+    A plan without spans needs no commit. With `looks_ahead`, a stream is in the next plan too while
+    its token is still being drawn; then at most one plan may be uncommitted when another is made.
     """
 
-    def __init__(self, pool: BlockPool, policy: Policy) -> None:
+    def __init__(self, pool: BlockPool, policy: Policy, *, looks_ahead: bool = False) -> None:
         self.pool = pool
+        self._looks_ahead = looks_ahead
         self._policy = policy
         self._requests: dict[str, dict[int, Sequence]] = {}
         self._waiting: list[Sequence] = []  # this and the next are kept oldest first
@@ -128,7 +130,9 @@ class Scheduler:
         shares = self._policy.share([sequence.runnable for sequence in ready])
         for sequence, share in zip(ready, shares, strict=True):
             if share:
-                plan.spans.append(sequence.advance(share))
+                plan.spans.append(span := sequence.advance(share))
+                if span.pick and self._looks_ahead:
+                    sequence.drawing.append(span.pick)
                 plan.owners.append((sequence, sequence.tenure))
         if plan.spans:
             self._in_flight.append(plan)
@@ -146,6 +150,7 @@ class Scheduler:
             if result.failure is not None:
                 self.fail(sequence.submit.request, "grammar", result.failure)
             elif span.pick:
+                del sequence.drawing[:1]
                 self._accept(sequence, result)
             elif computed == len(sequence.tokens):
                 self._end(sequence)
@@ -182,18 +187,22 @@ class Scheduler:
         return self.pool.match(sequence.hashes[: sequence.reusable])
 
     def _grow(self) -> bool:
-        """Finds room for newly sampled tokens, oldest first. False if that preempted any."""
-        before = self._preemptions
+        """Finds room for newly sampled tokens, oldest first. False if there was too little."""
+        had_room = True
         for sequence in list(self._admitted):
             while sequence.state is State.RUNNING and (
-                len(sequence.blocks) * BLOCK_TOKENS < len(sequence.tokens)
+                len(sequence.blocks) * BLOCK_TOKENS < sequence.length
             ):
                 if block := self.pool.take(1):
                     sequence.blocks.extend(block)
-                else:
-                    self._requeue([s for s in self._admitted if s.state is State.RUNNING][-1])
-                    self._preemptions += 1
-        return self._preemptions == before
+                    continue
+                had_room = False
+                # An awaited token may end its stream, and a step in flight may give blocks back.
+                if sequence.drawing or any(plan.unpin_after for plan in self._in_flight):
+                    break
+                self._requeue([s for s in self._admitted if s.state is State.RUNNING][-1])
+                self._preemptions += 1
+        return had_room
 
     def _admit(self, plan: Plan) -> None:
         """Admits in order of arrival, so a sequence only ever waits for memory on older ones."""
@@ -284,7 +293,7 @@ class Scheduler:
     def _remove(self, sequence: Sequence) -> None:
         (self._waiting if sequence.state is State.WAITING else self._admitted).remove(sequence)
         self._release(sequence.blocks.tolist())
-        del sequence.blocks[:]
+        del sequence.blocks[:], sequence.drawing[:]
         sequence.planned = sequence.published = 0
         sequence.drop_slots()
         sequence.tenure += 1

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from baton.hashing import block_hashes, reusable_blocks
 from baton.messages import Finish, Image, Submit
 from baton.specs import BLOCK_TOKENS
-from engine.plan import Guide, ImageSlot, Pick, Span
+from engine.plan import AWAITED, Guide, ImageSlot, Pick, Span
 
 
 class State(Enum):
@@ -37,16 +37,24 @@ class Sequence:
         self.fetched_tokens = 0
         self.is_following = False  # has waited for blocks that another sequence was computing
         self.has_started = False
+        self.drawing: list[Pick] = []  # in steps in flight, where the scheduler looks ahead
         self._slots: dict[int, ImageSlot] = {}  # by their image's start
 
     @property
+    def length(self) -> int:
+        """With the token that is being drawn, unless that is sure to be the last."""
+        awaits = bool(self.drawing) and self.generated + 1 < self.submit.max_tokens
+        return len(self.tokens) + awaits
+
+    @property
     def pending(self) -> int:
-        return len(self.tokens) - self.planned
+        return self.length - self.planned
 
     @property
     def runnable(self) -> int:
         """Tokens wait for their image to be encoded, and the last for the grammar to compile."""
-        end = len(self.tokens) - bool(self.guide and not self.guide.is_ready)
+        end = self.length - bool(self.guide and not self.guide.is_ready)
+        end = min(end, len(self.blocks) * BLOCK_TOKENS)
         for image in self._images_ahead():
             if (slot := self._slots.get(image.start)) is None or slot.rows is None:
                 return max(0, min(end, image.start) - self.planned)
@@ -79,12 +87,13 @@ class Sequence:
     def advance(self, count: int) -> Span:
         start, self.planned = self.planned, self.planned + count
         picks = self.submit.max_tokens and not self.pending
-        tokens = self.tokens[start : self.planned]
+        after = self.drawing[0] if self.planned > len(self.tokens) else None
+        tokens = array("i", [AWAITED]) if after else self.tokens[start : self.planned]
         images = [slot for slot in self._slots.values() if slot.image.start < self.planned]
         for image in (slot.image for slot in images):
             if image.start + image.length <= self.planned:
                 del self._slots[image.start]
-        return Span(tokens, start, self.blocks[:], self._pick() if picks else None, images)
+        return Span(tokens, start, self.blocks[:], self._pick() if picks else None, images, after)
 
     def append(self, token: int) -> Finish | None:
         self.tokens.append(token)
@@ -104,5 +113,5 @@ class Sequence:
         sampling = self.submit.sampling
         history = self.tokens[:] if sampling.penalizes else None
         prompt = len(self.submit.tokens)
-        output = self.tokens[prompt:] if self.guide else ()
-        return Pick(sampling, self.choice, len(self.tokens), prompt, history, self.guide, output)
+        output = self.tokens[prompt:] if self.guide else None
+        return Pick(sampling, self.choice, self.planned, prompt, history, self.guide, output)

@@ -13,15 +13,17 @@ from functools import partial
 
 from baton.hashing import reusable_blocks
 from baton.link import ROUTER_PURPOSE, Link, listen
-from baton.messages import Abort, Command, Load, Peer, Resync, Submit, WorkerInfo
+from baton.messages import Abort, Command, GpuUse, Load, Peer, Resync, Submit, WorkerInfo
 from baton.specs import BLOCK_TOKENS, GroupSpec
+from engine.gpu import Gauge
 from engine.grammar import Grammars
+from engine.overlap import Overlap
 from engine.parallel.lockstep import Lockstep
 from engine.plan import Guide, ImageSlot, Policy, Sampled, Span
 from engine.pool import BlockPool
 from engine.reporter import Reporter
 from engine.runner import ModelRunner
-from engine.scheduler import Scheduler
+from engine.scheduler import Plan, Scheduler
 from kvtransfer import exchange
 from kvtransfer.shards import Shards
 
@@ -30,7 +32,8 @@ logger = logging.getLogger(__name__)
 _TICK_SECONDS = 0.5  # how late a deadline may be noticed
 _STALL_SECONDS = 2  # with nothing running and no room, leases hold the pool for queued readers
 _STEPS_FOR_AN_IMAGE = 10
-_PROBE_TOKENS = 32  # enough that reading the weights no longer hides the cost of a token
+# Enough that reading the weights no longer hides the cost of a token.
+_PROBE_TOKENS = {"cpu": 32, "cuda": 2048}
 
 
 class Worker:
@@ -46,8 +49,12 @@ class Worker:
     ) -> None:
         self._name, self._group, self._policy, self.runner = name, group, policy, runner
         self._engine_thread, self._lockstep = engine_thread, lockstep
-        pool = BlockPool(group.kv_blocks)
-        self.scheduler = Scheduler(pool, policy)
+        self._overlap = Overlap(runner) if group.overlaps else None
+        self._started: Plan | None = None  # overlapped, and not yet committed
+        self._gauge = Gauge(runner.kernels.device) if group.device == "cuda" else None
+        self._gpu: GpuUse | None = None
+        pool = BlockPool(len(runner.memory.blocks) - 1)
+        self.scheduler = Scheduler(pool, policy, looks_ahead=group.overlaps)
         self._block_bytes = group.model.kv.block_bytes
         self.exchange = exchange.Exchange(
             shards,
@@ -80,7 +87,7 @@ class Worker:
             kernels=self.runner.kernels.name,
             fingerprint=fingerprint,
             block_bytes=self._block_bytes,
-            blocks_total=self._group.kv_blocks,
+            blocks_total=self.scheduler.pool.size,
             max_running=self._policy.max_running,
             short_tail=self._policy.short_tail,
         )
@@ -112,6 +119,7 @@ class Worker:
         load.images_encoded = self.runner.images.encoded if self.runner.images else 0
         load.grammars_compiled = self.grammars.compiled if self.grammars else 0
         load.failed_transfers = self.exchange.failures
+        load.gpu = self._gpu
         load.token_seconds, load.step_seconds = self._token_seconds, self._step_seconds
         return load
 
@@ -123,7 +131,8 @@ class Worker:
         self._wake.clear()
         plan = self.scheduler.plan()
         is_due = self._lockstep.is_due(bool(plan.spans)) if self._lockstep else bool(plan.spans)
-        step = self._engine_thread.submit(self._compute, plan.spans) if is_due else None
+        spans = plan.spans if is_due else None
+        step = self._engine_thread.submit(self._compute, spans) if is_due or self._started else None
         for fetch in plan.fetches:
             self.exchange.pulls.reserved(fetch.request, fetch.first, fetch.blocks, time.monotonic())
         for slot in plan.images:
@@ -135,8 +144,11 @@ class Worker:
             self._step_began = began = time.monotonic()
             results = await asyncio.wrap_future(step)
             self._step_began = None
-            if plan.spans:
-                self.scheduler.commit(plan, results)
+            ended = plan if plan.spans else None
+            if self._overlap:
+                ended, self._started = self._started, ended
+            if ended:
+                self.scheduler.commit(ended, results)
                 self.exchange.advance(stepped=True)
                 await self._keep_pace(began)
         elif not (plan.fetches or plan.images):  # which may have been dealt with at once
@@ -160,8 +172,14 @@ class Worker:
             self._report()
             await asyncio.sleep(rest)
 
-    def _compute(self, spans: list[Span]) -> list[Sampled]:
-        if self._lockstep and not self._lockstep.agree(bool(spans)):
+    def _compute(self, spans: list[Span] | None) -> list[Sampled]:
+        """Runs a step, unless given None. With overlap, the results are those of the one before."""
+        if spans is not None and self._lockstep and not self._lockstep.agree(bool(spans)):
+            spans = None
+        if self._overlap and (ended := self._overlap.advance(spans)):
+            self._measure(ended.tokens, ended.seconds)
+            return ended.results
+        if self._overlap or spans is None:
             return []
         start = time.perf_counter()
         results = self.runner.run(spans)
@@ -172,7 +190,7 @@ class Worker:
     def _warm_up(self) -> None:
         if self._policy.generates:  # not on demand: it holds the GIL for a second
             self.grammars = Grammars(self._group.model)
-        for tokens in [1, min(_PROBE_TOKENS, self._policy.step_tokens)] * 2:
+        for tokens in [1, min(_PROBE_TOKENS[self._group.device], self._policy.step_tokens)] * 2:
             seconds = self.runner.time_step(tokens)
             self._measure(tokens, seconds)
 
@@ -189,6 +207,9 @@ class Worker:
             _check_age("an image", encoding_since, _STEPS_FOR_AN_IMAGE * self._group.patience)
             if encoding_since:
                 self.exchange.advance(stepped=True)  # so that readers know that it is at work
+            if self._gauge:
+                self._gpu = await asyncio.to_thread(self._gauge.read)
+                self._report()
             load = self.scheduler.load()
             stalls = stalls + 1 if load.waiting and not load.running else 0
             if stalls * _TICK_SECONDS >= _STALL_SECONDS:

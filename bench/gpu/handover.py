@@ -21,6 +21,7 @@ from cupy.cuda import runtime
 from msgspec.structs import replace
 
 from baton.specs import KVSpec
+from bench.gpu.results import Result, check, figure
 from kvtransfer.agent import Agent
 from kvtransfer.messages import Shard
 from kvtransfer.vram import CudaMemory, DeviceMemory, PinnedMemory
@@ -42,7 +43,7 @@ class _Offer(NamedTuple):
     checksums: list[bytes]
 
 
-def measure() -> Iterator[dict]:
+def measure() -> Iterator[Result]:
     context = multiprocessing.get_context("spawn")
     (results, report), (offers, offer) = context.Pipe(False), context.Pipe(False)
     children = [
@@ -62,15 +63,15 @@ def measure() -> Iterator[dict]:
                 child.join(timeout=0.5)
 
 
-def _collect(results: Connection, deadline: float) -> Iterator[dict]:
+def _collect(results: Connection, deadline: float) -> Iterator[Result]:
     try:
         while results.poll(max(0, deadline - time.monotonic())):
             if (result := results.recv()) is None:
                 return
             yield result
-        yield _check(f"KV transfers end within {_SECONDS} s", False)
+        yield check(f"KV transfers end within {_SECONDS} s", False)
     except EOFError:
-        yield _check("the KV reader's process survives", False)
+        yield check("the KV reader's process survives", False)
 
 
 def _begin_child() -> None:
@@ -103,20 +104,20 @@ def _read(offers: Connection, results: Connection) -> None:
                 results.send(result)
         except Exception as error:
             traceback.print_exc()
-            results.send(_check(f"KV transfers raise nothing, but got {error!r}", False))
+            results.send(check(f"KV transfers raise nothing, but got {error!r}", False))
     ctypes.CDLL(None).fflush(None)  # what UCX was asked to print, before this process is killed
     results.send(None)
 
 
-def _check_checksums() -> Iterator[dict]:
+def _check_checksums() -> Iterator[Result]:
     # Kimi's head ends inside a tile, and the tiny blocks take more than one launch.
     for name, spec, count in (("Llama", _LLAMA, 5), ("Kimi", _KIMI, 5), ("tiny", _TINY, 5000)):
         memory, blocks = DeviceMemory(spec, count), range(count - 1, -1, -1)
-        yield _check(f"a new pool of {name} blocks is zero", not memory.blocks.get().any())
+        yield check(f"a new pool of {name} blocks is zero", not memory.blocks.get().any())
         data = _random(count, memory.blocks.shape)
         _store(memory.blocks, data)
         expected = [_checksums(data[block]) for block in blocks]
-        yield _check(f"checksums of {name} blocks", memory.checksums(blocks) == expected)
+        yield check(f"checksums of {name} blocks", memory.checksums(blocks) == expected)
     memory = DeviceMemory(_LLAMA, 3)
     data = np.stack([_contents(0)] * 3)
     data[1, 5, -1] ^= 0x80
@@ -126,35 +127,35 @@ def _check_checksums() -> Iterator[dict]:
     whole, flipped, swapped = (np.frombuffer(s, np.uint64) for s in memory.checksums(range(3)))
     for name, sums, head in (("a flipped bit", flipped, 5), ("swapped words", swapped, 2)):
         changed = np.flatnonzero(sums != whole).tolist()
-        yield _check(f"checksums find {name} in the right head", changed == [head])
+        yield check(f"checksums find {name} in the right head", changed == [head])
 
 
-def _check_copies() -> Iterator[dict]:
+def _check_copies() -> Iterator[Result]:
     pool, theirs, ours = DeviceMemory(_LLAMA, _FAR_BLOCK + 2), [_FAR_BLOCK, 0, 6], [1, 3, 0]
     _fill(pool, theirs)
     data, sums = np.stack([_contents(block) for block in theirs]), pool.checksums(theirs)
-    yield _check("checksums beyond 4 GiB", sums == [_checksums(block) for block in data])
+    yield check("checksums beyond 4 GiB", sums == [_checksums(block) for block in data])
 
     narrow = DeviceMemory(replace(_LLAMA, heads=2), 4)
     narrow.copy_from(pool, theirs, ours, heads=range(4, 6))
     got = narrow.blocks.get()
     is_exact = np.array_equal(got[ours], data[:, 4:6]) and not got[2].any()
     is_same = narrow.checksums(ours) == _of_heads(sums, range(4, 6))
-    yield _check("resharding 8 heads to 2 keeps bytes and checksums", is_exact and is_same)
+    yield check("resharding 8 heads to 2 keeps bytes and checksums", is_exact and is_same)
     pool.copy_from(narrow, [1], [2], first_head=3)
     expected = np.zeros_like(data[0])
     expected[3:5] = data[0, 4:6]
-    yield _check("resharding 2 heads to 8", np.array_equal(pool.blocks[2].get(), expected))
+    yield check("resharding 2 heads to 8", np.array_equal(pool.blocks[2].get(), expected))
 
     pinned, back = PinnedMemory(_LLAMA, 4), [4, _FAR_BLOCK + 1, 1]
     pinned.copy_from(pool, theirs, ours)
     is_exact = np.array_equal(pinned.blocks[ours], data) and pinned.checksums(ours) == sums
     pool.copy_from(pinned, ours, back)
     is_exact &= np.array_equal(np.stack([pool.blocks[block].get() for block in back]), data)
-    yield _check("a round trip through pinned memory, from and to beyond 4 GiB", is_exact)
+    yield check("a round trip through pinned memory, from and to beyond 4 GiB", is_exact)
 
 
-def _time_kernels() -> Iterator[dict]:
+def _time_kernels() -> Iterator[Result]:
     pool, pinned = DeviceMemory(_LLAMA, 2 * _READ_BLOCKS), PinnedMemory(_LLAMA, _READ_BLOCKS)
     blocks, slots = _scattered(seed=1), range(_READ_BLOCKS)
     others = sorted(set(range(2 * _READ_BLOCKS)) - set(blocks))
@@ -165,7 +166,7 @@ def _time_kernels() -> Iterator[dict]:
     yield _time("KV from pinned memory", size, lambda: pool.copy_from(pinned, slots, blocks), note)
 
 
-def _hand_over(offers: Connection) -> Iterator[dict]:
+def _hand_over(offers: Connection) -> Iterator[Result]:
     offer: _Offer = offers.recv()
     kind = _NixlReader if isinstance(offer.pool, Shard) else _IpcReader
     source = offer.pool if isinstance(offer.pool, Shard) else runtime.ipcOpenMemHandle(offer.pool)
@@ -203,28 +204,24 @@ class _IpcReader:
         return "a CUDA IPC handle and the copy kernel, as NIXL is not installed"
 
 
-def _receive(name: str, reader: _NixlReader | _IpcReader, offer: _Offer) -> Iterator[dict]:
+def _receive(name: str, reader: _NixlReader | _IpcReader, offer: _Offer) -> Iterator[Result]:
     theirs, ours, heads = offer.blocks, _scattered(seed=2), reader.heads
     expected, few = _of_heads(offer.checksums, heads), slice(_COMPARED_BLOCKS)
     is_exact = reader.read(theirs[few], ours[few]) == expected[few] and all(
         np.array_equal(reader.memory.blocks[our].get(), _contents(their)[heads])
         for their, our in zip(theirs[few], ours[few], strict=True)
     )
-    yield _check(f"{name} keeps bytes and checksums", is_exact)
+    yield check(f"{name} keeps bytes and checksums", is_exact)
     size, landed = len(ours) * len(heads) * _LLAMA.head_bytes, []
     note = f"{reader.transport()}; {size >> 20} MiB, scattered, with checksums, on one GPU"
     timing = _time(name, size, lambda: landed.append(reader.read(theirs, ours)), note)
     is_exact = all(sums == expected for sums in landed)
-    yield _check(f"{name} keeps checksums while timed", is_exact)
+    yield check(f"{name} keeps checksums while timed", is_exact)
     if is_exact:
         yield timing
 
 
-def _check(name: str, ok: object) -> dict:
-    return {"name": name, "ok": bool(ok)}
-
-
-def _time(name: str, size: int, work: Callable[[], object], note: str) -> dict:
+def _time(name: str, size: int, work: Callable[[], object], note: str) -> Result:
     """The median of whole calls, as the caller waits for them. Slow ones are repeated less."""
     seconds: list[float] = []
     while len(seconds) < 15 and sum(seconds) < 0.5:
@@ -232,7 +229,7 @@ def _time(name: str, size: int, work: Callable[[], object], note: str) -> dict:
         work()
         seconds.append(time.perf_counter() - began)
     rate = size / float(np.median(seconds)) / 1e9
-    return {"name": name, "value": rate, "unit": "GB/s", "note": note}
+    return figure(name, rate, "GB/s", note)
 
 
 def _scattered(seed: int) -> list[int]:

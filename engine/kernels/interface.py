@@ -25,6 +25,9 @@ class Batch:
     tables: "array[int]"  # all block tables, end to end
     table_starts: "array[int]"
     features: Tensor | None = None  # rows of images; the token ~i stands for row i
+    # Only for deferred kernels: rows whose tokens are still on the device, and those tokens.
+    carried: tuple[Tensor, Tensor] | None = None
+    least_rows: int = 0  # to be padded to, so that workers which share experts have equally many
 
     @classmethod
     def of(
@@ -75,6 +78,7 @@ class Matrix(NamedTuple):
     scales: Tensor | None = None
     stacked: int = 1  # matrices of this shape, end to end: one for each head or expert
     first: int = 0  # which token or expert it begins with, where ranks divide them
+    among: int = 0  # how many experts there are on all ranks
 
     @classmethod
     def of(cls, weight: Weight, bias: Tensor | None = None) -> Self:
@@ -85,7 +89,7 @@ class Matrix(NamedTuple):
         return cls(weight, bias, weight.shape[1], weight.shape[0], weight.dtype)
 
 
-def stack(matrices: Sequence[Matrix], first: int = 0) -> Matrix:
+def stack(matrices: Sequence[Matrix], first: int = 0, among: int = 0) -> Matrix:
     """Joins packed matrices that have one shape and no bias."""
     scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
     return matrices[0]._replace(
@@ -93,6 +97,7 @@ def stack(matrices: Sequence[Matrix], first: int = 0) -> Matrix:
         scales=torch.cat(scales) if scales else None,
         stacked=len(matrices),
         first=first,
+        among=among,
     )
 
 
@@ -144,6 +149,9 @@ class Draw(NamedTuple):
 class Kernels(Protocol):
     name: str
     kv_format: str
+    device: torch.device
+    dtype: torch.dtype  # of activations
+    is_deferred: bool  # calls only queue their work, and `compile` can take collectives too
 
     def twin(self) -> "Kernels":
         """The same kernels, for another thread to call meanwhile."""
@@ -165,7 +173,10 @@ class Kernels(Protocol):
     def linear(
         self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1
     ) -> Tensor:
-        """residual + scale * matrix(x). In a stack, each matrix takes its own stretch of a row."""
+        """residual + scale * matrix(x), perhaps in the residual's place.
+
+        In a stack, each matrix takes its own stretch of a row.
+        """
 
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """silu(gate(x)) * up(x)."""
@@ -197,8 +208,8 @@ class Kernels(Protocol):
     def attend(self, queries: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> Tensor:
         """Causal attention over what the pool holds, this step's tokens included."""
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        """May overwrite `logits`."""
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """Gives int32 tokens. May overwrite `logits`, which are float32."""
 
     def compile(self, forward: Forward, max_rows: int) -> Forward:
         """A faster `forward`, whose result lasts until its next call.

@@ -26,6 +26,7 @@ from engine.kernels.interface import (
 class ReferenceKernels:
     name = "reference"
     kv_format = "rows"
+    device, dtype, is_deferred = torch.device("cpu"), torch.float32, False
 
     def twin(self) -> "ReferenceKernels":
         return self
@@ -132,8 +133,9 @@ class ReferenceKernels:
             out[rows] = mixed.transpose(0, 1).flatten(1)
         return out
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return [_sample(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        tokens = [_sample(row, draw) for row, draw in zip(logits, draws, strict=True)]
+        return torch.tensor(tokens, dtype=torch.int32)
 
     def compile(self, forward: Forward, max_rows: int) -> Forward:
         return forward
@@ -155,6 +157,7 @@ def _gate(gate_up: Tensor) -> Tensor:
 
 def _store(tokens: Tensor, kv: LayerKV, batch: Batch) -> None:
     """Takes [rows, KV head, K|V, width]."""
+    tokens = tokens.clamp(torch.finfo(kv.dtype).min, torch.finfo(kv.dtype).max)
     for rows, positions, table in _sequences(batch):
         blocks, slots = table[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
         kv[blocks, :, :, slots, : tokens.shape[3]] = tokens[rows].to(kv.dtype)

@@ -38,7 +38,8 @@ class Decoder:
     def __init__(self, kit: Kit, on_progress: Callable[[float], None]) -> None:
         shape, body = kit.shape, kit.under(kit.shape.prefix)
         self.shape, self.ops, self.shards = shape, kit.kernels, kit.teams.shards
-        self.rope = make_rope(shape.rope, shape.head_dim)
+        rope = make_rope(shape.rope, shape.head_dim)
+        self.rope = rope._replace(frequencies=rope.frequencies.to(kit.kernels.device))
         self.embeddings = _vocabulary(body, "embed_tokens")
         self.head = self.embeddings if shape.tied_embeddings else _vocabulary(kit, shape.head_name)
         self.norm = body.norm("norm", shape.hidden_size)
@@ -58,7 +59,7 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         x = self.ops.rms_norm(hidden, self.norm)
         own = self.ops.linear(x, self.head, scale=self.shape.logit_scale)
-        return self.shards.join_columns(own, self.shape.vocab_size)
+        return self.shards.join_columns(own, self.shape.vocab_size).float()
 
 
 def _vocabulary(kit: Kit, name: str) -> Matrix:

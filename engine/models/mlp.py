@@ -10,7 +10,7 @@ from baton.architecture import Experts
 from engine.kernels.interface import Int4, Router, Weight, stack
 from engine.models.kit import Kit
 from engine.models.weights import Region, Weights
-from engine.parallel.dispatch import dispatch
+from engine.parallel.dispatch import broadcast, dispatch
 
 
 class Mlp:
@@ -53,7 +53,7 @@ class Mixture:
             for gate_up, down in read(weights, rule, hidden, own, columns)
         ]
         self.gate_up, self.down = (
-            stack(matrices, own.start) for matrices in zip(*pairs, strict=True)
+            stack(matrices, own.start, rule.count) for matrices in zip(*pairs, strict=True)
         )
 
     def forward(self, x: Tensor, residual: Tensor | None) -> Tensor:
@@ -62,7 +62,10 @@ class Mixture:
             residual = self.shared.forward(x, residual)
         if self.teams.peers.size == 1:
             return self._mix(x, routes, residual)
-        mixed = dispatch(self.teams, self.router.rule.count, x, routes, self._mix)
+        if self.ops.is_deferred:
+            mixed = broadcast(self.teams.peers, x, routes, self._mix)
+        else:
+            mixed = dispatch(self.teams, self.router.rule.count, x, routes, self._mix)
         return mixed if residual is None else mixed + residual
 
     def _mix(self, x: Tensor, routes: Tensor, residual: Tensor | None = None) -> Tensor:

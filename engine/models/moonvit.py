@@ -35,11 +35,11 @@ class MoonVit:
         rows, columns, _ = grid.shape
         table = self.table.float().permute(2, 0, 1)[None]
         positions = interpolate(table, (rows, columns), mode="bicubic")[0].flatten(1).T
-        turns = _turns(rows, columns, self.vision.hidden_size // self.vision.heads)
+        turns = _turns(rows, columns, self.vision.hidden_size // self.vision.heads).to(table.device)
 
         def rotate(x: Tensor) -> Tensor:
-            pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)))
-            return torch.view_as_real(pairs * turns).flatten(-2)
+            pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+            return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
 
         x = self.embed(grid.flatten(0, 1), positions.contiguous())
         for block in self.blocks:

@@ -37,7 +37,8 @@ class Siglip:
         )
 
     def __call__(self, image: Image) -> Tensor:
-        x = self.embed(patches(image, self.vision.patch).flatten(0, 1), self.table.float())
+        positions = self.table.to(torch.float32, copy=True)  # the sum may take their place
+        x = self.embed(patches(image, self.vision.patch).flatten(0, 1), positions)
         for block in self.blocks:
             x = block(x)
         return self.project(merge_windows(self.norm(x), self.vision.table[1], self.vision.merge))

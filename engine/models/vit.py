@@ -24,13 +24,14 @@ class Linear:
         self.matrix = kit.kernels.pack(weight, joined("bias", outputs) if bias else None)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.ops.linear(x.contiguous(), self.matrix, residual)
+        x = x.to(self.ops.device, self.ops.dtype).contiguous()
+        return self.ops.linear(x, self.matrix, None if residual is None else residual.to(x.dtype))
 
 
 class LayerNorm:
     def __init__(self, kit: Kit, name: str, width: int, epsilon: float) -> None:
-        self.weight = kit.weights.get(f"{name}.weight", width)
-        self.bias = kit.weights.get(f"{name}.bias", width)
+        self.weight = kit.weights.get(f"{name}.weight", width).to(kit.kernels.dtype)
+        self.bias = kit.weights.get(f"{name}.bias", width).to(kit.kernels.dtype)
         self.epsilon = epsilon
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -43,14 +43,16 @@ class Source(Protocol):
 class Weights:
     source: Source
     dtype: torch.dtype
+    device: torch.device
     prefix: str = ""
 
     def under(self, name: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def get(self, name: str, *shape: int, region: Region = WHOLE) -> Tensor:
-        """Matrices come in the serving dtype and vectors in float32."""
+        """Matrices come in the serving dtype and vectors in float32, straight to the device."""
         tensor = self.source.read(self.prefix + name, shape, region, words=False)
+        tensor = self._placed(tensor)
         return tensor.to(self.dtype) if len(shape) > 1 else tensor.to(torch.float32, copy=True)
 
     def has(self, name: str) -> bool:
@@ -66,11 +68,15 @@ class Weights:
         def read(kind: str, unit: int, *, words: bool) -> Tensor:
             columns = range(inputs) if region.columns is None else region.columns
             own = region._replace(columns=range(columns.start // unit, columns.stop // unit))
-            return self.source.read(f"{full}.{kind}", (outputs, inputs // unit), own, words=words)
+            shape = outputs, inputs // unit
+            return self._placed(self.source.read(f"{full}.{kind}", shape, own, words=words))
 
         return Int4(
             read("weight_packed", 8, words=True), read("weight_scale", INT4_GROUP, words=False)
         )
+
+    def _placed(self, tensor: Tensor) -> Tensor:
+        return tensor if self.device.type == "cpu" else tensor.to(self.device)
 
 
 def scaled(heads: range, width: int) -> range:

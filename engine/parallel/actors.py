@@ -101,9 +101,12 @@ class _Host:
     async def node(self) -> str:
         return ray.get_runtime_context().get_node_id()
 
-    async def load(self, make: Callable[[], Member]) -> tuple[Card, dict[int, int]]:
+    async def load(self, make: Callable[[], Member]) -> dict[int, int]:
         self._rank = make()
         return await self._rank.load()
+
+    async def connect(self) -> Card:
+        return await self._rank.connect()
 
     async def start(self, cards: list[Card], weights: int) -> WorkerInfo | None:
         return await self._rank.start(cards, weights)
@@ -118,8 +121,11 @@ class _Actor:
     def __init__(self, actor: Any, make: Callable[[], Member], replica: str) -> None:
         self._actor, self._make, self._board = actor, make, _RayBoard(replica)
 
-    async def load(self) -> tuple[Card, dict[int, int]]:
+    async def load(self) -> dict[int, int]:
         return await self._watched(self._actor.load.remote(self._make), _START_SILENCE_SECONDS)
+
+    async def connect(self) -> Card:
+        return await self._watched(self._actor.connect.remote(), _START_SILENCE_SECONDS)
 
     async def start(self, cards: list[Card], weights: int) -> WorkerInfo | None:
         return await self._watched(self._actor.start.remote(cards, weights), _START_SILENCE_SECONDS)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from engine.parallel.teams import Teams
+from engine.parallel.teams import Team, Teams
 
 
 def dispatch(
@@ -30,3 +30,14 @@ def dispatch(
     for rows, result in zip(wanted, results.split(sent), strict=True):
         out[rows] += result
     return out
+
+
+def broadcast(
+    peers: Team, x: Tensor, routes: Tensor, mix: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    """The same on GPUs: every row goes to every peer, and all must have equally many.
+
+    That sends more, but no size depends on the routes, so the host never waits to read them and a
+    graph can hold the exchange.
+    """
+    return peers.sum_own_rows(mix(peers.join_rows(x), peers.join_rows(routes)))

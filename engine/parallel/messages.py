@@ -17,7 +17,7 @@ class Board(Protocol):
 
 
 class Card(Struct):
-    """How to reach a rank that has loaded its weights."""
+    """How to reach a rank that has its pool."""
 
     peer: Peer
     pid: int
@@ -27,8 +27,11 @@ class Card(Struct):
 class Member(Protocol):
     """A rank, as its replica sees it: in the same process, or an actor."""
 
-    async def load(self) -> tuple[Card, dict[int, int]]:
-        """Gives the marks of the weights that it has read, too."""
+    async def load(self) -> dict[int, int]:
+        """Gives the marks of the weights that it has read."""
+
+    async def connect(self) -> Card:
+        """Joins the other ranks, which must all have loaded, and takes its pool."""
 
     async def start(self, cards: list[Card], weights: int) -> WorkerInfo | None:
         """The first rank of each worker starts that worker."""

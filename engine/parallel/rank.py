@@ -8,19 +8,21 @@ import logging
 import os
 import secrets
 from array import array
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from baton.errors import SetupError
 from baton.link import Handler, Link, dial, listen
 from baton.messages import Peer, WorkerInfo
 from baton.specs import GroupSpec
-from engine.kernels.cpu.backend import CpuKernels
+from engine.gpu import pool_blocks
+from engine.kernels.choice import kernels_for
 from engine.kernels.interface import Batch
 from engine.parallel.lockstep import Lockstep
 from engine.parallel.messages import Board, Card, Step
@@ -63,19 +65,22 @@ class Rank:
         self._callees: list[Link] = []
         self._lockstep = Lockstep(partial(_send_all, self._callees), self._teams.peers.any)
 
-    async def load(self) -> tuple[Card, dict[int, int]]:
-        teams, name = self._teams, f"{self._replica}/{self._teams.rank}"
+    async def load(self) -> dict[int, int]:
         self.runner = await self._on_thread(self._load_runner)
+        return self.runner.marks
+
+    async def connect(self) -> Card:
+        teams, name = self._teams, f"{self._replica}/{self._teams.rank}"
+        await self._on_thread(self._reserve)
         heads = teams.layout.heads(teams.rank, self._group.model.kv.heads)
         self.agent = Agent(name, self.runner.memory, heads)
         self._cleanup.push_async_callback(asyncio.to_thread, self.agent.close)
         self._keep(self._watch_agent(), "its NIXL agent")
         peer = Peer(name, "", "") if teams.is_alone else await self._listen(name)
-        return Card(peer, os.getpid(), self.agent.pool), self.runner.marks
+        return Card(peer, os.getpid(), self.agent.pool)
 
     async def start(self, cards: list[Card], weights: int) -> WorkerInfo | None:
         teams, group = self._teams, self._group
-        await self._on_thread(teams.connect, self._board, self._host, group.step_timeout)
         if not teams.shards.leads:
             return None
         own = [cards[rank] for rank in teams.shards.members]
@@ -113,14 +118,16 @@ class Rank:
         await self._cleanup.aclose()
 
     def _load_runner(self) -> ModelRunner:
-        return ModelRunner(
-            self._group.model,
-            CpuKernels(self._group.threads),
-            kv_blocks=self._group.kv_blocks,
-            step_tokens=self._policy.step_tokens,
-            teams=self._teams,
-            on_progress=self._on_progress,
-        )
+        model, kernels = self._group.model, kernels_for(self._group)
+        with _within_memory(self._group):
+            return ModelRunner(model, kernels, teams=self._teams, on_progress=self._on_progress)
+
+    def _reserve(self) -> None:
+        teams, group, runner = self._teams, self._group, self.runner
+        teams.connect(self._board, self._host, group.step_timeout, runner.kernels.device)
+        with _within_memory(group):
+            blocks = pool_blocks(runner, group) if group.device == "cuda" else group.kv_blocks
+            runner.reserve(min(teams.shards.each(blocks)), self._policy.step_tokens)
 
     async def _listen(self, name: str) -> Peer:
         handlers: dict[str, Handler] = {
@@ -177,6 +184,17 @@ class Rank:
     def _fail(self, reason: str) -> None:
         if not self._failure.done():
             self._failure.set_result(reason)
+
+
+@contextmanager
+def _within_memory(group: GroupSpec) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise SetupError(
+            f"The GPU ran out of memory while starting {group.model.name}. End other programs on "
+            "it, lower kv_memory or step_tokens, or raise tp."
+        ) from None
 
 
 def _announce(

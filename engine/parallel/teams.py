@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import AllgatherOptions
 from torch.nn.functional import pad
 
 from baton.layout import Layout, part
@@ -23,10 +24,17 @@ class Team:
         self.members, self.size, self.index = members, len(members), members.index(rank)
         self.leads = self.index == 0
         self._group: Any = None
+        self._nccl: Any = None  # for tensors on GPUs; what the hosts tell each other stays on gloo
 
-    def connect(self, store: dist.Store, host: str, timeout: float) -> None:
+    def connect(self, store: dist.Store, host: str, timeout: float, device: torch.device) -> None:
         if self.size == 1 or self._group:
             return
+        if device.type == "cuda":
+            nccl: Any = dist.ProcessGroupNCCL
+            settings = nccl.Options()
+            settings._timeout = timedelta(seconds=timeout)
+            own = dist.PrefixStore(f"nccl {self.members}", store)
+            self._nccl = nccl(own, self.index, self.size, settings)
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         # Left to itself, gloo looks up the machine's name and listens wherever that points.
@@ -41,8 +49,14 @@ class Team:
         return x if self.leads else None
 
     def sum(self, x: Tensor) -> Tensor:
-        """In the members' order. A ring's order would depend on a row's place in the batch."""
+        """May overwrite `x`. On CPUs it adds in the members' order.
+
+        A ring's order would depend on a row's place in the batch.
+        """
         if self.size == 1 or not len(x):
+            return x
+        if x.is_cuda:
+            _run(self._nccl.allreduce, dist.AllreduceOptions(), [x])
             return x
         total, *others = self._gather(x)
         for other in others:
@@ -57,8 +71,23 @@ class Team:
         widths = (len(part(width, index, self.size)) for index in range(self.size))
         return torch.cat([own[:, :count] for own, count in zip(padded, widths, strict=True)], dim=1)
 
+    def join_rows(self, x: Tensor) -> Tensor:
+        out = x.new_empty(self.size * len(x), *x.shape[1:])
+        _run(self._carrier(x)._allgather_base, AllgatherOptions(), out, x)
+        return out
+
+    def sum_own_rows(self, x: Tensor) -> Tensor:
+        """Takes rows as `join_rows` gives them."""
+        out = x.new_empty(len(x) // self.size, *x.shape[1:])
+        _run(self._carrier(x)._reduce_scatter_base, dist.ReduceScatterOptions(), out, x)
+        return out
+
+    def each(self, number: int) -> list[int]:
+        """Every member's."""
+        return [number] if self.size == 1 else self.join_rows(torch.tensor([number])).tolist()
+
     def any(self, flag: bool) -> bool:
-        return any(self._gather(torch.tensor([int(flag)])))
+        return any(self.each(int(flag)))
 
     def swap(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """All-to-all: `sent[i]` of the rows go to member i, and `received[i]` come from it."""
@@ -66,10 +95,17 @@ class Team:
         self._group.alltoall_base(out, rows, received, sent).wait()
         return out
 
-    def _gather(self, x: Tensor) -> list[Tensor]:
-        parts = [torch.empty_like(x) for _ in range(self.size)]
-        self._group.allgather([parts], [x]).wait()
-        return parts
+    def _gather(self, x: Tensor) -> tuple[Tensor, ...]:
+        return self.join_rows(x).chunk(self.size)
+
+    def _carrier(self, x: Tensor) -> Any:
+        return self._nccl if x.is_cuda else self._group
+
+
+def _run(collective: Any, options: Any, *tensors: Any) -> None:
+    options.asyncOp = False  # NCCL then queues it on the current stream, and returns no handle
+    if work := collective(*tensors, options):
+        work.wait()
 
 
 class Teams:
@@ -88,11 +124,11 @@ class Teams:
         self.peers = Team(across if layout.lockstep else run_of(1), rank)
         self.is_alone = self.shards.size == self.peers.size == 1
 
-    def connect(self, board: Board, host: str, timeout: float) -> None:
+    def connect(self, board: Board, host: str, timeout: float, device: torch.device) -> None:
         """A collective that lasts over `timeout` seconds will raise."""
         self._store = _BoardStore(board, timeout)  # torch keeps no reference to it
         for team in (self.shards, self.heads, self.peers):
-            team.connect(self._store, host, timeout)
+            team.connect(self._store, host, timeout, device)
 
 
 class _BoardStore(dist.Store):
@@ -112,6 +148,9 @@ class _BoardStore(dist.Store):
                 raise TimeoutError("another rank has not come to connect")
             time.sleep(0.01)
         return value
+
+    def check(self, keys: list[str]) -> bool:
+        return all(self._board.get(key) is not None for key in keys)
 
     def wait(self, keys: list[str], timeout: object = None) -> None:
         for key in keys:

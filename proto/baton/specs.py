@@ -11,6 +11,7 @@ from baton.layout import Layout
 
 BLOCK_TOKENS = 16
 IMAGE_CACHE_BYTES = 256 << 20  # of encoded images, on each worker
+GPU_USABLE_SHARE = 0.9  # of a GPU's memory, for weights, a step's work and the pool
 
 DType = Literal["bfloat16", "float16", "float32"]
 KVType = DType | Literal["float8_e4m3fn"]
@@ -105,6 +106,10 @@ class ModelSpec(Struct, kw_only=True):
         # Kernels take a head's dimensions 16 at a time.
         return KVSpec(shape.kv_heads, shape.layers, pages, -(-width // 16) * 16, dtype)
 
+    def useful_blocks(self, streams: int) -> int:
+        """A tiny model has no use for the millions that would fit."""
+        return max(1 << 16, streams * blocks_for(self.max_context))
+
 
 class GroupSpec(Struct, kw_only=True):
     """Identical replicas of one model and role."""
@@ -132,6 +137,11 @@ class GroupSpec(Struct, kw_only=True):
     def patience(self) -> float:
         """How long a rank may be stuck. One that has no others is left to take its time."""
         return self.step_timeout if self.layout.ranks > 1 else math.inf
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a step starts before the last has ended. On CPUs both would want the cores."""
+        return self.device == "cuda"
 
     @property
     def workers(self) -> int:

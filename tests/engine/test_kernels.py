@@ -236,13 +236,13 @@ def test_float16_values_round_as_torch_does_and_saturate(kernels):
 def test_sampling_matches(kernels, filters):
     logits = torch.randn(50, 1003) * 3
     draws = [Draw(*filters, random.Random(row).getrandbits(64)) for row in range(50)]
-    assert kernels.sample(logits.clone(), draws) == REFERENCE.sample(logits, draws)
+    assert torch.equal(kernels.sample(logits.clone(), draws), REFERENCE.sample(logits, draws))
 
 
 def test_samples_follow_the_distribution(kernels):
     chances, rows, keys = torch.tensor([0.5, 0.25, 0.15, 0.09, 0.01]), 40_000, random.Random(0)
     draws = [Draw(1, 0, 1, 0, keys.getrandbits(64)) for _ in range(rows)]
-    counts = Counter(kernels.sample(chances.log().repeat(rows, 1), draws))
+    counts = Counter(kernels.sample(chances.log().repeat(rows, 1), draws).tolist())
     assert_close(torch.tensor([counts[i] / rows for i in range(5)]), chances, atol=0.008, rtol=0)
 
 

@@ -80,7 +80,8 @@ def test_logits_match_transformers_with_and_without_images(kimi, expected, layou
 
 
 def test_the_reference_kernels_give_the_same(kimi, expected):
-    runner = ModelRunner(kimi, ReferenceKernels(), kv_blocks=40, step_tokens=100)
+    runner = ModelRunner(kimi, ReferenceKernels())
+    runner.reserve(40, 100)
     assert (teacher_force([runner], Layout(), PROMPTS[:1])[0] - expected[0]).abs().max() < 1e-4
 
 
@@ -117,7 +118,7 @@ def test_ranks_read_disjoint_shares_and_agree_on_the_fingerprint(kimi, layout):
         sources = [Counting(Path(kimi.folder)) for _ in range(layout.ranks)]
         for rank, source in enumerate(sources):
             options = {"teams": Teams(layout, rank), "source": source}
-            ModelRunner(kimi, ReferenceKernels(), kv_blocks=1, step_tokens=1, **options)
+            ModelRunner(kimi, ReferenceKernels(), **options)
         marks = {key: mark for source in sources for key, mark in source.marks.items()}
         return [source.values for source in sources], sum(marks.values()) % 2**64
 
@@ -231,7 +232,7 @@ def full(shared_kimi):
 
 def load_on_meta(spec, layout):
     source, teams = Inventory(), Teams(layout)
-    ModelRunner(spec, ReferenceKernels(), kv_blocks=1, step_tokens=1, teams=teams, source=source)
+    ModelRunner(spec, ReferenceKernels(), teams=teams, source=source)
     return source
 
 

@@ -61,7 +61,9 @@ TINY = {
 
 
 def load(spec, kernels=None):
-    return ModelRunner(spec, kernels or CpuKernels(2), kv_blocks=40, step_tokens=100)
+    runner = ModelRunner(spec, kernels or CpuKernels(2))
+    runner.reserve(40, 100)
+    return runner
 
 
 def ours(runner, tokens):

@@ -6,7 +6,7 @@ import torch
 from baton.messages import Sampling
 from engine.kernels.cpu.backend import CpuKernels
 from engine.plan import Pick
-from engine.sampler import sample
+from engine.sampler import Drawing
 
 
 def pick_one(logits, prompt=(), output=(), choice=0, **settings):
@@ -14,7 +14,7 @@ def pick_one(logits, prompt=(), output=(), choice=0, **settings):
     pick = Pick(
         Sampling(**{"temperature": 0} | settings), choice, len(history), len(prompt), history
     )
-    return sample(CpuKernels(1), torch.tensor([logits]), [pick])[0]
+    return Drawing(CpuKernels(1), torch.tensor([logits]), [pick]).results()[0]
 
 
 @pytest.mark.parametrize(

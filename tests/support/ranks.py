@@ -25,8 +25,9 @@ def load_ranks(spec, layout, blocks=40):
 
     def load(rank):
         teams = Teams(layout, rank)
-        runner = ModelRunner(spec, CpuKernels(1), kv_blocks=blocks, step_tokens=STEP, teams=teams)
-        teams.connect(board, "127.0.0.1", 60)
+        runner = ModelRunner(spec, CpuKernels(1), teams=teams)
+        teams.connect(board, "127.0.0.1", 60, runner.kernels.device)
+        runner.reserve(blocks, STEP)
         return runner
 
     with ThreadPoolExecutor(layout.ranks) as threads:

@@ -40,6 +40,7 @@ _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 class CpuKernels:
     kv_format = "panels"
+    device, dtype, is_deferred = torch.device("cpu"), torch.float32, False
 
     def __init__(self, threads: int, variant: Path | None = None) -> None:
         variant = variant or runnable_variants()[-1]
@@ -136,18 +137,18 @@ class CpuKernels:
         width = heads.queries * (heads.latent or heads.width)
         return self._apply(_paged(Kind.ATTEND, heads, kv), width, queries, batch)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         rows = (CDraw * len(draws))(
             *(
                 CDraw(d.temperature, d.top_p, d.min_p, d.top_k, d.key, d.key >> 32, d.mask)
                 for d in draws
             )
         )
-        tokens = (ctypes.c_int32 * len(draws))()
+        tokens = torch.empty(len(draws), dtype=torch.int32)
         op = COp(Kind.SAMPLE, inputs=logits.shape[1], x=_address(logits))
-        op.weight, op.out = ctypes.addressof(rows), ctypes.addressof(tokens)
+        op.weight, op.out = ctypes.addressof(rows), tokens.data_ptr()
         self._library.run(op, CBatch(len(draws)))
-        return list(tokens)
+        return tokens
 
     def compile(self, forward: Forward, max_rows: int) -> Forward:
         self._recording = recording = Recording()

@@ -1,0 +1,63 @@
+"""Runs the checks of kernels and engine in several processes, since compiling takes most time."""
+
+import multiprocessing
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import partial
+
+import torch
+
+from bench.gpu import engines
+from bench.gpu.cases import CASES, LARGE_CASES, TOLERANCES, Case, error_of
+from bench.gpu.results import Result, check
+from bench.gpu.shapes import TINY_KIMI, TINY_LLAMA
+from engine.kernels.cuda.backend import CudaKernels
+from engine.kernels.cuda.launch import Gpu
+
+_Check = Callable[[CudaKernels], tuple[bool, str]]
+
+
+def measure() -> Iterator[Result]:
+    # Each process takes over a gigabyte of the GPU, and two of them a pool of 4 GiB.
+    count = min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // (5 << 30))
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(max(count, 1), context, torch.set_num_threads, (1,)) as processes:
+        for done in as_completed([processes.submit(_run, *job) for job in _jobs()]):
+            yield done.result()
+
+
+def _jobs() -> Iterator[tuple[str, _Check, torch.dtype]]:
+    """The longest first."""
+    for name, config in (("Kimi", TINY_KIMI), ("Llama", TINY_LLAMA)):
+        for what, holds, dtype in (
+            ("gives the reference's tokens", engines.gives_the_references_tokens, torch.float32),
+            ("is the same in graphs as eager", engines.graphs_equal_eager, torch.bfloat16),
+            ("waits for nothing but tokens", engines.waits_only_for_tokens, torch.bfloat16),
+        ):
+            yield f"tiny {name} {what}", partial(_plainly, partial(holds, config)), dtype
+    for name, case in (LARGE_CASES | CASES).items():
+        if "FP8" not in name or Gpu.current().has_fp8:
+            for dtype in (torch.bfloat16, torch.float16):
+                yield name, partial(_compare, case), dtype
+
+
+def _run(name: str, work: _Check, dtype: torch.dtype) -> Result:
+    name += f", {str(dtype).removeprefix('torch.')}"
+    try:
+        return check(name, *work(CudaKernels(dtype)))
+    except Exception as error:
+        traceback.print_exc()
+        return check(name, False, repr(error)[:200])
+    finally:
+        torch.cuda.empty_cache()
+
+
+def _compare(case: Case, kernels: CudaKernels) -> tuple[bool, str]:
+    error = error_of(case, kernels)
+    return error <= TOLERANCES[kernels.dtype], f"off by {error:.1e}"
+
+
+def _plainly(holds: Callable[[CudaKernels], bool], kernels: CudaKernels) -> tuple[bool, str]:
+    return holds(kernels), ""

@@ -1,0 +1,69 @@
+"""Checks of the whole engine, with tiny models."""
+
+from typing import Any
+
+import torch
+
+from baton.messages import Sampling, Submit
+from bench.gpu.drive import order, outputs, steps
+from bench.gpu.shapes import spec_of
+from decode.policy import DecodePolicy
+from engine.kernels.interface import Batch, Kernels
+from engine.kernels.reference import ReferenceKernels
+from engine.models.random_weights import RandomWeights
+from engine.runner import ModelRunner
+
+_POLICY = DecodePolicy(step_tokens=24, max_running=8, max_queued=8)
+_BLOCKS = 40
+
+
+def gives_the_references_tokens(config: dict[str, Any], kernels: Kernels) -> bool:
+    """With graphs, and with steps that overlap."""
+    expected = steps(_load(config, ReferenceKernels()), _POLICY, _orders(), overlaps=False)
+    ours = steps(_load(config, kernels), _POLICY, _orders(), overlaps=True)
+    return outputs(ours) == outputs(expected)
+
+
+def graphs_equal_eager(config: dict[str, Any], kernels: Kernels) -> bool:
+    """Bit for bit, since both are padded alike. Each batch needs what the ones before stored."""
+    graphs, eager = _load(config, kernels), _load(config, kernels.twin(), graphs=False)
+    done, tables = [0] * 3, [range(1 + 3 * index, 4 + 3 * index) for index in range(3)]
+    for counts, padded in (((15, 5, 2), 24), ((1, 1, 1), 4), ((1, 0, 0), 1), ((1, 12, 1), 16)):
+        own = [(range(n), done[i], tables[i]) for i, n in enumerate(counts) if n]
+        done = [before + count for before, count in zip(done, counts, strict=True)]
+        rows = list(range(sum(counts)))
+        ours = graphs.compute(Batch.of(own), rows)
+        theirs = eager.compute(Batch(*Batch.of(own).arrays, least_rows=padded), rows)
+        if ours is None or theirs is None or not torch.equal(ours, theirs):
+            return False
+    return True
+
+
+def waits_only_for_tokens(config: dict[str, Any], kernels: Kernels) -> bool:
+    """torch reports every call of its own that waits for the GPU, but for waits on an event."""
+    runners = [_load(config, kernels), _load(config, kernels.twin(), graphs=False)]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        return all(outputs(steps(r, _POLICY, _orders(), overlaps=True)) for r in runners)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def _load(config: dict[str, Any], kernels: Kernels, graphs: bool = True) -> ModelRunner:
+    dtype: Any = str(kernels.dtype).removeprefix("torch.")
+    # Drawn on the CPU, so that the reference has the same.
+    runner = ModelRunner(spec_of(config, dtype), kernels, source=RandomWeights())
+    if graphs:
+        runner.reserve(_BLOCKS, _POLICY.step_tokens)
+    else:
+        runner.attach_pool(_BLOCKS)
+    return runner
+
+
+def _orders() -> list[Submit]:
+    penalized = Sampling(temperature=0, repetition_penalty=1.5, frequency_penalty=0.5, logprobs=2)
+    return [
+        order(0, 14, 6, Sampling(temperature=0)),
+        order(1, 33, 5, Sampling(temperature=0.8, top_p=0.9, seed=1, logit_bias={7: 2})),
+        order(2, 3, 7, penalized),
+    ]

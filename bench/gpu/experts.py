@@ -1,0 +1,100 @@
+"""Times one rank's share of a K2.5 expert layer, beside plain torch on bfloat16 weights."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from baton.architecture import INT4_GROUP
+from bench.gpu.results import Result
+from bench.gpu.timing import Limits, device_seconds, wall_seconds
+from engine.kernels.cuda.backend import CudaKernels
+from engine.kernels.interface import Int4, Matrix, Weight, stack
+
+_HIDDEN, _EXPERTS, _CHOSEN = 7168, 384, 8
+
+
+class Share(NamedTuple):
+    name: str
+    experts: int
+    columns: int
+    packed: bool = True
+
+    @property
+    def weights(self) -> int:
+        """Of one expert."""
+        return 3 * _HIDDEN * self.columns
+
+
+EP8, TP8 = Share("INT4 experts at ep 8", 48, 2048), Share("INT4 experts at tp 8", 384, 256)
+BF16 = Share("bfloat16 experts at ep 8", 48, 2048, packed=False)
+# With ep, these are the rows of all eight ranks.
+LOADS = {EP8: (32, 256, 8192), TP8: (32, 256, 8192), BF16: (256, 8192)}
+
+
+def measure(limits: Limits) -> Iterator[Result]:
+    for share, counts in LOADS.items():
+        matrices = draw_matrices(share)
+        for rows in counts:
+            seconds, size, flops = time_kernels(share, matrices, rows)
+            target = 0.7 if share.packed and rows <= 256 else None
+            peer = "plain torch", _time_torch(share, rows)
+            name = f"{share.name}, {rows} rows"
+            yield limits.judge(name, seconds, size=size, flops=flops, target=target, peer=peer)
+
+
+def draw_matrices(share: Share) -> tuple[Matrix, Matrix]:
+    def weight(outputs: int, inputs: int) -> Weight:
+        if not share.packed:
+            return _normal(outputs, inputs) / inputs**0.5
+        words = torch.randint(-(2**31), 2**31, (outputs, inputs // 8), device="cuda").int()
+        return Int4(words, _normal(outputs, inputs // INT4_GROUP) / 5 / inputs**0.5)
+
+    ops, held = CudaKernels(torch.bfloat16), range(share.experts)
+    gate_ups = [ops.pack_gated(weight(2 * share.columns, _HIDDEN)) for _ in held]
+    downs = [ops.pack(weight(_HIDDEN, share.columns)) for _ in held]
+    return stack(gate_ups, 0, _EXPERTS), stack(downs, 0, _EXPERTS)
+
+
+def time_kernels(
+    share: Share, matrices: tuple[Matrix, Matrix], rows: int
+) -> tuple[float, float, float]:
+    """Gives seconds, and the bytes and operations of just those experts that were chosen."""
+    ops, x, drawn = CudaKernels(torch.bfloat16), _normal(rows, _HIDDEN), _routes(rows, 4)
+    seconds = device_seconds([partial(ops.mix_experts, x, routes, *matrices) for routes in drawn])
+    held = [chosen[chosen < share.experts] for chosen in drawn[..., :_CHOSEN]]
+    each = share.weights * (1 / 2 + 2 / INT4_GROUP if share.packed else 2)
+    size = each * sum(len(chosen.unique()) for chosen in held) / len(held)
+    return seconds, size, 2 * share.weights * sum(map(len, held)) / len(held)
+
+
+def _time_torch(share: Share, rows: int) -> float:
+    """Rows sorted by expert, and a pair of products for each expert that has any."""
+    gate_ups = _normal(share.experts, 2 * share.columns, _HIDDEN)
+    downs, x = _normal(share.experts, _HIDDEN, share.columns), _normal(rows, _HIDDEN)
+    experts, weights = (part.flatten() for part in _routes(rows, 1)[0].chunk(2, dim=1))
+
+    def mix() -> Tensor:
+        counts, out = experts.long().bincount(minlength=_EXPERTS).tolist(), torch.zeros_like(x)
+        for expert, choices in enumerate(experts.argsort().split(counts)[: share.experts]):
+            if len(choices):
+                gate, up = (x[own := choices // _CHOSEN] @ gate_ups[expert].T).chunk(2, dim=1)
+                result = (silu(gate) * up) @ downs[expert].T * weights[choices, None]
+                out.index_add_(0, own, result.bfloat16())
+        return out
+
+    return wall_seconds(mix, 3)
+
+
+def _routes(rows: int, count: int) -> Tensor:
+    """Every expert is equally likely."""
+    draw = torch.Generator("cuda").manual_seed(rows)
+    weights, experts = torch.rand(count, rows, _EXPERTS, device="cuda", generator=draw).topk(_CHOSEN)
+    return torch.cat([experts.sort().values.float(), weights], dim=2)
+
+
+def _normal(*shape: int) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)

@@ -1,0 +1,72 @@
+"""The models whose shapes are checked and timed. Their weights are random."""
+
+from typing import Any
+
+from baton.families import parse_architecture
+from baton.specs import DType, ModelSpec, SamplingOptions
+
+LLAMA_8B = {
+    "model_type": "llama",
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "rope_theta": 500_000.0,
+}
+TINY_LLAMA = LLAMA_8B | {
+    "vocab_size": 300,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+
+_INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "group_size": 32}
+# K2.5's first layer, which is dense, and one of the sixty that have experts.
+KIMI_LAYERS = {
+    "model_type": "kimi_k2",
+    "vocab_size": 163_840,
+    "hidden_size": 7168,
+    "intermediate_size": 18_432,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 64,
+    "max_position_embeddings": 262_144,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 384,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.827,
+    "quantization_config": {"format": "pack-quantized", "config_groups": {"": {"weights": _INT4}}},
+}
+TINY_KIMI = KIMI_LAYERS | {
+    "vocab_size": 300,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_attention_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+}
+
+
+def spec_of(config: dict[str, Any], dtype: DType = "bfloat16", fp8_kv: bool = False) -> ModelSpec:
+    shape = parse_architecture(config)
+    return ModelSpec(
+        name=shape.family,
+        folder="",
+        architecture=shape,
+        dtype=dtype,
+        fp8_kv=fp8_kv,
+        max_context=shape.max_positions,
+        defaults=SamplingOptions(),
+        random_weights=True,
+    )

@@ -1,0 +1,22 @@
+"""Picks a group's back end. Each is imported only where it is used."""
+
+import torch
+
+from baton.errors import SetupError
+from baton.specs import GroupSpec
+from engine.kernels.interface import Kernels
+
+
+def kernels_for(group: GroupSpec) -> Kernels:
+    if group.device == "cpu":
+        from engine.kernels.cpu.backend import CpuKernels
+
+        return CpuKernels(group.threads)
+    if not torch.cuda.is_available():
+        raise SetupError(
+            f"torch {torch.__version__} finds no GPU to use. It needs a CUDA build, and a driver "
+            "for CUDA 13 (580 or later). Or pass --device cpu."
+        )
+    from engine.kernels.cuda.backend import CudaKernels
+
+    return CudaKernels(getattr(torch, group.model.dtype))

@@ -1,0 +1,145 @@
+"""The kernel interface on Triton and cuBLAS. Activations have the weights' type."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from baton.errors import SetupError
+from engine.device import upload
+from engine.kernels.cuda import attention, experts, int4, routing, rowwise, sampling, store
+from engine.kernels.cuda.graphs import Graphs, Recorder, cuda_recorder
+from engine.kernels.cuda.launch import Gpu
+from engine.kernels.cuda.stage import Staged
+from engine.kernels.interface import (
+    Batch,
+    Draw,
+    Forward,
+    Heads,
+    LatentParts,
+    LayerKV,
+    Matrix,
+    Norm,
+    Rope,
+    Router,
+    Weight,
+)
+
+_LEAST_CAPABILITY = 80
+
+
+class CudaKernels:
+    kv_format = "rows"
+    is_deferred = True
+
+    def __init__(
+        self, dtype: torch.dtype, gpu: Gpu | None = None, record: Recorder | None = None
+    ) -> None:
+        self._gpu = gpu = gpu or Gpu.current()
+        if 0 < gpu.capability < _LEAST_CAPABILITY:
+            raise SetupError(f"This GPU is sm_{gpu.capability}, and Baton needs sm_80 or later.")
+        self.dtype, self.device, self._record = dtype, gpu.device, record
+        self.name = f"cuda/sm_{gpu.capability}" if gpu.capability else "cuda/interpreter"
+        self._staged: Staged | None = None
+
+    def twin(self) -> "CudaKernels":
+        return CudaKernels(self.dtype, self._gpu)
+
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        matrix = Matrix.of(weight, None if bias is None else bias.to(self.dtype))
+        if matrix.scales is None:
+            return matrix._replace(data=matrix.data.contiguous())
+        return int4.to_panels(matrix, self.dtype)
+
+    def pack_gated(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        matrix = self.pack(weight, bias)
+        return matrix._replace(outputs=matrix.outputs // 2)
+
+    def embed(self, table: Matrix, batch: Batch, scale: float = 1) -> Tensor:
+        features = batch.features
+        if features is not None:
+            features = upload(features, self.device).to(self.dtype)
+        return rowwise.embed(self._gpu, table, self._stage(batch).tokens, features, scale)
+
+    def rotations(self, rope: Rope, batch: Batch) -> Tensor:
+        return rowwise.rotations(self._gpu, rope, self._stage(batch).positions)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return rowwise.rms_norm(self._gpu, x, norm)
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1
+    ) -> Tensor:
+        if matrix.scales is not None:
+            raise ValueError("on a GPU, only routed experts may be INT4")
+        if matrix.stacked > 1:
+            out = _stacked_product(x, matrix)
+        elif matrix.bias is not None:
+            out = torch.addmm(matrix.bias, x, matrix.data.T)
+        elif residual is not None:  # in place, or torch would copy it first
+            return residual.addmm_(x, matrix.data.T, alpha=scale)
+        else:
+            out = x @ matrix.data.T
+        if residual is not None:
+            return residual.add_(out, alpha=scale)
+        return out if scale == 1 else out.mul_(scale)
+
+    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return rowwise.gate(self._gpu, self.linear(x, matrix))
+
+    def route(self, x: Tensor, router: Router) -> Tensor:
+        gate = router.gate.data.T
+        # Rounded to 16 bits, the scores of two experts would often tie.
+        if x.is_cuda and x.dtype != torch.float32:
+            logits = torch.mm(x, gate, out_dtype=torch.float32)
+        else:
+            logits = x.float() @ gate.float()
+        return routing.route(self._gpu, logits, router)
+
+    def mix_experts(
+        self,
+        x: Tensor,
+        routes: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        residual: Tensor | None = None,
+        scale: float = 1,
+    ) -> Tensor:
+        return experts.mix(self._gpu, x, routes, gate_up, down, residual, scale)
+
+    def store_kv(
+        self, qkv: Tensor, rotations: Tensor, heads: Heads, kv: LayerKV, batch: Batch
+    ) -> Tensor:
+        return store.store_kv(self._gpu, qkv, rotations, heads, kv, self._stage(batch))
+
+    def store_latent(
+        self, parts: LatentParts, rotations: Tensor, heads: Heads, kv: LayerKV, batch: Batch
+    ) -> Tensor:
+        return store.store_latent(self._gpu, parts, rotations, heads, kv, self._stage(batch))
+
+    def attend(self, queries: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> Tensor:
+        return attention.attend(self._gpu, queries, heads, kv, self._stage(batch))
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        return sampling.sample(self._gpu, logits, draws)
+
+    def compile(self, forward: Forward, max_rows: int) -> Forward:
+        def on_staged(staged: Staged) -> Tensor:
+            self._staged = staged
+            return forward(staged.batch)
+
+        return Graphs(on_staged, max_rows, self.device, self._record or cuda_recorder())
+
+    def _stage(self, batch: Batch) -> Staged:
+        if self._staged is None or self._staged.batch is not batch:
+            self._staged = Staged(batch, max(batch.rows, batch.least_rows), self.device)
+        return self._staged
+
+
+def _stacked_product(x: Tensor, matrix: Matrix) -> Tensor:
+    """cuBLAS takes the strides as they are, so nothing is copied."""
+    rows, count = len(x), matrix.stacked
+    out = x.new_empty(rows, count, matrix.outputs)
+    left, right = x.view(rows, count, matrix.inputs), matrix.data.view(count, -1, matrix.inputs)
+    torch.bmm(left.transpose(0, 1), right.mT, out=out.transpose(0, 1))
+    return out.flatten(1)

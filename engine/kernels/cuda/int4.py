@@ -1,0 +1,79 @@
+"""INT4 weights in the order in which the matrix units want them.
+
+A panel is 128 columns: four groups, each with its scale. One 16-bit word holds the same column of
+all four, so each shift of a tile of words gives a whole group, with no value changing threads.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch.nn.functional import pad
+
+from baton.architecture import INT4_GROUP
+from engine.kernels.interface import Matrix
+
+GROUP, GROUPS = tl.constexpr(INT4_GROUP), tl.constexpr(4)
+PANEL = GROUP.value * GROUPS.value
+
+
+def to_panels(matrix: Matrix, dtype: torch.dtype) -> Matrix:
+    """Words become [panel, output, column], and scales [panel, output, group]."""
+    assert matrix.scales is not None
+    outputs, missing = len(matrix.data), -matrix.inputs % PANEL
+    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=matrix.data.device)
+    levels = pad((matrix.data[:, :, None] >> shifts & 15).flatten(1), (0, missing))
+    groups = levels.view(outputs, levels.shape[1] // PANEL, GROUPS.value, INT4_GROUP)
+    words = (groups << shifts[: GROUPS.value, None]).sum(2, dtype=torch.int32).to(torch.int16)
+    scales = pad(matrix.scales.to(dtype), (0, missing // INT4_GROUP)).view(groups.shape[:3])
+    words, scales = (values.transpose(0, 1).contiguous() for values in (words, scales))
+    return matrix._replace(data=words, scales=scales, dtype=dtype)
+
+
+@triton.jit
+def panel_scales(scales, rows):
+    """A vector for each of the panel's groups."""
+    if scales.dtype.element_ty.primitive_bitwidth == 16:  # one load, which Triton can pipeline
+        kind: tl.constexpr = scales.dtype.element_ty
+        bits = tl.load(scales.to(tl.pointer_type(tl.int64)) + rows)
+        return (
+            bits.to(tl.int16).to(kind, bitcast=True),
+            (bits >> 16).to(tl.int16).to(kind, bitcast=True),
+            (bits >> 32).to(tl.int16).to(kind, bitcast=True),
+            (bits >> 48).to(tl.int16).to(kind, bitcast=True),
+        )
+    else:
+        first = scales + rows * GROUPS
+        return tl.load(first), tl.load(first + 1), tl.load(first + 2), tl.load(first + 3)
+
+
+def _widening(kind: str, high: int, one: int, offset: int) -> tl.constexpr:
+    """PTX for each group. A nibble under the bits `high` reads as a number; `offset` centres it."""
+    return tl.constexpr(
+        tuple(
+            f"""{{
+            .reg .b32 x, one, offset, zero;
+            mov.b32 one, {one * 0x10001}; mov.b32 offset, {offset * 0x10001};
+            mov.b32 zero, 0x80008000;
+            shr.b32 x, $1, {4 * group};
+            lop3.b32 x, x, 0x000F000F, {high * 0x10001}, 0xEA;
+            fma.rn.{kind}x2 x, x, one, offset;
+            fma.rn.{kind}x2 $0, x, $2, zero;
+            }}"""
+            for group in range(GROUPS.value)
+        )
+    )
+
+
+_TO_BF16 = _widening("bf16", high=0x4300, one=0x3F80, offset=0xC308)  # 128 + n - 136
+_TO_F16 = _widening("f16", high=0x6400, one=0x3C00, offset=0xE408)  # 1024 + n - 1032
+
+
+@triton.jit
+def widen(words, scales, INDEX: tl.constexpr, PTX: tl.constexpr):
+    """The weights of one group. In PTX they take two instructions each, and plainly about six."""
+    scales = scales[:, None]
+    if PTX and scales.dtype.primitive_bitwidth == 16:
+        code: tl.constexpr = (_TO_BF16 if scales.dtype == tl.bfloat16 else _TO_F16)[INDEX]
+        return tl.inline_asm_elementwise(code, "=r,r,r", [words, scales], scales.dtype, True, 2)
+    else:
+        return ((words >> 4 * INDEX & 15) - 8).to(scales.dtype) * scales

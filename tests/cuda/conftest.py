@@ -1,0 +1,27 @@
+import numpy as np
+import pytest
+import torch
+
+
+@pytest.fixture(scope="session")
+def interpreted():
+    """Makes kernels for a dtype. With no GPU to record it, a graph does its work again."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_INTERPRET", "1")  # read as each kernel is defined
+        from triton.runtime import interpreter
+
+        from engine.kernels.cuda.backend import CudaKernels
+
+        patch.setattr(interpreter, "_convert_float", _rounding_fp8(interpreter._convert_float))
+        yield lambda dtype: CudaKernels(dtype, record=lambda work: work)
+
+
+def _rounding_fp8(convert):
+    """When the interpreter rounds up to FP8 it loses the carry, so 1.99 becomes 1."""
+
+    def rounded(values, source, target, mode):
+        if not target.is_fp8():
+            return convert(values, source, target, mode)
+        return torch.tensor(np.array(values)).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    return rounded

@@ -1,0 +1,89 @@
+"""Compiles the Triton kernels that a model launches, for a GPU that need not be there.
+
+It runs as a program, because a process that has loaded Triton's interpreter cannot compile.
+"""
+
+import json
+import sys
+from dataclasses import dataclass
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from baton.layout import Layout
+from baton.specs import blocks_for
+from bench.gpu.shapes import KIMI_LAYERS, LLAMA_8B, spec_of
+from engine.kernels.cuda.backend import CudaKernels
+from engine.kernels.cuda.launch import Gpu
+from engine.kernels.interface import Batch, Draw
+from engine.parallel.teams import Team, Teams
+from engine.runner import ModelRunner
+
+GPUS = {80: (108, 163 << 10), 90: (132, 227 << 10)}  # an A100 and an H100
+FEW_EXPERTS = KIMI_LAYERS | {"n_routed_experts": 16, "quantization_config": None}
+MODELS = {
+    "llama": (LLAMA_8B | {"num_hidden_layers": 1}, Layout()),
+    "kimi-tp8": (KIMI_LAYERS, Layout(tp=8)),
+    "kimi-dp8-ep8": (KIMI_LAYERS, Layout(dp=8, ep=8)),
+    "kimi-unpacked": (FEW_EXPERTS, Layout(dp=8, ep=8)),
+}
+
+
+@dataclass
+class Driver:
+    capability: int
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+class AbsentGpu(Gpu):
+    compiled = {}
+
+    def launch(self, kernel, grid, *arguments, **options):
+        if all(grid):
+            binary = kernel.warmup(*arguments, grid=grid, **self.launch_options, **options)
+            self.compiled[binary.hash] = binary
+
+
+class Shapes:
+    """Weights that have no values."""
+
+    marks = {}
+
+    def read(self, name, shape, region, *, words):
+        dtype = torch.int32 if words else torch.bfloat16
+        return torch.empty(shape, dtype=dtype, device="meta")[region.slices]
+
+    def has(self, name):
+        return True
+
+    def expect(self, name, values):
+        pass
+
+
+def compile_for(capability, model):
+    triton.runtime.driver.set_active(Driver(capability))
+    gpu = AbsentGpu(torch.device("meta"), capability, *GPUS[capability])
+    config, layout = MODELS[model]
+    for fp8 in {False, gpu.has_fp8}:
+        kernels, teams = CudaKernels(torch.bfloat16, gpu), Teams(layout)
+        teams.shards = teams.heads = teams.peers = Team(range(1), 0)  # the other ranks are absent
+        runner = ModelRunner(spec_of(config, fp8_kv=fp8), kernels, teams=teams, source=Shapes())
+        runner.attach_pool(0)
+        for rows in (1 << power for power in range(14)):
+            runner.compute(Batch.of([([0] * rows, 0, [0] * blocks_for(rows))]), [])
+    kernels.sample(torch.empty(1, config["vocab_size"], device="meta"), [Draw(1, 0, 1, 0, 0)])
+    return list(gpu.compiled.values())
+
+
+if __name__ == "__main__":
+    binaries = compile_for(int(sys.argv[1]), sys.argv[2])
+    print(json.dumps([(b.name, b.metadata.shared, len(b.asm["cubin"])) for b in binaries]))

@@ -12,7 +12,7 @@ JS_CLIENTS := $(if $(shell command -v npm),$(NODE_MODULES)/.installed)
 # With a GPU, `make serve` installs the CUDA kernels' packages too.
 EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo .cuda)
 
-.PHONY: serve test test-cuda test-long lint bench tools
+.PHONY: serve test test-cuda test-gpu test-long lint bench tools
 
 ## Serve the default model, or for instance: make serve ARGS="--port 8001"
 serve: $(VENV)/.serve $(addprefix $(VENV)/,$(EXTRA))
@@ -25,6 +25,10 @@ test: $(VENV)/.test $(JS_CLIENTS)
 ## The CUDA kernels, interpreted and compiled. It needs no GPU
 test-cuda: $(VENV)/.test $(VENV)/.cuda
 	$(BIN)/pytest -m cuda --numprocesses 2 tests/cuda $(ARGS)
+
+## Real clusters and NCCL on one GPU
+test-gpu: $(VENV)/.test $(VENV)/.cuda
+	$(BIN)/pytest -m gpu tests/gpu $(ARGS)
 
 ## Tests that take minutes each
 test-long: $(VENV)/.test

@@ -39,7 +39,9 @@ class Overlap:
     def advance(self, spans: list[Span] | None) -> Ended | None:
         """Starts a step, unless given None, and then waits for the one before, if it had spans."""
         last, self._running = self._running, None
-        places = {id(pick): place for place, pick in enumerate(picks_of(last.spans if last else []))}
+        places = {
+            id(pick): place for place, pick in enumerate(picks_of(last.spans if last else []))
+        }
         followers = [(span, places[id(span.after)]) for span in spans or () if span.after]
         start, logits = Mark(self._device), None
         if spans is not None:

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 
 from baton.messages import Image, Logprobs, Sampling
 
-
 AWAITED = 2**31 - 2  # stands for a token that the step before is still drawing
 
 

@@ -1,4 +1,4 @@
-"""Work for every GPU kernel, to compare with the reference: on a GPU, or in Triton's interpreter."""
+"""Work for every kernel, to compare with the reference: on a GPU, or in Triton's interpreter."""
 
 import random
 from collections.abc import Callable, Iterator

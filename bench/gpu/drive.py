@@ -47,7 +47,7 @@ def steps(
 
 
 def outputs(stepped: Iterator[list[Tokens]]) -> dict[str, list[int]]:
-    tokens = defaultdict(list)
+    tokens: dict[str, list[int]] = defaultdict(list)
     for step in stepped:
         for notice in step:
             tokens[notice.request] += notice.tokens

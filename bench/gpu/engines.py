@@ -1,5 +1,6 @@
 """Checks of the whole engine, with tiny models."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def graphs_equal_eager(config: dict[str, Any], kernels: Kernels) -> bool:
         done = [before + count for before, count in zip(done, counts, strict=True)]
         rows = list(range(sum(counts)))
         ours = graphs.compute(Batch.of(own), rows)
-        theirs = eager.compute(Batch(*Batch.of(own).arrays, least_rows=padded), rows)
+        theirs = eager.compute(replace(Batch.of(own), least_rows=padded), rows)
         if ours is None or theirs is None or not torch.equal(ours, theirs):
             return False
     return True

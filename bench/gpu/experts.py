@@ -92,7 +92,9 @@ def _time_torch(share: Share, rows: int) -> float:
 def _routes(rows: int, count: int) -> Tensor:
     """Every expert is equally likely."""
     draw = torch.Generator("cuda").manual_seed(rows)
-    weights, experts = torch.rand(count, rows, _EXPERTS, device="cuda", generator=draw).topk(_CHOSEN)
+    weights, experts = torch.rand(count, rows, _EXPERTS, device="cuda", generator=draw).topk(
+        _CHOSEN
+    )
     return torch.cat([experts.sort().values.float(), weights], dim=2)
 
 

@@ -1,5 +1,6 @@
 """SmolVLM's vision tower and connector. It takes square tiles of one size."""
 
+import torch
 from torch import Tensor
 
 from baton.architecture import Vision

@@ -61,8 +61,8 @@ async def stop_ranks(ranks):
 
 
 class Rig:
-    def __init__(self, *groups):
-        self.groups = list(groups)
+    def __init__(self, *groups, make=make_ranks):
+        self.groups, self._make = list(groups), make
         self.workers, self.shards = {}, {}
         self._stack = AsyncExitStack()
 
@@ -80,15 +80,16 @@ class Rig:
             kind = PrefillPolicy if spec.role == "prefill" else DecodePolicy
             for index in range(spec.replicas):
                 policy = kind(spec.step_tokens, spec.max_running, spec.max_queued)
-                ranks = make_ranks(f"{spec.name}-{index}", spec, policy)
+                ranks = self._make(f"{spec.name}-{index}", spec, policy)
                 self._stack.push_async_callback(stop_ranks, ranks)
                 for number, info in enumerate(await assemble(ranks)):
                     name, size = info.peer.id, spec.layout.shards
                     self.shards[name] = ranks[number * size :][:size]
-                    worker = self.workers[name] = self.shards[name][0].worker
-                    # Equal rates, so that placement does not depend on this machine's noise.
-                    worker._measure = lambda tokens, seconds: None
-                    worker._token_seconds, worker._step_seconds = 1e-3, 1e-2
+                    if worker := self.shards[name][0].worker:
+                        self.workers[name] = worker
+                        # Equal rates, so that placement does not depend on this machine's noise.
+                        worker._measure = lambda tokens, seconds: None
+                        worker._token_seconds, worker._step_seconds = 1e-3, 1e-2
                     directory.publish(Listing(name, info=info))
         self.service = Service(self.groups, directory)
         self._stack.callback(asyncio.create_task(self.service.watch()).cancel)

@@ -19,7 +19,6 @@ from engine.kernels.cuda.tiles import ITEM_FIELDS, MERGE_FIELDS, Tiling, slots_f
 from engine.kernels.interface import Heads, LayerKV
 
 _BLOCK, _ITEM, _MERGE = map(tl.constexpr, (BLOCK_TOKENS, ITEM_FIELDS, MERGE_FIELDS))
-_ONE_LOOP = tl.constexpr(int(__import__('os').environ.get('ONE_LOOP', 4)))
 _LOWEST = tl.constexpr(-1e30)  # finite, so that a row which sees no key gives zeros and not NaN
 
 
@@ -38,7 +37,7 @@ def attend(gpu: Gpu, queries: Tensor, heads: Heads, kv: LayerKV, batch: Staged) 
             *kv.stride()[:2], heads.scale * math.log2(math.e),
             QUERIES=heads.queries, GROUP=group, PAGE=kv.shape[4], MAIN=main, TAIL=tail,
             ALL_MAIN=padded(main, 16), ALL_TAIL=padded(tail, 16),
-            LANES=tiling.lanes, HEADS=tiling.heads, KEYS=tiling.keys,
+            LANES=tiling.lanes, HEADS=tiling.heads, KEYS=tiling.keys, ONE_LOOP=tiling.one_loop,
             AXIS=int(not tiling.transposed), num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
     stretch = min(padded(main), 128)
@@ -63,7 +62,7 @@ def tilings_for(gpu: Gpu, keys: int, group: int, width: int, latent: int, size: 
                 lanes //= 2
         heads = min(group, lanes)
         target = max(waves * gpu.multiprocessors // (keys * count_of(group, heads)), 1)
-        return Tiling(lanes, heads, step, target, warps, stages, turn)
+        return Tiling(lanes, heads, step, target, warps, stages, turn, lanes // heads <= 4)
 
     if size == 4:  # with no matrix units to use, large tiles only take long to compile
         return Tilings(tiling(16, 32, 4, 2, 2, False), tiling(32, 32, 4, 2, 1, False))
@@ -80,7 +79,7 @@ def _attend(
     QUERIES: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr,
     MAIN: tl.constexpr, TAIL: tl.constexpr, ALL_MAIN: tl.constexpr, ALL_TAIL: tl.constexpr,
     LANES: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, AXIS: tl.constexpr,
-    EARLY: tl.constexpr,
+    ONE_LOOP: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """Keys, and a head's dimensions, lie along `AXIS`. Lanes lie along the other."""
     take_turn(EARLY)
@@ -108,7 +107,7 @@ def _attend(
     blocks = _blocks(table, begin, end, KEYS)
     # Up to `edge` every row sees every key, and nothing needs a mask.
     edge = tl.maximum(begin, tl.minimum(end, position + 1) // KEYS * KEYS)
-    if LANES // HEADS <= _ONE_LOOP:  # the masks cost less here than starting a second loop
+    if ONE_LOOP:  # the masks cost less here than starting a second loop
         edge = begin
     else:
         for start in range(begin, edge, KEYS):

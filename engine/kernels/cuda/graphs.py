@@ -10,7 +10,7 @@ from torch import Tensor
 from engine.kernels.cuda.stage import FixedBuffers, Staged, Tilings
 from engine.kernels.interface import Batch
 
-# Padding is nearly free while a step is bound by reading weights, and costs an eighth at most after.
+# Padding is nearly free while a step is bound by reading weights, and costs little after that.
 BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
 
 # Takes work, and returns what repeats it on the same memory.
@@ -81,7 +81,9 @@ class Graphs:
     def _capture(self, batch: Batch, record: Recorder) -> None:
         staged = self._stage(batch)
         if (key := self._key(staged)) not in self._graphs:
-            self._graphs[key] = record(lambda: self._out[: staged.rows].copy_(self._forward(staged)))
+            self._graphs[key] = record(
+                lambda: self._out[: staged.rows].copy_(self._forward(staged))
+            )
 
 
 def _made_up(counts: list[int]) -> Batch:

@@ -20,7 +20,7 @@ class Gpu:
         if triton.knobs.runtime.interpret:
             return cls(torch.device("cpu"), 0, 8, 227 << 10)
         device = torch.device("cuda", torch.cuda.current_device())
-        found = torch.cuda.get_device_properties(device)
+        found: Any = torch.cuda.get_device_properties(device)
         capability, shared = 10 * found.major + found.minor, found.shared_memory_per_block_optin
         return cls(device, capability, found.multi_processor_count, shared)
 

@@ -88,8 +88,8 @@ def group(gpu: Gpu, routes: Tensor, held: Matrix, tile_rows: int) -> Grouped:
     )
     arguments = routes, order, counts, rows, held.first, chosen, padded(chosen)
     gpu.launch(_list_choices, (experts,), *arguments)
-    arguments = counts, tiles, most, rows, experts, padded(experts), tile_rows
-    gpu.launch(_list_tiles, (count_of(most, 16),), *arguments)
+    sizes = most, rows, experts, padded(experts), tile_rows
+    gpu.launch(_list_tiles, (count_of(most, 16),), counts, tiles, *sizes)
     return Grouped(order, tiles)
 
 

@@ -23,6 +23,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     transposed: bool  # keys lie along the products' long side, for when lanes are few
+    one_loop: bool
 
     @property
     def rows(self) -> int:

@@ -15,6 +15,7 @@ def launched(arguments: list[str]) -> Iterator[tuple[int, str]]:
     """Runs `baton serve`, and gives its process id and URL once it is ready."""
     port = free_ports(1)[0]
     command = [str(Path(sys.executable).with_name("baton")), "serve", "--port", str(port)]
+    command += ["--device", "cpu"]  # what these benchmarks compare with; `arguments` may override
     with subprocess.Popen([*command, *arguments], stdout=subprocess.PIPE, text=True) as launcher:
         try:
             if not any(line.startswith("Ready") for line in launcher.stdout or ()):

@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from baton.messages import Peer, Refused, Started, Tokens
 from decode.policy import DecodePolicy
-from engine.plan import Sampled
+from engine.plan import AWAITED, Sampled
 from engine.pool import BlockPool
 from engine.scheduler import Scheduler
 from tests.support.orders import order, prompt
@@ -30,10 +30,10 @@ def expected_output(submit, choice):
 class Engine:
     """A token's "KV" is the token, and sampling reads the whole history back from the blocks."""
 
-    def __init__(self, blocks=64, step_tokens=32, max_running=4, max_queued=100):
+    def __init__(self, blocks=64, step_tokens=32, max_running=4, max_queued=100, ahead=False):
         policy = DecodePolicy(step_tokens, max_running, max_queued)
-        self.scheduler = Scheduler(BlockPool(blocks), policy)
-        self.memory, self.computed, self.notices = {}, 0, []
+        self.scheduler = Scheduler(BlockPool(blocks), policy, looks_ahead=ahead)
+        self.memory, self.computed, self.notices, self.drawn = {}, 0, [], []
 
     def write(self, table, start, tokens):
         for position, token in enumerate(tokens, start):
@@ -42,11 +42,14 @@ class Engine:
     def run(self, plan):
         results = []
         for span in plan.spans:
-            self.write(span.table, span.start, span.tokens)
+            awaited = [result.tokens for pick, result in self.drawn if pick is span.after]
+            assert (AWAITED in span.tokens) == bool(span.after) == bool(awaited)
+            self.write(span.table, span.start, awaited[0] if awaited else span.tokens)
             self.computed += len(span.tokens)
             end = span.start + len(span.tokens)
             history = [self.memory[span.table[i // 16], i % 16] for i in range(end)]
             results.append(Sampled([next_token(history, span.pick.choice)] if span.pick else []))
+        self.drawn = [(s.pick, r) for s, r in zip(plan.spans, results, strict=True) if s.pick]
         self.scheduler.commit(plan, results)
 
     def finish(self):
@@ -69,9 +72,11 @@ class Engine:
 class SchedulerMachine(RuleBasedStateMachine):
     """Requests, aborts, fetches and overlapped steps in any order, in a pool that is too small."""
 
+    ahead, most_plans = False, 3
+
     def __init__(self):
         super().__init__()
-        self.engine = Engine(blocks=9)
+        self.engine = Engine(blocks=9, ahead=self.ahead)
         self.scheduler = self.engine.scheduler
         self.orders, self.aborted, self.fetches, self.plans = {}, set(), {}, deque()
 
@@ -96,7 +101,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.scheduler.abort(name, choice)
         self.aborted |= {(name, index) for index in range(3) if choice in (None, index)}
 
-    @precondition(lambda self: len(self.plans) < 3)
+    @precondition(lambda self: len(self.plans) < self.most_plans)
     @rule()
     def plan(self):
         plan = self.scheduler.plan()
@@ -107,7 +112,8 @@ class SchedulerMachine(RuleBasedStateMachine):
     @rule(steps=st.sampled_from([1, 1, 2, 15]))
     def run(self, steps):
         for _ in range(steps):
-            self.plan()
+            if len(self.plans) < self.most_plans:
+                self.plan()
             if self.plans:
                 self.engine.run(self.plans.popleft())
 
@@ -150,8 +156,29 @@ class SchedulerMachine(RuleBasedStateMachine):
                 assert got == (expected[: len(got)] if (name, choice) in self.aborted else expected)
 
 
-TestScheduler = SchedulerMachine.TestCase
-TestScheduler.settings = settings(max_examples=300, stateful_step_count=40)
+class LookingAhead(SchedulerMachine):
+    """Streams are planned again while their last token is still being drawn."""
+
+    ahead, most_plans = True, 2
+
+
+TestScheduler, TestLookingAhead = SchedulerMachine.TestCase, LookingAhead.TestCase
+TestScheduler.settings = TestLookingAhead.settings = settings(
+    max_examples=300, stateful_step_count=40
+)
+
+
+def test_looking_ahead_keeps_a_stream_in_every_step_and_wastes_one_only_on_a_stop():
+    for stops, steps in ((frozenset(), 4), (frozenset(range(3)), 2)):
+        engine = Engine(ahead=True)
+        engine.scheduler.submit(order("a", prompt(16), 4, stop_tokens=stops))
+        plans = [engine.scheduler.plan()]
+        while plans[-1].spans:
+            plans.append(engine.scheduler.plan())
+            engine.run(plans[-2])
+        assert [len(plan.spans) for plan in plans] == [1] * steps + [0]
+        assert len(engine.outputs()["a", 0]) == (1 if stops else 4)
+        assert engine.scheduler.load().blocks_in_use == 0
 
 
 def test_generated_blocks_serve_the_next_turn():

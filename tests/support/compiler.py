@@ -70,9 +70,10 @@ class Shapes:
 
 
 def compile_for(capability, model):
-    triton.runtime.driver.set_active(Driver(capability))
+    """Gives the name and the shared memory of each."""
     gpu = AbsentGpu(torch.device("meta"), capability, *GPUS[capability])
     config, layout = MODELS[model]
+    gpu.compiled.clear()
     for fp8 in {False, gpu.has_fp8}:
         kernels, teams = CudaKernels(torch.bfloat16, gpu), Teams(layout)
         teams.shards = teams.heads = teams.peers = Team(range(1), 0)  # the other ranks are absent
@@ -81,9 +82,10 @@ def compile_for(capability, model):
         for rows in (1 << power for power in range(14)):
             runner.compute(Batch.of([([0] * rows, 0, [0] * blocks_for(rows))]), [])
     kernels.sample(torch.empty(1, config["vocab_size"], device="meta"), [Draw(1, 0, 1, 0, 0)])
-    return list(gpu.compiled.values())
+    return [(binary.name, binary.metadata.shared) for binary in gpu.compiled.values()]
 
 
 if __name__ == "__main__":
-    binaries = compile_for(int(sys.argv[1]), sys.argv[2])
-    print(json.dumps([(b.name, b.metadata.shared, len(b.asm["cubin"])) for b in binaries]))
+    capability = int(sys.argv[1])
+    triton.runtime.driver.set_active(Driver(capability))
+    print(json.dumps({model: compile_for(capability, model) for model in MODELS}))

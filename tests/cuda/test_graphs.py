@@ -1,0 +1,74 @@
+"""Which graph a batch gets, and what that graph finds in its buffers."""
+
+import pytest
+import torch
+
+from engine.kernels.interface import Batch
+
+pytestmark = pytest.mark.cuda
+
+
+class Model:
+    """Each row's result is its token, its position and its block, as a kernel would read them."""
+
+    def __init__(self):
+        from engine.kernels.cuda.graphs import Graphs
+        from engine.kernels.cuda.stage import Tilings
+        from engine.kernels.cuda.tiles import Tiling
+
+        self.tilings = Tilings(Tiling(16, 4, 64, 6, 4, 2), Tiling(64, 4, 64, 2, 4, 2))
+        self.replayed, self.last = [], None
+        self.run = Graphs(self._forward, 20, torch.device("cpu"), self._record)
+
+    def _forward(self, staged):
+        self.last = staged
+        staged.plan(self.tilings)
+        return torch.stack([staged.tokens, staged.positions, staged.blocks], dim=1)
+
+    def _record(self, work):
+        def replay():
+            work()
+            self.replayed.append((self.last.rows, len(self.last.work.items[1]) > 0))
+
+        return replay
+
+
+@pytest.fixture
+def model(interpreted):
+    return Model()
+
+
+def streams(count, **fields):
+    batch = Batch.of(([100 + i], 16 + i, [1, 2 + i, 90 + i]) for i in range(count))
+    return Batch(*batch.arrays, **fields)
+
+
+def test_a_batch_takes_the_smallest_graph_that_holds_it(model):
+    for count in (1, 2, 3, 4, 5, 9, 17, 24):
+        rows = model.run(streams(count)).tolist()
+        assert rows == [[100 + i, 16 + i, 2 + i if i < 16 else 90 + i] for i in range(count)]
+    model.run(Batch.of([([7] * 5, 0, [1])]))
+    model.run(streams(0, least_rows=3))
+    sizes = [(rows, False) for rows in (1, 2, 4, 4, 8, 16, 24, 24)]
+    assert model.replayed == [*sizes, (8, True), (4, False)]
+
+
+def test_padding_writes_to_block_0_and_keeps_nothing_of_a_larger_batch(model):
+    model.run(streams(8))
+    model.run(streams(5))
+    staged = model.last
+    assert staged.blocks[5:].tolist() == [0, 0, 0]
+    assert sorted(row for row, count, *_ in staged.work.items[0].tolist() if count) == [*range(5)]
+    assert staged.work.merges[:4, 0].tolist() == [5, 6, 7, -1]
+
+
+def test_images_and_large_batches_run_without_a_graph_and_are_padded_as_their_peers_are(model):
+    assert len(model.run(streams(3, features=torch.zeros(1, 4)))) == 3
+    assert model.last.rows == 4
+    assert len(model.run(streams(2, least_rows=25))) == 2
+    assert (model.last.rows, model.replayed) == (25, [])
+
+
+def test_tokens_that_are_still_on_the_device_take_their_rows(model):
+    carried = torch.tensor([0, 2]), torch.tensor([7, 9], dtype=torch.int32)
+    assert model.run(streams(3, carried=carried))[:, 0].tolist() == [7, 101, 9]

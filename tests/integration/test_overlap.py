@@ -1,0 +1,50 @@
+"""Steps that overlap, as they do on GPUs. CPU kernels are exact, so nothing may change."""
+
+import asyncio
+
+import pytest
+
+from baton.layout import Layout
+from baton.specs import GroupSpec
+from engine.plan import AWAITED
+from tests.support.orders import prompt
+from tests.support.rig import Rig, group
+
+LETTERS = {"type": "array", "items": {"enum": ["a", "bc"]}, "minItems": 4, "maxItems": 6}
+REQUESTS = [
+    (prompt(150), {"max_tokens": 40}),
+    (prompt(15), {"max_tokens": 1}),
+    (prompt(30, 1), {"max_tokens": 60, "temperature": 1, "n": 2}),
+    (prompt(9, 2), {"max_tokens": 50, "repetition_penalty": 1.5, "frequency_penalty": 1}),
+    (prompt(9, 3), {"max_tokens": 99, "temperature": 1, "ignore_eos": False,
+                    "logit_bias": {"257": 4}}),
+    (prompt(9, 4), {"max_tokens": 99, "temperature": 1, "ignore_eos": False, "response_format":
+                    {"type": "json_schema", "json_schema": {"name": "x", "schema": LETTERS}}}),
+]  # fmt: skip
+
+
+async def run_all(model, layout):
+    """In a pool so small that streams are preempted."""
+    groups = [
+        group(model, "prefill", layout=layout),
+        group(model, "decode", layout=layout, kv_blocks=14),
+    ]
+    async with Rig(*groups) as rig:
+        batches = []
+        for worker in rig.workers.values():
+            tell = worker.runner.announce
+            worker.runner.announce = lambda b, rows, tell=tell: (batches.append(b), tell(b, rows))
+        posts = (rig.post(tokens, seed=1, logprobs=1, **fields) for tokens, fields in REQUESTS)
+        choices = [reply.json()["choices"] for reply in await asyncio.gather(*posts)]
+        return choices, sum(batch.tokens.count(AWAITED) for batch in batches)
+
+
+@pytest.mark.parametrize("layout", [Layout(), Layout(tp=2), Layout(dp=2, ep=2)], ids=str)
+async def test_overlapped_steps_give_the_same_replies(kimi, layout, monkeypatch):
+    expected, awaited = await run_all(kimi, layout)
+    assert awaited == 0
+    assert [choices[0]["finish_reason"] for choices in expected[-2:]] == ["stop", "stop"]
+    monkeypatch.setattr(GroupSpec, "overlaps", True)
+    choices, awaited = await run_all(kimi, layout)
+    assert choices == expected
+    assert awaited > 100

@@ -166,7 +166,7 @@ def _pool_blocks(need: _Need, local_share: int) -> int:
             f"Too little memory: kv_memory (--kv-memory) comes to {show_size(size)} a rank, and "
             f"{model.name} needs at least {show_size(_MIN_BLOCKS * block_bytes)}."
         )
-    if group.kv_memory is None:
+    if group.kv_memory is None and not need.card:
         blocks = min(blocks, model.useful_blocks(_pacing(need)["max_running"]))
     return blocks
 

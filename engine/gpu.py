@@ -30,16 +30,17 @@ def pool_blocks(runner: ModelRunner, group: GroupSpec) -> int:
     free, total = torch.cuda.mem_get_info()
     allowed = total * GPU_USABLE_SHARE * group.gpu_share - held
     size = min(allowed, free - total * _SPARE_SHARE) - workspace * _FRAGMENTATION
-    blocks = int(size) // group.model.kv.shard(group.layout).block_bytes
-    gibibytes = [value / 2**30 for value in (held, workspace, free, max(size, 0))]
-    plan = "weights take {:.1f} GiB and a step {:.1f}; of {:.1f} free, {:.1f} is left for KV"
+    block_bytes = group.model.kv.shard(group.layout).block_bytes
+    blocks = min(max(int(size), 0) // block_bytes, group.model.useful_blocks(group.max_running))
+    gibibytes = [value / 2**30 for value in (held, workspace, free, blocks * block_bytes)]
+    plan = "weights take {:.1f} GiB and a step {:.1f}; of {:.1f} free, KV gets {:.1f}"
     if blocks < 2:
         raise SetupError(
             f"Too little GPU memory for {group.model.name}: {plan.format(*gibibytes)}. "
             "End other programs on the GPU, lower step_tokens, or raise tp."
         )
     logger.info("On the %s, %s.", torch.cuda.get_device_name(), plan.format(*gibibytes))
-    return min(blocks, group.model.useful_blocks(group.max_running))
+    return blocks
 
 
 class Gauge:

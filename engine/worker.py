@@ -34,6 +34,7 @@ _STALL_SECONDS = 2  # with nothing running and no room, leases hold the pool for
 _STEPS_FOR_AN_IMAGE = 10
 # Enough that reading the weights no longer hides the cost of a token.
 _PROBE_TOKENS = {"cpu": 32, "cuda": 2048}
+_PROBE_WORK = 8 << 30  # tokens x bytes of weights; a small model needs more to outweigh Python
 
 
 class Worker:
@@ -190,7 +191,9 @@ class Worker:
     def _warm_up(self) -> None:
         if self._policy.generates:  # not on demand: it holds the GIL for a second
             self.grammars = Grammars(self._group.model)
-        for tokens in [1, min(_PROBE_TOKENS[self._group.device], self._policy.step_tokens)] * 2:
+        group = self._group
+        probe = max(_PROBE_TOKENS[group.device], _PROBE_WORK // max(group.rank_bytes, 1))
+        for tokens in [1, min(probe, self._policy.step_tokens)] * 2:
             seconds = self.runner.time_step(tokens)
             self._measure(tokens, seconds)
 

@@ -16,7 +16,7 @@ from baton.specs import blocks_for
 from bench.gpu.drive import order, outputs, steps
 from bench.gpu.results import Result, figure
 from bench.gpu.shapes import LLAMA_8B, spec_of
-from bench.gpu.timing import Limits, wall_seconds
+from bench.gpu.timing import Limits, queued_seconds, wall_seconds
 from decode.policy import DecodePolicy
 from engine.kernels.cuda.backend import CudaKernels
 from engine.plan import Pick, Span
@@ -71,8 +71,8 @@ def _host_time(runner: ModelRunner, overlapped: float) -> Result:
     blocks, pick = blocks_for(_CONTEXT), Pick(_SAMPLING, 0, _CONTEXT, _CONTEXT, None)
     tables = (range(1 + i * blocks, 1 + (i + 1) * blocks) for i in range(_STREAMS))
     spans = [Span(array("i", [i]), _CONTEXT - 1, array("i", t), pick) for i, t in enumerate(tables)]
-    alone = wall_seconds(lambda: [runner.draw(spans, runner.start(spans)) for _ in range(40)], 1)
-    alone, serial = alone / 40, _time_streams(runner, _STREAMS, overlaps=False)
+    alone = queued_seconds(lambda: runner.draw(spans, runner.start(spans)), 10)
+    serial = _time_streams(runner, _STREAMS, overlaps=False)
     note = f"the GPU alone takes {alone * 1e3:.2f} ms, and without overlap {serial * 1e3:.2f}"
     name = f"host time that shows in a step of {_STREAMS} streams"
     share = alone / overlapped
@@ -94,9 +94,13 @@ def _time_transformers() -> dict[int, tuple[str, float]]:
         for layer in range(_SHAPE.layers if context else 0):
             shape = 2, streams, _SHAPE.kv_heads, context, _SHAPE.head_dim
             cache.update(*torch.randn(shape, device="cuda", dtype=torch.bfloat16), layer)
-        past = cache if context else None
-        seconds = wall_seconds(lambda: model(tokens, past_key_values=past, logits_to_keep=1), 3)
-        return f"transformers {library.__version__}", seconds
+
+        def step() -> None:
+            model(tokens, past_key_values=cache if context else None, logits_to_keep=1)
+            if context:  # at each new length, cuDNN would take 80 ms to plan its attention again
+                cache.crop(-1)
+
+        return f"transformers {library.__version__}", wall_seconds(step)
 
     sizes = (1, 1, _CONTEXT), (_STREAMS, 1, _CONTEXT), (1, _PROMPT, 0)
     return {size[0] * size[1]: time_rows(*size) for size in sizes}

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import torch
 
 from bench.gpu.results import Result, figure
+from engine.device import Mark
 from engine.kernels.cuda.graphs import cuda_recorder
 
 Work = Callable[[], object]
@@ -28,9 +29,23 @@ def wall_seconds(work: Work, repeats: int = 5) -> float:
 
 def device_seconds(works: Sequence[Work]) -> float:
     """For each, when a graph runs them in turn. Together they should overflow the GPU's cache."""
+    torch.cuda.empty_cache()  # of earlier graphs, since a capture cannot free it
     replay = cuda_recorder()(lambda: all(work() is not None for work in works))
     count = max(2, round(0.005 / wall_seconds(replay, 1)))
     return wall_seconds(lambda: [replay() for _ in range(count)]) / count / len(works)
+
+
+def queued_seconds(work: Work, count: int) -> float:
+    """For each call, with none of the host's time: the host is kept ahead of the GPU."""
+    times, blocker = [], torch.randn(8192, 8192, device="cuda")
+    for _ in range(4):
+        blocker @ blocker  # some 20 ms, for which the host gets ahead
+        start = Mark(blocker.device)
+        for _ in range(count):
+            work()
+        (end := Mark(blocker.device)).wait()
+        times.append(end.seconds_since(start) / count)
+    return median(times[1:])
 
 
 class Limits(NamedTuple):

@@ -136,17 +136,34 @@ def errors_of_next_tokens(found, expected, tokens):
     return (found - expected)[range(len(tokens) - 1), tokens[1:]].abs()
 
 
+def routed(spec, tokens, given=()):
+    """Gives log-probabilities and each layer's own routes, but follows the `given` ones."""
+    kernels, own = CpuKernels(2), []
+    route = kernels.route
+
+    def follow(x, router):
+        own.append(route(x, router))
+        return (given or own)[len(own) - 1]
+
+    kernels.route = follow
+    runner = ModelRunner(spec, kernels)
+    runner.attach_pool(40)
+    return ours(runner, tokens), own
+
+
 def test_granite_matches_transformers(granite):
     tokens = licence_tokens(granite, 200)
     expected = theirs(granite.folder, tokens)
-    exact = ours(load(msgspec.structs.replace(granite, dtype="float32")), tokens)
+    exact, routes = routed(msgspec.structs.replace(granite, dtype="float32"), tokens)
     assert (exact - expected).abs().max() < 2e-3
-    # The largest errors come where rounding changes which expert is a token's eighth.
-    runner = load(granite)
-    errors = errors_of_next_tokens(ours(runner, tokens), expected, tokens)
-    mean, largest = (0.08, 2.5) if "bf16" in runner.kernels.name else (0.03, 0.8)
-    assert errors.mean() < mean
-    assert errors.max() < largest
+    # Where rounding changes a token's eighth expert, the error is large, and which tokens those are
+    # differs between CPUs. So the choices and the arithmetic are checked apart.
+    found, own = routed(granite, tokens, routes)
+    errors = errors_of_next_tokens(found, expected, tokens)
+    assert errors.mean() < 0.02
+    assert errors.max() < 0.3
+    ours_chosen, exact_chosen = (torch.cat(calls)[:, :8] for calls in (own, routes))
+    assert (ours_chosen[:, :, None] == exact_chosen[:, None]).any(2).float().mean() > 0.99
 
 
 @torch.no_grad()

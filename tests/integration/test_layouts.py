@@ -208,7 +208,7 @@ async def test_a_rank_that_answers_but_is_stuck_fails_its_replica(kimi, stuck):
             second.agent._jobs.put(gate.wait)
         else:
             victim = first if stuck == "first shard" else second
-            victim.runner.compute = lambda batch, rows: gate.wait() and None
+            victim.runner.compute = lambda *step: gate.wait() and None
         pending = rig.post(prompt(10), max_tokens=None)
         try:
             reason = await asyncio.wait_for((second if stuck == "NIXL" else first).failure(), 30)

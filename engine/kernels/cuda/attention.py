@@ -19,6 +19,7 @@ from engine.kernels.cuda.tiles import ITEM_FIELDS, MERGE_FIELDS, Tiling, slots_f
 from engine.kernels.interface import Heads, LayerKV
 
 _BLOCK, _ITEM, _MERGE = map(tl.constexpr, (BLOCK_TOKENS, ITEM_FIELDS, MERGE_FIELDS))
+_WIDE = tl.constexpr(64)  # lanes, from which Hopper's largest products are used
 _LOWEST = tl.constexpr(-1e30)  # finite, so that a row which sees no key gives zeros and not NaN
 
 
@@ -37,23 +38,26 @@ def attend(gpu: Gpu, queries: Tensor, heads: Heads, kv: LayerKV, batch: Staged) 
             *kv.stride()[:2], heads.scale * math.log2(math.e),
             QUERIES=heads.queries, GROUP=group, PAGE=kv.shape[4], MAIN=main, TAIL=tail,
             ALL_MAIN=padded(main, 16), ALL_TAIL=padded(tail, 16),
-            LANES=tiling.lanes, HEADS=tiling.heads, KEYS=tiling.keys, ONE_LOOP=tiling.one_loop,
-            AXIS=int(not tiling.transposed), num_warps=tiling.warps, num_stages=tiling.stages,
+            LANES=tiling.lanes, HEADS=tiling.heads, KEYS=tiling.keys,
+            num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
-    stretch = min(padded(main), 128)
-    grid = len(work.merges), heads.queries, count_of(main, stretch)
-    gpu.launch(_merge, grid, partials, masses, work.merges, out, heads.queries, main, stretch)
+    # The more rows there are, the fewer splits each has.
+    splits, stretch = (32, 64) if len(queries) < 8 else (4, 1024)
+    grid = len(work.merges), count_of(out.shape[1], stretch)
+    sizes = heads.queries, main, splits, stretch
+    gpu.launch(_merge, grid, partials, masses, work.merges, out, *sizes)
     return out
 
 
 @cache
 def tilings_for(gpu: Gpu, keys: int, group: int, width: int, latent: int, size: int) -> Tilings:
-    """Tuned on an H100. Wider heads, wider numbers and other GPUs get what fits of the same."""
+    """Tuned on Hopper. Wider heads, wider numbers and other GPUs get what fits of the same."""
 
-    def tiling(lanes: int, step: int, warps: int, stages: int, waves: int, turn: bool) -> Tiling:
+    def tiling(lanes: int, step: int, warps: int, stages: int, waves: int) -> Tiling:
         main = padded(latent or width, 16)
         query, key = (main + padded(width - latent, 16),) * 2 if latent else (main, 2 * main)
-        while size * (lanes * (query + step) + stages * step * key) > gpu.shared_bytes:
+        room = gpu.shared_bytes // size
+        while lanes * (query + (step if latent else 0)) + stages * step * key > room:
             if stages > 2:
                 stages -= 1
             elif step > max(lanes // 2, 16):
@@ -62,15 +66,15 @@ def tilings_for(gpu: Gpu, keys: int, group: int, width: int, latent: int, size: 
                 lanes //= 2
         heads = min(group, lanes)
         target = max(waves * gpu.multiprocessors // (keys * count_of(group, heads)), 1)
-        return Tiling(lanes, heads, step, target, warps, stages, turn, lanes // heads <= 4)
+        return Tiling(lanes, heads, step, target, warps, stages)
 
     if size == 4:  # with no matrix units to use, large tiles only take long to compile
-        return Tilings(tiling(16, 32, 4, 2, 2, False), tiling(32, 32, 4, 2, 1, False))
-    if latent:
-        few = min(padded(group, 16), 32)
-        return Tilings(tiling(few, 64, 4, 2, 1, True), tiling(64, 64, 8, 2, 1, False))
+        return Tilings(tiling(16, 32, 4, 2, 2), tiling(32, 32, 4, 2, 1))
     few = min(padded(group, 16), 64)
-    return Tilings(tiling(few, 64, 4, 3, 3, False), tiling(128, 64, 8, 3, 1, False))
+    if not latent:
+        return Tilings(tiling(few, 64, 4, 3, 3), tiling(128, 128, 8, 3, 1))
+    wide = tiling(64, 64, 8, 2, 1)
+    return Tilings(wide if few == 64 else tiling(few, 64, 4, 3, 2), wide)
 
 
 @triton.jit
@@ -78,10 +82,8 @@ def _attend(
     queries, kv, tables, items, out, partials, masses, block_stride, head_stride, scale,
     QUERIES: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr,
     MAIN: tl.constexpr, TAIL: tl.constexpr, ALL_MAIN: tl.constexpr, ALL_TAIL: tl.constexpr,
-    LANES: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, AXIS: tl.constexpr,
-    ONE_LOOP: tl.constexpr, EARLY: tl.constexpr,
+    LANES: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """Keys, and a head's dimensions, lie along `AXIS`. Lanes lie along the other."""
     take_turn(EARLY)
     item = items + tl.program_id(1) * _ITEM
     first_row, rows, position = tl.load(item), tl.load(item + 1), tl.load(item + 2)
@@ -96,8 +98,8 @@ def _attend(
     index = (first_row + row).to(tl.int64) * QUERIES + head
 
     queries += index * (MAIN + TAIL)
-    query = _load(queries, is_live, MAIN, ALL_MAIN, AXIS)
-    query_tail = _load(queries + MAIN, is_live, TAIL, ALL_TAIL, AXIS)
+    query = _load(queries, is_live, MAIN, ALL_MAIN)
+    query_tail = _load(queries + MAIN, is_live, TAIL, ALL_TAIL)
     if kv.dtype.element_ty == tl.float8e4nv:  # which widens to float16 in one instruction
         query, query_tail = query.to(tl.float16), query_tail.to(tl.float16)
 
@@ -107,61 +109,57 @@ def _attend(
     blocks = _blocks(table, begin, end, KEYS)
     # Up to `edge` every row sees every key, and nothing needs a mask.
     edge = tl.maximum(begin, tl.minimum(end, position + 1) // KEYS * KEYS)
-    if ONE_LOOP:  # the masks cost less here than starting a second loop
+    if LANES < _WIDE:  # the masks cost less here than starting a second loop
         edge = begin
     else:
         for start in range(begin, edge, KEYS):
             peak, mass, mixed, blocks = _take_keys(
-                peak, mass, mixed, blocks, query, query_tail, pool, table, start, end, last,
-                block_stride, scale, PAGE, MAIN, TAIL, ALL_MAIN, ALL_TAIL, KEYS, AXIS, False,
+                peak, mass, mixed, blocks, query, query_tail, pool, table, start, edge, end, last,
+                block_stride, scale, PAGE, MAIN, TAIL, KEYS, False,
             )  # fmt: skip
     for start in range(edge, end, KEYS):
         peak, mass, mixed, blocks = _take_keys(
-            peak, mass, mixed, blocks, query, query_tail, pool, table, start, end, last,
-            block_stride, scale, PAGE, MAIN, TAIL, ALL_MAIN, ALL_TAIL, KEYS, AXIS, True,
+            peak, mass, mixed, blocks, query, query_tail, pool, table, start, edge, end, last,
+            block_stride, scale, PAGE, MAIN, TAIL, KEYS, True,
         )  # fmt: skip
 
     mass = tl.maximum(mass, 1e-30)
-    mixed *= tl.expand_dims(1 / mass, AXIS)
+    mixed *= (1 / mass)[:, None]
     if splits == 1:
-        _store(out + index * MAIN, mixed, is_live, MAIN, AXIS)
+        _store(out + index * MAIN, mixed, is_live, MAIN)
     else:
         index = (slot + row * splits).to(tl.int64) * QUERIES + head
-        _store(partials + index * MAIN, mixed, is_live, MAIN, AXIS)
+        _store(partials + index * MAIN, mixed, is_live, MAIN)
         tl.store(masses + index, peak + tl.log2(mass), is_live)
 
 
 @triton.jit
 def _take_keys(
-    peak, mass, mixed, blocks, query, query_tail, pool, table, start, end, last,
+    peak, mass, mixed, blocks, query, query_tail, pool, table, start, edge, end, last,
     block_stride, scale, PAGE: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
-    ALL_MAIN: tl.constexpr, ALL_TAIL: tl.constexpr,
-    KEYS: tl.constexpr, AXIS: tl.constexpr, MASKED: tl.constexpr,
+    KEYS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """One turn of the running softmax. Slots past `end` may hold anything, so none is read."""
     seen = start + tl.arange(0, KEYS)
     exists = seen < end if MASKED else tl.full([KEYS], True, tl.int1)
     slots = pool + _offsets(blocks, block_stride, KEYS) + tl.arange(0, KEYS) % _BLOCK * PAGE
-    keys = _load(slots, exists, MAIN, ALL_MAIN, 1).to(query.dtype)
-    scores = _scores(query, keys, None, AXIS)
+    keys = _load(slots, exists, MAIN, query.shape[1]).to(query.dtype)
+    scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
     if TAIL:
         values = keys
-        tails = _load(slots + MAIN, exists, TAIL, ALL_TAIL, 1).to(query.dtype)
-        scores = _scores(query_tail, tails, scores, AXIS)
+        tails = _load(slots + MAIN, exists, TAIL, query_tail.shape[1]).to(query.dtype)
+        scores = tl.fma(tl.dot(query_tail, tl.trans(tails), input_precision="ieee"), 1.0, scores)
     else:
-        values = _load(slots + _BLOCK * PAGE, exists, MAIN, ALL_MAIN, 1).to(query.dtype)
-    if MASKED:
-        is_visible = tl.expand_dims(seen, 1 - AXIS) <= tl.expand_dims(last, AXIS)
-        scores = tl.where(is_visible, scores, -float("inf"))
+        values = _load(slots + _BLOCK * PAGE, exists, MAIN, query.shape[1]).to(query.dtype)
+    # Where Triton sees one product feed another, it divides only the lanes between warps, so with
+    # 64 lanes half of them would repeat the others' work. The `fma` and this branch hide the link.
+    if query.shape[0] < _WIDE or start >= edge:
+        scores = tl.where(seen[None, :] <= last[:, None], scores, -float("inf"))
 
-    higher = tl.maximum(peak, tl.max(scores, AXIS) * scale)
-    weights, fade = tl.exp2(scores * scale - tl.expand_dims(higher, AXIS)), tl.exp2(peak - higher)
-    mass = mass * fade + tl.sum(weights, AXIS)
-    mixed *= tl.expand_dims(fade, AXIS)
-    if AXIS:
-        mixed = tl.dot(weights.to(query.dtype), values, mixed, input_precision="ieee")
-    else:
-        mixed = tl.dot(tl.trans(values), weights.to(query.dtype), mixed, input_precision="ieee")
+    higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights, fade = tl.exp2(scores * scale - higher[:, None]), tl.exp2(peak - higher)
+    mass = mass * fade + tl.sum(weights, 1)
+    mixed = tl.dot(weights.to(query.dtype), values, mixed * fade[:, None], input_precision="ieee")
     return higher, mass, mixed, _blocks(table, start + KEYS, end, KEYS)
 
 
@@ -185,55 +183,40 @@ def _offsets(blocks, block_stride, KEYS: tl.constexpr):
 
 
 @triton.jit
-def _scores(query, keys, before, AXIS: tl.constexpr):
-    if AXIS:
-        return tl.dot(query, tl.trans(keys), before, input_precision="ieee")
-    else:
-        return tl.dot(keys, query, before, input_precision="ieee")
+def _load(starts, is_live, WIDTH: tl.constexpr, PADDED: tl.constexpr):
+    columns = tl.arange(0, PADDED)[None, :]
+    return tl.load(starts[:, None] + columns, is_live[:, None] & (columns < WIDTH), 0.0)
 
 
 @triton.jit
-def _load(starts, is_live, WIDTH: tl.constexpr, PADDED: tl.constexpr, AXIS: tl.constexpr):
-    places, inside = _spread(starts, is_live, WIDTH, PADDED, AXIS)
-    return tl.load(places, inside, 0.0)
-
-
-@triton.jit
-def _store(starts, values, is_live, WIDTH: tl.constexpr, AXIS: tl.constexpr):
-    places, inside = _spread(starts, is_live, WIDTH, values.shape[AXIS], AXIS)
-    tl.store(places, values, inside)
-
-
-@triton.jit
-def _spread(starts, is_live, WIDTH: tl.constexpr, PADDED: tl.constexpr, AXIS: tl.constexpr):
-    """The `WIDTH` places that follow each start, along `AXIS`, and a mask of the real ones."""
-    columns = tl.expand_dims(tl.arange(0, PADDED), 1 - AXIS)
-    return tl.expand_dims(starts, AXIS) + columns, tl.expand_dims(is_live, AXIS) & (columns < WIDTH)
+def _store(starts, values, is_live, WIDTH: tl.constexpr):
+    columns = tl.arange(0, values.shape[1])[None, :]
+    tl.store(starts[:, None] + columns, values, is_live[:, None] & (columns < WIDTH))
 
 
 @triton.jit
 def _merge(
-    partials, masses, merges, out,
-    QUERIES: tl.constexpr, MAIN: tl.constexpr, STRETCH: tl.constexpr, EARLY: tl.constexpr,
+    partials, masses, merges, out, QUERIES: tl.constexpr, MAIN: tl.constexpr,
+    SPLITS: tl.constexpr, STRETCH: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """Weighs a row's partial results by their masses, which come as logarithms."""
     take_turn(EARLY)
-    entry, head = merges + tl.program_id(0) * _MERGE, tl.program_id(1)
+    entry, width = merges + tl.program_id(0) * _MERGE, QUERIES * MAIN
     row, slot, splits = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     if row < 0:
         return
-    columns = tl.program_id(2) * STRETCH + tl.arange(0, STRETCH)
-    peak, mass = tl.full([], _LOWEST, tl.float32), tl.zeros([], tl.float32)
+    columns = tl.program_id(1) * STRETCH + tl.arange(0, STRETCH)
+    peak, mass = tl.full([STRETCH], _LOWEST, tl.float32), tl.zeros([STRETCH], tl.float32)
     mixed = tl.zeros([STRETCH], tl.float32)
-    for first in range(0, splits, 64):
-        split = first + tl.arange(0, 64)
-        index, exists = (slot + split).to(tl.int64) * QUERIES + head, split < splits
-        logs = tl.load(masses + index, exists, -float("inf"))
-        inside = exists[:, None] & (columns < MAIN)[None, :]
-        parts = tl.load(partials + index[:, None] * MAIN + columns[None, :], inside, 0)
-        higher = tl.maximum(peak, tl.max(logs))
-        weights, fade = tl.exp2(logs - higher), tl.exp2(peak - higher)
-        mixed = mixed * fade + tl.sum(parts * weights[:, None], 0)
-        peak, mass = higher, mass * fade + tl.sum(weights)
-    places = (row.to(tl.int64) * QUERIES + head) * MAIN + columns
-    tl.store(out + places, mixed / tl.maximum(mass, 1e-30), columns < MAIN)
+    for first in range(0, splits, SPLITS):
+        split = first + tl.arange(0, SPLITS)[:, None]
+        slots, inside = (slot + split).to(tl.int64), (split < splits) & (columns < width)[None, :]
+        logs = tl.load(masses + slots * QUERIES + (columns // MAIN)[None, :], inside, -float("inf"))
+        parts = tl.load(partials + slots * width + columns[None, :], inside, 0)
+        higher = tl.maximum(peak, tl.max(logs, 0))
+        weights, fade = tl.exp2(logs - higher[None, :]), tl.exp2(peak - higher)
+        mixed = mixed * fade + tl.sum(parts * weights, 0)
+        peak, mass = higher, mass * fade + tl.sum(weights, 0)
+    tl.store(
+        out + row.to(tl.int64) * width + columns, mixed / tl.maximum(mass, 1e-30), columns < width
+    )

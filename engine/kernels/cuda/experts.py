@@ -28,14 +28,16 @@ class Shape(NamedTuple):
 
 
 def shape_for(gpu: Gpu, rows_each: float, matrix: Matrix) -> Shape:
-    """Tuned on an H100. Tiles have room for more than the average, since choices are uneven."""
-    rows, is_packed = min(padded(int(1.5 * rows_each), 16), 128), matrix.scales is not None
+    """Tuned on Hopper. Tiles have room for more than the average, since choices are uneven."""
+    rows, is_packed = padded(int(1.5 * rows_each), 16), matrix.scales is not None
     if matrix.dtype.itemsize == 4:
         return Shape(16, 32, int4.PANEL if is_packed else 32, 4, 2)
     if rows <= 32:
         return Shape(rows, 128, int4.PANEL, 4, 4) if is_packed else Shape(rows, 64, 128, 4, 4)
-    stages = 3 if gpu.shared_bytes > 128 << 10 else 2
-    return Shape(rows, 128, int4.PANEL if is_packed else 64, 8, stages)
+    inputs, stages = int4.PANEL if is_packed else 64, 3 if gpu.shared_bytes > 160 << 10 else 2
+    if rows_each < 256:
+        return Shape(64, 128, inputs, 4, stages)
+    return Shape(128, 256, inputs, 8, stages)
 
 
 def mix(

@@ -22,8 +22,6 @@ class Tiling(NamedTuple):
     target: int  # items that fill the GPU
     warps: int
     stages: int
-    transposed: bool = False  # keys lie along the products' long side, for when lanes are few
-    one_loop: bool = False
 
     @property
     def rows(self) -> int:

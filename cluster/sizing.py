@@ -10,7 +10,6 @@ import msgspec
 from baton.errors import SetupError
 from baton.specs import (
     BLOCK_TOKENS,
-    GPU_USABLE_SHARE,
     IMAGE_CACHE_BYTES,
     GroupSpec,
     ModelSpec,
@@ -27,6 +26,7 @@ _CUDA_PROCESS_BYTES = 2 << 30  # with CUDA's libraries, the compiler and pinned 
 # same memory as free; at this share both still fit.
 _KV_SHARE = 0.4
 _MIN_BLOCKS = 2
+_GPU_USABLE_SHARE = 0.9
 _GPU_WORKSPACE_BYTES = 6 << 30
 _GPU_WORKSPACE_SHARE = 0.25  # at most: a small GPU runs small models, which need less
 
@@ -107,7 +107,7 @@ def _needs(model: Model, spec: ModelSpec) -> list[_Need]:
 def _give_cards(needs: list[_Need], gpus: Sequence[Gpu]) -> None:
     for need in needs:
         if kind := need.group.accelerator:
-            need.card = _Card(kind, int(need.group.accelerator_bytes * GPU_USABLE_SHARE))
+            need.card = _Card(kind, int(need.group.accelerator_bytes * _GPU_USABLE_SHARE))
     local = [need for need in needs if need.group.local_gpu]
     shares = gpu_shares([need.group for need in local], len(gpus))
     for need, share in zip(local, shares, strict=True):
@@ -116,7 +116,7 @@ def _give_cards(needs: list[_Need], gpus: Sequence[Gpu]) -> None:
 
 
 def _usable(gpu: Gpu) -> int:
-    return min(gpu.free, int(gpu.memory * GPU_USABLE_SHARE))
+    return min(gpu.free, int(gpu.memory * _GPU_USABLE_SHARE))
 
 
 def _local_share(needs: list[_Need], routers: int, free: int) -> int:
@@ -200,6 +200,7 @@ def _group_spec(need: _Need, model: ModelSpec, blocks: int, cores: int) -> Group
         device="cuda" if card else "cpu",
         accelerator=card.name if card else None,
         gpu_share=card.share if card else 1,
+        gpu_bytes=card.usable if card else 0,
         measures_pool=card is not None and group.kv_memory is None,
         rank_bytes=max(need.weights),
         **_pacing(need),

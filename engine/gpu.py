@@ -8,7 +8,7 @@ import torch
 
 from baton.errors import SetupError
 from baton.messages import GpuUse
-from baton.specs import GPU_USABLE_SHARE, GroupSpec
+from baton.specs import BLOCK_TOKENS, GroupSpec
 from engine.runner import ModelRunner
 
 logger = logging.getLogger(__name__)
@@ -28,8 +28,7 @@ def pool_blocks(runner: ModelRunner, group: GroupSpec) -> int:
     if not group.measures_pool:
         return group.kv_blocks
     free, total = torch.cuda.mem_get_info()
-    allowed = total * GPU_USABLE_SHARE * group.gpu_share - held
-    size = min(allowed, free - total * _SPARE_SHARE) - workspace * _FRAGMENTATION
+    size = min(group.gpu_bytes - held, free - total * _SPARE_SHARE) - workspace * _FRAGMENTATION
     block_bytes = group.model.kv.shard(group.layout).block_bytes
     blocks = min(max(int(size), 0) // block_bytes, group.model.useful_blocks(group.max_running))
     gibibytes = [value / 2**30 for value in (held, workspace, free, blocks * block_bytes)]
@@ -40,6 +39,8 @@ def pool_blocks(runner: ModelRunner, group: GroupSpec) -> int:
             "End other programs on the GPU, lower step_tokens, or raise tp."
         )
     logger.info("On the %s, %s.", torch.cuda.get_device_name(), plan.format(*gibibytes))
+    if group.role == "decode" and blocks * BLOCK_TOKENS < group.model.max_context:
+        logger.warning("The pool holds %d tokens, short of max_context.", blocks * BLOCK_TOKENS)
     return blocks
 
 

@@ -17,7 +17,7 @@ from baton.messages import Image, Sampling
 from baton.specs import ModelSpec, blocks_for
 from engine.device import Mark, upload
 from engine.images import ImageRows
-from engine.kernels.interface import Batch, Forward, Kernels
+from engine.kernels.interface import Batch, Extent, Forward, Kernels
 from engine.models.checkpoint import Checkpoint
 from engine.models.decoder import Decoder
 from engine.models.kit import Kit
@@ -92,9 +92,9 @@ class ModelRunner:
         self._forward = partial(self._model.forward, pool=pool.view(-1, *kv.block_shape))
 
     def rehearse(self, step_tokens: int, streams: int) -> None:
-        """Runs made-up steps up to the largest, so that every kernel they need is compiled."""
+        """Runs made-up steps of all sizes, so that every kernel they need is compiled."""
         self.attach_pool(0)
-        for rows in (step_tokens >> halvings for halvings in range(step_tokens.bit_length())):
+        for rows in (step_tokens, *(1 << power for power in range((step_tokens - 1).bit_length()))):
             pick = Pick(Sampling(logprobs=1), 0, rows, rows, None)
             picks = [pick] * min(rows, streams)
             logits = self.compute(self._batch([_made_up(rows)]), list(range(len(picks))))
@@ -129,7 +129,7 @@ class ModelRunner:
         if AWAITED in batch.tokens:
             batch = self._with_awaited(batch, awaited)
         if self.kernels.is_deferred and self._teams.peers.size > 1:
-            batch = replace(batch, least_rows=max(self._teams.peers.each(batch.rows)))
+            batch = replace(batch, agreed=Extent(*self._teams.peers.most(batch.extent)))
         hidden = self._forward(batch)
         if not rows:
             return None

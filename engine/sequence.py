@@ -38,6 +38,9 @@ class Sequence:
         self.is_following = False  # has waited for blocks that another sequence was computing
         self.has_started = False
         self.drawing: list[Pick] = []  # in steps in flight, where the scheduler looks ahead
+        # So that a penalty's cost in each step does not grow with the prompt.
+        repeats = submit.sampling.repetition_penalty != 1
+        self._distinct = array("i", set(submit.tokens) if repeats else ())
         self._slots: dict[int, ImageSlot] = {}  # by their image's start
 
     @property
@@ -111,7 +114,8 @@ class Sequence:
 
     def _pick(self) -> Pick:
         sampling = self.submit.sampling
-        history = self.tokens[:] if sampling.penalizes else None
         prompt = len(self.submit.tokens)
+        history = self._distinct + self.tokens[prompt:] if sampling.penalizes else None
         output = self.tokens[prompt:] if self.guide else None
-        return Pick(sampling, self.choice, self.planned, prompt, history, self.guide, output)
+        known = len(self._distinct)
+        return Pick(sampling, self.choice, self.planned, known, history, self.guide, output)

@@ -93,16 +93,19 @@ class Model:
 
     async def _prepare(self, request: Request) -> _Prompt:
         await self._fetch_images(request)
-        fingerprints = {worker.info.fingerprint for worker in self.workers("decode")}
-        return await self._offload.run(lambda: self._encode(request, fingerprints), request.size)
+        infos, context = [worker.info for worker in self.workers("decode")], self.spec.max_context
+        # A pool that was measured on a GPU may be smaller than was planned.
+        room = max((info.blocks_total * BLOCK_TOKENS + 1 for info in infos), default=context)
+        encode = partial(self._encode, request, {i.fingerprint for i in infos}, min(context, room))
+        return await self._offload.run(encode, request.size)
 
-    def _encode(self, request: Request, fingerprints: set[bytes]) -> _Prompt:
+    def _encode(self, request: Request, fingerprints: set[bytes], limit: int) -> _Prompt:
         prompt = self.prompter.encode(request.prompt, request.prompt_field)
         tokens, images = prompt.tokens, prompt.images
         if not tokens:
             raise invalid(request.prompt_field, "it has no tokens")
-        if len(tokens) >= self.spec.max_context:
-            raise too_long(request.prompt_field, self.spec.max_context, len(tokens))
+        if len(tokens) >= limit:
+            raise too_long(request.prompt_field, limit, len(tokens))
         hashes = {f: self._names.of(root_hash(f, _ACCOUNT), tokens, images) for f in fingerprints}
         return _Prompt(
             tokens, images, hashes, self.prompter.expectations.of(request, prompt.thought)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
-_PARTS = ("checks", "handover", "llama", "attention", "experts")
+_PARTS = ("checks", "handover", "llama", "attention", "experts", "kimi")
 
 
 def main() -> int:
@@ -29,13 +29,15 @@ def main() -> int:
 
     from bench.gpu.results import line
 
-    began, failures = time.monotonic(), 0
+    began, failures, verdicts = time.monotonic(), 0, []
     with log:
         for result in results:
             print(line(result), flush=True)
             print(json.dumps(result), file=log)
             failures += result.get("ok") is False
-    print(f"{failures or 'No'} checks failed, in {time.monotonic() - began:.0f} s.")
+            verdicts += [result["verdict"]] if "verdict" in result else []
+    targets = f"{verdicts.count('met')} of {len(verdicts)} targets met"
+    print(f"{failures} checks failed and {targets}, in {time.monotonic() - began:.0f} s.")
     return 1 if failures else 0
 
 
@@ -54,7 +56,7 @@ def _describe_machine() -> str:
 def _results(parts: list[str]) -> Iterator[dict]:
     import torch
 
-    from bench.gpu import attention, checks, experts, handover, llama
+    from bench.gpu import attention, checks, experts, handover, kimi, llama
     from bench.gpu.results import check
     from bench.gpu.timing import Limits
 
@@ -65,6 +67,7 @@ def _results(parts: list[str]) -> Iterator[dict]:
         "llama": lambda: llama.measure(limits()),
         "attention": lambda: attention.measure(limits()),
         "experts": lambda: experts.measure(limits()),
+        "kimi": lambda: kimi.measure(limits()),
     }
     yield from limits().figures()
     for part in parts:

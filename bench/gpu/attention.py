@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from baton.specs import BLOCK_TOKENS, blocks_for
 from bench.gpu.results import Result
-from bench.gpu.timing import Limits, device_seconds
+from bench.gpu.timing import Limits, Seconds, device_seconds, normal
 from engine.kernels.cuda.backend import CudaKernels
 from engine.kernels.interface import Batch, Heads
 
@@ -61,7 +61,7 @@ LOADS = [
 def measure(limits: Limits) -> Iterator[Result]:
     for load in LOADS:
         phase = "decode" if load.new == 1 else "prefill"
-        name = f"{phase} attention, {load.name}, {load.sequences} x {load.context} tokens"
+        name = f"{phase} attention kernel, {load.name}, {load.sequences} x {load.context} tokens"
         target = 0.7 if phase == "decode" and load.dtype != _FP8 else None
         peer = "plain torch on unpaged bfloat16", _time_torch(load)
         yield limits.judge(
@@ -69,23 +69,23 @@ def measure(limits: Limits) -> Iterator[Result]:
         )
 
 
-def time_kernel(load: Load) -> float:
+def time_kernel(load: Load) -> Seconds:
     heads, blocks, kernels = load.heads, blocks_for(load.context), CudaKernels(torch.bfloat16)
     block = heads.keys, _LAYERS, load.pages, BLOCK_TOKENS, heads.width
-    pool = _normal(load.sequences * blocks, *block).to(load.dtype)
+    pool = normal(load.sequences * blocks, *block).to(load.dtype)
     tables = torch.randperm(len(pool)).view(-1, blocks).tolist()
     batch = Batch.of(([0] * load.new, load.context - load.new, table) for table in tables)
-    queries = _normal(batch.rows, heads.queries * heads.width)
+    queries = normal(batch.rows, heads.queries * heads.width)
     attend = partial(kernels.attend, queries, heads, batch=batch)
     return device_seconds([partial(attend, pool[:, :, layer]) for layer in range(_LAYERS)])
 
 
 def _time_torch(load: Load) -> float:
     heads = load.heads
-    queries = _normal(load.sequences, heads.queries, load.new, heads.width)
-    caches = _normal(2, load.pages, load.sequences, heads.keys, load.context, heads.width)
+    queries = normal(load.sequences, heads.queries, load.new, heads.width)
+    caches = normal(2, load.pages, load.sequences, heads.keys, load.context, heads.width)
     attend = _latent_attention if heads.latent else _grouped_attention
-    return device_seconds([partial(attend, queries, heads, *cache) for cache in caches])
+    return device_seconds([partial(attend, queries, heads, *cache) for cache in caches]).median
 
 
 def _grouped_attention(queries: Tensor, heads: Heads, keys: Tensor, values: Tensor) -> Tensor:
@@ -100,7 +100,3 @@ def _latent_attention(queries: Tensor, heads: Heads, keys: Tensor) -> Tensor:
         ahead = torch.ones(new, new, dtype=torch.bool, device="cuda").triu(1)
         scores.view(-1, new, new).masked_fill_(ahead, -torch.inf)
     return scores.softmax(-1) @ keys[:, 0, :, : heads.latent]
-
-
-def _normal(*shape: int) -> Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)

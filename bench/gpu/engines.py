@@ -33,8 +33,8 @@ def graphs_equal_eager(config: dict[str, Any], kernels: Kernels) -> bool:
         own = [(range(n), done[i], tables[i]) for i, n in enumerate(counts) if n]
         done = [before + count for before, count in zip(done, counts, strict=True)]
         rows = list(range(sum(counts)))
-        ours = graphs.compute(Batch.of(own), rows)
-        theirs = eager.compute(replace(Batch.of(own), least_rows=padded), rows)
+        ours = graphs.compute(batch := Batch.of(own), rows)
+        theirs = eager.compute(replace(batch, agreed=batch.extent._replace(rows=padded)), rows)
         if ours is None or theirs is None or not torch.equal(ours, theirs):
             return False
     return True

@@ -1,4 +1,4 @@
-"""Times one rank's share of a K2.5 expert layer, beside plain torch on bfloat16 weights."""
+"""Times the kernels of one rank's routed K2.5 experts, beside plain torch on bfloat16 weights."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,7 +10,7 @@ from torch.nn.functional import silu
 
 from baton.architecture import INT4_GROUP
 from bench.gpu.results import Result
-from bench.gpu.timing import Limits, device_seconds, wall_seconds
+from bench.gpu.timing import Limits, Seconds, device_seconds, normal, wall_seconds
 from engine.kernels.cuda.backend import CudaKernels
 from engine.kernels.interface import Int4, Matrix, Weight, stack
 
@@ -41,17 +41,17 @@ def measure(limits: Limits) -> Iterator[Result]:
         for rows in counts:
             seconds, size, flops = time_kernels(share, matrices, rows)
             target = 0.7 if share.packed and rows <= 256 else None
-            peer = "plain torch", _time_torch(share, rows)
-            name = f"{share.name}, {rows} rows"
+            peer = "a Python loop over bfloat16 experts", _time_torch(share, rows)
+            name = f"kernels of {share.name}, {rows} rows"
             yield limits.judge(name, seconds, size=size, flops=flops, target=target, peer=peer)
 
 
 def draw_matrices(share: Share) -> tuple[Matrix, Matrix]:
     def weight(outputs: int, inputs: int) -> Weight:
         if not share.packed:
-            return _normal(outputs, inputs) / inputs**0.5
+            return normal(outputs, inputs) / inputs**0.5
         words = torch.randint(-(2**31), 2**31, (outputs, inputs // 8), device="cuda").int()
-        return Int4(words, _normal(outputs, inputs // INT4_GROUP) / 5 / inputs**0.5)
+        return Int4(words, normal(outputs, inputs // INT4_GROUP) / 5 / inputs**0.5)
 
     ops, held = CudaKernels(torch.bfloat16), range(share.experts)
     gate_ups = [ops.pack_gated(weight(2 * share.columns, _HIDDEN)) for _ in held]
@@ -61,9 +61,9 @@ def draw_matrices(share: Share) -> tuple[Matrix, Matrix]:
 
 def time_kernels(
     share: Share, matrices: tuple[Matrix, Matrix], rows: int
-) -> tuple[float, float, float]:
+) -> tuple[Seconds, float, float]:
     """Gives seconds, and the bytes and operations of just those experts that were chosen."""
-    ops, x, drawn = CudaKernels(torch.bfloat16), _normal(rows, _HIDDEN), _routes(rows, 4)
+    ops, x, drawn = CudaKernels(torch.bfloat16), normal(rows, _HIDDEN), _routes(rows, 4)
     seconds = device_seconds([partial(ops.mix_experts, x, routes, *matrices) for routes in drawn])
     held = [chosen[chosen < share.experts] for chosen in drawn[..., :_CHOSEN]]
     each = share.weights * (1 / 2 + 2 / INT4_GROUP if share.packed else 2)
@@ -73,8 +73,8 @@ def time_kernels(
 
 def _time_torch(share: Share, rows: int) -> float:
     """Rows sorted by expert, and a pair of products for each expert that has any."""
-    gate_ups = _normal(share.experts, 2 * share.columns, _HIDDEN)
-    downs, x = _normal(share.experts, _HIDDEN, share.columns), _normal(rows, _HIDDEN)
+    gate_ups = normal(share.experts, 2 * share.columns, _HIDDEN)
+    downs, x = normal(share.experts, _HIDDEN, share.columns), normal(rows, _HIDDEN)
     experts, weights = (part.flatten() for part in _routes(rows, 1)[0].chunk(2, dim=1))
 
     def mix() -> Tensor:
@@ -86,7 +86,7 @@ def _time_torch(share: Share, rows: int) -> float:
                 out.index_add_(0, own, result.bfloat16())
         return out
 
-    return wall_seconds(mix, 3)
+    return wall_seconds(mix, 3).median
 
 
 def _routes(rows: int, count: int) -> Tensor:
@@ -96,7 +96,3 @@ def _routes(rows: int, count: int) -> Tensor:
         _CHOSEN
     )
     return torch.cat([experts.sort().values.float(), weights], dim=2)
-
-
-def _normal(*shape: int) -> Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)

@@ -5,7 +5,6 @@ from array import array
 from collections.abc import Iterator
 from importlib.util import find_spec
 from itertools import pairwise
-from statistics import median
 from typing import Any
 
 import msgspec
@@ -16,7 +15,7 @@ from baton.specs import blocks_for
 from bench.gpu.drive import order, outputs, steps
 from bench.gpu.results import Result, figure
 from bench.gpu.shapes import LLAMA_8B, spec_of
-from bench.gpu.timing import Limits, queued_seconds, wall_seconds
+from bench.gpu.timing import Limits, Seconds, queued_seconds, wall_seconds
 from decode.policy import DecodePolicy
 from engine.kernels.cuda.backend import CudaKernels
 from engine.plan import Pick, Span
@@ -50,12 +49,12 @@ def measure(limits: Limits) -> Iterator[Result]:
     attention = 2 * _PROMPT * _SHAPE.heads * _SHAPE.head_dim
     flops = _PROMPT * _SHAPE.layers * (2 * _LAYER_WEIGHTS + attention)
     policy, orders = PrefillPolicy(_PROMPT, 1, 1), [order(0, _PROMPT, 1, _SAMPLING)]
-    seconds = wall_seconds(lambda: outputs(steps(runner, policy, orders, overlaps=True)), 3)
+    seconds = wall_seconds(lambda: outputs(steps(runner, policy, orders, overlaps=True)))
     name = f"Llama-8B prefill, {_PROMPT} tokens"
     yield limits.judge(name, seconds, flops=flops, target=0.6, peer=peers.get(_PROMPT))
 
 
-def _time_streams(runner: ModelRunner, streams: int, *, overlaps: bool) -> float:
+def _time_streams(runner: ModelRunner, streams: int, *, overlaps: bool) -> Seconds:
     """From one step's tokens to the next's, once all streams run. Their context is computed."""
     policy, ends = DecodePolicy(2 * _PROMPT, streams, streams), []
     orders = [order(seed, _CONTEXT - _OUTPUT // 2, _OUTPUT, _SAMPLING) for seed in range(streams)]
@@ -63,20 +62,21 @@ def _time_streams(runner: ModelRunner, streams: int, *, overlaps: bool) -> float
         msgspec.msgpack.encode(tokens)  # as a worker must, for its router
         if len(tokens) == streams:
             ends.append(time.perf_counter())
-    return median(later - earlier for earlier, later in pairwise(ends))
+    stride = (len(ends) - 1) // 5
+    return Seconds.of([(end - start) / stride for start, end in pairwise(ends[::stride])])
 
 
-def _host_time(runner: ModelRunner, overlapped: float) -> Result:
+def _host_time(runner: ModelRunner, overlapped: Seconds) -> Result:
     """The GPU's own time is that of steps which are all queued at once."""
     blocks, pick = blocks_for(_CONTEXT), Pick(_SAMPLING, 0, _CONTEXT, _CONTEXT, None)
     tables = (range(1 + i * blocks, 1 + (i + 1) * blocks) for i in range(_STREAMS))
     spans = [Span(array("i", [i]), _CONTEXT - 1, array("i", t), pick) for i, t in enumerate(tables)]
-    alone = queued_seconds(lambda: runner.draw(spans, runner.start(spans)), 10)
-    serial = _time_streams(runner, _STREAMS, overlaps=False)
+    alone = queued_seconds(lambda: runner.draw(spans, runner.start(spans)), 10).median
+    serial = _time_streams(runner, _STREAMS, overlaps=False).median
     note = f"the GPU alone takes {alone * 1e3:.2f} ms, and without overlap {serial * 1e3:.2f}"
     name = f"host time that shows in a step of {_STREAMS} streams"
-    share = alone / overlapped
-    return figure(name, (overlapped - alone) * 1e3, "ms", note, share=share, target=0.98)
+    shares = [alone / seconds for seconds in overlapped]
+    return figure(name, (overlapped.median - alone) * 1e3, "ms", note, shares, target=0.95)
 
 
 @torch.inference_mode()
@@ -100,7 +100,7 @@ def _time_transformers() -> dict[int, tuple[str, float]]:
             if context:  # at each new length, cuDNN would take 80 ms to plan its attention again
                 cache.crop(-1)
 
-        return f"transformers {library.__version__}", wall_seconds(step)
+        return f"transformers {library.__version__}", wall_seconds(step).median
 
     sizes = (1, 1, _CONTEXT), (_STREAMS, 1, _CONTEXT), (1, _PROMPT, 0)
     return {size[0] * size[1]: time_rows(*size) for size in sizes}

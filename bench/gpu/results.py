@@ -1,5 +1,6 @@
 """What a run reports: checks that hold or fail, and measured figures."""
 
+from collections.abc import Sequence
 from typing import TypeAlias
 
 Result: TypeAlias = dict
@@ -9,10 +10,23 @@ def check(name: str, ok: object, note: str = "") -> Result:
     return {"name": name, "ok": bool(ok), "note": note}
 
 
-def figure(name: str, value: float, unit: str, note: str = "", **beside: float | None) -> Result:
-    """Beside it may stand its `share` of a limit, the `target` for that, and a peer's `speedup`."""
-    known = {key: number for key, number in beside.items() if number is not None}
-    return {"name": name, "value": value, "unit": unit, "note": note, **known}
+def figure(
+    name: str,
+    value: float,
+    unit: str,
+    note: str = "",
+    shares: Sequence[float] = (),
+    target: float | None = None,
+    speedup: float | None = None,
+) -> Result:
+    """`shares` of a limit are the median, the highest and the lowest. `target` is for them."""
+    result = {"name": name, "value": value, "unit": unit, "note": note}
+    if shares:
+        result |= {"share": shares[0], "range": [shares[2], shares[1]]}
+    if target:
+        verdict = "met" if shares[2] >= target else "MISSED" if shares[1] < target else "unsure"
+        result |= {"target": target, "verdict": verdict}
+    return result | ({"speedup": speedup} if speedup else {})
 
 
 def line(result: Result) -> str:
@@ -21,10 +35,11 @@ def line(result: Result) -> str:
         return f"{'ok' if result['ok'] else 'FAILED':<7}{result['name']}{note}"
     parts = [f"{result['value']:.4g} {result['unit']}"]
     if "share" in result:
-        parts.append(f"{result['share']:.0%} of the limit")
+        parts.append(
+            "{:.1%} ({:.1%}-{:.1%}) of the limit".format(result["share"], *result["range"])
+        )
     if "target" in result:
-        verdict = "met" if result["share"] >= result["target"] else "MISSED"
-        parts.append(f"target {result['target']:.0%} {verdict}")
+        parts.append(f"target {result['target']:.0%} {result['verdict']}")
     if "speedup" in result:
         parts.append(f"{result['speedup']:.1f}x the peer")
     return f"{'':<7}{result['name']}: {', '.join(parts)}{note}"

@@ -15,37 +15,51 @@ from engine.kernels.cuda.graphs import cuda_recorder
 Work = Callable[[], object]
 
 
-def wall_seconds(work: Work, repeats: int = 5) -> float:
-    """The median of whole calls, the host's part included, after two that do not count."""
+def normal(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+class Seconds(NamedTuple):
+    median: float
+    least: float
+    most: float
+
+    @classmethod
+    def of(cls, times: Sequence[float]) -> Self:
+        return cls(median(times), min(times), max(times))
+
+
+def wall_seconds(work: Work, repeats: int = 5, parts: int = 1) -> Seconds:
+    """For each of a call's equal `parts`, with the host's time. Two calls before do not count."""
     times = []
     for _ in range(2 + repeats):
         torch.cuda.synchronize()
         began = time.perf_counter()
         work()
         torch.cuda.synchronize()
-        times.append(time.perf_counter() - began)
-    return median(times[2:])
+        times.append((time.perf_counter() - began) / parts)
+    return Seconds.of(times[2:])
 
 
-def device_seconds(works: Sequence[Work]) -> float:
+def device_seconds(works: Sequence[Work]) -> Seconds:
     """For each, when a graph runs them in turn. Together they should overflow the GPU's cache."""
     torch.cuda.empty_cache()  # of earlier graphs, since a capture cannot free it
     replay = cuda_recorder()(lambda: all(work() is not None for work in works))
-    count = max(2, round(0.005 / wall_seconds(replay, 1)))
-    return wall_seconds(lambda: [replay() for _ in range(count)]) / count / len(works)
+    count = max(2, round(0.005 / wall_seconds(replay, 1).median))
+    return wall_seconds(lambda: [replay() for _ in range(count)], parts=count * len(works))
 
 
-def queued_seconds(work: Work, count: int) -> float:
+def queued_seconds(work: Work, count: int) -> Seconds:
     """For each call, with none of the host's time: the host is kept ahead of the GPU."""
     times, blocker = [], torch.randn(8192, 8192, device="cuda")
-    for _ in range(4):
+    for _ in range(6):
         blocker @ blocker  # some 20 ms, for which the host gets ahead
         start = Mark(blocker.device)
         for _ in range(count):
             work()
         (end := Mark(blocker.device)).wait()
         times.append(end.seconds_since(start) / count)
-    return median(times[1:])
+    return Seconds.of(times[1:])
 
 
 class Limits(NamedTuple):
@@ -54,23 +68,24 @@ class Limits(NamedTuple):
 
     @classmethod
     def measure(cls) -> Self:
-        """A large copy, counting what it reads and writes, and a large bfloat16 product."""
+        """The better of a large sum and a large copy, and a large bfloat16 product."""
         source, target = torch.randn(2, 1 << 29, device="cuda")
-        copying = wall_seconds(lambda: [target.copy_(source) for _ in range(10)]) / 10
+        reading = device_seconds([source.sum]).median
+        copying = device_seconds([partial(target.copy_, source)]).median
         left, right = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.bfloat16)
-        multiplying = device_seconds([partial(torch.mm, left, right.T)])
-        return cls(2 * source.nbytes / copying, 2 * 8192**3 / multiplying)
+        multiplying = device_seconds([partial(torch.mm, left, right.T)]).median
+        return cls(source.nbytes / min(reading, copying / 2), 2 * 8192**3 / multiplying)
 
     def figures(self) -> list[Result]:
         return [
-            figure("memory limit", self.bytes_per_second / 1e9, "GB/s", "a copy of 2 GiB"),
+            figure("memory limit", self.bytes_per_second / 1e9, "GB/s", "2 GiB, summed or copied"),
             figure("compute limit", self.flops / 1e12, "TFLOP/s", "a bfloat16 product, 8192 cubed"),
         ]
 
     def judge(
         self,
         name: str,
-        seconds: float,
+        seconds: Seconds,
         *,
         size: float = 0,
         flops: float = 0,
@@ -81,5 +96,6 @@ class Limits(NamedTuple):
         reading, computing = size / self.bytes_per_second, flops / self.flops
         note = "bound by memory" if reading > computing else "bound by compute"
         note += f"; {peer[0]} takes {peer[1] * 1e3:.4g} ms" if peer else ""
-        share, speedup = max(reading, computing) / seconds, peer[1] / seconds if peer else None
-        return figure(name, seconds * 1e3, "ms", note, share=share, target=target, speedup=speedup)
+        shares = [max(reading, computing) / time for time in seconds]
+        speedup = peer[1] / seconds.median if peer else None
+        return figure(name, seconds.median * 1e3, "ms", note, shares, target, speedup)

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import sub
 from typing import NamedTuple, Protocol, Self, TypeAlias
 
 import torch
@@ -13,6 +14,15 @@ from baton.architecture import Experts
 # One layer's view of the pool: [block, KV head, K|V, token, width]. The order of the elements
 # inside one [token, width] page is the back end's own, and `Kernels.kv_format` names it.
 LayerKV: TypeAlias = Tensor
+
+
+class Extent(NamedTuple):
+    """All that deferred kernels go by in choosing how to run a batch."""
+
+    rows: int
+    longest: int  # the most rows of one sequence
+    blocks: int  # in all tables
+    has_images: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +37,8 @@ class Batch:
     features: Tensor | None = None  # rows of images; the token ~i stands for row i
     # Only for deferred kernels: rows whose tokens are still on the device, and those tokens.
     carried: tuple[Tensor, Tensor] | None = None
-    least_rows: int = 0  # to be padded to, so that workers which share experts have equally many
+    # The largest among workers that share experts: all must pad alike, and replay the same graph.
+    agreed: Extent | None = None
 
     @classmethod
     def of(
@@ -52,6 +63,14 @@ class Batch:
     @property
     def rows(self) -> int:
         return len(self.tokens)
+
+    @property
+    def extent(self) -> Extent:
+        """The same on all of a worker's shards, though only the first has `features`."""
+        if self.agreed:
+            return self.agreed
+        longest = max(map(sub, self.starts[1:], self.starts), default=0)
+        return Extent(self.rows, longest, len(self.tables), min(self.tokens, default=0) < 0)
 
 
 Forward: TypeAlias = Callable[[Batch], Tensor]
@@ -182,7 +201,10 @@ class Kernels(Protocol):
         """silu(gate(x)) * up(x)."""
 
     def route(self, x: Tensor, router: Router) -> Tensor:
-        """For each row, its chosen experts in rising order and then their weights, as floats."""
+        """For each row, its chosen experts in rising order and then their weights, as floats.
+
+        A row of zeros, which no expert would change, may choose -1 for each.
+        """
 
     def mix_experts(
         self,

@@ -4,6 +4,7 @@ Groups are built directly, so there is no default process group, and ranks can s
 """
 
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -85,6 +86,10 @@ class Team:
     def each(self, number: int) -> list[int]:
         """Every member's."""
         return [number] if self.size == 1 else self.join_rows(torch.tensor([number])).tolist()
+
+    def most(self, numbers: Sequence[int]) -> list[int]:
+        """The largest of each among the members."""
+        return self.join_rows(torch.tensor([numbers])).amax(0).tolist()
 
     def any(self, flag: bool) -> bool:
         return any(self.each(int(flag)))

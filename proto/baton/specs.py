@@ -11,7 +11,6 @@ from baton.layout import Layout
 
 BLOCK_TOKENS = 16
 IMAGE_CACHE_BYTES = 256 << 20  # of encoded images, on each worker
-GPU_USABLE_SHARE = 0.9  # of a GPU's memory, for weights, a step's work and the pool
 
 DType = Literal["bfloat16", "float16", "float32"]
 KVType = DType | Literal["float8_e4m3fn"]
@@ -130,6 +129,7 @@ class GroupSpec(Struct, kw_only=True):
     device: Device = "cpu"
     accelerator: str | None = None
     gpu_share: float = 1  # of a GPU, for each rank; less where workers share one
+    gpu_bytes: int = 0  # that each rank may use, for weights, a step's work and the pool
     measures_pool: bool = False  # `kv_blocks` is an estimate, and ranks take what memory is free
     rank_bytes: int = 0  # of weights, on the rank that has most
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from engine.kernels.interface import Batch
+from engine.kernels.interface import Batch, Extent
 
 pytestmark = pytest.mark.cuda
 
@@ -48,9 +48,10 @@ def test_a_batch_takes_the_smallest_graph_that_holds_it(model):
         rows = model.run(streams(count)).tolist()
         assert rows == [[100 + i, 16 + i, 2 + i if i < 16 else 90 + i] for i in range(count)]
     model.run(Batch.of([([7] * 5, 0, [1])]))
-    model.run(streams(0, least_rows=3))
+    model.run(streams(0, agreed=Extent(3, 1, 0, False)))
+    model.run(streams(1, agreed=Extent(9, 8, 0, False)))  # a peer has a prompt
     sizes = [(rows, False) for rows in (1, 2, 4, 4, 8, 16, 24, 24)]
-    assert model.replayed == [*sizes, (8, True), (4, False)]
+    assert model.replayed == [*sizes, (8, True), (4, False), (16, True)]
 
 
 def test_padding_writes_to_block_0_and_keeps_nothing_of_a_larger_batch(model):
@@ -63,10 +64,11 @@ def test_padding_writes_to_block_0_and_keeps_nothing_of_a_larger_batch(model):
 
 
 def test_images_and_large_batches_run_without_a_graph_and_are_padded_as_their_peers_are(model):
-    assert len(model.run(streams(3, features=torch.zeros(1, 4)))) == 3
+    assert len(model.run(Batch.of([([5, ~0, ~1], 0, [1])]))) == 3
     assert model.last.rows == 4
-    assert len(model.run(streams(2, least_rows=25))) == 2
-    assert (model.last.rows, model.replayed) == (25, [])
+    for extent in (Extent(4, 1, 6, True), Extent(4, 1, 4 << 20, False), Extent(25, 1, 6, False)):
+        assert len(model.run(streams(2, agreed=extent))) == 2
+        assert (model.last.rows, model.replayed) == (extent.rows, [])
 
 
 def test_tokens_that_are_still_on_the_device_take_their_rows(model):

@@ -94,7 +94,7 @@ class CudaKernels:
             logits = torch.mm(x, gate, out_dtype=torch.float32)
         else:
             logits = x.float() @ gate.float()
-        return routing.route(self._gpu, logits, router)
+        return routing.route(self._gpu, x, logits, router)
 
     def mix_experts(
         self,
@@ -132,7 +132,7 @@ class CudaKernels:
 
     def _stage(self, batch: Batch) -> Staged:
         if self._staged is None or self._staged.batch is not batch:
-            self._staged = Staged(batch, max(batch.rows, batch.least_rows), self.device)
+            self._staged = Staged(batch, batch.extent.rows, self.device)
         return self._staged
 
 

@@ -2,16 +2,17 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from engine.kernels.cuda.stage import FixedBuffers, Staged, Tilings
-from engine.kernels.interface import Batch
+from engine.kernels.interface import Batch, Extent
 
 # Padding is nearly free while a step is bound by reading weights, and costs little after that.
-BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
+BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 769, 32))
 
 # Takes work, and returns what repeats it on the same memory.
 Recorder: TypeAlias = Callable[[Callable[[], object]], Callable[[], object]]
@@ -39,7 +40,7 @@ def cuda_recorder() -> Recorder:
 class Graphs:
     """Two for each bucket: one for streams alone, and one with room for prompts' wide tiles too.
 
-    Ranks that work together pad alike, whether or not each of them can then use a graph.
+    The choice depends on a batch's extent alone, as NCCL needs all ranks to replay the same one.
     """
 
     def __init__(
@@ -62,18 +63,18 @@ class Graphs:
                 self._capture(_made_up(counts), record)
 
     def __call__(self, batch: Batch) -> Tensor:
-        rows = self._rows(batch)
-        if rows not in self._buckets or not self._fixed.can_hold(batch):
+        extent = batch.extent
+        batch, rows = replace(batch, agreed=extent), self._rows(extent)
+        if rows not in self._buckets or not self._fixed.can_hold(extent):
             return self._forward(Staged(batch, rows, self._device))[: batch.rows]
         self._graphs[self._key(self._stage(batch))]()
         return self._out[: batch.rows]
 
-    def _rows(self, batch: Batch) -> int:
-        rows = max(batch.rows, batch.least_rows)
-        return next((bucket for bucket in self._buckets if bucket >= rows), rows)
+    def _rows(self, extent: Extent) -> int:
+        return next((bucket for bucket in self._buckets if bucket >= extent.rows), extent.rows)
 
     def _stage(self, batch: Batch) -> Staged:
-        return Staged(batch, self._rows(batch), self._device, self._fixed)
+        return Staged(batch, self._rows(batch.extent), self._device, self._fixed)
 
     def _key(self, staged: Staged) -> tuple[int, bool]:
         return staged.rows, len(staged.plan(self._tilings).items[1]) > 0

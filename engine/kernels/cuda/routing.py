@@ -14,11 +14,11 @@ TILE_FIELDS = tl.constexpr(4)  # expert, first of its choices in `order`, how ma
 _BARRED = tl.constexpr(-3e38)  # loses to any real merit, and beats one that is taken
 
 
-def route(gpu: Gpu, logits: Tensor, router: Router) -> Tensor:
+def route(gpu: Gpu, x: Tensor, logits: Tensor, router: Router) -> Tensor:
     rule = router.rule
     out = logits.new_empty(len(logits), 2 * rule.chosen)
     gpu.launch(
-        _route, (len(logits),), logits, router.bias, out, float(rule.scale),
+        _route, (len(logits),), x, logits, router.bias, out, float(rule.scale), WIDTH=x.shape[1],
         COUNT=rule.count, CHOSEN=rule.chosen, NORMALIZE=rule.normalize,
         GROUPS=rule.groups, CHOSEN_GROUPS=rule.chosen_groups,
         ALL=padded(rule.count), ALL_GROUPS=padded(rule.groups), num_warps=1,
@@ -28,7 +28,7 @@ def route(gpu: Gpu, logits: Tensor, router: Router) -> Tensor:
 
 @triton.jit
 def _route(
-    logits, bias, out, scale,
+    x, logits, bias, out, scale, WIDTH: tl.constexpr,
     COUNT: tl.constexpr, CHOSEN: tl.constexpr, NORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, CHOSEN_GROUPS: tl.constexpr, ALL: tl.constexpr, ALL_GROUPS: tl.constexpr,
     EARLY: tl.constexpr,
@@ -37,6 +37,10 @@ def _route(
     row, experts = tl.program_id(0).to(tl.int64), tl.arange(0, ALL)
     exists = experts < COUNT
     merits = tl.load(logits + row * COUNT + experts, exists, -float("inf"))
+    # Rows of padding are zeros. They would all choose the same experts, and swamp their ranks.
+    is_blank = tl.sum((exists & (merits != 0)).to(tl.int32)) == 0
+    if is_blank:
+        is_blank = _is_zero(x + row * WIDTH, WIDTH)
     if bias is None:
         scores = tl.exp(merits - tl.max(merits))
         scores /= tl.sum(scores)
@@ -60,8 +64,17 @@ def _route(
     if NORMALIZE:
         scores /= tl.sum(tl.where(is_chosen, scores, 0)) + 1e-20
     places = out + row * 2 * CHOSEN + tl.cumsum(is_chosen.to(tl.int32)) - 1
-    tl.store(places, experts.to(tl.float32), is_chosen)
+    tl.store(places, tl.where(is_blank, -1, experts).to(tl.float32), is_chosen)
     tl.store(places + CHOSEN, scores * scale, is_chosen)
+
+
+@triton.jit
+def _is_zero(values, WIDTH: tl.constexpr):
+    found = tl.zeros([1024], tl.int32)
+    for start in tl.static_range(0, WIDTH, 1024):
+        columns = start + tl.arange(0, 1024)
+        found += (tl.load(values + columns, columns < WIDTH, 0) != 0).to(tl.int32)
+    return tl.sum(found) == 0
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from torch import Tensor
 from baton.specs import BLOCK_TOKENS
 from engine.device import upload
 from engine.kernels.cuda.tiles import ITEM_FIELDS, MERGE_FIELDS, Sequences, Tiling, cut, slots_for
-from engine.kernels.interface import Batch
+from engine.kernels.interface import Batch, Extent
 
 _NO_TOKEN = 2**31 - 1  # in no table, so that a padding row starts as zeros
 _FIXED_INTEGERS = 4 << 20
@@ -32,8 +32,8 @@ class FixedBuffers:
     def __init__(self, device: torch.device) -> None:
         self.rows, self.work = torch.zeros(2, _FIXED_INTEGERS, dtype=torch.int32, device=device)
 
-    def can_hold(self, batch: Batch) -> bool:
-        return batch.features is None and len(batch.tables) <= _FIXED_INTEGERS * 0.9
+    def can_hold(self, extent: Extent) -> bool:
+        return not extent.has_images and extent.blocks <= _FIXED_INTEGERS * 0.9
 
 
 class Staged:
@@ -69,7 +69,7 @@ class Staged:
         arrays = [first.items, second.items, np.concatenate([first.merges, second.merges, padding])]
         if self._fixed:
             most_wide = rows // wide.rows + rows // (narrow.rows + 1) + wide.target
-            sizes = rows + narrow.target, most_wide if len(second.items) else 0
+            sizes = rows + narrow.target, most_wide * (self.batch.extent.longest > narrow.rows)
             arrays = [*map(_fill, arrays, sizes), _fill(arrays[2], rows, -1)]
         *items, merges = self._send(arrays, self._fixed.work if self._fixed else None)
         narrow_items, wide_items = (values.view(-1, ITEM_FIELDS) for values in items)

@@ -1,0 +1,65 @@
+"""Times both halves of a whole K2.5 layer at one rank's share, without its collectives."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from baton.layout import Layout
+from baton.specs import blocks_for
+from bench.gpu.results import Result
+from bench.gpu.shapes import KIMI_LAYERS, spec_of
+from bench.gpu.timing import Limits, device_seconds, normal
+from engine.kernels.cuda.backend import CudaKernels
+from engine.kernels.interface import Batch, Matrix
+from engine.models.attention import LatentAttention
+from engine.models.kit import Kit
+from engine.models.mlp import Mixture
+from engine.models.random_weights import RandomWeights
+from engine.models.weights import Weights
+from engine.parallel.teams import Team, Teams
+
+_SPEC = spec_of(KIMI_LAYERS)
+_SHAPE, _STREAMS, _CONTEXT = _SPEC.architecture, 32, 16_384
+
+
+def measure(limits: Limits) -> Iterator[Result]:
+    for name, layout in (("tp 8", Layout(tp=8)), ("dp 8", Layout(dp=8, ep=8))):
+        teams, ops = Teams(layout), CudaKernels(torch.bfloat16)
+        teams.shards = teams.heads = teams.peers = Team(range(1), 0)
+        kit = Kit(_SHAPE, Weights(RandomWeights(ops.device), ops.dtype, ops.device), ops, teams)
+        yield _attention(limits, kit, name)
+        yield _experts(limits, kit, name, _STREAMS * layout.dp)
+
+
+def _attention(limits: Limits, kit: Kit, name: str) -> Result:
+    """Projections, absorption, the write to the pool, and attention."""
+    assert _SHAPE.latent
+    layer, blocks = LatentAttention(kit, _SHAPE.latent), blocks_for(_CONTEXT)
+    pool = normal(_STREAMS * blocks, *_SPEC.kv.block_shape)
+    tables = torch.randperm(len(pool)).view(-1, blocks).tolist()
+    batch = Batch.of(([0], _CONTEXT - 1, table) for table in tables)
+    x, residual = normal(2, _STREAMS, _SHAPE.hidden_size)
+    rotations = normal(_STREAMS, _SHAPE.head_dim).float()
+    forward = partial(layer.forward, x, residual, rotations, batch)
+    seconds = device_seconds([partial(forward, kv) for kv in pool.unbind(2)])
+    size = pool[:, :, 0].nbytes + _bytes(*vars(layer).values(), *layer.compress_query or ())
+    return limits.judge(f"K2.5 MLA layer at {name}, {_STREAMS} x {_CONTEXT}", seconds, size=size)
+
+
+def _experts(limits: Limits, kit: Kit, name: str, rows: int) -> Result:
+    """The router, the shared expert, and the routed ones that the rank holds."""
+    assert _SHAPE.experts
+    layer, x = Mixture(kit, _SHAPE.experts), normal(rows, _SHAPE.hidden_size)
+    assert layer.shared
+    seconds = device_seconds([partial(layer.forward, x, None)])
+    chosen = kit.kernels.route(x, layer.router)[:, : _SHAPE.experts.chosen].unique()
+    used = float((chosen < layer.down.stacked).sum()) / layer.down.stacked
+    size = used * _bytes(layer.gate_up, layer.down)
+    size += _bytes(layer.router.gate, layer.shared.gate_up, layer.shared.down)
+    return limits.judge(f"K2.5 expert layer at {name}, {rows} rows", seconds, size=size)
+
+
+def _bytes(*parts: object) -> int:
+    matrices = [part for part in parts if isinstance(part, Matrix)]
+    return sum(m.data.nbytes + (0 if m.scales is None else m.scales.nbytes) for m in matrices)

@@ -17,7 +17,7 @@ from baton.errors import SetupError
 from baton.specs import Device, GroupSpec
 from cluster import display
 from cluster.client import fetch_status
-from cluster.config import DEFAULT_MODEL, Config, load_config, parse_config
+from cluster.config import DEFAULT_MODEL, Config, LogLevel, load_config, parse_config
 from cluster.devices import choose_devices
 from cluster.gpus import Gpu
 from cluster.local import check_listen, start_local
@@ -72,8 +72,21 @@ def serve(
     kv_memory: Annotated[
         str | None, _flag("Each rank's KV pool, such as 2GiB.", "a share of free memory")
     ] = None,
+    kv_host_memory: Annotated[
+        str | None, _flag("Each worker's KV tier in host memory, such as 64GiB.", "none")
+    ] = None,
+    kv_disk: Annotated[
+        str | None, _flag("Each worker's KV tier on disk, which outlasts a restart.", "none")
+    ] = None,
+    ttft_target: Annotated[float | None, _flag("Seconds to the first token.", 2)] = None,
+    inter_token_target: Annotated[
+        float | None, _flag("Seconds between tokens.", "5 idle steps, or 0.025")
+    ] = None,
+    log_level: Annotated[LogLevel | None, _flag("debug logs each placement.", "info")] = None,
     max_context: Annotated[int | None, _flag("In tokens.", "the model's", min=2)] = None,
-    state_dir: Annotated[str | None, _flag("Holds the log.", "~/.local/state/baton")] = None,
+    state_dir: Annotated[
+        str | None, _flag("Holds the log and the disk tier.", "~/.local/state/baton")
+    ] = None,
     random_weights: Annotated[
         bool, Option("--random-weights", help="Draw weights instead of loading them.")
     ] = False,
@@ -88,12 +101,14 @@ def serve(
     file = load_config(config) if config else None
     raw = msgspec.to_builtins(file) if file else _one_model(model, prefill, decode)
     unasked = [entry.has_default_groups for entry in file.models] if file else [prefill is None]
-    _override(raw, routers=routers, state_dir=state_dir)
+    _override(raw, routers=routers, state_dir=state_dir, log_level=log_level)
     _override(raw["listen"], host=host, port=port, grpc_port=grpc_port)
     for entry in raw["models"]:
         _override(entry, dtype=dtype, kv_dtype=kv_dtype, max_context=max_context)
         _override(entry, random_weights=random_weights or None)
+        _override(entry.setdefault("targets", {}), ttft=ttft_target, inter_token=inter_token_target)
         for group in entry["groups"]:
+            _override(group, kv_host_memory=kv_host_memory, kv_disk=kv_disk)
             _override(group, tp=tp, device=device, kv_memory=kv_memory)
     settings = parse_config(raw)
 

@@ -2,6 +2,7 @@
 
 import difflib
 import io
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,11 +14,13 @@ from msgspec.inspect import ListType, StructType, Type, type_info
 
 from baton.errors import SetupError
 from baton.layout import Layout
-from baton.specs import Device, DType, ResultShape, Role, SamplingOptions
+from baton.specs import Device, DType, ResultShape, Role, SamplingOptions, Targets
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_GRPC_PORT = 9000
 ACCELERATOR_MEMORY = {"H100": "80GiB", "H200": "140GiB"}
+
+LogLevel = Literal["info", "debug"]
 
 _Port = Annotated[int, Meta(ge=1, le=65535)]
 _Ranks = Annotated[int, Meta(ge=1, le=1024)]
@@ -42,6 +45,8 @@ class Group(Struct, kw_only=True):
     accelerator: _Text | None = None
     accelerator_memory: str | int | None = None
     kv_memory: str | int | None = None
+    kv_host_memory: str | int | None = None
+    kv_disk: str | int | None = None
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     step_tokens: Annotated[int, Meta(ge=16, le=16_384)] | None = None
     max_running: Annotated[int, Meta(ge=1, le=4096)] | None = None
@@ -96,6 +101,7 @@ class Model(Struct, kw_only=True):
     image_hosts: list[_Text] = []
     result_shape: ResultShape = "chat"
     defaults: SamplingOptions = field(default_factory=SamplingOptions)
+    targets: Targets = Targets()
     groups: list[Group] = field(default_factory=_DefaultGroups)
 
     @property
@@ -121,6 +127,17 @@ class Config(Struct, kw_only=True):
     listen: Listen = field(default_factory=Listen)
     routers: Annotated[int, Meta(ge=1, le=64)] = 1
     state_dir: _Text | None = None
+    kv_disk_dir: _Text | None = None
+    log_level: LogLevel = "info"
+
+    @property
+    def state_folder(self) -> Path:
+        default = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "baton")
+        return expand(self.state_dir or str(default)).absolute()
+
+    @property
+    def disk_folder(self) -> Path:
+        return expand(self.kv_disk_dir).absolute() if self.kv_disk_dir else self.state_folder
 
 
 def parse_size(size: str | int, setting: str = "kv_memory") -> int:
@@ -164,6 +181,8 @@ def load_config(path: Path) -> Config:
             model.source = str(folder)
     if config.state_dir:
         config.state_dir = str(path.parent / expand(config.state_dir))
+    if config.kv_disk_dir:
+        config.kv_disk_dir = str(path.parent / expand(config.kv_disk_dir))
     return config
 
 
@@ -180,7 +199,8 @@ def parse_config(raw: Any) -> Config:
         if not any(group.role == "decode" and group.replicas for group in model.groups):
             raise SetupError(f"{model.title} needs at least one decode replica.")
         for group in model.groups:
-            parse_size(group.kv_memory or 0)
+            for setting in ("kv_memory", "kv_host_memory", "kv_disk"):
+                parse_size(getattr(group, setting) or 0, setting)
         _check_devices(model)
     return config
 

@@ -34,10 +34,17 @@ def show_plan(groups: list[GroupSpec]) -> None:
             f"{_holder(group)} with {show_size(group.rank_bytes)} of {kinds} weights and "
             f"{pool} of {'FP8 ' if model.fp8_kv else ''}KV "
             f"({tokens:,} tokens a worker, {tokens * group.workers:,} in all); "
-            f"context {model.max_context:,}"
+            f"{_tiers(group)}context {model.max_context:,}"
         )
     if any(group.measures_pool for group in groups):
         say("KV on a GPU is an estimate: each worker measures what is free once it has loaded.")
+
+
+def _tiers(group: GroupSpec) -> str:
+    places = {"in host memory": group.host_blocks, f"in {group.disk_folder}": group.disk_blocks}
+    return "".join(
+        f"{n * BLOCK_TOKENS:,} more a worker {where}; " for where, n in places.items() if n
+    )
 
 
 def _holder(group: GroupSpec) -> str:

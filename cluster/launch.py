@@ -13,6 +13,7 @@ class Launch(Struct, kw_only=True):
     groups: list[GroupSpec]
     gpus: list[str]  # UUIDs
     log: str
+    log_level: str = "info"
     scratch: str  # a private folder, removed when the cluster stops
 
 

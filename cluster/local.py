@@ -17,7 +17,7 @@ import msgspec
 from baton.errors import SetupError
 from baton.specs import GroupSpec
 from cluster.client import fetch_status, url_for
-from cluster.config import DEFAULT_GRPC_PORT, Config, Listen, expand
+from cluster.config import DEFAULT_GRPC_PORT, Config, Listen
 from cluster.environment import local_environment
 from cluster.gpus import Gpu
 from cluster.launch import Launch, Report
@@ -110,6 +110,7 @@ def start_local(
             groups=groups,
             gpus=[gpu.uuid for gpu in gpus],
             log=log.name,
+            log_level=config.log_level,
             scratch=str(scratch),
         )
         ours, theirs = os.pipe()
@@ -134,8 +135,7 @@ def start_local(
 
 
 def _open_log(config: Config) -> BinaryIO:
-    default = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "baton")
-    folder = expand(config.state_dir or str(default)).absolute()
+    folder = config.state_folder
     try:
         folder.mkdir(parents=True, exist_ok=True)
         path = folder / f"cluster-{config.listen.port}.log"

@@ -68,6 +68,7 @@ def resolve_model(model: Model, *, with_weights: bool = True) -> ModelSpec:
         random_weights=model.random_weights,
         image_hosts=model.image_hosts,
         result_shape=model.result_shape,
+        targets=model.targets,
     )
 
 

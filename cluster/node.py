@@ -18,6 +18,7 @@ from cluster.launch import Launch
 _OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray accepts; KV does not go through it
 _ENDLESS_BYTES = 1 << 46  # the launcher has checked that all fits, and Ray must not think otherwise
 _LOG_VARIABLE, _ADDRESS_VARIABLE = "BATON_LOG_FILE", "BATON_LISTEN_ADDRESS"
+_LEVEL_VARIABLE = "BATON_LOG_LEVEL"
 
 
 class _LeanNode(Node):
@@ -28,6 +29,7 @@ class _LeanNode(Node):
 def start_node(launch: Launch) -> None:
     """Starts the node, and connects this process to it."""
     os.environ[_LOG_VARIABLE] = launch.log
+    os.environ[_LEVEL_VARIABLE] = launch.log_level.upper()
     os.environ[_ADDRESS_VARIABLE] = launch.host
     node = _LeanNode(
         RayParams(
@@ -62,8 +64,8 @@ def _log_to(path: str) -> None:
     os.dup2(log, sys.stderr.fileno())
     os.close(log)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(process)d %(name)s: %(message)s")
-    for package in ("engine", "kvtransfer"):  # they say what pool and transport a worker got
-        logging.getLogger(package).setLevel(logging.INFO)
+    for package in ("engine", "kvtransfer", "router"):
+        logging.getLogger(package).setLevel(os.environ[_LEVEL_VARIABLE])
 
 
 def _keep_to_loopback() -> None:

@@ -26,6 +26,7 @@ _CUDA_PROCESS_BYTES = 2 << 30  # with CUDA's libraries, the compiler and pinned 
 # same memory as free; at this share both still fit.
 _KV_SHARE = 0.4
 _MIN_BLOCKS = 2
+_MAX_TIER_BLOCKS = 1 << 22  # routers keep the hash of each
 _GPU_USABLE_SHARE = 0.9
 _GPU_WORKSPACE_BYTES = 6 << 30
 _GPU_WORKSPACE_SHARE = 0.25  # at most: a small GPU runs small models, which need less
@@ -65,7 +66,15 @@ class _Need:
         supervisor = _PROCESS_BYTES if layout.ranks > 1 else 0
         ranks = sum(_CUDA_PROCESS_BYTES if self.card else _PROCESS_BYTES + w for w in self.weights)
         images = layout.dp * IMAGE_CACHE_BYTES if self.model.architecture.vision else 0
-        return self.group.replicas * (ranks + supervisor + images)
+        tier = layout.dp * self.tier_blocks("kv_host_memory") * self.model.kv.block_bytes
+        return self.group.replicas * (ranks + supervisor + images + tier)
+
+    def tier_blocks(self, setting: str) -> int:
+        """A tier's size is for a whole worker, which keeps each head there once."""
+        size, block_bytes = parse_size(getattr(self.group, setting) or 0), self.model.kv.block_bytes
+        if 0 < size < block_bytes:
+            raise SetupError(f"{self} has a {setting} below one block, {show_size(block_bytes)}.")
+        return min(size // block_bytes, _MAX_TIER_BLOCKS)
 
     def __str__(self) -> str:
         return f"The group {self.group.name or self.group.role} of {self.model.name}"
@@ -88,7 +97,7 @@ def plan_groups(
                 f"kv_memory holds {room} tokens. Raise --kv-memory or lower --max-context."
             )
         fitted = msgspec.structs.replace(spec, max_context=min(spec.max_context, room))
-        specs += [_group_spec(need, fitted, blocks, cores) for need, blocks in pools]
+        specs += [_group_spec(need, fitted, blocks, cores, config) for need, blocks in pools]
     return specs
 
 
@@ -121,6 +130,7 @@ def _usable(gpu: Gpu) -> int:
 
 def _local_share(needs: list[_Need], routers: int, free: int) -> int:
     """The pool of each rank on this machine's CPU that has no `kv_memory`."""
+    tiers = any(need.group.kv_host_memory for need in needs)
     base = _RAY_BYTES + _PROCESS_BYTES * routers + sum(need.host_bytes for need in needs)
     on_cpu = [need.group for need in needs if not need.card]
     pools = sum(group.ranks * parse_size(group.kv_memory or 0) for group in on_cpu)
@@ -128,7 +138,7 @@ def _local_share(needs: list[_Need], routers: int, free: int) -> int:
         asked = f" and {show_size(pools)} for kv_memory (--kv-memory)" if pools else ""
         raise SetupError(
             f"Too little memory: the cluster needs {show_size(base)} for weights and processes"
-            f"{asked}, and {show_size(free)} is free. Try fewer replicas or ranks (tp, dp, ep), "
+            f"{' with their kv_host_memory' * tiers}{asked}, and {show_size(free)} is free. Try fewer replicas or ranks (tp, dp, ep), "
             "or smaller pools."
         )
     unsized = sum(group.ranks for group in on_cpu if group.kv_memory is None)
@@ -183,7 +193,9 @@ def _pacing(need: _Need) -> dict[str, Any]:
     return defaults | {name: value for name, value in given.items() if value is not None}
 
 
-def _group_spec(need: _Need, model: ModelSpec, blocks: int, cores: int) -> GroupSpec:
+def _group_spec(
+    need: _Need, model: ModelSpec, blocks: int, cores: int, config: Config
+) -> GroupSpec:
     group, card = need.group, need.card
     # Ranks that step together want their cores at the same moment, so they cannot take turns.
     together = group.layout.ranks if group.layout.lockstep else group.layout.shards
@@ -195,6 +207,9 @@ def _group_spec(need: _Need, model: ModelSpec, blocks: int, cores: int) -> Group
         kv_blocks=blocks,
         threads=group.threads or max(1, cores // together),
         transfer_timeout=group.transfer_timeout,
+        host_blocks=need.tier_blocks("kv_host_memory"),
+        disk_blocks=need.tier_blocks("kv_disk"),
+        disk_folder=str(config.disk_folder),
         layout=group.layout,
         step_timeout=group.step_timeout,
         device="cuda" if card else "cpu",

@@ -19,7 +19,7 @@ from engine.sampler import Drawing
 
 class Ended(NamedTuple):
     results: list[Sampled]
-    tokens: int  # that it computed
+    spans: list[Span]
     seconds: float  # on the device
 
 
@@ -51,8 +51,8 @@ class Overlap:
         if last:
             last.end.wait()
             drawn = last.drawing.results() if last.drawing else []
-            tokens = sum(len(span.tokens) for span in last.spans)
-            ended = Ended(answers(last.spans, drawn), tokens, last.end.seconds_since(last.start))
+            seconds = last.end.seconds_since(last.start)
+            ended = Ended(answers(last.spans, drawn), last.spans, seconds)
         for span, place in followers:
             if span.pick:
                 span.pick.follow(drawn[place].tokens[0])

@@ -2,23 +2,32 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import takewhile
+
+_FAVOUR = 3  # a favoured block outlasts this many pools' worth of others
 
 
 class BlockPool:
     """Blocks 1 to `size`; block 0 absorbs padding.
 
     A block is free, in use (pinned at least once), or cached: unpinned, but still found by its
-    hash until it is the least recently used and its room is needed.
+    hash until it is the least recently used and its room is needed. A favoured block counts as
+    used later than it was. So long as callers pin, unpin and favour whole prefixes, no block is
+    evicted before its children.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, held: Sequence[tuple[int, bytes]] = ()) -> None:
+        """It may start with some blocks cached, the oldest first."""
         self.size = size
+        self._hash_of = dict(held)
+        self._block_of = {block_hash: block for block, block_hash in held}
         # A stack, so that memory which was never needed is never touched.
-        self._free = list(range(size, 0, -1))
+        self._free = [block for block in range(size, 0, -1) if block not in self._hash_of]
         self._pins: dict[int, int] = {}
-        self._cached: OrderedDict[int, None] = OrderedDict()
-        self._block_of: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+        # The plain and the favoured, each with its time of use, which is counted in evictions.
+        self._cached = OrderedDict.fromkeys(self._hash_of, 0), OrderedDict[int, int]()
+        self._favoured: set[int] = set()
+        self._evictions = 0
         self._changes: dict[bytes, bool] = {}
 
     @property
@@ -27,7 +36,7 @@ class BlockPool:
 
     @property
     def cached(self) -> int:
-        return len(self._cached)
+        return self.size - len(self._pins) - len(self._free)
 
     def find(self, block_hash: bytes) -> int | None:
         return self._block_of.get(block_hash)
@@ -43,7 +52,7 @@ class BlockPool:
 
     def take(self, count: int, reusing: Sequence[int] = ()) -> list[int] | None:
         """Pins `reusing` and `count` empty blocks and returns them all, or pins none."""
-        revived = sum(block in self._cached for block in reusing)
+        revived = sum(block not in self._pins for block in reusing)
         if count + revived > self.size - self.in_use:
             return None
         self.pin(reusing)
@@ -56,7 +65,7 @@ class BlockPool:
             if block in self._pins:
                 self._pins[block] += 1
             else:
-                del self._cached[block]
+                del self._cached[block in self._favoured][block]
                 self._pins[block] = 1
 
     def unpin(self, blocks: Sequence[int]) -> None:
@@ -67,9 +76,18 @@ class BlockPool:
                 continue
             del self._pins[block]
             if block in self._hash_of:
-                self._cached[block] = None
+                self._cached[block in self._favoured][block] = self._evictions
             else:
                 self._free.append(block)
+                self._favoured.discard(block)
+
+    def favour(self, blocks: Sequence[int]) -> None:
+        """Takes pinned blocks that are likely to be wanted again."""
+        self._favoured.update(blocks)
+
+    def favoured(self, blocks: Sequence[int]) -> int:
+        """How many of the leading ones are."""
+        return len(list(takewhile(self._favoured.__contains__, blocks)))
 
     def publish(self, block: int, block_hash: bytes) -> int:
         """Names a pinned block that is full and final. Returns the block that has the name."""
@@ -77,6 +95,19 @@ class BlockPool:
             self._block_of[block_hash], self._hash_of[block] = block, block_hash
             self._note(block_hash, stored=True)
         return self._block_of[block_hash]
+
+    def adopt(self, block: int, block_hash: bytes) -> int:
+        """Publishes, and moves the caller's pin to the block that has the name."""
+        if (named := self.publish(block, block_hash)) != block:
+            self.pin([named])
+            self.unpin([block])
+        return named
+
+    def forget(self, block_hash: bytes) -> None:
+        """Takes the name from a pinned block whose contents are lost."""
+        if block := self._block_of.pop(block_hash, None):
+            del self._hash_of[block]
+            self._note(block_hash, stored=False)
 
     def hashes(self) -> list[bytes]:
         return list(self._block_of)
@@ -88,10 +119,15 @@ class BlockPool:
         return stored, [block_hash for block_hash, is_stored in changes.items() if not is_stored]
 
     def _evict(self) -> int:
-        block, _ = self._cached.popitem(last=False)
-        block_hash = self._hash_of.pop(block)
-        del self._block_of[block_hash]
-        self._note(block_hash, stored=False)
+        plain, favoured = self._cached
+        takes_favoured = not plain or (
+            bool(favoured)
+            and next(iter(favoured.values())) + _FAVOUR * self.size < next(iter(plain.values()))
+        )
+        block, _ = self._cached[takes_favoured].popitem(last=False)
+        self._favoured.discard(block)
+        self._evictions += 1
+        self.forget(self._hash_of[block])
         return block
 
     def _note(self, block_hash: bytes, *, stored: bool) -> None:

@@ -1,41 +1,81 @@
-"""Tells each router what happened: its own requests' notices, cache changes and load."""
+"""Tells each router what happened: its own requests' notices, what the worker holds, and load."""
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable
+from typing import Protocol
 
-from baton.link import Link
-from baton.messages import Frame, KVEvents, Load, Notice
+from baton.hashing import checkpoints
+from baton.messages import Changes, Frame, KVEvents, Load, Notice, Submit
+from baton.rates import Tier
 from engine.pool import BlockPool
+from engine.scheduler import Scheduler
+
+_SESSIONS = 10_000  # that a new router is told of
+
+
+class Router(Hashable, Protocol):
+    def send(self, message: Frame) -> None: ...
 
 
 class Reporter:
-    def __init__(self, pool: BlockPool) -> None:
-        self._pool = pool
-        self._loads: dict[Link, Load | None] = {}  # what each router was last told
-        self._event_number = 0
-        self.owners: dict[str, Link] = {}
+    def __init__(self, scheduler: Scheduler, tiers: dict[Tier, BlockPool]) -> None:
+        self._scheduler = scheduler
+        self._pools: dict[Tier, BlockPool] = {"device": scheduler.pool, **tiers}
+        self._loads: dict[Router, Load | None] = {}  # what each router was last told
+        self._owners: dict[str, Router] = {}
+        self._promises: dict[str, list[bytes]] = {}
+        self._sessions: OrderedDict[bytes, None] = OrderedDict()
+        self._events = KVEvents(1)
 
-    def snapshot(self, router: Link, load: Load) -> None:
-        """Call it right after `report`, so that no change is told twice."""
+    def submitted(self, submit: Submit, router: Router) -> None:
+        """Call it once the scheduler has accepted or refused the request."""
+        self._owners[submit.request] = router
+        if not self._scheduler.has(submit.request):
+            return
+        if promised := checkpoints(submit.hashes, len(self._scheduler.pool.match(submit.hashes))):
+            self._promises[submit.request] = self._events.promised[submit.request] = promised
+        if submit.session:
+            self._events.sessions.append(submit.session)
+            self._sessions[submit.session] = None
+            self._sessions.move_to_end(submit.session)
+            if len(self._sessions) > _SESSIONS:
+                self._sessions.popitem(last=False)
+
+    def snapshot(self, router: Router, load: Load) -> None:
+        self.report(load)  # so that no change is told twice
         self._loads[router] = load
-        events = KVEvents(self._event_number, self._pool.hashes(), snapshot=True)
+        held = {tier: Changes(pool.hashes(), []) for tier, pool in self._pools.items()}
+        events = KVEvents(
+            self._events.number - 1, held, dict(self._promises), [], list(self._sessions), True
+        )
         router.send(Frame([], events, load))
 
-    def remove(self, router: Link) -> list[str]:
+    def remove(self, router: Router) -> list[str]:
         """Returns the requests that the router leaves behind."""
         self._loads.pop(router, None)
-        return [request for request, owner in self.owners.items() if owner is router]
+        return [request for request, owner in self._owners.items() if owner is router]
 
-    def report(self, notices: list[Notice], load: Load) -> None:
+    def report(self, load: Load) -> None:
         """Sends at most one frame to each router."""
-        stored, evicted = self._pool.take_changes()
-        events = None
-        if stored or evicted:
-            self._event_number += 1
-            events = KVEvents(self._event_number, stored, evicted)
-        addressed: defaultdict[Link | None, list] = defaultdict(list)
-        for notice in notices:
-            addressed[self.owners.get(notice.request)].append(notice)
+        events = self._take_events()
+        addressed: defaultdict[Router | None, list[Notice]] = defaultdict(list)
+        for notice in self._scheduler.take_notices():
+            addressed[self._owners.get(notice.request)].append(notice)
+        self._owners = {k: v for k, v in self._owners.items() if self._scheduler.has(k)}
         for router, last_load in self._loads.items():
             if events or router in addressed or load != last_load:
                 self._loads[router] = load
-                router.send(Frame(addressed[router], events, load))
+                router.send(Frame(addressed[router], events, load))  # type: ignore[arg-type]
+
+    def _take_events(self) -> KVEvents | None:
+        events = self._events
+        for tier, pool in self._pools.items():
+            if any(changes := pool.take_changes()):
+                events.tiers[tier] = Changes(*changes)
+        events.settled = [r for r in self._promises if not self._scheduler.is_filling(r)]
+        for request in events.settled:
+            del self._promises[request]
+        if not (events.tiers or events.promised or events.settled or events.sessions):
+            return None
+        self._events = KVEvents(events.number + 1)
+        return events

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
 
+from baton.hashing import CHECKPOINT_BLOCKS
 from baton.messages import (
     Accepted,
     Failed,
@@ -18,13 +19,12 @@ from baton.messages import (
     Submit,
     Tokens,
 )
+from baton.rates import pairs
 from baton.specs import BLOCK_TOKENS, blocks_for
 from engine.plan import Guide, ImageSlot, Policy, Sampled, Span
 from engine.pool import BlockPool
 from engine.sequence import Sequence, State
-
-# A shorter shared stretch is computed twice: that is quicker than waiting on a slow leader.
-_BLOCKS_WORTH_WAITING_FOR = 4
+from engine.tiers import Move, Tiers
 
 _by_arrival = attrgetter("arrival")
 
@@ -54,8 +54,16 @@ class Scheduler:
     its token is still being drawn; then at most one plan may be uncommitted when another is made.
     """
 
-    def __init__(self, pool: BlockPool, policy: Policy, *, looks_ahead: bool = False) -> None:
-        self.pool = pool
+    def __init__(
+        self,
+        pool: BlockPool,
+        policy: Policy,
+        tiers: Tiers | None = None,
+        *,
+        looks_ahead: bool = False,
+    ) -> None:
+        self.pool, self._tiers = pool, tiers
+        self._loading: dict[Move, Sequence] = {}
         self._looks_ahead = looks_ahead
         self._policy = policy
         self._requests: dict[str, dict[int, Sequence]] = {}
@@ -69,20 +77,29 @@ class Scheduler:
     def has(self, request: str) -> bool:
         return request in self._requests
 
+    def is_filling(self, request: str) -> bool:
+        """Whether some of the prompt's blocks are still to come."""
+        sequence = self._requests.get(request, {}).get(0)
+        return sequence is not None and sequence.published < len(sequence.submit.hashes)
+
     def take_notices(self) -> list[Notice]:
         notices, self._notices = self._notices, []
         return notices
 
     def load(self) -> Load:
-        sequences = (*self._admitted, *self._waiting)
-        return Load(
-            running=len(self._admitted),
-            waiting=len(self._waiting),
-            queued_tokens=sum(s.pending for s in sequences if not (s.wants_fetch or s.choice)),
-            blocks_in_use=self.pool.in_use,
-            blocks_cached=self.pool.cached,
-            preemptions=self._preemptions,
-        )
+        load = Load(len(self._admitted), len(self._waiting), preemptions=self._preemptions)
+        load.blocks_in_use, load.blocks_cached = self.pool.in_use, self.pool.cached
+        for sequence in (*self._admitted, *self._waiting):
+            end, submit = len(sequence.tokens), sequence.submit
+            start = sequence.published * BLOCK_TOKENS  # so a step in flight still counts
+            if submit.max_tokens:
+                load.streams, load.context_tokens = load.streams + 1, load.context_tokens + end
+            if not sequence.choice and (end - start > 2 * BLOCK_TOKENS or not sequence.generated):
+                if sequence.state is not State.RUNNING:
+                    start = max(start, submit.found_blocks * BLOCK_TOKENS)
+                load.queued_tokens += end - start
+                load.queued_pairs += pairs(start, end)
+        return load
 
     def submit(self, submit: Submit, guides: list[Guide] | None = None) -> bool:
         """Accepts or refuses a request, and says which."""
@@ -168,6 +185,13 @@ class Scheduler:
         if sequence.state is State.FETCHING:
             self._requeue(sequence)
 
+    def moved(self, move: Move, count: int) -> None:
+        """A load too only fills the cache, and its request then looks there."""
+        assert self._tiers
+        self._tiers.ended(move, count)
+        if (sequence := self._loading.pop(move, None)) and sequence.state is State.LOADING:
+            self._requeue(sequence)
+
     def is_fetching(self, request: str) -> bool:
         """Whether the request still wants blocks from its source."""
         sequence = self._requests.get(request, {}).get(0)
@@ -222,11 +246,21 @@ class Scheduler:
             insort(self._admitted, sequence, key=_by_arrival)
             sequence.blocks.extend(blocks)
             sequence.published, sequence.planned = len(cached), len(cached) * BLOCK_TOKENS
-            if sequence.wants_fetch and len(cached) < sequence.reusable:
-                sequence.state, sequence.held_before_fetch = State.FETCHING, sequence.planned
-                plan.fetches.append(Fetch(sequence.submit.request, len(cached), blocks))
-            else:
-                self._start(sequence)
+            self._fill(sequence, blocks, plan)
+
+    def _fill(self, sequence: Sequence, blocks: list[int], plan: Plan) -> None:
+        """Takes what it lacks from a tier, then from its source, and computes the rest."""
+        first, submit = sequence.published, sequence.submit
+        if self._tiers and not sequence.has_loaded:
+            sequence.has_loaded = True
+            if move := self._tiers.load(sequence.hashes[: sequence.reusable], first, blocks):
+                sequence.state, self._loading[move] = State.LOADING, sequence
+                return
+        if sequence.wants_fetch and first < submit.found_blocks:
+            sequence.state, sequence.held_before_fetch = State.FETCHING, sequence.planned
+            plan.fetches.append(Fetch(submit.request, first, blocks))
+        else:
+            self._start(sequence)
 
     def _has_its_share(self, submit: Submit) -> bool:
         """One request's choices get half of the batch, so that others need not wait them out."""
@@ -234,7 +268,7 @@ class Scheduler:
         return siblings >= max(1, self._policy.max_running // 2)
 
     def _start(self, sequence: Sequence) -> None:
-        sequence.state, sequence.wants_fetch = State.RUNNING, False
+        sequence.state, sequence.wants_fetch, sequence.has_loaded = State.RUNNING, False, False
         if sequence.choice == 0 and not sequence.has_started:
             sequence.has_started = True
             held = sequence.held_before_fetch
@@ -242,6 +276,9 @@ class Scheduler:
             fetched = min(sequence.fetched_tokens, sequence.planned)
             submit = sequence.submit
             self._notices.append(Started(submit.request, submit.attempt, cached, fetched))
+            # A prefix that was wanted twice is shared. A prompt that is mostly one is a next turn.
+            self.pool.favour(sequence.blocks[: cached // BLOCK_TOKENS])
+            sequence.is_favoured |= 2 * cached > len(submit.tokens)
         if not sequence.pending:
             self._end(sequence)
 
@@ -283,6 +320,10 @@ class Scheduler:
         insort(self._waiting, sequence, key=_by_arrival)
 
     def _end(self, sequence: Sequence) -> None:
+        if sequence.is_favoured:
+            self.pool.favour(sequence.blocks[: sequence.published])
+        if self._tiers and sequence.published:
+            self._tiers.save(sequence.hashes[: sequence.published])
         self._remove(sequence)
         sequence.state = State.ENDED
         choices = self._requests[sequence.submit.request]
@@ -309,7 +350,7 @@ class Scheduler:
 def _leads(leader: Sequence, follower: Sequence) -> bool:
     """Whether `leader` is about to publish blocks that `follower` would otherwise compute."""
     is_committed = follower.is_following or leader.submit is follower.submit
-    lead = 1 if is_committed else _BLOCKS_WORTH_WAITING_FOR
+    lead = 1 if is_committed else CHECKPOINT_BLOCKS
     index = leader.published + lead - 1
     return (
         index < min(len(leader.hashes), follower.reusable)

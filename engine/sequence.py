@@ -12,6 +12,7 @@ from engine.plan import AWAITED, Guide, ImageSlot, Pick, Span
 class State(Enum):
     WAITING = auto()  # holds no blocks
     FETCHING = auto()  # holds blocks that a transfer is filling
+    LOADING = auto()  # or that a tier is
     RUNNING = auto()
     ENDED = auto()
 
@@ -35,6 +36,8 @@ class Sequence:
         self.wants_fetch = submit.source is not None and choice == 0
         self.held_before_fetch: int | None = None
         self.fetched_tokens = 0
+        self.has_loaded = False  # the tiers are asked once for each admission
+        self.is_favoured = submit.session is not None
         self.is_following = False  # has waited for blocks that another sequence was computing
         self.has_started = False
         self.drawing: list[Pick] = []  # in steps in flight, where the scheduler looks ahead

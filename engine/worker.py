@@ -11,20 +11,24 @@ import time
 from concurrent.futures import Executor
 from functools import partial
 
-from baton.hashing import reusable_blocks
 from baton.link import ROUTER_PURPOSE, Link, listen
 from baton.messages import Abort, Command, GpuUse, Load, Peer, Resync, Submit, WorkerInfo
+from baton.rates import Rates, Tier
 from baton.specs import BLOCK_TOKENS, GroupSpec
+from engine.calibration import Calibration, first_rates
 from engine.gpu import Gauge
 from engine.grammar import Grammars
-from engine.overlap import Overlap
+from engine.overlap import Ended, Overlap
 from engine.parallel.lockstep import Lockstep
-from engine.plan import Guide, ImageSlot, Policy, Sampled, Span
+from engine.plan import Guide, ImageSlot, Policy, Span
 from engine.pool import BlockPool
 from engine.reporter import Reporter
 from engine.runner import ModelRunner
 from engine.scheduler import Plan, Scheduler
+from engine.spill import Mover
+from engine.tiers import Tiers
 from kvtransfer import exchange
+from kvtransfer.messages import Open
 from kvtransfer.shards import Shards
 
 logger = logging.getLogger(__name__)
@@ -45,6 +49,7 @@ class Worker:
         policy: Policy,
         runner: ModelRunner,
         shards: Shards,
+        tiers: dict[Tier, BlockPool],
         engine_thread: Executor,
         lockstep: Lockstep | None,
     ) -> None:
@@ -55,7 +60,10 @@ class Worker:
         self._gauge = Gauge(runner.kernels.device) if group.device == "cuda" else None
         self._gpu: GpuUse | None = None
         pool = BlockPool(len(runner.memory.blocks) - 1)
-        self.scheduler = Scheduler(pool, policy, looks_ahead=group.overlaps)
+        self.calibration = Calibration(Rates())
+        self.tiers = Tiers(pool, tiers, self.calibration)
+        self.scheduler = Scheduler(pool, policy, self.tiers, looks_ahead=group.overlaps)
+        self._mover = Mover(self.tiers, shards, self.scheduler, self.calibration, self._changed)
         self._block_bytes = group.model.kv.block_bytes
         self.exchange = exchange.Exchange(
             shards,
@@ -65,13 +73,13 @@ class Worker:
             block_bytes=self._block_bytes,
             timeout=group.transfer_timeout,
             on_change=self._changed,
+            on_read=self.calibration.fetched,
         )
-        self._reporter = Reporter(pool)
+        self._reporter = Reporter(self.scheduler, tiers)
         self.grammars: Grammars | None = None
         self._wake = asyncio.Event()
         self._step_began: float | None = None
-        # The best seen, so that one disturbed measurement cannot turn routers away for good.
-        self._token_seconds = self._step_seconds = float("inf")
+        self._shortest_step = 0.0
 
     async def start(self, host: str, fingerprint: bytes, pids: list[int]) -> WorkerInfo:
         await asyncio.wrap_future(self._engine_thread.submit(self._warm_up))
@@ -89,13 +97,16 @@ class Worker:
             fingerprint=fingerprint,
             block_bytes=self._block_bytes,
             blocks_total=self.scheduler.pool.size,
+            tier_blocks={tier: pool.size for tier, pool in self.tiers.pools.items()},
+            step_tokens=self._policy.step_tokens,
             max_running=self._policy.max_running,
             short_tail=self._policy.short_tail,
         )
 
     async def run(self) -> None:
         """Ends only by failing or being cancelled."""
-        tasks = [asyncio.create_task(work) for work in (self._run_steps(), self._tick())]
+        works = self._run_steps(), self._tick(), self._mover.run()
+        tasks = [asyncio.create_task(work) for work in works]
         try:
             await asyncio.gather(*tasks)
         finally:
@@ -121,7 +132,8 @@ class Worker:
         load.grammars_compiled = self.grammars.compiled if self.grammars else 0
         load.failed_transfers = self.exchange.failures
         load.gpu = self._gpu
-        load.token_seconds, load.step_seconds = self._token_seconds, self._step_seconds
+        load.blocks_loaded, load.failed_copies = self.tiers.blocks_loaded, self.tiers.failures
+        load.rates, load.prompt_steps = self.calibration.rates, self.calibration.prompt_steps
         return load
 
     async def _run_steps(self) -> None:
@@ -140,17 +152,21 @@ class Worker:
             self._fill(slot)
         # The last step's tokens go out while this one runs.
         self.exchange.advance()
+        self._mover.advance()
         self._report()
         if step:
             self._step_began = began = time.monotonic()
-            results = await asyncio.wrap_future(step)
+            ended = await asyncio.wrap_future(step)
             self._step_began = None
-            ended = plan if plan.spans else None
+            due = plan if plan.spans else None
             if self._overlap:
-                ended, self._started = self._started, ended
-            if ended:
-                self.scheduler.commit(ended, results)
+                due, self._started = self._started, due
+            if due and ended:
+                self.scheduler.commit(due, ended.results)
                 self.exchange.advance(stepped=True)
+                self._mover.advance()
+                self.calibration.stepped(ended.spans, ended.seconds)
+                self._shortest_step = min(self._shortest_step, ended.seconds)
                 await self._keep_pace(began)
         elif not (plan.fetches or plan.images):  # which may have been dealt with at once
             await self._wake.wait()
@@ -169,37 +185,32 @@ class Worker:
     async def _keep_pace(self, began: float) -> None:
         # In lockstep, one worker's rest would hold up all the others.
         backlog = 0 if self._lockstep else self.exchange.waiting_on(self._host)
-        if (rest := began + self._policy.pace(backlog) * self._step_seconds - time.monotonic()) > 0:
+        if (
+            rest := began + self._policy.pace(backlog) * self._shortest_step - time.monotonic()
+        ) > 0:
             self._report()
             await asyncio.sleep(rest)
 
-    def _compute(self, spans: list[Span] | None) -> list[Sampled]:
-        """Runs a step, unless given None. With overlap, the results are those of the one before."""
+    def _compute(self, spans: list[Span] | None) -> Ended | None:
+        """Runs a step, unless given None. With overlap, what ends is the one before."""
         if spans is not None and self._lockstep and not self._lockstep.agree(bool(spans)):
             spans = None
-        if self._overlap and (ended := self._overlap.advance(spans)):
-            self._measure(ended.tokens, ended.seconds)
-            return ended.results
-        if self._overlap or spans is None:
-            return []
+        if self._overlap:
+            return self._overlap.advance(spans)
+        if spans is None:
+            return None
         start = time.perf_counter()
-        results = self.runner.run(spans)
-        if spans:
-            self._measure(sum(len(span.tokens) for span in spans), time.perf_counter() - start)
-        return results
+        return Ended(self.runner.run(spans), spans, time.perf_counter() - start)
 
     def _warm_up(self) -> None:
         if self._policy.generates:  # not on demand: it holds the GIL for a second
             self.grammars = Grammars(self._group.model)
         group = self._group
         probe = max(_PROBE_TOKENS[group.device], _PROBE_WORK // max(group.rank_bytes, 1))
-        for tokens in [1, min(probe, self._policy.step_tokens)] * 2:
-            seconds = self.runner.time_step(tokens)
-            self._measure(tokens, seconds)
-
-    def _measure(self, tokens: int, seconds: float) -> None:
-        self._step_seconds = min(self._step_seconds, seconds)
-        self._token_seconds = min(self._token_seconds, seconds / tokens)
+        probe = min(probe, self._policy.step_tokens)
+        times = [self.runner.time_step(tokens) for tokens in [1, probe] * 2]
+        self._shortest_step = min(times[::2])
+        self.calibration.rates = first_rates(group, self._shortest_step, probe, min(times[1::2]))
 
     async def _tick(self) -> None:
         stalls = 0
@@ -226,9 +237,7 @@ class Worker:
         self._wake.set()
 
     def _report(self) -> None:
-        reporter = self._reporter
-        reporter.report(self.scheduler.take_notices(), self.load())
-        reporter.owners = {k: v for k, v in reporter.owners.items() if self.scheduler.has(k)}
+        self._reporter.report(self.load())
 
     async def _serve_router(self, router: Link) -> None:
         try:
@@ -244,16 +253,16 @@ class Worker:
     def _obey(self, router: Link, command: Command) -> None:
         match command:
             case Submit():
-                self._reporter.owners[command.request] = router
                 if self.scheduler.submit(command, self._guides(command)) and command.source:
-                    hashes = command.hashes[: reusable_blocks(len(command.tokens))]
+                    hashes = command.hashes[: command.found_blocks]
                     image = _last_image(command, len(hashes) * BLOCK_TOKENS)
-                    self.exchange.pull(command.source, command.request, hashes, image)
+                    lease = Open(command.request, hashes, command.promise)
+                    self.exchange.pull(command.source, lease, image)
+                self._reporter.submitted(command, router)
                 self._report()
             case Abort():
                 self.scheduler.abort(command.request, command.choice)
             case Resync():
-                self._report()
                 self._reporter.snapshot(router, self.load())
 
     def _guides(self, submit: Submit) -> list[Guide] | None:

@@ -13,6 +13,7 @@ from baton.errors import SetupError
 from kvtransfer.layout import Memory
 from kvtransfer.messages import Shard
 from kvtransfer.nixl import start_nixl
+from kvtransfer.shelves import Shelves
 from kvtransfer.transports import Transports
 
 logger = logging.getLogger(__name__)
@@ -44,6 +45,8 @@ class Agent:
             self._registration = self._register(memory)
         metadata = self._nixl.get_agent_metadata()
         self.pool = Shard(metadata, memory.address, heads.start, heads.stop, memory.gpu)
+        self._shelves = Shelves(memory, heads)
+        self.open_tiers, self.copy = self._shelves.open, self._shelves.copy
         self._holders: dict[bytes, bytes] = {}  # metadata to agent name
         self._leaving: set[bytes] = set()
         self._reads: list[_Read] = []
@@ -82,6 +85,7 @@ class Agent:
     def close(self) -> None:
         self._jobs.put(None)
         self._thread.join(timeout=5)
+        self._shelves.close()
 
     def is_working(self, patience: float) -> bool:
         return self._thread.is_alive() and time.monotonic() - self._polled < patience + _IDLE_POLL

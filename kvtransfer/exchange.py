@@ -32,7 +32,10 @@ _HOST_READ_BYTES, _GPU_READ_BYTES = 64 << 20, 512 << 20
 
 
 class Exchange:
-    """`on_change` is called whenever blocks or requests may have changed; it must `advance`."""
+    """`on_change` is called whenever blocks or requests may have changed; it must `advance`.
+
+    `on_read` is told the blocks and the seconds of each read.
+    """
 
     def __init__(
         self,
@@ -44,11 +47,12 @@ class Exchange:
         block_bytes: int,
         timeout: float,
         on_change: Callable[[], None],
+        on_read: Callable[[int, float], None],
     ) -> None:
         self._shards = shards
         self._attachments = attachments
         self._store = store
-        self._on_change = on_change
+        self._on_change, self._on_read = on_change, on_read
         self.leases: Leases[Link] = Leases(store, requests, timeout)
         read_bytes = _HOST_READ_BYTES if shards.hello.shards[0].gpu is None else _GPU_READ_BYTES
         self.pulls = Pulls(store, requests, timeout, max(1, read_bytes // block_bytes))
@@ -58,13 +62,11 @@ class Exchange:
         self._nodes: dict[str, str] = {}  # of every holder, dialled or connected
         self._tasks: set[asyncio.Task] = set()
 
-    def pull(
-        self, holder: Peer, request: str, hashes: list[bytes], attachment: bytes | None
-    ) -> None:
+    def pull(self, holder: Peer, lease: Open, attachment: bytes | None) -> None:
         if holder.id not in self._nodes:
             self._backlogs[holder.id], self._nodes[holder.id] = [], holder.node
             self._spawn(self._follow(holder))
-        self.pulls.open(holder.id, request, hashes, time.monotonic(), attachment)
+        self.pulls.open(holder.id, lease, time.monotonic(), attachment)
 
     def waiting_on(self, node: str) -> int:
         """How many pulls wait for blocks that a holder on `node` has yet to compute."""
@@ -86,7 +88,7 @@ class Exchange:
         for read in pulls.reads:
             self._spawn(self._read(read))
         for request, reason in pulls.failures:
-            logger.warning("Request %s computes its prompt locally: %s.", request, reason)
+            logger.warning("Request %s computes what it was to fetch: %s.", request, reason)
         self.failures += len(pulls.failures)
         pulls.messages, pulls.reads, pulls.failures = [], [], []
 
@@ -137,9 +139,11 @@ class Exchange:
             self._on_change()
 
     async def _read(self, read: Read) -> None:
-        checksums = None
+        checksums, began = None, time.monotonic()
         if connected := self._holders.get(read.holder):
             checksums = await self._shards.read(connected[1], read.remote, read.local)
+        if checksums:
+            self._on_read(len(checksums), time.monotonic() - began)
         self.pulls.read_ended(read, checksums)
         self._on_change()
 

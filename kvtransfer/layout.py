@@ -26,6 +26,13 @@ class Memory(ABC):
     def checksums(self, blocks: Sequence[int]) -> list[bytes]:
         """For each block, the checksums of its heads, end to end."""
 
+    @abstractmethod
+    def host_pool(self, spec: KVSpec, count: int) -> "Memory":
+        """One in host memory, that can be copied to and from this one."""
+
+    @abstractmethod
+    def copy_from(self, source: Any, theirs: Sequence[int], ours: Sequence[int]) -> None: ...
+
     def enter_thread(self) -> None:  # noqa: B027, as host memory needs nothing
         """Lets libraries that are called from this thread reach the pool."""
 
@@ -51,6 +58,13 @@ class PoolMemory(Memory):
             memory.madvise(mmap.MADV_HUGEPAGE)
         self.blocks = np.frombuffer(memory, np.uint8).reshape(count, spec.heads, -1)
         self.address = self.blocks.ctypes.data
+
+    def host_pool(self, spec: KVSpec, count: int) -> "PoolMemory":
+        return PoolMemory(spec, count)
+
+    def copy_from(self, source: Memory, theirs: Sequence[int], ours: Sequence[int]) -> None:
+        for their, our in zip(theirs, ours, strict=True):
+            self.blocks[our] = source.blocks[their]
 
     def checksums(self, blocks: Sequence[int]) -> list[bytes]:
         return [

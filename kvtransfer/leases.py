@@ -16,10 +16,10 @@ PROMISE_GRACE = 2.0
 @dataclass
 class _Lease:
     hashes: list[bytes]
+    promise: str | None
     renewed: float
     grace_ends: float
     blocks: list[int] = field(default_factory=list)
-    released: int = 0  # leading blocks that are no longer pinned
     final: bool = False
 
 
@@ -37,7 +37,9 @@ class Leases(Generic[Reader]):
 
     def open(self, reader: Reader, message: Open, now: float) -> None:
         self.close(reader, message.request)
-        self._leases[reader, message.request] = _Lease(message.hashes, now, now + PROMISE_GRACE)
+        grace_ends = now + PROMISE_GRACE if message.promise else now
+        lease = _Lease(message.hashes, message.promise, now, grace_ends)
+        self._leases[reader, message.request] = lease
 
     def renew(self, reader: Reader, request: str, now: float) -> None:
         if lease := self._leases.get((reader, request)):
@@ -46,18 +48,17 @@ class Leases(Generic[Reader]):
     def confirm(self, reader: Reader, message: Confirm) -> list[int] | None:
         """The blocks that were read, pinned for the caller; None if the lease did not last."""
         lease = self._leases.get((reader, message.request))
-        if not lease or not lease.released <= message.start < message.end <= len(lease.blocks):
+        if not lease or not 0 <= message.start < message.end <= len(lease.blocks):
             return None
-        self._store.unpin(lease.blocks[lease.released : message.start])
-        lease.released = message.end
-        return lease.blocks[message.start : message.end]
+        self._store.pin(blocks := lease.blocks[message.start : message.end])
+        return blocks
 
     def close(self, reader: Reader, request: str | None = None) -> None:
         """Ends one lease, or all of a reader's."""
         keys = [key for key in self._leases if key[0] == reader]
         for key in keys if request is None else [(reader, request)]:
             if lease := self._leases.pop(key, None):
-                self._store.unpin(lease.blocks[lease.released :])
+                self._store.unpin(lease.blocks)  # together, or the head would be evicted first
 
     def advance(self, now: float, *, stepped: bool = False) -> list[tuple[Reader, Grant | Expired]]:
         """Call it after every step, before anything can evict what that step published."""
@@ -68,7 +69,7 @@ class Leases(Generic[Reader]):
                 replies.append((reader, Expired(request)))
             elif not lease.final:
                 blocks = self._pin_new(lease)
-                promised = self._requests.has(request)
+                promised = bool(lease.promise and self._requests.has(lease.promise))
                 if promised:
                     lease.grace_ends = now
                 complete = len(lease.blocks) == len(lease.hashes)

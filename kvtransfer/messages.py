@@ -26,10 +26,11 @@ class Hello(Struct, tag=True):
 
 
 class Open(Struct, tag=True):
-    """Pin these blocks, in order, as they appear."""
+    """Pin these blocks, in order. While the holder has the request `promise`, more may appear."""
 
     request: str
     hashes: list[bytes]
+    promise: str | None = None
 
 
 class Renew(Struct, tag=True):
@@ -37,7 +38,7 @@ class Renew(Struct, tag=True):
 
 
 class Confirm(Struct, tag=True):
-    """Blocks `start` to `end` have been read, and none before `end` is needed any longer."""
+    """Blocks `start` to `end` have been read."""
 
     request: str
     start: int

@@ -63,14 +63,13 @@ class Pulls:
     def open(
         self,
         holder: str,
-        request: str,
-        hashes: list[bytes],
+        lease: Open,
         now: float,
         attachment: bytes | None = None,
     ) -> None:
         """Leases at once, so that the holder keeps the blocks while the request waits for room."""
-        self._pulls[request] = _Pull(holder, len(hashes), now, attachment)
-        self.messages.append((holder, Open(request, hashes)))
+        self._pulls[lease.request] = _Pull(holder, len(lease.hashes), now, attachment)
+        self.messages.append((holder, lease))
 
     def reserved(self, request: str, first: int, local: list[int], now: float) -> None:
         pull = self._pulls[request]

@@ -1,11 +1,15 @@
 """A worker's pools as one. Each shard holds some KV heads of every block, perhaps not alone."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Protocol, TypeVar
 
+from msgspec.structs import replace
+
+from kvtransfer.disk import Record, oldest_first
 from kvtransfer.messages import Hello, Shard
+from kvtransfer.shelves import Copy, Opened, Opening
 
 _Result = TypeVar("_Result")
 
@@ -20,6 +24,12 @@ class ShardAgent(Protocol):
     ) -> Future[list[bytes] | None]: ...
 
     def checksums(self, blocks: Sequence[int]) -> Future[list[bytes]]: ...
+
+    @property
+    def open_tiers(self) -> Callable[[Opening], Future[Opened]]: ...
+
+    @property
+    def copy(self) -> Callable[[Copy], Future[int]]: ...
 
     def forget(self, sources: Sequence[Shard]) -> None: ...
 
@@ -47,17 +57,28 @@ class Shards:
         """Returns only once no more bytes can land: their checksums, or None on failure."""
         results = await _all(agent.read(holder.shards, remote, local) for agent in self._firsts)
         landed = {agent: sums for agent, sums in zip(self._firsts, results, strict=True) if sums}
-        if len(landed) < len(results):
-            return None
-        self._set_copying(self._copying + 1)
-        try:
-            copied = await _all(
-                copy.read([first.pool], local, local) for copy, first in self._copies
-            )
-        finally:
-            self._set_copying(self._copying - 1)
-        is_whole = copied == [landed[first] for _, first in self._copies]
+        is_whole = len(landed) == len(results) and await self._spread(local, landed)
         return _join(landed.values()) if is_whole else None
+
+    async def open_tiers(self, opening: Opening) -> list[Record] | None:
+        """Only the first shards have tiers. Gives what all their disks hold, if all have one."""
+        first, *others = self._firsts
+        opened = await _all([first.open_tiers(opening)])
+        opening = replace(opening, number=opened[0].number)
+        opened += await _all(agent.open_tiers(opening) for agent in others)
+        if any(own.number is None for own in opened):
+            return None
+        held = [{record[:2] for record in own.records} for own in opened[1:]]
+        return oldest_first(r for r in opened[0].records if all(r[:2] in own for own in held))
+
+    async def copy(self, copy: Copy) -> int:
+        """To or from a tier. Gives how many of the leading blocks every shard now has there."""
+        count = min(await _all(agent.copy(copy) for agent in self._firsts))
+        if not (copy.is_load and count and self._copies):
+            return count
+        sums = await _all(agent.checksums(copy.blocks[:count]) for agent in self._firsts)
+        landed = dict(zip(self._firsts, sums, strict=True))
+        return count if await self._spread(copy.blocks[:count], landed) else 0
 
     async def checksums(self, blocks: Sequence[int]) -> list[bytes]:
         return _join(await _all(agent.checksums(blocks) for agent in self._firsts))
@@ -71,6 +92,17 @@ class Shards:
         self._serving = serving
         for agent in self._firsts:
             agent.set_serving(serving or bool(self._copies and self._copying))
+
+    async def _spread(self, blocks: Sequence[int], landed: dict[ShardAgent, list[bytes]]) -> bool:
+        """Gives the blocks to the shards that are not the first to hold their heads."""
+        self._set_copying(self._copying + 1)
+        try:
+            copied = await _all(
+                copy.read([first.pool], blocks, blocks) for copy, first in self._copies
+            )
+        finally:
+            self._set_copying(self._copying - 1)
+        return copied == [landed[first] for _, first in self._copies]
 
     def _set_copying(self, count: int) -> None:
         self._copying = count

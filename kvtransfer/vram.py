@@ -41,6 +41,9 @@ class CudaMemory(Memory):
     def checksums(self, blocks: Sequence[int]) -> list[bytes]:
         return self._kernels.checksums(self, blocks)
 
+    def host_pool(self, spec: KVSpec, count: int) -> "PinnedMemory":
+        return PinnedMemory(spec, count)
+
     def copy_from(
         self,
         source: "CudaMemory",

@@ -2,12 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable
 
 from baton.directory import Directory
 from baton.link import ROUTER_PURPOSE, Link, dial
 from baton.messages import Accepted, Frame, Refused, Resync, WorkerInfo
 from router.lifecycle import Lifecycle
+from router.placement.affinity import Sessions
+from router.placement.decisions import Decisions
 from router.placement.view import WorkerView
 from router.request import Delta, Usage
 
@@ -19,8 +22,8 @@ _POLL_SECONDS, _EAGER_POLL_SECONDS = 5, 0.25
 class Generation:
     """A request that workers are serving. Its holder must `close` it, however things end."""
 
-    def __init__(self, fleet: "Fleet", lifecycle: Lifecycle) -> None:
-        self._fleet = fleet
+    def __init__(self, fleet: "Fleet", lifecycle: Lifecycle, on_end: Callable[[int], None]) -> None:
+        self._fleet, self._on_end = fleet, on_end
         self.lifecycle = lifecycle
         self.changed = asyncio.Event()
 
@@ -61,7 +64,10 @@ class Generation:
         return choices
 
     def close(self) -> None:
-        self.lifecycle.abort()
+        lifecycle = self.lifecycle
+        lifecycle.abort()
+        if tokens := lifecycle.usage.completion_tokens:
+            self._on_end(tokens // lifecycle.submit.choices)
         self._fleet.forget(self)
 
 
@@ -70,14 +76,17 @@ class Fleet:
         self._directory = directory
         self.workers: dict[str, WorkerView] = {}  # those whose snapshot has arrived
         self.generations: dict[str, Generation] = {}
+        self.sessions, self.decisions = Sessions(), Decisions()
         self._links: dict[str, Link] = {}
         self._followers: dict[str, asyncio.Task] = {}
 
     def serving(self, model: str) -> list[WorkerView]:
         return [worker for worker in self.workers.values() if worker.info.model == model]
 
-    def begin(self, lifecycle: Lifecycle) -> Generation:
-        generation = self.generations[lifecycle.submit.request] = Generation(self, lifecycle)
+    def begin(self, lifecycle: Lifecycle, on_end: Callable[[int], None]) -> Generation:
+        """`on_end` is told how long the reply was."""
+        generation = Generation(self, lifecycle, on_end)
+        self.generations[lifecycle.submit.request] = generation
         self._update(generation)
         return generation
 
@@ -127,12 +136,14 @@ class Fleet:
                 self._update(generation)
 
     def _receive(self, worker: WorkerView, frame: Frame) -> None:
-        worker.load = frame.load
-        if frame.events and not worker.follow(frame.events):
-            self._links[worker.id].send(Resync())
+        worker.report(frame.load, time.monotonic())
+        if frame.events:
+            self.sessions.settle(frame.events.sessions, worker.id)
+            if not worker.follow(frame.events):
+                self._links[worker.id].send(Resync())
         for notice in frame.notices:
             if isinstance(notice, Accepted | Refused):
-                worker.unanswered.pop(notice.request, None)
+                worker.answered(notice.request)
             if generation := self.generations.get(notice.request):
                 generation.lifecycle.receive(worker.id, notice)
                 self._update(generation)

@@ -3,7 +3,6 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from baton.hashing import reusable_blocks
 from baton.messages import (
     Abort,
     Accepted,
@@ -11,13 +10,11 @@ from baton.messages import (
     Finish,
     Logprobs,
     Notice,
-    Peer,
     Refused,
     Started,
     Submit,
     Tokens,
 )
-from baton.specs import BLOCK_TOKENS
 from router.chat.replies.reader import Reader
 from router.errors import Problem, RequestError
 from router.request import Delta, FinishReason, Usage
@@ -50,18 +47,14 @@ class _Choice:
 
 
 class Lifecycle:
-    """One attempt to serve `submit` on `decode`, with the help of `prefill` if there is one."""
+    """One attempt to serve a request. Its last order is the decode worker's; the others help."""
 
     def __init__(
-        self,
-        submit: Submit,
-        decode: str,
-        prefill: Peer | None,
-        readers: list[Reader],
+        self, orders: list[tuple[str, Submit]], prefill: str | None, readers: list[Reader]
     ) -> None:
-        self.submit, self.decode = submit, decode
-        self.prefill = prefill.id if prefill else None
-        self._prefill_open = prefill is not None
+        self.decode, self.submit = orders[-1]
+        self.prefill = prefill
+        self._helpers = [(worker, order.request) for worker, order in orders[:-1]]
         self._choices = [_Choice(reader) for reader in readers]
         self._unfinished = len(readers)
         self._prefill_cached = 0
@@ -69,11 +62,7 @@ class Lifecycle:
         self._deltas: dict[int, Delta] = {}
         self.accepted = self.refused = False
         self.error: RequestError | None = None
-        self.commands: list[tuple[str, Submit | Abort]] = []  # the caller empties it
-        if prefill:
-            self.commands.append((prefill.id, _prefill_order(submit)))
-        submit.source = prefill
-        self.commands.append((decode, submit))
+        self.commands: list[tuple[str, Submit | Abort]] = [*orders]  # the caller empties it
 
     @property
     def ended(self) -> bool:
@@ -84,7 +73,8 @@ class Lifecycle:
         cached = 0
         if started := self._started:
             # Blocks that the prefill worker had to compute were moved, not skipped.
-            cached = max(started.cached_tokens, min(started.fetched_tokens, self._prefill_cached))
+            skipped = self._prefill_cached if self.prefill else started.fetched_tokens
+            cached = max(started.cached_tokens, min(started.fetched_tokens, skipped))
         generated = sum(len(choice.tokens) for choice in self._choices)
         reasoned = sum(choice.reader.reasoning_tokens for choice in self._choices)
         return Usage(len(self.submit.tokens), cached, generated, reasoned)
@@ -98,15 +88,17 @@ class Lifecycle:
         if notice.attempt != self.submit.attempt or self.ended:
             return
         if worker == self.prefill:
-            if isinstance(notice, Accepted | Started):
+            if isinstance(notice, Accepted):
                 self._prefill_cached = notice.cached_tokens
+            elif isinstance(notice, Started):
+                self._prefill_cached = max(notice.cached_tokens, notice.fetched_tokens)
         elif isinstance(notice, Tokens):
             self._take(notice)
         elif isinstance(notice, Accepted):
             self.accepted = True
         elif isinstance(notice, Started):
             self._started = notice
-            self._release_prefill()
+            self._release_helpers()
         elif isinstance(notice, Refused):
             self.refused = True
             self.abort()
@@ -124,12 +116,11 @@ class Lifecycle:
         if not self.ended:
             self._unfinished = 0
             self.commands.append((self.decode, Abort(self.submit.request)))
-        self._release_prefill()
+        self._release_helpers()
 
-    def _release_prefill(self) -> None:
-        if self.prefill and self._prefill_open:
-            self._prefill_open = False
-            self.commands.append((self.prefill, Abort(self.submit.request)))
+    def _release_helpers(self) -> None:
+        self.commands += [(worker, Abort(request)) for worker, request in self._helpers]
+        self._helpers = []
 
     def _take(self, notice: Tokens) -> None:
         choice = self._choices[notice.choice]
@@ -151,17 +142,3 @@ def _failure(notice: Failed) -> RequestError:
         return RequestError(Problem.FAILED, f"An image could not be encoded: {notice.detail}.")
     message = f"The reply could not be held to its format or tools: {notice.detail}."
     return RequestError(Problem.INVALID, message)
-
-
-def _prefill_order(submit: Submit) -> Submit:
-    """The prompt's whole blocks, short of its last token. A prefill worker never samples."""
-    blocks = reusable_blocks(len(submit.tokens))
-    return Submit(
-        request=submit.request,
-        attempt=submit.attempt,
-        tokens=submit.tokens[: blocks * BLOCK_TOKENS],
-        root=submit.root,
-        hashes=submit.hashes[:blocks],
-        images=[image for image in submit.images if image.start < blocks * BLOCK_TOKENS],
-        max_tokens=0,
-    )

@@ -1,6 +1,7 @@
 """One served model: from a request to a generation that a worker has accepted."""
 
 import secrets
+import time
 import uuid
 from dataclasses import dataclass
 from functools import partial
@@ -16,8 +17,9 @@ from router.images.fetch import fetch_images
 from router.lifecycle import Lifecycle
 from router.naming import BlockNames
 from router.offload import Offload
-from router.placement.affinity import Sessions
-from router.placement.cost import Demand, Placement, place
+from router.placement.affinity import session_key
+from router.placement.cost import CostModel, Estimate
+from router.placement.plans import Demand, Placement
 from router.placement.view import WorkerView
 from router.request import Chat, Request
 
@@ -41,7 +43,7 @@ class Model:
         self.spec = spec
         self.prompter = Prompter(spec)
         self._fleet = fleet
-        self._sessions, self._names = Sessions(), BlockNames()
+        self._costs, self._names = CostModel(spec.targets), BlockNames()
         self._offload = offload
         self.tool_schema_fallbacks = 0
 
@@ -54,16 +56,16 @@ class Model:
         prompt = await self._prepare(request)
         self._check_room_for(prompt.images)
         self.tool_schema_fallbacks += prompt.expectation.fallbacks
-        home = self._sessions.home(request.session) or self._sessions.home(request.parent_session)
-        demand = Demand(len(prompt.tokens), prompt.hashes, home)
-        sampling, tried, refused = self._sampling(request, prompt), set(), False
-        while placement := place(
-            demand, [w for w in self._fleet.serving(self.spec.name) if w.id not in tried]
-        ):
+        home = self._fleet.sessions.home(*map(self._key, (request.session, request.parent_session)))
+        demand = Demand(len(prompt.tokens), prompt.hashes, home, request.choices)
+        sampling, tried, refused = self._sampling(request, prompt), set[str](), False
+        while estimates := self._estimate(demand, tried):
+            placement = estimates[0].placement
             generation = self._submit(request, prompt, sampling, placement)
+            name = generation.lifecycle.submit.request
+            self._fleet.decisions.note(name, self.spec.name, demand.tokens, home, estimates)
             try:
                 if await generation.admitted():
-                    self._sessions.settle(request.session, placement.decode.id)
                     return generation
             except BaseException:
                 generation.close()
@@ -79,6 +81,14 @@ class Model:
         await self._fetch_images(request)
         encode = partial(self.prompter.encode, request.prompt, request.prompt_field)
         return (await self._offload.run(encode, request.size)).tokens
+
+    def _key(self, session: str | None) -> bytes | None:
+        return session_key(f"{self.spec.name}\0{session}") if session else None
+
+    def _estimate(self, demand: Demand, tried: set[str]) -> list[Estimate]:
+        """A worker that has refused to decode may still give its blocks."""
+        found = self._costs.estimates(demand, self._fleet.serving(self.spec.name), time.monotonic())
+        return [estimate for estimate in found if estimate.placement.decode.id not in tried]
 
     def _check_room_for(self, images: list[Image]) -> None:
         if images:
@@ -145,10 +155,13 @@ class Model:
             ),
             sampling=sampling,
             grammar=grammar,
+            session=self._key(request.session),
             may_queue=request.may_queue,
         )
-        decode.unanswered[submit.request] = BLOCK_TOKENS
-        (prefill or decode).unanswered[submit.request] = placement.prompt_tokens
+        orders = placement.orders(submit)
+        for worker, order in orders:
+            worker.sent(order)
         readers = [prompt.expectation.reader() for _ in range(request.choices)]
-        source = prefill.info.peer if prefill else None
-        return self._fleet.begin(Lifecycle(submit, decode.id, source, readers))
+        named = [(worker.id, order) for worker, order in orders]
+        lifecycle = Lifecycle(named, prefill.id if prefill else None, readers)
+        return self._fleet.begin(lifecycle, self._costs.finished)

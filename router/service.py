@@ -70,9 +70,14 @@ def _describe(worker: WorkerView) -> dict[str, Any]:
         "blocks_total",
         "block_bytes",
     )
+    tiers = {
+        tier: {"blocks_cached": len(worker.held.get(tier, ())), "blocks_total": total}
+        for tier, total in worker.info.tier_blocks.items()
+    }
     return (
         {"id": worker.id, "state": "ready", "node": worker.info.peer.node}
         | {name: getattr(worker.info, name) for name in facts}
         | asdict(worker.load)
         | {"gpu": asdict(worker.load.gpu) if worker.load.gpu else None}
+        | {"rates": asdict(worker.load.rates), "tiers": tiers}
     )

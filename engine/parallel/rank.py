@@ -29,6 +29,7 @@ from engine.parallel.messages import Board, Card, Step
 from engine.parallel.teams import Teams
 from engine.plan import Policy
 from engine.runner import ModelRunner
+from engine.spill import open_tiers
 from engine.worker import Worker
 from kvtransfer.agent import Agent
 from kvtransfer.remote import RemoteAgent, serve_agent
@@ -94,18 +95,18 @@ class Rank:
 
         name = self._replica
         name += f"-dp{teams.rank // teams.layout.shards}" if teams.layout.dp > 1 else ""
+        shards, fingerprint = Shards([self.agent, *agents]), self.runner.fingerprint(weights)
         self.worker = worker = Worker(
             name,
             group,
             self._policy,
             self.runner,
-            Shards([self.agent, *agents]),
+            shards,
+            await open_tiers(group, shards, fingerprint),
             self._thread,
             self._lockstep if others else None,
         )
-        info = await worker.start(
-            self._host, self.runner.fingerprint(weights), [c.pid for c in own]
-        )
+        info = await worker.start(self._host, fingerprint, [card.pid for card in own])
         self._cleanup.push_async_callback(worker.stop)
         self._keep(worker.run(), "its engine")
         return info

@@ -10,6 +10,7 @@ from baton.messages import Image
 from baton.specs import BLOCK_TOKENS
 
 HASH_BYTES = 16
+CHECKPOINT_BLOCKS = 4  # a shorter shared stretch is computed twice, which is quicker than waiting
 
 
 def root_hash(fingerprint: bytes, account: str) -> bytes:
@@ -38,6 +39,11 @@ def block_hashes(
         parent = blake3(parent + content).digest(HASH_BYTES)
         hashes.append(parent)
     return hashes
+
+
+def checkpoints(hashes: list[bytes], first: int) -> list[bytes]:
+    """Every few of the hashes from block `first` on. They stand for all in a promise."""
+    return hashes[first + (-1 - first) % CHECKPOINT_BLOCKS :: CHECKPOINT_BLOCKS]
 
 
 def reusable_blocks(tokens: int) -> int:

@@ -4,6 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct, field
 
+from baton.rates import Rates, Tier
 from baton.specs import Role
 
 
@@ -27,7 +28,9 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     fingerprint: bytes  # of the weights, the config and the KV format
     block_bytes: int
     blocks_total: int
+    tier_blocks: dict[Tier, int] = {}
     max_running: int
+    step_tokens: int
     short_tail: int  # prompt tokens that fit in one step beside running streams
 
 
@@ -76,7 +79,10 @@ class Submit(Struct, tag=True, kw_only=True):
     stop_tokens: frozenset[int] = frozenset()
     sampling: Sampling = field(default_factory=Sampling)
     grammar: str | None = None  # of the whole output, in llguidance's Lark
-    source: Peer | None = None  # a worker that holds the prompt's blocks, or soon will
+    found_blocks: int = 0  # leading ones that it should not have to compute
+    source: Peer | None = None  # a worker that holds those, or soon will
+    promise: str | None = None  # the request there that is bringing them, if one is
+    session: bytes | None = None
     may_queue: bool = True
 
 
@@ -138,14 +144,20 @@ class Tokens(Notice):
     finish: Finish | None
 
 
-class KVEvents(Struct):
-    """Net changes to the hashes that a worker holds. A snapshot replaces all that came before."""
+class Changes(Struct, array_like=True):
+    stored: list[bytes]
+    evicted: list[bytes]
+
+
+class KVEvents(Struct, array_like=True):
+    """Net changes to what a worker holds. A snapshot replaces all that came before."""
 
     number: int
-    stored: list[bytes]
-    evicted: list[bytes] = []
+    tiers: dict[Tier, Changes] = {}
+    promised: dict[str, list[bytes]] = {}  # the `checkpoints` that each new request will bring
+    settled: list[str] = []  # requests that have brought them, or never will
+    sessions: list[bytes] = []  # that have come here, oldest first
     snapshot: bool = False
-    tier: Literal["device"] = "device"
 
 
 class GpuUse(Struct, array_like=True, frozen=True):
@@ -160,6 +172,9 @@ class Load(Struct, array_like=True):
     running: int = 0
     waiting: int = 0
     queued_tokens: int = 0  # of prompts that this worker has yet to compute
+    queued_pairs: int = 0  # that they bring to attention
+    streams: int = 0  # sequences that generate, or will
+    context_tokens: int = 0  # of those
     blocks_in_use: int = 0
     blocks_cached: int = 0
     leases: int = 0
@@ -168,8 +183,10 @@ class Load(Struct, array_like=True):
     preemptions: int = 0
     images_encoded: int = 0
     grammars_compiled: int = 0
-    token_seconds: float = 0.0  # per prompt token
-    step_seconds: float = 0.0  # of the shortest step
+    blocks_loaded: int = 0  # from the tiers
+    failed_copies: int = 0  # to or from them
+    prompt_steps: int = 0
+    rates: Rates = Rates()
     gpu: GpuUse | None = None
 
 

@@ -54,6 +54,13 @@ class SamplingOptions(Struct, kw_only=True):
         return {name: value for name, value in values.items() if value is not None}
 
 
+class Targets(Struct, frozen=True, kw_only=True):
+    """In seconds. Without `inter_token` it is five of a worker's shortest steps, or 25 ms."""
+
+    ttft: Annotated[float, Meta(ge=0.001, le=86_400)] = 2.0
+    inter_token: Annotated[float, Meta(ge=0.0001, le=60)] | None = None
+
+
 class KVSpec(Struct, frozen=True):
     """The shape of a block: [KV head, layer, K|V, token, width]. A latent has no V."""
 
@@ -94,6 +101,7 @@ class ModelSpec(Struct, kw_only=True):
     random_weights: bool = False
     image_hosts: list[str] = []
     result_shape: ResultShape = "chat"
+    targets: Targets = Targets()
 
     @property
     def kv(self) -> KVSpec:
@@ -123,6 +131,9 @@ class GroupSpec(Struct, kw_only=True):
     max_running: int
     max_queued: int
     transfer_timeout: float
+    host_blocks: int = 0
+    disk_blocks: int = 0
+    disk_folder: str = ""
     backlog_pace: float = 0
     layout: Layout = Layout()
     step_timeout: float = 120

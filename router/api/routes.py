@@ -29,6 +29,9 @@ def build_app(service: Service) -> Starlette:
     async def status(http: HttpRequest) -> Response:
         return json_response(service.status())
 
+    async def placements(http: HttpRequest) -> Response:
+        return json_response({"placements": service.fleet.decisions.newest_first()})
+
     async def openapi(http: HttpRequest) -> Response:
         return json_response(document)
 
@@ -38,6 +41,7 @@ def build_app(service: Service) -> Starlette:
         Route("/tokenize", openai.tokenize, methods=["POST"]),
         Route("/health", health),
         Route("/admin/status", status),
+        Route("/admin/placements", placements),
         Route("/openapi.json", openapi),
     ]
     for base in ("/v1", ACCOUNT + "/v1"):

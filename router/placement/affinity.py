@@ -1,28 +1,30 @@
-"""Which decode worker each session last used."""
+"""Which decode worker each session last used. Workers tell every router, so all agree."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 
 from blake3 import blake3
 
 
+def session_key(name: str) -> bytes:
+    """A digest, so that long names cost no more."""
+    return blake3(name.encode(errors="surrogatepass")).digest(16)
+
+
 class Sessions:
-    """Keeps the `limit` most recent sessions, by digest, so long names cost no more."""
+    """Keeps the `limit` most recent."""
 
     def __init__(self, limit: int = 100_000) -> None:
         self._limit = limit
         self._workers: OrderedDict[bytes, str] = OrderedDict()
 
-    def home(self, session: str | None) -> str | None:
-        return self._workers.get(_key(session)) if session else None
+    def home(self, *sessions: bytes | None) -> str | None:
+        """That of the first which has one."""
+        return next((self._workers[key] for key in sessions if key and key in self._workers), None)
 
-    def settle(self, session: str | None, worker: str) -> None:
-        if session:
-            key = _key(session)
+    def settle(self, sessions: Iterable[bytes], worker: str) -> None:
+        for key in sessions:
             self._workers[key] = worker
             self._workers.move_to_end(key)
-            if len(self._workers) > self._limit:
-                self._workers.popitem(last=False)
-
-
-def _key(session: str) -> bytes:
-    return blake3(session.encode()).digest(16)
+        while len(self._workers) > self._limit:
+            self._workers.popitem(last=False)

@@ -1,16 +1,21 @@
 """The real scheduler, over a stand-in runner whose memory shows any misuse of a block."""
 
 from collections import Counter, defaultdict, deque
+from itertools import product
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from baton.messages import Peer, Refused, Started, Tokens
+from baton.rates import Rates
 from decode.policy import DecodePolicy
+from engine.calibration import Calibration
 from engine.plan import AWAITED, Sampled
 from engine.pool import BlockPool
 from engine.scheduler import Scheduler
+from engine.sequence import State
+from engine.tiers import Tiers
 from tests.support.orders import order, prompt
 
 SOURCE = Peer("holder", "", "")
@@ -30,9 +35,14 @@ def expected_output(submit, choice):
 class Engine:
     """A token's "KV" is the token, and sampling reads the whole history back from the blocks."""
 
-    def __init__(self, blocks=64, step_tokens=32, max_running=4, max_queued=100, ahead=False):
+    def __init__(
+        self, blocks=64, step_tokens=32, max_running=4, max_queued=100, ahead=False, tiered=False
+    ):
         policy = DecodePolicy(step_tokens, max_running, max_queued)
-        self.scheduler = Scheduler(BlockPool(blocks), policy, looks_ahead=ahead)
+        pool, rates = BlockPool(blocks), Rates(token=1, host=1, disk=2)
+        sizes = {"host": 7, "disk": 20} if tiered else {}
+        self.tiers = Tiers(pool, {k: BlockPool(n) for k, n in sizes.items()}, Calibration(rates))
+        self.scheduler = Scheduler(pool, policy, self.tiers, looks_ahead=ahead)
         self.memory, self.computed, self.notices, self.drawn = {}, 0, [], []
 
     def write(self, table, start, tokens):
@@ -51,6 +61,15 @@ class Engine:
             results.append(Sampled([next_token(history, span.pick.choice)] if span.pick else []))
         self.drawn = [(s.pick, r) for s, r in zip(plan.spans, results, strict=True) if s.pick]
         self.scheduler.commit(plan, results)
+
+    def move(self, move, lost=0):
+        """All of its copies but the last `lost`."""
+        count = max(len(move.copied) - lost, 0)
+        for index in move.copied[:count]:
+            ends = [move.blocks[index], (move.tier, move.slots[index])]
+            source, target = reversed(ends) if move.is_load else ends
+            self.memory |= {(target, slot): self.memory[source, slot] for slot in range(16)}
+        self.scheduler.moved(move, count)
 
     def finish(self):
         while (plan := self.scheduler.plan()).spans:
@@ -72,11 +91,12 @@ class Engine:
 class SchedulerMachine(RuleBasedStateMachine):
     """Requests, aborts, fetches and overlapped steps in any order, in a pool that is too small."""
 
-    ahead, most_plans = False, 3
+    ahead, most_plans, tiered = False, 3, False
 
     def __init__(self):
         super().__init__()
-        self.engine = Engine(blocks=9, ahead=self.ahead)
+        self.engine = Engine(blocks=9, ahead=self.ahead, tiered=self.tiered)
+        self.moves, self.has_lost = self.engine.tiers.moves, False
         self.scheduler = self.engine.scheduler
         self.orders, self.aborted, self.fetches, self.plans = {}, set(), {}, deque()
 
@@ -86,12 +106,11 @@ class SchedulerMachine(RuleBasedStateMachine):
         max_tokens=st.sampled_from([0, 1, 3, 20, 40]),
         choices=st.integers(1, 3),
         source=st.sampled_from([None, SOURCE]),
+        session=st.sampled_from([None, b"s"]),
     )
-    def submit(self, family, length, max_tokens, choices, source):
+    def submit(self, family, length, max_tokens, **rest):
         name = str(len(self.orders))
-        self.orders[name] = order(
-            name, prompt(length, family), max_tokens, choices=choices, source=source
-        )
+        self.orders[name] = order(name, prompt(length, family), max_tokens, **rest)
         assert self.scheduler.submit(self.orders[name])
 
     @precondition(lambda self: self.orders)
@@ -131,22 +150,42 @@ class SchedulerMachine(RuleBasedStateMachine):
                 self.scheduler.fetched(name, end)
             self.scheduler.end_fetch(name)
 
+    @precondition(lambda self: self.moves)
+    @rule(lost=st.sampled_from([0, 0, 0, 0, 2]), last=st.booleans())
+    def end_a_move(self, lost, last):
+        move = self.moves.pop(-last)
+        self.has_lost |= move.is_load and lost > 0
+        self.engine.move(move, lost)
+
+    @invariant()
+    def no_block_is_held_without_its_parent(self):
+        """Routers rely on it. Only a damaged tier may have gaps."""
+        tiers = [] if self.has_lost else self.engine.tiers.pools.values()
+        for pool, submit in product([self.scheduler.pool, *tiers], self.orders.values()):
+            held = [bool(pool.find(block_hash)) for block_hash in submit.hashes]
+            assert held == sorted(held, reverse=True)
+
     @invariant()
     def pins_equal_holders_and_only_published_blocks_are_shared(self):
         sequences = self.scheduler._admitted
         held = Counter(block for s in sequences for block in s.blocks)
         held.update(block for plan in self.plans for block in plan.unpin_after)
+        held.update(block for move in self.moves for block in move.blocks)
         assert held == self.scheduler.pool._pins
-        assert all(held[block] == 1 for s in sequences for block in s.blocks[s.published :])
+        own = (s for s in sequences if s.state is not State.LOADING)
+        assert all(held[block] == 1 for s in own for block in s.blocks[s.published :])
         assert all(block in held for p in self.plans for span in p.spans for block in span.table)
 
     def teardown(self):
         for _ in range(20_000):
-            if not (self.plans or any(map(self.scheduler.has, self.orders))):
+            if not (self.plans or self.moves or any(map(self.scheduler.has, self.orders))):
                 break
             self.run(1)
             if self.fetches:
                 self.end_a_fetch(2)
+            if self.moves:
+                self.end_a_move(0, False)
+        assert not any(tier.in_use for tier in self.engine.tiers.pools.values())
         load = self.scheduler.load()
         assert (load.running, load.waiting, load.blocks_in_use) == (0, 0, 0)
         outputs = self.engine.outputs()
@@ -157,9 +196,9 @@ class SchedulerMachine(RuleBasedStateMachine):
 
 
 class LookingAhead(SchedulerMachine):
-    """Streams are planned again while their last token is still being drawn."""
+    """Streams are planned again while their token is being drawn, and there are tiers."""
 
-    ahead, most_plans = True, 2
+    ahead, most_plans, tiered = True, 2, True
 
 
 TestScheduler, TestLookingAhead = SchedulerMachine.TestCase, LookingAhead.TestCase
@@ -186,6 +225,26 @@ def test_generated_blocks_serve_the_next_turn():
     engine.scheduler.submit(first)
     engine.finish().scheduler.submit(order("b", first.tokens + expected_output(first, 0) + [5]))
     assert [started.cached_tokens for started in engine.finish().told(Started)] == [0, 64]
+
+
+def test_sessions_and_shared_prefixes_outlast_one_off_prompts_but_not_for_ever():
+    engine, names = Engine(blocks=12), map(str, range(999))
+
+    def serve(*prompts, **fields):
+        for tokens in prompts:
+            engine.scheduler.submit(order(next(names), tokens, 1, **fields))
+            engine.finish()
+
+    def held(tokens):
+        return len(engine.scheduler.pool.match(order("", tokens).hashes))
+
+    live, shared, once = prompt(33, "live"), prompt(32, "shared"), prompt(33, "once")
+    serve(live, session=b"s")
+    serve(shared + prompt(40, 1), shared + prompt(40, 2), once)
+    serve(*(prompt(65, seed) for seed in range(4)))
+    assert (held(live), held(shared + prompt(40, 2)), held(once)) == (2, 2, 0)
+    serve(*(prompt(65, seed) for seed in range(4, 20)))
+    assert (held(live), held(shared)) == (0, 0)
 
 
 def test_choices_and_twins_compute_a_shared_prompt_once():

@@ -174,7 +174,9 @@ async def test_the_worker_gets_the_same_order_as_from_http(scripted, stub):
         **same,
     )
     await stub.Chat(request)
-    by_http, by_grpc = (replace(order, request="", source=None) for order in scripted.submits)
+    by_http, by_grpc = (
+        replace(order, request="", source=None, promise=None) for order in scripted.submits
+    )
     assert by_grpc == by_http
     tokenized = await stub.Tokenize(pb.TokenizeRequest(chat=request))
     assert tokenized.tokens == by_http.tokens
@@ -232,9 +234,9 @@ async def test_tokenize_and_models(scripted, stub):
 
 
 async def test_a_session_is_read_from_metadata(scripted, stub):
-    sessions = scripted.service.models[0]._sessions
+    sessions, key = scripted.service.fleet.sessions, scripted.service.models[0]._key
     await stub.Chat(ask(max_tokens=1), metadata=[("x-session-affinity", "ses_1")])
-    assert (sessions.home("ses_1"), sessions.home("ses_2")) == ("decode-0", None)
+    assert (sessions.home(key("ses_1")), sessions.home(key("ses_2"))) == ("decode-0", None)
 
 
 async def test_a_bad_request_names_its_field(stub):

@@ -229,7 +229,8 @@ async def test_row_14_moved_blocks_are_not_reported_as_cached(tiny):
         assert cached((await rig.post(tokens)).json()) == 304  # warm on both
         await rig.post(prompt(325, seed=1))
         reply = await rig.post(tokens)  # now warm only on the prefill worker
-        assert (reply.headers["x-baton-prefill"], cached(reply.json())) == ("prefill-0", 304)
+        assert (reply.headers["x-baton-prefill"], cached(reply.json())) == ("local", 304)
+        assert rig.service.fleet.decisions.newest_first()[0].candidates[0].fetch_from == "prefill-0"
 
 
 async def test_row_15_the_first_token_after_a_hand_off_is_like_any_other(tiny):

@@ -13,7 +13,7 @@ NAMES = [b"a", b"b", b"c"]
 def holder():
     pool, live = BlockPool(4), {"r"}
     leases = Leases(pool, SimpleNamespace(has=live.__contains__), lifetime=30)
-    leases.open("reader", Open("r", NAMES), now=0)
+    leases.open("reader", Open("r", NAMES, promise="r"), now=0)
 
     def compute(name):
         pool.unpin([pool.publish(pool.take(1)[0], name)])
@@ -39,6 +39,13 @@ def test_a_lease_waits_briefly_for_a_request_that_has_not_arrived(holder):
     assert holder.leases.advance(3) == [("reader", Grant("r", [], True))]
 
 
+def test_a_lease_without_a_promise_takes_what_is_there_though_its_request_is_too(holder):
+    """Or a prefill worker would wait for the decode worker that waits for it."""
+    first = holder.compute(b"a")
+    holder.leases.open("reader", Open("r", NAMES), now=0)
+    assert holder.leases.advance(0) == [("reader", Grant("r", [first], True))]
+
+
 def test_a_lease_lasts_while_renewed_and_confirms_nothing_after_expiry(holder):
     blocks = [holder.compute(name) for name in NAMES]
     for now in (20, 40, 60):
@@ -46,7 +53,7 @@ def test_a_lease_lasts_while_renewed_and_confirms_nothing_after_expiry(holder):
         holder.leases.advance(now)
     assert holder.leases.confirm("reader", Confirm("r", 1, 2)) == blocks[1:2]
     holder.pool.unpin(blocks[1:2])
-    assert holder.pool.in_use == 1
+    assert holder.pool.in_use == 3
     assert holder.leases.advance(91) == [("reader", Expired("r"))]
     assert holder.leases.confirm("reader", Confirm("r", 2, 3)) is None
     assert holder.pool.in_use == 0

@@ -4,16 +4,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.messages import Abort, Accepted, Image, Logprobs, Peer, Refused, Started, Tokens
+from baton.messages import Abort, Accepted, Image, Logprobs, Refused, Started, Tokens
 from router.chat.replies.reader import Reader
 from router.chat.text import TextStream
 from router.lifecycle import Lifecycle
+from router.placement.plans import Placement, Supply
 from tests.support.orders import order, prompt
+from tests.support.views import view
+
+
+def remote(submit, reader):
+    orders = Placement(view("d"), Supply(view("p"), 0)).orders(submit)
+    return Lifecycle([(worker.id, own) for worker, own in orders], "p", [reader])
 
 
 def lifecycle(stops=(), piece=lambda token: bytes([token])):
     reader = Reader(piece, TextStream(stops))
-    made = Lifecycle(order("r", prompt(100)), "d", Peer("p", "", ""), [reader])
+    made = remote(order("r", prompt(100)), reader)
     made.commands.clear()
     return made
 
@@ -103,6 +110,6 @@ def test_row_24_log_probabilities_do_not_give_a_stop_string_away():
 def test_the_prefill_worker_gets_the_images_that_start_in_its_tokens(start, is_sent):
     images = [Image(at, 4, b"digest", 1, 1, b"rgb") for at in (3, start)]
     submit = order("r", prompt(100), images=images)
-    life = Lifecycle(submit, "d", Peer("p", "", ""), [Reader(bytes)])
+    life = remote(submit, Reader(bytes))
     sent = {worker: command.images for worker, command in life.commands}
     assert sent == {"p": images[: 1 + is_sent], "d": images}

@@ -1,6 +1,6 @@
 import random
 
-from baton.hashing import block_hashes
+from baton.hashing import block_hashes, reusable_blocks
 from baton.messages import Sampling, Submit
 
 ROOT = b"r" * 16
@@ -12,6 +12,8 @@ def prompt(length, seed=0):
 
 
 def order(request, tokens, max_tokens=4, sampling=None, **rest):
+    if rest.get("source"):
+        rest = {"found_blocks": reusable_blocks(len(tokens)), "promise": request} | rest
     return Submit(
         request=request,
         tokens=tokens,

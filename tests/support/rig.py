@@ -6,12 +6,14 @@ Tests reach inside it to cause faults at exact moments.
 import asyncio
 import socket
 import threading
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from types import SimpleNamespace
 
 import httpx
 import uvicorn
 
 from baton.directory import Listing
+from baton.rates import Rates
 from baton.specs import GroupSpec
 from decode.policy import DecodePolicy
 from engine.parallel.rank import Rank
@@ -20,7 +22,10 @@ from prefill.policy import PrefillPolicy
 from router.api.routes import build_app
 from router.service import Service
 from tests.support.http import eventually
+from tests.support.orders import order, prompt
 from tests.support.ranks import MemoryBoard
+
+RATES = Rates(1e-2, 1e-3, 1e-7, 1e-3, 1e-7, 2e-3, 1e-5, 1e-6, 1e-5)
 
 
 class MemoryDirectory:
@@ -64,7 +69,7 @@ class Rig:
     def __init__(self, *groups, make=make_ranks):
         self.groups, self._make = list(groups), make
         self.workers, self.shards = {}, {}
-        self._stack = AsyncExitStack()
+        self.directory, self._stack = MemoryDirectory(), AsyncExitStack()
 
     @property
     def prefill(self):
@@ -75,27 +80,33 @@ class Rig:
         return self.workers["decode-0"]
 
     async def __aenter__(self):
-        directory = MemoryDirectory()
         for spec in self.groups:
-            kind = PrefillPolicy if spec.role == "prefill" else DecodePolicy
             for index in range(spec.replicas):
-                policy = kind(spec.step_tokens, spec.max_running, spec.max_queued)
-                ranks = self._make(f"{spec.name}-{index}", spec, policy)
-                self._stack.push_async_callback(stop_ranks, ranks)
-                for number, info in enumerate(await assemble(ranks)):
-                    name, size = info.peer.id, spec.layout.shards
-                    self.shards[name] = ranks[number * size :][:size]
-                    if worker := self.shards[name][0].worker:
-                        self.workers[name] = worker
-                        # Equal rates, so that placement does not depend on this machine's noise.
-                        worker._measure = lambda tokens, seconds: None
-                        worker._token_seconds, worker._step_seconds = 1e-3, 1e-2
-                    directory.publish(Listing(name, info=info))
-        self.service = Service(self.groups, directory)
-        self._stack.callback(asyncio.create_task(self.service.watch()).cancel)
-        await self._serve_http()
-        await eventually(self.service.is_ready)
+                await self.start(f"{spec.name}-{index}", spec)
+        self.service, self.http = await self.start_router()
         return self
+
+    async def start(self, replica, spec):
+        kind = PrefillPolicy if spec.role == "prefill" else DecodePolicy
+        ranks = self._make(replica, spec, kind(spec.step_tokens, spec.max_running, spec.max_queued))
+        self._stack.push_async_callback(stop_ranks, ranks)
+        for number, info in enumerate(await assemble(ranks)):
+            name, size = info.peer.id, spec.layout.shards
+            self.shards[name] = ranks[number * size :][:size]
+            if worker := self.shards[name][0].worker:
+                self.workers[name] = worker
+                # Equal rates, so that placement does not depend on this machine's noise.
+                worker.calibration.learn = lambda seconds, **amounts: None
+                worker.calibration.rates, worker._shortest_step = RATES, RATES.step
+            self.directory.publish(Listing(name, info=info))
+
+    async def start_router(self):
+        """Gives its service, and a client of its own."""
+        service = Service(self.groups, self.directory)
+        self._stack.callback(asyncio.create_task(service.watch()).cancel)
+        http = await self._serve_http(service)
+        await eventually(service.is_ready)
+        return service, http
 
     async def __aexit__(self, kind, *_):
         try:
@@ -108,12 +119,21 @@ class Rig:
         del self.workers[name]
         await stop_ranks(self.shards[name])
 
+    async def restart(self, name, spec):
+        await self.stop(name)
+        await eventually(lambda: name not in self.directory._listings)
+        await self.start(name, spec)
+        await eventually(lambda: name in self.service.fleet.workers)
+
     async def drained(self):
         """Blocks in use, leases, pulls and the router's counts all return to zero."""
 
         def held():
             loads = [(w.load(), len(w.exchange.pulls)) for w in self.workers.values()]
-            loads += [(v.load, len(v.unanswered)) for v in self.service.fleet.workers.values()]
+            loads += [
+                (v.load, len(v.unanswered) + len(v.promised))
+                for v in self.service.fleet.workers.values()
+            ]
             counts = [x.running + x.waiting + x.blocks_in_use + x.leases + n for x, n in loads]
             return sum(counts) + len(self.service.fleet.generations)
 
@@ -121,15 +141,15 @@ class Rig:
 
     def post(self, prompt, **fields):
         """Starts a completion that is greedy unless told otherwise."""
-        headers = fields.pop("headers", None)
+        headers, http = fields.pop("headers", None), fields.pop("http", self.http)
         body = {"prompt": prompt, "max_tokens": 8, "temperature": 0, "ignore_eos": True} | fields
-        return asyncio.create_task(self.http.post("/v1/completions", json=body, headers=headers))
+        return asyncio.create_task(http.post("/v1/completions", json=body, headers=headers))
 
-    async def _serve_http(self):
+    async def _serve_http(self, service):
         listener = socket.create_server(("127.0.0.1", 0))
         self.port = listener.getsockname()[1]
         config = uvicorn.Config(
-            build_app(self.service), log_config=None, lifespan="off", timeout_graceful_shutdown=1
+            build_app(service), log_config=None, lifespan="off", timeout_graceful_shutdown=1
         )
         server = uvicorn.Server(config)
         serving = asyncio.create_task(server.serve([listener]))
@@ -142,21 +162,41 @@ class Rig:
         client = httpx.AsyncClient(
             base_url=f"http://127.0.0.1:{self.port}", timeout=120, trust_env=False
         )
-        self.http = await self._stack.enter_async_context(client)
+        return await self._stack.enter_async_context(client)
 
 
 @contextmanager
-def paused(worker):
-    """Holds the worker's engine inside its next step. Its links stay alive."""
-    gate, run = threading.Event(), worker.runner.run
-
-    def gated(spans):
-        gate.wait()
-        return run(spans)
-
-    worker.runner.run = gated
+def paused(*workers):
+    """Holds each worker's engine inside its next step. Its links stay alive."""
+    gate, runs = threading.Event(), [worker.runner.run for worker in workers]
+    for worker, run in zip(workers, runs, strict=True):
+        worker.runner.run = lambda spans, run=run: gate.wait() and run(spans)
     try:
         yield
     finally:
-        worker.runner.run = run
+        for worker, run in zip(workers, runs, strict=True):
+            worker.runner.run = run
         gate.set()
+
+
+@asynccontextmanager
+async def swamped(rig, name):
+    """Fills a worker's batch with streams that make no progress, and waits for the news of it."""
+    worker, requests = rig.workers[name], [f"load {index}" for index in range(30)]
+    with paused(worker):
+        for request in requests:
+            worker.scheduler.submit(order(request, prompt(40, request), 99))
+        worker.wake()
+        await eventually(lambda: rig.service.fleet.workers[name].load.streams == 30)
+        yield
+        for request in requests:
+            worker.scheduler.abort(request)
+
+
+def count_computed(rig):
+    """Gives an object whose `pop` says how many tokens all workers have run since the last."""
+    counts = []
+    for worker in rig.workers.values():
+        tell = worker.runner.announce
+        worker.runner.announce = lambda b, rows, tell=tell: (counts.append(b.rows), tell(b, rows))
+    return SimpleNamespace(pop=lambda: sum(counts.pop() for _ in counts[:]))

@@ -64,7 +64,9 @@ class Inference:
     ) -> AsyncIterator[tuple[Generation, GrpcReply]]:
         """gRPC cancels the task when its client leaves or its deadline passes."""
         model, request = await self._read(data, pb.ChatRequest, chat_request)
-        request.session = dict(context.invocation_metadata()).get("x-session-affinity") or None
+        metadata = dict(context.invocation_metadata())
+        request.session = metadata.get("x-session-affinity") or request.session
+        request.parent_session = metadata.get("x-parent-session-id")
         generation = await model.start(request)
         try:
             lifecycle = generation.lifecycle

@@ -146,5 +146,11 @@ def _own() -> list[Operation]:
             unready=shapes.Health,
         ),
         Operation("/admin/status", "get_status", "The workers and their load", shapes.Status),
+        Operation(
+            "/admin/placements",
+            "get_placements",
+            "This router's latest decisions, with their estimates",
+            shapes.Placements,
+        ),
         Operation("/openapi.json", "get_openapi", "This document", {"type": "object"}),
     ]

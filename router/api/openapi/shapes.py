@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from router.api.delivery import Json
+from router.placement.decisions import Decision
 
 
 class ErrorDetail(Struct):
@@ -217,6 +218,10 @@ class WorkerStatus(Struct):
     blocks_total: int
     kv_bytes_received: int
     gpu: GpuStatus | None
+
+
+class Placements(Struct):
+    placements: list[Decision]
 
 
 class Status(Struct):

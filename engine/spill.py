@@ -1,0 +1,76 @@
+"""Opens a worker's tiers, and carries out their moves on its shards. Runs on the event loop."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import quote
+
+import xxhash
+
+from baton.rates import Tier
+from baton.specs import GroupSpec
+from engine.calibration import Calibration
+from engine.pool import BlockPool
+from engine.scheduler import Scheduler
+from engine.tiers import Move, Tiers
+from kvtransfer.disk import VERSION
+from kvtransfer.shards import Shards
+from kvtransfer.shelves import Copy, Opening
+
+
+async def open_tiers(group: GroupSpec, shards: Shards, fingerprint: bytes) -> dict[Tier, BlockPool]:
+    pools: dict[Tier, BlockPool] = {}
+    if not (group.host_blocks or group.disk_blocks):
+        return pools
+    # A model's name may be a long path.
+    name = group.model.name.encode(errors="surrogatepass")
+    model = f"{quote(name, safe='')[-60:]}-{xxhash.xxh32_hexdigest(name)}"
+    folder = Path(group.disk_folder, f"kv-{VERSION}", model, group.name)
+    kv = group.model.kv.shard(group.layout)
+    opening = Opening(kv, group.host_blocks, group.disk_blocks, str(folder), fingerprint)
+    records = await shards.open_tiers(opening)
+    if group.host_blocks:
+        pools["host"] = BlockPool(group.host_blocks)
+    if records is not None:
+        pools["disk"] = BlockPool(group.disk_blocks, [(r.slot, r.hash) for r in records])
+    return pools
+
+
+class Mover:
+    def __init__(
+        self,
+        tiers: Tiers,
+        shards: Shards,
+        scheduler: Scheduler,
+        calibration: Calibration,
+        on_change: Callable[[], None],
+    ) -> None:
+        self._tiers, self._shards, self._scheduler = tiers, shards, scheduler
+        self._calibration, self._on_change = calibration, on_change
+        self._moves: asyncio.Queue[Move] = asyncio.Queue()
+
+    def advance(self) -> None:
+        while self._tiers.moves:
+            self._moves.put_nowait(self._tiers.moves.pop(0))
+
+    async def run(self) -> None:
+        """Ends only by failing or being cancelled."""
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                tasks.create_task(self._carry_out(await self._moves.get()))
+
+    async def _carry_out(self, move: Move) -> None:
+        blocks, slots = ([own[i] for i in move.copied] for own in (move.blocks, move.slots))
+        hashes = [move.hashes[index] for index in move.copied]
+        parents = [move.hashes[index - 1] if index else b"" for index in move.copied]
+        copy, began = (
+            Copy(move.tier, move.is_load, blocks, slots, hashes, parents),
+            time.monotonic(),
+        )
+        count = await self._shards.copy(copy)
+        if move.is_load and count == len(blocks):
+            self._calibration.loaded(move.tier, count, time.monotonic() - began)
+        self._scheduler.moved(move, count)
+        self.advance()
+        self._on_change()

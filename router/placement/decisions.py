@@ -1,0 +1,64 @@
+"""Why each recent request went where it did."""
+
+import json
+import logging
+from collections import deque
+
+import msgspec
+from msgspec import Struct
+
+from baton.specs import BLOCK_TOKENS
+from router.placement.cost import TERMS, Estimate
+
+logger = logging.getLogger(__name__)
+
+_KEPT, _CANDIDATES = 100, 16
+
+
+class Candidate(Struct):
+    decode: str
+    prefill: str  # or "local"
+    fetch_from: str | None  # the peer that gives the computing worker a prefix
+    found_tokens: int  # that it need not compute
+    ttft: float
+    inter_token: float
+    cost: float
+    terms: dict[str, float]
+
+
+class Decision(Struct):
+    request: str
+    model: str
+    prompt_tokens: int
+    home: str | None
+    candidates: list[Candidate]  # the cheapest, which was chosen, comes first
+
+
+class Decisions:
+    def __init__(self) -> None:
+        self._recent: deque[Decision] = deque(maxlen=_KEPT)
+
+    def note(
+        self, request: str, model: str, tokens: int, home: str | None, estimates: list[Estimate]
+    ) -> None:
+        candidates = [_candidate(estimate) for estimate in estimates[:_CANDIDATES]]
+        self._recent.appendleft(decision := Decision(request, model, tokens, home, candidates))
+        if logger.isEnabledFor(logging.DEBUG):
+            logger.debug("Placed %s", json.dumps(msgspec.to_builtins(decision)))
+
+    def newest_first(self) -> list[Decision]:
+        return list(self._recent)
+
+
+def _candidate(estimate: Estimate) -> Candidate:
+    placement, supply = estimate.placement, estimate.placement.supply
+    return Candidate(
+        decode=placement.decode.id,
+        prefill=placement.prefill.id if placement.prefill else "local",
+        fetch_from=supply.holder.worker.id if supply.holder else None,
+        found_tokens=supply.blocks * BLOCK_TOKENS,
+        ttft=estimate.ttft,
+        inter_token=estimate.inter_token,
+        cost=estimate.cost,
+        terms=dict(zip(TERMS, estimate.terms, strict=True)),
+    )

@@ -1,0 +1,74 @@
+"""What a request asks of placement, the plan that it gets, and the orders that carry that out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from baton.hashing import reusable_blocks
+from baton.messages import Submit
+from baton.specs import BLOCK_TOKENS
+from router.placement.view import WorkerView
+
+
+@dataclass(frozen=True)
+class Demand:
+    tokens: int
+    hashes: Mapping[bytes, list[bytes]]  # by the fingerprint that they were made for
+    home: str | None = None  # the session's last decode worker
+    choices: int = 1
+
+
+class Supply(NamedTuple):
+    """How a worker comes by the leading blocks that it need not compute."""
+
+    worker: WorkerView
+    blocks: int
+    seconds: float = 0.0  # until they are in its pool
+    is_at_hand: bool = True  # in its pool already, so that a peer can lease them at once
+    holder: "Supply | None" = None  # the peer that it fetches them from
+
+
+class Placement(NamedTuple):
+    decode: WorkerView
+    supply: Supply  # of the worker that computes the prompt: `decode`, or a prefill worker
+
+    @property
+    def prefill(self) -> WorkerView | None:
+        return None if self.supply.worker is self.decode else self.supply.worker
+
+    def orders(self, submit: Submit) -> list[tuple[WorkerView, Submit]]:
+        """The decode worker's comes last. A worker may get two, and must get them in this order."""
+        supply, orders = self.supply, []
+        source, promise = None, None
+        if holder := supply.holder:
+            source = holder.worker.info.peer
+            if not holder.is_at_hand:
+                promise = f"{submit.request}/hold"
+                order = replace(_filling(submit, holder.blocks), request=promise)
+                orders.append((holder.worker, order))
+        found = supply.blocks
+        if self.prefill:
+            blocks = reusable_blocks(len(submit.tokens))
+            order = _filling(submit, blocks)
+            orders.append(
+                (self.prefill, replace(order, found_blocks=found, source=source, promise=promise))
+            )
+            found, source, promise = blocks, self.prefill.info.peer, submit.request
+        order = replace(submit, found_blocks=found, source=source, promise=promise)
+        return [*orders, (self.decode, order)]
+
+
+def _filling(submit: Submit, blocks: int) -> Submit:
+    """Only fills the cache, with some of the prompt's whole blocks."""
+    return Submit(
+        request=submit.request,
+        attempt=submit.attempt,
+        tokens=submit.tokens[: blocks * BLOCK_TOKENS],
+        root=submit.root,
+        hashes=submit.hashes[:blocks],
+        images=[image for image in submit.images if image.start < blocks * BLOCK_TOKENS],
+        max_tokens=0,
+        found_blocks=blocks,
+    )

@@ -1,0 +1,127 @@
+"""One simulated run: a router with the real index, and its workers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from baton.messages import Accepted, Frame, Refused, Submit, Tokens
+from baton.specs import Targets
+from bench.simulator.clock import Clock
+from bench.simulator.jobs import ROOT, Job, Workload, simulated_output
+from bench.simulator.profiles import Profile
+from bench.simulator.worker import FINGERPRINT, Progress, Worker
+from router.placement.plans import Demand, Placement
+from router.placement.view import WorkerView
+
+GOOD_SHARE = 0.9
+_UNLOADED = 5  # a long prompt may take this many times what it would on an idle worker
+
+
+class Placer(Protocol):
+    def place(self, demand: Demand, workers: Sequence[WorkerView], now: float) -> Placement | None:
+        """None refuses the request."""
+
+    def finished(self, output_tokens: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Latencies are in seconds, and of the requests that were served."""
+
+    rate: float  # of requests that were offered, each second
+    attainment: float  # the share of them that met both targets
+    refused: float
+    hit_rate: float
+    tokens_per_second: float  # of output
+    ttft: dict[str, float]
+    inter_token: dict[str, float]  # of each request's mean
+
+
+class _Link:
+    def __init__(self, view: WorkerView, clock: Clock, on_finish: Callable[[str], None]) -> None:
+        self.view, self._clock, self._on_finish = view, clock, on_finish
+
+    def send(self, message: Frame) -> None:
+        self.view.report(message.load, self._clock.now)
+        if message.events:
+            self.view.follow(message.events)
+        for notice in message.notices:
+            if isinstance(notice, Accepted | Refused):
+                self.view.answered(notice.request)
+            elif isinstance(notice, Tokens) and notice.finish:
+                self._on_finish(notice.request)
+
+
+class Cluster:
+    def __init__(self, profile: Profile, workers: int, prefill: int, placer: Placer) -> None:
+        self._profile, self._placer, self._clock = profile, placer, Clock()
+        self.requests: dict[str, Progress] = {}
+        self.workers: dict[str, Worker] = {}
+        self._links: dict[str, _Link] = {}
+        self._next: dict[str, tuple[list[Job], str | None]] = {}
+        for index in range(workers):
+            name, around = str(index), (profile, self._clock, self.workers, self.requests)
+            worker = Worker(name, "prefill" if index < prefill else "decode", *around)
+            link = _Link(WorkerView(worker.info), self._clock, self._finish)
+            self.workers[name], self._links[name] = worker, link
+            worker.reporter.snapshot(link, worker.load())
+        self.views = [link.view for link in self._links.values()]
+
+    def run(self, workload: Workload, rate: float, targets: Targets) -> Outcome:
+        for start, chain in zip(workload.starts, workload.chains, strict=True):
+            self._clock.after(start / rate, self._arrive, chain, None)
+        self._clock.run()
+        requests = list(self.requests.values())
+        served = [progress for progress in requests if progress.last is not None]
+        times = np.array([_latencies(progress) for progress in served]).reshape(-1, 2)
+        unloaded = [self._profile.rates.prompt_seconds(0, p.job.prompt_tokens) for p in served]
+        allowed = np.maximum(targets.ttft, _UNLOADED * np.array(unloaded))
+        is_good = (times[:, 0] <= allowed) & (times[:, 1] <= (targets.inter_token or np.inf))
+        prompts = sum(progress.job.prompt_tokens for progress in served)
+        computed = sum(min(progress.computed, progress.job.prompt_tokens) for progress in served)
+        seconds = self._clock.now - min(progress.arrived for progress in requests)
+        return Outcome(
+            rate=rate,
+            attainment=float(is_good.sum()) / len(requests),
+            refused=1 - len(served) / len(requests),
+            hit_rate=1 - computed / prompts if prompts else 0,
+            tokens_per_second=sum(p.job.output_tokens for p in served) / (seconds or 1),
+            ttft=_percentiles(times[:, 0]),
+            inter_token=_percentiles(times[:, 1]),
+        )
+
+    def _arrive(self, chain: list[Job], home: str | None) -> None:
+        job, name, now = chain[0], str(len(self.requests)), self._clock.now
+        self.requests[name] = Progress(job, now)
+        demand = Demand(len(job.tokens), {FINGERPRINT: job.hashes}, home)
+        if (placement := self._placer.place(demand, self.views, now)) is None:
+            self._go_on(chain[1:], home)
+            return
+        self._next[name] = chain[1:], placement.decode.id
+        output = simulated_output(job.output_tokens, self._profile.grain)
+        submit = Submit(
+            request=name, tokens=job.tokens, root=ROOT, hashes=job.hashes, max_tokens=output
+        )
+        for view, order in placement.orders(submit):
+            self.workers[view.id].submit(order, self._links[view.id])
+
+    def _finish(self, request: str) -> None:
+        self._placer.finished(self.requests[request].job.output_tokens)
+        self._go_on(*self._next.pop(request))
+
+    def _go_on(self, chain: list[Job], home: str | None) -> None:
+        if chain:
+            self._clock.after(chain[0].pause, self._arrive, chain, home)
+
+
+def _latencies(progress: Progress) -> tuple[float, float]:
+    assert progress.first is not None
+    assert progress.last is not None
+    pace = (progress.last - progress.first) / max(progress.generated - 1, 1)
+    return progress.first - progress.arrived, pace
+
+
+def _percentiles(values: np.ndarray) -> dict[str, float]:
+    return {f"p{p}": float(np.percentile(values, p)) if len(values) else 0 for p in (50, 90, 99)}

@@ -1,0 +1,111 @@
+"""Requests for the simulator, from a trace in Mooncake's format or from the agent workload."""
+
+from array import array
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import msgspec
+from msgspec import Meta, Struct
+
+from baton.errors import SetupError
+from baton.hashing import block_hashes
+from bench.agents import Agents
+
+ROOT = bytes(16)
+OUTPUT_TOKEN = -1  # all that a simulated model says
+_TRACE_BLOCK = 512
+_Length = Annotated[int, Meta(ge=0, le=1 << 24)]
+
+
+class Job(NamedTuple):
+    """`tokens` are simulated ones, and the counts are real."""
+
+    tokens: list[int]
+    hashes: list[bytes]
+    prompt_tokens: int
+    output_tokens: int
+    pause: float = 0.0  # after the job before it in its chain has ended
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Each chain of jobs starts at its time, for one request a second in the long run."""
+
+    starts: list[float]
+    chains: list[list[Job]]
+    ideal_hit_rate: float  # of one cache without limit
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [job for chain in self.chains for job in chain]
+
+
+class Entry(Struct):
+    timestamp: Annotated[float, Meta(ge=0, le=1e18)]  # in ms
+    input_length: _Length
+    output_length: _Length
+    hash_ids: list[int]
+
+
+def read_trace(path: Path) -> list[Entry]:
+    try:
+        lines = path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines()
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+    entries, decoder = [], msgspec.json.Decoder(Entry, strict=False)
+    for number, line in enumerate(lines, 1):
+        try:
+            entries += [decoder.decode(line)] if line.strip() else []
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise SetupError(
+                f"{path}, line {number}, is not a Mooncake request: {error}."
+            ) from None
+    if len(entries) < 2:
+        raise SetupError(f"{path} has too few requests.")
+    return sorted(entries, key=lambda entry: entry.timestamp)
+
+
+def from_trace(entries: list[Entry], grain: int) -> Workload:
+    numbers: dict[object, int] = {}
+    chains, ideal = [], 0
+    for index, entry in enumerate(entries):
+        length = max(entry.input_length, 1)
+        seen = len(list(takewhile(numbers.__contains__, entry.hash_ids)))
+        ideal += min(seen * _TRACE_BLOCK, length)
+        # What the ids do not cover is like no other request.
+        own = ((index, block) for block in range(len(entry.hash_ids), -(-length // _TRACE_BLOCK)))
+        ids = [numbers.setdefault(name, len(numbers)) for name in (*entry.hash_ids, *own)]
+        tokens = [number for number in ids for _ in range(_TRACE_BLOCK // grain)]
+        chains.append([_job(tokens[: -(-length // grain)], length, max(entry.output_length, 1))])
+    first, span = entries[0].timestamp, entries[-1].timestamp - entries[0].timestamp
+    starts = [(e.timestamp - first) / span * len(entries) if span else 0 for e in entries]
+    return Workload(starts, chains, ideal / sum(chain[0].prompt_tokens for chain in chains))
+
+
+def from_agents(agents: Agents, workers: int, grain: int, seed: str) -> Workload:
+    agents = replace(agents, sessions=agents.sessions * workers)
+    starts, chains, new, systems = [], [], 0, set()
+    for number, session in enumerate(agents.draw(seed, rate=1), agents.systems):
+        history, chain = array("i", [session.system] * -(-agents.system_tokens // grain)), []
+        new += (session.system not in systems) * len(history)
+        systems.add(session.system)
+        for turn in session.turns:
+            history.extend([number] * (added := -(-turn.new_tokens // grain)))
+            job = _job(history.tolist(), len(history) * grain, turn.output_tokens)
+            chain.append(job._replace(pause=turn.pause))
+            history.extend([OUTPUT_TOKEN] * simulated_output(turn.output_tokens, grain))
+            new += added
+        starts.append(session.turns[0].pause)
+        chains.append(chain)
+    return Workload(starts, chains, 1 - new / sum(len(job.tokens) for c in chains for job in c))
+
+
+def simulated_output(tokens: int, grain: int) -> int:
+    """The first token stands for itself alone."""
+    return 1 + -(-(tokens - 1) // grain)
+
+
+def _job(tokens: list[int], prompt_tokens: int, output_tokens: int) -> Job:
+    return Job(tokens, block_hashes(ROOT, tokens), prompt_tokens, output_tokens)

@@ -1,0 +1,83 @@
+"""The machines that can be simulated: how long their work takes, and how much they hold."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from baton.rates import Rates
+from baton.specs import BLOCK_TOKENS, Targets
+from bench.agents import Agents
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """All in real tokens.
+
+    To be quick, one simulated token may stand for `grain` real ones, and one simulated step of a
+    decode worker for `stride` real ones.
+    """
+
+    label: str
+    rates: Rates
+    pool_tokens: int
+    host_tokens: int = 0
+    disk_tokens: int = 0
+    max_running: int
+    prefill_step: int
+    decode_step: int  # beside streams, a prompt gets half
+    devices: int  # in a worker
+    targets: Targets
+    agents: Agents  # for each worker
+    grain: int = 1
+    stride: int = 1
+
+    @property
+    def grained_rates(self) -> Rates:
+        rates, names = self.rates, ("context", "token", "link", "host", "disk")
+        scaled = {name: getattr(rates, name) * self.grain for name in names}
+        return replace(rates, pair=rates.pair * self.grain**2, **scaled)
+
+    def blocks(self, tokens: int) -> int:
+        return tokens // self.grain // BLOCK_TOKENS
+
+
+_KIMI_BLOCK_BYTES = BLOCK_TOKENS * 61 * 576  # in FP8
+
+PROFILES = {
+    # docs/routing.md gives the source of each figure.
+    "kimi-h200": Profile(
+        label="Kimi K2.5 on workers of 8 H200, modelled from published figures",
+        rates=Rates(
+            step=0.012,
+            stream=1e-4,
+            context=8e-9,
+            token=1 / 56_000,
+            pair=7.8e-10,
+            trip=0.002,
+            link=_KIMI_BLOCK_BYTES / 87e9,
+            host=_KIMI_BLOCK_BYTES / 49e9,
+            disk=_KIMI_BLOCK_BYTES / 6e9,
+        ),
+        pool_tokens=1_370_000,
+        host_tokens=8_000_000,
+        max_running=256,
+        prefill_step=8192,
+        decode_step=1024,
+        devices=8,
+        targets=Targets(ttft=2, inter_token=0.025),
+        agents=Agents(24, 10, system_tokens=8000, result_tokens=2000, output_tokens=250, pause=2),
+        grain=32,
+        stride=4,
+    ),
+    "smollm-cpu": Profile(
+        label="SmolLM2-135M on workers of one Skylake core at 2 GHz, measured",
+        rates=Rates(0.03, 4e-3, 2e-6, 4e-3, 1e-6, 2e-3, 2e-4, 1e-4, 4e-4),
+        pool_tokens=8192,
+        max_running=64,
+        prefill_step=256,
+        decode_step=256,
+        devices=1,
+        targets=Targets(ttft=2, inter_token=0.15),
+        agents=Agents(5, 5, system_tokens=400, result_tokens=60, output_tokens=12, pause=1.5),
+    ),
+}

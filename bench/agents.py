@@ -26,7 +26,7 @@ class Agents:
     result_tokens: int
     output_tokens: int
     pause: float
-    systems: int = 2
+    systems: int = 1
 
     def draw(self, seed: str, rate: float) -> list[Session]:
         """Sessions start at random, so that `rate` requests come each second in the long run."""

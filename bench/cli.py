@@ -14,13 +14,16 @@ from typer import Option
 from baton.errors import SetupError
 from bench import report
 from bench.load import Target, run_load
+from bench.simulator.command import simulate
 from bench.workload import Workload
 
 app = typer.Typer(name="bench")
+app.command()(simulate)
 
 
 @app.callback(invoke_without_command=True)
 def bench(
+    context: typer.Context,
     url: Annotated[str, Option(help="The server to measure.")] = "http://127.0.0.1:8000",
     against: Annotated[str | None, Option(help="A second server; runs alternate.")] = None,
     model: Annotated[str | None, Option(help="By default, each server's first.")] = None,
@@ -44,6 +47,8 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print every run's figures as JSON.")] = False,
 ) -> None:
     """Measure any OpenAI-compatible server: TTFT, inter-token latency, throughput, cached share."""
+    if context.invoked_subcommand:
+        return
     if shared_tokens > prompt_tokens:
         raise SetupError("--shared-tokens cannot be more than --prompt-tokens.")
     workload = Workload(

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import time
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -9,7 +10,8 @@ from typing import Any, Literal
 import aiohttp
 
 from baton.errors import SetupError
-from bench.workload import Workload
+from bench.agents import Session
+from bench.workload import Workload, words
 
 Api = Literal["completions", "chat"]
 
@@ -31,6 +33,7 @@ class Target:
 class Sample:
     sent: float
     arrivals: list[float] = field(default_factory=list)  # of each chunk that held text
+    text: str = ""
     ended: float = 0.0
     usage: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
@@ -40,11 +43,7 @@ async def run_load(target: Target, workload: Workload, seed: str, patience: floa
     """Keeps `workload.streams` requests in flight until all are done."""
     prompts = iter(workload.prompts(seed))
     samples: list[Sample] = []
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, force_close=True),
-        timeout=aiohttp.ClientTimeout(total=patience),
-        headers={"authorization": f"Bearer {target.key}"} if target.key else None,
-    ) as session:
+    async with _client(target, patience) as session:
         target.model = target.model or await _first_model(session, target)
 
         async def stream() -> None:
@@ -53,6 +52,35 @@ async def run_load(target: Target, workload: Workload, seed: str, patience: floa
 
         await asyncio.gather(*(stream() for _ in range(workload.streams)))
     return samples
+
+
+async def run_agents(
+    target: Target, sessions: list[Session], system_tokens: int, seed: str, patience: float
+) -> list[Sample]:
+    """Each turn sends the last one's prompt and reply again, with more. No header names a session."""
+    samples: list[Sample] = []
+    async with _client(target, patience) as client:
+        target.model = target.model or await _first_model(client, target)
+
+        async def converse(number: int, session: Session) -> None:
+            history = words(random.Random(f"{seed}/system {session.system}"), system_tokens)
+            draw = random.Random(f"{seed}/{number}")
+            for turn in session.turns:
+                await asyncio.sleep(turn.pause)
+                history += words(draw, turn.new_tokens)
+                samples.append(await _request(client, target, history, turn.output_tokens))
+                history += samples[-1].text
+
+        await asyncio.gather(*(converse(*pair) for pair in enumerate(sessions)))
+    return samples
+
+
+def _client(target: Target, patience: float) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(total=patience),
+        headers={"authorization": f"Bearer {target.key}"} if target.key else None,
+    )
 
 
 async def _first_model(session: aiohttp.ClientSession, target: Target) -> str:
@@ -104,6 +132,7 @@ async def _read_events(reply: aiohttp.ClientResponse, sample: Sample) -> str | N
         for choice in chunk.get("choices") or []:
             delta = choice.get("delta") or {}
             text = choice.get("text") or delta.get("content") or delta.get("reasoning_content")
+            sample.text += text or ""
             ends = bool(choice.get("finish_reason"))
             if text or (ends and not sample.arrivals):  # a token may have no text
                 sample.arrivals.append(time.perf_counter())

@@ -21,12 +21,10 @@ class Workload:
     warm: bool = False  # the server has been sent the prompts before
 
     def prompts(self, seed: str) -> list[str]:
-        draw, words = random.Random(seed), _WORDS.split()
+        draw, own = random.Random(seed), self.prompt_tokens - self.shared_tokens
+        shared = words(draw, self.shared_tokens)
+        return [shared + words(draw, own) for _ in range(self.requests)]
 
-        def text(tokens: int) -> str:
-            return "".join(f" {word}" for word in draw.choices(words, k=tokens))
 
-        shared = text(self.shared_tokens)
-        return [
-            shared + text(self.prompt_tokens - self.shared_tokens) for _ in range(self.requests)
-        ]
+def words(draw: random.Random, tokens: int) -> str:
+    return "".join(f" {word}" for word in draw.choices(_WORDS.split(), k=tokens))

@@ -29,7 +29,7 @@ class Pick:
     sampling: Sampling
     choice: int
     position: int
-    prompt_length: int  # within `history`
+    prompt_length: int
     history: "array[int] | None"  # the prompt's distinct tokens and the output, for penalties
     guide: Guide | None = None
     output: "array[int] | None" = None  # where a guide needs it

@@ -101,7 +101,8 @@ def _penalize(logits: Tensor, picks: list[Pick]) -> None:
         sampling, places = pick.sampling, np.array(pick.history, np.int64) + row * width
         if sampling.repetition_penalty != 1:
             repeated.append((places, np.full(len(places), sampling.repetition_penalty, np.float32)))
-        places, counts = np.unique(places[pick.prompt_length :], return_counts=True)
+        output = places[len(places) - (pick.position - pick.prompt_length) :]
+        places, counts = np.unique(output, return_counts=True)
         amounts = counts * sampling.frequency_penalty + sampling.presence_penalty
         counted.append((places, amounts.astype(np.float32)))
     if repeated:

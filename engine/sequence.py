@@ -120,5 +120,4 @@ class Sequence:
         prompt = len(self.submit.tokens)
         history = self._distinct + self.tokens[prompt:] if sampling.penalizes else None
         output = self.tokens[prompt:] if self.guide else None
-        known = len(self._distinct)
-        return Pick(sampling, self.choice, self.planned, known, history, self.guide, output)
+        return Pick(sampling, self.choice, self.planned, prompt, history, self.guide, output)

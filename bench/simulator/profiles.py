@@ -72,12 +72,12 @@ PROFILES = {
     "smollm-cpu": Profile(
         label="SmolLM2-135M on workers of one Skylake core at 2 GHz, measured",
         rates=Rates(0.03, 4e-3, 2e-6, 4e-3, 1e-6, 2e-3, 2e-4, 1e-4, 4e-4),
-        pool_tokens=8192,
+        pool_tokens=2560,
         max_running=64,
         prefill_step=256,
         decode_step=256,
         devices=1,
         targets=Targets(ttft=2, inter_token=0.15),
-        agents=Agents(5, 5, system_tokens=400, result_tokens=60, output_tokens=12, pause=1.5),
+        agents=Agents(5, 5, system_tokens=400, result_tokens=80, output_tokens=12, pause=2),
     ),
 }

@@ -12,6 +12,7 @@ import torch
 
 from baton.hashing import block_hashes, root_hash
 from baton.layout import Layout
+from baton.specs import Targets
 from tests.support.http import cached, eventually
 from tests.support.images import image_part, noise, user
 from tests.support.orders import prompt
@@ -158,7 +159,8 @@ async def test_a_copy_between_shards_is_checked_too(kimi):
 async def test_each_data_parallel_rank_is_a_worker_with_its_own_cache(kimi, layout):
     prompts = [prompt(120 + 7 * seed, seed) for seed in range(6)]
     fields = {"logprobs": 2, "max_tokens": 12}
-    async with pair(kimi, layout, layout) as rig:
+    patient = msgspec.structs.replace(kimi, targets=Targets(ttft=60))  # so all wait for prefill
+    async with pair(patient, layout, layout) as rig:
         assert len(rig.service.status()["workers"]) == 4
         together = await asyncio.gather(*(rig.post(tokens, **fields) for tokens in prompts))
         homes = [reply.headers["x-baton-decode"] for reply in together]

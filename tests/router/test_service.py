@@ -17,7 +17,7 @@ def join(router, name):
     info = WorkerInfo(
         peer=Peer(name, "", ""), model="tiny", group="decode", role="decode", pid=7,
         shard_pids=[8, 9], kernels="", fingerprint=b"f", block_bytes=1, blocks_total=1000,
-        max_running=8, short_tail=64,
+        max_running=8, step_tokens=128, short_tail=64,
     )  # fmt: skip
     router.fleet.workers[name] = WorkerView(info)
 
@@ -28,9 +28,9 @@ async def submitted(spec, *messages, **fields):
     join(router, "d")
     begin = router.fleet.begin
 
-    def accept(lifecycle):
+    def accept(lifecycle, on_end):
         lifecycle.receive("d", Accepted(lifecycle.submit.request, 0, 0))
-        return begin(lifecycle)
+        return begin(lifecycle, on_end)
 
     router.fleet.begin = accept
     body = parse(json.dumps({"messages": messages} | fields).encode(), bodies.ChatBody)

@@ -1,0 +1,130 @@
+"""Baton's router beside the real smg, on the agent workload: `python -m bench.routers PATH-TO-SMG`.
+
+Baton has two workers. smg has two clusters of one such worker. All run throughout, so that each side
+bears the other's idle cost. The simulator's forecast for Baton's side is printed last.
+"""
+
+import asyncio
+import json
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from bench.launched import launched
+from bench.load import Sample, Target, run_agents
+from bench.simulator.compare import Trial
+from bench.simulator.jobs import from_agents
+from bench.simulator.policies import POLICIES
+from bench.simulator.profiles import PROFILES
+from cluster.client import fetch_status
+from cluster.config import DEFAULT_MODEL
+from cluster.machine import free_ports
+
+_PROFILE, _WORKERS, _RATE, _ROUNDS = PROFILES["smollm-cpu"], 2, 2.0, 5
+_AGENTS = replace(_PROFILE.agents, sessions=_PROFILE.agents.sessions * _WORKERS)
+_TOKEN_BYTES = 23_040
+_SMG_SETTINGS = {
+    "smg": [],
+    # Its default gives way only at 64 requests, which two such workers never have.
+    "smg, tuned": ["--balance-abs-threshold", "1", "--balance-rel-threshold", "1.1"],
+}
+
+
+def main() -> None:
+    with ExitStack() as stack, ThreadPoolExecutor() as threads:
+        clusters = (_cluster(count) for count in (_WORKERS, *[1] * _WORKERS))
+        ours, *singles = threads.map(stack.enter_context, clusters)
+        urls = {"baton": ours} | {
+            name: stack.enter_context(_smg(sys.argv[1], singles, flags))
+            for name, flags in _SMG_SETTINGS.items()
+        }
+        runs: dict[str, list[dict[str, float]]] = {name: [] for name in (*urls, "forecast")}
+        for index in range(_ROUNDS):
+            for name, url in urls.items():
+                runs[name].append(_measure(name, url, seed=f"routers/{index}"))
+                print(name, runs[name][-1], file=sys.stderr, flush=True)
+            print([worker["rates"] for worker in fetch_status(ours)["workers"]], file=sys.stderr)
+    runs["forecast"] = [_forecast(f"routers/{index}") for index in range(_ROUNDS)]
+    for name, own in runs.items():
+        columns = {key: [run[key] for run in own] for key in own[0]}
+        cells = (f"{k} {median(v):.3g} ({min(v):.3g}-{max(v):.3g})" for k, v in columns.items())
+        print(f"{name}: {', '.join(cells)}")
+
+
+def _measure(name: str, url: str, seed: str) -> dict[str, float]:
+    """Each server gets the same lengths and times, but other words, so that its caches are cold."""
+    target, sessions = Target(url, model=DEFAULT_MODEL), _AGENTS.draw(seed, _RATE)
+    samples = asyncio.run(
+        run_agents(target, sessions, _AGENTS.system_tokens, f"{name}/{seed}", 300)
+    )
+    if errors := [sample.error for sample in samples if sample.error]:
+        sys.exit(f"{name} failed: {errors[0]}")
+    ttft = [sample.arrivals[0] - sample.sent for sample in samples]
+    seconds = max(sample.ended for sample in samples) - min(sample.sent for sample in samples)
+    cached = sum(s.usage["prompt_tokens_details"]["cached_tokens"] for s in samples)
+    return {
+        "hit rate": cached / _total(samples, "prompt_tokens"),
+        "TTFT p50": median(ttft),
+        "TTFT p90": float(np.percentile(ttft, 90)),
+        "tokens/s": _total(samples, "completion_tokens") / seconds,
+    }
+
+
+def _total(samples: list[Sample], key: str) -> int:
+    return sum(sample.usage[key] for sample in samples)
+
+
+def _forecast(seed: str) -> dict[str, float]:
+    workload = from_agents(_PROFILE.agents, _WORKERS, 1, seed)
+    run = Trial(_PROFILE, workload, _WORKERS, _PROFILE.targets, 0).run(POLICIES["baton"], _RATE)
+    figures = run.hit_rate, run.ttft["p50"], run.ttft["p90"], run.tokens_per_second
+    return dict(zip(("hit rate", "TTFT p50", "TTFT p90", "tokens/s"), figures, strict=True))
+
+
+@contextmanager
+def _cluster(workers: int) -> Iterator[str]:
+    memory, targets = _PROFILE.pool_tokens * _TOKEN_BYTES, _PROFILE.targets
+    group = {"role": "decode", "replicas": workers, "threads": 1, "kv_memory": memory}
+    wanted = {"ttft": targets.ttft, "inter_token": targets.inter_token}
+    model = {"source": DEFAULT_MODEL, "targets": wanted, "groups": [group]}
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "cluster.json")).write_text(json.dumps({"models": [model]}))
+        with launched(["--config", str(file), "--grpc-port", str(free_ports(1)[0])]) as (_, url):
+            yield url
+
+
+@contextmanager
+def _smg(program: str, workers: list[str], flags: list[str]) -> Iterator[str]:
+    port, metrics = map(str, free_ports(2))
+    command = [program, "launch", "--policy", "cache_aware", "--worker-urls", *workers, *flags]
+    command += ["--host", "127.0.0.1", "--port", port, "--log-level", "error"]
+    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", metrics]
+    with subprocess.Popen(command, stdout=sys.stderr) as process:
+        try:
+            _await_workers(url := f"http://127.0.0.1:{port}", len(workers))
+            yield url
+        finally:
+            process.kill()
+
+
+def _await_workers(url: str, count: int) -> None:
+    for _ in range(120):
+        with suppress(OSError), urllib.request.urlopen(f"{url}/workers", timeout=5) as reply:
+            if sum(worker["is_healthy"] for worker in json.load(reply)["workers"]) == count:
+                return
+        time.sleep(1)
+    sys.exit("smg did not find its workers.")
+
+
+if __name__ == "__main__":
+    main()

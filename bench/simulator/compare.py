@@ -1,0 +1,105 @@
+"""Finds each policy's goodput, and its best settings."""
+
+import gc
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from baton.specs import Targets
+from bench.simulator.cluster import GOOD_SHARE, Cluster, Outcome
+from bench.simulator.jobs import Workload
+from bench.simulator.policies import Policy
+from bench.simulator.profiles import Profile
+
+_PRECISION = 1.03  # between the highest rate that passed and the lowest that failed
+_WIDEST = 64  # a search ends this many times above or below where it began
+
+
+@dataclass(frozen=True)
+class Trial:
+    profile: Profile
+    workload: Workload
+    workers: int
+    targets: Targets
+    prefill: int | None = None  # for every policy, in place of its own best number
+
+    def prefill_of(self, policy: Policy) -> int:
+        own = min(round(policy.prefill * self.workers), self.workers - 1)
+        return own if self.prefill is None else self.prefill
+
+    def run(self, policy: Policy, rate: float) -> Outcome:
+        gc.collect()
+        gc.disable()  # it would spend a third of the run on the workload's lists
+        try:
+            placer = policy.make(self.profile, self.targets, **policy.settings)
+            cluster = Cluster(self.profile, self.workers, self.prefill_of(policy), placer)
+            return cluster.run(self.workload, rate, self.targets)
+        finally:
+            gc.enable()
+
+    def report(self, policy: Policy, rate: float | None) -> dict[str, Any]:
+        """At `rate`, or else at the policy's goodput. If that is 0, at the lowest rate tried."""
+        runs = [self.run(policy, rate)] if rate else self.search(policy)
+        good = [run for run in runs if run.attainment >= GOOD_SHARE]
+        shown = max(good, key=_rate) if good else min(runs, key=_rate)
+        curve = [(run.rate, run.attainment) for run in sorted(runs, key=_rate)]
+        return asdict(shown) | {
+            "goodput": shown.rate if good else 0,
+            "label": policy.label,
+            "settings": {"prefill": self.prefill_of(policy)} | policy.settings,
+            "attainment_by_rate": curve,
+        }
+
+    def search(self, policy: Policy) -> list[Outcome]:
+        first = self.capacity()
+        runs, passed, failed, stride = [], 0.0, math.inf, 1.06
+        rate = first
+        while failed > passed * _PRECISION and first / _WIDEST < rate < first * _WIDEST:
+            runs.append(self.run(policy, rate))
+            if runs[-1].attainment >= GOOD_SHARE:
+                passed = rate
+            else:
+                failed = rate
+            if passed and failed < math.inf:
+                rate = math.sqrt(passed * failed)
+            else:
+                rate, stride = rate * stride if passed else rate / stride, stride**2
+        return runs
+
+    def capacity(self) -> float:
+        """Roughly how many requests a second the workers can take, with the best possible cache."""
+        rates, jobs, work = self.profile.rates, self.workload.jobs, 0.0
+        # The share of a step that the target leaves for streams.
+        useful = max(1 - rates.step / (self.targets.inter_token or math.inf), 0.02)
+        for job in jobs:
+            stream = rates.step_seconds(1, job.prompt_tokens) - rates.step
+            work += job.output_tokens * stream / useful
+            work += rates.prompt_seconds(0, job.prompt_tokens) * (1 - self.workload.ideal_hit_rate)
+        return 0.85 * self.workers * len(jobs) / work
+
+    def tuned(self, policy: Policy, rate: float) -> Policy:
+        """Changes one setting at a time, while that raises the share that meets the targets."""
+        best, tried = policy, {_key(policy): self.run(policy, rate).attainment}
+        while fresh := [p for p in self._neighbours(best) if _key(p) not in tried][:1]:
+            tried[_key(fresh[0])] = self.run(fresh[0], rate).attainment
+            if tried[_key(fresh[0])] > tried[_key(best)]:
+                best = fresh[0]
+        return best
+
+    def _neighbours(self, policy: Policy) -> Iterator[Policy]:
+        prefill = self.prefill_of(policy)
+        for count in (prefill + 1, prefill - 1, 0) if self.prefill is None else ():
+            if 0 <= count < self.workers:
+                yield policy._replace(prefill=count / self.workers)
+        for name, values in policy.choices.items():
+            for value in values:
+                yield policy._replace(settings=policy.settings | {name: value})
+
+
+def _key(policy: Policy) -> tuple:
+    return policy.prefill, *sorted(policy.settings.items())
+
+
+def _rate(outcome: Outcome) -> float:
+    return outcome.rate

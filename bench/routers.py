@@ -31,39 +31,36 @@ from cluster.config import DEFAULT_MODEL
 from cluster.machine import free_ports
 
 _PROFILE, _WORKERS, _RATE, _ROUNDS = PROFILES["smollm-cpu"], 2, 2.0, 5
+_FLOOD = 1000  # all sessions start at once, so that the cluster and not the load sets the pace
 _AGENTS = replace(_PROFILE.agents, sessions=_PROFILE.agents.sessions * _WORKERS)
 _TOKEN_BYTES = 23_040
-_SMG_SETTINGS = {
-    "smg": [],
-    # Its default gives way only at 64 requests, which two such workers never have.
-    "smg, tuned": ["--balance-abs-threshold", "1", "--balance-rel-threshold", "1.1"],
-}
+# By default it leaves a prefix's worker only at 64 requests, and so would use just one here.
+_SMG_BALANCE = ["--balance-abs-threshold", "1", "--balance-rel-threshold", "1.1"]
 
 
 def main() -> None:
     with ExitStack() as stack, ThreadPoolExecutor() as threads:
         clusters = (_cluster(count) for count in (_WORKERS, *[1] * _WORKERS))
         ours, *singles = threads.map(stack.enter_context, clusters)
-        urls = {"baton": ours} | {
-            name: stack.enter_context(_smg(sys.argv[1], singles, flags))
-            for name, flags in _SMG_SETTINGS.items()
-        }
-        runs: dict[str, list[dict[str, float]]] = {name: [] for name in (*urls, "forecast")}
+        urls = {"baton": ours, "smg": stack.enter_context(_smg(sys.argv[1], singles))}
+        runs: dict[str, list[dict[str, float]]] = {name: [] for name in (*urls, "saturated")}
         for index in range(_ROUNDS):
             for name, url in urls.items():
-                runs[name].append(_measure(name, url, seed=f"routers/{index}"))
+                runs[name].append(_measure(name, url, f"routers/{index}", _RATE))
                 print(name, runs[name][-1], file=sys.stderr, flush=True)
+            runs["saturated"].append(_measure("saturated", ours, f"routers/{index}", _FLOOD))
             print([worker["rates"] for worker in fetch_status(ours)["workers"]], file=sys.stderr)
-    runs["forecast"] = [_forecast(f"routers/{index}") for index in range(_ROUNDS)]
+    for name, rate in (("baton", _RATE), ("saturated", _FLOOD)):
+        runs[f"{name}, simulated"] = [_forecast(f"routers/{i}", rate) for i in range(_ROUNDS)]
     for name, own in runs.items():
         columns = {key: [run[key] for run in own] for key in own[0]}
         cells = (f"{k} {median(v):.3g} ({min(v):.3g}-{max(v):.3g})" for k, v in columns.items())
         print(f"{name}: {', '.join(cells)}")
 
 
-def _measure(name: str, url: str, seed: str) -> dict[str, float]:
+def _measure(name: str, url: str, seed: str, rate: float) -> dict[str, float]:
     """Each server gets the same lengths and times, but other words, so that its caches are cold."""
-    target, sessions = Target(url, model=DEFAULT_MODEL), _AGENTS.draw(seed, _RATE)
+    target, sessions = Target(url, model=DEFAULT_MODEL), _AGENTS.draw(seed, rate)
     samples = asyncio.run(
         run_agents(target, sessions, _AGENTS.system_tokens, f"{name}/{seed}", 300)
     )
@@ -84,9 +81,9 @@ def _total(samples: list[Sample], key: str) -> int:
     return sum(sample.usage[key] for sample in samples)
 
 
-def _forecast(seed: str) -> dict[str, float]:
+def _forecast(seed: str, rate: float) -> dict[str, float]:
     workload = from_agents(_PROFILE.agents, _WORKERS, 1, seed)
-    run = Trial(_PROFILE, workload, _WORKERS, _PROFILE.targets, 0).run(POLICIES["baton"], _RATE)
+    run = Trial(_PROFILE, workload, _WORKERS, _PROFILE.targets, 0).run(POLICIES["baton"], rate)
     figures = run.hit_rate, run.ttft["p50"], run.ttft["p90"], run.tokens_per_second
     return dict(zip(("hit rate", "TTFT p50", "TTFT p90", "tokens/s"), figures, strict=True))
 
@@ -104,9 +101,17 @@ def _cluster(workers: int) -> Iterator[str]:
 
 
 @contextmanager
-def _smg(program: str, workers: list[str], flags: list[str]) -> Iterator[str]:
+def _smg(program: str, workers: list[str]) -> Iterator[str]:
     port, metrics = map(str, free_ports(2))
-    command = [program, "launch", "--policy", "cache_aware", "--worker-urls", *workers, *flags]
+    command = [
+        program,
+        "launch",
+        "--policy",
+        "cache_aware",
+        "--worker-urls",
+        *workers,
+        *_SMG_BALANCE,
+    ]
     command += ["--host", "127.0.0.1", "--port", port, "--log-level", "error"]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", metrics]
     with subprocess.Popen(command, stdout=sys.stderr) as process:

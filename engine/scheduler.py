@@ -97,6 +97,7 @@ class Scheduler:
             if not sequence.choice and (end - start > 2 * BLOCK_TOKENS or not sequence.generated):
                 if sequence.state is not State.RUNNING:
                     start = max(start, submit.found_blocks * BLOCK_TOKENS)
+                load.queued_prompts += end - start > BLOCK_TOKENS
                 load.queued_tokens += end - start
                 load.queued_pairs += pairs(start, end)
         return load

@@ -171,7 +171,8 @@ class GpuUse(Struct, array_like=True, frozen=True):
 class Load(Struct, array_like=True):
     running: int = 0
     waiting: int = 0
-    queued_tokens: int = 0  # of prompts that this worker has yet to compute
+    queued_prompts: int = 0  # that this worker has yet to compute, beyond a short tail
+    queued_tokens: int = 0  # of prompts, tails included
     queued_pairs: int = 0  # that they bring to attention
     streams: int = 0  # sequences that generate, or will
     context_tokens: int = 0  # of those

@@ -17,6 +17,7 @@ _EXPECTED_STREAMS = 4
 _AFFINITY = 0.25  # of the TTFT target, for leaving a session's worker
 _REUSE = 0.25  # the chance that an evicted block would have been wanted again
 _STEEPNESS = 8  # of a delay's cost, as a latency passes its target
+_QUEUEING = 10  # those who wait behind a long prompt are mostly short, with less time to spare
 _UNLOADED = 5  # a long prompt may take this many times what it would on an idle worker
 _STALE_SECONDS = 30
 _LEAST_OUTPUT_TOKENS = 32
@@ -152,8 +153,7 @@ class _Decision:
         queue = worker.elapsed(worker.queue, worker.work.queued_tokens)
         done = max(queue, supply.seconds) + worker.elapsed(work, end - start) + self._wait(worker)
         # About as many will queue behind this prompt as are now ahead of it.
-        behind = worker.work.requests - worker.work.streams
-        return _Prefill(worker, supply, work, done, work * behind)
+        return _Prefill(worker, supply, work, done, _QUEUEING * work * worker.work.queued_prompts)
 
     def _patience(self, worker: _Standing) -> float:
         """How many wait for a second of computing, where only this request waits for a fetch."""

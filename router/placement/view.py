@@ -43,6 +43,7 @@ class Work(NamedTuple):
     """What a worker has to do, in the terms of its `Load`."""
 
     requests: int = 0
+    queued_prompts: int = 0
     queued_tokens: int = 0
     queued_pairs: int = 0
     streams: int = 0
@@ -71,6 +72,7 @@ class WorkerView:
         load = self.load
         reported = Work(
             load.running + load.waiting,
+            load.queued_prompts,
             load.queued_tokens,
             load.queued_pairs,
             load.streams,
@@ -87,7 +89,8 @@ class WorkerView:
         streams = submit.choices if submit.max_tokens else 0
         held = Chain(submit.hashes, len(submit.hashes)).held(self.held["device"])
         blocks, promise = blocks_for(end) - held, checkpoints(submit.hashes, held)
-        work = Work(submit.choices, end - start, pairs(start, end), streams, streams * end, blocks)
+        queued = end - start > BLOCK_TOKENS, end - start, pairs(start, end)
+        work = Work(submit.choices, *queued, streams, streams * end, blocks)
         self.unanswered[submit.request] = work, promise
         self.promised.update(promise)
 

@@ -20,6 +20,7 @@ from bench.simulator.jobs import Workload, from_agents, from_trace, read_trace
 from bench.simulator.policies import ABLATIONS, POLICIES, Policy
 from bench.simulator.profiles import PROFILES, Profile
 
+_PEERS = "Other routers are our implementations of their formulas."
 _Part = Literal["all", "first", "second"]
 
 
@@ -43,6 +44,7 @@ def simulate(
         int | None, Option(min=0, max=10**9, help="In each worker's host tier.")
     ] = None,
     tune: Annotated[bool, Option("--tune", help="First find the best settings at --rate.")] = False,
+    plot: Annotated[Path | None, Option(help="Also draw the goodputs, as SVG or PNG.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one object, by policy.")] = False,
 ) -> None:
     """Simulate a cluster, and compare Baton's placement with other routers' formulas."""
@@ -50,6 +52,8 @@ def simulate(
         raise SetupError("--prefill must leave at least one of the --workers to decode.")
     if tune and not rate:
         raise SetupError("--tune needs a --rate, near the goodput.")
+    if plot and not (plot.suffix.lower() in (".svg", ".png") and os.access(plot.parent, os.W_OK)):
+        raise SetupError(f"--plot needs an .svg or .png file in a writable folder, not {plot}.")
     machine, policies = PROFILES[profile], _policies(policy or list(POLICIES))
     machine = machine if host_tokens is None else replace(machine, host_tokens=host_tokens)
     workload = _workload(machine, workers, trace, part, requests)
@@ -61,6 +65,10 @@ def simulate(
         print(json.dumps({name: own | about for name, own in results.items()}, indent=2))
     else:
         Console(markup=False).print(_table(results, about))
+    if plot:
+        from bench.simulator.plot import plot as draw  # matplotlib takes a second to load
+
+        draw(results, f"Simulated: {machine.label}.\n{_PEERS}", plot)
 
 
 def _policies(names: list[str]) -> dict[str, Policy]:
@@ -99,7 +107,7 @@ def _report(trial: Trial, policy: Policy, rate: float | None, tune: bool) -> dic
 def _table(results: dict[str, dict[str, Any]], about: dict[str, Any]) -> Table:
     columns = "Policy", "Prefill\nworkers", "Requests/s", "Met both\ntargets", "Hit rate"
     caption = f"All {about['profile']}. The ideal hit rate is {about['ideal_hit_rate']:.1%}."
-    caption += " Other routers are our implementations of their formulas."
+    caption += f" {_PEERS}"
     table = Table(*columns, "TTFT, s\np50, p90", "Inter-token,\nms, p90", box=None, caption=caption)
     for name, own in results.items():
         table.add_row(

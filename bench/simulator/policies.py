@@ -58,23 +58,23 @@ class Policy(NamedTuple):
 
 _OURS = "our implementation of the formula of "
 POLICIES = {
-    "baton": Policy("Baton's router", Baton, 9 / 16),
-    "round_robin": Policy("round robin", RoundRobin, 9 / 16),
+    "baton": Policy("Baton's router", Baton, 10 / 16),
+    "round_robin": Policy("round robin", RoundRobin, 10 / 16),
     "dynamo": Policy(
         _OURS + "Dynamo",
         Dynamo,
-        9 / 16,
+        10 / 16,
         {},
         {"weight": (1, 4, 16), "local_tokens": (0, 2048, 8192)},
     ),
     "llm-d": Policy(
-        _OURS + "llm-d", Llmd, 9 / 16, {}, {"weight": (0.5, 3, 10), "local_tokens": (8, 2048, 8192)}
+        _OURS + "llm-d", Llmd, 10 / 16, {}, {"weight": (0.5, 3, 10), "local_tokens": (8, 2048, 8192)}
     ),
     "mooncake": Policy(
-        _OURS + "Mooncake", Mooncake, 9 / 16, {}, {"threshold": (1, 2), "refuses": (False, True)}
+        _OURS + "Mooncake", Mooncake, 10 / 16, {}, {"threshold": (1, 2), "refuses": (False, True)}
     ),
     "smg": Policy(
-        _OURS + "smg", Smg, 9 / 16, {}, {"threshold": (0.1, 0.3, 0.6), "spread": (2, 8, 64)}
+        _OURS + "smg", Smg, 10 / 16, {}, {"threshold": (0.1, 0.3, 0.6), "spread": (2, 8, 64)}
     ),
 }
 ABLATIONS = {

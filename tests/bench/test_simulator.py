@@ -1,0 +1,84 @@
+import json
+from dataclasses import replace
+
+import pytest
+from typer.testing import CliRunner
+
+from baton.errors import SetupError
+from bench.agents import Agents
+from bench.cli import app
+from bench.simulator.cluster import Cluster
+from bench.simulator.jobs import Entry, from_agents, from_trace, read_trace
+from bench.simulator.policies import ABLATIONS, POLICIES
+from bench.simulator.profiles import PROFILES
+
+KIMI = PROFILES["kimi-h200"]
+AGENTS = Agents(3, 4, system_tokens=8000, result_tokens=2000, output_tokens=40, pause=1)
+
+
+def run(workload, name="baton", profile=KIMI, workers=4, prefill=2, rate=5):
+    policy = (POLICIES | ABLATIONS)[name]
+    placer = policy.make(profile, profile.targets, **policy.settings)
+    cluster = Cluster(profile, workers, prefill, placer)
+    return cluster, cluster.run(workload, rate, profile.targets)
+
+
+@pytest.mark.parametrize("name", POLICIES | ABLATIONS)
+def test_a_run_repeats_exactly_and_leaves_nothing_held_and_an_exact_index(name):
+    small = replace(KIMI, pool_tokens=40_000, host_tokens=30_000, disk_tokens=90_000)
+    workload = from_agents(AGENTS, 4, KIMI.grain, "seed")
+    cluster, outcome = run(workload, name, small)
+    assert run(workload, name, small)[1] == outcome
+    assert len(cluster.requests) == 48
+    assert 0.3 < outcome.hit_rate <= workload.ideal_hit_rate
+    for view, worker in zip(cluster.views, cluster.workers.values(), strict=True):
+        assert not (any(view.work) or view.load.leases or view.promised)
+        assert view.held["device"] == set(worker.scheduler.pool.hashes())
+
+
+@pytest.mark.parametrize("profile", PROFILES.values(), ids=PROFILES)
+def test_a_request_alone_takes_what_the_profile_says(profile):
+    entries = [Entry(0, 1024, 41, [1, 2]), Entry(1, 1024, 41, [1, 3])]
+    cluster, outcome = run(from_trace(entries, profile.grain), "baton", profile, 1, 0, rate=0.01)
+    rates, first = profile.rates, cluster.requests["0"]
+    steps = -(-1024 // profile.decode_step) * rates.step
+    assert first.first == pytest.approx(rates.prompt_seconds(0, 1024) + steps, rel=0.01)
+    assert outcome.inter_token["p50"] == pytest.approx(rates.step_seconds(1, 1044), rel=0.01)
+    assert outcome.hit_rate == 0.25
+
+
+def test_placement_gets_nearly_every_hit_that_round_robin_loses():
+    workload = from_agents(replace(AGENTS, result_tokens=6000), 8, KIMI.grain, "seed")
+    ours, blind = (
+        run(workload, name, workers=8, prefill=5)[1] for name in ("baton", "round_robin")
+    )
+    assert ours.hit_rate > 0.95 * workload.ideal_hit_rate > blind.hit_rate
+
+
+def test_the_command_prints_each_policys_goodput(tmp_path):
+    lines = [
+        {"timestamp": 100 * n, "input_length": 9000, "output_length": 9, "hash_ids": [n % 4]}
+        for n in range(60)
+    ]
+    (trace := tmp_path / "trace.jsonl").write_text(
+        "\ufeff" + "\r\n\r\n".join(map(json.dumps, lines))
+    )
+    flags = ["--trace", trace, "--workers", 2, "--json", "--plot", tmp_path / "plot.svg"]
+    results = json.loads(CliRunner().invoke(app, ["simulate", *map(str, flags)]).stdout)
+    assert list(results) == list(POLICIES)
+    for own in results.values():
+        failed = min(rate for rate, share in own["attainment_by_rate"] if share < 0.9)
+        assert own["attainment"] >= 0.9
+        assert own["goodput"] < failed <= own["goodput"] * 1.03
+        assert 0 < own["hit_rate"] <= own["ideal_hit_rate"] == 56 * 512 / (60 * 9000)
+    assert "<svg" in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [("", "too few requests"), ('\n{"timestamp": 0}', "line 2.*input_length"), ("a,b", "line 1")],
+)
+def test_a_file_that_is_no_trace_is_refused(tmp_path, text, complaint):
+    (tmp_path / "trace").write_text(text)
+    with pytest.raises(SetupError, match=complaint):
+        read_trace(tmp_path / "trace")

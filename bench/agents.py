@@ -1,4 +1,4 @@
-"""The agent workload: sessions that share a system prompt, and grow by a tool's result each turn."""
+"""The agent workload: sessions share a system prompt, and grow by a tool's result each turn."""
 
 import random
 from dataclasses import dataclass

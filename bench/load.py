@@ -57,7 +57,7 @@ async def run_load(target: Target, workload: Workload, seed: str, patience: floa
 async def run_agents(
     target: Target, sessions: list[Session], system_tokens: int, seed: str, patience: float
 ) -> list[Sample]:
-    """Each turn sends the last one's prompt and reply again, with more. No header names a session."""
+    """Each turn sends the last one's prompt and reply again, with more, and names no session."""
     samples: list[Sample] = []
     async with _client(target, patience) as client:
         target.model = target.model or await _first_model(client, target)

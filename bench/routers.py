@@ -1,6 +1,6 @@
 """Baton's router beside the real smg, on the agent workload: `python -m bench.routers PATH-TO-SMG`.
 
-Baton has two workers. smg has two clusters of one such worker. All run throughout, so that each side
+Baton has two workers. smg has two clusters of one such worker. All run throughout, so each side
 bears the other's idle cost. The simulator's forecast for Baton's side is printed last.
 """
 

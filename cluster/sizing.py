@@ -138,8 +138,8 @@ def _local_share(needs: list[_Need], routers: int, free: int) -> int:
         asked = f" and {show_size(pools)} for kv_memory (--kv-memory)" if pools else ""
         raise SetupError(
             f"Too little memory: the cluster needs {show_size(base)} for weights and processes"
-            f"{' with their kv_host_memory' * tiers}{asked}, and {show_size(free)} is free. Try fewer replicas or ranks (tp, dp, ep), "
-            "or smaller pools."
+            f"{' with their kv_host_memory' * tiers}{asked}, and {show_size(free)} is free. "
+            "Try fewer replicas or ranks (tp, dp, ep), or smaller pools."
         )
     unsized = sum(group.ranks for group in on_cpu if group.kv_memory is None)
     return int((free - base - pools) * _KV_SHARE / max(unsized, 1))

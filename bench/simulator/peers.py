@@ -12,8 +12,9 @@ from baton.rates import Tier
 from baton.specs import BLOCK_TOKENS, Targets, blocks_for
 from bench.simulator.profiles import Profile
 from bench.simulator.worker import FINGERPRINT
+from router.placement.chain import Chain
 from router.placement.plans import Demand, Placement, Supply
-from router.placement.view import Chain, WorkerView
+from router.placement.view import WorkerView
 
 
 @dataclass
@@ -85,7 +86,7 @@ class Dynamo(Peer):
 
     def choose(self, workers: list[WorkerView], computes: bool) -> WorkerView:
         def cost(worker: WorkerView) -> float:
-            work, blocks = worker.work, blocks_for(self.demand.tokens)
+            work, blocks = worker.expected, blocks_for(self.demand.tokens)
             prefill = max(0, work.queued_tokens / BLOCK_TOKENS + blocks - self._credit(worker))
             if worker.info.role == "prefill":
                 return self.weight * prefill
@@ -119,7 +120,7 @@ class Llmd(Peer):
     fetches = True
 
     def choose(self, workers: list[WorkerView], computes: bool) -> WorkerView:
-        queues = {worker: worker.work.requests for worker in workers}
+        queues = {worker: _requests(worker) for worker in workers}
         most, spread = max(queues.values()), max(queues.values()) - min(queues.values())
 
         def score(worker: WorkerView) -> float:
@@ -128,7 +129,7 @@ class Llmd(Peer):
             return (
                 self.weight * prefix
                 + 2 * queue
-                + 2 * (1 - worker.work.blocks / worker.info.blocks_total)
+                + 2 * (1 - worker.expected.blocks_in_use / worker.info.blocks_total)
             )
 
         return max(workers, key=score)
@@ -159,12 +160,12 @@ class Mooncake(Peer):
         )
 
     def _step(self, worker: WorkerView) -> float:
-        work, rates = worker.work, self._rates
+        work, rates = worker.expected, self._rates
         return rates.step_seconds(work.streams + 1, work.context_tokens + self.demand.tokens)
 
     def _ttft(self, worker: WorkerView) -> float:
         work, rates, own, best = (
-            worker.work,
+            worker.expected,
             self._rates,
             self.hits[worker],
             max(self.hits.values()),
@@ -180,13 +181,13 @@ class Mooncake(Peer):
 
 @dataclass
 class Smg(Peer):
-    """`cache_aware`: the longest match if it is long enough and loads are even, or the least load."""
+    """`cache_aware`: the longest match if it is long and loads are even, or else the least load."""
 
     threshold: float = 0.3
     spread: int = 64
 
     def choose(self, workers: list[WorkerView], computes: bool) -> WorkerView:
-        loads = {worker: worker.work.requests for worker in workers}
+        loads = {worker: _requests(worker) for worker in workers}
         most, least = max(loads.values()), min(loads.values())
         best = max(workers, key=lambda worker: (self.hits[worker], -loads[worker]))
         is_uneven = most - least > self.spread and most > 1.5 * least
@@ -194,3 +195,7 @@ class Smg(Peer):
         return (
             best if computes and is_match and not is_uneven else min(workers, key=loads.__getitem__)
         )
+
+
+def _requests(worker: WorkerView) -> int:
+    return worker.expected.running + worker.expected.waiting

@@ -68,7 +68,11 @@ POLICIES = {
         {"weight": (1, 4, 16), "local_tokens": (0, 2048, 8192)},
     ),
     "llm-d": Policy(
-        _OURS + "llm-d", Llmd, 10 / 16, {}, {"weight": (0.5, 3, 10), "local_tokens": (8, 2048, 8192)}
+        _OURS + "llm-d",
+        Llmd,
+        10 / 16,
+        {},
+        {"weight": (0.5, 3, 10), "local_tokens": (8, 2048, 8192)},
     ),
     "mooncake": Policy(
         _OURS + "Mooncake", Mooncake, 10 / 16, {}, {"threshold": (1, 2), "refuses": (False, True)}

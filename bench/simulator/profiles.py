@@ -71,7 +71,9 @@ PROFILES = {
     ),
     "smollm-cpu": Profile(
         label="SmolLM2-135M on workers of one Skylake core at 2 GHz, measured",
-        rates=Rates(0.0377, 2.6e-3, 3.5e-6, 5.05e-3, 8.5e-7, 3e-3, 3e-4, host=1e-4, disk=4e-4),
+        rates=Rates(
+            0.0338, 2.03e-3, 2.42e-6, 3.68e-3, 9.09e-7, 2.5e-3, 3.47e-4, host=1e-4, disk=4e-4
+        ),
         pool_tokens=2560,
         max_running=64,
         prefill_step=256,

@@ -43,7 +43,7 @@ class Progress:
 
 
 class _LumpedPolicy(DecodePolicy):
-    """A simulated token stands for many of a prompt but for one stream, so the two are kept apart."""
+    """A simulated token stands for many of a prompt but for one stream, so each has a budget."""
 
     chunk = 0
 

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from baton.hashing import reusable_blocks
-from baton.rates import Rates
 from baton.specs import BLOCK_TOKENS, Targets, blocks_for
 from router.placement.plans import Demand, Placement, Supply
-from router.placement.view import Chain, WorkerView
+from router.placement.standing import Standing, standings
+from router.placement.view import WorkerView
 
 # Streams that may start on a decode worker while it computes a prompt, and be slowed by it.
 # This is why a long prompt goes to a prefill worker even on an idle cluster.
@@ -19,11 +20,10 @@ _REUSE = 0.25  # the chance that an evicted block would have been wanted again
 _STEEPNESS = 8  # of a delay's cost, as a latency passes its target
 _QUEUEING = 10  # those who wait behind a long prompt are mostly short, with less time to spare
 _UNLOADED = 5  # a long prompt may take this many times what it would on an idle worker
-_STALE_SECONDS = 30
 _LEAST_OUTPUT_TOKENS = 32
 
 
-class Estimate(NamedTuple):
+class Estimate(Struct):
     cost: float  # the sum of the terms
     placement: Placement
     ttft: float
@@ -48,52 +48,21 @@ class CostModel:
     ) -> list[Estimate]:
         """The cheapest first. There is none if no decode worker can hold the prompt."""
         found, blocks = [], blocks_for(demand.tokens)
+        workers = [worker for worker in workers if blocks <= worker.info.blocks_total]
         for fingerprint, hashes in demand.hashes.items():
-            infos = ((worker, worker.info) for worker in workers)
-            own = [w for w, i in infos if i.fingerprint == fingerprint and blocks <= i.blocks_total]
-            if own:
-                found += _Decision(self, demand, hashes, own, now).estimates()
+            if own := [worker for worker in workers if worker.info.fingerprint == fingerprint]:
+                found += _Decision(self, demand, standings(own, hashes, demand, now)).estimates()
         return sorted(found, key=attrgetter("cost"))
 
 
-class _Standing:
-    """One worker's part in a decision."""
-
-    __slots__ = "held", "queue", "rates", "step", "supply", "view", "work"
-
-    def __init__(self, view: WorkerView, rates: Rates, chain: Chain) -> None:
-        self.view, self.rates = view, rates
-        self.work = work = view.work
-        self.step = rates.step_seconds(work.streams, work.context_tokens)
-        self.queue = work.queued_tokens * rates.token + work.queued_pairs * rates.pair
-        self.held = blocks = held = chain.held(view.held["device"])
-        seconds = 0.0
-        for tier, hashes in view.held.items():
-            if tier != "device" and (more := chain.held(hashes, blocks)) > blocks:
-                loading = (more - held) * getattr(rates, tier)
-                if loading < seconds + self.computing(blocks, more):
-                    blocks, seconds = more, loading
-        if view.promised and (more := chain.promised(view.promised, blocks)) > blocks:
-            blocks, seconds = more, self.elapsed(self.queue, work.queued_tokens)
-        self.supply = Supply(view, blocks, seconds, blocks == held)
-
-    def computing(self, first: int, end: int) -> float:
-        return self.rates.prompt_seconds(first * BLOCK_TOKENS, end * BLOCK_TOKENS)
-
-    def elapsed(self, work: float, tokens: int) -> float:
-        """With the steps that the work is spread over, which serve the streams too."""
-        info = self.view.info
-        return work + self.step * tokens / (
-            info.short_tail if self.work.streams else info.step_tokens
-        )
-
-
-class _Prefill(NamedTuple):
-    standing: _Standing
+class _Prefill(Struct):
+    worker: Standing
     supply: Supply
     work: float  # in seconds of the worker's steps
     done: float  # when the prompt is computed
+    wait: float  # of that, for room
     queueing: float
+    eviction: float
 
 
 class _Decision:
@@ -102,125 +71,97 @@ class _Decision:
     So each is chosen once, and the time that a decision takes grows only as the workers do.
     """
 
-    def __init__(
-        self,
-        model: CostModel,
-        demand: Demand,
-        hashes: list[bytes],
-        views: list[WorkerView],
-        now: float,
-    ) -> None:
-        self._demand, self._output, self._blocks = (
-            demand,
-            model.output_tokens,
-            blocks_for(demand.tokens),
-        )
-        self._reusable = reusable_blocks(demand.tokens)
-        chain, best = Chain(hashes, self._reusable), _best_rates(views)
-        # A worker that was measured in a bad moment would otherwise never get work to correct that.
-        self._workers = [
-            _Standing(v, best[_kind(v)] if now - v.measured_at > _STALE_SECONDS else v.load.rates, chain)
-            for v in views
-        ]  # fmt: skip
-        self._holder = max(self._workers, key=_worth_as_a_holder).supply
-        self._fetches = model.fetches
-        targets, fastest = model.targets, min(best.values(), key=attrgetter("token"))
+    def __init__(self, model: CostModel, demand: Demand, workers: list[Standing]) -> None:
+        self._demand, self._workers, self._output = demand, workers, model.output_tokens
+        self._blocks, self._reusable = blocks_for(demand.tokens), reusable_blocks(demand.tokens)
+        holder = max(workers, key=_worth_as_a_holder)
+        self._holder = holder.supply() if model.fetches else Supply(holder.view, 0)
+        targets, fastest = model.targets, min(workers, key=attrgetter("rates.token")).rates
         self._unit = targets.ttft
         self._ttft = max(targets.ttft, _UNLOADED * fastest.prompt_seconds(0, demand.tokens))
         self._inter_token = targets.inter_token or max(_UNLOADED * fastest.step, 0.025)
 
     def estimates(self) -> list[Estimate]:
-        end = self._reusable * BLOCK_TOKENS
-        prefills = [self._prefill(w, end) for w in self._workers if w.view.info.role == "prefill"]
+        end, workers = self._reusable * BLOCK_TOKENS, self._workers
+        prefills = [self._prefill(w, end) for w in workers if w.view.info.role == "prefill"]
         remote = min(prefills, key=self._prefill_cost, default=None)
-        found = []
-        for worker in self._workers:
-            if worker.view.info.role == "decode":
-                found += self._plans(worker, remote)
-        return found
+        decodes = (worker for worker in workers if worker.view.info.role == "decode")
+        return [plan for worker in decodes for plan in self._plans(worker, remote)]
 
-    def _prefill(self, worker: _Standing, end: int) -> _Prefill:
-        supply, holder, rates = worker.supply, self._holder, worker.rates
-        if self._fetches and holder.blocks > supply.blocks and holder.worker is not worker.view:
-            moving = rates.trip + (holder.blocks - supply.blocks) * rates.link
-            seconds = max(holder.seconds, supply.seconds) + moving
-            if moving < worker.computing(supply.blocks, holder.blocks) - seconds / self._patience(
-                worker
-            ):
-                supply = Supply(worker.view, holder.blocks, seconds, False, holder)
+    def _prefill(self, worker: Standing, end: int) -> _Prefill:
+        supply, load = self._supply(worker), worker.load
         start = supply.blocks * BLOCK_TOKENS
-        work = rates.prompt_seconds(start, end)
-        queue = worker.elapsed(worker.queue, worker.work.queued_tokens)
-        done = max(queue, supply.seconds) + worker.elapsed(work, end - start) + self._wait(worker)
+        work, wait = worker.rates.prompt_seconds(start, end), self._wait(worker)
+        ahead = max(worker.queue + worker.overhead * load.queued_tokens, supply.seconds)
+        done = wait + ahead + work + worker.overhead * (end - start)
         # About as many will queue behind this prompt as are now ahead of it.
-        return _Prefill(worker, supply, work, done, _QUEUEING * work * worker.work.queued_prompts)
+        queueing = _QUEUEING * work * load.queued_prompts
+        return _Prefill(worker, supply, work, done, wait, queueing, self._eviction(worker))
 
-    def _patience(self, worker: _Standing) -> float:
-        """How many wait for a second of computing, where only this request waits for a fetch."""
-        return 1 + worker.work.requests + _EXPECTED_STREAMS
+    def _supply(self, worker: Standing) -> Supply:
+        holder, rates = self._holder, worker.rates
+        if holder.blocks > worker.blocks:
+            moving = rates.trip + (holder.blocks - worker.blocks) * rates.link
+            seconds = max(holder.seconds, worker.seconds) + moving
+            # Computing keeps others waiting too, and a fetch only this request.
+            crowd = 1 + worker.load.running + _EXPECTED_STREAMS
+            if moving + seconds / crowd < worker.computing(worker.blocks, holder.blocks):
+                return Supply(worker.view, holder.blocks, seconds, False, holder)
+        return worker.supply()
 
     def _prefill_cost(self, prefill: _Prefill) -> float:
-        return self._first_token(prefill.done) + prefill.queueing + self._eviction(prefill.standing)
+        return self._unit * _convex(prefill.done / self._ttft) + prefill.queueing + prefill.eviction
 
-    def _plans(self, worker: _Standing, remote: _Prefill | None) -> list[Estimate]:
-        demand, rates, view, streams = self._demand, worker.rates, worker.view, worker.work.streams
-        step = worker.step + demand.choices * (rates.stream + rates.context * demand.tokens)
-        pace = step + worker.queue / self._output
-        strain = self._strain(pace)
-        slowed = streams * (strain - self._strain(pace - step + worker.step))
-        generation = demand.choices * strain + slowed
-        affinity = (demand.home not in (None, view.id)) * _AFFINITY * self._unit
-        eviction = self._eviction(worker)
-
-        def plan(prefill: _Prefill, ttft: float, work: float, evicts: float) -> Estimate:
-            stretched = self._strain(pace + work / self._output) - strain
-            interference = (streams + _EXPECTED_STREAMS) * stretched
-            terms = (
-                self._first_token(ttft),
-                generation,
-                interference,
-                prefill.queueing,
-                affinity,
-                evicts,
-            )
-            return Estimate(sum(terms), Placement(view, prefill.supply), ttft, pace, terms)
+    def _plans(self, worker: Standing, remote: _Prefill | None) -> list[Estimate]:
+        demand, rates, streams = self._demand, worker.rates, worker.load.streams
+        unit, target = self._unit, self._inter_token  # either target counts as much as the other
+        added = demand.choices * (rates.stream + rates.context * demand.tokens)
+        pace = worker.step + added + worker.queue / self._output
+        strain = _convex(pace / target)
+        slowed = streams * (strain - _convex((pace - added) / target))
+        generation = unit * (demand.choices * strain + slowed)
+        affinity = (demand.home not in (None, worker.view.id)) * _AFFINITY * unit
 
         local = self._prefill(worker, demand.tokens)
-        plans = [plan(local, local.done + step, local.work, eviction)]
+        ways = [(local, local.done, local.work, local.eviction)]
         # A tail that fits in one step delays no stream, so sending it away gains nothing.
         missing = demand.tokens - local.supply.blocks * BLOCK_TOKENS
-        if remote and missing > max(view.info.short_tail, BLOCK_TOKENS):
-            # Blocks cross as they are computed, so only the last chunk's must wait for the rest.
-            moved = self._reusable - worker.supply.blocks
-            last = min(moved, remote.standing.view.info.step_tokens // BLOCK_TOKENS)
-            arrived = max(remote.done + last * rates.link, moved * rates.link, self._wait(worker))
+        if remote and missing > max(worker.view.info.short_tail, BLOCK_TOKENS):
             tail = rates.prompt_seconds(self._reusable * BLOCK_TOKENS, demand.tokens)
-            ttft = arrived + rates.trip + tail + step
-            plans.append(plan(remote, ttft, tail, eviction + self._eviction(remote.standing)))
+            done = max(self._arrival(remote, worker), local.wait) + tail
+            ways.append((remote, done, tail, local.eviction + remote.eviction))
+
+        plans = []
+        for prefill, done, work, eviction in ways:
+            ttft = done + worker.step + added
+            stretched = _convex((pace + work / self._output) / target) - strain
+            first_token = unit * _convex(ttft / self._ttft)
+            interference = unit * (streams + _EXPECTED_STREAMS) * stretched
+            terms = first_token, generation, interference, prefill.queueing, affinity, eviction
+            placement = Placement(worker.view, prefill.supply)
+            plans.append(Estimate(sum(terms), placement, ttft, pace, terms))
         return plans
 
-    def _first_token(self, ttft: float) -> float:
-        return self._unit * _convex(ttft / self._ttft)
+    def _arrival(self, remote: _Prefill, decode: Standing) -> float:
+        """Blocks cross as they are computed, so only the last chunk's must wait for the rest."""
+        moved, rates = self._reusable - decode.blocks, decode.rates
+        last = min(moved, remote.worker.view.info.step_tokens // BLOCK_TOKENS)
+        return rates.trip + max(remote.done + last * rates.link, moved * rates.link)
 
-    def _strain(self, inter_token: float) -> float:
-        """The cost of one stream at this pace. Either target counts as much as the other."""
-        return self._unit * _convex(inter_token / self._inter_token)
-
-    def _wait(self, worker: _Standing) -> float:
+    def _wait(self, worker: Standing) -> float:
         """A full worker admits a request only when a running one ends."""
-        info, work = worker.view.info, worker.work
-        if work.requests < info.max_running and (
-            work.blocks + self._blocks - worker.held <= info.blocks_total
-        ):
+        info, load = worker.view.info, worker.load
+        has_room = load.blocks_in_use + self._blocks - worker.held <= info.blocks_total
+        if has_room and load.running + load.waiting < info.max_running:
             return 0.0
-        turns = (worker.view.load.waiting + 1) / max(worker.view.load.running, 1)
-        return turns * (self._output * worker.step if work.streams else worker.queue)
+        turns = (load.waiting + 1) / max(load.running, 1)
+        return turns * (self._output * worker.step if load.streams else worker.queue)
 
-    def _eviction(self, worker: _Standing) -> float:
-        info = worker.view.info
+    def _eviction(self, worker: Standing) -> float:
+        info, load = worker.view.info, worker.load
         if info.tier_blocks:
             return 0.0
-        free = max(info.blocks_total - worker.work.blocks - worker.view.load.blocks_cached, 0)
+        free = max(info.blocks_total - load.blocks_in_use - load.blocks_cached, 0)
         return _REUSE * worker.computing(0, max(self._blocks - worker.held - free, 0))
 
 
@@ -231,15 +172,6 @@ def _convex(share: float) -> float:
     return share + share**_STEEPNESS
 
 
-def _worth_as_a_holder(worker: _Standing) -> tuple[float, int]:
-    saved = worker.computing(0, worker.supply.blocks) - worker.supply.seconds / _EXPECTED_STREAMS
-    return saved, -worker.view.load.leases
-
-
-def _kind(view: WorkerView) -> tuple[str, int]:
-    return view.info.kernels, len(view.info.shard_pids)
-
-
-def _best_rates(views: list[WorkerView]) -> dict[tuple[str, int], Rates]:
-    slowest_first = sorted(views, key=lambda view: -view.load.rates.token)
-    return {_kind(view): view.load.rates for view in slowest_first}
+def _worth_as_a_holder(worker: Standing) -> tuple[float, int]:
+    saved = worker.blocks * BLOCK_TOKENS * worker.rates.token - worker.seconds / _EXPECTED_STREAMS
+    return saved, -worker.load.leases

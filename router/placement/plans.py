@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from baton.hashing import reusable_blocks
@@ -20,7 +20,7 @@ class Demand:
     choices: int = 1
 
 
-class Supply(NamedTuple):
+class Supply(Struct):
     """How a worker comes by the leading blocks that it need not compute."""
 
     worker: WorkerView
@@ -30,7 +30,7 @@ class Supply(NamedTuple):
     holder: "Supply | None" = None  # the peer that it fetches them from
 
 
-class Placement(NamedTuple):
+class Placement(Struct):
     decode: WorkerView
     supply: Supply  # of the worker that computes the prompt: `decode`, or a prefill worker
 

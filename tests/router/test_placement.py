@@ -6,9 +6,9 @@ from baton.hashing import block_hashes, checkpoints
 from baton.messages import Changes, KVEvents
 from baton.specs import Targets
 from router.placement.affinity import Sessions
+from router.placement.chain import Chain
 from router.placement.cost import CostModel
 from router.placement.plans import Demand
-from router.placement.view import Chain
 from tests.support.orders import ROOT, order, prompt
 from tests.support.views import view
 
@@ -95,13 +95,14 @@ def test_a_burst_sees_its_own_load_and_the_blocks_that_it_has_asked_for():
     assert placed(*workers, tokens=20)[0] == "d2"
     for worker in workers:
         worker.answered("first")
-    assert not any(worker.promised or worker.work.requests for worker in workers)
+    assert not any(worker.promised or worker.expected.running for worker in workers)
 
 
 @given(st.integers(0, 125), st.integers(0, 125), st.integers(0, 125))
 def test_a_chain_finds_the_end_of_what_is_held_or_promised(blocks, held, promised):
     chain, found = Chain(HASHES, blocks), min(blocks, held)
-    assert chain.held(set(HASHES[:held])) == found
+    for count in (promised, held, held):  # an answer must not depend on the one before
+        assert chain.held(set(HASHES[:count])) == min(blocks, count)
     expected = max(found, min(blocks, promised) // 4 * 4)
     assert chain.promised(set(checkpoints(HASHES[:promised], held)), found) == expected
 

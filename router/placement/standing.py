@@ -1,0 +1,61 @@
+"""Where each worker stands for one prompt: how busy it is, and how much of the prompt it has."""
+
+from baton.hashing import reusable_blocks
+from baton.rates import Rates
+from baton.specs import BLOCK_TOKENS
+from router.placement.chain import Chain
+from router.placement.plans import Demand, Supply
+from router.placement.view import WorkerView
+
+_STALE_SECONDS = 30
+
+
+class Standing:
+    __slots__ = "blocks", "held", "load", "overhead", "queue", "rates", "seconds", "step", "view"
+
+    def __init__(self, view: WorkerView, rates: Rates, chain: Chain) -> None:
+        self.view, self.rates, self.load = view, rates, (load := view.expected)
+        self.step = rates.step_seconds(load.streams, load.context_tokens)
+        self.queue = load.queued_tokens * rates.token + load.queued_pairs * rates.pair
+        # A prompt token's share of the steps that it is spread over, which serve the streams too.
+        self.overhead = self.step / (
+            view.info.short_tail if load.streams else view.info.step_tokens
+        )
+        # The leading blocks in its pool, those that it need not compute, and when it has those.
+        self.held = self.blocks = chain.held(view.held["device"])
+        self.seconds = 0.0
+        for tier in view.info.tier_blocks:
+            if (more := chain.held(view.held.get(tier, ()), self.blocks)) > self.blocks:
+                loading = (more - self.held) * getattr(rates, tier)
+                if loading < self.seconds + self.computing(self.blocks, more):
+                    self.blocks, self.seconds = more, loading
+        if view.promised and (more := chain.promised(view.promised, self.blocks)) > self.blocks:
+            self.blocks, self.seconds = more, self.queue + self.overhead * load.queued_tokens
+
+    def computing(self, first: int, end: int) -> float:
+        return self.rates.prompt_seconds(first * BLOCK_TOKENS, end * BLOCK_TOKENS)
+
+    def supply(self) -> Supply:
+        return Supply(self.view, self.blocks, self.seconds, self.blocks == self.held)
+
+
+def standings(
+    views: list[WorkerView], hashes: list[bytes], demand: Demand, now: float
+) -> list[Standing]:
+    """A worker that has long run no prompt gets the best rates of its kind.
+
+    One that was measured in a bad moment would otherwise never get the work to correct that.
+    """
+    chain, stale = Chain(hashes, reusable_blocks(demand.tokens)), now - _STALE_SECONDS
+    best = {}
+    if any(view.measured_at < stale for view in views):
+        slowest_first = sorted(views, key=lambda view: -view.load.rates.token)
+        best = {_kind(view): view.load.rates for view in slowest_first}
+    return [
+        Standing(view, best[_kind(view)] if view.measured_at < stale else view.load.rates, chain)
+        for view in views
+    ]
+
+
+def _kind(view: WorkerView) -> tuple[str, int]:
+    return view.info.kernels, len(view.info.shard_pids)

@@ -11,6 +11,7 @@ from engine.plan import Span
 
 _GAIN = 0.2  # of an error, that one measurement corrects
 _LARGEST_ERROR = 1.0  # as a logarithm, so that one stalled step does little harm
+_LEAST_LOAD = 16  # blocks; the time of a smaller one says little of a tier's speed
 # Bytes a second, until a first transfer has been measured.
 _FIRST_GUESS = {"cpu": (2e9, 5e9, 1e9), "cuda": (20e9, 20e9, 2e9)}  # link, host, disk
 
@@ -36,7 +37,8 @@ class Calibration:
         self.learn(seconds, trip=1, link=blocks)
 
     def loaded(self, tier: Tier, blocks: int, seconds: float) -> None:
-        self.learn(seconds, trip=1, **{str(tier): blocks})
+        if blocks >= _LEAST_LOAD:
+            self.learn(seconds, **{str(tier): blocks})
 
     def passed_over(self, tier: Tier) -> None:
         """A tier that was once slow is tried again in time, or it would never be measured."""

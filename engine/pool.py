@@ -109,6 +109,10 @@ class BlockPool:
             del self._hash_of[block]
             self._note(block_hash, stored=False)
 
+    def retire_free(self) -> None:
+        self.size -= len(self._free)
+        self._free.clear()
+
     def hashes(self) -> list[bytes]:
         return list(self._block_of)
 

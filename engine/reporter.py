@@ -24,7 +24,7 @@ class Reporter:
         self._loads: dict[Router, Load | None] = {}  # what each router was last told
         self._owners: dict[str, Router] = {}
         self._promises: dict[str, list[bytes]] = {}
-        self._sessions: OrderedDict[bytes, None] = OrderedDict()
+        self._sessions: OrderedDict[bytes, float] = OrderedDict()
         self._events = KVEvents(1)
 
     def submitted(self, submit: Submit, router: Router) -> None:
@@ -32,12 +32,12 @@ class Reporter:
         self._owners[submit.request] = router
         if not self._scheduler.has(submit.request):
             return
-        if promised := checkpoints(submit.hashes, len(self._scheduler.pool.match(submit.hashes))):
+        first = max(submit.found_blocks, len(self._scheduler.pool.match(submit.hashes)))
+        if promised := checkpoints(submit.hashes, first):
             self._promises[submit.request] = self._events.promised[submit.request] = promised
-        if submit.session:
-            self._events.sessions.append(submit.session)
-            self._sessions[submit.session] = None
-            self._sessions.move_to_end(submit.session)
+        for session, time in submit.sessions.items():
+            self._events.sessions[session] = self._sessions[session] = time
+            self._sessions.move_to_end(session)
             if len(self._sessions) > _SESSIONS:
                 self._sessions.popitem(last=False)
 
@@ -46,7 +46,7 @@ class Reporter:
         self._loads[router] = load
         held = {tier: Changes(pool.hashes(), []) for tier, pool in self._pools.items()}
         events = KVEvents(
-            self._events.number - 1, held, dict(self._promises), [], list(self._sessions), True
+            self._events.number - 1, held, dict(self._promises), [], dict(self._sessions), True
         )
         router.send(Frame([], events, load))
 

@@ -26,6 +26,9 @@ from engine.pool import BlockPool
 from engine.sequence import Sequence, State
 from engine.tiers import Move, Tiers
 
+TICK_SECONDS = 0.5  # how often its owner looks at the clock, and so how late a deadline may be seen
+STALL_SECONDS = 2  # with nothing running and no room, leases hold the pool for queued readers
+
 _by_arrival = attrgetter("arrival")
 
 
@@ -69,13 +72,18 @@ class Scheduler:
         self._requests: dict[str, dict[int, Sequence]] = {}
         self._waiting: list[Sequence] = []  # this and the next are kept oldest first
         self._admitted: list[Sequence] = []
+        self._holds: list[Sequence] = []  # that are waiting; they do not queue with the others
         self._in_flight: deque[Plan] = deque()
+        self._ended: deque[str] = deque(maxlen=256)
         self._arrivals = count()
         self._notices: list[Notice] = []
         self._preemptions = 0
 
     def has(self, request: str) -> bool:
         return request in self._requests
+
+    def has_ended(self, request: str) -> bool:
+        return request in self._ended
 
     def is_filling(self, request: str) -> bool:
         """Whether some of the prompt's blocks are still to come."""
@@ -108,7 +116,7 @@ class Scheduler:
         if blocks_for(len(submit.tokens)) > self.pool.size:
             self._notices.append(Refused(*key, "too_long"))
             return False
-        if self._is_busy(submit):
+        if not submit.is_hold and self._is_busy(submit):
             self._notices.append(Refused(*key, "busy"))
             return False
         sequences = [
@@ -116,7 +124,7 @@ class Scheduler:
             for index in range(submit.choices)
         ]
         self._requests[submit.request] = dict(enumerate(sequences))
-        self._waiting += sequences
+        self._queue_of(sequences[0]).extend(sequences)
         self._notices.append(Accepted(*key, len(self._match(sequences[0])) * BLOCK_TOKENS))
         return True
 
@@ -140,6 +148,7 @@ class Scheduler:
         # A new sequence may not take the room of one that was just preempted.
         if self._grow():
             self._admit(plan)
+        self._serve_holds(plan)
         running = [sequence for sequence in self._admitted if sequence.state is State.RUNNING]
         for sequence in running:
             if sequence.submit.images:
@@ -190,6 +199,10 @@ class Scheduler:
         """A load too only fills the cache, and its request then looks there."""
         assert self._tiers
         self._tiers.ended(move, count)
+        self.give_up(move)
+
+    def give_up(self, move: Move) -> None:
+        """Its request stops waiting for it. The move keeps its own pins until it has ended."""
         if (sequence := self._loading.pop(move, None)) and sequence.state is State.LOADING:
             self._requeue(sequence)
 
@@ -199,7 +212,7 @@ class Scheduler:
         return sequence is not None and sequence.wants_fetch
 
     def _is_busy(self, submit: Submit) -> bool:
-        held = len(self._admitted) + len(self._waiting)
+        held = sum(not s.submit.is_hold for s in self._admitted) + len(self._waiting)
         if submit.may_queue:
             limit = self._policy.max_running + self._policy.max_queued
             return held > 0 and held + submit.choices > limit
@@ -239,15 +252,31 @@ class Scheduler:
             if any(_leads(leader, sequence) for leader in self._admitted):
                 sequence.is_following = True
                 continue
-            cached = self._match(sequence)
-            blocks = self.pool.take(blocks_for(len(sequence.tokens)) - len(cached), cached)
-            if blocks is None:
+            if not self._seat(sequence, plan):
                 return
-            self._waiting.remove(sequence)
-            insort(self._admitted, sequence, key=_by_arrival)
-            sequence.blocks.extend(blocks)
-            sequence.published, sequence.planned = len(cached), len(cached) * BLOCK_TOKENS
-            self._fill(sequence, blocks, plan)
+
+    def _serve_holds(self, plan: Plan) -> None:
+        for hold in list(self._holds):
+            leaders = (s for s in self._admitted if s.state is not State.FETCHING)
+            hold.is_following = any(_leads(leader, hold) for leader in leaders)
+            if not (hold.is_following or self._seat(hold, plan)):
+                self._end(hold)
+
+    def _seat(self, sequence: Sequence, plan: Plan) -> bool:
+        """False if there is no room."""
+        cached = self._match(sequence)
+        blocks = self.pool.take(blocks_for(len(sequence.tokens)) - len(cached), cached)
+        if blocks is None:
+            return False
+        self._queue_of(sequence).remove(sequence)
+        insort(self._admitted, sequence, key=_by_arrival)
+        sequence.blocks.extend(blocks)
+        sequence.published, sequence.planned = len(cached), len(cached) * BLOCK_TOKENS
+        self._fill(sequence, blocks, plan)
+        return True
+
+    def _queue_of(self, sequence: Sequence) -> list[Sequence]:
+        return self._holds if sequence.submit.is_hold else self._waiting
 
     def _fill(self, sequence: Sequence, blocks: list[int], plan: Plan) -> None:
         """Takes what it lacks from a tier, then from its source, and computes the rest."""
@@ -280,7 +309,7 @@ class Scheduler:
             # A prefix that was wanted twice is shared. A prompt that is mostly one is a next turn.
             self.pool.favour(sequence.blocks[: cached // BLOCK_TOKENS])
             sequence.is_favoured |= 2 * cached > len(submit.tokens)
-        if not sequence.pending:
+        if not sequence.pending or sequence.submit.is_hold:
             self._end(sequence)
 
     def _publish(self, sequence: Sequence, blocks: int) -> None:
@@ -318,7 +347,7 @@ class Scheduler:
     def _requeue(self, sequence: Sequence) -> None:
         self._remove(sequence)
         sequence.state = State.WAITING
-        insort(self._waiting, sequence, key=_by_arrival)
+        insort(self._queue_of(sequence), sequence, key=_by_arrival)
 
     def _end(self, sequence: Sequence) -> None:
         if sequence.is_favoured:
@@ -331,9 +360,11 @@ class Scheduler:
         del choices[sequence.choice]
         if not choices:
             del self._requests[sequence.submit.request]
+            self._ended.append(sequence.submit.request)
 
     def _remove(self, sequence: Sequence) -> None:
-        (self._waiting if sequence.state is State.WAITING else self._admitted).remove(sequence)
+        is_waiting = sequence.state is State.WAITING
+        (self._queue_of(sequence) if is_waiting else self._admitted).remove(sequence)
         self._release(sequence.blocks.tolist())
         del sequence.blocks[:], sequence.drawing[:]
         sequence.planned = sequence.published = 0

@@ -37,7 +37,7 @@ class Sequence:
         self.held_before_fetch: int | None = None
         self.fetched_tokens = 0
         self.has_loaded = False  # the tiers are asked once for each admission
-        self.is_favoured = submit.session is not None
+        self.is_favoured = bool(submit.sessions)
         self.is_following = False  # has waited for blocks that another sequence was computing
         self.has_started = False
         self.drawing: list[Pick] = []  # in steps in flight, where the scheduler looks ahead

@@ -44,10 +44,11 @@ class Mover:
         shards: Shards,
         scheduler: Scheduler,
         calibration: Calibration,
+        timeout: float,
         on_change: Callable[[], None],
     ) -> None:
         self._tiers, self._shards, self._scheduler = tiers, shards, scheduler
-        self._calibration, self._on_change = calibration, on_change
+        self._calibration, self._timeout, self._on_change = calibration, timeout, on_change
         self._moves: asyncio.Queue[Move] = asyncio.Queue()
 
     def advance(self) -> None:
@@ -68,9 +69,18 @@ class Mover:
             Copy(move.tier, move.is_load, blocks, slots, hashes, parents),
             time.monotonic(),
         )
-        count = await self._shards.copy(copy)
+        loop = asyncio.get_running_loop()
+        deadline = loop.call_later(self._timeout, self._give_up, move)
+        try:
+            count = await self._shards.copy(copy)
+        finally:
+            deadline.cancel()
         if move.is_load and count == len(blocks):
             self._calibration.loaded(move.tier, count, time.monotonic() - began)
         self._scheduler.moved(move, count)
         self.advance()
+        self._on_change()
+
+    def _give_up(self, move: Move) -> None:
+        self._scheduler.give_up(move)
         self._on_change()

@@ -1,7 +1,7 @@
 """What the tiers under a worker's pool hold, and which copies to make. Pure: moves go out.
 
 A chain is saved when its sequence ends, while it is still in the pool. So evicting it from there
-later costs nothing, and no step ever waits for a write.
+later costs nothing. Each tier saves one chain at a time, and only that one is pinned meanwhile.
 """
 
 from collections import deque
@@ -83,6 +83,8 @@ class Tiers:
         self._pool.unpin(move.blocks)
         tier.unpin(move.slots)
         if not move.is_load:
+            if count < len(move.copied):
+                tier.retire_free()  # the disk is full, but the slots that it has can be reused
             self._saving.remove(move.tier)
             self._save_next(move.tier)
 

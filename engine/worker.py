@@ -24,7 +24,7 @@ from engine.plan import Guide, ImageSlot, Policy, Span
 from engine.pool import BlockPool
 from engine.reporter import Reporter
 from engine.runner import ModelRunner
-from engine.scheduler import Plan, Scheduler
+from engine.scheduler import STALL_SECONDS, TICK_SECONDS, Plan, Scheduler
 from engine.spill import Mover
 from engine.tiers import Tiers
 from kvtransfer import exchange
@@ -33,8 +33,6 @@ from kvtransfer.shards import Shards
 
 logger = logging.getLogger(__name__)
 
-_TICK_SECONDS = 0.5  # how late a deadline may be noticed
-_STALL_SECONDS = 2  # with nothing running and no room, leases hold the pool for queued readers
 _STEPS_FOR_AN_IMAGE = 10
 # Enough that reading the weights no longer hides the cost of a token.
 _PROBE_TOKENS = {"cpu": 32, "cuda": 2048}
@@ -63,7 +61,14 @@ class Worker:
         self.calibration = Calibration(Rates())
         self.tiers = Tiers(pool, tiers, self.calibration)
         self.scheduler = Scheduler(pool, policy, self.tiers, looks_ahead=group.overlaps)
-        self._mover = Mover(self.tiers, shards, self.scheduler, self.calibration, self._changed)
+        self._mover = Mover(
+            self.tiers,
+            shards,
+            self.scheduler,
+            self.calibration,
+            group.transfer_timeout,
+            self._changed,
+        )
         self._block_bytes = group.model.kv.block_bytes
         self.exchange = exchange.Exchange(
             shards,
@@ -215,7 +220,7 @@ class Worker:
     async def _tick(self) -> None:
         stalls = 0
         while True:
-            await asyncio.sleep(_TICK_SECONDS)
+            await asyncio.sleep(TICK_SECONDS)
             encoding_since = self.runner.images.encoding_since if self.runner.images else None
             _check_age("a step", self._step_began, self._group.patience)
             _check_age("an image", encoding_since, _STEPS_FOR_AN_IMAGE * self._group.patience)
@@ -226,7 +231,7 @@ class Worker:
                 self._report()
             load = self.scheduler.load()
             stalls = stalls + 1 if load.waiting and not load.running else 0
-            if stalls * _TICK_SECONDS >= _STALL_SECONDS:
+            if stalls * TICK_SECONDS >= STALL_SECONDS:
                 self.scheduler.abandon_fills()
             # A deadline that passed just after the last plan may have let a waiting request in.
             if self.exchange.leases or self.exchange.pulls or load.waiting:

@@ -37,8 +37,9 @@ class Leases(Generic[Reader]):
 
     def open(self, reader: Reader, message: Open, now: float) -> None:
         self.close(reader, message.request)
-        grace_ends = now + PROMISE_GRACE if message.promise else now
-        lease = _Lease(message.hashes, message.promise, now, grace_ends)
+        may_come = message.promise and not self._requests.has_ended(message.promise)
+        grace = PROMISE_GRACE if may_come else 0
+        lease = _Lease(message.hashes, message.promise, now, now + grace)
         self._leases[reader, message.request] = lease
 
     def renew(self, reader: Reader, request: str, now: float) -> None:

@@ -32,6 +32,11 @@ class Open(Struct, tag=True):
     hashes: list[bytes]
     promise: str | None = None
 
+    @property
+    def is_hand_over(self) -> bool:
+        """Whether the holder computes the blocks for this very request."""
+        return self.promise == self.request
+
 
 class Renew(Struct, tag=True):
     request: str

@@ -22,7 +22,7 @@ class Read:
 @dataclass
 class _Pull:
     holder: str
-    wanted: int
+    lease: Open
     renewed: float
     attachment: bytes | None
     remote: list[int] = field(default_factory=list)
@@ -32,6 +32,10 @@ class _Pull:
     progressed: float = 0.0
     read: Read | None = None  # in flight, or waiting to be confirmed
     checksums: list[bytes] | None = None
+
+    @property
+    def wanted(self) -> int:
+        return len(self.lease.hashes)
 
 
 class Pulls:
@@ -67,13 +71,19 @@ class Pulls:
         now: float,
         attachment: bytes | None = None,
     ) -> None:
-        """Leases at once, so that the holder keeps the blocks while the request waits for room."""
-        self._pulls[lease.request] = _Pull(holder, len(lease.hashes), now, attachment)
-        self.messages.append((holder, lease))
+        """A hand-over leases at once, so that its blocks are kept while the request waits for room.
+
+        Other pulls wait for the room, or two workers could each pin what the other needs to free.
+        """
+        self._pulls[lease.request] = _Pull(holder, lease, now, attachment)
+        if lease.is_hand_over:
+            self.messages.append((holder, lease))
 
     def reserved(self, request: str, first: int, local: list[int], now: float) -> None:
         pull = self._pulls[request]
         pull.local, pull.have, pull.progressed = local, first, now
+        if not pull.lease.is_hand_over:
+            self.messages.append((pull.holder, pull.lease))
         self._continue(request, pull)
 
     def receive(self, message: Grant | Confirmed | Expired, now: float) -> None:

@@ -22,6 +22,9 @@ class Requests(Protocol):
     def has(self, request: str) -> bool:
         """Whether the request is live here, so that its blocks are promised."""
 
+    def has_ended(self, request: str) -> bool:
+        """Whether it was here a short while ago, and so is not still on its way."""
+
     def is_fetching(self, request: str) -> bool: ...
 
     def fetched(self, request: str, blocks: int) -> None: ...

@@ -155,7 +155,7 @@ class Model:
             ),
             sampling=sampling,
             grammar=grammar,
-            session=self._key(request.session),
+            sessions={key: time.time()} if (key := self._key(request.session)) else {},
             may_queue=request.may_queue,
         )
         orders = placement.orders(submit)

@@ -17,10 +17,7 @@ class Clock:
     def after(self, seconds: float, action: Callable[..., None], *arguments: Any) -> None:
         heapq.heappush(self._events, (self.now + seconds, next(self._numbers), action, arguments))
 
-    def stop(self) -> None:
-        self._events.clear()
-
-    def run(self) -> None:
-        while self._events:
+    def run(self, until: float) -> None:
+        while self._events and self._events[0][0] <= until:
             self.now, _, action, arguments = heapq.heappop(self._events)
             action(*arguments)

@@ -17,6 +17,7 @@ from router.placement.view import WorkerView
 
 GOOD_SHARE = 0.9
 _UNLOADED = 5  # a long prompt may take this many times what it would on an idle worker
+_DRAIN_SECONDS = 1e6
 
 
 class Placer(Protocol):
@@ -60,7 +61,7 @@ class Cluster:
         self.requests: dict[str, Progress] = {}
         self.workers: dict[str, Worker] = {}
         self._links: dict[str, _Link] = {}
-        self._next: dict[str, tuple[list[Job], str | None]] = {}
+        self._next: dict[str, list[Job]] = {}  # for each request that is being served
         for index in range(workers):
             name, around = str(index), (profile, self._clock, self.workers, self.requests)
             worker = Worker(name, "prefill" if index < prefill else "decode", *around)
@@ -71,17 +72,20 @@ class Cluster:
 
     def run(self, workload: Workload, rate: float, targets: Targets) -> Outcome:
         for start, chain in zip(workload.starts, workload.chains, strict=True):
-            self._clock.after(start / rate, self._arrive, chain, None)
-        self._clock.run()
+            self._clock.after(start / rate, self._arrive, chain)
+        self._clock.run(until=max(workload.starts) / rate + _DRAIN_SECONDS)
+        if self._next:
+            raise RuntimeError(f"{len(self._next)} simulated requests never ended")
         requests = list(self.requests.values())
         served = [progress for progress in requests if progress.last is not None]
         times = np.array([_latencies(progress) for progress in served]).reshape(-1, 2)
         unloaded = [self._profile.rates.prompt_seconds(0, p.job.prompt_tokens) for p in served]
-        allowed = np.maximum(targets.ttft, _UNLOADED * np.array(unloaded))
+        factor = _UNLOADED * targets.ttft / self._profile.targets.ttft
+        allowed = np.maximum(targets.ttft, factor * np.array(unloaded))
         is_good = (times[:, 0] <= allowed) & (times[:, 1] <= (targets.inter_token or np.inf))
         prompts = sum(progress.job.prompt_tokens for progress in served)
         computed = sum(min(progress.computed, progress.job.prompt_tokens) for progress in served)
-        seconds = self._clock.now - min(progress.arrived for progress in requests)
+        seconds = max((p.last or 0 for p in requests), default=0) - requests[0].arrived
         return Outcome(
             rate=rate,
             attainment=float(is_good.sum()) / len(requests),
@@ -92,14 +96,14 @@ class Cluster:
             inter_token=_percentiles(times[:, 1]),
         )
 
-    def _arrive(self, chain: list[Job], home: str | None) -> None:
+    def _arrive(self, chain: list[Job]) -> None:
         job, name, now = chain[0], str(len(self.requests)), self._clock.now
         self.requests[name] = Progress(job, now)
-        demand = Demand(len(job.tokens), {FINGERPRINT: job.hashes}, home)
+        demand = Demand(len(job.tokens), {FINGERPRINT: job.hashes})
         if (placement := self._placer.place(demand, self.views, now)) is None:
-            self._go_on(chain[1:], home)
+            self._go_on(chain[1:])
             return
-        self._next[name] = chain[1:], placement.decode.id
+        self._next[name] = chain[1:]
         output = simulated_output(job.output_tokens, self._profile.grain)
         submit = Submit(
             request=name, tokens=job.tokens, root=ROOT, hashes=job.hashes, max_tokens=output
@@ -109,11 +113,11 @@ class Cluster:
 
     def _finish(self, request: str) -> None:
         self._placer.finished(self.requests[request].job.output_tokens)
-        self._go_on(*self._next.pop(request))
+        self._go_on(self._next.pop(request))
 
-    def _go_on(self, chain: list[Job], home: str | None) -> None:
+    def _go_on(self, chain: list[Job]) -> None:
         if chain:
-            self._clock.after(chain[0].pause, self._arrive, chain, home)
+            self._clock.after(chain[0].pause, self._arrive, chain)
 
 
 def _latencies(progress: Progress) -> tuple[float, float]:

@@ -54,6 +54,8 @@ def simulate(
         raise SetupError("--tune needs a --rate, near the goodput.")
     if plot and not (plot.suffix.lower() in (".svg", ".png") and os.access(plot.parent, os.W_OK)):
         raise SetupError(f"--plot needs an .svg or .png file in a writable folder, not {plot}.")
+    if plot and rate:
+        raise SetupError("--plot shows a search for goodput, so it takes no --rate.")
     machine, policies = PROFILES[profile], _policies(policy or list(POLICIES))
     machine = machine if host_tokens is None else replace(machine, host_tokens=host_tokens)
     workload = _workload(machine, workers, trace, part, requests)
@@ -105,16 +107,24 @@ def _report(trial: Trial, policy: Policy, rate: float | None, tune: bool) -> dic
 
 
 def _table(results: dict[str, dict[str, Any]], about: dict[str, Any]) -> Table:
-    columns = "Policy", "Prefill\nworkers", "Requests/s", "Met both\ntargets", "Hit rate"
+    columns = "Policy", "Prefill\nworkers", "Requests/s", "Met both\ntargets", "Refused"
     caption = f"All {about['profile']}. The ideal hit rate is {about['ideal_hit_rate']:.1%}."
     caption += f" {_PEERS}"
-    table = Table(*columns, "TTFT, s\np50, p90", "Inter-token,\nms, p90", box=None, caption=caption)
+    table = Table(
+        *columns,
+        "Hit rate",
+        "TTFT, s\np50, p90",
+        "Inter-token,\nms, p90",
+        box=None,
+        caption=caption,
+    )
     for name, own in results.items():
         table.add_row(
             name,
             str(own["settings"]["prefill"]),
             f"{own['rate']:.3g}",
             f"{own['attainment']:.1%}",
+            f"{own['refused']:.1%}",
             f"{own['hit_rate']:.1%}",
             f"{own['ttft']['p50']:.2f}, {own['ttft']['p90']:.2f}",
             f"{own['inter_token']['p90'] * 1e3:.1f}",

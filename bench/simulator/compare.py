@@ -45,7 +45,9 @@ class Trial:
         shown = max(good, key=_rate) if good else min(runs, key=_rate)
         curve = [(run.rate, run.attainment) for run in sorted(runs, key=_rate)]
         return asdict(shown) | {
-            "goodput": shown.rate if good else 0,
+            "goodput": None if rate else shown.rate if good else 0,
+            "is_search_capped": not rate and len(good) == len(runs),
+            "devices": self.workers * self.profile.devices,
             "label": policy.label,
             "settings": {"prefill": self.prefill_of(policy)} | policy.settings,
             "attainment_by_rate": curve,

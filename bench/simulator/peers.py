@@ -30,7 +30,7 @@ class Peer:
         chain = Chain(demand.hashes[FINGERPRINT], reusable_blocks(demand.tokens))
         self.tiers = {w: {t: chain.held(held) for t, held in w.held.items()} for w in workers}
         self.hits = {worker: max(tiers.values()) for worker, tiers in self.tiers.items()}
-        self.demand = demand
+        self.demand, self.chain = demand, chain
         decodes, prefills = (
             [w for w in workers if w.info.role == r] for r in ("decode", "prefill")
         )
@@ -155,7 +155,8 @@ class Mooncake(Peer):
     def admits(self, placement: Placement) -> bool:
         unloaded = self.profile.grained_rates.prompt_seconds(0, self.demand.tokens)
         return not self.refuses or (
-            self._ttft(placement.supply.worker) <= max(self.targets.ttft, 5 * unloaded)
+            self._ttft(placement.supply.worker)
+            <= self.targets.ttft * max(1, 5 * unloaded / self.profile.targets.ttft)
             and self._step(placement.decode) <= (self.targets.inter_token or 0)
         )
 
@@ -189,9 +190,11 @@ class Smg(Peer):
     def choose(self, workers: list[WorkerView], computes: bool) -> WorkerView:
         loads = {worker: _requests(worker) for worker in workers}
         most, least = max(loads.values()), min(loads.values())
-        best = max(workers, key=lambda worker: (self.hits[worker], -loads[worker]))
+        # Its tree has what it has routed, whether or not that is computed yet.
+        hits = {w: self.chain.promised(w.promised, self.hits[w]) for w in workers}
+        best = max(workers, key=lambda worker: (hits[worker], -loads[worker]))
         is_uneven = most - least > self.spread and most > 1.5 * least
-        is_match = self.hits[best] * BLOCK_TOKENS > self.threshold * self.demand.tokens
+        is_match = hits[best] * BLOCK_TOKENS > self.threshold * self.demand.tokens
         return (
             best if computes and is_match and not is_uneven else min(workers, key=loads.__getitem__)
         )

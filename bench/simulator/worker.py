@@ -16,7 +16,7 @@ from engine.calibration import Calibration
 from engine.plan import Policy, Sampled
 from engine.pool import BlockPool
 from engine.reporter import Reporter, Router
-from engine.scheduler import Plan, Scheduler
+from engine.scheduler import STALL_SECONDS, TICK_SECONDS, Plan, Scheduler
 from engine.sequence import Sequence
 from engine.tiers import Move, Tiers
 from kvtransfer.leases import Leases
@@ -74,7 +74,8 @@ class Worker:
         self.reporter = Reporter(scheduler, tiers)
         self._leases: Leases[str] = Leases(pool, scheduler, _NEVER)
         self._pulls = Pulls(pool, scheduler, _NEVER, _QUEUE)
-        self._is_stepping = False
+        self._delay = self._rates.trip / 4  # of a message
+        self._is_stepping = self._is_ticking = False
         self._free_at: dict[object, float] = {}  # of its link, and of each way to each tier
         step = profile.decode_step if role == "decode" else profile.prefill_step
         self.info = WorkerInfo(
@@ -121,6 +122,23 @@ class Worker:
                 self._start(plan)
             elif not plan.fetches:
                 break
+        if not (self._is_stepping or self._is_ticking) and (self._leases or self._is_stalled()):
+            self._is_ticking = True
+            self._clock.after(TICK_SECONDS, self._tick, 1)
+
+    def _is_stalled(self) -> bool:
+        load = self.scheduler.load()
+        return bool(load.waiting and not load.running)
+
+    def _tick(self, count: int) -> None:
+        """As a real worker's does, it ends stalls and lets leases see the time."""
+        if self._is_stalled() and count * TICK_SECONDS < STALL_SECONDS:
+            self._clock.after(TICK_SECONDS, self._tick, count + 1)
+        else:
+            self._is_ticking = False
+            if self._is_stalled():
+                self.scheduler.abandon_fills()
+        self._changed()
 
     def _start(self, plan: Plan) -> None:
         streams = context = tokens = attended = 0
@@ -130,7 +148,7 @@ class Worker:
                 streams, context = streams + 1, context + span.start
             else:
                 tokens, attended = tokens + count, attended + pairs(span.start, end)
-                progress = self._requests[sequence.submit.request.removesuffix("/hold")]
+                progress = self._requests[sequence.submit.request]
                 progress.computed += count * self._profile.grain
         rates, steps = self._rates, self._stride
         if not streams:
@@ -144,8 +162,8 @@ class Worker:
         self._clock.after(seconds, self._end_step, plan)
 
     def _end_step(self, plan: Plan) -> None:
-        pairs = zip(plan.spans, plan.owners, strict=True)
-        results = [self._sample(owner[0]) if span.pick else Sampled() for span, owner in pairs]
+        owned = zip(plan.spans, plan.owners, strict=True)
+        results = [self._sample(owner[0]) if span.pick else Sampled() for span, owner in owned]
         self.scheduler.commit(plan, results)
         self._is_stepping = False
         self._changed()
@@ -162,14 +180,14 @@ class Worker:
         return Sampled([OUTPUT_TOKEN] * (due - sequence.generated))
 
     def _exchange(self) -> None:
-        clock, pulls, half_trip = self._clock, self._pulls, self._rates.trip / 4
+        clock, pulls = self._clock, self._pulls
         if self._leases:
             for reader, reply in self._leases.advance(clock.now):
-                clock.after(half_trip, self._peers[reader]._hear, reply)
+                clock.after(self._delay, self._peers[reader]._hear, reply)
         if pulls or pulls.messages:
             pulls.advance(clock.now)
             for holder, message in pulls.messages:
-                clock.after(half_trip, self._peers[holder]._serve, self._name, message)
+                clock.after(self._delay, self._peers[holder]._serve, self._name, message)
             for read in pulls.reads:
                 seconds = self._occupy(
                     "link", self._rates.trip + len(read.local) * self._rates.link
@@ -213,7 +231,7 @@ class Worker:
                 blocks = self._leases.confirm(reader, message) or []
                 self.scheduler.pool.unpin(blocks)
                 reply = Confirmed(message.request, [b""] * len(blocks))
-                self._clock.after(self._rates.trip / 4, self._peers[reader]._hear, reply)
+                self._clock.after(self._delay, self._peers[reader]._hear, reply)
         self._changed()
 
 

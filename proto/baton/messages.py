@@ -82,7 +82,10 @@ class Submit(Struct, tag=True, kw_only=True):
     found_blocks: int = 0  # leading ones that it should not have to compute
     source: Peer | None = None  # a worker that holds those, or soon will
     promise: str | None = None  # the request there that is bringing them, if one is
-    session: bytes | None = None
+    # Only gets its blocks into the pool for a reader: from a tier, or as another request computes
+    # them. It never computes or queues, so no two workers can wait on each other through one.
+    is_hold: bool = False
+    sessions: dict[bytes, float] = {}  # its own, if it has one, with the router's time of day
     may_queue: bool = True
 
 
@@ -154,9 +157,9 @@ class KVEvents(Struct, array_like=True):
 
     number: int
     tiers: dict[Tier, Changes] = {}
-    promised: dict[str, list[bytes]] = {}  # the `checkpoints` that each new request will bring
-    settled: list[str] = []  # requests that have brought them, or never will
-    sessions: list[bytes] = []  # that have come here, oldest first
+    promised: dict[str, list[bytes]] = {}  # the `checkpoints` that each new request will compute
+    settled: list[str] = []  # requests that have computed them, or never will
+    sessions: dict[bytes, float] = {}  # that have come here, and when
     snapshot: bool = False
 
 

@@ -1,7 +1,7 @@
 """Which decode worker each session last used. Workers tell every router, so all agree."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from blake3 import blake3
 
@@ -16,15 +16,16 @@ class Sessions:
 
     def __init__(self, limit: int = 100_000) -> None:
         self._limit = limit
-        self._workers: OrderedDict[bytes, str] = OrderedDict()
+        self._workers: OrderedDict[bytes, tuple[float, str]] = OrderedDict()
 
     def home(self, *sessions: bytes | None) -> str | None:
         """That of the first which has one."""
-        return next((self._workers[key] for key in sessions if key and key in self._workers), None)
+        return next((self._workers[k][1] for k in sessions if k and k in self._workers), None)
 
-    def settle(self, sessions: Iterable[bytes], worker: str) -> None:
-        for key in sessions:
-            self._workers[key] = worker
+    def settle(self, sessions: Mapping[bytes, float], worker: str) -> None:
+        """Takes the time at which each came there. A snapshot also lists those that have left."""
+        for key, time in sessions.items():
+            self._workers[key] = max((time, worker), self._workers.get(key, (time, worker)))
             self._workers.move_to_end(key)
         while len(self._workers) > self._limit:
             self._workers.popitem(last=False)

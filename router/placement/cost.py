@@ -75,7 +75,10 @@ class _Decision:
         self._demand, self._workers, self._output = demand, workers, model.output_tokens
         self._blocks, self._reusable = blocks_for(demand.tokens), reusable_blocks(demand.tokens)
         holder = max(workers, key=_worth_as_a_holder)
-        self._holder = holder.supply() if model.fetches else Supply(holder.view, 0)
+        self._holder = holder.supply()
+        # With no room to load into, it can give only what is in its pool.
+        if not model.fetches or holder.loaded > _room(holder):
+            self._holder = Supply(holder.view, holder.held if model.fetches else 0)
         targets, fastest = model.targets, min(workers, key=attrgetter("rates.token")).rates
         self._unit = targets.ttft
         self._ttft = max(targets.ttft, _UNLOADED * fastest.prompt_seconds(0, demand.tokens))
@@ -151,7 +154,7 @@ class _Decision:
     def _wait(self, worker: Standing) -> float:
         """A full worker admits a request only when a running one ends."""
         info, load = worker.view.info, worker.load
-        has_room = load.blocks_in_use + self._blocks - worker.held <= info.blocks_total
+        has_room = self._blocks - worker.held <= _room(worker)
         if has_room and load.running + load.waiting < info.max_running:
             return 0.0
         turns = (load.waiting + 1) / max(load.running, 1)
@@ -161,7 +164,7 @@ class _Decision:
         info, load = worker.view.info, worker.load
         if info.tier_blocks:
             return 0.0
-        free = max(info.blocks_total - load.blocks_in_use - load.blocks_cached, 0)
+        free = max(_room(worker) - load.blocks_cached, 0)
         return _REUSE * worker.computing(0, max(self._blocks - worker.held - free, 0))
 
 
@@ -170,6 +173,10 @@ def _convex(share: float) -> float:
     if share > 1:  # a straight line from there on, so that no one delay outweighs all others
         return 2 + (share - 1) * (1 + _STEEPNESS)
     return share + share**_STEEPNESS
+
+
+def _room(worker: Standing) -> int:
+    return worker.view.info.blocks_total - worker.load.blocks_in_use
 
 
 def _worth_as_a_holder(worker: Standing) -> tuple[float, int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -40,24 +41,20 @@ class Placement(Struct):
 
     def orders(self, submit: Submit) -> list[tuple[WorkerView, Submit]]:
         """The decode worker's comes last. A worker may get two, and must get them in this order."""
-        supply, orders = self.supply, []
-        source, promise = None, None
-        if holder := supply.holder:
-            source = holder.worker.info.peer
-            if not holder.is_at_hand:
-                promise = f"{submit.request}/hold"
-                order = replace(_filling(submit, holder.blocks), request=promise)
-                orders.append((holder.worker, order))
-        found = supply.blocks
-        if self.prefill:
-            blocks = reusable_blocks(len(submit.tokens))
-            order = _filling(submit, blocks)
-            orders.append(
-                (self.prefill, replace(order, found_blocks=found, source=source, promise=promise))
-            )
-            found, source, promise = blocks, self.prefill.info.peer, submit.request
-        order = replace(submit, found_blocks=found, source=source, promise=promise)
-        return [*orders, (self.decode, order)]
+        orders, holder = [], self.supply.holder
+        sourced: dict[str, Any] = {"found_blocks": self.supply.blocks}
+        if holder:
+            sourced["source"] = holder.worker.info.peer
+        if holder and not holder.is_at_hand:
+            sourced["promise"] = name = f"{submit.request}/hold"
+            hold = replace(_filling(submit, holder.blocks), request=name, is_hold=True)
+            orders.append((holder.worker, hold))
+        if not self.prefill:
+            return [*orders, (self.decode, replace(submit, **sourced))]
+        blocks, peer = reusable_blocks(len(submit.tokens)), self.prefill.info.peer
+        handed = replace(submit, found_blocks=blocks, source=peer, promise=submit.request)
+        computed = replace(_filling(submit, blocks), **sourced)
+        return [*orders, (self.prefill, computed), (self.decode, handed)]
 
 
 def _filling(submit: Submit, blocks: int) -> Submit:

@@ -1,5 +1,7 @@
 """Where each worker stands for one prompt: how busy it is, and how much of the prompt it has."""
 
+from msgspec.structs import replace
+
 from baton.hashing import reusable_blocks
 from baton.rates import Rates
 from baton.specs import BLOCK_TOKENS
@@ -11,8 +13,6 @@ _STALE_SECONDS = 30
 
 
 class Standing:
-    __slots__ = "blocks", "held", "load", "overhead", "queue", "rates", "seconds", "step", "view"
-
     def __init__(self, view: WorkerView, rates: Rates, chain: Chain) -> None:
         self.view, self.rates, self.load = view, rates, (load := view.expected)
         self.step = rates.step_seconds(load.streams, load.context_tokens)
@@ -29,6 +29,7 @@ class Standing:
                 loading = (more - self.held) * getattr(rates, tier)
                 if loading < self.seconds + self.computing(self.blocks, more):
                     self.blocks, self.seconds = more, loading
+        self.loaded = self.blocks - self.held
         if view.promised and (more := chain.promised(view.promised, self.blocks)) > self.blocks:
             self.blocks, self.seconds = more, self.queue + self.overhead * load.queued_tokens
 
@@ -42,7 +43,7 @@ class Standing:
 def standings(
     views: list[WorkerView], hashes: list[bytes], demand: Demand, now: float
 ) -> list[Standing]:
-    """A worker that has long run no prompt gets the best rates of its kind.
+    """A worker that has long run no prompt gets the best prompt rates of its kind.
 
     One that was measured in a bad moment would otherwise never get the work to correct that.
     """
@@ -51,10 +52,14 @@ def standings(
     if any(view.measured_at < stale for view in views):
         slowest_first = sorted(views, key=lambda view: -view.load.rates.token)
         best = {_kind(view): view.load.rates for view in slowest_first}
-    return [
-        Standing(view, best[_kind(view)] if view.measured_at < stale else view.load.rates, chain)
-        for view in views
-    ]
+
+    def rates_of(view: WorkerView) -> Rates:
+        if view.measured_at >= stale:
+            return view.load.rates
+        fastest = best[_kind(view)]
+        return replace(view.load.rates, token=fastest.token, pair=fastest.pair)
+
+    return [Standing(view, rates_of(view), chain) for view in views]
 
 
 def _kind(view: WorkerView) -> tuple[str, int]:

@@ -60,7 +60,8 @@ class WorkerView:
             context_tokens=streams * end,
             blocks_in_use=blocks_for(end) - held,
         )
-        self.unanswered[submit.request] = load, (promise := checkpoints(submit.hashes, held))
+        promise = checkpoints(submit.hashes, max(held, submit.found_blocks))
+        self.unanswered[submit.request] = load, promise
         self.promised.update(promise)
 
     def answered(self, request: str) -> None:

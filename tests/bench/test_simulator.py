@@ -1,4 +1,5 @@
 import json
+import random
 from dataclasses import replace
 
 import pytest
@@ -30,6 +31,7 @@ def test_a_run_repeats_exactly_and_leaves_nothing_held_and_an_exact_index(name):
     cluster, outcome = run(workload, name, small)
     assert run(workload, name, small)[1] == outcome
     assert len(cluster.requests) == 48
+    assert name == "mooncake" or outcome.refused == 0
     assert 0.3 < outcome.hit_rate <= workload.ideal_hit_rate
     for view, worker in zip(cluster.views, cluster.workers.values(), strict=True):
         assert not (view.load.blocks_in_use or view.load.leases or view.promised)
@@ -45,6 +47,18 @@ def test_a_request_alone_takes_what_the_profile_says(profile):
     assert first.first == pytest.approx(rates.prompt_seconds(0, 1024) + steps, rel=0.01)
     assert outcome.inter_token["p50"] == pytest.approx(rates.step_seconds(1, 1044), rel=0.01)
     assert outcome.hit_rate == 0.25
+
+
+def test_workers_that_fetch_from_each_other_in_small_pools_never_deadlock():
+    profile = PROFILES["smollm-cpu"]
+    for seed in range(20):
+        draw = random.Random(seed)
+        entries = [
+            Entry(draw.randrange(9999), 2048, 8, [*[draw.randrange(3)] * draw.randint(1, 3), 9 + n])
+            for n in range(12)
+        ]
+        workload = from_trace(sorted(entries, key=lambda entry: entry.timestamp), 1)
+        assert run(workload, "baton", profile, 2, 0, rate=0.5)[1].refused == 0
 
 
 def test_placement_gets_nearly_every_hit_that_round_robin_loses():

@@ -106,11 +106,17 @@ class SchedulerMachine(RuleBasedStateMachine):
         max_tokens=st.sampled_from([0, 1, 3, 20, 40]),
         choices=st.integers(1, 3),
         source=st.sampled_from([None, SOURCE]),
-        session=st.sampled_from([None, b"s"]),
+        sessions=st.sampled_from([{}, {b"s": 0}]),
     )
     def submit(self, family, length, max_tokens, **rest):
         name = str(len(self.orders))
         self.orders[name] = order(name, prompt(length, family), max_tokens, **rest)
+        assert self.scheduler.submit(self.orders[name])
+
+    @rule(family=st.integers(0, 2), length=st.sampled_from([16, 96]))
+    def hold(self, family, length):
+        name = str(len(self.orders))
+        self.orders[name] = order(name, prompt(length, family), 0, is_hold=True)
         assert self.scheduler.submit(self.orders[name])
 
     @precondition(lambda self: self.orders)
@@ -239,12 +245,29 @@ def test_sessions_and_shared_prefixes_outlast_one_off_prompts_but_not_for_ever()
         return len(engine.scheduler.pool.match(order("", tokens).hashes))
 
     live, shared, once = prompt(33, "live"), prompt(32, "shared"), prompt(33, "once")
-    serve(live, session=b"s")
+    serve(live, sessions={b"s": 0})
     serve(shared + prompt(40, 1), shared + prompt(40, 2), once)
     serve(*(prompt(65, seed) for seed in range(4)))
     assert (held(live), held(shared + prompt(40, 2)), held(once)) == (2, 2, 0)
     serve(*(prompt(65, seed) for seed in range(4, 20)))
     assert (held(live), held(shared)) == (0, 0)
+
+
+def test_a_hold_loads_past_a_full_batch_and_neither_computes_nor_crowds_out_its_request():
+    engine = Engine(blocks=8, max_running=1, tiered=True)
+    scheduler, pool = engine.scheduler, engine.scheduler.pool
+    scheduler.submit(order("first", prompt(64), 0))
+    engine.finish()
+    while engine.tiers.moves:
+        engine.move(engine.tiers.moves.pop())
+    pool.unpin(pool.take(8))
+    assert scheduler.submit(hold := order("hold", prompt(96), 0, is_hold=True))
+    assert scheduler.submit(order("stream", prompt(20, 1), 9, may_queue=False))
+    engine.run(scheduler.plan())
+    engine.move(engine.tiers.moves.pop())
+    engine.run(scheduler.plan())
+    assert not scheduler.has("hold")
+    assert (len(pool.match(hold.hashes)), engine.computed) == (4, 64 + 20 + 1)
 
 
 def test_choices_and_twins_compute_a_shared_prompt_once():

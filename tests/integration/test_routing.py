@@ -72,7 +72,7 @@ async def test_a_session_holds_across_routers_and_moves_with_its_kv_when_its_wor
 ):
     async with Rig(group(tiny, "decode", replicas=2)) as rig:
         (_, other), key = await rig.start_router(), rig.service.models[0]._key("s")
-        rig.service.fleet.sessions.settle([key], "decode-1")
+        rig.service.fleet.sessions.settle({key: 0}, "decode-1")
         # Too short to be cached, so only the session can bring the second there.
         replies = [await rig.post("Hi", http=http, **session("s")) for http in (rig.http, other)]
         assert [reply.headers["x-baton-decode"] for reply in replies] == ["decode-1"] * 2
@@ -144,7 +144,7 @@ async def test_row_21_one_swamped_worker_costs_the_others_no_hits(tiny):
     async with Rig(group(tiny, "decode", replicas=3)) as rig:
         for index in (1, 2):
             rig.service.fleet.sessions.settle(
-                [rig.service.models[0]._key(str(index))], f"decode-{index}"
+                {rig.service.models[0]._key(str(index)): 0}, f"decode-{index}"
             )
             await rig.post(prompt(320, index), **session(str(index)))
         await rig.drained()

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import threading
 
 import pytest
 
@@ -99,12 +100,27 @@ async def test_a_full_or_unusable_disk_is_only_a_miss(tiny, tmp_path, monkeypatc
 
     monkeypatch.setattr(os, "pwrite", filling)
     _, expected = await once(with_disk(tiny, tmp_path))
-    assert await once(with_disk(tiny, tmp_path)) == (96, expected)
+    async with Rig(with_disk(tiny, tmp_path)) as rig:
+        assert await ask(rig) == (96, expected)
+        await ask(rig, prompt(70, 1))  # it takes the place of older blocks
+    assert (await once(with_disk(tiny, tmp_path), prompt(70, 1)))[0] == 64
     assert "No space left on device" in caplog.text
 
     (tmp_path / "file").touch()
     assert await once(with_disk(tiny, tmp_path / "file")) == (0, expected)
     assert "cannot be used" in caplog.text
+
+
+async def test_a_stuck_disk_delays_a_request_only_by_the_timeout(tiny, tmp_path, monkeypatch):
+    spec, gate, read = with_disk(tiny, tmp_path, transfer_timeout=1), threading.Event(), os.preadv
+    _, expected = await once(spec)
+    monkeypatch.setattr(os, "preadv", lambda *arguments: gate.wait() and read(*arguments))
+    async with Rig(spec) as rig:
+        try:
+            reply = (await rig.post(TOKENS, logprobs=1)).json()
+        finally:
+            gate.set()
+        assert (cached(reply), reply["choices"]) == (0, expected)
 
 
 async def test_workers_that_share_a_folder_have_a_file_each(tiny, tmp_path):

@@ -303,7 +303,7 @@ async def test_without_tools_no_call_can_begin(scripted):
 
 async def test_a_sub_agent_starts_where_its_parent_is(tiny):
     async with Rig(group(tiny, "decode", replicas=2)) as rig:
-        rig.service.fleet.sessions.settle([rig.service.models[0]._key("parent")], "decode-1")
+        rig.service.fleet.sessions.settle({rig.service.models[0]._key("parent"): 0}, "decode-1")
         reply = await rig.post(
             "Hi", headers={"x-session-affinity": "child", "x-parent-session-id": "parent"}
         )

@@ -12,7 +12,9 @@ NAMES = [b"a", b"b", b"c"]
 @pytest.fixture
 def holder():
     pool, live = BlockPool(4), {"r"}
-    leases = Leases(pool, SimpleNamespace(has=live.__contains__), lifetime=30)
+    leases = Leases(
+        pool, SimpleNamespace(has=live.__contains__, has_ended="gone".__eq__), lifetime=30
+    )
     leases.open("reader", Open("r", NAMES, promise="r"), now=0)
 
     def compute(name):
@@ -42,8 +44,9 @@ def test_a_lease_waits_briefly_for_a_request_that_has_not_arrived(holder):
 def test_a_lease_without_a_promise_takes_what_is_there_though_its_request_is_too(holder):
     """Or a prefill worker would wait for the decode worker that waits for it."""
     first = holder.compute(b"a")
-    holder.leases.open("reader", Open("r", NAMES), now=0)
-    assert holder.leases.advance(0) == [("reader", Grant("r", [first], True))]
+    for promise in (None, "gone"):
+        holder.leases.open("reader", Open("r", NAMES, promise), now=0)
+        assert holder.leases.advance(0) == [("reader", Grant("r", [first], True))]
 
 
 def test_a_lease_lasts_while_renewed_and_confirms_nothing_after_expiry(holder):

@@ -19,7 +19,7 @@ def reader():
     pulls = Pulls(pool, scheduler, timeout=30, read_blocks=2)
     submit = order("r", prompt(50), source=Peer("holder", "", ""))
     scheduler.submit(submit)
-    pulls.open("holder", Open("r", submit.hashes), now=0)
+    pulls.open("holder", Open("r", submit.hashes, "r"), now=0)
     fetch = scheduler.plan().fetches[0]
     pulls.reserved("r", fetch.first, fetch.blocks, now=0)
     pulls.receive(Grant("r", [7, 8, 9], True), now=1)

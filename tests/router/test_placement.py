@@ -66,7 +66,7 @@ def test_prefill_reads_a_sessions_history_from_its_decode_worker():
 def test_a_holder_is_asked_to_load_what_it_has_only_in_a_tier():
     found = best(view("d", tiers={"disk": HASHES[:60]}), view("p"))
     (holder, hold), (_, first), _ = found.orders(order("r", prompt(2000)))
-    assert (holder.id, hold.hashes, hold.max_tokens) == ("d", HASHES[:60], 0)
+    assert (holder.id, hold.hashes, hold.is_hold) == ("d", HASHES[:60], True)
     assert first.promise == hold.request != "r"
 
 
@@ -125,7 +125,8 @@ def test_a_gap_in_events_empties_the_index_until_the_next_snapshot(tier):
 
 def test_only_recent_sessions_are_remembered():
     sessions = Sessions(limit=2)
-    for name in "abac":
-        sessions.settle([name.encode()], f"worker {name}")
+    for time, name in enumerate("abac"):
+        sessions.settle({name.encode(): time}, f"worker {name}")
+    sessions.settle({b"c": 1}, "the worker that it had left")
     assert [sessions.home(name) for name in (b"a", b"b", b"c")] == ["worker a", None, "worker c"]
     assert sessions.home(None, b"b", b"c") == "worker c"

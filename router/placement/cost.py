@@ -77,7 +77,7 @@ class _Decision:
         holder = max(workers, key=_worth_as_a_holder)
         self._holder = holder.supply()
         # With no room to load into, it can give only what is in its pool.
-        if not model.fetches or holder.loaded > _room(holder):
+        if not model.fetches or holder.loaded > max(_room(holder), 0):
             self._holder = Supply(holder.view, holder.held if model.fetches else 0)
         targets, fastest = model.targets, min(workers, key=attrgetter("rates.token")).rates
         self._unit = targets.ttft

@@ -48,6 +48,8 @@ class WorkerView:
         return replace(self.load, **sums)
 
     def sent(self, submit: Submit) -> None:
+        if submit.is_hold:
+            return
         start, end = submit.found_blocks * BLOCK_TOKENS, len(submit.tokens)
         streams = submit.choices if submit.max_tokens else 0
         held = Chain(submit.hashes, len(submit.hashes)).held(self.held["device"])

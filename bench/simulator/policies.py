@@ -71,11 +71,15 @@ POLICIES = {
         _OURS + "llm-d",
         Llmd,
         10 / 16,
-        {},
+        {"weight": 0.5},
         {"weight": (0.5, 3, 10), "local_tokens": (8, 2048, 8192)},
     ),
     "mooncake": Policy(
-        _OURS + "Mooncake", Mooncake, 10 / 16, {}, {"threshold": (1, 2), "refuses": (False, True)}
+        _OURS + "Mooncake",
+        Mooncake,
+        11 / 16,
+        {"threshold": 2},
+        {"threshold": (1, 2), "refuses": (False, True)},
     ),
     "smg": Policy(
         _OURS + "smg", Smg, 10 / 16, {}, {"threshold": (0.1, 0.3, 0.6), "spread": (2, 8, 64)}

@@ -137,9 +137,10 @@ class _Decision:
         plans = []
         for prefill, done, work, eviction in ways:
             ttft = done + worker.step + added
-            stretched = _convex((pace + work / self._output) / target) - strain
+            stretched = unit * (_convex((pace + work / self._output) / target) - strain)
             first_token = unit * _convex(ttft / self._ttft)
-            interference = unit * (streams + _EXPECTED_STREAMS) * stretched
+            # A stream that has yet to start may be a short one, which feels the whole pause.
+            interference = streams * stretched + _EXPECTED_STREAMS * max(stretched, work)
             terms = first_token, generation, interference, prefill.queueing, affinity, eviction
             placement = Placement(worker.view, prefill.supply)
             plans.append(Estimate(sum(terms), placement, ttft, pace, terms))

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -18,7 +19,7 @@ from cluster.config import DEFAULT_MODEL
 from router.limits import MAX_BODY_BYTES
 from tests.support.http import cached, events, streamed_text, wait_for
 from tests.support.orders import prompt
-from tests.support.server import Server, run_baton
+from tests.support.server import PATIENT, Server, run_baton
 
 DOCUMENT = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
 
@@ -28,14 +29,16 @@ def cluster(tmp_path_factory, tiny_folder, smol):
     folder = tmp_path_factory.mktemp("cluster")
     # Workers must not import from the directory that the operator happens to be in.
     (folder / "engine.py").write_text("raise SystemExit('imported from the caller')")
-    groups = [{"role": "prefill"}, {"role": "decode", "replicas": 2, "transfer_timeout": 3}]
+    decode = {"role": "decode", "replicas": 2, "transfer_timeout": 3, "kv_disk": "8MiB"}
+    groups = [{"role": "prefill"}, decode]
     tiny = {
         "name": "@cf/test/tiny",
         "aliases": ["tiny"],
         "source": str(tiny_folder),
         "groups": groups,
+        "targets": {"ttft": PATIENT},
     }
-    config = {"routers": 2, "models": [{"source": DEFAULT_MODEL}, tiny]}
+    config = {"routers": 2, "log_level": "debug", "models": [{"source": DEFAULT_MODEL}, tiny]}
     (folder / "cluster.yaml").write_text(yaml.safe_dump(config))
     with Server(folder, "--config", "cluster.yaml", "--kv-memory", "256MiB") as server:
         yield server
@@ -52,6 +55,17 @@ def complete(cluster, tokens, **fields):
     reply = cluster.http.post("/v1/completions", json=body | {"ignore_eos": True} | fields)
     assert reply.status_code == 200, reply.text
     return reply
+
+
+def test_a_decision_is_logged_and_its_blocks_reach_the_disk(cluster):
+    reply = complete(cluster, prompt(200, "disk")).json()
+    log = (cluster.folder / f"cluster-{cluster.port}.log").read_text()
+    decision = json.loads(log.rsplit("Placed ", 1)[1].splitlines()[0])
+    assert decision["request"] in reply["id"]
+    assert len(decision["candidates"]) == 4
+    workers = partial(cluster.workers, "decode", "@cf/test/tiny")
+    wait_for(lambda: any(worker["tiers"]["disk"]["blocks_cached"] for worker in workers()))
+    assert len(list(cluster.folder.glob("kv-1/*/decode/heads-0-2/*.blocks"))) == 2
 
 
 def test_a_long_prompt_crosses_over_nixl_and_the_next_turn_is_cached(cluster):

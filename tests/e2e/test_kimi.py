@@ -11,11 +11,12 @@ from tests.support.http import cached, wait_for
 from tests.support.images import image_part, noise, user
 from tests.support.kimi import oracle_logits, write_tiny_kimi
 from tests.support.orders import prompt
-from tests.support.server import Server
+from tests.support.server import PATIENT, Server
 
 
 def test_moonshots_folder_serves_the_same_random_weights_on_every_worker(shared_kimi, tmp_path):
-    with Server(tmp_path, shared_kimi / "tiny", "--random-weights", "--decode", 2) as server:
+    flags = ["--random-weights", "--decode", 2, "--ttft-target", PATIENT]
+    with Server(tmp_path, shared_kimi / "tiny", *flags) as server:
         body = {"messages": [user(image_part(noise(420, 420)), "What is this?")], "seed": 1}
         body |= {"logprobs": True, "max_tokens": 8}
         first = server.http.post("/v1/chat/completions", json=body)

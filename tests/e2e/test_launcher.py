@@ -20,7 +20,7 @@ from cluster.machine import free_ports
 from tests.support.http import events, wait_for
 from tests.support.needs import need, need_program
 from tests.support.orders import prompt
-from tests.support.server import BATON, Server, run_baton, survivors
+from tests.support.server import BATON, PATIENT, Server, run_baton, survivors
 
 ROOT = Path(__file__).parents[2]
 
@@ -101,7 +101,8 @@ def test_a_wheel_installed_elsewhere_serves(tiny_folder, tmp_path):
     # A plain path lends the dependencies, but not the editable install's own .pth file.
     (packages,) = environment.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    with Server(tmp_path, tiny_folder, command=[str(environment / "bin/baton")]) as server:
+    command = [str(environment / "bin/baton")]
+    with Server(tmp_path, tiny_folder, "--ttft-target", PATIENT, command=command) as server:
         assert ask(server).headers["x-baton-prefill"] != "local"
         mapped = psutil.Process(server.workers("decode")[0]["pid"]).memory_maps()
         kernels = [region.path for region in mapped if "kernels/cpu/lib" in region.path]

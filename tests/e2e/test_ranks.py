@@ -14,7 +14,7 @@ from router.request import Chat, ImagePart
 from tests.support.http import cached, wait_for
 from tests.support.images import data_url, image_part, noise, saved, user
 from tests.support.kimi import oracle_logits
-from tests.support.server import Server, survivors
+from tests.support.server import PATIENT, Server, survivors
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def cluster(tmp_path_factory, kimi, smolvlm):
     groups = [{"role": "prefill", "tp": 2}, {"role": "decode", "dp": 2, "ep": 2}]
     short_steps = [{"role": "prefill"}, {"role": "decode", "step_tokens": 32}]
     models = [
-        {"name": "kimi", "source": kimi.folder, "groups": groups},
+        {"name": "kimi", "source": kimi.folder, "groups": groups, "targets": {"ttft": PATIENT}},
         {"name": "vlm", "source": smolvlm.name, "groups": short_steps},
     ]
     (folder / "cluster.yaml").write_text(yaml.safe_dump({"models": models}))

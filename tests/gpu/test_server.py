@@ -8,7 +8,7 @@ import pytest
 from tests.support.http import cached, wait_for
 from tests.support.images import image_part, noise, user
 from tests.support.orders import prompt
-from tests.support.server import Server
+from tests.support.server import PATIENT, Server
 
 pytestmark = pytest.mark.gpu
 GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
@@ -16,7 +16,7 @@ GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def server(kimi, tmp_path_factory):
-    flags = ["--device", "cuda", "--prefill", 1, "--max-context", 4096]
+    flags = ["--device", "cuda", "--prefill", 1, "--max-context", 4096, "--ttft-target", PATIENT]
     with Server(tmp_path_factory.mktemp("server"), kimi.folder, *flags) as running:
         yield running
         running.wait_until_drained()

@@ -13,6 +13,8 @@ from cluster.machine import free_ports
 from tests.support.http import wait_for
 
 BATON = str(Path(sys.executable).with_name("baton"))
+# A tiny model computes a prompt sooner than it could be moved. With this TTFT target, it is moved.
+PATIENT = 3600
 
 
 def run_baton(*arguments, **options):
@@ -26,7 +28,7 @@ class Server:
         self.url = f"http://{host or '127.0.0.1'}:{self.port}"
         arguments += ("--host", host) if host else ()
         self.http = httpx.Client(base_url=self.url, timeout=400, trust_env=False)
-        self._output = folder / "output.txt"
+        self.folder, self._output = folder, folder / "output.txt"
         flags = ["--port", self.port, "--grpc-port", self.grpc_port, "--state-dir", folder]
         if "--device" not in arguments:  # or a machine with a GPU would use that
             flags += ["--device", "cpu"]

@@ -59,30 +59,29 @@ class Policy(NamedTuple):
 _OURS = "our implementation of the formula of "
 POLICIES = {
     "baton": Policy("Baton's router", Baton, 10 / 16),
-    "round_robin": Policy("round robin", RoundRobin, 10 / 16),
+    "round_robin": Policy("round robin", RoundRobin, 11 / 16),
     "dynamo": Policy(
         _OURS + "Dynamo",
         Dynamo,
         10 / 16,
-        {},
-        {"weight": (1, 4, 16), "local_tokens": (0, 2048, 8192)},
+        choices={"weight": (1, 4, 16), "local_tokens": (0, 2048, 8192)},
     ),
     "llm-d": Policy(
         _OURS + "llm-d",
         Llmd,
         10 / 16,
-        {"weight": 0.5},
-        {"weight": (0.5, 3, 10), "local_tokens": (8, 2048, 8192)},
+        settings={"weight": 0.5},
+        choices={"weight": (0.5, 3, 10), "local_tokens": (8, 2048, 8192)},
     ),
     "mooncake": Policy(
         _OURS + "Mooncake",
         Mooncake,
         11 / 16,
-        {"threshold": 2},
-        {"threshold": (1, 2), "refuses": (False, True)},
+        settings={"threshold": 2},
+        choices={"threshold": (1, 2), "refuses": (False, True)},
     ),
     "smg": Policy(
-        _OURS + "smg", Smg, 10 / 16, {}, {"threshold": (0.1, 0.3, 0.6), "spread": (2, 8, 64)}
+        _OURS + "smg", Smg, 10 / 16, choices={"threshold": (0.1, 0.3, 0.6), "spread": (2, 8, 64)}
     ),
 }
 ABLATIONS = {

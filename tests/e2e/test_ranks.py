@@ -93,4 +93,4 @@ def test_a_lost_rank_ends_its_whole_replica_which_is_replaced(cluster, fault):
         return len(workers) == 2 and not {w["id"] for w in workers} & {w["id"] for w in old}
 
     wait_for(replaced, 120)
-    assert ask(cluster, "kimi", "x" * 300).headers["x-baton-prefill"] != "local"
+    assert ask(cluster, "kimi", fault.name * 40).headers["x-baton-prefill"] != "local"

@@ -96,7 +96,7 @@ def _compare(
     trial: Trial, policies: dict[str, Policy], rate: float | None, tune: bool
 ) -> dict[str, dict[str, Any]]:
     count, console = min(len(policies), len(os.sched_getaffinity(0))), Console(stderr=True)
-    with ProcessPoolExecutor(count, multiprocessing.get_context("fork")) as processes:
+    with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as processes:
         jobs = [processes.submit(_report, trial, own, rate, tune) for own in policies.values()]
         shown = track(jobs, "Simulating", console=console, disable=not console.is_terminal)
         return dict(zip(policies, [job.result() for job in shown], strict=True))

@@ -33,10 +33,10 @@ class Target:
 class Sample:
     sent: float
     arrivals: list[float] = field(default_factory=list)  # of each chunk that held text
-    text: str = ""
     ended: float = 0.0
     usage: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
+    text: str = ""
 
 
 async def run_load(target: Target, workload: Workload, seed: str, patience: float) -> list[Sample]:

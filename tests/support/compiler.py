@@ -81,6 +81,8 @@ def compile_for(capability, model):
         runner.attach_pool(0)
         for rows in (1 << power for power in range(14)):
             runner.compute(Batch.of([([0] * rows, 0, [0] * blocks_for(rows))]), [])
+        for streams in (1, 8):  # whose long contexts are split
+            runner.compute(Batch.of([([0], 9999, [0] * blocks_for(10_000))] * streams), [])
     kernels.sample(torch.empty(1, config["vocab_size"], device="meta"), [Draw(1, 0, 1, 0, 0)])
     return [(binary.name, binary.metadata.shared) for binary in gpu.compiled.values()]
 

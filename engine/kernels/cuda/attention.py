@@ -100,7 +100,8 @@ def _attend(
     queries += index * (MAIN + TAIL)
     query = _load(queries, is_live, MAIN, ALL_MAIN)
     query_tail = _load(queries + MAIN, is_live, TAIL, ALL_TAIL)
-    if kv.dtype.element_ty == tl.float8e4nv:  # which widens to float16 in one instruction
+    # FP8 widens to float16 in one instruction.
+    if kv.dtype.element_ty == tl.float8e4nv and query.dtype == tl.bfloat16:
         query, query_tail = query.to(tl.float16), query_tail.to(tl.float16)
 
     peak, mass = tl.full([LANES], _LOWEST, tl.float32), tl.zeros([LANES], tl.float32)

@@ -16,7 +16,6 @@ from router.placement.plans import Demand, Placement
 from router.placement.view import WorkerView
 
 GOOD_SHARE = 0.9
-_UNLOADED = 5  # a long prompt may take this many times what it would on an idle worker
 _DRAIN_SECONDS = 1e6
 
 
@@ -80,8 +79,7 @@ class Cluster:
         served = [progress for progress in requests if progress.last is not None]
         times = np.array([_latencies(progress) for progress in served]).reshape(-1, 2)
         unloaded = [self._profile.rates.prompt_seconds(0, p.job.prompt_tokens) for p in served]
-        factor = _UNLOADED * targets.ttft / self._profile.targets.ttft
-        allowed = np.maximum(targets.ttft, factor * np.array(unloaded))
+        allowed = np.array([self._profile.ttft_allowed(targets, own) for own in unloaded])
         is_good = (times[:, 0] <= allowed) & (times[:, 1] <= (targets.inter_token or np.inf))
         prompts = sum(progress.job.prompt_tokens for progress in served)
         computed = sum(min(progress.computed, progress.job.prompt_tokens) for progress in served)

@@ -30,7 +30,7 @@ class Trial:
 
     def run(self, policy: Policy, rate: float) -> Outcome:
         gc.collect()
-        gc.disable()  # it would spend a third of the run on the workload's lists
+        gc.disable()  # it would walk the workload's long lists again and again
         try:
             placer = policy.make(self.profile, self.targets, **policy.settings)
             cluster = Cluster(self.profile, self.workers, self.prefill_of(policy), placer)

@@ -3,6 +3,7 @@
 All get Baton's engine, exact index and tiers, and its way to fetch where they have one.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -18,7 +19,7 @@ from router.placement.view import WorkerView
 
 
 @dataclass
-class Peer:
+class Peer(ABC):
     """Chooses a decode worker and then, unless the prompt stays there, a prefill worker."""
 
     profile: Profile
@@ -42,11 +43,12 @@ class Peer:
         placement = Placement(decode, self.supply(decode if stays else self.choose(prefills, True)))
         return placement if self.admits(placement) else None
 
-    def finished(self, output_tokens: int) -> None:
+    def finished(self, output_tokens: int) -> None:  # noqa: B027, as no peer learns from it
         pass
 
+    @abstractmethod
     def choose(self, workers: list[WorkerView], computes: bool) -> WorkerView:
-        raise NotImplementedError
+        """One of `workers`, which have one role. `computes` says whether it gets the prompt."""
 
     def stays(self, decode: WorkerView) -> bool:
         return False
@@ -153,10 +155,9 @@ class Mooncake(Peer):
         return super().supply(worker)
 
     def admits(self, placement: Placement) -> bool:
-        unloaded = self.profile.grained_rates.prompt_seconds(0, self.demand.tokens)
+        unloaded = self._rates.prompt_seconds(0, self.demand.tokens)
         return not self.refuses or (
-            self._ttft(placement.supply.worker)
-            <= self.targets.ttft * max(1, 5 * unloaded / self.profile.targets.ttft)
+            self._ttft(placement.supply.worker) <= self.profile.ttft_allowed(self.targets, unloaded)
             and self._step(placement.decode) <= (self.targets.inter_token or 0)
         )
 
@@ -172,7 +173,7 @@ class Mooncake(Peer):
             max(self.hits.values()),
         )
         blocks = best if best > self.threshold * own else own
-        queue = work.queued_tokens * rates.token + work.queued_pairs * rates.pair
+        queue = rates.work_seconds(work.queued_tokens, work.queued_pairs)
         prefill = rates.prompt_seconds(blocks * BLOCK_TOKENS, self.demand.tokens)
         return (blocks - own) * rates.link + queue + prefill
 

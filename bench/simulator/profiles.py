@@ -8,6 +8,8 @@ from baton.rates import Rates
 from baton.specs import BLOCK_TOKENS, Targets
 from bench.agents import Agents
 
+_UNLOADED = 5  # a long prompt may take this many times what it would on an idle worker
+
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
@@ -36,6 +38,10 @@ class Profile:
         rates, names = self.rates, ("context", "token", "link", "host", "disk")
         scaled = {name: getattr(rates, name) * self.grain for name in names}
         return replace(rates, pair=rates.pair * self.grain**2, **scaled)
+
+    def ttft_allowed(self, targets: Targets, unloaded: float) -> float:
+        """Targets that are a multiple of this profile's scale a long prompt's allowance too."""
+        return targets.ttft * max(1, _UNLOADED * unloaded / self.targets.ttft)
 
     def blocks(self, tokens: int) -> int:
         return tokens // self.grain // BLOCK_TOKENS

@@ -154,7 +154,7 @@ class Worker:
         if not streams:
             steps = -(-tokens // self.info.step_tokens)
         seconds = steps * rates.step_seconds(streams, context)
-        seconds += tokens * rates.token + attended * rates.pair
+        seconds += rates.work_seconds(tokens, attended)
         amounts = {"stream": streams * steps, "context": context * steps, "pair": attended}
         self.calibration.learn(seconds, step=steps, token=tokens, **amounts)
         self.calibration.prompt_steps += tokens > 0

@@ -29,6 +29,10 @@ class Rates(Struct, frozen=True, array_like=True):
     def step_seconds(self, streams: int, context_tokens: int) -> float:
         return self.step + streams * self.stream + context_tokens * self.context
 
+    def work_seconds(self, tokens: int, attended: int) -> float:
+        """For prompt tokens that bring `attended` pairs between them."""
+        return tokens * self.token + attended * self.pair
+
     def prompt_seconds(self, start: int, end: int) -> float:
         """What those tokens add to the steps that they are in."""
         return (end - start) * (self.token + self.pair * (start + end + 1) / 2)

@@ -16,7 +16,7 @@ class Standing:
     def __init__(self, view: WorkerView, rates: Rates, chain: Chain) -> None:
         self.view, self.rates, self.load = view, rates, (load := view.expected)
         self.step = rates.step_seconds(load.streams, load.context_tokens)
-        self.queue = load.queued_tokens * rates.token + load.queued_pairs * rates.pair
+        self.queue = rates.work_seconds(load.queued_tokens, load.queued_pairs)
         # A prompt token's share of the steps that it is spread over, which serve the streams too.
         self.overhead = self.step / (
             view.info.short_tail if load.streams else view.info.step_tokens

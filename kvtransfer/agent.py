@@ -52,7 +52,8 @@ class Agent:
         self._reads: list[_Read] = []
         self._serving = False
         self._polled = time.monotonic()
-        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        # Not a SimpleQueue: if its time-out passes as it begins to wait, CPython waits for ever.
+        self._jobs: queue.Queue[Callable[[], object] | None] = queue.Queue()
         self._thread = threading.Thread(target=self._run, name="baton-transfer", daemon=True)
         self._thread.start()
 

@@ -24,18 +24,20 @@ class Grammars:
         vocabulary = load_vocabulary(Path(spec.folder))
         self._tokenizer = vocabulary.for_grammars(spec.architecture.vocab_size, spec.stop_tokens)
         self._threads = ThreadPoolExecutor(_COMPILERS, "baton-grammars")
-        self._cache: LRUCache[str, tuple[int, Future[LLMatcher]]] = LRUCache(
+        self._cache: LRUCache[tuple[bytes, str], tuple[int, Future[LLMatcher]]] = LRUCache(
             _CACHED_CHARACTERS, lambda entry: entry[0]
         )
         self.compiled = 0
 
-    def guides(self, grammar: str, count: int, on_ready: Callable[[], object]) -> list["Guide"]:
-        """`on_ready` may be called on any thread."""
-        if grammar not in self._cache:
+    def guides(
+        self, grammar: str, owner: bytes, count: int, on_ready: Callable[[], object]
+    ) -> list["Guide"]:
+        """Owners share nothing. `on_ready` may be called on any thread."""
+        if (owner, grammar) not in self._cache:
             size = min(max(len(grammar), _LEAST_CHARACTERS), _CACHED_CHARACTERS)
-            self._cache[grammar] = size, self._threads.submit(self._compile, grammar)
+            self._cache[owner, grammar] = size, self._threads.submit(self._compile, grammar)
             self.compiled += 1
-        _, compiled = self._cache[grammar]
+        _, compiled = self._cache[owner, grammar]
         compiled.add_done_callback(lambda _: on_ready())
         return [Guide(compiled) for _ in range(count)]
 

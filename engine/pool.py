@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 _FAVOUR = 3  # a favoured block outlasts this many pools' worth of others
+_PLAIN, _FAVOURED, _CHEAP = range(3)
 
 
 class BlockPool:
@@ -12,8 +13,8 @@ class BlockPool:
 
     A block is free, in use (pinned at least once), or cached: unpinned, but still found by its
     hash until it is the least recently used and its room is needed. A favoured block counts as
-    used later than it was. So long as callers pin, unpin and favour whole prefixes, no block is
-    evicted before its children.
+    used later than it was, and a cheap one goes before all others. So long as callers pin, unpin
+    and favour whole prefixes, no block is evicted before its children.
     """
 
     def __init__(self, size: int, held: Sequence[tuple[int, bytes]] = ()) -> None:
@@ -24,9 +25,10 @@ class BlockPool:
         # A stack, so that memory which was never needed is never touched.
         self._free = [block for block in range(size, 0, -1) if block not in self._hash_of]
         self._pins: dict[int, int] = {}
-        # The plain and the favoured, each with its time of use, which is counted in evictions.
-        self._cached = OrderedDict.fromkeys(self._hash_of, 0), OrderedDict[int, int]()
-        self._favoured: set[int] = set()
+        # For each worth, blocks with their time of use, which is counted in evictions.
+        self._cached = [OrderedDict[int, int]() for _ in (_PLAIN, _FAVOURED, _CHEAP)]
+        self._cached[_PLAIN].update(dict.fromkeys(self._hash_of, 0))
+        self._worth: dict[int, int] = {}  # of those that are not plain
         self._evictions = 0
         self._changes: dict[bytes, bool] = {}
 
@@ -56,6 +58,7 @@ class BlockPool:
         if count + revived > self.size - self.in_use:
             return None
         self.pin(reusing)
+        self._keep(reusing)
         empty = [self._free.pop() if self._free else self._evict() for _ in range(count)]
         self._pins.update(dict.fromkeys(empty, 1))
         return [*reusing, *empty]
@@ -65,7 +68,7 @@ class BlockPool:
             if block in self._pins:
                 self._pins[block] += 1
             else:
-                del self._cached[block in self._favoured][block]
+                del self._cached[self._worth.get(block, _PLAIN)][block]
                 self._pins[block] = 1
 
     def unpin(self, blocks: Sequence[int]) -> None:
@@ -76,18 +79,22 @@ class BlockPool:
                 continue
             del self._pins[block]
             if block in self._hash_of:
-                self._cached[block in self._favoured][block] = self._evictions
+                self._cached[self._worth.get(block, _PLAIN)][block] = self._evictions
             else:
                 self._free.append(block)
-                self._favoured.discard(block)
+                self._worth.pop(block, None)
 
     def favour(self, blocks: Sequence[int]) -> None:
         """Takes pinned blocks that are likely to be wanted again."""
-        self._favoured.update(blocks)
+        self._worth.update(dict.fromkeys(blocks, _FAVOURED))
+
+    def cheapen(self, block: int) -> None:
+        """Takes a pinned block that was just published. It is cheap until someone reuses it."""
+        self._worth[block] = _CHEAP
 
     def favoured(self, blocks: Sequence[int]) -> int:
         """How many of the leading ones are."""
-        return len(list(takewhile(self._favoured.__contains__, blocks)))
+        return len(list(takewhile(lambda block: self._worth.get(block) == _FAVOURED, blocks)))
 
     def publish(self, block: int, block_hash: bytes) -> int:
         """Names a pinned block that is full and final. Returns the block that has the name."""
@@ -99,7 +106,7 @@ class BlockPool:
     def adopt(self, block: int, block_hash: bytes) -> int:
         """Publishes, and moves the caller's pin to the block that has the name."""
         if (named := self.publish(block, block_hash)) != block:
-            self.pin([named])
+            self.take(0, [named])
             self.unpin([block])
         return named
 
@@ -122,14 +129,19 @@ class BlockPool:
         stored = [block_hash for block_hash, is_stored in changes.items() if is_stored]
         return stored, [block_hash for block_hash, is_stored in changes.items() if not is_stored]
 
+    def _keep(self, blocks: Sequence[int]) -> None:
+        for block in blocks:
+            if self._worth.get(block) == _CHEAP:
+                del self._worth[block]
+
     def _evict(self) -> int:
-        plain, favoured = self._cached
+        plain, favoured, cheap = self._cached
         takes_favoured = not plain or (
             bool(favoured)
             and next(iter(favoured.values())) + _FAVOUR * self.size < next(iter(plain.values()))
         )
-        block, _ = self._cached[takes_favoured].popitem(last=False)
-        self._favoured.discard(block)
+        block, _ = (cheap or (favoured if takes_favoured else plain)).popitem(last=False)
+        self._worth.pop(block, None)
         self._evictions += 1
         self.forget(self._hash_of[block])
         return block

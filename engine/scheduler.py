@@ -3,7 +3,6 @@
 from bisect import insort
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import count
 from operator import attrgetter
 
 from baton.hashing import CHECKPOINT_BLOCKS
@@ -19,17 +18,21 @@ from baton.messages import (
     Submit,
     Tokens,
 )
-from baton.rates import pairs
+from baton.rates import Rates
 from baton.specs import BLOCK_TOKENS, blocks_for
+from engine.calibration import Calibration
+from engine.load import load_of
 from engine.plan import Guide, ImageSlot, Policy, Sampled, Span
 from engine.pool import BlockPool
 from engine.sequence import Sequence, State
+from engine.spare import Spare
 from engine.tiers import Move, Tiers
+from engine.turns import Turns, is_over_its_share
 
 TICK_SECONDS = 0.5  # how often its owner looks at the clock, and so how late a deadline may be seen
 STALL_SECONDS = 2  # with nothing running and no room, leases hold the pool for queued readers
 
-_by_arrival = attrgetter("arrival")
+_by_arrival = attrgetter("is_background", "arrival")
 
 
 @dataclass(slots=True)
@@ -62,20 +65,21 @@ class Scheduler:
         pool: BlockPool,
         policy: Policy,
         tiers: Tiers | None = None,
+        spare: Spare | None = None,
         *,
         looks_ahead: bool = False,
     ) -> None:
         self.pool, self._tiers = pool, tiers
+        self._spare, self._turns = spare or Spare(Calibration(Rates())), Turns()
         self._loading: dict[Move, Sequence] = {}
         self._looks_ahead = looks_ahead
         self._policy = policy
         self._requests: dict[str, dict[int, Sequence]] = {}
-        self._waiting: list[Sequence] = []  # this and the next are kept oldest first
+        self._waiting: list[Sequence] = []  # this and the next are oldest first, people first
         self._admitted: list[Sequence] = []
         self._holds: list[Sequence] = []  # that are waiting; they do not queue with the others
         self._in_flight: deque[Plan] = deque()
         self._ended: deque[str] = deque(maxlen=256)
-        self._arrivals = count()
         self._notices: list[Notice] = []
         self._preemptions = 0
 
@@ -84,6 +88,9 @@ class Scheduler:
 
     def has_ended(self, request: str) -> bool:
         return request in self._ended
+
+    def is_background(self, request: str) -> bool:
+        return any(sequence.is_background for sequence in self._requests.get(request, {}).values())
 
     def is_filling(self, request: str) -> bool:
         """Whether some of the prompt's blocks are still to come."""
@@ -95,19 +102,8 @@ class Scheduler:
         return notices
 
     def load(self) -> Load:
-        load = Load(len(self._admitted), len(self._waiting), preemptions=self._preemptions)
-        load.blocks_in_use, load.blocks_cached = self.pool.in_use, self.pool.cached
-        for sequence in (*self._admitted, *self._waiting):
-            end, submit = len(sequence.tokens), sequence.submit
-            start = sequence.published * BLOCK_TOKENS  # so a step in flight still counts
-            if submit.max_tokens:
-                load.streams, load.context_tokens = load.streams + 1, load.context_tokens + end
-            if not sequence.choice and (end - start > 2 * BLOCK_TOKENS or not sequence.generated):
-                if sequence.state is not State.RUNNING:
-                    start = max(start, submit.found_blocks * BLOCK_TOKENS)
-                load.queued_prompts += end - start > BLOCK_TOKENS
-                load.queued_tokens += end - start
-                load.queued_pairs += pairs(start, end)
+        load = load_of(self._admitted + self._waiting, self.pool)
+        load.preemptions = self._preemptions
         return load
 
     def submit(self, submit: Submit, guides: list[Guide] | None = None) -> bool:
@@ -120,12 +116,17 @@ class Scheduler:
             self._notices.append(Refused(*key, "busy"))
             return False
         sequences = [
-            Sequence(submit, index, next(self._arrivals), guides[index] if guides else None)
+            Sequence(submit, index, next(self._turns.clock), guides[index] if guides else None)
             for index in range(submit.choices)
         ]
         self._requests[submit.request] = dict(enumerate(sequences))
-        self._queue_of(sequences[0]).extend(sequences)
-        self._notices.append(Accepted(*key, len(self._match(sequences[0])) * BLOCK_TOKENS))
+        for sequence in sequences:
+            self._turns.join(sequence)
+            insort(self._queue_of(sequence), sequence, key=_by_arrival)
+        cached = len(self._match(sequences[0])) * BLOCK_TOKENS
+        if not (submit.is_background or submit.is_hold):
+            self._spare.expect(cached, len(submit.tokens))
+        self._notices.append(Accepted(*key, cached))
         return True
 
     def abort(self, request: str, choice: int | None = None) -> None:
@@ -153,14 +154,11 @@ class Scheduler:
         for sequence in running:
             if sequence.submit.images:
                 plan.images += sequence.new_slots(2 * self._policy.step_tokens)
-        ready = [sequence for sequence in running if sequence.runnable]
-        shares = self._policy.share([sequence.runnable for sequence in ready])
-        for sequence, share in zip(ready, shares, strict=True):
-            if share:
-                plan.spans.append(span := sequence.advance(share))
-                if span.pick and self._looks_ahead:
-                    sequence.drawing.append(span.pick)
-                plan.owners.append((sequence, sequence.tenure))
+        for sequence, share in self._shares([s for s in running if s.runnable]):
+            plan.spans.append(span := sequence.advance(share))
+            if span.pick and self._looks_ahead:
+                sequence.drawing.append(span.pick)
+            plan.owners.append((sequence, sequence.tenure))
         if plan.spans:
             self._in_flight.append(plan)
         return plan
@@ -212,14 +210,30 @@ class Scheduler:
         return sequence is not None and sequence.wants_fetch
 
     def _is_busy(self, submit: Submit) -> bool:
-        held = sum(not s.submit.is_hold for s in self._admitted) + len(self._waiting)
+        present = (s for s in self._admitted + self._waiting if not s.submit.is_hold)
+        held = [s for s in present if submit.is_background or not s.is_background]
         if submit.may_queue:
             limit = self._policy.max_running + self._policy.max_queued
-            return held > 0 and held + submit.choices > limit
-        cached = self.pool.match(submit.hashes)
-        room = self.pool.size - self.pool.in_use - sum(blocks_for(s.pending) for s in self._waiting)
-        needed = blocks_for(len(submit.tokens)) - len(cached)
-        return held + submit.choices > self._policy.max_running or needed > room
+            party = submit.root, submit.is_background
+            return is_over_its_share(party, submit.choices, held, limit)
+        room = self.pool.size - self.load().firm_blocks
+        room -= sum(blocks_for(s.pending) for s in held if s.state is State.WAITING)
+        needed = blocks_for(len(submit.tokens)) - len(self.pool.match(submit.hashes))
+        return len(held) + submit.choices > self._policy.max_running or needed > room
+
+    def _shares(self, ready: list[Sequence]) -> list[tuple[Sequence, int]]:
+        """The policy divides the step between people, and again between background sequences."""
+
+        def divide(sequences: list[Sequence]) -> list[tuple[Sequence, int]]:
+            shares = self._policy.share([sequence.runnable for sequence in sequences])
+            return [pair for pair in zip(sequences, shares, strict=True) if pair[1]]
+
+        ready = self._turns.order(ready)
+        taken = divide([sequence for sequence in ready if not sequence.is_background])
+        if wanted := divide([sequence for sequence in ready if sequence.is_background]):
+            left = self._policy.step_tokens - sum(share for _, share in taken)
+            return taken + self._spare.cut(taken, wanted, left)
+        return taken
 
     def _match(self, sequence: Sequence) -> list[int]:
         return self.pool.match(sequence.hashes[: sequence.reusable])
@@ -238,22 +252,43 @@ class Scheduler:
                 # An awaited token may end its stream, and a step in flight may give blocks back.
                 if sequence.drawing or any(plan.unpin_after for plan in self._in_flight):
                     break
-                self._requeue([s for s in self._admitted if s.state is State.RUNNING][-1])
-                self._preemptions += 1
+                holders = [s for s in self._admitted if s.state is State.RUNNING or s.is_background]
+                self._preempt(self._turns.order(holders)[-1])
         return had_room
 
+    def _preempt(self, sequence: Sequence) -> None:
+        """It keeps its tokens, and its full blocks stay cached until their room is needed."""
+        sequence.wants_fetch = False
+        self._requeue(sequence)
+        self._preemptions += 1
+
     def _admit(self, plan: Plan) -> None:
-        """Admits in order of arrival, so a sequence only ever waits for memory on older ones."""
-        for sequence in list(self._waiting):
-            if len(self._admitted) >= self._policy.max_running:
+        """Admits strictly in turn, so small sequences cannot keep a large one from its memory."""
+        for sequence in self._turns.order(self._waiting, self._admitted):
+            if not (self._has_seat() or self._outranks_some(sequence)):
                 return
             if sequence.choice and self._has_its_share(sequence.submit):
                 continue
             if any(_leads(leader, sequence) for leader in self._admitted):
                 sequence.is_following = True
                 continue
-            if not self._seat(sequence, plan):
-                return
+            while not (self._has_seat() and self._seat(sequence, plan)):
+                if not self._outranks_some(sequence) or self._is_room_coming(sequence):
+                    return
+                self._preempt(self._admitted[-1])
+
+    def _has_seat(self) -> bool:
+        return len(self._admitted) < self._policy.max_running
+
+    def _outranks_some(self, sequence: Sequence) -> bool:
+        return any(last.is_background > sequence.is_background for last in self._admitted[-1:])
+
+    def _is_room_coming(self, sequence: Sequence) -> bool:
+        """Whether it need only wait for the steps in flight."""
+        coming = sum(len(plan.unpin_after) for plan in self._in_flight)
+        needed = blocks_for(len(sequence.tokens)) - len(self._match(sequence))
+        free = self.pool.size - self.pool.in_use
+        return self._has_seat() and coming > 0 and free + coming >= needed
 
     def _serve_holds(self, plan: Plan) -> None:
         for hold in list(self._holds):
@@ -270,6 +305,7 @@ class Scheduler:
             return False
         self._queue_of(sequence).remove(sequence)
         insort(self._admitted, sequence, key=_by_arrival)
+        self._turns.serve(sequence)
         sequence.blocks.extend(blocks)
         sequence.published, sequence.planned = len(cached), len(cached) * BLOCK_TOKENS
         self._fill(sequence, blocks, plan)
@@ -308,7 +344,7 @@ class Scheduler:
             self._notices.append(Started(submit.request, submit.attempt, cached, fetched))
             # A prefix that was wanted twice is shared. A prompt that is mostly one is a next turn.
             self.pool.favour(sequence.blocks[: cached // BLOCK_TOKENS])
-            sequence.is_favoured |= 2 * cached > len(submit.tokens)
+            sequence.is_favoured |= 2 * cached > len(submit.tokens) and not submit.is_background
         if not sequence.pending or sequence.submit.is_hold:
             self._end(sequence)
 
@@ -317,9 +353,11 @@ class Scheduler:
             own = sequence.blocks[index]
             named = self.pool.publish(own, sequence.hashes[index])
             if named != own:  # computed twice; keep one copy
-                self.pool.pin([named])
+                self.pool.take(0, [named])
                 sequence.blocks[index] = named
                 self._release([own])
+            elif sequence.is_background:  # so that bulk work does not flush people's sessions
+                self.pool.cheapen(own)
         sequence.published = blocks
 
     def _accept(self, sequence: Sequence, result: Sampled) -> None:
@@ -352,9 +390,11 @@ class Scheduler:
     def _end(self, sequence: Sequence) -> None:
         if sequence.is_favoured:
             self.pool.favour(sequence.blocks[: sequence.published])
-        if self._tiers and sequence.published:
-            self._tiers.save(sequence.hashes[: sequence.published])
+        kept = self.pool.favoured(sequence.blocks) if sequence.is_background else sequence.published
+        if self._tiers and kept:
+            self._tiers.save(sequence.hashes[:kept])
         self._remove(sequence)
+        self._turns.leave(sequence)
         sequence.state = State.ENDED
         choices = self._requests[sequence.submit.request]
         del choices[sequence.choice]
@@ -385,6 +425,7 @@ def _leads(leader: Sequence, follower: Sequence) -> bool:
     lead = 1 if is_committed else CHECKPOINT_BLOCKS
     index = leader.published + lead - 1
     return (
-        index < min(len(leader.hashes), follower.reusable)
+        leader.is_background <= follower.is_background
+        and index < min(len(leader.hashes), follower.reusable)
         and leader.hashes[index] == follower.hashes[index]
     )

@@ -2,11 +2,14 @@
 
 from array import array
 from enum import Enum, auto
+from typing import TypeAlias
 
 from baton.hashing import block_hashes, reusable_blocks
 from baton.messages import Finish, Image, Submit
 from baton.specs import BLOCK_TOKENS
 from engine.plan import AWAITED, Guide, ImageSlot, Pick, Span
+
+Party: TypeAlias = tuple[bytes, bool]  # an account's root hash, and whether in the background
 
 
 class State(Enum):
@@ -25,6 +28,7 @@ class Sequence:
         self.submit = submit
         self.choice = choice
         self.arrival = arrival
+        self.is_background, self.party = submit.is_background, (submit.root, submit.is_background)
         self.state = State.WAITING
         self.tokens = array("i", submit.tokens)
         self.hashes = list(submit.hashes)
@@ -37,7 +41,7 @@ class Sequence:
         self.held_before_fetch: int | None = None
         self.fetched_tokens = 0
         self.has_loaded = False  # the tiers are asked once for each admission
-        self.is_favoured = bool(submit.sessions)
+        self.is_favoured = bool(submit.sessions) and not submit.is_background
         self.is_following = False  # has waited for blocks that another sequence was computing
         self.has_started = False
         self.drawing: list[Pick] = []  # in steps in flight, where the scheduler looks ahead

@@ -12,7 +12,7 @@ from concurrent.futures import Executor
 from functools import partial
 
 from baton.link import ROUTER_PURPOSE, Link, listen
-from baton.messages import Abort, Command, GpuUse, Load, Peer, Resync, Submit, WorkerInfo
+from baton.messages import Abort, Command, Crowded, GpuUse, Load, Peer, Resync, Submit, WorkerInfo
 from baton.rates import Rates, Tier
 from baton.specs import BLOCK_TOKENS, GroupSpec
 from engine.calibration import Calibration, first_rates
@@ -25,6 +25,7 @@ from engine.pool import BlockPool
 from engine.reporter import Reporter
 from engine.runner import ModelRunner
 from engine.scheduler import STALL_SECONDS, TICK_SECONDS, Plan, Scheduler
+from engine.spare import Spare
 from engine.spill import Mover
 from engine.tiers import Tiers
 from kvtransfer import exchange
@@ -60,7 +61,11 @@ class Worker:
         pool = BlockPool(len(runner.memory.blocks) - 1)
         self.calibration = Calibration(Rates())
         self.tiers = Tiers(pool, tiers, self.calibration)
-        self.scheduler = Scheduler(pool, policy, self.tiers, looks_ahead=group.overlaps)
+        self._spare = Spare(self.calibration)
+        self._crowded_for: set[Link] = set()  # the routers that say so
+        self.scheduler = Scheduler(
+            pool, policy, self.tiers, self._spare, looks_ahead=group.overlaps
+        )
         self._mover = Mover(
             self.tiers,
             shards,
@@ -88,14 +93,14 @@ class Worker:
 
     async def start(self, host: str, fingerprint: bytes, pids: list[int]) -> WorkerInfo:
         await asyncio.wrap_future(self._engine_thread.submit(self._warm_up))
-        self._host, key = host, secrets.token_urlsafe()
+        self._host, key, group = host, secrets.token_urlsafe(), self._group
         handlers = {ROUTER_PURPOSE: self._serve_router, exchange.PURPOSE: self.exchange.serve}
         self._server, address = await listen(host, key, handlers)
         return WorkerInfo(
             peer=Peer(self._name, address, key, host),
-            model=self._group.model.name,
-            group=self._group.name,
-            role=self._group.role,
+            model=group.model.name,
+            group=group.name,
+            role=group.role,
             pid=pids[0],
             shard_pids=pids,
             kernels=self.runner.kernels.name,
@@ -106,6 +111,7 @@ class Worker:
             step_tokens=self._policy.step_tokens,
             max_running=self._policy.max_running,
             short_tail=self._policy.short_tail,
+            hardware=f"{group.device}@{host}" if group.shares_hardware else "",
         )
 
     async def run(self) -> None:
@@ -230,11 +236,12 @@ class Worker:
                 self._gpu = await asyncio.to_thread(self._gauge.read)
                 self._report()
             load = self.scheduler.load()
+            self._spare.tick(TICK_SECONDS, has_people=bool(load.running or load.waiting))
             stalls = stalls + 1 if load.waiting and not load.running else 0
             if stalls * TICK_SECONDS >= STALL_SECONDS:
                 self.scheduler.abandon_fills()
             # A deadline that passed just after the last plan may have let a waiting request in.
-            if self.exchange.leases or self.exchange.pulls or load.waiting:
+            if self.exchange.leases or self.exchange.pulls or load.waiting or load.background:
                 self._changed()
 
     def _changed(self) -> None:
@@ -251,6 +258,7 @@ class Worker:
                 self._obey(router, command)
                 self._changed()
         finally:
+            self._obey(router, Crowded(False))
             for request in self._reporter.remove(router):
                 self.scheduler.abort(request)
             self._changed()
@@ -267,6 +275,9 @@ class Worker:
                 self._report()
             case Abort():
                 self.scheduler.abort(command.request, command.choice)
+            case Crowded():
+                (self._crowded_for.add if command.is_crowded else self._crowded_for.discard)(router)
+                self._spare.is_crowded = bool(self._crowded_for)
             case Resync():
                 self._reporter.snapshot(router, self.load())
 
@@ -274,7 +285,7 @@ class Worker:
         if not (submit.grammar and self.grammars):
             return None
         wake = partial(asyncio.get_running_loop().call_soon_threadsafe, self.wake)
-        return [*self.grammars.guides(submit.grammar, submit.choices, wake)]
+        return [*self.grammars.guides(submit.grammar, submit.root, submit.choices, wake)]
 
 
 def _check_age(what: str, began: float | None, limit: float) -> None:

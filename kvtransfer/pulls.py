@@ -60,8 +60,9 @@ class Pulls:
         return len(self._pulls)
 
     def awaited_holders(self, now: float) -> list[str]:
-        """The holder of each pull that has room here, if it is at work on promised blocks."""
-        pulls = (pull for pull in self._pulls.values() if pull.local and not pull.final)
+        """The holder of each person's pull that has room here, if it is at work on its blocks."""
+        own = (pull for name, pull in self._pulls.items() if not self._requests.is_background(name))
+        pulls = (pull for pull in own if pull.local and not pull.final)
         return [pull.holder for pull in pulls if now - pull.progressed < _AT_WORK_SECONDS]
 
     def open(

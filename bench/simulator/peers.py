@@ -88,7 +88,7 @@ class Dynamo(Peer):
 
     def choose(self, workers: list[WorkerView], computes: bool) -> WorkerView:
         def cost(worker: WorkerView) -> float:
-            work, blocks = worker.expected, blocks_for(self.demand.tokens)
+            work, blocks = worker.expected(), blocks_for(self.demand.tokens)
             prefill = max(0, work.queued_tokens / BLOCK_TOKENS + blocks - self._credit(worker))
             if worker.info.role == "prefill":
                 return self.weight * prefill
@@ -131,7 +131,7 @@ class Llmd(Peer):
             return (
                 self.weight * prefix
                 + 2 * queue
-                + 2 * (1 - worker.expected.blocks_in_use / worker.info.blocks_total)
+                + 2 * (1 - worker.expected().blocks_in_use / worker.info.blocks_total)
             )
 
         return max(workers, key=score)
@@ -162,12 +162,12 @@ class Mooncake(Peer):
         )
 
     def _step(self, worker: WorkerView) -> float:
-        work, rates = worker.expected, self._rates
+        work, rates = worker.expected(), self._rates
         return rates.step_seconds(work.streams + 1, work.context_tokens + self.demand.tokens)
 
     def _ttft(self, worker: WorkerView) -> float:
         work, rates, own, best = (
-            worker.expected,
+            worker.expected(),
             self._rates,
             self.hits[worker],
             max(self.hits.values()),
@@ -202,4 +202,4 @@ class Smg(Peer):
 
 
 def _requests(worker: WorkerView) -> int:
-    return worker.expected.running + worker.expected.waiting
+    return worker.expected().running + worker.expected().waiting

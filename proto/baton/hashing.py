@@ -5,17 +5,24 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from blake3 import blake3
+from msgspec.structs import replace
 
-from baton.messages import Image
+from baton.messages import Image, Submit
 from baton.specs import BLOCK_TOKENS
 
 HASH_BYTES = 16
+BACKGROUND_MARK = b"~"
 CHECKPOINT_BLOCKS = 4  # a shorter shared stretch is computed twice, which is quicker than waiting
 
 
 def root_hash(fingerprint: bytes, account: str) -> bytes:
     """The parent of every first block. Other weights or another account share nothing."""
     return blake3(account.encode(), key=blake3(fingerprint).digest()).digest(HASH_BYTES)
+
+
+def own_image(image: Image, account: str) -> Image:
+    """Workers cache an encoded image by its digest, which must not match another account's."""
+    return replace(image, digest=root_hash(image.digest, account))
 
 
 def image_digest(width: int, height: int, pixels: bytes) -> bytes:
@@ -41,9 +48,13 @@ def block_hashes(
     return hashes
 
 
-def checkpoints(hashes: list[bytes], first: int) -> list[bytes]:
-    """Every few of the hashes from block `first` on. They stand for all in a promise."""
-    return hashes[first + (-1 - first) % CHECKPOINT_BLOCKS :: CHECKPOINT_BLOCKS]
+def promise_of(submit: Submit, first: int) -> list[bytes]:
+    """Every few of its hashes from block `first` on, which stand for all.
+
+    Those of background work are marked, so that no person is placed to wait for it.
+    """
+    hashes = submit.hashes[first + (-1 - first) % CHECKPOINT_BLOCKS :: CHECKPOINT_BLOCKS]
+    return [BACKGROUND_MARK + each for each in hashes] if submit.is_background else hashes
 
 
 def reusable_blocks(tokens: int) -> int:

@@ -32,6 +32,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     max_running: int
     step_tokens: int
     short_tail: int  # prompt tokens that fit in one step beside running streams
+    hardware: str = ""  # the same for workers that slow each other; empty for one that has its own
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -87,6 +88,7 @@ class Submit(Struct, tag=True, kw_only=True):
     is_hold: bool = False
     sessions: dict[bytes, float] = {}  # its own, if it has one, with the router's time of day
     may_queue: bool = True
+    is_background: bool = False  # it gets only the time and memory that others leave
 
 
 class Abort(Struct, tag=True):
@@ -98,7 +100,13 @@ class Resync(Struct, tag=True):
     """Asks for a new snapshot."""
 
 
-Command: TypeAlias = Submit | Abort | Resync
+class Crowded(Struct, tag=True):
+    """Says whether another worker on the same hardware is serving people."""
+
+    is_crowded: bool
+
+
+Command: TypeAlias = Submit | Abort | Resync | Crowded
 
 
 class Notice(Struct, tag=True, array_like=True):
@@ -157,7 +165,7 @@ class KVEvents(Struct, array_like=True):
 
     number: int
     tiers: dict[Tier, Changes] = {}
-    promised: dict[str, list[bytes]] = {}  # the `checkpoints` that each new request will compute
+    promised: dict[str, list[bytes]] = {}  # what each new request will compute
     settled: list[str] = []  # requests that have computed them, or never will
     sessions: dict[bytes, float] = {}  # that have come here, and when
     snapshot: bool = False
@@ -172,6 +180,8 @@ class GpuUse(Struct, array_like=True, frozen=True):
 
 
 class Load(Struct, array_like=True):
+    """Background sequences count only in `background`, but their blocks count here too."""
+
     running: int = 0
     waiting: int = 0
     queued_prompts: int = 0  # that this worker has yet to compute, beyond a short tail
@@ -192,6 +202,12 @@ class Load(Struct, array_like=True):
     prompt_steps: int = 0
     rates: Rates = Rates()
     gpu: GpuUse | None = None
+    background: "Load | None" = None
+
+    @property
+    def firm_blocks(self) -> int:
+        """Those in use that a person's request could not take."""
+        return self.blocks_in_use - (self.background.blocks_in_use if self.background else 0)
 
 
 class Frame(Struct, array_like=True):

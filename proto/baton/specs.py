@@ -1,6 +1,7 @@
 """What the cluster decides once and hands down to routers and workers."""
 
 import math
+from decimal import Decimal
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -24,6 +25,7 @@ TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=2)]
 TokenCount = Annotated[int, Meta(ge=1)]
+AccountName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$(?!\n)")]
 
 
 def blocks_for(tokens: int) -> int:
@@ -59,6 +61,25 @@ class Targets(Struct, frozen=True, kw_only=True):
 
     ttft: Annotated[float, Meta(ge=0.001, le=86_400)] = 2.0
     inter_token: Annotated[float, Meta(ge=0.0001, le=60)] | None = None
+
+
+class Price(Struct, frozen=True, kw_only=True):
+    """In USD for a million tokens. Without `cached_input` there is no discount."""
+
+    input: Decimal
+    cached_input: Decimal | None = None
+    output: Decimal
+
+    def __post_init__(self) -> None:
+        for amount in (self.input, self.cached, self.output):
+            if not (amount.is_finite() and 0 <= amount <= 10**6 and amount == round(amount, 12)):
+                raise ValueError("A price is from 0 to a million, with up to 12 decimals")
+        if self.cached > self.input:
+            raise ValueError("`cached_input` cannot be more than `input`")
+
+    @property
+    def cached(self) -> Decimal:
+        return self.input if self.cached_input is None else self.cached_input
 
 
 class KVSpec(Struct, frozen=True):
@@ -102,6 +123,7 @@ class ModelSpec(Struct, kw_only=True):
     image_hosts: list[str] = []
     result_shape: ResultShape = "chat"
     targets: Targets = Targets()
+    price: Price | None = None
 
     @property
     def kv(self) -> KVSpec:
@@ -131,6 +153,7 @@ class GroupSpec(Struct, kw_only=True):
     max_running: int
     max_queued: int
     transfer_timeout: float
+    accounts: list[str] = []  # that it is dedicated to
     host_blocks: int = 0
     disk_blocks: int = 0
     disk_folder: str = ""
@@ -153,6 +176,11 @@ class GroupSpec(Struct, kw_only=True):
     def overlaps(self) -> bool:
         """Whether a step starts before the last has ended. On CPUs both would want the cores."""
         return self.device == "cuda"
+
+    @property
+    def shares_hardware(self) -> bool:
+        """Whether other workers on its node may take turns with it on its cores or GPU."""
+        return self.device == "cpu" or self.gpu_share < 1
 
     @property
     def workers(self) -> int:

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from blake3 import blake3
 
 
-def session_key(name: str) -> bytes:
+def session_key(model: str, account: str, session: str) -> bytes:
     """A digest, so that long names cost no more."""
-    return blake3(name.encode(errors="surrogatepass")).digest(16)
+    return blake3(f"{model}\0{account}\0{session}".encode(errors="surrogatepass")).digest(16)
 
 
 class Sessions:

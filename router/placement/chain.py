@@ -31,11 +31,12 @@ class Chain:
             )
         return self._guess
 
-    def promised(self, checkpoints: Container[bytes], held: int) -> int:
-        """The same for blocks that are promised after the first `held`."""
+    def promised(self, checkpoints: Container[bytes], held: int, mark: bytes = b"") -> int:
+        """The same for blocks that are promised, with this mark, after the first `held`."""
         hashes, stride = self._hashes, CHECKPOINT_BLOCKS
         first = held + (-1 - held) % stride
-        if first >= self._blocks or hashes[first] not in checkpoints:
+        if first >= self._blocks or mark + hashes[first] not in checkpoints:
             return held
         places = range(first, self._blocks, stride)
-        return places[bisect_left(places, True, key=lambda i: hashes[i] not in checkpoints) - 1] + 1
+        count = bisect_left(places, True, key=lambda i: mark + hashes[i] not in checkpoints)
+        return places[count - 1] + 1

@@ -19,6 +19,7 @@ class Demand:
     hashes: Mapping[bytes, list[bytes]]  # by the fingerprint that they were made for
     home: str | None = None  # the session's last decode worker
     choices: int = 1
+    is_background: bool = False
 
 
 class Supply(Struct):
@@ -68,4 +69,5 @@ def _filling(submit: Submit, blocks: int) -> Submit:
         images=[image for image in submit.images if image.start < blocks * BLOCK_TOKENS],
         max_tokens=0,
         found_blocks=blocks,
+        is_background=submit.is_background,
     )

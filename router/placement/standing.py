@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from baton.hashing import reusable_blocks
+from baton.hashing import BACKGROUND_MARK, reusable_blocks
 from baton.rates import Rates
 from baton.specs import BLOCK_TOKENS
 from router.placement.chain import Chain
@@ -13,8 +13,9 @@ _STALE_SECONDS = 30
 
 
 class Standing:
-    def __init__(self, view: WorkerView, rates: Rates, chain: Chain) -> None:
-        self.view, self.rates, self.load = view, rates, (load := view.expected)
+    def __init__(self, view: WorkerView, rates: Rates, chain: Chain, is_background: bool) -> None:
+        load = view.expected(with_background=is_background)
+        self.view, self.rates, self.load = view, rates, load
         self.step = rates.step_seconds(load.streams, load.context_tokens)
         self.queue = rates.work_seconds(load.queued_tokens, load.queued_pairs)
         # A prompt token's share of the steps that it is spread over, which serve the streams too.
@@ -30,7 +31,10 @@ class Standing:
                 if loading < self.seconds + self.computing(self.blocks, more):
                     self.blocks, self.seconds = more, loading
         self.loaded = self.blocks - self.held
-        if view.promised and (more := chain.promised(view.promised, self.blocks)) > self.blocks:
+        more = chain.promised(view.promised, self.blocks) if view.promised else 0
+        if view.promised and is_background:
+            more = chain.promised(view.promised, more, BACKGROUND_MARK)
+        if more > self.blocks:
             self.blocks, self.seconds = more, self.queue + self.overhead * load.queued_tokens
 
     def computing(self, first: int, end: int) -> float:
@@ -59,7 +63,7 @@ def standings(
         fastest = best[_kind(view)]
         return replace(view.load.rates, token=fastest.token, pair=fastest.pair)
 
-    return [Standing(view, rates_of(view), chain) for view in views]
+    return [Standing(view, rates_of(view), chain, demand.is_background) for view in views]
 
 
 def _kind(view: WorkerView) -> tuple[str, int]:

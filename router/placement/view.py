@@ -2,10 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from baton.hashing import checkpoints
+from baton.hashing import promise_of
 from baton.messages import KVEvents, Load, Submit, WorkerInfo
 from baton.rates import Tier, pairs
 from baton.specs import BLOCK_TOKENS, blocks_for
@@ -13,6 +14,7 @@ from router.placement.chain import Chain
 
 _ADDED = (
     "running",
+    "waiting",
     "queued_prompts",
     "queued_tokens",
     "queued_pairs",
@@ -20,6 +22,12 @@ _ADDED = (
     "context_tokens",
     "blocks_in_use",
 )
+
+
+class _Sent(NamedTuple):
+    load: Load
+    promise: list[bytes]
+    is_background: bool
 
 
 @dataclass(eq=False)
@@ -30,7 +38,7 @@ class WorkerView:
     promised: Counter[bytes] = field(default_factory=Counter)
     measured_at: float = -float("inf")  # when it last ran a prompt
     # Requests that were sent and are not yet in `load`, so that a burst sees itself.
-    unanswered: dict[str, tuple[Load, list[bytes]]] = field(default_factory=dict)
+    unanswered: dict[str, _Sent] = field(default_factory=dict)
     _promises: dict[str, list[bytes]] = field(default_factory=dict)
     _event_number: int | None = None
 
@@ -38,14 +46,16 @@ class WorkerView:
     def id(self) -> str:
         return self.info.peer.id
 
-    @property
-    def expected(self) -> Load:
+    def expected(self, *, with_background: bool = False) -> Load:
         """Its load once it has heard all that this router has sent."""
-        if not self.unanswered:
-            return self.load
-        sent = [load for load, _ in self.unanswered.values()]
-        sums = {name: sum(getattr(load, name) for load in (self.load, *sent)) for name in _ADDED}
-        return replace(self.load, **sums)
+        load = self.load
+        if not (self.unanswered or load.background):
+            return load
+        parts = [replace(load, blocks_in_use=load.firm_blocks)]
+        parts += [s.load for s in self.unanswered.values() if s.is_background <= with_background]
+        parts += [load.background] if load.background and with_background else []
+        sums = {name: sum(getattr(part, name) for part in parts) for name in _ADDED}
+        return replace(load, background=None, **sums)
 
     def sent(self, submit: Submit) -> None:
         if submit.is_hold:
@@ -62,13 +72,13 @@ class WorkerView:
             context_tokens=streams * end,
             blocks_in_use=blocks_for(end) - held,
         )
-        promise = checkpoints(submit.hashes, max(held, submit.found_blocks))
-        self.unanswered[submit.request] = load, promise
+        promise = promise_of(submit, max(held, submit.found_blocks))
+        self.unanswered[submit.request] = _Sent(load, promise, submit.is_background)
         self.promised.update(promise)
 
     def answered(self, request: str) -> None:
         if sent := self.unanswered.pop(request, None):
-            self._withdraw(sent[1])
+            self._withdraw(sent.promise)
 
     def report(self, load: Load, now: float) -> None:
         if load.prompt_steps != self.load.prompt_steps:

@@ -16,7 +16,7 @@ from engine.pool import BlockPool
 from engine.scheduler import Scheduler
 from engine.sequence import State
 from engine.tiers import Tiers
-from tests.support.orders import order, prompt
+from tests.support.orders import ROOT, order, prompt
 
 SOURCE = Peer("holder", "", "")
 
@@ -107,6 +107,8 @@ class SchedulerMachine(RuleBasedStateMachine):
         choices=st.integers(1, 3),
         source=st.sampled_from([None, SOURCE]),
         sessions=st.sampled_from([{}, {b"s": 0}]),
+        is_background=st.booleans(),
+        root=st.sampled_from([ROOT, ROOT, b"o" * 16]),
     )
     def submit(self, family, length, max_tokens, **rest):
         name = str(len(self.orders))

@@ -1,8 +1,9 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
-from baton.hashing import block_hashes, checkpoints
+from baton.hashing import block_hashes, promise_of
 from baton.messages import Changes, KVEvents
 from baton.specs import Targets
 from router.placement.affinity import Sessions
@@ -95,7 +96,7 @@ def test_a_burst_sees_its_own_load_and_the_blocks_that_it_has_asked_for():
     assert placed(*workers, tokens=20)[0] == "d2"
     for worker in workers:
         worker.answered("first")
-    assert not any(worker.promised or worker.expected.running for worker in workers)
+    assert not any(worker.promised or worker.expected().running for worker in workers)
 
 
 @given(st.integers(0, 125), st.integers(0, 125), st.integers(0, 125))
@@ -104,7 +105,10 @@ def test_a_chain_finds_the_end_of_what_is_held_or_promised(blocks, held, promise
     for count in (promised, held, held):  # an answer must not depend on the one before
         assert chain.held(set(HASHES[:count])) == min(blocks, count)
     expected = max(found, min(blocks, promised) // 4 * 4)
-    assert chain.promised(set(checkpoints(HASHES[:promised], held)), found) == expected
+    submit = replace(order("r", []), hashes=HASHES[:promised])
+    assert chain.promised(set(promise_of(submit, held)), found) == expected
+    background = promise_of(replace(submit, is_background=True), held)
+    assert chain.promised(set(background), found) == found, "no person waits for it"
 
 
 @pytest.mark.parametrize("tier", ["device", "disk"])

@@ -11,14 +11,14 @@ def prompt(length, seed=0):
     return [draw.randrange(32, 127) for _ in range(length)]
 
 
-def order(request, tokens, max_tokens=4, sampling=None, **rest):
+def order(request, tokens, max_tokens=4, sampling=None, root=ROOT, **rest):
     if rest.get("source"):
         rest = {"found_blocks": reusable_blocks(len(tokens)), "promise": request} | rest
     return Submit(
         request=request,
         tokens=tokens,
-        root=ROOT,
-        hashes=block_hashes(ROOT, tokens),
+        root=root,
+        hashes=block_hashes(root, tokens),
         max_tokens=max_tokens,
         sampling=sampling or Sampling(),
         **rest,

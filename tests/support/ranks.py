@@ -2,7 +2,7 @@
 
 from array import array
 from concurrent.futures import ThreadPoolExecutor
-from queue import SimpleQueue
+from queue import Queue
 
 import torch
 
@@ -40,7 +40,7 @@ def teacher_force(runners, layout, prompts):
     A worker with a shorter prompt runs empty steps until all have ended.
     """
     starts = range(0, max(len(tokens) for tokens, _ in prompts), STEP)
-    queues = [SimpleQueue() for _ in runners]
+    queues = [Queue() for _ in runners]
 
     def run(rank):
         runner = runners[rank]

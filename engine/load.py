@@ -1,0 +1,36 @@
+"""A scheduler's load, with people's and background work apart."""
+
+from baton.messages import Load
+from baton.rates import pairs
+from baton.specs import BLOCK_TOKENS
+from engine.pool import BlockPool
+from engine.sequence import Sequence, State
+
+
+def load_of(sequences: list[Sequence], pool: BlockPool) -> Load:
+    load = _sum([sequence for sequence in sequences if not sequence.is_background])
+    if background := [sequence for sequence in sequences if sequence.is_background]:
+        load.background = own = _sum(background)
+        # Each side counts a shared block several times, so this errs towards the people's.
+        own.blocks_in_use = max(min(own.blocks_in_use, pool.in_use - load.blocks_in_use), 0)
+    load.blocks_in_use, load.blocks_cached = pool.in_use, pool.cached
+    return load
+
+
+def _sum(sequences: list[Sequence]) -> Load:
+    load = Load()
+    for sequence in sequences:
+        end, submit = len(sequence.tokens), sequence.submit
+        start = sequence.published * BLOCK_TOKENS  # so a step in flight still counts
+        load.waiting += sequence.state is State.WAITING
+        load.blocks_in_use += len(sequence.blocks)
+        if submit.max_tokens:
+            load.streams, load.context_tokens = load.streams + 1, load.context_tokens + end
+        if not sequence.choice and (end - start > 2 * BLOCK_TOKENS or not sequence.generated):
+            if sequence.state is not State.RUNNING:
+                start = max(start, submit.found_blocks * BLOCK_TOKENS)
+            load.queued_prompts += end - start > BLOCK_TOKENS
+            load.queued_tokens += end - start
+            load.queued_pairs += pairs(start, end)
+    load.running = len(sequences) - load.waiting
+    return load

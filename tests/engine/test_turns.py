@@ -1,0 +1,59 @@
+"""Background work beside people, and accounts beside each other, in the real scheduler."""
+
+from baton.rates import Rates
+from decode.policy import DecodePolicy
+from engine.calibration import Calibration
+from engine.plan import Sampled
+from engine.pool import BlockPool
+from engine.scheduler import Scheduler
+from engine.spare import Spare
+from tests.support.orders import order, prompt
+
+RATES = Rates(step=0.02, token=0.001, stream=0.001)
+
+
+class Steps:
+    def __init__(self, max_running=32):
+        self.spare = Spare(Calibration(RATES))
+        policy = DecodePolicy(256, max_running, 100)
+        self.scheduler = Scheduler(BlockPool(1024), policy, spare=self.spare)
+
+    def submit(self, name, tokens=1, max_tokens=99, **rest):
+        given = order(name, prompt(tokens, name), max_tokens, is_background=name[0] == "b", **rest)
+        assert self.scheduler.submit(given)
+
+    def next(self):
+        """Each request's tokens in one step."""
+        plan = self.scheduler.plan()
+        if plan.spans:
+            self.scheduler.commit(plan, [Sampled([1] if span.pick else []) for span in plan.spans])
+        pairs = zip(plan.owners, plan.spans, strict=True)
+        return {owner.submit.request: len(span.tokens) for (owner, _), span in pairs}
+
+
+def test_background_work_leaves_a_persons_prompt_alone_and_takes_a_tenth_beside_streams():
+    steps = Steps()
+    steps.submit("bulk", 2000)
+    assert steps.next() == {"bulk": 256}
+    steps.submit("person", 200)
+    assert steps.next() == {"person": 200}
+    assert steps.next() == {"person": 1, "bulk": 2}
+
+
+def test_steps_stay_short_until_people_have_been_gone_a_while():
+    steps = Steps()
+    steps.submit("person", 200, 1)
+    steps.submit("bulk", 2000)
+    steps.next()
+    assert 25 <= steps.next()["bulk"] <= 35, "15% of a usual prompt"
+    steps.spare.tick(10, has_people=False)
+    assert steps.next() == {"bulk": 256}
+    steps.spare.is_crowded = True
+    assert steps.next() == {}
+
+
+def test_accounts_take_the_seats_by_turns():
+    steps = Steps(max_running=1)
+    for name in ("x1", "x2", "x3", "y1", "y2", "z1"):
+        steps.submit(name, max_tokens=1, root=name[0].encode() * 16)
+    assert [name for _ in range(6) for name in steps.next()] == ["x1", "y1", "z1", "x2", "y2", "x3"]

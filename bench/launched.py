@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +17,12 @@ def launched(arguments: list[str]) -> Iterator[tuple[int, str]]:
     port = free_ports(1)[0]
     command = [str(Path(sys.executable).with_name("baton")), "serve", "--port", str(port)]
     command += ["--device", "cpu"]  # what these benchmarks compare with; `arguments` may override
-    with subprocess.Popen([*command, *arguments], stdout=subprocess.PIPE, text=True) as launcher:
+    with (
+        tempfile.TemporaryDirectory() as state,  # apart from the user's keys and bills
+        subprocess.Popen(
+            [*command, "--state-dir", state, *arguments], stdout=subprocess.PIPE, text=True
+        ) as launcher,
+    ):
         try:
             if not any(line.startswith("Ready") for line in launcher.stdout or ()):
                 sys.exit("The cluster did not start.")

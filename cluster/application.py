@@ -11,7 +11,9 @@ from decode.deployment import Decode
 from engine.parallel.actors import bundles
 from prefill.deployment import Prefill
 from router.deployment import Router
+from router.store.database import is_postgres
 
+_HEAD_NODE = "node:__internal_head__"
 _DEPLOYMENTS: dict[str, Any] = {"prefill": Prefill, "decode": Decode}
 _OPTIONS: dict[str, Any] = {
     # Workers share the cores through their own threads, so Ray has none to account for.
@@ -40,8 +42,12 @@ def build_application(launch: Launch) -> Application:
         .bind(group, directory)
         for index, group in enumerate(launch.groups)
     ]
+    options = _OPTIONS.copy()
+    if not is_postgres(launch.settings.database):  # the file is on the head, and locks are local
+        options["ray_actor_options"] = {"num_cpus": 0, "resources": {_HEAD_NODE: 0.001}}
     # Serve must never queue: workers bound the queues, and the router refuses with a 429.
     router = Router.options(  # type: ignore[attr-defined]
-        name="router", num_replicas=launch.routers, max_ongoing_requests=100_000, **_OPTIONS
+        name="router", num_replicas=launch.routers, max_ongoing_requests=100_000, **options
     )
-    return router.bind(launch.groups, directory, (launch.host, launch.grpc_port), workers)
+    grpc_address = launch.host, launch.grpc_port
+    return router.bind(launch.groups, directory, launch.settings, grpc_address, workers)

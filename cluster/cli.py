@@ -16,7 +16,10 @@ from typer import Argument, Option
 from baton.errors import SetupError
 from baton.specs import Device, GroupSpec
 from cluster import display
-from cluster.client import fetch_status
+from cluster.client import DEFAULT_URL, fetch_status
+from cluster.commands import batch, keys
+from cluster.commands.options import ApiKey, Location, Url
+from cluster.commands.usage import usage
 from cluster.config import DEFAULT_MODEL, Config, LogLevel, load_config, parse_config
 from cluster.devices import choose_devices
 from cluster.gpus import Gpu
@@ -50,6 +53,9 @@ def serve(
     host: Annotated[str | None, _flag("The address to listen on.", "127.0.0.1")] = None,
     port: Annotated[int | None, _flag("The HTTP port.", 8000, min=1, max=65535)] = None,
     grpc_port: Annotated[int | None, _flag("The gRPC port.", 9000, min=1, max=65535)] = None,
+    is_open: Annotated[
+        bool, Option("--open", help="While there is no key, let anyone in, on any address.")
+    ] = False,
     routers: Annotated[int | None, _flag("Router replicas.", 1, min=1)] = None,
     prefill: Annotated[
         int | None,
@@ -85,8 +91,9 @@ def serve(
     log_level: Annotated[LogLevel | None, _flag("debug logs each placement.", "info")] = None,
     max_context: Annotated[int | None, _flag("In tokens.", "the model's", min=2)] = None,
     state_dir: Annotated[
-        str | None, _flag("Holds the log and the disk tier.", "~/.local/state/baton")
+        str | None, _flag("Holds the database, the log and the disk tier.", "~/.local/state/baton")
     ] = None,
+    database: Location = None,
     random_weights: Annotated[
         bool, Option("--random-weights", help="Draw weights instead of loading them.")
     ] = False,
@@ -101,8 +108,8 @@ def serve(
     file = load_config(config) if config else None
     raw = msgspec.to_builtins(file) if file else _one_model(model, prefill, decode)
     unasked = [entry.has_default_groups for entry in file.models] if file else [prefill is None]
-    _override(raw, routers=routers, state_dir=state_dir, log_level=log_level)
-    _override(raw["listen"], host=host, port=port, grpc_port=grpc_port)
+    _override(raw, routers=routers, state_dir=state_dir, log_level=log_level, database=database)
+    _override(raw["listen"], host=host, port=port, grpc_port=grpc_port, open=is_open or None)
     for entry in raw["models"]:
         _override(entry, dtype=dtype, kv_dtype=kv_dtype, max_context=max_context)
         _override(entry, random_weights=random_weights or None)
@@ -129,9 +136,14 @@ def check(file: Annotated[Path, Argument(help="A cluster file.")]) -> None:
 
 
 @app.command()
-def status(url: Annotated[str, Option(help="The cluster.")] = "http://127.0.0.1:8000") -> None:
+def status(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
     """List the workers of a running cluster."""
-    display.show_workers(fetch_status(url))
+    display.show_workers(fetch_status(url, api_key))
+
+
+app.command()(usage)
+app.add_typer(keys.app)
+app.add_typer(batch.app)
 
 
 def _one_model(model: str | None, prefill: int | None, decode: int | None) -> dict[str, Any]:

@@ -10,11 +10,23 @@ from typing import Annotated, Any, Literal
 import msgspec
 import yaml
 from msgspec import Meta, Struct, field
-from msgspec.inspect import ListType, StructType, Type, type_info
+from msgspec.inspect import DictType, ListType, StructType, Type, UnionType, type_info
+from yarl import URL
 
 from baton.errors import SetupError
 from baton.layout import Layout
-from baton.specs import Device, DType, ResultShape, Role, SamplingOptions, Targets
+from baton.specs import (
+    AccountName,
+    Device,
+    DType,
+    Price,
+    ResultShape,
+    Role,
+    SamplingOptions,
+    Targets,
+)
+from router.limits import MAX_BODY_BYTES
+from router.settings import Days, Limits, QueueSettings, Webhook
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_GRPC_PORT = 9000
@@ -25,6 +37,7 @@ LogLevel = Literal["info", "debug"]
 _Port = Annotated[int, Meta(ge=1, le=65535)]
 _Ranks = Annotated[int, Meta(ge=1, le=1024)]
 _Text = Annotated[str, Meta(min_length=1)]
+_LIBPQ_WORDS = re.compile(r"(host|dbname|user|service)=|postgres(ql)?:|.*\0")
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)(b?)|b)?", re.IGNORECASE)
 
 
@@ -32,12 +45,14 @@ class Listen(Struct, kw_only=True):
     host: _Text = "127.0.0.1"
     port: _Port = 8000
     grpc_port: _Port | None = None
+    open: bool = False
 
 
 class Group(Struct, kw_only=True):
     role: Role
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}\Z")] | None = None
     replicas: Annotated[int, Meta(ge=0, le=1024)] = 1
+    accounts: list[AccountName] = []
     tp: _Ranks = 1
     dp: _Ranks = 1
     ep: _Ranks = 1
@@ -102,6 +117,7 @@ class Model(Struct, kw_only=True):
     result_shape: ResultShape = "chat"
     defaults: SamplingOptions = field(default_factory=SamplingOptions)
     targets: Targets = Targets()
+    price: Price | None = None
     groups: list[Group] = field(default_factory=_DefaultGroups)
 
     @property
@@ -129,6 +145,12 @@ class Config(Struct, kw_only=True):
     state_dir: _Text | None = None
     kv_disk_dir: _Text | None = None
     log_level: LogLevel = "info"
+    database: _Text | None = None
+    limits: Limits = Limits()
+    accounts: dict[AccountName, Limits] = {}
+    usage_days: Days = 90
+    queue: QueueSettings = QueueSettings()
+    webhooks: Annotated[list[Webhook], Meta(max_length=64)] = []
 
     @property
     def state_folder(self) -> Path:
@@ -138,6 +160,24 @@ class Config(Struct, kw_only=True):
     @property
     def disk_folder(self) -> Path:
         return expand(self.kv_disk_dir).absolute() if self.kv_disk_dir else self.state_folder
+
+    @property
+    def database_location(self) -> str:
+        return (
+            _locate(self.database, Path()) if self.database else str(self.state_folder / "baton.db")
+        )
+
+
+def _locate(database: str, folder: Path) -> str:
+    """A URL as libpq takes it, or a file's absolute path. SQLAlchemy's spellings work too."""
+    scheme, is_url, rest = database.strip().partition("://")
+    kind = scheme.lower().partition("+")[0]
+    if is_url and kind in ("postgresql", "postgres"):
+        return f"postgresql://{rest}"
+    path = rest.removeprefix("/") if is_url else database
+    if (is_url and kind != "sqlite") or path in ("", ":memory:") or _LIBPQ_WORDS.match(path):
+        raise SetupError("`database` should be a postgresql:// URL, or the path of a SQLite file.")
+    return str((folder / expand(path)).absolute())
 
 
 def parse_size(size: str | int, setting: str = "kv_memory") -> int:
@@ -183,6 +223,8 @@ def load_config(path: Path) -> Config:
         config.state_dir = str(path.parent / expand(config.state_dir))
     if config.kv_disk_dir:
         config.kv_disk_dir = str(path.parent / expand(config.kv_disk_dir))
+    if config.database:
+        config.database = _locate(config.database, path.parent)
     return config
 
 
@@ -202,7 +244,33 @@ def parse_config(raw: Any) -> Config:
             for setting in ("kv_memory", "kv_host_memory", "kv_disk"):
                 parse_size(getattr(group, setting) or 0, setting)
         _check_devices(model)
+    if config.database:
+        _locate(config.database, Path())
+    _check_queue(config.queue)
+    _check_webhooks(config.webhooks)
     return config
+
+
+def _check_queue(queue: QueueSettings) -> None:
+    if not 1024 <= parse_size(queue.max_batch_size, "queue.max_batch_size") <= MAX_BODY_BYTES:
+        raise SetupError(f"queue.max_batch_size should be from 1KiB to {MAX_BODY_BYTES >> 20}MiB.")
+    if not 1024 <= parse_size(queue.max_queued_size, "queue.max_queued_size") <= 1 << 60:
+        raise SetupError("queue.max_queued_size should be from 1KiB to an exbibyte.")
+
+
+def _check_webhooks(webhooks: list[Webhook]) -> None:
+    """No message has the URL, which may hold a token."""
+    for index, webhook in enumerate(webhooks):
+        try:
+            url = URL(webhook.url)
+        except ValueError:
+            url = URL()
+        if url.scheme not in ("http", "https") or not url.host:
+            raise SetupError(f"`webhooks[{index}].url` should be an http:// or https:// URL.")
+        if webhook.url in (other.url for other in webhooks[:index]):
+            raise SetupError(f"`webhooks[{index}]` has the URL of an earlier one; list each once.")
+        if bool(webhook.secret) == bool(webhook.secret_env):
+            raise SetupError(f"`webhooks[{index}]` needs either `secret` or `secret_env`.")
 
 
 def _check_devices(model: Model) -> None:
@@ -229,6 +297,11 @@ def _known(value: Any, kind: Type, where: str) -> Any:
     """Refuses keys that the schema lacks, and drops those that were left empty."""
     if isinstance(kind, ListType) and isinstance(value, list):
         return [_known(item, kind.item_type, f"{where}[{i}]") for i, item in enumerate(value)]
+    if isinstance(kind, DictType) and isinstance(value, dict):
+        own = ((str(k), {} if v is None else v) for k, v in value.items())
+        return {k: _known(v, kind.value_type, f"{where}.{k}") for k, v in own}
+    if isinstance(kind, UnionType):
+        kind = next((each for each in kind.types if isinstance(each, StructType)), kind)
     if not (isinstance(kind, StructType) and isinstance(value, dict)):
         return value
     fields = {entry.name: entry.type for entry in kind.fields}

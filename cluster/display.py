@@ -79,11 +79,14 @@ def startup_progress() -> Iterator[Callable[[Report], None]]:
 def show_ready(cluster: LocalCluster, seconds: float) -> None:
     name = quote(cluster.launch.groups[0].model.name, safe="/@")
     body = {"messages": [{"role": "user", "content": "What is prefix caching?"}], "stream": True}
-    run_url = shlex.quote(f"{cluster.url}/client/v4/accounts/me/ai/run/{name}")
+    target = shlex.quote(f"{cluster.url}/client/v4/accounts/me/ai/run/{name}")
+    if cluster.needs_keys:
+        target = f'"{cluster.url}/client/v4/accounts/$ACCOUNT/ai/run/{name}"'
+        target += ' -H "authorization: Bearer $BATON_API_KEY"'
     say(
         f"Ready at {cluster.url} after {seconds:.0f} s (gRPC port {cluster.launch.grpc_port}, "
         f"log {cluster.launch.log}). Ctrl-C stops it. Try:\n\n"
-        f"  curl {run_url} -H 'x-session-affinity: ses_1' -d {shlex.quote(json.dumps(body))}\n"
+        f"  curl {target} -H 'x-session-affinity: ses_1' -d {shlex.quote(json.dumps(body))}\n"
     )
 
 
@@ -98,7 +101,10 @@ def show_workers(status: dict[str, Any]) -> None:
         "blocks_total",
     ]
     table = Table(
-        *(name.replace("blocks_", "blocks\n") for name in columns), "KV\nreceived", box=None
+        *(name.replace("blocks_", "blocks\n") for name in columns),
+        "batch\nitems",
+        "KV\nreceived",
+        box=None,
     )
     has_gpus = any(worker.get("gpu") for worker in status["workers"])
     if has_gpus:
@@ -106,7 +112,9 @@ def show_workers(status: dict[str, Any]) -> None:
     for column in table.columns:
         column.overflow = "fold"
     for worker in status["workers"]:
-        cells = [*(str(worker[name]) for name in columns), show_size(worker["kv_bytes_received"])]
+        items = worker["background"]["running"] + worker["background"]["waiting"]
+        cells = [*(str(worker[name]) for name in columns), str(items)]
+        cells.append(show_size(worker["kv_bytes_received"]))
         table.add_row(*cells, *([_gpu_use(worker["gpu"])] if has_gpus else []))
     Console(markup=False).print(table)
 

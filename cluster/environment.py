@@ -74,12 +74,15 @@ _NOT_INHERITED = (
     "RAY_AUTH_TOKEN_PATH",
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES",  # every rank would take the first GPU
 )
+_POSTGRES_FILES = (".pgpass", ".pg_service.conf", ".postgresql")  # that libpq reads from home
 
 
 def local_environment(scratch: Path, gpus: list[str]) -> dict[str, str]:
     """Fills `scratch` with what the environment refers to."""
     # Unless this file is in its home folder, Ray's head queries cloud metadata addresses.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+    for name in _POSTGRES_FILES:
+        (scratch / name).symlink_to(Path.home() / name)
     inherited = {
         name: value
         for name, value in os.environ.items()

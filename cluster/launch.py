@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from baton.specs import GroupSpec
+from router.settings import Settings
 
 
 class Launch(Struct, kw_only=True):
@@ -11,6 +12,7 @@ class Launch(Struct, kw_only=True):
     grpc_port: int
     routers: int
     groups: list[GroupSpec]
+    settings: Settings
     gpus: list[str]  # UUIDs
     log: str
     log_level: str = "info"

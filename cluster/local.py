@@ -23,6 +23,8 @@ from cluster.gpus import Gpu
 from cluster.launch import Launch, Report
 from cluster.machine import check_port, free_ports
 from cluster.processes import adopt_orphans, kill_descendants
+from cluster.settings import prepare_database, router_settings
+from router.accounts.keys import new_secret
 
 _HEAD_MODULE = "cluster.head"
 _READY_SECONDS = 60  # from Serve's word that all is running to the first good answer
@@ -32,6 +34,8 @@ _SILENT_CHECKS = 12  # failed checks in a row, five seconds apart, that mean a l
 @dataclass
 class LocalCluster:
     launch: Launch
+    needs_keys: bool
+    _key: str  # the launcher's own, for as long as the cluster runs
     _head: subprocess.Popen
     _reports: BinaryIO
 
@@ -69,7 +73,7 @@ class LocalCluster:
 
     def _workers(self) -> int | None:
         try:
-            return len(fetch_status(self.url)["workers"])
+            return len(fetch_status(self.url, self._key)["workers"])
         except SetupError:
             return None
 
@@ -95,8 +99,11 @@ def start_local(
 ) -> Iterator[LocalCluster]:
     """On leaving, kills every descendant of this process."""
     adopt_orphans()
+    key = new_secret()
+    settings = router_settings(config, host, key)
     with ExitStack() as stack:
         log = stack.enter_context(_open_log(config))
+        needs_keys = prepare_database(settings)
         # Ray's socket paths must fit in 107 bytes, which a long TMPDIR would break.
         parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 12 else "/tmp"
         scratch = Path(tempfile.mkdtemp(prefix="baton-", dir=parent))
@@ -108,6 +115,7 @@ def start_local(
             grpc_port=grpc_port,
             routers=config.routers,
             groups=groups,
+            settings=settings,
             gpus=[gpu.uuid for gpu in gpus],
             log=log.name,
             log_level=config.log_level,
@@ -131,7 +139,7 @@ def start_local(
         assert head.stdin
         head.stdin.write(msgspec.json.encode(launch) + b"\n")
         head.stdin.flush()
-        yield LocalCluster(launch, head, reports)
+        yield LocalCluster(launch, needs_keys, key, head, reports)
 
 
 def _open_log(config: Config) -> BinaryIO:

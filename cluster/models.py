@@ -69,6 +69,7 @@ def resolve_model(model: Model, *, with_weights: bool = True) -> ModelSpec:
         image_hosts=model.image_hosts,
         result_shape=model.result_shape,
         targets=model.targets,
+        price=model.price,
     )
 
 

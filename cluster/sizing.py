@@ -204,6 +204,7 @@ def _group_spec(
         role=group.role,
         model=model,
         replicas=group.replicas,
+        accounts=group.accounts,
         kv_blocks=blocks,
         threads=group.threads or max(1, cores // together),
         transfer_timeout=group.transfer_timeout,

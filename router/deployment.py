@@ -1,6 +1,7 @@
 """The Ray Serve deployment of routers."""
 
 import asyncio
+from contextlib import suppress
 
 from ray import serve
 from starlette.applications import Starlette
@@ -9,7 +10,10 @@ from baton.directory import Directory
 from baton.specs import GroupSpec
 from router.api.grpc.server import start_grpc
 from router.api.routes import build_app
+from router.duties import run_duties
 from router.service import Service
+from router.settings import Settings
+from router.store.database import Unavailable
 
 
 @serve.deployment
@@ -19,16 +23,24 @@ class Router:
         self,
         groups: list[GroupSpec],
         directory: Directory,
+        settings: Settings,
         grpc_address: tuple[str, int],
         workers: object,  # only makes Serve deploy them with the router; requests go over links
     ) -> None:
-        self._service = Service(groups, directory)
-        self._watcher = asyncio.create_task(self._service.watch())
+        self._service = Service(groups, directory, settings)
+        self._duties = asyncio.create_task(run_duties(self._service))
         self._grpc = await start_grpc(self._service, *grpc_address)
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return build_app(self._service)
 
+    async def __del__(self) -> None:
+        """Serve awaits this once the router has drained."""
+        with suppress(AttributeError, Unavailable):  # the first, if it never started
+            await self._service.ledger.flush()
+
     async def check_health(self) -> None:
-        if self._watcher.done():
-            raise RuntimeError("the router no longer follows the workers")
+        if self._duties.done():
+            raise RuntimeError(
+                "one of the router's duties has failed"
+            ) from self._duties.exception()

@@ -2,6 +2,8 @@
 
 from enum import Enum
 
+_RETRY_AFTER_SECONDS = 2
+
 
 class Problem(Enum):
     """HTTP status, Workers AI code, OpenAI type, OpenAI code."""
@@ -10,23 +12,41 @@ class Problem(Enum):
     NO_BODY = (400, 3003, "invalid_request_error", "missing_body")
     NO_MODEL = (400, 5007, "invalid_request_error", "model_not_found")
     TOO_LONG = (400, 5021, "invalid_request_error", "context_length_exceeded")
+    NO_KEY = (401, 10000, "authentication_error", "invalid_api_key")
+    FORBIDDEN = (403, 10000, "permission_error", "forbidden")
+    PRIVATE_MODEL = (403, 5018, "permission_error", "model_not_available")
+    NO_BATCH = (404, 5504, "invalid_request_error", "batch_not_found")
     NO_ROUTE = (404, 7000, "invalid_request_error", "unknown_url")
     MALFORMED_MODEL = (404, 3042, "invalid_request_error", "invalid_model_name")
     NO_LORA = (405, 5005, "invalid_request_error", "lora_unsupported")
     WRONG_METHOD = (405, 7001, "invalid_request_error", "method_not_allowed")
+    CANCELLED = (408, 3008, "invalid_request_error", "cancelled")
+    UNFINISHED = (409, 5006, "invalid_request_error", "batch_not_finished")
     TOO_LARGE = (413, 3006, "invalid_request_error", "request_too_large")
+    KEY_REUSED = (422, 5006, "invalid_request_error", "idempotency_key_reused")
+    LIMITED = (429, 3021, "rate_limit_error", "rate_limit_exceeded")
+    QUEUE_FULL = (429, 3036, "rate_limit_error", "queue_full")
     BUSY = (429, 3040, "rate_limit_error", "capacity_exceeded")
     FAILED = (500, 5001, "server_error", "execution_failed")
     UNAVAILABLE = (503, 5001, "server_error", "no_worker")
+    NO_DATABASE = (503, 5001, "server_error", "database_unavailable")
 
     def __init__(self, status: int, number: int, kind: str, code: str) -> None:
         self.status, self.number, self.kind, self.code = status, number, kind, code
 
 
 class RequestError(Exception):
-    def __init__(self, problem: Problem, message: str, field: str | None = None) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        message: str,
+        field: str | None = None,
+        *,
+        retry_after: int = _RETRY_AFTER_SECONDS,
+    ) -> None:
         super().__init__(message)
         self.problem, self.message, self.field = problem, message, field
+        self.retry_after = retry_after if problem.status in (429, 503) else None
 
     def renamed(self, fields: dict[str, str]) -> "RequestError":
         """With the client's own name for the field, if `fields` has one."""
@@ -34,6 +54,11 @@ class RequestError(Exception):
             return self
         message = self.message.replace(f"`{self.field}`", f"`{field}`", 1)
         return RequestError(self.problem, message, field)
+
+
+class WorkerLost(RequestError):
+    def __init__(self, worker: str) -> None:
+        super().__init__(Problem.FAILED, f"Worker {worker} was lost.")
 
 
 def invalid(field: str, complaint: str) -> RequestError:

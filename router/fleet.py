@@ -4,10 +4,12 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
+from typing import TypeAlias
 
 from baton.directory import Directory
 from baton.link import ROUTER_PURPOSE, Link, dial
-from baton.messages import Accepted, Frame, Refused, Resync, WorkerInfo
+from baton.messages import Accepted, Crowded, Frame, Load, Refused, Resync, WorkerInfo
+from router.batch.headroom import crowded
 from router.lifecycle import Lifecycle
 from router.placement.affinity import Sessions
 from router.placement.decisions import Decisions
@@ -18,11 +20,13 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS, _EAGER_POLL_SECONDS = 5, 0.25
 
+OnEnd: TypeAlias = Callable[[Lifecycle], None]
+
 
 class Generation:
     """A request that workers are serving. Its holder must `close` it, however things end."""
 
-    def __init__(self, fleet: "Fleet", lifecycle: Lifecycle, on_end: Callable[[int], None]) -> None:
+    def __init__(self, fleet: "Fleet", lifecycle: Lifecycle, on_end: OnEnd) -> None:
         self._fleet, self._on_end = fleet, on_end
         self.lifecycle = lifecycle
         self.changed = asyncio.Event()
@@ -64,11 +68,10 @@ class Generation:
         return choices
 
     def close(self) -> None:
-        lifecycle = self.lifecycle
-        lifecycle.abort()
-        if tokens := lifecycle.usage.completion_tokens:
-            self._on_end(tokens // lifecycle.submit.choices)
+        self.lifecycle.abort()
         self._fleet.forget(self)
+        if self.lifecycle.accepted:
+            self._on_end(self.lifecycle)
 
 
 class Fleet:
@@ -78,13 +81,14 @@ class Fleet:
         self.generations: dict[str, Generation] = {}
         self.sessions, self.decisions = Sessions(), Decisions()
         self._links: dict[str, Link] = {}
+        self._crowded: set[str] = set()  # as the workers were last told
         self._followers: dict[str, asyncio.Task] = {}
 
     def serving(self, model: str) -> list[WorkerView]:
         return [worker for worker in self.workers.values() if worker.info.model == model]
 
-    def begin(self, lifecycle: Lifecycle, on_end: Callable[[int], None]) -> Generation:
-        """`on_end` is told how long the reply was."""
+    def begin(self, lifecycle: Lifecycle, on_end: OnEnd) -> Generation:
+        """`on_end` is called only if a worker has accepted the request."""
         generation = Generation(self, lifecycle, on_end)
         self.generations[lifecycle.submit.request] = generation
         self._update(generation)
@@ -131,12 +135,16 @@ class Fleet:
         finally:
             self._links.pop(worker.id, None)
             self.workers.pop(worker.id, None)
+            self._tell_crowded()
             for generation in self.generations.values():
                 generation.lifecycle.worker_lost(worker.id)
                 self._update(generation)
 
     def _receive(self, worker: WorkerView, frame: Frame) -> None:
+        has_changed = _kinds_of_work(frame.load) != _kinds_of_work(worker.load)
         worker.report(frame.load, time.monotonic())
+        if has_changed and worker.info.hardware:
+            self._tell_crowded()
         if frame.events:
             self.sessions.settle(frame.events.sessions, worker.id)
             if not worker.follow(frame.events):
@@ -148,6 +156,12 @@ class Fleet:
                 generation.lifecycle.receive(worker.id, notice)
                 self._update(generation)
 
+    def _tell_crowded(self) -> None:
+        told, self._crowded = self._crowded, crowded(self.workers.values())
+        for worker in told ^ self._crowded:
+            if link := self._links.get(worker):
+                link.send(Crowded(worker in self._crowded))
+
     def _update(self, generation: Generation) -> None:
         commands = generation.lifecycle.commands
         for worker, command in commands:
@@ -155,3 +169,7 @@ class Fleet:
                 link.send(command)
         commands.clear()
         generation.changed.set()
+
+
+def _kinds_of_work(load: Load) -> tuple[bool, bool]:
+    return bool(load.running or load.waiting), bool(load.background)

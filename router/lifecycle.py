@@ -1,7 +1,8 @@
 """One request's life in the router. Pure: workers' notices in, deltas and commands out."""
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeAlias
 
 from baton.messages import (
     Abort,
@@ -16,8 +17,10 @@ from baton.messages import (
     Tokens,
 )
 from router.chat.replies.reader import Reader
-from router.errors import Problem, RequestError
+from router.errors import Problem, RequestError, WorkerLost
 from router.request import Delta, FinishReason, Usage
+
+Outcome: TypeAlias = Literal["completed", "aborted", "failed"]
 
 
 @dataclass
@@ -57,7 +60,7 @@ class Lifecycle:
         self._helpers = [(worker, order.request) for worker, order in orders[:-1]]
         self._choices = [_Choice(reader) for reader in readers]
         self._unfinished = len(readers)
-        self._prefill_cached = 0
+        self._prefill_cached = self._decode_cached = 0
         self._started: Started | None = None
         self._deltas: dict[int, Delta] = {}
         self.accepted = self.refused = False
@@ -79,6 +82,18 @@ class Lifecycle:
         reasoned = sum(choice.reader.reasoning_tokens for choice in self._choices)
         return Usage(len(self.submit.tokens), cached, generated, reasoned)
 
+    @property
+    def billed(self) -> Usage:
+        """One that ends before it has started pays for its prompt, less what was found cached."""
+        found = max(self._prefill_cached, self._decode_cached)
+        return self.usage if self._started else replace(self.usage, cached_tokens=found)
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.error:
+            return "failed"
+        return "completed" if all(choice.finish for choice in self._choices) else "aborted"
+
     def take_deltas(self) -> list[Delta]:
         """At most one for each choice, however long the reader has been away."""
         deltas, self._deltas = self._deltas, {}
@@ -95,7 +110,7 @@ class Lifecycle:
         elif isinstance(notice, Tokens):
             self._take(notice)
         elif isinstance(notice, Accepted):
-            self.accepted = True
+            self.accepted, self._decode_cached = True, notice.cached_tokens
         elif isinstance(notice, Started):
             self._started = notice
             self._release_helpers()
@@ -109,7 +124,7 @@ class Lifecycle:
     def worker_lost(self, worker: str) -> None:
         """Without its prefill worker, the decode worker carries on by itself."""
         if worker == self.decode and not self.ended:
-            self.error = RequestError(Problem.FAILED, f"Worker {worker} was lost.")
+            self.error = WorkerLost(worker)
             self.abort()
 
     def abort(self) -> None:

@@ -3,12 +3,17 @@
 import secrets
 import time
 import uuid
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import partial
 
-from baton.hashing import root_hash
+from baton.hashing import own_image, root_hash
 from baton.messages import Image, Sampling, Submit
-from baton.specs import BLOCK_TOKENS, ModelSpec, SamplingOptions
+from baton.specs import BLOCK_TOKENS, GroupSpec, SamplingOptions
+from router.accounts.limits import Limiter
+from router.accounts.pools import Pools
+from router.accounts.usage import Ledger, entry_for
+from router.batch.headroom import for_background
 from router.chat.prompter import Prompter
 from router.chat.replies.expect import Expectation
 from router.errors import Problem, RequestError, busy, invalid, too_long
@@ -16,15 +21,13 @@ from router.fleet import Fleet, Generation
 from router.images.fetch import fetch_images
 from router.lifecycle import Lifecycle
 from router.naming import BlockNames
-from router.offload import Offload
+from router.offload import Offloads
 from router.placement.affinity import session_key
 from router.placement.cost import CostModel, Estimate
 from router.placement.plans import Demand, Placement
 from router.placement.view import WorkerView
-from router.request import Chat, Request
+from router.request import Caller, Chat, Request
 
-# An open cluster has one account, whatever a request's path says.
-_ACCOUNT = ""
 _SHUNNED = -10_000.0  # a bias that leaves a token only for when a grammar allows no other
 # A small file can hold many pixels, and they are kept until its request ends.
 MAX_HELD_PIXEL_BYTES = 2 << 30
@@ -39,61 +42,99 @@ class _Prompt:
 
 
 class Model:
-    def __init__(self, spec: ModelSpec, fleet: Fleet, offload: Offload) -> None:
-        self.spec = spec
-        self.prompter = Prompter(spec)
-        self._fleet = fleet
-        self._costs, self._names = CostModel(spec.targets), BlockNames()
-        self._offload = offload
+    def __init__(
+        self,
+        groups: list[GroupSpec],
+        fleet: Fleet,
+        offloads: Offloads,
+        limiter: Limiter,
+        ledger: Ledger,
+    ) -> None:
+        self.spec, self.pools, self.offloads = groups[0].model, Pools(groups), offloads
+        self.prompter = Prompter(self.spec)
+        self._fleet, self._limiter, self._ledger = fleet, limiter, ledger
+        self._costs, self._names = CostModel(self.spec.targets), BlockNames()
         self.tool_schema_fallbacks = 0
 
-    def workers(self, role: str) -> list[WorkerView]:
-        return [w for w in self._fleet.serving(self.spec.name) if w.info.role == role]
+    def workers(self, groups: Container[str]) -> list[WorkerView]:
+        return [w for w in self._fleet.serving(self.spec.name) if w.info.group in groups]
 
     async def start(self, request: Request) -> Generation:
         """Raises `RequestError` unless a decode worker takes the request."""
+        account = request.caller.account
+        self.pools.check(account)
         self.prompter.check_ids(list(request.logit_bias), "logit_bias")
+        if request.is_background:
+            return await self._place(request, await self._prepare(request))
+        self._limiter.check(account)
         prompt = await self._prepare(request)
-        self._check_room_for(prompt.images)
+        await self._limiter.admit(account, len(prompt.tokens))
+        try:
+            return await self._place(request, prompt)
+        except RequestError:
+            self._limiter.charge(account, -1, -len(prompt.tokens))
+            raise
+
+    async def tokenize(self, request: Request) -> list[int]:
+        await self._fetch_images(request)
+        account = request.caller.account
+        encode = partial(self.prompter.encode, request.prompt, request.prompt_field, account)
+        return (await self.offloads.people.run(encode, request.size)).tokens
+
+    async def _place(self, request: Request, prompt: _Prompt) -> Generation:
+        self._check_room_for(prompt.images, request)
         self.tool_schema_fallbacks += prompt.expectation.fallbacks
-        home = self._fleet.sessions.home(*map(self._key, (request.session, request.parent_session)))
-        demand = Demand(len(prompt.tokens), prompt.hashes, home, request.choices)
+        sessions = (self._key(request, name) for name in (request.session, request.parent_session))
+        home = self._fleet.sessions.home(*sessions)
+        demand = Demand(
+            len(prompt.tokens), prompt.hashes, home, request.choices, request.is_background
+        )
         sampling, tried, refused = self._sampling(request, prompt), set[str](), False
-        while estimates := self._estimate(demand, tried):
+        while estimates := self._estimate(demand, request.caller.account, tried):
             placement = estimates[0].placement
             generation = self._submit(request, prompt, sampling, placement)
-            name = generation.lifecycle.submit.request
+            lifecycle = generation.lifecycle
+            name = lifecycle.submit.request
             self._fleet.decisions.note(name, self.spec.name, demand.tokens, home, estimates)
             try:
                 if await generation.admitted():
                     return generation
+                if lifecycle.error and request.is_background:  # it counts its own tries
+                    raise lifecycle.error
             except BaseException:
                 generation.close()
                 raise
             generation.close()
             tried.add(placement.decode.id)
-            refused |= generation.lifecycle.refused
+            refused |= lifecycle.refused
         if refused:
             raise busy()
         raise RequestError(Problem.UNAVAILABLE, f"No worker is ready for {self.spec.name}.")
 
-    async def tokenize(self, request: Request) -> list[int]:
-        await self._fetch_images(request)
-        encode = partial(self.prompter.encode, request.prompt, request.prompt_field)
-        return (await self._offload.run(encode, request.size)).tokens
+    def _ended(self, caller: Caller, lifecycle: Lifecycle) -> None:
+        if lifecycle.submit.is_background:
+            return  # it is billed together with its result
+        if tokens := lifecycle.usage.completion_tokens:
+            self._costs.finished(tokens // lifecycle.submit.choices)
+            self._limiter.charge(caller.account, 0, tokens)
+        self._ledger.add(entry_for(lifecycle, self.spec, caller, time.time()))
 
-    def _key(self, session: str | None) -> bytes | None:
-        return session_key(f"{self.spec.name}\0{session}") if session else None
+    def _key(self, request: Request, session: str | None) -> bytes | None:
+        return session_key(self.spec.name, request.caller.account, session) if session else None
 
-    def _estimate(self, demand: Demand, tried: set[str]) -> list[Estimate]:
+    def _estimate(self, demand: Demand, account: str, tried: set[str]) -> list[Estimate]:
         """A worker that has refused to decode may still give its blocks."""
-        found = self._costs.estimates(demand, self._fleet.serving(self.spec.name), time.monotonic())
+        workers = self.workers(self.pools.groups(account))
+        if demand.is_background:
+            workers = for_background(workers)
+        found = self._costs.estimates(demand, workers, time.monotonic())
         return [estimate for estimate in found if estimate.placement.decode.id not in tried]
 
-    def _check_room_for(self, images: list[Image]) -> None:
+    def _check_room_for(self, images: list[Image], request: Request) -> None:
         if images:
             held = (i for g in self._fleet.generations.values() for i in g.lifecycle.submit.images)
-            if sum(len(image.pixels) for image in (*held, *images)) > MAX_HELD_PIXEL_BYTES:
+            most = MAX_HELD_PIXEL_BYTES // (2 if request.is_background else 1)
+            if sum(len(image.pixels) for image in (*held, *images)) > most:
                 raise busy()
 
     async def _fetch_images(self, request: Request) -> None:
@@ -103,20 +144,23 @@ class Model:
 
     async def _prepare(self, request: Request) -> _Prompt:
         await self._fetch_images(request)
-        infos, context = [worker.info for worker in self.workers("decode")], self.spec.max_context
+        decoders, context = self.pools.decoders(request.caller.account), self.spec.max_context
+        infos = [worker.info for worker in self.workers(decoders)]
         # A pool that was measured on a GPU may be smaller than was planned.
         room = max((info.blocks_total * BLOCK_TOKENS + 1 for info in infos), default=context)
         encode = partial(self._encode, request, {i.fingerprint for i in infos}, min(context, room))
-        return await self._offload.run(encode, request.size)
+        offload = self.offloads.background if request.is_background else self.offloads.people
+        return await offload.run(encode, request.size)
 
     def _encode(self, request: Request, fingerprints: set[bytes], limit: int) -> _Prompt:
-        prompt = self.prompter.encode(request.prompt, request.prompt_field)
-        tokens, images = prompt.tokens, prompt.images
+        account = request.caller.account
+        prompt = self.prompter.encode(request.prompt, request.prompt_field, account)
+        tokens, images = prompt.tokens, [own_image(image, account) for image in prompt.images]
         if not tokens:
             raise invalid(request.prompt_field, "it has no tokens")
         if len(tokens) >= limit:
             raise too_long(request.prompt_field, limit, len(tokens))
-        hashes = {f: self._names.of(root_hash(f, _ACCOUNT), tokens, images) for f in fingerprints}
+        hashes = {f: self._names.of(root_hash(f, account), tokens, images) for f in fingerprints}
         return _Prompt(
             tokens, images, hashes, self.prompter.expectations.of(request, prompt.thought)
         )
@@ -145,7 +189,7 @@ class Model:
         submit = Submit(
             request=uuid.uuid4().hex,
             tokens=prompt.tokens,
-            root=root_hash(decode.info.fingerprint, _ACCOUNT),
+            root=root_hash(decode.info.fingerprint, request.caller.account),
             hashes=prompt.hashes[decode.info.fingerprint],
             images=prompt.images,
             max_tokens=min(room, self._options(request).max_tokens or room),
@@ -155,8 +199,9 @@ class Model:
             ),
             sampling=sampling,
             grammar=grammar,
-            sessions={key: time.time()} if (key := self._key(request.session)) else {},
+            sessions={key: time.time()} if (key := self._key(request, request.session)) else {},
             may_queue=request.may_queue,
+            is_background=request.is_background,
         )
         orders = placement.orders(submit)
         for worker, order in orders:
@@ -164,4 +209,4 @@ class Model:
         readers = [prompt.expectation.reader() for _ in range(request.choices)]
         named = [(worker.id, order) for worker, order in orders]
         lifecycle = Lifecycle(named, prefill.id if prefill else None, readers)
-        return self._fleet.begin(lifecycle, self._costs.finished)
+        return self._fleet.begin(lifecycle, partial(self._ended, request.caller))

@@ -3,19 +3,18 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from router.errors import busy
 
 _Result = TypeVar("_Result")
 
-_THREADS = 4
 _CAPACITY = 1024  # a job counts as one, and as one more for each 256 KiB of its input
 
 
 class Offload:
-    def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(_THREADS, "baton-offload")
+    def __init__(self, threads: int) -> None:
+        self._threads = ThreadPoolExecutor(threads, "baton-offload")
         self._held = 0
 
     async def run(self, job: Callable[[], _Result], size: int = 0) -> _Result:
@@ -28,3 +27,10 @@ class Offload:
             return await asyncio.wrap_future(self._threads.submit(job))
         finally:
             self._held -= weight
+
+
+class Offloads(NamedTuple):
+    """Apart, so that no person's prompt queues behind bulk work."""
+
+    people: Offload
+    background: Offload

@@ -11,6 +11,15 @@ CUSTOM_INPUT = "input"  # a custom tool takes free text; to the model that is it
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 
+@dataclass(frozen=True)
+class Caller:
+    """Without a key, all are one account, whatever a request's path says."""
+
+    account: str = "default"
+    key: str = ""  # its id
+    is_admin: bool = False
+
+
 @dataclass
 class ImagePart:
     url: str
@@ -92,6 +101,8 @@ class Request:
     session: str | None = None
     parent_session: str | None = None  # where a sub-agent's first request would best go
     size: int = 0  # in bytes, as it arrived
+    caller: Caller = Caller()
+    is_background: bool = False  # an item of a batch
 
 
 @dataclass(slots=True)
@@ -141,3 +152,6 @@ class Usage:
     cached_tokens: int
     completion_tokens: int
     reasoning_tokens: int = 0  # of the completion's
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*(own + vars(other)[name] for name, own in vars(self).items()))

@@ -1,4 +1,4 @@
-"""A router without its transport: the models, the fleet, and whether they are ready."""
+"""A router without its transport: the models, the fleet, the accounts and the queue."""
 
 import time
 from typing import Any
@@ -6,24 +6,38 @@ from typing import Any
 from msgspec.structs import asdict
 
 from baton.directory import Directory
+from baton.messages import Load
 from baton.specs import GroupSpec
+from router.accounts.gate import Gate
+from router.accounts.limits import Limiter
+from router.accounts.usage import Ledger
+from router.batch.headroom import busy_share
+from router.batch.queue import Queue
 from router.errors import Problem, RequestError
 from router.fleet import Fleet
 from router.model import Model
-from router.offload import Offload
+from router.offload import Offload, Offloads
 from router.placement.view import WorkerView
+from router.settings import Settings
+from router.store.database import Database
 
 # Workers start together, and the first requests should not be placed before the last is there.
 _STRAGGLER_SECONDS = 10
 
 
 class Service:
-    def __init__(self, groups: list[GroupSpec], directory: Directory) -> None:
-        self.fleet = Fleet(directory)
-        self.offload = Offload()
+    def __init__(self, groups: list[GroupSpec], directory: Directory, settings: Settings) -> None:
+        self.fleet, self.settings = Fleet(directory), settings
+        self.database = database = Database(settings.database)
+        self.gate, self.limiter = Gate(database, settings), Limiter(database, settings)
+        self.ledger, self.queue = Ledger(database), Queue(database, settings)
+        self.offloads = Offloads(Offload(4), Offload(1))
         self.started = int(time.time())
-        specs = {group.model.name: group.model for group in groups}
-        self.models = [Model(spec, self.fleet, self.offload) for spec in specs.values()]
+        shared = self.fleet, self.offloads, self.limiter, self.ledger
+        self.models = [
+            Model([group for group in groups if group.model.name == name], *shared)
+            for name in dict.fromkeys(group.model.name for group in groups)
+        ]
         self._by_name = {n: m for m in self.models for n in (m.spec.name, *m.spec.aliases)}
         self._expected_workers = sum(group.workers for group in groups)
         self._wait_until: float | None = None
@@ -42,7 +56,8 @@ class Service:
         return self._by_name[name]
 
     def is_ready(self) -> bool:
-        if not all(model.workers("decode") for model in self.models):
+        decoding = {w.info.model for w in self.fleet.workers.values() if w.info.role == "decode"}
+        if any(model.spec.name not in decoding for model in self.models):
             return False
         if len(self.fleet.workers) >= self._expected_workers:
             self._wait_until = 0
@@ -74,10 +89,13 @@ def _describe(worker: WorkerView) -> dict[str, Any]:
         tier: {"blocks_cached": len(worker.held.get(tier, ())), "blocks_total": total}
         for tier, total in worker.info.tier_blocks.items()
     }
+    spare = worker.load.background or Load()
+    background = {name: getattr(spare, name) for name in ("running", "waiting", "blocks_in_use")}
     return (
         {"id": worker.id, "state": "ready", "node": worker.info.peer.node}
         | {name: getattr(worker.info, name) for name in facts}
         | asdict(worker.load)
         | {"gpu": asdict(worker.load.gpu) if worker.load.gpu else None}
         | {"rates": asdict(worker.load.rates), "tiers": tiers}
+        | {"busy": busy_share(worker), "background": background}
     )

@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from cluster.config import DEFAULT_MODEL, Model
 from cluster.models import resolve_model
+from tests.support.databases import Postgres, fresh_sqlite
 from tests.support.kimi import write_tiny_kimi
 from tests.support.models import write_tiny_model
 from tests.support.scripted import ScriptedRig, write_agent_kimi
@@ -14,6 +15,8 @@ from tests.support.scripted import ScriptedRig, write_agent_kimi
 # In-process workers get the launcher's settings too.
 os.environ["UCX_NET_DEVICES"] = "lo"
 os.environ["NIXL_LOG_LEVEL"] = "WARN"
+for name in ("BATON_DATABASE", "BATON_URL", "BATON_API_KEY"):  # those of a real cluster
+    os.environ.pop(name, None)
 torch.set_num_threads(1)
 settings.register_profile("untimed", deadline=None)
 settings.load_profile("untimed")
@@ -75,3 +78,17 @@ def shared_kimi():
     if not folder.is_dir():
         pytest.skip("Moonshot's files are not in ../shared/kimi")
     return folder
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def location(request):
+    """A new database, of each kind in turn."""
+    if request.param == "sqlite":
+        return fresh_sqlite()
+    return request.getfixturevalue("postgres").fresh()

@@ -2,6 +2,7 @@ export interface Settings {
   /** The cluster's address, such as `http://127.0.0.1:8000`. */
   baseURL: string | URL;
   apiKey?: string;
+  /** The key's account. */
   accountId?: string;
   /** In place of the global `fetch`, as for a service binding. */
   fetch?: (url: string, init: RequestInit) => Promise<Response>;
@@ -14,7 +15,10 @@ export interface RunOptions {
   /** Gives the `Response`, whatever its status. */
   returnRawResponse?: boolean;
   rejectIfBusy?: boolean;
+  /** Submits `inputs.requests` as a batch. To poll it, run `{ request_id }`. */
   queueRequest?: boolean;
+  /** A repeated submit with the same one makes no second batch. */
+  idempotencyKey?: string;
   signal?: AbortSignal;
   /** Others, such as `gateway`, are ignored. */
   [option: string]: unknown;
@@ -30,6 +34,29 @@ export interface Search {
   hide_experimental?: boolean;
 }
 
+export interface Price {
+  unit: string;
+  price: number;
+  currency: string;
+}
+
+export interface Pending {
+  status: "queued" | "running";
+  request_id: string;
+  model: string;
+}
+
+export interface BatchResults {
+  responses: {
+    id: number;
+    success: boolean;
+    external_reference?: unknown;
+    result?: Record<string, any>;
+    error?: { code: number; message: string };
+  }[];
+  usage: { prompt_tokens: number; completion_tokens: number; total_tokens: number };
+}
+
 export interface CatalogEntry {
   id: string;
   source: number;
@@ -38,7 +65,7 @@ export interface CatalogEntry {
   description: string;
   tags: string[];
   task: { id: string; name: string; description: string };
-  properties: { property_id: string; value: string }[];
+  properties: { property_id: string; value: string | Price[] }[];
 }
 
 type Inputs = Record<string, unknown>;
@@ -55,6 +82,16 @@ export interface Binding {
     inputs: Inputs & { stream: true },
     options?: RunOptions,
   ): Promise<ReadableStream<Uint8Array>>;
+  run(
+    model: string,
+    inputs: { requests: Inputs[] },
+    options: RunOptions & { queueRequest: true },
+  ): Promise<Pending>;
+  run(
+    model: string,
+    inputs: { request_id: string },
+    options?: RunOptions,
+  ): Promise<Pending | BatchResults>;
   run(model: string, inputs: Inputs, options?: RunOptions): Promise<Record<string, any>>;
   models(search?: Search): Promise<CatalogEntry[]>;
 }

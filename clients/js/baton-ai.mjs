@@ -48,9 +48,10 @@ function runBody(inputs, { rejectIfBusy }) {
   return JSON.stringify({ ...inputs, options: { ...inputs?.options, rejectIfBusy } });
 }
 
-function runHeaders({ extraHeaders, sessionAffinity }) {
+function runHeaders({ extraHeaders, sessionAffinity, idempotencyKey }) {
   const headers = new Headers(extraHeaders);
   if (sessionAffinity) headers.set("x-session-affinity", sessionAffinity);
+  if (idempotencyKey) headers.set("idempotency-key", idempotencyKey);
   return headers;
 }
 

@@ -27,31 +27,49 @@ _Body = TypeVar("_Body")
 async def read_request(
     http: HttpRequest, kind: type[_Body], convert: Callable[[_Body], Request], offload: Offload
 ) -> tuple[_Body, Request]:
-    data = await _read_bytes(http)
+    data = await read_bytes(http)
 
     def work() -> tuple[_Body, Request]:
         body = parse(data, kind)
         return body, convert(body)
 
-    body, request = work() if len(data) <= _INLINE_BYTES else await offload.run(work, len(data))
-    request.size = len(data)
+    body, request = await work_on(data, work, offload)
+    return body, stamp(request, http, len(data))
+
+
+async def work_on(data: bytearray, work: Callable[[], _Body], offload: Offload) -> _Body:
+    return work() if len(data) <= _INLINE_BYTES else await offload.run(work, len(data))
+
+
+def stamp(request: Request, http: HttpRequest, size: int) -> Request:
+    """Adds what its body does not say."""
+    request.size, request.caller = size, http.state.caller
     request.session = http.headers.get("x-session-affinity") or request.session
     request.parent_session = http.headers.get("x-parent-session-id")
-    return body, request
+    return request
 
 
-def parse(data: bytes | bytearray, kind: type[_Body]) -> _Body:
+def read_query(http: HttpRequest, kind: type[_Body]) -> _Body:
+    given = {name: value for name, value in http.query_params.items() if value}
+    try:
+        return msgspec.convert(given, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise refusal(error) from None
+
+
+def parse(data: bytes | bytearray, kind: type[_Body], *, batch_marks: int = 0) -> _Body:
+    """A batch has its own limit, and is mended at any size, or one item could fail them all."""
     if not data or data.isspace():
         raise RequestError(Problem.NO_BODY, "The request body is empty; it should be JSON.")
-    marks = _count_marks(data)
-    if marks > MAX_MARKS:
-        message = f"The request body has over {MAX_MARKS:,} commas and opening brackets."
+    marks, most = _count_marks(data), batch_marks or MAX_MARKS
+    if marks > most:
+        message = f"The request body has over {most:,} commas and opening brackets."
         raise RequestError(Problem.TOO_LARGE, message, "body")
     try:
         try:
             return msgspec.json.decode(memoryview(data)[3 * data.startswith(_BOM) :], type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            if marks > _MENDABLE_MARKS or len(data) > _MENDABLE_BYTES:
+            if not batch_marks and (marks > _MENDABLE_MARKS or len(data) > _MENDABLE_BYTES):
                 raise
             return msgspec.json.decode(_mend(data), type=kind)
     except msgspec.ValidationError as error:
@@ -66,7 +84,7 @@ def refusal(error: msgspec.ValidationError) -> RequestError:
     return invalid(found["field"] or "body", found["complaint"][:200])
 
 
-async def _read_bytes(http: HttpRequest) -> bytearray:
+async def read_bytes(http: HttpRequest) -> bytearray:
     data = bytearray()
     async for chunk in http.stream():
         data += chunk

@@ -17,7 +17,7 @@ from router.service import Service
 
 class OpenAi:
     def __init__(self, service: Service) -> None:
-        self._service = service
+        self._service, self._offload = service, service.offloads.people
 
     def routes(self, base: str) -> list[Route]:
         return [
@@ -28,7 +28,7 @@ class OpenAi:
         ]
 
     async def chat(self, http: HttpRequest) -> Delivery:
-        body, request = await read_request(http, ChatBody, ChatBody.request, self._service.offload)
+        body, request = await read_request(http, ChatBody, ChatBody.request, self._offload)
         model, kind = (
             self._service.model(body.model),
             FunctionsReply if body.uses_functions else ChatReply,
@@ -37,7 +37,7 @@ class OpenAi:
 
     async def complete(self, http: HttpRequest) -> Delivery:
         kind = CompletionBody
-        body, request = await read_request(http, kind, kind.request, self._service.offload)
+        body, request = await read_request(http, kind, kind.request, self._offload)
         if body.echo and not isinstance(request.prompt, str):
             raise invalid("echo", "it needs `prompt` to be text")
         model, echo = self._service.model(body.model), str(request.prompt) if body.echo else ""
@@ -46,7 +46,7 @@ class OpenAi:
 
     async def tokenize(self, http: HttpRequest) -> Response:
         kind = TokenizeBody
-        body, request = await read_request(http, kind, kind.request, self._service.offload)
+        body, request = await read_request(http, kind, kind.request, self._offload)
         tokens = await self._service.model(body.model).tokenize(request)
         return json_response({"tokens": tokens, "count": len(tokens)})
 

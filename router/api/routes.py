@@ -1,5 +1,7 @@
 """The HTTP application: every API's routes, and their errors."""
 
+from functools import partial
+
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -7,17 +9,21 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 
+from router.api.accounts import Accounts
+from router.api.admin import Admin
+from router.api.anthropic.replies import anthropic_error
 from router.api.anthropic.routes import Anthropic
 from router.api.delivery import json_response
+from router.api.guard import guarded
 from router.api.openai import OpenAi
 from router.api.openapi.document import openapi_document
 from router.api.replies import error_reply
 from router.api.responses.routes import Responses
+from router.api.workers.replies import error_envelope
 from router.api.workers.routes import WorkersAi
 from router.errors import Problem, RequestError, invalid
 from router.service import Service
 
-RETRY_AFTER_SECONDS = 2
 ACCOUNT = "/client/v4/accounts/{account}/ai"
 
 
@@ -26,29 +32,24 @@ def build_app(service: Service) -> Starlette:
         ready = service.is_ready()
         return json_response({"status": "ok" if ready else "unavailable"}, 200 if ready else 503)
 
-    async def status(http: HttpRequest) -> Response:
-        return json_response(service.status())
-
-    async def placements(http: HttpRequest) -> Response:
-        return json_response({"placements": service.fleet.decisions.newest_first()})
-
     async def openapi(http: HttpRequest) -> Response:
         return json_response(document)
 
-    document, openai = openapi_document(ACCOUNT), OpenAi(service)
-    routes = [
-        *WorkersAi(service).routes(ACCOUNT),
-        Route("/tokenize", openai.tokenize, methods=["POST"]),
-        Route("/health", health),
-        Route("/admin/status", status),
-        Route("/admin/placements", placements),
-        Route("/openapi.json", openapi),
-    ]
-    for base in ("/v1", ACCOUNT + "/v1"):
-        for api in (openai, Anthropic(service), Responses(service)):
-            routes += api.routes(base)
+    document = openapi_document(ACCOUNT)
+    routes = [*_keyed_routes(service), Route("/health", health), Route("/openapi.json", openapi)]
     kinds = (RequestError, HTTPException, ClientDisconnect, Exception)
     return Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, _on_error))
+
+
+def _keyed_routes(service: Service) -> list[Route]:
+    guard, openai, accounts = partial(guarded, service.gate), OpenAi(service), Accounts(service)
+    workers = [*WorkersAi(service).routes(ACCOUNT), Route(ACCOUNT + "/usage", accounts.usage)]
+    routes = guard(workers, error_envelope)
+    for base in ("/v1", ACCOUNT + "/v1"):
+        routes += guard([*openai.routes(base), *Responses(service).routes(base)])
+        routes += guard(Anthropic(service).routes(base), anthropic_error)
+    own = [Route("/tokenize", openai.tokenize, methods=["POST"]), Route("/account", accounts.own)]
+    return routes + guard(own) + guard(Admin(service).routes(), admin=True)
 
 
 async def _on_error(http: HttpRequest, cause: Exception) -> Response:
@@ -65,8 +66,9 @@ async def _on_error(http: HttpRequest, cause: Exception) -> Response:
         error = invalid("body", "it was cut short")
     else:  # Starlette raises it again afterwards, so it is logged
         error = RequestError(Problem.FAILED, "The router failed; its log has the cause.")
-    if error.problem in (Problem.BUSY, Problem.UNAVAILABLE):
-        headers["retry-after"] = str(RETRY_AFTER_SECONDS)
-    # A route whose API has another shape of error says so first thing.
+    if error.retry_after:
+        headers["retry-after"] = str(error.retry_after)
+    if error.problem is Problem.NO_KEY:
+        headers["www-authenticate"] = "Bearer"
     status, body = getattr(http.state, "error_reply", error_reply)(error)
     return json_response(body, status, headers)

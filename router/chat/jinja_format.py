@@ -18,15 +18,10 @@ from router.request import Chat, ImagePart
 
 class JinjaFormat:
     def __init__(
-        self,
-        spec: ModelSpec,
-        tokenizer: Vocabulary,
-        template: ChatTemplate,
-        dialect: Dialect,
-        memo: Memo,
+        self, spec: ModelSpec, tokenizer: Vocabulary, template: ChatTemplate, dialect: Dialect
     ) -> None:
         self._tokenizer, self._template = tokenizer, template
-        self._dialect, self._memo = dialect, memo
+        self._dialect = dialect
         vision, family = spec.architecture.vision, spec.architecture.family
         self._is_kimi = isinstance(tokenizer, KimiTokenizer) or family.startswith("kimi")
         self._joint = "" if vision or self._is_kimi else "\n"
@@ -36,12 +31,12 @@ class JinjaFormat:
         # Digits come through a template's escaping and changes of case. It is never shown.
         self._marker = str(10**30 + secrets.randbelow(10**30))
 
-    def encode(self, chat: Chat, check_size: Callable[[int], None]) -> list[int]:
+    def encode(self, chat: Chat, memo: Memo, check_size: Callable[[int], None]) -> list[int]:
         text = self._template.render(self._variables(chat))
         check_size(len(text) - len(self._marker) * text.count(self._marker))
         tokens: list[int] = []
         for stretch in self._tokenizer.stretches(text):
-            tokens += self._memo.get(stretch, partial(self._encode, stretch))
+            tokens += memo.get(stretch, partial(self._encode, stretch))
         return tokens
 
     def _encode(self, text: str) -> list[int]:

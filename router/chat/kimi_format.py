@@ -24,10 +24,8 @@ _OPENERS = {"user": "<|im_user|>", "assistant": "<|im_assistant|>"}
 
 
 class KimiFormat:
-    def __init__(
-        self, spec: ModelSpec, tokenizer: Vocabulary, dialect: Dialect, memo: Memo
-    ) -> None:
-        self._tokenizer, self._dialect, self._memo = tokenizer, dialect, memo
+    def __init__(self, spec: ModelSpec, tokenizer: Vocabulary, dialect: Dialect) -> None:
+        self._tokenizer, self._dialect = tokenizer, dialect
         self._ids = tokenizer.control_tokens
         self._vision = spec.architecture.vision
         needed = (*_TEXT_TOKENS, *(_MEDIA_TOKENS if self._vision else ()))
@@ -37,19 +35,19 @@ class KimiFormat:
                 f"{', '.join(missing)}."
             )
 
-    def encode(self, chat: Chat, check_size: Callable[[int], None]) -> list[int]:
-        parts = list(self._conversation(chat))
+    def encode(self, chat: Chat, memo: Memo, check_size: Callable[[int], None]) -> list[int]:
+        parts = list(self._conversation(chat, memo))
         check_size(sum(len(part) for part in parts if isinstance(part, str)))
-        return self._tokenizer.encode_parts(parts, self._encode)
+        return self._tokenizer.encode_parts(parts, partial(self._encode, memo))
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode(self, memo: Memo, text: str) -> list[int]:
         tokenizer = self._tokenizer
-        return self._memo.get(text, lambda: tokenizer.shared(tokenizer.encode_plain(text)))
+        return memo.get(text, lambda: tokenizer.shared(tokenizer.encode_plain(text)))
 
-    def _conversation(self, chat: Chat) -> _Parts:
+    def _conversation(self, chat: Chat, memo: Memo) -> _Parts:
         if chat.tools:
             yield from self._header("system", "tool_declare")
-            yield self._memo.get(("declared", chat.tools), partial(declare_tools, chat.tools))
+            yield memo.get(("declared", chat.tools), partial(declare_tools, chat.tools))
             yield self._ids["<|im_end|>"]
         first_reasoned = _first_reasoned(chat)
         messages, _ = self._dialect.history(chat.messages, chat.tools)

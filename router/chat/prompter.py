@@ -50,19 +50,19 @@ class Prompter:
         source = template.source if template else "<think>"
         self._dialect = dialect = find_dialect(self.tokenizer.control_tokens, source)
         self._format: JinjaFormat | KimiFormat = (
-            JinjaFormat(spec, self.tokenizer, template, dialect, self._memo)
+            JinjaFormat(spec, self.tokenizer, template, dialect)
             if template
-            else KimiFormat(spec, self.tokenizer, dialect, self._memo)
+            else KimiFormat(spec, self.tokenizer, dialect)
         )
         self.expectations = Expectations(self.tokenizer, dialect)
         marks = {Marker.THINK, Marker.THINK_END} <= set(dialect.markers.values())
         self.reasons = marks and "think>" in source
         self._inserter = ImageInserter(spec, self.tokenizer) if spec.architecture.vision else None
 
-    def encode(self, prompt: Chat | str | list[int], field: str) -> Prompt:
+    def encode(self, prompt: Chat | str | list[int], field: str, account: str = "") -> Prompt:
         """Images at http(s) URLs must have been fetched."""
         if isinstance(prompt, Chat):
-            return self._encode_chat(prompt, field)
+            return self._encode_chat(prompt, field, self._memo.of(account))
         if isinstance(prompt, str):
             self._check_size(field, len(prompt))
             return Prompt(self.tokenizer.encode(prompt, add_special_tokens=True), [])
@@ -82,11 +82,11 @@ class Prompter:
             complaint = f"too many images: the request has {len(chat.images)}, over {MAX_IMAGES}"
             raise invalid(chat.images[MAX_IMAGES].field, complaint)
 
-    def _encode_chat(self, chat: Chat, field: str) -> Prompt:
+    def _encode_chat(self, chat: Chat, field: str, memo: Memo) -> Prompt:
         self.check_images(chat)
-        names = self._memo.get(("names", chat.tools), partial(check_tools, chat.tools))
+        names = memo.get(("names", chat.tools), partial(check_tools, chat.tools))
         check_choice(chat.tool_choice, names)
-        tokens = self._format.encode(chat, partial(self._check_size, field))
+        tokens = self._format.encode(chat, memo, partial(self._check_size, field))
         thought = self._thought(tokens)
         if thought is Thought.OPEN and chat.is_instant:  # the template has no switch for it
             tokens += self.tokenizer.encode("</think>")

@@ -3,6 +3,7 @@ import assert from "node:assert/strict";
 import { once } from "node:events";
 import { createServer } from "node:http";
 import { test } from "node:test";
+import { setTimeout } from "node:timers/promises";
 
 import { generateText } from "ai";
 import { createWorkersAI } from "workers-ai-provider";
@@ -70,9 +71,23 @@ test("options reach the cluster", async () => {
   const sticky = createWorkersAI({ binding })(model, { sessionAffinity: "two" });
   await generateText({ model: sticky, prompt: "hi", maxOutputTokens: 1 });
   assert.equal(sent[1].headers.get("x-session-affinity"), "two");
+  assert.match(sent[1].url, /\/accounts\/me\/ai\/run\//);
+});
 
-  await binding.run(model, hello, { queueRequest: true, returnRawResponse: true });
-  assert.match(sent[2].url, /\/accounts\/me\/ai\/run\/.*\?queueRequest=true$/);
+test("a batch is queued once, and polled to its end", async () => {
+  const requests = [{ ...hello, external_reference: "a" }, {}];
+  const submit = () => ai.run(model, { requests }, { queueRequest: true, idempotencyKey: "k" });
+  let result = await submit();
+  const { request_id } = result;
+  assert.deepEqual(await submit(), { status: "queued", request_id, model });
+  while (["queued", "running"].includes(result.status)) {
+    await setTimeout(20);
+    result = await ai.run(model, { request_id });
+  }
+  const [good, bad] = result.responses;
+  assert.deepEqual([good.external_reference, said(good.result)], ["a", "Hello."]);
+  assert.deepEqual([bad.id, bad.success, bad.error.code], [1, false, 5006]);
+  await assert.rejects(ai.run(model, { request_id: "none" }), { code: 5504, status: 404 });
 });
 
 test("a signal ends a stream", async () => {

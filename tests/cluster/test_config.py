@@ -10,6 +10,7 @@ from cluster.models import resolve_model
 from cluster.sizing import plan_groups
 
 GIB = 1 << 30
+ONE = "models: [{source: a}]\n"
 
 
 @pytest.mark.parametrize(
@@ -26,6 +27,15 @@ GIB = 1 << 30
         ("models: [{source: a, kv_dtype: int8}]", "kv_dtype"),
         ("models:\n\t- source: a", "not valid YAML.*line 2"),
         ("", "models"),
+        ("models: [{source: a, price: {input: 1, output: 2, cached: 1}}]", "mean `cached_input`"),
+        ("models: [{source: a, price: {input: 1, output: -2}}]", r"from 0 to.*models\[0\].price"),
+        ("models: [{source: a, groups: [{role: decode, accounts: [a/b]}]}]", "accounts"),
+        (ONE + "accounts: {acme: {token_per_minute: 1}}", "accounts.acme.token_per_minute"),
+        (ONE + "database: mysql://db/baton", "postgresql:// URL"),
+        (ONE + "database: host=db user=baton", "postgresql:// URL"),
+        (ONE + "queue: {max_batch_size: 1GiB}", "max_batch_size.*128MiB"),
+        (ONE + "webhooks: [{url: hooks.test/a, secret: s}]", r"webhooks\[0\].url"),
+        (ONE + "webhooks: [{url: 'http://hooks.test'}]", "secret"),
     ],
 )  # fmt: skip
 def test_a_mistake_is_named(tmp_path, text, complaint):

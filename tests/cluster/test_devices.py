@@ -252,6 +252,7 @@ def test_status_shows_gpu_use_where_there_is_any(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     counts = ("running", "waiting", "blocks_in_use", "blocks_cached", "blocks_total")
     worker = dict.fromkeys((*counts, "kv_bytes_received"), 0) | {"id": "a", "model": "m"}
+    worker["background"] = {"running": 0, "waiting": 0}
     display.show_workers({"workers": [worker | {"gpu": None}]})
     assert "GPU" not in capsys.readouterr().out
     gpu = {"utilization": 0.42, "memory_used": 3 * GIB, "memory_total": 80 * GIB}

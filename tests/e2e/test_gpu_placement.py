@@ -13,6 +13,7 @@ from cluster.environment import local_environment
 from cluster.gpus import Gpu
 from cluster.launch import Launch
 from cluster.sizing import plan_groups
+from router.settings import Settings
 
 
 def test_ranks_get_whole_gpus_and_lone_workers_share_the_rest(tiny, tmp_path):
@@ -24,6 +25,7 @@ def test_ranks_get_whole_gpus_and_lone_workers_share_the_rest(tiny, tmp_path):
     log = tmp_path / "log"
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:  # short, for Ray's sockets
         listen = {"host": "127.0.0.1", "port": 0, "grpc_port": 0, "routers": 1}
+        listen["settings"] = Settings(database=str(tmp_path / "baton.db"))
         launch = Launch(**listen, groups=groups, gpus=uuids, log=str(log), scratch=scratch)
         output = subprocess.check_output(
             [sys.executable, "-m", "tests.support.declared_gpus"],

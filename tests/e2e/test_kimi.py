@@ -34,11 +34,14 @@ def test_moonshots_folder_serves_the_same_random_weights_on_every_worker(shared_
 def test_one_worker_spans_two_nodes(kimi_and_oracle, tmp_path):
     spec, oracle = kimi_and_oracle
     command = [sys.executable, "-m", "tests.support.two_nodes"]
-    flags = ["--prefill", 0, "--tp", 4, "--kv-memory", "64MiB"]
+    flags = ["--prefill", 0, "--tp", 4, "--kv-memory", "64MiB", "--routers", 2]
     with Server(tmp_path, spec.folder, *flags, command=command) as server:
         (worker,) = server.workers()
         raylets = [psutil.Process(pid).ppid() for pid in worker["shard_pids"]]
         assert raylets[0] == raylets[1] != raylets[2] == raylets[3]
+        routers = server.routers()
+        (head,) = {router.parent() for router in routers}
+        assert (len(routers), "--head" in head.cmdline()) == (2, True), "SQLite's file is there"
         body = {"prompt": prompt(50), "max_tokens": 1, "temperature": 0, "logprobs": 0}
         (choice,) = server.http.post("/v1/completions", json=body | {"ignore_eos": True}).json()[
             "choices"

@@ -4,7 +4,6 @@ import asyncio
 import json
 import re
 import threading
-from contextlib import asynccontextmanager
 
 import grpc
 import pytest
@@ -16,12 +15,11 @@ from msgspec.structs import replace
 
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import InferenceStub
-from cluster.machine import free_ports
 from router.api.grpc import inference
-from router.api.grpc.server import start_grpc
 from router.api.intake import MAX_MARKS
 from router.errors import Problem, RequestError
 from router.limits import MAX_BODY_BYTES
+from tests.support.grpc import connected
 from tests.support.http import eventually
 from tests.support.images import image_part, noise, saved, user
 from tests.support.rig import paused
@@ -36,18 +34,6 @@ WEATHER = {"function": {"name": "weather", "description": "Sky", "parameters": j
 SHELL = {"custom": {"name": "shell"}}
 ENDLESS = {"ignore_eos": True, "n": 2}
 CHAT = "/baton.v1.Inference/Chat"
-
-
-@asynccontextmanager
-async def connected(rig):
-    (port,) = free_ports(1)
-    server = await start_grpc(rig.service, "127.0.0.1", port)
-    try:
-        options = [("grpc.enable_http_proxy", 0)]
-        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", options) as channel:
-            yield channel
-    finally:
-        await server.stop(None)
 
 
 @pytest.fixture
@@ -234,7 +220,7 @@ async def test_tokenize_and_models(scripted, stub):
 
 
 async def test_a_session_is_read_from_metadata(scripted, stub):
-    sessions, key = scripted.service.fleet.sessions, scripted.service.models[0]._key
+    sessions, key = scripted.service.fleet.sessions, scripted.session_key
     await stub.Chat(ask(max_tokens=1), metadata=[("x-session-affinity", "ses_1")])
     assert (sessions.home(key("ses_1")), sessions.home(key("ses_2"))) == ("decode-0", None)
 

@@ -92,12 +92,15 @@ async def test_blocks_cross_while_prefill_is_still_running(tiny):
 
 async def test_row_1_an_abort_frees_the_decode_worker_though_prefill_never_answers(tiny):
     async with pair(tiny, decode={"kv_blocks": 24}) as rig:
+        views = rig.service.fleet.workers.values()
         with paused(rig.prefill):
             for seed in range(3):  # a leak would fill the pool on the second round
                 pending = rig.post(prompt(300, seed))
                 await eventually(lambda: rig.decode.load().blocks_in_use == 19)
                 pending.cancel()
                 await eventually(lambda: rig.decode.load().blocks_in_use == 0, seconds=10)
+                # Or the router, still seeing that prompt queued, keeps the next one local.
+                await eventually(lambda: not any(v.load.queued_tokens for v in views))
 
 
 async def test_row_2_a_refusal_frees_the_prefill_worker(tiny):

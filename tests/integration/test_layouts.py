@@ -43,7 +43,7 @@ def assert_same_output(reply, expected):
 
 def held_kv(rig, name, tokens):
     """Each shard's heads, and its copy of the prompt's blocks as [block, head, value]."""
-    root = root_hash(rig.service.fleet.workers[name].info.fingerprint, "")
+    root = root_hash(rig.service.fleet.workers[name].info.fingerprint, "default")
     blocks = rig.workers[name].scheduler.pool.match(block_hashes(root, tokens))
     assert len(blocks) == len(tokens) // 16
     return [

@@ -71,7 +71,7 @@ async def test_a_session_holds_across_routers_and_moves_with_its_kv_when_its_wor
     tiny,
 ):
     async with Rig(group(tiny, "decode", replicas=2)) as rig:
-        (_, other), key = await rig.start_router(), rig.service.models[0]._key("s")
+        (_, other), key = await rig.start_router(), rig.session_key("s")
         rig.service.fleet.sessions.settle({key: 0}, "decode-1")
         # Too short to be cached, so only the session can bring the second there.
         replies = [await rig.post("Hi", http=http, **session("s")) for http in (rig.http, other)]
@@ -143,9 +143,7 @@ async def test_row_20_a_shared_prefix_pins_no_route_to_one_worker(tiny):
 async def test_row_21_one_swamped_worker_costs_the_others_no_hits(tiny):
     async with Rig(group(tiny, "decode", replicas=3)) as rig:
         for index in (1, 2):
-            rig.service.fleet.sessions.settle(
-                {rig.service.models[0]._key(str(index)): 0}, f"decode-{index}"
-            )
+            rig.service.fleet.sessions.settle({rig.session_key(str(index)): 0}, f"decode-{index}")
             await rig.post(prompt(320, index), **session(str(index)))
         await rig.drained()
         async with swamped(rig, "decode-0"):

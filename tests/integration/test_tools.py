@@ -286,7 +286,7 @@ async def test_hundreds_of_tools_are_never_refused(agent_kimi, count, extra, all
     async with ScriptedRig(msgspec.structs.replace(agent_kimi, max_context=200_000)) as rig:
         # Only the grammar is of interest, and the declarations would take minutes to prefill.
         declare = rig.service.models[0].prompter._format
-        declare._encode = lambda text, encode=declare._encode: encode(text[:100])
+        declare._encode = lambda text, *rest, encode=declare._encode: encode(text[:100], *rest)
         rig.say(kimi_says("", ("t487", {"f487": "x", "n": 400}), reasoning=""))
         assert calls_of(await chat(rig, tools=tools)) == [("t487", '{"f487": "x", "n": 400}')]
         assert (rig.service.status()["tool_schema_fallbacks"] > 0) != all_fit
@@ -303,7 +303,7 @@ async def test_without_tools_no_call_can_begin(scripted):
 
 async def test_a_sub_agent_starts_where_its_parent_is(tiny):
     async with Rig(group(tiny, "decode", replicas=2)) as rig:
-        rig.service.fleet.sessions.settle({rig.service.models[0]._key("parent"): 0}, "decode-1")
+        rig.service.fleet.sessions.settle({rig.session_key("parent"): 0}, "decode-1")
         reply = await rig.post(
             "Hi", headers={"x-session-affinity": "child", "x-parent-session-id": "parent"}
         )

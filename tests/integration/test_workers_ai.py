@@ -109,7 +109,7 @@ async def test_the_catalog_is_paged_and_filtered(three_models):
 async def test_catalog_entries_say_what_each_model_can_do(three_models):
     entries = (await three_models.ai.models.list(account_id="me")).result
     kimi, tiny, _ = ({p["property_id"]: p["value"] for p in e["properties"]} for e in entries)
-    assert tiny == {"context_window": "4096", "async_queue": "false", "function_calling": "true"}
+    assert tiny == {"context_window": "4096", "async_queue": "true", "function_calling": "true"}
     assert kimi == tiny | {"context_window": "8192", "reasoning": "true", "vision": "true"}
     assert len({entry["id"] for entry in entries}) == 3
     assert entries[0]["aliases"] == ["kimi"]

@@ -12,6 +12,8 @@ from router.api import bodies
 from router.api.intake import parse
 from router.api.routes import build_app
 from router.service import Service
+from router.settings import Settings
+from tests.support.databases import fresh_sqlite
 
 MERGES = [b"ab", b"aa", b"  "]
 FIRST_CONTROL = 256 + len(MERGES)
@@ -47,7 +49,7 @@ def service(spec, **changes):
     sizes = ("replicas", "kv_blocks", "threads", "step_tokens", "max_running", "max_queued")
     settings = dict.fromkeys(sizes, 1) | changes
     group = GroupSpec(name="decode", role="decode", model=spec, transfer_timeout=1, **settings)
-    return Service([group], directory=None)
+    return Service([group], None, Settings(database=fresh_sqlite()))
 
 
 def client(spec):

@@ -9,7 +9,7 @@ from router.offload import Offload
 
 
 async def test_waiting_work_is_bounded_by_its_size():
-    offload, gate = Offload(), threading.Event()
+    offload, gate = Offload(4), threading.Event()
     held = [asyncio.create_task(offload.run(gate.wait, 64 << 20)) for _ in range(3)]
     await asyncio.sleep(0)
     try:

@@ -6,7 +6,7 @@ Tests reach inside it to cause faults at exact moments.
 import asyncio
 import socket
 import threading
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from types import SimpleNamespace
 
 import httpx
@@ -20,7 +20,11 @@ from engine.parallel.rank import Rank
 from engine.replica import assemble
 from prefill.policy import PrefillPolicy
 from router.api.routes import build_app
+from router.duties import run_duties
+from router.placement.affinity import session_key
 from router.service import Service
+from router.settings import Settings
+from tests.support.databases import fresh_sqlite
 from tests.support.http import eventually
 from tests.support.orders import order, prompt
 from tests.support.ranks import MemoryBoard
@@ -66,9 +70,13 @@ async def stop_ranks(ranks):
 
 
 class Rig:
-    def __init__(self, *groups, make=make_ranks):
+    def __init__(self, *groups, make=make_ranks, **settings):
+        """Keywords are the routers' settings."""
+        self.settings = Settings(
+            **settings | {"database": settings.get("database") or fresh_sqlite()}
+        )
         self.groups, self._make = list(groups), make
-        self.workers, self.shards = {}, {}
+        self.workers, self.shards, self.duties = {}, {}, {}
         self.directory, self._stack = MemoryDirectory(), AsyncExitStack()
 
     @property
@@ -102,11 +110,19 @@ class Rig:
 
     async def start_router(self):
         """Gives its service, and a client of its own."""
-        service = Service(self.groups, self.directory)
-        self._stack.callback(asyncio.create_task(service.watch()).cancel)
+        service = Service(self.groups, self.directory, self.settings)
+        self._stack.callback(service.database.close)
+        self.duties[service] = asyncio.create_task(run_duties(service))
+        self._stack.push_async_callback(self.stop_duties, service)
         http = await self._serve_http(service)
         await eventually(service.is_ready)
         return service, http
+
+    async def stop_duties(self, service):
+        """To workers and the queue, the router is then dead. Raises what a duty has raised."""
+        self.duties[service].cancel()
+        with suppress(asyncio.CancelledError):
+            await self.duties[service]
 
     async def __aexit__(self, kind, *_):
         try:
@@ -135,9 +151,13 @@ class Rig:
                 for v in self.service.fleet.workers.values()
             ]
             counts = [x.running + x.waiting + x.blocks_in_use + x.leases + n for x, n in loads]
+            counts += [bool(load.background) for load, _ in loads]
             return sum(counts) + len(self.service.fleet.generations)
 
         await eventually(lambda: not held())
+
+    def session_key(self, session):
+        return session_key(self.groups[0].model.name, "default", session)
 
     def post(self, prompt, **fields):
         """Starts a completion that is greedy unless told otherwise."""

@@ -44,9 +44,10 @@ def kimi_says(text="", *calls, reasoning=None, first=0):
 class ScriptedRig(Rig):
     """`say` sets what every later request generates. `prompts` logs each prompt's text."""
 
-    def __init__(self, spec, **decode):
+    def __init__(self, spec, settings=None, **decode):
         sizes = {"kv_blocks": 1024}
-        super().__init__(group(spec, "prefill", **sizes), group(spec, "decode", **sizes | decode))
+        groups = group(spec, "prefill", **sizes), group(spec, "decode", **sizes | decode)
+        super().__init__(*groups, **settings or {})
         self._spec, self._vocabulary = spec, load_vocabulary(Path(spec.folder))
         self._script, self.prompts, self.submits = [], [], []
 

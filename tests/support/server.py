@@ -62,6 +62,13 @@ class Server:
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def routers(self):
+        found = []
+        for process in self.descendants():
+            with suppress(psutil.Error):
+                found += [process] if ":baton:router" in " ".join(process.cmdline()) else []
+        return found
+
     def workers(self, role=None, model=None):
         found = self.http.get("/admin/status").json()["workers"]
         return [w for w in found if role in (None, w["role"]) and model in (None, w["model"])]

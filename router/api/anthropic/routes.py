@@ -39,9 +39,8 @@ class Anthropic:
         return json_response({"input_tokens": len(tokens)})
 
     async def _read(self, http: HttpRequest) -> tuple[MessagesBody, Request]:
-        http.state.error_reply = anthropic_error
         kind = MessagesBody
-        body, request = await read_request(http, kind, kind.request, self._service.offload)
+        body, request = await read_request(http, kind, kind.request, self._service.offloads.people)
         http.state.error_reply = partial(_in_own_fields, body)
         return body, request
 

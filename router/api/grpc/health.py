@@ -6,7 +6,6 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from router.api.grpc.inference import SERVICE_NAME
 from router.service import Service
 
 _POLL_SECONDS = 0.5
@@ -14,8 +13,8 @@ _UNKNOWN = "SERVICE_UNKNOWN"
 
 
 class Health(health_pb2_grpc.HealthServicer):
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, service: Service, names: tuple[str, ...]) -> None:
+        self._service, self._names = service, names
 
     async def Check(self, request: Any, context: grpc.aio.ServicerContext) -> Any:
         if (status := self._status(request.service)) == _UNKNOWN:
@@ -31,6 +30,6 @@ class Health(health_pb2_grpc.HealthServicer):
             await asyncio.sleep(_POLL_SECONDS)
 
     def _status(self, name: str) -> str:
-        if name not in ("", SERVICE_NAME):
+        if name not in ("", *self._names):
             return _UNKNOWN
         return "SERVING" if self._service.is_ready() else "NOT_SERVING"

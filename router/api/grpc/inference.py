@@ -8,16 +8,17 @@ import grpc
 from grpc.aio import ServicerContext
 
 from baton.v1 import inference_pb2 as pb
+from router.api.grpc.calls import Call, handler
 from router.api.grpc.replies import GrpcReply
 from router.api.grpc.requests import chat_request, tokenize_request
-from router.api.grpc.status import with_status
 from router.api.grpc.wire import decode
 from router.fleet import Generation
 from router.model import Model
 from router.request import Request
 from router.service import Service
 
-SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
+_DESCRIPTOR = pb.DESCRIPTOR.services_by_name["Inference"]
+SERVICE_NAME = _DESCRIPTOR.full_name
 _INLINE_BYTES = 4 << 10  # larger requests are converted off the event loop
 
 
@@ -26,47 +27,41 @@ class Inference:
         self._service = service
 
     def handler(self) -> grpc.GenericRpcHandler:
-        """The generated one would decode each request on the event loop, so these take bytes."""
-        unary, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
-        methods = {
-            "Chat": (unary, self._chat),
-            "StreamChat": (stream, self._stream_chat),
-            "Tokenize": (unary, self._tokenize),
-            "ListModels": (unary, self._list_models),
-        }
-        handlers = {
-            name: kind(with_status(method), response_serializer=lambda m: m.SerializeToString())
-            for name, (kind, method) in methods.items()
-        }
-        return grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)
+        return handler(
+            _DESCRIPTOR,
+            self._service.gate,
+            Chat=self._chat,
+            StreamChat=self._stream_chat,
+            Tokenize=self._tokenize,
+            ListModels=self._list_models,
+        )
 
-    async def _chat(self, data: bytes, context: ServicerContext) -> pb.ChatResponse:
-        async with self._generating(data, context) as (generation, reply):
+    async def _chat(self, call: Call, context: ServicerContext) -> pb.ChatResponse:
+        async with self._generating(call, context) as (generation, reply):
             return reply.whole(await generation.collect(), generation.lifecycle.usage)
 
-    async def _stream_chat(self, data: bytes, context: ServicerContext) -> None:
+    async def _stream_chat(self, call: Call, context: ServicerContext) -> None:
         """Not a generator: gRPC would leave one suspended, and unclosed, when a write fails."""
-        async with self._generating(data, context) as (generation, reply):
+        async with self._generating(call, context) as (generation, reply):
             async for deltas in generation.deltas():
                 if chunk := reply.chunk(deltas, generation.final_usage(deltas)):
                     await context.write(chunk)
 
-    async def _tokenize(self, data: bytes, context: ServicerContext) -> pb.TokenizeResponse:
-        model, request = await self._read(data, pb.TokenizeRequest, tokenize_request)
+    async def _tokenize(self, call: Call, context: ServicerContext) -> pb.TokenizeResponse:
+        model, request = await self._read(call, pb.TokenizeRequest, tokenize_request)
         return pb.TokenizeResponse(tokens=await model.tokenize(request))
 
-    async def _list_models(self, data: bytes, context: ServicerContext) -> pb.ListModelsResponse:
+    async def _list_models(self, call: Call, context: ServicerContext) -> pb.ListModelsResponse:
         return pb.ListModelsResponse(models=map(_card, self._service.models))
 
     @asynccontextmanager
     async def _generating(
-        self, data: bytes, context: ServicerContext
+        self, call: Call, context: ServicerContext
     ) -> AsyncIterator[tuple[Generation, GrpcReply]]:
         """gRPC cancels the task when its client leaves or its deadline passes."""
-        model, request = await self._read(data, pb.ChatRequest, chat_request)
-        metadata = dict(context.invocation_metadata())
-        request.session = metadata.get("x-session-affinity") or request.session
-        request.parent_session = metadata.get("x-parent-session-id")
+        model, request = await self._read(call, pb.ChatRequest, chat_request)
+        request.session = call.metadata.get("x-session-affinity") or request.session
+        request.parent_session = call.metadata.get("x-parent-session-id")
         generation = await model.start(request)
         try:
             lifecycle = generation.lifecycle
@@ -78,14 +73,14 @@ class Inference:
             generation.close()
 
     async def _read(
-        self, data: bytes, kind: type, convert: Callable[[Any], tuple[str, Request]]
+        self, call: Call, kind: type, convert: Callable[[Any], tuple[str, Request]]
     ) -> tuple[Model, Request]:
         def work() -> tuple[str, Request]:
-            return convert(decode(data, kind))
+            return convert(decode(call.data, kind))
 
-        is_small = len(data) <= _INLINE_BYTES
-        name, request = work() if is_small else await self._service.offload.run(work, len(data))
-        request.size = len(data)
+        size, offload = len(call.data), self._service.offloads.people
+        name, request = work() if size <= _INLINE_BYTES else await offload.run(work, size)
+        request.size, request.caller = size, call.caller
         return self._service.model(name or None), request
 
 

@@ -1,12 +1,12 @@
-"""The public gRPC listener: inference, health and reflection."""
+"""The public gRPC listener: inference, batches, health and reflection."""
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from baton.link import host_port
+from router.api.grpc import batches, inference
 from router.api.grpc.health import Health
-from router.api.grpc.inference import SERVICE_NAME, Inference
 from router.limits import MAX_BODY_BYTES
 from router.service import Service
 
@@ -23,9 +23,11 @@ _OPTIONS = (
 
 async def start_grpc(service: Service, host: str, port: int) -> grpc.aio.Server:
     """Routers on one node share the port. Serve's own gRPC ingress would ignore `host`."""
-    server = grpc.aio.server(handlers=[Inference(service).handler()], options=_OPTIONS)
-    health_pb2_grpc.add_HealthServicer_to_server(Health(service), server)
-    names = (SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
+    handlers = [inference.Inference(service).handler(), batches.Batches(service).handler()]
+    server = grpc.aio.server(handlers=handlers, options=_OPTIONS)
+    own = inference.SERVICE_NAME, batches.SERVICE_NAME
+    health_pb2_grpc.add_HealthServicer_to_server(Health(service, own), server)
+    names = (*own, health.SERVICE_NAME, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(names, server)
     server.add_insecure_port(host_port(host, port))
     await server.start()

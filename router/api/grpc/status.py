@@ -8,7 +8,6 @@ from urllib.parse import quote
 import grpc
 from grpc import StatusCode
 
-from router.api.routes import RETRY_AFTER_SECONDS
 from router.errors import Problem, RequestError
 
 logger = logging.getLogger(__name__)
@@ -17,9 +16,14 @@ Method: TypeAlias = Callable[[bytes, grpc.aio.ServicerContext], Awaitable[Any]]
 
 _BY_HTTP_STATUS = {
     400: StatusCode.INVALID_ARGUMENT,
+    401: StatusCode.UNAUTHENTICATED,
+    403: StatusCode.PERMISSION_DENIED,
     404: StatusCode.NOT_FOUND,
     405: StatusCode.UNIMPLEMENTED,
+    408: StatusCode.CANCELLED,
+    409: StatusCode.FAILED_PRECONDITION,
     413: StatusCode.RESOURCE_EXHAUSTED,
+    422: StatusCode.ALREADY_EXISTS,
     429: StatusCode.RESOURCE_EXHAUSTED,
     500: StatusCode.INTERNAL,
     503: StatusCode.UNAVAILABLE,
@@ -51,6 +55,6 @@ def _trailers(error: RequestError) -> tuple[tuple[str, str], ...]:
     trailers = {"x-baton-error": error.problem.code}
     if error.field:
         trailers["x-baton-field"] = quote(error.field, safe="[]")[:_FIELD_CHARACTERS]
-    if error.problem in (Problem.BUSY, Problem.UNAVAILABLE):
-        trailers["retry-after"] = str(RETRY_AFTER_SECONDS)
+    if error.retry_after:
+        trailers["retry-after"] = str(error.retry_after)
     return tuple(trailers.items())

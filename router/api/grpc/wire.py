@@ -15,13 +15,13 @@ _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
 _Message = TypeVar("_Message", bound=Message)
 
 
-def decode(data: bytes, kind: type[_Message]) -> _Message:
+def decode(data: bytes, kind: type[_Message], most: int = MAX_MARKS) -> _Message:
     """Fields are counted first: two bytes can make a message that takes a hundred in memory."""
     try:
-        if len(data) > 2 * MAX_MARKS:
+        if len(data) > 2 * most:
             fields = _fields(memoryview(data), kind.DESCRIPTOR)
-            if any(islice(fields, MAX_MARKS, None)):
-                message = f"The request has over {MAX_MARKS:,} fields."
+            if any(islice(fields, most, None)):
+                message = f"The request has over {most:,} fields."
                 raise RequestError(Problem.TOO_LARGE, message, "body")
         return kind.FromString(data)
     except DecodeError:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from router.api.delivery import Json
+from router.api.openapi import shapes
 from router.api.openapi.operations import Operation, operations
 
 _DESCRIPTION = (
@@ -14,7 +15,8 @@ _DESCRIPTION = (
     "as a chat's need of `messages`, are not in the schemas; a 400 names the field at fault."
 )
 _PATH_PARAMETERS = {
-    "account": "Any account id.",
+    "account": "The key's account. Any name, on a cluster without keys.",
+    "request_id": "A batch's id.",
     "model": "A model's name or alias. Its slashes may be escaped or not.",
 }
 _WORKER_HEADERS = {
@@ -29,13 +31,14 @@ def openapi_document(account: str) -> Json:
     """`account` is the path under which Workers AI's routes lie."""
     listed = operations(account)
     schemas = _Schemas(listed)
+    paths: dict[str, Json] = {}
+    for each in listed:
+        method = each.method or ("post" if each.bodies else "get")
+        paths.setdefault(each.path, {})[method] = _describe(each, schemas)
     return {
         "openapi": "3.1.0",
         "info": {"title": "Baton", "version": version("baton-serve"), "description": _DESCRIPTION},
-        "paths": {
-            each.path: {"post" if each.bodies else "get": _describe(each, schemas)}
-            for each in listed
-        },
+        "paths": paths,
         "security": [{}, {"key": []}],
         "components": {
             "schemas": schemas.components,
@@ -48,7 +51,9 @@ class _Schemas:
     """Made in one go, so that msgspec can tell apart types of the same name."""
 
     def __init__(self, listed: list[Operation]) -> None:
-        used = (k for each in listed for k in (*each.bodies, each.reply, each.error, each.unready))
+        used = [kind for each in listed for kind in (*each.bodies, *each.other_replies.values())]
+        used += [kind for each in listed for kind in (each.reply, each.error)]
+        used.append(shapes.BatchResults)  # the run route's reply refers to it by name
         kinds = list(dict.fromkeys(kind for kind in used if isinstance(kind, type)))
         template = "#/components/schemas/{name}"
         references, self.components = msgspec.json.schema_components(kinds, ref_template=template)
@@ -82,6 +87,9 @@ def _parameters(operation: Operation) -> list[Json]:
     if operation.events:
         purpose = "The same value on each turn keeps a conversation near its cache."
         found.append({"name": "x-session-affinity", "in": "header"} | _text(purpose))
+    if "202" in operation.other_replies:
+        purpose = "A repeated submit with the same value makes no second batch."
+        found.append({"name": "idempotency-key", "in": "header"} | _text(purpose))
     return found
 
 
@@ -91,6 +99,8 @@ def _responses(operation: Operation, schemas: _Schemas) -> Json:
         events = _EVENT | {"description": f"If `stream` is true. {operation.events}"}
         success["content"]["text/event-stream"] = {"schema": events}
         success["headers"] = {name: _text(what) for name, what in _WORKER_HEADERS.items()}
+    if operation.has_csv:
+        success["content"]["text/csv"] = {"schema": _TEXT}
     failure = {
         "content": schemas.content(operation.error),
         "headers": {"retry-after": _text("Seconds to wait, with status 429 or 503.")},
@@ -98,13 +108,11 @@ def _responses(operation: Operation, schemas: _Schemas) -> Json:
     responses = {
         "200": success,
         "4XX": failure | {"description": "The request is refused; with 429, only for now."},
-        "5XX": failure | {"description": "The request failed (500), or no worker is ready (503)."},
+        "5XX": failure
+        | {"description": "The request failed (500), or must wait for a part (503)."},
     }
-    if operation.unready:
-        responses["503"] = {
-            "description": "Not yet.",
-            "content": schemas.content(operation.unready),
-        }
+    for status, kind in operation.other_replies.items():
+        responses[status] = {"description": "Not yet.", "content": schemas.content(kind)}
     return responses
 
 

@@ -1,18 +1,24 @@
 """Each HTTP route: what it takes, and what it gives."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from msgspec import Struct
 
+from router.accounts.report import Report, UsageQuery
+from router.api.accounts import Account
+from router.api.admin import QueueState
 from router.api.anthropic.bodies import MessagesBody
 from router.api.bodies import ChatBody, CompletionBody, TokenizeBody
 from router.api.delivery import Json
 from router.api.openapi import shapes
 from router.api.responses.bodies import ResponsesBody
+from router.api.workers.batches import BatchQuery
 from router.api.workers.bodies import LegacyBody, WorkersBody
 from router.api.workers.catalog import Search
+from router.api.workers.routes import RunQuery
 from router.api.workers.schema import model_schema
+from router.batch.controls import Changes
 
 _ENDS_WITH_DONE = "`data:` frames of JSON, then `data: [DONE]`; or an error frame, and no `[DONE]`."
 
@@ -25,11 +31,13 @@ class Operation:
     name: str
     summary: str
     reply: Any
-    bodies: tuple[type, ...] = ()  # any one of them; with none, the method is GET
+    bodies: tuple[type, ...] = ()  # any one of them
+    method: str | None = None  # by default, post if it has a body, and else get
     query: type | None = None
     events: str | None = None  # what its stream holds, if it generates
     error: type = shapes.Error
-    unready: type | None = None  # its reply with status 503, where that is not an error
+    other_replies: dict[str, type] = field(default_factory=dict)  # by status; not errors
+    has_csv: bool = False
 
 
 class SchemaQuery(Struct):
@@ -37,10 +45,10 @@ class SchemaQuery(Struct):
 
 
 def operations(account: str) -> list[Operation]:
-    versioned = [*_openai(), *_anthropic()]
+    versioned, workers = [*_openai(), *_anthropic()], [*_workers(), *_batches()]
     return [
         *(replace(each, path="/v1" + each.path) for each in versioned),
-        *(replace(each, path=account + each.path, error=shapes.Envelope) for each in _workers()),
+        *(replace(each, path=account + each.path, error=shapes.Envelope) for each in workers),
         *(
             replace(each, path=f"{account}/v1{each.path}", name=f"account_{each.name}")
             for each in versioned
@@ -102,14 +110,17 @@ def _anthropic() -> list[Operation]:
 
 
 def _workers() -> list[Operation]:
-    result = {"anyOf": [model_schema("chat")["output"], model_schema("legacy")["output"]]}
+    results = {"$ref": "#/components/schemas/BatchResults"}
+    result = {"anyOf": [model_schema("chat")["output"], model_schema("legacy")["output"], results]}
     return [
         Operation(
             "/run/{model}",
             "run_model",
-            "Workers AI run; the model's `result_shape` decides the form of body and result",
+            "Workers AI run, in the model's `result_shape`; or a batch's submit or poll",
             {"$ref": "#/components/schemas/Envelope", "properties": {"result": result}},
-            (WorkersBody, LegacyBody),
+            (WorkersBody, LegacyBody, shapes.BatchSubmit, shapes.BatchPoll),
+            query=RunQuery,
+            other_replies={"202": shapes.BatchEnvelope},
             events=_ENDS_WITH_DONE,
         ),
         Operation(
@@ -125,6 +136,27 @@ def _workers() -> list[Operation]:
             "JSON schemas of a model's input and output",
             shapes.SchemaEnvelope,
             query=SchemaQuery,
+        ),
+        Operation(
+            "/usage",
+            "get_usage",
+            "The account's usage and cost, by model and day",
+            shapes.UsageEnvelope,
+            query=UsageQuery,
+            has_csv=True,
+        ),
+    ]
+
+
+def _batches() -> list[Operation]:
+    one, reply = "/batches/{request_id}", shapes.BatchEnvelope
+    return [
+        Operation(
+            "/batches", "list_batches", "The newest first", shapes.BatchPage, query=BatchQuery
+        ),
+        Operation(one, "get_batch", "A batch's progress", reply),
+        Operation(
+            one + "/cancel", "cancel_batch", "Drops what has not ended", reply, method="post"
         ),
     ]
 
@@ -143,7 +175,20 @@ def _own() -> list[Operation]:
             "get_health",
             "Whether every model can serve a request",
             shapes.Health,
-            unready=shapes.Health,
+            other_replies={"503": shapes.Health},
+        ),
+        Operation("/account", "get_account", "The key's account, and its limits", Account),
+        Operation(
+            "/admin/usage",
+            "get_all_usage",
+            "Usage and cost, by account, model and day",
+            Report,
+            query=UsageQuery,
+            has_csv=True,
+        ),
+        Operation("/admin/queue", "get_queue", "The queue's controls and backlogs", QueueState),
+        Operation(
+            "/admin/queue", "control_queue", "Sets its controls", QueueState, (Changes,), "patch"
         ),
         Operation("/admin/status", "get_status", "The workers and their load", shapes.Status),
         Operation(

@@ -4,7 +4,9 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from router.accounts.report import Report
 from router.api.delivery import Json
+from router.batch.records import Status as BatchStatus
 from router.placement.decisions import Decision
 
 
@@ -165,7 +167,7 @@ class CatalogEntry(Struct):
     description: str
     aliases: list[str] | UnsetType = UNSET
     task: dict[str, str] | UnsetType = UNSET
-    properties: list[dict[str, str]] | UnsetType = UNSET
+    properties: list[Json] | UnsetType = UNSET
 
 
 class PageInfo(Struct):
@@ -187,6 +189,56 @@ class ModelSchemas(Struct):
 
 class SchemaEnvelope(Envelope):
     result: ModelSchemas
+
+
+class BatchSubmit(Struct):
+    """With `queueRequest`. Each is a body of this route, and may have an `external_reference`."""
+
+    requests: list[Json]
+
+
+class BatchPoll(Struct):
+    request_id: str
+
+
+class BatchProgress(Struct):
+    """A submit's reply has only the first three."""
+
+    status: BatchStatus
+    request_id: str
+    model: str
+    total: int | UnsetType = UNSET
+    succeeded: int | UnsetType = UNSET
+    failed: int | UnsetType = UNSET
+    cancelled: int | UnsetType = UNSET
+    created_at: str | UnsetType = UNSET
+    ended_at: str | UnsetType | None = UNSET
+
+
+class BatchEnvelope(Envelope):
+    result: BatchProgress
+
+
+class BatchPage(Envelope):
+    result: list[BatchProgress]
+    result_info: dict[Literal["has_more"], bool]
+
+
+class BatchResponse(Struct):
+    id: int
+    success: bool
+    external_reference: Any = UNSET
+    result: Json | UnsetType = UNSET
+    error: NumberedError | UnsetType = UNSET
+
+
+class BatchResults(Struct):
+    responses: list[BatchResponse]
+    usage: CompletionUsage
+
+
+class UsageEnvelope(Envelope):
+    result: Report
 
 
 class TokenIds(Struct):
@@ -218,6 +270,8 @@ class WorkerStatus(Struct):
     blocks_total: int
     kv_bytes_received: int
     gpu: GpuStatus | None
+    busy: float
+    background: dict[str, int]
 
 
 class Placements(Struct):

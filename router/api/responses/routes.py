@@ -23,7 +23,7 @@ class Responses:
 
     async def create(self, http: HttpRequest) -> Delivery:
         kind = ResponsesBody
-        body, request = await read_request(http, kind, kind.request, self._service.offload)
+        body, request = await read_request(http, kind, kind.request, self._service.offloads.people)
         http.state.error_reply = partial(_in_own_fields, body)
         model = self._service.model(body.model)
         reply = partial(ResponseReply, model=model.spec.name, body=body)

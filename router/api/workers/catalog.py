@@ -1,14 +1,12 @@
 """The catalog of models: its entries, filters and pages."""
 
 import uuid
-from collections.abc import Mapping
 from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
+from baton.specs import Price
 from router.api.delivery import Json
-from router.api.intake import refusal
 from router.api.workers.replies import envelope
 from router.model import Model
 from router.service import Service
@@ -40,14 +38,6 @@ class Search(Struct):
         )
 
 
-def read_search(query: Mapping[str, str]) -> Search:
-    given = {name: value for name, value in query.items() if value}
-    try:
-        return msgspec.convert(given, Search, strict=False)
-    except msgspec.ValidationError as error:
-        raise refusal(error) from None
-
-
 def search_catalog(service: Service, search: Search) -> Json:
     """A page past the end is empty: Cloudflare's client asks for more until it gets one."""
     found = list(filter(search.finds, service.models))
@@ -66,8 +56,14 @@ def _entry(model: Model) -> Json:
         "reasoning": model.prompter.reasons,
         "vision": model.spec.architecture.vision is not None,
     }
-    properties = {"context_window": str(model.spec.max_context), "async_queue": "false"}
+    properties: Json = {"context_window": str(model.spec.max_context), "async_queue": "true"}
     properties |= {name: "true" for name, is_able in abilities.items() if is_able}
+    if price := model.spec.price:
+        amounts = {"input": price.input, "cached input": price.cached, "output": price.output}
+        properties["price"] = [
+            {"unit": f"per M {name} tokens", "price": float(amount), "currency": "USD"}
+            for name, amount in amounts.items()
+        ]
     return {
         "id": _stable_id(model.spec.name),
         "source": _SOURCE,
@@ -92,7 +88,12 @@ def _openrouter_entry(model: Model, created: int) -> Json:
         "context_length": model.spec.max_context,
         "max_output_length": model.spec.max_context - 1,
         "supported_features": [*features, "reasoning"] if model.prompter.reasons else features,
-    }
+    } | ({"pricing": _openrouter_pricing(model.spec.price)} if model.spec.price else {})
+
+
+def _openrouter_pricing(price: Price) -> Json:
+    amounts = {"prompt": price.input, "input_cache_read": price.cached, "completion": price.output}
+    return {name: f"{amount.scaleb(-6).normalize():f}" for name, amount in amounts.items()}
 
 
 def _describe(model: Model) -> str:

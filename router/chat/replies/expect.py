@@ -36,11 +36,9 @@ class Expectations:
     def of(self, request: Request, thought: Thought) -> Expectation:
         """Raises `RequestError` for what cannot be enforced."""
         chat, wanted = request.prompt, request.format
-        answer = None
+        answer, memo = None, self._memo.of(request.caller.account)
         if wanted:
-            answer = self._memo.get(
-                (wanted.kind, wanted.value), partial(self._rules.of_format, wanted)
-            )
+            answer = memo.get((wanted.kind, wanted.value), partial(self._rules.of_format, wanted))
         if not isinstance(chat, Chat):
             piece = self._tokenizer.visible_piece
             grammar = answer and f"start: {answer}"
@@ -50,7 +48,9 @@ class Expectations:
         if not (chat.tools or answer):
             return Expectation(None, partial(reader, False), barred=dialect.token(Marker.CALLS))
         calls = (
-            self._calls(chat.tools, choice, answer) if chat.tools and choice.mode != "none" else []
+            self._calls(chat.tools, choice, answer, memo)
+            if chat.tools and choice.mode != "none"
+            else []
         )
         if calls and wanted and wanted.kind != "json" and dialect.text_opener:
             raise invalid(wanted.field, "this model's calls could not be told from such a reply")
@@ -58,7 +58,7 @@ class Expectations:
         return Expectation(grammar, partial(reader, bool(calls)), sum(loose for _, loose in calls))
 
     def _calls(
-        self, tools: list[dict[str, Any]], choice: ToolChoice, answer: str | None
+        self, tools: list[dict[str, Any]], choice: ToolChoice, answer: str | None, memo: Memo
     ) -> list[tuple[str, bool]]:
         """Each callable tool's rule, and whether it takes any object for want of a better one."""
 
@@ -74,7 +74,7 @@ class Expectations:
                 for each in self._rules.of_tools(own, answer)
             ]
 
-        return self._memo.get(("tools", tools, choice.names, answer), rules)
+        return memo.get(("tools", tools, choice.names, answer), rules)
 
     def _reader(self, request: Request, chat: Chat, thought: Thought, may_call: bool) -> Reader:
         dialect, opener = self._dialect, self._dialect.text_opener

@@ -1,0 +1,49 @@
+"""The ways in which a command finds its cluster, or its database."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from baton.errors import SetupError
+from cluster.config import Config, load_config
+from router.store.database import Database, Unavailable, is_postgres
+from router.store.migrate import open_database
+
+Url = Annotated[str, Option(help="The cluster.", envvar="BATON_URL")]
+ApiKey = Annotated[str | None, Option(help="If the cluster has keys.", envvar="BATON_API_KEY")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+ClusterFile = Annotated[Path | None, Option(help="A cluster file, for its database.")]
+StateDir = Annotated[
+    str | None, Option(help="Holds the database.", show_default="~/.local/state/baton")
+]
+Location = Annotated[
+    str | None,
+    Option(
+        help="A PostgreSQL URL, or a SQLite file.",
+        envvar="BATON_DATABASE",
+        show_default="baton.db in the state folder",
+    ),
+]
+
+
+@contextmanager
+def opened(
+    file: Path | None, state_dir: str | None, location: str | None, *, may_create: bool = False
+) -> Iterator[Database]:
+    """The one that `baton serve` would use, given the same flags."""
+    config = load_config(file) if file else Config(models=[])
+    config.state_dir, config.database = state_dir or config.state_dir, location or config.database
+    found = config.database_location
+    if not (may_create or is_postgres(found) or Path(found).exists()):
+        raise SetupError(
+            f"There is no database at {found}. Give the cluster's --state-dir, --database or "
+            "--config."
+        )
+    with closing(open_database(found)) as database:
+        try:
+            yield database
+        except Unavailable as error:
+            raise SetupError(f"Cannot use the database {database.title}: {error.reason}.") from None

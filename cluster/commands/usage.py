@@ -1,0 +1,73 @@
+"""`baton usage`."""
+
+from datetime import date
+from typing import Annotated, Any, Literal
+from urllib.parse import urlencode
+
+import msgspec
+from typer import Option
+
+from baton.errors import SetupError
+from cluster.client import Client, account_path
+from cluster.commands.keys import check_account
+from cluster.commands.options import ApiKey, AsJson, ClusterFile, Location, StateDir, opened
+from cluster.commands.output import show_bytes, show_json, show_table
+from router.accounts.report import Report, Sums, UsageQuery, as_csv, read_report
+
+_TITLES = (
+    *("day", "account", "model", "requests"),
+    *("input", "cached", "output", "hit rate", "cost, USD", "saved, USD"),
+)
+
+
+def usage(
+    account: Annotated[str | None, Option(help="Only this account's.")] = None,
+    model: Annotated[str | None, Option(help="Only this model's.")] = None,
+    since: Annotated[str | None, Option(help="The first day, in UTC: 2026-12-01.")] = None,
+    until: Annotated[str | None, Option(help="The last day.")] = None,
+    form: Annotated[Literal["table", "json", "csv"], Option("--format")] = "table",
+    as_json: AsJson = False,
+    url: Annotated[str | None, Option(help="Ask a cluster, in place of its database.")] = None,
+    api_key: ApiKey = None,
+    config: ClusterFile = None,
+    state_dir: StateDir = None,
+    database: Location = None,
+) -> None:
+    """Report tokens, cost and what caching saved, by day, account and model."""
+    if account is not None:
+        check_account(account)
+    query = UsageQuery(
+        account=account, model=model, since=_day(since, "--since"), until=_day(until, "--until")
+    )
+    if url:
+        report = _ask(Client(url, api_key), query)
+    else:
+        with opened(config, state_dir, database) as own, own.reading() as connection:
+            report = read_report(connection, query)
+    if as_json or form == "json":
+        show_json(report)
+    elif form == "csv":
+        show_bytes(as_csv(report).encode())
+    else:
+        rows = [[line.day, line.account, line.model, *_cells(line)] for line in report.usage]
+        show_table(_TITLES, [*rows, ["Total", "", "", *_cells(report.total)]], 3)
+
+
+def _day(text: str | None, flag: str) -> date | None:
+    try:
+        return date.fromisoformat(text) if text else None
+    except ValueError:
+        raise SetupError(f"{flag} should be a day such as 2026-12-01, not {text!r}.") from None
+
+
+def _ask(client: Client, query: UsageQuery) -> Report:
+    given = urlencode({name: value for name, value in msgspec.to_builtins(query).items() if value})
+    if (caller := client.call("/account"))["is_admin"]:
+        return msgspec.convert(client.call(f"/admin/usage?{given}"), Report)
+    reply = client.call(f"{account_path(caller['account'])}/usage?{given}")
+    return msgspec.convert(reply["result"], Report)
+
+
+def _cells(sums: Sums) -> list[Any]:
+    tokens = sums.input_tokens, sums.cached_tokens, sums.output_tokens
+    return [sums.requests, *tokens, f"{sums.hit_rate:.1%}", sums.cost, sums.saved]

@@ -1,0 +1,62 @@
+"""From the cluster file to the routers' settings, and the rule on who may reach a cluster."""
+
+import base64
+import ipaddress
+import os
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from baton.errors import SetupError
+from cluster.config import Config, parse_size
+from router.accounts.keys import digest_of, list_keys
+from router.settings import Settings, Webhook
+from router.store.migrate import open_database
+
+_SECRET_BYTES = 24  # the least that Standard Webhooks allows
+
+
+def router_settings(config: Config, host: str, launcher_key: str) -> Settings:
+    """`host` is an address, not a name."""
+    sizes = ("max_batch_size", "max_queued_size")
+    return Settings(
+        database=config.database_location,
+        is_loopback=ipaddress.ip_address(host).is_loopback,
+        is_open=config.listen.open,
+        launcher_key=digest_of(launcher_key),
+        limits=config.limits,
+        account_limits=config.accounts,
+        usage_days=config.usage_days,
+        queue=replace(config.queue, **{n: parse_size(getattr(config.queue, n)) for n in sizes}),
+        webhooks=[_with_secret(each, f"webhooks[{i}]") for i, each in enumerate(config.webhooks)],
+    )
+
+
+def prepare_database(settings: Settings) -> bool:
+    """Makes or migrates it, and says whether requests will need a key."""
+    with closing(open_database(settings.database)) as database, database.reading() as connection:
+        keys = list_keys(connection)
+    in_force = any(not key.revoked for key in keys)
+    if not (in_force or settings.is_loopback or settings.is_open):
+        raise SetupError(
+            f"Other machines could reach this cluster, and {database.title} has no API key. Make "
+            "one with `baton keys create`, or let anyone in with --open (`listen.open`)."
+        )
+    return in_force or (bool(keys) and not settings.is_open)
+
+
+def _with_secret(webhook: Webhook, where: str) -> Webhook:
+    secret = webhook.secret or os.environ.get(webhook.secret_env or "")
+    if not secret:
+        raise SetupError(f"{where} takes its secret from {webhook.secret_env}, which is not set.")
+    encoded = secret.strip().removeprefix("whsec_").rstrip("=")
+    try:
+        key = base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
+    except ValueError:
+        key = b""
+    if len(key) < _SECRET_BYTES:
+        raise SetupError(
+            f"The secret of {where} should be {_SECRET_BYTES} or more bytes in base64, as from "
+            "`openssl rand -base64 32`, with or without whsec_ before them."
+        )
+    return replace(webhook, secret=base64.b64encode(key).decode(), secret_env=None)

@@ -1,0 +1,57 @@
+"""The operator's routes."""
+
+from msgspec import Struct
+from msgspec.structs import asdict
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+from starlette.routing import Route
+
+from router.accounts.report import UsageQuery
+from router.api.accounts import usage_response
+from router.api.delivery import json_response
+from router.api.intake import parse, read_bytes, read_query
+from router.batch.controls import Changes, Controls
+from router.service import Service
+
+
+class Backlog(Struct):
+    model: str
+    account: str
+    requests: int  # the running ones among them
+
+
+class QueueState(Controls):
+    backlogs: list[Backlog]
+    undelivered_events: int
+
+
+class Admin:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/admin/status", self.status),
+            Route("/admin/placements", self.placements),
+            Route("/admin/usage", self.usage),
+            Route("/admin/queue", self.queue, methods=["GET", "PATCH"]),
+        ]
+
+    async def status(self, http: HttpRequest) -> Response:
+        return json_response(self._service.status())
+
+    async def placements(self, http: HttpRequest) -> Response:
+        return json_response({"placements": self._service.fleet.decisions.newest_first()})
+
+    async def usage(self, http: HttpRequest) -> Response:
+        return await usage_response(self._service, read_query(http, UsageQuery))
+
+    async def queue(self, http: HttpRequest) -> Response:
+        queue = self._service.queue
+        if http.method == "PATCH":
+            await queue.control(parse(await read_bytes(http), Changes))
+        found, events = await queue.survey(), await queue.undelivered_events()
+        backlogs = [Backlog(*lane, count) for lane, count in sorted(found.backlogs.items())]
+        return json_response(
+            QueueState(**asdict(found.controls), backlogs=backlogs, undelivered_events=events)
+        )

@@ -1,0 +1,51 @@
+"""A batch's items as protobuf: from a submit, to a request, to a `BatchResult`."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from baton.v1 import batches_pb2 as pb
+from baton.v1.inference_pb2 import ChatRequest
+from router.api.grpc.replies import GrpcReply
+from router.api.grpc.requests import chat_request
+from router.api.grpc.wire import decode
+from router.batch.attempt import Render
+from router.batch.records import Api, Result
+from router.batch.submissions import Item
+from router.model import Model
+from router.request import Delta, Request, Usage
+
+
+def as_item(given: pb.BatchItem) -> Item:
+    has_reference = given.HasField("external_reference")
+    reference = msgspec.json.encode(given.external_reference) if has_reference else None
+    body = given.request.SerializeToString(deterministic=True)
+    return Item(body, reference, b"\0".join(_prompt(given.request)))
+
+
+def read_grpc_item(body: bytes, model: Model) -> tuple[Request, Render]:
+    def render(request: str, choices: list[Delta], usage: Usage) -> bytes:
+        reply = GrpcReply(request, model.spec.name, model.prompter.tokenizer)
+        return reply.whole(choices, usage).SerializeToString()
+
+    return chat_request(decode(body, ChatRequest))[1], render
+
+
+def as_result(result: Result, api: Api) -> pb.BatchResult:
+    message = pb.BatchResult(id=result.position)
+    if (text := (result.reference or b"null").decode()) != "null":
+        message.external_reference = msgspec.json.decode(text) if text[0] == '"' else text
+    if result.error_code is not None:
+        message.error.code, message.error.message = result.error_code, result.data.decode()
+    elif api == "grpc":
+        message.response.MergeFromString(result.data)
+    else:
+        message.json = result.data.decode()
+    return message
+
+
+def _prompt(request: ChatRequest) -> Iterator[bytes]:
+    """Not the wire's bytes, in which a text's length comes before it."""
+    yield from (tool.SerializeToString(deterministic=True) for tool in request.tools)
+    for part in (part for message in request.messages for part in message.content):
+        yield part.text.encode() or part.image.data or part.image.url.encode()

@@ -1,0 +1,72 @@
+"""One try at one queued item."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+from router.accounts.usage import entry_for
+from router.batch.claims import LOST_WORKER, Task
+from router.batch.endings import Done, GivenBack
+from router.errors import Problem, RequestError, WorkerLost
+from router.fleet import Generation
+from router.model import Model
+from router.request import Delta, Request, Usage
+
+logger = logging.getLogger(__name__)
+
+# An API's two halves: an item's body to a request, and a reply's id, choices and usage to a result.
+Render: TypeAlias = Callable[[str, list[Delta], Usage], bytes]
+Reader: TypeAlias = Callable[[bytes, Model], tuple[Request, Render]]
+
+MAX_RESULT_BYTES = 64 << 20
+_BUSY_SECONDS = 1
+
+
+class Attempt:
+    def __init__(self, task: Task, model: Model, read: Reader, holder: str) -> None:
+        self.task, self.model, self._read, self._holder = task, model, read, holder
+        self._generation: Generation | None = None
+        self.placed = asyncio.Event()  # it now shows in a worker's load, or never will
+
+    async def run(self) -> Done | GivenBack:
+        turn = self.task.turn
+        try:
+            result: bytes | RequestError = await self._generate()
+        except WorkerLost:
+            return GivenBack(turn, self._holder, LOST_WORKER)
+        except RequestError as error:
+            if error.problem in (Problem.BUSY, Problem.UNAVAILABLE):
+                await asyncio.sleep(_BUSY_SECONDS)  # or it would be claimed and refused in a loop
+                return GivenBack(turn, self._holder)
+            result = error
+        except Exception:
+            logger.exception("A queued request failed.")
+            result = RequestError(Problem.FAILED, "The router failed; its log has the cause.")
+        finally:
+            self.placed.set()
+        if not self._generation:
+            return Done(turn, result)
+        lifecycle = self._generation.lifecycle
+        return Done(
+            turn, result, entry_for(lifecycle, self.model.spec, self.task.caller, time.time())
+        )
+
+    async def _generate(self) -> bytes:
+        body, offload = self.task.body, self.model.offloads.background
+        request, render = await offload.run(partial(self._read, body, self.model), len(body))
+        request.caller, request.size = self.task.caller, len(body)
+        request.is_background = request.may_queue = True
+        self._generation = generation = await self.model.start(request)
+        self.placed.set()
+        try:
+            choices, lifecycle = await generation.collect(), generation.lifecycle
+        finally:
+            generation.close()
+        result = render(lifecycle.submit.request, choices, lifecycle.usage)
+        if len(result) > MAX_RESULT_BYTES:
+            message = f"The result is over the limit of {MAX_RESULT_BYTES >> 20} MiB."
+            raise RequestError(Problem.TOO_LARGE, message)
+        return result

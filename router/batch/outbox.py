@@ -1,0 +1,83 @@
+"""A batch's events, kept until their webhooks have taken them."""
+
+import json
+import uuid
+from datetime import UTC, datetime
+from typing import Any
+
+from blake3 import blake3
+from sqlalchemy import Connection, delete, func, insert, select, update
+
+from router.batch.records import Batch
+from router.errors import Problem
+from router.settings import Webhook
+from router.store.tables import outbox
+
+_FAILURES = {
+    "failed": (Problem.FAILED, "No request of the batch succeeded."),
+    "cancelled": (Problem.CANCELLED, "The batch was cancelled."),
+}
+
+
+def webhook_id(webhook: Webhook) -> str:
+    """The URL may hold a token, so only this is stored and logged."""
+    return blake3(webhook.url.encode()).hexdigest(16)
+
+
+def timestamp(seconds: float) -> str:
+    moment = datetime.fromtimestamp(seconds, UTC)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def announce(connection: Connection, batch: Batch, webhooks: list[Webhook], now: float) -> None:
+    event = "failed" if batch.status in _FAILURES else batch.status
+    for webhook in webhooks:
+        if event in webhook.events and batch.account in (webhook.accounts or [batch.account]):
+            body = json.dumps(_event(batch, event, name := webhook_id(webhook), now))
+            names = {"id": f"msg_{uuid.uuid4().hex}", "webhook": name, "batch": batch.id}
+            times = {"created": now, "due": now, "attempts": 0}
+            connection.execute(insert(outbox).values(body=body, **names, **times))
+
+
+def due_events(connection: Connection, webhook: str, now: float, count: int) -> list[Any]:
+    due = select(outbox).where(outbox.c.webhook == webhook, outbox.c.due <= now)
+    return list(connection.execute(due.order_by(outbox.c.due).limit(count)))
+
+
+def lease_events(connection: Connection, events: list[Any], until: float) -> list[Any]:
+    """Those that no other router has taken meanwhile."""
+
+    def take(event: Any) -> int:
+        unchanged = update(outbox).filter_by(id=event.id, attempts=event.attempts)
+        return connection.execute(unchanged.values(due=until, attempts=event.attempts + 1)).rowcount
+
+    return [event for event in sorted(events, key=lambda event: event.id) if take(event)]
+
+
+def settle_events(connection: Connection, retries: dict[str, float | None]) -> None:
+    """Each event's next time, or None if it was delivered."""
+    for event, due in sorted(retries.items()):
+        change = delete(outbox) if due is None else update(outbox).values(due=due)
+        connection.execute(change.where(outbox.c.id == event))
+
+
+def count_events(connection: Connection) -> int:
+    return connection.execute(select(func.count()).select_from(outbox)).scalar_one()
+
+
+def _event(batch: Batch, event: str, webhook: str, now: float) -> dict[str, Any]:
+    payload: dict[str, Any] = {"requestId": batch.id}
+    if batch.status in _FAILURES:
+        problem, message = _FAILURES[batch.status]
+        payload |= {"message": message, "internalCode": problem.number, "httpCode": problem.status}
+    return {
+        "type": f"cf.workersAi.model.batch.{event}",
+        "source": {"type": "workersAi.model", "modelName": batch.model},
+        "payload": payload,
+        "metadata": {
+            "accountId": batch.account,
+            "eventSubscriptionId": webhook,
+            "eventSchemaVersion": 1,
+            "eventTimestamp": timestamp(now),
+        },
+    }

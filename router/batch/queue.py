@@ -1,0 +1,73 @@
+"""A router's way to the durable queue."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any, TypeVar
+
+from router.batch import submissions
+from router.batch.claims import Survey, survey
+from router.batch.controls import Changes, change_controls
+from router.batch.outbox import count_events
+from router.batch.records import RESULTS_PAGE, Batch, Result, find_batch, list_batches, read_results
+from router.settings import Settings
+from router.store.database import Database, Unavailable
+
+_Result = TypeVar("_Result")
+
+_LOCK_PATIENCE = 20
+
+
+class Queue:
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self._database, self.settings = database, settings
+        self._lock = asyncio.Lock()
+        self.changed = asyncio.Event()  # here; what other routers do is found by looking
+
+    async def submit(self, given: submissions.Submission) -> Batch:
+        """Returns once the batch is on disk."""
+        batch = await self.write(submissions.submit, given, self.settings)
+        self.changed.set()
+        return batch
+
+    async def cancel(self, account: str, batch: str) -> Batch:
+        return await self.write(submissions.cancel, account, batch, self.settings)
+
+    async def find(self, account: str, batch: str) -> Batch:
+        return await self._database.read(find_batch, account, batch)
+
+    async def newest(self, account: str, before: str | None, limit: int) -> list[Batch]:
+        return await self._database.read(list_batches, account, before, limit)
+
+    async def results(self, batch: Batch) -> AsyncIterator[list[Result]]:
+        for start in range(0, batch.total, RESULTS_PAGE):
+            yield await self._database.read(read_results, batch, start)
+
+    async def survey(self) -> Survey:
+        return await self._database.read(survey, self.settings.queue, time.time())
+
+    async def undelivered_events(self) -> int:
+        return await self._database.read(count_events)
+
+    async def control(self, changes: Changes) -> None:
+        await self._database.write(change_controls, changes)
+        self.changed.set()
+
+    async def write(
+        self, job: Callable[..., _Result], *arguments: Any, durable: bool = True
+    ) -> _Result:
+        """For a job that locks the queue, and takes the time last.
+
+        They wait here, or they would fill the threads that keys and limits need.
+        """
+        try:
+            async with asyncio.timeout(_LOCK_PATIENCE):
+                await self._lock.acquire()
+        except TimeoutError:
+            raise Unavailable("the queue's earlier writes have not ended") from None
+        try:
+            return await self._database.write(
+                lambda connection: job(connection, *arguments, time.time()), durable=durable
+            )
+        finally:
+            self._lock.release()

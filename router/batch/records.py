@@ -1,0 +1,96 @@
+"""Batches as their owners see them, and reading them. None of this takes the queue's lock."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from sqlalchemy import Connection, select
+
+from router.errors import Problem, RequestError
+from router.request import Usage
+from router.store.tables import batches, items
+
+Api: TypeAlias = Literal["http", "grpc"]
+Status: TypeAlias = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
+RESULTS_PAGE = 256
+DEFAULT_LIST, MAX_LIST = 100, 1000
+_ID = re.compile(r"[0-9a-f-]{36}")
+
+
+@dataclass(frozen=True)
+class Batch:
+    first: int
+    id: str
+    account: str
+    model: str
+    key: str
+    api: Api
+    status: Status
+    total: int
+    created: float
+    succeeded: int = 0
+    failed: int = 0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+    ended: float | None = None
+    idempotency: bytes | None = None
+    contents: bytes | None = None
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(
+            self.input_tokens, self.cached_tokens, self.output_tokens, self.reasoning_tokens
+        )
+
+    @property
+    def cancelled(self) -> int:
+        return self.total - self.succeeded - self.failed if self.ended else 0
+
+
+class Result(NamedTuple):
+    position: int
+    reference: bytes | None
+    error_code: int | None
+    data: bytes  # in the form of the batch's API, or the error's message
+
+
+def find_batch(connection: Connection, account: str, batch: str) -> Batch:
+    """Another account's is as unknown as one that never was."""
+    name, row = batch.lower(), None
+    if _ID.fullmatch(name):
+        row = connection.execute(select(batches).where(batches.c.id == name)).first()
+    if row is None or row.account != account:
+        message = f"There is no batch {batch[:80]!r}, or its results have expired."
+        raise RequestError(Problem.NO_BATCH, message, "request_id")
+    return Batch(**row._asdict())
+
+
+def list_batches(
+    connection: Connection, account: str, before: str | None, limit: int
+) -> list[Batch]:
+    """The newest first."""
+    own = select(batches).where(batches.c.account == account)
+    if before:
+        own = own.where(batches.c.first < find_batch(connection, account, before).first)
+    rows = connection.execute(own.order_by(batches.c.first.desc()).limit(limit))
+    return [Batch(**row._asdict()) for row in rows]
+
+
+def read_results(connection: Connection, batch: Batch, start: int) -> list[Result]:
+    """A page of an ended batch's."""
+    end = min(start + RESULTS_PAGE, batch.total)
+    rows = connection.execute(
+        select(items.c.reference, items.c.error_code, items.c.result)
+        .where(items.c.number.between(batch.first + start, batch.first + end - 1))
+        .order_by(items.c.number)
+    ).all()
+    if len(rows) < end - start:
+        raise RequestError(Problem.NO_BATCH, f"The results of {batch.id} have expired.")
+    cancelled = Problem.CANCELLED.number, b"The batch was cancelled before this request ended."
+    return [
+        Result(position, reference, *(cancelled if result is None else (code, result)))
+        for position, (reference, code, result) in enumerate(rows, start)
+    ]

@@ -1,0 +1,160 @@
+"""Puts a batch into the queue, or takes the rest of one out."""
+
+import uuid
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from blake3 import blake3
+from sqlalchemy import Connection, delete, func, insert, select, update
+
+from router.batch.controls import lock_queue
+from router.batch.outbox import announce
+from router.batch.records import Api, Batch, find_batch
+from router.errors import Problem, RequestError, invalid
+from router.request import Caller
+from router.settings import QueueSettings, Settings
+from router.store.database import add_to
+from router.store.tables import backlogs, batches, items, queue, tasks
+
+_PREFIX_BYTES = 512  # items that agree this far are taken to share a prefix worth caching
+_FULL_RETRY_SECONDS = 30
+
+
+class Item(NamedTuple):
+    body: bytes
+    reference: bytes | None  # JSON
+    prompt: bytes  # any spelling of it in which a shared prefix comes first
+
+
+@dataclass
+class Submission:
+    caller: Caller
+    model: str
+    api: Api
+    items: list[Item]
+    idempotency: bytes | None
+
+    def __post_init__(self) -> None:
+        """All the slow work, which is not to be done under the queue's lock."""
+        self.size = sum(len(item.body) for item in self.items)
+        contents = blake3(f"{self.model}\0{self.api}".encode())
+        for item in self.items:
+            contents.update(b"%d " % len(item.body)).update(item.body).update(item.reference or b"")
+        self.contents = contents.digest()
+        lane = f"{self.caller.account}\0{self.model}\0".encode()
+        digests = (blake3(lane + item.prompt[:_PREFIX_BYTES]).digest(7) for item in self.items)
+        self.prefixes = [int.from_bytes(digest) for digest in digests]
+        self.order = sorted(range(len(self.items)), key=lambda index: self.items[index].prompt)
+
+
+def idempotency_digest(key: str | None) -> bytes | None:
+    return blake3(key.encode(errors="replace")).digest() if key else None
+
+
+def check_count(count: int, settings: QueueSettings) -> None:
+    if not count:
+        raise invalid("requests", "it needs at least one request")
+    if count > (most := batch_items(settings)):
+        message = f"A batch may have {most:,} requests, and this has {count:,}. Split it."
+        raise RequestError(Problem.TOO_LARGE, message, "requests")
+
+
+def batch_items(settings: QueueSettings) -> int:
+    return min(settings.max_batch_items, settings.max_queued_items)
+
+
+def batch_bytes(settings: QueueSettings) -> int:
+    return min(int(settings.max_batch_size), int(settings.max_queued_size))
+
+
+def check_size(size: int, settings: QueueSettings) -> None:
+    if size > batch_bytes(settings):
+        message = f"A batch may have {batch_bytes(settings):,} bytes, and this has more. Split it."
+        raise RequestError(Problem.TOO_LARGE, message, "requests")
+
+
+def submit(connection: Connection, given: Submission, settings: Settings, now: float) -> Batch:
+    first, account, count = lock_queue(connection).next_item, given.caller.account, len(given.items)
+    if earlier := _repeated(connection, given):
+        return earlier
+    _check_room(connection, given, settings.queue)
+    batch = Batch(
+        *(first, str(uuid.uuid4()), account, given.model, given.caller.key, given.api),
+        *("queued", count, now),
+        idempotency=given.idempotency,
+        contents=given.contents,
+    )
+    connection.execute(update(queue).values(next_item=first + count))
+    connection.execute(insert(batches).values(vars(batch)))
+    rows = [
+        {"number": number, "reference": item.reference, "body": item.body}
+        for number, item in enumerate(given.items, first)
+    ]
+    connection.execute(insert(items), rows)
+    alike = {"batch": first, "model": given.model, "account": account, "strikes": 0}
+    places = [
+        {
+            "turn": turn,
+            "item": first + i,
+            "prefix": given.prefixes[i],
+            "size": len(given.items[i].body),
+        }
+        for turn, i in enumerate(given.order, first)
+    ]
+    connection.execute(insert(tasks).values(alike), places)
+    count_backlog(connection, batch, count, given.size)
+    announce(connection, batch, settings.webhooks, now)
+    return batch
+
+
+def cancel(
+    connection: Connection, account: str, name: str, settings: Settings, now: float
+) -> Batch:
+    """Results that are there stay. Routers stop the running items when they next renew them."""
+    lock_queue(connection)
+    if (batch := find_batch(connection, account, name)).ended:
+        return batch
+    span = batch.first, batch.first + batch.total - 1
+    own = tasks.c.turn.between(*span)
+    count, size = connection.execute(select(func.count(), func.sum(tasks.c.size)).where(own)).one()
+    connection.execute(delete(tasks).where(own))
+    connection.execute(update(items).where(items.c.number.between(*span)).values(body=None))
+    count_backlog(connection, batch, -count, -size)
+    return save_batch(connection, replace(batch, status="cancelled", ended=now), settings)
+
+
+def save_batch(connection: Connection, batch: Batch, settings: Settings) -> Batch:
+    """Its last event is in the same transaction as its end, so neither is without the other."""
+    connection.execute(update(batches).where(batches.c.first == batch.first).values(vars(batch)))
+    if batch.ended:
+        announce(connection, batch, settings.webhooks, batch.ended)
+    return batch
+
+
+def count_backlog(connection: Connection, batch: Batch, count: int, size: int) -> None:
+    lane = {"account": batch.account, "model": batch.model}
+    add_to(connection, backlogs, [lane | {"tasks": count, "size": size}])
+    if count < 0:
+        connection.execute(delete(backlogs).filter_by(**lane, tasks=0))
+
+
+def _repeated(connection: Connection, given: Submission) -> Batch | None:
+    if given.idempotency is None:
+        return None
+    same = select(batches).filter_by(account=given.caller.account, idempotency=given.idempotency)
+    if (row := connection.execute(same).first()) and row.contents != given.contents:
+        message = f"This Idempotency-Key was used for the batch {row.id}, which has other requests."
+        raise RequestError(Problem.KEY_REUSED, message)
+    return Batch(**row._asdict()) if row else None
+
+
+def _check_room(connection: Connection, given: Submission, settings: QueueSettings) -> None:
+    rows = connection.execute(select(backlogs).filter_by(account=given.caller.account)).all()
+    count, size = sum(row.tasks for row in rows), sum(row.size for row in rows)
+    most_items, most_bytes = settings.max_queued_items, int(settings.max_queued_size)
+    if count + len(given.items) > most_items or size + given.size > most_bytes:
+        message = (
+            f"An account may have {most_items:,} requests and {most_bytes:,} bytes queued, and "
+            f"this one has {count:,} and {size:,} already. Submit again once some have ended."
+        )
+        raise RequestError(Problem.QUEUE_FULL, message, retry_after=_FULL_RETRY_SECONDS)

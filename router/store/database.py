@@ -1,0 +1,167 @@
+"""Transactions on SQLite or PostgreSQL. All that differs between the two is here."""
+
+import asyncio
+import logging
+import re
+import sqlite3
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection, Engine, Table, create_engine, exc
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.pool import QueuePool
+
+from router.errors import Problem, RequestError
+
+logger = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
+
+_THREADS = 6
+_LOCK_SECONDS, _PATIENCE = 15, 20
+_COMPLAINT_SECONDS = 30  # between lines in the log
+_POOL: dict[str, Any] = {"poolclass": QueuePool, "pool_size": _THREADS, "hide_parameters": True}
+_POSTGRES_DEFAULTS = {
+    "application_name": "baton",
+    "connect_timeout": 5,
+    "keepalives_idle": 10,
+    "tcp_user_timeout": 20_000,
+}
+# A frozen router must not keep its locks. And a queue's size changes faster than its statistics,
+# which would have the planner read it all for a few rows.
+_POSTGRES_SESSION = (
+    f"SET lock_timeout = '{_LOCK_SECONDS}s'; SET idle_in_transaction_session_timeout = '10s'; "
+    "SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off; SET jit = off"
+)
+
+
+class Unavailable(RequestError):
+    """`reason` is for the operator, as it may name hosts and files."""
+
+    def __init__(self, reason: str) -> None:
+        is_full = re.search("disk is full|No space left", reason)
+        state = "has a full disk" if is_full else "is unavailable"
+        super().__init__(Problem.NO_DATABASE, f"The cluster's database {state}. Try again later.")
+        self.reason = reason
+
+
+def is_postgres(location: str) -> bool:
+    return location.startswith(("postgresql://", "postgres://"))
+
+
+class Database:
+    """Every failure is raised as `Unavailable`. A write that raised it may still have committed."""
+
+    def __init__(self, location: str) -> None:
+        self.location, self.is_postgres = location, is_postgres(location)
+        self._engine = _postgres(location) if self.is_postgres else _sqlite(location)
+        self._threads = ThreadPoolExecutor(_THREADS, "baton-database")
+        self._complained = -float("inf")
+
+    @property
+    def title(self) -> str:
+        """Without user, password or options."""
+        return (
+            re.sub(r"//.*@|\?.*", _keep_slashes, self.location)
+            if self.is_postgres
+            else self.location
+        )
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        try:
+            with self._engine.begin() as connection:
+                yield connection
+        except (exc.DBAPIError, exc.TimeoutError) as error:
+            cause = str(getattr(error, "orig", error)).strip().splitlines() or [repr(error)]
+            raise Unavailable(cause[0].rstrip(".")) from None
+
+    @contextmanager
+    def writing(self, *, durable: bool = True) -> Iterator[Connection]:
+        """One that is not `durable` is quicker, and survives all but a crash of the machine."""
+        with self.reading() as connection:
+            if not self.is_postgres:
+                connection.exec_driver_sql(
+                    f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}"
+                )
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            elif not durable:
+                connection.exec_driver_sql("SET LOCAL synchronous_commit = off")
+            yield connection
+
+    async def read(
+        self, job: Callable[..., _Result], *arguments: Any, patience: float = _PATIENCE
+    ) -> _Result:
+        """Calls `job` on a thread, with a connection and `arguments`."""
+        return await self._run(self.reading(), job, arguments, patience)
+
+    async def write(
+        self,
+        job: Callable[..., _Result],
+        *arguments: Any,
+        durable: bool = True,
+        patience: float = _PATIENCE,
+    ) -> _Result:
+        return await self._run(self.writing(durable=durable), job, arguments, patience)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._engine.dispose()
+
+    async def _run(
+        self, transaction: Any, job: Callable[..., _Result], arguments: tuple, patience: float
+    ) -> _Result:
+        def work() -> _Result:
+            with transaction as connection:
+                return job(connection, *arguments)
+
+        try:
+            async with asyncio.timeout(patience):
+                return await asyncio.wrap_future(self._threads.submit(work))
+        except TimeoutError:
+            failure = Unavailable(f"it did not answer within {patience:g} s")
+        except Unavailable as error:
+            failure = error
+        if time.monotonic() - self._complained > _COMPLAINT_SECONDS:
+            self._complained = time.monotonic()
+            logger.warning("The database %s failed: %s.", self.title, failure.reason)
+        raise failure
+
+
+def add_to(connection: Connection, table: Table, rows: Sequence[dict[str, Any]]) -> None:
+    """Inserts each row, or adds its numbers to those of the row that has its primary key."""
+    dialect: Any = postgresql if connection.dialect.name == "postgresql" else sqlite
+    insert = dialect.insert(table)
+    sums = {c.name: c + insert.excluded[c.name] for c in table.columns if not c.primary_key}
+    upsert = insert.on_conflict_do_update(index_elements=table.primary_key, set_=sums)
+    names = table.primary_key.columns.keys()
+    # In one order, or two transactions could each lock a row that the other needs.
+    connection.execute(upsert, sorted(rows, key=lambda row: [row[name] for name in names]))
+
+
+def _keep_slashes(found: re.Match) -> str:
+    return "//" if found[0].startswith("//") else ""
+
+
+def _sqlite(path: str) -> Engine:
+    def connect() -> sqlite3.Connection:
+        # The driver's own BEGIN would take the write lock late, and fail instead of waiting.
+        return sqlite3.connect(path, _LOCK_SECONDS, isolation_level=None, check_same_thread=False)
+
+    return create_engine("sqlite://", creator=connect, **_POOL)
+
+
+def _postgres(url: str) -> Engine:
+    import psycopg  # late, as it takes a while
+
+    def connect() -> Any:
+        settings: dict[str, Any] = _POSTGRES_DEFAULTS | psycopg.conninfo.conninfo_to_dict(url)
+        connection = psycopg.connect(**settings)
+        connection.execute(_POSTGRES_SESSION)
+        connection.commit()
+        return connection
+
+    return create_engine("postgresql+psycopg://", creator=connect, pool_pre_ping=True, **_POOL)

@@ -1,0 +1,145 @@
+"""Today's tables. A change here needs a migration. Times are seconds since 1970."""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    text,
+)
+from sqlalchemy.types import TypeEngine
+
+metadata = MetaData()
+
+_Number = BigInteger().with_variant(Integer, "sqlite")  # where only INTEGER keys the row itself
+PRICES = ("input_price", "cached_input_price", "output_price")  # as text, which is exact
+TOKENS = ("input_tokens", "cached_tokens", "output_tokens")
+
+
+def _key(name: str, kind: type[TypeEngine] | TypeEngine) -> Column:
+    return Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _required(kind: type[TypeEngine], *names: str) -> list[Column]:
+    return [Column(name, kind, nullable=False) for name in names]
+
+
+def _partial(name: str, *columns: str, where: str) -> Index:
+    return Index(name, *columns, sqlite_where=text(where), postgresql_where=text(where))
+
+
+keys = Table(
+    "keys",
+    metadata,
+    _key("id", Text),
+    *_required(LargeBinary, "digest"),
+    *_required(Text, "account", "name"),
+    *_required(Boolean, "is_admin"),
+    *_required(Double, "created"),
+    Column("revoked", Double),
+)
+
+# One row, which grows with each change to `keys`, so that routers can watch them cheaply.
+keys_revision = Table("keys_revision", metadata, _key("number", _Number))
+
+# When each of an account's two buckets will be full again.
+buckets = Table(
+    "buckets", metadata, _key("account", Text), *_required(Double, "requests", "tokens")
+)
+
+usage = Table(
+    "usage",
+    metadata,
+    _key("id", Text),
+    *_required(Double, "time"),
+    *_required(Text, "account", "model", "key", "kind", "outcome", *PRICES),
+    *_required(BigInteger, "requests", *TOKENS),
+    Index("usage_by_time", "time"),
+)
+
+daily_usage = Table(
+    "daily_usage",
+    metadata,
+    *(_key(name, Text) for name in ("account", "day", "model", *PRICES)),
+    *_required(BigInteger, "requests", *TOKENS),
+)
+
+# One row. Whoever changes the tables below locks it first, so no two can deadlock.
+queue = Table(
+    "queue",
+    metadata,
+    _key("id", Integer),
+    *_required(BigInteger, "next_item"),
+    *_required(Double, "claims_full_at"),
+    *_required(Boolean, "paused"),
+    Column("busy_threshold", Double),  # null, as is the next, to follow the cluster file
+    Column("items_per_second", Double),
+)
+
+# A batch owns `total` numbers from `first` on, both in `items` and in `tasks`.
+batches = Table(
+    "batches",
+    metadata,
+    _key("first", _Number),
+    *_required(Text, "id", "account", "model", "key", "api", "status"),
+    *_required(BigInteger, "total", "succeeded", "failed", *TOKENS, "reasoning_tokens"),
+    *_required(Double, "created"),
+    Column("ended", Double),
+    Column("idempotency", LargeBinary),  # digests: of the client's key, and of what it sent
+    Column("contents", LargeBinary),
+    Index("batches_by_id", "id", unique=True),
+    Index("batches_by_account", "account", "first"),
+    Index("batches_by_idempotency", "account", "idempotency", unique=True),
+    Index("batches_by_end", "ended"),
+)
+
+items = Table(
+    "items",
+    metadata,
+    _key("number", _Number),
+    Column("error_code", Integer),
+    Column("reference", LargeBinary),  # JSON
+    Column("body", LargeBinary),  # until it has ended
+    Column("result", LargeBinary),  # in the form of the batch's API, or an error's message
+)
+
+# The items that have no result yet, in the order in which they are to run.
+tasks = Table(
+    "tasks",
+    metadata,
+    _key("turn", _Number),
+    *_required(BigInteger, "item", "batch", "prefix"),
+    *_required(Text, "model", "account"),
+    *_required(Integer, "size", "strikes"),
+    Column("holder", Text),
+    Column("expires", Double),
+    _partial("tasks_waiting", "model", "account", "turn", where="holder IS NULL"),
+    _partial("tasks_by_prefix", "prefix", "turn", where="holder IS NULL"),
+    _partial("tasks_leased", "holder", where="holder IS NOT NULL"),
+    _partial("tasks_struck", "model", "strikes", where="strikes > 0"),
+)
+
+# The sums of `tasks`, so that nothing has to count them.
+backlogs = Table(
+    "backlogs",
+    metadata,
+    _key("account", Text),
+    _key("model", Text),
+    *_required(BigInteger, "tasks", "size"),
+)
+
+outbox = Table(
+    "outbox",
+    metadata,
+    _key("id", Text),
+    *_required(Text, "webhook", "batch", "body"),
+    *_required(Double, "created", "due"),
+    *_required(Integer, "attempts"),
+    Index("outbox_by_due", "webhook", "due"),
+)

@@ -54,6 +54,20 @@ async def run_load(target: Target, workload: Workload, seed: str, patience: floa
     return samples
 
 
+async def run_arrivals(
+    target: Target, workload: Workload, times: list[float], seed: str, patience: float
+) -> list[Sample]:
+    """Sends a request at each of `times`, in seconds from now, however many are in flight."""
+    async with _client(target, patience) as session:
+        target.model = target.model or await _first_model(session, target)
+
+        async def arrive(at: float, prompt: str) -> Sample:
+            await asyncio.sleep(at)
+            return await _request(session, target, prompt, workload.output_tokens)
+
+        return await asyncio.gather(*map(arrive, times, workload.prompts(seed)))
+
+
 async def run_agents(
     target: Target, sessions: list[Session], system_tokens: int, seed: str, patience: float
 ) -> list[Sample]:

@@ -37,10 +37,10 @@ def measure(samples: list[Sample]) -> Figures:
     gaps = [1000 * (later - earlier) for s in good for earlier, later in pairwise(s.arrivals)]
     return {
         "output_tokens_per_second": output / seconds,
-        "ttft_p50_ms": _percentile(waits, 0.5),
-        "ttft_p99_ms": _percentile(waits, 0.99),
-        "inter_token_p50_ms": _percentile(gaps, 0.5),
-        "inter_token_p99_ms": _percentile(gaps, 0.99),
+        "ttft_p50_ms": percentile(waits, 0.5),
+        "ttft_p99_ms": percentile(waits, 0.99),
+        "inter_token_p50_ms": percentile(gaps, 0.5),
+        "inter_token_p99_ms": percentile(gaps, 0.99),
         "prompt_tokens": prompt / len(good) if prompt else None,
         "output_tokens": output / len(good) if good else None,
         "cached_share": cached / prompt if details and prompt else None,
@@ -49,7 +49,7 @@ def measure(samples: list[Sample]) -> Figures:
 
 
 def summarize(runs: list[Figures]) -> dict[str, Any]:
-    return {name: _spread([run.get(name) for run in runs]) for name in _LABELS}
+    return {name: spread([run.get(name) for run in runs]) for name in _LABELS}
 
 
 def speedups(first: list[Figures], second: list[Figures]) -> dict[str, Any]:
@@ -59,17 +59,17 @@ def speedups(first: list[Figures], second: list[Figures]) -> dict[str, Any]:
         pairs = [(a[name], b[name]) for a, b in zip(first, second, strict=True)]
         return [(b / a if name.endswith("_ms") else a / b) if a and b else None for a, b in pairs]
 
-    return {name: _spread(ratios(name)) for name in _LABELS if name.endswith(("_ms", "_second"))}
+    return {name: spread(ratios(name)) for name in _LABELS if name.endswith(("_ms", "_second"))}
 
 
 def as_table(columns: list[tuple[str, dict[str, Any]]]) -> Table:
     table = Table("Median (range)", *(title for title, _ in columns), box=None)
     for name, label in _LABELS.items():
-        table.add_row(label, *(_cell(summary.get(name)) for _, summary in columns))
+        table.add_row(label, *(cell(summary.get(name)) for _, summary in columns))
     return table
 
 
-def _percentile(values: list[float], share: float) -> float | None:
+def percentile(values: list[float], share: float) -> float | None:
     if not values:
         return None
     ordered, at = sorted(values), share * (len(values) - 1)
@@ -77,13 +77,13 @@ def _percentile(values: list[float], share: float) -> float | None:
     return low + (high - low) * (at % 1)
 
 
-def _spread(values: list[float | None]) -> dict[str, float] | None:
+def spread(values: list[float | None]) -> dict[str, float] | None:
     known = [value for value in values if value is not None]
     return {"median": median(known), "min": min(known), "max": max(known)} if known else None
 
 
-def _cell(spread: dict[str, float] | None) -> str:
-    if spread is None:
+def cell(figure: dict[str, float] | None) -> str:
+    if figure is None:
         return "-"
-    middle, low, high = (f"{v:.0f}" if v >= 100 else f"{v:.3g}" for v in spread.values())
+    middle, low, high = (f"{v:.0f}" if v >= 100 else f"{v:.3g}" for v in figure.values())
     return middle if low == high else f"{middle} ({low}-{high})"

@@ -1,0 +1,128 @@
+"""What queued work costs people, and how fast it drains: `python -m bench.background [FLAG...]`.
+
+The flags go to `baton serve`. Items and people's requests have the same lengths, and are cold.
+"""
+
+import asyncio
+import random
+import sys
+import time
+from collections import defaultdict
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from statistics import median
+from typing import Any
+
+from bench.launched import launched
+from bench.load import Sample, Target, run_arrivals, run_load
+from bench.report import cell, percentile, spread
+from bench.workload import Workload
+from cluster.client import Client, account_path
+
+_PAIRS, _PATIENCE = 5, 600
+_BULK = Workload(streams=64, requests=128, prompt_tokens=128, output_tokens=32)
+_PEOPLE, _LOAD, _DEPTH = replace(_BULK, requests=50), 0.5, 5000
+_QUIET_SECONDS = 11  # after which a worker takes itself to be idle
+
+
+class _Cluster:
+    def __init__(self, url: str) -> None:
+        self.target, self._client = Target(url), Client(url)
+        self._base = account_path("default")
+        self._model = self._client.call("/v1/models")["data"][0]["id"]
+
+    def submit(self, workload: Workload, seed: str) -> str:
+        fields = {"max_tokens": workload.output_tokens, "temperature": 0, "ignore_eos": True}
+        items = [{"prompt": text, "raw": True} | fields for text in workload.prompts(seed)]
+        path = f"{self._base}/run/{self._model}?queueRequest=true"
+        return self._client.call(path, {"requests": items})["result"]["request_id"]
+
+    def progress(self, batch: str) -> dict[str, Any]:
+        return self._client.call(f"{self._base}/batches/{batch}")["result"]
+
+    def cancel(self, batch: str) -> None:
+        self._client.call(f"{self._base}/batches/{batch}/cancel", b"")
+        self.await_items(running=False)
+
+    def await_items(self, *, running: bool) -> None:
+        def has_items() -> bool:
+            return any(
+                w["background"]["running"] for w in self._client.call("/admin/status")["workers"]
+            )
+
+        while has_items() != running:
+            time.sleep(0.01)
+
+
+def _checked(samples: list[Sample]) -> list[Sample]:
+    if error := next((sample.error for sample in samples if sample.error), None):
+        sys.exit(f"A request failed: {error}")
+    return samples
+
+
+def _drain(cluster: _Cluster, seed: str) -> dict[str, float]:
+    began = time.perf_counter()
+    _checked(asyncio.run(run_load(cluster.target, _BULK, f"{seed}/peak", _PATIENCE)))
+    peak = _BULK.requests / (time.perf_counter() - began)
+    time.sleep(_QUIET_SECONDS)
+    began = time.perf_counter()
+    batch = cluster.submit(_BULK, f"{seed}/drain")
+    cluster.await_items(running=True)
+    start = time.perf_counter() - began
+    while not (found := cluster.progress(batch))["ended_at"]:
+        time.sleep(0.2)
+    drained = found["succeeded"] / (time.perf_counter() - began)
+    return {"Peak, requests/s": peak, "Drain / peak": drained / peak, "Start, s": start}
+
+
+def _latencies(cluster: _Cluster, times: list[float], seed: str) -> tuple[float, float]:
+    """The p90 of TTFT and of inter-token latency, in milliseconds."""
+    samples = _checked(asyncio.run(run_arrivals(cluster.target, _PEOPLE, times, seed, _PATIENCE)))
+    waits = [s.arrivals[0] - s.sent for s in samples]
+    gaps = [later - earlier for s in samples for earlier, later in pairwise(s.arrivals)]
+    return 1e3 * (percentile(waits, 0.9) or 0), 1e3 * (percentile(gaps, 0.9) or 0)
+
+
+def _beside_people(cluster: _Cluster, rate: float, seed: str) -> dict[str, float]:
+    """Both runs have the same moments of arrival."""
+    draw = random.Random(seed)
+    times = list(accumulate(draw.expovariate(rate) for _ in range(_PEOPLE.requests)))
+    ttft, gap = _latencies(cluster, times, f"{seed}/alone")
+    batch = cluster.submit(replace(_BULK, requests=_DEPTH), f"{seed}/queued")
+    cluster.await_items(running=True)
+    began, before = time.perf_counter(), cluster.progress(batch)["succeeded"]
+    busy_ttft, busy_gap = _latencies(cluster, times, f"{seed}/beside")
+    ended = cluster.progress(batch)["succeeded"] - before
+    seconds = time.perf_counter() - began
+    cluster.cancel(batch)
+    return {
+        "p90 TTFT alone, ms": ttft,
+        "p90 TTFT, with queue / alone": busy_ttft / ttft,
+        "p90 inter-token alone, ms": gap,
+        "p90 inter-token, with queue / alone": busy_gap / gap,
+        "Items that ended meanwhile, per s": ended / seconds,
+    }
+
+
+def main() -> None:
+    figures: dict[str, list[Any]] = defaultdict(list)
+
+    def note(run: dict[str, float]) -> None:
+        print({name: round(value, 3) for name, value in run.items()}, file=sys.stderr, flush=True)
+        for name, value in run.items():
+            figures[name].append(value)
+
+    with launched(["--kv-memory", "1GiB", *sys.argv[1:]]) as (_, url):
+        cluster = _Cluster(url)
+        asyncio.run(run_load(cluster.target, replace(_BULK, requests=16), "warm", _PATIENCE))
+        for pair in range(_PAIRS):
+            note(_drain(cluster, str(pair)))
+        rate = _LOAD * median(figures["Peak, requests/s"])
+        for pair in range(_PAIRS):
+            note(_beside_people(cluster, rate, str(pair)))
+    for name, values in figures.items():
+        print(f"{name}: {cell(spread(values))}")
+
+
+if __name__ == "__main__":
+    main()

@@ -5,6 +5,7 @@ listen: {host: 0.0.0.0, port: 8000, grpc_port: 9000}
 models:
   - name: "@cf/moonshotai/kimi-k2.5"
     source: moonshotai/Kimi-K2.5
+    price: {input: 0.60, cached_input: 0.10, output: 3.00}  # USD for a million tokens
     groups:
       # All eight GPUs work on each prompt, which gives the soonest first token.
       - {role: prefill, tp: 8, accelerator: H200, step_tokens: 8192}

@@ -3,9 +3,11 @@
 # This file has been checked and never run: `baton serve` starts only one node.
 listen: {host: 0.0.0.0, port: 8000, grpc_port: 9000}
 routers: 2
+database: postgresql://baton@db/baton  # with SQLite, both routers would be on the head node
 models:
   - name: "@cf/moonshotai/kimi-k2.5"
     source: moonshotai/Kimi-K2.5
+    price: {input: 0.60, cached_input: 0.10, output: 3.00}  # USD for a million tokens
     groups:
       - {role: prefill, replicas: 2, tp: 8, ep: 8, accelerator: H200, step_tokens: 8192}
       # Each replica spans two nodes. Half as many experts on a GPU leave it twice the KV.

@@ -21,7 +21,7 @@ from cluster.client import Client, account_path
 
 _PAIRS, _PATIENCE = 5, 600
 _BULK = Workload(streams=64, requests=128, prompt_tokens=128, output_tokens=32)
-_PEOPLE, _LOAD, _DEPTH = replace(_BULK, requests=50), 0.5, 5000
+_PEOPLE, _LOAD, _DEPTH = replace(_BULK, requests=100), 0.5, 5000
 _QUIET_SECONDS = 11  # after which a worker takes itself to be idle
 
 
@@ -75,33 +75,38 @@ def _drain(cluster: _Cluster, seed: str) -> dict[str, float]:
     return {"Peak, requests/s": peak, "Drain / peak": drained / peak, "Start, s": start}
 
 
-def _latencies(cluster: _Cluster, times: list[float], seed: str) -> tuple[float, float]:
-    """The p90 of TTFT and of inter-token latency, in milliseconds."""
-    samples = _checked(asyncio.run(run_arrivals(cluster.target, _PEOPLE, times, seed, _PATIENCE)))
-    waits = [s.arrivals[0] - s.sent for s in samples]
+def _latencies(samples: list[Sample]) -> dict[str, float]:
+    waits = [s.arrivals[0] - s.sent for s in _checked(samples)]
     gaps = [later - earlier for s in samples for earlier, later in pairwise(s.arrivals)]
-    return 1e3 * (percentile(waits, 0.9) or 0), 1e3 * (percentile(gaps, 0.9) or 0)
+    return {
+        f"p{rank} {name}": 1e3 * (percentile(seconds, rank / 100) or 0)
+        for name, seconds in (("TTFT", waits), ("inter-token", gaps))
+        for rank in (50, 90)
+    }
 
 
 def _beside_people(cluster: _Cluster, rate: float, seed: str) -> dict[str, float]:
-    """Both runs have the same moments of arrival."""
-    draw = random.Random(seed)
-    times = list(accumulate(draw.expovariate(rate) for _ in range(_PEOPLE.requests)))
-    ttft, gap = _latencies(cluster, times, f"{seed}/alone")
+    """Alone, twice beside the queue, and alone again, so that a drift in speed cancels out.
+
+    Both sides have the same moments of arrival.
+    """
+
+    def people(half: int, side: str) -> list[Sample]:
+        draw, own = random.Random(f"{seed}/{half}"), f"{seed}/{half}/{side}"
+        times = list(accumulate(draw.expovariate(rate) for _ in range(_PEOPLE.requests)))
+        return asyncio.run(run_arrivals(cluster.target, _PEOPLE, times, own, _PATIENCE))
+
+    first = people(0, "alone")
     batch = cluster.submit(replace(_BULK, requests=_DEPTH), f"{seed}/queued")
     cluster.await_items(running=True)
-    began, before = time.perf_counter(), cluster.progress(batch)["succeeded"]
-    busy_ttft, busy_gap = _latencies(cluster, times, f"{seed}/beside")
-    ended = cluster.progress(batch)["succeeded"] - before
-    seconds = time.perf_counter() - began
+    began = time.perf_counter()
+    beside = _latencies(people(0, "beside") + people(1, "beside"))
+    progress = cluster.progress(batch)["succeeded"] / (time.perf_counter() - began)
     cluster.cancel(batch)
-    return {
-        "p90 TTFT alone, ms": ttft,
-        "p90 TTFT, with queue / alone": busy_ttft / ttft,
-        "p90 inter-token alone, ms": gap,
-        "p90 inter-token, with queue / alone": busy_gap / gap,
-        "Items that ended meanwhile, per s": ended / seconds,
-    }
+    figures = {"Items that ended meanwhile, per s": progress}
+    for name, alone in _latencies(first + people(1, "alone")).items():
+        figures |= {f"{name} alone, ms": alone, f"{name}, beside / alone": beside[name] / alone}
+    return figures
 
 
 def main() -> None:
@@ -114,7 +119,7 @@ def main() -> None:
 
     with launched(["--kv-memory", "1GiB", *sys.argv[1:]]) as (_, url):
         cluster = _Cluster(url)
-        asyncio.run(run_load(cluster.target, replace(_BULK, requests=16), "warm", _PATIENCE))
+        asyncio.run(run_load(cluster.target, _BULK, "warm", _PATIENCE))
         for pair in range(_PAIRS):
             note(_drain(cluster, str(pair)))
         rate = _LOAD * median(figures["Peak, requests/s"])

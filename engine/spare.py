@@ -5,7 +5,7 @@ import math
 from engine.calibration import Calibration
 from engine.sequence import Sequence
 
-_BESIDE_STREAMS = 0.1  # of their step
+_BESIDE_STREAMS = 0.05  # of their step
 _BEFORE_A_PROMPT = 0.15  # of a usual prompt's time, which is what a newcomer may have to wait out
 _QUIET_SECONDS = 10  # without people, before steps are as long as they can be
 

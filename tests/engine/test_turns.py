@@ -31,13 +31,13 @@ class Steps:
         return {owner.submit.request: len(span.tokens) for (owner, _), span in pairs}
 
 
-def test_background_work_leaves_a_persons_prompt_alone_and_takes_a_tenth_beside_streams():
+def test_background_work_leaves_a_persons_prompt_alone_and_takes_little_beside_streams():
     steps = Steps()
     steps.submit("bulk", 2000)
     assert steps.next() == {"bulk": 256}
     steps.submit("person", 200)
     assert steps.next() == {"person": 200}
-    assert steps.next() == {"person": 1, "bulk": 2}
+    assert steps.next() == {"person": 1, "bulk": 1}
 
 
 def test_steps_stay_short_until_people_have_been_gone_a_while():

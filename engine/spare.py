@@ -5,7 +5,8 @@ import math
 from engine.calibration import Calibration
 from engine.sequence import Sequence
 
-_BESIDE_STREAMS = 0.05  # of their step
+_LEAST_SHARE = 0.05  # of the time. Only if people leave less is it added to their streams' steps
+_LONGEST_LEAD = 10  # seconds for which time that it had to itself counts towards that share
 _BEFORE_A_PROMPT = 0.15  # of a usual prompt's time, which is what a newcomer may have to wait out
 _QUIET_SECONDS = 10  # without people, before steps are as long as they can be
 
@@ -16,6 +17,7 @@ class Spare:
         self.is_crowded = False  # another worker on the same cores or GPU is serving people
         self._quiet = math.inf
         self._prompt_seconds: float | None = None
+        self._lead = 0.0  # the seconds that it has had beyond its least share
         self._saved = 0.0  # so that a token which is too dear for one step runs in a later one
 
     def expect(self, start: int, end: int) -> None:
@@ -26,12 +28,13 @@ class Spare:
 
     def tick(self, seconds: float, *, has_people: bool) -> None:
         self._quiet = 0 if has_people or self.is_crowded else self._quiet + seconds
+        self._lead = max(min(self._lead, _LEAST_SHARE * _LONGEST_LEAD) - _LEAST_SHARE * seconds, 0)
 
     def cut(
         self, taken: list[tuple[Sequence, int]], wanted: list[tuple[Sequence, int]], tokens: int
     ) -> list[tuple[Sequence, int]]:
         """What background work gets of `wanted`, beside people's `taken`, in at most `tokens`."""
-        if self.is_crowded or any(share > 1 for _, share in taken):
+        if self.is_crowded or (taken and self._lead) or any(share > 1 for _, share in taken):
             return []
         budget = seconds = self._budget(taken) + self._saved
         given = []
@@ -41,14 +44,18 @@ class Spare:
                 given.append((sequence, share))
                 tokens, seconds = tokens - share, seconds - share * each
         self._saved = budget if tokens and not given else 0
-        # With nothing else in the step, there would be no later one.
-        return given if given or taken else [(wanted[0][0], 1)]
+        if taken:
+            return given
+        given = given or [(wanted[0][0], 1)]  # or there would be no later step
+        work = sum(share * self._token_seconds(sequence, share) for sequence, share in given)
+        self._lead += self._calibration.rates.step + work
+        return given
 
     def _budget(self, taken: list[tuple[Sequence, int]]) -> float:
         rates = self._calibration.rates
         if taken:
             context = sum(sequence.planned for sequence, _ in taken)
-            return _BESIDE_STREAMS * rates.step_seconds(len(taken), context)
+            return _LEAST_SHARE * rates.step_seconds(len(taken), context)
         if self._quiet >= _QUIET_SECONDS:
             return math.inf
         return max(_BEFORE_A_PROMPT * (self._prompt_seconds or 0), rates.step / 2)

@@ -31,13 +31,17 @@ class Steps:
         return {owner.submit.request: len(span.tokens) for (owner, _), span in pairs}
 
 
-def test_background_work_leaves_a_persons_prompt_alone_and_takes_little_beside_streams():
+def test_background_work_never_joins_a_prompt_and_joins_streams_only_when_it_has_had_no_time():
     steps = Steps()
     steps.submit("bulk", 2000)
     assert steps.next() == {"bulk": 256}
     steps.submit("person", 200)
     assert steps.next() == {"person": 200}
+    assert steps.next() == {"person": 1}
+    steps.spare.tick(10, has_people=True)
     assert steps.next() == {"person": 1, "bulk": 1}
+    steps.submit("person 2", 100)
+    assert steps.next() == {"person": 1, "person 2": 100}
 
 
 def test_steps_stay_short_until_people_have_been_gone_a_while():

@@ -181,6 +181,7 @@ def _stop(number: int, frame: object) -> NoReturn:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model's name may not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so as to clean up
     for entry in entry_points(group="baton.commands"):
         app.add_typer(entry.load())
     try:

@@ -51,7 +51,8 @@ class Client:
         except urllib.error.HTTPError as refusal:
             raise self._explain(refusal) from None
         except (OSError, ValueError, HTTPException) as error:
-            raise TryAgain(f"No Baton cluster answers at {self._url}: {error}.") from None
+            reason = error if str(error).isprintable() else "its reply is not HTTP/1.1"
+            raise TryAgain(f"No Baton cluster answers at {self._url}: {reason}.") from None
 
     def _explain(self, refusal: urllib.error.HTTPError) -> SetupError:
         message = f"No Baton cluster answers at {self._url}: {refusal}."

@@ -37,7 +37,8 @@ LogLevel = Literal["info", "debug"]
 _Port = Annotated[int, Meta(ge=1, le=65535)]
 _Ranks = Annotated[int, Meta(ge=1, le=1024)]
 _Text = Annotated[str, Meta(min_length=1)]
-_LIBPQ_WORDS = re.compile(r"(host|dbname|user|service)=|postgres(ql)?:|.*\0")
+# What was meant for a server, and would make a new, empty file.
+_NO_PATH = re.compile(r"(host|dbname|user|service)=|\$|[^/]*[:@]|.*\0")
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)(b?)|b)?", re.IGNORECASE)
 
 
@@ -175,7 +176,7 @@ def _locate(database: str, folder: Path) -> str:
     if is_url and kind in ("postgresql", "postgres"):
         return f"postgresql://{rest}"
     path = rest.removeprefix("/") if is_url else database
-    if (is_url and kind != "sqlite") or path in ("", ":memory:") or _LIBPQ_WORDS.match(path):
+    if (is_url and kind != "sqlite") or not path or _NO_PATH.match(path):
         raise SetupError("`database` should be a postgresql:// URL, or the path of a SQLite file.")
     return str((folder / expand(path)).absolute())
 
@@ -298,7 +299,9 @@ def _known(value: Any, kind: Type, where: str) -> Any:
     if isinstance(kind, ListType) and isinstance(value, list):
         return [_known(item, kind.item_type, f"{where}[{i}]") for i, item in enumerate(value)]
     if isinstance(kind, DictType) and isinstance(value, dict):
-        own = ((str(k), {} if v is None else v) for k, v in value.items())
+        if odd := [key for key in value if not isinstance(key, str)]:
+            raise SetupError(f"YAML reads a name under `{where}` as {odd[0]!r}. Put it in quotes.")
+        own = ((k, {} if v is None else v) for k, v in value.items())
         return {k: _known(v, kind.value_type, f"{where}.{k}") for k, v in own}
     if isinstance(kind, UnionType):
         kind = next((each for each in kind.types if isinstance(each, StructType)), kind)

@@ -81,8 +81,9 @@ def show_ready(cluster: LocalCluster, seconds: float) -> None:
     body = {"messages": [{"role": "user", "content": "What is prefix caching?"}], "stream": True}
     target = shlex.quote(f"{cluster.url}/client/v4/accounts/me/ai/run/{name}")
     if cluster.needs_keys:
-        target = f'"{cluster.url}/client/v4/accounts/$ACCOUNT/ai/run/{name}"'
+        target = shlex.quote(f"{cluster.url}/v1/chat/completions")  # which names no account
         target += ' -H "authorization: Bearer $BATON_API_KEY"'
+        body["model"] = cluster.launch.groups[0].model.name
     say(
         f"Ready at {cluster.url} after {seconds:.0f} s (gRPC port {cluster.launch.grpc_port}, "
         f"log {cluster.launch.log}). Ctrl-C stops it. Try:\n\n"

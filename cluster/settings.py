@@ -40,7 +40,8 @@ def prepare_database(settings: Settings) -> bool:
     if not (in_force or settings.is_loopback or settings.is_open):
         raise SetupError(
             f"Other machines could reach this cluster, and {database.title} has no API key. Make "
-            "one with `baton keys create`, or let anyone in with --open (`listen.open`)."
+            "one with `baton keys create` and the same --state-dir, --database or --config, or let "
+            "anyone in with --open (`listen.open`)."
         )
     return in_force or (bool(keys) and not settings.is_open)
 

@@ -8,6 +8,7 @@ from cachetools import LRUCache
 from llguidance import LLMatcher
 
 from baton.grammar import LIMITS, complaint
+from baton.messages import Submit
 from baton.specs import ModelSpec
 from baton.vocabulary.load import load_vocabulary
 from engine.plan import GrammarError
@@ -24,25 +25,27 @@ class Grammars:
         vocabulary = load_vocabulary(Path(spec.folder))
         self._tokenizer = vocabulary.for_grammars(spec.architecture.vocab_size, spec.stop_tokens)
         self._threads = ThreadPoolExecutor(_COMPILERS, "baton-grammars")
+        self._spare_thread = ThreadPoolExecutor(1, "baton-grammars")  # so that no person queues
         self._cache: LRUCache[tuple[bytes, str], tuple[int, Future[LLMatcher]]] = LRUCache(
             _CACHED_CHARACTERS, lambda entry: entry[0]
         )
         self.compiled = 0
 
-    def guides(
-        self, grammar: str, owner: bytes, count: int, on_ready: Callable[[], object]
-    ) -> list["Guide"]:
-        """Owners share nothing. `on_ready` may be called on any thread."""
+    def guides(self, submit: Submit, on_ready: Callable[[], object]) -> list["Guide"]:
+        """Accounts share nothing. `on_ready` may be called on any thread."""
+        owner, grammar = submit.root, submit.grammar or ""
         if (owner, grammar) not in self._cache:
             size = min(max(len(grammar), _LEAST_CHARACTERS), _CACHED_CHARACTERS)
-            self._cache[owner, grammar] = size, self._threads.submit(self._compile, grammar)
+            threads = self._spare_thread if submit.is_background else self._threads
+            self._cache[owner, grammar] = size, threads.submit(self._compile, grammar)
             self.compiled += 1
         _, compiled = self._cache[owner, grammar]
         compiled.add_done_callback(lambda _: on_ready())
-        return [Guide(compiled) for _ in range(count)]
+        return [Guide(compiled) for _ in range(submit.choices)]
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for threads in (self._threads, self._spare_thread):
+            threads.shutdown(wait=False, cancel_futures=True)
 
     def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)

@@ -2,19 +2,31 @@
 
 from baton.messages import Load
 from baton.rates import pairs
-from baton.specs import BLOCK_TOKENS
+from baton.specs import BLOCK_TOKENS, blocks_for
 from engine.pool import BlockPool
 from engine.sequence import Sequence, State
 
 
 def load_of(sequences: list[Sequence], pool: BlockPool) -> Load:
+    """Parked sequences are left out, or routers would send nothing that could pass them."""
     load = _sum([sequence for sequence in sequences if not sequence.is_background])
     if background := [sequence for sequence in sequences if sequence.is_background]:
-        load.background = own = _sum(background)
+        room = pool.size - min(load.blocks_in_use, pool.in_use)
+        load.background = own = _sum([s for s in background if not _needs_over(s, room)])
         # Each side counts a shared block several times, so this errs towards the people's.
         own.blocks_in_use = max(min(own.blocks_in_use, pool.in_use - load.blocks_in_use), 0)
     load.blocks_in_use, load.blocks_cached = pool.in_use, pool.cached
     return load
+
+
+def is_parked(sequence: Sequence, admitted: list[Sequence], pool: BlockPool) -> bool:
+    """Whether a background sequence must wait for people to leave, whatever else ends."""
+    held = sum(len(other.blocks) for other in admitted if not other.is_background)
+    return _needs_over(sequence, pool.size - min(held, pool.in_use))
+
+
+def _needs_over(sequence: Sequence, room: int) -> bool:
+    return sequence.state is State.WAITING and blocks_for(len(sequence.tokens)) > room
 
 
 def _sum(sequences: list[Sequence]) -> Load:

@@ -13,8 +13,8 @@ class BlockPool:
 
     A block is free, in use (pinned at least once), or cached: unpinned, but still found by its
     hash until it is the least recently used and its room is needed. A favoured block counts as
-    used later than it was, and a cheap one goes before all others. So long as callers pin, unpin
-    and favour whole prefixes, no block is evicted before its children.
+    used later than it was, and a cheap one goes before all others. So long as callers pin, unpin,
+    keep and favour whole prefixes, no block is evicted before its children.
     """
 
     def __init__(self, size: int, held: Sequence[tuple[int, bytes]] = ()) -> None:
@@ -58,7 +58,6 @@ class BlockPool:
         if count + revived > self.size - self.in_use:
             return None
         self.pin(reusing)
-        self._keep(reusing)
         empty = [self._free.pop() if self._free else self._evict() for _ in range(count)]
         self._pins.update(dict.fromkeys(empty, 1))
         return [*reusing, *empty]
@@ -89,8 +88,14 @@ class BlockPool:
         self._worth.update(dict.fromkeys(blocks, _FAVOURED))
 
     def cheapen(self, block: int) -> None:
-        """Takes a pinned block that was just published. It is cheap until someone reuses it."""
+        """Takes a pinned block that was just published. It is cheap until someone keeps it."""
         self._worth[block] = _CHEAP
+
+    def keep(self, blocks: Sequence[int]) -> None:
+        """Takes pinned blocks, which then are cheap no longer."""
+        for block in blocks:
+            if self._worth.get(block) == _CHEAP:
+                del self._worth[block]
 
     def favoured(self, blocks: Sequence[int]) -> int:
         """How many of the leading ones are."""
@@ -106,7 +111,8 @@ class BlockPool:
     def adopt(self, block: int, block_hash: bytes) -> int:
         """Publishes, and moves the caller's pin to the block that has the name."""
         if (named := self.publish(block, block_hash)) != block:
-            self.take(0, [named])
+            self.pin([named])
+            self.keep([named])
             self.unpin([block])
         return named
 
@@ -128,11 +134,6 @@ class BlockPool:
         changes, self._changes = self._changes, {}
         stored = [block_hash for block_hash, is_stored in changes.items() if is_stored]
         return stored, [block_hash for block_hash, is_stored in changes.items() if not is_stored]
-
-    def _keep(self, blocks: Sequence[int]) -> None:
-        for block in blocks:
-            if self._worth.get(block) == _CHEAP:
-                del self._worth[block]
 
     def _evict(self) -> int:
         plain, favoured, cheap = self._cached

@@ -21,7 +21,7 @@ from baton.messages import (
 from baton.rates import Rates
 from baton.specs import BLOCK_TOKENS, blocks_for
 from engine.calibration import Calibration
-from engine.load import load_of
+from engine.load import is_parked, load_of
 from engine.plan import Guide, ImageSlot, Policy, Sampled, Span
 from engine.pool import BlockPool
 from engine.sequence import Sequence, State
@@ -151,9 +151,7 @@ class Scheduler:
             self._admit(plan)
         self._serve_holds(plan)
         running = [sequence for sequence in self._admitted if sequence.state is State.RUNNING]
-        for sequence in running:
-            if sequence.submit.images:
-                plan.images += sequence.new_slots(2 * self._policy.step_tokens)
+        plan.images += self._images_for(running)
         for sequence, share in self._shares([s for s in running if s.runnable]):
             plan.spans.append(span := sequence.advance(share))
             if span.pick and self._looks_ahead:
@@ -235,6 +233,18 @@ class Scheduler:
             return taken + self._spare.cut(taken, wanted, left)
         return taken
 
+    def _images_for(self, running: list[Sequence]) -> list[ImageSlot]:
+        """The encoder takes them in order, so background work gets it only while it is free."""
+        own, reach = [s for s in running if s.submit.images], 2 * self._policy.step_tokens
+        slots = [slot for s in own if not s.is_background for slot in s.new_slots(reach)]
+        if not own or any(s.awaits_image for s in own):
+            return slots
+        if self._spare.may_encode(has_people=not running[0].is_background):
+            for sequence in (s for s in self._turns.order(own) if s.is_background):
+                if slot := sequence.new_slots(reach, most=1):
+                    return slot
+        return []
+
     def _match(self, sequence: Sequence) -> list[int]:
         return self.pool.match(sequence.hashes[: sequence.reusable])
 
@@ -273,6 +283,8 @@ class Scheduler:
                 sequence.is_following = True
                 continue
             while not (self._has_seat() and self._seat(sequence, plan)):
+                if sequence.is_background and is_parked(sequence, self._admitted, self.pool):
+                    break
                 if not self._outranks_some(sequence) or self._is_room_coming(sequence):
                     return
                 self._preempt(self._admitted[-1])
@@ -307,6 +319,8 @@ class Scheduler:
         insort(self._admitted, sequence, key=_by_arrival)
         self._turns.serve(sequence)
         sequence.blocks.extend(blocks)
+        if not sequence.is_background:
+            self.pool.keep(cached)
         sequence.published, sequence.planned = len(cached), len(cached) * BLOCK_TOKENS
         self._fill(sequence, blocks, plan)
         return True
@@ -321,6 +335,7 @@ class Scheduler:
             sequence.has_loaded = True
             if move := self._tiers.load(sequence.hashes[: sequence.reusable], first, blocks):
                 sequence.state, self._loading[move] = State.LOADING, sequence
+                self.pool.keep(blocks[:first])  # or they could go before what is loaded
                 return
         if sequence.wants_fetch and first < submit.found_blocks:
             sequence.state, sequence.held_before_fetch = State.FETCHING, sequence.planned
@@ -342,9 +357,10 @@ class Scheduler:
             fetched = min(sequence.fetched_tokens, sequence.planned)
             submit = sequence.submit
             self._notices.append(Started(submit.request, submit.attempt, cached, fetched))
-            # A prefix that was wanted twice is shared. A prompt that is mostly one is a next turn.
-            self.pool.favour(sequence.blocks[: cached // BLOCK_TOKENS])
-            sequence.is_favoured |= 2 * cached > len(submit.tokens) and not submit.is_background
+            if not submit.is_background:
+                # A prefix that was wanted twice is shared. A prompt mostly of one is a next turn.
+                self.pool.favour(sequence.blocks[: cached // BLOCK_TOKENS])
+                sequence.is_favoured |= 2 * cached > len(submit.tokens)
         if not sequence.pending or sequence.submit.is_hold:
             self._end(sequence)
 
@@ -353,7 +369,8 @@ class Scheduler:
             own = sequence.blocks[index]
             named = self.pool.publish(own, sequence.hashes[index])
             if named != own:  # computed twice; keep one copy
-                self.pool.take(0, [named])
+                self.pool.pin([named])
+                self.pool.keep([] if sequence.is_background else [named])
                 sequence.blocks[index] = named
                 self._release([own])
             elif sequence.is_background:  # so that bulk work does not flush people's sessions
@@ -390,9 +407,8 @@ class Scheduler:
     def _end(self, sequence: Sequence) -> None:
         if sequence.is_favoured:
             self.pool.favour(sequence.blocks[: sequence.published])
-        kept = self.pool.favoured(sequence.blocks) if sequence.is_background else sequence.published
-        if self._tiers and kept:
-            self._tiers.save(sequence.hashes[:kept])
+        if self._tiers and sequence.published and not sequence.is_background:
+            self._tiers.save(sequence.hashes[: sequence.published])
         self._remove(sequence)
         self._turns.leave(sequence)
         sequence.state = State.ENDED

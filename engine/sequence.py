@@ -79,13 +79,17 @@ class Sequence:
         """How many leading blocks may come from a cache."""
         return reusable_blocks(len(self.tokens)) if self.submit.max_tokens else len(self.hashes)
 
-    def new_slots(self, reach: int) -> list[ImageSlot]:
+    @property
+    def awaits_image(self) -> bool:
+        return any(slot.rows is None for slot in self._slots.values())
+
+    def new_slots(self, reach: int, most: int | None = None) -> list[ImageSlot]:
         """For the images within `reach` tokens. Those further on would only take up memory."""
         slots = [
             ImageSlot(self.submit.request, image, max(0, self.planned - image.start))
             for image in self._images_ahead()
             if image.start < self.planned + reach and image.start not in self._slots
-        ]
+        ][:most]
         self._slots |= {slot.image.start: slot for slot in slots}
         return slots
 

@@ -18,6 +18,7 @@ class Spare:
         self._quiet = math.inf
         self._prompt_seconds: float | None = None
         self._lead = 0.0  # the seconds that it has had beyond its least share
+        self._rest = 0.0  # until it may encode another image beside people
         self._saved = 0.0  # so that a token which is too dear for one step runs in a later one
 
     def expect(self, start: int, end: int) -> None:
@@ -28,13 +29,20 @@ class Spare:
 
     def tick(self, seconds: float, *, has_people: bool) -> None:
         self._quiet = 0 if has_people or self.is_crowded else self._quiet + seconds
+        self._rest = max(self._rest - seconds, 0)
         self._lead = max(min(self._lead, _LEAST_SHARE * _LONGEST_LEAD) - _LEAST_SHARE * seconds, 0)
+
+    def may_encode(self, *, has_people: bool) -> bool:
+        return not (self._rest and (has_people or self.is_crowded))
+
+    def encoded(self, seconds: float) -> None:
+        self._rest = seconds / _LEAST_SHARE
 
     def cut(
         self, taken: list[tuple[Sequence, int]], wanted: list[tuple[Sequence, int]], tokens: int
     ) -> list[tuple[Sequence, int]]:
         """What background work gets of `wanted`, beside people's `taken`, in at most `tokens`."""
-        if self.is_crowded or (taken and self._lead) or any(share > 1 for _, share in taken):
+        if (self._lead and (taken or self.is_crowded)) or any(share > 1 for _, share in taken):
             return []
         budget = seconds = self._budget(taken) + self._saved
         given = []
@@ -56,7 +64,7 @@ class Spare:
         if taken:
             context = sum(sequence.planned for sequence, _ in taken)
             return _LEAST_SHARE * rates.step_seconds(len(taken), context)
-        if self._quiet >= _QUIET_SECONDS:
+        if self._quiet >= _QUIET_SECONDS and not self.is_crowded:
             return math.inf
         return max(_BEFORE_A_PROMPT * (self._prompt_seconds or 0), rates.step / 2)
 

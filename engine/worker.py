@@ -187,9 +187,12 @@ class Worker:
             if not result.cancelled() and (error := result.exception()):
                 logger.error("An image could not be encoded", exc_info=error)
                 self.scheduler.fail(slot.request, "image", type(error).__name__)
+            if is_background:
+                self._spare.encoded(time.monotonic() - began)
             self._changed()
 
         assert self.runner.images
+        is_background, began = self.scheduler.is_background(slot.request), time.monotonic()
         if encoding := self.runner.images.fill(slot):
             asyncio.wrap_future(encoding).add_done_callback(on_done)
 
@@ -285,7 +288,7 @@ class Worker:
         if not (submit.grammar and self.grammars):
             return None
         wake = partial(asyncio.get_running_loop().call_soon_threadsafe, self.wake)
-        return [*self.grammars.guides(submit.grammar, submit.root, submit.choices, wake)]
+        return [*self.grammars.guides(submit, wake)]
 
 
 def _check_age(what: str, began: float | None, limit: float) -> None:

@@ -25,6 +25,7 @@ class _Pull:
     lease: Open
     renewed: float
     attachment: bytes | None
+    is_early: bool  # it leases before it has room
     remote: list[int] = field(default_factory=list)
     final: bool = False
     local: list[int] | None = None  # None until room is reserved
@@ -75,15 +76,17 @@ class Pulls:
         """A hand-over leases at once, so that its blocks are kept while the request waits for room.
 
         Other pulls wait for the room, or two workers could each pin what the other needs to free.
+        So does background work, whose leases would keep the holder's blocks from people.
         """
-        self._pulls[lease.request] = _Pull(holder, lease, now, attachment)
-        if lease.is_hand_over:
+        is_early = lease.is_hand_over and not self._requests.is_background(lease.request)
+        self._pulls[lease.request] = _Pull(holder, lease, now, attachment, is_early)
+        if is_early:
             self.messages.append((holder, lease))
 
     def reserved(self, request: str, first: int, local: list[int], now: float) -> None:
         pull = self._pulls[request]
         pull.local, pull.have, pull.progressed = local, first, now
-        if not pull.lease.is_hand_over:
+        if not pull.is_early:
             self.messages.append((pull.holder, pull.lease))
         self._continue(request, pull)
 

@@ -90,7 +90,7 @@ class Model:
             len(prompt.tokens), prompt.hashes, home, request.choices, request.is_background
         )
         sampling, tried, refused = self._sampling(request, prompt), set[str](), False
-        while estimates := self._estimate(demand, request.caller.account, tried):
+        while estimates := self._estimate(demand, request, tried):
             placement = estimates[0].placement
             generation = self._submit(request, prompt, sampling, placement)
             lifecycle = generation.lifecycle
@@ -122,11 +122,11 @@ class Model:
     def _key(self, request: Request, session: str | None) -> bytes | None:
         return session_key(self.spec.name, request.caller.account, session) if session else None
 
-    def _estimate(self, demand: Demand, account: str, tried: set[str]) -> list[Estimate]:
+    def _estimate(self, demand: Demand, request: Request, tried: set[str]) -> list[Estimate]:
         """A worker that has refused to decode may still give its blocks."""
-        workers = self.workers(self.pools.groups(account))
+        workers = self.workers(self.pools.groups(request.caller.account))
         if demand.is_background:
-            workers = for_background(workers)
+            workers = for_background(workers, request.busy_threshold)
         found = self._costs.estimates(demand, workers, time.monotonic())
         return [estimate for estimate in found if estimate.placement.decode.id not in tried]
 
@@ -148,6 +148,8 @@ class Model:
         infos = [worker.info for worker in self.workers(decoders)]
         # A pool that was measured on a GPU may be smaller than was planned.
         room = max((info.blocks_total * BLOCK_TOKENS + 1 for info in infos), default=context)
+        if request.is_background and {info.group for info in infos} != decoders:
+            room = context  # it can wait for the group that is missing
         encode = partial(self._encode, request, {i.fingerprint for i in infos}, min(context, room))
         offload = self.offloads.background if request.is_background else self.offloads.people
         return await offload.run(encode, request.size)

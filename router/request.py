@@ -103,6 +103,7 @@ class Request:
     size: int = 0  # in bytes, as it arrived
     caller: Caller = Caller()
     is_background: bool = False  # an item of a batch
+    busy_threshold: float = 1  # for such an item: workers that people keep busier are left alone
 
 
 @dataclass(slots=True)

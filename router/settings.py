@@ -23,10 +23,10 @@ class Limits(Struct, frozen=True, kw_only=True):
 class QueueSettings(Struct, frozen=True, kw_only=True):
     busy_threshold: Share = 0.8
     items_per_second: Rate = 0  # no limit
-    max_tries: Annotated[int, Meta(ge=1, le=100)] = 3
+    max_tries: Annotated[int, Meta(ge=2, le=100)] = 3
     lease_seconds: Annotated[float, Meta(ge=1, le=3600)] = 10
     retention_days: Days = 7
-    max_batch_items: Annotated[int, Meta(ge=1, le=1_000_000)] = 100_000
+    max_batch_items: Annotated[int, Meta(ge=1, le=100_000)] = 100_000
     max_batch_size: str | int = 10 << 20
     max_queued_items: Annotated[int, Meta(ge=1, le=10**9)] = 1_000_000
     max_queued_size: str | int = 10 << 30

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from baton.errors import SetupError
+from router.limits import MAX_BATCH_MARKS
 
 _FRAME = b'{"requests":[%b]}'
-_OPENAI_FIELDS = {"/chat/completions": {}, "/completions": {"raw": True}}
 
 
 class Entry(NamedTuple):
@@ -52,15 +52,18 @@ def pack(entries: list[Entry], most_items: int, most_bytes: int) -> list[bytes]:
     """The bodies of as few submits as will hold them, in order."""
     room = most_bytes - len(_FRAME % b"")
     groups: list[list[bytes]] = [[]]
-    size = 0
+    size = marks = 0
     for entry in entries:
         if len(entry.body) > room:
             raise SetupError(f"{entry.where}, is over the {most_bytes:,} bytes of a whole batch.")
-        if len(groups[-1]) == most_items or size + len(entry.body) > room:
+        if (own := 1 + sum(map(entry.body.count, b",[{"))) >= MAX_BATCH_MARKS:
+            raise SetupError(f"{entry.where}, has too many commas and opening brackets.")
+        is_over = size + len(entry.body) > room or marks + own >= MAX_BATCH_MARKS
+        if is_over or len(groups[-1]) == most_items:
             groups.append([])
-            size = 0
+            size = marks = 0
         groups[-1].append(entry.body)
-        size += len(entry.body) + 1
+        size, marks = size + len(entry.body) + 1, marks + own
     return [_FRAME % b",".join(group) for group in groups]
 
 
@@ -95,17 +98,29 @@ def _entry(where: str, value: Any, text: str | None = None) -> Entry:
         value, text = _from_openai(where, value), None
     elif "custom_id" in value and "external_reference" not in value:
         value, text = value | {"external_reference": value["custom_id"]}, None
-    text = text or json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    try:
+        text = text or json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except ValueError:
+        raise SetupError(f"{where}, has a number that is too large.") from None
     return Entry(where, text.encode(errors="backslashreplace"), value.get("model"))
 
 
 def _from_openai(where: str, line: dict[str, Any]) -> dict[str, Any]:
     url = str(line.get("url") or "/chat/completions")
-    fields = next((own for end, own in _OPENAI_FIELDS.items() if url.endswith(end)), None)
-    if fields is None:
+    if not url.endswith("/completions"):
         raise SetupError(f"{where}, is for {url[:80]!r}. A batch takes chats and text completions.")
     reference = {"external_reference": line["custom_id"]} if "custom_id" in line else {}
-    return line["body"] | fields | reference
+    body = line["body"]
+    return (body if url.endswith("/chat/completions") else _from_completion(body)) | reference
+
+
+def _from_completion(body: dict[str, Any]) -> dict[str, Any]:
+    own: dict[str, Any] = {"raw": True}
+    if isinstance(prompts := body.get("prompt"), list) and len(prompts) == 1:
+        own["prompt"] = prompts[0]
+    if type(count := body.get("logprobs")) is int:
+        own |= {"logprobs": True, "top_logprobs": count}
+    return body | own
 
 
 def _refuse(name: str) -> NoReturn:

@@ -40,7 +40,7 @@ def create(
     note(f"Key {id_of(secret)} of the account {account} is in {own.title}.")
     if is_first:
         _await_routers()
-        note("From now on, every request needs a key.")
+        note("Any cluster that uses this database now needs a key for every request.")
 
 
 @app.command("list")
@@ -77,7 +77,7 @@ def revoke(
     _await_routers()
     note(f"Key {name} of the account {keys[name].account} is revoked.")
     if all(each.revoked or each.id == name for each in keys.values()):
-        note("No key is left. A cluster refuses every request, unless it was started with --open.")
+        note("No key is left. Its clusters refuse every request, unless started with --open.")
 
 
 def check_account(name: str) -> None:

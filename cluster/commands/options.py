@@ -1,5 +1,6 @@
 """The ways in which a command finds its cluster, or its database."""
 
+import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from baton.errors import SetupError
+from cluster.commands.output import note
 from cluster.config import Config, load_config
 from router.store.database import Database, Unavailable, is_postgres
 from router.store.migrate import open_database
@@ -37,11 +39,11 @@ def opened(
     config = load_config(file) if file else Config(models=[])
     config.state_dir, config.database = state_dir or config.state_dir, location or config.database
     found = config.database_location
-    if not (may_create or is_postgres(found) or Path(found).exists()):
-        raise SetupError(
-            f"There is no database at {found}. Give the cluster's --state-dir, --database or "
-            "--config."
-        )
+    if not (is_postgres(found) or os.path.exists(found)):  # noqa: PTH110, since this never raises
+        flags = "--state-dir, --database or --config"
+        if not may_create:
+            raise SetupError(f"There is no database at {found}. Give the cluster's {flags}.")
+        note(f"No cluster has used {found} yet. For one that is running, give its {flags}.")
     with closing(open_database(found)) as database:
         try:
             yield database

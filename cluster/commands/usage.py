@@ -1,6 +1,8 @@
 """`baton usage`."""
 
+import os
 from datetime import date
+from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlencode
 
@@ -12,7 +14,8 @@ from cluster.client import Client, account_path
 from cluster.commands.keys import check_account
 from cluster.commands.options import ApiKey, AsJson, ClusterFile, Location, StateDir, opened
 from cluster.commands.output import show_bytes, show_json, show_table
-from router.accounts.report import Report, Sums, UsageQuery, as_csv, read_report
+from cluster.config import load_config
+from router.accounts.report import Report, Sums, UsageQuery, as_csv, billed_models, read_report
 
 _TITLES = (
     *("day", "account", "model", "requests"),
@@ -27,7 +30,9 @@ def usage(
     until: Annotated[str | None, Option(help="The last day.")] = None,
     form: Annotated[Literal["table", "json", "csv"], Option("--format")] = "table",
     as_json: AsJson = False,
-    url: Annotated[str | None, Option(help="Ask a cluster, in place of its database.")] = None,
+    url: Annotated[
+        str | None, Option(help="Ask a cluster, in place of its database. Also BATON_URL.")
+    ] = None,
     api_key: ApiKey = None,
     config: ClusterFile = None,
     state_dir: StateDir = None,
@@ -36,13 +41,15 @@ def usage(
     """Report tokens, cost and what caching saved, by day, account and model."""
     if account is not None:
         check_account(account)
-    query = UsageQuery(
-        account=account, model=model, since=_day(since, "--since"), until=_day(until, "--until")
-    )
-    if url:
+    first, last = _day(since, "--since"), _day(until, "--until")
+    if first and last and first > last:
+        raise SetupError("--since is later than --until.")
+    query = UsageQuery(account=account, model=model, since=first, until=last)
+    if url := url or (None if config or state_dir or database else os.environ.get("BATON_URL")):
         report = _ask(Client(url, api_key), query)
     else:
         with opened(config, state_dir, database) as own, own.reading() as connection:
+            query.model = model and _billed_name(model, billed_models(connection), config)
             report = read_report(connection, query)
     if as_json or form == "json":
         show_json(report)
@@ -51,6 +58,18 @@ def usage(
     else:
         rows = [[line.day, line.account, line.model, *_cells(line)] for line in report.usage]
         show_table(_TITLES, [*rows, ["Total", "", "", *_cells(report.total)]], 3)
+
+
+def _billed_name(model: str, billed: list[str], file: Path | None) -> str:
+    """A name that is merely wrong must not give a bill of nothing."""
+    for entry in load_config(file).models if file else ():
+        if model in (entry.title, *entry.aliases):
+            return entry.title
+    if model not in billed:
+        raise SetupError(
+            f"No usage is for {model!r}. There is some for: {', '.join(billed) or 'none'}."
+        )
+    return model
 
 
 def _day(text: str | None, flag: str) -> date | None:

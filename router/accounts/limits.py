@@ -17,7 +17,7 @@ from router.store.database import Database, Unavailable, add_to
 from router.store.tables import buckets
 
 _MINUTE = 60
-_PATIENCE = 0.5  # a person is waiting
+PATIENCE = 0.1  # a person is waiting
 _ALONE_SECONDS = 2  # after a failure, before the database is asked again
 
 
@@ -40,13 +40,15 @@ def taken(full_at: Pair, cost: Pair, now: float) -> Pair:
 
 class Limiter:
     """It remembers each bucket as last seen. That refuses a flood without asking the database, and
-    keeps the limits on this router alone while the database does not answer."""
+    keeps the limits on this router alone while the database is slow or down."""
 
     def __init__(self, database: Database, settings: Settings) -> None:
         self._database, self._settings = database, settings
         self._seen: dict[str, Pair] = {}
         self._alone_until = 0.0
-        self._writes: set[asyncio.Task] = set()
+        self._unshared: set[str] = set()  # accounts that it has taken from by itself
+        self._charges: set[asyncio.Task] = set()
+        self._overdue: set[asyncio.Task] = set()
 
     def limits(self, account: str) -> tuple[int, int]:
         """Requests and tokens a minute, where 0 is no limit."""
@@ -72,20 +74,37 @@ class Limiter:
     def charge(self, account: str, requests: int, tokens: int) -> None:
         """Takes without asking, or gives back if the amounts are negative."""
         if any(cost := self._cost(account, requests, tokens)):
-            write = asyncio.create_task(self._take(account, cost, may_refuse=False))
-            self._writes.add(write)
-            write.add_done_callback(self._writes.discard)
+            _hold(asyncio.create_task(self._take(account, cost, may_refuse=False)), self._charges)
 
     async def _take(self, account: str, cost: Pair, *, may_refuse: bool) -> Pair:
-        if time.monotonic() >= self._alone_until:
+        if not self._overdue and time.monotonic() >= self._alone_until:
+            write = asyncio.create_task(self._share(account, cost, may_refuse))
             try:
-                self._seen[account], wait = await self._database.write(
-                    _take_shared, account, cost, may_refuse, durable=False, patience=_PATIENCE
-                )
+                await asyncio.wait([write], timeout=PATIENCE)
+            finally:
+                if not write.done():
+                    _hold(write, self._overdue)
+            if write.done() and (wait := write.result()) is not None:
                 return wait
-            except Unavailable:
-                self._alone_until = time.monotonic() + _ALONE_SECONDS
         self._seen[account], wait = _take_from(self._seen.get(account, Pair()), cost, may_refuse)
+        self._unshared.add(account)
+        return wait
+
+    async def _share(self, account: str, cost: Pair, may_refuse: bool) -> Pair | None:
+        """The wait, or None if the database failed."""
+        # A debt is in seconds at one rate, so other limits start with buckets of their own.
+        name = f"{account} {self.limits(account)}"
+        least = self._seen[account] if account in self._unshared else Pair()
+        self._unshared.discard(account)
+        try:
+            full_at, wait = await self._database.write(
+                _take_shared, name, least, cost, may_refuse, durable=False
+            )
+        except Unavailable:
+            self._alone_until = time.monotonic() + _ALONE_SECONDS
+            return None
+        is_behind = account in self._unshared
+        self._seen[account] = _later(full_at, self._seen[account]) if is_behind else full_at
         return wait
 
     def _cost(self, account: str, requests: int, tokens: int) -> Pair:
@@ -111,11 +130,20 @@ def _take_from(full_at: Pair, cost: Pair, may_refuse: bool) -> tuple[Pair, Pair]
 
 
 def _take_shared(
-    connection: Connection, account: str, cost: Pair, may_refuse: bool
+    connection: Connection, name: str, least: Pair, cost: Pair, may_refuse: bool
 ) -> tuple[Pair, Pair]:
-    add_to(connection, buckets, [{"account": account, **Pair()._asdict()}])  # which locks it
-    own = buckets.c.account == account
+    add_to(connection, buckets, [{"name": name, **Pair()._asdict()}])  # which locks it
+    own = buckets.c.name == name
     row = connection.execute(select(buckets.c.requests, buckets.c.tokens).where(own)).one()
-    full_at, wait = _take_from(Pair(*row), cost, may_refuse)
+    full_at, wait = _take_from(_later(Pair(*row), least), cost, may_refuse)
     connection.execute(update(buckets).where(own).values(full_at._asdict()))
     return full_at, wait
+
+
+def _later(one: Pair, other: Pair) -> Pair:
+    return Pair(*map(max, one, other))
+
+
+def _hold(task: asyncio.Task, tasks: set[asyncio.Task]) -> None:
+    tasks.add(task)
+    task.add_done_callback(tasks.discard)

@@ -18,7 +18,7 @@ _EXACT = Context(prec=60)  # more than the digits of any price times any count o
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
-class UsageQuery(Struct, kw_only=True):
+class UsageQuery(Struct, kw_only=True, forbid_unknown_fields=True):
     """Days are in UTC, and both ends are included."""
 
     account: AccountName | None = None
@@ -26,6 +26,10 @@ class UsageQuery(Struct, kw_only=True):
     since: date | None = None
     until: date | None = None
     format: Literal["json", "csv"] = "json"
+
+    def __post_init__(self) -> None:
+        if self.since and self.until and self.since > self.until:
+            raise ValueError("`since` is later than `until`")
 
 
 class Sums(Struct, kw_only=True):
@@ -68,6 +72,10 @@ def read_report(connection: Connection, query: UsageQuery) -> Report:
         for (day, account, model), own in sorted(groups.items())
     ]
     return Report(lines, Sums(**_sums(rows)))
+
+
+def billed_models(connection: Connection) -> list[str]:
+    return sorted(connection.scalars(select(daily_usage.c.model).distinct()))
 
 
 def as_csv(report: Report) -> str:

@@ -54,7 +54,7 @@ def read_query(http: HttpRequest, kind: type[_Body]) -> _Body:
     try:
         return msgspec.convert(given, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise refusal(error) from None
+        raise refusal(error, "query") from None
 
 
 def parse(data: bytes | bytearray, kind: type[_Body], *, batch_marks: int = 0) -> _Body:
@@ -78,10 +78,10 @@ def parse(data: bytes | bytearray, kind: type[_Body], *, batch_marks: int = 0) -
         raise invalid("body", f"it is not valid JSON: {error}") from None
 
 
-def refusal(error: msgspec.ValidationError) -> RequestError:
+def refusal(error: msgspec.ValidationError, whole: str = "body") -> RequestError:
     found = _ERROR.fullmatch(str(error))
     assert found
-    return invalid(found["field"] or "body", found["complaint"][:200])
+    return invalid(found["field"] or whole, found["complaint"][:200])
 
 
 async def read_bytes(http: HttpRequest) -> bytearray:

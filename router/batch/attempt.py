@@ -26,8 +26,12 @@ _BUSY_SECONDS = 1
 
 
 class Attempt:
-    def __init__(self, task: Task, model: Model, read: Reader, holder: str) -> None:
+    def __init__(
+        self, task: Task, model: Model, read: Reader, holder: str, threshold: float
+    ) -> None:
         self.task, self.model, self._read, self._holder = task, model, read, holder
+        self._threshold = threshold
+        self.is_refused = False
         self._generation: Generation | None = None
         self.placed = asyncio.Event()  # it now shows in a worker's load, or never will
 
@@ -39,6 +43,8 @@ class Attempt:
             return GivenBack(turn, self._holder, LOST_WORKER)
         except RequestError as error:
             if error.problem in (Problem.BUSY, Problem.UNAVAILABLE):
+                self.is_refused = True
+                self.placed.set()
                 await asyncio.sleep(_BUSY_SECONDS)  # or it would be claimed and refused in a loop
                 return GivenBack(turn, self._holder)
             result = error
@@ -59,6 +65,7 @@ class Attempt:
         request, render = await offload.run(partial(self._read, body, self.model), len(body))
         request.caller, request.size = self.task.caller, len(body)
         request.is_background = request.may_queue = True
+        request.busy_threshold = self._threshold
         self._generation = generation = await self.model.start(request)
         self.placed.set()
         try:

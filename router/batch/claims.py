@@ -111,7 +111,7 @@ def _last_try(connection: Connection, ask: Ask, settings: QueueSettings) -> list
 
     A worker's death strikes all that ran there, and only so can the innocent be told apart.
     """
-    least = max(settings.max_tries - 1, 1) * LOST_WORKER
+    least = (settings.max_tries - 1) * LOST_WORKER
     struck = select(tasks.c.turn, tasks.c.account).filter_by(model=ask.model)
     rows = connection.execute(struck.where(_STRUCK, tasks.c.strikes >= least))
     if not (doubtful := [row for row in rows if ask.is_neighbour(row.account)]):

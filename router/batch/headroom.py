@@ -38,10 +38,11 @@ def seats(worker: WorkerView, threshold: float) -> int:
     )
 
 
-def for_background(workers: list[WorkerView]) -> list[WorkerView]:
+def for_background(workers: list[WorkerView], threshold: float) -> list[WorkerView]:
     """A prefill worker on a decode worker's own cores would add a transfer, and no compute."""
     taken = {worker.info.hardware for worker in workers if worker.info.role == "decode"} - {""}
-    return [w for w in workers if w.info.role == "decode" or w.info.hardware not in taken]
+    useful = (w for w in workers if w.info.role == "decode" or w.info.hardware not in taken)
+    return [worker for worker in useful if busy_share(worker) <= threshold]
 
 
 def crowded(workers: Iterable[WorkerView]) -> set[str]:

@@ -14,7 +14,7 @@ from router.batch.endings import Done, GivenBack, end_leases
 from router.batch.headroom import seats
 from router.batch.queue import Queue
 from router.batch.records import Api
-from router.batch.turns import Lane, Turn, Turns
+from router.batch.turns import ROUND, Lane, Turn, Turns
 from router.model import Model
 from router.store.database import Unavailable
 
@@ -66,6 +66,8 @@ class Puller:
         for turn, holder in found.lapsed:
             if holder != self._name:
                 self._end(GivenBack(turn, holder, LAPSED_LEASE))
+            elif turn not in self._running:  # a claim that failed here, and yet was made
+                self._end(GivenBack(turn, holder))
 
     def _next_turn(self) -> Turn | None:
         if len(self._endings) >= _ENDINGS_AT_ONCE:
@@ -84,7 +86,11 @@ class Puller:
             model = self._models[lane[0]]
             return free(model, model.pools.decoders(lane[1]))
 
-        return self._turns.next(self._lanes, running, room)
+        refused = Counter(
+            (a.model.spec.name, a.task.caller.account) for a in attempts if a.is_refused
+        )
+        lanes = (lane for lane in self._lanes if refused[lane] < ROUND)
+        return self._turns.next(lanes, running, room)
 
     async def _take(self, turn: Turn) -> None:
         (name, account), model = turn.lane, self._models[turn.lane[0]]
@@ -97,7 +103,10 @@ class Puller:
         self._turns.took(turn, [task.prefix for task in tasks])
         # One whose lease lapsed may still be running here, or its result be waiting to be written.
         new = (t for t in tasks if t.turn not in self._running and not self._is_done(t.turn))
-        attempts = [Attempt(task, model, self._readers[task.api], self._name) for task in new]
+        attempts = [
+            Attempt(task, model, self._readers[task.api], self._name, self._threshold)
+            for task in new
+        ]
         for attempt in attempts:
             self._running[attempt.task.turn] = attempt, asyncio.create_task(self._serve(attempt))
         with suppress(TimeoutError):

@@ -13,7 +13,7 @@ from router.batch.records import Api, Batch, find_batch
 from router.errors import Problem, RequestError, invalid
 from router.request import Caller
 from router.settings import QueueSettings, Settings
-from router.store.database import add_to
+from router.store.database import add_to, insert_many
 from router.store.tables import backlogs, batches, items, queue, tasks
 
 _PREFIX_BYTES = 512  # items that agree this far are taken to share a prefix worth caching
@@ -86,22 +86,23 @@ def submit(connection: Connection, given: Submission, settings: Settings, now: f
     )
     connection.execute(update(queue).values(next_item=first + count))
     connection.execute(insert(batches).values(vars(batch)))
-    rows = [
-        {"number": number, "reference": item.reference, "body": item.body}
-        for number, item in enumerate(given.items, first)
-    ]
-    connection.execute(insert(items), rows)
-    alike = {"batch": first, "model": given.model, "account": account, "strikes": 0}
-    places = [
-        {
-            "turn": turn,
-            "item": first + i,
-            "prefix": given.prefixes[i],
-            "size": len(given.items[i].body),
-        }
+    rows = ((n, item.reference, item.body) for n, item in enumerate(given.items, first))
+    insert_many(connection, items.c["number", "reference", "body"], rows)
+    places = (
+        (
+            turn,
+            first + i,
+            given.prefixes[i],
+            len(given.items[i].body),
+            first,
+            batch.model,
+            account,
+            0,
+        )
         for turn, i in enumerate(given.order, first)
-    ]
-    connection.execute(insert(tasks).values(alike), places)
+    )
+    columns = tasks.c["turn", "item", "prefix", "size", "batch", "model", "account", "strikes"]
+    insert_many(connection, columns, places)
     count_backlog(connection, batch, count, given.size)
     announce(connection, batch, settings.webhooks, now)
     return batch

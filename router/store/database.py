@@ -5,12 +5,12 @@ import logging
 import re
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Engine, Table, create_engine, exc
+from sqlalchemy import Column, Connection, Engine, Table, create_engine, exc
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.pool import QueuePool
 
@@ -23,6 +23,7 @@ _Result = TypeVar("_Result")
 _THREADS = 6
 _LOCK_SECONDS, _PATIENCE = 15, 20
 _COMPLAINT_SECONDS = 30  # between lines in the log
+_MALFORMED = "its URL is malformed; a password's special characters must be percent-encoded"
 _POOL: dict[str, Any] = {"poolclass": QueuePool, "pool_size": _THREADS, "hide_parameters": True}
 _POSTGRES_DEFAULTS = {
     "application_name": "baton",
@@ -142,6 +143,23 @@ def add_to(connection: Connection, table: Table, rows: Sequence[dict[str, Any]])
     connection.execute(upsert, sorted(rows, key=lambda row: [row[name] for name in names]))
 
 
+def insert_many(connection: Connection, columns: Iterable[Column], rows: Iterable[tuple]) -> None:
+    """Through the driver itself, which is several times quicker, as others wait for the lock."""
+    names = [column.name for column in columns]
+    target = f"{next(iter(columns)).table.name} ({', '.join(names)})"
+    if connection.dialect.name == "sqlite":
+        marks = ", ".join("?" * len(names))
+        connection.exec_driver_sql(f"INSERT INTO {target} VALUES ({marks})", list(rows))
+        return
+    driver: Any = connection.connection.driver_connection
+    try:
+        with driver.cursor() as cursor, cursor.copy(f"COPY {target} FROM STDIN") as copy:
+            for row in rows:
+                copy.write_row(row)
+    except driver.Error as error:
+        raise exc.DBAPIError(None, None, error) from None
+
+
 def _keep_slashes(found: re.Match) -> str:
     return "//" if found[0].startswith("//") else ""
 
@@ -158,7 +176,12 @@ def _postgres(url: str) -> Engine:
     import psycopg  # late, as it takes a while
 
     def connect() -> Any:
-        settings: dict[str, Any] = _POSTGRES_DEFAULTS | psycopg.conninfo.conninfo_to_dict(url)
+        try:
+            settings: dict[str, Any] = _POSTGRES_DEFAULTS | psycopg.conninfo.conninfo_to_dict(url)
+        except psycopg.Error:  # whose text may have the password
+            raise Unavailable(_MALFORMED) from None
+        if "@" in settings.get("host", "") or "@" in settings.get("dbname", ""):
+            raise Unavailable(_MALFORMED)
         connection = psycopg.connect(**settings)
         connection.execute(_POSTGRES_SESSION)
         connection.commit()

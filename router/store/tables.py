@@ -48,10 +48,8 @@ keys = Table(
 # One row, which grows with each change to `keys`, so that routers can watch them cheaply.
 keys_revision = Table("keys_revision", metadata, _key("number", _Number))
 
-# When each of an account's two buckets will be full again.
-buckets = Table(
-    "buckets", metadata, _key("account", Text), *_required(Double, "requests", "tokens")
-)
+# When each of an account's two buckets will be full again. The name has its limits in it too.
+buckets = Table("buckets", metadata, _key("name", Text), *_required(Double, "requests", "tokens"))
 
 usage = Table(
     "usage",

@@ -4,6 +4,8 @@ import pytest
 
 from baton.errors import SetupError
 from cluster.commands.batch_file import named_model, pack, read_entries
+from router.api.workers.items import read_items
+from router.settings import QueueSettings
 
 BODIES = [{"prompt": "é\u2028😀", "external_reference": "a"}, {"prompt": "b"}]
 LINES = [json.dumps(body, ensure_ascii=False) for body in BODIES]
@@ -34,9 +36,10 @@ def test_a_file_as_people_write_it_is_read(read, text, encoding):
 
 
 def test_a_line_of_an_openai_batch_keeps_its_id_and_model(read):
-    body = {"model": "m", "prompt": "\ud83d"}
+    body = {"model": "m", "prompt": ["\ud83d"], "logprobs": 2}
     entries = read(json.dumps({"custom_id": "c", "url": "/v1/completions", "body": body}))
-    assert json.loads(entries[0].body) == body | {"raw": True, "external_reference": "c"}
+    own = {"prompt": "\ud83d", "raw": True, "logprobs": True, "top_logprobs": 2}
+    assert json.loads(entries[0].body) == body | own | {"external_reference": "c"}
     assert named_model(entries) == "m"
 
 
@@ -46,6 +49,7 @@ def test_a_line_of_an_openai_batch_keeps_its_id_and_model(read):
         ("\n", "no requests"),
         ('{}\n\n{"prompt": "a",}', "line 3, is not JSON.*column 16"),
         ('{}\n{"temperature": NaN}', "line 2.*NaN"),
+        ('{}\n{"custom_id": 1e999}', "line 2, has a number that is too large"),
         ('{}\n"text"', "line 2, should be an object"),
         ('{}\n{"prompt": "é"}', "line 2, is not in UTF-8"),
         ('{"model": "a"}\n{"model": "b"}', "line 2, names the model 'b'"),
@@ -58,6 +62,11 @@ def test_a_slip_is_named_with_its_line(read, text, complaint):
         entries = read(text, "latin-1")
         named_model(entries)
         pack(entries, 10, 100)
+
+
+def test_a_table_of_digits_is_split_into_batches_that_the_router_takes(read):
+    packed = pack(read((json.dumps({"prompt": "1," * 100_000}) + "\n") * 45), 100, 10 << 20)
+    assert [len(read_items(bytearray(body), QueueSettings())) for body in packed] == [39, 6]
 
 
 @pytest.mark.parametrize("most_bytes", range(32, 70))

@@ -78,6 +78,8 @@ async def test_a_file_is_run_resumed_and_billed(baton, tmp_path):
     assert json.loads(await baton("usage", "--json", "--url", baton.url, key=key)) == report
     assert "acme,'@cf/test/tiny,4,40,0,16,0.0,0.000072,0" in await baton("usage", "--format", "csv")
     assert (await baton("usage", "--account", "other")).split()[-2:] == ["0", "0"]
+    with pytest.raises(SetupError, match="some for: @cf/test/tiny"):
+        await baton("usage", "--model", "tiny")
 
 
 async def test_the_queue_is_paused_and_a_batch_cancelled(baton, tmp_path):

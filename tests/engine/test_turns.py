@@ -1,5 +1,7 @@
 """Background work beside people, and accounts beside each other, in the real scheduler."""
 
+from types import SimpleNamespace
+
 from baton.rates import Rates
 from decode.policy import DecodePolicy
 from engine.calibration import Calibration
@@ -54,6 +56,39 @@ def test_steps_stay_short_until_people_have_been_gone_a_while():
     assert steps.next() == {"bulk": 256}
     steps.spare.is_crowded = True
     assert steps.next() == {}
+    steps.spare.tick(10, has_people=False)
+    assert [bool(steps.next()) for _ in range(2)] == [True, False], "it still gets a little"
+
+
+def test_an_item_that_cannot_fit_beside_people_lets_others_pass():
+    steps = Steps()
+    steps.submit("person", 1000, 10)
+    steps.submit("big", 16_000)
+    steps.submit("brief")
+    assert {name for _ in range(8) for name in steps.next()} == {"person", "brief"}
+    assert steps.scheduler.load().background.waiting == 0
+    assert "big" in {name for _ in range(8) for name in steps.next()}
+
+
+def test_a_persons_image_waits_for_at_most_one_of_the_items():
+    def opened():
+        slots = steps.scheduler.plan().images
+        waiting.extend(slots)
+        return [slot.request for slot in slots]
+
+    steps, waiting = Steps(), []
+    images = [SimpleNamespace(start=start, length=4) for start in (0, 4)]
+    for name in ("b1", "b2"):
+        steps.submit(name, 9, images=images)
+    assert [opened(), opened()] == [["b1"], []]
+    steps.submit("person", 9, images=images)
+    assert opened() == ["person"] * 2
+    for slot in waiting:
+        slot.rows = "rows"
+    steps.spare.encoded(0.1)
+    assert opened() == []
+    steps.spare.tick(2, has_people=True)
+    assert opened() == ["b1"]
 
 
 def test_accounts_take_the_seats_by_turns():

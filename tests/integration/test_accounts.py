@@ -15,8 +15,10 @@ from msgspec.structs import replace
 from baton.specs import Price
 from baton.v1 import batches_pb2, batches_pb2_grpc, inference_pb2, inference_pb2_grpc
 from router.accounts.keys import id_of, revoke_key
+from router.accounts.limits import Limiter
 from router.api.routes import build_app
-from router.settings import Limits
+from router.errors import RequestError
+from router.settings import Limits, Settings
 from router.store.database import Database
 from tests.support.batches import Account, item
 from tests.support.databases import make_key, query
@@ -133,7 +135,8 @@ async def test_a_dedicated_group_serves_its_accounts_and_no_other(tiny):
             assert (reply.status_code, "dedicated" in reply.text) == (403, True)
 
 
-async def test_limits_hold_across_routers_and_point_to_the_queue(tiny, location):
+async def test_limits_hold_across_routers_and_point_to_the_queue(tiny, location, monkeypatch):
+    monkeypatch.setattr("router.accounts.limits.PATIENCE", 30)  # however busy this machine is
     limits = {"limits": Limits(requests_per_minute=3), "account_limits": {}}
     limits["account_limits"]["wordy"] = Limits(requests_per_minute=0, tokens_per_minute=100)
     async with Rig(group(tiny, "decode"), database=location, **limits) as rig:
@@ -155,10 +158,33 @@ async def test_limits_hold_across_routers_and_point_to_the_queue(tiny, location)
         assert (await calm.run(item("x"))).status_code == 200
 
         assert (await wordy.run(item("x" * 10, 80))).status_code == 200
-        full_at = "SELECT tokens FROM buckets WHERE account = 'wordy'"
+        full_at = "SELECT tokens FROM buckets WHERE name > 'wordy'"
         await eventually(lambda: query(location, full_at)[0][0] > time.time() + 20)
         statuses, last = await by_turns(wordy, [item("x" * 60)] * 2)
         assert (statuses, "100 tokens a minute" in last.text) == ([429, 429], True)
+
+
+async def test_a_debt_ends_with_its_limit_and_a_locked_database_holds_nobody_up(location):
+    def limiter(tokens):
+        limits = Limits(tokens_per_minute=tokens)
+        return Limiter(database, Settings(database=location, limits=limits))
+
+    with closing(Database(location)) as database:
+        await limiter(1000).admit("acme", 200_000)
+        await eventually(lambda: query(location, "SELECT * FROM buckets"))
+        raised = limiter(2000)
+        await raised.admit("acme", 10)
+        await eventually(lambda: not raised._overdue)
+        with database.writing() as connection:
+            connection.exec_driver_sql("UPDATE buckets SET tokens = tokens")
+            for _ in range(3):
+                await raised.admit("acme", 600)
+            with pytest.raises(RequestError, match="2,000 tokens"):
+                await raised.admit("acme", 600)
+        await eventually(lambda: not raised._overdue)
+        await raised.admit("acme", 1)
+        full_at = "SELECT tokens FROM buckets WHERE name = 'acme (0, 2000)'"
+        await eventually(lambda: query(location, full_at)[0][0] > time.time() + 30)
 
 
 async def test_an_account_that_floods_a_worker_does_not_keep_another_out(tiny):

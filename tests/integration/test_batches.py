@@ -7,9 +7,12 @@ import grpc
 import pytest
 from cloudflare import AsyncCloudflare
 
+from baton.specs import GroupSpec
 from baton.v1 import batches_pb2 as pb
 from baton.v1.batches_pb2_grpc import BatchesStub
+from router.batch.claims import claim
 from router.settings import QueueSettings
+from router.store.database import Unavailable
 from tests.support.batches import Account, Receiver, item, text_of
 from tests.support.databases import query
 from tests.support.grpc import connected
@@ -165,6 +168,35 @@ async def test_two_routers_share_a_batch_and_one_dies_just_after_a_claim(tiny, l
         ]
         total = await me.total()
         assert (total["requests"], total["output_tokens"]) == (300, 1200)
+
+
+async def test_a_claim_that_was_made_though_it_failed_is_taken_back(tiny):
+    async with Rig(group(tiny, "decode"), queue=SHORT_LEASES) as rig:
+        queue, write = rig.service.queue, rig.service.queue.write
+
+        async def lose_the_answer(job, *arguments, **options):
+            if (result := await write(job, *arguments, **options)) and job is claim:
+                queue.write = write
+                raise Unavailable("the connection closed")
+            return result
+
+        queue.write = lose_the_answer
+        assert (await Account(rig.http).responses([item("a")]))[0]["success"]
+        assert queue.write == write
+
+
+async def test_items_are_handed_over_and_do_not_flush_peoples_blocks(tiny, monkeypatch):
+    monkeypatch.setattr(GroupSpec, "shares_hardware", False)
+    prefill = group(tiny, "prefill", kv_blocks=200, step_tokens=256)
+    async with Rig(prefill, group(tiny, "decode", kv_blocks=200, max_running=2)) as rig:
+        me, pool = Account(rig.http), rig.decode.scheduler.pool
+        await me.run(item("p" * 640))
+        peoples, received = set(pool.hashes()), rig.decode.load().kv_bytes_received
+        await me.responses(
+            [item(letter * 640 + question) for letter in "abcdef" for question in "xy"]
+        )
+        assert rig.decode.load().kv_bytes_received > 3 * received > 0
+        assert peoples <= set(pool.hashes())
 
 
 async def test_an_item_outlives_its_worker_and_waits_while_there_is_none(tiny):

@@ -26,6 +26,18 @@ def reader():
     return SimpleNamespace(pool=pool, scheduler=scheduler, pulls=pulls, read=pulls.reads.pop())
 
 
+@pytest.mark.parametrize("is_background", [False, True])
+def test_only_a_persons_hand_over_pins_the_holders_blocks_while_it_waits_for_room(is_background):
+    scheduler = Scheduler(pool := BlockPool(8), DecodePolicy(64, 4, 4))
+    pulls = Pulls(pool, scheduler, timeout=30, read_blocks=2)
+    submit = order("r", prompt(50), source=Peer("holder", "", ""), is_background=is_background)
+    scheduler.submit(submit)
+    pulls.open("holder", lease := Open("r", submit.hashes, "r"), now=0)
+    assert bool(pulls.messages) != is_background
+    pulls.reserved("r", 0, scheduler.plan().fetches[0].blocks, now=0)
+    assert pulls.messages == [("holder", lease)]
+
+
 def test_blocks_count_only_once_confirmed(reader):
     reader.pulls.read_ended(reader.read, [b"x", b"y"])
     assert reader.pool.hashes() == []

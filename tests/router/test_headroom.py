@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from baton.messages import GpuUse, Load
-from router.batch.headroom import crowded, seats
+from router.batch.headroom import crowded, for_background, seats
 from tests.support.views import view
 
 BUSY_GPU = GpuUse(0.95, 1, 2)
@@ -25,6 +25,11 @@ BUSY_GPU = GpuUse(0.95, 1, 2)
 )
 def test_a_worker_has_seats_only_with_headroom(load, free):
     assert seats(view("d", **load), 0.8) == free
+
+
+def test_no_item_is_placed_on_a_worker_over_the_threshold():
+    workers = [view("d1", streams=16), view("d2", streams=4)]
+    assert for_background(workers, 0.1) == workers[1:]
 
 
 def test_items_wait_for_people_on_a_worker_that_shares_their_cores():

@@ -101,6 +101,10 @@ def test_a_database_that_cannot_be_used_is_named_without_its_password(tmp_path, 
     with pytest.raises(SetupError, match='"absent" does not exist') as refusal:
         open_database(postgres.url("absent").replace("@", ":hunter2@"))
     assert "hunter2" not in str(refusal.value)
+    for password in ("hunter%zz", "x@hunter", "x/hunter"):
+        with pytest.raises(SetupError, match="percent-encoded") as refusal:
+            open_database(postgres.url("absent").replace("@", f":{password}@"))
+        assert "hunter" not in str(refusal.value)
 
 
 def test_consumers_side_by_side_never_hold_one_item(store):

@@ -46,7 +46,7 @@ def _accounts() -> None:
     )
     _table("keys_revision", _key(_Number, "number"))
     op.execute("INSERT INTO keys_revision VALUES (0)")
-    _table("buckets", _key(Text, "account"), _required(Double, "requests tokens"))
+    _table("buckets", _key(Text, "name"), _required(Double, "requests tokens"))
     _table(
         "usage",
         _key(Text, "id"),

@@ -9,6 +9,7 @@ import sys
 import time
 from collections import defaultdict
 from dataclasses import replace
+from datetime import datetime
 from itertools import accumulate, pairwise
 from statistics import median
 from typing import Any
@@ -65,13 +66,14 @@ def _drain(cluster: _Cluster, seed: str) -> dict[str, float]:
     _checked(asyncio.run(run_load(cluster.target, _BULK, f"{seed}/peak", _PATIENCE)))
     peak = _BULK.requests / (time.perf_counter() - began)
     time.sleep(_QUIET_SECONDS)
-    began = time.perf_counter()
+    began = time.time()
     batch = cluster.submit(_BULK, f"{seed}/drain")
     cluster.await_items(running=True)
-    start = time.perf_counter() - began
+    start = time.time() - began
     while not (found := cluster.progress(batch))["ended_at"]:
-        time.sleep(0.2)
-    drained = found["succeeded"] / (time.perf_counter() - began)
+        time.sleep(2)  # seldom, as it takes the workers' cores
+    ended = datetime.fromisoformat(found["ended_at"]).timestamp()
+    drained = found["succeeded"] / (ended - began)
     return {"Peak, requests/s": peak, "Drain / peak": drained / peak, "Start, s": start}
 
 

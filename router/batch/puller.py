@@ -20,6 +20,7 @@ from router.store.database import Unavailable
 
 _SURVEY_SECONDS, _LOOK_SECONDS = 0.5, 0.05  # at the database, and at the workers' loads
 _PLACING_SECONDS = 1  # that a round waits for its items; one may be fetching images
+_GATHER_SECONDS = 0.5
 _ENDINGS_AT_ONCE = 256  # and no more is claimed while so many wait for the database
 
 
@@ -142,8 +143,18 @@ class Puller:
         for turn in held - self._running.keys() - self._endings.keys():
             self._end(GivenBack(turn, self._name))
 
+    async def _gather_endings(self) -> None:
+        """A write costs about as much for one as for many, and may be on the workers' cores."""
+        until = time.monotonic() + _GATHER_SECONDS
+        while self._running and len(self._endings) < ROUND and time.monotonic() < until:
+            self._has_endings.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_endings.wait(), until - time.monotonic())
+        self._has_endings.set()
+
     async def _write_endings(self) -> None:
         while await self._has_endings.wait():
+            await self._gather_endings()
             endings = list(self._endings.values())[:_ENDINGS_AT_ONCE]
             try:
                 await self._queue.write(end_leases, endings, self._settings)

@@ -1,4 +1,4 @@
-"""The Ray Serve application: routers, and a deployment for each group of workers."""
+"""The Ray Serve application: routers, a deployment for each group of workers, and the scaler."""
 
 from typing import Any
 
@@ -7,25 +7,33 @@ from ray.serve import Application
 from baton.specs import GroupSpec
 from cluster.directory import RayDirectory
 from cluster.launch import Launch
+from cluster.roll import Counts
+from cluster.scaler import Scaler
+from cluster.versions import parts_of, router_version, scaler_version
 from decode.deployment import Decode
 from engine.parallel.actors import bundles
 from prefill.deployment import Prefill
-from router.deployment import Router
+from router.deployment import DRAIN_SECONDS, Router
 from router.store.database import is_postgres
+
+ROUTER, SCALER = "router", "scaler"
 
 _HEAD_NODE = "node:__internal_head__"
 _DEPLOYMENTS: dict[str, Any] = {"prefill": Prefill, "decode": Decode}
+_STOP_SECONDS = 10  # that a worker may take once it has drained
 _OPTIONS: dict[str, Any] = {
     # Workers share the cores through their own threads, so Ray has none to account for.
     "ray_actor_options": {"num_cpus": 0},
     "health_check_period_s": 5,
     "health_check_timeout_s": 10,
+    "graceful_shutdown_wait_loop_s": 0.1,
     "logging_config": {"enable_access_log": False},
+    "_internal": True,  # allows `version`, without which every deploy would restart every replica
 }
 
 
 def _group_options(group: GroupSpec) -> dict[str, Any]:
-    options = _OPTIONS | {"num_replicas": group.replicas}
+    options = _OPTIONS | {"graceful_shutdown_timeout_s": group.drain_timeout + _STOP_SECONDS}
     if group.layout.ranks > 1:
         # A replica outlives its ranks, and Serve replaces it only after three failed checks.
         options |= {"placement_group_bundles": bundles(group), "health_check_period_s": 1}
@@ -34,20 +42,34 @@ def _group_options(group: GroupSpec) -> dict[str, Any]:
     return options
 
 
-def build_application(launch: Launch) -> Application:
+def build_application(launch: Launch, counts: Counts, *, scales: bool = False) -> Application:
+    """The routers and the scaler are those of `launch`. During a roll the workers may not be."""
     directory = RayDirectory()
-    workers = [
-        _DEPLOYMENTS[group.role]
-        .options(name=f"{group.name}-{index}", **_group_options(group))
-        .bind(group, directory)
-        for index, group in enumerate(launch.groups)
+    others = [
+        _DEPLOYMENTS[part.spec.role]
+        .options(name=part.name, version=part.name, num_replicas=count, **_group_options(part.spec))
+        .bind(part.spec, directory)
+        for part, count in counts.items()
+        if count
     ]
-    options = _OPTIONS.copy()
+    if scales:
+        scaler = Scaler.options(name=SCALER, version=scaler_version(launch), **_OPTIONS)  # type: ignore[attr-defined]
+        others.append(scaler.bind(parts_of(launch), directory))
+    router = Router.options(**_router_options(launch))  # type: ignore[attr-defined]
+    grpc_address = launch.host, launch.grpc_port
+    return router.bind(launch.groups, directory, launch.settings, grpc_address, others)
+
+
+def _router_options(launch: Launch) -> dict[str, Any]:
+    options = _OPTIONS | {
+        "name": ROUTER,
+        "version": router_version(launch),
+        "num_replicas": launch.routers,
+        # Serve must never queue: workers bound the queues, and the router refuses with a 429.
+        "max_ongoing_requests": 100_000,
+        "max_surge_percent": 100,
+        "graceful_shutdown_timeout_s": DRAIN_SECONDS,
+    }
     if not is_postgres(launch.settings.database):  # the file is on the head, and locks are local
         options["ray_actor_options"] = {"num_cpus": 0, "resources": {_HEAD_NODE: 0.001}}
-    # Serve must never queue: workers bound the queues, and the router refuses with a 429.
-    router = Router.options(  # type: ignore[attr-defined]
-        name="router", num_replicas=launch.routers, max_ongoing_requests=100_000, **options
-    )
-    grpc_address = launch.host, launch.grpc_port
-    return router.bind(launch.groups, directory, launch.settings, grpc_address, workers)
+    return options

@@ -5,30 +5,24 @@ import signal
 import sys
 import time
 from importlib.metadata import entry_points
-from itertools import compress
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn
 
-import msgspec
 import typer
 from typer import Argument, Option
 
 from baton.errors import SetupError
-from baton.specs import Device, GroupSpec
+from baton.specs import Device
 from cluster import display
 from cluster.client import DEFAULT_URL, fetch_status
 from cluster.commands import batch, keys
+from cluster.commands.deploy import deploy
 from cluster.commands.options import ApiKey, Location, Url
 from cluster.commands.usage import usage
-from cluster.config import DEFAULT_MODEL, Config, LogLevel, load_config, parse_config
-from cluster.devices import choose_devices
-from cluster.gpus import Gpu
+from cluster.config import DEFAULT_MODEL, Config, LogLevel, load_config
+from cluster.flags import Flags
 from cluster.local import check_listen, start_local
-from cluster.machine import free_memory, usable_cores
-from cluster.models import has_tokenizer, resolve_model
-from cluster.sharing import drop_default_prefill
-from cluster.sizing import plan_groups
-from router.chat.prompter import Prompter
+from cluster.planning import plan_cluster
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -106,23 +100,22 @@ def serve(
     if config and (model or prefill is not None or decode is not None):
         raise SetupError("With --config, the file gives the models and the numbers of workers.")
     file = load_config(config) if config else None
-    raw = msgspec.to_builtins(file) if file else _one_model(model, prefill, decode)
     unasked = [entry.has_default_groups for entry in file.models] if file else [prefill is None]
-    _override(raw, routers=routers, state_dir=state_dir, log_level=log_level, database=database)
-    _override(raw["listen"], host=host, port=port, grpc_port=grpc_port, open=is_open or None)
-    for entry in raw["models"]:
-        _override(entry, dtype=dtype, kv_dtype=kv_dtype, max_context=max_context)
-        _override(entry, random_weights=random_weights or None)
-        _override(entry.setdefault("targets", {}), ttft=ttft_target, inter_token=inter_token_target)
-        for group in entry["groups"]:
-            _override(group, kv_host_memory=kv_host_memory, kv_disk=kv_disk)
-            _override(group, tp=tp, device=device, kv_memory=kv_memory)
-    settings = parse_config(raw)
+    flags = Flags(
+        cluster={"routers": routers, "log_level": log_level, **_absolute(state_dir, database)},
+        listen={"host": host, "port": port, "grpc_port": grpc_port, "open": is_open or None},
+        model={"dtype": dtype, "kv_dtype": kv_dtype, "max_context": max_context}
+        | {"random_weights": random_weights or None},
+        targets={"ttft": ttft_target, "inter_token": inter_token_target},
+        group={"tp": tp, "device": device, "kv_memory": kv_memory}
+        | {"kv_host_memory": kv_host_memory, "kv_disk": kv_disk},
+    )
+    settings = flags.over(file or _one_model(model, prefill, decode))
 
     listeners = check_listen(settings.listen)
-    groups, gpus = _plan(settings, unasked, serving=True)
-    with start_local(settings, groups, gpus, *listeners) as cluster:
-        with display.startup_progress() as show:
+    plan = plan_cluster(settings, unasked, serving=True)
+    with start_local(settings, flags, plan, *listeners) as cluster:
+        with display.progress("Starting Ray") as show:
             cluster.await_ready(show)
         display.show_ready(cluster, time.monotonic() - began)
         cluster.watch()
@@ -132,7 +125,7 @@ def serve(
 def check(file: Annotated[Path, Argument(help="A cluster file.")]) -> None:
     """Validate a cluster file and print its memory plan. Needs no weights and no GPU."""
     config = load_config(file)
-    _plan(config, [model.has_default_groups for model in config.models], serving=False)
+    plan_cluster(config, [model.has_default_groups for model in config.models], serving=False)
 
 
 @app.command()
@@ -141,6 +134,7 @@ def status(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
     display.show_workers(fetch_status(url, api_key))
 
 
+app.command()(deploy)
 app.command()(usage)
 app.add_typer(keys.app)
 app.add_typer(batch.app)
@@ -148,28 +142,16 @@ app.add_typer(batch.app)
 
 def _one_model(model: str | None, prefill: int | None, decode: int | None) -> dict[str, Any]:
     groups = [{"role": "prefill", "replicas": prefill}, {"role": "decode", "replicas": decode}]
-    return {"listen": {}, "models": [{"source": model or DEFAULT_MODEL, "groups": groups}]}
+    return {"models": [{"source": model or DEFAULT_MODEL, "groups": groups}]}
 
 
-def _override(section: dict[str, Any], **flags: object) -> None:
-    section.update({name: value for name, value in flags.items() if value is not None})
-
-
-def _plan(
-    config: Config, unasked: list[bool], *, serving: bool
-) -> tuple[list[GroupSpec], list[Gpu]]:
-    """`unasked` says of each model whether its prefill worker is there only by default."""
-    gpus = choose_devices(config, display.say, serving=serving)
-    drop_default_prefill(config, list(compress(config.models, unasked)), len(gpus), display.say)
-    models = [resolve_model(model, with_weights=serving) for model in config.models]
-    for model in models:
-        if has_tokenizer(Path(model.folder)):
-            Prompter(model)  # a broken tokenizer or template is found here, and not in a router
-        else:
-            display.say(f"{model.name} has no tokenizer, which serving it will need.")
-    groups = plan_groups(config, models, free_memory(), usable_cores(), gpus)
-    display.show_plan(groups)
-    return groups, gpus
+def _absolute(state_dir: str | None, database: str | None) -> dict[str, str | None]:
+    """`baton deploy` may run in another folder."""
+    given = Config(models=[], state_dir=state_dir, database=database)
+    return {
+        "state_dir": state_dir and str(given.state_folder),
+        "database": database and given.database_location,
+    }
 
 
 def _stop(number: int, frame: object) -> NoReturn:

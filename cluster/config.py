@@ -17,12 +17,15 @@ from baton.errors import SetupError
 from baton.layout import Layout
 from baton.specs import (
     AccountName,
+    Bounds,
     Device,
     DType,
+    Failover,
     Price,
     ResultShape,
     Role,
     SamplingOptions,
+    Scaling,
     Targets,
 )
 from router.limits import MAX_BODY_BYTES
@@ -52,7 +55,7 @@ class Listen(Struct, kw_only=True):
 class Group(Struct, kw_only=True):
     role: Role
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}\Z")] | None = None
-    replicas: Annotated[int, Meta(ge=0, le=1024)] = 1
+    replicas: Annotated[int, Meta(ge=0, le=1024)] | Bounds = 1
     accounts: list[AccountName] = []
     tp: _Ranks = 1
     dp: _Ranks = 1
@@ -70,14 +73,24 @@ class Group(Struct, kw_only=True):
     transfer_timeout: Annotated[float, Meta(ge=1, le=86_400)] = 30
     backlog_pace: Annotated[float, Meta(ge=0, le=100)] | None = None
     step_timeout: Annotated[float, Meta(ge=1, le=86_400)] = 120
+    drain_timeout: Annotated[float, Meta(ge=1, le=86_400)] = 120
 
     @property
     def layout(self) -> Layout:
         return Layout(self.tp, self.dp, self.ep)
 
     @property
+    def fewest(self) -> int:
+        """Replicas, while it is in use."""
+        return self.replicas.awake if isinstance(self.replicas, Bounds) else self.replicas
+
+    @property
+    def most(self) -> int:
+        return self.replicas.max if isinstance(self.replicas, Bounds) else self.replicas
+
+    @property
     def ranks(self) -> int:
-        return self.replicas * self.layout.ranks
+        return self.most * self.layout.ranks
 
     @property
     def runs_on(self) -> Device | None:
@@ -118,6 +131,8 @@ class Model(Struct, kw_only=True):
     result_shape: ResultShape = "chat"
     defaults: SamplingOptions = field(default_factory=SamplingOptions)
     targets: Targets = Targets()
+    failover: Failover = Failover()
+    scaling: Scaling = Scaling()
     price: Price | None = None
     groups: list[Group] = field(default_factory=_DefaultGroups)
 
@@ -245,6 +260,7 @@ def parse_config(raw: Any) -> Config:
             for setting in ("kv_memory", "kv_host_memory", "kv_disk"):
                 parse_size(getattr(group, setting) or 0, setting)
         _check_devices(model)
+        _check_budget(model)
     if config.database:
         _locate(config.database, Path())
     _check_queue(config.queue)
@@ -272,6 +288,15 @@ def _check_webhooks(webhooks: list[Webhook]) -> None:
             raise SetupError(f"`webhooks[{index}]` has the URL of an earlier one; list each once.")
         if bool(webhook.secret) == bool(webhook.secret_env):
             raise SetupError(f"`webhooks[{index}]` needs either `secret` or `secret_env`.")
+
+
+def _check_budget(model: Model) -> None:
+    least = sum(group.fewest * group.layout.ranks for group in model.groups)
+    if least > (model.scaling.accelerators or least):
+        raise SetupError(
+            f"{model.title} has a `scaling.accelerators` of {model.scaling.accelerators}, and its "
+            f"groups need {least} at their smallest, with one replica where `min` is 0."
+        )
 
 
 def _check_devices(model: Model) -> None:

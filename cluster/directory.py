@@ -8,9 +8,9 @@ from collections.abc import Container
 from msgspec import msgpack
 from ray.experimental import internal_kv
 
-from baton.directory import Listing
+from baton.directory import Listing, Pressure
 
-_NAMESPACE = b"baton-workers"
+_NAMESPACE, _REPORTS = b"baton-workers", b"baton-pressure"
 
 
 class RayDirectory:
@@ -25,3 +25,15 @@ class RayDirectory:
         names = [name for name in names if name.decode() not in known]
         values = (internal_kv._internal_kv_get(name, namespace=_NAMESPACE) for name in names)
         return [msgpack.decode(value, type=Listing) for value in values if value]
+
+    def report(self, router: str, pressures: list[Pressure]) -> None:
+        internal_kv._internal_kv_put(router, msgpack.encode(pressures), namespace=_REPORTS)
+
+    def take_reports(self) -> list[Pressure]:
+        """Each once, so that a dead router's last word does not stand."""
+        found = []
+        for router in internal_kv._internal_kv_list(b"", namespace=_REPORTS):
+            if value := internal_kv._internal_kv_get(router, namespace=_REPORTS):
+                internal_kv._internal_kv_del(router, namespace=_REPORTS)
+                found += msgpack.decode(value, type=list[Pressure])
+        return found

@@ -30,7 +30,7 @@ def show_plan(groups: list[GroupSpec]) -> None:
         kinds = model.dtype + (" and INT4" if experts and experts.int4 else "")
         pool = show_size(group.kv_blocks * model.kv.shard(layout).block_bytes)
         say(
-            f"{model.name}: {group.replicas} x {group.name}{f' ({settings})' if settings else ''}, "
+            f"{model.name}: {_count(group)} x {group.name}{f' ({settings})' if settings else ''}, "
             f"{_holder(group)} with {show_size(group.rank_bytes)} of {kinds} weights and "
             f"{pool} of {'FP8 ' if model.fp8_kv else ''}KV "
             f"({tokens:,} tokens a worker, {tokens * group.workers:,} in all); "
@@ -38,6 +38,10 @@ def show_plan(groups: list[GroupSpec]) -> None:
         )
     if any(group.measures_pool for group in groups):
         say("KV on a GPU is an estimate: each worker measures what is free once it has loaded.")
+
+
+def _count(group: GroupSpec) -> str:
+    return f"{group.bounds.min} to {group.bounds.max}" if group.bounds else str(group.replicas)
 
 
 def _tiers(group: GroupSpec) -> str:
@@ -57,10 +61,10 @@ def _holder(group: GroupSpec) -> str:
 
 
 @contextmanager
-def startup_progress() -> Iterator[Callable[[Report], None]]:
+def progress(first_stage: str) -> Iterator[Callable[[Report], None]]:
     """A bar on a terminal, and a line for each stage elsewhere."""
     console = Console()
-    columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
@@ -72,7 +76,7 @@ def startup_progress() -> Iterator[Callable[[Report], None]]:
             total = 1 if report.progress else None
             bar.update(task, description=report.stage, completed=report.progress, total=total)
 
-        show(Report(stage="Starting Ray"))
+        show(Report(stage=first_stage))
         yield show
 
 
@@ -115,6 +119,7 @@ def show_workers(status: dict[str, Any]) -> None:
     for worker in status["workers"]:
         items = worker["background"]["running"] + worker["background"]["waiting"]
         cells = [*(str(worker[name]) for name in columns), str(items)]
+        cells[0] += " (draining)" * (worker["state"] == "draining")
         cells.append(show_size(worker["kv_bytes_received"]))
         table.add_row(*cells, *([_gpu_use(worker["gpu"])] if has_gpus else []))
     Console(markup=False).print(table)

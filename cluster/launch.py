@@ -1,9 +1,19 @@
-"""What `baton serve` and the head process that it starts say to each other."""
+"""What `baton serve` and `baton deploy` say to the head process, and it to them."""
+
+from pathlib import Path
 
 from msgspec import Struct
 
 from baton.specs import GroupSpec
+from cluster.flags import Flags
+from cluster.gpus import Gpu
 from router.settings import Settings
+
+
+class Plan(Struct):
+    groups: list[GroupSpec]
+    gpus: list[Gpu]
+    free_memory: int
 
 
 class Launch(Struct, kw_only=True):
@@ -13,10 +23,25 @@ class Launch(Struct, kw_only=True):
     routers: int
     groups: list[GroupSpec]
     settings: Settings
-    gpus: list[str]  # UUIDs
+    # These two as they were before the cluster started.
+    gpus: list[Gpu]
+    free_memory: int = 0
     log: str
     log_level: str = "info"
     scratch: str  # a private folder, removed when the cluster stops
+    flags: Flags = Flags()
+    fixed: dict[str, str] = {}  # the settings that only a restart can change
+    epoch: int = 0  # raised to replace processes whose settings are the same
+
+    @property
+    def socket(self) -> Path:
+        """Where the head takes deploys."""
+        return Path(self.scratch, "deploy.sock")
+
+
+class Deploy(Struct, kw_only=True):
+    launch: Launch
+    allows_downtime: bool = False
 
 
 class Report(Struct, kw_only=True):

@@ -15,16 +15,16 @@ from typing import BinaryIO
 import msgspec
 
 from baton.errors import SetupError
-from baton.specs import GroupSpec
 from cluster.client import fetch_status, url_for
 from cluster.config import DEFAULT_GRPC_PORT, Config, Listen
 from cluster.environment import local_environment
-from cluster.gpus import Gpu
-from cluster.launch import Launch, Report
+from cluster.flags import Flags
+from cluster.launch import Launch, Plan, Report
 from cluster.machine import check_port, free_ports
 from cluster.processes import adopt_orphans, kill_descendants
 from cluster.settings import prepare_database, router_settings
-from router.accounts.keys import new_secret
+from router.accounts.keys import digest_of, new_secret
+from router.store.database import is_postgres
 
 _HEAD_MODULE = "cluster.head"
 _READY_SECONDS = 60  # from Serve's word that all is running to the first good answer
@@ -93,14 +93,29 @@ def check_listen(listen: Listen) -> tuple[str, int]:
     return address, free_ports(1)[0] if port == listen.port else port
 
 
+def socket_link(state_folder: Path, port: int) -> Path:
+    return state_folder / f"cluster-{port}.sock"
+
+
+def fixed_settings(config: Config) -> dict[str, str]:
+    listen = {f"listen.{key}": getattr(config.listen, key) for key in ("host", "port", "grpc_port")}
+    database = config.database_location
+    others = {
+        "state_dir": config.state_folder.resolve(),
+        "database": database if is_postgres(database) else Path(database).resolve(),
+        "log_level": config.log_level,
+    }
+    return {name: str(value) for name, value in (listen | others).items()}
+
+
 @contextmanager
 def start_local(
-    config: Config, groups: list[GroupSpec], gpus: list[Gpu], host: str, grpc_port: int
+    config: Config, flags: Flags, plan: Plan, host: str, grpc_port: int
 ) -> Iterator[LocalCluster]:
     """On leaving, kills every descendant of this process."""
     adopt_orphans()
     key = new_secret()
-    settings = router_settings(config, host, key)
+    settings = router_settings(config, host, digest_of(key))
     with ExitStack() as stack:
         log = stack.enter_context(_open_log(config))
         needs_keys = prepare_database(settings)
@@ -114,13 +129,20 @@ def start_local(
             port=config.listen.port,
             grpc_port=grpc_port,
             routers=config.routers,
-            groups=groups,
+            groups=plan.groups,
             settings=settings,
-            gpus=[gpu.uuid for gpu in gpus],
+            gpus=plan.gpus,
+            free_memory=plan.free_memory,
             log=log.name,
             log_level=config.log_level,
             scratch=str(scratch),
+            flags=flags,
+            fixed=fixed_settings(config),
         )
+        link = socket_link(config.state_folder, launch.port)
+        link.unlink(missing_ok=True)
+        link.symlink_to(launch.socket)
+        stack.callback(link.unlink, missing_ok=True)
         ours, theirs = os.pipe()
         reports = stack.enter_context(os.fdopen(ours, "rb"))
         # In its own session and folder: Ctrl-C reaches only the launcher, and no worker can import
@@ -132,7 +154,7 @@ def start_local(
             stderr=log,
             pass_fds=[theirs],
             cwd=scratch,
-            env=local_environment(scratch, launch.gpus),
+            env=local_environment(scratch, [gpu.uuid for gpu in plan.gpus]),
             start_new_session=True,
         )
         os.close(theirs)

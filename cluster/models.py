@@ -70,6 +70,8 @@ def resolve_model(model: Model, *, with_weights: bool = True) -> ModelSpec:
         result_shape=model.result_shape,
         targets=model.targets,
         price=model.price,
+        failover=model.failover,
+        scaling=model.scaling,
     )
 
 

@@ -31,24 +31,29 @@ def start_node(launch: Launch) -> None:
     os.environ[_LOG_VARIABLE] = launch.log
     os.environ[_LEVEL_VARIABLE] = launch.log_level.upper()
     os.environ[_ADDRESS_VARIABLE] = launch.host
-    node = _LeanNode(
-        RayParams(
-            num_cpus=0,
-            num_gpus=len(launch.gpus),
-            memory=_ENDLESS_BYTES,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            temp_dir=launch.scratch,
-            include_dashboard=False,
-            include_log_monitor=False,  # type: ignore[arg-type]
-            no_monitor=True,
-            dashboard_agent_listen_port=0,
-        ),
-        head=True,
-        shutdown_at_exit=False,
-        spawn_reaper=False,
+    node = _start(
+        num_gpus=len(launch.gpus), temp_dir=launch.scratch, include_dashboard=False, no_monitor=True
     )
     hook = f"{__name__}.{prepare_worker.__name__}"
     ray.init(node.gcs_address, log_to_driver=False, runtime_env={"worker_process_setup_hook": hook})
+
+
+def join_node() -> Node:
+    """Starts another node beside the one that this process is connected to."""
+    return _start(gcs_address=ray.get_runtime_context().gcs_address)
+
+
+def _start(**settings: Any) -> Node:
+    parameters = RayParams(
+        num_cpus=0,
+        memory=_ENDLESS_BYTES,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        include_log_monitor=False,  # type: ignore[arg-type]
+        dashboard_agent_listen_port=0,
+        **settings,
+    )
+    is_head = "gcs_address" not in settings
+    return _LeanNode(parameters, head=is_head, shutdown_at_exit=False, spawn_reaper=False)
 
 
 def prepare_worker() -> None:
@@ -64,7 +69,7 @@ def _log_to(path: str) -> None:
     os.dup2(log, sys.stderr.fileno())
     os.close(log)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(process)d %(name)s: %(message)s")
-    for package in ("engine", "kvtransfer", "router"):
+    for package in ("cluster", "engine", "kvtransfer", "router"):
         logging.getLogger(package).setLevel(os.environ[_LEVEL_VARIABLE])
 
 

@@ -9,21 +9,21 @@ from msgspec.structs import replace
 
 from baton.errors import SetupError
 from cluster.config import Config, parse_size
-from router.accounts.keys import digest_of, list_keys
+from router.accounts.keys import list_keys
 from router.settings import Settings, Webhook
 from router.store.migrate import open_database
 
 _SECRET_BYTES = 24  # the least that Standard Webhooks allows
 
 
-def router_settings(config: Config, host: str, launcher_key: str) -> Settings:
-    """`host` is an address, not a name."""
+def router_settings(config: Config, host: str, launcher_key: bytes) -> Settings:
+    """`host` is an address, not a name, and `launcher_key` a digest."""
     sizes = ("max_batch_size", "max_queued_size")
     return Settings(
         database=config.database_location,
         is_loopback=ipaddress.ip_address(host).is_loopback,
         is_open=config.listen.open,
-        launcher_key=digest_of(launcher_key),
+        launcher_key=launcher_key,
         limits=config.limits,
         account_limits=config.accounts,
         usage_days=config.usage_days,

@@ -11,6 +11,7 @@ from baton.errors import SetupError
 from baton.specs import (
     BLOCK_TOKENS,
     IMAGE_CACHE_BYTES,
+    Bounds,
     GroupSpec,
     ModelSpec,
 )
@@ -50,7 +51,8 @@ class _Card:
 class _Need:
     """One group, and what its ranks take before any KV."""
 
-    group: Group
+    group: Group  # with as many replicas as it may come to have
+    bounds: Bounds | None
     model: ModelSpec
     has_prefill: bool  # whether its model does
     card: _Card | None = None
@@ -62,12 +64,13 @@ class _Need:
 
     @property
     def host_bytes(self) -> int:
+        """Of one replica."""
         layout = self.group.layout
         supervisor = _PROCESS_BYTES if layout.ranks > 1 else 0
         ranks = sum(_CUDA_PROCESS_BYTES if self.card else _PROCESS_BYTES + w for w in self.weights)
         images = layout.dp * IMAGE_CACHE_BYTES if self.model.architecture.vision else 0
         tier = layout.dp * self.tier_blocks("kv_host_memory") * self.model.kv.block_bytes
-        return self.group.replicas * (ranks + supervisor + images + tier)
+        return ranks + supervisor + images + tier
 
     def tier_blocks(self, setting: str) -> int:
         """A tier's size is for a whole worker, which keeps each head there once."""
@@ -80,13 +83,25 @@ class _Need:
         return f"The group {self.group.name or self.group.role} of {self.model.name}"
 
 
+def control_bytes(routers: int) -> int:
+    """The memory of all but the workers."""
+    return _RAY_BYTES + _PROCESS_BYTES * routers
+
+
 def plan_groups(
-    config: Config, models: list[ModelSpec], free: int, cores: int, gpus: Sequence[Gpu] = ()
+    config: Config,
+    models: list[ModelSpec],
+    free: int,
+    cores: int,
+    gpus: Sequence[Gpu] = (),
+    before: Sequence[GroupSpec] = (),
 ) -> list[GroupSpec]:
+    """`before` has the groups that these are to replace."""
     needs = [_needs(model, spec) for model, spec in zip(config.models, models, strict=True)]
     _give_cards([need for own in needs for need in own], gpus)
     local = [need for own in needs for need in own if not need.group.accelerator]
-    share = _local_share(local, config.routers, free) if local else 0
+    kept = max((group.default_pool for group in before), default=0)
+    share = _local_share(local, config.routers, free, kept) if local else 0
     specs = []
     for model, spec, own in zip(config.models, models, needs, strict=True):
         pools = [(need, _pool_blocks(need, share)) for need in own]
@@ -97,20 +112,36 @@ def plan_groups(
                 f"kv_memory holds {room} tokens. Raise --kv-memory or lower --max-context."
             )
         fitted = msgspec.structs.replace(spec, max_context=min(spec.max_context, room))
-        specs += [_group_spec(need, fitted, blocks, cores, config) for need, blocks in pools]
+        specs += [_group_spec(need, fitted, n, share, cores, config) for need, n in pools]
     return specs
 
 
 def _needs(model: Model, spec: ModelSpec) -> list[_Need]:
     groups = [group for group in model.groups if group.replicas]
     has_prefill = any(group.role == "prefill" for group in groups)
-    needs = [_Need(group, spec, has_prefill) for group in groups]
+    needs = []
+    for group, peak in zip(groups, _peaks(groups, model.scaling.accelerators), strict=True):
+        bounds = group.replicas if isinstance(group.replicas, Bounds) else None
+        needs.append(
+            _Need(msgspec.structs.replace(group, replicas=peak), bounds, spec, has_prefill)
+        )
     for need in needs:
         try:
             need.group.layout.check(spec.architecture)
         except SetupError as error:
             raise SetupError(f"{need} cannot run: {error}.") from None
     return needs
+
+
+def _peaks(groups: list[Group], budget: int | None) -> list[int]:
+    """Within a budget, groups are never all at their most. Decode groups are given theirs first."""
+    counts = [group.fewest if budget else group.most for group in groups]
+    if budget:
+        left = budget - sum(group.fewest * group.layout.ranks for group in groups)
+        for index, group in sorted(enumerate(groups), key=lambda entry: entry[1].role != "decode"):
+            more = min(group.most - group.fewest, left // group.layout.ranks)
+            counts[index], left = group.fewest + more, left - more * group.layout.ranks
+    return counts
 
 
 def _give_cards(needs: list[_Need], gpus: Sequence[Gpu]) -> None:
@@ -128,10 +159,13 @@ def _usable(gpu: Gpu) -> int:
     return min(gpu.free, int(gpu.memory * _GPU_USABLE_SHARE))
 
 
-def _local_share(needs: list[_Need], routers: int, free: int) -> int:
-    """The pool of each rank on this machine's CPU that has no `kv_memory`."""
+def _local_share(needs: list[_Need], routers: int, free: int, kept: int) -> int:
+    """The pool of each rank on this machine's CPU that has no `kv_memory`.
+
+    While it fits, it stays what it was, or one more replica would restart all the others.
+    """
     tiers = any(need.group.kv_host_memory for need in needs)
-    base = _RAY_BYTES + _PROCESS_BYTES * routers + sum(need.host_bytes for need in needs)
+    base = control_bytes(routers) + sum(need.group.most * need.host_bytes for need in needs)
     on_cpu = [need.group for need in needs if not need.card]
     pools = sum(group.ranks * parse_size(group.kv_memory or 0) for group in on_cpu)
     if base + pools > free:
@@ -142,7 +176,8 @@ def _local_share(needs: list[_Need], routers: int, free: int) -> int:
             "Try fewer replicas or ranks (tp, dp, ep), or smaller pools."
         )
     unsized = sum(group.ranks for group in on_cpu if group.kv_memory is None)
-    return int((free - base - pools) * _KV_SHARE / max(unsized, 1))
+    each = (free - base - pools) / max(unsized, 1)
+    return kept if 0 < kept <= each else int(each * _KV_SHARE)
 
 
 def _gpu_pool(need: _Need, card: _Card) -> int:
@@ -194,16 +229,19 @@ def _pacing(need: _Need) -> dict[str, Any]:
 
 
 def _group_spec(
-    need: _Need, model: ModelSpec, blocks: int, cores: int, config: Config
+    need: _Need, model: ModelSpec, blocks: int, share: int, cores: int, config: Config
 ) -> GroupSpec:
     group, card = need.group, need.card
     # Ranks that step together want their cores at the same moment, so they cannot take turns.
     together = group.layout.ranks if group.layout.lockstep else group.layout.shards
+    pool = 0 if card else blocks * model.kv.shard(group.layout).block_bytes
     return GroupSpec(
         name=group.name or group.role,
         role=group.role,
         model=model,
-        replicas=group.replicas,
+        replicas=need.bounds.awake if need.bounds else group.most,
+        bounds=need.bounds,
+        drain_timeout=group.drain_timeout,
         accounts=group.accounts,
         kv_blocks=blocks,
         threads=group.threads or max(1, cores // together),
@@ -219,5 +257,7 @@ def _group_spec(
         gpu_bytes=card.usable if card else 0,
         measures_pool=card is not None and group.kv_memory is None,
         rank_bytes=max(need.weights),
+        host_bytes=need.host_bytes + group.layout.ranks * pool,
+        default_pool=0 if card or group.kv_memory is not None else share,
         **_pacing(need),
     )

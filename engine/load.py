@@ -38,7 +38,7 @@ def _sum(sequences: list[Sequence]) -> Load:
         load.blocks_in_use += len(sequence.blocks)
         if submit.max_tokens:
             load.streams, load.context_tokens = load.streams + 1, load.context_tokens + end
-        if not sequence.choice and (end - start > 2 * BLOCK_TOKENS or not sequence.generated):
+        if not sequence.index and (end - start > 2 * BLOCK_TOKENS or not sequence.generated):
             if sequence.state is not State.RUNNING:
                 start = max(start, submit.found_blocks * BLOCK_TOKENS)
             load.queued_prompts += end - start > BLOCK_TOKENS

@@ -56,7 +56,11 @@ class Replica:
             raise RuntimeError(self._failure)
 
     async def stop(self) -> None:
+        """Drains first. A rank that fails meanwhile ends the keeper, and so the wait."""
         if self._keeper:
+            drained = asyncio.gather(*(rank.drain() for rank in self._ranks))
+            await asyncio.wait([drained, self._keeper], return_when=asyncio.FIRST_COMPLETED)
+            drained.cancel()
             self._keeper.cancel()
         await self._end()
 

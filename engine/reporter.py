@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Protocol
 
 from baton.hashing import promise_of
-from baton.messages import Changes, Frame, KVEvents, Load, Notice, Submit
+from baton.messages import Cached, Changes, Frame, KVEvents, Load, Notice, Submit
 from baton.rates import Tier
 from engine.pool import BlockPool
 from engine.scheduler import Scheduler
@@ -55,7 +55,13 @@ class Reporter:
         self._loads.pop(router, None)
         return [request for request, owner in self._owners.items() if owner is router]
 
-    def report(self, load: Load) -> None:
+    def offer(self, hot: list[Cached], load: Load) -> None:
+        """To one router only, or each chain would be copied several times."""
+        self.report(load)
+        if router := next(iter(self._loads), None):
+            router.send(Frame([], None, load, hot))
+
+    def report(self, load: Load, *, is_heartbeat: bool = False) -> None:
         """Sends at most one frame to each router."""
         events = self._take_events()
         addressed: defaultdict[Router | None, list[Notice]] = defaultdict(list)
@@ -63,7 +69,7 @@ class Reporter:
             addressed[self._owners.get(notice.request)].append(notice)
         self._owners = {k: v for k, v in self._owners.items() if self._scheduler.has(k)}
         for router, last_load in self._loads.items():
-            if events or router in addressed or load != last_load:
+            if is_heartbeat or events or router in addressed or load != last_load:
                 self._loads[router] = load
                 router.send(Frame(addressed[router], events, load))  # type: ignore[arg-type]
 

@@ -21,6 +21,7 @@ from baton.messages import (
 from baton.rates import Rates
 from baton.specs import BLOCK_TOKENS, blocks_for
 from engine.calibration import Calibration
+from engine.hot import HotChains
 from engine.load import is_parked, load_of
 from engine.plan import Guide, ImageSlot, Policy, Sampled, Span
 from engine.pool import BlockPool
@@ -31,6 +32,7 @@ from engine.turns import Turns, is_over_its_share
 
 TICK_SECONDS = 0.5  # how often its owner looks at the clock, and so how late a deadline may be seen
 STALL_SECONDS = 2  # with nothing running and no room, leases hold the pool for queued readers
+_SENIORITY = 1 << 60  # of a resumed stream, whose client is already reading
 
 _by_arrival = attrgetter("is_background", "arrival")
 
@@ -82,6 +84,11 @@ class Scheduler:
         self._ended: deque[str] = deque(maxlen=256)
         self._notices: list[Notice] = []
         self._preemptions = 0
+        self.hot = HotChains()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._requests
 
     def has(self, request: str) -> bool:
         return request in self._requests
@@ -108,15 +115,15 @@ class Scheduler:
 
     def submit(self, submit: Submit, guides: list[Guide] | None = None) -> bool:
         """Accepts or refuses a request, and says which."""
-        key = (submit.request, submit.attempt)
         if blocks_for(len(submit.tokens)) > self.pool.size:
-            self._notices.append(Refused(*key, "too_long"))
+            self._notices.append(Refused(submit.request, "too_long"))
             return False
-        if not submit.is_hold and self._is_busy(submit):
-            self._notices.append(Refused(*key, "busy"))
+        if not (submit.is_hold or submit.outputs) and self._is_busy(submit):
+            self._notices.append(Refused(submit.request, "busy"))
             return False
+        clock, lead = self._turns.clock, _SENIORITY if submit.outputs else 0
         sequences = [
-            Sequence(submit, index, next(self._turns.clock), guides[index] if guides else None)
+            Sequence(submit, index, next(clock) - lead, guides[index] if guides else None)
             for index in range(submit.choices)
         ]
         self._requests[submit.request] = dict(enumerate(sequences))
@@ -126,7 +133,7 @@ class Scheduler:
         cached = len(self._match(sequences[0])) * BLOCK_TOKENS
         if not (submit.is_background or submit.is_hold):
             self._spare.expect(cached, len(submit.tokens))
-        self._notices.append(Accepted(*key, cached))
+        self._notices.append(Accepted(submit.request, cached))
         return True
 
     def abort(self, request: str, choice: int | None = None) -> None:
@@ -135,8 +142,8 @@ class Scheduler:
                 self._end(sequence)
 
     def fail(self, request: str, cause: FailureCause, detail: str) -> None:
-        for sequence in list(self._requests.get(request, {}).values())[:1]:
-            self._notices.append(Failed(request, sequence.submit.attempt, cause, detail))
+        if self.has(request):
+            self._notices.append(Failed(request, cause, detail))
             self.abort(request)
 
     def abandon_fills(self) -> None:
@@ -277,7 +284,7 @@ class Scheduler:
         for sequence in self._turns.order(self._waiting, self._admitted):
             if not (self._has_seat() or self._outranks_some(sequence)):
                 return
-            if sequence.choice and self._has_its_share(sequence.submit):
+            if sequence.index and self._has_its_share(sequence.submit):
                 continue
             if any(_leads(leader, sequence) for leader in self._admitted):
                 sequence.is_following = True
@@ -307,6 +314,7 @@ class Scheduler:
             leaders = (s for s in self._admitted if s.state is not State.FETCHING)
             hold.is_following = any(_leads(leader, hold) for leader in leaders)
             if not (hold.is_following or self._seat(hold, plan)):
+                self._notices.append(Refused(hold.submit.request, "busy"))
                 self._end(hold)
 
     def _seat(self, sequence: Sequence, plan: Plan) -> bool:
@@ -350,13 +358,13 @@ class Scheduler:
 
     def _start(self, sequence: Sequence) -> None:
         sequence.state, sequence.wants_fetch, sequence.has_loaded = State.RUNNING, False, False
-        if sequence.choice == 0 and not sequence.has_started:
+        if sequence.index == 0 and not sequence.has_started:
             sequence.has_started = True
             held = sequence.held_before_fetch
             cached = sequence.planned if held is None else min(held, sequence.planned)
             fetched = min(sequence.fetched_tokens, sequence.planned)
             submit = sequence.submit
-            self._notices.append(Started(submit.request, submit.attempt, cached, fetched))
+            self._notices.append(Started(submit.request, cached, fetched))
             if not submit.is_background:
                 # A prefix that was wanted twice is shared. A prompt mostly of one is a next turn.
                 self.pool.favour(sequence.blocks[: cached // BLOCK_TOKENS])
@@ -390,11 +398,9 @@ class Scheduler:
         if not kept:
             sequence.planned -= 1  # its logits are needed again
             return
-        submit, tokens, logprobs = sequence.submit, result.tokens[:kept], result.logprobs[:kept]
+        new = result.tokens[:kept], result.logprobs[:kept]
         self._notices.append(
-            Tokens(
-                submit.request, submit.attempt, sequence.choice, position, tokens, logprobs, finish
-            )
+            Tokens(sequence.submit.request, sequence.choice, position, *new, finish)
         )
         if finish:
             self._end(sequence)
@@ -407,13 +413,14 @@ class Scheduler:
     def _end(self, sequence: Sequence) -> None:
         if sequence.is_favoured:
             self.pool.favour(sequence.blocks[: sequence.published])
+            self.hot.add(sequence.submit, sequence.hashes[: sequence.published])
         if self._tiers and sequence.published and not sequence.is_background:
             self._tiers.save(sequence.hashes[: sequence.published])
         self._remove(sequence)
         self._turns.leave(sequence)
         sequence.state = State.ENDED
         choices = self._requests[sequence.submit.request]
-        del choices[sequence.choice]
+        del choices[sequence.index]
         if not choices:
             del self._requests[sequence.submit.request]
             self._ended.append(sequence.submit.request)

@@ -23,21 +23,24 @@ class State(Enum):
 class Sequence:
     """There are no phases: only tokens that are known, and how many of them are computed."""
 
-    def __init__(self, submit: Submit, choice: int, arrival: int, guide: Guide | None) -> None:
+    def __init__(self, submit: Submit, index: int, arrival: int, guide: Guide | None) -> None:
         self.guide = guide
-        self.submit = submit
-        self.choice = choice
+        self.submit, self._prompt_length = submit, submit.prompt_length
+        self.index = index  # among those of its request on this worker
+        self.choice = list(submit.outputs)[index] if submit.outputs else index
         self.arrival = arrival
         self.is_background, self.party = submit.is_background, (submit.root, submit.is_background)
         self.state = State.WAITING
         self.tokens = array("i", submit.tokens)
         self.hashes = list(submit.hashes)
+        if submit.outputs and index:
+            self._branch(submit.outputs[self.choice])
         self.blocks = array("i")
         self.planned = 0  # tokens computed, or in a step that is in flight
         self.published = 0  # leading blocks that the cache knows
         self.tenure = 0  # grows whenever the blocks are given up, which voids steps in flight
         # The other choices wait for the first, and so share its blocks.
-        self.wants_fetch = submit.source is not None and choice == 0
+        self.wants_fetch = submit.source is not None and index == 0
         self.held_before_fetch: int | None = None
         self.fetched_tokens = 0
         self.has_loaded = False  # the tiers are asked once for each admission
@@ -47,7 +50,7 @@ class Sequence:
         self.drawing: list[Pick] = []  # in steps in flight, where the scheduler looks ahead
         # So that a penalty's cost in each step does not grow with the prompt.
         repeats = submit.sampling.repetition_penalty != 1
-        self._distinct = array("i", set(submit.tokens) if repeats else ())
+        self._distinct = array("i", set(submit.tokens[: self._prompt_length]) if repeats else ())
         self._slots: dict[int, ImageSlot] = {}  # by their image's start
 
     @property
@@ -72,7 +75,7 @@ class Sequence:
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - len(self.submit.tokens)
+        return len(self.tokens) - self._prompt_length
 
     @property
     def reusable(self) -> int:
@@ -112,20 +115,28 @@ class Sequence:
     def append(self, token: int) -> Finish | None:
         self.tokens.append(token)
         if len(self.tokens) % BLOCK_TOKENS == 0:
-            parent = self.hashes[-1] if self.hashes else self.submit.root
-            first = len(self.tokens) - BLOCK_TOKENS
-            self.hashes += block_hashes(parent, self.tokens[first:], self.submit.images, first)
+            self._name_blocks()
         if token in self.submit.stop_tokens:
             return "stop"
         return "length" if self.generated >= self.submit.max_tokens else None
 
+    def _branch(self, output: list[int]) -> None:
+        """Puts its own output in the place of the first choice's."""
+        self.tokens[self._prompt_length :] = array("i", output)
+        del self.hashes[self._prompt_length // BLOCK_TOKENS :]
+        self._name_blocks()
+
+    def _name_blocks(self) -> None:
+        parent = self.hashes[-1] if self.hashes else self.submit.root
+        first = len(self.hashes) * BLOCK_TOKENS
+        self.hashes += block_hashes(parent, self.tokens[first:], self.submit.images, first)
+
     def _images_ahead(self) -> list[Image]:
-        images = self.submit.images if self.planned < len(self.submit.tokens) else ()
+        images = self.submit.images if self.planned < self._prompt_length else ()
         return [image for image in images if image.start + image.length > self.planned]
 
     def _pick(self) -> Pick:
-        sampling = self.submit.sampling
-        prompt = len(self.submit.tokens)
+        sampling, prompt = self.submit.sampling, self._prompt_length
         history = self._distinct + self.tokens[prompt:] if sampling.penalizes else None
         output = self.tokens[prompt:] if self.guide else None
         return Pick(sampling, self.choice, self.planned, prompt, history, self.guide, output)

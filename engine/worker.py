@@ -9,27 +9,27 @@ import logging
 import secrets
 import time
 from concurrent.futures import Executor
+from contextlib import suppress
 from functools import partial
 
 from baton.link import ROUTER_PURPOSE, Link, listen
-from baton.messages import Abort, Command, Crowded, GpuUse, Load, Peer, Resync, Submit, WorkerInfo
+from baton.messages import Command, GpuUse, Load, Peer, Resync, Submit, WorkerInfo
 from baton.rates import Rates, Tier
-from baton.specs import BLOCK_TOKENS, GroupSpec
+from baton.specs import GroupSpec
 from engine.calibration import Calibration, first_rates
+from engine.desk import Desk
 from engine.gpu import Gauge
 from engine.grammar import Grammars
 from engine.overlap import Ended, Overlap
 from engine.parallel.lockstep import Lockstep
 from engine.plan import Guide, ImageSlot, Policy, Span
 from engine.pool import BlockPool
-from engine.reporter import Reporter
 from engine.runner import ModelRunner
-from engine.scheduler import STALL_SECONDS, TICK_SECONDS, Plan, Scheduler
+from engine.scheduler import TICK_SECONDS, Plan, Scheduler
 from engine.spare import Spare
 from engine.spill import Mover
 from engine.tiers import Tiers
 from kvtransfer import exchange
-from kvtransfer.messages import Open
 from kvtransfer.shards import Shards
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,6 @@ class Worker:
         self.calibration = Calibration(Rates())
         self.tiers = Tiers(pool, tiers, self.calibration)
         self._spare = Spare(self.calibration)
-        self._crowded_for: set[Link] = set()  # the routers that say so
         self.scheduler = Scheduler(
             pool, policy, self.tiers, self._spare, looks_ahead=group.overlaps
         )
@@ -85,9 +84,9 @@ class Worker:
             on_change=self._changed,
             on_read=self.calibration.fetched,
         )
-        self._reporter = Reporter(self.scheduler, tiers)
+        self.desk = Desk(self.scheduler, tiers, self._spare, self.exchange, self.load, self._guides)
         self.grammars: Grammars | None = None
-        self._wake = asyncio.Event()
+        self._wake, self._drained = asyncio.Event(), asyncio.Event()
         self._step_began: float | None = None
         self._shortest_step = 0.0
 
@@ -99,6 +98,7 @@ class Worker:
         return WorkerInfo(
             peer=Peer(self._name, address, key, host),
             model=group.model.name,
+            edition=group.model.edition,
             group=group.name,
             role=group.role,
             pid=pids[0],
@@ -123,6 +123,12 @@ class Worker:
         finally:
             for task in tasks:
                 task.cancel()
+
+    async def drain(self) -> None:
+        self.desk.drain()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._group.drain_timeout):
+                await self._drained.wait()
 
     async def stop(self) -> None:
         await self._server.stop(grace=None)
@@ -164,7 +170,7 @@ class Worker:
         # The last step's tokens go out while this one runs.
         self.exchange.advance()
         self._mover.advance()
-        self._report()
+        self.desk.report()
         if step:
             self._step_began = began = time.monotonic()
             ended = await asyncio.wrap_future(step)
@@ -202,7 +208,7 @@ class Worker:
         if (
             rest := began + self._policy.pace(backlog) * self._shortest_step - time.monotonic()
         ) > 0:
-            self._report()
+            self.desk.report()
             await asyncio.sleep(rest)
 
     def _compute(self, spans: list[Span] | None) -> Ended | None:
@@ -227,22 +233,19 @@ class Worker:
         self.calibration.rates = first_rates(group, self._shortest_step, probe, min(times[1::2]))
 
     async def _tick(self) -> None:
-        stalls = 0
+        timeout = self._group.step_timeout
         while True:
             await asyncio.sleep(TICK_SECONDS)
             encoding_since = self.runner.images.encoding_since if self.runner.images else None
-            _check_age("a step", self._step_began, self._group.patience)
-            _check_age("an image", encoding_since, _STEPS_FOR_AN_IMAGE * self._group.patience)
+            _check_age("a step", self._step_began, timeout)
+            _check_age("an image", encoding_since, _STEPS_FOR_AN_IMAGE * timeout)
             if encoding_since:
                 self.exchange.advance(stepped=True)  # so that readers know that it is at work
             if self._gauge:
                 self._gpu = await asyncio.to_thread(self._gauge.read)
-                self._report()
-            load = self.scheduler.load()
-            self._spare.tick(TICK_SECONDS, has_people=bool(load.running or load.waiting))
-            stalls = stalls + 1 if load.waiting and not load.running else 0
-            if stalls * TICK_SECONDS >= STALL_SECONDS:
-                self.scheduler.abandon_fills()
+            load = self.desk.tick()
+            if self.desk.is_drained:
+                self._drained.set()
             # A deadline that passed just after the last plan may have let a waiting request in.
             if self.exchange.leases or self.exchange.pulls or load.waiting or load.background:
                 self._changed()
@@ -251,38 +254,15 @@ class Worker:
         self.exchange.advance()
         self._wake.set()
 
-    def _report(self) -> None:
-        self._reporter.report(self.load())
-
     async def _serve_router(self, router: Link) -> None:
         try:
-            self._obey(router, Resync())
+            self.desk.obey(router, Resync())
             async for command in router.read(Command):
-                self._obey(router, command)
+                self.desk.obey(router, command)
                 self._changed()
         finally:
-            self._obey(router, Crowded(False))
-            for request in self._reporter.remove(router):
-                self.scheduler.abort(request)
+            self.desk.leave(router)
             self._changed()
-
-    def _obey(self, router: Link, command: Command) -> None:
-        match command:
-            case Submit():
-                if self.scheduler.submit(command, self._guides(command)) and command.source:
-                    hashes = command.hashes[: command.found_blocks]
-                    image = _last_image(command, len(hashes) * BLOCK_TOKENS)
-                    lease = Open(command.request, hashes, command.promise)
-                    self.exchange.pull(command.source, lease, image)
-                self._reporter.submitted(command, router)
-                self._report()
-            case Abort():
-                self.scheduler.abort(command.request, command.choice)
-            case Crowded():
-                (self._crowded_for.add if command.is_crowded else self._crowded_for.discard)(router)
-                self._spare.is_crowded = bool(self._crowded_for)
-            case Resync():
-                self._reporter.snapshot(router, self.load())
 
     def _guides(self, submit: Submit) -> list[Guide] | None:
         if not (submit.grammar and self.grammars):
@@ -294,11 +274,3 @@ class Worker:
 def _check_age(what: str, began: float | None, limit: float) -> None:
     if began and time.monotonic() - began > limit:
         raise TimeoutError(f"{what} has taken over the {limit:g} s that step_timeout allows it")
-
-
-def _last_image(submit: Submit, position: int) -> bytes | None:
-    """The digest of the last image that begins before `position`.
-
-    This prompt, or the next with another question, may leave its end in a block that is not full.
-    """
-    return next((i.digest for i in reversed(submit.images) if i.start < position), None)

@@ -99,6 +99,12 @@ class Agent:
             raise SetupError(f"NIXL could not register the KV pool as {self._kind}.") from error
 
     def _run(self) -> None:
+        try:
+            self._poll()
+        except Exception:  # Ray would put the traceback where no operator looks
+            logger.exception("The transfer thread has failed")
+
+    def _poll(self) -> None:
         self._memory.enter_thread()
         while True:
             try:

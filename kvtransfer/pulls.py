@@ -122,7 +122,7 @@ class Pulls:
 
     def holder_lost(self, holder: str) -> None:
         for request in [name for name, pull in self._pulls.items() if pull.holder == holder]:
-            self._end(request, "the link to the holder closed")
+            self._end(request, "the holder was lost")
 
     def advance(self, now: float) -> None:
         for request, pull in list(self._pulls.items()):

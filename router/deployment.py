@@ -15,6 +15,9 @@ from router.service import Service
 from router.settings import Settings
 from router.store.database import Unavailable
 
+DRAIN_SECONDS = 3600  # that a router which is being replaced has, to answer its requests
+_FIRST_LINKS_SECONDS = 2
+
 
 @serve.deployment
 @serve.ingress()
@@ -25,18 +28,22 @@ class Router:
         directory: Directory,
         settings: Settings,
         grpc_address: tuple[str, int],
-        workers: object,  # only makes Serve deploy them with the router; requests go over links
+        others: object,  # only makes Serve deploy them with the router; requests go over links
     ) -> None:
         self._service = Service(groups, directory, settings)
         self._duties = asyncio.create_task(run_duties(self._service))
+        await self._service.fleet.await_links(_FIRST_LINKS_SECONDS)
         self._grpc = await start_grpc(self._service, *grpc_address)
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return build_app(self._service)
 
     async def __del__(self) -> None:
-        """Serve awaits this once the router has drained."""
+        """Serve awaits this once the router has answered its HTTP requests."""
         with suppress(AttributeError, Unavailable):  # the first, if it never started
+            await self._grpc.stop(DRAIN_SECONDS)
+            self._duties.cancel()
+            await asyncio.wait([self._duties])
             await self._service.ledger.flush()
 
     async def check_health(self) -> None:

@@ -57,8 +57,9 @@ class RequestError(Exception):
 
 
 class WorkerLost(RequestError):
-    def __init__(self, worker: str) -> None:
-        super().__init__(Problem.FAILED, f"Worker {worker} was lost.")
+    def __init__(self, tries: int) -> None:
+        message = f"{tries} workers were lost while serving this request, which may be the cause."
+        super().__init__(Problem.FAILED, message)
 
 
 def invalid(field: str, complaint: str) -> RequestError:

@@ -3,22 +3,23 @@
 import asyncio
 import logging
 import time
+import uuid
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from typing import TypeAlias
 
 from baton.directory import Directory
 from baton.link import ROUTER_PURPOSE, Link, dial
-from baton.messages import Accepted, Crowded, Frame, Load, Refused, Resync, WorkerInfo
-from router.batch.headroom import crowded
+from baton.messages import Frame, WorkerInfo
+from router.dispatch.dispatcher import TICK_SECONDS, Dispatcher
+from router.dispatch.ticket import Ticket
 from router.lifecycle import Lifecycle
-from router.placement.affinity import Sessions
-from router.placement.decisions import Decisions
 from router.placement.view import WorkerView
 from router.request import Delta, Usage
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS, _EAGER_POLL_SECONDS = 5, 0.25
+_POLL_SECONDS, _EAGER_POLL_SECONDS = 1, 0.25
 
 OnEnd: TypeAlias = Callable[[Lifecycle], None]
 
@@ -31,11 +32,12 @@ class Generation:
         self.lifecycle = lifecycle
         self.changed = asyncio.Event()
 
-    async def admitted(self) -> bool:
+    async def admitted(self) -> None:
         while not (self.lifecycle.accepted or self.lifecycle.ended):
             await self.changed.wait()
             self.changed.clear()
-        return self.lifecycle.accepted
+        if self.lifecycle.error and not self.lifecycle.accepted:
+            raise self.lifecycle.error
 
     async def deltas(self) -> AsyncIterator[list[Delta]]:
         """Yields what is new each time `changed` is set, which may be nothing."""
@@ -68,46 +70,66 @@ class Generation:
         return choices
 
     def close(self) -> None:
-        self.lifecycle.abort()
-        self._fleet.forget(self)
+        self._fleet.forget(self.lifecycle.submit.request)
         if self.lifecycle.accepted:
             self._on_end(self.lifecycle)
 
 
 class Fleet:
+    """Carries the dispatcher's commands to workers, and their frames and the time to it."""
+
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
-        self.workers: dict[str, WorkerView] = {}  # those whose snapshot has arrived
+        self.dispatcher = dispatcher = Dispatcher(uuid.uuid4().hex)
+        self.workers, self.sessions = dispatcher.workers, dispatcher.sessions
+        self.decisions = dispatcher.decisions
         self.generations: dict[str, Generation] = {}
-        self.sessions, self.decisions = Sessions(), Decisions()
         self._links: dict[str, Link] = {}
-        self._crowded: set[str] = set()  # as the workers were last told
         self._followers: dict[str, asyncio.Task] = {}
+        self._has_looked = False
 
-    def serving(self, model: str) -> list[WorkerView]:
-        return [worker for worker in self.workers.values() if worker.info.model == model]
-
-    def begin(self, lifecycle: Lifecycle, on_end: OnEnd) -> Generation:
+    def begin(self, ticket: Ticket, on_end: OnEnd) -> Generation:
         """`on_end` is called only if a worker has accepted the request."""
-        generation = Generation(self, lifecycle, on_end)
-        self.generations[lifecycle.submit.request] = generation
-        self._update(generation)
+        generation = self.generations[ticket.id] = Generation(self, ticket.lifecycle, on_end)
+        self.dispatcher.start(ticket, time.monotonic())
+        self._flush()
         return generation
 
-    def forget(self, generation: Generation) -> None:
-        self._update(generation)
-        self.generations.pop(generation.lifecycle.submit.request, None)
+    def forget(self, request: str) -> None:
+        self.dispatcher.close(request)
+        self._flush()
+        self.generations.pop(request, None)
+
+    async def await_links(self, seconds: float) -> None:
+        """To the workers that are there now, which a new router should know from the start."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not self._has_looked or self._followers.keys() - self.workers.keys():  # noqa: ASYNC110
+                    await asyncio.sleep(0.02)
 
     async def watch(self, expected: int) -> None:
-        """Follows the directory until cancelled, closely while workers are missing."""
+        """Follows the directory until cancelled, closely at first and while workers are missed."""
         try:
-            while True:
-                await self._discover()
-                is_complete = len(self.workers) >= expected
-                await asyncio.sleep(_POLL_SECONDS if is_complete else _EAGER_POLL_SECONDS)
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._tick())
+                while True:
+                    await self._discover()
+                    expected = 0 if len(self.workers) >= expected else expected
+                    is_eager = expected or self.dispatcher.is_short
+                    await asyncio.sleep(_EAGER_POLL_SECONDS if is_eager else _POLL_SECONDS)
         finally:
+            self.dispatcher.stop()
+            self._flush()
             for follower in self._followers.values():
                 follower.cancel()
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            for worker in self.dispatcher.tick(time.monotonic()):
+                logger.warning("%s has fallen silent.", worker)
+                self._followers[worker].cancel()
+            self._flush()
 
     async def _discover(self) -> None:
         try:
@@ -122,54 +144,27 @@ class Fleet:
         for listing in listings:
             if listing.info:
                 self._followers[listing.id] = asyncio.create_task(self._follow(listing.info))
+        self._has_looked = True
 
     async def _follow(self, info: WorkerInfo) -> None:
         worker = WorkerView(info)
-        try:
-            async with dial(info.peer, ROUTER_PURPOSE) as link:
-                self._links[worker.id] = link
+        async with dial(info.peer, ROUTER_PURPOSE) as link:
+            self._links[worker.id] = link
+            try:
                 async for frame in link.read(Frame):
-                    self.workers[worker.id] = worker
-                    self._receive(worker, frame)
-            logger.warning("The link to %s has closed.", worker.id)
-        finally:
-            self._links.pop(worker.id, None)
-            self.workers.pop(worker.id, None)
-            self._tell_crowded()
-            for generation in self.generations.values():
-                generation.lifecycle.worker_lost(worker.id)
-                self._update(generation)
+                    self.dispatcher.receive(worker, frame, time.monotonic())
+                    self._flush()
+                level = logging.INFO if worker.load.is_draining else logging.WARNING
+                logger.log(level, "The link to %s has closed.", worker.id)
+            finally:
+                del self._links[worker.id]
+                self.dispatcher.lose(worker, time.monotonic())
+                self._flush()
 
-    def _receive(self, worker: WorkerView, frame: Frame) -> None:
-        has_changed = _kinds_of_work(frame.load) != _kinds_of_work(worker.load)
-        worker.report(frame.load, time.monotonic())
-        if has_changed and worker.info.hardware:
-            self._tell_crowded()
-        if frame.events:
-            self.sessions.settle(frame.events.sessions, worker.id)
-            if not worker.follow(frame.events):
-                self._links[worker.id].send(Resync())
-        for notice in frame.notices:
-            if isinstance(notice, Accepted | Refused):
-                worker.answered(notice.request)
-            if generation := self.generations.get(notice.request):
-                generation.lifecycle.receive(worker.id, notice)
-                self._update(generation)
-
-    def _tell_crowded(self) -> None:
-        told, self._crowded = self._crowded, crowded(self.workers.values())
-        for worker in told ^ self._crowded:
-            if link := self._links.get(worker):
-                link.send(Crowded(worker in self._crowded))
-
-    def _update(self, generation: Generation) -> None:
-        commands = generation.lifecycle.commands
+    def _flush(self) -> None:
+        commands, changed = self.dispatcher.take()
         for worker, command in commands:
             if link := self._links.get(worker):
                 link.send(command)
-        commands.clear()
-        generation.changed.set()
-
-
-def _kinds_of_work(load: Load) -> tuple[bool, bool]:
-    return bool(load.running or load.waiting), bool(load.background)
+        for request in changed:
+            self.generations[request].changed.set()

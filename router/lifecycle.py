@@ -17,7 +17,7 @@ from baton.messages import (
     Tokens,
 )
 from router.chat.replies.reader import Reader
-from router.errors import Problem, RequestError, WorkerLost
+from router.errors import Problem, RequestError
 from router.request import Delta, FinishReason, Usage
 
 Outcome: TypeAlias = Literal["completed", "aborted", "failed"]
@@ -49,44 +49,78 @@ class _Choice:
         delta.finish, delta.stop = self.finish, content.stopped
 
 
-class Lifecycle:
-    """One attempt to serve a request. Its last order is the decode worker's; the others help."""
+@dataclass
+class _Attempt:
+    name: str = ""
+    decode: str = ""
+    prefill: str | None = None
+    helpers: list[tuple[str, str]] = field(default_factory=list)  # workers, and their requests
+    expected: int = 0  # the tokens that its plan was to skip
+    prefill_cached: int = 0
+    decode_cached: int = 0
+    started: Started | None = None
 
-    def __init__(
-        self, orders: list[tuple[str, Submit]], prefill: str | None, readers: list[Reader]
-    ) -> None:
-        self.decode, self.submit = orders[-1]
-        self.prefill = prefill
-        self._helpers = [(worker, order.request) for worker, order in orders[:-1]]
+    @property
+    def cached(self) -> int:
+        if not (started := self.started):
+            return max(self.prefill_cached, self.decode_cached)
+        # Blocks that the prefill worker had to compute were moved, not skipped.
+        skipped = self.prefill_cached if self.prefill else started.fetched_tokens
+        return max(started.cached_tokens, min(started.fetched_tokens, skipped))
+
+
+class Lifecycle:
+    """The log of a request's tokens, and the attempt that is adding to it, if one is."""
+
+    def __init__(self, submit: Submit, readers: list[Reader]) -> None:
+        self.submit = submit  # as the client asked; each attempt's order is made from it
         self._choices = [_Choice(reader) for reader in readers]
         self._unfinished = len(readers)
-        self._prefill_cached = self._decode_cached = 0
-        self._started: Started | None = None
+        self._attempt, self._attempts = _Attempt(), 0
+        self._first_cached: int | None = None  # later attempts find what the first one computed
         self._deltas: dict[int, Delta] = {}
-        self.accepted = self.refused = False
+        self.accepted = self.is_placed = False
         self.error: RequestError | None = None
-        self.commands: list[tuple[str, Submit | Abort]] = [*orders]  # the caller empties it
+        self.commands: list[tuple[str, Submit | Abort]] = []  # the caller empties it
+
+    @property
+    def decode(self) -> str:
+        return self._attempt.decode
+
+    @property
+    def prefill(self) -> str | None:
+        return self._attempt.prefill
 
     @property
     def ended(self) -> bool:
         return self._unfinished == 0
 
     @property
+    def generated(self) -> int:
+        return sum(len(choice.tokens) for choice in self._choices)
+
+    @property
+    def outputs(self) -> dict[int, list[int]]:
+        """What resuming it takes: the tokens of each unfinished choice, the longest first."""
+        own = ((index, c.tokens) for index, c in enumerate(self._choices) if not c.finish)
+        return dict(sorted(own, key=lambda entry: -len(entry[1]))) if self.accepted else {}
+
+    @property
+    def next_name(self) -> str:
+        """For workers. Nothing that is left of an earlier attempt can be taken for a new one's."""
+        return f"{self.submit.request}.{self._attempts}" if self._attempts else self.submit.request
+
+    @property
     def usage(self) -> Usage:
-        cached = 0
-        if started := self._started:
-            # Blocks that the prefill worker had to compute were moved, not skipped.
-            skipped = self._prefill_cached if self.prefill else started.fetched_tokens
-            cached = max(started.cached_tokens, min(started.fetched_tokens, skipped))
-        generated = sum(len(choice.tokens) for choice in self._choices)
-        reasoned = sum(choice.reader.reasoning_tokens for choice in self._choices)
-        return Usage(len(self.submit.tokens), cached, generated, reasoned)
+        has_begun = self._attempt.started or self._first_cached is not None
+        return self.billed if has_begun else replace(self.billed, cached_tokens=0)
 
     @property
     def billed(self) -> Usage:
         """One that ends before it has started pays for its prompt, less what was found cached."""
-        found = max(self._prefill_cached, self._decode_cached)
-        return self.usage if self._started else replace(self.usage, cached_tokens=found)
+        cached = self._attempt.cached if self._first_cached is None else self._first_cached
+        reasoned = sum(choice.reader.reasoning_tokens for choice in self._choices)
+        return Usage(len(self.submit.tokens), cached, self.generated, reasoned)
 
     @property
     def outcome(self) -> Outcome:
@@ -99,43 +133,57 @@ class Lifecycle:
         deltas, self._deltas = self._deltas, {}
         return list(deltas.values())
 
+    def begin(self, orders: list[tuple[str, Submit]], prefill: str | None, expected: int) -> None:
+        """Starts an attempt. Its last order is the decode worker's, and the others help."""
+        self.leave()
+        helpers = [(worker, order.request) for worker, order in orders[:-1]]
+        self._attempt = _Attempt(self.next_name, orders[-1][0], prefill, helpers, expected)
+        self._attempts, self.is_placed = self._attempts + 1, True
+        self.commands += orders
+
     def receive(self, worker: str, notice: Notice) -> None:
-        if notice.attempt != self.submit.attempt or self.ended:
+        attempt = self._attempt
+        if notice.request != attempt.name or not self.is_placed:
             return
-        if worker == self.prefill:
+        if worker == attempt.prefill:
             if isinstance(notice, Accepted):
-                self._prefill_cached = notice.cached_tokens
+                attempt.prefill_cached = notice.cached_tokens
             elif isinstance(notice, Started):
-                self._prefill_cached = max(notice.cached_tokens, notice.fetched_tokens)
+                attempt.prefill_cached = max(notice.cached_tokens, notice.fetched_tokens)
         elif isinstance(notice, Tokens):
             self._take(notice)
         elif isinstance(notice, Accepted):
-            self.accepted, self._decode_cached = True, notice.cached_tokens
+            self.accepted, attempt.decode_cached = True, notice.cached_tokens
         elif isinstance(notice, Started):
-            self._started = notice
+            attempt.started = notice
             self._release_helpers()
         elif isinstance(notice, Refused):
-            self.refused = True
-            self.abort()
+            self._withdraw()
         elif isinstance(notice, Failed):
-            self.error = _failure(notice)
-            self.abort()
+            self.end(_failure(notice))
 
-    def worker_lost(self, worker: str) -> None:
-        """Without its prefill worker, the decode worker carries on by itself."""
-        if worker == self.decode and not self.ended:
-            self.error = WorkerLost(worker)
-            self.abort()
+    def leave(self) -> None:
+        """Gives up the attempt, and keeps its tokens."""
+        if self.is_placed and self._first_cached is None:
+            attempt = self._attempt
+            self._first_cached = attempt.cached if attempt.started else attempt.expected
+        self._withdraw()
 
-    def abort(self) -> None:
+    def end(self, error: RequestError | None = None) -> None:
+        """Fails it, or without an error aborts it. One that has ended stays as it is."""
         if not self.ended:
-            self._unfinished = 0
-            self.commands.append((self.decode, Abort(self.submit.request)))
+            self._unfinished, self.error = 0, error
+            self._withdraw()
+
+    def _withdraw(self) -> None:
+        if self.is_placed:
+            self.is_placed = False
+            self.commands.append((self.decode, Abort(self._attempt.name)))
         self._release_helpers()
 
     def _release_helpers(self) -> None:
-        self.commands += [(worker, Abort(request)) for worker, request in self._helpers]
-        self._helpers = []
+        self.commands += [(worker, Abort(request)) for worker, request in self._attempt.helpers]
+        self._attempt.helpers = []
 
     def _take(self, notice: Tokens) -> None:
         choice = self._choices[notice.choice]
@@ -147,9 +195,14 @@ class Lifecycle:
             choice.take(token, notice.logprobs[index] if notice.logprobs else None, finish, delta)
             if choice.finish:
                 self._unfinished -= 1
+                self.is_placed = not self.ended
                 if not notice.finish:
                     self.commands.append((self.decode, Abort(notice.request, notice.choice)))
                 return
+
+
+def request_of(attempt: str) -> str:
+    return attempt.partition(".")[0]
 
 
 def _failure(notice: Failed) -> RequestError:

@@ -13,18 +13,17 @@ from baton.specs import BLOCK_TOKENS, GroupSpec, SamplingOptions
 from router.accounts.limits import Limiter
 from router.accounts.pools import Pools
 from router.accounts.usage import Ledger, entry_for
-from router.batch.headroom import for_background
 from router.chat.prompter import Prompter
 from router.chat.replies.expect import Expectation
-from router.errors import Problem, RequestError, busy, invalid, too_long
+from router.dispatch.ticket import Rules, Ticket
+from router.errors import RequestError, busy, invalid, too_long
 from router.fleet import Fleet, Generation
 from router.images.fetch import fetch_images
 from router.lifecycle import Lifecycle
 from router.naming import BlockNames
 from router.offload import Offloads
 from router.placement.affinity import session_key
-from router.placement.cost import CostModel, Estimate
-from router.placement.plans import Demand, Placement
+from router.placement.cost import CostModel
 from router.placement.view import WorkerView
 from router.request import Caller, Chat, Request
 
@@ -53,11 +52,14 @@ class Model:
         self.spec, self.pools, self.offloads = groups[0].model, Pools(groups), offloads
         self.prompter = Prompter(self.spec)
         self._fleet, self._limiter, self._ledger = fleet, limiter, ledger
-        self._costs, self._names = CostModel(self.spec.targets), BlockNames()
+        spec, most = self.spec, max(group.max_running + group.max_queued for group in groups)
+        self.rules = Rules(spec.name, spec.edition, CostModel(spec.targets), spec.failover, most)
+        fleet.dispatcher.rules[spec.name] = self.rules
+        self._names = BlockNames()
         self.tool_schema_fallbacks = 0
 
     def workers(self, groups: Container[str]) -> list[WorkerView]:
-        return [w for w in self._fleet.serving(self.spec.name) if w.info.group in groups]
+        return self.rules.workers_of(self._fleet.workers.values(), groups)
 
     async def start(self, request: Request) -> Generation:
         """Raises `RequestError` unless a decode worker takes the request."""
@@ -85,50 +87,35 @@ class Model:
         self._check_room_for(prompt.images, request)
         self.tool_schema_fallbacks += prompt.expectation.fallbacks
         sessions = (self._key(request, name) for name in (request.session, request.parent_session))
-        home = self._fleet.sessions.home(*sessions)
-        demand = Demand(
-            len(prompt.tokens), prompt.hashes, home, request.choices, request.is_background
+        readers = [prompt.expectation.reader() for _ in range(request.choices)]
+        ticket = Ticket(
+            lifecycle=Lifecycle(self._submit(request, prompt), readers),
+            rules=self.rules,
+            account=request.caller.account,
+            groups=self.pools.groups(request.caller.account),
+            hashes=prompt.hashes,
+            home=self._fleet.sessions.home(*sessions),
+            timeout=request.timeout,
+            busy_threshold=request.busy_threshold,
         )
-        sampling, tried, refused = self._sampling(request, prompt), set[str](), False
-        while estimates := self._estimate(demand, request, tried):
-            placement = estimates[0].placement
-            generation = self._submit(request, prompt, sampling, placement)
-            lifecycle = generation.lifecycle
-            name = lifecycle.submit.request
-            self._fleet.decisions.note(name, self.spec.name, demand.tokens, home, estimates)
-            try:
-                if await generation.admitted():
-                    return generation
-                if lifecycle.error and request.is_background:  # it counts its own tries
-                    raise lifecycle.error
-            except BaseException:
-                generation.close()
-                raise
+        generation = self._fleet.begin(ticket, partial(self._ended, request.caller))
+        try:
+            await generation.admitted()
+        except BaseException:
             generation.close()
-            tried.add(placement.decode.id)
-            refused |= lifecycle.refused
-        if refused:
-            raise busy()
-        raise RequestError(Problem.UNAVAILABLE, f"No worker is ready for {self.spec.name}.")
+            raise
+        return generation
 
     def _ended(self, caller: Caller, lifecycle: Lifecycle) -> None:
         if lifecycle.submit.is_background:
             return  # it is billed together with its result
         if tokens := lifecycle.usage.completion_tokens:
-            self._costs.finished(tokens // lifecycle.submit.choices)
+            self.rules.costs.finished(tokens // lifecycle.submit.choices)
             self._limiter.charge(caller.account, 0, tokens)
         self._ledger.add(entry_for(lifecycle, self.spec, caller, time.time()))
 
     def _key(self, request: Request, session: str | None) -> bytes | None:
         return session_key(self.spec.name, request.caller.account, session) if session else None
-
-    def _estimate(self, demand: Demand, request: Request, tried: set[str]) -> list[Estimate]:
-        """A worker that has refused to decode may still give its blocks."""
-        workers = self.workers(self.pools.groups(request.caller.account))
-        if demand.is_background:
-            workers = for_background(workers, request.busy_threshold)
-        found = self._costs.estimates(demand, workers, time.monotonic())
-        return [estimate for estimate in found if estimate.placement.decode.id not in tried]
 
     def _check_room_for(self, images: list[Image], request: Request) -> None:
         if images:
@@ -183,32 +170,23 @@ class Model:
             bias = bias | {prompt.expectation.barred: _SHUNNED}
         return Sampling(seed=seed, logit_bias=bias, logprobs=request.logprobs, **options)
 
-    def _submit(
-        self, request: Request, prompt: _Prompt, sampling: Sampling, placement: Placement
-    ) -> Generation:
-        decode, prefill = placement.decode, placement.prefill
+    def _submit(self, request: Request, prompt: _Prompt) -> Submit:
+        """Its hashes depend on the worker, and are left to each attempt."""
         room, grammar = self.spec.max_context - len(prompt.tokens), prompt.expectation.grammar
-        submit = Submit(
+        return Submit(
             request=uuid.uuid4().hex,
             tokens=prompt.tokens,
-            root=root_hash(decode.info.fingerprint, request.caller.account),
-            hashes=prompt.hashes[decode.info.fingerprint],
+            root=b"",
+            hashes=[],
             images=prompt.images,
             max_tokens=min(room, self._options(request).max_tokens or room),
             choices=request.choices,
             stop_tokens=frozenset(
                 () if request.ignore_eos and not grammar else self.spec.stop_tokens
             ),
-            sampling=sampling,
+            sampling=self._sampling(request, prompt),
             grammar=grammar,
             sessions={key: time.time()} if (key := self._key(request, request.session)) else {},
             may_queue=request.may_queue,
             is_background=request.is_background,
         )
-        orders = placement.orders(submit)
-        for worker, order in orders:
-            worker.sent(order)
-        readers = [prompt.expectation.reader() for _ in range(request.choices)]
-        named = [(worker.id, order) for worker, order in orders]
-        lifecycle = Lifecycle(named, prefill.id if prefill else None, readers)
-        return self._fleet.begin(lifecycle, partial(self._ended, request.caller))

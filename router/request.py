@@ -98,6 +98,7 @@ class Request:
     logprobs: int | None = None
     ignore_eos: bool = False
     may_queue: bool = True
+    timeout: float | None = None  # in seconds, after which the client says that it gives up
     session: str | None = None
     parent_session: str | None = None  # where a sub-agent's first request would best go
     size: int = 0  # in bytes, as it arrived

@@ -27,7 +27,7 @@ _STRAGGLER_SECONDS = 10
 
 class Service:
     def __init__(self, groups: list[GroupSpec], directory: Directory, settings: Settings) -> None:
-        self.fleet, self.settings = Fleet(directory), settings
+        self.fleet, self.directory, self.settings = Fleet(directory), directory, settings
         self.database = database = Database(settings.database)
         self.gate, self.limiter = Gate(database, settings), Limiter(database, settings)
         self.ledger, self.queue = Ledger(database), Queue(database, settings)
@@ -39,7 +39,11 @@ class Service:
             for name in dict.fromkeys(group.model.name for group in groups)
         ]
         self._by_name = {n: m for m in self.models for n in (m.spec.name, *m.spec.aliases)}
-        self._expected_workers = sum(group.workers for group in groups)
+        self.groups = groups
+        self._expected_workers = sum(
+            (group.bounds.min if group.bounds else group.replicas) * group.layout.dp
+            for group in groups
+        )
         self._wait_until: float | None = None
 
     async def watch(self) -> None:
@@ -56,7 +60,9 @@ class Service:
         return self._by_name[name]
 
     def is_ready(self) -> bool:
+        """A model that is scaled to nothing is ready, since a request wakes it."""
         decoding = {w.info.model for w in self.fleet.workers.values() if w.info.role == "decode"}
+        decoding |= {g.model.name for g in self.groups if g.role == "decode" and g.may_sleep}
         if any(model.spec.name not in decoding for model in self.models):
             return False
         if len(self.fleet.workers) >= self._expected_workers:
@@ -69,6 +75,7 @@ class Service:
         return {
             "ready": self.is_ready(),
             "requests": len(self.fleet.generations),
+            **self.fleet.dispatcher.counts,
             "tool_schema_fallbacks": sum(model.tool_schema_fallbacks for model in self.models),
             "workers": [_describe(self.fleet.workers[name]) for name in sorted(self.fleet.workers)],
         }
@@ -91,10 +98,12 @@ def _describe(worker: WorkerView) -> dict[str, Any]:
     }
     spare = worker.load.background or Load()
     background = {name: getattr(spare, name) for name in ("running", "waiting", "blocks_in_use")}
+    load = asdict(worker.load)
+    state = "draining" if load.pop("is_draining") else "ready"
     return (
-        {"id": worker.id, "state": "ready", "node": worker.info.peer.node}
+        {"id": worker.id, "state": state, "node": worker.info.peer.node}
         | {name: getattr(worker.info, name) for name in facts}
-        | asdict(worker.load)
+        | load
         | {"gpu": asdict(worker.load.gpu) if worker.load.gpu else None}
         | {"rates": asdict(worker.load.rates), "tiers": tiers}
         | {"busy": busy_share(worker), "background": background}

@@ -10,6 +10,7 @@ from cluster.models import resolve_model
 from tests.support.databases import Postgres, fresh_sqlite
 from tests.support.kimi import write_tiny_kimi
 from tests.support.models import write_tiny_model
+from tests.support.rig import impatient
 from tests.support.scripted import ScriptedRig, write_agent_kimi
 
 # In-process workers get the launcher's settings too.
@@ -51,7 +52,7 @@ def agent_kimi(tmp_path_factory):
 
 @pytest.fixture
 async def scripted(agent_kimi):
-    async with ScriptedRig(agent_kimi) as rig:
+    async with ScriptedRig(impatient(agent_kimi)) as rig:
         yield rig
 
 

@@ -5,6 +5,7 @@ Ray only starts, watches and stops them. It has no part in a step.
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -114,6 +115,9 @@ class _Host:
     async def failure(self) -> str:
         return await self._rank.failure()
 
+    async def drain(self) -> None:
+        await self._rank.drain()
+
 
 class _Actor:
     """The replica's end of a `_Host`."""
@@ -137,6 +141,10 @@ class _Actor:
             return "its process has died"
         except TimeoutError as error:
             return str(error)
+
+    async def drain(self) -> None:
+        with suppress(RayActorError):
+            await self._actor.drain.remote()
 
     async def stop(self) -> None:
         ray.kill(self._actor)

@@ -39,6 +39,9 @@ class Member(Protocol):
     async def failure(self) -> str:
         """Waits until the rank can no longer work, and says why."""
 
+    async def drain(self) -> None:
+        """Returns once its worker, if it has one, has handed over its work."""
+
     async def stop(self) -> None: ...
 
 

@@ -114,6 +114,10 @@ class Rank:
     async def failure(self) -> str:
         return await asyncio.shield(self._failure)
 
+    async def drain(self) -> None:
+        if self.worker:
+            await self.worker.drain()
+
     async def stop(self) -> None:
         self._fail("it was stopped")
         await self._cleanup.aclose()
@@ -162,7 +166,7 @@ class Rank:
                 self.worker.wake()
 
     async def _watch_agent(self) -> None:
-        while self.agent.is_working(self._group.patience):  # noqa: ASYNC110, as it is a thread
+        while self.agent.is_working(self._group.step_timeout):  # noqa: ASYNC110, as it is a thread
             await asyncio.sleep(1)
 
     def _on_thread(self, work: Callable[..., Any], *arguments: Any) -> asyncio.Future:

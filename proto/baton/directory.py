@@ -1,4 +1,4 @@
-"""How routers find workers. The cluster supplies the implementation."""
+"""How routers find workers, and tell the scaler of their load. The cluster implements it."""
 
 from collections.abc import Container
 from typing import Protocol
@@ -17,6 +17,16 @@ class Listing(Struct):
     info: WorkerInfo | None = None
 
 
+class Pressure(Struct, array_like=True):
+    """What one router sees of one group's load."""
+
+    model: str
+    group: str
+    workers: int  # that take work
+    need: float  # how many would carry that load within the targets
+    is_wanted: bool  # by a request or a queued item, since the last report
+
+
 class Directory(Protocol):
     """Live workers repeat their listing, so anyone may withdraw one that seems dead.
 
@@ -29,3 +39,6 @@ class Directory(Protocol):
 
     def listings(self, known: Container[str] = ()) -> list[Listing]:
         """All but those of `known` workers."""
+
+    def report(self, router: str, pressures: list[Pressure]) -> None:
+        """For the scaler."""

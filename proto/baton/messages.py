@@ -20,6 +20,7 @@ class Peer(Struct, frozen=True):
 class WorkerInfo(Struct, frozen=True, kw_only=True):
     peer: Peer
     model: str
+    edition: str = ""  # a router uses only the workers that have its own
     group: str
     role: Role
     pid: int
@@ -69,26 +70,31 @@ class Image(Struct, frozen=True):
 class Submit(Struct, tag=True, kw_only=True):
     """Compute `tokens`, then generate. With `max_tokens` 0 it only fills the cache."""
 
-    request: str
-    attempt: int = 0
+    request: str  # each attempt has a name of its own
     tokens: list[int]
     root: bytes
     hashes: list[bytes]
     images: list[Image] = []  # in order
     max_tokens: int
     choices: int = 1
+    # To resume, what each unfinished choice has generated. `tokens` then ends with the first's.
+    outputs: dict[int, list[int]] = {}
     stop_tokens: frozenset[int] = frozenset()
     sampling: Sampling = field(default_factory=Sampling)
     grammar: str | None = None  # of the whole output, in llguidance's Lark
     found_blocks: int = 0  # leading ones that it should not have to compute
     source: Peer | None = None  # a worker that holds those, or soon will
     promise: str | None = None  # the request there that is bringing them, if one is
-    # Only gets its blocks into the pool for a reader: from a tier, or as another request computes
+    # Only gets its blocks into the pool: from a tier, its source, or as another request computes
     # them. It never computes or queues, so no two workers can wait on each other through one.
     is_hold: bool = False
     sessions: dict[bytes, float] = {}  # its own, if it has one, with the router's time of day
     may_queue: bool = True
     is_background: bool = False  # it gets only the time and memory that others leave
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.tokens) - len(next(iter(self.outputs.values()), ()))
 
 
 class Abort(Struct, tag=True):
@@ -106,12 +112,17 @@ class Crowded(Struct, tag=True):
     is_crowded: bool
 
 
-Command: TypeAlias = Submit | Abort | Resync | Crowded
+class Lost(Struct, tag=True):
+    """Says not to wait for blocks from this worker."""
+
+    worker: str
+
+
+Command: TypeAlias = Submit | Abort | Resync | Crowded | Lost
 
 
 class Notice(Struct, tag=True, array_like=True):
     request: str
-    attempt: int
 
 
 class Accepted(Notice):
@@ -203,6 +214,7 @@ class Load(Struct, array_like=True):
     rates: Rates = Rates()
     gpu: GpuUse | None = None
     background: "Load | None" = None
+    is_draining: bool = False
 
     @property
     def firm_blocks(self) -> int:
@@ -210,9 +222,18 @@ class Load(Struct, array_like=True):
         return self.blocks_in_use - (self.background.blocks_in_use if self.background else 0)
 
 
+class Cached(Struct, array_like=True):
+    """A chain of blocks that is worth copying to another worker."""
+
+    root: bytes
+    hashes: list[bytes]
+    sessions: dict[bytes, float] = {}  # that it belongs to
+
+
 class Frame(Struct, array_like=True):
-    """All that a worker has to tell one router after a step."""
+    """All that a worker has to tell one router after a step. It is also the heartbeat."""
 
     notices: list[Accepted | Refused | Failed | Started | Tokens]
     events: KVEvents | None
     load: Load
+    hot: list[Cached] = []  # what a draining worker would like to hand over, the hottest first

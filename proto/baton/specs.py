@@ -1,9 +1,9 @@
 """What the cluster decides once and hands down to routers and workers."""
 
-import math
 from decimal import Decimal
 from typing import Annotated, Literal
 
+from blake3 import blake3
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
@@ -61,6 +61,35 @@ class Targets(Struct, frozen=True, kw_only=True):
 
     ttft: Annotated[float, Meta(ge=0.001, le=86_400)] = 2.0
     inter_token: Annotated[float, Meta(ge=0.0001, le=60)] | None = None
+    deadline: Annotated[float, Meta(ge=0.001, le=86_400)] = 120  # for the first token
+
+
+class Failover(Struct, frozen=True, kw_only=True):
+    max_tries: Annotated[int, Meta(ge=2, le=100)] = 3
+    wait_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 120  # for a decode worker
+    silence_seconds: Annotated[float, Meta(ge=2, le=15)] = 4  # that mean a frozen one
+
+
+class Bounds(Struct, frozen=True, kw_only=True):
+    """On the replicas of a group that scales."""
+
+    min: Annotated[int, Meta(ge=0, le=1024)] = 1
+    max: Annotated[int, Meta(ge=1, le=1024)]
+
+    def __post_init__(self) -> None:
+        if self.min > self.max:
+            raise ValueError("`min` cannot be more than `max`")
+
+    @property
+    def awake(self) -> int:
+        """The least while the group is in use."""
+        return self.min or 1
+
+
+class Scaling(Struct, frozen=True, kw_only=True):
+    accelerators: Annotated[int, Meta(ge=1)] | None = None  # for all of a model's ranks
+    up_seconds: Annotated[float, Meta(ge=1, le=86_400)] = 10
+    down_seconds: Annotated[float, Meta(ge=1, le=86_400)] = 300
 
 
 class Price(Struct, frozen=True, kw_only=True):
@@ -124,6 +153,13 @@ class ModelSpec(Struct, kw_only=True):
     result_shape: ResultShape = "chat"
     targets: Targets = Targets()
     price: Price | None = None
+    failover: Failover = Failover()
+    scaling: Scaling = Scaling()
+
+    @property
+    def edition(self) -> str:
+        """Names what a router and a worker must agree on: the vocabulary and the context."""
+        return blake3(ascii((self.folder, self.max_context)).encode()).hexdigest(8)
 
     @property
     def kv(self) -> KVSpec:
@@ -146,13 +182,15 @@ class GroupSpec(Struct, kw_only=True):
     name: str
     role: Role
     model: ModelSpec
-    replicas: int
+    replicas: int  # at first, if it has `bounds`
     kv_blocks: int
     threads: int
     step_tokens: int
     max_running: int
     max_queued: int
     transfer_timeout: float
+    bounds: Bounds | None = None
+    drain_timeout: float = 120
     accounts: list[str] = []  # that it is dedicated to
     host_blocks: int = 0
     disk_blocks: int = 0
@@ -166,11 +204,13 @@ class GroupSpec(Struct, kw_only=True):
     gpu_bytes: int = 0  # that each rank may use, for weights, a step's work and the pool
     measures_pool: bool = False  # `kv_blocks` is an estimate, and ranks take what memory is free
     rank_bytes: int = 0  # of weights, on the rank that has most
+    host_bytes: int = 0  # that a replica takes of its nodes' memory, with its pools
+    default_pool: int = 0  # in bytes, of a rank on a CPU that was given no size
 
     @property
-    def patience(self) -> float:
-        """How long a rank may be stuck. One that has no others is left to take its time."""
-        return self.step_timeout if self.layout.ranks > 1 else math.inf
+    def gpus(self) -> float:
+        """Of a replica."""
+        return self.layout.ranks * self.gpu_share if self.device == "cuda" else 0
 
     @property
     def overlaps(self) -> bool:
@@ -185,3 +225,7 @@ class GroupSpec(Struct, kw_only=True):
     @property
     def workers(self) -> int:
         return self.replicas * self.layout.dp
+
+    @property
+    def may_sleep(self) -> bool:
+        return self.bounds is not None and self.bounds.min == 0

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 import msgspec
@@ -46,7 +47,16 @@ def stamp(request: Request, http: HttpRequest, size: int) -> Request:
     request.size, request.caller = size, http.state.caller
     request.session = http.headers.get("x-session-affinity") or request.session
     request.parent_session = http.headers.get("x-parent-session-id")
+    request.timeout = _timeout(http)
     return request
+
+
+def _timeout(http: HttpRequest) -> float | None:
+    """OpenAI's and Anthropic's clients send the second header, whose value may be a word."""
+    for name in ("x-request-timeout-seconds", "x-stainless-timeout"):
+        with suppress(KeyError, ValueError):
+            return float(http.headers[name])
+    return None
 
 
 def read_query(http: HttpRequest, kind: type[_Body]) -> _Body:

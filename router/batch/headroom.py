@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-from router.placement.view import WorkerView
+from router.placement.view import FULL_POOL, WorkerView
 
-_FULL_POOL = 0.9  # the rest is for running streams to grow into
 _STEPS_AHEAD = 4  # of prompts; more would only sit in the worker's memory
 
 
@@ -30,7 +29,8 @@ def seats(worker: WorkerView, threshold: float) -> int:
     info, load = worker.info, worker.expected(with_background=True)
     is_full = (
         load.waiting
-        or load.blocks_in_use > _FULL_POOL * info.blocks_total
+        or load.is_draining
+        or load.blocks_in_use > FULL_POOL * info.blocks_total
         or load.queued_tokens > _STEPS_AHEAD * info.step_tokens
     )
     return (

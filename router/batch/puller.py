@@ -31,6 +31,7 @@ class Puller:
         self._name = uuid.uuid4().hex
         self._turns, self._threshold = Turns(), 0.0
         self._lanes: set[Lane] = set()  # that may have items to claim
+        self.backlog: set[Lane] = set()  # that had items, claimed or not, at the last survey
         self._running: dict[int, tuple[Attempt, asyncio.Task]] = {}  # by turn, as is the next
         self._endings: dict[int, Done | GivenBack] = {}
         self._has_endings = asyncio.Event()
@@ -63,7 +64,8 @@ class Puller:
         found = await self._queue.survey()
         self._threshold = found.controls.busy_threshold
         served = (lane for lane in found.backlogs if lane[0] in self._models)
-        self._lanes = set() if found.controls.paused else set(served)
+        self.backlog = set() if found.controls.paused else set(served)
+        self._lanes = self.backlog.copy()
         for turn, holder in found.lapsed:
             if holder != self._name:
                 self._end(GivenBack(turn, holder, LAPSED_LEASE))

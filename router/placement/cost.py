@@ -7,6 +7,7 @@ from operator import attrgetter
 from msgspec import Struct
 
 from baton.hashing import reusable_blocks
+from baton.rates import Rates
 from baton.specs import BLOCK_TOKENS, Targets, blocks_for
 from router.placement.plans import Demand, Placement, Supply
 from router.placement.standing import Standing, standings
@@ -15,11 +16,11 @@ from router.placement.view import WorkerView
 # Streams that may start on a decode worker while it computes a prompt, and be slowed by it.
 # This is why a long prompt goes to a prefill worker even on an idle cluster.
 _EXPECTED_STREAMS = 4
-_AFFINITY = 0.25  # of the TTFT target, for leaving a session's worker
+AFFINITY = 0.25  # of the TTFT target, for leaving a session's worker
 _REUSE = 0.25  # the chance that an evicted block would have been wanted again
 _STEEPNESS = 8  # of a delay's cost, as a latency passes its target
 _QUEUEING = 10  # those who wait behind a long prompt are mostly short, with less time to spare
-_UNLOADED = 5  # a long prompt may take this many times what it would on an idle worker
+UNLOADED = 5  # a long prompt may take this many times what it would on an idle worker
 _LEAST_OUTPUT_TOKENS = 32
 
 
@@ -42,6 +43,9 @@ class CostModel:
 
     def finished(self, output_tokens: int) -> None:
         self.output_tokens += (max(output_tokens, _LEAST_OUTPUT_TOKENS) - self.output_tokens) / 64
+
+    def inter_token_target(self, rates: Rates) -> float:
+        return self.targets.inter_token or max(UNLOADED * rates.step, 0.025)
 
     def estimates(
         self, demand: Demand, workers: Sequence[WorkerView], now: float
@@ -81,11 +85,12 @@ class _Decision:
             self._holder = Supply(holder.view, holder.held if model.fetches else 0)
         targets, fastest = model.targets, min(workers, key=attrgetter("rates.token")).rates
         self._unit = targets.ttft
-        self._ttft = max(targets.ttft, _UNLOADED * fastest.prompt_seconds(0, demand.tokens))
-        self._inter_token = targets.inter_token or max(_UNLOADED * fastest.step, 0.025)
+        self._ttft = max(targets.ttft, UNLOADED * fastest.prompt_seconds(0, demand.tokens))
+        self._inter_token = model.inter_token_target(fastest)
 
     def estimates(self) -> list[Estimate]:
-        end, workers = self._reusable * BLOCK_TOKENS, self._workers
+        end = self._reusable * BLOCK_TOKENS
+        workers = [w for w in self._workers if not w.load.is_draining]  # such a one only gives
         prefills = [self._prefill(w, end) for w in workers if w.view.info.role == "prefill"]
         remote = min(prefills, key=self._prefill_cost, default=None)
         decodes = (worker for worker in workers if worker.view.info.role == "decode")
@@ -113,17 +118,17 @@ class _Decision:
         return worker.supply()
 
     def _prefill_cost(self, prefill: _Prefill) -> float:
-        return self._unit * _convex(prefill.done / self._ttft) + prefill.queueing + prefill.eviction
+        return self._unit * convex(prefill.done / self._ttft) + prefill.queueing + prefill.eviction
 
     def _plans(self, worker: Standing, remote: _Prefill | None) -> list[Estimate]:
         demand, rates, streams = self._demand, worker.rates, worker.load.streams
         unit, target = self._unit, self._inter_token  # either target counts as much as the other
         added = demand.choices * (rates.stream + rates.context * demand.tokens)
         pace = worker.step + added + worker.queue / self._output
-        strain = _convex(pace / target)
-        slowed = streams * (strain - _convex((pace - added) / target))
+        strain = convex(pace / target)
+        slowed = streams * (strain - convex((pace - added) / target))
         generation = unit * (demand.choices * strain + slowed)
-        affinity = (demand.home not in (None, worker.view.id)) * _AFFINITY * unit
+        affinity = (demand.home not in (None, worker.view.id)) * AFFINITY * unit
 
         local = self._prefill(worker, demand.tokens)
         ways = [(local, local.done, local.work, local.eviction)]
@@ -137,8 +142,8 @@ class _Decision:
         plans = []
         for prefill, done, work, eviction in ways:
             ttft = done + worker.step + added
-            stretched = unit * (_convex((pace + work / self._output) / target) - strain)
-            first_token = unit * _convex(ttft / self._ttft)
+            stretched = unit * (convex((pace + work / self._output) / target) - strain)
+            first_token = unit * convex(ttft / self._ttft)
             # A stream that has yet to start may be a short one, which feels the whole pause.
             interference = streams * stretched + _EXPECTED_STREAMS * max(stretched, work)
             terms = first_token, generation, interference, prefill.queueing, affinity, eviction
@@ -169,7 +174,7 @@ class _Decision:
         return _REUSE * worker.computing(0, max(self._blocks - worker.held - free, 0))
 
 
-def _convex(share: float) -> float:
+def convex(share: float) -> float:
     """Well within its target a delay costs what it lasts; at the target, far more."""
     if share > 1:  # a straight line from there on, so that no one delay outweighs all others
         return 2 + (share - 1) * (1 + _STEEPNESS)

@@ -62,7 +62,6 @@ def _filling(submit: Submit, blocks: int) -> Submit:
     """Only fills the cache, with some of the prompt's whole blocks."""
     return Submit(
         request=submit.request,
-        attempt=submit.attempt,
         tokens=submit.tokens[: blocks * BLOCK_TOKENS],
         root=submit.root,
         hashes=submit.hashes[:blocks],

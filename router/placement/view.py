@@ -12,6 +12,7 @@ from baton.rates import Tier, pairs
 from baton.specs import BLOCK_TOKENS, blocks_for
 from router.placement.chain import Chain
 
+FULL_POOL = 0.9  # the rest is for running streams to grow into
 _ADDED = (
     "running",
     "waiting",
@@ -37,6 +38,7 @@ class WorkerView:
     held: dict[Tier, set[bytes]] = field(default_factory=lambda: {"device": set()})
     promised: Counter[bytes] = field(default_factory=Counter)
     measured_at: float = -float("inf")  # when it last ran a prompt
+    silence: float = 0.0  # the seconds since its last frame
     # Requests that were sent and are not yet in `load`, so that a burst sees itself.
     unanswered: dict[str, _Sent] = field(default_factory=dict)
     _promises: dict[str, list[bytes]] = field(default_factory=dict)
@@ -56,6 +58,15 @@ class WorkerView:
         parts += [load.background] if load.background and with_background else []
         sums = {name: sum(getattr(part, name) for part in parts) for name in _ADDED}
         return replace(load, background=None, **sums)
+
+    def has_room(self, tokens: int, choices: int) -> bool:
+        """Whether it could start such a request now, and still let its streams grow."""
+        info, load = self.info, self.expected()
+        blocks = load.blocks_in_use + blocks_for(tokens)
+        fits = blocks <= FULL_POOL * info.blocks_total
+        return not load.running or (
+            fits and load.running + load.waiting + choices <= info.max_running
+        )
 
     def sent(self, submit: Submit) -> None:
         if submit.is_hold:
@@ -83,7 +94,7 @@ class WorkerView:
     def report(self, load: Load, now: float) -> None:
         if load.prompt_steps != self.load.prompt_steps:
             self.measured_at = now
-        self.load = load
+        self.load, self.silence = load, 0
 
     def follow(self, events: KVEvents) -> bool:
         """Applies cache events. False if some were missed, and a new snapshot is needed."""

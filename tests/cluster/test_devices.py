@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from baton.errors import SetupError
-from cluster import cli, devices, display
+from cluster import cli, devices, display, planning
 from cluster.config import Group
 from cluster.environment import local_environment
 from cluster.gpus import survey_gpus
@@ -27,8 +27,8 @@ A100 = partial(Card, "NVIDIA A100-SXM4-40GB", (8, 0), 40 * GIB)
 
 
 class Planned(Exception):
-    def __init__(self, config, groups, gpus, *listeners):
-        self.groups, self.gpus = groups, gpus
+    def __init__(self, config, flags, plan, *listeners):
+        self.groups, self.gpus = plan.groups, plan.gpus
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def baton(monkeypatch, tiny_folder, tmp_path):
 
     monkeypatch.setattr(cli, "start_local", stop)
     monkeypatch.setattr(cli, "check_listen", lambda listen: ())
-    monkeypatch.setattr(cli, "free_memory", lambda: 16 * GIB)
+    monkeypatch.setattr(planning, "free_memory", lambda: 16 * GIB)
     monkeypatch.setattr(cli, "_STOP_SIGNALS", ())
 
     def run(line, **model):
@@ -252,9 +252,11 @@ def test_status_shows_gpu_use_where_there_is_any(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     counts = ("running", "waiting", "blocks_in_use", "blocks_cached", "blocks_total")
     worker = dict.fromkeys((*counts, "kv_bytes_received"), 0) | {"id": "a", "model": "m"}
-    worker["background"] = {"running": 0, "waiting": 0}
+    worker |= {"state": "draining", "background": {"running": 0, "waiting": 0}}
     display.show_workers({"workers": [worker | {"gpu": None}]})
     assert "GPU" not in capsys.readouterr().out
     gpu = {"utilization": 0.42, "memory_used": 3 * GIB, "memory_total": 80 * GIB}
     display.show_workers({"workers": [worker | {"gpu": gpu}, worker | {"gpu": None}]})
-    assert "42%, 3.0/80.0 GiB" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "42%, 3.0/80.0 GiB" in printed
+    assert "a (draining)" in printed

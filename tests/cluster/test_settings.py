@@ -10,7 +10,7 @@ from tests.support.databases import make_key
 
 
 def settings_for(host="127.0.0.1", **keys):
-    return router_settings(parse_config({"models": [{"source": "a"}]} | keys), host, "key")
+    return router_settings(parse_config({"models": [{"source": "a"}]} | keys), host, b"key")
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.7"])
@@ -30,7 +30,7 @@ def test_prices_sizes_and_places_are_read_as_they_were_meant(tmp_path):
         "queue: {max_batch_size: 2MiB}\n"
     )
     config = load_config(tmp_path / "cluster.yaml")
-    price, settings = config.models[0].price, router_settings(config, "127.0.0.1", "key")
+    price, settings = config.models[0].price, router_settings(config, "127.0.0.1", b"key")
     assert (price.input, price.cached) == (Decimal("0.6"), Decimal("0.0000001"))
     assert (settings.database, settings.queue.max_batch_size) == (
         f"{tmp_path}/data/our.db",

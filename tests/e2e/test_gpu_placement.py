@@ -26,7 +26,7 @@ def test_ranks_get_whole_gpus_and_lone_workers_share_the_rest(tiny, tmp_path):
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:  # short, for Ray's sockets
         listen = {"host": "127.0.0.1", "port": 0, "grpc_port": 0, "routers": 1}
         listen["settings"] = Settings(database=str(tmp_path / "baton.db"))
-        launch = Launch(**listen, groups=groups, gpus=uuids, log=str(log), scratch=scratch)
+        launch = Launch(**listen, groups=groups, gpus=gpus, log=str(log), scratch=scratch)
         output = subprocess.check_output(
             [sys.executable, "-m", "tests.support.declared_gpus"],
             input=msgspec.json.encode(launch),

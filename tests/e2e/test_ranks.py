@@ -72,10 +72,10 @@ def test_the_ranks_listen_only_on_loopback(cluster):
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "hung"])
 def test_a_lost_rank_ends_its_whole_replica_which_is_replaced(cluster, fault):
-    old = cluster.workers("decode", "kimi")
+    old, fields = cluster.workers("decode", "kimi"), {"max_tokens": 400, "ignore_eos": True}
     ranks = [psutil.Process(worker["pid"]) for worker in old]
     with ThreadPoolExecutor() as threads:
-        endless = threads.submit(ask, cluster, "kimi", "Hi", max_tokens=None, ignore_eos=True)
+        pending = threads.submit(ask, cluster, "kimi", "Hi", **fields)
         # The idle rank is the victim: the busy one cannot step without its experts.
         idle = wait_for(
             lambda: (
@@ -85,12 +85,14 @@ def test_a_lost_rank_ends_its_whole_replica_which_is_replaced(cluster, fault):
             )
         )
         os.kill(idle["pid"], fault)
-        assert endless.result(60).status_code == 500  # well before the 120 s of step_timeout
-    wait_for(lambda: not survivors(ranks))
+        wait_for(lambda: not survivors(ranks))  # well before the 120 s of step_timeout
+        reply = pending.result()
 
     def replaced():
         workers = cluster.workers("decode", "kimi")
         return len(workers) == 2 and not {w["id"] for w in workers} & {w["id"] for w in old}
 
     wait_for(replaced, 120)
+    assert reply.headers["x-baton-decode"] not in {worker["id"] for worker in old}
+    assert reply.json()["choices"] == ask(cluster, "kimi", "Hi", **fields).json()["choices"]
     assert ask(cluster, "kimi", fault.name * 40).headers["x-baton-prefill"] != "local"

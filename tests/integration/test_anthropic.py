@@ -197,7 +197,7 @@ async def test_a_lost_worker_fails_a_stream(scripted, client):
         generations = scripted.service.fleet.generations.values()
         await eventually(lambda: any(each.lifecycle.accepted for each in generations))
         await scripted.decode._server.stop(None)
-        with pytest.raises(anthropic.APIStatusError, match="api_error") as failure:
+        with pytest.raises(anthropic.APIStatusError, match="overloaded_error") as failure:
             await reply
     assert failure.value.status_code == 200
     with pytest.raises(anthropic.APIStatusError, match="overloaded_error"):

@@ -354,7 +354,7 @@ async def test_a_lost_worker_fails_the_stream_and_the_health_watch_says_so(scrip
     call = stub.StreamChat(ask(**ENDLESS))
     await call.read()
     await scripted.stop("decode-0")
-    assert (await failure(read_to_end(call))).code() == StatusCode.INTERNAL
+    assert (await failure(read_to_end(call))).code() == StatusCode.UNAVAILABLE
     async with asyncio.timeout(10):
         assert [(await watch.read()).status for watch in watches[:2]] == [states.NOT_SERVING] * 2
     assert (await failure(stub.Chat(ask()))).code() == StatusCode.UNAVAILABLE

@@ -10,7 +10,7 @@ from router.api import delivery
 from router.limits import MAX_BODY_BYTES
 from tests.support.http import events, eventually, streamed_text
 from tests.support.orders import prompt
-from tests.support.rig import Rig, group, paused
+from tests.support.rig import Rig, group, impatient, paused
 
 RUN = "/client/v4/accounts/me/ai/run/tiny"
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -202,15 +202,17 @@ async def test_a_reader_that_stalls_delays_nobody_and_holds_no_blocks(rig):
         assert len(rig.service.fleet.generations) == 1  # still unread
 
 
-async def test_a_lost_worker_ends_streams_with_an_error_and_no_done(rig):
-    with paused(rig.decode):
-        streamed, whole = rig.post("hi", stream=True), rig.post("hi")
-        lifecycles = rig.service.fleet.generations.values()
-        await eventually(lambda: sum(g.lifecycle.accepted for g in lifecycles) == 2)
-        await rig.decode._server.stop(None)
-        assert events((await streamed).text)[-1]["error"]["type"] == "server_error"
-        assert (await whole).status_code == 500
-    assert (await rig.post("hi")).status_code == (await rig.http.get("/health")).status_code == 503
+async def test_a_worker_that_is_not_replaced_ends_streams_with_an_error_and_no_done(tiny):
+    async with Rig(group(impatient(tiny), "decode")) as rig:
+        with paused(rig.decode):
+            streamed, whole = rig.post("hi", stream=True), rig.post("hi")
+            lifecycles = rig.service.fleet.generations.values()
+            await eventually(lambda: sum(g.lifecycle.accepted for g in lifecycles) == 2)
+            await rig.decode._server.stop(None)
+            assert events((await streamed).text)[-1]["error"]["type"] == "server_error"
+            assert (await whole).status_code == 503
+        assert (await rig.post("hi")).status_code == 503
+        assert (await rig.http.get("/health")).status_code == 503
 
 
 async def test_a_session_returns_to_its_worker_and_a_burst_spreads(tiny):

@@ -16,7 +16,7 @@ from baton.specs import Targets
 from tests.support.http import cached, eventually
 from tests.support.images import image_part, noise, user
 from tests.support.orders import prompt
-from tests.support.rig import Rig, group, paused
+from tests.support.rig import Rig, group, impatient, paused
 
 LONG = prompt(300)  # 18 blocks cross
 PAIRS = list(product([1, 2, 4], repeat=2))
@@ -203,7 +203,7 @@ async def test_idle_workers_in_lockstep_run_no_steps(kimi):
 
 @pytest.mark.parametrize("stuck", ["first shard", "second shard", "NIXL"])
 async def test_a_rank_that_answers_but_is_stuck_fails_its_replica(kimi, stuck):
-    async with Rig(group(kimi, "decode", layout=Layout(tp=2), step_timeout=2)) as rig:
+    async with Rig(group(impatient(kimi), "decode", layout=Layout(tp=2), step_timeout=2)) as rig:
         first, second = rig.shards["decode-0"]
         gate = threading.Event()
         if stuck == "NIXL":
@@ -218,7 +218,7 @@ async def test_a_rank_that_answers_but_is_stuck_fails_its_replica(kimi, stuck):
             gate.set()
         assert re.search("NIXL" if stuck == "NIXL" else "step_timeout|Timed out", reason)
         await rig.stop("decode-0")
-        assert (await pending).status_code == 500
+        assert (await pending).status_code == 503
 
 
 async def test_an_image_that_never_ends_fails_its_replica_at_last(kimi):

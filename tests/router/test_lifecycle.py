@@ -15,7 +15,9 @@ from tests.support.views import view
 
 def remote(submit, reader):
     orders = Placement(view("d"), Supply(view("p"), 0)).orders(submit)
-    return Lifecycle([(worker.id, own) for worker, own in orders], "p", [reader])
+    life = Lifecycle(submit, [reader])
+    life.begin([(worker.id, own) for worker, own in orders], "p", 0)
+    return life
 
 
 def lifecycle(stops=(), piece=lambda token: bytes([token])):
@@ -30,7 +32,7 @@ def feed(life, tokens, finish="length"):
     sent = []
     for position, token in enumerate(tokens):
         last = position == len(tokens) - 1
-        life.receive("d", Tokens("r", 0, 0, position, [token], [], finish if last else None))
+        life.receive("d", Tokens("r", 0, position, [token], [], finish if last else None))
         sent += [delta.text for delta in life.take_deltas()]
     return sent
 
@@ -75,8 +77,8 @@ def test_the_end_of_sequence_token_is_counted_but_not_shown():
 
 def test_stale_frames_are_dropped():
     life = lifecycle()
-    for attempt, position in [(1, 0), (0, 1), (0, 0), (0, 0)]:
-        life.receive("d", Tokens("r", attempt, 0, position, [65], [], None))
+    for attempt, position in [("r.1", 0), ("r", 1), ("r", 0), ("r", 0)]:
+        life.receive("d", Tokens(attempt, 0, position, [65], [], None))
     assert [delta.text for delta in life.take_deltas()] == ["A"]
 
 
@@ -86,22 +88,22 @@ def test_stale_frames_are_dropped():
 )
 def test_row_14_cached_tokens_are_those_nobody_computed(on_prefill, on_decode, fetched, expected):
     life = lifecycle()
-    life.receive("p", Accepted("r", 0, on_prefill))
-    life.receive("d", Started("r", 0, on_decode, fetched))
+    life.receive("p", Accepted("r", on_prefill))
+    life.receive("d", Started("r", on_decode, fetched))
     assert life.usage.cached_tokens == expected
 
 
 def test_row_2_a_refusal_or_a_lost_decode_worker_releases_the_prefill_worker():
-    for fail in (lambda x: x.receive("d", Refused("r", 0, "busy")), lambda x: x.worker_lost("d")):
+    for fail in (lambda life: life.receive("d", Refused("r", "busy")), Lifecycle.leave):
         life = lifecycle()
         fail(life)
-        assert life.ended
+        assert not life.is_placed
         assert ("p", Abort("r")) in life.commands
 
 
 def test_row_24_log_probabilities_do_not_give_a_stop_string_away():
     life, tokens = lifecycle(["éND"]), list("aéNbéND".encode())
-    life.receive("d", Tokens("r", 0, 0, 0, tokens, [Logprobs(-1, [])] * len(tokens), None))
+    life.receive("d", Tokens("r", 0, 0, tokens, [Logprobs(-1, [])] * len(tokens), None))
     (delta,) = life.take_deltas()
     assert bytes(token for token, _ in delta.logprobs).decode() == delta.text == "aéNb"
 

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ def join(router, name):
     info = WorkerInfo(
         peer=Peer(name, "", ""), model="tiny", group="decode", role="decode", pid=7,
         shard_pids=[8, 9], kernels="", fingerprint=b"f", block_bytes=1, blocks_total=1000,
-        max_running=8, step_tokens=128, short_tail=64,
+        max_running=8, step_tokens=128, short_tail=64, edition=router.models[0].spec.edition,
     )  # fmt: skip
     router.fleet.workers[name] = WorkerView(info)
 
@@ -26,15 +27,16 @@ async def submitted(spec, *messages, **fields):
     """What a decode worker would be sent."""
     router = service(spec)
     join(router, "d")
-    begin = router.fleet.begin
+    sent = []
 
-    def accept(lifecycle, on_end):
-        lifecycle.receive("d", Accepted(lifecycle.submit.request, 0, 0))
-        return begin(lifecycle, on_end)
+    def accept(order):
+        sent.append(order)
+        router.fleet.generations[order.request].lifecycle.receive("d", Accepted(order.request, 0))
 
-    router.fleet.begin = accept
+    router.fleet._links["d"] = SimpleNamespace(send=accept)
     body = parse(json.dumps({"messages": messages} | fields).encode(), bodies.ChatBody)
-    return (await router.model(None).start(body.request())).lifecycle.submit
+    await router.model(None).start(body.request())
+    return sent[0]
 
 
 async def test_row_16_hashes_differ_from_the_block_where_different_images_begin(byte_spec):

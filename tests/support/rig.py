@@ -11,10 +11,11 @@ from types import SimpleNamespace
 
 import httpx
 import uvicorn
+from msgspec.structs import replace
 
 from baton.directory import Listing
 from baton.rates import Rates
-from baton.specs import GroupSpec
+from baton.specs import Failover, GroupSpec
 from decode.policy import DecodePolicy
 from engine.parallel.rank import Rank
 from engine.replica import assemble
@@ -34,7 +35,7 @@ RATES = Rates(1e-2, 1e-3, 1e-7, 1e-3, 1e-7, 2e-3, 1e-5, 1e-6, 1e-5)
 
 class MemoryDirectory:
     def __init__(self):
-        self._listings = {}
+        self._listings, self.pressures = {}, {}
 
     def publish(self, listing):
         self._listings[listing.id] = listing
@@ -44,6 +45,9 @@ class MemoryDirectory:
 
     def listings(self, known=()):
         return [listing for name, listing in self._listings.items() if name not in known]
+
+    def report(self, router, pressures):
+        self.pressures[router] = pressures
 
 
 def group(model, role, **changes):
@@ -58,6 +62,11 @@ def group(model, role, **changes):
         "transfer_timeout": 30,
     }
     return GroupSpec(role=role, model=model, **settings | changes)
+
+
+def impatient(model):
+    """Its requests do not wait for a lost worker to be replaced."""
+    return replace(model, failover=Failover(wait_seconds=0))
 
 
 def make_ranks(name, spec, policy):

@@ -6,8 +6,6 @@ from functools import partial
 
 def head():
     from ray import serve
-    from ray._private.parameter import RayParams
-    from ray.runtime_context import get_runtime_context
 
     from cluster import head, node
     from engine.parallel.actors import bundles
@@ -16,17 +14,9 @@ def head():
 
     def start_both(launch):
         own, rank, *_ = bundles(launch.groups[0])
-        node._ENDLESS_BYTES = memory = int(own["memory"] + 2.5 * rank["memory"])
+        node._ENDLESS_BYTES = int(own["memory"] + 2.5 * rank["memory"])
         start_first(launch)
-        settings = RayParams(
-            gcs_address=get_runtime_context().gcs_address,
-            num_cpus=0,
-            memory=memory,
-            object_store_memory=node._OBJECT_STORE_BYTES,
-            include_log_monitor=False,
-            dashboard_agent_listen_port=0,
-        )
-        head.second = node._LeanNode(settings, shutdown_at_exit=False, spawn_reaper=False)
+        head.second = node.join_node()
 
     node.start_node = start_both
     serve.start = partial(serve.start, proxy_location="HeadOnly")  # the nodes have one address

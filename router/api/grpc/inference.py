@@ -62,6 +62,7 @@ class Inference:
         model, request = await self._read(call, pb.ChatRequest, chat_request)
         request.session = call.metadata.get("x-session-affinity") or request.session
         request.parent_session = call.metadata.get("x-parent-session-id")
+        request.timeout = context.time_remaining()
         generation = await model.start(request)
         try:
             lifecycle = generation.lifecycle

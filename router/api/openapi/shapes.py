@@ -260,7 +260,7 @@ class WorkerStatus(Struct):
     id: str
     role: Literal["prefill", "decode"]
     model: str
-    state: str
+    state: Literal["ready", "draining"]
     node: str
     pid: int
     running: int
@@ -281,5 +281,8 @@ class Placements(Struct):
 class Status(Struct):
     ready: bool
     requests: int
+    failovers: int
+    moves: int
+    late_refusals: int
     tool_schema_fallbacks: int
     workers: list[WorkerStatus]

@@ -1,0 +1,90 @@
+"""`baton deploy`: applies a cluster file to the cluster that `baton serve` is running."""
+
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedRWPair
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import json
+from msgspec.structs import replace
+from typer import Argument, Option
+
+from baton.errors import SetupError
+from cluster import display
+from cluster.commands.options import StateDir
+from cluster.config import Config, load_config
+from cluster.launch import Deploy, Launch, Report
+from cluster.local import fixed_settings, socket_link
+from cluster.planning import plan_cluster
+from cluster.settings import prepare_database, router_settings
+
+
+def deploy(
+    file: Annotated[Path, Argument(help="A cluster file.")],
+    allow_downtime: Annotated[
+        bool,
+        Option("--allow-downtime", help="Go on even if a model's last worker must stop first."),
+    ] = False,
+    restart: Annotated[
+        bool, Option("--restart", help="Replace every process, as for new code or weights.")
+    ] = False,
+    port: Annotated[
+        int | None, Option(help="The cluster's HTTP port.", show_default="the file's", min=1)
+    ] = None,
+    state_dir: StateDir = None,
+) -> None:
+    """Roll a running cluster over to a changed file, without failing a request."""
+    began, config = time.monotonic(), load_config(file)
+    folder = replace(config, state_dir=state_dir or config.state_dir).state_folder
+    with _connect(socket_link(folder, port or config.listen.port)) as head:
+        _hear(head)
+        running = json.decode(head.readline(), type=Launch)
+        launch = replace(_next_launch(config, running), epoch=running.epoch + restart)
+        head.write(json.encode(Deploy(launch=launch, allows_downtime=allow_downtime)) + b"\n")
+        head.flush()
+        try:
+            with display.progress("Planning the roll") as show:
+                while not (report := _hear(head)).ready:
+                    show(report)
+        except KeyboardInterrupt:
+            raise SetupError("Interrupted. The cluster is rolling back.") from None
+    display.say(f"Deployed after {time.monotonic() - began:.0f} s.")
+
+
+def _next_launch(file: Config, running: Launch) -> Launch:
+    config = running.flags.over(file)
+    if changed := [k for k, v in fixed_settings(config).items() if running.fixed[k] != v]:
+        raise SetupError(f"Only a restart of `baton serve` can change `{'`, `'.join(changed)}`.")
+    if names := running.flags.names:
+        display.say(f"These flags of `baton serve` still override the file: {', '.join(names)}.")
+    unasked = [model.has_default_groups for model in file.models]
+    plan = plan_cluster(config, unasked, serving=True, running=running)
+    settings = router_settings(config, running.host, running.settings.launcher_key)
+    prepare_database(settings)
+    return replace(running, routers=config.routers, groups=plan.groups, settings=settings)
+
+
+@contextmanager
+def _connect(link: Path) -> Iterator[BufferedRWPair]:
+    with socket.socket(socket.AF_UNIX) as connection:
+        try:
+            connection.connect(str(link.readlink()))  # the link's own path may be too long
+        except OSError as error:
+            raise SetupError(
+                f"No cluster is ready for a deploy at {link}: {error.strerror}. Start one with "
+                "`baton serve`, or give its --port and --state-dir."
+            ) from None
+        with connection.makefile("rwb") as head:
+            yield head
+
+
+def _hear(head: BufferedRWPair) -> Report:
+    if not (line := head.readline()):
+        raise SetupError("The cluster has stopped.")
+    report = json.decode(line, type=Report)
+    if report.error:
+        raise SetupError(report.error)
+    return report

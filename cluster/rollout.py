@@ -1,0 +1,152 @@
+"""Brings Ray Serve to a launch: from nothing, or stage by stage from the last one."""
+
+import time
+from collections.abc import Callable
+
+from baton.errors import SetupError
+from cluster import controller
+from cluster.application import ROUTER, SCALER, build_application
+from cluster.directory import RayDirectory
+from cluster.launch import Launch, Report
+from cluster.roll import Counts, Room, Stage, plan_roll
+from cluster.sizing import control_bytes
+from cluster.versions import parts_of, router_version, scaler_version
+
+_POLL_SECONDS = 0.25
+
+OnReport = Callable[[Report], None]
+
+
+class Rollout:
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch  # the one that the routers have
+        self._counts: Counts = {}  # of the last stage that was reached
+        self._directory = RayDirectory()
+
+    def start(self, report: OnReport) -> None:
+        counts = {part: part.spec.replicas for part in parts_of(self.launch)}
+        self._reach(self.launch, counts, "Starting workers", report)
+        self._start_scaler()
+
+    def roll(self, launch: Launch, report: OnReport, *, allows_downtime: bool) -> None:
+        """Goes back to the old launch if a stage fails, or if `report` raises `SetupError`."""
+        old = self.launch
+        if (scaler_version(old), router_version(old), old.routers) == (
+            scaler_version(launch),
+            router_version(launch),
+            launch.routers,
+        ):
+            return report(Report(stage="Nothing has changed"))
+        targets = controller.state().deployments
+        self._counts = {p: targets[p.name].target if p.name in targets else 0 for p in self._counts}
+        before, stages = self._counts, self._plan(launch, self._counts)
+        if (outage := sorted({m for s in stages for m in s.outage})) and not allows_downtime:
+            spare = "GPU" if launch.gpus else "memory"
+            raise SetupError(
+                f"There is no spare {spare} for a new decode worker of {', '.join(outage)}, so its "
+                "last old one must stop first. Requests would wait until the new one has loaded. "
+                "Nothing was changed; --allow-downtime goes ahead."
+            )
+        try:
+            self._follow(stages, launch, report)
+        except SetupError as error:
+            self._go_back(old, before)
+            raise SetupError(f"{error} The cluster was rolled back.") from None
+
+    def _plan(self, launch: Launch, sizes: Counts) -> list[Stage]:
+        routers = self.launch.routers + launch.routers
+        room = Room(len(launch.gpus), launch.free_memory - control_bytes(routers))
+        return plan_roll(self._counts, self.launch.groups, _wanted(launch, sizes), room)
+
+    def _go_back(self, old: Launch, sizes: Counts) -> None:
+        def report(update: Report) -> None:
+            """Whoever asked may have left."""
+
+        self._reach(self.launch, self._counts, "", report, may_fail=False)
+        self._follow(self._plan(old, sizes), old, report)
+
+    def _follow(self, stages: list[Stage], launch: Launch, report: OnReport) -> None:
+        for stage in stages:
+            routers = launch if stage.has_new_routers else self.launch
+            self._reach(routers, stage.counts, self._describe(routers, stage.counts), report)
+        self._counts = _wanted(launch, self._counts)
+        self._start_scaler()
+
+    def _describe(self, launch: Launch, counts: Counts) -> str:
+        changes = {p: counts.get(p, 0) - self._counts.get(p, 0) for p in self._counts | counts}
+        steps = [
+            f"{'starting' if change > 0 else 'draining'} {abs(change)} x {part.spec.name} "
+            f"of {part.spec.model.name}"
+            for part, change in changes.items()
+            if change
+        ]
+        if router_version(launch) != router_version(self.launch):
+            steps.append("replacing the routers, once they have answered their requests")
+        text = ", ".join(steps) or "checking the routers"
+        return text[0].upper() + text[1:]
+
+    def _reach(
+        self, launch: Launch, counts: Counts, stage: str, report: OnReport, *, may_fail: bool = True
+    ) -> None:
+        """Without the scaler, which would fight over the counts."""
+        report(Report(stage=stage))
+        self._errors()
+        controller.apply(build_application(launch, counts))
+        targets = {part.name: count for part, count in counts.items() if count}
+        targets[ROUTER] = launch.routers
+        starting = sum(max(n - self._counts.get(part, 0), 0) for part, n in counts.items())
+        known = {listing.id for listing in self._directory.listings()}
+        while not self._is_reached(state := controller.state(), targets):
+            if may_fail and (errors := self._errors()):
+                raise SetupError(errors[0])
+            if may_fail and state.failure:
+                raise SetupError(f"The cluster failed: {state.failure.strip().splitlines()[-1]}")
+            loaded = sum(listing.progress for listing in self._directory.listings(known))
+            report(_progress(stage, loaded / starting if starting else 0, bool(launch.gpus)))
+            time.sleep(_POLL_SECONDS)
+        self.launch, self._counts = launch, counts
+
+    def _is_reached(self, state: controller.State, targets: dict[str, int]) -> bool:
+        for name, replicas in state.deployments.items():
+            # Serve ignores a count that it was given before, though the scaler has changed it.
+            if replicas.target != targets.get(name, replicas.target):
+                controller.resize(name, targets[name])
+        expected = {name: (count,) * 3 for name, count in targets.items()}
+        return state.is_running and not state.has_leftovers and state.deployments == expected
+
+    def _errors(self) -> list[str]:
+        """Each is given once."""
+        failed = [listing for listing in self._directory.listings() if listing.error]
+        for listing in failed:
+            self._directory.withdraw(listing.id)
+        return [listing.error for listing in failed if listing.error]
+
+    def _start_scaler(self) -> None:
+        if any(group.bounds for group in self.launch.groups):
+            controller.apply(build_application(self.launch, self._counts, scales=True))
+            while SCALER not in controller.state().deployments:
+                time.sleep(_POLL_SECONDS)
+
+
+def _wanted(launch: Launch, sizes: Counts) -> Counts:
+    """A group that scales keeps its size, if its new bounds and budget allow."""
+    wanted = {}
+    for part in parts_of(launch):
+        spec, key = part.spec, (part.spec.model.name, part.spec.name)
+        had = sum(n for old, n in sizes.items() if (old.spec.model.name, old.spec.name) == key)
+        wanted[part] = min(
+            max(had, spec.replicas), spec.bounds.max if spec.bounds else spec.replicas
+        )
+    for part in wanted:
+        model = part.spec.model
+        own = [other for other in wanted if other.spec.model.name == model.name]
+        budget = model.scaling.accelerators
+        if budget and sum(wanted[other] * other.spec.layout.ranks for other in own) > budget:
+            wanted[part] = part.spec.replicas
+    return wanted
+
+
+def _progress(stage: str, loaded: float, has_gpus: bool) -> Report:
+    if has_gpus and loaded >= 1:
+        return Report(stage="Compiling kernels, which takes minutes the first time")
+    return Report(stage="Loading weights" if loaded else stage, progress=min(loaded, 1))

@@ -1,0 +1,28 @@
+"""Which plans would give a new request its first token in time."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from router.dispatch.ticket import Ticket
+from router.placement.cost import UNLOADED, Estimate
+
+
+def in_time(ticket: Ticket, estimates: list[Estimate], others: Iterable[Ticket]) -> list[Estimate]:
+    """Only load makes a request late: what an idle worker could not do in time is let in."""
+    if ticket.lifecycle.accepted or ticket.is_background:
+        return estimates
+    rates = estimates[0].placement.supply.worker.load.rates
+    unloaded = rates.step + rates.prompt_seconds(0, len(ticket.lifecycle.submit.tokens))
+    deadline = max(ticket.rules.costs.targets.deadline, UNLOADED * unloaded)
+    if ticket.timeout and ticket.timeout > unloaded:
+        deadline = min(deadline, ticket.timeout)
+    share = 1.0 if estimates[0].ttft <= deadline else _share_ahead(ticket, others)
+    return [each for each in estimates if unloaded + (each.ttft - unloaded) * share <= deadline]
+
+
+def _share_ahead(ticket: Ticket, others: Iterable[Ticket]) -> float:
+    """Accounts take turns, so one with few requests passes most of another's many."""
+    own = (other for other in others if other.rules is ticket.rules and not other.is_background)
+    counts = Counter(other.account for other in own if other is not ticket)
+    turns = counts[ticket.account] + 1
+    return sum(min(count, turns) for count in counts.values()) / counts.total() if counts else 1

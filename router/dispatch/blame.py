@@ -1,0 +1,46 @@
+"""Tells a request that kills workers from those that were only beside it."""
+
+from router.dispatch.ticket import Ticket
+
+# A fault that a request causes comes back at the same token, a few beyond the router's log.
+_TRIAL_TOKENS = 8
+_HEALTHY_SECONDS, _HEALTHY_TOKENS = 60, 64  # an attempt that lasts both clears the earlier losses
+
+
+class Blame:
+    """Last tries begin one at a time on each worker. If it is then lost, only that one counts."""
+
+    def __init__(self) -> None:
+        self._trials: dict[str, Ticket] = {}  # by worker
+
+    def allows(self, ticket: Ticket, worker: str) -> bool:
+        return not (_is_last_try(ticket) and worker in self._trials)
+
+    def placed(self, ticket: Ticket) -> None:
+        if _is_last_try(ticket):
+            self._trials[ticket.lifecycle.decode] = ticket
+
+    def acquit(self, worker: str) -> bool:
+        """Says whether a trial there has just ended."""
+        ticket = self._trials.get(worker)
+        if ticket and not (_is_on(ticket, worker) and ticket.progress < _TRIAL_TOKENS):
+            del self._trials[worker]
+            return True
+        return False
+
+    def charge(self, worker: str, tickets: list[Ticket], now: float) -> None:
+        """Takes the requests that were on a worker that is lost."""
+        self.acquit(worker)
+        trial = self._trials.pop(worker, None)
+        for ticket in [trial] if trial else tickets:
+            if now - ticket.placed > _HEALTHY_SECONDS and ticket.progress > _HEALTHY_TOKENS:
+                ticket.losses = 0
+            ticket.losses += 1
+
+
+def _is_last_try(ticket: Ticket) -> bool:
+    return ticket.losses == ticket.rules.failover.max_tries - 1
+
+
+def _is_on(ticket: Ticket, worker: str) -> bool:
+    return ticket.lifecycle.is_placed and ticket.lifecycle.decode == worker

@@ -6,12 +6,14 @@ from typing import Protocol
 
 import numpy as np
 
-from baton.messages import Accepted, Frame, Refused, Submit, Tokens
+from baton.messages import Accepted, Frame, Refused, Resync, Submit, Tokens
 from baton.specs import Targets
 from bench.simulator.clock import Clock
 from bench.simulator.jobs import ROOT, Job, Workload, simulated_output
+from bench.simulator.network import Network
 from bench.simulator.profiles import Profile
-from bench.simulator.worker import FINGERPRINT, Progress, Worker
+from bench.simulator.runners import Counting, Progress
+from bench.simulator.worker import FINGERPRINT, Site, Worker
 from router.placement.plans import Demand, Placement
 from router.placement.view import WorkerView
 
@@ -61,12 +63,14 @@ class Cluster:
         self.workers: dict[str, Worker] = {}
         self._links: dict[str, _Link] = {}
         self._next: dict[str, list[Job]] = {}  # for each request that is being served
+        site = Site(profile, Network(self._clock, delay=profile.rates.trip / 4))
+        runner = Counting(profile, self._clock, self.requests)
         for index in range(workers):
-            name, around = str(index), (profile, self._clock, self.workers, self.requests)
-            worker = Worker(name, "prefill" if index < prefill else "decode", *around)
+            name = str(index)
+            worker = Worker(name, "prefill" if index < prefill else "decode", site, runner)
             link = _Link(WorkerView(worker.info), self._clock, self._finish)
             self.workers[name], self._links[name] = worker, link
-            worker.reporter.snapshot(link, worker.load())
+            worker.obey(link, Resync())
         self.views = [link.view for link in self._links.values()]
 
     def run(self, workload: Workload, rate: float, targets: Targets) -> Outcome:
@@ -78,15 +82,13 @@ class Cluster:
         requests = list(self.requests.values())
         served = [progress for progress in requests if progress.last is not None]
         times = np.array([_latencies(progress) for progress in served]).reshape(-1, 2)
-        unloaded = [self._profile.rates.prompt_seconds(0, p.job.prompt_tokens) for p in served]
-        allowed = np.array([self._profile.ttft_allowed(targets, own) for own in unloaded])
-        is_good = (times[:, 0] <= allowed) & (times[:, 1] <= (targets.inter_token or np.inf))
+        good = sum(meets_targets(progress, self._profile, targets) for progress in served)
         prompts = sum(progress.job.prompt_tokens for progress in served)
         computed = sum(min(progress.computed, progress.job.prompt_tokens) for progress in served)
         seconds = max((p.last or 0 for p in requests), default=0) - requests[0].arrived
         return Outcome(
             rate=rate,
-            attainment=float(is_good.sum()) / len(requests),
+            attainment=good / len(requests),
             refused=1 - len(served) / len(requests),
             hit_rate=1 - computed / prompts if prompts else 0,
             tokens_per_second=sum(p.job.output_tokens for p in served) / (seconds or 1),
@@ -107,7 +109,7 @@ class Cluster:
             request=name, tokens=job.tokens, root=ROOT, hashes=job.hashes, max_tokens=output
         )
         for view, order in placement.orders(submit):
-            self.workers[view.id].submit(order, self._links[view.id])
+            self.workers[view.id].obey(self._links[view.id], order)
 
     def _finish(self, request: str) -> None:
         self._placer.finished(self.requests[request].job.output_tokens)
@@ -116,6 +118,12 @@ class Cluster:
     def _go_on(self, chain: list[Job]) -> None:
         if chain:
             self._clock.after(chain[0].pause, self._arrive, chain)
+
+
+def meets_targets(progress: Progress, profile: Profile, targets: Targets) -> bool:
+    ttft, pace = _latencies(progress)
+    unloaded = profile.rates.prompt_seconds(0, progress.job.prompt_tokens)
+    return ttft <= profile.ttft_allowed(targets, unloaded) and pace <= (targets.inter_token or pace)
 
 
 def _latencies(progress: Progress) -> tuple[float, float]:

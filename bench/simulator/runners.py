@@ -1,0 +1,128 @@
+"""What stands in for a model. One only counts tokens, and the other would show any wrong block."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from baton.specs import BLOCK_TOKENS
+from bench.simulator.clock import Clock
+from bench.simulator.jobs import OUTPUT_TOKEN, Job
+from bench.simulator.profiles import Profile
+from engine.plan import Sampled, Span
+from engine.sequence import Sequence
+from engine.tiers import Move
+from router.lifecycle import request_of
+
+VOCABULARY = 26
+_Block = tuple[int, ...]
+
+
+class Runner(Protocol):
+    def run(self, span: Span, sequence: Sequence) -> Sampled: ...
+
+    def read(self, blocks: list[int]) -> list[_Block]: ...
+
+    def write(self, blocks: list[int], contents: list[_Block]) -> None: ...
+
+    def copy(self, move: Move) -> None: ...
+
+
+@dataclass
+class Progress:
+    """What has happened to a request, in real tokens and seconds."""
+
+    job: Job
+    arrived: float
+    computed: int = 0  # of its prompt, on any worker
+    generated: int = 0
+    first: float | None = None
+    last: float | None = None
+
+
+@dataclass
+class Counting:
+    profile: Profile
+    clock: Clock
+    requests: Mapping[str, Progress]
+
+    def run(self, span: Span, sequence: Sequence) -> Sampled:
+        progress = self.requests[request_of(sequence.submit.request)]
+        if not is_stream(span, sequence):
+            progress.computed += len(span.tokens) * self.profile.grain
+        return self._sample(progress, sequence) if span.pick else Sampled()
+
+    def read(self, blocks: list[int]) -> list[_Block]:
+        return [()] * len(blocks)
+
+    def write(self, blocks: list[int], contents: list[_Block]) -> None:
+        """Its blocks hold nothing."""
+
+    def copy(self, move: Move) -> None:
+        """Nor do its tiers."""
+
+    def _sample(self, progress: Progress, sequence: Sequence) -> Sampled:
+        due = sequence.submit.max_tokens
+        progress.generated += self.profile.stride if progress.generated else 1
+        if progress.first is None:
+            progress.first = self.clock.now
+        if progress.generated >= progress.job.output_tokens:
+            progress.last = self.clock.now
+        else:
+            due = min(1 + (progress.generated - 1) // self.profile.grain, due - 1)
+        return Sampled([OUTPUT_TOKEN] * (due - sequence.generated))
+
+
+class Exact:
+    """A token depends on every slot before it, as read from the pool, and on its own noise."""
+
+    def __init__(self) -> None:
+        self._pool: defaultdict[int, list[int]] = defaultdict(lambda: [0] * BLOCK_TOKENS)
+        self._tiers: dict[tuple[str, int], _Block] = {}
+
+    def run(self, span: Span, sequence: Sequence) -> Sampled:
+        kv = [slot for block in span.table for slot in self._pool[block]][: span.start]
+        for token in span.tokens:
+            block, slot = divmod(len(kv), BLOCK_TOKENS)
+            self._pool[span.table[block]][slot] = _attend(kv, token)
+        pick = span.pick
+        return Sampled([_draw(kv, pick.sampling.seed, pick.choice)] if pick else [])
+
+    def read(self, blocks: list[int]) -> list[_Block]:
+        return [tuple(self._pool[block]) for block in blocks]
+
+    def write(self, blocks: list[int], contents: list[_Block]) -> None:
+        self._pool.update(zip(blocks, map(list, contents), strict=True))
+
+    def copy(self, move: Move) -> None:
+        for index in move.copied:
+            block, slot = move.blocks[index], (move.tier, move.slots[index])
+            if move.is_load:
+                self._pool[block] = list(self._tiers[slot])
+            else:
+                self._tiers[slot] = tuple(self._pool[block])
+
+
+def undisturbed(prompt: list[int], seed: int, choice: int, count: int) -> list[int]:
+    """What `Exact` generates, found without any pool."""
+    kv: list[int] = []
+    for token in prompt:
+        _attend(kv, token)
+    output = []
+    for _ in range(count):
+        output.append(token := _draw(kv, seed, choice))
+        _attend(kv, token)
+    return output
+
+
+def is_stream(span: Span, sequence: Sequence) -> bool:
+    return len(span.tokens) == 1 and sequence.generated > 0
+
+
+def _attend(kv: list[int], token: int) -> int:
+    kv.append(hash((token, *kv[-1:])))
+    return kv[-1]
+
+
+def _draw(kv: list[int], seed: int, choice: int) -> int:
+    return hash((seed, choice, *kv)) % VOCABULARY

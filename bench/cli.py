@@ -13,12 +13,15 @@ from typer import Option
 
 from baton.errors import SetupError
 from bench import report
+from bench.chaos.command import chaos
 from bench.load import Target, run_load
 from bench.simulator.command import simulate
+from bench.simulator.rehearse import faults, scaling
 from bench.workload import Workload
 
 app = typer.Typer(name="bench")
-app.command()(simulate)
+for command in (simulate, faults, scaling, chaos):
+    app.command()(command)
 
 
 @app.callback(invoke_without_command=True)

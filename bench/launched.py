@@ -3,24 +3,30 @@
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from cluster.client import url_for
 from cluster.machine import free_ports
 
+_BATON = (str(Path(sys.executable).with_name("baton")),)
+
 
 @contextmanager
-def launched(arguments: list[str]) -> Iterator[tuple[int, str]]:
+def launched(
+    arguments: list[str], program: Sequence[str] = _BATON, state: str | None = None
+) -> Iterator[tuple[int, str]]:
     """Runs `baton serve`, and gives its process id and URL once it is ready."""
     port = free_ports(1)[0]
-    command = [str(Path(sys.executable).with_name("baton")), "serve", "--port", str(port)]
+    command = [*program, "serve", "--port", str(port)]
     command += ["--device", "cpu"]  # what these benchmarks compare with; `arguments` may override
     with (
-        tempfile.TemporaryDirectory() as state,  # apart from the user's keys and bills
+        tempfile.TemporaryDirectory() as scratch,  # apart from the user's keys and bills
         subprocess.Popen(
-            [*command, "--state-dir", state, *arguments], stdout=subprocess.PIPE, text=True
+            [*command, "--state-dir", state or scratch, *arguments],
+            stdout=subprocess.PIPE,
+            text=True,
         ) as launcher,
     ):
         try:

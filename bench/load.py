@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -36,36 +37,24 @@ class Sample:
     ended: float = 0.0
     usage: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
-    text: str = ""
+    status: int | None = None
+    worker: str = ""  # the first that decoded it, if the server says
+    choices: dict[int, str] = field(default_factory=dict)
+    finishes: dict[int, str] = field(default_factory=dict)
 
 
 async def run_load(target: Target, workload: Workload, seed: str, patience: float) -> list[Sample]:
     """Keeps `workload.streams` requests in flight until all are done."""
-    prompts = iter(workload.prompts(seed))
-    samples: list[Sample] = []
-    async with _client(target, patience) as session:
-        target.model = target.model or await _first_model(session, target)
-
-        async def stream() -> None:
-            for prompt in prompts:
-                samples.append(await _request(session, target, prompt, workload.output_tokens))
-
-        await asyncio.gather(*(stream() for _ in range(workload.streams)))
-    return samples
+    bodies = [_body(target, prompt, workload.output_tokens) for prompt in workload.prompts(seed)]
+    return await send_all(target, bodies, workload.streams, patience)
 
 
 async def run_arrivals(
     target: Target, workload: Workload, times: list[float], seed: str, patience: float
 ) -> list[Sample]:
     """Sends a request at each of `times`, in seconds from now, however many are in flight."""
-    async with _client(target, patience) as session:
-        target.model = target.model or await _first_model(session, target)
-
-        async def arrive(at: float, prompt: str) -> Sample:
-            await asyncio.sleep(at)
-            return await _request(session, target, prompt, workload.output_tokens)
-
-        return await asyncio.gather(*map(arrive, times, workload.prompts(seed)))
+    bodies = [_body(target, prompt, workload.output_tokens) for prompt in workload.prompts(seed)]
+    return await send_at(target, list(zip(times, bodies, strict=False)), patience)
 
 
 async def run_agents(
@@ -82,11 +71,42 @@ async def run_agents(
             for turn in session.turns:
                 await asyncio.sleep(turn.pause)
                 history += words(draw, turn.new_tokens)
-                samples.append(await _request(client, target, history, turn.output_tokens))
-                history += samples[-1].text
+                body = _body(target, history, turn.output_tokens)
+                samples.append(await _send(client, target, body))
+                history += samples[-1].choices.get(0, "")
 
         await asyncio.gather(*(converse(*pair) for pair in enumerate(sessions)))
     return samples
+
+
+async def send_all(
+    target: Target, bodies: Iterable[dict], streams: int, patience: float = 600
+) -> list[Sample]:
+    """Keeps `streams` of the requests in flight. The samples are in the order of `bodies`."""
+    numbered, samples = enumerate(bodies), dict[int, Sample]()
+    async with _client(target, patience) as session:
+        target.model = target.model or await _first_model(session, target)
+
+        async def stream() -> None:
+            for number, body in numbered:
+                samples[number] = await _send(session, target, body)
+
+        await asyncio.gather(*(stream() for _ in range(streams)))
+    return [samples[number] for number in range(len(samples))]
+
+
+async def send_at(
+    target: Target, bodies: list[tuple[float, dict]], patience: float = 600
+) -> list[Sample]:
+    """Sends each at its time, in seconds from now, however many are in flight."""
+    async with _client(target, patience) as session:
+        target.model = target.model or await _first_model(session, target)
+
+        async def arrive(at: float, body: dict) -> Sample:
+            await asyncio.sleep(at)
+            return await _send(session, target, body)
+
+        return await asyncio.gather(*(arrive(*pair) for pair in bodies))
 
 
 def _client(target: Target, patience: float) -> aiohttp.ClientSession:
@@ -106,23 +126,23 @@ async def _first_model(session: aiohttp.ClientSession, target: Target) -> str:
         raise SetupError(f"Cannot list the models at {url}: {error}.") from None
 
 
-async def _request(
-    session: aiohttp.ClientSession, target: Target, prompt: str, output_tokens: int
-) -> Sample:
+def _body(target: Target, prompt: str, output_tokens: int) -> dict[str, Any]:
     chat = target.api == "chat"
-    body = {
-        "model": target.model,
+    return {
         **({"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}),
         "max_tokens": output_tokens,
         "temperature": 0,
         "ignore_eos": True,
-        "stream": True,
-        "stream_options": {"include_usage": True},
     }
-    url = target.route("chat/completions" if chat else "completions")
+
+
+async def _send(session: aiohttp.ClientSession, target: Target, body: dict[str, Any]) -> Sample:
+    body = body | {"model": target.model, "stream": True, "stream_options": {"include_usage": True}}
+    url = target.route("chat/completions" if target.api == "chat" else "completions")
     sample = Sample(time.perf_counter())
     try:
         async with session.post(url, json=body | target.fields) as reply:
+            sample.status, sample.worker = reply.status, reply.headers.get("x-baton-decode", "")
             if reply.status == 200:
                 sample.error = await _read_events(reply, sample)
             else:
@@ -135,7 +155,6 @@ async def _request(
 
 async def _read_events(reply: aiohttp.ClientResponse, sample: Sample) -> str | None:
     """Returns what went wrong, if anything did."""
-    finished = False
     async for line in reply.content:
         if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
             continue
@@ -146,9 +165,10 @@ async def _read_events(reply: aiohttp.ClientResponse, sample: Sample) -> str | N
         for choice in chunk.get("choices") or []:
             delta = choice.get("delta") or {}
             text = choice.get("text") or delta.get("content") or delta.get("reasoning_content")
-            sample.text += text or ""
-            ends = bool(choice.get("finish_reason"))
-            if text or (ends and not sample.arrivals):  # a token may have no text
+            index, finish = choice.get("index", 0), choice.get("finish_reason")
+            sample.choices[index] = sample.choices.get(index, "") + (text or "")
+            if text or (finish and not sample.arrivals):  # a token may have no text
                 sample.arrivals.append(time.perf_counter())
-            finished |= ends
-    return None if finished else "the stream ended without a finish reason"
+            if finish:
+                sample.finishes[index] = finish
+    return None if sample.finishes else "the stream ended without a finish reason"

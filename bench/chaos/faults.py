@@ -1,0 +1,130 @@
+"""Steady load on a cluster whose workers are killed and frozen, and whose transfers are damaged."""
+
+import asyncio
+import random
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import count, pairwise, takewhile
+
+import psutil
+
+from bench.chaos.requests import draw_request
+from bench.chaos.serve import FLIP_SWITCH
+from bench.chaos.subject import Subject, Worker
+from bench.load import Sample, Target, send_all
+
+_STREAMS = 8
+_FROZEN_SECONDS = 6  # longer than a router waits, and shorter than Serve does
+
+
+@dataclass
+class Survival:
+    requests: int
+    failed: list[str]
+    different: int  # from the undisturbed run
+    faults: dict[str, int]
+    damaged_transfers: int
+    resume_seconds: list[float]  # the longest pause of each stream whose worker was killed
+
+
+async def run_faults(subject: Subject, requests: int, distinct: int, seed: str) -> Survival:
+    """Goes on until it has sent `requests`, and ended a round of faults. Then nothing may be held.
+
+    The `distinct` ones should have more tokens than the pools, so that each is computed afresh.
+    """
+    bodies = [draw_request(f"{seed}/{number}") for number in range(distinct)]
+    target, striker = Target(subject.url, "chat"), _Striker(subject, random.Random(seed))
+    undisturbed = await send_all(target, bodies, _STREAMS)
+    (subject.folder / FLIP_SWITCH).touch()
+    sent = 0
+    striking = asyncio.create_task(striker.run(lambda: sent >= requests))
+
+    def again() -> Iterator[dict]:
+        nonlocal sent
+        for sent in takewhile(lambda _: not striking.done(), count()):
+            yield bodies[sent % distinct]
+
+    samples = await send_all(target, again(), _STREAMS)
+    (subject.folder / FLIP_SWITCH).unlink()
+    await striking
+    await subject.idle()
+    pairs = ((sample, undisturbed[number % distinct]) for number, sample in enumerate(samples))
+    return Survival(
+        requests=len(samples),
+        failed=[sample.error for sample in undisturbed + samples if sample.error],
+        different=sum(_output(ours) != _output(theirs) for ours, theirs in pairs),
+        faults=dict(striker.counts),
+        damaged_transfers=subject.logged("a checksum did not match"),
+        resume_seconds=sorted(_pauses(samples, striker.kills)),
+    )
+
+
+class _Striker:
+    """One fault at a time, each once the cluster is whole again."""
+
+    def __init__(self, subject: Subject, draw: random.Random) -> None:
+        self._subject, self._draw = subject, draw
+        self.counts: Counter[str] = Counter()
+        self.kills: dict[str, float] = {}  # when each decode worker was killed
+
+    async def run(self, is_enough: Callable[[], bool]) -> None:
+        faults: dict[str, Callable[[], Awaitable[list[Worker]]]] = {
+            "lost node": self._lose_node,
+            "killed decode": partial(self._kill, "decode"),
+            "killed prefill": partial(self._kill, "prefill"),
+            "frozen decode": partial(self._freeze, "decode"),
+            "frozen prefill": partial(self._freeze, "prefill"),
+        }
+        while not (self.counts and is_enough()):
+            for name, fault in faults.items():
+                await asyncio.sleep(self._draw.uniform(0.5, 2))
+                lost = frozenset(worker["id"] for worker in await fault())
+                await self._subject.whole(without=lost)
+                self.counts[name] += 1
+
+    async def _busy(self, role: str) -> Worker:
+        def busy(workers: list[Worker]) -> list[Worker]:
+            return [worker for worker in workers if worker["role"] == role and worker["running"]]
+
+        return self._draw.choice(busy(await self._subject.until(busy, f"used a {role} worker")))
+
+    async def _kill(self, role: str) -> list[Worker]:
+        victim = await self._busy(role)
+        self.kills[victim["id"]] = time.perf_counter()
+        psutil.Process(victim["pid"]).kill()
+        return [victim]
+
+    async def _freeze(self, role: str) -> list[Worker]:
+        process = psutil.Process((await self._busy(role))["pid"])
+        process.suspend()
+        try:
+            await asyncio.sleep(_FROZEN_SECONDS)
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
+        return []
+
+    async def _lose_node(self) -> list[Worker]:
+        workers, node = await self._subject.workers(), self._subject.second_node()
+        for process in node:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        lost = [worker for worker in workers if worker["pid"] in {p.pid for p in node}]
+        self.counts["workers lost with a node"] += len(lost)
+        return lost
+
+
+def _output(sample: Sample) -> tuple:
+    tokens = (sample.usage.get(name) for name in ("prompt_tokens", "completion_tokens"))
+    return sample.choices, sample.finishes, *tokens
+
+
+def _pauses(samples: Iterable[Sample], kills: dict[str, float]) -> Iterator[float]:
+    for sample in samples:
+        killed = kills.get(sample.worker)
+        if killed and sample.arrivals and sample.arrivals[0] < killed < sample.arrivals[-1]:
+            yield max(b - a for a, b in pairwise(sample.arrivals) if b > killed)

@@ -25,7 +25,6 @@ from bench.chaos.subject import Subject, model_entry
 from bench.launched import launched
 from cluster.config import DEFAULT_MODEL
 
-_DISTINCT = 200  # requests, which have several times the tokens of all pools
 _RESUME_SECONDS, _LEAST_THROUGHPUT, _GROWTH = 2, 0.9, 0.01
 
 
@@ -48,7 +47,7 @@ def chaos(
     rounds: Annotated[int, Option(min=3, help="Of overload.")] = 5,
     round_seconds: Annotated[float, Option(min=4, help="Of each of a round's two loads.")] = 40,
     soak_minutes: Annotated[float, Option(min=0.2)] = 20,
-    kv_memory: Annotated[str, Option(help="Of each worker.")] = "96MiB",
+    kv_memory: Annotated[str, Option(help="Of each worker.")] = "64MiB",
     seed: Annotated[str | None, Option(help="By default a new one.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
 ) -> None:
@@ -63,7 +62,7 @@ def chaos(
             subject = Subject(url, launcher, Path(state))
             if Part.faults in parts:
                 status.update("Killing and freezing workers")
-                faults = asyncio.run(run_faults(subject, requests, min(requests, _DISTINCT), seed))
+                faults = asyncio.run(run_faults(subject, requests, seed))
                 results["faults"] = asdict(faults)
                 checks += _judge_faults(faults)
             if Part.overload in parts:

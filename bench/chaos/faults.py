@@ -1,6 +1,7 @@
 """Steady load on a cluster whose workers are killed and frozen, and whose transfers are damaged."""
 
 import asyncio
+import math
 import random
 import time
 from collections import Counter
@@ -9,15 +10,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, pairwise, takewhile
+from statistics import fmean
 
 import psutil
 
+from baton.specs import BLOCK_TOKENS
 from bench.chaos.requests import draw_request
 from bench.chaos.serve import FLIP_SWITCH
 from bench.chaos.subject import Subject, Worker
 from bench.load import Sample, Target, send_all
 
 _STREAMS = 8
+_FLUSHES = 4
 _FROZEN_SECONDS = 6  # longer than a router waits, and shorter than Serve does
 
 
@@ -31,13 +35,11 @@ class Survival:
     resume_seconds: list[float]  # the longest pause of each stream whose worker was killed
 
 
-async def run_faults(subject: Subject, requests: int, distinct: int, seed: str) -> Survival:
-    """Goes on until it has sent `requests`, and ended a round of faults. Then nothing may be held.
-
-    The `distinct` ones should have more tokens than the pools, so that each is computed afresh.
-    """
-    bodies = [draw_request(f"{seed}/{number}") for number in range(distinct)]
+async def run_faults(subject: Subject, requests: int, seed: str) -> Survival:
+    """Goes on until it has sent `requests` and ended a round of faults. Nothing may stay held."""
     target, striker = Target(subject.url, "chat"), _Striker(subject, random.Random(seed))
+    distinct = await _enough_to_flush(subject, target, seed)
+    bodies = [draw_request(f"{seed}/{number}") for number in range(distinct)]
     undisturbed = await send_all(target, bodies, _STREAMS)
     (subject.folder / FLIP_SWITCH).touch()
     sent = 0
@@ -61,6 +63,14 @@ async def run_faults(subject: Subject, requests: int, distinct: int, seed: str) 
         damaged_transfers=subject.logged("a checksum did not match"),
         resume_seconds=sorted(_pauses(samples, striker.kills)),
     )
+
+
+async def _enough_to_flush(subject: Subject, target: Target, seed: str) -> int:
+    """So many requests that each has left every cache before it is sent again."""
+    probes = await send_all(target, [draw_request(f"{seed}/probe {n}") for n in range(8)], _STREAMS)
+    tokens = fmean(probe.usage.get("total_tokens", BLOCK_TOKENS) for probe in probes)
+    blocks = sum(worker["blocks_total"] for worker in await subject.workers())
+    return math.ceil(_FLUSHES * blocks * BLOCK_TOKENS / tokens)
 
 
 class _Striker:

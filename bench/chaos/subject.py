@@ -25,11 +25,11 @@ def model_entry(source: str, kv_memory: str) -> dict[str, Any]:
     return {
         "source": source,
         "max_context": 1024,
-        # With so distant a target, most prompts go to the prefill worker, and so are transferred.
+        # With so distant a target and so short a step, most prompts go to the prefill worker.
         "targets": {"ttft": 3600, "deadline": 15},
         "groups": [
             {"role": "prefill", "replicas": PREFILL} | sizes,
-            {"role": "decode", "replicas": DECODE} | sizes,
+            {"role": "decode", "replicas": DECODE, "step_tokens": 64} | sizes,
         ],
     }
 
@@ -48,7 +48,8 @@ class Subject:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not condition(workers := await self.workers()):
             if time.monotonic() > deadline:
-                raise SetupError(f"The cluster has not {what} in {_PATIENCE_SECONDS} s: {workers}")
+                held = {w["id"]: {name: w[name] for name in _HELD} for w in workers}
+                raise SetupError(f"The cluster has not {what} in {_PATIENCE_SECONDS} s: {held}")
             await asyncio.sleep(0.1)
         return workers
 

@@ -67,7 +67,7 @@ def ids(workers):
 
 
 async def test_no_request_notices_kills_freezes_a_lost_node_or_flipped_bytes(subject):
-    survival = await run_faults(subject, requests=100, distinct=60, seed="short")
+    survival = await run_faults(subject, requests=100, seed="short")
     assert (survival.failed, survival.different) == ([], 0)
     assert (len(survival.faults), min(survival.faults.values())) == (6, 1)
     assert survival.damaged_transfers > 0

@@ -24,6 +24,7 @@ class Target:
     model: str | None = None
     key: str | None = None
     fields: dict[str, Any] = field(default_factory=dict)  # added to each request
+    keeps_alive: bool = False  # its connections, as SDKs do
 
     def route(self, path: str) -> str:
         base = self.url if "://" in self.url else f"http://{self.url}"
@@ -111,7 +112,7 @@ async def send_at(
 
 def _client(target: Target, patience: float) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        connector=aiohttp.TCPConnector(limit=0, force_close=not target.keeps_alive),
         timeout=aiohttp.ClientTimeout(total=patience),
         headers={"authorization": f"Bearer {target.key}"} if target.key else None,
     )

@@ -27,7 +27,7 @@ _OPTIONS: dict[str, Any] = {
     "health_check_period_s": 5,
     "health_check_timeout_s": 10,
     "graceful_shutdown_wait_loop_s": 0.1,
-    "logging_config": {"enable_access_log": False},
+    "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
     "_internal": True,  # allows `version`, without which every deploy would restart every replica
 }
 

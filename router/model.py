@@ -69,6 +69,8 @@ class Model:
         if request.is_background:
             return await self._place(request, await self._prepare(request))
         self._limiter.check(account)
+        if self._fleet.dispatcher.refuses_unread(self.rules, account):
+            raise busy()
         prompt = await self._prepare(request)
         await self._limiter.admit(account, len(prompt.tokens))
         try:

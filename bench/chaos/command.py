@@ -45,7 +45,7 @@ def chaos(
     part: Annotated[list[Part] | None, Option(help="May be repeated; by default, all.")] = None,
     requests: Annotated[int, Option(min=1, help="At least this many, among the faults.")] = 1000,
     rounds: Annotated[int, Option(min=3, help="Of overload.")] = 5,
-    round_seconds: Annotated[float, Option(min=4, help="Of each of a round's two loads.")] = 40,
+    round_seconds: Annotated[float, Option(min=4, help="Of each of a round's two loads.")] = 60,
     soak_minutes: Annotated[float, Option(min=0.2)] = 20,
     kv_memory: Annotated[str, Option(help="Of each worker.")] = "64MiB",
     seed: Annotated[str | None, Option(help="By default a new one.")] = None,

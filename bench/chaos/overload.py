@@ -12,7 +12,7 @@ from bench.chaos.subject import DECODE, MAX_RUNNING, Subject
 from bench.load import Sample, Target, send_all, send_at
 
 FACTOR = 10
-_RAMP = 0.25  # of a run, which does not count
+_RAMP = 1 / 3  # of a run. It does not count, since prefill then runs ahead to fill the queue
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Round:
 
 
 async def run_overload(subject: Subject, seconds: float, seed: str) -> Round:
-    target, draw = Target(subject.url, "chat"), random.Random(seed)
+    target, draw = Target(subject.url, "chat", keeps_alive=True), random.Random(seed)
     full = await send_all(target, requests_for(seconds, f"{seed}/full"), DECODE * MAX_RUNNING)
     peak, done = _throughput(full, seconds), [sample for sample in full if not sample.error]
     rate = peak * len(done) / sum(len(sample.arrivals) for sample in done)

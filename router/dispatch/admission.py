@@ -5,6 +5,10 @@ from collections.abc import Iterable
 
 from router.dispatch.ticket import Ticket
 from router.placement.cost import UNLOADED, Estimate
+from router.placement.plans import Demand
+from router.placement.view import WorkerView
+
+_SWAMPED = 0.8  # of the deadline
 
 
 def in_time(ticket: Ticket, estimates: list[Estimate], others: Iterable[Ticket]) -> list[Estimate]:
@@ -18,6 +22,16 @@ def in_time(ticket: Ticket, estimates: list[Estimate], others: Iterable[Ticket])
         deadline = min(deadline, ticket.timeout)
     share = 1.0 if estimates[0].ttft <= deadline else _share_ahead(ticket, others)
     return [each for each in estimates if unloaded + (each.ttft - unloaded) * share <= deadline]
+
+
+def is_swamped(
+    ticket: Ticket, workers: Iterable[WorkerView], others: Iterable[Ticket], now: float
+) -> bool:
+    """Whether its account's prompts would be late or nearly so, however short or well cached."""
+    costs, own = ticket.rules.costs, ticket.rules.workers_of(workers, ticket.groups)
+    empty = Demand(1, {worker.info.fingerprint: [] for worker in own})
+    wait = min(each.ttft for each in costs.estimates(empty, own, now))
+    return wait * _share_ahead(ticket, others) >= _SWAMPED * costs.targets.deadline
 
 
 def _share_ahead(ticket: Ticket, others: Iterable[Ticket]) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from baton.messages import Accepted, Command, Crowded, Frame, Load, Lost, Notice, Refused, Resync
 from baton.specs import BLOCK_TOKENS
 from router.batch.headroom import crowded
-from router.dispatch.admission import in_time
+from router.dispatch.admission import in_time, is_swamped
 from router.dispatch.blame import Blame
 from router.dispatch.moves import Moves
 from router.dispatch.pressure import Wanted
@@ -35,6 +35,7 @@ class Dispatcher:
         self._changed: dict[str, None] = {}
         self._waiting: dict[Ticket, float] = {}  # that have no worker, and since when
         self._wanted: Wanted = set()
+        self._swamped: set[tuple[Rules, str]] = set()  # models and accounts, until the next tick
         self._crowded: set[str] = set()  # as the workers were last told
         self._blame, self._moves = Blame(), Moves(self)
 
@@ -51,6 +52,12 @@ class Dispatcher:
     def take_wanted(self) -> Wanted:
         wanted, self._wanted = self._wanted, set()
         return wanted | {(ticket.rules.model, ticket.groups) for ticket in self.tickets.values()}
+
+    def refuses_unread(self, rules: Rules, account: str) -> bool:
+        """A flood is turned away before it is tokenized, which would take the workers' cores."""
+        refuses = (rules, account) in self._swamped
+        self.counts["late_refusals"] += refuses
+        return refuses
 
     def start(self, ticket: Ticket, now: float) -> None:
         """Its owner must `close` it, however things end."""
@@ -111,6 +118,7 @@ class Dispatcher:
         """
         for worker in self.workers.values():
             worker.silence += TICK_SECONDS
+        self._swamped.clear()
         self._place_waiting(now)
         self._moves.advance(now)
         return [name for name, w in self.workers.items() if w.silence > self._patience_with(w)]
@@ -162,6 +170,8 @@ class Dispatcher:
             self.follow(ticket, plans, now)
         else:
             self.counts["late_refusals"] += 1
+            if is_swamped(ticket, self.workers.values(), self.tickets.values(), now):
+                self._swamped.add((ticket.rules, ticket.account))
             self._end(ticket, busy())
 
     def _allowed(self, ticket: Ticket, estimates: list[Estimate]) -> list[Estimate]:

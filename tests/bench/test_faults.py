@@ -73,13 +73,19 @@ class Scene:
         self.router = Router("router", self.world, lambda t: self.ended.update({t.id: t}))
         self.clock.run(1)
 
-    def ask(self, name, tokens):
+    def ask(self, name, tokens, timeout=None):
         submit = Submit(
             request=name, tokens=prompt(20, name), root=b"", hashes=[], max_tokens=tokens
         )
         lifecycle = Lifecycle(submit, [Reader(lambda token: bytes([token]))])
         self.router.begin(
-            Ticket(lifecycle=lifecycle, rules=self.router.rules, account="", groups=GROUPS)
+            Ticket(
+                lifecycle=lifecycle,
+                rules=self.router.rules,
+                account="",
+                groups=GROUPS,
+                timeout=timeout,
+            )
         )
 
     def is_right(self, name):
@@ -119,3 +125,16 @@ def test_long_streams_move_to_a_new_worker_only_if_their_own_is_overloaded(targe
         scene.ended[name].lifecycle.next_name[-1] in "12" for name in names
     )  # none went back
     assert all(map(scene.is_right, names))
+
+
+@pytest.mark.parametrize("timeout", [None, 5])
+def test_a_flood_is_refused_unread_unless_only_its_own_haste_made_it_late(timeout):
+    scene = Scene(1, max_running=4, targets=Targets(deadline=30))
+    dispatcher, rules = scene.router.dispatcher, scene.router.rules
+    while not dispatcher.counts["late_refusals"]:
+        scene.clock.run(scene.clock.now + 0.01)
+        scene.ask(str(scene.clock.now), 500, timeout)
+    assert dispatcher.refuses_unread(rules, "") == (timeout is None)
+    assert not dispatcher.refuses_unread(rules, "another account")
+    scene.clock.run(scene.clock.now + 0.25)
+    assert not dispatcher.refuses_unread(rules, "")

@@ -12,8 +12,8 @@ from router.placement.view import WorkerView
 Wanted: TypeAlias = set[tuple[str, frozenset[str]]]  # models, with the groups of one account
 
 # What one worker should carry. docs/scaling.md has the simulations that chose them.
-QUEUE_SHARE = 0.25  # of the TTFT target, in queued prompts
-FILL = 0.7  # of its pool, its batch, and the time between an idle step and the target
+QUEUE_SHARE = 0.1  # of the TTFT target, in queued prompts
+FILL = 0.6  # of its pool, its batch, and the time between an idle step and the target
 
 
 def pressures(

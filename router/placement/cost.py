@@ -161,9 +161,13 @@ class _Decision:
         """A full worker admits a request only when a running one ends."""
         info, load = worker.view.info, worker.load
         has_room = self._blocks - worker.held <= _room(worker)
-        if has_room and load.running + load.waiting < info.max_running:
+        present, seats = load.running + load.waiting, max(load.running, 1)
+        if has_room and present < info.max_running:
             return 0.0
-        turns = (load.waiting + 1) / max(load.running, 1)
+        if has_room:  # a burst waits only for the next step to seat it
+            each = blocks_for(max(load.context_tokens, load.queued_tokens, 1)) / present
+            seats = max(seats, min(info.max_running, int(info.blocks_total / each)))
+        turns = (max(present - seats, 0) + 1) / seats
         return turns * (self._output * worker.step if load.streams else worker.queue)
 
     def _eviction(self, worker: Standing) -> float:

@@ -53,6 +53,8 @@ class _Roll:
         self._stages: list[Stage] = []
 
     def stages(self) -> list[Stage]:
+        if _uncovered(self._served, self._counts):  # its requests should wait at the new routers
+            self._switch()
         while self._missing():
             if self._grow():
                 if _workers(self._new, self._counts) > _workers(self._served, self._counts):
@@ -92,15 +94,28 @@ class _Roll:
         return any(not self._outage(counts) and self._add(counts) for counts in fewer)
 
     def _cut(self) -> None:
-        counts = self._without_one(self._surplus()[0])
-        self._add(counts, self._outage(counts))
+        """The routers go first, since the old ones may be unable to use the new workers."""
+        if self._has_switched:
+            counts = self._without_one(self._surplus()[0])
+            self._add(counts, self._outage(counts))
+        else:
+            self._take_new_routers()
 
     def _switch(self) -> bool:
-        if self._has_switched or _uncovered(self._new, self._counts):
+        if self._has_switched or self._unserved_by_new_routers():
             return False
-        self._has_switched, self._served = True, self._new
-        self._stages.append(Stage(self._counts, has_new_routers=True))
+        self._take_new_routers()
         return True
+
+    def _take_new_routers(self) -> None:
+        served = {group.model.name for group in self._served}
+        outage = sorted(self._unserved_by_new_routers() & served)
+        self._has_switched, self._served = True, self._new
+        self._stages.append(Stage(self._counts, True, outage))
+
+    def _unserved_by_new_routers(self) -> set[str]:
+        lost = _uncovered(self._new, self._counts) - _uncovered(self._served, self._counts)
+        return {model for model, _ in lost}
 
     def _without_one(self, part: Part) -> Counts:
         return self._counts | {part: self._counts[part] - 1}

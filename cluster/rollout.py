@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from baton.errors import SetupError
+from baton.specs import GroupSpec
 from cluster import controller
 from cluster.application import ROUTER, SCALER, build_application
 from cluster.directory import RayDirectory
@@ -13,6 +14,7 @@ from cluster.sizing import control_bytes
 from cluster.versions import parts_of, router_version, scaler_version
 
 _POLL_SECONDS = 0.25
+_STALE_FAILURE_SECONDS = 60  # in which replicas that are being removed may still fail
 
 OnReport = Callable[[Report], None]
 
@@ -21,6 +23,7 @@ class Rollout:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch  # the one that the routers have
         self._counts: Counts = {}  # of the last stage that was reached
+        self._is_halfway = False  # a roll has neither ended nor been rolled back
         self._directory = RayDirectory()
 
     def start(self, report: OnReport) -> None:
@@ -31,15 +34,14 @@ class Rollout:
     def roll(self, launch: Launch, report: OnReport, *, allows_downtime: bool) -> None:
         """Goes back to the old launch if a stage fails, or if `report` raises `SetupError`."""
         old = self.launch
-        if (scaler_version(old), router_version(old), old.routers) == (
-            scaler_version(launch),
-            router_version(launch),
-            launch.routers,
-        ):
+        if self._is_halfway:
+            self._tidy(report)
+        elif _versions(old) == _versions(launch):
             return report(Report(stage="Nothing has changed"))
         targets = controller.state().deployments
         self._counts = {p: targets[p.name].target if p.name in targets else 0 for p in self._counts}
-        before, stages = self._counts, self._plan(launch, self._counts)
+        before = self._counts
+        stages = self._plan(launch, before, before if allows_downtime else _woken(before, launch))
         if (outage := sorted({m for s in stages for m in s.outage})) and not allows_downtime:
             spare = "GPU" if launch.gpus else "memory"
             raise SetupError(
@@ -50,27 +52,39 @@ class Rollout:
         try:
             self._follow(stages, launch, report)
         except SetupError as error:
-            self._go_back(old, before)
-            raise SetupError(f"{error} The cluster was rolled back.") from None
+            raise SetupError(f"{error} {self._go_back(old, before)}") from None
 
-    def _plan(self, launch: Launch, sizes: Counts) -> list[Stage]:
+    def _plan(self, launch: Launch, sizes: Counts, running: Counts) -> list[Stage]:
         routers = self.launch.routers + launch.routers
         room = Room(len(launch.gpus), launch.free_memory - control_bytes(routers))
-        return plan_roll(self._counts, self.launch.groups, _wanted(launch, sizes), room)
+        return plan_roll(running, self.launch.groups, _wanted(launch, sizes), room)
 
-    def _go_back(self, old: Launch, sizes: Counts) -> None:
+    def _go_back(self, old: Launch, sizes: Counts) -> str:
+        """Says how that went."""
+
         def report(update: Report) -> None:
             """Whoever asked may have left."""
 
-        self._reach(self.launch, self._counts, "", report, may_fail=False)
-        self._follow(self._plan(old, sizes), old, report)
+        try:
+            self._tidy(report)
+            self._follow(self._plan(old, sizes, self._counts), old, report)
+        except SetupError as error:
+            return f"Rolling back failed too: {error} Mend that, and deploy again."
+        return "The cluster was rolled back."
+
+    def _tidy(self, report: OnReport) -> None:
+        """Returns to the last stage that was reached."""
+        stage = "Stopping what an unfinished deploy had started"
+        self._reach(self.launch, self._counts, stage, report, _STALE_FAILURE_SECONDS)
 
     def _follow(self, stages: list[Stage], launch: Launch, report: OnReport) -> None:
+        self._is_halfway = True
         for stage in stages:
             routers = launch if stage.has_new_routers else self.launch
             self._reach(routers, stage.counts, self._describe(routers, stage.counts), report)
         self._counts = _wanted(launch, self._counts)
         self._start_scaler()
+        self._is_halfway = False
 
     def _describe(self, launch: Launch, counts: Counts) -> str:
         changes = {p: counts.get(p, 0) - self._counts.get(p, 0) for p in self._counts | counts}
@@ -86,9 +100,9 @@ class Rollout:
         return text[0].upper() + text[1:]
 
     def _reach(
-        self, launch: Launch, counts: Counts, stage: str, report: OnReport, *, may_fail: bool = True
+        self, launch: Launch, counts: Counts, stage: str, report: OnReport, grace: float = 0
     ) -> None:
-        """Without the scaler, which would fight over the counts."""
+        """Without the scaler, which would fight over the counts. Failures count after `grace`."""
         report(Report(stage=stage))
         self._errors()
         controller.apply(build_application(launch, counts))
@@ -96,8 +110,10 @@ class Rollout:
         targets[ROUTER] = launch.routers
         starting = sum(max(n - self._counts.get(part, 0), 0) for part, n in counts.items())
         known = {listing.id for listing in self._directory.listings()}
+        strict_from = time.monotonic() + grace
         while not self._is_reached(state := controller.state(), targets):
-            if may_fail and (errors := self._errors()):
+            may_fail = time.monotonic() >= strict_from
+            if (errors := self._errors()) and may_fail:
                 raise SetupError(errors[0])
             if may_fail and state.failure:
                 raise SetupError(f"The cluster failed: {state.failure.strip().splitlines()[-1]}")
@@ -126,6 +142,21 @@ class Rollout:
             controller.apply(build_application(self.launch, self._counts, scales=True))
             while SCALER not in controller.state().deployments:
                 time.sleep(_POLL_SECONDS)
+
+
+def _versions(launch: Launch) -> tuple[str, str, int]:
+    return scaler_version(launch), router_version(launch), launch.routers
+
+
+def _woken(counts: Counts, launch: Launch) -> Counts:
+    """A request may reach the old routers of a sleeping model, and no new worker would suit it."""
+    editions = {group.model.name: group.model.edition for group in launch.groups}
+
+    def is_needed(spec: GroupSpec) -> bool:
+        model = spec.model
+        return spec.role == "decode" and editions.get(model.name, model.edition) != model.edition
+
+    return {part: max(count, int(is_needed(part.spec))) for part, count in counts.items()}
 
 
 def _wanted(launch: Launch, sizes: Counts) -> Counts:

@@ -51,7 +51,8 @@ class _Card:
 class _Need:
     """One group, and what its ranks take before any KV."""
 
-    group: Group  # with as many replicas as it may come to have
+    group: Group  # with its replicas when the groups take most accelerators
+    most: int  # the replicas that it may come to have
     bounds: Bounds | None
     model: ModelSpec
     has_prefill: bool  # whether its model does
@@ -119,12 +120,13 @@ def plan_groups(
 def _needs(model: Model, spec: ModelSpec) -> list[_Need]:
     groups = [group for group in model.groups if group.replicas]
     has_prefill = any(group.role == "prefill" for group in groups)
-    needs = []
-    for group, peak in zip(groups, _peaks(groups, model.scaling.accelerators), strict=True):
+    needs, budget = [], model.scaling.accelerators
+    for group, peak in zip(groups, _peaks(groups, budget), strict=True):
         bounds = group.replicas if isinstance(group.replicas, Bounds) else None
-        needs.append(
-            _Need(msgspec.structs.replace(group, replicas=peak), bounds, spec, has_prefill)
-        )
+        others = sum(other.fewest * other.layout.ranks for other in groups if other is not group)
+        most = min(group.most, (budget - others) // group.layout.ranks) if budget else group.most
+        at_peak = msgspec.structs.replace(group, replicas=peak)
+        needs.append(_Need(at_peak, most, bounds, spec, has_prefill))
     for need in needs:
         try:
             need.group.layout.check(spec.architecture)
@@ -165,9 +167,9 @@ def _local_share(needs: list[_Need], routers: int, free: int, kept: int) -> int:
     While it fits, it stays what it was, or one more replica would restart all the others.
     """
     tiers = any(need.group.kv_host_memory for need in needs)
-    base = control_bytes(routers) + sum(need.group.most * need.host_bytes for need in needs)
-    on_cpu = [need.group for need in needs if not need.card]
-    pools = sum(group.ranks * parse_size(group.kv_memory or 0) for group in on_cpu)
+    base = control_bytes(routers) + sum(need.most * need.host_bytes for need in needs)
+    on_cpu = [(n.most * n.group.layout.ranks, n.group.kv_memory) for n in needs if not n.card]
+    pools = sum(ranks * parse_size(size or 0) for ranks, size in on_cpu)
     if base + pools > free:
         asked = f" and {show_size(pools)} for kv_memory (--kv-memory)" if pools else ""
         raise SetupError(
@@ -175,7 +177,7 @@ def _local_share(needs: list[_Need], routers: int, free: int, kept: int) -> int:
             f"{' with their kv_host_memory' * tiers}{asked}, and {show_size(free)} is free. "
             "Try fewer replicas or ranks (tp, dp, ep), or smaller pools."
         )
-    unsized = sum(group.ranks for group in on_cpu if group.kv_memory is None)
+    unsized = sum(ranks for ranks, size in on_cpu if size is None)
     each = (free - base - pools) / max(unsized, 1)
     return kept if 0 < kept <= each else int(each * _KV_SHARE)
 

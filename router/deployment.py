@@ -41,6 +41,7 @@ class Router:
     async def __del__(self) -> None:
         """Serve awaits this once the router has answered its HTTP requests."""
         with suppress(AttributeError, Unavailable):  # the first, if it never started
+            self._service.is_stopping = True
             await self._grpc.stop(DRAIN_SECONDS)
             self._duties.cancel()
             await asyncio.wait([self._duties])

@@ -45,6 +45,7 @@ class Service:
             for group in groups
         )
         self._wait_until: float | None = None
+        self.is_stopping = False
 
     async def watch(self) -> None:
         await self.fleet.watch(self._expected_workers)

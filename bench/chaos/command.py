@@ -86,12 +86,14 @@ def chaos(
 
 def _judge_faults(run: Survival) -> Iterator[_Check]:
     yield _Check("Faults", ", ".join(f"{name} {count}" for name, count in run.faults.items()))
-    yield _Check("Damaged transfers", str(run.damaged_transfers))
+    yield _Check("Damaged transfers", str(run.damaged_transfers), run.damaged_transfers > 0)
     yield _none_failed("among faults", run.failed, run.requests)
     yield _Check("Outputs unlike the undisturbed run's", str(run.different), not run.different)
     if pauses := run.resume_seconds:
         found = f"median {median(pauses):.2f} s, longest {pauses[-1]:.2f} s, of {len(pauses)}"
         yield _Check("A stream's pause after a kill", found, pauses[-1] <= _RESUME_SECONDS)
+    else:
+        yield _Check("A stream's pause after a kill", "none was caught; raise --requests", False)
 
 
 def _judge_overload(rounds: list[Round]) -> Iterator[_Check]:

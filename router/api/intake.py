@@ -52,8 +52,8 @@ def stamp(request: Request, http: HttpRequest, size: int) -> Request:
 
 
 def _timeout(http: HttpRequest) -> float | None:
-    """OpenAI's and Anthropic's clients send the second header, whose value may be a word."""
-    for name in ("x-request-timeout-seconds", "x-stainless-timeout"):
+    """OpenAI's and Anthropic's clients send one of the last two, whose value may be a word."""
+    for name in ("x-request-timeout-seconds", "x-stainless-timeout", "x-stainless-read-timeout"):
         with suppress(KeyError, ValueError):
             return float(http.headers[name])
     return None

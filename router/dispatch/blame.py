@@ -23,7 +23,7 @@ class Blame:
     def acquit(self, worker: str) -> bool:
         """Says whether a trial there has just ended."""
         ticket = self._trials.get(worker)
-        if ticket and not (_is_on(ticket, worker) and ticket.progress < _TRIAL_TOKENS):
+        if ticket and not (_is_on(ticket, worker) and _is_early(ticket)):
             del self._trials[worker]
             return True
         return False
@@ -40,6 +40,10 @@ class Blame:
 
 def _is_last_try(ticket: Ticket) -> bool:
     return ticket.losses == ticket.rules.failover.max_tries - 1
+
+
+def _is_early(ticket: Ticket) -> bool:
+    return ticket.progress < _TRIAL_TOKENS * ticket.lifecycle.submit.choices
 
 
 def _is_on(ticket: Ticket, worker: str) -> bool:

@@ -155,6 +155,8 @@ class Dispatcher:
         was_placed = lifecycle.is_placed
         lifecycle.receive(worker.id, notice)
         self._collect(ticket)
+        if lifecycle.accepted:  # a stream that has begun is never turned away as busy
+            ticket.refusers.clear()
         if was_placed and not (lifecycle.is_placed or lifecycle.ended):
             ticket.refusers.add(worker.id)
             self._place(ticket, now)

@@ -138,3 +138,15 @@ def test_a_flood_is_refused_unread_unless_only_its_own_haste_made_it_late(timeou
     assert not dispatcher.refuses_unread(rules, "another account")
     scene.clock.run(scene.clock.now + 0.25)
     assert not dispatcher.refuses_unread(rules, "")
+
+
+def test_a_stream_may_fail_over_to_a_worker_that_was_too_busy_for_it_at_first():
+    scene = Scene(2)
+    first, second = scene.world.workers
+    first.scheduler._is_busy = lambda submit: True
+    scene.ask("a", 100)
+    scene.clock.run(2)
+    assert scene.router.dispatcher.tickets["a"].lifecycle.next_name == "a.2"
+    second.process.kill()
+    scene.clock.run(10)
+    assert scene.is_right("a")

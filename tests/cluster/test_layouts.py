@@ -98,3 +98,15 @@ def test_kimi_samples_as_its_model_card_says_and_stops_at_the_end_of_a_turn(shar
     assert spec.defaults.given() == {"temperature": 1.0, "top_p": 0.95}
     assert spec.instant_defaults.given() == {"temperature": 0.6, "top_p": 0.95}
     assert spec.stop_tokens == [163585, 163586]
+
+
+def test_memory_is_planned_for_whichever_role_the_budget_may_go_to(tiny):
+    def sizes(budget):
+        pools = {"prefill": "6GiB", "decode": "1MiB"}
+        groups = [{"role": r, "replicas": {"max": 3}, "kv_memory": s} for r, s in pools.items()]
+        model = {"source": "any", "groups": groups, "scaling": {"accelerators": budget}}
+        return plan_groups(parse_config({"models": [model]}), [tiny], free=16 * GIB, cores=8)
+
+    assert [group.replicas for group in sizes(3)] == [1, 1]
+    with pytest.raises(SetupError, match=r"18\.0 GiB for kv_memory"):
+        sizes(4)

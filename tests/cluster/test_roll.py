@@ -50,6 +50,13 @@ def test_a_roll_fits_its_gpus_and_keeps_a_usable_decode_worker_unless_it_says_so
         assert edition in {part.spec.model.edition for part in usable}
 
 
+@pytest.mark.parametrize("awake", [0, 1])
+def test_requests_that_must_wait_for_a_new_edition_do_so_at_the_new_routers(tiny, awake):
+    old, new = version(tiny, "a", 0, awake), version(replace(tiny, max_context=99), "b", 0, 1)
+    first, *_ = roll(old, new, gpus=1)
+    assert first == (old, True, ["tiny"] * awake)
+
+
 def launch(spec, **rest):
     fixed = {"host": "", "port": 0, "grpc_port": 0, "routers": 1, "log": "", "scratch": ""}
     return Launch(groups=[spec], settings=Settings(database=""), **fixed | {"gpus": []} | rest)
@@ -68,16 +75,51 @@ def test_a_change_replaces_only_the_processes_that_it_concerns(tiny):
     assert replaced(same, epoch=1) == (True, True)
 
 
+class Rehearsal(Rollout):
+    """Without Ray. It logs the size of each stage, and cannot grow while it `is_broken`."""
+
+    def __init__(self, monkeypatch, spec, replicas, gpus):
+        self.around = {"gpus": ["one"] * gpus, "free_memory": 1 << 40}
+        super().__init__(launch(spec, **self.around))
+        self._counts, self.sizes = dict.fromkeys(parts_of(self.launch), replicas), []
+        self.is_broken = False
+        monkeypatch.setattr(controller, "state", self.state)
+
+    def state(self):
+        counts = {part.name: controller.Replicas(n, n, n) for part, n in self._counts.items()}
+        return controller.State(True, None, counts, False)
+
+    def deploy(self, spec, allows_downtime=False):
+        self.sizes = []
+        self.roll(launch(spec, **self.around), print, allows_downtime=allows_downtime)
+        return self.sizes
+
+    def _reach(self, launch, counts, *_):
+        if self.is_broken and sum(counts.values()) > sum(self._counts.values()):
+            raise SetupError("Bad weights.")
+        self.launch, self._counts = launch, counts
+        self.sizes.append(sum(counts.values()))
+
+
 def test_a_roll_that_needs_an_outage_is_refused_before_anything_changes(tiny, monkeypatch):
-    around = {"gpus": ["one"], "free_memory": 1 << 40}
-    old = launch(group(tiny, "decode", device="cuda"), **around)
-    new = launch(group(tiny, "decode", device="cuda", kv_blocks=9), **around)
-    (part,), rollout, stages = parts_of(old), Rollout(old), []
-    state = controller.State(True, None, {part.name: controller.Replicas(1, 1, 1)}, False)
-    monkeypatch.setattr(controller, "state", lambda: state)
-    rollout._counts, rollout._reach = {part: 1}, lambda _, counts, *rest: stages.append(counts)
+    rollout = Rehearsal(monkeypatch, old := group(tiny, "decode", device="cuda"), 1, gpus=1)
     with pytest.raises(SetupError, match=r"no spare GPU.*tiny.*--allow-downtime"):
-        rollout.roll(new, print, allows_downtime=False)
-    assert stages == []
-    rollout.roll(new, print, allows_downtime=True)
-    assert [sum(counts.values()) for counts in stages[:3]] == [1, 0, 1]
+        rollout.deploy(replace(old, kv_blocks=9))
+    assert rollout.sizes == []
+    assert rollout.deploy(replace(old, kv_blocks=9), allows_downtime=True)[:3] == [1, 0, 1]
+
+
+def test_after_a_failed_rollback_the_same_file_is_deployed_again(tiny, monkeypatch):
+    rollout = Rehearsal(monkeypatch, old := group(tiny, "decode", device="cuda"), 1, gpus=1)
+    assert rollout.deploy(old) == []
+    rollout.is_broken = True
+    with pytest.raises(SetupError, match="Rolling back failed too"):
+        rollout.deploy(replace(old, kv_blocks=9), allows_downtime=True)
+    rollout.is_broken = False
+    assert rollout.deploy(old)[-1] == 1
+    assert rollout.deploy(old) == []
+
+
+def test_a_sleeping_model_is_woken_for_its_old_routers_if_its_edition_changes(tiny, monkeypatch):
+    rollout = Rehearsal(monkeypatch, old := group(tiny, "decode", device="cuda"), 0, gpus=2)
+    assert rollout.deploy(replace(old, model=replace(tiny, max_context=99))) == [2, 2, 1]

@@ -6,7 +6,9 @@ import threading
 from concurrent.futures import Future
 from contextlib import contextmanager
 
+import anthropic
 import jsonschema
+import openai
 import pytest
 from msgspec.structs import replace
 
@@ -231,3 +233,17 @@ async def test_what_would_miss_its_deadline_is_refused_before_any_prefill(tiny):
     assert computed.pop() <= served * 307
     for reply in (reply for reply in replies if reply.status_code != 200):
         assert (reply.status_code, "retry-after" in reply.headers) == (429, True)
+
+
+async def test_the_time_outs_of_real_clients_reach_admission(tiny):
+    async with Rig(group(tiny, "decode")) as rig:
+        dispatcher, seen = rig.service.fleet.dispatcher, []
+        start = dispatcher.start
+        dispatcher.start = lambda ticket, now: (seen.append(ticket.timeout), start(ticket, now))
+        where = {"base_url": f"http://127.0.0.1:{rig.port}", "api_key": "any"}
+        body = {"model": "tiny", "messages": ASK, "max_tokens": 1}
+        async with openai.AsyncOpenAI(**where | {"base_url": where["base_url"] + "/v1"}) as client:
+            await client.chat.completions.create(**body, timeout=17)
+        async with anthropic.AsyncAnthropic(**where) as client:
+            await client.messages.create(**body, timeout=18)
+    assert seen == [17, 18]

@@ -358,6 +358,8 @@ async def test_a_lost_worker_fails_the_stream_and_the_health_watch_says_so(scrip
     async with asyncio.timeout(10):
         assert [(await watch.read()).status for watch in watches[:2]] == [states.NOT_SERVING] * 2
     assert (await failure(stub.Chat(ask()))).code() == StatusCode.UNAVAILABLE
+    scripted.service.is_stopping = True
+    assert (await failure(watches[0].read())).code() == StatusCode.UNAVAILABLE
 
 
 async def read_to_end(call):

@@ -22,12 +22,14 @@ class Health(health_pb2_grpc.HealthServicer):
         return health_pb2.HealthCheckResponse(status=status)
 
     async def Watch(self, request: Any, context: grpc.aio.ServicerContext) -> None:
+        """It ends when its router stops, which it would otherwise hold up."""
         sent = None
-        while True:
+        while not self._service.is_stopping:
             if (status := self._status(request.service)) != sent:
                 await context.write(health_pb2.HealthCheckResponse(status=status))
                 sent = status
             await asyncio.sleep(_POLL_SECONDS)
+        await context.abort(grpc.StatusCode.UNAVAILABLE, "This router is stopping; watch again.")
 
     def _status(self, name: str) -> str:
         if name not in ("", *self._names):

@@ -20,7 +20,7 @@ serve: $(VENV)/.serve $(addprefix $(VENV)/,$(EXTRA))
 
 ## Whole files go to each of two processes, so that a file's tests still share their cluster
 test: $(VENV)/.test $(JS_CLIENTS)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 ## The CUDA kernels, interpreted and compiled. It needs no GPU
 test-cuda: $(VENV)/.test $(VENV)/.cuda

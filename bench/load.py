@@ -81,7 +81,7 @@ async def run_agents(
 
 
 async def send_all(
-    target: Target, bodies: Iterable[dict], streams: int, patience: float = 600
+    target: Target, bodies: Iterable[dict], streams: int, patience: float = 600, pause: float = 0
 ) -> list[Sample]:
     """Keeps `streams` of the requests in flight. The samples are in the order of `bodies`."""
     numbered, samples = enumerate(bodies), dict[int, Sample]()
@@ -91,6 +91,7 @@ async def send_all(
         async def stream() -> None:
             for number, body in numbered:
                 samples[number] = await _send(session, target, body)
+                await asyncio.sleep(pause)
 
         await asyncio.gather(*(stream() for _ in range(streams)))
     return [samples[number] for number in range(len(samples))]

@@ -23,6 +23,11 @@ settings.register_profile("untimed", deadline=None)
 settings.load_profile("untimed")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that neither of `make test`'s processes ends long alone."""
+    items.sort(key=lambda item: item.path.parent.name != "e2e")
+
+
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("tiny"))

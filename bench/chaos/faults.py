@@ -35,7 +35,7 @@ class Survival:
     resume_seconds: list[float]  # the longest pause of each stream whose worker was killed
 
 
-async def run_faults(subject: Subject, requests: int, seed: str) -> Survival:
+async def run_faults(subject: Subject, requests: int, seed: str, pause: float = 0) -> Survival:
     """Goes on until it has sent `requests` and ended a round of faults. Nothing may stay held."""
     target, striker = Target(subject.url, "chat"), _Striker(subject, random.Random(seed))
     distinct = await _enough_to_flush(subject, target, seed)
@@ -50,7 +50,7 @@ async def run_faults(subject: Subject, requests: int, seed: str) -> Survival:
         for sent in takewhile(lambda _: not striking.done(), count()):
             yield bodies[sent % distinct]
 
-    samples = await send_all(target, again(), _STREAMS)
+    samples = await send_all(target, again(), _STREAMS, pause=pause)
     (subject.folder / FLIP_SWITCH).unlink()
     await striking
     await subject.idle()

@@ -117,7 +117,8 @@ class _Run:
     def _ended(self, ticket: Ticket) -> None:
         lifecycle, problems = ticket.lifecycle, self.verdict.problems
         error = lifecycle.error
-        outcome = f"{error.problem.status}" if error else lifecycle.outcome
+        outcome = f"HTTP {error.problem.status}" if error else lifecycle.outcome
+        outcome = "returned to the queue" if error and ticket.is_background else outcome
         self.verdict.counts[outcome] += 1
         self._log.update(ascii((self._clock.now, ticket.id, outcome, lifecycle.usage)).encode())
         if not self._open.pop(ticket.id, None):

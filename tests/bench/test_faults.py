@@ -33,7 +33,7 @@ def test_every_request_ends_once_and_rightly_and_nothing_is_left_held():
         verdict = run_faults(seed)
         assert not verdict.problems, f"baton bench faults --first {seed} --seeds 1"
         counts += verdict.counts
-    happened = ["failovers", "moves", "aborted", "429", "lost with its router"]
+    happened = ["failovers", "moves", "aborted", "HTTP 429", "lost with its router"]
     happened += [f"fault: {kind}" for kind in ("crash", "freeze", "partition", "drain")]
     happened += ["transfer: a checksum did not match", "transfer: no progress for 5 s"]
     assert min(counts[name] for name in happened) >= 20

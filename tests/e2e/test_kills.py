@@ -65,8 +65,13 @@ def strike_while_items_run(server, draw, victims):
         )
 
 
+LONG = [pytest.mark.long, pytest.mark.timeout(1800)]
+
+
 @pytest.mark.parametrize(
-    "rounds", [1, pytest.param(6, marks=[pytest.mark.long, pytest.mark.timeout(1800)])]
+    ("location", "rounds"),
+    [("sqlite", 1), *(pytest.param(kind, 6, marks=LONG) for kind in ("sqlite", "postgresql"))],
+    indirect=["location"],
 )
 def test_every_acknowledged_item_has_one_result_and_one_bill(
     tiny_folder, tmp_path, location, rounds

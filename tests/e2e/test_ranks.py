@@ -74,6 +74,11 @@ def test_the_ranks_listen_only_on_loopback(cluster):
 def test_a_lost_rank_ends_its_whole_replica_which_is_replaced(cluster, fault):
     old, fields = cluster.workers("decode", "kimi"), {"max_tokens": 400, "ignore_eos": True}
     ranks = [psutil.Process(worker["pid"]) for worker in old]
+
+    def failovers():
+        return cluster.http.get("/admin/status").json()["failovers"]
+
+    before = failovers()
     with ThreadPoolExecutor() as threads:
         pending = threads.submit(ask, cluster, "kimi", "Hi", **fields)
         # The idle rank is the victim: the busy one cannot step without its experts.
@@ -93,6 +98,6 @@ def test_a_lost_rank_ends_its_whole_replica_which_is_replaced(cluster, fault):
         return len(workers) == 2 and not {w["id"] for w in workers} & {w["id"] for w in old}
 
     wait_for(replaced, 120)
-    assert reply.headers["x-baton-decode"] not in {worker["id"] for worker in old}
+    assert failovers() > before
     assert reply.json()["choices"] == ask(cluster, "kimi", "Hi", **fields).json()["choices"]
     assert ask(cluster, "kimi", fault.name * 40).headers["x-baton-prefill"] != "local"

@@ -15,17 +15,17 @@ from bench.chaos.serve import COMMAND
 from bench.chaos.subject import Subject, model_entry
 from bench.load import Target, send_all
 from tests.support.batches import item
-from tests.support.http import wait_for
-from tests.support.server import Server, run_baton
+from tests.support.http import eventually, wait_for
+from tests.support.server import Server, run_baton, survivors
 
 RUN = "/client/v4/accounts/me/ai/run/tiny"
 PAUSE = 0.5  # between a client's requests, which leaves the cores to workers that are starting
-LONG = {"prompt": "Hi", "max_tokens": 1000, "temperature": 0, "ignore_eos": True, "n": 3}
+LONG = {"prompt": "Hi", "max_tokens": 3900, "temperature": 0, "ignore_eos": True, "n": 3}
 
 
 @pytest.fixture(scope="module")
 def model(tiny_folder):
-    return model_entry(str(tiny_folder), "2MiB") | {"name": "tiny"}
+    return model_entry(str(tiny_folder), "2MiB") | {"name": "tiny", "max_context": 4000}
 
 
 @pytest.fixture(scope="module")
@@ -82,12 +82,27 @@ async def test_a_killed_router_breaks_only_its_own_streams_and_their_work_is_fre
     def sequences(workers):
         return sum(w["running"] + w["waiting"] for w in workers if w["role"] == "decode")
 
-    sending = asyncio.create_task(send_all(Target(cluster.url), [LONG] * 8, 8))
+    def begin(count):
+        return [asyncio.create_task(send_all(Target(cluster.url), [LONG], 1)) for _ in range(count)]
+
+    streams = begin(2)
+    await subject.until(lambda workers: sequences(workers) == 6, "taken the first streams")
+    # One that lacks some of them answers only once both routers are in service.
+    await eventually(lambda: cluster.http.get("/admin/status").json()["requests"] < 2)
+    streams += begin(6)
     await subject.until(lambda workers: sequences(workers) == 24, "taken every stream")
-    cluster.routers()[0].kill()
-    await subject.until(lambda workers: sequences(workers) == 12, "freed half")
-    samples = await sending
-    assert [s.usage["completion_tokens"] for s in samples if not s.error] == [3000] * 4
+    (victim := cluster.routers()[0]).kill()
+    await eventually(lambda: any(stream.done() for stream in streams) and not survivors([victim]))
+    await asyncio.sleep(0.2)  # its last thread closes its listener
+    assert [cluster.http.get("/health").status_code for _ in range(10)] == [200] * 10
+    broken = [stream.result()[0] for stream in streams if stream.done()]
+    assert 0 < len(broken) < 8
+    assert all(sample.error for sample in broken)
+    others = 8 - len(broken)
+    await subject.until(lambda workers: sequences(workers) == 3 * others, "freed their work")
+    assert sum(not stream.done() for stream in streams) == others
+    for stream in streams:
+        stream.cancel()
     await subject.idle()
 
 

@@ -34,6 +34,7 @@ from router.settings import Days, Limits, QueueSettings, Webhook
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_GRPC_PORT = 9000
 ACCELERATOR_MEMORY = {"H100": "80GiB", "H200": "140GiB"}
+NODES_PATTERN = r"^[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$(?!\n)"  # a label's value, in Ray
 
 LogLevel = Literal["info", "debug"]
 
@@ -57,6 +58,7 @@ class Group(Struct, kw_only=True):
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}\Z")] | None = None
     replicas: Annotated[int, Meta(ge=0, le=1024)] | Bounds = 1
     accounts: list[AccountName] = []
+    nodes: Annotated[str, Meta(pattern=NODES_PATTERN)] | None = None
     tp: _Ranks = 1
     dp: _Ranks = 1
     ep: _Ranks = 1

@@ -245,6 +245,7 @@ def _group_spec(
         bounds=need.bounds,
         drain_timeout=group.drain_timeout,
         accounts=group.accounts,
+        nodes=group.nodes,
         kv_blocks=blocks,
         threads=group.threads or max(1, cores // together),
         transfer_timeout=group.transfer_timeout,

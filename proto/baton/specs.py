@@ -192,6 +192,7 @@ class GroupSpec(Struct, kw_only=True):
     bounds: Bounds | None = None
     drain_timeout: float = 120
     accounts: list[str] = []  # that it is dedicated to
+    nodes: str | None = None  # the label of the machines that it is kept to
     host_blocks: int = 0
     disk_blocks: int = 0
     disk_folder: str = ""

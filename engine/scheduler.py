@@ -219,8 +219,7 @@ class Scheduler:
         held = [s for s in present if submit.is_background or not s.is_background]
         if submit.may_queue:
             limit = self._policy.max_running + self._policy.max_queued
-            party = submit.root, submit.is_background
-            return is_over_its_share(party, submit.choices, held, limit)
+            return is_over_its_share(submit.party, submit.choices, held, limit)
         room = self.pool.size - self.load().firm_blocks
         room -= sum(blocks_for(s.pending) for s in held if s.state is State.WAITING)
         needed = blocks_for(len(submit.tokens)) - len(self.pool.match(submit.hashes))

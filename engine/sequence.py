@@ -29,7 +29,7 @@ class Sequence:
         self.index = index  # among those of its request on this worker
         self.choice = list(submit.outputs)[index] if submit.outputs else index
         self.arrival = arrival
-        self.is_background, self.party = submit.is_background, (submit.root, submit.is_background)
+        self.is_background, self.party = submit.is_background, submit.party
         self.state = State.WAITING
         self.tokens = array("i", submit.tokens)
         self.hashes = list(submit.hashes)

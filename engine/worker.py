@@ -145,6 +145,7 @@ class Worker:
         load = self.scheduler.load()
         load.leases = len(self.exchange.leases)
         load.kv_bytes_received = self.exchange.pulls.blocks_received * self._block_bytes
+        load.kv_read_seconds = self.exchange.pulls.read_seconds
         load.images_encoded = self.runner.images.encoded if self.runner.images else 0
         load.grammars_compiled = self.grammars.compiled if self.grammars else 0
         load.failed_transfers = self.exchange.failures

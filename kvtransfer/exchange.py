@@ -146,7 +146,8 @@ class Exchange:
         if connected := self._holders.get(read.holder):
             checksums = await self._shards.read(connected[1], read.remote, read.local)
         if checksums:
-            self._on_read(len(checksums), time.monotonic() - began)
+            read.seconds = time.monotonic() - began
+            self._on_read(len(checksums), read.seconds)
         self.pulls.read_ended(read, checksums)
         self._on_change()
 

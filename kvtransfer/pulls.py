@@ -17,6 +17,7 @@ class Read:
     start: int
     remote: list[int]
     local: list[int]
+    seconds: float = 0.0  # that it took; set by whoever copies
 
 
 @dataclass
@@ -55,7 +56,7 @@ class Pulls:
         self.messages: list[tuple[str, ToHolder]] = []  # the caller empties these three
         self.reads: list[Read] = []
         self.failures: list[tuple[str, str]] = []
-        self.blocks_received = 0
+        self.blocks_received, self.read_seconds = 0, 0.0
 
     def __len__(self) -> int:
         return len(self._pulls)
@@ -151,6 +152,8 @@ class Pulls:
         if ours != theirs:
             self._end(request, "a checksum did not match")
             return
+        assert pull.read
+        self.read_seconds += pull.read.seconds
         pull.have += len(ours)
         pull.read = pull.checksums = None
         self.blocks_received += len(ours)

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import TypeAlias
 
-from baton.directory import Directory
+from baton.directory import Directory, Listing
 from baton.link import ROUTER_PURPOSE, Link, dial
 from baton.messages import Frame, WorkerInfo
 from router.dispatch.dispatcher import TICK_SECONDS, Dispatcher
@@ -84,6 +84,7 @@ class Fleet:
         self.workers, self.sessions = dispatcher.workers, dispatcher.sessions
         self.decisions = dispatcher.decisions
         self.generations: dict[str, Generation] = {}
+        self.loading: list[Listing] = []  # replicas that are no workers yet, or have failed to be
         self._links: dict[str, Link] = {}
         self._followers: dict[str, asyncio.Task] = {}
         self._has_looked = False
@@ -141,6 +142,7 @@ class Fleet:
         except Exception as error:  # the head may be restarting; links carry on without it
             logger.warning("The directory cannot be reached: %r", error)
             return
+        self.loading = [listing for listing in listings if not listing.info]
         for listing in listings:
             if listing.info:
                 self._followers[listing.id] = asyncio.create_task(self._follow(listing.info))

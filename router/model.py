@@ -7,7 +7,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from functools import partial
 
-from baton.hashing import own_image, root_hash
+from baton.hashing import cache_scope, own_image, reusable_blocks, root_hash
 from baton.messages import Image, Sampling, Submit
 from baton.specs import BLOCK_TOKENS, GroupSpec, SamplingOptions
 from router.accounts.limits import Limiter
@@ -24,6 +24,7 @@ from router.naming import BlockNames
 from router.offload import Offloads
 from router.placement.affinity import session_key
 from router.placement.cost import CostModel
+from router.placement.pins import PREFILL_HEADER
 from router.placement.view import WorkerView
 from router.request import Caller, Chat, Request
 
@@ -64,7 +65,8 @@ class Model:
     async def start(self, request: Request) -> Generation:
         """Raises `RequestError` unless a decode worker takes the request."""
         account = request.caller.account
-        self.pools.check(account)
+        if not request.pin.decode:
+            self.pools.check(account)
         self.prompter.check_ids(list(request.logit_bias), "logit_bias")
         if request.is_background:
             return await self._place(request, await self._prepare(request))
@@ -87,6 +89,7 @@ class Model:
 
     async def _place(self, request: Request, prompt: _Prompt) -> Generation:
         self._check_room_for(prompt.images, request)
+        pinned = self._pinned_groups(request, prompt)
         self.tool_schema_fallbacks += prompt.expectation.fallbacks
         sessions = (self._key(request, name) for name in (request.session, request.parent_session))
         readers = [prompt.expectation.reader() for _ in range(request.choices)]
@@ -94,11 +97,13 @@ class Model:
             lifecycle=Lifecycle(self._submit(request, prompt), readers),
             rules=self.rules,
             account=request.caller.account,
-            groups=self.pools.groups(request.caller.account),
+            groups=self.pools.groups(request.caller.account) | pinned,
             hashes=prompt.hashes,
             home=self._fleet.sessions.home(*sessions),
             timeout=request.timeout,
             busy_threshold=request.busy_threshold,
+            salt=request.salt,
+            pin=request.pin,
         )
         generation = self._fleet.begin(ticket, partial(self._ended, request.caller))
         try:
@@ -107,6 +112,13 @@ class Model:
             generation.close()
             raise
         return generation
+
+    def _pinned_groups(self, request: Request, prompt: _Prompt) -> frozenset[str]:
+        groups = request.pin.groups(self._fleet.workers, self.spec.name)
+        if request.pin.is_remote and not reusable_blocks(len(prompt.tokens)):
+            complaint = f"a prompt needs over {BLOCK_TOKENS} tokens to have a block that can move"
+            raise invalid(PREFILL_HEADER, complaint)
+        return groups
 
     def _ended(self, caller: Caller, lifecycle: Lifecycle) -> None:
         if lifecycle.submit.is_background:
@@ -144,14 +156,14 @@ class Model:
         return await offload.run(encode, request.size)
 
     def _encode(self, request: Request, fingerprints: set[bytes], limit: int) -> _Prompt:
-        account = request.caller.account
-        prompt = self.prompter.encode(request.prompt, request.prompt_field, account)
-        tokens, images = prompt.tokens, [own_image(image, account) for image in prompt.images]
+        scope = cache_scope(request.caller.account, request.salt)
+        prompt = self.prompter.encode(request.prompt, request.prompt_field, scope)
+        tokens, images = prompt.tokens, [own_image(image, scope) for image in prompt.images]
         if not tokens:
             raise invalid(request.prompt_field, "it has no tokens")
         if len(tokens) >= limit:
             raise too_long(request.prompt_field, limit, len(tokens))
-        hashes = {f: self._names.of(root_hash(f, account), tokens, images) for f in fingerprints}
+        hashes = {f: self._names.of(root_hash(f, scope), tokens, images) for f in fingerprints}
         return _Prompt(
             tokens, images, hashes, self.prompter.expectations.of(request, prompt.thought)
         )

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeAlias
 
 from baton.messages import Logprobs
 from baton.specs import SamplingOptions
+from router.placement.pins import NO_PIN, Pin
 
 CUSTOM_INPUT = "input"  # a custom tool takes free text; to the model that is its one argument
 
@@ -101,6 +102,8 @@ class Request:
     timeout: float | None = None  # in seconds, after which the client says that it gives up
     session: str | None = None
     parent_session: str | None = None  # where a sub-agent's first request would best go
+    salt: str | None = None  # it shares cached blocks only with requests that have the same
+    pin: Pin = NO_PIN
     size: int = 0  # in bytes, as it arrived
     caller: Caller = Caller()
     is_background: bool = False  # an item of a batch

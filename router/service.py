@@ -79,7 +79,27 @@ class Service:
             **self.fleet.dispatcher.counts,
             "tool_schema_fallbacks": sum(model.tool_schema_fallbacks for model in self.models),
             "workers": [_describe(self.fleet.workers[name]) for name in sorted(self.fleet.workers)],
+            "loading": [
+                {"id": each.id, "progress": each.progress, "error": each.error}
+                for each in sorted(self.fleet.loading, key=lambda each: each.id)
+            ],
+            "groups": list(map(_describe_group, self.groups)),
         }
+
+
+def _describe_group(group: GroupSpec) -> dict[str, Any]:
+    bounds, layout = group.bounds, group.layout
+    least, most = (bounds.min, bounds.max) if bounds else (group.replicas, group.replicas)
+    return {
+        "model": group.model.name,
+        "name": group.name,
+        "role": group.role,
+        "replicas": {"min": least, "max": most},
+        "tp": layout.tp,
+        "dp": layout.dp,
+        "ep": layout.ep,
+        "device": group.device,
+    }
 
 
 def _describe(worker: WorkerView) -> dict[str, Any]:

@@ -15,6 +15,11 @@ BACKGROUND_MARK = b"~"
 CHECKPOINT_BLOCKS = 4  # a shorter shared stretch is computed twice, which is quicker than waiting
 
 
+def cache_scope(account: str, salt: str | None) -> str:
+    """Stands for the account in all that is cached. No account's name has the separator."""
+    return f"{account}\0{salt}" if salt else account
+
+
 def root_hash(fingerprint: bytes, account: str) -> bytes:
     """The parent of every first block. Other weights or another account share nothing."""
     return blake3(account.encode(), key=blake3(fingerprint).digest()).digest(HASH_BYTES)

@@ -73,6 +73,7 @@ class Submit(Struct, tag=True, kw_only=True):
     request: str  # each attempt has a name of its own
     tokens: list[int]
     root: bytes
+    owner: bytes = b""  # its account's root without a salt, which must not buy more turns
     hashes: list[bytes]
     images: list[Image] = []  # in order
     max_tokens: int
@@ -91,6 +92,11 @@ class Submit(Struct, tag=True, kw_only=True):
     sessions: dict[bytes, float] = {}  # its own, if it has one, with the router's time of day
     may_queue: bool = True
     is_background: bool = False  # it gets only the time and memory that others leave
+
+    @property
+    def party(self) -> tuple[bytes, bool]:
+        """Those of one party share its turns and its part of a queue."""
+        return self.owner or self.root, self.is_background
 
     @property
     def prompt_length(self) -> int:
@@ -204,6 +210,7 @@ class Load(Struct, array_like=True):
     blocks_cached: int = 0
     leases: int = 0
     kv_bytes_received: int = 0
+    kv_read_seconds: float = 0.0  # that the reads of those bytes took
     failed_transfers: int = 0
     preemptions: int = 0
     images_encoded: int = 0

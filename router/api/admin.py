@@ -1,6 +1,5 @@
 """The operator's routes."""
 
-from msgspec import Struct
 from msgspec.structs import asdict
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -11,13 +10,8 @@ from router.api.accounts import usage_response
 from router.api.delivery import json_response
 from router.api.intake import parse, read_bytes, read_query
 from router.batch.controls import Changes, Controls
+from router.batch.queue import Backlog
 from router.service import Service
-
-
-class Backlog(Struct):
-    model: str
-    account: str
-    requests: int  # the running ones among them
 
 
 class QueueState(Controls):
@@ -51,7 +45,7 @@ class Admin:
         if http.method == "PATCH":
             await queue.control(parse(await read_bytes(http), Changes))
         found, events = await queue.survey(), await queue.undelivered_events()
-        backlogs = [Backlog(*lane, count) for lane, count in sorted(found.backlogs.items())]
+        backlogs = await queue.backlogs(found)
         return json_response(
             QueueState(**asdict(found.controls), backlogs=backlogs, undelivered_events=events)
         )

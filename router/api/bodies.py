@@ -12,6 +12,10 @@ from router.limits import MAX_MESSAGES, check_nesting
 from router.request import Chat, OutputFormat, Request
 
 _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
+CacheSalt = Annotated[
+    str,
+    Meta(max_length=256, description="Only requests of one account and salt share cached blocks."),
+]
 _TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 _Choices = Annotated[list[str], Meta(min_length=1)]
 
@@ -67,6 +71,7 @@ class Body(SamplingOptions, kw_only=True):
     stream_options: StreamOptions | None = None
     options: Options | None = None
     prompt_cache_key: str | None = None
+    cache_salt: CacheSalt | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
 
@@ -95,6 +100,7 @@ class Body(SamplingOptions, kw_only=True):
             ignore_eos=bool(self.ignore_eos),
             may_queue=not (self.options and self.options.reject_if_busy),
             session=self.prompt_cache_key,
+            salt=self.cache_salt,
         )
 
 

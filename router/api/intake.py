@@ -12,6 +12,7 @@ from starlette.requests import Request as HttpRequest
 from router.errors import Problem, RequestError, invalid
 from router.limits import MAX_BODY_BYTES
 from router.offload import Offload
+from router.placement.pins import read_pin
 from router.request import Request
 
 # Decoding holds the GIL for a time that grows with the number of values, and so pauses every
@@ -48,6 +49,7 @@ def stamp(request: Request, http: HttpRequest, size: int) -> Request:
     request.session = http.headers.get("x-session-affinity") or request.session
     request.parent_session = http.headers.get("x-parent-session-id")
     request.timeout = _timeout(http)
+    request.pin = read_pin(http.headers, is_admin=request.caller.is_admin)
     return request
 
 

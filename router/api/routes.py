@@ -13,6 +13,7 @@ from router.api.accounts import Accounts
 from router.api.admin import Admin
 from router.api.anthropic.replies import anthropic_error
 from router.api.anthropic.routes import Anthropic
+from router.api.console import console_routes
 from router.api.delivery import json_response
 from router.api.guard import guarded
 from router.api.openai import OpenAi
@@ -37,6 +38,7 @@ def build_app(service: Service) -> Starlette:
 
     document = openapi_document(ACCOUNT)
     routes = [*_keyed_routes(service), Route("/health", health), Route("/openapi.json", openapi)]
+    routes += console_routes()
     kinds = (RequestError, HTTPException, ClientDisconnect, Exception)
     return Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, _on_error))
 

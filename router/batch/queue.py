@@ -5,17 +5,34 @@ import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
+from msgspec import Struct
+
 from router.batch import submissions
 from router.batch.claims import Survey, survey
 from router.batch.controls import Changes, change_controls
 from router.batch.outbox import count_events
-from router.batch.records import RESULTS_PAGE, Batch, Result, find_batch, list_batches, read_results
+from router.batch.records import (
+    RESULTS_PAGE,
+    Batch,
+    Result,
+    find_batch,
+    list_batches,
+    oldest_batches,
+    read_results,
+)
 from router.settings import Settings
 from router.store.database import Database, Unavailable
 
 _Result = TypeVar("_Result")
 
 _LOCK_PATIENCE = 20
+
+
+class Backlog(Struct):
+    model: str
+    account: str
+    requests: int  # the running ones among them
+    oldest_seconds: float  # since the oldest was submitted
 
 
 class Queue:
@@ -45,6 +62,11 @@ class Queue:
 
     async def survey(self) -> Survey:
         return await self._database.read(survey, self.settings.queue, time.time())
+
+    async def backlogs(self, found: Survey) -> list[Backlog]:
+        oldest, now = await self._database.read(oldest_batches), time.time()
+        lanes = sorted(found.backlogs.items())
+        return [Backlog(*lane, count, max(now - oldest.get(lane, now), 0)) for lane, count in lanes]
 
     async def undelivered_events(self) -> int:
         return await self._database.read(count_events)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, func, select
 
 from router.errors import Problem, RequestError
 from router.request import Usage
@@ -55,6 +55,14 @@ class Result(NamedTuple):
     reference: bytes | None
     error_code: int | None
     data: bytes  # in the form of the batch's API, or the error's message
+
+
+def oldest_batches(connection: Connection) -> dict[tuple[str, str], float]:
+    """For each model and account, when its oldest unfinished batch was submitted."""
+    lane = batches.c.model, batches.c.account
+    oldest = select(*lane, func.min(batches.c.created)).where(batches.c.ended.is_(None))
+    rows = connection.execute(oldest.group_by(*lane))
+    return {(model, account): created for model, account, created in rows}
 
 
 def find_batch(connection: Connection, account: str, batch: str) -> Batch:

@@ -15,6 +15,7 @@ from router.lifecycle import request_of
 from router.placement.affinity import Sessions
 from router.placement.cost import Estimate
 from router.placement.decisions import Decisions
+from router.placement.pins import NO_PIN, cannot_follow
 from router.placement.view import WorkerView
 
 TICK_SECONDS = 0.25
@@ -104,6 +105,7 @@ class Dispatcher:
         self._blame.charge(worker.id, [] if worker.load.is_draining else own, now)
         for ticket in own:
             ticket.lifecycle.leave()
+            ticket.pin = NO_PIN
             # The queue counts an item's tries itself, since they must outlast a router.
             if ticket.losses >= (1 if ticket.is_background else ticket.rules.failover.max_tries):
                 self._end(ticket, WorkerLost(ticket.losses))
@@ -157,13 +159,16 @@ class Dispatcher:
         self._collect(ticket)
         if lifecycle.accepted:  # a stream that has begun is never turned away as busy
             ticket.refusers.clear()
+            ticket.pin = NO_PIN
         if was_placed and not (lifecycle.is_placed or lifecycle.ended):
             ticket.refusers.add(worker.id)
             self._place(ticket, now)
 
     def _place(self, ticket: Ticket, now: float) -> None:
         estimates = ticket.estimates(self.workers.values(), now)
-        if not estimates:
+        if not estimates and ticket.pin:
+            self._end(ticket, busy() if ticket.refusers else cannot_follow(ticket.pin))
+        elif not estimates:
             self._wait(ticket, now)
         elif not (plans := self._allowed(ticket, estimates)):
             self._waiting[ticket] = now  # for its turn, which has no deadline

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from baton.hashing import block_hashes, root_hash
+from baton.hashing import block_hashes, cache_scope, root_hash
 from baton.messages import Cached, Submit
 from baton.specs import BLOCK_TOKENS, Failover
 from router.batch.headroom import for_background
 from router.lifecycle import Lifecycle
 from router.placement.cost import CostModel, Estimate
+from router.placement.pins import NO_PIN, Pin
 from router.placement.plans import Demand
 from router.placement.view import WorkerView
 
@@ -40,6 +41,8 @@ class Ticket:
     home: str | None = None
     timeout: float | None = None
     busy_threshold: float = 1
+    salt: str | None = None
+    pin: Pin = NO_PIN  # until a worker has accepted it, or is lost
 
     arrived: float = 0.0
     placed: float = 0.0  # when its attempt began
@@ -75,7 +78,7 @@ class Ticket:
         (tokens, choices), output = self.size, self._longest()
         fingerprints = dict.fromkeys(worker.info.fingerprint for worker in own)
         hashes = {fingerprint: self._chain(fingerprint, output) for fingerprint in fingerprints}
-        demand = Demand(tokens, hashes, self.home, choices, self.is_background)
+        demand = Demand(tokens, hashes, self.home, choices, self.is_background, self.pin)
         found = self.rules.costs.estimates(demand, own, now)
         return [each for each in found if each.placement.decode.id not in self.refusers]
 
@@ -86,7 +89,8 @@ class Ticket:
             submit,
             request=self.lifecycle.next_name,
             tokens=submit.tokens + output if output else submit.tokens,
-            root=root_hash(fingerprint, self.account),
+            root=self._root(fingerprint),
+            owner=root_hash(fingerprint, self.account),
             hashes=self._chain(fingerprint, output),
             choices=len(outputs) or submit.choices,
             outputs={choice: list(tokens) for choice, tokens in outputs.items()},
@@ -96,14 +100,17 @@ class Ticket:
 
     def chains(self, fingerprint: bytes) -> list[Cached]:
         """One for each unfinished choice."""
-        root, outputs = root_hash(fingerprint, self.account), self.lifecycle.outputs
+        root, outputs = self._root(fingerprint), self.lifecycle.outputs
         return [Cached(root, self._chain(fingerprint, output)) for output in outputs.values()]
+
+    def _root(self, fingerprint: bytes) -> bytes:
+        return root_hash(fingerprint, cache_scope(self.account, self.salt))
 
     def _longest(self) -> list[int]:
         return next(iter(self.lifecycle.outputs.values()), [])
 
     def _chain(self, fingerprint: bytes, output: list[int]) -> list[bytes]:
-        submit, root = self.lifecycle.submit, root_hash(fingerprint, self.account)
+        submit, root = self.lifecycle.submit, self._root(fingerprint)
         if (hashes := self.hashes.get(fingerprint)) is None:
             hashes = self.hashes[fingerprint] = block_hashes(root, submit.tokens, submit.images)
         if not output:

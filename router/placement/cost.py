@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from baton.hashing import reusable_blocks
 from baton.rates import Rates
-from baton.specs import BLOCK_TOKENS, Targets, blocks_for
+from baton.specs import BLOCK_TOKENS, Role, Targets, blocks_for
 from router.placement.plans import Demand, Placement, Supply
 from router.placement.standing import Standing, standings
 from router.placement.view import WorkerView
@@ -81,8 +81,9 @@ class _Decision:
         holder = max(workers, key=_worth_as_a_holder)
         self._holder = holder.supply()
         # With no room to load into, it can give only what is in its pool.
-        if not model.fetches or holder.loaded > max(_room(holder), 0):
-            self._holder = Supply(holder.view, holder.held if model.fetches else 0)
+        fetches = model.fetches and not demand.pin.prefill
+        if not fetches or holder.loaded > max(_room(holder), 0):
+            self._holder = Supply(holder.view, holder.held if fetches else 0)
         targets, fastest = model.targets, min(workers, key=attrgetter("rates.token")).rates
         self._unit = targets.ttft
         self._ttft = max(targets.ttft, UNLOADED * fastest.prompt_seconds(0, demand.tokens))
@@ -91,9 +92,10 @@ class _Decision:
     def estimates(self) -> list[Estimate]:
         end = self._reusable * BLOCK_TOKENS
         workers = [w for w in self._workers if not w.load.is_draining]  # such a one only gives
-        prefills = [self._prefill(w, end) for w in workers if w.view.info.role == "prefill"]
+        pin = self._demand.pin
+        prefills = [self._prefill(w, end) for w in _eligible(workers, "prefill", pin.prefill)]
         remote = min(prefills, key=self._prefill_cost, default=None)
-        decodes = (worker for worker in workers if worker.view.info.role == "decode")
+        decodes = _eligible(workers, "decode", pin.decode)
         return [plan for worker in decodes for plan in self._plans(worker, remote)]
 
     def _prefill(self, worker: Standing, end: int) -> _Prefill:
@@ -131,10 +133,11 @@ class _Decision:
         affinity = (demand.home not in (None, worker.view.id)) * AFFINITY * unit
 
         local = self._prefill(worker, demand.tokens)
-        ways = [(local, local.done, local.work, local.eviction)]
+        is_sent = demand.pin.is_remote
+        ways = [] if is_sent else [(local, local.done, local.work, local.eviction)]
         # A tail that fits in one step delays no stream, so sending it away gains nothing.
         missing = demand.tokens - local.supply.blocks * BLOCK_TOKENS
-        if remote and missing > max(worker.view.info.short_tail, BLOCK_TOKENS):
+        if remote and (is_sent or missing > max(worker.view.info.short_tail, BLOCK_TOKENS)):
             tail = rates.prompt_seconds(self._reusable * BLOCK_TOKENS, demand.tokens)
             done = max(self._arrival(remote, worker), local.wait) + tail
             ways.append((remote, done, tail, local.eviction + remote.eviction))
@@ -183,6 +186,10 @@ def convex(share: float) -> float:
     if share > 1:  # a straight line from there on, so that no one delay outweighs all others
         return 2 + (share - 1) * (1 + _STEEPNESS)
     return share + share**_STEEPNESS
+
+
+def _eligible(workers: list[Standing], role: Role, pinned: str | None) -> list[Standing]:
+    return [w for w in workers if w.view.info.role == role and pinned in (None, w.view.id)]
 
 
 def _room(worker: Standing) -> int:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from baton.hashing import reusable_blocks
 from baton.messages import Submit
 from baton.specs import BLOCK_TOKENS
+from router.placement.pins import NO_PIN, Pin
 from router.placement.view import WorkerView
 
 
@@ -20,6 +21,7 @@ class Demand:
     home: str | None = None  # the session's last decode worker
     choices: int = 1
     is_background: bool = False
+    pin: Pin = NO_PIN
 
 
 class Supply(Struct):
@@ -64,6 +66,7 @@ def _filling(submit: Submit, blocks: int) -> Submit:
         request=submit.request,
         tokens=submit.tokens[: blocks * BLOCK_TOKENS],
         root=submit.root,
+        owner=submit.owner,
         hashes=submit.hashes[:blocks],
         images=[image for image in submit.images if image.start < blocks * BLOCK_TOKENS],
         max_tokens=0,

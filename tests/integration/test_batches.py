@@ -52,7 +52,9 @@ async def test_a_batch_gives_in_order_what_its_requests_would_have_given(tiny, l
         pending = await me.run({"request_id": batch}, "?queueRequest=true")
         assert (pending.status_code, pending.json()["result"]["status"]) == (202, "queued")
         backlog = {"model": "tiny", "account": "default", "requests": 6}
-        assert (await control(rig, paused=False))["backlogs"] == [backlog]
+        [found] = (await control(rig, paused=False))["backlogs"]
+        assert 0 < found.pop("oldest_seconds") < 60
+        assert found == backlog
 
         result = await me.results(batch)
         assert result.keys() == {"responses", "usage"}

@@ -15,6 +15,7 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
+from router.api.console import console_routes
 from router.api.openapi.document import openapi_document
 from router.api.routes import ACCOUNT, build_app
 from tests.support.scripted import ScriptedRig, kimi_says
@@ -40,9 +41,11 @@ CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 async def test_the_served_document_has_every_route_and_no_other(scripted):
     document = (await scripted.http.get("/openapi.json")).json()
+    pages = {route.path for route in console_routes()}
     served = {
         (route.path_format, method.lower())
         for route in build_app(scripted.service).routes
+        if route.path not in pages
         for method in route.methods - {"HEAD"}
     }
     assert {(path, m) for path, item in document["paths"].items() for m in item} == served

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from baton.specs import SamplingOptions
 from router.api.anthropic.turns import Part, Turn, plain_messages
+from router.api.bodies import CacheSalt
 from router.api.delivery import Json
 from router.errors import invalid
 from router.limits import MAX_MESSAGES, check_nesting
@@ -72,6 +73,7 @@ class MessagesBody(SamplingOptions, kw_only=True):
     system: str | list[Part] | None = None
     stop_sequences: Annotated[list[_Stop], Meta(max_length=16)] | None = None
     stream: bool | None = None
+    cache_salt: CacheSalt | None = None
     thinking: ThinkingConfig | None = None
     tools: list[MessagesTool] | None = None
     tool_choice: MessagesChoice | None = None
@@ -88,6 +90,7 @@ class MessagesBody(SamplingOptions, kw_only=True):
             options=SamplingOptions(**self.given()),
             format=self._format(),
             stop=self.stop_sequences or [],
+            salt=self.cache_salt,
         )
 
     def own_tools(self) -> dict[str, MessagesTool]:

@@ -14,6 +14,7 @@ from router.api.grpc.requests import chat_request, tokenize_request
 from router.api.grpc.wire import decode
 from router.fleet import Generation
 from router.model import Model
+from router.placement.pins import read_pin
 from router.request import Request
 from router.service import Service
 
@@ -63,6 +64,7 @@ class Inference:
         request.session = call.metadata.get("x-session-affinity") or request.session
         request.parent_session = call.metadata.get("x-parent-session-id")
         request.timeout = context.time_remaining()
+        request.pin = read_pin(call.metadata, is_admin=call.caller.is_admin)
         generation = await model.start(request)
         try:
             lifecycle = generation.lifecycle

@@ -23,6 +23,10 @@ _WORKER_HEADERS = {
     "x-baton-decode": "The decode worker.",
     "x-baton-prefill": "The prefill worker, or `local`.",
 }
+_PINS = {
+    "x-baton-decode": "For admins: the decode worker of the first attempt.",
+    "x-baton-prefill": "For admins: its prefill worker, or `local`.",
+}
 _TEXT = {"type": "string"}
 _EVENT = {"type": "object", "properties": {"event": _TEXT, "data": _TEXT}}
 
@@ -87,6 +91,7 @@ def _parameters(operation: Operation) -> list[Json]:
     if operation.events:
         purpose = "The same value on each turn keeps a conversation near its cache."
         found.append({"name": "x-session-affinity", "in": "header"} | _text(purpose))
+        found += [{"name": name, "in": "header"} | _text(what) for name, what in _PINS.items()]
     if "202" in operation.other_replies:
         purpose = "A repeated submit with the same value makes no second batch."
         found.append({"name": "idempotency-key", "in": "header"} | _text(purpose))

@@ -269,9 +269,43 @@ class WorkerStatus(Struct):
     blocks_cached: int
     blocks_total: int
     kv_bytes_received: int
+    kv_read_seconds: float
     gpu: GpuStatus | None
     busy: float
     background: dict[str, int]
+
+
+class LoadingStatus(Struct):
+    id: str
+    progress: float
+    error: str | None
+
+
+class GroupStatus(Struct):
+    model: str
+    name: str
+    role: Literal["prefill", "decode"]
+    replicas: dict[Literal["min", "max"], int]
+    tp: int
+    dp: int
+    ep: int
+    device: str
+
+
+class HistogramStatus(Struct):
+    """`counts` has one more than `bounds`, and is not cumulative."""
+
+    bounds: list[float]
+    counts: list[int]
+    sum: float
+
+
+class ModelTotals(Struct):
+    requests: dict[Literal["completed", "aborted", "failed", "refused"], int]
+    tokens: dict[Literal["input", "cached_input", "output"], int]
+    cached_by_tier: dict[str, int]
+    ttft: HistogramStatus
+    inter_token: HistogramStatus
 
 
 class Placements(Struct):
@@ -286,3 +320,5 @@ class Status(Struct):
     late_refusals: int
     tool_schema_fallbacks: int
     workers: list[WorkerStatus]
+    loading: list[LoadingStatus]
+    groups: list[GroupStatus]

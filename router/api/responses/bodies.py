@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from baton.specs import SamplingOptions, TokenCount
+from router.api.bodies import CacheSalt
 from router.api.delivery import Json
 from router.api.responses.items import Item, plain_messages
 from router.api.responses.tools import (
@@ -63,6 +64,7 @@ class ResponsesBody(SamplingOptions, kw_only=True):
     include: list[str] | None = None
     metadata: dict[str, str] | None = None
     prompt_cache_key: str | None = None
+    cache_salt: CacheSalt | None = None
     previous_response_id: str | None = None
     conversation: str | Json | None = None
     prompt: Json | None = None
@@ -78,6 +80,7 @@ class ResponsesBody(SamplingOptions, kw_only=True):
             options=SamplingOptions(max_tokens=self.max_output_tokens).over(self),
             format=self.text.format.wanted() if self.text and self.text.format else None,
             session=self.prompt_cache_key,
+            salt=self.cache_salt,
         )
 
     def declared_tools(self) -> list[Declared]:

@@ -1,0 +1,55 @@
+// A line chart of the last minutes.
+
+import { el, svg } from "../dom.js";
+import { duration } from "../format.js";
+
+const MIN_SECONDS = 60;
+const GAP_SECONDS = 10; // between two points, beyond which the cluster was not being watched
+
+export function spanOf(points) {
+  return Math.max(MIN_SECONDS, points.at(-1).time - points[0].time);
+}
+
+/** Each of `lines` has the `key` of its value in a point, and a `tone`. `marked` is a point to show. */
+export function chart(points, { lines, show, least, most, base = 10 }, marked) {
+  const values = lines.flatMap(({ key }) => points.map((point) => point[key])).filter(Number.isFinite);
+  const top = most ?? roundUp(Math.max(least, ...values), base);
+  const span = spanOf(points);
+  const x = ({ time }) => (100 * (1 - (points.at(-1).time - time) / span)).toFixed(2);
+  const y = (value) => (100 * (1 - value / top)).toFixed(2);
+  const draw = ({ key, tone }, index) =>
+    runs(points, key).map((run) => {
+      const steps = run.map((point) => `${x(point)},${y(point[key])}`).join("L");
+      const area = svg("path", { class: `area ${tone}`, d: `M${x(run[0])},100L${steps}V100Z` });
+      return [index === 0 && area, svg("path", { class: `line ${tone}`, d: `M${steps}h0` })];
+    });
+  return [
+    el("span", { class: "scale" }, show(top)),
+    svg(
+      "svg",
+      { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": true },
+      svg("path", { class: "grid", d: "M0,0H100M0,50H100M0,100H100" }),
+      lines.map(draw).reverse(),
+      marked && svg("path", { class: "cursor", d: `M${x(marked)},0V100` }),
+    ),
+    el("span", { class: "times" }, el("span", {}, `${duration(Math.round(span))} ago`), el("span", {}, "now")),
+  ];
+}
+
+/** Stretches without a gap: a line must not be drawn where nothing was measured. */
+function runs(points, key) {
+  const found = [];
+  points.forEach((point, index) => {
+    if (!Number.isFinite(point[key])) return;
+    const before = points[index - 1];
+    if (Number.isFinite(before?.[key]) && point.time - before.time < GAP_SECONDS) found.at(-1).push(point);
+    else found.push([point]);
+  });
+  return found;
+}
+
+function roundUp(value, base) {
+  const unit = base ** Math.floor(Math.log(value) / Math.log(base));
+  const steps = base === 10 ? [1, 2, 3, 4, 6, 8, 10] : [1, 2];
+  return unit * (steps.find((step) => step * unit >= value) ?? base);
+}

@@ -1,0 +1,61 @@
+// The cards that come from the database: the batch queue, and usage.
+
+import { el } from "../dom.js";
+import { compact, count, dollars, duration, percent, plural } from "../format.js";
+import { cardHead, empty, row, table } from "./table.js";
+import { sum } from "./traffic.js";
+
+const USAGE_DAYS = 7;
+const MAX_ROWS = 10;
+
+/** Each part is its reply, or the error that it met: the rest of the view needs no database. */
+export async function fetchLedgers(api) {
+  const first = new Date(Date.now() - (USAGE_DAYS - 1) * 86400e3).toISOString().slice(0, 10);
+  const paths = ["admin/queue", `admin/usage?since=${first}`];
+  const [queue, usage] = await Promise.all(paths.map((path) => api.get(path).catch((error) => error)));
+  return { queue, usage };
+}
+
+export function queueCard(queue, model) {
+  if (queue instanceof Error) return [cardHead("Batch queue"), empty(queue.message)];
+  const backlogs = queue.backlogs.filter((backlog) => !model || backlog.model === model);
+  const head = cardHead(
+    "Batch queue",
+    queue.paused && el("span", { class: "badge" }, "paused"),
+    queue.undelivered_events && el("span", { class: "badge" }, plural(queue.undelivered_events, "undelivered webhook")),
+    plural(sum(backlogs, (backlog) => backlog.requests), "item"),
+  );
+  const rows = backlogs
+    .toSorted((a, b) => b.requests - a.requests)
+    .map((backlog) => [payer(backlog), count(backlog.requests), duration(Math.ceil(backlog.oldest_seconds))]);
+  return [head, listing(["Account", "Items", "Oldest"], rows, "Nothing is queued.")];
+}
+
+export function usageCard(report, model) {
+  if (report instanceof Error) return [cardHead("Usage"), empty(report.message)];
+  const lines = report.usage.filter((line) => !model || line.model === model);
+  const total = (own, name) => sum(own, (line) => Number(line[name]));
+  const rows = [...Map.groupBy(lines, (line) => `${line.account} ${line.model}`).values()]
+    .sort((a, b) => total(b, "cost") - total(a, "cost") || total(b, "requests") - total(a, "requests"))
+    .map((own) => [
+      payer(own[0]),
+      count(total(own, "requests")),
+      compact(total(own, "input_tokens")),
+      percent(total(own, "cached_tokens") / total(own, "input_tokens")),
+      compact(total(own, "output_tokens")),
+      dollars(total(own, "cost")),
+    ]);
+  const money = total(lines, "cost") && ` · ${dollars(total(lines, "cost"))}, and caching saved ${dollars(total(lines, "saved"))}`;
+  const titles = ["Account", "Requests", "Input", "Cached", "Output", "Cost"];
+  return [cardHead("Usage", `Last ${USAGE_DAYS} days`, money), listing(titles, rows, "No requests yet.")];
+}
+
+function payer({ account, model }) {
+  return [account, el("span", { class: "hint model", title: model }, model.split("/").at(-1))];
+}
+
+function listing(titles, rows, none) {
+  if (!rows.length) return empty(none);
+  const shown = el("tbody", {}, rows.slice(0, MAX_ROWS).map((cells) => row(cells, 1)));
+  return [table(titles, 1, shown), rows.length > MAX_ROWS && empty(`And ${rows.length - MAX_ROWS} smaller.`)];
+}

@@ -1,0 +1,115 @@
+// The cards with a figure and its recent past.
+
+import { el, patch } from "../dom.js";
+import { byteRate, bytes, compact, count, duration, percent } from "../format.js";
+import { chart, spanOf } from "./chart.js";
+import { quantile, sum } from "./traffic.js";
+
+const percentiles = (median, slow) => [
+  { key: median, name: "p50", tone: "decode" },
+  { key: slow, name: "p95", tone: "faint" },
+];
+const overall = (histogram) =>
+  sum(histogram.counts)
+    ? `Since start: p50 ${duration(quantile(histogram, 0.5))}, p95 ${duration(quantile(histogram, 0.95))}`
+    : "No requests yet";
+
+const PLOTS = [
+  {
+    title: "Output",
+    lines: [{ key: "output", name: "tokens/s", tone: "decode" }],
+    show: compact,
+    least: 10,
+    note: ({ traffic }) => `Since start: ${compact(traffic.output)} tokens`,
+  },
+  {
+    title: "Time to first token",
+    lines: percentiles("ttft", "slowTtft"),
+    show: duration,
+    least: 0.1,
+    note: ({ traffic }) => overall(traffic.ttft),
+  },
+  {
+    title: "Time between tokens",
+    lines: percentiles("interToken", "slowInterToken"),
+    show: duration,
+    least: 0.01,
+    note: ({ traffic }) => overall(traffic.interToken),
+  },
+  {
+    title: "Cache hit rate",
+    lines: [{ key: "hitRate", name: "of prompt tokens", tone: "decode" }],
+    show: percent,
+    most: 1,
+    note: ({ traffic: { cached, input } }) =>
+      input ? `Since start: ${percent(cached / input)} of ${compact(input)} tokens` : "No requests yet",
+  },
+  {
+    title: "KV in use",
+    lines: [
+      { key: "decodeUse", name: "decode", tone: "decode" },
+      { key: "prefillUse", name: "prefill", tone: "prefill" },
+    ],
+    show: percent,
+    least: 0.1,
+    note: ({ workers }) => {
+      const size = (blocks) => bytes(sum(workers, (worker) => worker[blocks] * worker.block_bytes));
+      return `${size("blocks_cached")} more is cached, of ${size("blocks_total")}`;
+    },
+  },
+  {
+    title: "KV transfers",
+    lines: [{ key: "transfer", name: "", tone: "decode" }],
+    show: byteRate,
+    least: 1024,
+    base: 2,
+    note: ({ workers }) => {
+      const [size, seconds, failed] = ["kv_bytes_received", "kv_read_seconds", "failed_transfers"].map((name) =>
+        sum(workers, (worker) => worker[name]),
+      );
+      return `${bytes(size)} read${seconds ? ` at ${byteRate(size / seconds)}` : ""}, ${count(failed)} failed`;
+    },
+  },
+];
+
+export function makePlots() {
+  return PLOTS.map((spec) => new Plot(spec));
+}
+
+class Plot {
+  #spec;
+  #points = [];
+  #pointer = null; // from 0 at the chart's left to 1
+  #head = el("header", {});
+  #chart = el("div", { class: "chart" });
+  #note = el("p", { class: "hint" });
+
+  constructor(spec) {
+    this.#spec = spec;
+    this.node = el("section", { class: "card plot", "aria-label": spec.title }, this.#head, this.#chart, this.#note);
+    this.#chart.addEventListener("pointermove", ({ clientX }) => {
+      const { left, width } = this.#chart.getBoundingClientRect();
+      this.#draw((clientX - left) / width);
+    });
+    this.#chart.addEventListener("pointerleave", () => this.#draw(null));
+  }
+
+  update(points, facts) {
+    this.#points = points;
+    patch(this.#note, this.#spec.note(facts));
+    this.#draw(this.#pointer);
+  }
+
+  #draw(pointer) {
+    this.#pointer = pointer;
+    const { title, lines, show } = this.#spec;
+    const last = this.#points.at(-1);
+    const time = last.time - (1 - pointer) * spanOf(this.#points);
+    const marked = pointer === null ? null : this.#points.find((point) => point.time >= time);
+    const reading = ({ key, name, tone }) =>
+      el("span", { class: lines.length > 1 ? `keyed ${tone}` : "" }, el("b", {}, show((marked ?? last)[key])), name);
+    const age = marked && marked !== last && el("span", {}, `${duration(Math.round(last.time - marked.time))} ago`);
+    patch(this.#head, el("h3", {}, title, age), el("p", { class: "readings" }, lines.map(reading)));
+    patch(this.#chart, chart(this.#points, this.#spec, marked));
+  }
+}

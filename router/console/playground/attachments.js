@@ -1,0 +1,47 @@
+// The images that wait to be sent with a message.
+
+import { el } from "../dom.js";
+
+const TYPES = ["image/png", "image/jpeg", "image/webp", "image/gif"];
+const MAX_MIB = 20; // every later turn sends it again, within the limit on a body
+
+export class Attachments {
+  #node;
+  #images = [];
+
+  constructor(node) {
+    this.#node = node;
+  }
+
+  get images() {
+    return this.#images;
+  }
+
+  set images(images) {
+    this.#images = images;
+    this.#node.replaceChildren(...images.map((image) => this.#thumbnail(image)));
+  }
+
+  async add(file) {
+    if (!TYPES.includes(file.type)) throw new Error(`${file.name} is not a PNG, JPEG, WebP or GIF image.`);
+    if (file.size > MAX_MIB * 2 ** 20) throw new Error(`${file.name} is larger than ${MAX_MIB} MiB.`);
+    const url = await dataUrl(file);
+    this.images = [...this.images, { name: file.name, url }];
+  }
+
+  #thumbnail(image) {
+    const title = `Remove ${image.name}`;
+    const button = el("button", { type: "button", title, "aria-label": title }, el("img", { src: image.url, alt: "" }));
+    button.addEventListener("click", () => (this.images = this.images.filter((other) => other !== image)));
+    return button;
+  }
+}
+
+function dataUrl(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(new Error(`${file.name} could not be read.`));
+    reader.readAsDataURL(file);
+  });
+}

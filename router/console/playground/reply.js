@@ -1,0 +1,91 @@
+// One streamed reply: what the model has said so far, and when.
+
+import { ApiError } from "../api.js";
+
+const CUT_SHORT = "The connection was lost before the reply ended.";
+
+export class Reply {
+  reasoning = "";
+  content = "";
+  calls = [];
+  finish = null;
+  usage = null;
+  prefill = null;
+  decode = null;
+  #sent;
+  #first;
+  #last;
+
+  /** Resolves at the reply's proper end, and rejects at any other. */
+  async stream(api, body, session, signal, onChange) {
+    this.#sent = performance.now();
+    const headers = { "x-session-affinity": session };
+    const response = await api.post("v1/chat/completions", { ...body, stream: true }, headers, signal);
+    this.prefill = response.headers.get("x-baton-prefill");
+    this.decode = response.headers.get("x-baton-decode");
+    for await (const data of events(response)) {
+      if (data === "[DONE]") return;
+      this.#add(JSON.parse(data));
+      onChange();
+    }
+    throw new ApiError(CUT_SHORT);
+  }
+
+  get hasOutput() {
+    return this.#first !== undefined;
+  }
+
+  /** In seconds. */
+  get ttft() {
+    return (this.#first - this.#sent) / 1000;
+  }
+
+  /** Tokens a second, after the first. A reply that came in one piece has none. */
+  get speed() {
+    const seconds = (this.#last - this.#first) / 1000;
+    return this.usage?.completion_tokens > 1 && seconds > 0.005 ? (this.usage.completion_tokens - 1) / seconds : NaN;
+  }
+
+  /** The calls of a reply that was cut may be incomplete, so they are neither answered nor sent back. */
+  get wholeCalls() {
+    return this.finish === "tool_calls" ? this.calls : [];
+  }
+
+  get message() {
+    const calls = this.wholeCalls.map(({ id, ...rest }) => ({ id, type: "function", function: rest }));
+    return {
+      role: "assistant",
+      content: this.content,
+      ...(this.reasoning && { reasoning_content: this.reasoning }),
+      ...(calls.length && { tool_calls: calls }),
+    };
+  }
+
+  #add({ error, usage, choices }) {
+    if (error) throw new ApiError(error.message);
+    const { delta = {}, finish_reason } = choices[0] ?? {};
+    this.usage ??= usage;
+    this.finish ??= finish_reason;
+    this.reasoning += delta.reasoning_content ?? "";
+    this.content += delta.content ?? "";
+    for (const piece of delta.tool_calls ?? []) {
+      const { name, arguments: text, input } = piece.function ?? piece.custom;
+      this.calls[piece.index] ??= { id: piece.id, name, arguments: "" };
+      this.calls[piece.index].arguments += text ?? input ?? "";
+    }
+    this.#last = performance.now();
+    if (this.reasoning || this.content || this.calls.length) this.#first ??= this.#last;
+  }
+}
+
+async function* events(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (;;) {
+    const { value, done } = await reader.read().catch(() => ({ done: true }));
+    if (done) return;
+    const frames = (rest + value).split("\n\n");
+    rest = frames.pop();
+    yield* frames.filter((frame) => frame.startsWith("data: ")).map((frame) => frame.slice(6));
+  }
+}

@@ -2,35 +2,31 @@
 
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+    TransferSpeedColumn,
+)
 
 from baton.errors import SetupError
 from baton.families import parse_architecture
-from baton.folder import WEIGHT_INDEX, read_json, weight_files
-from baton.specs import DType, ModelSpec, SamplingOptions
+from baton.folder import CONFIG, check_config, has_tokenizer, read_json
+from baton.hub import fetch_model
+from baton.snapshot import find_snapshot
+from baton.specs import DType, HubSource, ModelSpec, SamplingOptions
 from cluster.config import Model, as_folder, expand
 
+__all__ = ["has_tokenizer", "resolve_model"]
+
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "tiktoken.model",
-    "preprocessor_config.json",
-    "processor_config.json",
-    WEIGHT_INDEX,
-]
-_TOKENIZER_FILES = ("tokenizer.json", "tiktoken.model")
 
 # From Kimi K2.5's model card. Its config holds only library defaults.
 _KIMI_THINKING = SamplingOptions(temperature=1.0, top_p=0.95)
@@ -39,9 +35,17 @@ _KIMI_INSTANT = SamplingOptions(temperature=0.6, top_p=0.95)
 
 def resolve_model(model: Model, *, with_weights: bool = True) -> ModelSpec:
     """Without weights, a config is enough: `source` may even be that file."""
-    path = expand(model.source)
+    path, hub = expand(model.source), None
     if with_weights or not os.path.isfile(path):  # noqa: PTH113, since this never raises
-        path = _find_folder(model, with_weights) / "config.json"
+        folder, hub = _find_folder(model)
+        path = folder / CONFIG
+    spec = _read_spec(model, path, hub)  # what cannot run is refused before gigabytes are fetched
+    if with_weights:
+        _fetch_with_bar(spec)
+    return spec
+
+
+def _read_spec(model: Model, path: Path, hub: HubSource | None) -> ModelSpec:
     folder, config = path.parent, read_json(path)
     try:
         architecture = parse_architecture(config)
@@ -58,6 +62,7 @@ def resolve_model(model: Model, *, with_weights: bool = True) -> ModelSpec:
         name=model.title,
         aliases=model.aliases,
         folder=str(folder.absolute()),
+        hub=hub,
         architecture=architecture,
         dtype=_stored_dtype(config) if model.dtype == "auto" else model.dtype,
         fp8_kv=model.kv_dtype == "fp8",
@@ -75,57 +80,30 @@ def resolve_model(model: Model, *, with_weights: bool = True) -> ModelSpec:
     )
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _TOKENIZER_FILES)
-
-
-def _find_folder(model: Model, with_weights: bool) -> Path:
+def _find_folder(model: Model) -> tuple[Path, HubSource | None]:
     if folder := as_folder(expand(model.source)):
-        return _checked(folder, model, with_weights)
+        check_config(folder)
+        return folder, None
     if not _HUB_ID.fullmatch(model.source):
         raise SetupError(f"The model {model.source} is neither a folder nor a hub id.")
-    # The cache comes first, so that a model which was served once starts without a network.
-    with suppress(SetupError, OSError, ValueError):
-        return _checked(_download(model, _SMALL_FILES, offline=True), model, with_weights)
-    try:
-        folder = _download(model, _SMALL_FILES)
-        if with_weights and not model.random_weights:
-            parse_architecture(read_json(folder / "config.json"))  # before gigabytes are fetched
-            _download(model, ["model.safetensors", "model-*.safetensors"])
-    except GatedRepoError:
-        reason = "it is gated. Accept its terms on the hub and set HF_TOKEN"
-    except RevisionNotFoundError:
-        reason = f"it has no revision {model.revision}"
-    except RepositoryNotFoundError:
-        reason = "there is no such folder, and the hub has no such model (or it needs HF_TOKEN)"
-    except SetupError as error:
-        reason = str(error).rstrip(".")
-    except Exception as error:  # the hub's client passes on its HTTP library's errors too
-        detail = (str(error).strip().splitlines() or [repr(error)])[0].rstrip(".")
-        reason = f"it is not a folder, not in the cache, and the hub did not supply it ({detail})"
-    else:
-        return _checked(folder, model, with_weights)
-    raise SetupError(f"Cannot get the model {model.source}: {reason}.")
+    folder = find_snapshot(model.source, model.revision)
+    return folder, HubSource(model.source, folder.name)
 
 
-def _download(model: Model, patterns: list[str], *, offline: bool = False) -> Path:
-    return Path(
-        snapshot_download(
-            model.source, revision=model.revision, allow_patterns=patterns, local_files_only=offline
-        )
-    )
+def _fetch_with_bar(model: ModelSpec) -> None:
+    console = Console(stderr=True)
+    columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
+    title = TextColumn("Fetching {task.description}", markup=False)
+    with Progress(
+        title, *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
 
+        def show(done: int, total: int) -> None:
+            if not bar.tasks:  # begun at `done`, so that what was there does not count as speed
+                bar.add_task(model.name, completed=done, total=total)
+            bar.update(bar.task_ids[0], completed=done, total=total)
 
-def _checked(folder: Path, model: Model, with_weights: bool) -> Path:
-    if not (folder / "config.json").is_file():
-        raise SetupError(f"{folder} is not a model folder: it has no config.json.")
-    if with_weights and not has_tokenizer(folder):
-        raise SetupError(
-            f"{folder} is not a model folder: it has no {' or '.join(_TOKENIZER_FILES)}."
-        )
-    if with_weights and not model.random_weights:
-        weight_files(folder)
-    return folder
+        fetch_model(model, show)
 
 
 def _stored_dtype(config: dict[str, Any]) -> DType:

@@ -22,7 +22,10 @@ StartRanks: TypeAlias = Callable[[str, Callable[[float], None]], Awaitable[list[
 
 
 async def assemble(ranks: list[Member]) -> list[WorkerInfo]:
-    """Loads the ranks, introduces them to each other, and returns the workers that they make."""
+    """Loads the ranks, introduces them to each other, and returns the workers that they make.
+
+    Nothing with a time-out begins until all have loaded, which may be hours apart.
+    """
     loaded = await asyncio.gather(*(rank.load() for rank in ranks))
     # What several ranks have read counts once.
     weights = sum({key: mark for marks in loaded for key, mark in marks.items()}.values())
@@ -42,10 +45,12 @@ class Replica:
         self._name = name = f"{group}-{secrets.token_hex(4)}"
         self._directory = directory
         try:
+            await asyncio.to_thread(_withdraw_loaders, directory)
             self._ranks = await start_ranks(name, partial(_show_progress, directory, name))
             self._workers = await assemble(self._ranks)
         except Exception as error:
             reason = str(error) if isinstance(error, SetupError) else f"{name} failed: {error!r}"
+            await self._end()  # first, or a rank that still loads would list itself over the error
             directory.publish(Listing(name, error=reason))
             raise
         directory.withdraw(name)
@@ -92,6 +97,13 @@ class Replica:
         with suppress(Exception):  # routers withdraw a dead worker's listing too
             for info in workers:
                 await asyncio.to_thread(self._directory.withdraw, info.peer.id)
+
+
+def _withdraw_loaders(directory: Directory) -> None:
+    """This replica may replace one that died while loading. Those that live are listed again."""
+    for listing in directory.listings():
+        if not (listing.info or listing.error):
+            directory.withdraw(listing.id)
 
 
 def _show_progress(directory: Directory, name: str, fraction: float) -> None:

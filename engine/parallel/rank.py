@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from baton.errors import SetupError
+from baton.hub import fetch_model
 from baton.link import Handler, Link, dial, listen
 from baton.messages import Peer, WorkerInfo
 from baton.specs import GroupSpec
@@ -26,6 +27,7 @@ from engine.kernels.choice import kernels_for
 from engine.kernels.interface import Batch
 from engine.parallel.lockstep import Lockstep
 from engine.parallel.messages import Board, Card, Step
+from engine.parallel.progress import Progress
 from engine.parallel.teams import Teams
 from engine.plan import Policy
 from engine.runner import ModelRunner
@@ -57,7 +59,8 @@ class Rank:
         on_progress: Callable[[float], None],
     ) -> None:
         self._replica, self._group, self._policy = replica, group, policy
-        self._host, self._board, self._on_progress = host, board, on_progress
+        self._host, self._board = host, board
+        self._progress = Progress(index, group.layout.ranks, board, on_progress)
         self._teams = Teams(group.layout, index)
         self._thread = ThreadPoolExecutor(1, initializer=_prepare_thread)
         self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -67,6 +70,8 @@ class Rank:
         self._lockstep = Lockstep(partial(_send_all, self._callees), self._teams.peers.any)
 
     async def load(self) -> dict[int, int]:
+        self._progress.begin()
+        self._cleanup.push_async_callback(self._progress.end)
         self.runner = await self._on_thread(self._load_runner)
         return self.runner.marks
 
@@ -81,9 +86,23 @@ class Rank:
         return Card(peer, os.getpid(), self.agent.pool)
 
     async def start(self, cards: list[Card], weights: int) -> WorkerInfo | None:
+        info = await self._start_worker(cards, weights) if self._teams.shards.leads else None
+        await self._progress.end()
+        return info
+
+    async def failure(self) -> str:
+        return await asyncio.shield(self._failure)
+
+    async def drain(self) -> None:
+        if self.worker:
+            await self.worker.drain()
+
+    async def stop(self) -> None:
+        self._fail("it was stopped")
+        await self._cleanup.aclose()
+
+    async def _start_worker(self, cards: list[Card], weights: int) -> WorkerInfo:
         teams, group = self._teams, self._group
-        if not teams.shards.leads:
-            return None
         own = [cards[rank] for rank in teams.shards.members]
         agents = [RemoteAgent(await self._dial(card, _TRANSFERS), card.pool) for card in own[1:]]
         for agent in agents:
@@ -111,21 +130,11 @@ class Rank:
         self._keep(worker.run(), "its engine")
         return info
 
-    async def failure(self) -> str:
-        return await asyncio.shield(self._failure)
-
-    async def drain(self) -> None:
-        if self.worker:
-            await self.worker.drain()
-
-    async def stop(self) -> None:
-        self._fail("it was stopped")
-        await self._cleanup.aclose()
-
     def _load_runner(self) -> ModelRunner:
         model, kernels = self._group.model, kernels_for(self._group)
+        fetch_model(model, self._progress.fetched)
         with _within_memory(self._group):
-            return ModelRunner(model, kernels, teams=self._teams, on_progress=self._on_progress)
+            return ModelRunner(model, kernels, teams=self._teams, on_progress=self._progress.loaded)
 
     def _reserve(self) -> None:
         teams, group, runner = self._teams, self._group, self.runner

@@ -6,7 +6,22 @@ from typing import Any
 
 from baton.errors import SetupError
 
+CONFIG = "config.json"
 WEIGHT_INDEX = "model.safetensors.index.json"
+_TOKENIZERS = ("tokenizer.json", "tiktoken.model")
+# The config comes last, so that a download which has it has the others too.
+SMALL_FILES = (
+    *_TOKENIZERS,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    WEIGHT_INDEX,
+    CONFIG,
+)
 
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
@@ -23,9 +38,35 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     return content
 
 
-def weight_files(folder: Path) -> list[Path]:
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _TOKENIZERS)
+
+
+def check_config(folder: Path) -> None:
+    if not (folder / CONFIG).is_file():
+        raise SetupError(f"{folder} is not a model folder: it has no {CONFIG}.")
+
+
+def check_folder(folder: Path, *, with_weights: bool) -> None:
+    try:
+        check_config(folder)
+        if not has_tokenizer(folder):
+            raise SetupError(
+                f"{folder} is not a model folder: it has no {' or '.join(_TOKENIZERS)}."
+            )
+        if with_weights:
+            weight_files(folder)
+    except OSError as error:
+        raise SetupError(f"Cannot read {folder}: {error.strerror}.") from None
+
+
+def weight_names(folder: Path) -> list[str]:
     index = read_json(folder / WEIGHT_INDEX, required=False)
-    names = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
+    return sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    names = weight_names(folder)
     for name in names:
         if not (folder / name).is_file():
             raise SetupError(f"{folder / name} is missing. Baton reads weights as safetensors.")

@@ -137,10 +137,16 @@ class KVSpec(Struct, frozen=True):
         return replace(self, heads=len(layout.heads(0, self.heads)))
 
 
+class HubSource(Struct, frozen=True):
+    repo: str
+    commit: str  # never a branch, which could move between one node's download and another's
+
+
 class ModelSpec(Struct, kw_only=True):
     name: str
     aliases: list[str] = []
     folder: str
+    hub: HubSource | None = None  # where a node that lacks the folder gets it
     architecture: Architecture
     dtype: DType
     fp8_kv: bool = False

@@ -1,0 +1,46 @@
+"""Makes a model's folder complete on this machine, from the hub if that is where it came from."""
+
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+from baton.errors import SetupError
+from baton.folder import check_folder
+from baton.specs import ModelSpec
+
+
+def fetch_model(model: ModelSpec, on_progress: Callable[[int, int], None]) -> None:
+    """`on_progress` gets the bytes done and in all, on this thread, while there is a download."""
+    _complete(model, on_progress, with_weights=not model.random_weights)
+
+
+def fetch_small_files(model: ModelSpec) -> None:
+    """All that a router reads."""
+    _complete(model, lambda done, total: None, with_weights=False)
+
+
+def _complete(
+    model: ModelSpec, on_progress: Callable[[int, int], None], *, with_weights: bool
+) -> None:
+    folder = Path(model.folder)
+    try:
+        check_folder(folder, with_weights=with_weights)
+    except SetupError:
+        if not model.hub:
+            _check_present(folder)
+            raise
+    else:
+        return
+    # Imported late: the hub's client would cost every worker time and memory.
+    from baton.snapshot import complete_snapshot
+
+    complete_snapshot(model.hub, folder, on_progress, with_weights=with_weights)
+    check_folder(folder, with_weights=with_weights)
+
+
+def _check_present(folder: Path) -> None:
+    if not folder.is_dir():
+        raise SetupError(
+            f"{socket.gethostname()} has no folder {folder}. Copy or mount the model at that path "
+            "on every node, or give a hub id as its `source`."
+        ) from None

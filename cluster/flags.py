@@ -6,7 +6,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from baton.errors import SetupError
 from cluster.config import Config, parse_config
+from cluster.file.mistakes import Mistake
 
 _NAMES = {"ttft": "ttft-target", "inter_token": "inter-token-target"}
 
@@ -29,14 +31,24 @@ class Flags(Struct, frozen=True, kw_only=True):
             model["targets"] = model.get("targets", {}) | _given(self.targets)
             for group in model["groups"]:
                 group |= _given(self.group)
-        return parse_config(raw)
+        try:
+            return parse_config(raw)
+        except Mistake as mistake:
+            key = str(mistake.place[-1])
+            if any(key in _given(section) for section in msgspec.structs.astuple(self)):
+                raise SetupError(mistake.about(_flag(key))) from None
+            raise
 
     @property
     def names(self) -> list[str]:
         """Those that override what a deploy could change."""
         cluster = {"routers": self.cluster.get("routers"), "open": self.listen.get("open")}
         given = chain(*map(_given, (cluster, self.model, self.targets, self.group)))
-        return [f"--{_NAMES.get(name, name).replace('_', '-')}" for name in given]
+        return list(map(_flag, given))
+
+
+def _flag(key: str) -> str:
+    return f"--{_NAMES.get(key, key).replace('_', '-')}"
 
 
 def _given(section: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct, field
 
+from baton.about import Size, about
 from baton.specs import AccountName
 
 Event = Literal["queued", "succeeded", "failed"]
@@ -16,28 +17,63 @@ Days = Annotated[float, Meta(gt=0, le=36_500)]
 class Limits(Struct, frozen=True, kw_only=True):
     """On synchronous requests. 0 is no limit, and None takes the cluster's."""
 
-    requests_per_minute: _Count | None = None
-    tokens_per_minute: _Count | None = None
+    requests_per_minute: Annotated[
+        _Count | None, about("Of synchronous requests. 0 is no limit")
+    ] = None
+    tokens_per_minute: Annotated[
+        _Count | None, about("Of their prompts, cached or not, and outputs. 0 is no limit")
+    ] = None
 
 
 class QueueSettings(Struct, frozen=True, kw_only=True):
-    busy_threshold: Share = 0.8
-    items_per_second: Rate = 0  # no limit
-    max_tries: Annotated[int, Meta(ge=2, le=100)] = 3
-    lease_seconds: Annotated[float, Meta(ge=1, le=3600)] = 10
-    retention_days: Days = 7
-    max_batch_items: Annotated[int, Meta(ge=1, le=100_000)] = 100_000
-    max_batch_size: str | int = 10 << 20
-    max_queued_items: Annotated[int, Meta(ge=1, le=10**9)] = 1_000_000
-    max_queued_size: str | int = 10 << 30
+    busy_threshold: Annotated[
+        Share, about("A worker that people keep busier than this takes no more items")
+    ] = 0.8
+    items_per_second: Annotated[
+        Rate, about("That all routers together may start. 0 is no limit")
+    ] = 0
+    max_tries: Annotated[
+        int, Meta(ge=2, le=100), about("Of an item, before it [fails](batches.md#failures)")
+    ] = 3
+    lease_seconds: Annotated[
+        float,
+        Meta(ge=1, le=3600),
+        about(
+            "After which a dead router's items run elsewhere. Routers' clocks must agree to well "
+            "within it"
+        ),
+    ] = 10
+    retention_days: Annotated[Days, about("From a batch's end until it is deleted")] = 7
+    max_batch_items: Annotated[
+        int, Meta(ge=1, le=100_000), about("Of one submit; more gets a 413")
+    ] = 100_000
+    max_batch_size: Annotated[
+        Size, about("Of one submit, from 1KiB to 128MiB; more gets a 413", default="`10MiB`")
+    ] = 10 << 20
+    max_queued_items: Annotated[
+        int,
+        Meta(ge=1, le=10**9),
+        about("Of one account's items that have not ended; more gets a 429"),
+    ] = 1_000_000
+    max_queued_size: Annotated[
+        Size, about("The same for their size, from 1KiB", default="`10GiB`")
+    ] = 10 << 30
 
 
 class Webhook(Struct, frozen=True, kw_only=True):
-    url: str
-    secret: str | None = None
-    secret_env: str | None = None  # the launcher reads it into `secret`
-    events: list[Event] = field(default_factory=lambda: list(get_args(Event)))
-    accounts: list[AccountName] = []  # all
+    url: Annotated[str, about("An http:// or https:// URL, listed once")]
+    secret: Annotated[
+        str | None,
+        about("Signs the events: 24 or more bytes in base64, as from `openssl rand -base64 32`"),
+    ] = None
+    secret_env: Annotated[
+        str | None,
+        about("In place of `secret`, the launcher's environment variable that holds it"),
+    ] = None
+    events: Annotated[list[Event], about("Those that are sent", default="all")] = field(
+        default_factory=lambda: list(get_args(Event))
+    )
+    accounts: Annotated[list[AccountName], about("Whose events are sent", default="all")] = []
 
 
 class Settings(Struct, frozen=True, kw_only=True):

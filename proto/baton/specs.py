@@ -7,6 +7,7 @@ from blake3 import blake3
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from baton.about import about, takes
 from baton.architecture import Architecture
 from baton.layout import Layout
 
@@ -25,7 +26,16 @@ TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=2)]
 TokenCount = Annotated[int, Meta(ge=1)]
-AccountName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$(?!\n)")]
+AccountName = Annotated[
+    str,
+    Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$(?!\n)"),
+    takes("a name of up to 64 letters, digits and `_.-` that begins with a letter or digit"),
+]
+_Dollars = Annotated[
+    Decimal,
+    Meta(extra_json_schema={"minimum": 0, "maximum": 10**6}),
+    takes("a number from 0 to 1,000,000"),
+]
 
 
 def blocks_for(tokens: int) -> int:
@@ -39,14 +49,26 @@ def element_bytes(dtype: KVType) -> int:
 class SamplingOptions(Struct, kw_only=True):
     """Settings that a request, the cluster file and `generation_config.json` may each give."""
 
-    temperature: Temperature | None = None
-    top_p: Probability | None = None
-    top_k: TopK | None = None
-    min_p: Probability | None = None
-    repetition_penalty: RepetitionPenalty | None = None
-    frequency_penalty: Penalty | None = None
-    presence_penalty: Penalty | None = None
-    max_tokens: TokenCount | None = None
+    temperature: Annotated[Temperature | None, about("0 always takes the likeliest token")] = None
+    top_p: Annotated[
+        Probability | None, about("Keeps the likeliest tokens that add up to this probability")
+    ] = None
+    top_k: Annotated[
+        TopK | None, about("Keeps this many of the likeliest tokens; 0 and -1 keep all")
+    ] = None
+    min_p: Annotated[
+        Probability | None, about("Drops tokens with less than this share of the best probability")
+    ] = None
+    repetition_penalty: Annotated[
+        RepetitionPenalty | None, about("Above 1, makes tokens that have occurred less likely")
+    ] = None
+    frequency_penalty: Annotated[
+        Penalty | None, about("Taken from a token's logit for each time that it was generated")
+    ] = None
+    presence_penalty: Annotated[
+        Penalty | None, about("Taken from a token's logit if it was generated before")
+    ] = None
+    max_tokens: Annotated[TokenCount | None, about("The longest output")] = None
 
     def over(self, fallback: "SamplingOptions") -> "SamplingOptions":
         return SamplingOptions(**fallback.given() | self.given())
@@ -57,28 +79,63 @@ class SamplingOptions(Struct, kw_only=True):
 
 
 class Targets(Struct, frozen=True, kw_only=True):
-    """In seconds. Without `inter_token` it is five of a worker's shortest steps, or 25 ms."""
-
-    ttft: Annotated[float, Meta(ge=0.001, le=86_400)] = 2.0
-    inter_token: Annotated[float, Meta(ge=0.0001, le=60)] | None = None
-    deadline: Annotated[float, Meta(ge=0.001, le=86_400)] = 120  # for the first token
+    ttft: Annotated[
+        float,
+        Meta(ge=0.001, le=86_400),
+        about(
+            "Seconds to the first token that [placement](routing.md) aims to stay within. A long "
+            "prompt gets five times its unloaded time, if that is more",
+            flag="`--ttft-target`",
+        ),
+    ] = 2.0
+    inter_token: Annotated[
+        Annotated[float, Meta(ge=0.0001, le=60)] | None,
+        about(
+            "The same for a stream's mean seconds between tokens",
+            flag="`--inter-token-target`",
+            default="five idle steps, or 0.025 if that is more",
+        ),
+    ] = None
+    deadline: Annotated[
+        float,
+        Meta(ge=0.001, le=86_400),
+        about(
+            "A request whose first token would take more seconds than this is "
+            "[refused](failover.md#admission)"
+        ),
+    ] = 120
 
 
 class Failover(Struct, frozen=True, kw_only=True):
-    max_tries: Annotated[int, Meta(ge=2, le=100)] = 3
-    wait_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 120  # for a decode worker
-    silence_seconds: Annotated[float, Meta(ge=2, le=15)] = 4  # that mean a frozen one
+    max_tries: Annotated[
+        int,
+        Meta(ge=2, le=100),
+        about("A request gets a 500 once this many workers were lost under it"),
+    ] = 3
+    wait_seconds: Annotated[
+        float,
+        Meta(ge=0, le=86_400),
+        about(
+            "That a request waits for a decode worker. Raise it above the time that the model "
+            "takes to load, if it has one replica or [sleeps](scaling.md#autoscaling)"
+        ),
+    ] = 120
+    silence_seconds: Annotated[
+        float, Meta(ge=2, le=15), about("After which a silent worker counts as lost")
+    ] = 4
 
 
 class Bounds(Struct, frozen=True, kw_only=True):
     """On the replicas of a group that scales."""
 
-    min: Annotated[int, Meta(ge=0, le=1024)] = 1
-    max: Annotated[int, Meta(ge=1, le=1024)]
+    min: Annotated[
+        int, Meta(ge=0, le=1024), about("The fewest replicas. With 0, an idle group has none")
+    ] = 1
+    max: Annotated[int, Meta(ge=1, le=1024), about("The most replicas")]
 
     def __post_init__(self) -> None:
         if self.min > self.max:
-            raise ValueError("`min` cannot be more than `max`")
+            raise ValueError("`min` cannot be more than `max`. Lower it, or raise `max`")
 
     @property
     def awake(self) -> int:
@@ -87,24 +144,36 @@ class Bounds(Struct, frozen=True, kw_only=True):
 
 
 class Scaling(Struct, frozen=True, kw_only=True):
-    accelerators: Annotated[int, Meta(ge=1)] | None = None  # for all of a model's ranks
-    up_seconds: Annotated[float, Meta(ge=1, le=86_400)] = 10
-    down_seconds: Annotated[float, Meta(ge=1, le=86_400)] = 300
+    accelerators: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        about("A budget for all the model's ranks together", default="no limit"),
+    ] = None
+    up_seconds: Annotated[
+        float, Meta(ge=1, le=86_400), about("The need is averaged over about this long")
+    ] = 10
+    down_seconds: Annotated[
+        float,
+        Meta(ge=1, le=86_400),
+        about("A group shrinks only once it has had replicas to spare for this long"),
+    ] = 300
 
 
 class Price(Struct, frozen=True, kw_only=True):
-    """In USD for a million tokens. Without `cached_input` there is no discount."""
+    """In USD for a million tokens."""
 
-    input: Decimal
-    cached_input: Decimal | None = None
-    output: Decimal
+    input: Annotated[_Dollars, about("Of a million prompt tokens")]
+    cached_input: Annotated[
+        _Dollars | None, about("Of a million cached prompt tokens", default="`input`")
+    ] = None
+    output: Annotated[_Dollars, about("Of a million generated tokens")]
 
     def __post_init__(self) -> None:
-        for amount in (self.input, self.cached, self.output):
+        amounts = {"input": self.input, "cached_input": self.cached, "output": self.output}
+        for name, amount in amounts.items():
             if not (amount.is_finite() and 0 <= amount <= 10**6 and amount == round(amount, 12)):
-                raise ValueError("A price is from 0 to a million, with up to 12 decimals")
+                raise ValueError(f"`{name}` should be from 0 to a million, with up to 12 decimals")
         if self.cached > self.input:
-            raise ValueError("`cached_input` cannot be more than `input`")
+            raise ValueError("`cached_input` cannot be more than `input`. Lower it")
 
     @property
     def cached(self) -> Decimal:

@@ -1,0 +1,17 @@
+"""Sizes in bytes, as operators write them."""
+
+import re
+from decimal import Decimal
+
+from baton.about import SIZE_PATTERN
+from baton.errors import SetupError
+
+
+def parse_size(size: str | int, setting: str = "kv_memory") -> int:
+    """512MiB and 512M are binary, as `free` and Docker have it; 512MB is decimal."""
+    found = re.match(SIZE_PATTERN, str(size))
+    if not found:
+        raise SetupError(f"{setting} should be a size such as 512MiB or 2GiB, not {size!r}.")
+    number, prefix, binary, suffix = found.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(Decimal(number) * (1000 if suffix and not binary else 1024) ** power)

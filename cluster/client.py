@@ -3,8 +3,9 @@
 import json
 import urllib.error
 import urllib.request
-from contextlib import suppress
-from http.client import HTTPException
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib.parse import quote
 
@@ -20,6 +21,10 @@ class TryAgain(SetupError):
     def __init__(self, message: str, seconds: float = 2, *, is_full: bool = False) -> None:
         super().__init__(message)
         self.seconds, self.is_full = seconds, is_full
+
+
+class Denied(SetupError):
+    """The key does not allow the call."""
 
 
 class Client:
@@ -40,19 +45,34 @@ class Client:
     def fetch(
         self, path: str, data: bytes | None = None, method: str | None = None, **headers: str
     ) -> bytes:
+        with self.open(path, data, method, **headers) as reply:
+            try:
+                return reply.read()
+            except (OSError, ValueError, HTTPException) as error:
+                raise self._no_answer(error) from None
+
+    @contextmanager
+    def open(
+        self, path: str, data: bytes | None = None, method: str | None = None, **headers: str
+    ) -> Iterator[HTTPResponse]:
+        """Gives the reply once its headers have come. Leaving hangs up."""
         named = {name.replace("_", "-"): value for name, value in headers.items()}
         try:
             request = urllib.request.Request(self._url + path, data, named, method=method)
             request.add_header("content-type", "application/json")
             if self._key:
                 request.add_unredirected_header("authorization", f"Bearer {self._key}")
-            with self._opener.open(request, timeout=self._timeout) as reply:
-                return reply.read()
+            reply = self._opener.open(request, timeout=self._timeout)
         except urllib.error.HTTPError as refusal:
             raise self._explain(refusal) from None
         except (OSError, ValueError, HTTPException) as error:
-            reason = error if str(error).isprintable() else "its reply is not HTTP/1.1"
-            raise TryAgain(f"No Baton cluster answers at {self._url}: {reason}.") from None
+            raise self._no_answer(error) from None
+        with reply:
+            yield reply
+
+    def _no_answer(self, error: Exception) -> TryAgain:
+        reason = error if str(error).isprintable() else "its reply is not HTTP/1.1"
+        return TryAgain(f"No Baton cluster answers at {self._url}: {reason}.")
 
     def _explain(self, refusal: urllib.error.HTTPError) -> SetupError:
         message = f"No Baton cluster answers at {self._url}: {refusal}."
@@ -60,7 +80,9 @@ class Client:
             message = json.load(refusal)["errors"][0]["message"]
         if refusal.code == 401:
             fault = "is unknown or revoked" if self._key else "is missing"
-            return SetupError(f"The API key {fault}. Give one with --api-key or BATON_API_KEY.")
+            return Denied(f"The API key {fault}. Give one with --api-key or BATON_API_KEY.")
+        if refusal.code == 403:
+            return Denied(message)
         if refusal.code not in (429, 502, 503, 504):
             return SetupError(message)
         wait = refusal.headers.get("retry-after", "")

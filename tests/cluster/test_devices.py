@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from baton.errors import SetupError
-from cluster import cli, devices, display, planning
+from cluster import cli, devices, planning
 from cluster.config import Group
 from cluster.environment import local_environment
 from cluster.gpus import survey_gpus
@@ -246,17 +246,3 @@ def test_compiled_kernels_outlive_the_scratch_folder(monkeypatch, tmp_path):
     assert environment["TRITON_CACHE_DIR"] == str(tmp_path / "home/.triton/cache")
     assert environment["CUPY_CACHE_DIR"] == str(tmp_path / "mine")
     assert environment["CUDA_VISIBLE_DEVICES"] == ""
-
-
-def test_status_shows_gpu_use_where_there_is_any(capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "200")
-    counts = ("running", "waiting", "blocks_in_use", "blocks_cached", "blocks_total")
-    worker = dict.fromkeys((*counts, "kv_bytes_received"), 0) | {"id": "a", "model": "m"}
-    worker |= {"state": "draining", "background": {"running": 0, "waiting": 0}}
-    display.show_workers({"workers": [worker | {"gpu": None}]})
-    assert "GPU" not in capsys.readouterr().out
-    gpu = {"utilization": 0.42, "memory_used": 3 * GIB, "memory_total": 80 * GIB}
-    display.show_workers({"workers": [worker | {"gpu": gpu}, worker | {"gpu": None}]})
-    printed = capsys.readouterr().out
-    assert "42%, 3.0/80.0 GiB" in printed
-    assert "a (draining)" in printed

@@ -89,4 +89,4 @@ def test_the_schema_and_the_loader_agree_on_every_key(validator):
     disputed = [f for f, ok in zip(files, verdicts, strict=True) if validator.is_valid(f) != ok]
     booleans = ("models[]", "random_weights"), ("listen", "open")  # the loader reads 0 and 1 too
     assert disputed == [file_with(path, {name: n}) for path, name in booleans for n in (0, 1)]
-    assert 0.2 < sum(verdicts) / len(files) < 0.8
+    assert all(is_loaded(file_with(path, {})) for path, _ in sections(type_info(Config)))

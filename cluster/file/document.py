@@ -13,7 +13,8 @@ from cluster.file.mistakes import Place
 # By a phrase of PyYAML's complaint.
 _FIXES = {
     r"character '\\t'": "there is a tab. YAML needs spaces",
-    "character '[@`%]'|scanning an (alias|anchor)": (
+    "character '`'": "there is a backtick. Remove the ``` around a pasted file, or use quotes",
+    "character '[@%]'|scanning an (alias|anchor)": (
         "a value begins with a sign that YAML reserves. Put the value in quotes"
     ),
     "mapping values are not": (
@@ -33,12 +34,15 @@ _FIXES = {
 }
 # The mistake is where these begin, and not where the parser gave up.
 _OPENINGS = re.compile("while scanning a (simple key|quoted scalar)|while parsing a flow (map|seq)")
+# Pasted from a web page, it looks like a space, and YAML takes it for a letter.
+_NO_BREAK_SPACE = re.compile(rb"^[ -]*(\w+:)?\xc2\xa0", re.MULTILINE)
 
 
 class Document:
     def __init__(self, path: Path) -> None:
         try:
             data = path.read_bytes()
+            _refuse_no_break_spaces(data, path)
             loader = _Loader(data)
             self._root = loader.get_single_node()
             self.content = self._root and loader.construct_document(self._root)
@@ -67,6 +71,12 @@ class Document:
                 break
             line = named.start_mark.line
         return line + 1
+
+
+def _refuse_no_break_spaces(data: bytes, path: Path) -> None:
+    if found := _NO_BREAK_SPACE.search(data):
+        line = data.count(b"\n", 0, found.start()) + 1
+        raise SetupError(f"{path}, line {line}: there is a no-break space. Type a plain one.")
 
 
 def _entry(node: yaml.MappingNode, step: object) -> tuple[yaml.Node, yaml.Node] | None:

@@ -75,6 +75,8 @@ MODEL = "models:\n  - source: a\n    "  # then line 3
         (MODEL + "<<: *common", 3, "names no anchor"),
         (MODEL + "revision: 2026-13-01", 3, "Put it in quotes"),
         (ONE + "---\n" + ONE, 2, "second document"),
+        (ONE + "routers:\xc2\xa02", 2, "no-break space"),
+        ("```yaml\n" + ONE + "```", 1, "Remove the ```"),
         (ONE + "# caf\xe9 au lait", 2, "UTF-8"),
     ],
 )  # fmt: skip

@@ -8,9 +8,9 @@ from collections.abc import Container
 from msgspec import msgpack
 from ray.experimental import internal_kv
 
-from baton.directory import Listing, Pressure
+from baton.directory import Listing, Pressure, Seat, Snapshot
 
-_NAMESPACE, _REPORTS = b"baton-workers", b"baton-pressure"
+_NAMESPACE, _REPORTS, _SEATS = b"baton-workers", b"baton-pressure", b"baton-counts"
 
 
 class RayDirectory:
@@ -37,3 +37,22 @@ class RayDirectory:
                 internal_kv._internal_kv_del(router, namespace=_REPORTS)
                 found += msgpack.decode(value, type=list[Pressure])
         return found
+
+    def post(self, seat: Seat, snapshot: Snapshot, *, if_new: bool = False) -> bool:
+        key, value = _key(seat), msgpack.encode(snapshot)
+        return not internal_kv._internal_kv_put(key, value, not if_new, namespace=_SEATS)
+
+    def seats(self) -> list[Seat]:
+        keys = internal_kv._internal_kv_list(b"", namespace=_SEATS)
+        return [Seat(*map(int, key.split(b"."))) for key in keys]
+
+    def snapshot(self, seat: Seat) -> Snapshot | None:
+        value = internal_kv._internal_kv_get(_key(seat), namespace=_SEATS)
+        return msgpack.decode(value, type=Snapshot) if value else None
+
+    def vacate(self, seat: Seat) -> None:
+        internal_kv._internal_kv_del(_key(seat), namespace=_SEATS)
+
+
+def _key(seat: Seat) -> str:
+    return f"{seat.number}.{seat.turn}"

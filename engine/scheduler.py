@@ -10,6 +10,8 @@ from baton.messages import (
     Accepted,
     Failed,
     FailureCause,
+    Fetched,
+    Filled,
     Finish,
     Load,
     Notice,
@@ -183,6 +185,7 @@ class Scheduler:
                 del sequence.drawing[:1]
                 self._accept(sequence, result)
             elif computed == len(sequence.tokens):
+                self._notices.append(Filled(sequence.submit.request))
                 self._end(sequence)
 
     def fetched(self, request: str, blocks: int) -> None:
@@ -191,10 +194,11 @@ class Scheduler:
         self._publish(sequence, blocks)
         sequence.fetched_tokens = blocks * BLOCK_TOKENS
 
-    def end_fetch(self, request: str) -> None:
+    def end_fetch(self, request: str, summary: Fetched | None = None) -> None:
         """However a fetch went, it only filled the cache: the request now looks there."""
         sequence = self._requests[request][0]
         sequence.wants_fetch = False
+        self._notices += [summary] if summary else []
         if sequence.state is State.FETCHING:
             self._requeue(sequence)
 
@@ -202,6 +206,8 @@ class Scheduler:
         """A load too only fills the cache, and its request then looks there."""
         assert self._tiers
         self._tiers.ended(move, count)
+        if sequence := self._loading.get(move):
+            sequence.loaded = count * BLOCK_TOKENS, move.tier
         self.give_up(move)
 
     def give_up(self, move: Move) -> None:
@@ -363,11 +369,13 @@ class Scheduler:
             cached = sequence.planned if held is None else min(held, sequence.planned)
             fetched = min(sequence.fetched_tokens, sequence.planned)
             submit = sequence.submit
-            self._notices.append(Started(submit.request, cached, fetched))
+            self._notices.append(Started(submit.request, cached, fetched, *sequence.loaded))
             if not submit.is_background:
                 # A prefix that was wanted twice is shared. A prompt mostly of one is a next turn.
                 self.pool.favour(sequence.blocks[: cached // BLOCK_TOKENS])
                 sequence.is_favoured |= 2 * cached > len(submit.tokens)
+        if not (sequence.pending or sequence.submit.is_hold):
+            self._notices.append(Filled(sequence.submit.request))
         if not sequence.pending or sequence.submit.is_hold:
             self._end(sequence)
 

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from baton.hashing import block_hashes, reusable_blocks
 from baton.messages import Finish, Image, Submit
+from baton.rates import Tier
 from baton.specs import BLOCK_TOKENS
 from engine.plan import AWAITED, Guide, ImageSlot, Pick, Span
 
@@ -44,6 +45,7 @@ class Sequence:
         self.held_before_fetch: int | None = None
         self.fetched_tokens = 0
         self.has_loaded = False  # the tiers are asked once for each admission
+        self.loaded: tuple[int, Tier] = 0, "device"  # tokens, and from where
         self.is_favoured = bool(submit.sessions) and not submit.is_background
         self.is_following = False  # has waited for blocks that another sequence was computing
         self.has_started = False

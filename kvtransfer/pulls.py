@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from baton.messages import Fetched
 from kvtransfer.messages import Close, Confirm, Confirmed, Expired, Grant, Open, Renew, ToHolder
 from kvtransfer.store import Requests, Store
 
@@ -34,6 +35,9 @@ class _Pull:
     progressed: float = 0.0
     read: Read | None = None  # in flight, or waiting to be confirmed
     checksums: list[bytes] | None = None
+    began: float | None = None  # its first read
+    received: int = 0
+    read_seconds: float = 0.0
 
     @property
     def wanted(self) -> int:
@@ -57,6 +61,7 @@ class Pulls:
         self.reads: list[Read] = []
         self.failures: list[tuple[str, str]] = []
         self.blocks_received, self.read_seconds = 0, 0.0
+        self._now = 0.0  # the latest time that it has been told
 
     def __len__(self) -> int:
         return len(self._pulls)
@@ -85,14 +90,14 @@ class Pulls:
             self.messages.append((holder, lease))
 
     def reserved(self, request: str, first: int, local: list[int], now: float) -> None:
-        pull = self._pulls[request]
+        pull, self._now = self._pulls[request], now
         pull.local, pull.have, pull.progressed = local, first, now
         if not pull.is_early:
             self.messages.append((pull.holder, pull.lease))
         self._continue(request, pull)
 
     def receive(self, message: Grant | Confirmed | Expired, now: float) -> None:
-        request = message.request
+        request, self._now = message.request, now
         if (pull := self._pulls.get(request)) is None or not self._requests.is_fetching(request):
             return
         if isinstance(message, Expired):
@@ -126,6 +131,7 @@ class Pulls:
             self._end(request, "the holder was lost")
 
     def advance(self, now: float) -> None:
+        self._now = now
         for request, pull in list(self._pulls.items()):
             if not self._requests.is_fetching(request):
                 self._end(request)
@@ -145,6 +151,7 @@ class Pulls:
             self._store.pin(local)
             pull.read = Read(pull.holder, request, pull.have, remote, local)
             self.reads.append(pull.read)
+            pull.began = self._now if pull.began is None else pull.began
         elif pull.final:
             self._end(request, None if pull.have >= pull.wanted else "the holder lacks the blocks")
 
@@ -154,15 +161,22 @@ class Pulls:
             return
         assert pull.read
         self.read_seconds += pull.read.seconds
-        pull.have += len(ours)
+        pull.read_seconds += pull.read.seconds
+        pull.have, pull.received = pull.have + len(ours), pull.received + len(ours)
         pull.read = pull.checksums = None
         self.blocks_received += len(ours)
         self._requests.fetched(request, pull.have)
         self._continue(request, pull)
 
     def _end(self, request: str, failure: str | None = None) -> None:
-        self.messages.append((self._pulls.pop(request).holder, Close(request)))
+        pull = self._pulls.pop(request)
+        self.messages.append((pull.holder, Close(request)))
         if self._requests.is_fetching(request):
-            self._requests.end_fetch(request)
+            began = pull.progressed if pull.began is None else pull.began
+            seconds = 0 if pull.local is None else self._now - began
+            self._requests.end_fetch(
+                request,
+                Fetched(request, pull.holder, pull.received, seconds, pull.read_seconds, failure),
+            )
             if failure:
                 self.failures.append((request, failure))

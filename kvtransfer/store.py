@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from baton.messages import Fetched
+
 
 class Store(Protocol):
     def find(self, block_hash: bytes) -> int | None: ...
@@ -31,4 +33,4 @@ class Requests(Protocol):
 
     def fetched(self, request: str, blocks: int) -> None: ...
 
-    def end_fetch(self, request: str) -> None: ...
+    def end_fetch(self, request: str, summary: Fetched) -> None: ...

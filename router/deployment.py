@@ -14,6 +14,7 @@ from router.duties import run_duties
 from router.service import Service
 from router.settings import Settings
 from router.store.database import Unavailable
+from router.telemetry.log import log_bare_lines
 
 DRAIN_SECONDS = 3600  # that a router which is being replaced has, to answer its requests
 _FIRST_LINKS_SECONDS = 2
@@ -30,6 +31,7 @@ class Router:
         grpc_address: tuple[str, int],
         others: object,  # only makes Serve deploy them with the router; requests go over links
     ) -> None:
+        log_bare_lines()
         self._service = Service(groups, directory, settings)
         self._duties = asyncio.create_task(run_duties(self._service))
         await self._service.fleet.await_links(_FIRST_LINKS_SECONDS)
@@ -45,7 +47,10 @@ class Router:
             await self._grpc.stop(DRAIN_SECONDS)
             self._duties.cancel()
             await asyncio.wait([self._duties])
-            await self._service.ledger.flush()
+            try:
+                await self._service.ledger.flush()
+            finally:
+                await self._service.observer.close()
 
     async def check_health(self) -> None:
         if self._duties.done():

@@ -24,6 +24,7 @@ async def run_duties(service: Service) -> None:
         group.create_task(service.watch())
         group.create_task(service.gate.watch())
         group.create_task(service.ledger.run())
+        group.create_task(service.observer.run())
         group.create_task(puller.run())
         group.create_task(keep_tidy(database, settings))
         if any(own.bounds for own in service.groups):

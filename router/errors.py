@@ -30,6 +30,7 @@ class Problem(Enum):
     FAILED = (500, 5001, "server_error", "execution_failed")
     UNAVAILABLE = (503, 5001, "server_error", "no_worker")
     NO_DATABASE = (503, 5001, "server_error", "database_unavailable")
+    NO_HEAD = (503, 5001, "server_error", "head_unavailable")
 
     def __init__(self, status: int, number: int, kind: str, code: str) -> None:
         self.status, self.number, self.kind, self.code = status, number, kind, code
@@ -72,6 +73,10 @@ def too_long(field: str, limit: int, tokens: int | None = None) -> RequestError:
     )
     message = f"This model's maximum context length is {limit} tokens, and `{field}` {size}."
     return RequestError(Problem.TOO_LONG, message, field)
+
+
+def crashed() -> RequestError:
+    return RequestError(Problem.FAILED, "The router failed; its log has the cause.")
 
 
 def busy() -> RequestError:

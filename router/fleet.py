@@ -8,12 +8,13 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import TypeAlias
 
-from baton.directory import Directory, Listing
+from baton.directory import Directory
 from baton.link import ROUTER_PURPOSE, Link, dial
 from baton.messages import Frame, WorkerInfo
 from router.dispatch.dispatcher import TICK_SECONDS, Dispatcher
 from router.dispatch.ticket import Ticket
 from router.lifecycle import Lifecycle
+from router.loading import Loading
 from router.placement.view import WorkerView
 from router.request import Delta, Usage
 
@@ -84,7 +85,7 @@ class Fleet:
         self.workers, self.sessions = dispatcher.workers, dispatcher.sessions
         self.decisions = dispatcher.decisions
         self.generations: dict[str, Generation] = {}
-        self.loading: list[Listing] = []  # replicas that are no workers yet, or have failed to be
+        self.loading = Loading()
         self._links: dict[str, Link] = {}
         self._followers: dict[str, asyncio.Task] = {}
         self._has_looked = False
@@ -139,10 +140,11 @@ class Fleet:
                     await asyncio.to_thread(self._directory.withdraw, name)
                     del self._followers[name]
             listings = await asyncio.to_thread(self._directory.listings, set(self._followers))
+            for name in self.loading.update(listings, time.monotonic()):
+                await asyncio.to_thread(self._directory.withdraw, name)
         except Exception as error:  # the head may be restarting; links carry on without it
             logger.warning("The directory cannot be reached: %r", error)
             return
-        self.loading = [listing for listing in listings if not listing.info]
         for listing in listings:
             if listing.info:
                 self._followers[listing.id] = asyncio.create_task(self._follow(listing.info))

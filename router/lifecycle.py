@@ -100,6 +100,10 @@ class Lifecycle:
         return sum(len(choice.tokens) for choice in self._choices)
 
     @property
+    def finishes(self) -> list[FinishReason]:
+        return [choice.finish for choice in self._choices if choice.finish]
+
+    @property
     def outputs(self) -> dict[int, list[int]]:
         """What resuming it takes: the tokens of each unfinished choice, the longest first."""
         own = ((index, c.tokens) for index, c in enumerate(self._choices) if not c.finish)
@@ -141,17 +145,18 @@ class Lifecycle:
         self._attempts, self.is_placed = self._attempts + 1, True
         self.commands += orders
 
-    def receive(self, worker: str, notice: Notice) -> None:
+    def receive(self, worker: str, notice: Notice) -> int:
+        """Returns how many tokens it has added to the log."""
         attempt = self._attempt
         if notice.request != attempt.name or not self.is_placed:
-            return
+            return 0
         if worker == attempt.prefill:
             if isinstance(notice, Accepted):
                 attempt.prefill_cached = notice.cached_tokens
             elif isinstance(notice, Started):
                 attempt.prefill_cached = max(notice.cached_tokens, notice.fetched_tokens)
         elif isinstance(notice, Tokens):
-            self._take(notice)
+            return self._take(notice)
         elif isinstance(notice, Accepted):
             self.accepted, attempt.decode_cached = True, notice.cached_tokens
         elif isinstance(notice, Started):
@@ -161,6 +166,7 @@ class Lifecycle:
             self._withdraw()
         elif isinstance(notice, Failed):
             self.end(_failure(notice))
+        return 0
 
     def leave(self) -> None:
         """Gives up the attempt, and keeps its tokens."""
@@ -185,10 +191,10 @@ class Lifecycle:
         self.commands += [(worker, Abort(request)) for worker, request in self._attempt.helpers]
         self._attempt.helpers = []
 
-    def _take(self, notice: Tokens) -> None:
+    def _take(self, notice: Tokens) -> int:
         choice = self._choices[notice.choice]
         if choice.finish or notice.position != len(choice.tokens):
-            return
+            return 0
         delta = self._deltas.setdefault(notice.choice, Delta(notice.choice))
         for index, token in enumerate(notice.tokens):
             finish = notice.finish if index == len(notice.tokens) - 1 else None
@@ -198,7 +204,8 @@ class Lifecycle:
                 self.is_placed = not self.ended
                 if not notice.finish:
                     self.commands.append((self.decode, Abort(notice.request, notice.choice)))
-                return
+                break
+        return len(choice.tokens) - notice.position
 
 
 def request_of(attempt: str) -> str:

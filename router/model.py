@@ -2,7 +2,6 @@
 
 import secrets
 import time
-import uuid
 from collections.abc import Container
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +26,9 @@ from router.placement.cost import CostModel
 from router.placement.pins import PREFILL_HEADER
 from router.placement.view import WorkerView
 from router.request import Caller, Chat, Request
+from router.telemetry.observer import Observer
+from router.telemetry.record import Record
+from router.telemetry.timeline import Timeline
 
 _SHUNNED = -10_000.0  # a bias that leaves a token only for when a grammar allows no other
 # A small file can hold many pixels, and they are kept until its request ends.
@@ -49,12 +51,16 @@ class Model:
         offloads: Offloads,
         limiter: Limiter,
         ledger: Ledger,
+        observer: Observer,
     ) -> None:
         self.spec, self.pools, self.offloads = groups[0].model, Pools(groups), offloads
         self.prompter = Prompter(self.spec)
         self._fleet, self._limiter, self._ledger = fleet, limiter, ledger
         spec, most = self.spec, max(group.max_running + group.max_queued for group in groups)
-        self.rules = Rules(spec.name, spec.edition, CostModel(spec.targets), spec.failover, most)
+        self.observer, tally = observer, observer.census.tallies[spec.name]
+        self.rules = Rules(
+            spec.name, spec.edition, CostModel(spec.targets), spec.failover, most, tally
+        )
         fleet.dispatcher.rules[spec.name] = self.rules
         self._names = BlockNames()
         self.tool_schema_fallbacks = 0
@@ -62,21 +68,21 @@ class Model:
     def workers(self, groups: Container[str]) -> list[WorkerView]:
         return self.rules.workers_of(self._fleet.workers.values(), groups)
 
-    async def start(self, request: Request) -> Generation:
+    async def start(self, request: Request, record: Record) -> Generation:
         """Raises `RequestError` unless a decode worker takes the request."""
-        account = request.caller.account
+        account, record.model = request.caller.account, self.spec.name
         if not request.pin.decode:
             self.pools.check(account)
         self.prompter.check_ids(list(request.logit_bias), "logit_bias")
         if request.is_background:
-            return await self._place(request, await self._prepare(request))
+            return await self._place(request, await self._prepare(request), record)
         self._limiter.check(account)
         if self._fleet.dispatcher.refuses_unread(self.rules, account):
             raise busy()
         prompt = await self._prepare(request)
         await self._limiter.admit(account, len(prompt.tokens))
         try:
-            return await self._place(request, prompt)
+            return await self._place(request, prompt, record)
         except RequestError:
             self._limiter.charge(account, -1, -len(prompt.tokens))
             raise
@@ -87,14 +93,14 @@ class Model:
         encode = partial(self.prompter.encode, request.prompt, request.prompt_field, account)
         return (await self.offloads.people.run(encode, request.size)).tokens
 
-    async def _place(self, request: Request, prompt: _Prompt) -> Generation:
+    async def _place(self, request: Request, prompt: _Prompt, record: Record) -> Generation:
         self._check_room_for(prompt.images, request)
         pinned = self._pinned_groups(request, prompt)
         self.tool_schema_fallbacks += prompt.expectation.fallbacks
         sessions = (self._key(request, name) for name in (request.session, request.parent_session))
         readers = [prompt.expectation.reader() for _ in range(request.choices)]
-        ticket = Ticket(
-            lifecycle=Lifecycle(self._submit(request, prompt), readers),
+        record.ticket = ticket = Ticket(
+            lifecycle=Lifecycle(self._submit(record.id, request, prompt), readers),
             rules=self.rules,
             account=request.caller.account,
             groups=self.pools.groups(request.caller.account) | pinned,
@@ -104,6 +110,7 @@ class Model:
             busy_threshold=request.busy_threshold,
             salt=request.salt,
             pin=request.pin,
+            timeline=Timeline(self.rules.tally, record.arrived, is_timed=not request.is_background),
         )
         generation = self._fleet.begin(ticket, partial(self._ended, request.caller))
         try:
@@ -184,11 +191,11 @@ class Model:
             bias = bias | {prompt.expectation.barred: _SHUNNED}
         return Sampling(seed=seed, logit_bias=bias, logprobs=request.logprobs, **options)
 
-    def _submit(self, request: Request, prompt: _Prompt) -> Submit:
+    def _submit(self, name: str, request: Request, prompt: _Prompt) -> Submit:
         """Its hashes depend on the worker, and are left to each attempt."""
         room, grammar = self.spec.max_context - len(prompt.tokens), prompt.expectation.grammar
         return Submit(
-            request=uuid.uuid4().hex,
+            request=name,
             tokens=prompt.tokens,
             root=b"",
             hashes=[],

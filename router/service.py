@@ -20,6 +20,8 @@ from router.offload import Offload, Offloads
 from router.placement.view import WorkerView
 from router.settings import Settings
 from router.store.database import Database
+from router.telemetry.observer import Observer
+from router.telemetry.tally import by_label, totals_of
 
 # Workers start together, and the first requests should not be placed before the last is there.
 _STRAGGLER_SECONDS = 10
@@ -33,10 +35,12 @@ class Service:
         self.ledger, self.queue = Ledger(database), Queue(database, settings)
         self.offloads = Offloads(Offload(4), Offload(1))
         self.started = int(time.time())
-        shared = self.fleet, self.offloads, self.limiter, self.ledger
+        names = list(dict.fromkeys(group.model.name for group in groups))
+        self.observer = Observer(names, self.fleet, self.queue, directory)
+        shared = self.fleet, self.offloads, self.limiter, self.ledger, self.observer
         self.models = [
             Model([group for group in groups if group.model.name == name], *shared)
-            for name in dict.fromkeys(group.model.name for group in groups)
+            for name in names
         ]
         self._by_name = {n: m for m in self.models for n in (m.spec.name, *m.spec.aliases)}
         self.groups = groups
@@ -73,17 +77,21 @@ class Service:
         return time.monotonic() >= self._wait_until
 
     def status(self) -> dict[str, Any]:
+        """With the totals of the census's last `refresh`."""
+        totals = self.observer.census.totals
         return {
             "ready": self.is_ready(),
             "requests": len(self.fleet.generations),
-            **self.fleet.dispatcher.counts,
+            "routers": totals.routers,
+            **by_label(totals.counts, "", "events", self.fleet.dispatcher.counts),
             "tool_schema_fallbacks": sum(model.tool_schema_fallbacks for model in self.models),
             "workers": [_describe(self.fleet.workers[name]) for name in sorted(self.fleet.workers)],
             "loading": [
                 {"id": each.id, "progress": each.progress, "error": each.error}
-                for each in sorted(self.fleet.loading, key=lambda each: each.id)
+                for each in self.fleet.loading.listings
             ],
             "groups": list(map(_describe_group, self.groups)),
+            "totals": {m.spec.name: totals_of(totals.counts, m.spec.name) for m in self.models},
         }
 
 

@@ -1,11 +1,13 @@
-"""How routers find workers, and tell the scaler of their load. The cluster implements it."""
+"""How routers find workers, share their counts, and tell the scaler of their load."""
 
 from collections.abc import Container
-from typing import Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 from msgspec import Struct
 
 from baton.messages import WorkerInfo
+
+Counts: TypeAlias = dict[tuple[str, str, str], int | float]  # by model, name and label
 
 
 class Listing(Struct):
@@ -27,10 +29,25 @@ class Pressure(Struct, array_like=True):
     is_wanted: bool  # by a request or a queued item, since the last report
 
 
+class Seat(NamedTuple):
+    """Where one router's counts are kept. Each router that has it in turn has a new name for it."""
+
+    number: int
+    turn: int
+
+
+class Snapshot(Struct):
+    """Times are of the day."""
+
+    since: float  # when its seat was first taken
+    at: float  # 0 once its router has left
+    counts: Counts
+
+
 class Directory(Protocol):
     """Live workers repeat their listing, so anyone may withdraw one that seems dead.
 
-    The calls block for a round trip.
+    The cluster implements it. The calls block for a round trip.
     """
 
     def publish(self, listing: Listing) -> None: ...
@@ -42,3 +59,12 @@ class Directory(Protocol):
 
     def report(self, router: str, pressures: list[Pressure]) -> None:
         """For the scaler."""
+
+    def post(self, seat: Seat, snapshot: Snapshot, *, if_new: bool = False) -> bool:
+        """Says whether the seat is new. Of several calls `if_new`, only the first has an effect."""
+
+    def seats(self) -> list[Seat]: ...
+
+    def snapshot(self, seat: Seat) -> Snapshot | None: ...
+
+    def vacate(self, seat: Seat) -> None: ...

@@ -154,6 +154,22 @@ class Started(Notice):
 
     cached_tokens: int  # the prefix that it held before any fetch
     fetched_tokens: int  # the end of the prefix that it fetched, or 0
+    loaded_tokens: int = 0  # of the cached ones, those that came from `tier`
+    tier: Tier = "device"
+
+
+class Fetched(Notice):
+    """A transfer from a peer has ended."""
+
+    holder: str
+    blocks: int  # that came and were verified
+    seconds: float  # since its first read began, or without one since it had room
+    read_seconds: float  # of those, in the reads themselves
+    failure: str | None
+
+
+class Filled(Notice):
+    """A request that only fills the cache has all its blocks."""
 
 
 class Logprobs(Struct, array_like=True):
@@ -240,7 +256,7 @@ class Cached(Struct, array_like=True):
 class Frame(Struct, array_like=True):
     """All that a worker has to tell one router after a step. It is also the heartbeat."""
 
-    notices: list[Accepted | Refused | Failed | Started | Tokens]
+    notices: list[Accepted | Refused | Failed | Started | Fetched | Filled | Tokens]
     events: KVEvents | None
     load: Load
     hot: list[Cached] = []  # what a draining worker would like to hand over, the hottest first

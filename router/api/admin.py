@@ -1,5 +1,7 @@
 """The operator's routes."""
 
+import asyncio
+
 from msgspec.structs import asdict
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -11,7 +13,9 @@ from router.api.delivery import json_response
 from router.api.intake import parse, read_bytes, read_query
 from router.batch.controls import Changes, Controls
 from router.batch.queue import Backlog
+from router.errors import Problem, RequestError
 from router.service import Service
+from router.telemetry import prometheus
 
 
 class QueueState(Controls):
@@ -25,13 +29,24 @@ class Admin:
 
     def routes(self) -> list[Route]:
         return [
+            Route("/metrics", self.metrics),
             Route("/admin/status", self.status),
             Route("/admin/placements", self.placements),
             Route("/admin/usage", self.usage),
             Route("/admin/queue", self.queue, methods=["GET", "PATCH"]),
         ]
 
+    async def metrics(self, http: HttpRequest) -> Response:
+        observer = self._service.observer
+        if not await observer.census.refresh():  # older totals would be taken for a reset
+            raise RequestError(
+                Problem.NO_HEAD, "Ray's head, which has the totals, does not answer."
+            )
+        text = await asyncio.to_thread(prometheus.as_text, await observer.metrics())
+        return Response(text, media_type=prometheus.CONTENT_TYPE)
+
     async def status(self, http: HttpRequest) -> Response:
+        await self._service.observer.census.refresh()
         return json_response(self._service.status())
 
     async def placements(self, http: HttpRequest) -> Response:

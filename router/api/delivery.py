@@ -75,7 +75,7 @@ class Delivery:
             gone.cancel()
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        generation = await self.model.start(self.request)
+        generation = await self.model.start(self.request, scope["state"]["record"])
         try:
             lifecycle = generation.lifecycle
             reply = self.make_reply(lifecycle.submit.request)

@@ -4,6 +4,7 @@ from functools import partial
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -16,13 +17,14 @@ from router.api.anthropic.routes import Anthropic
 from router.api.console import console_routes
 from router.api.delivery import json_response
 from router.api.guard import guarded
+from router.api.observed import Observed
 from router.api.openai import OpenAi
 from router.api.openapi.document import openapi_document
 from router.api.replies import error_reply
 from router.api.responses.routes import Responses
 from router.api.workers.replies import error_envelope
 from router.api.workers.routes import WorkersAi
-from router.errors import Problem, RequestError, invalid
+from router.errors import Problem, RequestError, crashed, invalid
 from router.service import Service
 
 ACCOUNT = "/client/v4/accounts/{account}/ai"
@@ -40,7 +42,11 @@ def build_app(service: Service) -> Starlette:
     routes = [*_keyed_routes(service), Route("/health", health), Route("/openapi.json", openapi)]
     routes += console_routes()
     kinds = (RequestError, HTTPException, ClientDisconnect, Exception)
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, _on_error))
+    return Starlette(
+        routes=routes,
+        middleware=[Middleware(Observed, service.observer)],
+        exception_handlers=dict.fromkeys(kinds, _on_error),
+    )
 
 
 def _keyed_routes(service: Service) -> list[Route]:
@@ -67,7 +73,8 @@ async def _on_error(http: HttpRequest, cause: Exception) -> Response:
     elif isinstance(cause, ClientDisconnect):
         error = invalid("body", "it was cut short")
     else:  # Starlette raises it again afterwards, so it is logged
-        error = RequestError(Problem.FAILED, "The router failed; its log has the cause.")
+        error = crashed()
+    http.state.record.error = error
     if error.retry_after:
         headers["retry-after"] = str(error.retry_after)
     if error.problem is Problem.NO_KEY:

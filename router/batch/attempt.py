@@ -10,10 +10,11 @@ from typing import TypeAlias
 from router.accounts.usage import entry_for
 from router.batch.claims import LOST_WORKER, Task
 from router.batch.endings import Done, GivenBack
-from router.errors import Problem, RequestError, WorkerLost
+from router.errors import Problem, RequestError, WorkerLost, crashed
 from router.fleet import Generation
 from router.model import Model
 from router.request import Delta, Request, Usage
+from router.telemetry.record import Record
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +33,9 @@ class Attempt:
         self.task, self.model, self._read, self._holder = task, model, read, holder
         self._threshold = threshold
         self.is_refused = False
+        self._record = Record(
+            protocol="batch", operation="chat", caller=task.caller, model=model.spec.name
+        )
         self._generation: Generation | None = None
         self.placed = asyncio.Event()  # it now shows in a worker's load, or never will
 
@@ -47,12 +51,14 @@ class Attempt:
                 self.placed.set()
                 await asyncio.sleep(_BUSY_SECONDS)  # or it would be claimed and refused in a loop
                 return GivenBack(turn, self._holder)
-            result = error
+            result = self._record.error = error
         except Exception:
             logger.exception("A queued request failed.")
-            result = RequestError(Problem.FAILED, "The router failed; its log has the cause.")
+            result = self._record.error = crashed()
         finally:
             self.placed.set()
+            if not self.is_refused:  # such a one has not had its try
+                self.model.observer.finish(self._record)
         if not self._generation:
             return Done(turn, result)
         lifecycle = self._generation.lifecycle
@@ -66,7 +72,7 @@ class Attempt:
         request.caller, request.size = self.task.caller, len(body)
         request.is_background = request.may_queue = True
         request.busy_threshold = self._threshold
-        self._generation = generation = await self.model.start(request)
+        self._generation = generation = await self.model.start(request, self._record)
         self.placed.set()
         try:
             choices, lifecycle = await generation.collect(), generation.lifecycle

@@ -2,7 +2,19 @@
 
 from collections.abc import Iterable
 
-from baton.messages import Accepted, Command, Crowded, Frame, Load, Lost, Notice, Refused, Resync
+from baton.messages import (
+    Accepted,
+    Command,
+    Crowded,
+    Fetched,
+    Frame,
+    Load,
+    Lost,
+    Notice,
+    Refused,
+    Resync,
+    Tokens,
+)
 from baton.specs import BLOCK_TOKENS
 from router.batch.headroom import crowded
 from router.dispatch.admission import in_time, is_swamped
@@ -105,6 +117,7 @@ class Dispatcher:
         self._blame.charge(worker.id, [] if worker.load.is_draining else own, now)
         for ticket in own:
             ticket.lifecycle.leave()
+            ticket.timeline.leave("lost", now)
             ticket.pin = NO_PIN
             # The queue counts an item's tries itself, since they must outlast a router.
             if ticket.losses >= (1 if ticket.is_background else ticket.rules.failover.max_tries):
@@ -141,6 +154,7 @@ class Dispatcher:
         named = [(worker.id, order) for worker, order in orders]
         expected = placement.supply.blocks * BLOCK_TOKENS
         lifecycle.begin(named, prefill.id if prefill else None, expected)
+        ticket.timeline.begin(submit.request, lifecycle.decode, lifecycle.prefill, now)
         ticket.placed, ticket.had_generated = now, lifecycle.generated
         self.decisions.note(ticket.id, ticket.rules.model, len(submit.tokens), ticket.home, plans)
         self._waiting.pop(ticket, None)
@@ -150,12 +164,18 @@ class Dispatcher:
     def _hear(self, worker: WorkerView, notice: Notice, now: float) -> None:
         if isinstance(notice, Accepted | Refused):
             worker.answered(notice.request)
+        elif isinstance(notice, Fetched) and (rules := self.rules.get(worker.info.model)):
+            rules.tally.fetched(notice, worker.info.block_bytes)
         if not (ticket := self.tickets.get(request_of(notice.request))):
             self._moves.receive(notice, now)
             return
         lifecycle = ticket.lifecycle
         was_placed = lifecycle.is_placed
-        lifecycle.receive(worker.id, notice)
+        taken = lifecycle.receive(worker.id, notice)
+        if not isinstance(notice, Tokens):
+            ticket.timeline.hear(worker.id, worker.info.block_bytes, notice, now)
+        elif taken:
+            ticket.timeline.generated(notice.choice, taken, now)
         self._collect(ticket)
         if lifecycle.accepted:  # a stream that has begun is never turned away as busy
             ticket.refusers.clear()

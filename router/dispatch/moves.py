@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Protocol
 
-from baton.messages import Accepted, Cached, Command, Notice, Started, Submit
+from baton.messages import Accepted, Cached, Command, Fetched, Notice, Started, Submit
 from baton.specs import BLOCK_TOKENS
 from router.dispatch.ticket import Ticket
 from router.placement.chain import Chain
@@ -61,7 +61,9 @@ class Moves:
         }
 
     def receive(self, notice: Notice, now: float) -> None:
-        if isinstance(notice, Accepted) or not (move := self._copying.pop(notice.request, None)):
+        if isinstance(notice, Accepted | Fetched):
+            return
+        if not (move := self._copying.pop(notice.request, None)):
             return
         if isinstance(notice, Started):  # or else the target had no room
             self._go_on(move, now)

@@ -14,6 +14,8 @@ from router.placement.cost import CostModel, Estimate
 from router.placement.pins import NO_PIN, Pin
 from router.placement.plans import Demand
 from router.placement.view import WorkerView
+from router.telemetry.tally import Tally
+from router.telemetry.timeline import Timeline
 
 
 @dataclass(eq=False)
@@ -25,6 +27,7 @@ class Rules:
     costs: CostModel
     failover: Failover
     most_waiting: int  # new requests, while there is no worker
+    tally: Tally = field(default_factory=Tally)
 
     def workers_of(self, workers: Iterable[WorkerView], groups: Container[str]) -> list[WorkerView]:
         own = (worker for worker in workers if worker.info.model == self.model)
@@ -43,6 +46,7 @@ class Ticket:
     busy_threshold: float = 1
     salt: str | None = None
     pin: Pin = NO_PIN  # until a worker has accepted it, or is lost
+    timeline: Timeline = field(default_factory=lambda: Timeline(Tally()))
 
     arrived: float = 0.0
     placed: float = 0.0  # when its attempt began

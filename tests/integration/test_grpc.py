@@ -292,7 +292,7 @@ async def test_a_large_request_is_decoded_off_the_event_loop(stub, monkeypatch):
 
 
 async def test_every_problem_has_a_status(scripted, stub, monkeypatch):
-    async def fail(request):
+    async def fail(request, record):
         raise cause
 
     monkeypatch.setattr(scripted.service.models[0], "start", fail)

@@ -10,6 +10,7 @@ from baton.specs import SamplingOptions
 from router.api import bodies
 from router.api.intake import parse
 from router.placement.view import WorkerView
+from router.telemetry.record import Record
 from tests.router.fixtures import service
 from tests.support.images import image_part, noise, user
 
@@ -35,7 +36,7 @@ async def submitted(spec, *messages, **fields):
 
     router.fleet._links["d"] = SimpleNamespace(send=accept)
     body = parse(json.dumps({"messages": messages} | fields).encode(), bodies.ChatBody)
-    await router.model(None).start(body.request())
+    await router.model(None).start(body.request(), Record(protocol="http"))
     return sent[0]
 
 

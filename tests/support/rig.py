@@ -35,7 +35,7 @@ RATES = Rates(1e-2, 1e-3, 1e-7, 1e-3, 1e-7, 2e-3, 1e-5, 1e-6, 1e-5)
 
 class MemoryDirectory:
     def __init__(self):
-        self._listings, self.pressures = {}, {}
+        self._listings, self.pressures, self._snapshots = {}, {}, {}
 
     def publish(self, listing):
         self._listings[listing.id] = listing
@@ -48,6 +48,21 @@ class MemoryDirectory:
 
     def report(self, router, pressures):
         self.pressures[router] = pressures
+
+    def post(self, seat, snapshot, *, if_new=False):
+        is_new = self._snapshots.setdefault(seat, snapshot) is snapshot
+        if not if_new:
+            self._snapshots[seat] = snapshot
+        return is_new
+
+    def seats(self):
+        return list(self._snapshots)
+
+    def snapshot(self, seat):
+        return self._snapshots.get(seat)
+
+    def vacate(self, seat):
+        self._snapshots.pop(seat, None)
 
 
 def group(model, role, **changes):
@@ -121,6 +136,7 @@ class Rig:
         """Gives its service, and a client of its own."""
         service = Service(self.groups, self.directory, self.settings)
         self._stack.callback(service.database.close)
+        self._stack.push_async_callback(service.observer.close)
         self.duties[service] = asyncio.create_task(run_duties(service))
         self._stack.push_async_callback(self.stop_duties, service)
         http = await self._serve_http(service)

@@ -29,7 +29,7 @@ class Batches:
     def handler(self) -> grpc.GenericRpcHandler:
         return handler(
             _DESCRIPTOR,
-            self._service.gate,
+            self._service,
             Submit=self._submit,
             Get=self._get,
             List=self._list,

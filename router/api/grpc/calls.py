@@ -1,37 +1,62 @@
 """What every call goes through before its method: it stays bytes, and its caller is found."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import grpc
 from grpc.aio import ServicerContext
 
-from router.accounts.gate import Gate
-from router.api.grpc.status import with_status
+from router.api.grpc.status import abort
+from router.errors import RequestError, crashed
 from router.request import Caller
+from router.service import Service
+from router.telemetry.record import Operation, Record
+
+logger = logging.getLogger(__name__)
+
+_OPERATIONS: dict[str, Operation] = {"Chat": "chat", "StreamChat": "chat"}
 
 
 class Call(NamedTuple):
     data: bytes
     metadata: dict[str, str]
     caller: Caller
+    record: Record
 
 
 Method: TypeAlias = Callable[[Call, ServicerContext], Awaitable[Any]]
 
 
-def handler(service: Any, gate: Gate, **methods: Method) -> grpc.GenericRpcHandler:
-    """For a service's descriptor. The generated one would decode requests on the event loop."""
+def handler(descriptor: Any, service: Service, **methods: Method) -> grpc.GenericRpcHandler:
+    """The generated one would decode requests on the event loop."""
 
     def guard(name: str) -> grpc.RpcMethodHandler:
         async def serve(data: bytes, context: ServicerContext) -> Any:
-            metadata = dict(context.invocation_metadata())
-            return await methods[name](Call(data, metadata, await gate.identify(metadata)), context)
+            metadata, route = dict(context.invocation_metadata()), f"{descriptor.full_name}/{name}"
+            record = Record(
+                protocol="grpc", headers=metadata, route=route, operation=_OPERATIONS.get(name)
+            )
+            try:
+                record.caller = await service.gate.identify(metadata)
+                return await methods[name](Call(data, metadata, record.caller, record), context)
+            except RequestError as error:
+                record.error = error
+            except grpc.aio.BaseError:  # a write to a client that has gone
+                raise
+            except Exception:
+                logger.exception("A gRPC call failed.")
+                record.error = crashed()
+            finally:
+                service.observer.finish(record)
+            return await abort(context, record.error, record.id)
 
-        streams = service.methods_by_name[name].server_streaming
+        streams = descriptor.methods_by_name[name].server_streaming
         kind = (
             grpc.unary_stream_rpc_method_handler if streams else grpc.unary_unary_rpc_method_handler
         )
-        return kind(with_status(serve), response_serializer=lambda m: m.SerializeToString())
+        return kind(serve, response_serializer=lambda m: m.SerializeToString())
 
-    return grpc.method_handlers_generic_handler(service.full_name, {n: guard(n) for n in methods})
+    return grpc.method_handlers_generic_handler(
+        descriptor.full_name, {n: guard(n) for n in methods}
+    )

@@ -30,7 +30,7 @@ class Inference:
     def handler(self) -> grpc.GenericRpcHandler:
         return handler(
             _DESCRIPTOR,
-            self._service.gate,
+            self._service,
             Chat=self._chat,
             StreamChat=self._stream_chat,
             Tokenize=self._tokenize,
@@ -65,7 +65,7 @@ class Inference:
         request.parent_session = call.metadata.get("x-parent-session-id")
         request.timeout = context.time_remaining()
         request.pin = read_pin(call.metadata, is_admin=call.caller.is_admin)
-        generation = await model.start(request)
+        generation = await model.start(request, call.record)
         try:
             lifecycle = generation.lifecycle
             metadata = {"x-request-id": lifecycle.submit.request} | generation.worker_headers

@@ -1,18 +1,11 @@
 """Ends a failed call with the status that its problem has in gRPC."""
 
-import logging
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeAlias
 from urllib.parse import quote
 
 import grpc
 from grpc import StatusCode
 
 from router.errors import Problem, RequestError
-
-logger = logging.getLogger(__name__)
-
-Method: TypeAlias = Callable[[bytes, grpc.aio.ServicerContext], Awaitable[Any]]
 
 _BY_HTTP_STATUS = {
     400: StatusCode.INVALID_ARGUMENT,
@@ -34,21 +27,11 @@ _CODES |= {Problem.NO_MODEL: StatusCode.NOT_FOUND, Problem.TOO_LONG: StatusCode.
 _MESSAGE_BYTES, _FIELD_CHARACTERS = 2000, 200
 
 
-def with_status(method: Method) -> Method:
-    async def serve(data: bytes, context: grpc.aio.ServicerContext) -> Any:
-        try:
-            return await method(data, context)
-        except RequestError as refused:
-            error = refused
-        except grpc.aio.BaseError:  # a write to a client that has gone
-            raise
-        except Exception:
-            logger.exception("A gRPC call failed.")
-            error = RequestError(Problem.FAILED, "The router failed; its log has the cause.")
-        message = error.message.encode()[:_MESSAGE_BYTES].decode(errors="ignore")
-        return await context.abort(_CODES[error.problem], message, _trailers(error))
-
-    return serve
+async def abort(context: grpc.aio.ServicerContext, error: RequestError, request_id: str) -> None:
+    """The id is a trailer, since a client retries no call that has had initial metadata."""
+    message = error.message.encode()[:_MESSAGE_BYTES].decode(errors="ignore")
+    trailers = ("x-request-id", request_id), *_trailers(error)
+    await context.abort(_CODES[error.problem], message, trailers)
 
 
 def _trailers(error: RequestError) -> tuple[tuple[str, str], ...]:

@@ -104,6 +104,8 @@ def _responses(operation: Operation, schemas: _Schemas) -> Json:
         events = _EVENT | {"description": f"If `stream` is true. {operation.events}"}
         success["content"]["text/event-stream"] = {"schema": events}
         success["headers"] = {name: _text(what) for name, what in _WORKER_HEADERS.items()}
+    if operation.is_text:
+        success["content"] = {"text/plain": {"schema": operation.reply}}
     if operation.has_csv:
         success["content"]["text/csv"] = {"schema": _TEXT}
     failure = {

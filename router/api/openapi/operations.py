@@ -38,6 +38,7 @@ class Operation:
     error: type = shapes.Error
     other_replies: dict[str, type] = field(default_factory=dict)  # by status; not errors
     has_csv: bool = False
+    is_text: bool = False  # and not JSON
 
 
 class SchemaQuery(Struct):
@@ -190,12 +191,19 @@ def _own() -> list[Operation]:
         Operation(
             "/admin/queue", "control_queue", "Sets its controls", QueueState, (Changes,), "patch"
         ),
-        Operation("/admin/status", "get_status", "The workers and their load", shapes.Status),
+        Operation("/admin/status", "get_status", "Workers, their load, and totals", shapes.Status),
         Operation(
             "/admin/placements",
             "get_placements",
             "This router's latest decisions, with their estimates",
             shapes.Placements,
+        ),
+        Operation(
+            "/metrics",
+            "get_metrics",
+            "The whole cluster's metrics, for Prometheus",
+            {"type": "string"},
+            is_text=True,
         ),
         Operation("/openapi.json", "get_openapi", "This document", {"type": "object"}),
     ]

@@ -315,6 +315,7 @@ class Placements(Struct):
 class Status(Struct):
     ready: bool
     requests: int
+    routers: int
     failovers: int
     moves: int
     late_refusals: int
@@ -322,3 +323,4 @@ class Status(Struct):
     workers: list[WorkerStatus]
     loading: list[LoadingStatus]
     groups: list[GroupStatus]
+    totals: dict[str, ModelTotals]

@@ -42,9 +42,11 @@ class WorkersAi:
     async def run(self, http: HttpRequest) -> Delivery | Response:
         data = await read_bytes(http)
         if (batch := polled_batch(data)) is not None:  # its model need no longer be served
+            http.state.is_about_a_batch = True
             return await self._batches.poll(http, batch)
         model = self._model(http.path_params["model"])
         if http.query_params and read_query(http, RunQuery).queue_request:
+            http.state.is_about_a_batch = True
             return await self._batches.submit(http, model, data)
         try:
             run = await work_on(data, partial(read_run, data, model), self._service.offloads.people)

@@ -1,0 +1,114 @@
+groups:
+  - name: baton
+    rules:
+      - alert: BatonUnreachable
+        expr: up{job=~"baton.*"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job }} does not answer /metrics"
+          description: No router is up, Ray's head is down, or the scrape's admin key was revoked.
+
+      - alert: BatonNoDecodeWorker
+        # Without requests, a model may just be scaled to nothing.
+        expr: |
+          sum by (job, gen_ai_request_model) (baton_workers{role="decode", state="ready"}) == 0
+          and on (job, gen_ai_request_model)
+          increase(baton_errors_total{error_type="no_worker"}[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.gen_ai_request_model }} has no decode worker, and requests time out"
+          description: "`baton status` shows what is loading or has failed."
+
+      - alert: BatonWorkerFailedToLoad
+        expr: baton_workers{state="failed"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A replica of {{ $labels.job }} failed to start"
+          description: "`baton status` shows its error."
+
+      - alert: BatonRequestsFailing
+        expr: |
+          sum by (job, gen_ai_request_model) (rate(baton_errors_total{error_type="execution_failed"}[5m]))
+          / sum by (job, gen_ai_request_model) (rate(baton_requests_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of {{ $labels.gen_ai_request_model }}'s requests fail"
+          description: The log's lines with the outcome "failed" name their workers and traces.
+
+      - alert: BatonOverloaded
+        expr: |
+          sum by (job, gen_ai_request_model) (rate(baton_errors_total{error_type="capacity_exceeded"}[5m]))
+          / sum by (job, gen_ai_request_model) (rate(baton_requests_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of {{ $labels.gen_ai_request_model }}'s requests are turned away"
+          description: Add replicas, or raise the groups' `max`.
+
+      - alert: BatonSlowFirstToken
+        # Five times the default `targets.ttft`.
+        expr: |
+          histogram_quantile(0.9, sum by (job, gen_ai_request_model, le)
+            (rate(gen_ai_server_time_to_first_token_seconds_bucket{job=~"baton.*"}[5m]))) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A tenth of {{ $labels.gen_ai_request_model }}'s requests wait over {{ $value | humanizeDuration }}"
+          description: Look at the hit rate, and add prefill workers if it is as usual.
+
+      - alert: BatonSlowTokens
+        expr: |
+          histogram_quantile(0.9, sum by (job, gen_ai_request_model, le)
+            (rate(baton_inter_token_seconds_bucket[5m]))) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A tenth of {{ $labels.gen_ai_request_model }}'s tokens take over {{ $value | humanizeDuration }}"
+          description: Add decode workers, or lower their `step_tokens`.
+
+      - alert: BatonKVPoolFull
+        expr: |
+          sum by (job, worker) (baton_kv_blocks{tier="device", state="in_use"})
+          / sum by (job, worker) (baton_kv_blocks{tier="device"}) > 0.95
+          and on (job, worker) baton_sequences{state="waiting"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests wait for room in the pool of {{ $labels.worker }}"
+          description: Raise its group's `kv_memory`, or add replicas.
+
+      - alert: BatonTransfersFailing
+        expr: |
+          sum by (job, gen_ai_request_model) (rate(baton_transfers_total{outcome="failed"}[5m]))
+          / sum by (job, gen_ai_request_model) (rate(baton_transfers_total[5m])) > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of {{ $labels.gen_ai_request_model }}'s KV transfers fail"
+          description: Replies are still right, but their prompts are computed twice. Run `baton doctor`.
+
+      - alert: BatonFailovers
+        expr: increase(baton_failovers_total[10m]) > 0
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.job }} lost a worker that had requests"
+          description: They went on elsewhere. The log says why the worker was lost.
+
+      - alert: BatonQueueOld
+        expr: baton_queue_age_seconds > 3600
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A batch for {{ $labels.gen_ai_request_model }} has waited {{ $value | humanizeDuration }}"
+          description: The queue is paused, or people leave it no room. See `baton batch queue`.
+
+      - alert: BatonDatabaseDown
+        expr: baton_database_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job }} cannot read its database"
+          description: Known keys still work, but batches and new keys do not.

@@ -1,0 +1,61 @@
+"""Gives each HTTP request a record, and hands that to the observer when the request ends."""
+
+from collections.abc import Awaitable
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from router.errors import crashed
+from router.telemetry.observer import Observer
+from router.telemetry.record import Operation, Record
+
+_OPERATIONS: dict[str, Operation] = {  # by how the route ends; the first that fits
+    "/chat/completions": "chat",
+    "/completions": "text_completion",
+    "/messages": "chat",
+    "/responses": "chat",
+    "/run/{model}": "chat",
+}
+
+
+class Observed:
+    """Routes find the record in `http.state.record`."""
+
+    def __init__(self, app: ASGIApp, observer: Observer) -> None:
+        self._app, self._observer = app, observer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        record = Record(protocol="http", headers=Headers(scope=scope), method=scope["method"])
+        scope.setdefault("state", {})["record"] = record
+
+        def watched(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                _begin_reply(record, message)
+            return send(message)
+
+        try:
+            await self._app(scope, receive, watched)
+        except Exception:
+            record.error, record.status = crashed(), record.status or 500
+            raise
+        finally:
+            _describe(record, scope)
+            if record.problem or record.method not in ("GET", "HEAD"):  # no line for each poll
+                self._observer.finish(record)
+
+
+def _begin_reply(record: Record, message: Message) -> None:
+    record.status = message["status"]
+    if "x-request-id" not in record.headers:  # or else Serve adds it
+        message["headers"] = [*message["headers"], (b"x-request-id", record.id.encode())]
+
+
+def _describe(record: Record, scope: Scope) -> None:
+    state = scope["state"]
+    record.caller = state.get("caller")
+    record.route = route = getattr(scope.get("route"), "path_format", None)
+    if route and record.method == "POST" and not state.get("is_about_a_batch"):
+        record.operation = next((v for k, v in _OPERATIONS.items() if route.endswith(k)), None)

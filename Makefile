@@ -12,15 +12,25 @@ JS_CLIENTS := $(if $(shell command -v npm),$(NODE_MODULES)/.installed)
 # With a GPU, `make serve` installs the CUDA kernels' packages too.
 EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo .cuda)
 
-.PHONY: serve test test-cuda test-gpu test-long lint bench tools
+.PHONY: serve install test test-ops test-cluster test-cuda test-gpu test-long lint bench tools
 
 ## Serve the default model, or for instance: make serve ARGS="--port 8001"
-serve: $(VENV)/.serve $(addprefix $(VENV)/,$(EXTRA))
+serve: install
 	@exec $(BIN)/baton serve $(ARGS)
+
+install: $(VENV)/.serve $(addprefix $(VENV)/,$(EXTRA))
 
 ## Whole files go to each of two processes, so that a file's tests still share their cluster
 test: $(VENV)/.test $(JS_CLIENTS)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+## The console in Chromium, metrics in Prometheus, TLS in nginx, and the launch files
+test-ops: $(VENV)/.test
+	$(BIN)/pytest -m ops --numprocesses 2 --dist loadfile $(ARGS)
+
+## `ray up` to `ray down`, on three hosts made of namespaces. It needs root, sshd and rsync
+test-cluster: $(VENV)/.test
+	$(BIN)/pytest -m hosts tests/hosts $(ARGS)
 
 ## The CUDA kernels, interpreted and compiled. It needs no GPU
 test-cuda: $(VENV)/.test $(VENV)/.cuda
@@ -78,6 +88,11 @@ $(VENV)/.test: $(VENV)/.torch pyproject.toml constraints.txt $(KERNELS) | tools
 
 $(VENV)/.cuda: $(VENV)/.torch pyproject.toml constraints.txt | tools
 	$(PIP) --editable '.[cuda]'
+	@touch $@
+
+## What `ray up` needs for a cloud: make .venv/.aws, or .venv/.gcp
+$(VENV)/.aws $(VENV)/.gcp: $(VENV)/.%: $(VENV)/.serve
+	$(PIP) --editable '.[$*]'
 	@touch $@
 
 $(NODE_MODULES)/.installed: tests/clients/package.json tests/clients/package-lock.json

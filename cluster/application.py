@@ -7,6 +7,7 @@ from ray.serve import Application
 from baton.specs import GroupSpec
 from cluster.directory import RayDirectory
 from cluster.launch import Launch
+from cluster.nodes import NAME_LABEL
 from cluster.roll import Counts
 from cluster.scaler import Scaler
 from cluster.versions import parts_of, router_version, scaler_version
@@ -14,7 +15,6 @@ from decode.deployment import Decode
 from engine.parallel.actors import bundles
 from prefill.deployment import Prefill
 from router.deployment import DRAIN_SECONDS, Router
-from router.store.database import is_postgres
 
 ROUTER, SCALER = "router", "scaler"
 
@@ -34,12 +34,18 @@ _OPTIONS: dict[str, Any] = {
 
 def _group_options(group: GroupSpec) -> dict[str, Any]:
     options = _OPTIONS | {"graceful_shutdown_timeout_s": group.drain_timeout + _STOP_SECONDS}
+    selector = {NAME_LABEL: group.nodes} if group.nodes else None
     if group.layout.ranks > 1:
-        # A replica outlives its ranks, and Serve replaces it only after three failed checks.
-        options |= {"placement_group_bundles": bundles(group), "health_check_period_s": 1}
-    elif group.device == "cuda":  # the replica is its own rank
-        options["ray_actor_options"] = _OPTIONS["ray_actor_options"] | {"num_gpus": group.gpu_share}
-    return options
+        return options | {
+            "placement_group_bundles": bundles(group),
+            "placement_group_bundle_label_selector": selector and [selector],
+            # A replica outlives its ranks, and Serve replaces it only after three failed checks.
+            "health_check_period_s": 1,
+        }
+    # The replica is its own rank.
+    actor = _OPTIONS["ray_actor_options"] | ({"label_selector": selector} if selector else {})
+    needs = {"num_gpus": group.gpu_share} if group.gpus else {"memory": group.host_bytes}
+    return options | {"ray_actor_options": actor | needs}
 
 
 def build_application(launch: Launch, counts: Counts, *, scales: bool = False) -> Application:
@@ -61,8 +67,13 @@ def build_application(launch: Launch, counts: Counts, *, scales: bool = False) -
 
 
 def _router_options(launch: Launch) -> dict[str, Any]:
-    options = _OPTIONS | {
+    # On the head, so that both ports have one address, and a SQLite file one machine.
+    actor: dict[str, Any] = {"num_cpus": 0, "resources": {_HEAD_NODE: 0.001}}
+    if launch.environment:
+        actor["runtime_env"] = {"env_vars": launch.environment}
+    return _OPTIONS | {
         "name": ROUTER,
+        "ray_actor_options": actor,
         "version": router_version(launch),
         "num_replicas": launch.routers,
         # Serve must never queue: workers bound the queues, and the router refuses with a 429.
@@ -70,6 +81,3 @@ def _router_options(launch: Launch) -> dict[str, Any]:
         "max_surge_percent": 100,
         "graceful_shutdown_timeout_s": DRAIN_SECONDS,
     }
-    if not is_postgres(launch.settings.database):  # the file is on the head, and locks are local
-        options["ray_actor_options"] = {"num_cpus": 0, "resources": {_HEAD_NODE: 0.001}}
-    return options

@@ -14,11 +14,18 @@ from typer import Argument, Option
 from baton.errors import SetupError
 from baton.specs import Device
 from cluster import display
-from cluster.client import DEFAULT_URL, fetch_status
 from cluster.commands import batch, keys
+from cluster.commands.chat import chat
 from cluster.commands.deploy import deploy
-from cluster.commands.options import ApiKey, Location, Url
+from cluster.commands.doctor import doctor
+from cluster.commands.fetch import fetch
+from cluster.commands.node import node
+from cluster.commands.options import Location
+from cluster.commands.schema import schema
+from cluster.commands.serve_config import serve_config
+from cluster.commands.status import status
 from cluster.commands.usage import usage
+from cluster.commands.verify import verify
 from cluster.config import DEFAULT_MODEL, Config, LogLevel, load_config
 from cluster.flags import Flags
 from cluster.local import check_listen, start_local
@@ -128,14 +135,8 @@ def check(file: Annotated[Path, Argument(help="A cluster file.")]) -> None:
     plan_cluster(config, [model.has_default_groups for model in config.models], serving=False)
 
 
-@app.command()
-def status(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
-    """List the workers of a running cluster."""
-    display.show_workers(fetch_status(url, api_key))
-
-
-app.command()(deploy)
-app.command()(usage)
+for command in (deploy, fetch, node, serve_config, schema, status, chat, verify, doctor, usage):
+    app.command()(command)
 app.add_typer(keys.app)
 app.add_typer(batch.app)
 

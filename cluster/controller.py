@@ -11,7 +11,8 @@ from ray import serve
 from ray.serve._private.common import DeploymentID
 from ray.serve.context import _get_global_client
 
-_APPLICATION = "baton"
+from cluster.launch import APPLICATION
+
 _CALL_SECONDS = 30
 
 
@@ -26,19 +27,20 @@ class State(NamedTuple):
     failure: str | None
     deployments: dict[str, Replicas]
     has_leftovers: bool  # deployments that were removed, and are still stopping
+    unplaced: list[str]  # deployments with a replica that no node has had room for
 
 
 def apply(application: serve.Application) -> None:
-    target = serve.RunTarget(application, name=_APPLICATION, external_scaler_enabled=True)
+    target = serve.RunTarget(application, name=APPLICATION, external_scaler_enabled=True)
     serve.run_many([target], wait_for_applications_running=False)
 
 
 def resize(deployment: str, replicas: int) -> None:
-    _call("update_deployment_replicas", DeploymentID(deployment, _APPLICATION), replicas)
+    _call("update_deployment_replicas", DeploymentID(deployment, APPLICATION), replicas)
 
 
 def state() -> State:
-    application = _call("get_serve_instance_details")["applications"][_APPLICATION]
+    application = _call("get_serve_instance_details")["applications"][APPLICATION]
     own = application["deployments"]
     messages = [application["message"], *(each["message"] for each in own.values())]
     return State(
@@ -46,6 +48,7 @@ def state() -> State:
         failure="\n".join(messages) if application["status"] == "DEPLOY_FAILED" else None,
         deployments={name: _replicas(details) for name, details in own.items()},
         has_leftovers=len(_call("get_all_deployment_statuses")) > len(own),
+        unplaced=[name for name, each in own.items() if "to be scheduled" in each["message"]],
     )
 
 

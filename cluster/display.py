@@ -4,13 +4,11 @@ import json
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 from urllib.parse import quote
 
 from msgspec.structs import asdict
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
 
 from baton.specs import BLOCK_TOKENS, GroupSpec
 from cluster.launch import Report
@@ -93,40 +91,3 @@ def show_ready(cluster: LocalCluster, seconds: float) -> None:
         f"log {cluster.launch.log}). Ctrl-C stops it. Try:\n\n"
         f"  curl {target} -H 'x-session-affinity: ses_1' -d {shlex.quote(json.dumps(body))}\n"
     )
-
-
-def show_workers(status: dict[str, Any]) -> None:
-    columns = [
-        "id",
-        "model",
-        "running",
-        "waiting",
-        "blocks_in_use",
-        "blocks_cached",
-        "blocks_total",
-    ]
-    table = Table(
-        *(name.replace("blocks_", "blocks\n") for name in columns),
-        "batch\nitems",
-        "KV\nreceived",
-        box=None,
-    )
-    has_gpus = any(worker.get("gpu") for worker in status["workers"])
-    if has_gpus:
-        table.add_column("GPU busy,\nmemory")
-    for column in table.columns:
-        column.overflow = "fold"
-    for worker in status["workers"]:
-        items = worker["background"]["running"] + worker["background"]["waiting"]
-        cells = [*(str(worker[name]) for name in columns), str(items)]
-        cells[0] += " (draining)" * (worker["state"] == "draining")
-        cells.append(show_size(worker["kv_bytes_received"]))
-        table.add_row(*cells, *([_gpu_use(worker["gpu"])] if has_gpus else []))
-    Console(markup=False).print(table)
-
-
-def _gpu_use(gpu: dict[str, float] | None) -> str:
-    if not gpu:
-        return ""
-    used, total = (gpu[name] / (1 << 30) for name in ("memory_used", "memory_total"))
-    return f"{gpu['utilization']:.0%}, {used:.1f}/{total:.1f} GiB"

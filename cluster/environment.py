@@ -1,25 +1,34 @@
-"""The environment of a local cluster. Ray reads these at import, in every process."""
+"""The environment of a cluster's processes. Ray reads these at import, in each of them."""
 
+import json
 import os
 import random
 import secrets
 from pathlib import Path
 
+from cluster import hooks
 from cluster.machine import free_ports
+from cluster.nodes import Node
 
-_PRIVATE = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # gives the node a loopback address
+_GUARDED = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",  # a URL that fails without a look-up
     "RAY_AUTH_MODE": "token",
+    "NCCL_RAS_ENABLE": "0",  # its listener has no authentication, and one port for all clusters
+    "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",  # or two clusters would share one port silently
+    "PYTHONSAFEPATH": "1",
+}
+
+_ONE_MACHINE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # gives the node a loopback address
     "HF_HUB_OFFLINE": "1",  # the launcher has fetched all that is needed
     "UCX_NET_DEVICES": "lo",  # cuda_ipc and cuda_copy are not network devices, and stay in use
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_IB_DISABLE": "1",
     "NCCL_NET_PLUGIN": "none",  # a plug-in would choose its own network
-    "NCCL_RAS_ENABLE": "0",  # its listener has no authentication, and one port for all clusters
-    "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",  # or two clusters would share one port silently
-    "PYTHONSAFEPATH": "1",
+    # Only an autoscaler of machines needs these often.
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "30000",
+    "RAY_ray_syncer_message_refresh_interval_ms": "30000",
 }
 
 _INGRESS = {
@@ -42,9 +51,7 @@ _QUIET = {
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_raylet_report_resources_period_milliseconds": "2000",
     "RAY_core_worker_internal_heartbeat_ms": "5000",
-    "RAY_gcs_pull_resource_loads_period_milliseconds": "30000",
     "RAY_raylet_check_gc_period_milliseconds": "10000",
-    "RAY_ray_syncer_message_refresh_interval_ms": "30000",
     "RAY_report_worker_backlog_interval_ms": "30000",
     "RAY_kill_idle_workers_interval_ms": "10000",
     "RAY_local_fs_monitor_interval_ms": "30000",
@@ -96,7 +103,41 @@ def local_environment(scratch: Path, gpus: list[str]) -> dict[str, str]:
         # Ray hands out this list's entries. UUIDs, because CUDA and NVML number GPUs differently.
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
     }
-    return _QUIET | inherited | _INGRESS | _PRIVATE | _side_channels(scratch) | _caches() | own
+    own |= _side_channels(scratch) | _caches()
+    return _QUIET | inherited | _INGRESS | _GUARDED | _ONE_MACHINE | own
+
+
+def driver_environment() -> dict[str, str]:
+    """For a command that joins a cluster of several machines."""
+    return _QUIET | dict(os.environ) | _INGRESS | _GUARDED
+
+
+def node_environment(
+    node: Node, gpus: list[str], interface: str, rdma: list[str], log: Path
+) -> dict[str, str]:
+    """For `ray start` on one of those machines. The operator's own network settings stand."""
+    defaults = {
+        # Left alone, each would also try bridges and tunnels that lead to no other node.
+        "UCX_NET_DEVICES": ",".join([*rdma, interface]),
+        "NCCL_SOCKET_IFNAME": f"={interface}",
+        "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(256 << 20),  # KV does not go through it
+        hooks.LOG_VARIABLE: str(log),
+    }
+    labels = node.labels | launched_labels()
+    own = {
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        # On a list of machines, the second version never starts the last one.
+        "RAY_enable_autoscaler_v2": "0",
+        "RAY_OVERRIDE_LABELS": json.dumps(labels),
+        # A job's own hook would not reach a Serve controller that KubeRay starts.
+        "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR": f"{hooks.__name__}.prepare_worker",
+    }
+    return defaults | driver_environment() | own
+
+
+def launched_labels() -> dict[str, str]:
+    """Those that a cloud's launch file gives this kind of node. Its name may be among them."""
+    return json.loads(os.environ.get("RAY_OVERRIDE_LABELS") or "{}")
 
 
 def _caches() -> dict[str, str]:

@@ -52,12 +52,12 @@ def _serve(launch: Launch, report: Callable[[Report], None]) -> None:
 
     from cluster.deploys import take_deploys
     from cluster.node import start_node
-    from cluster.rollout import Rollout
+    from cluster.rollout import Position, Rollout
 
     start_node(launch)
     report(Report(stage="Starting Ray Serve"))
     serve.start(http_options={"host": "127.0.0.1", "port": launch.port})
-    rollout = Rollout(launch)
+    rollout = Rollout(Position(launch))
     rollout.start(report)
     take_deploys(rollout, lambda: report(Report(ready=True)))
 

@@ -1,4 +1,4 @@
-"""What `baton serve` and `baton deploy` say to the head process, and it to them."""
+"""All that a cluster is to run, and what is said of it while it starts or rolls."""
 
 from pathlib import Path
 
@@ -7,7 +7,10 @@ from msgspec import Struct
 from baton.specs import GroupSpec
 from cluster.flags import Flags
 from cluster.gpus import Gpu
+from cluster.nodes import Node
 from router.settings import Settings
+
+APPLICATION = "baton"  # its name in Serve
 
 
 class Plan(Struct):
@@ -24,11 +27,13 @@ class Launch(Struct, kw_only=True):
     groups: list[GroupSpec]
     settings: Settings
     # These two as they were before the cluster started.
-    gpus: list[Gpu]
+    gpus: list[Gpu] = []
     free_memory: int = 0
-    log: str
+    nodes: list[Node] = []  # in their place, on a cluster of several machines
+    environment: dict[str, str] = {}  # for the routers there
+    log: str = ""
     log_level: str = "info"
-    scratch: str  # a private folder, removed when the cluster stops
+    scratch: str = ""  # a private folder, removed when the cluster stops
     flags: Flags = Flags()
     fixed: dict[str, str] = {}  # the settings that only a restart can change
     epoch: int = 0  # raised to replace processes whose settings are the same

@@ -18,13 +18,11 @@ from rich.progress import (
 
 from baton.errors import SetupError
 from baton.families import parse_architecture
-from baton.folder import CONFIG, check_config, has_tokenizer, read_json
+from baton.folder import CONFIG, check_config, read_json
 from baton.hub import fetch_model
 from baton.snapshot import find_snapshot
 from baton.specs import DType, HubSource, ModelSpec, SamplingOptions
 from cluster.config import Model, as_folder, expand
-
-__all__ = ["has_tokenizer", "resolve_model"]
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
 

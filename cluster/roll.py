@@ -23,8 +23,12 @@ Counts: TypeAlias = dict[Part, int]
 class Room(NamedTuple):
     gpus: float
     memory: float
+    named: Mapping[str, "Room"] = {}  # its parts, for the groups that are kept to some nodes
 
     def holds(self, counts: Mapping[Part, int]) -> bool:
+        for name, room in self.named.items():
+            if not room.holds({part: n for part, n in counts.items() if part.spec.nodes == name}):
+                return False
         gpus = sum(part.spec.gpus * count for part, count in counts.items())
         memory = sum(part.spec.host_bytes * count for part, count in counts.items())
         return gpus <= self.gpus + _ROUNDING and memory <= self.memory

@@ -3,15 +3,18 @@
 import time
 from collections.abc import Callable
 
+from msgspec import Struct
+
 from baton.errors import SetupError
 from baton.specs import GroupSpec
 from cluster import controller
 from cluster.application import ROUTER, SCALER, build_application
 from cluster.directory import RayDirectory
 from cluster.launch import Launch, Report
-from cluster.roll import Counts, Room, Stage, plan_roll
+from cluster.node_plan import room_on
+from cluster.roll import Counts, Part, Room, Stage, plan_roll
 from cluster.sizing import control_bytes
-from cluster.versions import parts_of, router_version, scaler_version
+from cluster.versions import first_counts, parts_of, router_version, scaler_version
 
 _POLL_SECONDS = 0.25
 _STALE_FAILURE_SECONDS = 60  # in which replicas that are being removed may still fail
@@ -19,16 +22,22 @@ _STALE_FAILURE_SECONDS = 60  # in which replicas that are being removed may stil
 OnReport = Callable[[Report], None]
 
 
+class Position(Struct):
+    """How far a cluster has come: all that another process needs to go on from there."""
+
+    launch: Launch  # the one that the routers have
+    counts: list[tuple[Part, int]] = []  # of the last stage that was reached, if any was
+    is_halfway: bool = False  # a roll has neither ended nor been rolled back
+
+
 class Rollout:
-    def __init__(self, launch: Launch) -> None:
-        self.launch = launch  # the one that the routers have
-        self._counts: Counts = {}  # of the last stage that was reached
-        self._is_halfway = False  # a roll has neither ended nor been rolled back
+    def __init__(self, position: Position, keep: Callable[[Position], None] | None = None) -> None:
+        self.launch, self._counts = position.launch, dict(position.counts)
+        self._is_halfway, self._keep = position.is_halfway, keep
         self._directory = RayDirectory()
 
     def start(self, report: OnReport) -> None:
-        counts = {part: part.spec.replicas for part in parts_of(self.launch)}
-        self._reach(self.launch, counts, "Starting workers", report)
+        self._reach(self.launch, first_counts(self.launch), "Starting workers", report)
         self._start_scaler()
 
     def roll(self, launch: Launch, report: OnReport, *, allows_downtime: bool) -> None:
@@ -43,7 +52,7 @@ class Rollout:
         before = self._counts
         stages = self._plan(launch, before, before if allows_downtime else _woken(before, launch))
         if (outage := sorted({m for s in stages for m in s.outage})) and not allows_downtime:
-            spare = "GPU" if launch.gpus else "memory"
+            spare = "GPU" if _has_gpus(launch) else "memory"
             raise SetupError(
                 f"There is no spare {spare} for a new decode worker of {', '.join(outage)}, so its "
                 "last old one must stop first. Requests would wait until the new one has loaded. "
@@ -57,6 +66,8 @@ class Rollout:
     def _plan(self, launch: Launch, sizes: Counts, running: Counts) -> list[Stage]:
         routers = self.launch.routers + launch.routers
         room = Room(len(launch.gpus), launch.free_memory - control_bytes(routers))
+        if launch.nodes:
+            room = room_on(launch.nodes, routers)
         return plan_roll(running, self.launch.groups, _wanted(launch, sizes), room)
 
     def _go_back(self, old: Launch, sizes: Counts) -> str:
@@ -79,12 +90,18 @@ class Rollout:
 
     def _follow(self, stages: list[Stage], launch: Launch, report: OnReport) -> None:
         self._is_halfway = True
+        self._record()
         for stage in stages:
             routers = launch if stage.has_new_routers else self.launch
             self._reach(routers, stage.counts, self._describe(routers, stage.counts), report)
         self._counts = _wanted(launch, self._counts)
         self._start_scaler()
         self._is_halfway = False
+        self._record()
+
+    def _record(self) -> None:
+        if self._keep:
+            self._keep(Position(self.launch, list(self._counts.items()), self._is_halfway))
 
     def _describe(self, launch: Launch, counts: Counts) -> str:
         changes = {p: counts.get(p, 0) - self._counts.get(p, 0) for p in self._counts | counts}
@@ -118,9 +135,13 @@ class Rollout:
             if may_fail and state.failure:
                 raise SetupError(f"The cluster failed: {state.failure.strip().splitlines()[-1]}")
             loaded = sum(listing.progress for listing in self._directory.listings(known))
-            report(_progress(stage, loaded / starting if starting else 0, bool(launch.gpus)))
+            if unplaced := [part.spec.name for part in counts if part.name in state.unplaced]:
+                report(Report(stage=f"Waiting for nodes with room for {', '.join(unplaced)}"))
+            else:
+                report(_progress(stage, loaded / starting if starting else 0, _has_gpus(launch)))
             time.sleep(_POLL_SECONDS)
         self.launch, self._counts = launch, counts
+        self._record()
 
     def _is_reached(self, state: controller.State, targets: dict[str, int]) -> bool:
         for name, replicas in state.deployments.items():
@@ -142,6 +163,10 @@ class Rollout:
             controller.apply(build_application(self.launch, self._counts, scales=True))
             while SCALER not in controller.state().deployments:
                 time.sleep(_POLL_SECONDS)
+
+
+def _has_gpus(launch: Launch) -> bool:
+    return any(group.gpus for group in launch.groups)
 
 
 def _versions(launch: Launch) -> tuple[str, str, int]:

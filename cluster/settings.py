@@ -3,21 +3,24 @@
 import base64
 import ipaddress
 import os
+import time
 from contextlib import closing
 
 from msgspec.structs import replace
 
 from baton.errors import SetupError
 from cluster.config import Config, parse_size
-from router.accounts.keys import list_keys
+from cluster.hooks import LEVEL_VARIABLE
+from router.accounts.keys import create_key, list_keys
+from router.request import Caller
 from router.settings import Settings, Webhook
 from router.store.migrate import open_database
 
 _SECRET_BYTES = 24  # the least that Standard Webhooks allows
 
 
-def router_settings(config: Config, host: str, launcher_key: bytes) -> Settings:
-    """`host` is an address, not a name, and `launcher_key` a digest."""
+def router_settings(config: Config, host: str, launcher_key: bytes = b"") -> Settings:
+    """`host` is the address of the routers' ports, not a name, and `launcher_key` a digest."""
     sizes = ("max_batch_size", "max_queued_size")
     return Settings(
         database=config.database_location,
@@ -44,6 +47,20 @@ def prepare_database(settings: Settings) -> bool:
             "anyone in with --open (`listen.open`)."
         )
     return in_force or (bool(keys) and not settings.is_open)
+
+
+def router_environment(config: Config, last: dict[str, str]) -> dict[str, str]:
+    """A deploy with no OTEL_ variable keeps the last one's, or telemetry would end by accident."""
+    own = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
+    return (own or last) | {LEVEL_VARIABLE: config.log_level.upper()}
+
+
+def first_key(settings: Settings) -> str | None:
+    """Makes an admin key, if the cluster needs one and has never had any."""
+    with closing(open_database(settings.database)) as database, database.writing() as connection:
+        if settings.is_open or list_keys(connection):
+            return None
+        return create_key(connection, Caller().account, time.time(), "first deploy", is_admin=True)
 
 
 def _with_secret(webhook: Webhook, where: str) -> Webhook:

@@ -95,13 +95,12 @@ def plan_groups(
     free: int,
     cores: int,
     gpus: Sequence[Gpu] = (),
-    before: Sequence[GroupSpec] = (),
+    kept: int = 0,
 ) -> list[GroupSpec]:
-    """`before` has the groups that these are to replace."""
+    """`kept` is the default pool for a rank on a CPU, while it fits."""
     needs = [_needs(model, spec) for model, spec in zip(config.models, models, strict=True)]
     _give_cards([need for own in needs for need in own], gpus)
     local = [need for own in needs for need in own if not need.group.accelerator]
-    kept = max((group.default_pool for group in before), default=0)
     share = _local_share(local, config.routers, free, kept) if local else 0
     specs = []
     for model, spec, own in zip(config.models, models, needs, strict=True):

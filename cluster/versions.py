@@ -6,7 +6,7 @@ from msgspec.structs import asdict
 
 from baton.specs import GroupSpec
 from cluster.launch import Launch
-from cluster.roll import Part
+from cluster.roll import Counts, Part
 
 _COUNTS = {"replicas", "bounds", "host_bytes", "default_pool"}
 _FOR_ROUTERS = {
@@ -22,9 +22,13 @@ def parts_of(launch: Launch) -> list[Part]:
     ]
 
 
+def first_counts(launch: Launch) -> Counts:
+    return {part: part.spec.replicas for part in parts_of(launch)}
+
+
 def router_version(launch: Launch) -> str:
     groups = [(_facts(g, _COUNTS), bool(g.bounds), g.may_sleep) for g in launch.groups]
-    return _digest(launch.epoch, groups, launch.settings)
+    return _digest(launch.epoch, groups, launch.settings, sorted(launch.environment.items()))
 
 
 def scaler_version(launch: Launch) -> str:

@@ -1,6 +1,6 @@
 # Kimi K2.5 on two nodes of 8 H200s: the least that holds a prefill and a decode copy.
 # `baton check deploy/kimi-k25-2-nodes.yaml` prints the memory plan.
-# This file has been checked and never run: `baton serve` starts only one node.
+# This file has been checked, and has never run on its hardware.
 listen: {host: 0.0.0.0, port: 8000, grpc_port: 9000}
 models:
   - name: "@cf/moonshotai/kimi-k2.5"

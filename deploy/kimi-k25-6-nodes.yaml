@@ -1,9 +1,9 @@
 # Kimi K2.5 on six nodes of 8 H200s, for many long sessions.
 # `baton check deploy/kimi-k25-6-nodes.yaml` prints the memory plan.
-# This file has been checked and never run: `baton serve` starts only one node.
+# This file has been checked, and has never run on its hardware.
 listen: {host: 0.0.0.0, port: 8000, grpc_port: 9000}
 routers: 2
-database: postgresql://baton@db/baton  # with SQLite, both routers would be on the head node
+database: postgresql://baton@db/baton  # keys, usage and the queue then outlive the head
 models:
   - name: "@cf/moonshotai/kimi-k2.5"
     source: moonshotai/Kimi-K2.5

@@ -1,4 +1,4 @@
-"""`baton deploy`: applies a cluster file to the cluster that `baton serve` is running."""
+"""`baton deploy`: applies a cluster file to a running cluster."""
 
 import socket
 import time
@@ -14,11 +14,13 @@ from typer import Argument, Option
 
 from baton.errors import SetupError
 from cluster import display
-from cluster.commands.options import StateDir
+from cluster.attach import attached, running_address
+from cluster.commands.options import LaunchFile, StateDir, Waits
 from cluster.config import Config, load_config
 from cluster.launch import Deploy, Launch, Report
 from cluster.local import fixed_settings, socket_link
 from cluster.planning import plan_cluster
+from cluster.remote import run_on_head
 from cluster.settings import prepare_database, router_settings
 
 
@@ -32,14 +34,34 @@ def deploy(
         bool, Option("--restart", help="Replace every process, as for new code or weights.")
     ] = False,
     port: Annotated[
-        int | None, Option(help="The cluster's HTTP port.", show_default="the file's", min=1)
+        int | None,
+        Option(help="The port of a `baton serve`.", show_default="the file's", min=1),
     ] = None,
     state_dir: StateDir = None,
+    on: LaunchFile = None,
+    wait: Waits = True,
 ) -> None:
-    """Roll a running cluster over to a changed file, without failing a request."""
+    """Apply a cluster file to a cluster from `ray up` or `baton serve`, failing no request."""
+    if on and (port or state_dir):
+        raise SetupError("--port and --state-dir find a `baton serve`, and do not go with --on.")
+    if on:
+        flags = {"--allow-downtime": allow_downtime, "--restart": restart, "--no-wait": not wait}
+        return run_on_head(on, "deploy", file, [flag for flag, is_set in flags.items() if is_set])
     began, config = time.monotonic(), load_config(file)
     folder = replace(config, state_dir=state_dir or config.state_dir).state_folder
-    with _connect(socket_link(folder, port or config.listen.port)) as head:
+    link = socket_link(folder, port or config.listen.port)
+    if port or state_dir or link.exists() or not (address := running_address()):
+        _roll_local(link, config, restart=restart, allow_downtime=allow_downtime)
+        return display.say(f"Deployed after {time.monotonic() - began:.0f} s.")
+    with attached(address) as head:
+        from cluster.head_deploy import deploy_from  # with it comes Ray, which had to wait
+
+        url = deploy_from(head, config, restart=restart, allows_downtime=allow_downtime, waits=wait)
+    return display.say(f"Deployed after {time.monotonic() - began:.0f} s. It answers at {url}.")
+
+
+def _roll_local(link: Path, config: Config, *, restart: bool, allow_downtime: bool) -> None:
+    with _connect(link) as head:
         _hear(head)
         running = json.decode(head.readline(), type=Launch)
         launch = replace(_next_launch(config, running), epoch=running.epoch + restart)
@@ -51,7 +73,6 @@ def deploy(
                     show(report)
         except KeyboardInterrupt:
             raise SetupError("Interrupted. The cluster is rolling back.") from None
-    display.say(f"Deployed after {time.monotonic() - began:.0f} s.")
 
 
 def _next_launch(file: Config, running: Launch) -> Launch:
@@ -75,7 +96,7 @@ def _connect(link: Path) -> Iterator[BufferedRWPair]:
         except OSError as error:
             raise SetupError(
                 f"No cluster is ready for a deploy at {link}: {error.strerror}. Start one with "
-                "`baton serve`, or give its --port and --state-dir."
+                "`baton serve`, give its --port and --state-dir, or name a `ray up` file with --on."
             ) from None
         with connection.makefile("rwb") as head:
             yield head

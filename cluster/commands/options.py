@@ -18,6 +18,10 @@ Url = Annotated[str, Option(help="The cluster.", envvar="BATON_URL")]
 ApiKey = Annotated[str | None, Option(help="If the cluster has keys.", envvar="BATON_API_KEY")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 ClusterFile = Annotated[Path | None, Option(help="A cluster file, for its database.")]
+LaunchFile = Annotated[
+    Path | None, Option(help="A file that was given to `ray up`. Runs this on that cluster's head.")
+]
+Waits = Annotated[bool, Option(help="Wait for the nodes that `ray up` is still setting up.")]
 StateDir = Annotated[
     str | None, Option(help="Holds the database.", show_default="~/.local/state/baton")
 ]

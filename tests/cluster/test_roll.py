@@ -10,7 +10,7 @@ from baton.specs import Bounds, Price
 from cluster import controller
 from cluster.launch import Launch
 from cluster.roll import Part, Room, plan_roll
-from cluster.rollout import Rollout
+from cluster.rollout import Position, Rollout
 from cluster.versions import parts_of, router_version
 from router.settings import Settings
 from tests.support.rig import group
@@ -80,14 +80,14 @@ class Rehearsal(Rollout):
 
     def __init__(self, monkeypatch, spec, replicas, gpus):
         self.around = {"gpus": ["one"] * gpus, "free_memory": 1 << 40}
-        super().__init__(launch(spec, **self.around))
+        super().__init__(Position(launch(spec, **self.around)))
         self._counts, self.sizes = dict.fromkeys(parts_of(self.launch), replicas), []
         self.is_broken = False
         monkeypatch.setattr(controller, "state", self.state)
 
     def state(self):
         counts = {part.name: controller.Replicas(n, n, n) for part, n in self._counts.items()}
-        return controller.State(True, None, counts, False)
+        return controller.State(True, None, counts, False, [])
 
     def deploy(self, spec, allows_downtime=False):
         self.sizes = []

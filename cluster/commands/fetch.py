@@ -1,0 +1,40 @@
+"""`baton fetch`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from cluster import display
+from cluster.attach import attached, await_nodes, live_nodes, running_address
+from cluster.commands.options import LaunchFile, Waits
+from cluster.config import load_config
+from cluster.models import resolve_model
+from cluster.planning import plan_for_nodes
+from cluster.remote import run_on_head
+
+
+def fetch(
+    file: Annotated[Path, Argument(help="A cluster file.")],
+    on: LaunchFile = None,
+    wait: Waits = True,
+) -> None:
+    """Download a cluster file's models: to each node that needs them, or else to this machine."""
+    if on:
+        return run_on_head(on, "fetch", file, [] if wait else ["--no-wait"])
+    config = load_config(file)
+    if not (address := running_address()):
+        for model in config.models:
+            display.say(f"{model.title} is in {resolve_model(model).folder}.")
+        return None
+    with attached(address):
+        from cluster.downloads import fetch_on_nodes  # with it comes Ray, which had to wait
+
+        if wait:
+            await_nodes()
+        nodes = live_nodes()
+        groups = plan_for_nodes(config, nodes, may_grow=True)
+        fetch_on_nodes(groups, nodes)
+    for name, folder in {group.model.name: group.model.folder for group in groups}.items():
+        display.say(f"{name} is in {folder} on each node that may run it.")
+    return None

@@ -1,0 +1,53 @@
+"""The machines of a cluster, as each described itself in Ray's labels before it took any work."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from msgspec import Struct
+
+NAME_LABEL = "baton/name"
+_MEMORY_LABEL = "baton/memory"
+
+
+class Node(Struct, frozen=True, kw_only=True):
+    address: str = ""
+    id: str = ""  # Ray's
+    name: str = ""
+    cores: int
+    memory: int  # that was free
+    gpus: int = 0
+    gpu_kind: str = ""
+    gpu_memory: int = 0  # of the smallest
+
+    @property
+    def labels(self) -> dict[str, str]:
+        kind = re.sub(r"[^A-Za-z0-9]+", "-", self.gpu_kind)[:63].strip("-")
+        return {
+            NAME_LABEL: self.name,
+            _MEMORY_LABEL: str(self.memory),
+            "baton/cores": str(self.cores),
+            "baton/gpus": str(self.gpus),
+            "baton/gpu-kind": kind,
+            "baton/gpu-memory": str(self.gpu_memory),
+        }
+
+
+def read_labels(address: str, ray_id: str, labels: Mapping[str, str]) -> Node | None:
+    """None for a node that `baton node` did not start."""
+    if _MEMORY_LABEL not in labels:
+        return None
+    return Node(
+        address=address,
+        id=ray_id,
+        name=labels[NAME_LABEL],
+        cores=int(labels["baton/cores"]),
+        memory=int(labels[_MEMORY_LABEL]),
+        gpus=int(labels["baton/gpus"]),
+        gpu_kind=labels["baton/gpu-kind"],
+        gpu_memory=int(labels["baton/gpu-memory"]),
+    )
+
+
+def named(nodes: Iterable[Node], name: str | None) -> list[Node]:
+    """All of them, for no name."""
+    return [node for node in nodes if name in (None, node.name)]

@@ -1,0 +1,28 @@
+# From the root of the checkout:
+#   docker build -f deploy/Dockerfile -t baton .                        # for GPUs
+#   docker build -f deploy/Dockerfile -t baton --build-arg DEVICE=cpu .
+# torch's own wheels bring CUDA, so the image needs only the node's driver.
+FROM python:3.12-slim-trixie
+
+ARG DEVICE=cuda
+# Triton compiles its launchers with gcc, UCX reaches RDMA through the verbs providers, and
+# KubeRay's probes use wget.
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends gcc libc6-dev ibverbs-providers librdmacm1 wget \
+ && rm -rf /var/lib/apt/lists/*
+
+RUN --mount=target=/source,rw cd /source \
+ && install="pip install --no-cache-dir --constraint constraints.txt" \
+ && if [ "$DEVICE" = cpu ]; then \
+      $install --no-deps --index-url https://download.pytorch.org/whl/cpu torch && $install .; \
+    else \
+      $install '.[cuda]'; \
+    fi
+
+RUN useradd --create-home --uid 1000 baton && install -d -o baton /data
+USER 1000
+WORKDIR /home/baton
+ENV HF_HOME=/data/huggingface XDG_STATE_HOME=/data/state
+VOLUME /data
+EXPOSE 8000 9000
+CMD ["baton", "serve", "--host", "0.0.0.0"]

@@ -1,0 +1,95 @@
+# Kimi K2.5 on AWS: a small head, and a prefill and a decode node of 8 H200s, joined by EFA.
+# It has been validated against Ray's schema and EC2's, and never run. From the root of the checkout:
+#   make .venv/.aws
+#   ray up deploy/ray/aws.yaml
+#   baton deploy deploy/kimi-k25-2-nodes.yaml --on deploy/ray/aws.yaml
+#
+# Replace the five ids marked "yours":
+# - The subnet is private, with a NAT gateway, since a node with several interfaces gets no public
+#   address. Run `ray up` from inside the VPC, or over a VPN.
+# - The security group allows all traffic to and from itself, as EFA demands; from outside only
+#   ports 22, 8000 and 9000; and outbound HTTPS.
+# - The image is a Deep Learning Base GPU AMI on Ubuntu 24.04, for its drivers and NCCL's EFA plug-in.
+# - The placement group has the strategy `cluster`. Name your key pair, whose file is under `auth`.
+cluster_name: baton
+max_workers: 2
+provider:
+  type: aws
+  region: us-east-2
+  use_internal_ips: true
+  cache_stopped_nodes: false  # or `ray down` would only stop them, and their disks would be billed
+auth:
+  ssh_user: ubuntu
+  ssh_private_key: ~/.ssh/baton.pem
+auth_mode: token
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {}
+    max_workers: 0
+    node_config:
+      InstanceType: m7i.4xlarge
+      ImageId: &image ami-00000000000000000  # yours
+      KeyName: &key baton  # yours
+      NetworkInterfaces:
+        - &primary
+          NetworkCardIndex: 0
+          DeviceIndex: 0
+          SubnetId: subnet-00000000000000000  # yours
+          Groups: [sg-00000000000000000]  # yours
+      BlockDeviceMappings:
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
+  prefill:
+    resources: {}
+    min_workers: 1
+    max_workers: 1
+    labels: {baton/name: prefill}
+    node_config: &gpus
+      InstanceType: p5en.48xlarge
+      ImageId: *image
+      KeyName: *key
+      Placement: {GroupName: baton}  # yours
+      # Two revisions of the 595 GB of weights, as an upgrade needs, read in ten minutes.
+      BlockDeviceMappings:
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 1500, VolumeType: gp3, Iops: 16000, Throughput: 1000}
+      NetworkInterfaces:
+        - {<<: *primary, InterfaceType: efa}
+        - &efa {<<: *primary, InterfaceType: efa-only, DeviceIndex: 1, NetworkCardIndex: 1}
+        - {<<: *efa, NetworkCardIndex: 2}
+        - {<<: *efa, NetworkCardIndex: 3}
+        - {<<: *efa, NetworkCardIndex: 4}
+        - {<<: *efa, NetworkCardIndex: 5}
+        - {<<: *efa, NetworkCardIndex: 6}
+        - {<<: *efa, NetworkCardIndex: 7}
+        - {<<: *efa, NetworkCardIndex: 8}
+        - {<<: *efa, NetworkCardIndex: 9}
+        - {<<: *efa, NetworkCardIndex: 10}
+        - {<<: *efa, NetworkCardIndex: 11}
+        - {<<: *efa, NetworkCardIndex: 12}
+        - {<<: *efa, NetworkCardIndex: 13}
+        - {<<: *efa, NetworkCardIndex: 14}
+        - {<<: *efa, NetworkCardIndex: 15}
+  decode:
+    resources: {}
+    min_workers: 1
+    max_workers: 1
+    labels: {baton/name: decode}
+    node_config: *gpus
+
+file_mounts: {~/baton: .}
+rsync_exclude: ["**/.git", "**/.git/**"]
+rsync_filter: [.gitignore]
+setup_commands: [~/baton/deploy/ray/install.sh]
+head_setup_commands: [make -C ~/baton .venv/.aws]
+worker_setup_commands: []
+
+head_start_ray_commands:
+  - ray stop --force
+  - >-
+    baton node --name head -- ray start --head --port=6379 --dashboard-host=127.0.0.1
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop --force
+  - FI_PROVIDER=efa baton node -- ray start --address=$RAY_HEAD_IP:6379

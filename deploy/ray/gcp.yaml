@@ -1,0 +1,98 @@
+# Kimi K2.5 on Google Cloud: a small head, and a prefill and a decode node of 8 H200s, joined by RoCE.
+# It has been validated against Ray's schema and Compute Engine's, and never run. From the root of
+# the checkout:
+#   make .venv/.gcp
+#   ray up deploy/ray/gcp.yaml
+#   baton deploy deploy/kimi-k25-2-nodes.yaml --on deploy/ray/gcp.yaml
+#
+# Replace the project, the zone and the reservation, and make these networks first:
+# - baton-0, with Cloud NAT, and a firewall that allows all traffic within it, and from outside only
+#   ports 22, 8000 and 9000. No node has a public address: run `ray up` inside it, or over a VPN.
+# - baton-1, another ordinary network, which this machine type demands.
+# - One with the zone's RoCE network profile, and the subnets baton-rdma-0 to baton-rdma-7.
+cluster_name: baton
+max_workers: 2
+provider:
+  type: gcp
+  project_id: your-project
+  region: us-central1
+  availability_zone: us-central1-b
+  use_internal_ips: true
+auth:
+  ssh_user: ubuntu
+auth_mode: token
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {}
+    max_workers: 0
+    node_config:
+      machineType: n2-standard-16
+      disks:
+        - boot: true
+          autoDelete: true
+          type: PERSISTENT
+          initializeParams:
+            diskSizeGb: "200"
+            # The same on all nodes, since Ray demands one version of Python.
+            sourceImage: &image projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accelerator-2404-amd64-with-nvidia-580
+      networkInterfaces:
+        - &primary {nicType: GVNIC, subnetwork: regions/us-central1/subnetworks/baton-0}
+  prefill:
+    resources: {GPU: 8}
+    min_workers: 1
+    max_workers: 1
+    labels: {baton/name: prefill}
+    node_config: &gpus
+      machineType: a3-ultragpu-8g
+      scheduling: {onHostMaintenance: TERMINATE, provisioningModel: RESERVATION_BOUND, instanceTerminationAction: DELETE}
+      reservationAffinity:
+        consumeReservationType: SPECIFIC_RESERVATION
+        key: compute.googleapis.com/reservation-name
+        values: [your-reservation]
+      disks:
+        - boot: true
+          autoDelete: true
+          type: PERSISTENT
+          initializeParams:
+            # Two revisions of the 595 GB of weights, as an upgrade needs, read in five minutes.
+            diskSizeGb: "1500"
+            diskType: zones/us-central1-b/diskTypes/hyperdisk-balanced
+            provisionedIops: "16000"
+            provisionedThroughput: "2400"
+            sourceImage: *image
+      networkInterfaces:
+        - *primary
+        - {nicType: GVNIC, subnetwork: regions/us-central1/subnetworks/baton-1}
+        - {nicType: MRDMA, subnetwork: regions/us-central1/subnetworks/baton-rdma-0}
+        - {nicType: MRDMA, subnetwork: regions/us-central1/subnetworks/baton-rdma-1}
+        - {nicType: MRDMA, subnetwork: regions/us-central1/subnetworks/baton-rdma-2}
+        - {nicType: MRDMA, subnetwork: regions/us-central1/subnetworks/baton-rdma-3}
+        - {nicType: MRDMA, subnetwork: regions/us-central1/subnetworks/baton-rdma-4}
+        - {nicType: MRDMA, subnetwork: regions/us-central1/subnetworks/baton-rdma-5}
+        - {nicType: MRDMA, subnetwork: regions/us-central1/subnetworks/baton-rdma-6}
+        - {nicType: MRDMA, subnetwork: regions/us-central1/subnetworks/baton-rdma-7}
+  decode:
+    resources: {GPU: 8}
+    min_workers: 1
+    max_workers: 1
+    labels: {baton/name: decode}
+    node_config: *gpus
+
+file_mounts: {~/baton: .}
+rsync_exclude: ["**/.git", "**/.git/**"]
+rsync_filter: [.gitignore]
+setup_commands: [~/baton/deploy/ray/install.sh]
+head_setup_commands: [make -C ~/baton .venv/.gcp]
+worker_setup_commands:
+  - sudo apt-get -o DPkg::Lock::Timeout=600 install -y -q rdma-core ibverbs-providers
+
+head_start_ray_commands:
+  - ray stop --force
+  - >-
+    baton node --name head -- ray start --head --port=6379 --dashboard-host=127.0.0.1
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop --force
+  - baton node -- ray start --address=$RAY_HEAD_IP:6379

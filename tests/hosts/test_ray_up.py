@@ -1,0 +1,220 @@
+"""An operator's way from a list of machines to a cluster and back. The tests run in order."""
+
+import json
+import os
+import re
+import shlex
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.hosts import HOME, Network, find_sshd
+from tests.support.http import wait_for
+from tests.support.needs import need, need_program
+
+pytestmark = [pytest.mark.hosts, pytest.mark.timeout(1200)]
+
+ROOT = Path(__file__).parents[2]
+# The last three are those of the launch file.
+ADDRESSES = {"desk": "10.0.0.9", "head": "10.0.0.1", "first": "10.0.0.2", "second": "10.0.0.3"}
+CHECKOUT, LAUNCH, FILE = (f"{HOME}/{name}" for name in ("baton", "machines.yaml", "cluster.yaml"))
+URL, HUB, TOKEN = "http://10.0.0.1:8000", "http://10.0.0.9:8080", "hf_only_on_the_desk"
+STORY = " ".join(f"Fact {n}: the box numbered {n} holds {n * 7} pebbles." for n in range(40))
+
+
+class Operator:
+    def __init__(self, hosts):
+        self.hosts, self.desk, self.key = hosts, hosts["desk"], ""
+        self.file = yaml.safe_load((ROOT / "deploy/small-3-nodes.yaml").read_text())
+
+    def start(self, command, *flags):
+        (self.desk.home / "cluster.yaml").write_text(json.dumps(self.file))
+        words = shlex.join(["baton", command, FILE, "--on", LAUNCH, *flags])
+        return self.desk.start(f"HF_TOKEN={TOKEN} {words}", CHECKOUT)
+
+    def run(self, command, *flags, status=0):
+        process = self.start(command, *flags)
+        output, _ = process.communicate(timeout=400)
+        assert process.returncode == status, output
+        return output
+
+    def call(self, url, body=None, key=None):
+        words = ["curl", "-sS", "-m", "300", "-w", r"\n%{http_code}\n%{header_json}", url]
+        words += ["-H", f"authorization: Bearer {self.key if key is None else key}"]
+        words += ["-d", json.dumps(body)] if body else []
+        found = re.fullmatch(
+            r"(?s)(.*)\n(\d{3})\n(.*)", self.desk.run(shlex.join(words), status=None)
+        )
+        return int(found[2]), json.loads(found[3]), found[1]
+
+    def status(self):
+        code, _, body = self.call(f"{URL}/admin/status")
+        return json.loads(body) if code == 200 else {"workers": [], "loading": []}
+
+    def workers(self):
+        return {worker["role"]: worker for worker in self.status()["workers"]}
+
+    def chat(self, text):
+        body = {"messages": [{"role": "user", "content": text}], "max_tokens": 12, "temperature": 0}
+        code, headers, reply = self.call(f"{URL}/v1/chat/completions", body)
+        assert code == 200, reply
+        return headers, json.loads(reply)["choices"][0]["message"]["content"]
+
+    def downloaded(self):
+        return json.loads(self.call(f"{HUB}/sent")[2])
+
+    def runs_ray(self, name):
+        return any(
+            re.search("raylet|ray::|gcs_server|haproxy", c) for c in self.hosts[name].commands()
+        )
+
+
+@pytest.fixture(scope="module")
+def operator(smol, tmp_path_factory):
+    need(os.geteuid() == 0 and find_sshd(), "making hosts needs root and sshd")
+    need(not ROOT.is_relative_to("/tmp"), "each host has its own /tmp, which would hide the code")
+    for program in ("rsync", "ssh", "curl", "ip", "ss", "ps"):
+        need_program(program)
+    network = Network(tmp_path_factory.mktemp("hosts"), ADDRESSES)
+    try:
+        for host in network.hosts.values():
+            # No package index can be reached, so `install.sh` must find all installed already.
+            (host.home / "baton").mkdir()
+            (host.home / "baton/.venv").symlink_to(sys.prefix)
+            (host.home / ".bashrc").write_text(f"export HF_ENDPOINT={HUB}\n")
+        desk, launch = network.hosts["desk"], (ROOT / "deploy/ray/machines.yaml").read_text()
+        (desk.home / "machines.yaml").write_text(
+            launch.replace("ssh_user: ubuntu", "ssh_user: root")
+        )
+        desk.run(
+            f"rsync -a --exclude .git --exclude .venv --filter ':- .gitignore' . {CHECKOUT}", ROOT
+        )
+        hub = f"{smol.folder} --repo {smol.name} --host {desk.address} --port 8080 --token {TOKEN}"
+        desk.start(f"python -m tests.support.hub {hub}", ROOT).stdout.readline()
+        yield Operator(network.hosts)
+    finally:
+        network.stop()
+
+
+def test_ray_up_starts_the_head(operator):
+    output = operator.desk.run(f"ray up --yes --disable-usage-stats {LAUNCH}", CHECKOUT)
+    assert "Starting the node head at 10.0.0.1" in output
+
+
+def test_fetch_downloads_once_to_each_worker_and_not_to_the_head(operator, smol):
+    size = Path(smol.folder, "model.safetensors").stat().st_size
+    for _ in range(2):
+        assert "on each node that may run it" in operator.run("fetch")
+        assert operator.downloaded() == {"10.0.0.2": size, "10.0.0.3": size}
+
+
+def test_a_file_that_cannot_run_here_is_refused(operator):
+    group = operator.file["models"][0]["groups"][1]
+    mistakes = {
+        "kept to the nodes named fast, and none has joined": {"nodes": "fast"},
+        "needs GPUs, and no node for it has": {"device": "cuda"},
+        "The nodes named decode have 0 GPUs and": {"kv_memory": "900GiB"},
+    }
+    for complaint, mistake in mistakes.items():
+        operator.file["models"][0]["groups"][1] = group | mistake
+        assert complaint in operator.run("deploy", status=1)
+    operator.file["models"][0]["groups"][1] = group
+
+
+def test_the_first_deploy_gives_a_key_and_status_shows_the_start(operator):
+    deploy, said = operator.start("deploy"), ""
+    while not (key := re.search(r"baton_\w{61}", said)):
+        line = deploy.stdout.readline()
+        assert line, said
+        said += line
+    operator.key = key[0]
+    loading = wait_for(lambda: operator.status()["loading"], 300)
+    assert 0 <= loading[0]["progress"] <= 1
+    said += deploy.communicate(timeout=900)[0]
+    assert f"It answers at {URL}" in said
+    assert operator.call(f"{URL}/v1/models", key="")[0] == 401
+    assert {role: worker["node"] for role, worker in operator.workers().items()} == {
+        "prefill": "10.0.0.2",
+        "decode": "10.0.0.3",
+    }
+
+
+def test_a_chats_kv_crosses_between_two_hosts(operator):
+    def received():
+        return int(operator.hosts["second"].run("grep eth0 /proc/net/dev").split()[1])
+
+    before = received()
+    headers, text = operator.chat(f"{STORY}\nWhat is the capital of France?")
+    assert headers["x-baton-prefill"] == [operator.workers()["prefill"]["id"]]
+    assert "Paris" in text
+    decode = operator.workers()["decode"]
+    assert received() - before > decode["kv_bytes_received"] > 10 << 20
+    assert decode["failed_transfers"] == 0
+
+
+def test_doctor_and_verify_pass(operator):
+    baton = f"BATON_API_KEY={operator.key} UCX_NET_DEVICES=lo baton"
+    assert re.search(r"prefill.*decode.*B/s", operator.desk.run(f"{baton} doctor --url {URL}"))
+    operator.desk.run(f"{baton} verify {URL} --context 1024")
+
+
+def test_rays_ports_are_closed_or_need_the_token(operator):
+    assert operator.call("http://10.0.0.1:8265/api/version")[0] == 0
+    ask = "curl -s -o /dev/null -w %{http_code} http://127.0.0.1:8265/api/jobs/"
+    assert operator.hosts["head"].run(ask) == "401"
+    print(*(host.run("ss -Hltnup") for host in operator.hosts.values()), sep="\n")
+    wrong = "RAY_AUTH_MODE=token RAY_AUTH_TOKEN=wrong timeout 60 ray status --address 10.0.0.1:6379"
+    assert "token" in operator.desk.run(wrong, status=None).lower()
+
+
+def roll(operator, *flags):
+    deploy = operator.start("deploy", *flags)
+    while deploy.poll() is None:
+        assert "Paris" in operator.chat("What is the capital of France?")[1]
+        time.sleep(1)
+    said = deploy.stdout.read()
+    assert (deploy.returncode, "admin key" in said) == (0, False), said
+    return operator.workers()
+
+
+def test_a_roll_fails_no_request_and_shows_no_key(operator):
+    old = operator.workers()
+    operator.file["models"][0]["groups"][1]["max_running"] = 32
+    new = roll(operator)
+    assert new["prefill"]["id"] == old["prefill"]["id"]
+    assert (new["decode"]["id"] != old["decode"]["id"], new["decode"]["node"]) == (True, "10.0.0.3")
+    assert "Nothing has changed" in operator.run("deploy")
+
+
+def test_new_code_reaches_every_node_while_requests_go_on(operator):
+    old = operator.workers()
+    (operator.desk.home / "baton/new.py").touch()
+    operator.desk.run(f"ray up --yes --no-restart --disable-usage-stats {LAUNCH}", CHECKOUT)
+    wait_for(lambda: all((h.home / "baton/new.py").exists() for h in operator.hosts.values()), 180)
+    state = operator.hosts["head"].home.parent / "ray/cluster-baton.state"
+    wait_for(lambda: state.read_text().count("up-to-date") == 3, 180)
+    assert [w["id"] for w in operator.workers().values()] == [w["id"] for w in old.values()]
+    new = roll(operator, "--restart")
+    assert [new[role]["id"] != old[role]["id"] for role in old] == [True, True]
+
+
+def test_the_serve_config_deploys_the_same_cluster(operator):
+    """As KubeRay would, through the dashboard."""
+    head = operator.hosts["head"]
+    head.run("serve shutdown --yes")
+    wait_for(lambda: operator.call(f"{URL}/health")[0] == 0, 120)
+    head.run("baton serve-config .baton/cluster.yaml > serve.yaml && serve deploy serve.yaml")
+    wait_for(lambda: len(operator.workers()) == 2, 600)
+    headers, text = operator.chat(f"{STORY}\nWhat is the capital of France?")
+    assert (headers["x-baton-prefill"] != ["local"], "Paris" in text) == (True, True)
+    assert operator.call("http://10.0.0.3:8000/v1/models")[0] == 200
+
+
+def test_ray_down_leaves_no_process(operator):
+    nodes = ("head", "first", "second")
+    assert all(map(operator.runs_ray, nodes))
+    operator.desk.run(f"ray down --yes {LAUNCH}", CHECKOUT)
+    wait_for(lambda: not any(map(operator.runs_ray, nodes)), 300)

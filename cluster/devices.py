@@ -23,8 +23,7 @@ def choose_devices(config: Config, say: Callable[[str], None], *, serving: bool)
     if not models:
         return []
     survey = survey_gpus()
-    gpus = [gpu for gpu in survey.visible if gpu.capability >= _LEAST_CAPABILITY]
-    obstacle = _software_obstacle(survey) if gpus else _hardware_obstacle(survey)
+    gpus, obstacle = usable_gpus(survey)
     for model in models:
         if obstacle:
             _check_runs_on_cpu(model, obstacle, serving)
@@ -35,7 +34,14 @@ def choose_devices(config: Config, say: Callable[[str], None], *, serving: bool)
             group.accelerator = group.accelerator_memory = None
     if obstacle and (survey.visible or survey.hidden or survey.fault):
         say(f"Running on the CPU, because {obstacle}.")
-    return [] if obstacle else gpus
+    return gpus
+
+
+def usable_gpus(survey: Survey) -> tuple[list[Gpu], str | None]:
+    """With none, the reason why."""
+    gpus = [gpu for gpu in survey.visible if gpu.capability >= _LEAST_CAPABILITY]
+    obstacle = _software_obstacle(survey) if gpus else _hardware_obstacle(survey)
+    return [] if obstacle else gpus, obstacle
 
 
 def _hardware_obstacle(survey: Survey) -> str:

@@ -1,0 +1,158 @@
+"""Sends a cold prompt through two chosen workers, and reads from their counters what crossed."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import product
+
+from msgspec import Struct
+
+from baton.errors import SetupError
+from baton.hashing import reusable_blocks
+from cluster.checks.subject import Completion, Subject, new_salt
+
+MOST_PAIRS = 16
+_COUNTER_SECONDS = 5  # for a worker's report to reach whichever router answers
+_NETWORK_CURE = (
+    "The decode worker's log has the reason. Let the two nodes reach each other on all ports, "
+    "give UCX_NET_DEVICES a network that they share, and run `baton doctor` on both."
+)
+
+
+class Worker(Struct):
+    id: str
+    role: str
+    state: str
+    model: str
+    group: str
+    node: str
+    kernels: str
+    block_bytes: int
+    kv_bytes_received: int
+    kv_read_seconds: float
+    failed_transfers: int
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.kernels.startswith("cuda")
+
+
+class Group(Struct):
+    model: str
+    name: str
+    tp: int
+    dp: int
+    ep: int
+
+
+class Status(Struct):
+    workers: list[Worker]
+    groups: list[Group]
+
+    @property
+    def absent(self) -> list[str]:
+        """Groups that are asleep, loading or lost."""
+        ready = {worker.group for worker in self.workers if worker.state == "ready"}
+        return [group.name for group in self.groups if group.name not in ready]
+
+
+@dataclass(frozen=True)
+class Pair:
+    prefill: Worker
+    decode: Worker
+
+    @property
+    def groups(self) -> tuple[str, str]:
+        return self.prefill.group, self.decode.group
+
+    @property
+    def ends(self) -> set[str]:
+        return {self.prefill.id, self.decode.id}
+
+    def __str__(self) -> str:
+        return " to ".join(f"{end.group} on {end.node}" for end in (self.prefill, self.decode))
+
+
+@dataclass
+class Handover:
+    completion: Completion
+    size: int
+    seconds: float
+
+
+class NotHandedOver(Exception):
+    def __init__(self, detail: str, cure: str) -> None:
+        super().__init__(detail)
+        self.cure = cure
+
+
+def read_status(subject: Subject) -> Status:
+    """Of the subject's model alone."""
+    status = subject.caller.ask("/admin/status", Status)
+    return Status(
+        [worker for worker in status.workers if worker.model == subject.name],
+        [group for group in status.groups if group.model == subject.name],
+    )
+
+
+def all_pairs(workers: Iterable[Worker]) -> list[Pair]:
+    """One worker stands for each group on each node."""
+    ready = {(w.group, w.node): w for w in workers if w.state == "ready"}.values()
+    holders, readers = ([w for w in ready if w.role == role] for role in ("prefill", "decode"))
+    return [Pair(*ends) for ends in product(holders, readers)]
+
+
+def bounded(pairs: list[Pair]) -> list[Pair]:
+    """Every pair of groups, however many there are, and then as many nodes as can be reached."""
+    left, chosen, groups, ends = list(pairs), list[Pair](), set[tuple[str, str]](), set[str]()
+    most = max(MOST_PAIRS, len({pair.groups for pair in pairs}))
+    while left and len(chosen) < most:
+        pair = max(left, key=lambda pair: (pair.groups not in groups, len(pair.ends - ends)))
+        left.remove(pair)
+        chosen.append(pair)
+        groups.add(pair.groups)
+        ends.update(pair.ends)
+    return chosen
+
+
+def hand_over(subject: Subject, pair: Pair, tokens: list[int], max_tokens: int) -> Handover:
+    before = _counters(subject, pair.decode)
+    completion = complete_on(subject, pair.decode, pair.prefill.id, tokens, max_tokens)
+    expected = reusable_blocks(completion.prompt_tokens) * pair.decode.block_bytes
+    deadline = time.monotonic() + _COUNTER_SECONDS
+    while True:
+        after = _counters(subject, pair.decode)
+        size = after.kv_bytes_received - before.kv_bytes_received
+        if after.failed_transfers > before.failed_transfers:
+            raise NotHandedOver("a transfer failed, and the prompt was recomputed", _NETWORK_CURE)
+        if size >= expected:
+            return Handover(completion, size, after.kv_read_seconds - before.kv_read_seconds)
+        if time.monotonic() > deadline:
+            raise NotHandedOver(f"{size:,} of {expected:,} bytes of KV crossed", _NETWORK_CURE)
+        time.sleep(0.05)
+
+
+def complete_on(
+    subject: Subject, decode: Worker, prefill: str, tokens: list[int], max_tokens: int
+) -> Completion:
+    """From cold. `prefill` is a worker's id, or `local`."""
+    pins = {"x_baton_decode": decode.id, "x_baton_prefill": prefill}
+    found = subject.complete(tokens, max_tokens, new_salt(), **pins)
+    if (found.prefill, found.decode) != (prefill, decode.id):
+        raise NotHandedOver(
+            f"work for {prefill} and {decode.id} ran on {found.prefill!r} and {found.decode!r}",
+            "A proxy in front must pass x-baton headers both ways.",
+        )
+    if found.cached_tokens:
+        raise NotHandedOver(
+            f"{found.cached_tokens} tokens of a prompt with a new salt were cached",
+            "A proxy in front must pass the field cache_salt on.",
+        )
+    return found
+
+
+def _counters(subject: Subject, worker: Worker) -> Worker:
+    for found in read_status(subject).workers:
+        if found.id == worker.id:
+            return found
+    raise SetupError(f"The worker {worker.id} has gone.")

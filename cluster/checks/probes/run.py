@@ -1,0 +1,60 @@
+"""Runs native code in a process of its own, where a crash or a hang is only a finding."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import msgspec
+
+_MARK = "baton-probe: "  # native libraries write to standard output too
+
+_Answer = TypeVar("_Answer")
+
+
+class ProbeFailed(Exception):
+    """Its text goes on from a subject, as in "The probe ..."."""
+
+
+def probe_command(module: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-P", "-m", f"{__package__}.{module}", *arguments]
+
+
+def run_probe(
+    command: Sequence[str], kind: type[_Answer], seconds: float, env: Mapping[str, str] = {}
+) -> _Answer:
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env={**os.environ, **env},
+        encoding="utf-8",
+        errors="replace",
+        start_new_session=True,
+    ) as probe:
+        try:
+            lines = probe.communicate(timeout=seconds)[0].splitlines()
+        except subprocess.TimeoutExpired:
+            raise ProbeFailed(f"did not end in {seconds:g} s") from None
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(probe.pid, signal.SIGKILL)
+    if probe.returncode < 0:
+        raise ProbeFailed(f"crashed ({signal.strsignal(-probe.returncode)})")
+    if probe.returncode or (found := read_answer(lines, kind)) is None:
+        last = next((line.strip() for line in reversed(lines) if line.strip()), "no output")
+        raise ProbeFailed(f"failed ({last[:400].rstrip('.')})")
+    return found
+
+
+def answer(value: Any) -> None:
+    print(f"\n{_MARK}{msgspec.json.encode(value).decode()}", flush=True)
+
+
+def read_answer(lines: Iterable[str], kind: type[_Answer]) -> _Answer | None:
+    line = next((line for line in lines if line.startswith(_MARK)), None)
+    return None if line is None else msgspec.json.decode(line.removeprefix(_MARK), type=kind)

@@ -1,0 +1,27 @@
+"""Filler for long prompts. It is the same in every run, and no two stretches of it are alike."""
+
+import random
+
+from cluster.checks.subject import Subject
+
+_WHO = ("farmer", "sailor", "teacher", "baker", "painter", "doctor", "miller", "weaver", "tailor")
+_DID = ("carried", "mended", "painted", "bought", "sold", "washed", "found", "borrowed", "lost")
+_WHAT = ("basket", "ladder", "blanket", "kettle", "wagon", "lantern", "bench", "rope", "barrel")
+_WHEN = ("at dawn", "after lunch", "in the rain", "before dark", "last spring", "on market day")
+_LEAST_TOKENS = 7  # of a sentence
+
+
+def sentences(count: int, seed: int = 0) -> list[str]:
+    pick = random.Random(seed).choice
+    return [f"The {pick(_WHO)} {pick(_DID)} a {pick(_WHAT)} {pick(_WHEN)}." for _ in range(count)]
+
+
+def filler_tokens(subject: Subject, length: int, seed: int = 0) -> list[int]:
+    return subject.tokenize(" ".join(sentences(length // _LEAST_TOKENS + 1, seed)))[:length]
+
+
+def echoing_tokens(subject: Subject, length: int, seed: int = 0) -> list[int]:
+    """Ends by repeating a stretch from its middle, so that what comes next depends on old KV."""
+    echo = min(48, length // 4)
+    tokens = filler_tokens(subject, length - echo, seed)
+    return tokens + tokens[length // 4 :][:echo]

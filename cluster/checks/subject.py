@@ -1,0 +1,201 @@
+"""One model of a running cluster, as the checks call it."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from email.message import Message
+from http.client import HTTPException
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct, field
+
+from baton.errors import SetupError
+from cluster.checks.findings import Finding, quoted
+from cluster.client import Client, TryAgain, account_path
+
+_TRIES, _LONGEST_WAIT = 4, 60
+_ABLE_FAMILIES = ("kimi",)
+
+_Shape = TypeVar("_Shape")
+
+
+class Function(Struct):
+    name: str
+    arguments: str
+
+
+class ToolCall(Struct):
+    id: str
+    type: str
+    function: Function
+
+
+class Said(Struct, omit_defaults=True):
+    role: str
+    content: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = []
+
+    @property
+    def text(self) -> str:
+        return self.content or ""
+
+
+class Logprobs(Struct):
+    tokens: list[str]
+    top_logprobs: list[dict[str, float | None]]  # JSON has no NaN
+
+
+class _Choice(Struct):
+    message: Said = field(default_factory=lambda: Said("assistant"))
+    logprobs: Logprobs | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int
+    prompt_tokens_details: dict[str, int]
+
+
+class _Reply(Struct):
+    choices: tuple[_Choice]
+    usage: _Usage
+
+
+@dataclass
+class Completion:
+    logprobs: Logprobs
+    prompt_tokens: int
+    cached_tokens: int
+    decode: str
+    prefill: str
+
+
+class _Property(Struct):
+    property_id: str
+    value: Any
+
+
+class _Entry(Struct):
+    name: str
+    aliases: list[str]
+    description: str
+    properties: list[_Property]
+
+
+class Caller:
+    """Waits out rate limits, checks the shape of replies, and keeps the latest one's headers."""
+
+    def __init__(self, url: str, key: str | None, timeout: float) -> None:
+        self._client = Client(url, key, timeout)
+        self.headers = Message()
+
+    def ask(self, path: str, shape: type[_Shape], body: Any = None, **headers: str) -> _Shape:
+        for _ in range(_TRIES - 1):
+            with _waiting_if_full():
+                return self._ask_once(path, shape, body, headers)
+        return self._ask_once(path, shape, body, headers)
+
+    def _ask_once(
+        self, path: str, shape: type[_Shape], body: Any, headers: dict[str, str]
+    ) -> _Shape:
+        data = None if body is None else msgspec.json.encode(body)
+        with self._client.open(path, data, None, **headers) as reply:
+            self.headers = reply.headers
+            try:
+                return msgspec.json.decode(reply.read(), type=shape)
+            except (OSError, HTTPException):
+                raise SetupError(f"The reply from {path} was cut short.") from None
+            except (msgspec.DecodeError, ValueError) as error:
+                raise SetupError(f"The reply from {path} is not Baton's: {error}.") from None
+
+
+class Subject:
+    def __init__(self, caller: Caller, entry: _Entry, is_admin: bool, is_strict: bool) -> None:
+        properties = {each.property_id: each.value for each in entry.properties}
+        self.caller, self.name, self.is_admin = caller, entry.name, is_admin
+        self.context = int(properties["context_window"])
+        self.reasons, self.sees = "reasoning" in properties, "vision" in properties
+        self.is_strict = is_strict or any(name in entry.description for name in _ABLE_FAMILIES)
+
+    def chat(self, prompt: Any, max_tokens: int, **fields: Any) -> Said:
+        """Greedy and without thinking, unless told otherwise. Takes a question or messages."""
+        body = {"messages": _messages(prompt), "max_tokens": max_tokens, "temperature": 0}
+        body |= self._instant() | {"model": self.name} | fields
+        return self.caller.ask("/v1/chat/completions", _Reply, body).choices[0].message
+
+    def count(self, prompt: Any) -> int:
+        body = {"model": self.name, "messages": _messages(prompt)} | self._instant()
+        return self.caller.ask("/tokenize", _Tokens, body).count
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.caller.ask("/tokenize", _Tokens, {"model": self.name, "prompt": text}).tokens
+
+    def complete(self, tokens: list[int], max_tokens: int, salt: str, **headers: str) -> Completion:
+        body = {"model": self.name, "prompt": tokens, "max_tokens": max_tokens, "cache_salt": salt}
+        body |= {"temperature": 0, "ignore_eos": True, "logprobs": 20}
+        reply = self.caller.ask("/v1/completions", _Reply, body, **headers)
+        if not (logprobs := reply.choices[0].logprobs):
+            raise SetupError("A reply lacks the log-probabilities that were asked for.")
+        return Completion(
+            logprobs,
+            reply.usage.prompt_tokens,
+            reply.usage.prompt_tokens_details.get("cached_tokens", 0),
+            decode=self.caller.headers.get("x-baton-decode", ""),
+            prefill=self.caller.headers.get("x-baton-prefill", ""),
+        )
+
+    def fell_short(self, check: str, detail: str, cause: str) -> Finding:
+        """From outside, a small model's limit looks just like a fault."""
+        if self.is_strict:
+            return Finding(check, "fail", detail, cause)
+        return Finding(check, "skip", detail, "A small model may be unable; --strict fails this.")
+
+    def _instant(self) -> dict[str, Any]:
+        return {"thinking": {"type": "disabled"}} if self.reasons else {}
+
+
+class _Tokens(Struct):
+    tokens: list[int]
+    count: int
+
+
+class _Account(Struct):
+    account: str
+    is_admin: bool
+
+
+class _Catalog(Struct):
+    result: list[_Entry]
+
+
+def find_subjects(caller: Caller, model: str | None, *, is_strict: bool = False) -> list[Subject]:
+    """The one that is named, or all."""
+    own = caller.ask("/account", _Account)
+    search = f"{account_path(own.account)}/models/search?per_page=10000"
+    entries = caller.ask(search, _Catalog).result
+    chosen = [entry for entry in entries if model in (None, entry.name, *entry.aliases)]
+    if not chosen:
+        served = ", ".join(quoted(entry.name) for entry in entries)
+        raise SetupError(f"The cluster has no model {model!r}. It has {served}.")
+    return [Subject(caller, entry, own.is_admin, is_strict) for entry in chosen]
+
+
+def new_salt() -> str:
+    return secrets.token_hex(8)
+
+
+def _messages(prompt: Any) -> Any:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+@contextmanager
+def _waiting_if_full() -> Iterator[None]:
+    try:
+        yield
+    except TryAgain as refusal:
+        if not refusal.is_full:
+            raise
+        time.sleep(min(refusal.seconds, _LONGEST_WAIT))

@@ -63,6 +63,7 @@ def test_the_command_runs_its_probes_and_fails_only_on_a_failure(tmp_path, tiny_
     assert "UCX_TLS is 'rc'" in found["nixl"]["detail"]
 
 
+@pytest.mark.ops
 def test_the_command_starts_without_torch():
     code = "import sys, cluster.commands.doctor, cluster.commands.verify as v; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout

@@ -24,11 +24,13 @@ export class Api {
   }
 
   async #send(path, options) {
-    const headers = { ...options.headers, ...(this.key && { authorization: `Bearer ${this.key}` }) };
-    const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(unreachable);
+    const key = this.key && { authorization: `Bearer ${this.key}` };
+    const request = { ...options, headers: { ...options.headers, ...key }, cache: "no-store" };
+    const response = await fetch(path, request).catch(unreachable);
     if (response.ok) return response;
     const message = (await response.json().catch(() => null))?.errors?.[0]?.message;
-    throw new ApiError(message ?? `The cluster answered with status ${response.status}.`, response.status);
+    const { status } = response;
+    throw new ApiError(message ?? `The cluster answered with status ${status}.`, status);
   }
 }
 

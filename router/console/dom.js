@@ -10,7 +10,7 @@ export function svg(tag, attributes, ...children) {
 
 /** Changes only what differs, so that selection, focus and scrolling outlast a refresh. */
 export function patch(parent, ...children) {
-  const wanted = present(children).map((child) => (child instanceof Node ? child : new Text(child)));
+  const wanted = present(children).map((item) => (item instanceof Node ? item : new Text(item)));
   wanted.forEach((node, index) => {
     const old = parent.childNodes[index];
     if (!old) parent.append(node);

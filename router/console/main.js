@@ -1,4 +1,4 @@
-// Joins the views to the cluster: who is calling, which view shows, and whether the cluster answers.
+// Joins the views to the cluster: who is calling, which view shows, and whether it answers.
 
 import { Api, ApiError } from "./api.js";
 import { ClusterView } from "./cluster/view.js";
@@ -64,7 +64,9 @@ class Console {
   #fail(error, key) {
     if (!(error instanceof ApiError)) reportError(error);
     this.#catalogDue = 0;
-    if (error.status !== 401) return this.#report("lost", "No contact", `${error.message} Trying again…`);
+    if (error.status !== 401) {
+      return this.#report("lost", "No contact", `${error.message} Trying again…`);
+    }
     this.#account = null;
     if (key === this.#api.key) this.signIn.open();
     this.#report("locked", "Needs a key");

@@ -69,9 +69,10 @@ async def test_a_conversation_stays_text_and_shows_each_turns_figures(rig, page)
 async def test_tools_a_schema_and_an_image(rig, page):
     await page.goto(rig.url)
     await page.get_by_role("button", name="Call a tool").click()
+    await page.get_by_label("Allow several calls").check()
     calls = [("get_weather", {"city": city}) for city in ("<b>Lisbon", "Porto")]
     rig.say(kimi_says("", *calls, reasoning="Ask."))
-    await page.keyboard.press("Enter")
+    await page.get_by_role("button", name="Send").click()
     await expect(page.locator(".call pre")).to_have_text([json.dumps(c[1]) for c in calls])
     await page.get_by_label("Result of get_weather (call 1)").fill("23 C")
     await expect(page.get_by_label("Message", exact=True)).to_be_disabled()

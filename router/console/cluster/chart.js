@@ -10,9 +10,9 @@ export function spanOf(points) {
   return Math.max(MIN_SECONDS, points.at(-1).time - points[0].time);
 }
 
-/** Each of `lines` has the `key` of its value in a point, and a `tone`. `marked` is a point to show. */
+/** Each of `lines` has its value's `key` in a point, and a `tone`. A cursor is at `marked`. */
 export function chart(points, { lines, show, least, most, base = 10 }, marked) {
-  const values = lines.flatMap(({ key }) => points.map((point) => point[key])).filter(Number.isFinite);
+  const values = lines.flatMap(({ key }) => points.map((point) => point[key] || 0));
   const top = most ?? roundUp(Math.max(least, ...values), base);
   const span = spanOf(points);
   const x = ({ time }) => (100 * (1 - (points.at(-1).time - time) / span)).toFixed(2);
@@ -23,6 +23,7 @@ export function chart(points, { lines, show, least, most, base = 10 }, marked) {
       const area = svg("path", { class: `area ${tone}`, d: `M${x(run[0])},100L${steps}V100Z` });
       return [index === 0 && area, svg("path", { class: `line ${tone}`, d: `M${steps}h0` })];
     });
+  const ends = [`${duration(Math.round(span))} ago`, "now"];
   return [
     el("span", { class: "scale" }, show(top)),
     svg(
@@ -32,7 +33,7 @@ export function chart(points, { lines, show, least, most, base = 10 }, marked) {
       lines.map(draw).reverse(),
       marked && svg("path", { class: "cursor", d: `M${x(marked)},0V100` }),
     ),
-    el("span", { class: "times" }, el("span", {}, `${duration(Math.round(span))} ago`), el("span", {}, "now")),
+    el("span", { class: "times" }, ends.map((text) => el("span", {}, text))),
   ];
 }
 
@@ -42,7 +43,8 @@ function runs(points, key) {
   points.forEach((point, index) => {
     if (!Number.isFinite(point[key])) return;
     const before = points[index - 1];
-    if (Number.isFinite(before?.[key]) && point.time - before.time < GAP_SECONDS) found.at(-1).push(point);
+    const goesOn = Number.isFinite(before?.[key]) && point.time - before.time < GAP_SECONDS;
+    if (goesOn) found.at(-1).push(point);
     else found.push([point]);
   });
   return found;

@@ -2,17 +2,19 @@
 
 import { quantile, since, sum, trafficOf } from "./traffic.js";
 
-export const WINDOW_SECONDS = 20;
+const WINDOW_SECONDS = 20;
 const KEPT_SECONDS = 300;
+const WORKER_FACTS = ["id", "model", "role", "blocks_in_use", "blocks_total", "kv_bytes_received"];
 
 export class History {
   #samples = [];
 
   add(time, { totals, workers }) {
-    const slim = workers.map(({ id, model, role, blocks_in_use, blocks_total, kv_bytes_received }) => (
-      { id, model, role, blocks_in_use, blocks_total, kv_bytes_received }
-    ));
-    const kept = this.#samples.filter((sample) => time - sample.time < KEPT_SECONDS + WINDOW_SECONDS);
+    const slim = workers.map((worker) =>
+      Object.fromEntries(WORKER_FACTS.map((name) => [name, worker[name]])),
+    );
+    const oldest = time - KEPT_SECONDS - WINDOW_SECONDS;
+    const kept = this.#samples.filter((sample) => oldest < sample.time && sample.time < time);
     this.#samples = [...kept, { time, totals, workers: slim }];
   }
 
@@ -34,7 +36,8 @@ export class History {
 
 /** Over the window, or what is left of it after a reset. */
 function rates(earlier, now) {
-  const start = earlier.find((old) => now.time - old.time <= WINDOW_SECONDS && since(old.traffic, now.traffic));
+  const isInWindow = (old) => now.time - old.time <= WINDOW_SECONDS;
+  const start = earlier.find((old) => isInWindow(old) && since(old.traffic, now.traffic));
   if (!start) return {};
   const recent = since(start.traffic, now.traffic);
   const seconds = now.time - start.time;
@@ -49,7 +52,7 @@ function rates(earlier, now) {
   };
 }
 
-/** Only workers that were there at both times count, so that one's coming or going is no transfer. */
+/** Only workers that were there at both times count: one's coming or going is no transfer. */
 function bytesMoved(before, now) {
   const had = new Map(before.map((worker) => [worker.id, worker.kv_bytes_received]));
   return sum(now, ({ id, kv_bytes_received: has }) => Math.max(0, has - (had.get(id) ?? has)));

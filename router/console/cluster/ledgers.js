@@ -12,22 +12,24 @@ const MAX_ROWS = 10;
 export async function fetchLedgers(api) {
   const first = new Date(Date.now() - (USAGE_DAYS - 1) * 86400e3).toISOString().slice(0, 10);
   const paths = ["admin/queue", `admin/usage?since=${first}`];
-  const [queue, usage] = await Promise.all(paths.map((path) => api.get(path).catch((error) => error)));
+  const attempt = (path) => api.get(path).catch((error) => error);
+  const [queue, usage] = await Promise.all(paths.map(attempt));
   return { queue, usage };
 }
 
 export function queueCard(queue, model) {
   if (queue instanceof Error) return [cardHead("Batch queue"), empty(queue.message)];
   const backlogs = queue.backlogs.filter((backlog) => !model || backlog.model === model);
+  const events = queue.undelivered_events;
   const head = cardHead(
     "Batch queue",
     queue.paused && el("span", { class: "badge" }, "paused"),
-    queue.undelivered_events && el("span", { class: "badge" }, plural(queue.undelivered_events, "undelivered webhook")),
+    events && el("span", { class: "badge" }, plural(events, "undelivered webhook")),
     plural(sum(backlogs, (backlog) => backlog.requests), "item"),
   );
   const rows = backlogs
     .toSorted((a, b) => b.requests - a.requests)
-    .map((backlog) => [payer(backlog), count(backlog.requests), duration(Math.ceil(backlog.oldest_seconds))]);
+    .map((own) => [payer(own), count(own.requests), duration(Math.ceil(own.oldest_seconds))]);
   return [head, listing(["Account", "Items", "Oldest"], rows, "Nothing is queued.")];
 }
 
@@ -36,7 +38,8 @@ export function usageCard(report, model) {
   const lines = report.usage.filter((line) => !model || line.model === model);
   const total = (own, name) => sum(own, (line) => Number(line[name]));
   const rows = [...Map.groupBy(lines, (line) => `${line.account} ${line.model}`).values()]
-    .sort((a, b) => total(b, "cost") - total(a, "cost") || total(b, "requests") - total(a, "requests"))
+    .sort((a, b) => total(b, "requests") - total(a, "requests"))
+    .sort((a, b) => total(b, "cost") - total(a, "cost"))
     .map((own) => [
       payer(own[0]),
       count(total(own, "requests")),
@@ -45,9 +48,11 @@ export function usageCard(report, model) {
       compact(total(own, "output_tokens")),
       dollars(total(own, "cost")),
     ]);
-  const money = total(lines, "cost") && ` · ${dollars(total(lines, "cost"))}, and caching saved ${dollars(total(lines, "saved"))}`;
+  const [cost, saved] = [total(lines, "cost"), total(lines, "saved")];
+  const money = cost && ` · ${dollars(cost)}, and caching saved ${dollars(saved)}`;
+  const head = cardHead("Usage", `Last ${USAGE_DAYS} days`, money);
   const titles = ["Account", "Requests", "Input", "Cached", "Output", "Cost"];
-  return [cardHead("Usage", `Last ${USAGE_DAYS} days`, money), listing(titles, rows, "No requests yet.")];
+  return [head, listing(titles, rows, "No requests yet.")];
 }
 
 function payer({ account, model }) {
@@ -57,5 +62,6 @@ function payer({ account, model }) {
 function listing(titles, rows, none) {
   if (!rows.length) return empty(none);
   const shown = el("tbody", {}, rows.slice(0, MAX_ROWS).map((cells) => row(cells, 1)));
-  return [table(titles, 1, shown), rows.length > MAX_ROWS && empty(`And ${rows.length - MAX_ROWS} smaller.`)];
+  const rest = rows.length - MAX_ROWS;
+  return [table(titles, 1, shown), rest > 0 && empty(`And ${count(rest)} smaller.`)];
 }

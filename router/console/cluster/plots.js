@@ -9,9 +9,10 @@ const percentiles = (median, slow) => [
   { key: median, name: "p50", tone: "decode" },
   { key: slow, name: "p95", tone: "faint" },
 ];
+const at = (histogram, share) => duration(quantile(histogram, share));
 const overall = (histogram) =>
   sum(histogram.counts)
-    ? `Since start: p50 ${duration(quantile(histogram, 0.5))}, p95 ${duration(quantile(histogram, 0.95))}`
+    ? `Since start: p50 ${at(histogram, 0.5)}, p95 ${at(histogram, 0.95)}`
     : "No requests yet";
 
 const PLOTS = [
@@ -42,7 +43,9 @@ const PLOTS = [
     show: percent,
     most: 1,
     note: ({ traffic: { cached, input } }) =>
-      input ? `Since start: ${percent(cached / input)} of ${compact(input)} tokens` : "No requests yet",
+      input
+        ? `Since start: ${percent(cached / input)} of ${compact(input)} tokens`
+        : "No requests yet",
   },
   {
     title: "KV in use",
@@ -54,7 +57,7 @@ const PLOTS = [
     least: 0.1,
     note: ({ workers }) => {
       const size = (blocks) => bytes(sum(workers, (worker) => worker[blocks] * worker.block_bytes));
-      return `${size("blocks_cached")} more is cached, of ${size("blocks_total")}`;
+      return `${size("blocks_cached")} more is cached, in pools of ${size("blocks_total")}`;
     },
   },
   {
@@ -64,10 +67,10 @@ const PLOTS = [
     least: 1024,
     base: 2,
     note: ({ workers }) => {
-      const [size, seconds, failed] = ["kv_bytes_received", "kv_read_seconds", "failed_transfers"].map((name) =>
-        sum(workers, (worker) => worker[name]),
-      );
-      return `${bytes(size)} read${seconds ? ` at ${byteRate(size / seconds)}` : ""}, ${count(failed)} failed`;
+      const names = ["kv_bytes_received", "kv_read_seconds", "failed_transfers"];
+      const [size, seconds, failed] = names.map((name) => sum(workers, (worker) => worker[name]));
+      const speed = seconds ? ` at ${byteRate(size / seconds)}` : "";
+      return `${bytes(size)} read${speed}, ${count(failed)} failed`;
     },
   },
 ];
@@ -86,7 +89,8 @@ class Plot {
 
   constructor(spec) {
     this.#spec = spec;
-    this.node = el("section", { class: "card plot", "aria-label": spec.title }, this.#head, this.#chart, this.#note);
+    const parts = [this.#head, this.#chart, this.#note];
+    this.node = el("section", { class: "card plot", "aria-label": spec.title }, parts);
     this.#chart.addEventListener("pointermove", ({ clientX }) => {
       const { left, width } = this.#chart.getBoundingClientRect();
       this.#draw((clientX - left) / width);
@@ -106,9 +110,11 @@ class Plot {
     const last = this.#points.at(-1);
     const time = last.time - (1 - pointer) * spanOf(this.#points);
     const marked = pointer === null ? null : this.#points.find((point) => point.time >= time);
+    const value = (key) => el("b", {}, show((marked ?? last)[key]));
     const reading = ({ key, name, tone }) =>
-      el("span", { class: lines.length > 1 ? `keyed ${tone}` : "" }, el("b", {}, show((marked ?? last)[key])), name);
-    const age = marked && marked !== last && el("span", {}, `${duration(Math.round(last.time - marked.time))} ago`);
+      el("span", { class: lines.length > 1 ? `keyed ${tone}` : "" }, value(key), name);
+    const seconds = marked && Math.round(last.time - marked.time);
+    const age = seconds && el("span", {}, `${duration(seconds)} ago`);
     patch(this.#head, el("h3", {}, title, age), el("p", { class: "readings" }, lines.map(reading)));
     patch(this.#chart, chart(this.#points, this.#spec, marked));
   }

@@ -12,12 +12,14 @@ export function empty(text) {
 
 /** The first `textColumns` hold names, and the others numbers. `sections` are a table's bodies. */
 export function table(titles, textColumns, ...sections) {
-  const head = titles.map((title, index) => el("th", { scope: "col", class: kind(index, textColumns) }, title));
-  return el("div", { class: "table" }, el("table", {}, el("thead", {}, el("tr", {}, head)), sections));
+  const heading = (title, index) => el("th", { class: kind(index, textColumns) }, title);
+  const head = el("thead", {}, el("tr", {}, titles.map(heading)));
+  return el("div", { class: "table" }, el("table", {}, head, sections));
 }
 
 export function row(cells, textColumns) {
-  return el("tr", {}, cells.map((cell, index) => el("td", { class: kind(index, textColumns) }, cell)));
+  const cell = (content, index) => el("td", { class: kind(index, textColumns) }, content);
+  return el("tr", {}, cells.map(cell));
 }
 
 function kind(index, textColumns) {

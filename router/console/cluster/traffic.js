@@ -6,9 +6,11 @@ export function sum(items, valueOf = (item) => item) {
 
 /** The totals of one model, or of all if `model` is empty, as one set of counters. */
 export function trafficOf(status, model) {
-  const all = Object.entries(status.totals).flatMap(([name, own]) => (!model || name === model ? [own] : []));
+  const names = Object.keys(status.totals).filter((name) => !model || name === model);
+  const all = names.map((name) => status.totals[name]);
   const total = (valueOf) => sum(all, valueOf);
-  const histogram = (name) => (all[0]?.[name].counts ?? []).map((_, index) => total((own) => own[name].counts[index]));
+  const histogram = (name) =>
+    (all[0]?.[name].counts ?? []).map((_, index) => total((own) => own[name].counts[index]));
   return {
     input: total((own) => own.tokens.input),
     cached: total((own) => own.tokens.cached_input),
@@ -27,7 +29,8 @@ export function since(before, now) {
     bounds: now[name].bounds,
     counts: now[name].counts.map((count, index) => count - (before[name].counts[index] ?? 0)),
   });
-  const [input, cached, output] = ["input", "cached", "output"].map((name) => now[name] - before[name]);
+  const change = (name) => now[name] - before[name];
+  const [input, cached, output] = ["input", "cached", "output"].map(change);
   const [ttft, interToken] = [less("ttft"), less("interToken")];
   const wasReset = Math.min(input, cached, output, ...ttft.counts, ...interToken.counts) < 0;
   return wasReset ? null : { input, cached, output, ttft, interToken };

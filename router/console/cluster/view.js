@@ -5,7 +5,7 @@ import { count, plural } from "../format.js";
 import { History } from "./history.js";
 import { fetchLedgers, queueCard, usageCard } from "./ledgers.js";
 import { makePlots } from "./plots.js";
-import { trafficOf } from "./traffic.js";
+import { sum, trafficOf } from "./traffic.js";
 import { workersCard } from "./workers.js";
 
 const LEDGER_MS = 5000; // they cost the database a query each
@@ -38,7 +38,8 @@ export class ClusterView {
     this.#offerModels();
     this.#draw();
     this.admit(true);
-    if (performance.now() >= this.#ledgersDue) this.#refreshLedgers(); // a slow database must not hold up the plots
+    // Not awaited: a slow database must not hold up the plots.
+    if (performance.now() >= this.#ledgersDue) this.#refreshLedgers();
     return this.#status.ready;
   }
 
@@ -51,7 +52,7 @@ export class ClusterView {
 
   #offerModels() {
     const names = [...new Set(this.#status.groups.map((group) => group.model))];
-    const options = ["", ...names].map((name) => el("option", { value: name }, name || "All models"));
+    const options = ["", ...names].map((value) => el("option", { value }, value || "All models"));
     patch(this.#find("model-filter"), options);
     this.#find("model-filter").hidden = names.length < 2;
   }
@@ -72,10 +73,13 @@ export class ClusterView {
 }
 
 function summary(status, traffic, workers) {
+  const decoders = workers.filter((worker) => worker.role === "decode");
+  const open = sum(decoders, (worker) => worker.running + worker.waiting);
   const parts = [
     plural(workers.length, "worker"),
     plural(status.routers, "router"),
-    `${plural(traffic.completed, "request")} completed`,
+    `${plural(open, "request")} under way`,
+    `${count(traffic.completed)} completed`,
     traffic.failed && `${count(traffic.failed)} failed`,
     traffic.refused && `${count(traffic.refused)} refused`,
   ];

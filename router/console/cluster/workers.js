@@ -15,10 +15,12 @@ export function workersCard({ groups, workers, loading }) {
     const own = workers.filter((worker) => belongs(worker, group));
     const rows = own.map((worker) => row(cells(worker, hasGpus), TEXT_COLUMNS));
     const none = group.replicas?.min === 0 ? "Asleep until there is work." : "No worker is ready.";
-    return el("tbody", { class: group.role }, wide("th", groupTitle(group)), own.length ? rows : wide("td", empty(none)));
+    const body = own.length ? rows : wide("td", empty(none));
+    return el("tbody", { class: group.role }, wide("th", groupTitle(group)), body);
   });
-  const legend = [el("span", { class: "keyed ink" }, "in use"), el("span", { class: "keyed faint" }, "cached")];
-  return [cardHead("Workers", legend), loading.map(loadingRow), table(titles, TEXT_COLUMNS, sections)];
+  const key = (tone, text) => el("span", { class: `keyed ${tone}` }, text);
+  const head = cardHead("Workers", key("ink", "KV in use"), key("faint", "cached"));
+  return [head, loading.map(loadingRow), table(titles, TEXT_COLUMNS, sections)];
 }
 
 function belongs(worker, group) {
@@ -29,47 +31,63 @@ function belongs(worker, group) {
 function withStrays(groups, workers) {
   const all = [...groups];
   for (const worker of workers) {
-    if (!all.some((group) => belongs(worker, group))) all.push({ model: worker.model, name: worker.group, role: worker.role });
+    const { model, group: name, role } = worker;
+    if (!all.some((group) => belongs(worker, group))) all.push({ model, name, role });
   }
   return all;
 }
 
 function groupTitle({ model, name, role, replicas, device, ...layout }) {
-  const size = replicas && (replicas.min === replicas.max ? plural(replicas.max, "replica") : `${replicas.min} to ${replicas.max} replicas`);
+  const { min, max } = replicas ?? {};
+  const size = replicas && (min === max ? plural(max, "replica") : `${min} to ${max} replicas`);
   const ranks = ["tp", "dp", "ep"].map((kind) => layout[kind] > 1 && `${kind} ${layout[kind]}`);
   const facts = [name !== role && role, model, size, ...ranks, device];
-  return [el("b", { class: `keyed ${role}` }, name), el("span", { class: "hint" }, facts.filter(Boolean).join(" · "))];
+  return [el("b", { class: `keyed ${role}` }, name), hint(facts.filter(Boolean).join(" · "))];
 }
 
 function cells(worker, hasGpus) {
-  const { background, gpu, failed_transfers: failed } = worker;
+  const { id, state, background, gpu, failed_transfers: failed } = worker;
+  const failures = failed && el("span", { class: "badge bad" }, `${count(failed)} failed`);
   return [
-    [el("code", {}, worker.id), worker.state !== "ready" && el("span", { class: "badge" }, worker.state)],
+    [el("code", {}, id), state !== "ready" && el("span", { class: "badge" }, state)],
     el("span", { class: "node", title: worker.node }, worker.node),
     pool(worker),
     count(worker.running),
     count(worker.waiting),
     count(background.running + background.waiting),
-    [failed && el("span", { class: "badge bad" }, `${count(failed)} failed`), bytes(worker.kv_bytes_received)],
-    ...(hasGpus ? [gpu && `${percent(gpu.utilization)} · ${bytes(gpu.memory_used)} of ${bytes(gpu.memory_total)}`] : []),
+    [failures, bytes(worker.kv_bytes_received)],
+    ...(hasGpus ? [gpu && gpuUse(gpu)] : []),
   ];
 }
 
-function pool({ blocks_in_use: used, blocks_cached: cached, blocks_total: total, block_bytes, tiers }) {
+function gpuUse({ utilization, memory_used, memory_total }) {
+  return `${percent(utilization)} · ${bytes(memory_used)} of ${bytes(memory_total)}`;
+}
+
+function pool(worker) {
+  const { blocks_in_use: used, blocks_cached: cached, blocks_total: total } = worker;
   const title = `${count(used)} blocks in use and ${count(cached)} cached, of ${count(total)}`;
-  const spilled = Object.entries(tiers).map(([name, tier]) => ` · ${name} ${percent(tier.blocks_cached / tier.blocks_total)}`);
-  const text = el("span", { class: "hint" }, `${percent(used / total)} of ${bytes(total * block_bytes)}`, spilled);
+  const spilled = Object.entries(worker.tiers).map(
+    ([name, tier]) => ` · ${name} ${percent(tier.blocks_cached / tier.blocks_total)}`,
+  );
+  const text = hint(`${percent(used / total)} of ${bytes(total * worker.block_bytes)}`, spilled);
   return el("span", { class: "pool" }, meter(title, used / total, cached / total), text);
 }
 
 function loadingRow({ id, progress, error }) {
+  const text = `Loading, ${percent(progress)}`;
   const state = error
     ? el("span", { class: "error" }, `Failed to load: ${error}`)
-    : el("span", { class: "pool" }, meter("Loading", progress), el("span", { class: "hint" }, `Loading, ${percent(progress)}`));
+    : el("span", { class: "pool" }, meter("Loading", progress), hint(text));
   return el("div", { class: "loading" }, el("code", {}, id), state);
 }
 
+function hint(...texts) {
+  return el("span", { class: "hint" }, texts);
+}
+
 function meter(title, ...shares) {
-  const parts = shares.map((share) => el("i", { style: { width: `${(100 * share).toFixed(1)}%` } }));
+  const width = (share) => `${(100 * share).toFixed(1)}%`;
+  const parts = shares.map((share) => el("i", { style: { width: width(share) } }));
   return el("span", { class: "meter", role: "img", title, "aria-label": title }, parts);
 }

@@ -23,16 +23,20 @@ export class Attachments {
   }
 
   async add(file) {
-    if (!TYPES.includes(file.type)) throw new Error(`${file.name} is not a PNG, JPEG, WebP or GIF image.`);
-    if (file.size > MAX_MIB * 2 ** 20) throw new Error(`${file.name} is larger than ${MAX_MIB} MiB.`);
+    const { name, type, size } = file;
+    if (!TYPES.includes(type)) throw new Error(`${name} is not a PNG, JPEG, WebP or GIF image.`);
+    if (size > MAX_MIB * 2 ** 20) throw new Error(`${name} is larger than ${MAX_MIB} MiB.`);
     const url = await dataUrl(file);
-    this.images = [...this.images, { name: file.name, url }];
+    this.images = [...this.images, { name, url }];
   }
 
   #thumbnail(image) {
     const title = `Remove ${image.name}`;
-    const button = el("button", { type: "button", title, "aria-label": title }, el("img", { src: image.url, alt: "" }));
-    button.addEventListener("click", () => (this.images = this.images.filter((other) => other !== image)));
+    const picture = el("img", { src: image.url, alt: "" });
+    const button = el("button", { type: "button", title, "aria-label": title }, picture);
+    button.addEventListener("click", () => {
+      this.images = this.images.filter((other) => other !== image);
+    });
     return button;
   }
 }

@@ -6,8 +6,9 @@ export class Composer {
   #form;
   #fields;
   #attachments;
+  #state;
 
-  constructor(form, { onSend, onStop }) {
+  constructor(form, onSend, onStop) {
     this.#form = form;
     this.#fields = form.elements;
     this.#attachments = new Attachments(form.querySelector(".attachments"));
@@ -21,15 +22,14 @@ export class Composer {
     this.state = "idle";
   }
 
-  #state;
-
   /** "idle", "replying", or "calling" while tool results are awaited. */
   set state(state) {
     const { text, send, stop } = this.#fields;
     this.#state = state;
-    stop.hidden = !(send.hidden = state === "replying");
+    send.hidden = state === "replying";
+    stop.hidden = !send.hidden;
     text.disabled = send.disabled = state === "calling";
-    text.placeholder = state === "calling" ? "The model is waiting for a result" : "Write a message";
+    text.placeholder = state === "calling" ? "The model awaits a result" : "Write a message";
   }
 
   get draft() {
@@ -60,7 +60,10 @@ export class Composer {
   #takeFiles() {
     const { attach, files, text } = this.#fields;
     attach.addEventListener("click", () => files.click());
-    files.addEventListener("change", () => this.#attach([...files.files]).then(() => (files.value = "")));
+    files.addEventListener("change", async () => {
+      await this.#attach([...files.files]);
+      files.value = ""; // or the same file could not be chosen again
+    });
     const take = (event, { files }) => {
       if (!files.length) return;
       event.preventDefault();
@@ -74,7 +77,9 @@ export class Composer {
   async #attach(files) {
     if (this.#fields.attach.hidden) return this.complain("This model does not take images.");
     this.complain("");
-    for (const file of files) await this.#attachments.add(file).catch((error) => this.complain(error.message));
+    for (const file of files) {
+      await this.#attachments.add(file).catch((error) => this.complain(error.message));
+    }
   }
 }
 

@@ -1,6 +1,8 @@
 // The models, with their abilities and prices, from the catalog.
 
-import { compact, dollars } from "../format.js";
+import { count } from "../format.js";
+
+const PRICE_DIGITS = { minimumFractionDigits: 2, maximumFractionDigits: 12 };
 
 export async function fetchModels(api, account) {
   const path = `client/v4/accounts/${encodeURIComponent(account)}/ai/models/search?per_page=1000`;
@@ -8,9 +10,11 @@ export async function fetchModels(api, account) {
 }
 
 export function describe(model) {
-  const facts = [`${compact(model.context)} context`, model.reasons && "reasoning", model.sees && "images"];
+  const abilities = [model.reasons && "reasoning", model.sees && "images"];
+  const facts = [`Context of ${count(model.context)}`, ...abilities];
   const { price } = model;
-  const rates = price && `${dollars(price.input)} in, ${dollars(price.cached)} cached, ${dollars(price.output)} out`;
+  const rate = (kind) => `$${price[kind].toLocaleString("en", PRICE_DIGITS)}`;
+  const rates = price && `${rate("input")} in, ${rate("cached")} cached, ${rate("output")} out`;
   return facts.filter(Boolean).join(" · ") + (price ? `\n${rates} per 1M` : "");
 }
 
@@ -30,6 +34,10 @@ function readEntry({ name, properties }) {
     context: Number(facts.context_window),
     reasons: facts.reasoning === "true",
     sees: facts.vision === "true",
-    price: facts.price && { input: rate("input"), cached: rate("cached input"), output: rate("output") },
+    price: facts.price && {
+      input: rate("input"),
+      cached: rate("cached input"),
+      output: rate("output"),
+    },
   };
 }

@@ -22,11 +22,13 @@ export class Playground {
     this.#root = root;
     this.#api = api;
     this.#transcript = new Transcript(find("#scroller"));
-    this.#composer = new Composer(find("#composer"), { onSend: (draft) => this.#say(draft), onStop: stop });
-    this.#settings = new Settings(find("#settings"), (model) => (this.#composer.takesImages = model.sees));
+    this.#composer = new Composer(find("#composer"), (draft) => this.#say(draft), stop);
+    this.#settings = new Settings(find("#settings"), (model) => {
+      this.#composer.takesImages = model.sees;
+    });
     find("#new-chat").addEventListener("click", () => this.#begin());
     find("#show-settings").addEventListener("click", () => this.#showSettings());
-    root.ownerDocument.addEventListener("keydown", ({ key }) => key === "Escape" && !root.hidden && stop());
+    addEventListener("keydown", ({ key }) => key === "Escape" && !root.hidden && stop());
     for (const button of root.querySelectorAll("[data-starter]")) {
       button.addEventListener("click", () => this.#suggest(STARTERS[button.dataset.starter]));
     }
@@ -44,7 +46,7 @@ export class Playground {
   #begin() {
     this.#chat?.stopper?.abort();
     this.#chat = { session: newSession(), messages: [], stopper: null };
-    this.#root.querySelector("#session").textContent = this.#chat.session;
+    this.#root.querySelector("#session").textContent = `Session ${this.#chat.session}`;
     this.#transcript.clear();
     this.#composer.state = "idle";
     this.#composer.complain("");
@@ -58,7 +60,8 @@ export class Playground {
   }
 
   #showSettings(isShown) {
-    this.#root.querySelector("#show-settings").ariaExpanded = this.#root.classList.toggle("configuring", isShown);
+    const shows = this.#root.classList.toggle("configuring", isShown);
+    this.#root.querySelector("#show-settings").ariaExpanded = shows;
   }
 
   #say(draft) {
@@ -69,7 +72,8 @@ export class Playground {
     this.#exchange([userMessage(draft)], () => {
       const { text, images } = this.#composer.draft; // written while this was under way
       node.remove();
-      this.#composer.draft = { text: `${draft.text}\n${text}`.trim(), images: [...draft.images, ...images] };
+      const both = `${draft.text}\n${text}`.trim();
+      this.#composer.draft = { text: both, images: [...draft.images, ...images] };
       this.#composer.state = "idle";
       this.focus();
     });
@@ -88,7 +92,7 @@ export class Playground {
     open();
   }
 
-  /** If nothing comes of the new messages, `takeBack` returns them, so a bad one never stays in the history. */
+  /** If nothing comes of `news`, `takeBack` returns them: a bad one never stays in the history. */
   async #exchange(news, takeBack) {
     const chat = this.#chat;
     const body = this.#request([...chat.messages, ...news], takeBack);
@@ -107,7 +111,11 @@ export class Playground {
     this.#transcript.follow(() => turn.end(failure && (wasStopped ? "Stopped." : failure.message)));
     this.#composer.state = "idle";
     if (reply.wholeCalls.length) this.#askForResults(reply.wholeCalls);
-    else if (!this.#root.ownerDocument.activeElement.closest("#settings")) this.focus();
+    else if (!this.#isBusyElsewhere) this.focus();
+  }
+
+  get #isBusyElsewhere() {
+    return !getSelection().isCollapsed || this.#root.querySelector("#settings:focus-within");
   }
 
   #request(messages, takeBack) {

@@ -2,6 +2,7 @@
 
 import { ApiError } from "../api.js";
 
+const ROUTE = "v1/chat/completions";
 const CUT_SHORT = "The connection was lost before the reply ended.";
 
 export class Reply {
@@ -20,7 +21,7 @@ export class Reply {
   async stream(api, body, session, signal, onChange) {
     this.#sent = performance.now();
     const headers = { "x-session-affinity": session };
-    const response = await api.post("v1/chat/completions", { ...body, stream: true }, headers, signal);
+    const response = await api.post(ROUTE, { ...body, stream: true }, headers, signal);
     this.prefill = response.headers.get("x-baton-prefill");
     this.decode = response.headers.get("x-baton-decode");
     for await (const data of events(response)) {
@@ -43,16 +44,18 @@ export class Reply {
   /** Tokens a second, after the first. A reply that came in one piece has none. */
   get speed() {
     const seconds = (this.#last - this.#first) / 1000;
-    return this.usage?.completion_tokens > 1 && seconds > 0.005 ? (this.usage.completion_tokens - 1) / seconds : NaN;
+    const tokens = this.usage?.completion_tokens - 1;
+    return tokens > 0 && seconds > 0.005 ? tokens / seconds : NaN;
   }
 
-  /** The calls of a reply that was cut may be incomplete, so they are neither answered nor sent back. */
+  /** Those of a reply that was cut may be incomplete, and are neither answered nor sent back. */
   get wholeCalls() {
     return this.finish === "tool_calls" ? this.calls : [];
   }
 
   get message() {
-    const calls = this.wholeCalls.map(({ id, ...rest }) => ({ id, type: "function", function: rest }));
+    const asSent = ({ id, ...rest }) => ({ id, type: "function", function: rest });
+    const calls = this.wholeCalls.map(asSent);
     return {
       role: "assistant",
       content: this.content,

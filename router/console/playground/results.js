@@ -6,14 +6,16 @@ import { submitOnEnter } from "./composer.js";
 export class ResultsForm {
   /** `onResults` gets a message for each call. */
   constructor(calls, onResults) {
-    this.fields = calls.map(() => el("textarea", { class: "code", rows: 2, required: "", spellcheck: false }));
-    this.button = el("button", { class: "primary" }, calls.length > 1 ? "Send results" : "Send result");
-    const labels = calls.map((call, index) => el("label", {}, title(calls, index), this.fields[index]));
+    const attributes = { class: "code", rows: 2, required: "", spellcheck: false };
+    this.fields = calls.map(() => el("textarea", attributes));
+    this.button = el("button", { class: "primary" }, `Send result${calls.length > 1 ? "s" : ""}`);
+    const labels = this.fields.map((field, index) => el("label", {}, title(calls, index), field));
     this.node = el("form", { class: "turn results" }, labels, this.button);
     this.fields.forEach(submitOnEnter);
     this.node.addEventListener("submit", (event) => {
       event.preventDefault();
-      onResults(calls.map(({ id }, index) => ({ role: "tool", tool_call_id: id, content: this.fields[index].value })));
+      const texts = this.fields.map((field) => field.value);
+      onResults(texts.map((content, i) => ({ role: "tool", tool_call_id: calls[i].id, content })));
     });
   }
 

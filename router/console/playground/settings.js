@@ -45,6 +45,7 @@ export class Settings {
       this.#fields[name].closest("details").open = Boolean(value);
     }
     this.#fields.tool_choice.value = tools ? "required" : "auto";
+    this.#fields.parallel.checked = !tools; // a small model that must call may never stop calling
     this.#markUsed();
   }
 
@@ -52,9 +53,10 @@ export class Settings {
   request(messages) {
     const { system, reasoning } = this.#fields;
     const schema = this.#json("schema", "The JSON schema");
+    const opening = system.value.trim() ? [{ role: "system", content: system.value }] : [];
     return {
       model: this.model.name,
-      messages: system.value.trim() ? [{ role: "system", content: system.value }, ...messages] : messages,
+      messages: [...opening, ...messages],
       ...Object.fromEntries(NUMBERS.map((name) => [name, this.#number(name)])),
       ...this.#tools(messages.at(-1).role === "tool"),
       ...(schema && { response_format: { type: "json_schema", json_schema: schema } }),
@@ -67,7 +69,8 @@ export class Settings {
     const choice = this.#fields.tool_choice.value;
     // A call that was required after each result too would never let the model answer.
     const tool_choice = answersCall && choice === "required" ? "auto" : choice;
-    return tools && { tools: [tools].flat(), tool_choice };
+    const parallel_tool_calls = this.#fields.parallel.checked;
+    return tools && { tools: [tools].flat(), tool_choice, parallel_tool_calls };
   }
 
   #number(name) {

@@ -3,7 +3,8 @@
 const text = { type: "string", maxLength: 40 };
 
 function object(properties) {
-  return { type: "object", properties, required: Object.keys(properties), additionalProperties: false };
+  const required = Object.keys(properties);
+  return { type: "object", properties, required, additionalProperties: false };
 }
 
 export const STARTERS = {
@@ -11,11 +12,19 @@ export const STARTERS = {
   tools: {
     prompt: "What is the weather in Lisbon?",
     tools: [
-      { name: "get_weather", description: "Get the weather in a city.", parameters: object({ city: text }) },
+      {
+        name: "get_weather",
+        description: "Get the weather in a city.",
+        parameters: object({ city: text }),
+      },
     ],
   },
   schema: {
     prompt: "Describe Lisbon in JSON, with its name, country and population.",
-    schema: object({ name: text, country: text, population: { type: "integer", minimum: 0, maximum: 1e9 } }),
+    schema: object({
+      name: text,
+      country: text,
+      population: { type: "integer", minimum: 0, maximum: 1e9 },
+    }),
   },
 };

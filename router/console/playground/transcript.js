@@ -5,10 +5,12 @@ const NEAR_PX = 60;
 export class Transcript {
   #scroller;
   #list;
+  #height = 0;
 
   constructor(scroller) {
     this.#scroller = scroller;
     this.#list = scroller.querySelector(".turns");
+    new ResizeObserver(() => this.#keepBottom()).observe(scroller);
   }
 
   add(...nodes) {
@@ -24,5 +26,12 @@ export class Transcript {
 
   clear() {
     this.#list.replaceChildren();
+  }
+
+  /** A composer that grows must not cover the end of the last reply. */
+  #keepBottom() {
+    const { clientHeight } = this.#scroller;
+    this.#scroller.scrollTop += Math.max(0, this.#height - clientHeight);
+    this.#height = clientHeight;
   }
 }

@@ -6,17 +6,20 @@ import { costOf } from "./models.js";
 
 export function userTurn({ text, images }) {
   const pictures = images.map(({ url, name }) => el("img", { src: url, alt: name }));
-  return el("article", { class: "turn user", "aria-label": "You" }, pictures, text && el("p", { dir: "auto" }, text));
+  const words = text && el("p", { dir: "auto" }, text);
+  return el("article", { class: "turn user", "aria-label": "You" }, pictures, words);
 }
 
 export class ReplyTurn {
   #thoughts = el("p", { dir: "auto" });
-  #reasoning = el("details", { class: "reasoning", open: "" }, el("summary", {}, "Reasoning"), this.#thoughts);
+  #reasoning = el("details", { class: "reasoning", open: "" }, el("summary", {}, "Reasoning"));
   #body = el("div", { class: "said" });
-  node = el("article", { class: "turn reply", "aria-label": "Reply", "aria-busy": true }, this.#reasoning, this.#body);
+  node = el("article", { class: "turn reply", "aria-label": "Reply", "aria-busy": true });
 
   constructor(reply, model, isJson) {
     Object.assign(this, { reply, model, isJson });
+    this.#reasoning.append(this.#thoughts);
+    this.node.append(this.#reasoning, this.#body);
     this.draw();
   }
 
@@ -24,7 +27,8 @@ export class ReplyTurn {
     const { reasoning, content, calls } = this.reply;
     this.#reasoning.hidden = !reasoning;
     patch(this.#thoughts, reasoning.trim());
-    patch(this.#body, this.isJson ? content && el("pre", {}, content) : prose(content), calls.map(callCard));
+    const answer = this.isJson ? content && el("pre", {}, content) : prose(content);
+    patch(this.#body, answer, calls.map(callCard));
   }
 
   /** `remark` says why it ended early, if it did. */
@@ -47,21 +51,24 @@ function prose(text) {
 }
 
 function callCard(call) {
-  return el("div", { class: "call" }, el("header", {}, "Calls ", el("b", {}, call.name)), el("pre", {}, call.arguments));
+  const header = el("header", {}, "Calls ", el("b", {}, call.name));
+  return el("div", { class: "call" }, header, el("pre", {}, call.arguments));
 }
 
 function figures(reply, model) {
   const { usage, ttft, speed } = reply;
   const cost = usage && costOf(model, usage);
+  const cached = usage?.prompt_tokens_details.cached_tokens;
   const entries = [
     ["First token", duration(ttft)],
     Number.isFinite(speed) && ["Speed", `${compact(speed)} tok/s`],
-    usage && ["Cached", `${count(usage.prompt_tokens_details.cached_tokens)} of ${count(usage.prompt_tokens)}`],
+    usage && ["Cached", `${count(cached)} of ${count(usage.prompt_tokens)}`],
     usage && ["Output", count(usage.completion_tokens)],
     usage && ["Cost", cost === null ? "no price" : dollars(cost)],
     ["Prefill", reply.prefill, "prefill"],
     ["Decode", reply.decode, "decode"],
   ];
-  const show = ([name, value, role = ""]) => el("div", { class: role }, el("dt", {}, name), el("dd", {}, value));
+  const show = ([name, value, role = ""]) =>
+    el("div", { class: role }, el("dt", {}, name), el("dd", {}, value));
   return el("dl", { class: "figures" }, entries.filter(Boolean).map(show));
 }

@@ -71,7 +71,9 @@ class Client:
             yield reply
 
     def _no_answer(self, error: Exception) -> TryAgain:
-        reason = error if str(error).isprintable() else "its reply is not HTTP/1.1"
+        cause = error.reason if isinstance(error, urllib.error.URLError) else error
+        text = getattr(cause, "strerror", None) or str(cause)
+        reason = text if text.isprintable() else "its reply is not HTTP/1.1"
         return TryAgain(f"No Baton cluster answers at {self._url}: {reason}.")
 
     def _explain(self, refusal: urllib.error.HTTPError) -> SetupError:

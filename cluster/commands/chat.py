@@ -29,6 +29,7 @@ def chat(
     tool_choice: Annotated[
         Literal["auto", "required", "none"], Option(help="required: call for each message.")
     ] = "auto",
+    parallel_calls: Annotated[bool, Option(help="Allow several calls in a reply.")] = True,
     schema: Annotated[Path | None, Option(help="A JSON Schema file for the replies.")] = None,
     image: Annotated[list[Path] | None, Option(help="A picture. May be repeated.")] = None,
     reasoning: Annotated[bool, Option(help="On a model that has it.")] = True,
@@ -45,6 +46,7 @@ def chat(
     fields = {
         "tools": tools and read_tools(tools),
         "tool_choice": tools and tool_choice,
+        "parallel_tool_calls": tools and parallel_calls,
         "response_format": schema and read_format(schema),
         "reasoning_effort": None if reasoning else "none",
         "temperature": temperature,

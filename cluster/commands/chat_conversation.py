@@ -1,6 +1,5 @@
 """A conversation: sends each turn, prints its reply, and keeps the history."""
 
-import json
 import secrets
 from contextlib import closing
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from cluster.client import Client
 from cluster.commands.chat_inputs import Served
 from cluster.commands.chat_printer import Printer
-from cluster.commands.chat_reply import Call, Reply
+from cluster.commands.chat_reply import Reply
 
 Message = dict[str, Any]
 
@@ -55,7 +54,7 @@ class Conversation:
 
     def _sum_up(self, reply: Reply) -> None:
         for call in reply.whole_calls:
-            self.printer.result(_as_json(call))
+            self.printer.call(call.name, call.arguments)
         if reply.finish == "length":
             self.printer.aside("Cut off at the token limit.")
         self.printer.aside(reply.figures(self.model.price))
@@ -66,11 +65,3 @@ def user_message(text: str, images: list[dict[str, Any]]) -> Message:
         "role": "user",
         "content": [*images, {"type": "text", "text": text}] if images else text,
     }
-
-
-def _as_json(call: Call) -> str:
-    try:
-        arguments = json.loads(call.arguments)
-    except ValueError:  # a custom tool takes free text
-        arguments = call.arguments
-    return json.dumps({"name": call.name, "arguments": arguments}, ensure_ascii=False)

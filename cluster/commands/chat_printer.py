@@ -1,12 +1,14 @@
 """Prints a reply as it comes: the answer to standard output, and all else to standard error."""
 
+import json
 import os
 import sys
+from contextlib import suppress
 from typing import TextIO
 
 from cluster.commands.terminal import inert
 
-_DIM, _RED = "2", "31"
+_BOLD, _DIM, _RED = "1", "2", "31"
 
 
 class Printer:
@@ -15,18 +17,28 @@ class Printer:
         self._unfinished: TextIO | None = None  # the stream whose last line has no end yet
 
     def piece(self, kind: str, text: str) -> None:
-        if kind != self._kind:
+        """A person sees calls as they are written. A program gets them whole, from `call`."""
+        if kind in ("name", "arguments") and not sys.stdout.isatty():
+            return
+        if kind not in (self._kind, "arguments") or kind == "name":
             self._end_line()
             if self._kind == "reasoning":
                 self._write(sys.stderr, "\n")
         self._kind = kind
         if kind == "reasoning":
             self._write(sys.stderr, text, _DIM)
+        elif kind == "name":
+            self._write(sys.stdout, f"{text} ", _BOLD)
         else:
             self._write(sys.stdout, text)
 
-    def result(self, text: str) -> None:
-        self._line(sys.stdout, text, "")
+    def call(self, name: str, arguments: str) -> None:
+        if sys.stdout.isatty():
+            return
+        call = {"name": name, "arguments": arguments}
+        with suppress(ValueError):  # a custom tool takes free text
+            call["arguments"] = json.loads(arguments)
+        self._line(sys.stdout, json.dumps(call, ensure_ascii=False), "")
 
     def aside(self, text: str) -> None:
         self._line(sys.stderr, text, _DIM)

@@ -12,7 +12,7 @@ from baton.errors import SetupError
 from cluster.client import Client
 from cluster.commands.terminal import show_dollars, show_duration
 
-Piece = tuple[Literal["reasoning", "content"], str]
+Piece = tuple[Literal["reasoning", "content", "name", "arguments"], str]
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Reply:
             for chunk in _chunks(response):
                 self.seconds = time.monotonic() - sent
                 pieces = self._add(chunk)
-                if self.ttft is None and (pieces or self.calls):
+                if self.ttft is None and pieces:
                     self.ttft = self.seconds
                 yield from pieces
 
@@ -79,16 +79,21 @@ class Reply:
         (choice,) = chunk["choices"]
         self.usage, self.finish = chunk.get("usage"), choice["finish_reason"]
         delta = choice["delta"]
-        for entry in delta.get("tool_calls", ()):
-            call = entry.get("function") or entry["custom"]
-            if entry["index"] == len(self.calls):
-                self.calls.append(Call(entry["id"], call["name"]))
-            self.calls[entry["index"]].arguments += call.get("arguments") or call.get("input", "")
         reasoning, content = delta.get("reasoning_content", ""), delta.get("content", "")
         self.reasoning += reasoning
         self.content += content
         pieces: list[Piece] = [("reasoning", reasoning), ("content", content)]
+        for entry in delta.get("tool_calls", ()):
+            pieces += self._add_call(entry)
         return [piece for piece in pieces if piece[1]]
+
+    def _add_call(self, entry: dict[str, Any]) -> list[Piece]:
+        call = entry.get("function") or entry["custom"]
+        arguments = call.get("arguments") or call.get("input", "")
+        if entry["index"] == len(self.calls):
+            self.calls.append(Call(entry["id"], call["name"]))
+        self.calls[entry["index"]].arguments += arguments
+        return [("name", call.get("name", "")), ("arguments", arguments)]
 
 
 def _chunks(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:

@@ -121,6 +121,8 @@ def node_environment(
         "UCX_NET_DEVICES": ",".join([*rdma, interface]),
         "NCCL_SOCKET_IFNAME": f"={interface}",
         "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(256 << 20),  # KV does not go through it
+        # Nothing listens there. By default each request's line would go to UDP port 514.
+        "RAY_SERVE_HAPROXY_LOG_TARGET": "/tmp/haproxy-serve/log.sock",
         hooks.LOG_VARIABLE: str(log),
     }
     labels = node.labels | launched_labels()

@@ -59,7 +59,7 @@ def deploy_from(
             if last and has_started:
                 Rollout(last, _keep).roll(launch, report, allows_downtime=allows_downtime)
             else:
-                _start(launch, head, report)
+                _start(launch, report)
     return _await_answer(launch, head)
 
 
@@ -80,8 +80,7 @@ def _next_launch(config: Config, head: Node, last: Launch | None, restart: bool)
         grpc_port=grpc_port,
         routers=config.routers,
         groups=plan_for_nodes(config, nodes, may_grow=len(nodes) < (most or 0)),
-        # Whatever `listen.host` is, the routers' own ports are open to the nodes' network.
-        settings=router_settings(config, head.address),
+        settings=router_settings(config, host),
         nodes=nodes,
         environment=router_environment(config, last.environment if last else {}),
         fixed=fixed,
@@ -99,12 +98,13 @@ def _admit_operator(launch: Launch) -> None:
     prepare_database(launch.settings)
 
 
-def _start(launch: Launch, head: Node, report: OnReport) -> None:
+def _start(launch: Launch, report: OnReport) -> None:
     """Run again with the same file, it finds the workers that are still loading."""
     _keep(Position(launch))
     serve.start(
         proxy_location="HeadOnly",
-        http_options={"host": head.address, "port": launch.port},
+        # For the routers' own ports: HAProxy looks for those of its node on loopback.
+        http_options={"host": "127.0.0.1", "port": launch.port},
         controller_options={"runtime_env": {"env_vars": {hooks.ADDRESS_VARIABLE: launch.host}}},
     )
     try:

@@ -58,7 +58,7 @@ def router_environment(config: Config, last: dict[str, str]) -> dict[str, str]:
 def first_key(settings: Settings) -> str | None:
     """Makes an admin key, if the cluster needs one and has never had any."""
     with closing(open_database(settings.database)) as database, database.writing() as connection:
-        if settings.is_open or list_keys(connection):
+        if settings.is_loopback or settings.is_open or list_keys(connection):
             return None
         return create_key(connection, Caller().account, time.time(), "first deploy", is_admin=True)
 

@@ -108,6 +108,10 @@ def test_a_wheel_installed_elsewhere_serves(tiny_folder, tmp_path):
         kernels = [region.path for region in mapped if "kernels/cpu/lib" in region.path]
         assert kernels
         assert all(path.startswith(str(environment)) for path in kernels)
+        console = ROOT / "router/console"
+        for file in filter(Path.is_file, console.rglob("*")):
+            path = "/" if file.name == "index.html" else f"/console/{file.relative_to(console)}"
+            assert server.http.get(path).content == file.read_bytes()
 
 
 @pytest.mark.parametrize("case", ["folder", "hub", "memory", "key", "checkpoint"])

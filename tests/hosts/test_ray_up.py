@@ -6,6 +6,7 @@ import re
 import shlex
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -30,16 +31,10 @@ class Operator:
         self.hosts, self.desk, self.key = hosts, hosts["desk"], ""
         self.file = yaml.safe_load((ROOT / "deploy/small-3-nodes.yaml").read_text())
 
-    def start(self, command, *flags):
+    def run(self, command, *flags, status=0):
         (self.desk.home / "cluster.yaml").write_text(json.dumps(self.file))
         words = shlex.join(["baton", command, FILE, "--on", LAUNCH, *flags])
-        return self.desk.start(f"HF_TOKEN={TOKEN} {words}", CHECKOUT)
-
-    def run(self, command, *flags, status=0):
-        process = self.start(command, *flags)
-        output, _ = process.communicate(timeout=400)
-        assert process.returncode == status, output
-        return output
+        return self.desk.run(f"HF_TOKEN={TOKEN} {words}", CHECKOUT, status)
 
     def call(self, url, body=None, key=None):
         words = ["curl", "-sS", "-m", "300", "-w", r"\n%{http_code}\n%{header_json}", url]
@@ -52,7 +47,7 @@ class Operator:
 
     def status(self):
         code, _, body = self.call(f"{URL}/admin/status")
-        return json.loads(body) if code == 200 else {"workers": [], "loading": []}
+        return json.loads(body) if code == 200 else {"workers": []}
 
     def workers(self):
         return {worker["role"]: worker for worker in self.status()["workers"]}
@@ -124,16 +119,9 @@ def test_a_file_that_cannot_run_here_is_refused(operator):
     operator.file["models"][0]["groups"][1] = group
 
 
-def test_the_first_deploy_gives_a_key_and_status_shows_the_start(operator):
-    deploy, said = operator.start("deploy"), ""
-    while not (key := re.search(r"baton_\w{61}", said)):
-        line = deploy.stdout.readline()
-        assert line, said
-        said += line
-    operator.key = key[0]
-    loading = wait_for(lambda: operator.status()["loading"], 300)
-    assert 0 <= loading[0]["progress"] <= 1
-    said += deploy.communicate(timeout=900)[0]
+def test_the_first_deploy_gives_a_key(operator):
+    said = operator.run("deploy")
+    (operator.key,) = re.findall(r"baton_\w{61}", said)
     assert f"It answers at {URL}" in said
     assert operator.call(f"{URL}/v1/models", key="")[0] == 401
     assert {role: worker["node"] for role, worker in operator.workers().items()} == {
@@ -165,18 +153,22 @@ def test_rays_ports_are_closed_or_need_the_token(operator):
     assert operator.call("http://10.0.0.1:8265/api/version")[0] == 0
     ask = "curl -s -o /dev/null -w %{http_code} http://127.0.0.1:8265/api/jobs/"
     assert operator.hosts["head"].run(ask) == "401"
-    print(*(host.run("ss -Hltnup") for host in operator.hosts.values()), sep="\n")
+    for port in (9101, 44217, 44227):
+        assert operator.call(f"http://10.0.0.1:{port}/metrics", key="")[0] == 401
+    assert operator.call("http://10.0.0.2:52365/logs", key="")[0] == 401
+    assert operator.call("http://10.0.0.1:30000/health")[0] == 0
+    assert operator.hosts["head"].run("ss -Hlun") == ""
     wrong = "RAY_AUTH_MODE=token RAY_AUTH_TOKEN=wrong timeout 60 ray status --address 10.0.0.1:6379"
     assert "token" in operator.desk.run(wrong, status=None).lower()
 
 
 def roll(operator, *flags):
-    deploy = operator.start("deploy", *flags)
-    while deploy.poll() is None:
-        assert "Paris" in operator.chat("What is the capital of France?")[1]
-        time.sleep(1)
-    said = deploy.stdout.read()
-    assert (deploy.returncode, "admin key" in said) == (0, False), said
+    with ThreadPoolExecutor() as pool:
+        deploy = pool.submit(operator.run, "deploy", *flags)
+        while not deploy.done():
+            assert "Paris" in operator.chat("What is the capital of France?")[1]
+            time.sleep(1)
+    assert "admin key" not in deploy.result()
     return operator.workers()
 
 

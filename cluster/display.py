@@ -69,7 +69,9 @@ def progress(first_stage: str) -> Iterator[Callable[[Report], None]]:
         task = bar.add_task("", total=None)
 
         def show(report: Report) -> None:
-            if not console.is_terminal and report.stage != bar.tasks[0].description:
+            if report.is_news:
+                say(f"{report.stage}.")
+            elif not console.is_terminal and report.stage != bar.tasks[0].description:
                 say(f"{report.stage}...")
             total = 1 if report.progress else None
             bar.update(task, description=report.stage, completed=report.progress, total=total)

@@ -51,6 +51,7 @@ class Deploy(Struct, kw_only=True):
 
 class Report(Struct, kw_only=True):
     stage: str = ""
+    is_news: bool = False  # so it stays on a terminal, where other stages pass
     progress: float = 0.0
     error: str | None = None
     ready: bool = False

@@ -46,7 +46,7 @@ class Rollout:
         if self._is_halfway:
             self._tidy(report)
         elif _versions(old) == _versions(launch):
-            return report(Report(stage="Nothing has changed"))
+            return report(Report(stage="Nothing has changed", is_news=True))
         targets = controller.state().deployments
         self._counts = {p: targets[p.name].target if p.name in targets else 0 for p in self._counts}
         before = self._counts

@@ -31,7 +31,7 @@ DEFAULT_GRPC_PORT = 9000
 ACCELERATOR_MEMORY = {"H100": "80GiB", "H200": "140GiB"}
 NODES_PATTERN = r"^[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$(?!\n)"  # a label's value, in Ray
 
-LogLevel = Literal["info", "debug"]
+LogLevel = Literal["warning", "info", "debug"]
 
 _Port = Annotated[int, Meta(ge=1, le=65535)]
 _Ranks = Annotated[int, Meta(ge=1, le=1024)]
@@ -349,7 +349,11 @@ class Config(Struct, kw_only=True):
     ] = None
     log_level: Annotated[
         LogLevel,
-        about("`debug` also logs each placement, with its candidates", flag="`--log-level`"),
+        about(
+            "`warning` leaves out [each request's line](telemetry.md#the-request-log). `debug` "
+            "adds each placement, with its candidates",
+            flag="`--log-level`",
+        ),
     ] = "info"
     database: Annotated[
         _Text | None,

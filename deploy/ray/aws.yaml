@@ -81,7 +81,8 @@ available_node_types:
 file_mounts: {~/baton: .}
 rsync_exclude: ["**/.git", "**/.git/**"]
 rsync_filter: [.gitignore]
-setup_commands: [~/baton/deploy/ray/install.sh]
+# To upgrade, raise the number: Ray sends new code to workers only when their commands change.
+setup_commands: [echo upgrade 0, ~/baton/deploy/ray/install.sh]
 head_setup_commands: [make -C ~/baton .venv/.aws]
 worker_setup_commands: []
 

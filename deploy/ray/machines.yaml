@@ -16,7 +16,8 @@ auth_mode: token
 file_mounts: {~/baton: .}
 rsync_exclude: ["**/.git", "**/.git/**"]
 rsync_filter: [.gitignore]
-setup_commands: [~/baton/deploy/ray/install.sh]
+# To upgrade, raise the number: Ray sends new code to workers only when their commands change.
+setup_commands: [echo upgrade 0, ~/baton/deploy/ray/install.sh]
 
 head_start_ray_commands:
   - ray stop --force

@@ -153,9 +153,8 @@ def test_rays_ports_are_closed_or_need_the_token(operator):
     assert operator.call("http://10.0.0.1:8265/api/version")[0] == 0
     ask = "curl -s -o /dev/null -w %{http_code} http://127.0.0.1:8265/api/jobs/"
     assert operator.hosts["head"].run(ask) == "401"
-    for port in (9101, 44217, 44227):
-        assert operator.call(f"http://10.0.0.1:{port}/metrics", key="")[0] == 401
-    assert operator.call("http://10.0.0.2:52365/logs", key="")[0] == 401
+    for place in ("1:9101/metrics", "1:44217/metrics", "1:44227/metrics", "2:52365/logs"):
+        assert operator.call(f"http://10.0.0.{place}", key="wrong")[0] == 403
     assert operator.call("http://10.0.0.1:30000/health")[0] == 0
     assert operator.hosts["head"].run("ss -Hlun") == ""
     wrong = "RAY_AUTH_MODE=token RAY_AUTH_TOKEN=wrong timeout 60 ray status --address 10.0.0.1:6379"
@@ -184,6 +183,8 @@ def test_a_roll_fails_no_request_and_shows_no_key(operator):
 def test_new_code_reaches_every_node_while_requests_go_on(operator):
     old = operator.workers()
     (operator.desk.home / "baton/new.py").touch()
+    launch = operator.desk.home / "machines.yaml"
+    launch.write_text(launch.read_text().replace("upgrade 0", "upgrade 1"))
     operator.desk.run(f"ray up --yes --no-restart --disable-usage-stats {LAUNCH}", CHECKOUT)
     wait_for(lambda: all((h.home / "baton/new.py").exists() for h in operator.hosts.values()), 180)
     state = operator.hosts["head"].home.parent / "ray/cluster-baton.state"

@@ -22,7 +22,7 @@ from cluster.attach import await_nodes, launched_nodes, live_nodes
 from cluster.client import Client, url_for
 from cluster.config import DEFAULT_GRPC_PORT, Config
 from cluster.downloads import fetch_on_nodes
-from cluster.launch import Launch, Report
+from cluster.launch import APPLICATION, Launch, Report
 from cluster.local import fixed_settings
 from cluster.machine import check_port
 from cluster.nodes import Node
@@ -46,10 +46,10 @@ def deploy_from(
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     with _one_at_a_time():
         last = _position()
-        has_started = bool(last and last.counts)
-        if last and not has_started and last.launch.fixed != _fixed(config):
+        if last and _is_void(last, config):
             _undeploy()
             last = None
+        has_started = bool(last and last.counts)
         if waits and not has_started:
             await_nodes()
         launch = _next_launch(config, head, last.launch if last else None, restart)
@@ -61,6 +61,13 @@ def deploy_from(
             else:
                 _start(launch, report)
     return _await_answer(launch, head)
+
+
+def _is_void(last: Position, config: Config) -> bool:
+    """Serve has been shut down since, or it never started and a fixed setting has changed."""
+    if last.counts:
+        return APPLICATION not in serve.status().applications
+    return last.launch.fixed != _fixed(config)
 
 
 def _next_launch(config: Config, head: Node, last: Launch | None, restart: bool) -> Launch:

@@ -21,15 +21,19 @@ def run_on_head(launch_file: Path, command: str, file: Path, flags: list[str]) -
     if not launch_file.is_file():
         raise SetupError(f"--on takes the file that was given to `ray up`, not {launch_file}.")
     with tempfile.TemporaryDirectory() as folder:  # private, and rsync keeps it so
-        shutil.copyfile(file, Path(folder, "cluster.yaml"))
+        shutil.copyfile(file, Path(folder, "next.yaml"))
         # In a file, since any user of either machine can read a command line.
         exports = (f"export {shlex.quote(f'{name}={os.environ[name]}')}\n" for name in names)
         Path(folder, "variables").write_text("".join(exports))
         sent = _ray("rsync-up", launch_file, f"{folder}/", f"{_FOLDER}/", capture_output=True)
     if sent.returncode:
         lines = (sent.stdout + sent.stderr).decode(errors="replace").strip().splitlines()
-        raise SetupError(f"Cannot reach the head of {launch_file}. Is it up? Ray says: {lines[-1]}")
-    own = shlex.join(["baton", command, "cluster.yaml", *flags])
+        raise SetupError(
+            f"Cannot reach the head of {launch_file}. If it is up, and `ray up` ran on another "
+            f"computer or before a reboot, run this on the head without --on. Ray says: {lines[-1]}"
+        )
+    own = shlex.join(["baton", command, "next.yaml", *flags])
+    own += " && mv next.yaml cluster.yaml" if command == "deploy" else ""
     script = f"cd {_FOLDER} && . ./variables && rm variables && {own}"
     if status := _ray("exec", launch_file, script).returncode:
         raise SystemExit(status)

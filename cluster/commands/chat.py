@@ -64,6 +64,9 @@ def chat(
     if is_interactive:
         return Dialogue(conversation, images).run()
     try:
-        return conversation.send([user_message(text, images)])
+        reply = conversation.send([user_message(text, images)])
     except SetupError as error:
         raise SetupError(inert(str(error))) from None
+    if reply.finish == "length" and (schema or tools):
+        raise SetupError("The reply is not whole. Raise --max-tokens.")
+    return None

@@ -34,7 +34,7 @@ class Conversation:
     def drop_calls(self) -> None:
         self._messages[-1]["tool_calls"] = None
 
-    def send(self, news: list[Message]) -> None:
+    def send(self, news: list[Message]) -> Reply:
         """A reply that is cut short stays in the history. If none came, `news` are left out."""
         reply = Reply()
         try:
@@ -45,6 +45,7 @@ class Conversation:
             if reply.finish or reply.ttft is not None:
                 self._messages += [*news, reply.message()]
                 self._sum_up(reply)
+        return reply
 
     def _body(self, news: list[Message]) -> dict[str, Any]:
         body = self._fields | {"model": self.model.name, "messages": [*self._messages, *news]}

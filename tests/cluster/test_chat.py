@@ -103,6 +103,7 @@ async def test_one_question_gives_its_answer_on_stdout_and_the_rest_on_stderr(ri
         ("--schema noise.png Hi", None, "noise.png is not valid JSON"),
         ("--image tools.json Hi", None, "tools.json is not a PNG"),
         ("--tool-choice required Hi", None, "needs --tools"),
+        ("--schema schema.json --no-reasoning --max-tokens 2 Hi", None, "not whole"),
         ("--model other Hi", None, "no model 'other'. This cluster has @cf/test/kimi"),
         ("", " \n", "There is no message"),
         ("", b"\x89PNG", "not UTF-8"),

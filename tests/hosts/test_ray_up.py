@@ -58,6 +58,10 @@ class Operator:
         assert code == 200, reply
         return headers, json.loads(reply)["choices"][0]["message"]["content"]
 
+    def shut_serve_down(self):
+        self.hosts["head"].run("serve shutdown --yes")
+        wait_for(lambda: self.call(f"{URL}/health")[0] == 0, 120)
+
     def downloaded(self):
         return json.loads(self.call(f"{HUB}/sent")[2])
 
@@ -194,11 +198,16 @@ def test_new_code_reaches_every_node_while_requests_go_on(operator):
     assert [new[role]["id"] != old[role]["id"] for role in old] == [True, True]
 
 
+def test_a_deploy_after_serve_was_shut_down_starts_afresh(operator):
+    operator.shut_serve_down()
+    assert "admin key" not in operator.run("deploy")
+    assert "Paris" in operator.chat("What is the capital of France?")[1]
+
+
 def test_the_serve_config_deploys_the_same_cluster(operator):
     """As KubeRay would, through the dashboard."""
     head = operator.hosts["head"]
-    head.run("serve shutdown --yes")
-    wait_for(lambda: operator.call(f"{URL}/health")[0] == 0, 120)
+    operator.shut_serve_down()
     head.run("baton serve-config .baton/cluster.yaml > serve.yaml && serve deploy serve.yaml")
     wait_for(lambda: len(operator.workers()) == 2, 600)
     headers, text = operator.chat(f"{STORY}\nWhat is the capital of France?")

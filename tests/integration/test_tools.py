@@ -253,7 +253,7 @@ async def test_a_tool_that_is_not_strict_falls_back_to_any_object(scripted, capl
     scripted.say(kimi_says("", ("f", {"other": 1}), reasoning=""))
     assert calls_of(await chat(scripted, tools=[tool("f", **awkward)])) == [("f", '{"other": 1}')]
     assert (await scripted.http.get("/admin/status")).json()["tool_schema_fallbacks"] == 1
-    assert "uniqueItems" in caplog.text
+    assert "uniqueItems" not in caplog.text  # a schema is part of the prompt
     body = {"messages": ASK, "tools": [*TOOLS, tool("f", True, **awkward)]}
     error = (await scripted.http.post(CHAT, json=body)).json()["error"]
     assert (error["param"], "uniqueItems" in error["message"]) == ("tools[2]", True)

@@ -1,7 +1,6 @@
 """Makes JSON schemas, regular expressions and choices into checked rules of a grammar."""
 
 import json
-import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +13,6 @@ from router.chat.replies.survey import MAX_PARTS, Survey, survey
 from router.errors import invalid
 from router.limits import MAX_SCHEMA_BYTES, check_nesting
 from router.request import OutputFormat
-
-logger = logging.getLogger(__name__)
 
 # Without \u, which would let an extra key respell a declared one and so replace its value.
 _ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
@@ -45,7 +42,6 @@ class Arguments:
         if self.function.get("strict"):
             problem = f"the tool is `strict`, and its schema cannot be enforced: {reason}"
             raise invalid(self.field, problem)
-        logger.warning("The tool %r takes any JSON object: %r", self.function["name"], reason)
         self.rule = None
 
 

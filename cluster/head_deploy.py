@@ -81,7 +81,7 @@ def _next_launch(config: Config, head: Node, last: Launch | None, restart: bool)
     if not last:
         check_port(host, grpc_port, "`listen.grpc_port`")
     nodes, (_, most) = live_nodes(), launched_nodes()
-    return Launch(
+    launch = Launch(
         host=host,
         port=listen.port,
         grpc_port=grpc_port,
@@ -93,6 +93,8 @@ def _next_launch(config: Config, head: Node, last: Launch | None, restart: bool)
         fixed=fixed,
         epoch=last.epoch + restart if last else 0,
     )
+    # As the next deploy will read it: a default of 120 comes back as 120.0, with another version.
+    return json.decode(json.encode(launch), type=Launch)
 
 
 def _fixed(config: Config) -> dict[str, str]:

@@ -3,10 +3,14 @@
 This file reaches into Serve's internals, which is one reason that Ray's version is pinned.
 """
 
+import asyncio
 import logging
 import os
 import sys
 from functools import partial
+from types import SimpleNamespace
+
+from cluster.processes import end_with_parent
 
 LOG_VARIABLE, LEVEL_VARIABLE = "BATON_LOG_FILE", "BATON_LOG_LEVEL"
 ADDRESS_VARIABLE = "BATON_LISTEN_ADDRESS"
@@ -16,6 +20,7 @@ def prepare_worker() -> None:
     _log_to(os.environ[LOG_VARIABLE])
     _skip_name_servers()
     _skip_fallback_proxy()
+    _end_haproxy_with_its_manager()
     if address := os.environ.get(ADDRESS_VARIABLE):
         _listen_on(address)
 
@@ -50,6 +55,14 @@ def _skip_name_servers() -> None:
     from ray.serve._private import haproxy
 
     haproxy.HAPROXY_CONFIG_TEMPLATE += "\nresolvers default\n"
+
+
+def _end_haproxy_with_its_manager() -> None:
+    """`ray stop` does not know HAProxy, which would keep the port once its node had died."""
+    from ray.serve._private import haproxy
+
+    start = partial(asyncio.create_subprocess_exec, preexec_fn=end_with_parent)
+    haproxy.asyncio = SimpleNamespace(**vars(asyncio) | {"create_subprocess_exec": start})  # type: ignore[assignment]
 
 
 def _listen_on(address: str) -> None:

@@ -25,6 +25,9 @@ head_start_ray_commands:
     baton node --name head -- ray start --head --port=6379 --dashboard-host=127.0.0.1
     --autoscaling-config=~/ray_bootstrap_config.yaml
 # All workers share this command, so it says which are for prefill. The rest decode.
+# A log monitor would outlive `ray down`.
 worker_start_ray_commands:
   - ray stop --force
-  - baton node --name prefill=10.0.0.2 --name decode -- ray start --address=$RAY_HEAD_IP:6379
+  - >-
+    baton node --name prefill=10.0.0.2 --name decode -- ray start --address=$RAY_HEAD_IP:6379
+    --include-log-monitor=false

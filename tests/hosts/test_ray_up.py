@@ -67,7 +67,8 @@ class Operator:
 
     def runs_ray(self, name):
         return any(
-            re.search("raylet|ray::|gcs_server|haproxy", c) for c in self.hosts[name].commands()
+            re.search("raylet|ray::|gcs_server|haproxy|log_monitor", c)
+            for c in self.hosts[name].commands()
         )
 
 

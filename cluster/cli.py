@@ -73,6 +73,9 @@ def serve(
         Literal["auto", "bfloat16", "float16", "float32"] | None,
         _flag("Of weights and KV.", "auto"),
     ] = None,
+    quantize: Annotated[
+        Literal["none", "int8"] | None, _flag("int8 halves the weights, on CPUs.", "none")
+    ] = None,
     kv_dtype: Annotated[
         Literal["auto", "fp8"] | None, _flag("fp8 halves the KV, on recent GPUs.", "auto")
     ] = None,
@@ -84,6 +87,9 @@ def serve(
     ] = None,
     kv_disk: Annotated[
         str | None, _flag("Each worker's KV tier on disk, which outlasts a restart.", "none")
+    ] = None,
+    draft_tokens: Annotated[
+        int | None, _flag("Guesses for a stream in a step.", "32, or 0 on GPUs", min=0)
     ] = None,
     ttft_target: Annotated[float | None, _flag("Seconds to the first token.", 2)] = None,
     inter_token_target: Annotated[
@@ -112,10 +118,10 @@ def serve(
         cluster={"routers": routers, "log_level": log_level, **_absolute(state_dir, database)},
         listen={"host": host, "port": port, "grpc_port": grpc_port, "open": is_open or None},
         model={"dtype": dtype, "kv_dtype": kv_dtype, "max_context": max_context}
-        | {"random_weights": random_weights or None},
+        | {"quantize": quantize, "random_weights": random_weights or None},
         targets={"ttft": ttft_target, "inter_token": inter_token_target},
         group={"tp": tp, "device": device, "kv_memory": kv_memory}
-        | {"kv_host_memory": kv_host_memory, "kv_disk": kv_disk},
+        | {"kv_host_memory": kv_host_memory, "kv_disk": kv_disk, "draft_tokens": draft_tokens},
     )
     settings = flags.over(file or _one_model(model, prefill, decode))
 

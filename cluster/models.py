@@ -63,6 +63,7 @@ def _read_spec(model: Model, path: Path, hub: HubSource | None) -> ModelSpec:
         hub=hub,
         architecture=architecture,
         dtype=_stored_dtype(config) if model.dtype == "auto" else model.dtype,
+        int8=model.quantize == "int8",
         fp8_kv=model.kv_dtype == "fp8",
         max_context=model.max_context or architecture.max_positions,
         stop_tokens=_stop_tokens(folder, config, generation),

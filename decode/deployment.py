@@ -15,7 +15,11 @@ from engine.replica import Replica
 class Decode(Replica):
     async def __init__(self, group: GroupSpec, directory: Directory) -> None:  # type: ignore[misc]
         policy = DecodePolicy(
-            group.step_tokens, group.max_running, group.max_queued, group.backlog_pace
+            group.step_tokens,
+            group.max_running,
+            group.max_queued,
+            group.backlog_pace,
+            group.draft_tokens,
         )
         await self.start(group.name, partial(start_ranks, group, policy), directory)
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from decode.drafter import ContextDrafter
+
 
 @dataclass
 class DecodePolicy:
@@ -14,11 +16,15 @@ class DecodePolicy:
     max_running: int
     max_queued: int
     backlog_pace: float = 0
+    draft_tokens: int = 0
     generates: bool = True
 
     @property
     def short_tail(self) -> int:
         return self.step_tokens // 2
+
+    def drafter(self) -> ContextDrafter | None:
+        return ContextDrafter(self.draft_tokens) if self.draft_tokens else None
 
     def pace(self, backlog: int) -> float:
         """A step costs nearly as much for two streams as for eight.

@@ -26,8 +26,10 @@ class Calibration:
     def stepped(self, spans: Sequence[Span], seconds: float) -> None:
         streams = context = tokens = attended = 0
         for span in spans:
-            if (count := len(span.tokens)) == 1:
-                streams, context = streams + 1, context + span.start
+            if (count := len(span.tokens)) == 1 + len(span.checks):
+                # A guess costs what a stream does, but for reading the context again.
+                streams, context = streams + count, context + span.start
+                attended += pairs(span.start + 1, span.start + count)
             else:
                 tokens, attended = tokens + count, attended + pairs(span.start, span.start + count)
         self.prompt_steps += tokens > 0

@@ -1,5 +1,6 @@
 """Holds generation to a grammar. Only the tokens so far decide a mask, so replays agree."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -54,23 +55,38 @@ class Grammars:
 
 
 class Guide:
-    """One choice's place in its grammar. It belongs to the engine thread."""
+    """One choice's place in its grammar. Steps and plans use it in turn, never at once."""
 
     def __init__(self, compiled: Future[LLMatcher]) -> None:
         self._compiled = compiled
         self._matcher: LLMatcher | None = None
-        self._seen = 0
+        self._seen = array("i")
 
     @property
     def is_ready(self) -> bool:
         return self._compiled.done()
 
     def mask(self, output: Sequence[int]) -> bytes:
-        matcher = self._matcher = self._matcher or self._compiled.result().deep_copy()
-        # A step may be run twice, after a preemption, and must not show its token twice.
-        matcher.consume_tokens(list(output[self._seen :]))
-        self._seen = len(output)
+        matcher = self._after(output)
         mask = matcher.compute_bitmask()
         if matcher.is_error():
             raise GrammarError(complaint(matcher.get_error()))
         return mask
+
+    def forced(self, output: Sequence[int]) -> list[int]:
+        return self._after(output).compute_ff_tokens()
+
+    def allows(self, output: Sequence[int], tokens: list[int]) -> int:
+        return self._after(output).validate_tokens(tokens) if tokens else 0
+
+    def _after(self, output: Sequence[int]) -> LLMatcher:
+        """It first takes back what it saw of rejected guesses, or of a step that was voided."""
+        matcher, seen, wanted = self._matcher, self._seen, array("i", output)
+        kept = min(len(seen), len(wanted))
+        while seen[:kept] != wanted[:kept]:
+            kept -= 1
+        if matcher is None or (kept < len(seen) and not matcher.rollback(len(seen) - kept)):
+            matcher, kept = self._compiled.result().deep_copy(), 0
+        matcher.consume_tokens(wanted[kept:].tolist())
+        self._matcher, self._seen = matcher, wanted
+        return matcher

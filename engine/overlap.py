@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from engine.device import Mark, upload
+from engine.drafting import answers
 from engine.plan import Sampled, Span
-from engine.runner import ModelRunner, answers, picks_of
+from engine.runner import ModelRunner, picks_of
 from engine.sampler import Drawing
 
 

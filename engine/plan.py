@@ -3,9 +3,9 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from baton.messages import Image, Logprobs, Sampling
+from baton.messages import Image, Logprobs, Sampling, Submit
 
 AWAITED = 2**31 - 2  # stands for a token that the step before is still drawing
 
@@ -20,6 +20,40 @@ class Guide(Protocol):
 
     def mask(self, output: Sequence[int]) -> bytes:
         """A bit for each token that may follow `output`. Raises `GrammarError`."""
+
+    def forced(self, output: Sequence[int]) -> list[int]:
+        """The tokens that must follow `output`."""
+
+    def allows(self, output: Sequence[int], tokens: list[int]) -> int:
+        """How many of `tokens` may follow `output`."""
+
+
+class Stream(Protocol):
+    """What a drafter sees of a sequence. The object stays the same for all its life."""
+
+    submit: Submit
+    tokens: "array[int]"  # the prompt's, then the output's
+    guide: Guide | None
+
+    @property
+    def output(self) -> "array[int]": ...
+
+
+class Guess(NamedTuple):
+    tokens: list[int]
+    chances: list[float]  # for each, that it and all before it are right; above 0
+
+
+class Drafter(Protocol):
+    """It is asked once a step for the whole batch, so that a draft model could run them together.
+
+    It learns what was accepted from the streams' tokens, and no guess can change the output.
+    """
+
+    def guess(self, streams: Sequence[Stream], most: int) -> list[Guess]:
+        """Up to `most` next tokens for each."""
+
+    def ended(self, stream: Stream) -> None: ...
 
 
 @dataclass(slots=True)
@@ -62,6 +96,12 @@ class Span:
     pick: Pick | None  # None if no token is to follow yet
     images: Sequence[ImageSlot] = ()  # those that reach into these tokens
     after: Pick | None = None  # the one whose token it awaits, if any
+    checks: Sequence[Pick] = ()  # the last of `tokens` may be guesses, with one of these after each
+
+    @property
+    def picks(self) -> Sequence[Pick]:
+        """One for each of the last tokens."""
+        return (self.pick, *self.checks) if self.pick else ()
 
 
 @dataclass(slots=True)
@@ -84,6 +124,9 @@ class Policy(Protocol):
     @property
     def short_tail(self) -> int:
         """Prompt tokens that fit in one step beside running streams."""
+
+    def drafter(self) -> Drafter | None:
+        """A new one, for one worker."""
 
     def pace(self, backlog: int) -> float:
         """The least time from one step to the next, counted in the worker's shortest steps.

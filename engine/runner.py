@@ -16,6 +16,7 @@ from torch import Tensor
 from baton.messages import Image, Sampling
 from baton.specs import ModelSpec, blocks_for
 from engine.device import Mark, upload
+from engine.drafting import answers
 from engine.images import ImageRows
 from engine.kernels.interface import Batch, Extent, Forward, Kernels
 from engine.models.checkpoint import Checkpoint
@@ -113,9 +114,10 @@ class ModelRunner:
         return answers(spans, drawing.results() if drawing else [])
 
     def start(self, spans: list[Span], awaited: Tensor | None = None) -> Tensor | None:
-        """Gives logits for the spans that pick. `awaited` has a token for each that awaits one."""
+        """Gives logits for the spans' picks. `awaited` has a token for each that awaits one."""
         batch = self._batch(spans)
-        rows = [batch.starts[index + 1] - 1 for index, span in enumerate(spans) if span.pick]
+        ends = zip(spans, batch.starts[1:], strict=True)
+        rows = [row for span, end in ends for row in range(end - len(span.picks), end)]
         self.announce(batch, rows)
         return self.compute(batch, rows, awaited)
 
@@ -176,13 +178,7 @@ class ModelRunner:
 
 
 def picks_of(spans: list[Span]) -> list[Pick]:
-    return [span.pick for span in spans if span.pick]
-
-
-def answers(spans: list[Span], drawn: list[Sampled]) -> list[Sampled]:
-    """Takes a result for each pick, and gives one for each span."""
-    remaining = iter(drawn)
-    return [next(remaining) if span.pick else Sampled() for span in spans]
+    return [pick for span in spans for pick in span.picks]
 
 
 def _made_up(tokens: int) -> Span:

@@ -23,6 +23,7 @@ from baton.messages import (
 from baton.rates import Rates
 from baton.specs import BLOCK_TOKENS, blocks_for
 from engine.calibration import Calibration
+from engine.drafting import Drafts
 from engine.hot import HotChains
 from engine.load import is_parked, load_of
 from engine.plan import Guide, ImageSlot, Policy, Sampled, Span
@@ -70,10 +71,11 @@ class Scheduler:
         policy: Policy,
         tiers: Tiers | None = None,
         spare: Spare | None = None,
+        drafts: Drafts | None = None,
         *,
         looks_ahead: bool = False,
     ) -> None:
-        self.pool, self._tiers = pool, tiers
+        self.pool, self._tiers, self._drafts = pool, tiers, drafts
         self._spare, self._turns = spare or Spare(Calibration(Rates())), Turns()
         self._loading: dict[Move, Sequence] = {}
         self._looks_ahead = looks_ahead
@@ -113,6 +115,8 @@ class Scheduler:
     def load(self) -> Load:
         load = load_of(self._admitted + self._waiting, self.pool)
         load.preemptions = self._preemptions
+        if self._drafts:
+            load.drafted_tokens, load.accepted_drafts = self._drafts.tried, self._drafts.accepted
         return load
 
     def submit(self, submit: Submit, guides: list[Guide] | None = None) -> bool:
@@ -161,9 +165,15 @@ class Scheduler:
         self._serve_holds(plan)
         running = [sequence for sequence in self._admitted if sequence.state is State.RUNNING]
         plan.images += self._images_for(running)
-        for sequence, share in self._shares([s for s in running if s.runnable]):
+        shares = self._shares([s for s in running if s.runnable])
+        drafts = self._drafts_beside(shares)
+        for sequence, share in shares:
+            if (guesses := drafts.get(sequence, [])) is None:
+                continue
             plan.spans.append(span := sequence.advance(share))
-            if span.pick and self._looks_ahead:
+            if guesses:
+                sequence.add_guesses(span, guesses)
+            elif span.pick and self._looks_ahead:
                 sequence.drawing.append(span.pick)
             plan.owners.append((sequence, sequence.tenure))
         if plan.spans:
@@ -177,13 +187,13 @@ class Scheduler:
         for (sequence, tenure), span, result in zip(plan.owners, plan.spans, results, strict=True):
             if sequence.tenure != tenure:
                 continue  # preempted or aborted meanwhile; a replay draws the same token
-            computed = span.start + len(span.tokens)
+            computed = span.start + len(span.tokens) - len(span.checks)
             self._publish(sequence, computed // BLOCK_TOKENS)
             if result.failure is not None:
                 self.fail(sequence.submit.request, "grammar", result.failure)
             elif span.pick:
                 del sequence.drawing[:1]
-                self._accept(sequence, result)
+                self._accept(sequence, result, len(span.checks))
             elif computed == len(sequence.tokens):
                 self._notices.append(Filled(sequence.submit.request))
                 self._end(sequence)
@@ -244,6 +254,17 @@ class Scheduler:
             left = self._policy.step_tokens - sum(share for _, share in taken)
             return taken + self._spare.cut(taken, wanted, left)
         return taken
+
+    def _drafts_beside(
+        self, shares: list[tuple[Sequence, int]]
+    ) -> dict[Sequence, list[int] | None]:
+        """Guesses get only the rows and the seats that are left, and only for people's streams."""
+        if not self._drafts:
+            return {}
+        streams = [s for s, _ in shares if s.pending == 1 and s.generated and not s.is_background]
+        rows = self._policy.step_tokens - sum(share for _, share in shares)
+        seats = self._policy.max_running - len(shares)
+        return self._drafts.choose(streams, min(rows, seats), looks_ahead=self._looks_ahead)
 
     def _images_for(self, running: list[Sequence]) -> list[ImageSlot]:
         """The encoder takes them in order, so background work gets it only while it is free."""
@@ -392,7 +413,7 @@ class Scheduler:
                 self.pool.cheapen(own)
         sequence.published = blocks
 
-    def _accept(self, sequence: Sequence, result: Sampled) -> None:
+    def _accept(self, sequence: Sequence, result: Sampled, guesses: int) -> None:
         position = sequence.generated
         finish: Finish | None = None
         for token in result.tokens:
@@ -405,6 +426,10 @@ class Scheduler:
         if not kept:
             sequence.planned -= 1  # its logits are needed again
             return
+        if self._drafts and (right := min(guesses, kept - 1)):
+            self._drafts.accepted += right
+            sequence.planned += right
+            self._publish(sequence, sequence.planned // BLOCK_TOKENS)
         new = result.tokens[:kept], result.logprobs[:kept]
         self._notices.append(
             Tokens(sequence.submit.request, sequence.choice, position, *new, finish)
@@ -423,6 +448,8 @@ class Scheduler:
             self.hot.add(sequence.submit, sequence.hashes[: sequence.published])
         if self._tiers and sequence.published and not sequence.is_background:
             self._tiers.save(sequence.hashes[: sequence.published])
+        if self._drafts:
+            self._drafts.drafter.ended(sequence)
         self._remove(sequence)
         self._turns.leave(sequence)
         sequence.state = State.ENDED

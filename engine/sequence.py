@@ -1,6 +1,7 @@
 """One choice of one request, as the scheduler sees it."""
 
 from array import array
+from collections.abc import Collection
 from enum import Enum, auto
 from typing import TypeAlias
 
@@ -80,6 +81,10 @@ class Sequence:
         return len(self.tokens) - self._prompt_length
 
     @property
+    def output(self) -> "array[int]":
+        return self.tokens[self._prompt_length :]
+
+    @property
     def reusable(self) -> int:
         """How many leading blocks may come from a cache."""
         return reusable_blocks(len(self.tokens)) if self.submit.max_tokens else len(self.hashes)
@@ -114,6 +119,11 @@ class Sequence:
                 del self._slots[image.start]
         return Span(tokens, start, self.blocks[:], self._pick() if picks else None, images, after)
 
+    def add_guesses(self, span: Span, guesses: list[int]) -> None:
+        """Lengthens the span of its last token. They count as planned only once accepted."""
+        span.tokens.extend(guesses)
+        span.checks = [self._pick(guesses[: count + 1]) for count in range(len(guesses))]
+
     def append(self, token: int) -> Finish | None:
         self.tokens.append(token)
         if len(self.tokens) % BLOCK_TOKENS == 0:
@@ -137,8 +147,11 @@ class Sequence:
         images = self.submit.images if self.planned < self._prompt_length else ()
         return [image for image in images if image.start + image.length > self.planned]
 
-    def _pick(self) -> Pick:
-        sampling, prompt = self.submit.sampling, self._prompt_length
-        history = self._distinct + self.tokens[prompt:] if sampling.penalizes else None
-        output = self.tokens[prompt:] if self.guide else None
-        return Pick(sampling, self.choice, self.planned, prompt, history, self.guide, output)
+    def _pick(self, guesses: Collection[int] = ()) -> Pick:
+        sampling, position = self.submit.sampling, self.planned + len(guesses)
+        pick = Pick(sampling, self.choice, position, self._prompt_length, None, self.guide)
+        if sampling.penalizes or self.guide:
+            output = self.output + array("i", guesses)
+            pick.history = self._distinct + output if sampling.penalizes else None
+            pick.output = output if self.guide else None
+        return pick

@@ -18,6 +18,7 @@ from baton.rates import Rates, Tier
 from baton.specs import GroupSpec
 from engine.calibration import Calibration, first_rates
 from engine.desk import Desk
+from engine.drafting import Drafts
 from engine.gpu import Gauge
 from engine.grammar import Grammars
 from engine.overlap import Ended, Overlap
@@ -62,8 +63,10 @@ class Worker:
         self.calibration = Calibration(Rates())
         self.tiers = Tiers(pool, tiers, self.calibration)
         self._spare = Spare(self.calibration)
+        drafter = policy.drafter()
+        drafts = Drafts(drafter, self.calibration, pool) if drafter else None
         self.scheduler = Scheduler(
-            pool, policy, self.tiers, self._spare, looks_ahead=group.overlaps
+            pool, policy, self.tiers, self._spare, drafts, looks_ahead=group.overlaps
         )
         self._mover = Mover(
             self.tiers,

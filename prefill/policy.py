@@ -19,6 +19,9 @@ class PrefillPolicy:
     short_tail: int = 0
     generates: bool = False
 
+    def drafter(self) -> None:
+        return None
+
     def pace(self, backlog: int) -> float:
         return 0
 

@@ -177,6 +177,15 @@ class Group(Struct, kw_only=True):
             default=_BY_DEVICE,
         ),
     ] = None
+    draft_tokens: Annotated[
+        Annotated[int, Meta(ge=0, le=256)] | None,
+        about(
+            "The most tokens that a decode worker [guesses](performance.md#speculation) for a "
+            "stream in one step. 0 turns speculation off",
+            flag="`--draft-tokens`",
+            default=_BY_DEVICE,
+        ),
+    ] = None
     transfer_timeout: Annotated[
         _Seconds,
         about(
@@ -258,6 +267,14 @@ class Model(Struct, kw_only=True):
         Literal[DType, "auto"],
         about("Of weights and KV. `auto` is the checkpoint's", flag="`--dtype`"),
     ] = "auto"
+    quantize: Annotated[
+        Literal["none", "int8"],
+        about(
+            "`int8` [rounds the weights](performance.md#int8-weights) as they load, to about half "
+            "their size. It needs `cpu`",
+            flag="`--quantize`",
+        ),
+    ] = "none"
     kv_dtype: Annotated[
         Literal["auto", "fp8"],
         about(

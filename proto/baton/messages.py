@@ -238,6 +238,8 @@ class Load(Struct, array_like=True):
     gpu: GpuUse | None = None
     background: "Load | None" = None
     is_draining: bool = False
+    drafted_tokens: int = 0
+    accepted_drafts: int = 0  # of those
 
     @property
     def firm_blocks(self) -> int:

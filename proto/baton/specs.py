@@ -219,6 +219,7 @@ class ModelSpec(Struct, kw_only=True):
     architecture: Architecture
     dtype: DType
     fp8_kv: bool = False
+    int8: bool = False  # weights are rounded to it as they load
     max_context: int
     stop_tokens: list[int] = []
     defaults: SamplingOptions
@@ -272,6 +273,7 @@ class GroupSpec(Struct, kw_only=True):
     disk_blocks: int = 0
     disk_folder: str = ""
     backlog_pace: float = 0
+    draft_tokens: int = 0
     layout: Layout = Layout()
     step_timeout: float = 120
     device: Device = "cpu"

@@ -25,7 +25,8 @@ def show_plan(groups: list[GroupSpec]) -> None:
         model, layout, tokens = group.model, group.layout, group.kv_blocks * BLOCK_TOKENS
         settings = ", ".join(f"{key} {value}" for key, value in asdict(layout).items() if value > 1)
         experts = model.architecture.experts
-        kinds = model.dtype + (" and INT4" if experts and experts.int4 else "")
+        kinds = "INT8" if model.int8 else str(model.dtype)
+        kinds += " and INT4" if experts and experts.int4 else ""
         pool = show_size(group.kv_blocks * model.kv.shard(layout).block_bytes)
         say(
             f"{model.name}: {_count(group)} x {group.name}{f' ({settings})' if settings else ''}, "

@@ -1,28 +1,31 @@
 """How many bytes of weights a rank holds, from the model's shape alone."""
 
-from baton.architecture import INT4_GROUP, Architecture, Vision
+from baton.architecture import INT4_GROUP, INT8_GROUP, Architecture, Vision
 from baton.layout import Layout
 from baton.specs import ModelSpec, element_bytes
 
 _INT4_BYTES = 0.5 + 2 / INT4_GROUP  # a nibble, and its share of a 16-bit scale
+_INT8_BYTES = 1 + 4 / INT8_GROUP
 
 
 def rank_bytes(model: ModelSpec, layout: Layout, rank: int) -> int:
     """Counts the matrices, which are all but a few ten-thousandths."""
-    shape, size = model.architecture, element_bytes(model.dtype)
+    shape, plain = model.architecture, 0  # values that INT8 leaves alone
+    size = _INT8_BYTES if model.int8 else element_bytes(model.dtype)
     tables = len(layout.columns(rank, shape.vocab_size)) * (1 if shape.tied_embeddings else 2)
     sparse = len(shape.experts.layers) if shape.experts else 0
     rows = tables + (shape.layers - sparse) * 3 * len(layout.columns(rank, shape.mlp_size))
     routed = 0.0
     if experts := shape.experts:
-        rows += sparse * (experts.count + 3 * len(layout.columns(rank, experts.shared_size)))
+        rows += sparse * 3 * len(layout.columns(rank, experts.shared_size))
+        plain += sparse * experts.count * shape.hidden_size
         inner = len(layout.expert_columns(rank, experts.size, experts.int4))
         routed = sparse * len(layout.experts(rank, experts.count)) * 3 * inner * shape.hidden_size
         routed *= _INT4_BYTES if experts.int4 else size
     values = rows * shape.hidden_size + shape.layers * _attention(shape, layout)
     if shape.vision and rank % layout.shards == 0:
-        values += _vision(shape.vision, shape.hidden_size)
-    return int(values * size + routed)
+        plain += _vision(shape.vision, shape.hidden_size)
+    return int(values * size + plain * element_bytes(model.dtype) + routed)
 
 
 def _attention(shape: Architecture, layout: Layout) -> int:

@@ -61,7 +61,7 @@ class ModelRunner:
         source = source or (
             RandomWeights(kernels.device) if spec.random_weights else Checkpoint(Path(spec.folder))
         )
-        kit = Kit(shape, Weights(source, dtype, kernels.device), kernels, teams)
+        kit = Kit(shape, Weights(source, dtype, kernels.device), kernels, teams, spec.int8)
         self.images: ImageRows | None = None
         if shape.vision and teams.shards.leads:
             # Kernels take one call at a time, and the tower runs beside the steps.
@@ -105,7 +105,7 @@ class ModelRunner:
     def fingerprint(self, weights: int) -> bytes:
         """Takes the sum of all ranks' marks. Workers whose fingerprints are equal can share KV."""
         spec = self._spec
-        identity = (weights % 2**64, spec.random_weights, spec.architecture, spec.kv)
+        identity = (weights % 2**64, spec.random_weights, spec.int8, spec.architecture, spec.kv)
         return blake3(msgspec.msgpack.encode((*identity, self.kernels.kv_format))).digest()
 
     def run(self, spans: list[Span]) -> list[Sampled]:

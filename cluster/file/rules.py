@@ -43,6 +43,9 @@ def _check_model(model: Model, place: Place) -> None:
     if model.kv_dtype == "fp8" and model.device == "cpu":
         complaint = "is fp8, which needs `device` cuda, not cpu. Leave it out, or use a GPU."
         raise Mistake((*place, "kv_dtype"), complaint)
+    if model.quantize == "int8" and model.device == "cuda":
+        complaint = "is int8, which needs `device` cpu, not cuda. Leave it out, or use the CPU."
+        raise Mistake((*place, "quantize"), complaint)
     least = sum(group.fewest * group.layout.ranks for group in model.groups)
     if least > (budget := model.scaling.accelerators or least):
         raise Mistake(

@@ -342,7 +342,8 @@ class Model(Struct, kw_only=True):
     @property
     def device(self) -> Device | None:
         """A group that names none follows the others."""
-        return next((g.runs_on for g in self.groups if g.replicas and g.runs_on), None)
+        named = (group.runs_on for group in self.groups if group.replicas and group.runs_on)
+        return next(named, "cpu" if self.quantize == "int8" else None)
 
     @property
     def accelerators(self) -> list[str]:

@@ -8,8 +8,9 @@ from typing import NamedTuple, Protocol, Self, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from baton.architecture import Experts
+from baton.architecture import INT8_GROUP, Experts
 
 # One layer's view of the pool: [block, KV head, K|V, token, width]. The order of the elements
 # inside one [token, width] page is the back end's own, and `Kernels.kv_format` names it.
@@ -83,7 +84,27 @@ class Int4(NamedTuple):
     scales: Tensor  # one for each 32 columns
 
 
-Weight: TypeAlias = Tensor | Int4
+class Int8(NamedTuple):
+    """An [outputs, inputs] matrix that was rounded as it loaded. Only CPUs take it."""
+
+    values: Tensor
+    scales: Tensor  # float32, one for each 64 columns, and one for any that are left
+
+    @classmethod
+    def of(cls, weight: Tensor) -> Self:
+        inputs = weight.shape[1]
+        padded = pad(weight.float(), (0, -inputs % INT8_GROUP))
+        groups = padded.unflatten(1, (padded.shape[1] // INT8_GROUP, INT8_GROUP))
+        scales = (groups.abs().amax(2) / 127).clamp(min=1e-30)
+        values = (groups / scales[:, :, None]).round_().to(torch.int8)
+        return cls(values.flatten(1)[:, :inputs], scales)
+
+    def widened(self) -> Tensor:
+        scales = self.scales.repeat_interleave(INT8_GROUP, dim=1)
+        return self.values * scales[:, : self.values.shape[1]]
+
+
+Weight: TypeAlias = Tensor | Int4 | Int8
 
 
 class Matrix(NamedTuple):
@@ -93,7 +114,7 @@ class Matrix(NamedTuple):
     bias: Tensor | None
     inputs: int
     outputs: int
-    dtype: torch.dtype  # of `scales` if there are any
+    dtype: torch.dtype  # for INT4, that of `scales`
     scales: Tensor | None = None
     stacked: int = 1  # matrices of this shape, end to end: one for each head or expert
     first: int = 0  # which token or expert it begins with, where ranks divide them
@@ -105,6 +126,8 @@ class Matrix(NamedTuple):
         if isinstance(weight, Int4):
             outputs, words = weight.words.shape
             return cls(weight.words, bias, 8 * words, outputs, weight.scales.dtype, weight.scales)
+        if isinstance(weight, Int8):
+            return cls.of(weight.values, bias)._replace(scales=weight.scales)
         return cls(weight, bias, weight.shape[1], weight.shape[0], weight.dtype)
 
 

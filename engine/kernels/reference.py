@@ -13,6 +13,7 @@ from engine.kernels.interface import (
     Draw,
     Forward,
     Heads,
+    Int8,
     LatentParts,
     LayerKV,
     Matrix,
@@ -32,7 +33,7 @@ class ReferenceKernels:
         return self
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        return Matrix.of(weight, bias)
+        return Matrix.of(weight.widened() if isinstance(weight, Int8) else weight, bias)
 
     pack_gated = pack
 

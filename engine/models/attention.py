@@ -25,7 +25,7 @@ class GroupedAttention:
         if shape.qk_norm:
             query_norm, key_norm = kit.norm("q_norm", width), kit.norm("k_norm", width)
             self.heads = self.heads._replace(query_norm=query_norm, key_norm=key_norm)
-        self.qkv = kit.kernels.pack(*kit.rows(parts, shape.hidden_size, shape.qkv_bias))
+        self.qkv = kit.pack(*kit.rows(parts, shape.hidden_size, shape.qkv_bias))
         self.output = kit.output("o_proj", *queries, self.team, shape.output_bias)
 
     def forward(
@@ -62,21 +62,21 @@ class LatentAttention:
         self.ops, self.team = ops, kit.teams.heads
         self.compress_query, query_name = None, "q_proj"
         if latent.query_rank:
-            matrix = ops.pack(weights.get("q_a_proj.weight", latent.query_rank, hidden))
+            matrix = kit.pack(weights.get("q_a_proj.weight", latent.query_rank, hidden))
             norm = kit.norm("q_a_layernorm", latent.query_rank, latent.norm_epsilon)
             self.compress_query, query_name = (matrix, norm), "q_b_proj"
         queries, tails = by_head(query_name, tail, latent.query_rank or hidden)
-        self.queries = ops.pack(queries.flatten(0, 1))
-        self.query_tails = ops.pack(tails[:, order].flatten(0, 1))
+        self.queries = kit.pack(queries.flatten(0, 1))
+        self.query_tails = kit.pack(tails[:, order].flatten(0, 1))
 
         key = weights.get("kv_a_proj_with_mqa.weight", rank + tail, hidden)
-        self.key = ops.pack(torch.cat([key[:rank], key[rank:][order]]))
+        self.key = kit.pack(torch.cat([key[:rank], key[rank:][order]]))
         norm = kit.norm("kv_a_layernorm", rank, latent.norm_epsilon)
         self.heads = Heads(len(own), 1, rank + tail, shape.attention_scale, None, norm, rank)
 
         keys, values = by_head("kv_b_proj", latent.value_dim, rank)
-        self.absorb = stack([ops.pack(matrix.T) for matrix in keys])
-        self.values = stack([ops.pack(matrix) for matrix in values])
+        self.absorb = stack([kit.pack(matrix.T) for matrix in keys])
+        self.values = stack([kit.pack(matrix) for matrix in values])
         columns = shape.heads * latent.value_dim, scaled(own, latent.value_dim)
         self.output = kit.output("o_proj", *columns, self.team, bias=False)
 

@@ -68,4 +68,4 @@ def _vocabulary(kit: Kit, name: str) -> Matrix:
     rows = kit.weights.get(
         f"{name}.weight", shape.vocab_size, shape.hidden_size, region=Region(own)
     )
-    return kit.kernels.pack(rows)._replace(first=own.start)
+    return kit.pack(rows)._replace(first=own.start)

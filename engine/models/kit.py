@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from baton.architecture import Architecture
-from engine.kernels.interface import Kernels, Matrix, Norm
+from engine.kernels.interface import Int8, Kernels, Matrix, Norm, Weight
 from engine.models.weights import Region, Weights
 from engine.parallel.teams import Team, Teams
 
@@ -18,6 +18,7 @@ class Kit:
     weights: Weights
     kernels: Kernels
     teams: Teams
+    int8: bool = False
 
     def under(self, name: str) -> Self:
         return replace(self, weights=self.weights.under(name))
@@ -25,6 +26,13 @@ class Kit:
     def norm(self, name: str, width: int, epsilon: float | None = None) -> Norm:
         epsilon = self.shape.norm_epsilon if epsilon is None else epsilon
         return Norm(self.weights.get(f"{name}.weight", width), epsilon)
+
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        """Expert routers and vision towers, which are small and sensitive, go round this."""
+        return self.kernels.pack(self._rounded(weight), bias)
+
+    def pack_gated(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        return self.kernels.pack_gated(self._rounded(weight), bias)
 
     def rows(
         self, parts: dict[str, tuple[int, range]], inputs: int, bias: bool
@@ -46,4 +54,7 @@ class Kit:
         hidden = self.shape.hidden_size
         weight = self.weights.get(f"{name}.weight", hidden, inputs, region=Region(columns=own))
         offsets = self.weights.get(f"{name}.bias", hidden) if bias and team.leads else None
-        return self.kernels.pack(weight, offsets)
+        return self.pack(weight, offsets)
+
+    def _rounded(self, weight: Weight) -> Weight:
+        return Int8.of(weight) if self.int8 and isinstance(weight, Tensor) else weight

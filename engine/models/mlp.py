@@ -19,7 +19,7 @@ class Mlp:
         own = teams.layout.columns(teams.rank, size)
         parts = {"gate_proj": (size, own), "up_proj": (size, own)}
         self.ops, self.scale = kit.kernels, shape.residual_scale
-        self.gate_up = kit.kernels.pack_gated(*kit.rows(parts, shape.hidden_size, shape.mlp_bias))
+        self.gate_up = kit.pack_gated(*kit.rows(parts, shape.hidden_size, shape.mlp_bias))
         self.down = kit.output("down_proj", size, own, teams.shards, shape.mlp_bias)
 
     def forward(self, x: Tensor, residual: Tensor | None) -> Tensor:
@@ -49,7 +49,7 @@ class Mixture:
         columns = teams.layout.expert_columns(teams.rank, rule.size, rule.int4)
         read = _stacked_experts if is_granite else _separate_experts
         pairs = [
-            (ops.pack_gated(gate_up), ops.pack(down))
+            (kit.pack_gated(gate_up), kit.pack(down))
             for gate_up, down in read(weights, rule, hidden, own, columns)
         ]
         self.gate_up, self.down = (

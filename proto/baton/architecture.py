@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 Positive = Annotated[float, Meta(gt=0)]
 
 INT4_GROUP = 32  # input columns that share a scale
+INT8_GROUP = 64
 
 
 class RopeConfig(Struct, frozen=True):

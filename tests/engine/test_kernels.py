@@ -1,5 +1,6 @@
 """Each variant of the C kernels against the torch reference."""
 
+import math
 import random
 from collections import Counter
 
@@ -16,6 +17,7 @@ from engine.kernels.interface import (
     Draw,
     Heads,
     Int4,
+    Int8,
     LatentParts,
     Norm,
     Rope,
@@ -95,6 +97,31 @@ def test_int4_products_match_and_stay_packed(kernels, dtype):
         assert torch.equal(kernels.linear(x[:rows], matrix), whole[:rows])
 
 
+@pytest.mark.parametrize(("inputs", "outputs"), [(64, 64), (37, 70), (600, 200)])
+def test_int8_products_match_and_do_not_depend_on_other_rows(kernels, inputs, outputs):
+    exact, x = torch.randn(2 * outputs, inputs) * inputs**-0.5, torch.randn(101, inputs)
+    exact[1], x[1] = 0, 0
+    weight, bias = Int8.of(exact), torch.randn(2 * outputs)
+    assert ((weight.widened() - exact).abs() <= exact.abs().amax(1, keepdim=True) / 253).all()
+    assert kernels.pack(weight).data.nbytes == -(-outputs // 32) * 64 * -(-inputs // 64) * 68
+
+    def products(ops, x):
+        gated = ops.gated_linear(x, ops.pack_gated(weight, bias))
+        rows = ops.embed(ops.pack(weight), Batch.of([(list(range(len(x))), 0, [0])]))
+        return torch.cat([ops.linear(x, ops.pack(weight)), gated, rows], dim=1)
+
+    whole = products(kernels, x)
+    assert_close(whole, products(REFERENCE, x), atol=5e-4, rtol=1e-4)  # rows have 16 bits
+    for rows in range(1, 9):
+        assert torch.equal(products(kernels, x[:rows]), whole[:rows])
+
+
+def test_deep_products_take_fewer_rows_at_a_time(kernels):
+    weight, x = (torch.randn(70, 20_000) / 140).bfloat16(), torch.randn(100, 20_000)
+    expected = as_multiplied(x, kernels, weight.dtype) @ weight.float().T
+    assert_close(kernels.linear(x, kernels.pack(weight)), expected, atol=1e-4, rtol=0)
+
+
 def test_each_matrix_of_a_stack_takes_its_own_stretch(kernels):
     weights, x = torch.randn(3, 70, 9), torch.randn(100, 27)
     expected = torch.einsum("rhi,hoi->rho", x.view(100, 3, 9), weights).flatten(1) * 0.5
@@ -168,6 +195,29 @@ def test_small_operations_match(kernels, dtype):
     assert_close(kernels.rotations(rope, batch), REFERENCE.rotations(rope, batch))
 
 
+class Rounding(ReferenceKernels):
+    """Attention as the BF16 instructions do it, with queries and weights rounded to bfloat16."""
+
+    def attend(self, queries, heads, kv, batch):
+        scale = torch.tensor(heads.scale) * math.log2(math.e)
+        queries = (queries * scale).bfloat16().float().unflatten(1, (heads.queries, -1))
+        outputs = []
+        for first, end, table in zip(
+            batch.starts, batch.starts[1:], batch.table_starts, strict=False
+        ):
+            positions = torch.tensor(batch.positions[first:end])
+            length = int(positions[-1]) + 1
+            pages = kv[list(batch.tables[table:][: -(-length // 16)])].permute(2, 1, 0, 3, 4)
+            held = pages.flatten(2, 3)[:, :, :length].float()
+            held = held.repeat_interleave(heads.queries // heads.keys, dim=1)
+            scores = queries[first:end].transpose(0, 1) @ held[0, :, :, : heads.width].mT
+            scores[:, torch.arange(length) > positions[:, None]] = -torch.inf
+            weights = (scores - scores.amax(2, keepdim=True).ceil()).exp2().bfloat16().float()
+            mixed = weights @ held[-1, :, :, : heads.latent or heads.width]
+            outputs.append((mixed / weights.sum(2, keepdim=True)).transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+
 def attend_in_steps(ops, heads, dtype, sequences, chunks):
     """Runs all sequences together, `chunks` tokens of each a step, over scattered blocks."""
     blocks = random.Random(0).sample(range(128), 128)
@@ -211,13 +261,34 @@ def test_attention_matches_and_does_not_depend_on_chunks_or_threads(
     whole = attend_in_steps(kernels, heads, dtype, sequences, [530])
     # A key that lies on a rounding boundary may be stored one step apart.
     tolerance = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}[dtype]
-    expected = attend_in_steps(REFERENCE, heads, dtype, sequences, [530])
+    oracle = Rounding() if "bf16" in kernels.name and dtype == torch.bfloat16 else REFERENCE
+    expected = attend_in_steps(oracle, heads, dtype, sequences, [530])
     assert_close(whole, expected, atol=tolerance, rtol=0)
     assert (whole - expected).abs().mean() < 1e-5
     chunks = [1, 1, 13, 1, 1, 233, 11, 249, 1, 1, 1, 1, 16]
     assert torch.equal(
         attend_in_steps(CpuKernels(1, variant), heads, dtype, sequences, chunks), whole
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("heads", [Heads(6, 2, 32, 0.2), Heads(19, 1, 48, 0.2, latent=32)])
+def test_streams_that_share_prefixes_get_what_each_would_alone(kernels, dtype, heads):
+    """A tree of prefixes, with streams that stop inside them, guesses, and a prompt."""
+    kv = torch.randn(400, heads.keys, 1 if heads.latent else 2, 16, heads.width).to(dtype)
+    draw, sequences = random.Random(0), []
+    for index in range(60):
+        branch = draw.choice([50, 70])
+        common = [*range(33), *range(branch, branch + 16)][: draw.choice([0, 15, 16, 33, 49, 49])]
+        table = [*common, *range(100 + 4 * index, 104 + 4 * index)]
+        count = draw.choice([1, 1, 1, 5, 16, 20])
+        sequences.append(([0] * count, 16 * len(common) + draw.randrange(40), table))
+    queries = [torch.randn(len(s[0]), heads.queries * heads.width) for s in sequences]
+    alone = [
+        kernels.attend(q, heads, kv, Batch.of([s])) for q, s in zip(queries, sequences, strict=True)
+    ]
+    together = kernels.attend(torch.cat(queries), heads, kv, Batch.of(sequences))
+    assert torch.equal(together, torch.cat(alone))
 
 
 def test_float16_values_round_as_torch_does_and_saturate(kernels):

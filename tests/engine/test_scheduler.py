@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from itertools import product
+from types import MappingProxyType
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -11,7 +12,8 @@ from baton.messages import Peer, Refused, Started, Tokens
 from baton.rates import Rates
 from decode.policy import DecodePolicy
 from engine.calibration import Calibration
-from engine.plan import AWAITED, Sampled
+from engine.drafting import Drafts, answers
+from engine.plan import AWAITED, Guess, Sampled
 from engine.pool import BlockPool
 from engine.scheduler import Scheduler
 from engine.sequence import State
@@ -32,17 +34,35 @@ def expected_output(submit, choice):
     return history[len(submit.tokens) :]
 
 
+class Oracle:
+    """A drafter that knows the output, and is wrong about one token in seven."""
+
+    def guess(self, streams, most):
+        return [self.guess_one(stream, min(most, 20)) for stream in streams]
+
+    def guess_one(self, stream, most):
+        history = list(stream.tokens)
+        for _ in range(most):
+            history.append(next_token(history, stream.choice) + (hash((*history, 9)) % 7 == 0))
+        return Guess(history[-most:], [0.9] * most)
+
+    def ended(self, stream):
+        pass
+
+
 class Engine:
     """A token's "KV" is the token, and sampling reads the whole history back from the blocks."""
 
     def __init__(
-        self, blocks=64, step_tokens=32, max_running=4, max_queued=100, ahead=False, tiered=False
+        self, blocks=64, max_running=4, max_queued=100, ahead=False, tiered=False, drafter=None
     ):
-        policy = DecodePolicy(step_tokens, max_running, max_queued)
+        policy = DecodePolicy(32, max_running, max_queued)
         pool, rates = BlockPool(blocks), Rates(token=1, host=1, disk=2)
         sizes = {"host": 7, "disk": 20} if tiered else {}
         self.tiers = Tiers(pool, {k: BlockPool(n) for k, n in sizes.items()}, Calibration(rates))
-        self.scheduler = Scheduler(pool, policy, self.tiers, looks_ahead=ahead)
+        cheap = Calibration(Rates(step=1, stream=0.05))
+        drafts = drafter and Drafts(drafter, cheap, pool)
+        self.scheduler = Scheduler(pool, policy, self.tiers, None, drafts, looks_ahead=ahead)
         self.memory, self.computed, self.notices, self.drawn = {}, 0, [], []
 
     def write(self, table, start, tokens):
@@ -58,7 +78,8 @@ class Engine:
             self.computed += len(span.tokens)
             end = span.start + len(span.tokens)
             history = [self.memory[span.table[i // 16], i % 16] for i in range(end)]
-            results.append(Sampled([next_token(history, span.pick.choice)] if span.pick else []))
+            results += [Sampled([next_token(history[: p.position], p.choice)]) for p in span.picks]
+        results = answers(plan.spans, results)
         self.drawn = [(s.pick, r) for s, r in zip(plan.spans, results, strict=True) if s.pick]
         self.scheduler.commit(plan, results)
 
@@ -91,11 +112,11 @@ class Engine:
 class SchedulerMachine(RuleBasedStateMachine):
     """Requests, aborts, fetches and overlapped steps in any order, in a pool that is too small."""
 
-    ahead, most_plans, tiered = False, 3, False
+    most_plans, options = 3, MappingProxyType({})
 
     def __init__(self):
         super().__init__()
-        self.engine = Engine(blocks=9, ahead=self.ahead, tiered=self.tiered)
+        self.engine = Engine(blocks=9, **self.options)
         self.moves, self.has_lost = self.engine.tiers.moves, False
         self.scheduler = self.engine.scheduler
         self.orders, self.aborted, self.fetches, self.plans = {}, set(), {}, deque()
@@ -206,13 +227,50 @@ class SchedulerMachine(RuleBasedStateMachine):
 class LookingAhead(SchedulerMachine):
     """Streams are planned again while their token is being drawn, and there are tiers."""
 
-    ahead, most_plans, tiered = True, 2, True
+    most_plans, options = 2, MappingProxyType({"ahead": True, "tiered": True})
+
+
+class Drafting(SchedulerMachine):
+    options = MappingProxyType({"drafter": Oracle(), "max_running": 12})
+
+
+class DraftingAhead(SchedulerMachine):
+    most_plans, options = 2, LookingAhead.options | Drafting.options
 
 
 TestScheduler, TestLookingAhead = SchedulerMachine.TestCase, LookingAhead.TestCase
 TestScheduler.settings = TestLookingAhead.settings = settings(
     max_examples=300, stateful_step_count=40
 )
+TestDrafting, TestDraftingAhead = Drafting.TestCase, DraftingAhead.TestCase
+TestDrafting.settings = TestDraftingAhead.settings = settings(
+    max_examples=100, stateful_step_count=40
+)
+
+
+def test_accepted_guesses_save_steps_and_their_blocks_serve_the_next_turn():
+    engine, first, steps = Engine(max_running=32, drafter=Oracle()), order("a", prompt(20), 61), 0
+    engine.scheduler.submit(first)
+    while (plan := engine.scheduler.plan()).spans:
+        engine.run(plan)
+        steps += 1
+    load = engine.scheduler.load()
+    assert steps == 61 - load.accepted_drafts < 20
+    assert engine.computed == 20 + steps - 1 + load.drafted_tokens
+    engine.scheduler.submit(order("b", first.tokens + expected_output(first, 0)))
+    assert engine.finish().told(Started)[-1].cached_tokens == 80
+
+
+def test_guesses_take_no_seat_from_a_stream_and_none_are_made_for_background_work():
+    for count, fields, is_drafted in (
+        (3, {}, True),
+        (4, {}, False),
+        (1, {"is_background": True}, False),
+    ):
+        engine = Engine(drafter=Oracle())
+        for name in map(str, range(count)):
+            engine.scheduler.submit(order(name, prompt(5, name), 9, **fields))
+        assert bool(engine.finish().scheduler.load().drafted_tokens) == is_drafted
 
 
 def test_looking_ahead_keeps_a_stream_in_every_step_and_wastes_one_only_on_a_stop():

@@ -1,4 +1,4 @@
-"""Steps that overlap, as they do on GPUs. CPU kernels are exact, so nothing may change."""
+"""Overlapped steps, as on GPUs, and guesses. CPU kernels are exact, so nothing may change."""
 
 import asyncio
 
@@ -20,14 +20,16 @@ REQUESTS = [
                     "logit_bias": {"257": 4}}),
     (prompt(9, 4), {"max_tokens": 99, "temperature": 1, "ignore_eos": False, "response_format":
                     {"type": "json_schema", "json_schema": {"name": "x", "schema": LETTERS}}}),
+    (prompt(9, 5), {"max_tokens": 90, "temperature": 1, "presence_penalty": 0.5,
+                    "frequency_penalty": 0.02, "logit_bias": {"97": 12, "98": 9}}),
 ]  # fmt: skip
 
 
-async def run_all(model, layout):
+async def run_all(model, layout, draft_tokens=0):
     """In a pool so small that streams are preempted."""
     groups = [
         group(model, "prefill", layout=layout),
-        group(model, "decode", layout=layout, kv_blocks=14),
+        group(model, "decode", layout=layout, kv_blocks=14, draft_tokens=draft_tokens),
     ]
     async with Rig(*groups) as rig:
         batches = []
@@ -36,15 +38,19 @@ async def run_all(model, layout):
             worker.runner.announce = lambda b, rows, tell=tell: (batches.append(b), tell(b, rows))
         posts = (rig.post(tokens, seed=1, logprobs=1, **fields) for tokens, fields in REQUESTS)
         choices = [reply.json()["choices"] for reply in await asyncio.gather(*posts)]
-        return choices, sum(batch.tokens.count(AWAITED) for batch in batches)
+        accepted = sum(worker.load().accepted_drafts for worker in rig.workers.values())
+        return choices, sum(batch.tokens.count(AWAITED) for batch in batches), accepted
 
 
 @pytest.mark.parametrize("layout", [Layout(), Layout(tp=2), Layout(dp=2, ep=2)], ids=str)
-async def test_overlapped_steps_give_the_same_replies(kimi, layout, monkeypatch):
-    expected, awaited = await run_all(kimi, layout)
-    assert awaited == 0
-    assert [choices[0]["finish_reason"] for choices in expected[-2:]] == ["stop", "stop"]
-    monkeypatch.setattr(GroupSpec, "overlaps", True)
-    choices, awaited = await run_all(kimi, layout)
+async def test_overlapped_steps_and_guesses_give_the_same_replies(kimi, layout, monkeypatch):
+    expected, awaited, accepted = await run_all(kimi, layout)
+    assert (awaited, accepted) == (0, 0)
+    assert [choices[0]["finish_reason"] for choices in expected[-3:-1]] == ["stop", "stop"]
+    choices, _, accepted = await run_all(kimi, layout, 8)
     assert choices == expected
-    assert awaited > 100
+    assert accepted > 30
+    monkeypatch.setattr(GroupSpec, "overlaps", True)
+    choices, awaited, accepted = await run_all(kimi, layout, 8)
+    assert choices == expected
+    assert (awaited > 100, accepted > 10) == (True, True)

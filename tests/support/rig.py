@@ -119,8 +119,11 @@ class Rig:
         return self
 
     async def start(self, replica, spec):
-        kind = PrefillPolicy if spec.role == "prefill" else DecodePolicy
-        ranks = self._make(replica, spec, kind(spec.step_tokens, spec.max_running, spec.max_queued))
+        limits = spec.step_tokens, spec.max_running, spec.max_queued
+        decode = DecodePolicy(*limits, draft_tokens=spec.draft_tokens)
+        ranks = self._make(
+            replica, spec, decode if spec.role == "decode" else PrefillPolicy(*limits)
+        )
         self._stack.push_async_callback(stop_ranks, ranks)
         for number, info in enumerate(await assemble(ranks)):
             name, size = info.peer.id, spec.layout.shards

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from baton.vocabulary.load import load_vocabulary
 from cluster.config import Model
 from cluster.models import resolve_model
+from engine.runner import picks_of
 from tests.router.fixtures import IDS, byte_kimi
 from tests.support.kimi import write_tiny_kimi
 from tests.support.rig import Rig, group
@@ -46,6 +47,7 @@ class ScriptedRig(Rig):
 
     def __init__(self, spec, settings=None, **decode):
         sizes = {"kv_blocks": 1024}
+        decode = {"draft_tokens": 8} | decode  # so that every parser meets several tokens at once
         groups = group(spec, "prefill", **sizes), group(spec, "decode", **sizes | decode)
         super().__init__(*groups, **settings or {})
         self._spec, self._vocabulary = spec, load_vocabulary(Path(spec.folder))
@@ -59,7 +61,7 @@ class ScriptedRig(Rig):
         run, submit = self.decode.runner.run, self.decode.scheduler.submit
 
         def steered(spans):
-            for pick in (span.pick for span in spans if span.pick):
+            for pick in picks_of(spans):
                 for token in self._script[pick.position - pick.prompt_length :][:1]:
                     bias = pick.sampling.logit_bias
                     pick.sampling = replace(pick.sampling, logit_bias={token: 1000} | bias)

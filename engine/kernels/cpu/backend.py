@@ -25,7 +25,7 @@ from engine.kernels.interface import (
     Draw,
     Forward,
     Heads,
-    Int4,
+    Int8,
     LatentParts,
     LayerKV,
     Matrix,
@@ -35,7 +35,7 @@ from engine.kernels.interface import (
     Weight,
 )
 
-_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 4}
 
 
 class CpuKernels:
@@ -54,6 +54,8 @@ class CpuKernels:
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         matrix = Matrix.of(weight, None if bias is None else packing.pad_rows(bias))
+        if isinstance(weight, Int8):
+            return matrix._replace(data=packing.int8_panels(weight), scales=None)
         if matrix.scales is None:
             return matrix._replace(data=packing.to_panels(matrix.data))
         words = packing.to_panels(matrix.data ^ packing.NIBBLE_SIGNS)
@@ -61,10 +63,10 @@ class CpuKernels:
 
     def pack_gated(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         outputs = Matrix.of(weight).outputs // 2
-        if isinstance(weight, Int4):
-            weight = Int4(*map(packing.interleave, weight))
-        else:
+        if isinstance(weight, Tensor):
             weight = packing.interleave(weight)
+        else:
+            weight = type(weight)(*map(packing.interleave, weight))
         bias = None if bias is None else packing.interleave(bias)
         return self.pack(weight, bias)._replace(outputs=outputs)
 

@@ -4,6 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from baton.architecture import INT8_GROUP
+from engine.kernels.interface import Int8
+
 PANEL = 16
 GROUP_COLUMNS = 4 * PANEL
 NIBBLE_SIGNS = 0x88888888 - (1 << 32)  # flipping them turns an offset of 8 into two's complement
@@ -28,8 +31,21 @@ def to_panels(weight: Tensor) -> Tensor:
         weight = pad(weight, (0, 1))
     if weight.dtype == torch.bfloat16 and weight.numel():
         weight = weight.contiguous().view(torch.int32)  # two depths travel together
-    # Always a copy, or the checkpoint's file would stay mapped.
-    return _runs(weight, PANEL).transpose(1, 2).clone(memory_format=torch.contiguous_format)
+    return _transposed(weight)
+
+
+def int8_panels(weight: Int8) -> Tensor:
+    values, scales = pad_rows(weight.values), pad_rows(weight.scales)
+    values = pad(values, (0, -values.shape[1] % INT8_GROUP))
+    lanes = values.unflatten(1, (scales.shape[1], INT8_GROUP // 4, 2, 2)).transpose(3, 4)
+    words = lanes.contiguous().flatten(3).view(torch.int32).flatten(2)
+    lines = torch.cat([scales.view(torch.int32)[:, :, None], words], dim=2).flatten(1)
+    return _transposed(lines)
+
+
+def _transposed(rows: Tensor) -> Tensor:
+    """Always a copy, or the checkpoint's file would stay mapped."""
+    return _runs(rows, PANEL).transpose(1, 2).clone(memory_format=torch.contiguous_format)
 
 
 def _runs(rows: Tensor, length: int) -> Tensor:

@@ -47,7 +47,7 @@ static int expert_tasks(const Op *op, int rows) {
 }
 
 // The gated product reads the step's rows, and the one after it reads a row for each choice.
-static void expert_task(const Op *op, int rows, int task) {
+static void expert_task(const Op *op, int rows, int task, Prepared *prepared) {
     const Matrix *matrix = &op->matrix;
     const int chosen = op->routing.chosen, sharers = matrix->gated ? chosen : 1;
     const int groups = group_count(matrix), group = task % groups, depth = matrix->depth;
@@ -59,7 +59,8 @@ static void expert_task(const Op *op, int rows, int task) {
         for (int r = 0; count > 1 && r < count; r++)
             memcpy(gathered + r * depth, op->x + (size_t)(choices[r] / sharers) * depth, depth * 4);
         const float *x = count > 1 ? gathered : op->x + (size_t)(choices[0] / sharers) * depth;
-        multiply_group(matrix, job.expert, group, x, depth, count, sums);
+        prepare(matrix, x, depth, count, prepared->words, &prepared->rows);
+        multiply_group(matrix, job.expert, group, &prepared->rows, 0, count, sums);
         for (int r = 0; r < count; r++)
             finish_row(op, (size_t)choices[r] * matrix->width, group, sums[r]);
     }

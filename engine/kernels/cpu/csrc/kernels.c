@@ -14,8 +14,9 @@ typedef struct {
     Job job;
     const Op *ops;
     const Batch *batch;
-    Piece *pieces;
-    int piece_count;
+    const Piece *pieces;
+    const Bundle *bundles;
+    int piece_count, bundle_count;
 } Program;
 
 static int count_tasks(const Program *program, const Op *op) {
@@ -23,7 +24,7 @@ static int count_tasks(const Program *program, const Op *op) {
     switch (op->kind) {
     case LINEAR: return linear_tasks(op, rows);
     case STORE_KV: case STORE_LATENT: return pieces * op->cache.kv_heads;
-    case ATTEND: return pieces * CEIL_DIV(op->cache.heads, task_heads(&op->cache));
+    case ATTEND: return program->bundle_count * head_tasks(&op->cache);
     case GROUP_BY_EXPERT: return rows > 0;
     case EXPERT_LINEAR: return expert_tasks(op, rows);
     case SAMPLE: return rows;
@@ -42,40 +43,47 @@ static void rowwise_task(const Op *op, const Batch *batch, int task) {
     }
 }
 
-static void run_task(const Job *job, int phase, int task) {
+static void run_task(const Job *job, int phase, int task, void *prepared) {
     const Program *program = (const Program *)job;
     const Op *op = &program->ops[phase];
     const Batch *batch = program->batch;
-    const int pieces = program->piece_count;
+    const int pieces = program->piece_count, bundles = program->bundle_count;
     switch (op->kind) {
-    case LINEAR: linear_task(op, batch->rows, task); break;
+    case LINEAR: linear_task(op, batch->rows, task, prepared); break;
     // Head by head, so that neighbouring tasks find that head's keys in the cache.
     case STORE_KV: store_kv_task(op, batch, &program->pieces[task % pieces], task / pieces); break;
-    case ATTEND: attend_task(op, batch, &program->pieces[task % pieces], task / pieces); break;
+    case ATTEND: attend_task(op, &program->bundles[task % bundles], task / bundles); break;
     case STORE_LATENT: store_latent_task(op, batch, &program->pieces[task]); break;
     case GROUP_BY_EXPERT: group_by_expert(op, batch->rows); break;
-    case EXPERT_LINEAR: expert_task(op, batch->rows, task); break;
+    case EXPERT_LINEAR: expert_task(op, batch->rows, task, prepared); break;
     case SAMPLE: sample_row(op, task); break;
     default: rowwise_task(op, batch, task);
     }
 }
 
-static int cut_pieces(const Batch *batch, Piece *pieces) {
-    int count = 0;
-    for (int i = 0; i < batch->sequences; i++) {
-        const int end = batch->starts[i + 1];
-        for (int row = batch->starts[i]; row < end; row += PIECE_ROWS)
-            pieces[count++] =
-                (Piece){row, MIN(PIECE_ROWS, end - row), batch->tables + batch->table_starts[i]};
-    }
-    return count;
+static void work(const Job *job) {
+    Prepared prepared;
+    prepared.op = NULL;
+    take_tasks(job, run_task, &prepared);
+}
+
+// Into how many parts the rows of each head must go, for all threads to get as many tasks.
+static int parts_for(const Team *team, const Op *ops, int count) {
+    int parts = 1;
+    while (count && ops->kind != ATTEND) ops++, count--;
+    while (count && parts * head_tasks(&ops->cache) % (team->helper_count + 1)) parts++;
+    return parts;
 }
 
 // Runs `ops` in order over the rows of `batch`.
 void baton_run(Team *team, const Op *ops, int count, const Batch *batch) {
+    const int most = batch->sequences + batch->rows / PIECE_ROWS + 1;
     Phase phases[count];
-    Piece pieces[batch->sequences + batch->rows / PIECE_ROWS + 1];
-    Program program = {{phases, count, run_task}, ops, batch, pieces, cut_pieces(batch, pieces)};
+    Piece pieces[most];
+    Bundle bundles[most];
+    Program program = {{phases, count, work}, ops, batch, pieces, bundles, cut_pieces(batch, pieces)};
+    program.bundle_count =
+        make_bundles(pieces, program.piece_count, parts_for(team, ops, count), bundles);
     for (int i = 0; i < count; i++) phases[i] = (Phase){.tasks = count_tasks(&program, &ops[i])};
     run_job(team, &program.job);
 }
@@ -86,7 +94,7 @@ int baton_runnable_variants(void) {
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
     if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
         !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) return 2;
-    return __builtin_cpu_supports("avx512bf16") ? 4 : 3;
+    return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni") ? 4 : 3;
 #else
     return 1;
 #endif

@@ -8,9 +8,9 @@
 #define BLOCK_TOKENS PANEL
 #define PIECE_ROWS 16
 
-// Up to PIECE_ROWS consecutive rows of one sequence. With some heads, it makes one task.
+// Up to PIECE_ROWS consecutive rows of one sequence.
 typedef struct {
-    int first, count;
+    int first, count, start;  // `start` is the position of the row `first`
     const int32_t *table;
 } Piece;
 

@@ -4,17 +4,21 @@
 // share a 32-bit lane, [depth / 2][16][2], so that widening is one shift or one mask, and so
 // that AVX-512 BF16 can multiply it as it lies. In INT4 eight depths share a lane, lowest nibble
 // first and in two's complement, and the scales are a panel of their own: [depth / 32][16].
+// In INT8 each 64 depths are 16 float32 scales and then [16][16][4] bytes. A lane holds its four
+// depths in the order 0, 2, 1, 3, so that shifts make two pairs of neighbours.
 #pragma once
 #include "ops.h"
 #include "vector.h"
 
 #define PANEL 16
 #define INT4_GROUP 32
+#define INT8_GROUP 64
 
 INLINE size_t element_bytes(int type) { return type == FLOAT32 ? 4 : 2; }
 
 INLINE size_t panel_bytes(int type, int depth) {
     if (type == INT4) return (size_t)depth * PANEL / 2;
+    if (type == INT8) return (size_t)CEIL_DIV(depth, INT8_GROUP) * (INT8_GROUP + 4) * PANEL;
     return (size_t)(depth + depth % 2) * PANEL * element_bytes(type);
 }
 
@@ -49,6 +53,9 @@ INLINE float float_of(uint32_t bits) {
     return x;
 }
 
+// Of a whole number up to 0.
+INLINE float power_of_two(float x) { return x >= -100 ? float_of((uint32_t)(127 + (int)x) << 23) : 0; }
+
 INLINE uint16_t to_bfloat16(float x) {
     uint32_t bits = bits_of(x);
     return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -64,6 +71,11 @@ INLINE uint16_t to_float16(float x) {
 }
 
 INLINE float panel_get(int type, const char *panel, int k, int column) {
+    if (type == INT8) {
+        const char *group = panel + k / INT8_GROUP * panel_bytes(INT8, INT8_GROUP);
+        const int lane = (1 + k % INT8_GROUP / 4) * PANEL + column;
+        return ((const int8_t *)group)[lane * 4 + k % 2 * 2 + k / 2 % 2] * ((const float *)group)[column];
+    }
     size_t index = panel_index(type, k, column);
     if (type == FLOAT32) return ((const float *)panel)[index];
     uint32_t bits = ((const uint16_t *)panel)[index];

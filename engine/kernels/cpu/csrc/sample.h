@@ -54,6 +54,15 @@ static int race(const float *weights, int count, float floor, const uint32_t key
     return winner;
 }
 
+// The first place of the largest value.
+static int find(const float *x, int count, float value) {
+    enum { STRETCH = 256 };
+    int place = 0;
+    while (place + STRETCH < count && max_of(x + place, STRETCH) != value) place += STRETCH;
+    while (place < count - 1 && x[place] != value) place++;
+    return place;
+}
+
 static void apply_mask(float *x, int count, const uint32_t *mask) {
     uvec bits;
     for (int i = 0; i < LANES; i++) bits[i] = 1u << i;
@@ -72,9 +81,7 @@ static void sample_row(const Op *op, int row) {
     if (draw->mask) apply_mask(x, count, draw->mask);
     const float peak = max_of(x, count);
     if (draw->temperature == 0) {
-        int best = 0;
-        while (best < count - 1 && x[best] != peak) best++;
-        *token = best;
+        *token = find(x, count, peak);
         return;
     }
     for (int i = 0; i < count; i += LANES) {

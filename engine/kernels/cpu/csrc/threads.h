@@ -25,7 +25,7 @@ typedef struct {
 typedef struct Job {
     Phase *phases;
     int phase_count;
-    void (*run)(const struct Job *job, int phase, int task);
+    void (*work)(const struct Job *job);  // each thread calls it once, and it calls `take_tasks`
 } Job;
 
 typedef struct {
@@ -52,11 +52,13 @@ static void await_phase(Phase *phase) {
         syscall(SYS_futex, &phase->done, FUTEX_WAIT_PRIVATE, done, NULL, NULL, 0);
 }
 
-static void work_on(const Job *job) {
+typedef void Task(const Job *job, int phase, int task, void *own);
+
+static inline void take_tasks(const Job *job, Task *run, void *own) {
     for (int index = 0; index < job->phase_count; index++) {
         Phase *phase = &job->phases[index];
         for (int task; (task = phase->claimed++) < phase->tasks;) {
-            job->run(job, index, task);
+            run(job, index, task, own);
             if (++phase->done == phase->tasks && phase->sleepers)
                 syscall(SYS_futex, &phase->done, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
         }
@@ -77,7 +79,7 @@ static void *help(void *argument) {
         seen = team->generation;
         team->busy++;
         pthread_mutex_unlock(&team->lock);
-        work_on(job);
+        job->work(job);
         pthread_mutex_lock(&team->lock);
         if (--team->busy == 0) pthread_cond_signal(&team->left);
     }
@@ -88,7 +90,7 @@ static void *help(void *argument) {
 // One caller at a time.
 static void run_job(Team *team, Job *job) {
     if (job->phase_count == 1 && job->phases[0].tasks == 1) {
-        work_on(job);
+        job->work(job);
         return;
     }
     pthread_mutex_lock(&team->lock);
@@ -96,7 +98,7 @@ static void run_job(Team *team, Job *job) {
     team->generation++;
     pthread_mutex_unlock(&team->lock);
     pthread_cond_broadcast(&team->posted);
-    work_on(job);
+    job->work(job);
     pthread_mutex_lock(&team->lock);
     team->job = NULL;
     while (team->busy) pthread_cond_wait(&team->left, &team->lock);

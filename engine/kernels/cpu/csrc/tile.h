@@ -1,4 +1,4 @@
-// The one inner loop: a few float32 rows times up to four panels.
+// The main inner loop: a few float32 rows times up to four panels.
 //
 // Each output is one chain of multiply-adds in depth order, whatever the tile's shape. That is
 // why a row's result does not depend on the rows beside it.
@@ -13,8 +13,9 @@
 #define UNROLL _Pragma("GCC unroll 16")
 
 typedef struct {
-    const float *x;
-    size_t x_stride;
+    const void *x;  // float32, or for the BF16 and INT8 loops pairs of 16 bits
+    size_t x_stride;  // in 32-bit words
+    const float *units;  // for INT8, what 1 stands for in each row
     // The depth may lie in several segments, as values lie in several blocks: panels[segment].
     const char *(*panels)[GROUP];
     int panel_count, depth, segment_depth;
@@ -129,23 +130,29 @@ INLINE void multiply_panels(int type, int rows, int count, int first, const Tile
             store(tile->out + r * tile->out_stride + first * PANEL + v * LANES, sums[r][v]);
 }
 
-INLINE void multiply_rows(int type, int rows, const Tile *tile) {
-    const int fit = ACCUMULATORS / (rows * PARTS), count = fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
-    for (int first = 0; first < tile->panel_count; first += count)
-        multiply_panels(type, rows, count, first, tile);
+INLINE int panels_at_once(int rows) {
+    const int fit = ACCUMULATORS / (rows * PARTS);
+    return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
 }
 
-INLINE void multiply_typed(int type, int rows, const Tile *tile) {
-    switch (rows) {
-    case 1: multiply_rows(type, 1, tile); break;
-    case 2: multiply_rows(type, 2, tile); break;
-    case 3: multiply_rows(type, 3, tile); break;
-#if TILE_ROWS == 6
-    case 4: multiply_rows(type, 4, tile); break;
-    case 5: multiply_rows(type, 5, tile); break;
-    case 6: multiply_rows(type, 6, tile); break;
-#endif
+INLINE void multiply_rows(int rows, int type, const Tile *tile) {
+    for (int first = 0; first < tile->panel_count; first += panels_at_once(rows))
+        multiply_panels(type, rows, panels_at_once(rows), first, tile);
+}
+
+// Makes a copy of `function` for each number of rows, so that its sums can stay in registers.
+#define FOR_CONSTANT_ROWS(rows, function, ...)                                \
+    switch (rows) {                                                           \
+    case 1: function(1, __VA_ARGS__); break;                                  \
+    case 2: function(2, __VA_ARGS__); break;                                  \
+    case 3: function(3, __VA_ARGS__); break;                                  \
+    case 4: if (TILE_ROWS >= 4) function(4, __VA_ARGS__); break;              \
+    case 5: if (TILE_ROWS >= 5) function(5, __VA_ARGS__); break;              \
+    case 6: if (TILE_ROWS >= 6) function(6, __VA_ARGS__); break;              \
     }
+
+INLINE void multiply_typed(int type, int rows, const Tile *tile) {
+    FOR_CONSTANT_ROWS(rows, multiply_rows, type, tile);
 }
 
 // All GROUP panel pointers must be readable, even those past `panel_count`.

@@ -1,7 +1,13 @@
-// The inner loop for AVX-512 BF16, which takes two depths per instruction. It rounds the rows
-// to bfloat16 first, and sums in float32.
+// The inner loop for AVX-512 BF16, which takes two depths per instruction. Rows are rounded
+// to bfloat16 first, and sums are in float32.
 #pragma once
 #include "tile.h"
+
+#if defined(__AVX512BF16__) || defined(EMULATE_BF16)
+#define HAS_BF16 1
+#else
+#define HAS_BF16 0
+#endif
 
 #ifdef __AVX512BF16__
 INLINE vec dot_pairs(vec sum, uvec a, uvec b) {
@@ -28,44 +34,45 @@ INLINE uvec narrow(vec first, vec second) {
 }
 #endif
 
-INLINE void multiply_pairs(int rows, const uint32_t *x, size_t x_stride, const Tile *tile) {
-    const size_t ahead = tile->prefetch_bytes;
-    const uvec *panels[GROUP];
-    vec sums[TILE_ROWS][GROUP];
-    UNROLL for (int p = 0; p < GROUP; p++) {
-        panels[p] = (const uvec *)tile->panels[0][p];
-        UNROLL for (int r = 0; r < rows; r++) sums[r][p] = (vec){0};
-    }
-    for (int pair = 0, pairs = CEIL_DIV(tile->depth, 2); pair < pairs; pair++) {
+// Fills whole vectors. `pairs` may be `x` itself.
+INLINE void narrow_row(const float *x, int depth, uint32_t *pairs) {
+    for (int k = 0; k < depth; k += 2 * LANES)
+        *(uvec *)(pairs + k / 2) =
+            narrow(load_some(x + k, depth - k, 0), load_some(x + k + LANES, depth - k - LANES, 0));
+}
+
+INLINE void add_pairs(int rows, vec sums[][GROUP], const uint32_t *x, size_t x_stride,
+                      const uvec *const *panels, int pair, uint32_t mask) {
+    UNROLL for (int r = 0; r < rows; r++) {
+        const uvec value = x[r * x_stride] + (uvec){0};
         UNROLL for (int p = 0; p < GROUP; p++)
-            __builtin_prefetch((const char *)&panels[p][pair] + ahead);
-        UNROLL for (int r = 0; r < rows; r++) {
-            uvec value = x[r * x_stride + pair] + (uvec){0};
+            sums[r][p] = dot_pairs(sums[r][p], value, panels[p][pair] & mask);
+    }
+}
+
+INLINE void multiply_pairs(int rows, const Tile *tile) {
+    const size_t ahead = tile->prefetch_bytes, x_stride = tile->x_stride;
+    const uint32_t *x = tile->x;
+    vec sums[TILE_ROWS][GROUP];
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int p = 0; p < GROUP; p++) sums[r][p] = (vec){0};
+    for (int segment = 0, left = tile->depth; left > 0; segment++, left -= tile->segment_depth) {
+        const int depth = MIN(left, tile->segment_depth);
+        const uvec *panels[GROUP];
+        UNROLL for (int p = 0; p < GROUP; p++) panels[p] = (const uvec *)tile->panels[segment][p];
+        for (int pair = 0; pair < depth / 2; pair++, x++) {
             UNROLL for (int p = 0; p < GROUP; p++)
-                sums[r][p] = dot_pairs(sums[r][p], value, panels[p][pair]);
+                __builtin_prefetch((const char *)&panels[p][pair] + ahead);
+            add_pairs(rows, sums, x, x_stride, panels, pair, ~0u);
         }
+        // The depth after the last may never have been written, and zero times NaN is not zero.
+        if (depth % 2) add_pairs(rows, sums, x, x_stride, panels, depth / 2, 0xffff);
     }
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int p = 0; p < GROUP; p++)
             store(tile->out + r * tile->out_stride + p * PANEL, sums[r][p]);
 }
 
-// Takes a tile of one segment.
-static __attribute__((noinline)) void multiply_bf16(int rows, const Tile *tile) {
-    const int depth = tile->depth, stride = CEIL_DIV(depth, 2 * LANES) * LANES;
-    uint32_t x[rows * stride];
-    for (int r = 0; r < rows; r++) {
-        const float *row = tile->x + r * tile->x_stride;
-        for (int k = 0; k < depth; k += 2 * LANES)
-            *(uvec *)&x[r * stride + k / 2] = narrow(
-                load_some(row + k, depth - k, 0), load_some(row + k + LANES, depth - k - LANES, 0));
-    }
-    switch (rows) {
-    case 1: multiply_pairs(1, x, stride, tile); break;
-    case 2: multiply_pairs(2, x, stride, tile); break;
-    case 3: multiply_pairs(3, x, stride, tile); break;
-    case 4: multiply_pairs(4, x, stride, tile); break;
-    case 5: multiply_pairs(5, x, stride, tile); break;
-    case 6: multiply_pairs(6, x, stride, tile); break;
-    }
+static __attribute__((noinline, unused)) void multiply_bf16(int rows, const Tile *tile) {
+    FOR_CONSTANT_ROWS(rows, multiply_pairs, tile);
 }

@@ -12,6 +12,9 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define ROUNDER 0x1.8p23f  // adding it leaves the nearest integer in the low bits
+#define LOG2_E 1.44269504f
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 #ifndef LANES
@@ -67,32 +70,55 @@ INLINE vec load_half(const void *from) {
 }
 #endif
 
+// Lane i of the result is lane i ^ distance.
+INLINE vec swap_lanes(vec x, int distance) {
+    vec swapped;
+    _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) swapped[i] = x[i ^ distance];
+    return swapped;
+}
+
 INLINE float sum_lanes(vec x) {
-    float lanes[LANES];
-    store(lanes, x);
-    for (int width = LANES / 2; width > 0; width /= 2)
-        for (int i = 0; i < width; i++) lanes[i] += lanes[i + width];
-    return lanes[0];
+#if LANES == 16 && defined(__AVX512F__)
+    return _mm512_reduce_add_ps(x);
+#else
+    _Pragma("GCC unroll 4") for (int far = LANES / 2; far; far /= 2) x += swap_lanes(x, far);
+    return x[0];
+#endif
 }
 
 INLINE float max_lanes(vec x) {
-    float best = x[0];
-    for (int i = 1; i < LANES; i++) best = x[i] > best ? x[i] : best;
-    return best;
+#if LANES == 16 && defined(__AVX512F__)
+    return _mm512_reduce_max_ps(x);
+#else
+    _Pragma("GCC unroll 4") for (int far = LANES / 2; far; far /= 2) x = larger(x, swap_lanes(x, far));
+    return x[0];
+#endif
 }
 
 INLINE float max_of(const float *x, int count) {
-    vec best = splat(-INFINITY);
-    for (int i = 0; i < count; i += LANES)
-        best = larger(load_some(x + i, count - i, -INFINITY), best);
-    return max_lanes(best);
+    vec best = splat(-INFINITY), other = best;
+    int i = 0;
+    for (; i + 2 * LANES <= count; i += 2 * LANES)
+        best = larger(load(x + i), best), other = larger(load(x + i + LANES), other);
+    for (; i < count; i += LANES) best = larger(load_some(x + i, count - i, -INFINITY), best);
+    return max_lanes(larger(best, other));
 }
 
-// e^x for x <= 0. Exactly 1 at 0, and exactly 0 below -80, which masking relies on.
+// 2^x for x <= 0. Exactly 1 at 0, and exactly 0 below -100, which masking relies on.
+INLINE vec exp2_negative(vec x) {
+    const vec shifted = x + ROUNDER, rest = x - (shifted - ROUNDER);
+    vec series = multiply_add(rest, splat(1.32647273e-3f), splat(9.67151299e-3f));
+    series = multiply_add(series, rest, splat(5.55073358e-2f));
+    series = multiply_add(series, rest, splat(2.40222424e-1f));
+    series = multiply_add(series, rest, splat(6.93147004e-1f));
+    series = multiply_add(series, rest, splat(1.0f));
+    return (vec)((ivec)((uvec)series + ((uvec)shifted << 23)) & (x >= -100.0f));
+}
+
+// e^x for x <= 0. Exactly 1 at 0, and exactly 0 below -80.
 INLINE vec exp_negative(vec x) {
-    const float rounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-    vec shifted = multiply_add(x, splat(1.44269504f), splat(rounder));
-    vec whole = shifted - rounder;
+    vec shifted = multiply_add(x, splat(LOG2_E), splat(ROUNDER));
+    vec whole = shifted - ROUNDER;
     vec rest = multiply_add(whole, splat(-0.693359375f), x);
     rest = multiply_add(whole, splat(2.12194440e-4f), rest);
     vec series = multiply_add(rest, splat(1.0f / 720), splat(1.0f / 120));

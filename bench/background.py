@@ -14,9 +14,9 @@ from itertools import accumulate, pairwise
 from statistics import median
 from typing import Any
 
+from bench.figures import cell, percentile, spread
 from bench.launched import launched
 from bench.load import Sample, Target, run_arrivals, run_load
-from bench.report import cell, percentile, spread
 from bench.workload import Workload
 from cluster.client import Client, account_path
 

@@ -12,15 +12,16 @@ from rich.progress import track
 from typer import Option
 
 from baton.errors import SetupError
-from bench import report
 from bench.chaos.command import chaos
+from bench.figures import Figures, as_table, measure, speedups, summarize
 from bench.load import Target, run_load
+from bench.report.command import report
 from bench.simulator.command import simulate
 from bench.simulator.rehearse import faults, scaling
 from bench.workload import Workload
 
 app = typer.Typer(name="bench")
-for command in (simulate, faults, scaling, chaos):
+for command in (report, simulate, faults, scaling, chaos):
     app.command()(command)
 
 
@@ -64,8 +65,8 @@ def bench(
     seed = seed or secrets.token_hex(4)
     figures, errors = _alternate(targets, workload, runs, seed, timeout)
 
-    columns = [(t.url, report.summarize(runs)) for t, runs in zip(targets, figures, strict=True)]
-    speedup = report.speedups(figures[0], figures[1]) if against else None
+    columns = [(t.url, summarize(runs)) for t, runs in zip(targets, figures, strict=True)]
+    speedup = speedups(figures[0], figures[1]) if against else None
     if as_json:
         servers = [
             {"url": target.url, "model": target.model, "summary": summary, "runs": runs}
@@ -75,20 +76,20 @@ def bench(
         print(json.dumps(result | {"speedup": speedup}, indent=2))
     else:
         columns += [("Speed-up", speedup)] if speedup else []
-        Console(markup=False).print(report.as_table(columns))
+        Console(markup=False).print(as_table(columns))
     if errors:
         raise SetupError(f"{len(errors)} requests failed. The first: {errors[0]}")
 
 
 def _alternate(
     targets: list[Target], workload: Workload, runs: int, seed: str, timeout: float
-) -> tuple[list[list[report.Figures]], list[str]]:
+) -> tuple[list[list[Figures]], list[str]]:
     """Each server's figures for each run, and the errors met on the way."""
     warm_up = replace(workload, streams=1, requests=1, output_tokens=4)
     for target in targets:
         if error := asyncio.run(run_load(target, warm_up, f"{seed}/warm", timeout))[0].error:
             raise SetupError(f"{target.url} failed the first request: {error}")
-    figures: list[list[report.Figures]] = [[] for _ in targets]
+    figures: list[list[Figures]] = [[] for _ in targets]
     errors = []
     turns = [(run, index) for run in range(runs) for index in range(len(targets))]
     console = Console(stderr=True)
@@ -99,6 +100,6 @@ def _alternate(
             fill = replace(workload, output_tokens=1)
             asyncio.run(run_load(targets[index], fill, f"{seed}/{run}", timeout))
         samples = asyncio.run(run_load(targets[index], workload, f"{seed}/{run}", timeout))
-        figures[index].append(report.measure(samples))
+        figures[index].append(measure(samples))
         errors += [sample.error for sample in samples if sample.error]
     return figures, errors

@@ -8,7 +8,7 @@ import sys
 
 from rich.console import Console
 
-from bench import report
+from bench.figures import Figures, as_table, measure, speedups, summarize
 from bench.launched import launched
 from bench.load import Target, run_load
 from bench.workload import Workload
@@ -35,15 +35,15 @@ def main() -> None:
     wanted = {"response_format": {"type": "json_schema", "json_schema": _SCHEMA}}
     with launched(sys.argv[1:]) as (_, url):
         targets = [Target(url, "chat", fields=wanted), Target(url, "chat")]
-        runs: list[list[report.Figures]] = [[], []]
+        runs: list[list[Figures]] = [[], []]
         for pair in range(_PAIRS):
             for side, target in enumerate(targets):
                 samples = asyncio.run(run_load(target, _WORKLOAD, f"{pair}/{side}", 600))
                 if error := next((sample.error for sample in samples if sample.error), None):
                     sys.exit(f"A request failed: {error}")
-                runs[side].append(report.measure(samples))
-    columns = [*zip(("Constrained", "Free"), map(report.summarize, runs), strict=True)]
-    Console().print(report.as_table([*columns, ("Ratio", report.speedups(*runs))]))
+                runs[side].append(measure(samples))
+    columns = [*zip(("Constrained", "Free"), map(summarize, runs), strict=True)]
+    Console().print(as_table([*columns, ("Ratio", speedups(*runs))]))
 
 
 if __name__ == "__main__":

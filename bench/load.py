@@ -4,7 +4,8 @@ import asyncio
 import json
 import random
 import time
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -43,6 +44,19 @@ class Sample:
     choices: dict[int, str] = field(default_factory=dict)
     finishes: dict[int, str] = field(default_factory=dict)
 
+    @property
+    def output_tokens(self) -> int:
+        return self.usage.get("completion_tokens", len(self.arrivals))
+
+    @property
+    def ttft(self) -> float:
+        return self.arrivals[0] - self.sent
+
+    @property
+    def pace(self) -> float:
+        """The mean seconds between tokens. Gaps would not do, since a chunk may hold several."""
+        return (self.ended - self.arrivals[0]) / max(self.output_tokens - 1, 1)
+
 
 async def run_load(target: Target, workload: Workload, seed: str, patience: float) -> list[Sample]:
     """Keeps `workload.streams` requests in flight until all are done."""
@@ -63,8 +77,7 @@ async def run_agents(
 ) -> list[Sample]:
     """Each turn sends the last one's prompt and reply again, with more, and names no session."""
     samples: list[Sample] = []
-    async with _client(target, patience) as client:
-        target.model = target.model or await _first_model(client, target)
+    async with connect(target, patience) as client:
 
         async def converse(number: int, session: Session) -> None:
             history = words(random.Random(f"{seed}/system {session.system}"), system_tokens)
@@ -73,7 +86,7 @@ async def run_agents(
                 await asyncio.sleep(turn.pause)
                 history += words(draw, turn.new_tokens)
                 body = _body(target, history, turn.output_tokens)
-                samples.append(await _send(client, target, body))
+                samples.append(await send(client, target, body))
                 history += samples[-1].choices.get(0, "")
 
         await asyncio.gather(*(converse(*pair) for pair in enumerate(sessions)))
@@ -85,12 +98,11 @@ async def send_all(
 ) -> list[Sample]:
     """Keeps `streams` of the requests in flight. The samples are in the order of `bodies`."""
     numbered, samples = enumerate(bodies), dict[int, Sample]()
-    async with _client(target, patience) as session:
-        target.model = target.model or await _first_model(session, target)
+    async with connect(target, patience) as session:
 
         async def stream() -> None:
             for number, body in numbered:
-                samples[number] = await _send(session, target, body)
+                samples[number] = await send(session, target, body)
                 await asyncio.sleep(pause)
 
         await asyncio.gather(*(stream() for _ in range(streams)))
@@ -101,22 +113,24 @@ async def send_at(
     target: Target, bodies: list[tuple[float, dict]], patience: float = 600
 ) -> list[Sample]:
     """Sends each at its time, in seconds from now, however many are in flight."""
-    async with _client(target, patience) as session:
-        target.model = target.model or await _first_model(session, target)
+    async with connect(target, patience) as session:
 
         async def arrive(at: float, body: dict) -> Sample:
             await asyncio.sleep(at)
-            return await _send(session, target, body)
+            return await send(session, target, body)
 
         return await asyncio.gather(*(arrive(*pair) for pair in bodies))
 
 
-def _client(target: Target, patience: float) -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
+@asynccontextmanager
+async def connect(target: Target, patience: float) -> AsyncIterator[aiohttp.ClientSession]:
+    async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, force_close=not target.keeps_alive),
         timeout=aiohttp.ClientTimeout(total=patience),
         headers={"authorization": f"Bearer {target.key}"} if target.key else None,
-    )
+    ) as session:
+        target.model = target.model or await _first_model(session, target)
+        yield session
 
 
 async def _first_model(session: aiohttp.ClientSession, target: Target) -> str:
@@ -138,7 +152,7 @@ def _body(target: Target, prompt: str, output_tokens: int) -> dict[str, Any]:
     }
 
 
-async def _send(session: aiohttp.ClientSession, target: Target, body: dict[str, Any]) -> Sample:
+async def send(session: aiohttp.ClientSession, target: Target, body: dict[str, Any]) -> Sample:
     body = body | {"model": target.model, "stream": True, "stream_options": {"include_usage": True}}
     url = target.route("chat/completions" if target.api == "chat" else "completions")
     sample = Sample(time.perf_counter())

@@ -10,42 +10,26 @@ import time
 from statistics import median
 from typing import Any
 
-import msgspec
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from baton.layout import Layout
-from baton.specs import ModelSpec, element_bytes
-from bench.bandwidth import Bandwidth
 from bench.launched import launched
+from bench.limits import Limits, active_bytes
 from bench.load import Target, run_load
 from bench.workload import Workload
 from cluster.config import Model
 from cluster.machine import usable_cores
 from cluster.models import resolve_model
-from cluster.weight_size import rank_bytes
 
 _WORKLOAD = Workload(streams=1, requests=1, prompt_tokens=32, output_tokens=128)
 _ROUNDS = 5
-
-
-def active_bytes(spec: ModelSpec) -> int:
-    """The weights that one token reads: no vision tower, one vocabulary table, its own experts."""
-    replace, shape = msgspec.structs.replace, spec.architecture
-    shape = replace(shape, vision=None, tied_embeddings=True)
-    routers = 0
-    if experts := shape.experts:
-        shape = replace(shape, experts=replace(experts, count=experts.chosen))
-        routers = len(experts.layers) * (experts.count - experts.chosen) * shape.hidden_size
-    size = rank_bytes(replace(spec, architecture=shape), Layout(), 0)
-    return size + routers * element_bytes(spec.dtype)
 
 
 def _baton_rate(url: str, seed: str) -> float:
     (sample,) = asyncio.run(run_load(Target(url), _WORKLOAD, seed, 600))
     if sample.error:
         sys.exit(f"A request failed: {sample.error}")
-    return (sample.usage["completion_tokens"] - 1) / (sample.ended - sample.arrivals[0])
+    return 1 / sample.pace
 
 
 @torch.inference_mode()
@@ -64,14 +48,14 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(spec.folder)
     dtypes = ("bfloat16", "float32")
     peers = {name: AutoModelForCausalLM.from_pretrained(spec.folder, dtype=name) for name in dtypes}
-    bandwidth, size, rounds = Bandwidth(cores), active_bytes(spec), []
+    limits, size, rounds = Limits(cores), active_bytes(spec), []
     with launched([*sys.argv[1:], "--kv-memory", "256MiB"]) as (_, url):
         _baton_rate(url, "warm")
         for index in range(_ROUNDS):
             seed = f"one stream/{index}"
             tokens = tokenizer(_WORKLOAD.prompts(seed), return_tensors="pt").input_ids
-            before, ours = bandwidth.measure(), _baton_rate(url, seed)
-            limit = (before + bandwidth.measure()) / 2
+            before, ours = limits.bandwidth(), _baton_rate(url, seed)
+            limit = (before + limits.bandwidth()) / 2
             theirs = {name: _transformers_rate(peer, tokens) for name, peer in peers.items()}
             rounds.append(
                 {"Baton, tokens/s": ours, "Memory bandwidth, GB/s": limit / 1e9}

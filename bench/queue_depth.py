@@ -14,7 +14,7 @@ from statistics import median
 from typing import Any
 
 from baton.errors import SetupError
-from bench.report import cell, spread
+from bench.figures import cell, spread
 from bench.workload import words
 from router.accounts.usage import Entry
 from router.batch.claims import Ask, claim, survey

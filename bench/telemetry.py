@@ -17,9 +17,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from unittest.mock import patch
 
+from bench.figures import measure, spread
 from bench.launched import launched
 from bench.load import Target, run_load
-from bench.report import measure, spread
 from bench.workload import Workload
 
 # Short requests, since a trace costs the same for any length.

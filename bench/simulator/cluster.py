@@ -17,7 +17,6 @@ from bench.simulator.worker import FINGERPRINT, Site, Worker
 from router.placement.plans import Demand, Placement
 from router.placement.view import WorkerView
 
-GOOD_SHARE = 0.9
 _DRAIN_SECONDS = 1e6
 
 

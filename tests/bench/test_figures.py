@@ -1,7 +1,7 @@
 import pytest
 
+from bench.figures import measure, speedups
 from bench.load import Sample, Target, run_load
-from bench.report import measure, speedups
 from bench.workload import Workload
 from tests.support.rig import Rig, group
 

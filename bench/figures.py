@@ -10,6 +10,8 @@ from bench.load import Sample
 
 Figures: TypeAlias = dict[str, float | None]
 
+GOOD_SHARE = 0.9  # of requests must meet their targets, for a rate to count as goodput
+
 _LABELS = {
     "output_tokens_per_second": "Output tokens/s",
     "ttft_p50_ms": "TTFT p50, ms",
@@ -27,13 +29,13 @@ def measure(samples: list[Sample]) -> Figures:
     """Throughput is over the whole run, prefill included. A figure that is unknown is None."""
     good = [sample for sample in samples if sample.error is None]
     seconds = max(s.ended for s in samples) - min(s.sent for s in samples)
-    output = sum(s.usage.get("completion_tokens", len(s.arrivals)) for s in good)
+    output = sum(s.output_tokens for s in good)
     prompt = sum(s.usage.get("prompt_tokens", 0) for s in good)
     details = [
         s.usage["prompt_tokens_details"] for s in good if s.usage.get("prompt_tokens_details")
     ]
     cached = sum(detail.get("cached_tokens") or 0 for detail in details)
-    waits = [1000 * (s.arrivals[0] - s.sent) for s in good]
+    waits = [1000 * s.ttft for s in good]
     gaps = [1000 * (later - earlier) for s in good for earlier, later in pairwise(s.arrivals)]
     return {
         "output_tokens_per_second": output / seconds,

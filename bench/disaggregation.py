@@ -1,0 +1,88 @@
+"""What separate workers buy: `python -m bench.disaggregation [--threads N] [STEP_TOKENS...]`.
+
+One prefill and one decode worker run beside two workers that do both, once for each step size.
+The clusters take turns at one job: streams generate, while long prompts come one after another.
+"""
+
+import argparse
+import asyncio
+import random
+import sys
+import tempfile
+from contextlib import ExitStack
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from bench.figures import cell, percentile, spread
+from bench.launched import launched
+from bench.load import Sample, Target
+from bench.report.works import GREEDY, SAMPLED, checked, seconds_of
+from bench.workload import words
+from cluster.config import DEFAULT_MODEL
+from cluster.machine import usable_cores
+
+_STREAMS, _OUTPUT_TOKENS, _PROMPTS, _PROMPT_TOKENS, _AT_ONCE = 8, 384, 4, 2048, 2
+_RUNS, _SPLIT = 5, "split"
+
+
+def _start(stack: ExitStack, groups: list[dict[str, Any]], threads: int) -> Target:
+    """With nothing guessed, each chunk is one token and its gap is a real one."""
+    common = {"threads": threads, "kv_memory": "512MiB", "draft_tokens": 0}
+    model = {"source": DEFAULT_MODEL, "groups": [common | group for group in groups]}
+    file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "cluster.yaml")
+    file.write_text(yaml.safe_dump({"models": [model]}))
+    return Target(stack.enter_context(launched(["--config", str(file)]))[1])
+
+
+async def _job(target: Target, seed: str) -> tuple[float, float]:
+    """Gives the streams' p99 gap in ms, and all tokens a second."""
+    draw = random.Random(seed)
+    short = SAMPLED | {"max_tokens": _OUTPUT_TOKENS, "seed": 0}
+    streams = [short | {"prompt": words(draw, 16)} for _ in range(_STREAMS)]
+    long = GREEDY | {"max_tokens": 1}
+    prompts = [long | {"prompt": words(draw, _PROMPT_TOKENS)} for _ in range(_PROMPTS)]
+
+    async def arrive() -> list[Sample]:
+        await asyncio.sleep(0.5)  # the streams have begun by then
+        return await checked(target, prompts, _AT_ONCE)
+
+    generated, computed = await asyncio.gather(checked(target, streams, _STREAMS), arrive())
+    gaps = [1000 * (b - a) for sample in generated for a, b in pairwise(sample.arrivals)]
+    tokens = _STREAMS * _OUTPUT_TOKENS + _PROMPTS * _PROMPT_TOKENS
+    return percentile(gaps, 0.99) or 0, tokens / seconds_of(generated + computed)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--threads", type=int, default=max(usable_cores() // 2, 1))
+    parser.add_argument("sizes", type=int, nargs="*", default=[32, 64, 256], metavar="STEP_TOKENS")
+    options = parser.parse_args()
+    layouts: dict[str, list[dict[str, Any]]] = {
+        _SPLIT: [{"role": "prefill"}, {"role": "decode", "backlog_pace": 0}]
+    }
+    for size in options.sizes:
+        layouts[f"both, {size}"] = [{"role": "decode", "replicas": 2, "step_tokens": size}]
+    found: dict[str, list[tuple[float, float]]] = {name: [] for name in layouts}
+    with ExitStack() as stack:
+        targets = {name: _start(stack, own, options.threads) for name, own in layouts.items()}
+        for run in range(-1, _RUNS):  # the first only teaches the workers their rates
+            for name in list(targets)[:: -1 if run % 2 else 1]:
+                result = asyncio.run(_job(targets[name], str(run)))
+                found[name] += [result] if run >= 0 else []
+                print(name, *(f"{value:.0f}" for value in result), file=sys.stderr)
+    for name, runs in found.items():
+        pairs = list(zip(found[_SPLIT], runs, strict=True))
+        columns = {
+            "p99 gap, ms": [gap for gap, _ in runs],
+            "tokens/s": [speed for _, speed in runs],
+            "split's gap is lower by": [own[0] / split[0] for split, own in pairs],
+            "split's share of the throughput": [split[1] / own[1] for split, own in pairs],
+        }
+        print(name, *(f"{k}: {cell(spread([*v]))}" for k, v in columns.items()), sep="\n  ")
+
+
+if __name__ == "__main__":
+    main()

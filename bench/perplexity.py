@@ -1,0 +1,70 @@
+"""What INT8 weights lose: `python -m bench.perplexity [MODEL]`.
+
+It scores the same stretches of Python's own manual and standard library with both kinds of weights.
+"""
+
+import math
+import random
+import sys
+from array import array
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from baton.specs import blocks_for
+from baton.vocabulary.load import load_vocabulary
+from bench.report.texts import excerpt
+from cluster.config import DEFAULT_MODEL, Model
+from cluster.machine import usable_cores
+from cluster.models import resolve_model
+from engine.kernels.cpu.backend import CpuKernels
+from engine.plan import Span
+from engine.runner import ModelRunner
+
+_STRETCHES, _TOKENS = 16, 512
+
+
+def _logprobs(runner: ModelRunner, tokens: list[int]) -> Tensor:
+    table = array("i", range(1, blocks_for(_TOKENS) + 1))
+    logits = runner.logits(Span(array("i", tokens[:-1]), 0, table, None))
+    assert logits is not None
+    return logits.log_softmax(1)
+
+
+def _compare(runners: list[ModelRunner], stretches: list[list[int]]) -> str:
+    rows = []
+    for tokens in stretches:
+        exact, rounded = (_logprobs(runner, tokens) for runner in runners)
+        following = torch.tensor(tokens[1:])[:, None]
+        losses = (-own.gather(1, following)[:, 0] for own in (exact, rounded))
+        divergence = (exact.exp() * (exact - rounded)).sum(1)
+        rows.append(torch.stack([*losses, divergence, exact.argmax(1) == rounded.argmax(1)]))
+    before, after, mean, same = torch.cat(rows, dim=1).mean(1).tolist()
+    return (
+        f"perplexity {math.exp(before):.3f} to {math.exp(after):.3f} "
+        f"({math.exp(after - before) - 1:+.2%}), divergence {mean:.4f}, same best token {same:.1%}"
+    )
+
+
+def main() -> None:
+    spec = resolve_model(Model(source=(sys.argv[1:] or [DEFAULT_MODEL])[0]))
+    runners = [
+        ModelRunner(replace(spec, int8=on), CpuKernels(usable_cores())) for on in (False, True)
+    ]
+    for runner in runners:
+        runner.reserve(blocks_for(_TOKENS), _TOKENS)
+    draw, encode = random.Random(0), load_vocabulary(Path(spec.folder)).encode
+    pages = [text for _, text in sorted(topics.items()) if len(text) > 8 * _TOKENS]
+    texts = {
+        "English": [" ".join(page.split()) for page in draw.sample(pages, _STRETCHES)],
+        "Python": [excerpt(draw, 8 * _TOKENS)[1] for _ in range(_STRETCHES)],
+    }
+    for kind, own in texts.items():
+        print(f"{kind}: {_compare(runners, [encode(text)[:_TOKENS] for text in own])}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,128 @@
+"""Runs the workloads against each server in turn, and gathers the results as plain data."""
+
+import asyncio
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from baton.errors import SetupError
+from baton.specs import ModelSpec
+from bench.figures import GOOD_SHARE, Figures, spread
+from bench.limits import Limits, active_bytes, prompt_flops
+from bench.load import Target
+from bench.report import sessions
+from bench.report.goodput import SCALES, Latency, Level, goodput, targets_from
+from bench.report.works import GREEDY, PROMPT_TOKENS, WORKS, checked
+
+AGENTS = "agents"
+_SPEEDS = "speed", "speed_with_prefill"
+
+
+@dataclass
+class Contest:
+    servers: dict[str, Target]  # the first is compared with each of the others
+    runs: int
+    seed: str
+    most_sessions: int
+    on_turn: Callable[[str], None]  # `runs` times for each work and server
+    yardstick: tuple[Limits, ModelSpec] | None = None
+
+    def warm_up(self) -> None:
+        for target in self.servers.values():
+            asyncio.run(checked(target, [GREEDY | {"prompt": "Hello", "max_tokens": 16}], 1))
+
+    def measure(self, work: str) -> dict[str, Any]:
+        if work == AGENTS:
+            return self._agents()
+        runs: dict[str, list[Figures]] = {name: [] for name in self.servers}
+        for run, name in self._turns(WORKS[work].title):
+            before, draw = self._limit(work), random.Random(f"{self.seed}/{work}/{run}")
+            figures = asyncio.run(WORKS[work].run(self.servers[name], draw))
+            if before and (after := self._limit(work)):
+                figures["limit"] = limit = (before + after) / 2
+                figures["share_of_limit"] = (figures["speed"] or 0) / limit
+            runs[name].append(figures)
+        return {"title": WORKS[work].title, **_compared(runs, _SPEEDS)}
+
+    def _turns(self, title: str) -> Iterator[tuple[int, str]]:
+        """Whoever went last goes first in the next run."""
+        for run in range(self.runs):
+            for name in list(self.servers)[:: -1 if run % 2 else 1]:
+                self.on_turn(f"{title}: {name}")
+                yield run, name
+
+    def _limit(self, work: str) -> float | None:
+        """The tokens a second that memory or arithmetic allows just now."""
+        if not self.yardstick:
+            return None
+        limits, spec = self.yardstick
+        if work == "prompt":
+            return PROMPT_TOKENS * limits.flops(spec.dtype) / prompt_flops(spec, PROMPT_TOKENS)
+        return limits.bandwidth(9) / active_bytes(spec) if work == "free" else None
+
+    def _agents(self) -> dict[str, Any]:
+        title, names = "Agent workload, goodput", list(self.servers)
+        peer = names[:2][-1]
+        unloaded = [self._level(peer, 1, f"unloaded/{run}") for run in range(self.runs)]
+        if not any(level.latencies for level in unloaded):
+            raise SetupError(f"{self.servers[peer].url} failed every request of a lone session.")
+        targets = targets_from(unloaded)
+        ladders: dict[str, list[list[Level]]] = {name: [] for name in names}
+        for run, name in self._turns(title):
+            ladders[name].append(self._ladder(name, run, targets))
+        runs: dict[str, list[Figures]] = {
+            name: [
+                {scale: goodput(levels, targets.times(by)) for scale, by in SCALES.items()}
+                for levels in own
+            ]
+            for name, own in ladders.items()
+        }
+        levels = {
+            name: [
+                asdict(level) | {"rate": level.rate, "attainment": level.attainment(targets)}
+                for ladder in own
+                for level in ladder
+            ]
+            for name, own in ladders.items()
+        }
+        found = {"title": title, "targets": targets._asdict(), "targets_from": peer}
+        return found | {"levels": levels} | _compared(runs, tuple(SCALES))
+
+    def _ladder(self, name: str, run: int, targets: Latency) -> list[Level]:
+        """Doubles the sessions until even the loosest targets are missed."""
+        levels, loosest = [self._level(name, 1, str(run))], targets.times(max(SCALES.values()))
+        while (count := 2 * levels[-1].sessions) <= self.most_sessions:
+            if count > 4 and levels[-1].attainment(loosest) < GOOD_SHARE:  # a few prove nothing
+                break
+            levels.append(self._level(name, count, str(run)))
+        return levels
+
+    def _level(self, name: str, count: int, run: str) -> Level:
+        seed, target = f"{self.seed}/{AGENTS}/{run}", self.servers[name]
+        system = sessions.system_prompt(random.Random(seed))
+        asyncio.run(sessions.warm(target, system))
+        samples = asyncio.run(sessions.run_sessions(target, system, count, f"{seed}/{count}"))
+        return Level.of(count, samples)
+
+
+def _compared(runs: dict[str, list[Figures]], speeds: tuple[str, ...]) -> dict[str, Any]:
+    """Ratios are taken run by run, and say how many times faster the first server was."""
+    first, *others = runs
+
+    def ratios(other: str, figure: str) -> list[float | None]:
+        pairs = ((a[figure], b[figure]) for a, b in zip(runs[first], runs[other], strict=True))
+        return [a / b if a is not None and b else None for a, b in pairs]
+
+    known = runs[first][0]
+    return {
+        "summary": {
+            name: {figure: spread([run[figure] for run in own]) for figure in known}
+            for name, own in runs.items()
+        },
+        "speedup": {
+            other: {figure: spread(ratios(other, figure)) for figure in speeds if figure in known}
+            for other in others
+        },
+        "runs": runs,
+    }

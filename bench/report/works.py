@@ -1,0 +1,79 @@
+"""The report's fixed workloads, but for the agents'. Each gives a speed, in tokens a second."""
+
+import random
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from baton.errors import SetupError
+from bench.figures import Figures, measure
+from bench.load import Sample, Target, send_all
+from bench.report.texts import edit_prompt
+from bench.workload import words
+
+PROMPT_TOKENS = 2048
+GREEDY = {"temperature": 0, "ignore_eos": True}
+# Greedy text from a small model soon repeats itself, which would flatter speculation.
+SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 1, "min_p": 0, "ignore_eos": True}
+
+
+class Work(NamedTuple):
+    title: str
+    run: Callable[[Target, random.Random], Coroutine[Any, Any, Figures]]
+
+
+async def _free(target: Target, draw: random.Random) -> Figures:
+    def body() -> dict[str, Any]:
+        ask = {"role": "user", "content": f"Write a long story with these words:{words(draw, 4)}."}
+        return SAMPLED | {"messages": [ask], "max_tokens": 256, "seed": draw.getrandbits(31)}
+
+    return _one_stream(await checked(replace(target, api="chat"), [body(), body()], 1))
+
+
+async def _edit(target: Target, draw: random.Random) -> Figures:
+    bodies = [GREEDY | {"prompt": edit_prompt(draw, 2000), "max_tokens": 384} for _ in range(3)]
+    return _one_stream(await checked(target, bodies, 1))
+
+
+async def _prompt(target: Target, draw: random.Random) -> Figures:
+    body = GREEDY | {"prompt": words(draw, PROMPT_TOKENS), "max_tokens": 1}
+    samples = await checked(target, [body], 1)
+    figures = measure(samples)
+    return figures | {"speed": (figures["prompt_tokens"] or PROMPT_TOKENS) / samples[0].ttft}
+
+
+async def _streams(target: Target, draw: random.Random) -> Figures:
+    """The prompts are sent once beforehand, so that all 16 generate from start to end."""
+    bodies = [SAMPLED | {"prompt": words(draw, 1024), "seed": number} for number in range(16)]
+    filling = await checked(target, [body | {"max_tokens": 1} for body in bodies], 16)
+    samples = await checked(target, [body | {"max_tokens": 128} for body in bodies], 16)
+    tokens = sum(sample.output_tokens for sample in samples)
+    return measure(samples) | {
+        "speed": tokens / seconds_of(samples),
+        "speed_with_prefill": tokens / (seconds_of(filling) + seconds_of(samples)),
+    }
+
+
+WORKS = {
+    "free": Work("One stream, free text", _free),
+    "edit": Work("One stream, editing a file that is in the prompt", _edit),
+    "prompt": Work("A cold 2,048-token prompt", _prompt),
+    "streams": Work("16 streams at 1,024 tokens of context", _streams),
+}
+
+
+async def checked(target: Target, bodies: Sequence[dict[str, Any]], streams: int) -> list[Sample]:
+    samples = await send_all(target, bodies, streams)
+    if error := next((sample.error for sample in samples if sample.error), None):
+        raise SetupError(f"{target.url} failed a request: {error}")
+    return samples
+
+
+def seconds_of(samples: list[Sample]) -> float:
+    return max(sample.ended for sample in samples) - min(sample.sent for sample in samples)
+
+
+def _one_stream(samples: list[Sample]) -> Figures:
+    """From each first token on, so prefill is left out."""
+    tokens = sum(sample.output_tokens - 1 for sample in samples)
+    return measure(samples) | {"speed": tokens / sum(s.ended - s.arrivals[0] for s in samples)}

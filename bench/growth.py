@@ -84,7 +84,8 @@ def main() -> None:
             small, large = (asyncio.run(_measure(launcher, job(target, n))) for n in sizes)
             print(
                 f"{sizes[0]} to {sizes[1]} {name}: {work:.1f}x the work, {small[0]:.2f} to "
-                f"{large[0]:.2f} s ({large[0] / small[0]:.1f}x), {small[1]:.0f} to {large[1]:.0f} MiB"
+                f"{large[0]:.2f} s ({large[0] / small[0]:.1f}x), "
+                f"{small[1]:.0f} to {large[1]:.0f} MiB"
             )
 
 

@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from baton.specs import Targets
-from bench.simulator.cluster import GOOD_SHARE, Cluster, Outcome
+from bench.figures import GOOD_SHARE
+from bench.simulator.cluster import Cluster, Outcome
 from bench.simulator.jobs import Workload
 from bench.simulator.policies import Policy
 from bench.simulator.profiles import Profile

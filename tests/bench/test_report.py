@@ -1,0 +1,82 @@
+import asyncio
+import json
+import random
+import re
+
+import pytest
+
+from baton.errors import SetupError
+from bench.limits import Limits, active_bytes, prompt_flops
+from bench.load import Sample
+from bench.report import sessions
+from bench.report.command import report
+from bench.report.goodput import Latency, Level, goodput, targets_from
+from bench.report.texts import edit_prompt
+from tests.support.rig import Rig, group
+
+TARGETS = Latency(1, 0.1)
+
+
+def level(rate, good, slow=0, failed=0):
+    latencies = [Latency(1, 0.1)] * good + [Latency(0.5, 0.2)] * slow
+    return Level(1, len(latencies) / rate, latencies, failed, 1, None)
+
+
+def test_goodput_lies_where_nine_in_ten_still_meet_both_targets():
+    assert goodput([level(1, 10), level(2, 10), level(4, 5, 5)], TARGETS) == pytest.approx(2.4)
+    assert goodput([level(1, 5, 5), level(3, 9, 1)], TARGETS) == pytest.approx(3)
+    assert goodput([level(3, 10), level(2, 9, 1)], TARGETS) == pytest.approx(3)
+    assert goodput([level(1, 5, failed=5)], TARGETS) == pytest.approx(0.2)
+
+
+def test_targets_count_tokens_and_not_chunks():
+    sample = Sample(0, [2, 3], 3, {"completion_tokens": 11})
+    assert targets_from([Level.of(1, [sample])]) == pytest.approx((10, 0.5))
+
+
+def test_an_edit_names_something_that_is_in_its_file():
+    for seed in range(100):
+        prompt = edit_prompt(random.Random(seed), 2000)
+        code, old = re.search(r"(?s)```python\n(.*)```\n\n.* with `(\w+)` renamed", prompt).groups()
+        assert (1999 < len(code) < 2400, old in code) == (True, True)
+
+
+def test_the_limits_know_the_default_model(smol):
+    assert active_bytes(smol) == 2 * 134_479_872
+    assert prompt_flops(smol, 2048) == pytest.approx(435e9 + 145e9, rel=0.002)
+    assert Limits(1).flops("bfloat16", 1) > 0
+
+
+async def test_a_report_compares_two_servers_and_keeps_their_names_as_text(
+    agent_kimi, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(sessions, "_PAUSE_SECONDS", (0, 0))
+    monkeypatch.setattr(sessions, "_GUIDE_CHARACTERS", 100)
+    monkeypatch.setattr(sessions, "TURNS", 2)
+    monkeypatch.setattr("bench.report.works.PROMPT_TOKENS", 100)  # this vocabulary has no words
+    odd = "_<b>$x[b]"
+    async with Rig(group(agent_kimi, "decode", kv_blocks=2048, step_tokens=256)) as rig:
+        servers = [f"{name}=127.0.0.1:{rig.port}" for name in ("one", odd)]
+        await asyncio.to_thread(
+            report, servers, tmp_path / "a", "Prompt, agents", 1, most_sessions=2
+        )
+    works = json.loads((tmp_path / "a/report.json").read_text())["works"]
+    first, second = (runs[0] for runs in works["prompt"]["runs"].values())
+    assert works["prompt"]["speedup"][odd]["speed"]["median"] == first["speed"] / second["speed"]
+    levels = works["agents"]["levels"]["one"]
+    assert [(own["sessions"], len(own["latencies"])) for own in levels] == [(1, 2), (2, 4)]
+    assert levels[0]["cached_share"] > 0.5
+    page = (tmp_path / "a/report.html").read_text()
+    assert (page.count("<img"), odd in page, "_&lt;b&gt;$x[b]" in page) == (8, False, True)
+    assert "goodput" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({"work": "fre"}, "--work takes some of free"), ({"servers": ["a=b", "a=c"]}, "Two servers"),
+     ({"servers": ["http://me:secret@127.0.0.1"]}, "password"),
+     ({"hourly_cost": float("nan")}, "--hourly-cost")],
+)  # fmt: skip
+def test_bad_arguments_are_named(arguments, message):
+    with pytest.raises(SetupError, match=message):
+        report(**arguments)

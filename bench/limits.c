@@ -33,7 +33,7 @@ volatile float seed = 0.5f;
 double multiply(size_t rounds, int is_bfloat16) {
     lanes sums[SUMS], factor = seed + (lanes){0};
     int depths = 1;
-    for (int i = 0; i < SUMS; i++) sums[i] = seed + (lanes){0};
+    _Pragma("GCC unroll 16") for (int i = 0; i < SUMS; i++) sums[i] = seed + (lanes){0};
 #ifdef __AVX512BF16__
     depths += is_bfloat16;
     for (size_t round = 0; is_bfloat16 && round < rounds; round++)

@@ -16,6 +16,7 @@ typedef struct {
 
 typedef struct {
     const char *keys[RANGE_BLOCKS], *values[RANGE_BLOCKS];
+    ptrdiff_t onward[RANGE_BLOCKS];  // from each block's values to keys that are wanted next
     int base;  // its first position
 } Range;
 
@@ -54,7 +55,7 @@ static void score(const Cache *cache, const Range *range, int length, const floa
             .x = queries, .x_stride = stride,
             .panels = panels, .panel_count = MIN(GROUP, blocks - block),
             .depth = cache->head_dim, .segment_depth = cache->head_dim,
-            .prefetch_bytes = cache->latent ? 0 : cache->page_bytes,  // the values, wanted next
+            .ahead = &(ptrdiff_t){cache->latent ? 0 : cache->page_bytes}, .pace = 64,  // the values
             .out = &scores[0][block * BLOCK_TOKENS], .out_stride = RANGE,
         });
     }
@@ -93,7 +94,7 @@ static void mix(const Cache *cache, const Range *range, int length, float weight
         multiply_pages(cache, rows, &(Tile){
             .x = weights[0], .x_stride = RANGE,
             .panels = panels, .panel_count = MIN(GROUP, count - first),
-            .depth = length, .segment_depth = BLOCK_TOKENS,
+            .depth = length, .segment_depth = BLOCK_TOKENS, .ahead = range->onward, .pace = 64,
             .out = out + first * PANEL, .out_stride = out_stride,
         });
     }
@@ -108,15 +109,19 @@ INLINE void merge(Softmax *whole, float *sums, Softmax part, const float *part_s
                    load_some(sums + i, width - i, 0) * kept + load(part_sums + i) * added);
 }
 
-// Finds the pages of positions `base` to `end`. Latents need `scratch`, a page for each block.
-INLINE void find_range(const Cache *cache, const Piece *piece, int head, int base, int end,
-                       char *scratch, Range *range) {
+// Finds the pages of the range at `base`. Latents need `scratch`, a page for each block.
+INLINE void find_range(const Cache *cache, const Piece *piece, int head, int base, char *scratch,
+                       Range *range) {
+    const int first = base / BLOCK_TOKENS, own = cache->latent ? 0 : head;
+    const int left = CEIL_DIV(piece->start + piece->count, BLOCK_TOKENS) - first;
     range->base = base;
-    for (int block = 0; block < CEIL_DIV(end - base, BLOCK_TOKENS); block++) {
-        char *keys = key_page(cache, piece, cache->latent ? 0 : head, base / BLOCK_TOKENS + block);
+    for (int block = 0; block < MIN(left, RANGE_BLOCKS); block++) {
+        char *keys = key_page(cache, piece, own, first + block);
         char *values = cache->latent ? scratch + block * cache->page_bytes : keys + cache->page_bytes;
         if (cache->latent) values_of_latents(cache, keys, values);
         range->keys[block] = keys, range->values[block] = values;
+        const int next = block + RANGE_BLOCKS;
+        range->onward[block] = next < left ? key_page(cache, piece, own, first + next) - values : 0;
     }
 }
 
@@ -144,12 +149,12 @@ static void gather_ranges(const Cache *cache, const Bundle *bundle, int head, in
     for (int base = 0; base < bundle->end; base += RANGE)
         for (int index = 0, q = 0; index < bundle->count;) {
             const Piece *piece = &bundle->pieces[index];
-            const int first = q, end = MIN(base + RANGE, piece->start + piece->count);
+            const int first = q;
             do q += bundle->pieces[index++].count * share;
             while (index < bundle->count && share_range(piece, &bundle->pieces[index], base));
-            if (base >= end) continue;
+            if (base >= piece->start + piece->count) continue;
             Range range;
-            find_range(cache, piece, head, base, end, scratch, &range);
+            find_range(cache, piece, head, base, scratch, &range);
             gather(cache, &range, all, first, q);
         }
 }

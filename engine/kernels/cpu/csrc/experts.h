@@ -46,21 +46,32 @@ static int expert_tasks(const Op *op, int rows) {
     return job_limit(op, rows) * group_count(&op->matrix);
 }
 
+INLINE ExpertJob job_of(const Op *op, int rows, int task) {
+    const ExpertJob *jobs = (const ExpertJob *)(op->routing.jobs + rows * op->routing.chosen);
+    return jobs[task / group_count(&op->matrix)];
+}
+
+static const char *expert_weights(const Op *op, int rows, int task) {
+    const size_t groups = group_count(&op->matrix), expert = job_of(op, rows, task).expert;
+    return op->matrix.data + (expert * groups + task % groups) * group_bytes(&op->matrix);
+}
+
 // The gated product reads the step's rows, and the one after it reads a row for each choice.
-static void expert_task(const Op *op, int rows, int task, Prepared *prepared) {
+static void expert_task(const Op *op, int rows, int task, Prepared *prepared, const char *next) {
     const Matrix *matrix = &op->matrix;
     const int chosen = op->routing.chosen, sharers = matrix->gated ? chosen : 1;
-    const int groups = group_count(matrix), group = task % groups, depth = matrix->depth;
-    const ExpertJob job = ((const ExpertJob *)(op->routing.jobs + rows * chosen))[task / groups];
+    const int group = task % group_count(matrix), depth = matrix->depth;
+    const ExpertJob job = job_of(op, rows, task);
     _Alignas(64) float gathered[TILE_ROWS * depth + 1], sums[TILE_ROWS][GROUP_COLUMNS];
-    for (int done = 0, count; done < job.count; done += count) {
+    Prefetch fetch = {next, 0, CEIL_DIV(job.count, TILE_ROWS)};
+    for (int done = 0, count; done < job.count; done += count, fetch.tile++) {
         const int32_t *choices = op->routing.jobs + job.first + done;
         count = next_tile_rows(job.count - done);
         for (int r = 0; count > 1 && r < count; r++)
             memcpy(gathered + r * depth, op->x + (size_t)(choices[r] / sharers) * depth, depth * 4);
         const float *x = count > 1 ? gathered : op->x + (size_t)(choices[0] / sharers) * depth;
         prepare(matrix, x, depth, count, prepared->words, &prepared->rows);
-        multiply_group(matrix, job.expert, group, &prepared->rows, 0, count, sums);
+        multiply_group(matrix, job.expert, group, &prepared->rows, 0, count, fetch, sums);
         for (int r = 0; r < count; r++)
             finish_row(op, (size_t)choices[r] * matrix->width, group, sums[r]);
     }

@@ -16,7 +16,7 @@ typedef struct {
     const Batch *batch;
     const Piece *pieces;
     const Bundle *bundles;
-    int piece_count, bundle_count;
+    int piece_count, bundle_count, threads;
 } Program;
 
 static int count_tasks(const Program *program, const Op *op) {
@@ -43,19 +43,36 @@ static void rowwise_task(const Op *op, const Batch *batch, int task) {
     }
 }
 
+// Threads mostly take tasks in turn. A wrong guess only fetches for another thread.
+static const char *weights_after(const Program *program, int phase, int task) {
+    const Job *job = &program->job;
+    const Op *op = &program->ops[phase];
+    if ((task += program->threads) < job->phases[phase].tasks)
+        return op->kind == LINEAR ? linear_weights(op, task)
+                                  : expert_weights(op, program->batch->rows, task);
+    task -= job->phases[phase].tasks;
+    while (++phase < job->phase_count && (++op)->kind != EXPERT_LINEAR)  // which is not routed yet
+        if (op->kind == LINEAR) return linear_weights(op, task);
+    return NULL;
+}
+
 static void run_task(const Job *job, int phase, int task, void *prepared) {
     const Program *program = (const Program *)job;
     const Op *op = &program->ops[phase];
     const Batch *batch = program->batch;
     const int pieces = program->piece_count, bundles = program->bundle_count;
     switch (op->kind) {
-    case LINEAR: linear_task(op, batch->rows, task, prepared); break;
+    case LINEAR:
+        linear_task(op, batch->rows, task, prepared, weights_after(program, phase, task));
+        break;
     // Head by head, so that neighbouring tasks find that head's keys in the cache.
     case STORE_KV: store_kv_task(op, batch, &program->pieces[task % pieces], task / pieces); break;
     case ATTEND: attend_task(op, &program->bundles[task % bundles], task / bundles); break;
     case STORE_LATENT: store_latent_task(op, batch, &program->pieces[task]); break;
     case GROUP_BY_EXPERT: group_by_expert(op, batch->rows); break;
-    case EXPERT_LINEAR: expert_task(op, batch->rows, task, prepared); break;
+    case EXPERT_LINEAR:
+        expert_task(op, batch->rows, task, prepared, weights_after(program, phase, task));
+        break;
     case SAMPLE: sample_row(op, task); break;
     default: rowwise_task(op, batch, task);
     }
@@ -82,6 +99,7 @@ void baton_run(Team *team, const Op *ops, int count, const Batch *batch) {
     Piece pieces[most];
     Bundle bundles[most];
     Program program = {{phases, count, work}, ops, batch, pieces, bundles, cut_pieces(batch, pieces)};
+    program.threads = team->helper_count + 1;
     program.bundle_count =
         make_bundles(pieces, program.piece_count, parts_for(team, ops, count), bundles);
     for (int i = 0; i < count; i++) phases[i] = (Phase){.tasks = count_tasks(&program, &ops[i])};

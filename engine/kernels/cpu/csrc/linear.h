@@ -8,8 +8,7 @@
 
 #define TASK_ROWS 96
 #define PREPARED_WORDS (1 << 18)
-// Measured: a lone row streams best with a short reach, and several rows with a long one.
-#define WEIGHT_PREFETCH_BYTES(rows) ((rows) == 1 ? 256 : 1024)
+#define NEAR_BYTES 1024
 
 INLINE int group_width(const Matrix *matrix) {
     return matrix->gated ? GROUP_COLUMNS / 2 : GROUP_COLUMNS;
@@ -17,6 +16,10 @@ INLINE int group_width(const Matrix *matrix) {
 
 INLINE int group_count(const Matrix *matrix) {
     return CEIL_DIV(matrix->width, group_width(matrix));
+}
+
+INLINE size_t group_bytes(const Matrix *matrix) {
+    return GROUP * panel_bytes(matrix->scales ? INT4 : matrix->type, matrix->depth);
 }
 
 // Some rows, in the form that a matrix's inner loop takes.
@@ -33,6 +36,13 @@ typedef struct {
     Rows rows;
     _Alignas(64) uint32_t words[PREPARED_WORDS];
 } Prepared;
+
+// Each of a task's tiles fetches its share of the group that the thread will probably take next.
+// So memory is read at an even pace, and meanwhile the arithmetic goes on.
+typedef struct {
+    const char *group;  // or NULL, to fetch just ahead of the loads
+    int tile, tiles;
+} Prefetch;
 
 INLINE int takes_bf16(const Matrix *matrix) {
     return HAS_BF16 && matrix->type == BFLOAT16 && !matrix->scales && !matrix->exact;
@@ -55,17 +65,20 @@ static void prepare(const Matrix *matrix, const float *x, size_t x_stride, int c
 
 // Multiplies `count` rows from `row` on, at most TILE_ROWS, by one group of one of the matrices.
 static void multiply_group(const Matrix *matrix, int index, int group, const Rows *rows, int row,
-                           int count, float sums[][GROUP_COLUMNS]) {
+                           int count, Prefetch next, float sums[][GROUP_COLUMNS]) {
     const int type = matrix->scales ? INT4 : matrix->type, depth = matrix->depth;
     const size_t first = ((size_t)index * group_count(matrix) + group) * GROUP;
     const char *panels[1][GROUP], *scales[GROUP];
     for (int p = 0; p < GROUP; p++)
         panels[0][p] = matrix->data + (first + p) * panel_bytes(type, depth);
+    const ptrdiff_t share = panel_bytes(type, depth) * next.tile / next.tiles;
+    const ptrdiff_t ahead = next.group ? next.group - panels[0][0] + share : NEAR_BYTES;
     const Tile tile = {
         .x = rows->words + row * rows->stride, .x_stride = rows->stride, .units = rows->units + row,
         .panels = panels, .panel_count = GROUP, .depth = depth, .segment_depth = depth,
         .scales = scales, .scale_type = matrix->type,
-        .prefetch_bytes = WEIGHT_PREFETCH_BYTES(count), .out = sums[0], .out_stride = GROUP_COLUMNS,
+        .ahead = &ahead, .pace = next.group ? CEIL_DIV(64, next.tiles) : 64,
+        .out = sums[0], .out_stride = GROUP_COLUMNS,
     };
     for (int p = 0; type == INT4 && p < GROUP; p++)
         scales[p] = matrix->scales + (first + p) * panel_bytes(matrix->type, depth / INT4_GROUP);
@@ -103,8 +116,13 @@ static int linear_tasks(const Op *op, int rows) {
     return matrix->count * group_count(matrix) * CEIL_DIV(rows, task_rows(matrix, rows));
 }
 
+static const char *linear_weights(const Op *op, int task) {
+    const Matrix *matrix = &op->matrix;
+    return matrix->data + task % MAX(matrix->count * group_count(matrix), 1) * group_bytes(matrix);
+}
+
 // With several matrices, each takes its own stretch of a row.
-static void linear_task(const Op *op, int rows, int task, Prepared *prepared) {
+static void linear_task(const Op *op, int rows, int task, Prepared *prepared, const char *next) {
     const Matrix *matrix = &op->matrix;
     const int groups = group_count(matrix), group = task % groups, share = task_rows(matrix, rows);
     const int index = task / groups % matrix->count, first = task / groups / matrix->count * share;
@@ -115,9 +133,10 @@ static void linear_task(const Op *op, int rows, int task, Prepared *prepared) {
         prepared->op = op, prepared->source = x;
     }
     _Alignas(64) float sums[TILE_ROWS][GROUP_COLUMNS];
-    for (int row = 0, count; row < total; row += count) {
+    Prefetch fetch = {next, 0, CEIL_DIV(total, TILE_ROWS)};
+    for (int row = 0, count; row < total; row += count, fetch.tile++) {
         count = next_tile_rows(total - row);
-        multiply_group(matrix, index, group, &prepared->rows, row, count, sums);
+        multiply_group(matrix, index, group, &prepared->rows, row, count, fetch, sums);
         for (size_t r = 0, at = first + row; r < count; r++)
             finish_row(op, (at + r) * op->outputs + index * matrix->width, group, sums[r]);
     }

@@ -21,7 +21,10 @@ typedef struct {
     int panel_count, depth, segment_depth;
     const char *const *scales;  // for INT4, a panel beside each of `panels[0]`
     int scale_type;
-    size_t prefetch_bytes;  // how far past each load to prefetch
+    // In each segment, prefetching begins `ahead[segment]` bytes from the start of each panel, and
+    // moves on by `pace` bytes for each 64 that are read.
+    const ptrdiff_t *ahead;
+    int pace;
     float *out;  // GROUP_COLUMNS of each row may be written
     size_t out_stride;
 } Tile;
@@ -29,6 +32,12 @@ typedef struct {
 // Rows of the next tile. Even tiles beat full ones followed by a sliver.
 INLINE int next_tile_rows(int remaining) {
     return CEIL_DIV(remaining, CEIL_DIV(remaining, TILE_ROWS));
+}
+
+// Into the second level of the cache, since the first is too small to hold it until it is used.
+INLINE void prefetch(const char *const *panels, int count, size_t *ahead, size_t pace) {
+    UNROLL for (int p = 0; p < count; p++) __builtin_prefetch(panels[p] + *ahead, 0, 2);
+    *ahead += pace;
 }
 
 INLINE vec add_product(vec sum, vec a, vec b) {
@@ -78,15 +87,15 @@ INLINE void sum_floats(int type, int rows, int count, int first, const Tile *til
                        vec sums[][GROUP * PARTS]) {
     const int width = count * PARTS;
     const size_t pair_bytes = panel_bytes(type, 2), x_stride = tile->x_stride;
-    const size_t ahead = tile->prefetch_bytes;
+    const size_t pace = tile->pace * pair_bytes / 64;
     const float *x = tile->x;
     for (int segment = 0, left = tile->depth; left > 0; segment++, left -= tile->segment_depth) {
         const int depth = MIN(left, tile->segment_depth);
         const char *panels[GROUP];
         UNROLL for (int p = 0; p < count; p++) panels[p] = tile->panels[segment][first + p];
-        size_t offset = 0;
+        size_t offset = 0, ahead = tile->ahead[segment];
         for (const size_t end = depth / 2 * pair_bytes; offset < end; offset += pair_bytes, x += 2) {
-            UNROLL for (int p = 0; p < count; p++) __builtin_prefetch(panels[p] + offset + ahead);
+            prefetch(panels, count, &ahead, pace);
             accumulate(type, rows, width, sums, x, x_stride, panels, offset, 0, NULL);
             accumulate(type, rows, width, sums, x, x_stride, panels, offset, 1, NULL);
         }
@@ -98,11 +107,11 @@ INLINE void sum_floats(int type, int rows, int count, int first, const Tile *til
 INLINE void sum_nibbles(int rows, int count, int first, const Tile *tile,
                         vec sums[][GROUP * PARTS]) {
     const int width = count * PARTS, type = tile->scale_type;
-    const size_t x_stride = tile->x_stride, ahead = tile->prefetch_bytes;
+    const size_t x_stride = tile->x_stride, pace = tile->pace;
     const float *x = tile->x;
     const char *panels[GROUP];
     UNROLL for (int p = 0; p < count; p++) panels[p] = tile->panels[0][first + p];
-    size_t offset = 0;
+    size_t offset = 0, ahead = tile->ahead[0];
     for (int group = 0; group < tile->depth / INT4_GROUP; group++) {
         vec scales[GROUP * PARTS];
         UNROLL for (int v = 0; v < width; v++) {
@@ -111,7 +120,7 @@ INLINE void sum_nibbles(int rows, int count, int first, const Tile *tile,
         }
         _Pragma("GCC unroll 1")
         for (int word = 0; word < INT4_GROUP / 8; word++, offset += panel_bytes(INT4, 8), x += 8) {
-            UNROLL for (int p = 0; p < count; p++) __builtin_prefetch(panels[p] + offset + ahead);
+            prefetch(panels, count, &ahead, pace);
             UNROLL for (int k = 0; k < 8; k++)
                 accumulate(INT4, rows, width, sums, x, x_stride, panels, offset, k, scales);
         }

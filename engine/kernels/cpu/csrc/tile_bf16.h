@@ -42,27 +42,27 @@ INLINE void narrow_row(const float *x, int depth, uint32_t *pairs) {
 }
 
 INLINE void add_pairs(int rows, vec sums[][GROUP], const uint32_t *x, size_t x_stride,
-                      const uvec *const *panels, int pair, uint32_t mask) {
+                      const char *const *panels, int pair, uint32_t mask) {
     UNROLL for (int r = 0; r < rows; r++) {
         const uvec value = x[r * x_stride] + (uvec){0};
         UNROLL for (int p = 0; p < GROUP; p++)
-            sums[r][p] = dot_pairs(sums[r][p], value, panels[p][pair] & mask);
+            sums[r][p] = dot_pairs(sums[r][p], value, ((const uvec *)panels[p])[pair] & mask);
     }
 }
 
 INLINE void multiply_pairs(int rows, const Tile *tile) {
-    const size_t ahead = tile->prefetch_bytes, x_stride = tile->x_stride;
+    const size_t pace = tile->pace, x_stride = tile->x_stride;
     const uint32_t *x = tile->x;
     vec sums[TILE_ROWS][GROUP];
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int p = 0; p < GROUP; p++) sums[r][p] = (vec){0};
     for (int segment = 0, left = tile->depth; left > 0; segment++, left -= tile->segment_depth) {
         const int depth = MIN(left, tile->segment_depth);
-        const uvec *panels[GROUP];
-        UNROLL for (int p = 0; p < GROUP; p++) panels[p] = (const uvec *)tile->panels[segment][p];
+        const char *panels[GROUP];
+        size_t ahead = tile->ahead[segment];
+        UNROLL for (int p = 0; p < GROUP; p++) panels[p] = tile->panels[segment][p];
         for (int pair = 0; pair < depth / 2; pair++, x++) {
-            UNROLL for (int p = 0; p < GROUP; p++)
-                __builtin_prefetch((const char *)&panels[p][pair] + ahead);
+            prefetch(panels, GROUP, &ahead, pace);
             add_pairs(rows, sums, x, x_stride, panels, pair, ~0u);
         }
         // The depth after the last may never have been written, and zero times NaN is not zero.

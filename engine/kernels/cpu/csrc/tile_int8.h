@@ -35,7 +35,8 @@ INLINE float round_row(const float *x, int depth, uint32_t *pairs) {
 
 INLINE void multiply_bytes(int rows, int count, int first, const Tile *tile) {
     const int width = count * PARTS;
-    const size_t x_stride = tile->x_stride, ahead = tile->prefetch_bytes;
+    const size_t x_stride = tile->x_stride, pace = tile->pace;
+    size_t ahead = tile->ahead[0];
     const uint32_t *x = tile->x;
     const char *panels[GROUP];
     vec totals[TILE_ROWS][GROUP * PARTS];
@@ -47,11 +48,11 @@ INLINE void multiply_bytes(int rows, int count, int first, const Tile *tile) {
         ivec sums[TILE_ROWS][GROUP * PARTS];
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < width; v++) sums[r][v] = (ivec){0};
-        UNROLL for (int p = 0; p < count; p++) __builtin_prefetch(panels[p] + group + ahead);
+        prefetch(panels, count, &ahead, pace);
         _Pragma("GCC unroll 1")
         for (int line = 1; line <= INT8_GROUP / 4; line++, x += 2) {
             const size_t offset = group + line * 4 * PANEL;
-            UNROLL for (int p = 0; p < count; p++) __builtin_prefetch(panels[p] + offset + ahead);
+            prefetch(panels, count, &ahead, pace);
             UNROLL for (int high = 0; high < 2; high++) {
                 ivec held[GROUP * PARTS];
                 UNROLL for (int v = 0; v < width; v++) {

@@ -11,18 +11,7 @@ from baton.specs import ModelSpec
 
 def fetch_model(model: ModelSpec, on_progress: Callable[[int, int], None]) -> None:
     """`on_progress` gets the bytes done and in all, on this thread, while there is a download."""
-    _complete(model, on_progress, with_weights=not model.random_weights)
-
-
-def fetch_small_files(model: ModelSpec) -> None:
-    """All that a router reads."""
-    _complete(model, lambda done, total: None, with_weights=False)
-
-
-def _complete(
-    model: ModelSpec, on_progress: Callable[[int, int], None], *, with_weights: bool
-) -> None:
-    folder = Path(model.folder)
+    folder, with_weights = Path(model.folder), not model.random_weights
     try:
         check_folder(folder, with_weights=with_weights)
     except SetupError:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from baton import download
 from baton.errors import SetupError
 from baton.folder import WEIGHT_INDEX
-from baton.hub import fetch_model, fetch_small_files
+from baton.hub import fetch_model
 from cluster.config import Model
 from cluster.models import resolve_model
 from tests.support.hub import Hub
@@ -104,11 +104,10 @@ def test_a_revision_is_honoured(hub, origin):
         resolve_model(Model(source=hub.repo, revision="v9"))
 
 
-def test_routers_and_random_weights_need_only_the_small_files(hub, model):
-    for get in (fetch_small_files, lambda model: fetch(replace(model, random_weights=True))):
-        shutil.rmtree(constants.HF_HUB_CACHE)
-        get(model)
-        assert Path(model.folder, "tokenizer.json").is_file()
+def test_random_weights_need_only_the_small_files(hub, model):
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    fetch(replace(model, random_weights=True))
+    assert Path(model.folder, "tokenizer.json").is_file()
     assert not hub.sent
 
 

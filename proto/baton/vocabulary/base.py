@@ -15,6 +15,7 @@ class Vocabulary(ABC):
     size: int
     longest_token: int  # an upper bound, in characters
     pads_first_word = False
+    _hidden: set[int]  # special tokens, which a reply does not show
 
     @abstractmethod
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]: ...
@@ -27,10 +28,10 @@ class Vocabulary(ABC):
     def piece(self, token: int) -> bytes: ...
 
     @abstractmethod
-    def visible_piece(self, token: int) -> bytes: ...
-
-    @abstractmethod
     def for_grammars(self, size: int, stop_tokens: list[int]) -> LLTokenizer: ...
+
+    def visible_piece(self, token: int) -> bytes:
+        return b"" if token in self._hidden else self.piece(token)
 
     @cached_property
     def edges(self) -> Collection[str]:

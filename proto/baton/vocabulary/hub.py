@@ -56,9 +56,6 @@ class Tokenizer(Vocabulary):
             self._pieces[token] = self._spell(token)
         return self._pieces[token]
 
-    def visible_piece(self, token: int) -> bytes:
-        return b"" if token in self._hidden else self.piece(token)
-
     def for_grammars(self, size: int, stop_tokens: list[int]) -> LLTokenizer:
         return LLTokenizer(self._tokenizer.to_str(), size, stop_tokens or None, SLICES)
 

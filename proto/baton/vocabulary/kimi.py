@@ -74,9 +74,6 @@ class KimiTokenizer(Vocabulary):
     def piece(self, token: int) -> bytes:
         return self._pieces[token] if token < self.size else b""
 
-    def visible_piece(self, token: int) -> bytes:
-        return b"" if token in self._hidden else self.piece(token)
-
     def for_grammars(self, size: int, stop_tokens: list[int]) -> LLTokenizer:
         ordinary = self._pieces[: min(self.control_tokens.values())]
         return LLTokenizer.from_tiktoken(  # type: ignore[attr-defined]

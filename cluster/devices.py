@@ -7,7 +7,7 @@ from pathlib import Path
 
 from baton.errors import SetupError
 from cluster.config import Config, Model
-from cluster.gpus import Gpu, Survey, survey_gpus
+from cluster.gpus import Gpu, Survey, is_of_kind, survey_gpus
 
 _LEAST_CAPABILITY = (8, 0)  # for bfloat16 products
 _FP8_CAPABILITY = (8, 9)
@@ -98,7 +98,7 @@ def _check_runs_on_cpu(model: Model, obstacle: str, serving: bool) -> None:
 def _check_runs_on(model: Model, gpus: list[Gpu]) -> None:
     """Ray may give a rank any of them."""
     for gpu in gpus:
-        if kinds := [kind for kind in model.accelerators if not gpu.is_a(kind)]:
+        if kinds := [kind for kind in model.accelerators if not is_of_kind(gpu.name, kind)]:
             raise SetupError(
                 f"{model.title} asks for the accelerator {kinds[0]}, but this machine has a GPU "
                 f"of another kind, {gpu.name}. Change `accelerator`, or CUDA_VISIBLE_DEVICES."

@@ -18,10 +18,6 @@ class Gpu:
     memory: int
     free: int
 
-    def is_a(self, kind: str) -> bool:
-        """By whole words, since an A100 is no A10."""
-        return _words(kind) <= _words(self.name)
-
 
 @dataclass
 class Survey:
@@ -91,6 +87,11 @@ def _named(gpus: list[Gpu], setting: str) -> list[Gpu]:
             break
         chosen += matches
     return chosen
+
+
+def is_of_kind(name: str, kind: str) -> bool:
+    """By whole words, since an A100 is no A10."""
+    return _words(kind) <= _words(name)
 
 
 def _words(name: str) -> set[str]:

@@ -3,7 +3,7 @@
 from baton.errors import SetupError
 from baton.specs import GroupSpec, ModelSpec
 from cluster.config import Config, Group, Model
-from cluster.gpus import Gpu
+from cluster.gpus import is_of_kind
 from cluster.nodes import Node, named
 from cluster.roll import Part, Room
 from cluster.sizing import control_bytes, plan_groups, show_size
@@ -42,7 +42,7 @@ def _take_card(model: Model, group: Group, nodes: list[Node]) -> None:
             "`baton doctor` on a node says why."
         )
     for node in nodes:
-        if group.accelerator and not Gpu("", node.gpu_kind, (0, 0), 0, 0).is_a(group.accelerator):
+        if group.accelerator and not is_of_kind(node.gpu_kind, group.accelerator):
             raise SetupError(
                 f"{_title(model, group)} asks for the accelerator {group.accelerator}, but "
                 f"{node.address} has the {node.gpu_kind}. Change `accelerator` or `nodes`."

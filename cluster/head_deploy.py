@@ -23,7 +23,7 @@ from cluster.client import Client, url_for
 from cluster.config import DEFAULT_GRPC_PORT, Config
 from cluster.downloads import fetch_on_nodes
 from cluster.launch import APPLICATION, Launch, Report
-from cluster.local import fixed_settings
+from cluster.local import READY_SECONDS, fixed_settings
 from cluster.machine import check_port
 from cluster.nodes import Node
 from cluster.planning import plan_for_nodes
@@ -32,7 +32,6 @@ from cluster.settings import first_key, prepare_database, router_environment, ro
 
 _NAMESPACE, _KEY = b"baton-deploys", b"position"
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_READY_SECONDS = 60  # from Serve's word that all is running to the first good answer
 
 
 class _InterruptedError(SetupError):
@@ -52,7 +51,7 @@ def deploy_from(
         has_started = bool(last and last.counts)
         if waits and not has_started:
             await_nodes()
-        launch = _next_launch(config, head, last.launch if last else None, restart)
+        launch = _next_launch(config, last.launch if last else None, restart)
         fetch_on_nodes(launch.groups, launch.nodes)
         _admit_operator(launch)
         with display.progress("Planning") as show, _interruptible(show) as report:
@@ -70,7 +69,7 @@ def _is_void(last: Position, config: Config) -> bool:
     return last.launch.fixed != _fixed(config)
 
 
-def _next_launch(config: Config, head: Node, last: Launch | None, restart: bool) -> Launch:
+def _next_launch(config: Config, last: Launch | None, restart: bool) -> Launch:
     fixed, listen = _fixed(config), config.listen
     grpc_port = listen.grpc_port or DEFAULT_GRPC_PORT
     if last and (changed := [key for key, value in fixed.items() if last.fixed[key] != value]):
@@ -141,7 +140,7 @@ def _keep(position: Position) -> None:
 
 def _await_answer(launch: Launch, head: Node) -> str:
     client = Client(url_for(launch.host, launch.port), timeout=5)
-    deadline = time.monotonic() + _READY_SECONDS
+    deadline = time.monotonic() + READY_SECONDS
     while True:
         try:
             client.fetch("/health")

@@ -27,7 +27,7 @@ from router.accounts.keys import digest_of, new_secret
 from router.store.database import is_postgres
 
 _HEAD_MODULE = "cluster.head"
-_READY_SECONDS = 60  # from Serve's word that all is running to the first good answer
+READY_SECONDS = 60  # from Serve's word that all is running to the first good answer
 _SILENT_CHECKS = 12  # failed checks in a row, five seconds apart, that mean a lost cluster
 
 
@@ -63,7 +63,7 @@ class LocalCluster:
 
     def _await_workers(self) -> None:
         expected = sum(group.workers for group in self.launch.groups)
-        deadline = time.monotonic() + _READY_SECONDS
+        deadline = time.monotonic() + READY_SECONDS
         while (self._workers() or 0) < expected:
             if time.monotonic() > deadline:
                 raise SetupError(

@@ -11,7 +11,7 @@ from router.errors import invalid
 from router.limits import MAX_MESSAGES, check_nesting
 from router.request import Chat, OutputFormat, Request
 
-_Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
+StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
 CacheSalt = Annotated[
     str,
     Meta(max_length=256, description="Only requests of one account and salt share cached blocks."),
@@ -64,7 +64,7 @@ class Body(SamplingOptions, kw_only=True):
     max_completion_tokens: TokenCount | None = None
     n: Annotated[int, Meta(ge=1, le=128)] | None = None
     seed: int | None = None
-    stop: _Stop | Annotated[list[_Stop], Meta(max_length=4)] | None = None
+    stop: StopString | Annotated[list[StopString], Meta(max_length=4)] | None = None
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     ignore_eos: bool | None = None
     stream: bool | None = None

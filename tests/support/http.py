@@ -9,9 +9,9 @@ def events(text):
     return [frame if frame == "[DONE]" else json.loads(frame) for frame in frames]
 
 
-def streamed_text(frames, index=0):
+def streamed_text(frames):
     choices = [c for f in frames if isinstance(f, dict) for c in f.get("choices", [])]
-    own = [choice for choice in choices if choice["index"] == index]
+    own = [choice for choice in choices if choice["index"] == 0]
     return "".join(c.get("text") or c.get("delta", {}).get("content") or "" for c in own)
 
 

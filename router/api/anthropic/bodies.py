@@ -6,13 +6,11 @@ from msgspec import Meta, Struct
 
 from baton.specs import SamplingOptions
 from router.api.anthropic.turns import Part, Turn, plain_messages
-from router.api.bodies import CacheSalt
+from router.api.bodies import CacheSalt, StopString
 from router.api.delivery import Json
 from router.errors import invalid
 from router.limits import MAX_MESSAGES, check_nesting
 from router.request import Chat, OutputFormat, Request, ToolChoice
-
-_Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
 class MessagesTool(Struct):
@@ -71,7 +69,7 @@ class MessagesBody(SamplingOptions, kw_only=True):
     messages: Annotated[list[Turn], Meta(min_length=1, max_length=MAX_MESSAGES)]
     model: str | None = None
     system: str | list[Part] | None = None
-    stop_sequences: Annotated[list[_Stop], Meta(max_length=16)] | None = None
+    stop_sequences: Annotated[list[StopString], Meta(max_length=16)] | None = None
     stream: bool | None = None
     cache_salt: CacheSalt | None = None
     thinking: ThinkingConfig | None = None

@@ -92,6 +92,12 @@ class Int8(NamedTuple):
 
     @classmethod
     def of(cls, weight: Tensor) -> Self:
+        """Some rows at a time, since rounding makes several copies in float32."""
+        parts = [cls._rounded(rows) for rows in weight.split(1024)]
+        return cls(*map(torch.cat, zip(*parts, strict=True)))
+
+    @classmethod
+    def _rounded(cls, weight: Tensor) -> Self:
         inputs = weight.shape[1]
         padded = pad(weight.float(), (0, -inputs % INT8_GROUP))
         groups = padded.unflatten(1, (padded.shape[1] // INT8_GROUP, INT8_GROUP))

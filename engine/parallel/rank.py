@@ -7,6 +7,7 @@ import asyncio
 import logging
 import os
 import secrets
+import threading
 from array import array
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,7 @@ from baton.messages import Peer, WorkerInfo
 from baton.specs import GroupSpec
 from engine.gpu import pool_blocks
 from engine.kernels.choice import kernels_for
+from engine.kernels.cpu.library import STACK_BYTES
 from engine.kernels.interface import Batch
 from engine.parallel.lockstep import Lockstep
 from engine.parallel.messages import Board, Card, Step
@@ -62,6 +64,7 @@ class Rank:
         self._host, self._board = host, board
         self._progress = Progress(index, group.layout.ranks, board, on_progress)
         self._teams = Teams(group.layout, index)
+        threading.stack_size(STACK_BYTES)  # under `ulimit -s unlimited` they would get 2 MiB
         self._thread = ThreadPoolExecutor(1, initializer=_prepare_thread)
         self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._cleanup = AsyncExitStack()

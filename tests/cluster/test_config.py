@@ -41,6 +41,7 @@ MODEL = "models:\n  - source: a\n    "  # then line 3
         (GROUP + "device: gpu", 5, "should be `cpu` or `cuda`, not 'gpu'.$"),
         (GROUP + "accounts:\n          - a\n          - a/b", 7, r"accounts\[1\]` .* a name"),
         (GROUP + "nodes: my nodes", 5, "nodes` should be a name of up to 63"),
+        (MODEL + "quantize: int8\n    groups: [{role: decode, device: cuda}]", 3, "`device` cpu"),
         (MODEL + "kv_dtype: int8", 3, "kv_dtype` should be `auto` or `fp8`"),
         (MODEL + "revision: 1.10", 3, "revision` should be text.*Put it in quotes"),
         ("models:\n  source: a", 1, "not a mapping. Begin each entry with `- `"),

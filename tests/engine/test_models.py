@@ -16,6 +16,7 @@ from baton.layout import Layout
 from baton.vocabulary.hub import Tokenizer
 from cluster.config import Model
 from cluster.models import resolve_model
+from cluster.weight_size import rank_bytes
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.reference import ReferenceKernels
 from engine.plan import Span
@@ -127,6 +128,28 @@ def test_tiny_models_match_transformers_across_ranks(name, layout, tmp_path):
     assert (found - theirs(tmp_path, prompt(150))).abs().max() < 5e-4
 
 
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [("llama biased and tied", Layout()), ("llama odd sizes", Layout(tp=4)),
+     ("granite", Layout(tp=2, ep=2)), ("deepseek", Layout())],
+    ids=str,
+)  # fmt: skip
+def test_int8_weights_change_a_model_only_a_little(name, layout, tmp_path):
+    family, changes = TINY[name]
+    source, tokens = str(write_tiny_model(tmp_path, family, **changes)), prompt(150)
+    spec = resolve_model(Model(source=source, quantize="int8"))
+    found, expected = logits_of(spec, tokens, layout=layout), theirs(tmp_path, tokens)
+    error = (found.log_softmax(1) - expected).abs().median() / expected.std()
+    assert 1e-4 < error < 0.05
+
+
+def test_smollm_in_int8_keeps_its_perplexity_in_half_the_memory(smol, real_text):
+    (tokens, expected), spec = real_text, msgspec.structs.replace(smol, int8=True)
+    losses = (expected - ours(load(spec), tokens))[range(len(tokens) - 1), tokens[1:]]
+    assert losses.mean().abs() < 0.02
+    assert 0.52 < rank_bytes(spec, Layout(), 0) / rank_bytes(smol, Layout(), 0) < 0.54
+
+
 def licence_tokens(spec, count):
     text = (Path(__file__).parents[2] / "LICENSE").read_text()
     return Tokenizer(Path(spec.folder)).encode(" ".join(text.split()))[:count]
@@ -203,6 +226,7 @@ def fingerprint(runner):
 def test_the_fingerprint_follows_weights_and_format(tiny, tmp_path):
     other = write_tiny_model(tmp_path, seed=1)
     changes = [{}, {"folder": str(other)}, {"dtype": "float16"}, {"random_weights": True}]
+    changes += [{"int8": True}]
     specs = [msgspec.structs.replace(tiny, **change) for change in changes]
     first, again = ([fingerprint(load(spec)) for spec in specs] for _ in range(2))
     assert first == again

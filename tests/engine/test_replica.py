@@ -1,4 +1,6 @@
 import asyncio
+import ctypes
+import threading
 
 import pytest
 from msgspec.structs import replace
@@ -69,3 +71,17 @@ async def test_one_ranks_error_is_not_hidden_by_anothers_progress(tiny, tmp_path
     await asyncio.sleep(0.05)
     (listing,) = directory.listings()
     assert "has no folder" in listing.error
+
+
+async def test_a_ranks_thread_has_the_stack_that_the_kernels_need(tiny):
+    def own_stack():
+        libc, attributes, size = ctypes.CDLL(None), (ctypes.c_long * 16)(), ctypes.c_size_t()
+        libc.pthread_getattr_np(ctypes.c_ulong(threading.get_ident()), attributes)
+        libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
+        return size.value
+
+    threading.stack_size(2 << 20)  # as under `ulimit -s unlimited`
+    around = {"host": "127.0.0.1", "board": MemoryBoard(), "on_progress": print}
+    rank = Rank("decode", group(tiny, "decode"), DecodePolicy(64, 32, 64), 0, **around)
+    assert await rank._on_thread(own_stack) >= 8 << 20
+    await rank.stop()

@@ -9,6 +9,8 @@ from pathlib import Path
 from baton.errors import SetupError
 from engine.kernels.cpu.build import LIBRARIES, VARIANTS
 
+STACK_BYTES = 8 << 20  # that a calling thread needs, since it runs tasks as the helpers do
+
 
 class Kind(IntEnum):
     EMBED = 0

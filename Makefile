@@ -53,10 +53,7 @@ lint: $(VENV)/.test
 ## The workloads of docs/performance.md, against a running cluster and a running PEER
 PEER ?= http://127.0.0.1:8080
 bench: $(VENV)/.serve
-	$(BIN)/baton bench --against $(PEER) --streams 1 --prompt-tokens 32 --output-tokens 256
-	$(BIN)/baton bench --against $(PEER) --streams 1 --prompt-tokens 2048 --output-tokens 1
-	$(BIN)/baton bench --against $(PEER) --streams 16 --prompt-tokens 1024 --output-tokens 128
-	$(BIN)/baton bench --against $(PEER) --streams 16 --prompt-tokens 1024 --output-tokens 128 --warm
+	$(BIN)/baton bench report baton=http://127.0.0.1:8000 peer=$(PEER) $(ARGS)
 
 # Everything that needs the system's packages is checked before anything is downloaded.
 tools:

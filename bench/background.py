@@ -16,7 +16,7 @@ from typing import Any
 
 from bench.figures import cell, percentile, spread
 from bench.launched import launched
-from bench.load import Sample, Target, run_arrivals, run_load
+from bench.load import Sample, Target, run_arrivals, run_load, succeeded
 from bench.workload import Workload
 from cluster.client import Client, account_path
 
@@ -55,15 +55,9 @@ class _Cluster:
             time.sleep(0.01)
 
 
-def _checked(samples: list[Sample]) -> list[Sample]:
-    if error := next((sample.error for sample in samples if sample.error), None):
-        sys.exit(f"A request failed: {error}")
-    return samples
-
-
 def _drain(cluster: _Cluster, seed: str) -> dict[str, float]:
     began = time.perf_counter()
-    _checked(asyncio.run(run_load(cluster.target, _BULK, f"{seed}/peak", _PATIENCE)))
+    succeeded(asyncio.run(run_load(cluster.target, _BULK, f"{seed}/peak", _PATIENCE)))
     peak = _BULK.requests / (time.perf_counter() - began)
     time.sleep(_QUIET_SECONDS)
     began = time.time()
@@ -78,7 +72,7 @@ def _drain(cluster: _Cluster, seed: str) -> dict[str, float]:
 
 
 def _latencies(samples: list[Sample]) -> dict[str, float]:
-    waits = [s.arrivals[0] - s.sent for s in _checked(samples)]
+    waits = [s.arrivals[0] - s.sent for s in succeeded(samples)]
     gaps = [later - earlier for s in samples for earlier, later in pairwise(s.arrivals)]
     return {
         f"p{rank} {name}": 1e3 * (percentile(seconds, rank / 100) or 0)

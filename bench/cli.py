@@ -40,6 +40,9 @@ def bench(
     prompt_tokens: Annotated[int, Option(min=1)] = 32,
     output_tokens: Annotated[int, Option(min=1)] = 128,
     shared_tokens: Annotated[int, Option(min=0, help="A prefix that a run's prompts share.")] = 0,
+    temperature: Annotated[
+        float, Option(min=0, max=2, help="At 0, text soon repeats, which flatters speculation.")
+    ] = 1,
     warm: Annotated[
         bool, Option("--warm", help="Send each prompt once beforehand, to time generation alone.")
     ] = False,
@@ -58,10 +61,8 @@ def bench(
     workload = Workload(
         streams, requests or streams, prompt_tokens, output_tokens, shared_tokens, warm
     )
-    targets = [
-        Target(url, api, model, api_key),
-        *([Target(against, api, model)] if against else []),
-    ]
+    targets = [Target(url, api, model, api_key, {"temperature": temperature})]
+    targets += [replace(targets[0], url=against, key=None)] if against else []
     seed = seed or secrets.token_hex(4)
     figures, errors = _alternate(targets, workload, runs, seed, timeout)
 

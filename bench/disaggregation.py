@@ -18,8 +18,8 @@ import yaml
 
 from bench.figures import cell, percentile, spread
 from bench.launched import launched
-from bench.load import Sample, Target
-from bench.report.works import GREEDY, SAMPLED, checked, seconds_of
+from bench.load import Sample, Target, seconds_of
+from bench.report.works import GREEDY, SAMPLED, checked
 from bench.workload import words
 from cluster.config import DEFAULT_MODEL
 from cluster.machine import usable_cores
@@ -30,7 +30,7 @@ _RUNS, _SPLIT = 5, "split"
 
 def _start(stack: ExitStack, groups: list[dict[str, Any]], threads: int) -> Target:
     """With nothing guessed, each chunk is one token and its gap is a real one."""
-    common = {"threads": threads, "kv_memory": "512MiB", "draft_tokens": 0}
+    common = {"threads": threads, "kv_memory": "512MiB"}
     model = {"source": DEFAULT_MODEL, "groups": [common | group for group in groups]}
     file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "cluster.yaml")
     file.write_text(yaml.safe_dump({"models": [model]}))

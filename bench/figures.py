@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from rich.table import Table
 
-from bench.load import Sample
+from bench.load import Sample, seconds_of
 
 Figures: TypeAlias = dict[str, float | None]
 
@@ -28,7 +28,6 @@ _LABELS = {
 def measure(samples: list[Sample]) -> Figures:
     """Throughput is over the whole run, prefill included. A figure that is unknown is None."""
     good = [sample for sample in samples if sample.error is None]
-    seconds = max(s.ended for s in samples) - min(s.sent for s in samples)
     output = sum(s.output_tokens for s in good)
     prompt = sum(s.usage.get("prompt_tokens", 0) for s in good)
     details = [
@@ -38,7 +37,7 @@ def measure(samples: list[Sample]) -> Figures:
     waits = [1000 * s.ttft for s in good]
     gaps = [1000 * (later - earlier) for s in good for earlier, later in pairwise(s.arrivals)]
     return {
-        "output_tokens_per_second": output / seconds,
+        "output_tokens_per_second": output / seconds_of(samples),
         "ttft_p50_ms": percentile(waits, 0.5),
         "ttft_p99_ms": percentile(waits, 0.99),
         "inter_token_p50_ms": percentile(gaps, 0.5),

@@ -75,7 +75,7 @@ def main() -> None:
         "tokens of context": (_context, 800, arithmetic),
         "sessions": (_sessions, 16, _FACTOR),
     }
-    with launched(["--kv-memory", "256MiB", *sys.argv[1:]]) as (launcher, url):
+    with launched(["--kv-memory", "256MiB", *sys.argv[1:]], guesses=True) as (launcher, url):
         target = Target(url)
         for tokens in range(2000, 2006):
             asyncio.run(_context(target, tokens))

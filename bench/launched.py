@@ -15,12 +15,18 @@ _BATON = (str(Path(sys.executable).with_name("baton")),)
 
 @contextmanager
 def launched(
-    arguments: list[str], program: Sequence[str] = _BATON, state: str | None = None
+    arguments: list[str],
+    program: Sequence[str] = _BATON,
+    state: str | None = None,
+    *,
+    guesses: bool = False,
 ) -> Iterator[tuple[int, str]]:
     """Runs `baton serve`, and gives its process id and URL once it is ready."""
     port = free_ports(1)[0]
     command = [*program, "serve", "--port", str(port)]
     command += ["--device", "cpu"]  # what these benchmarks compare with; `arguments` may override
+    # Greedy text from a small model soon repeats itself, and guessing it would flatter a figure.
+    command += [] if guesses else ["--draft-tokens", "0"]
     with (
         tempfile.TemporaryDirectory() as scratch,  # apart from the user's keys and bills
         subprocess.Popen(

@@ -16,6 +16,7 @@ from statistics import median
 import numpy as np
 from msgspec.structs import replace
 
+from baton.errors import SetupError
 from baton.layout import Layout
 from baton.rates import pairs
 from baton.specs import ModelSpec, element_bytes
@@ -52,7 +53,11 @@ class Limits:
         with tempfile.TemporaryDirectory() as folder:
             source, library = Path(__file__).with_suffix(".c"), Path(folder, "limits.so")
             flags = ["-O2", "-march=native", "-shared", "-fPIC", "-o", str(library)]
-            subprocess.run([*shlex.split(os.environ.get("CC") or "cc"), *flags, source], check=True)
+            compiler = shlex.split(os.environ.get("CC") or "cc")
+            try:
+                subprocess.run([*compiler, *flags, source], check=True)
+            except (OSError, subprocess.CalledProcessError) as error:
+                raise SetupError(f"Measuring the limits needs a C compiler: {error}") from None
             loops = ctypes.CDLL(str(library))
         self._read, self._multiply = loops.read_memory, loops.multiply
         self._multiply.argtypes = [ctypes.c_size_t, ctypes.c_int]

@@ -58,6 +58,16 @@ class Sample:
         return (self.ended - self.arrivals[0]) / max(self.output_tokens - 1, 1)
 
 
+def succeeded(samples: list[Sample], server: str = "The server") -> list[Sample]:
+    if error := next((sample.error for sample in samples if sample.error), None):
+        raise SetupError(f"{server} failed a request: {error}")
+    return samples
+
+
+def seconds_of(samples: list[Sample]) -> float:
+    return max(sample.ended for sample in samples) - min(sample.sent for sample in samples)
+
+
 async def run_load(target: Target, workload: Workload, seed: str, patience: float) -> list[Sample]:
     """Keeps `workload.streams` requests in flight until all are done."""
     bodies = [_body(target, prompt, workload.output_tokens) for prompt in workload.prompts(seed)]
@@ -180,7 +190,8 @@ async def _read_events(reply: aiohttp.ClientResponse, sample: Sample) -> str | N
         sample.usage = chunk.get("usage") or sample.usage
         for choice in chunk.get("choices") or []:
             delta = choice.get("delta") or {}
-            text = choice.get("text") or delta.get("content") or delta.get("reasoning_content")
+            thought = delta.get("reasoning_content") or delta.get("reasoning")
+            text = choice.get("text") or delta.get("content") or thought
             index, finish = choice.get("index", 0), choice.get("finish_reason")
             sample.choices[index] = sample.choices.get(index, "") + (text or "")
             if text or (finish and not sample.arrivals):  # a token may have no text

@@ -21,7 +21,7 @@ from statistics import median
 import numpy as np
 
 from bench.launched import launched
-from bench.load import Sample, Target, run_agents
+from bench.load import Sample, Target, run_agents, seconds_of, succeeded
 from bench.simulator.compare import Trial
 from bench.simulator.jobs import from_agents
 from bench.simulator.policies import POLICIES
@@ -64,10 +64,7 @@ def _measure(name: str, url: str, seed: str, rate: float) -> dict[str, float]:
     samples = asyncio.run(
         run_agents(target, sessions, _AGENTS.system_tokens, f"{name}/{seed}", 300)
     )
-    if errors := [sample.error for sample in samples if sample.error]:
-        sys.exit(f"{name} failed: {errors[0]}")
-    ttft = [sample.arrivals[0] - sample.sent for sample in samples]
-    seconds = max(sample.ended for sample in samples) - min(sample.sent for sample in samples)
+    ttft, seconds = [sample.ttft for sample in succeeded(samples, name)], seconds_of(samples)
     cached = sum(s.usage["prompt_tokens_details"]["cached_tokens"] for s in samples)
     return {
         "hit rate": cached / _total(samples, "prompt_tokens"),

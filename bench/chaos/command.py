@@ -58,7 +58,7 @@ def chaos(
     with tempfile.TemporaryDirectory() as state, Console(stderr=True).status("Starting") as status:
         file = Path(state, "cluster.yaml")
         file.write_text(yaml.safe_dump({"models": [model_entry(model, kv_memory)]}))
-        with launched(["--config", str(file)], COMMAND, state) as (launcher, url):
+        with launched(["--config", str(file)], COMMAND, state, guesses=True) as (launcher, url):
             subject = Subject(url, launcher, Path(state))
             if Part.faults in parts:
                 status.update("Killing and freezing workers")

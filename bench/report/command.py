@@ -6,7 +6,7 @@ import re
 import secrets
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -43,6 +43,9 @@ def report(
         str | None,
         Option(help="The model's folder or hub id, to compare with this machine's CPU limits."),
     ] = None,
+    quantize: Annotated[
+        Literal["none", "int8"], Option(help="As the servers' weights are, for --limits.")
+    ] = "none",
     most_sessions: Annotated[int, Option(min=1, help="Of the agent workload.")] = 64,
     hourly_cost: Annotated[float, Option(min=0, help="Of a server's machines, in USD.")] = 0.1,
     seed: Annotated[
@@ -58,7 +61,8 @@ def report(
     if not math.isfinite(hourly_cost):
         raise SetupError(f"--hourly-cost should be a number of dollars, not {hourly_cost}.")
     targets = _targets(servers or ["baton=http://127.0.0.1:8000"], model, api_key)
-    spec = resolve_model(Model(source=limits), with_weights=False) if limits else None
+    served = Model(source=limits, quantize=quantize) if limits else None
+    spec = resolve_model(served, with_weights=False) if served else None
     results: dict[str, Any] = {
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "servers": {name: target.url for name, target in targets.items()},

@@ -5,8 +5,7 @@ from statistics import median
 from typing import NamedTuple, Self
 
 from bench.figures import GOOD_SHARE, measure
-from bench.load import Sample
-from bench.report.works import seconds_of
+from bench.load import Sample, seconds_of
 
 SLACK = 5  # times the unloaded medians
 SCALES = {"half": 0.5, "targets": 1, "double": 2}
@@ -55,9 +54,10 @@ def targets_from(unloaded: list[Level]) -> Latency:
 
 def goodput(levels: list[Level], targets: Latency) -> float:
     """Between the last level that is good and the one after it, it interpolates."""
-    points = [(0.0, 1.0), *((level.rate, level.attainment(targets)) for level in levels)]
-    last = max(index for index, (_, share) in enumerate(points) if share >= GOOD_SHARE)
-    best = max(rate for rate, share in points if share >= GOOD_SHARE)
+    points = [(level.rate, level.attainment(targets)) for level in levels]
+    if not (good := [index for index, (_, share) in enumerate(points) if share >= GOOD_SHARE]):
+        return 0
+    last, best = good[-1], max(points[index][0] for index in good)
     if last + 1 == len(points):
         return best
     (rate, share), (next_rate, next_share) = points[last : last + 2]

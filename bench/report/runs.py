@@ -71,13 +71,7 @@ class Contest:
         ladders: dict[str, list[list[Level]]] = {name: [] for name in names}
         for run, name in self._turns(title):
             ladders[name].append(self._ladder(name, run, targets))
-        runs: dict[str, list[Figures]] = {
-            name: [
-                {scale: goodput(levels, targets.times(by)) for scale, by in SCALES.items()}
-                for levels in own
-            ]
-            for name, own in ladders.items()
-        }
+        runs = {name: [_goodputs(each, targets) for each in own] for name, own in ladders.items()}
         levels = {
             name: [
                 asdict(level) | {"rate": level.rate, "attainment": level.attainment(targets)}
@@ -104,6 +98,11 @@ class Contest:
         asyncio.run(sessions.warm(target, system))
         samples = asyncio.run(sessions.run_sessions(target, system, count, f"{seed}/{count}"))
         return Level.of(count, samples)
+
+
+def _goodputs(levels: list[Level], targets: Latency) -> Figures:
+    figures: Figures = {scale: goodput(levels, targets.times(by)) for scale, by in SCALES.items()}
+    return figures | {"last_attainment": levels[-1].attainment(targets)}
 
 
 def _compared(runs: dict[str, list[Figures]], speeds: tuple[str, ...]) -> dict[str, Any]:

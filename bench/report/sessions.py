@@ -16,7 +16,8 @@ TURNS = 4
 _GUIDE_CHARACTERS = 3000
 # Each is drawn evenly between its bounds.
 _RESULT_CHARACTERS, _OUTPUT_TOKENS, _PAUSE_SECONDS = (200, 1400), (16, 64), (0.2, 1.8)
-_START_SECONDS = 0.25  # for each session, so that they do not all begin at once
+# Sessions begin a little apart, but all within a window, so that more of them are more load.
+_APART_SECONDS, _WINDOW_SECONDS = 0.25, 8
 _TOOLS = {
     "read_file": ("Read some lines of a file.", "path first_line last_line"),
     "write_file": ("Make a file, or replace all of it.", "path content"),
@@ -55,7 +56,8 @@ async def run_sessions(target: Target, system: str, count: int, seed: str) -> li
 
         async def converse(number: int) -> None:
             draw, messages = random.Random(f"{seed}/{number}"), [_said("system", system)]
-            await asyncio.sleep((number + draw.random()) * _START_SECONDS)
+            apart = min(_APART_SECONDS, _WINDOW_SECONDS / count)
+            await asyncio.sleep((number + draw.random()) * apart)
             for turn in range(TURNS):
                 await asyncio.sleep(draw.uniform(*_PAUSE_SECONDS) if turn else 0)
                 name, code = excerpt(draw, draw.randint(*_RESULT_CHARACTERS))

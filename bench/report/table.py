@@ -8,11 +8,13 @@ from bench.figures import cell
 _LABELS = {
     "speed": "{title}, tokens/s",
     "speed_with_prefill": "The same, with the time of their prefill",
+    "cached_share": "Cached share of its prompts",
     "limit": "This machine's limit for it, tokens/s",
     "share_of_limit": "Share of that limit",
     "targets": "{title}, requests/s",
     "half": "The same, at half the latency targets",
     "double": "The same, at double",
+    "last_attainment": "Within the targets at the most sessions; from 0.9, goodput may be higher",
 }
 
 

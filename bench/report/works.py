@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from baton.errors import SetupError
 from bench.figures import Figures, measure
-from bench.load import Sample, Target, send_all
+from bench.load import Sample, Target, seconds_of, send_all, succeeded
 from bench.report.texts import edit_prompt
 from bench.workload import words
 
 PROMPT_TOKENS = 2048
+_FEW_TOKENS = 64  # that speculation might give in one step
 GREEDY = {"temperature": 0, "ignore_eos": True}
 # Greedy text from a small model soon repeats itself, which would flatter speculation.
 SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 1, "min_p": 0, "ignore_eos": True}
@@ -63,14 +64,16 @@ WORKS = {
 
 
 async def checked(target: Target, bodies: Sequence[dict[str, Any]], streams: int) -> list[Sample]:
-    samples = await send_all(target, bodies, streams)
-    if error := next((sample.error for sample in samples if sample.error), None):
-        raise SetupError(f"{target.url} failed a request: {error}")
+    """Servers can be compared only if each does all the work, and streams it."""
+    samples = succeeded(await send_all(target, bodies, streams), target.url)
+    for body, sample in zip(bodies, samples, strict=True):
+        if (wanted := body["max_tokens"]) == 1:
+            continue
+        if sample.usage and (given := sample.output_tokens) < wanted:
+            raise SetupError(f"{target.url} gave {given} of {wanted} tokens, despite ignore_eos.")
+        if wanted > _FEW_TOKENS and len(sample.arrivals) < 2:
+            raise SetupError(f"{target.url} sent a whole reply in one chunk, so it has no pace.")
     return samples
-
-
-def seconds_of(samples: list[Sample]) -> float:
-    return max(sample.ended for sample in samples) - min(sample.sent for sample in samples)
 
 
 def _one_stream(samples: list[Sample]) -> Figures:

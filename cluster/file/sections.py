@@ -181,7 +181,8 @@ class Group(Struct, kw_only=True):
         Annotated[int, Meta(ge=0, le=256)] | None,
         about(
             "The most tokens that a decode worker [guesses](performance.md#speculation) for a "
-            "stream in one step. 0 turns speculation off",
+            "stream in one step. Guesses take only what is left of `step_tokens` and "
+            "`max_running`. 0 turns speculation off",
             flag="`--draft-tokens`",
             default=_BY_DEVICE,
         ),

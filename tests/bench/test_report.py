@@ -2,16 +2,20 @@ import asyncio
 import json
 import random
 import re
+from contextlib import nullcontext
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from baton.errors import SetupError
 from bench.limits import Limits, active_bytes, prompt_flops
-from bench.load import Sample
+from bench.load import Sample, Target
 from bench.report import sessions
 from bench.report.command import report
 from bench.report.goodput import Latency, Level, goodput, targets_from
 from bench.report.texts import edit_prompt
+from bench.report.works import WORKS
 from tests.support.rig import Rig, group
 
 TARGETS = Latency(1, 0.1)
@@ -26,7 +30,7 @@ def test_goodput_lies_where_nine_in_ten_still_meet_both_targets():
     assert goodput([level(1, 10), level(2, 10), level(4, 5, 5)], TARGETS) == pytest.approx(2.4)
     assert goodput([level(1, 5, 5), level(3, 9, 1)], TARGETS) == pytest.approx(3)
     assert goodput([level(3, 10), level(2, 9, 1)], TARGETS) == pytest.approx(3)
-    assert goodput([level(1, 5, failed=5)], TARGETS) == pytest.approx(0.2)
+    assert goodput([level(1, 5, failed=5)], TARGETS) == 0
 
 
 def test_targets_count_tokens_and_not_chunks():
@@ -69,6 +73,23 @@ async def test_a_report_compares_two_servers_and_keeps_their_names_as_text(
     page = (tmp_path / "a/report.html").read_text()
     assert (page.count("<img"), odd in page, "_&lt;b&gt;$x[b]" in page) == (8, False, True)
     assert "goodput" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("chunks", "tokens", "complaint"), [(3, 256, None), (1, 256, "one chunk"), (3, 9, "9 of 256")]
+)
+async def test_a_peer_must_stream_all_of_its_reply(chunks, tokens, complaint):
+    async def reply(request):
+        events = [{"choices": [{"delta": {"reasoning": "Hm"}}]}] * chunks
+        events += [{"choices": [{"finish_reason": "stop"}], "usage": {"completion_tokens": tokens}}]
+        return web.Response(text="".join(f"data: {json.dumps(event)}\n\n" for event in events))
+
+    peer = web.Application()
+    peer.router.add_post("/v1/chat/completions", reply)
+    async with TestServer(peer) as server:
+        with pytest.raises(SetupError, match=complaint) if complaint else nullcontext():
+            target = Target(str(server.make_url("")), model="any")
+            assert (await WORKS["free"].run(target, random.Random(0)))["output_tokens"] == 256
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@
 
 #define TASK_ROWS 96
 #define PREPARED_WORDS (1 << 18)
-#define NEAR_BYTES 1024
+#define NEAR_BYTES 2048
 
 INLINE int group_width(const Matrix *matrix) {
     return matrix->gated ? GROUP_COLUMNS / 2 : GROUP_COLUMNS;
@@ -38,9 +38,10 @@ typedef struct {
 } Prepared;
 
 // Each of a task's tiles fetches its share of the group that the thread will probably take next.
-// So memory is read at an even pace, and meanwhile the arithmetic goes on.
+// So memory is read at an even pace, and meanwhile the arithmetic goes on. A lone tile has no time
+// to spare: it fetches just ahead of its loads, and then the beginning of that group.
 typedef struct {
-    const char *group;  // or NULL, to fetch just ahead of the loads
+    const char *group;  // NULL if it is not known
     int tile, tiles;
 } Prefetch;
 
@@ -72,12 +73,15 @@ static void multiply_group(const Matrix *matrix, int index, int group, const Row
     for (int p = 0; p < GROUP; p++)
         panels[0][p] = matrix->data + (first + p) * panel_bytes(type, depth);
     const ptrdiff_t share = panel_bytes(type, depth) * next.tile / next.tiles;
-    const ptrdiff_t ahead = next.group ? next.group - panels[0][0] + share : NEAR_BYTES;
+    const int far = next.group && next.tiles > 1;
+    const ptrdiff_t ahead = far ? next.group - panels[0][0] + share : NEAR_BYTES;
     const Tile tile = {
         .x = rows->words + row * rows->stride, .x_stride = rows->stride, .units = rows->units + row,
         .panels = panels, .panel_count = GROUP, .depth = depth, .segment_depth = depth,
         .scales = scales, .scale_type = matrix->type,
-        .ahead = &ahead, .pace = next.group ? CEIL_DIV(64, next.tiles) : 64,
+        .ahead = &ahead, .pace = far ? CEIL_DIV(64, next.tiles) : 64,
+        .turn = next.group && !far ? panel_bytes(type, depth) : 0,
+        .onward = next.group ? next.group - panels[0][0] : 0,
         .out = sums[0], .out_stride = GROUP_COLUMNS,
     };
     for (int p = 0; type == INT4 && p < GROUP; p++)

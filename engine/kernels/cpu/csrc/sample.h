@@ -31,6 +31,23 @@ INLINE float floor_for(const float *weights, int count, float wanted, int counti
     return float_of(low);
 }
 
+// The `k`th largest weight. Only the stretches with the `k` highest peaks can hold it.
+static float floor_of_top(const float *weights, int count, int k) {
+    enum { STRETCH = 64 };
+    const int stretches = CEIL_DIV(count, STRETCH);
+    float peaks[stretches], kept[count];
+    for (int s = 0; s < stretches; s++)
+        peaks[s] = max_of(weights + s * STRETCH, MIN(STRETCH, count - s * STRETCH));
+    const float least = floor_for(peaks, stretches, k, 1);
+    int length = 0;
+    for (int s = 0; s < stretches; s++) {
+        const int taken = peaks[s] >= least ? MIN(STRETCH, count - s * STRETCH) : 0;
+        if (taken) memcpy(kept + length, weights + s * STRETCH, taken * sizeof *kept);
+        length += taken;
+    }
+    return floor_for(kept, length, k, 1);
+}
+
 static int race(const float *weights, int count, float floor, const uint32_t key[2]) {
     enum { STRETCH = 64 };
     int winner = 0;
@@ -88,7 +105,7 @@ static void sample_row(const Op *op, int row) {
         vec logits = load_some(x + i, count - i, 0);
         store_some(x + i, count - i, exp_negative((logits - peak) / draw->temperature));
     }
-    float floor = draw->top_k > 0 ? floor_for(x, count, draw->top_k, 1) : 0;
+    float floor = draw->top_k > 0 ? floor_of_top(x, count, draw->top_k) : 0;
     if (draw->top_p < 1)
         floor = fmaxf(floor, floor_for(x, count, draw->top_p * mass_above(x, count, floor, 0), 0));
     *token = race(x, count, fmaxf(floor, draw->min_p), draw->key);

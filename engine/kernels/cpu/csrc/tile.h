@@ -22,9 +22,10 @@ typedef struct {
     const char *const *scales;  // for INT4, a panel beside each of `panels[0]`
     int scale_type;
     // In each segment, prefetching begins `ahead[segment]` bytes from the start of each panel, and
-    // moves on by `pace` bytes for each 64 that are read.
+    // moves on by `pace` bytes for each 64 that are read. At `turn` it jumps to `onward`.
     const ptrdiff_t *ahead;
     int pace;
+    ptrdiff_t turn, onward;
     float *out;  // GROUP_COLUMNS of each row may be written
     size_t out_stride;
 } Tile;
@@ -34,10 +35,15 @@ INLINE int next_tile_rows(int remaining) {
     return CEIL_DIV(remaining, CEIL_DIV(remaining, TILE_ROWS));
 }
 
-// Into the second level of the cache, since the first is too small to hold it until it is used.
-INLINE void prefetch(const char *const *panels, int count, size_t *ahead, size_t pace) {
-    UNROLL for (int p = 0; p < count; p++) __builtin_prefetch(panels[p] + *ahead, 0, 2);
+// A few rows wait for memory, and soon use what they fetch. A full tile is bound by arithmetic
+// and fetches far ahead, which only the second level of the cache can hold.
+INLINE void prefetch(int rows, const Tile *tile, const char *const *panels, int count,
+                     size_t *ahead, size_t pace) {
+    UNROLL for (int p = 0; p < count; p++)
+        if (rows < TILE_ROWS) __builtin_prefetch(panels[p] + *ahead, 0, 3);
+        else __builtin_prefetch(panels[p] + *ahead, 0, 2);
     *ahead += pace;
+    if (rows < TILE_ROWS && *ahead == tile->turn) *ahead = tile->onward;
 }
 
 INLINE vec add_product(vec sum, vec a, vec b) {
@@ -95,7 +101,7 @@ INLINE void sum_floats(int type, int rows, int count, int first, const Tile *til
         UNROLL for (int p = 0; p < count; p++) panels[p] = tile->panels[segment][first + p];
         size_t offset = 0, ahead = tile->ahead[segment];
         for (const size_t end = depth / 2 * pair_bytes; offset < end; offset += pair_bytes, x += 2) {
-            prefetch(panels, count, &ahead, pace);
+            prefetch(rows, tile, panels, count, &ahead, pace);
             accumulate(type, rows, width, sums, x, x_stride, panels, offset, 0, NULL);
             accumulate(type, rows, width, sums, x, x_stride, panels, offset, 1, NULL);
         }
@@ -120,7 +126,7 @@ INLINE void sum_nibbles(int rows, int count, int first, const Tile *tile,
         }
         _Pragma("GCC unroll 1")
         for (int word = 0; word < INT4_GROUP / 8; word++, offset += panel_bytes(INT4, 8), x += 8) {
-            prefetch(panels, count, &ahead, pace);
+            prefetch(rows, tile, panels, count, &ahead, pace);
             UNROLL for (int k = 0; k < 8; k++)
                 accumulate(INT4, rows, width, sums, x, x_stride, panels, offset, k, scales);
         }

@@ -62,7 +62,7 @@ INLINE void multiply_pairs(int rows, const Tile *tile) {
         size_t ahead = tile->ahead[segment];
         UNROLL for (int p = 0; p < GROUP; p++) panels[p] = tile->panels[segment][p];
         for (int pair = 0; pair < depth / 2; pair++, x++) {
-            prefetch(panels, GROUP, &ahead, pace);
+            prefetch(rows, tile, panels, GROUP, &ahead, pace);
             add_pairs(rows, sums, x, x_stride, panels, pair, ~0u);
         }
         // The depth after the last may never have been written, and zero times NaN is not zero.

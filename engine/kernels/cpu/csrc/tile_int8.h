@@ -48,11 +48,11 @@ INLINE void multiply_bytes(int rows, int count, int first, const Tile *tile) {
         ivec sums[TILE_ROWS][GROUP * PARTS];
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < width; v++) sums[r][v] = (ivec){0};
-        prefetch(panels, count, &ahead, pace);
+        prefetch(rows, tile, panels, count, &ahead, pace);
         _Pragma("GCC unroll 1")
         for (int line = 1; line <= INT8_GROUP / 4; line++, x += 2) {
             const size_t offset = group + line * 4 * PANEL;
-            prefetch(panels, count, &ahead, pace);
+            prefetch(rows, tile, panels, count, &ahead, pace);
             UNROLL for (int high = 0; high < 2; high++) {
                 ivec held[GROUP * PARTS];
                 UNROLL for (int v = 0; v < width; v++) {

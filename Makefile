@@ -24,7 +24,7 @@ install: $(VENV)/.serve $(addprefix $(VENV)/,$(EXTRA))
 test: $(VENV)/.test $(JS_CLIENTS)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-## The console in Chromium, metrics in Prometheus, TLS in nginx, and the launch files
+## The console in Chromium, metrics in Prometheus, TLS in nginx, the wheel, the launcher and its files
 test-ops: $(VENV)/.test
 	$(BIN)/pytest -m ops --numprocesses 2 --dist loadfile $(ARGS)
 

@@ -35,6 +35,7 @@ def scratch_of(server):
     return Path(psutil.Process(server.process.pid).children()[0].cwd())
 
 
+@pytest.mark.ops
 def test_two_clusters_share_a_machine_and_each_stops_whole(tiny_folder, tmp_path_factory):
     folders = [tmp_path_factory.mktemp("state") for _ in range(2)]
     with (
@@ -57,6 +58,7 @@ def test_two_clusters_share_a_machine_and_each_stops_whole(tiny_folder, tmp_path
         wait_for(lambda: not survivors(processes) and not scratch.exists(), 30)
 
 
+@pytest.mark.ops
 @pytest.mark.parametrize("case", ["the cached default model", "ranks"])
 def test_a_cluster_starts_with_no_outside_traffic_and_sigterm_stops_it(
     case, smol, tiny_folder, tmp_path
@@ -89,6 +91,7 @@ def test_a_cluster_starts_with_no_outside_traffic_and_sigterm_stops_it(
     assert "htons(53)" not in text
 
 
+@pytest.mark.ops
 def test_a_wheel_installed_elsewhere_serves(tiny_folder, tmp_path):
     source, environment = tmp_path / "source", tmp_path / "environment"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "lib", "__pycache__"))

@@ -52,9 +52,11 @@ async def test_a_first_key_closes_every_route_and_revoking_it_opens_none(tiny, l
         assert key.split("_")[2] not in repr(query(location, "SELECT * FROM keys"))
         for route in build_app(rig.service).routes:
             path = route.path_format.format(account="acme", model="tiny", request_id="x")
+            # The console's files hold no data, and it is they that ask for a key.
+            is_public = path in ("/", "/health", "/openapi.json") or path.startswith("/console/")
             for method in route.methods:
                 reply = await rig.http.request(method, path, headers=bearer(key[:-1] + "x"))
-                assert reply.status_code == (200 if path in ("/health", "/openapi.json") else 401)
+                assert reply.status_code == (200 if is_public else 401), path
                 for other in ("/admin/", "/acme/"):
                     if other in path:
                         url = path.replace("acme", "other")

@@ -108,6 +108,18 @@ async def test_a_stream_resumes_after_any_token_with_all_its_state(tiny, fields)
     assert counts(rig)["failovers"] >= (max(lengths) - 1 if "stop" in fields else 39)
 
 
+async def test_guesses_change_no_stream_that_stops_or_is_lost(tiny):
+    fields = EXACT | LETTERS | {"stop": ["abcabc"], "n": 3, "max_tokens": 60, "temperature": 0.3}
+    text = [*b"abacbb" * 8]
+    async with Rig(group(tiny, "decode")) as rig:
+        expected = (await rig.post(text, **fields)).json()
+    async with Rig(group(forgiving(tiny), "decode", draft_tokens=8)) as rig:
+        with lost_after_each_token(rig):
+            disturbed = (await rig.post(text, **fields)).json()
+        assert rig.decode.load().accepted_drafts > 0
+    assert (disturbed["choices"], counts(rig)["failovers"] > 3) == (expected["choices"], True)
+
+
 async def test_reasoning_an_image_and_half_sent_tool_calls_carry_over(agent_kimi):
     async def deltas():
         messages = [user(image_part(noise(56, 56)), ASK[0]["content"])]
@@ -116,7 +128,7 @@ async def test_reasoning_an_image_and_half_sent_tool_calls_carry_over(agent_kimi
         assert done == "[DONE]"
         return [choice["delta"] for frame in frames for choice in frame["choices"]]
 
-    async with ScriptedRig(forgiving(agent_kimi)) as rig:
+    async with ScriptedRig(forgiving(agent_kimi), draft_tokens=0) as rig:  # a token in each frame
         rig.say(kimi_says("Ok", *TWO_CALLS, reasoning="Hm"))
         with lost_after_each_token(rig):
             sent = await deltas()

@@ -26,12 +26,15 @@ from cluster.machine import usable_cores
 
 _STREAMS, _OUTPUT_TOKENS, _PROMPTS, _PROMPT_TOKENS, _AT_ONCE = 8, 384, 4, 2048, 2
 _RUNS, _SPLIT = 5, "split"
+# The default target leaves streams time to spare, which the router spends on the second prompt.
+_TIGHT = {"inter_token": 0.03}
 
 
-def _start(stack: ExitStack, groups: list[dict[str, Any]], threads: int) -> Target:
+def _start(stack: ExitStack, layout: dict[str, Any], threads: int) -> Target:
     """With nothing guessed, each chunk is one token and its gap is a real one."""
     common = {"threads": threads, "kv_memory": "512MiB"}
-    model = {"source": DEFAULT_MODEL, "groups": [common | group for group in groups]}
+    groups = [common | group for group in layout["groups"]]
+    model = layout | {"source": DEFAULT_MODEL, "groups": groups}
     file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "cluster.yaml")
     file.write_text(yaml.safe_dump({"models": [model]}))
     return Target(stack.enter_context(launched(["--config", str(file)]))[1])
@@ -55,16 +58,24 @@ async def _job(target: Target, seed: str) -> tuple[float, float]:
     return percentile(gaps, 0.99) or 0, tokens / seconds_of(generated + computed)
 
 
+def _layouts(sizes: list[int]) -> dict[str, dict[str, Any]]:
+    split = [{"role": "prefill"}, {"role": "decode", "backlog_pace": 0}]
+    layouts: dict[str, dict[str, Any]] = {
+        _SPLIT: {"groups": split, "targets": _TIGHT},
+        "split, default target": {"groups": split},
+    }
+    for size in sizes:
+        both = {"role": "decode", "replicas": 2, "step_tokens": size}
+        layouts[f"both, {size}"] = {"groups": [both], "targets": _TIGHT}
+    return layouts
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--threads", type=int, default=max(usable_cores() // 2, 1))
-    parser.add_argument("sizes", type=int, nargs="*", default=[32, 64, 256], metavar="STEP_TOKENS")
+    parser.add_argument("sizes", type=int, nargs="*", default=[16, 32, 64], metavar="STEP_TOKENS")
     options = parser.parse_args()
-    layouts: dict[str, list[dict[str, Any]]] = {
-        _SPLIT: [{"role": "prefill"}, {"role": "decode", "backlog_pace": 0}]
-    }
-    for size in options.sizes:
-        layouts[f"both, {size}"] = [{"role": "decode", "replicas": 2, "step_tokens": size}]
+    layouts = _layouts(options.sizes)
     found: dict[str, list[tuple[float, float]]] = {name: [] for name in layouts}
     with ExitStack() as stack:
         targets = {name: _start(stack, own, options.threads) for name, own in layouts.items()}

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from bench.load import Sample, Target, connect, send
 from bench.report.texts import excerpt
-from bench.report.works import SAMPLED, checked
+from bench.report.works import SAMPLED, check_reply, checked
 
 TURNS = 4
 _GUIDE_CHARACTERS = 3000
@@ -64,6 +64,8 @@ async def run_sessions(target: Target, system: str, count: int, seed: str) -> li
                 messages.append(_said("user", f"The result of read_file for {name}:\n{code}"))
                 drawn = {"max_tokens": draw.randint(*_OUTPUT_TOKENS), "seed": draw.getrandbits(31)}
                 sample = await send(client, target, SAMPLED | drawn | {"messages": messages})
+                if sample.error is None:  # a failure counts against goodput instead
+                    check_reply(target, drawn["max_tokens"], sample)
                 samples.append(sample)
                 messages.append(_said("assistant", sample.choices.get(0) or "(no reply)"))
 

@@ -67,13 +67,15 @@ async def checked(target: Target, bodies: Sequence[dict[str, Any]], streams: int
     """Servers can be compared only if each does all the work, and streams it."""
     samples = succeeded(await send_all(target, bodies, streams), target.url)
     for body, sample in zip(bodies, samples, strict=True):
-        if (wanted := body["max_tokens"]) == 1:
-            continue
-        if sample.usage and (given := sample.output_tokens) < wanted:
-            raise SetupError(f"{target.url} gave {given} of {wanted} tokens, despite ignore_eos.")
-        if wanted > _FEW_TOKENS and len(sample.arrivals) < 2:
-            raise SetupError(f"{target.url} sent a whole reply in one chunk, so it has no pace.")
+        check_reply(target, body["max_tokens"], sample)
     return samples
+
+
+def check_reply(target: Target, wanted: int, sample: Sample) -> None:
+    if wanted > 1 and sample.usage and (given := sample.output_tokens) < wanted:
+        raise SetupError(f"{target.url} gave {given} of {wanted} tokens, despite ignore_eos.")
+    if wanted > _FEW_TOKENS and len(sample.arrivals) < 2:
+        raise SetupError(f"{target.url} sent a whole reply in one chunk, so it has no pace.")
 
 
 def _one_stream(samples: list[Sample]) -> Figures:

@@ -2,7 +2,7 @@ import asyncio
 import json
 import random
 import re
-from contextlib import nullcontext
+from contextlib import asynccontextmanager, nullcontext
 
 import pytest
 from aiohttp import web
@@ -75,10 +75,8 @@ async def test_a_report_compares_two_servers_and_keeps_their_names_as_text(
     assert "goodput" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("chunks", "tokens", "complaint"), [(3, 256, None), (1, 256, "one chunk"), (3, 9, "9 of 256")]
-)
-async def test_a_peer_must_stream_all_of_its_reply(chunks, tokens, complaint):
+@asynccontextmanager
+async def scripted_peer(chunks, tokens):
     async def reply(request):
         events = [{"choices": [{"delta": {"reasoning": "Hm"}}]}] * chunks
         events += [{"choices": [{"finish_reason": "stop"}], "usage": {"completion_tokens": tokens}}]
@@ -87,9 +85,22 @@ async def test_a_peer_must_stream_all_of_its_reply(chunks, tokens, complaint):
     peer = web.Application()
     peer.router.add_post("/v1/chat/completions", reply)
     async with TestServer(peer) as server:
+        yield Target(str(server.make_url("")), model="any")
+
+
+@pytest.mark.parametrize(
+    ("chunks", "tokens", "complaint"), [(3, 256, None), (1, 256, "one chunk"), (3, 9, "9 of 256")]
+)
+async def test_a_peer_must_stream_all_of_its_reply(chunks, tokens, complaint):
+    async with scripted_peer(chunks, tokens) as target:
         with pytest.raises(SetupError, match=complaint) if complaint else nullcontext():
-            target = Target(str(server.make_url("")), model="any")
             assert (await WORKS["free"].run(target, random.Random(0)))["output_tokens"] == 256
+
+
+async def test_a_peer_may_not_cut_an_agents_turn_short():
+    async with scripted_peer(3, 9) as target:
+        with pytest.raises(SetupError, match="gave 9 of"):
+            await sessions.run_sessions(target, "Be brief.", 1, "seed")
 
 
 @pytest.mark.parametrize(

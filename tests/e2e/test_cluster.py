@@ -142,7 +142,7 @@ def test_a_client_that_disconnects_frees_its_blocks(cluster, extra):
 
 
 def test_every_listener_is_on_loopback(cluster):
-    sockets = [s for process in cluster.descendants() for s in process.net_connections("inet")]
+    sockets = cluster.sockets()
     assert {s.laddr.ip for s in sockets} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert cluster.port in {s.laddr.port for s in sockets}
 

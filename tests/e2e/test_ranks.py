@@ -66,7 +66,7 @@ def test_smolvlm_names_the_colour_of_a_picture(cluster):
 
 
 def test_the_ranks_listen_only_on_loopback(cluster):
-    sockets = [s for process in cluster.descendants() for s in process.net_connections("inet")]
+    sockets = cluster.sockets()
     assert {s.laddr.ip for s in sockets} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 
 

@@ -108,7 +108,7 @@ async def test_a_killed_router_breaks_only_its_own_streams_and_their_work_is_fre
 
 async def test_losing_the_serve_controller_breaks_nothing(cluster, subject):
     def controllers():
-        return [p for p in cluster.descendants() if p.name().startswith("ray::ServeContr")]
+        return cluster.titled("ray::ServeContr")
 
     before, (controller,) = await subject.workers(), controllers()
     async with steady_load(cluster, 2):

@@ -62,12 +62,24 @@ class Server:
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
-    def routers(self):
-        found = []
+    def ask_each(self, question):
+        """Each descendant's answer. One that ends meanwhile gives none."""
+        answers = {}
         for process in self.descendants():
-            with suppress(psutil.Error):
-                found += [process] if ":baton:router" in " ".join(process.cmdline()) else []
-        return found
+            with suppress(psutil.NoSuchProcess):
+                answers[process] = question(process)
+        return answers
+
+    def titled(self, part):
+        titles = self.ask_each(lambda process: " ".join(process.cmdline()))
+        return [process for process, title in titles.items() if part in title]
+
+    def routers(self):
+        return self.titled(":baton:router")
+
+    def sockets(self):
+        found = self.ask_each(lambda process: process.net_connections("inet"))
+        return [socket for own in found.values() for socket in own]
 
     def workers(self, role=None, model=None):
         found = self.http.get("/admin/status").json()["workers"]

@@ -1,0 +1,1 @@
+"""Turns JSON schemas, regular expressions and grammars into rules of an llguidance grammar."""

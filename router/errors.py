@@ -63,16 +63,21 @@ class WorkerLost(RequestError):
         super().__init__(Problem.FAILED, message)
 
 
+class ContextOverflow(RequestError):
+    """`tokens` is a lower bound where the prompt was refused before it was tokenized."""
+
+    def __init__(self, field: str, limit: int, tokens: int, *, is_exact: bool = True) -> None:
+        size = f"has {'' if is_exact else 'at least '}{tokens} tokens"
+        message = (
+            f"This model's maximum context length is {limit} tokens, and `{field}` {size}, "
+            "which leaves no room to reply."
+        )
+        super().__init__(Problem.TOO_LONG, message, field)
+        self.limit, self.tokens = limit, tokens
+
+
 def invalid(field: str, complaint: str) -> RequestError:
     return RequestError(Problem.INVALID, f"Invalid `{field}`: {complaint}.", field)
-
-
-def too_long(field: str, limit: int, tokens: int | None = None) -> RequestError:
-    size = (
-        "is far longer" if tokens is None else f"has {tokens} tokens, which leaves no room to reply"
-    )
-    message = f"This model's maximum context length is {limit} tokens, and `{field}` {size}."
-    return RequestError(Problem.TOO_LONG, message, field)
 
 
 def crashed() -> RequestError:

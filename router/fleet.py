@@ -7,6 +7,7 @@ import uuid
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import TypeAlias
+from urllib.parse import quote
 
 from baton.directory import Directory
 from baton.link import ROUTER_PURPOSE, Link, dial
@@ -21,6 +22,7 @@ from router.request import Delta, Usage
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS, _EAGER_POLL_SECONDS = 1, 0.25
+_MAX_HEADER_CHARACTERS = 2000
 
 OnEnd: TypeAlias = Callable[[Lifecycle], None]
 
@@ -32,6 +34,7 @@ class Generation:
         self._fleet, self._on_end = fleet, on_end
         self.lifecycle = lifecycle
         self.changed = asyncio.Event()
+        self.unenforced: tuple[str, ...] = ()  # the schema keywords that its grammar lacks
 
     async def admitted(self) -> None:
         while not (self.lifecycle.accepted or self.lifecycle.ended):
@@ -53,9 +56,12 @@ class Generation:
             raise self.lifecycle.error
 
     @property
-    def worker_headers(self) -> dict[str, str]:
+    def headers(self) -> dict[str, str]:
         lifecycle = self.lifecycle
-        return {"x-baton-decode": lifecycle.decode, "x-baton-prefill": lifecycle.prefill or "local"}
+        return {
+            "x-baton-decode": lifecycle.decode,
+            "x-baton-prefill": lifecycle.prefill or "local",
+        } | ({"x-baton-unenforced": _header_list(self.unenforced)} if self.unenforced else {})
 
     def final_usage(self, deltas: list[Delta]) -> Usage | None:
         """The usage, if `deltas` are the last of a reply that did not fail."""
@@ -74,6 +80,14 @@ class Generation:
         self._fleet.forget(self.lifecycle.submit.request)
         if self.lifecycle.accepted:
             self._on_end(self.lifecycle)
+
+
+def _header_list(entries: tuple[str, ...]) -> str:
+    """Percent-encodes the client's own text, and cuts the list to a size that proxies pass."""
+    listed = ", ".join(quote(entry, safe="[]$", errors="replace") for entry in entries)
+    if len(listed) <= _MAX_HEADER_CHARACTERS:
+        return listed
+    return listed[: listed.rfind(" ", 0, _MAX_HEADER_CHARACTERS) + 1] + "..."
 
 
 class Fleet:

@@ -199,6 +199,10 @@ class Lifecycle:
         for index, token in enumerate(notice.tokens):
             finish = notice.finish if index == len(notice.tokens) - 1 else None
             choice.take(token, notice.logprobs[index] if notice.logprobs else None, finish, delta)
+            if choice.finish not in (None, "length") and (cause := choice.reader.violation()):
+                choice.finish = delta.finish = delta.stop = None
+                self.end(RequestError(Problem.INVALID, f"The model's reply is invalid: {cause}."))
+                break
             if choice.finish:
                 self._unfinished -= 1
                 self.is_placed = not self.ended

@@ -15,9 +15,8 @@ from router.accounts.usage import Ledger, entry_for
 from router.chat.prompter import Prompter
 from router.chat.replies.expect import Expectation
 from router.dispatch.ticket import Rules, Ticket
-from router.errors import RequestError, busy, invalid, too_long
+from router.errors import ContextOverflow, RequestError, busy, invalid
 from router.fleet import Fleet, Generation
-from router.images.fetch import fetch_images
 from router.lifecycle import Lifecycle
 from router.naming import BlockNames
 from router.offload import Offloads
@@ -113,6 +112,7 @@ class Model:
             timeline=Timeline(self.rules.tally, record.arrived, is_timed=not request.is_background),
         )
         generation = self._fleet.begin(ticket, partial(self._ended, request.caller))
+        generation.unenforced = prompt.expectation.unenforced
         try:
             await generation.admitted()
         except BaseException:
@@ -146,9 +146,8 @@ class Model:
                 raise busy()
 
     async def _fetch_images(self, request: Request) -> None:
-        if isinstance(request.prompt, Chat) and request.prompt.images:
-            self.prompter.check_images(request.prompt)
-            request.size += await fetch_images(request.prompt.images, self.spec.image_hosts)
+        if isinstance(request.prompt, Chat):
+            request.size += await self.prompter.media.fetch(request.prompt)
 
     async def _prepare(self, request: Request) -> _Prompt:
         await self._fetch_images(request)
@@ -169,11 +168,9 @@ class Model:
         if not tokens:
             raise invalid(request.prompt_field, "it has no tokens")
         if len(tokens) >= limit:
-            raise too_long(request.prompt_field, limit, len(tokens))
+            raise ContextOverflow(request.prompt_field, limit, len(tokens))
         hashes = {f: self._names.of(root_hash(f, scope), tokens, images) for f in fingerprints}
-        return _Prompt(
-            tokens, images, hashes, self.prompter.expectations.of(request, prompt.thought)
-        )
+        return _Prompt(tokens, images, hashes, self.prompter.expect(request, prompt))
 
     def _options(self, request: Request) -> SamplingOptions:
         is_instant = isinstance(request.prompt, Chat) and request.prompt.is_instant
@@ -187,8 +184,7 @@ class Model:
         bias = request.logit_bias
         if request.ignore_eos and prompt.expectation.grammar:
             bias = bias | dict.fromkeys(self.spec.stop_tokens, _SHUNNED)
-        if prompt.expectation.barred is not None:
-            bias = bias | {prompt.expectation.barred: _SHUNNED}
+        bias = bias | dict.fromkeys(prompt.expectation.barred, _SHUNNED)
         return Sampling(seed=seed, logit_bias=bias, logprobs=request.logprobs, **options)
 
     def _submit(self, name: str, request: Request, prompt: _Prompt) -> Submit:

@@ -30,6 +30,14 @@ class ImagePart:
 
 
 @dataclass(frozen=True)
+class UnreadablePart:
+    """Content that no model here can read, such as a PDF or audio."""
+
+    what: str  # as in "a PDF"
+    field: str
+
+
+@dataclass(frozen=True)
 class ToolChoice:
     mode: Literal["none", "auto", "required"] = "auto"
     names: tuple[str, ...] | None = None  # those that may be called; None for all
@@ -38,11 +46,12 @@ class ToolChoice:
 
 @dataclass(frozen=True)
 class OutputFormat:
-    """`value` is a JSON schema (None for any object), a regular expression, or a list of texts."""
+    """`value` is a JSON schema (None for any object), a regex, a list of texts, or a grammar."""
 
-    kind: Literal["json", "regex", "choice"]
+    kind: Literal["json", "regex", "choice", "grammar"]
     value: Any
     field: str
+    is_strict: bool = True  # a finished reply that does not match it is an error
 
 
 @dataclass
@@ -50,8 +59,13 @@ class Chat:
     """Messages and tools as OpenAI's chat API has them, in one spelling.
 
     A message has a `role` (system, user, assistant or tool) and `content`: a string, or a list of
-    strings and `ImagePart`s. It may have `name`, `reasoning_content`, `tool_call_id`, and
-    `tool_calls` made by `past_call`. A tool is `{"type": "function", "function": {...}}`.
+    strings, `ImagePart`s and `UnreadablePart`s. It may have `name`, `reasoning_content`,
+    `tool_call_id`, and `tool_calls` made by `past_call`. A tool is
+    `{"type": "function", "function": {...}}`.
+
+    A message may also have `tools`, which were loaded at that point of the conversation. They are
+    declared right after its content, so the prompt before it stays cached. A tool that is loaded
+    again is declared again only if it has changed, and its last form is the one that is called.
     """
 
     messages: list[dict[str, Any]]
@@ -59,6 +73,10 @@ class Chat:
     tools: list[dict[str, Any]] = field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice()
     custom_tools: frozenset[str] = frozenset()  # the names of those made by `custom_tool`
+    thinking: bool | None = None  # None leaves it to `variables`, and then to the model
+    effort: str | None = None  # for templates that have levels of reasoning
+    keeps_reasoning: bool | None = None  # of earlier turns; None leaves it to the template
+    continues: bool = False  # the reply goes on from the last message, which is the assistant's
     images: list[ImagePart] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -67,8 +85,17 @@ class Chat:
 
     @property
     def is_instant(self) -> bool:
-        """Whether thinking is turned off, in either spelling."""
-        return any(self.variables.get(name) is False for name in ("thinking", "enable_thinking"))
+        """Whether thinking is turned off, in any spelling."""
+        switches = self.thinking, *map(self.variables.get, ("thinking", "enable_thinking"))
+        return any(switch is False for switch in switches)
+
+    @property
+    def callable_tools(self) -> list[dict[str, Any]]:
+        """Those at the top of the prompt, and those that were loaded later."""
+        loaded = (tool for message in self.messages for tool in message.get("tools", ()))
+        later = {str(tool["function"].get("name")): tool for tool in loaded}
+        first = [later.pop(str(tool["function"].get("name")), tool) for tool in self.tools]
+        return first + list(later.values())
 
 
 def past_call(call_id: str, name: str, arguments: str) -> dict[str, Any]:
@@ -98,6 +125,8 @@ class Request:
     logit_bias: dict[int, float] = field(default_factory=dict)
     logprobs: int | None = None
     ignore_eos: bool = False
+    thinking_budget: int | None = None  # reasoning is ended after this many tokens
+    shows_special_tokens: bool = False
     may_queue: bool = True
     timeout: float | None = None  # in seconds, after which the client says that it gives up
     session: str | None = None

@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 
 from baton.directory import Directory
 from baton.messages import Load
+from baton.names import find_model
 from baton.specs import GroupSpec
 from router.accounts.gate import Gate
 from router.accounts.limits import Limiter
@@ -58,11 +59,11 @@ class Service:
         """A request need not name the model of a cluster that has only one."""
         if name is None and len(self.models) == 1:
             return self.models[0]
-        if name not in self._by_name:
+        if name is None or not (model := find_model(name, self._by_name)):
             served = ", ".join(model.spec.name for model in self.models)
             problem = "`model` is missing" if name is None else f"No such `model`: {name[:200]!r}"
             raise RequestError(Problem.NO_MODEL, f"{problem}. This cluster has {served}.", "model")
-        return self._by_name[name]
+        return model
 
     def is_ready(self) -> bool:
         """A model that is scaled to nothing is ready, since a request wakes it."""

@@ -79,7 +79,7 @@ class Delivery:
         try:
             lifecycle = generation.lifecycle
             reply = self.make_reply(lifecycle.submit.request)
-            headers = generation.worker_headers
+            headers = generation.headers
             if self.stream:
                 await _EventStream(generation, send).run(reply, headers)
             else:

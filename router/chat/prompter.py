@@ -14,14 +14,14 @@ from router.chat.jinja_format import JinjaFormat
 from router.chat.kimi_format import KimiFormat
 from router.chat.replies.dialects import find_dialect
 from router.chat.replies.events import Marker
-from router.chat.replies.expect import Expectations
+from router.chat.replies.expect import Expectation, Expectations
 from router.chat.replies.parser import Thought
 from router.chat.template import ChatTemplate
 from router.chat.tools import check_choice, check_tools
-from router.errors import invalid, too_long
-from router.images.inserter import MAX_IMAGES, ImageInserter
+from router.errors import ContextOverflow, invalid
+from router.images.media import Media
 from router.memo import Memo
-from router.request import Chat
+from router.request import Chat, Request
 
 _REMEMBERED_BYTES = 64 << 20  # of text: some 150 conversations of 100k tokens
 
@@ -57,7 +57,7 @@ class Prompter:
         self.expectations = Expectations(self.tokenizer, dialect)
         marks = {Marker.THINK, Marker.THINK_END} <= set(dialect.markers.values())
         self.reasons = marks and "think>" in source
-        self._inserter = ImageInserter(spec, self.tokenizer) if spec.architecture.vision else None
+        self.media = Media(spec, self.tokenizer)
 
     def encode(self, prompt: Chat | str | list[int], field: str, account: str = "") -> Prompt:
         """Images at http(s) URLs must have been fetched."""
@@ -69,31 +69,25 @@ class Prompter:
         self.check_ids(prompt, field)
         return Prompt(prompt, [])
 
+    def expect(self, request: Request, prompt: Prompt) -> Expectation:
+        return self.expectations.of(request, prompt.thought)
+
     def check_ids(self, tokens: list[int], field: str) -> None:
         size = self._spec.architecture.vocab_size
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
             raise invalid(field, f"token ids must be from 0 to {size - 1}")
 
-    def check_images(self, chat: Chat) -> None:
-        """What can be refused without looking at any image."""
-        if chat.images and not self._inserter:
-            raise invalid(chat.images[0].field, f"{self._spec.name} takes only text, not images")
-        if len(chat.images) > MAX_IMAGES:
-            complaint = f"too many images: the request has {len(chat.images)}, over {MAX_IMAGES}"
-            raise invalid(chat.images[MAX_IMAGES].field, complaint)
-
     def _encode_chat(self, chat: Chat, field: str, memo: Memo) -> Prompt:
-        self.check_images(chat)
         names = memo.get(("names", chat.tools), partial(check_tools, chat.tools))
         check_choice(chat.tool_choice, names)
-        tokens = self._format.encode(chat, memo, partial(self._check_size, field))
+        check_size = partial(self._check_size, field)
+        tokenize = partial(self._format.encode, memo=memo, check_size=check_size)
+        tokens, images = self.media.encode(chat, field, tokenize)
         thought = self._thought(tokens)
         if thought is Thought.OPEN and chat.is_instant:  # the template has no switch for it
             tokens += self.tokenizer.encode("</think>")
             thought = Thought.NONE
-        if chat.images and self._inserter:
-            return Prompt(*self._inserter.insert(tokens, chat.images, field), thought)
-        return Prompt(tokens, [], thought)
+        return Prompt(tokens, images, thought)
 
     def _thought(self, tokens: list[int]) -> Thought:
         if not self.reasons:
@@ -105,8 +99,9 @@ class Prompter:
 
     def _check_size(self, field: str, characters: int) -> None:
         """Refuses, without the cost of tokenizing it, text that cannot possibly fit."""
-        if characters > self._spec.max_context * self.tokenizer.longest_token:
-            raise too_long(field, self._spec.max_context)
+        fewest = -(-characters // self.tokenizer.longest_token)
+        if fewest > self._spec.max_context:
+            raise ContextOverflow(field, self._spec.max_context, fewest, is_exact=False)
 
 
 def _own_template(spec: ModelSpec, tokenizer: Vocabulary) -> ChatTemplate | None:

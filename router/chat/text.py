@@ -3,6 +3,8 @@
 import codecs
 from collections.abc import Sequence
 
+from router.request import Request
+
 
 class TextStream:
     def __init__(self, stops: Sequence[str] = (), *, trim_space: bool = False) -> None:
@@ -34,6 +36,11 @@ class TextStream:
         safe = len(text) if last else min(_partial_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
+
+
+def content_stream(request: Request, *, trim_space: bool = False) -> TextStream:
+    """For a reply's content, which is all that stop strings apply to."""
+    return TextStream(request.stop, trim_space=trim_space)
 
 
 def _partial_start(text: str, stop: str) -> int:

@@ -7,7 +7,7 @@ from baton.hashing import image_digest
 from baton.messages import Image
 from baton.specs import ModelSpec
 from baton.vocabulary.base import Vocabulary
-from router.errors import invalid, too_long
+from router.errors import ContextOverflow, invalid
 from router.images.moonvit import MoonVitViews
 from router.images.picture import Picture
 from router.images.siglip import SiglipViews
@@ -46,7 +46,7 @@ class ImageInserter:
         ]
         tokens, spans = self._expand(tokens, layouts)
         if len(tokens) >= self._max_context:
-            raise too_long(field, self._max_context, len(tokens))
+            raise ContextOverflow(field, self._max_context, len(tokens))
         return tokens, list(self._images(parts, pictures, iter(spans)))
 
     def _expand(

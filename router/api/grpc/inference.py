@@ -68,7 +68,7 @@ class Inference:
         generation = await model.start(request, call.record)
         try:
             lifecycle = generation.lifecycle
-            metadata = {"x-request-id": lifecycle.submit.request} | generation.worker_headers
+            metadata = {"x-request-id": lifecycle.submit.request} | generation.headers
             await context.send_initial_metadata(tuple(metadata.items()))
             reply = GrpcReply(lifecycle.submit.request, model.spec.name, model.prompter.tokenizer)
             yield generation, reply

@@ -12,7 +12,7 @@ from router.chat.replies.grammar import write_grammar
 from router.chat.replies.parser import Parser, Thought
 from router.chat.replies.reader import Reader
 from router.chat.replies.schemas import Rules
-from router.chat.text import TextStream
+from router.chat.text import content_stream
 from router.errors import invalid
 from router.memo import Memo
 from router.request import Chat, Request, ToolChoice
@@ -21,11 +21,22 @@ _REMEMBERED_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
+class ReasoningTokens:
+    """The tokens around a reply's reasoning."""
+
+    begin: int | None  # which may be the reply's first token; None if the prompt has opened it
+    end: int
+    other_ends: tuple[int, ...] = ()  # some models go from reasoning straight to a tool call
+
+
+@dataclass(frozen=True)
 class Expectation:
     grammar: str | None
     reader: Callable[[], Reader]
     fallbacks: int = 0  # tools whose schemas the grammar does not enforce
-    barred: int | None = None  # the token that would open calls, where there are no tools
+    barred: tuple[int, ...] = ()  # tokens that would open calls, where there are no tools
+    unenforced: tuple[str, ...] = ()
+    reasoning: ReasoningTokens | None = None  # None if the reply has none
 
 
 class Expectations:
@@ -42,11 +53,16 @@ class Expectations:
         if not isinstance(chat, Chat):
             piece = self._tokenizer.visible_piece
             grammar = answer and f"start: {answer}"
-            return Expectation(grammar, lambda: Reader(piece, TextStream(request.stop)))
+            return Expectation(grammar, lambda: Reader(piece, content_stream(request)))
         choice, dialect = chat.tool_choice, self._dialect
         reader = partial(self._reader, request, chat, thought)
+        opener, reasoning = dialect.token(Marker.CALLS), None
+        if thought is not Thought.NONE and (end := dialect.token(Marker.THINK_END)) is not None:
+            begin = None if thought is Thought.OPEN else dialect.token(Marker.THINK)
+            reasoning = ReasoningTokens(begin, end, () if opener is None else (opener,))
         if not (chat.tools or answer):
-            return Expectation(None, partial(reader, False), barred=dialect.token(Marker.CALLS))
+            barred = () if opener is None else (opener,)
+            return Expectation(None, partial(reader, False), barred=barred, reasoning=reasoning)
         calls = (
             self._calls(chat.tools, choice, answer, memo)
             if chat.tools and choice.mode != "none"
@@ -55,7 +71,8 @@ class Expectations:
         if calls and wanted and wanted.kind != "json" and dialect.text_opener:
             raise invalid(wanted.field, "this model's calls could not be told from such a reply")
         grammar = write_grammar(dialect, thought, choice, [rule for rule, _ in calls], answer)
-        return Expectation(grammar, partial(reader, bool(calls)), sum(loose for _, loose in calls))
+        fallbacks = sum(loose for _, loose in calls)
+        return Expectation(grammar, partial(reader, bool(calls)), fallbacks, reasoning=reasoning)
 
     def _calls(
         self, tools: list[dict[str, Any]], choice: ToolChoice, answer: str | None, memo: Memo
@@ -87,7 +104,7 @@ class Expectations:
         )
         # Under a grammar the first token's space, if it has one, is part of what was asked for.
         trim_space = self._tokenizer.pads_first_word and request.format is None
-        content = TextStream(request.stop, trim_space=trim_space)
+        content = content_stream(request, trim_space=trim_space)
         return Reader(
             self._piece, content, parser, dialect.call_namer(chat.messages), chat.custom_tools
         )

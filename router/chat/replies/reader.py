@@ -28,6 +28,10 @@ class Reader:
         self.reasoning_tokens = 0
         self.has_called = False  # and is not within another call
 
+    def violation(self) -> str | None:
+        """Why a reply that has stopped is not valid by its format or its strict tools."""
+        return None
+
     def push(self, token: int, delta: Delta) -> None:
         was_reasoning = self.parser.is_reasoning
         self._apply(self.parser.push(self.piece(token)), delta)

@@ -7,6 +7,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from baton.specs import SamplingOptions, TokenCount
 from router.api.messages import Json, Message, plain_choice, plain_message, plain_tools
+from router.api.replies import ReplyStyle
 from router.errors import invalid
 from router.limits import MAX_MESSAGES, check_nesting
 from router.request import Chat, OutputFormat, Request
@@ -22,6 +23,7 @@ _Choices = Annotated[list[str], Meta(min_length=1)]
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class Options(Struct):
@@ -74,6 +76,10 @@ class Body(SamplingOptions, kw_only=True):
     cache_salt: CacheSalt | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+
+    def reply_style(self) -> ReplyStyle:
+        stream = self.stream_options or StreamOptions()
+        return ReplyStyle(bool(stream.include_usage), bool(stream.continuous_usage_stats))
 
     def _format(self) -> OutputFormat | None:
         wanted = [self.response_format.wanted()] if self.response_format else []

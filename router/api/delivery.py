@@ -4,7 +4,7 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import msgspec
@@ -27,6 +27,7 @@ class Reply(ABC):
 
     ending = b""  # of a stream that did not fail
     names_events = False  # each frame has an `event:` line with the object's `type`
+    running_usage: Callable[[Usage], Json] | None = None  # set if every chunk has the usage so far
 
     @abstractmethod
     def whole(self, choices: list[Delta], usage: Usage) -> Json: ...
@@ -104,13 +105,14 @@ class _EventStream:
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": raw})
         lifecycle = self._generation.lifecycle
-        opening = reply.frames(reply.opening(lifecycle.submit.choices, lifecycle.usage))
-        await self._write(opening or b": admitted\n\n")
+        at_start = replace(lifecycle.usage, completion_tokens=0, reasoning_tokens=0)
+        opening = reply.opening(lifecycle.submit.choices, at_start)
+        await self._write(self._frames(reply, opening, at_start) or b": admitted\n\n")
         alarm = asyncio.create_task(self._wake_when_silent())
         try:
             async for deltas in self._generation.deltas():
                 usage = self._generation.final_usage(deltas)
-                if data := reply.frames(reply.chunks(deltas, usage)):
+                if data := self._frames(reply, reply.chunks(deltas, usage), usage):
                     await self._write(data)
                 elif time.monotonic() - self._last_write >= KEEP_ALIVE_SECONDS:
                     await self._write(b": keep-alive\n\n")
@@ -121,6 +123,12 @@ class _EventStream:
             await self._write(reply.ending, more=False)
         finally:
             alarm.cancel()
+
+    def _frames(self, reply: Reply, chunks: Iterable[Json], usage: Usage | None) -> bytes:
+        if reply.running_usage:
+            so_far = {"usage": reply.running_usage(usage or self._generation.lifecycle.usage)}
+            chunks = [chunk | so_far for chunk in chunks]
+        return reply.frames(chunks)
 
     async def _write(self, data: bytes, *, more: bool = True) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": more})

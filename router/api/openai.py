@@ -68,9 +68,8 @@ class OpenAi:
 
 
 def _settings(model: Model, body: Body) -> Json:
-    usage_chunk = bool(body.stream_options and body.stream_options.include_usage)
     return {
         "model": model.spec.name,
         "tokenizer": model.prompter.tokenizer,
-        "usage_chunk": usage_chunk,
+        "style": body.reply_style(),
     }

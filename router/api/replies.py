@@ -3,11 +3,20 @@
 import time
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from baton.vocabulary.base import Vocabulary
 from router.api.delivery import Json, Reply
 from router.errors import RequestError
 from router.request import Call, Delta, Usage
+
+
+@dataclass(frozen=True)
+class ReplyStyle:
+    """What a client has asked to be shown."""
+
+    usage_chunk: bool = False  # a stream's usage comes in a last chunk of its own
+    running_usage: bool = False
 
 
 class _OpenAiReply(Reply):
@@ -16,7 +25,7 @@ class _OpenAiReply(Reply):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, request: str, model: str, tokenizer: Vocabulary, usage_chunk: bool) -> None:
+    def __init__(self, request: str, model: str, tokenizer: Vocabulary, style: ReplyStyle) -> None:
         self._head = {
             "id": f"{self.id_prefix}-{request}",
             "created": int(time.time()),
@@ -24,7 +33,8 @@ class _OpenAiReply(Reply):
         }
         self._chunk_head = self._head | {"object": self.chunk_object}
         self._tokenizer = tokenizer
-        self._usage_chunk = usage_chunk
+        self._style = style
+        self.running_usage = openai_usage if style.running_usage else None
 
     def whole(self, choices: list[Delta], usage: Usage) -> Json:
         rendered = [self._choice(choice) | self._whole_text(choice) for choice in choices]
@@ -39,7 +49,7 @@ class _OpenAiReply(Reply):
 
     def chunks(self, deltas: list[Delta], usage: Usage | None) -> list[Json]:
         chunks = [self._chunk(part) for delta in deltas for part in _one_thing_each(delta)]
-        if usage and self._usage_chunk:
+        if usage and self._style.usage_chunk:
             chunks.append(self._chunk_head | {"choices": [], "usage": openai_usage(usage)})
         elif usage:
             chunks[-1]["usage"] = openai_usage(usage)
@@ -113,9 +123,9 @@ class CompletionReply(_OpenAiReply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(
-        self, request: str, model: str, tokenizer: Vocabulary, usage_chunk: bool, echo: str
+        self, request: str, model: str, tokenizer: Vocabulary, style: ReplyStyle, echo: str
     ) -> None:
-        super().__init__(request, model, tokenizer, usage_chunk)
+        super().__init__(request, model, tokenizer, style)
         self._echo = echo
         self._offsets: dict[int, int] = {}
 

@@ -50,6 +50,17 @@ async def test_a_chat_stream_always_has_usage_and_choices(rig, asked):
     assert sum(bool(c["finish_reason"]) for frame in frames for c in frame["choices"]) == 2
 
 
+@pytest.mark.parametrize("path", [CHAT, TEXT, RUN])
+async def test_continuous_usage_counts_the_tokens_sent_so_far_in_every_chunk(rig, path):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    body = HELLO | LETTERS | {"stream": True, "stream_options": options, "max_tokens": 30}
+    body |= {"prompt": "hi"} if path == TEXT else {}
+    *frames, _ = events((await rig.http.post(path, json=body)).text)
+    counts = [frame["usage"]["completion_tokens"] for frame in frames]
+    assert counts == [len(streamed_text(frames[: end + 1])) for end in range(len(frames))]
+    assert counts[-1] == 30
+
+
 async def test_logprobs_have_both_shapes(rig):
     body = HELLO | LETTERS | {"logprobs": True, "top_logprobs": 3}
     choice = (await rig.http.post(CHAT, json=body)).json()["choices"][0]

@@ -3,7 +3,7 @@
 import msgspec
 
 from router.api.delivery import Json, Reply
-from router.api.replies import openai_error, openai_usage
+from router.api.replies import ReplyStyle, openai_error, openai_usage
 from router.api.workers.replies import envelope, totals
 from router.errors import Problem, RequestError
 from router.request import CUSTOM_INPUT, Call, Delta, Usage
@@ -12,8 +12,9 @@ from router.request import CUSTOM_INPUT, Call, Delta, Usage
 class LegacyReply(Reply):
     ending = b"data: [DONE]\n\n"
 
-    def __init__(self, is_json: bool) -> None:
+    def __init__(self, is_json: bool, style: ReplyStyle) -> None:
         self._is_json = is_json
+        self.running_usage = openai_usage if style.running_usage else None
         self._unsent = Delta(0)  # arguments are an object, so a call waits until it is whole
 
     def whole(self, choices: list[Delta], usage: Usage) -> Json:

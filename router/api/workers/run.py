@@ -1,6 +1,7 @@
 """One body of the run route, whether it is a request of its own or an item of a batch."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -26,7 +27,8 @@ def read_run(data: bytes | bytearray, model: Model) -> Run:
 def _chat(data: bytes | bytearray, model: Model) -> Run:
     body, tokenizer = parse(data, WorkersBody), model.prompter.tokenizer
     kind = FunctionsRunReply if body.uses_functions else RunReply
-    reply = partial(kind, model=model.spec.name, tokenizer=tokenizer, usage_chunk=True)
+    style = replace(body.reply_style(), usage_chunk=True)
+    reply = partial(kind, model=model.spec.name, tokenizer=tokenizer, style=style)
     return Run(body.request(), bool(body.stream), reply)
 
 
@@ -34,4 +36,4 @@ def _legacy(data: bytes | bytearray, model: Model) -> Run:
     body = parse(data, LegacyBody)
     request = body.request_for(model.spec)
     is_json = request.format is not None and request.format.kind == "json"
-    return Run(request, bool(body.stream), lambda _: LegacyReply(is_json))
+    return Run(request, bool(body.stream), lambda _: LegacyReply(is_json, body.reply_style()))

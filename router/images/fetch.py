@@ -1,34 +1,44 @@
 """Downloads a request's images, from the hosts that the operator listed and no others."""
 
 import asyncio
+from itertools import takewhile
 
 import aiohttp
 from yarl import URL
 
 from router.errors import RequestError, invalid
+from router.images.attachments import Attachments
 from router.images.urls import is_remote
 from router.request import ImagePart
 
 FETCH_SECONDS = 20.0  # for all of a request's images, as is the next
 MAX_FETCHED_BYTES = 32 << 20
+UNFETCHED = "it could not be fetched"
 _MAX_REDIRECTS, _MAX_CONNECTIONS = 5, 8
 _MAX_URL_CHARACTERS = 8192
 _REDIRECTS = (301, 302, 303, 307, 308)
 
 
-async def fetch_images(parts: list[ImagePart], hosts: list[str]) -> int:
-    """Sets `fetched` on the parts that have an http(s) URL, and returns the bytes taken."""
-    downloads = _Downloads(hosts)
-    wanted = [(part, downloads.allowed(part, part.url)) for part in parts if is_remote(part)]
+async def fetch_images(attachments: Attachments, hosts: list[str]) -> int:
+    """Sets `fetched` on the images that have an http(s) URL, and returns the bytes taken."""
+    downloads, wanted = _Downloads(hosts), []
+    newest_first = (part for parts in attachments.images_by_message()[::-1] for part in parts)
+    for part in filter(is_remote, newest_first):
+        try:
+            wanted.append((part, downloads.allowed(part, part.url)))
+        except RequestError as error:
+            attachments.leave_out(part, UNFETCHED, error)
     if wanted:
-        await downloads.run(wanted)
-    return downloads.size
+        await downloads.run(wanted, attachments)
+    return sum(len(part.fetched or b"") for part, _ in wanted)
 
 
 class _Downloads:
+    """Bytes are allowed to images in their order, so a race does not decide which ones fit."""
+
     def __init__(self, hosts: list[str]) -> None:
         self._hosts = {host.lower() for host in hosts}
-        self.size = 0
+        self._sizes: dict[int, int] = {}  # by the id of each part, in that order
 
     def allowed(self, part: ImagePart, link: str, base: URL | None = None) -> URL:
         """The URL object that is checked is the one that is requested, so no parser differs."""
@@ -49,7 +59,15 @@ class _Downloads:
             )
         return url
 
-    async def run(self, wanted: list[tuple[ImagePart, URL]]) -> None:
+    async def run(self, wanted: list[tuple[ImagePart, URL]], attachments: Attachments) -> None:
+        self._sizes = {id(part): 0 for part, _ in wanted}
+
+        async def fetch(part: ImagePart, url: URL) -> None:
+            try:
+                await self._fetch(session, part, url)
+            except RequestError as error:
+                attachments.leave_out(part, UNFETCHED, error)
+
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=_MAX_CONNECTIONS),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -60,9 +78,13 @@ class _Downloads:
             try:
                 async with asyncio.TaskGroup() as tasks:
                     for part, url in wanted:
-                        tasks.create_task(self._fetch(session, part, url))
+                        tasks.create_task(fetch(part, url))
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
+        for part, _ in wanted:
+            if not self._fits(part):  # it ended before those ahead of it had used the allowance
+                part.fetched = None
+                attachments.leave_out(part, UNFETCHED, _too_large(part))
 
     async def _fetch(self, session: aiohttp.ClientSession, part: ImagePart, url: URL) -> None:
         try:
@@ -87,10 +109,18 @@ class _Downloads:
         data = bytearray()
         async for chunk in response.content.iter_any():
             data += chunk
-            self.size += len(chunk)
-            if self.size > MAX_FETCHED_BYTES:
-                raise _failed(part, f"a request may fetch {MAX_FETCHED_BYTES >> 20} MiB in all")
+            self._sizes[id(part)] = len(data)
+            if not self._fits(part):
+                raise _too_large(part)
         return bytes(data)
+
+    def _fits(self, part: ImagePart) -> bool:
+        ahead = takewhile(lambda key: key != id(part), self._sizes)
+        return sum(self._sizes[key] for key in (*ahead, id(part))) <= MAX_FETCHED_BYTES
+
+
+def _too_large(part: ImagePart) -> RequestError:
+    return _failed(part, f"a request may fetch {MAX_FETCHED_BYTES >> 20} MiB in all")
 
 
 def _failed(part: ImagePart, reason: str) -> RequestError:

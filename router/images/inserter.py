@@ -1,23 +1,29 @@
 """Puts a chat's images where its format left one placeholder for each."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable
 from pathlib import Path
 
 from baton.hashing import image_digest
 from baton.messages import Image
 from baton.specs import ModelSpec
 from baton.vocabulary.base import Vocabulary
-from router.errors import ContextOverflow, invalid
+from router.errors import ContextOverflow, RequestError, invalid
+from router.images.attachments import Attachments
+from router.images.fetch import UNFETCHED
 from router.images.moonvit import MoonVitViews
 from router.images.picture import Picture
 from router.images.siglip import SiglipViews
-from router.images.urls import image_bytes
-from router.request import ImagePart
+from router.images.urls import image_bytes, is_remote
+from router.request import Chat
 
-MAX_IMAGES = 128
 MAX_REQUEST_PIXELS = 256_000_000
 
+_UNUSABLE = "it is broken, too large, or not a PNG, JPEG, WebP or GIF"
+
 _Span = tuple[int, int]  # start and length
+_View = tuple[int, int, bytes]  # width, height and pixels
+_Pictures = dict[int, Picture]  # by the id of their parts
 
 
 class ImageInserter:
@@ -33,21 +39,34 @@ class ImageInserter:
         )
 
     def insert(
-        self, tokens: list[int], parts: list[ImagePart], field: str
+        self, attachments: Attachments, field: str, tokenize: Callable[[Chat], list[int]]
     ) -> tuple[list[int], list[Image]]:
         """Sizes come from headers, so nothing is decoded for a prompt that will not fit."""
+        pictures = _open(attachments)
+        tokens, spans = self._lay_out(attachments.readable_chat(), pictures, field, tokenize)
+        parts, views = attachments.images(), []
+        for part in parts:
+            try:
+                views += self._cut(pictures[id(part)], part.low_detail)
+            except RequestError as error:
+                attachments.leave_out(part, _UNUSABLE, error)
+        if len(attachments.images()) < len(parts):  # a good header hid broken pixels
+            tokens, spans = self._lay_out(attachments.readable_chat(), pictures, field, tokenize)
+        placed = zip(spans, views, strict=True)
+        return tokens, [Image(*span, image_digest(*view), *view) for span, view in placed]
+
+    def _lay_out(
+        self, chat: Chat, pictures: _Pictures, field: str, tokenize: Callable[[Chat], list[int]]
+    ) -> tuple[list[int], list[_Span]]:
+        tokens, parts = tokenize(chat), chat.images
         if (found := tokens.count(self._placeholder)) != len(parts):
             complaint = f"the model's chat template placed {found} of their {len(parts)} images"
             raise invalid(field, complaint)
-        pictures = _open(parts)
-        layouts = [
-            self._views.layout(picture.size, part.low_detail)
-            for part, picture in zip(parts, pictures, strict=True)
-        ]
+        layouts = [self._views.layout(pictures[id(part)].size, part.low_detail) for part in parts]
         tokens, spans = self._expand(tokens, layouts)
         if len(tokens) >= self._max_context:
             raise ContextOverflow(field, self._max_context, len(tokens))
-        return tokens, list(self._images(parts, pictures, iter(spans)))
+        return tokens, spans
 
     def _expand(
         self, tokens: list[int], layouts: list[list[str | int]]
@@ -67,24 +86,19 @@ class ImageInserter:
                     expanded += [self._placeholder] * item
         return expanded + tokens[done:], spans
 
-    def _images(
-        self, parts: list[ImagePart], pictures: list[Picture], spans: Iterator[_Span]
-    ) -> Iterator[Image]:
-        for part, picture in zip(parts, pictures, strict=True):
-            for view in self._views.cut(picture.decode(), part.low_detail):
-                pixels = view.tobytes()
-                yield Image(*next(spans), image_digest(*view.size, pixels), *view.size, pixels)
+    def _cut(self, picture: Picture, low_detail: bool) -> list[_View]:
+        views = self._views.cut(picture.decode(), low_detail)
+        return [(*view.size, view.tobytes()) for view in views]
 
 
-def _open(parts: list[ImagePart]) -> list[Picture]:
-    pictures, pixels = [], 0
-    for part in parts:
-        picture = Picture(image_bytes(part), part.field)
-        pictures.append(picture)
-        pixels += picture.size[0] * picture.size[1]
-        if pixels > MAX_REQUEST_PIXELS:
-            complaint = (
-                f"too many pixels: a request's images may have {MAX_REQUEST_PIXELS:,} in all"
-            )
-            raise invalid(part.field, complaint)
+def _open(attachments: Attachments) -> _Pictures:
+    pictures = {}
+    for part in attachments.images():
+        try:
+            pictures[id(part)] = Picture(image_bytes(part), part.field)
+        except RequestError as error:
+            is_missing = is_remote(part) and part.fetched is None
+            attachments.leave_out(part, UNFETCHED if is_missing else _UNUSABLE, error)
+    complaint = f"too many pixels: a request's images may have {MAX_REQUEST_PIXELS:,} in all"
+    attachments.limit(MAX_REQUEST_PIXELS, lambda p: math.prod(pictures[id(p)].size), complaint)
     return pictures

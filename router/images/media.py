@@ -6,9 +6,13 @@ from baton.messages import Image
 from baton.specs import ModelSpec
 from baton.vocabulary.base import Vocabulary
 from router.errors import invalid
+from router.images.attachments import Attachments
 from router.images.fetch import fetch_images
-from router.images.inserter import MAX_IMAGES, ImageInserter
+from router.images.inserter import ImageInserter
+from router.images.urls import is_remote
 from router.request import Chat
+
+MAX_IMAGES = 128
 
 
 class Media:
@@ -18,22 +22,27 @@ class Media:
 
     async def fetch(self, chat: Chat) -> int:
         """Downloads the images that have an http(s) URL, and returns their size in bytes."""
-        self._check(chat)
-        return await fetch_images(chat.images, self._spec.image_hosts) if chat.images else 0
+        if not any(map(is_remote, chat.images)):
+            return 0
+        return await fetch_images(self._attachments(chat), self._spec.image_hosts)
 
     def encode(
         self, chat: Chat, field: str, tokenize: Callable[[Chat], list[int]]
     ) -> tuple[list[int], list[Image]]:
         """`tokenize` takes a chat of texts and images, and gives one placeholder for each image."""
-        self._check(chat)
-        tokens = tokenize(chat)
-        if chat.images and self._inserter:
-            return self._inserter.insert(tokens, chat.images, field)
-        return tokens, []
+        attachments = self._attachments(chat)
+        if self._inserter and chat.images:
+            return self._inserter.insert(attachments, field, tokenize)
+        return tokenize(attachments.readable_chat()), []
 
-    def _check(self, chat: Chat) -> None:
-        if chat.images and not self._inserter:
-            raise invalid(chat.images[0].field, f"{self._spec.name} takes only text, not images")
-        if len(chat.images) > MAX_IMAGES:
-            complaint = f"too many images: the request has {len(chat.images)}, over {MAX_IMAGES}"
-            raise invalid(chat.images[MAX_IMAGES].field, complaint)
+    def _attachments(self, chat: Chat) -> Attachments:
+        """Without the images that can be ruled out before any is fetched or opened."""
+        attachments = Attachments(chat)
+        if self._inserter:
+            complaint = f"too many images: a request may have {MAX_IMAGES}"
+            attachments.limit(MAX_IMAGES, lambda image: 1, complaint)
+        else:
+            for image in chat.images:
+                error = invalid(image.field, f"{self._spec.name} takes only text, not images")
+                attachments.leave_out(image, "this model reads only text", error)
+        return attachments

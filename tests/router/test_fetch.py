@@ -129,3 +129,19 @@ async def test_a_failed_fetch_says_why(byte_spec, host, monkeypatch, path, secon
     monkeypatch.setattr(fetch, "FETCH_SECONDS", seconds)
     error = (await tokenize(byte_spec, [host.name], PICTURE, f"http://{host.name}/{path}"))["error"]
     assert (complaint in error["message"], error["param"]) == (True, "messages[0].content[1]")
+
+
+async def test_an_earlier_image_that_cannot_be_fetched_becomes_a_note(
+    byte_spec, host, other, monkeypatch
+):
+    monkeypatch.setattr(fetch, "MAX_FETCHED_BYTES", 2 * len(PICTURE))
+    good, note = f"http://{host.name}/picture", "[An image was left out here: it could not be "
+    urls = [good, f"http://{host.name}/missing", f"http://{other.name}/picture", good, good]
+    noted = [user(note + "fetched.]\n")] * 3 + [user(image_part(PICTURE))] * 2
+    async with client(replace(byte_spec, image_hosts=[host.name])) as http:
+        got, expected = [
+            (await http.post("/tokenize", json={"messages": messages})).json()["tokens"]
+            for messages in ([user(image_part(url)) for url in urls], noted)
+        ]
+    assert got == expected  # the allowance of bytes goes to the newest
+    assert other.asked == []

@@ -1,0 +1,104 @@
+"""Decides whether content that the model cannot read is refused, or replaced by a note.
+
+An agent sends its whole history with every request and cannot take anything out of it, so to
+refuse one old attachment would end its session. Only what the caller has just written is refused.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from router.errors import RequestError, invalid
+from router.request import Chat, ImagePart, UnreadablePart
+
+# A key that an adapter sets on a user message that it has merged from several turns, or split from
+# tool results: how many of the message's first parts the user has not just written.
+EARLIER_PARTS = "earlier_parts"
+
+_CROWDED = "the conversation has more images than the model can take"
+
+
+class Attachments:
+    """The parts of one chat that are not text.
+
+    A note never quotes a field or a library's error, so it is the same in every later request and
+    the prompt stays cached.
+    """
+
+    def __init__(self, chat: Chat) -> None:
+        self._chat = chat
+        self._new = {id(part) for part in _new_parts(chat)}
+        self._notes: dict[int, str] = {}
+        self._lists = [m["content"] for m in chat.messages if isinstance(m["content"], list)]
+        for part in (part for parts in self._lists for part in parts):
+            if isinstance(part, UnreadablePart):
+                error = invalid(part.field, f"it is {part.what}, which this model cannot read")
+                self.leave_out(part, "this model cannot read it", error)
+
+    def leave_out(self, part: ImagePart | UnreadablePart, why: str, error: RequestError) -> None:
+        """Raises `error` if the part is new."""
+        if id(part) in self._new:
+            raise error
+        self._note(part, why)
+
+    def images_by_message(self) -> list[list[ImagePart]]:
+        """Those that have not been left out."""
+        kept = (
+            [p for p in parts if isinstance(p, ImagePart) and id(p) not in self._notes]
+            for parts in self._lists
+        )
+        return list(filter(None, kept))
+
+    def images(self) -> list[ImagePart]:
+        return [image for images in self.images_by_message() for image in images]
+
+    def limit(self, most: int, size: Callable[[ImagePart], int], complaint: str) -> None:
+        """Leaves out the oldest images until the sizes of the rest add up to at most `most`.
+
+        That changes the start of the prompt, so it frees half of the allowance at once, and the
+        turns that follow are cached again.
+        """
+        kept: deque[ImagePart] = deque()
+        total = 0
+        for images in self.images_by_message():
+            fitting, own = [], 0
+            for image in images:
+                if own + size(image) > most:
+                    self.leave_out(image, _CROWDED, invalid(image.field, complaint))
+                else:
+                    fitting.append(image)
+                    own += size(image)
+            total += own
+            if total > most:
+                while kept and total > most // 2:
+                    total -= size(kept[0])
+                    self._note(kept.popleft(), _CROWDED)
+            kept += fitting
+
+    def readable_chat(self) -> Chat:
+        """A copy that has only texts and the images that were kept."""
+        return replace(self._chat, messages=list(map(self._readable, self._chat.messages)))
+
+    def _readable(self, message: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(message["content"], str):
+            return message
+        content = [self._notes.get(id(part), part) for part in message["content"]]
+        return {k: v for k, v in message.items() if k != EARLIER_PARTS} | {"content": content}
+
+    def _note(self, part: ImagePart | UnreadablePart, why: str) -> None:
+        what = part.what if isinstance(part, UnreadablePart) else "an image"
+        self._notes[id(part)] = f"[{what[:1].upper()}{what[1:]} was left out here: {why}.]\n"
+
+
+def _new_parts(chat: Chat) -> Iterator[str | ImagePart | UnreadablePart]:
+    """The parts of the system prompt, and of the last user message if nothing has answered it."""
+    messages = chat.messages[:-1] if chat.continues else chat.messages
+    for message in messages:
+        if message["role"] != "system":
+            break
+        if isinstance(message["content"], list):
+            yield from message["content"]
+    last = next((m for m in reversed(messages) if m["role"] != "system"), None)
+    if last and last["role"] == "user" and isinstance(last["content"], list):
+        yield from last["content"][last.get(EARLIER_PARTS, 0) :]

@@ -10,6 +10,7 @@ import sys
 from functools import partial
 from types import SimpleNamespace
 
+from cluster.ingress_errors import with_error_replies
 from cluster.processes import end_with_parent
 
 LOG_VARIABLE, LEVEL_VARIABLE = "BATON_LOG_FILE", "BATON_LOG_LEVEL"
@@ -21,6 +22,7 @@ def prepare_worker() -> None:
     _skip_name_servers()
     _skip_fallback_proxy()
     _end_haproxy_with_its_manager()
+    _explain_outages()
     if address := os.environ.get(ADDRESS_VARIABLE):
         _listen_on(address)
 
@@ -63,6 +65,12 @@ def _end_haproxy_with_its_manager() -> None:
 
     start = partial(asyncio.create_subprocess_exec, preexec_fn=end_with_parent)
     haproxy.asyncio = SimpleNamespace(**vars(asyncio) | {"create_subprocess_exec": start})  # type: ignore[assignment]
+
+
+def _explain_outages() -> None:
+    from ray.serve._private import haproxy
+
+    haproxy.HAPROXY_CONFIG_TEMPLATE = with_error_replies(haproxy.HAPROXY_CONFIG_TEMPLATE)
 
 
 def _listen_on(address: str) -> None:

@@ -1,6 +1,7 @@
 """A router without its transport: the models, the fleet, the accounts and the queue."""
 
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import asdict
@@ -91,19 +92,23 @@ class Service:
                 {"id": each.id, "progress": each.progress, "error": each.error}
                 for each in self.fleet.loading.listings
             ],
-            "groups": list(map(_describe_group, self.groups)),
+            "groups": [
+                _describe_group(group, self.fleet.workers.values()) for group in self.groups
+            ],
             "totals": {m.spec.name: totals_of(totals.counts, m.spec.name) for m in self.models},
         }
 
 
-def _describe_group(group: GroupSpec) -> dict[str, Any]:
+def _describe_group(group: GroupSpec, workers: Iterable[WorkerView]) -> dict[str, Any]:
     bounds, layout = group.bounds, group.layout
     least, most = (bounds.min, bounds.max) if bounds else (group.replicas, group.replicas)
+    own = (w for w in workers if (w.info.model, w.info.group) == (group.model.name, group.name))
     return {
         "model": group.model.name,
         "name": group.name,
         "role": group.role,
         "replicas": {"min": least, "max": most},
+        "ready_replicas": sum(not worker.load.is_draining for worker in own) // layout.dp,
         "tp": layout.tp,
         "dp": layout.dp,
         "ep": layout.ep,

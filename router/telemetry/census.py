@@ -3,16 +3,17 @@
 import asyncio
 import logging
 import time
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
 from baton.directory import Counts, Directory
+from router.dispatch.dispatcher import Dispatcher
 from router.telemetry.record import Record
 from router.telemetry.seats import Seats, Totals
-from router.telemetry.tally import Tally, add_up
+from router.telemetry.tally import UNDER_WAY, Tally, add_up
 
 logger = logging.getLogger(__name__)
 
@@ -22,11 +23,10 @@ _Result = TypeVar("_Result")
 
 
 class Census:
-    def __init__(self, directory: Directory, events: Mapping[str, int]) -> None:
-        """`events` are counts that belong to no model, which their owner keeps up."""
+    def __init__(self, directory: Directory, dispatcher: Dispatcher) -> None:
         self.tallies: defaultdict[str, Tally] = defaultdict(Tally)  # by model; "" for none
         self.totals = Totals({}, time.time(), 1, False)  # as of the last `refresh`
-        self._seats, self._events = Seats(directory), events
+        self._seats, self._dispatcher = Seats(directory), dispatcher
         self._thread = ThreadPoolExecutor(1, "baton-census")  # one, to keep snapshots in order
         self._is_cut_off = False
 
@@ -63,8 +63,18 @@ class Census:
         await self._call(partial(self._seats.publish, is_leaving=True))
 
     def _own(self) -> Counts:
-        events: Counts = {("", "events", name): count for name, count in self._events.items()}
-        return add_up([events, *(tally.snapshot(name) for name, tally in self.tallies.items())])
+        events: Counts = {("", "events", name): n for name, n in self._dispatcher.counts.items()}
+        tallies = (tally.snapshot(name) for name, tally in self.tallies.items())
+        return add_up([events, self._under_way(), *tallies])
+
+    def _under_way(self) -> Counts:
+        """The router counts them, since a request that has lost its worker is on none."""
+        found = Counter(
+            (ticket.rules.model, UNDER_WAY, "placed" if ticket.lifecycle.is_placed else "unplaced")
+            for ticket in self._dispatcher.tickets.values()
+            if not (ticket.is_background or ticket.lifecycle.ended)
+        )
+        return dict(found)
 
     async def _call(self, job: Callable[[Counts, float], _Result]) -> _Result | None:
         own = self._own()

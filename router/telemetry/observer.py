@@ -25,7 +25,7 @@ _DATABASE_PATIENCE = 2  # a scrape must not fail with the database
 class Observer:
     def __init__(self, models: list[str], fleet: Fleet, queue: Queue, directory: Directory) -> None:
         self._models, self._fleet, self._queue = models, fleet, queue
-        self.census = Census(directory, fleet.dispatcher.counts)
+        self.census = Census(directory, fleet.dispatcher)
         self._tracing: Tracing | None = None
         self._pusher: Pusher | None = None
         self._start_exporters()

@@ -7,7 +7,7 @@ been silent, and counts on from there. So nothing is lost, and seats are as few 
 from typing import NamedTuple
 
 from baton.directory import Counts, Directory, Seat, Snapshot
-from router.telemetry.tally import add_up
+from router.telemetry.tally import add_up, only_counters
 
 LIVE_SECONDS, VACANT_SECONDS = 10, 60  # of silence
 
@@ -35,14 +35,17 @@ class Seats:
             self._take_seat(now)
         counts = add_up([self._carried, own])
         self._directory.post(self._seat, Snapshot(self._since, 0 if is_leaving else now, counts))
-        self._published = own
+        self._published = only_counters(own)
 
     def totals(self, own: Counts, now: float) -> Totals:
         """Publishes first: any router that adds up later then finds at least as much."""
         self.publish(own, now)
         found = self._read()
         live = [seat for seat, each in found.items() if now - each.at < LIVE_SECONDS]
-        counts = add_up(each.counts for each in found.values())
+        counts = add_up(
+            each.counts if seat in live else only_counters(each.counts)
+            for seat, each in found.items()
+        )
         since = min(each.since for each in found.values())
         return Totals(counts, since, len(live), live[:1] == [self._seat])
 
@@ -63,7 +66,7 @@ class Seats:
             seat, since, counts = (
                 Seat(old.number, old.turn + 1),
                 found[old].since,
-                found[old].counts,
+                only_counters(found[old].counts),
             )
         else:
             seat, since, counts = Seat(len(found), 0), now, {}

@@ -11,6 +11,7 @@ from baton.messages import Fetched
 OUTCOMES = "completed", "aborted", "failed", "refused"
 TOKEN_KINDS = "input", "cached_input", "output"
 CACHE_TIERS = "device", "host", "disk", "peer"
+UNDER_WAY = "under_way"  # the name of the only counts that fall: the requests that are open now
 
 _GAPS = (
     *(0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.025, 0.035, 0.05),
@@ -71,6 +72,11 @@ def add_up(parts: Iterable[Counts]) -> Counts:
     return total
 
 
+def only_counters(counts: Counts) -> Counts:
+    """What still holds of a router's counts once it has gone."""
+    return {key: count for key, count in counts.items() if key[1] != UNDER_WAY}
+
+
 def by_label(counts: Counts, model: str, name: str, labels: Iterable[str]) -> dict[str, Any]:
     return {label: counts.get((model, name, label), 0) for label in labels}
 
@@ -89,6 +95,9 @@ def totals_of(counts: Counts, model: str) -> dict[str, Any]:
         "requests": by_label(counts, model, "requests", OUTCOMES),
         "tokens": by_label(counts, model, "tokens", TOKEN_KINDS),
         "cached_by_tier": by_label(counts, model, "cached", CACHE_TIERS),
+        UNDER_WAY: by_label(counts, model, UNDER_WAY, ("placed", "unplaced")),
+        "transfers": by_label(counts, model, "transfers", ("completed", "failed"))
+        | by_label(counts, model, "transfer", ("bytes", "seconds")),
         "ttft": histogram_of(counts, model, "ttft"),
         "inter_token": histogram_of(counts, model, "inter_token"),
     }

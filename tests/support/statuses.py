@@ -15,23 +15,26 @@ def worker(name, role, **changes):
     )
 
 
-def totals(*, output=0, prompts=0, cached=0, ttft=(0, 0, 0, 0)):
+def totals(*, output=0, prompts=0, cached=0, ttft=(0, 0, 0, 0), moved=0):
     """The buckets of `ttft` end at 0.1, 0.5 and 2 s."""
     return {
         "requests": {"completed": sum(ttft), "aborted": 0, "failed": 0, "refused": 0},
         "tokens": {"input": prompts, "cached_input": cached, "output": output},
+        "under_way": {"placed": 0, "unplaced": 0},
+        "transfers": {"completed": 0, "failed": 2, "bytes": moved, "seconds": moved / GIB / 30},
         "ttft": {"bounds": [0.1, 0.5, 2], "counts": list(ttft), "sum": 0},
         "inter_token": {"bounds": [0.02, 0.04], "counts": [0, output, 0], "sum": 0},
     }
 
 
-def _group(name, role, least, most, **layout):
+def _group(name, role, least, most, ready, **layout):
     shape = {"tp": 1, "dp": 1, "ep": 1, "device": "cuda"} | layout
     return {
         "model": KIMI,
         "name": name,
         "role": role,
         "replicas": {"min": least, "max": most},
+        "ready_replicas": ready,
     } | shape
 
 
@@ -43,10 +46,12 @@ def large_status():
     return {
         "ready": True,
         "routers": 2,
+        "failovers": 0,
+        "moves": 0,
         "groups": [
-            _group("prefill", "prefill", 1, 1, tp=8),
-            _group("decode", "decode", 1, 4, dp=8, ep=8),
-            _group("night", "decode", 0, 2),
+            _group("prefill", "prefill", 1, 1, 1, tp=8),
+            _group("decode", "decode", 1, 4, 1, dp=8, ep=8),
+            _group("night", "decode", 0, 2, 0),
         ],
         "workers": [
             worker("decode-k3x9a1bc.0", "decode", node="10.0.0.2", **busy),
@@ -58,7 +63,11 @@ def large_status():
             {"id": "decode-p0p0p0p0", "progress": 0.37, "error": None},
             {"id": "decode-e1e1e1e1", "progress": 0.1, "error": "<b>out of [red]memory\x1b[2J"},
         ],
-        "totals": {KIMI: totals(output=9000, prompts=4000, cached=3000, ttft=(0, 10, 10, 0))},
+        "totals": {
+            KIMI: totals(
+                output=9000, prompts=4000, cached=3000, ttft=(0, 10, 10, 0), moved=900 * GIB
+            )
+        },
     }
 
 

@@ -286,6 +286,7 @@ class GroupStatus(Struct):
     name: str
     role: Literal["prefill", "decode"]
     replicas: dict[Literal["min", "max"], int]
+    ready_replicas: int
     tp: int
     dp: int
     ep: int
@@ -300,10 +301,19 @@ class HistogramStatus(Struct):
     sum: float
 
 
+class TransferTotals(Struct):
+    completed: int
+    failed: int
+    bytes: int
+    seconds: float
+
+
 class ModelTotals(Struct):
     requests: dict[Literal["completed", "aborted", "failed", "refused"], int]
     tokens: dict[Literal["input", "cached_input", "output"], int]
     cached_by_tier: dict[str, int]
+    under_way: dict[Literal["placed", "unplaced"], int]
+    transfers: TransferTotals
     ttft: HistogramStatus
     inter_token: HistogramStatus
 

@@ -3,10 +3,16 @@
 const PATIENCE_MS = 8000;
 
 export class ApiError extends Error {
-  /** A `status` of 0 means that the cluster did not answer. */
-  constructor(message, status = 0) {
+  /** A `status` of 0 means that the cluster did not answer, and no `code` that no router did. */
+  constructor(message, status = 0, code = undefined) {
     super(message);
     this.status = status;
+    this.cameFromRouter = ![undefined, "no_router"].includes(code);
+  }
+
+  /** Whether the same request may succeed once the cluster is back, or a new key is given. */
+  get isTemporary() {
+    return [0, 401, 502, 503, 504].includes(this.status);
   }
 }
 
@@ -28,9 +34,10 @@ export class Api {
     const request = { ...options, headers: { ...options.headers, ...key }, cache: "no-store" };
     const response = await fetch(path, request).catch(unreachable);
     if (response.ok) return response;
-    const message = (await response.json().catch(() => null))?.errors?.[0]?.message;
+    const body = await response.json().catch(() => null);
     const { status } = response;
-    throw new ApiError(message ?? `The cluster answered with status ${status}.`, status);
+    const message = body?.errors?.[0]?.message ?? `The cluster answered with status ${status}.`;
+    throw new ApiError(message, status, body?.error?.code);
   }
 }
 

@@ -1,18 +1,25 @@
 // Joins the views to the cluster: who is calling, which view shows, and whether it answers.
+//
+// A page serves one account. When a key of another account is given, the page is loaded afresh,
+// which is the one sure way to drop a conversation, its streams and all else that it holds.
 
 import { Api, ApiError } from "./api.js";
 import { ClusterView } from "./cluster/view.js";
 import { patch } from "./dom.js";
+import { HEALTH, outage } from "./health.js";
 import { fetchModels } from "./playground/models.js";
 import { Playground } from "./playground/playground.js";
 import { SignIn } from "./signin.js";
+import { AccountStorage } from "./storage.js";
 
 const POLL_MS = 2000;
 const CATALOG_MS = 15000;
 
 class Console {
   #api = new Api();
-  #account = null;
+  #owner = null; // the account that the page's contents belong to
+  #account = null; // that account, while the key is known to be one of its own
+  #isLeaving = false;
   #catalogDue = 0;
   #wake = () => {};
 
@@ -23,16 +30,21 @@ class Console {
     this.playground = new Playground(this.find("playground"), this.#api);
     this.cluster = new ClusterView(this.find("cluster"), this.#api);
     addEventListener("hashchange", () => this.#showView());
+    // The Back button can bring back a live page from before the key was changed.
+    addEventListener("pageshow", ({ persisted }) => {
+      if (persisted && !this.signIn.isCurrent) this.#startOver();
+    });
     this.find("forget-key").addEventListener("click", () => {
       this.signIn.forget();
-      location.reload(); // so that nothing of this account stays on the page
+      AccountStorage.erase();
+      this.#startOver();
     });
   }
 
   async run() {
-    for (;;) {
+    while (!this.#isLeaving) {
       const key = this.#api.key;
-      await this.#refresh().catch((error) => this.#fail(error, key));
+      await this.#refresh(key).catch((error) => this.#fail(error, key));
       this.#showView();
       if (this.#api.key && this.#api.key !== key) continue;
       await new Promise((resolve) => {
@@ -42,41 +54,55 @@ class Console {
     }
   }
 
-  async #refresh() {
+  async #refresh(key) {
     const account = await this.#api.get("account");
+    if (this.#owner && !isSameCaller(this.#owner, account)) return this.#startOver();
     if (performance.now() >= this.#catalogDue) {
       this.playground.offer(await fetchModels(this.#api, account.account));
       this.#catalogDue = performance.now() + CATALOG_MS;
     }
-    this.#account = account;
+    // Another key may have been given meanwhile, and nothing is known of that one yet.
+    if (key !== this.#api.key || this.#isLeaving) return;
+    if (!this.#owner) this.playground.restore(new AccountStorage(account.account));
+    this.#owner = this.#account = account;
     this.signIn.close();
     this.cluster.admit(account.is_admin);
     this.#showView();
-    const isReady = account.is_admin ? await this.cluster.refresh() : await this.#isHealthy();
-    this.#report(isReady ? "ready" : "waiting", isReady ? "Ready" : "Not ready");
+    this.#report(account.is_admin ? await this.cluster.refresh() : await this.#publicHealth());
   }
 
-  #isHealthy() {
-    const unready = (error) => (error.status === 503 ? false : Promise.reject(error));
-    return this.#api.get("health").then(() => true, unready);
+  #publicHealth() {
+    const unready = (error) => (error.status === 503 ? HEALTH.unready : Promise.reject(error));
+    return this.#api.get("health").then(() => HEALTH.ready, unready);
   }
 
   #fail(error, key) {
     if (!(error instanceof ApiError)) reportError(error);
     this.#catalogDue = 0;
-    if (error.status !== 401) {
-      return this.#report("lost", "No contact", `${error.message} Trying again…`);
-    }
-    this.#account = null;
+    if (error.status !== 401) return this.#report(outage(error));
+    this.#lock();
     if (key === this.#api.key) this.signIn.open();
-    this.#report("locked", "Needs a key");
+    this.#report(HEALTH.locked);
   }
 
-  #report(state, title, outage = "") {
-    this.find("health").dataset.state = this.find("cluster").dataset.state = state;
+  #lock() {
+    this.#account = null;
+    this.playground.stop();
+    this.#showView();
+  }
+
+  #startOver() {
+    this.#isLeaving = true;
+    this.#lock();
+    location.reload();
+  }
+
+  #report({ state, title, detail = "", canServe = false }) {
+    for (const id of ["health", "outage", "cluster"]) this.find(id).dataset.state = state;
     patch(this.find("health"), title);
-    patch(this.find("outage"), outage);
-    this.find("outage").hidden = !outage;
+    patch(this.find("outage"), detail);
+    this.find("outage").hidden = !detail;
+    this.playground.noteHealth(canServe);
   }
 
   #showView() {
@@ -90,6 +116,11 @@ class Console {
     this.find("forget-key").hidden = !this.#account?.key_id;
     patch(this.find("forget-key"), `Sign out of ${this.#account?.account}`);
   }
+}
+
+/** The role counts too, because an admin's page holds the usage of every account. */
+function isSameCaller(one, other) {
+  return one.account === other.account && one.is_admin === other.is_admin;
 }
 
 new Console(document).run();

@@ -1,6 +1,6 @@
 // Asks for a key, and keeps it for as long as the tab is open.
 
-const STORED = "baton-key";
+import { load, store } from "./storage.js";
 
 export class SignIn {
   #form;
@@ -9,7 +9,7 @@ export class SignIn {
   constructor(form, api, onKey) {
     this.#form = form;
     this.#api = api;
-    api.key = withStorage((storage) => storage.getItem(STORED)) ?? "";
+    api.key = load("key") ?? "";
     form.addEventListener("submit", (event) => {
       event.preventDefault();
       const key = form.elements.key.value.trim();
@@ -21,6 +21,11 @@ export class SignIn {
 
   get isOpen() {
     return !this.#form.hidden;
+  }
+
+  /** Whether this page's key is still the tab's. */
+  get isCurrent() {
+    return this.#api.key === (load("key") ?? "");
   }
 
   open() {
@@ -41,18 +46,10 @@ export class SignIn {
 
   #keep(key) {
     this.#api.key = key;
-    withStorage((storage) => (key ? storage.setItem(STORED, key) : storage.removeItem(STORED)));
+    store("key", key);
   }
 
   #complain(text) {
     this.#form.querySelector(".error").textContent = text;
-  }
-}
-
-function withStorage(use) {
-  try {
-    return use(sessionStorage);
-  } catch {
-    return null; // a browser that blocks storage asks again after a reload
   }
 }

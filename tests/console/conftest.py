@@ -35,7 +35,9 @@ async def page(rig):
     expect.set_options(timeout=30_000)
     async with async_playwright() as driver:
         browser = await driver.chromium.launch(
-            executable_path=shutil.which("chromium"), args=_FLAGS
+            executable_path=shutil.which("chromium"),
+            args=_FLAGS,
+            ignore_default_args=["--disable-back-forward-cache"],  # users' browsers have it
         )
         page, faults = await browser.new_page(viewport={"width": 1280, "height": 860}), []
         page.requests = []

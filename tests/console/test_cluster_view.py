@@ -5,16 +5,13 @@ import re
 import pytest
 from playwright.async_api import expect
 
+from tests.console.user import card, give_key
 from tests.support.batches import Account, item
 from tests.support.databases import make_key, query
 from tests.support.scripted import NAME
 from tests.support.statuses import KIMI, large_queue, large_status, large_usage, totals
 
 pytestmark = pytest.mark.ops
-
-
-def card(page, name):
-    return page.get_by_role("region", name=name, exact=True)
 
 
 async def test_real_traffic_shows_and_a_lost_cluster_comes_back(rig, page):
@@ -69,16 +66,11 @@ async def test_a_key_is_asked_for_and_only_an_admins_opens_the_cluster_view(rig,
     plain, admin = make_key(database, "acme"), make_key(database, "ops", is_admin=True)
     await rig.service.gate.refresh()
 
-    async def give(key):
-        await expect(page.get_by_label("API key")).to_be_focused()
-        await page.get_by_label("API key").fill(key)
-        await page.keyboard.press("Enter")
-
     await page.goto(rig.url)
     for key, complaint in [("clé", "characters that no key has"), ("wrong", "unknown or revoked")]:
-        await give(key)
+        await give_key(page, key)
         await expect(page.locator("#sign-in .error")).to_contain_text(complaint)
-    await give(plain)
+    await give_key(page, plain)
     await page.get_by_label("Max tokens").fill("3")
     await page.get_by_label("Message", exact=True).fill("Hello")
     await page.keyboard.press("Enter")
@@ -91,5 +83,5 @@ async def test_a_key_is_asked_for_and_only_an_admins_opens_the_cluster_view(rig,
     assert not any("/admin" in request.url or plain in request.url for request in page.requests)
 
     await page.get_by_role("button", name="Sign out").click()
-    await give(admin)
+    await give_key(page, admin)
     await expect(card(page, "Usage")).to_contain_text("acme")

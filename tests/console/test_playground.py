@@ -6,28 +6,13 @@ import re
 import pytest
 from playwright.async_api import expect
 
+from tests.console.user import chats, figures, say
 from tests.support.http import eventually
 from tests.support.images import noise, saved
 from tests.support.rig import paused
 from tests.support.scripted import kimi_says
 
 pytestmark = pytest.mark.ops
-
-
-async def say(page, text):
-    await page.get_by_label("Message", exact=True).fill(text)
-    await page.keyboard.press("Enter")
-
-
-async def figures(page, turn):
-    found = page.locator(".figures").nth(turn)
-    await expect(found).to_be_visible()
-    names, values = [await found.locator(tag).all_inner_texts() for tag in ("dt", "dd")]
-    return dict(zip(names, values, strict=True))
-
-
-def chats(page):
-    return [request for request in page.requests if request.method == "POST"]
 
 
 async def test_a_conversation_stays_text_and_shows_each_turns_figures(rig, page):
@@ -106,10 +91,10 @@ async def test_a_message_that_fails_comes_back_and_a_stopped_reply_stays(rig, pa
     message, error = page.get_by_label("Message", exact=True), page.locator("#composer .error")
     await page.get_by_role("button", name="Settings").click()
     await page.get_by_text("JSON schema").click()
-    for schema, complaint in [("{", "not valid JSON"), ('{"not": {"type": "null"}}', "`?not`?")]:
+    for schema, complaint in [("{", "not valid JSON"), ('{"$ref": "#/nowhere"}', "nowhere")]:
         await page.get_by_label("JSON schema").fill(schema)
         await say(page, "Hello")
-        await expect(error).to_contain_text(re.compile(complaint))
+        await expect(error).to_contain_text(complaint)
         await expect(message).to_have_value("Hello")
         await expect(page.locator(".turn")).to_have_count(0)
     await page.get_by_role("button", name="Settings").click()

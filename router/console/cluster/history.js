@@ -4,7 +4,7 @@ import { quantile, since, sum, trafficOf } from "./traffic.js";
 
 const WINDOW_SECONDS = 20;
 const KEPT_SECONDS = 300;
-const WORKER_FACTS = ["id", "model", "role", "blocks_in_use", "blocks_total", "kv_bytes_received"];
+const WORKER_FACTS = ["model", "role", "blocks_in_use", "blocks_total"];
 
 export class History {
   #samples = [];
@@ -44,18 +44,12 @@ function rates(earlier, now) {
   return {
     output: recent.output / seconds,
     hitRate: recent.input ? Math.min(1, recent.cached / recent.input) : NaN,
-    transfer: bytesMoved(start.workers, now.workers) / seconds,
+    transfer: recent.transferBytes / seconds,
     ttft: quantile(recent.ttft, 0.5),
     slowTtft: quantile(recent.ttft, 0.95),
     interToken: quantile(recent.interToken, 0.5),
     slowInterToken: quantile(recent.interToken, 0.95),
   };
-}
-
-/** Only workers that were there at both times count: one's coming or going is no transfer. */
-function bytesMoved(before, now) {
-  const had = new Map(before.map((worker) => [worker.id, worker.kv_bytes_received]));
-  return sum(now, ({ id, kv_bytes_received: has }) => Math.max(0, has - (had.get(id) ?? has)));
 }
 
 function kvUse(workers, role) {

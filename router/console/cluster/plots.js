@@ -66,9 +66,8 @@ const PLOTS = [
     show: byteRate,
     least: 1024,
     base: 2,
-    note: ({ workers }) => {
-      const names = ["kv_bytes_received", "kv_read_seconds", "failed_transfers"];
-      const [size, seconds, failed] = names.map((name) => sum(workers, (worker) => worker[name]));
+    note: ({ traffic }) => {
+      const { transferBytes: size, transferSeconds: seconds, failedTransfers: failed } = traffic;
       const speed = seconds ? ` at ${byteRate(size / seconds)}` : "";
       return `${bytes(size)} read${speed}, ${count(failed)} failed`;
     },

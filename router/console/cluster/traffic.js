@@ -18,6 +18,12 @@ export function trafficOf(status, model) {
     completed: total((own) => own.requests.completed),
     failed: total((own) => own.requests.failed),
     refused: total((own) => own.requests.refused),
+    aborted: total((own) => own.requests.aborted),
+    placed: total((own) => own.under_way.placed),
+    unplaced: total((own) => own.under_way.unplaced),
+    transferBytes: total((own) => own.transfers.bytes),
+    transferSeconds: total((own) => own.transfers.seconds),
+    failedTransfers: total((own) => own.transfers.failed),
     ttft: { bounds: all[0]?.ttft.bounds, counts: histogram("ttft") },
     interToken: { bounds: all[0]?.inter_token.bounds, counts: histogram("inter_token") },
   };
@@ -30,10 +36,11 @@ export function since(before, now) {
     counts: now[name].counts.map((count, index) => count - (before[name].counts[index] ?? 0)),
   });
   const change = (name) => now[name] - before[name];
-  const [input, cached, output] = ["input", "cached", "output"].map(change);
+  const changes = ["input", "cached", "output", "transferBytes"].map(change);
+  const [input, cached, output, transferBytes] = changes;
   const [ttft, interToken] = [less("ttft"), less("interToken")];
-  const wasReset = Math.min(input, cached, output, ...ttft.counts, ...interToken.counts) < 0;
-  return wasReset ? null : { input, cached, output, ttft, interToken };
+  const wasReset = Math.min(...changes, ...ttft.counts, ...interToken.counts) < 0;
+  return wasReset ? null : { input, cached, output, transferBytes, ttft, interToken };
 }
 
 /** Interpolated within its bucket, as Prometheus does. NaN if nothing was counted. */

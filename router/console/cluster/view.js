@@ -2,10 +2,11 @@
 
 import { el, patch } from "../dom.js";
 import { count, plural } from "../format.js";
+import { healthOf } from "../health.js";
 import { History } from "./history.js";
 import { fetchLedgers, queueCard, usageCard } from "./ledgers.js";
 import { makePlots } from "./plots.js";
-import { sum, trafficOf } from "./traffic.js";
+import { trafficOf } from "./traffic.js";
 import { workersCard } from "./workers.js";
 
 const LEDGER_MS = 5000; // they cost the database a query each
@@ -31,7 +32,7 @@ export class ClusterView {
     this.#find("overview").hidden = !isAdmin || !this.#status;
   }
 
-  /** Gives whether the cluster is ready. */
+  /** Gives the cluster's health. */
   async refresh() {
     this.#status = await this.#api.get("admin/status");
     this.#history.add(Date.now() / 1000, this.#status);
@@ -40,7 +41,7 @@ export class ClusterView {
     this.admit(true);
     // Not awaited: a slow database must not hold up the plots.
     if (performance.now() >= this.#ledgersDue) this.#refreshLedgers();
-    return this.#status.ready;
+    return healthOf(this.#status);
   }
 
   async #refreshLedgers() {
@@ -64,7 +65,7 @@ export class ClusterView {
     const traffic = trafficOf(this.#status, model);
     const points = this.#history.points(model);
     for (const plot of this.#plots) plot.update(points, { traffic, workers });
-    patch(this.#find("summary"), summary(this.#status, traffic, workers));
+    patch(this.#find("summary"), summary(this.#status, traffic, workers, Boolean(model)));
     patch(this.#find("workers"), workersCard({ groups, workers, loading: this.#status.loading }));
     if (!this.#ledgers) return;
     patch(this.#find("queue"), queueCard(this.#ledgers.queue, model));
@@ -72,16 +73,20 @@ export class ClusterView {
   }
 }
 
-function summary(status, traffic, workers) {
-  const decoders = workers.filter((worker) => worker.role === "decode");
-  const open = sum(decoders, (worker) => worker.running + worker.waiting);
+function summary(status, traffic, workers, isFiltered) {
+  const { placed, unplaced } = traffic;
+  const waiting = unplaced ? ` (${count(unplaced)} waiting for a worker)` : "";
+  const scope = isFiltered ? " in all models" : ""; // these two are not counted by model
   const parts = [
     plural(workers.length, "worker"),
     plural(status.routers, "router"),
-    `${plural(open, "request")} under way`,
+    `${plural(placed + unplaced, "request")} under way${waiting}`,
     `${count(traffic.completed)} completed`,
+    traffic.aborted && `${count(traffic.aborted)} aborted`,
     traffic.failed && `${count(traffic.failed)} failed`,
     traffic.refused && `${count(traffic.refused)} refused`,
+    status.failovers && plural(status.failovers, "failover") + scope,
+    status.moves && `${plural(status.moves, "stream")} moved${scope}`,
   ];
   return parts.filter(Boolean).join(" · ");
 }

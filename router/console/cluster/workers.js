@@ -2,6 +2,7 @@
 
 import { el } from "../dom.js";
 import { bytes, count, percent, plural } from "../format.js";
+import { missingFrom } from "../health.js";
 import { cardHead, empty, row, table } from "./table.js";
 
 const TEXT_COLUMNS = 3;
@@ -37,12 +38,22 @@ function withStrays(groups, workers) {
   return all;
 }
 
-function groupTitle({ model, name, role, replicas, device, ...layout }) {
-  const { min, max } = replicas ?? {};
-  const size = replicas && (min === max ? plural(max, "replica") : `${min} to ${max} replicas`);
+function groupTitle(group) {
+  const { model, name, role, replicas, device, ...layout } = group;
+  const size = replicas && describeSize(replicas, group.ready_replicas);
   const ranks = ["tp", "dp", "ep"].map((kind) => layout[kind] > 1 && `${kind} ${layout[kind]}`);
   const facts = [name !== role && role, model, size, ...ranks, device];
-  return [el("b", { class: `keyed ${role}` }, name), hint(facts.filter(Boolean).join(" · "))];
+  const missing = missingFrom(group);
+  return [
+    el("b", { class: `keyed ${role}` }, name),
+    hint(facts.filter(Boolean).join(" · ")),
+    missing && el("span", { class: "badge bad" }, `${missing} missing`),
+  ];
+}
+
+function describeSize({ min, max }, ready) {
+  if (min !== max) return `${ready} ready of ${min} to ${max} replicas`;
+  return ready === max ? plural(max, "replica") : `${ready} of ${plural(max, "replica")} ready`;
 }
 
 function cells(worker, hasGpus) {

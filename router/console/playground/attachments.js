@@ -7,10 +7,12 @@ const MAX_MIB = 20; // every later turn sends it again, within the limit on a bo
 
 export class Attachments {
   #node;
+  #onChange;
   #images = [];
 
-  constructor(node) {
+  constructor(node, onChange) {
     this.#node = node;
+    this.#onChange = onChange;
   }
 
   get images() {
@@ -20,6 +22,7 @@ export class Attachments {
   set images(images) {
     this.#images = images;
     this.#node.replaceChildren(...images.map((image) => this.#thumbnail(image)));
+    this.#onChange();
   }
 
   async add(file) {
@@ -34,7 +37,8 @@ export class Attachments {
     const title = `Remove ${image.name}`;
     const picture = el("img", { src: image.url, alt: "" });
     const button = el("button", { type: "button", title, "aria-label": title }, picture);
-    button.addEventListener("click", () => {
+    button.addEventListener("click", ({ detail: clicks }) => {
+      if (clicks > 1) return; // the next thumbnail has moved under a double click
       this.images = this.images.filter((other) => other !== image);
     });
     return button;

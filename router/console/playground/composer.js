@@ -2,17 +2,22 @@
 
 import { Attachments } from "./attachments.js";
 
+const STORED_IMAGE_CHARACTERS = 2e6; // a tab may store as little as 2.5 million
+
 export class Composer {
   #form;
   #fields;
   #attachments;
   #state;
+  #storage = null;
 
   constructor(form, onSend, onStop) {
     this.#form = form;
     this.#fields = form.elements;
-    this.#attachments = new Attachments(form.querySelector(".attachments"));
+    const list = form.querySelector(".attachments");
+    this.#attachments = new Attachments(list, () => this.#storeImages());
     this.#fields.stop.addEventListener("click", onStop);
+    this.#fields.text.addEventListener("input", () => this.#storeText());
     submitOnEnter(this.#fields.text);
     form.addEventListener("submit", (event) => {
       event.preventDefault();
@@ -22,14 +27,27 @@ export class Composer {
     this.state = "idle";
   }
 
-  /** "idle", "replying", or "calling" while tool results are awaited. */
+  /** Brings back the draft from before a reload, and keeps it in `storage` from now on. */
+  restore(storage) {
+    const images = storage.load("images") ?? [];
+    const lost = images.filter((image) => !image.url).map((image) => image.name);
+    this.draft = { text: storage.load("draft") ?? "", images: images.filter(({ url }) => url) };
+    if (lost.length) this.note(`Too large to keep over a reload: ${lost.join(", ")}.`);
+    this.#storage = storage;
+    this.#storeImages();
+  }
+
+  /**
+   * "idle", "replying", or "calling" while tool results are awaited. Send and Stop never take
+   * each other's place, so the second click of a double click cannot hit the other one.
+   */
   set state(state) {
     const { text, send, stop } = this.#fields;
     this.#state = state;
-    send.hidden = state === "replying";
-    stop.hidden = !send.hidden;
-    text.disabled = send.disabled = state === "calling";
-    text.placeholder = state === "calling" ? "The model awaits a result" : "Write a message";
+    stop.hidden = state !== "replying";
+    send.disabled = state !== "idle";
+    text.disabled = state === "calling";
+    text.placeholder = text.disabled ? "Give a result, or decline the call" : "Write a message";
   }
 
   get draft() {
@@ -38,6 +56,7 @@ export class Composer {
 
   set draft({ text = "", images = [] }) {
     this.#fields.text.value = text;
+    this.#storeText();
     this.#attachments.images = images;
   }
 
@@ -49,12 +68,37 @@ export class Composer {
     this.#fields.attach.hidden = !takesImages;
   }
 
+  /** A complaint and a note each replace whichever was shown. */
   complain(text) {
-    this.#form.querySelector(".error").textContent = text;
+    this.#show(text, "");
+  }
+
+  note(text) {
+    this.#show("", text);
   }
 
   focus() {
     this.#fields.text.focus();
+  }
+
+  #show(complaint, note) {
+    this.#form.querySelector(".error").textContent = complaint;
+    this.#form.querySelector(".note").textContent = note;
+  }
+
+  #storeText() {
+    this.#storage?.store("draft", this.#fields.text.value);
+  }
+
+  /** Of an image that does not fit, only the name is kept, so that its loss can be told. */
+  #storeImages() {
+    let room = STORED_IMAGE_CHARACTERS;
+    const fitted = ({ name, url }) => {
+      if (url.length > room) return { name };
+      room -= url.length;
+      return { name, url };
+    };
+    this.#storage?.store("images", this.#attachments.images.map(fitted));
   }
 
   #takeFiles() {
@@ -64,14 +108,22 @@ export class Composer {
       await this.#attach([...files.files]);
       files.value = ""; // or the same file could not be chosen again
     });
-    const take = (event, { files }) => {
-      if (!files.length) return;
+    text.addEventListener("paste", (event) => {
+      if (!event.clipboardData.files.length) return;
       event.preventDefault();
-      this.#attach([...files]);
+      this.#attach([...event.clipboardData.files]);
+    });
+    // The browser would open a file or link that is dropped anywhere on the page.
+    const takeOver = (event) => {
+      const isText = !event.dataTransfer.types.includes("Files");
+      if (!(isText && event.target.matches?.(":read-write"))) event.preventDefault();
     };
-    text.addEventListener("paste", (event) => take(event, event.clipboardData));
-    this.#form.addEventListener("drop", (event) => take(event, event.dataTransfer));
-    this.#form.addEventListener("dragover", (event) => event.preventDefault());
+    addEventListener("dragover", takeOver);
+    addEventListener("drop", (event) => {
+      takeOver(event);
+      const dropped = [...event.dataTransfer.files];
+      if (dropped.length && !this.#form.closest("[hidden]")) this.#attach(dropped);
+    });
   }
 
   async #attach(files) {
@@ -87,6 +139,6 @@ export function submitOnEnter(field) {
   field.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
-    field.form.requestSubmit();
+    if (!event.repeat) field.form.requestSubmit(); // a key held on Stop would send the draft
   });
 }

@@ -10,6 +10,7 @@ export async function fetchModels(api, account) {
 }
 
 export function describe(model) {
+  if (!model) return "No model is open to this account.";
   const abilities = [model.reasons && "reasoning", model.sees && "images"];
   const facts = [`Context of ${count(model.context)}`, ...abilities];
   const { price } = model;

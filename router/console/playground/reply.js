@@ -3,6 +3,11 @@
 import { ApiError } from "../api.js";
 
 const ROUTE = "v1/chat/completions";
+// With usage in every chunk, a reply that is stopped has its figures too.
+const STREAMING = {
+  stream: true,
+  stream_options: { include_usage: true, continuous_usage_stats: true },
+};
 const CUT_SHORT = "The connection was lost before the reply ended.";
 
 export class Reply {
@@ -13,6 +18,9 @@ export class Reply {
   usage = null;
   prefill = null;
   decode = null;
+  unenforced = [];
+  isFree = false;
+  #isWhole = false;
   #sent;
   #first;
   #last;
@@ -21,11 +29,13 @@ export class Reply {
   async stream(api, body, session, signal, onChange) {
     this.#sent = performance.now();
     const headers = { "x-session-affinity": session };
-    const response = await api.post(ROUTE, { ...body, stream: true }, headers, signal);
+    const response = await api.post(ROUTE, { ...body, ...STREAMING }, headers, signal);
     this.prefill = response.headers.get("x-baton-prefill");
     this.decode = response.headers.get("x-baton-decode");
+    this.unenforced = response.headers.get("x-baton-unenforced")?.split(",").map(place) ?? [];
     for await (const data of events(response)) {
-      if (data === "[DONE]") return;
+      this.#isWhole = data === "[DONE]";
+      if (this.#isWhole) return;
       this.#add(JSON.parse(data));
       onChange();
     }
@@ -48,9 +58,9 @@ export class Reply {
     return tokens > 0 && seconds > 0.005 ? tokens / seconds : NaN;
   }
 
-  /** Those of a reply that was cut may be incomplete, and are neither answered nor sent back. */
+  /** The calls of a reply that was cut or failed may be invalid, so they are left out. */
   get wholeCalls() {
-    return this.finish === "tool_calls" ? this.calls : [];
+    return this.#isWhole && this.finish === "tool_calls" ? this.calls : [];
   }
 
   get message() {
@@ -65,9 +75,12 @@ export class Reply {
   }
 
   #add({ error, usage, choices }) {
-    if (error) throw new ApiError(error.message);
+    if (error) {
+      this.isFree = error.type === "server_error"; // the cluster does not bill its own failures
+      throw new ApiError(error.message, error.code === "no_worker" ? 503 : 500, error.code);
+    }
     const { delta = {}, finish_reason } = choices[0] ?? {};
-    this.usage ??= usage;
+    this.usage = usage ?? this.usage;
     this.finish ??= finish_reason;
     this.reasoning += delta.reasoning_content ?? "";
     this.content += delta.content ?? "";
@@ -79,6 +92,10 @@ export class Reply {
     this.#last = performance.now();
     if (this.reasoning || this.content || this.calls.length) this.#first ??= this.#last;
   }
+}
+
+function place(entry) {
+  return decodeURIComponent(entry.trim());
 }
 
 async function* events(response) {

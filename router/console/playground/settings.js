@@ -1,29 +1,33 @@
 // The settings panel, and the fields of a request that it gives.
 
 import { el, patch } from "../dom.js";
+import { BadSetting, JsonField } from "./json-field.js";
 import { describe } from "./models.js";
+import { checkFormat, checkTools } from "./spelling.js";
 
 const NUMBERS = ["temperature", "top_p", "max_tokens", "seed"];
-
-export class BadSetting extends Error {
-  constructor(field, message) {
-    super(message);
-    this.field = field;
-  }
-}
 
 export class Settings {
   #form;
   #fields;
+  #tools;
+  #schema;
   #models = [];
   #onModel;
+  #storage = null;
+  #displaced = {}; // for each field that an example has set, the user's own value
 
   constructor(form, onModel) {
     this.#form = form;
     this.#fields = form.elements;
+    this.#tools = new JsonField(this.#fields.tools, "The list of tools", checkTools);
+    this.#schema = new JsonField(this.#fields.schema, "The JSON schema", checkFormat);
     this.#onModel = onModel;
     this.#fields.model.addEventListener("change", () => this.#showModel());
-    form.addEventListener("input", () => this.#markUsed());
+    form.addEventListener("input", ({ target }) => {
+      delete this.#displaced[target.name]; // a field that the user edits is theirs again
+      this.#changed();
+    });
     form.addEventListener("submit", (event) => event.preventDefault());
   }
 
@@ -35,37 +39,54 @@ export class Settings {
     const chosen = this.#fields.model.value;
     this.#models = models;
     patch(this.#fields.model, models.map(({ name }) => el("option", { value: name }, name)));
-    if (models.some((model) => model.name === chosen)) this.#fields.model.value = chosen;
-    this.#showModel();
+    this.#choose(chosen);
   }
 
-  preset({ tools, schema }) {
-    for (const [name, value] of Object.entries({ tools, schema })) {
-      this.#fields[name].value = value ? JSON.stringify(value, null, 2) : "";
-      this.#fields[name].closest("details").open = Boolean(value);
-    }
-    this.#fields.tool_choice.value = tools ? "required" : "auto";
-    this.#fields.parallel.checked = !tools; // a small model that must call may never stop calling
-    this.#markUsed();
+  /** Brings back the settings from before a reload, and keeps them in `storage` from now on. */
+  restore(storage) {
+    const { values: { model, ...values } = {}, displaced = {} } = storage.load("settings") ?? {};
+    this.#choose(model);
+    this.#displaced = displaced;
+    this.#storage = storage;
+    this.#set(values);
+  }
+
+  /** Whether the user's own text is in that field. */
+  hasOwn(name) {
+    return !(name in this.#displaced) && Boolean(this.#fields[name].value.trim());
+  }
+
+  beginExample(values) {
+    this.endExample();
+    for (const name of Object.keys(values)) this.#displaced[name] = this.#get(name);
+    this.#set(values);
+  }
+
+  /** Gives the user's own values back to the fields that an example has set. */
+  endExample(names = Object.keys(this.#displaced)) {
+    const own = Object.entries(this.#displaced).filter(([name]) => names.includes(name));
+    for (const name of names) delete this.#displaced[name];
+    this.#set(Object.fromEntries(own));
   }
 
   /** Throws a `BadSetting` for a field that cannot be sent. */
   request(messages) {
-    const { system, reasoning } = this.#fields;
-    const schema = this.#json("schema", "The JSON schema");
+    const { model, system, reasoning } = this.#fields;
+    if (!this.model) throw new BadSetting(model, describe(this.model));
+    const schema = this.#schema.value;
     const opening = system.value.trim() ? [{ role: "system", content: system.value }] : [];
     return {
       model: this.model.name,
       messages: [...opening, ...messages],
       ...Object.fromEntries(NUMBERS.map((name) => [name, this.#number(name)])),
-      ...this.#tools(messages.at(-1).role === "tool"),
+      ...this.#toolFields(messages.at(-1).role === "tool"),
       ...(schema && { response_format: { type: "json_schema", json_schema: schema } }),
       ...(this.model.reasons && !reasoning.checked && { reasoning_effort: "none" }),
     };
   }
 
-  #tools(answersCall) {
-    const tools = this.#json("tools", "The list of tools");
+  #toolFields(answersCall) {
+    const tools = this.#tools.value;
     const choice = this.#fields.tool_choice.value;
     // A call that was required after each result too would never let the model answer.
     const tool_choice = answersCall && choice === "required" ? "auto" : choice;
@@ -79,28 +100,41 @@ export class Settings {
     throw new BadSetting(field, `${field.labels[0].textContent}: ${field.validationMessage}`);
   }
 
-  #json(name, title) {
+  #get(name) {
     const field = this.#fields[name];
-    if (!field.value.trim()) return null;
-    let value;
-    try {
-      value = JSON.parse(field.value);
-    } catch (error) {
-      throw new BadSetting(field, `${title} is not valid JSON: ${error.message}`);
+    return field[valueKey(field)];
+  }
+
+  #set(values) {
+    for (const [name, value] of Object.entries(values)) {
+      const field = this.#fields[name];
+      if (!field) continue; // stored by another version of the console
+      field[valueKey(field)] = value;
+      if (field.matches(".code")) field.closest("details").open = Boolean(value);
     }
-    if (value && typeof value === "object") return value;
-    throw new BadSetting(field, `${title} must start with { or [.`);
+    this.#changed();
+  }
+
+  #changed() {
+    this.#tools.review();
+    this.#schema.review();
+    const names = [...this.#fields].map((field) => field.name).filter(Boolean);
+    const values = Object.fromEntries(names.map((name) => [name, this.#get(name)]));
+    this.#storage?.store("settings", { values, displaced: this.#displaced });
+  }
+
+  #choose(name) {
+    if (this.#models.some((model) => model.name === name)) this.#fields.model.value = name;
+    this.#showModel();
   }
 
   #showModel() {
     patch(this.#form.querySelector("#model-facts"), describe(this.model));
-    this.#fields.reasoning.closest("label").hidden = !this.model.reasons;
+    this.#fields.reasoning.closest("label").hidden = !this.model?.reasons;
     this.#onModel(this.model);
   }
+}
 
-  #markUsed() {
-    for (const field of [this.#fields.tools, this.#fields.schema]) {
-      field.closest("details").classList.toggle("used", Boolean(field.value.trim()));
-    }
-  }
+function valueKey(field) {
+  return field.type === "checkbox" ? "checked" : "value";
 }

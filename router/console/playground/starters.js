@@ -1,30 +1,98 @@
-// Examples for an empty conversation.
+// Examples for an empty conversation. One never replaces what the user has typed without asking.
+
+import { patch } from "../dom.js";
 
 const text = { type: "string", maxLength: 40 };
+const json = (value) => JSON.stringify(value, null, 2);
 
 function object(properties) {
   const required = Object.keys(properties);
   return { type: "object", properties, required, additionalProperties: false };
 }
 
-export const STARTERS = {
-  chat: { prompt: "Explain in three sentences what a cache is." },
+const EXAMPLES = {
+  chat: { prompt: "Explain in three sentences what a cache is.", settings: {} },
   tools: {
     prompt: "What is the weather in Lisbon?",
-    tools: [
-      {
-        name: "get_weather",
-        description: "Get the weather in a city.",
-        parameters: object({ city: text }),
-      },
-    ],
+    settings: {
+      tools: json([
+        {
+          name: "get_weather",
+          description: "Get the weather in a city.",
+          parameters: object({ city: text }),
+        },
+      ]),
+      tool_choice: "required",
+      parallel: false, // a small model that must call may never stop calling
+    },
   },
   schema: {
     prompt: "Describe Lisbon in JSON, with its name, country and population.",
-    schema: object({
-      name: text,
-      country: text,
-      population: { type: "integer", minimum: 0, maximum: 1e9 },
-    }),
+    settings: {
+      schema: json(
+        object({
+          name: text,
+          country: text,
+          population: { type: "integer", minimum: 0, maximum: 1e9 },
+        }),
+      ),
+    },
   },
 };
+
+export class Starters {
+  #composer;
+  #settings;
+  #question;
+  #asked = null;
+
+  constructor(root, composer, settings) {
+    this.#composer = composer;
+    this.#settings = settings;
+    this.#question = root.querySelector("#replace");
+    for (const button of root.querySelectorAll("[data-starter]")) {
+      button.addEventListener("click", () => this.#choose(EXAMPLES[button.dataset.starter]));
+    }
+    const [replace, keep] = this.#question.querySelectorAll("button");
+    replace.addEventListener("click", ({ detail: clicks }) => {
+      if (clicks < 2) this.#apply(this.#asked); // it can appear under a double click on an example
+    });
+    keep.addEventListener("click", () => (this.#question.hidden = true));
+  }
+
+  /** Takes back all that an example has put in, unless the user has changed it since. */
+  reset() {
+    this.#question.hidden = true;
+    this.#settings.endExample();
+    if (!this.#hasOwnDraft) this.#write("");
+  }
+
+  get #hasOwnDraft() {
+    const { text } = this.#composer.draft;
+    return Boolean(text) && !Object.values(EXAMPLES).some(({ prompt }) => prompt === text);
+  }
+
+  #choose(example) {
+    const own = ["tools", "schema"].filter(
+      (name) => name in example.settings && this.#settings.hasOwn(name),
+    );
+    if (this.#hasOwnDraft) own.unshift("draft");
+    if (!own.length) return this.#apply(example);
+    this.#asked = example;
+    const question = `This example would replace your ${own.join(" and ")}.`;
+    patch(this.#question.querySelector("span"), question);
+    this.#question.hidden = false;
+    this.#question.scrollIntoView({ block: "nearest" });
+  }
+
+  #apply({ prompt, settings }) {
+    this.#question.hidden = true;
+    this.#settings.beginExample(settings);
+    this.#write(prompt);
+    this.#composer.focus();
+  }
+
+  #write(text) {
+    this.#composer.draft = { ...this.#composer.draft, text };
+  }
+}

@@ -5,33 +5,47 @@ const NEAR_PX = 60;
 export class Transcript {
   #scroller;
   #list;
-  #height = 0;
+  // Both are remembered, because a hidden view has no geometry to read them from.
+  #isFollowing = true;
+  #top = 0;
 
   constructor(scroller) {
     this.#scroller = scroller;
     this.#list = scroller.querySelector(".turns");
-    new ResizeObserver(() => this.#keepBottom()).observe(scroller);
+    scroller.addEventListener("scroll", () => this.#noteScroll());
+    // Its size changes when the view comes back, and when the composer grows.
+    const keepPlace = () => this.#scrollTo(this.#isFollowing ? Infinity : this.#top);
+    new ResizeObserver(keepPlace).observe(scroller);
   }
 
   add(...nodes) {
     this.#list.append(...nodes);
-    this.#scroller.scrollTop = this.#scroller.scrollHeight;
+    this.#isFollowing = true;
+    this.#scrollTo(Infinity);
   }
 
   follow(grow) {
-    const { scrollHeight, scrollTop, clientHeight } = this.#scroller;
+    this.#noteScroll();
     grow();
-    if (scrollHeight - scrollTop - clientHeight < NEAR_PX) this.add();
+    if (this.#isFollowing) this.#scrollTo(Infinity);
   }
 
   clear() {
     this.#list.replaceChildren();
+    this.#isFollowing = true;
   }
 
-  /** A composer that grows must not cover the end of the last reply. */
-  #keepBottom() {
-    const { clientHeight } = this.#scroller;
-    this.#scroller.scrollTop += Math.max(0, this.#height - clientHeight);
-    this.#height = clientHeight;
+  #noteScroll() {
+    const { scrollHeight, scrollTop, clientHeight } = this.#scroller;
+    if (!clientHeight || scrollTop === this.#top) return;
+    const slack = scrollTop > this.#top ? NEAR_PX : 2; // any move up is a wish to stay there
+    this.#isFollowing = scrollHeight - scrollTop - clientHeight < slack;
+    this.#top = scrollTop;
+  }
+
+  #scrollTo(top) {
+    if (!this.#scroller.clientHeight || !this.#list.hasChildNodes()) return;
+    this.#scroller.scrollTop = Math.min(top, this.#scroller.scrollHeight);
+    this.#top = this.#scroller.scrollTop;
   }
 }

@@ -1,0 +1,34 @@
+// The cluster's condition, as the page's header and banner show it.
+
+export const HEALTH = {
+  ready: { state: "ready", title: "Ready", canServe: true },
+  degraded: { state: "waiting", title: "Degraded", canServe: true },
+  unready: {
+    state: "waiting",
+    title: "Not ready",
+    detail: "A model has no decode worker ready. Its requests wait for one.",
+  },
+  locked: { state: "locked", title: "Needs a key" },
+};
+
+/** From an admin's status, which also tells of groups that have lost some of their workers. */
+export function healthOf({ ready, groups }) {
+  const hasOneModel = groups.every((group) => group.model === groups[0].model);
+  const shortfall = ({ model, name, replicas, ready_replicas: has }) =>
+    `${name}${hasOneModel ? "" : ` of ${model}`} has ${has} of ${replicas.min}`;
+  const short = groups.filter(missingFrom).map(shortfall);
+  const detail = `Too few replicas are ready: ${short.join(", ")}.`;
+  if (!short.length) return ready ? HEALTH.ready : HEALTH.unready;
+  return { ...(ready ? HEALTH.degraded : HEALTH.unready), detail };
+}
+
+/** How many replicas a group is short of its least. */
+export function missingFrom({ replicas, ready_replicas: ready }) {
+  return replicas ? Math.max(0, replicas.min - ready) : 0;
+}
+
+/** From the error of a poll. A 503 comes from a cluster that is there, but cannot serve yet. */
+export function outage({ message, status }) {
+  const [state, title] = status === 503 ? ["unavailable", "Not ready"] : ["lost", "No contact"];
+  return { state, title, detail: `${message} Trying again…` };
+}

@@ -1,0 +1,73 @@
+// A setting that holds JSON, with the spelling mistakes in it listed underneath.
+
+import { el, patch } from "../dom.js";
+
+const MAX_SHOWN = 5;
+
+export class BadSetting extends Error {
+  constructor(field, message) {
+    super(message);
+    this.field = field;
+  }
+}
+
+export class JsonField {
+  #field;
+  #title;
+  #check;
+  #panel;
+  #override;
+  #slips = [];
+
+  /** `check` gives the findings for a parsed value. */
+  constructor(field, title, check) {
+    this.#field = field;
+    this.#title = title;
+    this.#check = check;
+    this.#panel = field.parentNode.querySelector(".spelling");
+    this.#override = this.#panel.querySelector("input");
+  }
+
+  /** Null if the field is empty. Throws a `BadSetting` for what should not be sent. */
+  get value() {
+    const value = this.#parse();
+    if (!this.#slips.length || this.#override.checked) return value;
+    throw new BadSetting(this.#field, `${this.#title} looks misspelt. ${this.#slips[0]}`);
+  }
+
+  /** Call it whenever the text may have changed. */
+  review() {
+    const findings = this.#findings().sort((a, b) => b.isSlip - a.isSlip);
+    const slips = findings.filter(({ isSlip }) => isSlip).map(({ text }) => text);
+    // Consent to one set of slips does not cover the next.
+    if (slips.join() !== this.#slips.join()) this.#override.checked = false;
+    this.#slips = slips;
+    const lines = findings.slice(0, MAX_SHOWN).map(({ text }) => text);
+    if (findings.length > MAX_SHOWN) lines.push(`And ${findings.length - MAX_SHOWN} more.`);
+    patch(this.#panel.querySelector("ul"), lines.map((line) => el("li", {}, line)));
+    this.#panel.hidden = !lines.length;
+    this.#override.closest("label").hidden = !slips.length;
+    this.#field.closest("details").classList.toggle("used", Boolean(this.#field.value.trim()));
+  }
+
+  #findings() {
+    try {
+      return this.#check(this.#parse());
+    } catch (error) {
+      if (error instanceof BadSetting) return []; // half-typed JSON is reported on sending
+      throw error;
+    }
+  }
+
+  #parse() {
+    if (!this.#field.value.trim()) return null;
+    let value;
+    try {
+      value = JSON.parse(this.#field.value);
+    } catch (error) {
+      throw new BadSetting(this.#field, `${this.#title} is not valid JSON: ${error.message}`);
+    }
+    if (value && typeof value === "object") return value;
+    throw new BadSetting(this.#field, `${this.#title} must start with { or [.`);
+  }
+}

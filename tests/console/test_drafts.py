@@ -5,6 +5,7 @@ import json
 import pytest
 from playwright.async_api import expect
 
+from tests.console.pacing import held_at
 from tests.console.user import attach, button, chats, figures, message, say, setting, type_json
 from tests.support.http import eventually
 from tests.support.images import noise, saved
@@ -149,11 +150,12 @@ async def test_the_second_click_of_a_double_click_does_nothing(rig, page):
     await expect(page.locator(".said")).to_have_text("Whole.")
     await figures(page, 0)
 
-    rig.say(kimi_says("x" * 6000, reasoning="Long."))
-    await say(page, "Go on")
-    await expect(page.locator(".said").last).to_contain_text("xxx")
-    await message(page).fill("A draft")
-    await click_twice("Stop")
+    rig.say(kimi_says("x" * 600, reasoning="Long."))
+    with held_at(rig, 50):
+        await say(page, "Go on")
+        await expect(page.locator(".said").last).to_contain_text("xxx")
+        await message(page).fill("A draft")
+        await click_twice("Stop")
     await expect(page.locator(".remark")).to_have_text(["Stopped."])
     await expect(message(page)).to_have_value("A draft")
     assert len(chats(page)) == 2

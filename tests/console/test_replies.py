@@ -5,6 +5,7 @@ import json
 import pytest
 from playwright.async_api import expect
 
+from tests.console.pacing import held_at
 from tests.console.user import button, figures, message, say, setting, type_json
 from tests.support.rig import paused
 from tests.support.scripted import kimi_says
@@ -17,17 +18,16 @@ _BELOW = "n => n.scrollHeight - n.scrollTop - n.clientHeight"
 async def test_reasoning_streams_apart_from_the_answer_and_can_be_folded_or_turned_off(rig, page):
     thoughts, answer = page.locator(".reasoning p"), page.locator(".said")
     await page.goto(rig.url)
-    rig.say(kimi_says("Unreached.", reasoning="Step one.\n" + "hmm " * 1500))
-    await say(page, "Think")
-    await expect(thoughts).to_contain_text("Step one.\nhmm hmm")
-    await page.get_by_text("Reasoning", exact=True).click()
-    so_far = len(await thoughts.text_content())
-    await page.wait_for_function(
-        "n => document.querySelector('.reasoning p').textContent.length > n", arg=so_far
-    )
-    await expect(thoughts).to_be_hidden()  # new tokens do not unfold it
-    await button(page, "Stop").click()
-    await expect(page.locator(".remark")).to_have_text("Stopped.")
+    rig.say(kimi_says("Unreached.", reasoning="Step one.\n" + "hmm " * 100))
+    with held_at(rig, 50) as allow:
+        await say(page, "Think")
+        await expect(thoughts).to_contain_text("Step one.\nhmm hmm")
+        await page.get_by_text("Reasoning", exact=True).click()
+        allow(100)
+        await expect(thoughts).to_contain_text("hmm " * 20)
+        await expect(thoughts).to_be_hidden()  # new tokens do not unfold it
+        await button(page, "Stop").click()
+        await expect(page.locator(".remark")).to_have_text("Stopped.")
     await expect(answer).to_have_text("")
 
     await button(page, "New chat").click()
@@ -48,9 +48,10 @@ async def test_the_view_follows_a_reply_across_a_visit_to_the_cluster_view(rig, 
     scroller = page.locator("#scroller")
 
     async def grow():
-        """Waits for 30 more lines."""
-        length = "document.querySelector('.said').textContent.length"
-        await page.wait_for_function(f"n => {length} > n + 60", arg=await page.evaluate(length))
+        """By about 30 lines, which is more than the view holds."""
+        lines = (await page.locator(".said").text_content()).count("x")
+        allow(80)
+        await expect(page.locator(".said")).to_contain_text("x\n" * (lines + 30))
 
     async def visit_cluster():
         await page.get_by_role("link", name="Cluster").click()
@@ -62,32 +63,35 @@ async def test_the_view_follows_a_reply_across_a_visit_to_the_cluster_view(rig, 
 
     await page.set_viewport_size({"width": 900, "height": 500})
     await page.goto(rig.url)
-    rig.say(kimi_says("x\n" * 3800, reasoning="Long."))
-    await say(page, "Go on")
-    await expect(page.locator(".said")).to_contain_text("x")
-    await grow()
-    await visit_cluster()
-    assert await scroller.evaluate(_BELOW) < 2
+    rig.say(kimi_says("x\n" * 1000, reasoning="Long."))
+    with held_at(rig, 10) as allow:
+        await say(page, "Go on")
+        await grow()
+        await visit_cluster()
+        assert await scroller.evaluate(_BELOW) < 2
 
-    await scroller.evaluate("n => { n.scrollTop = 100 }")
-    await grow()
-    await visit_cluster()
-    assert await scroller.evaluate("n => n.scrollTop") == 100
-    await scroller.evaluate("n => { n.scrollTop = n.scrollHeight }")
-    await grow()
-    assert await scroller.evaluate(_BELOW) < 2
-    await button(page, "Stop").click()
+        await scroller.evaluate("n => { n.scrollTop = 100 }")
+        await grow()
+        await visit_cluster()
+        assert await scroller.evaluate("n => n.scrollTop") == 100
+        await scroller.evaluate("n => { n.scrollTop = n.scrollHeight }")
+        await grow()
+        assert await scroller.evaluate(_BELOW) < 2
+        await button(page, "Stop").click()
 
 
 async def test_a_stopped_reply_shows_what_it_has_used(rig, page):
     await page.goto(rig.url)
-    rig.say(kimi_says("x" * 6000, reasoning="Long."))
-    await say(page, "Go on")
-    await expect(page.locator(".said")).to_contain_text("x" * 60)
-    await button(page, "Stop").click()
+    rig.say(kimi_says("x" * 600, reasoning="Long."))
+    with held_at(rig, 30) as allow:
+        await say(page, "Go on")
+        await expect(page.locator(".said")).to_contain_text("x")
+        allow(70)  # a reply that comes in one piece has no speed
+        await expect(page.locator(".said")).to_contain_text("x" * 60)
+        await button(page, "Stop").click()
     shown, prompt = await figures(page, 0), len(rig.submits[0].tokens)
     output = int(shown["Output"].replace(",", ""))
-    assert len(await page.locator(".said").inner_text()) <= output < 6000
+    assert len(await page.locator(".said").inner_text()) <= output <= 100
     assert shown["Cached"] == f"0 of {prompt}" and shown["Speed"].endswith(" tok/s")
     assert float(shown["Cost"][1:]) == pytest.approx(prompt / 1000 + output / 200, abs=0.006)
 

@@ -1,0 +1,31 @@
+"""Holds a scripted reply at a chosen length, so that no test races the model."""
+
+import threading
+from contextlib import contextmanager
+
+from engine.runner import picks_of
+
+
+@contextmanager
+def held_at(rig, tokens):
+    """Gives a function that allows more. With guesses, a reply may stop up to 8 tokens short."""
+    changed, run = threading.Condition(), rig.decode.runner.run
+
+    def allow(more):
+        nonlocal tokens
+        with changed:
+            tokens += more
+            changed.notify()
+
+    def paced(spans):
+        reach = max((pick.position - pick.prompt_length for pick in picks_of(spans)), default=0)
+        with changed:
+            changed.wait_for(lambda: reach < tokens)
+        return run(spans)
+
+    rig.decode.runner.run = paced
+    try:
+        yield allow
+    finally:
+        rig.decode.runner.run = run
+        allow(float("inf"))

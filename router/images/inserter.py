@@ -52,8 +52,10 @@ class ImageInserter:
                 attachments.leave_out(part, _UNUSABLE, error)
         if len(attachments.images()) < len(parts):  # a good header hid broken pixels
             tokens, spans = self._lay_out(attachments.readable_chat(), pictures, field, tokenize)
-        placed = zip(spans, views, strict=True)
-        return tokens, [Image(*span, image_digest(*view), *view) for span, view in placed]
+        return tokens, [
+            Image(start, length, image_digest(*view), *view)
+            for (start, length), view in zip(spans, views, strict=True)
+        ]
 
     def _lay_out(
         self, chat: Chat, pictures: _Pictures, field: str, tokenize: Callable[[Chat], list[int]]

@@ -6,23 +6,29 @@ import anthropic
 import pydantic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
+from msgspec.structs import replace
 
 from tests.support.http import eventually
 from tests.support.images import data_url, noise
 from tests.support.rig import paused
-from tests.support.scripted import NAME, kimi_says
+from tests.support.scripted import NAME, ScriptedRig, kimi_says
 
 PATH = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
 READ, LIST = ({"name": name, "input_schema": PATH} for name in ("read", "list"))
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+LATE = {"name": "late", "description": "Comes late.", "input_schema": PATH, "defer_loading": True}
 HELLO = {"model": "kimi", "max_tokens": 400, "messages": [{"role": "user", "content": "hi"}]}
 INSTANT = {"thinking": {"type": "disabled"}}
 
 
+def connect(rig):
+    url = f"http://127.0.0.1:{rig.port}"
+    return anthropic.AsyncAnthropic(base_url=url, api_key="any", max_retries=0)
+
+
 @pytest.fixture
 async def client(scripted):
-    url = f"http://127.0.0.1:{scripted.port}"
-    async with anthropic.AsyncAnthropic(base_url=url, api_key="any", max_retries=0) as client:
+    async with connect(scripted) as client:
         yield client
 
 
@@ -48,14 +54,13 @@ def user(*blocks):
 async def test_a_tool_loop_renders_as_it_was_generated_and_stays_cached(scripted, client, ask):
     calls = ("read", {"path": "é.py"}), ("list", {"path": "."})
     scripted.say(said := kimi_says("Looking.", *calls, reasoning="Two things.\n", first=7))
-    first = await ask(client, tools=[SEARCH, READ, LIST])
+    first = await ask(client, tools=[READ, LIST])
     thinking, answer, read, listing = first.content
     assert (thinking.thinking, answer.text) == ("Two things.\n", "Looking.")
     assert thinking.signature
     assert ((read.name, read.input), (listing.name, listing.input)) == calls
     assert re.fullmatch(r"[\w-]+", read.id)
     assert (first.stop_reason, first.model) == ("tool_use", NAME)
-    assert "web_search" not in scripted.prompts[0]
 
     results = user(
         {"type": "tool_result", "tool_use_id": read.id, "content": "pass"},
@@ -64,7 +69,7 @@ async def test_a_tool_loop_renders_as_it_was_generated_and_stays_cached(scripted
     )
     history = [*HELLO["messages"], {"role": "assistant", "content": first.content}, results]
     scripted.say(kimi_says("Done.", reasoning=""))
-    second = await ask(client, tools=[SEARCH, READ, LIST], messages=history)
+    second = await ask(client, tools=[READ, LIST], messages=history)
     assert scripted.prompts[1].startswith(scripted.prompts[0] + said)
     assert re.search(r"read:7\npass<.*list:8\nError: no<.*>Go on\.<", scripted.prompts[1])
     assert ([block.text for block in second.content], second.stop_reason) == (["Done."], "end_turn")
@@ -112,10 +117,11 @@ async def test_blocks_render_as_the_same_chat_does(scripted, client):
     await whole(client, system=system, messages=messages, max_tokens=1, **INSTANT)
 
     picture = {"type": "image_url", "image_url": url}
+    ran = '[Ran web_search: {}]\n[Result: {"error_code": "x"}]\nSo'
     chat = [
         {"role": "system", "content": "A\n\nB"},
         user(text("See"), picture, text("T\nD\n")),
-        {"role": "assistant", "content": "So", "tool_calls": [{"id": "c", "name": "read"}]},
+        {"role": "assistant", "content": ran, "tool_calls": [{"id": "c", "name": "read"}]},
         {"role": "tool", "tool_call_id": "c", "content": [text("R"), picture]},
         {"role": "system", "content": "Late"},
     ]
@@ -151,13 +157,55 @@ async def test_an_output_format_is_enforced_in_both_spellings(scripted, client):
 async def test_a_stop_sequence_and_the_token_cap_end_a_reply(scripted, client):
     for ask in (whole, streamed):
         scripted.say("one END two")
-        reply = await ask(client, stop_sequences=["?", "END"], **INSTANT)
+        reply = await ask(client, stop_sequences=[*"?" * 31, "END"], **INSTANT)
         assert (reply.stop_reason, reply.stop_sequence) == ("stop_sequence", "END")
         assert reply.content[0].text == "one "
         scripted.say(kimi_says("", ("read", {"path": "a/b/c" * 20})))
         reply = await ask(client, tools=[READ], max_tokens=40, **INSTANT)
         assert (reply.stop_reason, reply.usage.output_tokens) == ("max_tokens", 40)
         assert [(block.name, block.input) for block in reply.content] == [("read", {})]
+
+
+@pytest.mark.parametrize("ask", [whole, streamed])
+async def test_hidden_thinking_and_a_rewritten_call_render_as_generated(scripted, client, ask):
+    """Claude Code asks not to see thinking, reorders a call's keys and fills in its defaults."""
+    arguments = {"new": {"type": "string"}, "old": {"type": "string"}, "all": {"default": False}}
+    edit = {"name": "edit", "input_schema": {"type": "object", "properties": arguments}}
+    fields = {"tools": [edit], "thinking": {"type": "adaptive", "display": "omitted"}}
+    calls = ("edit", '{"new":"%s","old":"é"}' % ("n" * 280)), ("edit", '{ "new" : "b"}')
+    scripted.say(said := kimi_says("", *calls, reasoning="Secret."))
+    thinking, *made = (await ask(client, max_tokens=600, **fields)).content
+    assert thinking.thinking == ""
+    assert [call.input for call in made] == [json.loads(written) for _, written in calls]
+    for call in made:
+        call.input = {"all": False} | dict(reversed(call.input.items()))
+    results = user(*({"type": "tool_result", "tool_use_id": call.id} for call in made))
+    history = [*HELLO["messages"], {"role": "assistant", "content": [thinking, *made]}, results]
+    await ask(client, messages=history, max_tokens=1, **fields)
+    assert scripted.prompts[1].startswith(scripted.prompts[0] + said)
+
+
+async def test_claude_code_is_answered_in_the_name_that_it_asked_for(scripted, client):
+    reply = await whole(client, max_tokens=1, extra_headers={"X-Claude-Code-Session-Id": "1"})
+    assert reply.model == "kimi"
+
+
+async def test_a_reply_that_fills_the_context_says_so(agent_kimi):
+    async with ScriptedRig(replace(agent_kimi, max_context=64)) as rig, connect(rig) as client:
+        rig.say("one two three")
+        bare = await client.messages.count_tokens(model="kimi", messages=[user()], **INSTANT)
+
+        def leaving(room):
+            return {"messages": [user(text("x" * (64 - room - bare.input_tokens)))]} | INSTANT
+
+        for ask in (whole, streamed):
+            reply = await ask(client, **leaving(5))
+            assert reply.content[0].text == "one t"
+            assert reply.stop_reason == "model_context_window_exceeded"
+        assert (await whole(client, max_tokens=5, **leaving(5))).stop_reason == "max_tokens"
+        for room, words in ((-3, "67 tokens > 64 maximum"), (0, "64 tokens > 63 maximum")):
+            with pytest.raises(anthropic.BadRequestError, match=f"prompt is too long: {words}"):
+                await whole(client, **leaving(room))
 
 
 async def test_refusals_have_anthropics_shape_and_name_the_clients_field(scripted, client):
@@ -170,14 +218,16 @@ async def test_refusals_have_anthropics_shape_and_name_the_clients_field(scripte
     first = "messages[0].content[0]"
     cases = [
         ("max_tokens", {"max_tokens": 0}),
-        ("messages", {"messages": [user(text("a")), {"role": "assistant", "content": "{"}]}),
+        ("messages", {"messages": [{"role": "assistant", "content": [call | {"input": {}}]}]}),
+        ("compaction", {"compaction": {"type": "summarize"}}),
         (f"{first}.input", {"messages": [{"role": "assistant", "content": [call]}]}),
         (f"{first}.type", block(type="audio")),
         (f"{first}.tool_use_id", block(type="tool_result")),
         (f"{first}.source", block(type="image", source={"type": "base64", "data": "AAAA"})),
         (f"{first}.source", block(type="document", source={"type": "base64", "data": "AAAA"})),
-        ("tools[1]", {"tools": [SEARCH, {"name": "a", "input_schema": remote, "strict": True}]}),
-        ("tool_choice", {"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}),
+        ("tools[1]", {"tools": [LATE, {"name": "a", "input_schema": remote, "strict": True}]}),
+        ("tools[1].type", {"tools": [READ, SEARCH]}),
+        ("tool_choice", {"tools": [READ], "tool_choice": {"type": "tool", "name": "web_search"}}),
         ("output_config.format.schema", {"output_config": {"format": {"schema": remote}}}),
     ]
     for field, fields in cases:
@@ -187,7 +237,7 @@ async def test_refusals_have_anthropics_shape_and_name_the_clients_field(scripte
         assert f"`{field}`" in reply.json()["error"]["message"]
     with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
         await whole(client, model="other")
-    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+    with pytest.raises(anthropic.BadRequestError, match=r"too long: \d+ tokens > 8192 maximum"):
         await streamed(client, system="a b " * 5000)
 
 

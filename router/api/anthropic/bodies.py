@@ -1,51 +1,18 @@
 """The body of Anthropic's Messages routes. Unknown fields are ignored; null is absent."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from baton.specs import SamplingOptions
-from router.api.anthropic.turns import Part, Turn, plain_messages
+from router.api.anthropic.blocks import Part, Turn
+from router.api.anthropic.tools import MessagesChoice, MessagesTool, Toolbox
+from router.api.anthropic.turns import Conversation
 from router.api.bodies import CacheSalt, StopString
 from router.api.delivery import Json
-from router.errors import invalid
+from router.errors import Problem, RequestError, invalid
 from router.limits import MAX_MESSAGES, check_nesting
 from router.request import Chat, OutputFormat, Request, ToolChoice
-
-
-class MessagesTool(Struct):
-    type: str | None = None
-    name: str | None = None
-    description: str | None = None
-    input_schema: Json | None = None
-    strict: bool | None = None
-
-    def plain(self, field: str) -> Json:
-        check_nesting(self.input_schema, f"{field}.input_schema")
-        function = {
-            "name": self.name,
-            "description": self.description,
-            "parameters": self.input_schema,
-            "strict": self.strict,
-        }
-        given = {key: value for key, value in function.items() if value is not None}
-        return {"type": "function", "function": given}
-
-
-class MessagesChoice(Struct):
-    type: Literal["auto", "any", "tool", "none"] | None = None
-    name: str | None = None
-    disable_parallel_tool_use: bool | None = None
-
-    def plain(self) -> ToolChoice:
-        if self.type == "none":
-            return ToolChoice("none")
-        if self.type != "tool":
-            parallel = not self.disable_parallel_tool_use
-            return ToolChoice("required" if self.type == "any" else "auto", None, parallel)
-        if self.name is None:
-            raise invalid("tool_choice.name", "it is required")
-        return ToolChoice("required", (self.name,), parallel=False)
 
 
 class MessagesFormat(Struct):
@@ -59,42 +26,123 @@ class MessagesFormat(Struct):
 
 class OutputConfig(Struct):
     format: MessagesFormat | None = None
+    effort: str | None = None
+    task_budget: Json | None = None
 
 
 class ThinkingConfig(Struct):
-    type: str | None = None
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    budget_tokens: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
+    display: Literal["summarized", "omitted", "updates", "titles"] | None = None
+
+
+class KeptTurns(Struct):
+    type: str
+    value: Annotated[int, Meta(ge=0)] = 1
+
+
+class ContextEdit(Struct):
+    type: str
+    keep: Literal["all"] | KeptTurns | None = None
+
+
+class ContextManagement(Struct):
+    edits: list[ContextEdit] | None = None
+
+    def thinking_turns(self) -> int | None:
+        """How many of the last turns keep their reasoning, if it says."""
+        turns = None
+        for index, edit in enumerate(self.edits or ()):
+            field = f"context_management.edits[{index}]"
+            if edit.type != "clear_thinking_20251015":
+                # Claude Code looks for this wording, and then sends its request without the edit.
+                strategy = f"the {edit.type[:50]!r} context management strategy"
+                message = f"Baton does not support {strategy}, which `{field}` asks for."
+                raise RequestError(Problem.INVALID, message, field)
+            match edit.keep:
+                case "all" | KeptTurns(type="all"):
+                    turns = MAX_MESSAGES
+                case None:
+                    turns = 1
+                case KeptTurns(type="thinking_turns", value=value):
+                    turns = value
+                case _:
+                    raise invalid(f"{field}.keep.type", "it should be `thinking_turns` or `all`")
+        return turns
 
 
 class MessagesBody(SamplingOptions, kw_only=True):
     messages: Annotated[list[Turn], Meta(min_length=1, max_length=MAX_MESSAGES)]
     model: str | None = None
     system: str | list[Part] | None = None
-    stop_sequences: Annotated[list[StopString], Meta(max_length=16)] | None = None
+    stop_sequences: Annotated[list[StopString], Meta(max_length=32)] | None = None
     stream: bool | None = None
     cache_salt: CacheSalt | None = None
     thinking: ThinkingConfig | None = None
+    context_management: ContextManagement | None = None
     tools: list[MessagesTool] | None = None
     tool_choice: MessagesChoice | None = None
     output_config: OutputConfig | None = None
     output_format: MessagesFormat | None = None  # the older place for `output_config.format`
+    # These are read only to be refused.
+    compaction: Json | None = None
+    container: str | Json | None = None
+    mcp_servers: list[Any] | None = None
+    resumption: Json | None = None
+    thread: Json | None = None
 
-    def request(self) -> Request:
-        tools = [tool.plain(field) for field, tool in self.own_tools().items()]
+    def request(self, tools: Toolbox) -> Request:
+        self._refuse_server_features()
+        thinking = self.thinking or ThinkingConfig()
+        is_thinking = None if thinking.type is None else thinking.type != "disabled"
+        conversation = Conversation(self.system, self.messages, tools)
         choice = self.tool_choice.plain() if self.tool_choice else ToolChoice()
-        variables = {"thinking": False} if self.thinking == ThinkingConfig("disabled") else {}
+        conversation.load(choice.names or ())
+        kept = self.context_management.thinking_turns() if self.context_management else None
+        if kept is not None:
+            conversation.keep_thinking(kept)
+        last = conversation.messages[-1]
+        chat = Chat(
+            conversation.messages,
+            tools=tools.first,
+            tool_choice=tools.restrict(choice),
+            thinking=is_thinking,
+            effort=self._effort(),
+            keeps_reasoning=None if kept is None else True,
+            continues=last["role"] == "assistant" and "tool_calls" not in last,
+        )
         return Request(
-            prompt=Chat(plain_messages(self.system, self.messages), variables, tools, choice),
+            prompt=chat,
             prompt_field="messages",
             options=SamplingOptions(**self.given()),
             format=self._format(),
             stop=self.stop_sequences or [],
+            thinking_budget=None if is_thinking is False else thinking.budget_tokens,
             salt=self.cache_salt,
         )
 
-    def own_tools(self) -> dict[str, MessagesTool]:
-        """By field. Anthropic's built-in tools are skipped, since agents send them unasked."""
-        tools = enumerate(self.tools or ())
-        return {f"tools[{i}]": tool for i, tool in tools if tool.type in (None, "custom")}
+    @property
+    def hides_thinking(self) -> bool:
+        """`updates` and `titles` also ask not to see the reasoning, and models here write none."""
+        return bool(self.thinking and self.thinking.display not in (None, "summarized"))
+
+    def _refuse_server_features(self) -> None:
+        stateless = "Baton keeps no conversations, so each request needs all its messages"
+        config = self.output_config or OutputConfig()
+        for field, is_asked, why in (
+            ("container", self.container, "Baton runs no code for a model"),
+            ("mcp_servers", self.mcp_servers, "Baton does not connect to MCP servers"),
+            ("resumption", (self.resumption or {}).get("type") == "enabled", stateless),
+            ("thread", self.thread, stateless),
+            ("output_config.task_budget", config.task_budget, "use `max_tokens` instead"),
+        ):
+            if is_asked:
+                raise invalid(field, f"it is not supported; {why}")
+
+    def _effort(self) -> str | None:
+        """A system turn can change it."""
+        configs = (*(turn.output_config for turn in reversed(self.messages)), self.output_config)
+        return next((config.effort for config in configs if config and config.effort), None)
 
     def _format(self) -> OutputFormat | None:
         if self.output_config and self.output_config.format:

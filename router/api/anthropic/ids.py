@@ -12,13 +12,15 @@ from contextlib import suppress
 _WRAPPED = re.compile(r"toolu_[0-9a-f]{12}_([\w-]+)", re.ASCII)
 
 
-def wrap_id(own: str) -> str:
-    encoded = base64.urlsafe_b64encode(own.encode()).decode().rstrip("=")
+def wrap_id(own: str, spelling: bytes) -> str:
+    """`spelling` is the record of how the call's arguments were written."""
+    encoded = base64.urlsafe_b64encode(own.encode() + b"\0" + spelling).decode().rstrip("=")
     return f"toolu_{secrets.token_hex(6)}_{encoded}"
 
 
-def unwrap_id(given: str) -> str:
+def unwrap_id(given: str) -> tuple[str, bytes]:
     if found := _WRAPPED.fullmatch(given):
         with suppress(ValueError):
-            return base64.urlsafe_b64decode(found[1] + "==").decode()
-    return given
+            own, _, spelling = base64.urlsafe_b64decode(found[1] + "==").partition(b"\0")
+            return own.decode(), spelling
+    return given, b""

@@ -3,12 +3,15 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import msgspec
 
 from router.api.anthropic.ids import wrap_id
+from router.api.anthropic.spelling import record_spelling
 from router.api.delivery import Json, Reply
-from router.errors import Problem, RequestError
+from router.api.responses.reasoning import pack_reasoning
+from router.errors import ContextOverflow, Problem, RequestError
 from router.request import Call, Delta, Usage
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -21,27 +24,46 @@ _ERROR_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
+_HIDDEN_DELTAS_PER_EVENT = 64
+# A call's id records how its arguments are spelt, so its block starts only once this many of their
+# characters have come, or all of them.
+_HELD_CHARACTERS = 256
 
 
 class MessageReply(Reply):
     names_events = True
 
-    def __init__(self, request: str, model: str) -> None:
+    def __init__(
+        self,
+        request: str,
+        model: str,
+        *,
+        context: int,
+        max_tokens: int | None,
+        hides_thinking: bool,
+    ) -> None:
         self._head = {"id": f"msg_{request}", "type": "message", "role": "assistant"}
         self._head["model"] = model
         self._signature = request  # never checked, but clients drop thinking that has none
+        self._context, self._max_tokens = context, max_tokens
+        self._hides_thinking = hides_thinking
+        self._hidden: list[str] = []  # the reasoning so far, if it is not shown
+        self._held: list[Call] = []  # the pieces of a call whose block has not started
         self._index = -1
         self._open: str | None = None  # the type of the block being streamed
 
     def whole(self, choices: list[Delta], usage: Usage) -> Json:
         (reply,) = choices
         blocks: list[Json] = []
-        if reply.reasoning:
+        if reply.reasoning and self._hides_thinking:
+            # The signature brings the reasoning back with the history, which then stays cached.
+            blocks.append(_thinking("", pack_reasoning(reply.reasoning)))
+        elif reply.reasoning:
             blocks.append(_thinking(reply.reasoning, self._signature))
         if reply.text:
             blocks.append({"type": "text", "text": reply.text})
         blocks += [_tool_use(call) | {"input": _input(call.arguments)} for call in reply.calls]
-        return self._head | {"content": blocks, "usage": _usage(usage)} | _stop(reply)
+        return self._head | {"content": blocks, "usage": _usage(usage)} | self._stop(reply, usage)
 
     def opening(self, choices: int, usage: Usage) -> list[Json]:
         nothing_yet = Usage(usage.prompt_tokens, usage.cached_tokens, 0)
@@ -50,8 +72,9 @@ class MessageReply(Reply):
     def chunks(self, deltas: list[Delta], usage: Usage | None) -> list[Json]:
         events = [event for delta in deltas for event in self._events(delta)]
         if usage:
-            totals = {"type": "message_delta", "delta": _stop(deltas[-1]), "usage": _usage(usage)}
-            events += [*self._close(), totals, {"type": "message_stop"}]
+            stop = self._stop(deltas[-1], usage)
+            totals = {"type": "message_delta", "delta": stop, "usage": _usage(usage)}
+            events += [*self._release(), *self._close(), totals, {"type": "message_stop"}]
         return events
 
     def failure(self, error: RequestError) -> list[Json]:
@@ -61,16 +84,36 @@ class MessageReply(Reply):
         if delta.reasoning:
             if self._open != "thinking":
                 yield from self._start(_thinking("", ""))
-            yield self._delta("thinking_delta", thinking=delta.reasoning)
+            if not self._hides_thinking:
+                yield self._delta("thinking_delta", thinking=delta.reasoning)
+            else:
+                self._hidden.append(delta.reasoning)
+                # Clients do not see keep-alive comments, and may give up on a silent stream.
+                if len(self._hidden) % _HIDDEN_DELTAS_PER_EVENT == 0:
+                    yield self._delta("thinking_delta", thinking="")
         if delta.text:
             if self._open != "text":
                 yield from self._start({"type": "text", "text": ""})
             yield self._delta("text_delta", text=delta.text)
         for call in delta.calls:
-            if call.name is not None:
-                yield from self._start(_tool_use(call))
-            if call.arguments:
-                yield self._delta("input_json_delta", partial_json=call.arguments)
+            yield from self._call_events(call)
+
+    def _call_events(self, call: Call) -> Iterator[Json]:
+        if call.name is not None:
+            yield from self._release()
+        if call.name is not None or self._held:
+            self._held.append(call)
+            if sum(len(piece.arguments) for piece in self._held) >= _HELD_CHARACTERS:
+                yield from self._release()
+        elif call.arguments:
+            yield self._delta("input_json_delta", partial_json=call.arguments)
+
+    def _release(self) -> Iterator[Json]:
+        held, self._held = self._held, []
+        if held:
+            pieces = [piece.arguments for piece in held if piece.arguments]
+            yield from self._start(_tool_use(replace(held[0], arguments="".join(pieces))))
+            yield from (self._delta("input_json_delta", partial_json=piece) for piece in pieces)
 
     def _start(self, block: Json) -> Iterator[Json]:
         yield from self._close()
@@ -83,17 +126,28 @@ class MessageReply(Reply):
 
     def _close(self) -> Iterator[Json]:
         if self._open == "thinking":
-            yield self._delta("signature_delta", signature=self._signature)
+            signature = pack_reasoning("".join(self._hidden)) if self._hidden else self._signature
+            yield self._delta("signature_delta", signature=signature)
         if self._open:
             yield {"type": "content_block_stop", "index": self._index}
+
+    def _stop(self, delta: Delta, usage: Usage) -> Json:
+        reason = "stop_sequence" if delta.stop else _STOP_REASONS.get(delta.finish or "")
+        is_full = usage.prompt_tokens + usage.completion_tokens >= self._context
+        if reason == "max_tokens" and is_full and usage.completion_tokens != self._max_tokens:
+            reason = "model_context_window_exceeded"
+        return {"stop_reason": reason, "stop_sequence": delta.stop}
 
 
 def anthropic_error(error: RequestError) -> tuple[int, Json]:
     status = 404 if error.problem is Problem.NO_MODEL else error.problem.status
-    # Agents compact their history when they read these words.
-    prefix = "prompt is too long: " if error.problem is Problem.TOO_LONG else ""
-    kind = _ERROR_TYPES.get(status, "invalid_request_error")
-    return status, {"type": "error", "error": {"type": kind, "message": prefix + error.message}}
+    kind, message = _ERROR_TYPES.get(status, "invalid_request_error"), error.message
+    if isinstance(error, ContextOverflow):
+        # Agents parse these words to decide how much to compact. A prompt that exactly fills the
+        # context is one token too long.
+        most = min(error.limit, error.tokens - 1)
+        message = f"prompt is too long: {error.tokens} tokens > {most} maximum"
+    return status, {"type": "error", "error": {"type": kind, "message": message}}
 
 
 def _thinking(text: str, signature: str) -> Json:
@@ -101,7 +155,8 @@ def _thinking(text: str, signature: str) -> Json:
 
 
 def _tool_use(call: Call) -> Json:
-    return {"type": "tool_use", "id": wrap_id(call.id or ""), "name": call.name, "input": {}}
+    wrapped = wrap_id(call.id or "", record_spelling(call.arguments))
+    return {"type": "tool_use", "id": wrapped, "name": call.name, "input": {}}
 
 
 def _input(arguments: str) -> msgspec.Raw | Json:
@@ -110,11 +165,6 @@ def _input(arguments: str) -> msgspec.Raw | Json:
         if isinstance(json.loads(arguments), dict):
             return msgspec.Raw(arguments)
     return {}
-
-
-def _stop(delta: Delta) -> Json:
-    reason = "stop_sequence" if delta.stop else _STOP_REASONS.get(delta.finish or "")
-    return {"stop_reason": reason, "stop_sequence": delta.stop}
 
 
 def _usage(usage: Usage) -> Json:

@@ -1,190 +1,186 @@
-"""Makes Anthropic's turns and content blocks into a chat's messages."""
+"""Makes Anthropic's turns into a chat's messages."""
 
-import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
-from msgspec import Struct
-
+from router.api.anthropic.blocks import Block, Part, ToolChange, Turn
+from router.api.anthropic.content import Parts, block_parts, content_parts
 from router.api.anthropic.ids import unwrap_id
+from router.api.anthropic.spelling import respell
+from router.api.anthropic.tools import Toolbox
 from router.api.delivery import Json
+from router.api.responses.reasoning import unpack_reasoning
 from router.errors import invalid
+from router.images.attachments import EARLIER_PARTS
 from router.limits import MAX_MESSAGES, check_nesting
-from router.request import ImagePart, past_call
+from router.request import past_call
 
 # Claude Code starts its system prompt with this block, which can differ in every request.
 _BILLING = "x-anthropic-billing-header:"
-# Only Anthropic's servers write these, or can read them.
-_SKIPPED = ("redacted_thinking", "_tool_use", "_tool_result")
+# Only Anthropic's servers can read these. A compaction that has a summary is handled before them.
+_SKIPPED = ("redacted_thinking", "fallback", "mcp_tool_listing", "compaction")
+_TOOL_CHANGES = ("tool_addition", "tool_removal")
 
-
-class ImageSource(Struct, kw_only=True):
-    type: str | None = None
-    data: str | None = None
-    url: str | None = None
-
-
-class InnerPart(Struct):
-    type: str
-    text: str | None = None
-    source: ImageSource | None = None
-
-
-class Source(ImageSource, kw_only=True):
-    content: str | list[InnerPart] | None = None
-
-
-class _Piece(Struct, kw_only=True):
-    type: str
-    text: str | None = None
-    source: str | Source | None = None
-    title: str | None = None
-    context: str | None = None
-    tool_name: str | None = None
-
-
-class Part(_Piece, kw_only=True):
-    content: str | list[InnerPart] | Json | None = None
-
-
-class Block(_Piece, kw_only=True):
-    content: str | list[Part] | Json | None = None
-    thinking: str | None = None
-    id: str | None = None
-    name: str | None = None
-    input: Json | None = None
-    tool_use_id: str | None = None
-    is_error: bool | None = None
-
-
-class Turn(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
-
-
-_Parts: TypeAlias = list[str | ImagePart]
 _Placed: TypeAlias = list[tuple[str, Block]]  # each with its field
+_Turn: TypeAlias = tuple[str, _Placed]  # a role and its blocks
 
 
-def plain_messages(system: str | list[Part] | None, turns: list[Turn]) -> list[Json]:
-    messages = _system(_content(system, "system"))
-    for role, run in groupby(enumerate(turns), lambda pair: pair[1].role):
-        blocks = list(_blocks(run))  # neighbouring turns of one role are one turn
-        if role == "system":
-            messages += _system(_joined(blocks))
-        else:
-            messages += _user(blocks) if role == "user" else [_assistant(blocks)]
-    if not 0 < len(messages) <= MAX_MESSAGES:
-        raise invalid("messages", f"it needs 1 to {MAX_MESSAGES} turns and tool results")
-    return messages
+class Conversation:
+    def __init__(self, system: str | list[Part] | None, turns: list[Turn], tools: Toolbox) -> None:
+        self._tools = tools
+        self.messages = _system(content_parts(system, "system"))
+        for role, run in groupby(self._since_compaction(_shown(turns)), lambda turn: turn[0]):
+            # Neighbouring turns of one role are one turn.
+            merged = [[pair for pair in own if pair[1].type not in _SKIPPED] for _, own in run]
+            blocks = [pair for own in merged for pair in own]
+            if role == "user":
+                self._add_user(blocks, newest=merged[-1])
+            elif role == "system":
+                self._add_system(blocks)
+            else:
+                self._add_assistant(blocks)
+        if self.messages[-1:] == [{"role": "assistant", "content": ""}]:
+            self.messages.pop()  # there is nothing to continue
+        if not 0 < len(self.messages) <= MAX_MESSAGES:
+            raise invalid("messages", f"it needs 1 to {MAX_MESSAGES} turns and tool results")
+
+    def load(self, names: Iterable[str | None]) -> None:
+        """Declares deferred tools after the last message that is not the assistant's."""
+        if loaded := self._tools.load(names):
+            last = next((m for m in reversed(self.messages) if m["role"] != "assistant"), None)
+            (last.setdefault("tools", []) if last else self._tools.first).extend(loaded)
+
+    def keep_thinking(self, turns: int) -> None:
+        """Drops the reasoning of all but the last `turns`. A whole tool loop is one turn."""
+        seen = 0
+        for message in reversed(self.messages):
+            if message["role"] == "assistant":
+                seen += "tool_calls" not in message or not seen
+                if seen > turns:
+                    message.pop("reasoning_content", None)
+
+    def _since_compaction(self, turns: list[_Turn]) -> list[_Turn]:
+        """The last compaction block's summary takes the place of everything before it."""
+        for index, (role, blocks) in reversed(list(enumerate(turns))):
+            for at, (field, block) in reversed(list(enumerate(blocks))):
+                if block.type == "compaction" and block.content:
+                    summary = content_parts(block.content, f"{field}.content")
+                    self.messages.append({"role": "user", "content": summary})
+                    changes = enumerate(block.tool_changes or ())
+                    self._change_tools((f"{field}.tool_changes[{i}]", c) for i, c in changes)
+                    rest = blocks[at + 1 :]
+                    return [(role, rest)] * bool(rest) + turns[index + 1 :]
+        return turns
+
+    def _add_system(self, blocks: _Placed) -> None:
+        self.messages += _system(block_parts(p for p in blocks if p[1].type not in _TOOL_CHANGES))
+        self._change_tools(pair for pair in blocks if pair[1].type in _TOOL_CHANGES)
+
+    def _change_tools(self, changes: Iterable[tuple[str, Block | ToolChange]]) -> None:
+        lines, added = [], []
+        for field, change in changes:
+            tool, is_removed = change.tool, change.type == "tool_removal"
+            if tool and tool.type == "tool_reference" and tool.name:
+                name = tool.name
+            elif tool and tool.definition and not is_removed:
+                name = self._tools.define(tool.definition, f"{field}.tool.definition")
+            else:
+                raise invalid(f"{field}.tool", "it should name or define a tool, not an MCP server")
+            self._tools.set_removed(name, is_removed)
+            lines.append(f"The tool {name} is {'no longer' if is_removed else 'now'} available.")
+            added += [] if is_removed else [name]
+        self.messages += _system(["\n".join(lines)])
+        self.load(added)
+
+    def _add_user(self, blocks: _Placed, newest: _Placed) -> None:
+        """Results come first, since chat formats want them straight after their calls."""
+        rest = [(field, block) for field, block in blocks if block.type != "tool_result"]
+        for field, block in blocks:
+            if block.type == "tool_result":
+                self.messages.append(_result(block, field))
+                if isinstance(block.content, list):
+                    self.load(part.tool_name for part in block.content)
+        if len(rest) < len(blocks) and not rest:
+            return
+        # Agents put the files that a tool has read beside its result.
+        is_typed = all(block.type != "tool_result" for _, block in newest)
+        new_fields = {field for field, _ in newest} if is_typed else set()
+        earlier = block_parts(pair for pair in rest if pair[0] not in new_fields)
+        new = block_parts(pair for pair in rest if pair[0] in new_fields)
+        message = {"role": "user", "content": earlier + new or ""}
+        self.messages.append(message | {EARLIER_PARTS: len(earlier)} if earlier else message)
+        self.load(block.tool_name for _, block in rest)
+
+    def _add_assistant(self, blocks: _Placed) -> None:
+        # A tool that was called stays callable, even if its reference has been compacted away.
+        self.load(name for _, block in blocks for name in _tools_used(block))
+        said = (pair for pair in blocks if pair[1].type not in ("thinking", "tool_use"))
+        message: Json = {"role": "assistant", "content": block_parts(said) or ""}
+        thoughts = (block for _, block in blocks if block.type == "thinking")
+        if reasoning := "".join(b.thinking or unpack_reasoning(b.signature) for b in thoughts):
+            message["reasoning_content"] = reasoning
+        if calls := [self._call(b, field) for field, b in blocks if b.type == "tool_use"]:
+            message["tool_calls"] = calls
+        self.messages.append(message)
+
+    def _call(self, block: Block, field: str) -> Json:
+        if not block.name:
+            raise invalid(f"{field}.name", "it is required")
+        check_nesting(block.input, f"{field}.input")
+        own_id, spelling = unwrap_id(block.id or block.name)
+        arguments = respell(block.input or {}, spelling, self._tools.schema(block.name))
+        return past_call(own_id, block.name, arguments)
 
 
-def _blocks(turns: Iterable[tuple[int, Turn]]) -> Iterator[tuple[str, Block]]:
-    for index, turn in turns:
-        field = f"messages[{index}].content"
-        if isinstance(turn.content, str):
-            yield field, Block(type="text", text=turn.content)
-        else:
-            kept = ((i, b) for i, b in enumerate(turn.content) if not b.type.endswith(_SKIPPED))
-            yield from ((f"{field}[{i}]", block) for i, block in kept)
+def _shown(turns: list[Turn]) -> list[_Turn]:
+    """Without the text of system turns that were meant only for an earlier user turn."""
+    last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
+    shown: list[_Turn] = []
+    for index, turn in enumerate(turns):
+        blocks = list(_blocks(index, turn))
+        if turn.role == "system" and turn.clear_at == "next_user_message" and index < last_user:
+            blocks = [pair for pair in blocks if pair[1].type in _TOOL_CHANGES]
+        shown.append((turn.role, blocks))
+    return shown
 
 
-def _system(parts: _Parts) -> list[Json]:
+def _blocks(index: int, turn: Turn) -> Iterator[tuple[str, Block]]:
+    field = f"messages[{index}].content"
+    if not isinstance(turn.content, str):
+        yield from ((f"{field}[{i}]", block) for i, block in enumerate(turn.content))
+    elif turn.content:
+        yield field, Block(type="text", text=turn.content)
+
+
+def _system(parts: Parts) -> list[Json]:
     texts = []
     for part in parts:
-        if isinstance(part, ImagePart):
+        if not isinstance(part, str):
             raise invalid(part.field, "a system prompt takes only text")
         texts.append(part.partition("\n")[2] if part.startswith(_BILLING) else part)
     text = "\n\n".join(filter(None, texts))
     return [{"role": "system", "content": text}] if text else []
 
 
-def _user(blocks: _Placed) -> list[Json]:
-    """Results come first, since chat formats want them straight after their calls."""
-    results = [_result(block, field) for field, block in blocks if block.type == "tool_result"]
-    rest = [(field, block) for field, block in blocks if block.type != "tool_result"]
-    if results and not rest:
-        return results
-    return [*results, {"role": "user", "content": _joined(rest) or ""}]
-
-
-def _assistant(blocks: _Placed) -> Json:
-    said = [(field, block) for field, block in blocks if block.type not in ("thinking", "tool_use")]
-    message: Json = {"role": "assistant", "content": _joined(said) or ""}
-    if reasoning := "".join(b.thinking or "" for _, b in blocks if b.type == "thinking"):
-        message["reasoning_content"] = reasoning
-    if calls := [_call(block, field) for field, block in blocks if block.type == "tool_use"]:
-        message["tool_calls"] = calls
-    return message
-
-
-def _call(block: Block, field: str) -> Json:
-    if not block.name:
-        raise invalid(f"{field}.name", "it is required")
-    check_nesting(block.input, f"{field}.input")
-    # Models write a space after each comma and colon, and do not escape other scripts.
-    arguments = json.dumps(block.input or {}, ensure_ascii=False)
-    return past_call(unwrap_id(block.id or block.name), block.name, arguments)
+def _tools_used(block: Block) -> list[str | None]:
+    """The tool that it calls, or those that a search by Anthropic's servers found."""
+    match block:
+        case Block(type="tool_use"):
+            return [block.name]
+        case Block(type="tool_search_tool_result", content={"tool_references": list(found)}):
+            return [str(each.get("tool_name")) for each in found if isinstance(each, dict)]
+    return []
 
 
 def _result(block: Block, field: str) -> Json:
     if block.tool_use_id is None:
         raise invalid(f"{field}.tool_use_id", "it is required")
-    parts = _content(block.content, f"{field}.content")
-    if block.is_error:  # no chat format has a place for the flag
+    parts = content_parts(block.content, f"{field}.content")
+    # No chat format has a place for a result's state.
+    if block.is_error or block.status == "failed":
         parts.insert(0, "Error: ")
-    return {"role": "tool", "content": parts or "", "tool_call_id": unwrap_id(block.tool_use_id)}
-
-
-def _content(content: str | Sequence[Part | InnerPart] | Json | None, field: str) -> _Parts:
-    if isinstance(content, dict):
-        raise invalid(field, "it should be a string or a list of blocks")
-    if content is None or isinstance(content, str):
-        return [content] if content else []
-    return _joined((f"{field}[{index}]", part) for index, part in enumerate(content))
-
-
-def _joined(blocks: Iterable[tuple[str, Block | Part | InnerPart]]) -> _Parts:
-    return [part for field, block in blocks for part in _parts(block, field)]
-
-
-def _parts(block: Block | Part | InnerPart, field: str) -> _Parts:
-    match block:
-        case _Piece(type="text") | InnerPart(type="text"):
-            if block.text is None:
-                raise invalid(f"{field}.text", "it is required")
-            return [block.text]
-        case _Piece(type="image") | InnerPart(type="image"):
-            return [_image(block.source, f"{field}.source")]
-        case _Piece(type="document"):
-            body = _document(block.source, f"{field}.source")
-            return [*_lines(block.title, block.context), *body, "\n"]
-        case Block(type="search_result") | Part(type="search_result"):
-            body = _content(block.content, f"{field}.content")
-            return [*_lines(block.title, block.source), *body, "\n"]
-        case _Piece(type="tool_reference"):
-            return _lines(block.tool_name)
-    raise invalid(f"{field}.type", f"{block.type[:50]!r} blocks are not supported here")
-
-
-def _lines(*values: object) -> _Parts:
-    return [f"{value}\n" for value in values if isinstance(value, str)]
-
-
-def _image(source: str | ImageSource | None, field: str) -> ImagePart:
-    match source:
-        case ImageSource(type="base64", data=str(data)):
-            return ImagePart(f"data:;base64,{data}", field)
-        case ImageSource(type="url", url=str(url)):
-            return ImagePart(url, field)
-    raise invalid(field, "it should be of type `base64` with `data`, or `url` with `url`")
-
-
-def _document(source: str | Source | None, field: str) -> _Parts:
-    match source:
-        case Source(type="text", data=str(text)):
-            return [text]
-        case Source(type="content"):
-            return _content(source.content, f"{field}.content")
-    raise invalid(field, "only `text` and `content` documents are supported: no PDFs or files")
+    elif block.status == "running":
+        parts.insert(0, "Still running: ")
+    own_id, _ = unwrap_id(block.tool_use_id)
+    return {"role": "tool", "content": parts or "", "tool_call_id": own_id}

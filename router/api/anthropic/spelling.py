@@ -1,0 +1,96 @@
+"""Records how a model spelt a call's arguments, so that history renders them the same way.
+
+Clients get the arguments as an object and send back their own serialization of it. Claude Code also
+reorders keys and fills in defaults. Any difference from the generated text ends the cached prefix.
+The record is a few bytes in the call's id, and never changes what the arguments mean.
+"""
+
+import json
+import re
+import zlib
+from contextlib import suppress
+from typing import Any
+
+from router.api.delivery import Json
+
+# A record is a byte of flags, the indent, the number of keys, a hash of each key, and a patch.
+_TIGHT_COLON, _TIGHT_COMMA, _ASCII = 1, 2, 4
+_MAX_KEYS, _MAX_INDENT = 16, 8
+_MAX_PATCHED_BYTES, _MAX_PATCH_BYTES = 8192, 96
+_TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+"?)(\s*+: ?)?|, ?|[\[\]{}]')
+_INDENT = re.compile(r"\{\n( *)")
+_WIDE_ESCAPE = re.compile(r"\\u(?!00[0-7])")
+
+
+def record_spelling(written: str) -> bytes:
+    """`written` is a call's arguments, or only their start."""
+    record = _layout(written)
+    with suppress(ValueError, RecursionError):
+        if len(written) <= _MAX_PATCHED_BYTES and isinstance(value := json.loads(written), dict):
+            guess = _laid_out(value, record)
+            if guess != written:
+                packer = zlib.compressobj(9, zdict=guess.encode())
+                patch = packer.compress(written.encode()) + packer.flush()
+                return record + patch * (len(patch) <= _MAX_PATCH_BYTES)
+    return record
+
+
+def respell(arguments: Json, record: bytes, schema: Json | None) -> str:
+    """Without a record, the arguments are spaced as most models space them."""
+    if len(record) < 3:
+        return json.dumps(arguments, ensure_ascii=False)
+    keys, patch = record[3 : 3 + record[2]], record[3 + record[2] :]
+    own = {k: v for k, v in arguments.items() if _hash(k) in keys or not _is_default(k, v, schema)}
+    guess = _laid_out(own, record)
+    if patch:
+        # zlib checks the dictionary, so the patch fails if the client has changed a value.
+        with suppress(zlib.error, ValueError, RecursionError):
+            unpacker = zlib.decompressobj(zdict=guess.encode())
+            written = unpacker.decompress(patch, 2 * len(guess) + _MAX_PATCH_BYTES).decode()
+            if json.loads(written) == own:
+                return written
+    return guess
+
+
+def _layout(written: str) -> bytes:
+    keys, depth, colon, comma = bytearray(), 0, None, None
+    for token in _TOKEN.finditer(written):
+        if token[2] and depth == 1:
+            colon = colon or token[2]
+            with suppress(ValueError):
+                keys.append(_hash(json.loads(token[1])))
+        elif token[0][0] == ",":
+            comma = comma or token[0]
+        depth += (token[0] in "{[") - (token[0] in "}]")
+        if len(keys) == _MAX_KEYS:
+            break
+    flags = _TIGHT_COLON * (colon == ":") | _TIGHT_COMMA * ((comma or colon) in (",", ":"))
+    flags |= _ASCII * bool(written.isascii() and _WIDE_ESCAPE.search(written.replace("\\\\", "")))
+    indent = len(found[1]) if (found := _INDENT.match(written)) else 0
+    return bytes([flags, min(indent, _MAX_INDENT), len(keys)]) + keys
+
+
+def _laid_out(arguments: Json, record: bytes) -> str:
+    flags, indent, keys = record[0], min(record[1], _MAX_INDENT), record[3 : 3 + record[2]]
+    places = {key: place for place, key in reversed(list(enumerate(keys)))}
+    items = sorted(arguments.items(), key=lambda item: places.get(_hash(item[0]), len(keys)))
+    comma = "," if indent or flags & _TIGHT_COMMA else ", "
+    return json.dumps(
+        dict(items),
+        ensure_ascii=bool(flags & _ASCII),
+        indent=indent or None,
+        separators=(comma, ":" if flags & _TIGHT_COLON else ": "),
+    )
+
+
+def _hash(key: str) -> int:
+    """One byte is enough: two keys that collide only keep the client's order."""
+    return zlib.crc32(key.encode(errors="replace")) & 0xFF
+
+
+def _is_default(key: str, value: Any, schema: Json | None) -> bool:
+    match schema:
+        case {"properties": dict(properties)} if isinstance(properties.get(key), dict):
+            default = properties[key].get("default", ...)
+            return type(default) is type(value) and bool(default == value)
+    return False

@@ -6,7 +6,7 @@ from typing import Any
 from baton.errors import SetupError
 from cluster.file.document import Document
 from cluster.file.mistakes import Mistake
-from cluster.file.paths import as_folder, expand, locate_database
+from cluster.file.paths import as_folder, expand, locate_database, read_template
 from cluster.file.rules import check_rules
 from cluster.file.sections import (
     DEFAULT_GRPC_PORT,
@@ -39,10 +39,14 @@ __all__ = [
 
 
 def load_config(path: Path) -> Config:
-    """Folders in the file are relative to the file."""
+    """Paths in the file are relative to the file."""
     document = Document(path)
     try:
         config = parse_config(document.content)
+        for index, model in enumerate(config.models):
+            if model.chat_template:  # read now, since other nodes may not have the file
+                place = ("models", index, "chat_template")
+                model.chat_template = read_template(model.chat_template, path.parent, place)
     except Mistake as mistake:
         raise SetupError(f"{path}, line {document.line_of(mistake.place)}: {mistake}") from None
     for model in config.models:

@@ -23,6 +23,7 @@ from baton.hub import fetch_model
 from baton.snapshot import find_snapshot
 from baton.specs import DType, HubSource, ModelSpec, SamplingOptions
 from cluster.config import Model, as_folder, expand
+from cluster.file.paths import read_template
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
 
@@ -70,6 +71,9 @@ def _read_spec(model: Model, path: Path, hub: HubSource | None) -> ModelSpec:
         defaults=model.defaults.over(_KIMI_THINKING if is_kimi else defaults),
         instant_defaults=model.defaults.over(_KIMI_INSTANT) if is_kimi else None,
         random_weights=model.random_weights,
+        chat_template=model.chat_template
+        and read_template(model.chat_template, Path(), ("chat_template",)),
+        tool_format=None if model.tool_format == "auto" else model.tool_format,
         image_hosts=model.image_hosts,
         result_shape=model.result_shape,
         targets=model.targets,

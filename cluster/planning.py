@@ -57,5 +57,6 @@ def plan_for_nodes(config: Config, nodes: list[Node], *, may_grow: bool) -> list
 
 def _can_prompt(model: ModelSpec) -> bool:
     if found := has_tokenizer(Path(model.folder)):
-        Prompter(model)  # a broken tokenizer or template is found here, and not in a router
+        # A broken tokenizer or template is found here, and not in a router.
+        display.say(f"{model.name} {Prompter(model).describe_tools()}.")
     return found

@@ -11,7 +11,7 @@ from cluster.roll import Counts, Part
 _COUNTS = {"replicas", "bounds", "host_bytes", "default_pool"}
 _FOR_ROUTERS = {
     *("accounts", "aliases", "defaults", "instant_defaults", "image_hosts", "result_shape"),
-    *("targets", "price", "failover", "scaling"),
+    *("targets", "price", "failover", "scaling", "chat_template", "tool_format"),
 }
 
 

@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct, field
 
 from baton.errors import SetupError
+from baton.names import find_model
 from cluster.checks.findings import Finding, quoted
 from cluster.client import Client, TryAgain, account_path
 
@@ -176,7 +177,8 @@ def find_subjects(caller: Caller, model: str | None, *, is_strict: bool = False)
     own = caller.ask("/account", _Account)
     search = f"{account_path(own.account)}/models/search?per_page=10000"
     entries = caller.ask(search, _Catalog).result
-    chosen = [entry for entry in entries if model in (None, entry.name, *entry.aliases)]
+    by_name = {name: entry for entry in entries for name in (entry.name, *entry.aliases)}
+    chosen = entries if model is None else list(filter(None, [find_model(model, by_name)]))
     if not chosen:
         served = ", ".join(quoted(entry.name) for entry in entries)
         raise SetupError(f"The cluster has no model {model!r}. It has {served}.")

@@ -1,9 +1,9 @@
-"""Folders and the database's location, as operators write them."""
+"""Folders, templates and the database's location, as operators write them."""
 
 import re
 from pathlib import Path
 
-from cluster.file.mistakes import Mistake
+from cluster.file.mistakes import Mistake, Place
 
 # What was meant for a server, and would make a new, empty file.
 _NO_PATH = re.compile(r"(host|dbname|user|service)=|\$|[^/]*[:@]|.*\0")
@@ -21,6 +21,21 @@ def as_folder(path: Path) -> Path | None:
         return path if path.is_dir() else None
     except OSError:  # too long a name, or no permission
         return None
+
+
+def read_template(given: str, folder: Path, place: Place) -> str:
+    """`given` is a chat template, or the path of one."""
+    if "{{" in given or "{%" in given:
+        return given
+    path = folder / expand(given)
+    try:
+        template = path.read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+        raise Mistake(place, f"names {path}, which cannot be read: {cause}.") from None
+    if "messages" not in template or path.suffix == ".json":
+        raise Mistake(place, f"names {path}, which is not a chat template in Jinja.")
+    return template
 
 
 def locate_database(database: str, folder: Path) -> str:

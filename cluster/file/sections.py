@@ -21,6 +21,7 @@ from baton.specs import (
     SamplingOptions,
     Scaling,
     Targets,
+    ToolFormatName,
 )
 from cluster.file.paths import expand, locate_database
 from cluster.file.sizes import parse_size
@@ -260,7 +261,13 @@ class _DefaultGroups(list[Group]):
 class Model(Struct, kw_only=True):
     source: Annotated[_Text, about("A [folder or a hub id](models.md)", flag="MODEL")]
     name: Annotated[_Text | None, about("What clients call it", default="`source`")] = None
-    aliases: Annotated[list[_Text], about("Other names that clients may call it")] = []
+    aliases: Annotated[
+        list[_Text],
+        about(
+            "Other names that clients may call it. In one, `*` stands for any text, as in "
+            "`claude-*`. An exact name wins, and then the longest pattern"
+        ),
+    ] = []
     revision: Annotated[
         _Text | None, about("A branch, tag or commit on the hub", default="`main`")
     ] = None
@@ -298,6 +305,14 @@ class Model(Struct, kw_only=True):
             "Every worker draws the same weights instead of loading any", flag="`--random-weights`"
         ),
     ] = False
+    chat_template: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        about("A file with a Jinja chat template, or the template itself", default="the model's"),
+    ] = None
+    tool_format: Annotated[
+        Literal[ToolFormatName, "auto"],
+        about("How it [writes tool calls](chat-formats.md). `auto` learns that from the template"),
+    ] = "auto"
     image_hosts: Annotated[
         list[_Text], about("Hosts, as `name` or `name:port`, that image URLs may be fetched from")
     ] = []

@@ -8,6 +8,7 @@ from baton.errors import SetupError
 
 CONFIG = "config.json"
 WEIGHT_INDEX = "model.safetensors.index.json"
+TOOL_USE_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _TOKENIZERS = ("tokenizer.json", "tiktoken.model")
 # The config comes last, so that a download which has it has the others too.
 SMALL_FILES = (
@@ -16,6 +17,7 @@ SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    TOOL_USE_TEMPLATE,
     "generation_config.json",
     "preprocessor_config.json",
     "processor_config.json",

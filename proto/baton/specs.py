@@ -19,6 +19,18 @@ KVType = DType | Literal["float8_e4m3fn"]
 Device = Literal["cpu", "cuda"]
 Role = Literal["prefill", "decode"]
 ResultShape = Literal["chat", "legacy"]  # of replies on the Workers AI run route
+ToolFormatName = Literal[
+    "kimi",
+    "hermes",
+    "granite",
+    "llama3",
+    "qwen_xml",
+    "glm",
+    "deepseek_v3",
+    "deepseek_v31",
+    "dsml",
+    "generic",
+]
 
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
@@ -225,6 +237,8 @@ class ModelSpec(Struct, kw_only=True):
     defaults: SamplingOptions
     instant_defaults: SamplingOptions | None = None  # in their place, with thinking turned off
     random_weights: bool = False
+    chat_template: str | None = None  # Jinja, in the place of the folder's own
+    tool_format: ToolFormatName | None = None  # None to recognise it from the template
     image_hosts: list[str] = []
     result_shape: ResultShape = "chat"
     targets: Targets = Targets()

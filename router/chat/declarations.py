@@ -52,36 +52,6 @@ def typescript(tools: list[dict[str, Any]]) -> str:
     return body and f"# Tools\n\n## functions\nnamespace functions {{\n{body}\n}}\n"
 
 
-def in_declared_order(tools: list[dict[str, Any]]) -> list[Any]:
-    """Each tool's parameters, with the properties of every object as its declaration lists them."""
-    functions = [sort_keys(tool["function"]) for tool in tools]
-    if not typescript(tools):
-        return [function.get("parameters") for function in functions]
-    schemas, writer = [], _Writer()
-    for function in functions:
-        given = function.get("parameters")
-        schema = _with_required_first(given)
-        writer.function(function)
-        if writer.refers_to_root and "properties" in given:
-            schema["properties"] = {
-                name: schema["properties"][name] for name in given["properties"]
-            }
-        schemas.append(schema)
-    return schemas
-
-
-def _with_required_first(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return list(map(_with_required_first, value)) if isinstance(value, list) else value
-    value = {key: _with_required_first(item) for key, item in value.items()}
-    if isinstance(fields := value.get("properties"), dict) and isinstance(
-        value.get("required"), list
-    ):
-        required = _required(value)
-        value["properties"] = dict(sorted(fields.items(), key=lambda item: item[0] not in required))
-    return value
-
-
 def sort_keys(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: sort_keys(value[key]) for key in sorted(value)}
@@ -94,13 +64,13 @@ class _Writer:
     def __init__(self) -> None:
         self._indentation = 0
         self._definitions: dict[str, Any] = {}
-        self.refers_to_root = False
+        self._refers_to_root = False
 
     def function(self, function: Any) -> str:
-        self._definitions, self.refers_to_root = {}, False
+        self._definitions, self._refers_to_root = {}, False
         root = _need(_need(function, dict).get("parameters") or {}, dict)
         fields, rest = self._members(root, "")
-        if self.refers_to_root:
+        if self._refers_to_root:
             argument = "parameters"
             pieces = [f"interface parameters {_braces(list(fields.values()), '')}\n"]
         else:
@@ -133,7 +103,7 @@ class _Writer:
 
     def _reference(self, target: str) -> str:
         if target == "#":
-            self.refers_to_root = True
+            self._refers_to_root = True
             return "parameters"
         name = target.rpartition("/")[2]
         if not target.startswith("#/$defs/") or name not in self._definitions:

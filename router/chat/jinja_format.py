@@ -1,7 +1,11 @@
 """Encodes a chat through the model's own template, keeping typed control tokens as text."""
 
+import json
+import re
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -10,81 +14,193 @@ from baton.specs import ModelSpec
 from baton.vocabulary.base import Vocabulary
 from baton.vocabulary.kimi import KimiTokenizer
 from router.chat.declarations import sort_keys, typescript
-from router.chat.replies.dialects import Dialect
+from router.chat.history import fit_history, parts_of, with_content
+from router.chat.kimi_ids import with_kimi_ids
+from router.chat.probe import THINK, THINK_END, keeping_switches, probe, thinking_switches
 from router.chat.template import ChatTemplate
+from router.errors import RequestError, invalid
+from router.limits import check_nesting
 from router.memo import Memo
-from router.request import Chat, ImagePart
+from router.request import Chat
+
+Json = dict[str, Any]
+
+
+def _secret() -> str:
+    """Digits come through a template's escaping and changes of case. No client ever sees them."""
+    return str(10**30 + secrets.randbelow(10**30))
 
 
 class JinjaFormat:
-    def __init__(
-        self, spec: ModelSpec, tokenizer: Vocabulary, template: ChatTemplate, dialect: Dialect
-    ) -> None:
+    def __init__(self, spec: ModelSpec, tokenizer: Vocabulary, template: ChatTemplate) -> None:
         self._tokenizer, self._template = tokenizer, template
-        self._dialect = dialect
         vision, family = spec.architecture.vision, spec.architecture.family
         self._is_kimi = isinstance(tokenizer, KimiTokenizer) or family.startswith("kimi")
         self._joint = "" if vision or self._is_kimi else "\n"
         # Idefics3's templates loop over content, and some would drop a string.
         self._wants_parts = bool(vision and vision.kind == "siglip")
-        # A marker goes inside each typed control token, so that it is no longer recognised.
-        # Digits come through a template's escaping and changes of case. It is never shown.
-        self._marker = str(10**30 + secrets.randbelow(10**30))
+        # `_mask` goes inside each control token that a client typed, so that the tokenizer takes
+        # it as text. `_veil` goes inside tags that only the template must not recognise.
+        self._mask, self._veil, self._end = _secret(), _secret(), _secret()
+        self.traits = probe(self._try_render, template.source, spec.tool_format)
 
     def encode(self, chat: Chat, memo: Memo, check_size: Callable[[int], None]) -> list[int]:
-        text = self._template.render(self._variables(chat))
-        check_size(len(text) - len(self._marker) * text.count(self._marker))
+        text = self._text(chat)
+        check_size(len(text) - len(self._mask) * text.count(self._mask))
         tokens: list[int] = []
         for stretch in self._tokenizer.stretches(text):
             tokens += memo.get(stretch, partial(self._encode, stretch))
         return tokens
 
     def _encode(self, text: str) -> list[int]:
-        if self._marker not in text:
+        if self._mask not in text:
             return self._tokenizer.shared(self._tokenizer.encode(text))
         parts = self._tokenizer.split(text)
-        plain = (p.replace(self._marker, "") if isinstance(p, str) else p for p in parts)
+        plain = (p.replace(self._mask, "") if isinstance(p, str) else p for p in parts)
         return self._tokenizer.shared(self._tokenizer.encode_parts(plain))
 
-    def _variables(self, chat: Chat) -> dict[str, Any]:
-        joined = [m | {"content": self._joined(m["content"])} for m in chat.messages]
-        messages, tools = self._dialect.history(self._mask(joined), self._mask(chat.tools))
-        messages = [m | {"content": self._content(m["content"])} for m in messages]
-        variables = self._mask(chat.variables) | {"messages": messages}
-        if chat.is_instant:
-            variables |= {"thinking": False, "enable_thinking": False}
-        if tools and self._is_kimi:
-            variables |= {"tools": sort_keys(tools), "tools_ts_str": typescript(tools)}
-        elif tools:
-            variables["tools"] = tools
-        return variables
+    def _text(self, chat: Chat) -> str:
+        traits, messages = self.traits, chat.messages
+        if traits.tool_format and traits.tool_format.has_ids:
+            messages = with_kimi_ids(messages)
+        messages = list(map(self._message, messages))
+        variables = self._masked(_switches(chat))
+        if chat.continues and messages[-1]["content"]:
+            return self._continued(chat, messages, variables)
+        if not chat.continues:
+            return self._conversation(chat, messages, variables)
+        text = self._conversation(chat, messages[:-1], variables | {"add_generation_prompt": True})
+        if not (reasoning := messages[-1].get("reasoning_content")):
+            return text
+        is_open = text.rstrip().endswith(THINK)
+        return text + ("" if is_open else THINK + traits.reasoning_pad) + reasoning
 
-    def _joined(self, content: str | list[str | ImagePart]) -> str | list[str | ImagePart]:
-        """Before masking, or a control token could be typed in two halves."""
+    def _continued(self, chat: Chat, messages: list[Json], variables: Json) -> str:
+        """Cuts the prompt where the last message's content ends, as transformers does."""
+        last = with_content(messages[-1], *parts_of(messages[-1]), f"{self._end} ")
+        variables = variables | {"add_generation_prompt": False}
+        text = self._conversation(chat, [*messages[:-1], last], variables)
+        before, found, after = text.rpartition(self._end)
+        if not found:
+            raise invalid("messages", "the model's chat template drops the message to continue")
+        return before if after.startswith(" ") else before.rstrip()  # the template trims content
+
+    def _conversation(self, chat: Chat, messages: list[Json], variables: Json) -> str:
+        traits = self.traits
+        inlines = chat.keeps_reasoning and not chat.is_instant and not traits.can_keep_reasoning
+        if inlines and traits.reasons:
+            messages = list(map(self._with_reasoning_inline, messages))
+        messages, tools = fit_history(messages, self._masked(chat.tools), traits)
+        if traits.needs_null_content:
+            messages = [m | {"content": m["content"] or None} if "tool_calls" in m else m
+                        for m in messages]  # fmt: skip
+        text = self._render(messages, **variables | {"tools": tools or variables.get("tools")})
+        if inlines:  # a template may put an empty block where it has dropped reasoning
+            empty = rf"(?:{THINK}\n*)?{THINK_END}\n*(?=<{self._veil}{THINK[1:]})"
+            text = re.sub(empty, "", text).replace(self._veil, "")
+        return text
+
+    def _render(self, messages: list[Json], /, **variables: Any) -> str:
+        variables["messages"] = [m | {"content": self._content(m["content"])} for m in messages]
+        if self._is_kimi and (tools := variables.get("tools")):
+            variables |= {"tools": sort_keys(tools), "tools_ts_str": typescript(tools)}
+        return self._template.render(variables)
+
+    def _try_render(self, messages: list[Json], **variables: Any) -> str:
+        try:
+            return self._render(deepcopy(messages), **deepcopy(variables))
+        except RequestError:
+            return ""
+
+    def _message(self, message: Json) -> Json:
+        """Parts are joined and arguments parsed before masking, as either can form a token."""
+        message = message | {"content": self._joined(message["content"])}
+        if "tool_calls" in message and not self.traits.takes_arguments_as_text:
+            message["tool_calls"] = list(map(self._parsed_call, message["tool_calls"]))
+        masked = self._masked(message)
+        if "reasoning_content" in masked:
+            masked["thinking"] = masked["reasoning_content"]  # as transformers names it too
+        elif message["role"] == "assistant" and self.traits.reasons:
+            masked = self._with_own_tags(masked)
+        return masked
+
+    def _with_own_tags(self, message: Json) -> Json:
+        """Lets the template find reasoning that a client has left inside the content."""
+        first, *rest = parts_of(message)
+        begin, end = self._masked([THINK, THINK_END])
+        if not isinstance(first, str) or end not in first:
+            return message
+        if first.lstrip().startswith(begin):
+            first = first.replace(begin, THINK, 1)
+        return with_content(message, first.replace(end, THINK_END, 1), *rest)
+
+    def _with_reasoning_inline(self, message: Json) -> Json:
+        """Writes reasoning into the content, for a template with no switch that keeps it."""
+        if not (reasoning := message.get("reasoning_content")):
+            return message
+        pad, gap = self.traits.reasoning_pad, self.traits.answer_gap
+        if not message["content"]:
+            gap = gap.removesuffix(self.traits.call_gap)
+        begin, end = (f"<{self._veil}{tag[1:]}" for tag in (THINK, THINK_END))
+        rest = {k: v for k, v in message.items() if k not in ("reasoning_content", "thinking")}
+        return with_content(rest, begin, pad, reasoning, pad, end, gap, *parts_of(message))
+
+    def _parsed_call(self, call: Json) -> Json:
+        """A call that was cut off has no valid JSON, and must not end its session."""
+        text = call["function"]["arguments"]
+        arguments = _json_object(text)
+        if arguments is None:
+            has_tags = self.traits.tool_format and self.traits.tool_format.tags
+            arguments = {"arguments": text} if has_tags else text
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    def _joined(self, content: str | list[Any]) -> str | list[Any]:
         if isinstance(content, str):
             return content
         parts: list[Any] = []
         for is_text, run in groupby(content, lambda part: isinstance(part, str)):
             items: list[Any] = list(run)
             parts += [self._joint.join(items)] if is_text else items
-        return parts or ""
+        return parts if any(parts) else ""
 
-    def _content(self, content: str | list[str | ImagePart]) -> str | list[dict[str, Any]]:
-        parts: list[Any] = [content] if isinstance(content, str) else content
+    def _content(self, content: str | list[Any] | None) -> str | list[Json] | None:
+        if content is None:
+            return None
+        parts = [content] if isinstance(content, str) else content
         if not self._wants_parts and len(parts) == 1 and isinstance(parts[0], str):
             return parts[0]
         return [
             {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts
         ]
 
-    def _mask(self, value: Any) -> Any:
+    def _masked(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._tokenizer.control_pattern.sub(self._marked, value)
+            return self._tokenizer.control_pattern.sub(self._mask_token, value)
         if isinstance(value, list):
-            return [self._mask(item) for item in value]
+            return [self._masked(item) for item in value]
         if isinstance(value, dict):
-            return {self._mask(key): self._mask(item) for key, item in value.items()}
+            return {self._masked(key): self._masked(item) for key, item in value.items()}
         return value
 
-    def _marked(self, found: Any) -> str:
-        return found[0][0] + self._marker + found[0][1:]
+    def _mask_token(self, found: re.Match[str]) -> str:
+        return found[0][0] + self._mask + found[0][1:]
+
+
+def _switches(chat: Chat) -> Json:
+    """The template's variables, with each switch under every name that templates know it by."""
+    given = chat.variables
+    variables = {} if chat.keeps_reasoning is None else keeping_switches(chat.keeps_reasoning)
+    if chat.effort and not chat.is_instant:
+        variables["reasoning_effort"] = chat.effort
+    if chat.thinking or any(given.get(name) is True for name in thinking_switches(True)):
+        variables |= thinking_switches(True)
+    return variables | given | (thinking_switches(False) if chat.is_instant else {})
+
+
+def _json_object(text: str) -> Any:
+    with suppress(ValueError, RecursionError, RequestError):
+        value = json.loads(text.strip() or "{}")
+        check_nesting(value, "arguments")
+        json.dumps(value, ensure_ascii=False).encode()  # half a surrogate pair is no text
+        return value if isinstance(value, dict) else None
+    return None

@@ -8,7 +8,9 @@ from baton.errors import SetupError
 from baton.specs import ModelSpec
 from baton.vocabulary.base import Vocabulary
 from router.chat.declarations import declare_tools
-from router.chat.replies.dialects import Dialect
+from router.chat.kimi_ids import with_kimi_ids
+from router.chat.probe import Traits
+from router.chat.tool_formats import KIMI
 from router.memo import Memo
 from router.request import Chat, ImagePart
 
@@ -24,8 +26,10 @@ _OPENERS = {"user": "<|im_user|>", "assistant": "<|im_assistant|>"}
 
 
 class KimiFormat:
-    def __init__(self, spec: ModelSpec, tokenizer: Vocabulary, dialect: Dialect) -> None:
-        self._tokenizer, self._dialect = tokenizer, dialect
+    traits = Traits(tool_format=KIMI)
+
+    def __init__(self, spec: ModelSpec, tokenizer: Vocabulary) -> None:
+        self._tokenizer = tokenizer
         self._ids = tokenizer.control_tokens
         self._vision = spec.architecture.vision
         needed = (*_TEXT_TOKENS, *(_MEDIA_TOKENS if self._vision else ()))
@@ -45,19 +49,36 @@ class KimiFormat:
         return memo.get(text, lambda: tokenizer.shared(tokenizer.encode_plain(text)))
 
     def _conversation(self, chat: Chat, memo: Memo) -> _Parts:
-        if chat.tools:
-            yield from self._header("system", "tool_declare")
-            yield memo.get(("declared", chat.tools), partial(declare_tools, chat.tools))
-            yield self._ids["<|im_end|>"]
-        first_reasoned = _first_reasoned(chat)
-        messages, _ = self._dialect.history(chat.messages, chat.tools)
+        yield from self._declaration(chat.tools, memo)
+        messages = with_kimi_ids(chat.messages)
+        last = messages.pop() if chat.continues else {}
+        first_reasoned = _first_reasoned(chat, messages)
+        loaded: list[dict[str, Any]] = []
         for index, message in enumerate(messages):
-            yield from self._message(message, keep_reasoning=index >= first_reasoned)
-        if chat.variables.get("add_generation_prompt", True):
-            yield from self._header("assistant", "assistant")
-            yield self._ids["<think>"]
-            if chat.is_instant:
-                yield self._ids["</think>"]
+            if message["role"] != "tool":  # nothing may part the results of parallel calls
+                yield from self._declaration(loaded, memo)
+                loaded = []
+            loaded += message.get("tools", ())
+            if message["content"] or message["role"] != "system" or "tools" not in message:
+                yield from self._message(message, keep_reasoning=index >= first_reasoned)
+        yield from self._declaration(loaded, memo)
+        if last or chat.variables.get("add_generation_prompt", True):
+            yield from self._reply_so_far(last, chat.is_instant)
+
+    def _declaration(self, tools: list[dict[str, Any]], memo: Memo) -> _Parts:
+        if tools:
+            yield from self._header("system", "tool_declare")
+            yield memo.get(("declared", tools), partial(declare_tools, tools))
+            yield self._ids["<|im_end|>"]
+
+    def _reply_so_far(self, message: dict[str, Any], is_instant: bool) -> _Parts:
+        """The generation prompt, and the message to continue if there is one."""
+        yield from self._header("assistant", message.get("name") or "assistant")
+        yield self._ids["<think>"]
+        yield "" if is_instant else message.get("reasoning_content", "")
+        if is_instant or message.get("content"):
+            yield self._ids["</think>"]
+            yield from self._content(message.get("content", ""))
 
     def _header(self, role: str, name: str) -> _Parts:
         yield from (self._ids[_OPENERS.get(role, "<|im_system|>")], name)
@@ -94,18 +115,15 @@ class KimiFormat:
         yield self._ids["<|tool_call_end|>"]
 
 
-def _first_reasoned(chat: Chat) -> int:
+def _first_reasoned(chat: Chat, messages: list[dict[str, Any]]) -> int:
     """The first message to keep its reasoning: a final answer drops its own and all before it."""
     if chat.is_instant:
-        return len(chat.messages)
-    if (
-        chat.variables.get("preserve_thinking") is True
-        or chat.variables.get("clear_thinking") is False
-    ):
+        return len(messages)
+    if chat.keeps_reasoning:
         return 0
     answers = (
         index
-        for index, message in enumerate(chat.messages)
+        for index, message in enumerate(messages)
         if message["role"] == "assistant" and not message.get("tool_calls")
     )
     return max(answers, default=-1) + 1

@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from baton.errors import SetupError
-from baton.folder import read_json
+from baton.folder import TOOL_USE_TEMPLATE, read_json
 from router.errors import invalid
 
 # Templates assume well-formed messages and tools, and fail in any of these ways on others.
@@ -21,30 +21,15 @@ _REFUSALS = (
     ValueError,
     LookupError,
     AttributeError,
+    ArithmeticError,
     RecursionError,
 )
 
 
-class RawJson(dict):
-    """An object that `tojson` prints as it was written, so that a call echoes exactly."""
-
-    text = ""
-
-    @classmethod
-    def of(cls, text: str) -> "RawJson | str":
-        try:
-            value = json.loads(text)
-        except (ValueError, RecursionError):
-            return text
-        if not isinstance(value, dict):
-            return text
-        raw = cls(value)
-        raw.text = text
-        return raw
-
-
 class ChatTemplate:
-    def __init__(self, folder: Path) -> None:
+    """A model's `default` template, and the one named `tool_use` if it has that too."""
+
+    def __init__(self, folder: Path, replacement: str | None = None) -> None:
         config = read_json(folder / "tokenizer_config.json", required=False)
         tokens = read_json(folder / "special_tokens_map.json", required=False) | config
         self._tokens = {
@@ -52,18 +37,27 @@ class ChatTemplate:
             for name, value in tokens.items()
             if name.endswith("_token") and isinstance(value, str | dict)
         }
-        self.source = source = _find_source(folder, config) or ""
+        named = {"default": replacement} if replacement else _find_sources(folder, config)
+        sources = {name: named[name] for name in ("default", "tool_use") if named.get(name)}
+        self.source = "".join(sources.values())
         try:
-            self._template = _environment().from_string(source) if source else None
+            self._templates = {name: _environment().from_string(s) for name, s in sources.items()}
         except jinja2.TemplateSyntaxError as error:
-            raise SetupError(f"The chat template in {folder} is broken: {error}.") from None
+            origin = "`chat_template`" if replacement else f"The chat template in {folder}"
+            raise SetupError(f"{origin} is broken at line {error.lineno}: {error}.") from None
 
     def render(self, variables: dict[str, Any]) -> str:
-        if self._template is None:
-            raise invalid("messages", "this model has no chat template; use /v1/completions")
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        template = self._templates.get("default")
+        # Even with no tools left to call, the default template would drop past calls.
+        has_calls = any("tool_calls" in message for message in variables["messages"])
+        if "tool_use" in self._templates and (variables.get("tools") or has_calls or not template):
+            template = self._templates["tool_use"]
+            variables = variables | {"tools": variables.get("tools") or []}
+        if template is None:
+            raise invalid("messages", "this model has no chat template; use /v1/completions")
         try:
-            return self._template.render(defaults | variables | self._tokens)
+            return template.render(defaults | variables | self._tokens)
         except _REFUSALS as error:
             raise invalid("messages", f"the model's chat template refused them: {error}") from None
 
@@ -78,14 +72,16 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _find_source(folder: Path, config: dict[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
-        return path.read_text("utf-8-sig")
+def _find_sources(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """By name. As in transformers, files take the place of the configs' templates."""
+    files = {"default": folder / "chat_template.jinja", "tool_use": folder / TOOL_USE_TEMPLATE}
+    if found := {name: p.read_text("utf-8-sig") for name, p in files.items() if p.exists()}:
+        return found
     processor = read_json(folder / "chat_template.json", required=False)
     source = processor.get("chat_template") or config.get("chat_template")
     if isinstance(source, list):
-        return next((entry["template"] for entry in source if entry["name"] == "default"), None)
-    return source
+        return {entry["name"]: entry["template"] for entry in source}
+    return source if isinstance(source, dict) else {"default": source}
 
 
 def _environment() -> jinja2.Environment:
@@ -93,14 +89,14 @@ def _environment() -> jinja2.Environment:
         raise jinja2.TemplateError(message)
 
     def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-        if isinstance(value, RawJson):
-            return value.text
         return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
-    environment = ImmutableSandboxedEnvironment(
+    # Some of Kimi K2's templates append to lists, so callers pass copies of their values.
+    environment = SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     environment.filters["tojson"] = to_json  # Jinja's own escapes HTML
+    environment.filters["from_json"] = json.loads  # DeepSeek's templates name it
     environment.globals["raise_exception"] = refuse
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment

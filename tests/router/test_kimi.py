@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from baton.errors import SetupError
 from cluster.config import Model
@@ -108,7 +109,8 @@ def test_a_stretch_of_text_is_encoded_in_one_piece(prompter):
 
 @pytest.mark.parametrize("template", [None, "{{ tools }}{{ tools_ts_str }}{{ messages }}<think>"])
 def test_control_tokens_typed_anywhere_stay_text(tiny, tmp_path, template):
-    prompter = Prompter(byte_kimi(tiny, tmp_path, "kimi_k2", None, chat_template=template))
+    spec = byte_kimi(tiny, tmp_path, "kimi_k2", None, chat_template=template)
+    prompter = Prompter(replace(spec, tool_format="kimi"))
 
     def everywhere(typed):
         schema = {"properties": {typed: {"enum": [typed], "description": typed}}}
@@ -129,7 +131,8 @@ def test_control_tokens_typed_anywhere_stay_text(tiny, tmp_path, template):
 def test_only_another_family_uses_a_template_beside_the_ranks(tiny, tmp_path):
     template = "<|im_user|>{{ messages[0].content }}{{ tools | tojson }}{{ tools_ts_str }}"
     tools = [{"type": "function", "function": {"name": "f"}}]
-    k2 = Prompter(byte_kimi(tiny, tmp_path, "kimi_k2", None, chat_template=template))
+    spec = byte_kimi(tiny, tmp_path, "kimi_k2", None, chat_template=template)
+    k2 = Prompter(replace(spec, tool_format="kimi"))
     assert text(k2, user("a", "b"), tools=tools) == (
         '«<|im_user|>»ab[{"function": {"name": "f"}, "type": "function"}]'
         "# Tools\n\n## functions\nnamespace functions {\ntype f = (_: {}) => any;\n}\n"

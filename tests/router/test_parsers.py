@@ -1,47 +1,49 @@
-"""The parsers of each family give one result under any chunking, and survive any input."""
+"""The parsers of each format give one result under any chunking, and survive any input."""
 
 import json
+import re
 from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.chat.replies.calls import JsonCalls, KimiCalls
-from router.chat.replies.events import Marker
-from router.chat.replies.parser import Parser, Thought
+from router.chat.replies.calls import CallParser
+from router.chat.replies.parser import Layout, Parser, Thought
 from router.chat.replies.reader import Reader
 from router.chat.text import TextStream
+from router.chat.tool_formats import GENERIC, KIMI, TOOL_FORMATS
 from router.request import Delta
 
-THINK, THINK_END, CALLS, CALL, ARGUMENTS, CALL_END, OTHER = Marker
-PARSERS = {
-    "kimi": lambda: Parser(Thought.OPEN, KimiCalls()),
-    "hermes": lambda: Parser(Thought.POSSIBLE, JsonCalls(), trims=True),
-    "generic": lambda: Parser(Thought.NONE, JsonCalls(), b"<tool_call>", trims=True),
-    "granite": lambda: Parser(Thought.NONE, JsonCalls(), b"<tool_call>"),
-    "json or calls": lambda: Parser(Thought.NONE, JsonCalls(), b"<tool_call>", False),
-}
+FORMATS = {f"{each.name}-{index}": each for index, each in enumerate(TOOL_FORMATS)}
 
 
-def chunked(parts, cuts):
-    """Cuts the text between markers at each byte offset in `cuts`."""
-    pieces, done = [], 0
-    for part in parts:
-        if isinstance(part, Marker):
-            pieces.append(part)
-            continue
-        data = part if isinstance(part, bytes) else part.encode()
-        edges = sorted({0, len(data), *(cut - done for cut in cuts if 0 < cut - done < len(data))})
-        pieces += [data[start:end] for start, end in pairwise(edges)]
-        done += len(data)
-    return pieces
+class Types:
+    """Every argument is a string, but for `n`."""
+
+    def is_text(self, key):
+        return key != "n"
+
+    def read_argument(self, key, text):
+        return text
 
 
-def read(family, parts, cuts=(), stops=()):
+def read(tool_format, text, cuts=(), stops=(), **changes):
     """As a streaming client would put it together, from a delta for each piece."""
-    pieces = chunked(parts, cuts)
-    reader, whole = Reader(pieces.__getitem__, TextStream(stops), PARSERS[family]()), Delta(0)
+    data = text if isinstance(text, bytes) else text.encode()
+    edges = sorted({0, len(data), *(cut for cut in cuts if cut < len(data))})
+    pieces = [data[start:end] for start, end in pairwise(edges)]
+    triggers = {t.encode(): rest.encode() for t, rest in tool_format.openers if t}
+    layout = {
+        "thought": Thought.OPEN,
+        "think": b"<think>",
+        "think_end": b"</think>",
+        "triggers": triggers,
+        "reasoning_triggers": tuple(triggers) if tool_format is KIMI else (),
+    }
+    calls = CallParser(tool_format, str.encode, dict.fromkeys(NAMES, Types()))
+    parser = Parser(Layout(**layout | changes), calls)
+    reader, whole = Reader(pieces.__getitem__, TextStream(stops), parser), Delta(0)
     for index in range(len(pieces)):
         reader.push(index, delta := Delta(0))
         assert not (whole.calls and delta.text) and not (whole.text and delta.reasoning)
@@ -50,82 +52,107 @@ def read(family, parts, cuts=(), stops=()):
     return whole.reasoning, whole.text, [(call.name, call.arguments) for call in whole.calls]
 
 
-def spelled(family, reasoning, text, calls):
-    objects = [f'{{"name": {json.dumps(name)}, "arguments": {given}}}' for name, given in calls]
-    if family == "kimi":
-        own = [
-            (CALL, f"functions.{n}:{i}", ARGUMENTS, a, CALL_END) for i, (n, a) in enumerate(calls)
-        ]
-        return [reasoning, THINK_END, text, *([CALLS, *sum(own, ()), OTHER] if calls else [])]
-    if family == "granite":
-        return [text, *([CALLS, f"[{', '.join(objects)}]"] if calls else [])]
-    if family == "generic":
-        return [text + "".join(f"\n<tool_call>\n{each}\n</tool_call>" for each in objects)]
-    tagged = [part for each in objects for part in ("\n", CALLS, f"\n{each}\n", OTHER)]
-    return [THINK, f"\n{reasoning}\n", THINK_END, f"\n\n{text}", *tagged]
-
-
-AWKWARD = st.text('ab é🙂\n<>{}"\\:_tolc', max_size=30)
-PROSE = AWKWARD.map(lambda text: text.strip("\n")).filter(lambda text: "<tool_call>" not in text)
+AWKWARD = st.text('ab é🙂\n<>{}"\\:_tolc\x1b', max_size=30)
+PROSE = AWKWARD.map(lambda text: text.strip("\n"))
 VALUES = st.recursive(
     AWKWARD | st.integers(), lambda inner: st.dictionaries(AWKWARD, inner), max_leaves=5
 )
-TAGGED = st.sampled_from(["</tool_call>", "<tool_call>", '"name": "x", "arguments": {'])
-OBJECTS = st.dictionaries(AWKWARD, VALUES | TAGGED, max_size=3).map(
-    lambda v: json.dumps(v, ensure_ascii=False)
+MARKUP = st.sampled_from(["</tool_call>", "<tool_call>", '"name": "x", "arguments": {'])
+KEYS = st.text('ab é<{"\\', max_size=8)
+OBJECTS = st.builds(
+    lambda texts, other: other | texts,
+    st.dictionaries(KEYS, AWKWARD | MARKUP, max_size=3),
+    st.dictionaries(st.just("n"), VALUES.filter(lambda value: not isinstance(value, str))),
 )
-NAMES = st.sampled_from(["read", "run-tests", "a.b:c", "löschen", 'say "hi"'])
+NAMES = ["read", "run-tests", "a.b:c", "löschen", 'say "hi"']
+CALLS = st.lists(st.tuples(st.sampled_from(NAMES), OBJECTS), max_size=3)
 CUTS = st.sets(st.integers(0, 300), max_size=60) | st.just(range(2000))
+PADDED = {"thought": Thought.POSSIBLE, "reasoning_pad": 2, "answer_gap": 2, "call_gap": 2}
 
 
-@pytest.mark.parametrize("family", ["kimi", "hermes", "generic", "granite"])
-@given(PROSE, PROSE, st.lists(st.tuples(NAMES, OBJECTS), max_size=3), CUTS)
-def test_a_reply_comes_back_whole_however_it_is_cut(family, reasoning, text, calls, cuts):
-    reasoning = reasoning if family in ("kimi", "hermes") else ""
-    assert read(family, spelled(family, reasoning, text, calls), cuts) == (reasoning, text, calls)
+@pytest.mark.parametrize("name", FORMATS)
+@settings(max_examples=40, derandomize=True)
+@given(PROSE, PROSE, CALLS, CUTS, st.booleans())
+def test_a_reply_comes_back_whole_however_it_is_cut(name, reasoning, text, calls, cuts, is_padded):
+    tool_format = FORMATS[name]
+    calls = calls if tool_format.separator else calls[:1]
+    ids = [
+        (f"functions.{n}:{i}" if tool_format.has_ids else n, a) for i, (n, a) in enumerate(calls)
+    ]
+    spelled = "<|python_tag|>" * (tool_format.name == "llama3") + tool_format.spell(ids)
+    if is_padded:
+        reply = f"\n<think>\n{reasoning}\n</think>\n\n{text}" + f"\n{spelled}" * bool(calls)
+    else:
+        reply = f"{reasoning}</think>{text}" + spelled * bool(calls)
+    as_json = [(n, json.dumps(arguments, ensure_ascii=False)) for n, arguments in calls]
+    assert read(tool_format, reply, cuts, **PADDED if is_padded else {}) == (
+        reasoning,
+        text,
+        as_json,
+    )
 
 
-FRAGMENTS = [b"<tool_call>", b"<tool", b'{"name": "f", "arguments": ', b'"name": "\\u', b"{", b"}",
-             b'"', b"\\", b"\n", b" ", b"functions.f:0", b"\xf0\x9f", b"END"]  # fmt: skip
-GARBAGE = st.lists(st.sampled_from([*Marker, *FRAGMENTS]) | st.binary(max_size=4), max_size=25)
+def fragments(tool_format):
+    call = tool_format.spell([("read", {"a": "b", "n": 1})] * 2)
+    own = [part.encode() for part in re.split(r"(?=<)|(?<=>)", call)]
+    others = [
+        b"<think>",
+        b"</think>",
+        b"<tool",
+        b'"\\u',
+        b"{",
+        b"}",
+        b'"',
+        b"\\",
+        b"\n",
+        b"\xf0\x9f",
+    ]
+    return st.sampled_from([*own, *others, call.encode()[:-30], b"END"])
 
 
-@pytest.mark.parametrize("family", PARSERS)
-@settings(max_examples=300)
-@given(GARBAGE, CUTS)
-def test_any_input_gives_one_result_and_no_error(family, parts, cuts):
-    fused = []
-    for part in parts:
-        joins = fused and isinstance(part, bytes) and isinstance(fused[-1], bytes)
-        fused.append(fused.pop() + part if joins else part)
-    assert read(family, fused, cuts, ["END"]) == read(family, fused, (), ["END"])
+@pytest.mark.parametrize("name", FORMATS)
+@settings(max_examples=100, derandomize=True)
+@given(st.data(), CUTS, st.sampled_from([{}, PADDED, {"thought": Thought.NONE}]))
+def test_any_input_gives_one_result_and_no_error(name, data, cuts, layout):
+    tool_format = FORMATS[name]
+    text = b"".join(
+        data.draw(st.lists(fragments(tool_format) | st.binary(max_size=4), max_size=25))
+    )
+    whole = read(tool_format, text, (), ["END"], **layout)
+    assert read(tool_format, text, cuts, ["END"], **layout) == whole
+
+
+SECTION, CALL = KIMI.openers[0]
+ARGUMENTS, CALL_END = KIMI.after_name, KIMI.after_arguments
 
 
 @pytest.mark.parametrize("cuts", [(), range(0, 20_000, 7), range(20_000)])
 def test_row_25_kimi_calls_in_their_awkward_forms(cuts):
     big = json.dumps({"text": "é" * 5000}, ensure_ascii=False)
-    first = [CALL, "\nfunctions.write:0\n", ARGUMENTS, big, CALL_END]
-    second = [CALL, "run.all-tests:1", ARGUMENTS, "{}", CALL_END]
-    parts = ["Hm.", THINK_END, "Writing.", CALLS, " \n", *first, *second, "\n", OTHER]
-    assert read("kimi", parts, cuts) == (
-        "Hm.",
-        "Writing.",
-        [("write", big), ("run.all-tests", "{}")],
-    )
+    first = f"{CALL}\nfunctions.write:0\n{ARGUMENTS}{big}{CALL_END}"
+    second = f"{CALL}run.all-tests:1{ARGUMENTS}{{}}{CALL_END}"
+    text = f"Hm.</think>Writing.{SECTION} \n{first}{second}\n{KIMI.closer}"
+    assert read(KIMI, text, cuts) == ("Hm.", "Writing.", [("write", big), ("run.all-tests", "{}")])
 
 
 def test_kimi_may_repeat_the_opening_of_its_reasoning_and_call_without_closing_it():
-    parts = [THINK, "Hm.", CALLS, CALL, "functions.f:0", ARGUMENTS, "{}", CALL_END]
-    assert read("kimi", parts) == ("Hm.", "", [("f", "{}")])
+    text = "<think>Hm." + KIMI.spell([("functions.f:0", {})])
+    assert read(KIMI, text) == ("Hm.", "", [("f", "{}")])
 
 
 def test_a_stop_string_cuts_only_content():
-    parts = ["END", THINK_END, "ok", CALLS, CALL, "f:0", ARGUMENTS, '{"a": "END"}', CALL_END]
-    assert read("kimi", parts, stops=["END"]) == ("END", "ok", [("f", '{"a": "END"}')])
-    assert read("kimi", [THINK_END, "okEND", *parts[3:]], stops=["END"]) == ("", "ok", [])
+    call = KIMI.spell([("f:0", {"a": "END"})])
+    assert read(KIMI, f"END</think>ok{call}", stops=["END"]) == (
+        "END",
+        "ok",
+        [("f", '{"a": "END"}')],
+    )
+    assert read(KIMI, f"</think>okEND{call}", stops=["END"]) == ("", "ok", [])
 
 
 def test_a_tag_inside_a_json_answer_opens_no_call():
-    answer = '{"a": "<tool_call>"}'
-    assert read("json or calls", [answer], range(30)) == ("", answer, [])
-    assert read("json or calls", ['<tool_call>{"name": "f", "arguments": {}}'])[2] == [("f", "{}")]
+    answer, call = '{"a": "<tool_call>"}', GENERIC.spell([("f", {})])
+    starts = {b"<tool_call>": b'<tool_call>\n{"name": "'}
+    layout = {"thought": Thought.NONE, "triggers": {}, "starts": starts}
+    assert read(GENERIC, answer, range(30), **layout) == ("", answer, [])
+    assert read(GENERIC, call, range(30), **layout) == ("", "", [("f", "{}")])

@@ -13,8 +13,9 @@ from baton.grammar import SLICES
 from baton.vocabulary.base import Vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-# Such as <think> and [TOOL_CALLS]: not `special`, so that they are shown, but control tokens too.
-_MARKUP = re.compile(r"<\S+>|\[\S+\]")
+# Such as <think>, [TOOL_CALLS] and DeepSeek's DSML between full-width bars. They are not `special`,
+# so that they are shown, but they are control tokens too.
+_MARKUP = re.compile(r"<\S+>|\[\S+\]|\uff5c\S+\uff5c")
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -57,7 +58,8 @@ class Tokenizer(Vocabulary):
         return self._pieces[token]
 
     def for_grammars(self, size: int, stop_tokens: list[int]) -> LLTokenizer:
-        return LLTokenizer(self._tokenizer.to_str(), size, stop_tokens or None, SLICES)
+        # There every control token is `special`, so that no grammar takes one for text.
+        return LLTokenizer(self._plain_tokenizer.to_str(), size, stop_tokens or None, SLICES)
 
     @cached_property
     def edges(self) -> set[str]:

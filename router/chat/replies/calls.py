@@ -1,83 +1,175 @@
-"""Incremental parsers of tool calls. A grammar holds their input, but they survive any other."""
+"""Parses a reply's tool calls as they arrive, in any format of the table.
+
+A grammar holds its input to the format, but it survives any other.
+"""
 
 import json
 import re
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Protocol
 
-from router.chat.replies.events import CallBegins, CallEnds, Channel, Event, Marker, Piece, Text
+from router.chat.kimi_ids import name_in
+from router.chat.replies.events import CallBegins, CallEnds, Channel, Event, Text
+from router.chat.replies.markers import find_first
+from router.chat.tool_formats import ToolFormat
 
-_LONGEST_HEADER = 2048
-_KIMI_ID = re.compile(r"(?:functions\.)?(.+?)(?::\d*)?", re.DOTALL)
-_JSON_HEADER = re.compile(rb'"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"arguments"\s*:\s*\Z')
 _QUOTE, _BACKSLASH, _OPEN, _CLOSE = b'"\\{}'
+_ESCAPED = re.compile(rb'["\\\x00-\x1f]')
 
 
-class KimiCalls:
-    """CALL `functions.name:0` ARGUMENTS json CALL_END, any number of times."""
+class ArgumentTypes(Protocol):
+    """In most tagged formats, only the tool's schema tells `5` from `"5"`."""
 
-    def __init__(self) -> None:
-        self._header: bytearray | None = None
-        self._is_open = False
+    def is_text(self, key: str) -> bool: ...
 
-    def push(self, piece: Piece) -> list[Event]:
-        if isinstance(piece, bytes):
-            if self._header is not None:
-                self._header += piece[: _LONGEST_HEADER - len(self._header)]
-            return [Text(Channel.ARGUMENTS, piece)] if self._is_open else []
-        if piece is Marker.ARGUMENTS and self._header is not None:
-            return self._begin(self._header.decode(errors="replace").strip())
-        if piece not in (Marker.CALL, Marker.CALL_END):
-            return []
-        was_open, self._is_open = self._is_open, False
-        self._header = bytearray() if piece is Marker.CALL else None
-        return [CallEnds()] if was_open else []
-
-    def _begin(self, header: str) -> list[Event]:
-        found = _KIMI_ID.fullmatch(header)
-        self._header, self._is_open = None, found is not None
-        return [CallBegins(found[1], header)] if found else []
+    def read_argument(self, key: str, text: str) -> str: ...
 
 
-class JsonCalls:
-    """Objects of a `name` and then `arguments`, whatever brackets or tags lie between them."""
+class CallParser:
+    """Each state is a method, which consumes from `_held` and says whether it has ended."""
 
-    def __init__(self) -> None:
-        self._header = bytearray()
-        self._depth = 0  # within the arguments
+    def __init__(
+        self,
+        tool_format: ToolFormat,
+        coded: Callable[[str], bytes],
+        tools: Mapping[str, ArgumentTypes],
+    ) -> None:
+        self._format, self._tools = tool_format, tools
+        self._after_name = coded(tool_format.after_name)
+        self._after_arguments = coded(tool_format.after_arguments)
+        self._separator = coded((tool_format.separator or "").lstrip("\n"))
+        if tags := tool_format.tags:
+            self._before_key, self._after_value = map(
+                coded, (tags.before_key, tags.after_value.rstrip())
+            )
+            self._before_text, self._before_json = map(coded, (tags.before_text, tags.before_json))
+        self._state: Callable[[], bool] = self._seek_call
+        self._lead = self._held = b""  # `_lead` stands before the next name
+        self._gathered = bytearray()
+        self._events: list[Event] = []
+        self._name = self._key = ""
+        self._keys = self._depth = 0
         self._in_string = self._escaped = False
 
-    def push(self, piece: Piece) -> list[Event]:
-        events: list[Event] = []
-        arguments = bytearray()
-        for byte in piece if isinstance(piece, bytes) else b"":
-            if not self._depth:
-                if (name := self._scan_header(byte)) is None:
-                    continue
-                events.append(CallBegins(name))
-            arguments.append(byte)
-            self._scan_arguments(byte)
-            if not self._depth:
-                events += [Text(Channel.ARGUMENTS, bytes(arguments)), CallEnds()]
-                arguments.clear()
-        return [*events, Text(Channel.ARGUMENTS, bytes(arguments))] if arguments else events
+    def begin(self, lead: bytes) -> None:
+        """Takes the rest of the opener whose trigger has been seen."""
+        self._lead = lead
 
-    def _scan_header(self, byte: int) -> str | None:
-        """The tool's name, once `byte` opens its arguments."""
-        if byte == _OPEN and (found := _JSON_HEADER.search(self._header)):
+    def push(self, piece: bytes) -> list[Event]:
+        self._held += piece
+        while self._state():
+            pass
+        events, self._events = self._events, []
+        return events
+
+    def _seek_call(self) -> bool:
+        if self._lead and not self._take(self._lead)[1]:
+            return False
+        self._state = self._read_name
+        return True
+
+    def _read_name(self) -> bool:
+        # Since GLM-4.7 nothing parts the name from what follows it.
+        ends = [self._after_name] if self._after_name else [self._before_key, self._after_arguments]
+        text, end = self._gather(*ends)
+        if not end:
+            return False
+        if not self._after_name:
+            self._held = end + self._held
+        self._name = name_in(text.strip()) if self._format.has_ids else text
+        if self._format.quotes_name:
             with suppress(ValueError):
-                name = json.loads(found[1]).encode(errors="replace").decode()
-                self._header = bytearray()
-                return name
-        self._header.append(byte)
-        del self._header[:-_LONGEST_HEADER]
-        return None
+                self._name = json.loads(f'"{text}"').encode(errors="replace").decode()
+        self._events.append(CallBegins(self._name, text.strip() if self._format.has_ids else ""))
+        self._state, self._keys = self._seek_key if self._format.tags else self._read_json, 0
+        return True
 
-    def _scan_arguments(self, byte: int) -> None:
-        if self._escaped:
-            self._escaped = False
-        elif self._in_string:
-            self._in_string, self._escaped = byte != _QUOTE, byte == _BACKSLASH
-        elif byte == _QUOTE:
-            self._in_string = True
+    def _read_json(self) -> bool:
+        for index, byte in enumerate(self._held):
+            if self._escaped:
+                self._escaped = False
+            elif self._in_string:
+                self._in_string, self._escaped = byte != _QUOTE, byte == _BACKSLASH
+            elif byte == _QUOTE:
+                self._in_string = True
+            elif byte in (_OPEN, _CLOSE):
+                self._depth = max(0, self._depth + (1 if byte == _OPEN else -1))
+                if not self._depth:
+                    data, self._held = self._held[: index + 1], self._held[index + 1 :]
+                    return self._end_call(data)
+        self._emit(self._held)
+        self._held = b""
+        return False
+
+    def _seek_key(self) -> bool:
+        _, found = self._take(self._before_key, self._after_arguments)
+        if found == self._after_arguments:
+            return self._end_call(b"}" if self._keys else b"{}")
+        self._state = self._read_key if found else self._seek_key
+        return bool(found)
+
+    def _read_key(self) -> bool:
+        self._key, end = self._gather(self._before_text, self._before_json)
+        if not end:
+            return False
+        key = json.dumps(self._key, ensure_ascii=False).encode()
+        self._emit(b"%b%b: " % (b", " if self._keys else b"{", key))
+        self._keys += 1
+        if self._before_text != self._before_json:
+            is_text = end == self._before_text
         else:
-            self._depth += (byte == _OPEN) - (byte == _CLOSE)
+            is_text = self._name not in self._tools or self._tools[self._name].is_text(self._key)
+        self._emit(b'"' * is_text)
+        self._state = self._stream_text if is_text else self._read_value
+        return True
+
+    def _stream_text(self) -> bool:
+        data, end = self._take(self._after_value)
+        self._emit(_ESCAPED.sub(_escape, data) + b'"' * bool(end))
+        self._state = self._seek_key if end else self._stream_text
+        return bool(end)
+
+    def _read_value(self) -> bool:
+        text, end = self._gather(self._after_value)
+        if not end:
+            return False
+        if self._before_text == self._before_json:
+            text = self._tools[self._name].read_argument(self._key, text)
+        self._emit(text.encode(errors="backslashreplace"))
+        self._state = self._seek_key
+        return True
+
+    def _end_call(self, last: bytes) -> bool:
+        self._emit(last)
+        self._events.append(CallEnds())
+        self._lead = self._separator
+        self._state = self._seek_call if self._separator else self._ignore
+        return True
+
+    def _ignore(self) -> bool:
+        self._held = b""
+        return False
+
+    def _take(self, *markers: bytes) -> tuple[bytes, bytes | None]:
+        """Consumes what surely comes before the first marker, and the marker if it is there."""
+        at, found = find_first(self._held, markers)
+        data, self._held = self._held[:at], self._held[at + len(found or b"") :]
+        return data, found
+
+    def _gather(self, *markers: bytes) -> tuple[str, bytes | None]:
+        """Like `_take`, but gives the text in one piece, once the marker has come."""
+        data, found = self._take(*markers)
+        self._gathered += data
+        if not found:
+            return "", None
+        text, self._gathered = self._gathered.decode(errors="replace"), bytearray()
+        return text, found
+
+    def _emit(self, data: bytes) -> None:
+        if data:
+            self._events.append(Text(Channel.ARGUMENTS, data))
+
+
+def _escape(found: re.Match[bytes]) -> bytes:
+    return json.dumps(found[0].decode())[1:-1].encode()

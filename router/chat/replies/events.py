@@ -1,26 +1,14 @@
-"""What parsers take and give. They work in bytes, since a token may end within a character."""
+"""What a reply's parsers give. They work in bytes, since a token may end within a character."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Protocol, TypeAlias
-
-
-class Marker(Enum):
-    """A control token, by what it does."""
-
-    THINK = auto()
-    THINK_END = auto()
-    CALLS = auto()
-    CALL = auto()
-    ARGUMENTS = auto()
-    CALL_END = auto()
-    OTHER = auto()
+from typing import TypeAlias
 
 
 class Channel(Enum):
     REASONING = auto()
     CONTENT = auto()
-    ARGUMENTS = auto()
+    ARGUMENTS = auto()  # always as JSON, however the model wrote them
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +20,7 @@ class Text:
 @dataclass(frozen=True, slots=True)
 class CallBegins:
     name: str
-    id: str | None = None  # if the model writes one
+    id: str = ""  # if the model writes one
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,11 +28,4 @@ class CallEnds:
     pass
 
 
-Piece: TypeAlias = bytes | Marker
 Event: TypeAlias = Text | CallBegins | CallEnds
-
-
-class CallParser(Protocol):
-    """Takes all that follows the opening of the first call."""
-
-    def push(self, piece: Piece) -> list[Event]: ...

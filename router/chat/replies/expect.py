@@ -6,16 +6,19 @@ from functools import partial
 from typing import Any
 
 from baton.vocabulary.base import Vocabulary
-from router.chat.replies.dialects import Dialect
-from router.chat.replies.events import Marker, Piece
-from router.chat.replies.grammar import write_grammar
-from router.chat.replies.parser import Parser, Thought
-from router.chat.replies.reader import Reader
-from router.chat.replies.schemas import Rules
+from router.chat.kimi_ids import id_maker
+from router.chat.probe import THINK, THINK_END, Traits
+from router.chat.replies.calls import CallParser
+from router.chat.replies.grammar import GrammarWriter, Wanted, call_head, is_one_token
+from router.chat.replies.markers import Markers
+from router.chat.replies.parser import MAX_GAP, Layout, Parser, Thought
+from router.chat.replies.reader import Check, Reader, random_id
+from router.chat.schemas.constraints import Constraint, Constraints, JsonArguments, TaggedArguments
 from router.chat.text import content_stream
+from router.chat.tool_formats import Opener, ToolFormat
 from router.errors import invalid
 from router.memo import Memo
-from router.request import Chat, Request, ToolChoice
+from router.request import Chat, OutputFormat, Request
 
 _REMEMBERED_BYTES = 32 << 20
 
@@ -33,82 +36,175 @@ class ReasoningTokens:
 class Expectation:
     grammar: str | None
     reader: Callable[[], Reader]
-    fallbacks: int = 0  # tools whose schemas the grammar does not enforce
-    barred: tuple[int, ...] = ()  # tokens that would open calls, where there are no tools
-    unenforced: tuple[str, ...] = ()
+    fallbacks: int = 0  # tools with a keyword that the grammar does not enforce
+    barred: tuple[int, ...] = ()  # tokens that would open calls or reasoning against the request
+    unenforced: tuple[str, ...] = ()  # the places of such keywords, in tools and the format
     reasoning: ReasoningTokens | None = None  # None if the reply has none
 
 
 class Expectations:
-    def __init__(self, tokenizer: Vocabulary, dialect: Dialect) -> None:
-        self._tokenizer, self._dialect = tokenizer, dialect
-        self._rules, self._memo = Rules(dialect.fixes_spacing), Memo(_REMEMBERED_BYTES)
+    def __init__(self, tokenizer: Vocabulary, traits: Traits) -> None:
+        self._tokenizer, self._traits = tokenizer, traits
+        texts = [THINK, THINK_END] if traits.reasons else []
+        self._markers = Markers(tokenizer, texts + _texts_of(traits.tool_format))
+        self._writer = GrammarWriter(self._markers, traits)
+        self._constraints, self._memo = Constraints(), Memo(_REMEMBERED_BYTES)
 
     def of(self, request: Request, thought: Thought) -> Expectation:
-        """Raises `RequestError` for what cannot be enforced."""
-        chat, wanted = request.prompt, request.format
-        answer, memo = None, self._memo.of(request.caller.account)
-        if wanted:
-            answer = memo.get((wanted.kind, wanted.value), partial(self._rules.of_format, wanted))
+        """Raises `RequestError` for a format or tools that no reply could be held to."""
+        chat, answer, memo = request.prompt, None, self._memo.of(request.caller.account)
+        if wanted := request.format:
+            answer = memo.get(("format", wanted), partial(self._constraints.of_format, wanted))
         if not isinstance(chat, Chat):
-            piece = self._tokenizer.visible_piece
-            grammar = answer and f"start: {answer}"
-            return Expectation(grammar, lambda: Reader(piece, content_stream(request)))
-        choice, dialect = chat.tool_choice, self._dialect
-        reader = partial(self._reader, request, chat, thought)
-        opener, reasoning = dialect.token(Marker.CALLS), None
-        if thought is not Thought.NONE and (end := dialect.token(Marker.THINK_END)) is not None:
-            begin = None if thought is Thought.OPEN else dialect.token(Marker.THINK)
-            reasoning = ReasoningTokens(begin, end, () if opener is None else (opener,))
-        if not (chat.tools or answer):
-            barred = () if opener is None else (opener,)
-            return Expectation(None, partial(reader, False), barred=barred, reasoning=reasoning)
-        calls = (
-            self._calls(chat.tools, choice, answer, memo)
-            if chat.tools and choice.mode != "none"
-            else []
+            return self._of_text(request, answer)
+        barred = []
+        if thought is Thought.POSSIBLE and chat.is_instant:  # the template has no switch for it
+            thought, barred = Thought.NONE, [self._markers.first_token(THINK)]
+        tools = chat.callable_tools
+        calls = self._calls(request, chat, tools, answer, memo)
+        openers = self._openers(request.format, bool(calls))
+        if not tools:
+            barred += [self._markers.first_token(opener.trigger) for opener in openers]
+        reply = Wanted(thought, chat.tool_choice, calls, openers if tools else (), answer)
+        layout = self._layout(reply)
+        strict = [tool["function"]["name"] for tool in tools if tool["function"].get("strict")]
+        checks = {name: calls[name].check for name in strict if name in calls}
+        constraints = [*calls.values(), *filter(None, [answer])]
+        return Expectation(
+            grammar=self._writer.write(reply) if tools or answer else None,
+            reader=partial(self._reader, request, chat, reply, layout, checks),
+            fallbacks=sum(bool(each.unenforced) for each in calls.values()),
+            barred=tuple(token for token in barred if token is not None),
+            unenforced=tuple(place for each in constraints for place in each.unenforced),
+            reasoning=self._reasoning_tokens(reply),
         )
-        if calls and wanted and wanted.kind != "json" and dialect.text_opener:
-            raise invalid(wanted.field, "this model's calls could not be told from such a reply")
-        grammar = write_grammar(dialect, thought, choice, [rule for rule, _ in calls], answer)
-        fallbacks = sum(loose for _, loose in calls)
-        return Expectation(grammar, partial(reader, bool(calls)), fallbacks, reasoning=reasoning)
+
+    def _of_text(self, request: Request, answer: Constraint | None) -> Expectation:
+        tokenizer, check = self._tokenizer, _content_check(request, answer)
+        piece = tokenizer.piece if request.shows_special_tokens else tokenizer.visible_piece
+        return Expectation(
+            grammar=answer and f"start: {answer.rule}\n{answer.definitions}",
+            reader=lambda: Reader(piece, content_stream(request), check_content=check),
+            unenforced=answer.unenforced if answer else (),
+        )
 
     def _calls(
-        self, tools: list[dict[str, Any]], choice: ToolChoice, answer: str | None, memo: Memo
-    ) -> list[tuple[str, bool]]:
-        """Each callable tool's rule, and whether it takes any object for want of a better one."""
+        self,
+        request: Request,
+        chat: Chat,
+        tools: list[dict[str, Any]],
+        answer: Constraint | None,
+        memo: Memo,
+    ) -> dict[str, Constraint]:
+        """The constraint on the arguments of each tool that may be called."""
+        if not tools or chat.tool_choice.mode == "none":
+            return {}
+        names = chat.tool_choice.names
 
-        def rules() -> list[tuple[str, bool]]:
-            schemas = enumerate(self._dialect.schemas(tools))
-            every = [(tools[i]["function"], schema, f"tools[{i}]") for i, schema in schemas]
-            own = [
-                each for each in every if choice.names is None or each[0]["name"] in choice.names
-            ]
-            call, any_object = self._dialect.call, self._rules.any_object
-            return [
-                (call(each.function["name"], each.rule or any_object), not each.rule)
-                for each in self._rules.of_tools(own, answer)
-            ]
+        def compile_tools() -> dict[str, Constraint]:
+            every = ((tool["function"], f"tools[{i}]") for i, tool in enumerate(tools))
+            allowed = None if names is None else set(names)
+            own = [each for each in every if allowed is None or each[0]["name"] in allowed]
+            constraints = self._constraints.of_tools(own, self._argument_style(), answer)
+            return {f["name"]: each for (f, _), each in zip(own, constraints, strict=True)}
 
-        return memo.get(("tools", tools, choice.names, answer), rules)
+        return memo.get(("tools", tools, names, request.format), compile_tools)
 
-    def _reader(self, request: Request, chat: Chat, thought: Thought, may_call: bool) -> Reader:
-        dialect, opener = self._dialect, self._dialect.text_opener
-        parser = Parser(
-            thought,
-            dialect.parser() if may_call else None,
-            opener.encode() if opener else None,
-            calls_after_content=request.format is None,
-            trims=dialect.trims and (may_call or thought is not Thought.NONE),
+    def _argument_style(self) -> JsonArguments | TaggedArguments:
+        assert self._traits.tool_format
+        if not (tags := self._traits.tool_format.tags):
+            return JsonArguments(is_spaced_freely=True)
+        parts = self._markers.parts
+        return TaggedArguments(
+            parts(tags.before_key),
+            parts(tags.before_text),
+            parts(tags.before_json),
+            parts(tags.after_value),
+            tags.python_literals,
         )
-        # Under a grammar the first token's space, if it has one, is part of what was asked for.
-        trim_space = self._tokenizer.pads_first_word and request.format is None
-        content = content_stream(request, trim_space=trim_space)
+
+    def _openers(self, wanted: OutputFormat | None, may_call: bool) -> tuple[Opener, ...]:
+        """Those that cannot be taken for the start of a formatted answer."""
+        openers = self._traits.tool_format.openers if self._traits.tool_format else ()
+        if not (wanted and may_call):
+            return openers
+        distinct = tuple(
+            opener
+            for opener in openers
+            if self._markers.first_token(opener.trigger) is not None
+            or (wanted.kind == "json" and opener.trigger.startswith("<"))
+        )
+        if not distinct:
+            raise invalid(wanted.field, "this model's calls could not be told from such a reply")
+        return distinct
+
+    def _layout(self, reply: Wanted) -> Layout:
+        traits, coded = self._traits, self._markers.coded
+        triggers, starts = {}, {}
+        for trigger, rest in reply.openers * bool(reply.calls):
+            if not trigger:
+                assert traits.tool_format
+                heads = (call_head(traits.tool_format, rest, name) for name in reply.calls)
+                starts |= {head.encode(): rest.encode() for head in heads}
+            elif reply.is_free or self._markers.first_token(trigger) is not None:
+                triggers[coded(trigger)] = coded(rest)
+            else:  # inside a formatted answer it is only text
+                for gap in ("", traits.call_gap):
+                    starts[coded(gap + trigger)] = coded(gap + trigger + rest)
+        # Before a format, the grammar has exactly the template's newlines. More are the answer's.
+        answer_gap = MAX_GAP * bool(traits.answer_gap) if reply.is_free else len(traits.answer_gap)
+        return Layout(
+            thought=reply.thought,
+            think=coded(THINK) if traits.reasons else b"",
+            think_end=coded(THINK_END) if traits.reasons else b"",
+            reasoning_pad=MAX_GAP * bool(traits.reasoning_pad),
+            answer_gap=answer_gap,
+            call_gap=MAX_GAP * bool(traits.call_gap),
+            triggers=triggers,
+            reasoning_triggers=tuple(map(coded, self._reasoning_triggers(reply))),
+            starts=starts,
+        )
+
+    def _reasoning_triggers(self, reply: Wanted) -> list[str]:
+        tool_format = self._traits.tool_format
+        if not (reply.calls and tool_format and tool_format.ends_reasoning):
+            return []
+        return [trigger for trigger, _ in reply.openers if is_one_token(self._markers, trigger)]
+
+    def _reasoning_tokens(self, reply: Wanted) -> ReasoningTokens | None:
+        token, thought = self._markers.first_token, reply.thought
+        if thought in (Thought.NONE, Thought.CLOSED) or (end := token(THINK_END)) is None:
+            return None
+        others = (each for each in map(token, self._reasoning_triggers(reply)) if each is not None)
+        return ReasoningTokens(None if thought.is_open else token(THINK), end, tuple(others))
+
+    def _reader(
+        self, request: Request, chat: Chat, reply: Wanted, layout: Layout, checks: dict[str, Check]
+    ) -> Reader:
+        markers, tool_format = self._markers, self._traits.tool_format
+        calls = CallParser(tool_format, markers.coded, reply.calls) if tool_format else None
+        # Under a format or after a given start, the first token's space is part of the answer.
+        trim_space = self._tokenizer.pads_first_word and not (request.format or chat.continues)
+        has_ids = reply.calls and tool_format and tool_format.has_ids
         return Reader(
-            self._piece, content, parser, dialect.call_namer(chat.messages), chat.custom_tools
+            piece=partial(markers.piece, shows_special=request.shows_special_tokens),
+            content=content_stream(request, trim_space=trim_space),
+            parser=Parser(layout, calls),
+            decoded=partial(markers.decoded, shows_special=request.shows_special_tokens),
+            make_id=id_maker(chat.messages) if has_ids else random_id,
+            custom_tools=chat.custom_tools,
+            check_content=_content_check(request, reply.answer),
+            check_arguments=checks,
         )
 
-    def _piece(self, token: int) -> Piece:
-        marker: Marker | None = self._dialect.markers.get(token)
-        return marker or self._tokenizer.visible_piece(token)
+
+def _content_check(request: Request, answer: Constraint | None) -> Check | None:
+    return answer.check if answer and request.format and request.format.is_strict else None
+
+
+def _texts_of(tool_format: ToolFormat | None) -> list[str]:
+    """Two calls with arguments of each kind have every marker, but for those of other openers."""
+    if not tool_format:
+        return []
+    calls = tool_format.spell([("name", {"text": "", "number": 0})] * 2)
+    return [calls, *map("".join, tool_format.openers)]

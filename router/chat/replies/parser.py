@@ -1,85 +1,146 @@
 """Divides a reply into reasoning, content and tool calls, in that order, as it arrives."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from router.chat.replies.events import CallParser, Channel, Event, Marker, Piece, Text
+from router.chat.replies.calls import CallParser
+from router.chat.replies.events import Channel, Event, Text
+from router.chat.replies.markers import find_first
 
-_GAP = 2
+MAX_GAP = 2  # newlines that a template puts beside a marker
 
 
 class Thought(Enum):
     """How the prompt leaves the model's reasoning."""
 
     NONE = auto()
-    POSSIBLE = auto()  # the model may open it with its first token
+    POSSIBLE = auto()  # the model may open it first thing
     OPEN = auto()
+    CONTINUED = auto()  # the prompt ends within its text
+    CLOSED = auto()  # the prompt ends in `</think>`, without the newlines that may follow that
+
+    @property
+    def is_open(self) -> bool:
+        return self in (Thought.OPEN, Thought.CONTINUED)
 
 
-@dataclass
-class Parser:
-    """The result is the same however the text is cut into pieces."""
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """What divides one request's reply. Markers are spelled by `Markers.coded`."""
 
     thought: Thought = Thought.NONE
-    calls: CallParser | None = None  # None if there are no tools to call
-    opener: bytes | None = None  # text that opens calls, as `Marker.CALLS` does
-    calls_after_content: bool = True
-    trims: bool = False  # the template puts newlines around its markers
+    think: bytes = b""
+    think_end: bytes = b""
+    # How many newlines belong to markers and not to text: inside the `<think>` tags, after
+    # `</think>`, and before calls.
+    reasoning_pad: int = 0
+    answer_gap: int = 0
+    call_gap: int = 0
+    # What opens calls anywhere in the content, each with the rest of its opener.
+    triggers: dict[bytes, bytes] = field(default_factory=dict)
+    reasoning_triggers: tuple[bytes, ...] = ()  # those of them that do so in reasoning too
+    # What opens calls only as the start of the content, each with all that precedes the name.
+    starts: dict[bytes, bytes] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self.is_reasoning = self.thought is Thought.OPEN
-        self._may_reason = self.thought is Thought.POSSIBLE
-        self._is_calling = self._has_content = False
-        self._gap = (
-            _GAP * self.is_reasoning
-        )  # how many newlines may still belong to the last marker
-        self._held = b""  # newlines, then perhaps the start of `opener`
 
-    def push(self, piece: Piece) -> list[Event]:
-        if self.calls and self._is_calling:
-            return self.calls.push(piece)
-        if piece == b"":
-            return []
-        may_reason, self._may_reason = self._may_reason, False
-        if isinstance(piece, bytes):
-            return self._text(piece)
-        if piece is (Marker.THINK_END if self.is_reasoning else Marker.THINK):
-            if self.is_reasoning or may_reason:
-                self.is_reasoning, self._gap, self._held = may_reason, _GAP, b""
-        elif piece is Marker.CALLS and self.calls:
-            return self._begin_calls(self._held, b"")
-        return []
+class Parser:
+    """The result is the same however the text is cut into pieces.
+
+    Each state is a method, which consumes from `_held` and says whether it has ended.
+    """
+
+    def __init__(self, layout: Layout, calls: CallParser | None = None) -> None:
+        self._layout, self._calls = layout, calls
+        self.is_reasoning = layout.thought.is_open
+        self._held = b""
+        self._events: list[Event] = []
+        self._droppable = layout.answer_gap if layout.thought is Thought.CLOSED else 0  # newlines
+        self._state: Callable[[], bool] = self._begin_content
+        if layout.thought in (Thought.POSSIBLE, Thought.OPEN):
+            self._state = self._begin_reasoning
+        elif self.is_reasoning:
+            self._state = self._reasoning
+
+    def push(self, piece: bytes) -> list[Event]:
+        self._held += piece
+        while self._state():
+            pass
+        events, self._events = self._events, []
+        return events
 
     def end(self) -> list[Event]:
-        return [] if self._is_calling or self.is_reasoning else self._emit(self._held)
+        """What was held back as the possible start of a marker is text after all."""
+        self._emit(len(self._held))
+        return self._events
 
-    def _text(self, piece: bytes) -> list[Event]:
-        if self.trims and self._gap:
-            rest = piece[: self._gap].lstrip(b"\n") + piece[self._gap :]
-            piece, self._gap = rest, 0 if rest else self._gap - len(piece)
-        text = self._held + piece
-        safe = len(text)
-        if (opener := self.opener) and self._seeks_opener(text):
-            if (at := text.find(opener)) >= 0:
-                return self._begin_calls(text[:at], text[at + len(opener) :])
-            safe -= next(n for n in range(len(opener), -1, -1) if text.endswith(opener[:n]))
-        if self.trims:
-            safe = len(text[:safe].rstrip(b"\n"))
-        self._held = text[safe:]
-        return self._emit(text[:safe])
-
-    def _seeks_opener(self, text: bytes) -> bool:
-        if not (self.calls and self.opener) or self.is_reasoning:
+    def _begin_reasoning(self) -> bool:
+        """A model may repeat a `<think>` that the prompt has written. GLM's follows a newline."""
+        think, text = self._layout.think, self._held.removeprefix(b"\n")
+        if text.startswith(think):
+            self._held, self.is_reasoning = text[len(think) :], True
+        elif think.startswith(text):
             return False
-        begins = not self._has_content and self.opener.startswith(text[: len(self.opener)])
-        return self.calls_after_content or begins
+        self._droppable = self._layout.reasoning_pad if self.is_reasoning else 0
+        self._state = self._reasoning if self.is_reasoning else self._begin_content
+        return True
 
-    def _begin_calls(self, before: bytes, after: bytes) -> list[Event]:
-        events = self._emit(before.rstrip(b"\n") if self.trims else before)
-        self._is_calling, self.is_reasoning = True, False
-        return events + self.push(after)
+    def _reasoning(self) -> bool:
+        layout = self._layout
+        self._drop_newlines()
+        markers = layout.think_end, *layout.reasoning_triggers
+        if not (found := self._emit_until(markers, layout.reasoning_pad)):
+            return False
+        self.is_reasoning = False
+        if found != layout.think_end:
+            return self._begin_calls(layout.triggers[found])
+        self._state, self._droppable = self._begin_content, layout.answer_gap
+        return True
 
-    def _emit(self, data: bytes) -> list[Event]:
-        self._has_content |= bool(data) and not self.is_reasoning
-        channel = Channel.REASONING if self.is_reasoning else Channel.CONTENT
-        return [Text(channel, data)] if data else []
+    def _begin_content(self) -> bool:
+        self._drop_newlines()
+        starts = self._layout.starts
+        if found := next(filter(self._held.startswith, starts), None):
+            return self._begin_calls(starts[found])
+        if not self._held or any(start.startswith(self._held) for start in starts):
+            return False
+        self._state = self._content
+        return True
+
+    def _content(self) -> bool:
+        triggers = self._layout.triggers
+        found = self._emit_until(tuple(triggers), self._layout.call_gap if triggers else 0)
+        return found is not None and self._begin_calls(triggers[found])
+
+    def _begin_calls(self, lead: bytes) -> bool:
+        assert self._calls
+        self._calls.begin(lead)
+        self._state = self._pass_to_calls
+        return True
+
+    def _pass_to_calls(self) -> bool:
+        assert self._calls
+        self._events += self._calls.push(self._held)
+        self._held = b""
+        return False
+
+    def _drop_newlines(self) -> None:
+        while self._droppable and self._held.startswith(b"\n"):
+            self._held, self._droppable = self._held[1:], self._droppable - 1
+        if self._held:
+            self._droppable = 0
+
+    def _emit_until(self, markers: tuple[bytes, ...], gap: int) -> bytes | None:
+        """Gives the first marker, if it has come. It takes up to `gap` newlines before it along."""
+        at, found = find_first(self._held, markers)
+        newlines = min(gap, at - len(self._held[:at].rstrip(b"\n")))
+        self._emit(at - newlines)
+        if found:
+            self._held = self._held[newlines + len(found) :]
+        return found
+
+    def _emit(self, length: int) -> None:
+        if length:
+            channel = Channel.REASONING if self.is_reasoning else Channel.CONTENT
+            self._events.append(Text(channel, self._held[:length]))
+            self._held = self._held[length:]

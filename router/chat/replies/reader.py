@@ -1,36 +1,45 @@
-"""Turns one choice's tokens into what a client is sent."""
+"""Turns one choice's tokens into what a client is sent, and checks it where that was asked for."""
 
 import json
-from collections.abc import Callable
+import secrets
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
-from router.chat.replies.events import CallBegins, CallEnds, Channel, Event, Piece, Text
-from router.chat.replies.parser import Parser
+from router.chat.replies.events import CallBegins, CallEnds, Channel, Event, Text
+from router.chat.replies.parser import Layout, Parser
 from router.chat.text import TextStream
 from router.request import CUSTOM_INPUT, Call, Delta
+
+Check: TypeAlias = Callable[[str], str | None]  # gives the reason why a text is invalid
+
+
+def random_id(given: str, name: str) -> str:
+    return f"call_{secrets.token_hex(12)}"
 
 
 @dataclass
 class Reader:
     """Stop strings apply to content alone: in reasoning or arguments they would cut a call."""
 
-    piece: Callable[[int], Piece]
+    piece: Callable[[int], bytes]
     content: TextStream = field(default_factory=TextStream)
-    parser: Parser = field(default_factory=Parser)
-    name_call: Callable[[CallBegins], str] = lambda call: call.id or call.name
+    parser: Parser = field(default_factory=lambda: Parser(Layout()))
+    decoded: Callable[[bytes], bytes] = bytes  # undoes the coding of markers in `piece`
+    make_id: Callable[[str, str], str] = random_id
     custom_tools: frozenset[str] = frozenset()
+    check_content: Check | None = None
+    check_arguments: Mapping[str, Check] = field(default_factory=dict)  # of the strict tools
 
     def __post_init__(self) -> None:
         self._reasoning, self._arguments = TextStream(), TextStream()
         self._calls = 0
-        self._custom: list[str] | None = None  # the arguments of an open call to a custom tool
+        self._tool: str | None = None  # of the call that is open
+        self._texts: list[str] = []  # the content so far, or the open call's arguments
         self.reasoning_tokens = 0
         self.has_called = False  # and is not within another call
-
-    def violation(self) -> str | None:
-        """Why a reply that has stopped is not valid by its format or its strict tools."""
-        return None
+        self.invalid_call: str | None = None  # why one that has ended breaks its strict schema
 
     def push(self, token: int, delta: Delta) -> None:
         was_reasoning = self.parser.is_reasoning
@@ -42,17 +51,26 @@ class Reader:
         delta.reasoning += self._reasoning.push(b"", last=True)
         self._add_content(b"", delta, last=True)
 
+    def violation(self) -> str | None:
+        """Why a reply that has stopped is not valid by its format or its strict tools."""
+        if self._calls or not self.check_content:
+            return self.invalid_call or self._check_call()
+        cause = self.check_content("".join(self._texts))
+        if cause and self.content.stopped:
+            return f"a stop string cut it short of its format: {cause}"
+        return cause and f"it does not match its format: {cause}"
+
     def _apply(self, events: list[Event], delta: Delta) -> None:
         for event in events:
-            if self.content.stopped:
+            if self.content.stopped or self.invalid_call:
                 return
             match event:
                 case Text(Channel.CONTENT, data):
-                    self._add_content(data, delta)
+                    self._add_content(self.decoded(data), delta)
                 case Text(Channel.REASONING, data):
-                    delta.reasoning += self._reasoning.push(data)
+                    delta.reasoning += self._reasoning.push(self.decoded(data))
                 case Text(_, data):
-                    self._add_arguments(self._arguments.push(data), delta)
+                    self._add_arguments(self._arguments.push(self.decoded(data)), delta)
                 case CallBegins():
                     self._begin_call(event, delta)
                 case CallEnds():
@@ -60,25 +78,33 @@ class Reader:
 
     def _add_content(self, data: bytes, delta: Delta, *, last: bool = False) -> None:
         if not self.content.stopped:
-            delta.text += self.content.push(data, last=last)
+            delta.text += (text := self.content.push(data, last=last))
+            if self.check_content:
+                self._texts.append(text)
 
     def _begin_call(self, event: CallBegins, delta: Delta) -> None:
         self._add_content(b"", delta, last=True)  # so that no text comes after a call
-        is_custom = event.name in self.custom_tools
-        delta.calls.append(Call(self._calls, "", self.name_call(event), event.name, is_custom))
-        self._calls, self._custom = self._calls + 1, [] if is_custom else None
+        call_id, is_custom = self.make_id(event.id, event.name), event.name in self.custom_tools
+        delta.calls.append(Call(self._calls, "", call_id, event.name, is_custom))
+        self._calls, self._tool, self._texts = self._calls + 1, event.name, []
         self.has_called = False
 
     def _add_arguments(self, text: str, delta: Delta) -> None:
-        if self._custom is not None:
-            self._custom.append(text)
-        elif text:
+        self._texts.append(text)
+        if text and self._tool not in self.custom_tools:
             delta.add_call(Call(self._calls - 1, text))
 
     def _end_call(self, delta: Delta) -> None:
         self._add_arguments(self._arguments.push(b"", last=True), delta)
-        if self._custom is not None:
+        if self._tool in self.custom_tools:
             with suppress(ValueError, LookupError, TypeError):
-                text = json.loads("".join(self._custom))[CUSTOM_INPUT]
-                delta.add_call(Call(self._calls - 1, text, is_custom=True))
-        self.has_called = True
+                text = json.loads("".join(self._texts))[CUSTOM_INPUT]
+                whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+                delta.add_call(Call(self._calls - 1, whole, is_custom=True))
+        self.invalid_call = self._check_call()
+        self._tool, self.has_called = None, True
+
+    def _check_call(self) -> str | None:
+        check = self.check_arguments.get(self._tool or "")
+        cause = check and check("".join(self._texts))
+        return cause and f"its call of the strict tool {self._tool!r} breaks the schema: {cause}"

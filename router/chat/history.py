@@ -1,0 +1,148 @@
+"""Rewrites messages so that a chat template neither drops nor refuses any of them.
+
+Each step runs only where `probe.py` has found that the template needs it. Otherwise the template
+gets what transformers would give it.
+"""
+
+import json
+from collections.abc import Iterator
+from itertools import groupby, zip_longest
+from typing import Any
+
+from router.chat.probe import Traits
+from router.chat.tool_formats import ToolFormat
+
+Json = dict[str, Any]
+
+_DECLARATION = (
+    "You can call these functions, each given with a JSON Schema of its arguments:\n{tools}\n\n"
+    "To call one, write:\n{example}"
+)
+_RESULTS_NOTE = "\nIts result will come back inside <tool_response> tags."
+_WHOLE_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
+
+
+def fit_history(
+    messages: list[Json], tools: list[Json], traits: Traits
+) -> tuple[list[Json], list[Json]]:
+    """Gives the template's messages and tools. It adds markers, so mask clients' text first."""
+    if tool_format := traits.tool_format:
+        messages = [_with_loaded_tools(message, tool_format, traits) for message in messages]
+        if not traits.prints_parallel_calls:
+            messages = list(_one_call_each(messages))
+        if not traits.prints_calls:
+            messages = [_with_calls_spelled(m, tool_format, traits.call_gap) for m in messages]
+        if not traits.prints_results:
+            messages = list(_results_as_user(messages))
+        if tools and not traits.declares_tools:
+            messages, tools = _with_system(messages, _declaration(tools, tool_format, traits)), []
+    if traits.needs_whole_tools:
+        tools = [tool | {"function": _WHOLE_FUNCTION | tool["function"]} for tool in tools]
+    if not traits.takes_later_system:
+        messages = _system_as_user(messages, keeps_first=traits.takes_first_system)
+    return messages, tools
+
+
+def parts_of(message: Json) -> list[Any]:
+    return message["content"] if isinstance(message["content"], list) else [message["content"]]
+
+
+def with_content(message: Json, *parts: Any) -> Json:
+    """Joins neighbouring texts, between which the chat format might put a separator."""
+    runs = groupby(parts, lambda part: isinstance(part, str))
+    fused = [part for is_text, run in runs for part in (["".join(run)] if is_text else run)]
+    return message | {"content": fused}
+
+
+def _appended(message: Json, gap: str, *parts: Any) -> Json:
+    own = parts_of(message)
+    return with_content(message, *own, gap * any(own), *parts)
+
+
+def _declaration(tools: list[Json], tool_format: ToolFormat, traits: Traits) -> str:
+    lines = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    name = "functions.its_name:0" if tool_format.has_ids else "its name"
+    example = tool_format.spell([(name, {"key": "value"} if tool_format.tags else "{...}")])
+    note = "" if traits.prints_results else _RESULTS_NOTE
+    return _DECLARATION.format(tools=lines, example=example) + note
+
+
+def _with_loaded_tools(message: Json, tool_format: ToolFormat, traits: Traits) -> Json:
+    """Templates declare tools only at the top, where a change would void the whole cache."""
+    if not (tools := message.get("tools")):
+        return message
+    rest = {key: value for key, value in message.items() if key != "tools"}
+    return _appended(rest, "\n\n", _declaration(tools, tool_format, traits))
+
+
+def _with_system(messages: list[Json], text: str) -> list[Json]:
+    if messages[0]["role"] == "system":
+        return [_appended(messages[0], "\n\n", text), *messages[1:]]
+    return [{"role": "system", "content": text}, *messages]
+
+
+def _one_call_each(messages: list[Json]) -> Iterator[Json]:
+    """Parallel calls become one turn for each, followed by its result."""
+    index = 0
+    while index < len(messages):
+        message, index = messages[index], index + 1
+        calls = message.get("tool_calls", ())
+        if len(calls) < 2:
+            yield message
+            continue
+        results = []
+        while index < len(messages) and messages[index]["role"] == "tool":
+            results.append(messages[index])
+            index += 1
+        order = {call["id"]: number for number, call in enumerate(calls)}
+        results.sort(key=lambda result: order.get(result.get("tool_call_id"), len(calls)))
+        for call, result in zip_longest(calls, results):
+            if call:
+                yield message | {"tool_calls": [call]}
+                message = {"role": "assistant", "content": ""}
+            if result:
+                yield result
+
+
+def _with_calls_spelled(message: Json, tool_format: ToolFormat, gap: str) -> Json:
+    if not (calls := message.get("tool_calls")):
+        return message
+    named = [
+        (c["id"] if tool_format.has_ids else c["function"]["name"], c["function"]["arguments"])
+        for c in calls
+    ]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return _appended(rest, gap, tool_format.spell(named))
+
+
+def _results_as_user(messages: list[Json]) -> Iterator[Json]:
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if not is_result:
+            yield from run
+            continue
+        parts: list[Any] = []
+        for result in run:
+            parts += ["\n" * bool(parts), "<tool_response>\n", *parts_of(result)]
+            parts.append("\n</tool_response>")
+        yield with_content({"role": "user"}, *parts)
+
+
+def _system_as_user(messages: list[Json], *, keeps_first: bool) -> list[Json]:
+    """Leading system messages become one, and later ones join the user's turn beside them."""
+    runs: list[list[Json]] = []
+    was_system = False
+    for message in messages:
+        is_system, last_role = message["role"] == "system", runs[-1][0]["role"] if runs else None
+        if is_system and not (keeps_first and last_role in (None, "system")):
+            message = message | {"role": "user"}
+        if (is_system or was_system) and message["role"] == last_role:
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+        was_system = is_system
+    return [run[0] if len(run) == 1 else _merged(run) for run in runs]
+
+
+def _merged(messages: list[Json]) -> Json:
+    parts = [part for message in messages for part in ("\n\n", *parts_of(message))]
+    return with_content(messages[0], *parts[1:])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from baton.messages import Image, Logprobs, Sampling, Submit
+from engine.restrictions import Progress
 
 AWAITED = 2**31 - 2  # stands for a token that the step before is still drawing
 
@@ -67,12 +68,15 @@ class Pick:
     history: "array[int] | None"  # the prompt's distinct tokens and the output, for penalties
     guide: Guide | None = None
     output: "array[int] | None" = None  # where a guide needs it
+    progress: Progress | None = None  # where the request has restrictions
 
     def follow(self, token: int) -> None:
         """Adds the token that was still awaited when this was planned."""
         for tokens in (self.history, self.output):
             if tokens is not None:
                 tokens.append(token)
+        if self.progress:
+            self.progress = self.progress.after([token])
 
 
 @dataclass(slots=True)

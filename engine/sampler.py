@@ -13,6 +13,7 @@ from baton.messages import Logprobs
 from engine.device import Mark, download, upload
 from engine.kernels.interface import Draw, Kernels
 from engine.plan import GrammarError, Pick, Sampled
+from engine.restrictions import NoTokenLeft
 
 # Below this, sampling is greedy in effect, and the division could overflow.
 _MIN_TEMPERATURE = 1e-5
@@ -38,7 +39,8 @@ class Drawing:
         logprobs = _logprobs(logits, picks)
         _penalize(logits, picks)
         _add_biases(logits, picks)
-        draws = [_draw(p, _mask(p, result)) for p, result in zip(picks, self._results, strict=True)]
+        rows, width = zip(picks, self._results, strict=True), logits.shape[1]
+        draws = [_draw(pick, _mask(pick, result, width)) for pick, result in rows]
         self.tokens = kernels.sample(logits, draws)  # on the device
         self._tokens = download(self.tokens)
         self._reports = [_report(*group, self.tokens) for group in logprobs]
@@ -69,10 +71,11 @@ def _report(rows: list[int], values: Tensor, count: int, tokens: Tensor) -> _Rep
     return _Report(rows, *map(download, (chosen, *values.topk(count))))
 
 
-def _mask(pick: Pick, result: Sampled) -> bytes | None:
+def _mask(pick: Pick, result: Sampled, width: int) -> bytes | None:
     try:
-        return pick.guide.mask(pick.output or ()) if pick.guide else None
-    except GrammarError as error:
+        mask = pick.guide.mask(pick.output or ()) if pick.guide else None
+        return pick.progress.mask(mask, width) if pick.progress else mask
+    except (GrammarError, NoTokenLeft) as error:
         result.failure = str(error)
         return None
 

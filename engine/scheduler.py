@@ -28,6 +28,7 @@ from engine.hot import HotChains
 from engine.load import is_parked, load_of
 from engine.plan import Guide, ImageSlot, Policy, Sampled, Span
 from engine.pool import BlockPool
+from engine.restrictions import Rules
 from engine.sequence import Sequence, State
 from engine.spare import Spare
 from engine.tiers import Move, Tiers
@@ -128,8 +129,9 @@ class Scheduler:
             self._notices.append(Refused(submit.request, "busy"))
             return False
         clock, lead = self._turns.clock, _SENIORITY if submit.outputs else 0
+        rules = Rules(submit.restrictions, submit.stop_tokens) if submit.restrictions else None
         sequences = [
-            Sequence(submit, index, next(clock) - lead, guides[index] if guides else None)
+            Sequence(submit, index, next(clock) - lead, guides[index] if guides else None, rules)
             for index in range(submit.choices)
         ]
         self._requests[submit.request] = dict(enumerate(sequences))

@@ -10,6 +10,7 @@ from baton.messages import Finish, Image, Submit
 from baton.rates import Tier
 from baton.specs import BLOCK_TOKENS
 from engine.plan import AWAITED, Guide, ImageSlot, Pick, Span
+from engine.restrictions import Rules
 
 Party: TypeAlias = tuple[bytes, bool]  # an account's root hash, and whether in the background
 
@@ -25,7 +26,14 @@ class State(Enum):
 class Sequence:
     """There are no phases: only tokens that are known, and how many of them are computed."""
 
-    def __init__(self, submit: Submit, index: int, arrival: int, guide: Guide | None) -> None:
+    def __init__(
+        self,
+        submit: Submit,
+        index: int,
+        arrival: int,
+        guide: Guide | None,
+        rules: Rules | None = None,
+    ) -> None:
         self.guide = guide
         self.submit, self._prompt_length = submit, submit.prompt_length
         self.index = index  # among those of its request on this worker
@@ -37,6 +45,7 @@ class Sequence:
         self.hashes = list(submit.hashes)
         if submit.outputs and index:
             self._branch(submit.outputs[self.choice])
+        self._progress = rules.start().after(self.output) if rules else None
         self.blocks = array("i")
         self.planned = 0  # tokens computed, or in a step that is in flight
         self.published = 0  # leading blocks that the cache knows
@@ -126,6 +135,8 @@ class Sequence:
 
     def append(self, token: int) -> Finish | None:
         self.tokens.append(token)
+        if self._progress:
+            self._progress = self._progress.after([token])
         if len(self.tokens) % BLOCK_TOKENS == 0:
             self._name_blocks()
         if token in self.submit.stop_tokens:
@@ -150,6 +161,8 @@ class Sequence:
     def _pick(self, guesses: Collection[int] = ()) -> Pick:
         sampling, position = self.submit.sampling, self.planned + len(guesses)
         pick = Pick(sampling, self.choice, position, self._prompt_length, None, self.guide)
+        if self._progress:
+            pick.progress = self._progress.after(guesses)
         if sampling.penalizes or self.guide:
             output = self.output + array("i", guesses)
             pick.history = self._distinct + output if sampling.penalizes else None

@@ -26,6 +26,7 @@ Outcome: TypeAlias = Literal["completed", "aborted", "failed"]
 @dataclass
 class _Choice:
     reader: Reader
+    min_tokens: int
     tokens: list[int] = field(default_factory=list)  # the authority on what was generated
     finish: FinishReason | None = None
     # Each waits until its token's text is all sent, or it would give a stop string away.
@@ -34,7 +35,8 @@ class _Choice:
     def take(self, token: int, found: Logprobs | None, finish: Finish | None, delta: Delta) -> None:
         reader, content = self.reader, self.reader.content
         self.tokens.append(token)
-        if finish != "stop":
+        content.may_stop = len(self.tokens) > self.min_tokens
+        if finish != "stop" or content.includes_stop:
             reader.push(token, delta)
             if found:
                 self.logprobs.append((content.reach, token, found))
@@ -72,9 +74,11 @@ class _Attempt:
 class Lifecycle:
     """The log of a request's tokens, and the attempt that is adding to it, if one is."""
 
-    def __init__(self, submit: Submit, readers: list[Reader]) -> None:
+    def __init__(self, submit: Submit, readers: list[Reader], lists_tokens: bool = False) -> None:
         self.submit = submit  # as the client asked; each attempt's order is made from it
-        self._choices = [_Choice(reader) for reader in readers]
+        min_tokens = submit.restrictions.min_tokens if submit.restrictions else 0
+        self._choices = [_Choice(reader, min_tokens) for reader in readers]
+        self._lists_tokens = lists_tokens
         self._unfinished = len(readers)
         self._attempt, self._attempts = _Attempt(), 0
         self._first_cached: int | None = None  # later attempts find what the first one computed
@@ -209,6 +213,10 @@ class Lifecycle:
                 if not notice.finish:
                     self.commands.append((self.decode, Abort(notice.request, notice.choice)))
                 break
+        if self._lists_tokens:
+            delta.tokens += choice.tokens[notice.position :]
+            if not notice.position:
+                delta.prompt = self.submit.tokens
         return len(choice.tokens) - notice.position
 
 

@@ -3,16 +3,16 @@
 import secrets
 import time
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from baton.hashing import cache_scope, own_image, reusable_blocks, root_hash
-from baton.messages import Image, Sampling, Submit
+from baton.messages import Image, Restrictions, Sampling, Submit
 from baton.specs import BLOCK_TOKENS, GroupSpec, SamplingOptions
 from router.accounts.limits import Limiter
 from router.accounts.pools import Pools
 from router.accounts.usage import Ledger, entry_for
-from router.chat.prompter import Prompter
+from router.chat.prompter import Prompt, Prompter
 from router.chat.replies.expect import Expectation
 from router.dispatch.ticket import Rules, Ticket
 from router.errors import ContextOverflow, RequestError, busy, invalid
@@ -25,6 +25,7 @@ from router.placement.cost import CostModel
 from router.placement.pins import PREFILL_HEADER
 from router.placement.view import WorkerView
 from router.request import Caller, Chat, Request
+from router.restrictions import Restrictor
 from router.telemetry.observer import Observer
 from router.telemetry.record import Record
 from router.telemetry.timeline import Timeline
@@ -40,6 +41,7 @@ class _Prompt:
     images: list[Image]
     hashes: dict[bytes, list[bytes]]  # by fingerprint: workers may differ while one is replaced
     expectation: Expectation
+    restrictions: Restrictions | None
 
 
 class Model:
@@ -54,6 +56,7 @@ class Model:
     ) -> None:
         self.spec, self.pools, self.offloads = groups[0].model, Pools(groups), offloads
         self.prompter = Prompter(self.spec)
+        self._restrictor = Restrictor(self.prompter.tokenizer, self.spec.stop_tokens)
         self._fleet, self._limiter, self._ledger = fleet, limiter, ledger
         spec, most = self.spec, max(group.max_running + group.max_queued for group in groups)
         self.observer, tally = observer, observer.census.tallies[spec.name]
@@ -72,7 +75,7 @@ class Model:
         account, record.model = request.caller.account, self.spec.name
         if not request.pin.decode:
             self.pools.check(account)
-        self.prompter.check_ids(list(request.logit_bias), "logit_bias")
+        self._check_settings(request)
         if request.is_background:
             return await self._place(request, await self._prepare(request), record)
         self._limiter.check(account)
@@ -88,9 +91,24 @@ class Model:
 
     async def tokenize(self, request: Request) -> list[int]:
         await self._fetch_images(request)
-        account = request.caller.account
-        encode = partial(self.prompter.encode, request.prompt, request.prompt_field, account)
+        encode = partial(self._tokenize, request, request.caller.account)
         return (await self.offloads.people.run(encode, request.size)).tokens
+
+    def _check_settings(self, request: Request) -> None:
+        self.prompter.check_ids(list(request.logit_bias), "logit_bias")
+        self.prompter.check_ids(request.stop_tokens, "stop_token_ids")
+        self.prompter.check_ids(request.allowed_tokens, "allowed_token_ids")
+        if request.min_tokens:
+            most = min(self._options(request).max_tokens or 2**31, self.spec.max_context)
+            if request.min_tokens > most:
+                raise invalid("min_tokens", f"it is over `max_tokens` or the context ({most})")
+
+    def _tokenize(self, request: Request, scope: str) -> Prompt:
+        prompt = self.prompter.encode(request.prompt, request.prompt_field, scope)
+        # The prompter goes first even then, since it refuses a text that is far too long.
+        if isinstance(request.prompt, str) and not request.adds_special_tokens:
+            return replace(prompt, tokens=self.prompter.tokenizer.encode(request.prompt))
+        return prompt
 
     async def _place(self, request: Request, prompt: _Prompt, record: Record) -> Generation:
         self._check_room_for(prompt.images, request)
@@ -98,8 +116,9 @@ class Model:
         self.tool_schema_fallbacks += prompt.expectation.fallbacks
         sessions = (self._key(request, name) for name in (request.session, request.parent_session))
         readers = [prompt.expectation.reader() for _ in range(request.choices)]
+        submit = self._submit(record.id, request, prompt)
         record.ticket = ticket = Ticket(
-            lifecycle=Lifecycle(self._submit(record.id, request, prompt), readers),
+            lifecycle=Lifecycle(submit, readers, request.lists_tokens),
             rules=self.rules,
             account=request.caller.account,
             groups=self.pools.groups(request.caller.account) | pinned,
@@ -163,14 +182,16 @@ class Model:
 
     def _encode(self, request: Request, fingerprints: set[bytes], limit: int) -> _Prompt:
         scope = cache_scope(request.caller.account, request.salt)
-        prompt = self.prompter.encode(request.prompt, request.prompt_field, scope)
+        prompt = self._tokenize(request, scope)
         tokens, images = prompt.tokens, [own_image(image, scope) for image in prompt.images]
         if not tokens:
             raise invalid(request.prompt_field, "it has no tokens")
         if len(tokens) >= limit:
             raise ContextOverflow(request.prompt_field, limit, len(tokens))
         hashes = {f: self._names.of(root_hash(f, scope), tokens, images) for f in fingerprints}
-        return _Prompt(tokens, images, hashes, self.prompter.expect(request, prompt))
+        expectation = self.prompter.expect(request, prompt)
+        restrictions = self._restrictor.of(request, expectation)
+        return _Prompt(tokens, images, hashes, expectation, restrictions)
 
     def _options(self, request: Request) -> SamplingOptions:
         is_instant = isinstance(request.prompt, Chat) and request.prompt.is_instant
@@ -181,15 +202,16 @@ class Model:
         options = self._options(request).given()
         options.pop("max_tokens", None)
         seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
-        bias = request.logit_bias
+        shunned = list(prompt.expectation.barred)
         if request.ignore_eos and prompt.expectation.grammar:
-            bias = bias | dict.fromkeys(self.spec.stop_tokens, _SHUNNED)
-        bias = bias | dict.fromkeys(prompt.expectation.barred, _SHUNNED)
+            shunned += self.spec.stop_tokens
+        bias = request.logit_bias | dict.fromkeys(set(shunned) - set(request.stop_tokens), _SHUNNED)
         return Sampling(seed=seed, logit_bias=bias, logprobs=request.logprobs, **options)
 
     def _submit(self, name: str, request: Request, prompt: _Prompt) -> Submit:
         """Its hashes depend on the worker, and are left to each attempt."""
         room, grammar = self.spec.max_context - len(prompt.tokens), prompt.expectation.grammar
+        ends = () if request.ignore_eos and not grammar else self.spec.stop_tokens
         return Submit(
             request=name,
             tokens=prompt.tokens,
@@ -198,11 +220,10 @@ class Model:
             images=prompt.images,
             max_tokens=min(room, self._options(request).max_tokens or room),
             choices=request.choices,
-            stop_tokens=frozenset(
-                () if request.ignore_eos and not grammar else self.spec.stop_tokens
-            ),
+            stop_tokens=frozenset((*ends, *request.stop_tokens)),
             sampling=self._sampling(request, prompt),
             grammar=grammar,
+            restrictions=prompt.restrictions,
             sessions={key: time.time()} if (key := self._key(request, request.session)) else {},
             may_queue=request.may_queue,
             is_background=request.is_background,

@@ -122,11 +122,18 @@ class Request:
     choices: int = 1
     seed: int | None = None
     stop: list[str] = field(default_factory=list)
+    includes_stop: bool = False  # the stop string or stop token stays in the text
+    stop_tokens: list[int] = field(default_factory=list)  # beside the model's own
+    min_tokens: int = 0  # until then no end token, stop token or stop string ends a choice
+    bad_words: list[str] = field(default_factory=list)
+    allowed_tokens: list[int] = field(default_factory=list)  # empty allows all
     logit_bias: dict[int, float] = field(default_factory=dict)
     logprobs: int | None = None
     ignore_eos: bool = False
     thinking_budget: int | None = None  # reasoning is ended after this many tokens
     shows_special_tokens: bool = False
+    adds_special_tokens: bool = True  # such as BOS, to a prompt that is a string
+    lists_tokens: bool = False  # its deltas have `tokens` and `prompt`
     may_queue: bool = True
     timeout: float | None = None  # in seconds, after which the client says that it gives up
     session: str | None = None
@@ -164,6 +171,8 @@ class Delta:
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
     stop: str | None = None  # the stop string that ended it
+    tokens: list[int] = field(default_factory=list)  # only if the request lists them
+    prompt: list[int] | None = None  # likewise, and only in a choice's first delta
 
     def add_call(self, call: Call) -> None:
         if self.calls and self.calls[-1].index == call.index:
@@ -177,6 +186,8 @@ class Delta:
         for call in later.calls:
             self.add_call(call)
         self.logprobs += later.logprobs
+        self.tokens += later.tokens
+        self.prompt = self.prompt or later.prompt
         self.finish, self.stop = later.finish, later.stop
 
 

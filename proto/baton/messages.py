@@ -53,6 +53,28 @@ class Sampling(Struct, frozen=True, kw_only=True):
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
 
+class ThinkingBudget(Struct, frozen=True, kw_only=True):
+    """After `tokens` tokens of reasoning, the next is `end`."""
+
+    tokens: int
+    begin: int | None  # opens reasoning as the first token; None if the prompt has opened it
+    end: int
+    other_ends: tuple[int, ...] = ()
+    # Reasoning is not ended within a UTF-8 character. A token that ends within one has the number
+    # of bytes that are then missing, and a token that only continues one has minus its length.
+    partial_tokens: dict[int, int] = {}
+
+
+class Restrictions(Struct, frozen=True, kw_only=True):
+    """Limits on which token may come next, beside the grammar's."""
+
+    min_tokens: int = 0  # before which no stop token may come
+    allowed_tokens: frozenset[int] = frozenset()  # empty allows all
+    bad_words: list[tuple[int, ...]] = []
+    own_stop_tokens: frozenset[int] = frozenset()  # allowed wherever the grammar may end
+    thinking_budget: ThinkingBudget | None = None
+
+
 class Image(Struct, frozen=True):
     """One input of the vision tower: a picture or a tile of one, at the size that the tower takes.
 
@@ -83,6 +105,7 @@ class Submit(Struct, tag=True, kw_only=True):
     stop_tokens: frozenset[int] = frozenset()
     sampling: Sampling = field(default_factory=Sampling)
     grammar: str | None = None  # of the whole output, in llguidance's Lark
+    restrictions: Restrictions | None = None
     found_blocks: int = 0  # leading ones that it should not have to compute
     source: Peer | None = None  # a worker that holds those, or soon will
     promise: str | None = None  # the request there that is bringing them, if one is

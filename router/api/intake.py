@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from typing import TypeVar
 
 import msgspec
@@ -18,9 +19,10 @@ from router.request import Request
 # Decoding holds the GIL for a time that grows with the number of values, and so pauses every
 # stream. Commas and opening brackets, in strings too, are a quick upper bound on that number.
 MAX_MARKS = 1_000_000
-_MENDABLE_MARKS, _MENDABLE_BYTES = 100_000, 4 << 20
 _INLINE_BYTES = 64 << 10  # larger bodies are parsed off the event loop
 _BOM = b"\xef\xbb\xbf"
+_HIGH, _LOW = rb"d[89ab][0-9a-f]{2}", rb"d[c-f][0-9a-f]{2}"
+_LONE_SURROGATE = re.compile(rb"\\u(?i:%b(?!\\u%b)|(?<!\\u%b\\u)%b)" % (_HIGH, _LOW, _HIGH, _LOW))
 _ERROR = re.compile(r"(?P<complaint>.*?)(?: - at (?:`key` in )?`\$\.?(?P<field>.*)`)?", re.DOTALL)
 
 _Body = TypeVar("_Body")
@@ -70,7 +72,7 @@ def read_query(http: HttpRequest, kind: type[_Body]) -> _Body:
 
 
 def parse(data: bytes | bytearray, kind: type[_Body], *, batch_marks: int = 0) -> _Body:
-    """A batch has its own limit, and is mended at any size, or one item could fail them all."""
+    """A batch has its own limit. If `kind` has `refusals`, they are checked too."""
     if not data or data.isspace():
         raise RequestError(Problem.NO_BODY, "The request body is empty; it should be JSON.")
     marks, most = _count_marks(data), batch_marks or MAX_MARKS
@@ -79,11 +81,11 @@ def parse(data: bytes | bytearray, kind: type[_Body], *, batch_marks: int = 0) -
         raise RequestError(Problem.TOO_LARGE, message, "body")
     try:
         try:
-            return msgspec.json.decode(memoryview(data)[3 * data.startswith(_BOM) :], type=kind)
+            return _decode(memoryview(data)[3 * data.startswith(_BOM) :], kind)
+        except msgspec.ValidationError:
+            raise
         except (msgspec.DecodeError, UnicodeDecodeError):
-            if not batch_marks and (marks > _MENDABLE_MARKS or len(data) > _MENDABLE_BYTES):
-                raise
-            return msgspec.json.decode(_mend(data), type=kind)
+            return _decode(_mend(data), kind)
     except msgspec.ValidationError as error:
         raise refusal(error) from None
     except (ValueError, RecursionError) as error:
@@ -112,12 +114,24 @@ def _count_marks(data: bytes | bytearray) -> int:
     return sum(data.count(mark, at, at + (1 << 20)) for at in starts for mark in b",[{")
 
 
-def _mend(data: bytes | bytearray) -> bytes:
-    """Accepts what real clients send: UTF-16, half an emoji, 16.0 for 16."""
+def _decode(data: bytearray | memoryview, kind: type[_Body]) -> _Body:
+    try:
+        body = msgspec.json.decode(data, type=kind)
+    except msgspec.ValidationError as error:
+        if "got `float`" not in str(error):
+            raise
+        # This takes 16.0 where an integer is due, and leaves schemas and other free JSON alone.
+        body = msgspec.json.decode(data, type=kind, strict=False)
+    if refusals := getattr(kind, "refusals", None):
+        refusals.check(data)
+    return body
 
-    def number(text: str) -> float:
-        value = float(text)
-        return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
-    text = json.dumps(json.loads(data, parse_float=number), ensure_ascii=False)
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
+def _mend(data: bytes | bytearray) -> bytearray:
+    """Accepts UTF-16, and makes half an emoji U+FFFD. All other text stays as it was written."""
+    text = data.decode(json.detect_encoding(data), "surrogatepass")
+    mended = bytearray(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"), "utf-8")
+    escapes = mended.replace(b"\\\\", b"__")  # an escaped backslash begins no other escape
+    for found in islice(_LONE_SURROGATE.finditer(escapes), MAX_MARKS):
+        mended[found.start() : found.end()] = rb"\ufffd"
+    return mended

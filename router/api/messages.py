@@ -1,15 +1,22 @@
-"""Messages and tools of the OpenAI chat API, in all their spellings, made into one."""
+"""Messages of the OpenAI chat API, in all their spellings, made into one."""
 
+import base64
 import json
 from typing import Any, Literal
+from urllib.parse import unquote_to_bytes
 
 from msgspec import Struct
 
+from router.api.tools import Toolbox
 from router.errors import invalid
 from router.limits import check_nesting
-from router.request import CUSTOM_INPUT, ImagePart, ToolChoice, custom_tool, past_call
+from router.request import CUSTOM_INPUT, ImagePart, UnreadablePart, past_call
 
 Json = dict[str, Any]
+
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
+_MEDIA_PARTS = {"input_audio": "audio", "audio_url": "audio", "video_url": "a video"}
 
 
 class ImageUrl(Struct):
@@ -17,11 +24,23 @@ class ImageUrl(Struct):
     detail: str | None = None
 
 
+class File(Struct):
+    file_data: str | None = None
+    filename: str | None = None
+
+
+class TextChunk(Struct):
+    text: str
+
+
 class Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
     image_url: str | ImageUrl | None = None
+    file: File | None = None
+    thinking: str | list[TextChunk] | None = None
+    name: str | None = None  # of the tool that a `tool_reference` loads
 
 
 class Called(Struct, kw_only=True):
@@ -40,84 +59,59 @@ class ToolCall(Called, kw_only=True):
 
 class Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[Part] | None = None
+    content: str | list[Part | str] | None = None
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[ToolCall] | None = None
     function_call: Called | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    refusal: str | None = None
+    audio: Json | None = None
+    tools: list[Json] | None = None  # that are loaded at this point of the conversation
+    partial: bool | None = None  # Moonshot's way to have the last message continued
+    prefix: bool | None = None  # and DeepSeek's
+    task: str | None = None  # it is read only to be refused
 
 
-def plain_message(message: Message, field: str) -> Json:
-    content: Any = message.content
-    if content is None and message.role not in ("assistant", "tool", "function"):
-        raise invalid(f"{field}.content", "it is required")
-    if isinstance(content, list):
-        content = [_part(part, f"{field}.content[{i}]") for i, part in enumerate(content)]
+def plain_message(message: Message, field: str, toolbox: Toolbox) -> Json:
+    if message.task:
+        raise invalid(f"{field}.task", "it is not supported")
     role = {"developer": "system", "function": "tool"}.get(message.role, message.role)
+    if message.content is None and role in ("system", "user") and not message.tools:
+        raise invalid(f"{field}.content", "it is required")
+    tools = toolbox.declare(message.tools or [], f"{field}.tools")
+    content: Any = message.content
+    thoughts = []
+    if isinstance(message.content, list):
+        content = []
+        for index, part in enumerate(message.content):
+            place = f"{field}.content[{index}]"
+            if isinstance(part, str):
+                content.append(part)
+            elif part.type in _THINKING_PARTS and role == "assistant":
+                thoughts.append(_thought(part))
+            else:
+                content.append(_part(part, place))
+                if part.type == "tool_reference" and part.name in toolbox.deferred:
+                    tools.append(toolbox.deferred[part.name])
+    if not content and message.audio:
+        content = [UnreadablePart("audio", f"{field}.audio")]
     calls = message.tool_calls or []
     if message.function_call and not calls:
         calls = [ToolCall(function=message.function_call)]
+    reasoning = message.reasoning_content or message.reasoning or "\n".join(filter(None, thoughts))
     plain = {
         "role": role,
-        "content": content or "",
+        "content": content or message.refusal or "",
         "name": message.name,
         # Legacy calls have no id, and their results give the name instead.
         "tool_call_id": (message.tool_call_id or message.name or "") if role == "tool" else None,
         "tool_calls": [_call(c, f"{field}.tool_calls[{i}]") for i, c in enumerate(calls)] or None,
-        "reasoning_content": message.reasoning_content or message.reasoning,
+        "reasoning_content": reasoning or message.reasoning,
+        "tools": tools or None,
     }
     return {key: value for key, value in plain.items() if value is not None}
-
-
-def plain_tools(tools: list[Json]) -> tuple[list[Json], frozenset[str]]:
-    """The tools, and the names of the custom ones."""
-    plain, custom = [], set()
-    for index, tool in enumerate(tools):
-        kind = tool.get("type") or "function"
-        if kind not in ("function", "custom"):
-            raise invalid(f"tools[{index}].type", "only `function` and `custom` are supported")
-        inner = tool.get(kind) or {key: value for key, value in tool.items() if key != "type"}
-        if not isinstance(inner, dict):
-            raise invalid(f"tools[{index}].{kind}", "it should be an object")
-        if kind == "custom":
-            plain.append(custom_tool(inner.get("name"), inner.get("description")))
-            custom.add(str(inner.get("name")))
-        else:
-            given = {key: value for key, value in inner.items() if value is not None}
-            plain.append({"type": "function", "function": given})
-    return plain, frozenset(custom)
-
-
-def plain_choice(choice: str | Json | None, parallel: bool) -> ToolChoice:
-    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
-        match choice.get("allowed_tools") or choice:
-            case {"tools": list(tools), **rest} if rest.get("mode") in (None, "auto", "required"):
-                names, is_required = tuple(map(_named, tools)), rest.get("mode") == "required"
-                return ToolChoice("required" if is_required else "auto", names, parallel)
-        raise invalid("tool_choice", "it needs `tools`, and a `mode` of auto or required")
-    if isinstance(choice, dict) and choice.get("type") not in ("none", "auto", "required", "any"):
-        return ToolChoice("required", (_named(choice),), parallel=False)
-    match choice["type"] if isinstance(choice, dict) else choice:
-        case None | "auto":
-            return ToolChoice("auto", None, parallel)
-        case "required" | "any":
-            return ToolChoice("required", None, parallel)
-        case "none":
-            return ToolChoice("none")
-    raise invalid(
-        "tool_choice", "it should be none, auto, required, or an object that names a tool"
-    )
-
-
-def _named(choice: Any) -> str:
-    match choice:
-        case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}}:
-            return name
-        case {"name": str(name)}:
-            return name
-    raise invalid("tool_choice", "it should name a tool, as in `function.name`")
 
 
 def _call(call: ToolCall, field: str) -> Json:
@@ -131,15 +125,49 @@ def _call(call: ToolCall, field: str) -> Json:
     return past_call(call.id or called.name, called.name, arguments)
 
 
-def _part(part: Part, field: str) -> str | ImagePart:
-    if part.type == "text" and part.text is not None:
-        return part.text
+def _thought(part: Part) -> str:
+    if isinstance(part.thinking, list):
+        return "".join(chunk.text for chunk in part.thinking)
+    return part.thinking or part.text or ""
+
+
+def _part(part: Part, field: str) -> str | ImagePart | UnreadablePart:
+    def needed(key: str) -> Any:
+        if (value := getattr(part, key)) is None:
+            raise invalid(field, f"a part of this type needs `{key}`")
+        return value
+
+    if part.type in _TEXT_PARTS:
+        return needed("text")
     if part.type == "refusal":
         return part.refusal or ""
-    if part.type == "image_url" and part.image_url is not None:
-        image = ImageUrl(part.image_url) if isinstance(part.image_url, str) else part.image_url
+    if part.type == "tool_reference":
+        return needed("name")
+    if part.type in ("image_url", "input_image"):
+        image = ImageUrl(url) if isinstance(url := needed("image_url"), str) else url
         return ImagePart(image.url, field, low_detail=image.detail == "low")
-    if part.type in ("text", "image_url"):
-        raise invalid(field, f"a part of this type needs `{part.type}`")
-    supported = "only `text` and `image_url` are: no video, audio or files"
-    raise invalid(field, f"{part.type[:50]!r} parts are not supported; {supported}")
+    if part.type == "file":
+        if (text := _file_text(part.file or File())) is not None:
+            return text
+        return UnreadablePart("a file ('file' parts are not read unless they hold text)", field)
+    if what := _MEDIA_PARTS.get(part.type):
+        return UnreadablePart(f"{what} ({part.type!r} parts are not supported)", field)
+    if part.type in _THINKING_PARTS:
+        raise invalid(field, f"only an assistant's message can have a {part.type!r} part")
+    raise invalid(field, f"{part.type[:50]!r} parts are not supported")
+
+
+def _file_text(file: File) -> str | None:
+    """None unless the file is given inline, as base64 or a data URL, and is UTF-8 text."""
+    if not (data := file.file_data):
+        return None
+    header, _, body = data.partition(",") if data.startswith("data:") else (";base64", "", data)
+    try:
+        raw = base64.b64decode(body + "==") if "base64" in header else unquote_to_bytes(body)
+        text = raw.decode("utf-8-sig")
+    except ValueError:
+        return None
+    # A PDF may be all ASCII, and is still of no use to a model.
+    if text.startswith("%PDF-") or "\0" in text or header.startswith("data:application/pdf"):
+        return None
+    return f"{file.filename}:\n{text}\n" if file.filename else f"{text}\n"

@@ -9,7 +9,7 @@ from starlette.routing import Route
 from router.api.bodies import Body, ChatBody, CompletionBody, TokenizeBody
 from router.api.delivery import Delivery, Json, json_response
 from router.api.intake import read_request
-from router.api.replies import ChatReply, CompletionReply, FunctionsReply
+from router.api.replies import ChatReply, CompletionReply, FunctionsReply, token_names
 from router.errors import invalid
 from router.model import Model
 from router.service import Service
@@ -47,8 +47,13 @@ class OpenAi:
     async def tokenize(self, http: HttpRequest) -> Response:
         kind = TokenizeBody
         body, request = await read_request(http, kind, kind.request, self._offload)
-        tokens = await self._service.model(body.model).tokenize(request)
-        return json_response({"tokens": tokens, "count": len(tokens)})
+        model = self._service.model(body.model)
+        tokens = await model.tokenize(request)
+        result: Json = {"tokens": tokens, "count": len(tokens)}
+        if body.return_token_strs:
+            names = partial(token_names, model.prompter.tokenizer, tokens)
+            result["token_strs"] = await self._offload.run(names, request.size)
+        return json_response(result)
 
     async def models(self, http: HttpRequest) -> Response:
         cards = list(map(self._card, self._service.models))

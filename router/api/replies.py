@@ -11,12 +11,14 @@ from router.errors import RequestError
 from router.request import Call, Delta, Usage
 
 
-@dataclass(frozen=True)
+@dataclass
 class ReplyStyle:
     """What a client has asked to be shown."""
 
     usage_chunk: bool = False  # a stream's usage comes in a last chunk of its own
     running_usage: bool = False
+    hides_reasoning: bool = False
+    names_tokens_by_id: bool = False  # in log-probabilities
 
 
 class _OpenAiReply(Reply):
@@ -38,17 +40,21 @@ class _OpenAiReply(Reply):
 
     def whole(self, choices: list[Delta], usage: Usage) -> Json:
         rendered = [self._choice(choice) | self._whole_text(choice) for choice in choices]
-        return self._head | {
-            "object": self.whole_object,
-            "choices": rendered,
-            "usage": openai_usage(usage),
-        }
+        return (
+            self._head
+            | _prompt_ids(choices[0])
+            | {
+                "object": self.whole_object,
+                "choices": rendered,
+                "usage": openai_usage(usage),
+            }
+        )
 
     def failure(self, error: RequestError) -> list[Json]:
         return [openai_error(error)]
 
     def chunks(self, deltas: list[Delta], usage: Usage | None) -> list[Json]:
-        chunks = [self._chunk(part) for delta in deltas for part in _one_thing_each(delta)]
+        chunks = [self._chunk(part) for delta in deltas for part in self._one_thing_each(delta)]
         if usage and self._style.usage_chunk:
             chunks.append(self._chunk_head | {"choices": [], "usage": openai_usage(usage)})
         elif usage:
@@ -56,14 +62,33 @@ class _OpenAiReply(Reply):
         return chunks
 
     def _chunk(self, delta: Delta) -> Json:
-        return self._chunk_head | {"choices": [self._choice(delta) | self._chunk_text(delta)]}
+        choice = self._choice(delta) | self._chunk_text(delta)
+        return self._chunk_head | _prompt_ids(delta) | {"choices": [choice]}
 
     def _choice(self, delta: Delta) -> Json:
         logprobs = self._logprobs(delta) if delta.logprobs else None
-        return {"index": delta.choice, "logprobs": logprobs, "finish_reason": delta.finish}
+        choice = {"index": delta.choice, "logprobs": logprobs, "finish_reason": delta.finish}
+        # vLLM has the prompt's ids beside a chat's choices, and SGLang in them.
+        return choice | {"token_ids": delta.tokens} | _prompt_ids(delta) if delta.tokens else choice
 
     def _name(self, token: int) -> str:
-        return self._tokenizer.piece(token).decode(errors="backslashreplace")
+        if self._style.names_tokens_by_id:
+            return f"token_id:{token}"
+        return token_names(self._tokenizer, [token])[0]
+
+    def _one_thing_each(self, delta: Delta) -> Iterator[Delta]:
+        """Clients take one kind of output from a chunk, and end a call when they see another."""
+        index, shows_reasoning = delta.choice, delta.reasoning and not self._style.hides_reasoning
+        parts = [Delta(index, reasoning=delta.reasoning)] if shows_reasoning else []
+        parts += [Delta(index, delta.text)] if delta.text else []
+        parts += [Delta(index, calls=[call]) for call in delta.calls]
+        if delta.logprobs or delta.tokens:
+            parts = parts or [Delta(index)]
+            last = parts[-1]
+            last.logprobs, last.tokens, last.prompt = delta.logprobs, delta.tokens, delta.prompt
+        yield from parts
+        if delta.finish:
+            yield Delta(index, finish=delta.finish)
 
     @abstractmethod
     def _whole_text(self, delta: Delta) -> Json: ...
@@ -86,7 +111,8 @@ class ChatReply(_OpenAiReply):
     def _whole_text(self, delta: Delta) -> Json:
         content = delta.text or (None if delta.calls else "")
         message = {"role": "assistant", "content": content, "refusal": None}
-        return {"message": message | _reasoning(delta) | self._calls(delta.calls, whole=True)}
+        reasoning = {} if self._style.hides_reasoning else _reasoning(delta)
+        return {"message": message | reasoning | self._calls(delta.calls, whole=True)}
 
     def _chunk_text(self, delta: Delta) -> Json:
         new = _reasoning(delta) | self._calls(delta.calls, whole=False)
@@ -180,6 +206,14 @@ def openai_usage(usage: Usage) -> Json:
     }
 
 
+def token_names(tokenizer: Vocabulary, tokens: list[int]) -> list[str]:
+    return [tokenizer.piece(token).decode(errors="backslashreplace") for token in tokens]
+
+
+def _prompt_ids(delta: Delta) -> Json:
+    return {"prompt_token_ids": delta.prompt} if delta.prompt else {}
+
+
 def _reasoning(delta: Delta) -> Json:
     """Kimi K2.5's clients read one name, and K2.6's the other."""
     return dict.fromkeys(
@@ -192,17 +226,3 @@ def _call(call: Call) -> Json:
     if call.name is None:
         return {kind: {key: call.arguments}}
     return {"id": call.id, "type": kind, kind: {"name": call.name, key: call.arguments}}
-
-
-def _one_thing_each(delta: Delta) -> Iterator[Delta]:
-    """Clients take one kind of output from a chunk, and end a call when they see another."""
-    index = delta.choice
-    parts = [Delta(index, reasoning=delta.reasoning)] if delta.reasoning else []
-    parts += [Delta(index, delta.text)] if delta.text else []
-    parts += [Delta(index, calls=[call]) for call in delta.calls]
-    if delta.logprobs:
-        parts = parts or [Delta(index)]
-        parts[-1].logprobs = delta.logprobs
-    yield from parts
-    if delta.finish:
-        yield Delta(index, finish=delta.finish)

@@ -125,7 +125,7 @@ BAD_FIELDS = [
     ("temperature", "hot"), ("top_p", 1.5), ("top_k", -2), ("top_k", 1.5), ("top_k", 2**40),
     ("min_p", 2), ("repetition_penalty", 0), ("frequency_penalty", 3), ("presence_penalty", -3),
     ("max_tokens", 0), ("max_completion_tokens", -1), ("n", 0), ("n", 129), ("seed", "x"),
-    ("stop", 5), ("stop", [""]), ("stop", list("abcde")), ("logit_bias", {"1": 101}),
+    ("stop", 5), ("stop", [""]), ("stop", ["a"] * 33), ("logit_bias", {"1": 101}),
     ("logit_bias", {"x": 1}), ("logit_bias", {"258": 1}), ("logit_bias", {"-1": 1}),
     ("top_logprobs", 21), ("top_logprobs", 2), ("stream", "yes"), ("model", "other"),
     ("tools", [{"type": "function"}]), ("response_format", {"type": "yaml"}),

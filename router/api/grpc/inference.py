@@ -45,11 +45,13 @@ class Inference:
         """Not a generator: gRPC would leave one suspended, and unclosed, when a write fails."""
         async with self._generating(call, context) as (generation, reply):
             async for deltas in generation.deltas():
-                if chunk := reply.chunk(deltas, generation.final_usage(deltas)):
+                is_running, lifecycle = reply.has_running_usage, generation.lifecycle
+                usage = lifecycle.usage if is_running else generation.final_usage(deltas)
+                if chunk := reply.chunk(deltas, usage):
                     await context.write(chunk)
 
     async def _tokenize(self, call: Call, context: ServicerContext) -> pb.TokenizeResponse:
-        model, request = await self._read(call, pb.TokenizeRequest, tokenize_request)
+        _, model, request = await self._read(call, pb.TokenizeRequest, tokenize_request)
         return pb.TokenizeResponse(tokens=await model.tokenize(request))
 
     async def _list_models(self, call: Call, context: ServicerContext) -> pb.ListModelsResponse:
@@ -60,7 +62,7 @@ class Inference:
         self, call: Call, context: ServicerContext
     ) -> AsyncIterator[tuple[Generation, GrpcReply]]:
         """gRPC cancels the task when its client leaves or its deadline passes."""
-        model, request = await self._read(call, pb.ChatRequest, chat_request)
+        given, model, request = await self._read(call, pb.ChatRequest, chat_request)
         request.session = call.metadata.get("x-session-affinity") or request.session
         request.parent_session = call.metadata.get("x-parent-session-id")
         request.timeout = context.time_remaining()
@@ -70,21 +72,23 @@ class Inference:
             lifecycle = generation.lifecycle
             metadata = {"x-request-id": lifecycle.submit.request} | generation.headers
             await context.send_initial_metadata(tuple(metadata.items()))
-            reply = GrpcReply(lifecycle.submit.request, model.spec.name, model.prompter.tokenizer)
+            names = lifecycle.submit.request, model.spec.name
+            reply = GrpcReply(*names, model.prompter.tokenizer, given.continuous_usage_stats)
             yield generation, reply
         finally:
             generation.close()
 
     async def _read(
         self, call: Call, kind: type, convert: Callable[[Any], tuple[str, Request]]
-    ) -> tuple[Model, Request]:
-        def work() -> tuple[str, Request]:
-            return convert(decode(call.data, kind))
+    ) -> tuple[Any, Model, Request]:
+        def work() -> tuple[Any, str, Request]:
+            given = decode(call.data, kind)
+            return given, *convert(given)
 
         size, offload = len(call.data), self._service.offloads.people
-        name, request = work() if size <= _INLINE_BYTES else await offload.run(work, size)
+        given, name, request = work() if size <= _INLINE_BYTES else await offload.run(work, size)
         request.size, request.caller = size, call.caller
-        return self._service.model(name or None), request
+        return given, self._service.model(name or None), request
 
 
 def _card(model: Model) -> pb.Model:

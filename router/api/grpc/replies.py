@@ -19,6 +19,7 @@ class GrpcReply:
     request: str
     model: str
     tokenizer: Vocabulary
+    has_running_usage: bool = False
 
     def whole(self, choices: list[Delta], usage: Usage) -> pb.ChatResponse:
         return pb.ChatResponse(
@@ -26,18 +27,24 @@ class GrpcReply:
             model=self.model,
             choices=map(self._choice, choices),
             usage=asdict(usage),
+            prompt_token_ids=choices[0].prompt,
         )
 
     def chunk(self, deltas: list[Delta], usage: Usage | None) -> pb.ChatChunk | None:
         """None if there is nothing to say, as when a token ends within a character."""
-        news = [d for d in deltas if d.reasoning or d.text or d.calls or d.logprobs or d.finish]
-        if not news and not usage:
+        news = [
+            d
+            for d in deltas
+            if d.reasoning or d.text or d.calls or d.logprobs or d.tokens or d.finish
+        ]
+        if not news:
             return None
         return pb.ChatChunk(
             id=self.request,
             model=self.model,
             choices=map(self._delta, news),
             usage=asdict(usage) if usage else None,
+            prompt_token_ids=next((d.prompt for d in news if d.prompt), None),
         )
 
     def _choice(self, delta: Delta) -> pb.Choice:
@@ -68,6 +75,7 @@ class GrpcReply:
             "logprobs": positions,
             "finish_reason": _FINISHES[delta.finish],
             "stop": delta.stop,
+            "token_ids": delta.tokens,
         }
 
     def _logprob(self, token: int, logprob: float) -> pb.TokenLogprob:

@@ -15,7 +15,10 @@ from router.request import Chat, Request
 _SAME_ON_HTTP = (
     *SamplingOptions.__struct_fields__,
     *("parallel_tool_calls", "thinking", "seed", "n", "ignore_eos", "logprobs", "top_logprobs"),
+    *("min_tokens", "include_stop_str_in_output", "skip_special_tokens", "return_token_ids"),
+    *("reasoning_effort", "thinking_token_budget", "continue_final_message"),
 )
+_LISTS = ("stop", "stop_token_ids", "bad_words", "allowed_token_ids")
 _ROLES: dict[int, str] = {
     pb.ROLE_SYSTEM: "system",
     pb.ROLE_USER: "user",
@@ -37,7 +40,10 @@ def chat_request(given: pb.ChatRequest) -> tuple[str, Request]:
         request = msgspec.convert(_body(given), ChatBody).request()
     except msgspec.ValidationError as error:
         raise refusal(error) from None
-    _attach_files(given, request)
+    assert isinstance(request.prompt, Chat)
+    if given.HasField("keep_reasoning"):
+        request.prompt.keeps_reasoning = given.keep_reasoning
+    _attach_files(given, request.prompt)
     return given.model, request
 
 
@@ -57,7 +63,7 @@ def _body(given: pb.ChatRequest) -> Json:
         "tool_choice": _tool_choice(given.tool_choice),
         "response_format": _format(given.response_format),
         "chat_template_kwargs": _object(given.chat_template_kwargs or "{}", "chat_template_kwargs"),
-        "stop": list(given.stop),
+        **{name: list(getattr(given, name)) for name in _LISTS},
         "logit_bias": dict(given.logit_bias),
         "options": {"rejectIfBusy": given.reject_if_busy},
     }
@@ -80,6 +86,7 @@ def _message(given: pb.Message, field: str) -> Json:
         "tool_calls": list(map(_call, given.tool_calls)),
         "tool_call_id": given.tool_call_id or None,
         "name": given.name or None,
+        "tools": [_tool(each, f"{field}.tools[{i}]") for i, each in enumerate(given.tools)],
     }
 
 
@@ -92,12 +99,11 @@ def _part(given: pb.Part, field: str) -> Json:
     return {"type": "image_url", "image_url": {"url": given.image.url, "detail": detail}}
 
 
-def _attach_files(given: pb.ChatRequest, request: Request) -> None:
+def _attach_files(given: pb.ChatRequest, chat: Chat) -> None:
     """Bytes go around the body, which could hold them only as base64."""
-    assert isinstance(request.prompt, Chat)
     parts = (part for message in given.messages for part in message.content)
     images = (part.image for part in parts if part.HasField("image"))
-    for image, converted in zip(images, request.prompt.images, strict=True):
+    for image, converted in zip(images, chat.images, strict=True):
         if image.HasField("data"):
             converted.fetched = image.data
 
@@ -129,11 +135,11 @@ def _tool_choice(given: pb.ToolChoice) -> str | Json:
 
 def _format(given: pb.ResponseFormat) -> Json:
     kind = given.WhichOneof("kind")
-    body: Json = {"type": kind}
+    body: Json = {"type": kind} | _present(given, "strict")
     if kind == "json_schema":
         body[kind] = {"schema": _object(given.json_schema, "response_format.json_schema")}
-    elif kind == "regex":
-        body[kind] = given.regex
+    elif kind in ("regex", "grammar"):
+        body[kind] = getattr(given, kind)
     elif kind == "choice":
         body[kind] = list(given.choice.texts)
     return body
@@ -148,7 +154,8 @@ def _object(text: str, field: str) -> Json:
 
 def _check_json_size(given: pb.ChatRequest) -> None:
     texts = [given.chat_template_kwargs, given.response_format.json_schema]
-    texts += [tool.function.parameters for tool in given.tools]
+    for holder in (given, *given.messages):
+        texts += [tool.function.parameters for tool in holder.tools]
     if sum(text.count(mark) for text in texts for mark in ",[{") > MAX_MARKS:
         message = f"The request's JSON has over {MAX_MARKS:,} commas and opening brackets."
         raise RequestError(Problem.TOO_LARGE, message, "body")

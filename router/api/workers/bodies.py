@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from baton.specs import ModelSpec, SamplingOptions
 from router.api.bodies import RunBody
-from router.api.messages import Json, Message
+from router.api.messages import Message
 from router.errors import Problem, RequestError
 from router.limits import MAX_MESSAGES
 from router.request import Request
@@ -63,9 +63,6 @@ class LegacyBody(WorkersBody, kw_only=True):
         request.logprobs = None  # the result has no place for them
         return request
 
-    def _variables(self) -> Json:
+    def _default_switch(self) -> bool:
         """Nor has it a place for reasoning, which would use up the small cap unseen."""
-        variables = super()._variables()
-        has_switch = variables.keys() & {"thinking", "enable_thinking"}
-        is_decided = has_switch or self.thinking or self.reasoning_effort
-        return variables if is_decided else variables | {"thinking": False}
+        return False

@@ -35,7 +35,10 @@ def _chat_output() -> Json:
         function_call=function,
     )
     finish = {"enum": ["stop", "length", "tool_calls", "function_call"]}
-    choice = _object({"index": _of("integer"), "message": message, "finish_reason": finish})
+    ids = _list(_of("integer"))
+    choice = _object(
+        {"index": _of("integer"), "message": message, "finish_reason": finish}, token_ids=ids
+    )
     fields = {
         "id": _of("string"),
         "object": {"const": "chat.completion"},
@@ -44,7 +47,7 @@ def _chat_output() -> Json:
         "choices": _list(choice),
         "usage": _usage(),
     }
-    return _object(fields) | {"description": "A chat completion."}
+    return _object(fields, prompt_token_ids=ids) | {"description": "A chat completion."}
 
 
 def _legacy_output() -> Json:

@@ -150,6 +150,97 @@ async def test_items_render_as_the_same_chat_does(scripted, client):
     assert len(scripted.submits[0].images) == 2
 
 
+async def test_an_agents_session_with_a_tool_search_stays_cached(scripted):
+    """In the shapes that Codex sends, with a second question after a final answer."""
+    search = {"type": "tool_search", "execution": "client", "parameters": PATH}
+    found = FILES | {"tools": [LIST | {"defer_loading": True}, PATCH]}
+    fields = {"tools": [search, SEARCH], "include": ["reasoning.encrypted_content"]}
+    history, computed = [{"role": "user", "content": "hi"}], 0
+
+    async def turn(text, *calls, first=0):
+        nonlocal computed
+        scripted.say(kimi_says(text, *calls, reasoning="Let me think. " * 3, first=first))
+        response = (await frames_of(scripted, input=history, **fields))[-1]["response"]
+        assert response["usage"]["input_tokens_details"]["cached_tokens"] >= computed - 16
+        computed = response["usage"]["total_tokens"]
+        history.extend(response["output"])
+        return history[-1]
+
+    call = await turn("", ("tool_search", {"path": "lists"}))
+    assert (call["type"], call["execution"]) == ("tool_search_call", "client")
+    assert call["arguments"] == {"path": "lists"}
+    history.append({"type": "tool_search_output", "call_id": call["call_id"], "tools": [found]})
+    call = await turn("", ("files__patch", {"input": "+a"}), first=1)
+    assert (call["type"], call["namespace"], call["name"]) == ("custom_tool_call", "files", "patch")
+    pdf = {"type": "input_file", "file_data": "data:application/pdf;base64,JVBERi0="}
+    history.append({"type": "custom_tool_call_output", "call_id": call["call_id"], "output": [pdf]})
+    await turn("Done.")
+    history.append({"role": "user", "content": "And now?"})
+    call = await turn("", ("files__list", {"path": "."}), first=2)
+    assert (call["namespace"], call["name"]) == ("files", "list")
+    assert "files__list" not in scripted.prompts[0] and "was left out" in scripted.prompts[2]
+
+
+async def test_built_in_tools_that_the_client_runs_have_their_own_items(scripted, client):
+    change = {"diff": "+a\n", "path": "b", "type": "create_file"}
+    calls = ("shell", {"commands": ["ls"]}), ("local_shell", {"command": ["pwd"]})
+    scripted.say(said := kimi_says("", *calls, ("apply_patch", change)))
+    fields = {"tools": [{"type": kind} for kind in ("shell", "local_shell", "apply_patch")]}
+    shell, local, patch = output = (await whole(client, **fields | INSTANT)).output
+    assert (shell.action.commands, local.action.command) == (["ls"], ["pwd"])
+    assert patch.operation.to_dict() == change
+    frames = await frames_of(scripted, **fields | INSTANT)
+    assert frames[-2]["item"]["operation"] == change
+
+    ran = {"stdout": "a.txt", "stderr": "oops", "outcome": {"type": "exit", "exit_code": 2}}
+    results = [
+        {"type": "shell_call_output", "call_id": shell.call_id, "output": [ran]},
+        {"type": "local_shell_call_output", "id": local.call_id, "output": "/home"},
+        {"type": "apply_patch_call_output", "call_id": patch.call_id, "status": "failed"},
+    ]
+    history = [{"role": "user", "content": "hi"}, *output, *results]
+    forced = await whole(client, input=history, tool_choice={"type": "shell"}, **fields | INSTANT)
+    assert [item.type for item in forced.output] == ["shell_call"]
+    assert scripted.prompts[-1].startswith(scripted.prompts[0] + said)
+    shown = ":0\na.txt\nstderr:\noops\nExit code: 2\n<.*:1\n/home<.*:2\nStatus: failed"
+    assert re.search(shown, scripted.prompts[-1])
+
+
+async def test_a_reply_that_was_cut_off_can_be_continued(scripted, client):
+    scripted.say(kimi_says("One, two, three", reasoning="Hm"))
+    first = await whole(client, max_output_tokens=10, include=["message.output_text.logprobs"])
+    text = first.output[-1].content[0]
+    assert text.text and "".join(entry.token for entry in text.logprobs) == text.text
+    scripted.say(" four")
+    second = await whole(client, input=[{"role": "user", "content": "hi"}, *first.output])
+    assert scripted.prompts[1] == f"{scripted.prompts[0]}Hm</think>{text.text}"
+    assert second.output_text == " four"
+
+
+async def test_truncation_drops_the_oldest_turns_and_keeps_what_is_in_use(scripted, client):
+    def round_of(number):
+        call = {"type": "function_call", "call_id": f"c{number}", "name": "read"}
+        result = {"type": "function_call_output", "call_id": f"c{number}"}
+        return [call, result | {"output": f"page {number}. " + "x" * 4000}]
+
+    history = [
+        {"role": "user", "content": "Old question"},
+        {"type": "tool_search_call", "call_id": "s", "arguments": {}},
+        {"type": "tool_search_output", "call_id": "s", "tools": [READ]},
+        {"role": "user", "content": "New question"},
+        *(item for number in range(3) for item in round_of(number)),
+    ]
+    history[-1]["output"] = "last page"
+    fields = {"instructions": "Be brief.", "max_output_tokens": 1, "truncation": "auto"}
+    await whole(client, input=history, tool_choice={"type": "function", "name": "read"}, **fields)
+    prompt = scripted.prompts[0]
+    assert all(kept in prompt for kept in ("Be brief.", "New question", "page 1", "last page"))
+    assert "Old question" not in prompt and "page 0" not in prompt
+    assert prompt.count("<|tool_call_begin|>") == prompt.count("## Return of") == 2
+    with pytest.raises(openai.BadRequestError, match="exceeds the context window"):
+        await whole(client, input=[*history, {"role": "user", "content": "x" * 9000}], **fields)
+
+
 async def test_tool_choice_limits_what_the_model_may_do(scripted, client):
     async def called(said, choice, **fields):
         scripted.say(said)
@@ -199,6 +290,7 @@ async def test_refusals_name_the_clients_field(client):
     remote = {"type": "object", "properties": {"a": {"$ref": "#/nowhere"}}}
     strict = READ | {"parameters": remote, "strict": True}
     deep = json.loads('{"a":' * 100 + "1" + "}" * 100)
+    late = {"type": "additional_tools", "tools": [strict]}
     cases = {
         "previous_response_id": {"previous_response_id": "resp_1"},
         "conversation": {"conversation": {"id": "conv_1"}},
@@ -211,6 +303,7 @@ async def test_refusals_name_the_clients_field(client):
         "input[0].content[0].image_url": part(type="input_image", image_url="data:,AAAA"),
         "tools[0].parameters": {"tools": [READ | {"parameters": deep}]},
         "tools[1].tools[0]": {"tools": [SEARCH, FILES | {"tools": [strict]}]},
+        "input[1].tools[0]": {"input": [{"role": "user", "content": "hi"}, late], "tools": [LIST]},
         "tool_choice": {"tools": [SEARCH], "tool_choice": SEARCH},
         "text.format.schema": {"text": {"format": {"type": "json_schema", "schema": remote}}},
     }
@@ -221,6 +314,7 @@ async def test_refusals_name_the_clients_field(client):
     with pytest.raises(openai.BadRequestError) as refusal:
         await streamed(client, input="a b " * 5000)
     assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "input")
+    assert "Your input exceeds the context window of this model." in refusal.value.message
 
 
 async def test_a_worker_lost_within_a_call_fails_the_stream_and_never_finishes_the_call(scripted):

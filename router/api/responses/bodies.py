@@ -1,110 +1,152 @@
 """The body of OpenAI's Responses route. Unknown fields are ignored; null is absent."""
 
-from typing import Annotated, Literal
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Annotated, ClassVar, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from baton.specs import SamplingOptions, TokenCount
-from router.api.bodies import CacheSalt
+from router.api.bodies import Body
 from router.api.delivery import Json
-from router.api.responses.items import Item, plain_messages
-from router.api.responses.tools import (
-    Declared,
-    ResponsesChoice,
-    ResponsesTool,
-    declare,
-    plain_choice,
-)
-from router.errors import invalid
+from router.api.refusals import CHAT_REFUSALS, Refusals, refuse
+from router.api.responses.history import History
+from router.api.responses.items import Item, ReasoningConfig, TextConfig
+from router.api.responses.tools import ResponsesChoice, ResponsesTool, plain_choice
+from router.api.responses.toolset import Toolset
+from router.api.thinking import NO_EFFORT, Budget
+from router.errors import ContextOverflow, RequestError, invalid
 from router.limits import MAX_MESSAGES, check_nesting
 from router.request import Chat, OutputFormat, Request
 
-_STATEFUL = {
-    "previous_response_id": "send the whole conversation in `input`",
-    "conversation": "send the whole conversation in `input`",
-    "prompt": "send the prompt's text in `instructions`",
-    "background": "wait for the response, or stream it",
-}
+_NO_STATE = "this server keeps no state between requests"
+_REFUSALS = Refusals(
+    CHAT_REFUSALS.fields
+    | refuse(
+        f"{_NO_STATE}; send the whole conversation in `input`",
+        *("previous_response_id", "conversation", "previous_input_messages"),
+    )
+    | refuse(f"{_NO_STATE}; send the prompt's text in `instructions`", "prompt")
+    | refuse(f"{_NO_STATE}; wait for the response, or stream it", "background")
+    | refuse("this server does not compact; use `truncation`", "context_management")
+    | refuse("this server runs no agents; let the client start them", "multi_agent.enabled")
+    | refuse("send the request with `max_output_tokens: 1`", "prompt_cache_options.prewarm")
+    | refuse("only the standard mode is supported", "reasoning.mode", neutral=("standard",))
+    | refuse("a response has only one output", "n", neutral=(1,))
+    | refuse("the chat template adds those that a chat needs", "add_special_tokens")
+    | refuse(
+        "a response cannot include this",
+        *("enable_response_messages", "return_token_ids", "return_tokens_as_token_ids"),
+    )
+    | refuse(
+        "it is a field of chat completions; use `reasoning.effort` or `thinking_token_budget`",
+        *("reasoning_effort", "thinking", "enable_thinking", "thinking_budget"),
+        neutral=(),
+    )
+)
+_KEEPS_REASONING = {"all_turns": True, "current_turn": False}
+_TEMPLATE_KEEPS = {"preserve_thinking", "clear_thinking"}
 
 
-class TextFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"] | None = None
-    schema: Json | None = None
+class ResponsesBody(Body, kw_only=True, dict=True):
+    refusals: ClassVar[Refusals] = _REFUSALS
 
-    def wanted(self) -> OutputFormat | None:
-        field = "text.format.schema"
-        if self.type != "json_schema":
-            return OutputFormat("json", None, "text.format") if self.type == "json_object" else None
-        if self.schema is None:
-            raise invalid(field, "it is required")
-        check_nesting(self.schema, field)
-        return OutputFormat("json", self.schema, field)
-
-
-class TextConfig(Struct):
-    format: TextFormat | None = None
-
-
-class ReasoningConfig(Struct):
-    effort: str | None = None
-    summary: str | None = None
-
-
-class ResponsesBody(SamplingOptions, kw_only=True):
-    model: str | None = None
     input: str | Annotated[list[Item], Meta(max_length=MAX_MESSAGES)] | None = None
     instructions: str | None = None
     max_output_tokens: TokenCount | None = None
-    stream: bool | None = None
     reasoning: ReasoningConfig | None = None
     text: TextConfig | None = None
     tools: list[ResponsesTool] | None = None
     tool_choice: Literal["none", "auto", "required"] | ResponsesChoice | None = None
     parallel_tool_calls: bool | None = None
+    truncation: Literal["auto", "disabled"] | None = None
     include: list[str] | None = None
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     metadata: dict[str, str] | None = None
-    prompt_cache_key: str | None = None
-    cache_salt: CacheSalt | None = None
-    previous_response_id: str | None = None
-    conversation: str | Json | None = None
-    prompt: Json | None = None
-    background: bool | None = None
+    chat_template_kwargs: Json | None = None
+    continue_final_message: bool | None = None
+    include_reasoning: bool | None = None
+    thinking_token_budget: Budget | None = None
 
     def request(self) -> Request:
-        for field, advice in _STATEFUL.items():
-            if getattr(self, field):
-                raise invalid(field, f"this server keeps no state between requests; {advice}")
-        return Request(
-            prompt=self._chat(),
-            prompt_field="input",
-            options=SamplingOptions(max_tokens=self.max_output_tokens).over(self),
-            format=self.text.format.wanted() if self.text and self.text.format else None,
-            session=self.prompt_cache_key,
-            salt=self.cache_salt,
+        logprobs = (self.top_logprobs or 0) if self.wants_logprobs else None
+        request = self._request(self._chat, "input", logprobs)
+        request.options = SamplingOptions(max_tokens=self.max_output_tokens).over(request.options)
+        if self.thinking_token_budget != -1:
+            request.thinking_budget = self.thinking_token_budget
+        return request
+
+    def includes(self, name: str) -> bool:
+        return name in (self.include or ())
+
+    @cached_property
+    def wants_logprobs(self) -> bool:
+        return bool(self.top_logprobs) or self.includes("message.output_text.logprobs")
+
+    @property
+    def wants_summary(self) -> bool:
+        given = self.reasoning or ReasoningConfig()
+        return (given.summary or given.generate_summary) not in (None, "none")
+
+    @cached_property
+    def history(self) -> History:
+        history = History(
+            Toolset(self.tools or []),
+            self.reasoning.checked_effort("reasoning") if self.reasoning else None,
+            self.text.format.wanted("text.format") if self.text and self.text.format else None,
         )
+        given = self.input
+        items = [Item(role="user", content=given)] if isinstance(given, str) else given or []
+        for index, item in enumerate(items):
+            history.add(item, f"input[{index}]")
+        return history
 
-    def declared_tools(self) -> list[Declared]:
-        found = declare(self.tools, "tools")
-        for index, item in enumerate(self._items()):
-            if item.type == "additional_tools":
-                found += declare(item.tools, f"input[{index}].tools")
-        return found
+    def in_own_words(self, error: RequestError) -> RequestError:
+        """The router numbers tools in one flat list, and a chat template speaks of `messages`."""
+        if isinstance(error, ContextOverflow):  # Clients look for OpenAI's words.
+            message = f"Your input exceeds the context window of this model. {error.message}"
+            return RequestError(error.problem, message, error.field)
+        tools = self.history.tools.known
+        names = [tool["function"]["name"] for tool in self._chat.callable_tools]
+        fields = {f"tools[{index}]": tools[name].field for index, name in enumerate(names)}
+        return error.renamed(fields | {"messages": "input"})
 
-    def _items(self) -> list[Item]:
-        if isinstance(self.input, str):
-            return [Item(role="user", content=self.input)]
-        return self.input or []
+    def _formats(self) -> Iterator[OutputFormat]:
+        if self.history.format:
+            yield self.history.format
+        yield from super()._formats()
 
+    @cached_property
     def _chat(self) -> Chat:
+        history, tools = self.history, self.history.tools
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        messages = system + plain_messages(self._items())
+        messages = system + history.messages()
         if not 0 < len(messages) <= MAX_MESSAGES:
             raise invalid("input", f"with `instructions`, it needs 1 to {MAX_MESSAGES} messages")
-        tools = self.declared_tools()
+        if self.continue_final_message and messages[-1]["role"] != "assistant":
+            complaint = "only a last message from the assistant can be continued"
+            raise invalid("continue_final_message", complaint)
+        check_nesting(self.chat_template_kwargs, "chat_template_kwargs")
+        choice = plain_choice(self.tool_choice or "auto", self.parallel_tool_calls is not False)
         return Chat(
             messages,
-            {"thinking": False} if self.reasoning and self.reasoning.effort == "none" else {},
-            [each.plain() for each in tools],
-            plain_choice(self.tool_choice or "auto", self.parallel_tool_calls is not False),
-            frozenset(each.name for each in tools if each.tool.type == "custom"),
+            self.chat_template_kwargs or {},
+            [each.plain() for each in tools.first],
+            tools.narrowed(choice),
+            frozenset(name for name, each in tools.known.items() if each.tool.type == "custom"),
+            thinking=history.effort not in NO_EFFORT if history.effort else None,
+            effort=None if history.effort in NO_EFFORT else history.effort,
+            keeps_reasoning=self._keeps_reasoning(),
+            continues=history.is_unfinished or bool(self.continue_final_message),
         )
+
+    def _keeps_reasoning(self) -> bool | None:
+        """A client that asks for `encrypted_content` does so to have its reasoning used again.
+
+        Codex is one, and gives no `context` for a model that it does not know. If its reasoning
+        were dropped, every new user message would have the whole turn before it computed again.
+        """
+        if self.reasoning and self.reasoning.context in _KEEPS_REASONING:
+            return _KEEPS_REASONING[self.reasoning.context]
+        is_set = _TEMPLATE_KEEPS & (self.chat_template_kwargs or {}).keys()
+        return True if self.includes("reasoning.encrypted_content") and not is_set else None

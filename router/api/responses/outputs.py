@@ -1,8 +1,10 @@
 """The output items of a response, and the events that stream each."""
 
+import json
 from abc import ABC, abstractmethod
 
 from router.api.delivery import Json
+from router.api.responses.builtin import BUILT_INS
 from router.api.responses.reasoning import pack_reasoning
 from router.api.responses.tools import Declared
 from router.request import Call
@@ -26,9 +28,14 @@ class Output(ABC):
     def begin(self) -> list[Json]:
         return [self._item_event("added")]
 
-    def add(self, text: str) -> Json:
+    @property
+    def is_listed(self) -> bool:
+        """Whether the response's `output` has it."""
+        return True
+
+    def add(self, text: str) -> list[Json]:
         self._pieces.append(text)
-        return self._event(f"{self.stem}.delta", {"delta": text})
+        return [self._event(f"{self.stem}.delta", {"delta": text})]
 
     def end(self, status: str) -> list[Json]:
         self.status = status
@@ -70,14 +77,24 @@ class _OnePart(Output):
 class Message(_OnePart):
     id_prefix, stem = "msg", "output_text"
 
+    def __init__(self, request: str, index: int) -> None:
+        super().__init__(request, index)
+        self._logprobs: list[Json] = []
+
+    def add_scored(self, text: str, logprobs: list[Json]) -> list[Json]:
+        self._logprobs += logprobs
+        return [event | {"logprobs": logprobs} for event in self.add(text)]
+
     def _fields(self, text: str) -> Json:
         return {"type": "message", "role": "assistant", "content": self._parts(text)}
 
     def _part(self, text: str) -> Json:
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+        logprobs = list(self._logprobs)
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
 
-    def _event(self, kind: str, fields: Json) -> Json:
-        return super()._event(kind, fields if "part" in fields else fields | {"logprobs": []})
+    def _text_done(self, text: str) -> list[Json]:
+        text_done, part_done = super()._text_done(text)
+        return [text_done | {"logprobs": self._logprobs}, part_done]
 
 
 class Reasoning(_OnePart):
@@ -120,3 +137,35 @@ class FunctionCall(Output):
 class CustomCall(FunctionCall):
     id_prefix, stem, text_key = "ctc", "custom_tool_call_input", "input"
     item_type = "custom_tool_call"
+
+
+class BuiltInCall(FunctionCall):
+    """Its item holds the arguments as an object, so it is sent only when they are whole."""
+
+    id_prefix = "call"
+
+    def __init__(self, request: str, index: int, call: Call, declared: Declared | None) -> None:
+        super().__init__(request, index, call, declared)
+        self._built_in = BUILT_INS[str(call.name)]
+        self._head = {"type": f"{call.name}_call", "call_id": call.id}
+
+    @property
+    def is_listed(self) -> bool:
+        return self.status == "completed"
+
+    def begin(self) -> list[Json]:
+        return []
+
+    def add(self, text: str) -> list[Json]:
+        self._pieces.append(text)
+        return []
+
+    def end(self, status: str) -> list[Json]:
+        if status != "completed":
+            return []
+        added = self._item_event("added")
+        self.status = status
+        return [added, self._item_event("done")]
+
+    def _fields(self, text: str) -> Json:
+        return self._head | self._built_in.item_fields(json.loads(text))

@@ -5,12 +5,12 @@ from functools import partial
 from starlette.requests import Request as HttpRequest
 from starlette.routing import Route
 
-from router.api.delivery import Delivery, Json
+from router.api.delivery import Delivery
 from router.api.intake import read_request
 from router.api.replies import error_reply
 from router.api.responses.bodies import ResponsesBody
 from router.api.responses.replies import ResponseReply
-from router.errors import RequestError
+from router.api.responses.truncation import TruncatingDelivery
 from router.service import Service
 
 
@@ -24,13 +24,9 @@ class Responses:
     async def create(self, http: HttpRequest) -> Delivery:
         kind = ResponsesBody
         body, request = await read_request(http, kind, kind.request, self._service.offloads.people)
-        http.state.error_reply = partial(_in_own_fields, body)
+        http.state.error_reply = lambda error: error_reply(body.in_own_words(error))
         model = self._service.model(body.model)
-        reply = partial(ResponseReply, model=model.spec.name, body=body)
-        return Delivery(model, request, bool(body.stream), reply)
-
-
-def _in_own_fields(body: ResponsesBody, error: RequestError) -> tuple[int, Json]:
-    """The router numbers tools in one flat list, and a chat template speaks of `messages`."""
-    fields = {f"tools[{index}]": each.field for index, each in enumerate(body.declared_tools())}
-    return error_reply(error.renamed(fields | {"messages": "input"}))
+        tokenizer = model.prompter.tokenizer
+        reply = partial(ResponseReply, model=model.spec.name, body=body, tokenizer=tokenizer)
+        delivery = TruncatingDelivery if body.truncation == "auto" else Delivery
+        return delivery(model, request, bool(body.stream), reply)

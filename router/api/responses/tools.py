@@ -1,16 +1,18 @@
-"""Tools of the Responses API, and the choice among them."""
+"""The definitions of tools in the Responses API, and the choice among them."""
 
+import json
 from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct
 
 from router.api.delivery import Json
+from router.api.responses.builtin import BUILT_INS, with_skills
 from router.errors import invalid
 from router.limits import check_nesting
 from router.request import ToolChoice, custom_tool
 
-_CALLABLE = (None, "function", "custom")
+_NAMED = (None, "function", "custom")
 
 
 class InputFormat(Struct):
@@ -18,13 +20,23 @@ class InputFormat(Struct):
     definition: str | None = None
 
 
+class Environment(Struct):
+    type: str | None = None
+    skills: list[Json] | None = None
+
+
 class FlatTool(Struct, kw_only=True):
     type: str | None = None
     name: str | None = None
     description: str | None = None
     parameters: Json | None = None
+    output_schema: Json | None = None
     strict: bool | None = None
-    format: InputFormat | None = None
+    defer_loading: bool | None = None
+    allowed_callers: list[str] | None = None
+    format: InputFormat | None = None  # of a custom tool
+    execution: Literal["client", "server"] | None = None  # of a tool search
+    environment: Environment | str | None = None  # a shell has the object
 
 
 class ResponsesTool(FlatTool, kw_only=True):
@@ -35,6 +47,13 @@ class NamedTool(Struct, kw_only=True, omit_defaults=True):
     type: str | None = None
     name: str | None = None
     namespace: str | None = None
+
+    @property
+    def shown_name(self) -> str:
+        """Empty for a tool that OpenAI would have run."""
+        if self.type in _NAMED:
+            return full_name(self.namespace, self.name)
+        return self.type if self.type in BUILT_INS else ""
 
 
 class ResponsesChoice(NamedTool, kw_only=True):
@@ -49,37 +68,79 @@ class Declared:
     tool: FlatTool
     field: str
     namespace: str | None = None
+    preface: str | None = None  # what its namespace says of itself
 
     @property
     def name(self) -> str:
-        return full_name(self.namespace, self.tool.name)
+        is_named = self.tool.type in _NAMED
+        return full_name(self.namespace, self.tool.name) if is_named else str(self.tool.type)
 
     def plain(self) -> Json:
-        tool = self.tool
+        tool, built_in = self.tool, BUILT_INS.get(self.tool.type or "")
         check_nesting(tool.parameters, f"{self.field}.parameters")
         if tool.type == "custom":
-            return custom_tool(self.name, _with_grammar(tool))
+            return custom_tool(self.name, self._description())
+        parameters = built_in.parameters if built_in and not tool.parameters else tool.parameters
         function = {
             "name": self.name,
-            "description": tool.description,
-            "parameters": tool.parameters,
+            "description": self._description(),
+            "parameters": parameters,
             "strict": tool.strict,
         }
         given = {key: value for key, value in function.items() if value is not None}
         return {"type": "function", "function": given}
 
+    def _description(self) -> str | None:
+        """It holds all that a chat format has no other place for."""
+        tool, notes = self.tool, []
+        if built_in := BUILT_INS.get(tool.type or ""):
+            skills = tool.environment.skills if isinstance(tool.environment, Environment) else None
+            check_nesting(skills, f"{self.field}.environment.skills")
+            return with_skills(tool.description or built_in.description, skills or [])
+        if self.preface:
+            notes.append(f"About all `{full_name(self.namespace, '*')}` tools: {self.preface}")
+        if tool.output_schema:
+            check_nesting(tool.output_schema, f"{self.field}.output_schema")
+            schema = json.dumps(tool.output_schema, ensure_ascii=False)
+            notes.append(f"The result is JSON with this schema: {schema}")
+        # The grammar is not enforced, but it may be all that tells the model what to write.
+        if tool.format and tool.format.definition:
+            rule = f"The input must match this {tool.format.syntax or 'formal'} grammar:"
+            notes += [rule, tool.format.definition]
+        return "\n".join(filter(None, (tool.description, *notes))) or tool.description
 
-def declare(tools: list[ResponsesTool] | None, field: str) -> list[Declared]:
-    """OpenAI's built-in tools are skipped, since agents send them unasked."""
-    found = []
-    for index, tool in enumerate(tools or ()):
-        place = f"{field}[{index}]"
-        if tool.type == "namespace":
-            members = enumerate(tool.tools or ())
-            found += [Declared(member, f"{place}.tools[{i}]", tool.name) for i, member in members]
-        else:
-            found.append(Declared(tool, place))
-    return [each for each in found if each.tool.type in _CALLABLE]
+
+def declare(tool: ResponsesTool, field: str) -> list[Declared]:
+    """The tool itself, the members of a namespace, or nothing for a tool that is left out."""
+    if tool.type == "namespace":
+        # One member is enough to carry the namespace's description, which may be long.
+        return [
+            Declared(member, place, tool.name, None if index else tool.description)
+            for index, member in enumerate(tool.tools or ())
+            if _is_shown(member, place := f"{field}.tools[{index}]")
+        ]
+    return [Declared(tool, field)] if _is_shown(tool, field) else []
+
+
+def _is_shown(tool: FlatTool, field: str) -> bool:
+    """Refuses a tool that this server would have to run, unless it can do without it."""
+    if _is_web_search(tool.type):
+        return False  # Codex sends it with every request, and to refuse it would refuse Codex.
+    if tool.type == "tool_search" and tool.execution != "client":
+        # With no search to find them, deferred tools are all declared from the start.
+        return tool.execution is None and tool.parameters is not None
+    if tool.type not in _NAMED and tool.type not in BUILT_INS:
+        complaint = f"{str(tool.type)[:50]!r} tools are not supported; declare a function instead"
+        raise invalid(f"{field}.type", complaint)
+    if getattr(tool.environment, "type", tool.environment) not in (None, "local"):
+        raise invalid(f"{field}.environment", "this server has no containers, so it must be local")
+    if tool.allowed_callers and "direct" not in tool.allowed_callers:
+        raise invalid(f"{field}.allowed_callers", "this server runs no programs that call tools")
+    return True
+
+
+def _is_web_search(kind: str | None) -> bool:
+    return (kind or "").startswith("web_search")
 
 
 def full_name(namespace: str | None, name: str | None) -> str:
@@ -95,16 +156,13 @@ def plain_choice(
     if choice.type == "allowed_tools":
         if choice.tools is None:
             raise invalid("tool_choice.tools", "it is required")
-        names = (full_name(t.namespace, t.name) for t in choice.tools if t.type in _CALLABLE)
+        names = (_chosen(each) for each in choice.tools if not _is_web_search(each.type))
         return ToolChoice(choice.mode or "auto", tuple(names), parallel)
-    if choice.type not in _CALLABLE or not choice.name:
-        raise invalid("tool_choice", "it should give the `name` of a function or a custom tool")
-    return ToolChoice("required", (full_name(choice.namespace, choice.name),), parallel=False)
+    return ToolChoice("required", (_chosen(choice),), parallel=False)
 
 
-def _with_grammar(tool: FlatTool) -> str | None:
-    """The grammar is not enforced, but it may be all that tells the model what to write."""
-    if not (tool.format and tool.format.definition):
-        return tool.description
-    rule = f"The input must match this {tool.format.syntax or 'formal'} grammar:"
-    return "\n".join(filter(None, (tool.description, rule, tool.format.definition)))
+def _chosen(tool: NamedTool) -> str:
+    if not tool.shown_name:
+        complaint = "it should name a function, a custom tool, or a tool that the client runs"
+        raise invalid("tool_choice", complaint)
+    return tool.shown_name

@@ -1,0 +1,54 @@
+"""Picks out the log-probabilities of a reply's text, which is all that a response has a place for.
+
+The router gives those of every token, reasoning and calls too.
+"""
+
+from collections import deque
+
+from baton.messages import Logprobs
+from baton.vocabulary.base import Vocabulary
+from router.api.delivery import Json
+from router.request import Delta
+
+_THINK_END = b"</think>"
+
+
+class TextLogprobs:
+    def __init__(self, tokenizer: Vocabulary) -> None:
+        self._piece = tokenizer.piece
+        self._waiting: deque[tuple[int, Logprobs]] = deque()
+        self._has_text = False
+        # The bytes of text that no token has covered yet. Whitespace is not counted, since the
+        # parser may trim it.
+        self._uncovered = 0
+
+    def take(self, delta: Delta) -> list[Json]:
+        self._waiting += delta.logprobs
+        if delta.text and not self._has_text:
+            self._has_text = True
+            self._drop_reasoning()
+        self._uncovered += _solid(delta.text.encode())
+        found = []
+        while self._has_text and self._waiting:
+            token, logprobs = self._waiting[0]
+            if (size := _solid(self._piece(token))) and self._uncovered <= 0:
+                break
+            self._uncovered -= size
+            self._waiting.popleft()
+            top = [self._entry(*other) for other in logprobs.top]
+            found.append(self._entry(token, logprobs.chosen) | {"top_logprobs": top})
+        return found
+
+    def _drop_reasoning(self) -> None:
+        pieces = [self._piece(token) for token, _ in self._waiting]
+        for _ in range(pieces.index(_THINK_END) + 1 if _THINK_END in pieces else 0):
+            self._waiting.popleft()
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        piece = self._piece(token)
+        name = piece.decode(errors="backslashreplace")
+        return {"token": name, "logprob": logprob, "bytes": list(piece)}
+
+
+def _solid(text: bytes) -> int:
+    return sum(map(len, text.split()))

@@ -1,0 +1,110 @@
+"""The tools of one conversation, which come and go as its items are read."""
+
+from dataclasses import replace
+
+from msgspec import Struct
+
+from router.api.responses.tools import Declared, NamedTool, ResponsesTool, declare
+from router.errors import invalid
+from router.request import ToolChoice
+
+# One reference can stand for a whole namespace, so the size of a request does not bound this.
+_MAX_CHANGES = 65_536
+
+
+class ToolEntry(Struct):
+    definition: ResponsesTool | None = None
+    reference: NamedTool | None = None
+
+
+class ToolUpdate(Struct):
+    """The `tools` of a `configuration_update` item."""
+
+    add: list[ToolEntry] | None = None
+    remove: list[NamedTool] | None = None
+    replace: list[ToolEntry] | None = None
+
+
+class Toolset:
+    def __init__(self, tools: list[ResponsesTool]) -> None:
+        self.known: dict[str, Declared] = {}  # the last definition of each, by the name shown
+        self._namespaces: dict[str, dict[str, None]] = {}  # the names of each one's members
+        self._active: dict[str, None] = {}
+        self._removed: set[str] = set()
+        self._changes = 0
+        given = self._define(tools, "tools")
+        can_search = any(each.tool.type == "tool_search" for each in given)
+        # Those at the top of the prompt.
+        self.first = self._enable([d for d in given if not (can_search and d.tool.defer_loading)])
+
+    def load(self, tools: list[ResponsesTool], field: str) -> list[Declared]:
+        return self._enable(self._define(tools, field))
+
+    def load_first(self, tools: list[ResponsesTool], field: str) -> None:
+        """Adds to those at the top of the prompt."""
+        later = {each.name: each for each in self.load(tools, field)}
+        self._count(len(self.first), field)
+        self.first = [later.pop(each.name, each) for each in self.first] + list(later.values())
+
+    def update(self, update: ToolUpdate, field: str) -> tuple[list[Declared], list[str]]:
+        """Returns the tools that it loads, and the names of those that it takes away."""
+        added = self._entries(update.add, f"{field}.add")
+        added += self._entries(update.replace, f"{field}.replace")
+        dropped = list(self._active) if update.replace is not None else []
+        for index, reference in enumerate(update.remove or ()):
+            dropped += [each.name for each in self._find(reference, f"{field}.remove[{index}]")]
+        for name in dropped:
+            self._active.pop(name, None)
+        self._removed.update(dropped)
+        self._enable(added)
+        return added, [name for name in dropped if name in self._removed]
+
+    def narrowed(self, choice: ToolChoice) -> ToolChoice:
+        """A tool that was taken away stays in the prompt, for the cache, and cannot be called."""
+        if not self._removed:
+            return choice
+        names = self._active if choice.names is None else choice.names
+        return replace(choice, names=tuple(name for name in names if name not in self._removed))
+
+    def _define(self, tools: list[ResponsesTool], field: str) -> list[Declared]:
+        found = [each for i, tool in enumerate(tools) for each in declare(tool, f"{field}[{i}]")]
+        return self._remember(found)
+
+    def _remember(self, tools: list[Declared]) -> list[Declared]:
+        for each in tools:
+            self.known[each.name] = each
+            self._namespaces.setdefault(each.namespace or "", {})[each.name] = None
+        return tools
+
+    def _enable(self, tools: list[Declared]) -> list[Declared]:
+        self._active |= dict.fromkeys(each.name for each in tools)
+        self._removed.difference_update(each.name for each in tools)
+        return tools
+
+    def _entries(self, entries: list[ToolEntry] | None, field: str) -> list[Declared]:
+        found = []
+        for index, entry in enumerate(entries or ()):
+            if entry.definition:
+                found += self._remember(declare(entry.definition, f"{field}[{index}].definition"))
+            elif entry.reference:
+                found += self._find(entry.reference, f"{field}[{index}].reference")
+            else:
+                raise invalid(f"{field}[{index}]", "it needs a `definition` or a `reference`")
+        return found
+
+    def _find(self, reference: NamedTool, field: str) -> list[Declared]:
+        if reference.type == "namespace":
+            names = list(self._namespaces.get(reference.name, ()) if reference.name else ())
+        elif reference.shown_name:
+            names = [reference.shown_name]
+        else:
+            return []  # The model was never shown it.
+        if not names or names[0] not in self.known:
+            raise invalid(field, "it names no tool that has been defined")
+        self._count(len(names), field)
+        return [self.known[name] for name in names]
+
+    def _count(self, changes: int, field: str) -> None:
+        self._changes += changes
+        if self._changes > _MAX_CHANGES:
+            raise invalid(field, f"the input changes its tools more than {_MAX_CHANGES:,} times")

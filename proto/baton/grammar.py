@@ -13,8 +13,9 @@ LIMITS = LLParserLimits(
 )
 
 # Sets of tokens that a mask can take whole. llguidance has only three lengths of string, which
-# leaves one with a short `maxLength` to be checked token by token.
-_IN_STRING = r'[^"\\\x00-\x1F\x7F]'
+# leaves one with a short `maxLength` to be checked token by token. Angle brackets are left out,
+# since they end the keys and raw strings of arguments that are written between tags.
+_IN_STRING = r'[^"\\<>\x00-\x1F\x7F]'
 SLICES = [
     r"[\x20\x0A\x0D\x09]+",
     *(f"{_IN_STRING}{{1,{length}}}" for length in (3, 5, 7, 10, 14, 30)),

@@ -1,0 +1,34 @@
+"""Bounds the work that one schema can cause, since combinators can make it exponential."""
+
+
+class TooCostly(Exception):
+    pass
+
+
+class Budget:
+    """A step is a few microseconds. Counting steps, not time, gives every router one result."""
+
+    def __init__(self, steps: float) -> None:
+        self._left = self._steps = steps
+        self._paid: set[object] = set()
+
+    @property
+    def is_spent(self) -> bool:
+        return self._left < 0
+
+    @property
+    def is_half_spent(self) -> bool:
+        return self._left < self._steps / 2
+
+    def note(self, steps: float = 1) -> None:
+        self._left -= steps
+
+    def spend(self, steps: float = 1) -> None:
+        self._left -= steps
+        if self._left < 0:
+            raise TooCostly
+
+    def spend_once(self, cause: object, steps: float) -> None:
+        if cause not in self._paid:
+            self._paid.add(cause)
+            self.spend(steps)

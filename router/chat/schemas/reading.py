@@ -1,0 +1,230 @@
+"""Reads a JSON schema of any draft into one form, and notes what is malformed or misspelt."""
+
+import math
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+from router.chat.schemas.patterns import Pattern, read_format, read_pattern
+from router.chat.schemas.references import References
+from router.chat.schemas.repairs import MAX_CHAIN, cut_chains, drop_dependents
+from router.chat.schemas.schema import ANYTHING, NOTHING, REFERENCES, Schema
+from router.chat.schemas.values import ALL_KINDS, NUMBERS, Values, exact, identity
+
+MAX_PARTS = 10_000
+
+_ANNOTATIONS = re.compile(
+    r"x-.*|\$.*|title|description|default|examples?|deprecated|readOnly|writeOnly|definitions|id"
+    r"|content(Encoding|MediaType|Schema)|nullable|discriminator|externalDocs|xml|strict|name"
+    r"|propertyOrder(ing)?|markdown\w+|enum(Names|Descriptions)|errorMessage|deprecationMessage",
+    re.DOTALL,
+)
+_OLD_DRAFT = re.compile(r"draft-0([3-7])")
+_TYPES = {kind: frozenset({kind}) for kind in ALL_KINDS - {"fraction"}} | {"number": NUMBERS}
+
+
+class TooLarge(Exception):
+    pass
+
+
+class Reading:
+    """`root` leaves out the keywords whose places are in `ignored` or, with why, in `malformed`."""
+
+    def __init__(self, given: Any, place: str) -> None:
+        dialect = given.get("$schema") if isinstance(given, dict) else None
+        old = _OLD_DRAFT.search(dialect) if isinstance(dialect, str) else None
+        self._ignores_siblings = bool(old)
+        self._references = References(given, place, bool(old and old[1] < "6"))
+        self.parts = self._references.parts
+        if self.parts > MAX_PARTS:
+            raise TooLarge(f"it has over {MAX_PARTS:,} parts")
+        self.malformed: dict[str, str] = {}
+        self.ignored: list[str] = []
+        self._damaged: set[tuple[str, str]] = set()
+        self._nullable: list[Schema] = []
+        self._patterns: dict[str, Pattern] = {}
+        self._schemas: dict[int, Schema] = {}
+        self._unread: list[tuple[dict[str, Any], Schema]] = []
+        if not isinstance(given, dict | bool):
+            self.malformed[place], given = "it must be an object", True
+        self.root = self._schema(given)
+        for raw, schema in self._unread:  # which grows meanwhile
+            self._read(raw, schema)
+        schemas = [schema for _, schema in self._unread] + self._nullable
+        for schema, keyword in cut_chains(schemas):
+            self._complain(schema, keyword, f"loops, or leads through over {MAX_CHAIN} others")
+        self.ignored += drop_dependents(schemas, self._damaged) if self._damaged else []
+
+    def _schema(self, raw: Any) -> Schema:
+        if isinstance(raw, bool):
+            return ANYTHING if raw else NOTHING
+        _require(isinstance(raw, dict), "must be a schema")
+        if id(raw) not in self._schemas:
+            self._schemas[id(raw)] = Schema(self._references.place(raw))
+            self._unread.append((raw, self._schemas[id(raw)]))
+        return self._schemas[id(raw)]
+
+    def _read(self, raw: dict[str, Any], schema: Schema) -> None:
+        is_bare = self._ignores_siblings and isinstance(raw.get("$ref"), str)
+        for keyword, value in ({"$ref": raw["$ref"]} if is_bare else _modern(raw)).items():
+            # Some serializers write null for what is not set, and [] for an empty object.
+            if (value is None and keyword != "const") or (value == [] and keyword == "properties"):
+                continue
+            try:
+                if keyword in REFERENCES:
+                    schema.keywords[keyword] = self._referred(raw, value)
+                elif keyword in _READERS:
+                    if (read := _READERS[keyword](self, value)) is not None:
+                        schema.keywords[keyword] = read
+                elif not _ANNOTATIONS.fullmatch(keyword):
+                    self.ignored.append(schema.place_of(keyword[:100]))
+            except ValueError as error:
+                self._complain(schema, keyword, str(error))
+        if raw.get("nullable") is True and schema.keywords:
+            null = Schema(schema.place, {"type": _TYPES["null"]})
+            self._nullable.append(Schema(schema.place, schema.keywords))
+            schema.keywords = {"anyOf": [self._nullable[-1], null]}
+
+    def _complain(self, schema: Schema, keyword: str, problem: str) -> None:
+        self.malformed[schema.place_of(keyword)] = f"`{keyword}` at `{schema.place}` {problem}"
+        self._damaged.add((schema.place, keyword))
+
+    def _referred(self, holder: dict[str, Any], reference: Any) -> Schema:
+        try:
+            return self._schema(self._references.resolve(holder, _text(reference)))
+        except ValueError as error:
+            raise ValueError("names no schema within this one") from error
+
+    def _list(self, value: Any) -> list[Schema]:
+        _require(isinstance(value, list), "must be a list of schemas")
+        return list(map(self._schema, value))
+
+    def _choices(self, value: Any) -> list[Schema]:
+        _require(value != [], "must not be empty")
+        return self._list(value)
+
+    def _properties(self, value: Any) -> dict[str, Schema]:
+        _require(isinstance(value, dict), "must be an object")
+        return {key: self._property(key, item, value) for key, item in value.items()}
+
+    def _property(self, key: str, item: Any, holder: dict[str, Any]) -> Schema:
+        if isinstance(item, dict | bool):
+            return self._schema(item)
+        place = self._references.place(holder)
+        self._complain(Schema(place), key[:100], "must be a schema")
+        self._damaged.add((place.rpartition(".")[0], ""))
+        return ANYTHING
+
+    def _pattern_properties(self, value: Any) -> dict[Pattern, Schema]:
+        return {self._pattern(key): schema for key, schema in self._properties(value).items()}
+
+    def _dependencies(self, value: Any) -> dict[str, Schema]:
+        _require(isinstance(value, dict), "must be an object")
+        place = self._references.place(value)
+        return {
+            key: Schema(place, {"required": _names(item)}, is_derived=True)
+            if isinstance(item, list)
+            else self._schema(item)
+            for key, item in value.items()
+        }
+
+    def _pattern(self, value: Any) -> Pattern:
+        if _text(value) not in self._patterns:
+            try:
+                self._patterns[value] = read_pattern(value)
+            except ValueError as error:
+                raise ValueError(
+                    "has a regular expression that is malformed or too large"
+                ) from error
+        return self._patterns[value]
+
+
+def _modern(raw: dict[str, Any]) -> dict[str, Any]:
+    result = dict(raw)
+    if isinstance(raw.get("items"), list):
+        items = result.pop("items")
+        result |= {"prefixItems": items, "items": raw.get("additionalItems")}
+    result.pop("additionalItems", None)
+    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(raw.get(exclusive), bool):
+            result[exclusive] = result.pop(bound, None) if raw[exclusive] else None
+    return result
+
+
+def _require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise ValueError(problem)
+
+
+def _text(value: Any) -> str:
+    _require(isinstance(value, str), "must be a string")
+    return value
+
+
+def _flag(value: Any) -> bool | None:
+    _require(isinstance(value, bool), "must be true or false")
+    return value or None
+
+
+def _number(value: Any) -> Decimal:
+    is_number = type(value) is int or (type(value) is float and math.isfinite(value))
+    _require(is_number, "must be a number")
+    return exact(value)
+
+
+def _divisor(value: Any) -> Decimal:
+    _require(_number(value) > 0, "must be above 0")
+    return exact(value)
+
+
+def _count(value: Any) -> int:
+    _require(_number(value) >= 0 and value == int(value), "must be a whole number")
+    return int(value)
+
+
+def _names(value: Any) -> list[str]:
+    is_list = isinstance(value, list) and all(isinstance(name, str) for name in value)
+    _require(is_list, "must be a list of strings")
+    return value
+
+
+def _kinds(value: Any) -> frozenset[str]:
+    names = [str(name).lower() for name in (value if isinstance(value, list) else [value])]
+    _require(bool(names) and set(names) <= _TYPES.keys(), f"must be {', '.join(sorted(_TYPES))}")
+    return frozenset().union(*(_TYPES[name] for name in names))
+
+
+def _values(value: Any) -> Values:
+    _require(isinstance(value, list), "must be a list")
+    return {identity(item): item for item in value}
+
+
+def _plain(read: Callable[[Any], Any]) -> Callable[[Reading, Any], Any]:
+    return lambda _, value: read(value)
+
+
+_READERS: dict[str, Callable[[Reading, Any], Any]] = {
+    keyword: reader
+    for keywords, reader in {
+        "type": _plain(_kinds),
+        "enum": _plain(_values),
+        "const": _plain(lambda value: _values([value])),
+        "minimum maximum exclusiveMinimum exclusiveMaximum": _plain(_number),
+        "multipleOf": _plain(_divisor),
+        "minLength maxLength minItems maxItems minContains maxContains": _plain(_count),
+        "minProperties maxProperties": _plain(_count),
+        "pattern": Reading._pattern,
+        "format": _plain(lambda value: read_format(_text(value))),
+        "uniqueItems": _plain(_flag),
+        "required": _plain(_names),
+        "properties": Reading._properties,
+        "patternProperties": Reading._pattern_properties,
+        "dependencies dependentRequired dependentSchemas": Reading._dependencies,
+        "items contains unevaluatedItems not if then else": Reading._schema,
+        "additionalProperties propertyNames unevaluatedProperties": Reading._schema,
+        "allOf prefixItems": Reading._list,
+        "anyOf oneOf": Reading._choices,
+    }.items()
+    for keyword in keywords.split()
+}

@@ -1,0 +1,69 @@
+"""Finds what a `$ref` names. Only the schema itself is searched, and nothing is ever fetched."""
+
+from typing import Any
+from urllib.parse import unquote, urljoin
+
+_ROOT = "https://schema.invalid/root"  # relative ids need a base that urljoin knows
+_DATA = ("const", "enum", "default", "examples")
+_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+
+
+class References:
+    def __init__(self, root: Any, place: str, has_old_ids: bool) -> None:
+        self._id = "id" if has_old_ids else "$id"
+        self._targets: dict[str, Any] = {_ROOT: root}
+        self._found: dict[int, tuple[str, str]] = {}  # each object's base URI and place
+        self.parts = 0
+        self._visit(root, _ROOT, place, True)
+
+    def place(self, part: dict[str, Any]) -> str:
+        return self._found[id(part)][1]
+
+    def resolve(self, holder: dict[str, Any], reference: str) -> Any:
+        """Raises `ValueError` if the schema has no such part."""
+        uri, _, fragment = reference.partition("#")
+        uri, fragment = urljoin(self._found[id(holder)][0], uri), unquote(fragment)
+        try:
+            if fragment and not fragment.startswith("/"):
+                return self._targets[f"{uri}#{fragment}"]
+            target = self._targets[uri]
+            for step in fragment.split("/")[1:]:
+                key = step.replace("~1", "/").replace("~0", "~")
+                target = target[int(key) if isinstance(target, list) else key]
+        except (LookupError, TypeError) as error:
+            raise ValueError from error
+        return target
+
+    def _visit(self, value: Any, base: str, place: str, is_schema: bool | None) -> None:
+        """`is_schema` is False for a map of schemas, and None within data."""
+        if isinstance(value, list):
+            for index, item in enumerate(value):
+                if isinstance(item, dict | list):
+                    self._visit(item, base, f"{place}[{index}]", is_schema)
+            return
+        if not isinstance(value, dict):
+            return
+        if is_schema:
+            base = self._register(value, base)
+        self.parts += 1
+        self._found.setdefault(id(value), (base, place))
+        for key, item in value.items():
+            if isinstance(item, dict | list):
+                is_data = is_schema is None or (is_schema and key in _DATA)
+                inner = None if is_data else not (is_schema and key in _MAPS)
+                self._visit(item, base, f"{place}.{key[:100]}", inner)
+
+    def _register(self, schema: dict[str, Any], base: str) -> str:
+        anchors = [schema.get("$anchor"), schema.get("$dynamicAnchor")]
+        if isinstance(name := schema.get(self._id), str) and len(name) < 2000:
+            uri, _, fragment = name.partition("#")
+            try:
+                base = urljoin(base, uri)
+            except ValueError:
+                return base
+            self._targets.setdefault(base, schema)
+            anchors.append(fragment)
+        for anchor in anchors:
+            if anchor and isinstance(anchor, str):
+                self._targets.setdefault(f"{base}#{anchor}", schema)
+        return base

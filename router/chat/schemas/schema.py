@@ -1,0 +1,54 @@
+"""One JSON schema, in the form that the rest of this package works on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
+
+
+@dataclass(eq=False)
+class Schema:
+    """Its keywords are as in draft 2020-12, with values that are checked and ready for use.
+
+    `type` is a set of kinds, `const` and `enum` are `Values`, and `dependentRequired` and
+    `dependencies` hold schemas. A derived schema restates the keyword at `place` in other words.
+    """
+
+    place: str
+    keywords: dict[str, Any] = field(default_factory=dict)
+    is_derived: bool = False
+
+    def get(self, keyword: str, default: Any = None) -> Any:
+        return self.keywords.get(keyword, default)
+
+    def place_of(self, keyword: str) -> str:
+        return self.place if self.is_derived else f"{self.place}.{keyword}"
+
+    def under(self, keyword: str) -> list["Schema"]:
+        given = self.keywords.get(keyword)
+        inner = given.values() if isinstance(given, dict) else given
+        if isinstance(given, dict | list):
+            return [each for each in inner or () if isinstance(each, Schema)]
+        return [given] if isinstance(given, Schema) else []
+
+    def conjuncts(self) -> list["Schema"]:
+        """Those that hold for every value that this one holds for."""
+        referred = [self.keywords[keyword] for keyword in REFERENCES if keyword in self.keywords]
+        return [*referred, *self.get("allOf", ())]
+
+    def dependents(self) -> Iterator[tuple[str, str, "Schema"]]:
+        """Each keyword, key, and schema that holds for an object with that key."""
+        for keyword in DEPENDENCIES:
+            for key, schema in self.get(keyword, {}).items():
+                yield keyword, key, schema
+
+    def branches(self) -> list["Schema"]:
+        """Those that hold for some of its values."""
+        single = [self.keywords[key] for key in ("if", "then", "else") if key in self.keywords]
+        dependents = [schema for _, _, schema in self.dependents()]
+        return [*self.get("anyOf", ()), *self.get("oneOf", ()), *single, *dependents]
+
+
+ANYTHING, NOTHING = Schema(""), Schema("", {"type": frozenset()})

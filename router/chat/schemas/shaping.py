@@ -1,0 +1,217 @@
+"""Finds the shapes of a schema, and the keywords that they do not hold."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from router.chat.schemas.budget import Budget, TooCostly
+from router.chat.schemas.cases import Case, Cases
+from router.chat.schemas.keys import Keys
+from router.chat.schemas.scalars import Scalars, given, places, sizes
+from router.chat.schemas.schema import NOTHING, Schema
+from router.chat.schemas.shapes import Array, Member, Object, Shape, prune
+from router.chat.schemas.validation import Validator
+from router.chat.schemas.values import NUMBERS, STRING, Values, identity, kind_of
+
+_MAX_KEYS_AT_ONCE = 4000  # over all cases of one value; each is an item in the parser's row
+_MAX_PREFIX = 100
+_MAX_KEYS = 1000  # of one object
+_ABOUT_OTHER_KEYS = (
+    "properties",
+    "patternProperties",
+    "additionalProperties",
+    "unevaluatedProperties",
+    "propertyNames",
+)
+_LITERALS: Values = {identity(value): value for value in (None, True, False)}
+
+
+class Shaping:
+    """Outer values come first. Once `room` or the budget is used up, others keep only their types.
+
+    `size` and `room` count what makes a grammar large, in units of about one key.
+    """
+
+    def __init__(self, roots: tuple[Schema, ...], room: int, budget: Budget) -> None:
+        self.lost: dict[str, None] = {}
+        self.size = 0.0
+        self._room, self._budget = room, budget
+        self._cases = Cases(budget, self._lose)
+        self._scalars = Scalars(budget, self._lose)
+        self._validator = Validator(budget)
+        self._keys = Keys(budget, self._scalars, self._lose)
+        self._shapes: dict[tuple[Schema, ...], Shape] = {}
+        self._queue: list[Shape] = []
+        self._anything = self._shape(())
+        self.root = self._shape(roots)
+        for shape in self._queue:  # which grows meanwhile
+            self._fill(shape)
+        prune(self._queue)
+
+    def _lose(self, *places: str) -> None:
+        self.lost |= dict.fromkeys(places)
+
+    def _shape(self, schemas: Iterable[Schema]) -> Shape:
+        key = tuple(dict.fromkeys(each for each in map(_referred, schemas) if each.keywords))
+        if key not in self._shapes:
+            self._shapes[key] = Shape(key, is_anything=not key)
+            self._queue.append(self._shapes[key])
+        return self._shapes[key]
+
+    def _fill(self, shape: Shape) -> None:
+        if not shape.schemas:
+            return
+        if self.size <= self._room and not self._budget.is_spent:
+            before = self.size
+            try:
+                self._add_cases(shape)
+                if sum(len(own.members) + 2 for own in shape.objects) <= _MAX_KEYS_AT_ONCE:
+                    return
+            except TooCostly:
+                pass
+            self.size = before
+        self._keep_only_kinds(shape)
+
+    def _add_cases(self, shape: Shape) -> None:
+        values: Values = {}
+        for case in self._cases.of(shape.schemas):
+            if case.values is None:
+                self._add(shape, case)
+            else:
+                values |= case.values
+        for key, value in values.items():
+            if all(self._validator.accepts(schema, value) for schema in shape.schemas):
+                self._add_value(shape, key, value)
+
+    def _keep_only_kinds(self, shape: Shape) -> None:
+        shape.scalars, shape.strings, shape.numbers, shape.arrays, shape.objects = (
+            {},
+            [],
+            [],
+            [],
+            [],
+        )
+        self._add(shape, Case(kinds=self._cases.outline(shape.schemas).kinds))
+        for schema in shape.schemas:
+            self._lose(*(schema.place_of(key) for key in schema.keywords if key != "type"))
+
+    def _add(self, shape: Shape, case: Case) -> None:
+        self._lose(*places(case, "unenforced"))
+        excluded = {key: item for values in given(case, "notEnum") for key, item in values.items()}
+        if case.kinds & {"array", "object"} & set(map(kind_of, excluded.values())):
+            self._lose(*places(case, "notEnum"))
+        for key, value in _LITERALS.items():
+            if kind_of(value) in case.kinds and key not in excluded:
+                shape.scalars[key] = value
+        if "string" in case.kinds:
+            shape.strings += (strings := self._scalars.strings(case))
+            self.size += sum(5 for each in strings if not each.has_only_lengths)
+        if case.kinds & NUMBERS:
+            shape.numbers += (numbers := self._scalars.numbers(case))
+            self.size += sum(2 for each in numbers if each.low or each.high or each.step)
+        if "array" in case.kinds:
+            shape.arrays.append(self._array(case))
+        if "object" in case.kinds:
+            shape.objects.append(self._object(case))
+        self.size += len(excluded) / 2
+
+    def _add_value(self, shape: Shape, key: Any, value: Any) -> None:
+        def only(item: Any) -> Shape:
+            self._queue.append(inner := Shape())
+            self._add_value(inner, identity(item), item)
+            return inner
+
+        self.size += 0.5 + (len(value) / 40 if isinstance(value, str) else 0)
+        if isinstance(value, dict):
+            self.size += 3 + len(value)
+            shape.objects.append(Object([Member(k, only(v), True) for k, v in value.items()]))
+        elif isinstance(value, list):
+            self.size += 2 + len(value)
+            items = self._shape([NOTHING])
+            shape.arrays.append(Array(items, list(map(only, value)), len(value), len(value)))
+        else:
+            shape.scalars[key] = value
+        if self.size > self._room:
+            raise TooCostly
+
+    def _array(self, case: Case) -> Array:
+        least, most = sizes(case, "Items")
+        length = max(map(len, given(case, "prefixItems")), default=0)
+        tails = [(schema, self._tail(schema)) for schema in case.schemas]
+
+        def at(index: int) -> Iterable[Schema]:
+            for schema, tail in tails:
+                prefix = schema.get("prefixItems", ())
+                yield from [prefix[index]] if index < len(prefix) else tail
+
+        if length > _MAX_PREFIX:
+            self._lose(*places(case, "prefixItems", "items", "unevaluatedItems"))
+            array = Array(self._anything, [self._shape(at(i)) for i in range(_MAX_PREFIX)])
+        else:
+            array = Array(self._shape(at(length)), [self._shape(at(i)) for i in range(length)])
+        array.least, array.most = least, most
+        array.unique_at = places(case, "uniqueItems")
+        for schema in case.schemas:
+            counts = schema.get("minContains", 1), schema.get("maxContains")
+            if "contains" not in schema.keywords or counts == (0, None):
+                continue
+            if counts[0] and not (length or array.contains) and least <= 1 and most is None:
+                array.contains = self._shape([*at(0), schema.get("contains")])
+                self._lose(*[schema.place_of("minContains")] * (counts[0] > 1))
+                self._lose(*[schema.place_of("maxContains")] * (counts[1] is not None))
+            else:
+                self._lose(schema.place_of("contains"))
+        self.size += (2 + len(array.prefix)) * bool(case.schemas)
+        return array
+
+    def _tail(self, schema: Schema) -> list[Schema]:
+        if "items" in schema.keywords or "unevaluatedItems" not in schema.keywords:
+            return schema.under("items")
+        if schema.conjuncts() or schema.branches() or "contains" in schema.keywords:
+            self._lose(schema.place_of("unevaluatedItems"))
+            return []
+        return schema.under("unevaluatedItems")
+
+    def _object(self, case: Case) -> Object:
+        schemas = [*case.schemas, *self._keys.unevaluated(case)]
+        required = dict.fromkeys(key for keys in given(case, "required") for key in keys)
+        names, key_cases = self._names(case)
+        declared = sorted(case.schemas, key=lambda schema: schema.is_derived)
+        keys = dict.fromkeys(key for schema in declared for key in schema.get("properties", ()))
+        keys |= required | names
+        self._budget.spend(len(keys) * len(schemas) / 4)
+        own = Object([], [], *sizes(case, "Properties"))
+        for keyword in ("properties", "required", "minProperties", "maxProperties"):
+            own.places[keyword] = places(case, keyword)
+        if len(keys) > min(_MAX_KEYS, self._room - self.size):
+            # Only the required keys are held, if there is room for those.
+            keys = required if len(required) <= min(_MAX_KEYS, self._room - self.size) else {}
+            self._lose(*places(case, *_ABOUT_OTHER_KEYS), *own.places["required"] * (not keys))
+            own.others = [(None, self._anything)]
+        else:
+            others = self._keys.others(schemas, key_cases)
+            own.others = [(strings, self._shape(values)) for strings, values in others]
+        for key in keys:
+            values = [
+                each for schema in schemas for each in self._validator.schemas_of(schema, key)
+            ]
+            if not all(self._validator.accepts(each, key) for each in given(case, "propertyNames")):
+                values = [NOTHING]
+            own.members.append(Member(key, self._shape(values), key in required))
+        self.size += (3 + len(keys) + 2 * len(own.others)) * bool(case.schemas)
+        return own
+
+    def _names(self, case: Case) -> tuple[dict[str, None], list[Case]]:
+        """What `propertyNames` allows: the keys that it lists, and the cases of the others."""
+        if not (schemas := given(case, "propertyNames")):
+            return {}, [Case()]
+        cases = self._cases.of([Schema("", {"type": STRING}), *schemas])
+        self._lose(*(place for each in cases for place in places(each, "unenforced")))
+        listed = (key for each in cases for key in each.values or () if isinstance(key, str))
+        return dict.fromkeys(listed), [each for each in cases if each.values is None]
+
+
+def _referred(schema: Schema) -> Schema:
+    """All references to one schema then share its shape."""
+    while len(schema.keywords) == 1 and "$ref" in schema.keywords:
+        schema = schema.get("$ref")
+    return schema

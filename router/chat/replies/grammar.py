@@ -85,22 +85,23 @@ class GrammarWriter:
 
     def _free_bodies(self, wanted: Wanted, rules: list[str]) -> list[str]:
         """Any content, and perhaps calls after it. Content cannot hold what would open a call."""
-        bodies, texts = ["PROSE"], ["TEXT"]
+        bodies, texts, starts = ["PROSE"], ["CONTENT"], []
         if wanted.thought is Thought.POSSIBLE and self._markers.first_token(THINK) is None:
-            texts.append(f"~({_NEWLINE} {_lark(THINK)} TEXT)")
+            starts.append(f"{_NEWLINE} {_lark(THINK)}")
         for index, (trigger, rest) in enumerate(wanted.openers):
             first, *others = self._markers.parts(trigger) or ("",)
             if not trigger:
                 heads = self._heads(rest, wanted)
-                texts += [f"~(({' | '.join(heads)}) TEXT)"] * bool(heads)
+                starts += heads
                 bodies += [f"{head} arguments_{n} more" for n, head in enumerate(heads)]
             elif isinstance(first, int):
                 bodies += [f"PROSE {self._marker(trigger, rest)} calls"] * bool(wanted.calls)
             else:  # a lexeme of the content and the text that the trigger begins with
                 texts += [f"~(TEXT {_lark(first)} TEXT)"] * (not others)
-                rules.append(f"PREFACE_{index}: PROSE {_lark(first)}")
+                rules.append(f"PREFACE_{index}: (PROSE {_lark(first)}) & CONTENT")
                 tail = _lark(*others, *self._markers.parts(rest), empty="")
                 bodies += [f"PREFACE_{index} {tail} calls"] * bool(wanted.calls)
+        rules.append("CONTENT: TEXT" + f" & ~(({' | '.join(starts)}) TEXT)" * bool(starts))
         rules.append(f"PROSE: {' & '.join(texts)}")
         return bodies
 

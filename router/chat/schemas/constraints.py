@@ -1,5 +1,6 @@
 """What a tool's schema or an output format demands: a rule for the grammar, and a final check."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,6 +26,7 @@ __all__ = ["Constraint", "Constraints", "JsonArguments", "TaggedArguments"]
 
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+_CONTROL_TOKEN = re.compile(r"<\[[0-9]+\]>")
 _CHECK_STEPS = 100_000  # a check holds up the event loop
 _STEPS_PER_SCHEMA = 30_000
 _STEPS_PER_REQUEST = 300_000
@@ -134,7 +136,9 @@ def _objection(results: list[Compiled], beside: Constraint | None) -> str:
     calls = [f'"{index}a" "{index}b" {each.rule}' for index, each in enumerate(everyone)]
     spare = " ".join(f'"{index}c"' for index in range(100))
     lines = dict.fromkeys(line for each in everyone for line in each.definitions.split("\n"))
-    return objection(compiled("\n | ".join([spare, *calls]), "\n".join(lines)))
+    # The trial's vocabulary has only bytes, so one of its tokens stands for every control token.
+    definitions = _CONTROL_TOKEN.sub("<[256]>", "\n".join(lines))
+    return objection(compiled("\n | ".join([spare, *calls]), definitions))
 
 
 def _constraint(

@@ -24,7 +24,7 @@ class Types:
     def is_text(self, key):
         return key != "n"
 
-    def read_argument(self, key, text):
+    def read_argument(self, key, text, earlier):
         return text
 
 

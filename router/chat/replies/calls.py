@@ -23,7 +23,7 @@ class ArgumentTypes(Protocol):
 
     def is_text(self, key: str) -> bool: ...
 
-    def read_argument(self, key: str, text: str) -> str: ...
+    def read_argument(self, key: str, text: str, earlier: Mapping[str, str]) -> str: ...
 
 
 class CallParser:
@@ -49,7 +49,9 @@ class CallParser:
         self._gathered = bytearray()
         self._events: list[Event] = []
         self._name = self._key = ""
-        self._keys = self._depth = 0
+        self._value = bytearray()  # of the tagged argument that is being read, as JSON
+        self._earlier: dict[str, str] = {}  # the same for those before it in the call
+        self._depth = 0
         self._in_string = self._escaped = False
 
     def begin(self, lead: bytes) -> None:
@@ -82,7 +84,8 @@ class CallParser:
             with suppress(ValueError):
                 self._name = json.loads(f'"{text}"').encode(errors="replace").decode()
         self._events.append(CallBegins(self._name, text.strip() if self._format.has_ids else ""))
-        self._state, self._keys = self._seek_key if self._format.tags else self._read_json, 0
+        self._state = self._seek_key if self._format.tags else self._read_json
+        self._earlier = {}
         return True
 
     def _read_json(self) -> bool:
@@ -105,7 +108,7 @@ class CallParser:
     def _seek_key(self) -> bool:
         _, found = self._take(self._before_key, self._after_arguments)
         if found == self._after_arguments:
-            return self._end_call(b"}" if self._keys else b"{}")
+            return self._end_call(b"}" if self._earlier else b"{}")
         self._state = self._read_key if found else self._seek_key
         return bool(found)
 
@@ -114,29 +117,31 @@ class CallParser:
         if not end:
             return False
         key = json.dumps(self._key, ensure_ascii=False).encode()
-        self._emit(b"%b%b: " % (b", " if self._keys else b"{", key))
-        self._keys += 1
+        self._emit(b"%b%b: " % (b", " if self._earlier else b"{", key))
         if self._before_text != self._before_json:
             is_text = end == self._before_text
         else:
             is_text = self._name not in self._tools or self._tools[self._name].is_text(self._key)
-        self._emit(b'"' * is_text)
+        self._emit_value(b'"' * is_text)
         self._state = self._stream_text if is_text else self._read_value
         return True
 
     def _stream_text(self) -> bool:
         data, end = self._take(self._after_value)
-        self._emit(_ESCAPED.sub(_escape, data) + b'"' * bool(end))
-        self._state = self._seek_key if end else self._stream_text
-        return bool(end)
+        self._emit_value(_ESCAPED.sub(_escape, data) + b'"' * bool(end))
+        return bool(end) and self._end_value()
 
     def _read_value(self) -> bool:
         text, end = self._gather(self._after_value)
         if not end:
             return False
         if self._before_text == self._before_json:
-            text = self._tools[self._name].read_argument(self._key, text)
-        self._emit(text.encode(errors="backslashreplace"))
+            text = self._tools[self._name].read_argument(self._key, text, self._earlier)
+        self._emit_value(text.encode(errors="backslashreplace"))
+        return self._end_value()
+
+    def _end_value(self) -> bool:
+        self._earlier[self._key], self._value = self._value.decode(errors="replace"), bytearray()
         self._state = self._seek_key
         return True
 
@@ -165,6 +170,10 @@ class CallParser:
             return "", None
         text, self._gathered = self._gathered.decode(errors="replace"), bytearray()
         return text, found
+
+    def _emit_value(self, data: bytes) -> None:
+        self._value += data
+        self._emit(data)
 
     def _emit(self, data: bytes) -> None:
         if data:

@@ -51,14 +51,14 @@ class Constraint:
         """Why a finished text, or a call's arguments as JSON, is invalid. None if it is valid."""
         return self._check(text)
 
-    def read_argument(self, key: str, text: str, earlier: Mapping[str, str] | None = None) -> str:
+    def read_argument(self, key: str, text: str, earlier: Mapping[str, str]) -> str:
         """The JSON text of a tagged argument's raw value.
 
         `earlier` has the JSON texts of the call's arguments so far. They can decide the type of
         this one, where the schema is a choice between objects.
         """
         assert self._raw_values
-        return self._raw_values.read(key, text, earlier or {})
+        return self._raw_values.read(key, text, earlier)
 
     def is_text(self, key: str) -> bool:
         """Whether a tagged argument can only be a string."""

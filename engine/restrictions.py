@@ -5,14 +5,13 @@ tokens alone, so guesses, overlapped steps and a resumed stream get the same mas
 costs the same however long the output is.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.messages import Restrictions
+from baton.messages import Restrictions, ThinkingBudget
 
 # Reasoning may pass its budget by this many tokens in order to complete a character.
 _GRACE_TOKENS = 8
@@ -36,23 +35,21 @@ class Rules:
 
     def __init__(self, given: Restrictions, stop_tokens: frozenset[int]) -> None:
         self.given, self._stop_tokens = given, stop_tokens
-        # As in vLLM, a word is barred at its last token.
-        self._barred_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for *before, last in given.bad_words:
-            self._barred_after[tuple(before)].append(last)
-        self._lengths = {len(before) for before in self._barred_after if before}
-        self.memory = max(self._lengths, default=0)  # how many recent tokens matter
+        self._barred_after = given.bad_words.barred if given.bad_words else {}
+        self._lengths = {len(start) for start in self._barred_after if start}
+        self.memory = max(self._lengths, default=0)  # how many recent bytes matter
         self._sets: _Sets | None = None
 
     def start(self) -> "Progress":
         budget = self.given.thinking_budget
-        return Progress(self, 0, (), 0 if budget and budget.begin is None else None, 0)
+        return Progress(self, 0, b"", budget and _Thought(budget, is_open=budget.begin is None))
 
     def mask(self, at: "Progress", grammar: bytes | None, width: int) -> bytes | None:
         """Narrows the grammar's mask, if there is one. `width` is the size of the vocabulary."""
         given, sets = self.given, self._sets_for(width)
         valid = None if grammar is None else np.frombuffer(grammar, np.uint8, len(sets.stops))
-        if (end := self._due_end(at)) is not None and (valid is None or _has(valid, end)):
+        end = at.thought.due_token if at.thought else None
+        if end is not None and (valid is None or _has(valid, end)):
             return _bits([end], width).tobytes()
         is_early = at.generated < given.min_tokens
         if valid is None and not (is_early or given.bad_words or given.allowed_tokens):
@@ -70,49 +67,68 @@ class Rules:
                 raise NoTokenLeft("`bad_words` or `allowed_token_ids` bar every possible token")
         return bits.tobytes()
 
-    def _due_end(self, at: "Progress") -> int | None:
-        """The token that ends reasoning, once its budget is spent."""
-        if not (budget := self.given.thinking_budget) or at.reasoned is None:
-            return None
-        grace = _GRACE_TOKENS if at.missing_bytes else 0
-        return budget.end if at.reasoned >= budget.tokens + grace else None
-
-    def _barred(self, recent: tuple[int, ...]) -> list[int]:
-        endings = (recent[-length:] for length in self._lengths)
+    def _barred(self, recent: bytes) -> list[int]:
+        endings = (recent[-length:] for length in self._lengths if length <= len(recent))
         return [token for ending in endings for token in self._barred_after.get(ending, ())]
 
     def _sets_for(self, width: int) -> _Sets:
         if self._sets is None:
             allowed, own = self.given.allowed_tokens, self.given.own_stop_tokens
             permitted = _bits(allowed, width) if allowed else _pack(np.ones(width, bool))
-            permitted &= ~_bits(self._barred_after.get((), ()), width)
+            permitted &= ~_bits(self._barred_after.get(b"", ()), width)
             stops = self._stop_tokens
             self._sets = _Sets(permitted, *(_bits(x, width) for x in (stops, stops - own, own)))
         return self._sets
 
 
+class _Thought(NamedTuple):
+    """Reasoning that is under way, or that the reply's next tokens may still open."""
+
+    budget: ThinkingBudget
+    is_open: bool
+    text: bytes = b""  # the output's end, as far as it may be part of a tag
+    spent: int = 0  # tokens
+    missing_bytes: int = 0  # of its last character
+    closed: int = 0  # the tokens of the closing tag that have been forced
+
+    @property
+    def due_token(self) -> int | None:
+        most = self.budget.tokens + (_GRACE_TOKENS if self.missing_bytes else 0)
+        return self.budget.closing[self.closed] if self.is_open and self.spent >= most else None
+
+    def after(self, token: int) -> "_Thought | None":
+        """None once the rest of the reply can have no reasoning."""
+        budget = self.budget
+        text = self.text + budget.pieces.get(token, b"\0")
+        if not self.is_open:
+            begin, start = budget.begin or b"", text.removeprefix(b"\n")  # GLM writes a newline
+            if start.startswith(begin):
+                return _Thought(budget, True)
+            return _Thought(budget, False, text) if begin.startswith(start) else None
+        closed = self.closed + 1 if token == self.due_token else 0
+        if budget.end in text or closed == len(budget.closing):
+            return None
+        change = budget.partial_tokens.get(token, 0)
+        missing = change if change >= 0 else max(0, self.missing_bytes + change)
+        return _Thought(budget, True, text[-len(budget.end) :], self.spent + 1, missing, closed)
+
+
 class Progress(NamedTuple):
     rules: Rules
     generated: int
-    recent: tuple[int, ...]
-    reasoned: int | None  # the tokens of reasoning so far; None outside it, or with no budget
-    missing_bytes: int  # of the reasoning's last character
+    recent: bytes  # the output's end, as far as it may be part of a bad word
+    thought: _Thought | None
 
     def after(self, tokens: Iterable[int]) -> "Progress":
-        rules, generated, recent, reasoned, missing = self
-        budget, memory = rules.given.thinking_budget, rules.memory
+        rules, generated, recent, thought = self
+        words = rules.given.bad_words
         for token in tokens:
-            if memory:
-                recent = (*recent, token)[-memory:]
-            if budget and reasoned is None:
-                reasoned = 0 if token == budget.begin and not generated else None
-            elif budget and reasoned is not None:
-                has_ended = token == budget.end or token in budget.other_ends
-                reasoned = None if has_ended else reasoned + 1
-                change = budget.partial_tokens.get(token, 0)
-                missing = change if change >= 0 else max(0, missing + change)
+            if words and rules.memory:
+                piece = words.pieces.get(token)
+                recent = (recent + piece)[-rules.memory :] if piece else b""
+            thought = thought and thought.after(token)
             generated += 1
-        return Progress(rules, generated, recent, reasoned, missing)
+        return Progress(rules, generated, recent, thought)
 
     def mask(self, grammar: bytes | None, width: int) -> bytes | None:
         """Raises `NoTokenLeft`."""

@@ -67,10 +67,11 @@ class ContextOverflow(RequestError):
     """`tokens` is a lower bound where the prompt was refused before it was tokenized."""
 
     def __init__(self, field: str, limit: int, tokens: int, *, is_exact: bool = True) -> None:
-        size = f"has {'' if is_exact else 'at least '}{tokens} tokens"
+        # These are OpenAI's words, from which clients parse both numbers.
         message = (
-            f"This model's maximum context length is {limit} tokens, and `{field}` {size}, "
-            "which leaves no room to reply."
+            f"This model's maximum context length is {limit} tokens. However, your {field} "
+            f"resulted in {tokens} tokens{'' if is_exact else ' or more'}. "
+            f"Please reduce the length of the {field}."
         )
         super().__init__(Problem.TOO_LONG, message, field)
         self.limit, self.tokens = limit, tokens

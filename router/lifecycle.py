@@ -74,11 +74,18 @@ class _Attempt:
 class Lifecycle:
     """The log of a request's tokens, and the attempt that is adding to it, if one is."""
 
-    def __init__(self, submit: Submit, readers: list[Reader], lists_tokens: bool = False) -> None:
+    def __init__(
+        self,
+        submit: Submit,
+        readers: list[Reader],
+        *,
+        lists_tokens: bool = False,
+        may_cut_format: bool = False,
+    ) -> None:
         self.submit = submit  # as the client asked; each attempt's order is made from it
         min_tokens = submit.restrictions.min_tokens if submit.restrictions else 0
         self._choices = [_Choice(reader, min_tokens) for reader in readers]
-        self._lists_tokens = lists_tokens
+        self._lists_tokens, self._may_cut_format = lists_tokens, may_cut_format
         self._unfinished = len(readers)
         self._attempt, self._attempts = _Attempt(), 0
         self._first_cached: int | None = None  # later attempts find what the first one computed
@@ -203,7 +210,7 @@ class Lifecycle:
         for index, token in enumerate(notice.tokens):
             finish = notice.finish if index == len(notice.tokens) - 1 else None
             choice.take(token, notice.logprobs[index] if notice.logprobs else None, finish, delta)
-            if choice.finish not in (None, "length") and (cause := choice.reader.violation()):
+            if cause := self._violation(choice):
                 choice.finish = delta.finish = delta.stop = None
                 self.end(RequestError(Problem.INVALID, f"The model's reply is invalid: {cause}."))
                 break
@@ -218,6 +225,13 @@ class Lifecycle:
             if not notice.position:
                 delta.prompt = self.submit.tokens
         return len(choice.tokens) - notice.position
+
+    def _violation(self, choice: _Choice) -> str | None:
+        """A call is checked as soon as it ends, since a client may run it before the reply does."""
+        reader = choice.reader
+        if choice.finish in (None, "length") or (reader.content.stopped and self._may_cut_format):
+            return reader.invalid_call
+        return reader.violation()
 
 
 def request_of(attempt: str) -> str:

@@ -108,6 +108,11 @@ class Model:
         # The prompter goes first even then, since it refuses a text that is far too long.
         if isinstance(request.prompt, str) and not request.adds_special_tokens:
             return replace(prompt, tokens=self.prompter.tokenizer.encode(request.prompt))
+        if isinstance(chat := request.prompt, Chat) and chat.variables.get("documents"):
+            bare = replace(chat, variables=chat.variables | {"documents": None})
+            if self.prompter.encode(bare, request.prompt_field, scope).tokens == prompt.tokens:
+                complaint = "this model's chat template does not show them; put them in a message"
+                raise invalid("documents", complaint)
         return prompt
 
     async def _place(self, request: Request, prompt: _Prompt, record: Record) -> Generation:
@@ -117,8 +122,11 @@ class Model:
         sessions = (self._key(request, name) for name in (request.session, request.parent_session))
         readers = [prompt.expectation.reader() for _ in range(request.choices)]
         submit = self._submit(record.id, request, prompt)
+        may_cut = bool(request.format and request.format.may_be_cut)
         record.ticket = ticket = Ticket(
-            lifecycle=Lifecycle(submit, readers, request.lists_tokens),
+            lifecycle=Lifecycle(
+                submit, readers, lists_tokens=request.lists_tokens, may_cut_format=may_cut
+            ),
             rules=self.rules,
             account=request.caller.account,
             groups=self.pools.groups(request.caller.account) | pinned,
@@ -190,7 +198,7 @@ class Model:
             raise ContextOverflow(request.prompt_field, limit, len(tokens))
         hashes = {f: self._names.of(root_hash(f, scope), tokens, images) for f in fingerprints}
         expectation = self.prompter.expect(request, prompt)
-        restrictions = self._restrictor.of(request, expectation)
+        restrictions = self._restrictor.of(request, prompt.thought, expectation)
         return _Prompt(tokens, images, hashes, expectation, restrictions)
 
     def _options(self, request: Request) -> SamplingOptions:

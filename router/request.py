@@ -52,6 +52,7 @@ class OutputFormat:
     value: Any
     field: str
     is_strict: bool = True  # a finished reply that does not match it is an error
+    may_be_cut: bool = False  # unless a stop string is the cause
 
 
 @dataclass

@@ -1,54 +1,99 @@
-"""Turns a request's limits on its tokens into ids, which is all that workers deal in."""
+"""Turns a request's limits on its tokens into ids, since a worker's scheduler has no tokenizer."""
 
+from collections import defaultdict
 from functools import cached_property
 
-from baton.messages import Restrictions, ThinkingBudget
+from baton.messages import BadWords, Restrictions, ThinkingBudget
 from baton.vocabulary.base import Vocabulary
-from router.chat.replies.expect import Expectation
+from router.chat.probe import THINK, THINK_END
+from router.chat.replies.expect import Expectation, ReasoningTokens
+from router.chat.replies.parser import Thought
 from router.errors import invalid
-from router.request import Request
+from router.request import Chat, Request
 
+_MAX_BAD_WORD_BYTES = 16 << 10  # of a whole request
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+_BEGIN, _END = THINK.encode(), THINK_END.encode()
 
 
 class Restrictor:
     def __init__(self, tokenizer: Vocabulary, stop_tokens: list[int]) -> None:
         self._tokenizer, self._stop_tokens = tokenizer, frozenset(stop_tokens)
 
-    def of(self, request: Request, expectation: Expectation) -> Restrictions | None:
+    def of(
+        self, request: Request, thought: Thought, expectation: Expectation
+    ) -> Restrictions | None:
         """None if it has none, so that its steps cost nothing more."""
         own_stops = frozenset(request.stop_tokens if expectation.grammar else ())
-        words = {tokens for word in request.bad_words for tokens in self._spellings(word)}
         wanted = Restrictions(
             min_tokens=request.min_tokens,
             allowed_tokens=frozenset(request.allowed_tokens),
-            bad_words=sorted(words),
+            bad_words=self._bad_words(request.bad_words) if request.bad_words else None,
             own_stop_tokens=own_stops - self._stop_tokens,
-            thinking_budget=self._budget(request.thinking_budget, expectation),
+            thinking_budget=self._budget(request, thought, expectation.reasoning),
         )
         return None if wanted == Restrictions() else wanted
 
-    def _spellings(self, word: str) -> list[tuple[int, ...]]:
-        """A word has other tokens after a space."""
-        encode, bare = self._tokenizer.encode, word.lstrip(" ")
-        # SentencePiece puts a space before a text, so the word is encoded after a line break.
-        lead = "\n" if self._tokenizer.pads_first_word else ""
-        texts = (bare, " " + bare) if bare else (word,)
-        found = [tuple(encode(lead + text)[len(encode(lead)) :]) for text in texts]
-        if not all(found):
-            raise invalid("bad_words", f"{word!r} has no tokens")
-        return found
+    def _bad_words(self, words: list[str]) -> BadWords:
+        """Every way to cut a word into tokens counts, or a model would spell around the ban."""
+        if sum(len(word.encode()) for word in words) > _MAX_BAD_WORD_BYTES:
+            raise invalid("bad_words", f"together they may have {_MAX_BAD_WORD_BYTES:,} bytes")
+        tokens_of, longest = self._tokens_by_piece, self._longest_piece
+        pieces: dict[int, bytes] = {}
+        barred: dict[bytes, list[int]] = defaultdict(list)
+        for word in set(words):
+            bare = word.lstrip(" ").encode()
+            text = b" " + bare if bare else word.encode()  # a token may bring the space before it
+            for start in range(len(text)):
+                for end in range(start + 1, min(len(text), start + longest) + 1):
+                    for token in tokens_of.get(piece := text[start:end], ()):
+                        pieces[token] = piece
+                        if end == len(text):
+                            barred[text[bool(bare) : start]].append(token)
+        return BadWords(pieces, dict(barred))
 
-    def _budget(self, tokens: int | None, expectation: Expectation) -> ThinkingBudget | None:
-        if tokens is None or not (around := expectation.reasoning):
+    def _budget(
+        self, request: Request, thought: Thought, markers: ReasoningTokens | None
+    ) -> ThinkingBudget | None:
+        is_instant = isinstance(request.prompt, Chat) and request.prompt.is_instant
+        may_reason = thought.is_open or (thought is Thought.POSSIBLE and not is_instant)
+        if request.thinking_budget is None or not may_reason:
             return None
+        if markers:
+            closing, pieces = [markers.end], dict.fromkeys((markers.end, *markers.other_ends), _END)
+            pieces |= dict.fromkeys(self._tokens_by_piece.get(b"\n", ()), b"\n")
+            pieces |= {} if markers.begin is None else {markers.begin: _BEGIN}
+        else:
+            closing, pieces = self._tokenizer.encode(THINK_END), self._pieces_of_markers
         return ThinkingBudget(
-            tokens=min(tokens, 2**31),
-            begin=around.begin,
-            end=around.end,
-            other_ends=around.other_ends,
+            tokens=min(request.thinking_budget, 2**31),
+            begin=None if thought.is_open else _BEGIN,
+            end=_END,
+            closing=closing,
+            pieces=pieces,
             partial_tokens=self._partial_tokens,
         )
+
+    @cached_property
+    def _tokens_by_piece(self) -> dict[bytes, list[int]]:
+        found = defaultdict(list)
+        for token in range(self._tokenizer.size):
+            found[self._tokenizer.piece(token)].append(token)
+        return dict(found)
+
+    @cached_property
+    def _longest_piece(self) -> int:
+        return max(map(len, self._tokens_by_piece))
+
+    @cached_property
+    def _pieces_of_markers(self) -> dict[int, bytes]:
+        """Where the tags are plain text, the tokens that can hold a part of one."""
+        return {
+            token: piece
+            for piece, tokens in self._tokens_by_piece.items()
+            if b"<" in piece or b">" in piece or piece in _END or piece == b"\n"
+            for token in tokens
+        }
 
     @cached_property
     def _partial_tokens(self) -> dict[int, int]:

@@ -16,6 +16,7 @@ _TOKENS = 512
 _FREE_TOKENS = 256
 _GRAMMAR_CAUSE = "Baton's grammar did not hold. Check that the tokenizer is this model's own."
 _TEMPLATE_CAUSE = "The chat template may not show tools as the model was trained to see them."
+_FORMAT_CAUSE = "Give it `tool_format` or `chat_template` in the cluster file."
 
 _Shape = TypeVar("_Shape")
 
@@ -48,6 +49,10 @@ _DEGREES = "27"
 
 
 def check_tools(subject: Subject) -> Iterator[Finding]:
+    if not subject.calls_tools:
+        detail = "The model refuses tools, since Baton does not know its template's format."
+        yield Finding("tools", "fail" if subject.is_strict else "skip", detail, _FORMAT_CAUSE)
+        return
     choice = {"type": "function", "function": {"name": _TOOL}}
     forced = subject.chat([_QUESTION], _TOKENS, tools=_TOOLS, tool_choice=choice)
     if not _called_for(forced):

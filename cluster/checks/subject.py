@@ -119,6 +119,7 @@ class Subject:
         self.caller, self.name, self.is_admin = caller, entry.name, is_admin
         self.context = int(properties["context_window"])
         self.reasons, self.sees = "reasoning" in properties, "vision" in properties
+        self.calls_tools = "function_calling" in properties
         self.is_strict = is_strict or any(name in entry.description for name in _ABLE_FAMILIES)
 
     def chat(self, prompt: Any, max_tokens: int, **fields: Any) -> Said:

@@ -53,13 +53,19 @@ class Sampling(Struct, frozen=True, kw_only=True):
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
 
+class BadWords(Struct, frozen=True):
+    pieces: dict[int, bytes]  # the text of each token that can be part of a word
+    barred: dict[bytes, list[int]]  # for the start of a word, the tokens that would complete it
+
+
 class ThinkingBudget(Struct, frozen=True, kw_only=True):
-    """After `tokens` tokens of reasoning, the next is `end`."""
+    """After `tokens` tokens of reasoning, the next ones are `closing`."""
 
     tokens: int
-    begin: int | None  # opens reasoning as the first token; None if the prompt has opened it
-    end: int
-    other_ends: tuple[int, ...] = ()
+    begin: bytes | None  # opens reasoning at the reply's start; None if the prompt has opened it
+    end: bytes
+    closing: list[int]  # the tokens of `end`
+    pieces: dict[int, bytes]  # the text of each token that can be part of `begin` or `end`
     # Reasoning is not ended within a UTF-8 character. A token that ends within one has the number
     # of bytes that are then missing, and a token that only continues one has minus its length.
     partial_tokens: dict[int, int] = {}
@@ -70,7 +76,7 @@ class Restrictions(Struct, frozen=True, kw_only=True):
 
     min_tokens: int = 0  # before which no stop token may come
     allowed_tokens: frozenset[int] = frozenset()  # empty allows all
-    bad_words: list[tuple[int, ...]] = []
+    bad_words: BadWords | None = None
     own_stop_tokens: frozenset[int] = frozenset()  # allowed wherever the grammar may end
     thinking_budget: ThinkingBudget | None = None
 

@@ -1,4 +1,4 @@
-"""Bodies of the OpenAI and Workers AI routes. Unknown fields are ignored; null is absent."""
+"""Bodies of the OpenAI and Workers AI routes. Null is absent; `refusals.py` has the 400s."""
 
 from typing import Annotated, Any, ClassVar
 
@@ -145,7 +145,10 @@ class ChatBody(Body, kw_only=True):
         if self.add_special_tokens:
             raise invalid("add_special_tokens", "the chat template adds those that a chat needs")
         toolbox = Toolbox()
-        tools = toolbox.declare(self.tools or self.functions or [], "tools")
+        tools = toolbox.declare(self.tools or [], "tools")
+        names = {str(tool["function"].get("name")) for tool in tools}
+        functions = toolbox.declare(self.functions or [], "functions")
+        tools += [tool for tool in functions if str(tool["function"].get("name")) not in names]
         plain = [plain_message(m, f"messages[{i}]", toolbox) for i, m in enumerate(messages)]
         parallel = self.parallel_tool_calls is not False and not self.uses_functions
         continues, effort = self._continues(messages), self._effort
@@ -194,12 +197,14 @@ class ChatBody(Body, kw_only=True):
 
     @property
     def _effort(self) -> str | None:
-        return self._thinking.effort or self._reasoning.effort or self.reasoning_effort or None
+        nested = self._thinking.effort or self._reasoning.effort or self._reasoning.reasoning_effort
+        return nested or self.reasoning_effort or None
 
     def _switch(self) -> bool | None:
         """Whether to think. If the spellings disagree, off wins."""
         by_effort = self._effort not in NO_EFFORT if self._effort else None
-        given = {self._thinking.switch, self._reasoning.enabled, self.enable_thinking, by_effort}
+        given = {self._thinking.switch, self.enable_thinking, by_effort}
+        given |= {self._reasoning.enabled, self._reasoning.enable}
         if self._thinking.budget_tokens or self._reasoning.max_tokens:
             given.add(True)
         return False if False in given else True if True in given else None

@@ -81,6 +81,7 @@ class Delivery:
             lifecycle = generation.lifecycle
             reply = self.make_reply(lifecycle.submit.request)
             headers = generation.headers
+            scope["state"]["reply_headers"] = dict(headers)  # an error has them too
             if self.stream:
                 await _EventStream(generation, send).run(reply, headers)
             else:

@@ -36,14 +36,17 @@ class ResponseFormat(Struct):
     grammar: str | None = None
 
     def wanted(self) -> OutputFormat | None:
-        kind = self.type or ("json_schema" if self.json_schema or self.schema else "text")
+        implied = (
+            kind for kind in ("json_schema", "regex", "choice", "grammar") if getattr(self, kind)
+        )
+        kind: Any = self.type or next(implied, "json_schema" if self.schema else "text")
         field = f"response_format.{kind}"
         if kind == "text":
             return None
         if kind in ("regex", "choice", "grammar"):
             if (value := getattr(self, kind)) is None:
                 raise invalid(field, "it is required")
-            return OutputFormat(kind, value, field)
+            return _format(kind, value, field, self.strict)
         given, strict = self.json_schema or {}, self.strict
         if "name" in given:
             check_spelling(given, ["schema"], field)
@@ -51,7 +54,7 @@ class ResponseFormat(Struct):
             schema, strict = given.get("schema", self.schema), given.get("strict", strict)
         else:
             schema = given
-        return _format("json", schema, field, is_strict=strict is not False)
+        return _format("json", schema, field, strict)
 
 
 class StructuredOutputs(Struct):
@@ -89,7 +92,7 @@ class FormatFields(SamplingOptions, kw_only=True):
             yield wanted
         if outputs := self.structured_outputs:
             if outputs.json_object:
-                yield OutputFormat("json", None, "structured_outputs.json_object")
+                yield _format("json", None, "structured_outputs.json_object")
             for kind in ("json", "regex", "choice", "grammar"):
                 if (value := getattr(outputs, kind)) is not None:
                     yield _format(kind, value, f"structured_outputs.{kind}")
@@ -98,8 +101,8 @@ class FormatFields(SamplingOptions, kw_only=True):
                 yield _format(kind, value, field)
 
 
-def _format(kind: Any, value: Any, field: str, *, is_strict: bool = True) -> OutputFormat:
-    """A schema may come as JSON text."""
+def _format(kind: Any, value: Any, field: str, strict: Any = None) -> OutputFormat:
+    """A schema may come as JSON text. Only `strict: true` overrules the client's stop strings."""
     if kind == "json" and isinstance(value, str):
         try:
             value = msgspec.json.decode(value)
@@ -107,4 +110,4 @@ def _format(kind: Any, value: Any, field: str, *, is_strict: bool = True) -> Out
             raise invalid(field, f"it should be a JSON schema: {error}") from None
     if kind == "json" and not isinstance(value, dict | bool | None):
         raise invalid(field, "it should be a JSON schema, which is an object")
-    return OutputFormat(kind, value, field, is_strict)
+    return OutputFormat(kind, value, field, is_strict=strict is not False, may_be_cut=not strict)

@@ -22,6 +22,10 @@ _MEDIA_PARTS = {"input_audio": "audio", "audio_url": "audio", "video_url": "a vi
 class ImageUrl(Struct):
     url: str
     detail: str | None = None
+    # SGLang's, which are read only to be refused.
+    max_dynamic_patch: int | None = None
+    min_dynamic_patch: int | None = None
+    max_long_side_pixel: int | None = None
 
 
 class File(Struct):
@@ -144,17 +148,23 @@ def _part(part: Part, field: str) -> str | ImagePart | UnreadablePart:
     if part.type == "tool_reference":
         return needed("name")
     if part.type in ("image_url", "input_image"):
-        image = ImageUrl(url) if isinstance(url := needed("image_url"), str) else url
-        return ImagePart(image.url, field, low_detail=image.detail == "low")
+        return _image(needed("image_url"), field)
     if part.type == "file":
         if (text := _file_text(part.file or File())) is not None:
             return text
         return UnreadablePart("a file ('file' parts are not read unless they hold text)", field)
     if what := _MEDIA_PARTS.get(part.type):
         return UnreadablePart(f"{what} ({part.type!r} parts are not supported)", field)
-    if part.type in _THINKING_PARTS:
-        raise invalid(field, f"only an assistant's message can have a {part.type!r} part")
-    raise invalid(field, f"{part.type[:50]!r} parts are not supported")
+    where = " outside an assistant's message" * (part.type in _THINKING_PARTS)
+    raise invalid(field, f"{part.type[:50]!r} parts are not supported{where}")
+
+
+def _image(given: str | ImageUrl, field: str) -> ImagePart:
+    image = ImageUrl(given) if isinstance(given, str) else given
+    for key in ("max_dynamic_patch", "min_dynamic_patch", "max_long_side_pixel"):
+        if getattr(image, key):
+            raise invalid(f"{field}.image_url.{key}", "scale the image before sending it")
+    return ImagePart(image.url, field, low_detail=image.detail == "low")
 
 
 def _file_text(file: File) -> str | None:

@@ -84,11 +84,14 @@ _SHARED = (
         "replies cannot include this",
         *("return_hidden_states", "return_routed_experts", "return_sampling_mask"),
         *("return_meta_info", "return_flat_raw_output_top_logprobs"),
+        *("return_flat_raw_sampling_mask", "return_weight_versions"),
+        *("return_cached_tokens_details", "return_spec_tokens_details"),
     )
     | refuse(
         "it is not supported; use `return_token_ids`",
         *("return_prompt_text", "return_prompt_token_ids"),
         *("return_input_ids_in_sglext", "return_output_ids_in_sglext"),
+        "stream_options.include_internal_content",
     )
 )
 

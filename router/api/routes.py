@@ -61,7 +61,7 @@ def _keyed_routes(service: Service) -> list[Route]:
 
 
 async def _on_error(http: HttpRequest, cause: Exception) -> Response:
-    headers: dict[str, str] = {}
+    headers: dict[str, str] = getattr(http.state, "reply_headers", {})
     if isinstance(cause, RequestError):
         error = cause
     elif isinstance(cause, HTTPException):

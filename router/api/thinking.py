@@ -35,6 +35,8 @@ class Reasoning(Struct):
     effort: str | None = None
     max_tokens: Budget | None = None
     exclude: bool | None = None
+    enable: bool | None = None  # SGLang's other names
+    reasoning_effort: str | None = None
 
 
 class CustomParams(Struct):

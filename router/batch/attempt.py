@@ -13,13 +13,13 @@ from router.batch.endings import Done, GivenBack
 from router.errors import Problem, RequestError, WorkerLost, crashed
 from router.fleet import Generation
 from router.model import Model
-from router.request import Delta, Request, Usage
+from router.request import Delta, Request
 from router.telemetry.record import Record
 
 logger = logging.getLogger(__name__)
 
-# An API's two halves: an item's body to a request, and a reply's id, choices and usage to a result.
-Render: TypeAlias = Callable[[str, list[Delta], Usage], bytes]
+# An API's two halves: an item's body to a request, and a finished reply's choices to a result.
+Render: TypeAlias = Callable[[Generation, list[Delta]], bytes]
 Reader: TypeAlias = Callable[[bytes, Model], tuple[Request, Render]]
 
 MAX_RESULT_BYTES = 64 << 20
@@ -75,10 +75,10 @@ class Attempt:
         self._generation = generation = await self.model.start(request, self._record)
         self.placed.set()
         try:
-            choices, lifecycle = await generation.collect(), generation.lifecycle
+            choices = await generation.collect()
         finally:
             generation.close()
-        result = render(lifecycle.submit.request, choices, lifecycle.usage)
+        result = render(generation, choices)
         if len(result) > MAX_RESULT_BYTES:
             message = f"The result is over the limit of {MAX_RESULT_BYTES >> 20} MiB."
             raise RequestError(Problem.TOO_LARGE, message)

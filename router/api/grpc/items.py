@@ -12,8 +12,9 @@ from router.api.grpc.wire import decode
 from router.batch.attempt import Render
 from router.batch.records import Api, Result
 from router.batch.submissions import Item
+from router.fleet import Generation
 from router.model import Model
-from router.request import Delta, Request, Usage
+from router.request import Delta, Request
 
 
 def as_item(given: pb.BatchItem) -> Item:
@@ -24,9 +25,12 @@ def as_item(given: pb.BatchItem) -> Item:
 
 
 def read_grpc_item(body: bytes, model: Model) -> tuple[Request, Render]:
-    def render(request: str, choices: list[Delta], usage: Usage) -> bytes:
-        reply = GrpcReply(request, model.spec.name, model.prompter.tokenizer)
-        return reply.whole(choices, usage).SerializeToString()
+    def render(generation: Generation, choices: list[Delta]) -> bytes:
+        lifecycle = generation.lifecycle
+        reply = GrpcReply(lifecycle.submit.request, model.spec.name, model.prompter.tokenizer)
+        result = reply.whole(choices, lifecycle.usage)
+        result.unenforced.extend(generation.unenforced)
+        return result.SerializeToString()
 
     return chat_request(decode(body, ChatRequest))[1], render
 

@@ -19,9 +19,10 @@ _PATH_PARAMETERS = {
     "request_id": "A batch's id.",
     "model": "A model's name or alias. Its slashes may be escaped or not.",
 }
-_WORKER_HEADERS = {
+_REPLY_HEADERS = {
     "x-baton-decode": "The decode worker.",
     "x-baton-prefill": "The prefill worker, or `local`.",
+    "x-baton-unenforced": "The schema keywords that the grammar does not enforce, if any.",
 }
 _PINS = {
     "x-baton-decode": "For admins: the decode worker of the first attempt.",
@@ -103,7 +104,7 @@ def _responses(operation: Operation, schemas: _Schemas) -> Json:
     if operation.events:
         events = _EVENT | {"description": f"If `stream` is true. {operation.events}"}
         success["content"]["text/event-stream"] = {"schema": events}
-        success["headers"] = {name: _text(what) for name, what in _WORKER_HEADERS.items()}
+        success["headers"] = {name: _text(what) for name, what in _REPLY_HEADERS.items()}
     if operation.is_text:
         success["content"] = {"text/plain": {"schema": operation.reply}}
     if operation.has_csv:

@@ -67,6 +67,7 @@ class CompletionChoice(Struct):
     text: str
     logprobs: CompletionLogprobs | None
     finish_reason: Literal["stop", "length"]
+    token_ids: list[int] | UnsetType = UNSET
 
 
 class Completion(Struct):
@@ -76,6 +77,7 @@ class Completion(Struct):
     model: str
     choices: list[CompletionChoice]
     usage: CompletionUsage
+    prompt_token_ids: list[int] | UnsetType = UNSET
 
 
 class TextBlock(Struct, tag="text"):
@@ -105,7 +107,9 @@ class AnthropicMessage(Struct, tag="message"):
     role: Literal["assistant"]
     model: str
     content: list[ThinkingBlock | TextBlock | ToolUseBlock]
-    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+    stop_reason: Literal[
+        "end_turn", "max_tokens", "model_context_window_exceeded", "stop_sequence", "tool_use"
+    ]
     stop_sequence: str | None
     usage: AnthropicUsage
 
@@ -244,6 +248,7 @@ class UsageEnvelope(Envelope):
 class TokenIds(Struct):
     tokens: list[int]
     count: int
+    token_strs: list[str] | UnsetType = UNSET
 
 
 class Health(Struct):

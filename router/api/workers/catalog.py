@@ -52,7 +52,7 @@ def search_catalog(service: Service, search: Search) -> Json:
 
 def _entry(model: Model) -> Json:
     abilities = {
-        "function_calling": True,
+        "function_calling": model.prompter.tool_format is not None,
         "reasoning": model.prompter.reasons,
         "vision": model.spec.architecture.vision is not None,
     }
@@ -77,7 +77,8 @@ def _entry(model: Model) -> Json:
 
 
 def _openrouter_entry(model: Model, created: int) -> Json:
-    features = ["tools", "json_mode", "structured_outputs"]
+    features = ["tools"] if model.prompter.tool_format else []
+    features += ["json_mode", "structured_outputs"]
     return {
         "id": model.spec.name,
         "name": model.spec.name,

@@ -14,9 +14,10 @@ from router.batch.attempt import Render
 from router.batch.records import Api, Result
 from router.batch.submissions import Item, check_count
 from router.errors import invalid
+from router.fleet import Generation
 from router.limits import MAX_BATCH_MARKS
 from router.model import Model
-from router.request import Delta, Request, Usage
+from router.request import Delta, Request
 from router.settings import QueueSettings
 
 _NOTHING = Raw()
@@ -48,8 +49,12 @@ def read_items(data: bytearray, settings: QueueSettings) -> list[Item]:
 def read_http_item(body: bytes, model: Model) -> tuple[Request, Render]:
     run = read_run(body, model)
 
-    def render(request: str, choices: list[Delta], usage: Usage) -> bytes:
-        return msgspec.json.encode(run.make_reply(request).whole(choices, usage)["result"])
+    def render(generation: Generation, choices: list[Delta]) -> bytes:
+        lifecycle = generation.lifecycle
+        result = run.make_reply(lifecycle.submit.request).whole(choices, lifecycle.usage)["result"]
+        if generation.unenforced:  # an item has no headers
+            result["unenforced"] = generation.unenforced
+        return msgspec.json.encode(result)
 
     return run.request, render
 

@@ -9,23 +9,23 @@ class Budget:
     """A step is a few microseconds. Counting steps, not time, gives every router one result."""
 
     def __init__(self, steps: float) -> None:
-        self._left = self._steps = steps
+        self.left = self._steps = steps
         self._paid: set[object] = set()
 
     @property
     def is_spent(self) -> bool:
-        return self._left < 0
+        return self.left < 0
 
     @property
     def is_half_spent(self) -> bool:
-        return self._left < self._steps / 2
+        return self.left < self._steps / 2
 
     def note(self, steps: float = 1) -> None:
-        self._left -= steps
+        self.left -= steps
 
     def spend(self, steps: float = 1) -> None:
-        self._left -= steps
-        if self._left < 0:
+        self.left -= steps
+        if self.left < 0:
             raise TooCostly
 
     def spend_once(self, cause: object, steps: float) -> None:

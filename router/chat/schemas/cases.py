@@ -37,14 +37,19 @@ class Case:
 class Cases:
     """A combinator that makes too many cases is left out, and its place goes to `lose`."""
 
-    def __init__(self, budget: Budget, lose: Callable[[str], None]) -> None:
-        self._budget, self._lose = budget, lose
+    def __init__(self, steps: float, lose: Callable[[str], None]) -> None:
+        self._steps, self._budget, self._lose = steps, Budget(0), lose
         self._negations = Negations()
         self._outlines: dict[Schema, Case] = {}
 
-    def of(self, schemas: Iterable[Schema]) -> list[Case]:
+    def of(self, schemas: Iterable[Schema], may_split: bool = True) -> list[Case]:
         """Those with `values` are not multiplied out further, so their values need a check."""
-        return self._with_all([Case()], schemas)
+        # One value gets half of the steps that are left, so that a costly one spares the others.
+        share = self._steps / 2 if may_split else -1
+        self._budget = Budget(share)
+        cases = self._with_all([Case()], schemas)
+        self._steps -= share - self._budget.left
+        return cases
 
     def outline(self, schemas: Iterable[Schema]) -> Case:
         """Kinds and values that include all that meet the schemas, found without multiplying."""

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from router.chat.schemas.budget import Budget
 from router.chat.schemas.json_rules import JsonRules
 from router.chat.schemas.lark import Definitions
 from router.chat.schemas.reading import Reading, TooLarge
@@ -59,7 +58,7 @@ class Source:
         self._steps += _STEPS_PER_PART * reading.parts
 
     def compile(self, room: float) -> Compiled:
-        shaping = Shaping(self.schemas, room, Budget(self._steps))
+        shaping = Shaping(self.schemas, room, self._steps)
         if not shaping.root.is_possible:
             self._give_up(f"no {'object' if self._style else 'value'} is valid by it")
             return self.compile(room)

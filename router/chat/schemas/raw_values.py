@@ -6,6 +6,7 @@ from typing import Any
 
 from router.chat.schemas.budget import Budget, TooCostly
 from router.chat.schemas.shapes import Object, Shape
+from router.chat.schemas.strings import Strings
 from router.chat.schemas.tagged import PYTHON_LITERALS
 from router.chat.schemas.validation import Validator
 from router.chat.schemas.values import read_json
@@ -59,10 +60,18 @@ class RawValues:
 
     def _shapes(self, key: str, cases: list[_Case]) -> list[Shape]:
         """A case that says nothing of the key does not count beside one that does."""
-        shapes = []
+        shapes, budget = [], Budget(_STEPS)
         for own, members in cases:
-            shapes += [members[key]] if key in members else [value for _, value in own.others]
+            others = (value for keys, value in own.others if _may_be_among(key, keys, budget))
+            shapes += [members[key]] if key in members else others
         return [each for each in shapes if each.is_possible and not each.is_anything] or shapes
+
+
+def _may_be_among(key: str, keys: list[Strings] | None, budget: Budget) -> bool:
+    try:
+        return keys is None or any(each.includes(key, budget) for each in keys)
+    except TooCostly:
+        return True
 
 
 def _fits(shapes: list[Shape], value: Any, validator: Validator) -> bool:

@@ -21,6 +21,10 @@ class Shape:
     objects: list["Object"] = field(default_factory=list)
     is_possible: bool = False
 
+    def clear(self) -> None:
+        for choices in (self.scalars, self.strings, self.numbers, self.arrays, self.objects):
+            choices.clear()
+
 
 @dataclass
 class Array:

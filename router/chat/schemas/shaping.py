@@ -1,14 +1,17 @@
 """Finds the shapes of a schema, and the keywords that they do not hold."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from router.chat.schemas.budget import Budget, TooCostly
 from router.chat.schemas.cases import Case, Cases
 from router.chat.schemas.keys import Keys
+from router.chat.schemas.numbers import Numbers
 from router.chat.schemas.scalars import Scalars, given, places, sizes
 from router.chat.schemas.schema import NOTHING, Schema
 from router.chat.schemas.shapes import Array, Member, Object, Shape, prune
+from router.chat.schemas.strings import ANY_STRING
 from router.chat.schemas.validation import Validator
 from router.chat.schemas.values import NUMBERS, STRING, Values, identity, kind_of
 
@@ -31,11 +34,11 @@ class Shaping:
     `size` and `room` count what makes a grammar large, in units of about one key.
     """
 
-    def __init__(self, roots: tuple[Schema, ...], room: int, budget: Budget) -> None:
+    def __init__(self, roots: tuple[Schema, ...], room: float, steps: int) -> None:
         self.lost: dict[str, None] = {}
         self.size = 0.0
-        self._room, self._budget = room, budget
-        self._cases = Cases(budget, self._lose)
+        self._room, self._budget = room, (budget := Budget(steps))
+        self._cases = Cases(steps, self._lose)
         self._scalars = Scalars(budget, self._lose)
         self._validator = Validator(budget)
         self._keys = Keys(budget, self._scalars, self._lose)
@@ -58,22 +61,27 @@ class Shaping:
         return self._shapes[key]
 
     def _fill(self, shape: Shape) -> None:
+        """A value that is too much gives up its combinators first, and then all but its type."""
         if not shape.schemas:
             return
-        if self.size <= self._room and not self._budget.is_spent:
-            before = self.size
-            try:
-                self._add_cases(shape)
-                if sum(len(own.members) + 2 for own in shape.objects) <= _MAX_KEYS_AT_ONCE:
-                    return
-            except TooCostly:
-                pass
+        before = self.size
+        for may_split in (True, False):
+            if self.size > self._room or self._budget.is_spent:
+                break
+            with suppress(TooCostly):
+                self._add_cases(shape, self._cases.of(shape.schemas, may_split))
+                return
             self.size = before
+            shape.clear()
         self._keep_only_kinds(shape)
 
-    def _add_cases(self, shape: Shape) -> None:
+    def _add_cases(self, shape: Shape, cases: list[Case]) -> None:
         values: Values = {}
-        for case in self._cases.of(shape.schemas):
+        # Counted first, so that cases which cannot fit use up none of the budget.
+        keys = [{key for each in given(case, "properties") for key in each} for case in cases]
+        if len(cases) > 1 and sum(map(len, keys)) > _MAX_KEYS_AT_ONCE:
+            raise TooCostly
+        for case in cases:
             if case.values is None:
                 self._add(shape, case)
             else:
@@ -81,16 +89,16 @@ class Shaping:
         for key, value in values.items():
             if all(self._validator.accepts(schema, value) for schema in shape.schemas):
                 self._add_value(shape, key, value)
+        if sum(len(own.members) + 2 for own in shape.objects) > _MAX_KEYS_AT_ONCE:
+            raise TooCostly
 
     def _keep_only_kinds(self, shape: Shape) -> None:
-        shape.scalars, shape.strings, shape.numbers, shape.arrays, shape.objects = (
-            {},
-            [],
-            [],
-            [],
-            [],
-        )
-        self._add(shape, Case(kinds=self._cases.outline(shape.schemas).kinds))
+        kinds = self._cases.outline(shape.schemas).kinds
+        shape.scalars = {key: value for key, value in _LITERALS.items() if kind_of(value) in kinds}
+        shape.strings = [ANY_STRING] * ("string" in kinds)
+        shape.numbers = [Numbers(kinds & NUMBERS)] * bool(kinds & NUMBERS)
+        shape.arrays = [Array(self._anything)] * ("array" in kinds)
+        shape.objects = [Object(others=[(None, self._anything)])] * ("object" in kinds)
         for schema in shape.schemas:
             self._lose(*(schema.place_of(key) for key in schema.keywords if key != "type"))
 

@@ -20,6 +20,15 @@ class Strings:
     def has_only_lengths(self) -> bool:
         return not (self.wanted or self.unwanted or self.excluded)
 
+    def includes(self, text: str, budget: Budget) -> bool:
+        """Raises `TooCostly`."""
+        return (
+            self.least <= len(text) <= (len(text) if self.most is None else self.most)
+            and text not in self.excluded
+            and all(pattern.is_found(text, budget) for pattern in self.wanted)
+            and not any(pattern.is_found(text, budget) for pattern in self.unwanted)
+        )
+
     def written(self, spelling: Spelling) -> str:
         """Without quotes. With only lengths it is a bare repeat, which masks take by slices."""
         parts = [f"({spelling.pattern(each.tree)})" for each in self.wanted if each.tree]

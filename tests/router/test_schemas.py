@@ -1,0 +1,202 @@
+"""What a schema's grammar lets a model write, and which keywords it reports as not enforced."""
+
+import json
+
+import pytest
+
+from router.errors import RequestError
+from tests.support.constraints import STYLES, held_format, held_tool
+
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+READ = {
+    "type": "object",
+    "properties": {"path": STRING, "offset": INTEGER, "limit": INTEGER},
+    "required": ["path"],
+}
+TAGGED = ["qwen", "glm", "glm as text"]
+
+
+def closed(**properties):
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_arguments_come_in_any_order_at_any_depth(style):
+    held = held_tool(closed(outer=READ, first=INTEGER), style)
+    assert held.takes_value({"first": 1, "outer": {"limit": 20, "offset": 300, "path": "a"}})
+    assert not held.takes_value({"first": 1, "outer": {"limit": 20, "offset": 300}})
+    assert held.unenforced == ()
+
+
+def test_a_declared_key_comes_once_and_in_one_spelling():
+    held = held_tool(READ)
+    assert held.takes('{"path": "a", "other": 1, "limit": 2}')
+    assert not held.takes('{"path": "a", "limit": 2, "limit": 3}')
+    assert not held.takes('{"path": "a", "other": 1, "path": "b"}')
+    assert not held.takes('{"path": "a", "\\u006cimit": "x"}')
+    tagged = held_tool(READ, "qwen")
+    assert not tagged.takes(*tagged.argument("path", "a"), *tagged.argument("path", "b"))
+
+
+@pytest.mark.parametrize("count", [64, 65, 300])
+def test_an_object_with_many_keys_takes_them_in_any_order(count):
+    keys = [f"key{index}" for index in range(count)]
+    held = held_tool(closed(**dict.fromkeys(keys, INTEGER)))
+    assert held.takes_value(dict.fromkeys(keys[::-1], 1))
+    assert not held.takes_value({keys[-1]: "text"})
+    assert held.check(f'{{"{keys[-1]}": 1, "{keys[-1]}": 2}}').endswith("it comes twice")
+
+
+def test_a_format_keeps_its_declared_order():
+    held = held_format(READ | {"additionalProperties": False})
+    assert held.takes('{"path": "a", "offset": 1, "limit": 2}')
+    assert held.takes('{"path": "a", "limit": 2}')
+    assert not held.takes('{"path": "a", "limit": 2, "offset": 1}')
+
+
+@pytest.mark.parametrize("text", ["\x1b[31mred", "\x00\x7f", "a/b", "é😀", '\b\f\n\r\t"\\'])
+def test_a_string_may_have_every_escape(text):
+    spellings = [json.dumps(text), json.dumps(text, ensure_ascii=False).replace("/", "\\/")]
+    for schema in (STRING, {"enum": [text, "x"]}, {"type": "string", "maxLength": len(text)}):
+        assert all(map(held_format(schema).takes, spellings))
+    assert not held_format({"enum": [text]}).takes(json.dumps(text[1:]))
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"propertyNames": {"pattern": "^[a-c]$"}}, {"a": 1}, {"d": 1}),
+        ({"items": {"enum": [1, 2]}, "uniqueItems": True}, [2, 1], [1, 1]),
+        ({"type": "string", "format": "path"}, "/a b", 1),
+        ({"type": "string", "format": "binary"}, "\x00", 1),
+        ({"type": "string", "format": "uri-reference"}, "../a#b", "a b"),
+        ({"type": "string", "format": "date"}, "2024-02-29", "2023-02-29"),
+        ({"type": "string", "pattern": "^(?!a).$"}, "b", "a"),
+        ({"oneOf": [STRING, {"minLength": 2}]}, "a", "ab"),
+        ({"not": {"enum": ["a", 1]}}, "b", "a"),
+        ({"if": STRING, "then": {"maxLength": 1}, "else": INTEGER}, 12, "ab"),
+        ({"const": 2**53 + 1}, 2**53 + 1, 2**53),
+        ({"type": "string", "nullable": True}, None, 1),
+        ({"items": [INTEGER], "additionalItems": False}, [1], [1, 2]),
+    ],
+)
+def test_keywords_that_a_grammar_holds(schema, valid, invalid):
+    held = held_format(schema)
+    assert (held.takes_value(valid), held.takes_value(invalid)) == (True, False)
+    assert held.unenforced == ()
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_required_keys_may_be_named_only_inside_a_choice(style):
+    schema = closed(a=INTEGER, b=INTEGER) | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}
+    held = held_tool(schema, style)
+    values = [{"a": 1}, {"b": 1}, {}, {"a": 1, "b": 1}, {"a": [1]}]
+    assert list(map(held.takes_value, values)) == [True, True, False, False, False]
+
+
+@pytest.mark.parametrize(
+    ("awkward", "keyword", "valid", "breaks_it", "breaks_another"),
+    [
+        ({"items": STRING, "uniqueItems": True}, "uniqueItems", ["a"], ["a", "a"], [1]),
+        ({"maxLength": 2, "pattern": r"(.)\1"}, "pattern", "aa", "ab", "aaa"),
+        ({"maxItems": 2, "contains": STRING}, "contains", ["a"], [1], ["a", 1, 2]),
+        ({"maxLength": 2, "format": "regex"}, "format", "a*", "(", "abc"),
+    ],
+)
+def test_a_keyword_that_no_grammar_holds_loses_only_itself(
+    awkward, keyword, valid, breaks_it, breaks_another
+):
+    held = held_tool(closed(a=awkward, b=INTEGER) | {"required": ["a"]})
+    assert held.unenforced == (f"tools[0].parameters.properties.a.{keyword}",)
+    assert held.takes_value({"a": valid}) and held.check(json.dumps({"a": valid})) is None
+    assert held.takes_value({"a": breaks_it})
+    assert held.unenforced[0] in held.check(json.dumps({"a": breaks_it}))
+    for value in ({"a": breaks_another}, {"a": valid, "b": "x"}, {"a": valid, "c": 1}, {}):
+        assert not held.takes_value(value)
+
+
+def test_a_misspelt_keyword_is_reported_and_an_annotation_is_not():
+    schema = {"type": "object", "title": "A", "x-order": 1, "requierd": ["a"]}
+    assert held_format(schema).unenforced == ("format.requierd",)
+
+
+@pytest.mark.parametrize(
+    ("broken", "keyword"),
+    [
+        ({"type": "strng"}, "type"),
+        ({"$ref": "#/$defs/absent"}, "$ref"),
+        ({"pattern": "("}, "pattern"),
+        ({"required": True}, "required"),
+        ({"minimum": "1"}, "minimum"),
+    ],
+)
+def test_a_malformed_keyword_is_refused_only_where_the_schema_must_hold(broken, keyword):
+    schema = closed(a=broken, b=INTEGER)
+    held = held_tool(schema)
+    assert held.unenforced == (f"tools[0].parameters.properties.a.{keyword}",)
+    assert (held.takes_value({"a": "x"}), held.takes_value({"b": "x"})) == (True, False)
+    for hold in (held_format, lambda schema: held_tool(schema, strict=True)):
+        with pytest.raises(RequestError) as refusal:
+            hold(schema)
+        assert f"`{keyword}` at `" in refusal.value.message
+
+
+@pytest.mark.parametrize("style", TAGGED)
+def test_the_schema_decides_what_a_raw_value_is(style):
+    schema = {
+        "properties": {"text": STRING, "number": INTEGER, "either": {"type": ["string", "null"]}},
+        "patternProperties": {"^n_": INTEGER},
+        "additionalProperties": STRING,
+    }
+    read = held_tool(schema, style).constraint.read_argument
+    keys = ["text", "number", "either", "n_more", "more"]
+    assert [json.loads(read(key, "5", {})) for key in keys] == ["5", 5, "5", 5, "5"]
+    assert read("either", "null", {}) == "null"
+
+
+@pytest.mark.parametrize("style", TAGGED)
+def test_an_earlier_argument_can_decide_it(style):
+    choices = [closed(kind={"const": "name"}, id=STRING), closed(kind={"const": "n"}, id=INTEGER)]
+    read = held_tool({"oneOf": choices}, style).constraint.read_argument
+    assert [read("id", "5", {"kind": kind}) for kind in ('"name"', '"n"')] == ['"5"', "5"]
+
+
+def test_combinators_that_multiply_cost_a_bounded_amount_and_are_still_checked():
+    choices = [{"oneOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(40)]
+    optional = {"anyOf": [INTEGER, {"type": "null"}]}
+    held = held_tool({"properties": {"n": closed(m=optional)}, "allOf": choices})
+    assert {place.rpartition(".")[2] for place in held.unenforced} == {"oneOf"}
+    valid = {f"a{i}": 1 for i in range(40)}
+    assert [held.takes_value(valid | {"n": {"m": m}}) for m in (1, "x")] == [True, False]
+    assert held.check(json.dumps(valid)) is None
+    assert "allOf[39].oneOf" in held.check(json.dumps(valid | {"b39": 1}))
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'start: "é" | "[" start ("," NUMBER)* "]"\nNUMBER: /[0-9]+/',
+        '# A list\nroot ::= "\\u00e9"\n  | "[" root ("," number)* "]"\nnumber ::= [0-9]+',
+    ],
+)
+def test_a_clients_grammar_may_be_lark_or_gbnf(grammar):
+    held = held_format(grammar, "grammar")
+    assert list(map(held.takes, ["é", "[[é,1],23]", "[é,]", "[é"])) == [True, True, False, False]
+    assert (held.check("[é,1]"), held.check("[é")) == (None, "it does not match `format`")
+
+
+@pytest.mark.parametrize(
+    ("grammar", "complaint"),
+    [
+        ("start: <[256]>", "control token"),
+        ('start: "a" }', "closes nothing"),
+        ('start: "a', "not closed"),
+        ("start: missing", "missing"),
+        ('other ::= "a"', "`root`"),
+        ('root ::= ("a"', "not valid GBNF"),
+    ],
+)
+def test_a_bad_grammar_is_refused_with_its_reason(grammar, complaint):
+    with pytest.raises(RequestError) as refusal:
+        held_format(grammar, "grammar")
+    assert complaint in refusal.value.message

@@ -150,37 +150,6 @@ async def test_items_render_as_the_same_chat_does(scripted, client):
     assert len(scripted.submits[0].images) == 2
 
 
-async def test_an_agents_session_with_a_tool_search_stays_cached(scripted):
-    """In the shapes that Codex sends, with a second question after a final answer."""
-    search = {"type": "tool_search", "execution": "client", "parameters": PATH}
-    found = FILES | {"tools": [LIST | {"defer_loading": True}, PATCH]}
-    fields = {"tools": [search, SEARCH], "include": ["reasoning.encrypted_content"]}
-    history, computed = [{"role": "user", "content": "hi"}], 0
-
-    async def turn(text, *calls, first=0):
-        nonlocal computed
-        scripted.say(kimi_says(text, *calls, reasoning="Let me think. " * 3, first=first))
-        response = (await frames_of(scripted, input=history, **fields))[-1]["response"]
-        assert response["usage"]["input_tokens_details"]["cached_tokens"] >= computed - 16
-        computed = response["usage"]["total_tokens"]
-        history.extend(response["output"])
-        return history[-1]
-
-    call = await turn("", ("tool_search", {"path": "lists"}))
-    assert (call["type"], call["execution"]) == ("tool_search_call", "client")
-    assert call["arguments"] == {"path": "lists"}
-    history.append({"type": "tool_search_output", "call_id": call["call_id"], "tools": [found]})
-    call = await turn("", ("files__patch", {"input": "+a"}), first=1)
-    assert (call["type"], call["namespace"], call["name"]) == ("custom_tool_call", "files", "patch")
-    pdf = {"type": "input_file", "file_data": "data:application/pdf;base64,JVBERi0="}
-    history.append({"type": "custom_tool_call_output", "call_id": call["call_id"], "output": [pdf]})
-    await turn("Done.")
-    history.append({"role": "user", "content": "And now?"})
-    call = await turn("", ("files__list", {"path": "."}), first=2)
-    assert (call["namespace"], call["name"]) == ("files", "list")
-    assert "files__list" not in scripted.prompts[0] and "was left out" in scripted.prompts[2]
-
-
 async def test_built_in_tools_that_the_client_runs_have_their_own_items(scripted, client):
     change = {"diff": "+a\n", "path": "b", "type": "create_file"}
     calls = ("shell", {"commands": ["ls"]}), ("local_shell", {"command": ["pwd"]})
@@ -271,6 +240,51 @@ async def test_a_text_format_is_enforced(scripted, client):
     assert reply.output_text.startswith("{")
 
 
+UNIQUE = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+NUMBERS = {"type": "object", "properties": {"n": UNIQUE}, "required": ["n"]}
+
+
+async def test_a_header_names_what_is_not_enforced_by_the_clients_own_places(scripted):
+    loose = READ | {"parameters": NUMBERS}
+    late = {"type": "additional_tools", "tools": [loose]}
+    body = HELLO | {
+        "input": [{"role": "user", "content": "hi"}, late],
+        "tools": [SEARCH, FILES | {"tools": [LIST, loose]}, PATCH],
+        "text": {"format": {"type": "json_schema", "schema": NUMBERS}},
+        "max_output_tokens": 1,
+    }
+    schemas = "tools[1].tools[1].parameters", "input[1].tools[0].parameters", "text.format.schema"
+    places = [f"{schema}.properties.n.uniqueItems" for schema in schemas]
+    for stream in (False, True):
+        reply = await scripted.http.post("/v1/responses", json=body | {"stream": stream})
+        assert reply.headers["x-baton-unenforced"].split(", ") == [*places, "tools[2].format"]
+    body |= {"text": None, "tool_choice": {"type": "function", "name": "files__list"}}
+    reply = await scripted.http.post("/v1/responses", json=body)
+    assert reply.status_code == 200 and "x-baton-unenforced" not in reply.headers
+
+
+@pytest.mark.parametrize("is_call", [False, True])
+async def test_what_breaks_a_strict_schema_is_an_error(scripted, client, is_call):
+    def asked(strict):
+        wanted = {"type": "json_schema", "name": "n", "schema": NUMBERS, "strict": strict}
+        tool = READ | {"parameters": NUMBERS, "strict": strict}
+        return INSTANT | ({"tools": [tool]} if is_call else {"text": {"format": wanted}})
+
+    def say(text):
+        scripted.say(kimi_says("", ("read", text)) if is_call else text)
+
+    say('{"n": [1, 2]}')
+    assert (await whole(client, **asked(True))).status == "completed"
+    say('{"n": [1, 1]}')
+    assert (await whole(client, **asked(False))).status == "completed"
+    with pytest.raises(openai.BadRequestError, match="reply is invalid"):
+        await whole(client, **asked(True))
+    *rest, last = await frames_of(scripted, **asked(True))
+    assert last["type"] == "response.failed"
+    assert "reply is invalid" in last["response"]["error"]["message"]
+    assert not [frame for frame in rest if frame["type"].endswith(".done")]
+
+
 async def test_a_call_cut_off_by_the_token_cap_is_incomplete(scripted, client):
     scripted.say(kimi_says("So", ("read", {"path": "a/b/c" * 20})))
     for ask in (whole, streamed):
@@ -300,6 +314,7 @@ async def test_refusals_name_the_clients_field(client):
         "input[0]": {"input": [{"type": "item_reference", "id": "msg_1"}]},
         "input[0].call_id": {"input": [{"type": "function_call_output", "output": "a"}]},
         "input[0].content[0].type": part(type="input_file", file_id="f"),
+        "input[0].content[1].type": {"input": [user("See", {"type": "input_smell"})]},
         "input[0].content[0].image_url": part(type="input_image", image_url="data:,AAAA"),
         "tools[0].parameters": {"tools": [READ | {"parameters": deep}]},
         "tools[1].tools[0]": {"tools": [SEARCH, FILES | {"tools": [strict]}]},

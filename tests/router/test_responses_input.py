@@ -6,6 +6,7 @@ from typing import get_args, get_type_hints
 
 import pytest
 from openai.types.beta.beta_response_input_item_param import BetaResponseInputItemParam
+from openai.types.beta.response_create_params import ResponseCreateParamsBase
 
 from router.api.intake import parse
 from router.api.responses.bodies import ResponsesBody
@@ -74,7 +75,6 @@ def test_additional_tools_are_declared_where_they_arrive():
     chat = chat_of(more(function("a")), HI, more(late), HI)
     assert names(chat.tools) == ["a"]
     assert [names(m.get("tools", ())) for m in chat.messages] == [[], ["n__b", "n__c"], []]
-    assert chat.custom_tools == {"n__b"}
     assert json.dumps(chat.callable_tools).count("Maps.") == 1
 
 
@@ -141,6 +141,16 @@ def test_every_type_of_item_in_the_sdk_is_known():
     assert refused == {"item_reference", "compaction", "compaction_trigger"}
 
 
+def test_every_field_in_the_sdk_is_read_or_refused_or_known_to_change_nothing():
+    handled = {*ResponsesBody.__struct_fields__}
+    handled |= {field.partition(".")[0] for field in ResponsesBody.refusals.fields}
+    assert get_type_hints(ResponseCreateParamsBase).keys() - handled == {
+        *("access_programs", "background_options", "betas", "max_tool_calls", "user"),
+        *("prompt_cache_retention", "safety_identifier", "service_tier", "storage_routing"),
+        "store",
+    }
+
+
 def test_files_and_audio_are_left_for_the_prompter_to_note_or_refuse():
     def file(data):
         return {"type": "input_file", "file_data": base64.b64encode(data).decode()}
@@ -149,29 +159,24 @@ def test_files_and_audio_are_left_for_the_prompter_to_note_or_refuse():
         file(b"%PDF-1.4"),
         {"type": "input_audio", "audio_url": "data:,"},
         {"type": "input_image", "file_id": "f"},
+        {"type": "input_smell"},
         {"type": "input_image", "image_url": "data:,"},
         file(b"plain"),
     ]
     result = {"type": "function_call_output", "call_id": "c", "output": parts}
     kinds = list(map(type, chat_of(result).messages[0]["content"]))
-    assert kinds == [UnreadablePart] * 3 + [ImagePart, str]
+    assert kinds == [UnreadablePart] * 4 + [ImagePart, str]
 
 
-PACKED = {"include": ["reasoning.encrypted_content"]}
+def test_verbosity_is_asked_for_in_the_system_prompt():
+    low, high = (chat_of(instructions="A", text={"verbosity": v}) for v in ("low", "high"))
+    assert low.messages[0]["content"] == "A\n\nKeep your answers concise."
+    assert high.messages[0]["content"] == "A\n\nGive detailed answers."
 
 
-@pytest.mark.parametrize(
-    ("fields", "keeps"),
-    [
-        ({}, None),
-        (PACKED, True),
-        ({"reasoning": {"context": "all_turns"}}, True),
-        (PACKED | {"reasoning": {"context": "current_turn"}}, False),
-        (PACKED | {"chat_template_kwargs": {"preserve_thinking": False}}, None),
-    ],
-)
-def test_past_reasoning_is_kept_for_a_client_that_carries_it_unless_it_says_not_to(fields, keeps):
-    assert chat_of(**fields).keeps_reasoning is keeps
+def test_a_namespace_is_described_even_if_its_first_tool_is_deferred():
+    tools = namespace("n", function("a", defer_loading=True), function("b"), description="Maps.")
+    assert "Maps." in json.dumps(chat_of(tools=[tools, SEARCH]).tools)
 
 
 def test_only_an_unfinished_last_reply_is_continued():
@@ -204,7 +209,7 @@ def test_the_extensions_of_vllm_and_sglang_are_honoured():
 @pytest.mark.parametrize("strict", [None, True, False])
 def test_a_format_is_strict_unless_it_says_otherwise(strict):
     wanted = request_of(text={"format": SCHEMA | {"strict": strict}}).format
-    assert wanted.is_strict is (strict is not False)
+    assert (wanted.is_strict, wanted.may_be_cut) == (strict is not False, strict is not True)
 
 
 def test_fields_that_ask_for_nothing_change_nothing():
@@ -215,8 +220,11 @@ def test_fields_that_ask_for_nothing_change_nothing():
         "context_management": [],
         "multi_agent": {"enabled": False},
         "reasoning": {"mode": "standard", "context": "auto"},
-        "text": {"verbosity": "low", "format": {"type": "text"}},
+        "text": {"verbosity": "medium", "format": {"type": "text"}},
         "tools": [{"type": "web_search", "external_web_access": True}],
+        "include": ["reasoning.encrypted_content"],
+        "max_tool_calls": 1,
+        "image": {"context_compression": "auto"},
         "client_metadata": {"turn_id": "t"},
     }
     assert request_of(**idle) == request_of()
@@ -225,7 +233,7 @@ def test_fields_that_ask_for_nothing_change_nothing():
 REFUSED = {
     "input[0].type": {"input": [{"type": "telepathy_call"}]},
     "input[0]": {"input": [{"id": "msg_1"}]},
-    "input[0].content[0].type": {"input": [HI | {"content": [{"type": "smell"}]}]},
+    "input[0].content[0].type": {"input": [HI | {"content": [{"text": "a"}]}]},
     "input[0].tools.remove[0]": {"input": [update(tools={"remove": [function("f")]})]},
     "tools[0].type": {"tools": [{"type": "file_search"}]},
     "tools[0].tools[0].type": {"tools": [namespace("n", {"type": "mcp"})]},
@@ -237,6 +245,9 @@ REFUSED = {
     "reasoning.mode": {"reasoning": {"mode": "pro"}},
     "reasoning.experimental": {"reasoning": {"experimental": {"persistent": {"deadline": "24h"}}}},
     "previous_input_messages": {"previous_input_messages": [HI]},
+    "image.context_compression": {"image": {"context_compression": "enabled"}},
+    "reasoning.max_tokens": {"reasoning": {"max_tokens": 100}},
+    "reasoning.enabled": {"reasoning": {"enabled": False}},
     "thinking": {"thinking": False},
     "n": {"n": 2},
     "continue_final_message": {"continue_final_message": True},

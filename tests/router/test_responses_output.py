@@ -52,6 +52,20 @@ def test_half_a_built_in_call_is_never_sent(finish):
     assert last["response"]["output"] == []
 
 
+def test_half_a_custom_call_has_no_input():
+    reply = reply_to(tools=[{"type": "custom", "name": "f"}])
+    (item,) = done(reply.chunks(calling(0, "f", '{"input": "rm -r /t', "length"), USAGE))
+    assert (item["status"], item["input"]) == ("incomplete", "")
+
+
+def test_half_a_surrogate_pair_in_decoded_arguments_can_be_sent():
+    reply = reply_to(tools=[{"type": "custom", "name": "f"}, {"type": "shell"}])
+    events = reply.chunks(calling(0, "f", r'{"input": "a\ud83d"}'), None)
+    events += reply.chunks(calling(1, "shell", r'{"commands": ["\ud83d"]}', "tool_calls"), USAGE)
+    custom, shell = done(events)
+    assert (custom["input"], shell["action"]) == ("a\ufffd", {"commands": ["\ufffd"]})
+
+
 @pytest.mark.parametrize("is_whole", [True, False])
 def test_log_probabilities_are_those_of_the_text_alone(is_whole):
     deltas = [Delta(0, reasoning="Hm"), *(Delta(0, text) for text in ("", "", "", "é", " a", ""))]

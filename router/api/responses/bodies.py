@@ -32,6 +32,7 @@ _REFUSALS = Refusals(
     | refuse("this server runs no agents; let the client start them", "multi_agent.enabled")
     | refuse("send the request with `max_output_tokens: 1`", "prompt_cache_options.prewarm")
     | refuse("only the standard mode is supported", "reasoning.mode", neutral=("standard",))
+    | refuse("images are not compressed", "image.context_compression", neutral=("auto", "disabled"))
     | refuse("a response has only one output", "n", neutral=(1,))
     | refuse("the chat template adds those that a chat needs", "add_special_tokens")
     | refuse(
@@ -41,11 +42,16 @@ _REFUSALS = Refusals(
     | refuse(
         "it is a field of chat completions; use `reasoning.effort` or `thinking_token_budget`",
         *("reasoning_effort", "thinking", "enable_thinking", "thinking_budget"),
+        *("reasoning.max_tokens", "reasoning_budget", "max_thinking_tokens"),
+        "custom_params.thinking_budget",
         neutral=(),
     )
+    | refuse("use `reasoning.effort`", "reasoning.enabled", neutral=(True,))
+    | refuse("put the conversation and its documents in `input`", "messages", "documents")
 )
-_KEEPS_REASONING = {"all_turns": True, "current_turn": False}
-_TEMPLATE_KEEPS = {"preserve_thinking", "clear_thinking"}
+KEEPS_REASONING = {"all_turns": True, "current_turn": False, "auto": None}
+# Open models have no such setting. To refuse it would refuse Codex, which sends it unasked.
+_VERBOSITY = {"low": "Keep your answers concise.", "high": "Give detailed answers."}
 
 
 class ResponsesBody(Body, kw_only=True, dict=True):
@@ -106,10 +112,22 @@ class ResponsesBody(Body, kw_only=True, dict=True):
         if isinstance(error, ContextOverflow):  # Clients look for OpenAI's words.
             message = f"Your input exceeds the context window of this model. {error.message}"
             return RequestError(error.problem, message, error.field)
+        return error.renamed(self._tool_fields(self._chat) | {"messages": "input"})
+
+    def unenforced(self, chat: Chat, places: tuple[str, ...]) -> tuple[str, ...]:
+        """The router's places as the client wrote them, and the grammars of custom tools."""
+        fields, choice = self._tool_fields(chat), chat.tool_choice
+        split = (place.partition(".") for place in places)
+        own = [fields.get(head, head) + dot + rest for head, dot, rest in split]
+        names = choice.names or [tool["function"]["name"] for tool in chat.callable_tools]
+        may_call = choice.mode != "none" and choice.names != ()
+        tools = (self.history.tools.known[name] for name in names if may_call)
+        return (*own, *(f"{each.field}.format" for each in tools if each.has_grammar))
+
+    def _tool_fields(self, chat: Chat) -> dict[str, str]:
         tools = self.history.tools.known
-        names = [tool["function"]["name"] for tool in self._chat.callable_tools]
-        fields = {f"tools[{index}]": tools[name].field for index, name in enumerate(names)}
-        return error.renamed(fields | {"messages": "input"})
+        names = (tool["function"]["name"] for tool in chat.callable_tools)
+        return {f"tools[{index}]": tools[name].field for index, name in enumerate(names)}
 
     def _formats(self) -> Iterator[OutputFormat]:
         if self.history.format:
@@ -119,8 +137,11 @@ class ResponsesBody(Body, kw_only=True, dict=True):
     @cached_property
     def _chat(self) -> Chat:
         history, tools = self.history, self.history.tools
-        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        messages = system + history.messages()
+        messages = history.messages()
+        length = _VERBOSITY.get((self.text and self.text.verbosity) or "")
+        if self.instructions or (messages and length):
+            system = "\n\n".join(filter(None, (self.instructions, length)))
+            messages.insert(0, {"role": "system", "content": system})
         if not 0 < len(messages) <= MAX_MESSAGES:
             raise invalid("input", f"with `instructions`, it needs 1 to {MAX_MESSAGES} messages")
         if self.continue_final_message and messages[-1]["role"] != "assistant":
@@ -128,25 +149,14 @@ class ResponsesBody(Body, kw_only=True, dict=True):
             raise invalid("continue_final_message", complaint)
         check_nesting(self.chat_template_kwargs, "chat_template_kwargs")
         choice = plain_choice(self.tool_choice or "auto", self.parallel_tool_calls is not False)
+        # It has no `custom_tools`, since `CustomCall` needs their arguments as they were written.
         return Chat(
             messages,
             self.chat_template_kwargs or {},
             [each.plain() for each in tools.first],
             tools.narrowed(choice),
-            frozenset(name for name, each in tools.known.items() if each.tool.type == "custom"),
             thinking=history.effort not in NO_EFFORT if history.effort else None,
             effort=None if history.effort in NO_EFFORT else history.effort,
-            keeps_reasoning=self._keeps_reasoning(),
+            keeps_reasoning=KEEPS_REASONING.get((self.reasoning and self.reasoning.context) or ""),
             continues=history.is_unfinished or bool(self.continue_final_message),
         )
-
-    def _keeps_reasoning(self) -> bool | None:
-        """A client that asks for `encrypted_content` does so to have its reasoning used again.
-
-        Codex is one, and gives no `context` for a model that it does not know. If its reasoning
-        were dropped, every new user message would have the whole turn before it computed again.
-        """
-        if self.reasoning and self.reasoning.context in _KEEPS_REASONING:
-            return _KEEPS_REASONING[self.reasoning.context]
-        is_set = _TEMPLATE_KEEPS & (self.chat_template_kwargs or {}).keys()
-        return True if self.includes("reasoning.encrypted_content") and not is_set else None

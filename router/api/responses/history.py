@@ -1,9 +1,9 @@
 """Makes the input items of the Responses API into a chat's messages."""
 
-import json
 from dataclasses import dataclass
 
 from router.api.delivery import Json
+from router.api.responses.arguments import spell_arguments
 from router.api.responses.builtin import BUILT_INS
 from router.api.responses.hosted import FROM_CLIENT, FROM_SERVER, hosted_parts
 from router.api.responses.items import Item, TextConfig
@@ -182,7 +182,7 @@ def _call(item: Item, field: str) -> Json:
         raise invalid(f"{field}.name", "it is required")
     if not isinstance(arguments, str):
         check_nesting(arguments, f"{field}.{key}")
-        arguments = json.dumps(arguments, ensure_ascii=False)
+        arguments = spell_arguments(arguments, item.id or "")
     return past_call(item.call_id or name, name, arguments)
 
 

@@ -22,15 +22,17 @@ class TextFormat(Struct):
         if self.type == "text" or (self.type is None and self.schema is None):
             return None
         if self.type == "json_object":
-            return OutputFormat("json", None, field)
+            return OutputFormat("json", None, field, may_be_cut=True)
         if self.schema is None:
             raise invalid(f"{field}.schema", "it is required")
         check_nesting(self.schema, f"{field}.schema")
-        return OutputFormat("json", self.schema, f"{field}.schema", self.strict is not False)
+        is_strict, may_be_cut = self.strict is not False, not self.strict
+        return OutputFormat("json", self.schema, f"{field}.schema", is_strict, may_be_cut)
 
 
 class TextConfig(Struct):
     format: TextFormat | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
 
 
 class ReasoningConfig(Struct):

@@ -1,13 +1,13 @@
 """The output items of a response, and the events that stream each."""
 
-import json
 from abc import ABC, abstractmethod
 
 from router.api.delivery import Json
+from router.api.responses.arguments import read_arguments, spelling_mark
 from router.api.responses.builtin import BUILT_INS
 from router.api.responses.reasoning import pack_reasoning
 from router.api.responses.tools import Declared
-from router.request import Call
+from router.request import CUSTOM_INPUT, Call
 
 
 class Output(ABC):
@@ -134,13 +134,42 @@ class FunctionCall(Output):
         return self._head | {self.text_key: text}
 
 
-class CustomCall(FunctionCall):
+class _DecodedCall(FunctionCall):
+    """Its item has a value from the arguments, so its events wait until they are whole."""
+
+    def begin(self) -> list[Json]:
+        return []
+
+    def add(self, text: str) -> list[Json]:
+        self._pieces.append(text)
+        return []
+
+    def end(self, status: str) -> list[Json]:
+        written = "".join(self._pieces)
+        self._id += spelling_mark(written)
+        events = self._whole_events(written)
+        self.status = status
+        return [*events, self._item_event("done")]
+
+    def _whole_events(self, written: str) -> list[Json]:
+        return [self._item_event("added")]
+
+
+class CustomCall(_DecodedCall):
     id_prefix, stem, text_key = "ctc", "custom_tool_call_input", "input"
     item_type = "custom_tool_call"
 
+    def _whole_events(self, written: str) -> list[Json]:
+        added, text = self._item_event("added"), self._fields(written)["input"]
+        added["item"]["input"] = ""
+        return [added, self._event(f"{self.stem}.delta", {"delta": text}), *self._text_done(text)]
 
-class BuiltInCall(FunctionCall):
-    """Its item holds the arguments as an object, so it is sent only when they are whole."""
+    def _fields(self, text: str) -> Json:
+        return super()._fields(read_arguments(text).get(CUSTOM_INPUT, ""))
+
+
+class BuiltInCall(_DecodedCall):
+    """An item of its type cannot hold half a call."""
 
     id_prefix = "call"
 
@@ -153,19 +182,8 @@ class BuiltInCall(FunctionCall):
     def is_listed(self) -> bool:
         return self.status == "completed"
 
-    def begin(self) -> list[Json]:
-        return []
-
-    def add(self, text: str) -> list[Json]:
-        self._pieces.append(text)
-        return []
-
     def end(self, status: str) -> list[Json]:
-        if status != "completed":
-            return []
-        added = self._item_event("added")
-        self.status = status
-        return [added, self._item_event("done")]
+        return super().end(status) if status == "completed" else []
 
     def _fields(self, text: str) -> Json:
-        return self._head | self._built_in.item_fields(json.loads(text))
+        return self._head | self._built_in.item_fields(read_arguments(text))

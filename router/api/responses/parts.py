@@ -54,7 +54,8 @@ def plain_part(part: ItemPart, field: str) -> Part:
             return _image(part, field)
         case "input_file":
             text = _file_text(File(part.file_data, part.filename))
-            return text or UnreadablePart("a file that is not inline text", f"{field}.type")
+            what = "a file (an `input_file` that is not inline text)"
+            return text or UnreadablePart(what, f"{field}.type")
         case "encrypted_content":
             # OpenAI encrypts what one agent writes to another. Codex passes on whatever the call
             # held, which from this server is plain text.
@@ -63,11 +64,12 @@ def plain_part(part: ItemPart, field: str) -> Part:
             return (
                 UnreadablePart("text that another server encrypted", field) if is_secret else text
             )
-        case str(kind) if kind in _MEDIA:
-            return UnreadablePart(_MEDIA[kind], f"{field}.type")
-        case None if part.outcome:
-            return _command_result(part, part.outcome)
-    raise invalid(f"{field}.type", f"{str(part.type)[:50]!r} parts are not supported")
+        case str(kind):
+            what = _MEDIA.get(kind, f"a part of the type {kind[:50]!r}")
+            return UnreadablePart(what, f"{field}.type")
+    if part.outcome:
+        return _command_result(part, part.outcome)
+    raise invalid(f"{field}.type", "it is required")
 
 
 def _image(part: ItemPart, field: str) -> Part:

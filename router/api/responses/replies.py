@@ -22,6 +22,9 @@ from router.api.responses.tools import Declared
 from router.errors import Problem, RequestError
 from router.request import Call, Delta, Usage
 
+_CALLS: dict[str, type[FunctionCall]] = {"custom": CustomCall}
+_CALLS |= dict.fromkeys(BUILT_INS, BuiltInCall)
+
 
 class ResponseReply(Reply):
     names_events = True
@@ -96,8 +99,7 @@ class ResponseReply(Reply):
     def _call_events(self, call: Call) -> Iterator[Json]:
         if call.name is not None:
             tool = self._tools.get(call.name)
-            is_built_in = tool and tool.tool.type in BUILT_INS
-            kind = BuiltInCall if is_built_in else CustomCall if call.is_custom else FunctionCall
+            kind = _CALLS.get((tool and tool.tool.type) or "", FunctionCall)
             yield from self._begin(kind(self._request, len(self._outputs), call, tool))
         if call.arguments:
             yield from self._outputs[-1].add(call.arguments)

@@ -1,6 +1,8 @@
 """The route of OpenAI's Responses API, which here keeps no state."""
 
+from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 from starlette.requests import Request as HttpRequest
 from starlette.routing import Route
@@ -8,10 +10,18 @@ from starlette.routing import Route
 from router.api.delivery import Delivery
 from router.api.intake import read_request
 from router.api.replies import error_reply
-from router.api.responses.bodies import ResponsesBody
+from router.api.responses.bodies import KEEPS_REASONING, ResponsesBody
 from router.api.responses.replies import ResponseReply
-from router.api.responses.truncation import TruncatingDelivery
+from router.api.responses.truncation import start_truncated
+from router.errors import invalid
+from router.fleet import Generation
+from router.model import Model
+from router.request import Chat, Request
 from router.service import Service
+from router.telemetry.record import Record
+
+# A default for `reasoning.context`. Codex's settings can add a header, but not a field.
+_CONTEXT_HEADER = "x-baton-reasoning-context"
 
 
 class Responses:
@@ -25,8 +35,26 @@ class Responses:
         kind = ResponsesBody
         body, request = await read_request(http, kind, kind.request, self._service.offloads.people)
         http.state.error_reply = lambda error: error_reply(body.in_own_words(error))
+        if (context := http.headers.get(_CONTEXT_HEADER, "auto")) not in KEEPS_REASONING:
+            raise invalid(_CONTEXT_HEADER, f"it should be one of {', '.join(KEEPS_REASONING)}")
+        if isinstance(chat := request.prompt, Chat) and chat.keeps_reasoning is None:
+            chat.keeps_reasoning = KEEPS_REASONING[context]
         model = self._service.model(body.model)
         tokenizer = model.prompter.tokenizer
         reply = partial(ResponseReply, model=model.spec.name, body=body, tokenizer=tokenizer)
-        delivery = TruncatingDelivery if body.truncation == "auto" else Delivery
-        return delivery(model, request, bool(body.stream), reply)
+        return Delivery(cast(Model, _Starter(model, body)), request, bool(body.stream), reply)
+
+
+@dataclass
+class _Starter:
+    """Stands in for the model in a `Delivery`, which only starts a generation with it."""
+
+    model: Model
+    body: ResponsesBody
+
+    async def start(self, request: Request, record: Record) -> Generation:
+        start = start_truncated if self.body.truncation == "auto" else Model.start
+        generation = await start(self.model, request, record)
+        assert isinstance(request.prompt, Chat)
+        generation.unenforced = self.body.unenforced(request.prompt, generation.unenforced)
+        return generation

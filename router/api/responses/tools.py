@@ -75,6 +75,10 @@ class Declared:
         is_named = self.tool.type in _NAMED
         return full_name(self.namespace, self.tool.name) if is_named else str(self.tool.type)
 
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self.tool.format and self.tool.format.definition)
+
     def plain(self) -> Json:
         tool, built_in = self.tool, BUILT_INS.get(self.tool.type or "")
         check_nesting(tool.parameters, f"{self.field}.parameters")
@@ -114,9 +118,11 @@ def declare(tool: ResponsesTool, field: str) -> list[Declared]:
     """The tool itself, the members of a namespace, or nothing for a tool that is left out."""
     if tool.type == "namespace":
         # One member is enough to carry the namespace's description, which may be long.
+        members = list(enumerate(tool.tools or ()))
+        carrier = next((index for index, member in members if not member.defer_loading), 0)
         return [
-            Declared(member, place, tool.name, None if index else tool.description)
-            for index, member in enumerate(tool.tools or ())
+            Declared(member, place, tool.name, tool.description if index == carrier else None)
+            for index, member in members
             if _is_shown(member, place := f"{field}.tools[{index}]")
         ]
     return [Declared(tool, field)] if _is_shown(tool, field) else []

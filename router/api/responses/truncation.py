@@ -1,38 +1,38 @@
 """`truncation: "auto"`: a conversation that overflows the context loses its oldest turns."""
 
 from dataclasses import replace
-from itertools import count
 
-from starlette.types import Receive, Scope, Send
-
-from router.api.delivery import Delivery, Json
+from router.api.delivery import Json
 from router.errors import ContextOverflow
-from router.request import Chat
+from router.fleet import Generation
+from router.model import Model
+from router.request import Chat, Request
+from router.telemetry.record import Record
 
 _FILLED = 0.9  # of the context, which leaves the rest to the reply
 _IMAGE_CHARACTERS = 4000  # what an image is taken to weigh
 _TRIES = 6
 
 
-class TruncatingDelivery(Delivery):
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Overflow is found before anything is sent, so the request can be tried again."""
-        whole = chat = self.request.prompt
-        assert isinstance(whole, Chat) and isinstance(chat, Chat)
-        for tries in count(1):
-            try:
-                await super().__call__(scope, receive, send)
-                return
-            except ContextOverflow as overflow:
-                # Each try tokenizes the prompt, so poor estimates may not go on for long.
-                share = _FILLED * overflow.limit / overflow.tokens if tries < _TRIES else 0
-                excess = _weight(whole.messages) - int(share * _weight(chat.messages))
-                # In whole steps, so that the next turns are cut at the same place and stay cached.
-                step = overflow.limit // 4 + 1
-                shorter = _truncated(whole, (excess // step + 1) * step)
-                if len(shorter.messages) == len(chat.messages):
-                    raise
-                self.request.prompt = chat = shorter
+async def start_truncated(model: Model, request: Request, record: Record) -> Generation:
+    """Leaves the chat that fitted in `request`."""
+    whole = chat = request.prompt
+    assert isinstance(whole, Chat) and isinstance(chat, Chat)
+    tries = 0
+    while True:
+        try:
+            return await model.start(request, record)
+        except ContextOverflow as overflow:
+            # Each try tokenizes the prompt, so poor estimates may not go on for long.
+            tries += 1
+            share = _FILLED * overflow.limit / overflow.tokens if tries < _TRIES else 0
+            excess = _weight(whole.messages) - int(share * _weight(chat.messages))
+            # In whole steps, so that the next turns are cut at the same place and stay cached.
+            step = overflow.limit // 4 + 1
+            shorter = _truncated(whole, (excess // step + 1) * step)
+            if len(shorter.messages) == len(chat.messages):
+                raise
+            request.prompt = chat = shorter
 
 
 def _truncated(chat: Chat, characters: int) -> Chat:

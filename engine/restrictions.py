@@ -42,7 +42,8 @@ class Rules:
 
     def start(self) -> "Progress":
         budget = self.given.thinking_budget
-        return Progress(self, 0, b"", budget and _Thought(budget, is_open=budget.begin is None))
+        thought = _Thought(budget, is_open=budget.begin is None) if budget else None
+        return Progress(self, 0, b"", thought)
 
     def mask(self, at: "Progress", grammar: bytes | None, width: int) -> bytes | None:
         """Narrows the grammar's mask, if there is one. `width` is the size of the vocabulary."""

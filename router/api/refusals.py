@@ -10,7 +10,7 @@ import msgspec
 
 from router.errors import invalid
 
-_OFF = (False, "", [], {})
+_OFF: tuple[Any, ...] = (False, "", [], {})
 
 
 class Refused(NamedTuple):

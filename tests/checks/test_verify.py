@@ -5,6 +5,7 @@ import re
 from itertools import cycle
 
 import pytest
+from msgspec.structs import replace
 from typer import Exit
 
 from baton.errors import SetupError
@@ -255,3 +256,20 @@ async def test_smolvlm_passes_with_images_and_nothing_excused(smolvlm, run):
     async with pair(smolvlm) as rig:
         status, found = await run(rig, "images", strict=True)
     assert (status, outcomes(found)) == (0, {"images": "pass pass"})
+
+
+async def test_a_model_whose_tool_format_is_unknown_is_not_said_to_call_tools(tiny, run):
+    template = (
+        "{{ tools | tojson }}{% for m in messages %}{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}CALL {{ c.function.name }} WITH "
+        "{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}"
+    )
+    async with Rig(group(replace(tiny, chat_template=template), "decode")) as rig:
+        search = "/client/v4/accounts/me/ai/models/search"
+        assert "function_calling" not in (await rig.http.get(search)).text
+        (entry,) = (await rig.http.get(search + "?format=openrouter")).json()["data"]
+        assert entry["supported_features"] == ["json_mode", "structured_outputs"]
+        for strict, outcome in ((False, "skip"), (True, "fail")):
+            _, found = await run(rig, "tools", strict=strict)
+            assert outcomes(found) == {"tools": outcome}
+            assert "`tool_format`" in found["tools"][0].advice

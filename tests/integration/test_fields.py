@@ -1,4 +1,4 @@
-"""Each field of OpenAI, Moonshot, vLLM and SGLang is honoured, refused by name, or has no effect."""
+"""Each field of OpenAI, Moonshot, vLLM and SGLang is honoured, refused by name, or harmless."""
 
 import json
 import re
@@ -209,7 +209,10 @@ async def test_past_reasoning_is_kept_on_request_however_it_is_spelled(scripted)
 async def test_a_pdf_is_a_400_in_the_newest_message_and_a_note_before_it(scripted):
     scripted.say(kimi_says("Fine.", reasoning=""))
     refused = await post(scripted, messages=[{"role": "user", "content": [PDF]}])
-    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "messages[0].content[0]")
+    assert (refused.status_code, refused.json()["error"]["param"]) == (
+        400,
+        "messages[0].content[0]",
+    )
     result = {"role": "tool", "tool_call_id": "a", "content": [PDF]}
     for history in (
         [HI, {"role": "assistant", "tool_calls": [CALL]}, result],
@@ -235,7 +238,9 @@ async def test_usage_can_come_in_every_chunk(scripted, path):
     counts = [frame["usage"]["completion_tokens"] for frame in frames]
     assert (streamed_text(frames), done) == ("Hello there.", "[DONE]")
     assert (counts, counts[-1]) == (sorted(counts), len("Hello there.") + 1)
-    assert {frame["usage"]["prompt_tokens"] for frame in frames} == {len(scripted.submits[0].tokens)}
+    assert {frame["usage"]["prompt_tokens"] for frame in frames} == {
+        len(scripted.submits[0].tokens)
+    }
 
 
 async def test_a_whole_number_with_a_point_is_an_integer_and_schemas_keep_theirs(scripted):

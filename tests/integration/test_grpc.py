@@ -190,9 +190,12 @@ async def test_formats_and_tool_choice_hold_the_reply(scripted, stub):
         "additionalProperties": False,
     }
     scripted.say('{"x": 1}')
+    form = {"json_schema": json.dumps(ordered)}
+    reply = await stub.Chat(ask(thinking=False, response_format=form, max_tokens=200))
+    assert list(json.loads(text(reply.choices[0])).items()) == [("z", 2**40 + 1), ("a", 1)]
     for wanted, pattern in [
         ({"json_object": {}}, r'\{"x":1\}'),
-        ({"json_schema": json.dumps(ordered)}, r'\{"z":1099511627777,"a":1\}'),
+        ({"grammar": 'root ::= "up" | "down"'}, "up|down"),
         ({"regex": "[0-9]{3}"}, "[0-9]{3}"),
         ({"choice": {"texts": ["yes", "no"]}}, "yes|no"),
     ]:
@@ -240,7 +243,8 @@ async def test_a_bad_request_names_its_field(stub):
         ("temperature", ask(temperature=float("nan"))),
         ("max_tokens", ask(max_tokens=0)),
         ("n", ask(n=0)),
-        ("stop", ask(stop=list("abcde"))),
+        ("stop", ask(stop=["a"] * 33)),
+        ("min_tokens", ask(min_tokens=9, max_tokens=8)),
         ("logit_bias", ask(logit_bias={-1: 1})),
         ("top_logprobs", ask(top_logprobs=1)),
         ("tools[0]", ask(tools=[{}])),

@@ -181,7 +181,10 @@ async def test_they_hold_in_a_batch_and_over_grpc(agent_kimi, expected):
         assert response["result"]["choices"] == expected
         content = [{"text": RESTRICTED["messages"][0]["content"]}]
         fields = RESTRICTED | {"messages": [{"role": "ROLE_USER", "content": content}]}
-        request, stub = pb.ChatRequest(**fields, continuous_usage_stats=True), InferenceStub(channel)
+        request, stub = (
+            pb.ChatRequest(**fields, continuous_usage_stats=True),
+            InferenceStub(channel),
+        )
         whole = await stub.Chat(request)
         assert [[*c.token_ids] for c in whole.choices] == [c["token_ids"] for c in expected]
         totals = [chunk.usage.completion_tokens async for chunk in stub.StreamChat(request)]

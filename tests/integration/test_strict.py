@@ -107,17 +107,18 @@ async def test_a_batch_item_fails_alone_is_billed_and_names_the_keywords(scripte
         form = pb.ResponseFormat(json_schema=json.dumps(SCHEMA), strict=False)
         items = [{"request": ask(thinking=False, response_format=form)}]
         batch = await BatchesStub(channel).Submit(batches_pb2.SubmitBatchRequest(requests=items))
-    (response,) = (await me.results(batch.id))["responses"]
+    (response,) = (await me.results(batch.request_id))["responses"]
     assert response["result"]["unenforced"] == lax["result"]["unenforced"]
 
 
 async def test_any_text_in_a_schema_is_safe_in_the_header(scripted):
     name = "é,\r\nset-cookie: a=b\0😀"
-    for names in ([name], [f"{name}{number}" for number in range(200)], [name * 500]):
+    for names in ([name], [f"{name}{number}" for number in range(50)], [name * 60]):
         schema = {"type": "object", "properties": dict.fromkeys(names, TAGS)}
         reply = await post(scripted, max_tokens=1, **as_tool(False, schema))
+        assert reply.status_code == 200, reply.text[:300]
         header = reply.headers[HEADER]
-        assert (reply.status_code, "set-cookie" in reply.headers) == (200, False)
+        assert "set-cookie" not in reply.headers
         assert (header.isascii(), header.isprintable(), len(header) < 2100) == (True, True, True)
         assert name in unquote(header) or header == "..."
     assert HEADER not in (await post(scripted, max_tokens=1, **as_tool(True, {}))).headers

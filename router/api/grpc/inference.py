@@ -82,7 +82,7 @@ class Inference:
         self, call: Call, kind: type, convert: Callable[[Any], tuple[str, Request]]
     ) -> tuple[Any, Model, Request]:
         def work() -> tuple[Any, str, Request]:
-            given = decode(call.data, kind)
+            given: Any = decode(call.data, kind)
             return given, *convert(given)
 
         size, offload = len(call.data), self._service.offloads.people

@@ -11,9 +11,8 @@ import pytest
 
 from cluster.config import Model
 from cluster.models import resolve_model
-from router.chat.replies.survey import survey
 from tests.support.hermes import write_hermes
-from tests.support.http import eventually
+from tests.support.http import events, eventually
 from tests.support.orders import prompt
 from tests.support.rig import Rig, group, paused
 from tests.support.scripted import ScriptedRig, kimi_says
@@ -114,10 +113,10 @@ def chain(length, link):
 
 
 @pytest.mark.parametrize("link", LINKS)
-async def test_the_longest_chain_of_references_that_is_let_through_crashes_nothing(rig, link):
-    length = next(n for n in range(1000, 0, -5) if not survey(chain(n, link)).objection)
-    reply = await post(rig, max_tokens=2, **bare(chain(length, link)))
-    assert reply.status_code == 200 or "cannot be enforced" in reply.text
+async def test_a_long_chain_of_references_crashes_nothing(rig, link):
+    assert (await post(rig, max_tokens=2, **bare(chain(30, link)))).status_code == 200
+    reply = await post(rig, max_tokens=2, **bare(chain(2000, link)))
+    assert "x-baton-unenforced" in reply.headers or "leads through over 64" in reply.text
 
 
 async def test_what_once_slipped_through_a_grammar(scripted, tmp_path):
@@ -140,24 +139,44 @@ async def test_a_regex_beside_calls_that_open_with_text_is_refused(rig):
 @pytest.mark.parametrize(
     ("schema", "keyword"),
     [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"not": {}, "x-guidance": {"lenient": True}}, '"not"'),
-        ({"type": "string", "format": "colour"}, "format"),
-        ({"type": "string", "pattern": "(?=a)b"}, "`pattern`"),
-        ({"oneOf": [{"type": "string"}, {"minLength": 2}]}, "oneOf"),
+        ({"not": {}, "x-guidance": {"lenient": True}}, "no value is valid"),
+        ({"type": "integer", "minimum": 3, "maximum": 2}, "no value is valid"),
         ({"$ref": "#/$defs/absent"}, "`$ref`"),
-        ({"type": "integer", "minimum": 3, "maximum": 2}, "minimum"),
-        ({"type": "object", "minProperties": 2}, "minProperties"),
-        ({"const": 2**53 + 1}, "const"),
-        ({"properties": {str(i): True for i in range(1001)}}, "properties"),
-        (chain(2000, LINKS[0]), "`$ref`"),
+        ({"type": "strng"}, "`type`"),
+        ({"anyOf": [{}] * 10_000}, "over 10,000 parts"),
     ],
 )
-async def test_a_schema_that_cannot_be_enforced_is_refused_by_keyword(rig, schema, keyword):
+async def test_a_schema_that_no_reply_could_meet_is_refused(rig, schema, keyword):
     reply = await post(rig, stream=True, **bare(schema))
     assert (reply.status_code, keyword in reply.json()["error"]["message"]) == (400, True), (
         reply.text
     )
+
+
+async def test_an_unenforced_keyword_is_named_in_a_header_and_checked_at_the_end(scripted):
+    names = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+    schema = {"properties": {"é, \n": names}}
+
+    async def reply_to(items, **fields):
+        scripted.say("</think>" + json.dumps({"é, \n": items}))
+        return await post(scripted, **bare({"name": "x", "schema": schema} | fields))
+
+    valid, invalid = await reply_to(["a", "b"]), await reply_to(["a", "a"])
+    assert valid.json()["choices"][0]["finish_reason"] == "stop"
+    assert valid.headers["x-baton-unenforced"] == (
+        "response_format.json_schema.properties.%C3%A9%2C%20%0A.uniqueItems"
+    )
+    assert invalid.is_error and "uniqueItems" in invalid.json()["error"]["message"]
+    streamed = await post(scripted, stream=True, **bare(schema))
+    assert "uniqueItems" in events(streamed.text)[-1]["error"]["message"]
+    assert '"stop"' not in streamed.text
+    assert (await reply_to(["a", "a"], strict=False)).status_code == 200
+    assert "x-baton-unenforced" not in (await post(scripted, max_tokens=1, **bare(SCHEMA))).headers
+
+
+async def test_a_control_character_in_a_format_is_kept(rig):
+    (text,) = await contents(post(rig, **bare({"enum": ["a\x01b"]})))
+    assert json.loads(text) == "a\x01b"
 
 
 async def test_a_reference_is_never_fetched(rig, tmp_path):
@@ -239,16 +258,19 @@ async def test_moonshots_schemas_end_by_themselves_and_are_valid(shared_kimi, wa
         closers = ['"', "}", "]", ",", "<|tool_call_argument_begin|>"]
         bias = {
             encode(text)[0]: strength
-            for text, strength in zip(closers, [11, 9, 9, 8, 9], strict=True)
+            for text, strength in zip(closers, [14, 12, 12, 10, 12], strict=True)
         }
 
         async def attempt(schema):
             function = {"name": "submit", "parameters": schema, "strict": True}
             forced = {"tools": [function], "tool_choice": {"name": "submit"}}
             fields = forced if way == "tool" else bare({"name": "answer", "schema": schema})
-            reply = await post(
-                rig, thinking=False, logit_bias=bias, temperature=1, max_tokens=600, **fields
+            # Nor to write a required key, where other keys may come before it.
+            keys = re.findall(
+                r'"(\w+)', "".join(re.findall(r'"required": (.*?\])', json.dumps(schema)))
             )
+            fields["logit_bias"] = {encode(key)[0]: 13 for key in keys} | bias
+            reply = await post(rig, thinking=False, temperature=1, max_tokens=600, **fields)
             if reply.status_code != 200:
                 return reply.json()["error"]["message"]
             (choice,) = reply.json()["choices"]
@@ -265,6 +287,5 @@ async def test_moonshots_schemas_end_by_themselves_and_are_valid(shared_kimi, wa
     others = {
         row["id"]: result for row, result in zip(rows, results, strict=True) if result != "valid"
     }
-    refused = [result for result in others.values() if result != "length"]
-    assert [result.count("`$ref`") for result in refused] == [1, 1], others
-    assert results.count("valid") >= 0.95 * (len(rows) - len(refused)), others
+    assert set(others.values()) <= {"length"}, others
+    assert results.count("valid") >= 0.95 * len(rows), others

@@ -1,14 +1,18 @@
 """Tool calls and reasoning through real workers, with a model that says what it is told to."""
 
 import json
+from itertools import permutations
 
 import jsonschema
 import msgspec
 import openai
 import pytest
 
+from tests.support import families
+from tests.support.families import FAMILIES
 from tests.support.hermes import MARKUP, write_hermes
 from tests.support.http import cached, events
+from tests.support.models import write_tiny_model
 from tests.support.rig import Rig, group
 from tests.support.scripted import NAME, ScriptedRig, kimi_says
 
@@ -170,30 +174,31 @@ async def test_every_tool_choice_is_enforced_whatever_the_model_wants(scripted):
     assert len(await outcome(kimi_says("", ("erase", {"path": 5})))) >= 1  # as a declared tool
 
 
-async def test_optional_arguments_can_be_given_in_the_order_that_the_prompt_shows(scripted, hermes):
-    inner = {
-        "type": "object",
-        "properties": dict.fromkeys("yx", True),
-        "additionalProperties": False,
-    }
+async def test_kimis_sorted_declarations_do_not_bind_the_order_of_arguments(scripted):
+    inner = {"type": "object", "properties": dict.fromkeys("yx", True)}
     fields = {"unit": {"type": "string"}, "zone": inner, "days": {"type": "integer"}}
-    settings = {"properties": fields, "required": ["zone"], "additionalProperties": False}
-    plain, unwritable = (
-        [tool("f", **settings)],
-        [tool("f", **settings), tool("g", properties={"a": {"const": 1}})],
-    )
-    zone = {"x": 1, "y": 2}
-    for tools, shown, arguments in [
-        (plain, "  zone: {\n    x?", {"zone": zone, "days": 3, "unit": "c"}),
-        (unwritable, '"properties":{"days"', {"days": 3, "unit": "c", "zone": zone}),
-    ]:
+    tools = [tool("f", properties=fields, required=["zone"])]
+    for keys in permutations(fields):
+        values = {"unit": "\x1b[31mred", "zone": {"y": 2, "x": 1}, "days": 3}
+        arguments = json.dumps({key: values[key] for key in keys})
         scripted.say(kimi_says("", ("f", arguments), reasoning=""))
-        assert calls_of(await chat(scripted, tools=tools)) == [("f", json.dumps(arguments))]
-        assert shown in scripted.prompts[-1]
-    async with ScriptedRig(hermes) as rig:
-        given = json.dumps({"unit": "c", "zone": {"y": 2, "x": 1}, "days": 3})
-        rig.say(f'<tool_call>\n{{"name": "f", "arguments": {given}}}\n</tool_call>')
-        assert calls_of(await chat(rig, tools=plain)) == [("f", given)]
+        assert calls_of(await chat(scripted, tools=tools)) == [("f", arguments)]
+    assert "  zone: {\n    x?" in scripted.prompts[-1]
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "glm-4.7", "deepseek-v4"])
+async def test_a_loop_of_tagged_calls_stays_cached(tiny, tmp_path, name):
+    family = FAMILIES[name]
+    write_tiny_model(tmp_path, vocab_size=288)
+    async with ScriptedRig(family.write(tiny, tmp_path)) as rig:
+        settings = {"tools": families.TOOLS, "reasoning_effort": "high"}
+        rig.say(said := family.reply("<think>", "Hm.", "Reading." + family.said))
+        first = await chat(rig, **settings)
+        assert calls_of(first) == [("read", families.JSON), ("read_all", "{}")]
+        message = first["choices"][0]["message"]
+        second = await chat(rig, answered(message), max_tokens=1, **settings)
+    assert rig.prompts[1].startswith(rig.prompts[0] + said)
+    assert cached(second) >= (first["usage"]["total_tokens"] - 1) // 16 * 16
 
 
 async def test_foreign_ids_are_renamed_for_kimi_and_new_ids_are_unique(scripted):
@@ -248,15 +253,19 @@ async def test_flat_custom_and_oldest_tools(scripted):
     assert (call["type"], call["custom"]) == ("custom", {"name": "shell", "input": 'ls "a"\n'})
 
 
-async def test_a_tool_that_is_not_strict_falls_back_to_any_object(scripted, caplog):
+async def test_only_a_strict_tools_call_fails_on_an_unenforced_keyword(scripted, caplog):
     awkward = {"properties": {"ids": {"type": "array", "uniqueItems": True}}}
-    scripted.say(kimi_says("", ("f", {"other": 1}), reasoning=""))
-    assert calls_of(await chat(scripted, tools=[tool("f", **awkward)])) == [("f", '{"other": 1}')]
+    scripted.say(kimi_says("", ("f", {"ids": [1, 1]}), reasoning=""))
+    reply = await scripted.http.post(CHAT, json={"messages": ASK, "tools": [tool("f", **awkward)]})
+    assert calls_of(reply.json()) == [("f", '{"ids": [1, 1]}')]
+    assert reply.headers["x-baton-unenforced"] == "tools[0].parameters.properties.ids.uniqueItems"
     assert (await scripted.http.get("/admin/status")).json()["tool_schema_fallbacks"] == 1
+    tools = [*TOOLS, tool("f", True, **awkward)]
+    reply = await scripted.http.post(CHAT, json={"messages": ASK, "tools": tools})
+    assert "tools[2].parameters.properties.ids.uniqueItems" in reply.json()["error"]["message"]
     assert "uniqueItems" not in caplog.text  # a schema is part of the prompt
-    body = {"messages": ASK, "tools": [*TOOLS, tool("f", True, **awkward)]}
-    error = (await scripted.http.post(CHAT, json=body)).json()["error"]
-    assert (error["param"], "uniqueItems" in error["message"]) == ("tools[2]", True)
+    scripted.say(kimi_says("", ("f", {"ids": [1, 2]}), reasoning=""))
+    assert calls_of(await chat(scripted, tools=tools)) == [("f", '{"ids": [1, 2]}')]
 
 
 @pytest.mark.parametrize(
@@ -276,7 +285,7 @@ async def test_tools_that_cannot_be_served_are_refused(scripted, fields, complai
     assert (reply.status_code, complaint in reply.text) == (400, True), reply.text
 
 
-@pytest.mark.parametrize(("count", "extra", "all_fit"), [(1000, 0, True), (500, 20, False)])
+@pytest.mark.parametrize(("count", "extra", "all_fit"), [(1000, 0, True), (500, 30, False)])
 async def test_hundreds_of_tools_are_never_refused(agent_kimi, count, extra, all_fit):
     def fields(index):
         more = {f"p{number}": {"type": "string"} for number in range(extra)}

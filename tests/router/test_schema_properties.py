@@ -105,7 +105,7 @@ def any_schema(rng, depth, kind=None, is_inside=False):
 
 
 def likely_value(rng, schema, depth=3):
-    """One that follows the schema loosely, so that valid and nearly valid values are both common."""
+    """It follows the schema loosely, so that valid and nearly valid values are both common."""
     if not isinstance(schema, dict) or not depth or rng.random() < 0.05:
         return any_value(rng, min(depth, 1))
     for keyword in ("anyOf", "oneOf", "allOf"):

@@ -28,6 +28,7 @@ _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 _CONTROL_TOKEN = re.compile(r"<\[[0-9]+\]>")
 _CHECK_STEPS = 100_000  # a check holds up the event loop
+_LEAST_ROOM = 8  # kept for each tool, which is enough for a few required keys
 _STEPS_PER_SCHEMA = 30_000
 _STEPS_PER_REQUEST = 300_000
 
@@ -120,12 +121,14 @@ def _fitted(sources: list[Source], beside: Constraint | None, room: float) -> li
 
 
 def _shares(sources: list[Source], results: list[Compiled], room: float) -> dict[int, float]:
-    """Strict tools come first. Among the rest, what a small one leaves goes to the larger ones."""
+    """Strict tools come first, and then the smallest, so that few tools lose anything."""
     shares = {}
     for must_hold in (True, False):
         indexes = [i for i, source in enumerate(sources) if source.must_hold == must_hold]
         for done, index in enumerate(sorted(indexes, key=lambda i: results[i].size)):
-            shares[index] = min(results[index].size, room / (len(indexes) - done))
+            later = len(indexes) - done - 1
+            offer = max(room - later * _LEAST_ROOM, room / (later + 1))
+            shares[index] = min(results[index].size, offer)
             room -= shares[index]
     return shares
 

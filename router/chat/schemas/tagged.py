@@ -121,9 +121,8 @@ class TaggedRules:
     def _ended(self, body: str) -> str:
         if not (end := self._end_text):
             return self._definitions.terminal(f"{body} {literal(self._end.text)}")
-        first = f"~({ANY_TEXT} {literal(end)} /(?s:.+)/)"
-        after = literal(self._end.text[len(end) :])
-        return self._definitions.terminal(f"({body} {literal(end)} & {first}) {after}")
+        without_end = f"{body} & ~({ANY_TEXT} {literal(end)} {ANY_TEXT})"
+        return self._definitions.terminal(f"({without_end}) {literal(self._end.text)}")
 
     def _guide(self, repeat: str) -> str:
         """A choice that leads nowhere, and makes masks quick.

@@ -1,10 +1,12 @@
 """What a grammar costs: `python -m bench.constrained [MODEL]`.
 
-It starts the default cluster, and alternates runs of 16 streams with and without a JSON schema.
+It starts the default cluster, and alternates runs of 16 streams: free, held to a JSON schema as a
+format, and held to it as a tool's arguments, whose keys may come in any order.
 """
 
 import asyncio
 import sys
+from itertools import product
 
 from rich.console import Console
 
@@ -14,7 +16,7 @@ from bench.load import Target, run_load, succeeded
 from bench.workload import Workload
 
 _WORKLOAD = Workload(streams=16, requests=16, prompt_tokens=16, output_tokens=256)
-_PAIRS = 5
+_ROUNDS = 5
 _PERSON = {
     "type": "object",
     "properties": {
@@ -29,19 +31,25 @@ _PERSON = {
 }
 # Too long to end within the run, so that both sides generate as many tokens.
 _SCHEMA = {"type": "array", "items": _PERSON, "minItems": 50}
+_PARAMETERS = {"type": "object", "properties": {"people": _SCHEMA}, "additionalProperties": False}
+_TOOLS = [{"name": "add", "parameters": _PARAMETERS | {"required": ["people"]}}]
+_SIDES = {
+    "Format": {"response_format": {"type": "json_schema", "json_schema": _SCHEMA}},
+    "Tool call": {"tools": _TOOLS, "tool_choice": "required"},
+    "Free": {},
+}
 
 
 def main() -> None:
-    wanted = {"response_format": {"type": "json_schema", "json_schema": _SCHEMA}}
+    runs: dict[str, list[Figures]] = {side: [] for side in _SIDES}
     with launched(sys.argv[1:]) as (_, url):
-        targets = [Target(url, "chat", fields=wanted), Target(url, "chat")]
-        runs: list[list[Figures]] = [[], []]
-        for pair in range(_PAIRS):
-            for side, target in enumerate(targets):
-                samples = asyncio.run(run_load(target, _WORKLOAD, f"{pair}/{side}", 600))
-                runs[side].append(measure(succeeded(samples)))
-    columns = [*zip(("Constrained", "Free"), map(summarize, runs), strict=True)]
-    Console().print(as_table([*columns, ("Ratio", speedups(*runs))]))
+        for turn, (side, fields) in product(range(_ROUNDS), _SIDES.items()):
+            target = Target(url, "chat", fields=fields)
+            samples = asyncio.run(run_load(target, _WORKLOAD, f"{turn}/{side}", 600))
+            runs[side].append(measure(succeeded(samples)))
+    columns = [(side, summarize(own)) for side, own in runs.items()]
+    ratios = [(f"{side} / free", speedups(runs[side], runs["Free"])) for side in list(runs)[:-1]]
+    Console().print(as_table(columns + ratios))
 
 
 if __name__ == "__main__":

@@ -194,7 +194,8 @@ async def _read_events(reply: aiohttp.ClientResponse, sample: Sample) -> str | N
             text = choice.get("text") or delta.get("content") or thought
             index, finish = choice.get("index", 0), choice.get("finish_reason")
             sample.choices[index] = sample.choices.get(index, "") + (text or "")
-            if text or (finish and not sample.arrivals):  # a token may have no text
+            has_output = text or delta.get("tool_calls")
+            if has_output or (finish and not sample.arrivals):  # a token may have no text
                 sample.arrivals.append(time.perf_counter())
             if finish:
                 sample.finishes[index] = finish

@@ -105,26 +105,16 @@ async def test_a_stopped_reply_shows_what_it_has_used(rig, page):
 
 async def test_rules_that_were_not_enforced_are_named_and_an_invalid_call_is_not_run(rig, page):
     await page.goto(rig.url)
-    properties = {"<b>, é": {"not": {"type": "null"}}}
-    tool = {"name": "tag", "parameters": {"type": "object", "properties": properties}}
+    properties = {"<b>, é": {"type": "array", "uniqueItems": True}}
+    parameters = {"type": "object", "properties": properties}
+    tool = {"name": "tag", "parameters": parameters, "strict": True}
     await type_json(page, "tools", json.dumps([tool]))
-    call = {"index": 0, "id": "a", "function": {"name": "tag", "arguments": "{}"}}
-    frames = [
-        {"choices": [{"delta": {"tool_calls": [call]}, "finish_reason": "tool_calls"}]},
-        {"error": {"message": "The call is invalid.", "type": "server_error"}},
-    ]
-    places = (
-        "tools[0].parameters.properties.%3Cb%3E%2C%20%C3%A9.not, response_format.json_schema.if"
-    )
-    reply = {
-        "body": "".join(f"data: {json.dumps(frame)}\n\n" for frame in frames),
-        "headers": {"x-baton-unenforced": f"{places}, ..."},
-    }
-    await page.route("**/chat/completions", lambda route: route.fulfill(**reply))
+    await type_json(page, "schema", json.dumps({"type": "string", "format": "regex"}))
+    rig.say(kimi_says("", ("tag", {"<b>, é": [1, 1]}), reasoning="Hm."))
     await say(page, "Tag it")
     await expect(page.locator(".unenforced li")).to_have_text(
-        ["In the tool tag: parameters.properties.<b>, é.not", "In the JSON schema: if", "And more"]
+        ["In the tool tag: parameters.properties.<b>, é.uniqueItems", "In the JSON schema: format"]
     )
-    await expect(page.locator(".remark")).to_have_text("The call is invalid.")
+    await expect(page.locator(".remark")).to_contain_text("breaks the schema")
     await expect(message(page)).to_be_enabled()
     await expect(page.locator(".results")).to_have_count(0)

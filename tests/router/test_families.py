@@ -1,13 +1,16 @@
 """Each family's prompts, grammar and parser, from the template alone and with no workers."""
 
 import json
+from typing import get_args
 
 import pytest
 from llguidance import LLMatcher
 from transformers import PreTrainedTokenizerFast
 
 from baton.grammar import LIMITS
+from baton.specs import ToolFormatName
 from router.chat.prompter import Prompter
+from router.chat.tool_formats import GENERIC, TOOL_FORMATS
 from router.errors import RequestError
 from router.request import Chat, Delta, OutputFormat, Request, ToolChoice, past_call
 from tests.router.fixtures import spell
@@ -240,6 +243,10 @@ def test_an_unknown_format_refuses_tools_until_one_is_named(tiny, tmp_path):
     glm = FAMILIES["glm-4.7"].template
     replaced = Prompter(with_template(tiny, tmp_path, UNKNOWN, chat_template=glm))
     assert replaced.tool_format.name == "glm"
+
+
+def test_the_cluster_file_can_name_every_format():
+    assert set(get_args(ToolFormatName)) == {each.name for each in (*TOOL_FORMATS, GENERIC)}
 
 
 def test_tools_that_the_template_leaves_out_are_declared_in_its_own_format(tiny, tmp_path):

@@ -94,7 +94,7 @@ class Reading:
         try:
             return self._schema(self._references.resolve(holder, _text(reference)))
         except ValueError as error:
-            raise ValueError("names no schema within this one") from error
+            raise ValueError(f"names {reference!r:.100}, which is not in this schema") from error
 
     def _list(self, value: Any) -> list[Schema]:
         _require(isinstance(value, list), "must be a list of schemas")

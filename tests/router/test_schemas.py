@@ -115,6 +115,12 @@ def test_a_keyword_that_no_grammar_holds_loses_only_itself(
         assert not held.takes_value(value)
 
 
+def test_keys_of_several_branches_count_as_evaluated():
+    branches = [{"properties": {key: INTEGER}, "required": [key]} for key in "ab"]
+    held = held_tool({"anyOf": branches, "unevaluatedProperties": False})
+    assert (held.takes_value({"a": 1, "b": 2}), held.takes_value({"a": 1, "c": 2})) == (True, False)
+
+
 def test_a_misspelt_keyword_is_reported_and_an_annotation_is_not():
     schema = {"type": "object", "title": "A", "x-order": 1, "requierd": ["a"]}
     assert held_format(schema).unenforced == ("format.requierd",)
@@ -125,6 +131,10 @@ def test_a_misspelt_keyword_is_reported_and_an_annotation_is_not():
     [
         ({"type": "strng"}, "type"),
         ({"$ref": "#/$defs/absent"}, "$ref"),
+        (
+            {"$dynamicRef": "#n", "$defs": dict.fromkeys("ab", {"$dynamicAnchor": "n"})},
+            "$dynamicRef",
+        ),
         ({"pattern": "("}, "pattern"),
         ({"required": True}, "required"),
         ({"minimum": "1"}, "minimum"),

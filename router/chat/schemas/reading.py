@@ -35,7 +35,7 @@ class Reading:
         dialect = given.get("$schema") if isinstance(given, dict) else None
         old = _OLD_DRAFT.search(dialect) if isinstance(dialect, str) else None
         self._ignores_siblings = bool(old)
-        self._references = References(given, place, bool(old and old[1] < "6"))
+        self._references = References(given, place, int(old[1]) if old else None)
         self.parts = self._references.parts
         if self.parts > MAX_PARTS:
             raise TooLarge(f"it has over {MAX_PARTS:,} parts")
@@ -73,6 +73,8 @@ class Reading:
                 continue
             try:
                 if keyword in REFERENCES:
+                    is_fixed = keyword == "$ref" or not self._references.is_ambiguous(_text(value))
+                    _require(is_fixed, "has several anchors to choose from, which is not supported")
                     schema.keywords[keyword] = self._referred(raw, value)
                 elif keyword in _READERS:
                     if (read := _READERS[keyword](self, value)) is not None:

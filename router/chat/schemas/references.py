@@ -1,5 +1,6 @@
 """Finds what a `$ref` names. Only the schema itself is searched, and nothing is ever fetched."""
 
+from collections import Counter
 from typing import Any
 from urllib.parse import unquote, urljoin
 
@@ -9,8 +10,10 @@ _MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSc
 
 
 class References:
-    def __init__(self, root: Any, place: str, has_old_ids: bool) -> None:
-        self._id = "id" if has_old_ids else "$id"
+    def __init__(self, root: Any, place: str, old_draft: int | None) -> None:
+        self._id = "id" if old_draft and old_draft < 6 else "$id"
+        self._is_old = bool(old_draft)
+        self._dynamic_anchors: Counter[str] = Counter()
         self._targets: dict[str, Any] = {_ROOT: root}
         self._found: dict[int, tuple[str, str]] = {}  # each object's base URI and place
         self.parts = 0
@@ -18,6 +21,10 @@ class References:
 
     def place(self, part: dict[str, Any]) -> str:
         return self._found[id(part)][1]
+
+    def is_ambiguous(self, reference: str) -> bool:
+        """Whether a dynamic reference's target depends on the way by which it was reached."""
+        return self._dynamic_anchors[reference.partition("#")[2]] > 1
 
     def resolve(self, holder: dict[str, Any], reference: str) -> Any:
         """Raises `ValueError` if the schema has no such part."""
@@ -43,7 +50,7 @@ class References:
             return
         if not isinstance(value, dict):
             return
-        if is_schema:
+        if is_schema and not (self._is_old and "$ref" in value):
             base = self._register(value, base)
         self.parts += 1
         self._found.setdefault(id(value), (base, place))
@@ -55,6 +62,8 @@ class References:
 
     def _register(self, schema: dict[str, Any], base: str) -> str:
         anchors = [schema.get("$anchor"), schema.get("$dynamicAnchor")]
+        if schema.get("$dynamicAnchor") or schema.get("$recursiveAnchor"):
+            self._dynamic_anchors[str(schema.get("$dynamicAnchor", ""))] += 1
         if isinstance(name := schema.get(self._id), str) and len(name) < 2000:
             uri, _, fragment = name.partition("#")
             try:

@@ -183,7 +183,7 @@ class Shaping:
         schemas = [*case.schemas, *self._keys.unevaluated(case)]
         required = dict.fromkeys(key for keys in given(case, "required") for key in keys)
         names, key_cases = self._names(case)
-        declared = sorted(case.schemas, key=lambda schema: schema.is_derived)
+        declared = sorted(schemas, key=lambda schema: schema.is_derived)
         keys = dict.fromkeys(key for schema in declared for key in schema.get("properties", ()))
         keys |= required | names
         self._budget.spend(len(keys) * len(schemas) / 4)

@@ -74,7 +74,15 @@ class ContextOverflow(RequestError):
             f"Please reduce the length of the {field}."
         )
         super().__init__(Problem.TOO_LONG, message, field)
-        self.limit, self.tokens = limit, tokens
+        self.limit, self.tokens, self.is_exact = limit, tokens, is_exact
+
+
+class UnreadableContent(RequestError):
+    """The refusal of an attachment. `what` is as in "a PDF" or "an image"."""
+
+    def __init__(self, what: str, cause: RequestError) -> None:
+        super().__init__(cause.problem, cause.message, cause.field)
+        self.what = what
 
 
 def invalid(field: str, complaint: str) -> RequestError:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from router.errors import RequestError, invalid
+from router.errors import RequestError, UnreadableContent, invalid
 from router.request import Chat, ImagePart, UnreadablePart
 
 # A key that an adapter sets on a user message that it has merged from several turns, or split from
@@ -37,9 +37,9 @@ class Attachments:
                 self.leave_out(part, "this model cannot read it", error)
 
     def leave_out(self, part: ImagePart | UnreadablePart, why: str, error: RequestError) -> None:
-        """Raises `error` if the part is new."""
+        """Refuses the request with `error` if the part is new."""
         if id(part) in self._new:
-            raise error
+            raise UnreadableContent(_what(part), error)
         self._note(part, why)
 
     def images_by_message(self) -> list[list[ImagePart]]:
@@ -87,8 +87,12 @@ class Attachments:
         return {k: v for k, v in message.items() if k != EARLIER_PARTS} | {"content": content}
 
     def _note(self, part: ImagePart | UnreadablePart, why: str) -> None:
-        what = part.what if isinstance(part, UnreadablePart) else "an image"
+        what = _what(part)
         self._notes[id(part)] = f"[{what[:1].upper()}{what[1:]} was left out here: {why}.]\n"
+
+
+def _what(part: ImagePart | UnreadablePart) -> str:
+    return part.what if isinstance(part, UnreadablePart) else "an image"
 
 
 def _new_parts(chat: Chat) -> Iterator[str | ImagePart | UnreadablePart]:

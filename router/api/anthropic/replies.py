@@ -11,7 +11,7 @@ from router.api.anthropic.ids import wrap_id
 from router.api.anthropic.spelling import record_spelling
 from router.api.delivery import Json, Reply
 from router.api.responses.reasoning import pack_reasoning
-from router.errors import ContextOverflow, Problem, RequestError
+from router.errors import ContextOverflow, Problem, RequestError, UnreadableContent
 from router.request import Call, Delta, Usage
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -24,6 +24,8 @@ _ERROR_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
+# Claude Code takes a refused attachment out of its history only if it finds these words.
+_UNPROCESSED = {"a PDF": " Could not process PDF.", "an image": " Could not process image."}
 _HIDDEN_DELTAS_PER_EVENT = 64
 # A call's id records how its arguments are spelt, so its block starts only once this many of their
 # characters have come, or all of them.
@@ -147,6 +149,8 @@ def anthropic_error(error: RequestError) -> tuple[int, Json]:
         # context is one token too long.
         most = min(error.limit, error.tokens - 1)
         message = f"prompt is too long: {error.tokens} tokens > {most} maximum"
+    elif isinstance(error, UnreadableContent):
+        message += _UNPROCESSED.get(error.what, "")
     return status, {"type": "error", "error": {"type": kind, "message": message}}
 
 

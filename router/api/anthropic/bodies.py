@@ -34,6 +34,7 @@ class ThinkingConfig(Struct):
     type: Literal["enabled", "adaptive", "disabled"] | None = None
     budget_tokens: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
     display: Literal["summarized", "omitted", "updates", "titles"] | None = None
+    keep: Literal["all"] | None = None  # Moonshot's
 
 
 class KeptTurns(Struct):
@@ -78,6 +79,7 @@ class MessagesBody(SamplingOptions, kw_only=True):
     stop_sequences: Annotated[list[StopString], Meta(max_length=32)] | None = None
     stream: bool | None = None
     cache_salt: CacheSalt | None = None
+    chat_template_kwargs: Json | None = None  # vLLM's
     thinking: ThinkingConfig | None = None
     context_management: ContextManagement | None = None
     tools: list[MessagesTool] | None = None
@@ -101,21 +103,26 @@ class MessagesBody(SamplingOptions, kw_only=True):
         kept = self.context_management.thinking_turns() if self.context_management else None
         if kept is not None:
             conversation.keep_thinking(kept)
-        last = conversation.messages[-1]
+        last, wanted = conversation.messages[-1], self._format()
+        continues = last["role"] == "assistant" and "tool_calls" not in last
+        if continues and wanted and any(last["content"]):
+            raise invalid(wanted.field, "a format cannot hold a reply that `messages` has begun")
+        check_nesting(self.chat_template_kwargs, "chat_template_kwargs")
         chat = Chat(
             conversation.messages,
+            variables=self.chat_template_kwargs or {},
             tools=tools.first,
             tool_choice=tools.restrict(choice),
             thinking=is_thinking,
             effort=self._effort(),
-            keeps_reasoning=None if kept is None else True,
-            continues=last["role"] == "assistant" and "tool_calls" not in last,
+            keeps_reasoning=True if kept is not None or thinking.keep else None,
+            continues=continues,
         )
         return Request(
             prompt=chat,
             prompt_field="messages",
             options=SamplingOptions(**self.given()),
-            format=self._format(),
+            format=wanted,
             stop=self.stop_sequences or [],
             thinking_budget=None if is_thinking is False else thinking.budget_tokens,
             salt=self.cache_salt,

@@ -1,13 +1,14 @@
 """The shapes of Anthropic's replies and errors, whole and streamed."""
 
 import json
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
 import msgspec
 
-from router.api.anthropic.ids import wrap_id
+from router.api.anthropic.ids import MAX_GAP, Origin, wrap_id
 from router.api.anthropic.spelling import record_spelling
 from router.api.delivery import Json, Reply
 from router.api.responses.reasoning import pack_reasoning
@@ -30,6 +31,8 @@ _HIDDEN_DELTAS_PER_EVENT = 64
 # A call's id records how its arguments are spelt, so its block starts only once this many of their
 # characters have come, or all of them.
 _HELD_CHARACTERS = 256
+# With `holds_calls` it waits for all, but Claude Code gives up after ten minutes without an event.
+_HELD_SECONDS = 240
 
 
 class MessageReply(Reply):
@@ -43,14 +46,17 @@ class MessageReply(Reply):
         context: int,
         max_tokens: int | None,
         hides_thinking: bool,
+        holds_calls: bool,
     ) -> None:
         self._head = {"id": f"msg_{request}", "type": "message", "role": "assistant"}
         self._head["model"] = model
         self._signature = request  # never checked, but clients drop thinking that has none
         self._context, self._max_tokens = context, max_tokens
-        self._hides_thinking = hides_thinking
+        self._hides_thinking, self._holds_calls = hides_thinking, holds_calls
+        self._text = ""  # only its start
         self._hidden: list[str] = []  # the reasoning so far, if it is not shown
         self._held: list[Call] = []  # the pieces of a call whose block has not started
+        self._held_characters, self._held_until = 0, 0.0
         self._index = -1
         self._open: str | None = None  # the type of the block being streamed
 
@@ -64,7 +70,7 @@ class MessageReply(Reply):
             blocks.append(_thinking(reply.reasoning, self._signature))
         if reply.text:
             blocks.append({"type": "text", "text": reply.text})
-        blocks += [_tool_use(call) | {"input": _input(call.arguments)} for call in reply.calls]
+        blocks += [_tool_use(c, reply.text) | {"input": _input(c.arguments)} for c in reply.calls]
         return self._head | {"content": blocks, "usage": _usage(usage)} | self._stop(reply, usage)
 
     def opening(self, choices: int, usage: Usage) -> list[Json]:
@@ -97,24 +103,28 @@ class MessageReply(Reply):
             if self._open != "text":
                 yield from self._start({"type": "text", "text": ""})
             yield self._delta("text_delta", text=delta.text)
+            self._text = (self._text + delta.text)[: MAX_GAP + 1]
         for call in delta.calls:
             yield from self._call_events(call)
 
     def _call_events(self, call: Call) -> Iterator[Json]:
         if call.name is not None:
             yield from self._release()
+            self._held_until = time.monotonic() + _HELD_SECONDS * self._holds_calls
         if call.name is not None or self._held:
             self._held.append(call)
-            if sum(len(piece.arguments) for piece in self._held) >= _HELD_CHARACTERS:
+            self._held_characters += len(call.arguments)
+            if self._held_characters >= _HELD_CHARACTERS and time.monotonic() >= self._held_until:
                 yield from self._release()
         elif call.arguments:
             yield self._delta("input_json_delta", partial_json=call.arguments)
 
     def _release(self) -> Iterator[Json]:
-        held, self._held = self._held, []
+        held, self._held, self._held_characters = self._held, [], 0
         if held:
             pieces = [piece.arguments for piece in held if piece.arguments]
-            yield from self._start(_tool_use(replace(held[0], arguments="".join(pieces))))
+            call = replace(held[0], arguments="".join(pieces))
+            yield from self._start(_tool_use(call, self._text))
             yield from (self._delta("input_json_delta", partial_json=piece) for piece in pieces)
 
     def _start(self, block: Json) -> Iterator[Json]:
@@ -158,8 +168,9 @@ def _thinking(text: str, signature: str) -> Json:
     return {"type": "thinking", "thinking": text, "signature": signature}
 
 
-def _tool_use(call: Call) -> Json:
-    wrapped = wrap_id(call.id or "", record_spelling(call.arguments))
+def _tool_use(call: Call, text: str) -> Json:
+    gap = text if not call.index and len(text) <= MAX_GAP and text.isspace() else ""
+    wrapped = wrap_id(Origin(call.id or "", record_spelling(call.arguments), gap))
     return {"type": "tool_use", "id": wrapped, "name": call.name, "input": {}}
 
 

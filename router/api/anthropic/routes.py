@@ -1,6 +1,8 @@
 """The routes of Anthropic's Messages API."""
 
+from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -9,11 +11,14 @@ from starlette.routing import Route
 from router.api.anthropic.bodies import MessagesBody
 from router.api.anthropic.replies import MessageReply, anthropic_error
 from router.api.anthropic.tools import Toolbox
-from router.api.delivery import Delivery, Json, json_response
+from router.api.delivery import Delivery, json_response
 from router.api.intake import read_request
-from router.errors import RequestError, invalid
+from router.errors import ContextOverflow, invalid
+from router.fleet import Generation
+from router.model import Model
 from router.request import Chat, Request
 from router.service import Service
+from router.telemetry.record import Record
 
 
 class Anthropic:
@@ -34,36 +39,61 @@ class Anthropic:
         if body.compaction is not None:  # a count of tokens does not depend on it
             raise invalid("compaction", "it is not supported; ask for a summary in a user turn")
         model = self._service.model(body.model)
-        # When Claude Code resumes a session, it drops the thinking of replies that name another
-        # model than it asked for, and the whole history would be computed again.
-        echoes = "x-claude-code-session-id" in http.headers
+        # Either of two habits of Claude Code would end the cached prefix. When it resumes a
+        # session, it drops the thinking of replies that name another model than it asked for. And
+        # it reorders a call's keys, so the id has to record all of them.
+        is_claude_code = "x-claude-code-session-id" in http.headers
         reply = partial(
             MessageReply,
-            model=body.model if echoes and body.model else model.spec.name,
+            model=body.model if is_claude_code and body.model else model.spec.name,
             context=model.spec.max_context,
             max_tokens=body.max_tokens,
             hides_thinking=body.hides_thinking,
+            holds_calls=is_claude_code,
         )
-        return Delivery(model, request, bool(body.stream), reply)
+        starter = _Starter(model, http.state.tool_fields)
+        return Delivery(cast(Model, starter), request, bool(body.stream), reply)
 
     async def count_tokens(self, http: HttpRequest) -> Response:
         body, request = await self._read(http)
-        tokens = await self._service.model(body.model).tokenize(request)
-        return json_response({"input_tokens": len(tokens)})
+        try:
+            count = len(await self._service.model(body.model).tokenize(request))
+        except ContextOverflow as overflow:  # agents count in order to learn that they must compact
+            if not overflow.is_exact:
+                raise
+            count = overflow.tokens
+        return json_response({"input_tokens": count})
 
     async def _read(self, http: HttpRequest) -> tuple[MessagesBody, Request]:
         def convert(body: MessagesBody) -> Request:
             tools = Toolbox(body.tools or [])
             request = body.request(tools)
-            http.state.error_reply = partial(_in_own_fields, request, tools)
+            http.state.tool_fields = fields = _tool_fields(request, tools)
+            http.state.error_reply = lambda error: anthropic_error(error.renamed(fields))
             return request
 
         return await read_request(http, MessagesBody, convert, self._service.offloads.people)
 
 
-def _in_own_fields(request: Request, tools: Toolbox, error: RequestError) -> tuple[int, Json]:
+@dataclass
+class _Starter:
+    """Stands in for the model in a `Delivery`, which only starts a generation with it."""
+
+    model: Model
+    tool_fields: dict[str, str]
+
+    async def start(self, request: Request, record: Record) -> Generation:
+        generation = await self.model.start(request, record)
+        generation.unenforced = tuple(map(self._own_place, generation.unenforced))
+        return generation
+
+    def _own_place(self, place: str) -> str:
+        tool, _, rest = place.partition(".parameters")
+        return f"{self.tool_fields[tool]}.input_schema{rest}" if tool in self.tool_fields else place
+
+
+def _tool_fields(request: Request, tools: Toolbox) -> dict[str, str]:
     """The router numbers only the tools that can be called, in the order that they were loaded."""
     assert isinstance(request.prompt, Chat)
     names = (tool["function"]["name"] for tool in request.prompt.callable_tools)
-    fields = {f"tools[{index}]": tools.fields[name] for index, name in enumerate(names)}
-    return anthropic_error(error.renamed(fields))
+    return {f"tools[{index}]": tools.fields[name] for index, name in enumerate(names)}

@@ -17,7 +17,9 @@ from router.api.delivery import Json
 _TIGHT_COLON, _TIGHT_COMMA, _ASCII = 1, 2, 4
 _MAX_KEYS, _MAX_INDENT = 16, 8
 _MAX_PATCHED_BYTES, _MAX_PATCH_BYTES = 8192, 96
-_TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+"?)(\s*+: ?)?|, ?|[\[\]{}]')
+_LONG_STRING = 256
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
+_TOKEN = re.compile(rf"({_STRING.pattern})(\s*+: ?)?|, ?|[\[\]{{}}]")
 _INDENT = re.compile(r"\{\n( *)")
 _WIDE_ESCAPE = re.compile(r"\\u(?!00[0-7])")
 
@@ -26,11 +28,12 @@ def record_spelling(written: str) -> bytes:
     """`written` is a call's arguments, or only their start."""
     record = _layout(written)
     with suppress(ValueError, RecursionError):
-        if len(written) <= _MAX_PATCHED_BYTES and isinstance(value := json.loads(written), dict):
-            guess = _laid_out(value, record)
-            if guess != written:
+        outline = _outline(written)[0]
+        if len(outline) <= _MAX_PATCHED_BYTES and isinstance(value := json.loads(written), dict):
+            guess = _outline(_laid_out(_as_in_javascript(value), record))[0]
+            if guess != outline:
                 packer = zlib.compressobj(9, zdict=guess.encode())
-                patch = packer.compress(written.encode()) + packer.flush()
+                patch = packer.compress(outline.encode()) + packer.flush()
                 return record + patch * (len(patch) <= _MAX_PATCH_BYTES)
     return record
 
@@ -41,15 +44,40 @@ def respell(arguments: Json, record: bytes, schema: Json | None) -> str:
         return json.dumps(arguments, ensure_ascii=False)
     keys, patch = record[3 : 3 + record[2]], record[3 + record[2] :]
     own = {k: v for k, v in arguments.items() if _hash(k) in keys or not _is_default(k, v, schema)}
-    guess = _laid_out(own, record)
     if patch:
-        # zlib checks the dictionary, so the patch fails if the client has changed a value.
+        # zlib checks the dictionary, so the patch fails if the client has changed a short value.
         with suppress(zlib.error, ValueError, RecursionError):
+            guess, strings = _outline(_laid_out(_as_in_javascript(own), record))
             unpacker = zlib.decompressobj(zdict=guess.encode())
-            written = unpacker.decompress(patch, 2 * len(guess) + _MAX_PATCH_BYTES).decode()
+            outline = unpacker.decompress(patch, 2 * len(guess) + _MAX_PATCH_BYTES).decode()
+            pairs = zip(outline.split("\0"), [*strings, ""], strict=True)
+            written = "".join(between + string for between, string in pairs)
             if json.loads(written) == own:
                 return written
-    return guess
+    return _laid_out(own, record)
+
+
+def _outline(text: str) -> tuple[str, list[str]]:
+    """Takes the long strings out, so that a patch does not grow with them. NUL marks each place."""
+    strings = []
+
+    def take(string: re.Match[str]) -> str:
+        if len(string[0]) < _LONG_STRING:
+            return string[0]
+        strings.append(string[0])
+        return "\0"
+
+    return _STRING.sub(take, text), strings
+
+
+def _as_in_javascript(value: Any) -> Any:
+    """Some clients send `60.0` back as `60`, and a patch has to fit both."""
+    if isinstance(value, dict):
+        return {key: _as_in_javascript(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_in_javascript, value))
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e21
+    return int(value) if is_whole else value
 
 
 def _layout(written: str) -> bytes:

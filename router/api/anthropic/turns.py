@@ -120,15 +120,16 @@ class Conversation:
         thoughts = (block for _, block in blocks if block.type == "thinking")
         if reasoning := "".join(b.thinking or unpack_reasoning(b.signature) for b in thoughts):
             message["reasoning_content"] = reasoning
-        if calls := [self._call(b, field) for field, b in blocks if b.type == "tool_use"]:
-            message["tool_calls"] = calls
+        if uses := [(field, block) for field, block in blocks if block.type == "tool_use"]:
+            message["tool_calls"] = [self._call(block, field) for field, block in uses]
+            message["content"] = message["content"] or unwrap_id(uses[0][1].id or "").gap
         self.messages.append(message)
 
     def _call(self, block: Block, field: str) -> Json:
         if not block.name:
             raise invalid(f"{field}.name", "it is required")
         check_nesting(block.input, f"{field}.input")
-        own_id, spelling = unwrap_id(block.id or block.name)
+        own_id, spelling, _ = unwrap_id(block.id or block.name)
         arguments = respell(block.input or {}, spelling, self._tools.schema(block.name))
         return past_call(own_id, block.name, arguments)
 
@@ -182,5 +183,4 @@ def _result(block: Block, field: str) -> Json:
         parts.insert(0, "Error: ")
     elif block.status == "running":
         parts.insert(0, "Still running: ")
-    own_id, _ = unwrap_id(block.tool_use_id)
-    return {"role": "tool", "content": parts or "", "tool_call_id": own_id}
+    return {"role": "tool", "content": parts or "", "tool_call_id": unwrap_id(block.tool_use_id).id}

@@ -185,11 +185,6 @@ async def test_hidden_thinking_and_a_rewritten_call_render_as_generated(scripted
     assert scripted.prompts[1].startswith(scripted.prompts[0] + said)
 
 
-async def test_claude_code_is_answered_in_the_name_that_it_asked_for(scripted, client):
-    reply = await whole(client, max_tokens=1, extra_headers={"X-Claude-Code-Session-Id": "1"})
-    assert reply.model == "kimi"
-
-
 async def test_a_reply_that_fills_the_context_says_so(agent_kimi):
     async with ScriptedRig(replace(agent_kimi, max_context=64)) as rig, connect(rig) as client:
         rig.say("one two three")

@@ -229,3 +229,11 @@ def test_a_record_never_undoes_a_change_that_the_client_made():
     assert respell({"all": False, "s": "a/b", "n": 1.5}, record, schema) == written
     for changed in ({"n": 2, "s": "a/b"}, {"n": 1.5}, {"n": 1.5, "s": "a/b", "all": 0}):
         assert json.loads(respell(changed, record, schema)) == changed
+
+
+def test_the_record_of_a_long_call_is_short_and_keeps_the_clients_values():
+    written = '{ "new": "%s", "n": 2.0 }'
+    record = record_spelling(written % ("a\\n" * 20_000))
+    assert len(record) < 50
+    assert respell({"n": 2, "new": "b" * 300}, record, None) == written % ("b" * 300)
+    assert respell({"n": 2, "new": "b"}, record, None) == '{"new": "b", "n": 2}'

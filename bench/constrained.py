@@ -7,6 +7,7 @@ format, and held to it as a tool's arguments, whose keys may come in any order.
 import asyncio
 import sys
 from itertools import product
+from typing import Any
 
 from rich.console import Console
 
@@ -33,7 +34,7 @@ _PERSON = {
 _SCHEMA = {"type": "array", "items": _PERSON, "minItems": 50}
 _PARAMETERS = {"type": "object", "properties": {"people": _SCHEMA}, "additionalProperties": False}
 _TOOLS = [{"name": "add", "parameters": _PARAMETERS | {"required": ["people"]}}]
-_SIDES = {
+_SIDES: dict[str, dict[str, Any]] = {
     "Format": {"response_format": {"type": "json_schema", "json_schema": _SCHEMA}},
     "Tool call": {"tools": _TOOLS, "tool_choice": "required"},
     "Free": {},

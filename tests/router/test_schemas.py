@@ -132,7 +132,7 @@ def test_a_misspelt_keyword_is_reported_and_an_annotation_is_not():
         ({"type": "strng"}, "type"),
         ({"$ref": "#/$defs/absent"}, "$ref"),
         (
-            {"$dynamicRef": "#n", "$defs": dict.fromkeys("ab", {"$dynamicAnchor": "n"})},
+            {"$dynamicRef": "#n", "$defs": {key: {"$dynamicAnchor": "n"} for key in "ab"}},
             "$dynamicRef",
         ),
         ({"pattern": "("}, "pattern"),

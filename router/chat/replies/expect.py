@@ -68,7 +68,7 @@ class Expectations:
         reply = Wanted(thought, chat.tool_choice, calls, openers if tools else (), answer)
         layout = self._layout(reply)
         strict = [tool["function"]["name"] for tool in tools if tool["function"].get("strict")]
-        checks = {name: calls[name].check for name in strict if name in calls}
+        checks: dict[str, Check] = {name: calls[name].check for name in strict if name in calls}
         constraints = [*calls.values(), *filter(None, [answer])]
         return Expectation(
             grammar=self._writer.write(reply) if tools or answer else None,
@@ -83,7 +83,7 @@ class Expectations:
         tokenizer, check = self._tokenizer, _content_check(request, answer)
         piece = tokenizer.piece if request.shows_special_tokens else tokenizer.visible_piece
         return Expectation(
-            grammar=answer and f"start: {answer.rule}\n{answer.definitions}",
+            grammar=f"start: {answer.rule}\n{answer.definitions}" if answer else None,
             reader=lambda: Reader(piece, content_stream(request), check_content=check),
             unenforced=answer.unenforced if answer else (),
         )
@@ -140,7 +140,8 @@ class Expectations:
 
     def _layout(self, reply: Wanted) -> Layout:
         traits, coded = self._traits, self._markers.coded
-        triggers, starts = {}, {}
+        triggers: dict[bytes, bytes] = {}
+        starts: dict[bytes, bytes] = {}
         for trigger, rest in reply.openers * bool(reply.calls):
             if not trigger:
                 assert traits.tool_format

@@ -67,7 +67,7 @@ class Keys:
     def _matching(
         self, schemas: list[Schema], allowed: list[Strings], matched: dict[Pattern, bool]
     ) -> tuple[list[Strings], list[Schema]]:
-        values = []
+        values: list[Schema] = []
         for schema in schemas:
             own = [inner for p, inner in schema.get("patternProperties", {}).items() if matched[p]]
             values += own or schema.under("additionalProperties")

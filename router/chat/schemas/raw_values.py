@@ -60,7 +60,8 @@ class RawValues:
 
     def _shapes(self, key: str, cases: list[_Case]) -> list[Shape]:
         """A case that says nothing of the key does not count beside one that does."""
-        shapes, budget = [], Budget(_STEPS)
+        shapes: list[Shape] = []
+        budget = Budget(_STEPS)
         for own, members in cases:
             others = (value for keys, value in own.others if _may_be_among(key, keys, budget))
             shapes += [members[key]] if key in members else others

@@ -17,7 +17,8 @@ MAX_PARTS = 10_000
 _ANNOTATIONS = re.compile(
     r"x-.*|\$.*|title|description|default|examples?|deprecated|readOnly|writeOnly|definitions|id"
     r"|content(Encoding|MediaType|Schema)|nullable|discriminator|externalDocs|xml|strict|name"
-    r"|propertyOrder(ing)?|markdown\w+|enum(Names|Descriptions)|errorMessage|deprecationMessage",
+    r"|propertyOrder(ing)?|markdown\w+|enum(Names|Descriptions)|errorMessage|deprecationMessage"
+    r"|encrypted",
     re.DOTALL,
 )
 _OLD_DRAFT = re.compile(r"draft-0([3-7])")

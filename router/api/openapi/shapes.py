@@ -119,13 +119,18 @@ class InputTokens(Struct):
 
 
 class OutputItem(Struct):
-    type: Literal["reasoning", "message", "function_call", "custom_tool_call"]
+    """A call of a built-in tool has that tool's own fields too."""
+
+    type: Literal[
+        "reasoning", "message", "function_call", "custom_tool_call",
+        "tool_search_call", "shell_call", "local_shell_call", "apply_patch_call",
+    ]  # fmt: skip
     id: str
     content: list[Json] | UnsetType = UNSET
     summary: list[Json] | UnsetType = UNSET
     call_id: str | UnsetType = UNSET
     name: str | UnsetType = UNSET
-    arguments: str | UnsetType = UNSET
+    arguments: str | Json | UnsetType = UNSET
     input: str | UnsetType = UNSET
 
 

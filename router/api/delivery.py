@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import msgspec
 from starlette.responses import Response
@@ -13,8 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from router.errors import RequestError
 from router.fleet import Generation
-from router.model import Model
 from router.request import Delta, Request, Usage
+from router.telemetry.record import Record
 
 KEEP_ALIVE_SECONDS = 10.0
 
@@ -55,11 +55,17 @@ def json_response(body: Any, status: int = 200, headers: dict[str, str] | None =
     return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
+class Starter(Protocol):
+    """A model, or what an API puts around one."""
+
+    async def start(self, request: Request, record: Record) -> Generation: ...
+
+
 @dataclass
 class Delivery:
     """A response that starts its own generation, so that no path can leave one unclosed."""
 
-    model: Model
+    model: Starter
     request: Request
     stream: bool
     make_reply: Callable[[str], Reply]

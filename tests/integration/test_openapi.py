@@ -84,8 +84,8 @@ def within_reach(case, needed, stream, random):
     """Hardly any random body passes every check, so a sound one takes a few of its fields."""
     if "model" in case.path_parameters:
         case.path_parameters["model"] = "kimi"
-    for pin in ("x-baton-decode", "x-baton-prefill"):  # no worker has a random name
-        case.headers.pop(pin, None)
+    for name in ("decode", "prefill", "reasoning-context"):  # no random value is valid in these
+        case.headers.pop(f"x-baton-{name}", None)
     if isinstance(case.body, dict):
         taken = {k: v for k, v in case.body.items() if k in CAPS or random.random() < 0.5}
         case.body = needed | taken | {"model": "kimi", "stream": stream}

@@ -92,7 +92,8 @@ def _parameters(operation: Operation) -> list[Json]:
     if operation.events:
         purpose = "The same value on each turn keeps a conversation near its cache."
         found.append({"name": "x-session-affinity", "in": "header"} | _text(purpose))
-        found += [{"name": name, "in": "header"} | _text(what) for name, what in _PINS.items()]
+        headers = _PINS | operation.headers
+        found += [{"name": name, "in": "header"} | _text(what) for name, what in headers.items()]
     if "202" in operation.other_replies:
         purpose = "A repeated submit with the same value makes no second batch."
         found.append({"name": "idempotency-key", "in": "header"} | _text(purpose))

@@ -37,6 +37,7 @@ class Operation:
     events: str | None = None  # what its stream holds, if it generates
     error: type = shapes.Error
     other_replies: dict[str, type] = field(default_factory=dict)  # by status; not errors
+    headers: dict[str, str] = field(default_factory=dict)  # its own in a request, described
     has_csv: bool = False
     is_text: bool = False  # and not JSON
 
@@ -83,6 +84,7 @@ def _openai() -> list[Operation]:
             shapes.ResponseObject,
             (ResponsesBody,),
             events="Named events, ending with `response.completed`, `.incomplete` or `.failed`.",
+            headers={"x-baton-reasoning-context": "A default for `reasoning.context`."},
         ),
         Operation("/models", "list_models", "The served models", shapes.ModelList),
         Operation("/models/{model}", "get_model", "One model, by name or alias", shapes.ModelCard),

@@ -74,6 +74,7 @@ class Chat:
     tools: list[dict[str, Any]] = field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice()
     custom_tools: frozenset[str] = frozenset()  # the names of those made by `custom_tool`
+    tools_with_grammars: frozenset[str] = frozenset()  # custom ones; the grammar is only shown
     thinking: bool | None = None  # None leaves it to `variables`, and then to the model
     effort: str | None = None  # for templates that have levels of reasoning
     keeps_reasoning: bool | None = None  # of earlier turns; None leaves it to the template

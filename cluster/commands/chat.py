@@ -10,7 +10,13 @@ from baton.errors import SetupError
 from cluster.client import DEFAULT_URL, Client
 from cluster.commands.chat_conversation import Conversation, user_message
 from cluster.commands.chat_dialogue import Dialogue
-from cluster.commands.chat_inputs import find_model, read_format, read_image, read_pipe, read_tools
+from cluster.commands.chat_inputs import (
+    read_format,
+    read_image,
+    read_pipe,
+    read_tools,
+    served_model,
+)
 from cluster.commands.options import ApiKey, Url
 from cluster.commands.terminal import inert
 
@@ -59,7 +65,7 @@ def chat(
     text = "\n\n".join(filter(None, [" ".join(words or ()), read_pipe()]))
     if not (is_interactive or text.strip() or images):
         raise SetupError("There is no message. Give it as an argument or on standard input.")
-    served = find_model(Client(url, api_key, timeout=10), model)
+    served = served_model(Client(url, api_key, timeout=10), model)
     conversation = Conversation(Client(url, api_key, _PATIENCE_SECONDS), served, system, fields)
     if is_interactive:
         return Dialogue(conversation, images).run()

@@ -12,6 +12,7 @@ from typing import Any
 from PIL import Image
 
 from baton.errors import SetupError
+from baton.names import find_model
 from cluster.client import Client, account_path
 from cluster.commands.output import note
 
@@ -26,13 +27,14 @@ class Served:
     price: list[float]
 
 
-def find_model(client: Client, name: str | None) -> Served:
+def served_model(client: Client, name: str | None) -> Served:
     try:
         account = client.call("/account")["account"]
         catalog = client.call(f"{account_path(account)}/models/search?per_page=1000")["result"]
     except (LookupError, TypeError):
         raise SetupError("What answers is no Baton cluster.") from None
-    found = [entry for entry in catalog if name in (None, entry["name"], *entry["aliases"])]
+    by_name = {each: entry for entry in catalog for each in (entry["name"], *entry["aliases"])}
+    found = catalog if name is None else list(filter(None, [find_model(name, by_name)]))
     if len(found) != 1:
         problem = "Choose a model with --model" if name is None else f"There is no model {name!r}"
         raise SetupError(f"{problem}. This cluster has {', '.join(e['name'] for e in catalog)}.")

@@ -10,6 +10,7 @@ import msgspec
 from typer import Option
 
 from baton.errors import SetupError
+from baton.names import find_model
 from cluster.client import Client, account_path
 from cluster.commands.keys import check_account
 from cluster.commands.options import ApiKey, AsJson, ClusterFile, Location, StateDir, opened
@@ -62,14 +63,13 @@ def usage(
 
 def _billed_name(model: str, billed: list[str], file: Path | None) -> str:
     """A name that is merely wrong must not give a bill of nothing."""
-    for entry in load_config(file).models if file else ():
-        if model in (entry.title, *entry.aliases):
-            return entry.title
-    if model not in billed:
+    entries = load_config(file).models if file else ()
+    titles = {name: entry.title for entry in entries for name in (entry.title, *entry.aliases)}
+    if (title := find_model(model, {name: name for name in billed} | titles)) is None:
         raise SetupError(
             f"No usage is for {model!r}. There is some for: {', '.join(billed) or 'none'}."
         )
-    return model
+    return title
 
 
 def _day(text: str | None, flag: str) -> date | None:

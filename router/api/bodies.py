@@ -158,6 +158,7 @@ class ChatBody(Body, kw_only=True):
             tools,
             plain_choice(self.tool_choice or self.function_call, parallel),
             frozenset(toolbox.custom),
+            frozenset(toolbox.with_grammars),
             thinking=self._switch(),
             effort=None if effort in NO_EFFORT else effort,
             keeps_reasoning=self._thinking.keeps_reasoning,

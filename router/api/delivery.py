@@ -3,9 +3,9 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import msgspec
 from starlette.responses import Response
@@ -55,17 +55,11 @@ def json_response(body: Any, status: int = 200, headers: dict[str, str] | None =
     return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
-class Starter(Protocol):
-    """A model, or what an API puts around one."""
-
-    async def start(self, request: Request, record: Record) -> Generation: ...
-
-
 @dataclass
 class Delivery:
     """A response that starts its own generation, so that no path can leave one unclosed."""
 
-    model: Starter
+    start: Callable[[Request, Record], Awaitable[Generation]]
     request: Request
     stream: bool
     make_reply: Callable[[str], Reply]
@@ -82,7 +76,7 @@ class Delivery:
             gone.cancel()
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        generation = await self.model.start(self.request, scope["state"]["record"])
+        generation = await self.start(self.request, scope["state"]["record"])
         try:
             lifecycle = generation.lifecycle
             reply = self.make_reply(lifecycle.submit.request)

@@ -150,7 +150,7 @@ def _part(part: Part, field: str) -> str | ImagePart | UnreadablePart:
     if part.type in ("image_url", "input_image"):
         return _image(needed("image_url"), field)
     if part.type == "file":
-        if (text := _file_text(part.file or File())) is not None:
+        if (text := file_text(part.file or File())) is not None:
             return text
         return UnreadablePart("a file ('file' parts are not read unless they hold text)", field)
     if what := _MEDIA_PARTS.get(part.type):
@@ -167,7 +167,7 @@ def _image(given: str | ImageUrl, field: str) -> ImagePart:
     return ImagePart(image.url, field, low_detail=image.detail == "low")
 
 
-def _file_text(file: File) -> str | None:
+def file_text(file: File) -> str | None:
     """None unless the file is given inline, as base64 or a data URL, and is UTF-8 text."""
     if not (data := file.file_data):
         return None

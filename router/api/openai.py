@@ -33,7 +33,8 @@ class OpenAi:
             self._service.model(body.model),
             FunctionsReply if body.uses_functions else ChatReply,
         )
-        return Delivery(model, request, bool(body.stream), partial(kind, **_settings(model, body)))
+        reply = partial(kind, **_settings(model, body))
+        return Delivery(model.start, request, bool(body.stream), reply)
 
     async def complete(self, http: HttpRequest) -> Delivery:
         kind = CompletionBody
@@ -42,7 +43,7 @@ class OpenAi:
             raise invalid("echo", "it needs `prompt` to be text")
         model, echo = self._service.model(body.model), str(request.prompt) if body.echo else ""
         reply = partial(CompletionReply, echo=echo, **_settings(model, body))
-        return Delivery(model, request, bool(body.stream), reply)
+        return Delivery(model.start, request, bool(body.stream), reply)
 
     async def tokenize(self, http: HttpRequest) -> Response:
         kind = TokenizeBody

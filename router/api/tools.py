@@ -17,6 +17,7 @@ class Toolbox:
 
     def __init__(self) -> None:
         self.custom: set[str] = set()  # the names of those that take free text
+        self.with_grammars: set[str] = set()  # and of those whose text has a grammar
         self.deferred: dict[str, Json] = {}  # by name, those that wait for a `tool_reference`
 
     def declare(self, tools: list[Json], field: str) -> list[Json]:
@@ -44,8 +45,11 @@ class Toolbox:
             if key in outer:
                 given.setdefault(key, outer[key])
         if kind == "custom":
-            self.custom.add(str(given.get("name")))
-            return custom_tool(given.get("name"), _with_grammar(given, field))
+            name, description = given.get("name"), _with_grammar(given, field)
+            self.custom.add(str(name))
+            if description != given.get("description"):
+                self.with_grammars.add(str(name))
+            return custom_tool(name, description)
         function = _with_parameters(given)
         every = outer | function
         check_spelling(every, (*_KEYS, "input_schema"), field)

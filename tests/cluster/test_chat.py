@@ -36,7 +36,8 @@ async def rig(agent_kimi, tmp_path, monkeypatch):
     (tmp_path / "schema.json").write_text('{"enum": [{"shape": "noise"}]}', encoding="utf-8-sig")
     (tmp_path / "noise.png").write_bytes(saved(noise(56, 56)))
     price = Price(input=Decimal(1000), cached_input=Decimal(100), output=Decimal(5000))
-    async with ScriptedRig(replace(impatient(agent_kimi), price=price)) as rig:
+    spec = replace(impatient(agent_kimi), price=price, aliases=["claude-*"])
+    async with ScriptedRig(spec) as rig:
         monkeypatch.setenv("BATON_URL", f"127.0.0.1:{rig.port}")
         yield rig
 
@@ -110,6 +111,11 @@ async def test_one_question_gives_its_answer_on_stdout_and_the_rest_on_stderr(ri
     ]:
         with pytest.raises(SetupError, match=complaint):
             await chat(line, pipe)
+
+
+async def test_a_model_is_found_by_an_alias_pattern(rig):
+    rig.say(kimi_says("Hello.", reasoning="Hm."))
+    assert "Hello." in (await chat("--model claude-haiku Hi")).stdout
 
 
 async def test_a_dialogue_outlasts_a_call_an_interruption_and_errors(rig):

@@ -2,6 +2,8 @@
 
 import json
 import re
+from fnmatch import fnmatch
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -170,6 +172,19 @@ async def test_neutral_values_and_fields_without_effect_change_nothing(scripted)
 def test_no_field_of_openais_sdk_is_overlooked(body, params):
     known = {*body.__struct_fields__, *body.refusals.fields, *WITHOUT_EFFECT}
     assert params.CompletionCreateParamsBase.__annotations__.keys() - known == set()
+
+
+@pytest.mark.parametrize("body", [ChatBody, CompletionBody])
+def test_the_manual_lists_every_refused_and_ignored_field(body):
+    manual = (Path(__file__).parents[2] / "docs/api.md").read_text()
+    for fate, fields in (("Refused", body.refusals.fields), ("Ignored", WITHOUT_EFFECT)):
+        listed = re.findall(r"`([\w.*]+)", re.search(rf"\| \| {fate} \|.*", manual)[0])
+        missing = {
+            field
+            for field in fields
+            if not any(fnmatch(key, name) for key in (field, *field.split(".")) for name in listed)
+        }
+        assert missing <= {"thinking_token_budget"}  # which a chat honours
 
 
 async def test_32_stop_strings_work_and_the_one_found_may_be_kept(scripted):

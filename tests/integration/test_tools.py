@@ -253,6 +253,15 @@ async def test_flat_custom_and_oldest_tools(scripted):
     assert (call["type"], call["custom"]) == ("custom", {"name": "shell", "input": 'ls "a"\n'})
 
 
+async def test_a_custom_tools_grammar_is_shown_and_named_as_unenforced(scripted):
+    rules = {"type": "grammar", "grammar": {"syntax": "lark", "definition": 'start: "ls"'}}
+    tools = [{"type": "custom", "custom": {"name": "note", "format": {"type": "text"}}}]
+    tools += [{"type": "custom", "custom": {"name": "shell", "format": rules}}]
+    reply = await scripted.http.post(CHAT, json={"messages": ASK, "tools": tools, "max_tokens": 1})
+    assert reply.headers["x-baton-unenforced"] == "tools[1].format"
+    assert 'start: "ls"' in scripted.prompts[-1]
+
+
 async def test_only_a_strict_tools_call_fails_on_an_unenforced_keyword(scripted, caplog):
     awkward = {"properties": {"ids": {"type": "array", "uniqueItems": True}}}
     scripted.say(kimi_says("", ("f", {"ids": [1, 1]}), reasoning=""))

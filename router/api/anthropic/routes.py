@@ -1,8 +1,6 @@
 """The routes of Anthropic's Messages API."""
 
-from dataclasses import dataclass
 from functools import partial
-from typing import cast
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -51,8 +49,8 @@ class Anthropic:
             hides_thinking=body.hides_thinking,
             holds_calls=is_claude_code,
         )
-        starter = _Starter(model, http.state.tool_fields)
-        return Delivery(cast(Model, starter), request, bool(body.stream), reply)
+        start = partial(_start, model, http.state.tool_fields)
+        return Delivery(start, request, bool(body.stream), reply)
 
     async def count_tokens(self, http: HttpRequest) -> Response:
         body, request = await self._read(http)
@@ -75,21 +73,18 @@ class Anthropic:
         return await read_request(http, MessagesBody, convert, self._service.offloads.people)
 
 
-@dataclass
-class _Starter:
-    """Stands in for the model in a `Delivery`, which only starts a generation with it."""
+async def _start(
+    model: Model, tool_fields: dict[str, str], request: Request, record: Record
+) -> Generation:
+    """Names the unenforced keywords by their places in the client's own request."""
 
-    model: Model
-    tool_fields: dict[str, str]
-
-    async def start(self, request: Request, record: Record) -> Generation:
-        generation = await self.model.start(request, record)
-        generation.unenforced = tuple(map(self._own_place, generation.unenforced))
-        return generation
-
-    def _own_place(self, place: str) -> str:
+    def own_place(place: str) -> str:
         tool, _, rest = place.partition(".parameters")
-        return f"{self.tool_fields[tool]}.input_schema{rest}" if tool in self.tool_fields else place
+        return f"{tool_fields[tool]}.input_schema{rest}" if tool in tool_fields else place
+
+    generation = await model.start(request, record)
+    generation.unenforced = tuple(map(own_place, generation.unenforced))
+    return generation
 
 
 def _tool_fields(request: Request, tools: Toolbox) -> dict[str, str]:

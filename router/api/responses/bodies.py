@@ -115,14 +115,9 @@ class ResponsesBody(Body, kw_only=True, dict=True):
         return error.renamed(self._tool_fields(self._chat) | {"messages": "input"})
 
     def unenforced(self, chat: Chat, places: tuple[str, ...]) -> tuple[str, ...]:
-        """The router's places as the client wrote them, and the grammars of custom tools."""
-        fields, choice = self._tool_fields(chat), chat.tool_choice
-        split = (place.partition(".") for place in places)
-        own = [fields.get(head, head) + dot + rest for head, dot, rest in split]
-        names = choice.names or [tool["function"]["name"] for tool in chat.callable_tools]
-        may_call = choice.mode != "none" and choice.names != ()
-        tools = (self.history.tools.known[name] for name in names if may_call)
-        return (*own, *(f"{each.field}.format" for each in tools if each.has_grammar))
+        """The router's places as the client wrote them."""
+        fields, split = self._tool_fields(chat), (place.partition(".") for place in places)
+        return tuple(fields.get(head, head) + dot + rest for head, dot, rest in split)
 
     def _tool_fields(self, chat: Chat) -> dict[str, str]:
         tools = self.history.tools.known
@@ -155,6 +150,7 @@ class ResponsesBody(Body, kw_only=True, dict=True):
             self.chat_template_kwargs or {},
             [each.plain() for each in tools.first],
             tools.narrowed(choice),
+            tools_with_grammars=frozenset(n for n, each in tools.known.items() if each.has_grammar),
             thinking=history.effort not in NO_EFFORT if history.effort else None,
             effort=None if history.effort in NO_EFFORT else history.effort,
             keeps_reasoning=KEEPS_REASONING.get((self.reasoning and self.reasoning.context) or ""),

@@ -4,7 +4,7 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from router.api.messages import File, _file_text
+from router.api.messages import File, file_text
 from router.errors import invalid
 from router.request import ImagePart, UnreadablePart
 
@@ -53,7 +53,7 @@ def plain_part(part: ItemPart, field: str) -> Part:
         case "input_image" | "computer_screenshot":
             return _image(part, field)
         case "input_file":
-            text = _file_text(File(part.file_data, part.filename))
+            text = file_text(File(part.file_data, part.filename))
             what = "a file (an `input_file` that is not inline text)"
             return text or UnreadablePart(what, f"{field}.type")
         case "encrypted_content":

@@ -1,8 +1,6 @@
 """The route of OpenAI's Responses API, which here keeps no state."""
 
-from dataclasses import dataclass
 from functools import partial
-from typing import cast
 
 from starlette.requests import Request as HttpRequest
 from starlette.routing import Route
@@ -42,19 +40,12 @@ class Responses:
         model = self._service.model(body.model)
         tokenizer = model.prompter.tokenizer
         reply = partial(ResponseReply, model=model.spec.name, body=body, tokenizer=tokenizer)
-        return Delivery(cast(Model, _Starter(model, body)), request, bool(body.stream), reply)
+        return Delivery(partial(_start, model, body), request, bool(body.stream), reply)
 
 
-@dataclass
-class _Starter:
-    """Stands in for the model in a `Delivery`, which only starts a generation with it."""
-
-    model: Model
-    body: ResponsesBody
-
-    async def start(self, request: Request, record: Record) -> Generation:
-        start = start_truncated if self.body.truncation == "auto" else Model.start
-        generation = await start(self.model, request, record)
-        assert isinstance(request.prompt, Chat)
-        generation.unenforced = self.body.unenforced(request.prompt, generation.unenforced)
-        return generation
+async def _start(model: Model, body: ResponsesBody, request: Request, record: Record) -> Generation:
+    start = start_truncated if body.truncation == "auto" else Model.start
+    generation = await start(model, request, record)
+    assert isinstance(request.prompt, Chat)
+    generation.unenforced = body.unenforced(request.prompt, generation.unenforced)
+    return generation

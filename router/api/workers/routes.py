@@ -54,7 +54,8 @@ class WorkersAi:
             if error.field == "messages" and b'"requests"' in data:
                 raise invalid("requests", "a batch needs `?queueRequest=true` in its URL") from None
             raise
-        return Delivery(model, stamp(run.request, http, len(data)), run.stream, run.make_reply)
+        request = stamp(run.request, http, len(data))
+        return Delivery(model.start, request, run.stream, run.make_reply)
 
     async def search(self, http: HttpRequest) -> Response:
         return json_response(search_catalog(self._service, read_query(http, Search)))

@@ -70,12 +70,19 @@ class Expectations:
         strict = [tool["function"]["name"] for tool in tools if tool["function"].get("strict")]
         checks: dict[str, Check] = {name: calls[name].check for name in strict if name in calls}
         constraints = [*calls.values(), *filter(None, [answer])]
+        unenforced = [place for each in constraints for place in each.unenforced]
+        shown = chat.tools_with_grammars & calls.keys()
+        unenforced += [
+            f"tools[{i}].format"
+            for i, tool in enumerate(tools)
+            if tool["function"]["name"] in shown
+        ]
         return Expectation(
             grammar=self._writer.write(reply) if tools or answer else None,
             reader=partial(self._reader, request, chat, reply, layout, checks),
             fallbacks=sum(bool(each.unenforced) for each in calls.values()),
             barred=tuple(token for token in barred if token is not None),
-            unenforced=tuple(place for each in constraints for place in each.unenforced),
+            unenforced=tuple(unenforced),
             reasoning=self._reasoning_tokens(reply),
         )
 

@@ -36,7 +36,7 @@ async def rig(agent_kimi, tmp_path, monkeypatch):
     (tmp_path / "schema.json").write_text('{"enum": [{"shape": "noise"}]}', encoding="utf-8-sig")
     (tmp_path / "noise.png").write_bytes(saved(noise(56, 56)))
     price = Price(input=Decimal(1000), cached_input=Decimal(100), output=Decimal(5000))
-    spec = replace(impatient(agent_kimi), price=price, aliases=["claude-*"])
+    spec = replace(impatient(agent_kimi), price=price, aliases=["kimi", "claude-*"])
     async with ScriptedRig(spec) as rig:
         monkeypatch.setenv("BATON_URL", f"127.0.0.1:{rig.port}")
         yield rig

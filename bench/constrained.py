@@ -17,7 +17,7 @@ from bench.load import Target, run_load, succeeded
 from bench.workload import Workload
 
 _WORKLOAD = Workload(streams=16, requests=16, prompt_tokens=16, output_tokens=256)
-_ROUNDS = 5
+_ROUNDS = 15  # the effect is smaller than the drift of a shared machine between two runs
 _PERSON = {
     "type": "object",
     "properties": {

@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from baton.architecture import Experts
+from baton.specs import blocks_for
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.cpu.build import compile_library
 from engine.kernels.cpu.library import runnable_variants
@@ -187,7 +188,7 @@ def test_the_gate_survives_extreme_values(kernels):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_small_operations_match(kernels, dtype):
     table, norm = torch.randn(70, 37).to(dtype), Norm(torch.randn(37), 1e-5)
-    batch = Batch.of([(list(range(70)), 200_000, [0])])
+    batch = Batch.of([(list(range(70)), 200_000, [0] * blocks_for(200_070))])
     rope = Rope(torch.rand(12), 1.2)
     rows = kernels.embed(kernels.pack(table), batch)
     assert torch.equal(rows, REFERENCE.embed(REFERENCE.pack(table), batch))

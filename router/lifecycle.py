@@ -37,7 +37,7 @@ class _Choice:
         self.tokens.append(token)
         content.may_stop = len(self.tokens) > self.min_tokens
         if finish != "stop" or content.includes_stop:
-            reader.push(token, delta)
+            reader.push(token, delta, is_stop=finish == "stop")
             if found:
                 self.logprobs.append((content.reach, token, found))
         if finish:

@@ -75,6 +75,7 @@ class Chat:
     tool_choice: ToolChoice = ToolChoice()
     custom_tools: frozenset[str] = frozenset()  # the names of those made by `custom_tool`
     tools_with_grammars: frozenset[str] = frozenset()  # custom ones; the grammar is only shown
+    tool_fields: dict[str, str] = field(default_factory=dict)  # where the client put each, by name
     thinking: bool | None = None  # None leaves it to `variables`, and then to the model
     effort: str | None = None  # for templates that have levels of reasoning
     keeps_reasoning: bool | None = None  # of earlier turns; None leaves it to the template
@@ -98,6 +99,12 @@ class Chat:
         later = {str(tool["function"].get("name")): tool for tool in loaded}
         first = [later.pop(str(tool["function"].get("name")), tool) for tool in self.tools]
         return first + list(later.values())
+
+    @property
+    def callable_fields(self) -> dict[str, str]:
+        """What errors and headers call each tool, by name."""
+        names = (tool["function"]["name"] for tool in self.callable_tools)
+        return {name: self.tool_fields.get(name, f"tools[{i}]") for i, name in enumerate(names)}
 
 
 def past_call(call_id: str, name: str, arguments: str) -> dict[str, Any]:

@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 from functools import cached_property
+from typing import Any
 
-from baton.messages import BadWords, Restrictions, ThinkingBudget
+from baton.messages import Restrictions, ThinkingBudget
 from baton.vocabulary.base import Vocabulary
+from router.bad_words import BadWordIndex
 from router.chat.probe import THINK, THINK_END
 from router.chat.replies.expect import Expectation, ReasoningTokens
 from router.chat.replies.parser import Thought
-from router.errors import invalid
 from router.request import Chat, Request
 
-_MAX_BAD_WORD_BYTES = 16 << 10  # of a whole request
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 _BEGIN, _END = THINK.encode(), THINK_END.encode()
 
@@ -28,36 +28,20 @@ class Restrictor:
         wanted = Restrictions(
             min_tokens=request.min_tokens,
             allowed_tokens=frozenset(request.allowed_tokens),
-            bad_words=self._bad_words(request.bad_words) if request.bad_words else None,
+            bad_words=self._word_index.find(request.bad_words) if request.bad_words else None,
             own_stop_tokens=own_stops - self._stop_tokens,
             thinking_budget=self._budget(request, thought, expectation.reasoning),
         )
         return None if wanted == Restrictions() else wanted
 
-    def _bad_words(self, words: list[str]) -> BadWords:
-        """Every way to cut a word into tokens counts, or a model would spell around the ban."""
-        if sum(len(word.encode()) for word in words) > _MAX_BAD_WORD_BYTES:
-            raise invalid("bad_words", f"together they may have {_MAX_BAD_WORD_BYTES:,} bytes")
-        tokens_of, longest = self._tokens_by_piece, self._longest_piece
-        pieces: dict[int, bytes] = {}
-        barred: dict[bytes, list[int]] = defaultdict(list)
-        for word in set(words):
-            bare = word.lstrip(" ").encode()
-            text = b" " + bare if bare else word.encode()  # a token may bring the space before it
-            for start in range(len(text)):
-                for end in range(start + 1, min(len(text), start + longest) + 1):
-                    for token in tokens_of.get(piece := text[start:end], ()):
-                        pieces[token] = piece
-                        if end == len(text):
-                            barred[text[bool(bare) : start]].append(token)
-        return BadWords(pieces, dict(barred))
-
     def _budget(
         self, request: Request, thought: Thought, markers: ReasoningTokens | None
     ) -> ThinkingBudget | None:
-        is_instant = isinstance(request.prompt, Chat) and request.prompt.is_instant
-        may_reason = thought.is_open or (thought is Thought.POSSIBLE and not is_instant)
-        if request.thinking_budget is None or not may_reason:
+        chat = request.prompt if isinstance(request.prompt, Chat) else Chat([])
+        may_reason = thought.is_open or (thought is Thought.POSSIBLE and not chat.is_instant)
+        given: tuple[Any, ...] = (request.thinking_budget, chat.variables.get("thinking_budget"))
+        budgets = [each for each in given if type(each) in (int, float) and each >= 0]
+        if not (budgets and may_reason):
             return None
         if markers:
             closing, pieces = [markers.end], dict.fromkeys((markers.end, *markers.other_ends), _END)
@@ -66,7 +50,7 @@ class Restrictor:
         else:
             closing, pieces = self._tokenizer.encode(THINK_END), self._pieces_of_markers
         return ThinkingBudget(
-            tokens=min(request.thinking_budget, 2**31),
+            tokens=int(min(*budgets, 2**31)),
             begin=None if thought.is_open else _BEGIN,
             end=_END,
             closing=closing,
@@ -82,8 +66,8 @@ class Restrictor:
         return dict(found)
 
     @cached_property
-    def _longest_piece(self) -> int:
-        return max(map(len, self._tokens_by_piece))
+    def _word_index(self) -> BadWordIndex:
+        return BadWordIndex(self._tokens_by_piece)
 
     @cached_property
     def _pieces_of_markers(self) -> dict[int, bytes]:

@@ -54,7 +54,7 @@ def chat(
         "tool_choice": tools and tool_choice,
         "parallel_tool_calls": tools and parallel_calls,
         "response_format": schema and read_format(schema),
-        "reasoning_effort": None if reasoning else "none",
+        "thinking": {"type": "enabled" if reasoning else "disabled"},
         "temperature": temperature,
         "top_p": top_p,
         "max_tokens": max_tokens,

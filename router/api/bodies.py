@@ -145,20 +145,24 @@ class ChatBody(Body, kw_only=True):
         if self.add_special_tokens:
             raise invalid("add_special_tokens", "the chat template adds those that a chat needs")
         toolbox = Toolbox()
+        functions = toolbox.declare(self.functions or [], "functions")
         tools = toolbox.declare(self.tools or [], "tools")
         names = {str(tool["function"].get("name")) for tool in tools}
-        functions = toolbox.declare(self.functions or [], "functions")
         tools += [tool for tool in functions if str(tool["function"].get("name")) not in names]
         plain = [plain_message(m, f"messages[{i}]", toolbox) for i, m in enumerate(messages)]
         parallel = self.parallel_tool_calls is not False and not self.uses_functions
         continues, effort = self._continues(messages), self._effort
+        choice = plain_choice(self.tool_choice or self.function_call, parallel)
+        if chosen := toolbox.load(choice.names or ()):
+            plain.insert(len(plain) - continues, {"role": "system", "content": "", "tools": chosen})
         return Chat(
             plain,
             self._variables(continues),
             tools,
-            plain_choice(self.tool_choice or self.function_call, parallel),
+            choice,
             frozenset(toolbox.custom),
             frozenset(toolbox.with_grammars),
+            toolbox.fields,
             thinking=self._switch(),
             effort=None if effort in NO_EFFORT else effort,
             keeps_reasoning=self._thinking.keeps_reasoning,
@@ -211,10 +215,9 @@ class ChatBody(Body, kw_only=True):
         return False if False in given else True if True in given else None
 
     def _budget(self) -> int | None:
-        in_template = (self.chat_template_kwargs or {}).get("thinking_budget")
         given = (
             *(self._thinking.budget_tokens, self._reasoning.max_tokens, self.thinking_token_budget),
-            *(self.thinking_budget, self.reasoning_budget, self.max_thinking_tokens, in_template),
+            *(self.thinking_budget, self.reasoning_budget, self.max_thinking_tokens),
             self.custom_params and self.custom_params.thinking_budget,
         )
         return min((each for each in given if type(each) is int and each >= 0), default=None)

@@ -10,6 +10,7 @@ from typing import TypeVar
 import msgspec
 from starlette.requests import Request as HttpRequest
 
+from router.api.spelling import check_schema_keys
 from router.errors import Problem, RequestError, invalid
 from router.limits import MAX_BODY_BYTES
 from router.offload import Offload
@@ -72,7 +73,7 @@ def read_query(http: HttpRequest, kind: type[_Body]) -> _Body:
 
 
 def parse(data: bytes | bytearray, kind: type[_Body], *, batch_marks: int = 0) -> _Body:
-    """A batch has its own limit. If `kind` has `refusals`, they are checked too."""
+    """A batch has its own limit. It applies `kind`'s `refusals` and `tool_schema_key` too."""
     if not data or data.isspace():
         raise RequestError(Problem.NO_BODY, "The request body is empty; it should be JSON.")
     marks, most = _count_marks(data), batch_marks or MAX_MARKS
@@ -124,6 +125,8 @@ def _decode(data: bytearray | memoryview, kind: type[_Body]) -> _Body:
         body = msgspec.json.decode(data, type=kind, strict=False)
     if refusals := getattr(kind, "refusals", None):
         refusals.check(data)
+    if schema_key := getattr(kind, "tool_schema_key", None):
+        check_schema_keys(data, schema_key)
     return body
 
 

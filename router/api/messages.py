@@ -97,8 +97,8 @@ def plain_message(message: Message, field: str, toolbox: Toolbox) -> Json:
                 thoughts.append(_thought(part))
             else:
                 content.append(_part(part, place))
-                if part.type == "tool_reference" and part.name in toolbox.deferred:
-                    tools.append(toolbox.deferred[part.name])
+                if part.type == "tool_reference":
+                    tools += toolbox.load([part.name])
     if not content and message.audio:
         content = [UnreadablePart("audio", f"{field}.audio")]
     calls = message.tool_calls or []
@@ -153,10 +153,11 @@ def _part(part: Part, field: str) -> str | ImagePart | UnreadablePart:
         if (text := file_text(part.file or File())) is not None:
             return text
         return UnreadablePart("a file ('file' parts are not read unless they hold text)", field)
-    if what := _MEDIA_PARTS.get(part.type):
-        return UnreadablePart(f"{what} ({part.type!r} parts are not supported)", field)
-    where = " outside an assistant's message" * (part.type in _THINKING_PARTS)
-    raise invalid(field, f"{part.type[:50]!r} parts are not supported{where}")
+    if part.type in _THINKING_PARTS:
+        complaint = f"{part.type!r} parts are not supported outside an assistant's message"
+        raise invalid(field, complaint)
+    what = _MEDIA_PARTS.get(part.type, "an attachment")
+    return UnreadablePart(f"{what} ({part.type[:50]!r} parts are not supported)", field)
 
 
 def _image(given: str | ImageUrl, field: str) -> ImagePart:

@@ -4,9 +4,17 @@ from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import Any
 
+import msgspec
+
 from router.errors import invalid
 
 _LONGEST_KEY = 32
+_SCHEMA_KEYS = ("parameters", "input_schema")
+_MISTAKEN_SCHEMA_KEYS = ("params", "args", "arguments", "schema", "properties")
+
+
+class _Tools(msgspec.Struct):
+    tools: list[dict[str, msgspec.Raw]] | None = None
 
 
 def check_spelling(given: Mapping[str, Any], known: Collection[str], field: str) -> None:
@@ -19,3 +27,19 @@ def check_spelling(given: Mapping[str, Any], known: Collection[str], field: str)
             raise invalid(
                 field, f"it has the unknown key {key!r}, which should probably be `{meant}`"
             )
+
+
+def check_schema_key(tool: Mapping[str, Any], wanted: str, field: str) -> None:
+    """A tool may have no schema, but not one under another key than `wanted`."""
+    for key, value in tool.items() if wanted not in tool else ():
+        if not value or len(key) > _LONGEST_KEY or key.lower().startswith(("output", "$")):
+            continue
+        if key in _MISTAKEN_SCHEMA_KEYS or get_close_matches(key.lower(), _SCHEMA_KEYS, cutoff=0.8):
+            raise invalid(field, f"its schema should be in `{wanted}`, not in `{key}`")
+
+
+def check_schema_keys(body: bytes | bytearray | memoryview, wanted: str) -> None:
+    """For a body whose tools are parsed into structs, which forget the keys that they lack."""
+    for index, tool in enumerate(msgspec.json.decode(body, type=_Tools).tools or ()):
+        given = {key: raw for key, raw in tool.items() if bytes(raw) not in (b"null", b"{}")}
+        check_schema_key(given, wanted, f"tools[{index}]")

@@ -1,15 +1,15 @@
 """Tools of the OpenAI chat API and the choice among them, in all their spellings, made into one."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from router.api.delivery import Json
-from router.api.spelling import check_spelling
+from router.api.spelling import check_schema_key, check_spelling
 from router.errors import invalid
 from router.request import ToolChoice, custom_tool
 
 _KEYS = ("name", "description", "parameters", "strict")
 _OTHER_SCHEMA_KEYS = ("input_schema", "inputSchema")  # Anthropic's and MCP's
-_MISTAKEN_SCHEMA_KEYS = ("params", "args", "arguments", "schema", "properties")
 
 
 class Toolbox:
@@ -18,6 +18,7 @@ class Toolbox:
     def __init__(self) -> None:
         self.custom: set[str] = set()  # the names of those that take free text
         self.with_grammars: set[str] = set()  # and of those whose text has a grammar
+        self.fields: dict[str, str] = {}  # where each was declared last, by name
         self.deferred: dict[str, Json] = {}  # by name, those that wait for a `tool_reference`
 
     def declare(self, tools: list[Json], field: str) -> list[Json]:
@@ -25,11 +26,17 @@ class Toolbox:
         loaded = []
         for index, tool in enumerate(tools):
             plain = self._plain(tool, f"{field}[{index}]")
+            name = str(plain["function"].get("name"))
+            self.fields[name] = f"{field}[{index}]"
             if plain["function"].pop("defer_loading", None) or tool.get("defer_loading"):
-                self.deferred[str(plain["function"].get("name"))] = plain
+                self.deferred[name] = plain
             else:
                 loaded.append(plain)
         return loaded
+
+    def load(self, names: Iterable[str | None]) -> list[Json]:
+        """Those that are still deferred."""
+        return [self.deferred.pop(name) for name in names if name in self.deferred]
 
     def _plain(self, tool: Json, field: str) -> Json:
         kind = tool.get("type") or "function"
@@ -52,10 +59,8 @@ class Toolbox:
             return custom_tool(name, description)
         function = _with_parameters(given)
         every = outer | function
-        check_spelling(every, (*_KEYS, "input_schema"), field)
-        for key in _MISTAKEN_SCHEMA_KEYS if "parameters" not in function else ():
-            if every.get(key):
-                raise invalid(field, f"its schema should be in `parameters`, not in `{key}`")
+        check_spelling(every, _KEYS, field)
+        check_schema_key(every, "parameters", field)
         return {"type": "function", "function": function}
 
 

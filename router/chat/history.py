@@ -26,6 +26,9 @@ def fit_history(
     messages: list[Json], tools: list[Json], traits: Traits
 ) -> tuple[list[Json], list[Json]]:
     """Gives the template's messages and tools. It adds markers, so mask clients' text first."""
+    would_hoist_tools = traits.hoists_system and any(
+        message["role"] == "system" and "tools" in message for message in messages[1:]
+    )
     if tool_format := traits.tool_format:
         messages = [_with_loaded_tools(message, tool_format, traits) for message in messages]
         if not traits.prints_parallel_calls:
@@ -38,7 +41,7 @@ def fit_history(
             messages, tools = _with_system(messages, _declaration(tools, tool_format, traits)), []
     if traits.needs_whole_tools:
         tools = [tool | {"function": _WHOLE_FUNCTION | tool["function"]} for tool in tools]
-    if not traits.takes_later_system:
+    if would_hoist_tools or not traits.takes_later_system:
         messages = _system_as_user(messages, keeps_first=traits.takes_first_system)
     return messages, tools
 

@@ -42,6 +42,8 @@ class JinjaFormat:
         # `_mask` goes inside each control token that a client typed, so that the tokenizer takes
         # it as text. `_veil` goes inside tags that only the template must not recognise.
         self._mask, self._veil, self._end = _secret(), _secret(), _secret()
+        # It looks ahead, since one token's last character may be the first of another.
+        self._token_start = re.compile(f"(?={tokenizer.control_pattern.pattern})(?s:.)")
         self.traits = probe(self._try_render, template.source, spec.tool_format)
 
     def encode(self, chat: Chat, memo: Memo, check_size: Callable[[int], None]) -> list[int]:
@@ -175,15 +177,13 @@ class JinjaFormat:
 
     def _masked(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._tokenizer.control_pattern.sub(self._mask_token, value)
+            has_any = self._tokenizer.control_pattern.search(value)  # which is far quicker
+            return self._token_start.sub(rf"\g<0>{self._mask}", value) if has_any else value
         if isinstance(value, list):
             return [self._masked(item) for item in value]
         if isinstance(value, dict):
             return {self._masked(key): self._masked(item) for key, item in value.items()}
         return value
-
-    def _mask_token(self, found: re.Match[str]) -> str:
-        return found[0][0] + self._mask + found[0][1:]
 
 
 def _switches(chat: Chat) -> Json:

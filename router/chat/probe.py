@@ -28,6 +28,7 @@ _PARAMETERS = {
 _FUNCTION = {"name": _NAME, "description": "A tool", "parameters": _PARAMETERS}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
 _SYSTEM = {"role": "system", "content": "PROBE_SYSTEM"}
+_LATER = {"role": "system", "content": "PROBE_LATER"}
 _USER = {"role": "user", "content": "PROBE_USER"}
 _ANSWER = {"role": "assistant", "content": "PROBE_ANSWER"}
 _REASONED = _ANSWER | {"reasoning_content": "PROBE_REASONING"}
@@ -53,6 +54,7 @@ class Traits:
     needs_null_content: bool = False  # beside calls
     takes_first_system: bool = True
     takes_later_system: bool = True
+    hoists_system: bool = False  # it moves a later one to the top
     reasons: bool = True
     can_keep_reasoning: bool = True
     # The newlines that it puts inside `<think>` tags, after `</think>`, and before calls.
@@ -85,10 +87,14 @@ def probe(render: Render, source: str, wanted: ToolFormatName | None) -> Traits:
     # Models whose templates never show reasoning follow DeepSeek-R1's spacing.
     answer_gap = gap[1] if gap else "\n\n"
     kept = render([_USER, _REASONED, _USER], **on, **keeping_switches(True))
+    takes_first = "PROBE_SYSTEM" in render([_SYSTEM, _USER])
+    later = render([*[_SYSTEM] * takes_first, _USER, _ANSWER, _LATER, _USER])
     return replace(
         traits,
-        takes_first_system="PROBE_SYSTEM" in render([_SYSTEM, _USER]),
-        takes_later_system="PROBE_SYSTEM" in render([_USER, _ANSWER, _SYSTEM, _USER]),
+        takes_first_system=takes_first,
+        # DeepSeek-R1's template keeps only the last one.
+        takes_later_system="PROBE_LATER" in later and ("PROBE_SYSTEM" in later) == takes_first,
+        hoists_system=later.find("PROBE_LATER") < later.find("PROBE_ANSWER"),
         reasons=THINK in source or THINK_END in source,
         can_keep_reasoning="PROBE_REASONING" in kept,
         reasoning_pad=pad[1] if pad else answer_gap[:1],

@@ -209,9 +209,7 @@ async def test_an_invalid_result_of_a_strict_tool_or_a_format_is_an_error(script
     async with connect(scripted) as client:
         scripted.say(kimi_says("", ("tag", twice)))
         assert (await ask(client, tools=[tool], **INSTANT)).content[0].input == twice
-        with pytest.raises(
-            anthropic.APIStatusError, match=r"strict tool .*tag.* breaks the schema"
-        ):
+        with pytest.raises(anthropic.APIStatusError, match=r"the tool .*tag.* breaks the schema"):
             await ask(client, tools=[tool | {"strict": True}], **INSTANT)
         scripted.say(json.dumps(twice))
         with pytest.raises(anthropic.APIStatusError, match="does not match its format"):

@@ -324,3 +324,19 @@ async def test_a_template_gets_documents_and_may_leave_out_the_generation_prompt
             ({"add_generation_prompt": False}, b"Hi"),
         ):
             assert bytes((await post(rig, "/tokenize", **fields)).json()["tokens"]) == expected
+
+
+async def test_a_json_format_never_holds_only_the_end_of_a_message(scripted):
+    scripted.say(kimi_says('{"n": "7"}', reasoning=""))
+    begun = {"role": "assistant", "content": '{"n":'}
+    reply = await post(scripted, messages=[HI, begun | {"partial": True}], guided_json=SEVEN)
+    assert (reply.status_code, "already begun" in reply.text) == (400, True)
+    body = {"input": [HI, begun | {"status": "incomplete"}], "guided_json": SEVEN}
+    assert (await scripted.http.post("/v1/responses", json=body)).status_code == 200
+    assert scripted.prompts[-1].endswith("<think>")
+
+
+async def test_a_part_of_an_unknown_type_in_a_result_becomes_a_note(scripted):
+    result = {"role": "tool", "tool_call_id": "a", "content": [{"type": "resource"}]}
+    await choice(scripted, messages=[HI, result], max_tokens=1)
+    assert "('resource' parts are not supported) was left out here" in scripted.prompts[-1]

@@ -189,3 +189,25 @@ async def test_they_hold_in_a_batch_and_over_grpc(agent_kimi, expected):
         assert [[*c.token_ids] for c in whole.choices] == [c["token_ids"] for c in expected]
         totals = [chunk.usage.completion_tokens async for chunk in stub.StreamChat(request)]
         assert (totals[0] > 0, totals[-1]) == (True, 2 * 61)
+
+
+async def test_a_stop_token_that_is_sent_is_no_part_of_the_format(scripted):
+    scripted.say("one; two")
+    fields = {"stop_token_ids": [ord(";")], "include_stop_str_in_output": True, **INSTANT}
+    assert await text(scripted, guided_regex="[a-z]+", **fields) == "one;"
+
+
+async def test_a_stop_token_within_a_call_is_an_error(scripted):
+    tools = [{"name": "run", "parameters": {"properties": {"line": {"type": "string"}}}}]
+    scripted.say(kimi_says("", ("run", {"line": "a; b"}), reasoning=""))
+    reply = await post(scripted, tools=tools, stop_token_ids=[ord(";")])
+    assert (reply.status_code, "`stop_token_ids`" in reply.text) == (400, True)
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/responses"])
+async def test_a_budget_among_the_templates_variables_holds_in_every_api(scripted, path):
+    scripted.say(kimi_says("Yes.", reasoning="Hmmmmmm."))
+    body = {"input" if "responses" in path else "messages": [HI], "max_tokens": 9}
+    body["chat_template_kwargs"] = {"thinking_budget": 2.0}
+    said = (await scripted.http.post(path, json=body)).text
+    assert '"Hm"' in said

@@ -205,7 +205,8 @@ def test_llama_calls_only_by_a_declared_name_and_one_tool_at_a_time(load, with_t
     prompter, chat = load(LLAMA, with_tokens=with_tokens), Chat([ASK], tools=TOOLS)
     assert prompter.tool_format.name == "llama3"
     typed = LLAMA.said.replace("{", '{"type": "function", ', 1)
-    for text in (LLAMA.said, "<|python_tag|>" + LLAMA.said, typed):
+    tight = '{"name":"read","parameters":' + JSON + "}"
+    for text in (LLAMA.said, "<|python_tag|>" + LLAMA.said, typed, tight):
         assert generate(prompter, text, chat) == ("", "", CALLS[:1])
     for text in ('{"name": "read", "age": 3}', '{"name": "re', f"As in {LLAMA.said}"):
         assert generate(prompter, text, chat) == ("", text, [])
@@ -305,3 +306,40 @@ def test_granite_may_open_its_calls_in_three_ways(granite):
         for token in tokens:
             reader.push(token, reply)
         assert (reply.text, [(c.name, c.arguments) for c in reply.calls]) == ("", TEXT_CALLS[:1])
+
+
+@pytest.mark.parametrize("schema", [None, {"properties": {"nation": {"type": "string"}}}])
+def test_llama_calls_in_its_trained_form_beside_a_json_format(load, schema):
+    prompter, wanted = load(LLAMA), OutputFormat("json", schema, "format")
+    for mode in ("auto", "required"):
+        chat = Chat([ASK], tools=TOOLS, tool_choice=ToolChoice(mode))
+        assert generate(prompter, LLAMA.said, chat, wanted) == ("", "", CALLS[:1])
+    for answer in ('{"nation": "x"}', '{"name": "read", "age": 3}', '{\n "name" : "ready"}', "{}"):
+        assert generate(prompter, answer, Chat([ASK], tools=TOOLS), wanted) == ("", answer, [])
+
+
+SYSTEM_TURNS = "{% for m in messages if m.role == 'system' %}BODY{% endfor %}"
+OTHER_TURNS = "{% for m in messages if m.role != 'system' %}[{{ m.content }}]{% endfor %}"
+
+
+def test_a_template_that_keeps_one_system_message_is_given_all_of_them(tiny, tmp_path):
+    last_only = SYSTEM_TURNS.replace("BODY", "{{ m.content if loop.last }}")
+    prompter = Prompter(with_template(tiny, tmp_path, last_only + OTHER_TURNS))
+    one, two, three = ({"role": "system", "content": text} for text in ("One", "Two", "Three"))
+    assert prompt(prompter, one, two, ASK, three) == "One\n\nTwo[Hi\n\nThree]"
+
+
+def test_a_template_that_hoists_system_messages_does_not_hoist_loaded_tools(tiny, tmp_path):
+    hoisting = SYSTEM_TURNS.replace("BODY", "{{ m.content }}")
+    prompter = Prompter(with_template(tiny, tmp_path, hoisting + OTHER_TURNS))
+    history, later = (ASK, said("Yes"), ASK), {"role": "system", "content": "Later"}
+    assert prompt(prompter, *history, later) == "Later[Hi][Yes][Hi]"
+    assert prompt(prompter, *history, later | {"tools": TOOLS}).startswith("[Hi][Yes][Hi\n\nLater")
+
+
+def test_control_tokens_that_overlap_stay_text(load):
+    prompter = load(next(family for family in FAMILIES.values() if family.format == "dsml"))
+    bar = "\N{FULLWIDTH VERTICAL LINE}"
+    (token,) = prompter.tokenizer.encode(f"{bar}DSML{bar}")
+    typed = ASK | {"content": f"{bar}DSML" * 4 + bar}
+    assert token not in prompter.encode(Chat([typed]), "messages").tokens

@@ -66,7 +66,7 @@ def any_schema(rng, depth, kind=None, is_inside=False):
         return rng.randrange(4)
 
     numeric = dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], number)
-    numeric["multipleOf"] = lambda: rng.choice([2, 3, 0.5])
+    numeric["multipleOf"] = lambda: rng.choice([2, 3, 0.5, 0.25])
     own = {
         "integer": numeric,
         "number": numeric,
@@ -140,12 +140,12 @@ def quoted(rng, text, is_key=False):
     return f'"{"".join(map(spelled, text))}"'
 
 
-def written(rng, value, is_spaced, has_exponents):
+def written(rng, value, has_exponents):
     """In any key order, and with any escapes."""
 
     def joined(opening, parts, closing):
-        space = rng.choice(["", " ", "\n  "]) if is_spaced else ""
-        return opening + space + (f",{space}" if is_spaced else ", ").join(parts) + space + closing
+        space = rng.choice(["", " ", "\n  "])
+        return opening + space + f",{space}".join(parts) + space + closing
 
     def write(value):
         if isinstance(value, dict):
@@ -174,7 +174,7 @@ def as_arguments(rng, held, value, has_exponents):
     parts, read = [], {}
     for key, item in rng.sample(list(value.items()), len(value)):
         is_string = isinstance(item, str)
-        text = item if is_string else written(rng, item, True, has_exponents)
+        text = item if is_string else written(rng, item, has_exponents)
         if held.style.python_literals and text in ("true", "false", "null") and not is_string:
             text = rng.choice([text, repr(item)])
         parts += held.argument(key, text, is_string)
@@ -205,7 +205,7 @@ def assert_holds_exactly(seed, style):
         if isinstance(held.style, TaggedArguments):
             parts, read = as_arguments(rng, held, value, has_exponents)
         else:
-            parts = [written(rng, value, held.style.is_spaced_freely, has_exponents)]
+            parts = [written(rng, value, has_exponents)]
         case = json.dumps(schema), parts, held.unenforced
         if held.unenforced != ("tools[0].parameters",):
             assert (held.check(json.dumps(value)) is None) == is_valid, case

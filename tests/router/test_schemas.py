@@ -1,11 +1,12 @@
 """What a schema's grammar lets a model write, and which keywords it reports as not enforced."""
 
 import json
+from decimal import Decimal
 
 import pytest
 
 from router.errors import RequestError
-from tests.support.constraints import STYLES, held_format, held_tool
+from tests.support.constraints import STYLES, held_format, held_tool, tokens
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 READ = {
@@ -210,3 +211,31 @@ def test_a_bad_grammar_is_refused_with_its_reason(grammar, complaint):
     with pytest.raises(RequestError) as refusal:
         held_format(grammar, "grammar")
     assert complaint in refusal.value.message
+
+
+@pytest.mark.parametrize("style", ["qwen", "glm as text"])
+@pytest.mark.parametrize(
+    "limits",
+    [{"maxLength": 1000}, {"maxLength": 200_000}, {"pattern": "\\S", "maxLength": 300}],
+)
+def test_a_string_with_a_long_limit_has_a_mask_at_every_token(style, limits):
+    held = held_tool(closed(body=STRING | limits), style)
+    for token in tokens([*held.argument("body", "a\n</para> </arg_v"), *held.closing]):
+        assert held.matcher.compute_bitmask()[token // 8] >> token % 8 & 1, held.matcher.get_error()
+        held.matcher.consume_token(token)
+    assert (held.matcher.is_accepting(), held.unenforced) == (True, ())
+
+
+@pytest.mark.parametrize("step", ["0.5", "0.25", "0.125", "0.1", "0.05", "0.025", "0.01", "0.002"])
+def test_every_multiple_of_a_fraction_may_have_any_trailing_zeros(step):
+    held = held_format({"type": "number", "multipleOf": float(step), "maximum": 1.5})
+    for number in (Decimal(thousandths) / 1000 for thousandths in range(-300, 1700)):
+        is_valid = number % Decimal(step) == 0 and number <= Decimal("1.5")
+        assert held.takes(f"{number:f}") == held.takes(f"{number:.4f}") == is_valid, number
+
+
+@pytest.mark.parametrize("step", [0.3, 86_400_000])
+def test_a_step_with_no_small_automaton_is_left_to_the_final_check(step):
+    held = held_format({"type": "number", "multipleOf": step})
+    assert held.unenforced == ("format.multipleOf",)
+    assert (held.check(f"{step * 2}"), bool(held.check("1"))) == (None, True)

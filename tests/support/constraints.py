@@ -14,8 +14,8 @@ KEY, KEY_END, VALUE, VALUE_END, BAR, CLOSE, EOS = range(256, 263)
 
 # Each style of arguments, with what closes its call.
 STYLES = {
-    "json": (JsonArguments(False), ("}",)),
-    "spaced": (JsonArguments(True), (CLOSE,)),
+    "json": (JsonArguments(), ("}",)),
+    "json before a token": (JsonArguments(), (CLOSE,)),
     "qwen": (
         TaggedArguments(("<parameter=",), (">\n",), (">\n",), ("\n</parameter>\n",), True),
         ("</function>",),

@@ -1,6 +1,6 @@
 """The body of Anthropic's Messages routes. Unknown fields are ignored; null is absent."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
@@ -20,6 +20,8 @@ class MessagesFormat(Struct):
     schema: Json | None = None
 
     def wanted(self, field: str) -> OutputFormat:
+        if self.schema is None:
+            raise invalid(field, "it is required")
         check_nesting(self.schema, field)
         return OutputFormat("json", self.schema, field)
 
@@ -73,6 +75,8 @@ class ContextManagement(Struct):
 
 
 class MessagesBody(SamplingOptions, kw_only=True):
+    tool_schema_key: ClassVar[str] = "input_schema"
+
     messages: Annotated[list[Turn], Meta(min_length=1, max_length=MAX_MESSAGES)]
     model: str | None = None
     system: str | list[Part] | None = None
@@ -103,10 +107,8 @@ class MessagesBody(SamplingOptions, kw_only=True):
         kept = self.context_management.thinking_turns() if self.context_management else None
         if kept is not None:
             conversation.keep_thinking(kept)
-        last, wanted = conversation.messages[-1], self._format()
+        last = conversation.messages[-1]
         continues = last["role"] == "assistant" and "tool_calls" not in last
-        if continues and wanted and any(last["content"]):
-            raise invalid(wanted.field, "a format cannot hold a reply that `messages` has begun")
         check_nesting(self.chat_template_kwargs, "chat_template_kwargs")
         chat = Chat(
             conversation.messages,
@@ -122,7 +124,7 @@ class MessagesBody(SamplingOptions, kw_only=True):
             prompt=chat,
             prompt_field="messages",
             options=SamplingOptions(**self.given()),
-            format=wanted,
+            format=self._format(),
             stop=self.stop_sequences or [],
             thinking_budget=None if is_thinking is False else thinking.budget_tokens,
             salt=self.cache_salt,

@@ -83,6 +83,8 @@ def _image(block: _AnyBlock, field: str) -> ImagePart | UnreadablePart:
             return ImagePart(url, field)
         case ImageSource(type="file"):
             return UnreadablePart("an uploaded file", field)
+        case None:  # as in an MCP server's result that was passed on unchanged
+            return UnreadablePart("an image with no `source`", field)
     raise invalid(field, "it should be of type `base64` with `data`, or `url` with `url`")
 
 

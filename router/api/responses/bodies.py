@@ -38,6 +38,7 @@ _REFUSALS = Refusals(
     | refuse(
         "a response cannot include this",
         *("enable_response_messages", "return_token_ids", "return_tokens_as_token_ids"),
+        "stream_options.continuous_usage_stats",
     )
     | refuse(
         "it is a field of chat completions; use `reasoning.effort` or `thinking_token_budget`",
@@ -47,6 +48,8 @@ _REFUSALS = Refusals(
         neutral=(),
     )
     | refuse("use `reasoning.effort`", "reasoning.enabled", neutral=(True,))
+    | refuse("use `include_reasoning`", "reasoning.exclude")
+    | refuse("use `continue_final_message`", "add_generation_prompt", neutral=(True,))
     | refuse("put the conversation and its documents in `input`", "messages", "documents")
 )
 KEEPS_REASONING = {"all_turns": True, "current_turn": False, "auto": None}
@@ -56,6 +59,7 @@ _VERBOSITY = {"low": "Keep your answers concise.", "high": "Give detailed answer
 
 class ResponsesBody(Body, kw_only=True, dict=True):
     refusals: ClassVar[Refusals] = _REFUSALS
+    tool_schema_key: ClassVar[str] = "parameters"
 
     input: str | Annotated[list[Item], Meta(max_length=MAX_MESSAGES)] | None = None
     instructions: str | None = None
@@ -132,7 +136,11 @@ class ResponsesBody(Body, kw_only=True, dict=True):
     @cached_property
     def _chat(self) -> Chat:
         history, tools = self.history, self.history.tools
+        choice = plain_choice(self.tool_choice or "auto", self.parallel_tool_calls is not False)
         messages = history.messages()
+        # A format holds only new text, so JSON that was cut off is written afresh.
+        goes_on = history.is_unfinished and not (self.output_format() and messages[-1]["content"])
+        continues = goes_on or bool(self.continue_final_message)
         length = _VERBOSITY.get((self.text and self.text.verbosity) or "")
         if self.instructions or (messages and length):
             system = "\n\n".join(filter(None, (self.instructions, length)))
@@ -143,7 +151,9 @@ class ResponsesBody(Body, kw_only=True, dict=True):
             complaint = "only a last message from the assistant can be continued"
             raise invalid("continue_final_message", complaint)
         check_nesting(self.chat_template_kwargs, "chat_template_kwargs")
-        choice = plain_choice(self.tool_choice or "auto", self.parallel_tool_calls is not False)
+        if chosen := [each.plain() for each in tools.load_deferred(choice.names or ())]:
+            loading = {"role": "system", "content": "", "tools": chosen}
+            messages.insert(len(messages) - continues, loading)
         # It has no `custom_tools`, since `CustomCall` needs their arguments as they were written.
         return Chat(
             messages,
@@ -154,5 +164,5 @@ class ResponsesBody(Body, kw_only=True, dict=True):
             thinking=history.effort not in NO_EFFORT if history.effort else None,
             effort=None if history.effort in NO_EFFORT else history.effort,
             keeps_reasoning=KEEPS_REASONING.get((self.reasoning and self.reasoning.context) or ""),
-            continues=history.is_unfinished or bool(self.continue_final_message),
+            continues=continues,
         )

@@ -51,6 +51,7 @@ class History:
     def __init__(self, tools: Toolset, effort: str | None, wanted: OutputFormat | None) -> None:
         self.tools, self.effort, self.format = tools, effort, wanted
         self._messages: list[Json | _Turn] = []
+        self._shown: dict[str, Declared] = {}
 
     def messages(self) -> list[Json]:
         return [each.plain() if isinstance(each, _Turn) else each for each in self._messages]
@@ -122,12 +123,18 @@ class History:
         names = ", ".join(each.name for each in found)
         text = f"These tools can now be called: {names}" if found else "No tools were found."
         result = {"role": "tool", "content": text, "tool_call_id": item.call_id or "tool_search"}
-        self._messages.append(result | _declarations(found))
+        self._messages.append(result | self._declarations(found))
 
     def _announce(self, added: list[Declared], removed: list[str]) -> None:
         text = f"These tools can no longer be called: {', '.join(removed)}" if removed else ""
-        if added or removed:
-            self._messages.append({"role": "system", "content": text} | _declarations(added))
+        if (declarations := self._declarations(added)) or removed:
+            self._messages.append({"role": "system", "content": text} | declarations)
+
+    def _declarations(self, tools: list[Declared]) -> Json:
+        """A reference is short, so many to one large tool must not each cost its size."""
+        new = {each.name: each for each in tools if self._shown.get(each.name) is not each}
+        self._shown |= new
+        return {"tools": [each.plain() for each in new.values()]} if new else {}
 
     def _configure(self, item: Item, field: str) -> None:
         if item.reasoning:
@@ -205,7 +212,3 @@ def _tools(item: Item, field: str) -> list[ResponsesTool]:
     if isinstance(item.tools, ToolUpdate):
         raise invalid(f"{field}.tools", "it should be a list")
     return item.tools or []
-
-
-def _declarations(tools: list[Declared]) -> Json:
-    return {"tools": [each.plain() for each in tools]} if tools else {}

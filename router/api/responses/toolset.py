@@ -1,5 +1,6 @@
 """The tools of one conversation, which come and go as its items are read."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from msgspec import Struct
@@ -45,6 +46,10 @@ class Toolset:
         later = {each.name: each for each in self.load(tools, field)}
         self._count(len(self.first), field)
         self.first = [later.pop(each.name, each) for each in self.first] + list(later.values())
+
+    def load_deferred(self, names: Iterable[str]) -> list[Declared]:
+        waiting = self.known.keys() - self._active.keys() - self._removed
+        return self._enable([self.known[name] for name in dict.fromkeys(names) if name in waiting])
 
     def update(self, update: ToolUpdate, field: str) -> tuple[list[Declared], list[str]]:
         """Returns the tools that it loads, and the names of those that it takes away."""

@@ -9,7 +9,7 @@ from baton.vocabulary.base import Vocabulary
 from router.chat.kimi_ids import id_maker
 from router.chat.probe import THINK, THINK_END, Traits
 from router.chat.replies.calls import CallParser
-from router.chat.replies.grammar import GrammarWriter, Wanted, call_head, is_one_token
+from router.chat.replies.grammar import GrammarWriter, Wanted, is_one_token
 from router.chat.replies.markers import Markers
 from router.chat.replies.parser import MAX_GAP, Layout, Parser, Thought
 from router.chat.replies.reader import Check, Reader, random_id
@@ -57,6 +57,9 @@ class Expectations:
             answer = memo.get(("format", wanted), partial(self._constraints.of_format, wanted))
         if not isinstance(chat, Chat):
             return self._of_text(request, answer)
+        is_begun = chat.continues and any(chat.messages[-1]["content"])
+        if is_begun and wanted and wanted.kind == "json":
+            raise invalid(wanted.field, "a JSON format cannot hold a reply that is already begun")
         barred = []
         if thought is Thought.POSSIBLE and chat.is_instant:  # the template has no switch for it
             thought, barred = Thought.NONE, [self._markers.first_token(THINK)]
@@ -68,15 +71,13 @@ class Expectations:
         reply = Wanted(thought, chat.tool_choice, calls, openers if tools else (), answer)
         layout = self._layout(reply)
         strict = [tool["function"]["name"] for tool in tools if tool["function"].get("strict")]
+        if answer and any(not trigger and rest.startswith("{") for trigger, rest in reply.openers):
+            strict = list(calls)  # the format's rules may admit a call that its tool's do not
         checks: dict[str, Check] = {name: calls[name].check for name in strict if name in calls}
         constraints = [*calls.values(), *filter(None, [answer])]
         unenforced = [place for each in constraints for place in each.unenforced]
-        shown = chat.tools_with_grammars & calls.keys()
-        unenforced += [
-            f"tools[{i}].format"
-            for i, tool in enumerate(tools)
-            if tool["function"]["name"] in shown
-        ]
+        fields = chat.callable_fields
+        unenforced += [f"{fields[n]}.format" for n in calls if n in chat.tools_with_grammars]
         return Expectation(
             grammar=self._writer.write(reply) if tools or answer else None,
             reader=partial(self._reader, request, chat, reply, layout, checks),
@@ -106,21 +107,21 @@ class Expectations:
         """The constraint on the arguments of each tool that may be called."""
         if not tools or chat.tool_choice.mode == "none":
             return {}
-        names = chat.tool_choice.names
+        names, fields = chat.tool_choice.names, chat.callable_fields
 
         def compile_tools() -> dict[str, Constraint]:
-            every = ((tool["function"], f"tools[{i}]") for i, tool in enumerate(tools))
+            every = ((tool["function"], fields[tool["function"]["name"]]) for tool in tools)
             allowed = None if names is None else set(names)
             own = [each for each in every if allowed is None or each[0]["name"] in allowed]
             constraints = self._constraints.of_tools(own, self._argument_style(), answer)
             return {f["name"]: each for (f, _), each in zip(own, constraints, strict=True)}
 
-        return memo.get(("tools", tools, names, request.format), compile_tools)
+        return memo.get(("tools", tools, names, fields, request.format), compile_tools)
 
     def _argument_style(self) -> JsonArguments | TaggedArguments:
         assert self._traits.tool_format
         if not (tags := self._traits.tool_format.tags):
-            return JsonArguments(is_spaced_freely=True)
+            return JsonArguments()
         parts = self._markers.parts
         return TaggedArguments(
             parts(tags.before_key),
@@ -139,7 +140,7 @@ class Expectations:
             opener
             for opener in openers
             if self._markers.first_token(opener.trigger) is not None
-            or (wanted.kind == "json" and opener.trigger.startswith("<"))
+            or (wanted.kind == "json" and opener.trigger[:1] in ("<", ""))
         )
         if not distinct:
             raise invalid(wanted.field, "this model's calls could not be told from such a reply")
@@ -152,8 +153,9 @@ class Expectations:
         for trigger, rest in reply.openers * bool(reply.calls):
             if not trigger:
                 assert traits.tool_format
-                heads = (call_head(traits.tool_format, rest, name) for name in reply.calls)
-                starts |= {head.encode(): rest.encode() for head in heads}
+                for name in reply.calls:
+                    heads = traits.tool_format.heads(rest, name)
+                    starts |= {head.encode(): lead.encode() for head, lead in heads.items()}
             elif reply.is_free or self._markers.first_token(trigger) is not None:
                 triggers[coded(trigger)] = coded(rest)
             else:  # inside a formatted answer it is only text

@@ -21,6 +21,7 @@ from router.request import ToolChoice
 
 _TEXT = "TEXT: /(?s:.*)/"
 _NEWLINE = '"\\n"?'
+_JSON_LEXEME = re.compile(r'"(?:[^"\\]|\\.)*"|[^"]+|"')
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,14 @@ class GrammarWriter:
         bodies = [
             f"{self._marker(gap, *opener)} calls"
             for opener in wanted.openers * bool(wanted.calls)
-            for gap in sorted(gaps if opener.trigger else {""})
+            for gap in sorted(gaps)
+            if opener.trigger
+        ]
+        # A head is cut where JSON's lexemes are, or the lexer would run past those of the answer.
+        bodies += [
+            f"{' '.join(map(_lark, _JSON_LEXEME.findall(head)))} {call}"
+            for trigger, rest in wanted.openers
+            for head, call in (() if trigger else self._heads(rest, wanted))
         ]
         is_required = wanted.calls and wanted.choice.mode == "required"
         return bodies if is_required or not wanted.answer else [wanted.answer.rule, *bodies]
@@ -92,8 +100,8 @@ class GrammarWriter:
             first, *others = self._markers.parts(trigger) or ("",)
             if not trigger:
                 heads = self._heads(rest, wanted)
-                starts += heads
-                bodies += [f"{head} arguments_{n} more" for n, head in enumerate(heads)]
+                starts += [_lark(head) for head, _ in heads]
+                bodies += [f"{_lark(head)} {call}" for head, call in heads]
             elif isinstance(first, int):
                 bodies += [f"PROSE {self._marker(trigger, rest)} calls"] * bool(wanted.calls)
             else:  # a lexeme of the content and the text that the trigger begins with
@@ -105,11 +113,14 @@ class GrammarWriter:
         rules.append(f"PROSE: {' & '.join(texts)}")
         return bodies
 
-    def _heads(self, lead: str, wanted: Wanted) -> list[str]:
-        """The texts that tell a call with no trigger from an answer that begins like one."""
-        tool_format = self._traits.tool_format
-        assert tool_format
-        return [_lark(call_head(tool_format, lead, name)) for name in wanted.calls]
+    def _heads(self, lead: str, wanted: Wanted) -> list[tuple[str, str]]:
+        """Each text that begins a call with no trigger, and the rules for the rest of that call."""
+        assert self._traits.tool_format
+        return [
+            (head, f"arguments_{n} more")
+            for n, name in enumerate(wanted.calls)
+            for head in self._traits.tool_format.heads(lead, name)
+        ]
 
     def _call_rules(self, tool_format: ToolFormat, wanted: Wanted) -> list[str]:
         names = (self._name(tool_format, name) for name in wanted.calls)
@@ -150,10 +161,6 @@ class GrammarWriter:
 
 def is_one_token(markers: Markers, text: str) -> bool:
     return markers.parts(text) == (markers.first_token(text),)
-
-
-def call_head(tool_format: ToolFormat, lead: str, name: str) -> str:
-    return lead + tool_format.spell_name(name) + tool_format.after_name
 
 
 def _lark(*parts: str | int, empty: str = '""') -> str:

@@ -37,11 +37,14 @@ class Reader:
         self._calls = 0
         self._tool: str | None = None  # of the call that is open
         self._texts: list[str] = []  # the content so far, or the open call's arguments
+        self._stop_text = ""  # of a stop token that the client asked to be sent
         self.reasoning_tokens = 0
         self.has_called = False  # and is not within another call
         self.invalid_call: str | None = None  # why one that has ended breaks its strict schema
 
-    def push(self, token: int, delta: Delta) -> None:
+    def push(self, token: int, delta: Delta, *, is_stop: bool = False) -> None:
+        if is_stop:
+            self._stop_text = self.decoded(self.piece(token)).decode(errors="replace")
         was_reasoning = self.parser.is_reasoning
         self._apply(self.parser.push(self.piece(token)), delta)
         self.reasoning_tokens += was_reasoning or self.parser.is_reasoning
@@ -54,8 +57,11 @@ class Reader:
     def violation(self) -> str | None:
         """Why a reply that has stopped is not valid by its format or its strict tools."""
         if self._calls or not self.check_content:
-            return self.invalid_call or self._check_call()
-        cause = self.check_content("".join(self._texts))
+            return self.invalid_call or self._check_call() or self._check_open_call()
+        text = "".join(self._texts)
+        cause = self.check_content(text)
+        if cause and (bare := text.removesuffix(self.content.stopped or self._stop_text)) != text:
+            cause = self.check_content(bare)
         if cause and self.content.stopped:
             return f"a stop string cut it short of its format: {cause}"
         return cause and f"it does not match its format: {cause}"
@@ -107,4 +113,13 @@ class Reader:
     def _check_call(self) -> str | None:
         check = self.check_arguments.get(self._tool or "")
         cause = check and check("".join(self._texts))
-        return cause and f"its call of the strict tool {self._tool!r} breaks the schema: {cause}"
+        return cause and f"its call of the tool {self._tool!r} breaks the schema: {cause}"
+
+    def _check_open_call(self) -> str | None:
+        """The grammar lets no call end half written, but a client's own stop token may."""
+        try:
+            if self._tool is not None:
+                json.loads("".join(self._texts))
+        except (ValueError, RecursionError):
+            return f"one of `stop_token_ids` ended it within a call of {self._tool!r}"
+        return None

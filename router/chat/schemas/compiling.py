@@ -21,10 +21,10 @@ _STEPS_PER_PART = 60
 
 @dataclass(frozen=True)
 class JsonArguments:
-    is_spaced_freely: bool  # otherwise exactly as in `{"a": 1, "b": 2}`
+    """The arguments are one JSON object."""
 
 
-# None is for a format, which is spaced freely and keeps the declared order.
+# None is for a format, which keeps the declared order.
 Style = JsonArguments | TaggedArguments | None
 
 
@@ -70,8 +70,7 @@ class Source:
         if isinstance(self._style, TaggedArguments):
             rule = TaggedRules(definitions, lose, self._style).arguments(shaping.root)
         else:
-            is_free = self._style is None or self._style.is_spaced_freely
-            rules = JsonRules(definitions, lose, is_free, is_ordered=self._style is None)
+            rules = JsonRules(definitions, lose, is_ordered=self._style is None)
             rule = rules.value(shaping.root)
             rules.finish()
         if definitions.is_too_deep(rule):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import Any
 
-from router.chat.schemas.lark import ANY_TEXT, Definitions, digest, either, literal, repeated
+from router.chat.schemas.lark import Definitions, digest, either, literal, repeated
 from router.chat.schemas.members import (
     MAX_COUNT,
     STATE_BITS,
@@ -32,7 +32,6 @@ class JsonRules:
         self,
         definitions: Definitions,
         lose: Callable[..., None],
-        is_spaced_freely: bool,
         is_ordered: bool = False,
         barred: str = "",
     ) -> None:
@@ -40,10 +39,8 @@ class JsonRules:
         self._is_ordered, self._barred = is_ordered, barred
         self._values = Spelling(definitions, Escapes.ALL)
         self._keys = Spelling(definitions, Escapes.NEEDED)
-        marks = [literal(mark) for mark in ("{", "[", ", ", ": ", "}", "]")]
-        if is_spaced_freely:
-            spaced = (r"\{~", r"\[~", "~,~", "~:~", r"~\}", r"~\]")
-            marks = [definitions.terminal(f"/{mark.replace('~', _SPACE)}/") for mark in spaced]
+        spaced = (r"\{~", r"\[~", "~,~", "~:~", r"~\}", r"~\]")
+        marks = [definitions.terminal(f"/{mark.replace('~', _SPACE)}/") for mark in spaced]
         self._braces = Punctuation(marks[0], marks[2], marks[4])
         self._brackets, self._colon = Punctuation(marks[1], marks[2], marks[5]), marks[3]
         self._names: dict[Shape, str] = {}
@@ -71,7 +68,7 @@ class JsonRules:
         if shape.is_anything:
             return [f"{self.value(shape)}_compound"]
         return [
-            *(each.multiples() for each in shape.numbers if each.step),
+            *(each.multiples(self._definitions) for each in shape.numbers if each.step),
             *map(self._array, shape.arrays),
             *map(self._object, shape.objects),
         ]
@@ -138,7 +135,7 @@ class JsonRules:
         if excluded := [f"{_QUOTE} {self._keys.text(key)} {_QUOTE}" for key in except_for]:
             parts.append(f"~({' | '.join(excluded)})")
         if self._barred:
-            parts.append(f"~({ANY_TEXT} {literal(self._barred)} {ANY_TEXT})")
+            parts.append(Spelling(self._definitions, Escapes.NONE).without(self._barred))
         return self._definitions.terminal(" & ".join(parts))
 
     def _anything(self) -> str:

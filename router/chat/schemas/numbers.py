@@ -18,6 +18,7 @@ from router.chat.schemas.spellings import digit_ranges
 from router.chat.schemas.values import NUMBERS, exact, kind_of
 
 MAX_DIGITS = 40  # significant ones, of a bound
+_MAX_WHOLE_STEP = 10_000  # its automaton has a state for each remainder
 
 _WHOLE = "(0|[1-9][0-9]*)"
 _PLAIN = rf"/{_WHOLE}(\.[0-9]+)?/"
@@ -88,17 +89,42 @@ class Numbers:
             parts.append("~" + either(map(spellings_of, self.excluded)))
         return definitions.terminal(" & ".join(parts))
 
-    def multiples(self) -> str:
-        """A rule. Lark has no terminal for multiples, and llguidance's JSON compiler has."""
+    @property
+    def can_hold_step(self) -> bool:
+        """A fraction must divide 1, so that only the digits after the point matter."""
         assert self.step
-        is_whole = "fraction" not in self.kinds or kind_of(self.step) == "integer"
-        schema: dict[str, Any] = {"type": "integer" if is_whole else "number"}
-        for name, bound in (("Minimum", self.low), ("Maximum", self.high)):
-            if bound:
-                schema[f"exclusive{name}" if bound.is_open else name.lower()] = float(bound.value)
-        schema |= {"multipleOf": float(self.step), "x-guidance": {"whitespace_flexible": False}}
-        rule = f"%json {json.dumps(schema)}" + r" /\.0+/?" * is_whole
+        if kind_of(self.step) == "integer":
+            return self.step <= _MAX_WHOLE_STEP
+        _, digits, power = self.step.normalize().as_tuple()
+        is_short = len(digits) <= 4 and -int(power) <= MAX_DIGITS
+        return is_short and Fraction(self.step).numerator == 1
+
+    def multiples(self, definitions: Definitions) -> str:
+        """A rule. Lark has no terminal for whole multiples, and llguidance's JSON compiler has."""
+        assert self.step
+        if kind_of(self.step) != "integer":
+            rule = definitions.terminal(f"{self.terminal(definitions)} & {_fractions(self.step)}")
+        else:
+            schema: dict[str, Any] = {"type": "integer", "multipleOf": int(self.step)}
+            for name, bound in (("Minimum", self.low), ("Maximum", self.high)):
+                if bound:
+                    key = f"exclusive{name}" if bound.is_open else name.lower()
+                    schema[key] = float(bound.value)
+            schema["x-guidance"] = {"whitespace_flexible": False}
+            rule = rf"%json {json.dumps(schema)} /\.0+/?"
         return f"({rule} | {_ZERO})" if self._has(Fraction(0)) else rule
+
+
+def _fractions(step: Decimal) -> str:
+    """The plain multiples of a step that divides 1. For 0.025 only the last two digits tell."""
+    decimals = _split(step)[1]
+    unit = int(decimals)
+    width = next(count for count in range(len(decimals) + 1) if 10**count % unit == 0)
+    free = len(decimals) - width
+    endings = [f"{ending:0{width}}".rstrip("0") for ending in range(unit, 10**width, unit)]
+    ways = ["0", *[f"[0-9]{{1,{free}}}"] * bool(free)]
+    ways += [f"[0-9]{{{free}}}({'|'.join(endings)})"] * bool(endings)
+    return rf"/-?[0-9]+(\.({'|'.join(ways)})0*)?/"
 
 
 def spellings_of(number: Decimal) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from router.chat.schemas.budget import Budget, TooCostly
 from router.chat.schemas.cases import Case
-from router.chat.schemas.lark import COMPILE_STEPS, compiled
+from router.chat.schemas.lark import COMPILE_STEPS, Definitions, compiled
 from router.chat.schemas.numbers import MAX_DIGITS, Bound, Numbers
 from router.chat.schemas.strings import Strings
 from router.chat.schemas.values import NUMBERS
@@ -99,10 +99,14 @@ class Scalars:
     def _can_hold(self, multiples: Numbers) -> bool:
         if multiples.excluded or "integer" not in multiples.kinds or self._budget.is_spent:
             return False
+        if not multiples.can_hold_step:
+            return False
         if any(bound and abs(bound.value) >= 2**53 for bound in (multiples.low, multiples.high)):
             return False  # llguidance holds bounds as doubles
         self._budget.note(COMPILE_STEPS)
-        return not compiled(multiples.multiples(), is_small=True).is_error()
+        definitions = Definitions()
+        rule, lines = definitions.finish(multiples.multiples(definitions))
+        return not compiled(rule, lines, is_small=True).is_error()
 
     def _bounds(self, case: Case, closed: str, opened: str) -> list[Bound]:
         bounds = []

@@ -67,6 +67,25 @@ class Spelling:
         """The strings in which the pattern is found. Raises `Unsupported`."""
         return self._part(tree, _Edge.OPEN, _Edge.OPEN)
 
+    def without(self, marker: str) -> str:
+        """Any text that does not hold `marker`, whose first character must not come again in it.
+
+        A complement is shorter, but beside a long `maxLength` llguidance runs out of fuel in
+        proving that it has failed.
+        """
+        first, rest = marker[0], marker[1:]
+        assert first not in rest
+
+        def other_than(letters: str) -> str:
+            return self.characters(inverse(ranges_of(letters)))
+
+        run = f"{other_than(first)}*"
+        near_misses = (
+            f"{self.text(rest[:at])} ({other_than(first + letter)} {run})?"
+            for at, letter in enumerate(rest)
+        )
+        return self._terminal(f"{run} ({self.text(first)} ({' | '.join(near_misses)}))*")
+
     def _has_one_spelling(self, letter: str) -> bool:
         return self._escapes is Escapes.NEEDED and " " <= letter <= "~" and letter not in '"\\/'
 

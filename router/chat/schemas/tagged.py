@@ -57,7 +57,7 @@ class TaggedRules:
         self._end_text = "" if self._end.rest else self._end.text.rstrip() or self._end.text
         # JSON strings cannot hold a line break, so they cannot hold a marker that has one.
         barred = self._end_text * ("\n" not in self._end_text)
-        self._json = JsonRules(definitions, lose, is_spaced_freely=True, barred=barred)
+        self._json = JsonRules(definitions, lose, barred=barred)
         self._before_text, self._before_json = map(
             _Marker.of, (style.before_text, style.before_json)
         )
@@ -121,7 +121,7 @@ class TaggedRules:
     def _ended(self, body: str) -> str:
         if not (end := self._end_text):
             return self._definitions.terminal(f"{body} {literal(self._end.text)}")
-        without_end = f"{body} & ~({ANY_TEXT} {literal(end)} {ANY_TEXT})"
+        without_end = f"{body} & {self._raw.without(end)}"
         return self._definitions.terminal(f"({without_end}) {literal(self._end.text)}")
 
     def _guide(self, repeat: str) -> str:

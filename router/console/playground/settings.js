@@ -81,7 +81,7 @@ export class Settings {
       ...Object.fromEntries(NUMBERS.map((name) => [name, this.#number(name)])),
       ...this.#toolFields(messages.at(-1).role === "tool"),
       ...(schema && { response_format: { type: "json_schema", json_schema: schema } }),
-      ...(this.model.reasons && !reasoning.checked && { reasoning_effort: "none" }),
+      ...(this.model.reasons && { thinking: { type: reasoning.checked ? "enabled" : "disabled" } }),
     };
   }
 

@@ -62,14 +62,16 @@ class ToolFormat:
     def quotes_name(self) -> bool:
         return self.tags is None and self.after_name.startswith('"')
 
+    @property
+    def is_bare_json(self) -> bool:
+        return self.quotes_name and not self.openers[0].trigger
+
     def spell_name(self, name: str) -> str:
         return _dumps(name)[1:-1] if self.quotes_name else name
 
-    def heads(self, lead: str, name: str) -> dict[str, str]:
-        """The texts that tell a call with no trigger from an answer, each with its own `lead`."""
-        forms = [(lead, self.after_name)]
-        forms += [(compact(lead), compact(self.after_name))] * self.quotes_name
-        return {before + self.spell_name(name) + after: before for before, after in forms}
+    def head(self, lead: str, name: str) -> str:
+        """The text that tells a call with no trigger from an answer that begins like one."""
+        return lead + self.spell_name(name) + self.after_name
 
     def spell(self, calls: Sequence[tuple[str, dict[str, Any] | str]]) -> str:
         """Each call is a name, or an id if the format has them, and its arguments."""
@@ -85,10 +87,6 @@ class ToolFormat:
         if self.tags:
             return "".join(self.tags.spell(key, value) for key, value in given.items())
         return _dumps(given)
-
-
-def compact(json_marker: str) -> str:
-    return json_marker.replace(" ", "")
 
 
 def _dumps(value: Any) -> str:

@@ -206,10 +206,14 @@ def test_llama_calls_only_by_a_declared_name_and_one_tool_at_a_time(load, with_t
     assert prompter.tool_format.name == "llama3"
     typed = LLAMA.said.replace("{", '{"type": "function", ', 1)
     tight = '{"name":"read","parameters":' + JSON + "}"
-    for text in (LLAMA.said, "<|python_tag|>" + LLAMA.said, typed, tight):
+    pretty = "\n" + json.dumps({"name": "read", "parameters": ARGUMENTS}, indent=2)
+    for text in (LLAMA.said, "<|python_tag|>" + LLAMA.said, typed, tight, pretty):
         assert generate(prompter, text, chat) == ("", "", CALLS[:1])
     for text in ('{"name": "read", "age": 3}', '{"name": "re', f"As in {LLAMA.said}"):
         assert generate(prompter, text, chat) == ("", text, [])
+    undeclared = pretty.replace('"read"', '"erase"')
+    assert generate(prompter, undeclared, chat) == ("", undeclared, [])
+    assert generate(prompter, pretty.replace('"path"', '"paths"'), chat) is None
     assert generate(prompter, '{"name": "read", "parameters": {}}', chat) is None
     results = result("functions.read_all:1", "second"), result("functions.read:0", "first")
     assert (
@@ -313,7 +317,8 @@ def test_llama_calls_in_its_trained_form_beside_a_json_format(load, schema):
     prompter, wanted = load(LLAMA), OutputFormat("json", schema, "format")
     for mode in ("auto", "required"):
         chat = Chat([ASK], tools=TOOLS, tool_choice=ToolChoice(mode))
-        assert generate(prompter, LLAMA.said, chat, wanted) == ("", "", CALLS[:1])
+        for text in (LLAMA.said, json.dumps(json.loads(LLAMA.said), indent=2)):
+            assert generate(prompter, text, chat, wanted) == ("", "", CALLS[:1])
     for answer in ('{"nation": "x"}', '{"name": "read", "age": 3}', '{\n "name" : "ready"}', "{}"):
         assert generate(prompter, answer, Chat([ASK], tools=TOOLS), wanted) == ("", answer, [])
 

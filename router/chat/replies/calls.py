@@ -12,7 +12,7 @@ from typing import Protocol
 from router.chat.kimi_ids import name_in
 from router.chat.replies.events import CallBegins, CallEnds, Channel, Event, Text
 from router.chat.replies.markers import find_first
-from router.chat.tool_formats import ToolFormat, compact
+from router.chat.tool_formats import ToolFormat
 
 _QUOTE, _BACKSLASH, _OPEN, _CLOSE = b'"\\{}'
 _ESCAPED = re.compile(rb'["\\\x00-\x1f]')
@@ -52,11 +52,11 @@ class CallParser:
         self._value = bytearray()  # of the tagged argument that is being read, as JSON
         self._earlier: dict[str, str] = {}  # the same for those before it in the call
         self._depth = 0
-        self._in_string = self._escaped = self._is_compact = False
+        self._in_string = self._escaped = False
 
     def begin(self, lead: bytes) -> None:
         """Takes the rest of the opener whose trigger has been seen."""
-        self._lead, self._is_compact = lead, self._format.quotes_name and b" " not in lead
+        self._lead = lead
 
     def push(self, piece: bytes) -> list[Event]:
         self._held += piece
@@ -74,7 +74,6 @@ class CallParser:
     def _read_name(self) -> bool:
         # Since GLM-4.7 nothing parts the name from what follows it.
         ends = [self._after_name] if self._after_name else [self._before_key, self._after_arguments]
-        ends += [compact(self._format.after_name).encode()] * self._is_compact
         text, end = self._gather(*ends)
         if not end:
             return False

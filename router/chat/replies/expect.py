@@ -8,6 +8,7 @@ from typing import Any
 from baton.vocabulary.base import Vocabulary
 from router.chat.kimi_ids import id_maker
 from router.chat.probe import THINK, THINK_END, Traits
+from router.chat.replies.bare_calls import Heads
 from router.chat.replies.calls import CallParser
 from router.chat.replies.grammar import GrammarWriter, Wanted, is_one_token
 from router.chat.replies.markers import Markers
@@ -71,7 +72,7 @@ class Expectations:
         reply = Wanted(thought, chat.tool_choice, calls, openers if tools else (), answer)
         layout = self._layout(reply)
         strict = [tool["function"]["name"] for tool in tools if tool["function"].get("strict")]
-        if answer and any(not trigger and rest.startswith("{") for trigger, rest in reply.openers):
+        if answer and layout.heads:
             strict = list(calls)  # the format's rules may admit a call that its tool's do not
         checks: dict[str, Check] = {name: calls[name].check for name in strict if name in calls}
         constraints = [*calls.values(), *filter(None, [answer])]
@@ -150,12 +151,14 @@ class Expectations:
         traits, coded = self._traits, self._markers.coded
         triggers: dict[bytes, bytes] = {}
         starts: dict[bytes, bytes] = {}
+        heads = None
         for trigger, rest in reply.openers * bool(reply.calls):
-            if not trigger:
-                assert traits.tool_format
-                for name in reply.calls:
-                    heads = traits.tool_format.heads(rest, name)
-                    starts |= {head.encode(): lead.encode() for head, lead in heads.items()}
+            assert traits.tool_format
+            if not trigger and traits.tool_format.is_bare_json:
+                heads = heads or Heads(traits.tool_format, reply.calls)
+            elif not trigger:
+                texts = (traits.tool_format.head(rest, name) for name in reply.calls)
+                starts |= {text.encode(): rest.encode() for text in texts}
             elif reply.is_free or self._markers.first_token(trigger) is not None:
                 triggers[coded(trigger)] = coded(rest)
             else:  # inside a formatted answer it is only text
@@ -173,6 +176,7 @@ class Expectations:
             triggers=triggers,
             reasoning_triggers=tuple(map(coded, self._reasoning_triggers(reply))),
             starts=starts,
+            heads=heads,
         )
 
     def _reasoning_triggers(self, reply: Wanted) -> list[str]:

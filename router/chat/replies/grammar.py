@@ -13,6 +13,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from router.chat.probe import THINK, THINK_END, Traits
+from router.chat.replies.bare_calls import CLOSING_BRACE, LEADING_SPACE, head_lexemes
 from router.chat.replies.markers import Markers
 from router.chat.replies.parser import Thought
 from router.chat.schemas.constraints import Constraint
@@ -21,7 +22,6 @@ from router.request import ToolChoice
 
 _TEXT = "TEXT: /(?s:.*)/"
 _NEWLINE = '"\\n"?'
-_JSON_LEXEME = re.compile(r'"(?:[^"\\]|\\.)*"|[^"]+|"')
 
 
 @dataclass(frozen=True)
@@ -82,11 +82,11 @@ class GrammarWriter:
             for gap in sorted(gaps)
             if opener.trigger
         ]
-        # A head is cut where JSON's lexemes are, or the lexer would run past those of the answer.
         bodies += [
-            f"{' '.join(map(_lark, _JSON_LEXEME.findall(head)))} {call}"
+            f"{head} arguments_{n} more"
             for trigger, rest in wanted.openers
-            for head, call in (() if trigger else self._heads(rest, wanted))
+            if not trigger
+            for n, head in enumerate(self._heads(rest, wanted))
         ]
         is_required = wanted.calls and wanted.choice.mode == "required"
         return bodies if is_required or not wanted.answer else [wanted.answer.rule, *bodies]
@@ -99,9 +99,10 @@ class GrammarWriter:
         for index, (trigger, rest) in enumerate(wanted.openers):
             first, *others = self._markers.parts(trigger) or ("",)
             if not trigger:
-                heads = self._heads(rest, wanted)
-                starts += [_lark(head) for head, _ in heads]
-                bodies += [f"{_lark(head)} {call}" for head, call in heads]
+                for n, head in enumerate(self._heads(rest, wanted)):
+                    rules.append(f"HEAD_{index}_{n}: {self._before_head()} {head}")
+                    starts.append(f"HEAD_{index}_{n}")
+                    bodies.append(f"HEAD_{index}_{n} arguments_{n} more")
             elif isinstance(first, int):
                 bodies += [f"PROSE {self._marker(trigger, rest)} calls"] * bool(wanted.calls)
             else:  # a lexeme of the content and the text that the trigger begins with
@@ -113,20 +114,23 @@ class GrammarWriter:
         rules.append(f"PROSE: {' & '.join(texts)}")
         return bodies
 
-    def _heads(self, lead: str, wanted: Wanted) -> list[tuple[str, str]]:
-        """Each text that begins a call with no trigger, and the rules for the rest of that call."""
+    def _heads(self, lead: str, wanted: Wanted) -> list[str]:
+        tool_format = self._traits.tool_format
+        assert tool_format
+        written = head_lexemes if tool_format.is_bare_json else _lark
+        return [written(tool_format.head(lead, name)) for name in wanted.calls]
+
+    def _before_head(self) -> str:
         assert self._traits.tool_format
-        return [
-            (head, f"arguments_{n} more")
-            for n, name in enumerate(wanted.calls)
-            for head in self._traits.tool_format.heads(lead, name)
-        ]
+        return f"/{LEADING_SPACE}/" if self._traits.tool_format.is_bare_json else ""
 
     def _call_rules(self, tool_format: ToolFormat, wanted: Wanted) -> list[str]:
         names = (self._name(tool_format, name) for name in wanted.calls)
         # DeepSeek-V4 leaves an empty line where a call has no arguments.
         blank = _NEWLINE * bool(tool_format.tags)
-        end = self._marker(tool_format.after_arguments)
+        end = (
+            CLOSING_BRACE if tool_format.is_bare_json else self._marker(tool_format.after_arguments)
+        )
         again = ""
         if wanted.choice.parallel and tool_format.separator:
             bare = tool_format.separator.lstrip("\n")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from router.chat.replies.bare_calls import Heads
 from router.chat.replies.calls import CallParser
 from router.chat.replies.events import Channel, Event, Text
 from router.chat.replies.markers import find_first
@@ -42,6 +43,7 @@ class Layout:
     reasoning_triggers: tuple[bytes, ...] = ()  # those of them that do so in reasoning too
     # What opens calls only as the start of the content, each with all that precedes the name.
     starts: dict[bytes, bytes] = field(default_factory=dict)
+    heads: Heads | None = None  # the same, where calls are plain JSON
 
 
 class Parser:
@@ -99,7 +101,12 @@ class Parser:
 
     def _begin_content(self) -> bool:
         self._drop_newlines()
-        starts = self._layout.starts
+        starts, heads = self._layout.starts, self._layout.heads
+        if heads and (call := heads.respelt(self._held)):
+            self._held = call
+            return self._begin_calls(heads.lead)
+        if heads and heads.may_begin(self._held):
+            return False
         if found := next(filter(self._held.startswith, starts), None):
             return self._begin_calls(starts[found])
         if not self._held or any(start.startswith(self._held) for start in starts):

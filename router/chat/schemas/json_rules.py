@@ -20,7 +20,7 @@ from router.chat.schemas.strings import ANY_STRING, Strings
 from router.chat.schemas.values import exact
 
 # One space, or a line break and its indentation: enough for any style, and it cannot run on.
-_SPACE = r"( |\r?\n[ \t]{0,32})?"
+SPACE = r"( |\r?\n[ \t]{0,32})?"
 _QUOTE = literal('"')
 _MAX_ESCAPABLE = 5000  # characters in one `enum`, each of which is a choice for the lexer
 
@@ -40,7 +40,7 @@ class JsonRules:
         self._values = Spelling(definitions, Escapes.ALL)
         self._keys = Spelling(definitions, Escapes.NEEDED)
         spaced = (r"\{~", r"\[~", "~,~", "~:~", r"~\}", r"~\]")
-        marks = [definitions.terminal(f"/{mark.replace('~', _SPACE)}/") for mark in spaced]
+        marks = [definitions.terminal(f"/{mark.replace('~', SPACE)}/") for mark in spaced]
         self._braces = Punctuation(marks[0], marks[2], marks[4])
         self._brackets, self._colon = Punctuation(marks[1], marks[2], marks[5]), marks[3]
         self._names: dict[Shape, str] = {}

@@ -66,6 +66,14 @@ class ToolFormat:
     def is_bare_json(self) -> bool:
         return self.quotes_name and not self.openers[0].trigger
 
+    @property
+    def inline_ends(self) -> list[str]:
+        """How a value would end whose closing tag lacked the line break that is due before it."""
+        if not (self.tags and self.tags.after_value.startswith("\n")):
+            return []
+        following = self.tags.before_key, self.after_arguments.partition("\n")[0]
+        return [self.tags.after_value.lstrip("\n") + text for text in following]
+
     def spell_name(self, name: str) -> str:
         return _dumps(name)[1:-1] if self.quotes_name else name
 

@@ -230,6 +230,24 @@ def test_qwen_may_leave_out_its_first_tag_and_end_in_a_newline(load):
     assert generate(prompter, "Write <function=f>.", chat) == ("", "Write <function=f>.", [])
 
 
+@pytest.mark.parametrize(
+    ("value", "is_clear"),
+    [
+        ("a</parameter>\n<parameter=other>\n5", False),
+        ("a</parameter>\n</function>", False),
+        ("<parameters>\n<parameter>a</parameter>\n</parameters>", True),
+    ],
+)
+def test_a_qwen_string_that_may_have_swallowed_an_argument_is_an_error(load, value, is_clear):
+    prompter, chat = load(FAMILIES["qwen3.5"]), Chat([ASK], tools=TOOLS, thinking=False)
+    request = Request(prompt=chat, prompt_field="messages")
+    reader = prompter.expect(request, prompter.encode(chat, "messages")).reader()
+    for token in prompter.tokenizer.encode(prompter.tool_format.spell([("read", {"path": value})])):
+        reader.push(token, Delta(0))
+    unclear = "in its call of 'read', it is unclear where 'path' ends"
+    assert reader.violation() == (None if is_clear else unclear)
+
+
 def test_a_marker_that_marks_nothing_is_shown(load):
     prompter, text = load(FAMILIES["qwen3"]), "It ends at </think> or </tool_call>."
     assert generate(prompter, text, Chat([ASK], thinking=False)) == ("", text, [])

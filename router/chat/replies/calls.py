@@ -147,10 +147,16 @@ class CallParser:
 
     def _end_call(self, last: bytes) -> bool:
         self._emit(last)
-        self._events.append(CallEnds())
+        self._events.append(CallEnds(self._unclosed_key()))
         self._lead = self._separator
         self._state = self._seek_call if self._separator else self._ignore
         return True
+
+    def _unclosed_key(self) -> str | None:
+        """Its string may have swallowed the arguments after it, and no parser could be sure."""
+        ends = [json.dumps(end)[1:-1] for end in self._format.inline_ends]
+        strings = (each for each in self._earlier.items() if each[1].startswith('"'))
+        return next((key for key, value in strings if any(end in value for end in ends)), None)
 
     def _ignore(self) -> bool:
         self._held = b""

@@ -25,7 +25,7 @@ class CallBegins:
 
 @dataclass(frozen=True, slots=True)
 class CallEnds:
-    pass
+    unclosed_key: str | None = None  # of a raw string that ran on past its own closing tag
 
 
 Event: TypeAlias = Text | CallBegins | CallEnds

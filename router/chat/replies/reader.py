@@ -40,7 +40,7 @@ class Reader:
         self._stop_text = ""  # of a stop token that the client asked to be sent
         self.reasoning_tokens = 0
         self.has_called = False  # and is not within another call
-        self.invalid_call: str | None = None  # why one that has ended breaks its strict schema
+        self.invalid_call: str | None = None  # why one that has ended must not be run
 
     def push(self, token: int, delta: Delta, *, is_stop: bool = False) -> None:
         if is_stop:
@@ -80,7 +80,7 @@ class Reader:
                 case CallBegins():
                     self._begin_call(event, delta)
                 case CallEnds():
-                    self._end_call(delta)
+                    self._end_call(event, delta)
 
     def _add_content(self, data: bytes, delta: Delta, *, last: bool = False) -> None:
         if not self.content.stopped:
@@ -100,7 +100,7 @@ class Reader:
         if text and self._tool not in self.custom_tools:
             delta.add_call(Call(self._calls - 1, text))
 
-    def _end_call(self, delta: Delta) -> None:
+    def _end_call(self, event: CallEnds, delta: Delta) -> None:
         self._add_arguments(self._arguments.push(b"", last=True), delta)
         if self._tool in self.custom_tools:
             with suppress(ValueError, LookupError, TypeError):
@@ -108,6 +108,8 @@ class Reader:
                 whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
                 delta.add_call(Call(self._calls - 1, whole, is_custom=True))
         self.invalid_call = self._check_call()
+        if (key := event.unclosed_key) is not None:
+            self.invalid_call = f"in its call of {self._tool!r}, it is unclear where {key!r} ends"
         self._tool, self.has_called = None, True
 
     def _check_call(self) -> str | None:

@@ -257,7 +257,11 @@ async def test_a_header_names_what_is_not_enforced_by_the_clients_own_places(scr
     places = [f"{schema}.properties.n.uniqueItems" for schema in schemas]
     for stream in (False, True):
         reply = await scripted.http.post("/v1/responses", json=body | {"stream": stream})
-        assert reply.headers["x-baton-unenforced"].split(", ") == [*places, "tools[2].format"]
+        assert reply.headers["x-baton-unenforced"].split(", ") == [
+            *places,
+            "tools[2].format",
+            "tools[0]",
+        ]
     body |= {"text": None, "tool_choice": {"type": "function", "name": "files__list"}}
     reply = await scripted.http.post("/v1/responses", json=body)
     assert reply.status_code == 200 and "x-baton-unenforced" not in reply.headers

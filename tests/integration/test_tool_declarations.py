@@ -56,6 +56,11 @@ async def test_a_deferred_tool_does_not_shift_the_places_of_the_others(scripted)
     assert reply.headers["x-baton-unenforced"] == "tools[1].parameters.properties.ids.uniqueItems"
 
 
+async def test_a_web_search_that_is_left_out_is_named_in_the_header(scripted):
+    reply = await send(scripted, RESPONSES, tools=[DEFERRED, {"type": "web_search"}])
+    assert reply.headers["x-baton-unenforced"] == "tools[1]"
+
+
 def test_many_references_to_one_tool_declare_it_once():
     loads = {"role": "user", "content": [{"type": "tool_reference", "name": "f"}] * 9}
     adds = {"type": "configuration_update", "tools": {"add": [{"reference": {"name": "f"}}] * 9}}

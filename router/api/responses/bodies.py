@@ -12,7 +12,7 @@ from router.api.delivery import Json
 from router.api.refusals import CHAT_REFUSALS, Refusals, refuse
 from router.api.responses.history import History
 from router.api.responses.items import Item, ReasoningConfig, TextConfig
-from router.api.responses.tools import ResponsesChoice, ResponsesTool, plain_choice
+from router.api.responses.tools import ResponsesChoice, ResponsesTool, is_web_search, plain_choice
 from router.api.responses.toolset import Toolset
 from router.api.thinking import NO_EFFORT, Budget
 from router.errors import ContextOverflow, RequestError, invalid
@@ -52,6 +52,7 @@ _REFUSALS = Refusals(
     | refuse("use `continue_final_message`", "add_generation_prompt", neutral=(True,))
     | refuse("put the conversation and its documents in `input`", "messages", "documents")
 )
+_OPEN_CHOICES = (None, "auto", "required", "allowed_tools")
 KEEPS_REASONING = {"all_turns": True, "current_turn": False, "auto": None}
 # Open models have no such setting. To refuse it would refuse Codex, which sends it unasked.
 _VERBOSITY = {"low": "Keep your answers concise.", "high": "Give detailed answers."}
@@ -119,9 +120,12 @@ class ResponsesBody(Body, kw_only=True, dict=True):
         return error.renamed(self._tool_fields(self._chat) | {"messages": "input"})
 
     def unenforced(self, chat: Chat, places: tuple[str, ...]) -> tuple[str, ...]:
-        """The router's places as the client wrote them."""
+        """The router's places as the client wrote them, and the tools that were left out."""
         fields, split = self._tool_fields(chat), (place.partition(".") for place in places)
-        return tuple(fields.get(head, head) + dot + rest for head, dot, rest in split)
+        own = (fields.get(head, head) + dot + rest for head, dot, rest in split)
+        may_search = getattr(self.tool_choice, "type", self.tool_choice) in _OPEN_CHOICES
+        tools = enumerate(self.tools or ()) if may_search else ()
+        return (*own, *(f"tools[{index}]" for index, tool in tools if is_web_search(tool.type)))
 
     def _tool_fields(self, chat: Chat) -> dict[str, str]:
         tools = self.history.tools.known

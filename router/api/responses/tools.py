@@ -130,7 +130,7 @@ def declare(tool: ResponsesTool, field: str) -> list[Declared]:
 
 def _is_shown(tool: FlatTool, field: str) -> bool:
     """Refuses a tool that this server would have to run, unless it can do without it."""
-    if _is_web_search(tool.type):
+    if is_web_search(tool.type):
         return False  # Codex sends it with every request, and to refuse it would refuse Codex.
     if tool.type == "tool_search" and tool.execution != "client":
         # With no search to find them, deferred tools are all declared from the start.
@@ -145,7 +145,7 @@ def _is_shown(tool: FlatTool, field: str) -> bool:
     return True
 
 
-def _is_web_search(kind: str | None) -> bool:
+def is_web_search(kind: str | None) -> bool:
     return (kind or "").startswith("web_search")
 
 
@@ -162,7 +162,7 @@ def plain_choice(
     if choice.type == "allowed_tools":
         if choice.tools is None:
             raise invalid("tool_choice.tools", "it is required")
-        names = (_chosen(each) for each in choice.tools if not _is_web_search(each.type))
+        names = (_chosen(each) for each in choice.tools if not is_web_search(each.type))
         return ToolChoice(choice.mode or "auto", tuple(names), parallel)
     return ToolChoice("required", (_chosen(choice),), parallel=False)
 

@@ -1,9 +1,15 @@
 """Holds a scripted reply at a chosen length, so that no test races the model."""
 
+import asyncio
 import threading
 from contextlib import contextmanager
 
 from engine.runner import picks_of
+
+
+async def separate_chunks():
+    """Wait between two chunks, since the console shows no speed for a reply that comes in 5 ms."""
+    await asyncio.sleep(0.02)
 
 
 @contextmanager

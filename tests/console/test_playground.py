@@ -6,6 +6,7 @@ import re
 import pytest
 from playwright.async_api import expect
 
+from tests.console.pacing import held_at, separate_chunks
 from tests.console.user import chats, figures, say
 from tests.support.http import eventually
 from tests.support.images import noise, saved
@@ -21,7 +22,10 @@ async def test_a_conversation_stays_text_and_shows_each_turns_figures(rig, page)
     await page.goto(rig.url)
     await page.get_by_label("System prompt").fill("Be brief.")
     await page.get_by_label("Temperature").fill("0")
-    await say(page, "<u>Hello</u>")
+    with held_at(rig, 30):
+        await say(page, "<u>Hello</u>")
+        await expect(page.locator(".reasoning p")).to_contain_text("Hmm.")
+        await separate_chunks()
     first = await figures(page, 0)
     await expect(page.locator(".said p")).to_have_text(markup)
     await expect(page.locator(".said pre")).to_have_text("<b>code</b>")

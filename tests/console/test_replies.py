@@ -5,7 +5,7 @@ import json
 import pytest
 from playwright.async_api import expect
 
-from tests.console.pacing import held_at
+from tests.console.pacing import held_at, separate_chunks
 from tests.console.user import button, figures, message, say, setting, type_json
 from tests.support.rig import paused
 from tests.support.scripted import kimi_says
@@ -86,7 +86,8 @@ async def test_a_stopped_reply_shows_what_it_has_used(rig, page):
     with held_at(rig, 30) as allow:
         await say(page, "Go on")
         await expect(page.locator(".said")).to_contain_text("x")
-        allow(70)  # a reply that comes in one piece has no speed
+        await separate_chunks()
+        allow(70)
         await expect(page.locator(".said")).to_contain_text("x" * 60)
         await button(page, "Stop").click()
     shown, prompt = await figures(page, 0), len(rig.submits[0].tokens)

@@ -50,7 +50,8 @@ async def test_a_conversation_stays_text_and_shows_each_turns_figures(rig, page)
 
     await page.get_by_role("button", name="New chat").click()
     await say(page, "Fresh")
-    await eventually(lambda: len(rig.prompts) == 3)
+    await figures(page, 0)  # the server can see a request before the browser reports it
+    assert len(rig.prompts) == 3
     sessions = [request.headers["x-session-affinity"] for request in chats(page)]
     assert sessions[0] == sessions[1] != sessions[2] and "Hello" not in rig.prompts[2]
 

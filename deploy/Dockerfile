@@ -1,7 +1,7 @@
 # From the root of the checkout:
 #   docker build -f deploy/Dockerfile -t baton .                        # for GPUs
 #   docker build -f deploy/Dockerfile -t baton --build-arg DEVICE=cpu .
-# On one machine, make a key first, since the server does not start on all addresses without one:
+# On one machine, create a key first, since the server will not listen on 0.0.0.0 without one:
 #   docker run -v baton:/data baton baton keys create --admin
 #   docker run -v baton:/data --gpus all --shm-size 2g -p 8000:8000 baton
 # torch's own wheels bring CUDA, so the image needs only the node's driver.

@@ -1,4 +1,4 @@
-# The cluster file of rayservice.yaml, whose serveConfigV2 is `baton serve-config` of this.
+# `baton serve-config` turns this cluster file into the serveConfigV2 of rayservice.yaml.
 listen: {host: 0.0.0.0, port: 8000, grpc_port: 9000}
 # PGPASSWORD comes from the secret. An upgrade runs two heads at once, which SQLite cannot serve.
 database: postgresql://baton@postgres/baton
@@ -7,7 +7,7 @@ models:
   - name: "@cf/moonshotai/kimi-k2.5"
     source: moonshotai/Kimi-K2.5
     price: {input: 0.60, cached_input: 0.10, output: 3.00}
-    # The plan is made before the workers' pods have joined, so each group says what they will be.
+    # Memory is planned before the worker pods join, so each group names its accelerator.
     groups:
       - {role: prefill, nodes: prefill, tp: 8, accelerator: H200}
       - {role: decode, nodes: decode, dp: 8, ep: 8, accelerator: H200}

@@ -1,5 +1,5 @@
 # Kimi K2.5 on KubeRay 1.6 or later: a head, and a prefill and a decode pod of 8 H200s.
-# It has never run on Kubernetes. docs/operations.md has the steps, and says what was validated.
+# It has never run on Kubernetes. docs/operations.md has the steps, docs/tested.md what was validated.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata: {name: baton-weights}

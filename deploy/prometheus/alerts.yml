@@ -10,7 +10,7 @@ groups:
           description: No router is up, Ray's head is down, or the scrape's admin key was revoked.
 
       - alert: BatonNoDecodeWorker
-        # Without requests, a model may just be scaled to nothing.
+        # Failed requests are part of the condition, since an idle model may have scaled to zero.
         expr: |
           sum by (job, gen_ai_request_model) (baton_workers{role="decode", state="ready"}) == 0
           and on (job, gen_ai_request_model)

@@ -7,7 +7,7 @@ rule_files:
 
 scrape_configs:
   # One job for each cluster, with one target: any router answers for the whole cluster.
-  # The rules look at the jobs whose names begin with "baton".
+  # The alert rules match jobs whose names begin with "baton".
   - job_name: baton
     static_configs:
       - targets: ["127.0.0.1:8000"]

@@ -10,7 +10,8 @@
 # - The security group allows all traffic to and from itself, as EFA demands; from outside only
 #   ports 22, 8000 and 9000; and outbound HTTPS.
 # - The image is a Deep Learning Base GPU AMI on Ubuntu 24.04, for its drivers and NCCL's EFA plug-in.
-# - The placement group has the strategy `cluster`. Name your key pair, whose file is under `auth`.
+# - The placement group has the strategy `cluster`.
+# - The key pair is the one whose private key `auth` names.
 cluster_name: baton
 max_workers: 2
 provider:
@@ -50,7 +51,7 @@ available_node_types:
       ImageId: *image
       KeyName: *key
       Placement: {GroupName: baton}  # yours
-      # Two revisions of the 595 GB of weights, as an upgrade needs, read in ten minutes.
+      # An upgrade needs two revisions of the 595 GB of weights. This throughput reads one in ten minutes.
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 1500, VolumeType: gp3, Iops: 16000, Throughput: 1000}
@@ -81,7 +82,7 @@ available_node_types:
 file_mounts: {~/baton: .}
 rsync_exclude: ["**/.git", "**/.git/**"]
 rsync_filter: [.gitignore]
-# To upgrade, raise the number: Ray sends new code to workers only when their commands change.
+# To upgrade, raise the number below: Ray sends new code to workers only when their commands change.
 setup_commands: [echo upgrade 0, ~/baton/deploy/ray/install.sh]
 head_setup_commands: [make -C ~/baton .venv/.aws]
 worker_setup_commands: []

@@ -56,7 +56,7 @@ available_node_types:
           autoDelete: true
           type: PERSISTENT
           initializeParams:
-            # Two revisions of the 595 GB of weights, as an upgrade needs, read in five minutes.
+            # An upgrade needs two revisions of the 595 GB of weights. This disk reads one in five minutes.
             diskSizeGb: "1500"
             diskType: zones/us-central1-b/diskTypes/hyperdisk-balanced
             provisionedIops: "16000"
@@ -83,7 +83,7 @@ available_node_types:
 file_mounts: {~/baton: .}
 rsync_exclude: ["**/.git", "**/.git/**"]
 rsync_filter: [.gitignore]
-# To upgrade, raise the number: Ray sends new code to workers only when their commands change.
+# To upgrade, raise the number below: Ray sends new code to workers only when their commands change.
 setup_commands: [echo upgrade 0, ~/baton/deploy/ray/install.sh]
 head_setup_commands: [make -C ~/baton .venv/.gcp]
 worker_setup_commands:

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the checkout that holds this file, and puts `baton` and `ray` on the PATH.
-# The launch files run it on every node. Its arguments are more targets for make.
+# Ray's launch files run it on every node. Its arguments are extra make targets.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 

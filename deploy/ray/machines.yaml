@@ -16,7 +16,7 @@ auth_mode: token
 file_mounts: {~/baton: .}
 rsync_exclude: ["**/.git", "**/.git/**"]
 rsync_filter: [.gitignore]
-# To upgrade, raise the number: Ray sends new code to workers only when their commands change.
+# To upgrade, raise the number below: Ray sends new code to workers only when their commands change.
 setup_commands: [echo upgrade 0, ~/baton/deploy/ray/install.sh]
 
 head_start_ray_commands:
@@ -24,8 +24,8 @@ head_start_ray_commands:
   - >-
     baton node --name head -- ray start --head --port=6379 --dashboard-host=127.0.0.1
     --autoscaling-config=~/ray_bootstrap_config.yaml
-# All workers share this command, so it says which are for prefill. The rest decode.
-# A log monitor would outlive `ray down`.
+# Every worker node runs this command, so it lists the prefill nodes by address. The rest decode.
+# Ray's log monitor is off because it would keep running after `ray down`.
 worker_start_ray_commands:
   - ray stop --force
   - >-

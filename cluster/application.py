@@ -4,7 +4,9 @@ from typing import Any
 
 from ray.serve import Application
 
+from baton.protocol import PROTOCOL_VERSION
 from baton.specs import GroupSpec
+from cluster import controller
 from cluster.directory import RayDirectory
 from cluster.launch import Launch
 from cluster.nodes import NAME_LABEL
@@ -66,6 +68,13 @@ def build_application(launch: Launch, counts: Counts, *, scales: bool = False) -
     return router.bind(launch.groups, directory, launch.settings, grpc_address, others)
 
 
+def _router_version(launch: Launch) -> str:
+    """Routers of another protocol must keep running until their replacements have workers."""
+    if launch.groups[0].model.protocol != PROTOCOL_VERSION:
+        return controller.version(ROUTER)
+    return router_version(launch)
+
+
 def _router_options(launch: Launch) -> dict[str, Any]:
     # On the head, so that both ports have one address, and a SQLite file one machine.
     actor: dict[str, Any] = {"num_cpus": 0, "resources": {_HEAD_NODE: 0.001}}
@@ -74,7 +83,7 @@ def _router_options(launch: Launch) -> dict[str, Any]:
     return _OPTIONS | {
         "name": ROUTER,
         "ray_actor_options": actor,
-        "version": router_version(launch),
+        "version": _router_version(launch),
         "num_replicas": launch.routers,
         # Serve must never queue: workers bound the queues, and the router refuses with a 429.
         "max_ongoing_requests": 100_000,

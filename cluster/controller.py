@@ -10,6 +10,7 @@ import ray
 from ray import serve
 from ray.serve._private.common import DeploymentID
 from ray.serve.context import _get_global_client
+from ray.serve.generated import serve_pb2
 
 from cluster.launch import APPLICATION
 
@@ -50,6 +51,11 @@ def state() -> State:
         has_leftovers=len(_call("get_all_deployment_statuses")) > len(own),
         unplaced=[name for name, each in own.items() if "to be scheduled" in each["message"]],
     )
+
+
+def version(deployment: str) -> str:
+    route = _call("get_deployment_info", deployment, APPLICATION)
+    return serve_pb2.DeploymentRoute.FromString(route).deployment_info.version  # type: ignore[attr-defined]
 
 
 def _replicas(details: dict[str, Any]) -> Replicas:

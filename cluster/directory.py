@@ -9,8 +9,12 @@ from msgspec import msgpack
 from ray.experimental import internal_kv
 
 from baton.directory import Listing, Pressure, Seat, Snapshot
+from baton.protocol import PROTOCOL_VERSION
 
-_NAMESPACE, _REPORTS, _SEATS = b"baton-workers", b"baton-pressure", b"baton-counts"
+# Each protocol version has its own keys, so no process reads records that it cannot decode.
+_NAMESPACE, _REPORTS, _SEATS = (
+    f"baton-{name}-{PROTOCOL_VERSION}".encode() for name in ("workers", "pressure", "counts")
+)
 
 
 class RayDirectory:

@@ -20,6 +20,7 @@ from baton.errors import SetupError
 from baton.families import parse_architecture
 from baton.folder import CONFIG, check_config, read_json
 from baton.hub import fetch_model
+from baton.protocol import PROTOCOL_VERSION
 from baton.snapshot import find_snapshot
 from baton.specs import DType, HubSource, ModelSpec, SamplingOptions
 from cluster.config import Model, as_folder, expand
@@ -78,6 +79,7 @@ def _read_spec(model: Model, path: Path, hub: HubSource | None) -> ModelSpec:
         result_shape=model.result_shape,
         targets=model.targets,
         price=model.price,
+        protocol=PROTOCOL_VERSION,
         failover=model.failover,
         scaling=model.scaling,
     )

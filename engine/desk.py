@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from baton.messages import Abort, Command, Crowded, Load, Lost, Peer, Resync, Submit
+from msgspec.structs import asdict
+
+from baton.messages import Abort, Command, Crowded, Load, Lost, Peer, Prefetch, Resync, Submit
 from baton.rates import Tier
 from baton.specs import BLOCK_TOKENS
 from engine.plan import Guide
@@ -50,6 +52,18 @@ class Desk:
         match command:
             case Submit():
                 self._submit(router, command)
+            case Prefetch():
+                blocks = len(command.hashes)
+                self._submit(
+                    router,
+                    Submit(
+                        **asdict(command),
+                        tokens=[0] * (blocks * BLOCK_TOKENS),
+                        max_tokens=0,
+                        found_blocks=blocks,
+                        is_hold=True,
+                    ),
+                )
             case Abort():
                 self._scheduler.abort(command.request, command.choice)
             case Crowded():

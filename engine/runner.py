@@ -7,12 +7,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import torch
-from blake3 import blake3
 from torch import Tensor
 
+from baton.fingerprint import kv_fingerprint
 from baton.messages import Image, Sampling
 from baton.specs import ModelSpec, blocks_for
 from engine.device import Mark, upload
@@ -103,10 +102,8 @@ class ModelRunner:
             Drawing(self.kernels, logits, picks).results()
 
     def fingerprint(self, weights: int) -> bytes:
-        """Takes the sum of all ranks' marks. Workers whose fingerprints are equal can share KV."""
-        spec = self._spec
-        identity = (weights % 2**64, spec.random_weights, spec.int8, spec.architecture, spec.kv)
-        return blake3(msgspec.msgpack.encode((*identity, self.kernels.kv_format))).digest()
+        """`weights` is the sum of all ranks' weight checksums."""
+        return kv_fingerprint(self._spec, weights, self.kernels.kv_format)
 
     def run(self, spans: list[Span]) -> list[Sampled]:
         drawing = self.draw(spans, self.start(spans))

@@ -11,6 +11,7 @@ from baton.messages import (
     Finish,
     Logprobs,
     Notice,
+    Prefetch,
     Refused,
     Started,
     Submit,
@@ -92,7 +93,7 @@ class Lifecycle:
         self._deltas: dict[int, Delta] = {}
         self.accepted = self.is_placed = False
         self.error: RequestError | None = None
-        self.commands: list[tuple[str, Submit | Abort]] = []  # the caller empties it
+        self.commands: list[tuple[str, Submit | Prefetch | Abort]] = []  # the caller empties it
 
     @property
     def decode(self) -> str:
@@ -148,7 +149,9 @@ class Lifecycle:
         deltas, self._deltas = self._deltas, {}
         return list(deltas.values())
 
-    def begin(self, orders: list[tuple[str, Submit]], prefill: str | None, expected: int) -> None:
+    def begin(
+        self, orders: list[tuple[str, Submit | Prefetch]], prefill: str | None, expected: int
+    ) -> None:
         """Starts an attempt. Its last order is the decode worker's, and the others help."""
         self.leave()
         helpers = [(worker, order.request) for worker, order in orders[:-1]]

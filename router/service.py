@@ -1,29 +1,23 @@
 """A router without its transport: the models, the fleet, the accounts and the queue."""
 
 import time
-from collections.abc import Iterable
-from typing import Any
-
-from msgspec.structs import asdict
 
 from baton.directory import Directory
-from baton.messages import Load
 from baton.names import find_model
 from baton.specs import GroupSpec
 from router.accounts.gate import Gate
 from router.accounts.limits import Limiter
 from router.accounts.usage import Ledger
-from router.batch.headroom import busy_share
 from router.batch.queue import Queue
 from router.errors import Problem, RequestError
 from router.fleet import Fleet
 from router.model import Model
 from router.offload import Offload, Offloads
-from router.placement.view import WorkerView
 from router.settings import Settings
+from router.status import LoadingStatus, Status, group_status, model_totals, worker_status
 from router.store.database import Database
 from router.telemetry.observer import Observer
-from router.telemetry.tally import by_label, totals_of
+from router.telemetry.tally import by_label
 
 # Workers start together, and the first requests should not be placed before the last is there.
 _STRAGGLER_SECONDS = 10
@@ -38,7 +32,7 @@ class Service:
         self.offloads = Offloads(Offload(4), Offload(1))
         self.started = int(time.time())
         names = list(dict.fromkeys(group.model.name for group in groups))
-        self.observer = Observer(names, self.fleet, self.queue, directory)
+        self.observer = Observer(names, self.fleet, self.queue.backlogs, directory)
         shared = self.fleet, self.offloads, self.limiter, self.ledger, self.observer
         self.models = [
             Model([group for group in groups if group.model.name == name], *shared)
@@ -78,68 +72,17 @@ class Service:
             self._wait_until = time.monotonic() + _STRAGGLER_SECONDS
         return time.monotonic() >= self._wait_until
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> Status:
         """With the totals of the census's last `refresh`."""
-        totals = self.observer.census.totals
-        return {
-            "ready": self.is_ready(),
-            "requests": len(self.fleet.generations),
-            "routers": totals.routers,
-            **by_label(totals.counts, "", "events", self.fleet.dispatcher.counts),
-            "tool_schema_fallbacks": sum(model.tool_schema_fallbacks for model in self.models),
-            "workers": [_describe(self.fleet.workers[name]) for name in sorted(self.fleet.workers)],
-            "loading": [
-                {"id": each.id, "progress": each.progress, "error": each.error}
-                for each in self.fleet.loading.listings
-            ],
-            "groups": [
-                _describe_group(group, self.fleet.workers.values()) for group in self.groups
-            ],
-            "totals": {m.spec.name: totals_of(totals.counts, m.spec.name) for m in self.models},
-        }
-
-
-def _describe_group(group: GroupSpec, workers: Iterable[WorkerView]) -> dict[str, Any]:
-    bounds, layout = group.bounds, group.layout
-    least, most = (bounds.min, bounds.max) if bounds else (group.replicas, group.replicas)
-    own = (w for w in workers if (w.info.model, w.info.group) == (group.model.name, group.name))
-    return {
-        "model": group.model.name,
-        "name": group.name,
-        "role": group.role,
-        "replicas": {"min": least, "max": most},
-        "ready_replicas": sum(not worker.load.is_draining for worker in own) // layout.dp,
-        "tp": layout.tp,
-        "dp": layout.dp,
-        "ep": layout.ep,
-        "device": group.device,
-    }
-
-
-def _describe(worker: WorkerView) -> dict[str, Any]:
-    facts = (
-        "role",
-        "model",
-        "group",
-        "pid",
-        "shard_pids",
-        "kernels",
-        "blocks_total",
-        "block_bytes",
-    )
-    tiers = {
-        tier: {"blocks_cached": len(worker.held.get(tier, ())), "blocks_total": total}
-        for tier, total in worker.info.tier_blocks.items()
-    }
-    spare = worker.load.background or Load()
-    background = {name: getattr(spare, name) for name in ("running", "waiting", "blocks_in_use")}
-    load = asdict(worker.load)
-    state = "draining" if load.pop("is_draining") else "ready"
-    return (
-        {"id": worker.id, "state": state, "node": worker.info.peer.node}
-        | {name: getattr(worker.info, name) for name in facts}
-        | load
-        | {"gpu": asdict(worker.load.gpu) if worker.load.gpu else None}
-        | {"rates": asdict(worker.load.rates), "tiers": tiers}
-        | {"busy": busy_share(worker), "background": background}
-    )
+        totals, fleet = self.observer.census.totals, self.fleet
+        return Status(
+            ready=self.is_ready(),
+            requests=len(fleet.generations),
+            routers=totals.routers,
+            **by_label(totals.counts, "", "events", fleet.dispatcher.counts),
+            tool_schema_fallbacks=sum(model.tool_schema_fallbacks for model in self.models),
+            workers=[worker_status(fleet.workers[name]) for name in sorted(fleet.workers)],
+            loading=[LoadingStatus(e.id, e.progress, e.error) for e in fleet.loading.listings],
+            groups=[group_status(group, fleet.workers.values()) for group in self.groups],
+            totals={m.spec.name: model_totals(totals.counts, m.spec.name) for m in self.models},
+        )

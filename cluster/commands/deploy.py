@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from typer import Argument, Option
 
 from baton.errors import SetupError
+from baton.protocol import PROTOCOL_VERSION
 from cluster import display
 from cluster.attach import attached, running_address
 from cluster.commands.options import LaunchFile, StateDir, Waits
@@ -64,6 +65,10 @@ def _roll_local(link: Path, config: Config, *, restart: bool, allow_downtime: bo
     with _connect(link) as head:
         _hear(head)
         running = json.decode(head.readline(), type=Launch)
+        if running.groups[0].model.protocol != PROTOCOL_VERSION:
+            raise SetupError(
+                "Another release of Baton started this cluster. Restart `baton serve`."
+            )
         launch = replace(_next_launch(config, running), epoch=running.epoch + restart)
         head.write(json.encode(Deploy(launch=launch, allows_downtime=allow_downtime)) + b"\n")
         head.flush()

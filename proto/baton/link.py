@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeAlias
@@ -10,11 +11,14 @@ import grpc
 from msgspec import msgpack
 
 from baton.messages import Peer
+from baton.protocol import PROTOCOL_VERSION
+
+logger = logging.getLogger(__name__)
 
 ROUTER_PURPOSE = "Requests"
 
 _SERVICE = "baton.Link"
-_KEY_HEADER = "baton-key"
+_KEY_HEADER, _VERSION_HEADER = "baton-key", "baton-protocol"
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
@@ -28,6 +32,7 @@ _OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
     ("grpc.http2.bdp_probe", 0),
 ]
+_MISMATCH = grpc.StatusCode.FAILED_PRECONDITION
 _CLOSED = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
 
 
@@ -49,9 +54,14 @@ class Link:
 
     async def read(self, kind: Any) -> AsyncIterator[Any]:
         decoder = msgpack.Decoder(kind)
-        with suppress(*_CLOSED):
+        try:
             while (data := await self._stream.read()) is not grpc.aio.EOF:
                 yield decoder.decode(data)
+        except grpc.aio.AioRpcError as error:
+            if error.code() is _MISMATCH:
+                logger.error("%s", error.details())
+        except _CLOSED:
+            pass
 
     def close(self) -> None:
         self._writer.cancel()
@@ -69,8 +79,8 @@ Handler: TypeAlias = Callable[[Link], Awaitable[None]]
 async def dial(peer: Peer, purpose: str) -> AsyncIterator[Link]:
     """A link to a peer that cannot be reached simply has nothing to read."""
     async with grpc.aio.insecure_channel(peer.address, _OPTIONS) as channel:
-        call = channel.stream_stream(f"/{_SERVICE}/{purpose}")(metadata=[(_KEY_HEADER, peer.key)])
-        link = Link(call)
+        handshake = [(_KEY_HEADER, peer.key), (_VERSION_HEADER, str(PROTOCOL_VERSION))]
+        link = Link(channel.stream_stream(f"/{_SERVICE}/{purpose}")(metadata=handshake))
         try:
             yield link
         finally:
@@ -84,9 +94,7 @@ async def listen(
 
     def guarded(handler: Handler) -> grpc.RpcMethodHandler:
         async def serve(_: object, context: Any) -> None:
-            offered = dict(context.invocation_metadata()).get(_KEY_HEADER, "")
-            if not hmac.compare_digest(offered.encode(), key.encode()):
-                await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong key")
+            await _check_handshake(context, key)
             link = Link(context)
             try:
                 await handler(link)
@@ -102,3 +110,16 @@ async def listen(
     port = server.add_insecure_port(host_port(host, 0))
     await server.start()
     return server, host_port(host, port)
+
+
+async def _check_handshake(context: Any, key: str) -> None:
+    offered = dict(context.invocation_metadata())
+    if not hmac.compare_digest(offered.get(_KEY_HEADER, "").encode(), key.encode()):
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong key")
+    if (version := offered.get(_VERSION_HEADER, "0")) != str(PROTOCOL_VERSION):
+        reason = (
+            f"A link was refused: the caller has protocol version {version}, and the worker has "
+            f"{PROTOCOL_VERSION}. Install the same release of Baton on every node."
+        )
+        logger.error("%s", reason)
+        await context.abort(_MISMATCH, reason)

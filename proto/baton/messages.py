@@ -132,6 +132,20 @@ class Submit(Struct, tag=True, kw_only=True):
         return len(self.tokens) - len(next(iter(self.outputs.values()), ()))
 
 
+class Prefetch(Struct, tag=True, kw_only=True):
+    """Brings blocks into the KV pool: from a tier, from `source`, or as a request computes them.
+
+    It never computes or queues, so two workers cannot wait on each other through a prefetch.
+    """
+
+    request: str
+    root: bytes
+    hashes: list[bytes]
+    source: Peer | None = None
+    sessions: dict[bytes, float] = {}  # the sessions that migrate here with these blocks
+    is_background: bool = False
+
+
 class Abort(Struct, tag=True):
     request: str
     choice: int | None = None  # None for all
@@ -153,7 +167,7 @@ class Lost(Struct, tag=True):
     worker: str
 
 
-Command: TypeAlias = Submit | Abort | Resync | Crowded | Lost
+Command: TypeAlias = Submit | Prefetch | Abort | Resync | Crowded | Lost
 
 
 class Notice(Struct, tag=True, array_like=True):

@@ -245,11 +245,12 @@ class ModelSpec(Struct, kw_only=True):
     price: Price | None = None
     failover: Failover = Failover()
     scaling: Scaling = Scaling()
+    protocol: int = 0  # the `PROTOCOL_VERSION` of the release that planned this model
 
     @property
     def edition(self) -> str:
-        """Names what a router and a worker must agree on: the vocabulary and the context."""
-        return blake3(ascii((self.folder, self.max_context)).encode()).hexdigest(8)
+        """Names what a router and a worker must agree on: vocabulary, context and protocol."""
+        return blake3(ascii((self.folder, self.max_context, self.protocol)).encode()).hexdigest(8)
 
     @property
     def kv(self) -> KVSpec:

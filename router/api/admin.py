@@ -12,10 +12,10 @@ from router.api.accounts import usage_response
 from router.api.delivery import json_response
 from router.api.intake import parse, read_bytes, read_query
 from router.batch.controls import Changes, Controls
-from router.batch.queue import Backlog
 from router.errors import Problem, RequestError
 from router.service import Service
 from router.telemetry import prometheus
+from router.telemetry.metrics import Backlog
 
 
 class QueueState(Controls):

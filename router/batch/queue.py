@@ -5,8 +5,6 @@ import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
-from msgspec import Struct
-
 from router.batch import submissions
 from router.batch.claims import Survey, survey
 from router.batch.controls import Changes, change_controls
@@ -22,17 +20,11 @@ from router.batch.records import (
 )
 from router.settings import Settings
 from router.store.database import Database, Unavailable
+from router.telemetry.metrics import Backlog
 
 _Result = TypeVar("_Result")
 
 _LOCK_PATIENCE = 20
-
-
-class Backlog(Struct):
-    model: str
-    account: str
-    requests: int  # the running ones among them
-    oldest_seconds: float  # since the oldest was submitted
 
 
 class Queue:
@@ -63,7 +55,8 @@ class Queue:
     async def survey(self) -> Survey:
         return await self._database.read(survey, self.settings.queue, time.time())
 
-    async def backlogs(self, found: Survey) -> list[Backlog]:
+    async def backlogs(self, found: Survey | None = None) -> list[Backlog]:
+        found = found or await self.survey()
         oldest, now = await self._database.read(oldest_batches), time.time()
         lanes = sorted(found.backlogs.items())
         return [Backlog(*lane, count, max(now - oldest.get(lane, now), 0)) for lane, count in lanes]

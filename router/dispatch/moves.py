@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Protocol
 
-from baton.messages import Accepted, Cached, Command, Fetched, Notice, Started, Submit
-from baton.specs import BLOCK_TOKENS
+from baton.messages import Accepted, Cached, Command, Fetched, Notice, Prefetch, Started
 from router.dispatch.ticket import Ticket
 from router.placement.chain import Chain
 from router.placement.cost import Estimate
@@ -145,21 +144,16 @@ class Moves:
                 self._owner.counts["moves"] += 1
                 self._owner.follow(ticket, plans, now)
 
-    def _copy_order(self, move: _Move, chain: Cached) -> Submit | None:
+    def _copy_order(self, move: _Move, chain: Cached) -> Prefetch | None:
         whole = Chain(chain.hashes, len(chain.hashes))
         blocks = whole.held(move.source.held["device"])
         if not blocks or (blocks <= whole.held(move.target.held["device"]) and not chain.sessions):
             return None
-        return Submit(
+        return Prefetch(
             request=f"copy-{self._owner.name}-{next(self._numbers)}",
-            tokens=[0]
-            * (blocks * BLOCK_TOKENS),  # a hold never computes, so only the count matters
             root=chain.root,
             hashes=chain.hashes[:blocks],
-            max_tokens=0,
-            found_blocks=blocks,
             source=move.source.info.peer,
-            is_hold=True,
             sessions={key: at + _MOMENT for key, at in chain.sessions.items()},
             is_background=bool(move.ticket and move.ticket.is_background),
         )

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from baton.hashing import reusable_blocks
-from baton.messages import Submit
+from baton.messages import Prefetch, Submit
 from baton.specs import BLOCK_TOKENS
 from router.placement.pins import NO_PIN, Pin
 from router.placement.view import WorkerView
@@ -42,16 +42,22 @@ class Placement(Struct):
     def prefill(self) -> WorkerView | None:
         return None if self.supply.worker is self.decode else self.supply.worker
 
-    def orders(self, submit: Submit) -> list[tuple[WorkerView, Submit]]:
+    def orders(self, submit: Submit) -> list[tuple[WorkerView, Submit | Prefetch]]:
         """The decode worker's comes last. A worker may get two, and must get them in this order."""
-        orders, holder = [], self.supply.holder
+        orders: list[tuple[WorkerView, Submit | Prefetch]] = []
+        holder = self.supply.holder
         sourced: dict[str, Any] = {"found_blocks": self.supply.blocks}
         if holder:
             sourced["source"] = holder.worker.info.peer
         if holder and not holder.is_at_hand:
-            sourced["promise"] = name = f"{submit.request}/hold"
-            hold = replace(_filling(submit, holder.blocks), request=name, is_hold=True)
-            orders.append((holder.worker, hold))
+            sourced["promise"] = name = f"{submit.request}/prefetch"
+            prefetch = Prefetch(
+                request=name,
+                root=submit.root,
+                hashes=submit.hashes[: holder.blocks],
+                is_background=submit.is_background,
+            )
+            orders.append((holder.worker, prefetch))
         if not self.prefill:
             return [*orders, (self.decode, replace(submit, **sourced))]
         blocks, peer = reusable_blocks(len(submit.tokens)), self.prefill.info.peer

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from baton.hashing import promise_of
-from baton.messages import KVEvents, Load, Submit, WorkerInfo
+from baton.messages import KVEvents, Load, Prefetch, Submit, WorkerInfo
 from baton.rates import Tier, pairs
 from baton.specs import BLOCK_TOKENS, blocks_for
 from router.placement.chain import Chain
@@ -68,8 +68,8 @@ class WorkerView:
             fits and load.running + load.waiting + choices <= info.max_running
         )
 
-    def sent(self, submit: Submit) -> None:
-        if submit.is_hold:
+    def sent(self, submit: Submit | Prefetch) -> None:
+        if isinstance(submit, Prefetch):
             return
         start, end = submit.found_blocks * BLOCK_TOKENS, len(submit.tokens)
         streams = submit.choices if submit.max_tokens else 0

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from msgspec import Struct
 from opentelemetry.semconv._incubating.attributes.gen_ai_attributes import GEN_AI_REQUEST_MODEL
 from opentelemetry.semconv._incubating.metrics import gen_ai_metrics as gen_ai
 from opentelemetry.semconv.attributes.error_attributes import ERROR_TYPE
 
 from baton.directory import Counts, Listing
-from router.batch.queue import Backlog
 from router.errors import Problem
 from router.placement.view import WorkerView
 from router.telemetry.tally import CACHE_TIERS, OUTCOMES, TOKEN_KINDS, by_label, histogram_of
@@ -30,6 +30,13 @@ _EVENTS = {
 }
 # A series that first appears with the value 1 shows no increase, so these are there from the start.
 _WATCHED_ERRORS = Problem.LIMITED, Problem.BUSY, Problem.FAILED, Problem.UNAVAILABLE
+
+
+class Backlog(Struct):
+    model: str
+    account: str
+    requests: int  # the running ones among them
+    oldest_seconds: float  # since the oldest was submitted
 
 
 class Metric(NamedTuple):

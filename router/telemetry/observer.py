@@ -3,15 +3,15 @@
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Callable
 
 from baton.directory import Directory
-from router.batch.queue import Backlog, Queue
 from router.fleet import Fleet
 from router.store.database import Unavailable
 from router.telemetry.census import Census
 from router.telemetry.exporters import exporter_for, resource
 from router.telemetry.log import log_request
-from router.telemetry.metrics import Metric, counted_metrics, fleet_metrics, queue_metrics
+from router.telemetry.metrics import Backlog, Metric, counted_metrics, fleet_metrics, queue_metrics
 from router.telemetry.outages import Complaints, Outages
 from router.telemetry.pushing import Pusher
 from router.telemetry.record import Record
@@ -23,8 +23,14 @@ _DATABASE_PATIENCE = 2  # a scrape must not fail with the database
 
 
 class Observer:
-    def __init__(self, models: list[str], fleet: Fleet, queue: Queue, directory: Directory) -> None:
-        self._models, self._fleet, self._queue = models, fleet, queue
+    def __init__(
+        self,
+        models: list[str],
+        fleet: Fleet,
+        read_backlogs: Callable[[], Awaitable[list[Backlog]]],
+        directory: Directory,
+    ) -> None:
+        self._models, self._fleet, self._read_backlogs = models, fleet, read_backlogs
         self.census = Census(directory, fleet.dispatcher)
         self._tracing: Tracing | None = None
         self._pusher: Pusher | None = None
@@ -82,6 +88,6 @@ class Observer:
     async def _backlogs(self) -> list[Backlog] | None:
         try:
             async with asyncio.timeout(_DATABASE_PATIENCE):
-                return await self._queue.backlogs(await self._queue.survey())
+                return await self._read_backlogs()
         except (Unavailable, TimeoutError):
             return None

@@ -77,7 +77,7 @@ def only_counters(counts: Counts) -> Counts:
     return {key: count for key, count in counts.items() if key[1] != UNDER_WAY}
 
 
-def by_label(counts: Counts, model: str, name: str, labels: Iterable[str]) -> dict[str, Any]:
+def by_label(counts: Counts, model: str, name: str, labels: Iterable[str]) -> dict[Any, Any]:
     return {label: counts.get((model, name, label), 0) for label in labels}
 
 
@@ -86,20 +86,6 @@ def histogram_of(counts: Counts, model: str, name: str) -> dict[str, Any]:
         "bounds": BOUNDS[name],
         "counts": list(by_label(counts, model, name, _buckets(name)).values()),
         "sum": counts.get((model, name, "sum"), 0.0),
-    }
-
-
-def totals_of(counts: Counts, model: str) -> dict[str, Any]:
-    """As the status shows them."""
-    return {
-        "requests": by_label(counts, model, "requests", OUTCOMES),
-        "tokens": by_label(counts, model, "tokens", TOKEN_KINDS),
-        "cached_by_tier": by_label(counts, model, "cached", CACHE_TIERS),
-        UNDER_WAY: by_label(counts, model, UNDER_WAY, ("placed", "unplaced")),
-        "transfers": by_label(counts, model, "transfers", ("completed", "failed"))
-        | by_label(counts, model, "transfer", ("bytes", "seconds")),
-        "ttft": histogram_of(counts, model, "ttft"),
-        "inter_token": histogram_of(counts, model, "inter_token"),
     }
 
 

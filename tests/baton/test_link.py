@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from baton.link import dial, listen
@@ -19,3 +21,17 @@ async def test_only_the_right_key_opens_a_link(key, expected):
             break
     await server.stop(None)
     assert received == expected
+
+
+async def test_a_link_of_another_protocol_version_is_refused_with_the_reason(monkeypatch, caplog):
+    async def greet(link):
+        link.send("hello")
+        await asyncio.Event().wait()
+
+    server, address = await listen("127.0.0.1", "secret", {"Greet": greet})
+    monkeypatch.setattr("baton.link.PROTOCOL_VERSION", 98)
+    async with dial(Peer("peer", address, "secret"), "Greet") as link:
+        monkeypatch.setattr("baton.link.PROTOCOL_VERSION", 99)  # before the listener has the call
+        assert [message async for message in link.read(str)] == []
+    await server.stop(None)
+    assert caplog.text.count("the caller has protocol version 98, and the worker has 99") == 2

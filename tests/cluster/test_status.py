@@ -1,34 +1,19 @@
 import asyncio
 import io
 import json
-from dataclasses import replace
 from unittest.mock import Mock
 
-import msgspec
 import pytest
 from rich.console import Console
 from typer.testing import CliRunner
 
 from baton.errors import SetupError
-from baton.messages import GpuUse, Load
 from cluster.cli import app
 from cluster.client import Denied, TryAgain
 from cluster.commands.status_screen import screen
 from cluster.commands.status_traffic import History
-from router.api.openapi.shapes import GpuStatus
-from router.service import _describe
 from tests.support.rig import Rig, group
 from tests.support.statuses import KIMI, large_queue, large_status, large_usage, totals, worker
-from tests.support.views import view
-
-
-def test_gpu_use_is_an_object_in_the_status_though_an_array_on_the_link():
-    def shown(load):
-        entry = _describe(replace(view("d"), load=load))
-        return msgspec.to_builtins(entry["gpu"])
-
-    assert shown(Load()) is None
-    assert msgspec.convert(shown(Load(gpu=GpuUse(0.5, 1, 2))), GpuStatus) == GpuStatus(0.5, 1, 2)
 
 
 def shown(report, history=None, width=80):

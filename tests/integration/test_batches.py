@@ -235,7 +235,7 @@ async def test_nothing_is_claimed_while_people_keep_a_worker_over_the_threshold(
         people = rig.post("a", n=2, max_tokens=4000)
         await eventually(lambda: rig.service.fleet.workers["decode-0"].load.running == 2)
         with paused(rig.decode):
-            assert rig.service.status()["workers"][0]["busy"] == 0.5
+            assert rig.service.status().workers[0].busy == 0.5
             batch = await me.submit([item("x")])
             await asyncio.sleep(0.7)
             assert (await me.progress(batch))["status"] == "queued"

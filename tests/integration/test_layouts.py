@@ -161,7 +161,7 @@ async def test_each_data_parallel_rank_is_a_worker_with_its_own_cache(kimi, layo
     fields = {"logprobs": 2, "max_tokens": 12}
     patient = msgspec.structs.replace(kimi, targets=Targets(ttft=60))  # so all wait for prefill
     async with pair(patient, layout, layout) as rig:
-        assert len(rig.service.status()["workers"]) == 4
+        assert len(rig.service.status().workers) == 4
         together = await asyncio.gather(*(rig.post(tokens, **fields) for tokens in prompts))
         homes = [reply.headers["x-baton-decode"] for reply in together]
         assert set(homes) == {"decode-0-dp0", "decode-0-dp1"}

@@ -61,7 +61,7 @@ async def test_bad_pins_are_refused_by_name_and_the_status_shows_what_is_loading
         assert (await rig.post("Hi", cache_salt="x" * 257)).json()["error"]["param"] == "cache_salt"
 
         rig.directory.publish(Listing("decode-new", 0.25))
-        await eventually(lambda: rig.service.status()["loading"])
+        await eventually(lambda: rig.service.status().loading)
         status = (await rig.http.get("/admin/status")).json()
         assert status["loading"] == [{"id": "decode-new", "progress": 0.25, "error": None}]
         assert status["groups"][1]["replicas"] == {"min": 1, "max": 1}

@@ -307,8 +307,8 @@ async def test_hundreds_of_tools_are_never_refused(agent_kimi, count, extra, all
         declare._encode = lambda memo, text, encode=declare._encode: encode(memo, text[:100])
         rig.say(kimi_says("", ("t487", {"f487": "x", "n": 400}), reasoning=""))
         assert calls_of(await chat(rig, tools=tools)) == [("t487", '{"f487": "x", "n": 400}')]
-        assert (rig.service.status()["tool_schema_fallbacks"] > 0) != all_fit
-        assert rig.service.status()["tool_schema_fallbacks"] < count / 2
+        assert (rig.service.status().tool_schema_fallbacks > 0) != all_fit
+        assert rig.service.status().tool_schema_fallbacks < count / 2
 
 
 async def test_without_tools_no_call_can_begin(scripted):

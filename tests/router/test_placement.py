@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from baton.hashing import block_hashes, promise_of
-from baton.messages import Changes, KVEvents
+from baton.messages import Changes, KVEvents, Prefetch
 from baton.specs import Targets
 from router.placement.affinity import Sessions
 from router.placement.chain import Chain
@@ -67,7 +67,7 @@ def test_prefill_reads_a_sessions_history_from_its_decode_worker():
 def test_a_holder_is_asked_to_load_what_it_has_only_in_a_tier():
     found = best(view("d", tiers={"disk": HASHES[:60]}), view("p"))
     (holder, hold), (_, first), _ = found.orders(order("r", prompt(2000)))
-    assert (holder.id, hold.hashes, hold.is_hold) == ("d", HASHES[:60], True)
+    assert (holder.id, hold.hashes, type(hold)) == ("d", HASHES[:60], Prefetch)
     assert first.promise == hold.request != "r"
 
 

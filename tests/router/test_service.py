@@ -72,5 +72,5 @@ def test_each_data_parallel_rank_is_waited_for_and_described(tiny):
     assert not router.is_ready()
     join(router, "d1")
     status = router.status()
-    assert status["ready"]
-    assert {"shard_pids": [8, 9], "images_encoded": 0}.items() <= status["workers"][1].items()
+    assert status.ready
+    assert (status.workers[1].shard_pids, status.workers[1].images_encoded) == ([8, 9], 0)

@@ -19,6 +19,7 @@ from router.api.workers.catalog import Search
 from router.api.workers.routes import RunQuery
 from router.api.workers.schema import model_schema
 from router.batch.controls import Changes
+from router.status import Status
 
 _ENDS_WITH_DONE = "`data:` frames of JSON, then `data: [DONE]`; or an error frame, and no `[DONE]`."
 
@@ -193,7 +194,7 @@ def _own() -> list[Operation]:
         Operation(
             "/admin/queue", "control_queue", "Sets its controls", QueueState, (Changes,), "patch"
         ),
-        Operation("/admin/status", "get_status", "Workers, their load, and totals", shapes.Status),
+        Operation("/admin/status", "get_status", "Workers, their load, and totals", Status),
         Operation(
             "/admin/placements",
             "get_placements",

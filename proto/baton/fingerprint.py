@@ -1,0 +1,126 @@
+"""The KV fingerprint. Workers with equal fingerprints can share KV blocks.
+
+The disk tier stores it, so changing it empties every disk cache. That is why each hashed value is
+spelled out under a fixed label here: renaming or adding a field elsewhere changes nothing.
+"""
+
+from blake3 import blake3
+from msgspec import msgpack
+
+from baton.architecture import Architecture, Experts, Latent, RopeConfig, Vision
+from baton.specs import ModelSpec
+
+FORMAT = 0  # Raise it when the same model and tokens would give different KV.
+
+
+def kv_fingerprint(spec: ModelSpec, weight_checksum: int, page_format: str) -> bytes:
+    """`page_format` names the order of values inside a KV page, which the kernels choose."""
+    kv = spec.kv
+    values = [
+        weight_checksum % 2**64,
+        spec.random_weights,
+        spec.int8,
+        _architecture(spec.architecture),
+        {
+            "heads": kv.heads,
+            "layers": kv.layers,
+            "pages": kv.pages,
+            "width": kv.width,
+            "dtype": kv.dtype,
+        },
+        page_format,
+    ]
+    # New values go here. Each is hashed only when set, so other models keep their fingerprints.
+    optional = {"format": FORMAT}
+    values += [(label, value) for label, value in optional.items() if value]
+    return blake3(msgpack.encode(values)).digest()
+
+
+def _architecture(shape: Architecture) -> dict[str, object]:
+    return {
+        "family": shape.family,
+        "prefix": shape.prefix,
+        "head_name": shape.head_name,
+        "vocab_size": shape.vocab_size,
+        "hidden_size": shape.hidden_size,
+        "mlp_size": shape.mlp_size,
+        "layers": shape.layers,
+        "heads": shape.heads,
+        "kv_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "norm_epsilon": shape.norm_epsilon,
+        "max_positions": shape.max_positions,
+        "rope": _rope(shape.rope),
+        "tied_embeddings": shape.tied_embeddings,
+        "attention_scale": shape.attention_scale,
+        "qkv_bias": shape.qkv_bias,
+        "output_bias": shape.output_bias,
+        "mlp_bias": shape.mlp_bias,
+        "qk_norm": shape.qk_norm,
+        "embedding_scale": shape.embedding_scale,
+        "residual_scale": shape.residual_scale,
+        "logit_scale": shape.logit_scale,
+        "draft_layers": shape.draft_layers,
+        "latent": shape.latent and _mla(shape.latent),
+        "experts": shape.experts and _moe(shape.experts),
+        "vision": shape.vision and _vision(shape.vision),
+    }
+
+
+def _rope(rope: RopeConfig) -> dict[str, object]:
+    return {
+        "rope_type": rope.rope_type,
+        "rope_theta": rope.rope_theta,
+        "original_max_position_embeddings": rope.original_max_position_embeddings,
+        "factor": rope.factor,
+        "low_freq_factor": rope.low_freq_factor,
+        "high_freq_factor": rope.high_freq_factor,
+        "attention_factor": rope.attention_factor,
+        "beta_fast": rope.beta_fast,
+        "beta_slow": rope.beta_slow,
+        "mscale": rope.mscale,
+        "mscale_all_dim": rope.mscale_all_dim,
+        "truncate": rope.truncate,
+    }
+
+
+def _mla(mla: Latent) -> dict[str, object]:
+    return {
+        "rank": mla.rank,
+        "query_rank": mla.query_rank,
+        "plain_dim": mla.plain_dim,
+        "value_dim": mla.value_dim,
+        "interleaved": mla.interleaved,
+        "norm_epsilon": mla.norm_epsilon,
+    }
+
+
+def _moe(moe: Experts) -> dict[str, object]:
+    return {
+        "layers": moe.layers,
+        "count": moe.count,
+        "chosen": moe.chosen,
+        "size": moe.size,
+        "shared_size": moe.shared_size,
+        "scoring": moe.scoring,
+        "normalize": moe.normalize,
+        "scale": moe.scale,
+        "groups": moe.groups,
+        "chosen_groups": moe.chosen_groups,
+        "int4": moe.int4,
+    }
+
+
+def _vision(vision: Vision) -> dict[str, object]:
+    return {
+        "kind": vision.kind,
+        "token": vision.token,
+        "hidden_size": vision.hidden_size,
+        "mlp_size": vision.mlp_size,
+        "layers": vision.layers,
+        "heads": vision.heads,
+        "patch": vision.patch,
+        "merge": vision.merge,
+        "table": vision.table,
+        "norm_epsilon": vision.norm_epsilon,
+    }

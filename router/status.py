@@ -1,0 +1,234 @@
+"""The body of `/admin/status`. Its keys are public, so it shares no struct with the links."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct
+
+from baton.directory import Counts
+from baton.messages import Load
+from baton.rates import Tier
+from baton.specs import GroupSpec, Role
+from router.batch.headroom import busy_share
+from router.placement.view import WorkerView
+from router.telemetry import tally
+from router.telemetry.tally import by_label
+
+
+class GpuStatus(Struct):
+    utilization: float
+    memory_used: int
+    memory_total: int
+
+
+class RatesStatus(Struct):
+    """A worker's measured rates, in seconds."""
+
+    step: float
+    stream: float
+    context: float
+    token: float
+    pair: float
+    trip: float
+    link: float
+    host: float
+    disk: float
+
+
+class TierStatus(Struct):
+    blocks_cached: int
+    blocks_total: int
+
+
+class BackgroundStatus(Struct):
+    running: int
+    waiting: int
+    blocks_in_use: int
+
+
+class WorkerStatus(Struct):
+    id: str
+    state: Literal["ready", "draining"]
+    node: str
+    role: Role
+    model: str
+    group: str
+    pid: int
+    shard_pids: list[int]
+    kernels: str
+    blocks_total: int
+    block_bytes: int
+    running: int
+    waiting: int
+    queued_prompts: int
+    queued_tokens: int
+    queued_pairs: int
+    streams: int
+    context_tokens: int
+    blocks_in_use: int
+    blocks_cached: int
+    leases: int
+    kv_bytes_received: int
+    kv_read_seconds: float
+    failed_transfers: int
+    preemptions: int
+    images_encoded: int
+    grammars_compiled: int
+    blocks_loaded: int
+    failed_copies: int
+    prompt_steps: int
+    rates: RatesStatus
+    gpu: GpuStatus | None
+    background: BackgroundStatus
+    drafted_tokens: int
+    accepted_drafts: int
+    tiers: dict[Tier, TierStatus]
+    busy: float
+
+
+class LoadingStatus(Struct):
+    id: str
+    progress: float
+    error: str | None
+
+
+class GroupStatus(Struct):
+    model: str
+    name: str
+    role: Role
+    replicas: dict[Literal["min", "max"], int]
+    ready_replicas: int
+    tp: int
+    dp: int
+    ep: int
+    device: str
+
+
+class HistogramStatus(Struct):
+    """`counts` has one more entry than `bounds`, and is not cumulative."""
+
+    bounds: list[float]
+    counts: list[int]
+    sum: float
+
+
+class TransferTotals(Struct):
+    completed: int
+    failed: int
+    bytes: int
+    seconds: float
+
+
+class ModelTotals(Struct):
+    requests: dict[Literal["completed", "aborted", "failed", "refused"], int]
+    tokens: dict[Literal["input", "cached_input", "output"], int]
+    cached_by_tier: dict[str, int]
+    under_way: dict[Literal["placed", "unplaced"], int]
+    transfers: TransferTotals
+    ttft: HistogramStatus
+    inter_token: HistogramStatus
+
+
+class Status(Struct):
+    ready: bool
+    requests: int
+    routers: int
+    failovers: int
+    moves: int
+    late_refusals: int
+    tool_schema_fallbacks: int
+    workers: list[WorkerStatus]
+    loading: list[LoadingStatus]
+    groups: list[GroupStatus]
+    totals: dict[str, ModelTotals]
+
+
+def worker_status(worker: WorkerView) -> WorkerStatus:
+    info, load = worker.info, worker.load
+    rates, gpu, background = load.rates, load.gpu, load.background or Load()
+    return WorkerStatus(
+        id=worker.id,
+        state="draining" if load.is_draining else "ready",
+        node=info.peer.node,
+        role=info.role,
+        model=info.model,
+        group=info.group,
+        pid=info.pid,
+        shard_pids=info.shard_pids,
+        kernels=info.kernels,
+        blocks_total=info.blocks_total,
+        block_bytes=info.block_bytes,
+        running=load.running,
+        waiting=load.waiting,
+        queued_prompts=load.queued_prompts,
+        queued_tokens=load.queued_tokens,
+        queued_pairs=load.queued_pairs,
+        streams=load.streams,
+        context_tokens=load.context_tokens,
+        blocks_in_use=load.blocks_in_use,
+        blocks_cached=load.blocks_cached,
+        leases=load.leases,
+        kv_bytes_received=load.kv_bytes_received,
+        kv_read_seconds=load.kv_read_seconds,
+        failed_transfers=load.failed_transfers,
+        preemptions=load.preemptions,
+        images_encoded=load.images_encoded,
+        grammars_compiled=load.grammars_compiled,
+        blocks_loaded=load.blocks_loaded,
+        failed_copies=load.failed_copies,
+        prompt_steps=load.prompt_steps,
+        rates=RatesStatus(
+            step=rates.step,
+            stream=rates.stream,
+            context=rates.context,
+            token=rates.token,
+            pair=rates.pair,
+            trip=rates.trip,
+            link=rates.link,
+            host=rates.host,
+            disk=rates.disk,
+        ),
+        gpu=GpuStatus(gpu.utilization, gpu.memory_used, gpu.memory_total) if gpu else None,
+        background=BackgroundStatus(
+            background.running, background.waiting, background.blocks_in_use
+        ),
+        drafted_tokens=load.drafted_tokens,
+        accepted_drafts=load.accepted_drafts,
+        tiers={
+            tier: TierStatus(len(worker.held.get(tier, ())), total)
+            for tier, total in info.tier_blocks.items()
+        },
+        busy=busy_share(worker),
+    )
+
+
+def group_status(group: GroupSpec, workers: Iterable[WorkerView]) -> GroupStatus:
+    bounds, layout = group.bounds, group.layout
+    least, most = (bounds.min, bounds.max) if bounds else (group.replicas, group.replicas)
+    own = (w for w in workers if (w.info.model, w.info.group) == (group.model.name, group.name))
+    return GroupStatus(
+        model=group.model.name,
+        name=group.name,
+        role=group.role,
+        replicas={"min": least, "max": most},
+        ready_replicas=sum(not worker.load.is_draining for worker in own) // layout.dp,
+        tp=layout.tp,
+        dp=layout.dp,
+        ep=layout.ep,
+        device=group.device,
+    )
+
+
+def model_totals(counts: Counts, model: str) -> ModelTotals:
+    return ModelTotals(
+        requests=by_label(counts, model, "requests", tally.OUTCOMES),
+        tokens=by_label(counts, model, "tokens", tally.TOKEN_KINDS),
+        cached_by_tier=by_label(counts, model, "cached", tally.CACHE_TIERS),
+        under_way=by_label(counts, model, tally.UNDER_WAY, ("placed", "unplaced")),
+        transfers=TransferTotals(
+            **by_label(counts, model, "transfers", ("completed", "failed")),
+            **by_label(counts, model, "transfer", ("bytes", "seconds")),
+        ),
+        ttft=HistogramStatus(**tally.histogram_of(counts, model, "ttft")),
+        inter_token=HistogramStatus(**tally.histogram_of(counts, model, "inter_token")),
+    )

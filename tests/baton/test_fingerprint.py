@@ -1,0 +1,85 @@
+import pytest
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from baton.architecture import Architecture, Experts, Latent, RopeConfig, Vision
+from baton.fingerprint import kv_fingerprint
+from baton.specs import ModelSpec, SamplingOptions
+
+DENSE = Architecture(
+    family="llama",
+    prefix="model.",
+    head_name="lm_head",
+    vocab_size=300,
+    hidden_size=64,
+    mlp_size=96,
+    layers=2,
+    heads=4,
+    kv_heads=2,
+    head_dim=16,
+    norm_epsilon=1e-5,
+    max_positions=4096,
+    rope=RopeConfig(),
+    tied_embeddings=True,
+    attention_scale=0.25,
+)
+FULL = replace(
+    DENSE,
+    rope=RopeConfig("yarn", 50_000.0, 512, 8.0, attention_factor=1.5),
+    latent=Latent(rank=32, query_rank=24, plain_dim=12, value_dim=10, interleaved=True),
+    experts=Experts(layers=(1,), count=8, chosen=3, size=40, int4=True),
+    vision=Vision(
+        kind="moonvit",
+        token=7,
+        hidden_size=48,
+        mlp_size=80,
+        layers=3,
+        heads=6,
+        patch=14,
+        merge=2,
+        table=(8, 9),
+        norm_epsilon=1e-6,
+    ),
+)
+
+
+def fingerprint(shape):
+    spec = ModelSpec(
+        name="m",
+        folder="",
+        architecture=shape,
+        dtype="bfloat16",
+        max_context=64,
+        defaults=SamplingOptions(),
+    )
+    return kv_fingerprint(spec, -12345, "panels").hex()
+
+
+@pytest.mark.parametrize(
+    ("shape", "released"),
+    [
+        (DENSE, "691e19dabfe850bb8b1b891ef6f1fbbb657307d544ad4bc105fc684c1757dd66"),
+        (FULL, "d6b7b0b041f1383ee7c778ef5d14dc75738745d9c629c6acb3166809783997f4"),
+    ],
+)
+def test_models_keep_the_fingerprints_that_released_disk_tiers_hold(shape, released):
+    assert fingerprint(shape) == released
+
+
+def with_one_field_changed(struct):
+    for name, value in asdict(struct).items():
+        if isinstance(value, Struct):
+            others = with_one_field_changed(value)
+        else:
+            others = [(None, value + value if isinstance(value, str | tuple) else value + 1)]
+        for inner, other in others:
+            yield f"{name}.{inner}" if inner else name, replace(struct, **{name: other})
+
+
+def test_every_field_of_the_architecture_counts():
+    """A new field that the fingerprint left out would let two different models share KV."""
+    changed = dict(with_one_field_changed(FULL))
+    assert "experts.int4" in changed
+    assert [
+        name for name, shape in changed.items() if fingerprint(shape) == fingerprint(FULL)
+    ] == []

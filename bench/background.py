@@ -14,10 +14,10 @@ from itertools import accumulate, pairwise
 from statistics import median
 from typing import Any
 
-from bench.figures import cell, percentile, spread
-from bench.launched import launched
-from bench.load import Sample, Target, run_arrivals, run_load, succeeded
-from bench.workload import Workload
+from bench.common.figures import cell, percentile, spread
+from bench.common.launched import launched
+from bench.common.load import Sample, Target, run_arrivals, run_load, succeeded
+from bench.common.workload import Workload
 from cluster.client import Client, account_path
 
 _PAIRS, _PATIENCE = 5, 600

@@ -13,12 +13,12 @@ from typer import Option
 
 from baton.errors import SetupError
 from bench.chaos.command import chaos
-from bench.figures import Figures, as_table, measure, speedups, summarize
-from bench.load import Target, run_load
+from bench.common.figures import Figures, as_table, measure, speedups, summarize
+from bench.common.load import Target, run_load
+from bench.common.workload import Workload
 from bench.report.command import report
 from bench.simulator.command import simulate
 from bench.simulator.rehearse import faults, scaling
-from bench.workload import Workload
 
 app = typer.Typer(name="bench")
 for command in (report, simulate, faults, scaling, chaos):

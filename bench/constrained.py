@@ -11,10 +11,10 @@ from typing import Any
 
 from rich.console import Console
 
-from bench.figures import Figures, as_table, measure, speedups, summarize
-from bench.launched import launched
-from bench.load import Target, run_load, succeeded
-from bench.workload import Workload
+from bench.common.figures import Figures, as_table, measure, speedups, summarize
+from bench.common.launched import launched
+from bench.common.load import Target, run_load, succeeded
+from bench.common.workload import Workload
 
 _WORKLOAD = Workload(streams=16, requests=16, prompt_tokens=16, output_tokens=256)
 _ROUNDS = 15  # the effect is smaller than the drift of a shared machine between two runs

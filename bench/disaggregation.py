@@ -16,13 +16,13 @@ from typing import Any
 
 import yaml
 
-from bench.figures import cell, percentile, spread
-from bench.launched import launched
-from bench.load import Sample, Target, seconds_of
+from bench.common.figures import cell, percentile, spread
+from bench.common.launched import launched
+from bench.common.load import Sample, Target, seconds_of
+from bench.common.workload import words
 from bench.report.works import GREEDY, SAMPLED, checked
-from bench.workload import words
 from cluster.config import DEFAULT_MODEL
-from cluster.machine import usable_cores
+from cluster.hardware.machine import usable_cores
 
 _STREAMS, _OUTPUT_TOKENS, _PROMPTS, _PROMPT_TOKENS, _AT_ONCE = 8, 384, 4, 2048, 2
 _RUNS, _SPLIT = 5, "split"

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil
 
-from bench.launched import launched
-from bench.load import Target, run_load
-from bench.workload import Workload
+from bench.common.launched import launched
+from bench.common.load import Target, run_load
+from bench.common.workload import Workload
 from cluster.client import fetch_status
 
 _ENGINE_THREADS = ("baton-engine", "baton-kernels")

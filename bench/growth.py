@@ -14,13 +14,13 @@ from typing import Any
 
 import psutil
 
-from bench.launched import launched
-from bench.limits import prompt_flops
-from bench.load import Target, connect, send
+from bench.common.launched import launched
+from bench.common.limits import prompt_flops
+from bench.common.load import Target, connect, send
+from bench.common.workload import words
 from bench.report.works import GREEDY, SAMPLED, checked
-from bench.workload import words
 from cluster.config import DEFAULT_MODEL, Model
-from cluster.models import resolve_model
+from cluster.planning.models import resolve_model
 
 _FACTOR, _SESSIONS_AT_ONCE = 10, 8
 _Job = Callable[[Target, int], Coroutine[Any, Any, None]]

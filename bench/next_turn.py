@@ -19,9 +19,9 @@ from typing import Any
 
 import psutil
 
-from bench.launched import launched
+from bench.common.launched import launched
 from cluster.config import Model
-from cluster.models import resolve_model
+from cluster.planning.models import resolve_model
 
 _TOKENS, _TURNS, _MESSAGE_CHARACTERS = 100_000, 10, 1500
 _SHAPE = {

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from bench.launched import launched
-from bench.limits import Limits, active_bytes
-from bench.load import Target, run_load
-from bench.workload import Workload
+from bench.common.launched import launched
+from bench.common.limits import Limits, active_bytes
+from bench.common.load import Target, run_load
+from bench.common.workload import Workload
 from cluster.config import Model
-from cluster.machine import usable_cores
-from cluster.models import resolve_model
+from cluster.hardware.machine import usable_cores
+from cluster.planning.models import resolve_model
 
 _WORKLOAD = Workload(streams=1, requests=1, prompt_tokens=32, output_tokens=128)
 _ROUNDS = 5

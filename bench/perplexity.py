@@ -18,11 +18,11 @@ from baton.specs import blocks_for
 from baton.vocabulary.load import load_vocabulary
 from bench.report.texts import excerpt
 from cluster.config import DEFAULT_MODEL, Model
-from cluster.machine import usable_cores
-from cluster.models import resolve_model
+from cluster.hardware.machine import usable_cores
+from cluster.planning.models import resolve_model
 from engine.kernels.cpu.backend import CpuKernels
-from engine.plan import Span
-from engine.runner import ModelRunner
+from engine.runner.model_runner import ModelRunner
+from engine.scheduler.plan import Span
 
 _STRETCHES, _TOKENS = 16, 512
 

@@ -52,7 +52,7 @@ def _busy_workers() -> list[WorkerView]:
     for view in views:
         view.info = msgspec.structs.replace(view.info, blocks_total=100_000)
         view.load.rates, view.load.queued_tokens = profile.rates, source.randrange(9000)
-        view.load.streams = source.randrange(50) * (view.info.role == "decode")
+        view.load.decodes = source.randrange(50) * (view.info.role == "decode")
         view.measured_at = 0
         for tier in view.held:
             view.held[tier] = {source.randbytes(16) for _ in range(_BLOCKS // _WORKERS // 2)}

@@ -14,8 +14,8 @@ from statistics import median
 from typing import Any
 
 from baton.errors import SetupError
-from bench.figures import cell, spread
-from bench.workload import words
+from bench.common.figures import cell, spread
+from bench.common.workload import words
 from router.accounts.usage import Entry
 from router.batch.claims import Ask, claim, survey
 from router.batch.endings import Done, end_leases

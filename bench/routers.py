@@ -20,15 +20,15 @@ from statistics import median
 
 import numpy as np
 
-from bench.launched import launched
-from bench.load import Sample, Target, run_agents, seconds_of, succeeded
+from bench.common.launched import launched
+from bench.common.load import Sample, Target, run_agents, seconds_of, succeeded
 from bench.simulator.compare import Trial
 from bench.simulator.jobs import from_agents
 from bench.simulator.policies import POLICIES
 from bench.simulator.profiles import PROFILES
 from cluster.client import fetch_status
 from cluster.config import DEFAULT_MODEL
-from cluster.machine import free_ports
+from cluster.hardware.machine import free_ports
 
 _PROFILE, _WORKERS, _RATE, _ROUNDS = PROFILES["smollm-cpu"], 2, 2.0, 5
 _FLOOD = 1000  # all sessions start at once, so that the cluster and not the load sets the pace

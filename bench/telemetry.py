@@ -17,10 +17,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from unittest.mock import patch
 
-from bench.figures import measure, spread
-from bench.launched import launched
-from bench.load import Target, run_load
-from bench.workload import Workload
+from bench.common.figures import measure, spread
+from bench.common.launched import launched
+from bench.common.load import Target, run_load
+from bench.common.workload import Workload
 
 # Short requests, since a trace costs the same for any length.
 _WORKLOAD = Workload(streams=16, requests=64, prompt_tokens=32, output_tokens=16)

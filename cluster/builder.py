@@ -4,13 +4,13 @@ from typing import Any
 
 from ray.serve import Application
 
-from cluster.application import build_application
-from cluster.attach import live_nodes
 from cluster.config import DEFAULT_GRPC_PORT, parse_config
-from cluster.launch import Launch
-from cluster.planning import plan_for_nodes
-from cluster.settings import router_environment, router_settings
-from cluster.versions import first_counts
+from cluster.launcher.attach import live_nodes
+from cluster.launcher.settings import router_environment, router_settings
+from cluster.planning.launch import Launch
+from cluster.planning.planner import plan_for_nodes
+from cluster.serve.application import build_application
+from cluster.serve.versions import first_counts
 from router.store.migrate import open_database
 
 

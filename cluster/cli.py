@@ -1,21 +1,24 @@
 """The `baton` command."""
 
 import io
+import json
+import shlex
 import signal
 import sys
 import time
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn
+from urllib.parse import quote
 
 import typer
 from typer import Argument, Option
 
 from baton.errors import SetupError
 from baton.specs import Device
-from cluster import display
-from cluster.commands import batch, keys
-from cluster.commands.chat import chat
+from cluster.commands import keys
+from cluster.commands.batch import command as batch
+from cluster.commands.chat.command import chat
 from cluster.commands.deploy import deploy
 from cluster.commands.doctor import doctor
 from cluster.commands.fetch import fetch
@@ -23,13 +26,14 @@ from cluster.commands.node import node
 from cluster.commands.options import Location
 from cluster.commands.schema import schema
 from cluster.commands.serve_config import serve_config
-from cluster.commands.status import status
+from cluster.commands.status.command import status
 from cluster.commands.usage import usage
 from cluster.commands.verify import verify
 from cluster.config import DEFAULT_MODEL, Config, LogLevel, load_config
-from cluster.flags import Flags
-from cluster.local import check_listen, start_local
-from cluster.planning import plan_cluster
+from cluster.config.flags import Flags
+from cluster.launcher.local import LocalCluster, check_listen, start_local
+from cluster.output import display
+from cluster.planning.planner import plan_cluster
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -130,7 +134,7 @@ def serve(
     with start_local(settings, flags, plan, *listeners) as cluster:
         with display.progress("Starting Ray") as show:
             cluster.await_ready(show)
-        display.show_ready(cluster, time.monotonic() - began)
+        _show_ready(cluster, time.monotonic() - began)
         cluster.watch()
 
 
@@ -139,6 +143,21 @@ def check(file: Annotated[Path, Argument(help="A cluster file.")]) -> None:
     """Validate a cluster file and print its memory plan. Needs no weights and no GPU."""
     config = load_config(file)
     plan_cluster(config, [model.has_default_groups for model in config.models], serving=False)
+
+
+def _show_ready(cluster: LocalCluster, seconds: float) -> None:
+    name = quote(cluster.launch.groups[0].model.name, safe="/@")
+    body = {"messages": [{"role": "user", "content": "What is prefix caching?"}], "stream": True}
+    target = shlex.quote(f"{cluster.url}/client/v4/accounts/me/ai/run/{name}")
+    if cluster.needs_keys:
+        target = shlex.quote(f"{cluster.url}/v1/chat/completions")  # which names no account
+        target += ' -H "authorization: Bearer $BATON_API_KEY"'
+        body["model"] = cluster.launch.groups[0].model.name
+    display.say(
+        f"Ready at {cluster.url} after {seconds:.0f} s (gRPC port {cluster.launch.grpc_port}, "
+        f"log {cluster.launch.log}). Ctrl-C stops it. Try:\n\n"
+        f"  curl {target} -H 'x-session-affinity: ses_1' -d {shlex.quote(json.dumps(body))}\n"
+    )
 
 
 for command in (deploy, fetch, node, serve_config, schema, status, chat, verify, doctor, usage):

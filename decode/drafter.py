@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from cachetools import LRUCache
 
-from decode.copying import Copier, as_text
-from engine.plan import Guess, Stream
+from decode.ngram import NgramProposer, as_text
+from engine.scheduler.plan import Draft, Stream
 
 _SESSION_TOKENS = 16 << 10  # of each session's latest output
 _REMEMBERED_TOKENS = 4 << 20
@@ -17,12 +17,12 @@ class ContextDrafter:
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self._copiers: dict[Stream, Copier] = {}
+        self._copiers: dict[Stream, NgramProposer] = {}
         self._said: LRUCache[tuple[bytes, ...], str] = LRUCache(
             _REMEMBERED_TOKENS, lambda text: len(text) + _LEAST_TOKENS
         )
 
-    def guess(self, streams: Sequence[Stream], most: int) -> list[Guess]:
+    def guess(self, streams: Sequence[Stream], most: int) -> list[Draft]:
         return [self._guess(stream, min(most, self._most)) for stream in streams]
 
     def ended(self, stream: Stream) -> None:
@@ -31,19 +31,19 @@ class ContextDrafter:
             key = _session(stream)
             self._said[key] = (self._said.get(key, "") + as_text(output))[-_SESSION_TOKENS:]
 
-    def _guess(self, stream: Stream, most: int) -> Guess:
+    def _guess(self, stream: Stream, most: int) -> Draft:
         if (copier := self._copiers.get(stream)) is None:
-            copier = self._copiers[stream] = Copier(self._said.get(_session(stream), ""))
+            copier = self._copiers[stream] = NgramProposer(self._said.get(_session(stream), ""))
         copier.follow(stream.tokens)
         tokens, chances = copier.guess(most)
-        if guide := stream.guide:
-            forced = guide.forced(output := stream.output)[:most]
+        if matcher := stream.matcher:
+            forced = matcher.forced(output := stream.output)[:most]
             if tokens[: len(forced)] != forced:
-                return Guess(forced, [1.0] * len(forced))
-            tokens = tokens[: guide.allows(output, tokens)]
+                return Draft(forced, [1.0] * len(forced))
+            tokens = tokens[: matcher.allows(output, tokens)]
             given = chances[len(forced) - 1] if forced else 1
             chances = [min(chance / given, 1) for chance in chances[: len(tokens)]]
-        return Guess(tokens, chances)
+        return Draft(tokens, chances)
 
 
 def _session(stream: Stream) -> tuple[bytes, ...]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine
 
 from baton.link import Link, dial
 from baton.messages import Peer
+from kvtransfer.interfaces import Attachments, Requests, Store
 from kvtransfer.leases import Leases
 from kvtransfer.messages import (
     Attachment,
@@ -22,7 +23,6 @@ from kvtransfer.messages import (
 )
 from kvtransfer.pulls import Pulls, Read
 from kvtransfer.shards import Shards
-from kvtransfer.store import Attachments, Requests, Store
 
 logger = logging.getLogger(__name__)
 

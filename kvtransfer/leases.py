@@ -4,8 +4,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from kvtransfer.interfaces import Requests, Store
 from kvtransfer.messages import Confirm, Expired, Grant, Open
-from kvtransfer.store import Requests, Store
 
 Reader = TypeVar("Reader", bound=Hashable)
 

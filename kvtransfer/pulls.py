@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from baton.messages import Fetched
+from kvtransfer.interfaces import Requests, Store
 from kvtransfer.messages import Close, Confirm, Confirmed, Expired, Grant, Open, Renew, ToHolder
-from kvtransfer.store import Requests, Store
 
 _AT_WORK_SECONDS = 3  # since a holder last reported a step
 

@@ -7,9 +7,9 @@ from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from kvtransfer.disk import Record, oldest_first
 from kvtransfer.messages import Hello, Shard
-from kvtransfer.shelves import Copy, Opened, Opening
+from kvtransfer.tiers.disk import Record, oldest_first
+from kvtransfer.tiers.storage import Copy, Opened, Opening
 
 _Result = TypeVar("_Result")
 

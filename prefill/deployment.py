@@ -6,8 +6,8 @@ from ray import serve
 
 from baton.directory import Directory
 from baton.specs import GroupSpec
-from engine.parallel.actors import start_ranks
-from engine.replica import Replica
+from engine.executor.actors import start_ranks
+from engine.executor.replica import Replica
 from prefill.policy import PrefillPolicy
 
 

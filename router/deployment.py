@@ -8,9 +8,9 @@ from starlette.applications import Starlette
 
 from baton.directory import Directory
 from baton.specs import GroupSpec
+from router.api.app import build_app
 from router.api.grpc.server import start_grpc
-from router.api.routes import build_app
-from router.duties import run_duties
+from router.background_tasks import run_duties
 from router.service import Service
 from router.settings import Settings
 from router.store.database import Unavailable

@@ -12,23 +12,23 @@ from baton.specs import BLOCK_TOKENS, GroupSpec, SamplingOptions
 from router.accounts.limits import Limiter
 from router.accounts.pools import Pools
 from router.accounts.usage import Ledger, entry_for
-from router.chat.prompter import Prompt, Prompter
+from router.chat.hash_cache import HashCache
+from router.chat.prompt_encoder import Prompt, PromptEncoder
 from router.chat.replies.expect import Expectation
-from router.dispatch.ticket import Rules, Ticket
+from router.chat.restrictions import Restrictor
+from router.dispatch.request_state import ModelRouting, RequestState
+from router.dispatch.timeline import Timeline
+from router.dispatch.token_log import TokenLog
 from router.errors import ContextOverflow, RequestError, busy, invalid
-from router.fleet import Fleet, Generation
-from router.lifecycle import Lifecycle
-from router.naming import BlockNames
-from router.offload import Offloads
+from router.fleet.fleet import Fleet, Generation
 from router.placement.affinity import session_key
 from router.placement.cost import CostModel
 from router.placement.pins import PREFILL_HEADER
 from router.placement.view import WorkerView
 from router.request import Caller, Chat, Request
-from router.restrictions import Restrictor
 from router.telemetry.observer import Observer
 from router.telemetry.record import Record
-from router.telemetry.timeline import Timeline
+from router.thread_pool import ThreadPools
 
 _SHUNNED = -10_000.0  # a bias that leaves a token only for when a grammar allows no other
 # A small file can hold many pixels, and they are kept until its request ends.
@@ -49,22 +49,22 @@ class Model:
         self,
         groups: list[GroupSpec],
         fleet: Fleet,
-        offloads: Offloads,
+        thread_pools: ThreadPools,
         limiter: Limiter,
         ledger: Ledger,
         observer: Observer,
     ) -> None:
-        self.spec, self.pools, self.offloads = groups[0].model, Pools(groups), offloads
-        self.prompter = Prompter(self.spec)
-        self._restrictor = Restrictor(self.prompter.tokenizer, self.spec.stop_tokens)
+        self.spec, self.pools, self.thread_pools = groups[0].model, Pools(groups), thread_pools
+        self.encoder = PromptEncoder(self.spec)
+        self._restrictor = Restrictor(self.encoder.tokenizer, self.spec.stop_tokens)
         self._fleet, self._limiter, self._ledger = fleet, limiter, ledger
         spec, most = self.spec, max(group.max_running + group.max_queued for group in groups)
-        self.observer, tally = observer, observer.census.tallies[spec.name]
-        self.rules = Rules(
+        self.observer, tally = observer, observer.cluster_metrics.tallies[spec.name]
+        self.rules = ModelRouting(
             spec.name, spec.edition, CostModel(spec.targets), spec.failover, most, tally
         )
         fleet.dispatcher.rules[spec.name] = self.rules
-        self._names = BlockNames()
+        self._names = HashCache()
         self.tool_schema_fallbacks = 0
 
     def workers(self, groups: Container[str]) -> list[WorkerView]:
@@ -92,25 +92,25 @@ class Model:
     async def tokenize(self, request: Request) -> list[int]:
         await self._fetch_images(request)
         encode = partial(self._tokenize, request, request.caller.account)
-        return (await self.offloads.people.run(encode, request.size)).tokens
+        return (await self.thread_pools.people.run(encode, request.size)).tokens
 
     def _check_settings(self, request: Request) -> None:
-        self.prompter.check_ids(list(request.logit_bias), "logit_bias")
-        self.prompter.check_ids(request.stop_tokens, "stop_token_ids")
-        self.prompter.check_ids(request.allowed_tokens, "allowed_token_ids")
+        self.encoder.check_ids(list(request.logit_bias), "logit_bias")
+        self.encoder.check_ids(request.stop_tokens, "stop_token_ids")
+        self.encoder.check_ids(request.allowed_tokens, "allowed_token_ids")
         if request.min_tokens:
             most = min(self._options(request).max_tokens or 2**31, self.spec.max_context)
             if request.min_tokens > most:
                 raise invalid("min_tokens", f"it is over `max_tokens` or the context ({most})")
 
     def _tokenize(self, request: Request, scope: str) -> Prompt:
-        prompt = self.prompter.encode(request.prompt, request.prompt_field, scope)
+        prompt = self.encoder.encode(request.prompt, request.prompt_field, scope)
         # The prompter goes first even then, since it refuses a text that is far too long.
         if isinstance(request.prompt, str) and not request.adds_special_tokens:
-            return replace(prompt, tokens=self.prompter.tokenizer.encode(request.prompt))
+            return replace(prompt, tokens=self.encoder.tokenizer.encode(request.prompt))
         if isinstance(chat := request.prompt, Chat) and chat.variables.get("documents"):
             bare = replace(chat, variables=chat.variables | {"documents": None})
-            if self.prompter.encode(bare, request.prompt_field, scope).tokens == prompt.tokens:
+            if self.encoder.encode(bare, request.prompt_field, scope).tokens == prompt.tokens:
                 complaint = "this model's chat template does not show them; put them in a message"
                 raise invalid("documents", complaint)
         return prompt
@@ -123,8 +123,8 @@ class Model:
         readers = [prompt.expectation.reader() for _ in range(request.choices)]
         submit = self._submit(record.id, request, prompt)
         may_cut = bool(request.format and request.format.may_be_cut)
-        record.ticket = ticket = Ticket(
-            lifecycle=Lifecycle(
+        record.ticket = ticket = RequestState(
+            lifecycle=TokenLog(
                 submit, readers, lists_tokens=request.lists_tokens, may_cut_format=may_cut
             ),
             rules=self.rules,
@@ -154,7 +154,7 @@ class Model:
             raise invalid(PREFILL_HEADER, complaint)
         return groups
 
-    def _ended(self, caller: Caller, lifecycle: Lifecycle) -> None:
+    def _ended(self, caller: Caller, lifecycle: TokenLog) -> None:
         if lifecycle.submit.is_background:
             return  # it is billed together with its result
         if tokens := lifecycle.usage.completion_tokens:
@@ -174,7 +174,7 @@ class Model:
 
     async def _fetch_images(self, request: Request) -> None:
         if isinstance(request.prompt, Chat):
-            request.size += await self.prompter.media.fetch(request.prompt)
+            request.size += await self.encoder.media.fetch(request.prompt)
 
     async def _prepare(self, request: Request) -> _Prompt:
         await self._fetch_images(request)
@@ -185,7 +185,9 @@ class Model:
         if request.is_background and {info.group for info in infos} != decoders:
             room = context  # it can wait for the group that is missing
         encode = partial(self._encode, request, {i.fingerprint for i in infos}, min(context, room))
-        offload = self.offloads.background if request.is_background else self.offloads.people
+        offload = (
+            self.thread_pools.background if request.is_background else self.thread_pools.people
+        )
         return await offload.run(encode, request.size)
 
     def _encode(self, request: Request, fingerprints: set[bytes], limit: int) -> _Prompt:
@@ -197,7 +199,7 @@ class Model:
         if len(tokens) >= limit:
             raise ContextOverflow(request.prompt_field, limit, len(tokens))
         hashes = {f: self._names.of(root_hash(f, scope), tokens, images) for f in fingerprints}
-        expectation = self.prompter.expect(request, prompt)
+        expectation = self.encoder.expect(request, prompt)
         restrictions = self._restrictor.of(request, prompt.thought, expectation)
         return _Prompt(tokens, images, hashes, expectation, restrictions)
 

@@ -5,19 +5,19 @@ import time
 from baton.directory import Directory
 from baton.names import find_model
 from baton.specs import GroupSpec
-from router.accounts.gate import Gate
+from router.accounts.authenticator import Authenticator
 from router.accounts.limits import Limiter
 from router.accounts.usage import Ledger
 from router.batch.queue import Queue
+from router.dispatch.counters import by_label
 from router.errors import Problem, RequestError
-from router.fleet import Fleet
+from router.fleet.fleet import Fleet
 from router.model import Model
-from router.offload import Offload, Offloads
 from router.settings import Settings
 from router.status import LoadingStatus, Status, group_status, model_totals, worker_status
 from router.store.database import Database
 from router.telemetry.observer import Observer
-from router.telemetry.tally import by_label
+from router.thread_pool import ThreadPool, ThreadPools
 
 # Workers start together, and the first requests should not be placed before the last is there.
 _STRAGGLER_SECONDS = 10
@@ -27,13 +27,16 @@ class Service:
     def __init__(self, groups: list[GroupSpec], directory: Directory, settings: Settings) -> None:
         self.fleet, self.directory, self.settings = Fleet(directory), directory, settings
         self.database = database = Database(settings.database)
-        self.gate, self.limiter = Gate(database, settings), Limiter(database, settings)
+        self.authenticator, self.limiter = (
+            Authenticator(database, settings),
+            Limiter(database, settings),
+        )
         self.ledger, self.queue = Ledger(database), Queue(database, settings)
-        self.offloads = Offloads(Offload(4), Offload(1))
+        self.thread_pools = ThreadPools(ThreadPool(4), ThreadPool(1))
         self.started = int(time.time())
         names = list(dict.fromkeys(group.model.name for group in groups))
         self.observer = Observer(names, self.fleet, self.queue.backlogs, directory)
-        shared = self.fleet, self.offloads, self.limiter, self.ledger, self.observer
+        shared = self.fleet, self.thread_pools, self.limiter, self.ledger, self.observer
         self.models = [
             Model([group for group in groups if group.model.name == name], *shared)
             for name in names
@@ -74,7 +77,7 @@ class Service:
 
     def status(self) -> Status:
         """With the totals of the census's last `refresh`."""
-        totals, fleet = self.observer.census.totals, self.fleet
+        totals, fleet = self.observer.cluster_metrics.totals, self.fleet
         return Status(
             ready=self.is_ready(),
             requests=len(fleet.generations),

@@ -9,10 +9,10 @@ from baton.directory import Counts
 from baton.messages import Load
 from baton.rates import Tier
 from baton.specs import GroupSpec, Role
-from router.batch.headroom import busy_share
+from router.dispatch import counters
+from router.dispatch.counters import by_label
+from router.placement.headroom import busy_share
 from router.placement.view import WorkerView
-from router.telemetry import tally
-from router.telemetry.tally import by_label
 
 
 class GpuStatus(Struct):
@@ -163,7 +163,7 @@ def worker_status(worker: WorkerView) -> WorkerStatus:
         queued_prompts=load.queued_prompts,
         queued_tokens=load.queued_tokens,
         queued_pairs=load.queued_pairs,
-        streams=load.streams,
+        streams=load.decodes,
         context_tokens=load.context_tokens,
         blocks_in_use=load.blocks_in_use,
         blocks_cached=load.blocks_cached,
@@ -178,15 +178,15 @@ def worker_status(worker: WorkerView) -> WorkerStatus:
         failed_copies=load.failed_copies,
         prompt_steps=load.prompt_steps,
         rates=RatesStatus(
-            step=rates.step,
-            stream=rates.stream,
-            context=rates.context,
-            token=rates.token,
-            pair=rates.pair,
-            trip=rates.trip,
-            link=rates.link,
-            host=rates.host,
-            disk=rates.disk,
+            step=rates.seconds_per_step,
+            stream=rates.seconds_per_decode,
+            context=rates.seconds_per_context_token,
+            token=rates.seconds_per_token,
+            pair=rates.seconds_per_pair,
+            trip=rates.seconds_per_read,
+            link=rates.seconds_per_peer_block,
+            host=rates.seconds_per_host_block,
+            disk=rates.seconds_per_disk_block,
         ),
         gpu=GpuStatus(gpu.utilization, gpu.memory_used, gpu.memory_total) if gpu else None,
         background=BackgroundStatus(
@@ -221,14 +221,14 @@ def group_status(group: GroupSpec, workers: Iterable[WorkerView]) -> GroupStatus
 
 def model_totals(counts: Counts, model: str) -> ModelTotals:
     return ModelTotals(
-        requests=by_label(counts, model, "requests", tally.OUTCOMES),
-        tokens=by_label(counts, model, "tokens", tally.TOKEN_KINDS),
-        cached_by_tier=by_label(counts, model, "cached", tally.CACHE_TIERS),
-        under_way=by_label(counts, model, tally.UNDER_WAY, ("placed", "unplaced")),
+        requests=by_label(counts, model, "requests", counters.OUTCOMES),
+        tokens=by_label(counts, model, "tokens", counters.TOKEN_KINDS),
+        cached_by_tier=by_label(counts, model, "cached", counters.CACHE_TIERS),
+        under_way=by_label(counts, model, counters.UNDER_WAY, ("placed", "unplaced")),
         transfers=TransferTotals(
             **by_label(counts, model, "transfers", ("completed", "failed")),
             **by_label(counts, model, "transfer", ("bytes", "seconds")),
         ),
-        ttft=HistogramStatus(**tally.histogram_of(counts, model, "ttft")),
-        inter_token=HistogramStatus(**tally.histogram_of(counts, model, "inter_token")),
+        ttft=HistogramStatus(**counters.histogram_of(counts, model, "ttft")),
+        inter_token=HistogramStatus(**counters.histogram_of(counts, model, "inter_token")),
     )

@@ -1,15 +1,15 @@
 import os
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
 from cluster.config import DEFAULT_MODEL, Model
-from cluster.models import resolve_model
+from cluster.planning.models import resolve_model
 from tests.support.databases import Postgres, fresh_sqlite
 from tests.support.kimi import write_tiny_kimi
 from tests.support.models import write_tiny_model
+from tests.support.paths import ROOT
 from tests.support.rig import impatient
 from tests.support.scripted import ScriptedRig, write_agent_kimi
 
@@ -80,7 +80,7 @@ def smolvlm():
 @pytest.fixture(scope="session")
 def shared_kimi():
     """Moonshot's tokenizer, config and test data. They are other people's work, and kept apart."""
-    folder = Path(__file__).parents[2] / "shared" / "kimi"
+    folder = ROOT.parent / "shared" / "kimi"
     if not folder.is_dir():
         pytest.skip("Moonshot's files are not in ../shared/kimi")
     return folder

@@ -22,7 +22,7 @@ from bench.chaos.overload import FACTOR, Round, run_overload
 from bench.chaos.serve import COMMAND
 from bench.chaos.soak import Soak, run_soak
 from bench.chaos.subject import Subject, model_entry
-from bench.launched import launched
+from bench.common.launched import launched
 from cluster.config import DEFAULT_MODEL
 
 _RESUME_SECONDS, _LEAST_THROUGHPUT, _GROWTH = 2, 0.9, 0.01

@@ -18,7 +18,7 @@ from baton.specs import BLOCK_TOKENS
 from bench.chaos.requests import draw_request
 from bench.chaos.serve import FLIP_SWITCH
 from bench.chaos.subject import Subject, Worker
-from bench.load import Sample, Target, send_all
+from bench.common.load import Sample, Target, send_all
 
 _STREAMS = 8
 _FLUSHES = 4

@@ -6,7 +6,7 @@ from typing import Any
 
 from ray import serve
 
-from kvtransfer.agent import Agent
+from kvtransfer.transport.agent import Agent
 
 _SHARE = 0.1  # of reads
 

@@ -9,7 +9,7 @@ from itertools import count
 from bench.chaos.requests import draw_request
 from bench.chaos.resources import mean, watching
 from bench.chaos.subject import DECODE, MAX_RUNNING, Subject
-from bench.load import Sample, Target, send_all, send_at
+from bench.common.load import Sample, Target, send_all, send_at
 
 FACTOR = 10
 _RAMP = 1 / 3  # of a run. It does not count, since prefill then runs ahead to fill the queue

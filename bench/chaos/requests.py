@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from bench.workload import words
+from bench.common.workload import words
 
 _SCHEMA = {
     "type": "object",

@@ -9,7 +9,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from cluster.launch import Launch
+from cluster.planning.launch import Launch
 
 COMMAND = (sys.executable, "-m", "bench.chaos.serve")
 # Two files in the state folder.
@@ -20,7 +20,8 @@ def _run_head() -> None:
     from ray import serve
 
     from bench.chaos.flipping import flipping
-    from cluster import application, head, node
+    from cluster.launcher import head, node
+    from cluster.serve import application
 
     start_first = node.start_node
 
@@ -43,7 +44,7 @@ def _run_head() -> None:
 def _keep_second_node(folder: Path) -> None:
     from ray._private.ray_constants import PROCESS_TYPE_RAYLET
 
-    from cluster.node import join_node
+    from cluster.launcher.node import join_node
 
     while True:
         raylet = join_node().all_processes[PROCESS_TYPE_RAYLET][0].process
@@ -53,7 +54,8 @@ def _keep_second_node(folder: Path) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1] == "serve":
-        from cluster import cli, local
+        from cluster import cli
+        from cluster.launcher import local
 
         local._HEAD_MODULE = COMMAND[-1]
         cli.main()

@@ -7,7 +7,7 @@ from bench.chaos.overload import requests_for
 from bench.chaos.resources import Held, mean, watching
 from bench.chaos.serve import FLIP_SWITCH
 from bench.chaos.subject import Subject
-from bench.load import Target, send_all
+from bench.common.load import Target, send_all
 
 _STREAMS = 8
 _IMPATIENCE_SECONDS = 1

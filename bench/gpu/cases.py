@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from baton.architecture import INT4_GROUP, Experts
+from baton.models.architecture import INT4_GROUP, MoEConfig
 from baton.specs import BLOCK_TOKENS, blocks_for
 from engine.kernels.interface import (
     Batch,
@@ -16,9 +16,9 @@ from engine.kernels.interface import (
     Int4,
     Kernels,
     LatentParts,
+    MoEGate,
     Norm,
     Rope,
-    Router,
     Weight,
     stack,
 )
@@ -84,9 +84,9 @@ def _products(side: Side) -> Iterator[Tensor]:
     yield ops.linear(x, stack([ops.pack(side.weight(24, 40)) for _ in range(3)]))
 
 
-def _routing(side: Side, rule: Experts) -> Iterator[Tensor]:
+def _routing(side: Side, rule: MoEConfig) -> Iterator[Tensor]:
     bias = side.vector(rule.count, -0.5) / 5 if rule.scoring == "sigmoid" else None
-    router = Router(rule, side.ops.pack(side.weight(rule.count, 64)), bias)
+    router = MoEGate(rule, side.ops.pack(side.weight(rule.count, 64)), bias)
     experts, weights = side.ops.route(side.rows(12, 64), router).chunk(2, dim=1)
     yield from (experts.int(), weights)
 
@@ -172,7 +172,7 @@ _RAGGED = (127, 15, 1, 0), (1, 1, 1, 33), (1, 1, 0, 1), (0, 48, 3, 1), (1, 0, 0,
 _SHORT = (63, 16), (1, 1), (1, 0)
 _LONG = (2047, 1, 700), (1, 1, 1), (300, 2, 1), (1, 0, 0)
 _FP8 = torch.float8_e4m3fn
-_RULE = partial(Experts, layers=(), size=1)
+_RULE = partial(MoEConfig, layers=(), size=1)
 
 CASES: dict[str, Case] = {
     "embedding, rotations, norm and gate": _rowwise,

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from baton.hashing import block_hashes
 from baton.messages import Sampling, Submit, Tokens
-from engine.overlap import Overlap
-from engine.plan import Policy
-from engine.pool import BlockPool
-from engine.runner import ModelRunner
-from engine.scheduler import Plan, Scheduler
+from engine.runner.model_runner import ModelRunner
+from engine.runner.overlap import Overlap
+from engine.scheduler.block_pool import BlockPool
+from engine.scheduler.plan import Policy
+from engine.scheduler.scheduler import Plan, Scheduler
 
 _ROOT = bytes(16)
 

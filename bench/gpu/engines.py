@@ -11,8 +11,8 @@ from bench.gpu.shapes import spec_of
 from decode.policy import DecodePolicy
 from engine.kernels.interface import Batch, Kernels
 from engine.kernels.reference import ReferenceKernels
-from engine.models.random_weights import RandomWeights
-from engine.runner import ModelRunner
+from engine.models.loader.random_weights import RandomWeights
+from engine.runner.model_runner import ModelRunner
 
 _POLICY = DecodePolicy(step_tokens=24, max_running=8, max_queued=8)
 _BLOCKS = 40

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from baton.architecture import INT4_GROUP
+from baton.models.architecture import INT4_GROUP
 from bench.gpu.results import Result
 from bench.gpu.timing import Limits, Seconds, device_seconds, normal, wall_seconds
 from engine.kernels.cuda.backend import CudaKernels

@@ -22,9 +22,9 @@ from msgspec.structs import replace
 
 from baton.specs import KVSpec
 from bench.gpu.results import Result, check, figure
-from kvtransfer.agent import Agent
+from kvtransfer.memory.gpu import CudaMemory, DeviceMemory, PinnedMemory
 from kvtransfer.messages import Shard
-from kvtransfer.vram import CudaMemory, DeviceMemory, PinnedMemory
+from kvtransfer.transport.agent import Agent
 
 _SECONDS = 23
 _LLAMA = KVSpec(heads=8, layers=32, pages=2, width=128, dtype="bfloat16")

@@ -18,8 +18,8 @@ from bench.gpu.shapes import LLAMA_8B, spec_of
 from bench.gpu.timing import Limits, Seconds, queued_seconds, wall_seconds
 from decode.policy import DecodePolicy
 from engine.kernels.cuda.backend import CudaKernels
-from engine.plan import Pick, Span
-from engine.runner import ModelRunner
+from engine.runner.model_runner import ModelRunner
+from engine.scheduler.plan import SampleRequest, Span
 from prefill.policy import PrefillPolicy
 
 _SPEC = spec_of(LLAMA_8B)
@@ -68,7 +68,7 @@ def _time_streams(runner: ModelRunner, streams: int, *, overlaps: bool) -> Secon
 
 def _host_time(runner: ModelRunner, overlapped: Seconds) -> Result:
     """The GPU's own time is that of steps which are all queued at once."""
-    blocks, pick = blocks_for(_CONTEXT), Pick(_SAMPLING, 0, _CONTEXT, _CONTEXT, None)
+    blocks, pick = blocks_for(_CONTEXT), SampleRequest(_SAMPLING, 0, _CONTEXT, _CONTEXT, None)
     tables = (range(1 + i * blocks, 1 + (i + 1) * blocks) for i in range(_STREAMS))
     spans = [Span(array("i", [i]), _CONTEXT - 1, array("i", t), pick) for i, t in enumerate(tables)]
     alone = queued_seconds(lambda: runner.draw(spans, runner.start(spans)), 10).median

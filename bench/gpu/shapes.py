@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from baton.families import parse_architecture
+from baton.models.families import parse_architecture
 from baton.specs import DType, ModelSpec, SamplingOptions
 
 LLAMA_8B = {

@@ -9,8 +9,8 @@ from typing import NamedTuple, Self
 import torch
 
 from bench.gpu.results import Result, figure
-from engine.device import Mark
 from engine.kernels.cuda.graphs import cuda_recorder
+from engine.kernels.device import DeviceEvent
 
 Work = Callable[[], object]
 
@@ -54,10 +54,10 @@ def queued_seconds(work: Work, count: int) -> Seconds:
     times, blocker = [], torch.randn(8192, 8192, device="cuda")
     for _ in range(6):
         blocker @ blocker  # some 20 ms, for which the host gets ahead
-        start = Mark(blocker.device)
+        start = DeviceEvent(blocker.device)
         for _ in range(count):
             work()
-        (end := Mark(blocker.device)).wait()
+        (end := DeviceEvent(blocker.device)).wait()
         times.append(end.seconds_since(start) / count)
     return Seconds.of(times[1:])
 

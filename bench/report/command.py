@@ -14,11 +14,11 @@ from rich.table import Table
 from typer import Argument, Option
 
 from baton.errors import SetupError
-from bench.load import Target
+from bench.common.load import Target
 from bench.report.table import headings, rows
 from cluster.config import Model
-from cluster.machine import usable_cores
-from cluster.models import resolve_model
+from cluster.hardware.machine import usable_cores
+from cluster.planning.models import resolve_model
 
 _WORKS = "free", "edit", "prompt", "streams", "agents"
 _NAMED = re.compile(r"(?s)([^=/]+)=(.*)")
@@ -53,7 +53,9 @@ def report(
     ] = None,
 ) -> None:
     """Run fixed workloads against several servers in turn, and write JSON and a page of plots."""
-    from bench.limits import Limits  # these import numpy and matplotlib, which slows every command
+    from bench.common.limits import (
+        Limits,
+    )  # these import numpy and matplotlib, which slows every command
     from bench.report.page import render
     from bench.report.runs import Contest
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple, Self
 
-from bench.figures import GOOD_SHARE, measure
-from bench.load import Sample, seconds_of
+from bench.common.figures import GOOD_SHARE, measure
+from bench.common.load import Sample, seconds_of
 
 SLACK = 5  # times the unloaded medians
 SCALES = {"half": 0.5, "targets": 1, "double": 2}

@@ -10,7 +10,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bench.figures import GOOD_SHARE, percentile
+from bench.common.figures import GOOD_SHARE, percentile
 
 _Level: TypeAlias = dict[str, Any]
 _Reading: TypeAlias = Callable[[_Level], float | None]

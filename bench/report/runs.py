@@ -8,9 +8,9 @@ from typing import Any
 
 from baton.errors import SetupError
 from baton.specs import ModelSpec
-from bench.figures import GOOD_SHARE, Figures, spread
-from bench.limits import Limits, active_bytes, prompt_flops
-from bench.load import Target
+from bench.common.figures import GOOD_SHARE, Figures, spread
+from bench.common.limits import Limits, active_bytes, prompt_flops
+from bench.common.load import Target
 from bench.report import sessions
 from bench.report.goodput import SCALES, Latency, Level, goodput, targets_from
 from bench.report.works import GREEDY, PROMPT_TOKENS, WORKS, checked

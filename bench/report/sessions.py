@@ -8,7 +8,7 @@ import json
 import random
 from dataclasses import replace
 
-from bench.load import Sample, Target, connect, send
+from bench.common.load import Sample, Target, connect, send
 from bench.report.texts import excerpt
 from bench.report.works import SAMPLED, check_reply, checked
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from bench.figures import cell
+from bench.common.figures import cell
 
 _LABELS = {
     "speed": "{title}, tokens/s",

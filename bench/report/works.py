@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from baton.errors import SetupError
-from bench.figures import Figures, measure
-from bench.load import Sample, Target, seconds_of, send_all, succeeded
+from bench.common.figures import Figures, measure
+from bench.common.load import Sample, Target, seconds_of, send_all, succeeded
+from bench.common.workload import words
 from bench.report.texts import edit_prompt
-from bench.workload import words
 
 PROMPT_TOKENS = 2048
 _FEW_TOKENS = 64  # that speculation might give in one step

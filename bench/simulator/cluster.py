@@ -62,14 +62,14 @@ class Cluster:
         self.workers: dict[str, Worker] = {}
         self._links: dict[str, _Link] = {}
         self._next: dict[str, list[Job]] = {}  # for each request that is being served
-        site = Site(profile, Network(self._clock, delay=profile.rates.trip / 4))
+        site = Site(profile, Network(self._clock, delay=profile.rates.seconds_per_read / 4))
         runner = Counting(profile, self._clock, self.requests)
         for index in range(workers):
             name = str(index)
             worker = Worker(name, "prefill" if index < prefill else "decode", site, runner)
             link = _Link(WorkerView(worker.info), self._clock, self._finish)
             self.workers[name], self._links[name] = worker, link
-            worker.obey(link, Resync())
+            worker.handle(link, Resync())
         self.views = [link.view for link in self._links.values()]
 
     def run(self, workload: Workload, rate: float, targets: Targets) -> Outcome:
@@ -108,7 +108,7 @@ class Cluster:
             request=name, tokens=job.tokens, root=ROOT, hashes=job.hashes, max_tokens=output
         )
         for view, order in placement.orders(submit):
-            self.workers[view.id].obey(self._links[view.id], order)
+            self.workers[view.id].handle(self._links[view.id], order)
 
     def _finish(self, request: str) -> None:
         self._placer.finished(self.requests[request].job.output_tokens)

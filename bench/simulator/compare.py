@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from baton.specs import Targets
-from bench.figures import GOOD_SHARE
+from bench.common.figures import GOOD_SHARE
 from bench.simulator.cluster import Cluster, Outcome
 from bench.simulator.jobs import Workload
 from bench.simulator.policies import Policy
@@ -74,9 +74,9 @@ class Trial:
         """Roughly how many requests a second the workers can take, with the best possible cache."""
         rates, jobs, work = self.profile.rates, self.workload.jobs, 0.0
         # The share of a step that the target leaves for streams.
-        useful = max(1 - rates.step / (self.targets.inter_token or math.inf), 0.02)
+        useful = max(1 - rates.seconds_per_step / (self.targets.inter_token or math.inf), 0.02)
         for job in jobs:
-            stream = rates.step_seconds(1, job.prompt_tokens) - rates.step
+            stream = rates.step_seconds(1, job.prompt_tokens) - rates.seconds_per_step
             work += job.output_tokens * stream / useful
             work += rates.prompt_seconds(0, job.prompt_tokens) * (1 - self.workload.ideal_hit_rate)
         return 0.85 * self.workers * len(jobs) / work

@@ -12,7 +12,7 @@ from typing import Any, cast
 from baton.hashing import block_hashes, root_hash
 from baton.messages import Submit
 from baton.specs import Bounds, GroupSpec, ModelSpec, Role, SamplingOptions, Scaling
-from bench.agents import Turn
+from bench.common.agents import Turn
 from bench.simulator.clock import Clock
 from bench.simulator.cluster import meets_targets
 from bench.simulator.jobs import OUTPUT_TOKEN, Job, simulated_output
@@ -20,12 +20,12 @@ from bench.simulator.network import Network
 from bench.simulator.profiles import Profile
 from bench.simulator.runners import Counting, Progress
 from bench.simulator.worker import FINGERPRINT, Site
-from bench.simulator.world import GROUPS, Router, World
-from cluster.scaling import ScalingPolicy
+from bench.simulator.world import GROUPS, SimulatedRouter, World
+from cluster.serve.scaling import ScalingPolicy
 from router.chat.replies.reader import Reader
 from router.dispatch.pressure import pressures
-from router.dispatch.ticket import Ticket
-from router.lifecycle import Lifecycle
+from router.dispatch.request_state import RequestState
+from router.dispatch.token_log import TokenLog
 
 _ROLES: dict[str, Role] = {"prefill": "prefill", "decode": "decode"}
 _REPORT_SECONDS = 0.5
@@ -68,9 +68,11 @@ class Elastic:
         self._requests: dict[str, Progress] = {}
         self._good = self._failed = 0
         self._chats: dict[str, Callable[[], None]] = {}  # what follows each open request
-        site = Site(profile, Network(self._clock, profile.rates.trip / 4), has_heartbeats=True)
+        site = Site(
+            profile, Network(self._clock, profile.rates.seconds_per_read / 4), has_heartbeats=True
+        )
         self._world = World(site, partial(Counting, profile, self._clock, self._requests))
-        self._router = Router("router", self._world, self._ended)
+        self._router = SimulatedRouter("router", self._world, self._ended)
         self._counts = {role: [(0.0, bounds.min)] for role, bounds in scenario.bounds.items()}
         self._starting: dict[Role, list[float]] = {role: [] for role in scenario.bounds}
         self._worker_seconds, self._numbers = 0.0, count()
@@ -126,8 +128,8 @@ class Elastic:
         self._requests[name] = Progress(job, self._clock.now)
         self._chats[name] = partial(self._pause, session, history, turns[1:])
         submit = Submit(request=name, tokens=tokens, root=b"", hashes=[], max_tokens=output)
-        ticket = Ticket(
-            lifecycle=Lifecycle(submit, [Reader(lambda token: b"")]),
+        ticket = RequestState(
+            lifecycle=TokenLog(submit, [Reader(lambda token: b"")]),
             rules=self._router.rules,
             account="",
             groups=GROUPS,
@@ -135,7 +137,7 @@ class Elastic:
         )
         self._router.begin(ticket)
 
-    def _ended(self, ticket: Ticket) -> None:
+    def _ended(self, ticket: RequestState) -> None:
         progress, profile = self._requests[ticket.id], self._scenario.profile
         if ticket.lifecycle.error:
             self._failed += 1

@@ -7,7 +7,7 @@ from baton.messages import Peer
 from baton.rates import Rates
 from bench.simulator.network import End, Network, Process
 from bench.simulator.runners import Runner
-from engine.scheduler import Scheduler
+from engine.scheduler.scheduler import Scheduler
 from kvtransfer.leases import Leases
 from kvtransfer.messages import Close, Confirm, Confirmed, Expired, Grant, Open, Renew, ToHolder
 from kvtransfer.pulls import Pulls, Read
@@ -64,7 +64,10 @@ class Exchange:
                 if link := self._holders.get(holder):
                     link.send(message)
             for read in pulls.reads:
-                seconds = self._rates.trip + len(read.local) * self._rates.link
+                seconds = (
+                    self._rates.seconds_per_read
+                    + len(read.local) * self._rates.seconds_per_peer_block
+                )
                 self._free_at = max(self._free_at, now) + seconds
                 self._clock.at(self._free_at + self._network.lateness(), self._land, read, now)
             self.failures += [reason for _, reason in pulls.failures]

@@ -14,12 +14,12 @@ from bench.simulator.network import Network, Process
 from bench.simulator.profiles import PROFILES
 from bench.simulator.runners import VOCABULARY, Exact, undisturbed
 from bench.simulator.worker import Site, Worker
-from bench.simulator.world import GROUPS, Router, World
+from bench.simulator.world import GROUPS, SimulatedRouter, World
 from router.chat.replies.reader import Reader
 from router.chat.text import TextStream
-from router.dispatch.ticket import Ticket
+from router.dispatch.request_state import RequestState
+from router.dispatch.token_log import TokenLog
 from router.errors import Problem, WorkerLost
-from router.lifecycle import Lifecycle
 
 _SECONDS = 20  # in which requests and faults come
 _LONGEST_FAULT, _SETTLING_SECONDS = 30, 600
@@ -56,7 +56,7 @@ class _Run:
             self._world.start(role)
         self._numbers, self._log = count(), blake3()
         self._routers = [self._new_router() for _ in range(draw.randint(1, 2))]
-        self._open: dict[str, Ticket] = {}
+        self._open: dict[str, RequestState] = {}
         self._prompts = [self._tokens(draw.randint(0, 120)) for _ in range(3)]
         for _ in range(draw.randint(10, 40)):
             self._clock.at(draw.uniform(1, _SECONDS), self._arrive)
@@ -77,8 +77,8 @@ class _Run:
         for worker in self._world.workers:
             verdict.counts.update(f"transfer: {reason}" for reason in worker.exchange.failures)
 
-    def _new_router(self) -> Router:
-        return Router(f"router-{next(self._numbers)}", self._world, self._ended)
+    def _new_router(self) -> SimulatedRouter:
+        return SimulatedRouter(f"router-{next(self._numbers)}", self._world, self._ended)
 
     def _tokens(self, length: int) -> list[int]:
         return self._draw.choices(range(VOCABULARY), k=length)
@@ -103,8 +103,8 @@ class _Run:
         )
         stops = [_STOP] if submit.sampling.seed % 3 == 0 else []
         readers = [Reader(_piece, TextStream(stops)) for _ in range(submit.choices)]
-        self._open[submit.request] = ticket = Ticket(
-            lifecycle=Lifecycle(submit, readers),
+        self._open[submit.request] = ticket = RequestState(
+            lifecycle=TokenLog(submit, readers),
             rules=router.rules,
             account="",
             groups=GROUPS,
@@ -114,7 +114,7 @@ class _Run:
         if draw.random() < 0.1:
             router.process.after(draw.expovariate(1), router.hang_up, submit.request)
 
-    def _ended(self, ticket: Ticket) -> None:
+    def _ended(self, ticket: RequestState) -> None:
         lifecycle, problems = ticket.lifecycle, self.verdict.problems
         error = lifecycle.error
         outcome = f"HTTP {error.problem.status}" if error else lifecycle.outcome
@@ -223,7 +223,7 @@ def _site(draw: random.Random) -> Site:
     return Site(profile, network, transfer_timeout=5, max_queued=16, has_heartbeats=True)
 
 
-def _may_fail(ticket: Ticket) -> bool:
+def _may_fail(ticket: RequestState) -> bool:
     """The queue tries a background item again, and a client a request that was never taken."""
     error = ticket.lifecycle.error
     if ticket.is_background:
@@ -233,7 +233,7 @@ def _may_fail(ticket: Ticket) -> bool:
     return error is not None and error.problem is Problem.BUSY and not ticket.lifecycle.accepted
 
 
-def _has_right_text(lifecycle: Lifecycle) -> bool:
+def _has_right_text(lifecycle: TokenLog) -> bool:
     submit, is_whole = lifecycle.submit, lifecycle.outcome == "completed"
     sent, seed = (
         {delta.choice: delta.text for delta in lifecycle.take_deltas()},

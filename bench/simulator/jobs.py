@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from baton.errors import SetupError
 from baton.hashing import block_hashes
-from bench.agents import Agents
+from bench.common.agents import Agents
 
 ROOT = bytes(16)
 OUTPUT_TOKEN = -1  # all that a simulated model says

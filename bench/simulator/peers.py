@@ -13,8 +13,8 @@ from baton.rates import Tier
 from baton.specs import BLOCK_TOKENS, Targets, blocks_for
 from bench.simulator.profiles import Profile
 from bench.simulator.worker import FINGERPRINT
-from router.placement.chain import Chain
 from router.placement.plans import Demand, Placement, Supply
+from router.placement.prefix import Prefix
 from router.placement.view import WorkerView
 
 
@@ -28,7 +28,7 @@ class Peer(ABC):
 
     def place(self, demand: Demand, workers: Sequence[WorkerView], now: float) -> Placement | None:
         workers = [w for w in workers if blocks_for(demand.tokens) <= w.info.blocks_total]
-        chain = Chain(demand.hashes[FINGERPRINT], reusable_blocks(demand.tokens))
+        chain = Prefix(demand.hashes[FINGERPRINT], reusable_blocks(demand.tokens))
         self.tiers = {w: {t: chain.held(held) for t, held in w.held.items()} for w in workers}
         self.hits = {worker: max(tiers.values()) for worker, tiers in self.tiers.items()}
         self.demand, self.chain = demand, chain
@@ -163,7 +163,7 @@ class Mooncake(Peer):
 
     def _step(self, worker: WorkerView) -> float:
         work, rates = worker.expected(), self._rates
-        return rates.step_seconds(work.streams + 1, work.context_tokens + self.demand.tokens)
+        return rates.step_seconds(work.decodes + 1, work.context_tokens + self.demand.tokens)
 
     def _ttft(self, worker: WorkerView) -> float:
         work, rates, own, best = (
@@ -175,7 +175,7 @@ class Mooncake(Peer):
         blocks = best if best > self.threshold * own else own
         queue = rates.work_seconds(work.queued_tokens, work.queued_pairs)
         prefill = rates.prompt_seconds(blocks * BLOCK_TOKENS, self.demand.tokens)
-        return (blocks - own) * rates.link + queue + prefill
+        return (blocks - own) * rates.seconds_per_peer_block + queue + prefill
 
     def __post_init__(self) -> None:
         self._rates = self.profile.grained_rates

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from bench.figures import GOOD_SHARE
+from bench.common.figures import GOOD_SHARE
 
 
 def plot(results: dict[str, dict[str, Any]], title: str, path: Path) -> None:

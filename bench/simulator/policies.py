@@ -41,7 +41,11 @@ class Baton:
 
     def _blinkered(self, worker: WorkerView) -> WorkerView:
         rates = worker.load.rates
-        rates = rates if self.sees_context else replace(rates, pair=0, context=0)
+        rates = (
+            rates
+            if self.sees_context
+            else replace(rates, seconds_per_pair=0, seconds_per_context_token=0)
+        )
         seen = WorkerView(worker.info, replace(worker.load, rates=rates), worker.held)
         seen.measured_at = worker.measured_at
         seen.promised = worker.promised if self.sees_promises else seen.promised

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from baton.rates import Rates
 from baton.specs import BLOCK_TOKENS, Targets
-from bench.agents import Agents
+from bench.common.agents import Agents
 
 _UNLOADED = 5  # a long prompt may take this many times what it would on an idle worker
 
@@ -35,9 +35,15 @@ class Profile:
 
     @property
     def grained_rates(self) -> Rates:
-        rates, names = self.rates, ("context", "token", "link", "host", "disk")
-        scaled = {name: getattr(rates, name) * self.grain for name in names}
-        return replace(rates, pair=rates.pair * self.grain**2, **scaled)
+        rates, names = (
+            self.rates,
+            ("context_token", "token", "peer_block", "host_block", "disk_block"),
+        )
+        scaled = {
+            name: getattr(rates, name) * self.grain
+            for name in (f"seconds_per_{unit}" for unit in names)
+        }
+        return replace(rates, seconds_per_pair=rates.seconds_per_pair * self.grain**2, **scaled)
 
     def ttft_allowed(self, targets: Targets, unloaded: float) -> float:
         """Targets that are a multiple of this profile's scale a long prompt's allowance too."""
@@ -54,15 +60,15 @@ PROFILES = {
     "kimi-h200": Profile(
         label="Kimi K2.5 on workers of 8 H200, modelled from published figures",
         rates=Rates(
-            step=0.012,
-            stream=1e-4,
-            context=8e-9,
-            token=1 / 56_000,
-            pair=7.8e-10,
-            trip=0.002,
-            link=_KIMI_BLOCK_BYTES / 87e9,
-            host=_KIMI_BLOCK_BYTES / 49e9,
-            disk=_KIMI_BLOCK_BYTES / 6e9,
+            seconds_per_step=0.012,
+            seconds_per_decode=1e-4,
+            seconds_per_context_token=8e-9,
+            seconds_per_token=1 / 56_000,
+            seconds_per_pair=7.8e-10,
+            seconds_per_read=0.002,
+            seconds_per_peer_block=_KIMI_BLOCK_BYTES / 87e9,
+            seconds_per_host_block=_KIMI_BLOCK_BYTES / 49e9,
+            seconds_per_disk_block=_KIMI_BLOCK_BYTES / 6e9,
         ),
         pool_tokens=1_370_000,
         host_tokens=8_000_000,
@@ -78,7 +84,15 @@ PROFILES = {
     "smollm-cpu": Profile(
         label="SmolLM2-135M on workers of one Skylake core at 2 GHz, measured",
         rates=Rates(
-            0.0338, 2.03e-3, 2.42e-6, 3.68e-3, 9.09e-7, 2.5e-3, 3.47e-4, host=1e-4, disk=4e-4
+            0.0338,
+            2.03e-3,
+            2.42e-6,
+            3.68e-3,
+            9.09e-7,
+            2.5e-3,
+            3.47e-4,
+            seconds_per_host_block=1e-4,
+            seconds_per_disk_block=4e-4,
         ),
         pool_tokens=2560,
         max_running=64,

@@ -9,10 +9,10 @@ from baton.specs import BLOCK_TOKENS
 from bench.simulator.clock import Clock
 from bench.simulator.jobs import OUTPUT_TOKEN, Job
 from bench.simulator.profiles import Profile
-from engine.plan import Sampled, Span
-from engine.sequence import Sequence
-from engine.tiers import Move
-from router.lifecycle import request_of
+from engine.scheduler.offload import Move
+from engine.scheduler.plan import Sampled, Span
+from engine.scheduler.sequence import Sequence
+from router.dispatch.token_log import request_of
 
 VOCABULARY = 26
 _Block = tuple[int, ...]

@@ -12,14 +12,14 @@ from bench.simulator.network import Network, Process
 from bench.simulator.profiles import Profile
 from bench.simulator.runners import Runner, is_stream
 from decode.policy import DecodePolicy
-from engine.calibration import Calibration
-from engine.desk import Desk
-from engine.plan import Policy
-from engine.pool import BlockPool
-from engine.reporter import Router
-from engine.scheduler import TICK_SECONDS, Plan, Scheduler
-from engine.spare import Spare
-from engine.tiers import Move, Tiers
+from engine.scheduler.background import BackgroundBudget
+from engine.scheduler.block_pool import BlockPool
+from engine.scheduler.calibration import Calibration
+from engine.scheduler.offload import Move, OffloadManager
+from engine.scheduler.plan import Policy
+from engine.scheduler.scheduler import TICK_SECONDS, Plan, Scheduler
+from engine.worker.commands import CommandHandler
+from engine.worker.reporter import RouterLink
 from prefill.policy import PrefillPolicy
 
 FINGERPRINT = b"simulated"
@@ -58,7 +58,10 @@ class Worker:
         tiers = {tier: BlockPool(profile.blocks(size)) for tier, size in sizes.items() if size}
         pool, policy = BlockPool(profile.blocks(profile.pool_tokens)), _policy(role, site)
         self.calibration = Calibration(Rates(*(r * _FIRST_ERROR for r in astuple(self._rates))))
-        self.tiers, spare = Tiers(pool, tiers, self.calibration), Spare(self.calibration)
+        self.tiers, spare = (
+            OffloadManager(pool, tiers, self.calibration),
+            BackgroundBudget(self.calibration),
+        )
         self.scheduler = Scheduler(pool, policy, self.tiers, spare)
         self.exchange = site.exchanges[name] = Exchange(
             self.process,
@@ -71,7 +74,7 @@ class Worker:
             on_change=self._changed,
             on_read=self.calibration.fetched,
         )
-        self.desk = Desk(self.scheduler, tiers, spare, self.exchange, self.load)
+        self.commands = CommandHandler(self.scheduler, tiers, spare, self.exchange, self.load)
         self._is_stepping = self._is_ticking = False
         self._free_at: dict[tuple[Tier, bool], float] = {}  # of each way to each tier
         step = profile.decode_step if role == "decode" else profile.prefill_step
@@ -98,12 +101,12 @@ class Worker:
         load.rates, load.prompt_steps = self.calibration.rates, self.calibration.prompt_steps
         return load
 
-    def obey(self, router: Router, command: Command) -> None:
-        self.desk.obey(router, command)
+    def handle(self, router: RouterLink, command: Command) -> None:
+        self.commands.handle(router, command)
         self._changed()
 
-    def leave(self, router: Router) -> None:
-        self.desk.leave(router)
+    def leave(self, router: RouterLink) -> None:
+        self.commands.leave(router)
         self._changed()
 
     def _changed(self) -> None:
@@ -113,7 +116,7 @@ class Worker:
             for fetch in plan.fetches:
                 pulls.reserved(fetch.request, fetch.first, fetch.blocks, self._clock.now)
             self._transfer()
-            self.desk.report()
+            self.commands.report()
             if plan.spans:
                 self._start(plan)
             elif not plan.fetches:
@@ -126,8 +129,8 @@ class Worker:
     def _tick(self) -> None:
         self._is_ticking = False
         if self._site.has_heartbeats or not self._is_stepping:
-            self.desk.tick()
-        if self.desk.is_drained:
+            self.commands.tick()
+        if self.commands.is_drained:
             self.process.kill()
         else:
             self._changed()
@@ -146,7 +149,7 @@ class Worker:
         seconds = steps * rates.step_seconds(streams, context)
         seconds += rates.work_seconds(tokens, attended)
         amounts = {"stream": streams * steps, "context": context * steps, "pair": attended}
-        self.calibration.learn(seconds, step=steps, token=tokens, **amounts)
+        self.calibration.learn(seconds, seconds_per_step=steps, seconds_per_token=tokens, **amounts)
         self.calibration.prompt_steps += tokens > 0
         self._is_stepping = True
         self.process.after(seconds, self._end_step, plan)
@@ -164,7 +167,9 @@ class Worker:
         while self.tiers.moves:
             move, now = self.tiers.moves.pop(0), self._clock.now
             way = move.tier, move.is_load
-            work = self._rates.trip + len(move.copied) * getattr(self._rates, move.tier)
+            work = self._rates.seconds_per_read + len(move.copied) * self._rates.seconds_per_block(
+                move.tier
+            )
             self._free_at[way] = max(self._free_at.get(way, now), now) + work
             seconds = self._free_at[way] - now
             self.process.after(seconds, self._end_move, move, seconds)

@@ -10,7 +10,7 @@ from bench.simulator.network import End, Process
 from bench.simulator.runners import Runner
 from bench.simulator.worker import Site, Worker
 from router.dispatch.dispatcher import TICK_SECONDS, Dispatcher
-from router.dispatch.ticket import Rules, Ticket
+from router.dispatch.request_state import ModelRouting, RequestState
 from router.placement.cost import CostModel
 from router.placement.view import WorkerView
 
@@ -36,23 +36,23 @@ class World:
     def drain(self, worker: Worker) -> None:
         """It has no deadline here, so that a drain that never ends shows."""
         self.draining.add(worker)
-        worker.process.run(worker.desk.drain, ())
+        worker.process.run(worker.commands.drain, ())
 
 
-class Router:
-    """As `router.fleet.Fleet`. `on_end` is called for each request that ends."""
+class SimulatedRouter:
+    """As `router.fleet.fleet.Fleet`. `on_end` is called for each request that ends."""
 
-    def __init__(self, name: str, world: World, on_end: Callable[[Ticket], None]) -> None:
+    def __init__(self, name: str, world: World, on_end: Callable[[RequestState], None]) -> None:
         self._world, self._clock, self._on_end = world, world.clock, on_end
         self.process, self.dispatcher = Process(name, world.clock), Dispatcher(name)
         most = world.site.profile.max_running + world.site.max_queued
-        self.rules = Rules("", "", CostModel(world.site.profile.targets), Failover(), most)
+        self.rules = ModelRouting("", "", CostModel(world.site.profile.targets), Failover(), most)
         self.dispatcher.rules[""] = self.rules
         self._links: dict[str, End] = {}
         self._unlisted: dict[str, float] = {}  # and until when
         self._tick()
 
-    def begin(self, ticket: Ticket) -> None:
+    def begin(self, ticket: RequestState) -> None:
         self.dispatcher.start(ticket, self._clock.now)
         self._flush()
 
@@ -76,7 +76,7 @@ class Router:
         view = WorkerView(worker.info)
         ours, theirs = self._world.site.network.connect(self.process, worker.process)
         ours.on_message, ours.on_close = partial(self._hear, view), partial(self._lose, view)
-        theirs.on_message = partial(worker.obey, theirs)
+        theirs.on_message = partial(worker.handle, theirs)
         theirs.on_close = partial(worker.leave, theirs)
         self._links[view.id] = ours
         ours.send(Resync())

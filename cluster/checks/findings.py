@@ -8,8 +8,8 @@ from msgspec import Struct
 from rich.console import Console
 from rich.text import Text
 
-from cluster.commands.output import show_json
-from cluster.commands.terminal import inert
+from cluster.output.printing import show_json
+from cluster.output.terminal import inert
 
 Outcome = Literal["pass", "warn", "fail", "skip"]
 

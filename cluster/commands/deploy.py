@@ -14,15 +14,16 @@ from typer import Argument, Option
 
 from baton.errors import SetupError
 from baton.protocol import PROTOCOL_VERSION
-from cluster import display
-from cluster.attach import attached, running_address
 from cluster.commands.options import LaunchFile, StateDir, Waits
 from cluster.config import Config, load_config
-from cluster.launch import Deploy, Launch, Report
-from cluster.local import fixed_settings, socket_link
-from cluster.planning import plan_cluster
-from cluster.remote import run_on_head
-from cluster.settings import prepare_database, router_settings
+from cluster.launcher.attach import attached, running_address
+from cluster.launcher.local import fixed_settings, socket_link
+from cluster.launcher.remote import run_on_head
+from cluster.launcher.settings import prepare_database, router_settings
+from cluster.output import display
+from cluster.output.display import Report
+from cluster.planning.launch import Deploy, Launch
+from cluster.planning.planner import plan_cluster
 
 
 def deploy(
@@ -55,7 +56,7 @@ def deploy(
         _roll_local(link, config, restart=restart, allow_downtime=allow_downtime)
         return display.say(f"Deployed after {time.monotonic() - began:.0f} s.")
     with attached(address) as head:
-        from cluster.head_deploy import deploy_from  # with it comes Ray, which had to wait
+        from cluster.launcher.head_deploy import deploy_from  # with it comes Ray, which had to wait
 
         url = deploy_from(head, config, restart=restart, allows_downtime=allow_downtime, waits=wait)
     return display.say(f"Deployed after {time.monotonic() - began:.0f} s. It answers at {url}.")

@@ -6,16 +6,16 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from cluster.checks import resources
-from cluster.checks.compute import check_cpu_kernels, check_gpus
-from cluster.checks.fabric import check_fabric
+from cluster.checks.doctor import resources
+from cluster.checks.doctor.compute import check_cpu_kernels, check_gpus
+from cluster.checks.doctor.fabric import check_fabric
+from cluster.checks.doctor.links import check_links
 from cluster.checks.findings import Finding, report
-from cluster.checks.links import check_links
 from cluster.checks.subject import Caller
 from cluster.commands.options import ApiKey, AsJson
 from cluster.config import Config, load_config
-from cluster.devices import usable_gpus
-from cluster.gpus import survey_gpus
+from cluster.hardware.gpus import survey_gpus
+from cluster.planning.devices import usable_gpus
 
 _REQUEST_SECONDS = 300
 

@@ -5,13 +5,13 @@ from typing import Annotated
 
 from typer import Argument
 
-from cluster import display
-from cluster.attach import attached, await_nodes, live_nodes, running_address
 from cluster.commands.options import LaunchFile, Waits
 from cluster.config import load_config
-from cluster.models import resolve_model
-from cluster.planning import plan_for_nodes
-from cluster.remote import run_on_head
+from cluster.launcher.attach import attached, await_nodes, live_nodes, running_address
+from cluster.launcher.remote import run_on_head
+from cluster.output import display
+from cluster.planning.models import resolve_model
+from cluster.planning.planner import plan_for_nodes
 
 
 def fetch(
@@ -28,7 +28,9 @@ def fetch(
             display.say(f"{model.title} is in {resolve_model(model).folder}.")
         return None
     with attached(address):
-        from cluster.downloads import fetch_on_nodes  # with it comes Ray, which had to wait
+        from cluster.launcher.downloads import (
+            fetch_on_nodes,
+        )  # with it comes Ray, which had to wait
 
         if wait:
             await_nodes()

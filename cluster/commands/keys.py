@@ -10,8 +10,8 @@ from typer import Argument, Option
 from baton.errors import SetupError
 from baton.specs import AccountName
 from cluster.commands.options import AsJson, ClusterFile, Location, StateDir, opened
-from cluster.commands.output import note, show_json, show_table
-from router.accounts.gate import POLL_SECONDS
+from cluster.output.printing import note, show_json, show_table
+from router.accounts.authenticator import POLL_SECONDS
 from router.accounts.keys import Key, create_key, id_of, list_keys, revoke_key
 from router.batch.outbox import timestamp
 

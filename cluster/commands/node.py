@@ -9,13 +9,14 @@ from typing import Annotated, NoReturn
 from typer import Argument, Option
 
 from baton.errors import SetupError
-from cluster import display, network
 from cluster.config import NODES_PATTERN, Config, Model
-from cluster.devices import choose_devices
-from cluster.environment import launched_labels, node_environment
-from cluster.machine import free_memory, usable_cores
-from cluster.nodes import NAME_LABEL, Node
-from cluster.sizing import show_size
+from cluster.config.sizes import show_size
+from cluster.hardware import network
+from cluster.hardware.machine import free_memory, usable_cores
+from cluster.hardware.nodes import NAME_LABEL, Node
+from cluster.launcher.environment import launched_labels, node_environment
+from cluster.output import display
+from cluster.planning.devices import choose_devices
 
 
 def node(

@@ -9,8 +9,8 @@ from typing import Annotated
 from typer import Option
 
 from baton.errors import SetupError
-from cluster.commands.output import note
 from cluster.config import Config, load_config
+from cluster.output.printing import note
 from router.store.database import Database, Unavailable, is_postgres
 from router.store.migrate import open_database
 

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
-from cluster.file.reference import reference_page
-from cluster.file.schema import json_schema
+from cluster.config.reference import reference_page
+from cluster.config.schema import json_schema
 
 
 def schema(

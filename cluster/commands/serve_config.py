@@ -8,7 +8,7 @@ from typer import Argument
 
 from baton.errors import SetupError
 from cluster.config import load_config
-from cluster.launch import APPLICATION
+from cluster.planning.launch import APPLICATION
 
 
 def serve_config(file: Annotated[Path, Argument(help="A cluster file.")]) -> None:

@@ -14,8 +14,8 @@ from baton.names import find_model
 from cluster.client import Client, account_path
 from cluster.commands.keys import check_account
 from cluster.commands.options import ApiKey, AsJson, ClusterFile, Location, StateDir, opened
-from cluster.commands.output import show_bytes, show_json, show_table
 from cluster.config import load_config
+from cluster.output.printing import show_bytes, show_json, show_table
 from router.accounts.report import Report, Sums, UsageQuery, as_csv, billed_models, read_report
 
 _TITLES = (

@@ -7,15 +7,15 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from baton.errors import SetupError
-from cluster.checks.answers import check_answers, check_reasoning
 from cluster.checks.findings import Finding, quoted, report
-from cluster.checks.formats import check_structure, check_tools
-from cluster.checks.images import check_images
-from cluster.checks.recall import SHORTEST, check_recall
-from cluster.checks.reuse import check_cache, check_remote_prefill
 from cluster.checks.subject import Caller, Subject, find_subjects
+from cluster.checks.verify.answers import check_answers, check_reasoning
+from cluster.checks.verify.formats import check_structure, check_tools
+from cluster.checks.verify.images import check_images
+from cluster.checks.verify.recall import SHORTEST, check_recall
+from cluster.checks.verify.reuse import check_cache, check_remote_prefill
 from cluster.commands.options import ApiKey, AsJson
-from cluster.commands.output import note
+from cluster.output.printing import note
 
 _Check = Callable[[Subject], Iterator[Finding]]
 

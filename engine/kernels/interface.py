@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from baton.architecture import INT8_GROUP, Experts
+from baton.models.architecture import INT8_GROUP, MoEConfig
 
 # One layer's view of the pool: [block, KV head, K|V, token, width]. The order of the elements
 # inside one [token, width] page is the back end's own, and `Kernels.kv_format` names it.
@@ -149,8 +149,8 @@ def stack(matrices: Sequence[Matrix], first: int = 0, among: int = 0) -> Matrix:
     )
 
 
-class Router(NamedTuple):
-    rule: Experts
+class MoEGate(NamedTuple):
+    rule: MoEConfig
     gate: Matrix
     bias: Tensor | None  # float32; sigmoid scoring has one, and softmax has none
 
@@ -229,7 +229,7 @@ class Kernels(Protocol):
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """silu(gate(x)) * up(x)."""
 
-    def route(self, x: Tensor, router: Router) -> Tensor:
+    def route(self, x: Tensor, router: MoEGate) -> Tensor:
         """For each row, its chosen experts in rising order and then their weights, as floats.
 
         A row of zeros, which no expert would change, may choose -1 for each.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
-from baton.architecture import INT4_GROUP
+from baton.models.architecture import INT4_GROUP
 from baton.specs import BLOCK_TOKENS
 from engine.kernels.interface import (
     Batch,
@@ -17,9 +17,9 @@ from engine.kernels.interface import (
     LatentParts,
     LayerKV,
     Matrix,
+    MoEGate,
     Norm,
     Rope,
-    Router,
     Weight,
 )
 
@@ -63,7 +63,7 @@ class ReferenceKernels:
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return _gate(self.linear(x, matrix))
 
-    def route(self, x: Tensor, router: Router) -> Tensor:
+    def route(self, x: Tensor, router: MoEGate) -> Tensor:
         rule, logits = router.rule, self.linear(x, router.gate)
         scores = logits.softmax(1) if router.bias is None else logits.sigmoid()
         merits = logits if router.bias is None else scores + router.bias

@@ -7,7 +7,7 @@ spelled out under a fixed label here: renaming or adding a field elsewhere chang
 from blake3 import blake3
 from msgspec import msgpack
 
-from baton.architecture import Architecture, Experts, Latent, RopeConfig, Vision
+from baton.models.architecture import Architecture, MLAConfig, MoEConfig, RopeConfig, VisionConfig
 from baton.specs import ModelSpec
 
 FORMAT = 0  # Raise it when the same model and tokens would give different KV.
@@ -84,7 +84,7 @@ def _rope(rope: RopeConfig) -> dict[str, object]:
     }
 
 
-def _mla(mla: Latent) -> dict[str, object]:
+def _mla(mla: MLAConfig) -> dict[str, object]:
     return {
         "rank": mla.rank,
         "query_rank": mla.query_rank,
@@ -95,7 +95,7 @@ def _mla(mla: Latent) -> dict[str, object]:
     }
 
 
-def _moe(moe: Experts) -> dict[str, object]:
+def _moe(moe: MoEConfig) -> dict[str, object]:
     return {
         "layers": moe.layers,
         "count": moe.count,
@@ -111,7 +111,7 @@ def _moe(moe: Experts) -> dict[str, object]:
     }
 
 
-def _vision(vision: Vision) -> dict[str, object]:
+def _vision(vision: VisionConfig) -> dict[str, object]:
     return {
         "kind": vision.kind,
         "token": vision.token,

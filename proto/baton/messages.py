@@ -123,7 +123,7 @@ class Submit(Struct, tag=True, kw_only=True):
     is_background: bool = False  # it gets only the time and memory that others leave
 
     @property
-    def party(self) -> tuple[bytes, bool]:
+    def tenant(self) -> tuple[bytes, bool]:
         """Those of one party share its turns and its part of a queue."""
         return self.owner or self.root, self.is_background
 
@@ -211,7 +211,7 @@ class Fetched(Notice):
     failure: str | None
 
 
-class Filled(Notice):
+class Prefilled(Notice):
     """A request that only fills the cache has all its blocks."""
 
 
@@ -263,7 +263,7 @@ class Load(Struct, array_like=True):
     queued_prompts: int = 0  # that this worker has yet to compute, beyond a short tail
     queued_tokens: int = 0  # of prompts, tails included
     queued_pairs: int = 0  # that they bring to attention
-    streams: int = 0  # sequences that generate, or will
+    decodes: int = 0  # sequences that generate, or will
     context_tokens: int = 0  # of those
     blocks_in_use: int = 0
     blocks_cached: int = 0
@@ -290,7 +290,7 @@ class Load(Struct, array_like=True):
         return self.blocks_in_use - (self.background.blocks_in_use if self.background else 0)
 
 
-class Cached(Struct, array_like=True):
+class CachedPrefix(Struct, array_like=True):
     """A chain of blocks that is worth copying to another worker."""
 
     root: bytes
@@ -301,7 +301,9 @@ class Cached(Struct, array_like=True):
 class Frame(Struct, array_like=True):
     """All that a worker has to tell one router after a step. It is also the heartbeat."""
 
-    notices: list[Accepted | Refused | Failed | Started | Fetched | Filled | Tokens]
+    notices: list[Accepted | Refused | Failed | Started | Fetched | Prefilled | Tokens]
     events: KVEvents | None
     load: Load
-    hot: list[Cached] = []  # what a draining worker would like to hand over, the hottest first
+    hot: list[
+        CachedPrefix
+    ] = []  # what a draining worker would like to hand over, the hottest first

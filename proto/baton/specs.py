@@ -8,8 +8,8 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from baton.about import about, takes
-from baton.architecture import Architecture
-from baton.layout import Layout
+from baton.models.architecture import Architecture
+from baton.models.layout import Layout
 
 BLOCK_TOKENS = 16
 IMAGE_CACHE_BYTES = 256 << 20  # of encoded images, on each worker

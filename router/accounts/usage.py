@@ -12,7 +12,7 @@ from typing import Any, Literal
 from sqlalchemy import Connection, insert, select
 
 from baton.specs import ModelSpec, Price
-from router.lifecycle import Lifecycle, Outcome
+from router.dispatch.token_log import Outcome, TokenLog
 from router.request import Caller, Usage
 from router.store.database import Database, Unavailable, add_to
 from router.store.tables import PRICES, TOKENS, daily_usage, usage
@@ -39,7 +39,7 @@ class Entry:
         return datetime.fromtimestamp(self.time, UTC).date().isoformat()
 
 
-def entry_for(lifecycle: Lifecycle, model: ModelSpec, caller: Caller, now: float) -> Entry:
+def entry_for(lifecycle: TokenLog, model: ModelSpec, caller: Caller, now: float) -> Entry:
     """What the cluster itself failed at is counted, and costs nothing."""
     submit, error = lifecycle.submit, lifecycle.error
     price = None if error and error.problem.status >= 500 else model.price

@@ -9,9 +9,9 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from router.accounts.report import Report, UsageQuery, as_csv, read_report
-from router.api.delivery import json_response
-from router.api.intake import read_query
-from router.api.workers.replies import envelope
+from router.api.http.delivery import json_response
+from router.api.http.parsing import read_query
+from router.api.workers_ai.replies import envelope
 from router.batch.submissions import batch_bytes, batch_items
 from router.errors import Problem, RequestError
 from router.service import Service

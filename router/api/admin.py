@@ -9,8 +9,8 @@ from starlette.routing import Route
 
 from router.accounts.report import UsageQuery
 from router.api.accounts import usage_response
-from router.api.delivery import json_response
-from router.api.intake import parse, read_bytes, read_query
+from router.api.http.delivery import json_response
+from router.api.http.parsing import parse, read_bytes, read_query
 from router.batch.controls import Changes, Controls
 from router.errors import Problem, RequestError
 from router.service import Service
@@ -38,7 +38,7 @@ class Admin:
 
     async def metrics(self, http: HttpRequest) -> Response:
         observer = self._service.observer
-        if not await observer.census.refresh():  # older totals would be taken for a reset
+        if not await observer.cluster_metrics.refresh():  # older totals would be taken for a reset
             raise RequestError(
                 Problem.NO_HEAD, "Ray's head, which has the totals, does not answer."
             )
@@ -46,7 +46,7 @@ class Admin:
         return Response(text, media_type=prometheus.CONTENT_TYPE)
 
     async def status(self, http: HttpRequest) -> Response:
-        await self._service.observer.census.refresh()
+        await self._service.observer.cluster_metrics.refresh()
         return json_response(self._service.status())
 
     async def placements(self, http: HttpRequest) -> Response:

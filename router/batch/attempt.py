@@ -11,7 +11,7 @@ from router.accounts.usage import entry_for
 from router.batch.claims import LOST_WORKER, Task
 from router.batch.endings import Done, GivenBack
 from router.errors import Problem, RequestError, WorkerLost, crashed
-from router.fleet import Generation
+from router.fleet.fleet import Generation
 from router.model import Model
 from router.request import Delta, Request
 from router.telemetry.record import Record
@@ -67,7 +67,7 @@ class Attempt:
         )
 
     async def _generate(self) -> bytes:
-        body, offload = self.task.body, self.model.offloads.background
+        body, offload = self.task.body, self.model.thread_pools.background
         request, render = await offload.run(partial(self._read, body, self.model), len(body))
         request.caller, request.size = self.task.caller, len(body)
         request.is_background = request.may_queue = True

@@ -11,11 +11,11 @@ from functools import cache, partial
 from router.batch.attempt import Attempt, Reader
 from router.batch.claims import LAPSED_LEASE, Ask, claim, renew
 from router.batch.endings import Done, GivenBack, end_leases
-from router.batch.headroom import seats
+from router.batch.fairness import ROUND, FairQueue, Lane, Turn
 from router.batch.queue import Queue
 from router.batch.records import Api
-from router.batch.turns import ROUND, Lane, Turn, Turns
 from router.model import Model
+from router.placement.headroom import seats
 from router.store.database import Unavailable
 
 _SURVEY_SECONDS, _LOOK_SECONDS = 0.5, 0.05  # at the database, and at the workers' loads
@@ -29,7 +29,7 @@ class Puller:
         self._queue, self._settings, self._readers = queue, queue.settings, readers
         self._models = {model.spec.name: model for model in models}
         self._name = uuid.uuid4().hex
-        self._turns, self._threshold = Turns(), 0.0
+        self._turns, self._threshold = FairQueue(), 0.0
         self._lanes: set[Lane] = set()  # that may have items to claim
         self.backlog: set[Lane] = set()  # that had items, claimed or not, at the last survey
         self._running: dict[int, tuple[Attempt, asyncio.Task]] = {}  # by turn, as is the next

@@ -16,11 +16,11 @@ from baton.vocabulary.kimi import KimiTokenizer
 from router.chat.declarations import sort_keys, typescript
 from router.chat.history import fit_history, parts_of, with_content
 from router.chat.kimi_ids import with_kimi_ids
+from router.chat.memo import Memo
 from router.chat.probe import THINK, THINK_END, keeping_switches, probe, thinking_switches
 from router.chat.template import ChatTemplate
 from router.errors import RequestError, invalid
 from router.limits import check_nesting
-from router.memo import Memo
 from router.request import Chat
 
 Json = dict[str, Any]

@@ -9,9 +9,9 @@ from baton.specs import ModelSpec
 from baton.vocabulary.base import Vocabulary
 from router.chat.declarations import declare_tools
 from router.chat.kimi_ids import with_kimi_ids
+from router.chat.memo import Memo
 from router.chat.probe import Traits
 from router.chat.tool_formats import KIMI
-from router.memo import Memo
 from router.request import Chat, ImagePart
 
 _Parts = Iterator[str | int]

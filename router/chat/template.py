@@ -11,7 +11,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
 from baton.errors import SetupError
-from baton.folder import TOOL_USE_TEMPLATE, read_json
+from baton.hub.model_dir import TOOL_USE_TEMPLATE, read_json
 from router.errors import invalid
 
 # Templates assume well-formed messages and tools, and fail in any of these ways on others.

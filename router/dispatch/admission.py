@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from router.dispatch.ticket import Ticket
+from router.dispatch.request_state import RequestState
 from router.placement.cost import UNLOADED, Estimate
 from router.placement.plans import Demand
 from router.placement.view import WorkerView
@@ -11,12 +11,14 @@ from router.placement.view import WorkerView
 _SWAMPED = 0.8  # of the deadline
 
 
-def in_time(ticket: Ticket, estimates: list[Estimate], others: Iterable[Ticket]) -> list[Estimate]:
+def in_time(
+    ticket: RequestState, estimates: list[Estimate], others: Iterable[RequestState]
+) -> list[Estimate]:
     """Only load makes a request late: what an idle worker could not do in time is let in."""
     if ticket.lifecycle.accepted or ticket.is_background:
         return estimates
     rates = estimates[0].placement.supply.worker.load.rates
-    unloaded = rates.step + rates.prompt_seconds(0, len(ticket.lifecycle.submit.tokens))
+    unloaded = rates.seconds_per_step + rates.prompt_seconds(0, len(ticket.lifecycle.submit.tokens))
     deadline = max(ticket.rules.costs.targets.deadline, UNLOADED * unloaded)
     if ticket.timeout and ticket.timeout > unloaded:
         deadline = min(deadline, ticket.timeout)
@@ -25,7 +27,7 @@ def in_time(ticket: Ticket, estimates: list[Estimate], others: Iterable[Ticket])
 
 
 def is_swamped(
-    ticket: Ticket, workers: Iterable[WorkerView], others: Iterable[Ticket], now: float
+    ticket: RequestState, workers: Iterable[WorkerView], others: Iterable[RequestState], now: float
 ) -> bool:
     """Whether its account's prompts would be late or nearly so, however short or well cached."""
     costs, own = ticket.rules.costs, ticket.rules.workers_of(workers, ticket.groups)
@@ -34,7 +36,7 @@ def is_swamped(
     return wait * _share_ahead(ticket, others) >= _SWAMPED * costs.targets.deadline
 
 
-def _share_ahead(ticket: Ticket, others: Iterable[Ticket]) -> float:
+def _share_ahead(ticket: RequestState, others: Iterable[RequestState]) -> float:
     """Accounts take turns, so one with few requests passes most of another's many."""
     own = (other for other in others if other.rules is ticket.rules and not other.is_background)
     counts = Counter(other.account for other in own if other is not ticket)

@@ -16,17 +16,17 @@ from baton.messages import (
     Tokens,
 )
 from baton.specs import BLOCK_TOKENS
-from router.batch.headroom import crowded
 from router.dispatch.admission import in_time, is_swamped
-from router.dispatch.blame import Blame
-from router.dispatch.moves import Moves
+from router.dispatch.migration import Migrations
 from router.dispatch.pressure import Wanted
-from router.dispatch.ticket import Rules, Ticket
+from router.dispatch.quarantine import Quarantine
+from router.dispatch.request_state import ModelRouting, RequestState
+from router.dispatch.token_log import request_of
 from router.errors import Problem, RequestError, WorkerLost, busy
-from router.lifecycle import request_of
 from router.placement.affinity import Sessions
 from router.placement.cost import Estimate
 from router.placement.decisions import Decisions
+from router.placement.headroom import crowded
 from router.placement.pins import NO_PIN, cannot_follow
 from router.placement.view import WorkerView
 
@@ -40,17 +40,19 @@ class Dispatcher:
     def __init__(self, name: str) -> None:
         self.name = name
         self.workers: dict[str, WorkerView] = {}  # those whose snapshot has arrived
-        self.tickets: dict[str, Ticket] = {}
-        self.rules: dict[str, Rules] = {}  # by model
+        self.tickets: dict[str, RequestState] = {}
+        self.rules: dict[str, ModelRouting] = {}  # by model
         self.sessions, self.decisions = Sessions(), Decisions()
         self.counts = {"failovers": 0, "moves": 0, "late_refusals": 0}
         self._commands: list[tuple[str, Command]] = []
         self._changed: dict[str, None] = {}
-        self._waiting: dict[Ticket, float] = {}  # that have no worker, and since when
+        self._waiting: dict[RequestState, float] = {}  # that have no worker, and since when
         self._wanted: Wanted = set()
-        self._swamped: set[tuple[Rules, str]] = set()  # models and accounts, until the next tick
+        self._swamped: set[tuple[ModelRouting, str]] = (
+            set()
+        )  # models and accounts, until the next tick
         self._crowded: set[str] = set()  # as the workers were last told
-        self._blame, self._moves = Blame(), Moves(self)
+        self._quarantine, self._migrations = Quarantine(), Migrations(self)
 
     @property
     def is_short(self) -> bool:
@@ -66,13 +68,13 @@ class Dispatcher:
         wanted, self._wanted = self._wanted, set()
         return wanted | {(ticket.rules.model, ticket.groups) for ticket in self.tickets.values()}
 
-    def refuses_unread(self, rules: Rules, account: str) -> bool:
+    def refuses_unread(self, rules: ModelRouting, account: str) -> bool:
         """A flood is turned away before it is tokenized, which would take the workers' cores."""
         refuses = (rules, account) in self._swamped
         self.counts["late_refusals"] += refuses
         return refuses
 
-    def start(self, ticket: Ticket, now: float) -> None:
+    def start(self, ticket: RequestState, now: float) -> None:
         """Its owner must `close` it, however things end."""
         self.tickets[ticket.id], ticket.arrived = ticket, now
         self._wanted.add((ticket.rules.model, ticket.groups))
@@ -100,8 +102,8 @@ class Dispatcher:
         for notice in frame.notices:
             self._hear(worker, notice, now)
         if frame.hot:
-            self._moves.offered(worker, frame.hot)
-        if self._blame.acquit(worker.id) or is_new:
+            self._migrations.offered(worker, frame.hot)
+        if self._quarantine.acquit(worker.id) or is_new:
             self._place_waiting(now)
 
     def lose(self, worker: WorkerView, now: float) -> None:
@@ -109,12 +111,12 @@ class Dispatcher:
         if not self.workers.pop(worker.id, None):
             return
         self._tell_crowded()
-        self._moves.lose(worker)
+        self._migrations.lose(worker)
         for other in self.workers:
             self.send(other, Lost(worker.id))
         placed = (ticket for ticket in self.tickets.values() if ticket.lifecycle.is_placed)
         own = [ticket for ticket in placed if ticket.lifecycle.decode == worker.id]
-        self._blame.charge(worker.id, [] if worker.load.is_draining else own, now)
+        self._quarantine.charge(worker.id, [] if worker.load.is_draining else own, now)
         for ticket in own:
             ticket.lifecycle.leave()
             ticket.timeline.leave("lost", now)
@@ -135,16 +137,16 @@ class Dispatcher:
             worker.silence += TICK_SECONDS
         self._swamped.clear()
         self._place_waiting(now)
-        self._moves.advance(now)
+        self._migrations.advance(now)
         return [name for name, w in self.workers.items() if w.silence > self._patience_with(w)]
 
     def send(self, worker: str, command: Command) -> None:
         self._commands.append((worker, command))
 
-    def plans(self, ticket: Ticket, now: float) -> list[Estimate]:
+    def plans(self, ticket: RequestState, now: float) -> list[Estimate]:
         return self._allowed(ticket, ticket.estimates(self.workers.values(), now))
 
-    def follow(self, ticket: Ticket, plans: list[Estimate], now: float) -> None:
+    def follow(self, ticket: RequestState, plans: list[Estimate], now: float) -> None:
         """Begins an attempt by the first plan, in the place of any that is running."""
         placement, lifecycle = plans[0].placement, ticket.lifecycle
         submit = ticket.order(placement.decode.info.fingerprint, now)
@@ -158,7 +160,7 @@ class Dispatcher:
         ticket.placed, ticket.had_generated = now, lifecycle.generated
         self.decisions.note(ticket.id, ticket.rules.model, len(submit.tokens), ticket.home, plans)
         self._waiting.pop(ticket, None)
-        self._blame.placed(ticket)
+        self._quarantine.placed(ticket)
         self._collect(ticket)
 
     def _hear(self, worker: WorkerView, notice: Notice, now: float) -> None:
@@ -167,7 +169,7 @@ class Dispatcher:
         elif isinstance(notice, Fetched) and (rules := self.rules.get(worker.info.model)):
             rules.tally.fetched(notice, worker.info.block_bytes)
         if not (ticket := self.tickets.get(request_of(notice.request))):
-            self._moves.receive(notice, now)
+            self._migrations.receive(notice, now)
             return
         lifecycle = ticket.lifecycle
         was_placed = lifecycle.is_placed
@@ -184,7 +186,7 @@ class Dispatcher:
             ticket.refusers.add(worker.id)
             self._place(ticket, now)
 
-    def _place(self, ticket: Ticket, now: float) -> None:
+    def _place(self, ticket: RequestState, now: float) -> None:
         estimates = ticket.estimates(self.workers.values(), now)
         if not estimates and ticket.pin:
             self._end(ticket, busy() if ticket.refusers else cannot_follow(ticket.pin))
@@ -201,10 +203,12 @@ class Dispatcher:
                 self._swamped.add((ticket.rules, ticket.account))
             self._end(ticket, busy())
 
-    def _allowed(self, ticket: Ticket, estimates: list[Estimate]) -> list[Estimate]:
-        return [each for each in estimates if self._blame.allows(ticket, each.placement.decode.id)]
+    def _allowed(self, ticket: RequestState, estimates: list[Estimate]) -> list[Estimate]:
+        return [
+            each for each in estimates if self._quarantine.allows(ticket, each.placement.decode.id)
+        ]
 
-    def _wait(self, ticket: Ticket, now: float) -> None:
+    def _wait(self, ticket: RequestState, now: float) -> None:
         """No decode worker can take it now."""
         rules, is_new = ticket.rules, not ticket.lifecycle.accepted
         is_first_wait = ticket not in self._waiting
@@ -217,7 +221,7 @@ class Dispatcher:
         elif is_first_wait:
             self._collect(ticket)
 
-    def _turns_away(self, ticket: Ticket) -> bool:
+    def _turns_away(self, ticket: RequestState) -> bool:
         if ticket.refusers or not ticket.lifecycle.submit.may_queue:
             return True
         own = (other for other in self._waiting if other.rules is ticket.rules)
@@ -227,12 +231,12 @@ class Dispatcher:
         for ticket in list(self._waiting):
             self._place(ticket, now)
 
-    def _end(self, ticket: Ticket, error: RequestError | None = None) -> None:
+    def _end(self, ticket: RequestState, error: RequestError | None = None) -> None:
         ticket.lifecycle.end(error)
         self._waiting.pop(ticket, None)
         self._collect(ticket)
 
-    def _collect(self, ticket: Ticket) -> None:
+    def _collect(self, ticket: RequestState) -> None:
         if commands := ticket.lifecycle.commands:
             self._commands += commands
             commands.clear()

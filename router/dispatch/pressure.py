@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from baton.directory import Pressure
 from baton.specs import Role
-from router.dispatch.ticket import Rules
+from router.dispatch.request_state import ModelRouting
 from router.placement.cost import CostModel
 from router.placement.view import WorkerView
 
@@ -17,7 +17,7 @@ FILL = 0.6  # of its pool, its batch, and the time between an idle step and the 
 
 
 def pressures(
-    rules: Rules, roles: Mapping[str, Role], workers: Collection[WorkerView], wanted: Wanted
+    rules: ModelRouting, roles: Mapping[str, Role], workers: Collection[WorkerView], wanted: Wanted
 ) -> list[Pressure]:
     """`roles` has each of the model's groups."""
     found, pools = [], [groups for model, groups in wanted if model == rules.model]
@@ -45,9 +45,12 @@ def _generating(worker: WorkerView, costs: CostModel) -> float:
     if not (present := load.running + load.waiting):
         return 0
     # More workers cannot make a step quicker than an idle one.
-    allowance = max(costs.inter_token_target(rates) - rates.step, rates.step / 4)
+    allowance = max(
+        costs.inter_token_target(rates) - rates.seconds_per_step, rates.seconds_per_step / 4
+    )
     shares = (
-        (rates.step_seconds(load.streams, load.context_tokens) - rates.step) / allowance,
+        (rates.step_seconds(load.decodes, load.context_tokens) - rates.seconds_per_step)
+        / allowance,
         load.firm_blocks * present / max(load.running, 1) / info.blocks_total,
         present / info.max_running,
     )

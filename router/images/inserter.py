@@ -11,8 +11,8 @@ from baton.vocabulary.base import Vocabulary
 from router.errors import ContextOverflow, RequestError, invalid
 from router.images.attachments import Attachments
 from router.images.fetch import UNFETCHED
+from router.images.image_file import EncodedImage
 from router.images.moonvit import MoonVitViews
-from router.images.picture import Picture
 from router.images.siglip import SiglipViews
 from router.images.urls import image_bytes, is_remote
 from router.request import Chat
@@ -23,7 +23,7 @@ _UNUSABLE = "it is broken, too large, or not a PNG, JPEG, WebP or GIF"
 
 _Span = tuple[int, int]  # start and length
 _View = tuple[int, int, bytes]  # width, height and pixels
-_Pictures = dict[int, Picture]  # by the id of their parts
+_Pictures = dict[int, EncodedImage]  # by the id of their parts
 
 
 class ImageInserter:
@@ -88,7 +88,7 @@ class ImageInserter:
                     expanded += [self._placeholder] * item
         return expanded + tokens[done:], spans
 
-    def _cut(self, picture: Picture, low_detail: bool) -> list[_View]:
+    def _cut(self, picture: EncodedImage, low_detail: bool) -> list[_View]:
         views = self._views.cut(picture.decode(), low_detail)
         return [(*view.size, view.tobytes()) for view in views]
 
@@ -97,7 +97,7 @@ def _open(attachments: Attachments) -> _Pictures:
     pictures = {}
     for part in attachments.images():
         try:
-            pictures[id(part)] = Picture(image_bytes(part), part.field)
+            pictures[id(part)] = EncodedImage(image_bytes(part), part.field)
         except RequestError as error:
             is_missing = is_remote(part) and part.fetched is None
             attachments.leave_out(part, UNFETCHED if is_missing else _UNUSABLE, error)

@@ -4,7 +4,7 @@ import math
 
 from PIL import Image
 
-from baton.architecture import Vision
+from baton.models.architecture import VisionConfig
 
 _MAX_PATCHES, _MAX_SIDE_PATCHES = 16_384, 512
 
@@ -12,7 +12,7 @@ _MAX_PATCHES, _MAX_SIDE_PATCHES = 16_384, 512
 class MoonVitViews:
     """Kimi has no setting for detail, so `low_detail` changes nothing."""
 
-    def __init__(self, vision: Vision) -> None:
+    def __init__(self, vision: VisionConfig) -> None:
         self._patch = vision.patch
         self._token_side = vision.patch * vision.merge
 

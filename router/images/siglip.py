@@ -10,9 +10,9 @@ import msgspec
 from msgspec import Meta, Struct
 from PIL import Image
 
-from baton.architecture import Vision
 from baton.errors import SetupError
-from baton.folder import read_json
+from baton.hub.model_dir import read_json
+from baton.models.architecture import VisionConfig
 
 _Size = tuple[int, int]
 
@@ -40,7 +40,7 @@ class _Config(Struct):
 class SiglipViews:
     """Every resize and rounding follows transformers, so that the pixels are the same."""
 
-    def __init__(self, vision: Vision, folder: Path) -> None:
+    def __init__(self, vision: VisionConfig, folder: Path) -> None:
         self._tile = vision.table[0] * vision.patch
         self._tokens = (vision.table[0] // vision.merge) ** 2
         self._config = _read_config(folder, self._tile)

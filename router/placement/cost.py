@@ -9,8 +9,8 @@ from msgspec import Struct
 from baton.hashing import reusable_blocks
 from baton.rates import Rates
 from baton.specs import BLOCK_TOKENS, Role, Targets, blocks_for
+from router.placement.candidates import Candidate, standings
 from router.placement.plans import Demand, Placement, Supply
-from router.placement.standing import Standing, standings
 from router.placement.view import WorkerView
 
 # Streams that may start on a decode worker while it computes a prompt, and be slowed by it.
@@ -45,7 +45,7 @@ class CostModel:
         self.output_tokens += (max(output_tokens, _LEAST_OUTPUT_TOKENS) - self.output_tokens) / 64
 
     def inter_token_target(self, rates: Rates) -> float:
-        return self.targets.inter_token or max(UNLOADED * rates.step, 0.025)
+        return self.targets.inter_token or max(UNLOADED * rates.seconds_per_step, 0.025)
 
     def estimates(
         self, demand: Demand, workers: Sequence[WorkerView], now: float
@@ -60,7 +60,7 @@ class CostModel:
 
 
 class _Prefill(Struct):
-    worker: Standing
+    worker: Candidate
     supply: Supply
     work: float  # in seconds of the worker's steps
     done: float  # when the prompt is computed
@@ -75,7 +75,7 @@ class _Decision:
     So each is chosen once, and the time that a decision takes grows only as the workers do.
     """
 
-    def __init__(self, model: CostModel, demand: Demand, workers: list[Standing]) -> None:
+    def __init__(self, model: CostModel, demand: Demand, workers: list[Candidate]) -> None:
         self._demand, self._workers, self._output = demand, workers, model.output_tokens
         self._blocks, self._reusable = blocks_for(demand.tokens), reusable_blocks(demand.tokens)
         holder = max(workers, key=_worth_as_a_holder)
@@ -84,7 +84,10 @@ class _Decision:
         fetches = model.fetches and not demand.pin.prefill
         if not fetches or holder.loaded > max(_room(holder), 0):
             self._holder = Supply(holder.view, holder.held if fetches else 0)
-        targets, fastest = model.targets, min(workers, key=attrgetter("rates.token")).rates
+        targets, fastest = (
+            model.targets,
+            min(workers, key=attrgetter("rates.seconds_per_token")).rates,
+        )
         self._unit = targets.ttft
         self._ttft = max(targets.ttft, UNLOADED * fastest.prompt_seconds(0, demand.tokens))
         self._inter_token = model.inter_token_target(fastest)
@@ -98,7 +101,7 @@ class _Decision:
         decodes = _eligible(workers, "decode", pin.decode)
         return [plan for worker in decodes for plan in self._plans(worker, remote)]
 
-    def _prefill(self, worker: Standing, end: int) -> _Prefill:
+    def _prefill(self, worker: Candidate, end: int) -> _Prefill:
         supply, load = self._supply(worker), worker.load
         start = supply.blocks * BLOCK_TOKENS
         work, wait = worker.rates.prompt_seconds(start, end), self._wait(worker)
@@ -108,10 +111,13 @@ class _Decision:
         queueing = _QUEUEING * work * load.queued_prompts
         return _Prefill(worker, supply, work, done, wait, queueing, self._eviction(worker))
 
-    def _supply(self, worker: Standing) -> Supply:
+    def _supply(self, worker: Candidate) -> Supply:
         holder, rates = self._holder, worker.rates
         if holder.blocks > worker.blocks:
-            moving = rates.trip + (holder.blocks - worker.blocks) * rates.link
+            moving = (
+                rates.seconds_per_read
+                + (holder.blocks - worker.blocks) * rates.seconds_per_peer_block
+            )
             seconds = max(holder.seconds, worker.seconds) + moving
             # Computing keeps others waiting too, and a fetch only this request.
             crowd = 1 + worker.load.running + _EXPECTED_STREAMS
@@ -122,13 +128,15 @@ class _Decision:
     def _prefill_cost(self, prefill: _Prefill) -> float:
         return self._unit * convex(prefill.done / self._ttft) + prefill.queueing + prefill.eviction
 
-    def _plans(self, worker: Standing, remote: _Prefill | None) -> list[Estimate]:
-        demand, rates, streams = self._demand, worker.rates, worker.load.streams
+    def _plans(self, worker: Candidate, remote: _Prefill | None) -> list[Estimate]:
+        demand, rates, decodes = self._demand, worker.rates, worker.load.decodes
         unit, target = self._unit, self._inter_token  # either target counts as much as the other
-        added = demand.choices * (rates.stream + rates.context * demand.tokens)
+        added = demand.choices * (
+            rates.seconds_per_decode + rates.seconds_per_context_token * demand.tokens
+        )
         pace = worker.step + added + worker.queue / self._output
         strain = convex(pace / target)
-        slowed = streams * (strain - convex((pace - added) / target))
+        slowed = decodes * (strain - convex((pace - added) / target))
         generation = unit * (demand.choices * strain + slowed)
         affinity = (demand.home not in (None, worker.view.id)) * AFFINITY * unit
 
@@ -148,19 +156,21 @@ class _Decision:
             stretched = unit * (convex((pace + work / self._output) / target) - strain)
             first_token = unit * convex(ttft / self._ttft)
             # A stream that has yet to start may be a short one, which feels the whole pause.
-            interference = streams * stretched + _EXPECTED_STREAMS * max(stretched, work)
+            interference = decodes * stretched + _EXPECTED_STREAMS * max(stretched, work)
             terms = first_token, generation, interference, prefill.queueing, affinity, eviction
             placement = Placement(worker.view, prefill.supply)
             plans.append(Estimate(sum(terms), placement, ttft, pace, terms))
         return plans
 
-    def _arrival(self, remote: _Prefill, decode: Standing) -> float:
+    def _arrival(self, remote: _Prefill, decode: Candidate) -> float:
         """Blocks cross as they are computed, so only the last chunk's must wait for the rest."""
         moved, rates = self._reusable - decode.blocks, decode.rates
         last = min(moved, remote.worker.view.info.step_tokens // BLOCK_TOKENS)
-        return rates.trip + max(remote.done + last * rates.link, moved * rates.link)
+        return rates.seconds_per_read + max(
+            remote.done + last * rates.seconds_per_peer_block, moved * rates.seconds_per_peer_block
+        )
 
-    def _wait(self, worker: Standing) -> float:
+    def _wait(self, worker: Candidate) -> float:
         """A full worker admits a request only when a running one ends."""
         info, load = worker.view.info, worker.load
         has_room = self._blocks - worker.held <= _room(worker)
@@ -171,9 +181,9 @@ class _Decision:
             each = blocks_for(max(load.context_tokens, load.queued_tokens, 1)) / present
             seats = max(seats, min(info.max_running, int(info.blocks_total / each)))
         turns = (max(present - seats, 0) + 1) / seats
-        return turns * (self._output * worker.step if load.streams else worker.queue)
+        return turns * (self._output * worker.step if load.decodes else worker.queue)
 
-    def _eviction(self, worker: Standing) -> float:
+    def _eviction(self, worker: Candidate) -> float:
         info, load = worker.view.info, worker.load
         if info.tier_blocks:
             return 0.0
@@ -188,14 +198,17 @@ def convex(share: float) -> float:
     return share + share**_STEEPNESS
 
 
-def _eligible(workers: list[Standing], role: Role, pinned: str | None) -> list[Standing]:
+def _eligible(workers: list[Candidate], role: Role, pinned: str | None) -> list[Candidate]:
     return [w for w in workers if w.view.info.role == role and pinned in (None, w.view.id)]
 
 
-def _room(worker: Standing) -> int:
+def _room(worker: Candidate) -> int:
     return worker.view.info.blocks_total - worker.load.blocks_in_use
 
 
-def _worth_as_a_holder(worker: Standing) -> tuple[float, int]:
-    saved = worker.blocks * BLOCK_TOKENS * worker.rates.token - worker.seconds / _EXPECTED_STREAMS
+def _worth_as_a_holder(worker: Candidate) -> tuple[float, int]:
+    saved = (
+        worker.blocks * BLOCK_TOKENS * worker.rates.seconds_per_token
+        - worker.seconds / _EXPECTED_STREAMS
+    )
     return saved, -worker.load.leases

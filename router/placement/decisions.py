@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 _KEPT, _CANDIDATES = 100, 16
 
 
-class Candidate(Struct):
+class CandidateCost(Struct):
     decode: str
     prefill: str  # or "local"
     fetch_from: str | None  # the peer that gives the computing worker a prefix
@@ -31,7 +31,7 @@ class Decision(Struct):
     model: str
     prompt_tokens: int
     home: str | None
-    candidates: list[Candidate]  # the cheapest, which was chosen, comes first
+    candidates: list[CandidateCost]  # the cheapest, which was chosen, comes first
 
 
 class Decisions:
@@ -50,9 +50,9 @@ class Decisions:
         return list(self._recent)
 
 
-def _candidate(estimate: Estimate) -> Candidate:
+def _candidate(estimate: Estimate) -> CandidateCost:
     placement, supply = estimate.placement, estimate.placement.supply
-    return Candidate(
+    return CandidateCost(
         decode=placement.decode.id,
         prefill=placement.prefill.id if placement.prefill else "local",
         fetch_from=supply.holder.worker.id if supply.holder else None,

@@ -42,21 +42,21 @@ def _gain(stream: Stream, source: WorkerView, target: WorkerView, costs: CostMod
     unit, limit = costs.targets.ttft, costs.inter_token_target(source.load.rates)
 
     def strain(worker: WorkerView, sign: int) -> float:
-        streams = worker.expected().streams + sign * stream.choices
-        return streams * convex(_pace(worker, stream, sign) / limit)
+        decodes = worker.expected().decodes + sign * stream.choices
+        return decodes * convex(_pace(worker, stream, sign) / limit)
 
     relief = strain(source, 0) + strain(target, 0) - strain(source, -1) - strain(target, 1)
     # Its room goes to a request that would otherwise wait for some stream to end.
     wait = _is_full(source) * stream.remaining * _pace(source)
     rates = target.load.rates
-    copying = rates.trip + blocks_for(stream.tokens) * rates.link
+    copying = rates.seconds_per_read + blocks_for(stream.tokens) * rates.seconds_per_peer_block
     return unit * (relief * stream.remaining / costs.output_tokens - AFFINITY) + wait - copying
 
 
 def _pace(worker: WorkerView, stream: Stream | None = None, sign: int = 1) -> float:
     load, more = worker.expected(), sign * stream.choices if stream else 0
     context = load.context_tokens + (more * stream.tokens if stream else 0)
-    return load.rates.step_seconds(load.streams + more, context)
+    return load.rates.step_seconds(load.decodes + more, context)
 
 
 def _is_full(worker: WorkerView) -> bool:

@@ -10,7 +10,7 @@ from baton.hashing import promise_of
 from baton.messages import KVEvents, Load, Prefetch, Submit, WorkerInfo
 from baton.rates import Tier, pairs
 from baton.specs import BLOCK_TOKENS, blocks_for
-from router.placement.chain import Chain
+from router.placement.prefix import Prefix
 
 FULL_POOL = 0.9  # the rest is for running streams to grow into
 _ADDED = (
@@ -19,7 +19,7 @@ _ADDED = (
     "queued_prompts",
     "queued_tokens",
     "queued_pairs",
-    "streams",
+    "decodes",
     "context_tokens",
     "blocks_in_use",
 )
@@ -72,15 +72,15 @@ class WorkerView:
         if isinstance(submit, Prefetch):
             return
         start, end = submit.found_blocks * BLOCK_TOKENS, len(submit.tokens)
-        streams = submit.choices if submit.max_tokens else 0
-        held = Chain(submit.hashes, len(submit.hashes)).held(self.held["device"])
+        decodes = submit.choices if submit.max_tokens else 0
+        held = Prefix(submit.hashes, len(submit.hashes)).held(self.held["device"])
         load = Load(
             running=submit.choices,
             queued_prompts=end - start > BLOCK_TOKENS,
             queued_tokens=end - start,
             queued_pairs=pairs(start, end),
-            streams=streams,
-            context_tokens=streams * end,
+            decodes=decodes,
+            context_tokens=decodes * end,
             blocks_in_use=blocks_for(end) - held,
         )
         promise = promise_of(submit, max(held, submit.found_blocks))

@@ -10,9 +10,9 @@ from opentelemetry.semconv._incubating.metrics import gen_ai_metrics as gen_ai
 from opentelemetry.semconv.attributes.error_attributes import ERROR_TYPE
 
 from baton.directory import Counts, Listing
+from router.dispatch.counters import CACHE_TIERS, OUTCOMES, TOKEN_KINDS, by_label, histogram_of
 from router.errors import Problem
 from router.placement.view import WorkerView
-from router.telemetry.tally import CACHE_TIERS, OUTCOMES, TOKEN_KINDS, by_label, histogram_of
 
 Point: TypeAlias = tuple[dict[str, str], Any]  # labels, and a number or a histogram
 

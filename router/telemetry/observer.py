@@ -6,9 +6,9 @@ import time
 from collections.abc import Awaitable, Callable
 
 from baton.directory import Directory
-from router.fleet import Fleet
+from router.fleet.fleet import Fleet
 from router.store.database import Unavailable
-from router.telemetry.census import Census
+from router.telemetry.cluster_metrics import ClusterMetrics
 from router.telemetry.exporters import exporter_for, resource
 from router.telemetry.log import log_request
 from router.telemetry.metrics import Backlog, Metric, counted_metrics, fleet_metrics, queue_metrics
@@ -31,7 +31,7 @@ class Observer:
         directory: Directory,
     ) -> None:
         self._models, self._fleet, self._read_backlogs = models, fleet, read_backlogs
-        self.census = Census(directory, fleet.dispatcher)
+        self.cluster_metrics = ClusterMetrics(directory, fleet.dispatcher)
         self._tracing: Tracing | None = None
         self._pusher: Pusher | None = None
         self._start_exporters()
@@ -39,13 +39,13 @@ class Observer:
     def finish(self, record: Record) -> None:
         record.ended, trace_id = time.monotonic(), None
         if record.operation:
-            self.census.count(record)
+            self.cluster_metrics.count(record)
             trace_id = self._tracing.trace(record) if self._tracing else None
         log_request(record, trace_id or client_trace_id(record))
 
     async def metrics(self) -> list[Metric]:
         """Of the whole cluster, with the totals of the census's last `refresh`."""
-        backlogs, totals, fleet = await self._backlogs(), self.census.totals, self._fleet
+        backlogs, totals, fleet = await self._backlogs(), self.cluster_metrics.totals, self._fleet
         workers = [fleet.workers[name] for name in sorted(fleet.workers)]
         return [
             *counted_metrics(totals.counts, self._models),
@@ -55,12 +55,12 @@ class Observer:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
-            group.create_task(self.census.run())
+            group.create_task(self.cluster_metrics.run())
             if self._pusher:
                 group.create_task(self._push(self._pusher))
 
     async def close(self) -> None:
-        await self.census.leave()
+        await self.cluster_metrics.leave()
         if self._tracing:
             await asyncio.to_thread(self._tracing.close)
 
@@ -82,8 +82,12 @@ class Observer:
         """One router sends for all, so that nothing is counted once for each."""
         while True:
             await asyncio.sleep(pusher.interval)
-            if not pusher.is_busy and await self.census.refresh() and self.census.totals.is_first:
-                pusher.push(await self.metrics(), self.census.totals.since)
+            if (
+                not pusher.is_busy
+                and await self.cluster_metrics.refresh()
+                and self.cluster_metrics.totals.is_first
+            ):
+                pusher.push(await self.metrics(), self.cluster_metrics.totals.since)
 
     async def _backlogs(self) -> list[Backlog] | None:
         try:

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from router.dispatch.ticket import Ticket
+from router.dispatch.request_state import RequestState
+from router.dispatch.timeline import Leg
 from router.errors import Problem, RequestError
 from router.request import Caller, Usage
-from router.telemetry.timeline import Leg
 
 Operation: TypeAlias = Literal["chat", "text_completion"]
 
@@ -31,7 +31,7 @@ class Record:
     operation: Operation | None = None  # None unless it asks for a reply to be generated
     caller: Caller | None = None
     model: str = ""
-    ticket: Ticket | None = None
+    ticket: RequestState | None = None
     error: RequestError | None = None
 
     @property

@@ -10,9 +10,9 @@ from opentelemetry.semconv.attributes import http_attributes as http
 from opentelemetry.semconv.attributes.error_attributes import ERROR_TYPE
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
 
-from router.dispatch.ticket import Ticket
+from router.dispatch.request_state import RequestState
+from router.dispatch.timeline import Leg, Transfer
 from router.telemetry.record import Record
-from router.telemetry.timeline import Leg, Transfer
 
 _WORKER, _QUEUED = "baton.worker.id", "baton.queue_time"
 
@@ -126,7 +126,7 @@ def _request_facts(record: Record) -> dict[str, Any]:
     return facts
 
 
-def _settings(ticket: Ticket) -> dict[str, Any]:
+def _settings(ticket: RequestState) -> dict[str, Any]:
     submit = ticket.lifecycle.submit
     return {
         gen_ai.GEN_AI_REQUEST_MAX_TOKENS: submit.max_tokens,

@@ -2,8 +2,8 @@ import pytest
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from baton.architecture import Architecture, Experts, Latent, RopeConfig, Vision
 from baton.fingerprint import kv_fingerprint
+from baton.models.architecture import Architecture, MLAConfig, MoEConfig, RopeConfig, VisionConfig
 from baton.specs import ModelSpec, SamplingOptions
 
 DENSE = Architecture(
@@ -26,9 +26,9 @@ DENSE = Architecture(
 FULL = replace(
     DENSE,
     rope=RopeConfig("yarn", 50_000.0, 512, 8.0, attention_factor=1.5),
-    latent=Latent(rank=32, query_rank=24, plain_dim=12, value_dim=10, interleaved=True),
-    experts=Experts(layers=(1,), count=8, chosen=3, size=40, int4=True),
-    vision=Vision(
+    latent=MLAConfig(rank=32, query_rank=24, plain_dim=12, value_dim=10, interleaved=True),
+    experts=MoEConfig(layers=(1,), count=8, chosen=3, size=40, int4=True),
+    vision=VisionConfig(
         kind="moonvit",
         token=7,
         hidden_size=48,

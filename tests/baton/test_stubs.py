@@ -4,6 +4,7 @@ from pathlib import Path
 
 from baton.v1 import inference_pb2, inference_pb2_grpc
 from baton.v1._generate import generate
+from tests.support.paths import ROOT
 
 PACKAGE = Path(inference_pb2.__file__).parent
 
@@ -20,7 +21,7 @@ def test_the_stubs_are_current(tmp_path):
 
 
 def test_the_dependencies_are_what_the_stubs_demand_at_import():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     protobuf = re.search(r"Protobuf Python Version: (\S+)", stubs(PACKAGE)["inference_pb2.py"])[1]
     assert f"protobuf>={protobuf}" in project["dependencies"]
     assert f"grpcio>={inference_pb2_grpc.GRPC_GENERATED_VERSION}" in project["dependencies"]

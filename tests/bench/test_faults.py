@@ -16,14 +16,14 @@ from bench.simulator.network import Network
 from bench.simulator.profiles import PROFILES
 from bench.simulator.runners import Exact, undisturbed
 from bench.simulator.worker import Site
-from bench.simulator.world import GROUPS, Router, World
-from engine.desk import Desk
+from bench.simulator.world import GROUPS, SimulatedRouter, World
+from engine.worker.commands import CommandHandler
 from kvtransfer.pulls import Pulls
 from router.chat.replies.reader import Reader
 from router.dispatch.dispatcher import Dispatcher
-from router.dispatch.ticket import Ticket
+from router.dispatch.request_state import RequestState
+from router.dispatch.token_log import TokenLog
 from router.errors import WorkerLost
-from router.lifecycle import Lifecycle
 from tests.support.orders import prompt
 
 
@@ -54,7 +54,7 @@ VERIFY = Pulls._verify
     [
         (Pulls, "_verify", lambda s, r, p, ours, _: VERIFY(s, r, p, ours, ours), "differs"),
         (Pulls, "read_ended", lambda *_: None, "holds a block"),
-        (Desk, "drain", lambda self: None, "though it drains"),
+        (CommandHandler, "drain", lambda self: None, "though it drains"),
         (Dispatcher, "lose", lambda self, w, now: self.workers.pop(w.id, None), "never ended"),
     ],
 )
@@ -70,16 +70,16 @@ class Scene:
         self.clock, self.ended = self.world.clock, {}
         for _ in range(decodes):
             self.world.start("decode")
-        self.router = Router("router", self.world, lambda t: self.ended.update({t.id: t}))
+        self.router = SimulatedRouter("router", self.world, lambda t: self.ended.update({t.id: t}))
         self.clock.run(1)
 
     def ask(self, name, tokens, timeout=None):
         submit = Submit(
             request=name, tokens=prompt(20, name), root=b"", hashes=[], max_tokens=tokens
         )
-        lifecycle = Lifecycle(submit, [Reader(lambda token: bytes([token]))])
+        lifecycle = TokenLog(submit, [Reader(lambda token: bytes([token]))])
         self.router.begin(
-            Ticket(
+            RequestState(
                 lifecycle=lifecycle,
                 rules=self.router.rules,
                 account="",
@@ -119,7 +119,7 @@ def test_long_streams_move_to_a_new_worker_only_if_their_own_is_overloaded(targe
     scene.clock.run(6)
     new = scene.world.start("decode")
     scene.clock.run(16)
-    assert new.load().streams in shares
+    assert new.load().decodes in shares
     scene.clock.run(100)
     assert all(
         scene.ended[name].lifecycle.next_name[-1] in "12" for name in names

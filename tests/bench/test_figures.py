@@ -1,8 +1,8 @@
 import pytest
 
-from bench.figures import measure, speedups
-from bench.load import Sample, Target, run_load
-from bench.workload import Workload
+from bench.common.figures import measure, speedups
+from bench.common.load import Sample, Target, run_load
+from bench.common.workload import Workload
 from tests.support.rig import Rig, group
 
 

@@ -9,8 +9,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from baton.errors import SetupError
-from bench.limits import Limits, active_bytes, prompt_flops
-from bench.load import Sample, Target
+from bench.common.limits import Limits, active_bytes, prompt_flops
+from bench.common.load import Sample, Target
 from bench.report import sessions
 from bench.report.command import report
 from bench.report.goodput import Latency, Level, goodput, targets_from

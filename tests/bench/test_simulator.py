@@ -6,8 +6,8 @@ import pytest
 from typer.testing import CliRunner
 
 from baton.errors import SetupError
-from bench.agents import Agents
 from bench.cli import app
+from bench.common.agents import Agents
 from bench.simulator.cluster import Cluster
 from bench.simulator.jobs import Entry, from_agents, from_trace, read_trace
 from bench.simulator.policies import ABLATIONS, POLICIES
@@ -43,7 +43,7 @@ def test_a_request_alone_takes_what_the_profile_says(profile):
     entries = [Entry(0, 1024, 41, [1, 2]), Entry(1, 1024, 41, [1, 3])]
     cluster, outcome = run(from_trace(entries, profile.grain), "baton", profile, 1, 0, rate=0.01)
     rates, first = profile.rates, cluster.requests["0"]
-    steps = -(-1024 // profile.decode_step) * rates.step
+    steps = -(-1024 // profile.decode_step) * rates.seconds_per_step
     assert first.first == pytest.approx(rates.prompt_seconds(0, 1024) + steps, rel=0.01)
     assert outcome.inter_token["p50"] == pytest.approx(rates.step_seconds(1, 1044), rel=0.01)
     assert outcome.hit_rate == 0.25

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from contextlib import contextmanager
 
-from engine.runner import picks_of
+from engine.runner.model_runner import picks_of
 
 
 async def separate_chunks():

@@ -40,12 +40,12 @@ _ALL_THAT_IS_HELD = """() => JSON.stringify([
 async def revoke(rig, key):
     with closing(open_database(rig.settings.database)) as database, database.writing() as writer:
         revoke_key(writer, id_of(key), time.time())
-    await rig.service.gate.refresh()
+    await rig.service.authenticator.refresh()
 
 
 async def keys(rig, *accounts, **options):
     made = [make_key(rig.settings.database, account, **options) for account in accounts]
-    await rig.service.gate.refresh()
+    await rig.service.authenticator.refresh()
     return made
 
 

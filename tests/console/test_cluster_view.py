@@ -64,7 +64,7 @@ async def test_a_large_cluster_fits_a_phone_and_a_reset_is_no_spike(rig, page):
 async def test_a_key_is_asked_for_and_only_an_admins_opens_the_cluster_view(rig, page):
     database = rig.settings.database
     plain, admin = make_key(database, "acme"), make_key(database, "ops", is_admin=True)
-    await rig.service.gate.refresh()
+    await rig.service.authenticator.refresh()
 
     await page.goto(rig.url)
     for key, complaint in [("clé", "characters that no key has"), ("wrong", "unknown or revoked")]:

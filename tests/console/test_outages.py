@@ -9,7 +9,7 @@ import httpx
 import pytest
 from playwright.async_api import expect
 
-from router.api.replies import error_reply
+from router.api.openai.replies import error_reply
 from router.errors import busy
 from tests.console.user import button, card, figures, message, say
 from tests.support.http import eventually, wait_for

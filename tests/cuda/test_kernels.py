@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from baton.architecture import Experts
+from baton.models.architecture import MoEConfig
 from bench.gpu import engines
 from bench.gpu.cases import CASES, TOLERANCES, error_of
 from bench.gpu.shapes import TINY_KIMI, TINY_LLAMA
-from engine.kernels.interface import Router
+from engine.kernels.interface import MoEGate
 
 pytestmark = pytest.mark.cuda
 MODELS = pytest.mark.parametrize("config", [TINY_LLAMA, TINY_KIMI], ids=["llama", "kimi"])
@@ -20,12 +20,12 @@ def test_kernels_match_the_reference(interpreted, name, dtype):
 
 
 def test_padding_chooses_no_expert(interpreted):
-    ops, rule = interpreted(torch.float32), Experts(layers=(), count=4, chosen=2, size=1)
+    ops, rule = interpreted(torch.float32), MoEConfig(layers=(), count=4, chosen=2, size=1)
     x = torch.zeros(3, 1100)
     x[1, 0] = x[2, -1] = 1  # the gate is blind to the last
     gate = torch.zeros(4, 1100)
     gate[:, 0] = torch.arange(4)
-    routes = ops.route(x, Router(rule, ops.pack(gate), None))
+    routes = ops.route(x, MoEGate(rule, ops.pack(gate), None))
     assert routes[:, :2].tolist() == [[-1, -1], [2, 3], [0, 1]]
 
 

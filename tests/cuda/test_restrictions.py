@@ -8,8 +8,8 @@ from baton.messages import BadWords, Restrictions, Sampling, ThinkingBudget
 from bench.gpu.drive import order, outputs, steps
 from bench.gpu.shapes import TINY_LLAMA, spec_of
 from decode.policy import DecodePolicy
-from engine.models.random_weights import RandomWeights
-from engine.runner import ModelRunner
+from engine.models.loader.random_weights import RandomWeights
+from engine.runner.model_runner import ModelRunner
 
 pytestmark = pytest.mark.cuda
 

@@ -5,7 +5,7 @@ pytestmark = pytest.mark.cuda
 
 @pytest.mark.parametrize("architecture", ["80", "90"])
 def test_the_kernels_compile_as_a_worker_compiles_them(architecture):
-    from kvtransfer.kernels import compile_kernels  # collected even where CuPy is missing
+    from kvtransfer.memory.kernels import compile_kernels  # collected even where CuPy is missing
 
     cubin = compile_kernels(architecture)
     assert cubin.startswith(b"\x7fELF")

@@ -7,21 +7,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.rates import Rates
-from decode.copying import Copier
 from decode.drafter import ContextDrafter
-from engine.calibration import Calibration
-from engine.drafting import Drafts
-from engine.grammar import Grammars
-from engine.pool import BlockPool
-from engine.sequence import Sequence
+from decode.ngram import NgramProposer
+from engine.runner.grammar import Grammars
+from engine.scheduler.block_pool import BlockPool
+from engine.scheduler.calibration import Calibration
+from engine.scheduler.sequence import Sequence
+from engine.scheduler.speculation import Speculator
 from tests.support.orders import order, prompt
 
 FILE = list(range(55_000, 57_000, 5))  # some are surrogates, as characters
-RATES = Rates(step=6, stream=0.7)
+RATES = Rates(seconds_per_step=6, seconds_per_decode=0.7)
 
 
-def stream(tokens, output=(), guide=None, arrival=0, **fields):
-    sequence = Sequence(order("", tokens, 999, **fields), 0, arrival, guide)
+def stream(tokens, output=(), matcher=None, arrival=0, **fields):
+    sequence = Sequence(order("", tokens, 999, **fields), 0, arrival, matcher)
     sequence.tokens.extend(output)
     sequence.planned = len(sequence.tokens) - 1
     return sequence
@@ -29,7 +29,7 @@ def stream(tokens, output=(), guide=None, arrival=0, **fields):
 
 def steps_to_say(output, sequence, others=()):
     """How many steps it takes, and how many guesses they run."""
-    drafts, steps = Drafts(ContextDrafter(32), Calibration(RATES), BlockPool(9999)), 0
+    drafts, steps = Speculator(ContextDrafter(32), Calibration(RATES), BlockPool(9999)), 0
     while rest := output[sequence.generated :]:
         guesses = drafts.choose([sequence, *others], 99, looks_ahead=False).get(sequence, [])
         pairs = enumerate(zip([*guesses, None], rest, strict=False))
@@ -41,7 +41,7 @@ def steps_to_say(output, sequence, others=()):
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=60))
 def test_the_guess_follows_the_latest_of_the_longest_matches(tokens):
-    copier = Copier("")
+    copier = NgramProposer("")
     copier.follow(array("i", tokens))
     places = [
         end
@@ -83,7 +83,7 @@ def test_earlier_output_serves_only_its_own_session(fields, is_known):
 def new_guide(agent_kimi):
     grammars = Grammars(agent_kimi)
     submit = order("", [1], grammar='start: ("[name]=" /[a-c]+/ ";")+')
-    yield lambda: grammars.guides(submit, lambda: None)[0]
+    yield lambda: grammars.matchers(submit, lambda: None)[0]
     grammars.close()
 
 
@@ -98,6 +98,6 @@ def test_a_grammar_gives_what_it_forces_and_cuts_what_it_forbids(new_guide):
 
 
 def test_a_guide_takes_rejected_guesses_back(new_guide):
-    guide = new_guide()
+    matcher = new_guide()
     for output in (b"[name]=a", b"[name]=ab;[na", b"[name]=abc", b"[name]=", b"[name]=b;"):
-        assert guide.mask(list(output)) == new_guide().mask(list(output))
+        assert matcher.mask(list(output)) == new_guide().mask(list(output))

@@ -6,7 +6,6 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import grpc
 import openai
@@ -19,9 +18,10 @@ from cluster.config import DEFAULT_MODEL
 from router.limits import MAX_BODY_BYTES
 from tests.support.http import cached, events, streamed_text, wait_for
 from tests.support.orders import prompt
+from tests.support.paths import ROOT
 from tests.support.server import PATIENT, Server, run_baton
 
-DOCUMENT = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
+DOCUMENT = " ".join((ROOT / "LICENSE").read_text().split())
 
 
 @pytest.fixture(scope="module")

@@ -9,10 +9,10 @@ from pathlib import Path
 import msgspec
 
 from cluster.config import parse_config
-from cluster.environment import local_environment
-from cluster.gpus import Gpu
-from cluster.launch import Launch
-from cluster.sizing import plan_groups
+from cluster.hardware.gpus import Gpu
+from cluster.launcher.environment import local_environment
+from cluster.planning.launch import Launch
+from cluster.planning.sizing import plan_groups
 from router.settings import Settings
 
 

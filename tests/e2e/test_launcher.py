@@ -16,13 +16,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from cluster.machine import free_ports
+from cluster.hardware.machine import free_ports
 from tests.support.http import events, wait_for
 from tests.support.needs import need, need_program
 from tests.support.orders import prompt
+from tests.support.paths import ROOT
 from tests.support.server import BATON, PATIENT, Server, run_baton, survivors
-
-ROOT = Path(__file__).parents[2]
 
 
 def ask(server):

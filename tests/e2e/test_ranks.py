@@ -9,7 +9,7 @@ import pytest
 import yaml
 from PIL import Image
 
-from router.chat.prompter import Prompter
+from router.chat.prompt_encoder import PromptEncoder
 from router.request import Chat, ImagePart
 from tests.support.http import cached, wait_for
 from tests.support.images import data_url, image_part, noise, saved, user
@@ -47,7 +47,7 @@ def test_an_image_crosses_from_tensor_to_data_parallel_ranks(cluster, kimi_and_o
     assert sum(worker["kv_bytes_received"] for worker in decodes) == 12 * spec.kv.block_bytes
 
     chat = Chat([{"role": "user", "content": ["Look: ", ImagePart(data_url(picture))]}])
-    prompt = Prompter(spec).encode(chat, "messages")
+    prompt = PromptEncoder(spec).encode(chat, "messages")
     expected = oracle_logits(oracle, prompt.tokens, prompt.images)[-1].log_softmax(0).topk(5).values
     first = reply.json()["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
     assert [entry["logprob"] for entry in first] == pytest.approx(expected.tolist(), abs=1e-4)

@@ -13,7 +13,7 @@ from bench.chaos.faults import run_faults
 from bench.chaos.requests import draw_request
 from bench.chaos.serve import COMMAND
 from bench.chaos.subject import Subject, model_entry
-from bench.load import Target, send_all
+from bench.common.load import Target, send_all
 from tests.support.batches import item
 from tests.support.http import eventually, wait_for
 from tests.support.server import Server, run_baton, survivors

@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.layout import Layout
+from baton.models.layout import Layout
 from tests.support.orders import prompt
 from tests.support.processes import spawn_ranks
 from tests.support.rig import Rig, group

@@ -15,10 +15,10 @@ import yaml
 from tests.support.hosts import HOME, Network, find_sshd
 from tests.support.http import wait_for
 from tests.support.needs import need, need_program
+from tests.support.paths import ROOT
 
 pytestmark = [pytest.mark.hosts, pytest.mark.timeout(1200)]
 
-ROOT = Path(__file__).parents[2]
 # The last three are those of the launch file.
 ADDRESSES = {"desk": "10.0.0.9", "head": "10.0.0.1", "first": "10.0.0.2", "second": "10.0.0.3"}
 CHECKOUT, LAUNCH, FILE = (f"{HOME}/{name}" for name in ("baton", "machines.yaml", "cluster.yaml"))

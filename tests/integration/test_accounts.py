@@ -16,7 +16,7 @@ from baton.specs import Price
 from baton.v1 import batches_pb2, batches_pb2_grpc, inference_pb2, inference_pb2_grpc
 from router.accounts.keys import id_of, revoke_key
 from router.accounts.limits import Limiter
-from router.api.routes import build_app
+from router.api.app import build_app
 from router.errors import RequestError
 from router.settings import Limits, Settings
 from router.store.database import Database
@@ -32,7 +32,7 @@ KIMI_PRICE = Price(input=Decimal("0.60"), cached_input=Decimal("0.10"), output=D
 async def accounts(rig, *names):
     made = [Account.new(rig, name, is_admin=name == "root") for name in names]
     for service in rig.duties:
-        await service.gate.refresh()
+        await service.authenticator.refresh()
     return made
 
 
@@ -48,7 +48,7 @@ async def test_a_first_key_closes_every_route_and_revoking_it_opens_none(tiny, l
 
         assert await status(headers=bearer("anything")) == 200
         key = make_key(location, "acme")
-        await rig.service.gate.refresh()
+        await rig.service.authenticator.refresh()
         assert key.split("_")[2] not in repr(query(location, "SELECT * FROM keys"))
         for route in build_app(rig.service).routes:
             path = route.path_format.format(account="acme", model="tiny", request_id="x")
@@ -69,7 +69,7 @@ async def test_a_first_key_closes_every_route_and_revoking_it_opens_none(tiny, l
         with closing(Database(location)) as database, database.writing() as connection:
             for each in (key, admin):
                 revoke_key(connection, id_of(each), time.time())
-        await rig.service.gate.refresh()
+        await rig.service.authenticator.refresh()
         assert [await status(headers=given) for given in (bearer(key), None)] == [401, 401]
 
 

@@ -256,7 +256,7 @@ async def test_a_shared_prefix_is_computed_once_though_the_pool_holds_few(tiny):
 async def test_an_account_with_few_items_does_not_wait_out_one_with_many(tiny):
     async with Rig(group(tiny, "decode", max_running=4)) as rig:
         big, small = Account.new(rig, "big"), Account.new(rig, "small")
-        await rig.service.gate.refresh()
+        await rig.service.authenticator.refresh()
         flood = await big.submit([item(text, 16) for text in texts(2000)])
         await small.responses([item(text, 16) for text in texts(8)])
         assert (await big.cancel(flood)).json()["result"]["succeeded"] < 500

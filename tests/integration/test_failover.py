@@ -169,7 +169,9 @@ async def test_a_silent_worker_is_given_up_and_the_prompt_is_fetched_not_compute
             pending = rig.post(LONG, max_tokens=20, **EXACT)
             await generated(rig, 5)
             await rig.start("decode-1", rig.groups[1])
-            rig.decode.desk.report = rig.decode.desk._reporter.report = lambda *_, **__: None
+            rig.decode.commands.report = rig.decode.commands._reporter.report = lambda *_, **__: (
+                None
+            )
             computed = count_computed(rig)
             assert await choices(pending) == expected
             assert computed.pop() == 300 % 16 + 19

@@ -3,7 +3,6 @@
 import json
 import re
 from fnmatch import fnmatch
-from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -12,11 +11,12 @@ from openai.types.chat import completion_create_params as chat_params
 
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import InferenceStub
-from router.api.bodies import ChatBody, CompletionBody
+from router.api.openai.bodies import ChatBody, CompletionBody
 from tests.router.fixtures import IDS
 from tests.support.batches import Account, item
 from tests.support.grpc import connected
 from tests.support.http import events, streamed_text
+from tests.support.paths import ROOT
 from tests.support.rig import Rig, group
 from tests.support.scripted import NAME, ScriptedRig, kimi_says
 
@@ -176,7 +176,7 @@ def test_no_field_of_openais_sdk_is_overlooked(body, params):
 
 @pytest.mark.parametrize("body", [ChatBody, CompletionBody])
 def test_the_manual_lists_every_refused_and_ignored_field(body):
-    manual = (Path(__file__).parents[2] / "docs/api.md").read_text()
+    manual = (ROOT / "docs/api.md").read_text()
     for fate, fields in (("Refused", body.refusals.fields), ("Ignored", WITHOUT_EFFECT)):
         listed = re.findall(r"`([\w.*]+)", re.search(rf"\| \| {fate} \|.*", manual)[0])
         missing = {

@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 
 from cluster.config import Model
-from cluster.models import resolve_model
+from cluster.planning.models import resolve_model
 from tests.support.hermes import write_hermes
 from tests.support.http import events, eventually
 from tests.support.orders import prompt
@@ -254,7 +254,7 @@ async def test_moonshots_schemas_end_by_themselves_and_are_valid(shared_kimi, wa
     spec = resolve_model(Model(source=str(shared_kimi / "tiny"), random_weights=True))
     async with Rig(group(spec, "decode", kv_blocks=4096, max_queued=128)) as rig:
         # Random weights would never choose to close a string or a number.
-        encode = rig.service.models[0].prompter.tokenizer.encode
+        encode = rig.service.models[0].encoder.tokenizer.encode
         closers = ['"', "}", "]", ",", "<|tool_call_argument_begin|>"]
         bias = {
             encode(text)[0]: strength

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import InferenceStub
 from router.api.grpc import inference
-from router.api.intake import MAX_MARKS
+from router.api.http.parsing import MAX_MARKS
 from router.errors import Problem, RequestError
 from router.limits import MAX_BODY_BYTES
 from tests.support.grpc import connected

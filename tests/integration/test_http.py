@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from baton.specs import SamplingOptions
-from router.api import delivery
+from router.api.http import delivery
 from router.limits import MAX_BODY_BYTES
 from tests.support.http import events, eventually, streamed_text
 from tests.support.orders import prompt

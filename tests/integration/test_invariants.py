@@ -108,12 +108,12 @@ async def test_row_2_a_refusal_frees_the_prefill_worker(tiny):
         with paused(rig.decode):
             first = rig.post(prompt(5))
             await eventually(lambda: rig.decode.load().running)
-            obey, late = rig.decode.desk.obey, []
-            rig.decode.desk.obey = lambda *command: late.append(command)
+            handle, late = rig.decode.commands.handle, []
+            rig.decode.commands.handle = lambda *command: late.append(command)
             refused = rig.post(LONG)
             await eventually(lambda: late and len(rig.prefill.scheduler.pool.hashes()) == 18)
-            rig.decode.desk.obey = obey
-            obey(*late[0])
+            rig.decode.commands.handle = handle
+            handle(*late[0])
             assert (await refused).status_code == 429
             assert (rig.prefill.load().blocks_in_use, rig.prefill.load().leases) == (0, 0)
         await first

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from baton.hashing import block_hashes, root_hash
-from baton.layout import Layout
+from baton.models.layout import Layout
 from baton.specs import Targets
 from tests.support.http import cached, eventually
 from tests.support.images import image_part, noise, user
@@ -246,7 +246,7 @@ async def test_a_slow_image_holds_up_no_stream_and_trips_no_time_out(kimi):
 
 
 async def test_images_that_overflow_the_cache_are_still_encoded_once(kimi, monkeypatch):
-    monkeypatch.setattr("engine.images.IMAGE_CACHE_BYTES", 8 * 2 * 16 * 64 * 4)  # two tails
+    monkeypatch.setattr("engine.runner.images.IMAGE_CACHE_BYTES", 8 * 2 * 16 * 64 * 4)  # two tails
     async with Rig(group(kimi, "decode", step_tokens=16)) as rig:
         await asyncio.gather(*(ask(rig, image_part(noise(560, 560, seed))) for seed in range(2)))
         assert rig.decode.load().images_encoded == 2

@@ -15,9 +15,9 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
+from router.api.app import ACCOUNT, build_app
 from router.api.console import console_routes
 from router.api.openapi.document import openapi_document
-from router.api.routes import ACCOUNT, build_app
 from tests.support.scripted import ScriptedRig, kimi_says
 
 CHECKS = [

@@ -50,7 +50,7 @@ async def survives(tiny, location, outage, complaint):
     limits = Limits(requests_per_minute=3)
     async with Rig(group(tiny, "decode"), database=location, limits=limits) as rig:
         me = Account.new(rig, "acme")
-        await rig.service.gate.refresh()
+        await rig.service.authenticator.refresh()
         with paused(rig.decode):
             batch = await me.submit([item("before")])
             await eventually(lambda: rig.service.fleet.generations)

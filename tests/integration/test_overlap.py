@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from baton.layout import Layout
+from baton.models.layout import Layout
 from baton.specs import GroupSpec
-from engine.plan import AWAITED
+from engine.scheduler.plan import AWAITED
 from tests.support.orders import prompt
 from tests.support.rig import Rig, group
 

@@ -67,6 +67,6 @@ async def test_bad_pins_are_refused_by_name_and_the_status_shows_what_is_loading
         assert status["groups"][1]["replicas"] == {"min": 1, "max": 1}
 
         secret = await rig.service.database.write(create_key, "acme", 0)
-        await rig.service.gate.refresh()
+        await rig.service.authenticator.refresh()
         headers = pins("decode-0") | {"authorization": f"Bearer {secret}"}
         assert (await rig.post("Hi", headers=headers)).status_code == 403

@@ -8,7 +8,7 @@ from baton.specs import GroupSpec
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import InferenceStub
 from cluster.config import Model
-from cluster.models import resolve_model
+from cluster.planning.models import resolve_model
 from tests.integration.test_failover import counts, forgiving, lost_after_each_token
 from tests.integration.test_fields import HI, INSTANT, SEVEN, TEXT, choice, post, text
 from tests.router.fixtures import IDS

@@ -117,7 +117,7 @@ async def test_totals_are_the_clusters_at_any_router_and_outlive_one(tiny, colle
             await rig.post(prompt(200), http=client, headers={"x-baton-decode": worker})
         await rig.post(prompt(9), http=http, logit_bias={10**6: 1})
         await eventually(
-            lambda: other.observer.census.tallies["tiny"].counts["requests", "refused"]
+            lambda: other.observer.cluster_metrics.tallies["tiny"].counts["requests", "refused"]
         )
         await rig.http.get("/metrics")
         status = (await http.get("/admin/status")).json()
@@ -170,7 +170,7 @@ async def test_each_request_has_one_line_with_no_prompt_or_key(tiny, collector, 
     private = "my private words"
     async with Rig(group(tiny, "decode")) as rig, connected(rig) as channel:
         secret = await rig.service.database.write(create_key, "default", 0)
-        await rig.service.gate.refresh()
+        await rig.service.authenticator.refresh()
         rig.http.headers["authorization"] = f"Bearer {secret}"
         body = {"messages": [{"role": "user", "content": private}], "max_tokens": 2}
         odd = b'a"b\\n\x85{'

@@ -6,9 +6,9 @@ import threading
 
 import pytest
 
-from baton.layout import Layout
+from baton.models.layout import Layout
 from cluster.config import Model
-from cluster.models import resolve_model
+from cluster.planning.models import resolve_model
 from tests.support.http import cached
 from tests.support.models import write_tiny_model
 from tests.support.orders import prompt

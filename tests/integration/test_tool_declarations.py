@@ -3,8 +3,8 @@
 import pytest
 from msgspec.json import encode
 
-from router.api.bodies import ChatBody
-from router.api.intake import parse
+from router.api.http.parsing import parse
+from router.api.openai.bodies import ChatBody
 from router.api.responses.bodies import ResponsesBody
 from tests.integration.test_fields import HI, SEVEN
 from tests.support.scripted import kimi_says

@@ -303,7 +303,7 @@ async def test_hundreds_of_tools_are_never_refused(agent_kimi, count, extra, all
     tools = [tool(f"t{index}", index == 487, properties=fields(index)) for index in range(count)]
     async with ScriptedRig(msgspec.structs.replace(agent_kimi, max_context=200_000)) as rig:
         # Only the grammar is of interest, and the declarations would take minutes to prefill.
-        declare = rig.service.models[0].prompter._format
+        declare = rig.service.models[0].encoder._format
         declare._encode = lambda memo, text, encode=declare._encode: encode(memo, text[:100])
         rig.say(kimi_says("", ("t487", {"f487": "x", "n": 400}), reasoning=""))
         assert calls_of(await chat(rig, tools=tools)) == [("t487", '{"f487": "x", "n": 400}')]

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine.pool import BlockPool
+from engine.scheduler.block_pool import BlockPool
 from kvtransfer.leases import Leases
 from kvtransfer.messages import Confirm, Expired, Grant, Open
 

@@ -4,8 +4,8 @@ import pytest
 
 from baton.messages import Peer
 from decode.policy import DecodePolicy
-from engine.pool import BlockPool
-from engine.scheduler import Scheduler
+from engine.scheduler.block_pool import BlockPool
+from engine.scheduler.scheduler import Scheduler
 from kvtransfer.messages import Close, Confirmed, Expired, Grant, Open
 from kvtransfer.pulls import Pulls
 from tests.support.orders import order, prompt

@@ -6,11 +6,11 @@ import json
 import httpx
 from msgspec.structs import replace
 
-from baton.architecture import Vision
+from baton.models.architecture import VisionConfig
 from baton.specs import GroupSpec
-from router.api import bodies
-from router.api.intake import parse
-from router.api.routes import build_app
+from router.api.app import build_app
+from router.api.http.parsing import parse
+from router.api.openai import bodies
 from router.service import Service
 from router.settings import Settings
 from tests.support.databases import fresh_sqlite
@@ -27,7 +27,7 @@ HIDDEN = [
 ]  # fmt: skip
 # The first id is left without a name.
 IDS = {name: FIRST_CONTROL + 1 + index for index, name in enumerate(VISIBLE + HIDDEN)}
-MOONVIT = Vision(
+MOONVIT = VisionConfig(
     kind="moonvit", token=IDS["<|media_pad|>"], hidden_size=32, mlp_size=48, layers=1, heads=2,
     patch=14, merge=2, table=(8, 8), norm_epsilon=1e-5,
 )  # fmt: skip
@@ -57,13 +57,13 @@ def client(spec):
     return httpx.AsyncClient(transport=transport, base_url="http://router")
 
 
-def encode(prompter, *messages, **fields):
+def encode(encoder, *messages, **fields):
     body = json.dumps({"messages": messages} | fields).encode()
-    return prompter.encode(parse(body, bodies.TokenizeBody).request().prompt, "messages")
+    return encoder.encode(parse(body, bodies.TokenizeBody).request().prompt, "messages")
 
 
-def spell(prompter, tokens):
+def spell(encoder, tokens):
     """The prompt's text, with each real control token in «»."""
-    control = set(prompter.tokenizer.control_tokens.values())
-    pieces = [(token, prompter.tokenizer.piece(token)) for token in tokens]
+    control = set(encoder.tokenizer.control_tokens.values())
+    pieces = [(token, encoder.tokenizer.piece(token)) for token in tokens]
     return b"".join("«%b»".encode() % p if t in control else p for t, p in pieces).decode()

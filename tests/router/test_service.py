@@ -4,11 +4,11 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from baton.layout import Layout
 from baton.messages import Accepted, Peer, WorkerInfo
+from baton.models.layout import Layout
 from baton.specs import SamplingOptions
-from router.api import bodies
-from router.api.intake import parse
+from router.api.http.parsing import parse
+from router.api.openai import bodies
 from router.placement.view import WorkerView
 from router.telemetry.record import Record
 from tests.router.fixtures import service

@@ -11,14 +11,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from baton.layout import Layout
+from baton.models.layout import Layout
 from baton.specs import blocks_for
 from bench.gpu.shapes import KIMI_LAYERS, LLAMA_8B, spec_of
+from engine.distributed.groups import ParallelGroups, ProcessGroup
 from engine.kernels.cuda.backend import CudaKernels
 from engine.kernels.cuda.launch import Gpu
 from engine.kernels.interface import Batch, Draw
-from engine.parallel.teams import Team, Teams
-from engine.runner import ModelRunner
+from engine.runner.model_runner import ModelRunner
 
 GPUS = {80: (108, 163 << 10), 90: (132, 227 << 10)}  # an A100 and an H100
 FEW_EXPERTS = KIMI_LAYERS | {"n_routed_experts": 16, "quantization_config": None}
@@ -75,9 +75,11 @@ def compile_for(capability, model):
     config, layout = MODELS[model]
     gpu.compiled.clear()
     for fp8 in {False, gpu.has_fp8}:
-        kernels, teams = CudaKernels(torch.bfloat16, gpu), Teams(layout)
-        teams.shards = teams.heads = teams.peers = Team(range(1), 0)  # the other ranks are absent
-        runner = ModelRunner(spec_of(config, fp8_kv=fp8), kernels, teams=teams, source=Shapes())
+        kernels, groups = CudaKernels(torch.bfloat16, gpu), ParallelGroups(layout)
+        groups.shards = groups.heads = groups.peers = ProcessGroup(
+            range(1), 0
+        )  # the other ranks are absent
+        runner = ModelRunner(spec_of(config, fp8_kv=fp8), kernels, groups=groups, source=Shapes())
         runner.attach_pool(0)
         for rows in (1 << power for power in range(14)):
             runner.compute(Batch.of([([0] * rows, 0, [0] * blocks_for(rows))]), [])

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psycopg
 
-from cluster.machine import free_ports
+from cluster.hardware.machine import free_ports
 from router.accounts.keys import create_key
 from router.store.migrate import open_database
 from tests.support.needs import need

@@ -14,11 +14,11 @@ import msgspec
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from cluster.application import _group_options
-from cluster.launch import Launch
-from cluster.node import start_node
-from cluster.processes import adopt_orphans, kill_descendants
-from engine.parallel import actors
+from cluster.hooks.processes import adopt_orphans, kill_descendants
+from cluster.launcher.node import start_node
+from cluster.planning.launch import Launch
+from cluster.serve.application import _group_options
+from engine.executor import actors
 
 
 class Witness:

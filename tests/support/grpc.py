@@ -2,7 +2,7 @@ from contextlib import asynccontextmanager
 
 import grpc
 
-from cluster.machine import free_ports
+from cluster.hardware.machine import free_ports
 from router.api.grpc.server import start_grpc
 
 

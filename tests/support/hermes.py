@@ -3,7 +3,7 @@
 from tokenizers import Tokenizer
 
 from cluster.config import Model
-from cluster.models import resolve_model
+from cluster.planning.models import resolve_model
 from tests.support.models import write_tiny_model
 
 MARKUP = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>"]

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pynvml
 
-from cluster import devices
+from cluster.planning import devices
 
 GIB = 1 << 30
 

@@ -7,7 +7,7 @@ import threading
 from concurrent.futures import ProcessPoolExecutor
 from functools import partialmethod
 
-from engine.parallel.rank import Rank
+from engine.executor.rank import Rank
 
 _CONTEXT = multiprocessing.get_context("spawn")
 _child = {}

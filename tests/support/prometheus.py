@@ -3,15 +3,15 @@
 import shutil
 import subprocess
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import httpx
 import yaml
 
-from cluster.machine import free_ports
+from cluster.hardware.machine import free_ports
 from tests.support.http import wait_for
+from tests.support.paths import ROOT
 
-DEPLOY = Path(__file__).parents[2] / "deploy"
+DEPLOY = ROOT / "deploy"
 
 
 class Prometheus:

@@ -6,12 +6,12 @@ from queue import Queue
 
 import torch
 
-from baton.layout import Layout
+from baton.models.layout import Layout
+from engine.distributed.groups import ParallelGroups
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.interface import Batch
-from engine.parallel.teams import Teams
-from engine.plan import ImageSlot, Span
-from engine.runner import ModelRunner
+from engine.runner.model_runner import ModelRunner
+from engine.scheduler.plan import ImageSlot, Span
 
 STEP = 100
 
@@ -24,9 +24,9 @@ def load_ranks(spec, layout, blocks=40):
     board = MemoryBoard()
 
     def load(rank):
-        teams = Teams(layout, rank)
-        runner = ModelRunner(spec, CpuKernels(1), teams=teams)
-        teams.connect(board, "127.0.0.1", 60, runner.kernels.device)
+        groups = ParallelGroups(layout, rank)
+        runner = ModelRunner(spec, CpuKernels(1), groups=groups)
+        groups.connect(board, "127.0.0.1", 60, runner.kernels.device)
         runner.reserve(blocks, STEP)
         return runner
 

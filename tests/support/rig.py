@@ -17,11 +17,11 @@ from baton.directory import Listing
 from baton.rates import Rates
 from baton.specs import Failover, GroupSpec
 from decode.policy import DecodePolicy
-from engine.parallel.rank import Rank
-from engine.replica import assemble
+from engine.executor.rank import Rank
+from engine.executor.replica import assemble
 from prefill.policy import PrefillPolicy
-from router.api.routes import build_app
-from router.duties import run_duties
+from router.api.app import build_app
+from router.background_tasks import run_duties
 from router.placement.affinity import session_key
 from router.service import Service
 from router.settings import Settings
@@ -132,7 +132,7 @@ class Rig:
                 self.workers[name] = worker
                 # Equal rates, so that placement does not depend on this machine's noise.
                 worker.calibration.learn = lambda seconds, **amounts: None
-                worker.calibration.rates, worker._shortest_step = RATES, RATES.step
+                worker.calibration.rates, worker._shortest_step = RATES, RATES.seconds_per_step
             self.directory.publish(Listing(name, info=info))
 
     async def start_router(self):
@@ -235,7 +235,7 @@ async def swamped(rig, name):
         for request in requests:
             worker.scheduler.submit(order(request, prompt(40, request), 99))
         worker.wake()
-        await eventually(lambda: rig.service.fleet.workers[name].load.streams == 30)
+        await eventually(lambda: rig.service.fleet.workers[name].load.decodes == 30)
         yield
         for request in requests:
             worker.scheduler.abort(request)

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from baton.vocabulary.load import load_vocabulary
 from cluster.config import Model
-from cluster.models import resolve_model
-from engine.runner import picks_of
+from cluster.planning.models import resolve_model
+from engine.runner.model_runner import picks_of
 from tests.router.fixtures import IDS, byte_kimi
 from tests.support.kimi import write_tiny_kimi
 from tests.support.rig import Rig, group

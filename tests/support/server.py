@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from cluster.machine import free_ports
+from cluster.hardware.machine import free_ports
 from tests.support.http import wait_for
 
 BATON = str(Path(sys.executable).with_name("baton"))

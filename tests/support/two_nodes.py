@@ -7,8 +7,8 @@ from functools import partial
 def head():
     from ray import serve
 
-    from cluster import head, node
-    from engine.parallel.actors import bundles
+    from cluster.launcher import head, node
+    from engine.executor.actors import bundles
 
     start_first = node.start_node
 
@@ -25,7 +25,8 @@ def head():
 
 if __name__ == "__main__":
     if sys.argv[1] == "serve":
-        from cluster import cli, local
+        from cluster import cli
+        from cluster.launcher import local
 
         local._HEAD_MODULE = __spec__.name
         cli.main()

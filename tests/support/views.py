@@ -26,6 +26,6 @@ def view(name, holds=(), blocks=1000, fingerprint=b"f", rates=None, tiers=None, 
         step_tokens=256,
         short_tail=128,
     )
-    load = Load(rates=replace(RATES, **rates or {}), **{"running": load.get("streams", 0)} | load)
+    load = Load(rates=replace(RATES, **rates or {}), **{"running": load.get("decodes", 0)} | load)
     held = {"device": set(holds)} | {tier: set(hashes) for tier, hashes in tiers.items()}
     return WorkerView(info, load, held, measured_at=0)

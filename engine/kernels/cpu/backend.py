@@ -29,9 +29,9 @@ from engine.kernels.interface import (
     LatentParts,
     LayerKV,
     Matrix,
+    MoEGate,
     Norm,
     Rope,
-    Router,
     Weight,
 )
 
@@ -91,7 +91,7 @@ class CpuKernels:
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self._apply(COp(Kind.LINEAR, matrix=_matrix(matrix, gated=True)), matrix.outputs, x)
 
-    def route(self, x: Tensor, router: Router) -> Tensor:
+    def route(self, x: Tensor, router: MoEGate) -> Tensor:
         rule = router.rule
         product = COp(Kind.LINEAR, scale=1, matrix=_matrix(router.gate, exact=True))
         routing = CRouting(_address(router.bias), chosen=rule.chosen, normalize=rule.normalize)

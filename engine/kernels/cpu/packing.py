@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from baton.architecture import INT8_GROUP
+from baton.models.architecture import INT8_GROUP
 from engine.kernels.interface import Int8
 
 PANEL = 16

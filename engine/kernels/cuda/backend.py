@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from baton.errors import SetupError
-from engine.device import upload
 from engine.kernels.cuda import attention, experts, int4, routing, rowwise, sampling, store
 from engine.kernels.cuda.graphs import Graphs, Recorder, cuda_recorder
 from engine.kernels.cuda.launch import Gpu
 from engine.kernels.cuda.stage import Staged
+from engine.kernels.device import upload
 from engine.kernels.interface import (
     Batch,
     Draw,
@@ -19,9 +19,9 @@ from engine.kernels.interface import (
     LatentParts,
     LayerKV,
     Matrix,
+    MoEGate,
     Norm,
     Rope,
-    Router,
     Weight,
 )
 
@@ -87,7 +87,7 @@ class CudaKernels:
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return rowwise.gate(self._gpu, self.linear(x, matrix))
 
-    def route(self, x: Tensor, router: Router) -> Tensor:
+    def route(self, x: Tensor, router: MoEGate) -> Tensor:
         gate = router.gate.data.T
         # Rounded to 16 bits, the scores of two experts would often tie.
         if x.is_cuda and x.dtype != torch.float32:

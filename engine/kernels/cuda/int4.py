@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch.nn.functional import pad
 
-from baton.architecture import INT4_GROUP
+from baton.models.architecture import INT4_GROUP
 from engine.kernels.interface import Matrix
 
 GROUP, GROUPS = tl.constexpr(INT4_GROUP), tl.constexpr(4)

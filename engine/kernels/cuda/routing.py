@@ -8,13 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.cuda.launch import Gpu, count_of, padded, take_turn
-from engine.kernels.interface import Matrix, Router
+from engine.kernels.interface import Matrix, MoEGate
 
 TILE_FIELDS = tl.constexpr(4)  # expert, first of its choices in `order`, how many, unused
 _BARRED = tl.constexpr(-3e38)  # loses to any real merit, and beats one that is taken
 
 
-def route(gpu: Gpu, x: Tensor, logits: Tensor, router: Router) -> Tensor:
+def route(gpu: Gpu, x: Tensor, logits: Tensor, router: MoEGate) -> Tensor:
     rule = router.rule
     out = logits.new_empty(len(logits), 2 * rule.chosen)
     gpu.launch(

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.device import upload
 from engine.kernels.cuda.launch import Gpu, padded, take_turn
+from engine.kernels.device import upload
 from engine.kernels.interface import Draw
 
 _DRAW = struct.Struct("<3fiQi4x")  # temperature, top_p, min_p, top_k, key, where its mask begins

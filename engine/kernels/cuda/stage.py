@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from baton.specs import BLOCK_TOKENS
-from engine.device import upload
 from engine.kernels.cuda.tiles import ITEM_FIELDS, MERGE_FIELDS, Sequences, Tiling, cut, slots_for
+from engine.kernels.device import upload
 from engine.kernels.interface import Batch, Extent
 
 _NO_TOKEN = 2**31 - 1  # in no table, so that a padding row starts as zeros

@@ -8,8 +8,8 @@ import tokenizers
 from llguidance import LLTokenizer
 
 from baton.errors import SetupError
-from baton.folder import read_json
 from baton.grammar import SLICES
+from baton.hub.model_dir import read_json
 from baton.vocabulary.base import Vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")

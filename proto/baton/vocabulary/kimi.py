@@ -10,8 +10,8 @@ import tiktoken
 from llguidance import LLTokenizer
 
 from baton.errors import SetupError
-from baton.folder import read_json
 from baton.grammar import SLICES
+from baton.hub.model_dir import read_json
 from baton.vocabulary.base import Vocabulary
 
 RANKS_FILE = "tiktoken.model"

@@ -8,8 +8,8 @@ from baton.specs import SamplingOptions
 from router.api.anthropic.blocks import Part, Turn
 from router.api.anthropic.tools import MessagesChoice, MessagesTool, Toolbox
 from router.api.anthropic.turns import Conversation
-from router.api.bodies import CacheSalt, StopString
-from router.api.delivery import Json
+from router.api.http.delivery import Json
+from router.api.openai.bodies import CacheSalt, StopString
 from router.errors import Problem, RequestError, invalid
 from router.limits import MAX_MESSAGES, check_nesting
 from router.request import Chat, OutputFormat, Request, ToolChoice

@@ -10,7 +10,7 @@ import msgspec
 
 from router.api.anthropic.ids import MAX_GAP, Origin, wrap_id
 from router.api.anthropic.spelling import record_spelling
-from router.api.delivery import Json, Reply
+from router.api.http.delivery import Json, Reply
 from router.api.responses.reasoning import pack_reasoning
 from router.errors import ContextOverflow, Problem, RequestError, UnreadableContent
 from router.request import Call, Delta, Usage

@@ -9,10 +9,10 @@ from starlette.routing import Route
 from router.api.anthropic.bodies import MessagesBody
 from router.api.anthropic.replies import MessageReply, anthropic_error
 from router.api.anthropic.tools import Toolbox
-from router.api.delivery import Delivery, json_response
-from router.api.intake import read_request
+from router.api.http.delivery import Delivery, json_response
+from router.api.http.parsing import read_request
 from router.errors import ContextOverflow, invalid
-from router.fleet import Generation
+from router.fleet.fleet import Generation
 from router.model import Model
 from router.request import Chat, Request
 from router.service import Service
@@ -70,7 +70,7 @@ class Anthropic:
             http.state.error_reply = lambda error: anthropic_error(error.renamed(fields))
             return request
 
-        return await read_request(http, MessagesBody, convert, self._service.offloads.people)
+        return await read_request(http, MessagesBody, convert, self._service.thread_pools.people)
 
 
 async def _start(

@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from router.api.anthropic.builtin_tools import BuiltinTool, declare_builtin
-from router.api.delivery import Json
+from router.api.http.delivery import Json
 from router.errors import invalid
 from router.limits import MAX_TOOL_NAME, check_nesting
 from router.request import ToolChoice

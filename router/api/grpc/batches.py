@@ -50,7 +50,7 @@ class Batches:
             items = list(map(as_item, given.requests))
             return Submission(call.caller, model.spec.name, "grpc", items, key)
 
-        given = await self._service.offloads.background.run(prepare, len(call.data))
+        given = await self._service.thread_pools.background.run(prepare, len(call.data))
         return _summary(await self._queue.submit(given))
 
     async def _get(self, call: Call, context: ServicerContext) -> pb.Batch:

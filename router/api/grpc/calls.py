@@ -38,7 +38,7 @@ def handler(descriptor: Any, service: Service, **methods: Method) -> grpc.Generi
                 protocol="grpc", headers=metadata, route=route, operation=_OPERATIONS.get(name)
             )
             try:
-                record.caller = await service.gate.identify(metadata)
+                record.caller = await service.authenticator.identify(metadata)
                 return await methods[name](Call(data, metadata, record.caller, record), context)
             except RequestError as error:
                 record.error = error

@@ -12,7 +12,7 @@ from router.api.grpc.calls import Call, handler
 from router.api.grpc.replies import GrpcReply
 from router.api.grpc.requests import chat_request, tokenize_request
 from router.api.grpc.wire import decode
-from router.fleet import Generation
+from router.fleet.fleet import Generation
 from router.model import Model
 from router.placement.pins import read_pin
 from router.request import Request
@@ -73,7 +73,7 @@ class Inference:
             metadata = {"x-request-id": lifecycle.submit.request} | generation.headers
             await context.send_initial_metadata(tuple(metadata.items()))
             names = lifecycle.submit.request, model.spec.name
-            reply = GrpcReply(*names, model.prompter.tokenizer, given.continuous_usage_stats)
+            reply = GrpcReply(*names, model.encoder.tokenizer, given.continuous_usage_stats)
             yield generation, reply
         finally:
             generation.close()
@@ -85,7 +85,7 @@ class Inference:
             given: Any = decode(call.data, kind)
             return given, *convert(given)
 
-        size, offload = len(call.data), self._service.offloads.people
+        size, offload = len(call.data), self._service.thread_pools.people
         given, name, request = work() if size <= _INLINE_BYTES else await offload.run(work, size)
         request.size, request.caller = size, call.caller
         return given, self._service.model(name or None), request
@@ -97,5 +97,5 @@ def _card(model: Model) -> pb.Model:
         aliases=model.spec.aliases,
         max_context=model.spec.max_context,
         takes_images=model.spec.architecture.vision is not None,
-        reasons=model.prompter.reasons,
+        reasons=model.encoder.reasons,
     )

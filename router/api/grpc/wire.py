@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from router.api.intake import MAX_MARKS
+from router.api.http.parsing import MAX_MARKS
 from router.errors import Problem, RequestError, invalid
 
 _VARINT, _DELIMITED = 0, 2

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from router.api.delivery import Json
+from router.api.http.delivery import Json
 from router.api.openapi import shapes
 from router.api.openapi.operations import Operation, operations
 

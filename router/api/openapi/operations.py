@@ -9,15 +9,15 @@ from router.accounts.report import Report, UsageQuery
 from router.api.accounts import Account
 from router.api.admin import QueueState
 from router.api.anthropic.bodies import MessagesBody
-from router.api.bodies import ChatBody, CompletionBody, TokenizeBody
-from router.api.delivery import Json
+from router.api.http.delivery import Json
+from router.api.openai.bodies import ChatBody, CompletionBody, TokenizeBody
 from router.api.openapi import shapes
 from router.api.responses.bodies import ResponsesBody
-from router.api.workers.batches import BatchQuery
-from router.api.workers.bodies import LegacyBody, WorkersBody
-from router.api.workers.catalog import Search
-from router.api.workers.routes import RunQuery
-from router.api.workers.schema import model_schema
+from router.api.workers_ai.batches import BatchQuery
+from router.api.workers_ai.bodies import LegacyBody, WorkersBody
+from router.api.workers_ai.catalog import Search
+from router.api.workers_ai.routes import RunQuery
+from router.api.workers_ai.schema import model_schema
 from router.batch.controls import Changes
 from router.status import Status
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from router.accounts.report import Report
-from router.api.delivery import Json
+from router.api.http.delivery import Json
 from router.batch.records import Status as BatchStatus
 from router.placement.decisions import Decision
 

@@ -7,7 +7,7 @@ an item's id, so its end tells the spelling.
 import json
 from typing import Any
 
-from router.api.delivery import Json
+from router.api.http.delivery import Json
 
 _COMPACT = {"separators": (",", ":")}
 _SPELLINGS: dict[str, dict[str, Any]] = {

@@ -7,14 +7,14 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta
 
 from baton.specs import SamplingOptions, TokenCount
-from router.api.bodies import Body
-from router.api.delivery import Json
-from router.api.refusals import CHAT_REFUSALS, Refusals, refuse
+from router.api.http.delivery import Json
+from router.api.openai.bodies import Body
+from router.api.openai.refusals import CHAT_REFUSALS, Refusals, refuse
+from router.api.openai.thinking import NO_EFFORT, Budget
 from router.api.responses.history import History
 from router.api.responses.items import Item, ReasoningConfig, TextConfig
 from router.api.responses.tools import ResponsesChoice, ResponsesTool, is_web_search, plain_choice
 from router.api.responses.toolset import Toolset
-from router.api.thinking import NO_EFFORT, Budget
 from router.errors import ContextOverflow, RequestError, invalid
 from router.limits import MAX_MESSAGES, check_nesting
 from router.request import Chat, OutputFormat, Request

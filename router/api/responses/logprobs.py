@@ -7,7 +7,7 @@ from collections import deque
 
 from baton.messages import Logprobs
 from baton.vocabulary.base import Vocabulary
-from router.api.delivery import Json
+from router.api.http.delivery import Json
 from router.request import Delta
 
 _THINK_END = b"</think>"

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from router.api.delivery import Json
+from router.api.http.delivery import Json
 from router.api.responses.arguments import read_arguments, spelling_mark
 from router.api.responses.builtin import BUILT_INS
 from router.api.responses.reasoning import pack_reasoning

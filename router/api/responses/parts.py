@@ -4,7 +4,7 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from router.api.messages import File, file_text
+from router.api.openai.messages import File, file_text
 from router.errors import invalid
 from router.request import ImagePart, UnreadablePart
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 
 from baton.vocabulary.base import Vocabulary
-from router.api.delivery import Json, Reply
+from router.api.http.delivery import Json, Reply
 from router.api.responses.bodies import ResponsesBody
 from router.api.responses.builtin import BUILT_INS
 from router.api.responses.logprobs import TextLogprobs

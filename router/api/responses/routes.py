@@ -5,14 +5,14 @@ from functools import partial
 from starlette.requests import Request as HttpRequest
 from starlette.routing import Route
 
-from router.api.delivery import Delivery
-from router.api.intake import read_request
-from router.api.replies import error_reply
+from router.api.http.delivery import Delivery
+from router.api.http.parsing import read_request
+from router.api.openai.replies import error_reply
 from router.api.responses.bodies import KEEPS_REASONING, ResponsesBody
 from router.api.responses.replies import ResponseReply
 from router.api.responses.truncation import start_truncated
 from router.errors import invalid
-from router.fleet import Generation
+from router.fleet.fleet import Generation
 from router.model import Model
 from router.request import Chat, Request
 from router.service import Service
@@ -31,14 +31,16 @@ class Responses:
 
     async def create(self, http: HttpRequest) -> Delivery:
         kind = ResponsesBody
-        body, request = await read_request(http, kind, kind.request, self._service.offloads.people)
+        body, request = await read_request(
+            http, kind, kind.request, self._service.thread_pools.people
+        )
         http.state.error_reply = lambda error: error_reply(body.in_own_words(error))
         if (context := http.headers.get(_CONTEXT_HEADER, "auto")) not in KEEPS_REASONING:
             raise invalid(_CONTEXT_HEADER, f"it should be one of {', '.join(KEEPS_REASONING)}")
         if isinstance(chat := request.prompt, Chat) and chat.keeps_reasoning is None:
             chat.keeps_reasoning = KEEPS_REASONING[context]
         model = self._service.model(body.model)
-        tokenizer = model.prompter.tokenizer
+        tokenizer = model.encoder.tokenizer
         reply = partial(ResponseReply, model=model.spec.name, body=body, tokenizer=tokenizer)
         return Delivery(partial(_start, model, body), request, bool(body.stream), reply)
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from router.api.delivery import Json
+from router.api.http.delivery import Json
 from router.api.responses.builtin import BUILT_INS, with_skills
 from router.errors import invalid
 from router.limits import check_nesting

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from router.api.delivery import Json
+from router.api.http.delivery import Json
 from router.errors import ContextOverflow
-from router.fleet import Generation
+from router.fleet.fleet import Generation
 from router.model import Model
 from router.request import Chat, Request
 from router.telemetry.record import Record

@@ -7,6 +7,7 @@ from typing import Any
 
 from baton.vocabulary.base import Vocabulary
 from router.chat.kimi_ids import id_maker
+from router.chat.memo import Memo
 from router.chat.probe import THINK, THINK_END, Traits
 from router.chat.replies.bare_calls import Heads
 from router.chat.replies.calls import CallParser
@@ -18,7 +19,6 @@ from router.chat.schemas.constraints import Constraint, Constraints, JsonArgumen
 from router.chat.text import content_stream
 from router.chat.tool_formats import Opener, ToolFormat
 from router.errors import invalid
-from router.memo import Memo
 from router.request import Chat, OutputFormat, Request
 
 _REMEMBERED_BYTES = 32 << 20

@@ -1,0 +1,95 @@
+"""How fast this machine's cores can read and multiply, and how much of each a model needs."""
+
+import ctypes
+import mmap
+import os
+import shlex
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import product
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from msgspec.structs import replace
+
+from baton.errors import SetupError
+from baton.models.layout import Layout
+from baton.rates import pairs
+from baton.specs import ModelSpec, element_bytes
+from cluster.planning.weight_size import rank_bytes
+
+_BYTES, _ROUNDS = 1 << 30, 10_000_000
+_PATTERNS = list(product([1, 2, 4, 8], [512, 1024, 2048]))  # streams a thread, and bytes ahead
+
+
+def active_bytes(spec: ModelSpec) -> int:
+    """The weights that one token reads: no vision tower, one vocabulary table, its own experts."""
+    shape, routers = replace(spec.architecture, vision=None, tied_embeddings=True), 0
+    if experts := shape.experts:
+        shape = replace(shape, experts=replace(experts, count=experts.chosen))
+        routers = len(experts.layers) * (experts.count - experts.chosen) * shape.hidden_size
+    size = rank_bytes(replace(spec, architecture=shape), Layout(), 0)
+    return size + routers * element_bytes(spec.dtype)
+
+
+def prompt_flops(spec: ModelSpec, tokens: int) -> float:
+    """Products and causal attention. Only the last token needs the vocabulary's."""
+    shape = spec.architecture
+    unpacked = replace(shape, experts=shape.experts and replace(shape.experts, int4=False))
+    weights = active_bytes(replace(spec, architecture=unpacked, int8=False))
+    weights = weights // element_bytes(spec.dtype) - shape.vocab_size * shape.hidden_size
+    widths = 2 * shape.latent.rank + shape.head_dim if shape.latent else 2 * shape.head_dim
+    return 2 * (weights * tokens + shape.layers * shape.heads * widths * pairs(0, tokens))
+
+
+class Limits:
+    """Reading uses huge pages, and whichever access pattern is fastest here."""
+
+    def __init__(self, threads: int) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            source, library = Path(__file__).with_suffix(".c"), Path(folder, "limits.so")
+            flags = ["-O2", "-march=native", "-shared", "-fPIC", "-o", str(library)]
+            compiler = shlex.split(os.environ.get("CC") or "cc")
+            try:
+                subprocess.run([*compiler, *flags, source], check=True)
+            except (OSError, subprocess.CalledProcessError) as error:
+                raise SetupError(f"Measuring the limits needs a C compiler: {error}") from None
+            loops = ctypes.CDLL(str(library))
+        self._read, self._multiply = loops.read_memory, loops.multiply
+        self._multiply.argtypes = [ctypes.c_size_t, ctypes.c_int]
+        self._multiply.restype = ctypes.c_double
+        self._read.argtypes = [ctypes.c_size_t] * 4
+        memory = mmap.mmap(-1, _BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        self._memory = np.frombuffer(memory, np.uint8)
+        self._memory.fill(1)
+        self._threads, self._pool = threads, ThreadPoolExecutor(threads)
+        rounds = [[self._once(*pattern) for pattern in _PATTERNS] for _ in range(7)]
+        self._pattern = _PATTERNS[np.median(rounds, axis=0).argmax()]
+
+    def bandwidth(self, passes: int = 25) -> float:
+        """In bytes a second."""
+        return median(self._once(*self._pattern) for _ in range(passes))
+
+    def flops(self, dtype: str, passes: int = 9) -> float:
+        """In operations a second."""
+
+        def once() -> float:
+            began, kinds = time.perf_counter(), [dtype == "bfloat16"] * self._threads
+            done = sum(self._pool.map(lambda kind: self._multiply(_ROUNDS, kind), kinds))
+            return done / (time.perf_counter() - began)
+
+        return median(once() for _ in range(passes))
+
+    def _once(self, streams: int, ahead: int) -> float:
+        share = _BYTES // self._threads // 4096 * 4096
+        length = share // streams - 4160  # so that the streams do not meet in one cache set
+        starts = [self._memory.ctypes.data + index * share for index in range(self._threads)]
+        began = time.perf_counter()
+        list(self._pool.map(lambda start: self._read(start, length, streams, ahead), starts))
+        return length * streams * self._threads / (time.perf_counter() - began)

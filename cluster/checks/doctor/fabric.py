@@ -1,0 +1,127 @@
+"""Whether KV can move on this node, and by what it could leave."""
+
+import os
+import resource
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from cluster.checks.doctor.compute import visible
+from cluster.checks.doctor.probes.results import Moved
+from cluster.checks.doctor.probes.run import ProbeFailed, probe_command, run_probe
+from cluster.checks.findings import Finding
+from cluster.config.sizes import show_size
+from cluster.hardware.gpus import Gpu
+
+_DEVICES = Path("/sys/class/infiniband")  # RoCE and EFA devices are there too
+_RDMA_TRANSPORTS = ("rc_", "dc_", "srd")
+_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class RdmaDevice:
+    name: str
+    is_efa: bool
+    is_active: bool
+
+    def __str__(self) -> str:
+        return self.name + " (EFA)" * self.is_efa
+
+
+def check_fabric(gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    offered = None
+    try:
+        command = probe_command("transfer", "cuda" if gpus else "cpu")
+        moved = run_probe(command, Moved, _SECONDS, visible(gpus))
+    except ProbeFailed as error:
+        cure = (
+            "UCX_NET_DEVICES must name devices that exist, and UCX_TLS must allow tcp"
+            f"{', cuda_copy and cuda_ipc' if gpus else ''}. Otherwise reinstall NIXL."
+        )
+        yield Finding("nixl", "fail", f"The transfer test {error}.{_ucx_settings()}", cure)
+    else:
+        offered = moved.offered
+        yield judge_transfer(moved, on_gpu=bool(gpus))
+    devices = rdma_devices(_DEVICES)
+    yield judge_rdma(devices, offered, has_gpus=bool(gpus))
+    yield judge_memlock(resource.getrlimit(resource.RLIMIT_MEMLOCK)[0], has_rdma=bool(devices))
+
+
+def judge_transfer(moved: Moved, *, on_gpu: bool) -> Finding:
+    route = ", ".join(moved.used) or "a transport that UCX did not name"
+    detail = (
+        f"{show_size(moved.size)} of {'GPU' if on_gpu else 'host'} memory moved between two "
+        f"processes over {route}, at {moved.size / moved.seconds / 1e9:.2f} GB/s."
+    )
+    if not moved.is_intact:
+        cure = "Suspect this machine's memory. Baton recomputes such KV, so it will be slow."
+        return Finding("nixl", "fail", f"{detail} It arrived changed.", cure)
+    detail += f" UCX has {', '.join(moved.offered)}.{_ucx_settings()}"
+    if "tcp/" not in route:
+        return Finding("nixl", "pass", detail)
+    cure = (
+        "TCP is slow within a node. Allow cuda_ipc in UCX_TLS, and see nvidia-smi topo -p2p r."
+        if on_gpu
+        else "TCP is slow within a node. Allow cma in UCX_TLS, and set kernel.yama.ptrace_scope "
+        "to 0 or give the container SYS_PTRACE."
+    )
+    return Finding("nixl", "warn", detail, cure)
+
+
+def rdma_devices(folder: Path) -> list[RdmaDevice]:
+    return [
+        RdmaDevice(path.name, (path / "device/driver").resolve().name == "efa", _is_active(path))
+        for path in sorted(folder.glob("*"))
+    ]
+
+
+def judge_rdma(
+    devices: Sequence[RdmaDevice], offered: Sequence[str] | None, *, has_gpus: bool
+) -> Finding:
+    """`offered` is None if UCX could not be asked."""
+    if not devices:
+        detail = "There is no InfiniBand, RoCE or EFA device, so KV would leave this node by TCP."
+        cure = "For several nodes, use machines with RDMA, and load its driver. On AWS, attach EFA."
+        return (
+            Finding("rdma", "warn", detail, cure) if has_gpus else Finding("rdma", "skip", detail)
+        )
+    active = [device for device in devices if device.is_active]
+    if not active:
+        detail = f"No port of {', '.join(map(str, devices))} is active."
+        return Finding("rdma", "warn", detail, "See ibstat, the cables and the subnet manager.")
+    detail = f"Active: {', '.join(map(str, active))}, of {len(devices)} devices."
+    if offered is None:
+        return Finding("rdma", "skip", f"{detail} Whether UCX can use them is unknown.")
+    if usable := [name for name in offered if name.startswith(_RDMA_TRANSPORTS)]:
+        return Finding("rdma", "pass", f"{detail} UCX has {', '.join(usable)}.")
+    libraries = "AWS's EFA software" if any(device.is_efa for device in active) else "rdma-core"
+    cure = (
+        f"Install {libraries}, give a container /dev/infiniband, and see that UCX_NET_DEVICES and "
+        "UCX_TLS allow the devices."
+    )
+    return Finding("rdma", "warn", f"{detail} UCX uses none.{_ucx_settings()}", cure)
+
+
+def judge_memlock(limit: int, *, has_rdma: bool) -> Finding:
+    if limit == resource.RLIM_INFINITY:
+        return Finding("memlock", "pass", "Locked memory is unlimited.")
+    detail = f"A process may lock {show_size(limit)}"
+    if not has_rdma:
+        return Finding("memlock", "skip", f"{detail}, which matters only with RDMA.")
+    cure = (
+        "Set memlock to unlimited in /etc/security/limits.conf, LimitMEMLOCK=infinity in systemd, "
+        "or --ulimit memlock=-1 in Docker. A container with IPC_LOCK is exempt."
+    )
+    return Finding("memlock", "warn", f"{detail}, and RDMA locks the whole KV pool.", cure)
+
+
+def _is_active(device: Path) -> bool:
+    with suppress(OSError):
+        return any("ACTIVE" in state.read_text() for state in device.glob("ports/*/state"))
+    return False
+
+
+def _ucx_settings() -> str:
+    names = ("UCX_NET_DEVICES", "UCX_TLS")
+    return "".join(f" {name} is {os.environ[name]!r}." for name in names if name in os.environ)

@@ -1,0 +1,83 @@
+"""How fast KV moves from a running cluster's prefill workers to its decode workers."""
+
+from collections.abc import Iterator
+
+from baton.errors import SetupError
+from cluster.checks.filler import filler_tokens
+from cluster.checks.findings import Finding
+from cluster.checks.subject import Caller, Subject, find_subjects
+from cluster.checks.transfers import (
+    Handover,
+    NotHandedOver,
+    Pair,
+    Worker,
+    all_pairs,
+    bounded,
+    hand_over,
+    read_status,
+)
+from cluster.config.sizes import show_size
+
+_WARM_UP_TOKENS, _CPU_TOKENS, _GPU_TOKENS = 40, 512, 8192
+_SLOW_FOR_GPUS = 2e9  # bytes a second: about what TCP reaches, and a sixth of 100 Gbit/s RDMA
+_ENOUGH_TO_JUDGE = 64 << 20  # less than this shows latency, and not bandwidth
+_CHECK = "links"
+
+
+def check_links(caller: Caller) -> Iterator[Finding]:
+    try:
+        for subject in find_subjects(caller, None):
+            yield from _check_model(subject)
+    except SetupError as error:
+        cure = "Give the cluster's address and an admin key, and see its log."
+        yield Finding(_CHECK, "fail", str(error), cure)
+
+
+def judge_link(title: str, pair: Pair, moved: Handover) -> Finding:
+    rate = moved.size / max(moved.seconds, 1e-9)
+    detail = f"{title}: {show_size(moved.size)} at {rate / 1e9:.2f} GB/s."
+    if not (pair.decode.is_on_gpu and rate < _SLOW_FOR_GPUS):
+        return Finding(_CHECK, "pass", detail)
+    if moved.size < _ENOUGH_TO_JUDGE:
+        return Finding(_CHECK, "pass", f"{detail} That is too little to show the link's speed.")
+    wanted = "CUDA IPC" if pair.prefill.node == pair.decode.node else "RDMA"
+    cure = f"It is likely on TCP and not {wanted}. Run `baton doctor` on each end, and see the log."
+    return Finding(_CHECK, "warn", f"{detail} That is slow for GPUs.", cure)
+
+
+def _check_model(subject: Subject) -> Iterator[Finding]:
+    status = read_status(subject)
+    yield from _earlier_failures(status.workers)
+    if not (pairs := all_pairs(status.workers)):
+        detail = f"{subject.name} has no pair of a prefill and a decode worker."
+        yield Finding(_CHECK, "skip", detail)
+    for name in status.absent:
+        yield Finding(
+            _CHECK, "skip", f"The group {name} of {subject.name} has no worker at present."
+        )
+    for pair in (chosen := bounded(pairs)):
+        yield _measure(subject, pair)
+    if left := len(pairs) - len(chosen):
+        yield Finding(_CHECK, "skip", f"{subject.name} has {left} more pairs of nodes.")
+
+
+def _earlier_failures(workers: list[Worker]) -> Iterator[Finding]:
+    counts = [f"{w.id}: {w.failed_transfers}" for w in workers if w.failed_transfers]
+    if counts:
+        cure = (
+            "A lost worker explains a few. For others, see `was to fetch` in these workers' logs."
+        )
+        yield Finding(_CHECK, "warn", f"Transfers have failed before ({', '.join(counts)}).", cure)
+
+
+def _measure(subject: Subject, pair: Pair) -> Finding:
+    title = f"{subject.name}, {pair}"
+    length = min(_GPU_TOKENS if pair.decode.is_on_gpu else _CPU_TOKENS, subject.context - 2)
+    try:
+        tokens = filler_tokens(subject, length)
+        hand_over(subject, pair, tokens[:_WARM_UP_TOKENS], 1)  # a first read also connects
+        return judge_link(title, pair, hand_over(subject, pair, tokens, 1))
+    except NotHandedOver as error:
+        return Finding(_CHECK, "fail", f"{title}: {error}.", error.cure)
+    except SetupError as error:
+        return Finding(_CHECK, "fail", f"{title}: {error}", "See `baton status` and the log.")

@@ -1,0 +1,72 @@
+"""Reads blocks from a second process, as a worker would: `cpu` or `cuda` says from which memory."""
+
+import subprocess
+import sys
+import time
+
+import numpy as np
+
+from baton.specs import KVSpec
+from cluster.checks.doctor.probes.results import Moved
+from cluster.checks.doctor.probes.run import answer, probe_command, read_answer
+from kvtransfer.memory.pool import Memory, PoolMemory
+from kvtransfer.messages import Shard
+from kvtransfer.transport import ucx
+from kvtransfer.transport.agent import Agent
+
+_SPEC = KVSpec(heads=2, layers=32, pages=2, width=128, dtype="bfloat16")
+_BLOCKS = list(range(64))
+_HEADS = range(_SPEC.heads)
+
+
+def _pool(device: str, *, on_last_gpu: bool) -> Memory:
+    if device == "cpu":
+        return PoolMemory(_SPEC, len(_BLOCKS))
+    from cupy.cuda import runtime
+
+    from kvtransfer.memory.gpu import DeviceMemory
+
+    runtime.setDevice(runtime.getDeviceCount() - 1 if on_last_gpu else 0)
+    return DeviceMemory(_SPEC, len(_BLOCKS))
+
+
+def _hold(device: str) -> None:
+    memory = _pool(device, on_last_gpu=True)
+    source = memory.host_pool(_SPEC, len(_BLOCKS))
+    source.blocks[:] = np.random.default_rng().integers(0, 256, source.blocks.shape, np.uint8)
+    memory.copy_from(source, _BLOCKS, _BLOCKS)
+    agent = Agent("doctor-holder", memory, _HEADS)
+    agent.set_serving(True)
+    answer((agent.pool, agent.checksums(_BLOCKS).result()))
+    sys.stdin.read()
+    agent.close()
+
+
+def _read(device: str, source: Shard, expected: list[bytes]) -> Moved:
+    agent = Agent("doctor-reader", _pool(device, on_last_gpu=False), _HEADS)
+    try:
+        for _ in range(2):  # the first connects, and touches the pool's pages
+            began = time.perf_counter()
+            if (checksums := agent.read([source], _BLOCKS, _BLOCKS).result()) is None:
+                raise OSError("NIXL could not read from the other process")
+        seconds, size = time.perf_counter() - began, len(_BLOCKS) * _SPEC.block_bytes
+        used = list(agent.transports.used.values())
+        return Moved(size, seconds, checksums == expected, used, ucx.resources())
+    finally:
+        agent.close()
+
+
+def _read_from_another_process(device: str) -> None:
+    command, pipe = probe_command("transfer", device, "hold"), subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, errors="replace") as holder:
+        assert holder.stdout
+        if not (held := read_answer(holder.stdout, tuple[Shard, list[bytes]])):
+            status = holder.wait()
+            # Otherwise it has given its own reason, which must stay the last line.
+            sys.exit(f"The holding process got signal {-status}" if status < 0 else 1)
+        answer(_read(device, *held))
+        holder.communicate()
+
+
+if __name__ == "__main__":
+    (_hold if "hold" in sys.argv else _read_from_another_process)(sys.argv[1])

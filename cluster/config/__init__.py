@@ -1,0 +1,68 @@
+"""Loads the cluster file. Its parts are in `cluster.file`, and what others need of them is here."""
+
+from pathlib import Path
+from typing import Any
+
+from baton.errors import SetupError
+from cluster.config.document import Document
+from cluster.config.errors import Mistake
+from cluster.config.paths import as_folder, expand, locate_database, read_template
+from cluster.config.rules import check_rules
+from cluster.config.sections import (
+    DEFAULT_GRPC_PORT,
+    DEFAULT_MODEL,
+    NODES_PATTERN,
+    Config,
+    Group,
+    Listen,
+    LogLevel,
+    Model,
+)
+from cluster.config.sizes import parse_size
+from cluster.config.values import to_config
+
+__all__ = [
+    "DEFAULT_GRPC_PORT",
+    "DEFAULT_MODEL",
+    "NODES_PATTERN",
+    "Config",
+    "Group",
+    "Listen",
+    "LogLevel",
+    "Model",
+    "as_folder",
+    "expand",
+    "load_config",
+    "parse_config",
+    "parse_size",
+]
+
+
+def load_config(path: Path) -> Config:
+    """Paths in the file are relative to the file."""
+    document = Document(path)
+    try:
+        config = parse_config(document.content)
+        for index, model in enumerate(config.models):
+            if model.chat_template:  # read now, since other nodes may not have the file
+                place = ("models", index, "chat_template")
+                model.chat_template = read_template(model.chat_template, path.parent, place)
+    except Mistake as mistake:
+        raise SetupError(f"{path}, line {document.line_of(mistake.place)}: {mistake}") from None
+    for model in config.models:
+        model.name = model.title
+        if folder := as_folder(path.parent / expand(model.source)):
+            model.source = str(folder)
+    if config.state_dir:
+        config.state_dir = str(path.parent / expand(config.state_dir))
+    if config.kv_disk_dir:
+        config.kv_disk_dir = str(path.parent / expand(config.kv_disk_dir))
+    if config.database:
+        config.database = locate_database(config.database, path.parent)
+    return config
+
+
+def parse_config(raw: Any) -> Config:
+    config = to_config(raw)
+    check_rules(config)
+    return config

@@ -1,0 +1,57 @@
+"""The cluster file's reference page."""
+
+import re
+
+from msgspec import NODEFAULT, Struct
+from msgspec.inspect import Field, StructType, type_info
+
+from cluster.config.kinds import in_words, note, sections
+from cluster.config.sections import Config
+
+_OPENING = """\
+# The cluster file's keys
+
+`baton schema --markdown` writes this page from the types that the file is read into.
+[configuration.md](configuration.md#the-cluster-file) has an example and the file's syntax.
+A flag is one of `baton serve`, and overrides the file.
+"""
+_HEADER = "| Key | Flag | Takes | Default | Meaning |\n|---|---|---|---|---|"
+
+
+def reference_page() -> str:
+    tables = [_table(path, section) for path, section in sections(type_info(Config))]
+    return "\n".join([_OPENING, *tables])
+
+
+def _table(path: str, section: StructType) -> str:
+    title = f"`{path}`" if path else "Top level"
+    return "\n".join([f"## {title}\n", _HEADER, *(_row(path, key) for key in section.fields), ""])
+
+
+def _row(path: str, field: Field) -> str:
+    name, kind = f"`{field.name}`", field.type
+    if below := next(sections(kind, f"{path}.{field.name}"), None):
+        name = f"[{name}](#{_anchor(below[0])})"
+    cells = name, note(kind, "flag"), in_words(kind), _default(field), note(kind, "description")
+    return f"| {' | '.join(cells)} |"
+
+
+def _anchor(title: str) -> str:
+    return re.sub(r"\W", "", title).lower()
+
+
+def _default(field: Field) -> str:
+    if told := note(field.type, "default"):
+        return told
+    if field.required:
+        return "required"
+    match field.default_factory() if field.default is NODEFAULT else field.default:
+        case Struct():
+            return ""
+        case bool(value):
+            return f"`{str(value).lower()}`"
+        case str(value):
+            return f"`{value}`"
+        case int(value) | float(value):
+            return str(value).removesuffix(".0")
+    return "none"

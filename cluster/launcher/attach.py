@@ -1,0 +1,91 @@
+"""Joins, as a driver, the Ray cluster that `baton node` has started on this machine."""
+
+import logging
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import yaml
+
+from baton.errors import SetupError
+from cluster.hardware.nodes import Node, read_labels
+from cluster.launcher.environment import driver_environment
+from cluster.output import display
+from cluster.output.display import Report
+
+_POLL_SECONDS = 1
+
+
+def running_address() -> str | None:
+    """Reads where `ray start` leaves it, since Ray may be imported only once it is known."""
+    folder = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+    with suppress(OSError, ValueError):
+        address = Path(folder, "ray", "ray_current_cluster").read_text().strip()
+        host, _, port = address.rpartition(":")
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        return address
+    return None
+
+
+@contextmanager
+def attached(address: str) -> Iterator[Node]:
+    """Gives the head, which this machine must be."""
+    os.environ.update(driver_environment())
+    import ray
+
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:  # Ray raises several kinds, for a wrong token or version
+        reason = (str(error).strip().splitlines() or [repr(error)])[0]
+        raise SetupError(f"Cannot join the Ray cluster at {address}: {reason}") from None
+    try:
+        head = next(n for n in ray.nodes() if "node:__internal_head__" in n["Resources"])
+        if head["NodeID"] != ray.get_runtime_context().get_node_id():
+            raise SetupError(f"Run this on the head, {head['NodeManagerAddress']}, or give --on.")
+        yield next(node for node in live_nodes() if node.id == head["NodeID"])
+    finally:
+        ray.shutdown()
+
+
+def live_nodes() -> list[Node]:
+    import ray
+
+    found = []
+    for entry in filter(lambda entry: entry["Alive"], ray.nodes()):
+        address = entry["NodeManagerAddress"]
+        if not (node := read_labels(address, entry["NodeID"], entry["Labels"])):
+            raise SetupError(
+                f"The node {address} lacks Baton's settings. Start Ray there with "
+                "`baton node -- ray start ...`."
+            )
+        found.append(node)
+    return sorted(found, key=lambda node: node.address)
+
+
+def launched_nodes() -> tuple[int, int | None]:
+    """The fewest and the most that `ray up` keeps, with the head. Without it, no most is known."""
+    file = Path.home() / "ray_bootstrap_config.yaml"
+    kinds = (yaml.safe_load(file.read_bytes()) if file.exists() else {}).get("available_node_types")
+    if not kinds:
+        return 1, None
+    fewest, most = (
+        1 + sum(kind.get(key, 0) for kind in kinds.values())
+        for key in ("min_workers", "max_workers")
+    )
+    return fewest, most
+
+
+def await_nodes() -> None:
+    """`ray up` returns once the head runs, and the head then sets up the others."""
+    expected, _ = launched_nodes()
+    if len(live_nodes()) >= expected:
+        return
+    display.say("`ray monitor` shows how nodes are being set up; --no-wait goes on without them.")
+    with display.progress("Waiting for nodes") as show:
+        while (joined := len(live_nodes())) < expected:
+            stage = f"Waiting for nodes: {joined} of {expected} have joined"
+            show(Report(stage=stage, progress=joined / expected))
+            time.sleep(_POLL_SECONDS)

@@ -1,0 +1,65 @@
+"""The socket on which a local cluster's head takes deploys, one at a time.
+
+The head sends its launch, reads a `Deploy`, and sends reports. The socket is in a folder that only
+the cluster's user can enter.
+"""
+
+import socket
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from msgspec import json
+
+from baton.errors import SetupError
+from cluster.output.display import Report
+from cluster.planning.launch import Deploy
+from cluster.serve.rollout import Rollout
+
+
+def take_deploys(rollout: Rollout, on_listening: Callable[[], None]) -> None:
+    """Never returns."""
+    turn = threading.Lock()
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(rollout.launch.socket))
+        listener.listen()
+        on_listening()
+        while True:
+            caller, _ = listener.accept()
+            threading.Thread(target=_answer, args=(caller, rollout, turn), daemon=True).start()
+
+
+def _answer(caller: socket.socket, rollout: Rollout, turn: threading.Lock) -> None:
+    with caller, caller.makefile("rb") as lines, suppress(SetupError):
+        if not turn.acquire(blocking=False):
+            _send(caller, Report(error="Another deploy is under way, or is rolling back."))
+            return
+        try:
+            _send(caller, Report())
+            _send(caller, rollout.launch)
+            if not (line := lines.readline()):
+                return
+            outcome = _roll(json.decode(line, type=Deploy), caller, rollout)
+        finally:
+            turn.release()
+        _send(caller, outcome)
+
+
+def _roll(deploy: Deploy, caller: socket.socket, rollout: Rollout) -> Report:
+    try:
+        rollout.roll(deploy.launch, partial(_send, caller), allows_downtime=deploy.allows_downtime)
+    except SetupError as error:
+        return Report(error=str(error))
+    except Exception as error:
+        traceback.print_exc()
+        return Report(error=f"The deploy stopped halfway: {error!r}. Run it again.")
+    return Report(ready=True)
+
+
+def _send(caller: socket.socket, message: object) -> None:
+    try:
+        caller.sendall(json.encode(message) + b"\n")
+    except OSError:
+        raise SetupError("The deploy was interrupted.") from None

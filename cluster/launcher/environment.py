@@ -1,0 +1,179 @@
+"""The environment of a cluster's processes. Ray reads these at import, in each of them."""
+
+import json
+import os
+import random
+import secrets
+from pathlib import Path
+
+from cluster import hooks
+from cluster.hardware.machine import free_ports
+from cluster.hardware.nodes import Node
+
+_GUARDED = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",  # a URL that fails without a look-up
+    "RAY_AUTH_MODE": "token",
+    "NCCL_RAS_ENABLE": "0",  # its listener has no authentication, and one port for all clusters
+    "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",  # or two clusters would share one port silently
+    "PYTHONSAFEPATH": "1",
+}
+
+_ONE_MACHINE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # gives the node a loopback address
+    "HF_HUB_OFFLINE": "1",  # the launcher has fetched all that is needed
+    "UCX_NET_DEVICES": "lo",  # cuda_ipc and cuda_copy are not network devices, and stay in use
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_NET_PLUGIN": "none",  # a plug-in would choose its own network
+    # Only an autoscaler of machines needs these often.
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "30000",
+    "RAY_ray_syncer_message_refresh_interval_ms": "30000",
+}
+
+_INGRESS = {
+    "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+    "RAY_SERVE_ENABLE_HA_PROXY": "1",
+    "RAY_SERVE_HAPROXY_NBTHREAD": "1",
+    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "86400",  # a reload must not cut long requests
+    "RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S": "86400",
+    "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "3",  # for HAProxy to hear of it
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+}
+
+# The cores belong to the model: these cut what Ray uses while it has nothing to do.
+_QUIET = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "1",
+    "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "2000",
+    "RAY_core_worker_internal_heartbeat_ms": "5000",
+    "RAY_raylet_check_gc_period_milliseconds": "10000",
+    "RAY_report_worker_backlog_interval_ms": "30000",
+    "RAY_kill_idle_workers_interval_ms": "10000",
+    "RAY_local_fs_monitor_interval_ms": "30000",
+    "RAY_object_manager_timer_freq_ms": "5000",
+    "RAY_free_objects_period_milliseconds": "10000",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "60000",
+    "RAY_io_context_monitor_probe_interval_ms": "10000",
+    "RAY_ray_events_report_interval_ms": "60000",
+    "RAY_event_stats": "0",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
+    "RAY_DASHBOARD_AGENT_LOOP_MONITOR_INTERVAL_S": "60",
+    "RAY_DASHBOARD_AGGREGATOR_AGENT_PUBLISHER_MAX_BUFFER_SEND_INTERVAL_SECONDS": "60",
+    "RAY_DASHBOARD_AGGREGATOR_AGENT_CHECK_MAIN_THREAD_LIVENESS_INTERVAL_SECONDS": "60",
+    "EVENT_AGENT_REPORT_INTERVAL_SECONDS": "60",
+    "SCAN_EVENT_DIR_INTERVAL_SECONDS": "60",
+    "REPORTER_UPDATE_INTERVAL_MS": "300000",
+    "RAY_worker_niceness": "0",  # by default they would yield to everything else
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "THP_MEM_ALLOC_ENABLE": "1",  # torch puts weights in huge pages, which fill a third sooner
+    "TOKENIZERS_PARALLELISM": "false",
+    "NIXL_LOG_LEVEL": "WARN",
+    "PYTHONUNBUFFERED": "1",
+}
+
+_NOT_INHERITED = (
+    "RAY_ADDRESS",
+    "RAY_AUTH_TOKEN_PATH",
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES",  # every rank would take the first GPU
+)
+_POSTGRES_FILES = (".pgpass", ".pg_service.conf", ".postgresql")  # that libpq reads from home
+
+
+def local_environment(scratch: Path, gpus: list[str]) -> dict[str, str]:
+    """Fills `scratch` with what the environment refers to."""
+    # Unless this file is in its home folder, Ray's head queries cloud metadata addresses.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+    for name in _POSTGRES_FILES:
+        (scratch / name).symlink_to(Path.home() / name)
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in _NOT_INHERITED and not name.lower().endswith("_proxy")
+    }
+    own = {
+        "HOME": str(scratch),
+        "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        # Ray hands out this list's entries. UUIDs, because CUDA and NVML number GPUs differently.
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+    }
+    own |= _side_channels(scratch) | _caches()
+    return _QUIET | inherited | _INGRESS | _GUARDED | _ONE_MACHINE | own
+
+
+def driver_environment() -> dict[str, str]:
+    """For a command that joins a cluster of several machines."""
+    return _QUIET | dict(os.environ) | _INGRESS | _GUARDED
+
+
+def node_environment(
+    node: Node, gpus: list[str], interface: str, rdma: list[str], log: Path
+) -> dict[str, str]:
+    """For `ray start` on one of those machines. The operator's own network settings stand."""
+    defaults = {
+        # Left alone, each would also try bridges and tunnels that lead to no other node.
+        "UCX_NET_DEVICES": ",".join([*rdma, interface]),
+        "NCCL_SOCKET_IFNAME": f"={interface}",
+        "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(256 << 20),  # KV does not go through it
+        # Nothing listens there. By default each request's line would go to UDP port 514.
+        "RAY_SERVE_HAPROXY_LOG_TARGET": "/tmp/haproxy-serve/log.sock",
+        hooks.LOG_VARIABLE: str(log),
+    }
+    labels = node.labels | launched_labels()
+    own = {
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        # On a list of machines, the second version never starts the last one.
+        "RAY_enable_autoscaler_v2": "0",
+        "RAY_OVERRIDE_LABELS": json.dumps(labels),
+        # A job's own hook would not reach a Serve controller that KubeRay starts.
+        "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR": f"{hooks.__name__}.prepare_worker",
+    }
+    return defaults | driver_environment() | own
+
+
+def launched_labels() -> dict[str, str]:
+    """Those that a cloud's launch file gives this kind of node. Its name may be among them."""
+    return json.loads(os.environ.get("RAY_OVERRIDE_LABELS") or "{}")
+
+
+def _caches() -> dict[str, str]:
+    """Compiled kernels stay in the user's real home folder, or every start would compile them."""
+    folders = {
+        "TRITON_CACHE_DIR": Path(os.environ.get("TRITON_HOME") or Path.home(), ".triton/cache"),
+        "CUPY_CACHE_DIR": Path.home() / ".cupy/kernel_cache",
+        "CUDA_CACHE_PATH": Path.home() / ".nv/ComputeCache",
+    }
+    # Absolute, because the cluster runs in another folder.
+    chosen = {name: Path(os.environ.get(name) or path).absolute() for name, path in folders.items()}
+    return {name: str(path) for name, path in chosen.items() if _can_make(path)}
+
+
+def _can_make(folder: Path) -> bool:
+    """A container's user may have no home to write in, and then the scratch folder serves."""
+    nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
+    return os.access(nearest, os.W_OK)
+
+
+def _side_channels(scratch: Path) -> dict[str, str]:
+    """Serve's defaults are fixed ports and paths, which a second cluster would fight over."""
+    files = {
+        "CONFIG_FILE_LOC": "haproxy.cfg",
+        "SOCKET_PATH": "a.sock",
+        "EXPORTER_SOCKET_PATH": "e.sock",
+        "METRICS_SOCKET_PATH": "m.sock",
+        "SERVER_STATE_BASE": "",
+        "SERVER_STATE_FILE": "server-state",
+        "LOG_TARGET": "log.sock",
+    }
+    ports = ["HAPROXY_METRICS_PORT", "HAPROXY_STATS_PORT"]
+    settings = {f"HAPROXY_{name}": scratch / file for name, file in files.items()}
+    first = random.randrange(20_000, 30_000)  # Serve moves on from a port that is taken
+    numbers = {"DIRECT_INGRESS_MIN_HTTP_PORT": first, "DIRECT_INGRESS_MAX_HTTP_PORT": first + 1000}
+    numbers |= dict(zip(ports, free_ports(len(ports)), strict=True))
+    return {f"RAY_SERVE_{name}": str(value) for name, value in (settings | numbers).items()}

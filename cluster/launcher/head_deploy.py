@@ -1,0 +1,191 @@
+"""Deploys from the head of a cluster of several machines.
+
+No process of Baton's watches such a cluster, so each deploy goes on from the position that the
+last one left in Ray's key-value store.
+"""
+
+import fcntl
+import logging
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from msgspec import json
+from ray import serve
+from ray.experimental import internal_kv
+
+from baton.errors import SetupError
+from cluster import hooks
+from cluster.client import Client, url_for
+from cluster.config import DEFAULT_GRPC_PORT, Config
+from cluster.hardware.machine import check_port
+from cluster.hardware.nodes import Node
+from cluster.launcher.attach import await_nodes, launched_nodes, live_nodes
+from cluster.launcher.downloads import fetch_on_nodes
+from cluster.launcher.local import READY_SECONDS, fixed_settings
+from cluster.launcher.settings import (
+    first_key,
+    prepare_database,
+    router_environment,
+    router_settings,
+)
+from cluster.output import display
+from cluster.output.display import Report
+from cluster.planning.launch import APPLICATION, Launch
+from cluster.planning.planner import plan_for_nodes
+from cluster.serve.rollout import OnReport, Position, Rollout
+
+_NAMESPACE, _KEY = b"baton-deploys", b"position"
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class _InterruptedError(SetupError):
+    pass
+
+
+def deploy_from(
+    head: Node, config: Config, *, restart: bool, allows_downtime: bool, waits: bool
+) -> str:
+    """Returns the cluster's URL."""
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    with _one_at_a_time():
+        last = _position()
+        if last and _is_void(last, config):
+            _undeploy()
+            last = None
+        has_started = bool(last and last.counts)
+        if waits and not has_started:
+            await_nodes()
+        launch = _next_launch(config, last.launch if last else None, restart)
+        fetch_on_nodes(launch.groups, launch.nodes)
+        _admit_operator(launch)
+        with display.progress("Planning") as show, _interruptible(show) as report:
+            if last and has_started:
+                Rollout(last, _keep).roll(launch, report, allows_downtime=allows_downtime)
+            else:
+                _start(launch, report)
+    return _await_answer(launch, head)
+
+
+def _is_void(last: Position, config: Config) -> bool:
+    """Serve has been shut down since, or it never started and a fixed setting has changed."""
+    if last.counts:
+        return APPLICATION not in serve.status().applications
+    return last.launch.fixed != _fixed(config)
+
+
+def _next_launch(config: Config, last: Launch | None, restart: bool) -> Launch:
+    fixed, listen = _fixed(config), config.listen
+    grpc_port = listen.grpc_port or DEFAULT_GRPC_PORT
+    if last and (changed := [key for key, value in fixed.items() if last.fixed[key] != value]):
+        raise SetupError(f"Only a restart by `ray up` can change `{'`, `'.join(changed)}`.")
+    if grpc_port == listen.port:
+        raise SetupError(f"`listen.port` and `listen.grpc_port` are both {grpc_port}.")
+    host = last.host if last else check_port(listen.host, listen.port, "`listen.port`")
+    if not last:
+        check_port(host, grpc_port, "`listen.grpc_port`")
+    nodes, (_, most) = live_nodes(), launched_nodes()
+    launch = Launch(
+        host=host,
+        port=listen.port,
+        grpc_port=grpc_port,
+        routers=config.routers,
+        groups=plan_for_nodes(config, nodes, may_grow=len(nodes) < (most or 0)),
+        settings=router_settings(config, host),
+        nodes=nodes,
+        environment=router_environment(config, last.environment if last else {}),
+        fixed=fixed,
+        epoch=last.epoch + restart if last else 0,
+    )
+    # As the next deploy will read it: a default of 120 comes back as 120.0, with another version.
+    return json.decode(json.encode(launch), type=Launch)
+
+
+def _fixed(config: Config) -> dict[str, str]:
+    return {key: value for key, value in fixed_settings(config).items() if key != "log_level"}
+
+
+def _admit_operator(launch: Launch) -> None:
+    if key := first_key(launch.settings):
+        display.say(f"This is the cluster's admin key. It cannot be shown again:\n\n  {key}\n")
+    prepare_database(launch.settings)
+
+
+def _start(launch: Launch, report: OnReport) -> None:
+    """Run again with the same file, it finds the workers that are still loading."""
+    _keep(Position(launch))
+    serve.start(
+        proxy_location="HeadOnly",
+        # For the routers' own ports: HAProxy looks for those of its node on loopback.
+        http_options={"host": "127.0.0.1", "port": launch.port},
+        controller_options={"runtime_env": {"env_vars": {hooks.ADDRESS_VARIABLE: launch.host}}},
+    )
+    try:
+        Rollout(Position(launch), _keep).start(report)
+    except _InterruptedError as error:
+        raise SetupError(f"{error} The workers go on loading; deploy again to finish.") from None
+    except SetupError as error:
+        _undeploy()
+        raise SetupError(f"{error} Nothing is deployed; each node's log is node.log.") from None
+
+
+def _undeploy() -> None:
+    serve.shutdown()
+    internal_kv._internal_kv_del(_KEY, namespace=_NAMESPACE)
+
+
+def _position() -> Position | None:
+    kept = internal_kv._internal_kv_get(_KEY, namespace=_NAMESPACE)
+    return json.decode(kept, type=Position) if kept else None
+
+
+def _keep(position: Position) -> None:
+    internal_kv._internal_kv_put(_KEY, json.encode(position), namespace=_NAMESPACE)
+
+
+def _await_answer(launch: Launch, head: Node) -> str:
+    client = Client(url_for(launch.host, launch.port), timeout=5)
+    deadline = time.monotonic() + READY_SECONDS
+    while True:
+        try:
+            client.fetch("/health")
+        except SetupError as error:
+            if time.monotonic() > deadline:
+                raise SetupError(f"All is running, but the cluster is not ready. {error}") from None
+            time.sleep(0.25)
+        else:
+            is_everywhere = launch.host in ("0.0.0.0", "::")
+            return url_for(head.address if is_everywhere else launch.host, launch.port)
+
+
+@contextmanager
+def _one_at_a_time() -> Iterator[None]:
+    with Path.home().joinpath(".baton-deploy.lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError("Another deploy is under way, or is rolling back.") from None
+        yield
+
+
+@contextmanager
+def _interruptible(show: OnReport) -> Iterator[OnReport]:
+    """A signal takes effect at the next report, from where a roll can go back."""
+    caught: list[int] = []
+
+    def report(update: Report) -> None:
+        if caught:
+            raise _InterruptedError("The deploy was interrupted.")
+        with suppress(OSError):  # the terminal has gone
+            show(update)
+
+    before = [signal.signal(n, lambda number, _: caught.append(number)) for n in _STOP_SIGNALS]
+    if before[-1] == signal.SIG_IGN:  # nohup
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        yield report
+    finally:
+        for number, handler in zip(_STOP_SIGNALS, before, strict=True):
+            signal.signal(number, handler)

@@ -1,0 +1,85 @@
+"""What the command line prints."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from msgspec import Struct
+from msgspec.structs import asdict
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from baton.specs import BLOCK_TOKENS, GroupSpec
+from cluster.config.sizes import show_size
+
+
+class Report(Struct, kw_only=True):
+    stage: str = ""
+    is_news: bool = False  # so it stays on a terminal, where other stages pass
+    progress: float = 0.0
+    error: str | None = None
+    ready: bool = False
+
+
+def say(text: str) -> None:
+    print(text, flush=True)
+
+
+def show_plan(groups: list[GroupSpec]) -> None:
+    for group in groups:
+        model, layout, tokens = group.model, group.layout, group.kv_blocks * BLOCK_TOKENS
+        settings = ", ".join(f"{key} {value}" for key, value in asdict(layout).items() if value > 1)
+        experts = model.architecture.experts
+        kinds = "INT8" if model.int8 else str(model.dtype)
+        kinds += " and INT4" if experts and experts.int4 else ""
+        pool = show_size(group.kv_blocks * model.kv.shard(layout).block_bytes)
+        say(
+            f"{model.name}: {_count(group)} x {group.name}{f' ({settings})' if settings else ''}, "
+            f"{_holder(group)} with {show_size(group.rank_bytes)} of {kinds} weights and "
+            f"{pool} of {'FP8 ' if model.fp8_kv else ''}KV "
+            f"({tokens:,} tokens a worker, {tokens * group.workers:,} in all); "
+            f"{_tiers(group)}context {model.max_context:,}"
+        )
+    if any(group.measures_pool for group in groups):
+        say("KV on a GPU is an estimate: each worker measures what is free once it has loaded.")
+
+
+def _count(group: GroupSpec) -> str:
+    return f"{group.bounds.min} to {group.bounds.max}" if group.bounds else str(group.replicas)
+
+
+def _tiers(group: GroupSpec) -> str:
+    places = {"in host memory": group.host_blocks, f"in {group.disk_folder}": group.disk_blocks}
+    return "".join(
+        f"{n * BLOCK_TOKENS:,} more a worker {where}; " for where, n in places.items() if n
+    )
+
+
+def _holder(group: GroupSpec) -> str:
+    if group.layout.ranks > 1:
+        return f"{group.layout.ranks} x {group.accelerator or 'rank'}, each"
+    if group.device == "cpu":
+        return "each"
+    share = f"{group.gpu_share:.0%} of " if group.gpu_share < 1 else ""
+    return f"each on {share}one {group.accelerator}"
+
+
+@contextmanager
+def progress(first_stage: str) -> Iterator[Callable[[Report], None]]:
+    """A bar on a terminal, and a line for each stage elsewhere."""
+    console = Console()
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=None)
+
+        def show(report: Report) -> None:
+            if report.is_news:
+                say(f"{report.stage}.")
+            elif not console.is_terminal and report.stage != bar.tasks[0].description:
+                say(f"{report.stage}...")
+            total = 1 if report.progress else None
+            bar.update(task, description=report.stage, completed=report.progress, total=total)
+
+        show(Report(stage=first_stage))
+        yield show

@@ -1,0 +1,144 @@
+"""Finds a model, on disk or on the hub, and reads what the cluster must know about it."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+    TransferSpeedColumn,
+)
+
+from baton.errors import SetupError
+from baton.hub.fetch import fetch_model
+from baton.hub.model_dir import CONFIG, check_config, read_json
+from baton.hub.snapshot import find_snapshot
+from baton.models.families import parse_architecture
+from baton.protocol import PROTOCOL_VERSION
+from baton.specs import DType, HubSource, ModelSpec, SamplingOptions
+from cluster.config import Model, as_folder, expand
+from cluster.config.paths import read_template
+
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
+
+# From Kimi K2.5's model card. Its config holds only library defaults.
+_KIMI_THINKING = SamplingOptions(temperature=1.0, top_p=0.95)
+_KIMI_INSTANT = SamplingOptions(temperature=0.6, top_p=0.95)
+
+
+def resolve_model(model: Model, *, with_weights: bool = True) -> ModelSpec:
+    """Without weights, a config is enough: `source` may even be that file."""
+    path, hub = expand(model.source), None
+    if with_weights or not os.path.isfile(path):  # noqa: PTH113, since this never raises
+        folder, hub = _find_folder(model)
+        path = folder / CONFIG
+    spec = _read_spec(model, path, hub)  # what cannot run is refused before gigabytes are fetched
+    if with_weights:
+        _fetch_with_bar(spec)
+    return spec
+
+
+def _read_spec(model: Model, path: Path, hub: HubSource | None) -> ModelSpec:
+    folder, config = path.parent, read_json(path)
+    try:
+        architecture = parse_architecture(config)
+    except SetupError as error:
+        raise SetupError(f"{path}: {error}.") from None
+    if (model.max_context or 0) > architecture.max_positions:
+        raise SetupError(
+            f"max_context is {model.max_context}, but {model.source} has only "
+            f"{architecture.max_positions} positions."
+        )
+    generation = read_json(folder / "generation_config.json", required=False)
+    defaults, is_kimi = _generation_defaults(folder, generation), architecture.family == "kimi_k25"
+    return ModelSpec(
+        name=model.title,
+        aliases=model.aliases,
+        folder=str(folder.absolute()),
+        hub=hub,
+        architecture=architecture,
+        dtype=_stored_dtype(config) if model.dtype == "auto" else model.dtype,
+        int8=model.quantize == "int8",
+        fp8_kv=model.kv_dtype == "fp8",
+        max_context=model.max_context or architecture.max_positions,
+        stop_tokens=_stop_tokens(folder, config, generation),
+        defaults=model.defaults.over(_KIMI_THINKING if is_kimi else defaults),
+        instant_defaults=model.defaults.over(_KIMI_INSTANT) if is_kimi else None,
+        random_weights=model.random_weights,
+        chat_template=model.chat_template
+        and read_template(model.chat_template, Path(), ("chat_template",)),
+        tool_format=None if model.tool_format == "auto" else model.tool_format,
+        image_hosts=model.image_hosts,
+        result_shape=model.result_shape,
+        targets=model.targets,
+        price=model.price,
+        protocol=PROTOCOL_VERSION,
+        failover=model.failover,
+        scaling=model.scaling,
+    )
+
+
+def _find_folder(model: Model) -> tuple[Path, HubSource | None]:
+    if folder := as_folder(expand(model.source)):
+        check_config(folder)
+        return folder, None
+    if not _HUB_ID.fullmatch(model.source):
+        raise SetupError(f"The model {model.source} is neither a folder nor a hub id.")
+    folder = find_snapshot(model.source, model.revision)
+    return folder, HubSource(model.source, folder.name)
+
+
+def _fetch_with_bar(model: ModelSpec) -> None:
+    console = Console(stderr=True)
+    columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
+    title = TextColumn("Fetching {task.description}", markup=False)
+    with Progress(
+        title, *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+
+        def show(done: int, total: int) -> None:
+            if not bar.tasks:  # begun at `done`, so that what was there does not count as speed
+                bar.add_task(model.name, completed=done, total=total)
+            bar.update(bar.task_ids[0], completed=done, total=total)
+
+        fetch_model(model, show)
+
+
+def _stored_dtype(config: dict[str, Any]) -> DType:
+    stored = config.get("dtype") or config.get("torch_dtype")
+    return stored if stored in ("float16", "float32") else "bfloat16"
+
+
+def _stop_tokens(folder: Path, config: dict[str, Any], generation: dict[str, Any]) -> list[int]:
+    """Each of three files may be the only one to name the token that ends a turn."""
+    tokens = set()
+    for given in (config.get("eos_token_id"), generation.get("eos_token_id")):
+        tokens |= set(given if isinstance(given, list) else [given])
+    settings = read_json(folder / "tokenizer_config.json", required=False)
+    name = settings.get("eos_token")
+    names = [name.get("content") if isinstance(name, dict) else name]
+    if config["model_type"] in ("kimi_k2", "kimi_k25"):
+        names.append("<|im_end|>")  # K2.5 ends its turns with it, though no file says so
+    added = read_json(folder / "tokenizer.json", required=False).get("added_tokens") or [
+        token | {"id": int(number)}
+        for number, token in settings.get("added_tokens_decoder", {}).items()
+    ]
+    tokens |= {token["id"] for token in added if token["content"] in names}
+    return sorted(token for token in tokens if isinstance(token, int))
+
+
+def _generation_defaults(folder: Path, generation: dict[str, Any]) -> SamplingOptions:
+    given = generation | {"max_tokens": generation.get("max_new_tokens")}
+    if generation.get("do_sample") is False:
+        given["temperature"] = 0
+    try:
+        return msgspec.convert(given, SamplingOptions, strict=False)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"{folder / 'generation_config.json'}: {error}.") from None

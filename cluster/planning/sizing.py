@@ -1,0 +1,262 @@
+"""Gives each group its KV pools, from a GPU's memory or this machine's, and its spec."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from baton.errors import SetupError
+from baton.specs import (
+    BLOCK_TOKENS,
+    IMAGE_CACHE_BYTES,
+    Bounds,
+    GroupSpec,
+    ModelSpec,
+)
+from cluster.config import Config, Group, Model, parse_size
+from cluster.config.sizes import show_size
+from cluster.hardware.gpus import Gpu
+from cluster.planning.gpu_sharing import gpu_shares
+from cluster.planning.weight_size import rank_bytes
+
+_RAY_BYTES = 1 << 30
+_PROCESS_BYTES = 300 << 20
+_CUDA_PROCESS_BYTES = 2 << 30  # with CUDA's libraries, the compiler and pinned buffers
+# Of what is left after weights. Pools fill slowly, so a second cluster started meanwhile sees the
+# same memory as free; at this share both still fit.
+_KV_SHARE = 0.4
+_MIN_BLOCKS = 2
+_MAX_TIER_BLOCKS = 1 << 22  # routers keep the hash of each
+_GPU_USABLE_SHARE = 0.9
+_GPU_WORKSPACE_BYTES = 6 << 30
+_GPU_WORKSPACE_SHARE = 0.25  # at most: a small GPU runs small models, which need less
+
+
+@dataclass
+class _Card:
+    """The GPU that each rank of a group can count on."""
+
+    name: str
+    usable: int
+    share: float = 1
+
+
+@dataclass
+class _Need:
+    """One group, and what its ranks take before any KV."""
+
+    group: Group  # with its replicas when the groups take most accelerators
+    most: int  # the replicas that it may come to have
+    bounds: Bounds | None
+    model: ModelSpec
+    has_prefill: bool  # whether its model does
+    card: _Card | None = None
+
+    @cached_property
+    def weights(self) -> list[int]:
+        layout = self.group.layout
+        return [rank_bytes(self.model, layout, rank) for rank in range(layout.ranks)]
+
+    @property
+    def host_bytes(self) -> int:
+        """Of one replica."""
+        layout = self.group.layout
+        supervisor = _PROCESS_BYTES if layout.ranks > 1 else 0
+        ranks = sum(_CUDA_PROCESS_BYTES if self.card else _PROCESS_BYTES + w for w in self.weights)
+        images = layout.dp * IMAGE_CACHE_BYTES if self.model.architecture.vision else 0
+        tier = layout.dp * self.tier_blocks("kv_host_memory") * self.model.kv.block_bytes
+        return ranks + supervisor + images + tier
+
+    def tier_blocks(self, setting: str) -> int:
+        """A tier's size is for a whole worker, which keeps each head there once."""
+        size, block_bytes = parse_size(getattr(self.group, setting) or 0), self.model.kv.block_bytes
+        if 0 < size < block_bytes:
+            raise SetupError(f"{self} has a {setting} below one block, {show_size(block_bytes)}.")
+        return min(size // block_bytes, _MAX_TIER_BLOCKS)
+
+    def __str__(self) -> str:
+        return f"The group {self.group.name or self.group.role} of {self.model.name}"
+
+
+def control_bytes(routers: int) -> int:
+    """The memory of all but the workers."""
+    return _RAY_BYTES + _PROCESS_BYTES * routers
+
+
+def plan_groups(
+    config: Config,
+    models: list[ModelSpec],
+    free: int,
+    cores: int,
+    gpus: Sequence[Gpu] = (),
+    kept: int = 0,
+) -> list[GroupSpec]:
+    """`kept` is the default pool for a rank on a CPU, while it fits."""
+    needs = [_needs(model, spec) for model, spec in zip(config.models, models, strict=True)]
+    _give_cards([need for own in needs for need in own], gpus)
+    local = [need for own in needs for need in own if not need.group.accelerator]
+    share = _local_share(local, config.routers, free, kept) if local else 0
+    specs = []
+    for model, spec, own in zip(config.models, models, needs, strict=True):
+        pools = [(need, _pool_blocks(need, share)) for need in own]
+        room = BLOCK_TOKENS * max(blocks for need, blocks in pools if need.group.role == "decode")
+        if (model.max_context or 0) > room:
+            raise SetupError(
+                f"Too little memory: max_context is {model.max_context}, but a decode worker's "
+                f"kv_memory holds {room} tokens. Raise --kv-memory or lower --max-context."
+            )
+        fitted = msgspec.structs.replace(spec, max_context=min(spec.max_context, room))
+        specs += [_group_spec(need, fitted, n, share, cores, config) for need, n in pools]
+    return specs
+
+
+def _needs(model: Model, spec: ModelSpec) -> list[_Need]:
+    groups = [group for group in model.groups if group.replicas]
+    has_prefill = any(group.role == "prefill" for group in groups)
+    needs, budget = [], model.scaling.accelerators
+    for group, peak in zip(groups, _peaks(groups, budget), strict=True):
+        bounds = group.replicas if isinstance(group.replicas, Bounds) else None
+        others = sum(other.fewest * other.layout.ranks for other in groups if other is not group)
+        most = min(group.most, (budget - others) // group.layout.ranks) if budget else group.most
+        at_peak = msgspec.structs.replace(group, replicas=peak)
+        needs.append(_Need(at_peak, most, bounds, spec, has_prefill))
+    for need in needs:
+        try:
+            need.group.layout.check(spec.architecture)
+        except SetupError as error:
+            raise SetupError(f"{need} cannot run: {error}.") from None
+    return needs
+
+
+def _peaks(groups: list[Group], budget: int | None) -> list[int]:
+    """Within a budget, groups are never all at their most. Decode groups are given theirs first."""
+    counts = [group.fewest if budget else group.most for group in groups]
+    if budget:
+        left = budget - sum(group.fewest * group.layout.ranks for group in groups)
+        for index, group in sorted(enumerate(groups), key=lambda entry: entry[1].role != "decode"):
+            more = min(group.most - group.fewest, left // group.layout.ranks)
+            counts[index], left = group.fewest + more, left - more * group.layout.ranks
+    return counts
+
+
+def _give_cards(needs: list[_Need], gpus: Sequence[Gpu]) -> None:
+    for need in needs:
+        if kind := need.group.accelerator:
+            need.card = _Card(kind, int(need.group.accelerator_bytes * _GPU_USABLE_SHARE))
+    local = [need for need in needs if need.group.local_gpu]
+    shares = gpu_shares([need.group for need in local], len(gpus))
+    for need, share in zip(local, shares, strict=True):
+        least = min(gpus, key=_usable)  # Ray may give a rank any of them
+        need.card = _Card(least.name, int(_usable(least) * share), share)
+
+
+def _usable(gpu: Gpu) -> int:
+    return min(gpu.free, int(gpu.memory * _GPU_USABLE_SHARE))
+
+
+def _local_share(needs: list[_Need], routers: int, free: int, kept: int) -> int:
+    """The pool of each rank on this machine's CPU that has no `kv_memory`.
+
+    While it fits, it stays what it was, or one more replica would restart all the others.
+    """
+    tiers = any(need.group.kv_host_memory for need in needs)
+    base = control_bytes(routers) + sum(need.most * need.host_bytes for need in needs)
+    on_cpu = [(n.most * n.group.layout.ranks, n.group.kv_memory) for n in needs if not n.card]
+    pools = sum(ranks * parse_size(size or 0) for ranks, size in on_cpu)
+    if base + pools > free:
+        asked = f" and {show_size(pools)} for kv_memory (--kv-memory)" if pools else ""
+        raise SetupError(
+            f"Too little memory: the cluster needs {show_size(base)} for weights and processes"
+            f"{' with their kv_host_memory' * tiers}{asked}, and {show_size(free)} is free. "
+            "Try fewer replicas or ranks (tp, dp, ep), or smaller pools."
+        )
+    unsized = sum(ranks for ranks, size in on_cpu if size is None)
+    each = (free - base - pools) / max(unsized, 1)
+    return kept if 0 < kept <= each else int(each * _KV_SHARE)
+
+
+def _gpu_pool(need: _Need, card: _Card) -> int:
+    group, weights = need.group, max(need.weights)
+    usable = card.usable - min(_GPU_WORKSPACE_BYTES, int(card.usable * _GPU_WORKSPACE_SHARE))
+    holder = card.name if card.share == 1 else f"{card.share:.0%} share of the {card.name}"
+    if weights >= usable:
+        settings = "tp or ep" if need.model.architecture.experts else "tp"
+        cure = f"Raise {settings}" if card.share == 1 else "Run fewer workers"
+        cure += ", free the GPU's memory, or use --device cpu" if group.local_gpu else ""
+        raise SetupError(
+            f"{need} does not fit: each {holder} would hold {show_size(weights)} of "
+            f"weights, and has room for {show_size(usable)}. {cure}."
+        )
+    if parse_size(group.kv_memory or 0) > usable - weights:
+        raise SetupError(
+            f"{need} does not fit: its weights leave {show_size(usable - weights)} of each "
+            f"{holder} for kv_memory."
+        )
+    return usable - weights
+
+
+def _pool_blocks(need: _Need, local_share: int) -> int:
+    group, model = need.group, need.model
+    share = _gpu_pool(need, need.card) if need.card else local_share
+    size = share if group.kv_memory is None else parse_size(group.kv_memory)
+    block_bytes = model.kv.shard(group.layout).block_bytes
+    blocks = size // block_bytes
+    if blocks < _MIN_BLOCKS:
+        raise SetupError(
+            f"Too little memory: kv_memory (--kv-memory) comes to {show_size(size)} a rank, and "
+            f"{model.name} needs at least {show_size(_MIN_BLOCKS * block_bytes)}."
+        )
+    if group.kv_memory is None and not need.card:
+        blocks = min(blocks, model.useful_blocks(_pacing(need)["max_running"]))
+    return blocks
+
+
+def _pacing(need: _Need) -> dict[str, Any]:
+    """The group's settings, over its device's defaults."""
+    defaults = {"step_tokens": 256, "max_running": 64, "max_queued": 128, "backlog_pace": 12}
+    if need.card:
+        # A decode worker's steps are short for its streams' sake, unless it gets every prompt too.
+        decode_tokens = 1024 if need.has_prefill else 2048
+        tokens = 8192 if need.group.role == "prefill" else decode_tokens
+        defaults = {"step_tokens": tokens, "max_running": 256, "max_queued": 512, "backlog_pace": 0}
+    defaults["draft_tokens"] = 0 if need.card else 32
+    given = {name: getattr(need.group, name) for name in defaults}
+    return defaults | {name: value for name, value in given.items() if value is not None}
+
+
+def _group_spec(
+    need: _Need, model: ModelSpec, blocks: int, share: int, cores: int, config: Config
+) -> GroupSpec:
+    group, card = need.group, need.card
+    # Ranks that step together want their cores at the same moment, so they cannot take turns.
+    together = group.layout.ranks if group.layout.lockstep else group.layout.shards
+    pool = 0 if card else blocks * model.kv.shard(group.layout).block_bytes
+    return GroupSpec(
+        name=group.name or group.role,
+        role=group.role,
+        model=model,
+        replicas=need.bounds.awake if need.bounds else group.most,
+        bounds=need.bounds,
+        drain_timeout=group.drain_timeout,
+        accounts=group.accounts,
+        nodes=group.nodes,
+        kv_blocks=blocks,
+        threads=group.threads or max(1, cores // together),
+        transfer_timeout=group.transfer_timeout,
+        host_blocks=need.tier_blocks("kv_host_memory"),
+        disk_blocks=need.tier_blocks("kv_disk"),
+        disk_folder=str(config.disk_folder),
+        layout=group.layout,
+        step_timeout=group.step_timeout,
+        device="cuda" if card else "cpu",
+        accelerator=card.name if card else None,
+        gpu_share=card.share if card else 1,
+        gpu_bytes=card.usable if card else 0,
+        measures_pool=card is not None and group.kv_memory is None,
+        rank_bytes=max(need.weights),
+        host_bytes=need.host_bytes + group.layout.ranks * pool,
+        default_pool=0 if card or group.kv_memory is not None else share,
+        **_pacing(need),
+    )

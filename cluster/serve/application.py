@@ -1,0 +1,92 @@
+"""The Ray Serve application: routers, a deployment for each group of workers, and the scaler."""
+
+from typing import Any
+
+from ray.serve import Application
+
+from baton.protocol import PROTOCOL_VERSION
+from baton.specs import GroupSpec
+from cluster.hardware.nodes import NAME_LABEL
+from cluster.planning.launch import Launch
+from cluster.planning.rolling_update import Counts
+from cluster.serve import controller
+from cluster.serve.directory import RayDirectory
+from cluster.serve.scaler import Scaler
+from cluster.serve.versions import parts_of, router_version, scaler_version
+from decode.deployment import Decode
+from engine.executor.actors import bundles
+from prefill.deployment import Prefill
+from router.deployment import DRAIN_SECONDS, Router
+
+ROUTER, SCALER = "router", "scaler"
+
+_HEAD_NODE = "node:__internal_head__"
+_DEPLOYMENTS: dict[str, Any] = {"prefill": Prefill, "decode": Decode}
+_STOP_SECONDS = 10  # that a worker may take once it has drained
+_OPTIONS: dict[str, Any] = {
+    # Workers share the cores through their own threads, so Ray has none to account for.
+    "ray_actor_options": {"num_cpus": 0},
+    "health_check_period_s": 5,
+    "health_check_timeout_s": 10,
+    "graceful_shutdown_wait_loop_s": 0.1,
+    "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
+    "_internal": True,  # allows `version`, without which every deploy would restart every replica
+}
+
+
+def _group_options(group: GroupSpec) -> dict[str, Any]:
+    options = _OPTIONS | {"graceful_shutdown_timeout_s": group.drain_timeout + _STOP_SECONDS}
+    selector = {NAME_LABEL: group.nodes} if group.nodes else None
+    if group.layout.ranks > 1:
+        return options | {
+            "placement_group_bundles": bundles(group),
+            "placement_group_bundle_label_selector": selector and [selector],
+            # A replica outlives its ranks, and Serve replaces it only after three failed checks.
+            "health_check_period_s": 1,
+        }
+    # The replica is its own rank.
+    actor = _OPTIONS["ray_actor_options"] | ({"label_selector": selector} if selector else {})
+    needs = {"num_gpus": group.gpu_share} if group.gpus else {"memory": group.host_bytes}
+    return options | {"ray_actor_options": actor | needs}
+
+
+def build_application(launch: Launch, counts: Counts, *, scales: bool = False) -> Application:
+    """The routers and the scaler are those of `launch`. During a roll the workers may not be."""
+    directory = RayDirectory()
+    others = [
+        _DEPLOYMENTS[part.spec.role]
+        .options(name=part.name, version=part.name, num_replicas=count, **_group_options(part.spec))
+        .bind(part.spec, directory)
+        for part, count in counts.items()
+        if count
+    ]
+    if scales:
+        scaler = Scaler.options(name=SCALER, version=scaler_version(launch), **_OPTIONS)  # type: ignore[attr-defined]
+        others.append(scaler.bind(parts_of(launch), directory))
+    router = Router.options(**_router_options(launch))  # type: ignore[attr-defined]
+    grpc_address = launch.host, launch.grpc_port
+    return router.bind(launch.groups, directory, launch.settings, grpc_address, others)
+
+
+def _router_version(launch: Launch) -> str:
+    """Routers of another protocol must keep running until their replacements have workers."""
+    if launch.groups[0].model.protocol != PROTOCOL_VERSION:
+        return controller.version(ROUTER)
+    return router_version(launch)
+
+
+def _router_options(launch: Launch) -> dict[str, Any]:
+    # On the head, so that both ports have one address, and a SQLite file one machine.
+    actor: dict[str, Any] = {"num_cpus": 0, "resources": {_HEAD_NODE: 0.001}}
+    if launch.environment:
+        actor["runtime_env"] = {"env_vars": launch.environment}
+    return _OPTIONS | {
+        "name": ROUTER,
+        "ray_actor_options": actor,
+        "version": _router_version(launch),
+        "num_replicas": launch.routers,
+        # Serve must never queue: workers bound the queues, and the router refuses with a 429.
+        "max_ongoing_requests": 100_000,
+        "max_surge_percent": 100,
+        "graceful_shutdown_timeout_s": DRAIN_SECONDS,
+    }

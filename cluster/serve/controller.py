@@ -1,0 +1,68 @@
+"""What Baton asks of Serve's controller.
+
+Serve offers its external scaling API only over the dashboard, which a local cluster does not run,
+so this file calls the controller as the dashboard does. Ray's version is pinned.
+"""
+
+from typing import Any, NamedTuple
+
+import ray
+from ray import serve
+from ray.serve._private.common import DeploymentID
+from ray.serve.context import _get_global_client
+from ray.serve.generated import serve_pb2
+
+from cluster.planning.launch import APPLICATION
+
+_CALL_SECONDS = 30
+
+
+class Replicas(NamedTuple):
+    target: int
+    running: int
+    present: int  # those that are starting or stopping too
+
+
+class State(NamedTuple):
+    is_running: bool
+    failure: str | None
+    deployments: dict[str, Replicas]
+    has_leftovers: bool  # deployments that were removed, and are still stopping
+    unplaced: list[str]  # deployments with a replica that no node has had room for
+
+
+def apply(application: serve.Application) -> None:
+    target = serve.RunTarget(application, name=APPLICATION, external_scaler_enabled=True)
+    serve.run_many([target], wait_for_applications_running=False)
+
+
+def resize(deployment: str, replicas: int) -> None:
+    _call("update_deployment_replicas", DeploymentID(deployment, APPLICATION), replicas)
+
+
+def state() -> State:
+    application = _call("get_serve_instance_details")["applications"][APPLICATION]
+    own = application["deployments"]
+    messages = [application["message"], *(each["message"] for each in own.values())]
+    return State(
+        is_running=application["status"] == "RUNNING",
+        failure="\n".join(messages) if application["status"] == "DEPLOY_FAILED" else None,
+        deployments={name: _replicas(details) for name, details in own.items()},
+        has_leftovers=len(_call("get_all_deployment_statuses")) > len(own),
+        unplaced=[name for name, each in own.items() if "to be scheduled" in each["message"]],
+    )
+
+
+def version(deployment: str) -> str:
+    route = _call("get_deployment_info", deployment, APPLICATION)
+    return serve_pb2.DeploymentRoute.FromString(route).deployment_info.version  # type: ignore[attr-defined]
+
+
+def _replicas(details: dict[str, Any]) -> Replicas:
+    states = [replica["state"] for replica in details["replicas"]]
+    return Replicas(details["target_num_replicas"], states.count("RUNNING"), len(states))
+
+
+def _call(method: str, *arguments: object) -> Any:
+    client: Any = _get_global_client()
+    return ray.get(getattr(client._controller, method).remote(*arguments), timeout=_CALL_SECONDS)

@@ -1,0 +1,165 @@
+"""Starts a replica's ranks: in its own process if there is one, or else as Ray actors.
+
+Ray only starts, watches and stops them. It has no part in a step.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayTaskError
+from ray.experimental import internal_kv
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from baton.errors import SetupError
+from baton.messages import WorkerInfo
+from baton.specs import GroupSpec
+from engine.executor.messages import Member, RankInfo
+from engine.scheduler.plan import Policy
+
+_NAMESPACE = b"baton-ranks"
+_PULSE_SECONDS = 2
+_SILENCE_SECONDS = 10  # without an answer to a pulse, a rank that has started counts as hung
+_START_SILENCE_SECONDS = 300  # imports and kernel compilers hold the GIL for long
+
+
+def bundles(group: GroupSpec) -> list[dict[str, float]]:
+    """The placement group: the replica itself, then its ranks."""
+    return [{"memory": float(1 << 20)}, *[_rank_bundle(group)] * group.layout.ranks]
+
+
+def _rank_bundle(group: GroupSpec) -> dict[str, float]:
+    """What holds a rank's weights and pool, which is what spreads ranks over nodes."""
+    if group.device == "cuda":
+        return {"GPU": 1.0}  # never a fraction: NCCL refuses two ranks on one GPU
+    pool = group.kv_blocks * group.model.kv.shard(group.layout).block_bytes
+    return {"memory": float(group.rank_bytes + pool)}
+
+
+async def start_ranks(
+    group: GroupSpec, policy: Policy, replica: str, on_progress: Callable[[float], None]
+) -> list[Member]:
+    make = partial(_make_rank, replica, group, policy, on_progress)
+    if group.layout.ranks == 1:
+        return [make(0)]
+    placement = ray.util.get_current_placement_group()
+    assert placement
+    kind: Any = ray.remote(_Host)
+    actors = [
+        kind.options(
+            num_cpus=0,
+            num_gpus=_rank_bundle(group).get("GPU", 0),  # Ray then shows it that GPU alone
+            scheduling_strategy=PlacementGroupSchedulingStrategy(placement, bundle),
+        ).remote()
+        for bundle in range(1, group.layout.ranks + 1)
+    ]
+    # Neighbouring ranks talk most, so they should be the ones that share a node.
+    nodes = await asyncio.gather(*(actor.node.remote() for actor in actors))
+    order = sorted(range(len(actors)), key=nodes.__getitem__)
+    return [
+        _Actor(actors[place], partial(make, index), replica) for index, place in enumerate(order)
+    ]
+
+
+def _make_rank(
+    replica: str, group: GroupSpec, policy: Policy, on_progress: Callable[[float], None], index: int
+) -> Member:
+    # Imported here, because the processes that deploy and supervise ranks have no use for torch.
+    from engine.executor.rank import Rank
+
+    return Rank(
+        replica,
+        group,
+        policy,
+        index,
+        host=ray.util.get_node_ip_address(),
+        board=_RayBoard(replica),
+        on_progress=on_progress if index == 0 else lambda fraction: None,
+    )
+
+
+@dataclass
+class _RayBoard:
+    replica: str
+
+    def put(self, key: str, value: bytes) -> None:
+        internal_kv._internal_kv_put(f"{self.replica}/{key}", value, namespace=_NAMESPACE)
+
+    def get(self, key: str) -> bytes | None:
+        return internal_kv._internal_kv_get(f"{self.replica}/{key}", namespace=_NAMESPACE)
+
+    def clear(self) -> None:
+        internal_kv._internal_kv_del(f"{self.replica}/", del_by_prefix=True, namespace=_NAMESPACE)
+
+
+class _Host:
+    """The actor that holds a rank."""
+
+    async def node(self) -> str:
+        return ray.get_runtime_context().get_node_id()
+
+    async def load(self, make: Callable[[], Member]) -> dict[int, int]:
+        self._rank = make()
+        return await self._rank.load()
+
+    async def connect(self) -> RankInfo:
+        return await self._rank.connect()
+
+    async def start(self, cards: list[RankInfo], weights: int) -> WorkerInfo | None:
+        return await self._rank.start(cards, weights)
+
+    async def failure(self) -> str:
+        return await self._rank.failure()
+
+    async def drain(self) -> None:
+        await self._rank.drain()
+
+
+class _Actor:
+    """The replica's end of a `_Host`."""
+
+    def __init__(self, actor: Any, make: Callable[[], Member], replica: str) -> None:
+        self._actor, self._make, self._board = actor, make, _RayBoard(replica)
+
+    async def load(self) -> dict[int, int]:
+        return await self._watched(self._actor.load.remote(self._make), _START_SILENCE_SECONDS)
+
+    async def connect(self) -> RankInfo:
+        return await self._watched(self._actor.connect.remote(), _START_SILENCE_SECONDS)
+
+    async def start(self, cards: list[RankInfo], weights: int) -> WorkerInfo | None:
+        return await self._watched(self._actor.start.remote(cards, weights), _START_SILENCE_SECONDS)
+
+    async def failure(self) -> str:
+        try:
+            return await self._watched(self._actor.failure.remote(), _SILENCE_SECONDS)
+        except RayActorError:
+            return "its process has died"
+        except TimeoutError as error:
+            return str(error)
+
+    async def drain(self) -> None:
+        with suppress(RayActorError):
+            await self._actor.drain.remote()
+
+    async def stop(self) -> None:
+        ray.kill(self._actor)
+        await asyncio.to_thread(self._board.clear)
+
+    async def _watched(self, call: Any, patience: float) -> Any:
+        """The call's result, however long it takes, so long as the process still answers."""
+        result = asyncio.ensure_future(call)
+        try:
+            while not (await asyncio.wait([result], timeout=_PULSE_SECONDS))[0]:
+                await asyncio.wait_for(self._actor.node.remote(), patience)
+            return result.result()
+        except RayTaskError as error:
+            raise error.cause if isinstance(error.cause, SetupError) else error from None
+        except TimeoutError:
+            raise TimeoutError(f"its process has not answered for {patience:g} s") from None
+        finally:
+            result.cancel()

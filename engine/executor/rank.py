@@ -1,0 +1,236 @@
+"""One rank of a replica. A worker's first rank runs its scheduler, and the others follow that one.
+
+Steps and transfers travel on links between the ranks, so a rank needs no Ray.
+"""
+
+import asyncio
+import logging
+import os
+import secrets
+import threading
+from array import array
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from baton.errors import SetupError
+from baton.hub.fetch import fetch_model
+from baton.link import Handler, Link, dial, listen
+from baton.messages import Peer, WorkerInfo
+from baton.specs import GroupSpec
+from engine.distributed.groups import ParallelGroups
+from engine.distributed.lockstep import Lockstep
+from engine.distributed.rendezvous import RendezvousStore
+from engine.executor.messages import RankInfo, Step
+from engine.executor.progress import Progress
+from engine.kernels.backends import kernels_for
+from engine.kernels.cpu.library import STACK_BYTES
+from engine.kernels.interface import Batch
+from engine.runner.gpu import pool_blocks
+from engine.runner.model_runner import ModelRunner
+from engine.scheduler.plan import Policy
+from engine.worker.offload_worker import open_tiers
+from engine.worker.worker import Worker
+from kvtransfer.shards import Shards
+from kvtransfer.transport.agent import Agent
+from kvtransfer.transport.remote import RemoteAgent, serve_agent
+
+logger = logging.getLogger(__name__)
+
+_STEPS, _TRANSFERS, _WAVES = "Steps", "Transfers", "Waves"
+
+
+class Rank:
+    runner: ModelRunner
+    agent: Agent
+    worker: Worker | None = None
+
+    def __init__(
+        self,
+        replica: str,
+        group: GroupSpec,
+        policy: Policy,
+        index: int,
+        *,
+        host: str,
+        board: RendezvousStore,
+        on_progress: Callable[[float], None],
+    ) -> None:
+        self._replica, self._group, self._policy = replica, group, policy
+        self._host, self._board = host, board
+        self._progress = Progress(index, group.layout.ranks, board, on_progress)
+        self._groups = ParallelGroups(group.layout, index)
+        threading.stack_size(STACK_BYTES)  # under `ulimit -s unlimited` they would get 2 MiB
+        self._thread = ThreadPoolExecutor(1, initializer=_prepare_thread)
+        self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._cleanup = AsyncExitStack()
+        self._cleanup.callback(self._thread.shutdown, wait=False)
+        self._callees: list[Link] = []
+        self._lockstep = Lockstep(partial(_send_all, self._callees), self._groups.peers.any)
+
+    async def load(self) -> dict[int, int]:
+        self._progress.begin()
+        self._cleanup.push_async_callback(self._progress.end)
+        self.runner = await self._on_thread(self._load_runner)
+        return self.runner.weight_checksums
+
+    async def connect(self) -> RankInfo:
+        groups, name = self._groups, f"{self._replica}/{self._groups.rank}"
+        await self._on_thread(self._reserve)
+        heads = groups.layout.heads(groups.rank, self._group.model.kv.heads)
+        self.agent = Agent(name, self.runner.memory, heads)
+        self._cleanup.push_async_callback(asyncio.to_thread, self.agent.close)
+        self._keep(self._watch_agent(), "its NIXL agent")
+        peer = Peer(name, "", "") if groups.is_alone else await self._listen(name)
+        return RankInfo(peer, os.getpid(), self.agent.pool)
+
+    async def start(self, cards: list[RankInfo], weights: int) -> WorkerInfo | None:
+        info = await self._start_worker(cards, weights) if self._groups.shards.leads else None
+        await self._progress.end()
+        return info
+
+    async def failure(self) -> str:
+        return await asyncio.shield(self._failure)
+
+    async def drain(self) -> None:
+        if self.worker:
+            await self.worker.drain()
+
+    async def stop(self) -> None:
+        self._fail("it was stopped")
+        await self._cleanup.aclose()
+
+    async def _start_worker(self, cards: list[RankInfo], weights: int) -> WorkerInfo:
+        groups, group = self._groups, self._group
+        own = [cards[rank] for rank in groups.shards.members]
+        agents = [RemoteAgent(await self._dial(card, _TRANSFERS), card.pool) for card in own[1:]]
+        for agent in agents:
+            self._keep(agent.follow(), "the link to another shard")
+        if followers := [await self._dial(card, _STEPS) for card in own[1:]]:
+            self.runner.announce = partial(_announce, asyncio.get_running_loop(), followers)
+        others = [cards[rank] for rank in groups.peers.members if rank != groups.rank]
+        self._callees += [await self._dial(card, _WAVES) for card in others]
+
+        name = self._replica
+        name += f"-dp{groups.rank // groups.layout.shards}" if groups.layout.dp > 1 else ""
+        shards, fingerprint = Shards([self.agent, *agents]), self.runner.fingerprint(weights)
+        self.worker = worker = Worker(
+            name,
+            group,
+            self._policy,
+            self.runner,
+            shards,
+            await open_tiers(group, shards, fingerprint),
+            self._thread,
+            self._lockstep if others else None,
+        )
+        info = await worker.start(self._host, fingerprint, [card.pid for card in own])
+        self._cleanup.push_async_callback(worker.stop)
+        self._keep(worker.run(), "its engine")
+        return info
+
+    def _load_runner(self) -> ModelRunner:
+        model, kernels = self._group.model, kernels_for(self._group)
+        fetch_model(model, self._progress.fetched)
+        with _within_memory(self._group):
+            return ModelRunner(
+                model, kernels, groups=self._groups, on_progress=self._progress.loaded
+            )
+
+    def _reserve(self) -> None:
+        groups, group, runner = self._groups, self._group, self.runner
+        groups.connect(self._board, self._host, group.step_timeout, runner.kernels.device)
+        with _within_memory(group):
+            blocks = pool_blocks(runner, group) if group.device == "cuda" else group.kv_blocks
+            runner.reserve(min(groups.shards.each(blocks)), self._policy.step_tokens)
+
+    async def _listen(self, name: str) -> Peer:
+        handlers: dict[str, Handler] = {
+            _STEPS: self._follow_steps,
+            _TRANSFERS: partial(serve_agent, self.agent),
+            _WAVES: self._hear_calls,
+        }
+        vital: dict[str, Handler] = {
+            purpose: partial(self._serve, handler) for purpose, handler in handlers.items()
+        }
+        key = secrets.token_urlsafe()
+        server, address = await listen(self._host, key, vital)
+        self._cleanup.push_async_callback(server.stop, None)
+        return Peer(name, address, key, self._host)
+
+    async def _serve(self, handler: Handler, link: Link) -> None:
+        await self._vital(handler(link), "the link from another rank")
+
+    async def _dial(self, card: RankInfo, purpose: str) -> Link:
+        return await self._cleanup.enter_async_context(dial(card.peer, purpose))
+
+    async def _follow_steps(self, leader: Link) -> None:
+        async for step in leader.read(Step):
+            arrays: Any = (array("i", data) for data in step.batch)
+            await self._on_thread(self.runner.compute, Batch(*arrays), step.rows)
+
+    async def _hear_calls(self, caller: Link) -> None:
+        async for wave in caller.read(int):
+            self._lockstep.hear(wave)
+            if self.worker:
+                self.worker.wake()
+
+    async def _watch_agent(self) -> None:
+        while self.agent.is_working(self._group.step_timeout):  # noqa: ASYNC110, as it is a thread
+            await asyncio.sleep(1)
+
+    def _on_thread(self, work: Callable[..., Any], *arguments: Any) -> asyncio.Future:
+        return asyncio.wrap_future(self._thread.submit(work, *arguments))
+
+    def _keep(self, work: Coroutine, what: str) -> None:
+        self._cleanup.callback(asyncio.create_task(self._vital(work, what)).cancel)
+
+    async def _vital(self, work: Any, what: str) -> None:
+        """Runs what must never end."""
+        try:
+            await work
+        except Exception as error:
+            if not self._failure.done():
+                logger.exception("Rank %d of %s failed", self._groups.rank, self._replica)
+            self._fail(f"{what} failed with {error!r}")
+        finally:
+            self._fail(f"{what} has ended")
+
+    def _fail(self, reason: str) -> None:
+        if not self._failure.done():
+            self._failure.set_result(reason)
+
+
+@contextmanager
+def _within_memory(group: GroupSpec) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise SetupError(
+            f"The GPU ran out of memory while starting {group.model.name}. End other programs on "
+            "it, lower kv_memory or step_tokens, or raise tp."
+        ) from None
+
+
+def _announce(
+    loop: asyncio.AbstractEventLoop, followers: list[Link], batch: Batch, rows: list[int]
+) -> None:
+    step = Step([values.tobytes() for values in batch.arrays], rows)
+    loop.call_soon_threadsafe(_send_all, followers, step)
+
+
+def _send_all(links: list[Link], message: object) -> None:
+    for link in links:
+        link.send(message)
+
+
+def _prepare_thread() -> None:
+    torch.set_num_threads(1)  # the kernels have their own, and torch's would spin
+    # So that `top -H` and the footprint benchmark can tell the engine from what surrounds it.
+    with suppress(OSError):
+        Path("/proc/thread-self/comm").write_text("baton-engine")

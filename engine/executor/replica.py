@@ -1,0 +1,114 @@
+"""A replica's life: start its ranks, keep its workers listed, and end whole if any rank fails."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeAlias
+
+from baton.directory import Directory, Listing
+from baton.errors import SetupError
+from baton.messages import WorkerInfo
+from engine.executor.messages import Member
+
+logger = logging.getLogger(__name__)
+
+_RELIST_SECONDS = 5
+
+# Takes the replica's name, and a way to report how much of the weights is loaded.
+StartRanks: TypeAlias = Callable[[str, Callable[[float], None]], Awaitable[list[Member]]]
+
+
+async def assemble(ranks: list[Member]) -> list[WorkerInfo]:
+    """Loads the ranks, introduces them to each other, and returns the workers that they make.
+
+    Nothing with a time-out begins until all have loaded, which may be hours apart.
+    """
+    loaded = await asyncio.gather(*(rank.load() for rank in ranks))
+    # What several ranks have read counts once.
+    weights = sum(
+        {
+            key: mark for weight_checksums in loaded for key, mark in weight_checksums.items()
+        }.values()
+    )
+    cards = await asyncio.gather(*(rank.connect() for rank in ranks))
+    started = await asyncio.gather(*(rank.start(cards, weights) for rank in ranks))
+    return [info for info in started if info]
+
+
+class Replica:
+    _ranks: list[Member] = []
+    _workers: list[WorkerInfo] = []
+    _failure: str | None = None
+    _keeper: asyncio.Task | None = None
+
+    async def start(self, group: str, start_ranks: StartRanks, directory: Directory) -> None:
+        # Each incarnation has a new name, so that nothing known of the last one is credited to it.
+        self._name = name = f"{group}-{secrets.token_hex(4)}"
+        self._directory = directory
+        try:
+            await asyncio.to_thread(_withdraw_loaders, directory)
+            self._ranks = await start_ranks(name, partial(_show_progress, directory, name))
+            self._workers = await assemble(self._ranks)
+        except Exception as error:
+            reason = str(error) if isinstance(error, SetupError) else f"{name} failed: {error!r}"
+            await self._end()  # first, or a rank that still loads would list itself over the error
+            directory.publish(Listing(name, error=reason))
+            raise
+        directory.withdraw(name)
+        self._keeper = asyncio.create_task(self._keep())
+
+    async def check_health(self) -> None:
+        if self._failure:
+            raise RuntimeError(self._failure)
+
+    async def stop(self) -> None:
+        """Drains first. A rank that fails meanwhile ends the keeper, and so the wait."""
+        if self._keeper:
+            drained = asyncio.gather(*(rank.drain() for rank in self._ranks))
+            await asyncio.wait([drained, self._keeper], return_when=asyncio.FIRST_COMPLETED)
+            drained.cancel()
+            self._keeper.cancel()
+        await self._end()
+
+    async def _keep(self) -> None:
+        failures = [asyncio.create_task(rank.failure()) for rank in self._ranks]
+        try:
+            while not any(failure.done() for failure in failures):
+                await self._list_workers()
+                await asyncio.wait(failures, timeout=_RELIST_SECONDS, return_when="FIRST_COMPLETED")
+            index, first = next((i, task) for i, task in enumerate(failures) if task.done())
+        finally:
+            for failure in failures:
+                failure.cancel()
+        self._failure = f"Rank {index} of {self._name}: {first.exception() or first.result()}."
+        logger.error("%s The replica stops.", self._failure)
+        # The other ranks may be stuck in a collective. Ending them closes the routers' links.
+        await self._end()
+
+    async def _list_workers(self) -> None:
+        try:
+            for info in self._workers:
+                await asyncio.to_thread(self._directory.publish, Listing(info.peer.id, info=info))
+        except Exception as error:  # the head may be restarting; links carry on without it
+            logger.warning("The directory cannot be reached: %r", error)
+
+    async def _end(self) -> None:
+        ranks, workers, self._ranks, self._workers = self._ranks, self._workers, [], []
+        await asyncio.gather(*(rank.stop() for rank in ranks))
+        with suppress(Exception):  # routers withdraw a dead worker's listing too
+            for info in workers:
+                await asyncio.to_thread(self._directory.withdraw, info.peer.id)
+
+
+def _withdraw_loaders(directory: Directory) -> None:
+    """This replica may replace one that died while loading. Those that live are listed again."""
+    for listing in directory.listings():
+        if not (listing.info or listing.error):
+            directory.withdraw(listing.id)
+
+
+def _show_progress(directory: Directory, name: str, fraction: float) -> None:
+    directory.publish(Listing(name, fraction))

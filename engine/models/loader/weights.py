@@ -1,0 +1,84 @@
+"""How a model asks for its tensors, or for one rank's share of them."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, Self
+
+import torch
+from torch import Tensor
+
+from baton.models.architecture import INT4_GROUP
+from engine.kernels.interface import Int4
+
+
+class Region(NamedTuple):
+    """Part of a tensor. `matrix` picks one from a stack, and None means all."""
+
+    rows: range | None = None
+    columns: range | None = None
+    matrix: int | None = None
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        rows, columns = (slice(None) if r is None else slice(r.start, r.stop) for r in self[:2])
+        return (rows,) if self.columns is None else (rows, columns)
+
+
+WHOLE = Region()
+
+
+class Source(Protocol):
+    # A number for each region read. Over all ranks, they sum to the same whatever the layout.
+    weight_checksums: dict[int, int]
+
+    def read(self, name: str, shape: tuple[int, ...], region: Region, *, words: bool) -> Tensor:
+        """Floating-point values, or with `words`, int32."""
+
+    def has(self, name: str) -> bool: ...
+
+    def expect(self, name: str, values: tuple[int, ...]) -> None:
+        """Raises unless the tensor holds just these integers."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    source: Source
+    dtype: torch.dtype
+    device: torch.device
+    prefix: str = ""
+
+    def under(self, name: str) -> Self:
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def get(self, name: str, *shape: int, region: Region = WHOLE) -> Tensor:
+        """Matrices come in the serving dtype and vectors in float32, straight to the device."""
+        tensor = self.source.read(self.prefix + name, shape, region, words=False)
+        tensor = self._placed(tensor)
+        return tensor.to(self.dtype) if len(shape) > 1 else tensor.to(torch.float32, copy=True)
+
+    def has(self, name: str) -> bool:
+        return self.source.has(self.prefix + name)
+
+    def matrix(self, name: str, outputs: int, inputs: int, region: Region) -> Tensor:
+        return self.get(f"{name}.weight", outputs, inputs, region=region)
+
+    def int4(self, name: str, outputs: int, inputs: int, region: Region) -> Int4:
+        full = self.prefix + name
+        self.source.expect(f"{full}.weight_shape", (outputs, inputs))
+
+        def read(kind: str, unit: int, *, words: bool) -> Tensor:
+            columns = range(inputs) if region.columns is None else region.columns
+            own = region._replace(columns=range(columns.start // unit, columns.stop // unit))
+            shape = outputs, inputs // unit
+            return self._placed(self.source.read(f"{full}.{kind}", shape, own, words=words))
+
+        return Int4(
+            read("weight_packed", 8, words=True), read("weight_scale", INT4_GROUP, words=False)
+        )
+
+    def _placed(self, tensor: Tensor) -> Tensor:
+        return tensor if self.device.type == "cpu" else tensor.to(self.device)
+
+
+def scaled(heads: range, width: int) -> range:
+    """The rows or columns that belong to `heads`."""
+    return range(heads.start * width, heads.stop * width)

@@ -1,0 +1,82 @@
+"""Encodes images beside the steps, so that a slow one holds up no stream and no other rank."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from operator import attrgetter
+
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+
+from baton.messages import Image
+from baton.specs import BLOCK_TOKENS, IMAGE_CACHE_BYTES
+from engine.scheduler.plan import ImageSlot
+
+_TAIL_SHARE = 8  # tails get this fraction of the cache
+
+
+class ImageRows:
+    """A slot holds its rows while a sequence is inside the image. Recent images are cached too.
+
+    An image's last rows may lie in a block that is not full, which no cache or transfer
+    holds. So that tail is kept longer, and goes from worker to worker beside the blocks.
+    """
+
+    def __init__(self, encode: Callable[[Image], Tensor], width: int, device: torch.device) -> None:
+        self._encode, self._width = encode, width
+        size, tails = attrgetter("nbytes"), IMAGE_CACHE_BYTES // _TAIL_SHARE
+        self._wholes: LRUCache[bytes, Tensor] = LRUCache(IMAGE_CACHE_BYTES - tails, size)
+        self._tails: LRUCache[bytes, Tensor] = LRUCache(tails, size)
+        self._lock = threading.Lock()
+        self._thread = ThreadPoolExecutor(1, "baton-images", _prepare_thread, (device,))
+        self.encoded = 0
+        self.encoding_since: float | None = None
+
+    def fill(self, slot: ImageSlot) -> Future[None] | None:
+        """Gives the slot its rows: at once if they are cached, or else by the returned future."""
+        return None if self._fill_from_cache(slot) else self._thread.submit(self._fill, slot)
+
+    def attachment(self, key: bytes) -> bytes | None:
+        with self._lock:
+            tail = self._tails.get(key)
+        return None if tail is None else tail.numpy().tobytes()
+
+    def attach(self, key: bytes, data: bytes) -> None:
+        tail = torch.frombuffer(bytearray(data), dtype=torch.float32).view(-1, self._width)
+        with self._lock:
+            self._tails[key] = tail
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _fill(self, slot: ImageSlot) -> None:
+        if not slot.is_wanted or self._fill_from_cache(slot):
+            return
+        self.encoding_since = time.monotonic()
+        try:
+            whole, digest = self._encode(slot.image).cpu().float(), slot.image.digest
+        finally:
+            self.encoding_since = None
+        self.encoded += 1
+        with self._lock:
+            self._tails[digest] = whole[-BLOCK_TOKENS:].clone()
+            if whole.nbytes <= self._wholes.maxsize:
+                self._wholes[digest] = whole
+        slot.rows = whole[slot.first :]
+
+    def _fill_from_cache(self, slot: ImageSlot) -> bool:
+        needed = slot.image.length - slot.first
+        with self._lock:
+            for cache in (self._tails, self._wholes):
+                if (rows := cache.get(slot.image.digest)) is not None and len(rows) >= needed:
+                    slot.rows = rows[-needed:]
+                    return True
+        return False
+
+
+def _prepare_thread(device: torch.device) -> None:
+    torch.set_num_threads(1)
+    if device.type == "cuda":  # so that no step queues behind an image
+        torch.cuda.set_stream(torch.cuda.Stream(device))

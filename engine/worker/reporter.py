@@ -1,0 +1,87 @@
+"""Tells each router what happened: its own requests' notices, what the worker holds, and load."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable
+from typing import Protocol
+
+from baton.hashing import promise_of
+from baton.messages import CachedPrefix, Changes, Frame, KVEvents, Load, Notice, Submit
+from baton.rates import Tier
+from engine.scheduler.block_pool import BlockPool
+from engine.scheduler.scheduler import Scheduler
+
+_SESSIONS = 10_000  # that a new router is told of
+
+
+class RouterLink(Hashable, Protocol):
+    def send(self, message: Frame) -> None: ...
+
+
+class Reporter:
+    def __init__(self, scheduler: Scheduler, tiers: dict[Tier, BlockPool]) -> None:
+        self._scheduler = scheduler
+        self._pools: dict[Tier, BlockPool] = {"device": scheduler.pool, **tiers}
+        self._loads: dict[RouterLink, Load | None] = {}  # what each router was last told
+        self._owners: dict[str, RouterLink] = {}
+        self._promises: dict[str, list[bytes]] = {}
+        self._sessions: OrderedDict[bytes, float] = OrderedDict()
+        self._events = KVEvents(1)
+
+    def submitted(self, submit: Submit, router: RouterLink) -> None:
+        """Call it once the scheduler has accepted or refused the request."""
+        self._owners[submit.request] = router
+        if not self._scheduler.has(submit.request):
+            return
+        first = max(submit.found_blocks, len(self._scheduler.pool.match(submit.hashes)))
+        if promised := promise_of(submit, first):
+            self._promises[submit.request] = self._events.promised[submit.request] = promised
+        for session, time in submit.sessions.items():
+            self._events.sessions[session] = self._sessions[session] = time
+            self._sessions.move_to_end(session)
+            if len(self._sessions) > _SESSIONS:
+                self._sessions.popitem(last=False)
+
+    def snapshot(self, router: RouterLink, load: Load) -> None:
+        self.report(load)  # so that no change is told twice
+        self._loads[router] = load
+        held = {tier: Changes(pool.hashes(), []) for tier, pool in self._pools.items()}
+        events = KVEvents(
+            self._events.number - 1, held, dict(self._promises), [], dict(self._sessions), True
+        )
+        router.send(Frame([], events, load))
+
+    def remove(self, router: RouterLink) -> list[str]:
+        """Returns the requests that the router leaves behind."""
+        self._loads.pop(router, None)
+        return [request for request, owner in self._owners.items() if owner is router]
+
+    def offer(self, hot: list[CachedPrefix], load: Load) -> None:
+        """To one router only, or each chain would be copied several times."""
+        self.report(load)
+        if router := next(iter(self._loads), None):
+            router.send(Frame([], None, load, hot))
+
+    def report(self, load: Load, *, is_heartbeat: bool = False) -> None:
+        """Sends at most one frame to each router."""
+        events = self._take_events()
+        addressed: defaultdict[RouterLink | None, list[Notice]] = defaultdict(list)
+        for notice in self._scheduler.take_notices():
+            addressed[self._owners.get(notice.request)].append(notice)
+        self._owners = {k: v for k, v in self._owners.items() if self._scheduler.has(k)}
+        for router, last_load in self._loads.items():
+            if is_heartbeat or events or router in addressed or load != last_load:
+                self._loads[router] = load
+                router.send(Frame(addressed[router], events, load))  # type: ignore[arg-type]
+
+    def _take_events(self) -> KVEvents | None:
+        events = self._events
+        for tier, pool in self._pools.items():
+            if any(changes := pool.take_changes()):
+                events.tiers[tier] = Changes(*changes)
+        events.settled = [r for r in self._promises if not self._scheduler.is_filling(r)]
+        for request in events.settled:
+            del self._promises[request]
+        if not (events.tiers or events.promised or events.settled or events.sessions):
+            return None
+        self._events = KVEvents(events.number + 1)
+        return events

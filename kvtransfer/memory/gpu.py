@@ -1,0 +1,85 @@
+"""Pools that CUDA kernels reach: on the GPU, or in pinned host memory.
+
+Nothing here waits for compute. The engine publishes or frees a block only once the event of the
+last step that touched it has completed, and uses a block only once the call that fills it returns.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import cupy
+from cupy import cuda
+from cupy.cuda import runtime
+
+from baton.errors import SetupError
+from baton.specs import KVSpec
+from kvtransfer.memory.kernels import Kernels, pinned_bytes
+from kvtransfer.memory.pool import Memory
+
+
+class CudaMemory(Memory):
+    """Zeroed, with a stream of its own on the current device.
+
+    A head has the same checksum in any such pool, but not the one that `PoolMemory` gives.
+    """
+
+    def __init__(self, spec: KVSpec, count: int) -> None:
+        self.head_bytes = spec.head_bytes
+        size = count * spec.block_bytes
+        try:
+            self._kernels = Kernels(spec.heads)
+            self._allocate(size, (count, spec.heads, spec.head_bytes))
+        except runtime.CUDARuntimeError as error:
+            raise SetupError(f"No CUDA memory for a KV pool of {size} bytes: {error}.") from None
+        # A kernel's first launch may load it, and wait for the whole device.
+        self.checksums([0])
+        self.copy_from(self, [0], [0])
+
+    def enter_thread(self) -> None:
+        runtime.setDevice(self._kernels.gpu)  # which makes its primary context current
+
+    def checksums(self, blocks: Sequence[int]) -> list[bytes]:
+        return self._kernels.checksums(self, blocks)
+
+    def host_pool(self, spec: KVSpec, count: int) -> "PinnedMemory":
+        return PinnedMemory(spec, count)
+
+    def copy_from(
+        self,
+        source: "CudaMemory",
+        theirs: Sequence[int],
+        ours: Sequence[int],
+        heads: range | None = None,
+        first_head: int = 0,
+    ) -> None:
+        """Copies `heads` of the source's blocks, or all, to this pool's from `first_head` on.
+
+        Each pool counts its own heads from 0. On return every stream sees the bytes.
+        """
+        heads = range(source.blocks.shape[1]) if heads is None else heads
+        # A copy over PCIe is slow, so it stays off the stream that hand-overs wait for.
+        kernels = (source if source.gpu is None else self)._kernels
+        kernels.copy(source, theirs, self, ours, heads, first_head)
+
+    @abstractmethod
+    def _allocate(self, size: int, shape: tuple[int, int, int]) -> None:
+        """Sets `blocks` and `address`."""
+
+
+class DeviceMemory(CudaMemory):
+    """One plain `cudaMalloc`: CUDA IPC shares whole allocations, and no managed ones."""
+
+    def _allocate(self, size: int, shape: tuple[int, int, int]) -> None:
+        memory = cuda.Memory(size)
+        self.gpu, self.address = memory.device_id, memory.ptr
+        self.blocks = cupy.ndarray(shape, cupy.uint8, cuda.MemoryPointer(memory, 0))
+        self._kernels.zero(self.address, size)
+
+
+class PinnedMemory(CudaMemory):
+    """Its `blocks` are a numpy array."""
+
+    def _allocate(self, size: int, shape: tuple[int, int, int]) -> None:
+        self.blocks = pinned_bytes(size).reshape(shape)
+        self.address = self.blocks.ctypes.data
+        self.blocks.fill(0)

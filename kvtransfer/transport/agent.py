@@ -1,0 +1,189 @@
+"""The NIXL agent. It takes no locks and copies inside its calls, so it has a thread of its own."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from baton.errors import SetupError
+from kvtransfer.memory.pool import Memory
+from kvtransfer.messages import Shard
+from kvtransfer.tiers.storage import LocalTiers
+from kvtransfer.transport.nixl import start_nixl
+from kvtransfer.transport.reporting import Transports
+
+logger = logging.getLogger(__name__)
+
+# NIXL's own progress thread spins a whole core, so this one polls instead. A holder must poll
+# too, or its readers hang; it does so slowly even without leases, to let abandoned reads end.
+_BUSY_POLL, _IDLE_POLL = 0.001, 1.0
+# A read between GPUs takes about one busy poll. One that is late is not worth hurrying for.
+_GPU_POLL, _GPU_POLL_SECONDS = 0.0001, 0.25
+
+
+@dataclass
+class _Read:
+    local: Sequence[int]
+    result: Future[list[bytes] | None]
+    handles: dict[bytes, Any] = field(default_factory=dict)  # still running, by their holder
+    failed: bool = False
+    began: float = field(default_factory=time.monotonic)
+
+
+class Agent:
+    def __init__(self, name: str, memory: Memory, heads: range) -> None:
+        self._memory = memory
+        self._kind = "DRAM" if memory.gpu is None else "VRAM"
+        memory.enter_thread()
+        self.transports = Transports(on_gpu=memory.gpu is not None)
+        with self.transports.starting():
+            self._nixl = start_nixl(name, on_gpu=memory.gpu is not None)
+            self._registration = self._register(memory)
+        metadata = self._nixl.get_agent_metadata()
+        self.pool = Shard(metadata, memory.address, heads.start, heads.stop, memory.gpu)
+        self._shelves = LocalTiers(memory, heads)
+        self.open_tiers, self.copy = self._shelves.open, self._shelves.copy
+        self._holders: dict[bytes, bytes] = {}  # metadata to agent name
+        self._leaving: set[bytes] = set()
+        self._reads: list[_Read] = []
+        self._serving = False
+        self._polled = time.monotonic()
+        # Not a SimpleQueue: if its time-out passes as it begins to wait, CPython waits for ever.
+        self._jobs: queue.Queue[Callable[[], object] | None] = queue.Queue()
+        self._thread = threading.Thread(target=self._run, name="baton-transfer", daemon=True)
+        self._thread.start()
+
+    def read(
+        self, sources: Sequence[Shard], remote: Sequence[int], local: Sequence[int]
+    ) -> Future[list[bytes] | None]:
+        """Reads this pool's heads from whichever sources hold them.
+
+        Resolves only once no more bytes can land: to their checksums, or None on failure. By then
+        every CUDA stream sees them. Sources must be in the same kind of memory as this pool.
+        """
+        result: Future[list[bytes] | None] = Future()
+        self._jobs.put(lambda: self._start(sources, remote, _Read(local, result)))
+        return result
+
+    def checksums(self, blocks: Sequence[int]) -> Future[list[bytes]]:
+        result: Future[list[bytes]] = Future()
+        self._jobs.put(lambda: result.set_result(self._memory.checksums(blocks)))
+        return result
+
+    def forget(self, sources: Sequence[Shard]) -> None:
+        self._jobs.put(lambda: self._leaving.update(source.agent for source in sources))
+
+    def set_serving(self, serving: bool) -> None:
+        """Says whether a peer may be reading."""
+        if serving != self._serving:
+            self._serving = serving
+            self._jobs.put(lambda: None)
+
+    def close(self) -> None:
+        self._jobs.put(None)
+        self._thread.join(timeout=5)
+        self._shelves.close()
+
+    def is_working(self, patience: float) -> bool:
+        return self._thread.is_alive() and time.monotonic() - self._polled < patience + _IDLE_POLL
+
+    def _register(self, memory: Memory) -> Any:
+        region = [(memory.address, memory.blocks.nbytes, memory.gpu or 0, "")]
+        try:
+            return self._nixl.register_memory(region, self._kind)
+        except Exception as error:  # NIXL has logged the reason, and its error gives none
+            raise SetupError(f"NIXL could not register the KV pool as {self._kind}.") from error
+
+    def _run(self) -> None:
+        try:
+            self._poll()
+        except Exception:  # Ray would put the traceback where no operator looks
+            logger.exception("The transfer thread has failed")
+
+    def _poll(self) -> None:
+        self._memory.enter_thread()
+        while True:
+            try:
+                if (job := self._jobs.get(timeout=self._poll_interval())) is None:
+                    break
+                job()
+            except queue.Empty:
+                pass
+            self._nixl.get_new_notifs()
+            self._polled = time.monotonic()
+            self.transports.tick(self._polled)
+            self._reads = [read for read in self._reads if not self._has_ended(read)]
+            for holder in self._leaving - {name for read in self._reads for name in read.handles}:
+                self._leaving.remove(holder)
+                self._drop(holder)
+        if not self._reads:
+            self._nixl.deregister_memory(self._registration)
+        self.transports.follow()
+
+    def _poll_interval(self) -> float:
+        is_reading = self._reads and self._polled - self._reads[-1].began < _GPU_POLL_SECONDS
+        if is_reading and self._kind == "VRAM":
+            return _GPU_POLL
+        return _BUSY_POLL if self._serving or self._reads else _IDLE_POLL
+
+    def _start(self, sources: Sequence[Shard], remote: Sequence[int], read: _Read) -> None:
+        self._reads.append(read)
+        for source in sources:
+            first = max(source.first_head, self.pool.first_head)
+            if heads := range(first, min(source.end_head, self.pool.end_head)):
+                self._transfer(source, heads, remote, read)
+
+    def _transfer(self, source: Shard, heads: range, remote: Sequence[int], read: _Read) -> None:
+        handle = None
+        try:
+            if source.agent not in self._holders:
+                self._holders[source.agent] = self._nixl.add_remote_agent(source.agent)
+            ours, theirs = (
+                self._nixl.get_xfer_descs(self._memory.extents(pool, heads, blocks), self._kind)
+                for pool, blocks in ((self.pool, read.local), (source, remote))
+            )
+            handle = self._nixl.initialize_xfer("READ", ours, theirs, self._holders[source.agent])
+            self._nixl.transfer(handle)
+        except Exception as error:  # NIXL's errors share no other base
+            logger.warning("A NIXL read could not start: %r", error)
+            self._release(handle)
+            self._leaving.add(source.agent)
+            read.failed = True
+        else:
+            read.handles[source.agent] = handle
+
+    def _has_ended(self, read: _Read) -> bool:
+        for holder, handle in list(read.handles.items()):
+            try:
+                state = self._nixl.check_xfer_state(handle)
+            except Exception as error:
+                logger.warning("A NIXL read failed: %r", error)
+                self._leaving.add(holder)  # the next read connects afresh
+                state = "ERR"
+            if state != "PROC":
+                self._release(read.handles.pop(holder))
+                read.failed |= state != "DONE"
+                if state == "DONE":
+                    self.transports.read_from(self._holders[holder])
+        if not read.handles:
+            read.result.set_result(None if read.failed else self._memory.checksums(read.local))
+        return not read.handles
+
+    def _release(self, handle: Any) -> None:
+        try:
+            if handle is not None:
+                self._nixl.release_xfer_handle(handle)
+        except Exception as error:
+            logger.debug("A NIXL handle could not be released: %r", error)
+
+    def _drop(self, holder: bytes) -> None:
+        try:
+            if name := self._holders.pop(holder, None):
+                self.transports.forget(name)
+                self._nixl.remove_remote_agent(name)
+        except Exception as error:  # NIXL drops a dead peer by itself
+            logger.debug("A NIXL peer could not be removed: %r", error)

@@ -1,0 +1,70 @@
+"""How one replica is spread over ranks, and what each rank holds."""
+
+from msgspec import Struct
+
+from baton.errors import SetupError
+from baton.models.architecture import INT4_GROUP, Architecture
+
+
+def part(size: int, index: int, count: int, unit: int = 1) -> range:
+    """One of `count` nearly equal runs of whole units. With too few units, some are empty."""
+    units = size // unit
+    return range(units * index // count * unit, units * (index + 1) // count * unit)
+
+
+class Layout(Struct, frozen=True):
+    """A replica is `dp` workers, and each worker is a run of ranks: its shards.
+
+    A worker's shards split the vocabulary and the dense MLPs, and `tp` of them split the heads.
+    With `ep`, the routed experts are spread over all ranks; without it, over a worker's shards.
+    """
+
+    tp: int = 1
+    dp: int = 1
+    ep: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return max(self.tp * self.dp, self.ep)
+
+    @property
+    def shards(self) -> int:
+        return self.ranks // self.dp
+
+    @property
+    def lockstep(self) -> bool:
+        """Whether the workers hold each other's experts, and so must step together."""
+        return self.dp > 1 and self.ep > 1
+
+    def heads(self, rank: int, count: int) -> range:
+        """With more ranks than heads, several hold the same one."""
+        first = rank % self.tp * count // self.tp
+        return range(first, first + max(1, count // self.tp))
+
+    def columns(self, rank: int, size: int) -> range:
+        """Of the vocabulary, or of a dense MLP's inner width."""
+        return part(size, rank % self.shards, self.shards)
+
+    def experts(self, rank: int, count: int) -> range:
+        return part(count, rank * self.ep // self.ranks, self.ep)
+
+    def expert_columns(self, rank: int, size: int, int4: bool) -> range:
+        sharers = self.ranks // self.ep if self.ep > 1 else self.shards
+        return part(size, rank % sharers, sharers, INT4_GROUP if int4 else 1)
+
+    def check(self, shape: Architecture) -> None:
+        tp, ep, attention_ranks = self.tp, self.ep, self.tp * self.dp
+        if shape.heads % tp:
+            raise SetupError(f"tp is {tp}, which does not divide the {shape.heads} attention heads")
+        if shape.kv_heads % tp and tp % shape.kv_heads:
+            raise SetupError(
+                f"tp is {tp}, which must divide the {shape.kv_heads} KV heads or be a multiple"
+            )
+        if ep > 1 and not shape.experts:
+            raise SetupError(f"ep is {ep}, but the model has no experts")
+        if shape.experts and shape.experts.count % ep:
+            raise SetupError(f"ep is {ep}, which does not divide the {shape.experts.count} experts")
+        if attention_ranks % ep and ep % attention_ranks:
+            raise SetupError(
+                f"ep is {ep}, which must divide tp x dp ({attention_ranks}) or be a multiple"
+            )

@@ -1,0 +1,147 @@
+"""Sends a generation to its client, whole or as server-sent events."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from router.errors import RequestError
+from router.fleet.fleet import Generation
+from router.request import Delta, Request, Usage
+from router.telemetry.record import Record
+
+KEEP_ALIVE_SECONDS = 10.0
+
+
+Json: TypeAlias = dict[str, Any]
+
+
+class Reply(ABC):
+    """How one API shapes a reply. An instance serves one request."""
+
+    ending = b""  # of a stream that did not fail
+    names_events = False  # each frame has an `event:` line with the object's `type`
+    running_usage: Callable[[Usage], Json] | None = None  # set if every chunk has the usage so far
+
+    @abstractmethod
+    def whole(self, choices: list[Delta], usage: Usage) -> Json: ...
+
+    @abstractmethod
+    def opening(self, choices: int, usage: Usage) -> Iterable[Json]:
+        """Only the prompt's length is known yet."""
+
+    @abstractmethod
+    def chunks(self, deltas: list[Delta], usage: Usage | None) -> list[Json]:
+        """`usage` comes with the last deltas."""
+
+    @abstractmethod
+    def failure(self, error: RequestError) -> list[Json]: ...
+
+    def frames(self, objects: Iterable[Json]) -> bytes:
+        return b"".join(
+            (b"event: %b\n" % item["type"].encode() if self.names_events else b"")
+            + b"data: %b\n\n" % msgspec.json.encode(item)
+            for item in objects
+        )
+
+
+def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(body), status, headers, "application/json")
+
+
+@dataclass
+class Delivery:
+    """A response that starts its own generation, so that no path can leave one unclosed."""
+
+    start: Callable[[Request, Record], Awaitable[Generation]]
+    request: Request
+    stream: bool
+    make_reply: Callable[[str], Reply]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        work = asyncio.create_task(self._serve(scope, receive, send))
+        gone = asyncio.create_task(_disconnect(receive))
+        try:
+            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+            if work.done():
+                work.result()
+        finally:
+            work.cancel()
+            gone.cancel()
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        generation = await self.start(self.request, scope["state"]["record"])
+        try:
+            lifecycle = generation.lifecycle
+            reply = self.make_reply(lifecycle.submit.request)
+            headers = generation.headers
+            scope["state"]["reply_headers"] = dict(headers)  # an error has them too
+            if self.stream:
+                await _EventStream(generation, send).run(reply, headers)
+            else:
+                body = reply.whole(await generation.collect(), lifecycle.usage)
+                await json_response(body, headers=headers)(scope, receive, send)
+        finally:
+            generation.close()
+
+
+class _EventStream:
+    def __init__(self, generation: Generation, send: Send) -> None:
+        self._generation = generation
+        self._send = send
+        self._last_write = time.monotonic()
+
+    async def run(self, reply: Reply, headers: dict[str, str]) -> None:
+        headers |= {
+            "content-type": "text/event-stream",
+            "cache-control": "no-cache",
+            "x-accel-buffering": "no",
+        }
+        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+        lifecycle = self._generation.lifecycle
+        at_start = replace(lifecycle.usage, completion_tokens=0, reasoning_tokens=0)
+        opening = reply.opening(lifecycle.submit.choices, at_start)
+        await self._write(self._frames(reply, opening, at_start) or b": admitted\n\n")
+        alarm = asyncio.create_task(self._wake_when_silent())
+        try:
+            async for deltas in self._generation.deltas():
+                usage = self._generation.final_usage(deltas)
+                if data := self._frames(reply, reply.chunks(deltas, usage), usage):
+                    await self._write(data)
+                elif time.monotonic() - self._last_write >= KEEP_ALIVE_SECONDS:
+                    await self._write(b": keep-alive\n\n")
+        except RequestError as error:
+            # No [DONE] may follow: some clients skip this frame, and would see a clean end.
+            await self._write(reply.frames(reply.failure(error)), more=False)
+        else:
+            await self._write(reply.ending, more=False)
+        finally:
+            alarm.cancel()
+
+    def _frames(self, reply: Reply, chunks: Iterable[Json], usage: Usage | None) -> bytes:
+        if reply.running_usage:
+            so_far = {"usage": reply.running_usage(usage or self._generation.lifecycle.usage)}
+            chunks = [chunk | so_far for chunk in chunks]
+        return reply.frames(chunks)
+
+    async def _write(self, data: bytes, *, more: bool = True) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": more})
+        self._last_write = time.monotonic()
+
+    async def _wake_when_silent(self) -> None:
+        """One timer for the whole stream; a time-out on each wait would cost on every token."""
+        while True:
+            await asyncio.sleep(max(0.05, self._last_write + KEEP_ALIVE_SECONDS - time.monotonic()))
+            self._generation.changed.set()
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

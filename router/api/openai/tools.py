@@ -1,0 +1,113 @@
+"""Tools of the OpenAI chat API and the choice among them, in all their spellings, made into one."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from router.api.http.delivery import Json
+from router.api.http.misspellings import check_schema_key, check_spelling
+from router.errors import invalid
+from router.request import ToolChoice, custom_tool
+
+_KEYS = ("name", "description", "parameters", "strict")
+_OTHER_SCHEMA_KEYS = ("input_schema", "inputSchema")  # Anthropic's and MCP's
+
+
+class Toolbox:
+    """The tools of one request, wherever in it they are declared."""
+
+    def __init__(self) -> None:
+        self.custom: set[str] = set()  # the names of those that take free text
+        self.with_grammars: set[str] = set()  # and of those whose text has a grammar
+        self.fields: dict[str, str] = {}  # where each was declared last, by name
+        self.deferred: dict[str, Json] = {}  # by name, those that wait for a `tool_reference`
+
+    def declare(self, tools: list[Json], field: str) -> list[Json]:
+        """Returns those that are not deferred."""
+        loaded = []
+        for index, tool in enumerate(tools):
+            plain = self._plain(tool, f"{field}[{index}]")
+            name = str(plain["function"].get("name"))
+            self.fields[name] = f"{field}[{index}]"
+            if plain["function"].pop("defer_loading", None) or tool.get("defer_loading"):
+                self.deferred[name] = plain
+            else:
+                loaded.append(plain)
+        return loaded
+
+    def load(self, names: Iterable[str | None]) -> list[Json]:
+        """Those that are still deferred."""
+        return [self.deferred.pop(name) for name in names if name in self.deferred]
+
+    def _plain(self, tool: Json, field: str) -> Json:
+        kind = tool.get("type") or "function"
+        if kind not in ("function", "custom"):
+            raise invalid(f"{field}.type", "only `function` and `custom` are supported")
+        outer = {k: v for k, v in tool.items() if k not in ("type", kind) and v is not None}
+        inner = tool.get(kind) or outer
+        if not isinstance(inner, dict):
+            raise invalid(f"{field}.{kind}", "it should be an object")
+        given = {key: value for key, value in inner.items() if value is not None}
+        # Some clients put `strict` or the schema beside `function` and not in it.
+        for key in (*_KEYS, *_OTHER_SCHEMA_KEYS):
+            if key in outer:
+                given.setdefault(key, outer[key])
+        if kind == "custom":
+            name, description = given.get("name"), _with_grammar(given, field)
+            self.custom.add(str(name))
+            if description != given.get("description"):
+                self.with_grammars.add(str(name))
+            return custom_tool(name, description)
+        function = _with_parameters(given)
+        every = outer | function
+        check_spelling(every, _KEYS, field)
+        check_schema_key(every, "parameters", field)
+        return {"type": "function", "function": function}
+
+
+def _with_parameters(given: Json) -> Json:
+    """The keys keep their order, since templates show it."""
+    other = next((key for key in _OTHER_SCHEMA_KEYS if key in given), None)
+    if not other or given.get("parameters"):
+        return given
+    return {"parameters" if k == other else k: v for k, v in given.items() if k != "parameters"}
+
+
+def _with_grammar(tool: Json, field: str) -> Any:
+    """A custom tool's description. Its grammar may be all that tells the model what to write."""
+    match tool.get("format"):
+        case None | {"type": "text"}:
+            return tool.get("description")
+        case {"grammar": {"definition": str(text), **rest}} | {"definition": str(text), **rest}:
+            rule = f"The input must match this {rest.get('syntax') or 'formal'} grammar:"
+            return "\n".join(filter(None, (str(tool.get("description", "")), rule, text)))
+    raise invalid(f"{field}.custom.format", "it should be text, or have `grammar.definition`")
+
+
+def plain_choice(choice: str | Json | None, parallel: bool) -> ToolChoice:
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        match choice.get("allowed_tools") or choice:
+            case {"tools": list(tools), **rest} if rest.get("mode") in (None, "auto", "required"):
+                names, is_required = tuple(map(_named, tools)), rest.get("mode") == "required"
+                return ToolChoice("required" if is_required else "auto", names, parallel)
+        raise invalid("tool_choice", "it needs `tools`, and a `mode` of auto or required")
+    if isinstance(choice, dict) and choice.get("type") not in ("none", "auto", "required", "any"):
+        return ToolChoice("required", (_named(choice),), parallel=False)
+    match choice["type"] if isinstance(choice, dict) else choice:
+        case None | "auto":
+            return ToolChoice("auto", None, parallel)
+        case "required" | "any":
+            return ToolChoice("required", None, parallel)
+        case "none":
+            return ToolChoice("none")
+    raise invalid(
+        "tool_choice", "it should be none, auto, required, or an object that names a tool"
+    )
+
+
+def _named(choice: Any) -> str:
+    match choice:
+        case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}}:
+            return name
+        case {"name": str(name)}:
+            return name
+    raise invalid("tool_choice", "it should name a tool, as in `function.name`")

@@ -1,0 +1,83 @@
+"""A batch's items as JSON: from a submit's body, to a request, to an entry of `responses`."""
+
+from typing import Any
+
+import msgspec
+from google.protobuf.json_format import MessageToDict
+from msgspec import Raw, Struct
+
+from baton.v1 import inference_pb2 as pb
+from router.api.http.delivery import Json
+from router.api.http.parsing import parse
+from router.api.workers_ai.run import read_run
+from router.batch.attempt import Render
+from router.batch.records import Api, Result
+from router.batch.submissions import Item, check_count
+from router.errors import invalid
+from router.fleet.fleet import Generation
+from router.limits import MAX_BATCH_MARKS
+from router.model import Model
+from router.request import Delta, Request
+from router.settings import QueueSettings
+
+_NOTHING = Raw()
+
+
+class _Submit(Struct):
+    requests: list[Raw] | None = None
+
+
+class _Outline(Struct):
+    external_reference: Raw = _NOTHING
+    tools: Raw = _NOTHING
+    messages: Raw = _NOTHING
+    prompt: Raw = _NOTHING
+
+
+_outline = msgspec.json.Decoder(_Outline).decode
+
+
+def read_items(data: bytearray, settings: QueueSettings) -> list[Item]:
+    """An item's faults are found when it runs, so that it fails alone."""
+    requests = parse(data, _Submit, batch_marks=MAX_BATCH_MARKS).requests
+    if requests is None:
+        raise invalid("requests", "with `queueRequest` it is required, as a list of request bodies")
+    check_count(len(requests), settings)
+    return [_item(bytes(raw)) for raw in requests]
+
+
+def read_http_item(body: bytes, model: Model) -> tuple[Request, Render]:
+    run = read_run(body, model)
+
+    def render(generation: Generation, choices: list[Delta]) -> bytes:
+        lifecycle = generation.lifecycle
+        result = run.make_reply(lifecycle.submit.request).whole(choices, lifecycle.usage)["result"]
+        if generation.unenforced:  # an item has no headers
+            result["unenforced"] = generation.unenforced
+        return msgspec.json.encode(result)
+
+    return run.request, render
+
+
+def response_entry(result: Result, api: Api) -> Json:
+    entry: Json = {"id": result.position, "success": result.error_code is None}
+    if result.reference is not None:
+        entry["external_reference"] = Raw(result.reference)
+    if result.error_code is not None:
+        return entry | {"error": {"code": result.error_code, "message": result.data.decode()}}
+    return entry | {"result": Raw(result.data) if api == "http" else _as_json(result.data)}
+
+
+def _item(body: bytes) -> Item:
+    try:
+        outline = _outline(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return Item(body, None, b"")
+    reference = bytes(outline.external_reference).decode(errors="replace").encode()
+    return Item(
+        body, reference or None, b"".join((outline.tools, outline.messages, outline.prompt))
+    )
+
+
+def _as_json(data: bytes) -> Any:
+    return MessageToDict(pb.ChatResponse.FromString(data), preserving_proto_field_name=True)

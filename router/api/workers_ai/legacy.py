@@ -1,0 +1,66 @@
+"""The result shape of older Workers AI models: `response`, and calls with parsed arguments."""
+
+import msgspec
+
+from router.api.http.delivery import Json, Reply
+from router.api.openai.replies import ReplyStyle, openai_error, openai_usage
+from router.api.workers_ai.replies import envelope, totals
+from router.errors import Problem, RequestError
+from router.request import CUSTOM_INPUT, Call, Delta, Usage
+
+
+class LegacyReply(Reply):
+    ending = b"data: [DONE]\n\n"
+
+    def __init__(self, is_json: bool, style: ReplyStyle) -> None:
+        self._is_json = is_json
+        self.running_usage = openai_usage if style.running_usage else None
+        self._unsent = Delta(0)  # arguments are an object, so a call waits until it is whole
+
+    def whole(self, choices: list[Delta], usage: Usage) -> Json:
+        (choice,) = choices
+        calls = [entry for call in choice.calls if (entry := _entry(call))]
+        response = _json_answer(choice) if self._is_json and not calls else choice.text
+        return envelope({"response": response, "tool_calls": calls, "usage": openai_usage(usage)})
+
+    def opening(self, choices: int, usage: Usage) -> list[Json]:
+        return []
+
+    def chunks(self, deltas: list[Delta], usage: Usage | None) -> list[Json]:
+        frames: list[Json] = [{"response": delta.text} for delta in deltas if delta.text]
+        for call in (call for delta in deltas for call in delta.calls):
+            self._unsent.add_call(call)
+        calls = self._unsent.calls
+        ready, self._unsent.calls = (calls, []) if usage else (calls[:-1], calls[-1:])
+        # Without `index`, Cloudflare's provider joins the arguments of all calls.
+        entries = [entry | {"index": call.index} for call in ready if (entry := _entry(call))]
+        frames += [{"response": "", "tool_calls": [entry]} for entry in entries]
+        return frames + totals(usage)
+
+    def failure(self, error: RequestError) -> list[Json]:
+        return [openai_error(error)]
+
+
+def _entry(call: Call) -> Json | None:
+    """None for a call that the output cap cut short."""
+    if call.is_custom:
+        arguments = {CUSTOM_INPUT: call.arguments} if call.arguments else None
+        return arguments and {"name": call.name, "arguments": arguments}
+    parsed = _embedded(call.arguments)
+    return None if parsed is None else {"name": call.name, "arguments": parsed}
+
+
+def _json_answer(choice: Delta) -> msgspec.Raw:
+    # The start of a number is valid JSON too.
+    if choice.finish == "length" or (answer := _embedded(choice.text)) is None:
+        message = "JSON Mode couldn't be met: `max_tokens` or `stop` cut the reply short."
+        raise RequestError(Problem.INVALID, message, "response_format")
+    return answer
+
+
+def _embedded(text: str) -> msgspec.Raw | None:
+    """On one line, as a frame must be, and with numbers exactly as they were written."""
+    try:
+        return msgspec.Raw(msgspec.json.format(text.encode(), indent=-1))
+    except (msgspec.DecodeError, RecursionError):
+        return None

@@ -1,0 +1,49 @@
+"""All that a router does besides answering requests."""
+
+import asyncio
+import logging
+
+from router.api.grpc.items import read_grpc_item
+from router.api.workers_ai.items import read_http_item
+from router.batch.notifier import Notifier
+from router.batch.puller import Puller
+from router.batch.retention import keep_tidy
+from router.dispatch.pressure import pressures
+from router.service import Service
+
+logger = logging.getLogger(__name__)
+
+_REPORT_SECONDS = 0.5
+
+
+async def run_duties(service: Service) -> None:
+    """Ends only by failing or being cancelled."""
+    database, settings = service.database, service.settings
+    puller = Puller(service.queue, service.models, {"http": read_http_item, "grpc": read_grpc_item})
+    async with asyncio.TaskGroup() as group:
+        group.create_task(service.watch())
+        group.create_task(service.authenticator.watch())
+        group.create_task(service.ledger.run())
+        group.create_task(service.observer.run())
+        group.create_task(puller.run())
+        group.create_task(keep_tidy(database, settings))
+        if any(own.bounds for own in service.groups):
+            group.create_task(_report_pressure(service, puller))
+        for webhook in settings.webhooks:
+            group.create_task(Notifier(database, webhook, settings.queue.lease_seconds).run())
+
+
+async def _report_pressure(service: Service, puller: Puller) -> None:
+    dispatcher = service.fleet.dispatcher
+    while True:
+        await asyncio.sleep(_REPORT_SECONDS)
+        wanted, found = dispatcher.take_wanted(), []
+        for model in service.models:
+            name = model.spec.name
+            wanted |= {(m, model.pools.groups(who)) for m, who in puller.backlog if m == name}
+            roles = {group.name: group.role for group in service.groups if group.model.name == name}
+            found += pressures(model.rules, roles, dispatcher.workers.values(), wanted)
+        try:
+            await asyncio.to_thread(service.directory.report, dispatcher.name, found)
+        except Exception as error:  # the head may be restarting
+            logger.warning("The directory cannot be reached: %r", error)

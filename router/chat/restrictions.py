@@ -1,0 +1,93 @@
+"""Turns a request's limits on its tokens into ids, since a worker's scheduler has no tokenizer."""
+
+from collections import defaultdict
+from functools import cached_property
+from typing import Any
+
+from baton.messages import Restrictions, ThinkingBudget
+from baton.vocabulary.base import Vocabulary
+from router.chat.bad_words import BadWordIndex
+from router.chat.probe import THINK, THINK_END
+from router.chat.replies.expect import Expectation, ReasoningTokens
+from router.chat.replies.parser import Thought
+from router.request import Chat, Request
+
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+_BEGIN, _END = THINK.encode(), THINK_END.encode()
+
+
+class Restrictor:
+    def __init__(self, tokenizer: Vocabulary, stop_tokens: list[int]) -> None:
+        self._tokenizer, self._stop_tokens = tokenizer, frozenset(stop_tokens)
+
+    def of(
+        self, request: Request, thought: Thought, expectation: Expectation
+    ) -> Restrictions | None:
+        """None if it has none, so that its steps cost nothing more."""
+        own_stops = frozenset(request.stop_tokens if expectation.grammar else ())
+        wanted = Restrictions(
+            min_tokens=request.min_tokens,
+            allowed_tokens=frozenset(request.allowed_tokens),
+            bad_words=self._word_index.find(request.bad_words) if request.bad_words else None,
+            own_stop_tokens=own_stops - self._stop_tokens,
+            thinking_budget=self._budget(request, thought, expectation.reasoning),
+        )
+        return None if wanted == Restrictions() else wanted
+
+    def _budget(
+        self, request: Request, thought: Thought, markers: ReasoningTokens | None
+    ) -> ThinkingBudget | None:
+        chat = request.prompt if isinstance(request.prompt, Chat) else Chat([])
+        may_reason = thought.is_open or (thought is Thought.POSSIBLE and not chat.is_instant)
+        given: tuple[Any, ...] = (request.thinking_budget, chat.variables.get("thinking_budget"))
+        budgets = [each for each in given if type(each) in (int, float) and each >= 0]
+        if not (budgets and may_reason):
+            return None
+        if markers:
+            closing, pieces = [markers.end], dict.fromkeys((markers.end, *markers.other_ends), _END)
+            pieces |= dict.fromkeys(self._tokens_by_piece.get(b"\n", ()), b"\n")
+            pieces |= {} if markers.begin is None else {markers.begin: _BEGIN}
+        else:
+            closing, pieces = self._tokenizer.encode(THINK_END), self._pieces_of_markers
+        return ThinkingBudget(
+            tokens=int(min(*budgets, 2**31)),
+            begin=None if thought.is_open else _BEGIN,
+            end=_END,
+            closing=closing,
+            pieces=pieces,
+            partial_tokens=self._partial_tokens,
+        )
+
+    @cached_property
+    def _tokens_by_piece(self) -> dict[bytes, list[int]]:
+        found = defaultdict(list)
+        for token in range(self._tokenizer.size):
+            found[self._tokenizer.piece(token)].append(token)
+        return dict(found)
+
+    @cached_property
+    def _word_index(self) -> BadWordIndex:
+        return BadWordIndex(self._tokens_by_piece)
+
+    @cached_property
+    def _pieces_of_markers(self) -> dict[int, bytes]:
+        """Where the tags are plain text, the tokens that can hold a part of one."""
+        return {
+            token: piece
+            for piece, tokens in self._tokens_by_piece.items()
+            if b"<" in piece or b">" in piece or piece in _END or piece == b"\n"
+            for token in tokens
+        }
+
+    @cached_property
+    def _partial_tokens(self) -> dict[int, int]:
+        tokens = range(self._tokenizer.size)
+        return {t: missing for t in tokens if (missing := _missing(self._tokenizer.piece(t)))}
+
+
+def _missing(piece: bytes) -> int:
+    """The bytes that its last character lacks, or minus its length if it only continues one."""
+    if not (begun := piece.rstrip(_CONTINUATION_BYTES)):
+        return -len(piece)
+    needed = sum(begun[-1] >= first for first in (0xC0, 0xE0, 0xF0))
+    return max(0, needed - (len(piece) - len(begun)))

@@ -1,0 +1,78 @@
+import json
+
+import pytest
+
+from baton.errors import SetupError
+from cluster.commands.batch.request_file import named_model, pack, read_entries
+from router.api.workers_ai.items import read_items
+from router.settings import QueueSettings
+
+BODIES = [{"prompt": "é\u2028😀", "external_reference": "a"}, {"prompt": "b"}]
+LINES = [json.dumps(body, ensure_ascii=False) for body in BODIES]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8"):
+        (tmp_path / "in.jsonl").write_bytes(text.encode(encoding))
+        return read_entries(tmp_path / "in.jsonl")
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\n".join(LINES),
+        "\r\n\r\n".join(LINES) + "\r\n \r\n",
+        "\n\ufeff".join(LINES),
+        json.dumps(BODIES, indent=2),
+        json.dumps({"requests": BODIES}),
+    ],
+)
+def test_a_file_as_people_write_it_is_read(read, text, encoding):
+    assert [json.loads(entry.body) for entry in read(text, encoding)] == BODIES
+
+
+def test_a_line_of_an_openai_batch_keeps_its_id_and_model(read):
+    body = {"model": "m", "prompt": ["\ud83d"], "logprobs": 2}
+    entries = read(json.dumps({"custom_id": "c", "url": "/v1/completions", "body": body}))
+    own = {"prompt": "\ud83d", "raw": True, "logprobs": True, "top_logprobs": 2}
+    assert json.loads(entries[0].body) == body | own | {"external_reference": "c"}
+    assert named_model(entries) == "m"
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("\n", "no requests"),
+        ('{}\n\n{"prompt": "a",}', "line 3, is not JSON.*column 16"),
+        ('{}\n{"temperature": NaN}', "line 2.*NaN"),
+        ('{}\n{"custom_id": 1e999}', "line 2, has a number that is too large"),
+        ('{}\n"text"', "line 2, should be an object"),
+        ('{}\n{"prompt": "é"}', "line 2, is not in UTF-8"),
+        ('{"model": "a"}\n{"model": "b"}', "line 2, names the model 'b'"),
+        ('{}\n{"url": "/v1/embeddings", "body": {}}', "line 2.*embeddings"),
+        ('{}\n{"prompt": "%s"}' % ("x" * 100), "line 2, is over the 100 bytes"),
+    ],
+)
+def test_a_slip_is_named_with_its_line(read, text, complaint):
+    with pytest.raises(SetupError, match=complaint):
+        entries = read(text, "latin-1")
+        named_model(entries)
+        pack(entries, 10, 100)
+
+
+def test_a_table_of_digits_is_split_into_batches_that_the_router_takes(read):
+    packed = pack(read((json.dumps({"prompt": "1," * 100_000}) + "\n") * 45), 100, 10 << 20)
+    assert [len(read_items(bytearray(body), QueueSettings())) for body in packed] == [39, 6]
+
+
+@pytest.mark.parametrize("most_bytes", range(32, 70))
+def test_batches_keep_to_both_limits_and_to_the_order(read, most_bytes):
+    bodies = [{"n": "x" * (number % 9)} for number in range(20)]
+    packed = pack(read("\n".join(map(json.dumps, bodies))), 3, most_bytes)
+    groups = [json.loads(body)["requests"] for body in packed]
+    assert max(map(len, packed)) <= most_bytes and max(map(len, groups)) <= 3
+    assert [body for group in groups for body in group] == bodies

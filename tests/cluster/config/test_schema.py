@@ -1,0 +1,91 @@
+import re
+
+import pytest
+import yaml
+from jsonschema import Draft202012Validator
+from msgspec.inspect import type_info
+
+from baton.errors import SetupError
+from cluster.commands.schema import schema
+from cluster.config import Config, load_config
+from cluster.config.kinds import sections
+from cluster.config.schema import json_schema
+from cluster.config.values import to_config
+from tests.support.paths import ROOT
+
+VALUES = [None, True, -1, 0, 1, 0.5, 100, 10**7, "", "a b", "8 GiB", "decode", [], ["a"], {}]
+# What a section needs besides, so that no rule between keys is broken.
+AROUND = {
+    "": {"models": [{"source": "a"}]},
+    "models[]": {"source": "a"},
+    "models[].groups[]": {"role": "decode"},
+    "models[].groups[].replicas": {"min": 0, "max": 1024},
+    "models[].price": {"input": 10**6, "output": 1},
+    "webhooks[]": {"url": "http://hooks.test"},
+}
+
+
+@pytest.fixture(scope="module")
+def validator():
+    Draft202012Validator.check_schema(json_schema())
+    return Draft202012Validator(json_schema())
+
+
+@pytest.mark.parametrize(
+    ("copy", "flags"), [("deploy/cluster.schema.json", ""), ("docs/cluster-file.md", "--markdown")]
+)
+def test_the_committed_copy_is_fresh(copy, flags, capsys):
+    schema(markdown=bool(flags))
+    is_fresh = (ROOT / copy).read_text() == capsys.readouterr().out
+    assert is_fresh, f"Run `baton schema {flags} > {copy}`."
+
+
+def test_the_reference_pages_links_lead_somewhere():
+    links = re.findall(r"\]\(([^#)]*)#?([^)]*)\)", (ROOT / "docs/cluster-file.md").read_text())
+    assert links
+    for page, anchor in links:
+        titles = re.findall(
+            r"(?m)^#+ (.*)", (ROOT / "docs" / (page or "cluster-file.md")).read_text()
+        )
+        assert anchor in [
+            "",
+            *(re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles),
+        ]
+
+
+def test_the_example_files_suit_the_schema_and_the_loader(validator):
+    examples = list(ROOT.glob("deploy/*.yaml"))
+    assert examples
+    for path in examples:
+        validator.validate(yaml.safe_load(path.read_text()))
+        assert load_config(path).models
+
+
+def file_with(path, keys):
+    section = AROUND.get(path, {}) | keys
+    if not path:
+        return section
+    outer, _, key = path.rpartition(".")
+    return file_with(outer, {key.removesuffix("[]"): [section] if key.endswith("[]") else section})
+
+
+def is_loaded(file):
+    try:
+        to_config(file)
+    except SetupError:
+        return False
+    return True
+
+
+def test_the_schema_and_the_loader_agree_on_every_key(validator):
+    files = [
+        file_with(path, {name: value})
+        for path, section in sections(type_info(Config))
+        for name in [*(field.name for field in section.fields), "unknown", "x-anchors"]
+        for value in VALUES
+    ]
+    verdicts = [is_loaded(file) for file in files]
+    disputed = [f for f, ok in zip(files, verdicts, strict=True) if validator.is_valid(f) != ok]
+    booleans = ("models[]", "random_weights"), ("listen", "open")  # the loader reads 0 and 1 too
+    assert disputed == [file_with(path, {name: n}) for path, name in booleans for n in (0, 1)]
+    assert all(is_loaded(file_with(path, {})) for path, _ in sections(type_info(Config)))

@@ -1,0 +1,39 @@
+"""Workers in lockstep, under every order of work, calls and votes that hypothesis finds."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engine.distributed.lockstep import Lockstep
+
+WORKERS = range(3)
+
+
+@given(st.lists(st.tuples(st.sampled_from(["work", "look", "hear"]), st.sampled_from(WORKERS))))
+def test_all_work_gets_done_and_then_all_rest(events):
+    inboxes, work, voting, outcome = [[] for _ in WORKERS], [0 for _ in WORKERS], {}, []
+
+    def make(index):
+        others = [inbox for other, inbox in enumerate(inboxes) if other != index]
+        return Lockstep(lambda wave: [box.append(wave) for box in others], lambda _: outcome[-1])
+
+    locksteps = list(map(make, WORKERS))
+
+    def happen(event, index):
+        if event == "work":
+            work[index] += 1
+        elif event == "hear" and inboxes[index]:
+            locksteps[index].hear(inboxes[index].pop(0))
+        elif index not in voting and locksteps[index].is_due(bool(work[index])):
+            voting[index] = bool(work[index])
+        if len(voting) == len(WORKERS):
+            outcome.append(any(voting.values()))
+            for voter in WORKERS:
+                has_work = voting.pop(voter)
+                work[voter] -= locksteps[voter].agree(has_work) and has_work
+
+    for event in events:
+        happen(*event)
+    for index in [*WORKERS] * (2 * len(events) + 2):
+        happen("hear", index)
+    assert (sum(work), voting) == (0, {})
+    assert outcome.count(False) <= outcome.count(True)

@@ -1,0 +1,335 @@
+"""Each variant of the C kernels against the torch reference."""
+
+import math
+import random
+from collections import Counter
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from baton.models.architecture import MoEConfig
+from baton.specs import blocks_for
+from engine.kernels.cpu.backend import CpuKernels
+from engine.kernels.cpu.build import compile_library
+from engine.kernels.cpu.library import runnable_variants
+from engine.kernels.interface import (
+    Batch,
+    Draw,
+    Heads,
+    Int4,
+    Int8,
+    LatentParts,
+    MoEGate,
+    Norm,
+    Rope,
+    stack,
+)
+from engine.kernels.reference import ReferenceKernels
+
+REFERENCE = ReferenceKernels()
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+# The AVX-512 code paths, with their instructions spelled out, so that any machine covers them.
+EMULATED = "emulated_avx512_bf16"
+
+
+@pytest.fixture(scope="module", params=[*(path.stem for path in runnable_variants()), EMULATED])
+def variant(request, tmp_path_factory):
+    if request.param == EMULATED:
+        target = tmp_path_factory.mktemp("kernels") / f"{EMULATED}.so"
+        return compile_library(target, ["-O1", "-DLANES=16", "-DEMULATE_BF16"])
+    return next(path for path in runnable_variants() if path.stem == request.param)
+
+
+@pytest.fixture
+def kernels(variant):
+    torch.manual_seed(0)
+    return CpuKernels(3, variant)
+
+
+def as_multiplied(x, kernels, dtype):
+    """The BF16 instructions round activations before they multiply."""
+    return x.bfloat16().float() if "bf16" in kernels.name and dtype == torch.bfloat16 else x
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("inputs", "outputs"), [(64, 64), (37, 70), (576, 200), (1, 1)])
+def test_products_match_and_do_not_depend_on_other_rows(kernels, dtype, inputs, outputs):
+    weight = (torch.randn(2 * outputs, inputs) * inputs**-0.5).to(dtype)
+    bias, x, residual = (
+        torch.randn(2 * outputs),
+        torch.randn(101, inputs),
+        torch.randn(101, outputs),
+    )
+
+    def products(ops, x):
+        plain = ops.linear(x, ops.pack(weight[:outputs], bias[:outputs]), residual[: len(x)])
+        gated = ops.gated_linear(x, ops.pack_gated(weight, bias))
+        return torch.cat([plain, gated, ops.linear(x, ops.pack(weight))], dim=1)
+
+    whole = products(kernels, x)
+    assert_close(whole, products(REFERENCE, as_multiplied(x, kernels, dtype)), atol=3e-5, rtol=1e-5)
+    for rows in range(1, 9):
+        assert torch.equal(products(kernels, x[:rows]), whole[:rows])
+
+
+def int4(outputs, inputs, dtype):
+    words = torch.randint(-(2**31), 2**31, (outputs, inputs // 8), dtype=torch.int32)
+    return Int4(words, (torch.randn(outputs, inputs // 32) / 5 / max(inputs, 1) ** 0.5).to(dtype))
+
+
+def test_nibbles_are_offset_by_eight_and_come_lowest_first(kernels):
+    words = torch.tensor([[0xFCBA9870 - 2**32] * 4], dtype=torch.int32)
+    for ops in (kernels, REFERENCE):
+        matrix = ops.pack(Int4(words, torch.tensor([[0.5]])))
+        assert (ops.linear(torch.eye(32), matrix) * 2).T.tolist() == [
+            [-8, -1, 0, 1, 2, 3, 4, 7] * 4
+        ]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_int4_products_match_and_stay_packed(kernels, dtype):
+    weight, x = int4(70, 96, dtype), torch.randn(13, 96)
+    matrix = kernels.pack(weight)
+    assert matrix.data.nbytes == 128 * 96 // 2
+    whole = kernels.linear(x, matrix)
+    assert_close(whole, REFERENCE.linear(x, REFERENCE.pack(weight)), atol=1e-5, rtol=1e-5)
+    for rows in range(1, 7):
+        assert torch.equal(kernels.linear(x[:rows], matrix), whole[:rows])
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(64, 64), (37, 70), (600, 200)])
+def test_int8_products_match_and_do_not_depend_on_other_rows(kernels, inputs, outputs):
+    exact, x = torch.randn(2 * outputs, inputs) * inputs**-0.5, torch.randn(101, inputs)
+    exact[1], x[1] = 0, 0
+    weight, bias = Int8.of(exact), torch.randn(2 * outputs)
+    assert ((weight.widened() - exact).abs() <= exact.abs().amax(1, keepdim=True) / 253).all()
+    assert kernels.pack(weight).data.nbytes == -(-outputs // 32) * 64 * -(-inputs // 64) * 68
+
+    def products(ops, x):
+        gated = ops.gated_linear(x, ops.pack_gated(weight, bias))
+        rows = ops.embed(ops.pack(weight), Batch.of([(list(range(len(x))), 0, [0])]))
+        return torch.cat([ops.linear(x, ops.pack(weight)), gated, rows], dim=1)
+
+    whole = products(kernels, x)
+    assert_close(whole, products(REFERENCE, x), atol=5e-4, rtol=1e-4)  # rows have 16 bits
+    for rows in range(1, 9):
+        assert torch.equal(products(kernels, x[:rows]), whole[:rows])
+
+
+def test_deep_products_take_fewer_rows_at_a_time(kernels):
+    weight, x = (torch.randn(70, 20_000) / 140).bfloat16(), torch.randn(100, 20_000)
+    expected = as_multiplied(x, kernels, weight.dtype) @ weight.float().T
+    assert_close(kernels.linear(x, kernels.pack(weight)), expected, atol=1e-4, rtol=0)
+
+
+def test_each_matrix_of_a_stack_takes_its_own_stretch(kernels):
+    weights, x = torch.randn(3, 70, 9), torch.randn(100, 27)
+    expected = torch.einsum("rhi,hoi->rho", x.view(100, 3, 9), weights).flatten(1) * 0.5
+    for ops in (kernels, REFERENCE):
+        assert_close(ops.linear(x, stack([ops.pack(w) for w in weights]), scale=0.5), expected)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [{}, {"normalize": False}, {"scoring": "sigmoid", "scale": 2.827},
+     {"scoring": "sigmoid", "normalize": False, "groups": 4, "chosen_groups": 2}],
+)  # fmt: skip
+def test_routing_matches(kernels, rule):
+    rule = MoEConfig(layers=(), count=24, chosen=5, size=1, **rule)
+    gate, x = (torch.randn(24, 40) / 6).bfloat16(), torch.randn(200, 40)
+    bias = torch.randn(24) / 10 if rule.scoring == "sigmoid" else None
+    ours, theirs = (k.route(x, MoEGate(rule, k.pack(gate), bias)) for k in (kernels, REFERENCE))
+    assert_close(ours, theirs)
+    broken = kernels.route(x[:1] * torch.nan, MoEGate(rule, kernels.pack(gate), bias))
+    assert len(set(broken[0, :5].tolist()) & set(range(24))) == 5
+
+
+@pytest.mark.parametrize(("packed", "inner"), [(False, 37), (True, 96), (True, 0), (False, 0)])
+def test_experts_match_and_do_not_depend_on_other_rows(kernels, packed, inner):
+    """The rank holds experts 2 to 5 of 8. A thin expert may leave it no columns at all."""
+
+    def weight(outputs, inputs):
+        return int4(outputs, inputs, torch.bfloat16) if packed else torch.randn(outputs, inputs) / 8
+
+    experts = [(weight(2 * inner, 64), weight(64, inner)) for _ in range(4)]
+    x, residual = torch.randn(2, 300, 64)
+    chosen = torch.rand(300, 8).topk(3).indices.sort().values  # over 96 rows for each expert
+    routes = torch.cat([chosen.float(), torch.rand(300, 3)], dim=1)
+
+    def mix(ops, rows):
+        gate_up = stack([ops.pack_gated(first) for first, _ in experts], first=2)
+        down = stack([ops.pack(second) for _, second in experts], first=2)
+        return ops.mix_experts(x[:rows], routes[:rows], gate_up, down, residual[:rows], 0.7)
+
+    whole = mix(kernels, 300)
+    assert_close(whole, mix(REFERENCE, 300), atol=1e-5, rtol=1e-5)
+    for rows in (0, 1, 2, 17):
+        assert torch.equal(mix(kernels, rows), whole[:rows])
+
+
+def test_an_embedding_comes_from_the_table_an_image_or_another_rank(kernels):
+    table, features = torch.randn(20, 8), torch.randn(2, 8)
+    for ops in (kernels, REFERENCE):
+        matrix = ops.pack(table)._replace(first=100)
+        for given in (features, None):
+            rows = ops.embed(matrix, Batch.of([([99, 100, 119, 120, ~1], 0, [0])], given), 2)
+            expected = torch.zeros(5, 8)
+            expected[1:3], expected[4] = table[[0, 19]] * 2, 0 if given is None else features[1]
+            assert torch.equal(rows, expected)
+
+
+def test_the_gate_survives_extreme_values(kernels):
+    x = torch.tensor([[-1e4], [-90.0], [0.0], [90.0], [1e4]])
+    ours, theirs = (k.gated_linear(x, k.pack_gated(torch.ones(2, 1))) for k in (kernels, REFERENCE))
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_small_operations_match(kernels, dtype):
+    table, norm = torch.randn(70, 37).to(dtype), Norm(torch.randn(37), 1e-5)
+    batch = Batch.of([(list(range(70)), 200_000, [0] * blocks_for(200_070))])
+    rope = Rope(torch.rand(12), 1.2)
+    rows = kernels.embed(kernels.pack(table), batch)
+    assert torch.equal(rows, REFERENCE.embed(REFERENCE.pack(table), batch))
+    assert_close(kernels.rms_norm(rows, norm), REFERENCE.rms_norm(rows, norm))
+    assert_close(kernels.rotations(rope, batch), REFERENCE.rotations(rope, batch))
+
+
+class Rounding(ReferenceKernels):
+    """Attention as the BF16 instructions do it, with queries and weights rounded to bfloat16."""
+
+    def attend(self, queries, heads, kv, batch):
+        scale = torch.tensor(heads.scale) * math.log2(math.e)
+        queries = (queries * scale).bfloat16().float().unflatten(1, (heads.queries, -1))
+        outputs = []
+        for first, end, table in zip(
+            batch.starts, batch.starts[1:], batch.table_starts, strict=False
+        ):
+            positions = torch.tensor(batch.positions[first:end])
+            length = int(positions[-1]) + 1
+            pages = kv[list(batch.tables[table:][: -(-length // 16)])].permute(2, 1, 0, 3, 4)
+            held = pages.flatten(2, 3)[:, :, :length].float()
+            held = held.repeat_interleave(heads.queries // heads.keys, dim=1)
+            scores = queries[first:end].transpose(0, 1) @ held[0, :, :, : heads.width].mT
+            scores[:, torch.arange(length) > positions[:, None]] = -torch.inf
+            weights = (scores - scores.amax(2, keepdim=True).ceil()).exp2().bfloat16().float()
+            mixed = weights @ held[-1, :, :, : heads.latent or heads.width]
+            outputs.append((mixed / weights.sum(2, keepdim=True)).transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+
+def attend_in_steps(ops, heads, dtype, sequences, chunks):
+    """Runs all sequences together, `chunks` tokens of each a step, over scattered blocks."""
+    blocks = random.Random(0).sample(range(128), 128)
+    # NaN shows up any read of a slot that was never written.
+    shape = (128, heads.keys, 3, 1 if heads.latent else 2, 16, -(-heads.width // 16) * 16)
+    kv = torch.full(shape, torch.nan, dtype=dtype)[:, :, 1]
+    rope = Rope(0.5 ** torch.arange((heads.width - heads.latent) // 2).float(), 1)
+    outputs, done = [[] for _ in sequences], 0
+    for chunk in chunks:
+        live = {i: qkv[done : done + chunk] for i, qkv in enumerate(sequences) if len(qkv) > done}
+        batch = Batch.of(([0] * len(qkv), done, blocks[40 * i :][:40]) for i, qkv in live.items())
+        qkv = torch.cat(list(live.values()))
+        store = ops.store_kv
+        if heads.latent:
+            ends = [heads.queries * heads.latent, heads.queries * heads.width]
+            qkv = LatentParts(*(part.contiguous() for part in qkv.tensor_split(ends, dim=1)))
+            store = ops.store_latent
+        queries = store(qkv, ops.rotations(rope, batch), heads, kv, batch)
+        parts = ops.attend(queries, heads, kv, batch).split([len(x) for x in live.values()])
+        for index, part in zip(live, parts, strict=True):
+            outputs[index].append(part)
+        done += chunk
+    return torch.cat([part for parts in outputs for part in parts])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("queries", "keys", "width", "normed", "latent"),
+    [(9, 3, 64, False, 0), (2, 2, 128, True, 0), (7, 1, 80, False, 0), (4, 2, 6, True, 0),
+     (2, 1, 576, False, 512), (19, 1, 30, False, 22)],
+)  # fmt: skip
+def test_attention_matches_and_does_not_depend_on_chunks_or_threads(
+    kernels, variant, dtype, queries, keys, width, normed, latent
+):
+    norms = tuple(Norm(torch.rand(width) + 0.5, 1e-6) for _ in range(2)) if normed else ()
+    heads = Heads(queries, keys, width, 0.9 * width**-0.5, *norms)
+    if latent:
+        heads = heads._replace(latent=latent, key_norm=Norm(torch.rand(latent) + 0.5, 1e-6))
+    inputs = (queries + (1 if latent else 2 * keys)) * width
+    sequences = [torch.randn(length, inputs) for length in (530, 17, 257)]
+    whole = attend_in_steps(kernels, heads, dtype, sequences, [530])
+    # A key that lies on a rounding boundary may be stored one step apart.
+    tolerance = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}[dtype]
+    oracle = Rounding() if "bf16" in kernels.name and dtype == torch.bfloat16 else REFERENCE
+    expected = attend_in_steps(oracle, heads, dtype, sequences, [530])
+    assert_close(whole, expected, atol=tolerance, rtol=0)
+    assert (whole - expected).abs().mean() < 1e-5
+    chunks = [1, 1, 13, 1, 1, 233, 11, 249, 1, 1, 1, 1, 16]
+    assert torch.equal(
+        attend_in_steps(CpuKernels(1, variant), heads, dtype, sequences, chunks), whole
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("heads", [Heads(6, 2, 32, 0.2), Heads(19, 1, 48, 0.2, latent=32)])
+def test_streams_that_share_prefixes_get_what_each_would_alone(kernels, dtype, heads):
+    """A tree of prefixes, with streams that stop inside them, guesses, and a prompt."""
+    kv = torch.randn(400, heads.keys, 1 if heads.latent else 2, 16, heads.width).to(dtype)
+    draw, sequences = random.Random(0), []
+    for index in range(60):
+        branch = draw.choice([50, 70])
+        common = [*range(33), *range(branch, branch + 16)][: draw.choice([0, 15, 16, 33, 49, 49])]
+        table = [*common, *range(100 + 4 * index, 104 + 4 * index)]
+        count = draw.choice([1, 1, 1, 5, 16, 20])
+        sequences.append(([0] * count, 16 * len(common) + draw.randrange(40), table))
+    queries = [torch.randn(len(s[0]), heads.queries * heads.width) for s in sequences]
+    alone = [
+        kernels.attend(q, heads, kv, Batch.of([s])) for q, s in zip(queries, sequences, strict=True)
+    ]
+    together = kernels.attend(torch.cat(queries), heads, kv, Batch.of(sequences))
+    assert torch.equal(together, torch.cat(alone))
+
+
+def test_float16_values_round_as_torch_does_and_saturate(kernels):
+    values = torch.cat([torch.randn(61) * 10.0 ** torch.linspace(-9, 4, 61), torch.zeros(3)])
+    values[-2:] = torch.tensor([1e9, -1e9])
+    qkv = torch.cat([torch.zeros(128), values])[None]
+    out = attend_in_steps(kernels, Heads(1, 1, 64, 1), torch.float16, [qkv], [1])
+    assert torch.equal(out[0], values.clamp(-65504, 65504).half().float())
+
+
+@pytest.mark.parametrize(
+    "filters",  # temperature, top_k, top_p, min_p
+    [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 5, 1, 0), (2, 0, 0.6, 0), (1.5, 0, 1, 0.2),
+     (2, 30, 0.8, 0.01), (1, 0, 0, 0), (1, 10**6, 1, 1)],
+)  # fmt: skip
+def test_sampling_matches(kernels, filters):
+    logits = torch.randn(50, 1003) * 3
+    draws = [Draw(*filters, random.Random(row).getrandbits(64)) for row in range(50)]
+    assert torch.equal(kernels.sample(logits.clone(), draws), REFERENCE.sample(logits, draws))
+
+
+def test_samples_follow_the_distribution(kernels):
+    chances, rows, keys = torch.tensor([0.5, 0.25, 0.15, 0.09, 0.01]), 40_000, random.Random(0)
+    draws = [Draw(1, 0, 1, 0, keys.getrandbits(64)) for _ in range(rows)]
+    counts = Counter(kernels.sample(chances.log().repeat(rows, 1), draws).tolist())
+    assert_close(torch.tensor([counts[i] / rows for i in range(5)]), chances, atol=0.008, rtol=0)
+
+
+def test_a_recorded_pass_equals_a_direct_one(kernels):
+    table, matrix = kernels.pack(torch.randn(50, 32)), kernels.pack(torch.randn(32, 32) / 6)
+
+    def forward(batch):
+        first = hidden = kernels.embed(table, batch)
+        for _ in range(5):
+            hidden = kernels.linear(kernels.linear(hidden, matrix), matrix, hidden)
+        return kernels.linear(hidden, matrix, first)  # `first` must outlive the reused buffers
+
+    replay = kernels.compile(forward, 40)
+    for rows in (40, 1, 7):
+        batch = Batch.of([(list(range(rows)), 0, [0])])
+        assert torch.equal(replay(batch), forward(batch))
+    with pytest.raises(ValueError, match="over the limit"):
+        replay(Batch.of([([0] * 41, 0, [0])]))

@@ -1,0 +1,119 @@
+"""UCX reads its settings once in a process, so each agent here has a process of its own."""
+
+import logging
+import os
+import subprocess
+import sys
+
+import pytest
+
+from kvtransfer.transport.reporting import announce
+from kvtransfer.transport.ucx import Log
+
+START = """
+import logging, sys
+from msgspec import json
+from baton.specs import KVSpec
+from kvtransfer.agent import Agent
+from kvtransfer.layout import PoolMemory
+from kvtransfer.messages import Shard
+
+logging.basicConfig(format="%(levelname)s %(message)s", level="INFO")
+memory = PoolMemory(KVSpec(2, 4, 2, 64, "bfloat16"), 4)
+"""
+HOLDER = """
+memory.blocks[1] = 7
+agent = Agent("holder", memory, range(2))
+agent.set_serving(True)
+print(json.encode(agent.pool).decode(), flush=True)
+sys.stdin.read()
+"""
+READER = """
+agent = Agent("reader", memory, range(2))
+for block in (2, 3):
+    assert agent.read([json.decode(sys.argv[1], type=Shard)], [1], [block]).result()
+assert (memory.blocks[2:] == 7).all()
+print(agent.transports.used)
+agent.close()
+"""
+
+
+def read_from_another_process(prelude="", **settings):
+    options = {"env": os.environ | settings, "text": True, "stdout": subprocess.PIPE}
+    command = [sys.executable, "-c", START + HOLDER]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, **options) as holder:
+        pool = next(line for line in holder.stdout if line.startswith("{"))
+        command = [sys.executable, "-c", START + prelude + READER, pool]
+        reader = subprocess.run(command, stderr=subprocess.PIPE, timeout=60, **options)
+    assert reader.returncode == 0, reader.stderr
+    return reader.stdout, reader.stderr
+
+
+def test_the_transport_is_logged_at_start_and_after_the_first_read():
+    printed, log = read_from_another_process()
+    if "over tcp/lo within" in log:
+        pytest.skip("this system lets no process read another's memory")
+    assert "INFO KV will move over cma/memory within this node, and cannot leave it." in log
+    assert log.count("INFO KV from holder, on this node, came over cma/memory.") == 1
+    assert "WARNING" not in log
+    assert printed == "{'intra-node': 'cma/memory'}\n"
+
+
+def test_a_read_over_tcp_warns_once():
+    printed, log = read_from_another_process(UCX_TLS="tcp")
+    assert "INFO KV will move over tcp/lo within this node" in log
+    assert log.count("WARNING KV from holder, on this node, came over tcp/lo.") == 1
+    assert printed == "{'intra-node': 'tcp/lo'}\n"
+
+
+def test_warnings_of_ucx_reach_the_log():
+    _, log = read_from_another_process(UCX_TLS="tcp,pigeon")
+    assert any(line.startswith("WARNING") and "pigeon" in line for line in log.splitlines())
+
+
+def test_an_operator_who_asks_for_the_tables_gets_them():
+    printed, _ = read_from_another_process(UCX_PROTO_INFO="y")
+    assert "remote memory read" in printed
+
+
+def test_reads_work_when_ucx_cannot_be_asked():
+    printed, _ = read_from_another_process("import kvtransfer.ucx; kvtransfer.ucx._loaded = None")
+    assert printed == "{}\n"
+
+
+def test_loading_nixl_leaves_log_handlers_open():
+    read_from_another_process("""
+import logging.handlers
+handler = logging.handlers.MemoryHandler(1, target=logging.NullHandler())
+Agent("first", memory, range(2)).close()
+assert handler.target
+""")
+
+
+@pytest.mark.parametrize(
+    ("resources", "on_gpu", "warned"),
+    [
+        ("tcp/lo cuda_copy/cuda cuda_ipc/cuda", True, []),
+        ("tcp/lo cma/memory cuda_copy/cuda", True, ["cuda_ipc"]),
+        ("tcp/lo tcp/eth0 cuda_ipc/cuda", True, ["RDMA"]),
+        ("tcp/eth0 rc_mlx5/mlx5_0:1 cuda_ipc/cuda", True, []),
+        ("tcp/eth0", True, ["cuda_ipc", "RDMA"]),
+        ("tcp/eth0", False, []),
+    ],
+)
+def test_start_up_warns_where_a_gpu_would_use_tcp(resources, on_gpu, warned, caplog):
+    announce(resources.split(), on_gpu=on_gpu)
+    warnings = [record.message for record in caplog.records if record.levelno == logging.WARNING]
+    assert all(lacking in text for lacking, text in zip(warned, warnings, strict=True))
+
+
+def test_the_choice_is_that_for_the_largest_reads():
+    log = Log()
+    for line in (
+        "| decode-0/0 inter-node cfg#2                                  |",
+        "| remote memory read by ucp_get*(multi) into cuda/GPU0 from cuda/dev[0] |",
+        "|   0..64 | software emulation | tcp/eth0 |",
+        "| 65..inf | zero-copy | 50% on rc_mlx5/mlx5_0:1/path0 and 50% on rc_mlx5/mlx5_1:1 |",
+    ):
+        log.take(f"[1798201168.065218] [node:3    :0]   {line}")
+    assert log.chosen == {"inter-node": "rc_mlx5/mlx5_0:1, rc_mlx5/mlx5_1:1"}

@@ -1,0 +1,39 @@
+"""Which tokens a bad word bars, when tokens hold more or less than the word."""
+
+import pytest
+
+from baton.messages import Restrictions
+from engine.scheduler.restrictions import Rules
+from router.chat.bad_words import BadWordIndex
+from router.errors import RequestError
+
+CUTS = [
+    ("eval", "x|.eval|()", False),
+    ("eval", "x|.ev|a|l(|)", False),
+    ("eval", '"eval",', False),
+    (" eval", "eval", False),
+    ("eval", " medieval| evaluate| ev|alu|ate", True),
+    ("as an AI", "(as| a|n AI.", False),
+    ("as an AI", " has| an| AI", True),
+    ("\n", "a|.\n|b", False),
+    ("кот", " который", True),
+    ("天气", "今天|气温", False),
+]
+
+
+@pytest.mark.parametrize(("word", "cut", "passes"), CUTS)
+def test_a_word_is_barred_whatever_punctuation_shares_its_tokens(word, cut, passes):
+    pieces = cut.encode().split(b"|")
+    ids = {piece: [token] for token, piece in enumerate(dict.fromkeys([*pieces, b"?"]))}
+    progress = Rules(Restrictions(bad_words=BadWordIndex(ids).find([word])), frozenset()).start()
+    allowed = []
+    for (token,) in map(ids.get, pieces):
+        allowed.append(progress.mask(None, len(ids))[0] >> token & 1)
+        progress = progress.after([token])
+    assert all(allowed) == passes
+
+
+def test_words_that_most_tokens_would_complete_are_refused():
+    index = BadWordIndex({b" %d" % token: [token] for token in range(2000)})
+    with pytest.raises(RequestError, match="too many of the model's tokens"):
+        index.find([f"word{number} " for number in range(1000)])

@@ -148,8 +148,14 @@ class Worker:
             steps = -(-tokens // self.info.step_tokens)
         seconds = steps * rates.step_seconds(streams, context)
         seconds += rates.work_seconds(tokens, attended)
-        amounts = {"stream": streams * steps, "context": context * steps, "pair": attended}
-        self.calibration.learn(seconds, seconds_per_step=steps, seconds_per_token=tokens, **amounts)
+        self.calibration.learn(
+            seconds,
+            seconds_per_step=steps,
+            seconds_per_token=tokens,
+            seconds_per_decode=streams * steps,
+            seconds_per_context_token=context * steps,
+            seconds_per_pair=attended,
+        )
         self.calibration.prompt_steps += tokens > 0
         self._is_stepping = True
         self.process.after(seconds, self._end_step, plan)

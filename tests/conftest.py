@@ -9,6 +9,7 @@ from cluster.planning.models import resolve_model
 from tests.support.databases import Postgres, fresh_sqlite
 from tests.support.kimi import write_tiny_kimi
 from tests.support.models import write_tiny_model
+from tests.support.needs import need
 from tests.support.paths import ROOT
 from tests.support.rig import impatient
 from tests.support.scripted import ScriptedRig, write_agent_kimi
@@ -81,8 +82,7 @@ def smolvlm():
 def shared_kimi():
     """Moonshot's tokenizer, config and test data. They are other people's work, and kept apart."""
     folder = ROOT.parent / "shared" / "kimi"
-    if not folder.is_dir():
-        pytest.skip("Moonshot's files are not in ../shared/kimi")
+    need(folder.is_dir(), "Moonshot's files are not in ../shared/kimi")
     return folder
 
 

@@ -1,0 +1,13 @@
+# The cluster file of rayservice.yaml, whose serveConfigV2 is `baton serve-config` of this.
+listen: {host: 0.0.0.0, port: 8000, grpc_port: 9000}
+# PGPASSWORD comes from the secret. An upgrade runs two heads at once, which SQLite cannot serve.
+database: postgresql://baton@postgres/baton
+routers: 2
+models:
+  - name: "@cf/moonshotai/kimi-k2.5"
+    source: moonshotai/Kimi-K2.5
+    price: {input: 0.60, cached_input: 0.10, output: 3.00}
+    # The plan is made before the workers' pods have joined, so each group says what they will be.
+    groups:
+      - {role: prefill, nodes: prefill, tp: 8, accelerator: H200}
+      - {role: decode, nodes: decode, dp: 8, ep: 8, accelerator: H200}

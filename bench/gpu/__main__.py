@@ -56,14 +56,14 @@ def _describe_machine() -> str:
 def _results(parts: list[str]) -> Iterator[dict]:
     import torch
 
-    from bench.gpu import attention, checks, experts, handover, kimi, llama
+    from bench.gpu import attention, checks, experts, kimi, kv_transfer, llama
     from bench.gpu.results import check
     from bench.gpu.timing import Limits
 
     limits = cache(Limits.measure)
     runs: dict[str, Callable[[], Iterator[dict]]] = {
         "checks": checks.measure,
-        "handover": handover.measure,
+        "handover": kv_transfer.measure,
         "llama": lambda: llama.measure(limits()),
         "attention": lambda: attention.measure(limits()),
         "experts": lambda: experts.measure(limits()),

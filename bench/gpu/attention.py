@@ -1,4 +1,4 @@
-"""Times the attention kernel at Llama-8B's and K2.5's shapes, beside plain torch."""
+"""Times the attention kernel at Llama-8B's and K2.5's shapes, and compares plain torch."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -14,7 +14,7 @@ from bench.gpu.timing import Limits, Seconds, device_seconds, normal
 from engine.kernels.cuda.backend import CudaKernels
 from engine.kernels.interface import Batch, Heads
 
-_LAYERS = 4  # taken in turn, so that none is still in the GPU's cache
+_LAYERS = 4  # layers run round-robin, so that no KV is still in the GPU's L2 cache
 _FP8 = torch.float8_e4m3fn
 
 LLAMA = Heads(32, 8, 128, 128**-0.5)
@@ -26,7 +26,7 @@ class Load(NamedTuple):
     name: str
     heads: Heads
     sequences: int
-    context: int  # with the new tokens
+    context: int  # including the new tokens
     new: int = 1
     dtype: torch.dtype = torch.bfloat16
 
@@ -73,9 +73,9 @@ def time_kernel(load: Load) -> Seconds:
     heads, blocks, kernels = load.heads, blocks_for(load.context), CudaKernels(torch.bfloat16)
     block = heads.keys, _LAYERS, load.pages, BLOCK_TOKENS, heads.width
     pool = normal(load.sequences * blocks, *block).to(load.dtype)
-    tables = torch.randperm(len(pool)).view(-1, blocks).tolist()
-    batch = Batch.of(([0] * load.new, load.context - load.new, table) for table in tables)
-    queries = normal(batch.rows, heads.queries * heads.width)
+    block_tables = torch.randperm(len(pool)).view(-1, blocks).tolist()
+    batch = Batch.of(([0] * load.new, load.context - load.new, table) for table in block_tables)
+    queries = normal(batch.num_tokens, heads.queries * heads.width)
     attend = partial(kernels.attend, queries, heads, batch=batch)
     return device_seconds([partial(attend, pool[:, :, layer]) for layer in range(_LAYERS)])
 
@@ -84,17 +84,17 @@ def _time_torch(load: Load) -> float:
     heads = load.heads
     queries = normal(load.sequences, heads.queries, load.new, heads.width)
     caches = normal(2, load.pages, load.sequences, heads.keys, load.context, heads.width)
-    attend = _latent_attention if heads.latent else _grouped_attention
+    attend = _mla if heads.latent else _gqa
     return device_seconds([partial(attend, queries, heads, *cache) for cache in caches]).median
 
 
-def _grouped_attention(queries: Tensor, heads: Heads, keys: Tensor, values: Tensor) -> Tensor:
+def _gqa(queries: Tensor, heads: Heads, keys: Tensor, values: Tensor) -> Tensor:
     is_causal = queries.shape[2] > 1
     return scaled_dot_product_attention(queries, keys, values, is_causal=is_causal, enable_gqa=True)
 
 
-def _latent_attention(queries: Tensor, heads: Heads, keys: Tensor) -> Tensor:
-    """torch's fast fused kernels take no head this wide."""
+def _mla(queries: Tensor, heads: Heads, keys: Tensor) -> Tensor:
+    """Unfused, because torch's fast fused kernels do not take a head this wide."""
     scores = (queries.flatten(1, 2) * heads.scale) @ keys[:, 0].mT
     if (new := queries.shape[2]) > 1:
         ahead = torch.ones(new, new, dtype=torch.bool, device="cuda").triu(1)

@@ -1,4 +1,4 @@
-"""Work for every kernel, to compare with the reference: on a GPU, or in Triton's interpreter."""
+"""Test cases that compare every kernel with the reference, on a GPU or in Triton's interpreter."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -12,10 +12,11 @@ from baton.specs import BLOCK_TOKENS, blocks_for
 from engine.kernels.interface import (
     Batch,
     Draw,
+    Experts,
     Heads,
     Int4,
     Kernels,
-    LatentParts,
+    MLAInputs,
     MoEGate,
     Norm,
     Rope,
@@ -24,27 +25,27 @@ from engine.kernels.interface import (
 )
 from engine.kernels.reference import ReferenceKernels
 
-# Of a row's length. Each is some eight roundings; a wrong index or mask gives a tenth or more.
+# Relative to a row's norm: about eight rounding errors. A wrong index or mask gives 0.1 or more.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 class Side:
-    """A back end, and inputs that are the same for any other: random, and rounded to `dtype`."""
+    """One side of a comparison: a back end, and seeded random inputs rounded to `dtype`."""
 
     def __init__(self, ops: Kernels, dtype: torch.dtype) -> None:
-        self.ops, self.dtype, self.draw = ops, dtype, torch.Generator().manual_seed(0)
+        self.ops, self.dtype, self.generator = ops, dtype, torch.Generator().manual_seed(0)
 
     def rows(self, *shape: int) -> Tensor:
-        values = torch.randn(shape, generator=self.draw).to(self.dtype)
+        values = torch.randn(shape, generator=self.generator).to(self.dtype)
         return values.to(self.ops.device, self.ops.dtype)
 
     def vector(self, size: int, low: float = 0.5) -> Tensor:
-        return (torch.rand(size, generator=self.draw) + low).to(self.ops.device)
+        return (torch.rand(size, generator=self.generator) + low).to(self.ops.device)
 
     def weight(self, outputs: int, inputs: int, packed: bool = False) -> Weight:
         if not packed:
             return (self.rows(outputs, inputs).float() / max(inputs, 1) ** 0.5).to(self.dtype)
-        words = torch.randint(-(2**31), 2**31, (outputs, inputs // 8), generator=self.draw)
+        words = torch.randint(-(2**31), 2**31, (outputs, inputs // 8), generator=self.generator)
         scales = self.rows(outputs, inputs // INT4_GROUP).float() / 5 / max(inputs, 1) ** 0.5
         return Int4(words.int().to(self.ops.device), scales.to(self.dtype))
 
@@ -75,7 +76,7 @@ def _rowwise(side: Side) -> Iterator[Tensor]:
     yield ops.gated_linear(side.rows(5, 40), ops.pack_gated(side.weight(2 * width, 40)))
 
 
-def _products(side: Side) -> Iterator[Tensor]:
+def _matmuls(side: Side) -> Iterator[Tensor]:
     ops, x = side.ops, side.rows(7, 120)
     for bias in (None, side.rows(70).float()):
         matrix = ops.pack(side.weight(70, 120), bias)
@@ -84,10 +85,10 @@ def _products(side: Side) -> Iterator[Tensor]:
     yield ops.linear(x, stack([ops.pack(side.weight(24, 40)) for _ in range(3)]))
 
 
-def _routing(side: Side, rule: MoEConfig) -> Iterator[Tensor]:
-    bias = side.vector(rule.count, -0.5) / 5 if rule.scoring == "sigmoid" else None
-    router = MoEGate(rule, side.ops.pack(side.weight(rule.count, 64)), bias)
-    experts, weights = side.ops.route(side.rows(12, 64), router).chunk(2, dim=1)
+def _routing(side: Side, config: MoEConfig) -> Iterator[Tensor]:
+    bias = side.vector(config.count, -0.5) / 5 if config.scoring == "sigmoid" else None
+    gate = MoEGate(config, side.ops.pack(side.weight(config.count, 64)), bias)
+    experts, weights = side.ops.select_experts(side.rows(12, 64), gate).chunk(2, dim=1)
     yield from (experts.int(), weights)
 
 
@@ -96,12 +97,13 @@ def _experts(side: Side, packed: bool, inner: int, counts: tuple[int, ...]) -> I
     ops, width = side.ops, 160
     gate_ups = [ops.pack_gated(side.weight(2 * inner, width, packed)) for _ in range(4)]
     downs = [ops.pack(side.weight(width, inner, packed)) for _ in range(4)]
+    experts = Experts(stack(gate_ups, 2, 8), stack(downs, 2, 8))
     for rows in counts:
-        merits = torch.rand(rows, 8, generator=side.draw) + torch.linspace(0, 0.5, 8)
-        chosen = merits.topk(3).indices.sort().values.float().to(ops.device)
+        scores = torch.rand(rows, 8, generator=side.generator) + torch.linspace(0, 0.5, 8)
+        chosen = scores.topk(3).indices.sort().values.float().to(ops.device)
         routes = torch.cat([chosen, side.vector(3 * rows).view(rows, 3)], dim=1)
         x, residual = side.rows(rows, width), side.rows(rows, width) if rows % 2 else None
-        yield ops.mix_experts(x, routes, stack(gate_ups, 2, 8), stack(downs, 2, 8), residual, 0.7)
+        yield ops.fused_moe(x, routes, experts, residual, 0.7)
 
 
 def _attention(
@@ -112,7 +114,7 @@ def _attention(
     kv_dtype: torch.dtype | None = None,
     first_element: int = 0,
 ) -> Iterator[Tensor]:
-    """Each step says how many tokens each sequence brings. Their blocks are scattered."""
+    """Each step lists every sequence's number of new tokens. The blocks are scattered."""
     ops = side.ops
     if heads.latent:
         heads = heads._replace(key_norm=Norm(side.vector(heads.latent), 1e-6))
@@ -120,21 +122,21 @@ def _attention(
         norms = [Norm(side.vector(heads.width), 1e-6) for _ in range(2)]
         heads = heads._replace(query_norm=norms[0], key_norm=norms[1])
     lengths = [sum(counts) for counts in zip(*steps, strict=True)]
-    kv, tables = _pool(ops.device, heads, kv_dtype or side.dtype, lengths, first_element)
+    kv, block_tables = _pool(ops.device, heads, kv_dtype or side.dtype, lengths, first_element)
     rope = Rope(side.vector((heads.width - heads.latent) // 2, 0) ** 4, 1)
     done = [0] * len(lengths)
     for counts in steps:
-        batch = Batch.of(([0] * n, done[i], tables[i]) for i, n in enumerate(counts) if n)
+        batch = Batch.of(([0] * n, done[i], block_tables[i]) for i, n in enumerate(counts) if n)
         done = [before + count for before, count in zip(done, counts, strict=True)]
-        rotations, rows = ops.rotations(rope, batch), batch.rows
+        cos_sin, rows = ops.rotations(rope, batch), batch.num_tokens
         if heads.latent:
             tail = heads.width - heads.latent
             widths = heads.queries * heads.latent, heads.queries * tail, heads.width
-            parts = LatentParts(*(side.rows(rows, width) for width in widths))
-            queries = ops.store_latent(parts, rotations, heads, kv, batch)
+            parts = MLAInputs(*(side.rows(rows, width) for width in widths))
+            queries = ops.store_mla(parts, cos_sin, heads, kv, batch)
         else:
             qkv = side.rows(rows, (heads.queries + 2 * heads.keys) * heads.width)
-            queries = ops.store_kv(qkv, rotations, heads, kv, batch)
+            queries = ops.store_kv(qkv, cos_sin, heads, kv, batch)
         yield queries
         yield ops.attend(queries, heads, kv, batch).unflatten(1, (heads.queries, -1))
 
@@ -142,7 +144,7 @@ def _attention(
 def _pool(
     device: torch.device, heads: Heads, dtype: torch.dtype, lengths: list[int], first_element: int
 ) -> tuple[Tensor, list[list[int]]]:
-    """Gives one layer of three. NaN shows up any read of a slot that was never written."""
+    """Returns one layer of three, and block tables. NaN exposes reads of unwritten slots."""
     block = heads.keys, 3, 1 if heads.latent else 2, BLOCK_TOKENS, -(-heads.width // 16) * 16
     first, count = first_element // torch.Size(block).numel() + 1, sum(map(blocks_for, lengths))
     pool = torch.empty(first + count, *block, dtype=dtype, device=device)
@@ -159,44 +161,44 @@ def _sampling(side: Side, vocabulary: int) -> Iterator[Tensor]:
     ]  # fmt: skip
     source = random.Random(0)
     masks = [None, None, source.randbytes(4 * -(-vocabulary // 32))]
-    draws = [Draw(*own, source.getrandbits(64), mask) for own in filters for mask in masks]
-    yield side.ops.sample(side.rows(len(draws), vocabulary).float() * 3, draws)
+    params = [Draw(*own, source.getrandbits(64), mask) for own in filters for mask in masks]
+    yield side.ops.sample(side.rows(len(params), vocabulary).float() * 3, params)
 
 
 def _heads(queries: int, keys: int, width: int, latent: int = 0) -> Heads:
     return Heads(queries, keys, width, 2 * width**-0.5, latent=latent)
 
 
-# Prompts and streams side by side; ends before, on and after the edges of blocks and tiles.
+# Mixed prefills and decodes, which end before, on and after the edges of blocks and tiles.
 _RAGGED = (127, 15, 1, 0), (1, 1, 1, 33), (1, 1, 0, 1), (0, 48, 3, 1), (1, 0, 0, 0)
 _SHORT = (63, 16), (1, 1), (1, 0)
 _LONG = (2047, 1, 700), (1, 1, 1), (300, 2, 1), (1, 0, 0)
 _FP8 = torch.float8_e4m3fn
-_RULE = partial(MoEConfig, layers=(), size=1)
+_MOE = partial(MoEConfig, layers=(), size=1)
 
 CASES: dict[str, Case] = {
-    "embedding, rotations, norm and gate": _rowwise,
-    "dense products": _products,
-    "softmax routing": partial(_routing, rule=_RULE(count=24, chosen=5, normalize=False)),
+    "embedding, RoPE, RMSNorm and SiLU gate": _rowwise,
+    "dense matmuls": _matmuls,
+    "softmax routing": partial(_routing, config=_MOE(count=24, chosen=5, normalize=False)),
     "Kimi's routing": partial(
-        _routing, rule=_RULE(count=384, chosen=8, scoring="sigmoid", scale=2.827)
+        _routing, config=_MOE(count=384, chosen=8, scoring="sigmoid", scale=2.827)
     ),
     "routing by groups": partial(
-        _routing, rule=_RULE(count=24, chosen=5, scoring="sigmoid", groups=6, chosen_groups=2)
+        _routing, config=_MOE(count=24, chosen=5, scoring="sigmoid", groups=6, chosen_groups=2)
     ),
     "experts": partial(_experts, packed=False, inner=72, counts=(1, 40, 301)),
     "INT4 experts": partial(_experts, packed=True, inner=96, counts=(1, 40, 301)),
     "experts with no columns on this rank": partial(_experts, packed=True, inner=0, counts=(3,)),
-    "grouped attention": partial(_attention, heads=_heads(6, 2, 64), steps=_RAGGED),
+    "GQA": partial(_attention, heads=_heads(6, 2, 64), steps=_RAGGED),
     "normed, odd heads": partial(_attention, heads=_heads(2, 2, 6), steps=_SHORT, normed=True),
-    "latent attention": partial(_attention, heads=_heads(4, 1, 48, 32), steps=_RAGGED),
-    "odd latents": partial(_attention, heads=_heads(19, 1, 30, 22), steps=_SHORT),
+    "MLA": partial(_attention, heads=_heads(4, 1, 48, 32), steps=_RAGGED),
+    "MLA, odd sizes": partial(_attention, heads=_heads(19, 1, 30, 22), steps=_SHORT),
     "FP8 KV": partial(_attention, heads=_heads(4, 1, 64), steps=_SHORT, kv_dtype=_FP8),
-    "FP8 latents": partial(_attention, heads=_heads(4, 1, 48, 32), steps=_SHORT, kv_dtype=_FP8),
+    "FP8 MLA": partial(_attention, heads=_heads(4, 1, 48, 32), steps=_SHORT, kv_dtype=_FP8),
     "a pool past 2^31 elements": partial(
         _attention, heads=_heads(6, 2, 64), steps=_SHORT, first_element=2**31
     ),
-    "latents past 2^31 elements": partial(
+    "MLA past 2^31 elements": partial(
         _attention, heads=_heads(4, 1, 48, 32), steps=_SHORT, first_element=2**31
     ),
     "sampling": partial(_sampling, vocabulary=1003),

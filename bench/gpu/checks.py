@@ -1,4 +1,4 @@
-"""Runs the checks of kernels and engine in several processes, since compiling takes most time."""
+"""Runs the kernel and engine checks in several processes, since compiling dominates."""
 
 import multiprocessing
 import os
@@ -20,7 +20,7 @@ _Check = Callable[[CudaKernels], tuple[bool, str]]
 
 
 def measure() -> Iterator[Result]:
-    # Each process takes over a gigabyte of the GPU, and two of them a pool of 4 GiB.
+    # Each process takes over a gigabyte of GPU memory, and two of the checks allocate 4 GiB pools.
     count = min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // (5 << 30))
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(max(count, 1), context, torch.set_num_threads, (1,)) as processes:
@@ -29,14 +29,14 @@ def measure() -> Iterator[Result]:
 
 
 def _jobs() -> Iterator[tuple[str, _Check, torch.dtype]]:
-    """The longest first."""
+    """Yields the slowest checks first."""
     for name, config in (("Kimi", TINY_KIMI), ("Llama", TINY_LLAMA)):
         for what, holds, dtype in (
             ("gives the reference's tokens", engines.gives_the_references_tokens, torch.float32),
             ("is the same in graphs as eager", engines.graphs_equal_eager, torch.bfloat16),
             ("waits for nothing but tokens", engines.waits_only_for_tokens, torch.bfloat16),
         ):
-            yield f"tiny {name} {what}", partial(_plainly, partial(holds, config)), dtype
+            yield f"tiny {name} {what}", partial(_without_note, partial(holds, config)), dtype
     for name, case in (LARGE_CASES | CASES).items():
         if "FP8" not in name or Gpu.current().has_fp8:
             for dtype in (torch.bfloat16, torch.float16):
@@ -59,5 +59,5 @@ def _compare(case: Case, kernels: CudaKernels) -> tuple[bool, str]:
     return error <= TOLERANCES[kernels.dtype], f"off by {error:.1e}"
 
 
-def _plainly(holds: Callable[[CudaKernels], bool], kernels: CudaKernels) -> tuple[bool, str]:
+def _without_note(holds: Callable[[CudaKernels], bool], kernels: CudaKernels) -> tuple[bool, str]:
     return holds(kernels), ""

@@ -19,29 +19,30 @@ _BLOCKS = 40
 
 
 def gives_the_references_tokens(config: dict[str, Any], kernels: Kernels) -> bool:
-    """With graphs, and with steps that overlap."""
+    """Checks the engine with CUDA graphs and overlapped steps against the reference kernels."""
     expected = steps(_load(config, ReferenceKernels()), _POLICY, _orders(), overlaps=False)
     ours = steps(_load(config, kernels), _POLICY, _orders(), overlaps=True)
     return outputs(ours) == outputs(expected)
 
 
 def graphs_equal_eager(config: dict[str, Any], kernels: Kernels) -> bool:
-    """Bit for bit, since both are padded alike. Each batch needs what the ones before stored."""
+    """Compares bit for bit, as both are padded alike. Each batch reads the earlier ones' KV."""
     graphs, eager = _load(config, kernels), _load(config, kernels.twin(), graphs=False)
-    done, tables = [0] * 3, [range(1 + 3 * index, 4 + 3 * index) for index in range(3)]
+    done, block_tables = [0] * 3, [range(1 + 3 * index, 4 + 3 * index) for index in range(3)]
     for counts, padded in (((15, 5, 2), 24), ((1, 1, 1), 4), ((1, 0, 0), 1), ((1, 12, 1), 16)):
-        own = [(range(n), done[i], tables[i]) for i, n in enumerate(counts) if n]
+        own = [(range(n), done[i], block_tables[i]) for i, n in enumerate(counts) if n]
         done = [before + count for before, count in zip(done, counts, strict=True)]
         rows = list(range(sum(counts)))
         ours = graphs.compute(batch := Batch.of(own), rows)
-        theirs = eager.compute(replace(batch, agreed=batch.extent._replace(rows=padded)), rows)
+        shape = batch.extent._replace(num_tokens=padded)
+        theirs = eager.compute(replace(batch, agreed=shape), rows)
         if ours is None or theirs is None or not torch.equal(ours, theirs):
             return False
     return True
 
 
 def waits_only_for_tokens(config: dict[str, Any], kernels: Kernels) -> bool:
-    """torch reports every call of its own that waits for the GPU, but for waits on an event."""
+    """In sync debug mode, torch raises on every call that waits for the GPU, except on an event."""
     runners = [_load(config, kernels), _load(config, kernels.twin(), graphs=False)]
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -52,7 +53,7 @@ def waits_only_for_tokens(config: dict[str, Any], kernels: Kernels) -> bool:
 
 def _load(config: dict[str, Any], kernels: Kernels, graphs: bool = True) -> ModelRunner:
     dtype: Any = str(kernels.dtype).removeprefix("torch.")
-    # Drawn on the CPU, so that the reference has the same.
+    # The weights are generated on the CPU, so that the reference gets the same ones.
     runner = ModelRunner(spec_of(config, dtype), kernels, source=RandomWeights())
     if graphs:
         runner.reserve(_BLOCKS, _POLICY.step_tokens)

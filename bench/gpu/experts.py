@@ -1,4 +1,4 @@
-"""Times the kernels of one rank's routed K2.5 experts, beside plain torch on bfloat16 weights."""
+"""Times one rank's routed K2.5 experts, and compares plain torch on bfloat16 weights."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -12,9 +12,9 @@ from baton.models.architecture import INT4_GROUP
 from bench.gpu.results import Result
 from bench.gpu.timing import Limits, Seconds, device_seconds, normal, wall_seconds
 from engine.kernels.cuda.backend import CudaKernels
-from engine.kernels.interface import Int4, Matrix, Weight, stack
+from engine.kernels.interface import Experts, Int4, Weight, stack
 
-_HIDDEN, _EXPERTS, _CHOSEN = 7168, 384, 8
+_HIDDEN, _EXPERTS, _TOP_K = 7168, 384, 8
 
 
 class Share(NamedTuple):
@@ -25,13 +25,13 @@ class Share(NamedTuple):
 
     @property
     def weights(self) -> int:
-        """Of one expert."""
+        """The number of weights in one expert."""
         return 3 * _HIDDEN * self.columns
 
 
 EP8, TP8 = Share("INT4 experts at ep 8", 48, 2048), Share("INT4 experts at tp 8", 384, 256)
 BF16 = Share("bfloat16 experts at ep 8", 48, 2048, packed=False)
-# With ep, these are the rows of all eight ranks.
+# Token counts. With ep, they include the tokens of all eight ranks.
 LOADS = {EP8: (32, 256, 8192), TP8: (32, 256, 8192), BF16: (256, 8192)}
 
 
@@ -42,11 +42,11 @@ def measure(limits: Limits) -> Iterator[Result]:
             seconds, size, flops = time_kernels(share, matrices, rows)
             target = 0.7 if share.packed and rows <= 256 else None
             peer = "a Python loop over bfloat16 experts", _time_torch(share, rows)
-            name = f"kernels of {share.name}, {rows} rows"
+            name = f"kernels of {share.name}, {rows} tokens"
             yield limits.judge(name, seconds, size=size, flops=flops, target=target, peer=peer)
 
 
-def draw_matrices(share: Share) -> tuple[Matrix, Matrix]:
+def draw_matrices(share: Share) -> Experts:
     def weight(outputs: int, inputs: int) -> Weight:
         if not share.packed:
             return normal(outputs, inputs) / inputs**0.5
@@ -56,43 +56,40 @@ def draw_matrices(share: Share) -> tuple[Matrix, Matrix]:
     ops, held = CudaKernels(torch.bfloat16), range(share.experts)
     gate_ups = [ops.pack_gated(weight(2 * share.columns, _HIDDEN)) for _ in held]
     downs = [ops.pack(weight(_HIDDEN, share.columns)) for _ in held]
-    return stack(gate_ups, 0, _EXPERTS), stack(downs, 0, _EXPERTS)
+    return Experts(stack(gate_ups, 0, _EXPERTS), stack(downs, 0, _EXPERTS))
 
 
-def time_kernels(
-    share: Share, matrices: tuple[Matrix, Matrix], rows: int
-) -> tuple[Seconds, float, float]:
-    """Gives seconds, and the bytes and operations of just those experts that were chosen."""
+def time_kernels(share: Share, matrices: Experts, rows: int) -> tuple[Seconds, float, float]:
+    """Returns seconds, and the bytes and FLOPs of only the experts that tokens were routed to."""
     ops, x, drawn = CudaKernels(torch.bfloat16), normal(rows, _HIDDEN), _routes(rows, 4)
-    seconds = device_seconds([partial(ops.mix_experts, x, routes, *matrices) for routes in drawn])
-    held = [chosen[chosen < share.experts] for chosen in drawn[..., :_CHOSEN]]
+    seconds = device_seconds([partial(ops.fused_moe, x, r, matrices, None, 1) for r in drawn])
+    held = [chosen[chosen < share.experts] for chosen in drawn[..., :_TOP_K]]
     each = share.weights * (1 / 2 + 2 / INT4_GROUP if share.packed else 2)
     size = each * sum(len(chosen.unique()) for chosen in held) / len(held)
     return seconds, size, 2 * share.weights * sum(map(len, held)) / len(held)
 
 
 def _time_torch(share: Share, rows: int) -> float:
-    """Rows sorted by expert, and a pair of products for each expert that has any."""
+    """Sorts tokens by expert, and runs two matmuls for each expert that has tokens."""
     gate_ups = normal(share.experts, 2 * share.columns, _HIDDEN)
     downs, x = normal(share.experts, _HIDDEN, share.columns), normal(rows, _HIDDEN)
     experts, weights = (part.flatten() for part in _routes(rows, 1)[0].chunk(2, dim=1))
 
-    def mix() -> Tensor:
+    def moe() -> Tensor:
         counts, out = experts.long().bincount(minlength=_EXPERTS).tolist(), torch.zeros_like(x)
         for expert, choices in enumerate(experts.argsort().split(counts)[: share.experts]):
             if len(choices):
-                gate, up = (x[own := choices // _CHOSEN] @ gate_ups[expert].T).chunk(2, dim=1)
+                gate, up = (x[own := choices // _TOP_K] @ gate_ups[expert].T).chunk(2, dim=1)
                 result = (silu(gate) * up) @ downs[expert].T * weights[choices, None]
                 out.index_add_(0, own, result.bfloat16())
         return out
 
-    return wall_seconds(mix, 3).median
+    return wall_seconds(moe, 3).median
 
 
 def _routes(rows: int, count: int) -> Tensor:
     """Every expert is equally likely."""
-    draw = torch.Generator("cuda").manual_seed(rows)
-    weights, experts = torch.rand(count, rows, _EXPERTS, device="cuda", generator=draw).topk(
-        _CHOSEN
-    )
+    generator = torch.Generator("cuda").manual_seed(rows)
+    scores = torch.rand(count, rows, _EXPERTS, device="cuda", generator=generator)
+    weights, experts = scores.topk(_TOP_K)
     return torch.cat([experts.sort().values.float(), weights], dim=2)

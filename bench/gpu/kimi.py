@@ -1,4 +1,4 @@
-"""Times both halves of a whole K2.5 layer at one rank's share, without its collectives."""
+"""Times a K2.5 layer's MLA and MoE at one rank's shard, without the collectives."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -20,46 +20,45 @@ from engine.models.loader.random_weights import RandomWeights
 from engine.models.loader.weights import Weights
 
 _SPEC = spec_of(KIMI_LAYERS)
-_SHAPE, _STREAMS, _CONTEXT = _SPEC.architecture, 32, 16_384
+_ARCH, _DECODES, _CONTEXT = _SPEC.architecture, 32, 16_384
 
 
 def measure(limits: Limits) -> Iterator[Result]:
     for name, layout in (("tp 8", Layout(tp=8)), ("dp 8", Layout(dp=8, ep=8))):
         groups, ops = ParallelGroups(layout), CudaKernels(torch.bfloat16)
-        groups.shards = groups.heads = groups.peers = ProcessGroup(range(1), 0)
-        builder = LayerBuilder(
-            _SHAPE, Weights(RandomWeights(ops.device), ops.dtype, ops.device), ops, groups
-        )
+        groups.shards = groups.attention = groups.peers = ProcessGroup(range(1), 0)
+        weights = Weights(RandomWeights(ops.device), ops.dtype, ops.device)
+        builder = LayerBuilder(_ARCH, weights, ops, groups)
         yield _attention(limits, builder, name)
-        yield _experts(limits, builder, name, _STREAMS * layout.dp)
+        yield _experts(limits, builder, name, _DECODES * layout.dp)
 
 
 def _attention(limits: Limits, builder: LayerBuilder, name: str) -> Result:
-    """Projections, absorption, the write to the pool, and attention."""
-    assert _SHAPE.latent
-    layer, blocks = MLAAttention(builder, _SHAPE.latent), blocks_for(_CONTEXT)
-    pool = normal(_STREAMS * blocks, *_SPEC.kv.block_shape)
-    tables = torch.randperm(len(pool)).view(-1, blocks).tolist()
-    batch = Batch.of(([0], _CONTEXT - 1, table) for table in tables)
-    x, residual = normal(2, _STREAMS, _SHAPE.hidden_size)
-    rotations = normal(_STREAMS, _SHAPE.head_dim).float()
-    forward = partial(layer.forward, x, residual, rotations, batch)
+    """Times the projections, the absorption, the KV write and attention."""
+    assert _ARCH.latent
+    layer, blocks = MLAAttention(builder, _ARCH.latent), blocks_for(_CONTEXT)
+    pool = normal(_DECODES * blocks, *_SPEC.kv.block_shape)
+    block_tables = torch.randperm(len(pool)).view(-1, blocks).tolist()
+    batch = Batch.of(([0], _CONTEXT - 1, table) for table in block_tables)
+    x, residual = normal(2, _DECODES, _ARCH.hidden_size)
+    cos_sin = normal(_DECODES, _ARCH.head_dim).float()
+    forward = partial(layer.forward, x, residual, cos_sin, batch)
     seconds = device_seconds([partial(forward, kv) for kv in pool.unbind(2)])
-    size = pool[:, :, 0].nbytes + _bytes(*vars(layer).values(), *layer.compress_query or ())
-    return limits.judge(f"K2.5 MLA layer at {name}, {_STREAMS} x {_CONTEXT}", seconds, size=size)
+    size = pool[:, :, 0].nbytes + _bytes(*vars(layer).values(), *layer.q_lora or ())
+    return limits.judge(f"K2.5 MLA layer at {name}, {_DECODES} x {_CONTEXT}", seconds, size=size)
 
 
 def _experts(limits: Limits, builder: LayerBuilder, name: str, rows: int) -> Result:
-    """The router, the shared expert, and the routed ones that the rank holds."""
-    assert _SHAPE.experts
-    layer, x = MoE(builder, _SHAPE.experts), normal(rows, _SHAPE.hidden_size)
+    """Times the MoE gate, the shared expert and this rank's routed experts."""
+    assert _ARCH.experts
+    layer, x = MoE(builder, _ARCH.experts), normal(rows, _ARCH.hidden_size)
     assert layer.shared
     seconds = device_seconds([partial(layer.forward, x, None)])
-    chosen = builder.kernels.route(x, layer.router)[:, : _SHAPE.experts.chosen].unique()
-    used = float((chosen < layer.down.stacked).sum()) / layer.down.stacked
-    size = used * _bytes(layer.gate_up, layer.down)
-    size += _bytes(layer.router.gate, layer.shared.gate_up, layer.shared.down)
-    return limits.judge(f"K2.5 expert layer at {name}, {rows} rows", seconds, size=size)
+    chosen = builder.kernels.select_experts(x, layer.gate)[:, : _ARCH.experts.chosen].unique()
+    local = layer.experts.down.stacked
+    size = float((chosen < local).sum()) / local * _bytes(*layer.experts)
+    size += _bytes(layer.gate.matrix, layer.shared.gate_up, layer.shared.down)
+    return limits.judge(f"K2.5 MoE layer at {name}, {rows} tokens", seconds, size=size)
 
 
 def _bytes(*parts: object) -> int:

@@ -1,4 +1,4 @@
-"""Times a whole Llama-8B-shaped model through the scheduler, beside transformers."""
+"""Times a whole Llama-8B-shaped model through the scheduler, and compares transformers."""
 
 import time
 from array import array
@@ -23,65 +23,65 @@ from engine.scheduler.plan import SampleRequest, Span
 from prefill.policy import PrefillPolicy
 
 _SPEC = spec_of(LLAMA_8B)
-_SHAPE = _SPEC.architecture
-_CONTEXT, _OUTPUT, _STREAMS, _PROMPT = 1024, 48, 128, 8192
+_ARCH = _SPEC.architecture
+_CONTEXT, _OUTPUT, _DECODES, _PROMPT = 1024, 48, 128, 8192
 _SAMPLING = Sampling(temperature=0.8, top_p=0.95)
 
-_LAYER_WEIGHTS = _SHAPE.hidden_size * (
-    2 * (_SHAPE.heads + _SHAPE.kv_heads) * _SHAPE.head_dim + 3 * _SHAPE.mlp_size
+_LAYER_WEIGHTS = _ARCH.hidden_size * (
+    2 * (_ARCH.heads + _ARCH.kv_heads) * _ARCH.head_dim + 3 * _ARCH.mlp_size
 )
-_WEIGHT_BYTES = 2 * (_SHAPE.layers * _LAYER_WEIGHTS + _SHAPE.vocab_size * _SHAPE.hidden_size)
+_WEIGHT_BYTES = 2 * (_ARCH.layers * _LAYER_WEIGHTS + _ARCH.vocab_size * _ARCH.hidden_size)
 
 
 def measure(limits: Limits) -> Iterator[Result]:
     peers = _time_transformers() if find_spec("transformers") else {}
     torch.cuda.empty_cache()
     runner = ModelRunner(_SPEC, CudaKernels(torch.bfloat16))
-    runner.reserve(_STREAMS * blocks_for(_CONTEXT + 4 * _OUTPUT), _STREAMS)
-    for streams, target in ((1, 0.8), (_STREAMS, None)):
-        seconds = _time_streams(runner, streams, overlaps=True)
-        size = _WEIGHT_BYTES + streams * blocks_for(_CONTEXT) * _SPEC.kv.block_bytes
-        name = f"Llama-8B decode step, {streams} x {_CONTEXT} tokens"
-        yield limits.judge(name, seconds, size=size, target=target, peer=peers.get(streams))
+    runner.reserve(_DECODES * blocks_for(_CONTEXT + 4 * _OUTPUT), _DECODES)
+    for decodes, target in ((1, 0.8), (_DECODES, None)):
+        seconds = _time_decodes(runner, decodes, overlaps=True)
+        size = _WEIGHT_BYTES + decodes * blocks_for(_CONTEXT) * _SPEC.kv.block_bytes
+        name = f"Llama-8B decode step, {decodes} x {_CONTEXT} tokens"
+        yield limits.judge(name, seconds, size=size, target=target, peer=peers.get(decodes))
     yield _host_time(runner, seconds)
 
     # Causal attention needs half of the square.
-    attention = 2 * _PROMPT * _SHAPE.heads * _SHAPE.head_dim
-    flops = _PROMPT * _SHAPE.layers * (2 * _LAYER_WEIGHTS + attention)
+    attention = 2 * _PROMPT * _ARCH.heads * _ARCH.head_dim
+    flops = _PROMPT * _ARCH.layers * (2 * _LAYER_WEIGHTS + attention)
     policy, orders = PrefillPolicy(_PROMPT, 1, 1), [order(0, _PROMPT, 1, _SAMPLING)]
     seconds = wall_seconds(lambda: outputs(steps(runner, policy, orders, overlaps=True)))
     name = f"Llama-8B prefill, {_PROMPT} tokens"
     yield limits.judge(name, seconds, flops=flops, target=0.6, peer=peers.get(_PROMPT))
 
 
-def _time_streams(runner: ModelRunner, streams: int, *, overlaps: bool) -> Seconds:
-    """From one step's tokens to the next's, once all streams run. Their context is computed."""
-    policy, ends = DecodePolicy(2 * _PROMPT, streams, streams), []
-    orders = [order(seed, _CONTEXT - _OUTPUT // 2, _OUTPUT, _SAMPLING) for seed in range(streams)]
+def _time_decodes(runner: ModelRunner, decodes: int, *, overlaps: bool) -> Seconds:
+    """Times the ITL once all sequences are decoding, after a real prefill of their context."""
+    policy, ends = DecodePolicy(2 * _PROMPT, decodes, decodes), []
+    orders = [order(seed, _CONTEXT - _OUTPUT // 2, _OUTPUT, _SAMPLING) for seed in range(decodes)]
     for tokens in steps(runner, policy, orders, overlaps=overlaps):
-        msgspec.msgpack.encode(tokens)  # as a worker must, for its router
-        if len(tokens) == streams:
+        msgspec.msgpack.encode(tokens)  # as a worker does for its router
+        if len(tokens) == decodes:
             ends.append(time.perf_counter())
     stride = (len(ends) - 1) // 5
     return Seconds.of([(end - start) / stride for start, end in pairwise(ends[::stride])])
 
 
 def _host_time(runner: ModelRunner, overlapped: Seconds) -> Result:
-    """The GPU's own time is that of steps which are all queued at once."""
-    blocks, pick = blocks_for(_CONTEXT), SampleRequest(_SAMPLING, 0, _CONTEXT, _CONTEXT, None)
-    tables = (range(1 + i * blocks, 1 + (i + 1) * blocks) for i in range(_STREAMS))
-    spans = [Span(array("i", [i]), _CONTEXT - 1, array("i", t), pick) for i, t in enumerate(tables)]
+    """Host time that overlap does not hide. Queuing many steps at once gives the GPU's time."""
+    blocks, sample = blocks_for(_CONTEXT), SampleRequest(_SAMPLING, 0, _CONTEXT, _CONTEXT, None)
+    tables = (array("i", range(1 + i * blocks, 1 + (i + 1) * blocks)) for i in range(_DECODES))
+    spans = [Span(array("i", [i]), _CONTEXT - 1, table, sample) for i, table in enumerate(tables)]
     alone = queued_seconds(lambda: runner.draw(spans, runner.start(spans)), 10).median
-    serial = _time_streams(runner, _STREAMS, overlaps=False).median
+    serial = _time_decodes(runner, _DECODES, overlaps=False).median
     note = f"the GPU alone takes {alone * 1e3:.2f} ms, and without overlap {serial * 1e3:.2f}"
-    name = f"host time that shows in a step of {_STREAMS} streams"
+    name = f"host time that shows in a step of {_DECODES} decodes"
     shares = [alone / seconds for seconds in overlapped]
     return figure(name, (overlapped.median - alone) * 1e3, "ms", note, shares, target=0.95)
 
 
 @torch.inference_mode()
 def _time_transformers() -> dict[int, tuple[str, float]]:
-    """Its forward pass alone, with fused attention, by the number of rows."""
+    """Times transformers' forward pass alone, with fused attention. Keyed by tokens per step."""
     import transformers
 
     library: Any = transformers
@@ -89,10 +89,10 @@ def _time_transformers() -> dict[int, tuple[str, float]]:
     with torch.device("cuda"):
         model = library.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
-    def time_rows(streams: int, length: int, context: int) -> tuple[str, float]:
-        tokens, cache = torch.randint(256, (streams, length), device="cuda"), library.DynamicCache()
-        for layer in range(_SHAPE.layers if context else 0):
-            shape = 2, streams, _SHAPE.kv_heads, context, _SHAPE.head_dim
+    def time_step(decodes: int, length: int, context: int) -> tuple[str, float]:
+        tokens, cache = torch.randint(256, (decodes, length), device="cuda"), library.DynamicCache()
+        for layer in range(_ARCH.layers if context else 0):
+            shape = 2, decodes, _ARCH.kv_heads, context, _ARCH.head_dim
             cache.update(*torch.randn(shape, device="cuda", dtype=torch.bfloat16), layer)
 
         def step() -> None:
@@ -102,5 +102,5 @@ def _time_transformers() -> dict[int, tuple[str, float]]:
 
         return f"transformers {library.__version__}", wall_seconds(step).median
 
-    sizes = (1, 1, _CONTEXT), (_STREAMS, 1, _CONTEXT), (1, _PROMPT, 0)
-    return {size[0] * size[1]: time_rows(*size) for size in sizes}
+    sizes = (1, 1, _CONTEXT), (_DECODES, 1, _CONTEXT), (1, _PROMPT, 0)
+    return {size[0] * size[1]: time_step(*size) for size in sizes}

@@ -19,7 +19,7 @@ def figure(
     target: float | None = None,
     speedup: float | None = None,
 ) -> Result:
-    """`shares` of a limit are the median, the highest and the lowest. `target` is for them."""
+    """`shares` are the median, highest and lowest fractions of a limit. `target` is one too."""
     result = {"name": name, "value": value, "unit": unit, "note": note}
     if shares:
         result |= {"share": shares[0], "range": [shares[2], shares[1]]}

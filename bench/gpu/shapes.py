@@ -26,7 +26,7 @@ TINY_LLAMA = LLAMA_8B | {
 }
 
 _INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "group_size": 32}
-# K2.5's first layer, which is dense, and one of the sixty that have experts.
+# K2.5's first layer, which is dense, and one of its sixty MoE layers.
 KIMI_LAYERS = {
     "model_type": "kimi_k2",
     "vocab_size": 163_840,
@@ -59,14 +59,14 @@ TINY_KIMI = KIMI_LAYERS | {
 
 
 def spec_of(config: dict[str, Any], dtype: DType = "bfloat16", fp8_kv: bool = False) -> ModelSpec:
-    shape = parse_architecture(config)
+    arch = parse_architecture(config)
     return ModelSpec(
-        name=shape.family,
+        name=arch.family,
         folder="",
-        architecture=shape,
+        architecture=arch,
         dtype=dtype,
         fp8_kv=fp8_kv,
-        max_context=shape.max_positions,
+        max_context=arch.max_positions,
         defaults=SamplingOptions(),
         random_weights=True,
     )

@@ -1,4 +1,4 @@
-"""Times work on the GPU, and measures the two limits that no kernel can pass."""
+"""Times work on the GPU, and measures its roofline limits: memory bandwidth and FLOP/s."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -21,8 +21,8 @@ def normal(*shape: int) -> torch.Tensor:
 
 class Seconds(NamedTuple):
     median: float
-    least: float
-    most: float
+    lowest: float
+    highest: float
 
     @classmethod
     def of(cls, times: Sequence[float]) -> Self:
@@ -30,7 +30,7 @@ class Seconds(NamedTuple):
 
 
 def wall_seconds(work: Work, repeats: int = 5, parts: int = 1) -> Seconds:
-    """For each of a call's equal `parts`, with the host's time. Two calls before do not count."""
+    """Wall time for each of a call's equal `parts`, after two warm-up calls."""
     times = []
     for _ in range(2 + repeats):
         torch.cuda.synchronize()
@@ -42,18 +42,18 @@ def wall_seconds(work: Work, repeats: int = 5, parts: int = 1) -> Seconds:
 
 
 def device_seconds(works: Sequence[Work]) -> Seconds:
-    """For each, when a graph runs them in turn. Together they should overflow the GPU's cache."""
-    torch.cuda.empty_cache()  # of earlier graphs, since a capture cannot free it
+    """Time per work when a CUDA graph runs them all. Together they should overflow the L2 cache."""
+    torch.cuda.empty_cache()  # frees earlier graphs' memory, which a capture cannot do
     replay = cuda_recorder()(lambda: all(work() is not None for work in works))
     count = max(2, round(0.005 / wall_seconds(replay, 1).median))
     return wall_seconds(lambda: [replay() for _ in range(count)], parts=count * len(works))
 
 
 def queued_seconds(work: Work, count: int) -> Seconds:
-    """For each call, with none of the host's time: the host is kept ahead of the GPU."""
+    """GPU time per call. The host is kept ahead of the GPU, so its time does not count."""
     times, blocker = [], torch.randn(8192, 8192, device="cuda")
     for _ in range(6):
-        blocker @ blocker  # some 20 ms, for which the host gets ahead
+        blocker @ blocker  # about 20 ms, during which the host gets ahead
         start = DeviceEvent(blocker.device)
         for _ in range(count):
             work()
@@ -68,7 +68,7 @@ class Limits(NamedTuple):
 
     @classmethod
     def measure(cls) -> Self:
-        """The better of a large sum and a large copy, and a large bfloat16 product."""
+        """Bandwidth is the better of a large sum and copy. FLOP/s comes from a bfloat16 matmul."""
         source, target = torch.randn(2, 1 << 29, device="cuda")
         reading = device_seconds([source.sum]).median
         copying = device_seconds([partial(target.copy_, source)]).median
@@ -79,7 +79,7 @@ class Limits(NamedTuple):
     def figures(self) -> list[Result]:
         return [
             figure("memory limit", self.bytes_per_second / 1e9, "GB/s", "2 GiB, summed or copied"),
-            figure("compute limit", self.flops / 1e12, "TFLOP/s", "a bfloat16 product, 8192 cubed"),
+            figure("compute limit", self.flops / 1e12, "TFLOP/s", "a bfloat16 matmul, 8192 cubed"),
         ]
 
     def judge(
@@ -92,7 +92,7 @@ class Limits(NamedTuple):
         target: float | None = None,
         peer: tuple[str, float] | None = None,
     ) -> Result:
-        """Work that must read `size` bytes and do `flops` is held to the slower of the two."""
+        """Compares `seconds` with the roofline time for reading `size` bytes and doing `flops`."""
         reading, computing = size / self.bytes_per_second, flops / self.flops
         note = "bound by memory" if reading > computing else "bound by compute"
         note += f"; {peer[0]} takes {peer[1] * 1e3:.4g} ms" if peer else ""

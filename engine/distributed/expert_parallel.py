@@ -1,34 +1,34 @@
-"""Sends rows to the workers that hold their experts, and brings the results back."""
+"""Expert parallelism: sends tokens to the ranks that hold their experts, and combines results."""
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from engine.distributed.groups import ParallelGroups, ProcessGroup
 
+LocalExperts: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # (x, routes) -> this rank's output
 
-def dispatch(
-    groups: ParallelGroups,
-    count: int,
-    x: Tensor,
-    routes: Tensor,
-    mix: Callable[[Tensor, Tensor], Tensor],
+
+def all_to_all_moe(
+    groups: ParallelGroups, num_experts: int, x: Tensor, routes: Tensor, experts: LocalExperts
 ) -> Tensor:
-    """`mix` runs this rank's share of the `count` experts. All peers must call, even with no rows.
+    """Dispatch and combine by all-to-all, on CPUs. Every peer must call it, even with no tokens.
 
-    Each of a worker's shards has all its rows and deals with its own peers, so that together they
-    reach every rank once. A row goes to a peer once, however many of its experts are there.
+    Each rank of a worker has all of the worker's tokens and exchanges them with its own peers, so
+    every rank is reached once. A token goes to a peer once, however many of its experts are there.
     """
     peers, chosen = groups.peers, routes[:, : routes.shape[1] // 2]
-    held = (groups.layout.experts(rank, count) for rank in peers.members)
+    held = (groups.layout.experts(rank, num_experts) for rank in peers.members)
     wanted = [((chosen >= own.start) & (chosen < own.stop)).any(1).nonzero()[:, 0] for own in held]
     sent, ones = [len(rows) for rows in wanted], [1] * peers.size
     received = peers.all_to_all(torch.tensor(sent), ones, ones).tolist()
 
     arrived = peers.all_to_all(torch.cat([x, routes], dim=1)[torch.cat(wanted)], sent, received)
     their_x, their_routes = arrived.tensor_split([x.shape[1]], dim=1)
-    results = peers.all_to_all(mix(their_x.contiguous(), their_routes.contiguous()), received, sent)
+    computed = experts(their_x.contiguous(), their_routes.contiguous())
+    results = peers.all_to_all(computed, received, sent)
 
     out = torch.zeros_like(x)
     for rows, result in zip(wanted, results.split(sent), strict=True):
@@ -36,12 +36,10 @@ def dispatch(
     return out
 
 
-def broadcast(
-    peers: ProcessGroup, x: Tensor, routes: Tensor, mix: Callable[[Tensor, Tensor], Tensor]
-) -> Tensor:
-    """The same on GPUs: every row goes to every peer, and all must have equally many.
+def all_gather_moe(peers: ProcessGroup, x: Tensor, routes: Tensor, experts: LocalExperts) -> Tensor:
+    """Dispatch by all-gather and combine by reduce-scatter, on GPUs. Peers pad to equal sizes.
 
-    That sends more, but no size depends on the routes, so the host never waits to read them and a
-    graph can hold the exchange.
+    This sends more data than an all-to-all, but no size depends on the routes, so the host never
+    waits for them and a CUDA graph can capture the exchange.
     """
-    return peers.reduce_scatter(mix(peers.all_gather(x), peers.all_gather(routes)))
+    return peers.reduce_scatter(experts(peers.all_gather(x), peers.all_gather(routes)))

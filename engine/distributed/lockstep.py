@@ -1,34 +1,34 @@
-"""Keeps the workers of a replica in step when they hold each other's experts.
+"""Keeps a replica's data-parallel workers in lockstep when they share their experts.
 
-They run in waves. A worker with work calls the others to a wave. Then all run every step, the idle
-ones with no rows, until a step that none has work for. So a busy replica sends no calls, and an
-idle one runs no steps.
+Workers run in waves. A worker that has work asks the others to start a wave. All then run every
+step, the idle ones with empty batches, until they vote that no worker has work. A busy replica
+therefore sends no wave messages, and an idle one runs no steps.
 """
 
 from collections.abc import Callable
 
 
 class Lockstep:
-    def __init__(self, call: Callable[[int], None], vote: Callable[[bool], bool]) -> None:
-        """`call` sends a wave's number to the others. `vote` waits for them: has any work?"""
-        self._call, self._vote = call, vote
-        self._wave = 0  # the one that is running, or else the next
-        self._called = -1
+    def __init__(self, start_wave: Callable[[int], None], any_busy: Callable[[bool], bool]) -> None:
+        """`start_wave` messages the other workers. `any_busy` is a blocking all-reduce."""
+        self._start_wave, self._any_busy = start_wave, any_busy
+        self._wave = 0  # the running wave, or else the next one
+        self._last_started = -1
 
     def hear(self, wave: int) -> None:
-        """A call may come after its wave has ended, or before the last one has ended here."""
-        self._called = max(self._called, wave)
+        """The message may arrive after its wave has ended, or during the previous wave."""
+        self._last_started = max(self._last_started, wave)
 
     def is_due(self, has_work: bool) -> bool:
-        """Whether to go to `agree` now."""
-        if has_work and self._called < self._wave:
-            self._called = self._wave
-            self._call(self._wave)
-        return self._called >= self._wave
+        """Whether this worker must call `vote` now. Starts a wave if the worker has new work."""
+        if has_work and self._last_started < self._wave:
+            self._last_started = self._wave
+            self._start_wave(self._wave)
+        return self._last_started >= self._wave
 
     def agree(self, has_work: bool) -> bool:
-        """Whether the step is to run. It blocks, so it belongs on the engine thread."""
-        if self._vote(has_work):
+        """Returns whether to run a step. It blocks, so call it on the engine thread."""
+        if self._any_busy(has_work):
             return True
         self._wave += 1
         return False

@@ -1,4 +1,4 @@
-"""Picks a group's back end. Each is imported only where it is used."""
+"""Picks the kernel back end for a group's device, and imports only that back end."""
 
 import torch
 

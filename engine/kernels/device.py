@@ -1,4 +1,4 @@
-"""Moves small tensors to and from the device that a model is on, without waiting for its work."""
+"""Asynchronous copies between the host and the model's device, and events to wait for them."""
 
 import time
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def upload(values: Tensor, device: torch.device, into: Tensor | None = None) -> Tensor:
-    """From ordinary memory, a copy would first wait for all that the GPU has been given."""
+    """Goes through pinned memory, since a pageable copy would wait for all queued GPU work."""
     if device.type == "cuda":
         values = values.pin_memory()  # torch reuses the buffer once the copy has run
     if into is None:
@@ -16,12 +16,12 @@ def upload(values: Tensor, device: torch.device, into: Tensor | None = None) -> 
 
 
 def download(values: Tensor) -> Tensor:
-    """The result is there once a `DeviceEvent` made after this call has been reached."""
+    """The result is valid only after waiting for a `DeviceEvent` created after this call."""
     return values.to("cpu", non_blocking=True)
 
 
 class DeviceEvent:
-    """The moment at which the device ends all that this thread has given it so far."""
+    """Marks the end of the work that this thread has queued so far. On a GPU, a CUDA event."""
 
     def __init__(self, device: torch.device) -> None:
         self._time = time.perf_counter()
@@ -35,7 +35,7 @@ class DeviceEvent:
             self._event.synchronize()
 
     def seconds_since(self, earlier: "DeviceEvent") -> float:
-        """Both must have been reached."""
+        """Both events must have completed."""
         if self._event and earlier._event:
             return earlier._event.elapsed_time(self._event) / 1000
         return self._time - earlier._time

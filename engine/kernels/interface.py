@@ -1,4 +1,4 @@
-"""What a model may ask of a device. Every back end is tested against `reference.py`."""
+"""The kernel interface that models are written against. `reference.py` defines its results."""
 
 from array import array
 from collections.abc import Callable, Iterable, Sequence
@@ -12,33 +12,33 @@ from torch.nn.functional import pad
 
 from baton.models.architecture import INT8_GROUP, MoEConfig
 
-# One layer's view of the pool: [block, KV head, K|V, token, width]. The order of the elements
-# inside one [token, width] page is the back end's own, and `Kernels.kv_format` names it.
+# One layer's view of the KV pool: [block, KV head, K|V, token, head_dim]. Each back end orders the
+# elements of a [token, head_dim] page in its own way, which `Kernels.kv_format` names.
 LayerKV: TypeAlias = Tensor
 
 
 class Extent(NamedTuple):
-    """All that deferred kernels go by in choosing how to run a batch."""
+    """The only properties of a batch that GPU kernels use to choose its padding and CUDA graph."""
 
-    rows: int
-    longest: int  # the most rows of one sequence
-    blocks: int  # in all tables
+    num_tokens: int
+    max_query_len: int
+    num_blocks: int  # in all block tables together
     has_images: int
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """The rows of one step, one per token, as int32 arrays on the host."""
+    """One step's tokens, from all its sequences, as flat int32 arrays on the host."""
 
     tokens: "array[int]"
     positions: "array[int]"
-    starts: "array[int]"  # sequence i owns rows starts[i] to starts[i + 1]
-    tables: "array[int]"  # all block tables, end to end
-    table_starts: "array[int]"
-    features: Tensor | None = None  # rows of images; the token ~i stands for row i
-    # Only for deferred kernels: rows whose tokens are still on the device, and those tokens.
+    starts: "array[int]"  # sequence i owns the tokens from starts[i] to starts[i + 1]
+    block_tables: "array[int]"  # all sequences' block tables, concatenated
+    block_table_starts: "array[int]"
+    features: Tensor | None = None  # image embeddings; the token id ~i selects row i
+    # Async kernels only: (indices into `tokens`, token ids), for ids that are still on the device.
     carried: tuple[Tensor, Tensor] | None = None
-    # The largest among workers that share experts: all must pad alike, and replay the same graph.
+    # The maximum over expert-parallel workers, which must all pad alike and replay the same graph.
     agreed: Extent | None = None
 
     @classmethod
@@ -49,55 +49,56 @@ class Batch:
     ) -> Self:
         """Takes each sequence's new tokens, the position of the first, and its block table."""
         batch = cls(array("i"), array("i"), array("i", [0]), array("i"), array("i"), features)
-        for tokens, start, table in sequences:
+        for tokens, start, block_table in sequences:
             batch.tokens.extend(tokens)
             batch.positions.extend(range(start, start + len(tokens)))
             batch.starts.append(len(batch.tokens))
-            batch.table_starts.append(len(batch.tables))
-            batch.tables.extend(table)
+            batch.block_table_starts.append(len(batch.block_tables))
+            batch.block_tables.extend(block_table)
         return batch
 
     @property
     def arrays(self) -> "tuple[array[int], ...]":
-        return self.tokens, self.positions, self.starts, self.tables, self.table_starts
+        return self.tokens, self.positions, self.starts, self.block_tables, self.block_table_starts
 
     @property
-    def rows(self) -> int:
+    def num_tokens(self) -> int:
         return len(self.tokens)
 
     @property
     def extent(self) -> Extent:
-        """The same on all of a worker's shards, though only the first has `features`."""
+        """The same on all of a worker's ranks, although only the first rank has `features`."""
         if self.agreed:
             return self.agreed
         longest = max(map(sub, self.starts[1:], self.starts), default=0)
-        return Extent(self.rows, longest, len(self.tables), min(self.tokens, default=0) < 0)
+        has_images = min(self.tokens, default=0) < 0
+        return Extent(self.num_tokens, longest, len(self.block_tables), has_images)
 
 
 Forward: TypeAlias = Callable[[Batch], Tensor]
 
 
 class Int4(NamedTuple):
-    """An [outputs, inputs] matrix as compressed-tensors stores it."""
+    """An [outputs, inputs] INT4 matrix, as compressed-tensors stores it."""
 
     words: Tensor  # int32: eight columns each, lowest nibble first, offset by 8
     scales: Tensor  # one for each 32 columns
 
 
 class Int8(NamedTuple):
-    """An [outputs, inputs] matrix that was rounded as it loaded. Only CPUs take it."""
+    """An [outputs, inputs] matrix that was quantized at load time. Only the CPU kernels take it."""
 
     values: Tensor
-    scales: Tensor  # float32, one for each 64 columns, and one for any that are left
+    scales: Tensor  # float32, one for each group of 64 columns; the last group may be shorter
 
     @classmethod
     def of(cls, weight: Tensor) -> Self:
-        """Some rows at a time, since rounding makes several copies in float32."""
-        parts = [cls._rounded(rows) for rows in weight.split(1024)]
+        """Quantizes 1,024 rows at a time, to bound the temporary float32 copies."""
+        parts = [cls._quantize(rows) for rows in weight.split(1024)]
         return cls(*map(torch.cat, zip(*parts, strict=True)))
 
     @classmethod
-    def _rounded(cls, weight: Tensor) -> Self:
+    def _quantize(cls, weight: Tensor) -> Self:
         inputs = weight.shape[1]
         padded = pad(weight.float(), (0, -inputs % INT8_GROUP))
         groups = padded.unflatten(1, (padded.shape[1] // INT8_GROUP, INT8_GROUP))
@@ -105,7 +106,7 @@ class Int8(NamedTuple):
         values = (groups / scales[:, :, None]).round_().to(torch.int8)
         return cls(values.flatten(1)[:, :inputs], scales)
 
-    def widened(self) -> Tensor:
+    def dequantized(self) -> Tensor:
         scales = self.scales.repeat_interleave(INT8_GROUP, dim=1)
         return self.values * scales[:, : self.values.shape[1]]
 
@@ -114,21 +115,21 @@ Weight: TypeAlias = Tensor | Int4 | Int8
 
 
 class Matrix(NamedTuple):
-    """Weights in the form that the back end which packed them multiplies fastest."""
+    """A weight matrix, packed into the layout that its back end multiplies fastest."""
 
     data: Tensor
     bias: Tensor | None
     inputs: int
     outputs: int
-    dtype: torch.dtype  # for INT4, that of `scales`
+    dtype: torch.dtype  # for INT4, the type of `scales`
     scales: Tensor | None = None
-    stacked: int = 1  # matrices of this shape, end to end: one for each head or expert
-    first: int = 0  # which token or expert it begins with, where ranks divide them
-    among: int = 0  # how many experts there are on all ranks
+    stacked: int = 1  # how many matrices of this shape are concatenated: one per head or expert
+    first: int = 0  # the id of this rank's first token (in an embedding) or expert
+    total_experts: int = 0  # the number of experts on all ranks together
 
     @classmethod
     def of(cls, weight: Weight, bias: Tensor | None = None) -> Self:
-        """The weights as they are, for a back end to rearrange."""
+        """Wraps the weights unchanged, for a back end to rearrange."""
         if isinstance(weight, Int4):
             outputs, words = weight.words.shape
             return cls(weight.words, bias, 8 * words, outputs, weight.scales.dtype, weight.scales)
@@ -137,21 +138,28 @@ class Matrix(NamedTuple):
         return cls(weight, bias, weight.shape[1], weight.shape[0], weight.dtype)
 
 
-def stack(matrices: Sequence[Matrix], first: int = 0, among: int = 0) -> Matrix:
-    """Joins packed matrices that have one shape and no bias."""
+def stack(matrices: Sequence[Matrix], first: int = 0, total_experts: int = 0) -> Matrix:
+    """Concatenates packed matrices that have the same shape and no bias."""
     scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
     return matrices[0]._replace(
         data=torch.cat([matrix.data for matrix in matrices]),
         scales=torch.cat(scales) if scales else None,
         stacked=len(matrices),
         first=first,
-        among=among,
+        total_experts=total_experts,
     )
 
 
+class Experts(NamedTuple):
+    """This rank's routed experts, each projection as one stack."""
+
+    gate_up: Matrix
+    down: Matrix
+
+
 class MoEGate(NamedTuple):
-    rule: MoEConfig
-    gate: Matrix
+    config: MoEConfig
+    matrix: Matrix
     bias: Tensor | None  # float32; sigmoid scoring has one, and softmax has none
 
 
@@ -166,104 +174,105 @@ class Rope(NamedTuple):
 
 
 class Heads(NamedTuple):
-    queries: int
-    keys: int
-    width: int
+    """The attention heads of one layer on this rank."""
+
+    queries: int  # query heads
+    keys: int  # KV heads
+    width: int  # head_dim
     scale: float
-    query_norm: Norm | None = None  # both come before rotation, and have one epsilon
+    query_norm: Norm | None = None  # both norms come before RoPE, and have the same epsilon
     key_norm: Norm | None = None
-    latent: int = 0  # if not 0, there is one key, and this much of its start is the value too
+    latent: int = 0  # nonzero for MLA, where a value is its key's first `latent` elements
 
 
-class LatentParts(NamedTuple):
-    """Each query and the one key are a latent part, then a tail that is to be rotated."""
+class MLAInputs(NamedTuple):
+    """MLA's projections. Each query and the single key is a latent part, then a tail for RoPE."""
 
-    queries: Tensor  # [rows, heads x latent]
-    query_tails: Tensor  # [rows, heads x (width - latent)]
-    keys: Tensor  # [rows, width]
+    queries: Tensor  # [tokens, heads x latent]
+    query_tails: Tensor  # [tokens, heads x (width - latent)]
+    keys: Tensor  # [tokens, width]
 
 
 class Draw(NamedTuple):
-    """How to sample one row. Tokens tied with the last that a filter keeps are kept too."""
+    """How to sample one token. Tokens that tie with the last one to pass a filter also pass."""
 
     temperature: float  # 0 takes the most likely token
     top_k: int  # 0 keeps all
     top_p: float
     min_p: float
-    key: int  # 64 bits; with a token's id it fixes that token's noise
-    mask: bytes | None = None  # a bit for each token that is allowed, lowest first, in 32-bit words
+    key: int  # a 64-bit seed, hashed with each token id to give that token's noise
+    mask: bytes | None = None  # one bit per allowed token, lowest bit first, in 32-bit words
 
 
 class Kernels(Protocol):
+    """Activations are [tokens, width]. A `residual` argument may be overwritten by the result."""
+
     name: str
     kv_format: str
     device: torch.device
     dtype: torch.dtype  # of activations
-    is_deferred: bool  # calls only queue their work, and `compile` can take collectives too
+    is_deferred: bool  # calls only queue work on the device, and `compile` can capture collectives
 
     def twin(self) -> "Kernels":
-        """The same kernels, for another thread to call meanwhile."""
+        """Returns a second instance, which another thread may call concurrently."""
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        """Takes an [outputs, inputs] matrix, for `linear` and `embed`."""
+        """Packs an [outputs, inputs] matrix for `linear`, `embed` or `Experts.down`."""
 
     def pack_gated(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        """Takes the gate's rows followed by the rows that they gate, for `gated_linear`."""
+        """Packs gate_proj's rows followed by up_proj's, for `gated_linear` or `fused_moe`."""
 
-    def embed(self, table: Matrix, batch: Batch, scale: float = 1) -> Tensor:
-        """Zeros for a token that the table lacks, or for an image's rows without `features`."""
+    def embed(self, matrix: Matrix, batch: Batch, scale: float = 1) -> Tensor:
+        """Returns [tokens, hidden], with zeros for tokens and images that another rank embeds."""
 
     def rotations(self, rope: Rope, batch: Batch) -> Tensor:
-        """Each row's cosines, then its sines."""
+        """Returns [tokens, rotary_dim]: the cosines for each token's position, then the sines."""
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
     def linear(
         self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1
     ) -> Tensor:
-        """residual + scale * matrix(x), perhaps in the residual's place.
+        """Returns residual + scale * (x @ matrix.T + bias).
 
-        In a stack, each matrix takes its own stretch of a row.
+        Stacked matrices form a batched matmul: [tokens, n x inputs] -> [tokens, n x outputs].
         """
 
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """silu(gate(x)) * up(x)."""
+        """Returns silu(gate(x)) * up(x), the first half of a SwiGLU MLP."""
 
-    def route(self, x: Tensor, router: MoEGate) -> Tensor:
-        """For each row, its chosen experts in rising order and then their weights, as floats.
+    def select_experts(self, x: Tensor, gate: MoEGate) -> Tensor:
+        """Returns `routes`, float32 [tokens, 2 x top_k]: ascending expert ids, then weights.
 
-        A row of zeros, which no expert would change, may choose -1 for each.
+        An all-zero (padding) token may get -1 for every id, since its output is zero anyway.
         """
 
-    def mix_experts(
-        self,
-        x: Tensor,
-        routes: Tensor,
-        gate_up: Matrix,
-        down: Matrix,
-        residual: Tensor | None = None,
-        scale: float = 1,
+    def fused_moe(
+        self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None, scale: float
     ) -> Tensor:
-        """residual + scale * the weighted sum of those chosen experts that the stacks hold."""
+        """Returns residual + scale * the weighted sum of the routed experts on this rank."""
 
     def store_kv(
-        self, qkv: Tensor, rotations: Tensor, heads: Heads, kv: LayerKV, batch: Batch
+        self, qkv: Tensor, cos_sin: Tensor, heads: Heads, kv: LayerKV, batch: Batch
     ) -> Tensor:
-        """Rotates queries and keys, writes keys and values to the pool, and returns queries."""
+        """Applies QK norm and RoPE, and writes this step's keys and values to the pool.
 
-    def store_latent(
-        self, parts: LatentParts, rotations: Tensor, heads: Heads, kv: LayerKV, batch: Batch
+        `qkv` is [tokens, (heads + 2 x KV heads) x width]. Returns queries, [tokens, heads x width].
+        """
+
+    def store_mla(
+        self, parts: MLAInputs, cos_sin: Tensor, heads: Heads, kv: LayerKV, batch: Batch
     ) -> Tensor:
-        """Rotates the tails, norms and stores the key, and returns whole queries."""
+        """Like `store_kv`, for MLA: applies RoPE to the tails, and RMSNorm to the key's latent."""
 
     def attend(self, queries: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> Tensor:
-        """Causal attention over what the pool holds, this step's tokens included."""
+        """Causal attention over the pool's KV. Returns [tokens, heads x (latent or width)]."""
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-        """Gives int32 tokens. May overwrite `logits`, which are float32."""
+    def sample(self, logits: Tensor, params: Sequence[Draw]) -> Tensor:
+        """Returns int32 token ids. `logits` is float32 [tokens, vocab], and may be overwritten."""
 
-    def compile(self, forward: Forward, max_rows: int) -> Forward:
-        """A faster `forward`, whose result lasts until its next call.
+    def compile(self, forward: Forward, max_tokens: int) -> Forward:
+        """Returns a faster `forward`, whose output is valid until its next call.
 
-        `forward` must compute only through these kernels, and the same ones for every batch.
+        `forward` must compute only through these kernels, and call the same ones for every batch.
         """

@@ -1,4 +1,4 @@
-"""The kernels in plain torch. They define what the others must compute, and are not for serving."""
+"""The kernels in plain torch. They define the other back ends' results, and are not for serving."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,12 +11,13 @@ from baton.specs import BLOCK_TOKENS
 from engine.kernels.interface import (
     Batch,
     Draw,
+    Experts,
     Forward,
     Heads,
     Int8,
-    LatentParts,
     LayerKV,
     Matrix,
+    MLAInputs,
     MoEGate,
     Norm,
     Rope,
@@ -33,17 +34,17 @@ class ReferenceKernels:
         return self
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        return Matrix.of(weight.widened() if isinstance(weight, Int8) else weight, bias)
+        return Matrix.of(weight.dequantized() if isinstance(weight, Int8) else weight, bias)
 
     pack_gated = pack
 
-    def embed(self, table: Matrix, batch: Batch, scale: float = 1) -> Tensor:
-        out = torch.zeros(batch.rows, table.inputs)
+    def embed(self, matrix: Matrix, batch: Batch, scale: float = 1) -> Tensor:
+        out = torch.zeros(batch.num_tokens, matrix.inputs)
         for row, token in enumerate(batch.tokens):
             if token < 0 and batch.features is not None:
                 out[row] = batch.features[~token]
-            elif 0 <= token - table.first < table.outputs:
-                out[row] = table.data[token - table.first].float() * scale
+            elif 0 <= token - matrix.first < matrix.outputs:
+                out[row] = matrix.data[token - matrix.first].float() * scale
         return out
 
     def rotations(self, rope: Rope, batch: Batch) -> Tensor:
@@ -56,49 +57,43 @@ class ReferenceKernels:
     def linear(
         self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1
     ) -> Tensor:
-        pairs = zip(x.tensor_split(matrix.stacked, dim=1), _unpacked(matrix), strict=True)
-        out = torch.cat([linear(own, weight, matrix.bias) for own, weight in pairs], dim=1) * scale
+        pairs = zip(x.tensor_split(matrix.stacked, dim=1), _dequantized(matrix), strict=True)
+        out = torch.cat([linear(part, w, matrix.bias) for part, w in pairs], dim=1) * scale
         return out if residual is None else out + residual
 
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return _gate(self.linear(x, matrix))
+        return _silu_and_mul(self.linear(x, matrix))
 
-    def route(self, x: Tensor, router: MoEGate) -> Tensor:
-        rule, logits = router.rule, self.linear(x, router.gate)
-        scores = logits.softmax(1) if router.bias is None else logits.sigmoid()
-        merits = logits if router.bias is None else scores + router.bias
-        if rule.groups > 1:
-            grouped = merits.unflatten(1, (rule.groups, -1))
+    def select_experts(self, x: Tensor, gate: MoEGate) -> Tensor:
+        config, logits = gate.config, self.linear(x, gate.matrix)
+        scores = logits.softmax(1) if gate.bias is None else logits.sigmoid()
+        ranking = logits if gate.bias is None else scores + gate.bias
+        if config.groups > 1:
+            grouped = ranking.unflatten(1, (config.groups, -1))
             ranked = grouped.topk(2).values.sum(2).argsort(descending=True)
-            grouped[torch.arange(len(x))[:, None], ranked[:, rule.chosen_groups :]] = -torch.inf
-        experts = merits.topk(rule.chosen).indices.sort().values
+            grouped[torch.arange(len(x))[:, None], ranked[:, config.chosen_groups :]] = -torch.inf
+        experts = ranking.topk(config.chosen).indices.sort().values
         weights = scores.gather(1, experts)
-        if rule.normalize:
+        if config.normalize:
             weights /= weights.sum(1, keepdim=True) + 1e-20
-        return torch.cat([experts.float(), weights * rule.scale], dim=1)
+        return torch.cat([experts.float(), weights * config.scale], dim=1)
 
-    def mix_experts(
-        self,
-        x: Tensor,
-        routes: Tensor,
-        gate_up: Matrix,
-        down: Matrix,
-        residual: Tensor | None = None,
-        scale: float = 1,
+    def fused_moe(
+        self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None, scale: float
     ) -> Tensor:
-        experts, weights = routes.chunk(2, dim=1)
+        ids, weights = routes.chunk(2, dim=1)
         out = torch.zeros_like(x) if residual is None else residual.clone()
-        held = zip(_unpacked(gate_up), _unpacked(down), strict=True)
-        for expert, (first, second) in enumerate(held, gate_up.first):
-            rows, slots = torch.where(experts == expert)
-            result = linear(_gate(linear(x[rows], first)), second)
+        local = zip(*map(_dequantized, experts), strict=True)
+        for expert, (gate_up, down) in enumerate(local, experts.gate_up.first):
+            rows, slots = torch.where(ids == expert)
+            result = linear(_silu_and_mul(linear(x[rows], gate_up)), down)
             out[rows] += result * weights[rows, slots, None] * scale
         return out
 
     def store_kv(
-        self, qkv: Tensor, rotations: Tensor, heads: Heads, kv: LayerKV, batch: Batch
+        self, qkv: Tensor, cos_sin: Tensor, heads: Heads, kv: LayerKV, batch: Batch
     ) -> Tensor:
-        # Each is [rows, heads, width].
+        # Each is [tokens, heads, width].
         queries, keys, values = qkv.unflatten(1, (-1, heads.width)).split(
             [heads.queries, heads.keys, heads.keys], dim=1
         )
@@ -106,44 +101,44 @@ class ReferenceKernels:
             queries = self.rms_norm(queries, heads.query_norm)
         if heads.key_norm:
             keys = self.rms_norm(keys, heads.key_norm)
-        _store(torch.stack([_rotate(keys, rotations), values], dim=2), kv, batch)
-        return _rotate(queries, rotations).flatten(1)
+        _store(torch.stack([_apply_rope(keys, cos_sin), values], dim=2), kv, batch)
+        return _apply_rope(queries, cos_sin).flatten(1)
 
-    def store_latent(
-        self, parts: LatentParts, rotations: Tensor, heads: Heads, kv: LayerKV, batch: Batch
+    def store_mla(
+        self, parts: MLAInputs, cos_sin: Tensor, heads: Heads, kv: LayerKV, batch: Batch
     ) -> Tensor:
         assert heads.key_norm
         latent, tail = parts.keys[:, None].tensor_split([heads.latent], dim=2)
-        key = torch.cat([self.rms_norm(latent, heads.key_norm), _rotate(tail, rotations)], dim=2)
+        key = torch.cat([self.rms_norm(latent, heads.key_norm), _apply_rope(tail, cos_sin)], dim=2)
         _store(key[:, :, None], kv, batch)
         queries, tails = (x.unflatten(1, (heads.queries, -1)) for x in parts[:2])
-        return torch.cat([queries, _rotate(tails, rotations)], dim=2).flatten(1)
+        return torch.cat([queries, _apply_rope(tails, cos_sin)], dim=2).flatten(1)
 
     def attend(self, queries: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> Tensor:
         width = heads.latent or heads.width
         out = queries.new_empty(len(queries), heads.queries * width)
-        for rows, positions, table in _sequences(batch):
+        for rows, positions, block_table in _sequences(batch):
             seen = torch.arange(int(positions[-1]) + 1)
-            pages = kv[table[seen // BLOCK_TOKENS], :, :, seen % BLOCK_TOKENS, : heads.width]
+            pages = kv[block_table[seen // BLOCK_TOKENS], :, :, seen % BLOCK_TOKENS, : heads.width]
             pages = pages.float().permute(2, 1, 0, 3)  # [K|V, heads, tokens, width]
-            own = queries[rows].unflatten(1, (-1, heads.width)).transpose(0, 1)
+            query = queries[rows].unflatten(1, (-1, heads.width)).transpose(0, 1)
             visible = seen <= positions[:, None]
-            mixed = scaled_dot_product_attention(
-                own, pages[0], pages[-1, ..., :width], visible, scale=heads.scale, enable_gqa=True
+            attended = scaled_dot_product_attention(
+                query, pages[0], pages[-1, ..., :width], visible, scale=heads.scale, enable_gqa=True
             )
-            out[rows] = mixed.transpose(0, 1).flatten(1)
+            out[rows] = attended.transpose(0, 1).flatten(1)
         return out
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-        tokens = [_sample(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    def sample(self, logits: Tensor, params: Sequence[Draw]) -> Tensor:
+        tokens = [_sample(row, own) for row, own in zip(logits, params, strict=True)]
         return torch.tensor(tokens, dtype=torch.int32)
 
-    def compile(self, forward: Forward, max_rows: int) -> Forward:
+    def compile(self, forward: Forward, max_tokens: int) -> Forward:
         return forward
 
 
-def _unpacked(matrix: Matrix) -> tuple[Tensor, ...]:
-    """Each matrix of a stack, in float32."""
+def _dequantized(matrix: Matrix) -> tuple[Tensor, ...]:
+    """Returns each matrix of a stack, dequantized to float32."""
     weights = matrix.data
     if matrix.scales is not None:
         levels = (weights[:, :, None] >> torch.arange(0, 32, 4) & 15).flatten(1) - 8
@@ -151,55 +146,57 @@ def _unpacked(matrix: Matrix) -> tuple[Tensor, ...]:
     return weights.float().tensor_split(matrix.stacked)
 
 
-def _gate(gate_up: Tensor) -> Tensor:
+def _silu_and_mul(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.tensor_split(2, dim=1)
     return silu(gate) * up
 
 
 def _store(tokens: Tensor, kv: LayerKV, batch: Batch) -> None:
-    """Takes [rows, KV head, K|V, width]."""
+    """Writes [tokens, KV head, K|V, width] to the pool."""
     tokens = tokens.clamp(torch.finfo(kv.dtype).min, torch.finfo(kv.dtype).max)
-    for rows, positions, table in _sequences(batch):
-        blocks, slots = table[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
+    for rows, positions, block_table in _sequences(batch):
+        blocks, slots = block_table[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
         kv[blocks, :, :, slots, : tokens.shape[3]] = tokens[rows].to(kv.dtype)
 
 
 def _sequences(batch: Batch) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each sequence's rows, their positions, and its block table."""
-    for index, table_start in enumerate(batch.table_starts):
+    """Yields each sequence's slice of the batch, its positions, and its block table."""
+    for index, table_start in enumerate(batch.block_table_starts):
         rows = slice(batch.starts[index], batch.starts[index + 1])
-        yield rows, torch.tensor(batch.positions[rows]), torch.tensor(batch.tables[table_start:])
+        block_table = torch.tensor(batch.block_tables[table_start:])
+        yield rows, torch.tensor(batch.positions[rows]), block_table
 
 
-def _rotate(x: Tensor, rotations: Tensor) -> Tensor:
-    cos, sin = rotations[:, None].chunk(2, dim=-1)
+def _apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
+    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
     first, second = x.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
-def _sample(logits: Tensor, draw: Draw) -> int:
-    if draw.mask is not None:
+def _sample(logits: Tensor, params: Draw) -> int:
+    if params.mask is not None:
         ids = torch.arange(len(logits))
-        allowed = torch.tensor(list(draw.mask))[ids // 8] >> ids % 8 & 1
+        allowed = torch.tensor(list(params.mask))[ids // 8] >> ids % 8 & 1
         logits = logits.masked_fill(allowed == 0, -torch.inf)
-    if draw.temperature == 0:
+    if params.temperature == 0:
         return int(logits.argmax())
-    weights = ((logits.double() - logits.max()) / draw.temperature).exp()
+    weights = ((logits.double() - logits.max()) / params.temperature).exp()
     ranked = weights.sort(descending=True).values
-    if draw.top_k:
-        ranked = ranked[ranked >= ranked[: draw.top_k][-1]]
+    if params.top_k:
+        ranked = ranked[ranked >= ranked[: params.top_k][-1]]
     mass = ranked.cumsum(0)
-    floor = max(float(ranked[mass >= draw.top_p * mass[-1]][0]), draw.min_p)
-    return int((weights * (weights >= floor) / _race_times(draw.key, len(logits))).argmax())
+    cutoff = max(float(ranked[mass >= params.top_p * mass[-1]][0]), params.min_p)
+    noise = _exponential_noise(params.key, len(logits))
+    return int((weights * (weights >= cutoff) / noise).argmax())
 
 
-def _race_times(key: int, count: int) -> Tensor:
-    """An exponentially distributed time for each token id."""
-    hashes = _scramble(_scramble(torch.arange(count) ^ key & 0xFFFFFFFF) + (key >> 32))
+def _exponential_noise(key: int, count: int) -> Tensor:
+    """Returns an Exp(1) sample for each token id. Dividing by these is the Gumbel-max trick."""
+    hashes = _hash32(_hash32(torch.arange(count) ^ key & 0xFFFFFFFF) + (key >> 32))
     return -torch.log1p(-((hashes >> 9).double() + 0.5) / 2**23)
 
 
-def _scramble(x: Tensor) -> Tensor:
+def _hash32(x: Tensor) -> Tensor:
     x = x & 0xFFFFFFFF
     x = (x ^ x >> 16) * 0x85EBCA6B & 0xFFFFFFFF
     x = (x ^ x >> 13) * 0xC2B2AE35 & 0xFFFFFFFF

@@ -1,4 +1,4 @@
-"""What every part of a model is built from."""
+"""Loads a rank's shard of each weight matrix, and packs it for the kernels."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -14,47 +14,48 @@ from engine.models.loader.weights import Region, Weights
 
 @dataclass(frozen=True)
 class LayerBuilder:
-    shape: Architecture
+    arch: Architecture
     weights: Weights
     kernels: Kernels
     groups: ParallelGroups
     int8: bool = False
 
-    def under(self, name: str) -> Self:
-        return replace(self, weights=self.weights.under(name))
+    def scope(self, name: str) -> Self:
+        return replace(self, weights=self.weights.scope(name))
 
     def norm(self, name: str, width: int, epsilon: float | None = None) -> Norm:
-        epsilon = self.shape.norm_epsilon if epsilon is None else epsilon
+        epsilon = self.arch.norm_epsilon if epsilon is None else epsilon
         return Norm(self.weights.get(f"{name}.weight", width), epsilon)
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        """Expert routers and vision towers, which are small and sensitive, go round this."""
-        return self.kernels.pack(self._rounded(weight), bias)
+        """MoE gates and vision towers are never quantized, so they call `kernels.pack` directly."""
+        return self.kernels.pack(self._quantized(weight), bias)
 
     def pack_gated(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        return self.kernels.pack_gated(self._rounded(weight), bias)
+        return self.kernels.pack_gated(self._quantized(weight), bias)
 
-    def rows(
+    def column_parallel(
         self, parts: dict[str, tuple[int, range]], inputs: int, bias: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """Joins some rows of several matrices. `parts` gives each one's height and those rows."""
+        """Loads and fuses column-parallel matrices. `parts` maps names to (outputs, local rows)."""
 
-        def joined(kind: str, *rest: int) -> Tensor:
-            return torch.cat(
-                [
-                    self.weights.get(f"{name}.{kind}", outputs, *rest, region=Region(own))
-                    for name, (outputs, own) in parts.items()
-                ]
-            )
+        def fused(kind: str, *rest: int) -> Tensor:
+            shards = [
+                self.weights.get(f"{name}.{kind}", outputs, *rest, region=Region(local))
+                for name, (outputs, local) in parts.items()
+            ]
+            return torch.cat(shards)
 
-        return joined("weight", inputs), joined("bias") if bias else None
+        return fused("weight", inputs), fused("bias") if bias else None
 
-    def output(self, name: str, inputs: int, own: range, team: ProcessGroup, bias: bool) -> Matrix:
-        """Some columns of a matrix whose results `team` will sum. Only one member has the bias."""
-        hidden = self.shape.hidden_size
-        weight = self.weights.get(f"{name}.weight", hidden, inputs, region=Region(columns=own))
-        offsets = self.weights.get(f"{name}.bias", hidden) if bias and team.leads else None
-        return self.pack(weight, offsets)
+    def row_parallel(
+        self, name: str, inputs: int, local: range, group: ProcessGroup, bias: bool
+    ) -> Matrix:
+        """Loads a row-parallel matrix. `group` all-reduces its output, so one rank has the bias."""
+        hidden = self.arch.hidden_size
+        weight = self.weights.matrix(name, hidden, inputs, Region(columns=local))
+        own_bias = self.weights.get(f"{name}.bias", hidden) if bias and group.leads else None
+        return self.pack(weight, own_bias)
 
-    def _rounded(self, weight: Weight) -> Weight:
+    def _quantized(self, weight: Weight) -> Weight:
         return Int8.of(weight) if self.int8 and isinstance(weight, Tensor) else weight

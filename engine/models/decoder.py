@@ -1,4 +1,4 @@
-"""The decoder of every family: embeddings, layers of attention and MLP, and the head."""
+"""The decoder that all model families share: embedding, attention and MLP layers, and LM head."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from engine.kernels.interface import Batch, LayerKV, Matrix
 from engine.models.builder import LayerBuilder
-from engine.models.layers.attention import GroupedAttention, MLAAttention
+from engine.models.layers.attention import GQAAttention, MLAAttention
 from engine.models.layers.mlp import Mlp, MoE
 from engine.models.layers.rope import make_rope
 from engine.models.loader.weights import Region
@@ -14,62 +14,57 @@ from engine.models.loader.weights import Region
 
 class Layer:
     def __init__(self, builder: LayerBuilder, index: int) -> None:
-        shape, inner = builder.shape, builder.under("self_attn")
-        self.ops, self.shards = builder.kernels, builder.groups.shards
-        self.attention_norm = builder.norm("input_layernorm", shape.hidden_size)
-        self.attention = (
-            MLAAttention(inner, shape.latent) if shape.latent else GroupedAttention(inner)
-        )
-        self.mlp_norm = builder.norm("post_attention_layernorm", shape.hidden_size)
+        arch, inner = builder.arch, builder.scope("self_attn")
+        self.kernels, self.shards = builder.kernels, builder.groups.shards
+        self.attention_norm = builder.norm("input_layernorm", arch.hidden_size)
+        self.attention = MLAAttention(inner, arch.latent) if arch.latent else GQAAttention(inner)
+        self.mlp_norm = builder.norm("post_attention_layernorm", arch.hidden_size)
         self.mlp = (
-            MoE(builder, shape.experts)
-            if shape.experts and index in shape.experts.layers
-            else Mlp(builder.under("mlp"), shape.mlp_size)
+            MoE(builder, arch.experts)
+            if arch.experts and index in arch.experts.layers
+            else Mlp(builder.scope("mlp"), arch.mlp_size)
         )
 
-    def forward(self, hidden: Tensor, rotations: Tensor, batch: Batch, kv: LayerKV) -> Tensor:
-        x = self.ops.rms_norm(hidden, self.attention_norm)
-        hidden = self.attention.forward(x, hidden, rotations, batch, kv)
-        x = self.ops.rms_norm(hidden, self.mlp_norm)
-        return self.shards.all_reduce(self.mlp.forward(x, self.shards.once(hidden)))
+    def forward(self, hidden: Tensor, cos_sin: Tensor, batch: Batch, kv: LayerKV) -> Tensor:
+        x = self.kernels.rms_norm(hidden, self.attention_norm)
+        hidden = self.attention.forward(x, hidden, cos_sin, batch, kv)
+        x = self.kernels.rms_norm(hidden, self.mlp_norm)
+        return self.shards.all_reduce(self.mlp.forward(x, self.shards.on_leader(hidden)))
 
 
 class Decoder:
     def __init__(self, builder: LayerBuilder, on_progress: Callable[[float], None]) -> None:
-        shape, body = builder.shape, builder.under(builder.shape.prefix)
-        self.shape, self.ops, self.shards = shape, builder.kernels, builder.groups.shards
-        rope = make_rope(shape.rope, shape.head_dim)
+        arch, body = builder.arch, builder.scope(builder.arch.prefix)
+        self.arch, self.kernels, self.shards = arch, builder.kernels, builder.groups.shards
+        rope = make_rope(arch.rope, arch.head_dim)
         self.rope = rope._replace(frequencies=rope.frequencies.to(builder.kernels.device))
-        self.embeddings = _vocabulary(body, "embed_tokens")
-        self.head = (
-            self.embeddings if shape.tied_embeddings else _vocabulary(builder, shape.head_name)
-        )
-        self.norm = body.norm("norm", shape.hidden_size)
+        self.embeddings = _vocab_parallel(body, "embed_tokens")
+        tied = arch.tied_embeddings
+        self.lm_head = self.embeddings if tied else _vocab_parallel(builder, arch.head_name)
+        self.norm = body.norm("norm", arch.hidden_size)
         self.layers: list[Layer] = []
-        for index in range(shape.layers):
-            self.layers.append(Layer(body.under(f"layers.{index}"), index))
-            on_progress(len(self.layers) / shape.layers)
+        for index in range(arch.layers):
+            self.layers.append(Layer(body.scope(f"layers.{index}"), index))
+            on_progress(len(self.layers) / arch.layers)
 
     def forward(self, batch: Batch, pool: Tensor) -> Tensor:
-        """Takes the pool as [block, KV head, layer, K|V, token, width]; gives [rows, hidden]."""
-        hidden = self.shards.all_reduce(
-            self.ops.embed(self.embeddings, batch, self.shape.embedding_scale)
-        )
-        rotations = self.ops.rotations(self.rope, batch)
+        """Returns [tokens, hidden]. `pool` is [block, KV head, layer, K|V, token, head_dim]."""
+        embedded = self.kernels.embed(self.embeddings, batch, self.arch.embedding_scale)
+        hidden = self.shards.all_reduce(embedded)
+        cos_sin = self.kernels.rotations(self.rope, batch)
         for index, layer in enumerate(self.layers):
-            hidden = layer.forward(hidden, rotations, batch, pool[:, :, index])
+            hidden = layer.forward(hidden, cos_sin, batch, pool[:, :, index])
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        x = self.ops.rms_norm(hidden, self.norm)
-        own = self.ops.linear(x, self.head, scale=self.shape.logit_scale)
-        return self.shards.all_gather_columns(own, self.shape.vocab_size).float()
+        """[tokens, hidden] -> float32 [tokens, vocab]. Each rank computes a slice of the vocab."""
+        x = self.kernels.rms_norm(hidden, self.norm)
+        local = self.kernels.linear(x, self.lm_head, scale=self.arch.logit_scale)
+        return self.shards.all_gather_columns(local, self.arch.vocab_size).float()
 
 
-def _vocabulary(builder: LayerBuilder, name: str) -> Matrix:
-    shape = builder.shape
-    own = builder.groups.layout.columns(builder.groups.rank, shape.vocab_size)
-    rows = builder.weights.get(
-        f"{name}.weight", shape.vocab_size, shape.hidden_size, region=Region(own)
-    )
-    return builder.pack(rows)._replace(first=own.start)
+def _vocab_parallel(builder: LayerBuilder, name: str) -> Matrix:
+    arch = builder.arch
+    local = builder.groups.layout.columns(builder.groups.rank, arch.vocab_size)
+    rows = builder.weights.matrix(name, arch.vocab_size, arch.hidden_size, Region(local))
+    return builder.pack(rows)._replace(first=local.start)

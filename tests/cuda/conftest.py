@@ -5,7 +5,7 @@ import torch
 
 @pytest.fixture(scope="session")
 def interpreted():
-    """Makes kernels for a dtype. With no GPU to record it, a graph does its work again."""
+    """Returns a factory of interpreted kernels. With no GPU, replaying a graph reruns its work."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")  # read as each kernel is defined
         from triton.runtime import interpreter

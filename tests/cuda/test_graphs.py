@@ -1,4 +1,4 @@
-"""Which graph a batch gets, and what that graph finds in its buffers."""
+"""Which CUDA graph a batch replays, and what the graph's static buffers then hold."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ pytestmark = pytest.mark.cuda
 
 
 class Model:
-    """Each row's result is its token, its position and its block, as a kernel would read them."""
+    """Returns each token's id, position and block, as a kernel would read them."""
 
     def __init__(self):
         from engine.kernels.cuda.graphs import Graphs
@@ -38,25 +38,25 @@ def model(interpreted):
     return Model()
 
 
-def streams(count, **fields):
+def decodes(count, **fields):
     batch = Batch.of(([100 + i], 16 + i, [1, 2 + i, 90 + i]) for i in range(count))
     return Batch(*batch.arrays, **fields)
 
 
 def test_a_batch_takes_the_smallest_graph_that_holds_it(model):
     for count in (1, 2, 3, 4, 5, 9, 17, 24):
-        rows = model.run(streams(count)).tolist()
+        rows = model.run(decodes(count)).tolist()
         assert rows == [[100 + i, 16 + i, 2 + i if i < 16 else 90 + i] for i in range(count)]
     model.run(Batch.of([([7] * 5, 0, [1])]))
-    model.run(streams(0, agreed=Extent(3, 1, 0, False)))
-    model.run(streams(1, agreed=Extent(9, 8, 0, False)))  # a peer has a prompt
+    model.run(decodes(0, agreed=Extent(3, 1, 0, False)))
+    model.run(decodes(1, agreed=Extent(9, 8, 0, False)))  # a peer has a prefill
     sizes = [(rows, False) for rows in (1, 2, 4, 4, 8, 16, 24, 24)]
     assert model.replayed == [*sizes, (8, True), (4, False), (16, True)]
 
 
 def test_padding_writes_to_block_0_and_keeps_nothing_of_a_larger_batch(model):
-    model.run(streams(8))
-    model.run(streams(5))
+    model.run(decodes(8))
+    model.run(decodes(5))
     staged = model.last
     assert staged.blocks[5:].tolist() == [0, 0, 0]
     assert sorted(row for row, count, *_ in staged.work.items[0].tolist() if count) == [*range(5)]
@@ -67,10 +67,10 @@ def test_images_and_large_batches_run_without_a_graph_and_are_padded_as_their_pe
     assert len(model.run(Batch.of([([5, ~0, ~1], 0, [1])]))) == 3
     assert model.last.rows == 4
     for extent in (Extent(4, 1, 6, True), Extent(4, 1, 4 << 20, False), Extent(25, 1, 6, False)):
-        assert len(model.run(streams(2, agreed=extent))) == 2
+        assert len(model.run(decodes(2, agreed=extent))) == 2
         assert (model.last.rows, model.replayed) == (extent.rows, [])
 
 
-def test_tokens_that_are_still_on_the_device_take_their_rows(model):
+def test_tokens_that_are_still_on_the_device_replace_their_placeholders(model):
     carried = torch.tensor([0, 2]), torch.tensor([7, 9], dtype=torch.int32)
-    assert model.run(streams(3, carried=carried))[:, 0].tolist() == [7, 101, 9]
+    assert model.run(decodes(3, carried=carried))[:, 0].tolist() == [7, 101, 9]

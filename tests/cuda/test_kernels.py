@@ -1,4 +1,4 @@
-"""The Triton kernels in its interpreter, whose bfloat16 products are wrong."""
+"""The Triton kernels in Triton's interpreter. Its bfloat16 matmuls are wrong, so none are run."""
 
 import pytest
 import torch
@@ -20,12 +20,12 @@ def test_kernels_match_the_reference(interpreted, name, dtype):
 
 
 def test_padding_chooses_no_expert(interpreted):
-    ops, rule = interpreted(torch.float32), MoEConfig(layers=(), count=4, chosen=2, size=1)
+    ops, config = interpreted(torch.float32), MoEConfig(layers=(), count=4, chosen=2, size=1)
     x = torch.zeros(3, 1100)
-    x[1, 0] = x[2, -1] = 1  # the gate is blind to the last
+    x[1, 0] = x[2, -1] = 1  # the gate ignores the last column
     gate = torch.zeros(4, 1100)
     gate[:, 0] = torch.arange(4)
-    routes = ops.route(x, MoEGate(rule, ops.pack(gate), None))
+    routes = ops.select_experts(x, MoEGate(config, ops.pack(gate), None))
     assert routes[:, :2].tolist() == [[-1, -1], [2, 3], [0, 1]]
 
 

@@ -1,4 +1,4 @@
-"""Restrictions reach the Triton sampler, also for a token that is drawn while steps overlap."""
+"""Restrictions reach the Triton sampler, also when steps overlap."""
 
 import pytest
 import torch

@@ -12,7 +12,7 @@ def _needs_a_gpu():
 
 @pytest.fixture
 def check_greedy(kimi_and_oracle):
-    """Takes a completion with `logprobs`, and compares each step's best one with transformers."""
+    """Compares the logprob of each greedy token in a completion with transformers'."""
 
     def check(tokens, reply):
         assert reply.status_code == 200, reply.text

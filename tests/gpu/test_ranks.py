@@ -1,4 +1,4 @@
-"""Two ranks with real NCCL, inside graphs too. They share one GPU, and so talk over sockets."""
+"""Two ranks with real NCCL, also inside CUDA graphs. They share one GPU, so NCCL uses sockets."""
 
 import pytest
 

@@ -43,7 +43,7 @@ def test_kv_crosses_from_gpu_to_gpu_and_is_then_cached(server, check_greedy):
     assert decode["failed_transfers"] == 0
 
 
-def test_streams_that_join_and_leave_a_batch_are_right(server, check_greedy):
+def test_decodes_that_join_and_leave_a_batch_are_right(server, check_greedy):
     prompts = [prompt(1 + 7 * index, index) for index in range(20)]
     with ThreadPoolExecutor(20) as threads:
         replies = list(threads.map(lambda tokens: complete(server, tokens), prompts))

@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels that a model launches, for a GPU that need not be there.
+"""Compiles the Triton kernels that a model launches, without needing the target GPU.
 
 It runs as a program, because a process that has loaded Triton's interpreter cannot compile.
 """
@@ -19,6 +19,7 @@ from engine.kernels.cuda.backend import CudaKernels
 from engine.kernels.cuda.launch import Gpu
 from engine.kernels.interface import Batch, Draw
 from engine.runner.model_runner import ModelRunner
+from tests.support.models import MetaWeights
 
 GPUS = {80: (108, 163 << 10), 90: (132, 227 << 10)}  # an A100 and an H100
 FEW_EXPERTS = KIMI_LAYERS | {"n_routed_experts": 16, "quantization_config": None}
@@ -53,38 +54,21 @@ class AbsentGpu(Gpu):
             self.compiled[binary.hash] = binary
 
 
-class Shapes:
-    """Weights that have no values."""
-
-    marks = {}
-
-    def read(self, name, shape, region, *, words):
-        dtype = torch.int32 if words else torch.bfloat16
-        return torch.empty(shape, dtype=dtype, device="meta")[region.slices]
-
-    def has(self, name):
-        return True
-
-    def expect(self, name, values):
-        pass
-
-
 def compile_for(capability, model):
-    """Gives the name and the shared memory of each."""
+    """Returns the name and the shared memory of each compiled kernel."""
     gpu = AbsentGpu(torch.device("meta"), capability, *GPUS[capability])
     config, layout = MODELS[model]
     gpu.compiled.clear()
     for fp8 in {False, gpu.has_fp8}:
         kernels, groups = CudaKernels(torch.bfloat16, gpu), ParallelGroups(layout)
-        groups.shards = groups.heads = groups.peers = ProcessGroup(
-            range(1), 0
-        )  # the other ranks are absent
-        runner = ModelRunner(spec_of(config, fp8_kv=fp8), kernels, groups=groups, source=Shapes())
+        groups.shards = groups.attention = groups.peers = ProcessGroup(range(1), 0)  # a lone rank
+        spec = spec_of(config, fp8_kv=fp8)
+        runner = ModelRunner(spec, kernels, groups=groups, source=MetaWeights())
         runner.attach_pool(0)
         for rows in (1 << power for power in range(14)):
             runner.compute(Batch.of([([0] * rows, 0, [0] * blocks_for(rows))]), [])
-        for streams in (1, 8):  # whose long contexts are split
-            runner.compute(Batch.of([([0], 9999, [0] * blocks_for(10_000))] * streams), [])
+        for decodes in (1, 8):  # long contexts, which use split-KV
+            runner.compute(Batch.of([([0], 9999, [0] * blocks_for(10_000))] * decodes), [])
     kernels.sample(torch.empty(1, config["vocab_size"], device="meta"), [Draw(1, 0, 1, 0, 0)])
     return [(binary.name, binary.metadata.shared) for binary in gpu.compiled.values()]
 

@@ -67,8 +67,8 @@ TEMPLATE = (
 
 
 def write_tiny_kimi(folder, **text):
-    """Returns the oracle, whose experts hold exactly the values that the INT4 ones stand for."""
-    oracle = _draw_oracle(TEXT | text)
+    """Returns the oracle, whose experts hold exactly the dequantized values of the INT4 ones."""
+    oracle = _random_oracle(TEXT | text)
     oracle.save_pretrained(folder)
     tensors = {}
     for name, tensor in load_file(folder / "model.safetensors").items():
@@ -111,7 +111,7 @@ def _patches(image):
 
 
 @torch.no_grad()
-def _draw_oracle(text):
+def _random_oracle(text):
     from transformers import Kimi_K25Config, Kimi_K25ForConditionalGeneration
 
     rope = YARN | {"rope_type": "yarn", "rope_theta": 50_000.0}
@@ -123,12 +123,12 @@ def _draw_oracle(text):
         tie_word_embeddings=False,
     )
     oracle = Kimi_K25ForConditionalGeneration(config).float().eval()
-    # The usual initialisation hides a missing YaRN, swapped axes and an ignored router bias.
-    draw = torch.Generator().manual_seed(0)
+    # The usual initialisation hides a missing YaRN, swapped axes and an ignored MoE gate bias.
+    generator = torch.Generator().manual_seed(0)
     for name, tensor in oracle.state_dict().items():
-        noise = torch.randn(tensor.shape, generator=draw)
+        noise = torch.randn(tensor.shape, generator=generator)
         if ".experts." in name:
-            noise = _draw_int4(tensor.shape, draw)
+            noise = _random_int4(tensor.shape, generator)
         elif tensor.ndim > 1:
             noise *= (tensor[0].numel() if tensor.ndim == 4 else tensor.shape[-1]) ** -0.5
         else:
@@ -137,11 +137,11 @@ def _draw_oracle(text):
     return oracle
 
 
-def _draw_int4(shape, draw):
+def _random_int4(shape, generator):
     """Each group begins with the level 1, so `_packed` can read its scale off."""
-    levels = torch.randint(-8, 8, (*shape[:-1], shape[-1] // 32, 32), generator=draw)
+    levels = torch.randint(-8, 8, (*shape[:-1], shape[-1] // 32, 32), generator=generator)
     levels[..., 0] = 1
-    scales = (torch.rand(levels.shape[:-1], generator=draw) + 0.5) / 4.6 / shape[-1] ** 0.5
+    scales = (torch.rand(levels.shape[:-1], generator=generator) + 0.5) / 4.6 / shape[-1] ** 0.5
     return (levels * scales.bfloat16().float()[..., None]).flatten(-2)
 
 

@@ -1,6 +1,7 @@
 """Tiny models in the real checkpoint format, with one token for each byte."""
 
 import json
+import math
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -68,12 +69,33 @@ def write_tiny_model(folder, family="llama", seed=0, shard="1GB", **changes):
     }
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | changes))
     # The usual initialisation has zero biases, unit norms and flat attention, which hide mistakes.
-    draw = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)
     biases = [pair for pair in model.named_buffers() if pair[0].endswith("correction_bias")]
     for name, parameter in [*model.named_parameters(), *biases]:
-        noise = torch.randn(parameter.shape, generator=draw)
+        noise = torch.randn(parameter.shape, generator=generator)
         scale = 1.5 * parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.3
         parameter.data = noise * scale + ("norm" in name)
     model.save_pretrained(folder, max_shard_size=shard)
     write_tokenizer(folder)
     return folder
+
+
+class MetaWeights:
+    """A fake checkpoint that records what a model reads, and returns tensors with no memory."""
+
+    def __init__(self):
+        self.weight_checksums, self.sizes, self.shapes, self.bytes_read = {}, {}, {}, 0
+
+    def read(self, name, shape, region, *, words):
+        dtype = torch.int32 if words else torch.float32 if "correction" in name else torch.bfloat16
+        self.shapes[name], self.sizes[name] = list(shape), math.prod(shape) * dtype.itemsize
+        cut = [len(range(size)[part]) for size, part in zip(shape, region.slices, strict=False)]
+        tensor = torch.empty([*cut, *shape[len(cut) :]], dtype=dtype, device="meta")
+        self.bytes_read += tensor.nbytes
+        return tensor
+
+    def has(self, name):
+        return True
+
+    def expect(self, name, values):
+        self.shapes[name], self.sizes[name] = [len(values)], 4 * len(values)

@@ -1,4 +1,4 @@
-"""The kernel interface on the C library. Activations are float32 whatever the weights are."""
+"""The kernel interface on the C library. Activations are float32, whatever the weights' type."""
 
 import ctypes
 from collections.abc import Sequence
@@ -7,28 +7,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from engine.kernels.cpu import packing
-from engine.kernels.cpu.library import (
-    CBatch,
-    CCache,
-    CDraw,
-    CMatrix,
-    COp,
-    CRouting,
-    Kind,
-    Library,
-    runnable_variants,
-)
+from engine.kernels.cpu import library, packing
+from engine.kernels.cpu.library import CBatch, CCache, CMatrix, COp, CRouting, CSampleParams, Kind
 from engine.kernels.cpu.recording import Recording
 from engine.kernels.interface import (
     Batch,
     Draw,
+    Experts,
     Forward,
     Heads,
     Int8,
-    LatentParts,
     LayerKV,
     Matrix,
+    MLAInputs,
     MoEGate,
     Norm,
     Rope,
@@ -43,10 +34,10 @@ class CpuKernels:
     device, dtype, is_deferred = torch.device("cpu"), torch.float32, False
 
     def __init__(self, threads: int, variant: Path | None = None) -> None:
-        variant = variant or runnable_variants()[-1]
+        variant = variant or library.runnable_variants()[-1]
         self._threads, self._variant = threads, variant
         self.name = f"cpu/{variant.stem}"
-        self._library = Library(variant, threads)
+        self._library = library.Library(variant, threads)
         self._recording: Recording | None = None
 
     def twin(self) -> "CpuKernels":
@@ -70,12 +61,12 @@ class CpuKernels:
         bias = None if bias is None else packing.interleave(bias)
         return self.pack(weight, bias)._replace(outputs=outputs)
 
-    def embed(self, table: Matrix, batch: Batch, scale: float = 1) -> Tensor:
-        op = COp(Kind.EMBED, scale=scale, matrix=_matrix(table))
-        return self._apply(op, table.inputs, batch=batch)
+    def embed(self, matrix: Matrix, batch: Batch, scale: float = 1) -> Tensor:
+        op = COp(Kind.EMBED, scale=scale, matrix=_c_matrix(matrix))
+        return self._apply(op, matrix.inputs, batch=batch)
 
     def rotations(self, rope: Rope, batch: Batch) -> Tensor:
-        op = COp(Kind.ROTATIONS, weight=rope.frequencies.data_ptr(), scale=rope.scale)
+        op = COp(Kind.ROPE_COS_SIN, weight=rope.frequencies.data_ptr(), scale=rope.scale)
         return self._apply(op, 2 * len(rope.frequencies), batch=batch)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -85,103 +76,99 @@ class CpuKernels:
     def linear(
         self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1
     ) -> Tensor:
-        op = COp(Kind.LINEAR, scale=scale, residual=_address(residual), matrix=_matrix(matrix))
+        op = COp(Kind.LINEAR, scale=scale, residual=_address(residual), matrix=_c_matrix(matrix))
         return self._apply(op, matrix.stacked * matrix.outputs, x)
 
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return self._apply(COp(Kind.LINEAR, matrix=_matrix(matrix, gated=True)), matrix.outputs, x)
+        return self._apply(
+            COp(Kind.LINEAR, matrix=_c_matrix(matrix, gated=True)), matrix.outputs, x
+        )
 
-    def route(self, x: Tensor, router: MoEGate) -> Tensor:
-        rule = router.rule
-        product = COp(Kind.LINEAR, scale=1, matrix=_matrix(router.gate, exact=True))
-        routing = CRouting(_address(router.bias), chosen=rule.chosen, normalize=rule.normalize)
-        routing.groups, routing.chosen_groups = rule.groups, rule.chosen_groups
-        op = COp(Kind.ROUTE, scale=rule.scale, routing=routing)
-        return self._apply(op, 2 * rule.chosen, self._apply(product, rule.count, x))
+    def select_experts(self, x: Tensor, gate: MoEGate) -> Tensor:
+        config = gate.config
+        matmul = COp(Kind.LINEAR, scale=1, matrix=_c_matrix(gate.matrix, exact=True))
+        routing = CRouting(_address(gate.bias), top_k=config.chosen, normalize=config.normalize)
+        routing.groups, routing.top_groups = config.groups, config.chosen_groups
+        op = COp(Kind.SELECT_EXPERTS, scale=config.scale, routing=routing)
+        return self._apply(op, 2 * config.chosen, self._apply(matmul, config.count, x))
 
-    def mix_experts(
-        self,
-        x: Tensor,
-        routes: Tensor,
-        gate_up: Matrix,
-        down: Matrix,
-        residual: Tensor | None = None,
-        scale: float = 1,
+    def fused_moe(
+        self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None, scale: float
     ) -> Tensor:
-        chosen = routes.shape[1] // 2
-        routing = CRouting(routes=_address(routes), chosen=chosen)
-        first, second = _matrix(gate_up, gated=True), _matrix(down)
-        # Each choice takes one integer, and at most one job of three.
-        jobs = self._apply(COp(Kind.GROUP_BY_EXPERT, matrix=first, routing=routing), 4 * chosen, x)
+        top_k = routes.shape[1] // 2
+        routing = CRouting(routes=_address(routes), top_k=top_k)
+        gate_up, down = _c_matrix(experts.gate_up, gated=True), _c_matrix(experts.down)
+        # Room per (token, expert) pair: one sorted index, and at most one job of three integers.
+        jobs = self._apply(COp(Kind.GROUP_BY_EXPERT, matrix=gate_up, routing=routing), 4 * top_k, x)
         routing.jobs = jobs.data_ptr()
-        for matrix in (first, second):
+        for matrix in (gate_up, down):
             op = COp(Kind.EXPERT_LINEAR, scale=scale, matrix=matrix, routing=routing)
-            x = self._apply(op, chosen * matrix.width, x)
-        op = COp(Kind.SUM_EXPERTS, residual=_address(residual), matrix=second, routing=routing)
-        return self._apply(op, down.outputs, x)
+            x = self._apply(op, top_k * matrix.width, x)
+        op = COp(Kind.SUM_EXPERTS, residual=_address(residual), matrix=down, routing=routing)
+        return self._apply(op, experts.down.outputs, x)
 
     def store_kv(
-        self, qkv: Tensor, rotations: Tensor, heads: Heads, kv: LayerKV, batch: Batch
+        self, qkv: Tensor, cos_sin: Tensor, heads: Heads, kv: LayerKV, batch: Batch
     ) -> Tensor:
-        op = _paged(Kind.STORE_KV, heads, kv)
-        op.cache.rotations = _address(rotations)
+        op = _paged_op(Kind.STORE_KV, heads, kv)
+        op.cache.cos_sin = _address(cos_sin)
         return self._apply(op, heads.queries * heads.width, qkv, batch)
 
-    def store_latent(
-        self, parts: LatentParts, rotations: Tensor, heads: Heads, kv: LayerKV, batch: Batch
+    def store_mla(
+        self, parts: MLAInputs, cos_sin: Tensor, heads: Heads, kv: LayerKV, batch: Batch
     ) -> Tensor:
-        op = _paged(Kind.STORE_LATENT, heads, kv)
-        op.cache.rotations = _address(rotations)
+        op = _paged_op(Kind.STORE_MLA, heads, kv)
+        op.cache.cos_sin = _address(cos_sin)
         op.cache.query_tails, op.cache.keys = _address(parts.query_tails), _address(parts.keys)
         return self._apply(op, heads.queries * heads.width, parts.queries, batch)
 
     def attend(self, queries: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> Tensor:
         width = heads.queries * (heads.latent or heads.width)
-        return self._apply(_paged(Kind.ATTEND, heads, kv), width, queries, batch)
+        return self._apply(_paged_op(Kind.ATTENTION, heads, kv), width, queries, batch)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-        rows = (CDraw * len(draws))(
+    def sample(self, logits: Tensor, params: Sequence[Draw]) -> Tensor:
+        array = (CSampleParams * len(params))(
             *(
-                CDraw(d.temperature, d.top_p, d.min_p, d.top_k, d.key, d.key >> 32, d.mask)
-                for d in draws
+                CSampleParams(p.temperature, p.top_p, p.min_p, p.top_k, p.key, p.key >> 32, p.mask)
+                for p in params
             )
         )
-        tokens = torch.empty(len(draws), dtype=torch.int32)
+        tokens = torch.empty(len(params), dtype=torch.int32)
         op = COp(Kind.SAMPLE, inputs=logits.shape[1], x=_address(logits))
-        op.weight, op.out = ctypes.addressof(rows), tokens.data_ptr()
-        self._library.run(op, CBatch(len(draws)))
+        op.weight, op.out = ctypes.addressof(array), tokens.data_ptr()
+        self._library.run(op, CBatch(len(params)))
         return tokens
 
-    def compile(self, forward: Forward, max_rows: int) -> Forward:
+    def compile(self, forward: Forward, max_tokens: int) -> Forward:
         self._recording = recording = Recording()
         try:
-            out = forward(Batch.of([([0] * max_rows, 0, [0])]))
+            out = forward(Batch.of([([0] * max_tokens, 0, [0])]))
         finally:
             self._recording = None
         ops = (COp * len(recording.ops))(*recording.ops)
-        owners = (forward, recording)  # of all that the operations point to
+        owners = (forward, recording)  # keeps alive all the memory that the ops point to
 
         def replay(batch: Batch, _owners: object = owners) -> Tensor:
-            if batch.rows > max_rows:
-                raise ValueError(f"a step of {batch.rows} rows is over the limit of {max_rows}")
-            self._library.run(ops, _describe(batch))
-            return out[: batch.rows]
+            if batch.num_tokens > max_tokens:
+                raise ValueError(f"{batch.num_tokens} tokens are over the limit of {max_tokens}")
+            self._library.run(ops, _c_batch(batch))
+            return out[: batch.num_tokens]
 
         return replay
 
     def _apply(
         self, op: COp, width: int, x: Tensor | None = None, batch: Batch | None = None
     ) -> Tensor:
-        """Gives `op` its input and an output, then runs or records it."""
-        rows = _describe(batch) if batch else CBatch()
+        """Sets the input of `op` and allocates its output, then runs or records it."""
+        c_batch = _c_batch(batch) if batch else CBatch()
         if x is not None:
-            op.x, (rows.rows, op.inputs) = _address(x), x.shape
-        out = (self._recording or torch).empty(rows.rows, width)
+            op.x, (c_batch.num_tokens, op.inputs) = _address(x), x.shape
+        out = (self._recording or torch).empty(c_batch.num_tokens, width)
         op.out, op.outputs = out.data_ptr(), width
         if self._recording:
             self._recording.ops.append(op)
         else:
-            self._library.run(op, rows)
+            self._library.run(op, c_batch)
         return out
 
 
@@ -193,14 +180,14 @@ def _address(activations: Tensor | None) -> int | None:
     return activations.data_ptr()
 
 
-def _matrix(matrix: Matrix, *, gated: bool = False, exact: bool = False) -> CMatrix:
+def _c_matrix(matrix: Matrix, *, gated: bool = False, exact: bool = False) -> CMatrix:
     scales = None if matrix.scales is None else matrix.scales.data_ptr()
     addresses = matrix.data.data_ptr(), scales, _address(matrix.bias)
     shape = matrix.stacked, matrix.inputs, matrix.outputs
     return CMatrix(*addresses, _TYPES[matrix.dtype], *shape, matrix.first, gated, exact)
 
 
-def _paged(kind: Kind, heads: Heads, kv: LayerKV) -> COp:
+def _paged_op(kind: Kind, heads: Heads, kv: LayerKV) -> COp:
     cache = CCache(kv.data_ptr(), *(n * kv.itemsize for n in kv.stride()[:2]))
     cache.page_bytes, cache.type = kv.shape[3] * kv.shape[4] * kv.itemsize, _TYPES[kv.dtype]
     cache.heads, cache.kv_heads = heads.queries, heads.keys
@@ -213,6 +200,7 @@ def _paged(kind: Kind, heads: Heads, kv: LayerKV) -> COp:
     return COp(kind, scale=heads.scale, epsilon=epsilon, cache=cache)
 
 
-def _describe(batch: Batch) -> CBatch:
+def _c_batch(batch: Batch) -> CBatch:
     addresses = (array.buffer_info()[0] for array in batch.arrays)
-    return CBatch(batch.rows, len(batch.table_starts), *addresses, _address(batch.features))
+    sequences = len(batch.block_table_starts)
+    return CBatch(batch.num_tokens, sequences, *addresses, _address(batch.features))

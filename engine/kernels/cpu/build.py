@@ -17,7 +17,7 @@ LIBRARIES = Path(__file__).parent / "lib"
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
-# From the plainest to the fastest; each needs all that the one before it needs.
+# From the most portable to the fastest. Each needs every CPU feature that the previous one needs.
 VARIANTS = {
     "portable": [],
     "avx2": _AVX2,

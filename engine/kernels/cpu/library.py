@@ -9,19 +9,21 @@ from pathlib import Path
 from baton.errors import SetupError
 from engine.kernels.cpu.build import LIBRARIES, VARIANTS
 
-STACK_BYTES = 8 << 20  # that a calling thread needs, since it runs tasks as the helpers do
+STACK_BYTES = 8 << 20  # the calling thread needs this too, since it also runs tasks
 
 
 class Kind(IntEnum):
+    """This enum and the structures below mirror `csrc/ops.h`."""
+
     EMBED = 0
-    ROTATIONS = 1
+    ROPE_COS_SIN = 1
     RMS_NORM = 2
     LINEAR = 3
     STORE_KV = 4
-    STORE_LATENT = 5
-    ATTEND = 6
+    STORE_MLA = 5
+    ATTENTION = 6
     SAMPLE = 7
-    ROUTE = 8
+    SELECT_EXPERTS = 8
     GROUP_BY_EXPERT = 9
     EXPERT_LINEAR = 10
     SUM_EXPERTS = 11
@@ -42,7 +44,7 @@ class CCache(ctypes.Structure):
     _fields_ = [
         *_fields(c_void_p, "pages"),
         *_fields(c_int64, "block_bytes head_bytes page_bytes"),
-        *_fields(c_void_p, "rotations query_norm key_norm query_tails keys"),
+        *_fields(c_void_p, "cos_sin query_norm key_norm query_tails keys"),
         *_fields(c_int32, "type heads kv_heads head_dim latent"),
     ]
 
@@ -50,7 +52,7 @@ class CCache(ctypes.Structure):
 class CRouting(ctypes.Structure):
     _fields_ = [
         *_fields(c_void_p, "bias routes jobs"),
-        *_fields(c_int32, "chosen groups chosen_groups normalize"),
+        *_fields(c_int32, "top_k groups top_groups normalize"),
     ]
 
 
@@ -67,12 +69,13 @@ class COp(ctypes.Structure):
 
 class CBatch(ctypes.Structure):
     _fields_ = [
-        *_fields(c_int32, "rows sequences"),
-        *_fields(c_void_p, "tokens positions starts tables table_starts features"),
+        *_fields(c_int32, "num_tokens sequences"),
+        *_fields(c_void_p, "tokens positions query_starts"),
+        *_fields(c_void_p, "block_tables block_table_starts features"),
     ]
 
 
-class CDraw(ctypes.Structure):
+class CSampleParams(ctypes.Structure):
     _fields_ = [
         *_fields(c_float, "temperature top_p min_p"),
         *_fields(c_int32, "top_k"),
@@ -91,7 +94,7 @@ def runnable_variants() -> list[Path]:
 
 
 class Library:
-    """One variant of the kernels with its threads. It takes one call at a time."""
+    """One compiled variant of the kernels and its thread pool. Calls must not overlap."""
 
     def __init__(self, path: Path, threads: int) -> None:
         library = ctypes.CDLL(str(path))
@@ -100,12 +103,12 @@ class Library:
         library.baton_run.argtypes = [c_void_p, c_void_p, c_int, c_void_p]
         library.baton_run.restype = None
         self._run = library.baton_run
-        self._team = library.baton_team_new(threads)
-        if not self._team:
+        self._pool = library.baton_team_new(threads)
+        if not self._pool:
             raise MemoryError("no memory for the kernels' threads")
-        # Not at exit, when another thread may still be inside a call.
-        weakref.finalize(self, library.baton_team_free, self._team).atexit = False
+        # The pool is not freed at exit, when another thread may still be inside a call.
+        weakref.finalize(self, library.baton_team_free, self._pool).atexit = False
 
     def run(self, ops: "COp | ctypes.Array[COp]", batch: CBatch) -> None:
         count = ctypes.sizeof(ops) // ctypes.sizeof(COp)
-        self._run(self._team, ctypes.addressof(ops), count, ctypes.addressof(batch))
+        self._run(self._pool, ctypes.addressof(ops), count, ctypes.addressof(batch))

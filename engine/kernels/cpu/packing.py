@@ -9,7 +9,7 @@ from engine.kernels.interface import Int8
 
 PANEL = 16
 GROUP_COLUMNS = 4 * PANEL
-NIBBLE_SIGNS = 0x88888888 - (1 << 32)  # flipping them turns an offset of 8 into two's complement
+NIBBLE_SIGNS = 0x88888888 - (1 << 32)  # XOR with this turns offset-8 into two's complement
 
 
 def pad_rows(rows: Tensor, multiple: int = GROUP_COLUMNS) -> Tensor:
@@ -30,7 +30,7 @@ def to_panels(weight: Tensor) -> Tensor:
     if weight.shape[1] % 2:
         weight = pad(weight, (0, 1))
     if weight.dtype == torch.bfloat16 and weight.numel():
-        weight = weight.contiguous().view(torch.int32)  # two depths travel together
+        weight = weight.contiguous().view(torch.int32)  # two inputs share a 32-bit lane
     return _transposed(weight)
 
 
@@ -44,7 +44,7 @@ def int8_panels(weight: Int8) -> Tensor:
 
 
 def _transposed(rows: Tensor) -> Tensor:
-    """Always a copy, or the checkpoint's file would stay mapped."""
+    """Always copies, since a view would keep the checkpoint's file mapped."""
     return _runs(rows, PANEL).transpose(1, 2).clone(memory_format=torch.contiguous_format)
 
 

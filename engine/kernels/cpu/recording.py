@@ -1,4 +1,4 @@
-"""A forward pass recorded once, so that each step is a single call into C."""
+"""Records a forward pass once, like a CUDA graph, so that each step is a single call into C."""
 
 import math
 import weakref
@@ -30,6 +30,6 @@ class Recording:
             self._buffers.append(torch.zeros(size))
             idle.append(self._buffers[-1])
         buffer = idle.pop()
-        loan: np.ndarray = buffer.numpy().reshape(shape)
-        weakref.finalize(loan, idle.append, buffer)
-        return torch.from_numpy(loan)
+        view: np.ndarray = buffer.numpy().reshape(shape)
+        weakref.finalize(view, idle.append, buffer)
+        return torch.from_numpy(view)

@@ -1,7 +1,7 @@
-"""Paged attention. One kernel serves prompts and streams, grouped heads and latents.
+"""Paged attention with split-KV. One kernel serves prefill and decode, GQA and MLA.
 
-The query heads that share a key go through it together, so each key is read once. A latent is a
-key whose first part is the value too, and the rest is a tail that only the scores see.
+The query heads that share a KV head are processed together, so each key is read once. In MLA, a
+key's first MAIN elements are also the value, and its TAIL (the RoPE part) only affects the scores.
 """
 
 import math
@@ -13,50 +13,50 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.specs import BLOCK_TOKENS
-from engine.kernels.cuda.launch import Gpu, count_of, padded, take_turn
-from engine.kernels.cuda.stage import Staged, Tilings
+from engine.kernels.cuda.launch import Gpu, cdiv, padded, pdl_wait
+from engine.kernels.cuda.stage import DeviceBatch, Tilings
 from engine.kernels.cuda.tiles import ITEM_FIELDS, MERGE_FIELDS, Tiling, slots_for
 from engine.kernels.interface import Heads, LayerKV
 
 _BLOCK, _ITEM, _MERGE = map(tl.constexpr, (BLOCK_TOKENS, ITEM_FIELDS, MERGE_FIELDS))
-_WIDE = tl.constexpr(64)  # lanes, from which Hopper's largest products are used
+_WIDE = tl.constexpr(64)  # from this many lanes, Hopper's widest matmul instructions are used
 _LOWEST = tl.constexpr(-1e30)  # finite, so that a row which sees no key gives zeros and not NaN
 
 
-def attend(gpu: Gpu, queries: Tensor, heads: Heads, kv: LayerKV, batch: Staged) -> Tensor:
+def attend(gpu: Gpu, queries: Tensor, heads: Heads, kv: LayerKV, batch: DeviceBatch) -> Tensor:
     main, group = heads.latent or heads.width, heads.queries // heads.keys
     tilings = tilings_for(gpu, heads.keys, group, heads.width, heads.latent, queries.itemsize)
     work = batch.plan(tilings)
     out = queries.new_empty(len(queries), heads.queries * main)
     slots = sum(map(slots_for, tilings)) * heads.queries
-    partials, masses = (queries.new_empty(slots, n, dtype=torch.float32) for n in (main, 1))
+    partials, lse = (queries.new_empty(slots, n, dtype=torch.float32) for n in (main, 1))
     tail = heads.width - main
     for tiling, items in zip(tilings, work.items, strict=True):
         gpu.launch(
-            _attend, (heads.keys * count_of(group, tiling.heads), len(items)),
-            queries, kv, batch.tables, items, out, partials, masses,
+            _attend, (heads.keys * cdiv(group, tiling.heads), len(items)),
+            queries, kv, batch.block_tables, items, out, partials, lse,
             *kv.stride()[:2], heads.scale * math.log2(math.e),
             QUERIES=heads.queries, GROUP=group, PAGE=kv.shape[4], MAIN=main, TAIL=tail,
             ALL_MAIN=padded(main, 16), ALL_TAIL=padded(tail, 16),
             LANES=tiling.lanes, HEADS=tiling.heads, KEYS=tiling.keys,
             num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
-    # The more rows there are, the fewer splits each has.
-    splits, stretch = (32, 64) if len(queries) < 8 else (4, 1024)
-    grid = len(work.merges), count_of(out.shape[1], stretch)
-    sizes = heads.queries, main, splits, stretch
-    gpu.launch(_merge, grid, partials, masses, work.merges, out, *sizes)
+    # The more tokens a batch has, the fewer splits each token has.
+    splits, chunk = (32, 64) if len(queries) < 8 else (4, 1024)
+    grid = len(work.merges), cdiv(out.shape[1], chunk)
+    sizes = heads.queries, main, splits, chunk
+    gpu.launch(_merge, grid, partials, lse, work.merges, out, *sizes)
     return out
 
 
 @cache
-def tilings_for(gpu: Gpu, keys: int, group: int, width: int, latent: int, size: int) -> Tilings:
-    """Tuned on Hopper. Wider heads, wider numbers and other GPUs get what fits of the same."""
+def tilings_for(gpu: Gpu, keys: int, group: int, width: int, latent: int, itemsize: int) -> Tilings:
+    """Tuned on Hopper. Tiles shrink until they fit the GPU's shared memory."""
 
     def tiling(lanes: int, step: int, warps: int, stages: int, waves: int) -> Tiling:
         main = padded(latent or width, 16)
         query, key = (main + padded(width - latent, 16),) * 2 if latent else (main, 2 * main)
-        room = gpu.shared_bytes // size
+        room = gpu.shared_bytes // itemsize
         while lanes * (query + (step if latent else 0)) + stages * step * key > room:
             if stages > 2:
                 stages -= 1
@@ -65,36 +65,36 @@ def tilings_for(gpu: Gpu, keys: int, group: int, width: int, latent: int, size: 
             else:
                 lanes //= 2
         heads = min(group, lanes)
-        target = max(waves * gpu.multiprocessors // (keys * count_of(group, heads)), 1)
+        target = max(waves * gpu.multiprocessors // (keys * cdiv(group, heads)), 1)
         return Tiling(lanes, heads, step, target, warps, stages)
 
-    if size == 4:  # with no matrix units to use, large tiles only take long to compile
+    if itemsize == 4:  # float32 uses no tensor cores, so large tiles only compile slowly
         return Tilings(tiling(16, 32, 4, 2, 2), tiling(32, 32, 4, 2, 1))
-    few = min(padded(group, 16), 64)
+    narrow = min(padded(group, 16), 64)
     if not latent:
-        return Tilings(tiling(few, 64, 4, 3, 3), tiling(128, 128, 8, 3, 1))
+        return Tilings(tiling(narrow, 64, 4, 3, 3), tiling(128, 128, 8, 3, 1))
     wide = tiling(64, 64, 8, 2, 1)
-    return Tilings(wide if few == 64 else tiling(few, 64, 4, 3, 2), wide)
+    return Tilings(wide if narrow == 64 else tiling(narrow, 64, 4, 3, 2), wide)
 
 
 @triton.jit
 def _attend(
-    queries, kv, tables, items, out, partials, masses, block_stride, head_stride, scale,
+    queries, kv, block_tables, items, out, partials, lse, block_stride, head_stride, scale,
     QUERIES: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr,
     MAIN: tl.constexpr, TAIL: tl.constexpr, ALL_MAIN: tl.constexpr, ALL_TAIL: tl.constexpr,
-    LANES: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
+    LANES: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    take_turn(EARLY)
+    pdl_wait(PDL)
     item = items + tl.program_id(1) * _ITEM
     first_row, rows, position = tl.load(item), tl.load(item + 1), tl.load(item + 2)
-    table, begin, end = tables + tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+    block_table, begin, end = block_tables + tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
     slot, splits = tl.load(item + 6), tl.load(item + 7)
     if rows == 0:
         return
     parts: tl.constexpr = (GROUP + HEADS - 1) // HEADS
     key_head, lanes = tl.program_id(0) // parts, tl.arange(0, LANES)
-    row, member = lanes // HEADS, tl.program_id(0) % parts * HEADS + lanes % HEADS
-    head, is_live = key_head * GROUP + member, (row < rows) & (member < GROUP)
+    row, in_group = lanes // HEADS, tl.program_id(0) % parts * HEADS + lanes % HEADS
+    head, is_live = key_head * GROUP + in_group, (row < rows) & (in_group < GROUP)
     index = (first_row + row).to(tl.int64) * QUERIES + head
 
     queries += index * (MAIN + TAIL)
@@ -104,43 +104,43 @@ def _attend(
     if kv.dtype.element_ty == tl.float8e4nv and query.dtype == tl.bfloat16:
         query, query_tail = query.to(tl.float16), query_tail.to(tl.float16)
 
-    peak, mass = tl.full([LANES], _LOWEST, tl.float32), tl.zeros([LANES], tl.float32)
-    mixed = tl.zeros(query.shape, tl.float32)
+    top, total = tl.full([LANES], _LOWEST, tl.float32), tl.zeros([LANES], tl.float32)
+    acc = tl.zeros(query.shape, tl.float32)
     pool, last = kv + key_head.to(tl.int64) * head_stride, position + row
-    blocks = _blocks(table, begin, end, KEYS)
-    # Up to `edge` every row sees every key, and nothing needs a mask.
+    blocks = _blocks(block_table, begin, end, KEYS)
+    # Before `edge`, every query sees every key, so no mask is needed.
     edge = tl.maximum(begin, tl.minimum(end, position + 1) // KEYS * KEYS)
-    if LANES < _WIDE:  # the masks cost less here than starting a second loop
+    if LANES < _WIDE:  # in narrow tiles, masking costs less than a second loop
         edge = begin
     else:
         for start in range(begin, edge, KEYS):
-            peak, mass, mixed, blocks = _take_keys(
-                peak, mass, mixed, blocks, query, query_tail, pool, table, start, edge, end, last,
-                block_stride, scale, PAGE, MAIN, TAIL, KEYS, False,
+            top, total, acc, blocks = _attend_keys(
+                top, total, acc, blocks, query, query_tail, pool, block_table, start, edge, end,
+                last, block_stride, scale, PAGE, MAIN, TAIL, KEYS, False,
             )  # fmt: skip
     for start in range(edge, end, KEYS):
-        peak, mass, mixed, blocks = _take_keys(
-            peak, mass, mixed, blocks, query, query_tail, pool, table, start, edge, end, last,
+        top, total, acc, blocks = _attend_keys(
+            top, total, acc, blocks, query, query_tail, pool, block_table, start, edge, end, last,
             block_stride, scale, PAGE, MAIN, TAIL, KEYS, True,
         )  # fmt: skip
 
-    mass = tl.maximum(mass, 1e-30)
-    mixed *= (1 / mass)[:, None]
+    total = tl.maximum(total, 1e-30)
+    acc *= (1 / total)[:, None]
     if splits == 1:
-        _store(out + index * MAIN, mixed, is_live, MAIN)
+        _store(out + index * MAIN, acc, is_live, MAIN)
     else:
         index = (slot + row * splits).to(tl.int64) * QUERIES + head
-        _store(partials + index * MAIN, mixed, is_live, MAIN)
-        tl.store(masses + index, peak + tl.log2(mass), is_live)
+        _store(partials + index * MAIN, acc, is_live, MAIN)
+        tl.store(lse + index, top + tl.log2(total), is_live)
 
 
 @triton.jit
-def _take_keys(
-    peak, mass, mixed, blocks, query, query_tail, pool, table, start, edge, end, last,
+def _attend_keys(
+    top, total, acc, blocks, query, query_tail, pool, block_table, start, edge, end, last,
     block_stride, scale, PAGE: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
     KEYS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
-    """One turn of the running softmax. Slots past `end` may hold anything, so none is read."""
+    """One iteration of the online softmax. Slots past `end` may hold garbage, and are not read."""
     seen = start + tl.arange(0, KEYS)
     exists = seen < end if MASKED else tl.full([KEYS], True, tl.int1)
     slots = pool + _offsets(blocks, block_stride, KEYS) + tl.arange(0, KEYS) % _BLOCK * PAGE
@@ -152,30 +152,30 @@ def _take_keys(
         scores = tl.fma(tl.dot(query_tail, tl.trans(tails), input_precision="ieee"), 1.0, scores)
     else:
         values = _load(slots + _BLOCK * PAGE, exists, MAIN, query.shape[1]).to(query.dtype)
-    # Where Triton sees one product feed another, it divides only the lanes between warps, so with
-    # 64 lanes half of them would repeat the others' work. The `fma` and this branch hide the link.
+    # When Triton sees one matmul feed another, it divides only the lanes between warps, so with 64
+    # lanes half of the warps would do duplicate work. The `fma` and this branch hide the chain.
     if query.shape[0] < _WIDE or start >= edge:
         scores = tl.where(seen[None, :] <= last[:, None], scores, -float("inf"))
 
-    higher = tl.maximum(peak, tl.max(scores, 1) * scale)
-    weights, fade = tl.exp2(scores * scale - higher[:, None]), tl.exp2(peak - higher)
-    mass = mass * fade + tl.sum(weights, 1)
-    mixed = tl.dot(weights.to(query.dtype), values, mixed * fade[:, None], input_precision="ieee")
-    return higher, mass, mixed, _blocks(table, start + KEYS, end, KEYS)
+    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+    weights, rescale = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
+    total = total * rescale + tl.sum(weights, 1)
+    acc = tl.dot(weights.to(query.dtype), values, acc * rescale[:, None], input_precision="ieee")
+    return new_top, total, acc, _blocks(block_table, start + KEYS, end, KEYS)
 
 
 @triton.jit
-def _blocks(table, start, end, KEYS: tl.constexpr):
-    """Read a turn ahead. Triton would otherwise spend half of its stages on this small load."""
+def _blocks(block_table, start, end, KEYS: tl.constexpr):
+    """Loads block ids an iteration early, or Triton would spend half of its stages on them."""
     blocks = ()
     for index in tl.static_range(KEYS // _BLOCK):
-        blocks += (tl.load(table + start // _BLOCK + index, start + index * _BLOCK < end, 0),)
+        blocks += (tl.load(block_table + start // _BLOCK + index, start + index * _BLOCK < end, 0),)
     return blocks
 
 
 @triton.jit
 def _offsets(blocks, block_stride, KEYS: tl.constexpr):
-    """Each key's block. From scalars, that is one product for a block and not one for each key."""
+    """Returns each key's block offset, with one multiplication per block instead of per key."""
     offsets = tl.zeros([KEYS], tl.int64)
     for index in tl.static_range(KEYS // _BLOCK):
         is_own = tl.arange(0, KEYS) // _BLOCK == index
@@ -197,27 +197,27 @@ def _store(starts, values, is_live, WIDTH: tl.constexpr):
 
 @triton.jit
 def _merge(
-    partials, masses, merges, out, QUERIES: tl.constexpr, MAIN: tl.constexpr,
-    SPLITS: tl.constexpr, STRETCH: tl.constexpr, EARLY: tl.constexpr,
+    partials, lse, merges, out, QUERIES: tl.constexpr, MAIN: tl.constexpr,
+    SPLITS: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Weighs a row's partial results by their masses, which come as logarithms."""
-    take_turn(EARLY)
+    """Merges a token's split-KV partial results, weighting each by its log-sum-exp (base 2)."""
+    pdl_wait(PDL)
     entry, width = merges + tl.program_id(0) * _MERGE, QUERIES * MAIN
     row, slot, splits = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     if row < 0:
         return
-    columns = tl.program_id(1) * STRETCH + tl.arange(0, STRETCH)
-    peak, mass = tl.full([STRETCH], _LOWEST, tl.float32), tl.zeros([STRETCH], tl.float32)
-    mixed = tl.zeros([STRETCH], tl.float32)
+    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    top, total = tl.full([CHUNK], _LOWEST, tl.float32), tl.zeros([CHUNK], tl.float32)
+    acc = tl.zeros([CHUNK], tl.float32)
     for first in range(0, splits, SPLITS):
         split = first + tl.arange(0, SPLITS)[:, None]
         slots, inside = (slot + split).to(tl.int64), (split < splits) & (columns < width)[None, :]
-        logs = tl.load(masses + slots * QUERIES + (columns // MAIN)[None, :], inside, -float("inf"))
+        lses = tl.load(lse + slots * QUERIES + (columns // MAIN)[None, :], inside, -float("inf"))
         parts = tl.load(partials + slots * width + columns[None, :], inside, 0)
-        higher = tl.maximum(peak, tl.max(logs, 0))
-        weights, fade = tl.exp2(logs - higher[None, :]), tl.exp2(peak - higher)
-        mixed = mixed * fade + tl.sum(parts * weights, 0)
-        peak, mass = higher, mass * fade + tl.sum(weights, 0)
+        new_top = tl.maximum(top, tl.max(lses, 0))
+        weights, rescale = tl.exp2(lses - new_top[None, :]), tl.exp2(top - new_top)
+        acc = acc * rescale + tl.sum(parts * weights, 0)
+        top, total = new_top, total * rescale + tl.sum(weights, 0)
     tl.store(
-        out + row.to(tl.int64) * width + columns, mixed / tl.maximum(mass, 1e-30), columns < width
+        out + row.to(tl.int64) * width + columns, acc / tl.maximum(total, 1e-30), columns < width
     )

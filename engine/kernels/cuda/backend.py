@@ -6,26 +6,27 @@ import torch
 from torch import Tensor
 
 from baton.errors import SetupError
-from engine.kernels.cuda import attention, experts, int4, routing, rowwise, sampling, store
+from engine.kernels.cuda import attention, int4, moe, routing, rowwise, sampling, store
 from engine.kernels.cuda.graphs import Graphs, Recorder, cuda_recorder
 from engine.kernels.cuda.launch import Gpu
-from engine.kernels.cuda.stage import Staged
+from engine.kernels.cuda.stage import DeviceBatch
 from engine.kernels.device import upload
 from engine.kernels.interface import (
     Batch,
     Draw,
+    Experts,
     Forward,
     Heads,
-    LatentParts,
     LayerKV,
     Matrix,
+    MLAInputs,
     MoEGate,
     Norm,
     Rope,
     Weight,
 )
 
-_LEAST_CAPABILITY = 80
+_MIN_CAPABILITY = 80
 
 
 class CudaKernels:
@@ -36,11 +37,11 @@ class CudaKernels:
         self, dtype: torch.dtype, gpu: Gpu | None = None, record: Recorder | None = None
     ) -> None:
         self._gpu = gpu = gpu or Gpu.current()
-        if 0 < gpu.capability < _LEAST_CAPABILITY:
+        if 0 < gpu.capability < _MIN_CAPABILITY:
             raise SetupError(f"This GPU is sm_{gpu.capability}, and Baton needs sm_80 or later.")
         self.dtype, self.device, self._record = dtype, gpu.device, record
         self.name = f"cuda/sm_{gpu.capability}" if gpu.capability else "cuda/interpreter"
-        self._staged: Staged | None = None
+        self._device_batch: DeviceBatch | None = None
 
     def twin(self) -> "CudaKernels":
         return CudaKernels(self.dtype, self._gpu)
@@ -55,11 +56,11 @@ class CudaKernels:
         matrix = self.pack(weight, bias)
         return matrix._replace(outputs=matrix.outputs // 2)
 
-    def embed(self, table: Matrix, batch: Batch, scale: float = 1) -> Tensor:
+    def embed(self, matrix: Matrix, batch: Batch, scale: float = 1) -> Tensor:
         features = batch.features
         if features is not None:
             features = upload(features, self.device).to(self.dtype)
-        return rowwise.embed(self._gpu, table, self._stage(batch).tokens, features, scale)
+        return rowwise.embed(self._gpu, matrix, self._stage(batch).tokens, features, scale)
 
     def rotations(self, rope: Rope, batch: Batch) -> Tensor:
         return rowwise.rotations(self._gpu, rope, self._stage(batch).positions)
@@ -73,7 +74,7 @@ class CudaKernels:
         if matrix.scales is not None:
             raise ValueError("on a GPU, only routed experts may be INT4")
         if matrix.stacked > 1:
-            out = _stacked_product(x, matrix)
+            out = _batched_matmul(x, matrix)
         elif matrix.bias is not None:
             out = torch.addmm(matrix.bias, x, matrix.data.T)
         elif residual is not None:  # in place, or torch would copy it first
@@ -85,59 +86,53 @@ class CudaKernels:
         return out if scale == 1 else out.mul_(scale)
 
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return rowwise.gate(self._gpu, self.linear(x, matrix))
+        return rowwise.silu_and_mul(self._gpu, self.linear(x, matrix))
 
-    def route(self, x: Tensor, router: MoEGate) -> Tensor:
-        gate = router.gate.data.T
-        # Rounded to 16 bits, the scores of two experts would often tie.
+    def select_experts(self, x: Tensor, gate: MoEGate) -> Tensor:
+        weight = gate.matrix.data.T
+        # Logits are float32, because two experts' logits would often tie in 16 bits.
         if x.is_cuda and x.dtype != torch.float32:
-            logits = torch.mm(x, gate, out_dtype=torch.float32)
+            logits = torch.mm(x, weight, out_dtype=torch.float32)
         else:
-            logits = x.float() @ gate.float()
-        return routing.route(self._gpu, x, logits, router)
+            logits = x.float() @ weight.float()
+        return routing.select_experts(self._gpu, x, logits, gate)
 
-    def mix_experts(
-        self,
-        x: Tensor,
-        routes: Tensor,
-        gate_up: Matrix,
-        down: Matrix,
-        residual: Tensor | None = None,
-        scale: float = 1,
+    def fused_moe(
+        self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None, scale: float
     ) -> Tensor:
-        return experts.mix(self._gpu, x, routes, gate_up, down, residual, scale)
+        return moe.fused_moe(self._gpu, x, routes, experts, residual, scale)
 
     def store_kv(
-        self, qkv: Tensor, rotations: Tensor, heads: Heads, kv: LayerKV, batch: Batch
+        self, qkv: Tensor, cos_sin: Tensor, heads: Heads, kv: LayerKV, batch: Batch
     ) -> Tensor:
-        return store.store_kv(self._gpu, qkv, rotations, heads, kv, self._stage(batch))
+        return store.store_kv(self._gpu, qkv, cos_sin, heads, kv, self._stage(batch))
 
-    def store_latent(
-        self, parts: LatentParts, rotations: Tensor, heads: Heads, kv: LayerKV, batch: Batch
+    def store_mla(
+        self, parts: MLAInputs, cos_sin: Tensor, heads: Heads, kv: LayerKV, batch: Batch
     ) -> Tensor:
-        return store.store_latent(self._gpu, parts, rotations, heads, kv, self._stage(batch))
+        return store.store_mla(self._gpu, parts, cos_sin, heads, kv, self._stage(batch))
 
     def attend(self, queries: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> Tensor:
         return attention.attend(self._gpu, queries, heads, kv, self._stage(batch))
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-        return sampling.sample(self._gpu, logits, draws)
+    def sample(self, logits: Tensor, params: Sequence[Draw]) -> Tensor:
+        return sampling.sample(self._gpu, logits, params)
 
-    def compile(self, forward: Forward, max_rows: int) -> Forward:
-        def on_staged(staged: Staged) -> Tensor:
-            self._staged = staged
+    def compile(self, forward: Forward, max_tokens: int) -> Forward:
+        def on_staged(staged: DeviceBatch) -> Tensor:
+            self._device_batch = staged
             return forward(staged.batch)
 
-        return Graphs(on_staged, max_rows, self.device, self._record or cuda_recorder())
+        return Graphs(on_staged, max_tokens, self.device, self._record or cuda_recorder())
 
-    def _stage(self, batch: Batch) -> Staged:
-        if self._staged is None or self._staged.batch is not batch:
-            self._staged = Staged(batch, batch.extent.rows, self.device)
-        return self._staged
+    def _stage(self, batch: Batch) -> DeviceBatch:
+        if self._device_batch is None or self._device_batch.batch is not batch:
+            self._device_batch = DeviceBatch(batch, batch.extent.num_tokens, self.device)
+        return self._device_batch
 
 
-def _stacked_product(x: Tensor, matrix: Matrix) -> Tensor:
-    """cuBLAS takes the strides as they are, so nothing is copied."""
+def _batched_matmul(x: Tensor, matrix: Matrix) -> Tensor:
+    """A batched matmul. cuBLAS takes the strides as they are, so nothing is copied."""
     rows, count = len(x), matrix.stacked
     out = x.new_empty(rows, count, matrix.outputs)
     left, right = x.view(rows, count, matrix.inputs), matrix.data.view(count, -1, matrix.inputs)

@@ -1,4 +1,4 @@
-"""CUDA graphs for steps of few rows, where starting the kernels would take longer than they do."""
+"""CUDA graphs for small steps, where launching the kernels takes longer than running them."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -8,13 +8,13 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from engine.kernels.cuda.stage import FixedBuffers, Staged, Tilings
+from engine.kernels.cuda.stage import DeviceBatch, FixedBuffers, Tilings
 from engine.kernels.interface import Batch, Extent
 
-# Padding is nearly free while a step is bound by reading weights, and costs little after that.
+# Captured batch sizes. Padding is nearly free while a step is memory-bound, and cheap after that.
 BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 769, 32))
 
-# Takes work, and returns what repeats it on the same memory.
+# Captures a function's work, and returns a function that replays it on the same memory.
 Recorder: TypeAlias = Callable[[Callable[[], object]], Callable[[], object]]
 
 
@@ -25,7 +25,7 @@ def cuda_recorder() -> Recorder:
         graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            work()  # kernels compile, and cuBLAS and NCCL set up, which a capture forbids
+            work()  # a warm-up: compiling, and setting up cuBLAS and NCCL, cannot be captured
             stream.synchronize()
             graph.capture_begin(memory, capture_error_mode="thread_local")
             try:
@@ -38,45 +38,45 @@ def cuda_recorder() -> Recorder:
 
 
 class Graphs:
-    """Two for each bucket: one for streams alone, and one with room for prompts' wide tiles too.
+    """Two graphs for each bucket: one for decodes only, and one that also has prefill's wide tiles.
 
-    The choice depends on a batch's extent alone, as NCCL needs all ranks to replay the same one.
+    The choice depends only on the `BatchShape`, since NCCL needs all ranks to pick the same one.
     """
 
     def __init__(
         self,
-        forward: Callable[[Staged], Tensor],
-        max_rows: int,
+        forward: Callable[[DeviceBatch], Tensor],
+        max_tokens: int,
         device: torch.device,
         record: Recorder,
     ) -> None:
         self._forward, self._device = forward, device
-        self._buckets = BUCKETS[: bisect_left(BUCKETS, max_rows) + 1]
+        self._buckets = BUCKETS[: bisect_left(BUCKETS, max_tokens) + 1]
         self._fixed = FixedBuffers(device)
         self._graphs: dict[tuple[int, bool], Callable[[], object]] = {}
-        largest = self._stage(_made_up([self._buckets[-1]]))
+        largest = self._stage(_dummy_batch([self._buckets[-1]]))
         self._out = torch.empty_like(forward(largest))
         assert largest.work
         self._tilings: Tilings = largest.work.tilings
-        for rows in reversed(self._buckets):  # so that each finds room in what the last has freed
+        for rows in reversed(self._buckets):  # largest first, so that the others reuse its memory
             for counts in ([1] * rows, [rows]):
-                self._capture(_made_up(counts), record)
+                self._capture(_dummy_batch(counts), record)
 
     def __call__(self, batch: Batch) -> Tensor:
         extent = batch.extent
-        batch, rows = replace(batch, agreed=extent), self._rows(extent)
+        batch, rows = replace(batch, agreed=extent), self._padded_size(extent)
         if rows not in self._buckets or not self._fixed.can_hold(extent):
-            return self._forward(Staged(batch, rows, self._device))[: batch.rows]
+            return self._forward(DeviceBatch(batch, rows, self._device))[: batch.num_tokens]
         self._graphs[self._key(self._stage(batch))]()
-        return self._out[: batch.rows]
+        return self._out[: batch.num_tokens]
 
-    def _rows(self, extent: Extent) -> int:
-        return next((bucket for bucket in self._buckets if bucket >= extent.rows), extent.rows)
+    def _padded_size(self, extent: Extent) -> int:
+        return next((n for n in self._buckets if n >= extent.num_tokens), extent.num_tokens)
 
-    def _stage(self, batch: Batch) -> Staged:
-        return Staged(batch, self._rows(batch.extent), self._device, self._fixed)
+    def _stage(self, batch: Batch) -> DeviceBatch:
+        return DeviceBatch(batch, self._padded_size(batch.extent), self._device, self._fixed)
 
-    def _key(self, staged: Staged) -> tuple[int, bool]:
+    def _key(self, staged: DeviceBatch) -> tuple[int, bool]:
         return staged.rows, len(staged.plan(self._tilings).items[1]) > 0
 
     def _capture(self, batch: Batch, record: Recorder) -> None:
@@ -87,6 +87,6 @@ class Graphs:
             )
 
 
-def _made_up(counts: list[int]) -> Batch:
-    """It writes only to the padding block."""
+def _dummy_batch(counts: list[int]) -> Batch:
+    """A batch that writes only to the padding block."""
     return Batch.of(([0] * count, 0, [0] * count) for count in counts)

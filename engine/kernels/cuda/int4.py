@@ -1,7 +1,7 @@
-"""INT4 weights in the order in which the matrix units want them.
+"""INT4 weights, packed in the order in which the tensor cores consume them.
 
-A panel is 128 columns: four groups, each with its scale. One 16-bit word holds the same column of
-all four, so each shift of a tile of words gives a whole group, with no value changing threads.
+A panel is 128 columns: four groups, each with its own scale. A 16-bit word holds the same column of
+all four, so one shift of a tile of words yields a whole group, and no value moves between threads.
 """
 
 import torch
@@ -31,7 +31,7 @@ def to_panels(matrix: Matrix, dtype: torch.dtype) -> Matrix:
 
 @triton.jit
 def panel_scales(scales, rows):
-    """A vector for each of the panel's groups."""
+    """Returns one vector of scales for each of the panel's groups."""
     if scales.dtype.element_ty.primitive_bitwidth == 16:  # one load, which Triton can pipeline
         kind: tl.constexpr = scales.dtype.element_ty
         bits = tl.load(scales.to(tl.pointer_type(tl.int64)) + rows)
@@ -46,8 +46,8 @@ def panel_scales(scales, rows):
         return tl.load(first), tl.load(first + 1), tl.load(first + 2), tl.load(first + 3)
 
 
-def _widening(kind: str, high: int, one: int, offset: int) -> tl.constexpr:
-    """PTX for each group. A nibble under the bits `high` reads as a number; `offset` centres it."""
+def _dequantize_ptx(kind: str, high: int, one: int, offset: int) -> tl.constexpr:
+    """PTX for each group. ORing a nibble into `high` makes a float, and `offset` centres it."""
     return tl.constexpr(
         tuple(
             f"""{{
@@ -64,13 +64,13 @@ def _widening(kind: str, high: int, one: int, offset: int) -> tl.constexpr:
     )
 
 
-_TO_BF16 = _widening("bf16", high=0x4300, one=0x3F80, offset=0xC308)  # 128 + n - 136
-_TO_F16 = _widening("f16", high=0x6400, one=0x3C00, offset=0xE408)  # 1024 + n - 1032
+_TO_BF16 = _dequantize_ptx("bf16", high=0x4300, one=0x3F80, offset=0xC308)  # 128 + n - 136
+_TO_F16 = _dequantize_ptx("f16", high=0x6400, one=0x3C00, offset=0xE408)  # 1024 + n - 1032
 
 
 @triton.jit
-def widen(words, scales, INDEX: tl.constexpr, PTX: tl.constexpr):
-    """The weights of one group. In PTX they take two instructions each, and plainly about six."""
+def dequantize(words, scales, INDEX: tl.constexpr, PTX: tl.constexpr):
+    """Dequantizes one group: two instructions per weight in PTX, or about six in plain Triton."""
     scales = scales[:, None]
     if PTX and scales.dtype.primitive_bitwidth == 16:
         code: tl.constexpr = (_TO_BF16 if scales.dtype == tl.bfloat16 else _TO_F16)[INDEX]

@@ -1,4 +1,4 @@
-"""The GPU that kernels are shaped for, and how they are started on it."""
+"""The properties of the GPU that kernels are tuned for, and how kernels are launched on it."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,7 +13,7 @@ class Gpu:
     device: torch.device
     capability: int  # 90 for sm_90; 0 for Triton's interpreter, which runs no PTX
     multiprocessors: int
-    shared_bytes: int  # the most that one program may have
+    shared_bytes: int  # the most shared memory that one program may use
 
     @classmethod
     def current(cls) -> Self:
@@ -30,7 +30,7 @@ class Gpu:
 
     @property
     def launch_options(self) -> dict[str, bool]:
-        return dict.fromkeys(("EARLY", "launch_pdl"), self.capability >= 90)
+        return dict.fromkeys(("PDL", "launch_pdl"), self.capability >= 90)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         if all(grid):
@@ -38,20 +38,20 @@ class Gpu:
 
 
 @triton.jit
-def take_turn(EARLY: tl.constexpr):
-    """Every kernel's first line. From sm_90 on, a kernel is set up while the one before it runs.
+def pdl_wait(PDL: tl.constexpr):
+    """Every kernel must call this before touching memory: it waits for the previous kernel.
 
-    That hides most of a small kernel's cost. It must wait here before it touches any memory.
+    From sm_90 on, programmatic dependent launch (PDL) starts kernels early, to hide launch latency.
     """
-    if EARLY:
+    if PDL:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
 
 
 def padded(size: int, least: int = 1) -> int:
-    """Triton's tiles have sides that are powers of two."""
+    """Rounds up to a power of two, as the sides of Triton's tiles must be."""
     return max(least, 1 << max(size - 1, 0).bit_length())
 
 
-def count_of(size: int, step: int) -> int:
+def cdiv(size: int, step: int) -> int:
     return -(-size // step)

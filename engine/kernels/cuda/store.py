@@ -1,4 +1,4 @@
-"""Norm, rotation and the write to the pool, in one kernel for each kind of attention."""
+"""QK norm, RoPE and the KV write, fused into one kernel for GQA and one for MLA."""
 
 import torch
 import triton
@@ -6,21 +6,21 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.specs import BLOCK_TOKENS
-from engine.kernels.cuda.launch import Gpu, count_of, padded, take_turn
-from engine.kernels.cuda.stage import Staged
-from engine.kernels.interface import Heads, LatentParts, LayerKV
+from engine.kernels.cuda.launch import Gpu, cdiv, padded, pdl_wait
+from engine.kernels.cuda.stage import DeviceBatch
+from engine.kernels.interface import Heads, LayerKV, MLAInputs
 
 _BLOCK = tl.constexpr(BLOCK_TOKENS)
 _HEADS = tl.constexpr(8)
 
 
 def store_kv(
-    gpu: Gpu, qkv: Tensor, rotations: Tensor, heads: Heads, kv: LayerKV, batch: Staged
+    gpu: Gpu, qkv: Tensor, cos_sin: Tensor, heads: Heads, kv: LayerKV, batch: DeviceBatch
 ) -> Tensor:
     out = qkv.new_empty(len(qkv), heads.queries * heads.width)
     norms = [norm.weight if norm else None for norm in (heads.query_norm, heads.key_norm)]
     gpu.launch(
-        _store_kv, (len(qkv),), qkv, rotations, *norms, out,
+        _store_kv, (len(qkv),), qkv, cos_sin, *norms, out,
         kv, batch.positions, batch.blocks, *kv.stride()[:2],
         heads.key_norm.epsilon if heads.key_norm else 0.0,
         LIMIT=torch.finfo(kv.dtype).max, PAGE=kv.shape[4],
@@ -33,43 +33,43 @@ def store_kv(
 
 @triton.jit
 def _store_kv(
-    qkv, rotations, query_norm, key_norm, out, kv, positions, blocks,
+    qkv, cos_sin, query_norm, key_norm, out, kv, positions, blocks,
     block_stride, head_stride, epsilon,
     LIMIT: tl.constexpr, PAGE: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, HALF: tl.constexpr,
-    ALL_QUERIES: tl.constexpr, ALL_KEYS: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr,
+    ALL_QUERIES: tl.constexpr, ALL_KEYS: tl.constexpr, PADDED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    take_turn(EARLY)
+    pdl_wait(PDL)
     row, width = tl.program_id(0).to(tl.int64), 2 * HALF
     qkv += row * (QUERIES + 2 * KEYS) * width
-    rotations += row * width
+    cos_sin += row * width
     columns = tl.arange(0, PADDED)[None, :]
     queries, keys = tl.arange(0, ALL_QUERIES)[:, None], tl.arange(0, ALL_KEYS)[:, None]
     is_query, is_key = (queries < QUERIES) & (columns < HALF), (keys < KEYS) & (columns < HALF)
 
     # All loads come before the first store, so that they are in flight together.
     slot = _slot(kv, positions, blocks, row, block_stride, PAGE) + keys.to(tl.int64) * head_stride
-    query = _rotated(qkv + queries * width, columns, is_query, rotations, query_norm, epsilon, HALF)
+    query = _norm_rope(qkv + queries * width, columns, is_query, cos_sin, query_norm, epsilon, HALF)
     sources = qkv + (QUERIES + keys) * width
-    key = _rotated(sources, columns, is_key, rotations, key_norm, epsilon, HALF)
+    key = _norm_rope(sources, columns, is_key, cos_sin, key_norm, epsilon, HALF)
     value = _halves(sources + KEYS * width + columns, is_key, HALF)
 
     for half in tl.static_range(2):
-        place = half * HALF + columns
-        tl.store(out + (row * QUERIES + queries) * width + place, query[half], is_query)
-        tl.store(slot + place, _saturated(key[half], LIMIT), is_key)
-        tl.store(slot + _BLOCK * PAGE + place, _saturated(value[half], LIMIT), is_key)
+        offset = half * HALF + columns
+        tl.store(out + (row * QUERIES + queries) * width + offset, query[half], is_query)
+        tl.store(slot + offset, _saturated(key[half], LIMIT), is_key)
+        tl.store(slot + _BLOCK * PAGE + offset, _saturated(value[half], LIMIT), is_key)
 
 
-def store_latent(
-    gpu: Gpu, parts: LatentParts, rotations: Tensor, heads: Heads, kv: LayerKV, batch: Staged
+def store_mla(
+    gpu: Gpu, parts: MLAInputs, cos_sin: Tensor, heads: Heads, kv: LayerKV, batch: DeviceBatch
 ) -> Tensor:
     assert heads.key_norm
     rows, half = len(parts.keys), (heads.width - heads.latent) // 2
     out = parts.keys.new_empty(rows, heads.queries * heads.width)
     gpu.launch(
-        _store_latent, (rows, count_of(heads.queries, _HEADS.value) + 1),
-        *parts, rotations, heads.key_norm.weight, out,
+        _store_mla, (rows, cdiv(heads.queries, _HEADS.value) + 1),
+        *parts, cos_sin, heads.key_norm.weight, out,
         kv, batch.positions, batch.blocks, kv.stride(0), heads.key_norm.epsilon,
         LIMIT=torch.finfo(kv.dtype).max, PAGE=kv.shape[4], QUERIES=heads.queries,
         LATENT=heads.latent, HALF=half, ALL_LATENT=padded(heads.latent), PADDED=padded(half),
@@ -78,31 +78,31 @@ def store_latent(
 
 
 @triton.jit
-def _store_latent(
-    queries, query_tails, keys, rotations, key_norm, out, kv, positions, blocks,
+def _store_mla(
+    queries, query_tails, keys, cos_sin, key_norm, out, kv, positions, blocks,
     block_stride, epsilon,
     LIMIT: tl.constexpr, PAGE: tl.constexpr, QUERIES: tl.constexpr,
     LATENT: tl.constexpr, HALF: tl.constexpr, ALL_LATENT: tl.constexpr, PADDED: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    """A program for every few queries, and one more for the key."""
-    take_turn(EARLY)
+    """Each token has one program for every `_HEADS` query heads, and one more for the key."""
+    pdl_wait(PDL)
     row, first, width = tl.program_id(0).to(tl.int64), tl.program_id(1) * _HEADS, LATENT + 2 * HALF
-    rotations += row * 2 * HALF
+    cos_sin += row * 2 * HALF
     latent, columns = tl.arange(0, ALL_LATENT)[None, :], tl.arange(0, PADDED)[None, :]
     in_latent, in_tail = latent < LATENT, columns < HALF
     if first < QUERIES:
         heads = first + tl.arange(0, _HEADS)[:, None]
         index, exists = row * QUERIES + heads, heads < QUERIES
         is_tail = exists & in_tail
-        tails = _rotated(query_tails + index * 2 * HALF, columns, is_tail, rotations, None, 0, HALF)
+        tails = _norm_rope(query_tails + index * 2 * HALF, columns, is_tail, cos_sin, None, 0, HALF)
         query = tl.load(queries + index * LATENT + latent, exists & in_latent)
         tl.store(out + index * width + latent, query, exists & in_latent)
         for half in tl.static_range(2):
             tl.store(out + index * width + LATENT + half * HALF + columns, tails[half], is_tail)
     else:
         slot = _slot(kv, positions, blocks, row, block_stride, PAGE)
-        tail = _rotated(keys + row * width + LATENT, columns, in_tail, rotations, None, 0, HALF)
+        tail = _norm_rope(keys + row * width + LATENT, columns, in_tail, cos_sin, None, 0, HALF)
         key = tl.load(keys + row * width + latent, in_latent, 0).to(tl.float32)
         key *= tl.rsqrt(tl.sum(key * key) / LATENT + epsilon)
         key *= tl.load(key_norm + latent, in_latent, 0)
@@ -118,24 +118,24 @@ def _slot(kv, positions, blocks, row, block_stride, PAGE: tl.constexpr):
 
 
 @triton.jit
-def _halves(places, inside, HALF: tl.constexpr):
-    first, second = tl.load(places, inside, 0), tl.load(places + HALF, inside, 0)
+def _halves(pointers, inside, HALF: tl.constexpr):
+    first, second = tl.load(pointers, inside, 0), tl.load(pointers + HALF, inside, 0)
     return first.to(tl.float32), second.to(tl.float32)
 
 
 @triton.jit
-def _rotated(heads, columns, inside, rotations, norm, epsilon, HALF: tl.constexpr):
+def _norm_rope(heads, columns, inside, cos_sin, norm, epsilon, HALF: tl.constexpr):
     first, second = _halves(heads + columns, inside, HALF)
     if norm is not None:
         squares = tl.sum(first * first + second * second, 1, keep_dims=True)
         scale = tl.rsqrt(squares / (2 * HALF) + epsilon)
         weights = _halves(norm + columns, columns < HALF, HALF)
         first, second = first * scale * weights[0], second * scale * weights[1]
-    cos, sin = _halves(rotations + columns, columns < HALF, HALF)
+    cos, sin = _halves(cos_sin + columns, columns < HALF, HALF)
     return first * cos - second * sin, second * cos + first * sin
 
 
 @triton.jit
 def _saturated(x, LIMIT: tl.constexpr):
-    """One infinite key would spoil every later token that sees it."""
+    """Clamps to the KV type's range. An infinite key would corrupt every later token's output."""
     return tl.clamp(x, -LIMIT, LIMIT)

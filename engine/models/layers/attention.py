@@ -1,95 +1,99 @@
-"""Attention with grouped KV heads (Llama, Qwen, Granite), and latent attention (DeepSeek, Kimi).
+"""GQA (Llama, Qwen, Granite) and MLA (DeepSeek, Kimi).
 
-Each rank has some of the heads, and the ranks sum their outputs.
+Each tensor-parallel rank has some of the heads, and the ranks all-reduce their outputs.
 """
 
 import torch
 from torch import Tensor
 
 from baton.models.architecture import MLAConfig
-from engine.kernels.interface import Batch, Heads, LatentParts, LayerKV, stack
+from engine.kernels.interface import Batch, Heads, LayerKV, MLAInputs, stack
 from engine.models.builder import LayerBuilder
-from engine.models.loader.weights import Region, scaled
+from engine.models.loader.weights import Region, head_range
 
 
-class GroupedAttention:
+class GQAAttention:
     def __init__(self, builder: LayerBuilder) -> None:
-        shape, groups, width = builder.shape, builder.groups, builder.shape.head_dim
-        own, own_keys = (groups.layout.heads(groups.rank, n) for n in (shape.heads, shape.kv_heads))
-        queries = (shape.heads * width, scaled(own, width))
-        keys = (shape.kv_heads * width, scaled(own_keys, width))
+        arch, groups, width = builder.arch, builder.groups, builder.arch.head_dim
+        local, local_kv = (groups.layout.heads(groups.rank, n) for n in (arch.heads, arch.kv_heads))
+        queries = (arch.heads * width, head_range(local, width))
+        keys = (arch.kv_heads * width, head_range(local_kv, width))
         parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
 
-        self.ops, self.team, self.scale = builder.kernels, groups.heads, shape.residual_scale
-        self.heads = Heads(len(own), len(own_keys), width, shape.attention_scale)
-        if shape.qk_norm:
+        self.kernels, self.tp, self.scale = builder.kernels, groups.attention, arch.residual_scale
+        self.heads = Heads(len(local), len(local_kv), width, arch.attention_scale)
+        if arch.qk_norm:
             query_norm, key_norm = builder.norm("q_norm", width), builder.norm("k_norm", width)
             self.heads = self.heads._replace(query_norm=query_norm, key_norm=key_norm)
-        self.qkv = builder.pack(*builder.rows(parts, shape.hidden_size, shape.qkv_bias))
-        self.output = builder.output("o_proj", *queries, self.team, shape.output_bias)
+        weight, bias = builder.column_parallel(parts, arch.hidden_size, arch.qkv_bias)
+        self.qkv_proj = builder.pack(weight, bias)
+        self.o_proj = builder.row_parallel("o_proj", *queries, self.tp, arch.output_bias)
 
     def forward(
-        self, x: Tensor, residual: Tensor, rotations: Tensor, batch: Batch, kv: LayerKV
+        self, x: Tensor, residual: Tensor, cos_sin: Tensor, batch: Batch, kv: LayerKV
     ) -> Tensor:
-        ops, team = self.ops, self.team
-        queries = ops.store_kv(ops.linear(x, self.qkv), rotations, self.heads, kv, batch)
-        mixed = ops.attend(queries, self.heads, kv, batch)
-        return team.all_reduce(ops.linear(mixed, self.output, team.once(residual), self.scale))
+        qkv = self.kernels.linear(x, self.qkv_proj)  # [tokens, (heads + 2 x kv_heads) x head_dim]
+        queries = self.kernels.store_kv(qkv, cos_sin, self.heads, kv, batch)
+        out = self.kernels.attend(queries, self.heads, kv, batch)  # [tokens, heads x head_dim]
+        out = self.kernels.linear(out, self.o_proj, self.tp.on_leader(residual), self.scale)
+        return self.tp.all_reduce(out)
 
 
 class MLAAttention:
-    """In absorbed form: a head's key matrix goes into its query, and its value matrix comes last.
+    """MLA in absorbed form: W_UK is applied to the queries, and W_UV to attention's output.
 
-    So all heads attend to the cached latents as one KV head, and nothing is expanded.
+    All heads then attend to the cached latents as one KV head, and K and V are never expanded.
     """
 
-    def __init__(self, builder: LayerBuilder, latent: MLAConfig) -> None:
-        shape, ops, weights = builder.shape, builder.kernels, builder.weights
-        hidden, plain, tail, rank = shape.hidden_size, latent.plain_dim, shape.head_dim, latent.rank
-        own = builder.groups.layout.heads(builder.groups.rank, shape.heads)
+    def __init__(self, builder: LayerBuilder, mla: MLAConfig) -> None:
+        arch, weights = builder.arch, builder.weights
+        hidden, nope, rope, rank = arch.hidden_size, mla.plain_dim, arch.head_dim, mla.rank
+        local = builder.groups.layout.heads(builder.groups.rank, arch.heads)
 
         def by_head(name: str, rest: int, inputs: int) -> list[Tensor]:
-            """Each head's rows: its `plain` ones, and the `rest`."""
-            width = plain + rest
-            region = Region(scaled(own, width))
-            matrix = weights.get(f"{name}.weight", shape.heads * width, inputs, region=region)
-            return list(matrix.unflatten(0, (len(own), width)).tensor_split([plain], dim=1))
+            """Splits each head's rows into the `nope` rows, which get no RoPE, and the `rest`."""
+            width = nope + rest
+            region = Region(head_range(local, width))
+            matrix = weights.matrix(name, arch.heads * width, inputs, region)
+            return list(matrix.unflatten(0, (len(local), width)).tensor_split([nope], dim=1))
 
-        # The kernels rotate halves. Reordering a query and a key alike keeps their product.
-        order = torch.arange(tail)
-        order = order.view(-1, 2).T.flatten() if latent.interleaved else order
+        # The kernels' RoPE is NeoX-style (halves). Permuting Q and K alike keeps their dot product.
+        order = torch.arange(rope)
+        order = order.view(-1, 2).T.flatten() if mla.interleaved else order
 
-        self.ops, self.team = ops, builder.groups.heads
-        self.compress_query, query_name = None, "q_proj"
-        if latent.query_rank:
-            matrix = builder.pack(weights.get("q_a_proj.weight", latent.query_rank, hidden))
-            norm = builder.norm("q_a_layernorm", latent.query_rank, latent.norm_epsilon)
-            self.compress_query, query_name = (matrix, norm), "q_b_proj"
-        queries, tails = by_head(query_name, tail, latent.query_rank or hidden)
-        self.queries = builder.pack(queries.flatten(0, 1))
-        self.query_tails = builder.pack(tails[:, order].flatten(0, 1))
+        self.kernels, self.tp = builder.kernels, builder.groups.attention
+        self.q_lora, query_name = None, "q_proj"
+        if mla.query_rank:
+            matrix = builder.pack(weights.get("q_a_proj.weight", mla.query_rank, hidden))
+            norm = builder.norm("q_a_layernorm", mla.query_rank, mla.norm_epsilon)
+            self.q_lora, query_name = (matrix, norm), "q_b_proj"
+        queries, rope_rows = by_head(query_name, rope, mla.query_rank or hidden)
+        self.q_nope = builder.pack(queries.flatten(0, 1))
+        self.q_rope = builder.pack(rope_rows[:, order].flatten(0, 1))
 
-        key = weights.get("kv_a_proj_with_mqa.weight", rank + tail, hidden)
-        self.key = builder.pack(torch.cat([key[:rank], key[rank:][order]]))
-        norm = builder.norm("kv_a_layernorm", rank, latent.norm_epsilon)
-        self.heads = Heads(len(own), 1, rank + tail, shape.attention_scale, None, norm, rank)
+        key = weights.get("kv_a_proj_with_mqa.weight", rank + rope, hidden)
+        self.kv_a_proj = builder.pack(torch.cat([key[:rank], key[rank:][order]]))
+        norm = builder.norm("kv_a_layernorm", rank, mla.norm_epsilon)
+        self.heads = Heads(len(local), 1, rank + rope, arch.attention_scale, None, norm, rank)
 
-        keys, values = by_head("kv_b_proj", latent.value_dim, rank)
-        self.absorb = stack([builder.pack(matrix.T) for matrix in keys])
-        self.values = stack([builder.pack(matrix) for matrix in values])
-        columns = shape.heads * latent.value_dim, scaled(own, latent.value_dim)
-        self.output = builder.output("o_proj", *columns, self.team, bias=False)
+        keys, values = by_head("kv_b_proj", mla.value_dim, rank)
+        self.w_uk = stack([builder.pack(matrix.T) for matrix in keys])
+        self.w_uv = stack([builder.pack(matrix) for matrix in values])
+        columns = arch.heads * mla.value_dim, head_range(local, mla.value_dim)
+        self.o_proj = builder.row_parallel("o_proj", *columns, self.tp, bias=False)
 
     def forward(
-        self, x: Tensor, residual: Tensor, rotations: Tensor, batch: Batch, kv: LayerKV
+        self, x: Tensor, residual: Tensor, cos_sin: Tensor, batch: Batch, kv: LayerKV
     ) -> Tensor:
-        ops, team = self.ops, self.team
-        key = ops.linear(x, self.key)
-        if self.compress_query:
-            matrix, norm = self.compress_query
-            x = ops.rms_norm(ops.linear(x, matrix), norm)
-        absorbed = ops.linear(ops.linear(x, self.queries), self.absorb)
-        parts = LatentParts(absorbed, ops.linear(x, self.query_tails), key)
-        queries = ops.store_latent(parts, rotations, self.heads, kv, batch)
-        values = ops.linear(ops.attend(queries, self.heads, kv, batch), self.values)
-        return team.all_reduce(ops.linear(values, self.output, team.once(residual)))
+        kernels, tp = self.kernels, self.tp
+        key = kernels.linear(x, self.kv_a_proj)  # [tokens, kv_lora_rank + rope_dim]
+        if self.q_lora:
+            matrix, norm = self.q_lora
+            x = kernels.rms_norm(kernels.linear(x, matrix), norm)
+        nope = kernels.linear(x, self.q_nope)  # [tokens, heads x nope_dim]
+        absorbed = kernels.linear(nope, self.w_uk)  # [tokens, heads x kv_lora_rank]
+        parts = MLAInputs(absorbed, kernels.linear(x, self.q_rope), key)
+        queries = kernels.store_mla(parts, cos_sin, self.heads, kv, batch)
+        out = kernels.attend(queries, self.heads, kv, batch)  # [tokens, heads x kv_lora_rank]
+        values = kernels.linear(out, self.w_uv)  # [tokens, heads x value_dim]
+        return tp.all_reduce(kernels.linear(values, self.o_proj, tp.on_leader(residual)))

@@ -1,4 +1,4 @@
-"""Rotary frequencies, with the scalings that stretch a model's context."""
+"""RoPE frequencies, with the linear, Llama 3 and YaRN scalings that extend a model's context."""
 
 import math
 
@@ -15,31 +15,31 @@ def make_rope(config: RopeConfig, width: int) -> Rope:
         case "linear":
             return Rope(frequencies / config.factor, 1)
         case "llama3":
-            return Rope(_stretch(frequencies, _llama3_share(config, frequencies), config), 1)
+            return Rope(_interpolate(frequencies, _llama3_ramp(config, frequencies), config), 1)
         case "yarn":
-            stretched = _stretch(frequencies, _yarn_share(config, width), config)
-            return Rope(stretched, _yarn_scale(config))
+            scaled = _interpolate(frequencies, _yarn_ramp(config, width), config)
+            return Rope(scaled, _yarn_scale(config))
     return Rope(frequencies, 1)
 
 
-def _stretch(frequencies: Tensor, share: Tensor, config: RopeConfig) -> Tensor:
-    """Slows each frequency by its `share` of the full factor."""
-    share = share.clamp(0, 1)
-    return frequencies / config.factor * share + frequencies * (1 - share)
+def _interpolate(frequencies: Tensor, ramp: Tensor, config: RopeConfig) -> Tensor:
+    """Interpolates each frequency between its own value (ramp 0) and that over `factor` (1)."""
+    ramp = ramp.clamp(0, 1)
+    return frequencies / config.factor * ramp + frequencies * (1 - ramp)
 
 
-def _llama3_share(config: RopeConfig, frequencies: Tensor) -> Tensor:
-    turns = config.original_max_position_embeddings * frequencies / math.tau
+def _llama3_ramp(config: RopeConfig, frequencies: Tensor) -> Tensor:
+    periods = config.original_max_position_embeddings * frequencies / math.tau
     low, high = config.low_freq_factor, config.high_freq_factor
-    return (high - turns) / max(high - low, 1e-6)
+    return (high - periods) / max(high - low, 1e-6)
 
 
-def _yarn_share(config: RopeConfig, width: int) -> Tensor:
-    def pair_that_makes(turns: float) -> float:
-        wavelength = config.original_max_position_embeddings / turns
+def _yarn_ramp(config: RopeConfig, width: int) -> Tensor:
+    def correction_dim(periods: float) -> float:
+        wavelength = config.original_max_position_embeddings / periods
         return width / 2 * math.log(wavelength / math.tau, config.rope_theta)
 
-    first, last = pair_that_makes(config.beta_fast), pair_that_makes(config.beta_slow)
+    first, last = correction_dim(config.beta_fast), correction_dim(config.beta_slow)
     if config.truncate:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, width - 1)

@@ -1,4 +1,4 @@
-"""Weights without a checkpoint."""
+"""Random weights, for running a model without a checkpoint."""
 
 import math
 from typing import Any
@@ -10,30 +10,30 @@ from torch import Tensor
 from baton.models.architecture import INT4_GROUP
 from engine.models.loader.weights import Region
 
-_NIBBLE_SPREAD = 4.6  # the standard deviation of 16 equally likely levels
+_INT4_STD = 4.6  # the standard deviation of 16 equally likely levels
 
 
 class RandomWeights:
     """Seeded by each tensor's name, so that every worker, in any layout, draws the same model."""
 
     def __init__(self, device: torch.device | None = None) -> None:
-        self._device = device or torch.device("cpu")  # each kind draws other numbers
+        self._device = device or torch.device("cpu")  # CPUs and GPUs generate different numbers
         self.weight_checksums: dict[int, int] = {}
 
     def read(self, name: str, shape: tuple[int, ...], region: Region, *, words: bool) -> Tensor:
         if region.matrix is not None:
             name, shape = f"{name}.{region.matrix}", shape[1:]
         generator = torch.Generator(self._device).manual_seed(xxhash.xxh32_intdigest(name.encode()))
-        drawn: dict[str, Any] = {"generator": generator, "device": self._device}
+        options: dict[str, Any] = {"generator": generator, "device": self._device}
         if words:
-            return torch.randint(-(2**31), 2**31, shape, **drawn).int()[region.slices]
+            return torch.randint(-(2**31), 2**31, shape, **options).int()[region.slices]
         # Uniform draws, unlike normal ones, are the same on every kind of CPU.
-        values = (torch.rand(shape, **drawn) * 2 - 1)[region.slices]
+        values = (torch.rand(shape, **options) * 2 - 1)[region.slices]
         if len(shape) == 1:
             return values * 0.1 + ("norm" in name and name.endswith("weight"))
         values = values * (3 / math.prod(shape[1:])) ** 0.5
         if name.endswith("weight_scale"):
-            return (values / (_NIBBLE_SPREAD * INT4_GROUP**0.5)).bfloat16()
+            return (values / (_INT4_STD * INT4_GROUP**0.5)).bfloat16()
         return values
 
     def has(self, name: str) -> bool:

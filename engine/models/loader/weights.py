@@ -1,4 +1,4 @@
-"""How a model asks for its tensors, or for one rank's share of them."""
+"""The interface through which a model loads its tensors, or one rank's shard of them."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, Self
@@ -11,7 +11,7 @@ from engine.kernels.interface import Int4
 
 
 class Region(NamedTuple):
-    """Part of a tensor. `matrix` picks one from a stack, and None means all."""
+    """Part of a tensor. `matrix` indexes a stack of matrices, and None selects a whole axis."""
 
     rows: range | None = None
     columns: range | None = None
@@ -27,16 +27,16 @@ WHOLE = Region()
 
 
 class Source(Protocol):
-    # A number for each region read. Over all ranks, they sum to the same whatever the layout.
+    # One checksum for each region read. Their sum over all ranks does not depend on the layout.
     weight_checksums: dict[int, int]
 
     def read(self, name: str, shape: tuple[int, ...], region: Region, *, words: bool) -> Tensor:
-        """Floating-point values, or with `words`, int32."""
+        """Reads floating-point values, or with `words`, the int32 words of packed INT4 weights."""
 
     def has(self, name: str) -> bool: ...
 
     def expect(self, name: str, values: tuple[int, ...]) -> None:
-        """Raises unless the tensor holds just these integers."""
+        """Raises unless the tensor holds exactly these integers."""
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,13 @@ class Weights:
     device: torch.device
     prefix: str = ""
 
-    def under(self, name: str) -> Self:
+    def scope(self, name: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def get(self, name: str, *shape: int, region: Region = WHOLE) -> Tensor:
-        """Matrices come in the serving dtype and vectors in float32, straight to the device."""
+        """Loads to the device: matrices in the serving dtype, and vectors in float32."""
         tensor = self.source.read(self.prefix + name, shape, region, words=False)
-        tensor = self._placed(tensor)
+        tensor = self._to_device(tensor)
         return tensor.to(self.dtype) if len(shape) > 1 else tensor.to(torch.float32, copy=True)
 
     def has(self, name: str) -> bool:
@@ -67,18 +67,18 @@ class Weights:
 
         def read(kind: str, unit: int, *, words: bool) -> Tensor:
             columns = range(inputs) if region.columns is None else region.columns
-            own = region._replace(columns=range(columns.start // unit, columns.stop // unit))
+            local = region._replace(columns=range(columns.start // unit, columns.stop // unit))
             shape = outputs, inputs // unit
-            return self._placed(self.source.read(f"{full}.{kind}", shape, own, words=words))
+            return self._to_device(self.source.read(f"{full}.{kind}", shape, local, words=words))
 
         return Int4(
             read("weight_packed", 8, words=True), read("weight_scale", INT4_GROUP, words=False)
         )
 
-    def _placed(self, tensor: Tensor) -> Tensor:
+    def _to_device(self, tensor: Tensor) -> Tensor:
         return tensor if self.device.type == "cpu" else tensor.to(self.device)
 
 
-def scaled(heads: range, width: int) -> range:
+def head_range(heads: range, width: int) -> range:
     """The rows or columns that belong to `heads`."""
     return range(heads.start * width, heads.stop * width)

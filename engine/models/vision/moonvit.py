@@ -1,4 +1,4 @@
-"""Kimi K2.5's vision tower and projector. It takes an image of any size whole."""
+"""Kimi K2.5's vision tower and projector. It encodes an image of any size without tiling."""
 
 import torch
 from torch import Tensor
@@ -16,30 +16,32 @@ _ROPE_THETA = 10_000
 
 class MoonVit:
     def __init__(self, builder: LayerBuilder, vision: VisionConfig) -> None:
-        tower, projector = builder.under("vision_tower"), builder.under("mm_projector")
+        tower, projector = builder.scope("vision_tower"), builder.scope("mm_projector")
         hidden, merged = vision.hidden_size, vision.hidden_size * vision.merge**2
         self.vision = vision
         self.embed = Linear(tower, "patch_embed.proj", hidden, 3, vision.patch, vision.patch)
-        self.table = tower.weights.get("patch_embed.pos_emb.weight", *vision.table, hidden).clone()
+        table = tower.weights.get("patch_embed.pos_emb.weight", *vision.table, hidden)
+        self.pos_embed = table.clone()
         self.blocks = [
-            Block(tower.under(f"encoder.blocks.{index}"), vision, _BLOCK_NAMES, _EPSILON)
+            Block(tower.scope(f"encoder.blocks.{index}"), vision, _BLOCK_NAMES, _EPSILON)
             for index in range(vision.layers)
         ]
         self.norm = LayerNorm(tower, "encoder.final_layernorm", hidden, _EPSILON)
         self.projector_norm = LayerNorm(projector, "pre_norm", hidden, vision.norm_epsilon)
         self.up = Linear(projector, "proj.0", merged, merged)
-        self.down = Linear(projector, "proj.2", builder.shape.hidden_size, merged)
+        self.down = Linear(projector, "proj.2", builder.arch.hidden_size, merged)
 
     def __call__(self, image: Image) -> Tensor:
         grid = patches(image, self.vision.patch)
         rows, columns, _ = grid.shape
-        table = self.table.float().permute(2, 0, 1)[None]
+        table = self.pos_embed.float().permute(2, 0, 1)[None]
         positions = interpolate(table, (rows, columns), mode="bicubic")[0].flatten(1).T
-        turns = _turns(rows, columns, self.vision.hidden_size // self.vision.heads).to(table.device)
+        head_dim = self.vision.hidden_size // self.vision.heads
+        rope = _rope_2d(rows, columns, head_dim).to(table.device)
 
         def rotate(x: Tensor) -> Tensor:
             pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
-            return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
+            return torch.view_as_real(pairs * rope).flatten(-2).to(x.dtype)
 
         x = self.embed(grid.flatten(0, 1), positions.contiguous())
         for block in self.blocks:
@@ -48,9 +50,9 @@ class MoonVit:
         return self.down(gelu(self.up(merged)))
 
 
-def _turns(rows: int, columns: int, width: int) -> Tensor:
-    """For each patch and pair of dimensions. Pairs follow its column and its row by turns."""
+def _rope_2d(rows: int, columns: int, width: int) -> Tensor:
+    """2D RoPE as complex [patches, width / 2]. Pairs alternate between the column and the row."""
     frequencies = _ROPE_THETA ** (-torch.arange(0, width, 4) / width)
-    places = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1)
-    angles = (places[:, None, :] * frequencies[:, None]).flatten(1)
+    coordinates = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1)
+    angles = (coordinates[:, None, :] * frequencies[:, None]).flatten(1)
     return torch.polar(torch.ones_like(angles), angles)

@@ -20,25 +20,24 @@ _BLOCK_NAMES = (
 
 class Siglip:
     def __init__(self, builder: LayerBuilder, vision: VisionConfig) -> None:
-        tower, connector = builder.under("model.vision_model"), builder.under("model.connector")
+        tower, connector = builder.scope("model.vision_model"), builder.scope("model.connector")
         hidden, epsilon, side = vision.hidden_size, vision.norm_epsilon, vision.patch
-        places, merged = vision.table[0] * vision.table[1], hidden * vision.merge**2
+        positions, merged = vision.table[0] * vision.table[1], hidden * vision.merge**2
         self.vision = vision
         self.embed = Linear(tower, "embeddings.patch_embedding", hidden, 3, side, side)
-        self.table = tower.weights.get(
-            "embeddings.position_embedding.weight", places, hidden
-        ).clone()
+        table = tower.weights.get("embeddings.position_embedding.weight", positions, hidden)
+        self.pos_embed = table.clone()
         self.blocks = [
-            Block(tower.under(f"encoder.layers.{index}"), vision, _BLOCK_NAMES, epsilon)
+            Block(tower.scope(f"encoder.layers.{index}"), vision, _BLOCK_NAMES, epsilon)
             for index in range(vision.layers)
         ]
         self.norm = LayerNorm(tower, "post_layernorm", hidden, epsilon)
         self.project = Linear(
-            connector, "modality_projection.proj", builder.shape.hidden_size, merged, bias=False
+            connector, "modality_projection.proj", builder.arch.hidden_size, merged, bias=False
         )
 
     def __call__(self, image: Image) -> Tensor:
-        positions = self.table.to(torch.float32, copy=True)  # the sum may take their place
+        positions = self.pos_embed.to(torch.float32, copy=True)  # the matmul may overwrite it
         x = self.embed(patches(image, self.vision.patch).flatten(0, 1), positions)
         for block in self.blocks:
             x = block(x)

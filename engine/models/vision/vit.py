@@ -1,4 +1,4 @@
-"""What the vision towers share. Products use the kernels, and the rest is plain torch."""
+"""The ViT layers that the vision towers share. Matmuls use the kernels; the rest is plain torch."""
 
 from collections.abc import Callable
 
@@ -13,23 +13,23 @@ from engine.models.builder import LayerBuilder
 
 
 class Linear:
-    """Several names make one matrix of all their rows."""
+    """`names` may list several tensors, separated by spaces, which are fused into one matrix."""
 
     def __init__(
         self, builder: LayerBuilder, names: str, outputs: int, *inputs: int, bias: bool = True
     ) -> None:
         def joined(kind: str, *shape: int) -> Tensor:
-            return torch.cat(
-                [builder.weights.get(f"{name}.{kind}", *shape) for name in names.split()]
-            )
+            return torch.cat([builder.weights.get(f"{n}.{kind}", *shape) for n in names.split()])
 
         weight = joined("weight", outputs, *inputs).flatten(1)
-        self.ops = builder.kernels
+        self.kernels = builder.kernels
         self.matrix = builder.kernels.pack(weight, joined("bias", outputs) if bias else None)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        x = x.to(self.ops.device, self.ops.dtype).contiguous()
-        return self.ops.linear(x, self.matrix, None if residual is None else residual.to(x.dtype))
+        x = x.to(self.kernels.device, self.kernels.dtype).contiguous()
+        return self.kernels.linear(
+            x, self.matrix, None if residual is None else residual.to(x.dtype)
+        )
 
 
 class LayerNorm:
@@ -43,7 +43,7 @@ class LayerNorm:
 
 
 class Block:
-    """`names` are those of the first norm, QKV, the output, the second norm, and the MLP's two."""
+    """`names` are the tensor names of the first norm, QKV, output, second norm, up and down."""
 
     def __init__(
         self, builder: LayerBuilder, vision: VisionConfig, names: tuple[str, ...], epsilon: float
@@ -55,28 +55,26 @@ class Block:
         self.qkv = Linear(builder, qkv, 3 * hidden // len(qkv.split()), hidden)
         self.output = Linear(builder, output, hidden, hidden)
         self.mlp_norm = LayerNorm(builder, second_norm, hidden, epsilon)
-        self.up, self.down = (
-            Linear(builder, up, inner, hidden),
-            Linear(builder, down, hidden, inner),
-        )
+        self.up = Linear(builder, up, inner, hidden)
+        self.down = Linear(builder, down, hidden, inner)
 
     def __call__(self, x: Tensor, rotate: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(1, (3, self.heads, -1))
-        # With a batch axis, torch attends in tiles and builds no patches-by-patches matrix.
+        # Only with a batch axis does torch use its tiled attention, which stores no score matrix.
         queries, keys, values = qkv.permute(1, 2, 0, 3)[:, None]
-        mixed = scaled_dot_product_attention(rotate(queries), rotate(keys), values)
-        x = self.output(mixed[0].transpose(0, 1).flatten(1), x)
+        out = scaled_dot_product_attention(rotate(queries), rotate(keys), values)
+        x = self.output(out[0].transpose(0, 1).flatten(1), x)
         return self.down(gelu(self.up(self.mlp_norm(x)), approximate="tanh"), x)
 
 
 def patches(image: Image, side: int) -> Tensor:
-    """Normalised to -1..1, as [row, column, channel x y x x]."""
+    """Returns patches normalized to -1..1, as [row, column, channels x side x side]."""
     pixels = torch.from_numpy(np.frombuffer(image.pixels, np.uint8).astype(np.float32))
     grid = (pixels / 255 * 2 - 1).view(image.height // side, side, image.width // side, side, 3)
     return grid.permute(0, 2, 4, 1, 3).flatten(2)
 
 
 def merge_windows(x: Tensor, columns: int, side: int) -> Tensor:
-    """Makes one row of each square of `side` by `side` patches."""
+    """Concatenates each square of `side` x `side` patches into one token."""
     windows = x.view(-1, side, columns // side, side, x.shape[1]).transpose(1, 2)
     return windows.flatten(2).flatten(0, 1)

@@ -1,4 +1,4 @@
-"""Workers in lockstep, under every order of work, calls and votes that hypothesis finds."""
+"""Workers in lockstep, under every order of work, messages and votes that hypothesis finds."""
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,7 +9,7 @@ WORKERS = range(3)
 
 
 @given(st.lists(st.tuples(st.sampled_from(["work", "look", "hear"]), st.sampled_from(WORKERS))))
-def test_all_work_gets_done_and_then_all_rest(events):
+def test_all_work_gets_done_and_then_all_workers_idle(events):
     inboxes, work, voting, outcome = [[] for _ in WORKERS], [0 for _ in WORKERS], {}, []
 
     def make(index):

@@ -16,10 +16,11 @@ from engine.kernels.cpu.library import runnable_variants
 from engine.kernels.interface import (
     Batch,
     Draw,
+    Experts,
     Heads,
     Int4,
     Int8,
-    LatentParts,
+    MLAInputs,
     MoEGate,
     Norm,
     Rope,
@@ -29,7 +30,7 @@ from engine.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-# The AVX-512 code paths, with their instructions spelled out, so that any machine covers them.
+# The AVX-512 code paths with emulated instructions, so that any machine covers them.
 EMULATED = "emulated_avx512_bf16"
 
 
@@ -54,23 +55,20 @@ def as_multiplied(x, kernels, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("inputs", "outputs"), [(64, 64), (37, 70), (576, 200), (1, 1)])
-def test_products_match_and_do_not_depend_on_other_rows(kernels, dtype, inputs, outputs):
+def test_matmuls_match_and_do_not_depend_on_other_tokens(kernels, dtype, inputs, outputs):
     weight = (torch.randn(2 * outputs, inputs) * inputs**-0.5).to(dtype)
-    bias, x, residual = (
-        torch.randn(2 * outputs),
-        torch.randn(101, inputs),
-        torch.randn(101, outputs),
-    )
+    bias, x = torch.randn(2 * outputs), torch.randn(101, inputs)
+    residual = torch.randn(101, outputs)
 
-    def products(ops, x):
+    def matmuls(ops, x):
         plain = ops.linear(x, ops.pack(weight[:outputs], bias[:outputs]), residual[: len(x)])
         gated = ops.gated_linear(x, ops.pack_gated(weight, bias))
         return torch.cat([plain, gated, ops.linear(x, ops.pack(weight))], dim=1)
 
-    whole = products(kernels, x)
-    assert_close(whole, products(REFERENCE, as_multiplied(x, kernels, dtype)), atol=3e-5, rtol=1e-5)
+    whole = matmuls(kernels, x)
+    assert_close(whole, matmuls(REFERENCE, as_multiplied(x, kernels, dtype)), atol=3e-5, rtol=1e-5)
     for rows in range(1, 9):
-        assert torch.equal(products(kernels, x[:rows]), whole[:rows])
+        assert torch.equal(matmuls(kernels, x[:rows]), whole[:rows])
 
 
 def int4(outputs, inputs, dtype):
@@ -82,13 +80,12 @@ def test_nibbles_are_offset_by_eight_and_come_lowest_first(kernels):
     words = torch.tensor([[0xFCBA9870 - 2**32] * 4], dtype=torch.int32)
     for ops in (kernels, REFERENCE):
         matrix = ops.pack(Int4(words, torch.tensor([[0.5]])))
-        assert (ops.linear(torch.eye(32), matrix) * 2).T.tolist() == [
-            [-8, -1, 0, 1, 2, 3, 4, 7] * 4
-        ]
+        levels = ops.linear(torch.eye(32), matrix) * 2
+        assert levels.T.tolist() == [[-8, -1, 0, 1, 2, 3, 4, 7] * 4]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_int4_products_match_and_stay_packed(kernels, dtype):
+def test_int4_matmuls_match_and_stay_packed(kernels, dtype):
     weight, x = int4(70, 96, dtype), torch.randn(13, 96)
     matrix = kernels.pack(weight)
     assert matrix.data.nbytes == 128 * 96 // 2
@@ -99,31 +96,31 @@ def test_int4_products_match_and_stay_packed(kernels, dtype):
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(64, 64), (37, 70), (600, 200)])
-def test_int8_products_match_and_do_not_depend_on_other_rows(kernels, inputs, outputs):
+def test_int8_matmuls_match_and_do_not_depend_on_other_tokens(kernels, inputs, outputs):
     exact, x = torch.randn(2 * outputs, inputs) * inputs**-0.5, torch.randn(101, inputs)
     exact[1], x[1] = 0, 0
     weight, bias = Int8.of(exact), torch.randn(2 * outputs)
-    assert ((weight.widened() - exact).abs() <= exact.abs().amax(1, keepdim=True) / 253).all()
+    assert ((weight.dequantized() - exact).abs() <= exact.abs().amax(1, keepdim=True) / 253).all()
     assert kernels.pack(weight).data.nbytes == -(-outputs // 32) * 64 * -(-inputs // 64) * 68
 
-    def products(ops, x):
+    def matmuls(ops, x):
         gated = ops.gated_linear(x, ops.pack_gated(weight, bias))
         rows = ops.embed(ops.pack(weight), Batch.of([(list(range(len(x))), 0, [0])]))
         return torch.cat([ops.linear(x, ops.pack(weight)), gated, rows], dim=1)
 
-    whole = products(kernels, x)
-    assert_close(whole, products(REFERENCE, x), atol=5e-4, rtol=1e-4)  # rows have 16 bits
+    whole = matmuls(kernels, x)
+    assert_close(whole, matmuls(REFERENCE, x), atol=5e-4, rtol=1e-4)  # 16-bit activations
     for rows in range(1, 9):
-        assert torch.equal(products(kernels, x[:rows]), whole[:rows])
+        assert torch.equal(matmuls(kernels, x[:rows]), whole[:rows])
 
 
-def test_deep_products_take_fewer_rows_at_a_time(kernels):
+def test_deep_matmuls_take_fewer_rows_at_a_time(kernels):
     weight, x = (torch.randn(70, 20_000) / 140).bfloat16(), torch.randn(100, 20_000)
     expected = as_multiplied(x, kernels, weight.dtype) @ weight.float().T
     assert_close(kernels.linear(x, kernels.pack(weight)), expected, atol=1e-4, rtol=0)
 
 
-def test_each_matrix_of_a_stack_takes_its_own_stretch(kernels):
+def test_each_matrix_of_a_stack_takes_its_own_slice(kernels):
     weights, x = torch.randn(3, 70, 9), torch.randn(100, 27)
     expected = torch.einsum("rhi,hoi->rho", x.view(100, 3, 9), weights).flatten(1) * 0.5
     for ops in (kernels, REFERENCE):
@@ -131,23 +128,25 @@ def test_each_matrix_of_a_stack_takes_its_own_stretch(kernels):
 
 
 @pytest.mark.parametrize(
-    "rule",
+    "config",
     [{}, {"normalize": False}, {"scoring": "sigmoid", "scale": 2.827},
      {"scoring": "sigmoid", "normalize": False, "groups": 4, "chosen_groups": 2}],
 )  # fmt: skip
-def test_routing_matches(kernels, rule):
-    rule = MoEConfig(layers=(), count=24, chosen=5, size=1, **rule)
+def test_routing_matches(kernels, config):
+    config = MoEConfig(layers=(), count=24, chosen=5, size=1, **config)
     gate, x = (torch.randn(24, 40) / 6).bfloat16(), torch.randn(200, 40)
-    bias = torch.randn(24) / 10 if rule.scoring == "sigmoid" else None
-    ours, theirs = (k.route(x, MoEGate(rule, k.pack(gate), bias)) for k in (kernels, REFERENCE))
+    bias = torch.randn(24) / 10 if config.scoring == "sigmoid" else None
+    ours, theirs = (
+        k.select_experts(x, MoEGate(config, k.pack(gate), bias)) for k in (kernels, REFERENCE)
+    )
     assert_close(ours, theirs)
-    broken = kernels.route(x[:1] * torch.nan, MoEGate(rule, kernels.pack(gate), bias))
+    broken = kernels.select_experts(x[:1] * torch.nan, MoEGate(config, kernels.pack(gate), bias))
     assert len(set(broken[0, :5].tolist()) & set(range(24))) == 5
 
 
 @pytest.mark.parametrize(("packed", "inner"), [(False, 37), (True, 96), (True, 0), (False, 0)])
-def test_experts_match_and_do_not_depend_on_other_rows(kernels, packed, inner):
-    """The rank holds experts 2 to 5 of 8. A thin expert may leave it no columns at all."""
+def test_experts_match_and_do_not_depend_on_other_tokens(kernels, packed, inner):
+    """The rank holds experts 2 to 5 of 8. A narrow expert may leave the rank no columns at all."""
 
     def weight(outputs, inputs):
         return int4(outputs, inputs, torch.bfloat16) if packed else torch.randn(outputs, inputs) / 8
@@ -157,15 +156,15 @@ def test_experts_match_and_do_not_depend_on_other_rows(kernels, packed, inner):
     chosen = torch.rand(300, 8).topk(3).indices.sort().values  # over 96 rows for each expert
     routes = torch.cat([chosen.float(), torch.rand(300, 3)], dim=1)
 
-    def mix(ops, rows):
+    def moe(ops, rows):
         gate_up = stack([ops.pack_gated(first) for first, _ in experts], first=2)
         down = stack([ops.pack(second) for _, second in experts], first=2)
-        return ops.mix_experts(x[:rows], routes[:rows], gate_up, down, residual[:rows], 0.7)
+        return ops.fused_moe(x[:rows], routes[:rows], Experts(gate_up, down), residual[:rows], 0.7)
 
-    whole = mix(kernels, 300)
-    assert_close(whole, mix(REFERENCE, 300), atol=1e-5, rtol=1e-5)
+    whole = moe(kernels, 300)
+    assert_close(whole, moe(REFERENCE, 300), atol=1e-5, rtol=1e-5)
     for rows in (0, 1, 2, 17):
-        assert torch.equal(mix(kernels, rows), whole[:rows])
+        assert torch.equal(moe(kernels, rows), whole[:rows])
 
 
 def test_an_embedding_comes_from_the_table_an_image_or_another_rank(kernels):
@@ -179,7 +178,7 @@ def test_an_embedding_comes_from_the_table_an_image_or_another_rank(kernels):
             assert torch.equal(rows, expected)
 
 
-def test_the_gate_survives_extreme_values(kernels):
+def test_the_silu_gate_survives_extreme_values(kernels):
     x = torch.tensor([[-1e4], [-90.0], [0.0], [90.0], [1e4]])
     ours, theirs = (k.gated_linear(x, k.pack_gated(torch.ones(2, 1))) for k in (kernels, REFERENCE))
     assert_close(ours, theirs)
@@ -204,25 +203,25 @@ class Rounding(ReferenceKernels):
         queries = (queries * scale).bfloat16().float().unflatten(1, (heads.queries, -1))
         outputs = []
         for first, end, table in zip(
-            batch.starts, batch.starts[1:], batch.table_starts, strict=False
+            batch.starts, batch.starts[1:], batch.block_table_starts, strict=False
         ):
             positions = torch.tensor(batch.positions[first:end])
             length = int(positions[-1]) + 1
-            pages = kv[list(batch.tables[table:][: -(-length // 16)])].permute(2, 1, 0, 3, 4)
+            pages = kv[list(batch.block_tables[table:][: -(-length // 16)])].permute(2, 1, 0, 3, 4)
             held = pages.flatten(2, 3)[:, :, :length].float()
             held = held.repeat_interleave(heads.queries // heads.keys, dim=1)
             scores = queries[first:end].transpose(0, 1) @ held[0, :, :, : heads.width].mT
             scores[:, torch.arange(length) > positions[:, None]] = -torch.inf
             weights = (scores - scores.amax(2, keepdim=True).ceil()).exp2().bfloat16().float()
-            mixed = weights @ held[-1, :, :, : heads.latent or heads.width]
-            outputs.append((mixed / weights.sum(2, keepdim=True)).transpose(0, 1).flatten(1))
+            out = weights @ held[-1, :, :, : heads.latent or heads.width]
+            outputs.append((out / weights.sum(2, keepdim=True)).transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
 
 def attend_in_steps(ops, heads, dtype, sequences, chunks):
     """Runs all sequences together, `chunks` tokens of each a step, over scattered blocks."""
     blocks = random.Random(0).sample(range(128), 128)
-    # NaN shows up any read of a slot that was never written.
+    # NaN exposes any read of a slot that was never written.
     shape = (128, heads.keys, 3, 1 if heads.latent else 2, 16, -(-heads.width // 16) * 16)
     kv = torch.full(shape, torch.nan, dtype=dtype)[:, :, 1]
     rope = Rope(0.5 ** torch.arange((heads.width - heads.latent) // 2).float(), 1)
@@ -234,8 +233,8 @@ def attend_in_steps(ops, heads, dtype, sequences, chunks):
         store = ops.store_kv
         if heads.latent:
             ends = [heads.queries * heads.latent, heads.queries * heads.width]
-            qkv = LatentParts(*(part.contiguous() for part in qkv.tensor_split(ends, dim=1)))
-            store = ops.store_latent
+            qkv = MLAInputs(*(part.contiguous() for part in qkv.tensor_split(ends, dim=1)))
+            store = ops.store_mla
         queries = store(qkv, ops.rotations(rope, batch), heads, kv, batch)
         parts = ops.attend(queries, heads, kv, batch).split([len(x) for x in live.values()])
         for index, part in zip(live, parts, strict=True):
@@ -267,23 +266,22 @@ def test_attention_matches_and_does_not_depend_on_chunks_or_threads(
     assert_close(whole, expected, atol=tolerance, rtol=0)
     assert (whole - expected).abs().mean() < 1e-5
     chunks = [1, 1, 13, 1, 1, 233, 11, 249, 1, 1, 1, 1, 16]
-    assert torch.equal(
-        attend_in_steps(CpuKernels(1, variant), heads, dtype, sequences, chunks), whole
-    )
+    chunked = attend_in_steps(CpuKernels(1, variant), heads, dtype, sequences, chunks)
+    assert torch.equal(chunked, whole)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("heads", [Heads(6, 2, 32, 0.2), Heads(19, 1, 48, 0.2, latent=32)])
-def test_streams_that_share_prefixes_get_what_each_would_alone(kernels, dtype, heads):
-    """A tree of prefixes, with streams that stop inside them, guesses, and a prompt."""
+def test_sequences_that_share_prefixes_get_what_each_would_alone(kernels, dtype, heads):
+    """A tree of prefixes, with decodes that branch off inside them, draft tokens and prefills."""
     kv = torch.randn(400, heads.keys, 1 if heads.latent else 2, 16, heads.width).to(dtype)
-    draw, sequences = random.Random(0), []
+    rng, sequences = random.Random(0), []
     for index in range(60):
-        branch = draw.choice([50, 70])
-        common = [*range(33), *range(branch, branch + 16)][: draw.choice([0, 15, 16, 33, 49, 49])]
+        branch = rng.choice([50, 70])
+        common = [*range(33), *range(branch, branch + 16)][: rng.choice([0, 15, 16, 33, 49, 49])]
         table = [*common, *range(100 + 4 * index, 104 + 4 * index)]
-        count = draw.choice([1, 1, 1, 5, 16, 20])
-        sequences.append(([0] * count, 16 * len(common) + draw.randrange(40), table))
+        count = rng.choice([1, 1, 1, 5, 16, 20])
+        sequences.append(([0] * count, 16 * len(common) + rng.randrange(40), table))
     queries = [torch.randn(len(s[0]), heads.queries * heads.width) for s in sequences]
     alone = [
         kernels.attend(q, heads, kv, Batch.of([s])) for q, s in zip(queries, sequences, strict=True)
@@ -307,14 +305,14 @@ def test_float16_values_round_as_torch_does_and_saturate(kernels):
 )  # fmt: skip
 def test_sampling_matches(kernels, filters):
     logits = torch.randn(50, 1003) * 3
-    draws = [Draw(*filters, random.Random(row).getrandbits(64)) for row in range(50)]
-    assert torch.equal(kernels.sample(logits.clone(), draws), REFERENCE.sample(logits, draws))
+    params = [Draw(*filters, random.Random(row).getrandbits(64)) for row in range(50)]
+    assert torch.equal(kernels.sample(logits.clone(), params), REFERENCE.sample(logits, params))
 
 
 def test_samples_follow_the_distribution(kernels):
     chances, rows, keys = torch.tensor([0.5, 0.25, 0.15, 0.09, 0.01]), 40_000, random.Random(0)
-    draws = [Draw(1, 0, 1, 0, keys.getrandbits(64)) for _ in range(rows)]
-    counts = Counter(kernels.sample(chances.log().repeat(rows, 1), draws).tolist())
+    params = [Draw(1, 0, 1, 0, keys.getrandbits(64)) for _ in range(rows)]
+    counts = Counter(kernels.sample(chances.log().repeat(rows, 1), params).tolist())
     assert_close(torch.tensor([counts[i] / rows for i in range(5)]), chances, atol=0.008, rtol=0)
 
 

@@ -8,7 +8,7 @@ from engine.kernels.cuda.tiles import Sequences, Tiling, cut, slots_for
 
 
 def cut_up(pairs, tiling):
-    """Takes each sequence's new rows and the position of its first."""
+    """Takes each sequence's number of new tokens and the position of the first."""
     counts, positions = np.array(pairs, np.int64).reshape(-1, 2).T
     return cut(Sequences(np.cumsum(counts) - counts, counts, positions, counts * 0), tiling, 0)
 
@@ -18,20 +18,20 @@ def cut_up(pairs, tiling):
     st.sampled_from([1, 3, 16]),
     st.integers(1, 200),
 )
-def test_each_row_sees_each_of_its_keys_once_within_the_stated_room(pairs, heads, target):
+def test_each_query_sees_each_of_its_keys_once_within_the_reserved_slots(pairs, heads, target):
     tiling = Tiling(16, heads, 64, target, 4, 2)
     items, merges = cut_up(pairs, tiling)
-    stretches, slots = defaultdict(list), defaultdict(list)
+    ranges, slots = defaultdict(list), defaultdict(list)
     for first, count, _, _, begin, end, slot, splits in items.tolist():
         for row in range(count):
-            stretches[first + row].append((begin, end))
+            ranges[first + row].append((begin, end))
             if splits > 1:
                 slots[first + row].append(slot + row * splits)
 
     positions = [start + row for count, start in pairs for row in range(count)]
-    assert len(stretches) == len(positions)
+    assert len(ranges) == len(positions)
     for row, position in enumerate(positions):
-        begins, ends = zip(*sorted(stretches[row]), strict=True)
+        begins, ends = zip(*sorted(ranges[row]), strict=True)
         assert begins == (0, *ends[:-1])
         assert position < ends[-1] <= position + tiling.rows
     merged = {row: [*range(slot, slot + splits)] for row, slot, splits, _ in merges.tolist()}

@@ -1,7 +1,6 @@
 """Kimi K2.5: a tiny one against transformers in every layout, and the full one's tensors."""
 
 import json
-import math
 import random
 import re
 import shutil
@@ -26,7 +25,7 @@ from engine.models.layers.rope import make_rope
 from engine.models.loader.checkpoint import Checkpoint
 from engine.runner.model_runner import ModelRunner
 from tests.support.kimi import PLACEHOLDER, oracle_logits
-from tests.support.models import DEEPSEEK, write_tiny_model
+from tests.support.models import DEEPSEEK, MetaWeights, write_tiny_model
 from tests.support.orders import prompt
 from tests.support.ranks import load_ranks, logits_of, teacher_force
 
@@ -93,7 +92,7 @@ def test_random_weights_are_the_same_in_every_layout(kimi):
 
 
 def test_the_inner_norms_have_their_own_epsilon(tmp_path):
-    """It shows only when the latents are small."""
+    """The difference shows only when the latents are small."""
     write_tiny_model(tmp_path, "deepseek_v3", rms_norm_eps=1e-5, **DEEPSEEK)
     tensors = load_file(tmp_path / "model.safetensors")
     small = {name: t * (1e-3 if "_a_proj" in name else 1) for name, t in tensors.items()}
@@ -117,12 +116,10 @@ def test_ranks_read_disjoint_shares_and_agree_on_the_fingerprint(kimi, layout):
     def load(layout):
         sources = [Counting(Path(kimi.folder)) for _ in range(layout.ranks)]
         for rank, source in enumerate(sources):
-            options = {"teams": ParallelGroups(layout, rank), "source": source}
-            ModelRunner(kimi, ReferenceKernels(), **options)
-        weight_checksums = {
-            key: mark for source in sources for key, mark in source.weight_checksums.items()
-        }
-        return [source.values for source in sources], sum(weight_checksums.values()) % 2**64
+            groups = ParallelGroups(layout, rank)
+            ModelRunner(kimi, ReferenceKernels(), groups=groups, source=source)
+        checksums = dict(pair for source in sources for pair in source.weight_checksums.items())
+        return [source.values for source in sources], sum(checksums.values()) % 2**64
 
     (whole,), checksum = load(Layout())
     assert load(layout) == ([whole // layout.ranks] * layout.ranks, checksum)
@@ -209,34 +206,13 @@ def test_a_config_that_does_not_suit_the_weights_is_refused(
         load_ranks(resolve_model(Model(source=str(tmp_path))), Layout())
 
 
-class Inventory:
-    """Stands for the real checkpoint: notes what is asked for, and gives tensors with no memory."""
-
-    def __init__(self):
-        self.weight_checksums, self.sizes, self.shapes, self.bytes_read = {}, {}, {}, 0
-
-    def read(self, name, shape, region, *, words):
-        dtype = torch.int32 if words else torch.float32 if "correction" in name else torch.bfloat16
-        self.shapes[name], self.sizes[name] = list(shape), math.prod(shape) * dtype.itemsize
-        cut = [len(range(size)[part]) for size, part in zip(shape, region.slices, strict=False)]
-        tensor = torch.empty([*cut, *shape[len(cut) :]], dtype=dtype, device="meta")
-        self.bytes_read += tensor.nbytes
-        return tensor
-
-    def has(self, name):
-        return True
-
-    def expect(self, name, values):
-        self.shapes[name], self.sizes[name] = [len(values)], 4 * len(values)
-
-
 @pytest.fixture(scope="module")
 def full(shared_kimi):
     return resolve_model(Model(source=str(shared_kimi / "full-config.json")), with_weights=False)
 
 
 def load_on_meta(spec, layout):
-    source, groups = Inventory(), ParallelGroups(layout)
+    source, groups = MetaWeights(), ParallelGroups(layout)
     ModelRunner(spec, ReferenceKernels(), groups=groups, source=source)
     return source
 

@@ -161,15 +161,15 @@ def errors_of_next_tokens(found, expected, tokens):
 
 
 def routed(spec, tokens, given=()):
-    """Gives log-probabilities and each layer's own routes, but follows the `given` ones."""
+    """Returns log-probabilities and each layer's own routes, but follows any `given` routes."""
     kernels, own = CpuKernels(2), []
-    route = kernels.route
+    select_experts = kernels.select_experts
 
-    def follow(x, router):
-        own.append(route(x, router))
+    def follow(x, gate):
+        own.append(select_experts(x, gate))
         return (given or own)[len(own) - 1]
 
-    kernels.route = follow
+    kernels.select_experts = follow
     runner = ModelRunner(spec, kernels)
     runner.attach_pool(40)
     return ours(runner, tokens), own
@@ -180,8 +180,8 @@ def test_granite_matches_transformers(granite):
     expected = theirs(granite.folder, tokens)
     exact, routes = routed(msgspec.structs.replace(granite, dtype="float32"), tokens)
     assert (exact - expected).abs().max() < 2e-3
-    # Where rounding changes a token's eighth expert, the error is large, and which tokens those are
-    # differs between CPUs. So the choices and the arithmetic are checked apart.
+    # Where rounding changes a token's eighth expert the error is large, and which tokens those are
+    # differs between CPUs. So expert selection and the arithmetic are checked separately.
     found, own = routed(granite, tokens, routes)
     errors = errors_of_next_tokens(found, expected, tokens)
     assert errors.mean() < 0.02

@@ -1,45 +1,45 @@
-// Grouped products: the rows that chose one expert are multiplied together, so that a step reads
-// its weights once.
+// The MoE experts as a grouped GEMM: all tokens routed to an expert are multiplied together, so a
+// step reads each expert's weights once.
 //
-// A choice is one of a row's experts, numbered `row * chosen + slot`. Each has its own row of
-// outputs, and these are summed last, in the order of the experts.
+// A choice is one (token, expert) pair, numbered `row * top_k + slot`. Each choice has its own
+// output row, and a token's outputs are summed last, in expert order.
 #pragma once
 #include "linear.h"
 
-// GROUP_BY_EXPERT writes all choices sorted by expert, and after them the jobs.
+// A job is a run of one expert's choices. GROUP_BY_EXPERT writes the sorted choices, then the jobs.
 typedef struct {
     int32_t expert, first, count;
 } ExpertJob;
 
-// Tasks are counted before any row is routed, so this is a bound, and the spare jobs are empty.
+// Tasks are counted before any token is routed, so this is an upper bound. Unused jobs are empty.
 INLINE int job_limit(const Op *op, int rows) {
-    const int choices = rows * op->routing.chosen;
+    const int choices = rows * op->routing.top_k;
     return MIN(choices, op->matrix.count + choices / TASK_ROWS);
 }
 
-// The index of the choice's expert among those that are held here, or -1.
-INLINE int held_expert(const Op *op, int choice) {
-    const int chosen = op->routing.chosen;
-    const float id = op->routing.routes[(size_t)(choice / chosen) * 2 * chosen + choice % chosen];
+// The index of the choice's expert among this rank's experts, or -1 if another rank holds it.
+INLINE int local_expert(const Op *op, int choice) {
+    const int top_k = op->routing.top_k;
+    const float id = op->routing.routes[(size_t)(choice / top_k) * 2 * top_k + choice % top_k];
     const int expert = (int)id - op->matrix.first;
     return expert >= 0 && expert < op->matrix.count ? expert : -1;
 }
 
 static void group_by_expert(const Op *op, int rows) {
-    const int choices = rows * op->routing.chosen, experts = op->matrix.count;
-    int32_t *sorted = op->out, places[experts];
+    const int choices = rows * op->routing.top_k, experts = op->matrix.count;
+    int32_t *sorted = op->out, offsets[experts];
     ExpertJob *jobs = (ExpertJob *)(sorted + choices);
-    memset(places, 0, sizeof places);
+    memset(offsets, 0, sizeof offsets);
     memset(jobs, 0, job_limit(op, rows) * sizeof *jobs);
     for (int choice = 0, expert; choice < choices; choice++)
-        if ((expert = held_expert(op, choice)) >= 0) places[expert]++;
+        if ((expert = local_expert(op, choice)) >= 0) offsets[expert]++;
     for (int expert = 0, first = 0; expert < experts; expert++) {
-        const int end = first + places[expert];
-        for (places[expert] = first; first < end; first = MIN(end, first + TASK_ROWS))
+        const int end = first + offsets[expert];
+        for (offsets[expert] = first; first < end; first = MIN(end, first + TASK_ROWS))
             *jobs++ = (ExpertJob){expert, first, MIN(TASK_ROWS, end - first)};
     }
     for (int choice = 0, expert; choice < choices; choice++)
-        if ((expert = held_expert(op, choice)) >= 0) sorted[places[expert]++] = choice;
+        if ((expert = local_expert(op, choice)) >= 0) sorted[offsets[expert]++] = choice;
 }
 
 static int expert_tasks(const Op *op, int rows) {
@@ -47,7 +47,7 @@ static int expert_tasks(const Op *op, int rows) {
 }
 
 INLINE ExpertJob job_of(const Op *op, int rows, int task) {
-    const ExpertJob *jobs = (const ExpertJob *)(op->routing.jobs + rows * op->routing.chosen);
+    const ExpertJob *jobs = (const ExpertJob *)(op->routing.jobs + rows * op->routing.top_k);
     return jobs[task / group_count(&op->matrix)];
 }
 
@@ -56,10 +56,10 @@ static const char *expert_weights(const Op *op, int rows, int task) {
     return op->matrix.data + (expert * groups + task % groups) * group_bytes(&op->matrix);
 }
 
-// The gated product reads the step's rows, and the one after it reads a row for each choice.
+// The gate/up matmul reads one row per token, and the down matmul reads one row per choice.
 static void expert_task(const Op *op, int rows, int task, Prepared *prepared, const char *next) {
     const Matrix *matrix = &op->matrix;
-    const int chosen = op->routing.chosen, sharers = matrix->gated ? chosen : 1;
+    const int top_k = op->routing.top_k, repeats = matrix->gated ? top_k : 1;
     const int group = task % group_count(matrix), depth = matrix->depth;
     const ExpertJob job = job_of(op, rows, task);
     _Alignas(64) float gathered[TILE_ROWS * depth + 1], sums[TILE_ROWS][GROUP_COLUMNS];
@@ -68,8 +68,8 @@ static void expert_task(const Op *op, int rows, int task, Prepared *prepared, co
         const int32_t *choices = op->routing.jobs + job.first + done;
         count = next_tile_rows(job.count - done);
         for (int r = 0; count > 1 && r < count; r++)
-            memcpy(gathered + r * depth, op->x + (size_t)(choices[r] / sharers) * depth, depth * 4);
-        const float *x = count > 1 ? gathered : op->x + (size_t)(choices[0] / sharers) * depth;
+            memcpy(gathered + r * depth, op->x + (size_t)(choices[r] / repeats) * depth, depth * 4);
+        const float *x = count > 1 ? gathered : op->x + (size_t)(choices[0] / repeats) * depth;
         prepare(matrix, x, depth, count, prepared->words, &prepared->rows);
         multiply_group(matrix, job.expert, group, &prepared->rows, 0, count, fetch, sums);
         for (int r = 0; r < count; r++)
@@ -78,13 +78,13 @@ static void expert_task(const Op *op, int rows, int task, Prepared *prepared, co
 }
 
 static void sum_experts_row(const Op *op, int row) {
-    const int chosen = op->routing.chosen, width = op->outputs;
-    const float *weights = op->routing.routes + ((size_t)row * 2 + 1) * chosen;
+    const int top_k = op->routing.top_k, width = op->outputs;
+    const float *weights = op->routing.routes + ((size_t)row * 2 + 1) * top_k;
     float *restrict out = (float *)op->out + (size_t)row * width;
     memset(out, 0, width * sizeof *out);
-    for (int slot = 0; slot < chosen; slot++) {
-        if (held_expert(op, row * chosen + slot) < 0) continue;
-        const float *x = op->x + ((size_t)row * chosen + slot) * width;
+    for (int slot = 0; slot < top_k; slot++) {
+        if (local_expert(op, row * top_k + slot) < 0) continue;
+        const float *x = op->x + ((size_t)row * top_k + slot) * width;
         for (int i = 0; i < width; i++) out[i] += weights[slot] * x[i];
     }
     for (int i = 0; op->residual && i < width; i++) out[i] += op->residual[(size_t)row * width + i];

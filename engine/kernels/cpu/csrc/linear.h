@@ -1,7 +1,7 @@
-// Products with packed matrices, fused with the bias, the residual or the SiLU gate.
+// Matmuls with packed matrices, fused with the bias, the residual or the SiLU gate.
 //
-// A matrix is a run of groups of four panels, padded with zeros. In a gated matrix each group
-// holds 32 gate columns and then the 32 columns that they gate. A bias is laid out to match.
+// A matrix is a sequence of groups of four panels, padded with zeros. In a gated matrix, each group
+// holds 32 gate columns and then the matching 32 up columns. A bias has the same order.
 #pragma once
 #include "tile_bf16.h"
 #include "tile_int8.h"
@@ -22,14 +22,14 @@ INLINE size_t group_bytes(const Matrix *matrix) {
     return GROUP * panel_bytes(matrix->scales ? INT4 : matrix->type, matrix->depth);
 }
 
-// Some rows, in the form that a matrix's inner loop takes.
+// Activation rows, converted to the type that the matrix's inner loop takes.
 typedef struct {
     const uint32_t *words;
     size_t stride;
-    float units[TASK_ROWS];
+    float row_scales[TASK_ROWS];
 } Rows;
 
-// The rows that a thread prepared last. Its next task is most likely the next group of the same.
+// The rows that a thread converted last. Its next task usually needs the same rows again.
 typedef struct {
     const Op *op;
     const float *source;
@@ -37,30 +37,30 @@ typedef struct {
     _Alignas(64) uint32_t words[PREPARED_WORDS];
 } Prepared;
 
-// Each of a task's tiles fetches its share of the group that the thread will probably take next.
-// So memory is read at an even pace, and meanwhile the arithmetic goes on. A lone tile has no time
-// to spare: it fetches just ahead of its loads, and then the beginning of that group.
+// Each tile of a task prefetches its share of the group that the thread will probably take next, so
+// memory is read at an even pace during the arithmetic. A task of one tile is memory-bound: it
+// prefetches just ahead of its own loads, and then the beginning of that next group.
 typedef struct {
     const char *group;  // NULL if it is not known
     int tile, tiles;
 } Prefetch;
 
-INLINE int takes_bf16(const Matrix *matrix) {
+INLINE int matmul_uses_bf16(const Matrix *matrix) {
     return HAS_BF16 && matrix->type == BFLOAT16 && !matrix->scales && !matrix->exact;
 }
 
-// For one row of 16-bit values. The spare line keeps rows from meeting in one set of the cache.
+// The stride of a row of 16-bit values. An extra cache line keeps rows in different cache sets.
 INLINE int words_for(const Matrix *matrix) { return CEIL_DIV(matrix->depth, INT8_GROUP) * 32 + 16; }
 
 static void prepare(const Matrix *matrix, const float *x, size_t x_stride, int count,
                     uint32_t *words, Rows *rows) {
-    if (!(matrix->type == INT8 || takes_bf16(matrix))) {
+    if (!(matrix->type == INT8 || matmul_uses_bf16(matrix))) {
         rows->words = (const uint32_t *)x, rows->stride = x_stride;
         return;
     }
     rows->words = words, rows->stride = words_for(matrix);
     for (int r = 0; r < count; r++, x += x_stride, words += rows->stride)
-        if (matrix->type == INT8) rows->units[r] = round_row(x, matrix->depth, words);
+        if (matrix->type == INT8) rows->row_scales[r] = quantize_row(x, matrix->depth, words);
         else narrow_row(x, matrix->depth, words);
 }
 
@@ -76,23 +76,23 @@ static void multiply_group(const Matrix *matrix, int index, int group, const Row
     const int far = next.group && next.tiles > 1;
     const ptrdiff_t ahead = far ? next.group - panels[0][0] + share : NEAR_BYTES;
     const Tile tile = {
-        .x = rows->words + row * rows->stride, .x_stride = rows->stride, .units = rows->units + row,
+        .x = rows->words + row * rows->stride, .x_stride = rows->stride,
         .panels = panels, .panel_count = GROUP, .depth = depth, .segment_depth = depth,
-        .scales = scales, .scale_type = matrix->type,
+        .row_scales = rows->row_scales + row, .scales = scales, .scale_type = matrix->type,
         .ahead = &ahead, .pace = far ? CEIL_DIV(64, next.tiles) : 64,
-        .turn = next.group && !far ? panel_bytes(type, depth) : 0,
-        .onward = next.group ? next.group - panels[0][0] : 0,
+        .jump_at = next.group && !far ? panel_bytes(type, depth) : 0,
+        .jump_to = next.group ? next.group - panels[0][0] : 0,
         .out = sums[0], .out_stride = GROUP_COLUMNS,
     };
     for (int p = 0; type == INT4 && p < GROUP; p++)
         scales[p] = matrix->scales + (first + p) * panel_bytes(matrix->type, depth / INT4_GROUP);
     if (type == INT4) multiply_int4(count, &tile);
     else if (type == INT8) multiply_int8(count, &tile);
-    else if (takes_bf16(matrix)) multiply_bf16(count, &tile);
+    else if (matmul_uses_bf16(matrix)) multiply_bf16(count, &tile);
     else multiply(type, count, &tile);
 }
 
-// Writes one group of the outputs that begin at `origin`.
+// The epilogue: writes one group of the output row that begins at `origin`.
 INLINE void finish_row(const Op *op, size_t origin, int group, float *sums) {
     const Matrix *matrix = &op->matrix;
     const int width = group_width(matrix), count = MIN(width, matrix->width - group * width);
@@ -108,11 +108,11 @@ INLINE void finish_row(const Op *op, size_t origin, int group, float *sums) {
     }
 }
 
-// The rows of one task: an even share, in whole tiles, that fits in `Prepared`.
+// How many rows one task takes: an even share, in whole tiles, that fits in `Prepared`.
 INLINE int task_rows(const Matrix *matrix, int rows) {
-    const int most = MIN(TASK_ROWS, PREPARED_WORDS / words_for(matrix));
-    if (rows <= most) return MAX(rows, 1);
-    return MIN(most, CEIL_DIV(CEIL_DIV(rows, CEIL_DIV(rows, most)), TILE_ROWS) * TILE_ROWS);
+    const int max_rows = MIN(TASK_ROWS, PREPARED_WORDS / words_for(matrix));
+    if (rows <= max_rows) return MAX(rows, 1);
+    return MIN(max_rows, CEIL_DIV(CEIL_DIV(rows, CEIL_DIV(rows, max_rows)), TILE_ROWS) * TILE_ROWS);
 }
 
 static int linear_tasks(const Op *op, int rows) {
@@ -125,7 +125,7 @@ static const char *linear_weights(const Op *op, int task) {
     return matrix->data + task % MAX(matrix->count * group_count(matrix), 1) * group_bytes(matrix);
 }
 
-// With several matrices, each takes its own stretch of a row.
+// With stacked matrices, each matrix reads its own slice of an input row.
 static void linear_task(const Op *op, int rows, int task, Prepared *prepared, const char *next) {
     const Matrix *matrix = &op->matrix;
     const int groups = group_count(matrix), group = task % groups, share = task_rows(matrix, rows);

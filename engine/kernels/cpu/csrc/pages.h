@@ -1,38 +1,38 @@
-// The pool's pages, and how tokens are written to them.
+// The layout of the KV pool's pages, and the kernels that write tokens to them.
 //
 // A block holds 16 tokens. Its K page is one panel whose columns are tokens, and its V page is a
-// run of panels whose depths are tokens, so attention uses the matrix tile as it is.
+// sequence of panels whose depths are tokens, so attention reuses the matmul tile unchanged.
 #pragma once
 #include "rowwise.h"
 
 #define BLOCK_TOKENS PANEL
-#define PIECE_ROWS 16
+#define CHUNK_ROWS 16
 
-// Up to PIECE_ROWS consecutive rows of one sequence.
+// Up to CHUNK_ROWS consecutive query tokens of one sequence.
 typedef struct {
-    int first, count, start;  // `start` is the position of the row `first`
-    const int32_t *table;
-} Piece;
+    int first, count, start;  // `first` indexes the batch, and `start` is that token's position
+    const int32_t *block_table;
+} QueryChunk;
 
-INLINE char *key_page(const Cache *cache, const Piece *piece, int head, int block) {
-    return cache->pages + piece->table[block] * cache->block_bytes + head * cache->head_bytes;
+INLINE char *key_page(const Cache *cache, const QueryChunk *chunk, int head, int block) {
+    return cache->pages + chunk->block_table[block] * cache->block_bytes + head * cache->head_bytes;
 }
 
-INLINE void rotate(const Cache *cache, int row, const float *x, int width, float *out) {
+INLINE void apply_rope(const Cache *cache, int row, const float *x, int width, float *out) {
     const int half = width / 2;
-    const float *cosines = cache->rotations + (size_t)row * width, *sines = cosines + half;
+    const float *cosines = cache->cos_sin + (size_t)row * width, *sines = cosines + half;
     for (int i = 0; i < half; i++) {
         out[i] = x[i] * cosines[i] - x[half + i] * sines[i];
         out[half + i] = x[half + i] * cosines[i] + x[i] * sines[i];
     }
 }
 
-INLINE void rotate_head(const Op *op, int row, int head, const float *norm, float *out) {
+INLINE void norm_and_rope(const Op *op, int row, int head, const float *norm, float *out) {
     const int width = op->cache.head_dim;
     const float *x = op->x + (size_t)row * op->inputs + head * width;
     float normalized[width];
-    if (norm) normalize(x, norm, width, op->epsilon, normalized);
-    rotate(&op->cache, row, norm ? normalized : x, width, out);
+    if (norm) rms_norm(x, norm, width, op->epsilon, normalized);
+    apply_rope(&op->cache, row, norm ? normalized : x, width, out);
 }
 
 INLINE void store_token(int type, int width, char *keys, char *values, int slot, const float *key,
@@ -44,42 +44,42 @@ INLINE void store_token(int type, int width, char *keys, char *values, int slot,
     }
 }
 
-// Takes rows of queries, keys and values. Writes rotated queries out, and the rest to the pool.
-static void store_kv_task(const Op *op, const Batch *batch, const Piece *piece, int head) {
+// Applies RoPE to QKV rows. Writes the queries to `out`, and the keys and values to the pool.
+static void store_kv_task(const Op *op, const Batch *batch, const QueryChunk *chunk, int head) {
     const Cache *cache = &op->cache;
-    const int width = cache->head_dim, share = cache->heads / cache->kv_heads;
-    for (int row = piece->first; row < piece->first + piece->count; row++) {
+    const int width = cache->head_dim, gqa_ratio = cache->heads / cache->kv_heads;
+    for (int row = chunk->first; row < chunk->first + chunk->count; row++) {
         float *queries = (float *)op->out + (size_t)row * op->outputs, key[width];
-        for (int h = head * share; h < (head + 1) * share; h++)
-            rotate_head(op, row, h, cache->query_norm, queries + h * width);
-        rotate_head(op, row, cache->heads + head, cache->key_norm, key);
+        for (int h = head * gqa_ratio; h < (head + 1) * gqa_ratio; h++)
+            norm_and_rope(op, row, h, cache->query_norm, queries + h * width);
+        norm_and_rope(op, row, cache->heads + head, cache->key_norm, key);
 
         const float *value =
             op->x + (size_t)row * op->inputs + (cache->heads + cache->kv_heads + head) * width;
         const int position = batch->positions[row], slot = position % BLOCK_TOKENS;
-        char *keys = key_page(cache, piece, head, position / BLOCK_TOKENS);
+        char *keys = key_page(cache, chunk, head, position / BLOCK_TOKENS);
         char *values = keys + cache->page_bytes;
         if (cache->type == BFLOAT16) store_token(BFLOAT16, width, keys, values, slot, key, value);
         else store_token(cache->type, width, keys, values, slot, key, value);
     }
 }
 
-// A query or key is its latent part followed by its rotated tail.
-static void store_latent_task(const Op *op, const Batch *batch, const Piece *piece) {
+// In MLA, a query or key is its latent part followed by its RoPE part (the tail).
+static void store_mla_task(const Op *op, const Batch *batch, const QueryChunk *chunk) {
     const Cache *cache = &op->cache;
     const int width = cache->head_dim, latent = cache->latent, tail = width - latent;
-    for (int row = piece->first; row < piece->first + piece->count; row++) {
+    for (int row = chunk->first; row < chunk->first + chunk->count; row++) {
         for (size_t h = (size_t)row * cache->heads; h < (size_t)(row + 1) * cache->heads; h++) {
             float *query = (float *)op->out + h * width;
             memcpy(query, op->x + h * latent, latent * sizeof *query);
-            rotate(cache, row, cache->query_tails + h * tail, tail, query + latent);
+            apply_rope(cache, row, cache->query_tails + h * tail, tail, query + latent);
         }
         const float *raw = cache->keys + (size_t)row * width;
         float key[width];
-        normalize(raw, cache->key_norm, latent, op->epsilon, key);
-        rotate(cache, row, raw + latent, tail, key + latent);
+        rms_norm(raw, cache->key_norm, latent, op->epsilon, key);
+        apply_rope(cache, row, raw + latent, tail, key + latent);
         const int position = batch->positions[row];
-        char *page = key_page(cache, piece, 0, position / BLOCK_TOKENS);
+        char *page = key_page(cache, chunk, 0, position / BLOCK_TOKENS);
         for (int i = 0; i < width; i++)
             panel_set(cache->type, page, i, position % BLOCK_TOKENS, key[i]);
     }
@@ -88,7 +88,7 @@ static void store_latent_task(const Op *op, const Batch *batch, const Piece *pie
 // Turns 16 depths of a K page into one panel of a V page.
 INLINE void transpose_panel(int type, const char *restrict keys, char *restrict values) {
     if (type == BFLOAT16) {
-        // Two tokens by two depths lie together in both forms, with the middle two swapped.
+        // Both layouts keep 2 tokens x 2 depths together, but with the middle two swapped.
         for (int pair = 0; pair < PANEL / 2; pair++)
             for (int k = 0; k < PANEL / 2; k++) {
                 uint64_t four;
@@ -105,7 +105,7 @@ INLINE void transpose_panel(int type, const char *restrict keys, char *restrict 
             memcpy(values + (token * PANEL + k) * size, keys + (k * PANEL + token) * size, size);
 }
 
-// A latent is stored once, as a K page. This makes the V page that it stands for.
+// MLA stores the latent once, as a K page. This transposes it into a temporary V page.
 static void values_of_latents(const Cache *cache, const char *keys, char *values) {
     const size_t bytes = panel_bytes(cache->type, BLOCK_TOKENS);
     for (size_t at = 0; at < CEIL_DIV(cache->latent, PANEL) * bytes; at += bytes) {

@@ -1,11 +1,11 @@
-// Panels: the form in which weights, keys and values are stored.
+// Panels: the layout in which weights, keys and values are stored.
 //
-// A panel is 16 columns of a matrix, stored depth first: [depth][16]. In bfloat16 two depths
-// share a 32-bit lane, [depth / 2][16][2], so that widening is one shift or one mask, and so
-// that AVX-512 BF16 can multiply it as it lies. In INT4 eight depths share a lane, lowest nibble
-// first and in two's complement, and the scales are a panel of their own: [depth / 32][16].
-// In INT8 each 64 depths are 16 float32 scales and then [16][16][4] bytes. A lane holds its four
-// depths in the order 0, 2, 1, 3, so that shifts make two pairs of neighbours.
+// A panel is 16 columns (outputs) of a matrix, stored as [depth][16]; depth is the matmul's K axis.
+// In bfloat16, two depths share a 32-bit lane, [depth / 2][16][2], so widening is one shift or mask
+// and AVX-512 BF16 needs no shuffle. In INT4, eight depths share a lane, lowest nibble first and in
+// two's complement, and the scales are a separate panel: [depth / 32][16]. In INT8, every 64 depths
+// are 16 float32 scales and then [16][16][4] bytes. A lane holds its four depths in the order 0, 2,
+// 1, 3, so that shifts yield two pairs of neighbours.
 #pragma once
 #include "ops.h"
 #include "vector.h"
@@ -35,7 +35,7 @@ INLINE vec load_columns(int type, const char *pair, int odd, int part) {
     return odd ? (vec)(both & 0xffff0000u) : (vec)(both << 16);
 }
 
-// The same for depth `k` of the eight at `words`. The result is 2^28 times too large.
+// Like `load_columns`, for depth `k` of the eight INT4 depths at `words`, but scaled by 2^28.
 INLINE vec load_nibbles(const char *words, int k, int part) {
     uvec top = ((const uvec *)words)[part] << (28 - 4 * k) & 0xf0000000u;
     return __builtin_convertvector((ivec)top, vec);
@@ -53,7 +53,7 @@ INLINE float float_of(uint32_t bits) {
     return x;
 }
 
-// Of a whole number up to 0.
+// 2^x for a whole number x <= 0.
 INLINE float power_of_two(float x) { return x >= -100 ? float_of((uint32_t)(127 + (int)x) << 23) : 0; }
 
 INLINE uint16_t to_bfloat16(float x) {

@@ -1,25 +1,25 @@
-// The small operations that treat each row alone.
+// The small operations that treat each token independently: embedding, RoPE angles and RMSNorm.
 #pragma once
 #include "panel.h"
 
-// A row that another rank supplies is zero.
+// The output is zero for a token or an image that another rank embeds.
 static void embed_row(const Op *op, const Batch *batch, int row) {
-    const Matrix *table = &op->matrix;
-    const int token = batch->tokens[row], index = token - table->first, width = op->outputs;
+    const Matrix *matrix = &op->matrix;
+    const int token = batch->tokens[row], index = token - matrix->first, width = op->outputs;
     float *out = (float *)op->out + (size_t)row * width;
     if (token < 0 && batch->features) {
         memcpy(out, batch->features + (size_t)~token * width, width * sizeof *out);
-    } else if (index < 0 || index >= table->width) {
+    } else if (index < 0 || index >= matrix->width) {
         memset(out, 0, width * sizeof *out);
     } else {
-        const char *panel = table->data + index / PANEL * panel_bytes(table->type, width);
+        const char *panel = matrix->data + index / PANEL * panel_bytes(matrix->type, width);
         for (int k = 0; k < width; k++)
-            out[k] = panel_get(table->type, panel, k, index % PANEL) * op->scale;
+            out[k] = panel_get(matrix->type, panel, k, index % PANEL) * op->scale;
     }
 }
 
-// Writes the row's cosines, then its sines. `weight` holds the frequencies.
-static void rotations_row(const Op *op, const Batch *batch, int row) {
+// Writes the token's RoPE cosines, then its sines. `weight` holds the frequencies.
+static void cos_sin_row(const Op *op, const Batch *batch, int row) {
     const int half = op->outputs / 2;
     float *out = (float *)op->out + (size_t)row * op->outputs;
     for (int i = 0; i < half; i++) {
@@ -29,7 +29,7 @@ static void rotations_row(const Op *op, const Batch *batch, int row) {
     }
 }
 
-INLINE void normalize(const float *x, const float *weight, int width, float epsilon, float *out) {
+INLINE void rms_norm(const float *x, const float *weight, int width, float epsilon, float *out) {
     vec squares = {0};
     for (int i = 0; i < width; i += LANES) {
         vec value = load_some(x + i, width - i, 0);
@@ -44,5 +44,5 @@ INLINE void normalize(const float *x, const float *weight, int width, float epsi
 
 static void rms_norm_row(const Op *op, int row) {
     const size_t at = (size_t)row * op->inputs;
-    normalize(op->x + at, op->weight, op->inputs, op->epsilon, (float *)op->out + at);
+    rms_norm(op->x + at, op->weight, op->inputs, op->epsilon, (float *)op->out + at);
 }

@@ -1,7 +1,7 @@
-// The main inner loop: a few float32 rows times up to four panels.
+// The matmul micro-kernel: a tile of a few float32 rows times up to four panels.
 //
-// Each output is one chain of multiply-adds in depth order, whatever the tile's shape. That is
-// why a row's result does not depend on the rows beside it.
+// Each output is accumulated by multiply-adds in depth order, whatever the tile's shape. A token's
+// result therefore does not depend on the other tokens in the batch.
 #pragma once
 #include "panel.h"
 
@@ -15,40 +15,40 @@
 typedef struct {
     const void *x;  // float32, or for the BF16 and INT8 loops pairs of 16 bits
     size_t x_stride;  // in 32-bit words
-    const float *units;  // for INT8, what 1 stands for in each row
-    // The depth may lie in several segments, as values lie in several blocks: panels[segment].
+    const float *row_scales;  // for INT8, each row's quantization scale
+    // The depth may span several segments, as attention's values span blocks: panels[segment].
     const char *(*panels)[GROUP];
     int panel_count, depth, segment_depth;
-    const char *const *scales;  // for INT4, a panel beside each of `panels[0]`
+    const char *const *scales;  // for INT4, a panel of scales for each of `panels[0]`
     int scale_type;
     // In each segment, prefetching begins `ahead[segment]` bytes from the start of each panel, and
-    // moves on by `pace` bytes for each 64 that are read. At `turn` it jumps to `onward`.
+    // advances `pace` bytes for every 64 that are read. At offset `jump_at` it goes to `jump_to`.
     const ptrdiff_t *ahead;
     int pace;
-    ptrdiff_t turn, onward;
+    ptrdiff_t jump_at, jump_to;
     float *out;  // GROUP_COLUMNS of each row may be written
     size_t out_stride;
 } Tile;
 
-// Rows of the next tile. Even tiles beat full ones followed by a sliver.
+// The rows of the next tile. Tiles of equal size are faster than full tiles and a small remainder.
 INLINE int next_tile_rows(int remaining) {
     return CEIL_DIV(remaining, CEIL_DIV(remaining, TILE_ROWS));
 }
 
-// A few rows wait for memory, and soon use what they fetch. A full tile is bound by arithmetic
-// and fetches far ahead, which only the second level of the cache can hold.
+// A tile of few rows is memory-bound and uses prefetched data soon, so it prefetches into L1. A
+// full tile is compute-bound and prefetches far ahead, which only L2 can hold.
 INLINE void prefetch(int rows, const Tile *tile, const char *const *panels, int count,
                      size_t *ahead, size_t pace) {
     UNROLL for (int p = 0; p < count; p++)
         if (rows < TILE_ROWS) __builtin_prefetch(panels[p] + *ahead, 0, 3);
         else __builtin_prefetch(panels[p] + *ahead, 0, 2);
     *ahead += pace;
-    if (rows < TILE_ROWS && *ahead == tile->turn) *ahead = tile->onward;
+    if (rows < TILE_ROWS && *ahead == tile->jump_at) *ahead = tile->jump_to;
 }
 
 INLINE vec add_product(vec sum, vec a, vec b) {
 #if LANES == 8 && defined(__AVX2__)
-    // A tile uses all 16 registers. Given the choice, the compiler moves sums about and spills one.
+    // A tile uses all 16 registers. With the intrinsic, the compiler shuffles sums and spills one.
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
     return sum;
 #else
@@ -63,12 +63,12 @@ INLINE vec columns_at(int type, const char *const *panels, size_t offset, int k,
     return load_columns(type, from, k, v % PARTS);
 }
 
-// Adds the products of depth `k` among those that lie together at `offset`.
+// Adds depth `k`, of the depths that are packed together at `offset`, to the sums.
 INLINE void accumulate(int type, int rows, int width, vec sums[][GROUP * PARTS], const float *x,
                        size_t x_stride, const char *const *panels, size_t offset, int k,
                        const vec *scales) {
     vec held[TILE_ROWS > GROUP * PARTS ? TILE_ROWS : GROUP * PARTS];
-    // Registers are short: hold whichever side is smaller, and stream the other.
+    // Registers are scarce, so the smaller operand stays in them and the other is reloaded.
     if (rows < width) {
         UNROLL for (int r = 0; r < rows; r++) held[r] = splat(x[r * x_stride + k]);
         UNROLL for (int v = 0; v < width; v++) {
@@ -109,7 +109,7 @@ INLINE void sum_floats(int type, int rows, int count, int first, const Tile *til
     }
 }
 
-// Weights are widened in registers, exactly, and never exist unpacked in memory.
+// INT4 weights are dequantized exactly, in registers, and never exist unpacked in memory.
 INLINE void sum_nibbles(int rows, int count, int first, const Tile *tile,
                         vec sums[][GROUP * PARTS]) {
     const int width = count * PARTS, type = tile->scale_type;

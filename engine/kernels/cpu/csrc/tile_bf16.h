@@ -1,5 +1,5 @@
-// The inner loop for AVX-512 BF16, which takes two depths per instruction. Rows are rounded
-// to bfloat16 first, and sums are in float32.
+// The micro-kernel for AVX-512 BF16, which multiplies two depths per instruction. Activations are
+// rounded to bfloat16 first, and sums are in float32.
 #pragma once
 #include "tile.h"
 
@@ -16,7 +16,7 @@ INLINE vec dot_pairs(vec sum, uvec a, uvec b) {
 
 INLINE uvec narrow(vec first, vec second) { return (uvec)_mm512_cvtne2ps_pbh(second, first); }
 #else
-// The same two instructions spelled out, so that any machine can test the code around them.
+// Emulates the two instructions, so that any machine can test the code around them.
 INLINE vec dot_pairs(vec sum, uvec a, uvec b) {
     sum += (vec)(a & 0xffff0000u) * (vec)(b & 0xffff0000u);
     return sum + (vec)(a << 16) * (vec)(b << 16);
@@ -34,7 +34,7 @@ INLINE uvec narrow(vec first, vec second) {
 }
 #endif
 
-// Fills whole vectors. `pairs` may be `x` itself.
+// Rounds a row to bfloat16, writing whole vectors. `pairs` may alias `x`.
 INLINE void narrow_row(const float *x, int depth, uint32_t *pairs) {
     for (int k = 0; k < depth; k += 2 * LANES)
         *(uvec *)(pairs + k / 2) =

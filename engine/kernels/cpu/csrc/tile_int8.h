@@ -1,11 +1,11 @@
-// The inner loop for INT8 weights. Rows are rounded to 16-bit integers, whose error is far below
-// the weights' own, and each stretch of INT8_GROUP depths is summed exactly.
+// The micro-kernel for INT8 weights. Activations are quantized to 16-bit integers, whose error is
+// far below that of the weights, and each group of INT8_GROUP depths is summed exactly.
 #pragma once
 #include "tile.h"
 
 typedef int16_t svec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
 
-// Adds to each lane the two products of its halves.
+// Adds to each 32-bit lane the dot product of the two 16-bit halves of `a` and `b`.
 INLINE ivec dot_halves(ivec sum, ivec a, ivec b) {
 #if LANES == 16 && defined(__AVX512VNNI__)
     __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // the intrinsic makes GCC copy sums
@@ -19,18 +19,18 @@ INLINE ivec dot_halves(ivec sum, ivec a, ivec b) {
 #endif
 }
 
-// Fills whole groups, and returns what 1 stands for.
-INLINE float round_row(const float *x, int depth, uint32_t *pairs) {
+// Quantizes a row to 16-bit integers, padded to whole groups, and returns its scale.
+INLINE float quantize_row(const float *x, int depth, uint32_t *pairs) {
     typedef int16_t halves __attribute__((vector_size(LANES * 2), aligned(2), may_alias));
     vec largest = splat(1e-30f);
     for (int k = 0; k < depth; k += LANES)
         largest = larger(largest, (vec)((uvec)load_some(x + k, depth - k, 0) & 0x7fffffff));
-    const float unit = max_lanes(largest) / INT16_MAX, inverse = 1 / unit;
+    const float scale = max_lanes(largest) / INT16_MAX, inverse = 1 / scale;
     for (int k = 0; k < CEIL_DIV(depth, INT8_GROUP) * INT8_GROUP; k += LANES) {
         const vec rounded = load_some(x + k, depth - k, 0) * inverse + ROUNDER;
         *(halves *)(pairs + k / 2) = __builtin_convertvector((ivec)rounded, halves);
     }
-    return unit;
+    return scale;
 }
 
 INLINE void multiply_bytes(int rows, int count, int first, const Tile *tile) {
@@ -77,7 +77,7 @@ INLINE void multiply_bytes(int rows, int count, int first, const Tile *tile) {
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < width; v++)
             store(tile->out + r * tile->out_stride + first * PANEL + v * LANES,
-                  totals[r][v] * tile->units[r]);
+                  totals[r][v] * tile->row_scales[r]);
 }
 
 INLINE void multiply_rounded(int rows, const Tile *tile) {
@@ -85,7 +85,7 @@ INLINE void multiply_rounded(int rows, const Tile *tile) {
         multiply_bytes(rows, panels_at_once(rows), first, tile);
 }
 
-// Takes a tile of one segment, whose rows `round_row` has made.
+// Takes a tile of one segment, whose rows come from `quantize_row`.
 static __attribute__((noinline)) void multiply_int8(int rows, const Tile *tile) {
     FOR_CONSTANT_ROWS(rows, multiply_rounded, tile);
 }

@@ -1,7 +1,7 @@
-// Vectors of the widest kind that the compiler flags allow, and arithmetic on them.
+// SIMD vectors of the widest kind that the compiler flags allow, and arithmetic on them.
 //
-// Every fused multiply-add is written out and the build forbids contraction, so a value's
-// rounding never depends on which copy of a loop produced it.
+// Every fused multiply-add is explicit and the build forbids contraction, so a value's rounding
+// never depends on which copy of a loop produced it.
 #pragma once
 #include <math.h>
 #include <stdint.h>

@@ -1,6 +1,6 @@
-"""Checks and times KV transfers on one GPU: the kernels, then a hand-over between two processes.
+"""Checks and times KV transfers on one GPU: the kernels, then a transfer between two processes.
 
-All of it runs in child processes, so that a fault or a hang costs only these results.
+Everything runs in child processes, so that a crash or a hang loses only these results.
 """
 
 import ctypes
@@ -30,13 +30,13 @@ _SECONDS = 23
 _LLAMA = KVSpec(heads=8, layers=32, pages=2, width=128, dtype="bfloat16")
 _KIMI = KVSpec(heads=1, layers=61, pages=1, width=576, dtype="bfloat16")
 _TINY = KVSpec(heads=3, layers=1, pages=1, width=16, dtype="float8_e4m3fn")
-_READ_BLOCKS = 256  # of Llama's: as much as a worker reads at once
+_READ_BLOCKS = 256  # of Llama's blocks: the size of one read by a worker
 _COMPARED_BLOCKS = 24
 _FAR_BLOCK = (4 << 30) // _LLAMA.block_bytes + 3
 
 
 class _Offer(NamedTuple):
-    """What the holder tells the reader: a NIXL pool or else a CUDA IPC handle, and its contents."""
+    """The holder's message to the reader: a NIXL pool or a CUDA IPC handle, and its contents."""
 
     pool: Shard | bytes
     blocks: list[int]
@@ -75,7 +75,7 @@ def _collect(results: Connection, deadline: float) -> Iterator[Result]:
 
 
 def _begin_child() -> None:
-    signal.alarm(_SECONDS + 2)  # ends it even if the parent has been killed
+    signal.alarm(_SECONDS + 2)  # ends the child even if the parent has been killed
     os.environ.setdefault("UCX_NET_DEVICES", "lo")
     logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
     logging.getLogger("kvtransfer").setLevel(logging.INFO)
@@ -98,14 +98,14 @@ def _hold(offers: Connection) -> None:
 
 def _read(offers: Connection, results: Connection) -> None:
     _begin_child()
-    for stage in (_check_checksums(), _check_copies(), _time_kernels(), _hand_over(offers)):
+    for stage in (_check_checksums(), _check_copies(), _time_kernels(), _transfer(offers)):
         try:
             for result in stage:
                 results.send(result)
         except Exception as error:
             traceback.print_exc()
             results.send(check(f"KV transfers raise nothing, but got {error!r}", False))
-    ctypes.CDLL(None).fflush(None)  # what UCX was asked to print, before this process is killed
+    ctypes.CDLL(None).fflush(None)  # flushes UCX's output before this process is killed
     results.send(None)
 
 
@@ -166,13 +166,13 @@ def _time_kernels() -> Iterator[Result]:
     yield _time("KV from pinned memory", size, lambda: pool.copy_from(pinned, slots, blocks), note)
 
 
-def _hand_over(offers: Connection) -> Iterator[Result]:
+def _transfer(offers: Connection) -> Iterator[Result]:
     offer: _Offer = offers.recv()
     kind = _NixlReader if isinstance(offer.pool, Shard) else _IpcReader
     source = offer.pool if isinstance(offer.pool, Shard) else runtime.ipcOpenMemHandle(offer.pool)
     for name, heads in (("whole blocks", range(8)), ("half the heads", range(4, 8))):
         memory = DeviceMemory(replace(_LLAMA, heads=len(heads)), 2 * _READ_BLOCKS)
-        yield from _receive(f"hand-over of {name}", kind(source, memory, heads), offer)
+        yield from _receive(f"KV transfer of {name}", kind(source, memory, heads), offer)
 
 
 class _NixlReader:
@@ -222,7 +222,7 @@ def _receive(name: str, reader: _NixlReader | _IpcReader, offer: _Offer) -> Iter
 
 
 def _time(name: str, size: int, work: Callable[[], object], note: str) -> Result:
-    """The median of whole calls, as the caller waits for them. Slow ones are repeated less."""
+    """The median wall time of whole calls. Slow calls are repeated fewer times."""
     seconds: list[float] = []
     while len(seconds) < 15 and sum(seconds) < 0.5:
         began = time.perf_counter()
@@ -257,7 +257,7 @@ def _store(target: Any, data: np.ndarray) -> None:
 
 
 def _checksums(block: np.ndarray) -> bytes:
-    """What the kernel must give."""
+    """The checksum kernel's expected result, in NumPy."""
     words = block.view(np.uint64)
     words = words + np.arange(1, words.shape[1] + 1, dtype=np.uint64) * 0x9E3779B97F4A7C15
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):

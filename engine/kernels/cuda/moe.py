@@ -1,0 +1,154 @@
+"""The MoE experts as a grouped GEMM: each tile of tokens is multiplied by its expert's matrix.
+
+Weights are the matmul's left operand. A tile of few tokens then wastes little of the tensor cores,
+and INT4 weights go to them straight from the registers in which they are dequantized.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine.kernels.cuda import int4
+from engine.kernels.cuda.int4 import GROUP, GROUPS, dequantize, panel_scales
+from engine.kernels.cuda.launch import Gpu, cdiv, padded, pdl_wait
+from engine.kernels.cuda.routing import TILE_FIELDS, Grouped, group_by_expert
+from engine.kernels.interface import Experts, Matrix
+
+_CHUNK = 1024
+
+
+class TileShape(NamedTuple):
+    rows: int
+    outputs: int  # in the gate/up matmul, half of them are gates
+    inputs: int  # per loop iteration
+    warps: int
+    stages: int
+
+
+def shape_for(gpu: Gpu, rows_per_expert: float, matrix: Matrix) -> TileShape:
+    """Tuned on Hopper. Tiles hold more tokens than an average expert's, since routing is uneven."""
+    rows, is_int4 = padded(int(1.5 * rows_per_expert), 16), matrix.scales is not None
+    if matrix.dtype.itemsize == 4:
+        return TileShape(16, 32, int4.PANEL if is_int4 else 32, 4, 2)
+    if rows <= 32:
+        return TileShape(rows, 128, int4.PANEL, 4, 4) if is_int4 else TileShape(rows, 64, 128, 4, 4)
+    inputs, stages = int4.PANEL if is_int4 else 64, 3 if gpu.shared_bytes > 160 << 10 else 2
+    if rows_per_expert < 256:
+        return TileShape(64, 128, inputs, 4, stages)
+    return TileShape(128, 256, inputs, 8, stages)
+
+
+def fused_moe(
+    gpu: Gpu, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None, scale: float
+) -> Tensor:
+    (rows, width), top_k, (gate_up, down) = x.shape, routes.shape[1] // 2, experts
+    shape = shape_for(gpu, rows * top_k / (gate_up.total_experts or gate_up.stacked), gate_up)
+    grouped = group_by_expert(gpu, routes, gate_up, shape.rows)
+    inner, results = (x.new_empty(rows * top_k, m.outputs) for m in experts)
+    _multiply(gpu, x, gate_up, inner, grouped, shape, top_k, gated=True)
+    _multiply(gpu, inner, down, results, grouped, shape, 1, gated=False)
+    out = x.new_empty(rows, width)
+    gpu.launch(
+        _sum_experts, (rows, cdiv(width, _CHUNK)), results, routes, residual, out,
+        float(scale), down.first, down.stacked, top_k, width, _CHUNK,
+    )  # fmt: skip
+    return out
+
+
+def _multiply(
+    gpu: Gpu,
+    x: Tensor,
+    matrix: Matrix,
+    out: Tensor,
+    grouped: Grouped,
+    shape: TileShape,
+    repeats: int,
+    *,
+    gated: bool,
+) -> None:
+    """Choice i reads row i // `repeats` of `x`, and writes row i of `out`."""
+    gpu.launch(
+        _grouped_gemm, (cdiv(matrix.outputs, shape.outputs >> gated) * len(grouped.tiles),),
+        x, matrix.data, matrix.scales, *grouped, out,
+        INPUTS=matrix.inputs, OUTPUTS=matrix.outputs, REPEATS=repeats, GATED=gated,
+        ROWS=shape.rows, HEIGHT=shape.outputs, STEP=shape.inputs, STAGES=shape.stages,
+        PTX=gpu.capability > 0, num_warps=shape.warps,
+    )  # fmt: skip
+
+
+@triton.jit
+def _grouped_gemm(
+    x, weights, scales, order, tiles, out,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, REPEATS: tl.constexpr, GATED: tl.constexpr,
+    ROWS: tl.constexpr, HEIGHT: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
+    PTX: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    pdl_wait(PDL)
+    span: tl.constexpr = HEIGHT // 2 if GATED else HEIGHT
+    stored: tl.constexpr = 2 * OUTPUTS if GATED else OUTPUTS
+    n_tiles: tl.constexpr = (OUTPUTS + span - 1) // span
+    tile = tiles + tl.program_id(0) // n_tiles * TILE_FIELDS
+    expert, first, count = tl.load(tile).to(tl.int64), tl.load(tile + 1), tl.load(tile + 2)
+    if count == 0:
+        return
+    is_live = (tl.arange(0, ROWS) < count)[None, :]
+    choices = tl.load(order + first + tl.arange(0, ROWS)[None, :], is_live, 0).to(tl.int64)
+    x += choices // REPEATS * INPUTS
+    # A gated tile is gate rows, then the matching up rows. Rows past the edge wrap around.
+    origin, lines = tl.program_id(0) % n_tiles * span, tl.arange(0, HEIGHT)
+    lines = (origin + lines % span) % OUTPUTS + lines // span * OUTPUTS
+
+    sums = tl.zeros([HEIGHT, ROWS], tl.float32)
+    k_tiles: tl.constexpr = (INPUTS + STEP - 1) // STEP
+    if scales is None:
+        steps = tl.arange(0, STEP)
+        weights += (expert * stored + lines[:, None]) * INPUTS + steps[None, :]
+        for k_tile in tl.range(k_tiles, num_stages=STAGES):
+            exists = _exist(k_tile * STEP + steps, INPUTS, STEP)
+            left = tl.load(weights + k_tile * STEP, exists[None, :], 0)
+            right = tl.load(x + k_tile * STEP + steps[:, None], is_live & exists[:, None], 0)
+            sums = tl.dot(left, right, sums, input_precision="ieee")
+    else:
+        steps = tl.arange(0, GROUP)
+        for k_tile in tl.range(k_tiles, num_stages=STAGES):
+            panel = (expert * k_tiles + k_tile) * stored
+            words = tl.load(weights + (panel + lines[:, None]) * GROUP + steps[None, :])
+            factors = panel_scales(scales, panel + lines)
+            for index in tl.static_range(GROUPS):
+                columns = k_tile * STEP + index * GROUP + steps[:, None]
+                right = tl.load(x + columns, is_live & _exist(columns, INPUTS, STEP), 0)
+                left = dequantize(words, factors[index], index, PTX)
+                sums = tl.dot(left, right, sums, input_precision="ieee")
+
+    if GATED:
+        gates, ups = tl.split(tl.permute(tl.reshape(sums, [2, span, ROWS]), [1, 2, 0]))
+        sums = gates * tl.sigmoid(gates) * ups
+    outputs = origin + tl.arange(0, span)[:, None]
+    tl.store(out + choices * OUTPUTS + outputs, sums, is_live & (outputs < OUTPUTS))
+
+
+@triton.jit
+def _exist(columns, INPUTS: tl.constexpr, STEP: tl.constexpr):
+    return columns < INPUTS if INPUTS % STEP else tl.full(columns.shape, True, tl.int1)
+
+
+@triton.jit(do_not_specialize=["first"])
+def _sum_experts(
+    results, routes, residual, out, scale, first, count,
+    TOP_K: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    pdl_wait(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    inside, total = columns < WIDTH, tl.zeros([CHUNK], tl.float32)
+    if residual is not None:
+        total += tl.load(residual + row * WIDTH + columns, inside, 0)
+    for slot in tl.static_range(TOP_K):
+        select_experts = routes + row * 2 * TOP_K + slot
+        expert, weight = tl.load(select_experts).to(tl.int32), tl.load(select_experts + TOP_K)
+        is_local = (expert >= first) & (expert < first + count)
+        result = tl.load(results + (row * TOP_K + slot) * WIDTH + columns, inside & is_local, 0)
+        total += result.to(tl.float32) * (weight * scale)
+    tl.store(out + row * WIDTH + columns, total, inside)

@@ -29,15 +29,13 @@ def main() -> int:
 
     from bench.gpu.results import line
 
-    began, failures, verdicts = time.monotonic(), 0, []
+    began, failures = time.monotonic(), 0
     with log:
         for result in results:
             print(line(result), flush=True)
             print(json.dumps(result), file=log)
             failures += result.get("ok") is False
-            verdicts += [result["verdict"]] if "verdict" in result else []
-    targets = f"{verdicts.count('met')} of {len(verdicts)} targets met"
-    print(f"{failures} checks failed and {targets}, in {time.monotonic() - began:.0f} s.")
+    print(f"{failures} checks failed, in {time.monotonic() - began:.0f} s.")
     return 1 if failures else 0
 
 

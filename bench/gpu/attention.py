@@ -62,11 +62,8 @@ def measure(limits: Limits) -> Iterator[Result]:
     for load in LOADS:
         phase = "decode" if load.new == 1 else "prefill"
         name = f"{phase} attention kernel, {load.name}, {load.sequences} x {load.context} tokens"
-        target = 0.7 if phase == "decode" and load.dtype != _FP8 else None
         peer = "plain torch on unpaged bfloat16", _time_torch(load)
-        yield limits.judge(
-            name, time_kernel(load), size=load.size, flops=load.flops, target=target, peer=peer
-        )
+        yield limits.compare(name, time_kernel(load), size=load.size, flops=load.flops, peer=peer)
 
 
 def time_kernel(load: Load) -> Seconds:

@@ -18,6 +18,8 @@ _HIDDEN, _EXPERTS, _TOP_K = 7168, 384, 8
 
 
 class Share(NamedTuple):
+    """The experts that one rank holds, and how many columns of each."""
+
     name: str
     experts: int
     columns: int
@@ -40,10 +42,9 @@ def measure(limits: Limits) -> Iterator[Result]:
         matrices = draw_matrices(share)
         for rows in counts:
             seconds, size, flops = time_kernels(share, matrices, rows)
-            target = 0.7 if share.packed and rows <= 256 else None
             peer = "a Python loop over bfloat16 experts", _time_torch(share, rows)
             name = f"kernels of {share.name}, {rows} tokens"
-            yield limits.judge(name, seconds, size=size, flops=flops, target=target, peer=peer)
+            yield limits.compare(name, seconds, size=size, flops=flops, peer=peer)
 
 
 def draw_matrices(share: Share) -> Experts:

@@ -45,7 +45,7 @@ def _attention(limits: Limits, builder: LayerBuilder, name: str) -> Result:
     forward = partial(layer.forward, x, residual, cos_sin, batch)
     seconds = device_seconds([partial(forward, kv) for kv in pool.unbind(2)])
     size = pool[:, :, 0].nbytes + _bytes(*vars(layer).values(), *layer.q_lora or ())
-    return limits.judge(f"K2.5 MLA layer at {name}, {_DECODES} x {_CONTEXT}", seconds, size=size)
+    return limits.compare(f"K2.5 MLA layer at {name}, {_DECODES} x {_CONTEXT}", seconds, size=size)
 
 
 def _experts(limits: Limits, builder: LayerBuilder, name: str, rows: int) -> Result:
@@ -58,7 +58,7 @@ def _experts(limits: Limits, builder: LayerBuilder, name: str, rows: int) -> Res
     local = layer.experts.down.stacked
     size = float((chosen < local).sum()) / local * _bytes(*layer.experts)
     size += _bytes(layer.gate.matrix, layer.shared.gate_up, layer.shared.down)
-    return limits.judge(f"K2.5 MoE layer at {name}, {rows} tokens", seconds, size=size)
+    return limits.compare(f"K2.5 MoE layer at {name}, {rows} tokens", seconds, size=size)
 
 
 def _bytes(*parts: object) -> int:

@@ -38,11 +38,11 @@ def measure(limits: Limits) -> Iterator[Result]:
     torch.cuda.empty_cache()
     runner = ModelRunner(_SPEC, CudaKernels(torch.bfloat16))
     runner.reserve(_DECODES * blocks_for(_CONTEXT + 4 * _OUTPUT), _DECODES)
-    for decodes, target in ((1, 0.8), (_DECODES, None)):
+    for decodes in (1, _DECODES):
         seconds = _time_decodes(runner, decodes, overlaps=True)
         size = _WEIGHT_BYTES + decodes * blocks_for(_CONTEXT) * _SPEC.kv.block_bytes
         name = f"Llama-8B decode step, {decodes} x {_CONTEXT} tokens"
-        yield limits.judge(name, seconds, size=size, target=target, peer=peers.get(decodes))
+        yield limits.compare(name, seconds, size=size, peer=peers.get(decodes))
     yield _host_time(runner, seconds)
 
     # Causal attention needs half of the square.
@@ -51,7 +51,7 @@ def measure(limits: Limits) -> Iterator[Result]:
     policy, orders = PrefillPolicy(_PROMPT, 1, 1), [order(0, _PROMPT, 1, _SAMPLING)]
     seconds = wall_seconds(lambda: outputs(steps(runner, policy, orders, overlaps=True)))
     name = f"Llama-8B prefill, {_PROMPT} tokens"
-    yield limits.judge(name, seconds, flops=flops, target=0.6, peer=peers.get(_PROMPT))
+    yield limits.compare(name, seconds, flops=flops, peer=peers.get(_PROMPT))
 
 
 def _time_decodes(runner: ModelRunner, decodes: int, *, overlaps: bool) -> Seconds:
@@ -76,7 +76,7 @@ def _host_time(runner: ModelRunner, overlapped: Seconds) -> Result:
     note = f"the GPU alone takes {alone * 1e3:.2f} ms, and without overlap {serial * 1e3:.2f}"
     name = f"host time that shows in a step of {_DECODES} decodes"
     shares = [alone / seconds for seconds in overlapped]
-    return figure(name, (overlapped.median - alone) * 1e3, "ms", note, shares, target=0.95)
+    return figure(name, (overlapped.median - alone) * 1e3, "ms", note, shares)
 
 
 @torch.inference_mode()

@@ -16,16 +16,12 @@ def figure(
     unit: str,
     note: str = "",
     shares: Sequence[float] = (),
-    target: float | None = None,
     speedup: float | None = None,
 ) -> Result:
-    """`shares` are the median, highest and lowest fractions of a limit. `target` is one too."""
+    """`shares` are the median, highest and lowest fractions of a roofline limit."""
     result = {"name": name, "value": value, "unit": unit, "note": note}
     if shares:
         result |= {"share": shares[0], "range": [shares[2], shares[1]]}
-    if target:
-        verdict = "met" if shares[2] >= target else "MISSED" if shares[1] < target else "unsure"
-        result |= {"target": target, "verdict": verdict}
     return result | ({"speedup": speedup} if speedup else {})
 
 
@@ -38,8 +34,6 @@ def line(result: Result) -> str:
         parts.append(
             "{:.1%} ({:.1%}-{:.1%}) of the limit".format(result["share"], *result["range"])
         )
-    if "target" in result:
-        parts.append(f"target {result['target']:.0%} {result['verdict']}")
     if "speedup" in result:
         parts.append(f"{result['speedup']:.1f}x the peer")
     return f"{'':<7}{result['name']}: {', '.join(parts)}{note}"

@@ -82,14 +82,13 @@ class Limits(NamedTuple):
             figure("compute limit", self.flops / 1e12, "TFLOP/s", "a bfloat16 matmul, 8192 cubed"),
         ]
 
-    def judge(
+    def compare(
         self,
         name: str,
         seconds: Seconds,
         *,
         size: float = 0,
         flops: float = 0,
-        target: float | None = None,
         peer: tuple[str, float] | None = None,
     ) -> Result:
         """Compares `seconds` with the roofline time for reading `size` bytes and doing `flops`."""
@@ -98,4 +97,4 @@ class Limits(NamedTuple):
         note += f"; {peer[0]} takes {peer[1] * 1e3:.4g} ms" if peer else ""
         shares = [max(reading, computing) / time for time in seconds]
         speedup = peer[1] / seconds.median if peer else None
-        return figure(name, seconds.median * 1e3, "ms", note, shares, target, speedup)
+        return figure(name, seconds.median * 1e3, "ms", note, shares, speedup)

@@ -112,6 +112,8 @@ def _run(collective: Any, options: Any, *tensors: Any) -> None:
 
 
 class ParallelGroups:
+    """A rank's tensor-parallel and expert-parallel groups."""
+
     def __init__(self, layout: Layout | None = None, rank: int = 0) -> None:
         self.layout = layout = layout or Layout()
         self.rank = rank

@@ -68,7 +68,7 @@ def test_images_and_large_batches_run_without_a_graph_and_are_padded_as_their_pe
     assert model.last.rows == 4
     for extent in (Extent(4, 1, 6, True), Extent(4, 1, 4 << 20, False), Extent(25, 1, 6, False)):
         assert len(model.run(decodes(2, agreed=extent))) == 2
-        assert (model.last.rows, model.replayed) == (extent.rows, [])
+        assert (model.last.rows, model.replayed) == (extent.num_tokens, [])
 
 
 def test_tokens_that_are_still_on_the_device_replace_their_placeholders(model):

@@ -146,8 +146,8 @@ def _sum_experts(
     if residual is not None:
         total += tl.load(residual + row * WIDTH + columns, inside, 0)
     for slot in tl.static_range(TOP_K):
-        select_experts = routes + row * 2 * TOP_K + slot
-        expert, weight = tl.load(select_experts).to(tl.int32), tl.load(select_experts + TOP_K)
+        route = routes + row * 2 * TOP_K + slot
+        expert, weight = tl.load(route).to(tl.int32), tl.load(route + TOP_K)
         is_local = (expert >= first) & (expert < first + count)
         result = tl.load(results + (row * TOP_K + slot) * WIDTH + columns, inside & is_local, 0)
         total += result.to(tl.float32) * (weight * scale)

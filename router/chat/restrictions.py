@@ -1,4 +1,4 @@
-"""Turns a request's limits on its tokens into ids, since a worker's scheduler has no tokenizer."""
+"""Translates `min_tokens`, bad words and thinking budgets into token ids for the scheduler."""
 
 from collections import defaultdict
 from functools import cached_property
@@ -7,9 +7,9 @@ from typing import Any
 from baton.messages import Restrictions, ThinkingBudget
 from baton.vocabulary.base import Vocabulary
 from router.chat.bad_words import BadWordIndex
-from router.chat.probe import THINK, THINK_END
+from router.chat.prompts.template_probe import THINK, THINK_END
 from router.chat.replies.expect import Expectation, ReasoningTokens
-from router.chat.replies.parser import Thought
+from router.chat.replies.reasoning_parser import ThinkState
 from router.request import Chat, Request
 
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
@@ -21,27 +21,27 @@ class Restrictor:
         self._tokenizer, self._stop_tokens = tokenizer, frozenset(stop_tokens)
 
     def of(
-        self, request: Request, thought: Thought, expectation: Expectation
+        self, request: Request, think_state: ThinkState, expectation: Expectation
     ) -> Restrictions | None:
-        """None if it has none, so that its steps cost nothing more."""
+        """Returns None for an unrestricted request, so that its decode steps do no extra work."""
         own_stops = frozenset(request.stop_tokens if expectation.grammar else ())
-        wanted = Restrictions(
+        result = Restrictions(
             min_tokens=request.min_tokens,
             allowed_tokens=frozenset(request.allowed_tokens),
             bad_words=self._word_index.find(request.bad_words) if request.bad_words else None,
             own_stop_tokens=own_stops - self._stop_tokens,
-            thinking_budget=self._budget(request, thought, expectation.reasoning),
+            thinking_budget=self._budget(request, think_state, expectation.reasoning),
         )
-        return None if wanted == Restrictions() else wanted
+        return None if result == Restrictions() else result
 
     def _budget(
-        self, request: Request, thought: Thought, markers: ReasoningTokens | None
+        self, request: Request, think_state: ThinkState, markers: ReasoningTokens | None
     ) -> ThinkingBudget | None:
         chat = request.prompt if isinstance(request.prompt, Chat) else Chat([])
-        may_reason = thought.is_open or (thought is Thought.POSSIBLE and not chat.is_instant)
+        may_open = think_state is ThinkState.POSSIBLE and not chat.is_instant
         given: tuple[Any, ...] = (request.thinking_budget, chat.variables.get("thinking_budget"))
         budgets = [each for each in given if type(each) in (int, float) and each >= 0]
-        if not (budgets and may_reason):
+        if not (budgets and (think_state.is_open or may_open)):
             return None
         if markers:
             closing, pieces = [markers.end], dict.fromkeys((markers.end, *markers.other_ends), _END)
@@ -51,7 +51,7 @@ class Restrictor:
             closing, pieces = self._tokenizer.encode(THINK_END), self._pieces_of_markers
         return ThinkingBudget(
             tokens=int(min(*budgets, 2**31)),
-            begin=None if thought.is_open else _BEGIN,
+            begin=None if think_state.is_open else _BEGIN,
             end=_END,
             closing=closing,
             pieces=pieces,
@@ -71,7 +71,7 @@ class Restrictor:
 
     @cached_property
     def _pieces_of_markers(self) -> dict[int, bytes]:
-        """Where the tags are plain text, the tokens that can hold a part of one."""
+        """The tokens that can contain part of a `<think>` tag that is not a special token."""
         return {
             token: piece
             for piece, tokens in self._tokens_by_piece.items()
@@ -82,11 +82,11 @@ class Restrictor:
     @cached_property
     def _partial_tokens(self) -> dict[int, int]:
         tokens = range(self._tokenizer.size)
-        return {t: missing for t in tokens if (missing := _missing(self._tokenizer.piece(t)))}
+        return {t: missing for t in tokens if (missing := _missing_bytes(self._tokenizer.piece(t)))}
 
 
-def _missing(piece: bytes) -> int:
-    """The bytes that its last character lacks, or minus its length if it only continues one."""
+def _missing_bytes(piece: bytes) -> int:
+    """How many bytes the last UTF-8 character lacks, or -len(piece) if the piece begins none."""
     if not (begun := piece.rstrip(_CONTINUATION_BYTES)):
         return -len(piece)
     needed = sum(begun[-1] >= first for first in (0xC0, 0xE0, 0xF0))

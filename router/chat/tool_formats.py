@@ -1,7 +1,7 @@
-"""How each family of models writes tool calls.
+"""The table of tool-call formats: the markers with which each model family writes its calls.
 
-This table is all that the families' grammars, parsers and recognition differ in. Markers are given
-as text. Whether one is a control token is left to the model's tokenizer.
+The grammar writer, the tool-call parser and the template probe are all driven by this table.
+Markers are given as text, and the model's tokenizer decides which of them are special tokens.
 """
 # ruff: noqa: RUF001, since DeepSeek's markers have full-width bars
 
@@ -14,9 +14,9 @@ from baton.specs import ToolFormatName
 
 
 class Opener(NamedTuple):
-    """`trigger` commits the model to a call, and `rest` leads from it to the first tool's name.
+    """`trigger` commits the model to a call, and `rest` is the text from there to the tool's name.
 
-    Without a trigger, a call can only begin the reply, and is known by a declared tool's name.
+    A call with no trigger can only begin the reply, and is recognised by a declared tool's name.
     """
 
     trigger: str
@@ -24,8 +24,8 @@ class Opener(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tags:
-    """For arguments that are not one JSON object. Strings are raw, and other values are JSON."""
+class ArgumentTags:
+    """The tags of XML-style arguments. String values are unquoted, and other values are JSON."""
 
     before_key: str
     before_text: str
@@ -33,7 +33,7 @@ class Tags:
     after_value: str
     python_literals: bool = False  # the template prints True, False and None
 
-    def spell(self, key: str, value: Any) -> str:
+    def render(self, key: str, value: Any) -> str:
         if isinstance(value, str):
             return f"{self.before_key}{key}{self.before_text}{value}{self.after_value}"
         return f"{self.before_key}{key}{self.before_json}{_dumps(value)}{self.after_value}"
@@ -52,10 +52,10 @@ class ToolFormat:
     after_arguments: str
     separator: str | None  # None if a reply has at most one call
     closer: str = ""
-    tags: Tags | None = None
+    tags: ArgumentTags | None = None
     has_ids: bool = False  # NAME is written as `functions.NAME:0`
     ends_reasoning: bool = False  # a call may come with no `</think>` before it
-    # For templates that declare tools and print no past calls: what their instructions contain.
+    # Text in a template's instructions that identifies this format, if it prints no past calls.
     hints: tuple[str, ...] = ()
 
     @property
@@ -68,32 +68,32 @@ class ToolFormat:
 
     @property
     def inline_ends(self) -> list[str]:
-        """How a value would end whose closing tag lacked the line break that is due before it."""
+        """The texts that would end a value if the model left out the newline before its tag."""
         if not (self.tags and self.tags.after_value.startswith("\n")):
             return []
         following = self.tags.before_key, self.after_arguments.partition("\n")[0]
         return [self.tags.after_value.lstrip("\n") + text for text in following]
 
-    def spell_name(self, name: str) -> str:
+    def render_name(self, name: str) -> str:
         return _dumps(name)[1:-1] if self.quotes_name else name
 
     def head(self, lead: str, name: str) -> str:
-        """The text that tells a call with no trigger from an answer that begins like one."""
-        return lead + self.spell_name(name) + self.after_name
+        """The text before a call's arguments, which identifies a call that has no trigger."""
+        return lead + self.render_name(name) + self.after_name
 
-    def spell(self, calls: Sequence[tuple[str, dict[str, Any] | str]]) -> str:
-        """Each call is a name, or an id if the format has them, and its arguments."""
-        spelled = [
-            self.spell_name(name) + self.after_name + self._arguments(given) + self.after_arguments
+    def render(self, calls: Sequence[tuple[str, dict[str, Any] | str]]) -> str:
+        """Writes calls as the model would. Each is (name, arguments), or (id, arguments)."""
+        rendered = [
+            self.render_name(name) + self.after_name + self._arguments(given) + self.after_arguments
             for name, given in calls
         ]
-        return "".join(self.openers[0]) + (self.separator or "").join(spelled) + self.closer
+        return "".join(self.openers[0]) + (self.separator or "").join(rendered) + self.closer
 
     def _arguments(self, given: dict[str, Any] | str) -> str:
         if isinstance(given, str):
             return given
         if self.tags:
-            return "".join(self.tags.spell(key, value) for key, value in given.items())
+            return "".join(self.tags.render(key, value) for key, value in given.items())
         return _dumps(given)
 
 
@@ -126,7 +126,7 @@ def _hermes(newline: str) -> ToolFormat:
 
 GENERIC = replace(_hermes("\n"), name="generic")
 
-# The template asks for the token, but Granite 3.1 writes one of the texts.
+# The template asks for `<|tool_call|>`, but Granite 3.1 writes one of the other two triggers.
 _GRANITE = ToolFormat(
     name="granite",
     openers=tuple(
@@ -163,7 +163,7 @@ _QWEN_XML = ToolFormat(
     after_name=">\n",
     after_arguments="</function>\n</tool_call>",
     separator="\n<tool_call>\n<function=",
-    tags=Tags("<parameter=", ">\n", ">\n", "\n</parameter>\n", python_literals=True),
+    tags=ArgumentTags("<parameter=", ">\n", ">\n", "\n</parameter>\n", python_literals=True),
     ends_reasoning=True,
 )
 
@@ -176,7 +176,7 @@ def _glm(newline: str) -> ToolFormat:
         after_name=newline,
         after_arguments="</tool_call>",
         separator=f"{newline}<tool_call>",
-        tags=Tags("<arg_key>", before_value, before_value, f"</arg_value>{newline}"),
+        tags=ArgumentTags("<arg_key>", before_value, before_value, f"</arg_value>{newline}"),
     )
 
 
@@ -209,7 +209,7 @@ def _dsml(block: str, space: str = "") -> ToolFormat:
         after_arguments=f"</{mark}invoke>",
         separator=invoke,
         closer=f"\n</{mark}{block}>",
-        tags=Tags(
+        tags=ArgumentTags(
             f'<{mark}parameter name="',
             '" string="true">',
             '" string="false">',
@@ -218,8 +218,8 @@ def _dsml(block: str, space: str = "") -> ToolFormat:
     )
 
 
-# A family has a row for each spelling. The first is used if its name is given and no template
-# shows which is meant.
+# A family has one entry for each variant of its format. Its first entry is the default when the
+# cluster file names the family and the chat template does not show the variant.
 TOOL_FORMATS = (
     KIMI,
     _hermes("\n"),

@@ -1,7 +1,7 @@
 """Decides whether content that the model cannot read is refused, or replaced by a note.
 
-An agent sends its whole history with every request and cannot take anything out of it, so to
-refuse one old attachment would end its session. Only what the caller has just written is refused.
+An agent resends its whole history with every request and cannot edit it, so refusing an old
+attachment would end its session. Only new attachments are refused.
 """
 
 from collections import deque
@@ -12,11 +12,11 @@ from typing import Any
 from router.errors import RequestError, UnreadableContent, invalid
 from router.request import Chat, ImagePart, UnreadablePart
 
-# A key that an adapter sets on a user message that it has merged from several turns, or split from
-# tool results: how many of the message's first parts the user has not just written.
+# An API adapter sets this key on a user message that it merged from several turns, or split from
+# tool results. Its value is the number of leading parts that are history and not new input.
 EARLIER_PARTS = "earlier_parts"
 
-_CROWDED = "the conversation has more images than the model can take"
+_TOO_MANY_IMAGES = "the conversation has more images than the model can take"
 
 
 class Attachments:
@@ -37,13 +37,13 @@ class Attachments:
                 self.leave_out(part, "this model cannot read it", error)
 
     def leave_out(self, part: ImagePart | UnreadablePart, why: str, error: RequestError) -> None:
-        """Refuses the request with `error` if the part is new."""
+        """Replaces an old part with a note. For a new part, refuses the request with `error`."""
         if id(part) in self._new:
             raise UnreadableContent(_what(part), error)
         self._note(part, why)
 
     def images_by_message(self) -> list[list[ImagePart]]:
-        """Those that have not been left out."""
+        """The images that have not been left out, grouped by message."""
         kept = (
             [p for p in parts if isinstance(p, ImagePart) and id(p) not in self._notes]
             for parts in self._lists
@@ -56,28 +56,28 @@ class Attachments:
     def limit(self, most: int, size: Callable[[ImagePart], int], complaint: str) -> None:
         """Leaves out the oldest images until the sizes of the rest add up to at most `most`.
 
-        That changes the start of the prompt, so it frees half of the allowance at once, and the
-        turns that follow are cached again.
+        Dropping an image invalidates the prefix cache, so half of the allowance is freed at once,
+        and the next turns hit the cache again.
         """
         kept: deque[ImagePart] = deque()
         total = 0
         for images in self.images_by_message():
-            fitting, own = [], 0
+            fitting, in_message = [], 0
             for image in images:
-                if own + size(image) > most:
-                    self.leave_out(image, _CROWDED, invalid(image.field, complaint))
+                if in_message + size(image) > most:
+                    self.leave_out(image, _TOO_MANY_IMAGES, invalid(image.field, complaint))
                 else:
                     fitting.append(image)
-                    own += size(image)
-            total += own
+                    in_message += size(image)
+            total += in_message
             if total > most:
                 while kept and total > most // 2:
                     total -= size(kept[0])
-                    self._note(kept.popleft(), _CROWDED)
+                    self._note(kept.popleft(), _TOO_MANY_IMAGES)
             kept += fitting
 
     def readable_chat(self) -> Chat:
-        """A copy that has only texts and the images that were kept."""
+        """A copy of the chat in which each part that was left out is replaced by its note."""
         return replace(self._chat, messages=list(map(self._readable, self._chat.messages)))
 
     def _readable(self, message: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
-"""Downloads a request's images, from the hosts that the operator listed and no others."""
+"""Gets images' bytes from data URLs, or downloads them from the operator's `image_hosts` only."""
 
 import asyncio
+import base64
 from itertools import takewhile
 
 import aiohttp
@@ -8,19 +9,39 @@ from yarl import URL
 
 from router.errors import RequestError, invalid
 from router.images.attachments import Attachments
-from router.images.urls import is_remote
 from router.request import ImagePart
 
-FETCH_SECONDS = 20.0  # for all of a request's images, as is the next
+FETCH_SECONDS = 20.0  # this limit and the next cover all of a request's images together
 MAX_FETCHED_BYTES = 32 << 20
 UNFETCHED = "it could not be fetched"
 _MAX_REDIRECTS, _MAX_CONNECTIONS = 5, 8
 _MAX_URL_CHARACTERS = 8192
 _REDIRECTS = (301, 302, 303, 307, 308)
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+def is_remote(part: ImagePart) -> bool:
+    return part.url[:8].lower().startswith(("http://", "https://"))
+
+
+def image_bytes(part: ImagePart) -> bytes:
+    """Ignores a data URL's media type, which clients often get wrong. The bytes show the format."""
+    if part.fetched is not None:
+        return part.fetched
+    header, comma, payload = part.url.partition(",")
+    if not comma or not header.lstrip().lower().startswith("data:"):
+        raise invalid(part.field, "the image's URL should look like `data:image/png;base64,...`")
+    digits = payload.encode().translate(_URL_SAFE, b" \t\r\n\f\v").rstrip(b"=")
+    if not digits:
+        raise invalid(part.field, "the image is empty")
+    try:
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
+    except ValueError:
+        raise invalid(part.field, "the image is broken: its data is not valid base64") from None
 
 
 async def fetch_images(attachments: Attachments, hosts: list[str]) -> int:
-    """Sets `fetched` on the images that have an http(s) URL, and returns the bytes taken."""
+    """Sets `fetched` on the images that have an http(s) URL, and returns their total size."""
     downloads, wanted = _Downloads(hosts), []
     newest_first = (part for parts in attachments.images_by_message()[::-1] for part in parts)
     for part in filter(is_remote, newest_first):
@@ -34,14 +55,14 @@ async def fetch_images(attachments: Attachments, hosts: list[str]) -> int:
 
 
 class _Downloads:
-    """Bytes are allowed to images in their order, so a race does not decide which ones fit."""
+    """The byte limit is shared out in a fixed order, so timing does not decide which images fit."""
 
     def __init__(self, hosts: list[str]) -> None:
         self._hosts = {host.lower() for host in hosts}
-        self._sizes: dict[int, int] = {}  # by the id of each part, in that order
+        self._sizes: dict[int, int] = {}  # bytes so far by `id(part)`, in that order
 
     def allowed(self, part: ImagePart, link: str, base: URL | None = None) -> URL:
-        """The URL object that is checked is the one that is requested, so no parser differs."""
+        """Returns the checked URL object, which is requested as is, so no two parsers disagree."""
         if len(link) > _MAX_URL_CHARACTERS:
             raise invalid(part.field, f"the image's URL is over {_MAX_URL_CHARACTERS} characters")
         try:
@@ -82,7 +103,7 @@ class _Downloads:
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
         for part, _ in wanted:
-            if not self._fits(part):  # it ended before those ahead of it had used the allowance
+            if not self._fits(part):  # it finished before the images ahead of it used up the limit
                 part.fetched = None
                 attachments.leave_out(part, UNFETCHED, _too_large(part))
 

@@ -1,4 +1,4 @@
-"""An image file: its size from the header alone, and then its pixels as a viewer shows them."""
+"""Reads an image's size from its header alone, and decodes its pixels as a viewer shows them."""
 
 import io
 from collections.abc import Iterator
@@ -16,11 +16,11 @@ from router.images.metadata import BareJpeg, bare_png, orientation
 
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535  # each row costs memory and time, however narrow
-# A scan is a pass over all pixels, and an EXIF segment a copy of those before it. Either may be
-# only a few bytes long.
+# Each JPEG scan costs a pass over all pixels, and each EXIF segment a copy of the earlier ones.
+# Either can be only a few bytes long, so their number is limited.
 _COSTLY_JPEG_MARKS, _MAX_JPEG_MARKS = (b"\xff\xda", b"Exif\0\0"), 1000
 
-_TURNS = {
+_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -43,11 +43,11 @@ class EncodedImage:
         self.size = (height, width) if self._orientation in _SIDEWAYS else (width, height)
 
     def decode(self) -> Image.Image:
-        """The first frame in RGB, upright, on white."""
+        """Decodes the first frame to RGB, applying EXIF orientation and a white background."""
         with self._open() as file:
-            picture = _on_white(file)
-        turn = _TURNS.get(self._orientation)
-        return picture if turn is None else picture.transpose(turn)
+            image = _on_white(file)
+        transpose = _TRANSPOSES.get(self._orientation)
+        return image if transpose is None else image.transpose(transpose)
 
     @contextmanager
     def _open(self) -> Iterator[ImageFile]:
@@ -63,7 +63,7 @@ class EncodedImage:
             raise invalid(self._field, f"the image is broken or truncated ({detail})") from None
 
     def _reader(self) -> ImageFile:
-        """`Image.open` would apply process-wide limits, and warn about what is refused here."""
+        """Avoids `Image.open`, which applies process-wide size limits and emits warnings."""
         data = self._data
         if data.startswith(b"\x89PNG\r\n\x1a\n"):
             return PngImageFile(io.BytesIO(bare_png(data)))
@@ -96,7 +96,7 @@ def _on_white(file: ImageFile) -> Image.Image:
 
 
 def _from_16_bits(file: ImageFile) -> Image.Image:
-    """Pillow's own conversion clips such greys, which leaves nearly all of them white."""
+    """Scales 16-bit grey to 8 bits. Pillow's conversion clips, turning nearly all pixels white."""
     deep = np.asarray(file)
     grey = (deep >> 8).astype(np.uint8)
     if "transparency" in file.info:

@@ -1,4 +1,4 @@
-"""Reads the one fact needed from an image's metadata, and keeps the rest from Pillow.
+"""Reads an image's EXIF orientation, and hides all other metadata from Pillow.
 
 Pillow inflates every text chunk and copies every EXIF value, so a small file can cost gigabytes.
 """
@@ -14,14 +14,14 @@ _ORIENTATION_TAG, _LONG = 0x0112, 4
 
 
 class BareJpeg(JpegImageFile):
-    """Leaves EXIF unparsed in `info`. Of a phone's multi-picture file it reads the first."""
+    """Leaves EXIF unparsed in `info`, and reads only the first image of a multi-picture file."""
 
     def getexif(self) -> Image.Exif:
         return Image.Exif()
 
 
 def bare_png(data: bytes) -> bytes:
-    """Only the chunks that decide the first frame, with EXIF moved ahead of the pixels."""
+    """Keeps only the PNG chunks that the first frame needs, with EXIF moved ahead of the pixels."""
     kept = {kind: bytearray() for kind in _PNG_CHUNKS}
     at = 8
     while at + 8 <= len(data) and not kept[b"IEND"]:
@@ -33,8 +33,8 @@ def bare_png(data: bytes) -> bytes:
 
 
 def orientation(exif: bytes) -> int:
-    """EXIF's code for how to turn the picture. Broken metadata does not spoil a good picture."""
-    tiff = exif.removeprefix(b"Exif\0\0").removeprefix(b"Exif\0\0")  # some PNGs have it twice
+    """Returns the EXIF orientation code, or 1 (upright) if it is missing or unreadable."""
+    tiff = exif.removeprefix(b"Exif\0\0").removeprefix(b"Exif\0\0")  # some PNGs repeat it
     order = "<" if tiff.startswith(b"II") else ">"
     with suppress(struct.error):
         (table,) = struct.unpack_from(order + "I", tiff, 4)

@@ -1,4 +1,4 @@
-"""What MoonViT sees of a picture: all of it, at its own size unless that is very large."""
+"""The image processor for MoonViT (Kimi): one tile at native resolution, unless very large."""
 
 import math
 
@@ -9,7 +9,7 @@ from baton.models.architecture import VisionConfig
 _MAX_PATCHES, _MAX_SIDE_PATCHES = 16_384, 512
 
 
-class MoonVitViews:
+class MoonVitImageProcessor:
     """Kimi has no setting for detail, so `low_detail` changes nothing."""
 
     def __init__(self, vision: VisionConfig) -> None:
@@ -20,10 +20,10 @@ class MoonVitViews:
         width, height = self._padded(self._resized(size))
         return [width * height // self._token_side**2]
 
-    def cut(self, picture: Image.Image, low_detail: bool) -> list[Image.Image]:
-        size = self._resized(picture.size)
+    def preprocess(self, image: Image.Image, low_detail: bool) -> list[Image.Image]:
+        size = self._resized(image.size)
         view = Image.new("RGB", self._padded(size))
-        view.paste(picture.resize(size, Image.Resampling.BICUBIC))
+        view.paste(image.resize(size, Image.Resampling.BICUBIC))
         return [view]
 
     def _resized(self, size: tuple[int, int]) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""What SigLIP sees of a picture in Idefics3 and SmolVLM: square tiles, then the whole in one."""
+"""The image processor for SigLIP (Idefics3, SmolVLM): square tiles, then one global thumbnail."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from baton.models.architecture import VisionConfig
 _Size = tuple[int, int]
 
 _BORDER, _WHOLE = "<fake_token_around_image>", "<global-img>"
-_LONGEST_EDGE = 4096  # whatever the config asks for
+_LONGEST_EDGE = 4096  # a hard cap, regardless of the config
 
 
 class _Edge(Struct):
@@ -37,7 +37,7 @@ class _Config(Struct):
     image_std: float | tuple[float, float, float] = 0.5
 
 
-class SiglipViews:
+class SiglipImageProcessor:
     """Every resize and rounding follows transformers, so that the pixels are the same."""
 
     def __init__(self, vision: VisionConfig, folder: Path) -> None:
@@ -55,15 +55,15 @@ class SiglipViews:
         gap = "\n\n" if layout else ""
         return [*layout, f"{gap}{_BORDER}{_WHOLE}", self._tokens, _BORDER]
 
-    def cut(self, picture: Image.Image, low_detail: bool) -> list[Image.Image]:
+    def preprocess(self, image: Image.Image, low_detail: bool) -> list[Image.Image]:
         tile, resample = self._tile, self._config.resample
-        picture = picture.resize(self._resized(picture.size), resample)
-        columns, rows = self._grid(picture.size, low_detail)
+        image = image.resize(self._resized(image.size), resample)
+        columns, rows = self._grid(image.size, low_detail)
         if rows:
-            picture = picture.resize((columns * tile, rows * tile), resample)
+            image = image.resize((columns * tile, rows * tile), resample)
         corners = product(range(0, rows * tile, tile), range(0, columns * tile, tile))
-        tiles = [picture.crop((left, top, left + tile, top + tile)) for top, left in corners]
-        return [*tiles, picture.resize((tile, tile), resample)]
+        tiles = [image.crop((left, top, left + tile, top + tile)) for top, left in corners]
+        return [*tiles, image.resize((tile, tile), resample)]
 
     def _resized(self, size: _Size) -> _Size:
         if not self._config.do_resize:
@@ -72,7 +72,7 @@ class SiglipViews:
         return _scaled(size, _LONGEST_EDGE, int) if max(size) > _LONGEST_EDGE else size
 
     def _grid(self, size: _Size, low_detail: bool) -> _Size:
-        """Columns and rows of tiles: none if the whole view is all there is."""
+        """The columns and rows of tiles, or (0, 0) if only the thumbnail is used."""
         tile = self._tile
         if low_detail or not self._config.do_image_splitting or max(size) <= tile:
             return 0, 0
@@ -81,7 +81,7 @@ class SiglipViews:
 
 
 def _scaled(size: _Size, longest: int, adjust: Callable[[int], int]) -> _Size:
-    """The same shape with the given longer side. `adjust` rounds the shorter."""
+    """Scales to the given longer side, keeping the aspect ratio. `adjust` rounds the other side."""
     ratio = size[0] / size[1]
     if ratio >= 1:
         return longest, max(1, adjust(int(longest / ratio)))

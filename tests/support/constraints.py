@@ -1,4 +1,4 @@
-"""Runs constraints as a worker would, over tokens that are bytes and a few control tokens."""
+"""Runs constraints as a worker would, over a vocabulary of bytes and a few special tokens."""
 
 import json
 from dataclasses import dataclass
@@ -7,7 +7,9 @@ from functools import cache
 from llguidance import LLMatcher, LLTokenizer
 
 from baton.grammar import LIMITS, SLICES
-from router.chat.schemas.constraints import Constraints, JsonArguments, TaggedArguments
+from router.chat.schemas import constraints
+from router.chat.schemas.compiler import JsonArguments
+from router.chat.schemas.emit.tagged_rules import TaggedArguments
 from router.request import OutputFormat
 
 KEY, KEY_END, VALUE, VALUE_END, BAR, CLOSE, EOS = range(256, 263)
@@ -60,17 +62,16 @@ def tokens(parts):
     return [t for part in parts for t in ([part] if isinstance(part, int) else part.encode())]
 
 
-def matcher_of(constraints, closing=()):
+def matcher_of(constraint, closing=()):
     end = " ".join(f"<[{part}]>" if isinstance(part, int) else json.dumps(part) for part in closing)
-    lines = dict.fromkeys(line for each in constraints for line in each.definitions.splitlines())
-    start = f"start: ({' | '.join(each.rule for each in constraints)}) {end}"
-    matcher = LLMatcher(tokenizer(), "\n".join([start, *lines]), log_level=0, limits=LIMITS)
+    grammar = f"start: ({constraint.rule}) {end}\n{constraint.definitions}"
+    matcher = LLMatcher(tokenizer(), grammar, log_level=0, limits=LIMITS)
     assert not matcher.is_error(), matcher.get_error()
     return matcher
 
 
 @dataclass
-class Held:
+class CompiledConstraint:
     """A constraint in its grammar. `style` is None for a format."""
 
     constraint: object
@@ -78,7 +79,7 @@ class Held:
     closing: tuple = ()
 
     def __post_init__(self):
-        self.matcher = matcher_of([self.constraint], self.closing)
+        self.matcher = matcher_of(self.constraint, self.closing)
         self.unenforced, self.check = self.constraint.unenforced, self.constraint.check
 
     def takes(self, *parts):
@@ -99,12 +100,12 @@ class Held:
         return self.takes(*(part for argument in arguments for part in argument))
 
 
-def held_tool(schema, style="json", strict=False):
+def compile_tool(schema, style="json", strict=False):
     own, closing = STYLES[style]
     function = {"name": "f", "parameters": schema, "strict": strict}
-    (constraint,) = Constraints().of_tools([(function, "tools[0]")], own, None)
-    return Held(constraint, own, closing)
+    (constraint,) = constraints.compile_tools([(function, "tools[0]")], own, None)
+    return CompiledConstraint(constraint, own, closing)
 
 
-def held_format(value, kind="json"):
-    return Held(Constraints().of_format(OutputFormat(kind, value, "format")))
+def compile_format(value, kind="json"):
+    return CompiledConstraint(constraints.compile_format(OutputFormat(kind, value, "format")))

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from tests.support.models import write_tokenizer
 
-# In the order of neither the schema nor the alphabet, with a string that looks like a number.
+# The keys are in neither schema nor alphabetical order, and one string looks like a number.
 ARGUMENTS = {"lines": [1, 2], "path": "5", "all": True, "note": 'é\n"<b>\\\x1b\n'}
 JSON = json.dumps(ARGUMENTS, ensure_ascii=False)
 NOTE = ARGUMENTS["note"]
@@ -201,7 +201,7 @@ FAMILIES = {
         _KIMI,
     ),
 }
-# It makes one call at a time, with no content before it.
+# Llama makes one call at a time, with no content before it.
 LLAMA = Family(
     "llama3",
     """{{ raise_exception('one call') if calls[1] }}{{ '{"name": "' ~ calls[0].name ~ '", "parameters": ' ~ calls[0].arguments | tojson ~ '}' }}""",

@@ -1,4 +1,4 @@
-"""Pictures, and the parts of a message that carry them."""
+"""Test images, and the message parts that carry them."""
 
 import base64
 import io
@@ -12,25 +12,25 @@ def noise(width, height, seed=0):
     return Image.fromarray(pixels)
 
 
-def saved(picture, kind="PNG", **options):
+def saved(image, kind="PNG", **options):
     file = io.BytesIO()
-    picture.save(file, kind, **options)
+    image.save(file, kind, **options)
     return file.getvalue()
 
 
-def data_url(picture):
-    """From a picture, or from the bytes of a file."""
-    data = picture if isinstance(picture, bytes) else saved(picture, compress_level=1)
+def data_url(image):
+    """Takes a Pillow image or a file's bytes."""
+    data = image if isinstance(image, bytes) else saved(image, compress_level=1)
     return "data:image/png;base64," + base64.b64encode(data).decode()
 
 
-def image_part(picture, **options):
-    """From a picture, the bytes of a file, or a URL."""
-    url = picture if isinstance(picture, str) else data_url(picture)
+def image_part(image, **options):
+    """Takes a Pillow image, a file's bytes or a URL."""
+    url = image if isinstance(image, str) else data_url(image)
     return {"type": "image_url", "image_url": {"url": url, **options}}
 
 
 def user(*parts):
-    """A message of texts and of parts that are ready."""
+    """A user message made of strings and ready-made content parts."""
     content = [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]
     return {"role": "user", "content": content}

@@ -1,4 +1,4 @@
-"""What a reply's parsers give. They work in bytes, since a token may end within a character."""
+"""The events that the parsers emit. Text is in bytes, since a token may end mid-character."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -25,7 +25,7 @@ class CallBegins:
 
 @dataclass(frozen=True, slots=True)
 class CallEnds:
-    unclosed_key: str | None = None  # of a raw string that ran on past its own closing tag
+    unclosed_key: str | None = None  # a string argument that may have run past its closing tag
 
 
 Event: TypeAlias = Text | CallBegins | CallEnds

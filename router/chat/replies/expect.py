@@ -1,4 +1,4 @@
-"""What a request expects of its reply: a grammar for the worker, and readers for the router."""
+"""Builds what a request's reply needs: a grammar for the worker, and parsers for the router."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,29 +6,31 @@ from functools import partial
 from typing import Any
 
 from baton.vocabulary.base import Vocabulary
-from router.chat.kimi_ids import id_maker
-from router.chat.memo import Memo
-from router.chat.probe import THINK, THINK_END, Traits
-from router.chat.replies.bare_calls import Heads
-from router.chat.replies.calls import CallParser
-from router.chat.replies.grammar import GrammarWriter, Wanted, is_one_token
-from router.chat.replies.markers import Markers
-from router.chat.replies.parser import MAX_GAP, Layout, Parser, Thought
+from router.chat.account_cache import AccountCache
+from router.chat.kimi_call_ids import call_id_factory
+from router.chat.prompts.template_probe import THINK, THINK_END, TemplateFeatures
+from router.chat.replies.bare_json_calls import CallHeadMatcher
+from router.chat.replies.grammar import AllowedReply, GrammarWriter, is_one_token
+from router.chat.replies.markers import MarkerCodec
 from router.chat.replies.reader import Check, Reader, random_id
-from router.chat.schemas.constraints import Constraint, Constraints, JsonArguments, TaggedArguments
-from router.chat.text import content_stream
+from router.chat.replies.reasoning_parser import MAX_GAP, Delimiters, ReasoningParser, ThinkState
+from router.chat.replies.tool_parser import ToolCallParser
+from router.chat.schemas.compiler import Constraint, JsonArguments
+from router.chat.schemas.constraints import compile_format, compile_tools
+from router.chat.schemas.emit.tagged_rules import TaggedArguments
+from router.chat.text import content_detokenizer
 from router.chat.tool_formats import Opener, ToolFormat
 from router.errors import invalid
 from router.request import Chat, OutputFormat, Request
 
-_REMEMBERED_BYTES = 32 << 20
+_CACHE_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
 class ReasoningTokens:
-    """The tokens around a reply's reasoning."""
+    """The special tokens that delimit a reply's reasoning."""
 
-    begin: int | None  # which may be the reply's first token; None if the prompt has opened it
+    begin: int | None  # None if the prompt has already opened the reasoning
     end: int
     other_ends: tuple[int, ...] = ()  # some models go from reasoning straight to a tool call
 
@@ -37,91 +39,91 @@ class ReasoningTokens:
 class Expectation:
     grammar: str | None
     reader: Callable[[], Reader]
-    fallbacks: int = 0  # tools with a keyword that the grammar does not enforce
-    barred: tuple[int, ...] = ()  # tokens that would open calls or reasoning against the request
-    unenforced: tuple[str, ...] = ()  # the places of such keywords, in tools and the format
-    reasoning: ReasoningTokens | None = None  # None if the reply has none
+    fallbacks: int = 0  # how many tools have a keyword that the grammar does not enforce
+    barred: tuple[int, ...] = ()  # tokens that would open unwanted tool calls or reasoning
+    unenforced: tuple[str, ...] = ()  # the paths of the unenforced keywords, in tools and format
+    reasoning: ReasoningTokens | None = None  # None if no special token can end reasoning
 
 
-class Expectations:
-    def __init__(self, tokenizer: Vocabulary, traits: Traits) -> None:
-        self._tokenizer, self._traits = tokenizer, traits
-        texts = [THINK, THINK_END] if traits.reasons else []
-        self._markers = Markers(tokenizer, texts + _texts_of(traits.tool_format))
-        self._writer = GrammarWriter(self._markers, traits)
-        self._constraints, self._memo = Constraints(), Memo(_REMEMBERED_BYTES)
+class ReplySpecBuilder:
+    def __init__(self, tokenizer: Vocabulary, features: TemplateFeatures) -> None:
+        self._tokenizer, self._features = tokenizer, features
+        texts = [THINK, THINK_END] if features.reasons else []
+        self._markers = MarkerCodec(tokenizer, texts + _marker_texts(features.tool_format))
+        self._writer = GrammarWriter(self._markers, features)
+        self._cache = AccountCache(_CACHE_BYTES)
 
-    def of(self, request: Request, thought: Thought) -> Expectation:
-        """Raises `RequestError` for a format or tools that no reply could be held to."""
-        chat, answer, memo = request.prompt, None, self._memo.of(request.caller.account)
-        if wanted := request.format:
-            answer = memo.get(("format", wanted), partial(self._constraints.of_format, wanted))
+    def build(self, request: Request, think_state: ThinkState) -> Expectation:
+        """Raises `RequestError` if the output format or a strict tool cannot be enforced."""
+        chat, answer, cache = request.prompt, None, self._cache.for_account(request.caller.account)
+        if fmt := request.format:
+            answer = cache.get(("format", fmt), partial(compile_format, fmt))
         if not isinstance(chat, Chat):
-            return self._of_text(request, answer)
+            return self._for_completion(request, answer)
         is_begun = chat.continues and any(chat.messages[-1]["content"])
-        if is_begun and wanted and wanted.kind == "json":
-            raise invalid(wanted.field, "a JSON format cannot hold a reply that is already begun")
+        if is_begun and fmt and fmt.kind == "json":
+            raise invalid(fmt.field, "a JSON format cannot hold a reply that is already begun")
         barred = []
-        if thought is Thought.POSSIBLE and chat.is_instant:  # the template has no switch for it
-            thought, barred = Thought.NONE, [self._markers.first_token(THINK)]
+        if think_state is ThinkState.POSSIBLE and chat.is_instant:  # the template has no off switch
+            think_state, barred = ThinkState.NONE, [self._markers.first_token(THINK)]
         tools = chat.callable_tools
-        calls = self._calls(request, chat, tools, answer, memo)
+        calls = self._tool_constraints(request, chat, tools, answer, cache)
         openers = self._openers(request.format, bool(calls))
         if not tools:
             barred += [self._markers.first_token(opener.trigger) for opener in openers]
-        reply = Wanted(thought, chat.tool_choice, calls, openers if tools else (), answer)
-        layout = self._layout(reply)
+        reply = AllowedReply(think_state, chat.tool_choice, calls, openers if tools else (), answer)
+        delimiters = self._delimiters(reply)
         strict = [tool["function"]["name"] for tool in tools if tool["function"].get("strict")]
-        if answer and layout.heads:
-            strict = list(calls)  # the format's rules may admit a call that its tool's do not
+        if answer and delimiters.heads:
+            strict = list(calls)  # the format's grammar may admit a call that breaks its schema
         checks: dict[str, Check] = {name: calls[name].check for name in strict if name in calls}
         constraints = [*calls.values(), *filter(None, [answer])]
-        unenforced = [place for each in constraints for place in each.unenforced]
+        unenforced = [path for each in constraints for path in each.unenforced]
         fields = chat.callable_fields
         unenforced += [f"{fields[n]}.format" for n in calls if n in chat.tools_with_grammars]
         return Expectation(
             grammar=self._writer.write(reply) if tools or answer else None,
-            reader=partial(self._reader, request, chat, reply, layout, checks),
+            reader=partial(self._reader, request, chat, reply, delimiters, checks),
             fallbacks=sum(bool(each.unenforced) for each in calls.values()),
             barred=tuple(token for token in barred if token is not None),
             unenforced=tuple(unenforced),
             reasoning=self._reasoning_tokens(reply),
         )
 
-    def _of_text(self, request: Request, answer: Constraint | None) -> Expectation:
+    def _for_completion(self, request: Request, answer: Constraint | None) -> Expectation:
         tokenizer, check = self._tokenizer, _content_check(request, answer)
         piece = tokenizer.piece if request.shows_special_tokens else tokenizer.visible_piece
         return Expectation(
             grammar=f"start: {answer.rule}\n{answer.definitions}" if answer else None,
-            reader=lambda: Reader(piece, content_stream(request), check_content=check),
+            reader=lambda: Reader(piece, content_detokenizer(request), check_content=check),
             unenforced=answer.unenforced if answer else (),
         )
 
-    def _calls(
+    def _tool_constraints(
         self,
         request: Request,
         chat: Chat,
         tools: list[dict[str, Any]],
         answer: Constraint | None,
-        memo: Memo,
+        cache: AccountCache,
     ) -> dict[str, Constraint]:
         """The constraint on the arguments of each tool that may be called."""
         if not tools or chat.tool_choice.mode == "none":
             return {}
         names, fields = chat.tool_choice.names, chat.callable_fields
 
-        def compile_tools() -> dict[str, Constraint]:
+        def compile_allowed() -> dict[str, Constraint]:
             every = ((tool["function"], fields[tool["function"]["name"]]) for tool in tools)
             allowed = None if names is None else set(names)
             own = [each for each in every if allowed is None or each[0]["name"] in allowed]
-            constraints = self._constraints.of_tools(own, self._argument_style(), answer)
+            constraints = compile_tools(own, self._argument_style(), answer)
             return {f["name"]: each for (f, _), each in zip(own, constraints, strict=True)}
 
-        return memo.get(("tools", tools, names, fields, request.format), compile_tools)
+        return cache.get(("tools", tools, names, fields, request.format), compile_allowed)
 
     def _argument_style(self) -> JsonArguments | TaggedArguments:
-        assert self._traits.tool_format
-        if not (tags := self._traits.tool_format.tags):
+        assert self._features.tool_format
+        if not (tags := self._features.tool_format.tags):
             return JsonArguments()
         parts = self._markers.parts
         return TaggedArguments(
@@ -132,80 +134,86 @@ class Expectations:
             tags.python_literals,
         )
 
-    def _openers(self, wanted: OutputFormat | None, may_call: bool) -> tuple[Opener, ...]:
-        """Those that cannot be taken for the start of a formatted answer."""
-        openers = self._traits.tool_format.openers if self._traits.tool_format else ()
-        if not (wanted and may_call):
+    def _openers(self, fmt: OutputFormat | None, may_call: bool) -> tuple[Opener, ...]:
+        """The openers that cannot be mistaken for the start of a structured answer."""
+        openers = self._features.tool_format.openers if self._features.tool_format else ()
+        if not (fmt and may_call):
             return openers
         distinct = tuple(
             opener
             for opener in openers
             if self._markers.first_token(opener.trigger) is not None
-            or (wanted.kind == "json" and opener.trigger[:1] in ("<", ""))
+            or (fmt.kind == "json" and opener.trigger[:1] in ("<", ""))
         )
         if not distinct:
-            raise invalid(wanted.field, "this model's calls could not be told from such a reply")
+            raise invalid(fmt.field, "this model's calls could not be told from such a reply")
         return distinct
 
-    def _layout(self, reply: Wanted) -> Layout:
-        traits, coded = self._traits, self._markers.coded
+    def _delimiters(self, reply: AllowedReply) -> Delimiters:
+        features, encode = self._features, self._markers.encode
         triggers: dict[bytes, bytes] = {}
         starts: dict[bytes, bytes] = {}
         heads = None
         for trigger, rest in reply.openers * bool(reply.calls):
-            assert traits.tool_format
-            if not trigger and traits.tool_format.is_bare_json:
-                heads = heads or Heads(traits.tool_format, reply.calls)
+            assert features.tool_format
+            if not trigger and features.tool_format.is_bare_json:
+                heads = heads or CallHeadMatcher(features.tool_format, reply.calls)
             elif not trigger:
-                texts = (traits.tool_format.head(rest, name) for name in reply.calls)
+                texts = (features.tool_format.head(rest, name) for name in reply.calls)
                 starts |= {text.encode(): rest.encode() for text in texts}
             elif reply.is_free or self._markers.first_token(trigger) is not None:
-                triggers[coded(trigger)] = coded(rest)
-            else:  # inside a formatted answer it is only text
-                for gap in ("", traits.call_gap):
-                    starts[coded(gap + trigger)] = coded(gap + trigger + rest)
-        # Before a format, the grammar has exactly the template's newlines. More are the answer's.
-        answer_gap = MAX_GAP * bool(traits.answer_gap) if reply.is_free else len(traits.answer_gap)
-        return Layout(
-            thought=reply.thought,
-            think=coded(THINK) if traits.reasons else b"",
-            think_end=coded(THINK_END) if traits.reasons else b"",
-            reasoning_pad=MAX_GAP * bool(traits.reasoning_pad),
-            answer_gap=answer_gap,
-            call_gap=MAX_GAP * bool(traits.call_gap),
+                triggers[encode(trigger)] = encode(rest)
+            else:  # inside a structured answer, this trigger is ordinary text
+                for gap in ("", features.call_gap):
+                    starts[encode(gap + trigger)] = encode(gap + trigger + rest)
+        # Before a structured answer the grammar forces the template's newlines. More are content.
+        newlines = len(features.answer_gap)
+        return Delimiters(
+            think_state=reply.think_state,
+            think=encode(THINK) if features.reasons else b"",
+            think_end=encode(THINK_END) if features.reasons else b"",
+            think_pad=MAX_GAP * bool(features.think_pad),
+            answer_gap=MAX_GAP if newlines and reply.is_free else newlines,
+            call_gap=MAX_GAP * bool(features.call_gap),
             triggers=triggers,
-            reasoning_triggers=tuple(map(coded, self._reasoning_triggers(reply))),
+            reasoning_triggers=tuple(map(encode, self._reasoning_triggers(reply))),
             starts=starts,
             heads=heads,
         )
 
-    def _reasoning_triggers(self, reply: Wanted) -> list[str]:
-        tool_format = self._traits.tool_format
+    def _reasoning_triggers(self, reply: AllowedReply) -> list[str]:
+        tool_format = self._features.tool_format
         if not (reply.calls and tool_format and tool_format.ends_reasoning):
             return []
         return [trigger for trigger, _ in reply.openers if is_one_token(self._markers, trigger)]
 
-    def _reasoning_tokens(self, reply: Wanted) -> ReasoningTokens | None:
-        token, thought = self._markers.first_token, reply.thought
-        if thought in (Thought.NONE, Thought.CLOSED) or (end := token(THINK_END)) is None:
+    def _reasoning_tokens(self, reply: AllowedReply) -> ReasoningTokens | None:
+        token, think_state = self._markers.first_token, reply.think_state
+        if think_state in (ThinkState.NONE, ThinkState.CLOSED) or (end := token(THINK_END)) is None:
             return None
         others = (each for each in map(token, self._reasoning_triggers(reply)) if each is not None)
-        return ReasoningTokens(None if thought.is_open else token(THINK), end, tuple(others))
+        return ReasoningTokens(None if think_state.is_open else token(THINK), end, tuple(others))
 
     def _reader(
-        self, request: Request, chat: Chat, reply: Wanted, layout: Layout, checks: dict[str, Check]
+        self,
+        request: Request,
+        chat: Chat,
+        reply: AllowedReply,
+        delimiters: Delimiters,
+        checks: dict[str, Check],
     ) -> Reader:
-        markers, tool_format = self._markers, self._traits.tool_format
-        calls = CallParser(tool_format, markers.coded, reply.calls) if tool_format else None
-        # Under a format or after a given start, the first token's space is part of the answer.
+        markers, tool_format = self._markers, self._features.tool_format
+        values = {name: c.value_parser for name, c in reply.calls.items() if c.value_parser}
+        calls = ToolCallParser(tool_format, markers.encode, values) if tool_format else None
+        # In a structured or continued reply, the first token's leading space is content.
         trim_space = self._tokenizer.pads_first_word and not (request.format or chat.continues)
         has_ids = reply.calls and tool_format and tool_format.has_ids
         return Reader(
             piece=partial(markers.piece, shows_special=request.shows_special_tokens),
-            content=content_stream(request, trim_space=trim_space),
-            parser=Parser(layout, calls),
-            decoded=partial(markers.decoded, shows_special=request.shows_special_tokens),
-            make_id=id_maker(chat.messages) if has_ids else random_id,
+            content=content_detokenizer(request, trim_space=trim_space),
+            parser=ReasoningParser(delimiters, calls),
+            decode_markers=partial(markers.decode, shows_special=request.shows_special_tokens),
+            make_id=call_id_factory(chat.messages) if has_ids else random_id,
             custom_tools=chat.custom_tools,
             check_content=_content_check(request, reply.answer),
             check_arguments=checks,
@@ -216,9 +224,9 @@ def _content_check(request: Request, answer: Constraint | None) -> Check | None:
     return answer.check if answer and request.format and request.format.is_strict else None
 
 
-def _texts_of(tool_format: ToolFormat | None) -> list[str]:
-    """Two calls with arguments of each kind have every marker, but for those of other openers."""
+def _marker_texts(tool_format: ToolFormat | None) -> list[str]:
+    """Sample texts with every marker: two calls with both kinds of argument, and every opener."""
     if not tool_format:
         return []
-    calls = tool_format.spell([("name", {"text": "", "number": 0})] * 2)
+    calls = tool_format.render([("name", {"text": "", "number": 0})] * 2)
     return [calls, *map("".join, tool_format.openers)]

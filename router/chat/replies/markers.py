@@ -1,17 +1,18 @@
-"""Spells a format's markers for the parsers, whether they are control tokens, text or both."""
+"""Encodes markers, such as `<tool_call>`, for the parsers, whether special tokens or plain text."""
 
 import re
 from collections.abc import Iterable, Sequence
 
 from baton.vocabulary.base import Vocabulary
+from router.chat.text import partial_match
 
 _CODE = re.compile(rb"\xff.", re.DOTALL)
 
 
-class Markers:
-    """Parsers see one stream of bytes. In it a marker's control token is 0xFF and one more byte.
+class MarkerCodec:
+    """The parsers read bytes, in which a marker's special token is 0xFF and one more byte.
 
-    UTF-8 never has 0xFF, so text that spells such a token out is not taken for it.
+    UTF-8 never contains 0xFF, so text that merely spells out such a token is not mistaken for it.
     """
 
     def __init__(self, tokenizer: Vocabulary, texts: Iterable[str]) -> None:
@@ -26,7 +27,7 @@ class Markers:
     def first_token(self, text: str) -> int | None:
         return next((part for part in self.parts(text) if isinstance(part, int)), None)
 
-    def coded(self, text: str) -> bytes:
+    def encode(self, text: str) -> bytes:
         return b"".join(
             self._codes[part] if isinstance(part, int) else part.encode()
             for part in self.parts(text)
@@ -35,8 +36,8 @@ class Markers:
     def piece(self, token: int, *, shows_special: bool = False) -> bytes:
         return self._codes.get(token) or self._text(token, shows_special).replace(b"\xff", b"\xfe")
 
-    def decoded(self, data: bytes, *, shows_special: bool = False) -> bytes:
-        """A marker that stands where it marks nothing is shown like any other token."""
+    def decode(self, data: bytes, *, shows_special: bool = False) -> bytes:
+        """Restores the text of special tokens that the parsers did not consume as markers."""
         return _CODE.sub(lambda code: self._text(self._tokens[code[0]], shows_special), data)
 
     def _text(self, token: int, shows_special: bool) -> bytes:
@@ -44,18 +45,11 @@ class Markers:
 
 
 def find_first(text: bytes, markers: Sequence[bytes]) -> tuple[int, bytes | None]:
-    """Where the first marker to be completed starts, and that marker.
+    """Returns the start of the marker that ends first in `text`, and that marker.
 
-    If there is none, it gives where one may have begun, and so how much of `text` is certain.
+    With no whole marker, returns where a partial one starts, or the length of `text`, and None.
     """
     found = [(at + len(marker), at, marker) for marker in markers if (at := text.find(marker)) >= 0]
     if found:
         return min(found)[1:]
-    return min((_partial_start(text, marker) for marker in markers), default=len(text)), None
-
-
-def _partial_start(text: bytes, marker: bytes) -> int:
-    at = text.find(marker[:1], max(0, len(text) - len(marker)))
-    while at >= 0 and not marker.startswith(text[at:]):
-        at = text.find(marker[:1], at + 1)
-    return len(text) if at < 0 else at
+    return min((partial_match(text, marker) for marker in markers), default=len(text)), None

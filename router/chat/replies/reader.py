@@ -1,4 +1,4 @@
-"""Turns one choice's tokens into what a client is sent, and checks it where that was asked for."""
+"""The output processor: parses and detokenizes one choice's tokens, and validates strict output."""
 
 import json
 import secrets
@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from router.chat.replies.events import CallBegins, CallEnds, Channel, Event, Text
-from router.chat.replies.parser import Layout, Parser
+from router.chat.replies.reasoning_parser import Delimiters, ReasoningParser
 from router.chat.text import TextStream
 from router.request import CUSTOM_INPUT, Call, Delta
 
-Check: TypeAlias = Callable[[str], str | None]  # gives the reason why a text is invalid
+Check: TypeAlias = Callable[[str], str | None]  # returns why a text is invalid, or None
 
 
 def random_id(given: str, name: str) -> str:
@@ -21,30 +21,30 @@ def random_id(given: str, name: str) -> str:
 
 @dataclass
 class Reader:
-    """Stop strings apply to content alone: in reasoning or arguments they would cut a call."""
+    """Stop strings apply only to content. In reasoning or arguments they would cut off a call."""
 
     piece: Callable[[int], bytes]
     content: TextStream = field(default_factory=TextStream)
-    parser: Parser = field(default_factory=lambda: Parser(Layout()))
-    decoded: Callable[[bytes], bytes] = bytes  # undoes the coding of markers in `piece`
+    parser: ReasoningParser = field(default_factory=lambda: ReasoningParser(Delimiters()))
+    decode_markers: Callable[[bytes], bytes] = bytes  # undoes the encoding of markers in `piece`
     make_id: Callable[[str, str], str] = random_id
     custom_tools: frozenset[str] = frozenset()
     check_content: Check | None = None
-    check_arguments: Mapping[str, Check] = field(default_factory=dict)  # of the strict tools
+    check_arguments: Mapping[str, Check] = field(default_factory=dict)  # for strict tools, by name
 
     def __post_init__(self) -> None:
         self._reasoning, self._arguments = TextStream(), TextStream()
         self._calls = 0
-        self._tool: str | None = None  # of the call that is open
+        self._tool: str | None = None  # the name of the tool whose call is being parsed
         self._texts: list[str] = []  # the content so far, or the open call's arguments
-        self._stop_text = ""  # of a stop token that the client asked to be sent
+        self._stop_text = ""  # the text of a stop token that is included in the output
         self.reasoning_tokens = 0
-        self.has_called = False  # and is not within another call
-        self.invalid_call: str | None = None  # why one that has ended must not be run
+        self.has_called = False  # True if a call has ended and no other is open
+        self.invalid_call: str | None = None  # why a finished call must not be run
 
     def push(self, token: int, delta: Delta, *, is_stop: bool = False) -> None:
         if is_stop:
-            self._stop_text = self.decoded(self.piece(token)).decode(errors="replace")
+            self._stop_text = self.decode_markers(self.piece(token)).decode(errors="replace")
         was_reasoning = self.parser.is_reasoning
         self._apply(self.parser.push(self.piece(token)), delta)
         self.reasoning_tokens += was_reasoning or self.parser.is_reasoning
@@ -55,7 +55,7 @@ class Reader:
         self._add_content(b"", delta, last=True)
 
     def violation(self) -> str | None:
-        """Why a reply that has stopped is not valid by its format or its strict tools."""
+        """Returns why the finished reply violates its format or a strict tool, or None."""
         if self._calls or not self.check_content:
             return self.invalid_call or self._check_call() or self._check_open_call()
         text = "".join(self._texts)
@@ -72,11 +72,11 @@ class Reader:
                 return
             match event:
                 case Text(Channel.CONTENT, data):
-                    self._add_content(self.decoded(data), delta)
+                    self._add_content(self.decode_markers(data), delta)
                 case Text(Channel.REASONING, data):
-                    delta.reasoning += self._reasoning.push(self.decoded(data))
+                    delta.reasoning += self._reasoning.push(self.decode_markers(data))
                 case Text(_, data):
-                    self._add_arguments(self._arguments.push(self.decoded(data)), delta)
+                    self._add_arguments(self._arguments.push(self.decode_markers(data)), delta)
                 case CallBegins():
                     self._begin_call(event, delta)
                 case CallEnds():
@@ -118,7 +118,7 @@ class Reader:
         return cause and f"its call of the tool {self._tool!r} breaks the schema: {cause}"
 
     def _check_open_call(self) -> str | None:
-        """The grammar lets no call end half written, but a client's own stop token may."""
+        """The grammar never stops mid-call, but one of the client's `stop_token_ids` can."""
         try:
             if self._tool is not None:
                 json.loads("".join(self._texts))

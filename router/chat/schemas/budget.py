@@ -6,7 +6,7 @@ class TooCostly(Exception):
 
 
 class Budget:
-    """A step is a few microseconds. Counting steps, not time, gives every router one result."""
+    """A step is a few microseconds. Counting steps, not time, makes all routers agree."""
 
     def __init__(self, steps: float) -> None:
         self.left = self._steps = steps
@@ -20,7 +20,8 @@ class Budget:
     def is_half_spent(self) -> bool:
         return self.left < self._steps / 2
 
-    def note(self, steps: float = 1) -> None:
+    def charge(self, steps: float = 1) -> None:
+        """Like `spend`, but never raises `TooCostly`."""
         self.left -= steps
 
     def spend(self, steps: float = 1) -> None:

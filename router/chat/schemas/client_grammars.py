@@ -1,4 +1,4 @@
-"""Makes a client's own grammar, in Lark or GBNF, into a rule that can write only text."""
+"""Turns a client's Lark or GBNF grammar into a nested rule that cannot produce special tokens."""
 
 import json
 import re
@@ -14,7 +14,7 @@ _MAX_REFERENCES = 100  # in `%json`, whose compiler follows them by native recur
 _GBNF_RULE = re.compile(r"^[ \t]*+[\w-]++[ \t]*+::=", re.MULTILINE)
 _GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
 _GBNF_WORD = re.compile(r'"(?:\\.|[^"\\])*+"|\[(?:\\.|[^\]\\])*+\]|#.*|[\w-]+|\s+\|?|.')
-# These divide a grammar as llguidance's own lexer does, so that neither sees what the other misses.
+# This must tokenize a grammar exactly as llguidance does, or a check could be bypassed.
 _LARK_WORD = re.compile(
     r'(?P<skipped>(?:#|//)[^\n]*+|[ \t\r]++)|"(?:\\.|[^"\\\n])*+"i?|/(?:\\.|[^/\\])++/[imslux]*+'
     r"|%[a-z]++|(?P<name>[A-Za-z_][\w-]*+)|[0-9]++|[^\"/]",
@@ -24,21 +24,21 @@ _REFUSED = {
     "<": "name a control token",
     "@": "refer to another grammar",
     "~": "use `~` for negation, which would match control tokens too",
-    # The worker takes back rejected guesses, which these would prevent.
+    # These options would stop the worker from rolling back rejected draft tokens.
     **{name: f"set `{name}`" for name in ("max_tokens", "stop", "temperature")},
 }
 
 
-def nested(source: str) -> str:
-    """Raises `ValueError`, with the reason."""
+def nested_grammar(source: str) -> str:
+    """Raises `ValueError` with the reason if the grammar is malformed or not allowed."""
     return f"%lark {{\n{_checked(_from_gbnf(source) if _GBNF_RULE.search(source) else source)}\n}}"
 
 
 def _from_gbnf(source: str) -> str:
     if len(_GBNF_RULE.findall(source)) > _MAX_RULES:
         raise ValueError(f"it has over {_MAX_RULES:,} rules")
-    # Every rule gets a new name, and a new root. All of a grammar without recursion then becomes
-    # one lexeme, so that the lexer cannot run past the end of one of its parts.
+    # Every rule is renamed and a new root is added. A grammar without recursion then becomes a
+    # single lexeme, so the greedy lexer cannot overrun the end of one of its parts.
     names: dict[str, str] = {}
 
     def rewritten(found: re.Match[str]) -> str:
@@ -54,7 +54,7 @@ def _from_gbnf(source: str) -> str:
         raise ValueError("it has no rule named `root`")
     try:
         return gbnf_to_lark(f"root ::= {names['root']}\n{text}\n")
-    except Exception as error:  # which is what the converter raises
+    except Exception as error:  # the converter raises plain `Exception`
         raise ValueError(f"it is not valid GBNF: {str(error)[:200]}") from error
 
 
@@ -66,7 +66,7 @@ def _unescaped(found: re.Match[str]) -> str:
 
 
 def _checked(source: str) -> str:
-    words = _words(source)
+    words = _tokenize(source)
     uses: dict[str, list[tuple[str, int]]] = defaultdict(list)
     rule, groups, braces = "", 0, 0
     for before, word, after in zip(["\n", *words], words, [*words[1:], "\n"], strict=False):
@@ -92,7 +92,7 @@ def _checked(source: str) -> str:
     return source
 
 
-def _words(source: str) -> list[str]:
+def _tokenize(source: str) -> list[str]:
     words, at = [], 0
     while at < len(source):
         if not (found := _LARK_WORD.match(source, at)):

@@ -1,7 +1,7 @@
-"""Writes and tries out the Lark syntax that llguidance reads.
+"""Helpers that write llguidance's Lark syntax, and try grammars out on a vocabulary of bytes.
 
-llguidance's lexer takes the longest lexeme and never backs up. So where two lexemes can begin at
-the same place, neither may run on into what follows the other.
+llguidance's lexer takes the longest lexeme and never backtracks. So if two lexemes can begin at the
+same position, neither may be able to extend into the text that follows the other.
 """
 
 import json
@@ -18,14 +18,14 @@ from router.chat.schemas.budget import Budget, TooCostly
 ANY_TEXT = "/(?s:.*)/"
 # llguidance compiles rules by native recursion, and overflows its stack at about 3,000 levels.
 MAX_DEPTH = 800
-COMPILE_STEPS = 150  # what compiling a small grammar takes of a budget
+COMPILE_STEPS = 150  # the budget cost of compiling a small grammar
 
-# Enough for any usual pattern, and spent within some tens of milliseconds.
+# These limits suffice for any usual pattern, and run out within tens of milliseconds.
 _SMALL_LIMITS = LLParserLimits(
     initial_lexer_fuel=400_000, max_lexer_states=20_000, verbose_errors=False
 )
 _LINE_BREAKS = re.compile("[\x7f\x85\u2028\u2029]")
-_OWN = "s_\0"  # stands for a prefix that is known once all rules are written
+_OWN = "s_\0"  # a placeholder for the name prefix, which is a hash of all the rules
 _OWN_NAME = re.compile(f"{_OWN}[0-9]+")
 _CHUNK = 1024
 
@@ -45,7 +45,7 @@ def repeated(atom: str, least: int, most: int | None) -> str:
 
 
 class Definitions:
-    """Names come from content, so equal lines of several constraints merge and others differ."""
+    """Named rules and terminals. Names are content hashes, so constraints can share a grammar."""
 
     def __init__(self) -> None:
         self._terminals: dict[str, str] = {}
@@ -58,7 +58,7 @@ class Definitions:
         return self._terminals[body]
 
     def share(self, name: str, body: str) -> None:
-        """For a rule that is the same in every constraint that has its name."""
+        """Defines a rule that is identical in every constraint that uses its name."""
         self._shared[name] = body
 
     def new_name(self) -> str:
@@ -82,7 +82,7 @@ class Definitions:
         return any(depth(uses, name) > MAX_DEPTH for name in _OWN_NAME.findall(start))
 
     def finish(self, start: str) -> tuple[str, str]:
-        """`start` under its final names, and the lines that define them."""
+        """Returns `start` with its final rule names, and the lines that define them."""
         own = "\n".join(self._rules.values())
         prefix = f"s_{digest(own)}_"
         lines = [f"{name}: {body}" for body, name in self._terminals.items()]
@@ -96,7 +96,7 @@ def digest(text: str) -> str:
 
 
 def depth(uses: Mapping[str, list[tuple[str, int]]], start: str) -> int:
-    """How deep llguidance recurses. Each name has those that it uses, with the levels to each."""
+    """Estimates llguidance's recursion depth. `uses` maps a rule to (used rule, depth) pairs."""
     seen, deepest = {start}, 0
     stack = [(iter(uses.get(start, ())), 0)]
     while stack:
@@ -116,13 +116,13 @@ def _bytes() -> LLTokenizer:
     return LLTokenizer("byte")
 
 
-def compiled(rule: str, definitions: str = "", is_small: bool = False) -> LLMatcher:
+def byte_matcher(rule: str, definitions: str = "", is_small: bool = False) -> LLMatcher:
     """A matcher whose tokens are bytes."""
     limits = _SMALL_LIMITS if is_small else LIMITS
     return LLMatcher(_bytes(), f"start: {rule}\n{definitions}", log_level=0, limits=limits)
 
 
-def objection(matcher: LLMatcher) -> str:
+def compile_error(matcher: LLMatcher) -> str:
     reason = complaint(matcher.get_error()) if matcher.is_error() else ""
     return "it is too much for one grammar" if reason.startswith("panic") else reason
 

@@ -1,4 +1,4 @@
-"""One JSON schema, in the form that the rest of this package works on."""
+"""A parsed JSON Schema, as the later stages see it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,23 +10,23 @@ DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 
 @dataclass(eq=False)
 class Schema:
-    """Its keywords are as in draft 2020-12, with values that are checked and ready for use.
+    """Keywords are as in draft 2020-12, with values that are validated and parsed.
 
     `type` is a set of kinds, `const` and `enum` are `Values`, and `dependentRequired` and
-    `dependencies` hold schemas. A derived schema restates the keyword at `place` in other words.
+    `dependencies` hold schemas. A derived schema is one that Baton made from the keyword at `path`.
     """
 
-    place: str
+    path: str
     keywords: dict[str, Any] = field(default_factory=dict)
     is_derived: bool = False
 
     def get(self, keyword: str, default: Any = None) -> Any:
         return self.keywords.get(keyword, default)
 
-    def place_of(self, keyword: str) -> str:
-        return self.place if self.is_derived else f"{self.place}.{keyword}"
+    def path_of(self, keyword: str) -> str:
+        return self.path if self.is_derived else f"{self.path}.{keyword}"
 
-    def under(self, keyword: str) -> list["Schema"]:
+    def subschemas(self, keyword: str) -> list["Schema"]:
         given = self.keywords.get(keyword)
         inner = given.values() if isinstance(given, dict) else given
         if isinstance(given, dict | list):
@@ -34,18 +34,18 @@ class Schema:
         return [given] if isinstance(given, Schema) else []
 
     def conjuncts(self) -> list["Schema"]:
-        """Those that hold for every value that this one holds for."""
+        """The subschemas that every valid value must also match: references and `allOf`."""
         referred = [self.keywords[keyword] for keyword in REFERENCES if keyword in self.keywords]
         return [*referred, *self.get("allOf", ())]
 
     def dependents(self) -> Iterator[tuple[str, str, "Schema"]]:
-        """Each keyword, key, and schema that holds for an object with that key."""
+        """Yields (keyword, key, schema), where an object with that key must match the schema."""
         for keyword in DEPENDENCIES:
             for key, schema in self.get(keyword, {}).items():
                 yield keyword, key, schema
 
     def branches(self) -> list["Schema"]:
-        """Those that hold for some of its values."""
+        """The subschemas that apply only conditionally."""
         single = [self.keywords[key] for key in ("if", "then", "else") if key in self.keywords]
         dependents = [schema for _, _, schema in self.dependents()]
         return [*self.get("anyOf", ()), *self.get("oneOf", ()), *single, *dependents]

@@ -1,4 +1,4 @@
-"""Which tokens a bad word bars, when tokens hold more or less than the word."""
+"""Which tokens a bad word bans, when tokens contain more or less than the word."""
 
 import pytest
 
@@ -22,7 +22,7 @@ CUTS = [
 
 
 @pytest.mark.parametrize(("word", "cut", "passes"), CUTS)
-def test_a_word_is_barred_whatever_punctuation_shares_its_tokens(word, cut, passes):
+def test_a_word_is_banned_whatever_punctuation_shares_its_tokens(word, cut, passes):
     pieces = cut.encode().split(b"|")
     ids = {piece: [token] for token, piece in enumerate(dict.fromkeys([*pieces, b"?"]))}
     progress = Rules(Restrictions(bad_words=BadWordIndex(ids).find([word])), frozenset()).start()

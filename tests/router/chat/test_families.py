@@ -187,7 +187,7 @@ def test_a_tool_that_is_loaded_later_is_declared_there_and_can_be_called(load, n
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_markers_typed_in_a_call_stay_text_and_a_broken_call_ends_no_session(load, name):
+def test_markers_typed_in_a_call_stay_text_and_a_broken_past_call_is_accepted(load, name):
     family = FAMILIES[name]
     encoder = load(family)
 
@@ -242,13 +242,13 @@ def test_a_qwen_string_that_may_have_swallowed_an_argument_is_an_error(load, val
     encoder, chat = load(FAMILIES["qwen3.5"]), Chat([ASK], tools=TOOLS, thinking=False)
     request = Request(prompt=chat, prompt_field="messages")
     reader = encoder.expect(request, encoder.encode(chat, "messages")).reader()
-    for token in encoder.tokenizer.encode(encoder.tool_format.spell([("read", {"path": value})])):
+    for token in encoder.tokenizer.encode(encoder.tool_format.render([("read", {"path": value})])):
         reader.push(token, Delta(0))
     unclear = "in its call of 'read', it is unclear where 'path' ends"
     assert reader.violation() == (None if is_clear else unclear)
 
 
-def test_a_marker_that_marks_nothing_is_shown(load):
+def test_a_marker_out_of_place_is_sent_as_text(load):
     encoder, text = load(FAMILIES["qwen3"]), "It ends at </think> or </tool_call>."
     assert generate(encoder, text, Chat([ASK], thinking=False)) == ("", text, [])
 
@@ -360,7 +360,7 @@ def test_a_template_that_hoists_system_messages_does_not_hoist_loaded_tools(tiny
     assert prompt(encoder, *history, later | {"tools": TOOLS}).startswith("[Hi][Yes][Hi\n\nLater")
 
 
-def test_control_tokens_that_overlap_stay_text(load):
+def test_special_tokens_that_overlap_stay_text(load):
     encoder = load(next(family for family in FAMILIES.values() if family.format == "dsml"))
     bar = "\N{FULLWIDTH VERTICAL LINE}"
     (token,) = encoder.tokenizer.encode(f"{bar}DSML{bar}")

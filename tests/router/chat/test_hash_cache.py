@@ -4,8 +4,8 @@ from router.chat.hash_cache import HashCache
 from tests.support.orders import ROOT, prompt
 
 
-def test_remembered_hashes_equal_fresh_ones():
-    names, tokens = HashCache(), prompt(5000)
+def test_cached_hashes_equal_fresh_ones():
+    cache, tokens = HashCache(), prompt(5000)
     edited = [*tokens[:100], 0, *tokens[101:]]
     images = [
         [],
@@ -14,4 +14,4 @@ def test_remembered_hashes_equal_fresh_ones():
     for root in (ROOT, ROOT[::-1].upper()):
         for each in (tokens[:3], tokens[:2048], tokens[:2070], tokens, edited, tokens):
             for own in images:
-                assert names.of(root, each, own) == block_hashes(root, each, own)
+                assert cache.of(root, each, own) == block_hashes(root, each, own)

@@ -108,7 +108,7 @@ def test_a_stretch_of_text_is_encoded_in_one_piece(encoder):
 
 
 @pytest.mark.parametrize("template", [None, "{{ tools }}{{ tools_ts_str }}{{ messages }}<think>"])
-def test_control_tokens_typed_anywhere_stay_text(tiny, tmp_path, template):
+def test_special_tokens_typed_anywhere_stay_text(tiny, tmp_path, template):
     spec = byte_kimi(tiny, tmp_path, "kimi_k2", None, chat_template=template)
     encoder = PromptEncoder(replace(spec, tool_format="kimi"))
 
@@ -128,7 +128,7 @@ def test_control_tokens_typed_anywhere_stay_text(tiny, tmp_path, template):
         assert everywhere(typed) == everywhere("harmless").replace("harmless", typed)
 
 
-def test_only_another_family_uses_a_template_beside_the_ranks(tiny, tmp_path):
+def test_only_another_family_uses_a_template_with_kimis_tokenizer(tiny, tmp_path):
     template = "<|im_user|>{{ messages[0].content }}{{ tools | tojson }}{{ tools_ts_str }}"
     tools = [{"type": "function", "function": {"name": "f"}}]
     spec = byte_kimi(tiny, tmp_path, "kimi_k2", None, chat_template=template)

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.chat.replies.calls import CallParser
-from router.chat.replies.parser import Layout, Parser, Thought
 from router.chat.replies.reader import Reader
+from router.chat.replies.reasoning_parser import Delimiters, ReasoningParser, ThinkState
+from router.chat.replies.tool_parser import ToolCallParser
 from router.chat.text import TextStream
 from router.chat.tool_formats import GENERIC, KIMI, TOOL_FORMATS
 from router.request import Delta
@@ -24,25 +24,25 @@ class Types:
     def is_text(self, key):
         return key != "n"
 
-    def read_argument(self, key, text, earlier):
+    def parse(self, key, text, earlier):
         return text
 
 
 def read(tool_format, text, cuts=(), stops=(), **changes):
-    """As a streaming client would put it together, from a delta for each piece."""
+    """Returns the reply as a streaming client would assemble it from its deltas."""
     data = text if isinstance(text, bytes) else text.encode()
     edges = sorted({0, len(data), *(cut for cut in cuts if cut < len(data))})
     pieces = [data[start:end] for start, end in pairwise(edges)]
     triggers = {t.encode(): rest.encode() for t, rest in tool_format.openers if t}
-    layout = {
-        "thought": Thought.OPEN,
+    delimiters = {
+        "think_state": ThinkState.OPEN,
         "think": b"<think>",
         "think_end": b"</think>",
         "triggers": triggers,
         "reasoning_triggers": tuple(triggers) if tool_format is KIMI else (),
     }
-    calls = CallParser(tool_format, str.encode, dict.fromkeys(NAMES, Types()))
-    parser = Parser(Layout(**layout | changes), calls)
+    calls = ToolCallParser(tool_format, str.encode, dict.fromkeys(NAMES, Types()))
+    parser = ReasoningParser(Delimiters(**delimiters | changes), calls)
     reader, whole = Reader(pieces.__getitem__, TextStream(stops), parser), Delta(0)
     for index in range(len(pieces)):
         reader.push(index, delta := Delta(0))
@@ -67,7 +67,7 @@ OBJECTS = st.builds(
 NAMES = ["read", "run-tests", "a.b:c", "löschen", 'say "hi"']
 CALLS = st.lists(st.tuples(st.sampled_from(NAMES), OBJECTS), max_size=3)
 CUTS = st.sets(st.integers(0, 300), max_size=60) | st.just(range(2000))
-PADDED = {"thought": Thought.POSSIBLE, "reasoning_pad": 2, "answer_gap": 2, "call_gap": 2}
+PADDED = {"think_state": ThinkState.POSSIBLE, "think_pad": 2, "answer_gap": 2, "call_gap": 2}
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -79,7 +79,7 @@ def test_a_reply_comes_back_whole_however_it_is_cut(name, reasoning, text, calls
     ids = [
         (f"functions.{n}:{i}" if tool_format.has_ids else n, a) for i, (n, a) in enumerate(calls)
     ]
-    spelled = "<|python_tag|>" * (tool_format.name == "llama3") + tool_format.spell(ids)
+    spelled = "<|python_tag|>" * (tool_format.name == "llama3") + tool_format.render(ids)
     if is_padded:
         reply = f"\n<think>\n{reasoning}\n</think>\n\n{text}" + f"\n{spelled}" * bool(calls)
     else:
@@ -93,7 +93,7 @@ def test_a_reply_comes_back_whole_however_it_is_cut(name, reasoning, text, calls
 
 
 def fragments(tool_format):
-    call = tool_format.spell([("read", {"a": "b", "n": 1})] * 2)
+    call = tool_format.render([("read", {"a": "b", "n": 1})] * 2)
     own = [part.encode() for part in re.split(r"(?=<)|(?<=>)", call)]
     others = [
         b"<think>",
@@ -112,14 +112,14 @@ def fragments(tool_format):
 
 @pytest.mark.parametrize("name", FORMATS)
 @settings(max_examples=100, derandomize=True)
-@given(st.data(), CUTS, st.sampled_from([{}, PADDED, {"thought": Thought.NONE}]))
-def test_any_input_gives_one_result_and_no_error(name, data, cuts, layout):
+@given(st.data(), CUTS, st.sampled_from([{}, PADDED, {"think_state": ThinkState.NONE}]))
+def test_any_input_gives_one_result_and_no_error(name, data, cuts, delimiters):
     tool_format = FORMATS[name]
     text = b"".join(
         data.draw(st.lists(fragments(tool_format) | st.binary(max_size=4), max_size=25))
     )
-    whole = read(tool_format, text, (), ["END"], **layout)
-    assert read(tool_format, text, cuts, ["END"], **layout) == whole
+    whole = read(tool_format, text, (), ["END"], **delimiters)
+    assert read(tool_format, text, cuts, ["END"], **delimiters) == whole
 
 
 SECTION, CALL = KIMI.openers[0]
@@ -127,7 +127,7 @@ ARGUMENTS, CALL_END = KIMI.after_name, KIMI.after_arguments
 
 
 @pytest.mark.parametrize("cuts", [(), range(0, 20_000, 7), range(20_000)])
-def test_row_25_kimi_calls_in_their_awkward_forms(cuts):
+def test_kimi_calls_are_parsed_despite_whitespace_long_arguments_and_odd_names(cuts):
     big = json.dumps({"text": "é" * 5000}, ensure_ascii=False)
     first = f"{CALL}\nfunctions.write:0\n{ARGUMENTS}{big}{CALL_END}"
     second = f"{CALL}run.all-tests:1{ARGUMENTS}{{}}{CALL_END}"
@@ -136,12 +136,12 @@ def test_row_25_kimi_calls_in_their_awkward_forms(cuts):
 
 
 def test_kimi_may_repeat_the_opening_of_its_reasoning_and_call_without_closing_it():
-    text = "<think>Hm." + KIMI.spell([("functions.f:0", {})])
+    text = "<think>Hm." + KIMI.render([("functions.f:0", {})])
     assert read(KIMI, text) == ("Hm.", "", [("f", "{}")])
 
 
 def test_a_stop_string_cuts_only_content():
-    call = KIMI.spell([("f:0", {"a": "END"})])
+    call = KIMI.render([("f:0", {"a": "END"})])
     assert read(KIMI, f"END</think>ok{call}", stops=["END"]) == (
         "END",
         "ok",
@@ -151,8 +151,8 @@ def test_a_stop_string_cuts_only_content():
 
 
 def test_a_tag_inside_a_json_answer_opens_no_call():
-    answer, call = '{"a": "<tool_call>"}', GENERIC.spell([("f", {})])
+    answer, call = '{"a": "<tool_call>"}', GENERIC.render([("f", {})])
     starts = {b"<tool_call>": b'<tool_call>\n{"name": "'}
-    layout = {"thought": Thought.NONE, "triggers": {}, "starts": starts}
-    assert read(GENERIC, answer, range(30), **layout) == ("", answer, [])
-    assert read(GENERIC, call, range(30), **layout) == ("", "", [("f", "{}")])
+    delimiters = {"think_state": ThinkState.NONE, "triggers": {}, "starts": starts}
+    assert read(GENERIC, answer, range(30), **delimiters) == ("", answer, [])
+    assert read(GENERIC, call, range(30), **delimiters) == ("", "", [("f", "{}")])

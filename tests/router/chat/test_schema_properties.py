@@ -1,4 +1,4 @@
-"""Drawn schemas and values, with the `jsonschema` package as the judge of what is valid."""
+"""Random schemas and values, with the `jsonschema` package as the oracle."""
 
 import json
 import random
@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.chat.schemas.constraints import TaggedArguments
+from router.chat.schemas.emit.tagged_rules import TaggedArguments
 from router.errors import RequestError
-from tests.support.constraints import EOS, STYLES, held_format, held_tool
+from tests.support.constraints import EOS, STYLES, compile_format, compile_tool
 
 KEYS = ["a", "ab", "b", "é", 'q"\n', "x/1", "😀"]
 TEXTS = [
@@ -48,7 +48,7 @@ def any_value(rng, depth=2):
 
 
 def any_schema(rng, depth, kind=None, is_inside=False):
-    """References come only within a value, so that none loops without reading anything."""
+    """References appear only in nested values, so that none can loop without consuming input."""
     if not kind and rng.random() < 0.12:
         return rng.choice([True, False, {}, *[{"$ref": "#"}, {"$ref": "#/$defs/d"}] * is_inside])
     kind = kind or rng.choice(TYPES if depth else TYPES[:5])
@@ -105,7 +105,7 @@ def any_schema(rng, depth, kind=None, is_inside=False):
 
 
 def likely_value(rng, schema, depth=3):
-    """It follows the schema loosely, so that valid and nearly valid values are both common."""
+    """Follows the schema loosely, so that valid and nearly valid values are both common."""
     if not isinstance(schema, dict) or not depth or rng.random() < 0.05:
         return any_value(rng, min(depth, 1))
     for keyword in ("anyOf", "oneOf", "allOf"):
@@ -182,8 +182,8 @@ def as_arguments(rng, held, value, has_exponents):
         if is_marked:
             read[key] = json.dumps(text) if is_string else text
         else:
-            read[key] = held.constraint.read_argument(key, text, read)
-            assert not held.constraint.is_text(key) or json.loads(read[key]) == text
+            read[key] = held.constraint.value_parser.parse(key, text, read)
+            assert not held.constraint.value_parser.is_text(key) or json.loads(read[key]) == text
     return parts, {key: json.loads(text) for key, text in read.items()}
 
 
@@ -195,7 +195,7 @@ def could_be_either(item):
 def assert_holds_exactly(seed, style):
     rng = random.Random(seed)
     schema = draw_tool(rng)
-    judge, held = jsonschema.Draft202012Validator(schema), held_tool(schema, style)
+    judge, held = jsonschema.Draft202012Validator(schema), compile_tool(schema, style)
     has_exponents = "multipleOf" not in json.dumps(schema)
     for _ in range(25):
         value = likely_value(rng, schema)
@@ -240,7 +240,7 @@ def assert_writes_only_valid_values(seed):
     schema = any_schema(rng, 2, rng.choice(TYPES[2:])) | {"$defs": {"d": any_schema(rng, 1)}}
     judge = jsonschema.Draft202012Validator(schema)
     try:
-        held = held_format(schema)
+        held = compile_format(schema)
     except RequestError as error:
         assert "no value is valid" in error.message
         assert not any(judge.is_valid(likely_value(rng, schema)) for _ in range(30)), schema
@@ -275,7 +275,7 @@ def test_a_formats_grammar_has_no_dead_end_and_writes_only_valid_values(seed):
 def test_bounds_hold_exactly_in_plain_and_scientific_notation(numbers, kind, lower, upper):
     exact = {Decimal(repr(number)): number for number in numbers}
     low, high = sorted(Decimal(repr(number)) for number in numbers[:2])
-    held = held_format(
+    held = compile_format(
         {"anyOf": [{"type": kind, lower: exact[low], upper: exact[high]}, {"const": ""}]}
     )
     for number in {*exact, low + 1, high - 1, (low + high) / 2}:

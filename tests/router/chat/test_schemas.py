@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 from router.errors import RequestError
-from tests.support.constraints import STYLES, held_format, held_tool, tokens
+from tests.support.constraints import STYLES, compile_format, compile_tool, tokens
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 READ = {
@@ -23,33 +23,33 @@ def closed(**properties):
 
 @pytest.mark.parametrize("style", STYLES)
 def test_arguments_come_in_any_order_at_any_depth(style):
-    held = held_tool(closed(outer=READ, first=INTEGER), style)
+    held = compile_tool(closed(outer=READ, first=INTEGER), style)
     assert held.takes_value({"first": 1, "outer": {"limit": 20, "offset": 300, "path": "a"}})
     assert not held.takes_value({"first": 1, "outer": {"limit": 20, "offset": 300}})
     assert held.unenforced == ()
 
 
 def test_a_declared_key_comes_once_and_in_one_spelling():
-    held = held_tool(READ)
+    held = compile_tool(READ)
     assert held.takes('{"path": "a", "other": 1, "limit": 2}')
     assert not held.takes('{"path": "a", "limit": 2, "limit": 3}')
     assert not held.takes('{"path": "a", "other": 1, "path": "b"}')
     assert not held.takes('{"path": "a", "\\u006cimit": "x"}')
-    tagged = held_tool(READ, "qwen")
+    tagged = compile_tool(READ, "qwen")
     assert not tagged.takes(*tagged.argument("path", "a"), *tagged.argument("path", "b"))
 
 
 @pytest.mark.parametrize("count", [64, 65, 300])
 def test_an_object_with_many_keys_takes_them_in_any_order(count):
     keys = [f"key{index}" for index in range(count)]
-    held = held_tool(closed(**dict.fromkeys(keys, INTEGER)))
+    held = compile_tool(closed(**dict.fromkeys(keys, INTEGER)))
     assert held.takes_value(dict.fromkeys(keys[::-1], 1))
     assert not held.takes_value({keys[-1]: "text"})
     assert held.check(f'{{"{keys[-1]}": 1, "{keys[-1]}": 2}}').endswith("it comes twice")
 
 
 def test_a_format_keeps_its_declared_order():
-    held = held_format(READ | {"additionalProperties": False})
+    held = compile_format(READ | {"additionalProperties": False})
     assert held.takes('{"path": "a", "offset": 1, "limit": 2}')
     assert held.takes('{"path": "a", "limit": 2}')
     assert not held.takes('{"path": "a", "limit": 2, "offset": 1}')
@@ -59,8 +59,8 @@ def test_a_format_keeps_its_declared_order():
 def test_a_string_may_have_every_escape(text):
     spellings = [json.dumps(text), json.dumps(text, ensure_ascii=False).replace("/", "\\/")]
     for schema in (STRING, {"enum": [text, "x"]}, {"type": "string", "maxLength": len(text)}):
-        assert all(map(held_format(schema).takes, spellings))
-    assert not held_format({"enum": [text]}).takes(json.dumps(text[1:]))
+        assert all(map(compile_format(schema).takes, spellings))
+    assert not compile_format({"enum": [text]}).takes(json.dumps(text[1:]))
 
 
 @pytest.mark.parametrize(
@@ -81,8 +81,8 @@ def test_a_string_may_have_every_escape(text):
         ({"items": [INTEGER], "additionalItems": False}, [1], [1, 2]),
     ],
 )
-def test_keywords_that_a_grammar_holds(schema, valid, invalid):
-    held = held_format(schema)
+def test_the_grammar_enforces_each_keyword(schema, valid, invalid):
+    held = compile_format(schema)
     assert (held.takes_value(valid), held.takes_value(invalid)) == (True, False)
     assert held.unenforced == ()
 
@@ -90,7 +90,7 @@ def test_keywords_that_a_grammar_holds(schema, valid, invalid):
 @pytest.mark.parametrize("style", STYLES)
 def test_required_keys_may_be_named_only_inside_a_choice(style):
     schema = closed(a=INTEGER, b=INTEGER) | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}
-    held = held_tool(schema, style)
+    held = compile_tool(schema, style)
     values = [{"a": 1}, {"b": 1}, {}, {"a": 1, "b": 1}, {"a": [1]}]
     assert list(map(held.takes_value, values)) == [True, True, False, False, False]
 
@@ -104,10 +104,10 @@ def test_required_keys_may_be_named_only_inside_a_choice(style):
         ({"maxLength": 2, "format": "regex"}, "format", "a*", "(", "abc"),
     ],
 )
-def test_a_keyword_that_no_grammar_holds_loses_only_itself(
+def test_a_keyword_that_no_grammar_can_enforce_is_relaxed_alone(
     awkward, keyword, valid, breaks_it, breaks_another
 ):
-    held = held_tool(closed(a=awkward, b=INTEGER) | {"required": ["a"]})
+    held = compile_tool(closed(a=awkward, b=INTEGER) | {"required": ["a"]})
     assert held.unenforced == (f"tools[0].parameters.properties.a.{keyword}",)
     assert held.takes_value({"a": valid}) and held.check(json.dumps({"a": valid})) is None
     assert held.takes_value({"a": breaks_it})
@@ -118,13 +118,13 @@ def test_a_keyword_that_no_grammar_holds_loses_only_itself(
 
 def test_keys_of_several_branches_count_as_evaluated():
     branches = [{"properties": {key: INTEGER}, "required": [key]} for key in "ab"]
-    held = held_tool({"anyOf": branches, "unevaluatedProperties": False})
+    held = compile_tool({"anyOf": branches, "unevaluatedProperties": False})
     assert (held.takes_value({"a": 1, "b": 2}), held.takes_value({"a": 1, "c": 2})) == (True, False)
 
 
 def test_a_misspelt_keyword_is_reported_and_an_annotation_is_not():
     schema = {"type": "object", "title": "A", "x-order": 1, "requierd": ["a"]}
-    assert held_format(schema).unenforced == ("format.requierd",)
+    assert compile_format(schema).unenforced == ("format.requierd",)
 
 
 @pytest.mark.parametrize(
@@ -141,41 +141,41 @@ def test_a_misspelt_keyword_is_reported_and_an_annotation_is_not():
         ({"minimum": "1"}, "minimum"),
     ],
 )
-def test_a_malformed_keyword_is_refused_only_where_the_schema_must_hold(broken, keyword):
+def test_a_malformed_keyword_is_refused_only_in_a_strict_schema(broken, keyword):
     schema = closed(a=broken, b=INTEGER)
-    held = held_tool(schema)
+    held = compile_tool(schema)
     assert held.unenforced == (f"tools[0].parameters.properties.a.{keyword}",)
     assert (held.takes_value({"a": "x"}), held.takes_value({"b": "x"})) == (True, False)
-    for hold in (held_format, lambda schema: held_tool(schema, strict=True)):
+    for hold in (compile_format, lambda schema: compile_tool(schema, strict=True)):
         with pytest.raises(RequestError) as refusal:
             hold(schema)
         assert f"`{keyword}` at `" in refusal.value.message
 
 
 @pytest.mark.parametrize("style", TAGGED)
-def test_the_schema_decides_what_a_raw_value_is(style):
+def test_the_schema_decides_a_tagged_values_type(style):
     schema = {
         "properties": {"text": STRING, "number": INTEGER, "either": {"type": ["string", "null"]}},
         "patternProperties": {"^n_": INTEGER},
         "additionalProperties": STRING,
     }
-    read = held_tool(schema, style).constraint.read_argument
+    read = compile_tool(schema, style).constraint.value_parser.parse
     keys = ["text", "number", "either", "n_more", "more"]
     assert [json.loads(read(key, "5", {})) for key in keys] == ["5", 5, "5", 5, "5"]
     assert read("either", "null", {}) == "null"
 
 
 @pytest.mark.parametrize("style", TAGGED)
-def test_an_earlier_argument_can_decide_it(style):
+def test_an_earlier_argument_can_decide_a_tagged_values_type(style):
     choices = [closed(kind={"const": "name"}, id=STRING), closed(kind={"const": "n"}, id=INTEGER)]
-    read = held_tool({"oneOf": choices}, style).constraint.read_argument
+    read = compile_tool({"oneOf": choices}, style).constraint.value_parser.parse
     assert [read("id", "5", {"kind": kind}) for kind in ('"name"', '"n"')] == ['"5"', "5"]
 
 
 def test_combinators_that_multiply_cost_a_bounded_amount_and_are_still_checked():
     choices = [{"oneOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(40)]
     optional = {"anyOf": [INTEGER, {"type": "null"}]}
-    held = held_tool({"properties": {"n": closed(m=optional)}, "allOf": choices})
+    held = compile_tool({"properties": {"n": closed(m=optional)}, "allOf": choices})
     assert {place.rpartition(".")[2] for place in held.unenforced} == {"oneOf"}
     valid = {f"a{i}": 1 for i in range(40)}
     assert [held.takes_value(valid | {"n": {"m": m}}) for m in (1, "x")] == [True, False]
@@ -191,7 +191,7 @@ def test_combinators_that_multiply_cost_a_bounded_amount_and_are_still_checked()
     ],
 )
 def test_a_clients_grammar_may_be_lark_or_gbnf(grammar):
-    held = held_format(grammar, "grammar")
+    held = compile_format(grammar, "grammar")
     assert list(map(held.takes, ["é", "[[é,1],23]", "[é,]", "[é"])) == [True, True, False, False]
     assert (held.check("[é,1]"), held.check("[é")) == (None, "it does not match `format`")
 
@@ -209,7 +209,7 @@ def test_a_clients_grammar_may_be_lark_or_gbnf(grammar):
 )
 def test_a_bad_grammar_is_refused_with_its_reason(grammar, complaint):
     with pytest.raises(RequestError) as refusal:
-        held_format(grammar, "grammar")
+        compile_format(grammar, "grammar")
     assert complaint in refusal.value.message
 
 
@@ -219,7 +219,7 @@ def test_a_bad_grammar_is_refused_with_its_reason(grammar, complaint):
     [{"maxLength": 1000}, {"maxLength": 200_000}, {"pattern": "\\S", "maxLength": 300}],
 )
 def test_a_string_with_a_long_limit_has_a_mask_at_every_token(style, limits):
-    held = held_tool(closed(body=STRING | limits), style)
+    held = compile_tool(closed(body=STRING | limits), style)
     for token in tokens([*held.argument("body", "a\n</para> </arg_v"), *held.closing]):
         assert held.matcher.compute_bitmask()[token // 8] >> token % 8 & 1, held.matcher.get_error()
         held.matcher.consume_token(token)
@@ -228,7 +228,7 @@ def test_a_string_with_a_long_limit_has_a_mask_at_every_token(style, limits):
 
 @pytest.mark.parametrize("step", ["0.5", "0.25", "0.125", "0.1", "0.05", "0.025", "0.01", "0.002"])
 def test_every_multiple_of_a_fraction_may_have_any_trailing_zeros(step):
-    held = held_format({"type": "number", "multipleOf": float(step), "maximum": 1.5})
+    held = compile_format({"type": "number", "multipleOf": float(step), "maximum": 1.5})
     for number in (Decimal(thousandths) / 1000 for thousandths in range(-300, 1700)):
         is_valid = number % Decimal(step) == 0 and number <= Decimal("1.5")
         assert held.takes(f"{number:f}") == held.takes(f"{number:.4f}") == is_valid, number
@@ -236,6 +236,6 @@ def test_every_multiple_of_a_fraction_may_have_any_trailing_zeros(step):
 
 @pytest.mark.parametrize("step", [0.3, 86_400_000])
 def test_a_step_with_no_small_automaton_is_left_to_the_final_check(step):
-    held = held_format({"type": "number", "multipleOf": step})
+    held = compile_format({"type": "number", "multipleOf": step})
     assert held.unenforced == ("format.multipleOf",)
     assert (held.check(f"{step * 2}"), bool(held.check("1"))) == (None, True)

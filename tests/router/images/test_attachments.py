@@ -5,7 +5,7 @@ from PIL import Image
 
 from router.chat.prompt_encoder import PromptEncoder
 from router.errors import RequestError
-from router.images import inserter, media
+from router.images import processor
 from router.request import Chat, ImagePart, UnreadablePart, past_call
 from tests.router.fixtures import spell
 from tests.support.images import data_url, noise, saved
@@ -27,8 +27,8 @@ def says(role, *parts):
     return {"role": role, "content": list(parts)}
 
 
-def picture(seed=0):
-    return ImagePart(data_url(noise(28, 28, seed)), f"picture {seed}")
+def image(seed=0):
+    return ImagePart(data_url(noise(28, 28, seed)), f"image {seed}")
 
 
 def encode(encoder, *messages, **fields):
@@ -38,7 +38,7 @@ def encode(encoder, *messages, **fields):
 @pytest.mark.parametrize("kind", UNREADABLE)
 def test_only_what_the_user_has_just_sent_is_refused(byte_spec, kind):
     encoder, (part, note) = PromptEncoder(byte_spec), UNREADABLE[kind]
-    sent, more = says("user", "See", part), says("user", "Never mind", picture())
+    sent, more = says("user", "See", part), says("user", "Never mind", image())
     for messages in ([sent], [more, ANSWER, sent, says("system", "Late")], [says("system", part)]):
         with pytest.raises(RequestError, match="Invalid `it`"):
             encode(encoder, *messages)
@@ -49,31 +49,28 @@ def test_only_what_the_user_has_just_sent_is_refused(byte_spec, kind):
     for messages in ([sent, more], [sent, ANSWER, more], [more, CALL, result]):
         prompt = encode(encoder, *messages)
         assert note in spell(encoder, prompt.tokens)
-        (image,) = prompt.images
-        assert image.pixels == noise(28, 28).tobytes()
-        assert prompt.tokens[image.start] == byte_spec.architecture.vision.token
+        (kept,) = prompt.images
+        assert kept.pixels == noise(28, 28).tobytes()
+        assert prompt.tokens[kept.start] == byte_spec.architecture.vision.token
         later = encode(encoder, *messages, CALL, says("tool", part))
         assert later.tokens[: len(prompt.tokens)] == prompt.tokens
 
 
 def test_a_text_model_is_told_of_an_earlier_image(tiny):
     encoder = PromptEncoder(tiny)
-    prompt = encode(encoder, says("user", picture()), ANSWER, says("user", "And?"))
+    prompt = encode(encoder, says("user", image()), ANSWER, says("user", "And?"))
     assert "left out here: this model reads only text" in spell(encoder, prompt.tokens)
     assert prompt.images == []
 
 
-@pytest.mark.parametrize(
-    ("module", "name", "limit"),
-    [(media, "MAX_IMAGES", 6), (inserter, "MAX_REQUEST_PIXELS", 6 * 28 * 28)],
-)
+@pytest.mark.parametrize(("name", "limit"), [("MAX_IMAGES", 6), ("MAX_REQUEST_PIXELS", 6 * 28**2)])
 def test_old_images_make_room_in_steps_so_that_most_turns_stay_cached(
-    byte_spec, monkeypatch, module, name, limit
+    byte_spec, monkeypatch, name, limit
 ):
-    monkeypatch.setattr(module, name, limit)
+    monkeypatch.setattr(processor, name, limit)
     encoder, history, before, counts, misses = PromptEncoder(byte_spec), [], [], [], []
     for turn in range(12):
-        history += [says("user", picture(turn))]
+        history += [says("user", image(turn))]
         prompt = encode(encoder, *history)
         assert prompt.images[-1].pixels == noise(28, 28, turn).tobytes()
         counts.append(len(prompt.images))
@@ -83,7 +80,7 @@ def test_old_images_make_room_in_steps_so_that_most_turns_stay_cached(
         history += [ANSWER]
     assert (counts, misses) == ([1, 2, 3, 4, 5, 6, 3, 4, 5, 6, 3, 4], [6, 10])
 
-    seven = list(map(picture, range(7)))
+    seven = list(map(image, range(7)))
     assert len(encode(encoder, *history, says("tool", *seven)).images) == 6
-    with pytest.raises(RequestError, match="`picture 6`: too many"):
+    with pytest.raises(RequestError, match="`image 6`: too many"):
         encode(encoder, *history, says("user", *seven))

@@ -15,7 +15,7 @@ PICTURE = saved(noise(56, 56))
 
 
 class Host:
-    """A server of pictures on loopback, which records what it is asked for."""
+    """An image server on loopback that records its requests."""
 
     def __init__(self):
         self.asked = []

@@ -11,8 +11,8 @@ from PIL import Image, ImageOps
 from PIL.PngImagePlugin import PngInfo
 
 from router.errors import RequestError
+from router.images.fetch import image_bytes
 from router.images.image_file import EncodedImage
-from router.images.urls import image_bytes
 from router.request import ImagePart
 from tests.support.images import noise, saved
 
@@ -29,9 +29,9 @@ def two_frames(kind):
 
 
 def palette():
-    picture = flat("P", 1)
-    picture.putpalette([*BLUE, *RED])
-    return picture
+    image = flat("P", 1)
+    image.putpalette([*BLUE, *RED])
+    return image
 
 
 def chunk(kind, data):
@@ -67,28 +67,28 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_a_file_shows_the_colour_that_a_viewer_would(name):
     data, colour = SAVED[name]
-    picture = EncodedImage(data, "part").decode()
-    assert (picture.mode, picture.size) == ("RGB", (16, 16))
-    assert np.abs(np.asarray(picture, int) - colour).max() <= 3
+    image = EncodedImage(data, "part").decode()
+    assert (image.mode, image.size) == ("RGB", (16, 16))
+    assert np.abs(np.asarray(image, int) - colour).max() <= 3
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
 @pytest.mark.parametrize("orientation", range(10))
-def test_exif_turns_the_picture_and_its_size(kind, orientation):
+def test_exif_orientation_rotates_the_image_and_its_size(kind, orientation):
     data = saved(noise(6, 4), kind, exif=exif(orientation))
-    picture, expected = (
+    image, expected = (
         EncodedImage(data, "part"),
         ImageOps.exif_transpose(Image.open(io.BytesIO(data))),
     )
-    assert picture.size == expected.size == ((4, 6) if 5 <= orientation <= 8 else (6, 4))
-    assert picture.decode().tobytes() == expected.tobytes()
+    assert image.size == expected.size == ((4, 6) if 5 <= orientation <= 8 else (6, 4))
+    assert image.decode().tobytes() == expected.tobytes()
 
 
 def test_a_png_may_have_little_endian_exif_after_its_pixels():
     tags, data = exif(6), saved(noise(6, 4))
     tags.endian = "<"
-    picture = EncodedImage(data[:-12] + chunk(b"eXIf", tags.tobytes()[6:]) + data[-12:], "part")
-    assert picture.size == picture.decode().size == (4, 6)
+    image = EncodedImage(data[:-12] + chunk(b"eXIf", tags.tobytes()[6:]) + data[-12:], "part")
+    assert image.size == image.decode().size == (4, 6)
 
 
 def test_metadata_is_never_unpacked():
@@ -121,8 +121,8 @@ def test_a_damaged_file_is_refused_or_has_the_size_that_its_header_gave(kind):
         data = bytearray(saved(noise(12, 8), kind, exif=exif(6)))
         data[draw.randrange(len(data))] ^= 1 << draw.randrange(8)
         try:
-            picture = EncodedImage(bytes(data), "part")
-            assert picture.decode().size == picture.size
+            image = EncodedImage(bytes(data), "part")
+            assert image.decode().size == image.size
         except RequestError:
             refused += 1
     assert refused

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, Idefics3ImageProcessorPil, Idefics3Proce
 from baton.errors import SetupError
 from baton.hashing import image_digest
 from router.chat.prompt_encoder import PromptEncoder
-from router.images.moonvit import MoonVitViews
+from router.images.moonvit import MoonVitImageProcessor
 from tests.router.fixtures import MOONVIT, client, encode, spell
 from tests.support.images import image_part, noise, saved, user
 
@@ -36,18 +36,18 @@ def header_only(width, height):
         ((1, 10_000), (1, 7168), (512, 2), 256),
     ],
 )
-def test_moonvit_shrinks_only_large_pictures_and_pads_with_black(size, resized, grid, tokens):
-    views = MoonVitViews(MOONVIT)
-    (view,) = views.cut(Image.new("RGB", size, "white"), False)
+def test_moonvit_shrinks_only_large_images_and_pads_with_black(size, resized, grid, tokens):
+    processor = MoonVitImageProcessor(MOONVIT)
+    (view,) = processor.preprocess(Image.new("RGB", size, "white"), False)
     assert view.getbbox() == (0, 0, *resized)
     assert (view.height, view.width) == (grid[0] * 14, grid[1] * 14)
-    assert views.layout(size, False) == [tokens]
+    assert processor.layout(size, False) == [tokens]
 
 
 def test_moonvit_resizes_bicubically():
-    picture = noise(10_000, 10)
-    (view,) = MoonVitViews(MOONVIT).cut(picture, False)
-    expected = picture.resize((7168, 7), Image.Resampling.BICUBIC)
+    original = noise(10_000, 10)
+    (view,) = MoonVitImageProcessor(MOONVIT).preprocess(original, False)
+    expected = original.resize((7168, 7), Image.Resampling.BICUBIC)
     assert view.crop((0, 0, 7168, 7)).tobytes() == expected.tobytes()
 
 
@@ -63,9 +63,9 @@ def test_images_take_their_places_in_any_role_and_a_typed_placeholder_does_not(b
     assert f"## Return of \n{frame('«<|media_pad|>»' * 3)}«<|im_end|>»" in text
     places = [image.start + row for image in prompt.images for row in range(image.length)]
     assert places == [at for at, token in enumerate(prompt.tokens) if token == MOONVIT.token]
-    for image, picture in zip(prompt.images, (wide, tall), strict=True):
-        assert (image.width, image.height, image.pixels) == (*picture.size, picture.tobytes())
-        assert image.digest == image_digest(*picture.size, picture.tobytes())
+    for image, original in zip(prompt.images, (wide, tall), strict=True):
+        assert (image.width, image.height, image.pixels) == (*original.size, original.tobytes())
+        assert image.digest == image_digest(*original.size, original.tobytes())
     raw = encoder.encode("<|media_pad|>", "prompt")
     assert (raw.tokens, raw.images) == ([MOONVIT.token], [])
 
@@ -145,8 +145,8 @@ def with_settings(spec, folder, **changes):
 def test_smolvlm_gets_the_tokens_and_pixels_of_transformers(
     smolvlm, tmp_path, sizes, detail, changes
 ):
-    spec, pictures = with_settings(smolvlm, tmp_path, **changes), [noise(*size) for size in sizes]
-    parts = [image_part(picture, detail=detail) for picture in pictures]
+    spec, originals = with_settings(smolvlm, tmp_path, **changes), [noise(*size) for size in sizes]
+    parts = [image_part(original, detail=detail) for original in originals]
     rules = {"role": "system", "content": "Be brief."}
     prompt = encode(PromptEncoder(spec), rules, user(*parts, "What is", " this?"))
 
@@ -157,7 +157,7 @@ def test_smolvlm_gets_the_tokens_and_pixels_of_transformers(
     messages = [rules, user(*[{"type": "image"}] * len(sizes), "What is", " this?")]
     text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     options = {"do_image_splitting": False} if detail == "low" else {}
-    expected = oracle(text=text, images=pictures, **options)
+    expected = oracle(text=text, images=originals, **options)
 
     assert prompt.tokens == list(expected["input_ids"][0])
     places = [image.start + row for image in prompt.images for row in range(image.length)]

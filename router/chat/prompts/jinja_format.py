@@ -1,0 +1,213 @@
+"""Encodes a chat with the model's Jinja template. Special tokens typed by clients stay text."""
+
+import json
+import re
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from baton.specs import ModelSpec
+from baton.vocabulary.base import Vocabulary
+from baton.vocabulary.kimi import KimiTokenizer
+from router.chat.account_cache import AccountCache
+from router.chat.kimi_call_ids import with_kimi_ids
+from router.chat.prompts.chat_template import ChatTemplate
+from router.chat.prompts.kimi_tools import sort_keys, typescript
+from router.chat.prompts.template_probe import (
+    THINK,
+    THINK_END,
+    Json,
+    history_switches,
+    probe,
+    thinking_switches,
+)
+from router.chat.prompts.template_workarounds import adapt_to_template, parts_of, with_content
+from router.errors import RequestError, invalid
+from router.limits import check_nesting
+from router.request import Chat
+
+
+def _secret() -> str:
+    """A random marker that no client sees. Digits survive escaping and changes of case."""
+    return str(10**30 + secrets.randbelow(10**30))
+
+
+class JinjaFormat:
+    def __init__(self, spec: ModelSpec, tokenizer: Vocabulary, template: ChatTemplate) -> None:
+        self._tokenizer, self._template = tokenizer, template
+        vision, family = spec.architecture.vision, spec.architecture.family
+        self._is_kimi = isinstance(tokenizer, KimiTokenizer) or family.startswith("kimi")
+        self._part_separator = "" if vision or self._is_kimi else "\n"
+        # Idefics3's templates loop over content, and some would drop a string.
+        self._wants_parts = bool(vision and vision.kind == "siglip")
+        # `_mask` is inserted into each special token that a client typed, so that it is tokenized
+        # as text. `_tag_mask` hides a `<think>` tag from the template but not from the tokenizer.
+        self._mask, self._tag_mask, self._end_mark = _secret(), _secret(), _secret()
+        # A lookahead, since one special token's last character may be the first of another.
+        self._token_start = re.compile(f"(?={tokenizer.control_pattern.pattern})(?s:.)")
+        self.features = probe(self._try_render, template.source, spec.tool_format)
+
+    def encode(
+        self, chat: Chat, cache: AccountCache, check_size: Callable[[int], None]
+    ) -> list[int]:
+        text = self._text(chat)
+        check_size(len(text) - len(self._mask) * text.count(self._mask))
+        tokens: list[int] = []
+        for stretch in self._tokenizer.stretches(text):
+            tokens += cache.get(stretch, partial(self._encode, stretch))
+        return tokens
+
+    def _encode(self, text: str) -> list[int]:
+        if self._mask not in text:
+            return self._tokenizer.shared(self._tokenizer.encode(text))
+        parts = self._tokenizer.split(text)
+        plain = (p.replace(self._mask, "") if isinstance(p, str) else p for p in parts)
+        return self._tokenizer.shared(self._tokenizer.encode_parts(plain))
+
+    def _text(self, chat: Chat) -> str:
+        features, messages = self.features, chat.messages
+        if features.tool_format and features.tool_format.has_ids:
+            messages = with_kimi_ids(messages)
+        messages = list(map(self._message, messages))
+        variables = self._masked(_switches(chat))
+        if chat.continues and messages[-1]["content"]:
+            return self._continued(chat, messages, variables)
+        if not chat.continues:
+            return self._conversation(chat, messages, variables)
+        text = self._conversation(chat, messages[:-1], variables | {"add_generation_prompt": True})
+        if not (reasoning := messages[-1].get("reasoning_content")):
+            return text
+        is_open = text.rstrip().endswith(THINK)
+        return text + ("" if is_open else THINK + features.think_pad) + reasoning
+
+    def _continued(self, chat: Chat, messages: list[Json], variables: Json) -> str:
+        """Cuts the prompt where the last message's content ends, as transformers does."""
+        last = with_content(messages[-1], *parts_of(messages[-1]), f"{self._end_mark} ")
+        variables = variables | {"add_generation_prompt": False}
+        text = self._conversation(chat, [*messages[:-1], last], variables)
+        before, found, after = text.rpartition(self._end_mark)
+        if not found:
+            raise invalid("messages", "the model's chat template drops the message to continue")
+        return before if after.startswith(" ") else before.rstrip()  # the template trims content
+
+    def _conversation(self, chat: Chat, messages: list[Json], variables: Json) -> str:
+        features = self.features
+        inlines = chat.keeps_reasoning and not chat.is_instant and not features.can_keep_reasoning
+        if inlines and features.reasons:
+            messages = list(map(self._with_reasoning_inline, messages))
+        messages, tools = adapt_to_template(messages, self._masked(chat.tools), features)
+        if features.needs_null_content:
+            messages = [m | {"content": m["content"] or None} if "tool_calls" in m else m
+                        for m in messages]  # fmt: skip
+        text = self._render(messages, **variables | {"tools": tools or variables.get("tools")})
+        if inlines:  # remove the empty block that a template may put in place of dropped reasoning
+            empty = rf"(?:{THINK}\n*)?{THINK_END}\n*(?=<{self._tag_mask}{THINK[1:]})"
+            text = re.sub(empty, "", text).replace(self._tag_mask, "")
+        return text
+
+    def _render(self, messages: list[Json], /, **variables: Any) -> str:
+        variables["messages"] = [m | {"content": self._content(m["content"])} for m in messages]
+        if self._is_kimi and (tools := variables.get("tools")):
+            variables |= {"tools": sort_keys(tools), "tools_ts_str": typescript(tools)}
+        return self._template.render(variables)
+
+    def _try_render(self, messages: list[Json], **variables: Any) -> str:
+        try:
+            return self._render(deepcopy(messages), **deepcopy(variables))
+        except RequestError:
+            return ""
+
+    def _message(self, message: Json) -> Json:
+        """Masks a message. Joining and parsing come first, as either can form a special token."""
+        message = message | {"content": self._joined(message["content"])}
+        if "tool_calls" in message and not self.features.takes_arguments_as_text:
+            message["tool_calls"] = list(map(self._parsed_call, message["tool_calls"]))
+        masked = self._masked(message)
+        if "reasoning_content" in masked:
+            masked["thinking"] = masked["reasoning_content"]  # as transformers names it too
+        elif message["role"] == "assistant" and self.features.reasons:
+            masked = self._with_think_unmasked(masked)
+        return masked
+
+    def _with_think_unmasked(self, message: Json) -> Json:
+        """Unmasks `<think>` tags, so that the template finds reasoning left in the content."""
+        first, *rest = parts_of(message)
+        begin, end = self._masked([THINK, THINK_END])
+        if not isinstance(first, str) or end not in first:
+            return message
+        if first.lstrip().startswith(begin):
+            first = first.replace(begin, THINK, 1)
+        return with_content(message, first.replace(end, THINK_END, 1), *rest)
+
+    def _with_reasoning_inline(self, message: Json) -> Json:
+        """Writes reasoning into the content, for a template with no switch that keeps it."""
+        if not (reasoning := message.get("reasoning_content")):
+            return message
+        pad, gap = self.features.think_pad, self.features.answer_gap
+        if not message["content"]:
+            gap = gap.removesuffix(self.features.call_gap)
+        begin, end = (f"<{self._tag_mask}{tag[1:]}" for tag in (THINK, THINK_END))
+        rest = {k: v for k, v in message.items() if k not in ("reasoning_content", "thinking")}
+        return with_content(rest, begin, pad, reasoning, pad, end, gap, *parts_of(message))
+
+    def _parsed_call(self, call: Json) -> Json:
+        """Parses a past call's arguments. Truncated JSON is passed on, so the chat can go on."""
+        text = call["function"]["arguments"]
+        arguments = _json_object(text)
+        if arguments is None:
+            has_tags = self.features.tool_format and self.features.tool_format.tags
+            arguments = {"arguments": text} if has_tags else text
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    def _joined(self, content: str | list[Any]) -> str | list[Any]:
+        if isinstance(content, str):
+            return content
+        parts: list[Any] = []
+        for is_text, run in groupby(content, lambda part: isinstance(part, str)):
+            items: list[Any] = list(run)
+            parts += [self._part_separator.join(items)] if is_text else items
+        return parts if any(parts) else ""
+
+    def _content(self, content: str | list[Any] | None) -> str | list[Json] | None:
+        if content is None:
+            return None
+        parts = [content] if isinstance(content, str) else content
+        if not self._wants_parts and len(parts) == 1 and isinstance(parts[0], str):
+            return parts[0]
+        return [
+            {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts
+        ]
+
+    def _masked(self, value: Any) -> Any:
+        if isinstance(value, str):
+            has_any = self._tokenizer.control_pattern.search(value)  # far faster than `sub`
+            return self._token_start.sub(rf"\g<0>{self._mask}", value) if has_any else value
+        if isinstance(value, list):
+            return [self._masked(item) for item in value]
+        if isinstance(value, dict):
+            return {self._masked(key): self._masked(item) for key, item in value.items()}
+        return value
+
+
+def _switches(chat: Chat) -> Json:
+    """The template's variables, with each thinking switch set under all of its known names."""
+    given = chat.variables
+    variables = {} if chat.keeps_reasoning is None else history_switches(chat.keeps_reasoning)
+    if chat.effort and not chat.is_instant:
+        variables["reasoning_effort"] = chat.effort
+    if chat.thinking or any(given.get(name) is True for name in thinking_switches(True)):
+        variables |= thinking_switches(True)
+    return variables | given | (thinking_switches(False) if chat.is_instant else {})
+
+
+def _json_object(text: str) -> Any:
+    with suppress(ValueError, RecursionError, RequestError):
+        value = json.loads(text.strip() or "{}")
+        check_nesting(value, "arguments")
+        json.dumps(value, ensure_ascii=False).encode()  # raises on a lone surrogate
+        return value if isinstance(value, dict) else None
+    return None

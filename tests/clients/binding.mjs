@@ -13,7 +13,7 @@ import { createBinding, InferenceUpstreamError } from "../../clients/js/baton-ai
 const [baseURL, model] = process.argv.slice(2);
 const ai = createBinding({ baseURL: `${baseURL}/` });
 const hello = { prompt: "hi", reasoning_effort: "none" };
-const said = (result) => result.choices[0].message.content;
+const contentOf = (result) => result.choices[0].message.content;
 
 function recording(settings) {
   const sent = [];
@@ -25,10 +25,10 @@ function recording(settings) {
 }
 
 test("a result has no envelope, raw or not", async () => {
-  assert.equal(said(await ai.run(model, hello)), "Hello.");
+  assert.equal(contentOf(await ai.run(model, hello)), "Hello.");
   const raw = await ai.run(model, hello, { returnRawResponse: true });
   assert.equal(raw.headers.get("x-baton-decode"), "decode-0");
-  assert.equal(said(await raw.json()), "Hello.");
+  assert.equal(contentOf(await raw.json()), "Hello.");
 });
 
 test("a stream is the bytes of its events, raw or not", async () => {
@@ -85,7 +85,7 @@ test("a batch is queued once, and polled to its end", async () => {
     result = await ai.run(model, { request_id });
   }
   const [good, bad] = result.responses;
-  assert.deepEqual([good.external_reference, said(good.result)], ["a", "Hello."]);
+  assert.deepEqual([good.external_reference, contentOf(good.result)], ["a", "Hello."]);
   assert.deepEqual([bad.id, bad.success, bad.error.code], [1, false, 5006]);
   await assert.rejects(ai.run(model, { request_id: "none" }), { code: 5504, status: 404 });
 });

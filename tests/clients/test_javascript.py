@@ -1,4 +1,4 @@
-"""The stand-in for `env.AI`, and the AI SDK's providers, under Node."""
+"""Runs Baton's replacement for Workers AI's `env.AI` binding, and the AI SDK, under Node."""
 
 import asyncio
 import json
@@ -33,7 +33,7 @@ async def node(script, rig, *arguments):
     return output
 
 
-async def test_the_stand_in_behaves_as_the_binding(scripted):
+async def test_the_js_client_behaves_as_the_workers_ai_binding(scripted):
     scripted.say("Hello.")
     await node("binding.mjs", scripted, NAME)
 

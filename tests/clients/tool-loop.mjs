@@ -23,7 +23,7 @@ const weather = tool({
 });
 const result = streamText({
   model: providers[provider](),
-  // Without one, the template writes today's date, and the reply could change with it.
+  // Without a system prompt, the template writes today's date, and the reply could change with it.
   system: "You are a helpful assistant. Use the tools when you need them.",
   prompt: "What is the temperature in Lisbon right now?",
   tools: { weather },

@@ -1,4 +1,4 @@
-"""Tools as clients declare them: under wrong keys, deferred, and referred to again and again."""
+"""Tools as clients declare them: under wrong keys, deferred, and referred to many times."""
 
 import pytest
 from msgspec.json import encode
@@ -34,7 +34,7 @@ async def test_a_schema_under_a_wrong_key_is_refused(scripted, path, key):
 
 
 @pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
-async def test_other_schemas_beside_a_tools_own_are_no_mistake(scripted, path):
+async def test_other_schemas_beside_a_tools_own_are_accepted(scripted, path):
     own = {"input_schema" if path == MESSAGES else "parameters": SEVEN, "inputSchema": SEVEN}
     tools = [{"name": "f", "outputSchema": SEVEN} | own, {"name": "g", "output_schema": SEVEN}]
     assert (await send(scripted, path, tools=tools)).status_code == 200
@@ -50,7 +50,7 @@ async def test_a_deferred_tool_is_loaded_by_choosing_it(scripted, path):
     assert '"name":"f"' in scripted.prompts[-1].partition("Hi")[2]
 
 
-async def test_a_deferred_tool_does_not_shift_the_places_of_the_others(scripted):
+async def test_a_deferred_tool_does_not_shift_other_tools_indexes_in_the_header(scripted):
     awkward = {"name": "g", "parameters": {"properties": {"ids": {"uniqueItems": True}}}}
     reply = await send(scripted, CHAT, tools=[DEFERRED, awkward])
     assert reply.headers["x-baton-unenforced"] == "tools[1].parameters.properties.ids.uniqueItems"

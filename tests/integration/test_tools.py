@@ -1,4 +1,4 @@
-"""Tool calls and reasoning through real workers, with a model that says what it is told to."""
+"""Tool calls and reasoning through real workers, with a model whose output is scripted."""
 
 import json
 from itertools import permutations
@@ -42,18 +42,18 @@ def calls_of(reply):
     return [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
 
 
-def answered(message):
+def with_results(message):
     results = [
         {"role": "tool", "tool_call_id": c["id"], "content": "ok"} for c in message["tool_calls"]
     ]
     return [*ASK, message, *results]
 
 
-async def assert_loop_stays_cached(rig, said, calls, stream):
+async def assert_loop_stays_cached(rig, output, calls, stream):
     """Returns the first turn's message."""
     client = openai.AsyncOpenAI(base_url=f"http://127.0.0.1:{rig.port}/v1", api_key="any")
     ask = {"model": rig.groups[0].model.name, "tools": TOOLS, "max_tokens": 400}
-    rig.say(said)
+    rig.say(output)
     if stream:
         async with client.chat.completions.stream(messages=ASK, **ask) as chunks:
             first = await chunks.get_final_completion()
@@ -63,16 +63,16 @@ async def assert_loop_stays_cached(rig, said, calls, stream):
     reply = first.model_dump(exclude_none=True)
     message = reply["choices"][0]["message"]
     assert (calls_of(reply), first.choices[0].finish_reason) == (list(calls), "tool_calls")
-    second = await chat(rig, answered(message), tools=TOOLS, max_tokens=1)
-    assert rig.prompts[-1].startswith(rig.prompts[-2] + said)
+    second = await chat(rig, with_results(message), tools=TOOLS, max_tokens=1)
+    assert rig.prompts[-1].startswith(rig.prompts[-2] + output)
     assert cached(second) >= (first.usage.total_tokens - 1) // 16 * 16
     return message
 
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_kimis_tool_loop_renders_as_it_was_generated(scripted, stream):
-    said = kimi_says(" Reading.\n", *TWO_CALLS, reasoning="\nFirst read. ")
-    message = await assert_loop_stays_cached(scripted, said, TWO_CALLS, stream)
+    output = kimi_says(" Reading.\n", *TWO_CALLS, reasoning="\nFirst read. ")
+    message = await assert_loop_stays_cached(scripted, output, TWO_CALLS, stream)
     assert (message["reasoning_content"], message["reasoning"]) == ("\nFirst read. ",) * 2
     assert message["content"] == " Reading.\n"
     assert [c["id"] for c in message["tool_calls"]] == ["functions.read:0", "functions.run-tests:1"]
@@ -96,7 +96,7 @@ async def test_the_hermes_and_generic_loops_render_as_they_were_generated(hermes
         )
         assert (message["reasoning"], message["content"]) == ("Hm.", "Reading.")
         message["tool_calls"][0]["function"]["arguments"] = '{\n"path":"é, :.py" }'
-        await chat(rig, answered(message), tools=TOOLS, max_tokens=1)
+        await chat(rig, with_results(message), tools=TOOLS, max_tokens=1)
         assert rig.prompts[-1] == rig.prompts[-2]
     async with ScriptedRig(tiny) as rig:
         assert (await assert_loop_stays_cached(rig, TAGGED, SPACED, stream))[
@@ -108,8 +108,8 @@ async def test_the_hermes_and_generic_loops_render_as_they_were_generated(hermes
 async def test_markup_that_is_not_special_still_cannot_be_typed(hermes):
     def everywhere(typed):
         call = {"id": "a", "function": {"name": "read", "arguments": json.dumps({typed: typed})}}
-        said = {"role": "assistant", "content": typed, "reasoning": typed, "tool_calls": [call]}
-        return {"messages": [said, {"role": "tool", "content": typed}], "tools": [tool(typed)]}
+        message = {"role": "assistant", "content": typed, "reasoning": typed, "tool_calls": [call]}
+        return {"messages": [message, {"role": "tool", "content": typed}], "tools": [tool(typed)]}
 
     async with Rig(group(hermes, "decode")) as rig:
         replies = [
@@ -140,8 +140,8 @@ def allowed(mode, *names):
 
 
 async def test_every_tool_choice_is_enforced_whatever_the_model_wants(scripted):
-    async def outcome(said, **fields):
-        scripted.say(said)
+    async def outcome(output, **fields):
+        scripted.say(output)
         # When the grammar forbids the scripted text, the model ends as soon as it may.
         ends = (
             "<|im_end|>",
@@ -174,7 +174,7 @@ async def test_every_tool_choice_is_enforced_whatever_the_model_wants(scripted):
     assert len(await outcome(kimi_says("", ("erase", {"path": 5})))) >= 1  # as a declared tool
 
 
-async def test_kimis_sorted_declarations_do_not_bind_the_order_of_arguments(scripted):
+async def test_kimis_sorted_declarations_do_not_fix_the_order_of_arguments(scripted):
     inner = {"type": "object", "properties": dict.fromkeys("yx", True)}
     fields = {"unit": {"type": "string"}, "zone": inner, "days": {"type": "integer"}}
     tools = [tool("f", properties=fields, required=["zone"])]
@@ -192,19 +192,21 @@ async def test_a_loop_of_tagged_calls_stays_cached(tiny, tmp_path, name):
     write_tiny_model(tmp_path, vocab_size=288)
     async with ScriptedRig(family.write(tiny, tmp_path)) as rig:
         settings = {"tools": families.TOOLS, "reasoning_effort": "high"}
-        rig.say(said := family.reply("<think>", "Hm.", "Reading." + family.said))
+        rig.say(output := family.reply("<think>", "Hm.", "Reading." + family.calls_text))
         first = await chat(rig, **settings)
         assert calls_of(first) == [("read", families.JSON), ("read_all", "{}")]
         message = first["choices"][0]["message"]
-        second = await chat(rig, answered(message), max_tokens=1, **settings)
-    assert rig.prompts[1].startswith(rig.prompts[0] + said)
+        second = await chat(rig, with_results(message), max_tokens=1, **settings)
+    assert rig.prompts[1].startswith(rig.prompts[0] + output)
     assert cached(second) >= (first["usage"]["total_tokens"] - 1) // 16 * 16
 
 
 async def test_foreign_ids_are_renamed_for_kimi_and_new_ids_are_unique(scripted):
     calls = [{"id": "call_x", "function": {"name": n, "arguments": a}} for n, a in TWO_CALLS]
     scripted.say(kimi_says("", TWO_CALLS[0], reasoning=""))  # it numbers its call 0 again
-    reply = await chat(scripted, answered({"role": "assistant", "tool_calls": calls}), tools=TOOLS)
+    reply = await chat(
+        scripted, with_results({"role": "assistant", "tool_calls": calls}), tools=TOOLS
+    )
     prompt = scripted.prompts[-1]
     for name in ("functions.read:0", "functions.run-tests:1"):
         assert f"<|tool_call_begin|>{name}<|" in prompt
@@ -221,7 +223,7 @@ async def test_a_call_that_is_cut_off_finishes_with_length(scripted):
     )
 
 
-async def test_chunks_are_as_the_strictest_clients_need_them(scripted):
+async def test_each_chunk_has_one_kind_of_delta_and_calls_stream_in_order(scripted):
     scripted.say(kimi_says("Hi", *TWO_CALLS, reasoning="Hm"))
     reply = await scripted.http.post(CHAT, json={"messages": ASK, "tools": TOOLS, "stream": True})
     deltas = [frame["choices"][0]["delta"] for frame in events(reply.text)[1:-2]]
@@ -236,7 +238,7 @@ async def test_chunks_are_as_the_strictest_clients_need_them(scripted):
     assert all(part["function"]["arguments"] for part in parts if "id" not in part)
 
 
-async def test_flat_custom_and_oldest_tools(scripted):
+async def test_flat_tools_legacy_functions_and_custom_tools_can_be_called(scripted):
     scripted.say(kimi_says("", TWO_CALLS[0], reasoning=""))
     flat = [TOOLS[0]["function"]]
     assert calls_of(await chat(scripted, tools=flat)) == [TWO_CALLS[0]]
@@ -319,7 +321,7 @@ async def test_without_tools_no_call_can_begin(scripted):
     assert "<|tool_calls_section_begin|>" not in tokens
 
 
-async def test_a_sub_agent_starts_where_its_parent_is(tiny):
+async def test_a_sub_agent_starts_on_its_parent_sessions_worker(tiny):
     async with Rig(group(tiny, "decode", replicas=2)) as rig:
         rig.service.fleet.sessions.settle({rig.session_key("parent"): 0}, "decode-1")
         reply = await rig.post(
@@ -342,7 +344,7 @@ async def test_a_sub_agent_starts_where_its_parent_is(tiny):
         (RUN, {"reasoning_effort": "high"}, True),
     ],
 )
-async def test_the_five_ways_to_turn_thinking_off(scripted, path, fields, thinks):
+async def test_each_request_field_that_turns_thinking_off_works(scripted, path, fields, thinks):
     scripted.say("Hm.</think>Yes" if thinks else "Yes")
     reply = await chat(scripted, path=path, **fields)
     message, usage = reply["choices"][0]["message"], reply["usage"]

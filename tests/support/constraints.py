@@ -82,7 +82,7 @@ class CompiledConstraint:
         self.matcher = matcher_of(self.constraint, self.closing)
         self.unenforced, self.check = self.constraint.unenforced, self.constraint.check
 
-    def takes(self, *parts):
+    def accepts(self, *parts):
         matcher, wanted = self.matcher.deep_copy(), tokens([*parts, *self.closing])
         taken = matcher.try_consume_tokens(wanted)
         assert not matcher.is_error(), matcher.get_error()
@@ -92,12 +92,12 @@ class CompiledConstraint:
         between = self.style.before_text if is_string else self.style.before_json
         return [*self.style.before_key, key, *between, text, *self.style.after_value]
 
-    def takes_value(self, value):
+    def accepts_value(self, value):
         if not isinstance(self.style, TaggedArguments):
-            return self.takes(json.dumps(value))
+            return self.accepts(json.dumps(value))
         texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in value.items()}
         arguments = (self.argument(k, texts[k], isinstance(v, str)) for k, v in value.items())
-        return self.takes(*(part for argument in arguments for part in argument))
+        return self.accepts(*(part for argument in arguments for part in argument))
 
 
 def compile_tool(schema, style="json", strict=False):

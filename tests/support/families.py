@@ -50,8 +50,8 @@ _SHOWN = "(v if v is string else v | tojson)"
 @dataclass(frozen=True)
 class Family:
     format: str
-    calls: str  # Jinja
-    said: str  # the calls `read(ARGUMENTS)` and `read_all()`, after the content
+    calls: str  # the Jinja that renders past calls
+    calls_text: str  # the calls `read(ARGUMENTS)` and `read_all()`, after the content
     tokens: tuple[str, ...]
     opening: str = ""  # Jinja, for the end of the generation prompt. Empty if it does not reason
     pad: str = ""
@@ -67,14 +67,14 @@ class Family:
         )
 
     def reply(self, prompt, reasoning, rest):
-        """What the model says after `prompt`."""
+        """The text that the model generates after `prompt`."""
         if not self.opening:
             return rest
         opening = "" if prompt.rstrip().endswith("<think>") else f"<think>{self.pad}"
         return f"{opening}{reasoning}{self.pad}</think>{self.gap}{rest}"
 
     def write(self, base, folder, *, with_tokens=True):
-        """`base` gives the shape. Without tokens, every marker is plain text."""
+        """`base` gives the architecture. Without tokens, every marker is plain text."""
         thinking = ["<think>", "</think>"] * bool(self.opening)
         return with_template(base, folder, self.template, [*self.tokens, *thinking] * with_tokens)
 
@@ -94,7 +94,7 @@ def _tagged(begin, key, end):
 
 def _glm(newline, opening):
     pairs = {"lines": "[1, 2]", "path": "5", "all": "true", "note": NOTE}
-    said = "".join(
+    arguments = "".join(
         f"<arg_key>{k}</arg_key>{newline}<arg_value>{v}</arg_value>{newline}"
         for k, v in pairs.items()
     )
@@ -105,7 +105,7 @@ def _glm(newline, opening):
             f"<arg_key>' ~ k ~ '</arg_key>{newline}<arg_value>' ~ {_SHOWN} ~ '</arg_value>{newline}",
             "</tool_call>",
         ),
-        f"{newline}<tool_call>read{newline}{said}</tool_call>{newline}<tool_call>read_all{newline}</tool_call>",
+        f"{newline}<tool_call>read{newline}{arguments}</tool_call>{newline}<tool_call>read_all{newline}</tool_call>",
         ("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
         opening,
         gap=newline,
@@ -113,7 +113,7 @@ def _glm(newline, opening):
 
 
 def _dsml(block, mark):
-    said = "".join(
+    arguments = "".join(
         f'<{mark}parameter name="{key}" string="{is_text}">{value}</{mark}parameter>\n'
         for key, is_text, value in [
             ("lines", "false", "[1, 2]"),
@@ -130,7 +130,7 @@ def _dsml(block, mark):
     return Family(
         "dsml",
         f"{{{{ '\n\n<{mark}{block}>' }}}}{calls}{{{{ '\n</{mark}{block}>' }}}}",
-        f'\n\n<{mark}{block}>\n<{mark}invoke name="read">\n{said}</{mark}invoke>'
+        f'\n\n<{mark}{block}>\n<{mark}invoke name="read">\n{arguments}</{mark}invoke>'
         f'\n<{mark}invoke name="read_all">\n</{mark}invoke>\n</{mark}{block}>',
         ("｜DSML｜",),
         _OFF_BY_DEFAULT,

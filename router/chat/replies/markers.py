@@ -1,4 +1,4 @@
-"""Encodes markers, such as `<tool_call>`, for the parsers, whether special tokens or plain text."""
+"""Gives the parsers one view of markers such as `<tool_call>`, whether special tokens or text."""
 
 import re
 from collections.abc import Iterable, Sequence

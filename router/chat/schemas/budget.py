@@ -2,7 +2,7 @@
 
 
 class TooCostly(Exception):
-    pass
+    """A step budget or a size limit has run out."""
 
 
 class Budget:

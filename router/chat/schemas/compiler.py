@@ -20,7 +20,7 @@ from router.errors import invalid
 # In `ShapeBuilder.size` units. llguidance has 16-bit symbol ids, and compares all lexeme pairs.
 MAX_SIZE = 16_000
 
-CHECK_STEPS = 100_000  # a check blocks the event loop
+CHECK_STEPS = 100_000  # kept small, since the final check blocks the event loop
 _STEPS_PER_PART = 60
 
 

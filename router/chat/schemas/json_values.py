@@ -11,7 +11,7 @@ NUMBERS = frozenset({"integer", "fraction"})
 STRING, ARRAY, OBJECT = (frozenset({kind}) for kind in ("string", "array", "object"))
 ALL_KINDS = NUMBERS | {"null", "boolean", "string", "array", "object"}
 
-Values = dict[Hashable, Any]  # by `identity`
+Values = dict[Hashable, Any]  # the values of an `enum` or `const`, by `value_key`
 
 
 class ParsedObject(dict[str, Any]):
@@ -37,6 +37,7 @@ def kind_of(value: Any) -> str:
 
 
 def value_key(value: Any) -> Hashable:
+    """Two values have equal keys exactly if JSON Schema considers them equal."""
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, bool):

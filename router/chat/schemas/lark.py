@@ -18,7 +18,7 @@ from router.chat.schemas.budget import Budget, TooCostly
 ANY_TEXT = "/(?s:.*)/"
 # llguidance compiles rules by native recursion, and overflows its stack at about 3,000 levels.
 MAX_DEPTH = 800
-COMPILE_STEPS = 150  # the budget cost of compiling a small grammar
+COMPILE_STEPS = 150  # the `Budget` steps that compiling a small grammar costs
 
 # These limits suffice for any usual pattern, and run out within tens of milliseconds.
 _SMALL_LIMITS = LLParserLimits(

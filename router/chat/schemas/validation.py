@@ -60,7 +60,7 @@ class Validator:
         """The subschemas of `schema` that apply to the value of `key`."""
         own = [schema.get("properties")[key]] if key in schema.get("properties", ()) else []
         for pattern, inner in schema.get("patternProperties", {}).items():
-            if pattern.is_found(key, self._budget):
+            if pattern.search(key, self._budget):
                 own.append(inner)
         return own or list(filter(None, [schema.get("additionalProperties")]))
 
@@ -96,7 +96,7 @@ class Validator:
             case "oneOf":
                 return len(list(self._matching_branches(given, value))) == 1
             case "pattern" | "format" if kind == "string":
-                return given.is_found(value, self._budget)
+                return given.search(value, self._budget)
             case "multipleOf" if kind in NUMBERS:
                 return _is_multiple(as_decimal(value), given)
             case "uniqueItems" if kind == "array":

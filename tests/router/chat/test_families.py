@@ -22,18 +22,18 @@ CALLS = [("read", ARGUMENTS), ("read_all", {})]
 REASONING = [name for name, family in FAMILIES.items() if family.opening]
 
 
-def said(content="", reasoning=None, calls=()):
+def assistant(content="", reasoning=None, calls=()):
     own = [past_call(f"functions.{n}:{i}", n, a) for i, (n, a) in enumerate(calls)]
     given = {"reasoning_content": reasoning, "tool_calls": own}
     return {"role": "assistant", "content": content} | {k: v for k, v in given.items() if v}
 
 
-def result(call_id, content="ok"):
+def tool_result(call_id, content="ok"):
     return {"role": "tool", "content": content, "tool_call_id": call_id}
 
 
 TEXT_CALLS = [("read", JSON), ("read_all", "{}")]
-RESULTS = [result("functions.read:0"), result("functions.read_all:1")]
+RESULTS = [tool_result("functions.read:0"), tool_result("functions.read_all:1")]
 
 
 def prompt(encoder, *messages, **settings):
@@ -75,10 +75,10 @@ def test_a_familys_reply_is_allowed_parsed_and_rendered_as_it_was_generated(
     encoder, settings = load(family, with_tokens=with_tokens), {"tools": TOOLS, "thinking": True}
     assert encoder.describe_tools() == f"calls tools in the {family.format} format"
     first, reasoning = prompt(encoder, ASK, **settings), "Hm <b>" if family.opening else ""
-    text = family.reply(first, reasoning, "Reading <b>." + family.said)
+    text = family.reply(first, reasoning, "Reading <b>." + family.calls_text)
     chat = Chat([ASK], **settings)
     assert generate(encoder, text, chat) == (reasoning, "Reading <b>.", CALLS)
-    history = ASK, said("Reading <b>.", reasoning, TEXT_CALLS), *RESULTS
+    history = ASK, assistant("Reading <b>.", reasoning, TEXT_CALLS), *RESULTS
     assert prompt(encoder, *history, **settings).startswith(first + text + "<|end|>")
 
     assert generate(encoder, text.replace("read_all", "erase"), chat) is None
@@ -95,7 +95,7 @@ def test_a_format_and_tools_leave_the_choice_to_the_model(load, name, with_token
     encoder, chat = load(family, with_tokens=with_tokens), Chat([ASK], tools=TOOLS, thinking=True)
     first, reasoning = prompt(encoder, ASK, thinking=True), "Hm" if family.opening else ""
     wanted, answer = OutputFormat("json", None, "format"), '{"name": "<b>"}'
-    for text, reply in [(answer, (answer, [])), (family.said.lstrip("\n"), ("", CALLS))]:
+    for text, reply in [(answer, (answer, [])), (family.calls_text.lstrip("\n"), ("", CALLS))]:
         text = family.reply(first, reasoning, text)
         assert generate(encoder, text, chat, wanted) == (reasoning, *reply)
     assert generate(encoder, family.reply(first, reasoning, "No."), chat, wanted) is None
@@ -111,10 +111,10 @@ def test_prompts_equal_those_of_transformers(load, tmp_path, name):
     more = {"role": "user", "content": "More"}
 
     def chats(calls):
-        yield [{"role": "system", "content": "Be brief."}, ASK, said("Yo", "Hm"), more]
-        yield [ASK, said("<think>Hmm.</think>Yo" if family.opening else "Yo"), more]
-        yield [ASK, said("", "Hm", calls), *RESULTS]
-        yield [ASK, said("One, two, ")]
+        yield [{"role": "system", "content": "Be brief."}, ASK, assistant("Yo", "Hm"), more]
+        yield [ASK, assistant("<think>Hmm.</think>Yo" if family.opening else "Yo"), more]
+        yield [ASK, assistant("", "Hm", calls), *RESULTS]
+        yield [ASK, assistant("One, two, ")]
 
     for ours, theirs in zip(chats(TEXT_CALLS), chats(calls), strict=True):
         for thinking in (None, True, False):
@@ -151,7 +151,7 @@ def test_every_switch_turns_thinking_on_and_off(load, name):
 @pytest.mark.parametrize("name", REASONING)
 def test_past_reasoning_is_kept_on_request_though_the_template_has_no_switch(load, name):
     family, more = FAMILIES[name], {"role": "user", "content": "More"}
-    encoder, history = load(family), (ASK, said("Yo", "Hm"), more)
+    encoder, history = load(family), (ASK, assistant("Yo", "Hm"), more)
     first = prompt(encoder, ASK, thinking=True)
     assert "Hm" not in prompt(encoder, *history, thinking=True)
     chat = Chat(list(history), thinking=True, keeps_reasoning=True)
@@ -162,26 +162,30 @@ def test_past_reasoning_is_kept_on_request_though_the_template_has_no_switch(loa
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.5"])
 def test_an_unfinished_reply_goes_on_where_it_stopped(load, name):
     encoder = load(FAMILIES[name])
-    for last in (said("", "So far"), said("<think>\nSo far")):
+    for last in (assistant("", "So far"), assistant("<think>\nSo far")):
         assert prompt(encoder, ASK, last, continues=True).endswith("assistant\n<think>\nSo far")
         chat = Chat([ASK, last], continues=True)
         assert generate(encoder, "\nmore\n</think>\n\nYo", chat) == ("\nmore", "Yo", [])
-    chat = Chat([ASK, said("One,", "Hm")], continues=True)
+    chat = Chat([ASK, assistant("One,", "Hm")], continues=True)
     assert generate(encoder, "\n two", chat) == ("", "\n two", [])
     with pytest.raises(RequestError, match="must end in an assistant's reply with no tool calls"):
-        prompt(encoder, ASK, said("", None, TEXT_CALLS), continues=True)
+        prompt(encoder, ASK, assistant("", None, TEXT_CALLS), continues=True)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_tool_that_is_loaded_later_is_declared_there_and_can_be_called(load, name):
     family = FAMILIES[name]
     encoder, settings = load(family), {"tools": TOOLS[1:], "thinking": False}
-    history = ASK, said("", None, TEXT_CALLS[1:]), result("functions.read_all:0", "Found.")
+    history = (
+        ASK,
+        assistant("", None, TEXT_CALLS[1:]),
+        tool_result("functions.read_all:0", "Found."),
+    )
     loaded = *history[:-1], history[-1] | {"tools": TOOLS}
     before = prompt(encoder, *history, **settings).partition("Found.")[0]
     head, _, tail = prompt(encoder, *loaded, **settings).partition("Found.")
     assert (head, '"name": "read"' in tail, "read_all" in tail) == (before, True, False)
-    text = family.gap * tail.endswith("</think>") + "Ok" + family.said
+    text = family.gap * tail.endswith("</think>") + "Ok" + family.calls_text
     assert generate(encoder, text, Chat(list(history), **settings)) is None
     assert generate(encoder, text, Chat(list(loaded), **settings))[2] == CALLS
 
@@ -192,7 +196,7 @@ def test_markers_typed_in_a_call_stay_text_and_a_broken_past_call_is_accepted(lo
     encoder = load(family)
 
     def controls(arguments):
-        chat = Chat([ASK, said("", None, [("read", arguments)]), RESULTS[0]], tools=TOOLS)
+        chat = Chat([ASK, assistant("", None, [("read", arguments)]), RESULTS[0]], tools=TOOLS)
         return [token for token in encoder.encode(chat, "messages").tokens if token >= 256]
 
     typed = json.dumps({"path": "<|end|>" + "".join(family.tokens)}, ensure_ascii=False)
@@ -204,27 +208,30 @@ def test_markers_typed_in_a_call_stay_text_and_a_broken_past_call_is_accepted(lo
 def test_llama_calls_only_by_a_declared_name_and_one_tool_at_a_time(load, with_tokens):
     encoder, chat = load(LLAMA, with_tokens=with_tokens), Chat([ASK], tools=TOOLS)
     assert encoder.tool_format.name == "llama3"
-    typed = LLAMA.said.replace("{", '{"type": "function", ', 1)
+    typed = LLAMA.calls_text.replace("{", '{"type": "function", ', 1)
     tight = '{"name":"read","parameters":' + JSON + "}"
     pretty = "\n" + json.dumps({"name": "read", "parameters": ARGUMENTS}, indent=2)
-    for text in (LLAMA.said, "<|python_tag|>" + LLAMA.said, typed, tight, pretty):
+    for text in (LLAMA.calls_text, "<|python_tag|>" + LLAMA.calls_text, typed, tight, pretty):
         assert generate(encoder, text, chat) == ("", "", CALLS[:1])
-    for text in ('{"name": "read", "age": 3}', '{"name": "re', f"As in {LLAMA.said}"):
+    for text in ('{"name": "read", "age": 3}', '{"name": "re', f"As in {LLAMA.calls_text}"):
         assert generate(encoder, text, chat) == ("", text, [])
     undeclared = pretty.replace('"read"', '"erase"')
     assert generate(encoder, undeclared, chat) == ("", undeclared, [])
     assert generate(encoder, pretty.replace('"path"', '"paths"'), chat) is None
     assert generate(encoder, '{"name": "read", "parameters": {}}', chat) is None
-    results = result("functions.read_all:1", "second"), result("functions.read:0", "first")
+    results = (
+        tool_result("functions.read_all:1", "second"),
+        tool_result("functions.read:0", "first"),
+    )
     assert (
-        f"{LLAMA.said}<|end|><|start|>tool\nfirst<|end|><|start|>assistant\n"
+        f"{LLAMA.calls_text}<|end|><|start|>tool\nfirst<|end|><|start|>assistant\n"
         '{"name": "read_all", "parameters": {}}<|end|><|start|>tool\nsecond'
-    ) in prompt(encoder, ASK, said("", None, TEXT_CALLS), *results, tools=TOOLS)
+    ) in prompt(encoder, ASK, assistant("", None, TEXT_CALLS), *results, tools=TOOLS)
 
 
 def test_qwen_may_leave_out_its_first_tag_and_end_in_a_newline(load):
     family, chat = FAMILIES["qwen3.5"], Chat([ASK], tools=TOOLS, thinking=False)
-    encoder, calls = load(family), family.said.removeprefix("\n\n<tool_call>\n")
+    encoder, calls = load(family), family.calls_text.removeprefix("\n\n<tool_call>\n")
     assert generate(encoder, calls + "\n", chat) == ("", "", CALLS)
     assert generate(encoder, "Ok.\n\n" + calls, chat) == ("", "Ok.", CALLS)
     assert generate(encoder, "Write <function=f>.", chat) == ("", "Write <function=f>.", [])
@@ -262,7 +269,9 @@ def test_an_unknown_format_refuses_tools_until_one_is_named(tiny, tmp_path):
     with pytest.raises(RequestError, match=r"tiny cannot call tools, since .* `tool_format`"):
         prompt(encoder, ASK, tools=TOOLS)
     named = PromptEncoder(with_template(tiny, tmp_path, UNKNOWN, tool_format="qwen_xml"))
-    assert generate(named, "Ok" + FAMILIES["qwen3.5"].said, Chat([ASK], tools=TOOLS))[2] == CALLS
+    assert (
+        generate(named, "Ok" + FAMILIES["qwen3.5"].calls_text, Chat([ASK], tools=TOOLS))[2] == CALLS
+    )
     glm = FAMILIES["glm-4.7"].template
     replaced = PromptEncoder(with_template(tiny, tmp_path, UNKNOWN, chat_template=glm))
     assert replaced.tool_format.name == "glm"
@@ -297,7 +306,7 @@ def test_the_template_named_tool_use_serves_chats_with_tools(tiny, tmp_path, in_
     assert encoder.tool_format.name == "hermes"
     assert prompt(encoder, ASK, tools=TOOLS).startswith("<|start|>tools\n![")
     assert prompt(encoder, ASK, thinking=False).startswith("<|start|>user\nHi<|end|>")
-    assert JSON in prompt(encoder, ASK, said("", None, TEXT_CALLS), *RESULTS)
+    assert JSON in prompt(encoder, ASK, assistant("", None, TEXT_CALLS), *RESULTS)
 
 
 @pytest.mark.parametrize(
@@ -309,7 +318,7 @@ def test_system_messages_reach_a_template_that_would_refuse_them(tiny, tmp_path,
     template = TEMPLATE.replace("<|start|>", guard + "<|start|>", 1)
     a, b, c = ({"role": "system", "content": text} for text in "ABC")
     assert prompt(
-        PromptEncoder(with_template(tiny, tmp_path, template)), a, b, ASK, said("Yo"), c, ASK
+        PromptEncoder(with_template(tiny, tmp_path, template)), a, b, ASK, assistant("Yo"), c, ASK
     ) == (
         f"<|start|>{start}Hi<|end|><|start|>assistant\nYo<|end|>"
         "<|start|>user\nC\n\nHi<|end|><|start|>assistant\n"
@@ -335,7 +344,7 @@ def test_llama_calls_in_its_trained_form_beside_a_json_format(load, schema):
     encoder, wanted = load(LLAMA), OutputFormat("json", schema, "format")
     for mode in ("auto", "required"):
         chat = Chat([ASK], tools=TOOLS, tool_choice=ToolChoice(mode))
-        for text in (LLAMA.said, json.dumps(json.loads(LLAMA.said), indent=2)):
+        for text in (LLAMA.calls_text, json.dumps(json.loads(LLAMA.calls_text), indent=2)):
             assert generate(encoder, text, chat, wanted) == ("", "", CALLS[:1])
     for answer in ('{"nation": "x"}', '{"name": "read", "age": 3}', '{\n "name" : "ready"}', "{}"):
         assert generate(encoder, answer, Chat([ASK], tools=TOOLS), wanted) == ("", answer, [])
@@ -355,7 +364,7 @@ def test_a_template_that_keeps_one_system_message_is_given_all_of_them(tiny, tmp
 def test_a_template_that_hoists_system_messages_does_not_hoist_loaded_tools(tiny, tmp_path):
     hoisting = SYSTEM_TURNS.replace("BODY", "{{ m.content }}")
     encoder = PromptEncoder(with_template(tiny, tmp_path, hoisting + OTHER_TURNS))
-    history, later = (ASK, said("Yes"), ASK), {"role": "system", "content": "Later"}
+    history, later = (ASK, assistant("Yes"), ASK), {"role": "system", "content": "Later"}
     assert prompt(encoder, *history, later) == "Later[Hi][Yes][Hi]"
     assert prompt(encoder, *history, later | {"tools": TOOLS}).startswith("[Hi][Yes][Hi\n\nLater")
 

@@ -57,7 +57,7 @@ def test_a_template_that_refuses_or_misbehaves_gives_a_400(tiny, tmp_path, templ
         )
 
 
-def test_sentencepiece_tokens_are_spelled_out(tmp_path):
+def test_sentencepiece_tokens_are_detokenized(tmp_path):
     vocabulary = {"▁Hi": 0, "▁there": 1, "<0xC3>": 2, "<0xA9>": 3}
     raw = RawTokenizer(models.BPE(vocabulary, [], byte_fallback=True))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -87,13 +87,13 @@ def test_cached_tokens_equal_those_of_the_whole_text_tokenized_afresh(request, m
 
 
 def test_granites_calls_are_written_into_its_history(granite):
-    said = {
+    message = {
         "role": "assistant",
         "content": "",
         "tool_calls": [past_call("a", "f", '{"x":"<|tool_call|>"}')],
     }
     encoder = PromptEncoder(granite)
-    tokens = encoder.encode(Chat([said]), "messages").tokens
+    tokens = encoder.encode(Chat([message]), "messages").tokens
     assert '»<tool_call>[{"name": "f", "arguments": {"x": "<|tool_call|>"}}]«' in spell(
         encoder, tokens
     )

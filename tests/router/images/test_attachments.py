@@ -1,4 +1,4 @@
-"""What a model cannot read is refused where the user has just sent it, and noted elsewhere."""
+"""An unreadable attachment is refused if it is new, and replaced by a note if it is history."""
 
 import pytest
 from PIL import Image
@@ -23,7 +23,7 @@ UNREADABLE = {
 }
 
 
-def says(role, *parts):
+def message(role, *parts):
     return {"role": role, "content": list(parts)}
 
 
@@ -38,27 +38,31 @@ def encode(encoder, *messages, **fields):
 @pytest.mark.parametrize("kind", UNREADABLE)
 def test_only_what_the_user_has_just_sent_is_refused(byte_spec, kind):
     encoder, (part, note) = PromptEncoder(byte_spec), UNREADABLE[kind]
-    sent, more = says("user", "See", part), says("user", "Never mind", image())
-    for messages in ([sent], [more, ANSWER, sent, says("system", "Late")], [says("system", part)]):
+    sent, more = message("user", "See", part), message("user", "Never mind", image())
+    for messages in (
+        [sent],
+        [more, ANSWER, sent, message("system", "Late")],
+        [message("system", part)],
+    ):
         with pytest.raises(RequestError, match="Invalid `it`"):
             encode(encoder, *messages)
     with pytest.raises(RequestError, match="Invalid `it`"):
         encode(encoder, sent, ANSWER, continues=True)
 
-    result = says("tool", part) | {"tool_call_id": "c"}
+    result = message("tool", part) | {"tool_call_id": "c"}
     for messages in ([sent, more], [sent, ANSWER, more], [more, CALL, result]):
         prompt = encode(encoder, *messages)
         assert note in spell(encoder, prompt.tokens)
         (kept,) = prompt.images
         assert kept.pixels == noise(28, 28).tobytes()
         assert prompt.tokens[kept.start] == byte_spec.architecture.vision.token
-        later = encode(encoder, *messages, CALL, says("tool", part))
+        later = encode(encoder, *messages, CALL, message("tool", part))
         assert later.tokens[: len(prompt.tokens)] == prompt.tokens
 
 
 def test_a_text_model_is_told_of_an_earlier_image(tiny):
     encoder = PromptEncoder(tiny)
-    prompt = encode(encoder, says("user", image()), ANSWER, says("user", "And?"))
+    prompt = encode(encoder, message("user", image()), ANSWER, message("user", "And?"))
     assert "left out here: this model reads only text" in spell(encoder, prompt.tokens)
     assert prompt.images == []
 
@@ -70,7 +74,7 @@ def test_old_images_make_room_in_steps_so_that_most_turns_stay_cached(
     monkeypatch.setattr(processor, name, limit)
     encoder, history, before, counts, misses = PromptEncoder(byte_spec), [], [], [], []
     for turn in range(12):
-        history += [says("user", image(turn))]
+        history += [message("user", image(turn))]
         prompt = encode(encoder, *history)
         assert prompt.images[-1].pixels == noise(28, 28, turn).tobytes()
         counts.append(len(prompt.images))
@@ -81,6 +85,6 @@ def test_old_images_make_room_in_steps_so_that_most_turns_stay_cached(
     assert (counts, misses) == ([1, 2, 3, 4, 5, 6, 3, 4, 5, 6, 3, 4], [6, 10])
 
     seven = list(map(image, range(7)))
-    assert len(encode(encoder, *history, says("tool", *seven)).images) == 6
+    assert len(encode(encoder, *history, message("tool", *seven)).images) == 6
     with pytest.raises(RequestError, match="`image 6`: too many"):
-        encode(encoder, *history, says("user", *seven))
+        encode(encoder, *history, message("user", *seven))

@@ -18,10 +18,10 @@ class Host:
     """An image server on loopback that records its requests."""
 
     def __init__(self):
-        self.asked = []
+        self.requested = []
 
     async def answer(self, request):
-        self.asked.append(request.path)
+        self.requested.append(request.path)
         if request.path == "/picture":
             return web.Response(body=PICTURE)
         if request.path == "/moved":
@@ -76,7 +76,7 @@ async def test_a_listed_host_is_fetched_from_without_a_proxy(byte_spec, host, ot
     urls = [f"HTTP://localHost:{host.port}/picture", f"http://{host.name}/moved?to=picture"]
     reply = await tokenize(byte_spec, [f"LOCALhost:{host.port}", host.name], *urls)
     assert reply["tokens"] == (await tokenize(byte_spec, [], PICTURE, PICTURE))["tokens"]
-    assert other.asked == []
+    assert other.requested == []
 
 
 async def test_no_other_host_or_port_is_asked(byte_spec, host, other):
@@ -93,7 +93,7 @@ async def test_no_other_host_or_port_is_asked(byte_spec, host, other):
             True,
             "messages[0].content[0]",
         )
-    assert other.asked == []
+    assert other.requested == []
 
 
 def test_a_bare_host_means_the_default_ports():
@@ -112,7 +112,7 @@ async def test_nothing_is_fetched_for_a_request_that_is_refused_anyway(tiny, byt
     url = f"http://{host.name}/picture"
     assert "only text" in (await tokenize(tiny, [host.name], url))["error"]["message"]
     assert "too many" in (await tokenize(byte_spec, [host.name], *[url] * 129))["error"]["message"]
-    assert host.asked == []
+    assert host.requested == []
 
 
 @pytest.mark.parametrize(
@@ -143,5 +143,5 @@ async def test_an_earlier_image_that_cannot_be_fetched_becomes_a_note(
             (await http.post("/tokenize", json={"messages": messages})).json()["tokens"]
             for messages in ([user(image_part(url)) for url in urls], noted)
         ]
-    assert got == expected  # the allowance of bytes goes to the newest
-    assert other.asked == []
+    assert got == expected  # the newest images get the byte limit first
+    assert other.requested == []

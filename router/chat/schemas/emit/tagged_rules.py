@@ -148,17 +148,17 @@ class TaggedRules:
     def _unquoted(self, shape: Shape) -> list[str]:
         ways = self._json.unquoted(shape)
         if self._style.python_literals:
-            ways += [literal(obj) for obj, same in PYTHON_LITERALS.items() if literal(same) in ways]
+            ways += [literal(py) for py, same in PYTHON_LITERALS.items() if literal(same) in ways]
         ended = f"({' | '.join(ways)}) {literal(self._end.text)}"
         return [self._definitions.terminal(ended)] if ways else []
 
     def _compounds(self, shape: Shape, root: Shape, key: str | None) -> list[str]:
-        """Arrays and objects. Relaxed if a raw string may start alike, which the lexer prefers."""
+        """Arrays and objects. They are relaxed if the lexer could take one for a raw string."""
         if not (shape.is_anything or shape.arrays or shape.objects or _has_step(shape)):
             return []
         if self._is_marked or not any(map(_may_look_like_json, _overlapping(root, shape, key))):
             return [f"{rule} {literal(self._end.text)}" for rule in self._json.compounds(shape)]
-        self._relax(*(obj.path_of(word) for obj in shape.schemas for word in obj.keywords))
+        self._relax(*(schema.path_of(word) for schema in shape.schemas for word in schema.keywords))
         starts = "[" * bool(shape.arrays) + "{" * bool(shape.objects)
         starts += "-0123456789" * _has_step(shape)
         return [self._ended(f"{self._raw.characters(ranges_of(starts))} {ANY_TEXT}")]

@@ -15,7 +15,7 @@ class RefResolver:
         self._is_old = bool(old_draft)
         self._dynamic_anchors: Counter[str] = Counter()
         self._targets: dict[str, Any] = {_ROOT: root}
-        self._found: dict[int, tuple[str, str]] = {}  # each object's base URI and place
+        self._found: dict[int, tuple[str, str]] = {}  # each object's base URI and path
         self.parts = 0
         self._visit(root, _ROOT, path, True)
 

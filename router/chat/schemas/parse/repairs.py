@@ -7,8 +7,9 @@ from router.chat.schemas.schema import DEPENDENCIES, REFERENCES, Schema
 MAX_REF_DEPTH = 64  # nested subschemas that apply to the same value
 
 _IN_PLACE = {*REFERENCES, *DEPENDENCIES, "allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
-# Each value here covers what its key leaves over, so it would forbid more if the key were dropped.
-_LEFT_BY = {
+# The keyword on the right applies to whatever the one on the left does not cover, so it would
+# forbid more if the left one were dropped.
+_FALLBACKS = {
     "properties": "additionalProperties",
     "patternProperties": "additionalProperties",
     "prefixItems": "items",
@@ -45,11 +46,11 @@ def drop_dependents(schemas: list[Schema], damaged: set[tuple[str, str]]) -> lis
 
     `damaged` has a (schema path, keyword) pair for each keyword that was already dropped.
     """
-    widened = _leading_to(schemas, {path for path, _ in damaged})
+    widened = _ancestors(schemas, {path for path, _ in damaged})
     dropped = []
     for schema in (schema for schema in schemas if schema in widened):
         keywords = ["unevaluatedProperties", "unevaluatedItems"]
-        keywords += [left for key, left in _LEFT_BY.items() if (schema.path, key) in damaged]
+        keywords += [rest for key, rest in _FALLBACKS.items() if (schema.path, key) in damaged]
         keywords += [key for key in ("not", "if", "oneOf") if widened & set(schema.subschemas(key))]
         keywords += ["maxContains"] * (schema.get("contains") in widened)
         for keyword in keywords:
@@ -62,7 +63,7 @@ def drop_dependents(schemas: list[Schema], damaged: set[tuple[str, str]]) -> lis
     return dropped
 
 
-def _leading_to(schemas: list[Schema], paths: set[str]) -> set[Schema]:
+def _ancestors(schemas: list[Schema], paths: set[str]) -> set[Schema]:
     users = defaultdict(set)
     for schema in schemas:
         for keyword in schema.keywords:

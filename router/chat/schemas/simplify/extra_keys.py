@@ -19,7 +19,7 @@ _Others = list[tuple[list[StringSet] | None, list[Schema]]]
 class ExtraKeys:
     def __init__(self, budget: Budget, scalars: ScalarBuilder, relax: Callable[..., None]) -> None:
         self._budget, self._scalars, self._relax = budget, scalars, relax
-        self._eithers: dict[Schema, Schema] = {}  # cached, so that a recursive schema terminates
+        self._unions: dict[Schema, Schema] = {}  # cached, so that a recursive schema terminates
 
     def others(self, schemas: list[Schema], names: list[Case]) -> _Others:
         """Returns (keys, value schemas) pairs; None is any key. `names` is `propertyNames`."""
@@ -36,7 +36,7 @@ class ExtraKeys:
                 for matched in product((True, False), repeat=len(patterns))
             ]
         except TooCostly:
-            found = self._loosely(schemas, allowed)
+            found = self._relaxed(schemas, allowed)
         return [(None if keys == [ANY_STRING] else keys, values) for keys, values in found if keys]
 
     def unevaluated(self, case: Case) -> list[Schema]:
@@ -79,9 +79,9 @@ class ExtraKeys:
             replace(each, wanted=each.wanted + wanted, unwanted=each.unwanted + unwanted)
             for each in allowed
         ]
-        return list(filter(self._scalars.exist, keys)), values
+        return list(filter(self._scalars.is_satisfiable, keys)), values
 
-    def _loosely(
+    def _relaxed(
         self, schemas: list[Schema], allowed: list[StringSet]
     ) -> list[tuple[list[StringSet], list[Schema]]]:
         """The fallback for too many patterns: any key may have any value that some key allows."""
@@ -96,6 +96,6 @@ class ExtraKeys:
                 self._relax(schema.path_of("additionalProperties"))
                 choices = schema.subschemas("patternProperties")
                 choices.append(schema.get("additionalProperties"))
-                either = Schema(path, {"anyOf": choices}, is_derived=True)
-                values.append(self._eithers.setdefault(schema, either))
+                union = Schema(path, {"anyOf": choices}, is_derived=True)
+                values.append(self._unions.setdefault(schema, union))
         return [(allowed, values)]

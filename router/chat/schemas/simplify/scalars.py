@@ -34,7 +34,7 @@ class ScalarBuilder:
 
     def __init__(self, budget: Budget, relax: Callable[..., None]) -> None:
         self._budget, self._relax = budget, relax
-        self._existing: dict[StringSet, bool] = {}
+        self._satisfiable: dict[StringSet, bool] = {}
 
     def strings(self, case: Case) -> list[StringSet]:
         least, most = size_bounds(case, "Length")
@@ -58,23 +58,23 @@ class ScalarBuilder:
             (replace(strings, least=0, most=None), ("minLength", "maxLength")),
         ):
             try:
-                exist = self.exist(attempt)
+                is_satisfiable = self.is_satisfiable(attempt)
             except TooCostly:
                 continue
             self._relax(*paths(case, *unenforced))
-            return [attempt] * exist
+            return [attempt] * is_satisfiable
         self._relax(*paths(case, "pattern", "format", "notPattern", "notEnum"))
         return [StringSet(least, most)]
 
-    def exist(self, strings: StringSet) -> bool:
+    def is_satisfiable(self, strings: StringSet) -> bool:
         """Raises `TooCostly`."""
         if strings.has_only_lengths:
             return True
-        if strings not in self._existing:
+        if strings not in self._satisfiable:
             if self._budget.is_spent:
                 raise TooCostly
-            self._existing[strings] = strings.exist(self._budget)
-        return self._existing[strings]
+            self._satisfiable[strings] = strings.is_satisfiable(self._budget)
+        return self._satisfiable[strings]
 
     def numbers(self, case: Case) -> list[NumberSet]:
         lows = self._bounds(case, "minimum", "exclusiveMinimum")
@@ -89,12 +89,12 @@ class ScalarBuilder:
         steps = [schema for schema in case.schemas if "multipleOf" in schema.keywords]
         if steps:
             multiples = replace(numbers, step=steps[0].get("multipleOf"))
-            if not multiples.exist():
+            if not multiples.is_satisfiable():
                 return []
             if self._can_enforce(multiples):
                 numbers, steps = multiples, steps[1:]
         self._relax(*(schema.path_of("multipleOf") for schema in steps))
-        return [numbers] * numbers.exist()
+        return [numbers] * numbers.is_satisfiable()
 
     def _can_enforce(self, multiples: NumberSet) -> bool:
         if multiples.excluded or "integer" not in multiples.kinds or self._budget.is_spent:

@@ -49,7 +49,7 @@ class NumberSet:
     excluded: tuple[Decimal, ...] = ()
     step: Decimal | None = None  # `multipleOf`, which `multiples` enforces and `terminal` does not
 
-    def exist(self) -> bool:
+    def is_satisfiable(self) -> bool:
         if not (self.low and self.high):
             return True
         if self.step or "fraction" not in self.kinds:

@@ -76,7 +76,7 @@ class Pattern:
     def __init__(self, label: str, tree: Group | None, validator: jsonschema_rs.Validator | None):
         self.label, self.tree, self._validator = label, tree, validator
 
-    def is_found(self, text: str, budget: Budget) -> bool:
+    def search(self, text: str, budget: Budget) -> bool:
         if not self._validator:
             budget.spend_once(self, COMPILE_STEPS)
             return matches(self._matcher, text, budget)

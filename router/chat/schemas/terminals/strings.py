@@ -25,12 +25,12 @@ class StringSet:
         return (
             self.least <= len(text) <= (len(text) if self.most is None else self.most)
             and text not in self.excluded
-            and all(pattern.is_found(text, budget) for pattern in self.wanted)
-            and not any(pattern.is_found(text, budget) for pattern in self.unwanted)
+            and all(pattern.search(text, budget) for pattern in self.wanted)
+            and not any(pattern.search(text, budget) for pattern in self.unwanted)
         )
 
     def to_lark(self, encoder: StringEncoder) -> str:
-        """Has no quotes. Lengths alone give a bare repeat, for which token masks are fast."""
+        """Omits the quotes. Length limits alone give a bare repeat, whose token masks are fast."""
         parts = [f"({encoder.pattern(each.tree)})" for each in self.wanted if each.tree]
         if self.least or self.most is not None or not parts:
             parts.append(repeated(encoder.characters(), self.least, self.most))
@@ -39,7 +39,7 @@ class StringSet:
             parts.append(f"~({' | '.join(map(encoder.text, self.excluded))})")
         return parts[0] if len(parts) == 1 else f"({' & '.join(parts)})"
 
-    def exist(self, budget: Budget) -> bool:
+    def is_satisfiable(self, budget: Budget) -> bool:
         """Asks llguidance whether the set has any string. Raises `TooCostly` if that is slow."""
         definitions = Definitions()
         body = self.to_lark(StringEncoder(definitions, Escapes.ALL))

@@ -18,8 +18,8 @@ from router.request import Delta
 FORMATS = {f"{each.name}-{index}": each for index, each in enumerate(TOOL_FORMATS)}
 
 
-class Types:
-    """Every argument is a string, but for `n`."""
+class FakeValueParser:
+    """Treats every argument except `n` as a string."""
 
     def is_text(self, key):
         return key != "n"
@@ -41,7 +41,7 @@ def read(tool_format, text, cuts=(), stops=(), **changes):
         "triggers": triggers,
         "reasoning_triggers": tuple(triggers) if tool_format is KIMI else (),
     }
-    calls = ToolCallParser(tool_format, str.encode, dict.fromkeys(NAMES, Types()))
+    calls = ToolCallParser(tool_format, str.encode, dict.fromkeys(NAMES, FakeValueParser()))
     parser = ReasoningParser(Delimiters(**delimiters | changes), calls)
     reader, whole = Reader(pieces.__getitem__, TextStream(stops), parser), Delta(0)
     for index in range(len(pieces)):
@@ -73,17 +73,17 @@ PADDED = {"think_state": ThinkState.POSSIBLE, "think_pad": 2, "answer_gap": 2, "
 @pytest.mark.parametrize("name", FORMATS)
 @settings(max_examples=40, derandomize=True)
 @given(PROSE, PROSE, CALLS, CUTS, st.booleans())
-def test_a_reply_comes_back_whole_however_it_is_cut(name, reasoning, text, calls, cuts, is_padded):
+def test_a_reply_is_parsed_alike_in_any_chunking(name, reasoning, text, calls, cuts, is_padded):
     tool_format = FORMATS[name]
     calls = calls if tool_format.separator else calls[:1]
     ids = [
         (f"functions.{n}:{i}" if tool_format.has_ids else n, a) for i, (n, a) in enumerate(calls)
     ]
-    spelled = "<|python_tag|>" * (tool_format.name == "llama3") + tool_format.render(ids)
+    rendered = "<|python_tag|>" * (tool_format.name == "llama3") + tool_format.render(ids)
     if is_padded:
-        reply = f"\n<think>\n{reasoning}\n</think>\n\n{text}" + f"\n{spelled}" * bool(calls)
+        reply = f"\n<think>\n{reasoning}\n</think>\n\n{text}" + f"\n{rendered}" * bool(calls)
     else:
-        reply = f"{reasoning}</think>{text}" + spelled * bool(calls)
+        reply = f"{reasoning}</think>{text}" + rendered * bool(calls)
     as_json = [(n, json.dumps(arguments, ensure_ascii=False)) for n, arguments in calls]
     assert read(tool_format, reply, cuts, **PADDED if is_padded else {}) == (
         reasoning,

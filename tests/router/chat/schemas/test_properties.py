@@ -130,18 +130,18 @@ def likely_value(rng, schema, depth=3):
 
 
 def quoted(rng, text, is_key=False):
-    def spelled(letter):
+    def escaped(letter):
         ways = [json.dumps(letter, ensure_ascii=False)[1:-1]] + ["\\/"] * (letter == "/")
         if not (is_key and " " <= letter <= "~"):
             units = letter.encode("utf-16-be").hex(" ", 2).split()
             ways.append("".join(f"\\u{rng.choice([unit, unit.upper()])}" for unit in units))
         return rng.choice(ways)
 
-    return f'"{"".join(map(spelled, text))}"'
+    return f'"{"".join(map(escaped, text))}"'
 
 
-def written(rng, value, has_exponents):
-    """In any key order, and with any escapes."""
+def serialized(rng, value, has_exponents):
+    """Writes the value as JSON, with a random key order and random escapes."""
 
     def joined(opening, parts, closing):
         space = rng.choice(["", " ", "\n  "])
@@ -169,21 +169,23 @@ def draw_tool(rng):
     return schema | {"$defs": {"d": any_schema(rng, 1)}}
 
 
-def as_arguments(rng, held, value, has_exponents):
+def as_arguments(rng, compiled, value, has_exponents):
     """The parts of a call, and the arguments that a parser would read from them."""
     parts, read = [], {}
     for key, item in rng.sample(list(value.items()), len(value)):
         is_string = isinstance(item, str)
-        text = item if is_string else written(rng, item, has_exponents)
-        if held.style.python_literals and text in ("true", "false", "null") and not is_string:
+        text = item if is_string else serialized(rng, item, has_exponents)
+        if compiled.style.python_literals and text in ("true", "false", "null") and not is_string:
             text = rng.choice([text, repr(item)])
-        parts += held.argument(key, text, is_string)
-        is_marked = held.style.before_text != held.style.before_json
+        parts += compiled.argument(key, text, is_string)
+        is_marked = compiled.style.before_text != compiled.style.before_json
         if is_marked:
             read[key] = json.dumps(text) if is_string else text
         else:
-            read[key] = held.constraint.value_parser.parse(key, text, read)
-            assert not held.constraint.value_parser.is_text(key) or json.loads(read[key]) == text
+            read[key] = compiled.constraint.value_parser.parse(key, text, read)
+            assert (
+                not compiled.constraint.value_parser.is_text(key) or json.loads(read[key]) == text
+            )
     return parts, {key: json.loads(text) for key, text in read.items()}
 
 
@@ -192,34 +194,34 @@ def could_be_either(item):
     return item in ("5", "null", "[1]")
 
 
-def assert_holds_exactly(seed, style):
+def assert_grammar_agrees_with_oracle(seed, style):
     rng = random.Random(seed)
     schema = draw_tool(rng)
-    judge, held = jsonschema.Draft202012Validator(schema), compile_tool(schema, style)
+    oracle, compiled = jsonschema.Draft202012Validator(schema), compile_tool(schema, style)
     has_exponents = "multipleOf" not in json.dumps(schema)
     for _ in range(25):
         value = likely_value(rng, schema)
         if not isinstance(value, dict):
             continue
-        is_valid, read = judge.is_valid(value), value
-        if isinstance(held.style, TaggedArguments):
-            parts, read = as_arguments(rng, held, value, has_exponents)
+        is_valid, read = oracle.is_valid(value), value
+        if isinstance(compiled.style, TaggedArguments):
+            parts, read = as_arguments(rng, compiled, value, has_exponents)
         else:
-            parts = [written(rng, value, has_exponents)]
-        case = json.dumps(schema), parts, held.unenforced
-        if held.unenforced != ("tools[0].parameters",):
-            assert (held.check(json.dumps(value)) is None) == is_valid, case
+            parts = [serialized(rng, value, has_exponents)]
+        case = json.dumps(schema), parts, compiled.unenforced
+        if compiled.unenforced != ("tools[0].parameters",):
+            assert (compiled.check(json.dumps(value)) is None) == is_valid, case
         if is_valid:
-            assert held.takes(*parts), case
+            assert compiled.accepts(*parts), case
             has_choices = "Of" in case[0] or "if" in schema or "not" in schema
             for key, item in value.items():
                 is_same = json.dumps(read[key]) == json.dumps(item) or read[key] == item
                 assert is_same or could_be_either(item) or has_choices, case
-        elif not judge.is_valid(read):
-            assert held.unenforced or not held.takes(*parts), case
+        elif not oracle.is_valid(read):
+            assert compiled.unenforced or not compiled.accepts(*parts), case
 
 
-def wander(rng, matcher):
+def random_walk(rng, matcher):
     """A random text that the grammar allows, or None if it does not end soon."""
     matcher, written = matcher.deep_copy(), []
     while len(written) < 300:
@@ -238,22 +240,22 @@ def wander(rng, matcher):
 def assert_writes_only_valid_values(seed):
     rng = random.Random(seed)
     schema = any_schema(rng, 2, rng.choice(TYPES[2:])) | {"$defs": {"d": any_schema(rng, 1)}}
-    judge = jsonschema.Draft202012Validator(schema)
+    oracle = jsonschema.Draft202012Validator(schema)
     try:
-        held = compile_format(schema)
+        compiled = compile_format(schema)
     except RequestError as error:
         assert "no value is valid" in error.message
-        assert not any(judge.is_valid(likely_value(rng, schema)) for _ in range(30)), schema
+        assert not any(oracle.is_valid(likely_value(rng, schema)) for _ in range(30)), schema
         return
-    for text in filter(None, (wander(rng, held.matcher) for _ in range(4))):
-        assert held.unenforced or held.check(text) is None, (json.dumps(schema), text)
+    for text in filter(None, (random_walk(rng, compiled.matcher) for _ in range(4))):
+        assert compiled.unenforced or compiled.check(text) is None, (json.dumps(schema), text)
 
 
 @pytest.mark.parametrize("style", STYLES)
 @settings(RUNS, max_examples=40)
 @given(st.integers(0, 2**32))
 def test_valid_arguments_pass_in_any_order_and_spelling_and_others_do_not(style, seed):
-    assert_holds_exactly(seed, style)
+    assert_grammar_agrees_with_oracle(seed, style)
 
 
 @settings(RUNS, max_examples=80)
@@ -275,7 +277,7 @@ def test_a_formats_grammar_has_no_dead_end_and_writes_only_valid_values(seed):
 def test_bounds_hold_exactly_in_plain_and_scientific_notation(numbers, kind, lower, upper):
     exact = {Decimal(repr(number)): number for number in numbers}
     low, high = sorted(Decimal(repr(number)) for number in numbers[:2])
-    held = compile_format(
+    compiled = compile_format(
         {"anyOf": [{"type": kind, lower: exact[low], upper: exact[high]}, {"const": ""}]}
     )
     for number in {*exact, low + 1, high - 1, (low + high) / 2}:
@@ -286,4 +288,4 @@ def test_bounds_hold_exactly_in_plain_and_scientific_notation(numbers, kind, low
         )
         fits_a_double = Decimal(repr(float(number))) == number
         for text in [f"{number:f}", *[repr(float(number))] * fits_a_double]:
-            assert held.takes(text) == is_valid, text
+            assert compiled.accepts(text) == is_valid, text

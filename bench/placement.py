@@ -1,4 +1,4 @@
-"""What placement costs a router, at its real block size: `python -m bench.placement`."""
+"""Measures the CPU time that placement costs a router: `python -m bench.placement`."""
 
 import random
 import time
@@ -17,7 +17,7 @@ from bench.simulator.profiles import PROFILES
 from bench.simulator.worker import FINGERPRINT
 from router.placement.cost import CostModel
 from router.placement.decisions import Decisions
-from router.placement.plans import Demand
+from router.placement.plans import PlacementRequest
 from router.placement.view import WorkerView
 
 _WORKERS, _BLOCKS, _PROMPTS = 64, 1_000_000, 200
@@ -32,14 +32,14 @@ def main() -> None:
         hashes = [source.randbytes(16) for _ in range(100_000 // BLOCK_TOKENS)]
         # Every worker has a system prompt, and two have most of the rest.
         for view in views:
-            view.held["device"].update(hashes[:100])
+            view.cached["device"].update(hashes[:100])
         for view, tier in zip(source.sample(views, 2), ("device", "host"), strict=True):
-            view.held[tier].update(hashes[: source.randrange(2000, 6000)])  # type: ignore[index]
-        demand, began = Demand(100_000, {FINGERPRINT: hashes}), time.perf_counter()
-        CostModel().estimates(demand, views, 0)
+            view.cached[tier].update(hashes[: source.randrange(2000, 6000)])  # type: ignore[index]
+        request, began = PlacementRequest(100_000, {FINGERPRINT: hashes}), time.perf_counter()
+        CostModel().estimates(request, views, 0)
         times.append(time.perf_counter() - began)
     print(f"A decision for 100,000 tokens and {_WORKERS} workers: {median(times) * 1e3:.2f} ms")
-    numbers = {view: count(1) for view in views[::8]}  # of each one's events
+    numbers = {view: count(1) for view in views[::8]}  # each worker's next event number
     seconds = median(_serve_one(source, numbers) for _ in range(_PROMPTS))
     share = seconds * _DAILY_TOKENS / 86_400 / (_TRACE_PROMPT + _TRACE_OUTPUT)
     print(f"Hashing, placing and indexing a mean request: {seconds * 1e3:.2f} ms")
@@ -54,8 +54,8 @@ def _busy_workers() -> list[WorkerView]:
         view.load.rates, view.load.queued_tokens = profile.rates, source.randrange(9000)
         view.load.decodes = source.randrange(50) * (view.info.role == "decode")
         view.measured_at = 0
-        for tier in view.held:
-            view.held[tier] = {source.randbytes(16) for _ in range(_BLOCKS // _WORKERS // 2)}
+        for tier in view.cached:
+            view.cached[tier] = {source.randbytes(16) for _ in range(_BLOCKS // _WORKERS // 2)}
         view.promised.update(source.randbytes(16) for _ in range(500))
     return views
 
@@ -64,15 +64,16 @@ def _serve_one(source: random.Random, numbers: dict[WorkerView, count]) -> float
     """A cold prompt, whose blocks two workers each store in two tiers, and later evict."""
     tokens, began = source.choices(range(160_000), k=_TRACE_PROMPT), time.process_time()
     hashes, views = block_hashes(ROOT, tokens), list(numbers)
-    estimates = CostModel().estimates(Demand(len(tokens), {FINGERPRINT: hashes}), views, 0)
-    Decisions().note("", "", len(tokens), None, estimates)
+    request = PlacementRequest(len(tokens), {FINGERPRINT: hashes})
+    estimates = CostModel().estimates(request, views, 0)
+    Decisions().add("", "", len(tokens), None, estimates)
     submit = Submit(request="", tokens=tokens, root=ROOT, hashes=hashes, max_tokens=1)
-    for view, order in estimates[0].placement.orders(submit):
-        view.sent(order)
-        view.answered(order.request)
+    for view, command in estimates[0].placement.commands(submit):
+        view.sent(command)
+        view.answered(command.request)
         for changes in (Changes(hashes, []), Changes([], hashes)):
             events = KVEvents(next(numbers[view]), {"device": changes, "host": changes})
-            view.follow(msgspec.msgpack.decode(msgspec.msgpack.encode(events), type=KVEvents))
+            view.apply_events(msgspec.msgpack.decode(msgspec.msgpack.encode(events), type=KVEvents))
     return time.process_time() - began
 
 

@@ -1,4 +1,4 @@
-"""All that a router does besides answering requests."""
+"""The loops that a router runs besides answering requests."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 _REPORT_SECONDS = 0.5
 
 
-async def run_duties(service: Service) -> None:
+async def run_background_tasks(service: Service) -> None:
     """Ends only by failing or being cancelled."""
     database, settings = service.database, service.settings
     puller = Puller(service.queue, service.models, {"http": read_http_item, "grpc": read_grpc_item})
@@ -27,7 +27,7 @@ async def run_duties(service: Service) -> None:
         group.create_task(service.observer.run())
         group.create_task(puller.run())
         group.create_task(keep_tidy(database, settings))
-        if any(own.bounds for own in service.groups):
+        if any(spec.bounds for spec in service.groups):
             group.create_task(_report_pressure(service, puller))
         for webhook in settings.webhooks:
             group.create_task(Notifier(database, webhook, settings.queue.lease_seconds).run())
@@ -40,9 +40,9 @@ async def _report_pressure(service: Service, puller: Puller) -> None:
         wanted, found = dispatcher.take_wanted(), []
         for model in service.models:
             name = model.spec.name
-            wanted |= {(m, model.pools.groups(who)) for m, who in puller.backlog if m == name}
+            wanted |= {(m, model.pools.groups(acct)) for m, acct in puller.backlog if m == name}
             roles = {group.name: group.role for group in service.groups if group.model.name == name}
-            found += pressures(model.rules, roles, dispatcher.workers.values(), wanted)
+            found += pressures(model.routing, roles, dispatcher.workers.values(), wanted)
         try:
             await asyncio.to_thread(service.directory.report, dispatcher.name, found)
         except Exception as error:  # the head may be restarting

@@ -10,13 +10,13 @@ from baton.directory import Directory
 from baton.specs import GroupSpec
 from router.api.app import build_app
 from router.api.grpc.server import start_grpc
-from router.background_tasks import run_duties
+from router.background_tasks import run_background_tasks
 from router.service import Service
 from router.settings import Settings
 from router.store.database import Unavailable
 from router.telemetry.log import log_bare_lines
 
-DRAIN_SECONDS = 3600  # that a router which is being replaced has, to answer its requests
+DRAIN_SECONDS = 3600  # for a router that is being replaced to finish its requests
 _FIRST_LINKS_SECONDS = 2
 
 
@@ -29,11 +29,11 @@ class Router:
         directory: Directory,
         settings: Settings,
         grpc_address: tuple[str, int],
-        others: object,  # only makes Serve deploy them with the router; requests go over links
+        others: object,  # makes Serve deploy the workers too; requests reach them over links
     ) -> None:
         log_bare_lines()
         self._service = Service(groups, directory, settings)
-        self._duties = asyncio.create_task(run_duties(self._service))
+        self._tasks = asyncio.create_task(run_background_tasks(self._service))
         await self._service.fleet.await_links(_FIRST_LINKS_SECONDS)
         self._grpc = await start_grpc(self._service, *grpc_address)
 
@@ -42,18 +42,16 @@ class Router:
 
     async def __del__(self) -> None:
         """Serve awaits this once the router has answered its HTTP requests."""
-        with suppress(AttributeError, Unavailable):  # the first, if it never started
+        with suppress(AttributeError, Unavailable):  # AttributeError if `__init__` failed
             self._service.is_stopping = True
             await self._grpc.stop(DRAIN_SECONDS)
-            self._duties.cancel()
-            await asyncio.wait([self._duties])
+            self._tasks.cancel()
+            await asyncio.wait([self._tasks])
             try:
                 await self._service.ledger.flush()
             finally:
                 await self._service.observer.close()
 
     async def check_health(self) -> None:
-        if self._duties.done():
-            raise RuntimeError(
-                "one of the router's duties has failed"
-            ) from self._duties.exception()
+        if self._tasks.done():
+            raise RuntimeError("a background task has failed") from self._tasks.exception()

@@ -50,7 +50,7 @@ class RequestError(Exception):
         self.retry_after = retry_after if problem.status in (429, 503) else None
 
     def renamed(self, fields: dict[str, str]) -> "RequestError":
-        """With the client's own name for the field, if `fields` has one."""
+        """Returns this error with the client's own name for the field, if `fields` has one."""
         if not (field := fields.get(self.field or "")):
             return self
         message = self.message.replace(f"`{self.field}`", f"`{field}`", 1)
@@ -78,7 +78,7 @@ class ContextOverflow(RequestError):
 
 
 class UnreadableContent(RequestError):
-    """The refusal of an attachment. `what` is as in "a PDF" or "an image"."""
+    """An attachment that the model cannot read. `what` is, for example, "a PDF" or "an image"."""
 
     def __init__(self, what: str, cause: RequestError) -> None:
         super().__init__(cause.problem, cause.message, cause.field)

@@ -1,4 +1,4 @@
-"""Bounds on what a request may hold, whichever API it came by."""
+"""Limits on the size of a request, which all APIs share."""
 
 from typing import Any
 
@@ -17,11 +17,11 @@ MAX_TOOLS_BYTES = 8 << 20
 def check_nesting(value: Any, field: str) -> None:
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        holders = (
+        containers = (
             item.values() if isinstance(item, dict) else item
             for item in level
             if isinstance(item, dict | list)
         )
-        if not (level := [inner for items in holders for inner in items]):
+        if not (level := [inner for items in containers for inner in items]):
             return
     raise invalid(field, f"it is nested more than {MAX_NESTING} deep")

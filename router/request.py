@@ -1,4 +1,4 @@
-"""The one request type and the one event stream that every API adapts."""
+"""The request and output types that every API is translated to and from."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
@@ -14,17 +14,17 @@ FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True)
 class Caller:
-    """Without a key, all are one account, whatever a request's path says."""
+    """Without API keys, all callers share one account, whichever account the URL names."""
 
     account: str = "default"
-    key: str = ""  # its id
+    key: str = ""  # the API key's id
     is_admin: bool = False
 
 
 @dataclass
 class ImagePart:
     url: str
-    field: str = "image"  # where the client put it
+    field: str = "image"  # its location in the client's request, for error messages
     low_detail: bool = False
     fetched: bytes | None = None  # the file at an http(s) URL
 
@@ -33,14 +33,14 @@ class ImagePart:
 class UnreadablePart:
     """Content that no model here can read, such as a PDF or audio."""
 
-    what: str  # as in "a PDF"
+    what: str  # for example, "a PDF"
     field: str
 
 
 @dataclass(frozen=True)
 class ToolChoice:
     mode: Literal["none", "auto", "required"] = "auto"
-    names: tuple[str, ...] | None = None  # those that may be called; None for all
+    names: tuple[str, ...] | None = None  # the tools that may be called; None for all
     parallel: bool = True
 
 
@@ -52,12 +52,12 @@ class OutputFormat:
     value: Any
     field: str
     is_strict: bool = True  # a finished reply that does not match it is an error
-    may_be_cut: bool = False  # unless a stop string is the cause
+    may_be_cut: bool = False  # a stop string may end the reply before it matches
 
 
 @dataclass
 class Chat:
-    """Messages and tools as OpenAI's chat API has them, in one spelling.
+    """Messages and tools in a normalized form of OpenAI's chat API.
 
     A message has a `role` (system, user, assistant or tool) and `content`: a string, or a list of
     strings, `ImagePart`s and `UnreadablePart`s. It may have `name`, `reasoning_content`,
@@ -73,13 +73,13 @@ class Chat:
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
     tools: list[dict[str, Any]] = field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice()
-    custom_tools: frozenset[str] = frozenset()  # the names of those made by `custom_tool`
-    tools_with_grammars: frozenset[str] = frozenset()  # custom ones; the grammar is only shown
-    tool_fields: dict[str, str] = field(default_factory=dict)  # where the client put each, by name
+    custom_tools: frozenset[str] = frozenset()  # the names of the tools made by `custom_tool`
+    tools_with_grammars: frozenset[str] = frozenset()  # custom tools; shown, not enforced
+    tool_fields: dict[str, str] = field(default_factory=dict)  # each tool's location in the request
     thinking: bool | None = None  # None leaves it to `variables`, and then to the model
     effort: str | None = None  # for templates that have levels of reasoning
     keeps_reasoning: bool | None = None  # of earlier turns; None leaves it to the template
-    continues: bool = False  # the reply goes on from the last message, which is the assistant's
+    continues: bool = False  # the reply continues the last message, which is the assistant's
     images: list[ImagePart] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -88,13 +88,13 @@ class Chat:
 
     @property
     def is_instant(self) -> bool:
-        """Whether thinking is turned off, in any spelling."""
+        """Whether thinking is turned off, by the request or by a template variable."""
         switches = self.thinking, *map(self.variables.get, ("thinking", "enable_thinking"))
         return any(switch is False for switch in switches)
 
     @property
     def callable_tools(self) -> list[dict[str, Any]]:
-        """Those at the top of the prompt, and those that were loaded later."""
+        """The tools at the top of the prompt, and the tools that messages loaded later."""
         loaded = (tool for message in self.messages for tool in message.get("tools", ()))
         later = {str(tool["function"].get("name")): tool for tool in loaded}
         first = [later.pop(str(tool["function"].get("name")), tool) for tool in self.tools]
@@ -102,7 +102,7 @@ class Chat:
 
     @property
     def callable_fields(self) -> dict[str, str]:
-        """What errors and headers call each tool, by name."""
+        """Maps each tool's name to the request field by which errors and headers refer to it."""
         names = (tool["function"]["name"] for tool in self.callable_tools)
         return {name: self.tool_fields.get(name, f"tools[{i}]") for i, name in enumerate(names)}
 
@@ -124,15 +124,17 @@ def custom_tool(name: Any, description: Any) -> dict[str, Any]:
 
 @dataclass(kw_only=True)
 class Request:
+    """Says what a client asked for, in a form that is the same for every API."""
+
     prompt: Chat | str | list[int]
-    prompt_field: str  # what the client called it
+    prompt_field: str  # the prompt's name in the client's API, for error messages
     options: SamplingOptions = field(default_factory=SamplingOptions)
     format: OutputFormat | None = None
     choices: int = 1
     seed: int | None = None
     stop: list[str] = field(default_factory=list)
     includes_stop: bool = False  # the stop string or stop token stays in the text
-    stop_tokens: list[int] = field(default_factory=list)  # beside the model's own
+    stop_tokens: list[int] = field(default_factory=list)  # in addition to the model's own
     min_tokens: int = 0  # until then no end token, stop token or stop string ends a choice
     bad_words: list[str] = field(default_factory=list)
     allowed_tokens: list[int] = field(default_factory=list)  # empty allows all
@@ -144,20 +146,20 @@ class Request:
     adds_special_tokens: bool = True  # such as BOS, to a prompt that is a string
     lists_tokens: bool = False  # its deltas have `tokens` and `prompt`
     may_queue: bool = True
-    timeout: float | None = None  # in seconds, after which the client says that it gives up
+    timeout: float | None = None  # in seconds, the client's own time-out
     session: str | None = None
-    parent_session: str | None = None  # where a sub-agent's first request would best go
-    salt: str | None = None  # it shares cached blocks only with requests that have the same
+    parent_session: str | None = None  # a sub-agent's first request prefers this session's worker
+    salt: str | None = None  # only requests with the same salt share cached blocks
     pin: Pin = NO_PIN
     size: int = 0  # in bytes, as it arrived
     caller: Caller = Caller()
-    is_background: bool = False  # an item of a batch
-    busy_threshold: float = 1  # for such an item: workers that people keep busier are left alone
+    is_background: bool = False  # a batch item
+    busy_threshold: float = 1  # a batch item avoids workers whose `busy_share` is above this
 
 
 @dataclass(slots=True)
 class Call:
-    """More of a tool call. Only its first part has `id` and `name`. Calls never interleave."""
+    """A piece of a tool call. Only the first piece has `id` and `name`. Calls never interleave."""
 
     index: int  # within the choice
     arguments: str  # for a custom tool, its free text
@@ -205,7 +207,7 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
-    reasoning_tokens: int = 0  # of the completion's
+    reasoning_tokens: int = 0  # included in `completion_tokens`
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*(own + vars(other)[name] for name, own in vars(self).items()))

@@ -1,6 +1,7 @@
-"""A router without its transport: the models, the fleet, the accounts and the queue."""
+"""Wires up a router's parts, apart from its HTTP and gRPC servers."""
 
 import time
+import uuid
 
 from baton.directory import Directory
 from baton.names import find_model
@@ -10,39 +11,40 @@ from router.accounts.limits import Limiter
 from router.accounts.usage import Ledger
 from router.batch.queue import Queue
 from router.dispatch.counters import by_label
+from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.request_state import ModelRouting
 from router.errors import Problem, RequestError
 from router.fleet.fleet import Fleet
 from router.model import Model
+from router.placement.cost import CostModel
 from router.settings import Settings
 from router.status import LoadingStatus, Status, group_status, model_totals, worker_status
 from router.store.database import Database
 from router.telemetry.observer import Observer
 from router.thread_pool import ThreadPool, ThreadPools
 
-# Workers start together, and the first requests should not be placed before the last is there.
+# Readiness waits this long for the remaining workers, so that early requests can use them all.
 _STRAGGLER_SECONDS = 10
 
 
 class Service:
     def __init__(self, groups: list[GroupSpec], directory: Directory, settings: Settings) -> None:
-        self.fleet, self.directory, self.settings = Fleet(directory), directory, settings
+        self.groups, self.directory, self.settings = groups, directory, settings
+        by_model: dict[str, list[GroupSpec]] = {}
+        for group in groups:
+            by_model.setdefault(group.model.name, []).append(group)
+        dispatcher = Dispatcher(uuid.uuid4().hex, map(_routing, by_model.values()))
+        self.fleet = Fleet(directory, dispatcher)
         self.database = database = Database(settings.database)
-        self.authenticator, self.limiter = (
-            Authenticator(database, settings),
-            Limiter(database, settings),
-        )
+        self.authenticator = Authenticator(database, settings)
+        self.limiter = Limiter(database, settings)
         self.ledger, self.queue = Ledger(database), Queue(database, settings)
         self.thread_pools = ThreadPools(ThreadPool(4), ThreadPool(1))
         self.started = int(time.time())
-        names = list(dict.fromkeys(group.model.name for group in groups))
-        self.observer = Observer(names, self.fleet, self.queue.backlogs, directory)
+        self.observer = Observer(list(by_model), self.fleet, self.queue.backlogs, directory)
         shared = self.fleet, self.thread_pools, self.limiter, self.ledger, self.observer
-        self.models = [
-            Model([group for group in groups if group.model.name == name], *shared)
-            for name in names
-        ]
+        self.models = [Model(own, *shared) for own in by_model.values()]
         self._by_name = {n: m for m in self.models for n in (m.spec.name, *m.spec.aliases)}
-        self.groups = groups
         self._expected_workers = sum(
             (group.bounds.min if group.bounds else group.replicas) * group.layout.dp
             for group in groups
@@ -64,7 +66,7 @@ class Service:
         return model
 
     def is_ready(self) -> bool:
-        """A model that is scaled to nothing is ready, since a request wakes it."""
+        """A model that is scaled to zero counts as ready, since a request starts a worker."""
         decoding = {w.info.model for w in self.fleet.workers.values() if w.info.role == "decode"}
         decoding |= {g.model.name for g in self.groups if g.role == "decode" and g.may_sleep}
         if any(model.spec.name not in decoding for model in self.models):
@@ -76,7 +78,7 @@ class Service:
         return time.monotonic() >= self._wait_until
 
     def status(self) -> Status:
-        """With the totals of the census's last `refresh`."""
+        """The totals are those of the last `ClusterMetrics.refresh`."""
         totals, fleet = self.observer.cluster_metrics.totals, self.fleet
         return Status(
             ready=self.is_ready(),
@@ -89,3 +91,8 @@ class Service:
             groups=[group_status(group, fleet.workers.values()) for group in self.groups],
             totals={m.spec.name: model_totals(totals.counts, m.spec.name) for m in self.models},
         )
+
+
+def _routing(groups: list[GroupSpec]) -> ModelRouting:
+    spec, capacity = groups[0].model, max(group.max_running + group.max_queued for group in groups)
+    return ModelRouting(spec.name, spec.edition, CostModel(spec.targets), spec.failover, capacity)

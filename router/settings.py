@@ -1,4 +1,4 @@
-"""What the cluster tells its routers about accounts, the queue and webhooks."""
+"""The routers' settings for accounts, the batch queue and webhooks."""
 
 from typing import Annotated, Literal, get_args
 
@@ -15,7 +15,7 @@ Days = Annotated[float, Meta(gt=0, le=36_500)]
 
 
 class Limits(Struct, frozen=True, kw_only=True):
-    """On synchronous requests. 0 is no limit, and None takes the cluster's."""
+    """Rate limits on synchronous requests. 0 is no limit, and None is the cluster's default."""
 
     requests_per_minute: Annotated[
         _Count | None, about("Of synchronous requests. 0 is no limit")
@@ -79,8 +79,8 @@ class Webhook(Struct, frozen=True, kw_only=True):
 class Settings(Struct, frozen=True, kw_only=True):
     database: str  # a PostgreSQL URL, or the absolute path of a SQLite file
     is_loopback: bool = True
-    is_open: bool = False  # on any address, while there is no key in force
-    launcher_key: bytes = b""  # the digest of an admin key that is in no database
+    is_open: bool = False  # serves any address without a key, while no key is active
+    launcher_key: bytes = b""  # the digest of an admin key that is not stored in the database
     limits: Limits = Limits()
     account_limits: dict[str, Limits] = {}
     usage_days: Days = 90

@@ -195,7 +195,7 @@ def worker_status(worker: WorkerView) -> WorkerStatus:
         drafted_tokens=load.drafted_tokens,
         accepted_drafts=load.accepted_drafts,
         tiers={
-            tier: TierStatus(len(worker.held.get(tier, ())), total)
+            tier: TierStatus(len(worker.cached.get(tier, ())), total)
             for tier, total in info.tier_blocks.items()
         },
         busy=busy_share(worker),
@@ -224,7 +224,7 @@ def model_totals(counts: Counts, model: str) -> ModelTotals:
         requests=by_label(counts, model, "requests", counters.OUTCOMES),
         tokens=by_label(counts, model, "tokens", counters.TOKEN_KINDS),
         cached_by_tier=by_label(counts, model, "cached", counters.CACHE_TIERS),
-        under_way=by_label(counts, model, counters.UNDER_WAY, ("placed", "unplaced")),
+        under_way=by_label(counts, model, counters.IN_FLIGHT, ("placed", "unplaced")),
         transfers=TransferTotals(
             **by_label(counts, model, "transfers", ("completed", "failed")),
             **by_label(counts, model, "transfer", ("bytes", "seconds")),

@@ -1,4 +1,4 @@
-"""Runs parsing, tokenizing and image decoding off the event loop, with a bound on what may wait."""
+"""Runs parsing, tokenizing and image decoding off the event loop, with a bounded backlog."""
 
 import asyncio
 from collections.abc import Callable
@@ -15,22 +15,22 @@ _CAPACITY = 1024  # a job counts as one, and as one more for each 256 KiB of its
 class ThreadPool:
     def __init__(self, threads: int) -> None:
         self._threads = ThreadPoolExecutor(threads, "baton-offload")
-        self._held = 0
+        self._backlog = 0
 
     async def run(self, job: Callable[[], _Result], size: int = 0) -> _Result:
         """Raises the 429 error if too much is waiting already."""
         weight = 1 + (size >> 18)
-        if self._held + weight > _CAPACITY:
+        if self._backlog + weight > _CAPACITY:
             raise busy()
-        self._held += weight
+        self._backlog += weight
         try:
             return await asyncio.wrap_future(self._threads.submit(job))
         finally:
-            self._held -= weight
+            self._backlog -= weight
 
 
 class ThreadPools(NamedTuple):
-    """Apart, so that no person's prompt queues behind bulk work."""
+    """Separate pools, so that interactive requests never queue behind batch items."""
 
     people: ThreadPool
     background: ThreadPool

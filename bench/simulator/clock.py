@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Clock:
-    """Events of one moment happen in the order in which they were set, so every run is the same."""
+    """An event queue. Simultaneous events run in the order of scheduling, so runs repeat."""
 
     def __init__(self) -> None:
         self.now = 0.0

@@ -1,4 +1,4 @@
-"""One simulated run: a router with the real index, and its workers."""
+"""Runs a workload on simulated workers, with a placement policy and the router's real index."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,30 +14,32 @@ from bench.simulator.network import Network
 from bench.simulator.profiles import Profile
 from bench.simulator.runners import Counting, Progress
 from bench.simulator.worker import FINGERPRINT, Site, Worker
-from router.placement.plans import Demand, Placement
+from router.placement.plans import Placement, PlacementRequest
 from router.placement.view import WorkerView
 
 _DRAIN_SECONDS = 1e6
 
 
 class Placer(Protocol):
-    def place(self, demand: Demand, workers: Sequence[WorkerView], now: float) -> Placement | None:
-        """None refuses the request."""
+    def place(
+        self, request: PlacementRequest, workers: Sequence[WorkerView], now: float
+    ) -> Placement | None:
+        """Returns None to refuse the request."""
 
     def finished(self, output_tokens: int) -> None: ...
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Latencies are in seconds, and of the requests that were served."""
+    """Latencies are in seconds, and cover only the requests that were served."""
 
-    rate: float  # of requests that were offered, each second
-    attainment: float  # the share of them that met both targets
+    rate: float  # requests offered per second
+    attainment: float  # the share of requests that met both latency targets
     refused: float
     hit_rate: float
     tokens_per_second: float  # of output
     ttft: dict[str, float]
-    inter_token: dict[str, float]  # of each request's mean
+    inter_token: dict[str, float]  # percentiles of each request's mean
 
 
 class _Link:
@@ -45,9 +47,9 @@ class _Link:
         self.view, self._clock, self._on_finish = view, clock, on_finish
 
     def send(self, message: Frame) -> None:
-        self.view.report(message.load, self._clock.now)
+        self.view.update_load(message.load, self._clock.now)
         if message.events:
-            self.view.follow(message.events)
+            self.view.apply_events(message.events)
         for notice in message.notices:
             if isinstance(notice, Accepted | Refused):
                 self.view.answered(notice.request)
@@ -61,7 +63,7 @@ class Cluster:
         self.requests: dict[str, Progress] = {}
         self.workers: dict[str, Worker] = {}
         self._links: dict[str, _Link] = {}
-        self._next: dict[str, list[Job]] = {}  # for each request that is being served
+        self._next: dict[str, list[Job]] = {}  # the rest of each open request's session
         site = Site(profile, Network(self._clock, delay=profile.rates.seconds_per_read / 4))
         runner = Counting(profile, self._clock, self.requests)
         for index in range(workers):
@@ -73,8 +75,8 @@ class Cluster:
         self.views = [link.view for link in self._links.values()]
 
     def run(self, workload: Workload, rate: float, targets: Targets) -> Outcome:
-        for start, chain in zip(workload.starts, workload.chains, strict=True):
-            self._clock.after(start / rate, self._arrive, chain)
+        for start, jobs in zip(workload.starts, workload.sessions, strict=True):
+            self._clock.after(start / rate, self._arrive, jobs)
         self._clock.run(until=max(workload.starts) / rate + _DRAIN_SECONDS)
         if self._next:
             raise RuntimeError(f"{len(self._next)} simulated requests never ended")
@@ -95,41 +97,41 @@ class Cluster:
             inter_token=_percentiles(times[:, 1]),
         )
 
-    def _arrive(self, chain: list[Job]) -> None:
-        job, name, now = chain[0], str(len(self.requests)), self._clock.now
+    def _arrive(self, jobs: list[Job]) -> None:
+        job, name, now = jobs[0], str(len(self.requests)), self._clock.now
         self.requests[name] = Progress(job, now)
-        demand = Demand(len(job.tokens), {FINGERPRINT: job.hashes})
-        if (placement := self._placer.place(demand, self.views, now)) is None:
-            self._go_on(chain[1:])
+        request = PlacementRequest(len(job.tokens), {FINGERPRINT: job.hashes})
+        if (placement := self._placer.place(request, self.views, now)) is None:
+            self._next_turn(jobs[1:])
             return
-        self._next[name] = chain[1:]
+        self._next[name] = jobs[1:]
         output = simulated_output(job.output_tokens, self._profile.grain)
         submit = Submit(
             request=name, tokens=job.tokens, root=ROOT, hashes=job.hashes, max_tokens=output
         )
-        for view, order in placement.orders(submit):
-            self.workers[view.id].handle(self._links[view.id], order)
+        for view, command in placement.commands(submit):
+            self.workers[view.id].handle(self._links[view.id], command)
 
     def _finish(self, request: str) -> None:
         self._placer.finished(self.requests[request].job.output_tokens)
-        self._go_on(self._next.pop(request))
+        self._next_turn(self._next.pop(request))
 
-    def _go_on(self, chain: list[Job]) -> None:
-        if chain:
-            self._clock.after(chain[0].pause, self._arrive, chain)
+    def _next_turn(self, jobs: list[Job]) -> None:
+        if jobs:
+            self._clock.after(jobs[0].pause, self._arrive, jobs)
 
 
 def meets_targets(progress: Progress, profile: Profile, targets: Targets) -> bool:
-    ttft, pace = _latencies(progress)
+    ttft, itl = _latencies(progress)
     unloaded = profile.rates.prompt_seconds(0, progress.job.prompt_tokens)
-    return ttft <= profile.ttft_allowed(targets, unloaded) and pace <= (targets.inter_token or pace)
+    return ttft <= profile.ttft_allowed(targets, unloaded) and itl <= (targets.inter_token or itl)
 
 
 def _latencies(progress: Progress) -> tuple[float, float]:
     assert progress.first is not None
     assert progress.last is not None
-    pace = (progress.last - progress.first) / max(progress.generated - 1, 1)
-    return progress.first - progress.arrived, pace
+    itl = (progress.last - progress.first) / max(progress.generated - 1, 1)
+    return progress.first - progress.arrived, itl
 
 
 def _percentiles(values: np.ndarray) -> dict[str, float]:

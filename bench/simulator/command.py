@@ -108,16 +108,10 @@ def _report(trial: Trial, policy: Policy, rate: float | None, tune: bool) -> dic
 
 def _table(results: dict[str, dict[str, Any]], about: dict[str, Any]) -> Table:
     columns = "Policy", "Prefill\nworkers", "Requests/s", "Met both\ntargets", "Refused"
+    latencies = "TTFT, s\np50, p90", "Inter-token,\nms, p90"
     caption = f"All {about['profile']}. The ideal hit rate is {about['ideal_hit_rate']:.1%}."
     caption += f" {_PEERS}"
-    table = Table(
-        *columns,
-        "Hit rate",
-        "TTFT, s\np50, p90",
-        "Inter-token,\nms, p90",
-        box=None,
-        caption=caption,
-    )
+    table = Table(*columns, "Hit rate", *latencies, box=None, caption=caption)
     for name, own in results.items():
         table.add_row(
             name,

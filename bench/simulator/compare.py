@@ -14,7 +14,7 @@ from bench.simulator.policies import Policy
 from bench.simulator.profiles import Profile
 
 _PRECISION = 1.03  # between the highest rate that passed and the lowest that failed
-_WIDEST = 64  # a search ends this many times above or below where it began
+_WIDEST = 64  # a search gives up this many times above or below its first rate
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Trial:
 
     def run(self, policy: Policy, rate: float) -> Outcome:
         gc.collect()
-        gc.disable()  # it would walk the workload's long lists again and again
+        gc.disable()  # the collector would walk the workload's long lists again and again
         try:
             placer = policy.make(self.profile, self.targets, **policy.settings)
             cluster = Cluster(self.profile, self.workers, self.prefill_of(policy), placer)
@@ -40,7 +40,7 @@ class Trial:
             gc.enable()
 
     def report(self, policy: Policy, rate: float | None) -> dict[str, Any]:
-        """At `rate`, or else at the policy's goodput. If that is 0, at the lowest rate tried."""
+        """Reports the run at `rate`, or else at the goodput, or if that is 0 the slowest run."""
         runs = [self.run(policy, rate)] if rate else self.search(policy)
         good = [run for run in runs if run.attainment >= GOOD_SHARE]
         shown = max(good, key=_rate) if good else min(runs, key=_rate)
@@ -73,11 +73,11 @@ class Trial:
     def capacity(self) -> float:
         """Roughly how many requests a second the workers can take, with the best possible cache."""
         rates, jobs, work = self.profile.rates, self.workload.jobs, 0.0
-        # The share of a step that the target leaves for streams.
+        # The share of a step that the target leaves for decodes.
         useful = max(1 - rates.seconds_per_step / (self.targets.inter_token or math.inf), 0.02)
         for job in jobs:
-            stream = rates.step_seconds(1, job.prompt_tokens) - rates.seconds_per_step
-            work += job.output_tokens * stream / useful
+            decode = rates.step_seconds(1, job.prompt_tokens) - rates.seconds_per_step
+            work += job.output_tokens * decode / useful
             work += rates.prompt_seconds(0, job.prompt_tokens) * (1 - self.workload.ideal_hit_rate)
         return 0.85 * self.workers * len(jobs) / work
 

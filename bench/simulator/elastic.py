@@ -1,4 +1,4 @@
-"""The real scaling policy, on a simulated cluster under a load that changes."""
+"""Runs the real autoscaling policy on a simulated cluster under a changing load."""
 
 import math
 import random
@@ -20,18 +20,17 @@ from bench.simulator.network import Network
 from bench.simulator.profiles import Profile
 from bench.simulator.runners import Counting, Progress
 from bench.simulator.worker import FINGERPRINT, Site
-from bench.simulator.world import GROUPS, SimulatedRouter, World
+from bench.simulator.world import SimulatedRouter, World
 from cluster.serve.scaling import ScalingPolicy
 from router.chat.replies.reader import Reader
 from router.dispatch.pressure import pressures
 from router.dispatch.request_state import RequestState
-from router.dispatch.token_log import TokenLog
 
 _ROLES: dict[str, Role] = {"prefill": "prefill", "decode": "decode"}
 _REPORT_SECONDS = 0.5
 _ROOT = root_hash(FINGERPRINT, "")
 
-# From the share of the run that has passed, to the share of the peak rate.
+# Each maps the elapsed share of the run to a share of the peak request rate.
 SHAPES: dict[str, Callable[[float], float]] = {
     "steady": lambda time: 0.5,
     "bursts": lambda time: 1 if time * 3 % 1 > 0.7 else 0.25,
@@ -45,7 +44,7 @@ class Scenario:
     shape: Callable[[float], float]
     peak: float  # requests a second
     seconds: float
-    start_seconds: float  # that a new worker takes
+    start_seconds: float  # for a new worker to start
     bounds: dict[Role, Bounds]
     scaling: Scaling
     seed: int = 0
@@ -55,8 +54,8 @@ class Scenario:
 class Result:
     requests: int
     attainment: float  # the share that met both targets
-    failed: int  # refused ones too
-    mean_workers: float  # those that start or drain too
+    failed: int  # including refusals
+    mean_workers: float  # including those that are starting or draining
     turns: int  # how often a group's count changed its direction
     moves: int
     counts: dict[Role, list[tuple[float, int]]]  # each change, with its time
@@ -67,10 +66,9 @@ class Elastic:
         self._scenario, self._clock, profile = scenario, Clock(), scenario.profile
         self._requests: dict[str, Progress] = {}
         self._good = self._failed = 0
-        self._chats: dict[str, Callable[[], None]] = {}  # what follows each open request
-        site = Site(
-            profile, Network(self._clock, profile.rates.seconds_per_read / 4), has_heartbeats=True
-        )
+        self._next_turns: dict[str, Callable[[], None]] = {}  # starts each open request's next turn
+        network = Network(self._clock, profile.rates.seconds_per_read / 4)
+        site = Site(profile, network, has_heartbeats=True)
         self._world = World(site, partial(Counting, profile, self._clock, self._requests))
         self._router = SimulatedRouter("router", self._world, self._ended)
         self._counts = {role: [(0.0, bounds.min)] for role, bounds in scenario.bounds.items()}
@@ -88,7 +86,7 @@ class Elastic:
         clock.after(_REPORT_SECONDS, self._scale)
         clock.run(scenario.seconds)
         mean_workers = self._worker_seconds / scenario.seconds
-        while self._chats:
+        while self._next_turns:
             clock.run(clock.now + 10)
         steps = ([b > a for (_, a), (_, b) in pairwise(own)] for own in self._counts.values())
         return Result(
@@ -102,7 +100,7 @@ class Elastic:
         )
 
     def _plan_sessions(self) -> None:
-        """They are drawn at the peak rate, and then thinned."""
+        """Draws sessions at the peak rate, and then drops some to fit the load's shape."""
         scenario, agents = self._scenario, self._scenario.profile.agents
         sessions = math.ceil(1.2 * scenario.peak * scenario.seconds / agents.turns) + 10
         drawn = replace(agents, sessions=sessions).draw(str(scenario.seed), scenario.peak)
@@ -126,49 +124,43 @@ class Elastic:
         history.extend([OUTPUT_TOKEN] * output)
         job = Job([], [], len(tokens) * grain, turn.output_tokens)
         self._requests[name] = Progress(job, self._clock.now)
-        self._chats[name] = partial(self._pause, session, history, turns[1:])
+        self._next_turns[name] = partial(self._pause, session, history, turns[1:])
         submit = Submit(request=name, tokens=tokens, root=b"", hashes=[], max_tokens=output)
-        ticket = RequestState(
-            lifecycle=TokenLog(submit, [Reader(lambda token: b"")]),
-            rules=self._router.rules,
-            account="",
-            groups=GROUPS,
-            hashes={FINGERPRINT: block_hashes(_ROOT, tokens)},
-        )
-        self._router.begin(ticket)
+        hashes = {FINGERPRINT: block_hashes(_ROOT, tokens)}
+        self._router.begin(self._router.new_request(submit, [Reader(lambda _: b"")], hashes=hashes))
 
-    def _ended(self, ticket: RequestState) -> None:
-        progress, profile = self._requests[ticket.id], self._scenario.profile
-        if ticket.lifecycle.error:
+    def _ended(self, state: RequestState) -> None:
+        progress, profile = self._requests[state.id], self._scenario.profile
+        if state.log.error:
             self._failed += 1
         else:
-            self._router.rules.costs.finished(progress.job.output_tokens)
+            self._router.routing.costs.finished(progress.job.output_tokens)
             self._good += meets_targets(progress, profile, profile.targets)
-        self._chats.pop(ticket.id)()
+        self._next_turns.pop(state.id)()
 
     def _scale(self) -> None:
         self._clock.after(_REPORT_SECONDS, self._scale)
         dispatcher, now = self._router.dispatcher, self._clock.now
         views, wanted = dispatcher.workers.values(), dispatcher.take_wanted()
-        decided = self._policy.decide(pressures(self._router.rules, _ROLES, views, wanted), now)
+        decided = self._policy.decide(pressures(self._router.routing, _ROLES, views, wanted), now)
         for role, changes in self._counts.items():
             if decided[role] != changes[-1][1]:
                 changes.append((now, decided[role]))
             self._resize(role, decided[role])
-        self._worker_seconds += _REPORT_SECONDS * self._held()
+        self._worker_seconds += _REPORT_SECONDS * self._worker_count()
 
-    def _held(self) -> int:
+    def _worker_count(self) -> int:
         return len(self._world.alive()) + sum(map(len, self._starting.values()))
 
     def _resize(self, role: Role, wanted: int) -> None:
-        """As Serve does, it stops the newest first. A new one waits for a free accelerator."""
+        """Like Serve, stops the newest worker first. A new worker waits for a free accelerator."""
         world, starting, now = self._world, self._starting[role], self._clock.now
         while starting and starting[0] <= now:
             starting.pop(0)
             world.start(role)
         serving = [worker for worker in world.alive(role) if worker not in world.draining]
         budget = self._scenario.scaling.accelerators or math.inf
-        while len(serving) + len(starting) < wanted and self._held() < budget:
+        while len(serving) + len(starting) < wanted and self._worker_count() < budget:
             starting.append(now + self._scenario.start_seconds)
         del starting[max(wanted - len(serving), 0) :]
         for worker in serving[wanted:]:
@@ -186,15 +178,8 @@ def _groups(scenario: Scenario) -> list[GroupSpec]:
         defaults=SamplingOptions(),
         scaling=scenario.scaling,
     )
-    unused = (
-        "kv_blocks",
-        "threads",
-        "step_tokens",
-        "max_running",
-        "max_queued",
-        "transfer_timeout",
-    )
-    rest: dict[str, Any] = dict.fromkeys(unused, 0)
+    unused = "kv_blocks threads step_tokens max_running max_queued transfer_timeout"
+    rest: dict[str, Any] = dict.fromkeys(unused.split(), 0)
     return [
         GroupSpec(name=role, role=role, model=model, replicas=bounds.min, bounds=bounds, **rest)
         for role, bounds in scenario.bounds.items()

@@ -1,4 +1,4 @@
-"""One seeded run of requests and faults, and what must hold after it."""
+"""One seeded run of requests and injected faults, and the invariants that must hold after it."""
 
 import random
 from collections import Counter
@@ -14,11 +14,10 @@ from bench.simulator.network import Network, Process
 from bench.simulator.profiles import PROFILES
 from bench.simulator.runners import VOCABULARY, Exact, undisturbed
 from bench.simulator.worker import Site, Worker
-from bench.simulator.world import GROUPS, SimulatedRouter, World
+from bench.simulator.world import SimulatedRouter, World
 from router.chat.replies.reader import Reader
 from router.chat.text import TextStream
 from router.dispatch.request_state import RequestState
-from router.dispatch.token_log import TokenLog
 from router.errors import Problem, WorkerLost
 
 _SECONDS = 20  # in which requests and faults come
@@ -65,7 +64,7 @@ class _Run:
             self._clock.at(draw.uniform(1, _SECONDS), fault)
 
     def finish(self) -> None:
-        """Deadlines are given the time that they need, but no more."""
+        """Runs until nothing is left held, or until every time-out has had its chance."""
         self._clock.run(_SECONDS + _LONGEST_FAULT)
         while (problems := self._leftovers()) and self._clock.now < _SETTLING_SECONDS:
             self._clock.run(self._clock.now + 5)
@@ -103,30 +102,24 @@ class _Run:
         )
         stops = [_STOP] if submit.sampling.seed % 3 == 0 else []
         readers = [Reader(_piece, TextStream(stops)) for _ in range(submit.choices)]
-        self._open[submit.request] = ticket = RequestState(
-            lifecycle=TokenLog(submit, readers),
-            rules=router.rules,
-            account="",
-            groups=GROUPS,
-            home=router.dispatcher.sessions.home(*submit.sessions),
-        )
-        router.process.run(router.begin, (ticket,))
+        home = router.dispatcher.sessions.home(*submit.sessions)
+        self._open[submit.request] = state = router.new_request(submit, readers, home=home)
+        router.process.run(router.begin, (state,))
         if draw.random() < 0.1:
             router.process.after(draw.expovariate(1), router.hang_up, submit.request)
 
-    def _ended(self, ticket: RequestState) -> None:
-        lifecycle, problems = ticket.lifecycle, self.verdict.problems
-        error = lifecycle.error
-        outcome = f"HTTP {error.problem.status}" if error else lifecycle.outcome
-        outcome = "returned to the queue" if error and ticket.is_background else outcome
+    def _ended(self, state: RequestState) -> None:
+        error, problems = state.log.error, self.verdict.problems
+        outcome = f"HTTP {error.problem.status}" if error else state.log.outcome
+        outcome = "returned to the queue" if error and state.is_background else outcome
         self.verdict.counts[outcome] += 1
-        self._log.update(ascii((self._clock.now, ticket.id, outcome, lifecycle.usage)).encode())
-        if not self._open.pop(ticket.id, None):
-            problems.append(f"{ticket.id} ended twice")
-        if error and not _may_fail(ticket):
-            problems.append(f"{ticket.id} failed: {error}")
-        if not _has_right_text(lifecycle):
-            problems.append(f"{ticket.id} differs from an undisturbed run")
+        self._log.update(ascii((self._clock.now, state.id, outcome, state.usage)).encode())
+        if not self._open.pop(state.id, None):
+            problems.append(f"{state.id} ended twice")
+        if error and not _may_fail(state):
+            problems.append(f"{state.id} failed: {error}")
+        if not _has_right_text(state):
+            problems.append(f"{state.id} differs from an undisturbed run")
 
     def _victim(self, fault: str) -> Worker | None:
         workers = [w for w in self._world.alive() if w not in self._world.draining]
@@ -144,7 +137,7 @@ class _Run:
         self.verdict.counts[f"fault: {fault.split()[0]}"] += 1
 
     def _duration(self) -> float:
-        """Some are too short to be noticed, and some outlast every link."""
+        """Some faults are too short to be noticed, and some outlast the links' keep-alive."""
         return self._draw.uniform(0, self._draw.choice((3, 10, _LONGEST_FAULT)))
 
     def _crash(self) -> None:
@@ -177,7 +170,7 @@ class _Run:
         self._note(f"kill {victim.process.name}")
         victim.process.kill()
         self._routers.append(self._new_router())
-        for name in [name for name, ticket in self._open.items() if ticket.rules is victim.rules]:
+        for name in [n for n, state in self._open.items() if state.routing is victim.routing]:
             del self._open[name]
             self.verdict.counts["lost with its router"] += 1
 
@@ -195,7 +188,7 @@ class _Run:
             found += [f"{worker.process.name} holds {what}" for what, has in held.items() if has]
             for router in self._routers:
                 view = router.dispatcher.workers.get(worker.process.name)
-                is_true = view and view.held["device"] == set(pools[0].hashes())
+                is_true = view and view.cached["device"] == set(pools[0].hashes())
                 if not view or not is_true or view.unanswered or view.promised or view.load.running:
                     found.append(f"{router.process.name} is wrong about {worker.process.name}")
         return found
@@ -223,22 +216,20 @@ def _site(draw: random.Random) -> Site:
     return Site(profile, network, transfer_timeout=5, max_queued=16, has_heartbeats=True)
 
 
-def _may_fail(ticket: RequestState) -> bool:
-    """The queue tries a background item again, and a client a request that was never taken."""
-    error = ticket.lifecycle.error
-    if ticket.is_background:
+def _may_fail(state: RequestState) -> bool:
+    """The batch queue retries a failed item, and a client retries a request that was refused."""
+    error = state.log.error
+    if state.is_background:
         return True
     if isinstance(error, WorkerLost):
-        return ticket.losses == Failover().max_tries
-    return error is not None and error.problem is Problem.BUSY and not ticket.lifecycle.accepted
+        return state.losses == Failover().max_tries
+    return error is not None and error.problem is Problem.BUSY and not state.accepted
 
 
-def _has_right_text(lifecycle: TokenLog) -> bool:
-    submit, is_whole = lifecycle.submit, lifecycle.outcome == "completed"
-    sent, seed = (
-        {delta.choice: delta.text for delta in lifecycle.take_deltas()},
-        submit.sampling.seed,
-    )
+def _has_right_text(state: RequestState) -> bool:
+    submit, is_whole = state.submit, state.log.outcome == "completed"
+    sent = {delta.choice: delta.text for delta in state.log.take_deltas()}
+    seed = submit.sampling.seed
     for choice in range(submit.choices):
         tokens = undisturbed(submit.tokens, seed, choice, submit.max_tokens)
         right, text = b"".join(map(_piece, tokens)).decode(), sent.get(choice, "")

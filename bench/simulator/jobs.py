@@ -14,32 +14,32 @@ from baton.hashing import block_hashes
 from bench.common.agents import Agents
 
 ROOT = bytes(16)
-OUTPUT_TOKEN = -1  # all that a simulated model says
+OUTPUT_TOKEN = -1  # the only token that a simulated model generates
 _TRACE_BLOCK = 512
 _Length = Annotated[int, Meta(ge=0, le=1 << 24)]
 
 
 class Job(NamedTuple):
-    """`tokens` are simulated ones, and the counts are real."""
+    """One request. `tokens` are simulated tokens (see `Profile`), and the counts are real ones."""
 
     tokens: list[int]
     hashes: list[bytes]
     prompt_tokens: int
     output_tokens: int
-    pause: float = 0.0  # after the job before it in its chain has ended
+    pause: float = 0.0  # after the previous job of its session has ended
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Each chain of jobs starts at its time, for one request a second in the long run."""
+    """Sessions of consecutive jobs. `starts` is scaled to an average of one request a second."""
 
     starts: list[float]
-    chains: list[list[Job]]
-    ideal_hit_rate: float  # of one cache without limit
+    sessions: list[list[Job]]
+    ideal_hit_rate: float  # of a single unbounded cache
 
     @property
     def jobs(self) -> list[Job]:
-        return [job for chain in self.chains for job in chain]
+        return [job for jobs in self.sessions for job in jobs]
 
 
 class Entry(Struct):
@@ -59,9 +59,8 @@ def read_trace(path: Path) -> list[Entry]:
         try:
             entries += [decoder.decode(line)] if line.strip() else []
         except (msgspec.DecodeError, UnicodeError) as error:
-            raise SetupError(
-                f"{path}, line {number}, is not a Mooncake request: {error}."
-            ) from None
+            message = f"{path}, line {number}, is not a Mooncake request: {error}."
+            raise SetupError(message) from None
     if len(entries) < 2:
         raise SetupError(f"{path} has too few requests.")
     return sorted(entries, key=lambda entry: entry.timestamp)
@@ -69,41 +68,41 @@ def read_trace(path: Path) -> list[Entry]:
 
 def from_trace(entries: list[Entry], grain: int) -> Workload:
     numbers: dict[object, int] = {}
-    chains, ideal = [], 0
+    sessions, ideal = [], 0
     for index, entry in enumerate(entries):
         length = max(entry.input_length, 1)
         seen = len(list(takewhile(numbers.__contains__, entry.hash_ids)))
         ideal += min(seen * _TRACE_BLOCK, length)
-        # What the ids do not cover is like no other request.
+        # Blocks that the trace gives no id for are unique to this request.
         own = ((index, block) for block in range(len(entry.hash_ids), -(-length // _TRACE_BLOCK)))
         ids = [numbers.setdefault(name, len(numbers)) for name in (*entry.hash_ids, *own)]
         tokens = [number for number in ids for _ in range(_TRACE_BLOCK // grain)]
-        chains.append([_job(tokens[: -(-length // grain)], length, max(entry.output_length, 1))])
+        sessions.append([_job(tokens[: -(-length // grain)], length, max(entry.output_length, 1))])
     first, span = entries[0].timestamp, entries[-1].timestamp - entries[0].timestamp
     starts = [(e.timestamp - first) / span * len(entries) if span else 0 for e in entries]
-    return Workload(starts, chains, ideal / sum(chain[0].prompt_tokens for chain in chains))
+    return Workload(starts, sessions, ideal / sum(jobs[0].prompt_tokens for jobs in sessions))
 
 
 def from_agents(agents: Agents, workers: int, grain: int, seed: str) -> Workload:
     agents = replace(agents, sessions=agents.sessions * workers)
-    starts, chains, new, systems = [], [], 0, set()
+    starts, sessions, new, systems = [], [], 0, set()
     for number, session in enumerate(agents.draw(seed, rate=1), agents.systems):
-        history, chain = array("i", [session.system] * -(-agents.system_tokens // grain)), []
+        history, jobs = array("i", [session.system] * -(-agents.system_tokens // grain)), []
         new += (session.system not in systems) * len(history)
         systems.add(session.system)
         for turn in session.turns:
             history.extend([number] * (added := -(-turn.new_tokens // grain)))
             job = _job(history.tolist(), len(history) * grain, turn.output_tokens)
-            chain.append(job._replace(pause=turn.pause))
+            jobs.append(job._replace(pause=turn.pause))
             history.extend([OUTPUT_TOKEN] * simulated_output(turn.output_tokens, grain))
             new += added
         starts.append(session.turns[0].pause)
-        chains.append(chain)
-    return Workload(starts, chains, 1 - new / sum(len(job.tokens) for c in chains for job in c))
+        sessions.append(jobs)
+    return Workload(starts, sessions, 1 - new / sum(len(job.tokens) for c in sessions for job in c))
 
 
 def simulated_output(tokens: int, grain: int) -> int:
-    """The first token stands for itself alone."""
+    """The first simulated token stands for one real token, and each later one for `grain`."""
     return 1 + -(-(tokens - 1) // grain)
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from bench.simulator.clock import Clock
 
-_KEEPALIVE_SECONDS = 20  # after which each end gives a silent link up
+_KEEPALIVE_SECONDS = 20  # after which each end closes a silent link
 
 
 class Process:
     def __init__(self, name: str, clock: Clock) -> None:
         self.name, self.clock = name, clock
         self.is_dead = False
-        self.thaws = 0.0
+        self.thaws = 0.0  # it is frozen until this time
         self.ends: dict[End, None] = {}  # of its open links
         self._backlog: list[tuple[Callable[..., None], tuple]] = []
 
@@ -51,23 +51,23 @@ class End:
     peer: "End" = field(init=False)
     on_message: Callable[[Any], None] = field(init=False)
     on_close: Callable[[], None] = field(init=False)
-    _arrival: float = 0.0  # of the last thing sent, which nothing may overtake
+    _arrival: float = 0.0  # of the last message sent, which later ones may not overtake
 
     def send(self, message: object) -> None:
         if self in self.process.ends:
-            self._carry(self.peer._hear, message)
+            self._transmit(self.peer._deliver, message)
 
     def close(self) -> None:
         if self in self.process.ends:
             del self.process.ends[self]
-            self._carry(self.peer.close)
+            self._transmit(self.peer.close)
             self.process.run(self.on_close, ())
 
-    def _hear(self, message: object) -> None:
+    def _deliver(self, message: object) -> None:
         if self in self.process.ends:
             self.on_message(message)
 
-    def _carry(self, action: Callable[..., None], *arguments: Any) -> None:
+    def _transmit(self, action: Callable[..., None], *arguments: Any) -> None:
         network, target = self.network, self.peer.process
         self._arrival = max(self._arrival, network.open_at(self.process, target) + network.delay)
         network.clock.at(self._arrival, target.run, action, arguments)
@@ -93,7 +93,7 @@ class Network:
         return ours, theirs
 
     def open_at(self, one: Process, other: Process) -> float:
-        """When something can next pass between them."""
+        """Returns when a message can next pass between the two processes."""
         return max(self.clock.now, self._heals.get(frozenset((one, other)), 0))
 
     def freeze(self, process: Process, seconds: float) -> None:

@@ -1,6 +1,6 @@
 """Our own implementations of other routers' published formulas. None of it is their code.
 
-All get Baton's engine, exact index and tiers, and its way to fetch where they have one.
+All run on Baton's engine, index and tiers. Those that pull prefixes from peers use its transfers.
 """
 
 from abc import ABC, abstractmethod
@@ -13,73 +13,79 @@ from baton.rates import Tier
 from baton.specs import BLOCK_TOKENS, Targets, blocks_for
 from bench.simulator.profiles import Profile
 from bench.simulator.worker import FINGERPRINT
-from router.placement.plans import Demand, Placement, Supply
-from router.placement.prefix import Prefix
+from router.placement.plans import Placement, PlacementRequest, PrefixSource
+from router.placement.prefix import PrefixMatcher
 from router.placement.view import WorkerView
 
 
 @dataclass
-class Peer(ABC):
-    """Chooses a decode worker and then, unless the prompt stays there, a prefill worker."""
+class Baseline(ABC):
+    """Chooses a decode worker and then, unless prefill is local, a prefill worker."""
 
     profile: Profile
     targets: Targets
     fetches = False
 
-    def place(self, demand: Demand, workers: Sequence[WorkerView], now: float) -> Placement | None:
-        workers = [w for w in workers if blocks_for(demand.tokens) <= w.info.blocks_total]
-        chain = Prefix(demand.hashes[FINGERPRINT], reusable_blocks(demand.tokens))
-        self.tiers = {w: {t: chain.held(held) for t, held in w.held.items()} for w in workers}
+    def place(
+        self, request: PlacementRequest, workers: Sequence[WorkerView], now: float
+    ) -> Placement | None:
+        workers = [w for w in workers if blocks_for(request.tokens) <= w.info.blocks_total]
+        matcher = PrefixMatcher(request.hashes[FINGERPRINT], reusable_blocks(request.tokens))
+        self.tiers = {
+            w: {t: matcher.match(cached) for t, cached in w.cached.items()} for w in workers
+        }
         self.hits = {worker: max(tiers.values()) for worker, tiers in self.tiers.items()}
-        self.demand, self.chain = demand, chain
-        decodes, prefills = (
-            [w for w in workers if w.info.role == r] for r in ("decode", "prefill")
-        )
+        self.request, self.matcher = request, matcher
+        decodes = [worker for worker in workers if worker.info.role == "decode"]
+        prefills = [worker for worker in workers if worker.info.role == "prefill"]
         if not decodes:
             return None
         decode = self.choose(decodes, computes=not prefills)
-        is_remote = prefills and self.hits[decode] < reusable_blocks(demand.tokens)
-        stays = not is_remote or self.stays(decode)
-        placement = Placement(decode, self.supply(decode if stays else self.choose(prefills, True)))
+        is_remote = prefills and self.hits[decode] < reusable_blocks(request.tokens)
+        is_local = not is_remote or self.prefills_locally(decode)
+        prefill = decode if is_local else self.choose(prefills, computes=True)
+        placement = Placement(decode, self.prefix(prefill))
         return placement if self.admits(placement) else None
 
-    def finished(self, output_tokens: int) -> None:  # noqa: B027, as no peer learns from it
+    def finished(self, output_tokens: int) -> None:  # noqa: B027, as no baseline learns from it
         pass
 
     @abstractmethod
     def choose(self, workers: list[WorkerView], computes: bool) -> WorkerView:
-        """One of `workers`, which have one role. `computes` says whether it gets the prompt."""
+        """Picks one of `workers`, which share a role. `computes` says whether it will prefill."""
 
-    def stays(self, decode: WorkerView) -> bool:
+    def prefills_locally(self, decode: WorkerView) -> bool:
         return False
 
     def admits(self, placement: Placement) -> bool:
         return True
 
-    def lacks(self, worker: WorkerView) -> int:
-        """In real tokens."""
-        return (self.demand.tokens - self.hits[worker] * BLOCK_TOKENS) * self.profile.grain
+    def missing_tokens(self, worker: WorkerView) -> int:
+        """The prompt tokens that the worker has not cached, in real tokens."""
+        return (self.request.tokens - self.hits[worker] * BLOCK_TOKENS) * self.profile.grain
 
-    def supply(self, worker: WorkerView) -> Supply:
+    def prefix(self, worker: WorkerView) -> PrefixSource:
         holder = max(self.hits, key=lambda peer: (self.hits[peer], self.tiers[peer]["device"]))
         blocks = self.hits[holder]
         if self.fetches and blocks > self.hits[worker]:
-            at_hand = self.tiers[holder]["device"] == blocks
-            return Supply(worker, blocks, holder=Supply(holder, blocks, is_at_hand=at_hand))
-        return Supply(worker, self.hits[worker])
+            in_pool = self.tiers[holder]["device"] == blocks
+            source = PrefixSource(holder, blocks, is_in_pool=in_pool)
+            return PrefixSource(worker, blocks, holder=source)
+        return PrefixSource(worker, self.hits[worker])
 
 
 @dataclass
-class RoundRobin(Peer):
-    _turns: dict[str, count] = field(default_factory=dict)
+class RoundRobin(Baseline):
+    _counters: dict[str, count] = field(default_factory=dict)
 
     def choose(self, workers: list[WorkerView], computes: bool) -> WorkerView:
-        return workers[next(self._turns.setdefault(workers[0].info.role, count())) % len(workers)]
+        counter = self._counters.setdefault(workers[0].info.role, count())
+        return workers[next(counter) % len(workers)]
 
 
 @dataclass
-class Dynamo(Peer):
-    """Blocks still to prefill, weighed against blocks in use. Short tails may stay."""
+class Dynamo(Baseline):
+    """Blocks still to prefill, weighed against blocks in use. Short tails prefill locally."""
 
     weight: float = 1
     local_tokens: int = 2048
@@ -88,7 +94,7 @@ class Dynamo(Peer):
 
     def choose(self, workers: list[WorkerView], computes: bool) -> WorkerView:
         def cost(worker: WorkerView) -> float:
-            work, blocks = worker.expected(), blocks_for(self.demand.tokens)
+            work, blocks = worker.expected(), blocks_for(self.request.tokens)
             prefill = max(0, work.queued_tokens / BLOCK_TOKENS + blocks - self._credit(worker))
             if worker.info.role == "prefill":
                 return self.weight * prefill
@@ -97,24 +103,21 @@ class Dynamo(Peer):
 
         return min(workers, key=cost)
 
-    def stays(self, decode: WorkerView) -> bool:
-        return self.lacks(decode) < min(
-            self.local_tokens, 0.7 * self.demand.tokens * self.profile.grain
-        )
+    def prefills_locally(self, decode: WorkerView) -> bool:
+        prompt_tokens = self.request.tokens * self.profile.grain
+        return self.missing_tokens(decode) < min(self.local_tokens, 0.7 * prompt_tokens)
 
     def _credit(self, worker: WorkerView) -> float:
         credit, reached = 0.0, 0
         tiers: dict[Tier, int] = self.tiers[worker]
         for tier, blocks in tiers.items():
-            credit, reached = (
-                credit + max(blocks - reached, 0) * self._CREDIT[tier],
-                max(blocks, reached),
-            )
+            credit += max(blocks - reached, 0) * self._CREDIT[tier]
+            reached = max(blocks, reached)
         return credit
 
 
 @dataclass
-class Llmd(Peer):
+class Llmd(Baseline):
     """A weighted sum of scores for prefix, queue and free KV."""
 
     weight: float = 3
@@ -126,22 +129,19 @@ class Llmd(Peer):
         most, spread = max(queues.values()), max(queues.values()) - min(queues.values())
 
         def score(worker: WorkerView) -> float:
-            prefix = self.hits[worker] / blocks_for(self.demand.tokens)
+            prefix = self.hits[worker] / blocks_for(self.request.tokens)
             queue = (most - queues[worker]) / spread if spread else 1
-            return (
-                self.weight * prefix
-                + 2 * queue
-                + 2 * (1 - worker.expected().blocks_in_use / worker.info.blocks_total)
-            )
+            free = 1 - worker.expected().blocks_in_use / worker.info.blocks_total
+            return self.weight * prefix + 2 * queue + 2 * free
 
         return max(workers, key=score)
 
-    def stays(self, decode: WorkerView) -> bool:
-        return self.lacks(decode) < self.local_tokens
+    def prefills_locally(self, decode: WorkerView) -> bool:
+        return self.missing_tokens(decode) < self.local_tokens
 
 
 @dataclass
-class Mooncake(Peer):
+class Mooncake(Baseline):
     """The least transfer, queue and prefill time. It knows the true rates, and may refuse early."""
 
     threshold: float = 1  # how many times a worker's own prefix the best must be, to be fetched
@@ -150,31 +150,27 @@ class Mooncake(Peer):
     def choose(self, workers: list[WorkerView], computes: bool) -> WorkerView:
         return min(workers, key=self._ttft if computes else self._step)
 
-    def supply(self, worker: WorkerView) -> Supply:
+    def prefix(self, worker: WorkerView) -> PrefixSource:
         self.fetches = max(self.hits.values()) > self.threshold * self.hits[worker]
-        return super().supply(worker)
+        return super().prefix(worker)
 
     def admits(self, placement: Placement) -> bool:
-        unloaded = self._rates.prompt_seconds(0, self.demand.tokens)
+        unloaded = self._rates.prompt_seconds(0, self.request.tokens)
         return not self.refuses or (
-            self._ttft(placement.supply.worker) <= self.profile.ttft_allowed(self.targets, unloaded)
+            self._ttft(placement.prefix.worker) <= self.profile.ttft_allowed(self.targets, unloaded)
             and self._step(placement.decode) <= (self.targets.inter_token or 0)
         )
 
     def _step(self, worker: WorkerView) -> float:
         work, rates = worker.expected(), self._rates
-        return rates.step_seconds(work.decodes + 1, work.context_tokens + self.demand.tokens)
+        return rates.step_seconds(work.decodes + 1, work.context_tokens + self.request.tokens)
 
     def _ttft(self, worker: WorkerView) -> float:
-        work, rates, own, best = (
-            worker.expected(),
-            self._rates,
-            self.hits[worker],
-            max(self.hits.values()),
-        )
+        work, rates = worker.expected(), self._rates
+        own, best = self.hits[worker], max(self.hits.values())
         blocks = best if best > self.threshold * own else own
         queue = rates.work_seconds(work.queued_tokens, work.queued_pairs)
-        prefill = rates.prompt_seconds(blocks * BLOCK_TOKENS, self.demand.tokens)
+        prefill = rates.prompt_seconds(blocks * BLOCK_TOKENS, self.request.tokens)
         return (blocks - own) * rates.seconds_per_peer_block + queue + prefill
 
     def __post_init__(self) -> None:
@@ -182,7 +178,7 @@ class Mooncake(Peer):
 
 
 @dataclass
-class Smg(Peer):
+class Smg(Baseline):
     """`cache_aware`: the longest match if it is long and loads are even, or else the least load."""
 
     threshold: float = 0.3
@@ -191,14 +187,13 @@ class Smg(Peer):
     def choose(self, workers: list[WorkerView], computes: bool) -> WorkerView:
         loads = {worker: _requests(worker) for worker in workers}
         most, least = max(loads.values()), min(loads.values())
-        # Its tree has what it has routed, whether or not that is computed yet.
-        hits = {w: self.chain.promised(w.promised, self.hits[w]) for w in workers}
+        # smg's radix tree has every prompt that it has routed, whether or not it is computed yet.
+        hits = {w: self.matcher.match_promised(w.promised, self.hits[w]) for w in workers}
         best = max(workers, key=lambda worker: (hits[worker], -loads[worker]))
         is_uneven = most - least > self.spread and most > 1.5 * least
-        is_match = hits[best] * BLOCK_TOKENS > self.threshold * self.demand.tokens
-        return (
-            best if computes and is_match and not is_uneven else min(workers, key=loads.__getitem__)
-        )
+        is_match = hits[best] * BLOCK_TOKENS > self.threshold * self.request.tokens
+        uses_match = computes and is_match and not is_uneven
+        return best if uses_match else min(workers, key=loads.__getitem__)
 
 
 def _requests(worker: WorkerView) -> int:

@@ -11,13 +11,13 @@ from bench.simulator.cluster import Placer
 from bench.simulator.peers import Dynamo, Llmd, Mooncake, RoundRobin, Smg
 from bench.simulator.profiles import Profile
 from router.placement.cost import CostModel
-from router.placement.plans import Demand, Placement
+from router.placement.plans import Placement, PlacementRequest
 from router.placement.view import WorkerView
 
 
 @dataclass
 class Baton:
-    """The router's own cost model. Each switch takes one thing from it."""
+    """The router's own cost model. Each switch turns off one feature, for ablations."""
 
     profile: Profile
     targets: Targets
@@ -31,22 +31,21 @@ class Baton:
         self.costs = CostModel(self.targets, fetches=self.fetches)
         self.finished = self.costs.finished
 
-    def place(self, demand: Demand, workers: Sequence[WorkerView], now: float) -> Placement | None:
+    def place(
+        self, request: PlacementRequest, workers: Sequence[WorkerView], now: float
+    ) -> Placement | None:
         if not (self.sees_context and self.sees_promises):
-            workers = [self._blinkered(worker) for worker in workers]
-        placements = [estimate.placement for estimate in self.costs.estimates(demand, workers, now)]
+            workers = [self._ablated(worker) for worker in workers]
+        placements = [each.placement for each in self.costs.estimates(request, workers, now)]
         if not self.computes_locally:
             placements = [placement for placement in placements if placement.prefill] or placements
         return placements[0] if placements else None
 
-    def _blinkered(self, worker: WorkerView) -> WorkerView:
+    def _ablated(self, worker: WorkerView) -> WorkerView:
         rates = worker.load.rates
-        rates = (
-            rates
-            if self.sees_context
-            else replace(rates, seconds_per_pair=0, seconds_per_context_token=0)
-        )
-        seen = WorkerView(worker.info, replace(worker.load, rates=rates), worker.held)
+        if not self.sees_context:
+            rates = replace(rates, seconds_per_pair=0, seconds_per_context_token=0)
+        seen = WorkerView(worker.info, replace(worker.load, rates=rates), worker.cached)
         seen.measured_at = worker.measured_at
         seen.promised = worker.promised if self.sees_promises else seen.promised
         return seen
@@ -57,7 +56,7 @@ class Policy(NamedTuple):
     make: Callable[..., Placer]
     prefill: float  # the share of the workers that only prefill
     settings: dict[str, Any] = {}
-    choices: dict[str, tuple] = {}  # for each setting
+    choices: dict[str, tuple] = {}  # the values that `--tune` tries for each setting
 
 
 _OURS = "our implementation of the formula of "

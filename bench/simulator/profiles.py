@@ -8,14 +8,14 @@ from baton.rates import Rates
 from baton.specs import BLOCK_TOKENS, Targets
 from bench.common.agents import Agents
 
-_UNLOADED = 5  # a long prompt may take this many times what it would on an idle worker
+_IDLE_MULTIPLE = 5  # a long prompt may take this many times what it would on an idle worker
 
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
-    """All in real tokens.
+    """A worker's speed and capacity, in real tokens.
 
-    To be quick, one simulated token may stand for `grain` real ones, and one simulated step of a
+    To run faster, one simulated token may stand for `grain` real ones, and one simulated step of a
     decode worker for `stride` real ones.
     """
 
@@ -26,7 +26,7 @@ class Profile:
     disk_tokens: int = 0
     max_running: int
     prefill_step: int
-    decode_step: int  # beside streams, a prompt gets half
+    decode_step: int  # tokens a step; a prompt gets half of them beside running decodes
     devices: int  # in a worker
     targets: Targets
     agents: Agents  # for each worker
@@ -35,19 +35,16 @@ class Profile:
 
     @property
     def grained_rates(self) -> Rates:
-        rates, names = (
-            self.rates,
-            ("context_token", "token", "peer_block", "host_block", "disk_block"),
-        )
-        scaled = {
-            name: getattr(rates, name) * self.grain
-            for name in (f"seconds_per_{unit}" for unit in names)
-        }
+        """The rates per simulated token and block."""
+        rates = self.rates
+        units = ("context_token", "token", "peer_block", "host_block", "disk_block")
+        names = [f"seconds_per_{unit}" for unit in units]
+        scaled = {name: getattr(rates, name) * self.grain for name in names}
         return replace(rates, seconds_per_pair=rates.seconds_per_pair * self.grain**2, **scaled)
 
     def ttft_allowed(self, targets: Targets, unloaded: float) -> float:
-        """Targets that are a multiple of this profile's scale a long prompt's allowance too."""
-        return targets.ttft * max(1, _UNLOADED * unloaded / self.targets.ttft)
+        """A long prompt is allowed more than the TTFT target, and that scales with `targets`."""
+        return targets.ttft * max(1, _IDLE_MULTIPLE * unloaded / self.targets.ttft)
 
     def blocks(self, tokens: int) -> int:
         return tokens // self.grain // BLOCK_TOKENS
@@ -84,13 +81,13 @@ PROFILES = {
     "smollm-cpu": Profile(
         label="SmolLM2-135M on workers of one Skylake core at 2 GHz, measured",
         rates=Rates(
-            0.0338,
-            2.03e-3,
-            2.42e-6,
-            3.68e-3,
-            9.09e-7,
-            2.5e-3,
-            3.47e-4,
+            seconds_per_step=0.0338,
+            seconds_per_decode=2.03e-3,
+            seconds_per_context_token=2.42e-6,
+            seconds_per_token=3.68e-3,
+            seconds_per_pair=9.09e-7,
+            seconds_per_read=2.5e-3,
+            seconds_per_peer_block=3.47e-4,
             seconds_per_host_block=1e-4,
             seconds_per_disk_block=4e-4,
         ),

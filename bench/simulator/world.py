@@ -3,25 +3,28 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import count
+from typing import Any
 
-from baton.messages import Frame, Resync
+from baton.messages import Frame, Resync, Submit
 from baton.specs import Failover, Role
 from bench.simulator.network import End, Process
 from bench.simulator.runners import Runner
 from bench.simulator.worker import Site, Worker
+from router.chat.replies.reader import Reader
 from router.dispatch.dispatcher import TICK_SECONDS, Dispatcher
 from router.dispatch.request_state import ModelRouting, RequestState
+from router.dispatch.token_log import TokenLog
 from router.placement.cost import CostModel
 from router.placement.view import WorkerView
 
-GROUPS = frozenset({"prefill", "decode"})
-_RELIST_SECONDS = 5  # until a worker that a router has given up is in the directory again
+_GROUPS = frozenset({"prefill", "decode"})
+_RELIST_SECONDS = 5  # until a worker that a router has dropped is in the directory again
 
 
 class World:
     def __init__(self, site: Site, make_runner: Callable[[], Runner]) -> None:
         self.site, self.clock = site, site.network.clock
-        self.workers: list[Worker] = []  # the dead too
+        self.workers: list[Worker] = []  # including dead ones
         self.draining: set[Worker] = set()
         self._make_runner, self._numbers = make_runner, count()
 
@@ -34,32 +37,37 @@ class World:
         return worker
 
     def drain(self, worker: Worker) -> None:
-        """It has no deadline here, so that a drain that never ends shows."""
+        """A drain has no deadline here, so that one which never ends is detected."""
         self.draining.add(worker)
         worker.process.run(worker.commands.drain, ())
 
 
 class SimulatedRouter:
-    """As `router.fleet.fleet.Fleet`. `on_end` is called for each request that ends."""
+    """The simulator's counterpart of `Fleet`. `on_end` is called for each request that ends."""
 
     def __init__(self, name: str, world: World, on_end: Callable[[RequestState], None]) -> None:
         self._world, self._clock, self._on_end = world, world.clock, on_end
-        self.process, self.dispatcher = Process(name, world.clock), Dispatcher(name)
         most = world.site.profile.max_running + world.site.max_queued
-        self.rules = ModelRouting("", "", CostModel(world.site.profile.targets), Failover(), most)
-        self.dispatcher.rules[""] = self.rules
+        self.routing = ModelRouting("", "", CostModel(world.site.profile.targets), Failover(), most)
+        self.process, self.dispatcher = Process(name, world.clock), Dispatcher(name, [self.routing])
         self._links: dict[str, End] = {}
         self._unlisted: dict[str, float] = {}  # and until when
         self._tick()
 
-    def begin(self, ticket: RequestState) -> None:
-        self.dispatcher.start(ticket, self._clock.now)
+    def new_request(self, submit: Submit, readers: list[Reader], **fields: Any) -> RequestState:
+        log = TokenLog(submit, readers)
+        return RequestState(
+            submit=submit, log=log, routing=self.routing, account="", groups=_GROUPS, **fields
+        )
+
+    def begin(self, state: RequestState) -> None:
+        self.dispatcher.start(state, self._clock.now)
         self._flush()
 
     def hang_up(self, request: str) -> None:
-        if ticket := self.dispatcher.tickets.get(request):
+        if state := self.dispatcher.requests.get(request):
             self.dispatcher.close(request)
-            self._on_end(ticket)
+            self._on_end(state)
             self._flush()
 
     def _tick(self) -> None:
@@ -75,13 +83,13 @@ class SimulatedRouter:
     def _dial(self, worker: Worker) -> None:
         view = WorkerView(worker.info)
         ours, theirs = self._world.site.network.connect(self.process, worker.process)
-        ours.on_message, ours.on_close = partial(self._hear, view), partial(self._lose, view)
+        ours.on_message, ours.on_close = partial(self._on_frame, view), partial(self._lose, view)
         theirs.on_message = partial(worker.handle, theirs)
         theirs.on_close = partial(worker.leave, theirs)
         self._links[view.id] = ours
         ours.send(Resync())
 
-    def _hear(self, view: WorkerView, frame: Frame) -> None:
+    def _on_frame(self, view: WorkerView, frame: Frame) -> None:
         self.dispatcher.receive(view, frame, self._clock.now)
         self._flush()
 
@@ -97,5 +105,5 @@ class SimulatedRouter:
             if link := self._links.get(worker):
                 link.send(command)
         for request in changed:
-            if (ticket := self.dispatcher.tickets.get(request)) and ticket.lifecycle.ended:
+            if (state := self.dispatcher.requests.get(request)) and state.log.ended:
                 self.hang_up(request)

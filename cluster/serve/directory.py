@@ -1,6 +1,6 @@
 """The directory of workers, kept in Ray's key-value store.
 
-That costs no process, and Ray's token already guards it, which the workers' keys need.
+The store needs no extra process, and Ray's auth token guards the workers' secret keys in it.
 """
 
 from collections.abc import Container
@@ -8,11 +8,11 @@ from collections.abc import Container
 from msgspec import msgpack
 from ray.experimental import internal_kv
 
-from baton.directory import Listing, Pressure, Seat, Snapshot
+from baton.directory import Listing, Pressure, Snapshot, SnapshotKey
 from baton.protocol import PROTOCOL_VERSION
 
 # Each protocol version has its own keys, so no process reads records that it cannot decode.
-_NAMESPACE, _REPORTS, _SEATS = (
+_NAMESPACE, _REPORTS, _COUNTS = (
     f"baton-{name}-{PROTOCOL_VERSION}".encode() for name in ("workers", "pressure", "counts")
 )
 
@@ -34,7 +34,7 @@ class RayDirectory:
         internal_kv._internal_kv_put(router, msgpack.encode(pressures), namespace=_REPORTS)
 
     def take_reports(self) -> list[Pressure]:
-        """Each once, so that a dead router's last word does not stand."""
+        """Deletes each report as it is read, so that a dead router's last report is not reused."""
         found = []
         for router in internal_kv._internal_kv_list(b"", namespace=_REPORTS):
             if value := internal_kv._internal_kv_get(router, namespace=_REPORTS):
@@ -42,21 +42,18 @@ class RayDirectory:
                 found += msgpack.decode(value, type=list[Pressure])
         return found
 
-    def post(self, seat: Seat, snapshot: Snapshot, *, if_new: bool = False) -> bool:
-        key, value = _key(seat), msgpack.encode(snapshot)
-        return not internal_kv._internal_kv_put(key, value, not if_new, namespace=_SEATS)
+    def post(self, key: SnapshotKey, snapshot: Snapshot) -> None:
+        internal_kv._internal_kv_put(_name(key), msgpack.encode(snapshot), namespace=_COUNTS)
 
-    def seats(self) -> list[Seat]:
-        keys = internal_kv._internal_kv_list(b"", namespace=_SEATS)
-        return [Seat(*map(int, key.split(b"."))) for key in keys]
+    def snapshot_keys(self) -> list[SnapshotKey]:
+        names = internal_kv._internal_kv_list(b"", namespace=_COUNTS)
+        parts = (name.decode().split(".") for name in names)
+        return [SnapshotKey(router, int(epoch)) for router, epoch in parts]
 
-    def snapshot(self, seat: Seat) -> Snapshot | None:
-        value = internal_kv._internal_kv_get(_key(seat), namespace=_SEATS)
+    def snapshot(self, key: SnapshotKey) -> Snapshot | None:
+        value = internal_kv._internal_kv_get(_name(key), namespace=_COUNTS)
         return msgpack.decode(value, type=Snapshot) if value else None
 
-    def vacate(self, seat: Seat) -> None:
-        internal_kv._internal_kv_del(_key(seat), namespace=_SEATS)
 
-
-def _key(seat: Seat) -> str:
-    return f"{seat.number}.{seat.turn}"
+def _name(key: SnapshotKey) -> str:
+    return f"{key.router}.{key.epoch}"

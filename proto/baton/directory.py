@@ -1,4 +1,4 @@
-"""How routers find workers, share their counts, and tell the scaler of their load."""
+"""How routers find workers, share their counts, and report load to the autoscaler."""
 
 from collections.abc import Container
 from typing import NamedTuple, Protocol, TypeAlias
@@ -24,30 +24,30 @@ class Pressure(Struct, array_like=True):
 
     model: str
     group: str
-    workers: int  # that take work
-    need: float  # how many would carry that load within the targets
-    is_wanted: bool  # by a request or a queued item, since the last report
+    workers: int  # that are not draining
+    need: float  # the workers that this load needs to meet the latency targets
+    is_wanted: bool  # by a request or a batch item, since the last report
 
 
-class Seat(NamedTuple):
-    """Where one router's counts are kept. Each router that has it in turn has a new name for it."""
+class SnapshotKey(NamedTuple):
+    """Where one router process keeps its counts. Only its latest epoch is valid."""
 
-    number: int
-    turn: int
+    router: str
+    epoch: int  # rises when the router resumes after a long silence
 
 
 class Snapshot(Struct):
-    """Times are of the day."""
+    """One router's counts. The times are Unix times."""
 
-    since: float  # when its seat was first taken
-    at: float  # 0 once its router has left
+    since: float  # when the router began to count
+    at: float  # when it wrote this snapshot, or 0 if it has shut down
     counts: Counts
 
 
 class Directory(Protocol):
-    """Live workers repeat their listing, so anyone may withdraw one that seems dead.
+    """The cluster's shared key-value store. Each call blocks for a round trip.
 
-    The cluster implements it. The calls block for a round trip.
+    Live workers publish their listings repeatedly, so anyone may withdraw one that seems dead.
     """
 
     def publish(self, listing: Listing) -> None: ...
@@ -55,16 +55,13 @@ class Directory(Protocol):
     def withdraw(self, worker: str) -> None: ...
 
     def listings(self, known: Container[str] = ()) -> list[Listing]:
-        """All but those of `known` workers."""
+        """Returns all listings except those of the `known` workers."""
 
     def report(self, router: str, pressures: list[Pressure]) -> None:
-        """For the scaler."""
+        """Replaces this router's report to the autoscaler."""
 
-    def post(self, seat: Seat, snapshot: Snapshot, *, if_new: bool = False) -> bool:
-        """Says whether the seat is new. Of several calls `if_new`, only the first has an effect."""
+    def post(self, key: SnapshotKey, snapshot: Snapshot) -> None: ...
 
-    def seats(self) -> list[Seat]: ...
+    def snapshot_keys(self) -> list[SnapshotKey]: ...
 
-    def snapshot(self, seat: Seat) -> Snapshot | None: ...
-
-    def vacate(self, seat: Seat) -> None: ...
+    def snapshot(self, key: SnapshotKey) -> Snapshot | None: ...

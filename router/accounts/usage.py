@@ -1,4 +1,4 @@
-"""What each request used, and the daily sums of that."""
+"""Writes each request's token usage to the database, and keeps daily sums."""
 
 import asyncio
 import uuid
@@ -12,13 +12,14 @@ from typing import Any, Literal
 from sqlalchemy import Connection, insert, select
 
 from baton.specs import ModelSpec, Price
-from router.dispatch.token_log import Outcome, TokenLog
+from router.dispatch.request_state import RequestState
+from router.dispatch.token_log import Outcome
 from router.request import Caller, Usage
 from router.store.database import Database, Unavailable, add_to
 from router.store.tables import PRICES, TOKENS, daily_usage, usage
 
 _WRITE_ENTRIES = 500
-_MOST_ENTRIES = 100_000  # that wait in memory before they are folded into sums
+_MAX_PENDING = 100_000  # in memory; beyond this, entries are merged into sums
 _PAUSE_SECONDS, _RETRY_SECONDS = 0.1, 1.0
 
 
@@ -39,18 +40,16 @@ class Entry:
         return datetime.fromtimestamp(self.time, UTC).date().isoformat()
 
 
-def entry_for(lifecycle: TokenLog, model: ModelSpec, caller: Caller, now: float) -> Entry:
-    """What the cluster itself failed at is counted, and costs nothing."""
-    submit, error = lifecycle.submit, lifecycle.error
+def entry_for(state: RequestState, model: ModelSpec, caller: Caller, now: float) -> Entry:
+    """A request that failed with a server error is counted, but is free."""
+    error = state.log.error
     price = None if error and error.problem.status >= 500 else model.price
-    kind: Any = "batch" if submit.is_background else "sync"
-    return Entry(
-        submit.request, now, caller, model.name, kind, lifecycle.outcome, price, lifecycle.billed
-    )
+    kind: Any = "batch" if state.is_background else "sync"
+    return Entry(state.id, now, caller, model.name, kind, state.log.outcome, price, state.billed)
 
 
 def record(connection: Connection, entries: Sequence[Entry]) -> None:
-    """Skips entries that are there already, so a write in doubt can be repeated."""
+    """Skips entries that are already stored, so a write with an unknown outcome can be retried."""
     ids = [entry.id for entry in entries]
     known = set(connection.scalars(select(usage.c.id).where(usage.c.id.in_(ids))))
     rows, days = [], defaultdict[tuple, Counter](Counter)
@@ -64,21 +63,21 @@ def record(connection: Connection, entries: Sequence[Entry]) -> None:
 
 
 class Ledger:
-    """Takes entries at once, and writes them a moment later, or when the database is back."""
+    """Buffers entries and writes them in the background, retrying while the database is down."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
         self._entries: list[Entry] = []
         self._writing: list[Entry] = []  # may be in the database already, so they keep their ids
-        self._room = _MOST_ENTRIES
+        self._room = _MAX_PENDING
         self._has_entries, self._flushing = asyncio.Event(), asyncio.Lock()
 
     def add(self, entry: Entry) -> None:
         self._entries.append(entry)
         self._has_entries.set()
         if len(self._entries) > self._room:
-            self._entries = _folded(self._entries)
-            self._room = len(self._entries) + _MOST_ENTRIES
+            self._entries = _merged(self._entries)
+            self._room = len(self._entries) + _MAX_PENDING
 
     async def run(self) -> None:
         while await self._has_entries.wait():
@@ -89,7 +88,7 @@ class Ledger:
             await asyncio.sleep(pause)
 
     async def flush(self) -> None:
-        """Writes all that was added before the call."""
+        """Writes every entry that was added before the call."""
         async with self._flushing:
             for _ in range(len(self._entries) // _WRITE_ENTRIES + 1 + bool(self._writing)):
                 if not self._writing:
@@ -102,7 +101,7 @@ class Ledger:
                 self._has_entries.clear()
 
 
-def _folded(entries: list[Entry]) -> list[Entry]:
+def _merged(entries: list[Entry]) -> list[Entry]:
     sums: dict[tuple, Entry] = {}
     for entry in entries:
         key = entry.day, entry.caller, entry.model, entry.outcome, entry.price

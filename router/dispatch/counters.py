@@ -1,4 +1,4 @@
-"""What one router has counted of one model, in a form that adds up over routers. Pure."""
+"""One router's counters and histograms for one model, in a form that can be summed over routers."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -11,22 +11,22 @@ from baton.messages import Fetched
 OUTCOMES = "completed", "aborted", "failed", "refused"
 TOKEN_KINDS = "input", "cached_input", "output"
 CACHE_TIERS = "device", "host", "disk", "peer"
-UNDER_WAY = "under_way"  # the name of the only counts that fall: the requests that are open now
+IN_FLIGHT = "under_way"  # the only gauge among the counts: the requests that are open now
 
-_GAPS = (
+_ITL_BOUNDS = (
     *(0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.025, 0.035, 0.05),
     *(0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 1.0, 2.5, 10.0),
 )
-_WAITS = (
+_TTFT_BOUNDS = (
     *(0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 0.75),
     *(1.0, 1.5, 2.0, 3.0, 5.0, 7.5, 10.0, 20.0, 40.0, 120.0),
 )
-_DURATIONS = tuple(0.01 * 2**power for power in range(18))
+_DURATION_BOUNDS = tuple(0.01 * 2**power for power in range(18))
 BOUNDS: dict[str, tuple[float, ...]] = {
-    "ttft": _WAITS,
-    "inter_token": _GAPS,
-    "time_per_token": _GAPS,
-    "duration": _DURATIONS,
+    "ttft": _TTFT_BOUNDS,
+    "inter_token": _ITL_BOUNDS,
+    "time_per_token": _ITL_BOUNDS,
+    "duration": _DURATION_BOUNDS,
 }
 
 
@@ -35,7 +35,7 @@ class Histogram:
         self._bounds, self.counts, self.sum = bounds, [0] * (len(bounds) + 1), 0.0
 
     def add(self, seconds: float, count: int = 1) -> None:
-        """`count` values that come to `seconds` together."""
+        """Adds `count` equal values whose sum is `seconds`."""
         self.counts[bisect_left(self._bounds, seconds / count)] += count
         self.sum += seconds
 
@@ -48,7 +48,7 @@ class Counters:
         self.output_tokens = 0
         self._read_seconds = 0.0
 
-    def fetched(self, notice: Fetched, block_bytes: int) -> None:
+    def count_transfer(self, notice: Fetched, block_bytes: int) -> None:
         self.counts["transfers", "failed" if notice.failure else "completed"] += 1
         self.counts["transfer", "bytes"] += notice.blocks * block_bytes
         self._read_seconds += notice.read_seconds
@@ -72,9 +72,8 @@ def add_up(parts: Iterable[Counts]) -> Counts:
     return total
 
 
-def only_counters(counts: Counts) -> Counts:
-    """What still holds of a router's counts once it has gone."""
-    return {key: count for key, count in counts.items() if key[1] != UNDER_WAY}
+def without_gauges(counts: Counts) -> Counts:
+    return {key: count for key, count in counts.items() if key[1] != IN_FLIGHT}
 
 
 def by_label(counts: Counts, model: str, name: str, labels: Iterable[str]) -> dict[Any, Any]:
@@ -90,5 +89,5 @@ def histogram_of(counts: Counts, model: str, name: str) -> dict[str, Any]:
 
 
 def _buckets(name: str) -> list[str]:
-    """Named by their bounds, so that counts left by another version are never misread."""
+    """Buckets are named by their bounds, so counts from another release are never misread."""
     return [*map(str, BOUNDS[name]), "inf"]

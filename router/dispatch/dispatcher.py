@@ -1,11 +1,17 @@
-"""Keeps every request on a worker until it ends. Pure: frames and the time in, commands out."""
+"""Places each request, follows it to its end, and places it again if its worker refuses or is lost.
+
+The dispatcher does no I/O. Its owner (`Fleet`, or the simulator) passes in workers' frames and
+the time, and after each call empties the outbox with `take`.
+"""
 
 from collections.abc import Iterable
 
 from baton.messages import (
+    Abort,
     Accepted,
     Command,
     Crowded,
+    Failed,
     Fetched,
     Frame,
     Load,
@@ -13,244 +19,285 @@ from baton.messages import (
     Notice,
     Refused,
     Resync,
+    Started,
     Tokens,
 )
 from baton.specs import BLOCK_TOKENS
-from router.dispatch.admission import in_time, is_swamped
+from router.dispatch.admission import is_saturated, within_deadline
 from router.dispatch.migration import Migrations
 from router.dispatch.pressure import Wanted
 from router.dispatch.quarantine import Quarantine
-from router.dispatch.request_state import ModelRouting, RequestState
+from router.dispatch.request_state import Attempt, ModelRouting, RequestState
 from router.dispatch.token_log import request_of
 from router.errors import Problem, RequestError, WorkerLost, busy
 from router.placement.affinity import Sessions
 from router.placement.cost import Estimate
 from router.placement.decisions import Decisions
-from router.placement.headroom import crowded
-from router.placement.pins import NO_PIN, cannot_follow
+from router.placement.headroom import contending_workers
+from router.placement.pins import NO_PIN, unusable_pin
 from router.placement.view import WorkerView
 
 TICK_SECONDS = 0.25
-_OTHERS_SILENCE_SECONDS = 15  # for the worker of a model that this router does not serve
+_DEFAULT_SILENCE_SECONDS = 15  # for a worker whose model this router does not serve
 
 
 class Dispatcher:
-    """After each call, its owner must `take` what has come of it."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.workers: dict[str, WorkerView] = {}  # those whose snapshot has arrived
-        self.tickets: dict[str, RequestState] = {}
-        self.rules: dict[str, ModelRouting] = {}  # by model
+    def __init__(self, name: str, routings: Iterable[ModelRouting]) -> None:
+        self.name, self.routings = name, {routing.model: routing for routing in routings}
+        self.workers: dict[str, WorkerView] = {}  # the workers that have sent a first frame
+        self.requests: dict[str, RequestState] = {}
         self.sessions, self.decisions = Sessions(), Decisions()
         self.counts = {"failovers": 0, "moves": 0, "late_refusals": 0}
-        self._commands: list[tuple[str, Command]] = []
-        self._changed: dict[str, None] = {}
-        self._waiting: dict[RequestState, float] = {}  # that have no worker, and since when
+        self._outbox: list[tuple[str, Command]] = []
+        self._changed: dict[str, None] = {}  # an ordered set of request ids
+        self._waiting: dict[RequestState, float] = {}  # requests without a worker, and since when
         self._wanted: Wanted = set()
-        self._swamped: set[tuple[ModelRouting, str]] = (
-            set()
-        )  # models and accounts, until the next tick
-        self._crowded: set[str] = set()  # as the workers were last told
+        self._saturated: set[tuple[ModelRouting, str]] = set()  # with an account, for one tick
+        self._contending: set[str] = set()  # as the workers were last told
         self._quarantine, self._migrations = Quarantine(), Migrations(self)
 
     @property
-    def is_short(self) -> bool:
+    def needs_worker(self) -> bool:
         """Whether a new worker would be put to use at once."""
         return bool(self._waiting) or any(w.load.is_draining for w in self.workers.values())
 
     def take(self) -> tuple[list[tuple[str, Command]], Iterable[str]]:
-        """The commands for each worker, and the requests that have news."""
-        taken, self._commands, self._changed = (self._commands, self._changed), [], {}
+        """Returns the (worker, command) pairs to send, and the ids of requests that changed."""
+        taken, self._outbox, self._changed = (self._outbox, self._changed), [], {}
         return taken
 
     def take_wanted(self) -> Wanted:
         wanted, self._wanted = self._wanted, set()
-        return wanted | {(ticket.rules.model, ticket.groups) for ticket in self.tickets.values()}
+        return wanted | {(state.routing.model, state.groups) for state in self.requests.values()}
 
-    def refuses_unread(self, rules: ModelRouting, account: str) -> bool:
-        """A flood is turned away before it is tokenized, which would take the workers' cores."""
-        refuses = (rules, account) in self._swamped
-        self.counts["late_refusals"] += refuses
-        return refuses
+    def rejects_early(self, routing: ModelRouting, account: str) -> bool:
+        """Sheds a flood before it is tokenized, which would take CPU time from the workers."""
+        rejects = (routing, account) in self._saturated
+        self.counts["late_refusals"] += rejects
+        return rejects
 
-    def start(self, ticket: RequestState, now: float) -> None:
-        """Its owner must `close` it, however things end."""
-        self.tickets[ticket.id], ticket.arrived = ticket, now
-        self._wanted.add((ticket.rules.model, ticket.groups))
-        self._place(ticket, now)
+    def start(self, state: RequestState, now: float) -> None:
+        """The caller must `close` the request, however it ends."""
+        self.requests[state.id], state.arrived = state, now
+        self._wanted.add((state.routing.model, state.groups))
+        self._place(state, now)
 
     def close(self, request: str) -> None:
-        if ticket := self.tickets.pop(request, None):
-            self._end(ticket)
+        if state := self.requests.pop(request, None):
+            self._end(state)
 
     def stop(self) -> None:
-        for ticket in self.tickets.values():
-            self._end(ticket, RequestError(Problem.UNAVAILABLE, "The router is stopping."))
+        for state in self.requests.values():
+            self._end(state, RequestError(Problem.UNAVAILABLE, "The router is stopping."))
 
     def receive(self, worker: WorkerView, frame: Frame, now: float) -> None:
         is_new = worker.id not in self.workers
         has_changed = _kinds_of_work(frame.load) != _kinds_of_work(worker.load)
         self.workers[worker.id] = worker
-        worker.report(frame.load, now)
+        worker.update_load(frame.load, now)
         if has_changed and worker.info.hardware:
-            self._tell_crowded()
+            self._report_contention()
         if frame.events:
             self.sessions.settle(frame.events.sessions, worker.id)
-            if not worker.follow(frame.events):
+            if not worker.apply_events(frame.events):
                 self.send(worker.id, Resync())
         for notice in frame.notices:
-            self._hear(worker, notice, now)
+            self._on_notice(worker, notice, now)
         if frame.hot:
-            self._migrations.offered(worker, frame.hot)
-        if self._quarantine.acquit(worker.id) or is_new:
+            self._migrations.set_hot_prefixes(worker, frame.hot)
+        if self._quarantine.release(worker.id) or is_new:
             self._place_waiting(now)
 
     def lose(self, worker: WorkerView, now: float) -> None:
-        """Its link has closed."""
+        """Fails over the requests of a worker whose link has closed."""
         if not self.workers.pop(worker.id, None):
             return
-        self._tell_crowded()
+        self._report_contention()
         self._migrations.lose(worker)
         for other in self.workers:
             self.send(other, Lost(worker.id))
-        placed = (ticket for ticket in self.tickets.values() if ticket.lifecycle.is_placed)
-        own = [ticket for ticket in placed if ticket.lifecycle.decode == worker.id]
-        self._quarantine.charge(worker.id, [] if worker.load.is_draining else own, now)
-        for ticket in own:
-            ticket.lifecycle.leave()
-            ticket.timeline.leave("lost", now)
-            ticket.pin = NO_PIN
-            # The queue counts an item's tries itself, since they must outlast a router.
-            if ticket.losses >= (1 if ticket.is_background else ticket.rules.failover.max_tries):
-                self._end(ticket, WorkerLost(ticket.losses))
+        own = [state for state in self.requests.values() if state.runs_on(worker.id)]
+        self._quarantine.count_loss(worker.id, [] if worker.load.is_draining else own, now)
+        for state in own:
+            self._abandon_attempt(state)
+            state.timeline.end_attempt("lost", now)
+            state.pin = NO_PIN
+            # The batch queue counts an item's tries itself, since the count must outlive a router.
+            if state.losses >= (1 if state.is_background else state.routing.failover.max_tries):
+                self._end(state, WorkerLost(state.losses))
             else:
                 self.counts["failovers"] += 1
-                self._place(ticket, now)
+                self._place(state, now)
 
     def tick(self, now: float) -> list[str]:
-        """Call it every `TICK_SECONDS`. Returns the workers whose links are to be cut.
+        """Runs every `TICK_SECONDS`, and returns the silent workers, whose links must be closed.
 
-        Silence is counted in ticks, so a router that was itself stalled blames no worker.
+        Silence is counted in ticks, so a router that was itself stalled drops no healthy worker.
         """
         for worker in self.workers.values():
             worker.silence += TICK_SECONDS
-        self._swamped.clear()
+        self._saturated.clear()
         self._place_waiting(now)
         self._migrations.advance(now)
-        return [name for name, w in self.workers.items() if w.silence > self._patience_with(w)]
+        return [name for name, w in self.workers.items() if w.silence > self._max_silence(w)]
 
     def send(self, worker: str, command: Command) -> None:
-        self._commands.append((worker, command))
+        self._outbox.append((worker, command))
 
-    def plans(self, ticket: RequestState, now: float) -> list[Estimate]:
-        return self._allowed(ticket, ticket.estimates(self.workers.values(), now))
+    def plans(self, state: RequestState, now: float) -> list[Estimate]:
+        return self._quarantine.allowed(state, state.estimates(self.workers.values(), now))
 
-    def follow(self, ticket: RequestState, plans: list[Estimate], now: float) -> None:
-        """Begins an attempt by the first plan, in the place of any that is running."""
-        placement, lifecycle = plans[0].placement, ticket.lifecycle
-        submit = ticket.order(placement.decode.info.fingerprint, now)
-        orders, prefill = placement.orders(submit), placement.prefill
-        for worker, order in orders:
-            worker.sent(order)
-        named = [(worker.id, order) for worker, order in orders]
-        expected = placement.supply.blocks * BLOCK_TOKENS
-        lifecycle.begin(named, prefill.id if prefill else None, expected)
-        ticket.timeline.begin(submit.request, lifecycle.decode, lifecycle.prefill, now)
-        ticket.placed, ticket.had_generated = now, lifecycle.generated
-        self.decisions.note(ticket.id, ticket.rules.model, len(submit.tokens), ticket.home, plans)
-        self._waiting.pop(ticket, None)
-        self._quarantine.placed(ticket)
-        self._collect(ticket)
+    def start_attempt(self, state: RequestState, plans: list[Estimate], now: float) -> None:
+        """Carries out the first plan, in place of any attempt that is running."""
+        placement = plans[0].placement
+        submit = state.next_submit(placement.decode.info.fingerprint, now)
+        self._abandon_attempt(state)
+        for worker, command in (commands := placement.commands(submit)):
+            worker.sent(command)
+            self.send(worker.id, command)
+        state.attempt_count += 1
+        state.attempt = attempt = Attempt(
+            id=submit.request,
+            decode=placement.decode.id,
+            prefill=placement.prefill.id if placement.prefill else None,
+            helpers=[(worker.id, command.request) for worker, command in commands[:-1]],
+            is_running=True,
+            began=now,
+            generated_before=state.log.generated,
+            planned_hits=placement.prefix.blocks * BLOCK_TOKENS,
+        )
+        state.timeline.start_attempt(attempt.id, attempt.decode, attempt.prefill, now)
+        self.decisions.add(state.id, state.routing.model, len(submit.tokens), state.home, plans)
+        self._waiting.pop(state, None)
+        self._quarantine.placed(state)
 
-    def _hear(self, worker: WorkerView, notice: Notice, now: float) -> None:
+    def _on_notice(self, worker: WorkerView, notice: Notice, now: float) -> None:
         if isinstance(notice, Accepted | Refused):
             worker.answered(notice.request)
-        elif isinstance(notice, Fetched) and (rules := self.rules.get(worker.info.model)):
-            rules.tally.fetched(notice, worker.info.block_bytes)
-        if not (ticket := self.tickets.get(request_of(notice.request))):
+        elif isinstance(notice, Fetched) and (routing := self.routings.get(worker.info.model)):
+            routing.counters.count_transfer(notice, worker.info.block_bytes)
+        if not (state := self.requests.get(request_of(notice.request))):
             self._migrations.receive(notice, now)
             return
-        lifecycle = ticket.lifecycle
-        was_placed = lifecycle.is_placed
-        taken = lifecycle.receive(worker.id, notice)
+        attempt, self._changed[state.id] = state.attempt, None
         if not isinstance(notice, Tokens):
-            ticket.timeline.hear(worker.id, worker.info.block_bytes, notice, now)
-        elif taken:
-            ticket.timeline.generated(notice.choice, taken, now)
-        self._collect(ticket)
-        if lifecycle.accepted:  # a stream that has begun is never turned away as busy
-            ticket.refusers.clear()
-            ticket.pin = NO_PIN
-        if was_placed and not (lifecycle.is_placed or lifecycle.ended):
-            ticket.refusers.add(worker.id)
-            self._place(ticket, now)
+            state.timeline.add_notice(worker.id, worker.info.block_bytes, notice, now)
+        if state.accepted:  # earlier refusals must not block the failover of an accepted request
+            state.refusers.clear()
+        if notice.request != attempt.id or not attempt.is_running:
+            return
+        if worker.id != attempt.prefill:
+            self._on_decode_notice(state, notice, now)
+        elif isinstance(notice, Accepted):
+            attempt.prefill_cached = notice.cached_tokens
+        elif isinstance(notice, Started):
+            attempt.prefill_cached = max(notice.cached_tokens, notice.fetched_tokens)
 
-    def _place(self, ticket: RequestState, now: float) -> None:
-        estimates = ticket.estimates(self.workers.values(), now)
-        if not estimates and ticket.pin:
-            self._end(ticket, busy() if ticket.refusers else cannot_follow(ticket.pin))
+    def _on_decode_notice(self, state: RequestState, notice: Notice, now: float) -> None:
+        if isinstance(notice, Tokens):
+            self._on_tokens(state, notice, now)
+        elif isinstance(notice, Accepted):
+            state.attempt.decode_cached = notice.cached_tokens
+            state.accepted, state.pin = True, NO_PIN
+            state.refusers.clear()
+        elif isinstance(notice, Started):
+            state.attempt.started = notice
+            self._abort_helpers(state.attempt)
+        elif isinstance(notice, Refused):
+            self._abort(state.attempt)
+            state.refusers.add(state.attempt.decode)
+            self._place(state, now)
+        elif isinstance(notice, Failed):
+            self._end(state, _error_for(notice))
+
+    def _on_tokens(self, state: RequestState, notice: Tokens, now: float) -> None:
+        log, attempt = state.log, state.attempt
+        if not (count := log.append(notice)):
+            return
+        state.timeline.add_tokens(notice.choice, count, now)
+        if log.error:
+            self._abort(attempt)
+        elif log.choices[notice.choice].finish:
+            attempt.is_running = not log.ended
+            if not notice.finish:  # a stop string matched, which only the router can see
+                self.send(attempt.decode, Abort(attempt.id, notice.choice))
+
+    def _place(self, state: RequestState, now: float) -> None:
+        estimates = state.estimates(self.workers.values(), now)
+        if not estimates and state.pin:
+            self._end(state, busy() if state.refusers else unusable_pin(state.pin))
         elif not estimates:
-            self._wait(ticket, now)
-        elif not (plans := self._allowed(ticket, estimates)):
-            self._waiting[ticket] = now  # for its turn, which has no deadline
-            self._collect(ticket)
-        elif plans := in_time(ticket, plans, self.tickets.values()):
-            self.follow(ticket, plans, now)
+            self._wait_for_worker(state, now)
+        elif not (plans := self._quarantine.allowed(state, estimates)):
+            self._waiting[state] = now  # waiting for another request's trial has no deadline
+        elif plans := within_deadline(state, plans, self.requests.values()):
+            self.start_attempt(state, plans, now)
         else:
             self.counts["late_refusals"] += 1
-            if is_swamped(ticket, self.workers.values(), self.tickets.values(), now):
-                self._swamped.add((ticket.rules, ticket.account))
-            self._end(ticket, busy())
+            if is_saturated(state, self.workers.values(), self.requests.values(), now):
+                self._saturated.add((state.routing, state.account))
+            self._end(state, busy())
 
-    def _allowed(self, ticket: RequestState, estimates: list[Estimate]) -> list[Estimate]:
-        return [
-            each for each in estimates if self._quarantine.allows(ticket, each.placement.decode.id)
-        ]
+    def _wait_for_worker(self, state: RequestState, now: float) -> None:
+        is_first_wait = state not in self._waiting
+        waited = now - self._waiting.setdefault(state, now)
+        if is_first_wait and not state.accepted and not self._may_wait(state):
+            self._end(state, busy())
+        elif state.is_background or waited >= state.routing.failover.wait_seconds:
+            message = f"No worker is ready for {state.routing.model}."
+            self._end(state, RequestError(Problem.UNAVAILABLE, message))
 
-    def _wait(self, ticket: RequestState, now: float) -> None:
-        """No decode worker can take it now."""
-        rules, is_new = ticket.rules, not ticket.lifecycle.accepted
-        is_first_wait = ticket not in self._waiting
-        waited = now - self._waiting.setdefault(ticket, now)
-        if is_new and is_first_wait and self._turns_away(ticket):
-            self._end(ticket, busy())
-        elif ticket.is_background or waited >= rules.failover.wait_seconds:
-            message = f"No worker is ready for {rules.model}."
-            self._end(ticket, RequestError(Problem.UNAVAILABLE, message))
-        elif is_first_wait:
-            self._collect(ticket)
-
-    def _turns_away(self, ticket: RequestState) -> bool:
-        if ticket.refusers or not ticket.lifecycle.submit.may_queue:
-            return True
-        own = (other for other in self._waiting if other.rules is ticket.rules)
-        return sum(not other.lifecycle.accepted for other in own) > ticket.rules.most_waiting
+    def _may_wait(self, state: RequestState) -> bool:
+        if state.refusers or not state.submit.may_queue:
+            return False
+        own = (other for other in self._waiting if other.routing is state.routing)
+        return sum(not other.accepted for other in own) <= state.routing.max_waiting
 
     def _place_waiting(self, now: float) -> None:
-        for ticket in list(self._waiting):
-            self._place(ticket, now)
+        for state in list(self._waiting):
+            self._place(state, now)
 
-    def _end(self, ticket: RequestState, error: RequestError | None = None) -> None:
-        ticket.lifecycle.end(error)
-        self._waiting.pop(ticket, None)
-        self._collect(ticket)
+    def _end(self, state: RequestState, error: RequestError | None = None) -> None:
+        if not state.log.ended:
+            state.log.end(error)
+            self._abort(state.attempt)
+        self._waiting.pop(state, None)
+        self._changed[state.id] = None
 
-    def _collect(self, ticket: RequestState) -> None:
-        if commands := ticket.lifecycle.commands:
-            self._commands += commands
-            commands.clear()
-        self._changed[ticket.id] = None
+    def _abandon_attempt(self, state: RequestState) -> None:
+        """Aborts an attempt that another will continue, and records the cache hits to bill."""
+        if (attempt := state.attempt).is_running and state.first_cached is None:
+            state.first_cached = attempt.cached_tokens if attempt.started else attempt.planned_hits
+        self._abort(attempt)
 
-    def _patience_with(self, worker: WorkerView) -> float:
-        rules = self.rules.get(worker.info.model)
-        return rules.failover.silence_seconds if rules else _OTHERS_SILENCE_SECONDS
+    def _abort(self, attempt: Attempt) -> None:
+        if attempt.is_running:
+            attempt.is_running = False
+            self.send(attempt.decode, Abort(attempt.id))
+        self._abort_helpers(attempt)
 
-    def _tell_crowded(self) -> None:
-        told, self._crowded = self._crowded, crowded(self.workers.values())
-        for worker in sorted(told ^ self._crowded):
-            self.send(worker, Crowded(worker in self._crowded))
+    def _abort_helpers(self, attempt: Attempt) -> None:
+        for worker, request in attempt.helpers:
+            self.send(worker, Abort(request))
+        attempt.helpers = []
+
+    def _max_silence(self, worker: WorkerView) -> float:
+        routing = self.routings.get(worker.info.model)
+        return routing.failover.silence_seconds if routing else _DEFAULT_SILENCE_SECONDS
+
+    def _report_contention(self) -> None:
+        before, self._contending = self._contending, contending_workers(self.workers.values())
+        for worker in sorted(before ^ self._contending):
+            self.send(worker, Crowded(worker in self._contending))
 
 
 def _kinds_of_work(load: Load) -> tuple[bool, bool]:
+    """Returns whether a worker has interactive requests, and whether it has background ones."""
     return bool(load.running or load.waiting), bool(load.background)
+
+
+def _error_for(notice: Failed) -> RequestError:
+    if notice.cause == "image":
+        return RequestError(Problem.FAILED, f"An image could not be encoded: {notice.detail}.")
+    message = f"The reply could not be held to its format or tools: {notice.detail}."
+    return RequestError(Problem.INVALID, message)

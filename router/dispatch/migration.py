@@ -1,6 +1,6 @@
-"""Moves streams and hot sessions off workers that drain or are overloaded.
+"""Migrates running requests off draining or overloaded workers, and hot prefixes off draining ones.
 
-A stream runs on while its blocks are copied, and only then resumes at their new place.
+A request keeps decoding while the target prefetches its KV, and only then resumes on the target.
 """
 
 from collections import defaultdict, deque
@@ -11,167 +11,164 @@ from typing import Protocol
 from baton.messages import Accepted, CachedPrefix, Command, Fetched, Notice, Prefetch, Started
 from router.dispatch.request_state import RequestState
 from router.placement.cost import Estimate
-from router.placement.prefix import Prefix
-from router.placement.rebalance import Stream, best_move, is_overloaded
+from router.placement.prefix import PrefixMatcher
+from router.placement.rebalance import Decode, best_target, is_overloaded
 from router.placement.view import WorkerView
 
-_AT_ONCE = 4  # off one worker; a copy is not in its target's load, so more would herd
-_RETRY_SECONDS, _REST_SECONDS = 0.5, 30  # between a stream's moves, to drain and to rebalance
+# Per source worker. A prefetch is not in its target's load, so more would all pick one target.
+_MAX_CONCURRENT = 4
+_DRAIN_SECONDS, _REBALANCE_SECONDS = 0.5, 30  # between tries to migrate the same request
 _LONG_RUNNING_TOKENS = 32
-_MOMENT = 1e-3  # by which a copy of a session is newer than its original
+_NEWER = 1e-3  # added to a migrated session's timestamp, so that the target becomes its home
 
 
 class Owner(Protocol):
+    """The part of `Dispatcher` that migrations use."""
+
     name: str
     workers: dict[str, WorkerView]
-    tickets: dict[str, RequestState]
+    requests: dict[str, RequestState]
     counts: dict[str, int]
 
     def send(self, worker: str, command: Command) -> None: ...
 
-    def plans(self, ticket: RequestState, now: float) -> list[Estimate]: ...
+    def plans(self, state: RequestState, now: float) -> list[Estimate]: ...
 
-    def follow(self, ticket: RequestState, plans: list[Estimate], now: float) -> None: ...
+    def start_attempt(self, state: RequestState, plans: list[Estimate], now: float) -> None: ...
 
 
 @dataclass
-class _Move:
+class _Migration:
     source: WorkerView
     target: WorkerView
-    chains: deque[CachedPrefix]  # that are yet to be copied
-    ticket: RequestState | None = None
+    prefixes: deque[CachedPrefix]  # still to be copied
+    state: RequestState | None = None  # None if only a cached prefix migrates
 
 
 class Migrations:
     def __init__(self, owner: Owner) -> None:
         self._owner, self._numbers = owner, count()
-        self._copying: dict[str, _Move] = {}  # by the request that its target was sent
+        self._copying: dict[str, _Migration] = {}  # by the id of the prefetch in flight
         self._hot: dict[WorkerView, deque[CachedPrefix]] = {}
 
-    def offered(self, worker: WorkerView, hot: list[CachedPrefix]) -> None:
+    def set_hot_prefixes(self, worker: WorkerView, hot: list[CachedPrefix]) -> None:
         self._hot[worker] = deque(hot)
 
     def lose(self, worker: WorkerView) -> None:
         self._hot.pop(worker, None)
-        self._copying = {
-            name: move
-            for name, move in self._copying.items()
-            if worker not in (move.source, move.target)
-        }
+        copying = self._copying.items()
+        self._copying = {name: m for name, m in copying if worker not in (m.source, m.target)}
 
     def receive(self, notice: Notice, now: float) -> None:
         if isinstance(notice, Accepted | Fetched):
             return
-        if not (move := self._copying.pop(notice.request, None)):
+        if not (migration := self._copying.pop(notice.request, None)):
             return
-        if isinstance(notice, Started):  # or else the target had no room
-            self._go_on(move, now)
-        if move.source.load.is_draining:
+        if isinstance(notice, Started):  # otherwise the target had no room
+            self._continue(migration, now)
+        if migration.source.load.is_draining:
             self.advance(now)
 
     def advance(self, now: float) -> None:
-        moving = {move.ticket for move in self._copying.values()}
-        placed: defaultdict[str, list[RequestState]] = defaultdict(list)
-        for ticket in self._owner.tickets.values():
-            if ticket.lifecycle.is_placed and ticket.lifecycle.accepted and ticket not in moving:
-                placed[ticket.lifecycle.decode].append(ticket)
+        migrating = {migration.state for migration in self._copying.values()}
+        running: defaultdict[str, list[RequestState]] = defaultdict(list)
+        for state in self._owner.requests.values():
+            if state.attempt.is_running and state.accepted and state not in migrating:
+                running[state.attempt.decode].append(state)
         for name, worker in self._owner.workers.items():
             if worker.load.is_draining:
-                self._evacuate(worker, placed[name], now)
+                self._drain(worker, running[name], now)
                 self._migrate_cache(worker, now)
-            elif placed[name] and not self._moves_off(worker):
-                self._relieve(worker, placed[name], now)
+            elif running[name] and not self._leaving(worker):
+                self._rebalance(worker, running[name], now)
 
-    def _moves_off(self, worker: WorkerView) -> list[_Move]:
-        return [move for move in self._copying.values() if move.source is worker]
+    def _leaving(self, worker: WorkerView) -> list[_Migration]:
+        return [migration for migration in self._copying.values() if migration.source is worker]
 
-    def _evacuate(self, source: WorkerView, tickets: list[RequestState], now: float) -> None:
-        """A stream for which no worker has room is better off where it is."""
-        due = [ticket for ticket in tickets if now - ticket.moved >= _RETRY_SECONDS]
-        due.sort(key=lambda ticket: (ticket.is_background, ticket.moved))
+    def _drain(self, source: WorkerView, running: list[RequestState], now: float) -> None:
+        """A request stays on the draining worker while no other worker has room for it."""
+        due = [state for state in running if now - state.migrated_at >= _DRAIN_SECONDS]
+        due.sort(key=lambda state: (state.is_background, state.migrated_at))
         failures = 0
-        for ticket in due:
-            if len(self._moves_off(source)) + failures >= _AT_ONCE:
+        for state in due:
+            if len(self._leaving(source)) + failures >= _MAX_CONCURRENT:
                 return
-            ticket.moved, size = now, ticket.size
-            targets = (plan.placement.decode for plan in self._owner.plans(ticket, now))
+            state.migrated_at, size = now, state.size
+            targets = (plan.placement.decode for plan in self._owner.plans(state, now))
             if target := next((each for each in targets if each.has_room(*size)), None):
-                self._begin(ticket, source, target, now)
+                self._begin(state, source, target, now)
             else:
                 failures += 1
 
-    def _relieve(self, source: WorkerView, tickets: list[RequestState], now: float) -> None:
-        costs = tickets[0].rules.costs
+    def _rebalance(self, source: WorkerView, running: list[RequestState], now: float) -> None:
+        costs = running[0].routing.costs
         if not is_overloaded(source, costs):
             return
-        rested = (t for t in tickets if now - t.moved >= _REST_SECONDS and not t.is_background)
-        decodes = {t: _stream(t) for t in rested if t.progress >= _LONG_RUNNING_TOKENS}
-        if decodes:
-            ticket = max(decodes, key=lambda each: decodes[each].remaining)
-            peers = ticket.rules.workers_of(self._owner.workers.values(), ticket.groups)
-            if target := best_move(decodes[ticket], source, peers, costs):
-                self._begin(ticket, source, target, now)
+        interactive = (state for state in running if not state.is_background)
+        due = (state for state in interactive if now - state.migrated_at >= _REBALANCE_SECONDS)
+        if decodes := {s: _as_decode(s) for s in due if s.attempt_tokens >= _LONG_RUNNING_TOKENS}:
+            state = max(decodes, key=lambda each: decodes[each].remaining)
+            peers = state.routing.workers_of(self._owner.workers.values(), state.groups)
+            if target := best_target(decodes[state], source, peers, costs):
+                self._begin(state, source, target, now)
 
     def _migrate_cache(self, source: WorkerView, now: float) -> None:
-        chains = self._hot.get(source)
-        while chains and all(move.ticket for move in self._moves_off(source)):
-            heirs = [w for w in self._owner.workers.values() if _can_inherit(w, source)]
-            if not heirs:
+        """Copies hot prefixes one at a time, each to the peer with the most unused blocks."""
+        prefixes = self._hot.get(source)
+        while prefixes and all(migration.state for migration in self._leaving(source)):
+            peers = [w for w in self._owner.workers.values() if _can_replace(w, source)]
+            if not peers:
                 return
-            target = max(heirs, key=_unused_blocks)
-            self._go_on(_Move(source, target, deque([chains.popleft()])), now)
+            target = max(peers, key=_unused_blocks)
+            self._continue(_Migration(source, target, deque([prefixes.popleft()])), now)
 
-    def _begin(
-        self, ticket: RequestState, source: WorkerView, target: WorkerView, now: float
-    ) -> None:
-        ticket.moved, fingerprint = now, source.info.fingerprint
-        chains = ticket.chains(fingerprint) if target.info.fingerprint == fingerprint else []
-        self._go_on(_Move(source, target, deque(chains), ticket), now)
+    def _begin(self, state: RequestState, old: WorkerView, new: WorkerView, now: float) -> None:
+        state.migrated_at, fingerprint = now, old.info.fingerprint
+        prefixes = state.prefixes(fingerprint) if new.info.fingerprint == fingerprint else []
+        self._continue(_Migration(old, new, deque(prefixes), state), now)
 
-    def _go_on(self, move: _Move, now: float) -> None:
-        """Copies the next chain, or after the last one moves the stream."""
-        ticket = move.ticket
-        if ticket and not (
-            ticket.lifecycle.is_placed and ticket.lifecycle.decode == move.source.id
-        ):
+    def _continue(self, migration: _Migration, now: float) -> None:
+        """Copies the next prefix, or after the last one resumes the request on the target."""
+        owner, state, target = self._owner, migration.state, migration.target
+        if state and not state.runs_on(migration.source.id):
             return
-        while move.chains:
-            if order := self._copy_order(move, move.chains.popleft()):
-                self._copying[order.request] = move
-                self._owner.send(move.target.id, order)
+        while migration.prefixes:
+            if prefetch := self._prefetch(migration, migration.prefixes.popleft()):
+                self._copying[prefetch.request] = migration
+                owner.send(target.id, prefetch)
                 return
-        if ticket:
-            plans = [p for p in self._owner.plans(ticket, now) if p.placement.decode is move.target]
-            if plans:
-                self._owner.counts["moves"] += 1
-                self._owner.follow(ticket, plans, now)
+        plans = owner.plans(state, now) if state else []
+        if state and (plans := [plan for plan in plans if plan.placement.decode is target]):
+            owner.counts["moves"] += 1
+            owner.start_attempt(state, plans, now)
 
-    def _copy_order(self, move: _Move, chain: CachedPrefix) -> Prefetch | None:
-        whole = Prefix(chain.hashes, len(chain.hashes))
-        blocks = whole.held(move.source.held["device"])
-        if not blocks or (blocks <= whole.held(move.target.held["device"]) and not chain.sessions):
+    def _prefetch(self, migration: _Migration, prefix: CachedPrefix) -> Prefetch | None:
+        matcher = PrefixMatcher(prefix.hashes, len(prefix.hashes))
+        blocks = matcher.match(migration.source.cached["device"])
+        has_all = blocks <= matcher.match(migration.target.cached["device"])
+        if not blocks or (has_all and not prefix.sessions):
             return None
         return Prefetch(
             request=f"copy-{self._owner.name}-{next(self._numbers)}",
-            root=chain.root,
-            hashes=chain.hashes[:blocks],
-            source=move.source.info.peer,
-            sessions={key: at + _MOMENT for key, at in chain.sessions.items()},
-            is_background=bool(move.ticket and move.ticket.is_background),
+            root=prefix.root,
+            hashes=prefix.hashes[:blocks],
+            source=migration.source.info.peer,
+            sessions={key: at + _NEWER for key, at in prefix.sessions.items()},
+            is_background=bool(migration.state and migration.state.is_background),
         )
 
 
-def _stream(ticket: RequestState) -> Stream:
-    """One that has run long is taken to run as long again."""
-    (tokens, choices), submit = ticket.size, ticket.lifecycle.submit
+def _as_decode(state: RequestState) -> Decode:
+    """Expects a request to generate a typical reply more, or as much again as it already has."""
+    (tokens, choices), submit = state.size, state.submit
     generated = tokens - len(submit.tokens)
-    expected = max(generated, ticket.rules.costs.output_tokens)
-    return Stream(tokens, choices, min(submit.max_tokens - generated, expected))
+    expected = max(generated, state.routing.costs.output_tokens)
+    return Decode(tokens, choices, min(submit.max_tokens - generated, expected))
 
 
-def _can_inherit(worker: WorkerView, source: WorkerView) -> bool:
-    facts = ("model", "edition", "group", "fingerprint")
-    is_alike = all(getattr(worker.info, name) == getattr(source.info, name) for name in facts)
+def _can_replace(worker: WorkerView, source: WorkerView) -> bool:
+    fields = ("model", "edition", "group", "fingerprint")
+    is_alike = all(getattr(worker.info, name) == getattr(source.info, name) for name in fields)
     return is_alike and not worker.load.is_draining
 
 

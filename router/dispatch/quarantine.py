@@ -1,50 +1,47 @@
-"""Tells a request that kills workers from those that were only beside it."""
+"""Separates a request that crashes workers from the requests that only shared its batch.
+
+A lost worker counts against each of its requests. A request on its last try starts a trial, and
+a worker runs one trial at a time. If the worker is lost during a trial, only that request fails.
+"""
 
 from router.dispatch.request_state import RequestState
+from router.placement.cost import Estimate
 
-# A fault that a request causes comes back at the same token, a few beyond the router's log.
+# A crash that a request causes recurs at the same token, which is just beyond the token log.
 _TRIAL_TOKENS = 8
-_HEALTHY_SECONDS, _HEALTHY_TOKENS = 60, 64  # an attempt that lasts both clears the earlier losses
+_HEALTHY_SECONDS, _HEALTHY_TOKENS = 60, 64  # an attempt that exceeds both clears earlier losses
 
 
 class Quarantine:
-    """Last tries begin one at a time on each worker. If it is then lost, only that one counts."""
-
     def __init__(self) -> None:
         self._trials: dict[str, RequestState] = {}  # by worker
 
-    def allows(self, ticket: RequestState, worker: str) -> bool:
-        return not (_is_last_try(ticket) and worker in self._trials)
+    def allowed(self, state: RequestState, plans: list[Estimate]) -> list[Estimate]:
+        taken = self._trials if _is_last_try(state) else {}
+        return [plan for plan in plans if plan.placement.decode.id not in taken]
 
-    def placed(self, ticket: RequestState) -> None:
-        if _is_last_try(ticket):
-            self._trials[ticket.lifecycle.decode] = ticket
+    def placed(self, state: RequestState) -> None:
+        if _is_last_try(state):
+            self._trials[state.attempt.decode] = state
 
-    def acquit(self, worker: str) -> bool:
-        """Says whether a trial there has just ended."""
-        ticket = self._trials.get(worker)
-        if ticket and not (_is_on(ticket, worker) and _is_early(ticket)):
-            del self._trials[worker]
-            return True
-        return False
+    def release(self, worker: str) -> bool:
+        """Ends the worker's trial, and returns True, if the request has passed it or has left."""
+        if not (state := self._trials.get(worker)):
+            return False
+        if state.runs_on(worker) and state.attempt_tokens < _TRIAL_TOKENS * state.submit.choices:
+            return False
+        del self._trials[worker]
+        return True
 
-    def charge(self, worker: str, tickets: list[RequestState], now: float) -> None:
-        """Takes the requests that were on a worker that is lost."""
-        self.acquit(worker)
+    def count_loss(self, worker: str, running: list[RequestState], now: float) -> None:
+        self.release(worker)
         trial = self._trials.pop(worker, None)
-        for ticket in [trial] if trial else tickets:
-            if now - ticket.placed > _HEALTHY_SECONDS and ticket.progress > _HEALTHY_TOKENS:
-                ticket.losses = 0
-            ticket.losses += 1
+        for state in [trial] if trial else running:
+            seconds = now - state.attempt.began
+            if seconds > _HEALTHY_SECONDS and state.attempt_tokens > _HEALTHY_TOKENS:
+                state.losses = 0
+            state.losses += 1
 
 
-def _is_last_try(ticket: RequestState) -> bool:
-    return ticket.losses == ticket.rules.failover.max_tries - 1
-
-
-def _is_early(ticket: RequestState) -> bool:
-    return ticket.progress < _TRIAL_TOKENS * ticket.lifecycle.submit.choices
-
-
-def _is_on(ticket: RequestState, worker: str) -> bool:
-    return ticket.lifecycle.is_placed and ticket.lifecycle.decode == worker
+def _is_last_try(state: RequestState) -> bool:
+    return state.losses == state.routing.failover.max_tries - 1

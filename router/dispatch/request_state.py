@@ -1,4 +1,8 @@
-"""All that it takes to place one request, the first time or again."""
+"""The dispatcher's state for each model and each open request.
+
+An attempt is one run of a request on one decode worker. A refusal, a lost worker or a migration
+ends the attempt, and the next attempt resumes from the token log.
+"""
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
@@ -6,7 +10,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from baton.hashing import block_hashes, cache_scope, root_hash
-from baton.messages import CachedPrefix, Submit
+from baton.messages import CachedPrefix, Started, Submit
 from baton.specs import BLOCK_TOKENS, Failover
 from router.dispatch.counters import Counters
 from router.dispatch.timeline import Timeline
@@ -14,107 +18,161 @@ from router.dispatch.token_log import TokenLog
 from router.placement.cost import CostModel, Estimate
 from router.placement.headroom import for_background
 from router.placement.pins import NO_PIN, Pin
-from router.placement.plans import Demand
+from router.placement.plans import PlacementRequest
 from router.placement.view import WorkerView
+from router.request import Usage
 
 
 @dataclass(eq=False)
 class ModelRouting:
-    """Those of one model."""
+    """The routing settings and counters that all requests for one model share."""
 
     model: str
     edition: str
     costs: CostModel
     failover: Failover
-    most_waiting: int  # new requests, while there is no worker
-    tally: Counters = field(default_factory=Counters)
+    max_waiting: int  # new requests that may wait in the router while there is no worker
+    counters: Counters = field(default_factory=Counters)
 
     def workers_of(self, workers: Iterable[WorkerView], groups: Container[str]) -> list[WorkerView]:
         own = (worker for worker in workers if worker.info.model == self.model)
         return [w for w in own if w.info.edition == self.edition and w.info.group in groups]
 
 
+@dataclass(kw_only=True)
+class Attempt:
+    id: str = ""  # the request id that workers see
+    decode: str = ""
+    prefill: str | None = None
+    # The worker and request id of each prefill or prefetch that supplies this attempt's KV.
+    helpers: list[tuple[str, str]] = field(default_factory=list)
+    is_running: bool = False
+    began: float = 0.0
+    generated_before: int = 0  # by earlier attempts
+    planned_hits: int = 0  # the prompt tokens that placement expected to be cached
+    prefill_cached: int = 0
+    decode_cached: int = 0
+    started: Started | None = None  # from the decode worker
+
+    @property
+    def cached_tokens(self) -> int:
+        """The prompt tokens that no worker had to compute."""
+        if not (started := self.started):
+            return max(self.prefill_cached, self.decode_cached)
+        # Blocks that the prefill worker computed were transferred too, but are not cache hits.
+        hits = self.prefill_cached if self.prefill else started.fetched_tokens
+        return max(started.cached_tokens, min(started.fetched_tokens, hits))
+
+
 @dataclass(eq=False, kw_only=True)
 class RequestState:
-    lifecycle: TokenLog
-    rules: ModelRouting
+    """Holds what the dispatcher needs to place a request and to place it again after a failure."""
+
+    submit: Submit  # as the client asked; `next_submit` derives each attempt's message from it
+    log: TokenLog
+    routing: ModelRouting
     account: str
-    groups: frozenset[str]
+    groups: frozenset[str]  # the worker groups that may serve it
     hashes: dict[bytes, list[bytes]] = field(default_factory=dict)  # the prompt's, by fingerprint
-    home: str | None = None
+    home: str | None = None  # the decode worker that its session last used
     timeout: float | None = None
     busy_threshold: float = 1
     salt: str | None = None
-    pin: Pin = NO_PIN  # until a worker has accepted it, or is lost
+    pin: Pin = NO_PIN  # cleared once a worker has accepted the request, or is lost
     timeline: Timeline = field(default_factory=lambda: Timeline(Counters()))
 
+    attempt: Attempt = field(default_factory=Attempt)  # the latest
+    attempt_count: int = 0
+    accepted: bool = False  # by a decode worker, in any attempt
+    first_cached: int | None = None  # of the first attempt; later ones hit the request's own KV
     arrived: float = 0.0
-    placed: float = 0.0  # when its attempt began
-    had_generated: int = 0  # by then
-    moved: float = -float("inf")  # when a move last began
-    losses: int = 0
+    migrated_at: float = -float("inf")  # when a migration was last tried
+    losses: int = 0  # lost workers that count against this request
     refusers: set[str] = field(default_factory=set)
 
     @property
     def id(self) -> str:
-        return self.lifecycle.submit.request
+        return self.submit.request
 
     @property
     def is_background(self) -> bool:
-        return self.lifecycle.submit.is_background
+        return self.submit.is_background
 
     @property
-    def progress(self) -> int:
-        """The tokens of this attempt."""
-        return self.lifecycle.generated - self.had_generated
+    def attempt_tokens(self) -> int:
+        return self.log.generated - self.attempt.generated_before
 
     @property
     def size(self) -> tuple[int, int]:
-        """The tokens of its longest unfinished choice, with the prompt, and how many there are."""
-        submit, outputs = self.lifecycle.submit, self.lifecycle.outputs
-        return len(submit.tokens) + len(self._longest()), len(outputs) or submit.choices
+        """The length of the longest unfinished sequence, and the number of unfinished choices."""
+        submit = self.submit
+        return len(submit.tokens) + len(self._longest()), len(self._outputs()) or submit.choices
+
+    @property
+    def usage(self) -> Usage:
+        """The usage that the client sees. No tokens count as cached until a worker has started."""
+        has_started = self.attempt.started or self.first_cached is not None
+        return self.billed if has_started else self._usage(0)
+
+    @property
+    def billed(self) -> Usage:
+        """A request that ends before it starts still pays for its prompt, less the cache hits."""
+        first = self.first_cached
+        return self._usage(self.attempt.cached_tokens if first is None else first)
+
+    def runs_on(self, worker: str) -> bool:
+        return self.attempt.is_running and self.attempt.decode == worker
 
     def estimates(self, workers: Iterable[WorkerView], now: float) -> list[Estimate]:
-        """A worker that has refused to decode may still give its blocks."""
-        own = self.rules.workers_of(workers, self.groups)
+        """A worker that has refused to decode this request may still supply cached blocks."""
+        own = self.routing.workers_of(workers, self.groups)
         if self.is_background:
             own = for_background(own, self.busy_threshold)
         (tokens, choices), output = self.size, self._longest()
         fingerprints = dict.fromkeys(worker.info.fingerprint for worker in own)
-        hashes = {fingerprint: self._chain(fingerprint, output) for fingerprint in fingerprints}
-        demand = Demand(tokens, hashes, self.home, choices, self.is_background, self.pin)
-        found = self.rules.costs.estimates(demand, own, now)
+        hashes = {each: self._block_hashes(each, output) for each in fingerprints}
+        request = PlacementRequest(tokens, hashes, self.home, choices, self.is_background, self.pin)
+        found = self.routing.costs.estimates(request, own, now)
         return [each for each in found if each.placement.decode.id not in self.refusers]
 
-    def order(self, fingerprint: bytes, now: float) -> Submit:
-        """For the next attempt."""
-        submit, outputs, output = self.lifecycle.submit, self.lifecycle.outputs, self._longest()
+    def next_submit(self, fingerprint: bytes, now: float) -> Submit:
+        """Each attempt has its own id, so late notices of an earlier attempt are ignored."""
+        submit, outputs, output = self.submit, self._outputs(), self._longest()
         return replace(
             submit,
-            request=self.lifecycle.next_name,
+            request=f"{self.id}.{self.attempt_count}" if self.attempt_count else self.id,
             tokens=submit.tokens + output if output else submit.tokens,
             root=self._root(fingerprint),
             owner=root_hash(fingerprint, self.account),
-            hashes=self._chain(fingerprint, output),
+            hashes=self._block_hashes(fingerprint, output),
             choices=len(outputs) or submit.choices,
             outputs={choice: list(tokens) for choice, tokens in outputs.items()},
-            # The latest worker is the session's home.
+            # A later timestamp makes the new worker the session's home.
             sessions={key: at + now - self.arrived for key, at in submit.sessions.items()},
         )
 
-    def chains(self, fingerprint: bytes) -> list[CachedPrefix]:
-        """One for each unfinished choice."""
-        root, outputs = self._root(fingerprint), self.lifecycle.outputs
-        return [CachedPrefix(root, self._chain(fingerprint, output)) for output in outputs.values()]
+    def prefixes(self, fingerprint: bytes) -> list[CachedPrefix]:
+        """Returns the block hashes of each unfinished choice."""
+        root, outputs = self._root(fingerprint), self._outputs().values()
+        return [CachedPrefix(root, self._block_hashes(fingerprint, output)) for output in outputs]
+
+    def _usage(self, cached_tokens: int) -> Usage:
+        reasoning = sum(choice.reader.reasoning_tokens for choice in self.log.choices)
+        return Usage(len(self.submit.tokens), cached_tokens, self.log.generated, reasoning)
 
     def _root(self, fingerprint: bytes) -> bytes:
         return root_hash(fingerprint, cache_scope(self.account, self.salt))
 
-    def _longest(self) -> list[int]:
-        return next(iter(self.lifecycle.outputs.values()), [])
+    def _outputs(self) -> dict[int, list[int]]:
+        """Returns the tokens of each unfinished choice, the longest first."""
+        own = ((index, c.tokens) for index, c in enumerate(self.log.choices) if not c.finish)
+        return dict(sorted(own, key=lambda entry: -len(entry[1]))) if self.accepted else {}
 
-    def _chain(self, fingerprint: bytes, output: list[int]) -> list[bytes]:
-        submit, root = self.lifecycle.submit, self._root(fingerprint)
+    def _longest(self) -> list[int]:
+        return next(iter(self._outputs().values()), [])
+
+    def _block_hashes(self, fingerprint: bytes, output: list[int]) -> list[bytes]:
+        submit, root = self.submit, self._root(fingerprint)
         if (hashes := self.hashes.get(fingerprint)) is None:
             hashes = self.hashes[fingerprint] = block_hashes(root, submit.tokens, submit.images)
         if not output:

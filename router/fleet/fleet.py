@@ -1,159 +1,89 @@
-"""The router's links: one to each worker that the directory lists."""
+"""The dispatcher's I/O: one link (a long-lived gRPC stream) to each worker in the directory."""
 
 import asyncio
 import logging
 import time
-import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeAlias
-from urllib.parse import quote
+from functools import partial
 
 from baton.directory import Directory
 from baton.link import ROUTER_PURPOSE, Link, dial
 from baton.messages import Frame, WorkerInfo
 from router.dispatch.dispatcher import TICK_SECONDS, Dispatcher
 from router.dispatch.request_state import RequestState
-from router.dispatch.token_log import TokenLog
+from router.fleet.generation import Generation
 from router.fleet.loading import Loading
 from router.placement.view import WorkerView
-from router.request import Delta, Usage
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS, _EAGER_POLL_SECONDS = 1, 0.25
-_MAX_HEADER_CHARACTERS = 2000
-
-OnEnd: TypeAlias = Callable[[TokenLog], None]
-
-
-class Generation:
-    """A request that workers are serving. Its holder must `close` it, however things end."""
-
-    def __init__(self, fleet: "Fleet", lifecycle: TokenLog, on_end: OnEnd) -> None:
-        self._fleet, self._on_end = fleet, on_end
-        self.lifecycle = lifecycle
-        self.changed = asyncio.Event()
-        self.unenforced: tuple[str, ...] = ()  # the schema keywords that its grammar lacks
-
-    async def admitted(self) -> None:
-        while not (self.lifecycle.accepted or self.lifecycle.ended):
-            await self.changed.wait()
-            self.changed.clear()
-        if self.lifecycle.error and not self.lifecycle.accepted:
-            raise self.lifecycle.error
-
-    async def deltas(self) -> AsyncIterator[list[Delta]]:
-        """Yields what is new each time `changed` is set, which may be nothing."""
-        while True:
-            self.changed.clear()
-            ended = self.lifecycle.ended
-            yield self.lifecycle.take_deltas()
-            if ended:
-                break
-            await self.changed.wait()
-        if self.lifecycle.error:
-            raise self.lifecycle.error
-
-    @property
-    def headers(self) -> dict[str, str]:
-        lifecycle = self.lifecycle
-        return {
-            "x-baton-decode": lifecycle.decode,
-            "x-baton-prefill": lifecycle.prefill or "local",
-        } | ({"x-baton-unenforced": _header_list(self.unenforced)} if self.unenforced else {})
-
-    def final_usage(self, deltas: list[Delta]) -> Usage | None:
-        """The usage, if `deltas` are the last of a reply that did not fail."""
-        lifecycle = self.lifecycle
-        return lifecycle.usage if deltas and lifecycle.ended and not lifecycle.error else None
-
-    async def collect(self) -> list[Delta]:
-        """Each choice whole."""
-        choices = [Delta(index) for index in range(self.lifecycle.submit.choices)]
-        async for deltas in self.deltas():
-            for delta in deltas:
-                choices[delta.choice].extend(delta)
-        return choices
-
-    def close(self) -> None:
-        self._fleet.forget(self.lifecycle.submit.request)
-        if self.lifecycle.accepted:
-            self._on_end(self.lifecycle)
-
-
-def _header_list(entries: tuple[str, ...]) -> str:
-    """Percent-encodes the client's own text, and cuts the list to a size that proxies pass."""
-    listed = ", ".join(quote(entry, safe="[]$", errors="replace") for entry in entries)
-    if len(listed) <= _MAX_HEADER_CHARACTERS:
-        return listed
-    return listed[: listed.rfind(" ", 0, _MAX_HEADER_CHARACTERS) + 1] + "..."
 
 
 class Fleet:
-    """Carries the dispatcher's commands to workers, and their frames and the time to it."""
+    """Feeds workers' frames and clock ticks to the dispatcher, and sends out its commands."""
 
-    def __init__(self, directory: Directory) -> None:
-        self._directory = directory
-        self.dispatcher = dispatcher = Dispatcher(uuid.uuid4().hex)
+    def __init__(self, directory: Directory, dispatcher: Dispatcher) -> None:
+        self._directory, self.dispatcher = directory, dispatcher
         self.workers, self.sessions = dispatcher.workers, dispatcher.sessions
         self.decisions = dispatcher.decisions
         self.generations: dict[str, Generation] = {}
         self.loading = Loading()
         self._links: dict[str, Link] = {}
-        self._followers: dict[str, asyncio.Task] = {}
-        self._has_looked = False
+        self._link_tasks: dict[str, asyncio.Task] = {}
+        self._has_polled = False
 
-    def begin(self, ticket: RequestState, on_end: OnEnd) -> Generation:
-        """`on_end` is called only if a worker has accepted the request."""
-        generation = self.generations[ticket.id] = Generation(self, ticket.lifecycle, on_end)
-        self.dispatcher.start(ticket, time.monotonic())
+    def begin(self, state: RequestState, on_close: Callable[[], None]) -> Generation:
+        self.generations[state.id] = Generation(state, partial(self._close, state.id, on_close))
+        self.dispatcher.start(state, time.monotonic())
         self._flush()
-        return generation
+        return self.generations[state.id]
 
-    def forget(self, request: str) -> None:
+    def _close(self, request: str, on_close: Callable[[], None]) -> None:
         self.dispatcher.close(request)
         self._flush()
         self.generations.pop(request, None)
+        on_close()
 
     async def await_links(self, seconds: float) -> None:
-        """To the workers that are there now, which a new router should know from the start."""
+        """Waits for links to the listed workers, so that a new router starts with all of them."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while not self._has_looked or self._followers.keys() - self.workers.keys():  # noqa: ASYNC110
+                while not self._has_polled or self._link_tasks.keys() - self.workers.keys():  # noqa: ASYNC110
                     await asyncio.sleep(0.02)
 
     async def watch(self, expected: int) -> None:
-        """Follows the directory until cancelled, closely at first and while workers are missed."""
+        """Polls the directory until cancelled, faster at start-up and while a worker is needed."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._tick())
                 while True:
                     await self._discover()
                     expected = 0 if len(self.workers) >= expected else expected
-                    is_eager = expected or self.dispatcher.is_short
+                    is_eager = expected or self.dispatcher.needs_worker
                     await asyncio.sleep(_EAGER_POLL_SECONDS if is_eager else _POLL_SECONDS)
         finally:
             self.dispatcher.stop()
             self._flush()
-            for follower in self._followers.values():
-                follower.cancel()
+            for task in self._link_tasks.values():
+                task.cancel()
 
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             for worker in self.dispatcher.tick(time.monotonic()):
                 logger.warning("%s has fallen silent.", worker)
-                self._followers[worker].cancel()
+                self._link_tasks[worker].cancel()
             self._flush()
 
     async def _discover(self) -> None:
         try:
-            for name, follower in list(self._followers.items()):
-                if follower.done():
+            for name, task in list(self._link_tasks.items()):
+                if task.done():
                     await asyncio.to_thread(self._directory.withdraw, name)
-                    del self._followers[name]
-            listings = await asyncio.to_thread(self._directory.listings, set(self._followers))
+                    del self._link_tasks[name]
+            listings = await asyncio.to_thread(self._directory.listings, set(self._link_tasks))
             for name in self.loading.update(listings, time.monotonic()):
                 await asyncio.to_thread(self._directory.withdraw, name)
         except Exception as error:  # the head may be restarting; links carry on without it
@@ -161,10 +91,10 @@ class Fleet:
             return
         for listing in listings:
             if listing.info:
-                self._followers[listing.id] = asyncio.create_task(self._follow(listing.info))
-        self._has_looked = True
+                self._link_tasks[listing.id] = asyncio.create_task(self._run_link(listing.info))
+        self._has_polled = True
 
-    async def _follow(self, info: WorkerInfo) -> None:
+    async def _run_link(self, info: WorkerInfo) -> None:
         worker = WorkerView(info)
         async with dial(info.peer, ROUTER_PURPOSE) as link:
             self._links[worker.id] = link

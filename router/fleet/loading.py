@@ -1,21 +1,21 @@
-"""The replicas that are not workers yet. Pure: listings and the time in, forgotten ones out."""
+"""Tracks the replicas that are still loading, or have failed to load."""
 
 from baton.directory import Listing
 
-# One that fails, or is killed while it loads, never withdraws its listing.
+# A replica that fails, or is killed while it loads, never withdraws its own listing.
 _FAILED_SECONDS, _STALLED_SECONDS = 600, 3600
 
 
 class Loading:
     def __init__(self) -> None:
-        self._seen: dict[str, tuple[Listing, float]] = {}  # and since when it has been the same
+        self._seen: dict[str, tuple[Listing, float]] = {}  # with the time of its last change
 
     @property
     def listings(self) -> list[Listing]:
         return [self._seen[name][0] for name in sorted(self._seen)]
 
     def update(self, listings: list[Listing], now: float) -> list[str]:
-        """Returns those that are to be withdrawn. A live one comes back with its next progress."""
+        """Returns the stale listings to withdraw. A live replica publishes its listing again."""
         before, self._seen, stale = self._seen, {}, []
         for listing in (each for each in listings if not each.info):
             last, since = before.get(listing.id, (listing, now))

@@ -1,4 +1,9 @@
-"""One estimate, in seconds, for each way to serve a request. docs/routing.md explains the terms."""
+"""Chooses a request's workers: estimates the cost of every plan in seconds, cheapest first.
+
+A plan names a decode worker, the worker that prefills (the same one, or a prefill worker), and
+perhaps a holder, from which that worker pulls a cached prefix. `_Planner._plans` computes a plan's
+cost as the sum of `TERMS`, which "The estimate" in docs/routing.md describes.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,19 +14,19 @@ from msgspec import Struct
 from baton.hashing import reusable_blocks
 from baton.rates import Rates
 from baton.specs import BLOCK_TOKENS, Role, Targets, blocks_for
-from router.placement.candidates import Candidate, standings
-from router.placement.plans import Demand, Placement, Supply
+from router.placement.candidates import Candidate, candidates_for
+from router.placement.plans import Placement, PlacementRequest, PrefixSource
 from router.placement.view import WorkerView
 
-# Streams that may start on a decode worker while it computes a prompt, and be slowed by it.
+# Decodes that are assumed to arrive at a decode worker while it prefills, and to be slowed by it.
 # This is why a long prompt goes to a prefill worker even on an idle cluster.
-_EXPECTED_STREAMS = 4
-AFFINITY = 0.25  # of the TTFT target, for leaving a session's worker
+_EXPECTED_DECODES = 4
+AFFINITY = 0.25  # the cost of leaving a session's worker, as a share of the TTFT target
 _REUSE = 0.25  # the chance that an evicted block would have been wanted again
-_STEEPNESS = 8  # of a delay's cost, as a latency passes its target
-_QUEUEING = 10  # those who wait behind a long prompt are mostly short, with less time to spare
-UNLOADED = 5  # a long prompt may take this many times what it would on an idle worker
-_LEAST_OUTPUT_TOKENS = 32
+_STEEPNESS = 8  # the exponent in `convex`
+_QUEUEING = 10  # the weight of delaying a later prompt; most are short, and have little slack
+IDLE_MULTIPLE = 5  # a long prompt's TTFT target, and the default ITL target, over an idle worker's
+_MIN_OUTPUT_TOKENS = 32
 
 
 class Estimate(Struct):
@@ -38,162 +43,170 @@ TERMS = "first_token", "generation", "interference", "queueing", "affinity", "ev
 @dataclass
 class CostModel:
     targets: Targets = field(default_factory=Targets)
-    fetches: bool = True  # from any peer, and not only from a request's prefill worker
-    output_tokens: float = 128  # of a typical reply
+    fetches: bool = True  # whether a prefix may be pulled from any peer; off only in ablations
+    output_tokens: float = 128  # a moving average of the length of replies
 
     def finished(self, output_tokens: int) -> None:
-        self.output_tokens += (max(output_tokens, _LEAST_OUTPUT_TOKENS) - self.output_tokens) / 64
+        self.output_tokens += (max(output_tokens, _MIN_OUTPUT_TOKENS) - self.output_tokens) / 64
 
     def inter_token_target(self, rates: Rates) -> float:
-        return self.targets.inter_token or max(UNLOADED * rates.seconds_per_step, 0.025)
+        return self.targets.inter_token or max(IDLE_MULTIPLE * rates.seconds_per_step, 0.025)
 
     def estimates(
-        self, demand: Demand, workers: Sequence[WorkerView], now: float
+        self, request: PlacementRequest, workers: Sequence[WorkerView], now: float
     ) -> list[Estimate]:
-        """The cheapest first. There is none if no decode worker can hold the prompt."""
-        found, blocks = [], blocks_for(demand.tokens)
+        """Returns the plans, cheapest first, or none if no decode worker can hold the prompt."""
+        found, blocks = [], blocks_for(request.tokens)
         workers = [worker for worker in workers if blocks <= worker.info.blocks_total]
-        for fingerprint, hashes in demand.hashes.items():
+        for fingerprint, hashes in request.hashes.items():
             if own := [worker for worker in workers if worker.info.fingerprint == fingerprint]:
-                found += _Decision(self, demand, standings(own, hashes, demand, now)).estimates()
+                candidates = candidates_for(own, hashes, request, now)
+                found += _Planner(self, request, candidates).estimates()
         return sorted(found, key=attrgetter("cost"))
 
 
 class _Prefill(Struct):
+    """What it takes for one worker to compute the prompt, in seconds."""
+
     worker: Candidate
-    supply: Supply
-    work: float  # in seconds of the worker's steps
-    done: float  # when the prompt is computed
-    wait: float  # of that, for room
+    prefix: PrefixSource
+    work: float  # the compute time alone
+    done: float  # from now until the prompt is computed
+    wait: float  # the part of `done` that is spent waiting for KV space or a batch slot
     queueing: float
     eviction: float
 
 
-class _Decision:
-    """The best holder and the best prefill worker hardly depend on the decode worker.
+class _Planner:
+    """Builds the plans for one request, among workers with the same fingerprint.
 
-    So each is chosen once, and the time that a decision takes grows only as the workers do.
+    The best holder and the best prefill worker hardly depend on the decode worker. So each is
+    chosen once, and a decision takes time linear in the number of workers.
     """
 
-    def __init__(self, model: CostModel, demand: Demand, workers: list[Candidate]) -> None:
-        self._demand, self._workers, self._output = demand, workers, model.output_tokens
-        self._blocks, self._reusable = blocks_for(demand.tokens), reusable_blocks(demand.tokens)
-        holder = max(workers, key=_worth_as_a_holder)
-        self._holder = holder.supply()
-        # With no room to load into, it can give only what is in its pool.
-        fetches = model.fetches and not demand.pin.prefill
-        if not fetches or holder.loaded > max(_room(holder), 0):
-            self._holder = Supply(holder.view, holder.held if fetches else 0)
-        targets, fastest = (
-            model.targets,
-            min(workers, key=attrgetter("rates.seconds_per_token")).rates,
+    def __init__(
+        self, model: CostModel, request: PlacementRequest, workers: list[Candidate]
+    ) -> None:
+        self._request, self._workers, self._output_tokens = request, workers, model.output_tokens
+        self._blocks, self._reusable = blocks_for(request.tokens), reusable_blocks(request.tokens)
+        holder = max(workers, key=_holder_rank)
+        self._holder = holder.prefix()
+        # A holder with no room to load from its tiers can offer only the blocks in its pool.
+        fetches = model.fetches and not request.pin.prefill
+        if not fetches or holder.loaded > max(_free_blocks(holder), 0):
+            self._holder = PrefixSource(holder.view, holder.in_pool if fetches else 0)
+        targets = model.targets
+        fastest = min(workers, key=lambda w: w.rates.seconds_per_token).rates
+        self._scale = targets.ttft  # converts `convex` of either latency to seconds
+        self._ttft_target = max(
+            targets.ttft, IDLE_MULTIPLE * fastest.prompt_seconds(0, request.tokens)
         )
-        self._unit = targets.ttft
-        self._ttft = max(targets.ttft, UNLOADED * fastest.prompt_seconds(0, demand.tokens))
-        self._inter_token = model.inter_token_target(fastest)
+        self._itl_target = model.inter_token_target(fastest)
 
     def estimates(self) -> list[Estimate]:
         end = self._reusable * BLOCK_TOKENS
-        workers = [w for w in self._workers if not w.load.is_draining]  # such a one only gives
-        pin = self._demand.pin
+        workers = [w for w in self._workers if not w.load.is_draining]  # those can only be holders
+        pin = self._request.pin
         prefills = [self._prefill(w, end) for w in _eligible(workers, "prefill", pin.prefill)]
         remote = min(prefills, key=self._prefill_cost, default=None)
         decodes = _eligible(workers, "decode", pin.decode)
         return [plan for worker in decodes for plan in self._plans(worker, remote)]
 
     def _prefill(self, worker: Candidate, end: int) -> _Prefill:
-        supply, load = self._supply(worker), worker.load
-        start = supply.blocks * BLOCK_TOKENS
-        work, wait = worker.rates.prompt_seconds(start, end), self._wait(worker)
-        ahead = max(worker.queue + worker.overhead * load.queued_tokens, supply.seconds)
+        prefix, load = self._prefix_source(worker), worker.load
+        start = prefix.blocks * BLOCK_TOKENS
+        work, wait = worker.rates.prompt_seconds(start, end), self._wait_for_room(worker)
+        ahead = max(worker.queue + worker.overhead * load.queued_tokens, prefix.seconds)
         done = wait + ahead + work + worker.overhead * (end - start)
-        # About as many will queue behind this prompt as are now ahead of it.
+        # About as many prompts will queue behind this prompt as are now ahead of it.
         queueing = _QUEUEING * work * load.queued_prompts
-        return _Prefill(worker, supply, work, done, wait, queueing, self._eviction(worker))
+        return _Prefill(worker, prefix, work, done, wait, queueing, self._eviction(worker))
 
-    def _supply(self, worker: Candidate) -> Supply:
+    def _prefix_source(self, worker: Candidate) -> PrefixSource:
+        """Pulls the holder's longer prefix, if that costs less than computing it."""
         holder, rates = self._holder, worker.rates
         if holder.blocks > worker.blocks:
-            moving = (
-                rates.seconds_per_read
-                + (holder.blocks - worker.blocks) * rates.seconds_per_peer_block
-            )
-            seconds = max(holder.seconds, worker.seconds) + moving
-            # Computing keeps others waiting too, and a fetch only this request.
-            crowd = 1 + worker.load.running + _EXPECTED_STREAMS
-            if moving + seconds / crowd < worker.computing(worker.blocks, holder.blocks):
-                return Supply(worker.view, holder.blocks, seconds, False, holder)
-        return worker.supply()
+            missing = holder.blocks - worker.blocks
+            pull = rates.seconds_per_read + missing * rates.seconds_per_peer_block
+            seconds = max(holder.seconds, worker.seconds) + pull
+            # Computing delays the worker's other requests too, and waiting only this one.
+            affected = 1 + worker.load.running + _EXPECTED_DECODES
+            if pull + seconds / affected < worker.compute_seconds(worker.blocks, holder.blocks):
+                return PrefixSource(worker.view, holder.blocks, seconds, False, holder)
+        return worker.prefix()
 
     def _prefill_cost(self, prefill: _Prefill) -> float:
-        return self._unit * convex(prefill.done / self._ttft) + prefill.queueing + prefill.eviction
+        first_token = self._scale * convex(prefill.done / self._ttft_target)
+        return first_token + prefill.queueing + prefill.eviction
 
     def _plans(self, worker: Candidate, remote: _Prefill | None) -> list[Estimate]:
-        demand, rates, decodes = self._demand, worker.rates, worker.load.decodes
-        unit, target = self._unit, self._inter_token  # either target counts as much as the other
-        added = demand.choices * (
-            rates.seconds_per_decode + rates.seconds_per_context_token * demand.tokens
-        )
-        pace = worker.step + added + worker.queue / self._output
-        strain = convex(pace / target)
-        slowed = decodes * (strain - convex((pace - added) / target))
-        generation = unit * (demand.choices * strain + slowed)
-        affinity = (demand.home not in (None, worker.view.id)) * AFFINITY * unit
+        """Returns up to two plans for this decode worker: with local prefill, and with `remote`."""
+        request, rates, decodes = self._request, worker.rates, worker.load.decodes
+        scale, target = self._scale, self._itl_target
+        per_choice = rates.seconds_per_decode + rates.seconds_per_context_token * request.tokens
+        added = request.choices * per_choice  # to each of the worker's steps
+        itl = worker.step + added + worker.queue / self._output_tokens
+        itl_cost = convex(itl / target)
+        slowed = decodes * (itl_cost - convex((itl - added) / target))
+        generation = scale * (request.choices * itl_cost + slowed)
+        affinity = (request.home not in (None, worker.view.id)) * AFFINITY * scale
 
-        local = self._prefill(worker, demand.tokens)
-        is_sent = demand.pin.is_remote
-        ways = [] if is_sent else [(local, local.done, local.work, local.eviction)]
-        # A tail that fits in one step delays no stream, so sending it away gains nothing.
-        missing = demand.tokens - local.supply.blocks * BLOCK_TOKENS
-        if remote and (is_sent or missing > max(worker.view.info.short_tail, BLOCK_TOKENS)):
-            tail = rates.prompt_seconds(self._reusable * BLOCK_TOKENS, demand.tokens)
-            done = max(self._arrival(remote, worker), local.wait) + tail
-            ways.append((remote, done, tail, local.eviction + remote.eviction))
+        local = self._prefill(worker, request.tokens)
+        must_be_remote = request.pin.is_remote
+        # An option is a prefill, when it ends, its compute on this worker, and its eviction cost.
+        options = [] if must_be_remote else [(local, local.done, local.work, local.eviction)]
+        # A tail that fits in one step delays no decode, so remote prefill gains nothing.
+        missing = request.tokens - local.prefix.blocks * BLOCK_TOKENS
+        if remote and (must_be_remote or missing > max(worker.view.info.short_tail, BLOCK_TOKENS)):
+            tail = rates.prompt_seconds(self._reusable * BLOCK_TOKENS, request.tokens)
+            done = max(self._transfer_done(remote, worker), local.wait) + tail
+            options.append((remote, done, tail, local.eviction + remote.eviction))
 
         plans = []
-        for prefill, done, work, eviction in ways:
+        for prefill, done, work, eviction in options:
             ttft = done + worker.step + added
-            stretched = unit * (convex((pace + work / self._output) / target) - strain)
-            first_token = unit * convex(ttft / self._ttft)
-            # A stream that has yet to start may be a short one, which feels the whole pause.
-            interference = decodes * stretched + _EXPECTED_STREAMS * max(stretched, work)
+            stall_cost = scale * (convex((itl + work / self._output_tokens) / target) - itl_cost)
+            first_token = scale * convex(ttft / self._ttft_target)
+            # A decode that has yet to arrive may be short, and then suffers the whole stall.
+            interference = decodes * stall_cost + _EXPECTED_DECODES * max(stall_cost, work)
             terms = first_token, generation, interference, prefill.queueing, affinity, eviction
-            placement = Placement(worker.view, prefill.supply)
-            plans.append(Estimate(sum(terms), placement, ttft, pace, terms))
+            placement = Placement(worker.view, prefill.prefix)
+            plans.append(Estimate(sum(terms), placement, ttft, itl, terms))
         return plans
 
-    def _arrival(self, remote: _Prefill, decode: Candidate) -> float:
-        """Blocks cross as they are computed, so only the last chunk's must wait for the rest."""
+    def _transfer_done(self, remote: _Prefill, decode: Candidate) -> float:
+        """Blocks are transferred as they are computed, so only the last chunk adds to prefill."""
         moved, rates = self._reusable - decode.blocks, decode.rates
         last = min(moved, remote.worker.view.info.step_tokens // BLOCK_TOKENS)
         return rates.seconds_per_read + max(
             remote.done + last * rates.seconds_per_peer_block, moved * rates.seconds_per_peer_block
         )
 
-    def _wait(self, worker: Candidate) -> float:
+    def _wait_for_room(self, worker: Candidate) -> float:
         """A full worker admits a request only when a running one ends."""
         info, load = worker.view.info, worker.load
-        has_room = self._blocks - worker.held <= _room(worker)
-        present, seats = load.running + load.waiting, max(load.running, 1)
+        has_room = self._blocks - worker.in_pool <= _free_blocks(worker)
+        present, slots = load.running + load.waiting, max(load.running, 1)
         if has_room and present < info.max_running:
             return 0.0
-        if has_room:  # a burst waits only for the next step to seat it
+        if has_room:  # a burst has not been scheduled yet, so estimate how many requests will fit
             each = blocks_for(max(load.context_tokens, load.queued_tokens, 1)) / present
-            seats = max(seats, min(info.max_running, int(info.blocks_total / each)))
-        turns = (max(present - seats, 0) + 1) / seats
-        return turns * (self._output * worker.step if load.decodes else worker.queue)
+            slots = max(slots, min(info.max_running, int(info.blocks_total / each)))
+        rounds = (max(present - slots, 0) + 1) / slots
+        return rounds * (self._output_tokens * worker.step if load.decodes else worker.queue)
 
     def _eviction(self, worker: Candidate) -> float:
+        """The cost of recomputing evicted blocks. A worker with a tier offloads them instead."""
         info, load = worker.view.info, worker.load
         if info.tier_blocks:
             return 0.0
-        free = max(_room(worker) - load.blocks_cached, 0)
-        return _REUSE * worker.computing(0, max(self._blocks - worker.held - free, 0))
+        free = max(_free_blocks(worker) - load.blocks_cached, 0)
+        return _REUSE * worker.compute_seconds(0, max(self._blocks - worker.in_pool - free, 0))
 
 
 def convex(share: float) -> float:
-    """Well within its target a delay costs what it lasts; at the target, far more."""
-    if share > 1:  # a straight line from there on, so that no one delay outweighs all others
+    """The cost of a latency at `share` of its target: linear at first, steep near the target."""
+    if share > 1:  # a straight line from there on, so that no single delay outweighs all others
         return 2 + (share - 1) * (1 + _STEEPNESS)
     return share + share**_STEEPNESS
 
@@ -202,13 +215,10 @@ def _eligible(workers: list[Candidate], role: Role, pinned: str | None) -> list[
     return [w for w in workers if w.view.info.role == role and pinned in (None, w.view.id)]
 
 
-def _room(worker: Candidate) -> int:
+def _free_blocks(worker: Candidate) -> int:
     return worker.view.info.blocks_total - worker.load.blocks_in_use
 
 
-def _worth_as_a_holder(worker: Candidate) -> tuple[float, int]:
-    saved = (
-        worker.blocks * BLOCK_TOKENS * worker.rates.seconds_per_token
-        - worker.seconds / _EXPECTED_STREAMS
-    )
-    return saved, -worker.load.leases
+def _holder_rank(worker: Candidate) -> tuple[float, int]:
+    saved = worker.blocks * BLOCK_TOKENS * worker.rates.seconds_per_token
+    return saved - worker.seconds / _EXPECTED_DECODES, -worker.load.leases

@@ -1,4 +1,4 @@
-"""Why each recent request went where it did."""
+"""The log of recent placements and their costs, for `/admin/placements`."""
 
 import json
 import logging
@@ -18,8 +18,8 @@ _KEPT, _CANDIDATES = 100, 16
 class CandidateCost(Struct):
     decode: str
     prefill: str  # or "local"
-    fetch_from: str | None  # the peer that gives the computing worker a prefix
-    found_tokens: int  # that it need not compute
+    fetch_from: str | None  # the peer from which the worker that prefills pulls a cached prefix
+    found_tokens: int  # the cached prompt tokens
     ttft: float
     inter_token: float
     cost: float
@@ -38,7 +38,7 @@ class Decisions:
     def __init__(self) -> None:
         self._recent: deque[Decision] = deque(maxlen=_KEPT)
 
-    def note(
+    def add(
         self, request: str, model: str, tokens: int, home: str | None, estimates: list[Estimate]
     ) -> None:
         candidates = [_candidate(estimate) for estimate in estimates[:_CANDIDATES]]
@@ -51,12 +51,12 @@ class Decisions:
 
 
 def _candidate(estimate: Estimate) -> CandidateCost:
-    placement, supply = estimate.placement, estimate.placement.supply
+    placement, prefix = estimate.placement, estimate.placement.prefix
     return CandidateCost(
         decode=placement.decode.id,
         prefill=placement.prefill.id if placement.prefill else "local",
-        fetch_from=supply.holder.worker.id if supply.holder else None,
-        found_tokens=supply.blocks * BLOCK_TOKENS,
+        fetch_from=prefix.holder.worker.id if prefix.holder else None,
+        found_tokens=prefix.blocks * BLOCK_TOKENS,
         ttft=estimate.ttft,
         inter_token=estimate.inter_token,
         cost=estimate.cost,

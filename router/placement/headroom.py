@@ -1,17 +1,17 @@
-"""How much background work the workers have room for. Pure: their loads in, counts out."""
+"""Decides from the workers' loads how much background work they have room for."""
 
 from collections.abc import Iterable
 
 from router.placement.view import FULL_POOL, WorkerView
 
-_STEPS_AHEAD = 4  # of prompts; more would only sit in the worker's memory
+_STEPS_AHEAD = 4  # steps' worth of queued prompt tokens; more would only occupy memory
 
 
 def busy_share(worker: WorkerView) -> float:
-    """The largest share that people take of its batch, its next steps or its pool.
+    """The largest share of batch slots, upcoming steps or KV pool that interactive requests use.
 
-    One stream keeps a GPU fully in use, so that says something only of a worker with none: then
-    another process has the GPU.
+    A single decode shows as full GPU utilization, so utilization counts only on an idle worker,
+    where it means that another process is using the GPU.
     """
     info, load = worker.info, worker.expected()
     shares = [
@@ -25,7 +25,7 @@ def busy_share(worker: WorkerView) -> float:
 
 
 def seats(worker: WorkerView, threshold: float) -> int:
-    """How many items a decode worker could start now."""
+    """Returns how many batch items a decode worker could start now."""
     info, load = worker.info, worker.expected(with_background=True)
     is_full = (
         load.waiting
@@ -33,20 +33,19 @@ def seats(worker: WorkerView, threshold: float) -> int:
         or load.blocks_in_use > FULL_POOL * info.blocks_total
         or load.queued_tokens > _STEPS_AHEAD * info.step_tokens
     )
-    return (
-        0 if is_full or busy_share(worker) > threshold else max(info.max_running - load.running, 0)
-    )
+    is_busy = busy_share(worker) > threshold
+    return 0 if is_full or is_busy else max(info.max_running - load.running, 0)
 
 
 def for_background(workers: list[WorkerView], threshold: float) -> list[WorkerView]:
-    """A prefill worker on a decode worker's own cores would add a transfer, and no compute."""
+    """Drops busy workers, and prefill workers that only share a decode worker's hardware."""
     taken = {worker.info.hardware for worker in workers if worker.info.role == "decode"} - {""}
     useful = (w for w in workers if w.info.role == "decode" or w.info.hardware not in taken)
     return [worker for worker in useful if busy_share(worker) <= threshold]
 
 
-def crowded(workers: Iterable[WorkerView]) -> set[str]:
-    """Those whose background work would slow people on another worker of the same hardware."""
+def contending_workers(workers: Iterable[WorkerView]) -> set[str]:
+    """The workers whose background work would slow interactive requests on shared hardware."""
     sharing = [worker for worker in workers if worker.info.hardware]
     serving = [worker for worker in sharing if worker.load.running or worker.load.waiting]
     return {

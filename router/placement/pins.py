@@ -1,4 +1,4 @@
-"""An operator's choice of workers for a request, in the place of the estimate's."""
+"""Pins: request headers by which an operator chooses the workers, overriding the cost model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ DECODE_HEADER, PREFILL_HEADER = "x-baton-decode", "x-baton-prefill"
 
 @dataclass(frozen=True)
 class Pin:
-    """Workers' ids. None leaves that choice to the estimate."""
+    """Worker ids. None leaves that choice to the cost model."""
 
     decode: str | None = None
     prefill: str | None = None  # or `LOCAL`. Either way, no prefix is fetched from a peer
@@ -26,7 +26,7 @@ class Pin:
         return self.prefill not in (None, LOCAL)
 
     def groups(self, workers: Mapping[str, WorkerView], model: str) -> frozenset[str]:
-        """Those of its workers. Raises unless each could take its part."""
+        """Returns the pinned workers' groups, or raises if a worker cannot take its role."""
         found = [_find(workers, self.decode, "decode", model)] if self.decode else []
         if self.prefill and self.is_remote:
             found.append(_find(workers, self.prefill, "prefill", model))
@@ -44,7 +44,7 @@ def read_pin(headers: Mapping[str, str], *, is_admin: bool) -> Pin:
     return pin
 
 
-def cannot_follow(pin: Pin) -> RequestError:
+def unusable_pin(pin: Pin) -> RequestError:
     complaint = (
         "the pinned workers cannot serve this request: one has left, has too small a pool, "
         "or has other weights than the rest"

@@ -1,4 +1,4 @@
-"""What a request asks of placement, the plan that it gets, and the orders that carry that out."""
+"""Placement's input, the plan that it chooses, and the commands that carry a plan out."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,59 +15,59 @@ from router.placement.view import WorkerView
 
 
 @dataclass(frozen=True)
-class Demand:
+class PlacementRequest:
     tokens: int
-    hashes: Mapping[bytes, list[bytes]]  # by the fingerprint that they were made for
+    hashes: Mapping[bytes, list[bytes]]  # the block hashes, by worker fingerprint
     home: str | None = None  # the session's last decode worker
     choices: int = 1
     is_background: bool = False
     pin: Pin = NO_PIN
 
 
-class Supply(Struct):
-    """How a worker comes by the leading blocks that it need not compute."""
+class PrefixSource(Struct):
+    """How a worker gets the prompt's cached prefix: from its own pool or tiers, or from a peer."""
 
     worker: WorkerView
     blocks: int
-    seconds: float = 0.0  # until they are in its pool
-    is_at_hand: bool = True  # in its pool already, so that a peer can lease them at once
-    holder: "Supply | None" = None  # the peer that it fetches them from
+    seconds: float = 0.0  # until the blocks are in its KV pool
+    is_in_pool: bool = True  # already, so a peer can lease the blocks at once
+    holder: "PrefixSource | None" = None  # the peer that it pulls the blocks from
 
 
 class Placement(Struct):
     decode: WorkerView
-    supply: Supply  # of the worker that computes the prompt: `decode`, or a prefill worker
+    prefix: PrefixSource  # of the worker that computes the prompt: `decode`, or a prefill worker
 
     @property
     def prefill(self) -> WorkerView | None:
-        return None if self.supply.worker is self.decode else self.supply.worker
+        return None if self.prefix.worker is self.decode else self.prefix.worker
 
-    def orders(self, submit: Submit) -> list[tuple[WorkerView, Submit | Prefetch]]:
-        """The decode worker's comes last. A worker may get two, and must get them in this order."""
-        orders: list[tuple[WorkerView, Submit | Prefetch]] = []
-        holder = self.supply.holder
-        sourced: dict[str, Any] = {"found_blocks": self.supply.blocks}
+    def commands(self, submit: Submit) -> list[tuple[WorkerView, Submit | Prefetch]]:
+        """Returns the commands in sending order. The decode worker's `Submit` comes last."""
+        commands: list[tuple[WorkerView, Submit | Prefetch]] = []
+        holder = self.prefix.holder
+        source: dict[str, Any] = {"found_blocks": self.prefix.blocks}
         if holder:
-            sourced["source"] = holder.worker.info.peer
-        if holder and not holder.is_at_hand:
-            sourced["promise"] = name = f"{submit.request}/prefetch"
+            source["source"] = holder.worker.info.peer
+        if holder and not holder.is_in_pool:
+            source["promise"] = name = f"{submit.request}/prefetch"
             prefetch = Prefetch(
                 request=name,
                 root=submit.root,
                 hashes=submit.hashes[: holder.blocks],
                 is_background=submit.is_background,
             )
-            orders.append((holder.worker, prefetch))
+            commands.append((holder.worker, prefetch))
         if not self.prefill:
-            return [*orders, (self.decode, replace(submit, **sourced))]
+            return [*commands, (self.decode, replace(submit, **source))]
         blocks, peer = reusable_blocks(len(submit.tokens)), self.prefill.info.peer
-        handed = replace(submit, found_blocks=blocks, source=peer, promise=submit.request)
-        computed = replace(_filling(submit, blocks), **sourced)
-        return [*orders, (self.prefill, computed), (self.decode, handed)]
+        for_decode = replace(submit, found_blocks=blocks, source=peer, promise=submit.request)
+        for_prefill = replace(_prefill_only(submit, blocks), **source)
+        return [*commands, (self.prefill, for_prefill), (self.decode, for_decode)]
 
 
-def _filling(submit: Submit, blocks: int) -> Submit:
-    """Only fills the cache, with some of the prompt's whole blocks."""
+def _prefill_only(submit: Submit, blocks: int) -> Submit:
+    """Returns a prefill-only request, which computes the prompt's first `blocks` blocks."""
     return Submit(
         request=submit.request,
         tokens=submit.tokens[: blocks * BLOCK_TOKENS],

@@ -1,4 +1,4 @@
-"""Finds how much of a prompt a worker has."""
+"""Finds how many of a prompt's leading blocks a worker has cached."""
 
 from bisect import bisect_left
 from collections.abc import Container
@@ -6,37 +6,28 @@ from collections.abc import Container
 from baton.hashing import CHECKPOINT_BLOCKS
 
 
-class Prefix:
-    """A worker evicts no block before its children, so what it holds of a prompt is a prefix.
-
-    A dozen look-ups then find the end of that, however long the prompt and however large the index.
-    """
+class PrefixMatcher:
+    """Uses binary search: a worker evicts no block before its children, so hits form a prefix."""
 
     def __init__(self, hashes: list[bytes], blocks: int) -> None:
         self._hashes, self._blocks = hashes, min(blocks, len(hashes))
-        self._guess = 0  # the last answer: most workers have the same system prompt, and no more
+        self._last = 0  # tried first, since most workers have only the same system prompt
 
-    def held(self, held: Container[bytes], least: int = 0) -> int:
-        """How many leading blocks are among `held`, or `least` if that is more."""
-        hashes, guess = self._hashes, self._guess
-        if least >= self._blocks or hashes[least] not in held:
+    def match(self, cached: Container[bytes], least: int = 0) -> int:
+        """Returns how many leading blocks are in `cached`, or `least` if that is more."""
+        hashes, last, end = self._hashes, self._last, self._blocks
+        if least >= end or hashes[least] not in cached:
             return least
-        if (
-            not least < guess < self._blocks
-            or hashes[guess - 1] not in held
-            or hashes[guess] in held
-        ):
-            self._guess = bisect_left(
-                hashes, True, least, self._blocks, key=lambda h: h not in held
-            )
-        return self._guess
+        if not least < last < end or hashes[last - 1] not in cached or hashes[last] in cached:
+            self._last = bisect_left(hashes, True, least, end, key=lambda h: h not in cached)
+        return self._last
 
-    def promised(self, checkpoints: Container[bytes], held: int, mark: bytes = b"") -> int:
-        """The same for blocks that are promised, with this mark, after the first `held`."""
+    def match_promised(self, checkpoints: Container[bytes], least: int, mark: bytes = b"") -> int:
+        """Extends a match of `least` blocks by promised ones, listed by every few hashes."""
         hashes, stride = self._hashes, CHECKPOINT_BLOCKS
-        first = held + (-1 - held) % stride
+        first = least + (-1 - least) % stride
         if first >= self._blocks or mark + hashes[first] not in checkpoints:
-            return held
+            return least
         places = range(first, self._blocks, stride)
         count = bisect_left(places, True, key=lambda i: mark + hashes[i] not in checkpoints)
         return places[count - 1] + 1

@@ -1,4 +1,8 @@
-"""What a router knows of one worker: its load, and an index of the blocks that it holds."""
+"""What a router knows of one worker: its load, and the hashes of its cached blocks.
+
+A block is promised if the worker is about to compute it. Placement treats it as a future cache
+hit, so a burst of requests computes a shared prefix only once.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -10,18 +14,12 @@ from baton.hashing import promise_of
 from baton.messages import KVEvents, Load, Prefetch, Submit, WorkerInfo
 from baton.rates import Tier, pairs
 from baton.specs import BLOCK_TOKENS, blocks_for
-from router.placement.prefix import Prefix
+from router.placement.prefix import PrefixMatcher
 
-FULL_POOL = 0.9  # the rest is for running streams to grow into
-_ADDED = (
-    "running",
-    "waiting",
-    "queued_prompts",
-    "queued_tokens",
-    "queued_pairs",
-    "decodes",
-    "context_tokens",
-    "blocks_in_use",
+FULL_POOL = 0.9  # the rest is for running decodes to grow into
+_SUMMED = (
+    *("running", "waiting", "decodes", "context_tokens", "blocks_in_use"),
+    *("queued_prompts", "queued_tokens", "queued_pairs"),
 )
 
 
@@ -35,11 +33,11 @@ class _Sent(NamedTuple):
 class WorkerView:
     info: WorkerInfo
     load: Load = field(default_factory=Load)
-    held: dict[Tier, set[bytes]] = field(default_factory=lambda: {"device": set()})
+    cached: dict[Tier, set[bytes]] = field(default_factory=lambda: {"device": set()})
     promised: Counter[bytes] = field(default_factory=Counter)
     measured_at: float = -float("inf")  # when it last ran a prompt
     silence: float = 0.0  # the seconds since its last frame
-    # Requests that were sent and are not yet in `load`, so that a burst sees itself.
+    # Requests that were sent and are not yet in `load`, so that a burst is spread over workers.
     unanswered: dict[str, _Sent] = field(default_factory=dict)
     _promises: dict[str, list[bytes]] = field(default_factory=dict)
     _event_number: int | None = None
@@ -49,31 +47,29 @@ class WorkerView:
         return self.info.peer.id
 
     def expected(self, *, with_background: bool = False) -> Load:
-        """Its load once it has heard all that this router has sent."""
+        """Returns the worker's load once it has received all that this router has sent."""
         load = self.load
         if not (self.unanswered or load.background):
             return load
         parts = [replace(load, blocks_in_use=load.firm_blocks)]
         parts += [s.load for s in self.unanswered.values() if s.is_background <= with_background]
         parts += [load.background] if load.background and with_background else []
-        sums = {name: sum(getattr(part, name) for part in parts) for name in _ADDED}
+        sums = {name: sum(getattr(part, name) for part in parts) for name in _SUMMED}
         return replace(load, background=None, **sums)
 
     def has_room(self, tokens: int, choices: int) -> bool:
-        """Whether it could start such a request now, and still let its streams grow."""
+        """Whether the worker could start such a request now, and still let its decodes grow."""
         info, load = self.info, self.expected()
         blocks = load.blocks_in_use + blocks_for(tokens)
-        fits = blocks <= FULL_POOL * info.blocks_total
-        return not load.running or (
-            fits and load.running + load.waiting + choices <= info.max_running
-        )
+        has_slots = load.running + load.waiting + choices <= info.max_running
+        return not load.running or (has_slots and blocks <= FULL_POOL * info.blocks_total)
 
     def sent(self, submit: Submit | Prefetch) -> None:
         if isinstance(submit, Prefetch):
             return
         start, end = submit.found_blocks * BLOCK_TOKENS, len(submit.tokens)
         decodes = submit.choices if submit.max_tokens else 0
-        held = Prefix(submit.hashes, len(submit.hashes)).held(self.held["device"])
+        cached = PrefixMatcher(submit.hashes, len(submit.hashes)).match(self.cached["device"])
         load = Load(
             running=submit.choices,
             queued_prompts=end - start > BLOCK_TOKENS,
@@ -81,9 +77,9 @@ class WorkerView:
             queued_pairs=pairs(start, end),
             decodes=decodes,
             context_tokens=decodes * end,
-            blocks_in_use=blocks_for(end) - held,
+            blocks_in_use=blocks_for(end) - cached,
         )
-        promise = promise_of(submit, max(held, submit.found_blocks))
+        promise = promise_of(submit, max(cached, submit.found_blocks))
         self.unanswered[submit.request] = _Sent(load, promise, submit.is_background)
         self.promised.update(promise)
 
@@ -91,13 +87,13 @@ class WorkerView:
         if sent := self.unanswered.pop(request, None):
             self._withdraw(sent.promise)
 
-    def report(self, load: Load, now: float) -> None:
+    def update_load(self, load: Load, now: float) -> None:
         if load.prompt_steps != self.load.prompt_steps:
             self.measured_at = now
         self.load, self.silence = load, 0
 
-    def follow(self, events: KVEvents) -> bool:
-        """Applies cache events. False if some were missed, and a new snapshot is needed."""
+    def apply_events(self, events: KVEvents) -> bool:
+        """Returns False if cache events were missed, and a new snapshot is needed."""
         if events.snapshot:
             self._clear()
         elif self._event_number is None:
@@ -108,9 +104,9 @@ class WorkerView:
             return False
         self._event_number = events.number
         for tier, changes in events.tiers.items():
-            held = self.held.setdefault(tier, set())
-            held.difference_update(changes.evicted)
-            held.update(changes.stored)
+            cached = self.cached.setdefault(tier, set())
+            cached.difference_update(changes.evicted)
+            cached.update(changes.stored)
         for request, hashes in events.promised.items():
             self._promises[request] = hashes
             self.promised.update(hashes)
@@ -119,7 +115,7 @@ class WorkerView:
         return True
 
     def _clear(self) -> None:
-        self.held = {"device": set()}
+        self.cached = {"device": set()}
         while self._promises:
             self._withdraw(self._promises.popitem()[1])
 

@@ -1,81 +1,65 @@
-"""Keeps every router's counts in the directory, so that their sum never falls.
+"""Sums counters over all routers, past and present, so that the cluster's totals never fall.
 
-Each router writes to a seat of its own. A new one takes over the seat of one that has left or long
-been silent, and counts on from there. So nothing is lost, and seats are as few as routers.
+Each router process writes its counts under its own key in the directory, and no key is deleted.
+A reader caches the counts of routers that are gone, so it fetches only the keys of live ones.
 """
 
+import math
+import uuid
 from typing import NamedTuple
 
-from baton.directory import Counts, Directory, Seat, Snapshot
-from router.dispatch.counters import add_up, only_counters
+from baton.directory import Counts, Directory, Snapshot, SnapshotKey
+from router.dispatch.counters import add_up, without_gauges
 
-LIVE_SECONDS, VACANT_SECONDS = 10, 60  # of silence
+# After this much silence a router's gauges are dropped, and its counts are taken to be final.
+LIVE_SECONDS, GONE_SECONDS = 10, 600
+_NEW_EPOCH_SECONDS = 60  # far below `GONE_SECONDS`, to allow for slow writes and clock skew
+# Seconds are rounded down to a multiple of this, which makes their sum exact in any order.
+# Otherwise two routers' totals could differ in the last bit, and look like a counter reset.
+_RESOLUTION = 2**-20
+_NOTHING = Snapshot(math.inf, 0, {})
 
 
 class Totals(NamedTuple):
     counts: Counts
     since: float  # when the cluster's first router began to count
-    routers: int
-    is_first: bool  # whether this router has the first seat of those that live
+    routers: int  # that are alive
+    is_leader: bool  # whether this router is the oldest of those
 
 
-class Seats:
-    """One router's part. Its calls block, and must be made one after another."""
+class CounterStore:
+    """One router's access to the counts. Its calls block, and must not overlap."""
 
     def __init__(self, directory: Directory) -> None:
-        self._directory = directory
-        self._allocate: Seat | None = None
-        self._since = 0.0
-        self._carried: Counts = {}  # what its seat has beyond its own counts
-        self._published: Counts = {}
+        self._directory, self._key = directory, SnapshotKey(uuid.uuid4().hex, 0)
+        self._last = Snapshot(0, 0, {})  # as last published
+        self._gone_keys: set[SnapshotKey] = set()
+        self._gone = _NOTHING  # the sum of those keys' snapshots
 
     def publish(self, own: Counts, now: float, is_leaving: bool = False) -> None:
-        # If it was frozen for long it may have an heir, who has all that it had published.
-        while self._allocate is None or self._allocate not in self._latest():
-            self._take_seat(now)
-        counts = add_up([self._carried, own])
-        self._directory.post(
-            self._allocate, Snapshot(self._since, 0 if is_leaving else now, counts)
-        )
-        self._published = only_counters(own)
+        if now - self._last.at > _NEW_EPOCH_SECONDS:  # readers may have cached the old key
+            self._key = self._key._replace(epoch=self._key.epoch + 1)
+        counts = {key: n if isinstance(n, int) else n - n % _RESOLUTION for key, n in own.items()}
+        snapshot = Snapshot(self._last.since or now, 0 if is_leaving else now, counts)
+        self._directory.post(self._key, snapshot)
+        self._last = snapshot
 
     def totals(self, own: Counts, now: float) -> Totals:
-        """Publishes first: any router that adds up later then finds at least as much."""
+        """Publishes first, so that any router that sums later finds at least as much."""
         self.publish(own, now)
-        found = self._read()
-        live = [seat for seat, each in found.items() if now - each.at < LIVE_SECONDS]
-        counts = add_up(
-            each.counts if seat in live else only_counters(each.counts)
-            for seat, each in found.items()
-        )
-        since = min(each.since for each in found.values())
-        return Totals(counts, since, len(live), live[:1] == [self._allocate])
+        latest = {key.router: key for key in sorted(self._directory.snapshot_keys())}
+        keys = set(latest.values())
+        if not self._gone_keys <= keys:  # a router that seemed gone is back, with a new epoch
+            self._gone_keys, self._gone = set(), _NOTHING
+        found = {key: s for key in keys - self._gone_keys if (s := self._directory.snapshot(key))}
+        total = _sum([self._gone, *found.values()], now)
+        if gone := {key: each for key, each in found.items() if now - each.at > GONE_SECONDS}:
+            self._gone_keys.update(gone)
+            self._gone = _sum([self._gone, *gone.values()], now)
+        live = [(each.since, key) for key, each in found.items() if now - each.at < LIVE_SECONDS]
+        return Totals(total.counts, total.since, len(live), min(live)[1] == self._key)
 
-    def _latest(self) -> list[Seat]:
-        newest = {seat.number: seat for seat in sorted(self._directory.seats())}
-        return list(newest.values())
 
-    def _read(self) -> dict[Seat, Snapshot]:
-        while True:
-            found = {seat: self._directory.snapshot(seat) for seat in self._latest()}
-            if all(found.values()):  # or else one has just changed hands
-                return {seat: each for seat, each in found.items() if each}
-
-    def _take_seat(self, now: float) -> None:
-        """Another router may be quicker, and then nothing changes."""
-        found = self._read()
-        if old := next((s for s, each in found.items() if now - each.at > VACANT_SECONDS), None):
-            seat, since, counts = (
-                Seat(old.number, old.turn + 1),
-                found[old].since,
-                only_counters(found[old].counts),
-            )
-        else:
-            seat, since, counts = Seat(len(found), 0), now, {}
-        if not self._directory.post(seat, Snapshot(since, now, counts), if_new=True):
-            return
-        self._allocate, self._since = seat, since
-        self._carried = add_up([counts, {key: -n for key, n in self._published.items()}])
-        for other in self._directory.seats():
-            if other.number == seat.number and other.turn < seat.turn:
-                self._directory.vacate(other)
+def _sum(snapshots: list[Snapshot], now: float) -> Snapshot:
+    parts = (s.counts if now - s.at < LIVE_SECONDS else without_gauges(s.counts) for s in snapshots)
+    return Snapshot(min(each.since for each in snapshots), 0, add_up(parts))

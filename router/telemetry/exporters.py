@@ -1,4 +1,4 @@
-"""The OTLP exporters that the standard `OTEL_*` variables ask for, and none unless they do."""
+"""Creates the OTLP exporters that the standard `OTEL_*` variables ask for. The default is none."""
 
 import logging
 import os
@@ -20,16 +20,16 @@ _CLASSES = {
 
 
 def exporter_for(signal: Signal) -> Any:
-    """None if none is wanted. A mistake in the variables is logged, and stops no router."""
+    """Returns None if no export is wanted, or if the variables are wrong, which is logged."""
     try:
         return _exporter(signal) if _is_wanted(signal) else None
-    except Exception as error:  # the exporters raise many kinds, for files and for values
+    except Exception as error:  # the exporters raise many types, for bad files and bad values
         logger.error("No %s are exported: %s", signal, error)
         return None
 
 
 def resource(instance: str) -> Resource:
-    """The environment overrides these."""
+    """The `OTEL_*` variables override these attributes."""
     own = {SERVICE_NAME: "baton", "service.instance.id": instance}
     return Resource.create(own).merge(OTELResourceDetector().detect())
 

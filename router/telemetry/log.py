@@ -1,4 +1,4 @@
-"""One line of JSON for each request. Nothing of a body, and no key, is in it."""
+"""Logs one line of JSON for each request. It never contains body text or an API key."""
 
 import json
 import logging
@@ -12,7 +12,7 @@ logger = logging.getLogger("router.requests")
 
 
 def log_bare_lines() -> None:
-    """Without the prefix of other lines, and past Serve, which wraps `sys.stderr` in its own."""
+    """Writes request lines to the real stderr, since Serve's `sys.stderr` would add a prefix."""
     logger.handlers, logger.propagate = [logging.StreamHandler(sys.__stderr__)], False
     logger.setLevel(logging.getLogger("router").level or logging.INFO)
 
@@ -21,7 +21,7 @@ def log_request(record: Record, trace_id: str | None) -> None:
     if not logger.isEnabledFor(logging.INFO):
         return
     caller, problem, ttft = record.caller, record.problem, record.ttft
-    facts = {
+    fields = {
         "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
         "event": "request",
         "request_id": record.request_id,
@@ -37,20 +37,20 @@ def log_request(record: Record, trace_id: str | None) -> None:
         "model": record.model or None,
         "seconds": round(record.ended - record.arrived, 4),
         "ttft": ttft and round(ttft, 4),
-    } | _work(record)
-    logger.info("%s", json.dumps({k: v for k, v in facts.items() if v is not None}))
+    } | _generation_fields(record)
+    logger.info("%s", json.dumps({k: v for k, v in fields.items() if v is not None}))
 
 
-def _work(record: Record) -> dict[str, Any]:
+def _generation_fields(record: Record) -> dict[str, Any]:
     if not (usage := record.usage):
         return {}
-    last = record.legs[-1]
+    last = record.attempts[-1]
     return {
         "response_id": record.id,
         "input_tokens": usage.prompt_tokens,
         "cached_tokens": usage.cached_tokens,
         "output_tokens": usage.completion_tokens,
-        "attempts": len(record.legs),
+        "attempts": len(record.attempts),
         "decode": last.decode,
         "prefill": last.prefill or "local",
     }

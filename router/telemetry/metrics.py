@@ -1,4 +1,4 @@
-"""Every metric of the cluster, once, for `/metrics` and OTLP to spell in their own ways."""
+"""Defines every metric once. `prometheus.py` and `otlp_metrics.py` encode them."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -28,14 +28,14 @@ _EVENTS = {
     "moves": "Streams moved off a draining or overloaded worker.",
     "late_refusals": "Requests refused because they would miss their deadline.",
 }
-# A series that first appears with the value 1 shows no increase, so these are there from the start.
+# A series that first appears with the value 1 shows no increase, so these start at 0.
 _WATCHED_ERRORS = Problem.LIMITED, Problem.BUSY, Problem.FAILED, Problem.UNAVAILABLE
 
 
 class Backlog(Struct):
     model: str
     account: str
-    requests: int  # the running ones among them
+    requests: int  # including those that are running
     oldest_seconds: float  # since the oldest was submitted
 
 
@@ -128,7 +128,7 @@ def _blocks(worker: WorkerView) -> Iterator[Point]:
     load, info = worker.load, worker.info
     tiers = {"device": (info.blocks_total, load.blocks_in_use, load.blocks_cached)}
     for name, total in info.tier_blocks.items():
-        tiers[name] = total, 0, len(worker.held.get(name, ()))
+        tiers[name] = total, 0, len(worker.cached.get(name, ()))
     for tier, (total, in_use, cached) in tiers.items():
         states = {"in_use": in_use, "cached": cached, "free": max(total - in_use - cached, 0)}
         for state, count in states.items():
@@ -136,7 +136,7 @@ def _blocks(worker: WorkerView) -> Iterator[Point]:
 
 
 def _sequences(worker: WorkerView) -> Iterator[Point]:
-    load, spare = worker.load, worker.load.background
-    batch = spare.running + spare.waiting if spare else 0
+    load, background = worker.load, worker.load.background
+    batch = background.running + background.waiting if background else 0
     for state, count in {"running": load.running, "waiting": load.waiting, "batch": batch}.items():
         yield _identity(worker) | {"state": state}, count

@@ -1,4 +1,4 @@
-"""A router's telemetry: takes each request's record, and gives the cluster's metrics."""
+"""A router's telemetry: logs, counts and traces each request, and serves the cluster's metrics."""
 
 import asyncio
 import logging
@@ -12,14 +12,14 @@ from router.telemetry.cluster_metrics import ClusterMetrics
 from router.telemetry.exporters import exporter_for, resource
 from router.telemetry.log import log_request
 from router.telemetry.metrics import Backlog, Metric, counted_metrics, fleet_metrics, queue_metrics
-from router.telemetry.outages import Complaints, Outages
-from router.telemetry.pushing import Pusher
+from router.telemetry.otlp_metrics import MetricsPusher
+from router.telemetry.outages import ExporterLog, Outages
 from router.telemetry.record import Record
 from router.telemetry.tracing import Tracing, client_trace_id
 
 logger = logging.getLogger(__name__)
 
-_DATABASE_PATIENCE = 2  # a scrape must not fail with the database
+_DATABASE_TIMEOUT = 2  # a scrape must not fail with the database
 
 
 class Observer:
@@ -33,7 +33,7 @@ class Observer:
         self._models, self._fleet, self._read_backlogs = models, fleet, read_backlogs
         self.cluster_metrics = ClusterMetrics(directory, fleet.dispatcher)
         self._tracing: Tracing | None = None
-        self._pusher: Pusher | None = None
+        self._pusher: MetricsPusher | None = None
         self._start_exporters()
 
     def finish(self, record: Record) -> None:
@@ -44,7 +44,7 @@ class Observer:
         log_request(record, trace_id or client_trace_id(record))
 
     async def metrics(self) -> list[Metric]:
-        """Of the whole cluster, with the totals of the census's last `refresh`."""
+        """Returns the cluster's metrics, with the totals of the last `ClusterMetrics.refresh`."""
         backlogs, totals, fleet = await self._backlogs(), self.cluster_metrics.totals, self._fleet
         workers = [fleet.workers[name] for name in sorted(fleet.workers)]
         return [
@@ -68,30 +68,27 @@ class Observer:
         spans, metrics = exporter_for("traces"), exporter_for("metrics")
         if not (spans or metrics):
             return
-        complaints = Complaints()
+        exporter_log = ExporterLog()
         if metrics:
-            self._pusher = Pusher(metrics, Outages("metrics", complaints))
+            self._pusher = MetricsPusher(metrics, Outages("metrics", exporter_log))
         if spans:
             own = resource(self._fleet.dispatcher.name)
             try:
-                self._tracing = Tracing(spans, own, Outages("traces", complaints))
+                self._tracing = Tracing(spans, own, Outages("traces", exporter_log))
             except ValueError as error:
                 logger.error("No traces are exported: an OTEL_* variable is wrong: %s", error)
 
-    async def _push(self, pusher: Pusher) -> None:
-        """One router sends for all, so that nothing is counted once for each."""
+    async def _push(self, pusher: MetricsPusher) -> None:
+        """Only the leader pushes, since every router's metrics already cover the whole cluster."""
+        cluster = self.cluster_metrics
         while True:
             await asyncio.sleep(pusher.interval)
-            if (
-                not pusher.is_busy
-                and await self.cluster_metrics.refresh()
-                and self.cluster_metrics.totals.is_first
-            ):
-                pusher.push(await self.metrics(), self.cluster_metrics.totals.since)
+            if not pusher.is_busy and await cluster.refresh() and cluster.totals.is_leader:
+                pusher.push(await self.metrics(), cluster.totals.since)
 
     async def _backlogs(self) -> list[Backlog] | None:
         try:
-            async with asyncio.timeout(_DATABASE_PATIENCE):
+            async with asyncio.timeout(_DATABASE_TIMEOUT):
                 return await self._read_backlogs()
         except (Unavailable, TimeoutError):
             return None

@@ -7,8 +7,8 @@ from typing import Any
 logger = logging.getLogger(__name__)
 
 
-class Complaints(logging.Handler):
-    """Takes what the exporters would log. They tell the cause of a failure in no other way."""
+class ExporterLog(logging.Handler):
+    """Captures the exporters' log, which is the only place where they give a failure's cause."""
 
     latest = "no cause was given"
 
@@ -22,14 +22,14 @@ class Complaints(logging.Handler):
 
 
 class Outages:
-    def __init__(self, signal: str, complaints: Complaints) -> None:
-        self._signal, self._complaints = signal, complaints
+    def __init__(self, signal: str, exporter_log: ExporterLog) -> None:
+        self._signal, self._exporter_log = signal, exporter_log
         self.is_down = False
 
     def export(self, export: Callable[[Any], Any], data: Any) -> bool:
-        """Says whether it succeeded."""
+        """Returns whether the export succeeded."""
         try:
-            has_failed, cause = export(data).name != "SUCCESS", self._complaints.latest
+            has_failed, cause = export(data).name != "SUCCESS", self._exporter_log.latest
         except Exception as error:  # its text may quote a header, and so a secret
             has_failed, cause = True, type(error).__name__
         was_down, self.is_down = self.is_down, has_failed

@@ -1,4 +1,4 @@
-"""Metrics in Prometheus's text format, under the names that a collector gives the OTLP ones."""
+"""Encodes metrics in Prometheus's text format, named as a collector would name the OTLP ones."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,11 +16,11 @@ _SUFFIXES = {"": "", "s": "_seconds", "By": "_bytes"}
 
 
 def as_text(metrics: list[Metric]) -> bytes:
-    return generate_latest(_Given(metrics))
+    return generate_latest(_StaticCollector(metrics))
 
 
 @dataclass
-class _Given(Collector):
+class _StaticCollector(Collector):
     metrics: list[Metric]
 
     def collect(self) -> Iterator[Family]:

@@ -1,5 +1,3 @@
-"""What is known of one request, from its arrival until it is logged, counted and traced."""
-
 import time
 import uuid
 from collections.abc import Mapping
@@ -7,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from router.dispatch.request_state import RequestState
-from router.dispatch.timeline import Leg
+from router.dispatch.timeline import AttemptTimes
 from router.errors import Problem, RequestError
 from router.request import Caller, Usage
 
@@ -18,54 +16,54 @@ _LONGEST_ID = 200
 
 @dataclass(kw_only=True)
 class Record:
-    """The transport makes it, and each part that learns something adds that."""
+    """Collects what telemetry reports about one API call, even if it is refused unparsed."""
 
     protocol: Literal["http", "grpc", "batch"]
     headers: Mapping[str, str] = field(default_factory=dict)
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)  # of its reply, bill and attempts
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)  # also of its reply and usage entry
     arrived: float = field(default_factory=time.monotonic)
     ended: float = 0.0
     method: str | None = None
-    route: str | None = None  # its pattern, which holds nothing of the client's
+    route: str | None = None  # the route's pattern, which contains no client data
     status: int | None = None
     operation: Operation | None = None  # None unless it asks for a reply to be generated
     caller: Caller | None = None
     model: str = ""
-    ticket: RequestState | None = None
+    state: RequestState | None = None  # once the request has reached the dispatcher
     error: RequestError | None = None
 
     @property
     def request_id(self) -> str:
-        """Over HTTP, Serve makes one unless the client has, and puts it in the reply."""
+        """Over HTTP, Serve adds an `x-request-id` unless the client sent one, and echoes it."""
         given = self.headers.get("x-request-id") if self.protocol == "http" else None
         return given[:_LONGEST_ID] if given else self.id
 
     @property
     def is_accepted(self) -> bool:
-        return self.ticket is not None and self.ticket.lifecycle.accepted
+        return self.state is not None and self.state.accepted
 
     @property
     def problem(self) -> Problem | None:
-        """Only its kind is ever told: an error's message may quote the request."""
-        error = self.error or (self.ticket.lifecycle.error if self.ticket else None)
+        """Only an error's kind is reported, since its message may quote the request."""
+        error = self.error or (self.state.log.error if self.state else None)
         return error.problem if error else None
 
     @property
     def outcome(self) -> str:
         if problem := self.problem:
             return "failed" if self.is_accepted or problem is Problem.FAILED else "refused"
-        if self.ticket:
-            return self.ticket.lifecycle.outcome
+        if self.state:
+            return self.state.log.outcome
         return "aborted" if self.operation else "completed"
 
     @property
     def usage(self) -> Usage | None:
-        return self.ticket.lifecycle.billed if self.ticket and self.is_accepted else None
+        return self.state.billed if self.state and self.is_accepted else None
 
     @property
-    def legs(self) -> list[Leg]:
-        return self.ticket.timeline.legs if self.ticket else []
+    def attempts(self) -> list[AttemptTimes]:
+        return self.state.timeline.attempts if self.state else []
 
     @property
     def ttft(self) -> float | None:
-        return self.ticket.timeline.ttft if self.ticket else None
+        return self.state.timeline.ttft if self.state else None

@@ -1,4 +1,4 @@
-"""Sends traces, on the SDK's thread. The provider is its own, since Ray may set the global one."""
+"""Exports traces. It uses a private `TracerProvider`, since Ray may set the global one."""
 
 import threading
 import time
@@ -36,11 +36,11 @@ class Tracing:
     def __init__(self, exporter: SpanExporter, resource: Resource, outages: Outages) -> None:
         self._outages, self._next_probe = outages, 0.0
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(_Watched(exporter, outages)))
+        self._provider.add_span_processor(BatchSpanProcessor(_WatchedExporter(exporter, outages)))
         self._tracer = self._provider.get_tracer("baton")
 
     def trace(self, record: Record) -> str | None:
-        """Gives the trace's id, unless spans would only be dropped and so none are made."""
+        """Returns the trace id, or None if tracing is skipped because the collector is down."""
         if self._outages.is_down and time.monotonic() < self._next_probe:
             return None
         root = write_spans(self._tracer, record, client_context(record)).get_span_context()
@@ -49,13 +49,13 @@ class Tracing:
         return format_trace_id(root.trace_id)
 
     def close(self) -> None:
-        """Sends what is left, if the collector is quick about it."""
+        """Flushes the remaining spans, but waits only briefly for the collector."""
         closing = threading.Thread(target=self._provider.shutdown, daemon=True)
         closing.start()
         closing.join(0 if self._outages.is_down else _CLOSE_SECONDS)
 
 
-class _Watched(SpanExporter):
+class _WatchedExporter(SpanExporter):
     def __init__(self, exporter: SpanExporter, outages: Outages) -> None:
         self._exporter, self._outages = exporter, outages
 

@@ -16,13 +16,11 @@ from bench.simulator.network import Network
 from bench.simulator.profiles import PROFILES
 from bench.simulator.runners import Exact, undisturbed
 from bench.simulator.worker import Site
-from bench.simulator.world import GROUPS, SimulatedRouter, World
+from bench.simulator.world import SimulatedRouter, World
 from engine.worker.commands import CommandHandler
 from kvtransfer.pulls import Pulls
 from router.chat.replies.reader import Reader
 from router.dispatch.dispatcher import Dispatcher
-from router.dispatch.request_state import RequestState
-from router.dispatch.token_log import TokenLog
 from router.errors import WorkerLost
 from tests.support.orders import prompt
 
@@ -58,7 +56,7 @@ VERIFY = Pulls._verify
         (Dispatcher, "lose", lambda self, w, now: self.workers.pop(w.id, None), "never ended"),
     ],
 )
-def test_the_checks_find_a_fault_that_is_put_in(monkeypatch, owner, name, broken, problem):
+def test_the_checks_find_an_injected_bug(monkeypatch, owner, name, broken, problem):
     monkeypatch.setattr(owner, name, broken)
     assert any(problem in line for seed in range(30) for line in run_faults(seed).problems)
 
@@ -74,24 +72,15 @@ class Scene:
         self.clock.run(1)
 
     def ask(self, name, tokens, timeout=None):
-        submit = Submit(
-            request=name, tokens=prompt(20, name), root=b"", hashes=[], max_tokens=tokens
-        )
-        lifecycle = TokenLog(submit, [Reader(lambda token: bytes([token]))])
-        self.router.begin(
-            RequestState(
-                lifecycle=lifecycle,
-                rules=self.router.rules,
-                account="",
-                groups=GROUPS,
-                timeout=timeout,
-            )
-        )
+        own = prompt(20, name)
+        submit = Submit(request=name, tokens=own, root=b"", hashes=[], max_tokens=tokens)
+        reader = Reader(lambda token: bytes([token]))
+        self.router.begin(self.router.new_request(submit, [reader], timeout=timeout))
 
     def is_right(self, name):
-        lifecycle = self.ended[name].lifecycle
-        expected = undisturbed(prompt(20, name), 0, 0, lifecycle.submit.max_tokens)
-        return list(lifecycle.take_deltas()[0].text.encode()) == expected
+        state = self.ended[name]
+        expected = undisturbed(prompt(20, name), 0, 0, state.submit.max_tokens)
+        return list(state.log.take_deltas()[0].text.encode()) == expected
 
 
 def test_a_request_that_kills_workers_fails_after_three_and_its_neighbours_do_not():
@@ -106,13 +95,13 @@ def test_a_request_that_kills_workers_fails_after_three_and_its_neighbours_do_no
     for name in ("a", "b", "poison", "c", "d"):
         scene.ask(name, 100)
     scene.clock.run(120)
-    assert isinstance(scene.ended["poison"].lifecycle.error, WorkerLost)
+    assert isinstance(scene.ended["poison"].log.error, WorkerLost)
     assert len(scene.world.workers) == 4
     assert all(map(scene.is_right, "abcd"))
 
 
 @pytest.mark.parametrize(("target", "shares"), [(0.05, range(5, 9)), (0.5, [0])])
-def test_long_streams_move_to_a_new_worker_only_if_their_own_is_overloaded(target, shares):
+def test_long_decodes_migrate_to_a_new_worker_only_if_their_own_is_overloaded(target, shares):
     scene, names = Scene(1, targets=Targets(inter_token=target)), "abcdefghijklmnop"
     for name in names:
         scene.ask(name, 500)
@@ -121,32 +110,30 @@ def test_long_streams_move_to_a_new_worker_only_if_their_own_is_overloaded(targe
     scene.clock.run(16)
     assert new.load().decodes in shares
     scene.clock.run(100)
-    assert all(
-        scene.ended[name].lifecycle.next_name[-1] in "12" for name in names
-    )  # none went back
+    assert all(scene.ended[name].attempt_count in (1, 2) for name in names)  # none migrated back
     assert all(map(scene.is_right, names))
 
 
 @pytest.mark.parametrize("timeout", [None, 5])
-def test_a_flood_is_refused_unread_unless_only_its_own_haste_made_it_late(timeout):
+def test_a_flood_is_refused_before_tokenizing_unless_only_its_own_timeout_made_it_late(timeout):
     scene = Scene(1, max_running=4, targets=Targets(deadline=30))
-    dispatcher, rules = scene.router.dispatcher, scene.router.rules
+    dispatcher, routing = scene.router.dispatcher, scene.router.routing
     while not dispatcher.counts["late_refusals"]:
         scene.clock.run(scene.clock.now + 0.01)
         scene.ask(str(scene.clock.now), 500, timeout)
-    assert dispatcher.refuses_unread(rules, "") == (timeout is None)
-    assert not dispatcher.refuses_unread(rules, "another account")
+    assert dispatcher.rejects_early(routing, "") == (timeout is None)
+    assert not dispatcher.rejects_early(routing, "another account")
     scene.clock.run(scene.clock.now + 0.25)
-    assert not dispatcher.refuses_unread(rules, "")
+    assert not dispatcher.rejects_early(routing, "")
 
 
-def test_a_stream_may_fail_over_to_a_worker_that_was_too_busy_for_it_at_first():
+def test_a_request_may_fail_over_to_a_worker_that_was_too_busy_for_it_at_first():
     scene = Scene(2)
     first, second = scene.world.workers
     first.scheduler._is_busy = lambda submit: True
     scene.ask("a", 100)
     scene.clock.run(2)
-    assert scene.router.dispatcher.tickets["a"].lifecycle.next_name == "a.2"
+    assert scene.router.dispatcher.requests["a"].attempt_count == 2
     second.process.kill()
     scene.clock.run(10)
     assert scene.is_right("a")

@@ -35,7 +35,7 @@ def test_a_run_repeats_exactly_and_leaves_nothing_held_and_an_exact_index(name):
     assert 0.3 < outcome.hit_rate <= workload.ideal_hit_rate
     for view, worker in zip(cluster.views, cluster.workers.values(), strict=True):
         assert not (view.load.blocks_in_use or view.load.leases or view.promised)
-        assert view.held["device"] == set(worker.scheduler.pool.hashes())
+        assert view.cached["device"] == set(worker.scheduler.pool.hashes())
 
 
 @pytest.mark.parametrize("profile", PROFILES.values(), ids=PROFILES)

@@ -31,7 +31,7 @@ KIMI_PRICE = Price(input=Decimal("0.60"), cached_input=Decimal("0.10"), output=D
 
 async def accounts(rig, *names):
     made = [Account.new(rig, name, is_admin=name == "root") for name in names]
-    for service in rig.duties:
+    for service in rig.router_tasks:
         await service.authenticator.refresh()
     return made
 

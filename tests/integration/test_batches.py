@@ -162,7 +162,7 @@ async def test_two_routers_share_a_batch_and_one_dies_just_after_a_claim(tiny, l
         with paused(rig.decode):
             batch = await Account(http).submit([item(text) for text in texts(300)])
             await eventually(lambda: doomed.fleet.generations)
-            await rig.stop_duties(doomed)
+            await rig.stop_tasks(doomed)
         me = Account(rig.http)
         result = await me.results(batch)
         assert [(r["id"], r["success"]) for r in result["responses"]] == [

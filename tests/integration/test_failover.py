@@ -41,18 +41,18 @@ def forgiving(model):
 
 @contextmanager
 def lost_after_each_token(rig):
-    """The worker's link closes, which ends all that it knew of the request, and is opened anew."""
+    """Closes and reopens the worker's link, which makes the worker forget the request."""
     fleet, receive = rig.service.fleet, rig.service.fleet.dispatcher.receive
 
     async def follow_again(old, info):
         await asyncio.wait([old])
-        await fleet._follow(info)
+        await fleet._run_link(info)
 
     def receive_and_cut(worker, frame, now):
         receive(worker, frame, now)
         if any(isinstance(notice, Tokens) for notice in frame.notices):
-            (old := fleet._followers[worker.id]).cancel()
-            fleet._followers[worker.id] = asyncio.create_task(follow_again(old, worker.info))
+            (old := fleet._link_tasks[worker.id]).cancel()
+            fleet._link_tasks[worker.id] = asyncio.create_task(follow_again(old, worker.info))
 
     fleet.dispatcher.receive = receive_and_cut
     yield
@@ -77,8 +77,8 @@ def stalled_after(worker, steps):
 
 
 async def generated(rig, tokens):
-    generations = rig.service.fleet.generations.values()
-    await eventually(lambda: sum(each.lifecycle.generated for each in generations) >= tokens)
+    states = rig.service.fleet.dispatcher.requests.values()
+    await eventually(lambda: sum(state.log.generated for state in states) >= tokens)
 
 
 def counts(rig):
@@ -108,7 +108,7 @@ async def test_a_stream_resumes_after_any_token_with_all_its_state(tiny, fields)
     assert counts(rig)["failovers"] >= (max(lengths) - 1 if "stop" in fields else 39)
 
 
-async def test_guesses_change_no_stream_that_stops_or_is_lost(tiny):
+async def test_draft_tokens_change_no_stream_that_stops_or_is_lost(tiny):
     fields = EXACT | LETTERS | {"stop": ["abcabc"], "n": 3, "max_tokens": 60, "temperature": 0.3}
     text = [*b"abacbb" * 8]
     async with Rig(group(tiny, "decode")) as rig:
@@ -161,7 +161,7 @@ async def test_a_stream_waits_for_a_replacement_and_goes_on_with_its_grammar_and
     jsonschema.validate(json.loads(text), SCHEMA)
 
 
-async def test_a_silent_worker_is_given_up_and_the_prompt_is_fetched_not_computed(tiny):
+async def test_a_silent_worker_is_dropped_and_the_prompt_is_fetched_not_computed(tiny):
     expected = await reference(tiny, LONG, max_tokens=20)
     watchful = replace(tiny, failover=Failover(silence_seconds=2))
     async with pair(watchful) as rig:
@@ -169,9 +169,8 @@ async def test_a_silent_worker_is_given_up_and_the_prompt_is_fetched_not_compute
             pending = rig.post(LONG, max_tokens=20, **EXACT)
             await generated(rig, 5)
             await rig.start("decode-1", rig.groups[1])
-            rig.decode.commands.report = rig.decode.commands._reporter.report = lambda *_, **__: (
-                None
-            )
+            commands = rig.decode.commands
+            commands.report = commands._reporter.report = lambda *_, **__: None
             computed = count_computed(rig)
             assert await choices(pending) == expected
             assert computed.pop() == 300 % 16 + 19
@@ -198,7 +197,7 @@ async def test_a_prefill_worker_that_dies_in_a_transfer_harms_no_stream(tiny):
         assert (counts(rig)["failovers"], rig.decode.load().failed_transfers) == (0, 1)
 
 
-async def test_the_prefill_leg_is_cancelled_when_the_decode_leg_fails(tiny):
+async def test_the_prefill_is_cancelled_when_the_decode_worker_is_lost(tiny):
     async with pair(tiny) as rig:
         with paused(rig.prefill):
             pending = rig.post(LONG)
@@ -210,7 +209,7 @@ async def test_the_prefill_leg_is_cancelled_when_the_decode_leg_fails(tiny):
         assert (await pending).status_code == 200
 
 
-async def test_a_draining_worker_hands_over_its_streams_and_sessions_with_their_kv(tiny):
+async def test_a_draining_worker_migrates_its_requests_and_sessions_with_their_kv(tiny):
     fields, session = EXACT | {"max_tokens": 60, "n": 2} | LETTERS, {"x-session-affinity": "a"}
     expected, history = await reference(tiny, LONG, **fields), prompt(200, "session")
     async with Rig(spec := group(tiny, "decode")) as rig:
@@ -232,14 +231,13 @@ async def test_a_draining_worker_hands_over_its_streams_and_sessions_with_their_
         assert cached((await rig.post([*history, 65], headers=session)).json()) == 192
 
 
-async def test_what_would_miss_its_deadline_is_refused_before_any_prefill(tiny):
+async def test_a_request_that_would_miss_its_deadline_is_refused_before_any_prefill(tiny):
     async with pair(replace(tiny, targets=Targets(deadline=1))) as rig:
         with paused(rig.prefill, rig.decode):
             pending = [rig.post(prompt(300, seed)) for seed in range(12)]
             await eventually(lambda: counts(rig)["late_refusals"] >= 3)
-            await eventually(
-                lambda: len(rig.service.fleet.generations) + counts(rig)["late_refusals"] == 12
-            )
+            generations = rig.service.fleet.generations
+            await eventually(lambda: len(generations) + counts(rig)["late_refusals"] == 12)
             computed = count_computed(rig)
         replies = await asyncio.gather(*pending)
     served = sum(reply.status_code == 200 for reply in replies)
@@ -253,7 +251,7 @@ async def test_the_time_outs_of_real_clients_reach_admission(tiny):
     async with Rig(group(tiny, "decode")) as rig:
         dispatcher, seen = rig.service.fleet.dispatcher, []
         start = dispatcher.start
-        dispatcher.start = lambda ticket, now: (seen.append(ticket.timeout), start(ticket, now))
+        dispatcher.start = lambda state, now: (seen.append(state.timeout), start(state, now))
         where = {"base_url": f"http://127.0.0.1:{rig.port}", "api_key": "any"}
         body = {"model": "tiny", "messages": ASK, "max_tokens": 1}
         async with openai.AsyncOpenAI(**where | {"base_url": where["base_url"] + "/v1"}) as client:

@@ -1,4 +1,4 @@
-"""Placement on real workers: what is computed twice, and who gets the work."""
+"""Placement on real workers: what is computed twice, and which worker gets the work."""
 
 import asyncio
 from collections import Counter
@@ -22,7 +22,9 @@ async def evict_everything(rig):
         pool = worker.scheduler.pool
         pool.unpin(pool.take(pool.size))
         worker.wake()
-    await eventually(lambda: not any(v.held["device"] for v in rig.service.fleet.workers.values()))
+    await eventually(
+        lambda: not any(v.cached["device"] for v in rig.service.fleet.workers.values())
+    )
 
 
 @pytest.mark.parametrize("way", ["header", "no header", "host", "disk"])
@@ -67,9 +69,7 @@ async def test_a_burst_through_two_routers_computes_a_new_prefix_once(tiny, pref
         assert computed.pop() == 1600 + 12 * 10
 
 
-async def test_a_session_holds_across_routers_and_moves_with_its_kv_when_its_worker_is_swamped(
-    tiny,
-):
+async def test_a_session_holds_across_routers_and_leaves_an_overloaded_worker_with_its_kv(tiny):
     async with Rig(group(tiny, "decode", replicas=2)) as rig:
         (_, other), key = await rig.start_router(), rig.session_key("s")
         rig.service.fleet.sessions.settle({key: 0}, "decode-1")
@@ -85,35 +85,31 @@ async def test_a_session_holds_across_routers_and_moves_with_its_kv_when_its_wor
         assert (await rig.post("Hi", **session("s"))).headers["x-baton-decode"] == "decode-0"
 
 
-async def test_row_18_a_restarted_worker_is_credited_with_nothing(tiny):
+async def test_a_restarted_worker_is_credited_with_nothing(tiny):
     async with Rig(spec := group(tiny, "decode")) as rig:
         await rig.post(prompt(200))
         workers = rig.service.fleet.workers
-        assert len(workers["decode-0"].held["device"]) == 12
+        assert len(workers["decode-0"].cached["device"]) == 12
         await rig.restart("decode-0", spec)
-        assert workers["decode-0"].held["device"] == set()
+        assert workers["decode-0"].cached["device"] == set()
         await rig.post(prompt(40, 1))  # its events are numbered from the start again
         await rig.drained()
-        assert workers["decode-0"].held["device"] == set(rig.decode.scheduler.pool.hashes())
+        assert workers["decode-0"].cached["device"] == set(rig.decode.scheduler.pool.hashes())
 
 
-async def test_row_19_a_new_router_learns_what_workers_hold(tiny):
+async def test_a_new_router_learns_what_workers_hold(tiny):
     async with Rig(group(tiny, "decode", replicas=2, host_blocks=99)) as rig:
         home = (await rig.post(prompt(200), **session("s"))).headers["x-baton-decode"]
         await rig.drained()
         service, http = await rig.start_router()
-        assert len(service.fleet.workers[home].held["host"]) == 12
+        assert len(service.fleet.workers[home].cached["host"]) == 12
         for length, found in ((400, 192), (600, 400)):
-            assert (
-                cached((await rig.post(prompt(length), http=http, **session("s"))).json()) == found
-            )
+            reply = await rig.post(prompt(length), http=http, **session("s"))
+            assert cached(reply.json()) == found
             decision = (await http.get("/admin/placements")).json()["placements"][0]
             chosen, other = decision["candidates"]
-            assert (decision["home"], chosen["decode"], chosen["found_tokens"]) == (
-                home,
-                home,
-                found,
-            )
+            assert decision["home"] == chosen["decode"] == home
+            assert chosen["found_tokens"] == found
             assert chosen["cost"] == pytest.approx(sum(chosen["terms"].values()))
             assert (other["fetch_from"], other["terms"]["affinity"] > 0) == (home, True)
 
@@ -128,7 +124,7 @@ ROUTES = {
 }
 
 
-async def test_row_20_a_shared_prefix_pins_no_route_to_one_worker(tiny):
+async def test_a_shared_prefix_pins_no_route_to_one_worker(tiny):
     async with Rig(group(tiny, "decode", replicas=4)) as rig:
         for path, body in ROUTES.items():
             bodies = [{"model": "tiny", "max_tokens": 2} | body(f"{SYSTEM}{n}") for n in range(25)]
@@ -140,7 +136,7 @@ async def test_row_20_a_shared_prefix_pins_no_route_to_one_worker(tiny):
             assert max(served.values()) <= 8, (path, served)
 
 
-async def test_row_21_one_swamped_worker_costs_the_others_no_hits(tiny):
+async def test_one_overloaded_worker_costs_the_others_no_hits(tiny):
     async with Rig(group(tiny, "decode", replicas=3)) as rig:
         for index in (1, 2):
             rig.service.fleet.sessions.settle({rig.session_key(str(index)): 0}, f"decode-{index}")
@@ -149,7 +145,5 @@ async def test_row_21_one_swamped_worker_costs_the_others_no_hits(tiny):
         async with swamped(rig, "decode-0"):
             for index in (1, 2):
                 reply = await rig.post(prompt(330, index))
-                assert (reply.headers["x-baton-decode"], cached(reply.json())) == (
-                    f"decode-{index}",
-                    320,
-                )
+                assert reply.headers["x-baton-decode"] == f"decode-{index}"
+                assert cached(reply.json()) == 320

@@ -95,8 +95,8 @@ async def test_a_trace_shows_each_attempt_and_how_its_blocks_came(tiny, collecto
         with paused(rig.decode):
             post = rig.post(prompt(200, "other"), headers=REMOTE | parent("b"))
             await eventually(lambda: rig.service.fleet.generations)
-            (ticket,) = rig.service.fleet.dispatcher.tickets.values()
-            await eventually(lambda: "decode-0" in ticket.timeline.legs[0].starts)
+            (state,) = rig.service.fleet.dispatcher.requests.values()
+            await eventually(lambda: "decode-0" in state.timeline.attempts[0].starts)
             await rig.decode._server.stop(grace=None)
         assert (await post).status_code == 200
         root, spans = await trace(collector, "b")
@@ -104,9 +104,8 @@ async def test_a_trace_shows_each_attempt_and_how_its_blocks_came(tiny, collecto
         assert attempts == [("decode-0", "the worker was lost"), ("decode-1", "")]
         assert (spans["transfer"][0].error, root.error) == ("the read failed", "")
         total = await scrape(rig.http)
-        assert (
-            total("baton_failovers_total") == total("baton_transfers_total", outcome="failed") == 1
-        )
+        assert total("baton_failovers_total") == 1
+        assert total("baton_transfers_total", outcome="failed") == 1
 
 
 @pytest.mark.parametrize("collector", ["grpc"], indirect=True)
@@ -116,9 +115,8 @@ async def test_totals_are_the_clusters_at_any_router_and_outlive_one(tiny, colle
         for client, worker in ((rig.http, "decode-0"), (http, "decode-0"), (http, "decode-1")):
             await rig.post(prompt(200), http=client, headers={"x-baton-decode": worker})
         await rig.post(prompt(9), http=http, logit_bias={10**6: 1})
-        await eventually(
-            lambda: other.observer.cluster_metrics.tallies["tiny"].counts["requests", "refused"]
-        )
+        counts = other.observer.cluster_metrics.counters["tiny"].counts
+        await eventually(lambda: counts["requests", "refused"])
         await rig.http.get("/metrics")
         status = (await http.get("/admin/status")).json()
         totals = status["totals"]["tiny"]
@@ -139,29 +137,28 @@ async def test_totals_are_the_clusters_at_any_router_and_outlive_one(tiny, colle
         assert other.observer._pusher._thread is None  # only one of them sends
 
         await rig.drained()
-        await rig.stop_duties(rig.service)
+        await rig.stop_tasks(rig.service)
         await rig.service.observer.close()
         await eventually(lambda: other.observer._pusher._thread)
         await eventually(lambda: number(collector.exports()[-1][1]["baton.routers"]) == 1)
         assert len({json.dumps(resource) for resource, _ in collector.exports()}) == 1
         rig.service, rig.http = await rig.start_router()
         assert (await rig.http.get("/admin/status")).json()["totals"] == status["totals"]
-        assert len(rig.directory.seats()) == 2
+        assert len(rig.directory.snapshot_keys()) == 3  # one key for each router process
 
-        rig.directory.seats = None
+        rig.directory.snapshot_keys = None
         assert (await http.get("/metrics")).status_code == 503
         assert (await http.get("/admin/status")).json()["totals"] == status["totals"]
 
 
-async def test_tokens_that_a_tier_gave_back_are_counted_as_its_hits(tiny):
+async def test_tokens_loaded_from_a_tier_are_counted_as_its_hits(tiny):
     async with Rig(group(tiny, "decode", kv_blocks=16, host_blocks=64)) as rig:
         for seed in ("first", "second", "first"):
             reply = await rig.post(prompt(230, seed))
             await rig.drained()
         total, usage = await scrape(rig.http), reply.json()["usage"]
-        assert (
-            total("baton_cached_tokens_total", tier="host") == 16 * rig.decode.tiers.blocks_loaded
-        )
+        from_host = total("baton_cached_tokens_total", tier="host")
+        assert from_host == 16 * rig.decode.tiers.blocks_loaded
         assert total("baton_cached_tokens_total") == usage["prompt_tokens_details"]["cached_tokens"]
         assert total("baton_kv_blocks", tier="host") == 64 > rig.decode.tiers.blocks_loaded > 0
 

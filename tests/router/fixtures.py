@@ -1,4 +1,4 @@
-"""A router with no workers, and a Kimi folder with one token for each byte."""
+"""A router with no workers, and a Kimi model directory with one token for each byte."""
 
 import base64
 import json

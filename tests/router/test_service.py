@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from baton.messages import Accepted, Peer, WorkerInfo
+from baton.messages import Peer, WorkerInfo
 from baton.models.layout import Layout
 from baton.specs import SamplingOptions
 from router.api.http.parsing import parse
@@ -30,9 +30,9 @@ async def submitted(spec, *messages, **fields):
     join(router, "d")
     sent = []
 
-    def accept(order):
-        sent.append(order)
-        router.fleet.generations[order.request].lifecycle.receive("d", Accepted(order.request, 0))
+    def accept(submit):
+        sent.append(submit)
+        router.fleet.dispatcher.requests[submit.request].accepted = True
 
     router.fleet._links["d"] = SimpleNamespace(send=accept)
     body = parse(json.dumps({"messages": messages} | fields).encode(), bodies.ChatBody)
@@ -40,7 +40,7 @@ async def submitted(spec, *messages, **fields):
     return sent[0]
 
 
-async def test_row_16_hashes_differ_from_the_block_where_different_images_begin(byte_spec):
+async def test_hashes_differ_from_the_block_where_different_images_begin(byte_spec):
     first, again, other = [
         await submitted(byte_spec, user("x" * 40, image_part(noise(224, 224, seed))))
         for seed in (0, 0, 1)

@@ -9,15 +9,15 @@ from router.thread_pool import ThreadPool
 
 
 async def test_waiting_work_is_bounded_by_its_size():
-    offload, gate = ThreadPool(4), threading.Event()
-    held = [asyncio.create_task(offload.run(gate.wait, 64 << 20)) for _ in range(3)]
+    pool, gate = ThreadPool(4), threading.Event()
+    held = [asyncio.create_task(pool.run(gate.wait, 64 << 20)) for _ in range(3)]
     await asyncio.sleep(0)
     try:
         with pytest.raises(RequestError) as refusal:
-            await offload.run(gate.wait, 64 << 20)
-        assert await offload.run(lambda: "small") == "small"
+            await pool.run(gate.wait, 64 << 20)
+        assert await pool.run(lambda: "small") == "small"
     finally:
         gate.set()
     await asyncio.gather(*held)
     assert refusal.value.problem is Problem.BUSY
-    assert await offload.run(gate.wait, MAX_BODY_BYTES)
+    assert await pool.run(gate.wait, MAX_BODY_BYTES)

@@ -21,7 +21,7 @@ from engine.executor.rank import Rank
 from engine.executor.replica import assemble
 from prefill.policy import PrefillPolicy
 from router.api.app import build_app
-from router.background_tasks import run_duties
+from router.background_tasks import run_background_tasks
 from router.placement.affinity import session_key
 from router.service import Service
 from router.settings import Settings
@@ -49,20 +49,14 @@ class MemoryDirectory:
     def report(self, router, pressures):
         self.pressures[router] = pressures
 
-    def post(self, seat, snapshot, *, if_new=False):
-        is_new = self._snapshots.setdefault(seat, snapshot) is snapshot
-        if not if_new:
-            self._snapshots[seat] = snapshot
-        return is_new
+    def post(self, key, snapshot):
+        self._snapshots[key] = snapshot
 
-    def seats(self):
+    def snapshot_keys(self):
         return list(self._snapshots)
 
-    def snapshot(self, seat):
-        return self._snapshots.get(seat)
-
-    def vacate(self, seat):
-        self._snapshots.pop(seat, None)
+    def snapshot(self, key):
+        return self._snapshots.get(key)
 
 
 def group(model, role, **changes):
@@ -100,7 +94,7 @@ class Rig:
             **settings | {"database": settings.get("database") or fresh_sqlite()}
         )
         self.groups, self._make = list(groups), make
-        self.workers, self.shards, self.duties = {}, {}, {}
+        self.workers, self.shards, self.router_tasks = {}, {}, {}
         self.directory, self._stack = MemoryDirectory(), AsyncExitStack()
 
     @property
@@ -140,17 +134,17 @@ class Rig:
         service = Service(self.groups, self.directory, self.settings)
         self._stack.callback(service.database.close)
         self._stack.push_async_callback(service.observer.close)
-        self.duties[service] = asyncio.create_task(run_duties(service))
-        self._stack.push_async_callback(self.stop_duties, service)
+        self.router_tasks[service] = asyncio.create_task(run_background_tasks(service))
+        self._stack.push_async_callback(self.stop_tasks, service)
         http = await self._serve_http(service)
         await eventually(service.is_ready)
         return service, http
 
-    async def stop_duties(self, service):
+    async def stop_tasks(self, service):
         """To workers and the queue, the router is then dead. Raises what a duty has raised."""
-        self.duties[service].cancel()
+        self.router_tasks[service].cancel()
         with suppress(asyncio.CancelledError):
-            await self.duties[service]
+            await self.router_tasks[service]
 
     async def __aexit__(self, kind, *_):
         try:

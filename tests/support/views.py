@@ -8,7 +8,7 @@ RATES = Rates(0.01, 2e-3, 1e-6, 2e-3, 5e-7, 2e-3, 2e-4, 5e-5, 4e-4)  # like Smol
 
 
 def view(name, holds=(), blocks=1000, fingerprint=b"f", rates=None, tiers=None, **load):
-    """A prefill worker if its name begins with p. Its rates were measured at time 0."""
+    """A prefill worker if `name` begins with p. Its rates were measured at time 0."""
     tiers = tiers or {}
     info = WorkerInfo(
         peer=Peer(name, "", ""),

@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from baton.messages import GpuUse, Load
-from router.placement.headroom import crowded, for_background, seats
+from router.placement.headroom import contending_workers, for_background, seats
 from tests.support.views import view
 
 BUSY_GPU = GpuUse(0.95, 1, 2)
@@ -23,7 +23,7 @@ BUSY_GPU = GpuUse(0.95, 1, 2)
         ({"blocks_in_use": 950, "background": Load(running=4, blocks_in_use=950)}, 0),
     ],
 )
-def test_a_worker_has_seats_only_with_headroom(load, free):
+def test_a_worker_has_free_slots_only_with_headroom(load, free):
     assert seats(view("d", **load), 0.8) == free
 
 
@@ -32,10 +32,10 @@ def test_no_item_is_placed_on_a_worker_over_the_threshold():
     assert for_background(workers, 0.1) == workers[1:]
 
 
-def test_items_wait_for_people_on_a_worker_that_shares_their_cores():
+def test_batch_items_yield_to_interactive_requests_on_a_worker_that_shares_their_cores():
     bulk, near, far = view("d", background=Load(running=1)), view("p1"), view("p2", running=1)
     for worker, hardware in ((bulk, "a"), (near, "a"), (far, "b")):
         worker.info = replace(worker.info, hardware=hardware)
-    assert crowded([bulk, near, far]) == set()
+    assert contending_workers([bulk, near, far]) == set()
     near.load = far.load
-    assert crowded([bulk, near, far]) == {"d"}
+    assert contending_workers([bulk, near, far]) == {"d"}

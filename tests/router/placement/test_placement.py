@@ -4,12 +4,12 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from baton.hashing import block_hashes, promise_of
-from baton.messages import Changes, KVEvents, Prefetch
+from baton.messages import Changes, Image, KVEvents, Prefetch
 from baton.specs import Targets
 from router.placement.affinity import Sessions
 from router.placement.cost import CostModel
-from router.placement.plans import Demand
-from router.placement.prefix import Prefix
+from router.placement.plans import Placement, PlacementRequest, PrefixSource
+from router.placement.prefix import PrefixMatcher
 from tests.support.orders import ROOT, order, prompt
 from tests.support.views import view
 
@@ -17,14 +17,14 @@ HASHES = block_hashes(ROOT, prompt(2000))
 
 
 def best(*workers, tokens=2000, home=None, now=0, **targets):
-    demand = Demand(tokens, {b"f": HASHES, b"g": HASHES}, home)
-    return CostModel(Targets(**targets)).estimates(demand, workers, now)[0].placement
+    request = PlacementRequest(tokens, {b"f": HASHES, b"g": HASHES}, home)
+    return CostModel(Targets(**targets)).estimates(request, workers, now)[0].placement
 
 
 def placed(*workers, **options):
     """The decode worker, the prefill worker, and the peer that a prefix is fetched from."""
     found = best(*workers, **options)
-    holder = found.supply.holder
+    holder = found.prefix.holder
     return found.decode.id, found.prefill and found.prefill.id, holder and holder.worker.id
 
 
@@ -38,7 +38,7 @@ def test_a_short_prompt_or_tail_stays_on_the_decode_worker():
     assert placed(view("d", HASHES[:120]), view("p", HASHES[:120])) == ("d", None, None)
 
 
-def test_a_prefill_worker_that_is_swamped_too_small_or_different_is_passed_over():
+def test_a_prefill_worker_that_is_overloaded_too_small_or_different_is_passed_over():
     for unfit in ({"queued_tokens": 100_000}, {"blocks": 50}, {"fingerprint": b"g"}):
         assert placed(view("d"), view("p", **unfit)) == ("d", None, None)
 
@@ -58,23 +58,32 @@ def test_the_load_decides_where_a_prefix_can_be_fetched_and_the_prefix_where_not
 
 def test_prefill_reads_a_sessions_history_from_its_decode_worker():
     found = best(view("d", HASHES[:60]), view("p"))
-    (prefill, first), (decode, second) = found.orders(order("r", prompt(2000)))
+    (prefill, first), (decode, second) = found.commands(order("r", prompt(2000)))
     assert (prefill.id, first.source.id, first.found_blocks, first.promise) == ("p", "d", 60, None)
     assert (decode.id, second.source.id, second.found_blocks) == ("d", "p", 124)
     assert (second.promise, first.max_tokens, len(first.tokens)) == ("r", 0, 1984)
 
 
+@pytest.mark.parametrize(("start", "is_sent"), [(95, True), (96, False)])
+def test_the_prefill_worker_gets_the_images_that_start_in_its_tokens(start, is_sent):
+    images = [Image(at, 4, b"digest", 1, 1, b"rgb") for at in (3, start)]
+    plan = Placement(view("d"), PrefixSource(view("p"), 0))
+    submit = order("r", prompt(100), images=images)
+    sent = {worker.id: command.images for worker, command in plan.commands(submit)}
+    assert sent == {"p": images[: 1 + is_sent], "d": images}
+
+
 def test_a_holder_is_asked_to_load_what_it_has_only_in_a_tier():
     found = best(view("d", tiers={"disk": HASHES[:60]}), view("p"))
-    (holder, hold), (_, first), _ = found.orders(order("r", prompt(2000)))
-    assert (holder.id, hold.hashes, type(hold)) == ("d", HASHES[:60], Prefetch)
-    assert first.promise == hold.request != "r"
+    (holder, prefetch), (_, first), _ = found.commands(order("r", prompt(2000)))
+    assert (holder.id, prefetch.hashes, type(prefetch)) == ("d", HASHES[:60], Prefetch)
+    assert first.promise == prefetch.request != "r"
 
 
 def test_a_tier_counts_only_where_loading_beats_computing():
     for seconds, blocks in ((1e-3, 60), (1, 0)):
         worker = view("d", tiers={"disk": HASHES[:60]}, rates={"seconds_per_disk_block": seconds})
-        assert best(worker).supply.blocks == blocks
+        assert best(worker).prefix.blocks == blocks
 
 
 def test_affinity_is_a_term_and_not_a_rule():
@@ -82,7 +91,7 @@ def test_affinity_is_a_term_and_not_a_rule():
     assert placed(view("d1"), view("d2", decodes=40), tokens=50, home="d2")[0] == "d1"
 
 
-def test_the_targets_decide_between_waiting_and_disturbing_streams():
+def test_the_targets_decide_between_waiting_and_disturbing_decodes():
     workers = view("d", decodes=4), view("p", queued_tokens=3000)
     assert placed(*workers, tokens=400, ttft=1, inter_token=1)[1] is None
     assert placed(*workers, tokens=400, ttft=60, inter_token=0.02)[1] == "p"
@@ -90,9 +99,9 @@ def test_the_targets_decide_between_waiting_and_disturbing_streams():
 
 def test_a_burst_sees_its_own_load_and_the_blocks_that_it_has_asked_for():
     workers = view("d1"), view("d2"), view("p1"), view("p2")
-    for worker, own in best(*workers).orders(order("first", prompt(2000))):
+    for worker, own in best(*workers).commands(order("first", prompt(2000))):
         worker.sent(own)
-    assert best(*workers).supply.blocks == 124
+    assert best(*workers).prefix.blocks == 124
     assert placed(*workers, tokens=20)[0] == "d2"
     for worker in workers:
         worker.answered("first")
@@ -100,15 +109,15 @@ def test_a_burst_sees_its_own_load_and_the_blocks_that_it_has_asked_for():
 
 
 @given(st.integers(0, 125), st.integers(0, 125), st.integers(0, 125))
-def test_a_chain_finds_the_end_of_what_is_held_or_promised(blocks, held, promised):
-    chain, found = Prefix(HASHES, blocks), min(blocks, held)
+def test_a_matcher_finds_the_end_of_the_cached_or_promised_prefix(blocks, held, promised):
+    matcher, found = PrefixMatcher(HASHES, blocks), min(blocks, held)
     for count in (promised, held, held):  # an answer must not depend on the one before
-        assert chain.held(set(HASHES[:count])) == min(blocks, count)
+        assert matcher.match(set(HASHES[:count])) == min(blocks, count)
     expected = max(found, min(blocks, promised) // 4 * 4)
     submit = replace(order("r", []), hashes=HASHES[:promised])
-    assert chain.promised(set(promise_of(submit, held)), found) == expected
+    assert matcher.match_promised(set(promise_of(submit, held)), found) == expected
     background = promise_of(replace(submit, is_background=True), held)
-    assert chain.promised(set(background), found) == found, "no person waits for it"
+    assert matcher.match_promised(set(background), found) == found, "not for interactive use"
 
 
 @pytest.mark.parametrize("tier", ["device", "disk"])
@@ -117,14 +126,14 @@ def test_a_gap_in_events_empties_the_index_until_the_next_snapshot(tier):
         return KVEvents(number, {tier: Changes(stored, evicted)}, **rest)
 
     worker = view("d")
-    assert worker.follow(events(4, [b"a", b"b"], promised={"r": [b"x"]}, snapshot=True))
-    assert worker.follow(events(5, [b"c"], [b"a"]))
-    assert (worker.held[tier], set(worker.promised)) == ({b"b", b"c"}, {b"x"})
-    assert not worker.follow(events(7, [b"d"]))
-    assert worker.follow(events(8, [b"e"]))
-    assert not (worker.held.get(tier) or worker.promised)
-    worker.follow(events(8, [b"e"], snapshot=True))
-    assert worker.held[tier] == {b"e"}
+    assert worker.apply_events(events(4, [b"a", b"b"], promised={"r": [b"x"]}, snapshot=True))
+    assert worker.apply_events(events(5, [b"c"], [b"a"]))
+    assert (worker.cached[tier], set(worker.promised)) == ({b"b", b"c"}, {b"x"})
+    assert not worker.apply_events(events(7, [b"d"]))
+    assert worker.apply_events(events(8, [b"e"]))
+    assert not (worker.cached.get(tier) or worker.promised)
+    worker.apply_events(events(8, [b"e"], snapshot=True))
+    assert worker.cached[tier] == {b"e"}
 
 
 def test_only_recent_sessions_are_remembered():

@@ -1,20 +1,21 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.telemetry.counter_store import LIVE_SECONDS, VACANT_SECONDS, Seats
+from router.dispatch.counters import IN_FLIGHT
+from router.telemetry.counter_store import GONE_SECONDS, LIVE_SECONDS, CounterStore
 from tests.support.rig import MemoryDirectory
 
-KEY, START = ("m", "requests", "completed"), 1e9
+KEY, OPEN, START = ("m", "requests", "completed"), ("m", IN_FLIGHT, "placed"), 1e9
 ACTIONS = st.sampled_from(["count", "publish", "scrape", "leave", "die", "wait"])
 
 
 @given(st.lists(st.tuples(ACTIONS, st.integers(0, 2)), max_size=60))
-def test_the_sum_is_all_that_was_published_whoever_dies_leaves_or_is_taken_for_dead(steps):
+def test_the_sum_is_all_that_was_published_whichever_routers_die_leave_or_freeze(steps):
     directory, now, gone = MemoryDirectory(), START, 0
-    routers, counted, published = [Seats(directory) for _ in range(3)], [0] * 3, [0] * 3
+    routers, counted, published = [CounterStore(directory) for _ in range(3)], [0] * 3, [0] * 3
     for action, i in steps:
         counted[i] += action == "count"
-        now += (action == "wait") * (VACANT_SECONDS + 1)  # all are frozen meanwhile
+        now += (action == "wait") * (GONE_SECONDS + 1)  # all are frozen meanwhile
         if action in ("publish", "scrape", "leave"):
             routers[i].publish({KEY: counted[i]}, now, is_leaving=action == "leave")
             published[i] = counted[i]
@@ -22,31 +23,37 @@ def test_the_sum_is_all_that_was_published_whoever_dies_leaves_or_is_taken_for_d
             assert routers[i].totals({KEY: counted[i]}, now).counts[KEY] == gone + sum(published)
         if action in ("leave", "die"):
             gone += published[i]
-            routers[i], counted[i], published[i] = Seats(directory), 0, 0
+            routers[i], counted[i], published[i] = CounterStore(directory), 0, 0
 
 
-def test_dead_routers_leave_no_more_seats_than_were_needed_at_once():
-    directory = MemoryDirectory()
-    steady = Seats(directory)
+def test_gauges_add_up_over_live_routers_only():
+    directory, later = MemoryDirectory(), START + GONE_SECONDS + 1
+    frozen, steady = CounterStore(directory), CounterStore(directory)
+    frozen.publish({KEY: 5, OPEN: 3}, START)
+    assert steady.totals({OPEN: 1}, START).counts == {KEY: 5, OPEN: 4}
+    assert steady.totals({OPEN: 1}, START + LIVE_SECONDS).counts == {KEY: 5, OPEN: 1}
+    assert steady.totals({}, later).counts == {KEY: 5}
+    assert frozen.totals({KEY: 6, OPEN: 2}, later).counts == {KEY: 6, OPEN: 2}
+    assert steady.totals({}, later).counts == {KEY: 6, OPEN: 2}
+
+
+def test_a_refresh_fetches_no_router_that_is_known_to_be_gone_and_the_oldest_router_leads():
+    directory, fetched = MemoryDirectory(), []
+    steady, fetch = CounterStore(directory), directory.snapshot
+    directory.snapshot = lambda key: fetched.append(key) or fetch(key)
     for number in range(1, 50):
-        now = START + number * (VACANT_SECONDS + 1)
-        steady.publish({}, now)
-        totals = Seats(directory).totals({KEY: 1}, now)
-        assert (totals.counts, totals.routers, totals.is_first) == ({KEY: number}, 2, False)
-    assert len(directory.seats()) == 2
-    assert totals.since == START + VACANT_SECONDS + 1
-    assert steady.totals({}, now + LIVE_SECONDS)[2:] == (1, True)
+        steady.totals({}, now := START + number * (GONE_SECONDS + 1))
+        totals = CounterStore(directory).totals({KEY: 1}, now + 1)
+        assert totals == ({KEY: number}, START + GONE_SECONDS + 1, 2, False)
+    steady.totals({}, now + 2 * GONE_SECONDS)
+    fetched.clear()
+    assert steady.totals({}, now + 2 * GONE_SECONDS) == (*totals[:2], 1, True)
+    assert len(fetched) == 1
 
 
-def test_of_two_routers_that_want_one_seat_only_one_inherits_its_counts():
+def test_all_routers_report_the_same_seconds_to_the_last_bit():
     directory = MemoryDirectory()
-    Seats(directory).publish({KEY: 5}, START, is_leaving=True)
-    post = directory.post
-
-    def overtaken(*arguments, **options):
-        directory.post = post
-        Seats(directory).publish({KEY: 1}, START)
-        return post(*arguments, **options)
-
-    directory.post = overtaken
-    assert Seats(directory).totals({KEY: 2}, START)[::2] == ({KEY: 8}, 2)
+    steady = CounterStore(directory)
+    for number in range(1, 50):
+        CounterStore(directory).publish({KEY: 1 / number}, START, is_leaving=True)
+        assert steady.totals({}, START).counts == CounterStore(directory).totals({}, START).counts

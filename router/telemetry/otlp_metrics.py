@@ -1,4 +1,4 @@
-"""Sends metrics by OTLP. They are sums over routers, which the SDK's instruments cannot take."""
+"""Pushes metrics by OTLP. They are sums over routers, so they bypass the SDK's instruments."""
 
 import logging
 import math
@@ -20,7 +20,7 @@ _CUMULATIVE = otel.AggregationTemporality.CUMULATIVE
 _INTERVAL, _DEFAULT_MILLISECONDS = "OTEL_METRIC_EXPORT_INTERVAL", 60_000
 
 
-class Pusher:
+class MetricsPusher:
     def __init__(self, exporter: otel.MetricExporter, outages: Outages) -> None:
         self._exporter, self._outages = exporter, outages
         self._thread: threading.Thread | None = None
@@ -31,7 +31,7 @@ class Pusher:
         return self._thread is not None and self._thread.is_alive()
 
     def push(self, metrics: list[Metric], since: float) -> None:
-        """On a daemon thread, so that a collector which hangs cannot keep the process."""
+        """Sends on a daemon thread, so that a hung collector cannot keep the process alive."""
 
         def send() -> None:
             self._outages.export(self._exporter.export, _as_otlp(metrics, since))
@@ -52,7 +52,7 @@ def _interval() -> float:
 
 
 def _as_otlp(metrics: list[Metric], since: float) -> otel.MetricsData:
-    """The resource is the cluster, so that the series go on when another router sends them."""
+    """The resource is the cluster, so that the series continue when the leader changes."""
     times = int(since * 1e9), time.time_ns()
     found = [
         otel.Metric(each.name, each.description, each.unit, _data(each, times))
@@ -74,7 +74,7 @@ def _data(metric: Metric, times: tuple[int, int]) -> Any:
 
 def _histogram(labels: dict[str, str], value: Any, times: tuple[int, int]) -> Any:
     counts = value["counts"]
-    unknown: Any = None  # the least and the greatest value, which OTLP lets one leave out
+    unknown: Any = None  # the minimum and maximum, which are optional in OTLP
     return otel.HistogramDataPoint(
         labels, *times, sum(counts), value["sum"], counts, value["bounds"], unknown, unknown
     )

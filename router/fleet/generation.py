@@ -1,0 +1,68 @@
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from urllib.parse import quote
+
+from router.dispatch.request_state import RequestState
+from router.request import Delta, Usage
+
+_MAX_HEADER_CHARACTERS = 2000
+
+
+class Generation:
+    """Gives an API adapter async access to a request's output. The adapter must `close` it."""
+
+    def __init__(self, state: RequestState, on_close: Callable[[], None]) -> None:
+        self.lifecycle, self.close = state, on_close
+        self.changed = asyncio.Event()
+        self.unenforced: tuple[str, ...] = ()  # schema keywords that the grammar does not enforce
+
+    async def admitted(self) -> None:
+        """Waits until a decode worker has accepted the request, or raises the refusal."""
+        state = self.lifecycle
+        while not (state.accepted or state.log.ended):
+            await self.changed.wait()
+            self.changed.clear()
+        if state.log.error and not state.accepted:
+            raise state.log.error
+
+    async def deltas(self) -> AsyncIterator[list[Delta]]:
+        """Yields the new output each time `changed` is set. The list may be empty."""
+        log = self.lifecycle.log
+        while True:
+            self.changed.clear()
+            ended = log.ended
+            yield log.take_deltas()
+            if ended:
+                break
+            await self.changed.wait()
+        if log.error:
+            raise log.error
+
+    @property
+    def headers(self) -> dict[str, str]:
+        attempt = self.lifecycle.attempt
+        headers = {"x-baton-decode": attempt.decode, "x-baton-prefill": attempt.prefill or "local"}
+        if self.unenforced:
+            headers["x-baton-unenforced"] = _header_list(self.unenforced)
+        return headers
+
+    def final_usage(self, deltas: list[Delta]) -> Usage | None:
+        """Returns the usage if `deltas` are the last of a reply that did not fail."""
+        state = self.lifecycle
+        return state.usage if deltas and state.log.ended and not state.log.error else None
+
+    async def collect(self) -> list[Delta]:
+        """Waits for the request to end, and returns each choice's whole output."""
+        choices = [Delta(index) for index in range(self.lifecycle.submit.choices)]
+        async for deltas in self.deltas():
+            for delta in deltas:
+                choices[delta.choice].extend(delta)
+        return choices
+
+
+def _header_list(entries: tuple[str, ...]) -> str:
+    """Percent-encodes the client's text, and truncates the list to a size that proxies accept."""
+    listed = ", ".join(quote(entry, safe="[]$", errors="replace") for entry in entries)
+    if len(listed) <= _MAX_HEADER_CHARACTERS:
+        return listed
+    return listed[: listed.rfind(" ", 0, _MAX_HEADER_CHARACTERS) + 1] + "..."

@@ -1,0 +1,118 @@
+"""Turns a request into a worker's input: tokens, images, block hashes, grammar and sampling."""
+
+import secrets
+from dataclasses import dataclass, replace
+from functools import partial
+
+from baton.hashing import cache_scope, own_image, root_hash
+from baton.messages import Image, Restrictions, Sampling, Submit
+from baton.specs import ModelSpec, SamplingOptions
+from router.chat.hash_cache import HashCache
+from router.chat.prompt_encoder import Prompt, PromptEncoder
+from router.chat.replies.expect import Expectation
+from router.chat.restrictions import Restrictor
+from router.errors import ContextOverflow, invalid
+from router.request import Chat, Request
+from router.thread_pool import ThreadPools
+
+_SUPPRESSED = -10_000.0  # with this logit bias, a token is sampled only if a grammar forces it
+
+
+@dataclass
+class Preprocessed:
+    tokens: list[int]
+    images: list[Image]
+    hashes: dict[bytes, list[bytes]]  # by fingerprint, as workers differ during a rolling update
+    expectation: Expectation
+    restrictions: Restrictions | None
+
+
+class Preprocessor:
+    def __init__(self, spec: ModelSpec, thread_pools: ThreadPools) -> None:
+        self._spec, self._thread_pools = spec, thread_pools
+        self.encoder, self._hashes = PromptEncoder(spec), HashCache()
+        self._restrictor = Restrictor(self.encoder.tokenizer, spec.stop_tokens)
+
+    def validate(self, request: Request) -> None:
+        """Makes the checks that need no tokenizing."""
+        self.encoder.check_ids(list(request.logit_bias), "logit_bias")
+        self.encoder.check_ids(request.stop_tokens, "stop_token_ids")
+        self.encoder.check_ids(request.allowed_tokens, "allowed_token_ids")
+        if request.min_tokens:
+            most = min(self._options(request).max_tokens or 2**31, self._spec.max_context)
+            if request.min_tokens > most:
+                raise invalid("min_tokens", f"it is over `max_tokens` or the context ({most})")
+
+    async def fetch_images(self, request: Request) -> None:
+        if isinstance(request.prompt, Chat):
+            request.size += await self.encoder.media.fetch(request.prompt)
+
+    async def tokenize(self, request: Request) -> list[int]:
+        encode = partial(self._tokenize, request, request.caller.account)
+        return (await self._thread_pools.people.run(encode, request.size)).tokens
+
+    async def run(self, request: Request, fingerprints: set[bytes], limit: int) -> Preprocessed:
+        """Refuses a prompt of `limit` tokens or more. The images must have been fetched."""
+        pools = self._thread_pools
+        pool = pools.background if request.is_background else pools.people
+        return await pool.run(partial(self._run, request, fingerprints, limit), request.size)
+
+    def make_submit(self, name: str, request: Request, prompt: Preprocessed) -> Submit:
+        """The block hashes depend on the worker, so each attempt fills them in."""
+        room, grammar = self._spec.max_context - len(prompt.tokens), prompt.expectation.grammar
+        eos = () if request.ignore_eos and not grammar else self._spec.stop_tokens
+        return Submit(
+            request=name,
+            tokens=prompt.tokens,
+            root=b"",
+            hashes=[],
+            images=prompt.images,
+            max_tokens=min(room, self._options(request).max_tokens or room),
+            choices=request.choices,
+            stop_tokens=frozenset((*eos, *request.stop_tokens)),
+            sampling=self._sampling(request, prompt),
+            grammar=grammar,
+            restrictions=prompt.restrictions,
+            may_queue=request.may_queue,
+            is_background=request.is_background,
+        )
+
+    def _run(self, request: Request, fingerprints: set[bytes], limit: int) -> Preprocessed:
+        scope = cache_scope(request.caller.account, request.salt)
+        prompt = self._tokenize(request, scope)
+        tokens, images = prompt.tokens, [own_image(image, scope) for image in prompt.images]
+        if not tokens:
+            raise invalid(request.prompt_field, "it has no tokens")
+        if len(tokens) >= limit:
+            raise ContextOverflow(request.prompt_field, limit, len(tokens))
+        hashes = {f: self._hashes.of(root_hash(f, scope), tokens, images) for f in fingerprints}
+        expectation = self.encoder.expect(request, prompt)
+        restrictions = self._restrictor.of(request, prompt.thought, expectation)
+        return Preprocessed(tokens, images, hashes, expectation, restrictions)
+
+    def _tokenize(self, request: Request, scope: str) -> Prompt:
+        # This runs even if its tokens are replaced below, since it refuses an oversized text.
+        prompt = self.encoder.encode(request.prompt, request.prompt_field, scope)
+        if isinstance(request.prompt, str) and not request.adds_special_tokens:
+            return replace(prompt, tokens=self.encoder.tokenizer.encode(request.prompt))
+        if isinstance(chat := request.prompt, Chat) and chat.variables.get("documents"):
+            bare = replace(chat, variables=chat.variables | {"documents": None})
+            if self.encoder.encode(bare, request.prompt_field, scope).tokens == prompt.tokens:
+                complaint = "this model's chat template does not show them; put them in a message"
+                raise invalid("documents", complaint)
+        return prompt
+
+    def _options(self, request: Request) -> SamplingOptions:
+        is_instant = isinstance(request.prompt, Chat) and request.prompt.is_instant
+        instant_defaults = self._spec.instant_defaults if is_instant else None
+        return request.options.over(instant_defaults or self._spec.defaults)
+
+    def _sampling(self, request: Request, prompt: Preprocessed) -> Sampling:
+        options = self._options(request).given()
+        options.pop("max_tokens", None)
+        seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
+        unwanted = set(prompt.expectation.barred)
+        if request.ignore_eos and prompt.expectation.grammar:
+            unwanted.update(self._spec.stop_tokens)
+        bias = request.logit_bias | dict.fromkeys(unwanted - set(request.stop_tokens), _SUPPRESSED)
+        return Sampling(seed=seed, logit_bias=bias, logprobs=request.logprobs, **options)

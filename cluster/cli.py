@@ -29,8 +29,9 @@ from cluster.commands.serve_config import serve_config
 from cluster.commands.status.command import status
 from cluster.commands.usage import usage
 from cluster.commands.verify import verify
-from cluster.config import DEFAULT_MODEL, Config, LogLevel, load_config
+from cluster.config import DEFAULT_MODEL, Config, load_config
 from cluster.config.flags import Flags
+from cluster.config.sections import LogLevel
 from cluster.launcher.local import LocalCluster, check_listen, start_local
 from cluster.output import display
 from cluster.planning.planner import plan_cluster
@@ -127,7 +128,7 @@ def serve(
         group={"tp": tp, "device": device, "kv_memory": kv_memory}
         | {"kv_host_memory": kv_host_memory, "kv_disk": kv_disk, "draft_tokens": draft_tokens},
     )
-    settings = flags.over(file or _one_model(model, prefill, decode))
+    settings = flags.apply(file or _one_model(model, prefill, decode))
 
     listeners = check_listen(settings.listen)
     plan = plan_cluster(settings, unasked, serving=True)

@@ -1,22 +1,27 @@
-"""Calls a running cluster."""
+"""The HTTP client that commands use to call a running cluster."""
 
 import json
-import urllib.error
-import urllib.request
-from collections.abc import Iterator
+import re
+import ssl
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from http.client import HTTPException, HTTPResponse
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 from urllib.parse import quote
+
+import httpx
 
 from baton.errors import SetupError
 from baton.link import host_port
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
+_system_tls = cache(ssl.create_default_context)  # httpx's default ignores the system's CA bundle
+
 
 class TryAgain(SetupError):
-    """The same call may succeed later."""
+    """The same call may succeed later. `is_full` marks a 429, as opposed to an outage."""
 
     def __init__(self, message: str, seconds: float = 2, *, is_full: bool = False) -> None:
         super().__init__(message)
@@ -24,75 +29,96 @@ class TryAgain(SetupError):
 
 
 class Denied(SetupError):
-    """The key does not allow the call."""
+    """The API key does not allow the call."""
+
+
+class Retry(NamedTuple):
+    max_tries: int | None = 1
+    max_wait: float = 0  # caps the server's Retry-After
+    outage_seconds: float = 0  # how long errors other than a 429 are retried
+    on_first_wait: Callable[[TryAgain], None] | None = None
 
 
 class Client:
-    def __init__(self, url: str, key: str | None = None, timeout: float = 60) -> None:
+    def __init__(
+        self, url: str, key: str | None = None, timeout: float = 60, retry: Retry | None = None
+    ) -> None:
         self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        self._key, self._timeout = (key or "").strip(), timeout
+        self._key, self._timeout, self._retry = (key or "").strip(), timeout, retry or Retry()
         if not (self._key.isascii() and self._key.isprintable()):
-            raise SetupError("The API key has characters that no key has.")
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            raise SetupError("The API key has invalid characters.")
 
     def call(self, path: str, body: Any = None, method: str | None = None, **headers: str) -> Any:
-        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         try:
-            return json.loads(self.fetch(path, data, method, **headers))
+            return self.request(path, body, method, **headers).json()
         except ValueError:
-            raise SetupError(f"What answers at {self._url} is no Baton cluster.") from None
+            raise SetupError(f"The server at {self._url} is not a Baton cluster.") from None
 
-    def fetch(
-        self, path: str, data: bytes | None = None, method: str | None = None, **headers: str
-    ) -> bytes:
-        with self.open(path, data, method, **headers) as reply:
+    def request(
+        self, path: str, body: Any = None, method: str | None = None, **headers: str
+    ) -> httpx.Response:
+        """Reads the whole response, retrying as the client's `Retry` allows."""
+        retry, tries, outage_began = self._retry, 0, time.monotonic()
+        while True:
             try:
-                return reply.read()
-            except (OSError, ValueError, HTTPException) as error:
-                raise self._no_answer(error) from None
+                with self.stream(path, body, method, **headers) as response:
+                    response.read()
+                    return response
+            except TryAgain as error:
+                tries += 1
+                if error.is_full:
+                    outage_began = time.monotonic()
+                elif time.monotonic() - outage_began >= retry.outage_seconds:
+                    raise
+                if tries == retry.max_tries:
+                    raise
+                if tries == 1 and retry.on_first_wait:
+                    retry.on_first_wait(error)
+                time.sleep(min(error.seconds, retry.max_wait))
 
     @contextmanager
-    def open(
-        self, path: str, data: bytes | None = None, method: str | None = None, **headers: str
-    ) -> Iterator[HTTPResponse]:
-        """Gives the reply once its headers have come. Leaving hangs up."""
-        named = {name.replace("_", "-"): value for name, value in headers.items()}
+    def stream(
+        self, path: str, body: Any = None, method: str | None = None, **headers: str
+    ) -> Iterator[httpx.Response]:
+        """Sends `body` as JSON unless it is bytes. Leaving the block closes the connection."""
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        headers |= {"content-type": "application/json", "accept-encoding": "identity"}
+        if self._key:  # httpx drops this header on a redirect to another host
+            headers["authorization"] = f"Bearer {self._key}"
         try:
-            request = urllib.request.Request(self._url + path, data, named, method=method)
-            request.add_header("content-type", "application/json")
-            if self._key:
-                request.add_unredirected_header("authorization", f"Bearer {self._key}")
-            reply = self._opener.open(request, timeout=self._timeout)
-        except urllib.error.HTTPError as refusal:
-            raise self._explain(refusal) from None
-        except (OSError, ValueError, HTTPException) as error:
-            raise self._no_answer(error) from None
-        with reply:
-            yield reply
+            with httpx.stream(
+                method or ("GET" if body is None else "POST"),
+                self._url + path,
+                content=body if body is None or isinstance(body, bytes) else json.dumps(body),
+                headers=headers,
+                timeout=self._timeout,
+                follow_redirects=True,
+                verify=_system_tls(),
+                trust_env=False,  # ignores proxy variables
+            ) as response:
+                if not response.is_success:
+                    raise self._error_for(response)
+                yield response
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+            reason = re.sub(r"^\[Errno -?\d+\] |\.$", "", str(error))
+            raise TryAgain(f"No Baton cluster answers at {self._url}: {reason}.") from None
 
-    def _no_answer(self, error: Exception) -> TryAgain:
-        cause = error.reason if isinstance(error, urllib.error.URLError) else error
-        text = getattr(cause, "strerror", None) or str(cause)
-        reason = text if text.isprintable() else "its reply is not HTTP/1.1"
-        return TryAgain(f"No Baton cluster answers at {self._url}: {reason}.")
-
-    def _explain(self, refusal: urllib.error.HTTPError) -> SetupError:
-        message = f"No Baton cluster answers at {self._url}: {refusal}."
-        with refusal, suppress(OSError, HTTPException, ValueError, LookupError, TypeError):
-            message = json.load(refusal)["errors"][0]["message"]
-        if refusal.code == 401:
+    def _error_for(self, response: httpx.Response) -> SetupError:
+        status = response.status_code
+        message = f"No Baton cluster answers at {self._url}: HTTP error {status}."
+        with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
+            message = json.loads(response.read())["errors"][0]["message"]
+        if status == 401:
             fault = "is unknown or revoked" if self._key else "is missing"
             return Denied(f"The API key {fault}. Give one with --api-key or BATON_API_KEY.")
-        if refusal.code == 403:
-            return Denied(message)
-        if refusal.code not in (429, 502, 503, 504):
-            return SetupError(message)
-        wait = refusal.headers.get("retry-after", "")
-        return TryAgain(message, int(wait) if wait.isdecimal() else 2, is_full=refusal.code == 429)
+        if status not in (429, 502, 503, 504):
+            return Denied(message) if status == 403 else SetupError(message)
+        wait = response.headers.get("retry-after", "")
+        return TryAgain(message, int(wait) if wait.isdecimal() else 2, is_full=status == 429)
 
 
 def url_for(host: str, port: int) -> str:
-    """Where a client on this machine reaches a listener."""
+    """Returns the URL at which a client on this machine reaches a listener."""
     return "http://" + host_port({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
 
 

@@ -1,12 +1,8 @@
-"""One model of a running cluster, as the checks call it."""
+"""The model that `baton verify` and `baton doctor` test, and typed calls to its cluster."""
 
 import secrets
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
-from email.message import Message
-from http.client import HTTPException
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,10 +11,9 @@ from msgspec import Struct, field
 from baton.errors import SetupError
 from baton.names import find_model
 from cluster.checks.findings import Finding, quoted
-from cluster.client import Client, TryAgain, account_path
+from cluster.client import Client, Retry, account_path
 
-_TRIES, _LONGEST_WAIT = 4, 60
-_ABLE_FAMILIES = ("kimi",)
+_STRICT_FAMILIES = ("kimi",)  # these models are large enough to pass every check
 
 _Shape = TypeVar("_Shape")
 
@@ -87,30 +82,19 @@ class _Entry(Struct):
 
 
 class Caller:
-    """Waits out rate limits, checks the shape of replies, and keeps the latest one's headers."""
+    """Retries on a 429, validates each reply's type, and keeps the latest reply's headers."""
 
     def __init__(self, url: str, key: str | None, timeout: float) -> None:
-        self._client = Client(url, key, timeout)
-        self.headers = Message()
+        self._client = Client(url, key, timeout, Retry(max_tries=4, max_wait=60))
+        self.headers: Mapping[str, str] = {}
 
     def ask(self, path: str, shape: type[_Shape], body: Any = None, **headers: str) -> _Shape:
-        for _ in range(_TRIES - 1):
-            with _waiting_if_full():
-                return self._ask_once(path, shape, body, headers)
-        return self._ask_once(path, shape, body, headers)
-
-    def _ask_once(
-        self, path: str, shape: type[_Shape], body: Any, headers: dict[str, str]
-    ) -> _Shape:
-        data = None if body is None else msgspec.json.encode(body)
-        with self._client.open(path, data, None, **headers) as reply:
-            self.headers = reply.headers
-            try:
-                return msgspec.json.decode(reply.read(), type=shape)
-            except (OSError, HTTPException):
-                raise SetupError(f"The reply from {path} was cut short.") from None
-            except (msgspec.DecodeError, ValueError) as error:
-                raise SetupError(f"The reply from {path} is not Baton's: {error}.") from None
+        response = self._client.request(path, body, None, **headers)
+        self.headers = response.headers
+        try:
+            return msgspec.json.decode(response.content, type=shape)
+        except (msgspec.DecodeError, ValueError) as error:
+            raise SetupError(f"The reply from {path} is not Baton's: {error}.") from None
 
 
 class Subject:
@@ -120,10 +104,10 @@ class Subject:
         self.context = int(properties["context_window"])
         self.reasons, self.sees = "reasoning" in properties, "vision" in properties
         self.calls_tools = "function_calling" in properties
-        self.is_strict = is_strict or any(name in entry.description for name in _ABLE_FAMILIES)
+        self.is_strict = is_strict or any(name in entry.description for name in _STRICT_FAMILIES)
 
     def chat(self, prompt: Any, max_tokens: int, **fields: Any) -> Said:
-        """Greedy and without thinking, unless told otherwise. Takes a question or messages."""
+        """`prompt` is a question or messages. By default, decoding is greedy, without thinking."""
         body = {"messages": _messages(prompt), "max_tokens": max_tokens, "temperature": 0}
         body |= self._instant() | {"model": self.name} | fields
         return self.caller.ask("/v1/chat/completions", _Reply, body).choices[0].message
@@ -150,7 +134,7 @@ class Subject:
         )
 
     def fell_short(self, check: str, detail: str, cause: str) -> Finding:
-        """From outside, a small model's limit looks just like a fault."""
+        """A wrong answer may come from a weak model and not a bug, so only strict mode fails it."""
         if self.is_strict:
             return Finding(check, "fail", detail, cause)
         return Finding(check, "skip", detail, "A small model may be unable; --strict fails this.")
@@ -174,7 +158,7 @@ class _Catalog(Struct):
 
 
 def find_subjects(caller: Caller, model: str | None, *, is_strict: bool = False) -> list[Subject]:
-    """The one that is named, or all."""
+    """Returns the named model, or all of the cluster's models."""
     own = caller.ask("/account", _Account)
     search = f"{account_path(own.account)}/models/search?per_page=10000"
     entries = caller.ask(search, _Catalog).result
@@ -192,13 +176,3 @@ def new_salt() -> str:
 
 def _messages(prompt: Any) -> Any:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-
-
-@contextmanager
-def _waiting_if_full() -> Iterator[None]:
-    try:
-        yield
-    except TryAgain as refusal:
-        if not refusal.is_full:
-            raise
-        time.sleep(min(refusal.seconds, _LONGEST_WAIT))

@@ -17,9 +17,9 @@ from baton.protocol import PROTOCOL_VERSION
 from cluster.commands.options import LaunchFile, StateDir, Waits
 from cluster.config import Config, load_config
 from cluster.launcher.attach import attached, running_address
-from cluster.launcher.local import fixed_settings, socket_link
+from cluster.launcher.local import socket_link
 from cluster.launcher.remote import run_on_head
-from cluster.launcher.settings import prepare_database, router_settings
+from cluster.launcher.settings import build_launch, changes_needing_restart, prepare_database
 from cluster.output import display
 from cluster.output.display import Report
 from cluster.planning.launch import Deploy, Launch
@@ -30,10 +30,10 @@ def deploy(
     file: Annotated[Path, Argument(help="A cluster file.")],
     allow_downtime: Annotated[
         bool,
-        Option("--allow-downtime", help="Go on even if a model's last worker must stop first."),
+        Option("--allow-downtime", help="Proceed even if a model's last worker must stop first."),
     ] = False,
     restart: Annotated[
-        bool, Option("--restart", help="Replace every process, as for new code or weights.")
+        bool, Option("--restart", help="Replace every process, for new code or weights.")
     ] = False,
     port: Annotated[
         int | None,
@@ -43,7 +43,7 @@ def deploy(
     on: LaunchFile = None,
     wait: Waits = True,
 ) -> None:
-    """Apply a cluster file to a cluster from `ray up` or `baton serve`, failing no request."""
+    """Apply a cluster file to a cluster from `ray up` or `baton serve`, as a rolling update."""
     if on and (port or state_dir):
         raise SetupError("--port and --state-dir find a `baton serve`, and do not go with --on.")
     if on:
@@ -56,7 +56,7 @@ def deploy(
         _roll_local(link, config, restart=restart, allow_downtime=allow_downtime)
         return display.say(f"Deployed after {time.monotonic() - began:.0f} s.")
     with attached(address) as head:
-        from cluster.launcher.head_deploy import deploy_from  # with it comes Ray, which had to wait
+        from cluster.launcher.head_deploy import deploy_from  # imports Ray, so it must be late
 
         url = deploy_from(head, config, restart=restart, allows_downtime=allow_downtime, waits=wait)
     return display.say(f"Deployed after {time.monotonic() - began:.0f} s. It answers at {url}.")
@@ -74,7 +74,7 @@ def _roll_local(link: Path, config: Config, *, restart: bool, allow_downtime: bo
         head.write(json.encode(Deploy(launch=launch, allows_downtime=allow_downtime)) + b"\n")
         head.flush()
         try:
-            with display.progress("Planning the roll") as show:
+            with display.progress("Planning the rolling update") as show:
                 while not (report := _hear(head)).ready:
                     show(report)
         except KeyboardInterrupt:
@@ -82,16 +82,16 @@ def _roll_local(link: Path, config: Config, *, restart: bool, allow_downtime: bo
 
 
 def _next_launch(file: Config, running: Launch) -> Launch:
-    config = running.flags.over(file)
-    if changed := [k for k, v in fixed_settings(config).items() if running.fixed[k] != v]:
-        raise SetupError(f"Only a restart of `baton serve` can change `{'`, `'.join(changed)}`.")
+    config = running.flags.apply(file)
+    if changed := changes_needing_restart(running, config):
+        raise SetupError(f"Only a restart of `baton serve` can change {changed}.")
     if names := running.flags.names:
         display.say(f"These flags of `baton serve` still override the file: {', '.join(names)}.")
     unasked = [model.has_default_groups for model in file.models]
     plan = plan_cluster(config, unasked, serving=True, running=running)
-    settings = router_settings(config, running.host, running.settings.launcher_key)
-    prepare_database(settings)
-    return replace(running, routers=config.routers, groups=plan.groups, settings=settings)
+    new = build_launch(config, plan.groups, running.host, running.settings.launcher_key)
+    prepare_database(new.settings)
+    return replace(running, routers=new.routers, groups=new.groups, settings=new.settings)
 
 
 @contextmanager

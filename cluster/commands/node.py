@@ -9,7 +9,8 @@ from typing import Annotated, NoReturn
 from typer import Argument, Option
 
 from baton.errors import SetupError
-from cluster.config import NODES_PATTERN, Config, Model
+from cluster.config import Config, Model
+from cluster.config.group import NODES_PATTERN
 from cluster.config.sizes import show_size
 from cluster.hardware import network
 from cluster.hardware.machine import free_memory, usable_cores

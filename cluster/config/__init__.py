@@ -1,40 +1,26 @@
-"""Loads the cluster file. Its parts are in `cluster.file`, and what others need of them is here."""
+"""Loads and validates the cluster file."""
 
 from pathlib import Path
 from typing import Any
 
 from baton.errors import SetupError
+from cluster.config.convert import to_config
 from cluster.config.document import Document
-from cluster.config.errors import Mistake
+from cluster.config.errors import ConfigError
 from cluster.config.paths import as_folder, expand, locate_database, read_template
 from cluster.config.rules import check_rules
-from cluster.config.sections import (
-    DEFAULT_GRPC_PORT,
-    DEFAULT_MODEL,
-    NODES_PATTERN,
-    Config,
-    Group,
-    Listen,
-    LogLevel,
-    Model,
-)
-from cluster.config.sizes import parse_size
-from cluster.config.values import to_config
+from cluster.config.sections import DEFAULT_GRPC_PORT, DEFAULT_MODEL, Config, Listen, Model
 
 __all__ = [
     "DEFAULT_GRPC_PORT",
     "DEFAULT_MODEL",
-    "NODES_PATTERN",
     "Config",
-    "Group",
     "Listen",
-    "LogLevel",
     "Model",
     "as_folder",
     "expand",
     "load_config",
     "parse_config",
-    "parse_size",
 ]
 
 
@@ -45,10 +31,10 @@ def load_config(path: Path) -> Config:
         config = parse_config(document.content)
         for index, model in enumerate(config.models):
             if model.chat_template:  # read now, since other nodes may not have the file
-                place = ("models", index, "chat_template")
-                model.chat_template = read_template(model.chat_template, path.parent, place)
-    except Mistake as mistake:
-        raise SetupError(f"{path}, line {document.line_of(mistake.place)}: {mistake}") from None
+                key_path = ("models", index, "chat_template")
+                model.chat_template = read_template(model.chat_template, path.parent, key_path)
+    except ConfigError as error:
+        raise SetupError(f"{path}, line {document.line_of(error.key_path)}: {error}") from None
     for model in config.models:
         model.name = model.title
         if folder := as_folder(path.parent / expand(model.source)):

@@ -1,26 +1,26 @@
-"""A mistake in the cluster file, which knows its place there."""
+"""The error for a bad key or value in the cluster file."""
 
 from baton.errors import SetupError
 
-Place = tuple[object, ...]  # the keys and list indexes that lead to a value
+KeyPath = tuple[object, ...]  # the keys and list indexes that lead to a value
 
 
-class Mistake(SetupError):
-    """The `complaint` goes on from the key's name, and `lead` comes before that."""
+class ConfigError(SetupError):
+    """The message is `prefix`, the key's name, and then `problem`."""
 
-    def __init__(self, place: Place, complaint: str, lead: str = "") -> None:
-        super().__init__(place, complaint, lead)
-        self.place, self._complaint, self._lead = place, complaint, lead
+    def __init__(self, key_path: KeyPath, problem: str, prefix: str = "") -> None:
+        super().__init__(key_path, problem, prefix)
+        self.key_path, self._problem, self._prefix = key_path, problem, prefix
 
     def __str__(self) -> str:
-        return self.about(f"`{dotted(self.place)}`" if self.place else "the file")
+        return self.message_for(f"`{dotted(self.key_path)}`" if self.key_path else "the file")
 
-    def about(self, subject: str) -> str:
-        if self._lead:
-            return f"{self._lead} {subject}. {self._complaint}"
-        return f"{subject} {self._complaint}"
+    def message_for(self, name: str) -> str:
+        if self._prefix:
+            return f"{self._prefix} {name}. {self._problem}"
+        return f"{name} {self._problem}"
 
 
-def dotted(place: Place) -> str:
-    steps = (f"[{step}]" if type(step) is int else f".{step}" for step in place)
+def dotted(key_path: KeyPath) -> str:
+    steps = (f"[{step}]" if type(step) is int else f".{step}" for step in key_path)
     return "".join(steps).removeprefix(".")

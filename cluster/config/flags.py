@@ -1,4 +1,4 @@
-"""The flags of `baton serve`, which override the cluster file, and every file deployed later."""
+"""The flags of `baton serve`. They override the cluster file, and any file deployed later."""
 
 from itertools import chain
 from typing import Any
@@ -8,13 +8,13 @@ from msgspec import Struct
 
 from baton.errors import SetupError
 from cluster.config import Config, parse_config
-from cluster.config.errors import Mistake
+from cluster.config.errors import ConfigError
 
 _NAMES = {"ttft": "ttft-target", "inter_token": "inter-token-target"}
 
 
 class Flags(Struct, frozen=True, kw_only=True):
-    """By the section of the file that each goes in. None is a flag that was not given."""
+    """Flag values by section of the cluster file. None means that the flag was not given."""
 
     cluster: dict[str, Any] = {}
     listen: dict[str, Any] = {}
@@ -22,7 +22,7 @@ class Flags(Struct, frozen=True, kw_only=True):
     targets: dict[str, Any] = {}
     group: dict[str, Any] = {}
 
-    def over(self, file: Config | dict[str, Any]) -> Config:
+    def apply(self, file: Config | dict[str, Any]) -> Config:
         raw = msgspec.to_builtins(file)
         raw |= _given(self.cluster)
         raw["listen"] = raw.get("listen", {}) | _given(self.listen)
@@ -33,15 +33,15 @@ class Flags(Struct, frozen=True, kw_only=True):
                 group |= _given(self.group)
         try:
             return parse_config(raw)
-        except Mistake as mistake:
-            key = str(mistake.place[-1])
+        except ConfigError as error:
+            key = str(error.key_path[-1])
             if any(key in _given(section) for section in msgspec.structs.astuple(self)):
-                raise SetupError(mistake.about(_flag(key))) from None
+                raise SetupError(error.message_for(_flag(key))) from None
             raise
 
     @property
     def names(self) -> list[str]:
-        """Those that override what a deploy could change."""
+        """The given flags that override a setting which a deploy could otherwise change."""
         cluster = {"routers": self.cluster.get("routers"), "open": self.listen.get("open")}
         given = chain(*map(_given, (cluster, self.model, self.targets, self.group)))
         return list(map(_flag, given))

@@ -1,25 +1,25 @@
-"""The cluster file's reference page."""
+"""Generates the cluster file's reference page, docs/cluster-file.md."""
 
 import re
 
 from msgspec import NODEFAULT, Struct
 from msgspec.inspect import Field, StructType, type_info
 
-from cluster.config.kinds import in_words, note, sections
+from cluster.config.introspection import describe_type, find_sections, metadata
 from cluster.config.sections import Config
 
 _OPENING = """\
 # The cluster file's keys
 
-`baton schema --markdown` writes this page from the types that the file is read into.
+`baton schema --markdown` generates this page.
 [configuration.md](configuration.md#the-cluster-file) has an example and the file's syntax.
-A flag is one of `baton serve`, and overrides the file.
+The flags are those of `baton serve`, and they override the file.
 """
 _HEADER = "| Key | Flag | Takes | Default | Meaning |\n|---|---|---|---|---|"
 
 
 def reference_page() -> str:
-    tables = [_table(path, section) for path, section in sections(type_info(Config))]
+    tables = [_table(path, section) for path, section in find_sections(type_info(Config))]
     return "\n".join([_OPENING, *tables])
 
 
@@ -29,10 +29,16 @@ def _table(path: str, section: StructType) -> str:
 
 
 def _row(path: str, field: Field) -> str:
-    name, kind = f"`{field.name}`", field.type
-    if below := next(sections(kind, f"{path}.{field.name}"), None):
+    name, type_ = f"`{field.name}`", field.type
+    if below := next(find_sections(type_, f"{path}.{field.name}"), None):
         name = f"[{name}](#{_anchor(below[0])})"
-    cells = name, note(kind, "flag"), in_words(kind), _default(field), note(kind, "description")
+    cells = (
+        name,
+        metadata(type_, "flag"),
+        describe_type(type_),
+        _default(field),
+        metadata(type_, "description"),
+    )
     return f"| {' | '.join(cells)} |"
 
 
@@ -41,8 +47,8 @@ def _anchor(title: str) -> str:
 
 
 def _default(field: Field) -> str:
-    if told := note(field.type, "default"):
-        return told
+    if documented := metadata(field.type, "default"):
+        return documented
     if field.required:
         return "required"
     match field.default_factory() if field.default is NODEFAULT else field.default:

@@ -1,4 +1,4 @@
-"""Sizes in bytes, as operators write them."""
+"""Parses and formats sizes in bytes."""
 
 import re
 from decimal import Decimal
@@ -8,7 +8,7 @@ from baton.errors import SetupError
 
 
 def parse_size(size: str | int, setting: str = "kv_memory") -> int:
-    """512MiB and 512M are binary, as `free` and Docker have it; 512MB is decimal."""
+    """512MiB and 512M are binary, as in `free` and Docker; 512MB is decimal."""
     found = re.match(SIZE_PATTERN, str(size))
     if not found:
         raise SetupError(f"{setting} should be a size such as 512MiB or 2GiB, not {size!r}.")

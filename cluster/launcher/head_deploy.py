@@ -1,7 +1,7 @@
 """Deploys from the head of a cluster of several machines.
 
-No process of Baton's watches such a cluster, so each deploy goes on from the position that the
-last one left in Ray's key-value store.
+No Baton process supervises such a cluster, so each deploy resumes from the rollout state that the
+previous deploy saved in Ray's key-value store.
 """
 
 import fcntl
@@ -22,15 +22,10 @@ from cluster.client import Client, url_for
 from cluster.config import DEFAULT_GRPC_PORT, Config
 from cluster.hardware.machine import check_port
 from cluster.hardware.nodes import Node
+from cluster.launcher import settings
 from cluster.launcher.attach import await_nodes, launched_nodes, live_nodes
 from cluster.launcher.downloads import fetch_on_nodes
-from cluster.launcher.local import READY_SECONDS, fixed_settings
-from cluster.launcher.settings import (
-    first_key,
-    prepare_database,
-    router_environment,
-    router_settings,
-)
+from cluster.launcher.local import READY_SECONDS
 from cluster.output import display
 from cluster.output.display import Report
 from cluster.planning.launch import APPLICATION, Launch
@@ -60,7 +55,7 @@ def deploy_from(
             await_nodes()
         launch = _next_launch(config, last.launch if last else None, restart)
         fetch_on_nodes(launch.groups, launch.nodes)
-        _admit_operator(launch)
+        _prepare_keys(launch)
         with display.progress("Planning") as show, _interruptible(show) as report:
             if last and has_started:
                 Rollout(last, _keep).roll(launch, report, allows_downtime=allows_downtime)
@@ -70,55 +65,44 @@ def deploy_from(
 
 
 def _is_void(last: Position, config: Config) -> bool:
-    """Serve has been shut down since, or it never started and a fixed setting has changed."""
+    """Whether Serve has been shut down, or never started and a fixed setting has changed."""
     if last.counts:
         return APPLICATION not in serve.status().applications
-    return last.launch.fixed != _fixed(config)
+    return bool(settings.changes_needing_restart(last.launch, config))
 
 
 def _next_launch(config: Config, last: Launch | None, restart: bool) -> Launch:
-    fixed, listen = _fixed(config), config.listen
-    grpc_port = listen.grpc_port or DEFAULT_GRPC_PORT
-    if last and (changed := [key for key, value in fixed.items() if last.fixed[key] != value]):
-        raise SetupError(f"Only a restart by `ray up` can change `{'`, `'.join(changed)}`.")
+    listen, grpc_port = config.listen, config.listen.grpc_port or DEFAULT_GRPC_PORT
+    if last and (changed := settings.changes_needing_restart(last, config)):
+        raise SetupError(f"Only a restart by `ray up` can change {changed}.")
     if grpc_port == listen.port:
         raise SetupError(f"`listen.port` and `listen.grpc_port` are both {grpc_port}.")
     host = last.host if last else check_port(listen.host, listen.port, "`listen.port`")
     if not last:
         check_port(host, grpc_port, "`listen.grpc_port`")
-    nodes, (_, most) = live_nodes(), launched_nodes()
-    launch = Launch(
-        host=host,
-        port=listen.port,
-        grpc_port=grpc_port,
-        routers=config.routers,
-        groups=plan_for_nodes(config, nodes, may_grow=len(nodes) < (most or 0)),
-        settings=router_settings(config, host),
-        nodes=nodes,
-        environment=router_environment(config, last.environment if last else {}),
-        fixed=fixed,
-        epoch=last.epoch + restart if last else 0,
-    )
-    # As the next deploy will read it: a default of 120 comes back as 120.0, with another version.
+    nodes, (_, max_nodes) = live_nodes(), launched_nodes()
+    groups = plan_for_nodes(config, nodes, may_grow=len(nodes) < (max_nodes or 0))
+    launch = settings.build_launch(config, groups, host)
+    launch.nodes = nodes
+    launch.environment = settings.router_environment(config, last.environment if last else {})
+    launch.epoch = last.epoch + restart if last else 0
+    del launch.fixed["log_level"]  # here it is part of the routers' environment, which may change
+    # Versions are hashes, so hash what the next deploy will read back: 120 comes back as 120.0.
     return json.decode(json.encode(launch), type=Launch)
 
 
-def _fixed(config: Config) -> dict[str, str]:
-    return {key: value for key, value in fixed_settings(config).items() if key != "log_level"}
-
-
-def _admit_operator(launch: Launch) -> None:
-    if key := first_key(launch.settings):
+def _prepare_keys(launch: Launch) -> None:
+    if key := settings.first_key(launch.settings):
         display.say(f"This is the cluster's admin key. It cannot be shown again:\n\n  {key}\n")
-    prepare_database(launch.settings)
+    settings.prepare_database(launch.settings)
 
 
 def _start(launch: Launch, report: OnReport) -> None:
-    """Run again with the same file, it finds the workers that are still loading."""
+    """If an earlier start with the same file was interrupted, its loading workers are reused."""
     _keep(Position(launch))
     serve.start(
         proxy_location="HeadOnly",
-        # For the routers' own ports: HAProxy looks for those of its node on loopback.
+        # This host is for the routers' private ports, which HAProxy reaches over loopback.
         http_options={"host": "127.0.0.1", "port": launch.port},
         controller_options={"runtime_env": {"env_vars": {hooks.ADDRESS_VARIABLE: launch.host}}},
     )
@@ -150,10 +134,10 @@ def _await_answer(launch: Launch, head: Node) -> str:
     deadline = time.monotonic() + READY_SECONDS
     while True:
         try:
-            client.fetch("/health")
+            client.request("/health")
         except SetupError as error:
             if time.monotonic() > deadline:
-                raise SetupError(f"All is running, but the cluster is not ready. {error}") from None
+                raise SetupError(f"The cluster is running, but is not ready. {error}") from None
             time.sleep(0.25)
         else:
             is_everywhere = launch.host in ("0.0.0.0", "::")
@@ -172,7 +156,7 @@ def _one_at_a_time() -> Iterator[None]:
 
 @contextmanager
 def _interruptible(show: OnReport) -> Iterator[OnReport]:
-    """A signal takes effect at the next report, from where a roll can go back."""
+    """Defers stop signals to the next progress report, where an update can safely roll back."""
     caught: list[int] = []
 
     def report(update: Report) -> None:

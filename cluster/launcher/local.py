@@ -21,22 +21,21 @@ from cluster.config.flags import Flags
 from cluster.hardware.machine import check_port, free_ports
 from cluster.hooks.processes import adopt_orphans, kill_descendants
 from cluster.launcher.environment import local_environment
-from cluster.launcher.settings import prepare_database, router_settings
+from cluster.launcher.settings import build_launch, prepare_database
 from cluster.output.display import Report
 from cluster.planning.launch import Launch, Plan
 from router.accounts.keys import digest_of, new_secret
-from router.store.database import is_postgres
 
 _HEAD_MODULE = "cluster.launcher.head"
-READY_SECONDS = 60  # from Serve's word that all is running to the first good answer
-_SILENT_CHECKS = 12  # failed checks in a row, five seconds apart, that mean a lost cluster
+READY_SECONDS = 60  # from Serve reporting RUNNING until the cluster must answer
+_SILENT_CHECKS = 12  # after this many failed checks in a row, the cluster counts as lost
 
 
 @dataclass
 class LocalCluster:
     launch: Launch
     needs_keys: bool
-    _key: str  # the launcher's own, for as long as the cluster runs
+    _key: str  # an admin key for the launcher, valid while the cluster runs
     _head: subprocess.Popen
     _reports: BinaryIO
 
@@ -55,7 +54,7 @@ class LocalCluster:
         raise SetupError(f"Ray stopped while starting; see {self.launch.log}.")
 
     def watch(self) -> None:
-        """Returns only by raising, when the cluster is gone."""
+        """Blocks until the cluster has stopped, and then raises."""
         failures = 0
         while self._head.poll() is None and failures < _SILENT_CHECKS:
             time.sleep(5)
@@ -67,9 +66,7 @@ class LocalCluster:
         deadline = time.monotonic() + READY_SECONDS
         while (self._workers() or 0) < expected:
             if time.monotonic() > deadline:
-                raise SetupError(
-                    f"The cluster does not answer at {self.url}; see {self.launch.log}."
-                )
+                raise SetupError(f"No cluster answers at {self.url}; see {self.launch.log}.")
             time.sleep(0.1)
 
     def _workers(self) -> int | None:
@@ -80,7 +77,7 @@ class LocalCluster:
 
 
 def check_listen(listen: Listen) -> tuple[str, int]:
-    """The address and gRPC port to use. A default gRPC port that is taken gives way to another."""
+    """Returns the address and the gRPC port. If the default port is taken, picks a free one."""
     address = check_port(listen.host, listen.port, "--port")
     if listen.grpc_port == listen.port:
         raise SetupError(f"--port and --grpc-port are both {listen.port}; they must differ.")
@@ -98,17 +95,6 @@ def socket_link(state_folder: Path, port: int) -> Path:
     return state_folder / f"cluster-{port}.sock"
 
 
-def fixed_settings(config: Config) -> dict[str, str]:
-    listen = {f"listen.{key}": getattr(config.listen, key) for key in ("host", "port", "grpc_port")}
-    database = config.database_location
-    others = {
-        "state_dir": config.state_folder.resolve(),
-        "database": database if is_postgres(database) else Path(database).resolve(),
-        "log_level": config.log_level,
-    }
-    return {name: str(value) for name, value in (listen | others).items()}
-
-
 @contextmanager
 def start_local(
     config: Config, flags: Flags, plan: Plan, host: str, grpc_port: int
@@ -116,38 +102,26 @@ def start_local(
     """On leaving, kills every descendant of this process."""
     adopt_orphans()
     key = new_secret()
-    settings = router_settings(config, host, digest_of(key))
+    launch = build_launch(config, plan.groups, host, digest_of(key))
+    launch.grpc_port, launch.gpus, launch.free_memory = grpc_port, plan.gpus, plan.free_memory
+    launch.flags, launch.log_level = flags, config.log_level
     with ExitStack() as stack:
         log = stack.enter_context(_open_log(config))
-        needs_keys = prepare_database(settings)
+        needs_keys = prepare_database(launch.settings)
         # Ray's socket paths must fit in 107 bytes, which a long TMPDIR would break.
         parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 12 else "/tmp"
         scratch = Path(tempfile.mkdtemp(prefix="baton-", dir=parent))
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         stack.callback(kill_descendants)
-        launch = Launch(
-            host=host,
-            port=config.listen.port,
-            grpc_port=grpc_port,
-            routers=config.routers,
-            groups=plan.groups,
-            settings=settings,
-            gpus=plan.gpus,
-            free_memory=plan.free_memory,
-            log=log.name,
-            log_level=config.log_level,
-            scratch=str(scratch),
-            flags=flags,
-            fixed=fixed_settings(config),
-        )
+        launch.log, launch.scratch = log.name, str(scratch)
         link = socket_link(config.state_folder, launch.port)
         link.unlink(missing_ok=True)
         link.symlink_to(launch.socket)
         stack.callback(link.unlink, missing_ok=True)
         ours, theirs = os.pipe()
         reports = stack.enter_context(os.fdopen(ours, "rb"))
-        # In its own session and folder: Ctrl-C reaches only the launcher, and no worker can import
-        # from the caller's directory.
+        # The head has its own session, so that Ctrl-C reaches only the launcher, and its own
+        # working directory, so that no worker can import from the caller's.
         head = subprocess.Popen(
             [sys.executable, "-m", _HEAD_MODULE, str(theirs)],
             stdin=subprocess.PIPE,
@@ -173,6 +147,4 @@ def _open_log(config: Config) -> BinaryIO:
         path.write_bytes(b"")
         return path.open("ab")  # every process of the cluster appends to it
     except OSError as error:
-        raise SetupError(
-            f"Cannot write in {folder}: {error.strerror}. Change --state-dir."
-        ) from None
+        raise SetupError(f"Cannot write {folder}: {error.strerror}. Change --state-dir.") from None

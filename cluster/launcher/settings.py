@@ -1,26 +1,63 @@
-"""From the cluster file to the routers' settings, and the rule on who may reach a cluster."""
+"""Builds a `Launch` from the cluster file, and refuses to expose a cluster that has no API key."""
 
 import base64
 import ipaddress
 import os
 import time
 from contextlib import closing
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from baton.errors import SetupError
-from cluster.config import Config, parse_size
+from baton.specs import GroupSpec
+from cluster.config import DEFAULT_GRPC_PORT, Config
+from cluster.config.sizes import parse_size
 from cluster.hooks import LEVEL_VARIABLE
+from cluster.planning.launch import Launch
 from router.accounts.keys import create_key, list_keys
 from router.request import Caller
 from router.settings import Settings, Webhook
+from router.store.database import is_postgres
 from router.store.migrate import open_database
 
 _SECRET_BYTES = 24  # the least that Standard Webhooks allows
 
 
+def build_launch(
+    config: Config, groups: list[GroupSpec], host: str, launcher_key: bytes = b""
+) -> Launch:
+    """Fills in what the cluster file determines. The caller adds what it knows of the machines."""
+    return Launch(
+        host=host,
+        port=config.listen.port,
+        grpc_port=config.listen.grpc_port or DEFAULT_GRPC_PORT,
+        routers=config.routers,
+        groups=groups,
+        settings=router_settings(config, host, launcher_key),
+        fixed=_fixed_settings(config),
+    )
+
+
+def changes_needing_restart(running: Launch, config: Config) -> str:
+    """Lists the changed keys that a rolling update cannot apply. Empty if there are none."""
+    wanted = _fixed_settings(config)
+    return ", ".join(f"`{key}`" for key, value in running.fixed.items() if wanted[key] != value)
+
+
+def _fixed_settings(config: Config) -> dict[str, str]:
+    listen = {f"listen.{key}": getattr(config.listen, key) for key in ("host", "port", "grpc_port")}
+    database = config.database_location
+    others = {
+        "state_dir": config.state_folder.resolve(),
+        "database": database if is_postgres(database) else Path(database).resolve(),
+        "log_level": config.log_level,
+    }
+    return {name: str(value) for name, value in (listen | others).items()}
+
+
 def router_settings(config: Config, host: str, launcher_key: bytes = b"") -> Settings:
-    """`host` is the address of the routers' ports, not a name, and `launcher_key` a digest."""
+    """`host` is an IP address, not a host name. `launcher_key` is a key's digest."""
     sizes = ("max_batch_size", "max_queued_size")
     return Settings(
         database=config.database_location,
@@ -36,27 +73,27 @@ def router_settings(config: Config, host: str, launcher_key: bytes = b"") -> Set
 
 
 def prepare_database(settings: Settings) -> bool:
-    """Makes or migrates it, and says whether requests will need a key."""
+    """Creates or migrates the database. Returns whether requests will need a key."""
     with closing(open_database(settings.database)) as database, database.reading() as connection:
         keys = list_keys(connection)
-    in_force = any(not key.revoked for key in keys)
-    if not (in_force or settings.is_loopback or settings.is_open):
+    has_active_key = any(not key.revoked for key in keys)
+    if not (has_active_key or settings.is_loopback or settings.is_open):
         raise SetupError(
             f"Other machines could reach this cluster, and {database.title} has no API key. Make "
             "one with `baton keys create` and the same --state-dir, --database or --config, or let "
             "anyone in with --open (`listen.open`)."
         )
-    return in_force or (bool(keys) and not settings.is_open)
+    return has_active_key or (bool(keys) and not settings.is_open)
 
 
 def router_environment(config: Config, last: dict[str, str]) -> dict[str, str]:
-    """A deploy with no OTEL_ variable keeps the last one's, or telemetry would end by accident."""
+    """A deploy without OTEL_ variables keeps the `last` ones, so it cannot stop telemetry."""
     own = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
     return (own or last) | {LEVEL_VARIABLE: config.log_level.upper()}
 
 
 def first_key(settings: Settings) -> str | None:
-    """Makes an admin key, if the cluster needs one and has never had any."""
+    """Creates an admin key, if the cluster needs one and has never had any."""
     with closing(open_database(settings.database)) as database, database.writing() as connection:
         if settings.is_loopback or settings.is_open or list_keys(connection):
             return None

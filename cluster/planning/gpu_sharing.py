@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 
 from baton.errors import SetupError
-from cluster.config import Config, Group, Model
+from cluster.config import Config, Model
+from cluster.config.group import Group
 
 _RAY_UNITS = 10_000  # Ray counts a GPU in this many parts
 

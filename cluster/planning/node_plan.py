@@ -2,7 +2,8 @@
 
 from baton.errors import SetupError
 from baton.specs import GroupSpec, ModelSpec
-from cluster.config import Config, Group, Model
+from cluster.config import Config, Model
+from cluster.config.group import Group
 from cluster.config.sizes import show_size
 from cluster.hardware.gpus import is_of_kind
 from cluster.hardware.nodes import Node, named

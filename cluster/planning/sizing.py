@@ -15,8 +15,9 @@ from baton.specs import (
     GroupSpec,
     ModelSpec,
 )
-from cluster.config import Config, Group, Model, parse_size
-from cluster.config.sizes import show_size
+from cluster.config import Config, Model
+from cluster.config.group import Group
+from cluster.config.sizes import parse_size, show_size
 from cluster.hardware.gpus import Gpu
 from cluster.planning.gpu_sharing import gpu_shares
 from cluster.planning.weight_size import rank_bytes
@@ -118,8 +119,14 @@ def _needs(model: Model, spec: ModelSpec) -> list[_Need]:
     needs, budget = [], model.scaling.accelerators
     for group, peak in zip(groups, _peaks(groups, budget), strict=True):
         bounds = group.replicas if isinstance(group.replicas, Bounds) else None
-        others = sum(other.fewest * other.layout.ranks for other in groups if other is not group)
-        most = min(group.most, (budget - others) // group.layout.ranks) if budget else group.most
+        others = sum(
+            other.min_replicas * other.layout.ranks for other in groups if other is not group
+        )
+        most = (
+            min(group.max_replicas, (budget - others) // group.layout.ranks)
+            if budget
+            else group.max_replicas
+        )
         at_peak = msgspec.structs.replace(group, replicas=peak)
         needs.append(_Need(at_peak, most, bounds, spec, has_prefill))
     for need in needs:
@@ -132,12 +139,12 @@ def _needs(model: Model, spec: ModelSpec) -> list[_Need]:
 
 def _peaks(groups: list[Group], budget: int | None) -> list[int]:
     """Within a budget, groups are never all at their most. Decode groups are given theirs first."""
-    counts = [group.fewest if budget else group.most for group in groups]
+    counts = [group.min_replicas if budget else group.max_replicas for group in groups]
     if budget:
-        left = budget - sum(group.fewest * group.layout.ranks for group in groups)
+        left = budget - sum(group.min_replicas * group.layout.ranks for group in groups)
         for index, group in sorted(enumerate(groups), key=lambda entry: entry[1].role != "decode"):
-            more = min(group.most - group.fewest, left // group.layout.ranks)
-            counts[index], left = group.fewest + more, left - more * group.layout.ranks
+            more = min(group.max_replicas - group.min_replicas, left // group.layout.ranks)
+            counts[index], left = group.min_replicas + more, left - more * group.layout.ranks
     return counts
 
 
@@ -237,7 +244,7 @@ def _group_spec(
         name=group.name or group.role,
         role=group.role,
         model=model,
-        replicas=need.bounds.awake if need.bounds else group.most,
+        replicas=need.bounds.awake if need.bounds else group.max_replicas,
         bounds=need.bounds,
         drain_timeout=group.drain_timeout,
         accounts=group.accounts,

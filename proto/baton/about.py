@@ -4,17 +4,17 @@ from typing import Annotated
 
 from msgspec import Meta
 
-# Python's and JavaScript's regular expressions both read it, and the latter have no flags here.
+# This also goes into the JSON Schema, so it must be valid in JavaScript and cannot use flags.
 SIZE_PATTERN = r"^\s*(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgtKMGT])([iI]?)([bB]?)|[bB])?\s*$"
 
 
 def about(meaning: str, *, flag: str = "", default: str = "") -> Meta:
-    """In Markdown, with links from docs/. `default` is for one that the value does not tell."""
+    """`meaning` is Markdown, with links relative to docs/. `default` describes a computed one."""
     return Meta(description=meaning, extra={"flag": flag, "default": default})
 
 
 def takes(words: str) -> Meta:
-    """What a value should be, where a type or a pattern would tell an operator nothing."""
+    """Describes the valid values in words, where a type or a regex would not help an operator."""
     return Meta(extra={"takes": words})
 
 

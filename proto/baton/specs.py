@@ -1,4 +1,4 @@
-"""What the cluster decides once and hands down to routers and workers."""
+"""The model and group settings that the launcher resolves and passes to routers and workers."""
 
 from decimal import Decimal
 from typing import Annotated, Literal
@@ -61,7 +61,7 @@ def element_bytes(dtype: KVType) -> int:
 class SamplingOptions(Struct, kw_only=True):
     """Settings that a request, the cluster file and `generation_config.json` may each give."""
 
-    temperature: Annotated[Temperature | None, about("0 always takes the likeliest token")] = None
+    temperature: Annotated[Temperature | None, about("0 is greedy decoding")] = None
     top_p: Annotated[
         Probability | None, about("Keeps the likeliest tokens that add up to this probability")
     ] = None
@@ -75,12 +75,12 @@ class SamplingOptions(Struct, kw_only=True):
         RepetitionPenalty | None, about("Above 1, makes tokens that have occurred less likely")
     ] = None
     frequency_penalty: Annotated[
-        Penalty | None, about("Taken from a token's logit for each time that it was generated")
+        Penalty | None, about("Subtracted from a token's logit once per time it was generated")
     ] = None
     presence_penalty: Annotated[
-        Penalty | None, about("Taken from a token's logit if it was generated before")
+        Penalty | None, about("Subtracted from a token's logit if it was generated before")
     ] = None
-    max_tokens: Annotated[TokenCount | None, about("The longest output")] = None
+    max_tokens: Annotated[TokenCount | None, about("The maximum output length")] = None
 
     def over(self, fallback: "SamplingOptions") -> "SamplingOptions":
         return SamplingOptions(**fallback.given() | self.given())
@@ -95,15 +95,15 @@ class Targets(Struct, frozen=True, kw_only=True):
         float,
         Meta(ge=0.001, le=86_400),
         about(
-            "Seconds to the first token that [placement](routing.md) aims to stay within. A long "
-            "prompt gets five times its unloaded time, if that is more",
+            "The time to first token (TTFT), in seconds, that [placement](routing.md) aims for. A "
+            "long prompt's target is five times its TTFT on an idle worker, if that is more",
             flag="`--ttft-target`",
         ),
     ] = 2.0
     inter_token: Annotated[
         Annotated[float, Meta(ge=0.0001, le=60)] | None,
         about(
-            "The same for a stream's mean seconds between tokens",
+            "The target for a request's mean inter-token latency (ITL), in seconds",
             flag="`--inter-token-target`",
             default="five idle steps, or 0.025 if that is more",
         ),
@@ -111,34 +111,29 @@ class Targets(Struct, frozen=True, kw_only=True):
     deadline: Annotated[
         float,
         Meta(ge=0.001, le=86_400),
-        about(
-            "A request whose first token would take more seconds than this is "
-            "[refused](failover.md#admission)"
-        ),
+        about("A request is [refused](failover.md#admission) if its predicted TTFT is above this"),
     ] = 120
 
 
 class Failover(Struct, frozen=True, kw_only=True):
     max_tries: Annotated[
-        int,
-        Meta(ge=2, le=100),
-        about("A request gets a 500 once this many workers were lost under it"),
+        int, Meta(ge=2, le=100), about("A request gets a 500 after losing this many workers")
     ] = 3
     wait_seconds: Annotated[
         float,
         Meta(ge=0, le=86_400),
         about(
-            "That a request waits for a decode worker. Raise it above the time that the model "
-            "takes to load, if it has one replica or [sleeps](scaling.md#autoscaling)"
+            "How long a request waits for a decode worker. Set it above the model's load time if "
+            "the model has one replica or [scales to zero](scaling.md#autoscaling)"
         ),
     ] = 120
     silence_seconds: Annotated[
-        float, Meta(ge=2, le=15), about("After which a silent worker counts as lost")
+        float, Meta(ge=2, le=15), about("A worker that is silent for this long counts as lost")
     ] = 4
 
 
 class Bounds(Struct, frozen=True, kw_only=True):
-    """On the replicas of a group that scales."""
+    """The replica range of an autoscaled group."""
 
     min: Annotated[
         int, Meta(ge=0, le=1024), about("The fewest replicas. With 0, an idle group has none")
@@ -151,33 +146,29 @@ class Bounds(Struct, frozen=True, kw_only=True):
 
     @property
     def awake(self) -> int:
-        """The least while the group is in use."""
+        """The minimum while the group is in use. Only an idle group scales to zero."""
         return self.min or 1
 
 
 class Scaling(Struct, frozen=True, kw_only=True):
     accelerators: Annotated[
         Annotated[int, Meta(ge=1)] | None,
-        about("A budget for all the model's ranks together", default="no limit"),
+        about("The most ranks that the model's groups may have in total", default="no limit"),
     ] = None
     up_seconds: Annotated[
-        float, Meta(ge=1, le=86_400), about("The need is averaged over about this long")
+        float, Meta(ge=1, le=86_400), about("Demand is averaged over about this long")
     ] = 10
     down_seconds: Annotated[
-        float,
-        Meta(ge=1, le=86_400),
-        about("A group shrinks only once it has had replicas to spare for this long"),
+        float, Meta(ge=1, le=86_400), about("A group shrinks after being too large for this long")
     ] = 300
 
 
 class Price(Struct, frozen=True, kw_only=True):
-    """In USD for a million tokens."""
-
-    input: Annotated[_Dollars, about("Of a million prompt tokens")]
+    input: Annotated[_Dollars, about("USD per million prompt tokens")]
     cached_input: Annotated[
-        _Dollars | None, about("Of a million cached prompt tokens", default="`input`")
+        _Dollars | None, about("USD per million cached prompt tokens", default="`input`")
     ] = None
-    output: Annotated[_Dollars, about("Of a million generated tokens")]
+    output: Annotated[_Dollars, about("USD per million generated tokens")]
 
     def __post_init__(self) -> None:
         amounts = {"input": self.input, "cached_input": self.cached, "output": self.output}
@@ -193,7 +184,7 @@ class Price(Struct, frozen=True, kw_only=True):
 
 
 class KVSpec(Struct, frozen=True):
-    """The shape of a block: [KV head, layer, K|V, token, width]. A latent has no V."""
+    """The shape of a block: [KV head, layer, K|V, token, width]. MLA has no V page."""
 
     heads: int
     layers: int
@@ -214,7 +205,7 @@ class KVSpec(Struct, frozen=True):
         return self.heads * self.head_bytes
 
     def shard(self, layout: Layout) -> "KVSpec":
-        """What one rank holds of each block."""
+        """Returns the shape of one rank's part of a block."""
         return replace(self, heads=len(layout.heads(0, self.heads)))
 
 
@@ -227,17 +218,17 @@ class ModelSpec(Struct, kw_only=True):
     name: str
     aliases: list[str] = []
     folder: str
-    hub: HubSource | None = None  # where a node that lacks the folder gets it
+    hub: HubSource | None = None  # where a node downloads the model if it lacks `folder`
     architecture: Architecture
     dtype: DType
     fp8_kv: bool = False
-    int8: bool = False  # weights are rounded to it as they load
+    int8: bool = False  # weights are quantized as they load
     max_context: int
     stop_tokens: list[int] = []
     defaults: SamplingOptions
-    instant_defaults: SamplingOptions | None = None  # in their place, with thinking turned off
+    instant_defaults: SamplingOptions | None = None  # replace `defaults` when thinking is off
     random_weights: bool = False
-    chat_template: str | None = None  # Jinja, in the place of the folder's own
+    chat_template: str | None = None  # Jinja source that overrides the model's template
     tool_format: ToolFormatName | None = None  # None to recognise it from the template
     image_hosts: list[str] = []
     result_shape: ResultShape = "chat"
@@ -249,7 +240,7 @@ class ModelSpec(Struct, kw_only=True):
 
     @property
     def edition(self) -> str:
-        """Names what a router and a worker must agree on: vocabulary, context and protocol."""
+        """A hash of what a router and its workers must share: tokenizer, context and protocol."""
         return blake3(ascii((self.folder, self.max_context, self.protocol)).encode()).hexdigest(8)
 
     @property
@@ -262,9 +253,9 @@ class ModelSpec(Struct, kw_only=True):
         # Kernels take a head's dimensions 16 at a time.
         return KVSpec(shape.kv_heads, shape.layers, pages, -(-width // 16) * 16, dtype)
 
-    def useful_blocks(self, streams: int) -> int:
-        """A tiny model has no use for the millions that would fit."""
-        return max(1 << 16, streams * blocks_for(self.max_context))
+    def useful_blocks(self, sequences: int) -> int:
+        """Caps the default pool, since a tiny model cannot use the millions of blocks that fit."""
+        return max(1 << 16, sequences * blocks_for(self.max_context))
 
 
 class GroupSpec(Struct, kw_only=True):
@@ -273,7 +264,7 @@ class GroupSpec(Struct, kw_only=True):
     name: str
     role: Role
     model: ModelSpec
-    replicas: int  # at first, if it has `bounds`
+    replicas: int  # the initial count, if the group autoscales
     kv_blocks: int
     threads: int
     step_tokens: int
@@ -282,8 +273,8 @@ class GroupSpec(Struct, kw_only=True):
     transfer_timeout: float
     bounds: Bounds | None = None
     drain_timeout: float = 120
-    accounts: list[str] = []  # that it is dedicated to
-    nodes: str | None = None  # the label of the machines that it is kept to
+    accounts: list[str] = []  # the accounts that the group is dedicated to
+    nodes: str | None = None  # the name of the nodes that the group is restricted to
     host_blocks: int = 0
     disk_blocks: int = 0
     disk_folder: str = ""
@@ -293,26 +284,26 @@ class GroupSpec(Struct, kw_only=True):
     step_timeout: float = 120
     device: Device = "cpu"
     accelerator: str | None = None
-    gpu_share: float = 1  # of a GPU, for each rank; less where workers share one
-    gpu_bytes: int = 0  # that each rank may use, for weights, a step's work and the pool
-    measures_pool: bool = False  # `kv_blocks` is an estimate, and ranks take what memory is free
-    rank_bytes: int = 0  # of weights, on the rank that has most
-    host_bytes: int = 0  # that a replica takes of its nodes' memory, with its pools
-    default_pool: int = 0  # in bytes, of a rank on a CPU that was given no size
+    gpu_share: float = 1  # the fraction of a GPU that each rank gets
+    gpu_bytes: int = 0  # each rank's budget for weights, activations and the KV pool
+    measures_pool: bool = False  # `kv_blocks` is an estimate; ranks size the pool after loading
+    rank_bytes: int = 0  # the size of the weights on the largest rank
+    host_bytes: int = 0  # the host memory that one replica needs, including its KV pools
+    default_pool: int = 0  # the pool size in bytes of a CPU rank that has no `kv_memory`
 
     @property
     def gpus(self) -> float:
-        """Of a replica."""
+        """The GPUs that one replica needs."""
         return self.layout.ranks * self.gpu_share if self.device == "cuda" else 0
 
     @property
     def overlaps(self) -> bool:
-        """Whether a step starts before the last has ended. On CPUs both would want the cores."""
+        """Whether scheduling overlaps the previous step. On CPUs they would compete for cores."""
         return self.device == "cuda"
 
     @property
     def shares_hardware(self) -> bool:
-        """Whether other workers on its node may take turns with it on its cores or GPU."""
+        """Whether a worker may share its cores or its GPU with other workers."""
         return self.device == "cpu" or self.gpu_share < 1
 
     @property

@@ -2,11 +2,12 @@
 
 import json
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from http.client import HTTPException
 from typing import Any, Literal
+
+import httpx
 
 from baton.errors import SetupError
 from cluster.client import Client
@@ -35,10 +36,10 @@ class Reply:
 
     def stream(self, client: Client, body: dict[str, Any], session: str) -> Generator[Piece]:
         """Raises unless the reply comes to its proper end. Closing it stops the generation."""
-        data, sent = json.dumps(body | {"stream": True}).encode(), time.monotonic()
-        with client.open("/v1/chat/completions", data, x_session_affinity=session) as response:
-            roles = ("prefill", "decode")
-            self.workers = ", ".join(f"{r} on {response.headers[f'x-baton-{r}']}" for r in roles)
+        body, sent = body | {"stream": True}, time.monotonic()
+        with client.stream("/v1/chat/completions", body, x_session_affinity=session) as response:
+            ids = {role: response.headers.get(f"x-baton-{role}") for role in ("prefill", "decode")}
+            self.workers = ", ".join(f"{role} on {worker}" for role, worker in ids.items())
             for chunk in _chunks(response):
                 self.seconds = time.monotonic() - sent
                 pieces = self._add(chunk)
@@ -96,11 +97,15 @@ class Reply:
         return [("name", call.get("name", "")), ("arguments", arguments)]
 
 
-def _chunks(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
-    with suppress(OSError, HTTPException, ValueError):
-        for line in lines:
-            if line.strip() == b"data: [DONE]":
-                return
-            if line.startswith(b"data: "):
-                yield json.loads(line[6:])
+def _chunks(response: httpx.Response) -> Iterator[dict[str, Any]]:
+    """Avoids `iter_lines`, which also splits at characters that a JSON string may contain."""
+    partial = b""
+    with suppress(httpx.HTTPError, ValueError):
+        for data in response.iter_bytes():
+            *lines, partial = (partial + data).split(b"\n")
+            for line in lines:
+                if line.strip() == b"data: [DONE]":
+                    return
+                if line.startswith(b"data: "):
+                    yield json.loads(line[6:])
     raise SetupError("The connection was lost before the reply ended.")

@@ -26,7 +26,7 @@ from tests.support.scripted import ScriptedRig, kimi_says
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
 # The command alone, since all of `baton` takes seconds to import.
-CHAT = "import typer, cluster.commands.chat as it; typer.run(it.chat)"
+CHAT = "import typer, cluster.commands.chat.command as it; typer.run(it.chat)"
 
 
 @pytest.fixture

@@ -4,8 +4,9 @@ import shutil
 import pytest
 
 from baton.errors import SetupError
-from cluster.config import Model, load_config, parse_config, parse_size
+from cluster.config import Model, load_config, parse_config
 from cluster.config.flags import Flags
+from cluster.config.sizes import parse_size
 from cluster.planning.models import resolve_model
 from cluster.planning.sizing import plan_groups
 
@@ -22,8 +23,8 @@ MODEL = "models:\n  - source: a\n    "  # then line 3
         (GROUP + "KV-Memory: 2", 5, "Did you mean `kv_memory`"),
         (MODEL + "defaults: {temprature: 1}", 3, "Did you mean `temperature`"),
         (MODEL + "price: {input: 1, output: 2, cached: 1}", 3, "mean `cached_input`"),
-        (MODEL + "tp: 2", 3, r"belongs under `models\[\].groups\[\]`"),
-        (ONE + "listen: {port:80}", 2, "space after the colon"),
+        (MODEL + "tp: 2", 3, r"unknown key `models\[0\].tp`"),
+        (ONE + "listen: {port:80}", 2, "unknown key `listen.port:80`. Did you mean `port`"),
         (ONE + "listen: {zzz: 1}", 2, "Known keys: host, port"),
         (ONE + "accounts:\n  acme:\n    token_per_minute: 1", 4, "accounts.acme.token_per_minute"),
         ("x-a: &a\n  tpp: 2\n" + GROUP + "<<: *a", 2, r"groups\[0\].tpp`. Did you mean `tp`"),
@@ -32,22 +33,23 @@ MODEL = "models:\n  - source: a\n    "  # then line 3
         ("routers: 2", 1, "`models` is missing. Give it a list"),
         (MODEL + "groups:\n      - tp: 2", 4, "role` is missing. Give it `decode` or `prefill`"),
         (GROUP + "replicas: {min: 1}", 5, "replicas.max` is missing"),
-        (ONE + "listen:\n  port: 99999", 3, "`listen.port` .* from 1 to 65,535, not 99999"),
-        (GROUP + "step_timeout: 30s", 5, "not '30s'. Write it with no unit"),
-        (GROUP + "replicas: true", 5, "whole number from 0 to 1,024, or a mapping, not true"),
-        (GROUP + "kv_memory: lots", 5, "kv_memory` should be a size such as 512MiB.*'lots'.$"),
-        (GROUP + "accelerator_memory: 1.5", 5, "should be a size .*not 1.5.$"),
+        (ONE + "listen:\n  port: 99999", 3, "`listen.port` .* from 1 to 65,535.$"),
+        (GROUP + "step_timeout: 30s", 5, "step_timeout` should be a number .*, got `str`"),
+        (GROUP + "replicas: true", 5, "whole number from 0 to 1,024, or a mapping, got `bool`"),
+        (GROUP + "kv_memory: lots", 5, "kv_memory` should be a size such as 512MiB.*bytes.$"),
+        (GROUP + "accelerator_memory: 1.5", 5, "should be a size .*got `float`.$"),
         (GROUP + "device: CUDA", 5, "Did you mean `cuda`"),
-        (GROUP + "device: gpu", 5, "should be `cpu` or `cuda`, not 'gpu'.$"),
+        (GROUP + "device: gpu", 5, "should be `cpu` or `cuda`.$"),
         (GROUP + "accounts:\n          - a\n          - a/b", 7, r"accounts\[1\]` .* a name"),
         (GROUP + "nodes: my nodes", 5, "nodes` should be a name of up to 63"),
         (MODEL + "quantize: int8\n    groups: [{role: decode, device: cuda}]", 3, "`device` cpu"),
         (MODEL + "kv_dtype: int8", 3, "kv_dtype` should be `auto` or `fp8`"),
-        (MODEL + "revision: 1.10", 3, "revision` should be text.*Put it in quotes"),
-        ("models:\n  source: a", 1, "not a mapping. Begin each entry with `- `"),
-        ("models:\n  - acme/tiny", 2, r"Write it as `\{source: ...\}`"),
-        (ONE + "accounts:\n  007: {}", 3, "as 7. Put it in quotes"),
-        (ONE + "accounts:\n  a b: {}", 3, "`accounts.a b` should have a name of"),
+        (MODEL + "revision: 1.10", 3, "revision` should be text, got `float`"),
+        ("models:\n  source: a", 1, "`models` should be a list .*, got `object`"),
+        ("models:\n  - acme/tiny", 2, r"`models\[0\]` should be a mapping, got `str`"),
+        (ONE + "accounts:\n  007: {}", 3, "`accounts.7` should be a name .*, got `int`"),
+        (ONE + "accounts:\n  a b: {}", 3, "`accounts.a b` should be a name of"),
+        (ONE + "accounts:\n  a: {}\n  b: 3", 4, "`accounts.b` should be a mapping"),
         (MODEL + "price:\n      input: 1\n      output: -2", 5, "price.output` .* from 0 to"),
         (MODEL + "price: {input: 1, cached_input: 2, output: 1}", 3, "cached_input` cannot be"),
         (GROUP + "replicas: {min: 3, max: 2}", 5, "replicas.min` cannot be more than `max`"),
@@ -66,18 +68,18 @@ MODEL = "models:\n  - source: a\n    "  # then line 3
         (ONE + "webhooks: [{url: hooks.test/a, secret: s}]", 2, r"webhooks\[0\].url"),
         (ONE + "webhooks: [{url: 'http://hooks.test'}]", 2, "secret"),
         (ONE + "models: [{source: b}]", 2, "`models` was already given on line 1"),
-        ("models:\n\t- source: a", 2, "not valid YAML.*tab"),
-        (MODEL + "name: @cf/a", 3, "Put the value in quotes"),
-        (MODEL + 'name: "a\nrouters: 2', 3, "quote is not closed"),
-        (MODEL + "price: {input: 1\nrouters: 2", 3, "`{` is not closed"),
-        (MODEL + "name a\nrouters: 2", 3, "lacks its colon"),
-        (MODEL + "  name: a", 3, "Check the indentation"),
-        ("models:\n  - source: a\n   name: a", 3, "does not line up"),
-        (MODEL + "<<: *common", 3, "names no anchor"),
+        ("models:\n\t- source: a", 2, r"not valid YAML.*character '\\t'"),
+        (MODEL + "name: @cf/a", 3, "character '@' that cannot start any token"),
+        (MODEL + 'name: "a\nrouters: 2', 3, "while scanning a quoted scalar"),
+        (MODEL + "price: {input: 1\nrouters: 2", 3, "expected ',' or '}'"),
+        (MODEL + "name a\nrouters: 2", 3, "could not find expected ':'"),
+        (MODEL + "  name: a", 3, "mapping values are not allowed here"),
+        ("models:\n  - source: a\n   name: a", 3, "expected <block end>"),
+        (MODEL + "<<: *common", 3, "undefined alias"),
         (MODEL + "revision: 2026-13-01", 3, "Put it in quotes"),
-        (ONE + "---\n" + ONE, 2, "second document"),
-        (ONE + "routers:\xc2\xa02", 2, "no-break space"),
-        ("```yaml\n" + ONE + "```", 1, "Remove the ```"),
+        (ONE + "---\n" + ONE, 2, "expected a single document"),
+        (ONE + "routers:\xc2\xa02", 2, "could not find expected ':'"),
+        ("```yaml\n" + ONE + "```", 1, "character '`' that cannot start any token"),
         (ONE + "# caf\xe9 au lait", 2, "UTF-8"),
     ],
 )  # fmt: skip
@@ -101,10 +103,20 @@ def test_no_message_repeats_a_secret(keys):
     assert "1234" not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    "value", ["*x1234", "!x1234", "!x1234!a", '"1234', "1234: a", "!!int 1234x"]
+)
+def test_no_syntax_error_repeats_a_secret(tmp_path, value):
+    (tmp_path / "cluster.yaml").write_text(f"{ONE}webhooks:\n  - secret: {value}")
+    with pytest.raises(SetupError, match="line 3: not valid YAML") as caught:
+        load_config(tmp_path / "cluster.yaml")
+    assert "1234" not in str(caught.value).removeprefix(str(tmp_path))
+
+
 def test_a_mistake_in_a_flag_names_the_flag():
     file = {"models": [{"source": "a", "groups": [{"role": "decode"}]}]}
     with pytest.raises(SetupError, match=r"^--kv-memory should be a size"):
-        Flags(group={"kv_memory": "lots"}).over(file)
+        Flags(group={"kv_memory": "lots"}).apply(file)
 
 
 def test_anchors_merge_keys_and_leading_zeros_are_read(tmp_path):
@@ -115,7 +127,7 @@ def test_anchors_merge_keys_and_leading_zeros_are_read(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_file_as_people_write_it_is_read(tmp_path, encoding):
+def test_encodings_crlf_quoted_numbers_and_empty_keys_are_read(tmp_path, encoding):
     (tmp_path / "weights").mkdir()
     text = 'listen:\r\n  port: "8001"\r\nrouters:\r\nmodels:\r\n  - source: weights # ours\r\n'
     (tmp_path / "cluster.yaml").write_bytes(text.encode(encoding))

@@ -8,9 +8,9 @@ from msgspec.inspect import type_info
 from baton.errors import SetupError
 from cluster.commands.schema import schema
 from cluster.config import Config, load_config
-from cluster.config.kinds import sections
+from cluster.config.convert import to_config
+from cluster.config.introspection import find_sections
 from cluster.config.schema import json_schema
-from cluster.config.values import to_config
 from tests.support.paths import ROOT
 
 VALUES = [None, True, -1, 0, 1, 0.5, 100, 10**7, "", "a b", "8 GiB", "decode", [], ["a"], {}]
@@ -80,7 +80,7 @@ def is_loaded(file):
 def test_the_schema_and_the_loader_agree_on_every_key(validator):
     files = [
         file_with(path, {name: value})
-        for path, section in sections(type_info(Config))
+        for path, section in find_sections(type_info(Config))
         for name in [*(field.name for field in section.fields), "unknown", "x-anchors"]
         for value in VALUES
     ]
@@ -88,4 +88,4 @@ def test_the_schema_and_the_loader_agree_on_every_key(validator):
     disputed = [f for f, ok in zip(files, verdicts, strict=True) if validator.is_valid(f) != ok]
     booleans = ("models[]", "random_weights"), ("listen", "open")  # the loader reads 0 and 1 too
     assert disputed == [file_with(path, {name: n}) for path, name in booleans for n in (0, 1)]
-    assert all(is_loaded(file_with(path, {})) for path, _ in sections(type_info(Config)))
+    assert all(is_loaded(file_with(path, {})) for path, _ in find_sections(type_info(Config)))

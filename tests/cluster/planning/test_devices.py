@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from baton.errors import SetupError
 from cluster import cli
-from cluster.config import Group
+from cluster.config.group import Group
 from cluster.hardware.gpus import survey_gpus
 from cluster.launcher.environment import local_environment
 from cluster.planning import devices, planner
@@ -119,9 +119,8 @@ def test_the_cpu_needs_no_excuse_without_a_gpu_or_when_asked_for(machine, baton)
 
 def test_torchs_cuda_is_read_without_importing_torch():
     assert devices._torch_cuda() == (torch.version.cuda and int(torch.version.cuda.split(".")[0]))
-    code = (
-        "import sys, cluster.cli; cluster.devices._torch_cuda(); assert 'torch' not in sys.modules"
-    )
+    code = "import sys, cluster.cli; cluster.planning.devices._torch_cuda()"
+    code += "; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -9,7 +9,7 @@ from cluster.launcher.attach import live_nodes
 from cluster.launcher.settings import build_launch, router_environment
 from cluster.planning.planner import plan_for_nodes
 from cluster.serve.application import build_application
-from cluster.serve.versions import first_counts
+from cluster.serve.versions import initial_counts
 from router.store.migrate import open_database
 
 
@@ -23,4 +23,4 @@ def build(arguments: dict[str, Any]) -> Application:
     # No first key is created, because only a log could show it. Requests fail until there is one.
     open_database(launch.settings.database).close()
     scales = any(group.bounds for group in launch.groups)
-    return build_application(launch, first_counts(launch), scales=scales)
+    return build_application(launch, initial_counts(launch), scales=scales)

@@ -53,20 +53,20 @@ def _flag(text: str, default: object, **limits: Any) -> Any:
 @app.command()
 def serve(
     model: Annotated[
-        str | None, Argument(help="A hub id or a folder.", show_default=DEFAULT_MODEL)
+        str | None, Argument(help="A Hugging Face id or a directory.", show_default=DEFAULT_MODEL)
     ] = None,
     config: Annotated[Path | None, Option(help="A cluster file, in place of MODEL.")] = None,
     host: Annotated[str | None, _flag("The address to listen on.", "127.0.0.1")] = None,
     port: Annotated[int | None, _flag("The HTTP port.", 8000, min=1, max=65535)] = None,
     grpc_port: Annotated[int | None, _flag("The gRPC port.", 9000, min=1, max=65535)] = None,
     is_open: Annotated[
-        bool, Option("--open", help="While there is no key, let anyone in, on any address.")
+        bool, Option("--open", help="Allow anyone on any address, until there is a key.")
     ] = False,
     routers: Annotated[int | None, _flag("Router replicas.", 1, min=1)] = None,
     prefill: Annotated[
         int | None,
         _flag(
-            "Prefill workers; with 0, decode workers do it all.", "1, or 0 if GPUs are short", min=0
+            "Prefill workers. With 0, decode workers prefill.", "1, or 0 if GPUs are short", min=0
         ),
     ] = None,
     decode: Annotated[int | None, _flag("Decode workers.", 1, min=1)] = None,
@@ -76,7 +76,7 @@ def serve(
     ] = None,
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"] | None,
-        _flag("Of weights and KV.", "auto"),
+        _flag("The type of weights and KV.", "auto"),
     ] = None,
     quantize: Annotated[
         Literal["none", "int8"] | None, _flag("int8 halves the weights, on CPUs.", "none")
@@ -91,23 +91,25 @@ def serve(
         str | None, _flag("Each worker's KV tier in host memory, such as 64GiB.", "none")
     ] = None,
     kv_disk: Annotated[
-        str | None, _flag("Each worker's KV tier on disk, which outlasts a restart.", "none")
+        str | None, _flag("Each worker's KV tier on disk, which survives a restart.", "none")
     ] = None,
     draft_tokens: Annotated[
-        int | None, _flag("Guesses for a stream in a step.", "32, or 0 on GPUs", min=0)
+        int | None, _flag("The most draft tokens per sequence and step.", "32, or 0 on GPUs", min=0)
     ] = None,
-    ttft_target: Annotated[float | None, _flag("Seconds to the first token.", 2)] = None,
+    ttft_target: Annotated[float | None, _flag("The TTFT target, in seconds.", 2)] = None,
     inter_token_target: Annotated[
-        float | None, _flag("Seconds between tokens.", "5 idle steps, or 0.025")
+        float | None, _flag("The inter-token latency target, in seconds.", "5 idle steps, or 0.025")
     ] = None,
     log_level: Annotated[LogLevel | None, _flag("debug logs each placement.", "info")] = None,
-    max_context: Annotated[int | None, _flag("In tokens.", "the model's", min=2)] = None,
+    max_context: Annotated[
+        int | None, _flag("Prompt plus output, in tokens.", "the model's", min=2)
+    ] = None,
     state_dir: Annotated[
         str | None, _flag("Holds the database, the log and the disk tier.", "~/.local/state/baton")
     ] = None,
     database: Location = None,
     random_weights: Annotated[
-        bool, Option("--random-weights", help="Draw weights instead of loading them.")
+        bool, Option("--random-weights", help="Use random weights instead of loading them.")
     ] = False,
 ) -> None:
     """Run a cluster on this machine, in the foreground."""
@@ -118,7 +120,9 @@ def serve(
     if config and (model or prefill is not None or decode is not None):
         raise SetupError("With --config, the file gives the models and the numbers of workers.")
     file = load_config(config) if config else None
-    unasked = [entry.has_default_groups for entry in file.models] if file else [prefill is None]
+    default_prefill = (
+        [entry.has_default_groups for entry in file.models] if file else [prefill is None]
+    )
     flags = Flags(
         cluster={"routers": routers, "log_level": log_level, **_absolute(state_dir, database)},
         listen={"host": host, "port": port, "grpc_port": grpc_port, "open": is_open or None},
@@ -131,7 +135,7 @@ def serve(
     settings = flags.apply(file or _one_model(model, prefill, decode))
 
     listeners = check_listen(settings.listen)
-    plan = plan_cluster(settings, unasked, serving=True)
+    plan = plan_cluster(settings, default_prefill, serving=True)
     with start_local(settings, flags, plan, *listeners) as cluster:
         with display.progress("Starting Ray") as show:
             cluster.await_ready(show)
@@ -151,7 +155,7 @@ def _show_ready(cluster: LocalCluster, seconds: float) -> None:
     body = {"messages": [{"role": "user", "content": "What is prefix caching?"}], "stream": True}
     target = shlex.quote(f"{cluster.url}/client/v4/accounts/me/ai/run/{name}")
     if cluster.needs_keys:
-        target = shlex.quote(f"{cluster.url}/v1/chat/completions")  # which names no account
+        target = shlex.quote(f"{cluster.url}/v1/chat/completions")  # this route needs no account
         target += ' -H "authorization: Bearer $BATON_API_KEY"'
         body["model"] = cluster.launch.groups[0].model.name
     display.say(
@@ -173,7 +177,7 @@ def _one_model(model: str | None, prefill: int | None, decode: int | None) -> di
 
 
 def _absolute(state_dir: str | None, database: str | None) -> dict[str, str | None]:
-    """`baton deploy` may run in another folder."""
+    """Makes the paths absolute, because `baton deploy` may run in another directory."""
     given = Config(models=[], state_dir=state_dir, database=database)
     return {
         "state_dir": state_dir and str(given.state_folder),
@@ -188,9 +192,9 @@ def _stop(number: int, frame: object) -> NoReturn:
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a model's name may not fit the locale
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may not encode a model's name
         sys.stdout.reconfigure(errors="backslashreplace")
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so as to clean up
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # runs the clean-up
     for entry in entry_points(group="baton.commands"):
         app.add_typer(entry.load())
     try:

@@ -18,42 +18,42 @@ class Limits(Struct, frozen=True, kw_only=True):
     """Rate limits on synchronous requests. 0 is no limit, and None is the cluster's default."""
 
     requests_per_minute: Annotated[
-        _Count | None, about("Of synchronous requests. 0 is no limit")
+        _Count | None, about("Synchronous requests per minute. 0 is no limit")
     ] = None
     tokens_per_minute: Annotated[
-        _Count | None, about("Of their prompts, cached or not, and outputs. 0 is no limit")
+        _Count | None, about("Their prompt and output tokens, cached or not. 0 is no limit")
     ] = None
 
 
 class QueueSettings(Struct, frozen=True, kw_only=True):
     busy_threshold: Annotated[
-        Share, about("A worker that people keep busier than this takes no more items")
+        Share, about("A worker whose interactive load is above this takes no more batch items")
     ] = 0.8
     items_per_second: Annotated[
-        Rate, about("That all routers together may start. 0 is no limit")
+        Rate, about("The rate at which all routers together may start items. 0 is no limit")
     ] = 0
     max_tries: Annotated[
-        int, Meta(ge=2, le=100), about("Of an item, before it [fails](batches.md#failures)")
+        int, Meta(ge=2, le=100), about("Attempts before an item [fails](batches.md#failures)")
     ] = 3
     lease_seconds: Annotated[
         float,
         Meta(ge=1, le=3600),
         about(
-            "After which a dead router's items run elsewhere. Routers' clocks must agree to well "
-            "within it"
+            "How long until a dead router's items run elsewhere. Clock skew between routers must "
+            "be well below this"
         ),
     ] = 10
-    retention_days: Annotated[Days, about("From a batch's end until it is deleted")] = 7
+    retention_days: Annotated[Days, about("How long a finished batch is kept")] = 7
     max_batch_items: Annotated[
-        int, Meta(ge=1, le=100_000), about("Of one submit; more gets a 413")
+        int, Meta(ge=1, le=100_000), about("The most items in a batch; more gets a 413")
     ] = 100_000
     max_batch_size: Annotated[
-        Size, about("Of one submit, from 1KiB to 128MiB; more gets a 413", default="`10MiB`")
+        Size, about("The largest batch, 1KiB to 128MiB; more gets a 413", default="`10MiB`")
     ] = 10 << 20
     max_queued_items: Annotated[
         int,
         Meta(ge=1, le=10**9),
-        about("Of one account's items that have not ended; more gets a 429"),
+        about("The most unfinished items per account; more gets a 429"),
     ] = 1_000_000
     max_queued_size: Annotated[
         Size, about("The same for their size, from 1KiB", default="`10GiB`")
@@ -70,10 +70,10 @@ class Webhook(Struct, frozen=True, kw_only=True):
         str | None,
         about("In place of `secret`, the launcher's environment variable that holds it"),
     ] = None
-    events: Annotated[list[Event], about("Those that are sent", default="all")] = field(
+    events: Annotated[list[Event], about("The events to send", default="all")] = field(
         default_factory=lambda: list(get_args(Event))
     )
-    accounts: Annotated[list[AccountName], about("Whose events are sent", default="all")] = []
+    accounts: Annotated[list[AccountName], about("The accounts to report on", default="all")] = []
 
 
 class Settings(Struct, frozen=True, kw_only=True):

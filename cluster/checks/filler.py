@@ -1,4 +1,4 @@
-"""Filler for long prompts. It is the same in every run, and no two stretches of it are alike."""
+"""Deterministic filler text for long prompts, in which no long passage repeats."""
 
 import random
 
@@ -8,7 +8,7 @@ _WHO = ("farmer", "sailor", "teacher", "baker", "painter", "doctor", "miller", "
 _DID = ("carried", "mended", "painted", "bought", "sold", "washed", "found", "borrowed", "lost")
 _WHAT = ("basket", "ladder", "blanket", "kettle", "wagon", "lantern", "bench", "rope", "barrel")
 _WHEN = ("at dawn", "after lunch", "in the rain", "before dark", "last spring", "on market day")
-_LEAST_TOKENS = 7  # of a sentence
+_MIN_SENTENCE_TOKENS = 7
 
 
 def sentences(count: int, seed: int = 0) -> list[str]:
@@ -17,11 +17,11 @@ def sentences(count: int, seed: int = 0) -> list[str]:
 
 
 def filler_tokens(subject: Subject, length: int, seed: int = 0) -> list[int]:
-    return subject.tokenize(" ".join(sentences(length // _LEAST_TOKENS + 1, seed)))[:length]
+    return subject.tokenize(" ".join(sentences(length // _MIN_SENTENCE_TOKENS + 1, seed)))[:length]
 
 
 def echoing_tokens(subject: Subject, length: int, seed: int = 0) -> list[int]:
-    """Ends by repeating a stretch from its middle, so that what comes next depends on old KV."""
+    """Ends by repeating an earlier passage, so that the next token depends on distant KV."""
     echo = min(48, length // 4)
     tokens = filler_tokens(subject, length - echo, seed)
     return tokens + tokens[length // 4 :][:echo]

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from cluster.output.printing import show_json
-from cluster.output.terminal import inert
+from cluster.output.terminal import escape_controls
 
 Outcome = Literal["pass", "warn", "fail", "skip"]
 
@@ -27,11 +27,11 @@ class Finding(Struct, frozen=True):
     check: str
     outcome: Outcome
     detail: str
-    advice: str = ""  # the cure, or the likely cause
+    advice: str = ""  # the fix, or the likely cause
 
 
 def report(findings: Iterable[Finding], *, as_json: bool) -> bool:
-    """Prints each as it comes. All is well if none failed, and not all were skipped."""
+    """Prints findings as they come. Returns True if none failed and not all were skipped."""
     console, seen = Console(highlight=False, soft_wrap=True), []
     for finding in findings:
         seen.append(finding)
@@ -39,17 +39,17 @@ def report(findings: Iterable[Finding], *, as_json: bool) -> bool:
             console.print(_lines(finding))
     counts = Counter(finding.outcome for finding in seen)
     is_empty = counts["skip"] == len(seen)
-    is_well = not counts["fail"] and not is_empty
+    is_ok = not counts["fail"] and not is_empty
     if as_json:
-        show_json({"ok": is_well, "findings": seen})
+        show_json({"ok": is_ok, "findings": seen})
     else:
         sums = ", ".join(f"{counts[kind]} {verb}" for kind, verb in _VERBS.items() if counts[kind])
         console.print(Text(f"\n{sums}{', so nothing was checked' * is_empty}."))
-    return is_well
+    return is_ok
 
 
 def quoted(text: object, most: int = 160) -> str:
-    """Text from a model or a server, short and on one line."""
+    """Quotes text from a model or a server, shortened and on one line."""
     whole = str(text)
     return repr(whole[:most]) + "..." * (len(whole) > most)
 
@@ -65,4 +65,4 @@ def _lines(finding: Finding) -> Text:
 
 
 def _one_line(text: str) -> str:
-    return inert(" ".join(text.split()))
+    return escape_controls(" ".join(text.split()))

@@ -1,4 +1,4 @@
-"""Sends a cold prompt through two chosen workers, and reads from their counters what crossed."""
+"""Sends an uncached prompt through a chosen pair of workers, and measures the KV transfer."""
 
 import time
 from collections.abc import Iterable
@@ -12,8 +12,8 @@ from baton.hashing import reusable_blocks
 from cluster.checks.subject import Completion, Subject, new_salt
 
 MOST_PAIRS = 16
-_COUNTER_SECONDS = 5  # for a worker's report to reach whichever router answers
-_NETWORK_CURE = (
+_COUNTER_SECONDS = 5  # how long a worker's counters may take to reach every router
+_NETWORK_ADVICE = (
     "The decode worker's log has the reason. Let the two nodes reach each other on all ports, "
     "give UCX_NET_DEVICES a network that they share, and run `baton doctor` on both."
 )
@@ -51,7 +51,7 @@ class Status(Struct):
 
     @property
     def absent(self) -> list[str]:
-        """Groups that are asleep, loading or lost."""
+        """The groups that have no ready worker: they are scaled to zero, loading or lost."""
         ready = {worker.group for worker in self.workers if worker.state == "ready"}
         return [group.name for group in self.groups if group.name not in ready]
 
@@ -87,7 +87,7 @@ class NotHandedOver(Exception):
 
 
 def read_status(subject: Subject) -> Status:
-    """Of the subject's model alone."""
+    """Returns the workers and groups of the subject's model only."""
     status = subject.caller.ask("/admin/status", Status)
     return Status(
         [worker for worker in status.workers if worker.model == subject.name],
@@ -96,14 +96,14 @@ def read_status(subject: Subject) -> Status:
 
 
 def all_pairs(workers: Iterable[Worker]) -> list[Pair]:
-    """One worker stands for each group on each node."""
+    """Pairs prefill with decode workers, taking one worker for each group and node."""
     ready = {(w.group, w.node): w for w in workers if w.state == "ready"}.values()
-    holders, readers = ([w for w in ready if w.role == role] for role in ("prefill", "decode"))
-    return [Pair(*ends) for ends in product(holders, readers)]
+    prefills, decodes = ([w for w in ready if w.role == role] for role in ("prefill", "decode"))
+    return [Pair(*ends) for ends in product(prefills, decodes)]
 
 
 def bounded(pairs: list[Pair]) -> list[Pair]:
-    """Every pair of groups, however many there are, and then as many nodes as can be reached."""
+    """Picks pairs that cover every pair of groups, and then as many nodes as the limit allows."""
     left, chosen, groups, ends = list(pairs), list[Pair](), set[tuple[str, str]](), set[str]()
     most = max(MOST_PAIRS, len({pair.groups for pair in pairs}))
     while left and len(chosen) < most:
@@ -124,18 +124,18 @@ def hand_over(subject: Subject, pair: Pair, tokens: list[int], max_tokens: int) 
         after = _counters(subject, pair.decode)
         size = after.kv_bytes_received - before.kv_bytes_received
         if after.failed_transfers > before.failed_transfers:
-            raise NotHandedOver("a transfer failed, and the prompt was recomputed", _NETWORK_CURE)
+            raise NotHandedOver("a transfer failed, and the prompt was recomputed", _NETWORK_ADVICE)
         if size >= expected:
             return Handover(completion, size, after.kv_read_seconds - before.kv_read_seconds)
         if time.monotonic() > deadline:
-            raise NotHandedOver(f"{size:,} of {expected:,} bytes of KV crossed", _NETWORK_CURE)
+            raise NotHandedOver(f"{size:,} of {expected:,} bytes of KV crossed", _NETWORK_ADVICE)
         time.sleep(0.05)
 
 
 def complete_on(
     subject: Subject, decode: Worker, prefill: str, tokens: list[int], max_tokens: int
 ) -> Completion:
-    """From cold. `prefill` is a worker's id, or `local`."""
+    """Uses a new cache salt, so nothing is cached. `prefill` is a worker's id, or `local`."""
     pins = {"x_baton_decode": decode.id, "x_baton_prefill": prefill}
     found = subject.complete(tokens, max_tokens, new_salt(), **pins)
     if (found.prefill, found.decode) != (prefill, decode.id):

@@ -64,7 +64,7 @@ def deploy(
 
 def _roll_local(link: Path, config: Config, *, restart: bool, allow_downtime: bool) -> None:
     with _connect(link) as head:
-        _hear(head)
+        _read_report(head)
         running = json.decode(head.readline(), type=Launch)
         if running.groups[0].model.protocol != PROTOCOL_VERSION:
             raise SetupError(
@@ -75,7 +75,7 @@ def _roll_local(link: Path, config: Config, *, restart: bool, allow_downtime: bo
         head.flush()
         try:
             with display.progress("Planning the rolling update") as show:
-                while not (report := _hear(head)).ready:
+                while not (report := _read_report(head)).ready:
                     show(report)
         except KeyboardInterrupt:
             raise SetupError("Interrupted. The cluster is rolling back.") from None
@@ -87,8 +87,8 @@ def _next_launch(file: Config, running: Launch) -> Launch:
         raise SetupError(f"Only a restart of `baton serve` can change {changed}.")
     if names := running.flags.names:
         display.say(f"These flags of `baton serve` still override the file: {', '.join(names)}.")
-    unasked = [model.has_default_groups for model in file.models]
-    plan = plan_cluster(config, unasked, serving=True, running=running)
+    default_prefill = [model.has_default_groups for model in file.models]
+    plan = plan_cluster(config, default_prefill, serving=True, running=running)
     new = build_launch(config, plan.groups, running.host, running.settings.launcher_key)
     prepare_database(new.settings)
     return replace(running, routers=new.routers, groups=new.groups, settings=new.settings)
@@ -108,7 +108,7 @@ def _connect(link: Path) -> Iterator[BufferedRWPair]:
             yield head
 
 
-def _hear(head: BufferedRWPair) -> Report:
+def _read_report(head: BufferedRWPair) -> Report:
     if not (line := head.readline()):
         raise SetupError("The cluster has stopped.")
     report = json.decode(line, type=Report)

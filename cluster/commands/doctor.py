@@ -1,4 +1,4 @@
-"""`baton doctor`."""
+"""`baton doctor`: checks this node's hardware and limits, and a cluster's KV links."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,7 +25,9 @@ def doctor(
         str | None, Option(help="A running cluster, to measure its links.", envvar="BATON_URL")
     ] = None,
     api_key: ApiKey = None,
-    config: Annotated[Path | None, Option(help="A cluster file, to hold this node to.")] = None,
+    config: Annotated[
+        Path | None, Option(help="A cluster file to check this node against.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Check this node, and a cluster's KV links. Exits with 1 on a failure."""

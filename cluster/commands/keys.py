@@ -22,9 +22,9 @@ _NAME_CHARACTERS = 200
 
 @app.command()
 def create(
-    account: Annotated[str, Argument(help="Its first key makes an account.")] = "default",
-    admin: Annotated[bool, Option("--admin", help="It may also use /admin.")] = False,
-    name: Annotated[str, Option(help="A note of whose it is.")] = "",
+    account: Annotated[str, Argument(help="Created with its first key.")] = "default",
+    admin: Annotated[bool, Option("--admin", help="Also allow the /admin routes.")] = False,
+    name: Annotated[str, Option(help="A label, such as the key's owner.")] = "",
     config: ClusterFile = None,
     state_dir: StateDir = None,
     database: Location = None,
@@ -45,7 +45,7 @@ def create(
 
 @app.command("list")
 def list_(
-    account: Annotated[str | None, Argument(help="Only this account's.")] = None,
+    account: Annotated[str | None, Argument(help="List only this account's keys.")] = None,
     as_json: AsJson = False,
     config: ClusterFile = None,
     state_dir: StateDir = None,
@@ -62,7 +62,7 @@ def list_(
 
 @app.command()
 def revoke(
-    key: Annotated[str, Argument(help="Its id, or the key itself.")],
+    key: Annotated[str, Argument(help="The key's id, or the key itself.")],
     config: ClusterFile = None,
     state_dir: StateDir = None,
     database: Location = None,
@@ -91,7 +91,7 @@ def check_account(name: str) -> None:
 
 
 def _await_routers() -> None:
-    """So that what the command says is true once it has ended."""
+    """Waits for routers to reload their keys, so the change is in effect when the command ends."""
     time.sleep(2 * POLL_SECONDS)
 
 

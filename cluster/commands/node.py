@@ -24,10 +24,10 @@ def node(
     command: Annotated[list[str], Argument(help="After `--`: ray start, with its flags.")],
     name: Annotated[
         list[str] | None,
-        Option(help="What groups call this node. NAME=HOST,HOST names only those machines."),
+        Option(help="The name that groups select. NAME=HOST,HOST names only those machines."),
     ] = None,
     address: Annotated[
-        str | None, Option(help="This machine's, for the cluster.", show_default="by its routes")
+        str | None, Option(help="This node's IP address.", show_default="from its routes")
     ] = None,
 ) -> NoReturn:
     """Run `ray start` with the settings that a node of a Baton cluster needs."""
@@ -57,9 +57,9 @@ def node(
         raise SetupError(f"Cannot run {command[0]}: {error.strerror}.") from None
 
 
-def choose_name(offers: list[str]) -> str:
-    """The first that is for this machine."""
-    pairs = [offer.partition("=")[::2] for offer in offers]
+def choose_name(flags: list[str]) -> str:
+    """Returns the first `--name` that applies to this machine."""
+    pairs = [flag.partition("=")[::2] for flag in flags]
     for name, _ in pairs:
         if not re.match(NODES_PATTERN, name):
             raise SetupError(
@@ -78,7 +78,7 @@ def _choose_address(asked: str | None) -> str:
             known = ", ".join(network.interfaces())
             raise SetupError(f"--address {asked} is not one of this machine's: {known}.")
         return str(address)
-    # For its own machines, `ray up` gives there the address that the launch file lists.
+    # For a fixed list of machines, `ray up` sets this variable to the listed address.
     listed = os.environ.get("RAY_CLOUD_INSTANCE_ID", "")
     if listed in network.interfaces():
         return listed
@@ -86,18 +86,18 @@ def _choose_address(asked: str | None) -> str:
 
 
 def _raise_limits() -> None:
-    """Each connection is a file, and RDMA locks the pools in memory."""
+    """Each connection needs a file descriptor, and RDMA locks the KV pools in memory."""
     for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
-        _, most = resource.getrlimit(kind)
-        resource.setrlimit(kind, (most, most))
+        _, hard_limit = resource.getrlimit(kind)
+        resource.setrlimit(kind, (hard_limit, hard_limit))
 
 
 def _prepare_home() -> Path:
-    """Returns the node's log."""
+    """Creates the files that Ray and Baton need, and returns the path of the node's log."""
     folder, bootstrap = Config(models=[]).state_folder, Path.home() / "ray_bootstrap_config.yaml"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if not bootstrap.exists():  # or Ray's head queries cloud metadata addresses
+        if not bootstrap.exists():  # without it, Ray's head queries cloud metadata addresses
             bootstrap.write_text("{}\n")
     except OSError as error:
         raise SetupError(f"Cannot write {error.filename}: {error.strerror}.") from None

@@ -1,4 +1,4 @@
-"""The ways in which a command finds its cluster, or its database."""
+"""The options that commands share, for finding a cluster or its database."""
 
 import os
 from collections.abc import Iterator
@@ -14,8 +14,10 @@ from cluster.output.printing import note
 from router.store.database import Database, Unavailable, is_postgres
 from router.store.migrate import open_database
 
-Url = Annotated[str, Option(help="The cluster.", envvar="BATON_URL")]
-ApiKey = Annotated[str | None, Option(help="If the cluster has keys.", envvar="BATON_API_KEY")]
+Url = Annotated[str, Option(help="The cluster's URL.", envvar="BATON_URL")]
+ApiKey = Annotated[
+    str | None, Option(help="Needed if the cluster has keys.", envvar="BATON_API_KEY")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 ClusterFile = Annotated[Path | None, Option(help="A cluster file, for its database.")]
 LaunchFile = Annotated[
@@ -30,7 +32,7 @@ Location = Annotated[
     Option(
         help="A PostgreSQL URL, or a SQLite file.",
         envvar="BATON_DATABASE",
-        show_default="baton.db in the state folder",
+        show_default="baton.db in the state directory",
     ),
 ]
 
@@ -39,7 +41,7 @@ Location = Annotated[
 def opened(
     file: Path | None, state_dir: str | None, location: str | None, *, may_create: bool = False
 ) -> Iterator[Database]:
-    """The one that `baton serve` would use, given the same flags."""
+    """Opens the database that `baton serve` would use with the same flags."""
     config = load_config(file) if file else Config(models=[])
     config.state_dir, config.database = state_dir or config.state_dir, location or config.database
     found = config.database_location

@@ -1,4 +1,4 @@
-"""`baton serve-config`."""
+"""`baton serve-config`: wraps a cluster file in a Ray Serve config."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,7 +27,7 @@ def config_for_serve(file: Path) -> dict[str, Any]:
         "name": APPLICATION,
         "import_path": "cluster.builder:build",
         "external_scaler_enabled": True,
-        "args": yaml.safe_load(file.read_bytes()),  # as written: its paths are the nodes'
+        "args": yaml.safe_load(file.read_bytes()),  # not resolved, since paths refer to the nodes
     }
     return {
         "http_options": {"host": listen.host, "port": listen.port},

@@ -1,4 +1,4 @@
-"""`baton usage`."""
+"""`baton usage`: reports usage from the database or from a running cluster."""
 
 import os
 from datetime import date
@@ -25,8 +25,8 @@ _TITLES = (
 
 
 def usage(
-    account: Annotated[str | None, Option(help="Only this account's.")] = None,
-    model: Annotated[str | None, Option(help="Only this model's.")] = None,
+    account: Annotated[str | None, Option(help="Report only this account.")] = None,
+    model: Annotated[str | None, Option(help="Report only this model.")] = None,
     since: Annotated[str | None, Option(help="The first day, in UTC: 2026-12-01.")] = None,
     until: Annotated[str | None, Option(help="The last day.")] = None,
     form: Annotated[Literal["table", "json", "csv"], Option("--format")] = "table",
@@ -47,7 +47,7 @@ def usage(
         raise SetupError("--since is later than --until.")
     query = UsageQuery(account=account, model=model, since=first, until=last)
     if url := url or (None if config or state_dir or database else os.environ.get("BATON_URL")):
-        report = _ask(Client(url, api_key), query)
+        report = _fetch_report(Client(url, api_key), query)
     else:
         with opened(config, state_dir, database) as own, own.reading() as connection:
             query.model = model and _billed_name(model, billed_models(connection), config)
@@ -62,7 +62,7 @@ def usage(
 
 
 def _billed_name(model: str, billed: list[str], file: Path | None) -> str:
-    """A name that is merely wrong must not give a bill of nothing."""
+    """Refuses an unknown model name, which would otherwise look like zero usage."""
     entries = load_config(file).models if file else ()
     titles = {name: entry.title for entry in entries for name in (entry.title, *entry.aliases)}
     if (title := find_model(model, {name: name for name in billed} | titles)) is None:
@@ -79,7 +79,7 @@ def _day(text: str | None, flag: str) -> date | None:
         raise SetupError(f"{flag} should be a day such as 2026-12-01, not {text!r}.") from None
 
 
-def _ask(client: Client, query: UsageQuery) -> Report:
+def _fetch_report(client: Client, query: UsageQuery) -> Report:
     given = urlencode({name: value for name, value in msgspec.to_builtins(query).items() if value})
     if (caller := client.call("/account"))["is_admin"]:
         return msgspec.convert(client.call(f"/admin/usage?{given}"), Report)

@@ -1,4 +1,4 @@
-"""`baton verify`."""
+"""`baton verify`: tests a running cluster's output through its public API."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -35,7 +35,7 @@ def _checks(context: int | None) -> dict[str, _Check]:
 
 
 def verify(
-    url: Annotated[str, Argument(help="The cluster.", envvar="BATON_URL")],
+    url: Annotated[str, Argument(help="The cluster's URL.", envvar="BATON_URL")],
     model: Annotated[str | None, Option(help="Needed if the cluster has several.")] = None,
     api_key: ApiKey = None,
     context: Annotated[
@@ -46,12 +46,15 @@ def verify(
         list[str] | None, Option(help=f"Some of: {', '.join(_checks(None))}.", metavar="A,B")
     ] = None,
     strict: Annotated[
-        bool, Option("--strict", help="Excuse nothing as a small model's limit, as for Kimi.")
+        bool,
+        Option("--strict", help="Also fail checks that small models miss. Always on for Kimi."),
     ] = False,
-    timeout: Annotated[int, Option(help="Seconds for one request.", min=1, max=86_400)] = 1800,
+    timeout: Annotated[
+        int, Option(help="Timeout per request, in seconds.", min=1, max=86_400)
+    ] = 1800,
     as_json: AsJson = False,
 ) -> None:
-    """Test that a deployment answers rightly. Exits with 1 if it does not."""
+    """Test that a deployment answers correctly. Exits with 1 if it does not."""
     checks = _chosen(_checks(context), only)
     subject, *others = find_subjects(Caller(url, api_key, timeout), model, is_strict=strict)
     if others:

@@ -1,4 +1,4 @@
-"""This machine's NVIDIA GPUs, as NVML describes them. Unlike CUDA, it needs no torch."""
+"""This machine's NVIDIA GPUs, from NVML, which does not need torch."""
 
 import os
 import re
@@ -22,9 +22,9 @@ class Gpu:
 @dataclass
 class Survey:
     visible: list[Gpu] = field(default_factory=list)
-    hidden: int = 0  # by CUDA_VISIBLE_DEVICES
+    hidden: int = 0  # how many GPUs CUDA_VISIBLE_DEVICES hides
     driver_cuda: int | None = None  # the newest major version of CUDA that the driver runs
-    fault: str | None = None  # of a driver that is installed and does not answer
+    fault: str | None = None  # the error from a driver that is installed but fails
 
 
 def survey_gpus() -> Survey:
@@ -49,7 +49,7 @@ def _survey() -> Survey:
         except pynvml.NVMLError as error:  # the count includes GPUs that are lost or forbidden
             survey.fault = str(error)
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
-    survey.visible = gpus if setting is None else _named(gpus, setting)
+    survey.visible = gpus if setting is None else _visible_gpus(gpus, setting)
     survey.hidden = len(gpus) - len(survey.visible)
     with suppress(pynvml.NVMLError):
         # This version of the call asks libcuda, and so knows of a forward-compatibility package.
@@ -60,13 +60,13 @@ def _survey() -> Survey:
 def _describe(card: Any) -> Iterator[Gpu]:
     name = pynvml.nvmlDeviceGetName(card).removeprefix("NVIDIA ")
     capability = pynvml.nvmlDeviceGetCudaComputeCapability(card)
-    for device in _instances(card) or [card]:
+    for device in _mig_instances(card) or [card]:
         memory = pynvml.nvmlDeviceGetMemoryInfo(device)
         yield Gpu(pynvml.nvmlDeviceGetUUID(device), name, capability, memory.total, memory.free)
 
 
-def _instances(card: Any) -> list[Any]:
-    """Of a card that MIG has divided, CUDA can use only the parts."""
+def _mig_instances(card: Any) -> list[Any]:
+    """If MIG has partitioned a GPU, CUDA can use only its instances."""
     found = []
     with suppress(pynvml.NVMLError):  # the card has no MIG
         for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card)):
@@ -75,8 +75,8 @@ def _instances(card: Any) -> list[Any]:
     return found
 
 
-def _named(gpus: list[Gpu], setting: str) -> list[Gpu]:
-    """As in CUDA, a UUID may be cut short, and the list ends at an entry that names no one GPU."""
+def _visible_gpus(gpus: list[Gpu], setting: str) -> list[Gpu]:
+    """As in CUDA, a UUID prefix is enough, and the list ends at the first invalid entry."""
     chosen: list[Gpu] = []
     for entry in map(str.strip, setting.split(",")):
         if entry.isdecimal():
@@ -90,7 +90,7 @@ def _named(gpus: list[Gpu], setting: str) -> list[Gpu]:
 
 
 def is_of_kind(name: str, kind: str) -> bool:
-    """By whole words, since an A100 is no A10."""
+    """Compares whole words, so that `A10` does not match an A100."""
     return _words(kind) <= _words(name)
 
 

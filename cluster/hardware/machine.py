@@ -1,4 +1,4 @@
-"""What this machine has to offer: memory, cores and ports."""
+"""This machine's free memory, cores and ports."""
 
 import math
 import os
@@ -15,7 +15,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def free_memory() -> int:
-    """In bytes, within a container's limit if there is one."""
+    """Returns bytes, within the container's limit if there is one."""
     free = psutil.virtual_memory().available
     for folder in _cgroups():
         with suppress(OSError, ValueError, KeyError):  # "max" means no limit
@@ -26,7 +26,7 @@ def free_memory() -> int:
 
 
 def usable_cores() -> int:
-    """Physical cores, since two threads on one gain nothing in these kernels."""
+    """Counts physical cores, because the CPU kernels gain nothing from SMT."""
     cores = len(os.sched_getaffinity(0))
     cores = min(cores, psutil.cpu_count(logical=False) or cores)
     for folder in _cgroups():
@@ -47,7 +47,7 @@ def _cgroups() -> list[Path]:
 
 
 def check_port(host: str, port: int, setting: str) -> str:
-    """Returns the address that `host` stands for, IPv4 if it has both kinds."""
+    """Raises unless the port is free. Returns the address of `host`, preferring IPv4."""
     try:
         family, kind, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
         with socket.socket(family, kind) as probe:

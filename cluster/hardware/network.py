@@ -23,7 +23,7 @@ def interfaces() -> dict[str, str]:
 
 
 def own_address(host: str) -> str | None:
-    """The address that `host` stands for, if it is this machine."""
+    """Resolves `host`, and returns its address if that belongs to this machine."""
     with suppress(OSError, UnicodeError):
         address = socket.gethostbyname(host)
         # Debian gives a machine's own name 127.0.1.1, which no interface lists.
@@ -33,7 +33,7 @@ def own_address(host: str) -> str | None:
 
 
 def address_towards(host: str | None) -> str:
-    """The one that packets to `host` would come from. Connecting over UDP sends none."""
+    """Returns the source address of the route to `host`. Connecting over UDP sends no packet."""
     try:
         with socket.socket(type=socket.SOCK_DGRAM) as probe:
             probe.connect((host or _ELSEWHERE, 1))
@@ -46,7 +46,7 @@ def address_towards(host: str | None) -> str:
 
 
 def rdma_ports(devices: Path = _RDMA_DEVICES) -> list[str]:
-    """Those that are up, as UCX names them. EFA's are among them."""
+    """Returns the active RDMA ports, including EFA's, as UCX names them."""
     return sorted(
         f"{state.parents[2].name}:{state.parent.name}"
         for state in devices.glob("*/ports/*/state")

@@ -1,4 +1,4 @@
-"""The machines of a cluster, as each described itself in Ray's labels before it took any work."""
+"""The machines of a cluster, as `baton node` records them in Ray's node labels at start."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -11,13 +11,13 @@ _MEMORY_LABEL = "baton/memory"
 
 class Node(Struct, frozen=True, kw_only=True):
     address: str = ""
-    id: str = ""  # Ray's
+    id: str = ""  # Ray's node id
     name: str = ""
     cores: int
-    memory: int  # that was free
+    memory: int  # the bytes that were free when the node started
     gpus: int = 0
     gpu_kind: str = ""
-    gpu_memory: int = 0  # of the smallest
+    gpu_memory: int = 0  # the memory of its smallest GPU
 
     @property
     def labels(self) -> dict[str, str]:
@@ -33,7 +33,7 @@ class Node(Struct, frozen=True, kw_only=True):
 
 
 def read_labels(address: str, ray_id: str, labels: Mapping[str, str]) -> Node | None:
-    """None for a node that `baton node` did not start."""
+    """Returns None for a node that `baton node` did not start."""
     if _MEMORY_LABEL not in labels:
         return None
     return Node(
@@ -49,5 +49,5 @@ def read_labels(address: str, ray_id: str, labels: Mapping[str, str]) -> Node | 
 
 
 def named(nodes: Iterable[Node], name: str | None) -> list[Node]:
-    """All of them, for no name."""
+    """Returns the nodes with this name, or all nodes if it is None."""
     return [node for node in nodes if name in (None, node.name)]

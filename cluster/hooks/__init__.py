@@ -1,4 +1,4 @@
-"""What runs first in each of Ray's worker processes.
+"""The setup hook that runs first in each Ray worker process.
 
 This file reaches into Serve's internals, which is one reason that Ray's version is pinned.
 """
@@ -42,7 +42,7 @@ def _log_to(path: str) -> None:
 
 
 def _keep_to_loopback() -> None:
-    """Two ports on all interfaces, for which Serve has no setting."""
+    """Serve binds these two ports on all interfaces, and has no setting to change that."""
     from ray.serve._private import haproxy, replica
 
     add_port = replica.add_port_to_grpc_server
@@ -60,7 +60,7 @@ def _skip_name_servers() -> None:
 
 
 def _end_haproxy_with_its_manager() -> None:
-    """`ray stop` does not know HAProxy, which would keep the port once its node had died."""
+    """`ray stop` does not stop HAProxy, which would keep the port after its node had died."""
     from ray.serve._private import haproxy
 
     start = partial(asyncio.create_subprocess_exec, preexec_fn=end_with_parent)
@@ -74,9 +74,9 @@ def _explain_outages() -> None:
 
 
 def _listen_on(address: str) -> None:
-    """Moves HAProxy's front end alone.
+    """Changes the address of HAProxy's front end only.
 
-    Serve's own `host` would move the routers' private ports too, to where HAProxy does not look.
+    Serve's `host` setting would also move the routers' private ports, and HAProxy would lose them.
     """
     from ray.serve._private import haproxy
 
@@ -85,7 +85,7 @@ def _listen_on(address: str) -> None:
 
 
 def _skip_fallback_proxy() -> None:
-    """That process is for an ingress which scales to zero, and routers never do."""
+    """Serve's fallback proxy is for an ingress that scales to zero, and routers never do."""
     from ray.serve._private.proxy_state import ProxyStateManager
 
     ProxyStateManager._start_fallback_proxy_if_needed = lambda *_, **__: None  # type: ignore[method-assign]

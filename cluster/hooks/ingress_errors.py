@@ -1,7 +1,7 @@
-"""What HAProxy answers while no router can, as during a start.
+"""HAProxy's error replies for when no router is up, such as during a start.
 
-By itself it gives a 404 until Serve has a route, and then a plain-text 500. Clients retry a 503,
-and can read its body. This file edits Serve's template, which is one reason that Ray is pinned.
+By default it gives a 404 until Serve has a route, and then a plain-text 500. Clients retry a 503,
+and parse a JSON body. This file edits Serve's template, which is one reason that Ray is pinned.
 """
 
 import json
@@ -21,7 +21,7 @@ _PAGE = (
 
 
 def with_error_replies(template: str) -> str:
-    """Gives Serve's template of HAProxy's configuration with Baton's replies in it."""
+    """Adds Baton's replies to Serve's template of the HAProxy configuration."""
     unavailable = _error(503, _NO_ROUTER)
     page = f"status 503 content-type text/html string '{_PAGE}'"
     name = "{{ backend.name or 'unknown' }}"
@@ -29,7 +29,7 @@ def with_error_replies(template: str) -> str:
     changes = {
         "errorfile 502 {{ config.error_file_path }}": f"http-error {_error(502, _ROUTER_LOST)}",
         "errorfile 503 {{ config.error_file_path }}": f"http-error {unavailable}",
-        # A request for which no router is up goes on to the default backend.
+        # While no router is up, requests fall through to the default backend.
         f"{route}\n": f"{route} {{ nbsrv({name}) gt 0 }}\n",
         # Serve's own 404 follows these two rules, and is never reached.
         "\nbackend default_backend\n": (
@@ -53,5 +53,5 @@ def _error(status: int, message: str) -> str:
         "messages": [],
     }
     reply = f"status {status} content-type application/json string '{json.dumps(body)}'"
-    # A connection that was kept would stay with this HAProxy after a reload, and get more errors.
+    # A keep-alive connection would stay with the old HAProxy after a reload, and get more errors.
     return f"{reply} hdr retry-after {_RETRY_SECONDS} hdr connection close"

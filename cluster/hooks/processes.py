@@ -1,4 +1,4 @@
-"""Keeps hold of every process that this one starts, however far down, so that all can be ended."""
+"""Tracks all descendants of this process, so that none survives a shutdown."""
 
 import ctypes
 import signal
@@ -15,12 +15,12 @@ def adopt_orphans() -> None:
 
 
 def end_with_parent() -> None:
-    """For a new process to call before it runs its program."""
+    """A `preexec_fn` that makes the kernel kill the child when its parent dies."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 def kill_descendants() -> None:
-    """A local cluster keeps no state, so nothing is gained by asking first."""
+    """Sends SIGKILL at once, because these processes have no state to save."""
     for _ in range(5):  # one may fork while the others are being killed
         descendants = psutil.Process().children(recursive=True)
         if not descendants:

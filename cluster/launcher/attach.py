@@ -20,7 +20,7 @@ _POLL_SECONDS = 1
 
 
 def running_address() -> str | None:
-    """Reads where `ray start` leaves it, since Ray may be imported only once it is known."""
+    """Reads the file from `ray start`, because importing Ray now would fix its settings early."""
     folder = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
     with suppress(OSError, ValueError):
         address = Path(folder, "ray", "ray_current_cluster").read_text().strip()
@@ -32,7 +32,7 @@ def running_address() -> str | None:
 
 @contextmanager
 def attached(address: str) -> Iterator[Node]:
-    """Gives the head, which this machine must be."""
+    """Yields the head node. Raises unless this machine is the head."""
     os.environ.update(driver_environment())
     import ray
 
@@ -66,16 +66,16 @@ def live_nodes() -> list[Node]:
 
 
 def launched_nodes() -> tuple[int, int | None]:
-    """The fewest and the most that `ray up` keeps, with the head. Without it, no most is known."""
+    """Returns `ray up`'s node limits, including the head. Without `ray up` there is no maximum."""
     file = Path.home() / "ray_bootstrap_config.yaml"
     kinds = (yaml.safe_load(file.read_bytes()) if file.exists() else {}).get("available_node_types")
     if not kinds:
         return 1, None
-    fewest, most = (
+    minimum, maximum = (
         1 + sum(kind.get(key, 0) for kind in kinds.values())
         for key in ("min_workers", "max_workers")
     )
-    return fewest, most
+    return minimum, maximum
 
 
 def await_nodes() -> None:

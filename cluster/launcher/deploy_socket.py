@@ -1,4 +1,4 @@
-"""The socket on which a local cluster's head takes deploys, one at a time.
+"""The socket on which a local cluster's head accepts deploys, one at a time.
 
 The head sends its launch, reads a `Deploy`, and sends reports. The socket is in a folder that only
 the cluster's user can enter.
@@ -19,21 +19,21 @@ from cluster.planning.launch import Deploy
 from cluster.serve.rollout import Rollout
 
 
-def take_deploys(rollout: Rollout, on_listening: Callable[[], None]) -> None:
+def accept_deploys(rollout: Rollout, on_listening: Callable[[], None]) -> None:
     """Never returns."""
-    turn = threading.Lock()
+    lock = threading.Lock()
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(rollout.launch.socket))
         listener.listen()
         on_listening()
         while True:
             caller, _ = listener.accept()
-            threading.Thread(target=_answer, args=(caller, rollout, turn), daemon=True).start()
+            threading.Thread(target=_handle, args=(caller, rollout, lock), daemon=True).start()
 
 
-def _answer(caller: socket.socket, rollout: Rollout, turn: threading.Lock) -> None:
+def _handle(caller: socket.socket, rollout: Rollout, lock: threading.Lock) -> None:
     with caller, caller.makefile("rb") as lines, suppress(SetupError):
-        if not turn.acquire(blocking=False):
+        if not lock.acquire(blocking=False):
             _send(caller, Report(error="Another deploy is under way, or is rolling back."))
             return
         try:
@@ -43,7 +43,7 @@ def _answer(caller: socket.socket, rollout: Rollout, turn: threading.Lock) -> No
                 return
             outcome = _roll(json.decode(line, type=Deploy), caller, rollout)
         finally:
-            turn.release()
+            lock.release()
         _send(caller, outcome)
 
 

@@ -10,12 +10,13 @@ from cluster import hooks
 from cluster.hardware.machine import free_ports
 from cluster.hardware.nodes import Node
 
-_GUARDED = {
+# These override the caller's environment, for security.
+_ENFORCED = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "disabled",  # a URL that fails without a look-up
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",  # an invalid URL, which fails before any DNS query
     "RAY_AUTH_MODE": "token",
     "NCCL_RAS_ENABLE": "0",  # its listener has no authentication, and one port for all clusters
-    "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",  # or two clusters would share one port silently
+    "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",  # else two clusters could silently share a port
     "PYTHONSAFEPATH": "1",
 }
 
@@ -26,7 +27,7 @@ _ONE_MACHINE = {
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_IB_DISABLE": "1",
     "NCCL_NET_PLUGIN": "none",  # a plug-in would choose its own network
-    # Only an autoscaler of machines needs these often.
+    # Only Ray's node autoscaler needs frequent resource reports.
     "RAY_gcs_pull_resource_loads_period_milliseconds": "30000",
     "RAY_ray_syncer_message_refresh_interval_ms": "30000",
 }
@@ -37,12 +38,12 @@ _INGRESS = {
     "RAY_SERVE_HAPROXY_NBTHREAD": "1",
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "86400",  # a reload must not cut long requests
     "RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S": "86400",
-    "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "3",  # for HAProxy to hear of it
+    "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "3",  # lets HAProxy notice a drain
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
 }
 
-# The cores belong to the model: these cut what Ray uses while it has nothing to do.
-_QUIET = {
+# These defaults cut Ray's idle CPU use, which would compete with the model.
+_LOW_OVERHEAD = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "1",
     "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
     "RAY_enable_metrics_collection": "0",
@@ -68,7 +69,7 @@ _QUIET = {
     "EVENT_AGENT_REPORT_INTERVAL_SECONDS": "60",
     "SCAN_EVENT_DIR_INTERVAL_SECONDS": "60",
     "REPORTER_UPDATE_INTERVAL_MS": "300000",
-    "RAY_worker_niceness": "0",  # by default they would yield to everything else
+    "RAY_worker_niceness": "0",  # by default Ray gives workers a low priority
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "THP_MEM_ALLOC_ENABLE": "1",  # torch puts weights in huge pages, which fill a third sooner
@@ -82,11 +83,11 @@ _NOT_INHERITED = (
     "RAY_AUTH_TOKEN_PATH",
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES",  # every rank would take the first GPU
 )
-_POSTGRES_FILES = (".pgpass", ".pg_service.conf", ".postgresql")  # that libpq reads from home
+_POSTGRES_FILES = (".pgpass", ".pg_service.conf", ".postgresql")  # libpq reads these from HOME
 
 
 def local_environment(scratch: Path, gpus: list[str]) -> dict[str, str]:
-    """Fills `scratch` with what the environment refers to."""
+    """Also creates the files in `scratch` that the environment refers to."""
     # Unless this file is in its home folder, Ray's head queries cloud metadata addresses.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
     for name in _POSTGRES_FILES:
@@ -103,21 +104,21 @@ def local_environment(scratch: Path, gpus: list[str]) -> dict[str, str]:
         # Ray hands out this list's entries. UUIDs, because CUDA and NVML number GPUs differently.
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
     }
-    own |= _side_channels(scratch) | _caches()
-    return _QUIET | inherited | _INGRESS | _GUARDED | _ONE_MACHINE | own
+    own |= _serve_ports_and_paths(scratch) | _kernel_caches()
+    return _LOW_OVERHEAD | inherited | _INGRESS | _ENFORCED | _ONE_MACHINE | own
 
 
 def driver_environment() -> dict[str, str]:
-    """For a command that joins a cluster of several machines."""
-    return _QUIET | dict(os.environ) | _INGRESS | _GUARDED
+    """The environment of a command that connects to a cluster of several machines."""
+    return _LOW_OVERHEAD | dict(os.environ) | _INGRESS | _ENFORCED
 
 
 def node_environment(
     node: Node, gpus: list[str], interface: str, rdma: list[str], log: Path
 ) -> dict[str, str]:
-    """For `ray start` on one of those machines. The operator's own network settings stand."""
+    """The environment of `ray start` on one node. The operator's network settings take priority."""
     defaults = {
-        # Left alone, each would also try bridges and tunnels that lead to no other node.
+        # By default UCX and NCCL would also try bridges and tunnels that reach no other node.
         "UCX_NET_DEVICES": ",".join([*rdma, interface]),
         "NCCL_SOCKET_IFNAME": f"={interface}",
         "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(256 << 20),  # KV does not go through it
@@ -128,7 +129,7 @@ def node_environment(
     labels = node.labels | launched_labels()
     own = {
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
-        # On a list of machines, the second version never starts the last one.
+        # Given a fixed list of machines, Ray's autoscaler v2 never starts the last one.
         "RAY_enable_autoscaler_v2": "0",
         "RAY_OVERRIDE_LABELS": json.dumps(labels),
         # A job's own hook would not reach a Serve controller that KubeRay starts.
@@ -138,11 +139,11 @@ def node_environment(
 
 
 def launched_labels() -> dict[str, str]:
-    """Those that a cloud's launch file gives this kind of node. Its name may be among them."""
+    """Returns the labels that a cloud's launch file gives this node, which may include its name."""
     return json.loads(os.environ.get("RAY_OVERRIDE_LABELS") or "{}")
 
 
-def _caches() -> dict[str, str]:
+def _kernel_caches() -> dict[str, str]:
     """Compiled kernels stay in the user's real home folder, or every start would compile them."""
     folders = {
         "TRITON_CACHE_DIR": Path(os.environ.get("TRITON_HOME") or Path.home(), ".triton/cache"),
@@ -151,16 +152,16 @@ def _caches() -> dict[str, str]:
     }
     # Absolute, because the cluster runs in another folder.
     chosen = {name: Path(os.environ.get(name) or path).absolute() for name, path in folders.items()}
-    return {name: str(path) for name, path in chosen.items() if _can_make(path)}
+    return {name: str(path) for name, path in chosen.items() if _can_create(path)}
 
 
-def _can_make(folder: Path) -> bool:
-    """A container's user may have no home to write in, and then the scratch folder serves."""
+def _can_create(folder: Path) -> bool:
+    """A container's user may have no writable home. Caches then go to the scratch directory."""
     nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
     return os.access(nearest, os.W_OK)
 
 
-def _side_channels(scratch: Path) -> dict[str, str]:
+def _serve_ports_and_paths(scratch: Path) -> dict[str, str]:
     """Serve's defaults are fixed ports and paths, which a second cluster would fight over."""
     files = {
         "CONFIG_FILE_LOC": "haproxy.cfg",

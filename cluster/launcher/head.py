@@ -51,16 +51,16 @@ def _serve(launch: Launch, report: Callable[[Report], None]) -> None:
     # Imported late: it takes seconds, and the launcher may die meanwhile.
     from ray import serve
 
-    from cluster.launcher.deploy_socket import take_deploys
+    from cluster.launcher.deploy_socket import accept_deploys
     from cluster.launcher.node import start_node
-    from cluster.serve.rollout import Position, Rollout
+    from cluster.serve.rollout import Rollout, RolloutState
 
     start_node(launch)
     report(Report(stage="Starting Ray Serve"))
     serve.start(http_options={"host": "127.0.0.1", "port": launch.port})
-    rollout = Rollout(Position(launch))
+    rollout = Rollout(RolloutState(launch))
     rollout.start(report)
-    take_deploys(rollout, lambda: report(Report(ready=True)))
+    accept_deploys(rollout, lambda: report(Report(ready=True)))
 
 
 if __name__ == "__main__":

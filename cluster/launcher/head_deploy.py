@@ -30,7 +30,7 @@ from cluster.output import display
 from cluster.output.display import Report
 from cluster.planning.launch import APPLICATION, Launch
 from cluster.planning.planner import plan_for_nodes
-from cluster.serve.rollout import OnReport, Position, Rollout
+from cluster.serve.rollout import OnReport, Rollout, RolloutState
 
 _NAMESPACE, _KEY = b"baton-deploys", b"position"
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -46,8 +46,8 @@ def deploy_from(
     """Returns the cluster's URL."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     with _one_at_a_time():
-        last = _position()
-        if last and _is_void(last, config):
+        last = _load_state()
+        if last and _is_stale(last, config):
             _undeploy()
             last = None
         has_started = bool(last and last.counts)
@@ -58,13 +58,13 @@ def deploy_from(
         _prepare_keys(launch)
         with display.progress("Planning") as show, _interruptible(show) as report:
             if last and has_started:
-                Rollout(last, _keep).roll(launch, report, allows_downtime=allows_downtime)
+                Rollout(last, _save_state).roll(launch, report, allows_downtime=allows_downtime)
             else:
                 _start(launch, report)
     return _await_answer(launch, head)
 
 
-def _is_void(last: Position, config: Config) -> bool:
+def _is_stale(last: RolloutState, config: Config) -> bool:
     """Whether Serve has been shut down, or never started and a fixed setting has changed."""
     if last.counts:
         return APPLICATION not in serve.status().applications
@@ -99,7 +99,7 @@ def _prepare_keys(launch: Launch) -> None:
 
 def _start(launch: Launch, report: OnReport) -> None:
     """If an earlier start with the same file was interrupted, its loading workers are reused."""
-    _keep(Position(launch))
+    _save_state(RolloutState(launch))
     serve.start(
         proxy_location="HeadOnly",
         # This host is for the routers' private ports, which HAProxy reaches over loopback.
@@ -107,7 +107,7 @@ def _start(launch: Launch, report: OnReport) -> None:
         controller_options={"runtime_env": {"env_vars": {hooks.ADDRESS_VARIABLE: launch.host}}},
     )
     try:
-        Rollout(Position(launch), _keep).start(report)
+        Rollout(RolloutState(launch), _save_state).start(report)
     except _InterruptedError as error:
         raise SetupError(f"{error} The workers go on loading; deploy again to finish.") from None
     except SetupError as error:
@@ -120,13 +120,13 @@ def _undeploy() -> None:
     internal_kv._internal_kv_del(_KEY, namespace=_NAMESPACE)
 
 
-def _position() -> Position | None:
-    kept = internal_kv._internal_kv_get(_KEY, namespace=_NAMESPACE)
-    return json.decode(kept, type=Position) if kept else None
+def _load_state() -> RolloutState | None:
+    saved = internal_kv._internal_kv_get(_KEY, namespace=_NAMESPACE)
+    return json.decode(saved, type=RolloutState) if saved else None
 
 
-def _keep(position: Position) -> None:
-    internal_kv._internal_kv_put(_KEY, json.encode(position), namespace=_NAMESPACE)
+def _save_state(state: RolloutState) -> None:
+    internal_kv._internal_kv_put(_KEY, json.encode(state), namespace=_NAMESPACE)
 
 
 def _await_answer(launch: Launch, head: Node) -> str:

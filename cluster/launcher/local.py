@@ -28,7 +28,7 @@ from router.accounts.keys import digest_of, new_secret
 
 _HEAD_MODULE = "cluster.launcher.head"
 READY_SECONDS = 60  # from Serve reporting RUNNING until the cluster must answer
-_SILENT_CHECKS = 12  # after this many failed checks in a row, the cluster counts as lost
+_MAX_FAILED_CHECKS = 12  # after this many failed checks in a row, the cluster counts as lost
 
 
 @dataclass
@@ -56,7 +56,7 @@ class LocalCluster:
     def watch(self) -> None:
         """Blocks until the cluster has stopped, and then raises."""
         failures = 0
-        while self._head.poll() is None and failures < _SILENT_CHECKS:
+        while self._head.poll() is None and failures < _MAX_FAILED_CHECKS:
             time.sleep(5)
             failures = 0 if self._workers() is not None else failures + 1
         raise SetupError(f"The cluster has stopped; see {self.launch.log}.")

@@ -14,7 +14,7 @@ from cluster import hooks
 from cluster.planning.launch import Launch
 
 _OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray accepts; KV does not go through it
-_ENDLESS_BYTES = 1 << 46  # the launcher has checked that all fits, and Ray must not think otherwise
+_ENDLESS_BYTES = 1 << 46  # the memory plan has checked the fit, so Ray must not refuse a replica
 
 
 class _LeanNode(Node):

@@ -15,14 +15,14 @@ _FOLDER = "~/.baton"  # on the head
 
 
 def run_on_head(launch_file: Path, command: str, file: Path, flags: list[str]) -> None:
-    """The cluster file goes with it, and so do the variables that it or telemetry needs."""
+    """Also copies the cluster file, and the environment variables for secrets and telemetry."""
     secrets = {webhook.secret_env for webhook in load_config(file).webhooks} | {"HF_TOKEN"}
     names = [name for name in os.environ if name in secrets or name.startswith("OTEL_")]
     if not launch_file.is_file():
         raise SetupError(f"--on takes the file that was given to `ray up`, not {launch_file}.")
     with tempfile.TemporaryDirectory() as folder:  # private, and rsync keeps it so
         shutil.copyfile(file, Path(folder, "next.yaml"))
-        # In a file, since any user of either machine can read a command line.
+        # Secrets go in a file, because any user of either machine can read a command line.
         exports = (f"export {shlex.quote(f'{name}={os.environ[name]}')}\n" for name in names)
         Path(folder, "variables").write_text("".join(exports))
         sent = _ray("rsync-up", launch_file, f"{folder}/", f"{_FOLDER}/", capture_output=True)

@@ -1,4 +1,4 @@
-"""What the command line prints."""
+"""Prints the memory plan, and the progress of a start or a deploy."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from cluster.config.sizes import show_size
 
 class Report(Struct, kw_only=True):
     stage: str = ""
-    is_news: bool = False  # so it stays on a terminal, where other stages pass
+    is_news: bool = False  # printed as a permanent line, unlike other stages on a terminal
     progress: float = 0.0
     error: str | None = None
     ready: bool = False
@@ -34,7 +34,7 @@ def show_plan(groups: list[GroupSpec]) -> None:
         pool = show_size(group.kv_blocks * model.kv.shard(layout).block_bytes)
         say(
             f"{model.name}: {_count(group)} x {group.name}{f' ({settings})' if settings else ''}, "
-            f"{_holder(group)} with {show_size(group.rank_bytes)} of {kinds} weights and "
+            f"{_hardware(group)} with {show_size(group.rank_bytes)} of {kinds} weights and "
             f"{pool} of {'FP8 ' if model.fp8_kv else ''}KV "
             f"({tokens:,} tokens a worker, {tokens * group.workers:,} in all); "
             f"{_tiers(group)}context {model.max_context:,}"
@@ -54,7 +54,7 @@ def _tiers(group: GroupSpec) -> str:
     )
 
 
-def _holder(group: GroupSpec) -> str:
+def _hardware(group: GroupSpec) -> str:
     if group.layout.ranks > 1:
         return f"{group.layout.ranks} x {group.accelerator or 'rank'}, each"
     if group.device == "cpu":
@@ -65,7 +65,7 @@ def _holder(group: GroupSpec) -> str:
 
 @contextmanager
 def progress(first_stage: str) -> Iterator[Callable[[Report], None]]:
-    """A bar on a terminal, and a line for each stage elsewhere."""
+    """Shows a progress bar on a terminal, and otherwise prints a line for each stage."""
     console = Console()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
     with Progress(

@@ -24,7 +24,7 @@ def show_bytes(data: bytes) -> None:
 
 
 def show_table(titles: Sequence[str], rows: Iterable[Sequence[Any]], text_columns: int) -> None:
-    """No line is wrapped, as a cut id or amount would be of no use. Numbers follow the text."""
+    """Never wraps, so ids and amounts stay whole. Columns after `text_columns` are numeric."""
     columns = [
         Column(title, justify="left" if index < text_columns else "right")
         for index, title in enumerate(titles)

@@ -1,14 +1,14 @@
-"""Text and figures, as a terminal may show them."""
+"""Escapes untrusted text and formats numbers for a terminal."""
 
 import re
 
-# What a terminal would act on: controls but for tab and line feed, and changes of direction.
-_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Control characters other than tab and line feed, and bidirectional overrides.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def inert(text: str) -> str:
-    """Works on each character alone, so a stream may be cut anywhere. JSON stays valid."""
-    return _ACTIVE.sub(lambda found: f"\\u{ord(found[0]):04x}", text.replace("\r", ""))
+def escape_controls(text: str) -> str:
+    """Escapes one character at a time, so a stream may be split anywhere. JSON stays valid."""
+    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text.replace("\r", ""))
 
 
 def show_duration(seconds: float | None) -> str:
@@ -22,7 +22,7 @@ def show_duration(seconds: float | None) -> str:
 
 
 def show_dollars(amount: float) -> str:
-    if 0 < amount < 0.1:  # two digits, however small
+    if 0 < amount < 0.1:  # keeps two significant digits
         exponent = int(f"{amount:.1e}".partition("e")[2])
         return f"${amount:.{1 - exponent}f}"
     return f"${amount:,.2f}"

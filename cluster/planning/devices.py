@@ -9,7 +9,7 @@ from baton.errors import SetupError
 from cluster.config import Config, Model
 from cluster.hardware.gpus import Gpu, Survey, is_of_kind, survey_gpus
 
-_LEAST_CAPABILITY = (8, 0)  # for bfloat16 products
+_MIN_CAPABILITY = (8, 0)  # for bfloat16 matmuls
 _FP8_CAPABILITY = (8, 9)
 
 
@@ -28,7 +28,7 @@ def choose_devices(config: Config, say: Callable[[str], None], *, serving: bool)
         if obstacle:
             _check_runs_on_cpu(model, obstacle, serving)
         else:
-            _check_runs_on(model, gpus)
+            _check_runs_on_gpus(model, gpus)
         for group in model.groups:
             group.device = "cpu" if obstacle else "cuda"
             group.accelerator = group.accelerator_memory = None
@@ -38,15 +38,15 @@ def choose_devices(config: Config, say: Callable[[str], None], *, serving: bool)
 
 
 def usable_gpus(survey: Survey) -> tuple[list[Gpu], str | None]:
-    """With none, the reason why."""
-    gpus = [gpu for gpu in survey.visible if gpu.capability >= _LEAST_CAPABILITY]
+    """Returns the usable GPUs, and the reason if there are none."""
+    gpus = [gpu for gpu in survey.visible if gpu.capability >= _MIN_CAPABILITY]
     obstacle = _software_obstacle(survey) if gpus else _hardware_obstacle(survey)
     return [] if obstacle else gpus, obstacle
 
 
 def _hardware_obstacle(survey: Survey) -> str:
     if survey.visible:
-        return _too_old(survey.visible[0], _LEAST_CAPABILITY)
+        return _too_old(survey.visible[0], _MIN_CAPABILITY)
     if survey.hidden:
         return "CUDA_VISIBLE_DEVICES hides every GPU. Unset it, or list those to use"
     if survey.fault:
@@ -75,7 +75,7 @@ def _software_obstacle(survey: Survey) -> str | None:
 
 
 def _torch_cuda() -> int | None:
-    """The major version. Importing torch would cost the launcher seconds, and much memory."""
+    """Reads torch's major CUDA version without importing torch, which is slow and large."""
     spec = find_spec("torch")
     assert spec
     version = runpy.run_path(str(Path(spec.origin or "").with_name("version.py")))["cuda"]
@@ -95,8 +95,8 @@ def _check_runs_on_cpu(model: Model, obstacle: str, serving: bool) -> None:
     raise SetupError(f"{model.title} asks for {setting}, but {obstacle}.{other_way}")
 
 
-def _check_runs_on(model: Model, gpus: list[Gpu]) -> None:
-    """Ray may give a rank any of them."""
+def _check_runs_on_gpus(model: Model, gpus: list[Gpu]) -> None:
+    """Checks every GPU, because Ray may give a rank any of them."""
     for gpu in gpus:
         if kinds := [kind for kind in model.accelerators if not is_of_kind(gpu.name, kind)]:
             raise SetupError(

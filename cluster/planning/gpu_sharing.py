@@ -6,6 +6,7 @@ from collections.abc import Callable
 from baton.errors import SetupError
 from cluster.config import Config, Model
 from cluster.config.group import Group
+from cluster.output.terminal import plural
 
 _RAY_UNITS = 10_000  # Ray counts a GPU in this many parts
 
@@ -13,7 +14,7 @@ _RAY_UNITS = 10_000  # Ray counts a GPU in this many parts
 def drop_default_prefill(
     config: Config, optional: list[Model], gpus: int, say: Callable[[str], None]
 ) -> None:
-    """Unless each rank can have a GPU. `optional` has the models that asked for no such worker."""
+    """If ranks outnumber GPUs, drops the prefill worker of each model in `optional`."""
     ranks = sum(group.ranks for model in config.models for group in model.groups if group.local_gpu)
     if ranks <= gpus:
         return
@@ -21,13 +22,13 @@ def drop_default_prefill(
         if any(group.local_gpu for group in model.groups):
             model.groups = [group for group in model.groups if group.role != "prefill"]
             say(
-                f"{model.title} runs without a prefill worker: with {_count(gpus)} it would have "
-                "to share one, which holds the weights twice and gains nothing."
+                f"{model.title} runs without a prefill worker: with {plural(gpus, 'GPU')} it would "
+                "have to share one, which holds the weights twice and gains nothing."
             )
 
 
 def gpu_shares(groups: list[Group], gpus: int) -> list[float]:
-    """For each group, how much of a GPU each of its ranks asks Ray for.
+    """Returns, for each group, the fraction of a GPU that each of its ranks requests from Ray.
 
     Ray puts a fraction on the fullest GPU that has room. So while all fractions are equal, they
     leave the same GPUs whole in whatever order the replicas start or restart.
@@ -37,22 +38,18 @@ def gpu_shares(groups: list[Group], gpus: int) -> list[float]:
     if whole + bool(sharers) > gpus:
         others = ", and the other workers one more" if sharers else ""
         raise SetupError(
-            f"Too few GPUs: replicas of several ranks need {_count(whole)}, since NCCL refuses two "
-            f"ranks on one{others}; this machine has {gpus}. Try fewer replicas or ranks "
-            "(tp, dp, ep), or --device cpu."
+            f"Too few GPUs: replicas of several ranks need {plural(whole, 'GPU')}, since NCCL "
+            f"refuses two ranks on one{others}; this machine has {gpus}. Try fewer replicas or "
+            "ranks (tp, dp, ep), or --device cpu."
         )
     left, shares = gpus - whole, [1.0] * len(groups)
-    crowd = math.ceil(sharers / left) if sharers else 1
-    # GPUs that sharing would leave idle go to decode workers first, whose streams suffer most.
+    ranks_per_gpu = math.ceil(sharers / left) if sharers else 1
+    # GPUs that sharing would leave idle go to decode workers first, since sharing hurts ITL most.
     for index, group in sorted(enumerate(groups), key=lambda entry: entry[1].role != "decode"):
         if group.layout.ranks > 1:
             continue
-        if sharers - group.ranks <= (left - group.ranks) * crowd:
+        if sharers - group.ranks <= (left - group.ranks) * ranks_per_gpu:
             sharers, left = sharers - group.ranks, left - group.ranks
         else:
-            shares[index] = _RAY_UNITS // crowd / _RAY_UNITS
+            shares[index] = _RAY_UNITS // ranks_per_gpu / _RAY_UNITS
     return shares
-
-
-def _count(gpus: int) -> str:
-    return f"{gpus} GPU{'s' * (gpus != 1)}"

@@ -1,4 +1,4 @@
-"""All that a cluster is to run, and what is said of it while it starts or rolls."""
+"""`Launch`, the complete description of what a cluster runs. Deploys store and compare it."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from cluster.hardware.gpus import Gpu
 from cluster.hardware.nodes import Node
 from router.settings import Settings
 
-APPLICATION = "baton"  # its name in Serve
+APPLICATION = "baton"  # the Ray Serve application's name
 
 
 class Plan(Struct):
@@ -20,27 +20,28 @@ class Plan(Struct):
 
 
 class Launch(Struct, kw_only=True):
-    host: str  # an address, not a name
+    host: str  # an IP address, not a host name
     port: int
     grpc_port: int
     routers: int
     groups: list[GroupSpec]
     settings: Settings
-    # These two as they were before the cluster started.
+    # For a local cluster: the GPUs and the free memory from before it started.
     gpus: list[Gpu] = []
     free_memory: int = 0
-    nodes: list[Node] = []  # in their place, on a cluster of several machines
-    environment: dict[str, str] = {}  # for the routers there
+    # For a cluster of several machines: the nodes, and the routers' environment variables.
+    nodes: list[Node] = []
+    environment: dict[str, str] = {}
     log: str = ""
     log_level: str = "info"
-    scratch: str = ""  # a private folder, removed when the cluster stops
+    scratch: str = ""  # a private directory, removed when the cluster stops
     flags: Flags = Flags()
     fixed: dict[str, str] = {}  # the settings that only a restart can change
-    epoch: int = 0  # raised to replace processes whose settings are the same
+    epoch: int = 0  # `--restart` increments it, which changes every version
 
     @property
     def socket(self) -> Path:
-        """Where the head takes deploys."""
+        """The Unix socket on which a local cluster's head accepts deploys."""
         return Path(self.scratch, "deploy.sock")
 
 

@@ -1,4 +1,4 @@
-"""Gives each group its KV pools, from a GPU's memory or this machine's, and its spec."""
+"""The memory plan: sizes each group's KV pools from GPU or host memory, and builds its spec."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,13 +8,7 @@ from typing import Any
 import msgspec
 
 from baton.errors import SetupError
-from baton.specs import (
-    BLOCK_TOKENS,
-    IMAGE_CACHE_BYTES,
-    Bounds,
-    GroupSpec,
-    ModelSpec,
-)
+from baton.specs import BLOCK_TOKENS, IMAGE_CACHE_BYTES, Bounds, GroupSpec, ModelSpec
 from cluster.config import Config, Model
 from cluster.config.group import Group
 from cluster.config.sizes import parse_size, show_size
@@ -24,20 +18,20 @@ from cluster.planning.weight_size import rank_bytes
 
 _RAY_BYTES = 1 << 30
 _PROCESS_BYTES = 300 << 20
-_CUDA_PROCESS_BYTES = 2 << 30  # with CUDA's libraries, the compiler and pinned buffers
-# Of what is left after weights. Pools fill slowly, so a second cluster started meanwhile sees the
-# same memory as free; at this share both still fit.
+_CUDA_PROCESS_BYTES = 2 << 30  # includes CUDA's libraries, the compiler and pinned buffers
+# The KV pools' share of the host memory that weights leave. Pools are committed lazily, so a second
+# cluster started meanwhile sees the same memory as free. At this share both still fit.
 _KV_SHARE = 0.4
 _MIN_BLOCKS = 2
-_MAX_TIER_BLOCKS = 1 << 22  # routers keep the hash of each
+_MAX_TIER_BLOCKS = 1 << 22  # routers keep every block's hash in memory
 _GPU_USABLE_SHARE = 0.9
 _GPU_WORKSPACE_BYTES = 6 << 30
-_GPU_WORKSPACE_SHARE = 0.25  # at most: a small GPU runs small models, which need less
+_GPU_WORKSPACE_SHARE = 0.25  # caps the workspace, since a small GPU runs small models
 
 
 @dataclass
-class _Card:
-    """The GPU that each rank of a group can count on."""
+class _GpuBudget:
+    """The GPU memory that each rank of a group may use, and its fraction of the GPU."""
 
     name: str
     usable: int
@@ -45,15 +39,15 @@ class _Card:
 
 
 @dataclass
-class _Need:
-    """One group, and what its ranks take before any KV."""
+class _GroupNeeds:
+    """One group, and the memory that its ranks need apart from their KV pools."""
 
-    group: Group  # with its replicas when the groups take most accelerators
-    most: int  # the replicas that it may come to have
+    group: Group  # `replicas` is its count when the model uses its whole accelerator budget
+    max_replicas: int  # the most that this group can reach, if the others are at their minimum
     bounds: Bounds | None
     model: ModelSpec
-    has_prefill: bool  # whether its model does
-    card: _Card | None = None
+    has_prefill: bool  # whether the model has a prefill group
+    gpu: _GpuBudget | None = None
 
     @cached_property
     def weights(self) -> list[int]:
@@ -62,27 +56,27 @@ class _Need:
 
     @property
     def host_bytes(self) -> int:
-        """Of one replica."""
+        """The host memory of one replica."""
         layout = self.group.layout
         supervisor = _PROCESS_BYTES if layout.ranks > 1 else 0
-        ranks = sum(_CUDA_PROCESS_BYTES if self.card else _PROCESS_BYTES + w for w in self.weights)
+        ranks = sum(_CUDA_PROCESS_BYTES if self.gpu else _PROCESS_BYTES + w for w in self.weights)
         images = layout.dp * IMAGE_CACHE_BYTES if self.model.architecture.vision else 0
         tier = layout.dp * self.tier_blocks("kv_host_memory") * self.model.kv.block_bytes
         return ranks + supervisor + images + tier
 
     def tier_blocks(self, setting: str) -> int:
-        """A tier's size is for a whole worker, which keeps each head there once."""
+        """A tier's size covers a whole worker, which stores a replicated KV head only once."""
         size, block_bytes = parse_size(getattr(self.group, setting) or 0), self.model.kv.block_bytes
         if 0 < size < block_bytes:
             raise SetupError(f"{self} has a {setting} below one block, {show_size(block_bytes)}.")
         return min(size // block_bytes, _MAX_TIER_BLOCKS)
 
     def __str__(self) -> str:
-        return f"The group {self.group.name or self.group.role} of {self.model.name}"
+        return f"The group {self.group.title} of {self.model.name}"
 
 
 def control_bytes(routers: int) -> int:
-    """The memory of all but the workers."""
+    """The host memory of Ray and the routers."""
     return _RAY_BYTES + _PROCESS_BYTES * routers
 
 
@@ -92,43 +86,41 @@ def plan_groups(
     free: int,
     cores: int,
     gpus: Sequence[Gpu] = (),
-    kept: int = 0,
+    preferred_pool: int = 0,
 ) -> list[GroupSpec]:
-    """`kept` is the default pool for a rank on a CPU, while it fits."""
-    needs = [_needs(model, spec) for model, spec in zip(config.models, models, strict=True)]
-    _give_cards([need for own in needs for need in own], gpus)
+    """`preferred_pool` is the default KV pool of a CPU rank in bytes, as long as it fits."""
+    needs = [_model_needs(model, spec) for model, spec in zip(config.models, models, strict=True)]
+    _assign_gpus([need for own in needs for need in own], gpus)
     local = [need for own in needs for need in own if not need.group.accelerator]
-    share = _local_share(local, config.routers, free, kept) if local else 0
+    share = _default_cpu_pool(local, config.routers, free, preferred_pool) if local else 0
     specs = []
     for model, spec, own in zip(config.models, models, needs, strict=True):
         pools = [(need, _pool_blocks(need, share)) for need in own]
-        room = BLOCK_TOKENS * max(blocks for need, blocks in pools if need.group.role == "decode")
-        if (model.max_context or 0) > room:
+        tokens = BLOCK_TOKENS * max(n for need, n in pools if need.group.role == "decode")
+        if (model.max_context or 0) > tokens:
             raise SetupError(
                 f"Too little memory: max_context is {model.max_context}, but a decode worker's "
-                f"kv_memory holds {room} tokens. Raise --kv-memory or lower --max-context."
+                f"kv_memory holds {tokens} tokens. Raise --kv-memory or lower --max-context."
             )
-        fitted = msgspec.structs.replace(spec, max_context=min(spec.max_context, room))
+        fitted = msgspec.structs.replace(spec, max_context=min(spec.max_context, tokens))
         specs += [_group_spec(need, fitted, n, share, cores, config) for need, n in pools]
     return specs
 
 
-def _needs(model: Model, spec: ModelSpec) -> list[_Need]:
+def _model_needs(model: Model, spec: ModelSpec) -> list[_GroupNeeds]:
     groups = [group for group in model.groups if group.replicas]
     has_prefill = any(group.role == "prefill" for group in groups)
     needs, budget = [], model.scaling.accelerators
-    for group, peak in zip(groups, _peaks(groups, budget), strict=True):
+    for group, peak in zip(groups, _peak_replicas(groups, budget), strict=True):
         bounds = group.replicas if isinstance(group.replicas, Bounds) else None
         others = sum(
             other.min_replicas * other.layout.ranks for other in groups if other is not group
         )
-        most = (
-            min(group.max_replicas, (budget - others) // group.layout.ranks)
-            if budget
-            else group.max_replicas
-        )
+        max_replicas = group.max_replicas
+        if budget:
+            max_replicas = min(max_replicas, (budget - others) // group.layout.ranks)
         at_peak = msgspec.structs.replace(group, replicas=peak)
-        needs.append(_Need(at_peak, most, bounds, spec, has_prefill))
+        needs.append(_GroupNeeds(at_peak, max_replicas, bounds, spec, has_prefill))
     for need in needs:
         try:
             need.group.layout.check(spec.architecture)
@@ -137,8 +129,8 @@ def _needs(model: Model, spec: ModelSpec) -> list[_Need]:
     return needs
 
 
-def _peaks(groups: list[Group], budget: int | None) -> list[int]:
-    """Within a budget, groups are never all at their most. Decode groups are given theirs first."""
+def _peak_replicas(groups: list[Group], budget: int | None) -> list[int]:
+    """Returns the replica counts at peak load. An accelerator budget goes to decode first."""
     counts = [group.min_replicas if budget else group.max_replicas for group in groups]
     if budget:
         left = budget - sum(group.min_replicas * group.layout.ranks for group in groups)
@@ -148,29 +140,30 @@ def _peaks(groups: list[Group], budget: int | None) -> list[int]:
     return counts
 
 
-def _give_cards(needs: list[_Need], gpus: Sequence[Gpu]) -> None:
+def _assign_gpus(needs: list[_GroupNeeds], gpus: Sequence[Gpu]) -> None:
     for need in needs:
         if kind := need.group.accelerator:
-            need.card = _Card(kind, int(need.group.accelerator_bytes * _GPU_USABLE_SHARE))
+            need.gpu = _GpuBudget(kind, int(need.group.accelerator_bytes * _GPU_USABLE_SHARE))
     local = [need for need in needs if need.group.local_gpu]
     shares = gpu_shares([need.group for need in local], len(gpus))
     for need, share in zip(local, shares, strict=True):
-        least = min(gpus, key=_usable)  # Ray may give a rank any of them
-        need.card = _Card(least.name, int(_usable(least) * share), share)
+        smallest = min(gpus, key=_usable)  # Ray may give a rank any of them
+        need.gpu = _GpuBudget(smallest.name, int(_usable(smallest) * share), share)
 
 
 def _usable(gpu: Gpu) -> int:
     return min(gpu.free, int(gpu.memory * _GPU_USABLE_SHARE))
 
 
-def _local_share(needs: list[_Need], routers: int, free: int, kept: int) -> int:
-    """The pool of each rank on this machine's CPU that has no `kv_memory`.
+def _default_cpu_pool(needs: list[_GroupNeeds], routers: int, free: int, preferred: int) -> int:
+    """Returns the KV pool size of each local CPU rank that has no `kv_memory`.
 
-    While it fits, it stays what it was, or one more replica would restart all the others.
+    The preferred size is kept while it fits. Otherwise adding a replica would restart the others.
     """
     tiers = any(need.group.kv_host_memory for need in needs)
-    base = control_bytes(routers) + sum(need.most * need.host_bytes for need in needs)
-    on_cpu = [(n.most * n.group.layout.ranks, n.group.kv_memory) for n in needs if not n.card]
+    base = control_bytes(routers) + sum(need.max_replicas * need.host_bytes for need in needs)
+    cpu_needs = [need for need in needs if not need.gpu]
+    on_cpu = [(n.max_replicas * n.group.layout.ranks, n.group.kv_memory) for n in cpu_needs]
     pools = sum(ranks * parse_size(size or 0) for ranks, size in on_cpu)
     if base + pools > free:
         asked = f" and {show_size(pools)} for kv_memory (--kv-memory)" if pools else ""
@@ -181,32 +174,32 @@ def _local_share(needs: list[_Need], routers: int, free: int, kept: int) -> int:
         )
     unsized = sum(ranks for ranks, size in on_cpu if size is None)
     each = (free - base - pools) / max(unsized, 1)
-    return kept if 0 < kept <= each else int(each * _KV_SHARE)
+    return preferred if 0 < preferred <= each else int(each * _KV_SHARE)
 
 
-def _gpu_pool(need: _Need, card: _Card) -> int:
+def _gpu_pool(need: _GroupNeeds, gpu: _GpuBudget) -> int:
     group, weights = need.group, max(need.weights)
-    usable = card.usable - min(_GPU_WORKSPACE_BYTES, int(card.usable * _GPU_WORKSPACE_SHARE))
-    holder = card.name if card.share == 1 else f"{card.share:.0%} share of the {card.name}"
+    usable = gpu.usable - min(_GPU_WORKSPACE_BYTES, int(gpu.usable * _GPU_WORKSPACE_SHARE))
+    gpu_name = gpu.name if gpu.share == 1 else f"{gpu.share:.0%} share of the {gpu.name}"
     if weights >= usable:
         settings = "tp or ep" if need.model.architecture.experts else "tp"
-        cure = f"Raise {settings}" if card.share == 1 else "Run fewer workers"
-        cure += ", free the GPU's memory, or use --device cpu" if group.local_gpu else ""
+        advice = f"Raise {settings}" if gpu.share == 1 else "Run fewer workers"
+        advice += ", free the GPU's memory, or use --device cpu" if group.local_gpu else ""
         raise SetupError(
-            f"{need} does not fit: each {holder} would hold {show_size(weights)} of "
-            f"weights, and has room for {show_size(usable)}. {cure}."
+            f"{need} does not fit: each {gpu_name} would hold {show_size(weights)} of "
+            f"weights, and has room for {show_size(usable)}. {advice}."
         )
     if parse_size(group.kv_memory or 0) > usable - weights:
         raise SetupError(
             f"{need} does not fit: its weights leave {show_size(usable - weights)} of each "
-            f"{holder} for kv_memory."
+            f"{gpu_name} for kv_memory."
         )
     return usable - weights
 
 
-def _pool_blocks(need: _Need, local_share: int) -> int:
+def _pool_blocks(need: _GroupNeeds, cpu_pool: int) -> int:
     group, model = need.group, need.model
-    share = _gpu_pool(need, need.card) if need.card else local_share
+    share = _gpu_pool(need, need.gpu) if need.gpu else cpu_pool
     size = share if group.kv_memory is None else parse_size(group.kv_memory)
     block_bytes = model.kv.shard(group.layout).block_bytes
     blocks = size // block_bytes
@@ -215,33 +208,33 @@ def _pool_blocks(need: _Need, local_share: int) -> int:
             f"Too little memory: kv_memory (--kv-memory) comes to {show_size(size)} a rank, and "
             f"{model.name} needs at least {show_size(_MIN_BLOCKS * block_bytes)}."
         )
-    if group.kv_memory is None and not need.card:
-        blocks = min(blocks, model.useful_blocks(_pacing(need)["max_running"]))
+    if group.kv_memory is None and not need.gpu:
+        blocks = min(blocks, model.useful_blocks(_scheduler_settings(need)["max_running"]))
     return blocks
 
 
-def _pacing(need: _Need) -> dict[str, Any]:
-    """The group's settings, over its device's defaults."""
+def _scheduler_settings(need: _GroupNeeds) -> dict[str, Any]:
+    """Returns the group's scheduler settings, with its device's defaults for those not given."""
     defaults = {"step_tokens": 256, "max_running": 64, "max_queued": 128, "backlog_pace": 12}
-    if need.card:
-        # A decode worker's steps are short for its streams' sake, unless it gets every prompt too.
+    if need.gpu:
+        # Short steps keep a decode worker's ITL low. With no prefill worker it needs longer ones.
         decode_tokens = 1024 if need.has_prefill else 2048
         tokens = 8192 if need.group.role == "prefill" else decode_tokens
         defaults = {"step_tokens": tokens, "max_running": 256, "max_queued": 512, "backlog_pace": 0}
-    defaults["draft_tokens"] = 0 if need.card else 32
+    defaults["draft_tokens"] = 0 if need.gpu else 32
     given = {name: getattr(need.group, name) for name in defaults}
     return defaults | {name: value for name, value in given.items() if value is not None}
 
 
 def _group_spec(
-    need: _Need, model: ModelSpec, blocks: int, share: int, cores: int, config: Config
+    need: _GroupNeeds, model: ModelSpec, blocks: int, share: int, cores: int, config: Config
 ) -> GroupSpec:
-    group, card = need.group, need.card
-    # Ranks that step together want their cores at the same moment, so they cannot take turns.
+    group, gpu = need.group, need.gpu
+    # Ranks that step together need their cores at the same moment, so they cannot share them.
     together = group.layout.ranks if group.layout.lockstep else group.layout.shards
-    pool = 0 if card else blocks * model.kv.shard(group.layout).block_bytes
+    pool = 0 if gpu else blocks * model.kv.shard(group.layout).block_bytes
     return GroupSpec(
-        name=group.name or group.role,
+        name=group.title,
         role=group.role,
         model=model,
         replicas=need.bounds.awake if need.bounds else group.max_replicas,
@@ -257,13 +250,13 @@ def _group_spec(
         disk_folder=str(config.disk_folder),
         layout=group.layout,
         step_timeout=group.step_timeout,
-        device="cuda" if card else "cpu",
-        accelerator=card.name if card else None,
-        gpu_share=card.share if card else 1,
-        gpu_bytes=card.usable if card else 0,
-        measures_pool=card is not None and group.kv_memory is None,
+        device="cuda" if gpu else "cpu",
+        accelerator=gpu.name if gpu else None,
+        gpu_share=gpu.share if gpu else 1,
+        gpu_bytes=gpu.usable if gpu else 0,
+        measures_pool=gpu is not None and group.kv_memory is None,
         rank_bytes=max(need.weights),
         host_bytes=need.host_bytes + group.layout.ranks * pool,
-        default_pool=0 if card or group.kv_memory is not None else share,
-        **_pacing(need),
+        default_pool=0 if gpu or group.kv_memory is not None else share,
+        **_scheduler_settings(need),
     )

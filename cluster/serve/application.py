@@ -12,7 +12,7 @@ from cluster.planning.rolling_update import Counts
 from cluster.serve import controller
 from cluster.serve.directory import RayDirectory
 from cluster.serve.scaler import Scaler
-from cluster.serve.versions import parts_of, router_version, scaler_version
+from cluster.serve.versions import group_versions, router_version, scaler_version
 from decode.deployment import Decode
 from engine.executor.actors import bundles
 from prefill.deployment import Prefill
@@ -22,7 +22,7 @@ ROUTER, SCALER = "router", "scaler"
 
 _HEAD_NODE = "node:__internal_head__"
 _DEPLOYMENTS: dict[str, Any] = {"prefill": Prefill, "decode": Decode}
-_STOP_SECONDS = 10  # that a worker may take once it has drained
+_STOP_SECONDS = 10  # how long a worker may take to exit after draining
 _OPTIONS: dict[str, Any] = {
     # Workers share the cores through their own threads, so Ray has none to account for.
     "ray_actor_options": {"num_cpus": 0},
@@ -44,25 +44,27 @@ def _group_options(group: GroupSpec) -> dict[str, Any]:
             # A replica outlives its ranks, and Serve replaces it only after three failed checks.
             "health_check_period_s": 1,
         }
-    # The replica is its own rank.
+    # A replica with one rank runs the model in its own process.
     actor = _OPTIONS["ray_actor_options"] | ({"label_selector": selector} if selector else {})
     needs = {"num_gpus": group.gpu_share} if group.gpus else {"memory": group.host_bytes}
     return options | {"ray_actor_options": actor | needs}
 
 
 def build_application(launch: Launch, counts: Counts, *, scales: bool = False) -> Application:
-    """The routers and the scaler are those of `launch`. During a roll the workers may not be."""
+    """Routers and the scaler come from `launch`. During an update, `counts` mixes two launches."""
     directory = RayDirectory()
     others = [
-        _DEPLOYMENTS[part.spec.role]
-        .options(name=part.name, version=part.name, num_replicas=count, **_group_options(part.spec))
-        .bind(part.spec, directory)
-        for part, count in counts.items()
+        _DEPLOYMENTS[group.spec.role]
+        .options(
+            name=group.name, version=group.name, num_replicas=count, **_group_options(group.spec)
+        )
+        .bind(group.spec, directory)
+        for group, count in counts.items()
         if count
     ]
     if scales:
         scaler = Scaler.options(name=SCALER, version=scaler_version(launch), **_OPTIONS)  # type: ignore[attr-defined]
-        others.append(scaler.bind(parts_of(launch), directory))
+        others.append(scaler.bind(group_versions(launch), directory))
     router = Router.options(**_router_options(launch))  # type: ignore[attr-defined]
     grpc_address = launch.host, launch.grpc_port
     return router.bind(launch.groups, directory, launch.settings, grpc_address, others)
@@ -76,7 +78,7 @@ def _router_version(launch: Launch) -> str:
 
 
 def _router_options(launch: Launch) -> dict[str, Any]:
-    # On the head, so that both ports have one address, and a SQLite file one machine.
+    # Routers run on the head, so that HTTP and gRPC share an address and SQLite is on one machine.
     actor: dict[str, Any] = {"num_cpus": 0, "resources": {_HEAD_NODE: 0.001}}
     if launch.environment:
         actor["runtime_env"] = {"env_vars": launch.environment}

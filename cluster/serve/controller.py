@@ -1,4 +1,4 @@
-"""What Baton asks of Serve's controller.
+"""Calls to Ray Serve's controller.
 
 Serve offers its external scaling API only over the dashboard, which a local cluster does not run,
 so this file calls the controller as the dashboard does. Ray's version is pinned.
@@ -20,15 +20,15 @@ _CALL_SECONDS = 30
 class Replicas(NamedTuple):
     target: int
     running: int
-    present: int  # those that are starting or stopping too
+    present: int  # includes replicas that are starting or stopping
 
 
 class State(NamedTuple):
     is_running: bool
     failure: str | None
     deployments: dict[str, Replicas]
-    has_leftovers: bool  # deployments that were removed, and are still stopping
-    unplaced: list[str]  # deployments with a replica that no node has had room for
+    has_leftovers: bool  # whether any removed deployment is still stopping
+    unplaced: list[str]  # deployments with a replica that no node has capacity for
 
 
 def apply(application: serve.Application) -> None:

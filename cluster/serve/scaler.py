@@ -1,4 +1,4 @@
-"""The Ray Serve deployment that gives routers' reports to the scaling policy, and obeys it."""
+"""The Ray Serve deployment that feeds routers' reports to the scaling policy and resizes groups."""
 
 import asyncio
 import logging
@@ -6,30 +6,30 @@ import time
 
 from ray import serve
 
-from cluster.planning.rolling_update import Part
+from cluster.planning.rolling_update import GroupVersion
 from cluster.serve import controller
 from cluster.serve.directory import RayDirectory
 from cluster.serve.scaling import ScalingPolicy
 
 logger = logging.getLogger(__name__)
 
-_PERIOD_SECONDS = 0.25  # shorter than the routers', so that no report is overwritten
+_PERIOD_SECONDS = 0.25  # shorter than the routers' reporting period, so no report is missed
 
 
 @serve.deployment
 class Scaler:
-    """It keeps nothing that its successor would miss: Serve has the counts."""
+    """A replacement loses nothing important, because Serve stores the replica counts."""
 
-    async def __init__(self, parts: list[Part], directory: RayDirectory) -> None:  # type: ignore[misc]
+    async def __init__(self, versions: list[GroupVersion], directory: RayDirectory) -> None:  # type: ignore[misc]
         self._directory = directory
         deployments = (await asyncio.to_thread(controller.state)).deployments
-        self._counts = {part.name: deployments[part.name].target for part in parts}
+        self._counts = {version.name: deployments[version.name].target for version in versions}
         self._models: list[tuple[ScalingPolicy, dict[str, str]]] = []
-        for model in {part.spec.model.name for part in parts if part.spec.bounds}:
-            own = [part for part in parts if part.spec.model.name == model]
-            counts = {part.spec.name: self._counts[part.name] for part in own}
-            policy = ScalingPolicy([part.spec for part in own], counts, time.monotonic())
-            self._models.append((policy, {part.spec.name: part.name for part in own}))
+        for model in {version.spec.model.name for version in versions if version.spec.bounds}:
+            own = [version for version in versions if version.spec.model.name == model]
+            counts = {version.spec.name: self._counts[version.name] for version in own}
+            policy = ScalingPolicy([version.spec for version in own], counts, time.monotonic())
+            self._models.append((policy, {version.spec.name: version.name for version in own}))
         self._task = asyncio.create_task(self._run())
 
     async def __del__(self) -> None:
@@ -48,7 +48,7 @@ class Scaler:
         pressures = self._directory.take_reports()
         for policy, deployments in self._models:
             for group, count in policy.decide(pressures, time.monotonic()).items():
-                if (had := self._counts[name := deployments[group]]) != count:
-                    logger.info("Scaling %s from %d to %d replicas.", name, had, count)
+                if (before := self._counts[name := deployments[group]]) != count:
+                    logger.info("Scaling %s from %d to %d replicas.", name, before, count)
                     controller.resize(name, count)
                     self._counts[name] = count

@@ -1,4 +1,4 @@
-"""Names that change exactly when a process must be replaced."""
+"""Version hashes of deployments. Each changes exactly when its processes must be replaced."""
 
 import msgspec
 from blake3 import blake3
@@ -6,28 +6,31 @@ from msgspec.structs import asdict
 
 from baton.specs import GroupSpec
 from cluster.planning.launch import Launch
-from cluster.planning.rolling_update import Counts, Part
+from cluster.planning.rolling_update import Counts, GroupVersion
 
+# These fields follow from replica counts, so changing them replaces no worker or router.
 _COUNTS = {"replicas", "bounds", "host_bytes", "default_pool"}
+# Only routers read these fields, so changing them replaces no worker.
 _FOR_ROUTERS = {
     *("accounts", "aliases", "defaults", "instant_defaults", "image_hosts", "result_shape"),
     *("targets", "price", "failover", "scaling", "chat_template", "tool_format"),
 }
 
 
-def parts_of(launch: Launch) -> list[Part]:
+def group_versions(launch: Launch) -> list[GroupVersion]:
+    ignored = _COUNTS | _FOR_ROUTERS
     return [
-        Part(f"{group.name}-{_digest(launch.epoch, _facts(group, _COUNTS | _FOR_ROUTERS))}", group)
+        GroupVersion(f"{group.name}-{_digest(launch.epoch, _fields_of(group, ignored))}", group)
         for group in launch.groups
     ]
 
 
-def first_counts(launch: Launch) -> Counts:
-    return {part: part.spec.replicas for part in parts_of(launch)}
+def initial_counts(launch: Launch) -> Counts:
+    return {version: version.spec.replicas for version in group_versions(launch)}
 
 
 def router_version(launch: Launch) -> str:
-    groups = [(_facts(g, _COUNTS), bool(g.bounds), g.may_sleep) for g in launch.groups]
+    groups = [(_fields_of(g, _COUNTS), bool(g.bounds), g.may_sleep) for g in launch.groups]
     return _digest(launch.epoch, groups, launch.settings, sorted(launch.environment.items()))
 
 
@@ -35,10 +38,10 @@ def scaler_version(launch: Launch) -> str:
     return _digest(launch.epoch, launch.groups)
 
 
-def _facts(group: GroupSpec, ignored: set[str]) -> list[dict[str, object]]:
+def _fields_of(group: GroupSpec, ignored: set[str]) -> list[dict[str, object]]:
     parts = asdict(group) | {"model": None}, asdict(group.model)
     return [{name: value for name, value in part.items() if name not in ignored} for part in parts]
 
 
-def _digest(*facts: object) -> str:
-    return blake3(ascii(msgspec.to_builtins(facts)).encode()).hexdigest(4)
+def _digest(*values: object) -> str:
+    return blake3(ascii(msgspec.to_builtins(values)).encode()).hexdigest(4)

@@ -36,7 +36,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of {{ $labels.gen_ai_request_model }}'s requests fail"
-          description: The log's lines with the outcome "failed" name their workers and traces.
+          description: Log lines with the outcome "failed" name the workers and traces.
 
       - alert: BatonOverloaded
         expr: |
@@ -45,7 +45,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of {{ $labels.gen_ai_request_model }}'s requests are turned away"
+          summary: "{{ $value | humanizePercentage }} of {{ $labels.gen_ai_request_model }}'s requests are refused"
           description: Add replicas, or raise the groups' `max`.
 
       - alert: BatonSlowFirstToken
@@ -57,7 +57,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A tenth of {{ $labels.gen_ai_request_model }}'s requests wait over {{ $value | humanizeDuration }}"
-          description: Look at the hit rate, and add prefill workers if it is as usual.
+          description: Check the prefix cache hit rate, and add prefill workers if it is normal.
 
       - alert: BatonSlowTokens
         expr: |
@@ -77,7 +77,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Requests wait for room in the pool of {{ $labels.worker }}"
+          summary: "Requests wait for free KV blocks on {{ $labels.worker }}"
           description: Raise its group's `kv_memory`, or add replicas.
 
       - alert: BatonTransfersFailing
@@ -88,14 +88,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of {{ $labels.gen_ai_request_model }}'s KV transfers fail"
-          description: Replies are still right, but their prompts are computed twice. Run `baton doctor`.
+          description: Replies are still correct, but their prompts are computed twice. Run `baton doctor`.
 
       - alert: BatonFailovers
         expr: increase(baton_failovers_total[10m]) > 0
         labels: {severity: info}
         annotations:
           summary: "{{ $labels.job }} lost a worker that had requests"
-          description: They went on elsewhere. The log says why the worker was lost.
+          description: The requests continued on other workers. The log says why the worker was lost.
 
       - alert: BatonQueueOld
         expr: baton_queue_age_seconds > 3600
@@ -103,7 +103,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A batch for {{ $labels.gen_ai_request_model }} has waited {{ $value | humanizeDuration }}"
-          description: The queue is paused, or people leave it no room. See `baton batch queue`.
+          description: The queue is paused, or interactive requests leave it no capacity. See `baton batch queue`.
 
       - alert: BatonDatabaseDown
         expr: baton_database_up == 0

@@ -12,13 +12,13 @@ from baton.models.architecture import Architecture
 from baton.models.layout import Layout
 
 BLOCK_TOKENS = 16
-IMAGE_CACHE_BYTES = 256 << 20  # of encoded images, on each worker
+IMAGE_CACHE_BYTES = 256 << 20  # each worker's cache of encoded images
 
 DType = Literal["bfloat16", "float16", "float32"]
 KVType = DType | Literal["float8_e4m3fn"]
 Device = Literal["cpu", "cuda"]
 Role = Literal["prefill", "decode"]
-ResultShape = Literal["chat", "legacy"]  # of replies on the Workers AI run route
+ResultShape = Literal["chat", "legacy"]  # the reply format of the Workers AI run route
 ToolFormatName = Literal[
     "kimi",
     "hermes",

@@ -59,7 +59,7 @@ def is_listening(port):
 
 
 @pytest.fixture
-async def front(tiny, tmp_path):
+async def proxy(tiny, tmp_path):
     need_program("nginx")
     need_program("openssl")
     certificate, (plain, https, secure) = make_certificate(tmp_path), free_ports(3)
@@ -94,18 +94,18 @@ def chat(text="Hi", **fields):
     return pb.ChatRequest(messages=[{"role": "ROLE_USER", "content": [{"text": text}]}], **fields)
 
 
-async def close_with_a_key(rig, **options):
+async def require_a_key(rig, **options):
     key = make_key(rig.settings.database, "acme", **options)
     await rig.service.gate.refresh()
     return key
 
 
-async def test_a_stream_arrives_while_it_is_made(front):
+async def test_a_stream_arrives_while_it_is_made(proxy):
     body = CHAT | {"max_tokens": 30}
-    whole = (await front.rig.http.post("/v1/chat/completions", json=body)).json()
-    request = front.http.build_request("POST", "/v1/chat/completions", json=body | {"stream": True})
-    with paused(front.rig.decode):
-        reply = await front.http.send(request, stream=True)
+    whole = (await proxy.rig.http.post("/v1/chat/completions", json=body)).json()
+    request = proxy.http.build_request("POST", "/v1/chat/completions", json=body | {"stream": True})
+    with paused(proxy.rig.decode):
+        reply = await proxy.http.send(request, stream=True)
         pieces = reply.aiter_text()
         text = await asyncio.wait_for(anext(pieces), 5)
     assert "[DONE]" not in text
@@ -115,42 +115,42 @@ async def test_a_stream_arrives_while_it_is_made(front):
     assert streamed_text(events(text)) == whole["choices"][0]["message"]["content"]
 
 
-async def test_grpc_streams_and_a_cancel_reaches_the_worker(front):
-    call = front.stub.StreamChat(chat(ignore_eos=True, max_tokens=4000))
+async def test_grpc_streams_and_a_cancel_reaches_the_worker(proxy):
+    call = proxy.stub.StreamChat(chat(ignore_eos=True, max_tokens=4000))
     await call.read()
-    with paused(front.rig.decode):
-        assert front.rig.service.fleet.generations
+    with paused(proxy.rig.decode):
+        assert proxy.rig.service.fleet.generations
         call.cancel()
-        await eventually(lambda: not front.rig.service.fleet.generations)
-    assert (await front.stub.Chat(chat(max_tokens=3, ignore_eos=True))).usage.completion_tokens == 3
+        await eventually(lambda: not proxy.rig.service.fleet.generations)
+    assert (await proxy.stub.Chat(chat(max_tokens=3, ignore_eos=True))).usage.completion_tokens == 3
 
 
-async def test_the_proxy_makes_an_open_cluster_public_until_it_has_a_key(front):
-    assert (await front.http.get("/admin/status")).status_code == 200
-    header = {"authorization": f"Bearer {await close_with_a_key(front.rig)}"}
-    assert (await front.http.get("/v1/models")).status_code == 401
-    assert (await front.http.get("/v1/models", headers=header)).status_code == 200
+async def test_the_proxy_makes_an_open_cluster_public_until_it_has_a_key(proxy):
+    assert (await proxy.http.get("/admin/status")).status_code == 200
+    header = {"authorization": f"Bearer {await require_a_key(proxy.rig)}"}
+    assert (await proxy.http.get("/v1/models")).status_code == 401
+    assert (await proxy.http.get("/v1/models", headers=header)).status_code == 200
     with pytest.raises(grpc.aio.AioRpcError) as refusal:
-        await front.stub.Chat(chat(max_tokens=1))
+        await proxy.stub.Chat(chat(max_tokens=1))
     assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
-    assert (await front.stub.Chat(chat(max_tokens=1), metadata=tuple(header.items()))).choices
+    assert (await proxy.stub.Chat(chat(max_tokens=1), metadata=tuple(header.items()))).choices
 
 
-async def test_bodies_over_the_default_limit_of_nginx_reach_baton(front):
+async def test_bodies_over_the_default_limit_of_nginx_reach_baton(proxy):
     limits = re.findall(r"client_max_body_size (\w+);", SITE.read_text())
     assert limits == [f"{MAX_BODY_BYTES >> 20}m", str(MAX_BODY_BYTES + 5)]
     padding = "x" * (3 << 20)
     body = CHAT | {"max_tokens": 1, "unknown": padding}
-    assert (await front.http.post("/v1/chat/completions", json=body)).status_code == 200
+    assert (await proxy.http.post("/v1/chat/completions", json=body)).status_code == 200
     with pytest.raises(grpc.aio.AioRpcError) as refusal:
-        await front.stub.Chat(chat(model=padding))
+        await proxy.stub.Chat(chat(model=padding))
     assert refusal.value.code() == grpc.StatusCode.NOT_FOUND
 
 
-async def test_commands_trust_a_private_authority_only_when_told_to(front):
-    key = await close_with_a_key(front.rig, is_admin=True)
-    arguments = "verify", front.url, "--api-key", key, "--only", "cache"
-    trusting = os.environ | {"SSL_CERT_FILE": str(front.ca)}
+async def test_commands_trust_a_private_authority_only_when_told_to(proxy):
+    key = await require_a_key(proxy.rig, is_admin=True)
+    arguments = "verify", proxy.url, "--api-key", key, "--only", "cache"
+    trusting = os.environ | {"SSL_CERT_FILE": str(proxy.ca)}
     refused = await asyncio.to_thread(run_baton, *arguments)
     assert refused.returncode == 1 and "certificate verify failed" in refused.stderr
     trusted = await asyncio.to_thread(run_baton, *arguments, env=trusting)

@@ -147,7 +147,7 @@ def test_every_listener_is_on_loopback(cluster):
     assert cluster.port in {s.laddr.port for s in sockets}
 
 
-def test_grpc_chat(cluster):
+def test_a_chat_streams_over_grpc(cluster):
     question = {"role": "ROLE_USER", "content": [{"text": "What is the capital of France?"}]}
     ask = inference_pb2.ChatRequest(
         model=DEFAULT_MODEL, messages=[question], temperature=0, max_tokens=20
@@ -159,7 +159,7 @@ def test_grpc_chat(cluster):
         assert dict(call.initial_metadata())["x-baton-decode"] == decode["id"]
 
 
-def test_grpc_health_status_and_bench(cluster):
+def test_grpc_health_and_the_status_and_bench_commands_work(cluster):
     with grpc.insecure_channel(f"127.0.0.1:{cluster.grpc_port}") as channel:
         answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
     assert answer.status == health_pb2.HealthCheckResponse.SERVING

@@ -25,19 +25,19 @@ class Submitter(threading.Thread):
 
     def __init__(self):
         super().__init__(daemon=True)
-        self.http, self.batches, self.enough = None, [], threading.Event()
+        self.http, self.batches, self.stop = None, [], threading.Event()
 
     def run(self):
-        while not self.enough.wait(0.4):
+        while not self.stop.wait(0.4):
             name = str(len(self.batches))
             body = [
                 item(f"{name} {n}", TOKENS, external_reference=f"{name}/{n}") for n in range(ITEMS)
             ]
-            while not (batch := self._offer(name, body)):
+            while not (batch := self._submit(name, body)):
                 time.sleep(0.2)
             self.batches.append(batch)
 
-    def _offer(self, name, requests):
+    def _submit(self, name, requests):
         with suppress(httpx.TransportError, RuntimeError):  # the second, from a closed client
             sent = {"json": {"requests": requests}, "headers": {"idempotency-key": name}}
             reply = self.http.post(RUN + "?queueRequest=true", timeout=5, **sent)
@@ -51,17 +51,17 @@ def kill(processes):
     wait_for(lambda: not survivors(processes))
 
 
-def strike_while_items_run(server, draw, victims):
+def kill_while_items_run(server, rng, victims):
     def running_workers():
         with suppress(httpx.TransportError, ValueError):
             return [w for w in server.workers() if w["background"]["running"]]
 
     for victim in victims:
-        time.sleep(draw.uniform(0, 1.5))
-        worker = psutil.Process(draw.choice(wait_for(running_workers, 120))["pid"])
+        time.sleep(rng.uniform(0, 1.5))
+        worker = psutil.Process(rng.choice(wait_for(running_workers, 120))["pid"])
         everything = [psutil.Process(server.process.pid), *server.descendants()]
         kill(
-            {"worker": [worker], "router": draw.sample(server.routers(), 1)}.get(victim, everything)
+            {"worker": [worker], "router": rng.sample(server.routers(), 1)}.get(victim, everything)
         )
 
 
@@ -77,7 +77,7 @@ def test_every_acknowledged_item_has_one_result_and_one_bill(
     tiny_folder, tmp_path, location, rounds
 ):
     print("seed", seed := secrets.token_hex(4))
-    draw, submitter = random.Random(seed), Submitter()
+    rng, submitter = random.Random(seed), Submitter()
     headers = {"authorization": f"Bearer {make_key(location, 'acme', is_admin=True)}"}
     groups = [{"role": "decode", "replicas": 2, "kv_memory": "16MiB", "max_running": 4}]
 
@@ -98,9 +98,9 @@ def test_every_acknowledged_item_has_one_result_and_one_bill(
             with cluster(receiver) as server:
                 if not number:
                     submitter.start()
-                victims = draw.sample(["router", "worker"] * min(rounds, 2), 2 * min(rounds, 2))
-                strike_while_items_run(server, draw, [*victims, "cluster"])
-        submitter.enough.set()
+                victims = rng.sample(["router", "worker"] * min(rounds, 2), 2 * min(rounds, 2))
+                kill_while_items_run(server, rng, [*victims, "cluster"])
+        submitter.stop.set()
         with cluster(receiver) as server:
             submitter.join(60)
             batches = submitter.batches
@@ -110,8 +110,8 @@ def test_every_acknowledged_item_has_one_result_and_one_bill(
                 responses = server.http.post(RUN, json={"request_id": batch}).json()["result"][
                     "responses"
                 ]
-                told = [(each["external_reference"], each["success"]) for each in responses]
-                assert told == [(f"{number}/{n}", True) for n in range(ITEMS)]
+                results = [(each["external_reference"], each["success"]) for each in responses]
+                assert results == [(f"{number}/{n}", True) for n in range(ITEMS)]
             total = server.http.get("/admin/usage").json()["total"]
     count = ITEMS * len(batches)
     assert (total["requests"], total["output_tokens"]) == (count, count * TOKENS) != (0, 0)

@@ -82,6 +82,6 @@ def test_a_prompt_of_262144_tokens_crosses_and_its_second_turn_is_cached(tmp_pat
 
         second = turn(document, "I see.", "And then?").json()
         assert cached(second) / second["usage"]["prompt_tokens"] > 0.999
-        # Even one step's rows by the context, for one head, would take 256 MiB.
+        # One head's attention scores for one step, if materialized, would take 256 MiB.
         growth = [peak_bytes(worker) - before[worker["id"]] for worker in server.workers()]
         assert max(growth) < kv + (128 << 20)

@@ -45,7 +45,7 @@ def watched(tmp_path_factory, tiny_folder):
 
 
 def send(cluster, count, seed):
-    """Each on a connection of its own, so that both routers get some."""
+    """Opens a connection for each request, so that both routers get some."""
     headers = {"x-baton-prefill": cluster.workers("prefill")[0]["id"], "connection": "close"}
 
     def complete(number):
@@ -112,7 +112,7 @@ def test_every_panel_has_data_and_every_rule_runs_on_series_that_exist(watched):
 
     for rule in wait_for(rules):
         assert (rule["health"], rule["state"]) == ("ok", "inactive"), rule
-        # With any threshold passed it must give something, or a name or label in it is wrong.
+        # Without its thresholds a rule must match, or a metric name or label in it is wrong.
         assert prometheus.query(re.sub(r"(==|>) [\d.]+", "!= -1", rule["query"])), rule["name"]
 
 

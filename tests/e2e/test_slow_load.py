@@ -12,17 +12,17 @@ SECONDS = 30 * 60
 HOLD_UP = """
 import os, sys, time
 if "default_worker" in " ".join(sys.orig_argv):
-    from baton import hub
-    fetch = hub.fetch_model
+    from baton.hub import fetch
+    fetch_model = fetch.fetch_model
     def slowly(model, on_progress):
         try:
             os.mkdir({claim!r})
         except FileExistsError:
-            return fetch(model, on_progress)
+            return fetch_model(model, on_progress)
         for second in range({seconds}):
             on_progress(second, {seconds})
             time.sleep(1)
-    hub.fetch_model = slowly
+    fetch.fetch_model = slowly
 """
 
 

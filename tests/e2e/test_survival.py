@@ -1,4 +1,4 @@
-"""One real cluster on two Ray nodes, shared: it is struck, then rolled to one that scales."""
+"""One real cluster on two Ray nodes, shared: faults first, then an update to autoscaling."""
 
 import asyncio
 import json
@@ -19,7 +19,7 @@ from tests.support.http import eventually, wait_for
 from tests.support.server import Server, run_baton, survivors
 
 RUN = "/client/v4/accounts/me/ai/run/tiny"
-PAUSE = 0.5  # between a client's requests, which leaves the cores to workers that are starting
+PAUSE = 0.5  # a pause between requests leaves the cores to workers that are starting
 LONG = {"prompt": "Hi", "max_tokens": 3900, "temperature": 0, "ignore_eos": True, "n": 3}
 
 
@@ -43,7 +43,7 @@ def subject(cluster):
 
 @asynccontextmanager
 async def steady_load(cluster, streams, pause=PAUSE):
-    """No request of it may fail, and each must give what it gave the first time."""
+    """Sends requests in the background. None may fail, and repeats must give the same output."""
     bodies, going = [draw_request(str(n)) | {"max_tokens": 200} for n in range(3)], True
     again = (bodies[number % 3] for number in takewhile(lambda _: going, count()))
     sending = asyncio.create_task(
@@ -87,7 +87,7 @@ async def test_a_killed_router_breaks_only_its_own_streams_and_their_work_is_fre
 
     streams = begin(2)
     await subject.until(lambda workers: sequences(workers) == 6, "taken the first streams")
-    # One that lacks some of them answers only once both routers are in service.
+    # A router that lacks some of these requests proves that both routers are in service.
     await eventually(lambda: cluster.http.get("/admin/status").json()["requests"] < 2)
     streams += begin(6)
     await subject.until(lambda workers: sequences(workers) == 24, "taken every stream")
@@ -146,10 +146,10 @@ async def test_a_deploy_rolls_and_load_then_raises_and_lowers_the_replicas(clust
         await subject.until(lambda workers: len(workers) == 1, "scaled down again")
     assert "Nothing has changed" in (await deploy(cluster, scaled)).stdout
 
-    await subject.until(lambda workers: not workers, "scaled to nothing")
+    await subject.until(lambda workers: not workers, "scaled to zero")
     assert cluster.http.get("/health").status_code == 200
     assert cluster.http.post(RUN, json={"prompt": "Hi", "max_tokens": 2}).status_code == 200
-    await subject.until(lambda workers: not workers, "scaled to nothing")
+    await subject.until(lambda workers: not workers, "scaled to zero")
     queued = cluster.http.post(RUN + "?queueRequest=true", json={"requests": [item("Hi", 2)]})
     poll = {"request_id": queued.json()["result"]["request_id"]}
     done = wait_for(lambda: cluster.http.post(RUN, json=poll).json()["result"].get("responses"))

@@ -1,4 +1,4 @@
-"""An operator's way from a list of machines to a cluster and back. The tests run in order."""
+"""`ray up`, deploys and `ray down` on simulated hosts, as an operator runs them. In order."""
 
 import json
 import os
@@ -20,28 +20,28 @@ from tests.support.paths import ROOT
 pytestmark = [pytest.mark.hosts, pytest.mark.timeout(1200)]
 
 # The last three are those of the launch file.
-ADDRESSES = {"desk": "10.0.0.9", "head": "10.0.0.1", "first": "10.0.0.2", "second": "10.0.0.3"}
+ADDRESSES = {"laptop": "10.0.0.9", "head": "10.0.0.1", "first": "10.0.0.2", "second": "10.0.0.3"}
 CHECKOUT, LAUNCH, FILE = (f"{HOME}/{name}" for name in ("baton", "machines.yaml", "cluster.yaml"))
-URL, HUB, TOKEN = "http://10.0.0.1:8000", "http://10.0.0.9:8080", "hf_only_on_the_desk"
+URL, HUB, TOKEN = "http://10.0.0.1:8000", "http://10.0.0.9:8080", "hf_only_on_the_laptop"
 STORY = " ".join(f"Fact {n}: the box numbered {n} holds {n * 7} pebbles." for n in range(40))
 
 
 class Operator:
     def __init__(self, hosts):
-        self.hosts, self.desk, self.key = hosts, hosts["desk"], ""
+        self.hosts, self.laptop, self.key = hosts, hosts["laptop"], ""
         self.file = yaml.safe_load((ROOT / "deploy/small-3-nodes.yaml").read_text())
 
     def run(self, command, *flags, status=0):
-        (self.desk.home / "cluster.yaml").write_text(json.dumps(self.file))
+        (self.laptop.home / "cluster.yaml").write_text(json.dumps(self.file))
         words = shlex.join(["baton", command, FILE, "--on", LAUNCH, *flags])
-        return self.desk.run(f"HF_TOKEN={TOKEN} {words}", CHECKOUT, status)
+        return self.laptop.run(f"HF_TOKEN={TOKEN} {words}", CHECKOUT, status)
 
     def call(self, url, body=None, key=None):
         words = ["curl", "-sS", "-m", "300", "-w", r"\n%{http_code}\n%{header_json}", url]
         words += ["-H", f"authorization: Bearer {self.key if key is None else key}"]
         words += ["-d", json.dumps(body)] if body else []
         found = re.fullmatch(
-            r"(?s)(.*)\n(\d{3})\n(.*)", self.desk.run(shlex.join(words), status=None)
+            r"(?s)(.*)\n(\d{3})\n(.*)", self.laptop.run(shlex.join(words), status=None)
         )
         return int(found[2]), json.loads(found[3]), found[1]
 
@@ -85,22 +85,24 @@ def operator(smol, tmp_path_factory):
             (host.home / "baton").mkdir()
             (host.home / "baton/.venv").symlink_to(sys.prefix)
             (host.home / ".bashrc").write_text(f"export HF_ENDPOINT={HUB}\n")
-        desk, launch = network.hosts["desk"], (ROOT / "deploy/ray/machines.yaml").read_text()
-        (desk.home / "machines.yaml").write_text(
+        laptop, launch = network.hosts["laptop"], (ROOT / "deploy/ray/machines.yaml").read_text()
+        (laptop.home / "machines.yaml").write_text(
             launch.replace("ssh_user: ubuntu", "ssh_user: root")
         )
-        desk.run(
+        laptop.run(
             f"rsync -a --exclude .git --exclude .venv --filter ':- .gitignore' . {CHECKOUT}", ROOT
         )
-        hub = f"{smol.folder} --repo {smol.name} --host {desk.address} --port 8080 --token {TOKEN}"
-        desk.start(f"python -m tests.support.hub {hub}", ROOT).stdout.readline()
+        hub = (
+            f"{smol.folder} --repo {smol.name} --host {laptop.address} --port 8080 --token {TOKEN}"
+        )
+        laptop.start(f"python -m tests.support.hub {hub}", ROOT).stdout.readline()
         yield Operator(network.hosts)
     finally:
         network.stop()
 
 
 def test_ray_up_starts_the_head(operator):
-    output = operator.desk.run(f"ray up --yes --disable-usage-stats {LAUNCH}", CHECKOUT)
+    output = operator.laptop.run(f"ray up --yes --disable-usage-stats {LAUNCH}", CHECKOUT)
     assert "Starting the node head at 10.0.0.1" in output
 
 
@@ -114,7 +116,7 @@ def test_fetch_downloads_once_to_each_worker_and_not_to_the_head(operator, smol)
 def test_a_file_that_cannot_run_here_is_refused(operator):
     group = operator.file["models"][0]["groups"][1]
     mistakes = {
-        "kept to the nodes named fast, and none has joined": {"nodes": "fast"},
+        "restricted to the nodes named fast, and none has joined": {"nodes": "fast"},
         "needs GPUs, and no node for it has": {"device": "cuda"},
         "The nodes named decode have 0 GPUs and": {"kv_memory": "900GiB"},
     }
@@ -150,8 +152,8 @@ def test_a_chats_kv_crosses_between_two_hosts(operator):
 
 def test_doctor_and_verify_pass(operator):
     baton = f"BATON_API_KEY={operator.key} UCX_NET_DEVICES=lo baton"
-    assert re.search(r"prefill.*decode.*B/s", operator.desk.run(f"{baton} doctor --url {URL}"))
-    operator.desk.run(f"{baton} verify {URL} --context 1024")
+    assert re.search(r"prefill.*decode.*B/s", operator.laptop.run(f"{baton} doctor --url {URL}"))
+    operator.laptop.run(f"{baton} verify {URL} --context 1024")
 
 
 def test_rays_ports_are_closed_or_need_the_token(operator):
@@ -163,7 +165,7 @@ def test_rays_ports_are_closed_or_need_the_token(operator):
     assert operator.call("http://10.0.0.1:30000/health")[0] == 0
     assert operator.hosts["head"].run("ss -Hlun") == ""
     wrong = "RAY_AUTH_MODE=token RAY_AUTH_TOKEN=wrong timeout 60 ray status --address 10.0.0.1:6379"
-    assert "token" in operator.desk.run(wrong, status=None).lower()
+    assert "token" in operator.laptop.run(wrong, status=None).lower()
 
 
 def roll(operator, *flags):
@@ -176,7 +178,7 @@ def roll(operator, *flags):
     return operator.workers()
 
 
-def test_a_roll_fails_no_request_and_shows_no_key(operator):
+def test_a_rolling_update_fails_no_request_and_shows_no_key(operator):
     old = operator.workers()
     operator.file["models"][0]["groups"][1]["max_running"] = 32
     new = roll(operator)
@@ -187,10 +189,10 @@ def test_a_roll_fails_no_request_and_shows_no_key(operator):
 
 def test_new_code_reaches_every_node_while_requests_go_on(operator):
     old = operator.workers()
-    (operator.desk.home / "baton/new.py").touch()
-    launch = operator.desk.home / "machines.yaml"
+    (operator.laptop.home / "baton/new.py").touch()
+    launch = operator.laptop.home / "machines.yaml"
     launch.write_text(launch.read_text().replace("upgrade 0", "upgrade 1"))
-    operator.desk.run(f"ray up --yes --no-restart --disable-usage-stats {LAUNCH}", CHECKOUT)
+    operator.laptop.run(f"ray up --yes --no-restart --disable-usage-stats {LAUNCH}", CHECKOUT)
     wait_for(lambda: all((h.home / "baton/new.py").exists() for h in operator.hosts.values()), 180)
     state = operator.hosts["head"].home.parent / "ray/cluster-baton.state"
     wait_for(lambda: state.read_text().count("up-to-date") == 3, 180)
@@ -219,5 +221,5 @@ def test_the_serve_config_deploys_the_same_cluster(operator):
 def test_ray_down_leaves_no_process(operator):
     nodes = ("head", "first", "second")
     assert all(map(operator.runs_ray, nodes))
-    operator.desk.run(f"ray down --yes {LAUNCH}", CHECKOUT)
+    operator.laptop.run(f"ray down --yes {LAUNCH}", CHECKOUT)
     wait_for(lambda: not any(map(operator.runs_ray, nodes)), 300)

@@ -14,7 +14,7 @@ from cluster.cli import app
 from cluster.config import load_config
 from cluster.launcher.settings import prepare_database, router_settings
 from cluster.planning.planner import plan_cluster
-from cluster.serve.rollout import Position
+from cluster.serve.rollout import RolloutState
 from tests.support.batches import Account, item, text_of
 from tests.support.rig import Rig
 from tests.upgrade.record import PROMPT, USAGE
@@ -93,6 +93,6 @@ def test_a_cluster_file_gives_the_same_values(name):
 
 
 def test_a_deploy_reads_where_the_release_left_a_running_cluster():
-    position = msgspec.convert(VALUES["deploy"], Position)
+    position = msgspec.convert(VALUES["deploy"], RolloutState)
     assert_holds(position, VALUES["deploy"])
     assert position.launch.groups[0].model.protocol != PROTOCOL_VERSION

@@ -1,4 +1,4 @@
-"""`baton batch`."""
+"""`baton batch`: submits batches, collects their results and controls the queue."""
 
 import os
 import secrets
@@ -24,7 +24,7 @@ from cluster.commands.batch.request_file import named_model, pack, read_entries
 from cluster.commands.options import ApiKey, AsJson, Url
 from cluster.output.printing import note, show_json, show_table
 
-app = typer.Typer(name="batch", help="Run requests on spare capacity.", no_args_is_help=True)
+app = typer.Typer(name="batch", help="Run requests on idle capacity.", no_args_is_help=True)
 
 _COUNTS = ("succeeded", "failed", "cancelled")
 _POLL_SECONDS, _LINE_SECONDS = 0.5, 10
@@ -35,14 +35,14 @@ _Force = Annotated[bool, Option("--force", help="Replace the output if it exists
 @app.command()
 def submit(
     file: Annotated[Path, Argument(help="JSON Lines of request bodies, or - for standard input.")],
-    model: Annotated[str | None, Option(help="By default the file's, or the only one.")] = None,
+    model: Annotated[str | None, Option(help="Defaults to the file's or cluster's model.")] = None,
     output: Annotated[
         Path | None,
-        Option("--output", "-o", help="Or - to print.", show_default="NAME.results.jsonl"),
+        Option("--output", "-o", help="A file, or - to print.", show_default="NAME.results.jsonl"),
     ] = None,
     force: _Force = False,
-    wait: Annotated[bool, Option(help="Without it, print the batches' ids and end.")] = True,
-    idempotency_key: Annotated[str | None, Option(help="An earlier run's, to resume it.")] = None,
+    wait: Annotated[bool, Option(help="With --no-wait, print the batch ids and exit.")] = True,
+    idempotency_key: Annotated[str | None, Option(help="Resume the run that had this key.")] = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
 ) -> None:
@@ -68,7 +68,7 @@ def submit(
         if not wait:
             return
         counts = _collect(client, batches, len(entries), sink)
-    _conclude(counts, output)
+    _print_summary(counts, output)
 
 
 @app.command()
@@ -84,7 +84,7 @@ def results(
     total = sum(client.progress(batch)["total"] for batch in batches)
     with _writing(output, force) as sink:
         counts = _collect(client, batches, total, sink)
-    _conclude(counts, output)
+    _print_summary(counts, output)
 
 
 @app.command("list")
@@ -123,7 +123,7 @@ def queue(
     ] = None,
     items_per_second: Annotated[float | None, Option(min=0, help="0 is no limit.")] = None,
     reset: Annotated[
-        bool, Option("--reset", help="Return those two to the cluster file's.")
+        bool, Option("--reset", help="Reset both numbers to the cluster file's values.")
     ] = False,
     as_json: AsJson = False,
     url: Url = DEFAULT_URL,
@@ -153,7 +153,7 @@ def _show_batches(batches: list[dict[str, Any]]) -> None:
 
 @contextmanager
 def _writing(path: Path, force: bool) -> Iterator[BinaryIO]:
-    """The file appears whole or not at all, and one that cannot be written fails at once."""
+    """Writes the file atomically, and fails before any work is submitted if it is unwritable."""
     if str(path) == "-":
         yield sys.stdout.buffer
         return
@@ -177,8 +177,8 @@ def _writing(path: Path, force: bool) -> Iterator[BinaryIO]:
 
 
 def _collect(client: BatchClient, batches: list[str], total: int, sink: BinaryIO) -> Counter[str]:
-    """Numbers the results through all the batches."""
-    counts, console, said = Counter[str](), Console(stderr=True), time.monotonic()
+    """Waits for each batch and writes its results, numbered consecutively across batches."""
+    counts, console, last_line_at = Counter[str](), Console(stderr=True), time.monotonic()
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     # Results may be going to standard output, which the bar must then leave alone.
     quiet = not console.is_terminal
@@ -188,8 +188,8 @@ def _collect(client: BatchClient, batches: list[str], total: int, sink: BinaryIO
             while not (found := client.progress(batch))["ended_at"]:
                 done = counts.total() + sum(found[name] for name in _COUNTS)
                 bar.update(task, completed=done)
-                if quiet and time.monotonic() - said > _LINE_SECONDS:
-                    said = time.monotonic()
+                if quiet and time.monotonic() - last_line_at > _LINE_SECONDS:
+                    last_line_at = time.monotonic()
                     note(f"{done:,} of {total:,} requests have ended.")
                 time.sleep(_POLL_SECONDS)
             for number, entry in enumerate(client.responses(found), counts.total()):
@@ -200,7 +200,7 @@ def _collect(client: BatchClient, batches: list[str], total: int, sink: BinaryIO
     return counts
 
 
-def _conclude(counts: Counter[str], output: Path) -> None:
+def _print_summary(counts: Counter[str], output: Path) -> None:
     summary = ", ".join(f"{counts[name]:,} {name}" for name in _COUNTS if counts[name])
     note(f"{summary}." if str(output) == "-" else f"{summary}. The results are in {output}.")
     if not counts["succeeded"]:

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple, NoReturn
 from baton.errors import SetupError
 from router.limits import MAX_BATCH_MARKS
 
-_FRAME = b'{"requests":[%b]}'
+_ENVELOPE = b'{"requests":[%b]}'
 
 
 class Entry(NamedTuple):
-    where: str  # in the file
+    where: str  # the file and line, for error messages
     body: bytes
     model: Any
 
 
 def read_entries(path: Path) -> list[Entry]:
-    """All of the file is checked first, so that a slip in it costs nothing."""
+    """Validates the whole file before anything is submitted."""
     try:
         data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
         text = data.decode(json.detect_encoding(data))
@@ -48,27 +48,27 @@ def named_model(entries: list[Entry]) -> str | None:
     return named[0].model if named else None
 
 
-def pack(entries: list[Entry], most_items: int, most_bytes: int) -> list[bytes]:
-    """The bodies of as few submits as will hold them, in order."""
-    room = most_bytes - len(_FRAME % b"")
+def pack(entries: list[Entry], max_items: int, max_bytes: int) -> list[bytes]:
+    """Packs the entries, in order, into as few submit bodies as the limits allow."""
+    room = max_bytes - len(_ENVELOPE % b"")
     groups: list[list[bytes]] = [[]]
     size = marks = 0
     for entry in entries:
         if len(entry.body) > room:
-            raise SetupError(f"{entry.where}, is over the {most_bytes:,} bytes of a whole batch.")
+            raise SetupError(f"{entry.where}, is over the {max_bytes:,} bytes of a whole batch.")
         if (own := 1 + sum(map(entry.body.count, b",[{"))) >= MAX_BATCH_MARKS:
             raise SetupError(f"{entry.where}, has too many commas and opening brackets.")
         is_over = size + len(entry.body) > room or marks + own >= MAX_BATCH_MARKS
-        if is_over or len(groups[-1]) == most_items:
+        if is_over or len(groups[-1]) == max_items:
             groups.append([])
             size = marks = 0
         groups[-1].append(entry.body)
         size, marks = size + len(entry.body) + 1, marks + own
-    return [_FRAME % b",".join(group) for group in groups]
+    return [_ENVELOPE % b",".join(group) for group in groups]
 
 
 def _one_list(text: str) -> list | None:
-    """For a file that is one JSON value: a list, a submit's body, or a request on many lines."""
+    """Parses a file that is one JSON value: a list, a submit's body, or a multi-line request."""
     with suppress(ValueError, RecursionError):
         value = json.loads(text, parse_constant=_refuse)
         value = value.get("requests", [value]) if isinstance(value, dict) else value
@@ -80,7 +80,7 @@ def _one_list(text: str) -> list | None:
 def _lines(path: Path, text: str) -> Iterator[Entry]:
     # Not `splitlines`, which also splits at characters that a JSON string may hold.
     for number, line in enumerate(text.split("\n" if "\n" in text else "\r"), 1):
-        if not (line := line.strip().lstrip("\ufeff")):  # joined files each bring their mark
+        if not (line := line.strip().lstrip("\ufeff")):  # concatenated files have a BOM each
             continue
         where = f"{path}, line {number}"
         try:

@@ -1,4 +1,4 @@
-"""`baton chat`."""
+"""`baton chat`: sends one message to a model, or starts an interactive chat."""
 
 import sys
 from pathlib import Path
@@ -16,12 +16,12 @@ from cluster.commands.chat.inputs import (
     read_tools,
     served_model,
 )
-from cluster.commands.chat.repl import Dialogue
+from cluster.commands.chat.repl import Repl
 from cluster.commands.options import ApiKey, Url
-from cluster.output.terminal import inert
+from cluster.output.terminal import escape_controls
 
-# Before its stream starts, a request may wait for a sleeping model to load.
-_PATIENCE_SECONDS = 3600
+# Before its stream starts, a request may wait for a model that has scaled to zero to load.
+_TIMEOUT_SECONDS = 3600
 
 
 def chat(
@@ -29,19 +29,19 @@ def chat(
         list[str] | None,
         Argument(metavar="[MESSAGE]", help="Ask once and exit. Piped input is added to it."),
     ] = None,
-    model: Annotated[str | None, Option(help="If the cluster has several.")] = None,
+    model: Annotated[str | None, Option(help="Needed if the cluster has several.")] = None,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     tools: Annotated[Path | None, Option(help="A JSON file with a list of tools.")] = None,
     tool_choice: Annotated[
-        Literal["auto", "required", "none"], Option(help="required: call for each message.")
+        Literal["auto", "required", "none"], Option(help="required forces a call each turn.")
     ] = "auto",
     parallel_calls: Annotated[bool, Option(help="Allow several calls in a reply.")] = True,
     schema: Annotated[Path | None, Option(help="A JSON Schema file for the replies.")] = None,
-    image: Annotated[list[Path] | None, Option(help="A picture. May be repeated.")] = None,
-    reasoning: Annotated[bool, Option(help="On a model that has it.")] = True,
+    image: Annotated[list[Path] | None, Option(help="An image. May be repeated.")] = None,
+    reasoning: Annotated[bool, Option(help="Let a reasoning model think.")] = True,
     temperature: Annotated[float | None, Option(help="0 is greedy.", min=0, max=2)] = None,
     top_p: Annotated[float | None, Option(help="Nucleus sampling.", min=0, max=1)] = None,
-    max_tokens: Annotated[int | None, Option(help="For each reply.", min=1)] = None,
+    max_tokens: Annotated[int | None, Option(help="The limit for each reply.", min=1)] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
@@ -66,13 +66,13 @@ def chat(
     if not (is_interactive or text.strip() or images):
         raise SetupError("There is no message. Give it as an argument or on standard input.")
     served = served_model(Client(url, api_key, timeout=10), model)
-    conversation = Conversation(Client(url, api_key, _PATIENCE_SECONDS), served, system, fields)
+    conversation = Conversation(Client(url, api_key, _TIMEOUT_SECONDS), served, system, fields)
     if is_interactive:
-        return Dialogue(conversation, images).run()
+        return Repl(conversation, images).run()
     try:
         reply = conversation.send([user_message(text, images)])
     except SetupError as error:
-        raise SetupError(inert(str(error))) from None
+        raise SetupError(escape_controls(str(error))) from None
     if reply.finish == "length" and (schema or tools):
         raise SetupError("The reply is not whole. Raise --max-tokens.")
     return None

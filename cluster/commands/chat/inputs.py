@@ -1,4 +1,4 @@
-"""Reads what `baton chat` is given: files, a pipe, and the choice of a model."""
+"""Reads the inputs of `baton chat`: files, standard input and the choice of a model."""
 
 import base64
 import json
@@ -20,32 +20,32 @@ _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 
 @dataclass
-class Served:
+class ServedModel:
     """A model of the catalog. Its `price` is for input, cached input and output, or is empty."""
 
     name: str
     price: list[float]
 
 
-def served_model(client: Client, name: str | None) -> Served:
+def served_model(client: Client, name: str | None) -> ServedModel:
     try:
         account = client.call("/account")["account"]
         catalog = client.call(f"{account_path(account)}/models/search?per_page=1000")["result"]
     except (LookupError, TypeError):
-        raise SetupError("What answers is no Baton cluster.") from None
+        raise SetupError("The server is not a Baton cluster.") from None
     by_name = {each: entry for entry in catalog for each in (entry["name"], *entry["aliases"])}
     found = catalog if name is None else list(filter(None, [find_model(name, by_name)]))
     if len(found) != 1:
         problem = "Choose a model with --model" if name is None else f"There is no model {name!r}"
         raise SetupError(f"{problem}. This cluster has {', '.join(e['name'] for e in catalog)}.")
-    facts = {entry["property_id"]: entry["value"] for entry in found[0]["properties"]}
-    rates = {entry["unit"]: entry["price"] for entry in facts.get("price", [])}
+    properties = {entry["property_id"]: entry["value"] for entry in found[0]["properties"]}
+    rates = {entry["unit"]: entry["price"] for entry in properties.get("price", [])}
     units = (f"per M {kind} tokens" for kind in ("input", "cached input", "output"))
-    return Served(found[0]["name"], [rates[unit] for unit in units] if rates else [])
+    return ServedModel(found[0]["name"], [rates[unit] for unit in units] if rates else [])
 
 
 def read_tools(file: Path) -> list[Any]:
-    """A list of tools, or one alone."""
+    """The file holds a list of tools, or a single tool."""
     tools = _read_json(file)
     return tools if isinstance(tools, list) else [tools]
 

@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from typing import TextIO
 
-from cluster.output.terminal import inert
+from cluster.output.terminal import escape_controls
 
 _BOLD, _DIM, _RED = "1", "2", "31"
 
@@ -17,7 +17,7 @@ class Printer:
         self._unfinished: TextIO | None = None  # the stream whose last line has no end yet
 
     def piece(self, kind: str, text: str) -> None:
-        """A person sees calls as they are written. A program gets them whole, from `call`."""
+        """Tool calls stream only to a terminal. A pipe gets them complete, from `call`."""
         if kind in ("name", "arguments") and not sys.stdout.isatty():
             return
         if kind not in (self._kind, "arguments") or kind == "name":
@@ -40,7 +40,7 @@ class Printer:
             call["arguments"] = json.loads(arguments)
         self._line(sys.stdout, json.dumps(call, ensure_ascii=False), "")
 
-    def aside(self, text: str) -> None:
+    def info(self, text: str) -> None:
         self._line(sys.stderr, text, _DIM)
 
     def error(self, text: str) -> None:
@@ -59,5 +59,7 @@ class Printer:
         self._unfinished = None if text.endswith("\n") else stream
         is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
         is_styled = style and stream.isatty() and not is_plain
-        stream.write(f"\x1b[{style}m{inert(text)}\x1b[0m" if is_styled else inert(text))
+        stream.write(
+            f"\x1b[{style}m{escape_controls(text)}\x1b[0m" if is_styled else escape_controls(text)
+        )
         stream.flush()

@@ -1,4 +1,4 @@
-"""One streamed reply: what the model has said so far, and when."""
+"""Accumulates one streamed reply, and times it."""
 
 import json
 import time
@@ -35,7 +35,7 @@ class Reply:
     seconds: float = 0
 
     def stream(self, client: Client, body: dict[str, Any], session: str) -> Generator[Piece]:
-        """Raises unless the reply comes to its proper end. Closing it stops the generation."""
+        """Raises if the stream ends early. Closing the generator aborts the request."""
         body, sent = body | {"stream": True}, time.monotonic()
         with client.stream("/v1/chat/completions", body, x_session_affinity=session) as response:
             ids = {role: response.headers.get(f"x-baton-{role}") for role in ("prefill", "decode")}
@@ -48,24 +48,24 @@ class Reply:
                 yield from pieces
 
     @property
-    def whole_calls(self) -> list[Call]:
-        """Those of a reply that was cut may be incomplete."""
+    def complete_calls(self) -> list[Call]:
+        """Empty for a truncated reply, whose calls may be incomplete."""
         return self.calls if self.finish == "tool_calls" else []
 
     def message(self) -> dict[str, Any]:
         calls = [
             {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-            for c in self.whole_calls
+            for c in self.complete_calls
         ]
         extras = {"reasoning_content": self.reasoning or None, "tool_calls": calls or None}
         return {"role": "assistant", "content": self.content} | extras
 
-    def figures(self, price: list[float]) -> str:
+    def stats(self, price: list[float]) -> str:
         found = [f"first token {show_duration(self.ttft)}"]
         if self.usage:
             prompt, output = self.usage["prompt_tokens"], self.usage["completion_tokens"]
             cached = self.usage["prompt_tokens_details"]["cached_tokens"]
-            # A reply that came in one piece has no speed.
+            # A reply that arrived in one chunk has no measurable speed.
             if self.ttft and output > 1 and self.seconds - self.ttft > 0.005:
                 found.append(f"{(output - 1) / (self.seconds - self.ttft):,.1f} tok/s")
             found += [f"{cached:,} of {prompt:,} cached", f"{output:,} out"]

@@ -1,4 +1,4 @@
-"""`baton status`."""
+"""`baton status`: fetches a cluster's status, once or repeatedly."""
 
 import time
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from cluster.commands.options import ApiKey, AsJson, Url
 from cluster.commands.status.screen import USAGE_DAYS, screen
 from cluster.commands.status.traffic import History, Json
 from cluster.output.printing import show_bytes, show_json
-from cluster.output.terminal import inert
+from cluster.output.terminal import escape_controls
 
 
 def status(
@@ -42,7 +42,7 @@ def status(
 def _fetch(client: Client) -> Json:
     report = client.call("/admin/status")
     if not (isinstance(report, dict) and "totals" in report):
-        raise SetupError("What answers is no Baton cluster, or one of another version.")
+        raise SetupError("The server is not a Baton cluster, or runs another version.")
     first = datetime.now(UTC).date() - timedelta(USAGE_DAYS - 1)
     for name, path in {"queue": "/admin/queue", "usage": f"/admin/usage?since={first}"}.items():
         try:
@@ -53,7 +53,7 @@ def _fetch(client: Client) -> Json:
 
 
 def _reports(client: Client, interval: float) -> Iterator[Json]:
-    """While the cluster is away, each has only an `error`. Waiting would not mend a bad key."""
+    """Yields only an `error` while the cluster is unreachable. A refused key is fatal."""
     while True:
         try:
             yield _fetch(client)
@@ -87,6 +87,6 @@ def _clock() -> Text:
 
 def _draw(report: Json, history: History) -> RenderableType:
     if "error" in report:
-        return Text(f"{inert(report['error'])} Trying again.", "red")
+        return Text(f"{escape_controls(report['error'])} Trying again.", "red")
     history.add(time.monotonic(), report)
     return screen(report, history)

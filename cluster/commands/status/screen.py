@@ -1,4 +1,4 @@
-"""What `baton status` shows."""
+"""Renders the screen of `baton status`."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,10 +9,10 @@ from rich.text import Text
 
 from cluster.commands.status.traffic import History, Json, Recent, quantile
 from cluster.config.sizes import show_size
-from cluster.output.terminal import inert, plural, show_dollars, show_duration
+from cluster.output.terminal import escape_controls, plural, show_dollars, show_duration
 
 USAGE_DAYS = 7
-_BAR = 10
+_BAR_WIDTH = 10
 _MAX_ROWS = 10
 
 
@@ -54,8 +54,8 @@ def _model(status: Json, model: str, recent: Recent | None) -> Iterator[Renderab
         if own:
             yield _workers(own, has_nodes, max(len(worker["id"]) for worker in workers))
         else:
-            sleeps = groups[name]["replicas"]["min"] == 0
-            yield _text("Asleep until there is work." if sleeps else "No worker is ready.")
+            scales_to_zero = groups[name]["replicas"]["min"] == 0
+            yield _text("Asleep until there is work." if scales_to_zero else "No worker is ready.")
 
 
 def _traffic(totals: Json, recent: Recent | None) -> Table:
@@ -87,12 +87,12 @@ def _transfers(workers: list[Json], recent: Recent | None) -> Text:
 def _group_title(name: str, group: Json | None) -> Text:
     if not group:  # during a deploy, a worker may outlast its group
         return _text(name, "bold")
-    least, most = group["replicas"]["min"], group["replicas"]["max"]
-    facts = [group["role"]] if name != group["role"] else []
-    facts.append(plural(most, "replica") if least == most else f"{least} to {most} replicas")
-    facts += [f"{kind} {group[kind]}" for kind in ("tp", "dp", "ep") if group[kind] > 1]
+    low, high = group["replicas"]["min"], group["replicas"]["max"]
+    details = [group["role"]] if name != group["role"] else []
+    details.append(plural(high, "replica") if low == high else f"{low} to {high} replicas")
+    details += [f"{kind} {group[kind]}" for kind in ("tp", "dp", "ep") if group[kind] > 1]
     colour = "yellow" if group["role"] == "prefill" else "blue"
-    return _text(name, colour) + _text(f": {', '.join([*facts, group['device']])}", "default")
+    return _text(name, colour) + _text(f": {', '.join([*details, group['device']])}", "default")
 
 
 def _workers(workers: list[Json], has_nodes: bool, id_width: int) -> Table:
@@ -124,11 +124,11 @@ def _queue(queue: Json) -> Iterator[RenderableType]:
         yield _title("Batch queue", queue["error"])
         return
     backlogs = sorted(queue["backlogs"], key=lambda backlog: -backlog["requests"])
-    facts = [plural(sum(backlog["requests"] for backlog in backlogs), "item")]
-    facts += ["paused"] if queue["paused"] else []
+    details = [plural(sum(backlog["requests"] for backlog in backlogs), "item")]
+    details += ["paused"] if queue["paused"] else []
     if events := queue["undelivered_events"]:
-        facts.append(plural(events, "undelivered webhook"))
-    yield _title("Batch queue", ", ".join(facts))
+        details.append(plural(events, "undelivered webhook"))
+    yield _title("Batch queue", ", ".join(details))
     rows = [
         [b["account"], _short(b["model"]), b["requests"], show_duration(b["oldest_seconds"])]
         for b in backlogs
@@ -144,10 +144,12 @@ def _usage(report: Json) -> Iterator[RenderableType]:
     cost, saved = (float(report["total"][name]) for name in ("cost", "saved"))
     money = f", {show_dollars(cost)}; caching saved {show_dollars(saved)}" if cost else ""
     yield _title(title, plural(report["total"]["requests"], "request") + money)
-    payers: dict[tuple[str, str], list[Json]] = {}
+    by_account: dict[tuple[str, str], list[Json]] = {}
     for line in report["usage"]:
-        payers.setdefault((line["account"], line["model"]), []).append(line)
-    ranked = sorted(payers.values(), key=lambda own: (-_sum(own, "cost"), -_sum(own, "requests")))
+        by_account.setdefault((line["account"], line["model"]), []).append(line)
+    ranked = sorted(
+        by_account.values(), key=lambda own: (-_sum(own, "cost"), -_sum(own, "requests"))
+    )
     titles = ["account", "model", "requests", "input", "cached", "output", "cost"]
     yield from _listing(titles, list(map(_usage_row, ranked)))
 
@@ -171,7 +173,7 @@ def _listing(titles: list[str], rows: list[list[Any]]) -> Iterator[RenderableTyp
 
 
 def _table(titles: Sequence[str], rows: list[list[Any]], text_columns: int) -> Table:
-    """In a narrow terminal names fold, and figures stay whole."""
+    """In a narrow terminal, text wraps and numbers do not."""
     columns = [
         Column(title, overflow="fold")
         if index < text_columns
@@ -185,8 +187,10 @@ def _table(titles: Sequence[str], rows: list[list[Any]], text_columns: int) -> T
 
 
 def _bar(full: float, shaded: float = 0) -> str:
-    solid = round(full * _BAR)
-    return ("█" * solid + "▒" * (round((full + shaded) * _BAR) - solid)).ljust(_BAR, "·")
+    solid = round(full * _BAR_WIDTH)
+    return ("█" * solid + "▒" * (round((full + shaded) * _BAR_WIDTH) - solid)).ljust(
+        _BAR_WIDTH, "·"
+    )
 
 
 def _share(part: float, whole: float) -> str:
@@ -197,9 +201,9 @@ def _short(model: str) -> str:
     return model.rpartition("/")[2]
 
 
-def _title(title: str, facts: str) -> Text:
-    return Text.assemble((title, "bold"), f": {inert(facts)}")
+def _title(title: str, details: str) -> Text:
+    return Text.assemble((title, "bold"), f": {escape_controls(details)}")
 
 
 def _text(text: str, style: str = "") -> Text:
-    return Text.assemble((inert(text), style))
+    return Text.assemble((escape_controls(text), style))

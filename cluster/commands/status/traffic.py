@@ -1,4 +1,4 @@
-"""Arithmetic on a cluster's cumulative totals."""
+"""Computes recent rates and quantiles from a cluster's cumulative counters."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ WINDOW_SECONDS = 20
 
 @dataclass
 class Recent:
-    """What one model did lately."""
+    """The change in one model's counters over `seconds`."""
 
     seconds: float
     totals: Json
@@ -30,17 +30,17 @@ class History:
             self._samples.popleft()
 
     def recent(self, model: str) -> Recent | None:
-        """Over the window, or what is left of it after a reset."""
+        """Covers the whole window, or the part of it since the counters were reset."""
         *earlier, (now, status) = self._samples
         for then, old in earlier:
-            totals = _less(status["totals"].get(model, {}), old["totals"].get(model, {}))
+            totals = _subtract(status["totals"].get(model, {}), old["totals"].get(model, {}))
             if totals and now > then:
                 return Recent(now - then, totals, _bytes_moved(old, status, model))
         return None
 
 
 def quantile(histogram: Json, share: float) -> float | None:
-    """Interpolated within its bucket, as Prometheus does."""
+    """Interpolates within the bucket, as Prometheus does."""
     edges = [0, *histogram["bounds"], histogram["bounds"][-1]]
     rank = share * sum(histogram["counts"])
     for index, count in enumerate(histogram["counts"]):
@@ -50,8 +50,8 @@ def quantile(histogram: Json, share: float) -> float | None:
     return None
 
 
-def _less(now: Json, before: Json) -> Json | None:
-    """None if any counter has gone down."""
+def _subtract(now: Json, before: Json) -> Json | None:
+    """Returns None if any counter has decreased, which means a reset."""
     if not (now and before):
         return None
     change: Json = {}

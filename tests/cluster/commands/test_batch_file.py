@@ -31,7 +31,7 @@ def read(tmp_path):
         json.dumps({"requests": BODIES}),
     ],
 )
-def test_a_file_as_people_write_it_is_read(read, text, encoding):
+def test_each_encoding_and_layout_of_a_file_is_read(read, text, encoding):
     assert [json.loads(entry.body) for entry in read(text, encoding)] == BODIES
 
 
@@ -57,7 +57,7 @@ def test_a_line_of_an_openai_batch_keeps_its_id_and_model(read):
         ('{}\n{"prompt": "%s"}' % ("x" * 100), "line 2, is over the 100 bytes"),
     ],
 )
-def test_a_slip_is_named_with_its_line(read, text, complaint):
+def test_an_error_names_its_line(read, text, complaint):
     with pytest.raises(SetupError, match=complaint):
         entries = read(text, "latin-1")
         named_model(entries)
@@ -69,10 +69,10 @@ def test_a_table_of_digits_is_split_into_batches_that_the_router_takes(read):
     assert [len(read_items(bytearray(body), QueueSettings())) for body in packed] == [39, 6]
 
 
-@pytest.mark.parametrize("most_bytes", range(32, 70))
-def test_batches_keep_to_both_limits_and_to_the_order(read, most_bytes):
+@pytest.mark.parametrize("max_bytes", range(32, 70))
+def test_batches_keep_to_both_limits_and_to_the_order(read, max_bytes):
     bodies = [{"n": "x" * (number % 9)} for number in range(20)]
-    packed = pack(read("\n".join(map(json.dumps, bodies))), 3, most_bytes)
+    packed = pack(read("\n".join(map(json.dumps, bodies))), 3, max_bytes)
     groups = [json.loads(body)["requests"] for body in packed]
-    assert max(map(len, packed)) <= most_bytes and max(map(len, groups)) <= 3
+    assert max(map(len, packed)) <= max_bytes and max(map(len, groups)) <= 3
     assert [body for group in groups for body in group] == bodies

@@ -25,7 +25,7 @@ from tests.support.rig import impatient
 from tests.support.scripted import ScriptedRig, kimi_says
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
-# The command alone, since all of `baton` takes seconds to import.
+# Runs only this command, because importing the whole CLI takes seconds.
 CHAT = "import typer, cluster.commands.chat.command as it; typer.run(it.chat)"
 
 
@@ -118,7 +118,7 @@ async def test_a_model_is_found_by_an_alias_pattern(rig):
     assert "Hello." in (await chat("--model claude-haiku Hi")).stdout
 
 
-async def test_a_dialogue_outlasts_a_call_an_interruption_and_errors(rig):
+async def test_the_repl_survives_a_tool_call_an_interruption_and_errors(rig):
     with closing(Terminal("--tools", "tools.json", "--no-reasoning")) as terminal:
         await terminal.until("\n> ")
         rig.say(kimi_says("", ("weather", {"city": "Lisbon"})))

@@ -139,7 +139,7 @@ def test_encodings_crlf_quoted_numbers_and_empty_keys_are_read(tmp_path, encodin
     )
 
 
-def test_sizes():
+def test_sizes_may_be_binary_decimal_or_plain_bytes():
     sizes = ["2GiB", "2 g", "2GB", "1.5Mi", "100", 100]
     assert list(map(parse_size, sizes)) == [2 * GIB, 2 * GIB, 2 * 10**9, 3 << 19, 100, 100]
 

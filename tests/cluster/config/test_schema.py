@@ -14,8 +14,8 @@ from cluster.config.schema import json_schema
 from tests.support.paths import ROOT
 
 VALUES = [None, True, -1, 0, 1, 0.5, 100, 10**7, "", "a b", "8 GiB", "decode", [], ["a"], {}]
-# What a section needs besides, so that no rule between keys is broken.
-AROUND = {
+# The other keys that each section needs in order to be valid.
+BASE_KEYS = {
     "": {"models": [{"source": "a"}]},
     "models[]": {"source": "a"},
     "models[].groups[]": {"role": "decode"},
@@ -62,7 +62,7 @@ def test_the_example_files_suit_the_schema_and_the_loader(validator):
 
 
 def file_with(path, keys):
-    section = AROUND.get(path, {}) | keys
+    section = BASE_KEYS.get(path, {}) | keys
     if not path:
         return section
     outer, _, key = path.rpartition(".")

@@ -23,7 +23,7 @@ def test_another_address_needs_a_key_or_an_explicit_setting(location, host):
     assert prepare_database(settings_for(host, database=location))
 
 
-def test_prices_sizes_and_places_are_read_as_they_were_meant(tmp_path):
+def test_prices_sizes_and_database_urls_are_converted_exactly(tmp_path):
     (tmp_path / "cluster.yaml").write_text(
         "models: [{source: a, price: {input: 0.60, cached_input: 1e-7, output: 3}}]\n"
         "database: sqlite:///data/our.db\naccounts: {'007': , acme: {tokens_per_minute: 1_000}}\n"

@@ -106,7 +106,7 @@ def test_a_gpu_that_cannot_be_used_is_explained(machine, baton, cards, state, re
     assert f"Running on the CPU, because {str(error.value).split(', but ')[1]}\n" in output
 
 
-def test_the_cpu_needs_no_excuse_without_a_gpu_or_when_asked_for(machine, baton):
+def test_no_reason_is_printed_for_the_cpu_without_a_gpu_or_when_asked_for(machine, baton):
     machine([], init_error=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
     runs = [baton("serve")]
     machine([Card()])

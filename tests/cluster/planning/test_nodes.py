@@ -13,8 +13,8 @@ from cluster.config import parse_config
 from cluster.hardware.network import rdma_ports
 from cluster.hardware.nodes import Node, read_labels
 from cluster.launcher.settings import first_key, router_environment
-from cluster.planning.node_plan import assign_nodes, check_room, room_on, size_groups
-from cluster.planning.rolling_update import Part, plan_roll
+from cluster.planning.node_plan import assign_nodes, capacity_of, check_capacity, size_groups
+from cluster.planning.rolling_update import GroupVersion, plan_update
 from router.settings import Settings
 from tests.support.server import run_baton
 
@@ -59,7 +59,7 @@ def test_groups_go_to_the_nodes_of_their_role_and_take_their_hardware(tiny):
 )
 def test_what_the_nodes_cannot_run_is_refused(tiny, node, group, complaint):
     with pytest.raises(SetupError, match=complaint):
-        check_room(plan(tiny, pair(node), **group), pair(node), 1)
+        check_capacity(plan(tiny, pair(node), **group), pair(node), 1)
 
 
 def test_an_accelerator_must_be_the_nodes_own_unless_they_have_yet_to_join(tiny):
@@ -72,12 +72,12 @@ def test_an_accelerator_must_be_the_nodes_own_unless_they_have_yet_to_join(tiny)
 
 
 @pytest.mark.parametrize(("gpus", "has_outage"), [(1, True), (2, False)])
-def test_a_roll_does_not_count_on_room_that_other_nodes_have(tiny, gpus, has_outage):
+def test_an_update_does_not_count_on_the_capacity_of_other_nodes(tiny, gpus, has_outage):
     nodes = [HEAD, replace(GPU, name="prefill", gpus=8), replace(GPU, name="decode", gpus=gpus)]
     groups = plan(tiny, nodes)
-    old = {Part(group.name, group): 1 for group in groups}
-    new = {Part("prefill", groups[0]): 1, Part("changed", groups[1]): 1}
-    stages = plan_roll(old, groups, new, room_on(nodes, 2))
+    old = {GroupVersion(group.name, group): 1 for group in groups}
+    new = {GroupVersion("prefill", groups[0]): 1, GroupVersion("changed", groups[1]): 1}
+    stages = plan_update(old, groups, new, capacity_of(nodes, 2))
     assert any(stage.outage for stage in stages) == has_outage
 
 

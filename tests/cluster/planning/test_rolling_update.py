@@ -8,25 +8,28 @@ from msgspec.structs import replace
 from baton.errors import SetupError
 from baton.specs import Bounds, Price
 from cluster.planning.launch import Launch
-from cluster.planning.rolling_update import Part, Room, plan_roll
+from cluster.planning.rolling_update import Capacity, GroupVersion, plan_update
 from cluster.serve import controller
-from cluster.serve.rollout import Position, Rollout
-from cluster.serve.versions import parts_of, router_version
+from cluster.serve.rollout import Rollout, RolloutState
+from cluster.serve.versions import group_versions, router_version
 from router.settings import Settings
 from tests.support.rig import group
 
 
-def version(model, name, prefill, decode):
+def counts_of(model, name, prefill, decode):
     counts = {"prefill": prefill, "decode": decode}
-    return {Part(role + name, group(model, role, device="cuda")): n for role, n in counts.items()}
+    return {
+        GroupVersion(role + name, group(model, role, device="cuda")): n
+        for role, n in counts.items()
+    }
 
 
 def roll(old, new, gpus):
-    return plan_roll(old, [part.spec for part in old], new, Room(gpus, 0))
+    return plan_update(old, [version.spec for version in old], new, Capacity(gpus, 0))
 
 
 def test_with_room_every_replacement_starts_before_anything_stops(tiny):
-    old, new = version(tiny, "a", 1, 2), version(tiny, "b", 1, 2)
+    old, new = counts_of(tiny, "a", 1, 2), counts_of(tiny, "b", 1, 2)
     stages = roll(old, new, gpus=6)
     assert (stages[0].counts, stages[-1].counts) == (old | new, new)
 
@@ -35,24 +38,26 @@ sizes = st.tuples(st.integers(0, 3), st.integers(1, 3))
 
 
 @given(before=sizes, after=sizes, spare=st.integers(0, 3), is_new_edition=st.booleans())
-def test_a_roll_fits_its_gpus_and_keeps_a_usable_decode_worker_unless_it_says_so(
+def test_an_update_fits_its_gpus_and_keeps_a_usable_decode_worker_unless_it_says_so(
     tiny, before, after, spare, is_new_edition
 ):
     other = replace(tiny, max_context=99) if is_new_edition else tiny
-    old, new = version(tiny, "a", *before), version(other, "b", *after)
+    old, new = counts_of(tiny, "a", *before), counts_of(other, "b", *after)
     stages = roll(old, new, gpus := max(sum(before), sum(after)) + spare)
     assert (stages[-1].counts, stages[-1].has_new_routers) == (new, True)
     assert all(sum(stage.counts.values()) <= gpus for stage in stages)
     assert any(stage.outage for stage in stages) == (gpus == 1)
     for stage in stages if gpus > 1 else ():
         edition = (other if stage.has_new_routers else tiny).edition
-        usable = (part for part, n in stage.counts.items() if n and part.spec.role == "decode")
-        assert edition in {part.spec.model.edition for part in usable}
+        usable = (
+            version for version, n in stage.counts.items() if n and version.spec.role == "decode"
+        )
+        assert edition in {version.spec.model.edition for version in usable}
 
 
 @pytest.mark.parametrize("awake", [0, 1])
 def test_requests_that_must_wait_for_a_new_edition_do_so_at_the_new_routers(tiny, awake):
-    old, new = version(tiny, "a", 0, awake), version(replace(tiny, max_context=99), "b", 0, 1)
+    old, new = counts_of(tiny, "a", 0, awake), counts_of(replace(tiny, max_context=99), "b", 0, 1)
     first, *_ = roll(old, new, gpus=1)
     assert first == (old, True, ["tiny"] * awake)
 
@@ -65,7 +70,9 @@ def launch(spec, **rest):
 def test_a_change_replaces_only_the_processes_that_it_concerns(tiny):
     def replaced(spec, **rest):
         old, new = launch(group(tiny, "decode", bounds=Bounds(max=2))), launch(spec, **rest)
-        return parts_of(old) != parts_of(new), router_version(old) != router_version(new)
+        return group_versions(old) != group_versions(new), router_version(old) != router_version(
+            new
+        )
 
     same = group(tiny, "decode", bounds=Bounds(max=2))
     assert replaced(replace(same, bounds=Bounds(max=5), replicas=3)) == (False, False)
@@ -75,34 +82,34 @@ def test_a_change_replaces_only_the_processes_that_it_concerns(tiny):
     assert replaced(same, epoch=1) == (True, True)
 
 
-class Rehearsal(Rollout):
-    """Without Ray. It logs the size of each stage, and cannot grow while it `is_broken`."""
+class FakeRollout(Rollout):
+    """A rollout without Ray. It logs each stage's size, and cannot grow while `is_broken`."""
 
     def __init__(self, monkeypatch, spec, replicas, gpus):
-        self.around = {"gpus": ["one"] * gpus, "free_memory": 1 << 40}
-        super().__init__(Position(launch(spec, **self.around)))
-        self._counts, self.sizes = dict.fromkeys(parts_of(self.launch), replicas), []
+        self.machine = {"gpus": ["one"] * gpus, "free_memory": 1 << 40}
+        super().__init__(RolloutState(launch(spec, **self.machine)))
+        self._counts, self.sizes = dict.fromkeys(group_versions(self.launch), replicas), []
         self.is_broken = False
         monkeypatch.setattr(controller, "state", self.state)
 
     def state(self):
-        counts = {part.name: controller.Replicas(n, n, n) for part, n in self._counts.items()}
+        counts = {version.name: controller.Replicas(n, n, n) for version, n in self._counts.items()}
         return controller.State(True, None, counts, False, [])
 
     def deploy(self, spec, allows_downtime=False):
         self.sizes = []
-        self.roll(launch(spec, **self.around), print, allows_downtime=allows_downtime)
+        self.roll(launch(spec, **self.machine), print, allows_downtime=allows_downtime)
         return self.sizes
 
-    def _reach(self, launch, counts, *_):
+    def _apply_stage(self, launch, counts, *_):
         if self.is_broken and sum(counts.values()) > sum(self._counts.values()):
             raise SetupError("Bad weights.")
         self.launch, self._counts = launch, counts
         self.sizes.append(sum(counts.values()))
 
 
-def test_a_roll_that_needs_an_outage_is_refused_before_anything_changes(tiny, monkeypatch):
-    rollout = Rehearsal(monkeypatch, old := group(tiny, "decode", device="cuda"), 1, gpus=1)
+def test_an_update_that_needs_an_outage_is_refused_before_anything_changes(tiny, monkeypatch):
+    rollout = FakeRollout(monkeypatch, old := group(tiny, "decode", device="cuda"), 1, gpus=1)
     with pytest.raises(SetupError, match=r"no spare GPU.*tiny.*--allow-downtime"):
         rollout.deploy(replace(old, kv_blocks=9))
     assert rollout.sizes == []
@@ -110,7 +117,7 @@ def test_a_roll_that_needs_an_outage_is_refused_before_anything_changes(tiny, mo
 
 
 def test_after_a_failed_rollback_the_same_file_is_deployed_again(tiny, monkeypatch):
-    rollout = Rehearsal(monkeypatch, old := group(tiny, "decode", device="cuda"), 1, gpus=1)
+    rollout = FakeRollout(monkeypatch, old := group(tiny, "decode", device="cuda"), 1, gpus=1)
     assert rollout.deploy(old) == []
     rollout.is_broken = True
     with pytest.raises(SetupError, match="Rolling back failed too"):
@@ -120,6 +127,6 @@ def test_after_a_failed_rollback_the_same_file_is_deployed_again(tiny, monkeypat
     assert rollout.deploy(old) == []
 
 
-def test_a_sleeping_model_is_woken_for_its_old_routers_if_its_edition_changes(tiny, monkeypatch):
-    rollout = Rehearsal(monkeypatch, old := group(tiny, "decode", device="cuda"), 0, gpus=2)
+def test_a_model_at_zero_gets_a_worker_for_its_old_routers_on_a_new_edition(tiny, monkeypatch):
+    rollout = FakeRollout(monkeypatch, old := group(tiny, "decode", device="cuda"), 0, gpus=2)
     assert rollout.deploy(replace(old, model=replace(tiny, max_context=99))) == [2, 2, 1]

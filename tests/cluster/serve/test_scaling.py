@@ -14,23 +14,23 @@ from tests.support.rig import group
 
 
 class Cluster:
-    """Its replicas start at once, unless it is told that they hang."""
+    """Drives the policy. Replicas start instantly, unless `hangs` is set."""
 
     def __init__(self, model, budget=None, ranks=1, **bounds):
         model = replace(model, scaling=Scaling(accelerators=budget, down_seconds=60))
         groups = [
-            group(model, role, bounds=Bounds(min=least, max=most), layout=Layout(tp=ranks))
-            for role, (least, most) in bounds.items()
+            group(model, role, bounds=Bounds(min=low, max=high), layout=Layout(tp=ranks))
+            for role, (low, high) in bounds.items()
         ]
-        self.counts = {role: least for role, (least, _) in bounds.items()}
+        self.counts = {role: low for role, (low, _) in bounds.items()}
         self.ready, self.history, self.now = self.counts, [self.counts], 0
         self.policy = ScalingPolicy(groups, self.counts, 0)
 
-    def run(self, seconds, wanted=True, hangs=False, **needs):
+    def run(self, seconds, wanted=True, hangs=False, **demands):
         for _ in range(2 * seconds):
             self.now += 0.5
             pressures = [
-                Pressure("tiny", role, count, needs.get(role, 0), wanted and role == "decode")
+                Pressure("tiny", role, count, demands.get(role, 0), wanted and role == "decode")
                 for role, count in self.ready.items()
             ]
             self.counts = self.policy.decide(pressures, self.now)
@@ -39,7 +39,7 @@ class Cluster:
         return tuple(self.counts.values())
 
 
-def test_each_role_follows_its_own_need_within_its_bounds(tiny):
+def test_each_role_follows_its_own_demand_within_its_bounds(tiny):
     cluster = Cluster(tiny, prefill=(1, 3), decode=(2, 8))
     assert cluster.run(60, prefill=9, decode=1) == (3, 2)
     assert cluster.run(50, prefill=0.5, decode=4.5) == (3, 5)
@@ -47,7 +47,7 @@ def test_each_role_follows_its_own_need_within_its_bounds(tiny):
     assert cluster.run(120, wanted=False) == (1, 2)
 
 
-def test_a_spike_adds_nothing_and_a_need_that_wavers_does_not_flap(tiny):
+def test_a_spike_adds_nothing_and_wavering_demand_does_not_flap(tiny):
     cluster = Cluster(tiny, decode=(1, 8))
     cluster.run(60, decode=0.5)
     assert cluster.run(1, decode=50) == (1,)
@@ -61,7 +61,7 @@ def test_a_queue_that_grows_while_replicas_load_does_not_order_ever_more(tiny):
     assert Cluster(tiny, decode=(1, 99)).run(600, hangs=True, decode=80) == (3,)
 
 
-def test_an_idle_model_sleeps_and_one_request_wakes_only_its_decode_group(tiny):
+def test_an_idle_model_scales_to_zero_and_one_request_starts_only_decode(tiny):
     cluster = Cluster(tiny, prefill=(0, 2), decode=(0, 2))
     assert cluster.run(100, wanted=False) == (0, 0)
     assert cluster.run(1) == (0, 1)
@@ -71,7 +71,7 @@ def test_an_idle_model_sleeps_and_one_request_wakes_only_its_decode_group(tiny):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_budget_is_never_passed_and_shifts_to_the_fuller_role(tiny, ranks):
+def test_a_budget_is_never_exceeded_and_shifts_to_the_fuller_role(tiny, ranks):
     cluster = Cluster(tiny, 6 * ranks, ranks, prefill=(1, 9), decode=(1, 9))
     assert cluster.run(100, prefill=9, decode=1) == (5, 1)
     assert cluster.run(100, prefill=1, decode=9) == (1, 5)
@@ -84,7 +84,7 @@ def test_a_budget_is_never_passed_and_shifts_to_the_fuller_role(tiny, ranks):
     assert max(sum(counts.values()) for counts in cluster.history) == 6
 
 
-def test_without_news_from_a_router_nothing_changes(tiny):
+def test_without_a_report_from_a_router_nothing_changes(tiny):
     cluster = Cluster(tiny, decode=(0, 8))
     assert cluster.run(100, decode=3) == (3,)
     assert cluster.policy.decide([], 10_000) == {"decode": 3}

@@ -90,14 +90,16 @@ class Model:
         if request.pin.is_remote and not reusable_blocks(len(prompt.tokens)):
             complaint = f"a prompt needs over {BLOCK_TOKENS} tokens to have a block that can move"
             raise invalid(PREFILL_HEADER, complaint)
-        self.tool_schema_fallbacks += prompt.expectation.fallbacks
+        self.tool_schema_fallbacks += prompt.reply_spec.fallbacks
         names = request.session, request.parent_session
         session, parent = (session_key(self.spec.name, account, n) if n else None for n in names)
         submit = self._preprocessor.make_submit(record.id, request, prompt)
         submit.sessions = {session: time.time()} if session else {}
-        readers = [prompt.expectation.reader() for _ in range(request.choices)]
+        processors = [prompt.reply_spec.new_processor() for _ in range(request.choices)]
         may_cut = bool(request.format and request.format.may_be_cut)
-        log = TokenLog(submit, readers, lists_tokens=request.lists_tokens, may_cut_format=may_cut)
+        log = TokenLog(
+            submit, processors, lists_tokens=request.lists_tokens, may_cut_format=may_cut
+        )
         record.state = state = RequestState(
             submit=submit,
             log=log,
@@ -113,7 +115,7 @@ class Model:
             timeline=Timeline(routing.counters, record.arrived, is_timed=not request.is_background),
         )
         generation = self._fleet.begin(state, partial(self._bill, request.caller, state))
-        generation.unenforced = prompt.expectation.unenforced
+        generation.unenforced = prompt.reply_spec.unenforced
         try:
             await generation.admitted()
         except BaseException:

@@ -9,8 +9,8 @@ from baton.messages import Image, Restrictions, Sampling, Submit
 from baton.specs import ModelSpec, SamplingOptions
 from router.chat.hash_cache import HashCache
 from router.chat.prompt_encoder import Prompt, PromptEncoder
-from router.chat.replies.expect import Expectation
-from router.chat.restrictions import Restrictor
+from router.chat.replies.reply_spec import ReplySpec
+from router.chat.restrictions import RestrictionsBuilder
 from router.errors import ContextOverflow, invalid
 from router.request import Chat, Request
 from router.thread_pool import ThreadPools
@@ -23,7 +23,7 @@ class Preprocessed:
     tokens: list[int]
     images: list[Image]
     hashes: dict[bytes, list[bytes]]  # by fingerprint, as workers differ during a rolling update
-    expectation: Expectation
+    reply_spec: ReplySpec
     restrictions: Restrictions | None
 
 
@@ -31,7 +31,7 @@ class Preprocessor:
     def __init__(self, spec: ModelSpec, thread_pools: ThreadPools) -> None:
         self._spec, self._thread_pools = spec, thread_pools
         self.encoder, self._hashes = PromptEncoder(spec), HashCache()
-        self._restrictor = Restrictor(self.encoder.tokenizer, spec.stop_tokens)
+        self._restrictions = RestrictionsBuilder(self.encoder.tokenizer, spec.stop_tokens)
 
     def validate(self, request: Request) -> None:
         """Makes the checks that need no tokenizing."""
@@ -59,7 +59,7 @@ class Preprocessor:
 
     def make_submit(self, name: str, request: Request, prompt: Preprocessed) -> Submit:
         """The block hashes depend on the worker, so each attempt fills them in."""
-        room, grammar = self._spec.max_context - len(prompt.tokens), prompt.expectation.grammar
+        room, grammar = self._spec.max_context - len(prompt.tokens), prompt.reply_spec.grammar
         eos = () if request.ignore_eos and not grammar else self._spec.stop_tokens
         return Submit(
             request=name,
@@ -85,10 +85,10 @@ class Preprocessor:
             raise invalid(request.prompt_field, "it has no tokens")
         if len(tokens) >= limit:
             raise ContextOverflow(request.prompt_field, limit, len(tokens))
-        hashes = {f: self._hashes.of(root_hash(f, scope), tokens, images) for f in fingerprints}
-        expectation = self.encoder.expect(request, prompt)
-        restrictions = self._restrictor.of(request, prompt.thought, expectation)
-        return Preprocessed(tokens, images, hashes, expectation, restrictions)
+        hashes = {f: self._hashes.get(root_hash(f, scope), tokens, images) for f in fingerprints}
+        reply_spec = self.encoder.reply_spec(request, prompt)
+        restrictions = self._restrictions.build(request, prompt.think_state, reply_spec)
+        return Preprocessed(tokens, images, hashes, reply_spec, restrictions)
 
     def _tokenize(self, request: Request, scope: str) -> Prompt:
         # This runs even if its tokens are replaced below, since it refuses an oversized text.
@@ -111,8 +111,8 @@ class Preprocessor:
         options = self._options(request).given()
         options.pop("max_tokens", None)
         seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
-        unwanted = set(prompt.expectation.barred)
-        if request.ignore_eos and prompt.expectation.grammar:
+        unwanted = set(prompt.reply_spec.suppressed)
+        if request.ignore_eos and prompt.reply_spec.grammar:
             unwanted.update(self._spec.stop_tokens)
         bias = request.logit_bias | dict.fromkeys(unwanted - set(request.stop_tokens), _SUPPRESSED)
         return Sampling(seed=seed, logit_bias=bias, logprobs=request.logprobs, **options)

@@ -22,7 +22,7 @@ from bench.simulator.runners import Counting, Progress
 from bench.simulator.worker import FINGERPRINT, Site
 from bench.simulator.world import SimulatedRouter, World
 from cluster.serve.scaling import ScalingPolicy
-from router.chat.replies.reader import Reader
+from router.chat.replies.output_processor import OutputProcessor
 from router.dispatch.pressure import pressures
 from router.dispatch.request_state import RequestState
 
@@ -127,7 +127,8 @@ class Elastic:
         self._next_turns[name] = partial(self._pause, session, history, turns[1:])
         submit = Submit(request=name, tokens=tokens, root=b"", hashes=[], max_tokens=output)
         hashes = {FINGERPRINT: block_hashes(_ROOT, tokens)}
-        self._router.begin(self._router.new_request(submit, [Reader(lambda _: b"")], hashes=hashes))
+        processors = [OutputProcessor(lambda _: b"")]
+        self._router.begin(self._router.new_request(submit, processors, hashes=hashes))
 
     def _ended(self, state: RequestState) -> None:
         progress, profile = self._requests[state.id], self._scenario.profile

@@ -15,8 +15,8 @@ from bench.simulator.profiles import PROFILES
 from bench.simulator.runners import VOCABULARY, Exact, undisturbed
 from bench.simulator.worker import Site, Worker
 from bench.simulator.world import SimulatedRouter, World
-from router.chat.replies.reader import Reader
-from router.chat.text import TextStream
+from router.chat.detokenizer import Detokenizer
+from router.chat.replies.output_processor import OutputProcessor
 from router.dispatch.request_state import RequestState
 from router.errors import Problem, WorkerLost
 
@@ -101,9 +101,9 @@ class _Run:
             is_background=draw.random() < 0.1,
         )
         stops = [_STOP] if submit.sampling.seed % 3 == 0 else []
-        readers = [Reader(_piece, TextStream(stops)) for _ in range(submit.choices)]
+        processors = [OutputProcessor(_piece, Detokenizer(stops)) for _ in range(submit.choices)]
         home = router.dispatcher.sessions.home(*submit.sessions)
-        self._open[submit.request] = state = router.new_request(submit, readers, home=home)
+        self._open[submit.request] = state = router.new_request(submit, processors, home=home)
         router.process.run(router.begin, (state,))
         if draw.random() < 0.1:
             router.process.after(draw.expovariate(1), router.hang_up, submit.request)

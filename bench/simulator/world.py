@@ -10,7 +10,7 @@ from baton.specs import Failover, Role
 from bench.simulator.network import End, Process
 from bench.simulator.runners import Runner
 from bench.simulator.worker import Site, Worker
-from router.chat.replies.reader import Reader
+from router.chat.replies.output_processor import OutputProcessor
 from router.dispatch.dispatcher import TICK_SECONDS, Dispatcher
 from router.dispatch.request_state import ModelRouting, RequestState
 from router.dispatch.token_log import TokenLog
@@ -54,8 +54,10 @@ class SimulatedRouter:
         self._unlisted: dict[str, float] = {}  # and until when
         self._tick()
 
-    def new_request(self, submit: Submit, readers: list[Reader], **fields: Any) -> RequestState:
-        log = TokenLog(submit, readers)
+    def new_request(
+        self, submit: Submit, processors: list[OutputProcessor], **fields: Any
+    ) -> RequestState:
+        log = TokenLog(submit, processors)
         return RequestState(
             submit=submit, log=log, routing=self.routing, account="", groups=_GROUPS, **fields
         )

@@ -14,7 +14,7 @@ class HashCache:
     def __init__(self) -> None:
         self._cache = AccountCache(_CACHE_BYTES)
 
-    def of(self, root: bytes, tokens: list[int], images: list[Image]) -> list[bytes]:
+    def get(self, root: bytes, tokens: list[int], images: list[Image]) -> list[bytes]:
         """Returns the same hashes as `block_hashes`."""
         hashes = [root]
         for first in range(0, len(tokens), _CHUNK_TOKENS):

@@ -16,8 +16,8 @@ from router.chat.prompts.jinja_format import JinjaFormat
 from router.chat.prompts.kimi_format import KimiFormat
 from router.chat.prompts.normalize import normalized
 from router.chat.prompts.template_probe import THINK, THINK_END
-from router.chat.replies.expect import Expectation, ReplySpecBuilder
 from router.chat.replies.reasoning_parser import ThinkState
+from router.chat.replies.reply_spec import ReplySpec, ReplySpecBuilder
 from router.chat.tool_checks import check_choice, check_tools
 from router.errors import ContextOverflow, invalid
 from router.images.processor import MultimodalProcessor
@@ -35,7 +35,7 @@ _UNKNOWN_FORMAT = (
 class Prompt:
     tokens: list[int]
     images: list[Image]
-    thought: ThinkState = ThinkState.NONE
+    think_state: ThinkState = ThinkState.NONE
 
 
 class PromptEncoder:
@@ -72,8 +72,8 @@ class PromptEncoder:
         self.check_ids(prompt, field)
         return Prompt(prompt, [])
 
-    def expect(self, request: Request, prompt: Prompt) -> Expectation:
-        return self._reply_specs.build(request, prompt.thought)
+    def reply_spec(self, request: Request, prompt: Prompt) -> ReplySpec:
+        return self._reply_specs.build(request, prompt.think_state)
 
     def describe_tools(self) -> str:
         """Completes a sentence that begins with the model's name."""
@@ -97,10 +97,10 @@ class PromptEncoder:
         check_size = partial(self._check_size, field)
         tokenize = partial(self._format.encode, cache=cache, check_size=check_size)
         tokens, images = self.media.encode(chat, field, tokenize)
-        thought = self._think_state(chat, tokens)
-        if thought is ThinkState.OPEN and chat.is_instant:  # the template cannot turn it off
+        think_state = self._think_state(chat, tokens)
+        if think_state is ThinkState.OPEN and chat.is_instant:  # the template cannot turn it off
             return Prompt(tokens + self.tokenizer.encode(THINK_END), images, ThinkState.CLOSED)
-        return Prompt(tokens, images, thought)
+        return Prompt(tokens, images, think_state)
 
     def _check_tools(self, chat: Chat, cache: AccountCache) -> None:
         tools = chat.callable_tools

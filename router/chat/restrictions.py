@@ -8,29 +8,29 @@ from baton.messages import Restrictions, ThinkingBudget
 from baton.vocabulary.base import Vocabulary
 from router.chat.bad_words import BadWordIndex
 from router.chat.prompts.template_probe import THINK, THINK_END
-from router.chat.replies.expect import Expectation, ReasoningTokens
 from router.chat.replies.reasoning_parser import ThinkState
+from router.chat.replies.reply_spec import ReasoningTokens, ReplySpec
 from router.request import Chat, Request
 
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 _BEGIN, _END = THINK.encode(), THINK_END.encode()
 
 
-class Restrictor:
+class RestrictionsBuilder:
     def __init__(self, tokenizer: Vocabulary, stop_tokens: list[int]) -> None:
         self._tokenizer, self._stop_tokens = tokenizer, frozenset(stop_tokens)
 
-    def of(
-        self, request: Request, think_state: ThinkState, expectation: Expectation
+    def build(
+        self, request: Request, think_state: ThinkState, reply_spec: ReplySpec
     ) -> Restrictions | None:
         """Returns None for an unrestricted request, so that its decode steps do no extra work."""
-        own_stops = frozenset(request.stop_tokens if expectation.grammar else ())
+        own_stops = frozenset(request.stop_tokens if reply_spec.grammar else ())
         result = Restrictions(
             min_tokens=request.min_tokens,
             allowed_tokens=frozenset(request.allowed_tokens),
             bad_words=self._word_index.find(request.bad_words) if request.bad_words else None,
             own_stop_tokens=own_stops - self._stop_tokens,
-            thinking_budget=self._budget(request, think_state, expectation.reasoning),
+            thinking_budget=self._budget(request, think_state, reply_spec.reasoning),
         )
         return None if result == Restrictions() else result
 

@@ -157,7 +157,7 @@ class RequestState:
         return [CachedPrefix(root, self._block_hashes(fingerprint, output)) for output in outputs]
 
     def _usage(self, cached_tokens: int) -> Usage:
-        reasoning = sum(choice.reader.reasoning_tokens for choice in self.log.choices)
+        reasoning = sum(choice.processor.reasoning_tokens for choice in self.log.choices)
         return Usage(len(self.submit.tokens), cached_tokens, self.log.generated, reasoning)
 
     def _root(self, fingerprint: bytes) -> bytes:

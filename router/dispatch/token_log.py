@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from baton.messages import Finish, Logprobs, Submit, Tokens
-from router.chat.replies.reader import Reader
+from router.chat.replies.output_processor import OutputProcessor
 from router.errors import Problem, RequestError
 from router.request import Delta, FinishReason
 
@@ -14,7 +14,7 @@ Outcome: TypeAlias = Literal["completed", "aborted", "failed"]
 
 @dataclass
 class _Choice:
-    reader: Reader
+    processor: OutputProcessor
     min_tokens: int
     tokens: list[int] = field(default_factory=list)
     finish: FinishReason | None = None
@@ -22,21 +22,21 @@ class _Choice:
     logprobs: deque[tuple[int, int, Logprobs]] = field(default_factory=deque)
 
     def add(self, token: int, found: Logprobs | None, finish: Finish | None, delta: Delta) -> None:
-        reader, content = self.reader, self.reader.content
+        processor, content = self.processor, self.processor.content
         self.tokens.append(token)
         content.may_stop = len(self.tokens) > self.min_tokens
         if finish != "stop" or content.includes_stop:
-            reader.push(token, delta, is_stop=finish == "stop")
+            processor.push(token, delta, is_stop=finish == "stop")
             if found:
                 self.logprobs.append((content.reach, token, found))
         if finish:
-            reader.end(delta)
+            processor.end(delta)
         while self.logprobs and self.logprobs[0][0] <= content.sent:
             delta.logprobs.append(self.logprobs.popleft()[1:])
         if content.stopped:
             self.finish = "stop"
         else:
-            self.finish = "tool_calls" if finish == "stop" and reader.has_called else finish
+            self.finish = "tool_calls" if finish == "stop" and processor.has_called else finish
         delta.finish, delta.stop = self.finish, content.stopped
 
 
@@ -46,15 +46,15 @@ class TokenLog:
     def __init__(
         self,
         submit: Submit,
-        readers: list[Reader],
+        processors: list[OutputProcessor],
         *,
         lists_tokens: bool = False,
         may_cut_format: bool = False,
     ) -> None:
         min_tokens = submit.restrictions.min_tokens if submit.restrictions else 0
-        self.choices = [_Choice(reader, min_tokens) for reader in readers]
+        self.choices = [_Choice(processor, min_tokens) for processor in processors]
         self.error: RequestError | None = None
-        self._prompt, self._unfinished = submit.tokens, len(readers)
+        self._prompt, self._unfinished = submit.tokens, len(processors)
         self._lists_tokens, self._may_cut_format = lists_tokens, may_cut_format
         self._deltas: dict[int, Delta] = {}
 
@@ -106,10 +106,11 @@ class TokenLog:
 
     def _violation(self, choice: _Choice) -> str | None:
         """A tool call is checked as soon as it ends, since a client may run it mid-reply."""
-        reader = choice.reader
-        if choice.finish in (None, "length") or (reader.content.stopped and self._may_cut_format):
-            return reader.invalid_call
-        return reader.violation()
+        processor = choice.processor
+        is_cut = processor.content.stopped and self._may_cut_format
+        if is_cut or choice.finish in (None, "length"):
+            return processor.invalid_call
+        return processor.violation()
 
 
 def request_of(attempt_id: str) -> str:

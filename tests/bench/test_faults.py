@@ -19,7 +19,7 @@ from bench.simulator.worker import Site
 from bench.simulator.world import SimulatedRouter, World
 from engine.worker.commands import CommandHandler
 from kvtransfer.pulls import Pulls
-from router.chat.replies.reader import Reader
+from router.chat.replies.output_processor import OutputProcessor
 from router.dispatch.dispatcher import Dispatcher
 from router.errors import WorkerLost
 from tests.support.orders import prompt
@@ -74,8 +74,8 @@ class Scene:
     def ask(self, name, tokens, timeout=None):
         own = prompt(20, name)
         submit = Submit(request=name, tokens=own, root=b"", hashes=[], max_tokens=tokens)
-        reader = Reader(lambda token: bytes([token]))
-        self.router.begin(self.router.new_request(submit, [reader], timeout=timeout))
+        processor = OutputProcessor(lambda token: bytes([token]))
+        self.router.begin(self.router.new_request(submit, [processor], timeout=timeout))
 
     def is_right(self, name):
         state = self.ended[name]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from baton.vocabulary.base import Vocabulary
-from router.chat.text import partial_match
+from router.chat.detokenizer import partial_match
 
 _CODE = re.compile(rb"\xff.", re.DOTALL)
 

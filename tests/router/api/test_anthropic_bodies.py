@@ -132,7 +132,7 @@ def test_a_tool_that_the_client_runs_is_declared_in_full(byte_spec, kind, fields
     prompt = encoder.encode(made.prompt, "messages")
     assert has in spell(encoder, prompt.tokens)
     assert lacks not in spell(encoder, prompt.tokens)
-    assert encoder.expect(made, prompt).unenforced == ()
+    assert encoder.reply_spec(made, prompt).unenforced == ()
 
 
 def test_what_another_server_ran_or_summarized_reaches_the_model_as_text():

@@ -44,20 +44,20 @@ def prompt(encoder, *messages, **settings):
 def generate(encoder, text, chat, wanted=None):
     """The reasoning, content and calls that a client gets, or None if the grammar forbids it."""
     request = Request(prompt=chat, prompt_field="messages", format=wanted)
-    expected = encoder.expect(request, encoder.encode(chat, "messages"))
+    spec = encoder.reply_spec(request, encoder.encode(chat, "messages"))
     tokens = encoder.tokenizer.encode(text)
-    if expected.grammar:
+    if spec.grammar:
         vocabulary = encoder.tokenizer.for_grammars(288, [END])
-        matcher = LLMatcher(vocabulary, expected.grammar, log_level=0, limits=LIMITS)
+        matcher = LLMatcher(vocabulary, spec.grammar, log_level=0, limits=LIMITS)
         assert not matcher.is_error(), matcher.get_error()
         for token in [*tokens, END]:
             if not matcher.compute_bitmask()[token // 8] >> token % 8 & 1:
                 return None
             matcher.consume_token(token)
-    reader, reply = expected.reader(), Delta(0)
+    processor, reply = spec.new_processor(), Delta(0)
     for token in tokens:
-        reader.push(token, reply)
-    reader.end(reply)
+        processor.push(token, reply)
+    processor.end(reply)
     return reply.reasoning, reply.text, [(c.name, json.loads(c.arguments)) for c in reply.calls]
 
 
@@ -248,11 +248,11 @@ def test_qwen_may_leave_out_its_first_tag_and_end_in_a_newline(load):
 def test_a_qwen_string_that_may_have_swallowed_an_argument_is_an_error(load, value, is_clear):
     encoder, chat = load(FAMILIES["qwen3.5"]), Chat([ASK], tools=TOOLS, thinking=False)
     request = Request(prompt=chat, prompt_field="messages")
-    reader = encoder.expect(request, encoder.encode(chat, "messages")).reader()
+    processor = encoder.reply_spec(request, encoder.encode(chat, "messages")).new_processor()
     for token in encoder.tokenizer.encode(encoder.tool_format.render([("read", {"path": value})])):
-        reader.push(token, Delta(0))
+        processor.push(token, Delta(0))
     unclear = "in its call of 'read', it is unclear where 'path' ends"
-    assert reader.violation() == (None if is_clear else unclear)
+    assert processor.violation() == (None if is_clear else unclear)
 
 
 def test_a_marker_out_of_place_is_sent_as_text(load):
@@ -328,14 +328,14 @@ def test_system_messages_reach_a_template_that_would_refuse_them(tiny, tmp_path,
 def test_granite_may_open_its_calls_in_three_ways(granite):
     encoder = PromptEncoder(granite)
     chat = Chat([{"role": "system", "content": "Be brief."}, ASK], tools=TOOLS)
-    expected = encoder.expect(Request(prompt=chat, prompt_field=""), encoder.encode(chat, ""))
+    spec = encoder.reply_spec(Request(prompt=chat, prompt_field=""), encoder.encode(chat, ""))
     vocabulary = encoder.tokenizer.for_grammars(granite.architecture.vocab_size, [0])
     for opener in ("<|tool_call|>", "<tool_call>", "<function_call>"):
         tokens = encoder.tokenizer.encode(f'{opener}[{{"name": "read", "arguments": {JSON}}}]')
-        assert LLMatcher(vocabulary, expected.grammar).validate_tokens(tokens) == len(tokens)
-        reader, reply = expected.reader(), Delta(0)
+        assert LLMatcher(vocabulary, spec.grammar).validate_tokens(tokens) == len(tokens)
+        processor, reply = spec.new_processor(), Delta(0)
         for token in tokens:
-            reader.push(token, reply)
+            processor.push(token, reply)
         assert (reply.text, [(c.name, c.arguments) for c in reply.calls]) == ("", TEXT_CALLS[:1])
 
 

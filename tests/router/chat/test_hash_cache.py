@@ -14,4 +14,4 @@ def test_cached_hashes_equal_fresh_ones():
     for root in (ROOT, ROOT[::-1].upper()):
         for each in (tokens[:3], tokens[:2048], tokens[:2070], tokens, edited, tokens):
             for own in images:
-                assert cache.of(root, each, own) == block_hashes(root, each, own)
+                assert cache.get(root, each, own) == block_hashes(root, each, own)

@@ -7,8 +7,8 @@ from tokenizers import decoders, models
 from transformers import AutoTokenizer
 
 from baton.vocabulary.hub import Tokenizer
+from router.chat.detokenizer import Detokenizer
 from router.chat.prompt_encoder import PromptEncoder
-from router.chat.text import TextStream
 from router.errors import RequestError
 from router.request import Chat, past_call
 from tests.router.fixtures import spell
@@ -64,7 +64,7 @@ def test_sentencepiece_tokens_are_detokenized(tmp_path):
     raw.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
     raw.save(str(tmp_path / "tokenizer.json"))
     tokenizer = Tokenizer(tmp_path)
-    stream = TextStream(trim_space=tokenizer.pads_first_word)
+    stream = Detokenizer(trim_space=tokenizer.pads_first_word)
     assert "".join(stream.push(tokenizer.piece(i)) for i in range(4)) == raw.decode([0, 1, 2, 3])
 
 

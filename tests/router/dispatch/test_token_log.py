@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from baton.messages import Abort, Accepted, Frame, Logprobs, Refused, Started, Tokens
 from baton.specs import Failover
-from router.chat.replies.reader import Reader
-from router.chat.text import TextStream
+from router.chat.detokenizer import Detokenizer
+from router.chat.replies.output_processor import OutputProcessor
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.request_state import ModelRouting, RequestState
 from router.dispatch.token_log import TokenLog
@@ -22,7 +22,7 @@ class Running:
 
     def __init__(self, stops=(), piece=lambda token: bytes([token])):
         submit, routing = order("r", prompt(100)), ModelRouting("m", "", CostModel(), Failover(), 1)
-        self.log = TokenLog(submit, [Reader(piece, TextStream(stops))])
+        self.log = TokenLog(submit, [OutputProcessor(piece, Detokenizer(stops))])
         where = {"routing": routing, "groups": frozenset({"g"}), "pin": Pin("d", "p")}
         self.state = RequestState(submit=submit, log=self.log, account="", **where)
         self.dispatcher = Dispatcher("router", [routing])

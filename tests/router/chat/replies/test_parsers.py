@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.chat.replies.reader import Reader
+from router.chat.detokenizer import Detokenizer
+from router.chat.replies.output_processor import OutputProcessor
 from router.chat.replies.reasoning_parser import Delimiters, ReasoningParser, ThinkState
 from router.chat.replies.tool_parser import ToolCallParser
-from router.chat.text import TextStream
 from router.chat.tool_formats import GENERIC, KIMI, TOOL_FORMATS
 from router.request import Delta
 
@@ -43,12 +43,12 @@ def read(tool_format, text, cuts=(), stops=(), **changes):
     }
     calls = ToolCallParser(tool_format, str.encode, dict.fromkeys(NAMES, FakeValueParser()))
     parser = ReasoningParser(Delimiters(**delimiters | changes), calls)
-    reader, whole = Reader(pieces.__getitem__, TextStream(stops), parser), Delta(0)
+    processor, whole = OutputProcessor(pieces.__getitem__, Detokenizer(stops), parser), Delta(0)
     for index in range(len(pieces)):
-        reader.push(index, delta := Delta(0))
+        processor.push(index, delta := Delta(0))
         assert not (whole.calls and delta.text) and not (whole.text and delta.reasoning)
         whole.extend(delta)
-    reader.end(whole)
+    processor.end(whole)
     return whole.reasoning, whole.text, [(call.name, call.arguments) for call in whole.calls]
 
 

@@ -1,4 +1,4 @@
-"""The output processor: parses and detokenizes one choice's tokens, and validates strict output."""
+"""Turns one choice's tokens into deltas: it parses, detokenizes and validates strict output."""
 
 import json
 import secrets
@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from router.chat.detokenizer import Detokenizer
 from router.chat.replies.events import CallBegins, CallEnds, Channel, Event, Text
 from router.chat.replies.reasoning_parser import Delimiters, ReasoningParser
-from router.chat.text import TextStream
 from router.request import CUSTOM_INPUT, Call, Delta
 
 Check: TypeAlias = Callable[[str], str | None]  # returns why a text is invalid, or None
@@ -20,11 +20,11 @@ def random_id(given: str, name: str) -> str:
 
 
 @dataclass
-class Reader:
+class OutputProcessor:
     """Stop strings apply only to content. In reasoning or arguments they would cut off a call."""
 
     piece: Callable[[int], bytes]
-    content: TextStream = field(default_factory=TextStream)
+    content: Detokenizer = field(default_factory=Detokenizer)
     parser: ReasoningParser = field(default_factory=lambda: ReasoningParser(Delimiters()))
     decode_markers: Callable[[bytes], bytes] = bytes  # undoes the encoding of markers in `piece`
     make_id: Callable[[str, str], str] = random_id
@@ -33,7 +33,7 @@ class Reader:
     check_arguments: Mapping[str, Check] = field(default_factory=dict)  # for strict tools, by name
 
     def __post_init__(self) -> None:
-        self._reasoning, self._arguments = TextStream(), TextStream()
+        self._reasoning, self._arguments = Detokenizer(), Detokenizer()
         self._calls = 0
         self._tool: str | None = None  # the name of the tool whose call is being parsed
         self._texts: list[str] = []  # the content so far, or the open call's arguments

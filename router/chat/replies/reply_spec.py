@@ -7,18 +7,18 @@ from typing import Any
 
 from baton.vocabulary.base import Vocabulary
 from router.chat.account_cache import AccountCache
+from router.chat.detokenizer import content_detokenizer
 from router.chat.kimi_call_ids import call_id_factory
 from router.chat.prompts.template_probe import THINK, THINK_END, TemplateFeatures
 from router.chat.replies.bare_json_calls import CallHeadMatcher
 from router.chat.replies.grammar import AllowedReply, GrammarWriter, is_one_token
 from router.chat.replies.markers import MarkerCodec
-from router.chat.replies.reader import Check, Reader, random_id
+from router.chat.replies.output_processor import Check, OutputProcessor, random_id
 from router.chat.replies.reasoning_parser import MAX_GAP, Delimiters, ReasoningParser, ThinkState
 from router.chat.replies.tool_parser import ToolCallParser
 from router.chat.schemas.compiler import Constraint, JsonArguments
 from router.chat.schemas.constraints import compile_format, compile_tools
 from router.chat.schemas.emit.tagged_rules import TaggedArguments
-from router.chat.text import content_detokenizer
 from router.chat.tool_formats import Opener, ToolFormat
 from router.errors import invalid
 from router.request import Chat, OutputFormat, Request
@@ -36,11 +36,13 @@ class ReasoningTokens:
 
 
 @dataclass(frozen=True)
-class Expectation:
+class ReplySpec:
+    """`grammar` goes to the worker. Each choice of the request gets its own output processor."""
+
     grammar: str | None
-    reader: Callable[[], Reader]
+    new_processor: Callable[[], OutputProcessor]
     fallbacks: int = 0  # how many tools have a keyword that the grammar does not enforce
-    barred: tuple[int, ...] = ()  # tokens that would open unwanted tool calls or reasoning
+    suppressed: tuple[int, ...] = ()  # tokens that would open unwanted tool calls or reasoning
     unenforced: tuple[str, ...] = ()  # the paths of the unenforced keywords, in tools and format
     reasoning: ReasoningTokens | None = None  # None if no special token can end reasoning
 
@@ -53,7 +55,7 @@ class ReplySpecBuilder:
         self._writer = GrammarWriter(self._markers, features)
         self._cache = AccountCache(_CACHE_BYTES)
 
-    def build(self, request: Request, think_state: ThinkState) -> Expectation:
+    def build(self, request: Request, think_state: ThinkState) -> ReplySpec:
         """Raises `RequestError` if the output format or a strict tool cannot be enforced."""
         chat, answer, cache = request.prompt, None, self._cache.for_account(request.caller.account)
         if fmt := request.format:
@@ -63,14 +65,14 @@ class ReplySpecBuilder:
         is_begun = chat.continues and any(chat.messages[-1]["content"])
         if is_begun and fmt and fmt.kind == "json":
             raise invalid(fmt.field, "a JSON format cannot hold a reply that is already begun")
-        barred = []
+        suppressed = []
         if think_state is ThinkState.POSSIBLE and chat.is_instant:  # the template has no off switch
-            think_state, barred = ThinkState.NONE, [self._markers.first_token(THINK)]
+            think_state, suppressed = ThinkState.NONE, [self._markers.first_token(THINK)]
         tools = chat.callable_tools
         calls = self._tool_constraints(request, chat, tools, answer, cache)
         openers = self._openers(request.format, bool(calls))
         if not tools:
-            barred += [self._markers.first_token(opener.trigger) for opener in openers]
+            suppressed += [self._markers.first_token(opener.trigger) for opener in openers]
         reply = AllowedReply(think_state, chat.tool_choice, calls, openers if tools else (), answer)
         delimiters = self._delimiters(reply)
         strict = [tool["function"]["name"] for tool in tools if tool["function"].get("strict")]
@@ -81,21 +83,23 @@ class ReplySpecBuilder:
         unenforced = [path for each in constraints for path in each.unenforced]
         fields = chat.callable_fields
         unenforced += [f"{fields[n]}.format" for n in calls if n in chat.tools_with_grammars]
-        return Expectation(
+        return ReplySpec(
             grammar=self._writer.write(reply) if tools or answer else None,
-            reader=partial(self._reader, request, chat, reply, delimiters, checks),
+            new_processor=partial(self._new_processor, request, chat, reply, delimiters, checks),
             fallbacks=sum(bool(each.unenforced) for each in calls.values()),
-            barred=tuple(token for token in barred if token is not None),
+            suppressed=tuple(token for token in suppressed if token is not None),
             unenforced=tuple(unenforced),
             reasoning=self._reasoning_tokens(reply),
         )
 
-    def _for_completion(self, request: Request, answer: Constraint | None) -> Expectation:
+    def _for_completion(self, request: Request, answer: Constraint | None) -> ReplySpec:
         tokenizer, check = self._tokenizer, _content_check(request, answer)
         piece = tokenizer.piece if request.shows_special_tokens else tokenizer.visible_piece
-        return Expectation(
+        return ReplySpec(
             grammar=f"start: {answer.rule}\n{answer.definitions}" if answer else None,
-            reader=lambda: Reader(piece, content_detokenizer(request), check_content=check),
+            new_processor=lambda: OutputProcessor(
+                piece, content_detokenizer(request), check_content=check
+            ),
             unenforced=answer.unenforced if answer else (),
         )
 
@@ -194,21 +198,21 @@ class ReplySpecBuilder:
         others = (each for each in map(token, self._reasoning_triggers(reply)) if each is not None)
         return ReasoningTokens(None if think_state.is_open else token(THINK), end, tuple(others))
 
-    def _reader(
+    def _new_processor(
         self,
         request: Request,
         chat: Chat,
         reply: AllowedReply,
         delimiters: Delimiters,
         checks: dict[str, Check],
-    ) -> Reader:
+    ) -> OutputProcessor:
         markers, tool_format = self._markers, self._features.tool_format
         values = {name: c.value_parser for name, c in reply.calls.items() if c.value_parser}
         calls = ToolCallParser(tool_format, markers.encode, values) if tool_format else None
         # In a structured or continued reply, the first token's leading space is content.
         trim_space = self._tokenizer.pads_first_word and not (request.format or chat.continues)
         has_ids = reply.calls and tool_format and tool_format.has_ids
-        return Reader(
+        return OutputProcessor(
             piece=partial(markers.piece, shows_special=request.shows_special_tokens),
             content=content_detokenizer(request, trim_space=trim_space),
             parser=ReasoningParser(delimiters, calls),

@@ -7,7 +7,7 @@ from typing import AnyStr
 from router.request import Request
 
 
-class TextStream:
+class Detokenizer:
     def __init__(
         self, stops: Sequence[str] = (), *, trim_space: bool = False, includes_stop: bool = False
     ) -> None:
@@ -49,9 +49,9 @@ class TextStream:
         return text[:safe]
 
 
-def content_detokenizer(request: Request, *, trim_space: bool = False) -> TextStream:
+def content_detokenizer(request: Request, *, trim_space: bool = False) -> Detokenizer:
     """Builds the detokenizer for a reply's content, the only part that stop strings apply to."""
-    return TextStream(request.stop, trim_space=trim_space, includes_stop=request.includes_stop)
+    return Detokenizer(request.stop, trim_space=trim_space, includes_stop=request.includes_stop)
 
 
 def partial_match(text: AnyStr, stop: AnyStr, first: int = 0) -> int:

@@ -96,7 +96,7 @@ def chat(text="Hi", **fields):
 
 async def require_a_key(rig, **options):
     key = make_key(rig.settings.database, "acme", **options)
-    await rig.service.gate.refresh()
+    await rig.service.authenticator.refresh()
     return key
 
 

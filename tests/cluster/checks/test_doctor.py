@@ -109,7 +109,7 @@ def test_wrong_attention_is_found(monkeypatch, scale, outcome):
 @pytest.mark.cuda
 def test_the_gpu_probe_agrees_with_the_reference_in_the_interpreter():
     code = (
-        "import torch; from cluster.checks.probes.kernels import *;"
+        "import torch; from cluster.checks.doctor.probes.kernels import *;"
         "from engine.kernels.cuda.backend import CudaKernels;"
         "answer(compare(CudaKernels(torch.float16), torch.float16))"
     )
@@ -245,6 +245,6 @@ async def test_links_are_measured_for_each_group_and_a_bad_one_is_named(tiny):
         await eventually(lambda: "own-0" not in rig.service.fleet.workers)
         assert outcomes(await links()) == ["skip", "pass"]
         key = make_key(rig.settings.database, "acme")
-        await rig.service.gate.refresh()
+        await rig.service.authenticator.refresh()
         (refused,) = await links(key)
         assert refused.outcome == "fail" and "admin key" in refused.detail

@@ -200,7 +200,7 @@ async def test_bad_input_and_what_cannot_be_checked(tiny, run):
             with pytest.raises(SetupError, match=message):
                 await run(rig, *only, **options)
         key = make_key(rig.settings.database, "acme")
-        await rig.service.gate.refresh()
+        await rig.service.authenticator.refresh()
         with pytest.raises(SetupError, match="key is missing"):
             await run(rig)
         status, found = await run(rig, "cache", "prefill", api_key=key)

@@ -17,8 +17,8 @@ from baton.errors import SetupError
 from bench.common.figures import cell, spread
 from bench.common.workload import words
 from router.accounts.usage import Entry
-from router.batch.claims import Ask, claim, survey
-from router.batch.endings import Done, end_leases
+from router.batch.acks import Ack, settle
+from router.batch.claims import Claim, claim, snapshot
 from router.batch.records import find_batch
 from router.batch.submissions import Item, Submission, submit
 from router.request import Caller, Usage
@@ -36,7 +36,7 @@ class _Queue:
         self._times: dict[str, list[float]] = defaultdict(list)
         self._batches: list[Any] = []
         with self._database.reading() as connection:
-            if survey(connection, self._settings.queue, 0).backlogs:
+            if snapshot(connection, self._settings.queue, 0).backlogs:
                 raise SetupError(f"{self._database.title} is not empty.")
         for number in range(depth // _BATCH_ITEMS):
             self._submit(number, durable=False)
@@ -49,7 +49,7 @@ class _Queue:
             self._work(f"a{number % _ACCOUNTS}")
             batch, read = self._draw.choice(self._batches), self._database.reading
             self._timed("Poll", read(), find_batch, batch.account, batch.id)
-            self._timed("Look for work", read(), survey, self._settings.queue, time.time())
+            self._timed("Look for work", read(), snapshot, self._settings.queue, time.time())
         return {name: 1e3 * median(seconds) for name, seconds in self._times.items()}
 
     def _submit(self, number: int, *, durable: bool) -> None:
@@ -64,13 +64,13 @@ class _Queue:
         )
 
     def _work(self, account: str) -> None:
-        ask, now = Ask("r", "m", account, _BATCH_ITEMS, self._prefix, bool), time.time()
+        wanted, now = Claim("r", "m", account, _BATCH_ITEMS, self._prefix, bool), time.time()
         write = self._database.writing(durable=False)
-        tasks = self._timed("Claim", write, claim, ask, self._settings.queue, now)
+        tasks = self._timed("Claim", write, claim, wanted, self._settings.queue, now)
         self._prefix = tasks[-1].prefix
         fields: Any = now, Caller(account), "m", "batch", "completed", None, Usage(128, 0, 32)
-        endings = [Done(task.turn, task.body, Entry(str(task.turn), *fields)) for task in tasks]
-        self._timed("Finish", self._database.writing(), end_leases, endings, self._settings, now)
+        acks = [Ack(task.id, task.body, Entry(str(task.id), *fields)) for task in tasks]
+        self._timed("Finish", self._database.writing(), settle, acks, self._settings, now)
 
     def _timed(self, name: str, transaction: Any, job: Callable, *arguments: Any) -> Any:
         began = time.perf_counter()

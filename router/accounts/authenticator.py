@@ -1,4 +1,4 @@
-"""Who is calling. Keys are kept in memory, so no request with a known one needs the database."""
+"""Authenticates requests. Keys are cached in memory, so a known key needs no database read."""
 
 import asyncio
 import time
@@ -12,7 +12,7 @@ from router.settings import Settings
 from router.store.database import Database, Unavailable
 
 POLL_SECONDS = 0.5
-_PATIENCE = 3
+_TIMEOUT_SECONDS = 3
 _ANYONE = Caller(is_admin=True)
 
 
@@ -23,7 +23,7 @@ class Authenticator:
         self._revision: int | None = None
         self._is_open = False
         self._loading = asyncio.Lock()
-        self._tried = 0.0
+        self._loaded_at = 0.0
         self._failure: Unavailable | None = None
 
     async def watch(self) -> None:
@@ -33,11 +33,11 @@ class Authenticator:
             await asyncio.sleep(POLL_SECONDS)
 
     async def refresh(self) -> None:
-        """Callers that wait together share one look at the database."""
+        """Reloads the keys. Concurrent callers share one database read."""
         asked = time.monotonic()
         async with self._loading:
-            if self._tried < asked:
-                self._tried, self._failure = time.monotonic(), None
+            if self._loaded_at < asked:
+                self._loaded_at, self._failure = time.monotonic(), None
                 try:
                     await self._load()
                 except Unavailable as error:
@@ -70,13 +70,17 @@ class Authenticator:
         raise RequestError(Problem.NO_KEY, message)
 
     async def _load(self) -> None:
-        if not (news := await self._database.read(keys_since, self._revision, patience=_PATIENCE)):
+        if not (
+            changed := await self._database.read(
+                keys_since, self._revision, seconds=_TIMEOUT_SECONDS
+            )
+        ):
             return
-        (self._revision, keys), settings = news, self._settings
-        in_force = {k.digest: Caller(k.account, k.id, k.is_admin) for k in keys if not k.revoked}
-        self._callers = in_force | {settings.launcher_key: _ANYONE}
+        (self._revision, keys), settings = changed, self._settings
+        active = {k.digest: Caller(k.account, k.id, k.is_admin) for k in keys if not k.revoked}
+        self._callers = active | {settings.launcher_key: _ANYONE}
         # Revoking a leaked key must not open the cluster, unless its operator has asked for that.
-        self._is_open = not in_force if settings.is_open else settings.is_loopback and not keys
+        self._is_open = not active if settings.is_open else settings.is_loopback and not keys
 
 
 def _secret(headers: Mapping[str, str]) -> str:

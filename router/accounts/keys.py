@@ -1,4 +1,4 @@
-"""API keys in the database. A key is random, so a plain digest hides it well enough."""
+"""API keys in the database. Keys are long and random, so an unsalted hash protects them."""
 
 import hashlib
 import re
@@ -9,7 +9,7 @@ from sqlalchemy import Connection, insert, select, update
 
 from router.store.tables import keys, keys_revision
 
-_FORM = re.compile(r"baton_([0-9a-f]{12})_[0-9a-f]{48}")
+_KEY_PATTERN = re.compile(r"baton_([0-9a-f]{12})_[0-9a-f]{48}")
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ def new_secret() -> str:
 
 
 def id_of(secret: str) -> str | None:
-    """None for text that is no key of Baton's."""
-    return found[1] if (found := _FORM.fullmatch(secret)) else None
+    """Returns None if the text is not a Baton key."""
+    return found[1] if (found := _KEY_PATTERN.fullmatch(secret)) else None
 
 
 def digest_of(secret: str) -> bytes:
@@ -39,7 +39,7 @@ def digest_of(secret: str) -> bytes:
 def create_key(
     connection: Connection, account: str, now: float, name: str = "", is_admin: bool = False
 ) -> str:
-    """Gives the key itself, which cannot be had again."""
+    """Returns the secret. Only its hash is stored, so it cannot be recovered later."""
     secret = new_secret()
     key = Key(str(id_of(secret)), digest_of(secret), account, name, is_admin, now)
     _bump(connection)
@@ -49,17 +49,17 @@ def create_key(
 
 def revoke_key(connection: Connection, key: str, now: float) -> None:
     _bump(connection)
-    in_force = (keys.c.id == key) & keys.c.revoked.is_(None)
-    connection.execute(update(keys).where(in_force).values(revoked=now))
+    active = (keys.c.id == key) & keys.c.revoked.is_(None)
+    connection.execute(update(keys).where(active).values(revoked=now))
 
 
 def list_keys(connection: Connection) -> list[Key]:
-    """Revoked ones too, the oldest first."""
+    """Returns all keys, including revoked ones, oldest first."""
     return [Key(*row) for row in connection.execute(select(keys).order_by(keys.c.created))]
 
 
 def keys_since(connection: Connection, revision: int | None) -> tuple[int, list[Key]] | None:
-    """The revision and all keys, unless nothing has changed since `revision`."""
+    """Returns the current revision and all keys, or None if `revision` is still current."""
     current = connection.execute(select(keys_revision.c.number)).scalar_one()
     return None if current == revision else (current, list_keys(connection))
 

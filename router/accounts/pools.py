@@ -1,11 +1,11 @@
-"""Which of a model's groups serve an account."""
+"""Worker pools. An account's pool is the set of a model's groups that serve the account."""
 
 from baton.specs import GroupSpec
 from router.errors import Problem, RequestError
 
 
 class Pools:
-    """For each role an account has the groups that name it, or else those that name nobody."""
+    """For each role, an account uses the groups dedicated to it, or else the shared groups."""
 
     def __init__(self, groups: list[GroupSpec]) -> None:
         self._model = groups[0].model.name

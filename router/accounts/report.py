@@ -1,4 +1,4 @@
-"""The bill: usage by account, model and day, in exact decimals."""
+"""The usage report: tokens and cost by account, model and day, in exact decimals."""
 
 import csv
 import io
@@ -34,11 +34,11 @@ class UsageQuery(Struct, kw_only=True, forbid_unknown_fields=True):
 
 class Sums(Struct, kw_only=True):
     requests: int
-    input_tokens: int  # the cached ones among them
+    input_tokens: int  # includes the cached tokens
     cached_tokens: int
     output_tokens: int
     hit_rate: float
-    cost: str  # in USD, as is the next; text, since a JSON number would be rounded
+    cost: str  # this and `saved` are USD, as strings because a JSON number would be rounded
     saved: str
 
 
@@ -64,7 +64,7 @@ def read_report(connection: Connection, query: UsageQuery) -> Report:
         column.day.between(str(query.since or date.min), str(query.until or date.max))
     )
     rows = [row for row in connection.execute(statement) if query.model in (None, row.model)]
-    groups = defaultdict(list)  # a day has a row for each price that it saw
+    groups = defaultdict(list)  # a day has one row for each price in effect that day
     for row in rows:
         groups[row.day, row.account, row.model].append(row)
     lines = [

@@ -1,4 +1,4 @@
-"""One try at one queued item."""
+"""Runs one batch item once, as a background request."""
 
 import asyncio
 import logging
@@ -8,8 +8,8 @@ from functools import partial
 from typing import TypeAlias
 
 from router.accounts.usage import entry_for
+from router.batch.acks import Ack, Nack
 from router.batch.claims import LOST_WORKER, Task
-from router.batch.endings import Done, GivenBack
 from router.errors import Problem, RequestError, WorkerLost, crashed
 from router.fleet.fleet import Generation
 from router.model import Model
@@ -18,57 +18,57 @@ from router.telemetry.record import Record
 
 logger = logging.getLogger(__name__)
 
-# An API's two halves: an item's body to a request, and a finished reply's choices to a result.
+# Each API supplies a parser for stored item bodies, and a renderer for their results.
 Render: TypeAlias = Callable[[Generation, list[Delta]], bytes]
-Reader: TypeAlias = Callable[[bytes, Model], tuple[Request, Render]]
+ItemParser: TypeAlias = Callable[[bytes, Model], tuple[Request, Render]]
 
 MAX_RESULT_BYTES = 64 << 20
-_BUSY_SECONDS = 1
+_BACKOFF_SECONDS = 1
 
 
 class Attempt:
     def __init__(
-        self, task: Task, model: Model, read: Reader, holder: str, threshold: float
+        self, task: Task, model: Model, parse: ItemParser, holder: str, threshold: float
     ) -> None:
-        self.task, self.model, self._read, self._holder = task, model, read, holder
+        self.task, self.model, self._parse, self._holder = task, model, parse, holder
         self._threshold = threshold
-        self.is_refused = False
+        self.is_rejected = False
         self._record = Record(
             protocol="batch", operation="chat", caller=task.caller, model=model.spec.name
         )
         self._generation: Generation | None = None
-        self.placed = asyncio.Event()  # it now shows in a worker's load, or never will
+        self.placed = asyncio.Event()  # set once a worker's load includes the item, or it failed
 
-    async def run(self) -> Done | GivenBack:
-        turn = self.task.turn
+    async def run(self) -> Ack | Nack:
+        task_id = self.task.id
         try:
             result: bytes | RequestError = await self._generate()
         except WorkerLost:
-            return GivenBack(turn, self._holder, LOST_WORKER)
+            return Nack(task_id, self._holder, LOST_WORKER)
         except RequestError as error:
             if error.problem in (Problem.BUSY, Problem.UNAVAILABLE):
-                self.is_refused = True
+                self.is_rejected = True
                 self.placed.set()
-                await asyncio.sleep(_BUSY_SECONDS)  # or it would be claimed and refused in a loop
-                return GivenBack(turn, self._holder)
+                await asyncio.sleep(_BACKOFF_SECONDS)  # avoids a busy loop of claims and rejections
+                return Nack(task_id, self._holder)
             result = self._record.error = error
         except Exception:
             logger.exception("A queued request failed.")
             result = self._record.error = crashed()
         finally:
             self.placed.set()
-            if not self.is_refused:  # such a one has not had its try
+            if not self.is_rejected:  # a rejection does not count as an attempt
                 self.model.observer.finish(self._record)
         if not self._generation:
-            return Done(turn, result)
+            return Ack(task_id, result)
         lifecycle = self._generation.lifecycle
-        return Done(
-            turn, result, entry_for(lifecycle, self.model.spec, self.task.caller, time.time())
+        return Ack(
+            task_id, result, entry_for(lifecycle, self.model.spec, self.task.caller, time.time())
         )
 
     async def _generate(self) -> bytes:
-        body, offload = self.task.body, self.model.thread_pools.background
-        request, render = await offload.run(partial(self._read, body, self.model), len(body))
+        body, threads = self.task.body, self.model.thread_pools.background
+        request, render = await threads.run(partial(self._parse, body, self.model), len(body))
         request.caller, request.size = self.task.caller, len(body)
         request.is_background = request.may_queue = True
         request.busy_threshold = self._threshold

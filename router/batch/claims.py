@@ -1,4 +1,4 @@
-"""Leases on queued items: claiming, renewing, and taking back those that have lapsed."""
+"""Claims tasks, renews their leases, and finds the leases that have expired."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,27 +12,27 @@ from router.request import Caller
 from router.settings import QueueSettings
 from router.store.tables import backlogs, batches, items, queue, tasks
 
-# Strikes against an item. A lapsed lease counts for less, as a restart of the cluster causes one.
-LOST_WORKER, LAPSED_LEASE = 3, 1
+# Strikes for each kind of loss. An expired lease counts less, since every restart causes some.
+LOST_WORKER, EXPIRED_LEASE = 3, 1
 
 _WAITING, _LEASED = tasks.c.holder.is_(None), tasks.c.holder.is_not(None)
-_STRUCK = text("strikes > 0")  # spelled as in its index, which a parameter would not match
+_HAS_STRIKES = text("strikes > 0")  # a literal, since a bound parameter misses the partial index
 _BURST_SECONDS = 1
 
 
 @dataclass(frozen=True)
-class Ask:
+class Claim:
     holder: str
     model: str
     account: str
     count: int
-    prefix: int | None  # items with this one come first
-    is_neighbour: Callable[[str], bool]  # whether an account's items run on the same workers
+    prefix: int | None  # tasks with this prefix hash are claimed first
+    shares_workers: Callable[[str], bool]  # whether an account's items run on the same workers
 
 
 @dataclass(frozen=True)
 class Task:
-    turn: int
+    id: int  # the `turn` column, which is also the order in which tasks run
     prefix: int
     body: bytes
     api: Api
@@ -40,32 +40,32 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Snapshot:
     controls: Controls
-    backlogs: dict[tuple[str, str], int]  # by model and account; leased items too
-    lapsed: list[Any]  # each one's turn and holder
+    backlogs: dict[tuple[str, str], int]  # task counts by lane, including leased tasks
+    expired: list[Any]  # the id and holder of each task whose lease has expired
 
 
-def survey(connection: Connection, settings: QueueSettings, now: float) -> Survey:
+def snapshot(connection: Connection, settings: QueueSettings, now: float) -> Snapshot:
     controls = controls_of(connection.execute(select(queue)).one(), settings)
     counts = {(row.model, row.account): row.tasks for row in connection.execute(select(backlogs))}
-    lapsed = select(tasks.c.turn, tasks.c.holder).where(_LEASED, tasks.c.expires < now)
-    return Survey(controls, counts, list(connection.execute(lapsed)) if counts else [])
+    expired = select(tasks.c.turn, tasks.c.holder).where(_LEASED, tasks.c.expires < now)
+    return Snapshot(controls, counts, list(connection.execute(expired)) if counts else [])
 
 
-def claim(connection: Connection, ask: Ask, settings: QueueSettings, now: float) -> list[Task]:
+def claim(connection: Connection, spec: Claim, settings: QueueSettings, now: float) -> list[Task]:
     state = lock_queue(connection)
-    controls, count = controls_of(state, settings), ask.count
+    controls, count = controls_of(state, settings), spec.count
     full_at, rate = max(state.claims_full_at, now), controls.items_per_second
-    if rate:  # a bucket that holds a second's worth, or one item
+    if rate:  # a token bucket whose burst is one second's items, and at least one
         count = min(count, int(max(_BURST_SECONDS * rate, 1) - (full_at - now) * rate + 1e-9))
-    if controls.paused or count < 1 or not (turns := _choose(connection, ask, count, settings)):
+    if controls.paused or count < 1 or not (ids := _choose(connection, spec, count, settings)):
         return []
-    chosen = tasks.c.turn.in_(turns)
-    lease = {"holder": ask.holder, "expires": now + settings.lease_seconds}
+    chosen = tasks.c.turn.in_(ids)
+    lease = {"holder": spec.holder, "expires": now + settings.lease_seconds}
     connection.execute(update(tasks).where(chosen).values(lease))
     if rate:
-        connection.execute(update(queue).values(claims_full_at=full_at + len(turns) / rate))
+        connection.execute(update(queue).values(claims_full_at=full_at + len(ids) / rate))
     rows = connection.execute(
         select(
             tasks.c.turn, tasks.c.prefix, items.c.body, *batches.c["api", "key", "first", "status"]
@@ -78,45 +78,45 @@ def claim(connection: Connection, ask: Ask, settings: QueueSettings, now: float)
         connection.execute(
             update(batches).where(batches.c.first.in_(begun)).values(status="running")
         )
-    rows = sorted(rows, key=lambda row: turns.index(row.turn))
-    return [Task(r.turn, r.prefix, r.body, r.api, Caller(ask.account, r.key)) for r in rows]
+    rows = sorted(rows, key=lambda row: ids.index(row.turn))
+    return [Task(r.turn, r.prefix, r.body, r.api, Caller(spec.account, r.key)) for r in rows]
 
 
 def renew(connection: Connection, holder: str, seconds: float, now: float) -> set[int]:
-    """Gives the turns that it still holds."""
+    """Returns the ids of the tasks that `holder` still holds."""
     lock_queue(connection)
     own = tasks.c.holder == holder
     connection.execute(update(tasks).where(own).values(expires=now + seconds))
     return set(connection.scalars(select(tasks.c.turn).where(own)))
 
 
-def _choose(connection: Connection, ask: Ask, count: int, settings: QueueSettings) -> list[int]:
-    if (alone := _last_try(connection, ask, settings)) is not None:
+def _choose(connection: Connection, spec: Claim, count: int, settings: QueueSettings) -> list[int]:
+    if (alone := _last_try(connection, spec, settings)) is not None:
         return alone
     waiting = select(tasks.c.turn).where(_WAITING).order_by(tasks.c.turn).limit(count)
-    turns: list[int] = []
-    if ask.prefix is not None:
-        # The prefix covers account and model, so naming those would only mislead the planner.
-        alike = waiting.add_columns(tasks.c.account, tasks.c.model).filter_by(prefix=ask.prefix)
-        turns += [
-            row.turn for row in connection.execute(alike) if row[1:] == (ask.account, ask.model)
+    ids: list[int] = []
+    if spec.prefix is not None:
+        # The prefix hash covers the lane. Filtering on that in SQL would mislead the query planner.
+        alike = waiting.add_columns(tasks.c.account, tasks.c.model).filter_by(prefix=spec.prefix)
+        ids += [
+            row.turn for row in connection.execute(alike) if row[1:] == (spec.account, spec.model)
         ]
-    if len(turns) < count:
-        turns += connection.scalars(waiting.filter_by(model=ask.model, account=ask.account))
-    return list(dict.fromkeys(turns))[:count]
+    if len(ids) < count:
+        ids += connection.scalars(waiting.filter_by(model=spec.model, account=spec.account))
+    return list(dict.fromkeys(ids))[:count]
 
 
-def _last_try(connection: Connection, ask: Ask, settings: QueueSettings) -> list[int] | None:
-    """None unless an item awaits its last try, which it has with no other item beside it.
+def _last_try(connection: Connection, spec: Claim, settings: QueueSettings) -> list[int] | None:
+    """Isolates a task on its last try. Returns the ids to claim, or None if there is no such task.
 
-    A worker's death strikes all that ran there, and only so can the innocent be told apart.
+    A crash strikes every task on the worker, so only running alone shows which task caused it.
     """
     least = (settings.max_tries - 1) * LOST_WORKER
-    struck = select(tasks.c.turn, tasks.c.account).filter_by(model=ask.model)
-    rows = connection.execute(struck.where(_STRUCK, tasks.c.strikes >= least))
-    if not (doubtful := [row for row in rows if ask.is_neighbour(row.account)]):
+    struck = select(tasks.c.turn, tasks.c.account).filter_by(model=spec.model)
+    rows = connection.execute(struck.where(_HAS_STRIKES, tasks.c.strikes >= least))
+    if not (suspects := [row for row in rows if spec.shares_workers(row.account)]):
         return None
     running = connection.execute(select(tasks.c.model, tasks.c.account).where(_LEASED))
-    if any(model == ask.model and ask.is_neighbour(account) for model, account in running):
+    if any(model == spec.model and spec.shares_workers(account) for model, account in running):
         return []
-    return sorted(row.turn for row in doubtful if row.account == ask.account)[:1]
+    return sorted(row.turn for row in suspects if row.account == spec.account)[:1]

@@ -1,4 +1,4 @@
-"""The queue's one row: its lock, and what the operator has set while the cluster runs."""
+"""The single row of the `queue` table: the queue's lock, and the operator's runtime controls."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ class Controls(Struct):
 
 
 class Changes(Struct, forbid_unknown_fields=True):
-    """They hold for all routers, and outlast a restart. Null returns to the cluster file's."""
+    """Changes apply to all routers and survive a restart. Null restores the configured value."""
 
     paused: bool | UnsetType = UNSET
     busy_threshold: Share | UnsetType | None = UNSET

@@ -1,4 +1,4 @@
-"""Which account's items a router claims next. Pure."""
+"""Fair queueing between accounts: chooses the lane that a router claims from next. Pure."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -7,11 +7,11 @@ from typing import NamedTuple, TypeAlias
 
 Lane: TypeAlias = tuple[str, str]  # a model and an account
 
-ROUND = 16  # an item's size is not known until it is claimed, so loads are looked at in between
-_LONGEST_RUN = 256  # of items with one prefix, before the oldest get their turn again
+MAX_CLAIM = 16  # items in one claim; their sizes are unknown, so loads are checked between claims
+_MAX_PREFIX_RUN = 256  # consecutive items with one prefix, before the oldest items go first again
 
 
-class Turn(NamedTuple):
+class Grant(NamedTuple):
     lane: Lane
     items: int
     prefix: int | None
@@ -21,22 +21,22 @@ class FairQueue:
     def __init__(self) -> None:
         self._clock = count(1)
         self._served: dict[Lane, int] = {}
-        self._runs: dict[Lane, tuple[int, int]] = {}  # the last prefix, and how many had it
+        self._runs: dict[Lane, tuple[int, int]] = {}  # the last prefix, and its run length
 
     def next(
         self, lanes: Iterable[Lane], running: Counter[Lane], room: Callable[[Lane], int]
-    ) -> Turn | None:
-        """For the lane with room that has fewest running, and has then waited longest."""
+    ) -> Grant | None:
+        """Among lanes with room, picks the one with fewest running, then least recently served."""
         ranked = sorted(lanes, key=lambda lane: (running[lane], self._served.get(lane, 0)))
         for lane in ranked:
             if (free := room(lane)) > 0:
                 prefix, run = self._runs.get(lane, (None, 0))
-                rivals = sum(model == lane[0] for model, _ in ranked)
-                items = min(max(free // rivals, 1), ROUND)
-                return Turn(lane, items, prefix if run < _LONGEST_RUN else None)
+                competing = sum(model == lane[0] for model, _ in ranked)
+                items = min(max(free // competing, 1), MAX_CLAIM)
+                return Grant(lane, items, prefix if run < _MAX_PREFIX_RUN else None)
         return None
 
-    def took(self, turn: Turn, prefixes: list[int]) -> None:
-        self._served[turn.lane] = next(self._clock)
-        run = self._runs[turn.lane][1] if prefixes[-1] == turn.prefix else 0
-        self._runs[turn.lane] = prefixes[-1], run + prefixes.count(prefixes[-1])
+    def record(self, grant: Grant, prefixes: list[int]) -> None:
+        self._served[grant.lane] = next(self._clock)
+        run = self._runs[grant.lane][1] if prefixes[-1] == grant.prefix else 0
+        self._runs[grant.lane] = prefixes[-1], run + prefixes.count(prefixes[-1])

@@ -1,4 +1,4 @@
-"""Delivers the outbox to one URL, as Standard Webhooks: signed, and at least once."""
+"""Delivers the outbox's events to one URL as signed Standard Webhooks, at least once."""
 
 import asyncio
 import logging
@@ -18,8 +18,8 @@ from router.store.database import Database, Unavailable
 
 logger = logging.getLogger(__name__)
 
-_AT_ONCE = 32
-_POLL_SECONDS, _TIMEOUT_SECONDS, _LONGEST_WAIT = 0.5, 10, 600
+_MAX_EVENTS = 32
+_POLL_SECONDS, _TIMEOUT_SECONDS, _MAX_BACKOFF = 0.5, 10, 600
 
 
 class Notifier:
@@ -33,14 +33,14 @@ class Notifier:
         async with aiohttp.ClientSession(timeout=timeout, cookie_jar=cookies) as self._session:
             while True:
                 with suppress(Unavailable):
-                    if await self._round():
+                    if await self._deliver_due():
                         continue
                 await asyncio.sleep(_POLL_SECONDS)
 
-    async def _round(self) -> bool:
-        """False if nothing was due."""
+    async def _deliver_due(self) -> bool:
+        """Returns False if no event was due."""
         now, database = time.time(), self._database
-        if not (due := await database.read(outbox.due_events, self._name, now, _AT_ONCE)):
+        if not (due := await database.read(outbox.due_events, self._name, now, _MAX_EVENTS)):
             return False
         until, batches = now + self._lease_seconds, defaultdict(list)
         leased = await database.write(outbox.lease_events, due, until, durable=False)
@@ -50,7 +50,7 @@ class Notifier:
 
         async def in_order(events: list[Any]) -> None:
             for event in events:
-                wait = min(2 ** min(event.attempts, 16), _LONGEST_WAIT)
+                wait = min(2 ** min(event.attempts, 16), _MAX_BACKOFF)
                 retries[event.id] = None if await self._deliver(event) else time.time() + wait
 
         await asyncio.gather(*map(in_order, batches.values()))
@@ -74,7 +74,7 @@ class Notifier:
                     return True
                 fault = f"status {reply.status}"
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            fault = type(error).__name__  # its text may have the URL
+            fault = type(error).__name__  # the message may contain the URL, which is secret
         logger.warning(
             "The webhook at %s did not take %s: %s.", URL(self._url).host, event.id, fault
         )

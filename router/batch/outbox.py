@@ -1,4 +1,4 @@
-"""A batch's events, kept until their webhooks have taken them."""
+"""The transactional outbox: batch events stay in the database until their webhook accepts them."""
 
 import json
 import uuid
@@ -20,7 +20,7 @@ _FAILURES = {
 
 
 def webhook_id(webhook: Webhook) -> str:
-    """The URL may hold a token, so only this is stored and logged."""
+    """A webhook's URL may contain a token, so only its hash is stored and logged."""
     return blake3(webhook.url.encode()).hexdigest(16)
 
 
@@ -29,7 +29,7 @@ def timestamp(seconds: float) -> str:
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def announce(connection: Connection, batch: Batch, webhooks: list[Webhook], now: float) -> None:
+def add_events(connection: Connection, batch: Batch, webhooks: list[Webhook], now: float) -> None:
     event = "failed" if batch.status in _FAILURES else batch.status
     for webhook in webhooks:
         if event in webhook.events and batch.account in (webhook.accounts or [batch.account]):
@@ -45,7 +45,7 @@ def due_events(connection: Connection, webhook: str, now: float, count: int) -> 
 
 
 def lease_events(connection: Connection, events: list[Any], until: float) -> list[Any]:
-    """Those that no other router has taken meanwhile."""
+    """Returns the events that no other router has leased since they were read."""
 
     def take(event: Any) -> int:
         unchanged = update(outbox).filter_by(id=event.id, attempts=event.attempts)
@@ -55,7 +55,7 @@ def lease_events(connection: Connection, events: list[Any], until: float) -> lis
 
 
 def settle_events(connection: Connection, retries: dict[str, float | None]) -> None:
-    """Each event's next time, or None if it was delivered."""
+    """`retries` maps an event's id to the time of its next attempt, or to None if delivered."""
     for event, due in sorted(retries.items()):
         change = delete(outbox) if due is None else update(outbox).values(due=due)
         connection.execute(change.where(outbox.c.id == event))

@@ -1,4 +1,4 @@
-"""A router's way to the durable queue."""
+"""The async interface to the durable queue, for the API routes and the consumer."""
 
 import asyncio
 import time
@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
 from router.batch import submissions
-from router.batch.claims import Survey, survey
+from router.batch.claims import Snapshot, snapshot
 from router.batch.controls import Changes, change_controls
 from router.batch.outbox import count_events
 from router.batch.records import (
@@ -24,18 +24,18 @@ from router.telemetry.metrics import Backlog
 
 _Result = TypeVar("_Result")
 
-_LOCK_PATIENCE = 20
+_LOCK_TIMEOUT = 20
 
 
 class Queue:
     def __init__(self, database: Database, settings: Settings) -> None:
         self._database, self.settings = database, settings
         self._lock = asyncio.Lock()
-        self.changed = asyncio.Event()  # here; what other routers do is found by looking
+        self.changed = asyncio.Event()  # set by this router; others' changes are found by polling
 
-    async def submit(self, given: submissions.Submission) -> Batch:
+    async def submit(self, submission: submissions.Submission) -> Batch:
         """Returns once the batch is on disk."""
-        batch = await self.write(submissions.submit, given, self.settings)
+        batch = await self.write(submissions.submit, submission, self.settings)
         self.changed.set()
         return batch
 
@@ -52,10 +52,10 @@ class Queue:
         for start in range(0, batch.total, RESULTS_PAGE):
             yield await self._database.read(read_results, batch, start)
 
-    async def survey(self) -> Survey:
-        return await self._database.read(survey, self.settings.queue, time.time())
+    async def survey(self) -> Snapshot:
+        return await self._database.read(snapshot, self.settings.queue, time.time())
 
-    async def backlogs(self, found: Survey | None = None) -> list[Backlog]:
+    async def backlogs(self, found: Snapshot | None = None) -> list[Backlog]:
         found = found or await self.survey()
         oldest, now = await self._database.read(oldest_batches), time.time()
         lanes = sorted(found.backlogs.items())
@@ -71,12 +71,12 @@ class Queue:
     async def write(
         self, job: Callable[..., _Result], *arguments: Any, durable: bool = True
     ) -> _Result:
-        """For a job that locks the queue, and takes the time last.
+        """Runs a job that locks the queue, passing the current time as its last argument.
 
-        They wait here, or they would fill the threads that keys and limits need.
+        Jobs wait here rather than in the database threads, which keys and rate limits also need.
         """
         try:
-            async with asyncio.timeout(_LOCK_PATIENCE):
+            async with asyncio.timeout(_LOCK_TIMEOUT):
                 await self._lock.acquire()
         except TimeoutError:
             raise Unavailable("the queue's earlier writes have not ended") from None

@@ -1,4 +1,4 @@
-"""Batches as their owners see them, and reading them. None of this takes the queue's lock."""
+"""Reads batches and their results. Nothing here takes the queue's lock."""
 
 import re
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _ID = re.compile(r"[0-9a-f-]{36}")
 
 @dataclass(frozen=True)
 class Batch:
-    first: int
+    first: int  # the number of its first item, and its primary key
     id: str
     account: str
     model: str
@@ -66,7 +66,7 @@ def oldest_batches(connection: Connection) -> dict[tuple[str, str], float]:
 
 
 def find_batch(connection: Connection, account: str, batch: str) -> Batch:
-    """Another account's is as unknown as one that never was."""
+    """Another account's batch gets the same error as a batch that does not exist."""
     name, row = batch.lower(), None
     if _ID.fullmatch(name):
         row = connection.execute(select(batches).where(batches.c.id == name)).first()
@@ -79,7 +79,7 @@ def find_batch(connection: Connection, account: str, batch: str) -> Batch:
 def list_batches(
     connection: Connection, account: str, before: str | None, limit: int
 ) -> list[Batch]:
-    """The newest first."""
+    """Returns the newest batches first."""
     own = select(batches).where(batches.c.account == account)
     if before:
         own = own.where(batches.c.first < find_batch(connection, account, before).first)
@@ -88,7 +88,7 @@ def list_batches(
 
 
 def read_results(connection: Connection, batch: Batch, start: int) -> list[Result]:
-    """A page of an ended batch's."""
+    """Returns one page of an ended batch's results."""
     end = min(start + RESULTS_PAGE, batch.total)
     rows = connection.execute(
         select(items.c.reference, items.c.error_code, items.c.result)

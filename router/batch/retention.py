@@ -1,4 +1,4 @@
-"""Deletes what has been kept for long enough, a little at a time."""
+"""Deletes expired batches, events and usage entries, in small transactions."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ from router.store.tables import batches, items, outbox, usage
 logger = logging.getLogger(__name__)
 
 _DAY = 86_400
-_ROWS = 2000  # in one transaction, but for a batch's items, which go with it
+_ROWS = 2000  # in one transaction, except that a batch's items are always deleted together
 
 
 async def keep_tidy(database: Database, settings: Settings) -> None:
@@ -29,7 +29,7 @@ async def keep_tidy(database: Database, settings: Settings) -> None:
 
 
 def expire(connection: Connection, settings: Settings, now: float) -> bool:
-    """Whether it found anything. Daily sums of usage stay for ever."""
+    """Returns whether anything was deleted. Daily usage totals never expire."""
     lock_queue(connection)
     oldest, count = now - settings.queue.retention_days * _DAY, 0
     ended = select(batches.c.first, batches.c.total).where(batches.c.ended < oldest)

@@ -1,4 +1,4 @@
-"""Puts a batch into the queue, or takes the rest of one out."""
+"""Submits and cancels batches."""
 
 import uuid
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from blake3 import blake3
 from sqlalchemy import Connection, delete, func, insert, select, update
 
 from router.batch.controls import lock_queue
-from router.batch.outbox import announce
+from router.batch.outbox import add_events
 from router.batch.records import Api, Batch, find_batch
 from router.errors import Problem, RequestError, invalid
 from router.request import Caller
@@ -16,14 +16,14 @@ from router.settings import QueueSettings, Settings
 from router.store.database import add_to, insert_many
 from router.store.tables import backlogs, batches, items, queue, tasks
 
-_PREFIX_BYTES = 512  # items that agree this far are taken to share a prefix worth caching
-_FULL_RETRY_SECONDS = 30
+_PREFIX_BYTES = 512  # items whose first bytes match are assumed to share a cacheable prefix
+_RETRY_AFTER_SECONDS = 30
 
 
 class Item(NamedTuple):
     body: bytes
     reference: bytes | None  # JSON
-    prompt: bytes  # any spelling of it in which a shared prefix comes first
+    prompt: bytes  # any serialization that puts a shared prefix first
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Submission:
     idempotency: bytes | None
 
     def __post_init__(self) -> None:
-        """All the slow work, which is not to be done under the queue's lock."""
+        """Hashes and sorts here, so that the slow work is not done under the queue's lock."""
         self.size = sum(len(item.body) for item in self.items)
         contents = blake3(f"{self.model}\0{self.api}".encode())
         for item in self.items:
@@ -73,45 +73,38 @@ def check_size(size: int, settings: QueueSettings) -> None:
         raise RequestError(Problem.TOO_LARGE, message, "requests")
 
 
-def submit(connection: Connection, given: Submission, settings: Settings, now: float) -> Batch:
-    first, account, count = lock_queue(connection).next_item, given.caller.account, len(given.items)
-    if earlier := _repeated(connection, given):
+def submit(connection: Connection, new: Submission, settings: Settings, now: float) -> Batch:
+    first, caller = lock_queue(connection).next_item, new.caller
+    account, count = caller.account, len(new.items)
+    if earlier := _find_duplicate(connection, new):
         return earlier
-    _check_room(connection, given, settings.queue)
+    _check_quota(connection, new, settings.queue)
     batch = Batch(
-        *(first, str(uuid.uuid4()), account, given.model, given.caller.key, given.api),
+        *(first, str(uuid.uuid4()), account, new.model, caller.key, new.api),
         *("queued", count, now),
-        idempotency=given.idempotency,
-        contents=given.contents,
+        idempotency=new.idempotency,
+        contents=new.contents,
     )
     connection.execute(update(queue).values(next_item=first + count))
     connection.execute(insert(batches).values(vars(batch)))
-    rows = ((n, item.reference, item.body) for n, item in enumerate(given.items, first))
+    rows = ((n, item.reference, item.body) for n, item in enumerate(new.items, first))
     insert_many(connection, items.c["number", "reference", "body"], rows)
-    places = (
-        (
-            turn,
-            first + i,
-            given.prefixes[i],
-            len(given.items[i].body),
-            first,
-            batch.model,
-            account,
-            0,
-        )
-        for turn, i in enumerate(given.order, first)
+    shared = first, batch.model, account, 0
+    task_rows = (
+        (task_id, first + i, new.prefixes[i], len(new.items[i].body), *shared)
+        for task_id, i in enumerate(new.order, first)
     )
     columns = tasks.c["turn", "item", "prefix", "size", "batch", "model", "account", "strikes"]
-    insert_many(connection, columns, places)
-    count_backlog(connection, batch, count, given.size)
-    announce(connection, batch, settings.webhooks, now)
+    insert_many(connection, columns, task_rows)
+    add_to_backlog(connection, batch, count, new.size)
+    add_events(connection, batch, settings.webhooks, now)
     return batch
 
 
 def cancel(
     connection: Connection, account: str, name: str, settings: Settings, now: float
 ) -> Batch:
-    """Results that are there stay. Routers stop the running items when they next renew them."""
+    """Keeps existing results. Routers stop the running items at their next lease renewal."""
     lock_queue(connection)
     if (batch := find_batch(connection, account, name)).ended:
         return batch
@@ -120,42 +113,42 @@ def cancel(
     count, size = connection.execute(select(func.count(), func.sum(tasks.c.size)).where(own)).one()
     connection.execute(delete(tasks).where(own))
     connection.execute(update(items).where(items.c.number.between(*span)).values(body=None))
-    count_backlog(connection, batch, -count, -size)
+    add_to_backlog(connection, batch, -count, -size)
     return save_batch(connection, replace(batch, status="cancelled", ended=now), settings)
 
 
 def save_batch(connection: Connection, batch: Batch, settings: Settings) -> Batch:
-    """Its last event is in the same transaction as its end, so neither is without the other."""
+    """Adds an ended batch's final event in the same transaction, so both commit or neither."""
     connection.execute(update(batches).where(batches.c.first == batch.first).values(vars(batch)))
     if batch.ended:
-        announce(connection, batch, settings.webhooks, batch.ended)
+        add_events(connection, batch, settings.webhooks, batch.ended)
     return batch
 
 
-def count_backlog(connection: Connection, batch: Batch, count: int, size: int) -> None:
+def add_to_backlog(connection: Connection, batch: Batch, count: int, size: int) -> None:
     lane = {"account": batch.account, "model": batch.model}
     add_to(connection, backlogs, [lane | {"tasks": count, "size": size}])
     if count < 0:
         connection.execute(delete(backlogs).filter_by(**lane, tasks=0))
 
 
-def _repeated(connection: Connection, given: Submission) -> Batch | None:
-    if given.idempotency is None:
+def _find_duplicate(connection: Connection, new: Submission) -> Batch | None:
+    if (key := new.idempotency) is None:
         return None
-    same = select(batches).filter_by(account=given.caller.account, idempotency=given.idempotency)
-    if (row := connection.execute(same).first()) and row.contents != given.contents:
+    same = select(batches).filter_by(account=new.caller.account, idempotency=key)
+    if (row := connection.execute(same).first()) and row.contents != new.contents:
         message = f"This Idempotency-Key was used for the batch {row.id}, which has other requests."
         raise RequestError(Problem.KEY_REUSED, message)
     return Batch(**row._asdict()) if row else None
 
 
-def _check_room(connection: Connection, given: Submission, settings: QueueSettings) -> None:
-    rows = connection.execute(select(backlogs).filter_by(account=given.caller.account)).all()
+def _check_quota(connection: Connection, new: Submission, settings: QueueSettings) -> None:
+    rows = connection.execute(select(backlogs).filter_by(account=new.caller.account)).all()
     count, size = sum(row.tasks for row in rows), sum(row.size for row in rows)
     most_items, most_bytes = settings.max_queued_items, int(settings.max_queued_size)
-    if count + len(given.items) > most_items or size + given.size > most_bytes:
+    if count + len(new.items) > most_items or size + new.size > most_bytes:
         message = (
             f"An account may have {most_items:,} requests and {most_bytes:,} bytes queued, and "
             f"this one has {count:,} and {size:,} already. Submit again once some have ended."
         )
-        raise RequestError(Problem.QUEUE_FULL, message, retry_after=_FULL_RETRY_SECONDS)
+        raise RequestError(Problem.QUEUE_FULL, message, retry_after=_RETRY_AFTER_SECONDS)

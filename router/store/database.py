@@ -1,4 +1,4 @@
-"""Transactions on SQLite or PostgreSQL. All that differs between the two is here."""
+"""Transactions on SQLite or PostgreSQL. This file hides the differences between the two."""
 
 import asyncio
 import logging
@@ -21,8 +21,8 @@ logger = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 
 _THREADS = 6
-_LOCK_SECONDS, _PATIENCE = 15, 20
-_COMPLAINT_SECONDS = 30  # between lines in the log
+_LOCK_SECONDS, _TIMEOUT_SECONDS = 15, 20
+_WARNING_SECONDS = 30  # between warnings in the log
 _MALFORMED = "its URL is malformed; a password's special characters must be percent-encoded"
 _POOL: dict[str, Any] = {"poolclass": QueuePool, "pool_size": _THREADS, "hide_parameters": True}
 _POSTGRES_DEFAULTS = {
@@ -31,8 +31,8 @@ _POSTGRES_DEFAULTS = {
     "keepalives_idle": 10,
     "tcp_user_timeout": 20_000,
 }
-# A frozen router must not keep its locks. And a queue's size changes faster than its statistics,
-# which would have the planner read it all for a few rows.
+# The timeouts release a frozen router's locks. The planner settings force index scans, because
+# the queue's size changes faster than its statistics.
 _POSTGRES_SESSION = (
     f"SET lock_timeout = '{_LOCK_SECONDS}s'; SET idle_in_transaction_session_timeout = '10s'; "
     "SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off; SET jit = off"
@@ -40,7 +40,7 @@ _POSTGRES_SESSION = (
 
 
 class Unavailable(RequestError):
-    """`reason` is for the operator, as it may name hosts and files."""
+    """`reason` is for the operator and not the client, since it may name hosts and files."""
 
     def __init__(self, reason: str) -> None:
         is_full = re.search("disk is full|No space left", reason)
@@ -60,16 +60,12 @@ class Database:
         self.location, self.is_postgres = location, is_postgres(location)
         self._engine = _postgres(location) if self.is_postgres else _sqlite(location)
         self._threads = ThreadPoolExecutor(_THREADS, "baton-database")
-        self._complained = -float("inf")
+        self._warned_at = -float("inf")
 
     @property
     def title(self) -> str:
-        """Without user, password or options."""
-        return (
-            re.sub(r"//.*@|\?.*", _keep_slashes, self.location)
-            if self.is_postgres
-            else self.location
-        )
+        """The location without its user, password or options, which is safe to log."""
+        return re.sub(r"(?<=//).*@|\?.*", "", self.location) if self.is_postgres else self.location
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
@@ -82,7 +78,7 @@ class Database:
 
     @contextmanager
     def writing(self, *, durable: bool = True) -> Iterator[Connection]:
-        """One that is not `durable` is quicker, and survives all but a crash of the machine."""
+        """A write that is not `durable` is faster, and is lost only if the machine crashes."""
         with self.reading() as connection:
             if not self.is_postgres:
                 connection.exec_driver_sql(
@@ -94,40 +90,40 @@ class Database:
             yield connection
 
     async def read(
-        self, job: Callable[..., _Result], *arguments: Any, patience: float = _PATIENCE
+        self, job: Callable[..., _Result], *arguments: Any, seconds: float = _TIMEOUT_SECONDS
     ) -> _Result:
-        """Calls `job` on a thread, with a connection and `arguments`."""
-        return await self._run(self.reading(), job, arguments, patience)
+        """Calls `job(connection, *arguments)` on a thread, and waits for up to `seconds`."""
+        return await self._run(self.reading(), job, arguments, seconds)
 
     async def write(
         self,
         job: Callable[..., _Result],
         *arguments: Any,
         durable: bool = True,
-        patience: float = _PATIENCE,
+        seconds: float = _TIMEOUT_SECONDS,
     ) -> _Result:
-        return await self._run(self.writing(durable=durable), job, arguments, patience)
+        return await self._run(self.writing(durable=durable), job, arguments, seconds)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._engine.dispose()
 
     async def _run(
-        self, transaction: Any, job: Callable[..., _Result], arguments: tuple, patience: float
+        self, transaction: Any, job: Callable[..., _Result], arguments: tuple, seconds: float
     ) -> _Result:
         def work() -> _Result:
             with transaction as connection:
                 return job(connection, *arguments)
 
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(seconds):
                 return await asyncio.wrap_future(self._threads.submit(work))
         except TimeoutError:
-            failure = Unavailable(f"it did not answer within {patience:g} s")
+            failure = Unavailable(f"it did not answer within {seconds:g} s")
         except Unavailable as error:
             failure = error
-        if time.monotonic() - self._complained > _COMPLAINT_SECONDS:
-            self._complained = time.monotonic()
+        if time.monotonic() - self._warned_at > _WARNING_SECONDS:
+            self._warned_at = time.monotonic()
             logger.warning("The database %s failed: %s.", self.title, failure.reason)
         raise failure
 
@@ -139,12 +135,12 @@ def add_to(connection: Connection, table: Table, rows: Sequence[dict[str, Any]])
     sums = {c.name: c + insert.excluded[c.name] for c in table.columns if not c.primary_key}
     upsert = insert.on_conflict_do_update(index_elements=table.primary_key, set_=sums)
     names = table.primary_key.columns.keys()
-    # In one order, or two transactions could each lock a row that the other needs.
+    # Rows are locked in a fixed order, so that two transactions cannot deadlock.
     connection.execute(upsert, sorted(rows, key=lambda row: [row[name] for name in names]))
 
 
 def insert_many(connection: Connection, columns: Iterable[Column], rows: Iterable[tuple]) -> None:
-    """Through the driver itself, which is several times quicker, as others wait for the lock."""
+    """Bulk-inserts through the driver, which is several times faster and frees the lock sooner."""
     names = [column.name for column in columns]
     target = f"{next(iter(columns)).table.name} ({', '.join(names)})"
     if connection.dialect.name == "sqlite":
@@ -160,10 +156,6 @@ def insert_many(connection: Connection, columns: Iterable[Column], rows: Iterabl
         raise exc.DBAPIError(None, None, error) from None
 
 
-def _keep_slashes(found: re.Match) -> str:
-    return "//" if found[0].startswith("//") else ""
-
-
 def _sqlite(path: str) -> Engine:
     def connect() -> sqlite3.Connection:
         # The driver's own BEGIN would take the write lock late, and fail instead of waiting.
@@ -173,12 +165,12 @@ def _sqlite(path: str) -> Engine:
 
 
 def _postgres(url: str) -> Engine:
-    import psycopg  # late, as it takes a while
+    import psycopg  # slow to import
 
     def connect() -> Any:
         try:
             settings: dict[str, Any] = _POSTGRES_DEFAULTS | psycopg.conninfo.conninfo_to_dict(url)
-        except psycopg.Error:  # whose text may have the password
+        except psycopg.Error:  # its message may contain the password
             raise Unavailable(_MALFORMED) from None
         if "@" in settings.get("host", "") or "@" in settings.get("dbname", ""):
             raise Unavailable(_MALFORMED)

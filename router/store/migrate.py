@@ -1,4 +1,4 @@
-"""Opens a database: makes it, brings it up to date, or refuses it."""
+"""Opens a database, creating or migrating it first. One from a later release is rejected."""
 
 import os
 from pathlib import Path
@@ -34,7 +34,7 @@ def open_database(location: str) -> Database:
 
 
 def _make_file(path: Path) -> None:
-    """Only its owner may read it, since it holds prompts."""
+    """Creates the file readable by its owner only, since it holds prompts."""
     try:
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -50,8 +50,8 @@ def _version(connection: Connection) -> str | None:
 
 
 def _upgrade(database: Database) -> None:
-    """In one transaction, and under a lock, since several processes may start at once."""
-    from alembic import command, config  # late, as most starts have no need of it
+    """Migrates in one transaction under a lock, since several processes may start at once."""
+    from alembic import command, config  # imported here, since most starts do not migrate
 
     settings = config.Config()
     settings.set_main_option("script_location", str(_SCRIPTS).replace("%", "%%"))

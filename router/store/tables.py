@@ -1,4 +1,4 @@
-"""Today's tables. A change here needs a migration. Times are seconds since 1970."""
+"""The current schema. A change here needs a migration. Times are Unix seconds."""
 
 from sqlalchemy import (
     BigInteger,
@@ -17,7 +17,7 @@ from sqlalchemy.types import TypeEngine
 
 metadata = MetaData()
 
-_Number = BigInteger().with_variant(Integer, "sqlite")  # where only INTEGER keys the row itself
+_Number = BigInteger().with_variant(Integer, "sqlite")  # SQLite's rowid key must be INTEGER
 PRICES = ("input_price", "cached_input_price", "output_price")  # as text, which is exact
 TOKENS = ("input_tokens", "cached_tokens", "output_tokens")
 
@@ -45,10 +45,10 @@ keys = Table(
     Column("revoked", Double),
 )
 
-# One row, which grows with each change to `keys`, so that routers can watch them cheaply.
+# A counter that every change to `keys` increments, so that routers can poll cheaply.
 keys_revision = Table("keys_revision", metadata, _key("number", _Number))
 
-# When each of an account's two buckets will be full again. The name has its limits in it too.
+# When each of an account's rate-limit buckets will be full. `name` is the account and its limits.
 buckets = Table("buckets", metadata, _key("name", Text), *_required(Double, "requests", "tokens"))
 
 usage = Table(
@@ -68,7 +68,7 @@ daily_usage = Table(
     *_required(BigInteger, "requests", *TOKENS),
 )
 
-# One row. Whoever changes the tables below locks it first, so no two can deadlock.
+# One row. A transaction locks it before changing the tables below, which prevents deadlocks.
 queue = Table(
     "queue",
     metadata,
@@ -76,11 +76,11 @@ queue = Table(
     *_required(BigInteger, "next_item"),
     *_required(Double, "claims_full_at"),
     *_required(Boolean, "paused"),
-    Column("busy_threshold", Double),  # null, as is the next, to follow the cluster file
+    Column("busy_threshold", Double),  # for this and the next, null means the cluster file's value
     Column("items_per_second", Double),
 )
 
-# A batch owns `total` numbers from `first` on, both in `items` and in `tasks`.
+# A batch owns the keys `first` to `first + total - 1`, in both `items` and `tasks`.
 batches = Table(
     "batches",
     metadata,
@@ -89,7 +89,7 @@ batches = Table(
     *_required(BigInteger, "total", "succeeded", "failed", *TOKENS, "reasoning_tokens"),
     *_required(Double, "created"),
     Column("ended", Double),
-    Column("idempotency", LargeBinary),  # digests: of the client's key, and of what it sent
+    Column("idempotency", LargeBinary),  # a hash of the client's key; `contents` hashes the items
     Column("contents", LargeBinary),
     Index("batches_by_id", "id", unique=True),
     Index("batches_by_account", "account", "first"),
@@ -103,11 +103,11 @@ items = Table(
     _key("number", _Number),
     Column("error_code", Integer),
     Column("reference", LargeBinary),  # JSON
-    Column("body", LargeBinary),  # until it has ended
+    Column("body", LargeBinary),  # null once the item has ended
     Column("result", LargeBinary),  # in the form of the batch's API, or an error's message
 )
 
-# The items that have no result yet, in the order in which they are to run.
+# The items that have no result yet. They run in the order of `turn`, and `holder` has the lease.
 tasks = Table(
     "tasks",
     metadata,
@@ -123,7 +123,7 @@ tasks = Table(
     _partial("tasks_struck", "model", "strikes", where="strikes > 0"),
 )
 
-# The sums of `tasks`, so that nothing has to count them.
+# Running totals of `tasks` for each lane, so that no query has to count them.
 backlogs = Table(
     "backlogs",
     metadata,

@@ -138,7 +138,7 @@ async def test_a_dedicated_group_serves_its_accounts_and_no_other(tiny):
 
 
 async def test_limits_hold_across_routers_and_point_to_the_queue(tiny, location, monkeypatch):
-    monkeypatch.setattr("router.accounts.limits.PATIENCE", 30)  # however busy this machine is
+    monkeypatch.setattr("router.accounts.limits.TIMEOUT_SECONDS", 30)  # for a busy machine
     limits = {"limits": Limits(requests_per_minute=3), "account_limits": {}}
     limits["account_limits"]["wordy"] = Limits(requests_per_minute=0, tokens_per_minute=100)
     async with Rig(group(tiny, "decode"), database=location, **limits) as rig:

@@ -130,7 +130,7 @@ async def test_submits_are_checked_and_text_that_is_broken_stays_in_its_item(tin
             assert other["success"]
 
 
-async def test_repeats_lists_and_cancels(tiny, location):
+async def test_batches_are_idempotent_and_can_be_listed_and_cancelled(tiny, location):
     async with Rig(group(tiny, "decode"), database=location, queue=SHORT_LEASES) as rig:
         me = Account(rig.http)
         submits = (me.submit([item("a")], idempotency_key="k") for _ in range(4))
@@ -172,7 +172,7 @@ async def test_two_routers_share_a_batch_and_one_dies_just_after_a_claim(tiny, l
         assert (total["requests"], total["output_tokens"]) == (300, 1200)
 
 
-async def test_a_claim_that_was_made_though_it_failed_is_taken_back(tiny):
+async def test_a_claim_that_committed_despite_an_error_is_requeued(tiny):
     async with Rig(group(tiny, "decode"), queue=SHORT_LEASES) as rig:
         queue, write = rig.service.queue, rig.service.queue.write
 
@@ -187,18 +187,18 @@ async def test_a_claim_that_was_made_though_it_failed_is_taken_back(tiny):
         assert queue.write == write
 
 
-async def test_items_are_handed_over_and_do_not_flush_peoples_blocks(tiny, monkeypatch):
+async def test_items_use_remote_prefill_and_do_not_evict_interactive_blocks(tiny, monkeypatch):
     monkeypatch.setattr(GroupSpec, "shares_hardware", False)
     prefill = group(tiny, "prefill", kv_blocks=200, step_tokens=256)
     async with Rig(prefill, group(tiny, "decode", kv_blocks=200, max_running=2)) as rig:
         me, pool = Account(rig.http), rig.decode.scheduler.pool
         await me.run(item("p" * 640))
-        peoples, received = set(pool.hashes()), rig.decode.load().kv_bytes_received
+        interactive, received = set(pool.hashes()), rig.decode.load().kv_bytes_received
         await me.responses(
             [item(letter * 640 + question) for letter in "abcdef" for question in "xy"]
         )
         assert rig.decode.load().kv_bytes_received > 3 * received > 0
-        assert peoples <= set(pool.hashes())
+        assert interactive <= set(pool.hashes())
 
 
 async def test_an_item_outlives_its_worker_and_waits_while_there_is_none(tiny):
@@ -212,7 +212,7 @@ async def test_an_item_outlives_its_worker_and_waits_while_there_is_none(tiny):
         assert (await me.total())["output_tokens"] == 800
 
 
-async def test_items_give_way_to_a_person_and_lose_no_token(tiny):
+async def test_items_yield_to_an_interactive_request_and_lose_no_token(tiny):
     async with Rig(group(tiny, "decode", max_running=2, kv_blocks=64)) as rig:
         me, requests = Account(rig.http), [item(text, 400) for text in texts(2)]
         expected = [text_of((await me.run(request)).json()) for request in requests]
@@ -228,11 +228,11 @@ async def test_items_give_way_to_a_person_and_lose_no_token(tiny):
         assert result["usage"]["completion_tokens"] == 800
 
 
-async def test_nothing_is_claimed_while_people_keep_a_worker_over_the_threshold(tiny):
+async def test_nothing_is_claimed_while_interactive_load_keeps_a_worker_over_the_threshold(tiny):
     async with Rig(group(tiny, "decode", max_running=4)) as rig:
         me = Account(rig.http)
         await control(rig, busy_threshold=0.4)
-        people = rig.post("a", n=2, max_tokens=4000)
+        interactive = rig.post("a", n=2, max_tokens=4000)
         await eventually(lambda: rig.service.fleet.workers["decode-0"].load.running == 2)
         with paused(rig.decode):
             assert rig.service.status().workers[0].busy == 0.5
@@ -242,8 +242,8 @@ async def test_nothing_is_claimed_while_people_keep_a_worker_over_the_threshold(
             await control(rig, busy_threshold=None)
             await eventually(lambda: items_running(rig))
         await me.results(batch)
-        assert not people.done(), "it ran beside them"
-        people.cancel()
+        assert not interactive.done(), "the item ran beside the interactive request"
+        interactive.cancel()
 
 
 async def test_a_shared_prefix_is_computed_once_though_the_pool_holds_few(tiny):
@@ -262,7 +262,7 @@ async def test_an_account_with_few_items_does_not_wait_out_one_with_many(tiny):
         assert (await big.cancel(flood)).json()["result"]["succeeded"] < 500
 
 
-async def test_events_are_signed_and_sent_again_until_they_are_taken(tiny, location):
+async def test_events_are_signed_and_retried_until_accepted(tiny, location):
     with Receiver(500, 302) as receiver:
         async with Rig(
             group(tiny, "decode"), database=location, webhooks=[receiver.webhook]

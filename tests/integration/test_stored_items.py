@@ -1,4 +1,4 @@
-"""A queued item is stored as its client's bytes, so an upgrade must go on reading them."""
+"""A batch item is stored as the client's raw bytes, so later releases must still parse them."""
 
 from router.batch.submissions import Item, Submission
 from router.request import Caller

@@ -74,7 +74,7 @@ class Account:
 
 
 class Receiver(ThreadingHTTPServer):
-    """Keeps the events whose signature holds. It first answers with each of `refusals`."""
+    """Records the events with a valid signature. Its first replies have the statuses `refusals`."""
 
     def __init__(self, *refusals):
         super().__init__(("127.0.0.1", 0), _Handler)

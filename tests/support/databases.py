@@ -49,7 +49,7 @@ def _programs():
 
 
 class Postgres:
-    """On a loopback port, and as `nobody` where the tests run as root, which it refuses."""
+    """Listens on loopback. PostgreSQL will not run as root, so under root it runs as `nobody`."""
 
     def __init__(self):
         self._bin, self.port = _programs(), free_ports(1)[0]
@@ -72,7 +72,7 @@ class Postgres:
         self._run("pg_ctl", "start", "--wait", "-o", options, "-l", self.folder / "log")
 
     def stop(self):
-        """As in a crash: the next start has to recover."""
+        """Stops as if it crashed, so the next start has to recover."""
         self._run("pg_ctl", "stop", "--wait", "--mode=immediate")
 
     def url(self, name):

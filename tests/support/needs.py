@@ -5,7 +5,7 @@ import pytest
 
 
 def need(available, reason):
-    """Skips a test that this machine cannot run, except in CI, which must run them all."""
+    """Skips a test that this machine cannot run. In CI, the test fails instead."""
     if not available:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 

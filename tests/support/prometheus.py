@@ -36,7 +36,7 @@ class Prometheus:
 
 @contextmanager
 def scraping(folder, port, key):
-    """Only the target and the intervals are changed."""
+    """Runs the shipped configuration, with only its target and intervals changed."""
     shutil.copytree(DEPLOY / "prometheus", folder)
     config = yaml.safe_load((folder / "prometheus.yml").read_text())
     config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}

@@ -1,4 +1,4 @@
-"""The database's format, and the queue's transactions on a clock of the test's own."""
+"""The database schema, and the queue's transactions on a fake clock."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from baton.errors import SetupError
 from router.accounts.usage import Entry
 from router.batch import submissions
-from router.batch.claims import LAPSED_LEASE, LOST_WORKER, Ask, claim, renew, survey
+from router.batch.acks import Ack, Nack, settle
+from router.batch.claims import EXPIRED_LEASE, LOST_WORKER, Claim, claim, renew, snapshot
 from router.batch.controls import Changes, change_controls
-from router.batch.endings import Done, GivenBack, end_leases
 from router.batch.records import find_batch, read_results
 from router.batch.retention import expire
 from router.errors import RequestError
@@ -43,15 +43,15 @@ class Store:
         return self.do(submissions.submit, given, self.settings, self.now).id
 
     def claim(self, holder, count=9, prefix=None):
-        ask = Ask(holder, "m", "a", count, prefix, lambda account: True)
-        return self.do(claim, ask, self.settings.queue, self.now)
+        wanted = Claim(holder, "m", "a", count, prefix, lambda account: True)
+        return self.do(claim, wanted, self.settings.queue, self.now)
 
-    def end(self, *endings):
-        self.do(end_leases, endings, self.settings, self.now)
+    def end(self, *acks):
+        self.do(settle, acks, self.settings, self.now)
 
     def done(self, task, text):
         fields = task.caller, "m", "batch", "completed", None, Usage(10, 0, 1)
-        return Done(task.turn, text.encode(), Entry(f"{task.turn}{text}", self.now, *fields))
+        return Ack(task.id, text.encode(), Entry(f"{task.id}{text}", self.now, *fields))
 
     def results(self, name):
         batch = self.do(find_batch, "a", name)
@@ -69,7 +69,7 @@ def store(location):
         yield store
 
 
-def test_the_migrations_make_todays_tables(store):
+def test_the_migrations_produce_the_current_schema(store):
     with store.database.reading() as connection:
         context = MigrationContext.configure(connection, opts={"version_table": "baton_version"})
         assert compare_metadata(context, metadata) == []
@@ -107,7 +107,7 @@ def test_a_database_that_cannot_be_used_is_named_without_its_password(tmp_path, 
         assert "hunter" not in str(refusal.value)
 
 
-def test_consumers_side_by_side_never_hold_one_item(store):
+def test_concurrent_consumers_never_claim_the_same_item(store):
     batch = store.submit(*map(str, range(64)))
 
     def consume(holder):
@@ -127,14 +127,14 @@ def test_an_item_that_ran_twice_has_one_result_one_bill_and_one_event(store):
     batch = store.submit("p")
     (task,) = store.claim("frozen")
     store.now += 9
-    assert store.do(renew, "frozen", 10, store.now) == {task.turn}
+    assert store.do(renew, "frozen", 10, store.now) == {task.id}
     store.now += 9
-    assert not store.do(survey, store.settings.queue, store.now).lapsed
+    assert not store.do(snapshot, store.settings.queue, store.now).expired
     store.now += 2
-    ((turn, holder),) = store.do(survey, store.settings.queue, store.now).lapsed
-    store.end(GivenBack(turn, holder, LAPSED_LEASE))
+    ((task_id, holder),) = store.do(snapshot, store.settings.queue, store.now).expired
+    store.end(Nack(task_id, holder, EXPIRED_LEASE))
     assert store.claim("second") == [task]
-    store.end(GivenBack(turn, holder, LAPSED_LEASE))  # from a router that saw the lapse too
+    store.end(Nack(task_id, holder, EXPIRED_LEASE))  # from a second router that saw the expiry
     assert not store.claim("third")
     assert store.do(renew, "frozen", 10, store.now) == set()
     for text in ("first", "first", "late"):
@@ -147,7 +147,7 @@ def test_an_item_that_keeps_killing_workers_fails_and_its_neighbours_do_not(stor
     batch, tries = store.submit("a", "poison", "z"), 0
     while tasks := store.claim("router"):
         if any(task.body == b"poison" for task in tasks):
-            store.end(*(GivenBack(task.turn, "router", LOST_WORKER) for task in tasks))
+            store.end(*(Nack(task.id, "router", LOST_WORKER) for task in tasks))
             tries += 1
         else:
             store.end(*(store.done(task, "fine") for task in tasks))
@@ -177,7 +177,7 @@ def test_pause_and_rate_hold_across_routers(store):
     assert len(store.claim("x")) == 9
 
 
-def test_each_account_has_its_own_room_in_the_queue(store):
+def test_each_account_has_its_own_queue_quota(store):
     store.settings = replace(store.settings, queue=QueueSettings(max_queued_items=3))
     first = store.submit("1", "2")
     with pytest.raises(RequestError, match="may have 3 requests"):
@@ -187,7 +187,7 @@ def test_each_account_has_its_own_room_in_the_queue(store):
     store.submit("3", "4")
 
 
-def test_only_what_has_ended_expires_and_the_daily_sums_stay(store):
+def test_only_ended_batches_expire_and_daily_totals_stay(store):
     ended, waiting = store.submit("1"), store.submit("2")
     store.end(store.done(store.claim("router", 1)[0], "text"))
     assert not store.do(expire, store.settings, store.now + 6.9 * DAY)

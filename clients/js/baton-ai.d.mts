@@ -4,7 +4,7 @@ export interface Settings {
   apiKey?: string;
   /** The key's account. */
   accountId?: string;
-  /** In place of the global `fetch`, as for a service binding. */
+  /** Replaces the global `fetch`, for example with a service binding's. */
   fetch?: (url: string, init: RequestInit) => Promise<Response>;
 }
 
@@ -12,15 +12,15 @@ export interface RunOptions {
   extraHeaders?: Record<string, string> | Headers;
   /** Sent as `x-session-affinity`. */
   sessionAffinity?: string;
-  /** Gives the `Response`, whatever its status. */
+  /** Returns the `Response` itself, whatever its status. */
   returnRawResponse?: boolean;
   rejectIfBusy?: boolean;
   /** Submits `inputs.requests` as a batch. To poll it, run `{ request_id }`. */
   queueRequest?: boolean;
-  /** A repeated submit with the same one makes no second batch. */
+  /** Submitting again with the same key returns the original batch. */
   idempotencyKey?: string;
   signal?: AbortSignal;
-  /** Others, such as `gateway`, are ignored. */
+  /** Other options, such as `gateway`, are ignored. */
   [option: string]: unknown;
 }
 

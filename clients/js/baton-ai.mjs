@@ -78,7 +78,7 @@ function errorFrom(body, status) {
     const [{ code, message }] = JSON.parse(body).errors;
     return new InferenceUpstreamError(message, { code, status });
   } catch {
-    // A proxy on the way answers in a form of its own.
+    // The error came from a proxy, and is not in Baton's format.
     return new InferenceUpstreamError(body || `HTTP ${status}`, { status });
   }
 }

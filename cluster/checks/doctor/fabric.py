@@ -1,4 +1,4 @@
-"""Whether KV can move on this node, and by what it could leave."""
+"""Checks KV transfers within this node, and whether RDMA is available for those between nodes."""
 
 import os
 import resource
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cluster.checks.doctor.compute import visible
-from cluster.checks.doctor.probes.results import Moved
+from cluster.checks.doctor.probes.results import TransferResult
 from cluster.checks.doctor.probes.run import ProbeFailed, probe_command, run_probe
 from cluster.checks.findings import Finding
 from cluster.config.sizes import show_size
@@ -33,40 +33,40 @@ def check_fabric(gpus: Sequence[Gpu]) -> Iterator[Finding]:
     offered = None
     try:
         command = probe_command("transfer", "cuda" if gpus else "cpu")
-        moved = run_probe(command, Moved, _SECONDS, visible(gpus))
+        transfer = run_probe(command, TransferResult, _SECONDS, visible(gpus))
     except ProbeFailed as error:
-        cure = (
+        advice = (
             "UCX_NET_DEVICES must name devices that exist, and UCX_TLS must allow tcp"
             f"{', cuda_copy and cuda_ipc' if gpus else ''}. Otherwise reinstall NIXL."
         )
-        yield Finding("nixl", "fail", f"The transfer test {error}.{_ucx_settings()}", cure)
+        yield Finding("nixl", "fail", f"The transfer test {error}.{_ucx_settings()}", advice)
     else:
-        offered = moved.offered
-        yield judge_transfer(moved, on_gpu=bool(gpus))
+        offered = transfer.offered
+        yield judge_transfer(transfer, on_gpu=bool(gpus))
     devices = rdma_devices(_DEVICES)
     yield judge_rdma(devices, offered, has_gpus=bool(gpus))
     yield judge_memlock(resource.getrlimit(resource.RLIMIT_MEMLOCK)[0], has_rdma=bool(devices))
 
 
-def judge_transfer(moved: Moved, *, on_gpu: bool) -> Finding:
-    route = ", ".join(moved.used) or "a transport that UCX did not name"
+def judge_transfer(transfer: TransferResult, *, on_gpu: bool) -> Finding:
+    route = ", ".join(transfer.used) or "a transport that UCX did not name"
     detail = (
-        f"{show_size(moved.size)} of {'GPU' if on_gpu else 'host'} memory moved between two "
-        f"processes over {route}, at {moved.size / moved.seconds / 1e9:.2f} GB/s."
+        f"{show_size(transfer.size)} of {'GPU' if on_gpu else 'host'} memory moved between two "
+        f"processes over {route}, at {transfer.size / transfer.seconds / 1e9:.2f} GB/s."
     )
-    if not moved.is_intact:
-        cure = "Suspect this machine's memory. Baton recomputes such KV, so it will be slow."
-        return Finding("nixl", "fail", f"{detail} It arrived changed.", cure)
-    detail += f" UCX has {', '.join(moved.offered)}.{_ucx_settings()}"
+    if not transfer.is_intact:
+        advice = "Suspect this machine's memory. Baton recomputes such KV, so it will be slow."
+        return Finding("nixl", "fail", f"{detail} It arrived changed.", advice)
+    detail += f" UCX has {', '.join(transfer.offered)}.{_ucx_settings()}"
     if "tcp/" not in route:
         return Finding("nixl", "pass", detail)
-    cure = (
+    advice = (
         "TCP is slow within a node. Allow cuda_ipc in UCX_TLS, and see nvidia-smi topo -p2p r."
         if on_gpu
         else "TCP is slow within a node. Allow cma in UCX_TLS, and set kernel.yama.ptrace_scope "
         "to 0 or give the container SYS_PTRACE."
     )
-    return Finding("nixl", "warn", detail, cure)
+    return Finding("nixl", "warn", detail, advice)
 
 
 def rdma_devices(folder: Path) -> list[RdmaDevice]:
@@ -79,13 +79,15 @@ def rdma_devices(folder: Path) -> list[RdmaDevice]:
 def judge_rdma(
     devices: Sequence[RdmaDevice], offered: Sequence[str] | None, *, has_gpus: bool
 ) -> Finding:
-    """`offered` is None if UCX could not be asked."""
+    """`offered` lists UCX's transports, or is None if the transfer probe failed."""
     if not devices:
         detail = "There is no InfiniBand, RoCE or EFA device, so KV would leave this node by TCP."
-        cure = "For several nodes, use machines with RDMA, and load its driver. On AWS, attach EFA."
-        return (
-            Finding("rdma", "warn", detail, cure) if has_gpus else Finding("rdma", "skip", detail)
+        advice = (
+            "For several nodes, use machines with RDMA, and load its driver. On AWS, attach EFA."
         )
+        if has_gpus:
+            return Finding("rdma", "warn", detail, advice)
+        return Finding("rdma", "skip", detail)
     active = [device for device in devices if device.is_active]
     if not active:
         detail = f"No port of {', '.join(map(str, devices))} is active."
@@ -96,11 +98,11 @@ def judge_rdma(
     if usable := [name for name in offered if name.startswith(_RDMA_TRANSPORTS)]:
         return Finding("rdma", "pass", f"{detail} UCX has {', '.join(usable)}.")
     libraries = "AWS's EFA software" if any(device.is_efa for device in active) else "rdma-core"
-    cure = (
+    advice = (
         f"Install {libraries}, give a container /dev/infiniband, and see that UCX_NET_DEVICES and "
         "UCX_TLS allow the devices."
     )
-    return Finding("rdma", "warn", f"{detail} UCX uses none.{_ucx_settings()}", cure)
+    return Finding("rdma", "warn", f"{detail} UCX uses none.{_ucx_settings()}", advice)
 
 
 def judge_memlock(limit: int, *, has_rdma: bool) -> Finding:
@@ -109,11 +111,11 @@ def judge_memlock(limit: int, *, has_rdma: bool) -> Finding:
     detail = f"A process may lock {show_size(limit)}"
     if not has_rdma:
         return Finding("memlock", "skip", f"{detail}, which matters only with RDMA.")
-    cure = (
+    advice = (
         "Set memlock to unlimited in /etc/security/limits.conf, LimitMEMLOCK=infinity in systemd, "
         "or --ulimit memlock=-1 in Docker. A container with IPC_LOCK is exempt."
     )
-    return Finding("memlock", "warn", f"{detail}, and RDMA locks the whole KV pool.", cure)
+    return Finding("memlock", "warn", f"{detail}, and RDMA locks the whole KV pool.", advice)
 
 
 def _is_active(device: Path) -> bool:

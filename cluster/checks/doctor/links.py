@@ -1,4 +1,4 @@
-"""How fast KV moves from a running cluster's prefill workers to its decode workers."""
+"""Measures KV transfer speed from a running cluster's prefill workers to its decode workers."""
 
 from collections.abc import Iterator
 
@@ -20,7 +20,7 @@ from cluster.config.sizes import show_size
 
 _WARM_UP_TOKENS, _CPU_TOKENS, _GPU_TOKENS = 40, 512, 8192
 _SLOW_FOR_GPUS = 2e9  # bytes a second: about what TCP reaches, and a sixth of 100 Gbit/s RDMA
-_ENOUGH_TO_JUDGE = 64 << 20  # less than this shows latency, and not bandwidth
+_MIN_BYTES = 64 << 20  # a smaller transfer measures latency rather than bandwidth
 _CHECK = "links"
 
 
@@ -29,20 +29,22 @@ def check_links(caller: Caller) -> Iterator[Finding]:
         for subject in find_subjects(caller, None):
             yield from _check_model(subject)
     except SetupError as error:
-        cure = "Give the cluster's address and an admin key, and see its log."
-        yield Finding(_CHECK, "fail", str(error), cure)
+        advice = "Give the cluster's address and an admin key, and see its log."
+        yield Finding(_CHECK, "fail", str(error), advice)
 
 
-def judge_link(title: str, pair: Pair, moved: Handover) -> Finding:
-    rate = moved.size / max(moved.seconds, 1e-9)
-    detail = f"{title}: {show_size(moved.size)} at {rate / 1e9:.2f} GB/s."
+def judge_link(title: str, pair: Pair, transfer: Handover) -> Finding:
+    rate = transfer.size / max(transfer.seconds, 1e-9)
+    detail = f"{title}: {show_size(transfer.size)} at {rate / 1e9:.2f} GB/s."
     if not (pair.decode.is_on_gpu and rate < _SLOW_FOR_GPUS):
         return Finding(_CHECK, "pass", detail)
-    if moved.size < _ENOUGH_TO_JUDGE:
+    if transfer.size < _MIN_BYTES:
         return Finding(_CHECK, "pass", f"{detail} That is too little to show the link's speed.")
     wanted = "CUDA IPC" if pair.prefill.node == pair.decode.node else "RDMA"
-    cure = f"It is likely on TCP and not {wanted}. Run `baton doctor` on each end, and see the log."
-    return Finding(_CHECK, "warn", f"{detail} That is slow for GPUs.", cure)
+    advice = (
+        f"It is likely on TCP and not {wanted}. Run `baton doctor` on each end, and see the log."
+    )
+    return Finding(_CHECK, "warn", f"{detail} That is slow for GPUs.", advice)
 
 
 def _check_model(subject: Subject) -> Iterator[Finding]:
@@ -52,9 +54,8 @@ def _check_model(subject: Subject) -> Iterator[Finding]:
         detail = f"{subject.name} has no pair of a prefill and a decode worker."
         yield Finding(_CHECK, "skip", detail)
     for name in status.absent:
-        yield Finding(
-            _CHECK, "skip", f"The group {name} of {subject.name} has no worker at present."
-        )
+        detail = f"The group {name} of {subject.name} has no worker at present."
+        yield Finding(_CHECK, "skip", detail)
     for pair in (chosen := bounded(pairs)):
         yield _measure(subject, pair)
     if left := len(pairs) - len(chosen):
@@ -64,10 +65,12 @@ def _check_model(subject: Subject) -> Iterator[Finding]:
 def _earlier_failures(workers: list[Worker]) -> Iterator[Finding]:
     counts = [f"{w.id}: {w.failed_transfers}" for w in workers if w.failed_transfers]
     if counts:
-        cure = (
+        advice = (
             "A lost worker explains a few. For others, see `was to fetch` in these workers' logs."
         )
-        yield Finding(_CHECK, "warn", f"Transfers have failed before ({', '.join(counts)}).", cure)
+        yield Finding(
+            _CHECK, "warn", f"Transfers have failed before ({', '.join(counts)}).", advice
+        )
 
 
 def _measure(subject: Subject, pair: Pair) -> Finding:
@@ -75,9 +78,9 @@ def _measure(subject: Subject, pair: Pair) -> Finding:
     length = min(_GPU_TOKENS if pair.decode.is_on_gpu else _CPU_TOKENS, subject.context - 2)
     try:
         tokens = filler_tokens(subject, length)
-        hand_over(subject, pair, tokens[:_WARM_UP_TOKENS], 1)  # a first read also connects
+        hand_over(subject, pair, tokens[:_WARM_UP_TOKENS], 1)  # opens the connection
         return judge_link(title, pair, hand_over(subject, pair, tokens, 1))
     except NotHandedOver as error:
-        return Finding(_CHECK, "fail", f"{title}: {error}.", error.cure)
+        return Finding(_CHECK, "fail", f"{title}: {error}.", error.advice)
     except SetupError as error:
         return Finding(_CHECK, "fail", f"{title}: {error}", "See `baton status` and the log.")

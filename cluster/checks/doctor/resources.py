@@ -1,4 +1,4 @@
-"""Whether this node has the memory, files, disk and ports that a cluster takes."""
+"""Checks that this node has the memory, file descriptors, disk and ports that a cluster needs."""
 
 import io
 import os
@@ -24,7 +24,7 @@ from cluster.planning.planner import plan_cluster
 from cluster.planning.sizing import control_bytes
 from cluster.planning.weight_size import rank_bytes
 
-_DEFAULT_MEMORY, _DEFAULT_DISK = 3 << 30, 1 << 30  # with room to spare, for the default model
+_DEFAULT_MEMORY, _DEFAULT_DISK = 3 << 30, 1 << 30  # ample for the default model
 _SHARED_MEMORY = "/dev/shm"
 _SHARED_FOR_RAY, _SHARED_FOR_NCCL = 128 << 20, 1 << 30
 _OPEN_FILES = 8192
@@ -40,8 +40,8 @@ def check_memory(config: Config | None, *, is_serving: bool) -> Finding:
     if config:
         return _check_plan(config, free)
     if free < _DEFAULT_MEMORY:
-        cure = "End other programs, or raise the container's limit."
-        return Finding("memory", "warn", f"{detail}, which is little for any model.", cure)
+        advice = "End other programs, or raise the container's limit."
+        return Finding("memory", "warn", f"{detail}, which is little for any model.", advice)
     return Finding("memory", "pass", f"{detail}. With --config, that is held against the plan.")
 
 
@@ -52,8 +52,8 @@ def check_shared_memory(*, has_gpus: bool) -> Finding:
     if free >= needed:
         return Finding("shm", "pass", f"{detail}.")
     detail += f", and {'Ray and NCCL want' if has_gpus else 'Ray wants'} {show_size(needed)}."
-    cure = "Use --shm-size in Docker, or mount an emptyDir of medium Memory there in Kubernetes."
-    return Finding("shm", "warn", detail, cure)
+    advice = "Use --shm-size in Docker, or mount an emptyDir of medium Memory there in Kubernetes."
+    return Finding("shm", "warn", detail, advice)
 
 
 def check_open_files() -> Finding:
@@ -61,12 +61,12 @@ def check_open_files() -> Finding:
     detail = f"A process may open {limit:,} files"
     if limit >= _OPEN_FILES:
         return Finding("open-files", "pass", f"{detail}.")
-    cure = (
+    advice = (
         f"Run ulimit -n {most} before Baton or Ray."
         if most >= _OPEN_FILES
         else "Raise nofile in /etc/security/limits.conf, systemd's unit, or Docker's --ulimit."
     )
-    return Finding("open-files", "warn", f"{detail}, and each connection is one.", cure)
+    return Finding("open-files", "warn", f"{detail}, and each connection is one.", advice)
 
 
 def check_disk(config: Config | None) -> Iterator[Finding]:
@@ -79,15 +79,18 @@ def check_disk(config: Config | None) -> Iterator[Finding]:
             return
     nearest = next(path for path in (cache, *cache.parents) if os.access(path, os.F_OK))
     free = shutil.disk_usage(nearest).free
-    detail, cure = f"{cache} has {show_size(free)} free", "Set HF_HOME to a larger, writable disk."
+    detail, advice = (
+        f"{cache} has {show_size(free)} free",
+        "Set HF_HOME to a larger, writable disk.",
+    )
     if missing:
         detail += f", and about {show_size(missing)} of weights are still to be fetched"
     elif config:
         detail += ", and no weights need fetching"
     if (missing or not config) and not os.access(nearest, os.W_OK):
-        yield Finding("disk", "fail" if missing else "warn", f"{cache} is not writable.", cure)
+        yield Finding("disk", "fail" if missing else "warn", f"{cache} is not writable.", advice)
     elif free < (missing if config else _DEFAULT_DISK):
-        yield Finding("disk", "fail" if missing else "warn", f"{detail}.", cure)
+        yield Finding("disk", "fail" if missing else "warn", f"{detail}.", advice)
     else:
         yield Finding("disk", "pass", f"{detail}.")
 
@@ -105,17 +108,17 @@ def check_ports(config: Config | None, *, is_serving: bool) -> Iterator[Finding]
             check_port(listen.host, port, setting)
         except SetupError as error:
             detail = str(error).partition(" Change ")[0]
-            cure = f"Change {setting} or listen.host. If Baton is what listens there, give --url."
-            yield Finding("ports", "fail" if is_fixed else "warn", detail, cure)
+            advice = f"Change {setting} or listen.host. If Baton is what listens there, give --url."
+            yield Finding("ports", "fail" if is_fixed else "warn", detail, advice)
         else:
             yield Finding("ports", "pass", f"Port {port} is free on {listen.host}.")
 
 
 def _check_plan(config: Config, free: int) -> Finding:
-    unasked = [model.has_default_groups for model in config.models]
+    uses_defaults = [model.has_default_groups for model in config.models]
     try:
         with redirect_stdout(io.StringIO()):
-            groups = plan_cluster(deepcopy(config), unasked, serving=False).groups
+            groups = plan_cluster(deepcopy(config), uses_defaults, serving=False).groups
     except SetupError as error:
         return Finding("memory", "fail", str(error), "Mend the file until `baton check` takes it.")
     if not any(model.accelerators for model in config.models):
@@ -133,7 +136,7 @@ def _check_plan(config: Config, free: int) -> Finding:
 
 
 def _bytes_to_fetch(model: Model) -> int:
-    """By the model's shape, as the checkpoint stores it."""
+    """Estimates the bytes still to download, from the architecture and the checkpoint's dtype."""
     spec = resolve_model(replace(model, dtype="auto"), with_weights=False)
     folder = Path(spec.folder)
     try:

@@ -1,4 +1,4 @@
-"""Tool calls and structured output: their form is Baton's work, and their sense the model's."""
+"""Checks tool calls and structured output. Valid syntax tests Baton; content tests the model."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeVar
@@ -83,13 +83,13 @@ def check_structure(subject: Subject) -> Iterator[Finding]:
         yield subject.fell_short("structured", detail, WRONG_MODEL)
 
 
-def _check_result(subject: Subject, said: Said) -> Finding:
+def _check_result(subject: Subject, reply: Said) -> Finding:
     results = [
         {"role": "tool", "tool_call_id": call.id, "content": f'{{"celsius": {_DEGREES}}}'}
-        for call in said.tool_calls
+        for call in reply.tool_calls
     ]
     answer = subject.chat(
-        [_QUESTION, msgspec.to_builtins(said), *results], _FREE_TOKENS, tools=_TOOLS
+        [_QUESTION, msgspec.to_builtins(reply), *results], _FREE_TOKENS, tools=_TOOLS
     )
     if _DEGREES in answer.text:
         return Finding("tools", "pass", "The model answers from a tool's result.")
@@ -97,8 +97,8 @@ def _check_result(subject: Subject, said: Said) -> Finding:
     return subject.fell_short("tools", detail, _TEMPLATE_CAUSE)
 
 
-def _called_for(said: Said) -> str | None:
-    function = said.tool_calls[0].function if said.tool_calls else None
+def _called_for(reply: Said) -> str | None:
+    function = reply.tool_calls[0].function if reply.tool_calls else None
     place = _parsed(function.arguments, _Place) if function and function.name == _TOOL else None
     return place.city if place else None
 
@@ -110,6 +110,6 @@ def _parsed(text: str, shape: type[_Shape]) -> _Shape | None:
         return None
 
 
-def _shown(said: Said) -> str:
-    calls = (f"{call.function.name}({call.function.arguments})" for call in said.tool_calls)
-    return quoted(said.text + " ".join(calls))
+def _shown(reply: Said) -> str:
+    calls = (f"{call.function.name}({call.function.arguments})" for call in reply.tool_calls)
+    return quoted(reply.text + " ".join(calls))

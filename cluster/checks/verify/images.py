@@ -1,4 +1,4 @@
-"""Draws pictures, and asks what is in them."""
+"""Draws test images, and asks the model what they show."""
 
 import base64
 import io
@@ -21,7 +21,7 @@ def check_images(subject: Subject) -> Iterator[Finding]:
         yield Finding("images", "skip", "The model takes no images.")
         return
     yield _check_colours(subject)
-    # Colours would survive patches in the wrong order, and a number does not.
+    # Colours are recognized even if patches are out of order, but a number is not.
     text = _ask(subject, _number(), "What number is written in the image?")
     if mentions(text.replace(",", ""), _NUMBER):
         yield Finding("images", "pass", "A drawn number is read rightly.")
@@ -40,20 +40,20 @@ def _check_colours(subject: Subject) -> Finding:
 
 
 def _disc(colour: str) -> Image.Image:
-    picture = Image.new("RGB", _SIZE, "white")
-    ImageDraw.Draw(picture).circle((_SIZE[0] / 2, _SIZE[1] / 2), 120, _COLOURS[colour])
-    return picture
+    image = Image.new("RGB", _SIZE, "white")
+    ImageDraw.Draw(image).circle((_SIZE[0] / 2, _SIZE[1] / 2), 120, _COLOURS[colour])
+    return image
 
 
 def _number() -> Image.Image:
-    picture, font = Image.new("RGB", _SIZE, "white"), ImageFont.load_default(140)
-    ImageDraw.Draw(picture).text((_SIZE[0] / 2, _SIZE[1] / 2), _NUMBER, "black", font, "mm")
-    return picture
+    image, font = Image.new("RGB", _SIZE, "white"), ImageFont.load_default(140)
+    ImageDraw.Draw(image).text((_SIZE[0] / 2, _SIZE[1] / 2), _NUMBER, "black", font, "mm")
+    return image
 
 
-def _ask(subject: Subject, picture: Image.Image, question: str) -> str:
+def _ask(subject: Subject, image: Image.Image, question: str) -> str:
     file = io.BytesIO()
-    picture.save(file, "PNG")
+    image.save(file, "PNG")
     url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
     parts = [
         {"type": "image_url", "image_url": {"url": url, "detail": "low"}},

@@ -1,4 +1,4 @@
-"""Hides facts at several depths of ever longer prompts, and asks for each."""
+"""A needle-in-a-haystack test: hides facts at several depths of ever longer prompts."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from cluster.checks.verify.answers import WRONG_MODEL
 SHORTEST = 512
 _ANSWER_TOKENS = 48
 _GROWTH = 4
-_PATIENCE = 90  # seconds for one length; routers refuse a prompt that would take 120
+_MAX_SECONDS = 90  # for one length; routers reject a prompt that would take 120 s
 _LONG_CAUSE = (
     "Short prompts work, so suspect what only long ones meet: the RoPE settings in config.json, "
     "kv_dtype fp8, or attention over many blocks."
@@ -27,7 +27,7 @@ class _Needle:
     answer: str
 
 
-# Each of another kind, since small models mix up five numbers however short the prompt is.
+# The facts are of different kinds, since small models confuse five numbers even in a short prompt.
 _NEEDLES = (
     _Needle(0, "What is the name of the queen's cat?", "The queen's cat is named", "Marzipan"),
     _Needle(0.25, "What is the passkey of the vault?", "The passkey of the vault is", "48213"),
@@ -58,8 +58,8 @@ def check_recall(
             yield from _judge_misses(subject, trial, passed)
             return
         passed, following = trial, min(length * _GROWTH, longest)
-        # Between linear and quadratic, as attention's share of the time grows.
-        is_slow = not context and trial.seconds * (following / length) ** 1.5 > _PATIENCE
+        # Time grows between linearly and quadratically with length, because of attention.
+        is_slow = not context and trial.seconds * (following / length) ** 1.5 > _MAX_SECONDS
         if length == longest or is_slow:
             break
         length = following
@@ -90,13 +90,13 @@ def _judge_misses(subject: Subject, trial: _Trial, passed: _Trial | None) -> Ite
 
 
 def _try(subject: Subject, length: int) -> _Trial:
-    story, tokens = _fit(subject, length - _ANSWER_TOKENS)
+    haystack, tokens = _fit(subject, length - _ANSWER_TOKENS)
     misses, salt, began = [], new_salt(), time.monotonic()
     for needle in _NEEDLES:
-        # The format gives the answer its opening, so that a model's manners do not count.
+        # The regex forces the answer's opening words, so that a chatty model is not penalized.
         form = {"type": "regex", "regex": rf"{needle.opening} \w{{1,16}}\."}
         fields = {"response_format": form, "cache_salt": salt, "prompt_cache_key": salt}
-        text = subject.chat(f"{story}\n\n{needle.question}", _ANSWER_TOKENS, **fields).text
+        text = subject.chat(f"{haystack}\n\n{needle.question}", _ANSWER_TOKENS, **fields).text
         if needle.answer.lower() not in text.lower():
             misses.append(
                 f"Expected {needle.answer!r} from depth {needle.depth:.0%}, and got {quoted(text)}."
@@ -105,22 +105,22 @@ def _try(subject: Subject, length: int) -> _Trial:
 
 
 def _fit(subject: Subject, room: int) -> tuple[str, int]:
-    """A story that leaves the longest question little room to spare, and their tokens."""
+    """Returns a haystack that just fits in `room` with the longest question, and their tokens."""
     question = max((needle.question for needle in _NEEDLES), key=len)
 
     def size(count: int) -> int:
-        return subject.count(f"{_story(count)}\n\n{question}")
+        return subject.count(f"{_haystack(count)}\n\n{question}")
 
     bare, sample = size(0), 200
     each = (size(sample) - bare) / sample
     count = max(0, int((room - bare) / each))
     while (tokens := size(count)) > room and count:
         count = max(0, count - int((tokens - room) / each) - 1)
-    return _story(count), tokens
+    return _haystack(count), tokens
 
 
-def _story(count: int) -> str:
-    story = sentences(count)
+def _haystack(count: int) -> str:
+    haystack = sentences(count)
     for needle in reversed(_NEEDLES):
-        story.insert(round(needle.depth * count), f"{needle.opening} {needle.answer}.")
-    return " ".join(story)
+        haystack.insert(round(needle.depth * count), f"{needle.opening} {needle.answer}.")
+    return " ".join(haystack)

@@ -1,4 +1,4 @@
-"""Whether KV that is cached, or computed elsewhere, gives what freshly computed KV gives."""
+"""Checks that cached KV and transferred KV give the same logprobs as freshly computed KV."""
 
 import math
 from collections.abc import Iterator
@@ -22,10 +22,10 @@ from cluster.checks.transfers import (
 )
 from cluster.config.sizes import show_size
 
-# In nats. GPUs keep logits in bfloat16, whose steps are 0.125 from 16 on, and rounding now and then
-# picks another expert. Wrong KV moves the likeliest tokens by several nats.
+# In nats. GPU logits are bfloat16, which has steps of 0.125 above 16, and rounding sometimes routes
+# a token to another expert. Wrong KV shifts the top tokens by several nats.
 TOLERANCE = 0.5
-_LIKELIEST = 5
+_TOP_TOKENS = 5
 _NEW_TOKENS = 8
 _CACHED_TOKENS = 300
 _CPU_LENGTHS, _GPU_LENGTHS = (100, 250, 600), (100, 1000, 3000, 10_000)
@@ -66,7 +66,7 @@ def check_remote_prefill(subject: Subject) -> Iterator[Finding]:
         try:
             yield _compare(subject, pair, 0 if _is_exact(pair, status) else TOLERANCE)
         except NotHandedOver as error:
-            yield Finding("prefill", "fail", f"From {pair}, {error}.", error.cure)
+            yield Finding("prefill", "fail", f"From {pair}, {error}.", error.advice)
         except SetupError as error:
             yield Finding("prefill", "fail", f"From {pair}: {error}", "See the workers' logs.")
 
@@ -78,7 +78,7 @@ def _is_exact(pair: Pair, status: Status) -> bool:
 
 
 def distance(expected: Logprobs, found: Logprobs) -> float:
-    """The mean gap of the likeliest tokens, as far as both replies follow the same text."""
+    """The mean difference in the top tokens' logprobs, up to where the two replies diverge."""
     gaps = []
     rows = zip(expected.top_logprobs, found.top_logprobs, strict=False)
     for position, (ours, theirs) in enumerate(rows):
@@ -93,7 +93,7 @@ def _gap(expected: dict[str, float | None], found: dict[str, float | None]) -> f
     if not (ours and theirs):
         return math.inf
     floor = min(theirs.values())  # a token that is not listed is at most this likely
-    likeliest = sorted(ours, key=ours.__getitem__, reverse=True)[:_LIKELIEST]
+    likeliest = sorted(ours, key=ours.__getitem__, reverse=True)[:_TOP_TOKENS]
     return fmean(abs(ours[token] - theirs.get(token, floor)) for token in likeliest)
 
 
@@ -102,12 +102,12 @@ def _compare(subject: Subject, pair: Pair, tolerance: float) -> Finding:
     for length in _GPU_LENGTHS if pair.decode.is_on_gpu else _CPU_LENGTHS:
         tokens = _prompt(subject, length)
         local = complete_on(subject, pair.decode, "local", tokens, _NEW_TOKENS).logprobs
-        moved = hand_over(subject, pair, tokens, _NEW_TOKENS)
-        remote, size = moved.completion.logprobs, size + moved.size
+        transfer = hand_over(subject, pair, tokens, _NEW_TOKENS)
+        remote, size = transfer.completion.logprobs, size + transfer.size
         runs.append((distance(local, remote), local, remote))
     gap, start = fmean(run[0] for run in runs), f"From {pair}, {show_size(size)} of KV crossed"
     worst, local, remote = max(runs, key=lambda run: run[0])
-    # A fault that only long prompts meet must not hide in the mean.
+    # The worst case is bounded too, so that a fault in long prompts cannot hide in the mean.
     if gap <= tolerance and worst <= 2 * tolerance:
         allowed = f" ({tolerance} is allowed)" if tolerance else ""
         detail = f"{start}, and log-probabilities {_agreement(gap)}{allowed}."

@@ -43,22 +43,22 @@ class Batches:
         key = idempotency_digest(call.metadata.get("idempotency-key"))
 
         def prepare() -> Submission:
-            given = decode(call.data, pb.SubmitBatchRequest, MAX_BATCH_MARKS)
-            model = self._service.model(given.model or None)
+            proto = decode(call.data, pb.SubmitBatchRequest, MAX_BATCH_MARKS)
+            model = self._service.model(proto.model or None)
             model.pools.check(call.caller.account)
-            check_count(len(given.requests), settings)
-            items = list(map(as_item, given.requests))
+            check_count(len(proto.requests), settings)
+            items = list(map(as_item, proto.requests))
             return Submission(call.caller, model.spec.name, "grpc", items, key)
 
-        given = await self._service.thread_pools.background.run(prepare, len(call.data))
-        return _summary(await self._queue.submit(given))
+        proto = await self._service.thread_pools.background.run(prepare, len(call.data))
+        return _summary(await self._queue.submit(proto))
 
     async def _get(self, call: Call, context: ServicerContext) -> pb.Batch:
-        name = _small(call, pb.GetBatchRequest).request_id
+        name = _decode_small(call, pb.GetBatchRequest).request_id
         return _summary(await self._queue.find(call.caller.account, name))
 
     async def _list(self, call: Call, context: ServicerContext) -> pb.ListBatchesResponse:
-        query = _small(call, pb.ListBatchesRequest)
+        query = _decode_small(call, pb.ListBatchesRequest)
         if not 0 < (limit := query.limit or DEFAULT_LIST) <= MAX_LIST:
             raise invalid("limit", f"it should be from 1 to {MAX_LIST:,}")
         found = await self._queue.newest(call.caller.account, query.before, limit + 1)
@@ -66,11 +66,11 @@ class Batches:
         return pb.ListBatchesResponse(batches=batches, has_more=len(found) > limit)
 
     async def _cancel(self, call: Call, context: ServicerContext) -> pb.Batch:
-        name = _small(call, pb.CancelBatchRequest).request_id
+        name = _decode_small(call, pb.CancelBatchRequest).request_id
         return _summary(await self._queue.cancel(call.caller.account, name))
 
     async def _results(self, call: Call, context: ServicerContext) -> None:
-        name = _small(call, pb.BatchResultsRequest).request_id
+        name = _decode_small(call, pb.BatchResultsRequest).request_id
         if not (batch := await self._queue.find(call.caller.account, name)).ended:
             message = f"The batch is still {batch.status}. `Get` gives its progress."
             raise RequestError(Problem.UNFINISHED, message)
@@ -79,8 +79,8 @@ class Batches:
                 await context.write(as_result(result, batch.api))
 
 
-def _small(call: Call, kind: Any) -> Any:
-    """It is decoded on the event loop."""
+def _decode_small(call: Call, kind: Any) -> Any:
+    """Limits the size, because these requests are decoded on the event loop."""
     if len(call.data) > _SMALL_BYTES:
         raise RequestError(Problem.TOO_LARGE, f"This request may have {_SMALL_BYTES:,} bytes.")
     return decode(call.data, kind)

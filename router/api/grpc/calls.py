@@ -1,4 +1,4 @@
-"""What every call goes through before its method: it stays bytes, and its caller is found."""
+"""Wraps every gRPC method with authentication, error mapping and telemetry."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -29,7 +29,7 @@ Method: TypeAlias = Callable[[Call, ServicerContext], Awaitable[Any]]
 
 
 def handler(descriptor: Any, service: Service, **methods: Method) -> grpc.GenericRpcHandler:
-    """The generated one would decode requests on the event loop."""
+    """Passes requests as raw bytes. The generated handler would decode them on the event loop."""
 
     def guard(name: str) -> grpc.RpcMethodHandler:
         async def serve(data: bytes, context: ServicerContext) -> Any:
@@ -51,12 +51,10 @@ def handler(descriptor: Any, service: Service, **methods: Method) -> grpc.Generi
                 service.observer.finish(record)
             return await abort(context, record.error, record.id)
 
-        streams = descriptor.methods_by_name[name].server_streaming
-        kind = (
-            grpc.unary_stream_rpc_method_handler if streams else grpc.unary_unary_rpc_method_handler
-        )
+        kind = grpc.unary_unary_rpc_method_handler
+        if descriptor.methods_by_name[name].server_streaming:
+            kind = grpc.unary_stream_rpc_method_handler
         return kind(serve, response_serializer=lambda m: m.SerializeToString())
 
-    return grpc.method_handlers_generic_handler(
-        descriptor.full_name, {n: guard(n) for n in methods}
-    )
+    handlers = {name: guard(name) for name in methods}
+    return grpc.method_handlers_generic_handler(descriptor.full_name, handlers)

@@ -22,7 +22,7 @@ class Health(health_pb2_grpc.HealthServicer):
         return health_pb2.HealthCheckResponse(status=status)
 
     async def Watch(self, request: Any, context: grpc.aio.ServicerContext) -> None:
-        """It ends when its router stops, which it would otherwise hold up."""
+        """Ends when the router starts to stop, since an open watch would block its shutdown."""
         sent = None
         while not self._service.is_stopping:
             if (status := self._status(request.service)) != sent:

@@ -42,7 +42,7 @@ class Inference:
             return reply.whole(await generation.collect(), generation.lifecycle.usage)
 
     async def _stream_chat(self, call: Call, context: ServicerContext) -> None:
-        """Not a generator: gRPC would leave one suspended, and unclosed, when a write fails."""
+        """Writes explicitly, because gRPC leaves a generator unclosed when a write fails."""
         async with self._generating(call, context) as (generation, reply):
             async for deltas in generation.deltas():
                 is_running, lifecycle = reply.has_running_usage, generation.lifecycle
@@ -55,14 +55,14 @@ class Inference:
         return pb.TokenizeResponse(tokens=await model.tokenize(request))
 
     async def _list_models(self, call: Call, context: ServicerContext) -> pb.ListModelsResponse:
-        return pb.ListModelsResponse(models=map(_card, self._service.models))
+        return pb.ListModelsResponse(models=map(_model_info, self._service.models))
 
     @asynccontextmanager
     async def _generating(
         self, call: Call, context: ServicerContext
     ) -> AsyncIterator[tuple[Generation, GrpcReply]]:
         """gRPC cancels the task when its client leaves or its deadline passes."""
-        given, model, request = await self._read(call, pb.ChatRequest, chat_request)
+        proto, model, request = await self._read(call, pb.ChatRequest, chat_request)
         request.session = call.metadata.get("x-session-affinity") or request.session
         request.parent_session = call.metadata.get("x-parent-session-id")
         request.timeout = context.time_remaining()
@@ -73,7 +73,7 @@ class Inference:
             metadata = {"x-request-id": lifecycle.submit.request} | generation.headers
             await context.send_initial_metadata(tuple(metadata.items()))
             names = lifecycle.submit.request, model.spec.name
-            reply = GrpcReply(*names, model.encoder.tokenizer, given.continuous_usage_stats)
+            reply = GrpcReply(*names, model.encoder.tokenizer, proto.continuous_usage_stats)
             yield generation, reply
         finally:
             generation.close()
@@ -82,16 +82,16 @@ class Inference:
         self, call: Call, kind: type, convert: Callable[[Any], tuple[str, Request]]
     ) -> tuple[Any, Model, Request]:
         def work() -> tuple[Any, str, Request]:
-            given: Any = decode(call.data, kind)
-            return given, *convert(given)
+            proto: Any = decode(call.data, kind)
+            return proto, *convert(proto)
 
-        size, offload = len(call.data), self._service.thread_pools.people
-        given, name, request = work() if size <= _INLINE_BYTES else await offload.run(work, size)
+        size, threads = len(call.data), self._service.thread_pools.people
+        proto, name, request = work() if size <= _INLINE_BYTES else await threads.run(work, size)
         request.size, request.caller = size, call.caller
-        return given, self._service.model(name or None), request
+        return proto, self._service.model(name or None), request
 
 
-def _card(model: Model) -> pb.Model:
+def _model_info(model: Model) -> pb.Model:
     return pb.Model(
         name=model.spec.name,
         aliases=model.spec.aliases,

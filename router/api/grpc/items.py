@@ -1,4 +1,4 @@
-"""A batch's items as protobuf: from a submit, to a request, to a `BatchResult`."""
+"""Converts protobuf batch items: for storage, into requests, and into `BatchResult`s."""
 
 from collections.abc import Iterator
 
@@ -17,11 +17,11 @@ from router.model import Model
 from router.request import Delta, Request
 
 
-def as_item(given: pb.BatchItem) -> Item:
-    has_reference = given.HasField("external_reference")
-    reference = msgspec.json.encode(given.external_reference) if has_reference else None
-    body = given.request.SerializeToString(deterministic=True)
-    return Item(body, reference, b"\0".join(_prompt(given.request)))
+def as_item(proto: pb.BatchItem) -> Item:
+    has_reference = proto.HasField("external_reference")
+    reference = msgspec.json.encode(proto.external_reference) if has_reference else None
+    body = proto.request.SerializeToString(deterministic=True)
+    return Item(body, reference, b"\0".join(_prompt(proto.request)))
 
 
 def read_grpc_item(body: bytes, model: Model) -> tuple[Request, Render]:
@@ -49,7 +49,7 @@ def as_result(result: Result, api: Api) -> pb.BatchResult:
 
 
 def _prompt(request: ChatRequest) -> Iterator[bytes]:
-    """Not the wire's bytes, in which a text's length comes before it."""
+    """The prompt's parts, for sorting by prefix. The wire format would put lengths first."""
     yield from (tool.SerializeToString(deterministic=True) for tool in request.tools)
     for part in (part for message in request.messages for part in message.content):
         yield part.text.encode() or part.image.data or part.image.url.encode()

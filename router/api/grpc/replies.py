@@ -1,4 +1,4 @@
-"""The shapes of gRPC's chat replies, whole and streamed."""
+"""Builds gRPC chat replies, whole and streamed."""
 
 from dataclasses import asdict, dataclass
 
@@ -31,20 +31,20 @@ class GrpcReply:
         )
 
     def chunk(self, deltas: list[Delta], usage: Usage | None) -> pb.ChatChunk | None:
-        """None if there is nothing to say, as when a token ends within a character."""
-        news = [
+        """Returns None if the deltas are empty, as when a token ends inside a character."""
+        changed = [
             d
             for d in deltas
             if d.reasoning or d.text or d.calls or d.logprobs or d.tokens or d.finish
         ]
-        if not news:
+        if not changed:
             return None
         return pb.ChatChunk(
             id=self.request,
             model=self.model,
-            choices=map(self._delta, news),
+            choices=map(self._delta, changed),
             usage=asdict(usage) if usage else None,
-            prompt_token_ids=next((d.prompt for d in news if d.prompt), None),
+            prompt_token_ids=next((d.prompt for d in changed if d.prompt), None),
         )
 
     def _choice(self, delta: Delta) -> pb.Choice:

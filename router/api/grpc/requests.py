@@ -1,4 +1,4 @@
-"""gRPC requests, respelled as HTTP bodies so that one set of checks serves both."""
+"""Converts gRPC requests to OpenAI chat bodies, so that gRPC and HTTP share their validation."""
 
 from typing import Any
 
@@ -33,90 +33,90 @@ _MODES: dict[int, str] = {
 }
 
 
-def chat_request(given: pb.ChatRequest) -> tuple[str, Request]:
-    """The name of the model, and what is asked of it."""
-    _check_json_size(given)
+def chat_request(proto: pb.ChatRequest) -> tuple[str, Request]:
+    """Returns the model's name and the request."""
+    _check_json_size(proto)
     try:
-        request = msgspec.convert(_body(given), ChatBody).request()
+        request = msgspec.convert(_body(proto), ChatBody).request()
     except msgspec.ValidationError as error:
         raise refusal(error) from None
     assert isinstance(request.prompt, Chat)
-    if given.HasField("keep_reasoning"):
-        request.prompt.keeps_reasoning = given.keep_reasoning
-    _attach_files(given, request.prompt)
-    return given.model, request
+    if proto.HasField("keep_reasoning"):
+        request.prompt.keeps_reasoning = proto.keep_reasoning
+    _attach_files(proto, request.prompt)
+    return proto.model, request
 
 
-def tokenize_request(given: pb.TokenizeRequest) -> tuple[str, Request]:
-    if given.HasField("prompt"):
-        return given.model, Request(prompt=given.prompt, prompt_field="prompt")
-    if not given.HasField("chat"):
+def tokenize_request(proto: pb.TokenizeRequest) -> tuple[str, Request]:
+    if proto.HasField("prompt"):
+        return proto.model, Request(prompt=proto.prompt, prompt_field="prompt")
+    if not proto.HasField("chat"):
         raise invalid("input", "give either `prompt` or `chat`")
-    model, request = chat_request(given.chat)
-    return given.model or model, request
+    model, request = chat_request(proto.chat)
+    return proto.model or model, request
 
 
-def _body(given: pb.ChatRequest) -> Json:
-    return _present(given, *_SAME_ON_HTTP) | {
-        "messages": [_message(each, f"messages[{i}]") for i, each in enumerate(given.messages)],
-        "tools": [_tool(each, f"tools[{i}]") for i, each in enumerate(given.tools)],
-        "tool_choice": _tool_choice(given.tool_choice),
-        "response_format": _format(given.response_format),
-        "chat_template_kwargs": _object(given.chat_template_kwargs or "{}", "chat_template_kwargs"),
-        **{name: list(getattr(given, name)) for name in _LISTS},
-        "logit_bias": dict(given.logit_bias),
-        "options": {"rejectIfBusy": given.reject_if_busy},
+def _body(proto: pb.ChatRequest) -> Json:
+    return _present(proto, *_SAME_ON_HTTP) | {
+        "messages": [_message(each, f"messages[{i}]") for i, each in enumerate(proto.messages)],
+        "tools": [_tool(each, f"tools[{i}]") for i, each in enumerate(proto.tools)],
+        "tool_choice": _tool_choice(proto.tool_choice),
+        "response_format": _format(proto.response_format),
+        "chat_template_kwargs": _object(proto.chat_template_kwargs or "{}", "chat_template_kwargs"),
+        **{name: list(getattr(proto, name)) for name in _LISTS},
+        "logit_bias": dict(proto.logit_bias),
+        "options": {"rejectIfBusy": proto.reject_if_busy},
     }
 
 
-def _present(given: Any, *names: str) -> Json:
-    return {name: getattr(given, name) for name in names if given.HasField(name)}
+def _present(proto: Any, *names: str) -> Json:
+    return {name: getattr(proto, name) for name in names if proto.HasField(name)}
 
 
-def _message(given: pb.Message, field: str) -> Json:
-    if given.role not in _ROLES:
+def _message(proto: pb.Message, field: str) -> Json:
+    if proto.role not in _ROLES:
         raise invalid(f"{field}.role", "it should be system, user, assistant or tool")
-    parts = [_part(each, f"{field}.content[{i}]") for i, each in enumerate(given.content)]
+    parts = [_part(each, f"{field}.content[{i}]") for i, each in enumerate(proto.content)]
     # Some templates render a list of one text differently from that text.
     is_plain = len(parts) == 1 and "text" in parts[0]
     return {
-        "role": _ROLES[given.role],
+        "role": _ROLES[proto.role],
         "content": parts[0]["text"] if is_plain else parts,
-        "reasoning_content": given.reasoning or None,
-        "tool_calls": list(map(_call, given.tool_calls)),
-        "tool_call_id": given.tool_call_id or None,
-        "name": given.name or None,
-        "tools": [_tool(each, f"{field}.tools[{i}]") for i, each in enumerate(given.tools)],
+        "reasoning_content": proto.reasoning or None,
+        "tool_calls": list(map(_call, proto.tool_calls)),
+        "tool_call_id": proto.tool_call_id or None,
+        "name": proto.name or None,
+        "tools": [_tool(each, f"{field}.tools[{i}]") for i, each in enumerate(proto.tools)],
     }
 
 
-def _part(given: pb.Part, field: str) -> Json:
-    if given.HasField("text"):
-        return {"type": "text", "text": given.text}
-    if not given.image.WhichOneof("source"):
+def _part(proto: pb.Part, field: str) -> Json:
+    if proto.HasField("text"):
+        return {"type": "text", "text": proto.text}
+    if not proto.image.WhichOneof("source"):
         raise invalid(field, "it needs `text`, `image.data` or `image.url`")
-    detail = "low" if given.image.detail == pb.Image.DETAIL_LOW else None
-    return {"type": "image_url", "image_url": {"url": given.image.url, "detail": detail}}
+    detail = "low" if proto.image.detail == pb.Image.DETAIL_LOW else None
+    return {"type": "image_url", "image_url": {"url": proto.image.url, "detail": detail}}
 
 
-def _attach_files(given: pb.ChatRequest, chat: Chat) -> None:
-    """Bytes go around the body, which could hold them only as base64."""
-    parts = (part for message in given.messages for part in message.content)
+def _attach_files(proto: pb.ChatRequest, chat: Chat) -> None:
+    """Attaches image bytes directly, since the JSON body could only hold them as base64."""
+    parts = (part for message in proto.messages for part in message.content)
     images = (part.image for part in parts if part.HasField("image"))
     for image, converted in zip(images, chat.images, strict=True):
         if image.HasField("data"):
             converted.fetched = image.data
 
 
-def _call(given: pb.ToolCall) -> Json:
-    kind, key = ("custom", "input") if given.custom else ("function", "arguments")
-    return {"id": given.id, kind: {"name": given.name, key: given.arguments}}
+def _call(proto: pb.ToolCall) -> Json:
+    kind, key = ("custom", "input") if proto.custom else ("function", "arguments")
+    return {"id": proto.id, kind: {"name": proto.name, key: proto.arguments}}
 
 
-def _tool(given: pb.Tool, field: str) -> Json:
-    if not (kind := given.WhichOneof("kind")):
+def _tool(proto: pb.Tool, field: str) -> Json:
+    if not (kind := proto.WhichOneof("kind")):
         raise invalid(field, "it needs `function` or `custom`")
-    tool = getattr(given, kind)
+    tool = getattr(proto, kind)
     inner = {"name": tool.name} | _present(tool, "description")
     if kind == "function":
         if tool.parameters:
@@ -125,23 +125,23 @@ def _tool(given: pb.Tool, field: str) -> Json:
     return {"type": kind, kind: inner}
 
 
-def _tool_choice(given: pb.ToolChoice) -> str | Json:
-    if not (mode := _MODES.get(given.mode)):
+def _tool_choice(proto: pb.ToolChoice) -> str | Json:
+    if not (mode := _MODES.get(proto.mode)):
         raise invalid("tool_choice.mode", "it should be auto, none or required")
-    if mode == "none" or not given.names:
+    if mode == "none" or not proto.names:
         return mode
-    return {"type": "allowed_tools", "mode": mode, "tools": [{"name": n} for n in given.names]}
+    return {"type": "allowed_tools", "mode": mode, "tools": [{"name": n} for n in proto.names]}
 
 
-def _format(given: pb.ResponseFormat) -> Json:
-    kind = given.WhichOneof("kind")
-    body: Json = {"type": kind} | _present(given, "strict")
+def _format(proto: pb.ResponseFormat) -> Json:
+    kind = proto.WhichOneof("kind")
+    body: Json = {"type": kind} | _present(proto, "strict")
     if kind == "json_schema":
-        body[kind] = {"schema": _object(given.json_schema, "response_format.json_schema")}
+        body[kind] = {"schema": _object(proto.json_schema, "response_format.json_schema")}
     elif kind in ("regex", "grammar"):
-        body[kind] = getattr(given, kind)
+        body[kind] = getattr(proto, kind)
     elif kind == "choice":
-        body[kind] = list(given.choice.texts)
+        body[kind] = list(proto.choice.texts)
     return body
 
 
@@ -152,9 +152,9 @@ def _object(text: str, field: str) -> Json:
         raise invalid(field, f"it should be a JSON object: {error}") from None
 
 
-def _check_json_size(given: pb.ChatRequest) -> None:
-    texts = [given.chat_template_kwargs, given.response_format.json_schema]
-    for holder in (given, *given.messages):
+def _check_json_size(proto: pb.ChatRequest) -> None:
+    texts = [proto.chat_template_kwargs, proto.response_format.json_schema]
+    for holder in (proto, *proto.messages):
         texts += [tool.function.parameters for tool in holder.tools]
     if sum(text.count(mark) for text in texts for mark in ",[{") > MAX_MARKS:
         message = f"The request's JSON has over {MAX_MARKS:,} commas and opening brackets."

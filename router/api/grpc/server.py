@@ -12,7 +12,7 @@ from router.service import Service
 
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_BODY_BYTES),
-    # Finds a client that vanished without closing, and keeps a silent call open through proxies.
+    # Keepalives detect a client that vanished, and keep a silent call open through proxies.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.max_pings_without_data", 0),
     # By default a client that pings during a long unary call is disconnected for it.
@@ -22,7 +22,7 @@ _OPTIONS = (
 
 
 async def start_grpc(service: Service, host: str, port: int) -> grpc.aio.Server:
-    """Routers on one node share the port. Serve's own gRPC ingress would ignore `host`."""
+    """Routers on one node share the port. Ray Serve's gRPC ingress would ignore `host`."""
     handlers = [inference.Inference(service).handler(), batches.Batches(service).handler()]
     server = grpc.aio.server(handlers=handlers, options=_OPTIONS)
     own = inference.SERVICE_NAME, batches.SERVICE_NAME

@@ -1,4 +1,4 @@
-"""Ends a failed call with the status that its problem has in gRPC."""
+"""Maps request errors to gRPC status codes and trailers."""
 
 from urllib.parse import quote
 
@@ -23,12 +23,12 @@ _BY_HTTP_STATUS = {
 }
 _CODES = {problem: _BY_HTTP_STATUS.get(problem.status, StatusCode.UNKNOWN) for problem in Problem}
 _CODES |= {Problem.NO_MODEL: StatusCode.NOT_FOUND, Problem.TOO_LONG: StatusCode.OUT_OF_RANGE}
-# Clients drop trailers of over 8 KiB, and escaping can make three bytes of each one.
+# Clients drop trailers over 8 KiB, and percent-encoding can triple a message's size.
 _MESSAGE_BYTES, _FIELD_CHARACTERS = 2000, 200
 
 
 async def abort(context: grpc.aio.ServicerContext, error: RequestError, request_id: str) -> None:
-    """The id is a trailer, since a client retries no call that has had initial metadata."""
+    """Sends the id as a trailer, since clients never retry a call that got initial metadata."""
     message = error.message.encode()[:_MESSAGE_BYTES].decode(errors="ignore")
     trailers = ("x-request-id", request_id), *_trailers(error)
     await context.abort(_CODES[error.problem], message, trailers)

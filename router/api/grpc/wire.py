@@ -1,4 +1,4 @@
-"""Decodes a request's bytes, within the limit on how many values a request may hold."""
+"""Decodes protobuf requests, with a limit on the number of fields."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -15,13 +15,13 @@ _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
 _Message = TypeVar("_Message", bound=Message)
 
 
-def decode(data: bytes, kind: type[_Message], most: int = MAX_MARKS) -> _Message:
-    """Fields are counted first: two bytes can make a message that takes a hundred in memory."""
+def decode(data: bytes, kind: type[_Message], limit: int = MAX_MARKS) -> _Message:
+    """Counts fields before decoding, since two bytes on the wire can take a hundred in memory."""
     try:
-        if len(data) > 2 * most:
+        if len(data) > 2 * limit:
             fields = _fields(memoryview(data), kind.DESCRIPTOR)
-            if any(islice(fields, most, None)):
-                message = f"The request has over {most:,} fields."
+            if any(islice(fields, limit, None)):
+                message = f"The request has over {limit:,} fields."
                 raise RequestError(Problem.TOO_LARGE, message, "body")
         return kind.FromString(data)
     except DecodeError:
@@ -47,7 +47,7 @@ def _fields(data: memoryview, descriptor: Any) -> Iterator[bool]:
 
 
 def _varint(data: memoryview, at: int) -> tuple[int, int]:
-    """Its value, and where it ends."""
+    """Returns the value and the offset after it."""
     value = 0
     for count, byte in enumerate(data[at : at + 10]):
         value |= (byte & 0x7F) << 7 * count

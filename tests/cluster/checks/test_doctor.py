@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from cluster.checks.doctor import compute, fabric, resources
 from cluster.checks.doctor.links import check_links, judge_link
 from cluster.checks.doctor.probes.kernels import compare
-from cluster.checks.doctor.probes.results import Computed, Moved
+from cluster.checks.doctor.probes.results import KernelResult, TransferResult
 from cluster.checks.doctor.probes.run import ProbeFailed, run_probe
 from cluster.checks.subject import Caller
 from cluster.checks.transfers import Handover, Pair, Worker, all_pairs, bounded
@@ -113,7 +113,7 @@ def test_the_gpu_probe_agrees_with_the_reference_in_the_interpreter():
         "from engine.kernels.cuda.backend import CudaKernels;"
         "answer(compare(CudaKernels(torch.float16), torch.float16))"
     )
-    found = run_probe([sys.executable, "-c", code], Computed, 300, {"TRITON_INTERPRET": "1"})
+    found = run_probe([sys.executable, "-c", code], KernelResult, 300, {"TRITON_INTERPRET": "1"})
     assert found.kernels == "cuda/interpreter" and found.error < 0.005
 
 
@@ -126,7 +126,7 @@ def test_gpus_that_cannot_be_used_come_with_the_reason(monkeypatch):
     assert outcomes(check([], are_needed=True)) == ["fail"]
     (old,) = check([nvml.Card()], driver=12_040)
     assert (old.outcome, old.advice) == ("warn", "Update the driver.")
-    results = [Computed("cuda/sm_90", 0.001), Computed("cuda/sm_90", 0.7)]
+    results = [KernelResult("cuda/sm_90", 0.001), KernelResult("cuda/sm_90", 0.7)]
     monkeypatch.setattr(compute, "_compute", lambda *_: results)
     found = check([nvml.Card(used=40 * GIB), nvml.Card(), nvml.Card(lost=True)])
     assert outcomes(found) == ["pass", "fail", "warn", "fail"]
@@ -149,7 +149,7 @@ def test_rdma_devices_are_held_against_what_ucx_offers(tmp_path):
 
 
 def test_changed_bytes_fail_and_a_memlock_limit_matters_only_with_rdma():
-    moved = Moved(GIB, 1, True, ["cma/memory"], [])
+    moved = TransferResult(GIB, 1, True, ["cma/memory"], [])
     transfers = moved, replace(moved, is_intact=False)
     assert [fabric.judge_transfer(m, on_gpu=False).outcome for m in transfers] == ["pass", "fail"]
     cases = (resource.RLIM_INFINITY, True), (GIB, True), (GIB, False)

@@ -1,4 +1,4 @@
-"""Computes one small layer on the real kernels and on the reference: `cpu`, or each GPU's."""
+"""Compares one small layer's output with the reference kernels'. Takes `cpu` or `cuda`."""
 
 import sys
 from collections.abc import Iterator
@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 
 from baton.specs import BLOCK_TOKENS
-from cluster.checks.doctor.probes.results import Computed
+from cluster.checks.doctor.probes.results import KernelResult
 from cluster.checks.doctor.probes.run import answer
 from engine.kernels.interface import Batch, Heads, Kernels, Norm, Rope
 from engine.kernels.reference import ReferenceKernels
 
-_ROWS, _HIDDEN = 40, 128
+_TOKENS, _HIDDEN = 40, 128
 _HEADS = Heads(queries=4, keys=2, width=64, scale=0.125)
 _BLOCKS = [3, 1, 2]
 
 
-def compare(kernels: Kernels, dtype: torch.dtype) -> Computed:
+def compare(kernels: Kernels, dtype: torch.dtype) -> KernelResult:
     ours, expected = (_layer(ops, dtype).float().cpu() for ops in (kernels, ReferenceKernels()))
     error = (ours - expected).abs().max() / expected.abs().max()
-    return Computed(kernels.name, error.item() if error.isfinite() else None)
+    return KernelResult(kernels.name, error.item() if error.isfinite() else None)
 
 
 def _layer(ops: Kernels, dtype: torch.dtype) -> Tensor:
@@ -29,12 +29,12 @@ def _layer(ops: Kernels, dtype: torch.dtype) -> Tensor:
     def drawn(rows: int, columns: int, scale: float) -> Tensor:
         return (torch.randn(rows, columns, generator=noise) * scale).to(ops.device, dtype)
 
-    batch = Batch.of([([0] * _ROWS, 0, _BLOCKS)])
+    batch = Batch.of([([0] * _TOKENS, 0, _BLOCKS)])
     shape = (len(_BLOCKS) + 1, _HEADS.keys, 2, BLOCK_TOKENS, _HEADS.width)
     kv = torch.zeros(shape, dtype=dtype, device=ops.device)
     rope = Rope(0.7 ** torch.arange(_HEADS.width // 2, device=ops.device).float(), 1)
     norm = Norm(torch.ones(_HIDDEN, device=ops.device), 1e-6)
-    x = ops.rms_norm(drawn(_ROWS, _HIDDEN, 3).to(ops.dtype), norm)
+    x = ops.rms_norm(drawn(_TOKENS, _HIDDEN, 3).to(ops.dtype), norm)
     projection = drawn((_HEADS.queries + 2 * _HEADS.keys) * _HEADS.width, _HIDDEN, 0.1)
     qkv = ops.linear(x, ops.pack(projection))
     queries = ops.store_kv(qkv, ops.rotations(rope, batch), _HEADS, kv, batch)
@@ -42,13 +42,13 @@ def _layer(ops: Kernels, dtype: torch.dtype) -> Tensor:
     return ops.gated_linear(ops.attend(queries, _HEADS, kv, batch), gate)
 
 
-def _on_cpu() -> Iterator[Computed]:
+def _on_cpu() -> Iterator[KernelResult]:
     from engine.kernels.cpu.backend import CpuKernels
 
     yield compare(CpuKernels(threads=2), torch.bfloat16)
 
 
-def _on_gpus() -> Iterator[Computed]:
+def _on_gpus() -> Iterator[KernelResult]:
     from engine.kernels.cuda.backend import CudaKernels
 
     torch.cuda.init()

@@ -1,16 +1,16 @@
-"""What probes tell `baton doctor`."""
+"""The results that probe processes return to `baton doctor`."""
 
 from msgspec import Struct
 
 
-class Computed(Struct):
+class KernelResult(Struct):
     kernels: str
-    error: float | None  # the largest, as a share of the reference's largest value; None for NaN
+    error: float | None  # max absolute error over the reference's max value; None for NaN
 
 
-class Moved(Struct):
+class TransferResult(Struct):
     size: int
     seconds: float
     is_intact: bool
-    used: list[str]  # the transports that the read took, if UCX tells
+    used: list[str]  # the transports that the read used, if UCX reports them
     offered: list[str]

@@ -1,4 +1,4 @@
-"""Runs native code in a process of its own, where a crash or a hang is only a finding."""
+"""Runs a probe in a subprocess, so that a crash or hang in native code becomes a finding."""
 
 import os
 import signal
@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
-_MARK = "baton-probe: "  # native libraries write to standard output too
+_MARKER = "baton-probe: "  # native libraries write to standard output too
 
 _Answer = TypeVar("_Answer")
 
 
 class ProbeFailed(Exception):
-    """Its text goes on from a subject, as in "The probe ..."."""
+    """The message completes a sentence that begins "The probe", as in "crashed (Aborted)"."""
 
 
 def probe_command(module: str, *arguments: str) -> list[str]:
@@ -52,9 +52,9 @@ def run_probe(
 
 
 def answer(value: Any) -> None:
-    print(f"\n{_MARK}{msgspec.json.encode(value).decode()}", flush=True)
+    print(f"\n{_MARKER}{msgspec.json.encode(value).decode()}", flush=True)
 
 
 def read_answer(lines: Iterable[str], kind: type[_Answer]) -> _Answer | None:
-    line = next((line for line in lines if line.startswith(_MARK)), None)
-    return None if line is None else msgspec.json.decode(line.removeprefix(_MARK), type=kind)
+    line = next((line for line in lines if line.startswith(_MARKER)), None)
+    return None if line is None else msgspec.json.decode(line.removeprefix(_MARKER), type=kind)

@@ -1,4 +1,4 @@
-"""Reads blocks from a second process, as a worker would: `cpu` or `cuda` says from which memory."""
+"""Pulls KV blocks from a second process, as a worker would. Takes `cpu` or `cuda`."""
 
 import subprocess
 import sys
@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 from baton.specs import KVSpec
-from cluster.checks.doctor.probes.results import Moved
+from cluster.checks.doctor.probes.results import TransferResult
 from cluster.checks.doctor.probes.run import answer, probe_command, read_answer
 from kvtransfer.memory.pool import Memory, PoolMemory
 from kvtransfer.messages import Shard
@@ -30,7 +30,7 @@ def _pool(device: str, *, on_last_gpu: bool) -> Memory:
     return DeviceMemory(_SPEC, len(_BLOCKS))
 
 
-def _hold(device: str) -> None:
+def _serve(device: str) -> None:
     memory = _pool(device, on_last_gpu=True)
     source = memory.host_pool(_SPEC, len(_BLOCKS))
     source.blocks[:] = np.random.default_rng().integers(0, 256, source.blocks.shape, np.uint8)
@@ -42,16 +42,16 @@ def _hold(device: str) -> None:
     agent.close()
 
 
-def _read(device: str, source: Shard, expected: list[bytes]) -> Moved:
+def _read(device: str, source: Shard, expected: list[bytes]) -> TransferResult:
     agent = Agent("doctor-reader", _pool(device, on_last_gpu=False), _HEADS)
     try:
-        for _ in range(2):  # the first connects, and touches the pool's pages
+        for _ in range(2):  # the first read only connects and faults in the pool's pages
             began = time.perf_counter()
             if (checksums := agent.read([source], _BLOCKS, _BLOCKS).result()) is None:
                 raise OSError("NIXL could not read from the other process")
         seconds, size = time.perf_counter() - began, len(_BLOCKS) * _SPEC.block_bytes
         used = list(agent.transports.used.values())
-        return Moved(size, seconds, checksums == expected, used, ucx.resources())
+        return TransferResult(size, seconds, checksums == expected, used, ucx.resources())
     finally:
         agent.close()
 
@@ -62,11 +62,11 @@ def _read_from_another_process(device: str) -> None:
         assert holder.stdout
         if not (held := read_answer(holder.stdout, tuple[Shard, list[bytes]])):
             status = holder.wait()
-            # Otherwise it has given its own reason, which must stay the last line.
+            # Unless a signal killed it, the holder has printed its error, which must stay last.
             sys.exit(f"The holding process got signal {-status}" if status < 0 else 1)
         answer(_read(device, *held))
         holder.communicate()
 
 
 if __name__ == "__main__":
-    (_hold if "hold" in sys.argv else _read_from_another_process)(sys.argv[1])
+    (_serve if "hold" in sys.argv else _read_from_another_process)(sys.argv[1])

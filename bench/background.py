@@ -1,6 +1,6 @@
-"""What queued work costs people, and how fast it drains: `python -m bench.background [FLAG...]`.
+"""How batches affect interactive latency, and their speed: `python -m bench.background [FLAG...]`.
 
-The flags go to `baton serve`. Items and people's requests have the same lengths, and are cold.
+The flags go to `baton serve`. Batch items and interactive requests are cold and of equal length.
 """
 
 import asyncio
@@ -20,10 +20,10 @@ from bench.common.load import Sample, Target, run_arrivals, run_load, succeeded
 from bench.common.workload import Workload
 from cluster.client import Client, account_path
 
-_PAIRS, _PATIENCE = 5, 600
+_PAIRS, _TIMEOUT = 5, 600
 _BULK = Workload(streams=64, requests=128, prompt_tokens=128, output_tokens=32)
-_PEOPLE, _LOAD, _DEPTH = replace(_BULK, requests=100), 0.5, 5000
-_QUIET_SECONDS = 11  # after which a worker takes itself to be idle
+_INTERACTIVE, _LOAD, _DEPTH = replace(_BULK, requests=100), 0.5, 5000
+_QUIET_SECONDS = 11  # after this long without interactive requests, a worker counts as idle
 
 
 class _Cluster:
@@ -47,9 +47,8 @@ class _Cluster:
 
     def await_items(self, *, running: bool) -> None:
         def has_items() -> bool:
-            return any(
-                w["background"]["running"] for w in self._client.call("/admin/status")["workers"]
-            )
+            workers = self._client.call("/admin/status")["workers"]
+            return any(worker["background"]["running"] for worker in workers)
 
         while has_items() != running:
             time.sleep(0.01)
@@ -57,7 +56,7 @@ class _Cluster:
 
 def _drain(cluster: _Cluster, seed: str) -> dict[str, float]:
     began = time.perf_counter()
-    succeeded(asyncio.run(run_load(cluster.target, _BULK, f"{seed}/peak", _PATIENCE)))
+    succeeded(asyncio.run(run_load(cluster.target, _BULK, f"{seed}/peak", _TIMEOUT)))
     peak = _BULK.requests / (time.perf_counter() - began)
     time.sleep(_QUIET_SECONDS)
     began = time.time()
@@ -65,42 +64,42 @@ def _drain(cluster: _Cluster, seed: str) -> dict[str, float]:
     cluster.await_items(running=True)
     start = time.time() - began
     while not (found := cluster.progress(batch))["ended_at"]:
-        time.sleep(2)  # seldom, as it takes the workers' cores
+        time.sleep(2)  # polling takes CPU from the workers
     ended = datetime.fromisoformat(found["ended_at"]).timestamp()
     drained = found["succeeded"] / (ended - began)
     return {"Peak, requests/s": peak, "Drain / peak": drained / peak, "Start, s": start}
 
 
 def _latencies(samples: list[Sample]) -> dict[str, float]:
-    waits = [s.arrivals[0] - s.sent for s in succeeded(samples)]
+    ttfts = [s.arrivals[0] - s.sent for s in succeeded(samples)]
     gaps = [later - earlier for s in samples for earlier, later in pairwise(s.arrivals)]
     return {
         f"p{rank} {name}": 1e3 * (percentile(seconds, rank / 100) or 0)
-        for name, seconds in (("TTFT", waits), ("inter-token", gaps))
+        for name, seconds in (("TTFT", ttfts), ("inter-token", gaps))
         for rank in (50, 90)
     }
 
 
-def _beside_people(cluster: _Cluster, rate: float, seed: str) -> dict[str, float]:
-    """Alone, twice beside the queue, and alone again, so that a drift in speed cancels out.
+def _with_interactive_load(cluster: _Cluster, rate: float, seed: str) -> dict[str, float]:
+    """Runs without, with, with and without a batch, so that a drift in speed cancels out.
 
-    Both sides have the same moments of arrival.
+    Both sides get the same arrival times.
     """
 
-    def people(half: int, side: str) -> list[Sample]:
+    def interactive(half: int, side: str) -> list[Sample]:
         draw, own = random.Random(f"{seed}/{half}"), f"{seed}/{half}/{side}"
-        times = list(accumulate(draw.expovariate(rate) for _ in range(_PEOPLE.requests)))
-        return asyncio.run(run_arrivals(cluster.target, _PEOPLE, times, own, _PATIENCE))
+        times = list(accumulate(draw.expovariate(rate) for _ in range(_INTERACTIVE.requests)))
+        return asyncio.run(run_arrivals(cluster.target, _INTERACTIVE, times, own, _TIMEOUT))
 
-    first = people(0, "alone")
+    first = interactive(0, "alone")
     batch = cluster.submit(replace(_BULK, requests=_DEPTH), f"{seed}/queued")
     cluster.await_items(running=True)
     began = time.perf_counter()
-    beside = _latencies(people(0, "beside") + people(1, "beside"))
+    beside = _latencies(interactive(0, "beside") + interactive(1, "beside"))
     progress = cluster.progress(batch)["succeeded"] / (time.perf_counter() - began)
     cluster.cancel(batch)
     figures = {"Items that ended meanwhile, per s": progress}
-    for name, alone in _latencies(first + people(1, "alone")).items():
+    for name, alone in _latencies(first + interactive(1, "alone")).items():
         figures |= {f"{name} alone, ms": alone, f"{name}, beside / alone": beside[name] / alone}
     return figures
 
@@ -115,12 +114,12 @@ def main() -> None:
 
     with launched(["--kv-memory", "1GiB", *sys.argv[1:]]) as (_, url):
         cluster = _Cluster(url)
-        asyncio.run(run_load(cluster.target, _BULK, "warm", _PATIENCE))
+        asyncio.run(run_load(cluster.target, _BULK, "warm", _TIMEOUT))
         for pair in range(_PAIRS):
             note(_drain(cluster, str(pair)))
         rate = _LOAD * median(figures["Peak, requests/s"])
         for pair in range(_PAIRS):
-            note(_beside_people(cluster, rate, str(pair)))
+            note(_with_interactive_load(cluster, rate, str(pair)))
     for name, values in figures.items():
         print(f"{name}: {cell(spread(values))}")
 

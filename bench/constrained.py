@@ -1,7 +1,7 @@
-"""What a grammar costs: `python -m bench.constrained [MODEL]`.
+"""The cost of constrained decoding: `python -m bench.constrained [MODEL]`.
 
-It starts the default cluster, and alternates runs of 16 streams: free, held to a JSON schema as a
-format, and held to it as a tool's arguments, whose keys may come in any order.
+It starts the default cluster, and alternates runs of 16 requests: unconstrained, with a JSON schema
+as the response format, and with the same schema as a tool's arguments (keys in any order).
 """
 
 import asyncio

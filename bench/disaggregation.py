@@ -1,47 +1,40 @@
-"""What separate workers buy: `python -m bench.disaggregation [--threads N] [STEP_TOKENS...]`.
+"""Split prefill and decode: `python -m bench.disaggregation [--threads N] [STEP_TOKENS...]`.
 
-One prefill and one decode worker run beside two workers that do both, once for each step size.
-The clusters take turns at one job: streams generate, while long prompts come one after another.
+It compares one prefill and one decode worker with two colocated workers, at each step size.
+The clusters alternate on one job: short requests decode while long prompts keep arriving.
 """
 
 import argparse
 import asyncio
 import random
 import sys
-import tempfile
 from contextlib import ExitStack
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
-
-import yaml
 
 from bench.common.figures import cell, percentile, spread
 from bench.common.launched import launched
-from bench.common.load import Sample, Target, seconds_of
+from bench.common.load import GREEDY, SAMPLED, Sample, Target, checked, seconds_of
 from bench.common.workload import words
-from bench.report.works import GREEDY, SAMPLED, checked
 from cluster.config import DEFAULT_MODEL
 from cluster.hardware.machine import usable_cores
 
 _STREAMS, _OUTPUT_TOKENS, _PROMPTS, _PROMPT_TOKENS, _AT_ONCE = 8, 384, 4, 2048, 2
 _RUNS, _SPLIT = 5, "split"
-# The default target leaves streams time to spare, which the router spends on the second prompt.
+# The default ITL target leaves slack, so the router would prefill the second prompt locally.
 _TIGHT = {"inter_token": 0.03}
 
 
 def _start(stack: ExitStack, layout: dict[str, Any], threads: int) -> Target:
-    """With nothing guessed, each chunk is one token and its gap is a real one."""
+    """Speculation is off, so each chunk is one token and the gaps are true ITLs."""
     common = {"threads": threads, "kv_memory": "512MiB"}
     groups = [common | group for group in layout["groups"]]
     model = layout | {"source": DEFAULT_MODEL, "groups": groups}
-    file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "cluster.yaml")
-    file.write_text(yaml.safe_dump({"models": [model]}))
-    return Target(stack.enter_context(launched(["--config", str(file)]))[1])
+    return Target(stack.enter_context(launched([], model=model))[1])
 
 
 async def _job(target: Target, seed: str) -> tuple[float, float]:
-    """Gives the streams' p99 gap in ms, and all tokens a second."""
+    """Returns the short requests' p99 ITL in ms, and total tokens a second."""
     draw = random.Random(seed)
     short = SAMPLED | {"max_tokens": _OUTPUT_TOKENS, "seed": 0}
     streams = [short | {"prompt": words(draw, 16)} for _ in range(_STREAMS)]
@@ -49,7 +42,7 @@ async def _job(target: Target, seed: str) -> tuple[float, float]:
     prompts = [long | {"prompt": words(draw, _PROMPT_TOKENS)} for _ in range(_PROMPTS)]
 
     async def arrive() -> list[Sample]:
-        await asyncio.sleep(0.5)  # the streams have begun by then
+        await asyncio.sleep(0.5)  # the short requests are decoding by then
         return await checked(target, prompts, _AT_ONCE)
 
     generated, computed = await asyncio.gather(checked(target, streams, _STREAMS), arrive())
@@ -79,7 +72,7 @@ def main() -> None:
     found: dict[str, list[tuple[float, float]]] = {name: [] for name in layouts}
     with ExitStack() as stack:
         targets = {name: _start(stack, own, options.threads) for name, own in layouts.items()}
-        for run in range(-1, _RUNS):  # the first only teaches the workers their rates
+        for run in range(-1, _RUNS):  # the first run only calibrates the workers
             for name in list(targets)[:: -1 if run % 2 else 1]:
                 result = asyncio.run(_job(targets[name], str(run)))
                 found[name] += [result] if run >= 0 else []

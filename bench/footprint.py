@@ -1,4 +1,4 @@
-"""What a local cluster costs beside the model: `python -m bench.footprint`.
+"""A local cluster's overhead: `python -m bench.footprint`.
 
 It starts the default cluster, and prints the time to ready, the memory, and the CPU that
 everything but the engine's threads spends for each streamed token.
@@ -37,7 +37,7 @@ def _outside_engine(launcher: int) -> Counter[str]:
                     used = int((thread / "schedstat").read_text().split()[0])
                     spent[f"{process.name()} ({process.pid})"] += used
             except OSError:
-                continue  # it ended meanwhile
+                continue  # the thread has exited
     return spent
 
 

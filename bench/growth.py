@@ -14,11 +14,11 @@ from typing import Any
 
 import psutil
 
+from bench.common.agents import Script, run_scripts
 from bench.common.launched import launched
 from bench.common.limits import prompt_flops
-from bench.common.load import Target, connect, send
+from bench.common.load import GREEDY, SAMPLED, Target, checked, succeeded
 from bench.common.workload import words
-from bench.report.works import GREEDY, SAMPLED, checked
 from cluster.config import DEFAULT_MODEL, Model
 from cluster.planning.models import resolve_model
 
@@ -38,21 +38,14 @@ async def _context(target: Target, tokens: int) -> None:
 
 
 async def _sessions(target: Target, count: int) -> None:
-    """Each has a name, and two turns. The router and the workers remember them all."""
-    numbers = iter(range(count))
-    async with connect(target, 600) as client:
+    """Runs named sessions of two turns, all of which the router and the workers remember."""
 
-        async def converse() -> None:
-            for number in numbers:
-                draw, history = random.Random(name := f"{count}/{number}"), ""
-                for _ in range(2):
-                    history += words(draw, 32)
-                    body = SAMPLED | {"prompt": history, "max_tokens": 8, "prompt_cache_key": name}
-                    if (sample := await send(client, target, body)).error:
-                        sys.exit(f"A request failed: {sample.error}")
-                    history += sample.choices[0]
+    def script(name: str) -> Script:
+        draw, fields = random.Random(name), SAMPLED | {"max_tokens": 8, "prompt_cache_key": name}
+        return Script("", [(0, words(draw, 32), fields) for _ in range(2)])
 
-        await asyncio.gather(*(converse() for _ in range(_SESSIONS_AT_ONCE)))
+    scripts = [script(f"{count}/{number}") for number in range(count)]
+    succeeded(await run_scripts(target, scripts, concurrency=_SESSIONS_AT_ONCE))
 
 
 async def _measure(launcher: int, job: Coroutine[Any, Any, None]) -> tuple[float, float]:
@@ -75,7 +68,7 @@ def main() -> None:
         "tokens of context": (_context, 800, arithmetic),
         "sessions": (_sessions, 16, _FACTOR),
     }
-    with launched(["--kv-memory", "256MiB", *sys.argv[1:]], guesses=True) as (launcher, url):
+    with launched(["--kv-memory", "256MiB", *sys.argv[1:]], speculate=True) as (launcher, url):
         target = Target(url)
         for tokens in range(2000, 2006):
             asyncio.run(_context(target, tokens))

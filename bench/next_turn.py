@@ -1,7 +1,7 @@
-"""What the next turn of a long conversation costs the router: `python -m bench.next_turn MODEL`.
+"""The router's cost for the next turn of a long conversation: `python -m bench.next_turn MODEL`.
 
-MODEL lends its tokenizer and chat format to one tiny random layer, so that the history is soon
-prefilled. The conversation is of Python's standard library.
+It uses MODEL's tokenizer and chat format with one tiny random layer, so that prefill is quick.
+The conversation's text comes from Python's standard library.
 """
 
 import json
@@ -11,7 +11,6 @@ import sysconfig
 import tempfile
 import threading
 import time
-import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
@@ -20,6 +19,7 @@ from typing import Any
 import psutil
 
 from bench.common.launched import launched
+from cluster.client import Client
 from cluster.config import Model
 from cluster.planning.models import resolve_model
 
@@ -52,12 +52,6 @@ def _turns() -> Iterator[list[dict[str, str]]]:
             yield [{"role": "assistant", "content": said}, {"role": "user", "content": asked}]
 
 
-def _call(url: str, body: object = None) -> Any:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(url, None if body is None else json.dumps(body).encode()) as reply:
-        return json.load(reply)
-
-
 def _cpu_seconds(pid: int) -> float:
     threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
     return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
@@ -65,9 +59,9 @@ def _cpu_seconds(pid: int) -> float:
 
 class _Conversation:
     def __init__(self, url: str, router: int) -> None:
-        self._url, self._router, self._turns = url, router, _turns()
+        self._call, self._router, self._turns = Client(url, timeout=600).call, router, _turns()
         self._messages = [{"role": "user", "content": "Let us read some code."}]
-        while _call(f"{url}/tokenize", {"messages": self._messages})["count"] < _TOKENS:
+        while self._call("/tokenize", {"messages": self._messages})["count"] < _TOKENS:
             self._messages += next(self._turns)
         self.usage = self._turn()
 
@@ -77,19 +71,19 @@ class _Conversation:
         return _cpu_seconds(self._router) - before
 
     def longest_wait(self) -> float:
-        """Of the small requests that the router's event loop answers during a turn."""
+        """The worst latency of small requests during a turn, which shows event loop stalls."""
         turn, waits = threading.Thread(target=self._turn), []
         turn.start()
         while turn.is_alive():
             began = time.perf_counter()
-            _call(f"{self._url}/v1/models")
+            self._call("/v1/models")
             waits.append(time.perf_counter() - began)
         return max(waits)
 
     def _turn(self) -> Any:
         self._messages += next(self._turns)
         body = {"messages": self._messages, "max_tokens": 1}
-        return _call(f"{self._url}/v1/chat/completions", body)["usage"]
+        return self._call("/v1/chat/completions", body)["usage"]
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
-"""One stream against its two yardsticks: `python -m bench.one_stream MODEL`.
+"""Single-request decode against the roofline and transformers: `python -m bench.one_stream MODEL`.
 
 It starts the default cluster. Each round then measures the machine's memory bandwidth, Baton over
-HTTP, and transformers (from the `test` extra) in both precisions. Prefill is left out of all.
+HTTP, and transformers (from the `test` extra) in both precisions. Prefill is always excluded.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.common.launched import launched
 from bench.common.limits import Limits, active_bytes
-from bench.common.load import Target, run_load
+from bench.common.load import Target, run_load, succeeded
 from bench.common.workload import Workload
 from cluster.config import Model
 from cluster.hardware.machine import usable_cores
@@ -26,10 +26,8 @@ _ROUNDS = 5
 
 
 def _baton_rate(url: str, seed: str) -> float:
-    (sample,) = asyncio.run(run_load(Target(url), _WORKLOAD, seed, 600))
-    if sample.error:
-        sys.exit(f"A request failed: {sample.error}")
-    return 1 / sample.pace
+    (sample,) = succeeded(asyncio.run(run_load(Target(url), _WORKLOAD, seed, 600)))
+    return 1 / sample.mean_itl
 
 
 @torch.inference_mode()

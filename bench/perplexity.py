@@ -1,6 +1,6 @@
-"""What INT8 weights lose: `python -m bench.perplexity [MODEL]`.
+"""The accuracy cost of INT8 weights: `python -m bench.perplexity [MODEL]`.
 
-It scores the same stretches of Python's own manual and standard library with both kinds of weights.
+It scores the same passages of Python's manual and standard library with and without quantization.
 """
 
 import math
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from baton.specs import blocks_for
 from baton.vocabulary.load import load_vocabulary
-from bench.report.texts import excerpt
+from bench.common.texts import excerpt
 from cluster.config import DEFAULT_MODEL, Model
 from cluster.hardware.machine import usable_cores
 from cluster.planning.models import resolve_model
@@ -24,19 +24,19 @@ from engine.kernels.cpu.backend import CpuKernels
 from engine.runner.model_runner import ModelRunner
 from engine.scheduler.plan import Span
 
-_STRETCHES, _TOKENS = 16, 512
+_PASSAGES, _TOKENS = 16, 512
 
 
 def _logprobs(runner: ModelRunner, tokens: list[int]) -> Tensor:
-    table = array("i", range(1, blocks_for(_TOKENS) + 1))
-    logits = runner.logits(Span(array("i", tokens[:-1]), 0, table, None))
+    block_table = array("i", range(1, blocks_for(_TOKENS) + 1))
+    logits = runner.logits(Span(array("i", tokens[:-1]), 0, block_table, None))
     assert logits is not None
     return logits.log_softmax(1)
 
 
-def _compare(runners: list[ModelRunner], stretches: list[list[int]]) -> str:
+def _compare(runners: list[ModelRunner], passages: list[list[int]]) -> str:
     rows = []
-    for tokens in stretches:
+    for tokens in passages:
         exact, rounded = (_logprobs(runner, tokens) for runner in runners)
         following = torch.tensor(tokens[1:])[:, None]
         losses = (-own.gather(1, following)[:, 0] for own in (exact, rounded))
@@ -59,8 +59,8 @@ def main() -> None:
     draw, encode = random.Random(0), load_vocabulary(Path(spec.folder)).encode
     pages = [text for _, text in sorted(topics.items()) if len(text) > 8 * _TOKENS]
     texts = {
-        "English": [" ".join(page.split()) for page in draw.sample(pages, _STRETCHES)],
-        "Python": [excerpt(draw, 8 * _TOKENS)[1] for _ in range(_STRETCHES)],
+        "English": [" ".join(page.split()) for page in draw.sample(pages, _PASSAGES)],
+        "Python": [excerpt(draw, 8 * _TOKENS)[1] for _ in range(_PASSAGES)],
     }
     for kind, own in texts.items():
         print(f"{kind}: {_compare(runners, [encode(text)[:_TOKENS] for text in own])}")

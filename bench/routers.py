@@ -1,4 +1,4 @@
-"""Baton's router beside the real smg, on the agent workload: `python -m bench.routers PATH-TO-SMG`.
+"""Baton's router against the real smg, on agent sessions: `python -m bench.routers PATH-TO-SMG`.
 
 Baton has two workers. smg has two clusters of one such worker. All run throughout, so each side
 bears the other's idle cost. The simulator's forecast for Baton's side is printed last.
@@ -8,20 +8,18 @@ import asyncio
 import json
 import subprocess
 import sys
-import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 from statistics import median
 
-import numpy as np
-
+from bench.common.agents import filler_script, run_scripts
+from bench.common.figures import percentile
 from bench.common.launched import launched
-from bench.common.load import Sample, Target, run_agents, seconds_of, succeeded
+from bench.common.load import Sample, Target, seconds_of, succeeded
 from bench.simulator.compare import Trial
 from bench.simulator.jobs import from_agents
 from bench.simulator.policies import POLICIES
@@ -34,7 +32,7 @@ _PROFILE, _WORKERS, _RATE, _ROUNDS = PROFILES["smollm-cpu"], 2, 2.0, 5
 _FLOOD = 1000  # all sessions start at once, so that the cluster and not the load sets the pace
 _AGENTS = replace(_PROFILE.agents, sessions=_PROFILE.agents.sessions * _WORKERS)
 _TOKEN_BYTES = 23_040
-# By default it leaves a prefix's worker only at 64 requests, and so would use just one here.
+# By default smg leaves a prefix's worker only at 64 requests, and so would use just one here.
 _SMG_BALANCE = ["--balance-abs-threshold", "1", "--balance-rel-threshold", "1.1"]
 
 
@@ -60,16 +58,15 @@ def main() -> None:
 
 def _measure(name: str, url: str, seed: str, rate: float) -> dict[str, float]:
     """Each server gets the same lengths and times, but other words, so that its caches are cold."""
-    target, sessions = Target(url, model=DEFAULT_MODEL), _AGENTS.draw(seed, rate)
-    samples = asyncio.run(
-        run_agents(target, sessions, _AGENTS.system_tokens, f"{name}/{seed}", 300)
-    )
+    sessions = enumerate(_AGENTS.draw(seed, rate))
+    scripts = [filler_script(s, n, _AGENTS.system_tokens, f"{name}/{seed}") for n, s in sessions]
+    samples = asyncio.run(run_scripts(Target(url, model=DEFAULT_MODEL), scripts, 300))
     ttft, seconds = [sample.ttft for sample in succeeded(samples, name)], seconds_of(samples)
     cached = sum(s.usage["prompt_tokens_details"]["cached_tokens"] for s in samples)
     return {
         "hit rate": cached / _total(samples, "prompt_tokens"),
         "TTFT p50": median(ttft),
-        "TTFT p90": float(np.percentile(ttft, 90)),
+        "TTFT p90": percentile(ttft, 0.9) or 0,
         "tokens/s": _total(samples, "completion_tokens") / seconds,
     }
 
@@ -91,24 +88,15 @@ def _cluster(workers: int) -> Iterator[str]:
     group = {"role": "decode", "replicas": workers, "threads": 1, "kv_memory": memory}
     wanted = {"ttft": targets.ttft, "inter_token": targets.inter_token}
     model = {"source": DEFAULT_MODEL, "targets": wanted, "groups": [group]}
-    with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "cluster.json")).write_text(json.dumps({"models": [model]}))
-        with launched(["--config", str(file), "--grpc-port", str(free_ports(1)[0])]) as (_, url):
-            yield url
+    with launched(["--grpc-port", str(free_ports(1)[0])], model=model) as (_, url):
+        yield url
 
 
 @contextmanager
 def _smg(program: str, workers: list[str]) -> Iterator[str]:
     port, metrics = map(str, free_ports(2))
-    command = [
-        program,
-        "launch",
-        "--policy",
-        "cache_aware",
-        "--worker-urls",
-        *workers,
-        *_SMG_BALANCE,
-    ]
+    command = [program, "launch", "--policy", "cache_aware", *_SMG_BALANCE]
+    command += ["--worker-urls", *workers]
     command += ["--host", "127.0.0.1", "--port", port, "--log-level", "error"]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", metrics]
     with subprocess.Popen(command, stdout=sys.stderr) as process:

@@ -19,12 +19,12 @@ from unittest.mock import patch
 
 from bench.common.figures import measure, spread
 from bench.common.launched import launched
-from bench.common.load import Target, run_load
+from bench.common.load import Target, run_load, succeeded
 from bench.common.workload import Workload
 
 # Short requests, since a trace costs the same for any length.
 _WORKLOAD = Workload(streams=16, requests=64, prompt_tokens=32, output_tokens=16)
-_OFF, _PATIENCE = "off", 600
+_OFF, _TIMEOUT = "off", 600
 
 
 @contextmanager
@@ -47,7 +47,7 @@ def _collector(received: Counter[str]) -> Iterator[int]:
 
 @contextmanager
 def _closed_port() -> Iterator[int]:
-    with socket.socket() as held:  # bound and not listening, so that nothing else can have it
+    with socket.socket() as held:  # bound but not listening, which reserves the port
         held.bind(("127.0.0.1", 0))
         yield held.getsockname()[1]
 
@@ -66,14 +66,12 @@ def _start(stack: ExitStack, flags: list[str], collector: int | None) -> Target:
 
 
 def _throughput(target: Target, seed: str) -> float:
-    figures = measure(asyncio.run(run_load(target, _WORKLOAD, seed, _PATIENCE)))
-    if figures["failed"]:
-        sys.exit(f"{figures['failed']} requests failed.")
-    return figures["output_tokens_per_second"] or 0
+    samples = succeeded(asyncio.run(run_load(target, _WORKLOAD, seed, _TIMEOUT)))
+    return measure(samples)["output_tokens_per_second"] or 0
 
 
 def _rounds(targets: dict[str, Target], count: int) -> Iterator[dict[str, float]]:
-    """There and back again, so that a drift in the machine's speed cancels out."""
+    """Each round runs the targets forwards and then backwards, so that drift cancels out."""
     for target in targets.values():
         _throughput(target, "warm")
     for number in range(count):

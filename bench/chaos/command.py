@@ -11,7 +11,6 @@ from pathlib import Path
 from statistics import median
 from typing import Annotated, Any, NamedTuple
 
-import yaml
 from rich.console import Console
 from rich.table import Table
 from typer import Argument, Option
@@ -25,7 +24,7 @@ from bench.chaos.subject import Subject, model_entry
 from bench.common.launched import launched
 from cluster.config import DEFAULT_MODEL
 
-_RESUME_SECONDS, _LEAST_THROUGHPUT, _GROWTH = 2, 0.9, 0.01
+_RESUME_SECONDS, _MIN_THROUGHPUT, _GROWTH = 2, 0.9, 0.01
 
 
 class Part(StrEnum):
@@ -37,7 +36,7 @@ class Part(StrEnum):
 class _Check(NamedTuple):
     name: str
     found: str
-    is_met: bool | None = None  # None for a figure without a target
+    is_met: bool | None = None  # None if it does not affect the exit status
 
 
 def chaos(
@@ -56,9 +55,8 @@ def chaos(
     results: dict[str, Any] = {"seed": seed}
     checks: list[_Check] = []
     with tempfile.TemporaryDirectory() as state, Console(stderr=True).status("Starting") as status:
-        file = Path(state, "cluster.yaml")
-        file.write_text(yaml.safe_dump({"models": [model_entry(model, kv_memory)]}))
-        with launched(["--config", str(file)], COMMAND, state, guesses=True) as (launcher, url):
+        entry = model_entry(model, kv_memory)
+        with launched([], COMMAND, state, model=entry, speculate=True) as (launcher, url):
             subject = Subject(url, launcher, Path(state))
             if Part.faults in parts:
                 status.update("Killing and freezing workers")
@@ -99,7 +97,7 @@ def _judge_faults(run: Survival) -> Iterator[_Check]:
 def _judge_overload(rounds: list[Round]) -> Iterator[_Check]:
     ratios = sorted(each.overloaded / each.peak for each in rounds)
     found = f"{median(ratios):.2f} of its peak ({ratios[0]:.2f}-{ratios[-1]:.2f})"
-    yield _Check(f"Throughput at {FACTOR} x", found, median(ratios) >= _LEAST_THROUGHPUT)
+    yield _Check(f"Throughput at {FACTOR} x", found, median(ratios) >= _MIN_THROUGHPUT)
     yield _Check("Refused with 429", f"{median(each.refused for each in rounds):.0%}")
     yield _none_failed("in overload", [error for each in rounds for error in each.failed])
     yield _is_flat("MiB in each overload", [each.mebibytes for each in rounds])
@@ -119,7 +117,7 @@ def _none_failed(when: str, errors: list[str], total: int | None = None) -> _Che
 
 
 def _is_flat(name: str, values: list[float]) -> _Check:
-    """Pools and caches fill during the first, which does not count."""
+    """Ignores the first value, since pools and caches are still filling then."""
     is_flat = values[-1] <= values[1] * (1 + _GROWTH)
     return _Check(name, ", ".join(f"{value:.0f}" for value in values), is_flat)
 

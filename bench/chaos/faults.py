@@ -22,59 +22,59 @@ from bench.common.load import Sample, Target, send_all
 
 _STREAMS = 8
 _FLUSHES = 4
-_FROZEN_SECONDS = 6  # longer than a router waits, and shorter than Serve does
+_FROZEN_SECONDS = 6  # longer than a router's timeout, and shorter than Ray Serve's
 
 
 @dataclass
 class Survival:
     requests: int
     failed: list[str]
-    different: int  # from the undisturbed run
+    different: int  # outputs that differ from the undisturbed run's
     faults: dict[str, int]
     damaged_transfers: int
     resume_seconds: list[float]  # the longest pause of each stream whose worker was killed
 
 
 async def run_faults(subject: Subject, requests: int, seed: str, pause: float = 0) -> Survival:
-    """Goes on until it has sent `requests` and ended a round of faults. Nothing may stay held."""
-    target, striker = Target(subject.url, "chat"), _Striker(subject, random.Random(seed))
+    """Runs until `requests` are sent and a round of faults ends, and then checks for leaks."""
+    target, injector = Target(subject.url, "chat"), _FaultInjector(subject, random.Random(seed))
     distinct = await _enough_to_flush(subject, target, seed)
     bodies = [draw_request(f"{seed}/{number}") for number in range(distinct)]
     undisturbed = await send_all(target, bodies, _STREAMS)
     (subject.folder / FLIP_SWITCH).touch()
     sent = 0
-    striking = asyncio.create_task(striker.run(lambda: sent >= requests))
+    injecting = asyncio.create_task(injector.run(lambda: sent >= requests))
 
     def again() -> Iterator[dict]:
         nonlocal sent
-        for sent in takewhile(lambda _: not striking.done(), count()):
+        for sent in takewhile(lambda _: not injecting.done(), count()):
             yield bodies[sent % distinct]
 
     samples = await send_all(target, again(), _STREAMS, pause=pause)
     (subject.folder / FLIP_SWITCH).unlink()
-    await striking
+    await injecting
     await subject.idle()
     pairs = ((sample, undisturbed[number % distinct]) for number, sample in enumerate(samples))
     return Survival(
         requests=len(samples),
         failed=[sample.error for sample in undisturbed + samples if sample.error],
         different=sum(_output(ours) != _output(theirs) for ours, theirs in pairs),
-        faults=dict(striker.counts),
+        faults=dict(injector.counts),
         damaged_transfers=subject.logged("a checksum did not match"),
-        resume_seconds=sorted(_pauses(samples, striker.kills)),
+        resume_seconds=sorted(_pauses(samples, injector.kills)),
     )
 
 
 async def _enough_to_flush(subject: Subject, target: Target, seed: str) -> int:
-    """So many requests that each has left every cache before it is sent again."""
+    """The number of distinct requests that evicts each from every cache before it is resent."""
     probes = await send_all(target, [draw_request(f"{seed}/probe {n}") for n in range(8)], _STREAMS)
     tokens = fmean(probe.usage.get("total_tokens", BLOCK_TOKENS) for probe in probes)
     blocks = sum(worker["blocks_total"] for worker in await subject.workers())
     return math.ceil(_FLUSHES * blocks * BLOCK_TOKENS / tokens)
 
 
-class _Striker:
-    """One fault at a time, each once the cluster is whole again."""
+class _FaultInjector:
+    """Injects one fault at a time, and waits for the cluster to recover after each."""
 
     def __init__(self, subject: Subject, draw: random.Random) -> None:
         self._subject, self._draw = subject, draw
@@ -93,7 +93,7 @@ class _Striker:
             for name, fault in faults.items():
                 await asyncio.sleep(self._draw.uniform(0.5, 2))
                 lost = frozenset(worker["id"] for worker in await fault())
-                await self._subject.whole(without=lost)
+                await self._subject.recovered(without=lost)
                 self.counts[name] += 1
 
     async def _busy(self, role: str) -> Worker:

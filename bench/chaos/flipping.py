@@ -1,4 +1,4 @@
-"""Workers whose reads of KV are sometimes damaged on the way."""
+"""Flips a bit in some of a worker's KV transfers, to exercise the checksums."""
 
 import random
 from pathlib import Path
@@ -12,7 +12,7 @@ _SHARE = 0.1  # of reads
 
 
 def flipping(deployment: Any, switch: Path) -> Any:
-    """The same deployment, but while the file `switch` exists its reads are damaged."""
+    """Wraps a deployment so that its transfers are corrupted while the file `switch` exists."""
     start = deployment.func_or_class.__init__
 
     async def start_flipping(self: object, *arguments: object) -> None:
@@ -27,7 +27,7 @@ def _damage_reads(switch: Path) -> None:
     transfer = Agent._transfer
 
     def transfer_and_flip(agent: Agent, *arguments: Any) -> None:
-        transfer(agent, *arguments)  # within one host, the bytes have then landed
+        transfer(agent, *arguments)  # synchronous within one host, so the bytes have arrived
         if random.random() < _SHARE and switch.exists():
             data = agent._memory.blocks[random.choice(arguments[-1].local)].reshape(-1)
             data[random.randrange(len(data))] ^= 0x40

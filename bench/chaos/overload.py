@@ -1,4 +1,4 @@
-"""Throughput with as many clients as fit, and then with ten times the requests."""
+"""Measures throughput at full concurrency, and then at ten times that request rate."""
 
 import random
 import time
@@ -12,7 +12,7 @@ from bench.chaos.subject import DECODE, MAX_RUNNING, Subject
 from bench.common.load import Sample, Target, send_all, send_at
 
 FACTOR = 10
-_RAMP = 1 / 3  # of a run. It does not count, since prefill then runs ahead to fill the queue
+_RAMP = 1 / 3  # this share of a run is excluded, since prefill is still filling the queue
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Round:
 
 
 async def run_overload(subject: Subject, seconds: float, seed: str) -> Round:
-    target, draw = Target(subject.url, "chat", keeps_alive=True), random.Random(seed)
+    target, draw = Target(subject.url, "chat", keep_alive=True), random.Random(seed)
     full = await send_all(target, requests_for(seconds, f"{seed}/full"), DECODE * MAX_RUNNING)
     peak, done = _throughput(full, seconds), [sample for sample in full if not sample.error]
     rate = peak * len(done) / sum(len(sample.arrivals) for sample in done)

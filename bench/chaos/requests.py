@@ -1,4 +1,4 @@
-"""Requests that between them have every kind of state that a stream must take with it."""
+"""Random requests that cover every kind of state that must survive a failover."""
 
 import random
 from typing import Any
@@ -24,7 +24,7 @@ _KINDS: list[dict[str, Any]] = [
 
 
 def draw_request(seed: str) -> dict[str, Any]:
-    """A few begin alike, so that workers also fetch from each other."""
+    """Prompts start with one of four prefixes, so that workers also pull KV from each other."""
     draw = random.Random(seed)
     shared = words(random.Random(draw.randrange(4)), 48)
     return {

@@ -1,4 +1,4 @@
-"""What all of a cluster's processes hold, over time."""
+"""Samples the memory, threads and file descriptors of all of a cluster's processes."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -12,15 +12,15 @@ from bench.chaos.subject import Subject
 _PERIOD_SECONDS = 2
 
 
-class Held(NamedTuple):
-    mebibytes: float  # resident, and not from files
+class ResourceUse(NamedTuple):
+    mebibytes: float  # resident and not file-backed
     threads: float
     descriptors: float
 
 
 @asynccontextmanager
-async def watching(subject: Subject) -> AsyncIterator[list[Held]]:
-    series: list[Held] = []
+async def watching(subject: Subject) -> AsyncIterator[list[ResourceUse]]:
+    series: list[ResourceUse] = []
 
     async def watch() -> None:
         while True:
@@ -34,11 +34,11 @@ async def watching(subject: Subject) -> AsyncIterator[list[Held]]:
         task.cancel()
 
 
-def mean(series: list[Held]) -> Held:
-    return Held(*(sum(values) / len(values) for values in zip(*series, strict=True)))
+def mean(series: list[ResourceUse]) -> ResourceUse:
+    return ResourceUse(*(sum(values) / len(values) for values in zip(*series, strict=True)))
 
 
-def _measure(subject: Subject) -> Held:
+def _measure(subject: Subject) -> ResourceUse:
     memory = threads = descriptors = 0
     for process in subject.processes():
         with suppress(psutil.Error):
@@ -46,4 +46,4 @@ def _measure(subject: Subject) -> Held:
             memory += use.rss - use.shared
             threads += process.num_threads()
             descriptors += process.num_fds()
-    return Held(memory / 2**20, threads, descriptors)
+    return ResourceUse(memory / 2**20, threads, descriptors)

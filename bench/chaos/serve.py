@@ -1,6 +1,6 @@
-"""`python -m bench.chaos.serve serve ...` is `baton serve`, made ready for faults.
+"""`python -m bench.chaos.serve serve ...` is `baton serve` with fault injection.
 
-It has a second Ray node, which comes back when it is lost, and transfers that can be damaged.
+It adds a second Ray node, which restarts when killed, and a switch that corrupts KV transfers.
 """
 
 import sys

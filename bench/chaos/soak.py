@@ -4,13 +4,13 @@ import asyncio
 from dataclasses import dataclass
 
 from bench.chaos.overload import requests_for
-from bench.chaos.resources import Held, mean, watching
+from bench.chaos.resources import ResourceUse, mean, watching
 from bench.chaos.serve import FLIP_SWITCH
 from bench.chaos.subject import Subject
 from bench.common.load import Target, send_all
 
 _STREAMS = 8
-_IMPATIENCE_SECONDS = 1
+_HANG_UP_SECONDS = 1
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Soak:
     requests: int
     hang_ups: int
     failed: list[str]
-    quarters: list[Held]  # the mean of each
+    quarters: list[ResourceUse]  # the mean of each
 
 
 async def run_soak(subject: Subject, seconds: float, seed: str) -> Soak:
@@ -27,7 +27,7 @@ async def run_soak(subject: Subject, seconds: float, seed: str) -> Soak:
     async with watching(subject) as series:
         patient, impatient = await asyncio.gather(
             send_all(target, requests_for(seconds, f"{seed}/soak"), _STREAMS),
-            send_all(target, requests_for(seconds, f"{seed}/leave"), 1, _IMPATIENCE_SECONDS),
+            send_all(target, requests_for(seconds, f"{seed}/leave"), 1, _HANG_UP_SECONDS),
         )
     (subject.folder / FLIP_SWITCH).unlink()
     await subject.idle()

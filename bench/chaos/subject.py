@@ -1,4 +1,4 @@
-"""The cluster that is put through faults: its file, its workers and its processes."""
+"""The cluster under test: its configuration, its workers and its processes."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ from cluster.client import fetch_status
 
 DECODE, PREFILL, MAX_RUNNING = 2, 1, 16
 _HELD = ("running", "waiting", "blocks_in_use", "leases")
-_PATIENCE_SECONDS = 180
+_TIMEOUT_SECONDS = 180
 
 Worker = dict[str, Any]
 
@@ -25,7 +25,7 @@ def model_entry(source: str, kv_memory: str) -> dict[str, Any]:
     return {
         "source": source,
         "max_context": 1024,
-        # With so distant a target and so short a step, most prompts go to the prefill worker.
+        # A loose TTFT target and small decode steps send most prompts to the prefill worker.
         "targets": {"ttft": 3600, "deadline": 15},
         "groups": [
             {"role": "prefill", "replicas": PREFILL} | sizes,
@@ -38,26 +38,26 @@ def model_entry(source: str, kv_memory: str) -> dict[str, Any]:
 class Subject:
     url: str
     launcher: int  # its process id
-    folder: Path  # of its state
+    folder: Path  # its state directory
 
     async def workers(self, role: str | None = None) -> list[Worker]:
         status = await asyncio.to_thread(fetch_status, self.url)
         return [worker for worker in status["workers"] if role in (None, worker["role"])]
 
     async def until(self, condition: Callable[[list[Worker]], object], what: str) -> list[Worker]:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while not condition(workers := await self.workers()):
             if time.monotonic() > deadline:
                 held = {w["id"]: {name: w[name] for name in _HELD} for w in workers}
-                raise SetupError(f"The cluster has not {what} in {_PATIENCE_SECONDS} s: {held}")
+                raise SetupError(f"The cluster has not {what} in {_TIMEOUT_SECONDS} s: {held}")
             await asyncio.sleep(0.1)
         return workers
 
-    async def whole(self, without: frozenset[str] = frozenset()) -> None:
-        def is_whole(workers: list[Worker]) -> bool:
+    async def recovered(self, without: frozenset[str] = frozenset()) -> None:
+        def has_all(workers: list[Worker]) -> bool:
             return sum(worker["id"] not in without for worker in workers) == DECODE + PREFILL
 
-        await self.until(is_whole, "replaced its lost workers")
+        await self.until(has_all, "replaced its lost workers")
 
     async def idle(self) -> None:
         def holds_nothing(workers: list[Worker]) -> bool:

@@ -10,7 +10,7 @@ from bench.common.load import Sample, seconds_of
 
 Figures: TypeAlias = dict[str, float | None]
 
-GOOD_SHARE = 0.9  # of requests must meet their targets, for a rate to count as goodput
+GOOD_SHARE = 0.9  # the share of requests that must meet their targets, for goodput
 
 _LABELS = {
     "output_tokens_per_second": "Output tokens/s",
@@ -30,16 +30,14 @@ def measure(samples: list[Sample]) -> Figures:
     good = [sample for sample in samples if sample.error is None]
     output = sum(s.output_tokens for s in good)
     prompt = sum(s.usage.get("prompt_tokens", 0) for s in good)
-    details = [
-        s.usage["prompt_tokens_details"] for s in good if s.usage.get("prompt_tokens_details")
-    ]
+    details = [detail for s in good if (detail := s.usage.get("prompt_tokens_details"))]
     cached = sum(detail.get("cached_tokens") or 0 for detail in details)
-    waits = [1000 * s.ttft for s in good]
+    ttfts = [1000 * s.ttft for s in good]
     gaps = [1000 * (later - earlier) for s in good for earlier, later in pairwise(s.arrivals)]
     return {
         "output_tokens_per_second": output / seconds_of(samples),
-        "ttft_p50_ms": percentile(waits, 0.5),
-        "ttft_p99_ms": percentile(waits, 0.99),
+        "ttft_p50_ms": percentile(ttfts, 0.5),
+        "ttft_p99_ms": percentile(ttfts, 0.99),
         "inter_token_p50_ms": percentile(gaps, 0.5),
         "inter_token_p99_ms": percentile(gaps, 0.99),
         "prompt_tokens": prompt / len(good) if prompt else None,
@@ -54,7 +52,7 @@ def summarize(runs: list[Figures]) -> dict[str, Any]:
 
 
 def speedups(first: list[Figures], second: list[Figures]) -> dict[str, Any]:
-    """How many times faster the first server was, taken pair by pair."""
+    """How many times faster the first server was, with ratios taken run by run."""
 
     def ratios(name: str) -> list[float | None]:
         pairs = [(a[name], b[name]) for a, b in zip(first, second, strict=True)]

@@ -4,7 +4,7 @@
 
 typedef int64_t half_line __attribute__((vector_size(32)));
 
-// Reads `length` bytes from each of `streams` stretches at once, prefetching `ahead` bytes on.
+// Reads `streams` interleaved regions of `length` bytes each, prefetching `ahead` bytes ahead.
 int64_t read_memory(const char *start, size_t length, size_t streams, size_t ahead) {
     half_line seen = {0};
     for (size_t at = 0; at < length; at += 64)

@@ -1,4 +1,4 @@
-"""How fast this machine's cores can read and multiply, and how much of each a model needs."""
+"""A CPU roofline: this machine's memory bandwidth and peak FLOP/s, and a model's demands."""
 
 import ctypes
 import mmap
@@ -23,21 +23,21 @@ from baton.specs import ModelSpec, element_bytes
 from cluster.planning.weight_size import rank_bytes
 
 _BYTES, _ROUNDS = 1 << 30, 10_000_000
-_PATTERNS = list(product([1, 2, 4, 8], [512, 1024, 2048]))  # streams a thread, and bytes ahead
+_PATTERNS = list(product([1, 2, 4, 8], [512, 1024, 2048]))  # streams per thread, prefetch bytes
 
 
 def active_bytes(spec: ModelSpec) -> int:
-    """The weights that one token reads: no vision tower, one vocabulary table, its own experts."""
-    shape, routers = replace(spec.architecture, vision=None, tied_embeddings=True), 0
+    """Bytes of weights read per token: no vision tower, one embedding, only the chosen experts."""
+    shape, gates = replace(spec.architecture, vision=None, tied_embeddings=True), 0
     if experts := shape.experts:
         shape = replace(shape, experts=replace(experts, count=experts.chosen))
-        routers = len(experts.layers) * (experts.count - experts.chosen) * shape.hidden_size
+        gates = len(experts.layers) * (experts.count - experts.chosen) * shape.hidden_size
     size = rank_bytes(replace(spec, architecture=shape), Layout(), 0)
-    return size + routers * element_bytes(spec.dtype)
+    return size + gates * element_bytes(spec.dtype)
 
 
 def prompt_flops(spec: ModelSpec, tokens: int) -> float:
-    """Products and causal attention. Only the last token needs the vocabulary's."""
+    """FLOPs of matmuls and causal attention. The LM head runs once, and is left out."""
     shape = spec.architecture
     unpacked = replace(shape, experts=shape.experts and replace(shape.experts, int4=False))
     weights = active_bytes(replace(spec, architecture=unpacked, int8=False))
@@ -47,7 +47,7 @@ def prompt_flops(spec: ModelSpec, tokens: int) -> float:
 
 
 class Limits:
-    """Reading uses huge pages, and whichever access pattern is fastest here."""
+    """Bandwidth is measured on huge pages, with the access pattern that is fastest here."""
 
     def __init__(self, threads: int) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -88,7 +88,7 @@ class Limits:
 
     def _once(self, streams: int, ahead: int) -> float:
         share = _BYTES // self._threads // 4096 * 4096
-        length = share // streams - 4160  # so that the streams do not meet in one cache set
+        length = share // streams - 4160  # the offset keeps streams in different cache sets
         starts = [self._memory.ctypes.data + index * share for index in range(self._threads)]
         began = time.perf_counter()
         list(self._pool.map(lambda start: self._read(start, length, streams, ahead), starts))

@@ -2,9 +2,8 @@
 
 import asyncio
 import json
-import random
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -12,10 +11,14 @@ from typing import Any, Literal
 import aiohttp
 
 from baton.errors import SetupError
-from bench.common.agents import Session
-from bench.common.workload import Workload, words
+from bench.common.workload import Workload
 
 Api = Literal["completions", "chat"]
+
+_MAX_CHUNK_TOKENS = 64  # the most that speculative decoding might emit in one step
+GREEDY = {"temperature": 0, "ignore_eos": True}
+# A small model's greedy text soon repeats, which would flatter speculative decoding.
+SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 1, "min_p": 0, "ignore_eos": True}
 
 
 @dataclass
@@ -25,7 +28,7 @@ class Target:
     model: str | None = None
     key: str | None = None
     fields: dict[str, Any] = field(default_factory=dict)  # added to each request
-    keeps_alive: bool = False  # its connections, as SDKs do
+    keep_alive: bool = False  # reuses connections, as SDKs do
 
     def route(self, path: str) -> str:
         base = self.url if "://" in self.url else f"http://{self.url}"
@@ -35,12 +38,12 @@ class Target:
 @dataclass
 class Sample:
     sent: float
-    arrivals: list[float] = field(default_factory=list)  # of each chunk that held text
+    arrivals: list[float] = field(default_factory=list)  # the time of each chunk that had output
     ended: float = 0.0
     usage: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
     status: int | None = None
-    worker: str = ""  # the first that decoded it, if the server says
+    worker: str = ""  # the first decode worker, if the server names it
     choices: dict[int, str] = field(default_factory=dict)
     finishes: dict[int, str] = field(default_factory=dict)
 
@@ -53,8 +56,8 @@ class Sample:
         return self.arrivals[0] - self.sent
 
     @property
-    def pace(self) -> float:
-        """The mean seconds between tokens. Gaps would not do, since a chunk may hold several."""
+    def mean_itl(self) -> float:
+        """Mean inter-token latency. It counts tokens and not chunks, which may hold several."""
         return (self.ended - self.arrivals[0]) / max(self.output_tokens - 1, 1)
 
 
@@ -68,47 +71,33 @@ def seconds_of(samples: list[Sample]) -> float:
     return max(sample.ended for sample in samples) - min(sample.sent for sample in samples)
 
 
-async def run_load(target: Target, workload: Workload, seed: str, patience: float) -> list[Sample]:
+def _bodies(target: Target, workload: Workload, seed: str) -> list[dict[str, Any]]:
+    fields = GREEDY | {"max_tokens": workload.output_tokens}
+    prompts = workload.prompts(seed)
+    if target.api == "completions":
+        return [fields | {"prompt": text} for text in prompts]
+    return [fields | {"messages": [{"role": "user", "content": text}]} for text in prompts]
+
+
+async def run_load(target: Target, workload: Workload, seed: str, max_wait: float) -> list[Sample]:
     """Keeps `workload.streams` requests in flight until all are done."""
-    bodies = [_body(target, prompt, workload.output_tokens) for prompt in workload.prompts(seed)]
-    return await send_all(target, bodies, workload.streams, patience)
+    return await send_all(target, _bodies(target, workload, seed), workload.streams, max_wait)
 
 
 async def run_arrivals(
-    target: Target, workload: Workload, times: list[float], seed: str, patience: float
+    target: Target, workload: Workload, times: list[float], seed: str, max_wait: float
 ) -> list[Sample]:
     """Sends a request at each of `times`, in seconds from now, however many are in flight."""
-    bodies = [_body(target, prompt, workload.output_tokens) for prompt in workload.prompts(seed)]
-    return await send_at(target, list(zip(times, bodies, strict=False)), patience)
-
-
-async def run_agents(
-    target: Target, sessions: list[Session], system_tokens: int, seed: str, patience: float
-) -> list[Sample]:
-    """Each turn sends the last one's prompt and reply again, with more, and names no session."""
-    samples: list[Sample] = []
-    async with connect(target, patience) as client:
-
-        async def converse(number: int, session: Session) -> None:
-            history = words(random.Random(f"{seed}/system {session.system}"), system_tokens)
-            draw = random.Random(f"{seed}/{number}")
-            for turn in session.turns:
-                await asyncio.sleep(turn.pause)
-                history += words(draw, turn.new_tokens)
-                body = _body(target, history, turn.output_tokens)
-                samples.append(await send(client, target, body))
-                history += samples[-1].choices.get(0, "")
-
-        await asyncio.gather(*(converse(*pair) for pair in enumerate(sessions)))
-    return samples
+    timed = zip(times, _bodies(target, workload, seed), strict=False)
+    return await send_at(target, list(timed), max_wait)
 
 
 async def send_all(
-    target: Target, bodies: Iterable[dict], streams: int, patience: float = 600, pause: float = 0
+    target: Target, bodies: Iterable[dict], streams: int, max_wait: float = 600, pause: float = 0
 ) -> list[Sample]:
     """Keeps `streams` of the requests in flight. The samples are in the order of `bodies`."""
     numbered, samples = enumerate(bodies), dict[int, Sample]()
-    async with connect(target, patience) as session:
+    async with connect(target, max_wait) as session:
 
         async def stream() -> None:
             for number, body in numbered:
@@ -119,11 +108,26 @@ async def send_all(
     return [samples[number] for number in range(len(samples))]
 
 
+async def checked(target: Target, bodies: Sequence[dict[str, Any]], streams: int) -> list[Sample]:
+    """Sends the requests, and fails unless the server streams every token that was asked for."""
+    samples = succeeded(await send_all(target, bodies, streams), target.url)
+    for body, sample in zip(bodies, samples, strict=True):
+        check_reply(target, body["max_tokens"], sample)
+    return samples
+
+
+def check_reply(target: Target, wanted: int, sample: Sample) -> None:
+    if wanted > 1 and sample.usage and (given := sample.output_tokens) < wanted:
+        raise SetupError(f"{target.url} gave {given} of {wanted} tokens, despite ignore_eos.")
+    if wanted > _MAX_CHUNK_TOKENS and len(sample.arrivals) < 2:
+        raise SetupError(f"{target.url} sent a whole reply in one chunk, so it has no pace.")
+
+
 async def send_at(
-    target: Target, bodies: list[tuple[float, dict]], patience: float = 600
+    target: Target, bodies: list[tuple[float, dict]], max_wait: float = 600
 ) -> list[Sample]:
-    """Sends each at its time, in seconds from now, however many are in flight."""
-    async with connect(target, patience) as session:
+    """Sends each body at its time, in seconds from now, however many are in flight."""
+    async with connect(target, max_wait) as session:
 
         async def arrive(at: float, body: dict) -> Sample:
             await asyncio.sleep(at)
@@ -133,10 +137,10 @@ async def send_at(
 
 
 @asynccontextmanager
-async def connect(target: Target, patience: float) -> AsyncIterator[aiohttp.ClientSession]:
+async def connect(target: Target, max_wait: float) -> AsyncIterator[aiohttp.ClientSession]:
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, force_close=not target.keeps_alive),
-        timeout=aiohttp.ClientTimeout(total=patience),
+        connector=aiohttp.TCPConnector(limit=0, force_close=not target.keep_alive),
+        timeout=aiohttp.ClientTimeout(total=max_wait),
         headers={"authorization": f"Bearer {target.key}"} if target.key else None,
     ) as session:
         target.model = target.model or await _first_model(session, target)
@@ -150,16 +154,6 @@ async def _first_model(session: aiohttp.ClientSession, target: Target) -> str:
             return (await reply.json())["data"][0]["id"]
     except (aiohttp.ClientError, TimeoutError, LookupError, TypeError, ValueError) as error:
         raise SetupError(f"Cannot list the models at {url}: {error}.") from None
-
-
-def _body(target: Target, prompt: str, output_tokens: int) -> dict[str, Any]:
-    chat = target.api == "chat"
-    return {
-        **({"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}),
-        "max_tokens": output_tokens,
-        "temperature": 0,
-        "ignore_eos": True,
-    }
 
 
 async def send(session: aiohttp.ClientSession, target: Target, body: dict[str, Any]) -> Sample:
@@ -180,7 +174,7 @@ async def send(session: aiohttp.ClientSession, target: Target, body: dict[str, A
 
 
 async def _read_events(reply: aiohttp.ClientResponse, sample: Sample) -> str | None:
-    """Returns what went wrong, if anything did."""
+    """Records the stream in `sample`, and returns an error message if it failed."""
     async for line in reply.content:
         if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
             continue

@@ -1,4 +1,4 @@
-"""Prompts for a run: seeded, so that every server gets the same ones, and cold unless shared."""
+"""Seeded prompts for a run, so that every server gets the same ones."""
 
 import random
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Workload:
     requests: int
     prompt_tokens: int
     output_tokens: int
-    shared_tokens: int = 0  # the beginning that all prompts of a run have in common
+    shared_tokens: int = 0  # the length of the prefix that all of a run's prompts share
     warm: bool = False  # the server has been sent the prompts before
 
     def prompts(self, seed: str) -> list[str]:

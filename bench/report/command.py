@@ -53,11 +53,10 @@ def report(
     ] = None,
 ) -> None:
     """Run fixed workloads against several servers in turn, and write JSON and a page of plots."""
-    from bench.common.limits import (
-        Limits,
-    )  # these import numpy and matplotlib, which slows every command
+    # These import numpy and matplotlib, which would slow the start of every other command.
+    from bench.common.limits import Limits
     from bench.report.page import render
-    from bench.report.runs import Contest
+    from bench.report.runs import Comparison
 
     works = _works(work)
     if not math.isfinite(hourly_cost):
@@ -76,15 +75,15 @@ def report(
     with _progress() as bar:
         task = bar.add_task("Starting", total=len(works) * runs * len(targets), completed=-1)
 
-        def on_turn(title: str) -> None:
+        def on_run(title: str) -> None:
             bar.update(task, description=title, advance=1, refresh=True)
 
-        contest = Contest(targets, runs, results["seed"], most_sessions, on_turn)
-        contest.warm_up()
-        contest.yardstick = (Limits(usable_cores()), spec) if spec else None
+        comparison = Comparison(targets, runs, results["seed"], most_sessions, on_run)
+        comparison.warm_up()
+        comparison.roofline = (Limits(usable_cores()), spec) if spec else None
         _make_folder(out)
-        for name in works:  # written after each, so that a failure loses only its own
-            results["works"][name] = contest.measure(name)
+        for name in works:  # saved after each, so that a failure keeps the earlier results
+            results["works"][name] = comparison.measure(name)
             _write(out / "report.json", json.dumps(results, indent=1))
             _write(out / "report.html", render(results))
     _show(results)
@@ -111,7 +110,7 @@ def _targets(servers: list[str], model: str | None, key: str | None) -> dict[str
 
 
 def _progress() -> Progress:
-    """It is drawn only between turns, since a thread that drew it would take the servers' time."""
+    """Redraws only between runs, since a refresh thread would take CPU from the servers."""
     console, title = Console(stderr=True), TextColumn("{task.description}", markup=False)
     columns = title, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     is_off = not console.is_terminal

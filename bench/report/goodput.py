@@ -1,4 +1,4 @@
-"""Goodput: the most requests a second at which nine in ten still meet both latency targets."""
+"""Goodput: the highest request rate at which 90% of requests meet both latency targets."""
 
 from dataclasses import dataclass
 from statistics import median
@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from bench.common.figures import GOOD_SHARE, measure
 from bench.common.load import Sample, seconds_of
 
-SLACK = 5  # times the unloaded medians
+SLACK = 5  # the targets are this many times the unloaded medians
 SCALES = {"half": 0.5, "targets": 1, "double": 2}
 
 
@@ -21,7 +21,7 @@ class Latency(NamedTuple):
 
 @dataclass
 class Level:
-    """What some number of sessions got."""
+    """The results at one load level, which is a number of concurrent sessions."""
 
     sessions: int
     seconds: float
@@ -33,7 +33,7 @@ class Level:
     @classmethod
     def of(cls, sessions: int, samples: list[Sample]) -> Self:
         good = [sample for sample in samples if sample.error is None]
-        latencies = [Latency(sample.ttft, sample.pace) for sample in good]
+        latencies = [Latency(sample.ttft, sample.mean_itl) for sample in good]
         tokens = sum(s.usage.get("prompt_tokens", 0) + s.output_tokens for s in good)
         cached, failed = measure(samples)["cached_share"], len(samples) - len(good)
         return cls(sessions, seconds_of(samples), latencies, failed, tokens, cached)
@@ -53,7 +53,7 @@ def targets_from(unloaded: list[Level]) -> Latency:
 
 
 def goodput(levels: list[Level], targets: Latency) -> float:
-    """Between the last level that is good and the one after it, it interpolates."""
+    """Interpolates between the last level that meets the targets and the next."""
     points = [(level.rate, level.attainment(targets)) for level in levels]
     if not (good := [index for index, (_, share) in enumerate(points) if share >= GOOD_SHARE]):
         return 0

@@ -1,4 +1,4 @@
-"""The report as one HTML file, which needs no other."""
+"""Renders the report as a self-contained HTML file."""
 
 from base64 import b64encode
 from pathlib import Path

@@ -18,7 +18,7 @@ _RATE = "Requests a second"
 
 
 def plots(results: dict[str, Any]) -> Iterator[tuple[str, bytes]]:
-    dollars = results["hourly_cost"] / 3600 * 1e6  # for a million tokens, at one a second
+    dollars = results["hourly_cost"] / 3600 * 1e6  # the cost of a million tokens at 1 token/s
     works = dict(results["works"])
     if agents := works.pop("agents", None):
         yield from _agent_plots(agents, dollars)

@@ -8,25 +8,26 @@ from typing import Any
 
 from baton.errors import SetupError
 from baton.specs import ModelSpec
+from bench.common.agents import run_coding
 from bench.common.figures import GOOD_SHARE, Figures, spread
 from bench.common.limits import Limits, active_bytes, prompt_flops
-from bench.common.load import Target
-from bench.report import sessions
+from bench.common.load import GREEDY, Target, checked
+from bench.common.texts import system_prompt
 from bench.report.goodput import SCALES, Latency, Level, goodput, targets_from
-from bench.report.works import GREEDY, PROMPT_TOKENS, WORKS, checked
+from bench.report.works import PROMPT_TOKENS, WORKS
 
 AGENTS = "agents"
 _SPEEDS = "speed", "speed_with_prefill"
 
 
 @dataclass
-class Contest:
+class Comparison:
     servers: dict[str, Target]  # the first is compared with each of the others
     runs: int
     seed: str
     most_sessions: int
-    on_turn: Callable[[str], None]  # `runs` times for each work and server
-    yardstick: tuple[Limits, ModelSpec] | None = None
+    on_run: Callable[[str], None]  # called `runs` times for each workload and server
+    roofline: tuple[Limits, ModelSpec] | None = None
 
     def warm_up(self) -> None:
         for target in self.servers.values():
@@ -36,7 +37,7 @@ class Contest:
         if work == AGENTS:
             return self._agents()
         runs: dict[str, list[Figures]] = {name: [] for name in self.servers}
-        for run, name in self._turns(WORKS[work].title):
+        for run, name in self._alternate(WORKS[work].title):
             before, draw = self._limit(work), random.Random(f"{self.seed}/{work}/{run}")
             figures = asyncio.run(WORKS[work].run(self.servers[name], draw))
             if before and (after := self._limit(work)):
@@ -45,18 +46,18 @@ class Contest:
             runs[name].append(figures)
         return {"title": WORKS[work].title, **_compared(runs, _SPEEDS)}
 
-    def _turns(self, title: str) -> Iterator[tuple[int, str]]:
-        """Whoever went last goes first in the next run."""
+    def _alternate(self, title: str) -> Iterator[tuple[int, str]]:
+        """Reverses the order of the servers on every other run, so that drift cancels out."""
         for run in range(self.runs):
             for name in list(self.servers)[:: -1 if run % 2 else 1]:
-                self.on_turn(f"{title}: {name}")
+                self.on_run(f"{title}: {name}")
                 yield run, name
 
     def _limit(self, work: str) -> float | None:
-        """The tokens a second that memory or arithmetic allows just now."""
-        if not self.yardstick:
+        """The roofline in tokens a second, from FLOP/s for prefill or bandwidth for decode."""
+        if not self.roofline:
             return None
-        limits, spec = self.yardstick
+        limits, spec = self.roofline
         if work == "prompt":
             return PROMPT_TOKENS * limits.flops(spec.dtype) / prompt_flops(spec, PROMPT_TOKENS)
         return limits.bandwidth(9) / active_bytes(spec) if work == "free" else None
@@ -68,36 +69,34 @@ class Contest:
         if not any(level.latencies for level in unloaded):
             raise SetupError(f"{self.servers[peer].url} failed every request of a lone session.")
         targets = targets_from(unloaded)
-        ladders: dict[str, list[list[Level]]] = {name: [] for name in names}
-        for run, name in self._turns(title):
-            ladders[name].append(self._ladder(name, run, targets))
-        runs = {name: [_goodputs(each, targets) for each in own] for name, own in ladders.items()}
+        sweeps: dict[str, list[list[Level]]] = {name: [] for name in names}
+        for run, name in self._alternate(title):
+            sweeps[name].append(self._sweep(name, run, targets))
+        runs = {name: [_goodputs(each, targets) for each in own] for name, own in sweeps.items()}
         levels = {
             name: [
                 asdict(level) | {"rate": level.rate, "attainment": level.attainment(targets)}
-                for ladder in own
-                for level in ladder
+                for sweep in own
+                for level in sweep
             ]
-            for name, own in ladders.items()
+            for name, own in sweeps.items()
         }
         found = {"title": title, "targets": targets._asdict(), "targets_from": peer}
         return found | {"levels": levels} | _compared(runs, tuple(SCALES))
 
-    def _ladder(self, name: str, run: int, targets: Latency) -> list[Level]:
+    def _sweep(self, name: str, run: int, targets: Latency) -> list[Level]:
         """Doubles the sessions until even the loosest targets are missed."""
         levels, loosest = [self._level(name, 1, str(run))], targets.times(max(SCALES.values()))
         while (count := 2 * levels[-1].sessions) <= self.most_sessions:
-            if count > 4 and levels[-1].attainment(loosest) < GOOD_SHARE:  # a few prove nothing
+            if count > 4 and levels[-1].attainment(loosest) < GOOD_SHARE:  # lower levels are noisy
                 break
             levels.append(self._level(name, count, str(run)))
         return levels
 
     def _level(self, name: str, count: int, run: str) -> Level:
         seed, target = f"{self.seed}/{AGENTS}/{run}", self.servers[name]
-        system = sessions.system_prompt(random.Random(seed))
-        asyncio.run(sessions.warm(target, system))
-        samples = asyncio.run(sessions.run_sessions(target, system, count, f"{seed}/{count}"))
-        return Level.of(count, samples)
+        system = system_prompt(random.Random(seed))
+        return Level.of(count, asyncio.run(run_coding(target, system, count, f"{seed}/{count}")))
 
 
 def _goodputs(levels: list[Level], targets: Latency) -> Figures:

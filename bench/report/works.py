@@ -1,21 +1,16 @@
-"""The report's fixed workloads, but for the agents'. Each gives a speed, in tokens a second."""
+"""The report's workloads other than `agents`. Each measures a speed in tokens a second."""
 
 import random
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from baton.errors import SetupError
 from bench.common.figures import Figures, measure
-from bench.common.load import Sample, Target, seconds_of, send_all, succeeded
+from bench.common.load import GREEDY, SAMPLED, Sample, Target, checked, seconds_of
+from bench.common.texts import edit_prompt
 from bench.common.workload import words
-from bench.report.texts import edit_prompt
 
 PROMPT_TOKENS = 2048
-_FEW_TOKENS = 64  # that speculation might give in one step
-GREEDY = {"temperature": 0, "ignore_eos": True}
-# Greedy text from a small model soon repeats itself, which would flatter speculation.
-SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 1, "min_p": 0, "ignore_eos": True}
 
 
 class Work(NamedTuple):
@@ -44,7 +39,7 @@ async def _prompt(target: Target, draw: random.Random) -> Figures:
 
 
 async def _streams(target: Target, draw: random.Random) -> Figures:
-    """The prompts are sent once beforehand, so that all 16 generate from start to end."""
+    """Caches the prompts first, so that all 16 requests decode together from start to end."""
     bodies = [SAMPLED | {"prompt": words(draw, 1024), "seed": number} for number in range(16)]
     filling = await checked(target, [body | {"max_tokens": 1} for body in bodies], 16)
     samples = await checked(target, [body | {"max_tokens": 128} for body in bodies], 16)
@@ -63,22 +58,7 @@ WORKS = {
 }
 
 
-async def checked(target: Target, bodies: Sequence[dict[str, Any]], streams: int) -> list[Sample]:
-    """Servers can be compared only if each does all the work, and streams it."""
-    samples = succeeded(await send_all(target, bodies, streams), target.url)
-    for body, sample in zip(bodies, samples, strict=True):
-        check_reply(target, body["max_tokens"], sample)
-    return samples
-
-
-def check_reply(target: Target, wanted: int, sample: Sample) -> None:
-    if wanted > 1 and sample.usage and (given := sample.output_tokens) < wanted:
-        raise SetupError(f"{target.url} gave {given} of {wanted} tokens, despite ignore_eos.")
-    if wanted > _FEW_TOKENS and len(sample.arrivals) < 2:
-        raise SetupError(f"{target.url} sent a whole reply in one chunk, so it has no pace.")
-
-
 def _one_stream(samples: list[Sample]) -> Figures:
-    """From each first token on, so prefill is left out."""
+    """Measures from each first token onward, which excludes prefill."""
     tokens = sum(sample.output_tokens - 1 for sample in samples)
     return measure(samples) | {"speed": tokens / sum(s.ended - s.arrivals[0] for s in samples)}

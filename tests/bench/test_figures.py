@@ -19,11 +19,8 @@ def test_figures_of_a_known_run():
     ]
     figures = measure(samples)
     assert (figures["output_tokens_per_second"], figures["ttft_p50_ms"]) == (1, 2000)
-    assert (figures["inter_token_p50_ms"], figures["cached_share"], figures["failed"]) == (
-        500,
-        0.25,
-        1,
-    )
+    assert (figures["inter_token_p50_ms"], figures["cached_share"]) == (500, 0.25)
+    assert figures["failed"] == 1
 
 
 def test_a_speed_up_is_taken_pair_by_pair_and_above_one_is_faster():

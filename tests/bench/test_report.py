@@ -9,12 +9,12 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from baton.errors import SetupError
+from bench.common import agents, texts
 from bench.common.limits import Limits, active_bytes, prompt_flops
 from bench.common.load import Sample, Target
-from bench.report import sessions
+from bench.common.texts import edit_prompt
 from bench.report.command import report
 from bench.report.goodput import Latency, Level, goodput, targets_from
-from bench.report.texts import edit_prompt
 from bench.report.works import WORKS
 from tests.support.rig import Rig, group
 
@@ -54,9 +54,9 @@ def test_the_limits_know_the_default_model(smol):
 async def test_a_report_compares_two_servers_and_keeps_their_names_as_text(
     agent_kimi, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(sessions, "_PAUSE_SECONDS", (0, 0))
-    monkeypatch.setattr(sessions, "_GUIDE_CHARACTERS", 100)
-    monkeypatch.setattr(sessions, "TURNS", 2)
+    monkeypatch.setattr(agents, "_PAUSE_SECONDS", (0, 0))
+    monkeypatch.setattr(texts, "_GUIDE_CHARACTERS", 100)
+    monkeypatch.setattr(agents, "_CODING_TURNS", 2)
     monkeypatch.setattr("bench.report.works.PROMPT_TOKENS", 100)  # this vocabulary has no words
     odd = "_<b>$x[b]"
     async with Rig(group(agent_kimi, "decode", kv_blocks=2048, step_tokens=256)) as rig:
@@ -97,10 +97,11 @@ async def test_a_peer_must_stream_all_of_its_reply(chunks, tokens, complaint):
             assert (await WORKS["free"].run(target, random.Random(0)))["output_tokens"] == 256
 
 
-async def test_a_peer_may_not_cut_an_agents_turn_short():
+async def test_a_peer_may_not_cut_an_agents_turn_short(monkeypatch):
+    monkeypatch.setattr(agents, "_PAUSE_SECONDS", (0, 0))
     async with scripted_peer(3, 9) as target:
         with pytest.raises(SetupError, match="gave 9 of"):
-            await sessions.run_sessions(target, "Be brief.", 1, "seed")
+            await agents.run_coding(target, "Be brief.", 1, "seed")
 
 
 @pytest.mark.parametrize(

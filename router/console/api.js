@@ -1,9 +1,9 @@
 // Calls the cluster that served this page. Paths are relative, so a proxy may add a prefix.
 
-const PATIENCE_MS = 8000;
+const TIMEOUT_MS = 8000;
 
 export class ApiError extends Error {
-  /** A `status` of 0 means that the cluster did not answer, and no `code` that no router did. */
+  /** `status` is 0 if the cluster did not answer. Only a router's error has a `code`. */
   constructor(message, status = 0, code = undefined) {
     super(message);
     this.status = status;
@@ -20,7 +20,7 @@ export class Api {
   key = "";
 
   async get(path) {
-    const response = await this.#send(path, { signal: AbortSignal.timeout(PATIENCE_MS) });
+    const response = await this.#send(path, { signal: AbortSignal.timeout(TIMEOUT_MS) });
     return response.json().catch(unreachable);
   }
 

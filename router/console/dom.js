@@ -8,7 +8,7 @@ export function svg(tag, attributes, ...children) {
   return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
 
-/** Changes only what differs, so that selection, focus and scrolling outlast a refresh. */
+/** Changes only the nodes that differ, so selection, focus and scrolling survive a refresh. */
 export function patch(parent, ...children) {
   const wanted = present(children).map((item) => (item instanceof Node ? item : new Text(item)));
   wanted.forEach((node, index) => {
@@ -28,7 +28,7 @@ function rewrite(node, text) {
 
 function fill(node, { style, ...attributes }, children) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  Object.assign(node.style, style); // the security policy forbids the attribute
+  Object.assign(node.style, style); // the CSP forbids a `style` attribute
   node.append(...present(children));
   return node;
 }

@@ -1,4 +1,4 @@
-// Numbers as people read them. One that is unknown becomes a dash.
+// Formats numbers for display. An unknown value becomes a dash.
 
 const known = (show) => (value) => (Number.isFinite(value) ? show(value) : "–");
 const digits = (value, most) => value.toLocaleString("en", { maximumSignificantDigits: most });

@@ -11,7 +11,7 @@ export const HEALTH = {
   locked: { state: "locked", title: "Needs a key" },
 };
 
-/** From an admin's status, which also tells of groups that have lost some of their workers. */
+/** The health according to /admin/status, which also shows groups that have lost workers. */
 export function healthOf({ ready, groups }) {
   const hasOneModel = groups.every((group) => group.model === groups[0].model);
   const shortfall = ({ model, name, replicas, ready_replicas: has }) =>
@@ -22,12 +22,12 @@ export function healthOf({ ready, groups }) {
   return { ...(ready ? HEALTH.degraded : HEALTH.unready), detail };
 }
 
-/** How many replicas a group is short of its least. */
+/** How many replicas a group needs to reach its minimum. */
 export function missingFrom({ replicas, ready_replicas: ready }) {
   return replicas ? Math.max(0, replicas.min - ready) : 0;
 }
 
-/** From the error of a poll. A 503 comes from a cluster that is there, but cannot serve yet. */
+/** The health after a failed poll. A 503 means that the cluster is up but cannot serve yet. */
 export function outage({ message, status }) {
   const [state, title] = status === 503 ? ["unavailable", "Not ready"] : ["lost", "No contact"];
   return { state, title, detail: `${message} Trying again…` };

@@ -1,7 +1,7 @@
-// Joins the views to the cluster: who is calling, which view shows, and whether it answers.
+// The entry point: polls the cluster for the account and its health, and switches views.
 //
-// A page serves one account. When a key of another account is given, the page is loaded afresh,
-// which is the one sure way to drop a conversation, its streams and all else that it holds.
+// A page serves one account. A key for another account reloads the page, which is the only sure
+// way to drop the previous account's conversation, streams and other state.
 
 import { Api, ApiError } from "./api.js";
 import { ClusterView } from "./cluster/view.js";
@@ -18,7 +18,7 @@ const CATALOG_MS = 15000;
 class Console {
   #api = new Api();
   #owner = null; // the account that the page's contents belong to
-  #account = null; // that account, while the key is known to be one of its own
+  #account = null; // the same account, but null until the current key is verified
   #isLeaving = false;
   #catalogDue = 0;
   #wake = () => {};
@@ -58,15 +58,15 @@ class Console {
     const account = await this.#api.get("account");
     if (this.#owner && !isSameCaller(this.#owner, account)) return this.#startOver();
     if (performance.now() >= this.#catalogDue) {
-      this.playground.offer(await fetchModels(this.#api, account.account));
+      this.playground.setModels(await fetchModels(this.#api, account.account));
       this.#catalogDue = performance.now() + CATALOG_MS;
     }
-    // Another key may have been given meanwhile, and nothing is known of that one yet.
+    // The key may have changed during the await, and the new key is not verified yet.
     if (key !== this.#api.key || this.#isLeaving) return;
     if (!this.#owner) this.playground.restore(new AccountStorage(account.account));
     this.#owner = this.#account = account;
     this.signIn.close();
-    this.cluster.admit(account.is_admin);
+    this.cluster.setAdmin(account.is_admin);
     this.#showView();
     this.#report(account.is_admin ? await this.cluster.refresh() : await this.#publicHealth());
   }

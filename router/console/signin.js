@@ -13,7 +13,7 @@ export class SignIn {
     form.addEventListener("submit", (event) => {
       event.preventDefault();
       const key = form.elements.key.value.trim();
-      if (!/^[!-~]+$/.test(key)) return this.#complain("That has characters that no key has.");
+      if (!/^[!-~]+$/.test(key)) return this.#showError("That has characters that no key has.");
       this.#keep(key);
       onKey();
     });
@@ -29,7 +29,7 @@ export class SignIn {
   }
 
   open() {
-    this.#complain(this.#api.key && "That key is unknown or revoked.");
+    this.#showError(this.#api.key && "That key is unknown or revoked.");
     this.forget();
     this.#form.hidden = false;
     this.#form.elements.key.select();
@@ -49,7 +49,7 @@ export class SignIn {
     store("key", key);
   }
 
-  #complain(text) {
+  #showError(text) {
     this.#form.querySelector(".error").textContent = text;
   }
 }

@@ -1,8 +1,8 @@
-// What the console keeps for as long as its tab is open.
+// Session storage, which lasts as long as the tab.
 
 const PREFIX = "baton-";
 
-/** Gives null if nothing is stored, or if the browser blocks storage. */
+/** Returns null if nothing is stored, or if the browser blocks storage. */
 export function load(name) {
   return attempt(() => sessionStorage.getItem(PREFIX + name));
 }
@@ -15,7 +15,7 @@ export function store(name, text) {
   });
 }
 
-/** One account's unsent work. Opening it erases what any other account has left in the tab. */
+/** One account's drafts and settings. Opening it erases any other account's from the tab. */
 export class AccountStorage {
   static #NAMES = ["account", "draft", "images", "settings"];
   #account;
@@ -34,7 +34,7 @@ export class AccountStorage {
     return JSON.parse(load(name));
   }
 
-  /** A page that is being left may still write, and that must not reach the next account. */
+  /** Ignores late writes from an unloading page, which must not reach the next account. */
   store(name, value) {
     if (load("account") === this.#account) store(name, JSON.stringify(value));
   }

@@ -10,7 +10,7 @@ from tests.support.needs import need_program
 from tests.support.rig import impatient
 from tests.support.scripted import ScriptedRig
 
-# Without these, Chromium calls its maker's servers.
+# Without these, Chromium contacts Google's servers.
 _FLAGS = [
     "--disable-gpu",
     "--disable-quic",

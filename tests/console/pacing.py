@@ -14,7 +14,7 @@ async def separate_chunks():
 
 @contextmanager
 def held_at(rig, tokens):
-    """Gives a function that allows more. With guesses, a reply may stop up to 8 tokens short."""
+    """Yields a function that allows more. With speculation, a reply may stop 8 tokens short."""
     changed, run = threading.Condition(), rig.decode.runner.run
 
     def allow(more):

@@ -1,4 +1,4 @@
-"""Nothing of one account reaches the next that uses the tab, in Chromium."""
+"""In Chromium, no data of one account reaches the next account that uses the tab."""
 
 import time
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""What a person types is checked, and is never lost or sent by accident, in Chromium."""
+"""In Chromium, the user's input is checked, and is never lost or sent by accident."""
 
 import json
 
@@ -166,7 +166,7 @@ async def test_the_second_click_of_a_double_click_does_nothing(rig, page):
     await expect(page.get_by_label("Remove b.png")).to_be_visible()
 
 
-async def test_a_picture_that_is_dropped_anywhere_is_attached(rig, page, tmp_path):
+async def test_an_image_that_is_dropped_anywhere_is_attached(rig, page, tmp_path):
     await page.goto(rig.url)
     await expect(button(page, "Add image")).to_be_visible()
     browser = await page.context.new_cdp_session(page)

@@ -20,7 +20,7 @@ from tests.support.server import Server
 pytestmark = pytest.mark.ops
 
 
-async def test_a_complaint_about_an_outage_goes_when_the_outage_does(rig, page):
+async def test_an_outage_error_is_cleared_when_the_outage_ends(rig, page):
     error, health = page.locator("#composer .error"), page.locator("#health")
     starting = {"status": 503, "json": {"errors": [{"message": "The cluster is starting."}]}}
     await page.goto(rig.url)

@@ -48,7 +48,7 @@ async def test_the_view_follows_a_reply_across_a_visit_to_the_cluster_view(rig, 
     scroller = page.locator("#scroller")
 
     async def grow():
-        """By about 30 lines, which is more than the view holds."""
+        """Grows the reply by about 30 lines, which is more than the view holds."""
         lines = (await page.locator(".said").text_content()).count("x")
         allow(80)
         await expect(page.locator(".said")).to_contain_text("x\n" * (lines + 30))

@@ -1,4 +1,4 @@
-"""What a person does and sees in the console."""
+"""Helpers that act on the console and read it as a user would."""
 
 from playwright.async_api import expect
 
@@ -20,7 +20,7 @@ def setting(page, name):
 
 
 async def type_json(page, name, text):
-    """Into `tools` or `schema`, whose section may be closed."""
+    """Fills the `tools` or `schema` field, whose section may be closed."""
     if not await setting(page, name).is_visible():
         await page.locator(f"details:has([name={name}]) summary").click()
     await setting(page, name).fill(text)

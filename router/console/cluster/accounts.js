@@ -8,8 +8,8 @@ import { sum } from "./traffic.js";
 const USAGE_DAYS = 7;
 const MAX_ROWS = 10;
 
-/** Each part is its reply, or the error that it met: the rest of the view needs no database. */
-export async function fetchLedgers(api) {
+/** Returns errors as values, since the rest of the view works without the database. */
+export async function fetchQueueAndUsage(api) {
   const first = new Date(Date.now() - (USAGE_DAYS - 1) * 86400e3).toISOString().slice(0, 10);
   const paths = ["admin/queue", `admin/usage?since=${first}`];
   const attempt = (path) => api.get(path).catch((error) => error);
@@ -29,7 +29,7 @@ export function queueCard(queue, model) {
   );
   const rows = backlogs
     .toSorted((a, b) => b.requests - a.requests)
-    .map((own) => [payer(own), count(own.requests), duration(Math.ceil(own.oldest_seconds))]);
+    .map((own) => [accountCell(own), count(own.requests), duration(Math.ceil(own.oldest_seconds))]);
   return [head, listing(["Account", "Items", "Oldest"], rows, "Nothing is queued.")];
 }
 
@@ -41,7 +41,7 @@ export function usageCard(report, model) {
     .sort((a, b) => total(b, "requests") - total(a, "requests"))
     .sort((a, b) => total(b, "cost") - total(a, "cost"))
     .map((own) => [
-      payer(own[0]),
+      accountCell(own[0]),
       count(total(own, "requests")),
       compact(total(own, "input_tokens")),
       percent(total(own, "cached_tokens") / total(own, "input_tokens")),
@@ -55,7 +55,7 @@ export function usageCard(report, model) {
   return [head, listing(titles, rows, "No requests yet.")];
 }
 
-function payer({ account, model }) {
+function accountCell({ account, model }) {
   return [account, el("span", { class: "hint model", title: model }, model.split("/").at(-1))];
 }
 

@@ -4,16 +4,16 @@ import { el, svg } from "../dom.js";
 import { duration } from "../format.js";
 
 const MIN_SECONDS = 60;
-const GAP_SECONDS = 10; // between two points, beyond which the cluster was not being watched
+const GAP_SECONDS = 10; // points further apart than this are not joined
 
 export function spanOf(points) {
   return Math.max(MIN_SECONDS, points.at(-1).time - points[0].time);
 }
 
-/** Each of `lines` has its value's `key` in a point, and a `tone`. A cursor is at `marked`. */
-export function chart(points, { lines, show, least, most, base = 10 }, marked) {
+/** Each line plots one `key` of the points, with the CSS class `tone`. `marked` gets a cursor. */
+export function chart(points, { lines, show, minTop, fixedTop, base = 10 }, marked) {
   const values = lines.flatMap(({ key }) => points.map((point) => point[key] || 0));
-  const top = most ?? roundUp(Math.max(least, ...values), base);
+  const top = fixedTop ?? roundUp(Math.max(minTop, ...values), base);
   const span = spanOf(points);
   const x = ({ time }) => (100 * (1 - (points.at(-1).time - time) / span)).toFixed(2);
   const y = (value) => (100 * (1 - value / top)).toFixed(2);
@@ -37,7 +37,7 @@ export function chart(points, { lines, show, least, most, base = 10 }, marked) {
   ];
 }
 
-/** Stretches without a gap: a line must not be drawn where nothing was measured. */
+/** Splits the points at gaps, so that no line is drawn where nothing was measured. */
 function runs(points, key) {
   const found = [];
   points.forEach((point, index) => {

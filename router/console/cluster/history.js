@@ -1,4 +1,4 @@
-// The statuses of the last minutes, and the points that they give the plots.
+// Keeps the last minutes of status samples, and derives the plots' points from them.
 
 import { quantile, since, sum, trafficOf } from "./traffic.js";
 
@@ -34,7 +34,7 @@ export class History {
   }
 }
 
-/** Over the window, or what is left of it after a reset. */
+/** Rates over the window, or over the part of it since the counters were last reset. */
 function rates(earlier, now) {
   const isInWindow = (old) => now.time - old.time <= WINDOW_SECONDS;
   const start = earlier.find((old) => isInWindow(old) && since(old.traffic, now.traffic));

@@ -1,4 +1,4 @@
-// The cards with a figure and its recent past.
+// The cards that each show a metric and a chart of its recent history.
 
 import { el, patch } from "../dom.js";
 import { byteRate, bytes, compact, count, duration, percent } from "../format.js";
@@ -20,28 +20,28 @@ const PLOTS = [
     title: "Output",
     lines: [{ key: "output", name: "tokens/s", tone: "decode" }],
     show: compact,
-    least: 10,
+    minTop: 10,
     note: ({ traffic }) => `Since start: ${compact(traffic.output)} tokens`,
   },
   {
     title: "Time to first token",
     lines: percentiles("ttft", "slowTtft"),
     show: duration,
-    least: 0.1,
+    minTop: 0.1,
     note: ({ traffic }) => overall(traffic.ttft),
   },
   {
     title: "Time between tokens",
     lines: percentiles("interToken", "slowInterToken"),
     show: duration,
-    least: 0.01,
+    minTop: 0.01,
     note: ({ traffic }) => overall(traffic.interToken),
   },
   {
     title: "Cache hit rate",
     lines: [{ key: "hitRate", name: "of prompt tokens", tone: "decode" }],
     show: percent,
-    most: 1,
+    fixedTop: 1,
     note: ({ traffic: { cached, input } }) =>
       input
         ? `Since start: ${percent(cached / input)} of ${compact(input)} tokens`
@@ -54,7 +54,7 @@ const PLOTS = [
       { key: "prefillUse", name: "prefill", tone: "prefill" },
     ],
     show: percent,
-    least: 0.1,
+    minTop: 0.1,
     note: ({ workers }) => {
       const size = (blocks) => bytes(sum(workers, (worker) => worker[blocks] * worker.block_bytes));
       return `${size("blocks_cached")} more is cached, in pools of ${size("blocks_total")}`;
@@ -64,7 +64,7 @@ const PLOTS = [
     title: "KV transfers",
     lines: [{ key: "transfer", name: "", tone: "decode" }],
     show: byteRate,
-    least: 1024,
+    minTop: 1024,
     base: 2,
     note: ({ traffic }) => {
       const { transferBytes: size, transferSeconds: seconds, failedTransfers: failed } = traffic;

@@ -1,4 +1,4 @@
-// The parts that the cards with tables share.
+// Building blocks for the cards that contain tables.
 
 import { el } from "../dom.js";
 

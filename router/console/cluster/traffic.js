@@ -29,7 +29,7 @@ export function trafficOf(status, model) {
   };
 }
 
-/** What happened in between, or null if the counters were reset. */
+/** The change between two samples, or null if the counters were reset. */
 export function since(before, now) {
   const less = (name) => ({
     bounds: now[name].bounds,

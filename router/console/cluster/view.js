@@ -4,12 +4,12 @@ import { el, patch } from "../dom.js";
 import { count, plural } from "../format.js";
 import { healthOf } from "../health.js";
 import { History } from "./history.js";
-import { fetchLedgers, queueCard, usageCard } from "./ledgers.js";
+import { fetchQueueAndUsage, queueCard, usageCard } from "./accounts.js";
 import { makePlots } from "./plots.js";
 import { trafficOf } from "./traffic.js";
 import { workersCard } from "./workers.js";
 
-const LEDGER_MS = 5000; // they cost the database a query each
+const DATABASE_POLL_MS = 5000; // the queue and usage cards each cost a database query
 
 export class ClusterView {
   #api;
@@ -17,8 +17,8 @@ export class ClusterView {
   #history = new History();
   #plots = makePlots();
   #status;
-  #ledgers;
-  #ledgersDue = 0;
+  #stored;
+  #databaseDue = 0;
 
   constructor(root, api) {
     this.#api = api;
@@ -27,31 +27,31 @@ export class ClusterView {
     this.#find("model-filter").addEventListener("change", () => this.#draw());
   }
 
-  admit(isAdmin) {
+  setAdmin(isAdmin) {
     this.#find("not-admin").hidden = isAdmin;
     this.#find("overview").hidden = !isAdmin || !this.#status;
   }
 
-  /** Gives the cluster's health. */
+  /** Returns the cluster's health. */
   async refresh() {
     this.#status = await this.#api.get("admin/status");
     this.#history.add(Date.now() / 1000, this.#status);
-    this.#offerModels();
+    this.#listModels();
     this.#draw();
-    this.admit(true);
+    this.setAdmin(true);
     // Not awaited: a slow database must not hold up the plots.
-    if (performance.now() >= this.#ledgersDue) this.#refreshLedgers();
+    if (performance.now() >= this.#databaseDue) this.#refreshQueueAndUsage();
     return healthOf(this.#status);
   }
 
-  async #refreshLedgers() {
-    this.#ledgersDue = Infinity;
-    this.#ledgers = await fetchLedgers(this.#api);
-    this.#ledgersDue = performance.now() + LEDGER_MS;
+  async #refreshQueueAndUsage() {
+    this.#databaseDue = Infinity;
+    this.#stored = await fetchQueueAndUsage(this.#api);
+    this.#databaseDue = performance.now() + DATABASE_POLL_MS;
     this.#draw();
   }
 
-  #offerModels() {
+  #listModels() {
     const names = [...new Set(this.#status.groups.map((group) => group.model))];
     const options = ["", ...names].map((value) => el("option", { value }, value || "All models"));
     patch(this.#find("model-filter"), options);
@@ -67,9 +67,9 @@ export class ClusterView {
     for (const plot of this.#plots) plot.update(points, { traffic, workers });
     patch(this.#find("summary"), summary(this.#status, traffic, workers, Boolean(model)));
     patch(this.#find("workers"), workersCard({ groups, workers, loading: this.#status.loading }));
-    if (!this.#ledgers) return;
-    patch(this.#find("queue"), queueCard(this.#ledgers.queue, model));
-    patch(this.#find("usage"), usageCard(this.#ledgers.usage, model));
+    if (!this.#stored) return;
+    patch(this.#find("queue"), queueCard(this.#stored.queue, model));
+    patch(this.#find("usage"), usageCard(this.#stored.usage, model));
   }
 }
 

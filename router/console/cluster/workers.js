@@ -12,7 +12,7 @@ export function workersCard({ groups, workers, loading }) {
   const titles = ["Worker", "Node", "KV pool", "Running", "Waiting", "Batch items", "KV received"];
   if (hasGpus) titles.push("GPU");
   const wide = (tag, ...children) => el("tr", {}, el(tag, { colspan: titles.length }, children));
-  const sections = withStrays(groups, workers).map((group) => {
+  const sections = withUnlistedGroups(groups, workers).map((group) => {
     const own = workers.filter((worker) => belongs(worker, group));
     const rows = own.map((worker) => row(cells(worker, hasGpus), TEXT_COLUMNS));
     const none = group.replicas?.min === 0 ? "Asleep until there is work." : "No worker is ready.";
@@ -29,7 +29,7 @@ function belongs(worker, group) {
 }
 
 /** During a deploy, a worker may outlast its group, or come before the router knows of it. */
-function withStrays(groups, workers) {
+function withUnlistedGroups(groups, workers) {
   const all = [...groups];
   for (const worker of workers) {
     const { model, group: name, role } = worker;
@@ -78,10 +78,10 @@ function gpuUse({ utilization, memory_used, memory_total }) {
 function pool(worker) {
   const { blocks_in_use: used, blocks_cached: cached, blocks_total: total } = worker;
   const title = `${count(used)} blocks in use and ${count(cached)} cached, of ${count(total)}`;
-  const spilled = Object.entries(worker.tiers).map(
+  const offloaded = Object.entries(worker.tiers).map(
     ([name, tier]) => ` · ${name} ${percent(tier.blocks_cached / tier.blocks_total)}`,
   );
-  const text = hint(`${percent(used / total)} of ${bytes(total * worker.block_bytes)}`, spilled);
+  const text = hint(`${percent(used / total)} of ${bytes(total * worker.block_bytes)}`, offloaded);
   return el("span", { class: "pool" }, meter(title, used / total, cached / total), text);
 }
 

@@ -3,7 +3,7 @@
 import { el } from "../dom.js";
 
 const TYPES = ["image/png", "image/jpeg", "image/webp", "image/gif"];
-const MAX_MIB = 20; // every later turn sends it again, within the limit on a body
+const MAX_MIB = 20; // every later turn resends the image, and must fit the body limit
 
 export class Attachments {
   #node;
@@ -35,8 +35,8 @@ export class Attachments {
 
   #thumbnail(image) {
     const title = `Remove ${image.name}`;
-    const picture = el("img", { src: image.url, alt: "" });
-    const button = el("button", { type: "button", title, "aria-label": title }, picture);
+    const img = el("img", { src: image.url, alt: "" });
+    const button = el("button", { type: "button", title, "aria-label": title }, img);
     button.addEventListener("click", ({ detail: clicks }) => {
       if (clicks > 1) return; // the next thumbnail has moved under a double click
       this.images = this.images.filter((other) => other !== image);

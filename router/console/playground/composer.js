@@ -1,4 +1,4 @@
-// The box in which a message is written.
+// The message input box.
 
 import { Attachments } from "./attachments.js";
 
@@ -27,7 +27,7 @@ export class Composer {
     this.state = "idle";
   }
 
-  /** Brings back the draft from before a reload, and keeps it in `storage` from now on. */
+  /** Restores the draft from before a reload, and saves it to `storage` from now on. */
   restore(storage) {
     const images = storage.load("images") ?? [];
     const lost = images.filter((image) => !image.url).map((image) => image.name);
@@ -68,8 +68,8 @@ export class Composer {
     this.#fields.attach.hidden = !takesImages;
   }
 
-  /** A complaint and a note each replace whichever was shown. */
-  complain(text) {
+  /** An error or a note replaces whichever of the two was showing. */
+  showError(text) {
     this.#show(text, "");
   }
 
@@ -81,8 +81,8 @@ export class Composer {
     this.#fields.text.focus();
   }
 
-  #show(complaint, note) {
-    this.#form.querySelector(".error").textContent = complaint;
+  #show(error, note) {
+    this.#form.querySelector(".error").textContent = error;
     this.#form.querySelector(".note").textContent = note;
   }
 
@@ -90,7 +90,7 @@ export class Composer {
     this.#storage?.store("draft", this.#fields.text.value);
   }
 
-  /** Of an image that does not fit, only the name is kept, so that its loss can be told. */
+  /** Keeps only the name of an image that does not fit, so that its loss can be reported. */
   #storeImages() {
     let room = STORED_IMAGE_CHARACTERS;
     const fitted = ({ name, url }) => {
@@ -127,10 +127,10 @@ export class Composer {
   }
 
   async #attach(files) {
-    if (this.#fields.attach.hidden) return this.complain("This model does not take images.");
-    this.complain("");
+    if (this.#fields.attach.hidden) return this.showError("This model does not take images.");
+    this.showError("");
     for (const file of files) {
-      await this.#attachments.add(file).catch((error) => this.complain(error.message));
+      await this.#attachments.add(file).catch((error) => this.showError(error.message));
     }
   }
 }
@@ -139,6 +139,6 @@ export function submitOnEnter(field) {
   field.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
-    if (!event.repeat) field.form.requestSubmit(); // a key held on Stop would send the draft
+    if (!event.repeat) field.form.requestSubmit(); // holding Enter on Stop must not send
   });
 }

@@ -17,9 +17,9 @@ export class JsonField {
   #check;
   #panel;
   #override;
-  #slips = [];
+  #typos = [];
 
-  /** `check` gives the findings for a parsed value. */
+  /** `check` returns the findings for a parsed value. */
   constructor(field, title, check) {
     this.#field = field;
     this.#title = title;
@@ -28,25 +28,25 @@ export class JsonField {
     this.#override = this.#panel.querySelector("input");
   }
 
-  /** Null if the field is empty. Throws a `BadSetting` for what should not be sent. */
+  /** Null if the field is empty. Throws a `BadSetting` for invalid JSON or an unconfirmed typo. */
   get value() {
     const value = this.#parse();
-    if (!this.#slips.length || this.#override.checked) return value;
-    throw new BadSetting(this.#field, `${this.#title} looks misspelt. ${this.#slips[0]}`);
+    if (!this.#typos.length || this.#override.checked) return value;
+    throw new BadSetting(this.#field, `${this.#title} looks misspelt. ${this.#typos[0]}`);
   }
 
   /** Call it whenever the text may have changed. */
   review() {
-    const findings = this.#findings().sort((a, b) => b.isSlip - a.isSlip);
-    const slips = findings.filter(({ isSlip }) => isSlip).map(({ text }) => text);
-    // Consent to one set of slips does not cover the next.
-    if (slips.join() !== this.#slips.join()) this.#override.checked = false;
-    this.#slips = slips;
+    const findings = this.#findings().sort((a, b) => b.isTypo - a.isTypo);
+    const typos = findings.filter(({ isTypo }) => isTypo).map(({ text }) => text);
+    // The user's override applies only to the typos that were listed when it was ticked.
+    if (typos.join() !== this.#typos.join()) this.#override.checked = false;
+    this.#typos = typos;
     const lines = findings.slice(0, MAX_SHOWN).map(({ text }) => text);
     if (findings.length > MAX_SHOWN) lines.push(`And ${findings.length - MAX_SHOWN} more.`);
     patch(this.#panel.querySelector("ul"), lines.map((line) => el("li", {}, line)));
     this.#panel.hidden = !lines.length;
-    this.#override.closest("label").hidden = !slips.length;
+    this.#override.closest("label").hidden = !typos.length;
     this.#field.closest("details").classList.toggle("used", Boolean(this.#field.value.trim()));
   }
 

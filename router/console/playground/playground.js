@@ -1,4 +1,4 @@
-// A conversation: sends each turn, and keeps the history that the next one needs.
+// The playground's conversation: sends each turn, and keeps the message history.
 
 import { plural } from "../format.js";
 import { Composer } from "./composer.js";
@@ -18,7 +18,7 @@ export class Playground {
   #transcript;
   #starters;
   #chat;
-  #outage = null; // the error of a message that the cluster was not there to take
+  #outage = null; // the error of a message that failed because the cluster was down
   #couldServe = true;
 
   constructor(root, api) {
@@ -38,8 +38,8 @@ export class Playground {
     this.#begin();
   }
 
-  offer(models) {
-    this.#settings.offer(models);
+  setModels(models) {
+    this.#settings.setModels(models);
   }
 
   focus() {
@@ -52,12 +52,12 @@ export class Playground {
   }
 
   stop() {
-    this.#chat?.stopper?.abort();
+    this.#chat?.controller?.abort();
   }
 
-  /** Withdraws a complaint about an outage once that is over. */
+  /** Clears an outage error once the cluster can serve again. */
   noteHealth(canServe) {
-    // A router's own complaint may hold though the cluster has been ready all along.
+    // A router's error may still apply if the cluster has reported ready throughout.
     const isBack = canServe && !(this.#couldServe && this.#outage?.cameFromRouter);
     this.#couldServe = canServe;
     if (!(isBack && this.#outage)) return;
@@ -67,18 +67,18 @@ export class Playground {
 
   #begin() {
     this.stop();
-    this.#chat = { session: newSession(), messages: [], stopper: null };
+    this.#chat = { session: newSession(), messages: [], controller: null };
     this.#root.querySelector("#session").textContent = `Session ${this.#chat.session}`;
     this.#transcript.clear();
     this.#composer.state = "idle";
     this.#starters.reset();
-    this.#complain(null);
+    this.#showError(null);
     this.focus();
   }
 
-  #complain(error) {
+  #showError(error) {
     this.#outage = error?.isTemporary ? error : null;
-    this.#composer.complain(error?.message ?? "");
+    this.#composer.showError(error?.message ?? "");
   }
 
   #showSettings(isShown) {
@@ -110,12 +110,12 @@ export class Playground {
       form.lock(true);
       this.#exchange(results, open);
     };
-    // The model reads of the refusal with the next message, so declining costs nothing.
+    // Declined results go out with the next message, so declining sends no request.
     const decline = (results) => {
       form.lock(true);
       this.#chat.messages.push(...results);
       this.#composer.state = "idle";
-      this.#complain(null);
+      this.#showError(null);
       this.focus();
     };
     const form = new ResultsForm(calls, send, decline);
@@ -123,27 +123,27 @@ export class Playground {
     open();
   }
 
-  /** If nothing comes of `news`, `takeBack` returns them: a bad one never stays in the history. */
-  async #exchange(news, takeBack) {
+  /** Sends the `added` messages. If no output comes, calls `undo` and keeps them out of history. */
+  async #exchange(added, undo) {
     const chat = this.#chat;
-    const body = this.#request([...chat.messages, ...news], takeBack);
+    const body = this.#request([...chat.messages, ...added], undo);
     if (!body) return;
     const reply = new Reply();
     const turn = new ReplyTurn(reply, this.#settings.model, body);
     const failure = await this.#stream(chat, body, turn).catch((error) => error);
-    const wasStopped = chat.stopper.signal.aborted;
+    const wasStopped = chat.controller.signal.aborted;
     if (chat !== this.#chat) return;
     if (failure && !reply.hasOutput) {
       turn.node.remove();
-      takeBack();
-      if (!wasStopped) return this.#complain(failure);
+      undo();
+      if (!wasStopped) return this.#showError(failure);
       return this.#composer.note(stoppedEarly(reply));
     }
     this.#settings.endExample(["tool_choice"]); // an example forces only its own call
-    chat.messages.push(...news, reply.message);
+    chat.messages.push(...added, reply.message);
     this.#transcript.follow(() => turn.end(failure && (wasStopped ? "Stopped." : failure.message)));
     this.#composer.state = "idle";
-    if (reply.wholeCalls.length) this.#askForResults(reply.wholeCalls);
+    if (reply.completeCalls.length) this.#askForResults(reply.completeCalls);
     else if (!this.#isBusyElsewhere) this.focus();
   }
 
@@ -151,13 +151,13 @@ export class Playground {
     return !getSelection().isCollapsed || this.#root.querySelector("#settings:focus-within");
   }
 
-  #request(messages, takeBack) {
+  #request(messages, undo) {
     try {
       return this.#settings.request(messages);
     } catch (error) {
       if (!(error instanceof BadSetting)) throw error;
-      takeBack();
-      this.#complain(error);
+      undo();
+      this.#showError(error);
       this.#showSettings(true);
       error.field.closest("details")?.setAttribute("open", "");
       error.field.focus();
@@ -167,17 +167,17 @@ export class Playground {
   }
 
   #stream(chat, body, turn) {
-    chat.stopper = new AbortController();
+    chat.controller = new AbortController();
     this.#composer.state = "replying";
-    this.#complain(null);
+    this.#showError(null);
     this.#showSettings(false);
     this.#transcript.add(turn.node);
     const redraw = oncePerFrame(() => this.#transcript.follow(() => turn.draw()));
-    return turn.reply.stream(this.#api, body, chat.session, chat.stopper.signal, redraw);
+    return turn.reply.stream(this.#api, body, chat.session, chat.controller.signal, redraw);
   }
 }
 
-/** A prompt is billed from the moment that a worker accepts it, which the headers announce. */
+/** A prompt is billed once a worker accepts it, which the response headers show. */
 function stoppedEarly({ decode, usage }) {
   if (!decode) return "";
   const size = usage ? ` of ${plural(usage.prompt_tokens, "token")}` : "";
@@ -189,7 +189,7 @@ function userMessage({ text, images }) {
   return { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text };
 }
 
-/** Not `randomUUID`, which pages on plain HTTP lack. */
+/** Avoids `randomUUID`, which is unavailable on plain HTTP. */
 function newSession() {
   const random = [...crypto.getRandomValues(new Uint8Array(6))];
   return `ses_${random.map((byte) => byte.toString(16).padStart(2, "0")).join("")}`;

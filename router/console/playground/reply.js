@@ -1,9 +1,9 @@
-// One streamed reply: what the model has said so far, and when.
+// One streamed reply: its content so far, and its timing.
 
 import { ApiError } from "../api.js";
 
 const ROUTE = "v1/chat/completions";
-// With usage in every chunk, a reply that is stopped has its figures too.
+// Usage comes in every chunk, so that a stopped reply has token counts too.
 const STREAMING = {
   stream: true,
   stream_options: { include_usage: true, continuous_usage_stats: true },
@@ -20,12 +20,12 @@ export class Reply {
   decode = null;
   unenforced = [];
   isFree = false;
-  #isWhole = false;
+  #isComplete = false;
   #sent;
   #first;
   #last;
 
-  /** Resolves at the reply's proper end, and rejects at any other. */
+  /** Resolves when the stream ends with [DONE], and rejects on any other ending. */
   async stream(api, body, session, signal, onChange) {
     this.#sent = performance.now();
     const headers = { "x-session-affinity": session };
@@ -34,8 +34,8 @@ export class Reply {
     this.decode = response.headers.get("x-baton-decode");
     this.unenforced = response.headers.get("x-baton-unenforced")?.split(",").map(place) ?? [];
     for await (const data of events(response)) {
-      this.#isWhole = data === "[DONE]";
-      if (this.#isWhole) return;
+      this.#isComplete = data === "[DONE]";
+      if (this.#isComplete) return;
       this.#add(JSON.parse(data));
       onChange();
     }
@@ -51,7 +51,7 @@ export class Reply {
     return (this.#first - this.#sent) / 1000;
   }
 
-  /** Tokens a second, after the first. A reply that came in one piece has none. */
+  /** Tokens a second after the first token, or NaN if the reply came in one piece. */
   get speed() {
     const seconds = (this.#last - this.#first) / 1000;
     const tokens = this.usage?.completion_tokens - 1;
@@ -59,13 +59,13 @@ export class Reply {
   }
 
   /** The calls of a reply that was cut or failed may be invalid, so they are left out. */
-  get wholeCalls() {
-    return this.#isWhole && this.finish === "tool_calls" ? this.calls : [];
+  get completeCalls() {
+    return this.#isComplete && this.finish === "tool_calls" ? this.calls : [];
   }
 
   get message() {
     const asSent = ({ id, ...rest }) => ({ id, type: "function", function: rest });
-    const calls = this.wholeCalls.map(asSent);
+    const calls = this.completeCalls.map(asSent);
     return {
       role: "assistant",
       content: this.content,

@@ -1,4 +1,4 @@
-// The form in which a person plays the tools.
+// The form in which the user types the results of tool calls.
 
 import { el } from "../dom.js";
 import { submitOnEnter } from "./composer.js";

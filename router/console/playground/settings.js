@@ -1,4 +1,4 @@
-// The settings panel, and the fields of a request that it gives.
+// The settings panel, which builds the request body.
 
 import { el, patch } from "../dom.js";
 import { BadSetting, JsonField } from "./json-field.js";
@@ -15,7 +15,7 @@ export class Settings {
   #models = [];
   #onModel;
   #storage = null;
-  #displaced = {}; // for each field that an example has set, the user's own value
+  #userValues = {}; // for each field that an example has set, the user's own value
 
   constructor(form, onModel) {
     this.#form = form;
@@ -25,7 +25,7 @@ export class Settings {
     this.#onModel = onModel;
     this.#fields.model.addEventListener("change", () => this.#showModel());
     form.addEventListener("input", ({ target }) => {
-      delete this.#displaced[target.name]; // a field that the user edits is theirs again
+      delete this.#userValues[target.name]; // an edit makes the value the user's own
       this.#changed();
     });
     form.addEventListener("submit", (event) => event.preventDefault());
@@ -35,37 +35,37 @@ export class Settings {
     return this.#models.find((model) => model.name === this.#fields.model.value);
   }
 
-  offer(models) {
+  setModels(models) {
     const chosen = this.#fields.model.value;
     this.#models = models;
     patch(this.#fields.model, models.map(({ name }) => el("option", { value: name }, name)));
     this.#choose(chosen);
   }
 
-  /** Brings back the settings from before a reload, and keeps them in `storage` from now on. */
+  /** Restores the settings from before a reload, and saves them to `storage` from now on. */
   restore(storage) {
     const { values: { model, ...values } = {}, displaced = {} } = storage.load("settings") ?? {};
     this.#choose(model);
-    this.#displaced = displaced;
+    this.#userValues = displaced;
     this.#storage = storage;
     this.#set(values);
   }
 
   /** Whether the user's own text is in that field. */
   hasOwn(name) {
-    return !(name in this.#displaced) && Boolean(this.#fields[name].value.trim());
+    return !(name in this.#userValues) && Boolean(this.#fields[name].value.trim());
   }
 
   beginExample(values) {
     this.endExample();
-    for (const name of Object.keys(values)) this.#displaced[name] = this.#get(name);
+    for (const name of Object.keys(values)) this.#userValues[name] = this.#get(name);
     this.#set(values);
   }
 
-  /** Gives the user's own values back to the fields that an example has set. */
-  endExample(names = Object.keys(this.#displaced)) {
-    const own = Object.entries(this.#displaced).filter(([name]) => names.includes(name));
-    for (const name of names) delete this.#displaced[name];
+  /** Restores the user's own values in the fields that an example has set. */
+  endExample(names = Object.keys(this.#userValues)) {
+    const own = Object.entries(this.#userValues).filter(([name]) => names.includes(name));
+    for (const name of names) delete this.#userValues[name];
     this.#set(Object.fromEntries(own));
   }
 
@@ -88,7 +88,7 @@ export class Settings {
   #toolFields(answersCall) {
     const tools = this.#tools.value;
     const choice = this.#fields.tool_choice.value;
-    // A call that was required after each result too would never let the model answer.
+    // If a call were still required after a tool result, the model could never answer.
     const tool_choice = answersCall && choice === "required" ? "auto" : choice;
     const parallel_tool_calls = this.#fields.parallel.checked;
     return tools && { tools: [tools].flat(), tool_choice, parallel_tool_calls };
@@ -120,7 +120,7 @@ export class Settings {
     this.#schema.review();
     const names = [...this.#fields].map((field) => field.name).filter(Boolean);
     const values = Object.fromEntries(names.map((name) => [name, this.#get(name)]));
-    this.#storage?.store("settings", { values, displaced: this.#displaced });
+    this.#storage?.store("settings", { values, displaced: this.#userValues });
   }
 
   #choose(name) {

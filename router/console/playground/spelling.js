@@ -1,13 +1,13 @@
-// Finds misspelt keys and types in schemas and tools. JSON Schema ignores a key that it does not
-// know, so a slip would otherwise change the reply without a word.
+// Finds misspelt keys and types in schemas and tools. JSON Schema ignores unknown keys, so a typo
+// would otherwise change the reply silently.
 
 const words = (text) => text.trim().split(/\s+/);
 
 const TYPES = words("string number integer boolean object array null");
-const HOLD_SCHEMAS = words(`
+const SUBSCHEMA_KEYS = words(`
   items prefixItems additionalItems unevaluatedItems contains additionalProperties
   unevaluatedProperties propertyNames anyOf oneOf allOf not if then else contentSchema`);
-const HOLD_NAMED_SCHEMAS = words(`
+const SCHEMA_MAP_KEYS = words(`
   properties patternProperties dependentSchemas dependencies $defs definitions`);
 const KEYWORDS = [
   ...words(`
@@ -16,13 +16,13 @@ const KEYWORDS = [
     minContains maxContains minProperties maxProperties dependentRequired contentEncoding
     contentMediaType deprecated readOnly writeOnly $ref $schema $id $anchor $comment $vocabulary
     $dynamicRef $dynamicAnchor $recursiveRef $recursiveAnchor id nullable example discriminator`),
-  ...HOLD_NAMED_SCHEMAS,
-  ...HOLD_SCHEMAS,
+  ...SCHEMA_MAP_KEYS,
+  ...SUBSCHEMA_KEYS,
 ];
 const WRAPPER_KEYS = words("name description schema strict");
 const TOOL_KEYS = words(`
   type function custom name description parameters strict format defer_loading`);
-// These are what other languages and APIs call the same thing, and too far off to count as typos.
+// Names from other languages and APIs, which are too distant for edit distance to match.
 const SYNONYMS = {
   string: words("str text"),
   integer: words("int long"),
@@ -39,7 +39,7 @@ const SYNONYMS = {
 };
 const MAX_DEPTH = 200; // the server refuses a schema long before this
 
-/** Each finding has a `text`, and `isSlip` if the user is unlikely to have meant it. */
+/** Each finding has a `text`, and `isTypo` if the user is unlikely to have meant it. */
 export function checkFormat(format) {
   if (!isObject(format)) return [];
   if ("schema" in format) {
@@ -74,10 +74,10 @@ function* checkSchema(schema, path, keywords = KEYWORDS) {
   for (const type of [schema.type ?? []].flat()) yield* checkValue(type, TYPES, path, "type");
   yield* checkRequired(schema, path);
   for (const [key, value] of Object.entries(schema)) {
-    // What is under a misspelt keyword is checked too, so that one round finds every slip.
+    // The contents of a misspelt keyword are checked too, so that one pass finds every typo.
     const keyword = keywords.includes(key) ? key : nearest(key, keywords);
-    if (HOLD_SCHEMAS.includes(keyword)) yield* checkSchema(value, [...path, key]);
-    if (!HOLD_NAMED_SCHEMAS.includes(keyword) || !isObject(value)) continue;
+    if (SUBSCHEMA_KEYS.includes(keyword)) yield* checkSchema(value, [...path, key]);
+    if (!SCHEMA_MAP_KEYS.includes(keyword) || !isObject(value)) continue;
     for (const name of Object.keys(value)) yield* checkSchema(value[name], [...path, key, name]);
   }
 }
@@ -95,7 +95,7 @@ function* checkValue(value, known, path, kind) {
   yield finding(path, `"${value}" is not a ${kind}`, nearest(value, known), true);
 }
 
-/** A schema may require a property that it does not describe, so only a near miss is a slip. */
+/** A schema may require a property that it does not describe, so only a near miss is a typo. */
 function* checkRequired({ required, properties }, path) {
   if (!Array.isArray(required) || !isObject(properties)) return;
   const listed = new Set(required);
@@ -107,10 +107,10 @@ function* checkRequired({ required, properties }, path) {
   }
 }
 
-function finding(path, fault, likely, isSlip) {
+function finding(path, fault, likely, isTypo) {
   const where = path.length ? ` (in ${path.join(".")})` : "";
-  const advice = likely ? ` Did you mean "${likely}"?` : isSlip ? "" : " It has no effect.";
-  return { text: `${fault}${where}.${advice}`, isSlip };
+  const advice = likely ? ` Did you mean "${likely}"?` : isTypo ? "" : " It has no effect.";
+  return { text: `${fault}${where}.${advice}`, isTypo };
 }
 
 /** The known word that `word` most likely stands for, if any is close. */

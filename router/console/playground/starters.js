@@ -1,4 +1,4 @@
-// Examples for an empty conversation. One never replaces what the user has typed without asking.
+// Examples for an empty conversation. An example asks before it replaces the user's text.
 
 import { patch } from "../dom.js";
 
@@ -55,12 +55,12 @@ export class Starters {
     }
     const [replace, keep] = this.#question.querySelectorAll("button");
     replace.addEventListener("click", ({ detail: clicks }) => {
-      if (clicks < 2) this.#apply(this.#asked); // it can appear under a double click on an example
+      if (clicks < 2) this.#apply(this.#asked); // a double click on an example can land here
     });
     keep.addEventListener("click", () => (this.#question.hidden = true));
   }
 
-  /** Takes back all that an example has put in, unless the user has changed it since. */
+  /** Removes whatever an example filled in, unless the user has changed it since. */
   reset() {
     this.#question.hidden = true;
     this.#settings.endExample();

@@ -1,4 +1,4 @@
-// The list of turns. It follows a growing reply, unless its reader has scrolled away.
+// The list of turns. It scrolls with a growing reply, unless the user has scrolled away.
 
 const NEAR_PX = 60;
 
@@ -38,7 +38,7 @@ export class Transcript {
   #noteScroll() {
     const { scrollHeight, scrollTop, clientHeight } = this.#scroller;
     if (!clientHeight || scrollTop === this.#top) return;
-    const slack = scrollTop > this.#top ? NEAR_PX : 2; // any move up is a wish to stay there
+    const slack = scrollTop > this.#top ? NEAR_PX : 2; // any upward scroll stops following
     this.#isFollowing = scrollHeight - scrollTop - clientHeight < slack;
     this.#top = scrollTop;
   }

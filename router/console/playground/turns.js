@@ -1,13 +1,13 @@
-// How the turns of a conversation look.
+// Renders the turns of a conversation.
 
 import { el, patch } from "../dom.js";
 import { compact, count, dollars, duration } from "../format.js";
 import { costOf } from "./models.js";
 
 export function userTurn({ text, images }) {
-  const pictures = images.map(({ url, name }) => el("img", { src: url, alt: name }));
+  const imgs = images.map(({ url, name }) => el("img", { src: url, alt: name }));
   const words = text && el("p", { dir: "auto" }, text);
-  return el("article", { class: "turn user", "aria-label": "You" }, pictures, words);
+  return el("article", { class: "turn user", "aria-label": "You" }, imgs, words);
 }
 
 export class ReplyTurn {
@@ -35,7 +35,7 @@ export class ReplyTurn {
     patch(this.#unenforced, unenforced.length && unenforcedNote(unenforced, this.tools));
   }
 
-  /** `remark` says why it ended early, if it did. */
+  /** `remark` says why the reply ended early, if it did. */
   end(remark) {
     this.draw();
     this.node.ariaBusy = false;
@@ -65,7 +65,7 @@ function unenforcedNote(places, tools) {
   return [el("p", {}, lead), el("ul", {}, items)];
 }
 
-/** The server names a place by its path in the request, which the user has never seen. */
+/** Rewords the server's path into the request body, which the user has never seen. */
 function describePlace(place, tools) {
   if (place === "...") return "And more";
   const [, index, inTool] = place.match(/^tools\[(\d+)\](?:\.function)?\.?(.*)$/s) ?? [];

@@ -12,7 +12,7 @@ from router.settings import Settings
 from router.store.database import Database, Unavailable
 
 POLL_SECONDS = 0.5
-_TIMEOUT_SECONDS = 3
+_TIMEOUT = 3
 _ANYONE = Caller(is_admin=True)
 
 
@@ -70,11 +70,7 @@ class Authenticator:
         raise RequestError(Problem.NO_KEY, message)
 
     async def _load(self) -> None:
-        if not (
-            changed := await self._database.read(
-                keys_since, self._revision, seconds=_TIMEOUT_SECONDS
-            )
-        ):
+        if not (changed := await self._database.read(keys_since, self._revision, seconds=_TIMEOUT)):
             return
         (self._revision, keys), settings = changed, self._settings
         active = {k.digest: Caller(k.account, k.id, k.is_admin) for k in keys if not k.revoked}

@@ -62,9 +62,8 @@ class Attempt:
         if not self._generation:
             return Ack(task_id, result)
         lifecycle = self._generation.lifecycle
-        return Ack(
-            task_id, result, entry_for(lifecycle, self.model.spec, self.task.caller, time.time())
-        )
+        entry = entry_for(lifecycle, self.model.spec, self.task.caller, time.time())
+        return Ack(task_id, result, entry)
 
     async def _generate(self) -> bytes:
         body, threads = self.task.body, self.model.thread_pools.background

@@ -81,9 +81,8 @@ class Database:
         """A write that is not `durable` is faster, and is lost only if the machine crashes."""
         with self.reading() as connection:
             if not self.is_postgres:
-                connection.exec_driver_sql(
-                    f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}"
-                )
+                level = "FULL" if durable else "NORMAL"
+                connection.exec_driver_sql(f"PRAGMA synchronous = {level}")
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             elif not durable:
                 connection.exec_driver_sql("SET LOCAL synchronous_commit = off")

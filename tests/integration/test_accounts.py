@@ -52,7 +52,7 @@ async def test_a_first_key_closes_every_route_and_revoking_it_opens_none(tiny, l
         assert key.split("_")[2] not in repr(query(location, "SELECT * FROM keys"))
         for route in build_app(rig.service).routes:
             path = route.path_format.format(account="acme", model="tiny", request_id="x")
-            # The console's files hold no data, and it is they that ask for a key.
+            # The console's files hold no data, and must load in order to ask for a key.
             is_public = path in ("/", "/health", "/openapi.json") or path.startswith("/console/")
             for method in route.methods:
                 reply = await rig.http.request(method, path, headers=bearer(key[:-1] + "x"))
@@ -166,7 +166,7 @@ async def test_limits_hold_across_routers_and_point_to_the_queue(tiny, location,
         assert (statuses, "100 tokens a minute" in last.text) == ([429, 429], True)
 
 
-async def test_a_debt_ends_with_its_limit_and_a_locked_database_holds_nobody_up(location):
+async def test_a_new_limit_resets_the_bucket_and_a_locked_database_blocks_nobody(location):
     def limiter(tokens):
         limits = Limits(tokens_per_minute=tokens)
         return Limiter(database, Settings(database=location, limits=limits))

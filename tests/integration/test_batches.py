@@ -272,10 +272,8 @@ async def test_events_are_signed_and_retried_until_accepted(tiny, location):
             await eventually(lambda: len(receiver.events) == 4)
             await eventually(lambda: not query(location, "SELECT * FROM outbox"))
     assert len(receiver.offered) == 6
-    assert (set(receiver.kinds(good)), set(receiver.kinds(bad))) == (
-        {"queued", "succeeded"},
-        {"queued", "failed"},
-    )
+    assert set(receiver.kinds(good)) == {"queued", "succeeded"}
+    assert set(receiver.kinds(bad)) == {"queued", "failed"}
     (failed,) = (event for event in receiver.events.values() if event["type"].endswith("failed"))
     assert failed["source"] == {"type": "workersAi.model", "modelName": "tiny"}
     assert failed["payload"].keys() == {"requestId", "message", "internalCode", "httpCode"}

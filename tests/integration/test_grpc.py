@@ -126,7 +126,7 @@ async def test_a_stream_adds_up_to_the_whole_reply(scripted, stub):
     assert chunks[-1].usage.completion_tokens == whole.usage.completion_tokens
 
 
-async def test_the_worker_gets_the_same_order_as_from_http(scripted, stub):
+async def test_the_worker_gets_the_same_submit_as_from_http(scripted, stub):
     same = {
         **{"max_tokens": 3, "temperature": 0, "top_p": 0.7, "top_k": 5, "min_p": 0.1, "n": 2},
         **{"repetition_penalty": 0.01, "frequency_penalty": 0.3, "presence_penalty": -0.4},
@@ -182,7 +182,7 @@ async def test_stop_strings_logprobs_and_the_length_limit(scripted, stub):
     assert (choice.finish_reason, choice.HasField("stop")) == (pb.FINISH_REASON_LENGTH, False)
 
 
-async def test_formats_and_tool_choice_hold_the_reply(scripted, stub):
+async def test_formats_and_tool_choice_constrain_the_reply(scripted, stub):
     ordered = {
         "type": "object",
         "properties": {"z": {"const": 2**40 + 1}, "a": {"const": 1}},

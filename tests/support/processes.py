@@ -15,11 +15,11 @@ _child = {}
 
 def spawn_ranks(name, spec, policy):
     manager = _CONTEXT.Manager()
-    board = SharedBoard(manager.dict())
-    return [RankProcess(manager, name, spec, policy, i, board) for i in range(spec.layout.ranks)]
+    store = SharedStore(manager.dict())
+    return [RankProcess(manager, name, spec, policy, i, store) for i in range(spec.layout.ranks)]
 
 
-class SharedBoard:
+class SharedStore:
     def __init__(self, entries):
         self.put, self.get = entries.__setitem__, entries.get
 
@@ -43,7 +43,7 @@ class RankProcess:
         self._manager.shutdown()
 
 
-def _begin(name, spec, policy, index, board):
+def _begin(name, spec, policy, index, store):
     # NCCL takes two ranks on one GPU if it believes them to be on different machines.
     os.environ |= {"NCCL_HOSTID": f"rank-{index}", "NCCL_SOCKET_IFNAME": "lo"}
     os.environ |= {"NCCL_IB_DISABLE": "1", "NCCL_NET_PLUGIN": "none", "NCCL_RAS_ENABLE": "0"}
@@ -51,7 +51,7 @@ def _begin(name, spec, policy, index, board):
     threading.Thread(target=loop.run_forever, daemon=True).start()
 
     async def make():
-        around = {"host": "127.0.0.1", "board": board, "on_progress": lambda fraction: None}
+        around = {"host": "127.0.0.1", "board": store, "on_progress": lambda fraction: None}
         return Rank(name, spec, policy, index, **around)
 
     _child.update(loop=loop, rank=asyncio.run_coroutine_threadsafe(make(), loop).result())

@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from cluster.checks.doctor.probes.results import KernelResult
-from cluster.checks.doctor.probes.run import ProbeFailed, probe_command, run_probe
+from cluster.checks.doctor.probes.run import KernelResult, ProbeFailed, probe_command, run_probe
 from cluster.checks.findings import Finding
 from cluster.config.sizes import show_size
 from cluster.hardware.gpus import Gpu, Survey
@@ -22,11 +21,11 @@ def check_cpu_kernels() -> Finding:
     except ProbeFailed as error:
         return Finding("kernels", "fail", f"The C kernels' test {error}.", _REINSTALL)
     if not _is_correct(result):
-        advice = f"{_REINSTALL} If that does not help, suspect its CPU or memory."
-        return Finding("kernels", "fail", _describe(result), advice)
+        hint = f"{_REINSTALL} If that does not help, suspect its CPU or memory."
+        return Finding("kernels", "fail", _describe(result), hint)
     if result.kernels.endswith("portable"):
-        advice = "Serve on GPUs, or on an x86 CPU with AVX2. A virtual machine must pass AVX2 on."
-        return Finding("kernels", "warn", f"{_describe(result)} These are the slowest.", advice)
+        hint = "Serve on GPUs, or on an x86 CPU with AVX2. A virtual machine must pass AVX2 on."
+        return Finding("kernels", "warn", f"{_describe(result)} These are the slowest.", hint)
     return Finding("kernels", "pass", _describe(result))
 
 
@@ -53,35 +52,35 @@ def visible(gpus: Sequence[Gpu]) -> dict[str, str]:
 
 
 def _unusable(survey: Survey, obstacle: str, are_needed: bool) -> Finding:
-    reason, _, advice = obstacle.partition(". ")
+    reason, _, hint = obstacle.partition(". ")
     detail = f"No CUDA kernel was run, because {reason}."
     if not (are_needed or survey.visible or survey.hidden or survey.fault):
         return Finding("gpus", "skip", detail)
-    advice = advice or "Use GPUs of compute capability 8.0 or later, with a driver for CUDA 13"
-    return Finding("gpus", "fail" if are_needed or survey.fault else "warn", detail, f"{advice}.")
+    hint = hint or "Use GPUs of compute capability 8.0 or later, with a driver for CUDA 13"
+    return Finding("gpus", "fail" if are_needed or survey.fault else "warn", detail, f"{hint}.")
 
 
 def _check_gpu_kernels(gpus: Sequence[Gpu]) -> Iterator[Finding]:
     try:
         results = _compute("cuda", _GPU_SECONDS, visible(gpus))
     except ProbeFailed as error:
-        advice = (
+        hint = (
             "Triton needs a C compiler, Python's headers and free GPU memory. With NVSwitch, "
             "nvidia-fabricmanager must be running."
         )
-        yield Finding("gpu-kernels", "fail", f"The CUDA kernels' test {error}.", advice)
+        yield Finding("gpu-kernels", "fail", f"The CUDA kernels' test {error}.", hint)
         return
-    advice = "See dmesg and nvidia-smi -q for its errors, or leave it out of CUDA_VISIBLE_DEVICES."
+    hint = "See dmesg and nvidia-smi -q for its errors, or leave it out of CUDA_VISIBLE_DEVICES."
     if len(results) != len(gpus):
         detail = f"CUDA finds {len(results)} GPUs, and the driver lists {len(gpus)}."
-        yield Finding("gpu-kernels", "fail", detail, advice)
+        yield Finding("gpu-kernels", "fail", detail, hint)
     elif all(map(_is_correct, results)):
         worst = max(results, key=lambda result: result.error or 0)
         yield Finding("gpu-kernels", "pass", f"On every GPU, {_describe(worst)}")
     else:
         for gpu, result in zip(gpus, results, strict=True):
             if not _is_correct(result):
-                yield Finding("gpu-kernels", "fail", f"On {gpu.uuid}, {_describe(result)}", advice)
+                yield Finding("gpu-kernels", "fail", f"On {gpu.uuid}, {_describe(result)}", hint)
 
 
 def _compute(device: str, seconds: float, env: Mapping[str, str]) -> list[KernelResult]:

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cluster.checks.doctor.compute import visible
-from cluster.checks.doctor.probes.results import TransferResult
-from cluster.checks.doctor.probes.run import ProbeFailed, probe_command, run_probe
+from cluster.checks.doctor.probes.run import ProbeFailed, TransferResult, probe_command, run_probe
 from cluster.checks.findings import Finding
 from cluster.config.sizes import show_size
 from cluster.hardware.gpus import Gpu
@@ -35,11 +34,11 @@ def check_fabric(gpus: Sequence[Gpu]) -> Iterator[Finding]:
         command = probe_command("transfer", "cuda" if gpus else "cpu")
         transfer = run_probe(command, TransferResult, _SECONDS, visible(gpus))
     except ProbeFailed as error:
-        advice = (
+        hint = (
             "UCX_NET_DEVICES must name devices that exist, and UCX_TLS must allow tcp"
             f"{', cuda_copy and cuda_ipc' if gpus else ''}. Otherwise reinstall NIXL."
         )
-        yield Finding("nixl", "fail", f"The transfer test {error}.{_ucx_settings()}", advice)
+        yield Finding("nixl", "fail", f"The transfer test {error}.{_ucx_settings()}", hint)
     else:
         offered = transfer.offered
         yield judge_transfer(transfer, on_gpu=bool(gpus))
@@ -55,18 +54,18 @@ def judge_transfer(transfer: TransferResult, *, on_gpu: bool) -> Finding:
         f"processes over {route}, at {transfer.size / transfer.seconds / 1e9:.2f} GB/s."
     )
     if not transfer.is_intact:
-        advice = "Suspect this machine's memory. Baton recomputes such KV, so it will be slow."
-        return Finding("nixl", "fail", f"{detail} It arrived changed.", advice)
+        hint = "Suspect this machine's memory. Baton recomputes such KV, so it will be slow."
+        return Finding("nixl", "fail", f"{detail} It arrived changed.", hint)
     detail += f" UCX has {', '.join(transfer.offered)}.{_ucx_settings()}"
     if "tcp/" not in route:
         return Finding("nixl", "pass", detail)
-    advice = (
+    hint = (
         "TCP is slow within a node. Allow cuda_ipc in UCX_TLS, and see nvidia-smi topo -p2p r."
         if on_gpu
         else "TCP is slow within a node. Allow cma in UCX_TLS, and set kernel.yama.ptrace_scope "
         "to 0 or give the container SYS_PTRACE."
     )
-    return Finding("nixl", "warn", detail, advice)
+    return Finding("nixl", "warn", detail, hint)
 
 
 def rdma_devices(folder: Path) -> list[RdmaDevice]:
@@ -82,11 +81,9 @@ def judge_rdma(
     """`offered` lists UCX's transports, or is None if the transfer probe failed."""
     if not devices:
         detail = "There is no InfiniBand, RoCE or EFA device, so KV would leave this node by TCP."
-        advice = (
-            "For several nodes, use machines with RDMA, and load its driver. On AWS, attach EFA."
-        )
+        hint = "For several nodes, use machines with RDMA, and load its driver. On AWS, attach EFA."
         if has_gpus:
-            return Finding("rdma", "warn", detail, advice)
+            return Finding("rdma", "warn", detail, hint)
         return Finding("rdma", "skip", detail)
     active = [device for device in devices if device.is_active]
     if not active:
@@ -98,11 +95,11 @@ def judge_rdma(
     if usable := [name for name in offered if name.startswith(_RDMA_TRANSPORTS)]:
         return Finding("rdma", "pass", f"{detail} UCX has {', '.join(usable)}.")
     libraries = "AWS's EFA software" if any(device.is_efa for device in active) else "rdma-core"
-    advice = (
+    hint = (
         f"Install {libraries}, give a container /dev/infiniband, and see that UCX_NET_DEVICES and "
         "UCX_TLS allow the devices."
     )
-    return Finding("rdma", "warn", f"{detail} UCX uses none.{_ucx_settings()}", advice)
+    return Finding("rdma", "warn", f"{detail} UCX uses none.{_ucx_settings()}", hint)
 
 
 def judge_memlock(limit: int, *, has_rdma: bool) -> Finding:
@@ -111,11 +108,11 @@ def judge_memlock(limit: int, *, has_rdma: bool) -> Finding:
     detail = f"A process may lock {show_size(limit)}"
     if not has_rdma:
         return Finding("memlock", "skip", f"{detail}, which matters only with RDMA.")
-    advice = (
+    hint = (
         "Set memlock to unlimited in /etc/security/limits.conf, LimitMEMLOCK=infinity in systemd, "
         "or --ulimit memlock=-1 in Docker. A container with IPC_LOCK is exempt."
     )
-    return Finding("memlock", "warn", f"{detail}, and RDMA locks the whole KV pool.", advice)
+    return Finding("memlock", "warn", f"{detail}, and RDMA locks the whole KV pool.", hint)
 
 
 def _is_active(device: Path) -> bool:

@@ -29,8 +29,8 @@ def check_links(caller: Caller) -> Iterator[Finding]:
         for subject in find_subjects(caller, None):
             yield from _check_model(subject)
     except SetupError as error:
-        advice = "Give the cluster's address and an admin key, and see its log."
-        yield Finding(_CHECK, "fail", str(error), advice)
+        hint = "Give the cluster's address and an admin key, and see its log."
+        yield Finding(_CHECK, "fail", str(error), hint)
 
 
 def judge_link(title: str, pair: Pair, transfer: Handover) -> Finding:
@@ -41,10 +41,8 @@ def judge_link(title: str, pair: Pair, transfer: Handover) -> Finding:
     if transfer.size < _MIN_BYTES:
         return Finding(_CHECK, "pass", f"{detail} That is too little to show the link's speed.")
     wanted = "CUDA IPC" if pair.prefill.node == pair.decode.node else "RDMA"
-    advice = (
-        f"It is likely on TCP and not {wanted}. Run `baton doctor` on each end, and see the log."
-    )
-    return Finding(_CHECK, "warn", f"{detail} That is slow for GPUs.", advice)
+    hint = f"It is likely on TCP and not {wanted}. Run `baton doctor` on each end, and see the log."
+    return Finding(_CHECK, "warn", f"{detail} That is slow for GPUs.", hint)
 
 
 def _check_model(subject: Subject) -> Iterator[Finding]:
@@ -65,12 +63,10 @@ def _check_model(subject: Subject) -> Iterator[Finding]:
 def _earlier_failures(workers: list[Worker]) -> Iterator[Finding]:
     counts = [f"{w.id}: {w.failed_transfers}" for w in workers if w.failed_transfers]
     if counts:
-        advice = (
+        hint = (
             "A lost worker explains a few. For others, see `was to fetch` in these workers' logs."
         )
-        yield Finding(
-            _CHECK, "warn", f"Transfers have failed before ({', '.join(counts)}).", advice
-        )
+        yield Finding(_CHECK, "warn", f"Transfers have failed before ({', '.join(counts)}).", hint)
 
 
 def _measure(subject: Subject, pair: Pair) -> Finding:
@@ -81,6 +77,6 @@ def _measure(subject: Subject, pair: Pair) -> Finding:
         hand_over(subject, pair, tokens[:_WARM_UP_TOKENS], 1)  # opens the connection
         return judge_link(title, pair, hand_over(subject, pair, tokens, 1))
     except NotHandedOver as error:
-        return Finding(_CHECK, "fail", f"{title}: {error}.", error.advice)
+        return Finding(_CHECK, "fail", f"{title}: {error}.", error.cure)
     except SetupError as error:
         return Finding(_CHECK, "fail", f"{title}: {error}", "See `baton status` and the log.")

@@ -40,8 +40,8 @@ def check_memory(config: Config | None, *, is_serving: bool) -> Finding:
     if config:
         return _check_plan(config, free)
     if free < _DEFAULT_MEMORY:
-        advice = "End other programs, or raise the container's limit."
-        return Finding("memory", "warn", f"{detail}, which is little for any model.", advice)
+        hint = "End other programs, or raise the container's limit."
+        return Finding("memory", "warn", f"{detail}, which is little for any model.", hint)
     return Finding("memory", "pass", f"{detail}. With --config, that is held against the plan.")
 
 
@@ -52,8 +52,8 @@ def check_shared_memory(*, has_gpus: bool) -> Finding:
     if free >= needed:
         return Finding("shm", "pass", f"{detail}.")
     detail += f", and {'Ray and NCCL want' if has_gpus else 'Ray wants'} {show_size(needed)}."
-    advice = "Use --shm-size in Docker, or mount an emptyDir of medium Memory there in Kubernetes."
-    return Finding("shm", "warn", detail, advice)
+    hint = "Use --shm-size in Docker, or mount an emptyDir of medium Memory there in Kubernetes."
+    return Finding("shm", "warn", detail, hint)
 
 
 def check_open_files() -> Finding:
@@ -61,12 +61,12 @@ def check_open_files() -> Finding:
     detail = f"A process may open {limit:,} files"
     if limit >= _OPEN_FILES:
         return Finding("open-files", "pass", f"{detail}.")
-    advice = (
+    hint = (
         f"Run ulimit -n {most} before Baton or Ray."
         if most >= _OPEN_FILES
         else "Raise nofile in /etc/security/limits.conf, systemd's unit, or Docker's --ulimit."
     )
-    return Finding("open-files", "warn", f"{detail}, and each connection is one.", advice)
+    return Finding("open-files", "warn", f"{detail}, and each connection is one.", hint)
 
 
 def check_disk(config: Config | None) -> Iterator[Finding]:
@@ -79,18 +79,15 @@ def check_disk(config: Config | None) -> Iterator[Finding]:
             return
     nearest = next(path for path in (cache, *cache.parents) if os.access(path, os.F_OK))
     free = shutil.disk_usage(nearest).free
-    detail, advice = (
-        f"{cache} has {show_size(free)} free",
-        "Set HF_HOME to a larger, writable disk.",
-    )
+    detail, hint = f"{cache} has {show_size(free)} free", "Set HF_HOME to a larger, writable disk."
     if missing:
         detail += f", and about {show_size(missing)} of weights are still to be fetched"
     elif config:
         detail += ", and no weights need fetching"
     if (missing or not config) and not os.access(nearest, os.W_OK):
-        yield Finding("disk", "fail" if missing else "warn", f"{cache} is not writable.", advice)
+        yield Finding("disk", "fail" if missing else "warn", f"{cache} is not writable.", hint)
     elif free < (missing if config else _DEFAULT_DISK):
-        yield Finding("disk", "fail" if missing else "warn", f"{detail}.", advice)
+        yield Finding("disk", "fail" if missing else "warn", f"{detail}.", hint)
     else:
         yield Finding("disk", "pass", f"{detail}.")
 
@@ -108,8 +105,8 @@ def check_ports(config: Config | None, *, is_serving: bool) -> Iterator[Finding]
             check_port(listen.host, port, setting)
         except SetupError as error:
             detail = str(error).partition(" Change ")[0]
-            advice = f"Change {setting} or listen.host. If Baton is what listens there, give --url."
-            yield Finding("ports", "fail" if is_fixed else "warn", detail, advice)
+            hint = f"Change {setting} or listen.host. If Baton is what listens there, give --url."
+            yield Finding("ports", "fail" if is_fixed else "warn", detail, hint)
         else:
             yield Finding("ports", "pass", f"Port {port} is free on {listen.host}.")
 

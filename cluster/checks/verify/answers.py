@@ -13,7 +13,7 @@ _QUESTIONS = {
     "What is the largest planet in the solar system?": "Jupiter",
     "What is the largest ocean on Earth?": "Pacific",
 }
-_MULTIPLICATION, _PRODUCT = "What is 17 times 23?", "391"
+_PROBLEM, _PRODUCT = "What is 17 times 23?", "391"
 _THINKING_TOKENS = 4096
 WRONG_MODEL = (
     "The weights are likely random, damaged or wrongly loaded, or the tokenizer or template is "
@@ -42,12 +42,12 @@ def check_reasoning(subject: Subject) -> Iterator[Finding]:
         return
     # Uses the model's default temperature, since greedy reasoning can loop.
     switch = {"thinking": {"type": "enabled"}, "temperature": None, "seed": 0}
-    reply = subject.chat(_MULTIPLICATION, _THINKING_TOKENS, **switch)
+    reply = subject.chat(_PROBLEM, _THINKING_TOKENS, **switch)
     if reply.reasoning_content and mentions(reply.text, _PRODUCT):
         yield Finding("reasoning", "pass", "The model reasons, ends that, and answers rightly.")
     else:
         detail = (
-            f"Expected reasoning and then {_PRODUCT} for {_MULTIPLICATION!r}, and got the reasoning "
+            f"Expected reasoning and then {_PRODUCT} for {_PROBLEM!r}, and got the reasoning "
             f"{quoted(reply.reasoning_content or '')} and the answer {quoted(reply.text)}."
         )
         yield subject.fell_short("reasoning", detail, WRONG_MODEL)

@@ -66,7 +66,7 @@ def check_remote_prefill(subject: Subject) -> Iterator[Finding]:
         try:
             yield _compare(subject, pair, 0 if _is_exact(pair, status) else TOLERANCE)
         except NotHandedOver as error:
-            yield Finding("prefill", "fail", f"From {pair}, {error}.", error.advice)
+            yield Finding("prefill", "fail", f"From {pair}, {error}.", error.cure)
         except SetupError as error:
             yield Finding("prefill", "fail", f"From {pair}: {error}", "See the workers' logs.")
 

@@ -26,8 +26,8 @@ if _version_not_supported:
 
 
 class BatchesStub:
-    """Batches wait on disk, and run when workers have room. An account sees only its own, whether they
-    came by gRPC or by HTTP. Metadata and errors are those of Inference.
+    """Batches are stored durably, and run when workers have room. An account sees only its own batches,
+    whether submitted over gRPC or HTTP. Metadata and errors are the same as for Inference.
     """
 
     def __init__(self, channel):
@@ -64,13 +64,13 @@ class BatchesStub:
 
 
 class BatchesServicer:
-    """Batches wait on disk, and run when workers have room. An account sees only its own, whether they
-    came by gRPC or by HTTP. Metadata and errors are those of Inference.
+    """Batches are stored durably, and run when workers have room. An account sees only its own batches,
+    whether submitted over gRPC or HTTP. Metadata and errors are the same as for Inference.
     """
 
     def Submit(self, request, context):
-        """Returns once the batch is on disk. With the metadata `idempotency-key`, a repeat of the call
-        returns the first one's batch.
+        """Returns once the batch is on disk. A repeated call with the same `idempotency-key` metadata
+        returns the original batch.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -83,7 +83,7 @@ class BatchesServicer:
         raise NotImplementedError('Method not implemented!')
 
     def List(self, request, context):
-        """The newest first.
+        """Lists batches, newest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -97,7 +97,7 @@ class BatchesServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Results(self, request, context):
-        """One for each item, in order. Fails with FAILED_PRECONDITION until the batch has ended.
+        """One result per item, in order. Fails with FAILED_PRECONDITION until the batch has ended.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -140,8 +140,8 @@ def add_BatchesServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Batches:
-    """Batches wait on disk, and run when workers have room. An account sees only its own, whether they
-    came by gRPC or by HTTP. Metadata and errors are those of Inference.
+    """Batches are stored durably, and run when workers have room. An account sees only its own batches,
+    whether submitted over gRPC or HTTP. Metadata and errors are the same as for Inference.
     """
 
     @staticmethod

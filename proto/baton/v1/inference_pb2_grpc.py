@@ -91,7 +91,7 @@ class InferenceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def StreamChat(self, request, context):
-        """The same, piece by piece. The reply is complete only if the call ends with OK.
+        """Streams the next assistant message. The reply is complete only if the call ends with OK.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -32,12 +32,7 @@ class GrpcReply:
 
     def chunk(self, deltas: list[Delta], usage: Usage | None) -> pb.ChatChunk | None:
         """Returns None if the deltas are empty, as when a token ends inside a character."""
-        changed = [
-            d
-            for d in deltas
-            if d.reasoning or d.text or d.calls or d.logprobs or d.tokens or d.finish
-        ]
-        if not changed:
+        if not (changed := list(filter(_has_output, deltas))):
             return None
         return pb.ChatChunk(
             id=self.request,
@@ -80,6 +75,10 @@ class GrpcReply:
 
     def _logprob(self, token: int, logprob: float) -> pb.TokenLogprob:
         return pb.TokenLogprob(token=token, piece=self.tokenizer.piece(token), logprob=logprob)
+
+
+def _has_output(d: Delta) -> bool:
+    return any((d.reasoning, d.text, d.calls, d.logprobs, d.tokens, d.finish))
 
 
 def _call(call: Call) -> dict:

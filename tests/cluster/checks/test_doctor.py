@@ -15,8 +15,7 @@ from msgspec.structs import replace
 from cluster.checks.doctor import compute, fabric, resources
 from cluster.checks.doctor.links import check_links, judge_link
 from cluster.checks.doctor.probes.kernels import compare
-from cluster.checks.doctor.probes.results import KernelResult, TransferResult
-from cluster.checks.doctor.probes.run import ProbeFailed, run_probe
+from cluster.checks.doctor.probes.run import KernelResult, ProbeFailed, TransferResult, run_probe
 from cluster.checks.subject import Caller
 from cluster.checks.transfers import Handover, Pair, Worker, all_pairs, bounded
 from cluster.config import parse_config
@@ -133,7 +132,7 @@ def test_gpus_that_cannot_be_used_come_with_the_reason(monkeypatch):
     assert "GPU-00" in found[2].detail and "GPU-11" in found[3].detail
 
 
-def test_rdma_devices_are_held_against_what_ucx_offers(tmp_path):
+def test_rdma_devices_are_compared_with_ucx_transports(tmp_path):
     def judge(offered, has_gpus=True):
         return fabric.judge_rdma(fabric.rdma_devices(tmp_path), offered, has_gpus=has_gpus)
 

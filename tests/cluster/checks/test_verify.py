@@ -37,7 +37,7 @@ TOPICS = ("queen", "passkey", "astronaut", "dragon", "robot")
 
 @pytest.fixture
 def run(capsys):
-    """Gives the exit status, and each check's findings."""
+    """Returns the exit status, and each check's findings."""
 
     async def run(rig, *only, **options):
         status, found = 0, {}
@@ -65,7 +65,7 @@ def pair(model, **decode):
 
 
 def spoil_after_checksums(rig, spoil):
-    """KV that is wrong though its transfer was good, as from a holder that computes wrongly."""
+    """Makes KV wrong but with valid checksums, as from a prefill worker that miscomputes."""
     memory = rig.decode.runner.memory
     checksums = memory.checksums
 
@@ -78,7 +78,7 @@ def spoil_after_checksums(rig, spoil):
 
 
 def make_knowing(rig, memory=None):
-    """It answers from the last `memory` bytes of its prompt, in Kimi's own format."""
+    """A fake model that answers from the last `memory` bytes of its prompt, in Kimi's format."""
     submit, colours = rig.decode.scheduler.submit, cycle(("Red.", "Green.", "Blue."))
 
     def answer(prompt):
@@ -155,7 +155,7 @@ async def test_random_weights_fail_though_all_of_baton_works(tiny, run):
     assert "identical" in found["prefill"][0].detail
 
 
-async def test_in_one_layout_the_least_change_to_moved_kv_fails(tiny, run):
+async def test_in_one_layout_the_smallest_change_to_transferred_kv_fails(tiny, run):
     def flip_lowest_bits(blocks):
         blocks[..., ::2] ^= 1
         return blocks
@@ -178,7 +178,7 @@ async def test_across_layouts_rounding_passes_and_wrong_kv_fails(tiny, run):
         assert status == 1 and "where 0.5 is allowed" in found["prefill"][0].detail
 
 
-async def test_right_answers_do_not_pass_unless_kv_crossed(tiny, run, monkeypatch):
+async def test_right_answers_do_not_pass_unless_kv_was_transferred(tiny, run, monkeypatch):
     monkeypatch.setattr(transfers, "_COUNTER_SECONDS", 0.3)
     async with pair(tiny) as rig:
         rig.decode.exchange.pull = lambda holder, lease, attachment: rig.decode.scheduler.end_fetch(

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from baton.specs import BLOCK_TOKENS
-from cluster.checks.doctor.probes.results import KernelResult
-from cluster.checks.doctor.probes.run import answer
+from cluster.checks.doctor.probes.run import KernelResult, answer
 from engine.kernels.interface import Batch, Heads, Kernels, Norm, Rope
 from engine.kernels.reference import ReferenceKernels
 

@@ -15,6 +15,19 @@ _MARKER = "baton-probe: "  # native libraries write to standard output too
 _Answer = TypeVar("_Answer")
 
 
+class KernelResult(msgspec.Struct):
+    kernels: str
+    error: float | None  # max absolute error over the reference's max value; None for NaN
+
+
+class TransferResult(msgspec.Struct):
+    size: int
+    seconds: float
+    is_intact: bool
+    used: list[str]  # the transports that the read used, if UCX reports them
+    offered: list[str]
+
+
 class ProbeFailed(Exception):
     """The message completes a sentence that begins "The probe", as in "crashed (Aborted)"."""
 

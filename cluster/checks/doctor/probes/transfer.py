@@ -7,8 +7,7 @@ import time
 import numpy as np
 
 from baton.specs import KVSpec
-from cluster.checks.doctor.probes.results import TransferResult
-from cluster.checks.doctor.probes.run import answer, probe_command, read_answer
+from cluster.checks.doctor.probes.run import TransferResult, answer, probe_command, read_answer
 from kvtransfer.memory.pool import Memory, PoolMemory
 from kvtransfer.messages import Shard
 from kvtransfer.transport import ucx
@@ -57,7 +56,7 @@ def _read(device: str, source: Shard, expected: list[bytes]) -> TransferResult:
 
 
 def _read_from_another_process(device: str) -> None:
-    command, pipe = probe_command("transfer", device, "hold"), subprocess.PIPE
+    command, pipe = probe_command("transfer", device, "serve"), subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, errors="replace") as holder:
         assert holder.stdout
         if not (held := read_answer(holder.stdout, tuple[Shard, list[bytes]])):
@@ -69,4 +68,4 @@ def _read_from_another_process(device: str) -> None:
 
 
 if __name__ == "__main__":
-    (_serve if "hold" in sys.argv else _read_from_another_process)(sys.argv[1])
+    (_serve if "serve" in sys.argv else _read_from_another_process)(sys.argv[1])

@@ -85,17 +85,17 @@ def bench(
 def _alternate(
     targets: list[Target], workload: Workload, runs: int, seed: str, timeout: float
 ) -> tuple[list[list[Figures]], list[str]]:
-    """Each server's figures for each run, and the errors met on the way."""
+    """Each server's figures for each run, and the errors of failed requests."""
     warm_up = replace(workload, streams=1, requests=1, output_tokens=4)
     for target in targets:
         if error := asyncio.run(run_load(target, warm_up, f"{seed}/warm", timeout))[0].error:
             raise SetupError(f"{target.url} failed the first request: {error}")
     figures: list[list[Figures]] = [[] for _ in targets]
     errors = []
-    turns = [(run, index) for run in range(runs) for index in range(len(targets))]
+    order = [(run, index) for run in range(runs) for index in range(len(targets))]
     console = Console(stderr=True)
     for run, index in track(
-        turns, "Measuring", console=console, auto_refresh=False, disable=not console.is_terminal
+        order, "Measuring", console=console, auto_refresh=False, disable=not console.is_terminal
     ):
         if workload.warm:
             fill = replace(workload, output_tokens=1)

@@ -44,9 +44,9 @@ _SIDES: dict[str, dict[str, Any]] = {
 def main() -> None:
     runs: dict[str, list[Figures]] = {side: [] for side in _SIDES}
     with launched(sys.argv[1:]) as (_, url):
-        for turn, (side, fields) in product(range(_ROUNDS), _SIDES.items()):
+        for run, (side, fields) in product(range(_ROUNDS), _SIDES.items()):
             target = Target(url, "chat", fields=fields)
-            samples = asyncio.run(run_load(target, _WORKLOAD, f"{turn}/{side}", 600))
+            samples = asyncio.run(run_load(target, _WORKLOAD, f"{run}/{side}", 600))
             runs[side].append(measure(succeeded(samples)))
     columns = [(side, summarize(own)) for side, own in runs.items()]
     ratios = [(f"{side} / free", speedups(runs[side], runs["Free"])) for side in list(runs)[:-1]]

@@ -5,9 +5,9 @@ import logging
 
 from router.api.grpc.items import read_grpc_item
 from router.api.workers_ai.items import read_http_item
+from router.batch.consumer import Consumer
 from router.batch.notifier import Notifier
-from router.batch.puller import Puller
-from router.batch.retention import keep_tidy
+from router.batch.retention import enforce_retention
 from router.dispatch.pressure import pressures
 from router.service import Service
 
@@ -19,28 +19,30 @@ _REPORT_SECONDS = 0.5
 async def run_background_tasks(service: Service) -> None:
     """Ends only by failing or being cancelled."""
     database, settings = service.database, service.settings
-    puller = Puller(service.queue, service.models, {"http": read_http_item, "grpc": read_grpc_item})
+    consumer = Consumer(
+        service.queue, service.models, {"http": read_http_item, "grpc": read_grpc_item}
+    )
     async with asyncio.TaskGroup() as group:
         group.create_task(service.watch())
         group.create_task(service.authenticator.watch())
         group.create_task(service.ledger.run())
         group.create_task(service.observer.run())
-        group.create_task(puller.run())
-        group.create_task(keep_tidy(database, settings))
+        group.create_task(consumer.run())
+        group.create_task(enforce_retention(database, settings))
         if any(spec.bounds for spec in service.groups):
-            group.create_task(_report_pressure(service, puller))
+            group.create_task(_report_pressure(service, consumer))
         for webhook in settings.webhooks:
             group.create_task(Notifier(database, webhook, settings.queue.lease_seconds).run())
 
 
-async def _report_pressure(service: Service, puller: Puller) -> None:
+async def _report_pressure(service: Service, consumer: Consumer) -> None:
     dispatcher = service.fleet.dispatcher
     while True:
         await asyncio.sleep(_REPORT_SECONDS)
         wanted, found = dispatcher.take_wanted(), []
         for model in service.models:
             name = model.spec.name
-            wanted |= {(m, model.pools.groups(acct)) for m, acct in puller.backlog if m == name}
+            wanted |= {(m, model.pools.groups(acct)) for m, acct in consumer.backlog if m == name}
             roles = {group.name: group.role for group in service.groups if group.model.name == name}
             found += pressures(model.routing, roles, dispatcher.workers.values(), wanted)
         try:

@@ -59,7 +59,7 @@ class Admin:
         queue = self._service.queue
         if http.method == "PATCH":
             await queue.control(parse(await read_bytes(http), Changes))
-        found, events = await queue.survey(), await queue.undelivered_events()
+        found, events = await queue.snapshot(), await queue.undelivered_events()
         backlogs = await queue.backlogs(found)
         return json_response(
             QueueState(**asdict(found.controls), backlogs=backlogs, undelivered_events=events)

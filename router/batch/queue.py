@@ -52,11 +52,11 @@ class Queue:
         for start in range(0, batch.total, RESULTS_PAGE):
             yield await self._database.read(read_results, batch, start)
 
-    async def survey(self) -> Snapshot:
+    async def snapshot(self) -> Snapshot:
         return await self._database.read(snapshot, self.settings.queue, time.time())
 
     async def backlogs(self, found: Snapshot | None = None) -> list[Backlog]:
-        found = found or await self.survey()
+        found = found or await self.snapshot()
         oldest, now = await self._database.read(oldest_batches), time.time()
         lanes = sorted(found.backlogs.items())
         return [Backlog(*lane, count, max(now - oldest.get(lane, now), 0)) for lane, count in lanes]

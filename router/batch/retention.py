@@ -18,7 +18,7 @@ _DAY = 86_400
 _ROWS = 2000  # in one transaction, except that a batch's items are always deleted together
 
 
-async def keep_tidy(database: Database, settings: Settings) -> None:
+async def enforce_retention(database: Database, settings: Settings) -> None:
     period = min(max(settings.queue.retention_days * _DAY / 4, 0.5), 60)
     has_more = False
     while True:

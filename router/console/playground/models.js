@@ -1,4 +1,4 @@
-// The models, with their abilities and prices, from the catalog.
+// Reads the model catalog, with each model's capabilities and prices.
 
 import { count } from "../format.js";
 
@@ -11,7 +11,7 @@ export async function fetchModels(api, account) {
 
 export function describe(model) {
   if (!model) return "No model is open to this account.";
-  const abilities = [model.reasons && "reasoning", model.sees && "images"];
+  const abilities = [model.hasReasoning && "reasoning", model.hasVision && "images"];
   const facts = [`Context of ${count(model.context)}`, ...abilities];
   const { price } = model;
   const rate = (kind) => `$${price[kind].toLocaleString("en", PRICE_DIGITS)}`;
@@ -33,8 +33,8 @@ function readEntry({ name, properties }) {
   return {
     name,
     context: Number(facts.context_window),
-    reasons: facts.reasoning === "true",
-    sees: facts.vision === "true",
+    hasReasoning: facts.reasoning === "true",
+    hasVision: facts.vision === "true",
     price: facts.price && {
       input: rate("input"),
       cached: rate("cached input"),

@@ -29,7 +29,7 @@ export class Playground {
     this.#transcript = new Transcript(find("#scroller"));
     this.#composer = new Composer(find("#composer"), (draft) => this.#say(draft), stop);
     this.#settings = new Settings(find("#settings"), (model) => {
-      this.#composer.takesImages = model?.sees;
+      this.#composer.takesImages = model?.hasVision;
     });
     this.#starters = new Starters(root, this.#composer, this.#settings);
     find("#new-chat").addEventListener("click", () => this.#begin());

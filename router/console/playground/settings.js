@@ -75,13 +75,14 @@ export class Settings {
     if (!this.model) throw new BadSetting(model, describe(this.model));
     const schema = this.#schema.value;
     const opening = system.value.trim() ? [{ role: "system", content: system.value }] : [];
+    const thinking = { type: reasoning.checked ? "enabled" : "disabled" };
     return {
       model: this.model.name,
       messages: [...opening, ...messages],
       ...Object.fromEntries(NUMBERS.map((name) => [name, this.#number(name)])),
       ...this.#toolFields(messages.at(-1).role === "tool"),
       ...(schema && { response_format: { type: "json_schema", json_schema: schema } }),
-      ...(this.model.reasons && { thinking: { type: reasoning.checked ? "enabled" : "disabled" } }),
+      ...(this.model.hasReasoning && { thinking }),
     };
   }
 
@@ -130,7 +131,7 @@ export class Settings {
 
   #showModel() {
     patch(this.#form.querySelector("#model-facts"), describe(this.model));
-    this.#fields.reasoning.closest("label").hidden = !this.model?.reasons;
+    this.#fields.reasoning.closest("label").hidden = !this.model?.hasReasoning;
     this.#onModel(this.model);
   }
 }

@@ -24,7 +24,7 @@ _GATHER_SECONDS = 0.5
 _MAX_ACKS = 256  # in one write; claiming pauses while this many are unwritten
 
 
-class Puller:
+class Consumer:
     def __init__(
         self, queue: Queue, models: list[Model], parsers: Mapping[Api, ItemParser]
     ) -> None:
@@ -63,7 +63,7 @@ class Puller:
                 await asyncio.wait_for(changed.wait(), until - time.monotonic())
 
     async def _poll(self) -> None:
-        found = await self._queue.survey()
+        found = await self._queue.snapshot()
         self._threshold = found.controls.busy_threshold
         served = (lane for lane in found.backlogs if lane[0] in self._models)
         self.backlog = set() if found.controls.paused else set(served)

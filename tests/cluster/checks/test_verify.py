@@ -132,7 +132,7 @@ async def test_recall_fills_its_context_and_finds_where_memory_ends(scripted, ru
 
 async def test_recall_says_which_lengths_it_had_no_time_for(scripted, run, monkeypatch):
     make_knowing(scripted)
-    monkeypatch.setattr(recall, "_PATIENCE", 0)
+    monkeypatch.setattr(recall, "_MAX_SECONDS", 0)
     status, found = await run(scripted, "recall")
     assert (status, outcomes(found)) == (0, {"recall": "pass skip"})
     assert "--context 8192" in found["recall"][1].detail

@@ -1,19 +1,20 @@
-"""The operator's routes."""
+"""The handlers of the routes that need an admin key."""
 
 import asyncio
 
+from msgspec import Struct
 from msgspec.structs import asdict
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
-from starlette.routing import Route
 
-from router.accounts.report import UsageQuery
-from router.api.accounts import usage_response
-from router.api.http.delivery import json_response
+from router.accounts.report import Report, UsageQuery
+from router.api.accounts import usage_report
 from router.api.http.parsing import parse, read_bytes, read_query
 from router.batch.controls import Changes, Controls
 from router.errors import Problem, RequestError
+from router.placement.decisions import Decision
 from router.service import Service
+from router.status import Status
 from router.telemetry import prometheus
 from router.telemetry.metrics import Backlog
 
@@ -23,44 +24,44 @@ class QueueState(Controls):
     undelivered_events: int
 
 
-class Admin:
-    def __init__(self, service: Service) -> None:
-        self._service = service
+class Placements(Struct):
+    placements: list[Decision]
 
-    def routes(self) -> list[Route]:
-        return [
-            Route("/metrics", self.metrics),
-            Route("/admin/status", self.status),
-            Route("/admin/placements", self.placements),
-            Route("/admin/usage", self.usage),
-            Route("/admin/queue", self.queue, methods=["GET", "PATCH"]),
-        ]
 
-    async def metrics(self, http: HttpRequest) -> Response:
-        observer = self._service.observer
-        if not await observer.cluster_metrics.refresh():  # older totals would be taken for a reset
-            raise RequestError(
-                Problem.NO_HEAD, "Ray's head, which has the totals, does not answer."
-            )
-        text = await asyncio.to_thread(prometheus.as_text, await observer.metrics())
-        return Response(text, media_type=prometheus.CONTENT_TYPE)
+async def get_metrics(service: Service, http: HttpRequest) -> Response:
+    """The whole cluster's metrics, for Prometheus."""
+    # Prometheus would mistake stale totals for a counter reset, so the scrape fails instead.
+    if not await service.observer.cluster_metrics.refresh():
+        raise RequestError(Problem.NO_HEAD, "Ray's head, which has the totals, does not answer.")
+    text = await asyncio.to_thread(prometheus.as_text, await service.observer.metrics())
+    return Response(text, media_type=prometheus.CONTENT_TYPE)
 
-    async def status(self, http: HttpRequest) -> Response:
-        await self._service.observer.cluster_metrics.refresh()
-        return json_response(self._service.status())
 
-    async def placements(self, http: HttpRequest) -> Response:
-        return json_response({"placements": self._service.fleet.decisions.newest_first()})
+async def get_status(service: Service, http: HttpRequest) -> Status:
+    """The workers, their load, and the cluster's totals."""
+    await service.observer.cluster_metrics.refresh()
+    return service.status()
 
-    async def usage(self, http: HttpRequest) -> Response:
-        return await usage_response(self._service, read_query(http, UsageQuery))
 
-    async def queue(self, http: HttpRequest) -> Response:
-        queue = self._service.queue
-        if http.method == "PATCH":
-            await queue.control(parse(await read_bytes(http), Changes))
-        found, events = await queue.snapshot(), await queue.undelivered_events()
-        backlogs = await queue.backlogs(found)
-        return json_response(
-            QueueState(**asdict(found.controls), backlogs=backlogs, undelivered_events=events)
-        )
+async def get_placements(service: Service, http: HttpRequest) -> Placements:
+    """This router's latest placement decisions, with their estimates."""
+    return Placements(service.fleet.decisions.newest_first())
+
+
+async def get_all_usage(service: Service, http: HttpRequest) -> Report | Response:
+    """Usage and cost, by account, model and day."""
+    return await usage_report(service, read_query(http, UsageQuery))
+
+
+async def get_queue(service: Service, http: HttpRequest) -> QueueState:
+    """The batch queue's controls and backlogs."""
+    queue = service.queue
+    found, events = await queue.snapshot(), await queue.undelivered_events()
+    backlogs = await queue.backlogs(found)
+    return QueueState(**asdict(found.controls), backlogs=backlogs, undelivered_events=events)
+
+
+async def control_queue(service: Service, http: HttpRequest) -> QueueState:
+    """Changes the batch queue's controls."""
+    await service.queue.control(parse(await read_bytes(http), Changes))
+    return await get_queue(service, http)

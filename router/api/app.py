@@ -1,7 +1,10 @@
-"""The HTTP application: every API's routes, and their errors."""
+"""The HTTP application: the table of routes, authentication, and error replies."""
 
-from functools import partial
+from dataclasses import replace
+from itertools import groupby
+from typing import Any, Literal
 
+from msgspec import Struct
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -10,58 +13,164 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 
-from router.api.accounts import Accounts
-from router.api.admin import Admin
-from router.api.anthropic.replies import anthropic_error
-from router.api.anthropic.routes import Anthropic
+from router.accounts.report import Report, UsageQuery
+from router.api import accounts, admin
+from router.api.anthropic import routes as anthropic
+from router.api.anthropic.bodies import MessagesBody
+from router.api.anthropic.replies import AnthropicError, AnthropicMessage, anthropic_error
 from router.api.console import console_routes
 from router.api.http.delivery import json_response
-from router.api.middleware.auth import guarded
-from router.api.middleware.recording import Observed
+from router.api.http.types import Json
+from router.api.middleware.recording import RecordingMiddleware
+from router.api.openai import routes as openai
+from router.api.openai.bodies import ChatBody, CompletionBody, TokenizeBody
 from router.api.openai.replies import error_reply
-from router.api.openai.routes import OpenAi
-from router.api.openapi.document import openapi_document
-from router.api.responses.routes import Responses
+from router.api.openai.reply_types import ChatCompletion, Completion, Envelope, Error
+from router.api.openapi.document import Operation, openapi_document
+from router.api.responses.bodies import ResponsesBody
+from router.api.responses.replies import ResponseObject
+from router.api.responses.routes import CONTEXT_HEADER, create_response
+from router.api.workers_ai import batches, catalog
+from router.api.workers_ai import routes as workers_ai
+from router.api.workers_ai.bodies import LegacyBody, WorkersBody
+from router.api.workers_ai.legacy import LegacyResult
 from router.api.workers_ai.replies import error_envelope
-from router.api.workers_ai.routes import WorkersAi
+from router.batch.controls import Changes
 from router.errors import Problem, RequestError, crashed, invalid
 from router.service import Service
+from router.status import Status
 
 ACCOUNT = "/client/v4/accounts/{account}/ai"
+_ERROR_REPLIES: dict[type, Any] = {
+    Error: error_reply,
+    Envelope: error_envelope,
+    AnthropicError: anthropic_error,
+}
+_DATA_EVENTS = "`data:` frames of JSON, then `data: [DONE]`; or an error frame, and no `[DONE]`."
+
+
+class Health(Struct):
+    status: Literal["ok", "unavailable"]
+
+
+async def get_health(service: Service, http: HttpRequest) -> Health | Response:
+    """Whether every model can serve a request."""
+    return Health("ok") if service.is_ready() else json_response(Health("unavailable"), 503)
+
+
+async def get_openapi(service: Service, http: HttpRequest) -> Json:
+    """The OpenAPI document."""
+    return http.app.state.openapi
+
+
+_V1 = [  # served under both /v1 and ACCOUNT/v1
+    Operation(
+        "/chat/completions", openai.create_chat_completion, ChatCompletion, ChatBody, _DATA_EVENTS
+    ),
+    Operation("/completions", openai.create_completion, Completion, CompletionBody, _DATA_EVENTS),
+    Operation(
+        "/responses",
+        create_response,
+        ResponseObject,
+        ResponsesBody,
+        "Named events, ending with `response.completed`, `.incomplete` or `.failed`.",
+        headers={CONTEXT_HEADER: "A default for `reasoning.context`."},
+    ),
+    Operation("/models", openai.list_models, openai.ModelList),
+    Operation("/models/{model:path}", openai.get_model, openai.ModelCard),
+    Operation(
+        "/messages",
+        anthropic.create_message,
+        AnthropicMessage,
+        MessagesBody,
+        "Named events, from `message_start` to `message_stop` or `error`.",
+        error=AnthropicError,
+    ),
+    Operation(
+        "/messages/count_tokens",
+        anthropic.count_message_tokens,
+        anthropic.InputTokens,
+        MessagesBody,
+        error=AnthropicError,
+    ),
+]
+_WORKERS_AI = [  # served under ACCOUNT
+    Operation(
+        "/run/{model:path}",
+        workers_ai.run_model,
+        (Envelope[ChatCompletion], Envelope[LegacyResult], Envelope[batches.BatchResults]),
+        (WorkersBody, LegacyBody, batches.BatchSubmit, batches.BatchPoll),
+        _DATA_EVENTS,
+        query=workers_ai.RunQuery,
+        headers={"idempotency-key": "A repeated submit with the same value makes no second batch."},
+        other_replies={"202": batches.BatchEnvelope},
+    ),
+    Operation(
+        "/models/search",
+        catalog.search_models,
+        (catalog.CatalogPage, catalog.OpenRouterPage),
+        query=catalog.Search,
+    ),
+    Operation(
+        "/models/schema",
+        workers_ai.get_model_schema,
+        workers_ai.SchemaEnvelope,
+        query=workers_ai.SchemaQuery,
+    ),
+    Operation("/usage", accounts.get_usage, accounts.UsageEnvelope, query=UsageQuery),
+    Operation("/batches", batches.list_batches, batches.BatchPage, query=batches.BatchQuery),
+    Operation("/batches/{request_id}", batches.get_batch, batches.BatchEnvelope),
+    Operation(
+        "/batches/{request_id}/cancel", batches.cancel_batch, batches.BatchEnvelope, method="POST"
+    ),
+]
+_ADMIN = [
+    Operation("/admin/usage", admin.get_all_usage, Report, query=UsageQuery),
+    Operation("/admin/queue", admin.get_queue, admin.QueueState),
+    Operation("/admin/queue", admin.control_queue, admin.QueueState, Changes, method="PATCH"),
+    Operation("/admin/status", admin.get_status, Status),
+    Operation("/admin/placements", admin.get_placements, admin.Placements),
+    Operation("/metrics", admin.get_metrics, str),
+]
+OPERATIONS = [
+    *(replace(each, path="/v1" + each.path) for each in _V1),
+    *(replace(each, path=ACCOUNT + each.path, error=Envelope) for each in _WORKERS_AI),
+    *(replace(each, path=f"{ACCOUNT}/v1{each.path}", id_prefix="account_") for each in _V1),
+    *(replace(each, access="admin") for each in _ADMIN),
+    Operation("/tokenize", openai.tokenize, openai.TokenIds, TokenizeBody),
+    Operation("/account", accounts.get_account, accounts.Account),
+    Operation("/health", get_health, Health, other_replies={"503": Health}, access="public"),
+    Operation("/openapi.json", get_openapi, Json, access="public"),
+]
 
 
 def build_app(service: Service) -> Starlette:
-    async def health(http: HttpRequest) -> Response:
-        ready = service.is_ready()
-        return json_response({"status": "ok" if ready else "unavailable"}, 200 if ready else 503)
-
-    async def openapi(http: HttpRequest) -> Response:
-        return json_response(document)
-
-    document = openapi_document(ACCOUNT)
-    routes = [*_keyed_routes(service), Route("/health", health), Route("/openapi.json", openapi)]
-    routes += console_routes()
-    kinds = (RequestError, HTTPException, ClientDisconnect, Exception)
-    return Starlette(
-        routes=routes,
-        middleware=[Middleware(Observed, service.observer)],
-        exception_handlers=dict.fromkeys(kinds, _on_error),
+    by_path = groupby(OPERATIONS, lambda each: each.path)
+    routes = [_route(service, path, {each.method: each for each in own}) for path, own in by_path]
+    errors = (RequestError, HTTPException, ClientDisconnect, Exception)
+    app = Starlette(
+        routes=routes + console_routes(),
+        middleware=[Middleware(RecordingMiddleware, service.observer)],
+        exception_handlers=dict.fromkeys(errors, _on_error),
     )
+    app.state.openapi = openapi_document(OPERATIONS)
+    return app
 
 
-def _keyed_routes(service: Service) -> list[Route]:
-    guard, openai, accounts = (
-        partial(guarded, service.authenticator),
-        OpenAi(service),
-        Accounts(service),
-    )
-    workers = [*WorkersAi(service).routes(ACCOUNT), Route(ACCOUNT + "/usage", accounts.usage)]
-    routes = guard(workers, error_envelope)
-    for base in ("/v1", ACCOUNT + "/v1"):
-        routes += guard([*openai.routes(base), *Responses(service).routes(base)])
-        routes += guard(Anthropic(service).routes(base), anthropic_error)
-    own = [Route("/tokenize", openai.tokenize, methods=["POST"]), Route("/account", accounts.own)]
-    return routes + guard(own) + guard(Admin(service).routes(), admin=True)
+def _route(service: Service, path: str, by_method: dict[str, Operation]) -> Route:
+    """Authenticates the caller into `http.state.caller`, and then runs the handler."""
+
+    async def endpoint(http: HttpRequest) -> Any:
+        operation = by_method["GET" if http.method == "HEAD" else http.method]
+        http.state.error_reply = _ERROR_REPLIES[operation.error]
+        if operation.access != "public":
+            account, admin = http.path_params.get("account"), operation.access == "admin"
+            identify = service.authenticator.identify
+            http.state.caller = await identify(http.headers, account, admin=admin)
+        reply = await operation.handler(service, http)
+        return reply if callable(reply) else json_response(reply)  # a response is an ASGI callable
+
+    return Route(path, endpoint, methods=list(by_method))
 
 
 async def _on_error(http: HttpRequest, cause: Exception) -> Response:
@@ -76,7 +185,7 @@ async def _on_error(http: HttpRequest, cause: Exception) -> Response:
         headers.update(cause.headers or {})
     elif isinstance(cause, ClientDisconnect):
         error = invalid("body", "it was cut short")
-    else:  # Starlette raises it again afterwards, so it is logged
+    else:  # Starlette re-raises the exception afterwards, which logs it
         error = crashed()
     http.state.record.error = error
     if error.retry_after:

@@ -15,7 +15,7 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
-from router.api.app import ACCOUNT, build_app
+from router.api.app import ACCOUNT, OPERATIONS, build_app
 from router.api.console import console_routes
 from router.api.openapi.document import openapi_document
 from tests.support.scripted import ScriptedRig, kimi_says
@@ -52,7 +52,7 @@ async def test_the_served_document_has_every_route_and_no_other(scripted):
 
 
 def test_the_document_is_valid_and_has_the_bodies_own_limits():
-    document = openapi_document(ACCOUNT)
+    document = openapi_document(OPERATIONS)
     schemathesis.openapi.from_dict(document).validate()
     schemas = document["components"]["schemas"]
     for schema in schemas.values():
@@ -66,7 +66,7 @@ def test_the_document_is_valid_and_has_the_bodies_own_limits():
 
 async def test_replies_with_reasoning_text_and_calls_have_their_documented_shapes(scripted):
     scripted.say(kimi_says("On it.", ("f", {}), reasoning="Hm."))
-    document = openapi_document(ACCOUNT)
+    document = openapi_document(OPERATIONS)
     function = {"type": "function", "name": "f"}
     for path, body in [
         ("/v1/chat/completions", {"messages": HELLO, "tools": [function], "logprobs": True}),

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from router.api.anthropic.tools import MessagesTool
-from router.api.http.delivery import Json
+from router.api.http.types import Json
 
 
 class ImageSource(Struct, kw_only=True):

@@ -8,7 +8,7 @@ from baton.specs import SamplingOptions
 from router.api.anthropic.blocks import Part, Turn
 from router.api.anthropic.tools import MessagesChoice, MessagesTool, Toolbox
 from router.api.anthropic.turns import Conversation
-from router.api.http.delivery import Json
+from router.api.http.types import Json
 from router.api.openai.bodies import CacheSalt, StopString
 from router.errors import Problem, RequestError, invalid
 from router.limits import MAX_MESSAGES, check_nesting

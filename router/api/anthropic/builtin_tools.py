@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from router.api.http.delivery import Json
+from router.api.http.types import Json
 
 _VERSIONED = re.compile(r"(bash|text_editor|memory|computer|wait)_([0-9]{8})")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from router.api.anthropic.blocks import Block, ImageSource, InnerPart, Part, Piece, Source
-from router.api.http.delivery import Json
+from router.api.http.types import Json
 from router.errors import invalid
 from router.limits import check_nesting
 from router.request import ImagePart, UnreadablePart

@@ -5,12 +5,15 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any, Literal
 
 import msgspec
+from msgspec import Struct
 
 from router.api.anthropic.ids import MAX_GAP, Origin, wrap_id
 from router.api.anthropic.spelling import record_spelling
-from router.api.http.delivery import Json, Reply
+from router.api.http.delivery import Reply
+from router.api.http.types import Json
 from router.api.responses.reasoning import pack_reasoning
 from router.errors import ContextOverflow, Problem, RequestError, UnreadableContent
 from router.request import Call, Delta, Usage
@@ -35,6 +38,55 @@ _HELD_CHARACTERS = 256
 _HELD_SECONDS = 240
 
 
+class ThinkingBlock(Struct, tag="thinking"):
+    thinking: str
+    signature: str
+
+
+class TextBlock(Struct, tag="text"):
+    text: str
+
+
+class ToolUseBlock(Struct, tag="tool_use"):
+    id: str
+    name: str
+    input: Json
+
+
+_Block = ThinkingBlock | TextBlock | ToolUseBlock
+
+
+class AnthropicUsage(Struct):
+    """The three input counts add up to the prompt's length. Cache writes are not counted."""
+
+    input_tokens: int
+    cache_read_input_tokens: int
+    cache_creation_input_tokens: int
+    output_tokens: int
+    output_tokens_details: dict[str, int]
+
+
+class AnthropicMessage(Struct, tag="message"):
+    id: str
+    role: Literal["assistant"]
+    model: str
+    content: list[_Block]
+    usage: AnthropicUsage
+    stop_reason: Literal[
+        "end_turn", "max_tokens", "model_context_window_exceeded", "stop_sequence", "tool_use"
+    ]
+    stop_sequence: str | None
+
+
+class AnthropicErrorDetail(Struct):
+    type: str
+    message: str
+
+
+class AnthropicError(Struct, tag="error"):
+    error: AnthropicErrorDetail
+
+
 class MessageReply(Reply):
     names_events = True
 
@@ -48,8 +100,7 @@ class MessageReply(Reply):
         hides_thinking: bool,
         holds_calls: bool,
     ) -> None:
-        self._head = {"id": f"msg_{request}", "type": "message", "role": "assistant"}
-        self._head["model"] = model
+        self._id, self._model = f"msg_{request}", model
         self._signature = request  # never checked, but clients drop thinking that has none
         self._context, self._max_tokens = context, max_tokens
         self._hides_thinking, self._holds_calls = hides_thinking, holds_calls
@@ -58,20 +109,21 @@ class MessageReply(Reply):
         self._held: list[Call] = []  # the pieces of a call whose block has not started
         self._held_characters, self._held_until = 0, 0.0
         self._index = -1
-        self._open: str | None = None  # the type of the block being streamed
+        self._open: type[_Block] | None = None  # the type of the block being streamed
 
-    def whole(self, choices: list[Delta], usage: Usage) -> Json:
+    def whole(self, choices: list[Delta], usage: Usage) -> AnthropicMessage:
         (reply,) = choices
-        blocks: list[Json] = []
+        blocks: list[_Block] = []
         if reply.reasoning and self._hides_thinking:
             # The signature brings the reasoning back with the history, which then stays cached.
-            blocks.append(_thinking("", pack_reasoning(reply.reasoning)))
+            blocks.append(ThinkingBlock("", pack_reasoning(reply.reasoning)))
         elif reply.reasoning:
-            blocks.append(_thinking(reply.reasoning, self._signature))
+            blocks.append(ThinkingBlock(reply.reasoning, self._signature))
         if reply.text:
-            blocks.append({"type": "text", "text": reply.text})
-        blocks += [_tool_use(c, reply.text) | {"input": _input(c.arguments)} for c in reply.calls]
-        return self._head | {"content": blocks, "usage": _usage(usage)} | self._stop(reply, usage)
+            blocks.append(TextBlock(reply.text))
+        blocks += [_tool_use(call, reply.text, _input(call.arguments)) for call in reply.calls]
+        stop = self._stop(reply, usage)
+        return AnthropicMessage(self._id, "assistant", self._model, blocks, _usage(usage), **stop)
 
     def opening(self, choices: int, usage: Usage) -> list[Json]:
         nothing_yet = Usage(usage.prompt_tokens, usage.cached_tokens, 0)
@@ -90,8 +142,8 @@ class MessageReply(Reply):
 
     def _events(self, delta: Delta) -> Iterator[Json]:
         if delta.reasoning:
-            if self._open != "thinking":
-                yield from self._start(_thinking("", ""))
+            if self._open is not ThinkingBlock:
+                yield from self._start(ThinkingBlock("", ""))
             if not self._hides_thinking:
                 yield self._delta("thinking_delta", thinking=delta.reasoning)
             else:
@@ -100,8 +152,8 @@ class MessageReply(Reply):
                 if len(self._hidden) % _HIDDEN_DELTAS_PER_EVENT == 0:
                     yield self._delta("thinking_delta", thinking="")
         if delta.text:
-            if self._open != "text":
-                yield from self._start({"type": "text", "text": ""})
+            if self._open is not TextBlock:
+                yield from self._start(TextBlock(""))
             yield self._delta("text_delta", text=delta.text)
             self._text = (self._text + delta.text)[: MAX_GAP + 1]
         for call in delta.calls:
@@ -124,12 +176,12 @@ class MessageReply(Reply):
         if held:
             pieces = [piece.arguments for piece in held if piece.arguments]
             call = replace(held[0], arguments="".join(pieces))
-            yield from self._start(_tool_use(call, self._text))
+            yield from self._start(_tool_use(call, self._text, {}))
             yield from (self._delta("input_json_delta", partial_json=piece) for piece in pieces)
 
-    def _start(self, block: Json) -> Iterator[Json]:
+    def _start(self, block: _Block) -> Iterator[Json]:
         yield from self._close()
-        self._index, self._open = self._index + 1, block["type"]
+        self._index, self._open = self._index + 1, type(block)
         yield {"type": "content_block_start", "index": self._index, "content_block": block}
 
     def _delta(self, kind: str, **fields: str) -> Json:
@@ -137,7 +189,7 @@ class MessageReply(Reply):
         return {"type": "content_block_delta", "index": self._index, "delta": delta}
 
     def _close(self) -> Iterator[Json]:
-        if self._open == "thinking":
+        if self._open is ThinkingBlock:
             signature = pack_reasoning("".join(self._hidden)) if self._hidden else self._signature
             yield self._delta("signature_delta", signature=signature)
         if self._open:
@@ -161,17 +213,13 @@ def anthropic_error(error: RequestError) -> tuple[int, Json]:
         message = f"prompt is too long: {error.tokens} tokens > {most} maximum"
     elif isinstance(error, UnreadableContent):
         message += _UNPROCESSED.get(error.what, "")
-    return status, {"type": "error", "error": {"type": kind, "message": message}}
+    return status, msgspec.to_builtins(AnthropicError(AnthropicErrorDetail(kind, message)))
 
 
-def _thinking(text: str, signature: str) -> Json:
-    return {"type": "thinking", "thinking": text, "signature": signature}
-
-
-def _tool_use(call: Call, text: str) -> Json:
+def _tool_use(call: Call, text: str, arguments: Any) -> ToolUseBlock:
     gap = text if not call.index and len(text) <= MAX_GAP and text.isspace() else ""
     wrapped = wrap_id(Origin(call.id or "", record_spelling(call.arguments), gap))
-    return {"type": "tool_use", "id": wrapped, "name": call.name, "input": {}}
+    return ToolUseBlock(wrapped, call.name or "", arguments)
 
 
 def _input(arguments: str) -> msgspec.Raw | Json:
@@ -182,12 +230,6 @@ def _input(arguments: str) -> msgspec.Raw | Json:
     return {}
 
 
-def _usage(usage: Usage) -> Json:
-    """Anthropic's three input counts add up to the prompt. Writing to the cache is not counted."""
-    return {
-        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
-        "cache_read_input_tokens": usage.cached_tokens,
-        "cache_creation_input_tokens": 0,
-        "output_tokens": usage.completion_tokens,
-        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
-    }
+def _usage(usage: Usage) -> AnthropicUsage:
+    cached, details = usage.cached_tokens, {"thinking_tokens": usage.reasoning_tokens}
+    return AnthropicUsage(usage.prompt_tokens - cached, cached, 0, usage.completion_tokens, details)

@@ -11,7 +11,7 @@ import zlib
 from contextlib import suppress
 from typing import Any
 
-from router.api.http.delivery import Json
+from router.api.http.types import Json
 
 # A record is a byte of flags, the indent, the number of keys, a hash of each key, and a patch.
 _TIGHT_COLON, _TIGHT_COMMA, _ASCII = 1, 2, 4

@@ -8,7 +8,8 @@ from typing import Literal
 from msgspec import Struct
 
 from router.api.anthropic.builtin_tools import BuiltinTool, declare_builtin
-from router.api.http.delivery import Json
+from router.api.http.types import Json
+from router.api.openai.tools import function_tool
 from router.errors import invalid
 from router.limits import MAX_TOOL_NAME, check_nesting
 from router.request import ToolChoice
@@ -39,14 +40,7 @@ class MessagesTool(BuiltinTool, kw_only=True):
             check_nesting(self.input_examples, f"{field}.input_examples")
             examples = (json.dumps(each, ensure_ascii=False) for each in self.input_examples)
             description = "\n".join(filter(None, (description, "Example inputs:", *examples)))
-        function = {
-            "name": self.name,
-            "description": description,
-            "parameters": schema,
-            "strict": self.strict,
-        }
-        given = {key: value for key, value in function.items() if value is not None}
-        return {"type": "function", "function": given}
+        return function_tool(self.name, description, schema, self.strict)
 
     def _declaration(self, field: str) -> tuple[str | None, Json | None]:
         if self.type in (None, "custom"):

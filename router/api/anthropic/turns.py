@@ -9,7 +9,7 @@ from router.api.anthropic.content import Parts, block_parts, content_parts
 from router.api.anthropic.ids import unwrap_id
 from router.api.anthropic.spelling import respell
 from router.api.anthropic.tools import Toolbox
-from router.api.http.delivery import Json
+from router.api.http.types import Json
 from router.api.responses.reasoning import unpack_reasoning
 from router.errors import invalid
 from router.images.attachments import EARLIER_PARTS

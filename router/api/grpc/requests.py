@@ -7,8 +7,8 @@ import msgspec
 from baton.specs import SamplingOptions
 from baton.v1 import inference_pb2 as pb
 from router.api.http.parsing import MAX_MARKS, refusal
+from router.api.http.types import Json
 from router.api.openai.bodies import ChatBody
-from router.api.openai.messages import Json
 from router.errors import Problem, RequestError, invalid
 from router.request import Chat, Request
 

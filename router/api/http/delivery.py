@@ -5,12 +5,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from router.api.http.types import Json
 from router.errors import RequestError
 from router.fleet.fleet import Generation
 from router.request import Delta, Request, Usage
@@ -19,18 +20,16 @@ from router.telemetry.record import Record
 KEEP_ALIVE_SECONDS = 10.0
 
 
-Json: TypeAlias = dict[str, Any]
-
-
 class Reply(ABC):
     """How one API shapes a reply. An instance serves one request."""
 
     ending = b""  # of a stream that did not fail
     names_events = False  # each frame has an `event:` line with the object's `type`
-    running_usage: Callable[[Usage], Json] | None = None  # set if every chunk has the usage so far
+    running_usage: Callable[[Usage], Any] | None = None  # set to put the usage in every chunk
 
     @abstractmethod
-    def whole(self, choices: list[Delta], usage: Usage) -> Json: ...
+    def whole(self, choices: list[Delta], usage: Usage) -> Any:
+        """Returns the body of a non-streamed reply, as a Struct."""
 
     @abstractmethod
     def opening(self, choices: int, usage: Usage) -> Iterable[Json]:
@@ -56,7 +55,7 @@ def json_response(body: Any, status: int = 200, headers: dict[str, str] | None =
 
 
 @dataclass
-class Delivery:
+class GenerationResponse:
     """A response that starts its own generation, so that no path can leave one unclosed."""
 
     start: Callable[[Request, Record], Awaitable[Generation]]

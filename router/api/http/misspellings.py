@@ -38,8 +38,8 @@ def check_schema_key(tool: Mapping[str, Any], wanted: str, field: str) -> None:
             raise invalid(field, f"its schema should be in `{wanted}`, not in `{key}`")
 
 
-def check_schema_keys(body: bytes | bytearray | memoryview, wanted: str) -> None:
-    """For a body whose tools are parsed into structs, which forget the keys that they lack."""
+def check_schema_keys(body: bytes | memoryview, wanted: str) -> None:
+    """Checks the raw tools of a body whose tool Structs drop unknown keys."""
     for index, tool in enumerate(msgspec.json.decode(body, type=_Tools).tools or ()):
         given = {key: raw for key, raw in tool.items() if bytes(raw) not in (b"null", b"{}")}
         check_schema_key(given, wanted, f"tools[{index}]")

@@ -2,9 +2,9 @@
 
 import json
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import islice
 from typing import TypeVar
 
 import msgspec
@@ -21,33 +21,25 @@ from router.thread_pool import ThreadPool
 # stream. Commas and opening brackets, in strings too, are a quick upper bound on that number.
 MAX_MARKS = 1_000_000
 _INLINE_BYTES = 64 << 10  # larger bodies are parsed off the event loop
-_BOM = b"\xef\xbb\xbf"
-_HIGH, _LOW = rb"d[89ab][0-9a-f]{2}", rb"d[c-f][0-9a-f]{2}"
-_LONE_SURROGATE = re.compile(rb"\\u(?i:%b(?!\\u%b)|(?<!\\u%b\\u)%b)" % (_HIGH, _LOW, _HIGH, _LOW))
 _ERROR = re.compile(r"(?P<complaint>.*?)(?: - at (?:`key` in )?`\$\.?(?P<field>.*)`)?", re.DOTALL)
 
 _Body = TypeVar("_Body")
 
 
 async def read_request(
-    http: HttpRequest, kind: type[_Body], convert: Callable[[_Body], Request], offload: ThreadPool
+    http: HttpRequest, kind: type[_Body], convert: Callable[[_Body], Request], pool: ThreadPool
 ) -> tuple[_Body, Request]:
     data = await read_bytes(http)
-
-    def work() -> tuple[_Body, Request]:
-        body = parse(data, kind)
-        return body, convert(body)
-
-    body, request = await work_on(data, work, offload)
-    return body, stamp(request, http, len(data))
+    body, request = await run_parser(lambda: (body := parse(data, kind), convert(body)), data, pool)
+    return body, add_http_context(request, http, len(data))
 
 
-async def work_on(data: bytearray, work: Callable[[], _Body], offload: ThreadPool) -> _Body:
-    return work() if len(data) <= _INLINE_BYTES else await offload.run(work, len(data))
+async def run_parser(parser: Callable[[], _Body], data: bytearray, pool: ThreadPool) -> _Body:
+    return parser() if len(data) <= _INLINE_BYTES else await pool.run(parser, len(data))
 
 
-def stamp(request: Request, http: HttpRequest, size: int) -> Request:
-    """Adds what its body does not say."""
+def add_http_context(request: Request, http: HttpRequest, size: int) -> Request:
+    """Fills in the fields that come from the HTTP request rather than from its body."""
     request.size, request.caller = size, http.state.caller
     request.session = http.headers.get("x-session-affinity") or request.session
     request.parent_session = http.headers.get("x-parent-session-id")
@@ -72,21 +64,22 @@ def read_query(http: HttpRequest, kind: type[_Body]) -> _Body:
         raise refusal(error, "query") from None
 
 
-def parse(data: bytes | bytearray, kind: type[_Body], *, batch_marks: int = 0) -> _Body:
-    """A batch has its own limit. It applies `kind`'s `refusals` and `tool_schema_key` too."""
+def parse(data: bytes | bytearray, kind: type[_Body], max_marks: int = MAX_MARKS) -> _Body:
+    """Also runs the checks that `kind` names in its `refusals` and `tool_schema_key`."""
     if not data or data.isspace():
         raise RequestError(Problem.NO_BODY, "The request body is empty; it should be JSON.")
-    marks, most = _count_marks(data), batch_marks or MAX_MARKS
-    if marks > most:
-        message = f"The request body has over {most:,} commas and opening brackets."
+    starts = range(0, len(data), 1 << 20)  # in slices, so that the event loop can take the GIL
+    if sum(data.count(mark, at, at + (1 << 20)) for at in starts for mark in b",[{") > max_marks:
+        message = f"The request body has over {max_marks:,} commas and opening brackets."
         raise RequestError(Problem.TOO_LARGE, message, "body")
     try:
         try:
-            return _decode(memoryview(data)[3 * data.startswith(_BOM) :], kind)
+            return _decode(memoryview(data)[len(BOM_UTF8) * data.startswith(BOM_UTF8) :], kind)
         except msgspec.ValidationError:
             raise
         except (msgspec.DecodeError, UnicodeDecodeError):
-            return _decode(_mend(data), kind)
+            # `json` is slower than msgspec, but it also reads UTF-16 and lone surrogates.
+            return _decode(encode_as_utf8(json.loads(data)), kind)
     except msgspec.ValidationError as error:
         raise refusal(error) from None
     except (ValueError, RecursionError) as error:
@@ -109,32 +102,22 @@ async def read_bytes(http: HttpRequest) -> bytearray:
     return data
 
 
-def _count_marks(data: bytes | bytearray) -> int:
-    """A piece at a time, so that the event loop gets the GIL in between."""
-    starts = range(0, len(data), 1 << 20)
-    return sum(data.count(mark, at, at + (1 << 20)) for at in starts for mark in b",[{")
+def encode_as_utf8(value: object) -> bytes:
+    """Encodes JSON with U+FFFD for each lone surrogate, which could not be tokenized or sent."""
+    text = json.dumps(value, ensure_ascii=False)
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
 
 
-def _decode(data: bytearray | memoryview, kind: type[_Body]) -> _Body:
+def _decode(data: bytes | memoryview, kind: type[_Body]) -> _Body:
     try:
         body = msgspec.json.decode(data, type=kind)
     except msgspec.ValidationError as error:
         if "got `float`" not in str(error):
             raise
-        # This takes 16.0 where an integer is due, and leaves schemas and other free JSON alone.
+        # Lax mode accepts 16.0 for an integer. It leaves schemas and other free JSON alone.
         body = msgspec.json.decode(data, type=kind, strict=False)
     if refusals := getattr(kind, "refusals", None):
         refusals.check(data)
     if schema_key := getattr(kind, "tool_schema_key", None):
         check_schema_keys(data, schema_key)
     return body
-
-
-def _mend(data: bytes | bytearray) -> bytearray:
-    """Accepts UTF-16, and makes half an emoji U+FFFD. All other text stays as it was written."""
-    text = data.decode(json.detect_encoding(data), "surrogatepass")
-    mended = bytearray(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"), "utf-8")
-    escapes = mended.replace(b"\\\\", b"__")  # an escaped backslash begins no other escape
-    for found in islice(_LONE_SURROGATE.finditer(escapes), MAX_MARKS):
-        mended[found.start() : found.end()] = rb"\ufffd"
-    return mended

@@ -18,7 +18,7 @@ _OPERATIONS: dict[str, Operation] = {  # by how the route ends; the first that f
 }
 
 
-class Observed:
+class RecordingMiddleware:
     """Routes find the record in `http.state.record`."""
 
     def __init__(self, app: ASGIApp, observer: Observer) -> None:

@@ -6,12 +6,13 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from baton.specs import SamplingOptions, TokenCount
+from router.api.http.types import Json
 from router.api.openai.formats import FormatFields
-from router.api.openai.messages import Json, Message, plain_message
+from router.api.openai.messages import Message, plain_message
 from router.api.openai.refusals import CHAT_REFUSALS, COMPLETION_REFUSALS, Refusals
 from router.api.openai.replies import ReplyStyle
 from router.api.openai.thinking import NO_EFFORT, Budget, CustomParams, Reasoning, Thinking
-from router.api.openai.tools import Toolbox, plain_choice
+from router.api.openai.tools import Toolbox, declare_last, plain_choice
 from router.errors import invalid
 from router.limits import MAX_MESSAGES, check_nesting
 from router.request import Chat, Request
@@ -153,8 +154,7 @@ class ChatBody(Body, kw_only=True):
         parallel = self.parallel_tool_calls is not False and not self.uses_functions
         continues, effort = self._continues(messages), self._effort
         choice = plain_choice(self.tool_choice or self.function_call, parallel)
-        if chosen := toolbox.load(choice.names or ()):
-            plain.insert(len(plain) - continues, {"role": "system", "content": "", "tools": chosen})
+        declare_last(toolbox.load(choice.names or ()), plain, continues)
         return Chat(
             plain,
             self._variables(continues),
@@ -268,7 +268,10 @@ class CompletionBody(Body, kw_only=True):
     def request(self) -> Request:
         if self.echo and self.logprobs is not None:
             raise invalid("echo", "log-probabilities of the prompt are not supported")
-        return self._request(_one_prompt(self.prompt), "prompt", self.logprobs)
+        request = self._request(_one_prompt(self.prompt), "prompt", self.logprobs)
+        if self.echo and not isinstance(request.prompt, str):
+            raise invalid("echo", "it needs `prompt` to be text")
+        return request
 
 
 class TokenizeBody(ChatBody, kw_only=True):

@@ -7,8 +7,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from baton.specs import SamplingOptions
-from router.api.http.delivery import Json
 from router.api.http.misspellings import check_spelling
+from router.api.http.types import Json
 from router.errors import invalid
 from router.request import OutputFormat
 

@@ -7,12 +7,11 @@ from urllib.parse import unquote_to_bytes
 
 from msgspec import Struct
 
+from router.api.http.types import Json
 from router.api.openai.tools import Toolbox
 from router.errors import invalid
 from router.limits import check_nesting
 from router.request import CUSTOM_INPUT, ImagePart, UnreadablePart, past_call
-
-Json = dict[str, Any]
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")

@@ -19,10 +19,7 @@ class Refused(NamedTuple):
 
 
 class Refusals:
-    """A body type that has one as its class variable `refusals` is checked when it is parsed.
-
-    A name with dots is a key within an object.
-    """
+    """The unsupported fields of one body type. A dotted name is a key inside an object."""
 
     def __init__(self, fields: dict[str, Refused]) -> None:
         self.fields = fields
@@ -30,7 +27,7 @@ class Refusals:
         kind = msgspec.defstruct("Unsupported", [(n, Any, None) for n in names], omit_defaults=True)
         self._decoder = msgspec.json.Decoder(kind)
 
-    def check(self, data: bytes | bytearray | memoryview) -> None:
+    def check(self, data: bytes | memoryview) -> None:
         if not (given := msgspec.to_builtins(self._decoder.decode(data))):
             return
         for field, (why, neutral) in self.fields.items():

@@ -1,21 +1,28 @@
-"""The shapes of OpenAI's chat and text replies, whole and streamed."""
+"""Builds OpenAI's chat and completion replies. Streamed chunks are plain dicts."""
 
 import time
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import msgspec
+from msgspec import Struct
+
+from baton.messages import Logprobs
 from baton.vocabulary.base import Vocabulary
-from router.api.http.delivery import Json, Reply
+from router.api.http.delivery import Reply
+from router.api.http.types import Json
+from router.api.openai import reply_types as types
 from router.errors import RequestError
+from router.model import Model
 from router.request import Call, Delta, Usage
 
 
 @dataclass
 class ReplyStyle:
-    """What a client has asked to be shown."""
+    """The request's options that affect only how the reply is presented."""
 
-    usage_chunk: bool = False  # a stream's usage comes in a last chunk of its own
+    usage_chunk: bool = False  # a stream's usage comes in a final chunk of its own
     running_usage: bool = False
     hides_reasoning: bool = False
     names_tokens_by_id: bool = False  # in log-probabilities
@@ -24,37 +31,25 @@ class ReplyStyle:
 class _OpenAiReply(Reply):
     ending = b"data: [DONE]\n\n"
     id_prefix: str
-    whole_object: str
     chunk_object: str
+    whole_type: Callable[..., Struct]
 
-    def __init__(self, request: str, model: str, tokenizer: Vocabulary, style: ReplyStyle) -> None:
-        self._head = {
-            "id": f"{self.id_prefix}-{request}",
-            "created": int(time.time()),
-            "model": model,
-        }
+    def __init__(self, request: str, model: Model, style: ReplyStyle) -> None:
+        name, now = model.spec.name, int(time.time())
+        self._head = {"id": f"{self.id_prefix}-{request}", "created": now, "model": name}
         self._chunk_head = self._head | {"object": self.chunk_object}
-        self._tokenizer = tokenizer
-        self._style = style
+        self._tokenizer, self._style = model.encoder.tokenizer, style
         self.running_usage = openai_usage if style.running_usage else None
 
-    def whole(self, choices: list[Delta], usage: Usage) -> Json:
-        rendered = [self._choice(choice) | self._whole_text(choice) for choice in choices]
-        return (
-            self._head
-            | _prompt_ids(choices[0])
-            | {
-                "object": self.whole_object,
-                "choices": rendered,
-                "usage": openai_usage(usage),
-            }
-        )
+    def whole(self, choices: list[Delta], usage: Usage) -> Struct:
+        head, built = self._head | _prompt_ids(choices[0]), list(map(self._whole_choice, choices))
+        return self.whole_type(**head, choices=built, usage=openai_usage(usage))
 
     def failure(self, error: RequestError) -> list[Json]:
-        return [openai_error(error)]
+        return [error_chunk(error)]
 
     def chunks(self, deltas: list[Delta], usage: Usage | None) -> list[Json]:
-        chunks = [self._chunk(part) for delta in deltas for part in self._one_thing_each(delta)]
+        chunks = [self._chunk(part) for delta in deltas for part in self._split_by_kind(delta)]
         if usage and self._style.usage_chunk:
             chunks.append(self._chunk_head | {"choices": [], "usage": openai_usage(usage)})
         elif usage:
@@ -66,9 +61,10 @@ class _OpenAiReply(Reply):
         return self._chunk_head | _prompt_ids(delta) | {"choices": [choice]}
 
     def _choice(self, delta: Delta) -> Json:
+        """Returns the fields that a streamed choice and a non-streamed choice share."""
         logprobs = self._logprobs(delta) if delta.logprobs else None
         choice = {"index": delta.choice, "logprobs": logprobs, "finish_reason": delta.finish}
-        # vLLM has the prompt's ids beside a chat's choices, and SGLang in them.
+        # vLLM puts `prompt_token_ids` beside a chat's choices, and SGLang puts it inside them.
         return choice | {"token_ids": delta.tokens} | _prompt_ids(delta) if delta.tokens else choice
 
     def _name(self, token: int) -> str:
@@ -76,8 +72,8 @@ class _OpenAiReply(Reply):
             return f"token_id:{token}"
         return token_names(self._tokenizer, [token])[0]
 
-    def _one_thing_each(self, delta: Delta) -> Iterator[Delta]:
-        """Clients take one kind of output from a chunk, and end a call when they see another."""
+    def _split_by_kind(self, delta: Delta) -> Iterator[Delta]:
+        """Clients read one kind of output per chunk, and end a tool call at any other kind."""
         index, shows_reasoning = delta.choice, delta.reasoning and not self._style.hides_reasoning
         parts = [Delta(index, reasoning=delta.reasoning)] if shows_reasoning else []
         parts += [Delta(index, delta.text)] if delta.text else []
@@ -91,67 +87,57 @@ class _OpenAiReply(Reply):
             yield Delta(index, finish=delta.finish)
 
     @abstractmethod
-    def _whole_text(self, delta: Delta) -> Json: ...
+    def _whole_choice(self, delta: Delta) -> Struct: ...
 
     @abstractmethod
     def _chunk_text(self, delta: Delta) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, delta: Delta) -> Json: ...
+    def _logprobs(self, delta: Delta) -> Struct: ...
 
 
 class ChatReply(_OpenAiReply):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix, chunk_object, whole_type = "chatcmpl", "chat.completion.chunk", types.ChatCompletion
 
     def opening(self, choices: int, usage: Usage) -> Iterator[Json]:
         for index in range(choices):
             choice = self._choice(Delta(index)) | {"delta": {"role": "assistant", "content": ""}}
             yield self._chunk_head | {"choices": [choice]}
 
-    def _whole_text(self, delta: Delta) -> Json:
-        content = delta.text or (None if delta.calls else "")
-        message = {"role": "assistant", "content": content, "refusal": None}
-        reasoning = {} if self._style.hides_reasoning else _reasoning(delta)
-        return {"message": message | reasoning | self._calls(delta.calls, whole=True)}
+    def _whole_choice(self, delta: Delta) -> Struct:
+        fields = {} if self._style.hides_reasoning else _reasoning(delta)
+        fields |= self._calls(delta.calls, whole=True)
+        message = types.ChatMessage(delta.text or (None if delta.calls else ""), None, **fields)
+        return types.ChatChoice(message, **self._choice(delta))
 
     def _chunk_text(self, delta: Delta) -> Json:
         new = _reasoning(delta) | self._calls(delta.calls, whole=False)
         return {"delta": new or ({} if delta.finish else {"content": delta.text})}
 
     def _calls(self, calls: list[Call], *, whole: bool) -> Json:
-        entries = [({} if whole else {"index": call.index}) | _call(call) for call in calls]
-        return {"tool_calls": entries} if calls else {}
+        return {"tool_calls": list(map(_call if whole else _call_chunk, calls))} if calls else {}
 
-    def _logprobs(self, delta: Delta) -> Json:
-        def entry(token: int, logprob: float) -> Json:
-            piece = list(self._tokenizer.piece(token))
-            return {"token": self._name(token), "logprob": logprob, "bytes": piece}
-
-        content = [
-            entry(token, found.chosen) | {"top_logprobs": [entry(*other) for other in found.top]}
-            for token, found in delta.logprobs
-        ]
-        return {"content": content, "refusal": None}
+    def _logprobs(self, delta: Delta) -> Struct:
+        content = [token_logprob(*each, self._tokenizer, self._name) for each in delta.logprobs]
+        return types.ChatLogprobs(content, None)
 
 
 class FunctionsReply(ChatReply):
-    """For clients that send `functions`: one call, with no id."""
+    """Answers clients that send the deprecated `functions`: at most one call, with no id."""
 
     def _choice(self, delta: Delta) -> Json:
         finish = "function_call" if delta.finish == "tool_calls" else delta.finish
         return super()._choice(delta) | {"finish_reason": finish}
 
     def _calls(self, calls: list[Call], *, whole: bool) -> Json:
-        return {"function_call": _call(calls[0])["function"]} if calls else {}
+        return {"function_call": _call_chunk(calls[0])["function"]} if calls else {}
 
 
 class CompletionReply(_OpenAiReply):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix, chunk_object, whole_type = "cmpl", "text_completion", types.Completion
 
-    def __init__(
-        self, request: str, model: str, tokenizer: Vocabulary, style: ReplyStyle, echo: str
-    ) -> None:
-        super().__init__(request, model, tokenizer, style)
+    def __init__(self, request: str, model: Model, style: ReplyStyle, echo: str) -> None:
+        super().__init__(request, model, style)
         self._echo = echo
         self._offsets: dict[int, int] = {}
 
@@ -159,55 +145,55 @@ class CompletionReply(_OpenAiReply):
         if self._echo:
             yield from (self._chunk(Delta(index, self._echo)) for index in range(choices))
 
-    def _whole_text(self, delta: Delta) -> Json:
-        return {"text": self._echo + delta.text}
+    def _whole_choice(self, delta: Delta) -> Struct:
+        return types.CompletionChoice(self._echo + delta.text, **self._choice(delta))
 
     def _chunk_text(self, delta: Delta) -> Json:
         return {"text": delta.text}
 
-    def _logprobs(self, delta: Delta) -> Json:
-        offsets, offset = [], self._offsets.get(delta.choice, 0)
-        for token, _ in delta.logprobs:
-            offsets.append(offset)
-            # A character is counted at its first byte.
+    def _logprobs(self, delta: Delta) -> Struct:
+        result, offset = (
+            types.CompletionLogprobs([], [], [], []),
+            self._offsets.get(delta.choice, 0),
+        )
+        for token, found in delta.logprobs:
+            result.tokens.append(self._name(token))
+            result.token_logprobs.append(found.chosen)
+            result.top_logprobs.append({self._name(other): value for other, value in found.top})
+            result.text_offset.append(offset)
+            # Offsets count characters, so UTF-8 continuation bytes are skipped.
             offset += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.visible_piece(token))
         self._offsets[delta.choice] = offset
-        return {
-            "tokens": [self._name(token) for token, _ in delta.logprobs],
-            "token_logprobs": [found.chosen for _, found in delta.logprobs],
-            "top_logprobs": [
-                {self._name(other): logprob for other, logprob in found.top}
-                for _, found in delta.logprobs
-            ],
-            "text_offset": offsets,
-        }
-
-
-def openai_error(error: RequestError) -> Json:
-    problem = error.problem
-    fields = {"message": error.message, "type": problem.kind, "param": error.field}
-    return {"error": fields | {"code": problem.code}}
+        return result
 
 
 def error_reply(error: RequestError) -> tuple[int, Json]:
-    """The status, and a body with the keys of both OpenAI and Workers AI."""
-    errors = [{"code": error.problem.number, "message": error.message}]
-    envelope: Json = {"errors": errors, "success": False, "result": {}, "messages": []}
-    return error.problem.status, openai_error(error) | envelope
+    problem = error.problem
+    detail = types.ErrorDetail(error.message, problem.kind, error.field, problem.code)
+    body = types.Error({}, False, [types.NumberedError(problem.number, error.message)], [], detail)
+    return problem.status, msgspec.to_builtins(body)
 
 
-def openai_usage(usage: Usage) -> Json:
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-    }
+def error_chunk(error: RequestError) -> Json:
+    return {"error": error_reply(error)[1]["error"]}
+
+
+def openai_usage(usage: Usage) -> types.CompletionUsage:
+    prompt, completion = usage.prompt_tokens, usage.completion_tokens
+    cached = types.PromptTokensDetails(usage.cached_tokens)
+    reasoning = types.CompletionTokensDetails(usage.reasoning_tokens)
+    return types.CompletionUsage(prompt, completion, prompt + completion, cached, reasoning)
 
 
 def token_names(tokenizer: Vocabulary, tokens: list[int]) -> list[str]:
     return [tokenizer.piece(token).decode(errors="backslashreplace") for token in tokens]
+
+
+def token_logprob(
+    token: int, found: Logprobs, tokenizer: Vocabulary, name: Callable[[int], str]
+) -> types.TokenLogprob:
+    top = [types.TopLogprob(name(t), value, list(tokenizer.piece(t))) for t, value in found.top]
+    return types.TokenLogprob(name(token), found.chosen, list(tokenizer.piece(token)), top)
 
 
 def _prompt_ids(delta: Delta) -> Json:
@@ -215,14 +201,21 @@ def _prompt_ids(delta: Delta) -> Json:
 
 
 def _reasoning(delta: Delta) -> Json:
-    """Kimi K2.5's clients read one name, and K2.6's the other."""
-    return dict.fromkeys(
-        ("reasoning_content", "reasoning") if delta.reasoning else (), delta.reasoning
-    )
+    """Clients written for Kimi K2.5 read one of these keys, and those for K2.6 read the other."""
+    text = delta.reasoning
+    return {"reasoning_content": text, "reasoning": text} if text else {}
 
 
-def _call(call: Call) -> Json:
+def _call(call: Call) -> types.ChatToolCall:
+    call_id, name = call.id or "", call.name or ""
+    if call.is_custom:
+        return types.ChatToolCall(call_id, "custom", custom={"name": name, "input": call.arguments})
+    return types.ChatToolCall(call_id, "function", types.CalledFunction(name, call.arguments))
+
+
+def _call_chunk(call: Call) -> Json:
+    """A call's first chunk has all its fields. Later chunks only add to its arguments."""
+    if call.name is not None:
+        return {"index": call.index} | msgspec.to_builtins(_call(call))
     kind, key = ("custom", "input") if call.is_custom else ("function", "arguments")
-    if call.name is None:
-        return {kind: {key: call.arguments}}
-    return {"id": call.id, "type": kind, kind: {"name": call.name, key: call.arguments}}
+    return {"index": call.index, kind: {key: call.arguments}}

@@ -1,81 +1,83 @@
-"""The routes of OpenAI's chat, text and model APIs, and `/tokenize`."""
+"""The handlers of OpenAI's chat, completion and model routes, and of `/tokenize`."""
 
 from functools import partial
+from typing import TypeVar
 
+from msgspec import UNSET, Struct, UnsetType
 from starlette.requests import Request as HttpRequest
-from starlette.responses import Response
-from starlette.routing import Route
 
-from router.api.http.delivery import Delivery, Json, json_response
+from router.api.http.delivery import GenerationResponse
 from router.api.http.parsing import read_request
-from router.api.openai.bodies import Body, ChatBody, CompletionBody, TokenizeBody
+from router.api.openai.bodies import ChatBody, CompletionBody, TokenizeBody
 from router.api.openai.replies import ChatReply, CompletionReply, FunctionsReply, token_names
-from router.errors import invalid
 from router.model import Model
+from router.request import Request
 from router.service import Service
 
-
-class OpenAi:
-    def __init__(self, service: Service) -> None:
-        self._service, self._offload = service, service.thread_pools.people
-
-    def routes(self, base: str) -> list[Route]:
-        return [
-            Route(base + "/chat/completions", self.chat, methods=["POST"]),
-            Route(base + "/completions", self.complete, methods=["POST"]),
-            Route(base + "/models", self.models),
-            Route(base + "/models/{model:path}", self.model),
-        ]
-
-    async def chat(self, http: HttpRequest) -> Delivery:
-        body, request = await read_request(http, ChatBody, ChatBody.request, self._offload)
-        model, kind = (
-            self._service.model(body.model),
-            FunctionsReply if body.uses_functions else ChatReply,
-        )
-        reply = partial(kind, **_settings(model, body))
-        return Delivery(model.start, request, bool(body.stream), reply)
-
-    async def complete(self, http: HttpRequest) -> Delivery:
-        kind = CompletionBody
-        body, request = await read_request(http, kind, kind.request, self._offload)
-        if body.echo and not isinstance(request.prompt, str):
-            raise invalid("echo", "it needs `prompt` to be text")
-        model, echo = self._service.model(body.model), str(request.prompt) if body.echo else ""
-        reply = partial(CompletionReply, echo=echo, **_settings(model, body))
-        return Delivery(model.start, request, bool(body.stream), reply)
-
-    async def tokenize(self, http: HttpRequest) -> Response:
-        kind = TokenizeBody
-        body, request = await read_request(http, kind, kind.request, self._offload)
-        model = self._service.model(body.model)
-        tokens = await model.tokenize(request)
-        result: Json = {"tokens": tokens, "count": len(tokens)}
-        if body.return_token_strs:
-            names = partial(token_names, model.encoder.tokenizer, tokens)
-            result["token_strs"] = await self._offload.run(names, request.size)
-        return json_response(result)
-
-    async def models(self, http: HttpRequest) -> Response:
-        cards = list(map(self._card, self._service.models))
-        return json_response({"object": "list", "data": cards})
-
-    async def model(self, http: HttpRequest) -> Response:
-        return json_response(self._card(self._service.model(http.path_params["model"])))
-
-    def _card(self, model: Model) -> Json:
-        return {
-            "id": model.spec.name,
-            "object": "model",
-            "created": self._service.started,
-            "owned_by": "baton",
-            "max_model_len": model.spec.max_context,
-        }
+_Body = TypeVar("_Body", bound=ChatBody | CompletionBody)
 
 
-def _settings(model: Model, body: Body) -> Json:
-    return {
-        "model": model.spec.name,
-        "tokenizer": model.encoder.tokenizer,
-        "style": body.reply_style(),
-    }
+class TokenIds(Struct):
+    tokens: list[int]
+    count: int
+    token_strs: list[str] | UnsetType = UNSET
+
+
+class ModelCard(Struct, tag_field="object", tag="model"):
+    id: str
+    created: int
+    owned_by: str
+    max_model_len: int
+
+
+class ModelList(Struct, tag_field="object", tag="list"):
+    data: list[ModelCard]
+
+
+async def create_chat_completion(service: Service, http: HttpRequest) -> GenerationResponse:
+    """OpenAI chat completions."""
+    body, request, model = await _read(service, http, ChatBody)
+    kind = FunctionsReply if body.uses_functions else ChatReply
+    reply = partial(kind, model=model, style=body.reply_style())
+    return GenerationResponse(model.start, request, bool(body.stream), reply)
+
+
+async def create_completion(service: Service, http: HttpRequest) -> GenerationResponse:
+    """OpenAI text completions."""
+    body, request, model = await _read(service, http, CompletionBody)
+    echo = str(request.prompt) if body.echo else ""
+    reply = partial(CompletionReply, model=model, style=body.reply_style(), echo=echo)
+    return GenerationResponse(model.start, request, bool(body.stream), reply)
+
+
+async def tokenize(service: Service, http: HttpRequest) -> TokenIds:
+    """The token ids of `messages`, or of a raw `prompt`."""
+    body, request, model = await _read(service, http, TokenizeBody)
+    tokens = await model.tokenize(request)
+    result = TokenIds(tokens, len(tokens))
+    if body.return_token_strs:
+        names = partial(token_names, model.encoder.tokenizer, tokens)
+        result.token_strs = await service.thread_pools.people.run(names, request.size)
+    return result
+
+
+async def list_models(service: Service, http: HttpRequest) -> ModelList:
+    """The served models."""
+    return ModelList([_model_card(service, model) for model in service.models])
+
+
+async def get_model(service: Service, http: HttpRequest) -> ModelCard:
+    """One model, by name or alias."""
+    return _model_card(service, service.model(http.path_params["model"]))
+
+
+async def _read(
+    service: Service, http: HttpRequest, kind: type[_Body]
+) -> tuple[_Body, Request, Model]:
+    pool = service.thread_pools.people
+    body, request = await read_request(http, kind, lambda body: body.request(), pool)
+    return body, request, service.model(body.model)
+
+
+def _model_card(service: Service, model: Model) -> ModelCard:
+    return ModelCard(model.spec.name, service.started, "baton", model.spec.max_context)

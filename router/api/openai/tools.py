@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from router.api.http.delivery import Json
 from router.api.http.misspellings import check_schema_key, check_spelling
+from router.api.http.types import Json
 from router.errors import invalid
-from router.request import ToolChoice, custom_tool
+from router.request import Chat, ToolChoice, custom_tool
 
 _KEYS = ("name", "description", "parameters", "strict")
 _OTHER_SCHEMA_KEYS = ("input_schema", "inputSchema")  # Anthropic's and MCP's
@@ -62,6 +62,33 @@ class Toolbox:
         check_spelling(every, _KEYS, field)
         check_schema_key(every, "parameters", field)
         return {"type": "function", "function": function}
+
+
+def function_tool(name: str, description: str | None, schema: Json | None, strict: Any) -> Json:
+    fields = {"name": name, "description": description, "parameters": schema, "strict": strict}
+    return {"type": "function", "function": {k: v for k, v in fields.items() if v is not None}}
+
+
+def declare_last(tools: list[Json], messages: list[Json], continues: bool) -> None:
+    """Declares tools at the end of the chat, but before a message that the reply continues."""
+    if tools:
+        loading = {"role": "system", "content": "", "tools": tools}
+        messages.insert(len(messages) - continues, loading)
+
+
+def client_tool_fields(chat: Chat, by_name: dict[str, str]) -> dict[str, str]:
+    """Maps the router's `tools[i]`, which counts only callable tools, to the client's field."""
+    names = (tool["function"]["name"] for tool in chat.callable_tools)
+    return {f"tools[{index}]": by_name[name] for index, name in enumerate(names)}
+
+
+def client_paths(paths: Iterable[str], fields: dict[str, str], schema_key: str) -> tuple[str, ...]:
+    """Rewrites paths such as `tools[0].parameters.x` with the result of `client_tool_fields`."""
+    return tuple(
+        fields[head] + dot + rest.replace("parameters", schema_key, 1) if head in fields else path
+        for path in paths
+        for head, dot, rest in [path.partition(".")]
+    )
 
 
 def _with_parameters(given: Json) -> Json:

@@ -1,14 +1,16 @@
-"""Assembles the document. Request schemas come from the types that parse the requests."""
+"""Builds the OpenAPI document from the types that parse requests and encode replies."""
 
 import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
-from router.api.http.delivery import Json
-from router.api.openapi import shapes
-from router.api.openapi.operations import Operation, operations
+from router.accounts.report import UsageQuery
+from router.api.http.types import Json
+from router.api.openai.reply_types import Error
 
 _DESCRIPTION = (
     "In a request, unknown fields are ignored and null means absent. Rules that span fields, such "
@@ -24,7 +26,8 @@ _REPLY_HEADERS = {
     "x-baton-prefill": "The prefill worker, or `local`.",
     "x-baton-unenforced": "The schema keywords that the grammar does not enforce, if any.",
 }
-_PINS = {
+_GENERATION_HEADERS = {
+    "x-session-affinity": "The same value on each turn keeps a conversation near its cache.",
     "x-baton-decode": "For admins: the decode worker of the first attempt.",
     "x-baton-prefill": "For admins: its prefill worker, or `local`.",
 }
@@ -32,97 +35,107 @@ _TEXT = {"type": "string"}
 _EVENT = {"type": "object", "properties": {"event": _TEXT, "data": _TEXT}}
 
 
-def openapi_document(account: str) -> Json:
-    """`account` is the path under which Workers AI's routes lie."""
-    listed = operations(account)
-    schemas = _Schemas(listed)
+@dataclass
+class Operation:
+    """One method of one route. The handler's name and docstring are its id and summary."""
+
+    path: str
+    handler: Callable[..., Awaitable[Any]]  # takes the service and the HTTP request
+    reply: Any  # a type, or a tuple of alternative types
+    body: Any = ()  # likewise
+    events: str | None = None  # describes the streamed reply, if the route generates tokens
+    method: str = ""  # by default, POST if there is a body and GET otherwise
+    query: type | None = None
+    headers: dict[str, str] = field(default_factory=dict)  # extra request headers, described
+    error: type = Error
+    other_replies: dict[str, type] = field(default_factory=dict)  # by status, apart from errors
+    access: Literal["public", "key", "admin"] = "key"
+    id_prefix: str = ""
+
+    def __post_init__(self) -> None:
+        self.method = self.method or ("POST" if self.body else "GET")
+
+
+def openapi_document(operations: list[Operation]) -> Json:
+    used = (
+        (each.body, each.reply, each.error, *each.other_replies.values()) for each in operations
+    )
+    types = list(dict.fromkeys(t for own in used for kinds in own for t in _alternatives(kinds)))
+    # One call covers all types, so that msgspec can tell apart those that share a name.
+    template = "#/components/schemas/{name}"
+    references, components = msgspec.json.schema_components(types, ref_template=template)
+    schemas = dict(zip(types, references, strict=True))
     paths: dict[str, Json] = {}
-    for each in listed:
-        method = each.method or ("post" if each.bodies else "get")
-        paths.setdefault(each.path, {})[method] = _describe(each, schemas)
+    for each in operations:
+        path = each.path.replace(":path}", "}")
+        paths.setdefault(path, {})[each.method.lower()] = _describe(each, schemas)
     return {
         "openapi": "3.1.0",
         "info": {"title": "Baton", "version": version("baton-serve"), "description": _DESCRIPTION},
         "paths": paths,
         "security": [{}, {"key": []}],
         "components": {
-            "schemas": schemas.components,
+            "schemas": components,
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }
 
 
-class _Schemas:
-    """Made in one go, so that msgspec can tell apart types of the same name."""
-
-    def __init__(self, listed: list[Operation]) -> None:
-        used = [kind for each in listed for kind in (*each.bodies, *each.other_replies.values())]
-        used += [kind for each in listed for kind in (each.reply, each.error)]
-        used.append(shapes.BatchResults)  # the run route's reply refers to it by name
-        kinds = list(dict.fromkeys(kind for kind in used if isinstance(kind, type)))
-        template = "#/components/schemas/{name}"
-        references, self.components = msgspec.json.schema_components(kinds, ref_template=template)
-        self._references = dict(zip(kinds, references, strict=True))
-
-    def content(self, *kinds: Any) -> Json:
-        forms = [self._references[kind] if isinstance(kind, type) else kind for kind in kinds]
-        return {"application/json": {"schema": forms[0] if len(forms) == 1 else {"anyOf": forms}}}
-
-
-def _describe(operation: Operation, schemas: _Schemas) -> Json:
+def _describe(operation: Operation, schemas: dict[type, Json]) -> Json:
     described = {
-        "operationId": operation.name,
-        "summary": operation.summary,
+        "operationId": operation.id_prefix + operation.handler.__name__,
+        "summary": operation.handler.__doc__,
         "parameters": _parameters(operation),
         "responses": _responses(operation, schemas),
     }
-    if operation.bodies:
-        described["requestBody"] = {"required": True, "content": schemas.content(*operation.bodies)}
+    if operation.body:
+        described["requestBody"] = {"required": True, "content": _content(operation.body, schemas)}
     return described
 
 
 def _parameters(operation: Operation) -> list[Json]:
     found = [
         {"name": name, "in": "path", "required": True} | _text(_PATH_PARAMETERS[name])
-        for name in re.findall(r"{(\w+)}", operation.path)
+        for name in re.findall(r"{(\w+)", operation.path)
     ]
     if query := operation.query:
         fields = msgspec.json.schema(query)["$defs"][query.__name__]["properties"]
         found += [{"name": n, "in": "query", "schema": _not_null(s)} for n, s in fields.items()]
-    if operation.events:
-        purpose = "The same value on each turn keeps a conversation near its cache."
-        found.append({"name": "x-session-affinity", "in": "header"} | _text(purpose))
-        headers = _PINS | operation.headers
-        found += [{"name": name, "in": "header"} | _text(what) for name, what in headers.items()]
-    if "202" in operation.other_replies:
-        purpose = "A repeated submit with the same value makes no second batch."
-        found.append({"name": "idempotency-key", "in": "header"} | _text(purpose))
-    return found
+    headers = (_GENERATION_HEADERS if operation.events else {}) | operation.headers
+    return found + [{"name": name, "in": "header"} | _text(what) for name, what in headers.items()]
 
 
-def _responses(operation: Operation, schemas: _Schemas) -> Json:
-    success: Json = {"description": "Success.", "content": schemas.content(operation.reply)}
+def _responses(operation: Operation, schemas: dict[type, Json]) -> Json:
+    success: Json = {"description": "Success.", "content": _content(operation.reply, schemas)}
     if operation.events:
         events = _EVENT | {"description": f"If `stream` is true. {operation.events}"}
         success["content"]["text/event-stream"] = {"schema": events}
         success["headers"] = {name: _text(what) for name, what in _REPLY_HEADERS.items()}
-    if operation.is_text:
-        success["content"] = {"text/plain": {"schema": operation.reply}}
-    if operation.has_csv:
+    if operation.reply is str:
+        success["content"] = {"text/plain": {"schema": _TEXT}}
+    if operation.query is UsageQuery:
         success["content"]["text/csv"] = {"schema": _TEXT}
     failure = {
-        "content": schemas.content(operation.error),
+        "content": _content(operation.error, schemas),
         "headers": {"retry-after": _text("Seconds to wait, with status 429 or 503.")},
     }
     responses = {
         "200": success,
-        "4XX": failure | {"description": "The request is refused; with 429, only for now."},
-        "5XX": failure
-        | {"description": "The request failed (500), or must wait for a part (503)."},
+        "4XX": failure | {"description": "The request was refused. A 429 can be retried."},
+        "5XX": failure | {"description": "The request failed (500), or can be retried (503)."},
     }
     for status, kind in operation.other_replies.items():
-        responses[status] = {"description": "Not yet.", "content": schemas.content(kind)}
+        responses[status] = {"description": "Not ready yet.", "content": _content(kind, schemas)}
     return responses
+
+
+def _alternatives(kinds: Any) -> tuple[type, ...]:
+    return kinds if isinstance(kinds, tuple) else (kinds,)
+
+
+def _content(kinds: Any, schemas: dict[type, Json]) -> Json:
+    forms = [schemas[kind] for kind in _alternatives(kinds)]
+    return {"application/json": {"schema": forms[0] if len(forms) == 1 else {"anyOf": forms}}}
 
 
 def _text(description: str) -> Json:
@@ -130,5 +143,5 @@ def _text(description: str) -> Json:
 
 
 def _not_null(schema: Json) -> Json:
-    """A query cannot spell null; it leaves the parameter out."""
+    """A query string cannot express null. The client leaves the parameter out instead."""
     return next((form for form in schema.get("anyOf", ()) if form.get("type") != "null"), schema)

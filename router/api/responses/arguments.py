@@ -7,7 +7,8 @@ an item's id, so its end tells the spelling.
 import json
 from typing import Any
 
-from router.api.http.delivery import Json
+from router.api.http.parsing import encode_as_utf8
+from router.api.http.types import Json
 
 _COMPACT = {"separators": (",", ":")}
 _SPELLINGS: dict[str, dict[str, Any]] = {
@@ -19,12 +20,11 @@ _SPELLINGS: dict[str, dict[str, Any]] = {
 
 
 def read_arguments(text: str) -> Json:
-    """Empty if they were cut off. Half a surrogate pair, which is no text, becomes U+FFFD."""
+    """Returns an empty object for arguments that were cut off."""
     try:
-        plain = json.dumps(json.loads(text), ensure_ascii=False)
+        return json.loads(encode_as_utf8(json.loads(text)))
     except ValueError:
         return {}
-    return json.loads(plain.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
 
 
 def spelling_mark(text: str) -> str:

@@ -7,10 +7,11 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta
 
 from baton.specs import SamplingOptions, TokenCount
-from router.api.http.delivery import Json
+from router.api.http.types import Json
 from router.api.openai.bodies import Body
 from router.api.openai.refusals import CHAT_REFUSALS, Refusals, refuse
 from router.api.openai.thinking import NO_EFFORT, Budget
+from router.api.openai.tools import client_paths, client_tool_fields, declare_last
 from router.api.responses.history import History
 from router.api.responses.items import Item, ReasoningConfig, TextConfig
 from router.api.responses.tools import ResponsesChoice, ResponsesTool, is_web_search, plain_choice
@@ -121,16 +122,13 @@ class ResponsesBody(Body, kw_only=True, dict=True):
 
     def unenforced(self, chat: Chat, places: tuple[str, ...]) -> tuple[str, ...]:
         """The router's places as the client wrote them, and the tools that were left out."""
-        fields, split = self._tool_fields(chat), (place.partition(".") for place in places)
-        own = (fields.get(head, head) + dot + rest for head, dot, rest in split)
+        own = client_paths(places, self._tool_fields(chat), "parameters")
         may_search = getattr(self.tool_choice, "type", self.tool_choice) in _OPEN_CHOICES
         tools = enumerate(self.tools or ()) if may_search else ()
         return (*own, *(f"tools[{index}]" for index, tool in tools if is_web_search(tool.type)))
 
     def _tool_fields(self, chat: Chat) -> dict[str, str]:
-        tools = self.history.tools.known
-        names = (tool["function"]["name"] for tool in chat.callable_tools)
-        return {f"tools[{index}]": tools[name].field for index, name in enumerate(names)}
+        return client_tool_fields(chat, {n: t.field for n, t in self.history.tools.known.items()})
 
     def _formats(self) -> Iterator[OutputFormat]:
         if self.history.format:
@@ -155,9 +153,8 @@ class ResponsesBody(Body, kw_only=True, dict=True):
             complaint = "only a last message from the assistant can be continued"
             raise invalid("continue_final_message", complaint)
         check_nesting(self.chat_template_kwargs, "chat_template_kwargs")
-        if chosen := [each.plain() for each in tools.load_deferred(choice.names or ())]:
-            loading = {"role": "system", "content": "", "tools": chosen}
-            messages.insert(len(messages) - continues, loading)
+        chosen = [each.plain() for each in tools.load_deferred(choice.names or ())]
+        declare_last(chosen, messages, continues)
         # It has no `custom_tools`, since `CustomCall` needs their arguments as they were written.
         return Chat(
             messages,

@@ -6,7 +6,7 @@ calls have an item type of their own, which holds the arguments as an object.
 
 from dataclasses import dataclass, field
 
-from router.api.http.delivery import Json
+from router.api.http.types import Json
 
 _TEXT = {"type": "string"}
 _TIMEOUT = {"type": "integer", "minimum": 1, "description": "The time limit, in milliseconds."}

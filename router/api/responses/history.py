@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from router.api.http.delivery import Json
+from router.api.http.types import Json
 from router.api.responses.arguments import spell_arguments
 from router.api.responses.builtin import BUILT_INS
 from router.api.responses.hosted import FROM_CLIENT, FROM_SERVER, hosted_parts

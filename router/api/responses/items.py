@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from router.api.http.delivery import Json
+from router.api.http.types import Json
 from router.api.responses.parts import ItemPart
 from router.api.responses.tools import ResponsesTool
 from router.api.responses.toolset import ToolUpdate

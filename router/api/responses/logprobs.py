@@ -7,7 +7,8 @@ from collections import deque
 
 from baton.messages import Logprobs
 from baton.vocabulary.base import Vocabulary
-from router.api.http.delivery import Json
+from router.api.openai.replies import token_logprob
+from router.api.openai.reply_types import TokenLogprob
 from router.request import Delta
 
 _THINK_END = b"</think>"
@@ -15,14 +16,14 @@ _THINK_END = b"</think>"
 
 class TextLogprobs:
     def __init__(self, tokenizer: Vocabulary) -> None:
-        self._piece = tokenizer.piece
+        self._tokenizer, self._piece = tokenizer, tokenizer.piece
         self._waiting: deque[tuple[int, Logprobs]] = deque()
         self._has_text = False
         # The bytes of text that no token has covered yet. Whitespace is not counted, since the
         # parser may trim it.
         self._uncovered = 0
 
-    def take(self, delta: Delta) -> list[Json]:
+    def take(self, delta: Delta) -> list[TokenLogprob]:
         self._waiting += delta.logprobs
         if delta.text and not self._has_text:
             self._has_text = True
@@ -35,8 +36,7 @@ class TextLogprobs:
                 break
             self._uncovered -= size
             self._waiting.popleft()
-            top = [self._entry(*other) for other in logprobs.top]
-            found.append(self._entry(token, logprobs.chosen) | {"top_logprobs": top})
+            found.append(token_logprob(token, logprobs, self._tokenizer, self._name))
         return found
 
     def _drop_reasoning(self) -> None:
@@ -44,10 +44,8 @@ class TextLogprobs:
         for _ in range(pieces.index(_THINK_END) + 1 if _THINK_END in pieces else 0):
             self._waiting.popleft()
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        piece = self._piece(token)
-        name = piece.decode(errors="backslashreplace")
-        return {"token": name, "logprob": logprob, "bytes": list(piece)}
+    def _name(self, token: int) -> str:
+        return self._piece(token).decode(errors="backslashreplace")
 
 
 def _solid(text: bytes) -> int:

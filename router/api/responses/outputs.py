@@ -1,13 +1,38 @@
 """The output items of a response, and the events that stream each."""
 
 from abc import ABC, abstractmethod
+from typing import Literal
 
-from router.api.http.delivery import Json
+from msgspec import UNSET, Struct, UnsetType
+
+from router.api.http.types import Json
+from router.api.openai.reply_types import TokenLogprob
 from router.api.responses.arguments import read_arguments, spelling_mark
 from router.api.responses.builtin import BUILT_INS
 from router.api.responses.reasoning import pack_reasoning
 from router.api.responses.tools import Declared
 from router.request import CUSTOM_INPUT, Call
+
+
+class OutputItem(Struct):
+    type: Literal[
+        "reasoning", "message", "function_call", "custom_tool_call",
+        "tool_search_call", "shell_call", "local_shell_call", "apply_patch_call",
+    ]  # fmt: skip
+    id: str
+    status: str
+    role: Literal["assistant"] | UnsetType = UNSET
+    content: list[Json] | UnsetType = UNSET
+    summary: list[Json] | UnsetType = UNSET
+    encrypted_content: str | UnsetType = UNSET
+    call_id: str | UnsetType = UNSET
+    name: str | UnsetType = UNSET
+    namespace: str | UnsetType = UNSET
+    arguments: str | Json | UnsetType = UNSET
+    input: str | UnsetType = UNSET
+    action: Json | UnsetType = UNSET
+    operation: Json | UnsetType = UNSET
+    execution: str | UnsetType = UNSET
 
 
 class Output(ABC):
@@ -22,8 +47,8 @@ class Output(ABC):
         self._pieces: list[str] = []
         self.status = "in_progress"
 
-    def item(self) -> Json:
-        return {"id": self._id, "status": self.status} | self._fields("".join(self._pieces))
+    def item(self) -> OutputItem:
+        return OutputItem(id=self._id, status=self.status, **self._fields("".join(self._pieces)))
 
     def begin(self) -> list[Json]:
         return [self._item_event("added")]
@@ -79,9 +104,9 @@ class Message(_OnePart):
 
     def __init__(self, request: str, index: int) -> None:
         super().__init__(request, index)
-        self._logprobs: list[Json] = []
+        self._logprobs: list[TokenLogprob] = []
 
-    def add_scored(self, text: str, logprobs: list[Json]) -> list[Json]:
+    def add_scored(self, text: str, logprobs: list[TokenLogprob]) -> list[Json]:
         self._logprobs += logprobs
         return [event | {"logprobs": logprobs} for event in self.add(text)]
 
@@ -161,7 +186,7 @@ class CustomCall(_DecodedCall):
 
     def _whole_events(self, written: str) -> list[Json]:
         added, text = self._item_event("added"), self._fields(written)["input"]
-        added["item"]["input"] = ""
+        added["item"].input = ""
         return [added, self._event(f"{self.stem}.delta", {"delta": text}), *self._text_done(text)]
 
     def _fields(self, text: str) -> Json:

@@ -3,27 +3,57 @@
 import time
 from collections.abc import Iterable, Iterator
 from itertools import count
+from typing import Any, Literal
+
+from msgspec import Struct
 
 from baton.vocabulary.base import Vocabulary
-from router.api.http.delivery import Json, Reply
+from router.api.http.delivery import Reply
+from router.api.http.types import Json
+from router.api.responses import outputs
 from router.api.responses.bodies import ResponsesBody
 from router.api.responses.builtin import BUILT_INS
+from router.api.responses.items import ReasoningConfig
 from router.api.responses.logprobs import TextLogprobs
-from router.api.responses.outputs import (
-    BuiltInCall,
-    CustomCall,
-    FunctionCall,
-    Message,
-    Output,
-    Reasoning,
-    Summary,
-)
-from router.api.responses.tools import Declared
+from router.api.responses.tools import Declared, ResponsesChoice
 from router.errors import Problem, RequestError
 from router.request import Call, Delta, Usage
 
-_CALLS: dict[str, type[FunctionCall]] = {"custom": CustomCall}
-_CALLS |= dict.fromkeys(BUILT_INS, BuiltInCall)
+_CALLS: dict[str, type[outputs.FunctionCall]] = {"custom": outputs.CustomCall}
+_CALLS |= dict.fromkeys(BUILT_INS, outputs.BuiltInCall)
+
+
+class ResponseUsage(Struct):
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    input_tokens_details: dict[str, int]
+    output_tokens_details: dict[str, int]
+
+
+class ResponseObject(Struct, tag_field="object", tag="response"):
+    """In a stream, `status` may also be `in_progress` or `failed`, with a null `usage`."""
+
+    id: str
+    created_at: int
+    model: str
+    status: Literal["completed", "incomplete"]
+    incomplete_details: dict[str, str] | None
+    error: dict[str, str] | None
+    output: list[outputs.OutputItem]
+    usage: ResponseUsage
+    # The remaining fields echo the request.
+    instructions: str | None
+    max_output_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    metadata: dict[str, str] | None
+    reasoning: ReasoningConfig | None
+    tools: list[Json]
+    truncation: str
+    tool_choice: str | ResponsesChoice
+    parallel_tool_calls: bool
+    store: bool
 
 
 class ResponseReply(Reply):
@@ -33,21 +63,16 @@ class ResponseReply(Reply):
         self, request: str, model: str, body: ResponsesBody, tokenizer: Vocabulary
     ) -> None:
         self._request, self._body = request, body
-        self._head = _settings(body) | {
-            "id": f"resp_{request}",
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": model,
-        }
+        self._head = _settings(body, id=f"resp_{request}", created_at=int(time.time()), model=model)
         self._tools = body.history.tools.known
         self._is_checked = any(each.tool.strict for each in self._tools.values())
         self._is_packed = body.includes("reasoning.encrypted_content")
         self._logprobs = TextLogprobs(tokenizer)
-        self._outputs: list[Output] = []
+        self._outputs: list[outputs.Output] = []
         self._held: list[Json] = []
         self._numbers = count()
 
-    def whole(self, choices: list[Delta], usage: Usage) -> Json:
+    def whole(self, choices: list[Delta], usage: Usage) -> ResponseObject:
         return self.chunks(choices, usage)[-1]["response"]
 
     def opening(self, choices: int, usage: Usage) -> list[Json]:
@@ -61,7 +86,7 @@ class ResponseReply(Reply):
             status = "incomplete" if is_cut else "completed"
             details = {"reason": "max_output_tokens"} if is_cut else None
             # A stop token that the client chose can end a reply within a call.
-            is_half_call = self._is_open(FunctionCall) and deltas[-1].finish != "tool_calls"
+            is_half_call = self._is_open(outputs.FunctionCall) and deltas[-1].finish != "tool_calls"
             events += self._held + self._end_output("incomplete" if is_half_call else status)
             events.append(self._state(status, usage=_usage(usage), incomplete_details=details))
         return self._numbered(events)
@@ -69,7 +94,9 @@ class ResponseReply(Reply):
     def failure(self, error: RequestError) -> list[Json]:
         # The open item gets no `done` event, on which an agent would run half a call. Neither do
         # the calls whose events were held.
-        held = [each for each in self._outputs if self._held and isinstance(each, FunctionCall)]
+        held = [
+            each for each in self._outputs if self._held and isinstance(each, outputs.FunctionCall)
+        ]
         for output in held + self._outputs[-1:]:
             output.status = "incomplete"
         code = "invalid_prompt" if error.problem is Problem.INVALID else "server_error"
@@ -78,19 +105,19 @@ class ResponseReply(Reply):
 
     def _events(self, delta: Delta) -> Iterator[Json]:
         if delta.reasoning and self._body.include_reasoning is not False:
-            if not self._is_open(Reasoning):
-                kind = Summary if self._body.wants_summary else Reasoning
+            if not self._is_open(outputs.Reasoning):
+                kind = outputs.Summary if self._body.wants_summary else outputs.Reasoning
                 yield from self._begin(kind(self._request, len(self._outputs), self._is_packed))
             yield from self._outputs[-1].add(delta.reasoning)
         logprobs = self._logprobs.take(delta) if self._body.wants_logprobs else []
-        if delta.text and not self._is_open(Message):
-            yield from self._begin(Message(self._request, len(self._outputs)))
-        if (delta.text or logprobs) and isinstance(message := self._outputs[-1], Message):
+        if delta.text and not self._is_open(outputs.Message):
+            yield from self._begin(outputs.Message(self._request, len(self._outputs)))
+        if (delta.text or logprobs) and isinstance(message := self._outputs[-1], outputs.Message):
             yield from message.add_scored(delta.text, logprobs)
         for call in delta.calls:
             # An agent runs a call as soon as it is done, and strict tools are checked only when
             # the reply ends. So all that follows the first call's arguments waits for that.
-            is_next = call.name is not None and self._is_open(FunctionCall)
+            is_next = call.name is not None and self._is_open(outputs.FunctionCall)
             if self._is_checked and (self._held or is_next):
                 self._held += self._call_events(call)
             else:
@@ -99,15 +126,15 @@ class ResponseReply(Reply):
     def _call_events(self, call: Call) -> Iterator[Json]:
         if call.name is not None:
             tool = self._tools.get(call.name)
-            kind = _CALLS.get((tool and tool.tool.type) or "", FunctionCall)
+            kind = _CALLS.get((tool and tool.tool.type) or "", outputs.FunctionCall)
             yield from self._begin(kind(self._request, len(self._outputs), call, tool))
         if call.arguments:
             yield from self._outputs[-1].add(call.arguments)
 
-    def _is_open(self, kind: type[Output]) -> bool:
+    def _is_open(self, kind: type[outputs.Output]) -> bool:
         return bool(self._outputs) and isinstance(self._outputs[-1], kind)
 
-    def _begin(self, output: Output) -> list[Json]:
+    def _begin(self, output: outputs.Output) -> list[Json]:
         events = self._end_output("completed") + output.begin()
         self._outputs.append(output)
         return events
@@ -115,10 +142,10 @@ class ResponseReply(Reply):
     def _end_output(self, status: str) -> list[Json]:
         return self._outputs[-1].end(status) if self._outputs else []
 
-    def _state(self, status: str, **fields: Json | None) -> Json:
-        response = self._head | dict.fromkeys(("usage", "error", "incomplete_details")) | fields
+    def _state(self, status: Any, **fields: Any) -> Json:
+        fields = self._head | dict.fromkeys(("usage", "error", "incomplete_details")) | fields
         output = [each.item() for each in self._outputs if each.is_listed]
-        return {"type": status, "response": response | {"status": status, "output": output}}
+        return {"type": status, "response": ResponseObject(status=status, output=output, **fields)}
 
     def _numbered(self, events: Iterable[Json]) -> list[Json]:
         return [
@@ -127,9 +154,10 @@ class ResponseReply(Reply):
         ]
 
 
-def _settings(body: ResponsesBody) -> Json:
+def _settings(body: ResponsesBody, **head: Any) -> Json:
     echoed = ("instructions", "max_output_tokens", "temperature", "top_p", "metadata", "reasoning")
-    return {name: getattr(body, name) for name in echoed} | {
+    head |= {name: getattr(body, name) for name in echoed}
+    return head | {
         "tools": [_echo(each) for each in body.history.tools.first],
         "truncation": body.truncation or "disabled",
         "tool_choice": body.tool_choice or "auto",
@@ -149,11 +177,8 @@ def _echo(declared: Declared) -> Json:
     return head | {"parameters": tool.parameters, "strict": bool(tool.strict)}
 
 
-def _usage(usage: Usage) -> Json:
-    return {
-        "input_tokens": usage.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
-        "output_tokens": usage.completion_tokens,
-        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-    }
+def _usage(usage: Usage) -> ResponseUsage:
+    prompt, completion = usage.prompt_tokens, usage.completion_tokens
+    cached = {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0}
+    reasoning = {"reasoning_tokens": usage.reasoning_tokens}
+    return ResponseUsage(prompt, completion, prompt + completion, cached, reasoning)

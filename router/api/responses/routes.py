@@ -1,11 +1,10 @@
-"""The route of OpenAI's Responses API, which here keeps no state."""
+"""The handler of OpenAI's Responses API. Baton stores no responses or conversations."""
 
 from functools import partial
 
 from starlette.requests import Request as HttpRequest
-from starlette.routing import Route
 
-from router.api.http.delivery import Delivery
+from router.api.http.delivery import GenerationResponse
 from router.api.http.parsing import read_request
 from router.api.openai.replies import error_reply
 from router.api.responses.bodies import KEEPS_REASONING, ResponsesBody
@@ -18,31 +17,23 @@ from router.request import Chat, Request
 from router.service import Service
 from router.telemetry.record import Record
 
-# A default for `reasoning.context`. Codex's settings can add a header, but not a field.
-_CONTEXT_HEADER = "x-baton-reasoning-context"
+# A default for `reasoning.context`. Codex can be configured to add a header, but not a body field.
+CONTEXT_HEADER = "x-baton-reasoning-context"
 
 
-class Responses:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-
-    def routes(self, base: str) -> list[Route]:
-        return [Route(base + "/responses", self.create, methods=["POST"])]
-
-    async def create(self, http: HttpRequest) -> Delivery:
-        kind = ResponsesBody
-        body, request = await read_request(
-            http, kind, kind.request, self._service.thread_pools.people
-        )
-        http.state.error_reply = lambda error: error_reply(body.in_own_words(error))
-        if (context := http.headers.get(_CONTEXT_HEADER, "auto")) not in KEEPS_REASONING:
-            raise invalid(_CONTEXT_HEADER, f"it should be one of {', '.join(KEEPS_REASONING)}")
-        if isinstance(chat := request.prompt, Chat) and chat.keeps_reasoning is None:
-            chat.keeps_reasoning = KEEPS_REASONING[context]
-        model = self._service.model(body.model)
-        tokenizer = model.encoder.tokenizer
-        reply = partial(ResponseReply, model=model.spec.name, body=body, tokenizer=tokenizer)
-        return Delivery(partial(_start, model, body), request, bool(body.stream), reply)
+async def create_response(service: Service, http: HttpRequest) -> GenerationResponse:
+    """OpenAI Responses, without stored state."""
+    pool = service.thread_pools.people
+    body, request = await read_request(http, ResponsesBody, ResponsesBody.request, pool)
+    http.state.error_reply = lambda error: error_reply(body.in_own_words(error))
+    if (context := http.headers.get(CONTEXT_HEADER, "auto")) not in KEEPS_REASONING:
+        raise invalid(CONTEXT_HEADER, f"it should be one of {', '.join(KEEPS_REASONING)}")
+    if isinstance(chat := request.prompt, Chat) and chat.keeps_reasoning is None:
+        chat.keeps_reasoning = KEEPS_REASONING[context]
+    model = service.model(body.model)
+    tokenizer = model.encoder.tokenizer
+    reply = partial(ResponseReply, model=model.spec.name, body=body, tokenizer=tokenizer)
+    return GenerationResponse(partial(_start, model, body), request, bool(body.stream), reply)
 
 
 async def _start(model: Model, body: ResponsesBody, request: Request, record: Record) -> Generation:

@@ -6,7 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from router.api.http.delivery import Json
+from router.api.http.types import Json
+from router.api.openai.tools import function_tool
 from router.api.responses.builtin import BUILT_INS, with_skills
 from router.errors import invalid
 from router.limits import check_nesting
@@ -85,14 +86,7 @@ class Declared:
         if tool.type == "custom":
             return custom_tool(self.name, self._description())
         parameters = built_in.parameters if built_in and not tool.parameters else tool.parameters
-        function = {
-            "name": self.name,
-            "description": self._description(),
-            "parameters": parameters,
-            "strict": tool.strict,
-        }
-        given = {key: value for key, value in function.items() if value is not None}
-        return {"type": "function", "function": given}
+        return function_tool(self.name, self._description(), parameters, tool.strict)
 
     def _description(self) -> str | None:
         """It holds all that a chat format has no other place for."""

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from router.api.http.delivery import Json
+from router.api.http.types import Json
 from router.errors import ContextOverflow
 from router.fleet.fleet import Generation
 from router.model import Model

@@ -1,21 +1,21 @@
-"""The asynchronous API over HTTP."""
+"""The HTTP handlers of the asynchronous batch API."""
 
 from collections.abc import AsyncIterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
-from starlette.routing import Route
 
-from router.api.http.delivery import Json, json_response
+from router.api.http.delivery import json_response
 from router.api.http.parsing import parse, read_query
+from router.api.http.types import Json
 from router.api.openai.replies import openai_usage
-from router.api.workers_ai.items import read_items, response_entry
-from router.api.workers_ai.replies import envelope
+from router.api.openai.reply_types import CompletionUsage, Envelope
+from router.api.workers_ai.items import BatchResponse, read_items, response_entry
 from router.batch.outbox import timestamp
-from router.batch.records import DEFAULT_LIST, MAX_LIST, Batch
+from router.batch.records import DEFAULT_LIST, MAX_LIST, Batch, Status
 from router.batch.submissions import Submission, check_size, idempotency_digest
 from router.errors import RequestError, invalid
 from router.model import Model
@@ -24,100 +24,124 @@ from router.service import Service
 _POLL_BYTES = 4 << 10
 
 
+class BatchSubmit(Struct):
+    """With `queueRequest`. Each is a body of this route, and may have an `external_reference`."""
+
+    requests: list[Json]
+
+
+class BatchPoll(Struct):
+    request_id: str
+
+
 class BatchQuery(Struct):
     limit: Annotated[int, Meta(ge=1, le=MAX_LIST)] = DEFAULT_LIST
     before: str | None = None
 
 
-class _MaybePoll(Struct):
-    request_id: Any = None
-    messages: Any = None
-    prompt: Any = None
-    requests: Any = None
+class BatchProgress(Struct):
+    """The reply to a submit has only the first three fields."""
+
+    status: Status
+    request_id: str
+    model: str
+    total: int | UnsetType = UNSET
+    succeeded: int | UnsetType = UNSET
+    failed: int | UnsetType = UNSET
+    cancelled: int | UnsetType = UNSET
+    created_at: str | UnsetType = UNSET
+    ended_at: str | UnsetType | None = UNSET
 
 
-def polled_batch(data: bytearray) -> str | None:
-    """None unless the body is a poll. Some clients put a `request_id` in ordinary requests."""
-    if len(data) > _POLL_BYTES or b"request_id" not in data.replace(b"\0", b""):
+class BatchEnvelope(Envelope):
+    result: BatchProgress
+
+
+class BatchPage(Envelope):
+    result: list[BatchProgress]
+    result_info: dict[Literal["has_more"], bool]
+
+
+class BatchResults(Struct):
+    responses: list[BatchResponse]
+    usage: CompletionUsage
+
+
+def polled_batch_id(data: bytearray) -> str | None:
+    """Returns None unless the body is a poll. Ordinary requests may have a `request_id` too."""
+    if len(data) > _POLL_BYTES or b"request_id" not in data.replace(b"\0", b""):  # UTF-16 too
         return None
     try:
-        body = parse(data, _MaybePoll)
+        body = parse(data, dict[str, Any])
     except RequestError:
         return None
-    if body.request_id is None or body != _MaybePoll(body.request_id):
+    if any(body.get(key) is not None for key in ("messages", "prompt", "requests")):
         return None
-    if not isinstance(body.request_id, str):
+    if not isinstance(batch_id := body.get("request_id"), str | None):
         raise invalid("request_id", "it should be the text that the submit gave")
-    return body.request_id
+    return batch_id
 
 
-class Batches:
-    def __init__(self, service: Service) -> None:
-        self._service, self._queue = service, service.queue
+async def submit_batch(
+    service: Service, http: HttpRequest, model: Model, data: bytearray
+) -> Response:
+    """A repeated submit also says "queued", so that its client goes on to poll."""
+    caller, settings = http.state.caller, service.settings.queue
+    model.pools.check(caller.account)
+    check_size(len(data), settings)
+    key = idempotency_digest(http.headers.get("idempotency-key"))
 
-    def routes(self, base: str) -> list[Route]:
-        return [
-            Route(base + "/batches", self.newest),
-            Route(base + "/batches/{request_id}", self.progress),
-            Route(base + "/batches/{request_id}/cancel", self.cancel, methods=["POST"]),
-        ]
+    def prepare() -> Submission:
+        return Submission(caller, model.spec.name, "http", read_items(data, settings), key)
 
-    async def submit(self, http: HttpRequest, model: Model, data: bytearray) -> Response:
-        """A repeat has the first one's reply, so that its client goes on to poll."""
-        caller, settings = http.state.caller, self._service.settings.queue
-        model.pools.check(caller.account)
-        check_size(len(data), settings)
-        key = idempotency_digest(http.headers.get("idempotency-key"))
-
-        def prepare() -> Submission:
-            return Submission(caller, model.spec.name, "http", read_items(data, settings), key)
-
-        given = await self._service.thread_pools.background.run(prepare, len(data))
-        batch = await self._queue.submit(given)
-        result = {"status": "queued", "request_id": batch.id, "model": batch.model}
-        return json_response(envelope(result), 202)
-
-    async def poll(self, http: HttpRequest, name: str) -> Response:
-        batch = await self._queue.find(http.state.caller.account, name)
-        if not batch.ended:
-            return json_response(envelope(_summary(batch)), 202)
-        pages = self._pages(batch)
-        first = await anext(pages)  # while a failure can still have its status
-
-        async def body() -> AsyncIterator[bytes]:
-            yield b'{"result":{"responses":[' + first
-            async for page in pages:
-                yield b"," + page
-            usage = msgspec.json.encode(openai_usage(batch.usage))
-            yield b'],"usage":%b},"success":true,"errors":[],"messages":[]}' % usage
-
-        return StreamingResponse(body(), media_type="application/json")
-
-    async def newest(self, http: HttpRequest) -> Response:
-        query = read_query(http, BatchQuery)
-        found = await self._queue.newest(http.state.caller.account, query.before, query.limit + 1)
-        info = {"result_info": {"has_more": len(found) > query.limit}}
-        return json_response(envelope(list(map(_summary, found[: query.limit]))) | info)
-
-    async def progress(self, http: HttpRequest) -> Response:
-        batch = await self._queue.find(http.state.caller.account, http.path_params["request_id"])
-        return json_response(envelope(_summary(batch)))
-
-    async def cancel(self, http: HttpRequest) -> Response:
-        batch = await self._queue.cancel(http.state.caller.account, http.path_params["request_id"])
-        return json_response(envelope(_summary(batch)))
-
-    async def _pages(self, batch: Batch) -> AsyncIterator[bytes]:
-        async for results in self._queue.results(batch):
-            yield msgspec.json.encode([response_entry(each, batch.api) for each in results])[1:-1]
+    submission = await service.thread_pools.background.run(prepare, len(data))
+    batch = await service.queue.submit(submission)
+    return json_response(BatchEnvelope.of(BatchProgress("queued", batch.id, batch.model)), 202)
 
 
-def _summary(batch: Batch) -> Json:
-    return {
-        "status": batch.status,
-        "request_id": batch.id,
-        "model": batch.model,
-        **{name: getattr(batch, name) for name in ("total", "succeeded", "failed", "cancelled")},
-        "created_at": timestamp(batch.created),
-        "ended_at": timestamp(batch.ended) if batch.ended else None,
-    }
+async def poll_batch(service: Service, http: HttpRequest, batch_id: str) -> Response:
+    """Results can be large, so they are read from the database and sent a page at a time."""
+    batch = await service.queue.find(http.state.caller.account, batch_id)
+    if not batch.ended:
+        return json_response(BatchEnvelope.of(_progress(batch)), 202)
+    pages = (
+        msgspec.json.encode([response_entry(each, batch.api) for each in results])[1:-1]
+        async for results in service.queue.results(batch)
+    )
+    first = await anext(pages)  # read now, while a failure can still set the HTTP status
+    empty = Envelope.of(BatchResults([], openai_usage(batch.usage)))
+    head, tail = msgspec.json.encode(empty).split(b"[]", 1)
+
+    async def body() -> AsyncIterator[bytes]:
+        yield head + b"[" + first
+        async for page in pages:
+            yield b"," + page
+        yield b"]" + tail
+
+    return StreamingResponse(body(), media_type="application/json")
+
+
+async def list_batches(service: Service, http: HttpRequest) -> BatchPage:
+    """The account's batches, newest first."""
+    query = read_query(http, BatchQuery)
+    found = await service.queue.newest(http.state.caller.account, query.before, query.limit + 1)
+    info = {"has_more": len(found) > query.limit}
+    return BatchPage.of(list(map(_progress, found[: query.limit])), result_info=info)
+
+
+async def get_batch(service: Service, http: HttpRequest) -> BatchEnvelope:
+    """A batch's progress."""
+    batch = await service.queue.find(http.state.caller.account, http.path_params["request_id"])
+    return BatchEnvelope.of(_progress(batch))
+
+
+async def cancel_batch(service: Service, http: HttpRequest) -> BatchEnvelope:
+    """Cancels a batch's unfinished items."""
+    batch = await service.queue.cancel(http.state.caller.account, http.path_params["request_id"])
+    return BatchEnvelope.of(_progress(batch))
+
+
+def _progress(batch: Batch) -> BatchProgress:
+    counts = batch.total, batch.succeeded, batch.failed, batch.cancelled
+    times = timestamp(batch.created), timestamp(batch.ended) if batch.ended else None
+    return BatchProgress(batch.status, batch.id, batch.model, *counts, *times)

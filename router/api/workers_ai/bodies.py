@@ -1,15 +1,22 @@
-"""What the run route takes, for a model of each result shape."""
+"""The run route's bodies, one for each result shape. A batch item has the same body."""
 
-from typing import Annotated, get_args, get_type_hints
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, NamedTuple, get_args, get_type_hints
 
 from msgspec import Meta
 from msgspec.structs import replace
 
 from baton.specs import ModelSpec, SamplingOptions
+from router.api.http.delivery import Reply
+from router.api.http.parsing import parse
 from router.api.openai.bodies import RunBody
 from router.api.openai.messages import Message
+from router.api.workers_ai.legacy import LegacyReply
+from router.api.workers_ai.replies import FunctionsRunReply, RunReply
 from router.errors import Problem, RequestError
 from router.limits import MAX_MESSAGES
+from router.model import Model
 from router.request import Request
 
 _LEGACY_DEFAULTS = SamplingOptions(max_tokens=256, temperature=0.6)
@@ -66,3 +73,21 @@ class LegacyBody(WorkersBody, kw_only=True):
     def _default_switch(self) -> bool:
         """Nor has it a place for reasoning, which would use up the small cap unseen."""
         return False
+
+
+class Run(NamedTuple):
+    request: Request
+    stream: bool
+    make_reply: Callable[[str], Reply]
+
+
+def read_run(data: bytes | bytearray, model: Model) -> Run:
+    body = parse(data, LegacyBody if model.spec.result_shape == "legacy" else WorkersBody)
+    style, stream = body.reply_style(), bool(body.stream)
+    if isinstance(body, LegacyBody):
+        request = body.request_for(model.spec)
+        is_json = request.format is not None and request.format.kind == "json"
+        return Run(request, stream, lambda _: LegacyReply(is_json, style))
+    style.usage_chunk = True
+    kind = FunctionsRunReply if body.uses_functions else RunReply
+    return Run(body.request(), stream, partial(kind, model=model, style=style))

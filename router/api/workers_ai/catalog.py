@@ -3,11 +3,13 @@
 import uuid
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
+from starlette.requests import Request as HttpRequest
 
 from baton.specs import Price
-from router.api.http.delivery import Json
-from router.api.workers_ai.replies import envelope
+from router.api.http.parsing import read_query
+from router.api.http.types import Json
+from router.api.openai.reply_types import Envelope
 from router.model import Model
 from router.service import Service
 
@@ -27,7 +29,7 @@ class Search(Struct):
     source: float = _SOURCE
     format: Literal["openrouter"] | None = None
 
-    def finds(self, model: Model) -> bool:
+    def matches(self, model: Model) -> bool:
         names = [model.spec.name, *model.spec.aliases]
         authors = [name.casefold().split("/")[-2] for name in names if "/" in name]
         return (
@@ -38,19 +40,62 @@ class Search(Struct):
         )
 
 
-def search_catalog(service: Service, search: Search) -> Json:
-    """A page past the end is empty: Cloudflare's client asks for more until it gets one."""
-    found = list(filter(search.finds, service.models))
+class CatalogEntry(Struct):
+    id: str
+    source: int
+    name: str
+    aliases: list[str]
+    description: str
+    tags: list[str]
+    task: dict[str, str]
+    properties: list[Json]
+
+
+class OpenRouterEntry(Struct):
+    id: str
+    name: str
+    created: int
+    description: str
+    input_modalities: list[str]
+    output_modalities: list[str]
+    context_length: int
+    max_output_length: int
+    supported_features: list[str]
+    pricing: dict[str, str] | UnsetType = UNSET
+
+
+class PageInfo(Struct):
+    page: int
+    per_page: int
+    count: int
+    total_count: int
+
+
+class CatalogPage(Envelope):
+    result: list[CatalogEntry]
+    result_info: PageInfo
+
+
+class OpenRouterPage(Envelope):
+    result: list[OpenRouterEntry]
+    result_info: PageInfo
+    data: list[OpenRouterEntry]
+
+
+async def search_models(service: Service, http: HttpRequest) -> Envelope:
+    """The Workers AI catalog."""
+    search = read_query(http, Search)
+    found = list(filter(search.matches, service.models))
+    # A page past the end is empty. Cloudflare's client asks for pages until it gets an empty one.
     page = found[(search.page - 1) * search.per_page :][: search.per_page]
-    counts = {"count": len(page), "total_count": len(found)}
-    info = {"result_info": {"page": search.page, "per_page": search.per_page} | counts}
+    info = PageInfo(search.page, search.per_page, len(page), len(found))
     if search.format is None:
-        return envelope(list(map(_entry, page))) | info
+        return CatalogPage.of(list(map(_entry, page)), result_info=info)
     entries = [_openrouter_entry(model, service.started) for model in page]
-    return envelope(entries) | info | {"data": entries}
+    return OpenRouterPage.of(entries, result_info=info, data=entries)
 
 
-def _entry(model: Model) -> Json:
+def _entry(model: Model) -> CatalogEntry:
     abilities = {
         "function_calling": model.encoder.tool_format is not None,
         "reasoning": model.encoder.reasons,
@@ -64,32 +109,33 @@ def _entry(model: Model) -> Json:
             {"unit": f"per M {name} tokens", "price": float(amount), "currency": "USD"}
             for name, amount in amounts.items()
         ]
-    return {
-        "id": _stable_id(model.spec.name),
-        "source": _SOURCE,
-        "name": model.spec.name,
-        "aliases": model.spec.aliases,
-        "description": _describe(model),
-        "tags": [],
-        "task": {"id": _stable_id(_TASK), "name": _TASK, "description": "Chat and completion."},
-        "properties": [{"property_id": name, "value": value} for name, value in properties.items()],
-    }
+    return CatalogEntry(
+        id=_stable_id(model.spec.name),
+        source=_SOURCE,
+        name=model.spec.name,
+        aliases=list(model.spec.aliases),
+        description=_describe(model),
+        tags=[],
+        task={"id": _stable_id(_TASK), "name": _TASK, "description": "Chat and completion."},
+        properties=[{"property_id": name, "value": value} for name, value in properties.items()],
+    )
 
 
-def _openrouter_entry(model: Model, created: int) -> Json:
+def _openrouter_entry(model: Model, created: int) -> OpenRouterEntry:
     features = ["tools"] if model.encoder.tool_format else []
     features += ["json_mode", "structured_outputs"]
-    return {
-        "id": model.spec.name,
-        "name": model.spec.name,
-        "created": created,
-        "description": _describe(model),
-        "input_modalities": ["text", "image"] if model.spec.architecture.vision else ["text"],
-        "output_modalities": ["text"],
-        "context_length": model.spec.max_context,
-        "max_output_length": model.spec.max_context - 1,
-        "supported_features": [*features, "reasoning"] if model.encoder.reasons else features,
-    } | ({"pricing": _openrouter_pricing(model.spec.price)} if model.spec.price else {})
+    return OpenRouterEntry(
+        id=model.spec.name,
+        name=model.spec.name,
+        created=created,
+        description=_describe(model),
+        input_modalities=["text", "image"] if model.spec.architecture.vision else ["text"],
+        output_modalities=["text"],
+        context_length=model.spec.max_context,
+        max_output_length=model.spec.max_context - 1,
+        supported_features=[*features, "reasoning"] if model.encoder.reasons else features,
+        pricing=_openrouter_pricing(model.spec.price) if model.spec.price else UNSET,
+    )
 
 
 def _openrouter_pricing(price: Price) -> Json:

@@ -4,12 +4,13 @@ from typing import Any
 
 import msgspec
 from google.protobuf.json_format import MessageToDict
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct, UnsetType
 
 from baton.v1 import inference_pb2 as pb
-from router.api.http.delivery import Json
 from router.api.http.parsing import parse
-from router.api.workers_ai.run import read_run
+from router.api.http.types import Json
+from router.api.openai.reply_types import NumberedError
+from router.api.workers_ai.bodies import read_run
 from router.batch.attempt import Render
 from router.batch.records import Api, Result
 from router.batch.submissions import Item, check_count
@@ -23,6 +24,14 @@ from router.settings import QueueSettings
 _NOTHING = Raw()
 
 
+class BatchResponse(Struct):
+    id: int
+    success: bool
+    external_reference: Any = UNSET
+    result: Json | UnsetType = UNSET
+    error: NumberedError | UnsetType = UNSET
+
+
 class _Submit(Struct):
     requests: list[Raw] | None = None
 
@@ -34,12 +43,9 @@ class _Outline(Struct):
     prompt: Raw = _NOTHING
 
 
-_outline = msgspec.json.Decoder(_Outline).decode
-
-
 def read_items(data: bytearray, settings: QueueSettings) -> list[Item]:
-    """An item's faults are found when it runs, so that it fails alone."""
-    requests = parse(data, _Submit, batch_marks=MAX_BATCH_MARKS).requests
+    """Splits a submit into items. Each is validated only when it runs, so that it fails alone."""
+    requests = parse(data, _Submit, MAX_BATCH_MARKS).requests
     if requests is None:
         raise invalid("requests", "with `queueRequest` it is required, as a list of request bodies")
     check_count(len(requests), settings)
@@ -51,26 +57,27 @@ def read_http_item(body: bytes, model: Model) -> tuple[Request, Render]:
 
     def render(generation: Generation, choices: list[Delta]) -> bytes:
         lifecycle = generation.lifecycle
-        result = run.make_reply(lifecycle.submit.request).whole(choices, lifecycle.usage)["result"]
-        if generation.unenforced:  # an item has no headers
-            result["unenforced"] = generation.unenforced
+        result = run.make_reply(lifecycle.submit.request).whole(choices, lifecycle.usage).result
+        if generation.unenforced:  # an item has no reply headers in which to list these
+            fields = msgspec.json.decode(msgspec.json.encode(result), type=dict[str, Raw])
+            result = {**fields, "unenforced": generation.unenforced}
         return msgspec.json.encode(result)
 
     return run.request, render
 
 
-def response_entry(result: Result, api: Api) -> Json:
-    entry: Json = {"id": result.position, "success": result.error_code is None}
-    if result.reference is not None:
-        entry["external_reference"] = Raw(result.reference)
+def response_entry(result: Result, api: Api) -> BatchResponse:
+    reference = UNSET if result.reference is None else Raw(result.reference)
     if result.error_code is not None:
-        return entry | {"error": {"code": result.error_code, "message": result.data.decode()}}
-    return entry | {"result": Raw(result.data) if api == "http" else _as_json(result.data)}
+        error = NumberedError(result.error_code, result.data.decode())
+        return BatchResponse(result.position, False, reference, error=error)
+    reply: Any = Raw(result.data) if api == "http" else _as_json(result.data)
+    return BatchResponse(result.position, True, reference, reply)
 
 
 def _item(body: bytes) -> Item:
     try:
-        outline = _outline(body)
+        outline = msgspec.json.decode(body, type=_Outline)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return Item(body, None, b"")
     reference = bytes(outline.external_reference).decode(errors="replace").encode()

@@ -1,12 +1,29 @@
 """The result shape of older Workers AI models: `response`, and calls with parsed arguments."""
 
-import msgspec
+from typing import Annotated, Any
 
-from router.api.http.delivery import Json, Reply
-from router.api.openai.replies import ReplyStyle, openai_error, openai_usage
-from router.api.workers_ai.replies import envelope, totals
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import asdict
+
+from router.api.http.delivery import Reply
+from router.api.http.types import Json
+from router.api.openai.replies import ReplyStyle, error_chunk, openai_usage
+from router.api.openai.reply_types import CompletionUsage, Envelope
+from router.api.workers_ai.replies import totals
 from router.errors import Problem, RequestError
 from router.request import CUSTOM_INPUT, Call, Delta, Usage
+
+
+class LegacyCall(Struct):
+    name: str
+    arguments: Json
+
+
+class LegacyResult(Struct):
+    response: Annotated[Any, Meta(description="Text or, in JSON mode, the parsed value.")]
+    tool_calls: list[LegacyCall]
+    usage: CompletionUsage
 
 
 class LegacyReply(Reply):
@@ -17,11 +34,11 @@ class LegacyReply(Reply):
         self.running_usage = openai_usage if style.running_usage else None
         self._unsent = Delta(0)  # arguments are an object, so a call waits until it is whole
 
-    def whole(self, choices: list[Delta], usage: Usage) -> Json:
+    def whole(self, choices: list[Delta], usage: Usage) -> Envelope:
         (choice,) = choices
         calls = [entry for call in choice.calls if (entry := _entry(call))]
         response = _json_answer(choice) if self._is_json and not calls else choice.text
-        return envelope({"response": response, "tool_calls": calls, "usage": openai_usage(usage)})
+        return Envelope.of(LegacyResult(response, calls, openai_usage(usage)))
 
     def opening(self, choices: int, usage: Usage) -> list[Json]:
         return []
@@ -33,21 +50,19 @@ class LegacyReply(Reply):
         calls = self._unsent.calls
         ready, self._unsent.calls = (calls, []) if usage else (calls[:-1], calls[-1:])
         # Without `index`, Cloudflare's provider joins the arguments of all calls.
-        entries = [entry | {"index": call.index} for call in ready if (entry := _entry(call))]
+        entries = [asdict(e) | {"index": call.index} for call in ready if (e := _entry(call))]
         frames += [{"response": "", "tool_calls": [entry]} for entry in entries]
         return frames + totals(usage)
 
     def failure(self, error: RequestError) -> list[Json]:
-        return [openai_error(error)]
+        return [error_chunk(error)]
 
 
-def _entry(call: Call) -> Json | None:
-    """None for a call that the output cap cut short."""
-    if call.is_custom:
-        arguments = {CUSTOM_INPUT: call.arguments} if call.arguments else None
-        return arguments and {"name": call.name, "arguments": arguments}
-    parsed = _embedded(call.arguments)
-    return None if parsed is None else {"name": call.name, "arguments": parsed}
+def _entry(call: Call) -> LegacyCall | None:
+    """Returns None for a call that `max_tokens` cut short."""
+    custom = {CUSTOM_INPUT: call.arguments} if call.arguments else None
+    arguments: Any = custom if call.is_custom else _embedded(call.arguments)
+    return None if arguments is None else LegacyCall(call.name or "", arguments)
 
 
 def _json_answer(choice: Delta) -> msgspec.Raw:

@@ -1,15 +1,10 @@
 """The Workers AI envelope, and a chat completion inside it."""
 
-from typing import Any
-
-from router.api.http.delivery import Json
+from router.api.http.types import Json
 from router.api.openai.replies import ChatReply, FunctionsReply, error_reply, openai_usage
+from router.api.openai.reply_types import Envelope
 from router.errors import Problem, RequestError
 from router.request import Delta, Usage
-
-
-def envelope(result: Any) -> Json:
-    return {"result": result, "success": True, "errors": [], "messages": []}
 
 
 def error_envelope(error: RequestError) -> tuple[int, Json]:
@@ -24,8 +19,8 @@ def totals(usage: Usage | None) -> list[Json]:
 
 
 class RunReply(ChatReply):
-    def whole(self, choices: list[Delta], usage: Usage) -> Json:
-        return envelope(super().whole(choices, usage))
+    def whole(self, choices: list[Delta], usage: Usage) -> Envelope:
+        return Envelope.of(super().whole(choices, usage))
 
     def chunks(self, deltas: list[Delta], usage: Usage | None) -> list[Json]:
         return super().chunks(deltas, usage) + totals(usage)

@@ -1,77 +1,92 @@
-"""The routes of Workers AI."""
+"""The handlers of Workers AI's run route and of its schema route."""
 
 import re
 from functools import partial
 
+import msgspec
 from msgspec import Struct, field
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
-from starlette.routing import Route
 
-from router.api.http.delivery import Delivery, json_response
-from router.api.http.parsing import read_bytes, read_query, stamp, work_on
-from router.api.workers_ai.batches import Batches, polled_batch
-from router.api.workers_ai.catalog import Search, search_catalog
-from router.api.workers_ai.replies import envelope
-from router.api.workers_ai.run import read_run
-from router.api.workers_ai.schema import model_schema
+from router.api.http.delivery import GenerationResponse
+from router.api.http.parsing import add_http_context, read_bytes, read_query, run_parser
+from router.api.http.types import Json
+from router.api.openai.reply_types import ChatCompletion, Envelope
+from router.api.workers_ai.batches import poll_batch, polled_batch_id, submit_batch
+from router.api.workers_ai.bodies import LegacyBody, WorkersBody, read_run
+from router.api.workers_ai.legacy import LegacyResult
 from router.errors import Problem, RequestError, invalid
 from router.model import Model
 from router.service import Service
 
-# `@cf/author/model`, or a plain name such as a cluster file gives.
+# `@cf/author/model`, or a plain name as in a cluster file.
 _WELL_FORMED = re.compile(r"@[\w.-]+(/[\w.:-]+){2,}|[\w.:-]+(/[\w.:-]+)*")
+_MESSAGES_OR_PROMPT = [
+    {"required": ["messages"], "properties": {"messages": {"type": "array"}}},
+    {"required": ["prompt"], "properties": {"prompt": {"type": "string"}}},
+]
 
 
 class RunQuery(Struct):
     queue_request: bool = field(default=False, name="queueRequest")
 
 
-class WorkersAi:
-    def __init__(self, service: Service) -> None:
-        self._service, self._batches = service, Batches(service)
+class SchemaQuery(Struct):
+    model: str | None = None
 
-    def routes(self, base: str) -> list[Route]:
-        return [
-            Route(base + "/run/{model:path}", self.run, methods=["POST"]),
-            Route(base + "/models/search", self.search),
-            Route(base + "/models/schema", self.schema),
-            *self._batches.routes(base),
-        ]
 
-    async def run(self, http: HttpRequest) -> Delivery | Response:
-        data = await read_bytes(http)
-        if (batch := polled_batch(data)) is not None:  # its model need no longer be served
-            http.state.is_about_a_batch = True
-            return await self._batches.poll(http, batch)
-        model = self._model(http.path_params["model"])
-        if http.query_params and read_query(http, RunQuery).queue_request:
-            http.state.is_about_a_batch = True
-            return await self._batches.submit(http, model, data)
-        try:
-            run = await work_on(
-                data, partial(read_run, data, model), self._service.thread_pools.people
-            )
-        except RequestError as error:
-            if error.field == "messages" and b'"requests"' in data:
-                raise invalid("requests", "a batch needs `?queueRequest=true` in its URL") from None
+class ModelSchemas(Struct):
+    input: Json
+    output: Json
+
+
+class SchemaEnvelope(Envelope):
+    result: ModelSchemas
+
+
+async def run_model(service: Service, http: HttpRequest) -> GenerationResponse | Response:
+    """Runs a model, with a reply in its `result_shape`; or submits or polls a batch."""
+    data = await read_bytes(http)
+    # A poll comes first, because the batch's model may no longer be served.
+    if (batch_id := polled_batch_id(data)) is not None:
+        http.state.is_about_a_batch = True
+        return await poll_batch(service, http, batch_id)
+    model = _model(service, http.path_params["model"])
+    if http.query_params and read_query(http, RunQuery).queue_request:
+        http.state.is_about_a_batch = True
+        return await submit_batch(service, http, model, data)
+    try:
+        run = await run_parser(partial(read_run, data, model), data, service.thread_pools.people)
+    except RequestError as error:
+        if error.field == "messages" and b'"requests"' in data:
+            raise invalid("requests", "a batch needs `?queueRequest=true` in its URL") from None
+        raise
+    request = add_http_context(run.request, http, len(data))
+    return GenerationResponse(model.start, request, run.stream, run.make_reply)
+
+
+async def get_model_schema(service: Service, http: HttpRequest) -> SchemaEnvelope:
+    """JSON schemas of a model's input and output on the run route."""
+    is_legacy = _model(service, http.query_params.get("model")).spec.result_shape == "legacy"
+    body = _schema(LegacyBody if is_legacy else WorkersBody)
+    body["oneOf"] = _MESSAGES_OR_PROMPT
+    del body["properties"]["lora"]  # the field is parsed only so that it can be refused
+    result = _schema(LegacyResult if is_legacy else ChatCompletion)
+    return SchemaEnvelope.of(ModelSchemas(body, result))
+
+
+def _schema(kind: type) -> Json:
+    """Inlines the root type, because clients look for `properties` at the top level."""
+    definitions = msgspec.json.schema(kind)["$defs"]
+    return definitions.pop(kind.__name__) | {"additionalProperties": True, "$defs": definitions}
+
+
+def _model(service: Service, name: str | None) -> Model:
+    """Only a name that is not served can be reported as malformed."""
+    try:
+        return service.model(name)
+    except RequestError:
+        if name is None or _WELL_FORMED.fullmatch(name):
             raise
-        request = stamp(run.request, http, len(data))
-        return Delivery(model.start, request, run.stream, run.make_reply)
-
-    async def search(self, http: HttpRequest) -> Response:
-        return json_response(search_catalog(self._service, read_query(http, Search)))
-
-    async def schema(self, http: HttpRequest) -> Response:
-        model = self._model(http.query_params.get("model"))
-        return json_response(envelope(model_schema(model.spec.result_shape)))
-
-    def _model(self, name: str | None) -> Model:
-        """A name that is served is never malformed, whatever it looks like."""
-        try:
-            return self._service.model(name)
-        except RequestError:
-            if name is None or _WELL_FORMED.fullmatch(name):
-                raise
-        message = f"{name[:200]!r} is not a model name. One looks like @cf/author/model."
-        raise RequestError(Problem.MALFORMED_MODEL, message, "model")
+    message = f"{name[:200]!r} is not a model name. One looks like @cf/author/model."
+    raise RequestError(Problem.MALFORMED_MODEL, message, "model")

@@ -4,6 +4,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
+from msgspec import to_builtins
 
 from baton.messages import Logprobs
 from router.api.http.parsing import parse
@@ -27,7 +28,11 @@ def calling(index, name="f", arguments="{}", finish=None):
 
 
 def done(events):
-    return [event["item"] for event in events if event["type"] == "response.output_item.done"]
+    return [
+        to_builtins(event["item"])
+        for event in events
+        if event["type"] == "response.output_item.done"
+    ]
 
 
 @pytest.mark.parametrize("fails", [True, False])
@@ -38,7 +43,7 @@ def test_no_call_is_done_before_strict_tools_have_been_checked(fails):
     if fails:
         events += reply.failure(RequestError(Problem.INVALID, "The first call is invalid."))
         assert not done(events) and events[-1]["type"] == "response.failed"
-        assert {item["status"] for item in events[-1]["response"]["output"]} == {"incomplete"}
+        assert {item.status for item in events[-1]["response"].output} == {"incomplete"}
     else:
         events += reply.chunks([Delta(0, finish="tool_calls")], USAGE)
         assert [item["call_id"] for item in done(events)] == ["c0", "c1", "c2"]
@@ -49,7 +54,7 @@ def test_no_call_is_done_before_strict_tools_have_been_checked(fails):
 def test_half_a_built_in_call_is_never_sent(finish):
     reply = reply_to(tools=[{"type": "shell"}])
     (last,) = reply.chunks(calling(0, "shell", '{"commands": ["rm -r /t', finish), USAGE)
-    assert last["response"]["output"] == []
+    assert last["response"].output == []
 
 
 def test_half_a_custom_call_has_no_input():
@@ -76,6 +81,7 @@ def test_log_probabilities_are_those_of_the_text_alone(is_whole):
         for later in deltas[1:]:
             deltas[0].extend(later)
     events = reply_to(tools=[STRICT], top_logprobs=1).chunks(deltas[: 1 if is_whole else 8], USAGE)
+    events = to_builtins(events)
     found = events[-1]["response"]["output"][1]["content"][0]["logprobs"]
     assert [entry["logprob"] for entry in found] == [-2, -3, -4, -5]
     assert bytes(byte for entry in found for byte in entry["bytes"]).decode() == "\né a"
@@ -86,5 +92,5 @@ def test_log_probabilities_are_those_of_the_text_alone(is_whole):
 
 def test_reasoning_can_be_left_out():
     reply = reply_to(include_reasoning=False)
-    output = reply.whole([Delta(0, "Hi", finish="stop", reasoning="Hm")], USAGE)["output"]
-    assert [item["type"] for item in output] == ["message"]
+    output = reply.whole([Delta(0, "Hi", finish="stop", reasoning="Hm")], USAGE).output
+    assert [item.type for item in output] == ["message"]

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 _FOLDER = Path(__file__).parents[1] / "console"
-# Not from `mimetypes`, which reads the machine's tables: a browser refuses a mistyped module.
+# `mimetypes` depends on the machine's tables, and a browser refuses a module of the wrong type.
 _TYPES = {
     ".html": "text/html",
     ".css": "text/css",
@@ -31,7 +31,7 @@ _HEADERS = {
 
 
 def console_routes() -> list[Route]:
-    """`/`, and a route under `/console/` for each file that it loads."""
+    """Returns a route for the page at `/`, and one under `/console/` for each file it loads."""
     files = sorted(file for file in _FOLDER.rglob("*") if file.suffix in _TYPES)
     return [Route(_path(file), _endpoint(file), include_in_schema=False) for file in files]
 

@@ -1,3 +1,5 @@
+"""The Anthropic Messages API, through Anthropic's own Python package."""
+
 import asyncio
 import json
 import re

@@ -43,7 +43,7 @@ def image(picture):
 
 
 def rewritten(block):
-    """As Claude Code sends it back: keys in another order, defaults filled in, `2.0` as `2`."""
+    """Imitates Claude Code, which reorders keys, fills in defaults and sends `2.0` as `2`."""
     block = block.model_dump(exclude_none=True)
     if block["type"] == "tool_use":
         given = json.loads(re.sub(r"\.0\b", "", json.dumps(block["input"])))
@@ -99,7 +99,7 @@ async def test_a_session_with_a_pdf_an_image_and_a_tool_search_stays_cached(agen
         assert (await whole(client, model="claude-haiku-5", max_tokens=1)).model == NAME
 
 
-async def test_a_call_stays_cached_however_the_model_spelt_it(scripted):
+async def test_a_call_stays_cached_however_the_model_formatted_it(scripted):
     keys = {"old": {}, "new": {}, "line": {}, "all": {"default": False}}
     edit = {"name": "edit", "input_schema": {"type": "object", "properties": keys}}
     long, short = "n" * 300, "o" * 40

@@ -170,14 +170,14 @@ async def test_neutral_values_and_fields_without_effect_change_nothing(scripted)
     ("body", "params"), [(ChatBody, chat_params), (CompletionBody, text_params)]
 )
 def test_no_field_of_openais_sdk_is_overlooked(body, params):
-    known = {*body.__struct_fields__, *body.refusals.fields, *WITHOUT_EFFECT}
+    known = {*body.__struct_fields__, *body.unsupported.fields, *WITHOUT_EFFECT}
     assert params.CompletionCreateParamsBase.__annotations__.keys() - known == set()
 
 
 @pytest.mark.parametrize("body", [ChatBody, CompletionBody])
 def test_the_manual_lists_every_refused_and_ignored_field(body):
     manual = (ROOT / "docs/api.md").read_text()
-    for fate, fields in (("Refused", body.refusals.fields), ("Ignored", WITHOUT_EFFECT)):
+    for fate, fields in (("Refused", body.unsupported.fields), ("Ignored", WITHOUT_EFFECT)):
         listed = re.findall(r"`([\w.*]+)", re.search(rf"\| \| {fate} \|.*", manual)[0])
         missing = {
             field

@@ -92,9 +92,9 @@ async def test_the_grammar_starts_after_reasoning_and_leaves_room_for_calls(scri
 
 
 async def test_whitespace_cannot_run_on(rig):
-    craving = dict.fromkeys(map(ord, " \n\t\r"), 100)
+    whitespace = dict.fromkeys(map(ord, " \n\t\r"), 100)
     loosened = SCHEMA | {"x-guidance": {"whitespace_pattern": r"\s+"}}
-    (text,) = await contents(post(rig, logit_bias=craving, **bare(loosened)))
+    (text,) = await contents(post(rig, logit_bias=whitespace, **bare(loosened)))
     jsonschema.validate(json.loads(text), SCHEMA)
 
 
@@ -119,7 +119,7 @@ async def test_a_long_chain_of_references_crashes_nothing(rig, link):
     assert "x-baton-unenforced" in reply.headers or "leads through over 64" in reply.text
 
 
-async def test_what_once_slipped_through_a_grammar(scripted, tmp_path):
+async def test_escaped_keys_and_newlines_after_reasoning_obey_the_grammar(scripted, tmp_path):
     open_object = {"type": "object", "properties": {"n": {"type": "integer", "maximum": 2**63}}}
     scripted.say('</think>{"n":1,"\\u006e":"x"}')
     closing = {ord('"'): 30, ord("}"): 30}
@@ -217,14 +217,14 @@ FORCED = {"tools": [{"name": "f", "parameters": SCHEMA}], "tool_choice": {"name"
 
 
 def said(reply):
-    """Each choice's tokens with their log-probabilities, and how it ended."""
+    """Returns each choice's tokens with their log-probabilities, and how it ended."""
     return [(c["logprobs"], c["finish_reason"]) for c in reply.json()["choices"]]
 
 
 @pytest.mark.parametrize(
     "fields", [LIST, FORCED, LIST | {"max_tokens": 1}, FORCED | {"max_tokens": 1}]
 )
-async def test_row_13_the_grammar_sees_each_token_once_across_a_hand_off(tiny, rig, fields):
+async def test_the_grammar_sees_each_token_once_across_remote_prefill(tiny, rig, fields):
     async with Rig(group(tiny, "decode")) as alone:
         expected = said(await post(alone, LONG, n=2, logprobs=True, **fields))
     reply = await post(rig, LONG, n=2, logprobs=True, **fields)
@@ -235,7 +235,7 @@ async def test_row_13_the_grammar_sees_each_token_once_across_a_hand_off(tiny, r
     }
 
 
-async def test_row_13_the_grammar_sees_each_token_once_across_a_preemption(tiny, rig):
+async def test_the_grammar_sees_each_token_once_across_a_preemption(tiny, rig):
     expected = said(await post(rig, LONG, logprobs=True, max_tokens=120, **LIST))
     async with Rig(group(tiny, "decode", kv_blocks=27)) as small:
         with paused(small.decode):
@@ -265,7 +265,7 @@ async def test_moonshots_schemas_end_by_themselves_and_are_valid(shared_kimi, wa
             function = {"name": "submit", "parameters": schema, "strict": True}
             forced = {"tools": [function], "tool_choice": {"name": "submit"}}
             fields = forced if way == "tool" else bare({"name": "answer", "schema": schema})
-            # Nor to write a required key, where other keys may come before it.
+            # Random weights would also never write a required key if other keys may precede it.
             keys = re.findall(
                 r'"(\w+)', "".join(re.findall(r'"required": (.*?\])', json.dumps(schema)))
             )

@@ -1,3 +1,5 @@
+"""The HTTP routes: reply shapes, bad input, overload, and clients that stall or disconnect."""
+
 import asyncio
 import json
 import socket

@@ -1,3 +1,5 @@
+"""The Responses API, through OpenAI's own Python package."""
+
 import asyncio
 import json
 import re

@@ -77,7 +77,7 @@ async def test_files_in_results_and_a_subagents_answer_do_not_end_a_session(scri
 
 @pytest.mark.parametrize("separators", [(", ", ": "), (",", ":")])
 @pytest.mark.parametrize("is_ascii", [False, True])
-async def test_decoded_arguments_return_as_the_model_spelt_them(scripted, separators, is_ascii):
+async def test_decoded_arguments_return_as_the_model_formatted_them(scripted, separators, is_ascii):
     session, text = Session(scripted, SEARCH, PATCH), "é\n" + "a long line " * 3
     spelling = {"separators": separators, "ensure_ascii": is_ascii}
     call = await session.turn("", ("tool_search", json.dumps({"text": text}, **spelling)))

@@ -25,8 +25,8 @@ END, AB = IDS["<|im_end|>"], 256
 PING = [{"type": "function", "function": {"name": "ping", "parameters": SEVEN}}]
 
 
-def leaning(biases):
-    """The model says these letters or tokens, and the highest that it may."""
+def biased(biases):
+    """Makes the model generate whichever allowed letter or token has the highest bias."""
     return {"logit_bias": {ord(k) if isinstance(k, str) else k: v for k, v in biases.items()}}
 
 
@@ -35,7 +35,7 @@ async def test_min_tokens_puts_off_every_kind_of_stop(scripted):
         (END, {}),
         ("!", {"stop_token_ids": [ord("!")]}),
     ):
-        fields |= leaning({ending: 100, "x": 50})
+        fields |= biased({ending: 100, "x": 50})
         assert await text(scripted, TEXT, **fields) == ""
         found = await choice(scripted, TEXT, min_tokens=5, **fields)
         assert (found["text"], found["finish_reason"]) == ("xxxxx", "stop")
@@ -54,14 +54,14 @@ async def test_a_stop_token_ends_the_reply_and_is_left_out(scripted):
 
 
 async def test_a_bad_word_cannot_be_spelled_in_any_tokens(scripted):
-    fields = leaning({AB: 100, "a": 70, "b": 40}) | {"max_tokens": 3}
+    fields = biased({AB: 100, "a": 70, "b": 40}) | {"max_tokens": 3}
     assert await text(scripted, TEXT, **fields) == "ababab"
     assert await text(scripted, TEXT, bad_words=["ab"], **fields) == "aaa"
     assert await text(scripted, TEXT, bad_words=["abab", "aba"], **fields) == "abbab"
     scripted.say("a cat")
-    fallback = leaning({"r": 50}) | {"max_tokens": 5}
+    fallback = biased({"r": 50}) | {"max_tokens": 5}
     assert await text(scripted, TEXT, bad_words=["cat", "dog"], **fallback) == "a car"
-    scripted._script = [*b"ab"]  # not the tokenizer's own way to cut it
+    scripted._script = [*b"ab"]  # the tokenizer itself would make this one token
     assert await text(scripted, TEXT, bad_words=["ab"], **fallback) == "arrrr"
 
 
@@ -114,7 +114,7 @@ async def test_a_budget_counts_from_where_the_model_opens_its_reasoning(tmp_path
             assert await text(rig, thinking_token_budget=12) == said.rpartition(">")[2]
 
 
-# The model would end at once, or else say "x" for ever. The prompt gives guesses their text.
+# Unrestricted, the model would stop at once or repeat "x". The prompt supplies n-gram drafts.
 RESTRICTED = {
     "messages": [HI | {"content": "xxyxxyxxz" * 30}],
     "thinking_token_budget": 20,
@@ -126,7 +126,7 @@ RESTRICTED = {
     "n": 2,
     "logprobs": True,
     "return_token_ids": True,
-} | leaning({"!": 100, "x": 60, "y": 40, "z": 39})
+} | biased({"!": 100, "x": 60, "y": 40, "z": 39})
 
 
 async def restricted(rig):
@@ -148,7 +148,7 @@ async def expected(agent_kimi):
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
-async def test_they_survive_a_hand_over_guesses_and_the_loss_of_workers(
+async def test_restrictions_survive_remote_prefill_speculation_and_failover(
     agent_kimi, expected, overlaps, monkeypatch
 ):
     monkeypatch.setattr(GroupSpec, "overlaps", overlaps)
@@ -157,13 +157,13 @@ async def test_they_survive_a_hand_over_guesses_and_the_loss_of_workers(
         assert await restricted(rig) == expected
         load = rig.decode.load()
         assert load.kv_bytes_received > 0
-        assert overlaps or load.accepted_drafts > 0  # there, only long guesses are tried
+        assert overlaps or load.accepted_drafts > 0  # overlapped steps try only long drafts
         with lost_after_each_token(rig):
             assert await restricted(rig) == expected
         assert counts(rig)["failovers"] > 10
 
 
-async def test_they_survive_preemption(agent_kimi, expected):
+async def test_restrictions_survive_preemption(agent_kimi, expected):
     async with Rig(group(agent_kimi, "decode", kv_blocks=28)) as rig:
         with paused(rig.decode):  # so that all are batched, and ours is the one preempted
             others = [rig.post(prompt(20, seed), max_tokens=100) for seed in (1, 2, 3)]
@@ -175,7 +175,7 @@ async def test_they_survive_preemption(agent_kimi, expected):
         await asyncio.gather(*others)
 
 
-async def test_they_hold_in_a_batch_and_over_grpc(agent_kimi, expected):
+async def test_restrictions_hold_in_a_batch_and_over_grpc(agent_kimi, expected):
     async with Rig(group(agent_kimi, "decode")) as rig, connected(rig) as channel:
         (response,) = await Account(rig.http, NAME).responses([RESTRICTED])
         assert response["result"]["choices"] == expected

@@ -1,4 +1,8 @@
-"""Anthropic's turns and content blocks, as they arrive. Each level of nesting has its own type."""
+"""The types of Anthropic's turns and content blocks in a request.
+
+Each level of nesting has its own type: a `Turn` holds `Block`s, which hold `Part`s, which hold
+`InnerPart`s. `Piece` has the fields that `Block` and `Part` share.
+"""
 
 from typing import Any, Literal
 

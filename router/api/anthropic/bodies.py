@@ -1,4 +1,4 @@
-"""The body of Anthropic's Messages routes. Unknown fields are ignored; null is absent."""
+"""The request body of Anthropic's Messages routes. A null field counts as absent."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from baton.specs import SamplingOptions
 from router.api.anthropic.blocks import Part, Turn
-from router.api.anthropic.tools import MessagesChoice, MessagesTool, Toolbox
+from router.api.anthropic.tools import MessagesChoice, MessagesTool, MessagesToolset
 from router.api.anthropic.turns import Conversation
 from router.api.http.types import Json
 from router.api.openai.bodies import CacheSalt, StopString
@@ -19,7 +19,7 @@ class MessagesFormat(Struct):
     type: Literal["json_schema"] | None = None
     schema: Json | None = None
 
-    def wanted(self, field: str) -> OutputFormat:
+    def normalized(self, field: str) -> OutputFormat:
         if self.schema is None:
             raise invalid(field, "it is required")
         check_nesting(self.schema, field)
@@ -36,7 +36,7 @@ class ThinkingConfig(Struct):
     type: Literal["enabled", "adaptive", "disabled"] | None = None
     budget_tokens: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
     display: Literal["summarized", "omitted", "updates", "titles"] | None = None
-    keep: Literal["all"] | None = None  # Moonshot's
+    keep: Literal["all"] | None = None  # Moonshot's extension
 
 
 class KeptTurns(Struct):
@@ -53,7 +53,7 @@ class ContextManagement(Struct):
     edits: list[ContextEdit] | None = None
 
     def thinking_turns(self) -> int | None:
-        """How many of the last turns keep their reasoning, if it says."""
+        """Returns how many of the last turns keep their reasoning, or None if no edit says."""
         turns = None
         for index, edit in enumerate(self.edits or ()):
             field = f"context_management.edits[{index}]"
@@ -83,26 +83,26 @@ class MessagesBody(SamplingOptions, kw_only=True):
     stop_sequences: Annotated[list[StopString], Meta(max_length=32)] | None = None
     stream: bool | None = None
     cache_salt: CacheSalt | None = None
-    chat_template_kwargs: Json | None = None  # vLLM's
+    chat_template_kwargs: Json | None = None  # vLLM's extension
     thinking: ThinkingConfig | None = None
     context_management: ContextManagement | None = None
     tools: list[MessagesTool] | None = None
     tool_choice: MessagesChoice | None = None
     output_config: OutputConfig | None = None
     output_format: MessagesFormat | None = None  # the older place for `output_config.format`
-    # These are read only to be refused.
+    # These are parsed only so that they can be rejected.
     compaction: Json | None = None
     container: str | Json | None = None
     mcp_servers: list[Any] | None = None
     resumption: Json | None = None
     thread: Json | None = None
 
-    def request(self, tools: Toolbox) -> Request:
-        self._refuse_server_features()
+    def request(self, tools: MessagesToolset) -> Request:
+        self._reject_server_features()
         thinking = self.thinking or ThinkingConfig()
         is_thinking = None if thinking.type is None else thinking.type != "disabled"
         conversation = Conversation(self.system, self.messages, tools)
-        choice = self.tool_choice.plain() if self.tool_choice else ToolChoice()
+        choice = self.tool_choice.normalized() if self.tool_choice else ToolChoice()
         conversation.load(choice.names or ())
         kept = self.context_management.thinking_turns() if self.context_management else None
         if kept is not None:
@@ -113,7 +113,7 @@ class MessagesBody(SamplingOptions, kw_only=True):
         chat = Chat(
             conversation.messages,
             variables=self.chat_template_kwargs or {},
-            tools=tools.first,
+            tools=tools.initial,
             tool_choice=tools.restrict(choice),
             thinking=is_thinking,
             effort=self._effort(),
@@ -132,10 +132,10 @@ class MessagesBody(SamplingOptions, kw_only=True):
 
     @property
     def hides_thinking(self) -> bool:
-        """`updates` and `titles` also ask not to see the reasoning, and models here write none."""
+        """`updates` and `titles` hide the reasoning too, and no served model writes either."""
         return bool(self.thinking and self.thinking.display not in (None, "summarized"))
 
-    def _refuse_server_features(self) -> None:
+    def _reject_server_features(self) -> None:
         stateless = "Baton keeps no conversations, so each request needs all its messages"
         config = self.output_config or OutputConfig()
         for field, is_asked, why in (
@@ -149,11 +149,11 @@ class MessagesBody(SamplingOptions, kw_only=True):
                 raise invalid(field, f"it is not supported; {why}")
 
     def _effort(self) -> str | None:
-        """A system turn can change it."""
+        """The latest turn that sets an effort overrides the request's."""
         configs = (*(turn.output_config for turn in reversed(self.messages)), self.output_config)
         return next((config.effort for config in configs if config and config.effort), None)
 
     def _format(self) -> OutputFormat | None:
         if self.output_config and self.output_config.format:
-            return self.output_config.format.wanted("output_config.format.schema")
-        return self.output_format.wanted("output_format.schema") if self.output_format else None
+            return self.output_config.format.normalized("output_config.format.schema")
+        return self.output_format.normalized("output_format.schema") if self.output_format else None

@@ -25,7 +25,7 @@ class BuiltinTool(Struct, kw_only=True):
 
 
 def declare_builtin(tool: BuiltinTool) -> tuple[str, Json] | None:
-    """Its description and schema, or None if the client does not run it."""
+    """Returns the tool's description and schema, or None if the client does not run it."""
     if not (found := _VERSIONED.fullmatch(tool.type or "")):
         return None
     match found[1]:

@@ -1,4 +1,4 @@
-"""Makes Anthropic's content blocks into the parts of a chat's message."""
+"""Converts Anthropic's content blocks to the parts of a `Chat` message."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ from router.request import ImagePart, UnreadablePart
 Parts: TypeAlias = list[str | ImagePart | UnreadablePart]
 _AnyBlock: TypeAlias = Block | Part | InnerPart
 
-# Each belongs in the turns of one role, and is taken out of them before it gets here.
+# `Conversation` consumes these in turns of the right role, so any that get here are misplaced.
 _MISPLACED = ("thinking", "tool_use", "tool_result", "tool_addition", "tool_removal")
 
 
@@ -40,7 +40,7 @@ def _parts(block: _AnyBlock, field: str) -> Parts:
         case Piece(type="document"):
             return [*_lines(block.title, block.context), *_document(block, field)]
         case Block(type="search_result") | Part(type="search_result"):
-            _refuse_citations(block, field)
+            _reject_citations(block, field)
             body = content_parts(block.content, f"{field}.content")
             return [*_lines(block.title, block.source), *body, "\n"]
     return _tool_parts(block, field)
@@ -99,20 +99,20 @@ def _document(block: Piece, field: str) -> Parts:
             return [UnreadablePart("a PDF" if is_pdf else "a file", f"{field}.source")]
         case _:
             raise invalid(f"{field}.source", "it should be of type `text` or `content`")
-    _refuse_citations(block, field)
+    _reject_citations(block, field)
     return [*body, "\n"]
 
 
-def _refuse_citations(block: Piece, field: str) -> None:
+def _reject_citations(block: Piece, field: str) -> None:
     if isinstance(block.citations, dict) and block.citations.get("enabled"):
         raise invalid(f"{field}.citations", "replies here cannot carry citations")
 
 
 def _server_result(block: Block, field: str) -> Parts:
-    """What a tool that another server ran gave back. It stays in the assistant's turn, as text."""
+    """Renders the result of a tool that another server ran as text in the assistant's turn."""
     if isinstance(block.content, dict):
         check_nesting(block.content, field)
-        body: Parts = [_json_text(_legible(block.content), field)]
+        body: Parts = [_json_text(_readable(block.content), field)]
     else:
         # Chat templates have no place for an image in the assistant's turn.
         parts = content_parts(block.content, field)
@@ -122,14 +122,14 @@ def _server_result(block: Block, field: str) -> Parts:
     return ["[Error: " if block.is_error else "[Result: ", *body, "]\n"]
 
 
-def _legible(value: Any) -> Any:
+def _readable(value: Any) -> Any:
     if isinstance(value, list):
-        return list(map(_legible, value))
+        return list(map(_readable, value))
     if not isinstance(value, dict):
         return value
     if value.get("type") == "base64":
         return "A file was left out here: this model cannot read it."
-    return {k: _legible(v) for k, v in value.items() if not k.startswith("encrypted_")}
+    return {k: _readable(v) for k, v in value.items() if not k.startswith("encrypted_")}
 
 
 def _json_text(value: Any, field: str) -> str:

@@ -1,4 +1,4 @@
-"""The shapes of Anthropic's replies and errors, whole and streamed."""
+"""Builds Anthropic's replies, streamed events and errors."""
 
 import json
 import time
@@ -10,8 +10,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from router.api.anthropic.ids import MAX_GAP, Origin, wrap_id
-from router.api.anthropic.spelling import record_spelling
+from router.api.anthropic.formatting import record_formatting
+from router.api.anthropic.ids import MAX_GAP, CallOrigin, wrap_id
 from router.api.http.delivery import Reply
 from router.api.http.types import Json
 from router.api.responses.reasoning import pack_reasoning
@@ -28,13 +28,14 @@ _ERROR_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
-# Claude Code takes a refused attachment out of its history only if it finds these words.
+# Claude Code removes a rejected attachment from its history only if the error has these words.
 _UNPROCESSED = {"a PDF": " Could not process PDF.", "an image": " Could not process image."}
 _HIDDEN_DELTAS_PER_EVENT = 64
-# A call's id records how its arguments are spelt, so its block starts only once this many of their
-# characters have come, or all of them.
+# A tool call's id records the JSON formatting of its arguments. The call is therefore held back
+# until it is complete, or until this many characters of the arguments have been generated.
 _HELD_CHARACTERS = 256
-# With `holds_calls` it waits for all, but Claude Code gives up after ten minutes without an event.
+# With `holds_calls`, a call is held until it is complete, but for no longer than this, because
+# Claude Code gives up after ten minutes without an event.
 _HELD_SECONDS = 240
 
 
@@ -92,7 +93,7 @@ class MessageReply(Reply):
 
     def __init__(
         self,
-        request: str,
+        request_id: str,
         model: str,
         *,
         context: int,
@@ -100,11 +101,11 @@ class MessageReply(Reply):
         hides_thinking: bool,
         holds_calls: bool,
     ) -> None:
-        self._id, self._model = f"msg_{request}", model
-        self._signature = request  # never checked, but clients drop thinking that has none
+        self._id, self._model = f"msg_{request_id}", model
+        self._signature = request_id  # never checked, but clients drop thinking that has none
         self._context, self._max_tokens = context, max_tokens
         self._hides_thinking, self._holds_calls = hides_thinking, holds_calls
-        self._text = ""  # only its start
+        self._text = ""  # the start of the reply's text, to tell whether it is only whitespace
         self._hidden: list[str] = []  # the reasoning so far, if it is not shown
         self._held: list[Call] = []  # the pieces of a call whose block has not started
         self._held_characters, self._held_until = 0, 0.0
@@ -218,12 +219,12 @@ def anthropic_error(error: RequestError) -> tuple[int, Json]:
 
 def _tool_use(call: Call, text: str, arguments: Any) -> ToolUseBlock:
     gap = text if not call.index and len(text) <= MAX_GAP and text.isspace() else ""
-    wrapped = wrap_id(Origin(call.id or "", record_spelling(call.arguments), gap))
+    wrapped = wrap_id(CallOrigin(call.id or "", record_formatting(call.arguments), gap))
     return ToolUseBlock(wrapped, call.name or "", arguments)
 
 
 def _input(arguments: str) -> msgspec.Raw | Json:
-    """As the model wrote it, so that no number is rounded; empty if the token cap cut it off."""
+    """Embeds the model's own text, so no number is rounded. Cut-off arguments become `{}`."""
     with suppress(ValueError, RecursionError):
         if isinstance(json.loads(arguments), dict):
             return msgspec.Raw(arguments)

@@ -7,7 +7,7 @@ from starlette.requests import Request as HttpRequest
 
 from router.api.anthropic.bodies import MessagesBody
 from router.api.anthropic.replies import MessageReply, anthropic_error
-from router.api.anthropic.tools import Toolbox
+from router.api.anthropic.tools import MessagesToolset
 from router.api.http.delivery import GenerationResponse
 from router.api.http.parsing import read_request
 from router.api.openai.tools import client_paths, client_tool_fields
@@ -65,7 +65,7 @@ async def count_message_tokens(service: Service, http: HttpRequest) -> InputToke
 
 async def _read(service: Service, http: HttpRequest) -> tuple[MessagesBody, Request]:
     def convert(body: MessagesBody) -> Request:
-        tools = Toolbox(body.tools or [])
+        tools = MessagesToolset(body.tools or [])
         request = body.request(tools)
         assert isinstance(request.prompt, Chat)
         http.state.tool_fields = fields = client_tool_fields(request.prompt, tools.fields)

@@ -28,7 +28,7 @@ class MessagesTool(BuiltinTool, kw_only=True):
     def is_search(self) -> bool:
         return (self.type or "").startswith("tool_search_tool_")
 
-    def plain(self, field: str) -> Json:
+    def normalized(self, field: str) -> Json:
         description, schema = self._declaration(field)
         if not self.name:
             raise invalid(f"{field}.name", "it is required")
@@ -59,7 +59,7 @@ class MessagesChoice(Struct):
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
-    def plain(self) -> ToolChoice:
+    def normalized(self) -> ToolChoice:
         if self.type == "none":
             return ToolChoice("none")
         if self.type != "tool":
@@ -70,16 +70,16 @@ class MessagesChoice(Struct):
         return ToolChoice("required", (self.name,), parallel=False)
 
 
-class Toolbox:
-    """Follows the tools through one conversation, from its first turn to its last."""
+class MessagesToolset:
+    """Tracks which tools are defined, declared and removed as a conversation is read."""
 
     def __init__(self, tools: list[MessagesTool]) -> None:
-        self.first: list[Json] = []  # those at the top of the prompt
-        self.fields: dict[str, str] = {}  # where the client defined each, by name
+        self.initial: list[Json] = []  # the tools at the top of the prompt
+        self.fields: dict[str, str] = {}  # by name, the request field that defined a tool
         self._known: dict[str, Json] = {}
         self._declared: set[str] = set()
         self._removed: set[str] = set()
-        # Baton does not run Anthropic's tool search, so it shows all that a search could find.
+        # Baton does not run Anthropic's tool search, so it declares every tool a search could find.
         defers = not any(tool.is_search for tool in tools)
         for index, tool in enumerate(tools):
             if tool.is_search:
@@ -89,18 +89,18 @@ class Toolbox:
                 raise invalid(f"tools[{index}]", complaint)
             name = self.define(tool, f"tools[{index}]")
             if not (defers and tool.defer_loading):
-                self.first += self.load([name])
+                self.initial += self.load([name])
 
     def define(self, tool: MessagesTool, field: str) -> str:
-        """Returns its name. It replaces any earlier tool of that name once it is loaded."""
-        plain = tool.plain(field)
-        name: str = plain["function"]["name"]
-        self._known[name], self.fields[name] = plain, field
+        """Returns the tool's name. Once loaded, it replaces any earlier tool of that name."""
+        normalized = tool.normalized(field)
+        name: str = normalized["function"]["name"]
+        self._known[name], self.fields[name] = normalized, field
         self._declared.discard(name)
         return name
 
     def load(self, names: Iterable[str | None]) -> list[Json]:
-        """Those to declare now. History may name tools that the client no longer offers."""
+        """Returns the tools to declare now. It skips those that the client no longer offers."""
         new = [n for n in dict.fromkeys(names) if n in self._known and n not in self._declared]
         self._declared.update(new)
         return [self._known[name] for name in new]

@@ -1,4 +1,4 @@
-"""Makes Anthropic's turns into a chat's messages."""
+"""Converts Anthropic's turns to the messages of a `Chat`."""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 from router.api.anthropic.blocks import Block, Part, ToolChange, Turn
 from router.api.anthropic.content import Parts, block_parts, content_parts
+from router.api.anthropic.formatting import restore_formatting
 from router.api.anthropic.ids import unwrap_id
-from router.api.anthropic.spelling import respell
-from router.api.anthropic.tools import Toolbox
+from router.api.anthropic.tools import MessagesToolset
 from router.api.http.types import Json
 from router.api.responses.reasoning import unpack_reasoning
 from router.errors import invalid
@@ -18,20 +18,24 @@ from router.request import past_call
 
 # Claude Code starts its system prompt with this block, which can differ in every request.
 _BILLING = "x-anthropic-billing-header:"
-# Only Anthropic's servers can read these. A compaction that has a summary is handled before them.
+# Only Anthropic's servers can read these. `_since_compaction` has already used any summary.
 _SKIPPED = ("redacted_thinking", "fallback", "mcp_tool_listing", "compaction")
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 
-_Placed: TypeAlias = list[tuple[str, Block]]  # each with its field
-_Turn: TypeAlias = tuple[str, _Placed]  # a role and its blocks
+_Blocks: TypeAlias = list[tuple[str, Block]]  # blocks, each with its path in the request
+_Turn: TypeAlias = tuple[str, _Blocks]  # a role and its blocks
 
 
 class Conversation:
-    def __init__(self, system: str | list[Part] | None, turns: list[Turn], tools: Toolbox) -> None:
+    def __init__(
+        self, system: str | list[Part] | None, turns: list[Turn], tools: MessagesToolset
+    ) -> None:
         self._tools = tools
         self.messages = _system(content_parts(system, "system"))
-        for role, run in groupby(self._since_compaction(_shown(turns)), lambda turn: turn[0]):
-            # Neighbouring turns of one role are one turn.
+        for role, run in groupby(
+            self._since_compaction(_active_turns(turns)), lambda turn: turn[0]
+        ):
+            # Consecutive turns of one role are merged.
             merged = [[pair for pair in own if pair[1].type not in _SKIPPED] for _, own in run]
             blocks = [pair for own in merged for pair in own]
             if role == "user":
@@ -49,7 +53,7 @@ class Conversation:
         """Declares deferred tools after the last message that is not the assistant's."""
         if loaded := self._tools.load(names):
             last = next((m for m in reversed(self.messages) if m["role"] != "assistant"), None)
-            (last.setdefault("tools", []) if last else self._tools.first).extend(loaded)
+            (last.setdefault("tools", []) if last else self._tools.initial).extend(loaded)
 
     def keep_thinking(self, turns: int) -> None:
         """Drops the reasoning of all but the last `turns`. A whole tool loop is one turn."""
@@ -73,7 +77,7 @@ class Conversation:
                     return [(role, rest)] * bool(rest) + turns[index + 1 :]
         return turns
 
-    def _add_system(self, blocks: _Placed) -> None:
+    def _add_system(self, blocks: _Blocks) -> None:
         self.messages += _system(block_parts(p for p in blocks if p[1].type not in _TOOL_CHANGES))
         self._change_tools(pair for pair in blocks if pair[1].type in _TOOL_CHANGES)
 
@@ -93,8 +97,8 @@ class Conversation:
         self.messages += _system(["\n".join(lines)])
         self.load(added)
 
-    def _add_user(self, blocks: _Placed, newest: _Placed) -> None:
-        """Results come first, since chat formats want them straight after their calls."""
+    def _add_user(self, blocks: _Blocks, newest: _Blocks) -> None:
+        """Tool results go first, because chat templates expect them right after their calls."""
         rest = [(field, block) for field, block in blocks if block.type != "tool_result"]
         for field, block in blocks:
             if block.type == "tool_result":
@@ -103,16 +107,17 @@ class Conversation:
                     self.load(part.tool_name for part in block.content)
         if len(rest) < len(blocks) and not rest:
             return
-        # Agents put the files that a tool has read beside its result.
-        is_typed = all(block.type != "tool_result" for _, block in newest)
-        new_fields = {field for field, _ in newest} if is_typed else set()
+        # An unreadable attachment is an error only if the user just sent it. Agents put the files
+        # that a tool has read beside its result, so those count as earlier parts.
+        is_from_user = all(block.type != "tool_result" for _, block in newest)
+        new_fields = {field for field, _ in newest} if is_from_user else set()
         earlier = block_parts(pair for pair in rest if pair[0] not in new_fields)
         new = block_parts(pair for pair in rest if pair[0] in new_fields)
         message = {"role": "user", "content": earlier + new or ""}
         self.messages.append(message | {EARLIER_PARTS: len(earlier)} if earlier else message)
         self.load(block.tool_name for _, block in rest)
 
-    def _add_assistant(self, blocks: _Placed) -> None:
+    def _add_assistant(self, blocks: _Blocks) -> None:
         # A tool that was called stays callable, even if its reference has been compacted away.
         self.load(name for _, block in blocks for name in _tools_used(block))
         said = (pair for pair in blocks if pair[1].type not in ("thinking", "tool_use"))
@@ -129,13 +134,15 @@ class Conversation:
         if not block.name:
             raise invalid(f"{field}.name", "it is required")
         check_nesting(block.input, f"{field}.input")
-        own_id, spelling, _ = unwrap_id(block.id or block.name)
-        arguments = respell(block.input or {}, spelling, self._tools.schema(block.name))
-        return past_call(own_id, block.name, arguments)
+        call_id, formatting, _ = unwrap_id(block.id or block.name)
+        arguments = restore_formatting(
+            block.input or {}, formatting, self._tools.schema(block.name)
+        )
+        return past_call(call_id, block.name, arguments)
 
 
-def _shown(turns: list[Turn]) -> list[_Turn]:
-    """Without the text of system turns that were meant only for an earlier user turn."""
+def _active_turns(turns: list[Turn]) -> list[_Turn]:
+    """Drops the text of system turns that applied only to an earlier user turn."""
     last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     shown: list[_Turn] = []
     for index, turn in enumerate(turns):
@@ -165,7 +172,7 @@ def _system(parts: Parts) -> list[Json]:
 
 
 def _tools_used(block: Block) -> list[str | None]:
-    """The tool that it calls, or those that a search by Anthropic's servers found."""
+    """Returns the tool that the block calls, or those that Anthropic's tool search found."""
     match block:
         case Block(type="tool_use"):
             return [block.name]
@@ -178,7 +185,7 @@ def _result(block: Block, field: str) -> Json:
     if block.tool_use_id is None:
         raise invalid(f"{field}.tool_use_id", "it is required")
     parts = content_parts(block.content, f"{field}.content")
-    # No chat format has a place for a result's state.
+    # No chat template has a field for a result's status, so it goes in the text.
     if block.is_error or block.status == "failed":
         parts.insert(0, "Error: ")
     elif block.status == "running":

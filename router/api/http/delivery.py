@@ -21,10 +21,10 @@ KEEP_ALIVE_SECONDS = 10.0
 
 
 class Reply(ABC):
-    """How one API shapes a reply. An instance serves one request."""
+    """Formats generated output for one API. An instance serves one request."""
 
-    ending = b""  # of a stream that did not fail
-    names_events = False  # each frame has an `event:` line with the object's `type`
+    ending = b""  # the last frame of a stream that did not fail
+    names_events = False  # whether each frame has an `event:` line with the object's `type`
     running_usage: Callable[[Usage], Any] | None = None  # set to put the usage in every chunk
 
     @abstractmethod
@@ -33,14 +33,15 @@ class Reply(ABC):
 
     @abstractmethod
     def opening(self, choices: int, usage: Usage) -> Iterable[Json]:
-        """Only the prompt's length is known yet."""
+        """Returns the first events of a stream, when only the prompt's length is known."""
 
     @abstractmethod
     def chunks(self, deltas: list[Delta], usage: Usage | None) -> list[Json]:
-        """`usage` comes with the last deltas."""
+        """Returns the events for new output. `usage` is given only with the last deltas."""
 
     @abstractmethod
-    def failure(self, error: RequestError) -> list[Json]: ...
+    def failure(self, error: RequestError) -> list[Json]:
+        """Returns the events that end a stream that failed."""
 
     def frames(self, objects: Iterable[Json]) -> bytes:
         return b"".join(
@@ -56,23 +57,23 @@ def json_response(body: Any, status: int = 200, headers: dict[str, str] | None =
 
 @dataclass
 class GenerationResponse:
-    """A response that starts its own generation, so that no path can leave one unclosed."""
+    """An ASGI response that starts its own generation, so that it can always close it."""
 
     start: Callable[[Request, Record], Awaitable[Generation]]
     request: Request
     stream: bool
-    make_reply: Callable[[str], Reply]
+    make_reply: Callable[[str], Reply]  # takes the request's id
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = asyncio.create_task(self._serve(scope, receive, send))
-        gone = asyncio.create_task(_disconnect(receive))
+        disconnect = asyncio.create_task(_disconnect(receive))
         try:
-            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
             if work.done():
                 work.result()
         finally:
             work.cancel()
-            gone.cancel()
+            disconnect.cancel()
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = await self.start(self.request, scope["state"]["record"])
@@ -80,7 +81,7 @@ class GenerationResponse:
             lifecycle = generation.lifecycle
             reply = self.make_reply(lifecycle.submit.request)
             headers = generation.headers
-            scope["state"]["reply_headers"] = dict(headers)  # an error has them too
+            scope["state"]["reply_headers"] = dict(headers)  # for an error reply, if one follows
             if self.stream:
                 await _EventStream(generation, send).run(reply, headers)
             else:
@@ -108,7 +109,7 @@ class _EventStream:
         at_start = replace(lifecycle.usage, completion_tokens=0, reasoning_tokens=0)
         opening = reply.opening(lifecycle.submit.choices, at_start)
         await self._write(self._frames(reply, opening, at_start) or b": admitted\n\n")
-        alarm = asyncio.create_task(self._wake_when_silent())
+        timer = asyncio.create_task(self._wake_when_silent())
         try:
             async for deltas in self._generation.deltas():
                 usage = self._generation.final_usage(deltas)
@@ -117,12 +118,12 @@ class _EventStream:
                 elif time.monotonic() - self._last_write >= KEEP_ALIVE_SECONDS:
                     await self._write(b": keep-alive\n\n")
         except RequestError as error:
-            # No [DONE] may follow: some clients skip this frame, and would see a clean end.
+            # No [DONE] may follow: some clients skip the error frame, and would see a clean end.
             await self._write(reply.frames(reply.failure(error)), more=False)
         else:
             await self._write(reply.ending, more=False)
         finally:
-            alarm.cancel()
+            timer.cancel()
 
     def _frames(self, reply: Reply, chunks: Iterable[Json], usage: Usage | None) -> bytes:
         if reply.running_usage:
@@ -135,7 +136,7 @@ class _EventStream:
         self._last_write = time.monotonic()
 
     async def _wake_when_silent(self) -> None:
-        """One timer for the whole stream; a time-out on each wait would cost on every token."""
+        """Wakes `run` to send keep-alives. One timer is cheaper than a timeout for every token."""
         while True:
             await asyncio.sleep(max(0.05, self._last_write + KEEP_ALIVE_SECONDS - time.monotonic()))
             self._generation.changed.set()

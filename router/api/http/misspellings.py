@@ -1,4 +1,4 @@
-"""Finds a misspelt key, where to ignore it would silently drop a schema."""
+"""Rejects misspelt keys where ignoring them would silently drop a schema."""
 
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
@@ -18,7 +18,7 @@ class _Tools(msgspec.Struct):
 
 
 def check_spelling(given: Mapping[str, Any], known: Collection[str], field: str) -> None:
-    """Refuses a key that is nearly one of `known`, unless that one is given too."""
+    """Rejects a key that resembles one of `known`, unless the correct key is given too."""
     missing = [name for name in known if name not in given]
     for key in given:
         if key in known or len(key) > _LONGEST_KEY or key.startswith("$"):
@@ -30,7 +30,7 @@ def check_spelling(given: Mapping[str, Any], known: Collection[str], field: str)
 
 
 def check_schema_key(tool: Mapping[str, Any], wanted: str, field: str) -> None:
-    """A tool may have no schema, but not one under another key than `wanted`."""
+    """Rejects a tool whose schema is under a key other than `wanted`. It may have no schema."""
     for key, value in tool.items() if wanted not in tool else ():
         if not value or len(key) > _LONGEST_KEY or key.lower().startswith(("output", "$")):
             continue

@@ -1,4 +1,4 @@
-"""Reads a JSON body, as real clients send it and within limits."""
+"""Reads and parses request bodies and query strings, within size limits."""
 
 import json
 import re
@@ -18,7 +18,7 @@ from router.request import Request
 from router.thread_pool import ThreadPool
 
 # Decoding holds the GIL for a time that grows with the number of values, and so pauses every
-# stream. Commas and opening brackets, in strings too, are a quick upper bound on that number.
+# stream. The count of marks (commas and opening brackets, in strings too) is a quick upper bound.
 MAX_MARKS = 1_000_000
 _INLINE_BYTES = 64 << 10  # larger bodies are parsed off the event loop
 _ERROR = re.compile(r"(?P<complaint>.*?)(?: - at (?:`key` in )?`\$\.?(?P<field>.*)`)?", re.DOTALL)
@@ -49,7 +49,7 @@ def add_http_context(request: Request, http: HttpRequest, size: int) -> Request:
 
 
 def _timeout(http: HttpRequest) -> float | None:
-    """OpenAI's and Anthropic's clients send one of the last two, whose value may be a word."""
+    """OpenAI's and Anthropic's SDKs send an `x-stainless` header, which may not be a number."""
     for name in ("x-request-timeout-seconds", "x-stainless-timeout", "x-stainless-read-timeout"):
         with suppress(KeyError, ValueError):
             return float(http.headers[name])
@@ -65,7 +65,7 @@ def read_query(http: HttpRequest, kind: type[_Body]) -> _Body:
 
 
 def parse(data: bytes | bytearray, kind: type[_Body], max_marks: int = MAX_MARKS) -> _Body:
-    """Also runs the checks that `kind` names in its `refusals` and `tool_schema_key`."""
+    """Also runs the checks that `kind` names in its `unsupported` and `tool_schema_key`."""
     if not data or data.isspace():
         raise RequestError(Problem.NO_BODY, "The request body is empty; it should be JSON.")
     starts = range(0, len(data), 1 << 20)  # in slices, so that the event loop can take the GIL
@@ -87,6 +87,7 @@ def parse(data: bytes | bytearray, kind: type[_Body], max_marks: int = MAX_MARKS
 
 
 def refusal(error: msgspec.ValidationError, whole: str = "body") -> RequestError:
+    """Turns msgspec's error into a 400 that names the field, or `whole` if it names none."""
     found = _ERROR.fullmatch(str(error))
     assert found
     return invalid(found["field"] or whole, found["complaint"][:200])
@@ -116,8 +117,8 @@ def _decode(data: bytes | memoryview, kind: type[_Body]) -> _Body:
             raise
         # Lax mode accepts 16.0 for an integer. It leaves schemas and other free JSON alone.
         body = msgspec.json.decode(data, type=kind, strict=False)
-    if refusals := getattr(kind, "refusals", None):
-        refusals.check(data)
+    if unsupported := getattr(kind, "unsupported", None):
+        unsupported.check(data)
     if schema_key := getattr(kind, "tool_schema_key", None):
         check_schema_keys(data, schema_key)
     return body

@@ -1,4 +1,4 @@
-"""Gives each HTTP request a record, and hands that to the observer when the request ends."""
+"""Creates a telemetry record for each HTTP request, and reports it when the request ends."""
 
 from collections.abc import Awaitable
 
@@ -9,7 +9,7 @@ from router.errors import crashed
 from router.telemetry.observer import Observer
 from router.telemetry.record import Operation, Record
 
-_OPERATIONS: dict[str, Operation] = {  # by how the route ends; the first that fits
+_OPERATIONS: dict[str, Operation] = {  # by route suffix; the first match wins
     "/chat/completions": "chat",
     "/completions": "text_completion",
     "/messages": "chat",
@@ -31,25 +31,25 @@ class RecordingMiddleware:
         record = Record(protocol="http", headers=Headers(scope=scope), method=scope["method"])
         scope.setdefault("state", {})["record"] = record
 
-        def watched(message: Message) -> Awaitable[None]:
+        def send_and_record(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 _begin_reply(record, message)
             return send(message)
 
         try:
-            await self._app(scope, receive, watched)
+            await self._app(scope, receive, send_and_record)
         except Exception:
             record.error, record.status = crashed(), record.status or 500
             raise
         finally:
             _describe(record, scope)
-            if record.problem or record.method not in ("GET", "HEAD"):  # no line for each poll
+            if record.problem or record.method not in ("GET", "HEAD"):  # polls are not logged
                 self._observer.finish(record)
 
 
 def _begin_reply(record: Record, message: Message) -> None:
     record.status = message["status"]
-    if "x-request-id" not in record.headers:  # or else Serve adds it
+    if "x-request-id" not in record.headers:  # otherwise Ray Serve echoes the client's
         message["headers"] = [*message["headers"], (b"x-request-id", record.id.encode())]
 
 

@@ -1,4 +1,4 @@
-"""Bodies of the OpenAI and Workers AI routes. Null is absent; `refusals.py` has the 400s."""
+"""The request bodies of the OpenAI and Workers AI routes. A null field counts as absent."""
 
 from typing import Annotated, Any, ClassVar
 
@@ -8,11 +8,15 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from baton.specs import SamplingOptions, TokenCount
 from router.api.http.types import Json
 from router.api.openai.formats import FormatFields
-from router.api.openai.messages import Message, plain_message
-from router.api.openai.refusals import CHAT_REFUSALS, COMPLETION_REFUSALS, Refusals
+from router.api.openai.messages import Message, normalize_message
 from router.api.openai.replies import ReplyStyle
 from router.api.openai.thinking import NO_EFFORT, Budget, CustomParams, Reasoning, Thinking
-from router.api.openai.tools import Toolbox, declare_last, plain_choice
+from router.api.openai.tools import ChatToolset, declare_last, normalize_choice
+from router.api.openai.unsupported import (
+    CHAT_UNSUPPORTED,
+    COMPLETION_UNSUPPORTED,
+    UnsupportedFields,
+)
 from router.errors import invalid
 from router.limits import MAX_MESSAGES, check_nesting
 from router.request import Chat, Request
@@ -75,11 +79,11 @@ class Body(FormatFields, kw_only=True):
     def _request(self, prompt: Chat | str | list[int], field: str, logprobs: int | None) -> Request:
         if self.best_of not in (None, self.n or 1):
             raise invalid("best_of", "it must equal `n`")
-        most = self.max_completion_tokens or self.max_tokens or self.max_new_tokens
+        cap = self.max_completion_tokens or self.max_tokens or self.max_new_tokens
         return Request(
             prompt=prompt,
             prompt_field=field,
-            options=SamplingOptions(max_tokens=most).over(self),
+            options=SamplingOptions(max_tokens=cap).over(self),
             format=self.output_format(),
             choices=self.n or 1,
             seed=self.seed,
@@ -102,7 +106,7 @@ class Body(FormatFields, kw_only=True):
 
 
 class ChatBody(Body, kw_only=True):
-    refusals: ClassVar[Refusals] = CHAT_REFUSALS
+    unsupported: ClassVar[UnsupportedFields] = CHAT_UNSUPPORTED
 
     messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)] | None = None
     logprobs: bool | None = None
@@ -129,7 +133,7 @@ class ChatBody(Body, kw_only=True):
 
     @property
     def uses_functions(self) -> bool:
-        """Whether the client speaks of tools in the oldest way, and expects its reply so."""
+        """Whether the client uses the deprecated `functions`, and so expects `function_call`."""
         return bool(self.functions and not self.tools)
 
     def request(self) -> Request:
@@ -145,25 +149,25 @@ class ChatBody(Body, kw_only=True):
     def _chat(self, messages: list[Message]) -> Chat:
         if self.add_special_tokens:
             raise invalid("add_special_tokens", "the chat template adds those that a chat needs")
-        toolbox = Toolbox()
-        functions = toolbox.declare(self.functions or [], "functions")
-        tools = toolbox.declare(self.tools or [], "tools")
+        toolset = ChatToolset()
+        functions = toolset.declare(self.functions or [], "functions")
+        tools = toolset.declare(self.tools or [], "tools")
         names = {str(tool["function"].get("name")) for tool in tools}
         tools += [tool for tool in functions if str(tool["function"].get("name")) not in names]
-        plain = [plain_message(m, f"messages[{i}]", toolbox) for i, m in enumerate(messages)]
+        turns = [normalize_message(m, f"messages[{i}]", toolset) for i, m in enumerate(messages)]
         parallel = self.parallel_tool_calls is not False and not self.uses_functions
         continues, effort = self._continues(messages), self._effort
-        choice = plain_choice(self.tool_choice or self.function_call, parallel)
-        declare_last(toolbox.load(choice.names or ()), plain, continues)
+        choice = normalize_choice(self.tool_choice or self.function_call, parallel)
+        declare_last(toolset.load(choice.names or ()), turns, continues)
         return Chat(
-            plain,
+            turns,
             self._variables(continues),
             tools,
             choice,
-            frozenset(toolbox.custom),
-            frozenset(toolbox.with_grammars),
-            toolbox.fields,
-            thinking=self._switch(),
+            frozenset(toolset.custom),
+            frozenset(toolset.with_grammars),
+            toolset.fields,
+            thinking=self._is_thinking(),
             effort=None if effort in NO_EFFORT else effort,
             keeps_reasoning=self._thinking.keeps_reasoning,
             continues=continues,
@@ -205,10 +209,10 @@ class ChatBody(Body, kw_only=True):
         nested = self._thinking.effort or self._reasoning.effort or self._reasoning.reasoning_effort
         return nested or self.reasoning_effort or None
 
-    def _switch(self) -> bool | None:
-        """Whether to think. If the spellings disagree, off wins."""
+    def _is_thinking(self) -> bool | None:
+        """Whether thinking is on. If the fields that can set it disagree, off wins."""
         by_effort = self._effort not in NO_EFFORT if self._effort else None
-        given = {self._thinking.switch, self.enable_thinking, by_effort}
+        given = {self._thinking.is_enabled, self.enable_thinking, by_effort}
         given |= {self._reasoning.enabled, self._reasoning.enable}
         if self._thinking.budget_tokens or self._reasoning.max_tokens:
             given.add(True)
@@ -231,7 +235,7 @@ class ChatBody(Body, kw_only=True):
 
 
 class RunBody(ChatBody, kw_only=True):
-    """On the run route a `prompt` is a user's message, unless it is `raw`."""
+    """On Workers AI's run route, `prompt` is a user message unless `raw` is true."""
 
     prompt: Annotated[str, Meta(min_length=1)] | None = None
     raw: bool | None = None
@@ -247,19 +251,19 @@ class RunBody(ChatBody, kw_only=True):
             raise invalid("raw", "`tools`, `documents` and thinking budgets need the chat template")
         return self._chat_request(self.prompt, "prompt")
 
-    def _switch(self) -> bool | None:
-        switch, variables = super()._switch(), self.chat_template_kwargs or {}
-        if switch is None and self.thinking is None and not variables.keys() & _TEMPLATE_SWITCHES:
-            return self._default_switch()
-        return switch
+    def _is_thinking(self) -> bool | None:
+        enabled, variables = super()._is_thinking(), self.chat_template_kwargs or {}
+        if enabled is None and self.thinking is None and not variables.keys() & _TEMPLATE_SWITCHES:
+            return self._thinks_by_default()
+        return enabled
 
-    def _default_switch(self) -> bool | None:
-        """Cloudflare's provider turns thinking off with a null effort."""
+    def _thinks_by_default(self) -> bool | None:
+        """Cloudflare's AI SDK provider turns thinking off with a null `reasoning_effort`."""
         return False if self.reasoning_effort is None else None
 
 
 class CompletionBody(Body, kw_only=True):
-    refusals: ClassVar[Refusals] = COMPLETION_REFUSALS
+    unsupported: ClassVar[UnsupportedFields] = COMPLETION_UNSUPPORTED
 
     prompt: str | list[str | int | list[int]] | None = None
     logprobs: _TopLogprobs | None = None

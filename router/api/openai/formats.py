@@ -1,4 +1,4 @@
-"""The format of a reply, as OpenAI, vLLM and SGLang each spell it."""
+"""Structured output: the fields with which OpenAI, vLLM and SGLang constrain a reply."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -14,7 +14,7 @@ from router.request import OutputFormat
 
 _Choices = Annotated[list[str], Meta(min_length=1)]
 _WRAPPER_KEYS = {"name", "description", "strict", "schema"}
-# The fields of a body that each give a format alone, and its kind.
+# Each of these top-level fields gives a whole format, of this kind.
 _SHORTHANDS: dict[str, Any] = {
     "guided_json": "json",
     "guided_regex": "regex",
@@ -29,13 +29,13 @@ _SHORTHANDS: dict[str, Any] = {
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema", "regex", "choice", "grammar"] | None = None
     json_schema: Json | None = None
-    schema: Json | None = None  # where SGLang and llama.cpp also take it
+    schema: Json | None = None  # SGLang and llama.cpp also accept the schema here
     strict: bool | None = None
     regex: str | None = None
     choice: _Choices | None = None
     grammar: str | None = None
 
-    def wanted(self) -> OutputFormat | None:
+    def normalized(self) -> OutputFormat | None:
         implied = (
             kind for kind in ("json_schema", "regex", "choice", "grammar") if getattr(self, kind)
         )
@@ -58,7 +58,7 @@ class ResponseFormat(Struct):
 
 
 class StructuredOutputs(Struct):
-    """vLLM's spelling."""
+    """The form that vLLM uses."""
 
     json: Json | str | None = None
     json_object: bool | None = None
@@ -79,7 +79,7 @@ class FormatFields(SamplingOptions, kw_only=True):
     ebnf: str | None = None
 
     def output_format(self) -> OutputFormat | None:
-        """Clients may say the same twice, or ask for any JSON and also give its schema."""
+        """A request may repeat one format, or ask for any JSON and also give a schema."""
         given = sorted(self._formats(), key=lambda each: each.value is None)
         for other in given[1:]:
             if other.kind != given[0].kind or other.value not in (None, given[0].value):
@@ -88,8 +88,8 @@ class FormatFields(SamplingOptions, kw_only=True):
         return given[0] if given else None
 
     def _formats(self) -> Iterator[OutputFormat]:
-        if self.response_format and (wanted := self.response_format.wanted()):
-            yield wanted
+        if self.response_format and (given := self.response_format.normalized()):
+            yield given
         if outputs := self.structured_outputs:
             if outputs.json_object:
                 yield _format("json", None, "structured_outputs.json_object")
@@ -102,7 +102,7 @@ class FormatFields(SamplingOptions, kw_only=True):
 
 
 def _format(kind: Any, value: Any, field: str, strict: Any = None) -> OutputFormat:
-    """A schema may come as JSON text. Only `strict: true` overrules the client's stop strings."""
+    """A schema may be JSON text. A stop string may cut the output unless `strict` is true."""
     if kind == "json" and isinstance(value, str):
         try:
             value = msgspec.json.decode(value)

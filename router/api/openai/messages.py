@@ -1,4 +1,4 @@
-"""Messages of the OpenAI chat API, in all their spellings, made into one."""
+"""Normalizes the messages of the OpenAI chat API, and other servers' variants, for `Chat`."""
 
 import base64
 import json
@@ -8,7 +8,7 @@ from urllib.parse import unquote_to_bytes
 from msgspec import Struct
 
 from router.api.http.types import Json
-from router.api.openai.tools import Toolbox
+from router.api.openai.tools import ChatToolset
 from router.errors import invalid
 from router.limits import check_nesting
 from router.request import CUSTOM_INPUT, ImagePart, UnreadablePart, past_call
@@ -21,7 +21,7 @@ _MEDIA_PARTS = {"input_audio": "audio", "audio_url": "audio", "video_url": "a vi
 class ImageUrl(Struct):
     url: str
     detail: str | None = None
-    # SGLang's, which are read only to be refused.
+    # These are SGLang's fields, which are parsed only so that they can be rejected.
     max_dynamic_patch: int | None = None
     min_dynamic_patch: int | None = None
     max_long_side_pixel: int | None = None
@@ -53,7 +53,7 @@ class Called(Struct, kw_only=True):
 
 
 class ToolCall(Called, kw_only=True):
-    """Workers AI's legacy calls are flat."""
+    """A legacy Workers AI call has `name` and `arguments` at the top level."""
 
     id: str | None = None
     function: Called | None = None
@@ -71,19 +71,19 @@ class Message(Struct):
     reasoning: str | None = None
     refusal: str | None = None
     audio: Json | None = None
-    tools: list[Json] | None = None  # that are loaded at this point of the conversation
+    tools: list[Json] | None = None  # tools that are declared at this point of the conversation
     partial: bool | None = None  # Moonshot's way to have the last message continued
-    prefix: bool | None = None  # and DeepSeek's
-    task: str | None = None  # it is read only to be refused
+    prefix: bool | None = None  # DeepSeek's name for `partial`
+    task: str | None = None  # parsed only so that it can be rejected
 
 
-def plain_message(message: Message, field: str, toolbox: Toolbox) -> Json:
+def normalize_message(message: Message, field: str, toolset: ChatToolset) -> Json:
     if message.task:
         raise invalid(f"{field}.task", "it is not supported")
     role = {"developer": "system", "function": "tool"}.get(message.role, message.role)
     if message.content is None and role in ("system", "user") and not message.tools:
         raise invalid(f"{field}.content", "it is required")
-    tools = toolbox.declare(message.tools or [], f"{field}.tools")
+    tools = toolset.declare(message.tools or [], f"{field}.tools")
     content: Any = message.content
     thoughts = []
     if isinstance(message.content, list):
@@ -97,14 +97,14 @@ def plain_message(message: Message, field: str, toolbox: Toolbox) -> Json:
             else:
                 content.append(_part(part, place))
                 if part.type == "tool_reference":
-                    tools += toolbox.load([part.name])
+                    tools += toolset.load([part.name])
     if not content and message.audio:
         content = [UnreadablePart("audio", f"{field}.audio")]
     calls = message.tool_calls or []
     if message.function_call and not calls:
         calls = [ToolCall(function=message.function_call)]
     reasoning = message.reasoning_content or message.reasoning or "\n".join(filter(None, thoughts))
-    plain = {
+    normalized = {
         "role": role,
         "content": content or message.refusal or "",
         "name": message.name,
@@ -114,7 +114,7 @@ def plain_message(message: Message, field: str, toolbox: Toolbox) -> Json:
         "reasoning_content": reasoning or message.reasoning,
         "tools": tools or None,
     }
-    return {key: value for key, value in plain.items() if value is not None}
+    return {key: value for key, value in normalized.items() if value is not None}
 
 
 def _call(call: ToolCall, field: str) -> Json:
@@ -168,7 +168,7 @@ def _image(given: str | ImageUrl, field: str) -> ImagePart:
 
 
 def file_text(file: File) -> str | None:
-    """None unless the file is given inline, as base64 or a data URL, and is UTF-8 text."""
+    """Returns None unless the file is UTF-8 text, given inline as base64 or a data URL."""
     if not (data := file.file_data):
         return None
     header, _, body = data.partition(",") if data.startswith("data:") else (";base64", "", data)

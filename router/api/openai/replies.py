@@ -34,9 +34,9 @@ class _OpenAiReply(Reply):
     chunk_object: str
     whole_type: Callable[..., Struct]
 
-    def __init__(self, request: str, model: Model, style: ReplyStyle) -> None:
+    def __init__(self, request_id: str, model: Model, style: ReplyStyle) -> None:
         name, now = model.spec.name, int(time.time())
-        self._head = {"id": f"{self.id_prefix}-{request}", "created": now, "model": name}
+        self._head = {"id": f"{self.id_prefix}-{request_id}", "created": now, "model": name}
         self._chunk_head = self._head | {"object": self.chunk_object}
         self._tokenizer, self._style = model.encoder.tokenizer, style
         self.running_usage = openai_usage if style.running_usage else None
@@ -136,8 +136,8 @@ class FunctionsReply(ChatReply):
 class CompletionReply(_OpenAiReply):
     id_prefix, chunk_object, whole_type = "cmpl", "text_completion", types.Completion
 
-    def __init__(self, request: str, model: Model, style: ReplyStyle, echo: str) -> None:
-        super().__init__(request, model, style)
+    def __init__(self, request_id: str, model: Model, style: ReplyStyle, echo: str) -> None:
+        super().__init__(request_id, model, style)
         self._echo = echo
         self._offsets: dict[int, int] = {}
 
@@ -152,10 +152,8 @@ class CompletionReply(_OpenAiReply):
         return {"text": delta.text}
 
     def _logprobs(self, delta: Delta) -> Struct:
-        result, offset = (
-            types.CompletionLogprobs([], [], [], []),
-            self._offsets.get(delta.choice, 0),
-        )
+        result = types.CompletionLogprobs([], [], [], [])
+        offset = self._offsets.get(delta.choice, 0)
         for token, found in delta.logprobs:
             result.tokens.append(self._name(token))
             result.token_logprobs.append(found.chosen)

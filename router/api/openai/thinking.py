@@ -1,4 +1,4 @@
-"""The settings of reasoning that chat bodies give as objects."""
+"""The objects with which a chat request configures reasoning."""
 
 from typing import Annotated, Literal
 
@@ -9,7 +9,7 @@ NO_EFFORT = ("none", "off")
 
 
 class Thinking(Struct):
-    """Moonshot's and Anthropic's spelling."""
+    """The form that Moonshot and Anthropic use."""
 
     type: Literal["enabled", "adaptive", "auto", "disabled"] | None = None
     budget_tokens: Budget | None = None
@@ -18,7 +18,7 @@ class Thinking(Struct):
     clear_thinking: bool | None = None  # GLM's opposite of `keep`
 
     @property
-    def switch(self) -> bool | None:
+    def is_enabled(self) -> bool | None:
         return self.type != "disabled" if self.type else None
 
     @property
@@ -29,17 +29,17 @@ class Thinking(Struct):
 
 
 class Reasoning(Struct):
-    """OpenRouter's spelling, which SGLang takes too."""
+    """The form that OpenRouter uses, which SGLang accepts too."""
 
     enabled: bool | None = None
     effort: str | None = None
     max_tokens: Budget | None = None
     exclude: bool | None = None
-    enable: bool | None = None  # SGLang's other names
+    enable: bool | None = None  # this field and the next are SGLang's aliases
     reasoning_effort: str | None = None
 
 
 class CustomParams(Struct):
-    """SGLang's. Its other keys are for custom logits processors."""
+    """The form that SGLang uses. Its other keys are for custom logits processors."""
 
     thinking_budget: Budget | None = None

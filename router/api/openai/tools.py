@@ -1,4 +1,4 @@
-"""Tools of the OpenAI chat API and the choice among them, in all their spellings, made into one."""
+"""Normalizes the `tools` and `tool_choice` of the OpenAI chat API, and other servers' variants."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,33 +12,33 @@ _KEYS = ("name", "description", "parameters", "strict")
 _OTHER_SCHEMA_KEYS = ("input_schema", "inputSchema")  # Anthropic's and MCP's
 
 
-class Toolbox:
+class ChatToolset:
     """The tools of one request, wherever in it they are declared."""
 
     def __init__(self) -> None:
-        self.custom: set[str] = set()  # the names of those that take free text
-        self.with_grammars: set[str] = set()  # and of those whose text has a grammar
-        self.fields: dict[str, str] = {}  # where each was declared last, by name
-        self.deferred: dict[str, Json] = {}  # by name, those that wait for a `tool_reference`
+        self.custom: set[str] = set()  # the names of the tools that take free text
+        self.with_grammars: set[str] = set()  # the custom tools whose text has a grammar
+        self.fields: dict[str, str] = {}  # by name, the request field that last declared a tool
+        self.deferred: dict[str, Json] = {}  # by name, the tools that wait for a `tool_reference`
 
     def declare(self, tools: list[Json], field: str) -> list[Json]:
-        """Returns those that are not deferred."""
+        """Registers the tools, and returns those that are not deferred."""
         loaded = []
         for index, tool in enumerate(tools):
-            plain = self._plain(tool, f"{field}[{index}]")
-            name = str(plain["function"].get("name"))
+            normalized = self._normalize(tool, f"{field}[{index}]")
+            name = str(normalized["function"].get("name"))
             self.fields[name] = f"{field}[{index}]"
-            if plain["function"].pop("defer_loading", None) or tool.get("defer_loading"):
-                self.deferred[name] = plain
+            if normalized["function"].pop("defer_loading", None) or tool.get("defer_loading"):
+                self.deferred[name] = normalized
             else:
-                loaded.append(plain)
+                loaded.append(normalized)
         return loaded
 
     def load(self, names: Iterable[str | None]) -> list[Json]:
-        """Those that are still deferred."""
+        """Returns the named tools that were still deferred, and marks them as loaded."""
         return [self.deferred.pop(name) for name in names if name in self.deferred]
 
-    def _plain(self, tool: Json, field: str) -> Json:
+    def _normalize(self, tool: Json, field: str) -> Json:
         kind = tool.get("type") or "function"
         if kind not in ("function", "custom"):
             raise invalid(f"{field}.type", "only `function` and `custom` are supported")
@@ -92,7 +92,7 @@ def client_paths(paths: Iterable[str], fields: dict[str, str], schema_key: str) 
 
 
 def _with_parameters(given: Json) -> Json:
-    """The keys keep their order, since templates show it."""
+    """Renames another API's schema key in place, because key order shows in the prompt."""
     other = next((key for key in _OTHER_SCHEMA_KEYS if key in given), None)
     if not other or given.get("parameters"):
         return given
@@ -100,7 +100,7 @@ def _with_parameters(given: Json) -> Json:
 
 
 def _with_grammar(tool: Json, field: str) -> Any:
-    """A custom tool's description. Its grammar may be all that tells the model what to write."""
+    """Appends a custom tool's grammar to its description, which may not explain the input."""
     match tool.get("format"):
         case None | {"type": "text"}:
             return tool.get("description")
@@ -110,7 +110,7 @@ def _with_grammar(tool: Json, field: str) -> Any:
     raise invalid(f"{field}.custom.format", "it should be text, or have `grammar.definition`")
 
 
-def plain_choice(choice: str | Json | None, parallel: bool) -> ToolChoice:
+def normalize_choice(choice: str | Json | None, parallel: bool) -> ToolChoice:
     if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
         match choice.get("allowed_tools") or choice:
             case {"tools": list(tools), **rest} if rest.get("mode") in (None, "auto", "required"):

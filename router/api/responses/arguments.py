@@ -1,7 +1,7 @@
-"""The arguments of calls whose items hold a value, and not the JSON text that the model wrote.
+"""Keeps the JSON formatting of tool calls whose items hold parsed arguments rather than text.
 
-The next prompt must spell them as the model did, or all of the call is computed again. Clients echo
-an item's id, so its end tells the spelling.
+The next prompt must format the arguments as the model did, or the call misses the prefix cache.
+Clients send an item's id back, so a suffix of the id records the formatting.
 """
 
 import json
@@ -11,7 +11,7 @@ from router.api.http.parsing import encode_as_utf8
 from router.api.http.types import Json
 
 _COMPACT = {"separators": (",", ":")}
-_SPELLINGS: dict[str, dict[str, Any]] = {
+_FORMATTINGS: dict[str, dict[str, Any]] = {
     "": {"ensure_ascii": False},
     "_j1": {"ensure_ascii": False} | _COMPACT,
     "_j2": {},
@@ -27,10 +27,12 @@ def read_arguments(text: str) -> Json:
         return {}
 
 
-def spelling_mark(text: str) -> str:
+def formatting_suffix(text: str) -> str:
     arguments, written = read_arguments(text), text.strip()
-    return next((mark for mark in _SPELLINGS if spell_arguments(arguments, mark) == written), "")
+    return next(
+        (suffix for suffix in _FORMATTINGS if format_arguments(arguments, suffix) == written), ""
+    )
 
 
-def spell_arguments(arguments: Any, item_id: str) -> str:
-    return json.dumps(arguments, **_SPELLINGS.get(item_id[-3:], _SPELLINGS[""]))
+def format_arguments(arguments: Any, item_id: str) -> str:
+    return json.dumps(arguments, **_FORMATTINGS.get(item_id[-3:], _FORMATTINGS[""]))

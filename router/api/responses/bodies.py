@@ -1,4 +1,4 @@
-"""The body of OpenAI's Responses route. Unknown fields are ignored; null is absent."""
+"""The request body of OpenAI's Responses route. A null field counts as absent."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -9,58 +9,63 @@ from msgspec import Meta
 from baton.specs import SamplingOptions, TokenCount
 from router.api.http.types import Json
 from router.api.openai.bodies import Body
-from router.api.openai.refusals import CHAT_REFUSALS, Refusals, refuse
 from router.api.openai.thinking import NO_EFFORT, Budget
 from router.api.openai.tools import client_paths, client_tool_fields, declare_last
+from router.api.openai.unsupported import CHAT_UNSUPPORTED, UnsupportedFields, reject
 from router.api.responses.history import History
 from router.api.responses.items import Item, ReasoningConfig, TextConfig
-from router.api.responses.tools import ResponsesChoice, ResponsesTool, is_web_search, plain_choice
-from router.api.responses.toolset import Toolset
+from router.api.responses.tools import (
+    ResponsesChoice,
+    ResponsesTool,
+    is_web_search,
+    normalize_choice,
+)
+from router.api.responses.toolset import ResponsesToolset
 from router.errors import ContextOverflow, RequestError, invalid
 from router.limits import MAX_MESSAGES, check_nesting
 from router.request import Chat, OutputFormat, Request
 
 _NO_STATE = "this server keeps no state between requests"
-_REFUSALS = Refusals(
-    CHAT_REFUSALS.fields
-    | refuse(
+_UNSUPPORTED = UnsupportedFields(
+    CHAT_UNSUPPORTED.fields
+    | reject(
         f"{_NO_STATE}; send the whole conversation in `input`",
         *("previous_response_id", "conversation", "previous_input_messages"),
     )
-    | refuse(f"{_NO_STATE}; send the prompt's text in `instructions`", "prompt")
-    | refuse(f"{_NO_STATE}; wait for the response, or stream it", "background")
-    | refuse("this server does not compact; use `truncation`", "context_management")
-    | refuse("this server runs no agents; let the client start them", "multi_agent.enabled")
-    | refuse("send the request with `max_output_tokens: 1`", "prompt_cache_options.prewarm")
-    | refuse("only the standard mode is supported", "reasoning.mode", neutral=("standard",))
-    | refuse("images are not compressed", "image.context_compression", neutral=("auto", "disabled"))
-    | refuse("a response has only one output", "n", neutral=(1,))
-    | refuse("the chat template adds those that a chat needs", "add_special_tokens")
-    | refuse(
+    | reject(f"{_NO_STATE}; send the prompt's text in `instructions`", "prompt")
+    | reject(f"{_NO_STATE}; wait for the response, or stream it", "background")
+    | reject("this server does not compact; use `truncation`", "context_management")
+    | reject("this server runs no agents; let the client start them", "multi_agent.enabled")
+    | reject("send the request with `max_output_tokens: 1`", "prompt_cache_options.prewarm")
+    | reject("only the standard mode is supported", "reasoning.mode", neutral=("standard",))
+    | reject("images are not compressed", "image.context_compression", neutral=("auto", "disabled"))
+    | reject("a response has only one output", "n", neutral=(1,))
+    | reject("the chat template adds those that a chat needs", "add_special_tokens")
+    | reject(
         "a response cannot include this",
         *("enable_response_messages", "return_token_ids", "return_tokens_as_token_ids"),
         "stream_options.continuous_usage_stats",
     )
-    | refuse(
+    | reject(
         "it is a field of chat completions; use `reasoning.effort` or `thinking_token_budget`",
         *("reasoning_effort", "thinking", "enable_thinking", "thinking_budget"),
         *("reasoning.max_tokens", "reasoning_budget", "max_thinking_tokens"),
         "custom_params.thinking_budget",
         neutral=(),
     )
-    | refuse("use `reasoning.effort`", "reasoning.enabled", neutral=(True,))
-    | refuse("use `include_reasoning`", "reasoning.exclude")
-    | refuse("use `continue_final_message`", "add_generation_prompt", neutral=(True,))
-    | refuse("put the conversation and its documents in `input`", "messages", "documents")
+    | reject("use `reasoning.effort`", "reasoning.enabled", neutral=(True,))
+    | reject("use `include_reasoning`", "reasoning.exclude")
+    | reject("use `continue_final_message`", "add_generation_prompt", neutral=(True,))
+    | reject("put the conversation and its documents in `input`", "messages", "documents")
 )
 _OPEN_CHOICES = (None, "auto", "required", "allowed_tools")
 KEEPS_REASONING = {"all_turns": True, "current_turn": False, "auto": None}
-# Open models have no such setting. To refuse it would refuse Codex, which sends it unasked.
+# Open models have no verbosity setting, but Codex always sends one, so it becomes an instruction.
 _VERBOSITY = {"low": "Keep your answers concise.", "high": "Give detailed answers."}
 
 
 class ResponsesBody(Body, kw_only=True, dict=True):
-    refusals: ClassVar[Refusals] = _REFUSALS
+    unsupported: ClassVar[UnsupportedFields] = _UNSUPPORTED
     tool_schema_key: ClassVar[str] = "parameters"
 
     input: str | Annotated[list[Item], Meta(max_length=MAX_MESSAGES)] | None = None
@@ -103,9 +108,9 @@ class ResponsesBody(Body, kw_only=True, dict=True):
     @cached_property
     def history(self) -> History:
         history = History(
-            Toolset(self.tools or []),
+            ResponsesToolset(self.tools or []),
             self.reasoning.checked_effort("reasoning") if self.reasoning else None,
-            self.text.format.wanted("text.format") if self.text and self.text.format else None,
+            self.text.format.normalized("text.format") if self.text and self.text.format else None,
         )
         given = self.input
         items = [Item(role="user", content=given)] if isinstance(given, str) else given or []
@@ -113,15 +118,15 @@ class ResponsesBody(Body, kw_only=True, dict=True):
             history.add(item, f"input[{index}]")
         return history
 
-    def in_own_words(self, error: RequestError) -> RequestError:
-        """The router numbers tools in one flat list, and a chat template speaks of `messages`."""
+    def client_error(self, error: RequestError) -> RequestError:
+        """Rewrites an error to name this API's fields, such as `input` for `messages`."""
         if isinstance(error, ContextOverflow):  # Clients look for OpenAI's words.
             message = f"Your input exceeds the context window of this model. {error.message}"
             return RequestError(error.problem, message, error.field)
         return error.renamed(self._tool_fields(self._chat) | {"messages": "input"})
 
     def unenforced(self, chat: Chat, places: tuple[str, ...]) -> tuple[str, ...]:
-        """The router's places as the client wrote them, and the tools that were left out."""
+        """Returns the client's paths for unenforced keywords, and for tools that were left out."""
         own = client_paths(places, self._tool_fields(chat), "parameters")
         may_search = getattr(self.tool_choice, "type", self.tool_choice) in _OPEN_CHOICES
         tools = enumerate(self.tools or ()) if may_search else ()
@@ -138,11 +143,11 @@ class ResponsesBody(Body, kw_only=True, dict=True):
     @cached_property
     def _chat(self) -> Chat:
         history, tools = self.history, self.history.tools
-        choice = plain_choice(self.tool_choice or "auto", self.parallel_tool_calls is not False)
+        choice = normalize_choice(self.tool_choice or "auto", self.parallel_tool_calls is not False)
         messages = history.messages()
-        # A format holds only new text, so JSON that was cut off is written afresh.
-        goes_on = history.is_unfinished and not (self.output_format() and messages[-1]["content"])
-        continues = goes_on or bool(self.continue_final_message)
+        # A grammar constrains only new text, so JSON that was cut off is generated again.
+        resumes = history.is_unfinished and not (self.output_format() and messages[-1]["content"])
+        continues = resumes or bool(self.continue_final_message)
         length = _VERBOSITY.get((self.text and self.text.verbosity) or "")
         if self.instructions or (messages and length):
             system = "\n\n".join(filter(None, (self.instructions, length)))
@@ -153,14 +158,14 @@ class ResponsesBody(Body, kw_only=True, dict=True):
             complaint = "only a last message from the assistant can be continued"
             raise invalid("continue_final_message", complaint)
         check_nesting(self.chat_template_kwargs, "chat_template_kwargs")
-        chosen = [each.plain() for each in tools.load_deferred(choice.names or ())]
+        chosen = [each.normalized() for each in tools.load_deferred(choice.names or ())]
         declare_last(chosen, messages, continues)
-        # It has no `custom_tools`, since `CustomCall` needs their arguments as they were written.
+        # `custom_tools` stays empty, because `CustomCall` needs the JSON that the model generated.
         return Chat(
             messages,
             self.chat_template_kwargs or {},
-            [each.plain() for each in tools.first],
-            tools.narrowed(choice),
+            [each.normalized() for each in tools.initial],
+            tools.restrict(choice),
             tools_with_grammars=frozenset(n for n, each in tools.known.items() if each.has_grammar),
             thinking=history.effort not in NO_EFFORT if history.effort else None,
             effort=None if history.effort in NO_EFFORT else history.effort,

@@ -1,7 +1,7 @@
 """OpenAI's built-in tools that the client runs.
 
-Their definitions are part of OpenAI's models, so here each is shown as an ordinary function. Its
-calls have an item type of their own, which holds the arguments as an object.
+Their definitions are part of OpenAI's models, so Baton declares each as an ordinary function.
+Its calls have an item type of their own, which holds the arguments as an object.
 """
 
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ _TIMEOUT = {"type": "integer", "minimum": 1, "description": "The time limit, in 
 
 @dataclass(frozen=True)
 class BuiltIn:
-    key: str  # of the arguments, in a call's item
+    key: str  # the key under which a call's item holds the arguments
     description: str
     parameters: Json
     implied: Json = field(default_factory=dict)  # arguments that the model need not write
@@ -24,7 +24,7 @@ class BuiltIn:
         return self.extra | {self.key: self.implied | arguments}
 
     def as_written(self, arguments: Json) -> Json:
-        """Without what `item_fields` or the client has added, so that the call stays cached."""
+        """Removes what `item_fields` or the client added, so that the call stays cached."""
         return {k: v for k, v in arguments.items() if v not in (None, self.implied.get(k))}
 
 
@@ -89,7 +89,7 @@ BUILT_INS = {
 
 
 def with_skills(description: str, skills: list[Json]) -> str:
-    """A shell's description, with the skills that its environment lists."""
+    """Appends to a shell's description the skills that its environment lists."""
     lines = [f"- {s.get('name')} ({s.get('path')}): {s.get('description')}" for s in skills]
     heading = "These skills are installed. To use one, first read SKILL.md in its folder."
     return "\n".join([description, heading, *lines]) if lines else description

@@ -1,16 +1,16 @@
-"""Makes the input items of the Responses API into a chat's messages."""
+"""Converts the input items of the Responses API to the messages of a `Chat`."""
 
 from dataclasses import dataclass
 
 from router.api.http.types import Json
-from router.api.responses.arguments import spell_arguments
+from router.api.responses.arguments import format_arguments
 from router.api.responses.builtin import BUILT_INS
 from router.api.responses.hosted import FROM_CLIENT, FROM_SERVER, hosted_parts
 from router.api.responses.items import Item, TextConfig
-from router.api.responses.parts import ItemPart, Part, plain_parts
+from router.api.responses.parts import ItemPart, Part, normalize_parts
 from router.api.responses.reasoning import unpack_reasoning
-from router.api.responses.tools import Declared, ResponsesTool, full_name
-from router.api.responses.toolset import Toolset, ToolUpdate
+from router.api.responses.tools import DeclaredTool, ResponsesTool, full_name
+from router.api.responses.toolset import ResponsesToolset, ToolUpdate
 from router.errors import invalid
 from router.images.attachments import EARLIER_PARTS
 from router.limits import check_nesting
@@ -27,19 +27,19 @@ _REFUSED = {"item_reference": _NO_STORE} | dict.fromkeys(
 
 @dataclass
 class _Turn:
-    """The items that one reply was split into."""
+    """One assistant message, reassembled from the items that a reply was split into."""
 
     reasoning: list[str]
     content: list[Part]
     calls: list[Json]
     is_answered: bool = False  # it has a message that was finished
     is_cut: bool = False  # its last item is text or reasoning that was not finished
-    is_resumed: bool = False  # a later item went on from such an item
+    is_resumed: bool = False  # a later item continued an unfinished one
 
-    def plain(self) -> Json:
+    def normalized(self) -> Json:
         content = self.content
         if self.is_resumed and all(isinstance(part, str) for part in content):
-            content = ["".join(map(str, content))]  # A chat format may put line breaks between.
+            content = ["".join(map(str, content))]  # a template may put newlines between parts
         given = {"reasoning_content": "".join(self.reasoning), "tool_calls": self.calls}
         message = {"role": "assistant", "content": content if any(content) else ""}
         return message | {key: value for key, value in given.items() if value}
@@ -48,13 +48,15 @@ class _Turn:
 class History:
     """The messages, and the settings that are in force after the last of them."""
 
-    def __init__(self, tools: Toolset, effort: str | None, wanted: OutputFormat | None) -> None:
+    def __init__(
+        self, tools: ResponsesToolset, effort: str | None, wanted: OutputFormat | None
+    ) -> None:
         self.tools, self.effort, self.format = tools, effort, wanted
         self._messages: list[Json | _Turn] = []
-        self._shown: dict[str, Declared] = {}
+        self._shown: dict[str, DeclaredTool] = {}
 
     def messages(self) -> list[Json]:
-        return [each.plain() if isinstance(each, _Turn) else each for each in self._messages]
+        return [each.normalized() if isinstance(each, _Turn) else each for each in self._messages]
 
     @property
     def is_unfinished(self) -> bool:
@@ -71,14 +73,14 @@ class History:
         _READERS[kind](self, item, field)
 
     def _turn(self, *, is_call: bool = False) -> _Turn:
-        """Text ends a turn unless calls go with it, and nothing may part calls from results."""
+        """Returns the open turn. Text ends a turn, unless that would part calls from results."""
         last = self._messages[-1] if self._messages else None
         if not isinstance(last, _Turn) or (last.is_answered and not last.calls and not is_call):
             self._messages.append(last := _Turn([], [], []))
         return last
 
     def _add_message(self, item: Item, field: str) -> None:
-        parts = plain_parts(item.content, f"{field}.content")
+        parts = normalize_parts(item.content, f"{field}.content")
         if item.role == "assistant":
             turn = self._turn()
             turn.content += parts
@@ -92,12 +94,12 @@ class History:
             self._messages.append({"role": role, "content": parts or ""})
 
     def _add_agent_message(self, item: Item, field: str) -> None:
-        """Chat formats have no role for another agent."""
+        """Chat templates have no role for another agent, so its message becomes a user's."""
         if item.content is None:
             raise invalid(f"{field}.content", "it is required")
         sender = f"the agent {item.author}" if item.author else "another agent"
         heading = f"Message from {sender}{f' to {item.recipient}' if item.recipient else ''}:\n"
-        parts = plain_parts(item.content, f"{field}.content")
+        parts = normalize_parts(item.content, f"{field}.content")
         self._messages.append({"role": "user", "content": [heading, *parts]})
 
     def _add_reasoning(self, item: Item, field: str) -> None:
@@ -116,7 +118,7 @@ class History:
         if self._messages:
             self._announce(self.tools.load(_tools(item, field), f"{field}.tools"), [])
         else:
-            self.tools.load_first(_tools(item, field), f"{field}.tools")
+            self.tools.load_initial(_tools(item, field), f"{field}.tools")
 
     def _add_found(self, item: Item, field: str) -> None:
         found = self.tools.load(_tools(item, field), f"{field}.tools")
@@ -125,22 +127,22 @@ class History:
         result = {"role": "tool", "content": text, "tool_call_id": item.call_id or "tool_search"}
         self._messages.append(result | self._declarations(found))
 
-    def _announce(self, added: list[Declared], removed: list[str]) -> None:
+    def _announce(self, added: list[DeclaredTool], removed: list[str]) -> None:
         text = f"These tools can no longer be called: {', '.join(removed)}" if removed else ""
         if (declarations := self._declarations(added)) or removed:
             self._messages.append({"role": "system", "content": text} | declarations)
 
-    def _declarations(self, tools: list[Declared]) -> Json:
-        """A reference is short, so many to one large tool must not each cost its size."""
+    def _declarations(self, tools: list[DeclaredTool]) -> Json:
+        """Declares each tool once, so that many short references cannot inflate the prompt."""
         new = {each.name: each for each in tools if self._shown.get(each.name) is not each}
         self._shown |= new
-        return {"tools": [each.plain() for each in new.values()]} if new else {}
+        return {"tools": [each.normalized() for each in new.values()]} if new else {}
 
     def _configure(self, item: Item, field: str) -> None:
         if item.reasoning:
             self.effort = item.reasoning.checked_effort(f"{field}.reasoning") or self.effort
         if isinstance(item.text, TextConfig) and item.text.format:
-            self.format = item.text.format.wanted(f"{field}.text.format")
+            self.format = item.text.format.normalized(f"{field}.text.format")
         if isinstance(item.tools, ToolUpdate):
             self._announce(*self.tools.update(item.tools, f"{field}.tools"))
         elif item.tools:
@@ -152,7 +154,7 @@ class History:
             turn = self._turn()
             turn.content += parts
             turn.is_cut = False
-        elif parts:  # It is a tool's result, so what cannot be read in it becomes a note.
+        elif parts:  # This is a tool's result, so an unreadable part becomes a note, not an error.
             self._messages.append({"role": "user", "content": parts, EARLIER_PARTS: len(parts)})
 
 
@@ -189,21 +191,20 @@ def _call(item: Item, field: str) -> Json:
         raise invalid(f"{field}.name", "it is required")
     if not isinstance(arguments, str):
         check_nesting(arguments, f"{field}.{key}")
-        arguments = spell_arguments(arguments, item.id or "")
+        arguments = format_arguments(arguments, item.id or "")
     return past_call(item.call_id or name, name, arguments)
 
 
 def _result(item: Item, field: str) -> Json:
-    # A result that answers no call has only its tool's name, and a local shell's has the call's
-    # id in `id`.
+    # A local shell's result has the call's id in `id`. A result without a call has only a name.
     own_id = item.id if item.type == "local_shell_call_output" else None
     call_id = item.call_id or own_id or full_name(item.namespace, item.name)
     if not call_id and item.call_id is None:
         raise invalid(f"{field}.call_id", "it is required")
     if isinstance(item.output, dict):
         raise invalid(f"{field}.output", "it should be a string or a list of parts")
-    content = plain_parts(item.output, f"{field}.output")
-    if item.type == "apply_patch_call_output" and item.status:  # It may be all that the item says.
+    content = normalize_parts(item.output, f"{field}.output")
+    if item.type == "apply_patch_call_output" and item.status:  # the item may have no other output
         content.insert(0, f"Status: {item.status}\n")
     return {"role": "tool", "content": content or "", "tool_call_id": call_id}
 

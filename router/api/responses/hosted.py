@@ -1,6 +1,6 @@
-"""Shows as text the past items of tools that this server does not offer.
+"""Renders as text the past items of hosted tools, which OpenAI runs and Baton does not.
 
-A conversation that began on OpenAI can then go on here, and the model knows what was done.
+A conversation that began on OpenAI can then continue here, and the model knows what was done.
 """
 
 import json
@@ -9,12 +9,12 @@ from typing import Any
 import msgspec
 
 from router.api.responses.items import Item
-from router.api.responses.parts import ItemPart, Part, plain_part
+from router.api.responses.parts import ItemPart, Part, normalize_part
 from router.errors import invalid
 from router.limits import check_nesting
 from router.request import ImagePart, UnreadablePart
 
-# These were part of a reply.
+# These items were part of an assistant's reply.
 FROM_SERVER = frozenset(
     {
         *("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"),
@@ -24,7 +24,7 @@ FROM_SERVER = frozenset(
         *("video_metadata_call", "video_read_call"),
     }
 )
-# These answered one.
+# These items were the client's answer to such a reply.
 FROM_CLIENT = frozenset(
     {
         *("computer_call_output", "mcp_approval_response"),
@@ -39,14 +39,14 @@ _SHOWN = (
 
 
 def hosted_parts(item: Item, field: str) -> list[Part]:
-    """Empty for an item that records nothing, such as a search without its query."""
+    """Returns no parts for an item that records nothing, such as a search without its query."""
     details = {key: value for key in _SHOWN if not _is_blank(value := getattr(item, key))}
     check_nesting(details, field)
     media: list[Part] = []
     if item.type == "image_generation_call" and (image := details.pop("result", None)):
         media = [ImagePart(f"data:image/png;base64,{image}", f"{field}.result")]
     elif item.type == "computer_call_output" and isinstance(item.output, dict):
-        media = [plain_part(_screenshot(details.pop("output", {}), field), f"{field}.output")]
+        media = [normalize_part(_screenshot(details.pop("output", {}), field), f"{field}.output")]
     elif item.type == "video_read_call_output" and isinstance(item.output, dict):
         details.pop("output", None)
         media = [UnreadablePart("a video", f"{field}.output")]

@@ -1,4 +1,4 @@
-"""The input items of the Responses API, and the settings that both they and a body can give."""
+"""The input items of the Responses API, and the settings that an item or the body can give."""
 
 from typing import Any, Literal
 
@@ -18,7 +18,7 @@ class TextFormat(Struct):
     schema: Json | None = None
     strict: bool | None = None
 
-    def wanted(self, field: str) -> OutputFormat | None:
+    def normalized(self, field: str) -> OutputFormat | None:
         if self.type == "text" or (self.type is None and self.schema is None):
             return None
         if self.type == "json_object":
@@ -60,7 +60,7 @@ class Item(Struct):
     encrypted_content: str | None = None
     author: str | None = None
     recipient: str | None = None
-    # Calls and their results.
+    # These belong to tool calls and their results.
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
@@ -69,11 +69,11 @@ class Item(Struct):
     action: str | Json | None = None
     operation: Json | None = None
     output: str | list[ItemPart] | Json | None = None
-    # Changes of configuration.
+    # These change the configuration.
     tools: list[ResponsesTool] | ToolUpdate | None = None
     reasoning: ReasoningConfig | None = None
     text: str | TextConfig | None = None
-    # What the tools that OpenAI runs did, which is only shown as text.
+    # These belong to tools that OpenAI hosts. The model sees them only as text.
     actions: Any = None
     queries: Any = None
     code: Any = None

@@ -1,6 +1,6 @@
-"""Picks out the log-probabilities of a reply's text, which is all that a response has a place for.
+"""Selects the log-probabilities of a reply's text, the only ones that a response can carry.
 
-The router gives those of every token, reasoning and calls too.
+The router supplies them for every token, including those of reasoning and tool calls.
 """
 
 from collections import deque
@@ -28,11 +28,11 @@ class TextLogprobs:
         if delta.text and not self._has_text:
             self._has_text = True
             self._drop_reasoning()
-        self._uncovered += _solid(delta.text.encode())
+        self._uncovered += _non_whitespace_bytes(delta.text.encode())
         found = []
         while self._has_text and self._waiting:
             token, logprobs = self._waiting[0]
-            if (size := _solid(self._piece(token))) and self._uncovered <= 0:
+            if (size := _non_whitespace_bytes(self._piece(token))) and self._uncovered <= 0:
                 break
             self._uncovered -= size
             self._waiting.popleft()
@@ -48,5 +48,5 @@ class TextLogprobs:
         return self._piece(token).decode(errors="backslashreplace")
 
 
-def _solid(text: bytes) -> int:
+def _non_whitespace_bytes(text: bytes) -> int:
     return sum(map(len, text.split()))

@@ -7,10 +7,10 @@ from msgspec import UNSET, Struct, UnsetType
 
 from router.api.http.types import Json
 from router.api.openai.reply_types import TokenLogprob
-from router.api.responses.arguments import read_arguments, spelling_mark
+from router.api.responses.arguments import formatting_suffix, read_arguments
 from router.api.responses.builtin import BUILT_INS
 from router.api.responses.reasoning import pack_reasoning
-from router.api.responses.tools import Declared
+from router.api.responses.tools import DeclaredTool
 from router.request import CUSTOM_INPUT, Call
 
 
@@ -36,14 +36,14 @@ class OutputItem(Struct):
 
 
 class Output(ABC):
-    """An item that is one growing text. Its events lack only their sequence numbers."""
+    """Streams one output item, whose text grows. `ResponseReply` numbers the events."""
 
     id_prefix: str
-    stem: str  # of the types of its text's events
-    text_key = "text"  # in the last of them
+    stem: str  # its text events have the types `STEM.delta` and `STEM.done`
+    text_key = "text"  # the key of the whole text in `STEM.done`
 
-    def __init__(self, request: str, index: int) -> None:
-        self._id, self._index = f"{self.id_prefix}_{request}_{index}", index
+    def __init__(self, request_id: str, index: int) -> None:
+        self._id, self._index = f"{self.id_prefix}_{request_id}_{index}", index
         self._pieces: list[str] = []
         self.status = "in_progress"
 
@@ -55,7 +55,7 @@ class Output(ABC):
 
     @property
     def is_listed(self) -> bool:
-        """Whether the response's `output` has it."""
+        """Whether the item appears in the response's `output`."""
         return True
 
     def add(self, text: str) -> list[Json]:
@@ -102,11 +102,11 @@ class _OnePart(Output):
 class Message(_OnePart):
     id_prefix, stem = "msg", "output_text"
 
-    def __init__(self, request: str, index: int) -> None:
-        super().__init__(request, index)
+    def __init__(self, request_id: str, index: int) -> None:
+        super().__init__(request_id, index)
         self._logprobs: list[TokenLogprob] = []
 
-    def add_scored(self, text: str, logprobs: list[TokenLogprob]) -> list[Json]:
+    def add_with_logprobs(self, text: str, logprobs: list[TokenLogprob]) -> list[Json]:
         self._logprobs += logprobs
         return [event | {"logprobs": logprobs} for event in self.add(text)]
 
@@ -126,8 +126,8 @@ class Reasoning(_OnePart):
     id_prefix, stem = "rs", "reasoning_text"
     parts_key, part_type = "content", "reasoning_text"
 
-    def __init__(self, request: str, index: int, is_packed: bool) -> None:
-        super().__init__(request, index)
+    def __init__(self, request_id: str, index: int, is_packed: bool) -> None:
+        super().__init__(request_id, index)
         self._is_packed = is_packed
 
     def _fields(self, text: str) -> Json:
@@ -139,7 +139,7 @@ class Reasoning(_OnePart):
 
 
 class Summary(Reasoning):
-    """The whole reasoning, for clients that ask for a summary and show nothing else."""
+    """Sends the whole reasoning as the summary, for clients that show only summaries."""
 
     stem, parts_key, part_type = "reasoning_summary_text", "summary", "summary_text"
     part_stem, part_index = "reasoning_summary_part", "summary_index"
@@ -149,18 +149,18 @@ class FunctionCall(Output):
     id_prefix, stem, text_key = "fc", "function_call_arguments", "arguments"
     item_type = "function_call"
 
-    def __init__(self, request: str, index: int, call: Call, declared: Declared | None) -> None:
-        super().__init__(request, index)
+    def __init__(self, request_id: str, index: int, call: Call, tool: DeclaredTool | None) -> None:
+        super().__init__(request_id, index)
         self._head = {"type": self.item_type, "call_id": call.id, "name": call.name}
-        if declared and declared.namespace:
-            self._head |= {"name": declared.tool.name, "namespace": declared.namespace}
+        if tool and tool.namespace:
+            self._head |= {"name": tool.tool.name, "namespace": tool.namespace}
 
     def _fields(self, text: str) -> Json:
         return self._head | {self.text_key: text}
 
 
 class _DecodedCall(FunctionCall):
-    """Its item has a value from the arguments, so its events wait until they are whole."""
+    """A call whose item holds parsed arguments, so its events wait until they are complete."""
 
     def begin(self) -> list[Json]:
         return []
@@ -171,7 +171,7 @@ class _DecodedCall(FunctionCall):
 
     def end(self, status: str) -> list[Json]:
         written = "".join(self._pieces)
-        self._id += spelling_mark(written)
+        self._id += formatting_suffix(written)
         events = self._whole_events(written)
         self.status = status
         return [*events, self._item_event("done")]
@@ -194,12 +194,12 @@ class CustomCall(_DecodedCall):
 
 
 class BuiltInCall(_DecodedCall):
-    """An item of its type cannot hold half a call."""
+    """A call to a built-in tool. Its item cannot hold half a call, so a cut-off call is dropped."""
 
     id_prefix = "call"
 
-    def __init__(self, request: str, index: int, call: Call, declared: Declared | None) -> None:
-        super().__init__(request, index, call, declared)
+    def __init__(self, request_id: str, index: int, call: Call, tool: DeclaredTool | None) -> None:
+        super().__init__(request_id, index, call, tool)
         self._built_in = BUILT_INS[str(call.name)]
         self._head = {"type": f"{call.name}_call", "call_id": call.id}
 

@@ -1,4 +1,4 @@
-"""The content of an input item: text, images, and what no model here can read."""
+"""Converts an input item's content to text, images and unreadable parts."""
 
 from typing import TypeAlias
 
@@ -36,13 +36,13 @@ class ItemPart(Struct):
     outcome: Outcome | None = None
 
 
-def plain_parts(content: str | list[ItemPart] | None, field: str) -> list[Part]:
+def normalize_parts(content: str | list[ItemPart] | None, field: str) -> list[Part]:
     if isinstance(content, list):
-        return [plain_part(part, f"{field}[{index}]") for index, part in enumerate(content)]
+        return [normalize_part(part, f"{field}[{index}]") for index, part in enumerate(content)]
     return [content] if content else []
 
 
-def plain_part(part: ItemPart, field: str) -> Part:
+def normalize_part(part: ItemPart, field: str) -> Part:
     match part.type:
         case kind if kind in _TEXTS:
             if part.text is None:
@@ -57,13 +57,12 @@ def plain_part(part: ItemPart, field: str) -> Part:
             what = "a file (an `input_file` that is not inline text)"
             return text or UnreadablePart(what, f"{field}.type")
         case "encrypted_content":
-            # OpenAI encrypts what one agent writes to another. Codex passes on whatever the call
-            # held, which from this server is plain text.
+            # OpenAI encrypts messages between agents. Codex forwards the call's argument under this
+            # type regardless, so a message that Baton generated is plain text.
             text = part.encrypted_content or ""
-            is_secret = text.startswith(_CIPHERTEXT)
-            return (
-                UnreadablePart("text that another server encrypted", field) if is_secret else text
-            )
+            if text.startswith(_CIPHERTEXT):
+                return UnreadablePart("text that another server encrypted", field)
+            return text
         case str(kind):
             what = _MEDIA.get(kind, f"a part of the type {kind[:50]!r}")
             return UnreadablePart(what, f"{field}.type")

@@ -1,6 +1,6 @@
-"""A reasoning item's `encrypted_content`, which is all that some clients echo of it.
+"""Packs reasoning into `encrypted_content`, the only part of it that some clients send back.
 
-It is only encoded: the client is sent the same text in the clear.
+The text is encoded and not encrypted, because the client may read it anyway.
 """
 
 import base64
@@ -14,7 +14,7 @@ def pack_reasoning(text: str) -> str:
 
 
 def unpack_reasoning(packed: str | None) -> str:
-    """Empty for what another server encrypted."""
+    """Returns an empty string for content that another server encrypted."""
     if packed and packed.startswith(_PREFIX):
         with suppress(ValueError):
             return base64.b64decode(packed.removeprefix(_PREFIX)).decode()

@@ -1,4 +1,4 @@
-"""The shape of a response, whole and streamed."""
+"""Builds the response object of the Responses API, and its streamed events."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ from router.api.responses.bodies import ResponsesBody
 from router.api.responses.builtin import BUILT_INS
 from router.api.responses.items import ReasoningConfig
 from router.api.responses.logprobs import TextLogprobs
-from router.api.responses.tools import Declared, ResponsesChoice
+from router.api.responses.tools import DeclaredTool, ResponsesChoice
 from router.errors import Problem, RequestError
 from router.request import Call, Delta, Usage
 
@@ -60,10 +60,12 @@ class ResponseReply(Reply):
     names_events = True
 
     def __init__(
-        self, request: str, model: str, body: ResponsesBody, tokenizer: Vocabulary
+        self, request_id: str, model: str, body: ResponsesBody, tokenizer: Vocabulary
     ) -> None:
-        self._request, self._body = request, body
-        self._head = _settings(body, id=f"resp_{request}", created_at=int(time.time()), model=model)
+        self._request_id, self._body = request_id, body
+        self._head = _settings(
+            body, id=f"resp_{request_id}", created_at=int(time.time()), model=model
+        )
         self._tools = body.history.tools.known
         self._is_checked = any(each.tool.strict for each in self._tools.values())
         self._is_packed = body.includes("reasoning.encrypted_content")
@@ -100,23 +102,23 @@ class ResponseReply(Reply):
         for output in held + self._outputs[-1:]:
             output.status = "incomplete"
         code = "invalid_prompt" if error.problem is Problem.INVALID else "server_error"
-        message = self._body.in_own_words(error).message
+        message = self._body.client_error(error).message
         return self._numbered([self._state("failed", error={"code": code, "message": message})])
 
     def _events(self, delta: Delta) -> Iterator[Json]:
         if delta.reasoning and self._body.include_reasoning is not False:
             if not self._is_open(outputs.Reasoning):
                 kind = outputs.Summary if self._body.wants_summary else outputs.Reasoning
-                yield from self._begin(kind(self._request, len(self._outputs), self._is_packed))
+                yield from self._begin(kind(self._request_id, len(self._outputs), self._is_packed))
             yield from self._outputs[-1].add(delta.reasoning)
         logprobs = self._logprobs.take(delta) if self._body.wants_logprobs else []
         if delta.text and not self._is_open(outputs.Message):
-            yield from self._begin(outputs.Message(self._request, len(self._outputs)))
+            yield from self._begin(outputs.Message(self._request_id, len(self._outputs)))
         if (delta.text or logprobs) and isinstance(message := self._outputs[-1], outputs.Message):
-            yield from message.add_scored(delta.text, logprobs)
+            yield from message.add_with_logprobs(delta.text, logprobs)
         for call in delta.calls:
             # An agent runs a call as soon as it is done, and strict tools are checked only when
-            # the reply ends. So all that follows the first call's arguments waits for that.
+            # the reply ends. So every event after the first call's arguments is held until then.
             is_next = call.name is not None and self._is_open(outputs.FunctionCall)
             if self._is_checked and (self._held or is_next):
                 self._held += self._call_events(call)
@@ -127,7 +129,7 @@ class ResponseReply(Reply):
         if call.name is not None:
             tool = self._tools.get(call.name)
             kind = _CALLS.get((tool and tool.tool.type) or "", outputs.FunctionCall)
-            yield from self._begin(kind(self._request, len(self._outputs), call, tool))
+            yield from self._begin(kind(self._request_id, len(self._outputs), call, tool))
         if call.arguments:
             yield from self._outputs[-1].add(call.arguments)
 
@@ -158,7 +160,7 @@ def _settings(body: ResponsesBody, **head: Any) -> Json:
     echoed = ("instructions", "max_output_tokens", "temperature", "top_p", "metadata", "reasoning")
     head |= {name: getattr(body, name) for name in echoed}
     return head | {
-        "tools": [_echo(each) for each in body.history.tools.first],
+        "tools": [_echo(each) for each in body.history.tools.initial],
         "truncation": body.truncation or "disabled",
         "tool_choice": body.tool_choice or "auto",
         "parallel_tool_calls": body.parallel_tool_calls is not False,
@@ -166,8 +168,8 @@ def _settings(body: ResponsesBody, **head: Any) -> Json:
     }
 
 
-def _echo(declared: Declared) -> Json:
-    """A tool as the model was given it."""
+def _echo(declared: DeclaredTool) -> Json:
+    """Describes a tool, as it was declared to the model, for the response's `tools`."""
     tool = declared.tool
     if tool.type in BUILT_INS:
         return {"type": tool.type} | BUILT_INS[tool.type].extra

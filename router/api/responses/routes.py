@@ -25,7 +25,7 @@ async def create_response(service: Service, http: HttpRequest) -> GenerationResp
     """OpenAI Responses, without stored state."""
     pool = service.thread_pools.people
     body, request = await read_request(http, ResponsesBody, ResponsesBody.request, pool)
-    http.state.error_reply = lambda error: error_reply(body.in_own_words(error))
+    http.state.error_reply = lambda error: error_reply(body.client_error(error))
     if (context := http.headers.get(CONTEXT_HEADER, "auto")) not in KEEPS_REASONING:
         raise invalid(CONTEXT_HEADER, f"it should be one of {', '.join(KEEPS_REASONING)}")
     if isinstance(chat := request.prompt, Chat) and chat.keeps_reasoning is None:

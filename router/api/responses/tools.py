@@ -1,4 +1,4 @@
-"""The definitions of tools in the Responses API, and the choice among them."""
+"""Normalizes the `tools` and `tool_choice` of the Responses API."""
 
 import json
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class FlatTool(Struct, kw_only=True):
     allowed_callers: list[str] | None = None
     format: InputFormat | None = None  # of a custom tool
     execution: Literal["client", "server"] | None = None  # of a tool search
-    environment: Environment | str | None = None  # a shell has the object
+    environment: Environment | str | None = None  # a shell tool gives the object form
 
 
 class ResponsesTool(FlatTool, kw_only=True):
@@ -51,7 +51,7 @@ class NamedTool(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def shown_name(self) -> str:
-        """Empty for a tool that OpenAI would have run."""
+        """The name that the model sees. It is empty for a tool that OpenAI hosts."""
         if self.type in _NAMED:
             return full_name(self.namespace, self.name)
         return self.type if self.type in BUILT_INS else ""
@@ -63,13 +63,13 @@ class ResponsesChoice(NamedTool, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Declared:
+class DeclaredTool:
     """A tool that the model may call."""
 
     tool: FlatTool
     field: str
     namespace: str | None = None
-    preface: str | None = None  # what its namespace says of itself
+    preface: str | None = None  # the description of its namespace
 
     @property
     def name(self) -> str:
@@ -80,7 +80,7 @@ class Declared:
     def has_grammar(self) -> bool:
         return bool(self.tool.format and self.tool.format.definition)
 
-    def plain(self) -> Json:
+    def normalized(self) -> Json:
         tool, built_in = self.tool, BUILT_INS.get(self.tool.type or "")
         check_nesting(tool.parameters, f"{self.field}.parameters")
         if tool.type == "custom":
@@ -89,7 +89,7 @@ class Declared:
         return function_tool(self.name, self._description(), parameters, tool.strict)
 
     def _description(self) -> str | None:
-        """It holds all that a chat format has no other place for."""
+        """The description also carries everything that a chat template has no field for."""
         tool, notes = self.tool, []
         if built_in := BUILT_INS.get(tool.type or ""):
             skills = tool.environment.skills if isinstance(tool.environment, Environment) else None
@@ -108,24 +108,24 @@ class Declared:
         return "\n".join(filter(None, (tool.description, *notes))) or tool.description
 
 
-def declare(tool: ResponsesTool, field: str) -> list[Declared]:
-    """The tool itself, the members of a namespace, or nothing for a tool that is left out."""
+def declare(tool: ResponsesTool, field: str) -> list[DeclaredTool]:
+    """Returns the tool itself, a namespace's members, or nothing for a tool that is left out."""
     if tool.type == "namespace":
         # One member is enough to carry the namespace's description, which may be long.
         members = list(enumerate(tool.tools or ()))
         carrier = next((index for index, member in members if not member.defer_loading), 0)
         return [
-            Declared(member, place, tool.name, tool.description if index == carrier else None)
+            DeclaredTool(member, place, tool.name, tool.description if index == carrier else None)
             for index, member in members
             if _is_shown(member, place := f"{field}.tools[{index}]")
         ]
-    return [Declared(tool, field)] if _is_shown(tool, field) else []
+    return [DeclaredTool(tool, field)] if _is_shown(tool, field) else []
 
 
 def _is_shown(tool: FlatTool, field: str) -> bool:
-    """Refuses a tool that this server would have to run, unless it can do without it."""
+    """Rejects a tool that the server would have to run, unless it can be left out."""
     if is_web_search(tool.type):
-        return False  # Codex sends it with every request, and to refuse it would refuse Codex.
+        return False  # Codex sends this tool with every request, so it cannot be an error.
     if tool.type == "tool_search" and tool.execution != "client":
         # With no search to find them, deferred tools are all declared from the start.
         return tool.execution is None and tool.parameters is not None
@@ -144,11 +144,11 @@ def is_web_search(kind: str | None) -> bool:
 
 
 def full_name(namespace: str | None, name: str | None) -> str:
-    """Chat formats have no namespaces."""
+    """Chat templates have no namespaces, so the namespace becomes a prefix of the name."""
     return f"{namespace.rstrip('_')}__{name}" if namespace and name else name or ""
 
 
-def plain_choice(
+def normalize_choice(
     choice: Literal["none", "auto", "required"] | ResponsesChoice, parallel: bool
 ) -> ToolChoice:
     if isinstance(choice, str):

@@ -1,11 +1,11 @@
-"""The tools of one conversation, which come and go as its items are read."""
+"""Tracks which tools are defined, loaded and removed as a conversation's items are read."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
 from msgspec import Struct
 
-from router.api.responses.tools import Declared, NamedTool, ResponsesTool, declare
+from router.api.responses.tools import DeclaredTool, NamedTool, ResponsesTool, declare
 from router.errors import invalid
 from router.request import ToolChoice
 
@@ -26,33 +26,33 @@ class ToolUpdate(Struct):
     replace: list[ToolEntry] | None = None
 
 
-class Toolset:
+class ResponsesToolset:
     def __init__(self, tools: list[ResponsesTool]) -> None:
-        self.known: dict[str, Declared] = {}  # the last definition of each, by the name shown
-        self._namespaces: dict[str, dict[str, None]] = {}  # the names of each one's members
+        self.known: dict[str, DeclaredTool] = {}  # by name, each tool's latest definition
+        self._namespaces: dict[str, dict[str, None]] = {}  # each namespace's member names
         self._active: dict[str, None] = {}
         self._removed: set[str] = set()
         self._changes = 0
         given = self._define(tools, "tools")
         can_search = any(each.tool.type == "tool_search" for each in given)
-        # Those at the top of the prompt.
-        self.first = self._enable([d for d in given if not (can_search and d.tool.defer_loading)])
+        # These tools are declared at the top of the prompt.
+        self.initial = self._enable([d for d in given if not (can_search and d.tool.defer_loading)])
 
-    def load(self, tools: list[ResponsesTool], field: str) -> list[Declared]:
+    def load(self, tools: list[ResponsesTool], field: str) -> list[DeclaredTool]:
         return self._enable(self._define(tools, field))
 
-    def load_first(self, tools: list[ResponsesTool], field: str) -> None:
-        """Adds to those at the top of the prompt."""
+    def load_initial(self, tools: list[ResponsesTool], field: str) -> None:
+        """Adds to the tools at the top of the prompt."""
         later = {each.name: each for each in self.load(tools, field)}
-        self._count(len(self.first), field)
-        self.first = [later.pop(each.name, each) for each in self.first] + list(later.values())
+        self._count(len(self.initial), field)
+        self.initial = [later.pop(each.name, each) for each in self.initial] + list(later.values())
 
-    def load_deferred(self, names: Iterable[str]) -> list[Declared]:
+    def load_deferred(self, names: Iterable[str]) -> list[DeclaredTool]:
         waiting = self.known.keys() - self._active.keys() - self._removed
         return self._enable([self.known[name] for name in dict.fromkeys(names) if name in waiting])
 
-    def update(self, update: ToolUpdate, field: str) -> tuple[list[Declared], list[str]]:
-        """Returns the tools that it loads, and the names of those that it takes away."""
+    def update(self, update: ToolUpdate, field: str) -> tuple[list[DeclaredTool], list[str]]:
+        """Returns the tools that the update adds, and the names of those that it removes."""
         added = self._entries(update.add, f"{field}.add")
         added += self._entries(update.replace, f"{field}.replace")
         dropped = list(self._active) if update.replace is not None else []
@@ -64,29 +64,29 @@ class Toolset:
         self._enable(added)
         return added, [name for name in dropped if name in self._removed]
 
-    def narrowed(self, choice: ToolChoice) -> ToolChoice:
-        """A tool that was taken away stays in the prompt, for the cache, and cannot be called."""
+    def restrict(self, choice: ToolChoice) -> ToolChoice:
+        """A removed tool stays declared, so the prompt stays cached, but it cannot be called."""
         if not self._removed:
             return choice
         names = self._active if choice.names is None else choice.names
         return replace(choice, names=tuple(name for name in names if name not in self._removed))
 
-    def _define(self, tools: list[ResponsesTool], field: str) -> list[Declared]:
+    def _define(self, tools: list[ResponsesTool], field: str) -> list[DeclaredTool]:
         found = [each for i, tool in enumerate(tools) for each in declare(tool, f"{field}[{i}]")]
         return self._remember(found)
 
-    def _remember(self, tools: list[Declared]) -> list[Declared]:
+    def _remember(self, tools: list[DeclaredTool]) -> list[DeclaredTool]:
         for each in tools:
             self.known[each.name] = each
             self._namespaces.setdefault(each.namespace or "", {})[each.name] = None
         return tools
 
-    def _enable(self, tools: list[Declared]) -> list[Declared]:
+    def _enable(self, tools: list[DeclaredTool]) -> list[DeclaredTool]:
         self._active |= dict.fromkeys(each.name for each in tools)
         self._removed.difference_update(each.name for each in tools)
         return tools
 
-    def _entries(self, entries: list[ToolEntry] | None, field: str) -> list[Declared]:
+    def _entries(self, entries: list[ToolEntry] | None, field: str) -> list[DeclaredTool]:
         found = []
         for index, entry in enumerate(entries or ()):
             if entry.definition:
@@ -97,13 +97,13 @@ class Toolset:
                 raise invalid(f"{field}[{index}]", "it needs a `definition` or a `reference`")
         return found
 
-    def _find(self, reference: NamedTool, field: str) -> list[Declared]:
+    def _find(self, reference: NamedTool, field: str) -> list[DeclaredTool]:
         if reference.type == "namespace":
             names = list(self._namespaces.get(reference.name, ()) if reference.name else ())
         elif reference.shown_name:
             names = [reference.shown_name]
         else:
-            return []  # The model was never shown it.
+            return []  # a hosted tool, which the model never saw
         if not names or names[0] not in self.known:
             raise invalid(field, "it names no tool that has been defined")
         self._count(len(names), field)

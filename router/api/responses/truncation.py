@@ -9,13 +9,13 @@ from router.model import Model
 from router.request import Chat, Request
 from router.telemetry.record import Record
 
-_FILLED = 0.9  # of the context, which leaves the rest to the reply
-_IMAGE_CHARACTERS = 4000  # what an image is taken to weigh
+_FILLED = 0.9  # the share of the context that the prompt may fill; the rest is for the reply
+_IMAGE_CHARACTERS = 4000  # an image counts as this many characters
 _TRIES = 6
 
 
 async def start_truncated(model: Model, request: Request, record: Record) -> Generation:
-    """Leaves the chat that fitted in `request`."""
+    """Starts the generation, and leaves the truncated chat in `request.prompt`."""
     whole = chat = request.prompt
     assert isinstance(whole, Chat) and isinstance(chat, Chat)
     tries = 0
@@ -23,11 +23,11 @@ async def start_truncated(model: Model, request: Request, record: Record) -> Gen
         try:
             return await model.start(request, record)
         except ContextOverflow as overflow:
-            # Each try tokenizes the prompt, so poor estimates may not go on for long.
+            # Each try tokenizes the prompt, so the last one drops all that it can.
             tries += 1
             share = _FILLED * overflow.limit / overflow.tokens if tries < _TRIES else 0
-            excess = _weight(whole.messages) - int(share * _weight(chat.messages))
-            # In whole steps, so that the next turns are cut at the same place and stay cached.
+            excess = _characters(whole.messages) - int(share * _characters(chat.messages))
+            # Cutting in whole steps makes later turns cut at the same place, so they stay cached.
             step = overflow.limit // 4 + 1
             shorter = _truncated(whole, (excess // step + 1) * step)
             if len(shorter.messages) == len(chat.messages):
@@ -36,9 +36,9 @@ async def start_truncated(model: Model, request: Request, record: Record) -> Gen
 
 
 def _truncated(chat: Chat, characters: int) -> Chat:
-    """Drops that much from the start, or all that may go.
+    """Drops at least `characters` from the start of the chat, or as much as it can.
 
-    System messages, the newest user message and the last round of calls stay. What goes is whole
+    System messages, the newest user message and the last round of tool calls stay. It drops whole
     exchanges and then whole rounds, so no result loses its call and a user still speaks first.
     """
     roles = [message["role"] for message in chat.messages]
@@ -51,7 +51,7 @@ def _truncated(chat: Chat, characters: int) -> Chat:
         can_begin = role == "user" or (role == "assistant" and index > question)
         is_dropping &= index < end and not (can_begin and characters <= 0)
         if is_dropping and role != "system" and index != question:
-            characters -= _weight([message])
+            characters -= _characters([message])
             loaded += message.get("tools", ())
         else:
             kept.append(message)
@@ -60,8 +60,8 @@ def _truncated(chat: Chat, characters: int) -> Chat:
     return replace(chat, messages=kept, tools=tools)
 
 
-def _weight(messages: list[Json]) -> int:
-    """About how many characters they put in the prompt."""
+def _characters(messages: list[Json]) -> int:
+    """Estimates how many characters the messages add to the prompt."""
     total = 0
     for message in messages:
         content = message["content"]

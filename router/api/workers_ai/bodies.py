@@ -64,14 +64,14 @@ class LegacyBody(WorkersBody, kw_only=True):
         request = self.request()
         options, own = request.options, spec.defaults.given()
         if (penalty := options.repetition_penalty) is not None:
-            # Logits are divided by it, so 0 can only mean that none is wanted.
+            # Logits are divided by the penalty, so 0 can only mean no penalty.
             options = replace(options, repetition_penalty=max(penalty, 0.01) if penalty else 1.0)
         request.options = options.over(replace(_LEGACY_DEFAULTS, **dict.fromkeys(own)))
-        request.logprobs = None  # the result has no place for them
+        request.logprobs = None  # the legacy result has no field for them
         return request
 
-    def _default_switch(self) -> bool:
-        """Nor has it a place for reasoning, which would use up the small cap unseen."""
+    def _thinks_by_default(self) -> bool:
+        """The legacy result cannot show reasoning, which would use up the small `max_tokens`."""
         return False
 
 

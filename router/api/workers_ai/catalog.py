@@ -1,4 +1,4 @@
-"""The catalog of models: its entries, filters and pages."""
+"""The handler of Workers AI's model search, with its entries, filters and pages."""
 
 import uuid
 from typing import Annotated, Literal
@@ -148,5 +148,5 @@ def _describe(model: Model) -> str:
 
 
 def _stable_id(name: str) -> str:
-    """The same from every router, and after a restart."""
+    """The id is the same on every router, and after a restart."""
     return str(uuid.uuid5(uuid.NAMESPACE_URL, name))

@@ -1,4 +1,4 @@
-"""A batch's items as JSON: from a submit's body, to a request, to an entry of `responses`."""
+"""Splits an HTTP batch into items, parses each one, and renders its entry in `responses`."""
 
 from typing import Any
 
@@ -37,6 +37,8 @@ class _Submit(Struct):
 
 
 class _Outline(Struct):
+    """The fields of an item that the queue needs before the item runs."""
+
     external_reference: Raw = _NOTHING
     tools: Raw = _NOTHING
     messages: Raw = _NOTHING

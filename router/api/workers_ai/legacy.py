@@ -10,7 +10,7 @@ from router.api.http.delivery import Reply
 from router.api.http.types import Json
 from router.api.openai.replies import ReplyStyle, error_chunk, openai_usage
 from router.api.openai.reply_types import CompletionUsage, Envelope
-from router.api.workers_ai.replies import totals
+from router.api.workers_ai.replies import usage_frames
 from router.errors import Problem, RequestError
 from router.request import CUSTOM_INPUT, Call, Delta, Usage
 
@@ -52,7 +52,7 @@ class LegacyReply(Reply):
         # Without `index`, Cloudflare's provider joins the arguments of all calls.
         entries = [asdict(e) | {"index": call.index} for call in ready if (e := _entry(call))]
         frames += [{"response": "", "tool_calls": [entry]} for entry in entries]
-        return frames + totals(usage)
+        return frames + usage_frames(usage)
 
     def failure(self, error: RequestError) -> list[Json]:
         return [error_chunk(error)]
@@ -66,7 +66,7 @@ def _entry(call: Call) -> LegacyCall | None:
 
 
 def _json_answer(choice: Delta) -> msgspec.Raw:
-    # The start of a number is valid JSON too.
+    # The finish reason matters too, because a number that was cut off is still valid JSON.
     if choice.finish == "length" or (answer := _embedded(choice.text)) is None:
         message = "JSON Mode couldn't be met: `max_tokens` or `stop` cut the reply short."
         raise RequestError(Problem.INVALID, message, "response_format")
@@ -74,7 +74,7 @@ def _json_answer(choice: Delta) -> msgspec.Raw:
 
 
 def _embedded(text: str) -> msgspec.Raw | None:
-    """On one line, as a frame must be, and with numbers exactly as they were written."""
+    """Puts JSON on one line, as an event needs, without changing how numbers are written."""
     try:
         return msgspec.Raw(msgspec.json.format(text.encode(), indent=-1))
     except (msgspec.DecodeError, RecursionError):

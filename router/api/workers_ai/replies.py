@@ -13,8 +13,8 @@ def error_envelope(error: RequestError) -> tuple[int, Json]:
     return 413 if error.problem is Problem.TOO_LONG else status, body
 
 
-def totals(usage: Usage | None) -> list[Json]:
-    """The frame that ends a stream of either shape."""
+def usage_frames(usage: Usage | None) -> list[Json]:
+    """Returns the last frame of a stream, which is the same for both result shapes."""
     return [{"response": "", "usage": openai_usage(usage)}] if usage else []
 
 
@@ -23,8 +23,8 @@ class RunReply(ChatReply):
         return Envelope.of(super().whole(choices, usage))
 
     def chunks(self, deltas: list[Delta], usage: Usage | None) -> list[Json]:
-        return super().chunks(deltas, usage) + totals(usage)
+        return super().chunks(deltas, usage) + usage_frames(usage)
 
 
 class FunctionsRunReply(RunReply, FunctionsReply):
-    """For clients that send `functions`."""
+    """Answers clients that send the deprecated `functions`."""

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from router.api.anthropic.bodies import MessagesBody
-from router.api.anthropic.spelling import record_spelling, respell
-from router.api.anthropic.tools import Toolbox
+from router.api.anthropic.formatting import record_formatting, restore_formatting
+from router.api.anthropic.tools import MessagesToolset
 from router.api.http.parsing import parse
 from router.chat.prompt_encoder import PromptEncoder
 from router.errors import RequestError
@@ -33,7 +33,7 @@ def tool(name, **fields):
 def request(*messages, **fields):
     given = {"messages": messages or [turn("user", "hi")]} | fields
     body = parse(json.dumps(given).encode(), MessagesBody)
-    return body.request(Toolbox(body.tools or []))
+    return body.request(MessagesToolset(body.tools or []))
 
 
 def chat(*messages, **fields):
@@ -41,7 +41,7 @@ def chat(*messages, **fields):
 
 
 def declared(chat):
-    """The names at the top of the prompt, and then those that each message declares."""
+    """Returns the tool names at the top of the prompt, then those that each message declares."""
     lists = [chat.tools, *(message.get("tools", []) for message in chat.messages)]
     return [" ".join(each["function"]["name"] for each in tools) for tools in lists]
 
@@ -208,7 +208,7 @@ def test_what_changes_nothing_is_ignored():
     )
 
 
-def test_arguments_are_respelt_as_written_whatever_order_they_come_back_in():
+def test_arguments_are_formatted_as_written_whatever_order_they_come_back_in():
     draw = random.Random(0)
     values = [1, 2.5, None, "é\n", 'a", "b": {', "\\u00e9", [1, {"z": [], "a": "\\"}], "x" * 300]
     styles = [{}, {"separators": (",", ":")}, {"separators": (", ", ":")}, {"indent": 2}]
@@ -217,23 +217,26 @@ def test_arguments_are_respelt_as_written_whatever_order_they_come_back_in():
         value = {key: draw.choice(values) for key in keys}
         written = json.dumps(value, ensure_ascii=draw.random() < 0.5, **draw.choice(styles))
         echoed = dict(draw.sample(list(value.items()), len(value)))
-        assert respell(echoed, record_spelling(written), None) == written
-        partial = record_spelling(written[: draw.randrange(len(written))])
-        assert json.loads(respell(echoed, partial, None)) == value
-        assert json.loads(respell(echoed, draw.randbytes(draw.randrange(12)), None)) == value
+        assert restore_formatting(echoed, record_formatting(written), None) == written
+        partial = record_formatting(written[: draw.randrange(len(written))])
+        assert json.loads(restore_formatting(echoed, partial, None)) == value
+        assert (
+            json.loads(restore_formatting(echoed, draw.randbytes(draw.randrange(12)), None))
+            == value
+        )
 
 
 def test_a_record_never_undoes_a_change_that_the_client_made():
     written, schema = '{ "n":1.50,"s":"a\\/b" }', {"properties": {"all": {"default": False}}}
-    record = record_spelling(written)
-    assert respell({"all": False, "s": "a/b", "n": 1.5}, record, schema) == written
+    record = record_formatting(written)
+    assert restore_formatting({"all": False, "s": "a/b", "n": 1.5}, record, schema) == written
     for changed in ({"n": 2, "s": "a/b"}, {"n": 1.5}, {"n": 1.5, "s": "a/b", "all": 0}):
-        assert json.loads(respell(changed, record, schema)) == changed
+        assert json.loads(restore_formatting(changed, record, schema)) == changed
 
 
 def test_the_record_of_a_long_call_is_short_and_keeps_the_clients_values():
     written = '{ "new": "%s", "n": 2.0 }'
-    record = record_spelling(written % ("a\\n" * 20_000))
+    record = record_formatting(written % ("a\\n" * 20_000))
     assert len(record) < 50
-    assert respell({"n": 2, "new": "b" * 300}, record, None) == written % ("b" * 300)
-    assert respell({"n": 2, "new": "b"}, record, None) == '{"new": "b", "n": 2}'
+    assert restore_formatting({"n": 2, "new": "b" * 300}, record, None) == written % ("b" * 300)
+    assert restore_formatting({"n": 2, "new": "b"}, record, None) == '{"new": "b", "n": 2}'

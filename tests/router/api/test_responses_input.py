@@ -143,7 +143,7 @@ def test_every_type_of_item_in_the_sdk_is_known():
 
 def test_every_field_in_the_sdk_is_read_or_refused_or_known_to_change_nothing():
     handled = {*ResponsesBody.__struct_fields__}
-    handled |= {field.partition(".")[0] for field in ResponsesBody.refusals.fields}
+    handled |= {field.partition(".")[0] for field in ResponsesBody.unsupported.fields}
     assert get_type_hints(ResponseCreateParamsBase).keys() - handled == {
         *("access_programs", "background_options", "betas", "max_tool_calls", "user"),
         *("prompt_cache_retention", "safety_identifier", "service_tier", "storage_routing"),
@@ -151,7 +151,7 @@ def test_every_field_in_the_sdk_is_read_or_refused_or_known_to_change_nothing():
     }
 
 
-def test_files_and_audio_are_left_for_the_prompter_to_note_or_refuse():
+def test_files_and_audio_are_left_for_the_prompt_encoder_to_note_or_refuse():
     def file(data):
         return {"type": "input_file", "file_data": base64.b64encode(data).decode()}
 

@@ -1,4 +1,4 @@
-"""Records how a model spelt a call's arguments, so that history renders them the same way.
+"""Records the JSON formatting of a tool call's arguments, so that later prompts can repeat it.
 
 Clients get the arguments as an object and send back their own serialization of it. Claude Code also
 reorders keys and fills in defaults. Any difference from the generated text ends the cached prefix.
@@ -14,6 +14,8 @@ from typing import Any
 from router.api.http.types import Json
 
 # A record is a byte of flags, the indent, the number of keys, a hash of each key, and a patch.
+# The patch covers any other difference. It is the generated text, compressed with the text that the
+# rest of the record predicts as zlib's dictionary.
 _TIGHT_COLON, _TIGHT_COMMA, _ASCII = 1, 2, 4
 _MAX_KEYS, _MAX_INDENT = 16, 8
 _MAX_PATCHED_BYTES, _MAX_PATCH_BYTES = 8192, 96
@@ -24,37 +26,37 @@ _INDENT = re.compile(r"\{\n( *)")
 _WIDE_ESCAPE = re.compile(r"\\u(?!00[0-7])")
 
 
-def record_spelling(written: str) -> bytes:
-    """`written` is a call's arguments, or only their start."""
+def record_formatting(written: str) -> bytes:
+    """`written` is a call's arguments as the model generated them, or a prefix of them."""
     record = _layout(written)
     with suppress(ValueError, RecursionError):
         outline = _outline(written)[0]
         if len(outline) <= _MAX_PATCHED_BYTES and isinstance(value := json.loads(written), dict):
-            guess = _outline(_laid_out(_as_in_javascript(value), record))[0]
-            if guess != outline:
-                packer = zlib.compressobj(9, zdict=guess.encode())
+            predicted = _outline(_laid_out(_as_in_javascript(value), record))[0]
+            if predicted != outline:
+                packer = zlib.compressobj(9, zdict=predicted.encode())
                 patch = packer.compress(outline.encode()) + packer.flush()
                 return record + patch * (len(patch) <= _MAX_PATCH_BYTES)
     return record
 
 
-def respell(arguments: Json, record: bytes, schema: Json | None) -> str:
-    """Without a record, the arguments are spaced as most models space them."""
+def restore_formatting(arguments: Json, record: bytes, schema: Json | None) -> str:
+    """Serializes the arguments as recorded or, without a record, as most models do."""
     if len(record) < 3:
         return json.dumps(arguments, ensure_ascii=False)
     keys, patch = record[3 : 3 + record[2]], record[3 + record[2] :]
-    own = {k: v for k, v in arguments.items() if _hash(k) in keys or not _is_default(k, v, schema)}
+    kept = {k: v for k, v in arguments.items() if _hash(k) in keys or not _is_default(k, v, schema)}
     if patch:
         # zlib checks the dictionary, so the patch fails if the client has changed a short value.
         with suppress(zlib.error, ValueError, RecursionError):
-            guess, strings = _outline(_laid_out(_as_in_javascript(own), record))
-            unpacker = zlib.decompressobj(zdict=guess.encode())
-            outline = unpacker.decompress(patch, 2 * len(guess) + _MAX_PATCH_BYTES).decode()
+            predicted, strings = _outline(_laid_out(_as_in_javascript(kept), record))
+            unpacker = zlib.decompressobj(zdict=predicted.encode())
+            outline = unpacker.decompress(patch, 2 * len(predicted) + _MAX_PATCH_BYTES).decode()
             pairs = zip(outline.split("\0"), [*strings, ""], strict=True)
             written = "".join(between + string for between, string in pairs)
-            if json.loads(written) == own:
+            if json.loads(written) == kept:
                 return written
-    return _laid_out(own, record)
+    return _laid_out(kept, record)
 
 
 def _outline(text: str) -> tuple[str, list[str]]:
@@ -112,7 +114,7 @@ def _laid_out(arguments: Json, record: bytes) -> str:
 
 
 def _hash(key: str) -> int:
-    """One byte is enough: two keys that collide only keep the client's order."""
+    """One byte is enough, because two keys that collide merely keep the client's order."""
     return zlib.crc32(key.encode(errors="replace")) & 0xFF
 
 

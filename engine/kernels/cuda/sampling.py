@@ -38,15 +38,16 @@ def sample(gpu: Gpu, logits: Tensor, params: Sequence[Draw]) -> Tensor:
 
 
 @triton.jit
-def _sample(logits, params, tokens, COUNT: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr):
+def _sample(logits, packed, tokens, COUNT: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr):
+    """`packed` is each row's `_PARAMS`, then the masks. Triton reserves the name `params`."""
     pdl_wait(PDL)
     row = tl.program_id(0)
-    x, own = logits + row.to(tl.int64) * COUNT, params + row * _FIELDS
+    x, own = logits + row.to(tl.int64) * COUNT, packed + row * _FIELDS
     temperature, top_p = _float(tl.load(own)), _float(tl.load(own + 1))
     cutoff, top_k, mask = _float(tl.load(own + 2)), tl.load(own + 3), tl.load(own + 6)
     key = tl.load(own + 4).to(tl.uint32), tl.load(own + 5).to(tl.uint32)
     if mask > 0:
-        _apply_mask(x, params + mask, COUNT, CHUNK)
+        _apply_mask(x, packed + mask, COUNT, CHUNK)
     top, token = _argmax(x, COUNT, CHUNK)
     if (temperature > 0) & (tl.abs(top) < float("inf")):
         total = _to_weights(x, top, temperature, COUNT, CHUNK)

@@ -14,13 +14,8 @@ from engine.executor.replica import Replica
 @serve.deployment
 class Decode(Replica):
     async def __init__(self, group: GroupSpec, directory: Directory) -> None:  # type: ignore[misc]
-        policy = DecodePolicy(
-            group.step_tokens,
-            group.max_running,
-            group.max_queued,
-            group.backlog_pace,
-            group.draft_tokens,
-        )
+        limits = group.step_tokens, group.max_running, group.max_queued
+        policy = DecodePolicy(*limits, group.backlog_pace, group.draft_tokens)
         await self.start(group.name, partial(start_ranks, group, policy), directory)
 
     async def __del__(self) -> None:

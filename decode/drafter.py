@@ -1,51 +1,51 @@
-"""Guesses a stream's next tokens with no model: what its grammar forces, or what it is copying."""
-
-from collections.abc import Sequence
+"""Proposes draft tokens without a model: those that the grammar forces, or an n-gram match."""
 
 from cachetools import LRUCache
 
 from decode.ngram import NgramProposer, as_text
-from engine.scheduler.plan import Draft, Stream
+from engine.scheduler.sequence import Sequence
+from engine.scheduler.speculation import Draft
 
 _SESSION_TOKENS = 16 << 10  # of each session's latest output
 _REMEMBERED_TOKENS = 4 << 20
-_LEAST_TOKENS = 64  # that an entry counts as, for its key
+_KEY_TOKENS = 64  # added to each entry's size, to account for its key
 
 
 class ContextDrafter:
-    """It remembers sessions' output, since templates drop earlier reasoning from the prompt."""
+    """Also searches a session's earlier output, since chat templates drop earlier reasoning."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._copiers: dict[Stream, NgramProposer] = {}
-        self._said: LRUCache[tuple[bytes, ...], str] = LRUCache(
-            _REMEMBERED_TOKENS, lambda text: len(text) + _LEAST_TOKENS
+    def __init__(self, max_tokens: int) -> None:
+        self._max_tokens = max_tokens
+        self._proposers: dict[Sequence, NgramProposer] = {}
+        self._outputs: LRUCache[tuple[bytes, ...], str] = LRUCache(
+            _REMEMBERED_TOKENS, lambda text: len(text) + _KEY_TOKENS
         )
 
-    def guess(self, streams: Sequence[Stream], most: int) -> list[Draft]:
-        return [self._guess(stream, min(most, self._most)) for stream in streams]
+    def propose(self, decodes: list[Sequence], max_tokens: int) -> list[Draft]:
+        return [self._propose(sequence, min(max_tokens, self._max_tokens)) for sequence in decodes]
 
-    def ended(self, stream: Stream) -> None:
-        self._copiers.pop(stream, None)
-        if stream.submit.sessions and (output := stream.output):
-            key = _session(stream)
-            self._said[key] = (self._said.get(key, "") + as_text(output))[-_SESSION_TOKENS:]
+    def finish(self, sequence: Sequence) -> None:
+        self._proposers.pop(sequence, None)
+        if sequence.submit.sessions and (output := sequence.output):
+            key = _session(sequence)
+            self._outputs[key] = (self._outputs.get(key, "") + as_text(output))[-_SESSION_TOKENS:]
 
-    def _guess(self, stream: Stream, most: int) -> Draft:
-        if (copier := self._copiers.get(stream)) is None:
-            copier = self._copiers[stream] = NgramProposer(self._said.get(_session(stream), ""))
-        copier.follow(stream.tokens)
-        tokens, chances = copier.guess(most)
-        if matcher := stream.matcher:
-            forced = matcher.forced(output := stream.output)[:most]
+    def _propose(self, sequence: Sequence, max_tokens: int) -> Draft:
+        if (proposer := self._proposers.get(sequence)) is None:
+            earlier = self._outputs.get(_session(sequence), "")
+            proposer = self._proposers[sequence] = NgramProposer(earlier)
+        proposer.update(sequence.tokens)
+        tokens, probs = proposer.propose(max_tokens)
+        if matcher := sequence.matcher:
+            forced = matcher.forced(output := sequence.output)[:max_tokens]
             if tokens[: len(forced)] != forced:
                 return Draft(forced, [1.0] * len(forced))
             tokens = tokens[: matcher.allows(output, tokens)]
-            given = chances[len(forced) - 1] if forced else 1
-            chances = [min(chance / given, 1) for chance in chances[: len(tokens)]]
-        return Draft(tokens, chances)
+            given = probs[len(forced) - 1] if forced else 1
+            probs = [min(prob / given, 1) for prob in probs[: len(tokens)]]
+        return Draft(tokens, probs)
 
 
-def _session(stream: Stream) -> tuple[bytes, ...]:
-    """With the root, so that neither accounts nor salts can time each other's text."""
-    return stream.submit.root, *stream.submit.sessions
+def _session(sequence: Sequence) -> tuple[bytes, ...]:
+    """Includes the root hash, so that timing cannot leak text between accounts or cache salts."""
+    return sequence.submit.root, *sequence.submit.sessions

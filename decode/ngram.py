@@ -1,4 +1,4 @@
-"""Finds the place that a stream seems to be copying from, and learns how far to trust it.
+"""Prompt lookup: proposes what followed the last n tokens before, and learns how often it hits.
 
 Tokens are kept as a string, one character each, so that searching runs at the speed of C.
 """
@@ -7,15 +7,15 @@ from array import array
 from bisect import bisect_right
 from itertools import cycle, islice
 
-from engine.scheduler.plan import Draft
+from engine.scheduler.speculation import Draft
 
-# Matches are classed by length. Each class has its chance that the next token matches too.
+# Matches are bucketed by length. Each bucket has a probability that the next token matches too.
 _LENGTHS = (1, 2, 3, 4, 6, 10, 16)
-_FIRST_CHANCES = (0.15, 0.3, 0.4, 0.5, 0.65, 0.75, 0.9)
-_FIRST_TRIALS, _MOST_TRIALS = 4, 40  # that a chance counts as the mean of
-_LONG = _LENGTHS[-1]  # no longer match is looked for
-_LEAST_CHANCE = 0.02
-_EDIT_TOKENS = 64  # after an edit, copying usually goes on within this many
+_PRIORS = (0.15, 0.3, 0.4, 0.5, 0.65, 0.75, 0.9)
+_PRIOR_TRIALS, _MAX_TRIALS = 4, 40  # how many trials a probability is averaged over
+_MAX_LENGTH = _LENGTHS[-1]
+_MIN_PROB = 0.02
+_EDIT_TOKENS = 64  # after an edit, a match usually resumes within this many tokens
 
 
 def as_text(tokens: "array[int]") -> str:
@@ -23,56 +23,59 @@ def as_text(tokens: "array[int]") -> str:
 
 
 class NgramProposer:
-    """Every token that a stream gives tests the match, whether or not a guess was run."""
+    """Learns from every generated token, whether or not it was drafted."""
 
     def __init__(self, earlier: str) -> None:
         self._text, self._origin = earlier, len(earlier)
-        self._place = self._length = 0  # the `_length` tokens before `_place` equal the last ones
-        self._left_at = 0  # where the last long match broke off
-        self._chances, self._trials = list(_FIRST_CHANCES), [_FIRST_TRIALS] * len(_LENGTHS)
+        self._match_end = self._length = 0  # the earlier text that equals the last `_length` tokens
+        self._broke_at = 0  # where the last long match broke off
+        self._probs, self._trials = list(_PRIORS), [_PRIOR_TRIALS] * len(_LENGTHS)
 
-    def follow(self, tokens: "array[int]") -> None:
-        """Takes all of the stream's tokens so far."""
-        news = as_text(tokens[len(self._text) - self._origin :])
-        self._text += news
-        for token in news:
+    def update(self, tokens: "array[int]") -> None:
+        """Takes all of the sequence's tokens so far."""
+        new = as_text(tokens[len(self._text) - self._origin :])
+        self._text += new
+        for token in new:
             if not self._length:
                 break
-            self._learn(is_hit=self._text[self._place] == token)
-        if news and self._length < _LONG:
+            self._learn(is_hit=self._text[self._match_end] == token)
+        if new and self._length < _MAX_LENGTH:
             self._search()
 
-    def guess(self, most: int) -> Draft:
-        chances, chance = [], 1.0
-        for length in range(self._length, self._length + most) if self._length else ():
-            if (chance := chance * self._chances[_class_of(length)]) < _LEAST_CHANCE:
+    def propose(self, max_tokens: int) -> Draft:
+        probs, prob = [], 1.0
+        for length in range(self._length, self._length + max_tokens) if self._length else ():
+            if (prob := prob * self._probs[_bucket_of(length)]) < _MIN_PROB:
                 break
-            chances.append(chance)
-        # A copy that reaches the end of the text goes on to copy itself.
-        source = self._text[self._place : self._place + len(chances)]
-        return Draft(list(map(ord, islice(cycle(source), len(chances)))), chances)
+            probs.append(prob)
+        # A draft that reaches the end of the text repeats, as a loop in the output would.
+        source = self._text[self._match_end : self._match_end + len(probs)]
+        return Draft(list(map(ord, islice(cycle(source), len(probs)))), probs)
 
     def _learn(self, *, is_hit: bool) -> None:
-        kind = _class_of(self._length)
-        self._trials[kind] = min(self._trials[kind] + 1, _MOST_TRIALS)
-        self._chances[kind] += (is_hit - self._chances[kind]) / self._trials[kind]
+        bucket = _bucket_of(self._length)
+        self._trials[bucket] = min(self._trials[bucket] + 1, _MAX_TRIALS)
+        self._probs[bucket] += (is_hit - self._probs[bucket]) / self._trials[bucket]
         if is_hit:
-            self._place, self._length = self._place + 1, self._length + 1
+            self._match_end, self._length = self._match_end + 1, self._length + 1
             return
-        self._left_at = self._place if self._length >= _LONG else self._left_at
+        self._broke_at = self._match_end if self._length >= _MAX_LENGTH else self._broke_at
         self._length = 0
 
     def _search(self) -> None:
-        """The longest match, and the latest of those. Between them, the searches are one pass."""
+        """Finds the latest of the longest matches. Together, the searches scan the text once."""
         text, end = self._text, len(self._text) - 1
-        while self._length < _LONG and (at := text.rfind(text[-self._length - 1 :], 0, end)) >= 0:
+        while (
+            self._length < _MAX_LENGTH
+            and (at := text.rfind(text[-self._length - 1 :], 0, end)) >= 0
+        ):
             self._length += 1
-            self._place = end = at + self._length
-        if self._length and self._left_at:
-            near = self._left_at, min(self._left_at + _EDIT_TOKENS, len(text) - 1)
+            self._match_end = end = at + self._length
+        if self._length and self._broke_at:
+            near = self._broke_at, min(self._broke_at + _EDIT_TOKENS, len(text) - 1)
             if (at := text.find(text[-self._length :], *near)) >= 0:
-                self._place = at + self._length
+                self._match_end = at + self._length
 
 
-def _class_of(length: int) -> int:
+def _bucket_of(length: int) -> int:
     return bisect_right(_LENGTHS, length) - 1

@@ -68,9 +68,6 @@ class Exchange:
             self._spawn(self._follow(holder))
         self.pulls.open(holder.id, lease, time.monotonic(), attachment)
 
-    def give_up_on(self, holder: str) -> None:
-        self.pulls.holder_lost(holder)
-
     def waiting_on(self, node: str) -> int:
         """How many pulls wait for blocks that a holder on `node` has yet to compute."""
         holders = self.pulls.awaited_holders(time.monotonic())

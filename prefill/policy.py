@@ -9,8 +9,7 @@ from baton.specs import BLOCK_TOKENS
 class PrefillPolicy:
     """The oldest prompt gets at least half of each step, so it cannot starve.
 
-    The other half goes first to much shorter prompts, so that they do not wait out
-    a five-minute one.
+    The other half goes first to much shorter prompts, so that a long prompt does not block them.
     """
 
     step_tokens: int
@@ -25,11 +24,11 @@ class PrefillPolicy:
     def pace(self, backlog: int) -> float:
         return 0
 
-    def share(self, pending: list[int]) -> list[int]:
+    def split_budget(self, pending: list[int]) -> list[int]:
         shares = [0] * len(pending)
         if not pending:
             return shares
-        # Whole blocks, because only those can be sent on.
+        # Whole blocks, because only those can be transferred.
         half = max(BLOCK_TOKENS, self.step_tokens // 2 // BLOCK_TOKENS * BLOCK_TOKENS)
         shares[0] = min(pending[0], half, self.step_tokens)
         budget = self.step_tokens - shares[0]

@@ -1,4 +1,4 @@
-"""The real scheduler and runner, stepped as a worker steps them, with no links around them."""
+"""Drives a worker's `EngineCore` and model runner directly, without links."""
 
 import random
 from collections import defaultdict
@@ -7,10 +7,8 @@ from collections.abc import Iterator
 from baton.hashing import block_hashes
 from baton.messages import Sampling, Submit, Tokens
 from engine.runner.model_runner import ModelRunner
-from engine.runner.overlap import Overlap
-from engine.scheduler.block_pool import BlockPool
-from engine.scheduler.plan import Policy
-from engine.scheduler.scheduler import Plan, Scheduler
+from engine.scheduler.batch import Policy
+from engine.worker.core import EngineCore
 
 _ROOT = bytes(16)
 
@@ -31,18 +29,14 @@ def order(seed: int, length: int, max_tokens: int, sampling: Sampling) -> Submit
 def steps(
     runner: ModelRunner, policy: Policy, orders: list[Submit], *, overlaps: bool
 ) -> Iterator[list[Tokens]]:
-    """Gives the tokens of each step as it ends."""
-    scheduler = Scheduler(BlockPool(len(runner.memory.blocks) - 1), policy, looks_ahead=overlaps)
-    for submit in orders:
-        if not scheduler.submit(submit):
-            raise ValueError("the pool or the queue is too small for these requests")
-    overlap, started = Overlap(runner), Plan()
-    while (plan := scheduler.plan()).spans or started.spans:
-        if not overlaps:
-            scheduler.commit(plan, runner.run(plan.spans))
-        elif ended := overlap.advance(plan.spans or None):
-            scheduler.commit(started, ended.results)
-        started = plan if overlaps else started
+    """Yields the tokens of each step as it ends."""
+    core = EngineCore(len(runner.memory.blocks) - 1, policy, {}, overlaps)
+    scheduler = core.scheduler
+    if not all(map(scheduler.submit, orders)):
+        raise ValueError("the pool or the queue is too small for these requests")
+    while (plan := scheduler.plan()).spans or scheduler.in_flight:
+        if output := runner.step(plan.spans or None, overlaps=overlaps):
+            core.commit(output)
         yield [notice for notice in scheduler.take_notices() if isinstance(notice, Tokens)]
 
 

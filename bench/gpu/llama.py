@@ -71,7 +71,7 @@ def _host_time(runner: ModelRunner, overlapped: Seconds) -> Result:
     blocks, sample = blocks_for(_CONTEXT), SampleRequest(_SAMPLING, 0, _CONTEXT, _CONTEXT, None)
     tables = (array("i", range(1 + i * blocks, 1 + (i + 1) * blocks)) for i in range(_DECODES))
     spans = [Span(array("i", [i]), _CONTEXT - 1, table, sample) for i, table in enumerate(tables)]
-    alone = queued_seconds(lambda: runner.draw(spans, runner.start(spans)), 10).median
+    alone = queued_seconds(lambda: runner.sample(spans, runner.start(spans)), 10).median
     serial = _time_decodes(runner, _DECODES, overlaps=False).median
     note = f"the GPU alone takes {alone * 1e3:.2f} ms, and without overlap {serial * 1e3:.2f}"
     name = f"host time that shows in a step of {_DECODES} decodes"

@@ -9,11 +9,12 @@ import numpy as np
 from baton.messages import Accepted, Frame, Refused, Resync, Submit, Tokens
 from baton.specs import Targets
 from bench.simulator.clock import Clock
+from bench.simulator.exchange import Site
 from bench.simulator.jobs import ROOT, Job, Workload, simulated_output
 from bench.simulator.network import Network
 from bench.simulator.profiles import Profile
 from bench.simulator.runners import Counting, Progress
-from bench.simulator.worker import FINGERPRINT, Site, Worker
+from bench.simulator.worker import FINGERPRINT, Worker
 from router.placement.plans import Placement, PlacementRequest
 from router.placement.view import WorkerView
 

@@ -15,11 +15,12 @@ from baton.specs import Bounds, GroupSpec, ModelSpec, Role, SamplingOptions, Sca
 from bench.common.agents import Turn
 from bench.simulator.clock import Clock
 from bench.simulator.cluster import meets_targets
+from bench.simulator.exchange import Site
 from bench.simulator.jobs import OUTPUT_TOKEN, Job, simulated_output
 from bench.simulator.network import Network
 from bench.simulator.profiles import Profile
 from bench.simulator.runners import Counting, Progress
-from bench.simulator.worker import FINGERPRINT, Site
+from bench.simulator.worker import FINGERPRINT
 from bench.simulator.world import SimulatedRouter, World
 from cluster.serve.scaling import ScalingPolicy
 from router.chat.replies.output_processor import OutputProcessor

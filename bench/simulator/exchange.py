@@ -1,13 +1,14 @@
 """A simulated worker's real leases and pulls, on simulated links."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 from baton.messages import Peer
-from baton.rates import Rates
 from bench.simulator.network import End, Network, Process
+from bench.simulator.profiles import Profile
 from bench.simulator.runners import Runner
-from engine.scheduler.scheduler import Scheduler
+from engine.worker.core import EngineCore
 from kvtransfer.leases import Leases
 from kvtransfer.messages import Close, Confirm, Confirmed, Expired, Grant, Open, Renew, ToHolder
 from kvtransfer.pulls import Pulls, Read
@@ -15,30 +16,38 @@ from kvtransfer.pulls import Pulls, Read
 _READ_BLOCKS = 1 << 20
 
 
+@dataclass
+class Site:
+    """What the workers of one run have in common."""
+
+    profile: Profile
+    network: Network
+    transfer_timeout: float = float("inf")
+    max_queued: int = 1 << 20
+    has_heartbeats: bool = False  # a run without faults needs none
+    exchanges: dict[str, "Exchange"] = field(default_factory=dict)
+
+
 class Exchange:
-    """As `kvtransfer.exchange.Exchange`."""
+    """Stands in for `kvtransfer.exchange.Exchange`."""
 
     def __init__(
         self,
+        core: EngineCore,
         process: Process,
-        network: Network,
-        peers: Mapping[str, "Exchange"],
-        scheduler: Scheduler,
+        site: Site,
         runner: Runner,
-        *,
-        rates: Rates,
-        timeout: float,
         on_change: Callable[[], None],
-        on_read: Callable[[int, float], None],
     ) -> None:
-        self._process, self._network, self._peers = process, network, peers
-        self._pool, self._runner, self._rates = scheduler.pool, runner, rates
-        self._on_change, self._on_read, self._clock = on_change, on_read, network.clock
-        self.leases: Leases[End] = Leases(self._pool, scheduler, timeout)
-        self.pulls = Pulls(self._pool, scheduler, timeout, _READ_BLOCKS)
+        self._process, self._network, self._peers = process, site.network, site.exchanges
+        self._pool, self._runner = core.scheduler.pool, runner
+        self._rates, self._clock = site.profile.grained_rates, site.network.clock
+        self._on_change, self._on_read = on_change, core.calibration.record_fetch
+        self.leases: Leases[End] = Leases(self._pool, core.scheduler, site.transfer_timeout)
+        self.pulls = Pulls(self._pool, core.scheduler, site.transfer_timeout, _READ_BLOCKS)
         self.failures: list[str] = []
         self._holders: dict[str, End] = {}
-        self._free_at = 0.0  # of its network card
+        self._free_at = 0.0  # when its network card is next idle
 
     def pull(self, holder: Peer, lease: Open, attachment: bytes | None) -> None:
         if holder.id not in self._holders:
@@ -50,11 +59,8 @@ class Exchange:
             self._holders[holder.id] = ours
         self.pulls.open(holder.id, lease, self._clock.now)
 
-    def give_up_on(self, holder: str) -> None:
-        self.pulls.holder_lost(holder)
-
     def advance(self, *, stepped: bool = False) -> None:
-        now, pulls = self._clock.now, self.pulls
+        now, pulls, rates = self._clock.now, self.pulls, self._rates
         if self.leases:
             for reader, reply in self.leases.advance(now, stepped=stepped):
                 reader.send(reply)
@@ -64,17 +70,14 @@ class Exchange:
                 if link := self._holders.get(holder):
                     link.send(message)
             for read in pulls.reads:
-                seconds = (
-                    self._rates.seconds_per_read
-                    + len(read.local) * self._rates.seconds_per_peer_block
-                )
+                seconds = rates.seconds_per_read + len(read.local) * rates.seconds_per_peer_block
                 self._free_at = max(self._free_at, now) + seconds
                 self._clock.at(self._free_at + self._network.lateness(), self._land, read, now)
             self.failures += [reason for _, reason in pulls.failures]
             pulls.messages, pulls.reads, pulls.failures = [], [], []
 
     def _land(self, read: Read, began: float) -> None:
-        """What lands is what the holder has there now, however long ago the read was given up."""
+        """Copies the holder's current contents, even if the reader gave up on the read long ago."""
         holder, now = self._peers[read.holder], self._clock.now
         if holder._process.is_dead:
             return self._process.run(self._end_read, (read, None))

@@ -10,10 +10,11 @@ from blake3 import blake3
 from baton.messages import Sampling, Submit
 from baton.specs import Failover, Role, Targets
 from bench.simulator.clock import Clock
+from bench.simulator.exchange import Site
 from bench.simulator.network import Network, Process
 from bench.simulator.profiles import PROFILES
 from bench.simulator.runners import VOCABULARY, Exact, undisturbed
-from bench.simulator.worker import Site, Worker
+from bench.simulator.worker import Worker
 from bench.simulator.world import SimulatedRouter, World
 from router.chat.detokenizer import Detokenizer
 from router.chat.replies.output_processor import OutputProcessor
@@ -177,7 +178,7 @@ class _Run:
     def _leftovers(self) -> list[str]:
         found = [f"{name} never ended" for name in self._open]
         for worker in self._world.alive():
-            pools = worker.scheduler.pool, *worker.tiers.pools.values()
+            pools = worker.scheduler.pool, *worker.offload.pools.values()
             held = {
                 "a request": not worker.scheduler.is_idle,
                 "a block": any(pool.in_use for pool in pools),

@@ -1,4 +1,4 @@
-"""What stands in for a model. One only counts tokens, and the other would show any wrong block."""
+"""Stand-ins for a model runner. `Counting` only counts tokens; `Exact` exposes any wrong block."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from baton.specs import BLOCK_TOKENS
 from bench.simulator.clock import Clock
 from bench.simulator.jobs import OUTPUT_TOKEN, Job
 from bench.simulator.profiles import Profile
-from engine.scheduler.offload import Move
+from engine.scheduler.offload import TierCopy
 from engine.scheduler.plan import Sampled, Span
 from engine.scheduler.sequence import Sequence
 from router.dispatch.token_log import request_of
@@ -25,7 +25,7 @@ class Runner(Protocol):
 
     def write(self, blocks: list[int], contents: list[_Block]) -> None: ...
 
-    def copy(self, move: Move) -> None: ...
+    def copy(self, copy: TierCopy) -> None: ...
 
 
 @dataclass
@@ -48,9 +48,9 @@ class Counting:
 
     def run(self, span: Span, sequence: Sequence) -> Sampled:
         progress = self.requests[request_of(sequence.submit.request)]
-        if not is_stream(span, sequence):
+        if not is_decode(span, sequence):
             progress.computed += len(span.tokens) * self.profile.grain
-        return self._sample(progress, sequence) if span.pick else Sampled()
+        return self._sample(progress, sequence) if span.sample else Sampled()
 
     def read(self, blocks: list[int]) -> list[_Block]:
         return [()] * len(blocks)
@@ -58,8 +58,8 @@ class Counting:
     def write(self, blocks: list[int], contents: list[_Block]) -> None:
         """Its blocks hold nothing."""
 
-    def copy(self, move: Move) -> None:
-        """Nor do its tiers."""
+    def copy(self, copy: TierCopy) -> None:
+        """Its tiers hold nothing."""
 
     def _sample(self, progress: Progress, sequence: Sequence) -> Sampled:
         due = sequence.submit.max_tokens
@@ -70,23 +70,22 @@ class Counting:
             progress.last = self.clock.now
         else:
             due = min(1 + (progress.generated - 1) // self.profile.grain, due - 1)
-        return Sampled([OUTPUT_TOKEN] * (due - sequence.generated))
+        return Sampled([OUTPUT_TOKEN] * (due - sequence.num_generated))
 
 
 class Exact:
-    """A token depends on every slot before it, as read from the pool, and on its own noise."""
+    """Each token depends on the seed and on the KV of all earlier tokens, read from the pool."""
 
     def __init__(self) -> None:
         self._pool: defaultdict[int, list[int]] = defaultdict(lambda: [0] * BLOCK_TOKENS)
         self._tiers: dict[tuple[str, int], _Block] = {}
 
     def run(self, span: Span, sequence: Sequence) -> Sampled:
-        kv = [slot for block in span.table for slot in self._pool[block]][: span.start]
+        kv = [slot for block in span.block_table for slot in self._pool[block]][: span.start]
         for token in span.tokens:
             block, slot = divmod(len(kv), BLOCK_TOKENS)
-            self._pool[span.table[block]][slot] = _attend(kv, token)
-        pick = span.pick
-        return Sampled([_draw(kv, pick.sampling.seed, pick.choice)] if pick else [])
+            self._pool[span.block_table[block]][slot] = _attend(kv, token)
+        return Sampled([_sample(kv, each.sampling.seed, each.choice) for each in span.samples])
 
     def read(self, blocks: list[int]) -> list[_Block]:
         return [tuple(self._pool[block]) for block in blocks]
@@ -94,10 +93,10 @@ class Exact:
     def write(self, blocks: list[int], contents: list[_Block]) -> None:
         self._pool.update(zip(blocks, map(list, contents), strict=True))
 
-    def copy(self, move: Move) -> None:
-        for index in move.copied:
-            block, slot = move.blocks[index], (move.tier, move.slots[index])
-            if move.is_load:
+    def copy(self, copy: TierCopy) -> None:
+        for index in copy.indices:
+            block, slot = copy.blocks[index], (copy.tier, copy.slots[index])
+            if copy.is_load:
                 self._pool[block] = list(self._tiers[slot])
             else:
                 self._tiers[slot] = tuple(self._pool[block])
@@ -110,13 +109,13 @@ def undisturbed(prompt: list[int], seed: int, choice: int, count: int) -> list[i
         _attend(kv, token)
     output = []
     for _ in range(count):
-        output.append(token := _draw(kv, seed, choice))
+        output.append(token := _sample(kv, seed, choice))
         _attend(kv, token)
     return output
 
 
-def is_stream(span: Span, sequence: Sequence) -> bool:
-    return len(span.tokens) == 1 and sequence.generated > 0
+def is_decode(span: Span, sequence: Sequence) -> bool:
+    return len(span.tokens) == 1 and sequence.num_generated > 0
 
 
 def _attend(kv: list[int], token: int) -> int:
@@ -124,5 +123,5 @@ def _attend(kv: list[int], token: int) -> int:
     return kv[-1]
 
 
-def _draw(kv: list[int], seed: int, choice: int) -> int:
+def _sample(kv: list[int], seed: int, choice: int) -> int:
     return hash((seed, choice, *kv)) % VOCABULARY

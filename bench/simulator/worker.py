@@ -1,54 +1,41 @@
-"""A worker's real desk, scheduler, pool and tiers. Only compute and links are modelled."""
+"""A simulated worker: the real `EngineCore`, with modelled compute and links."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from msgspec.structs import astuple
 
-from baton.messages import Command, Load, Peer, WorkerInfo
+from baton.messages import Command, Peer, WorkerInfo
 from baton.rates import Rates, Tier, pairs
 from baton.specs import Role
-from bench.simulator.exchange import Exchange
-from bench.simulator.network import Network, Process
-from bench.simulator.profiles import Profile
-from bench.simulator.runners import Runner, is_stream
+from bench.simulator.exchange import Exchange, Site
+from bench.simulator.network import Process
+from bench.simulator.runners import Runner, is_decode
 from decode.policy import DecodePolicy
-from engine.scheduler.background import BackgroundBudget
+from engine.scheduler.batch import Plan, Policy
 from engine.scheduler.block_pool import BlockPool
-from engine.scheduler.calibration import Calibration
-from engine.scheduler.offload import Move, OffloadManager
-from engine.scheduler.plan import Policy
-from engine.scheduler.scheduler import TICK_SECONDS, Plan, Scheduler
-from engine.worker.commands import CommandHandler
+from engine.scheduler.offload import TierCopy
+from engine.scheduler.plan import StepOutput
+from engine.worker.commands import TICK_SECONDS, CommandHandler
+from engine.worker.core import EngineCore
 from engine.worker.reporter import RouterLink
 from prefill.policy import PrefillPolicy
 
 FINGERPRINT = b"simulated"
-_FIRST_ERROR = 1.5  # of the rates that a worker starts with, and must correct
+_INITIAL_ERROR = 1.5  # a worker's rates start too high by this factor, and it must correct them
 
 
 @dataclass
-class Site:
-    """What the workers of one run have in common."""
+class _CoarsePolicy(DecodePolicy):
+    """Has separate budgets, since a simulated token stands for one decode or many prompt tokens."""
 
-    profile: Profile
-    network: Network
-    transfer_timeout: float = float("inf")
-    max_queued: int = 1 << 20
-    has_heartbeats: bool = False  # which a run without faults can do without
-    exchanges: dict[str, Exchange] = field(default_factory=dict)
-
-
-class _LumpedPolicy(DecodePolicy):
-    """A simulated token stands for many of a prompt but for one stream, so each has a budget."""
-
-    chunk = 0
+    chunk: int = 0
 
     @property
     def short_tail(self) -> int:
         return self.chunk
 
 
-class Worker:
+class Worker(EngineCore):
     def __init__(self, name: str, role: Role, site: Site, runner: Runner) -> None:
         profile, self._clock = site.profile, site.network.clock
         self._site, self._runner, self._rates = site, runner, profile.grained_rates
@@ -56,27 +43,13 @@ class Worker:
         self.process = Process(name, self._clock)
         sizes: dict[Tier, int] = {"host": profile.host_tokens, "disk": profile.disk_tokens}
         tiers = {tier: BlockPool(profile.blocks(size)) for tier, size in sizes.items() if size}
-        pool, policy = BlockPool(profile.blocks(profile.pool_tokens)), _policy(role, site)
-        self.calibration = Calibration(Rates(*(r * _FIRST_ERROR for r in astuple(self._rates))))
-        self.tiers, spare = (
-            OffloadManager(pool, tiers, self.calibration),
-            BackgroundBudget(self.calibration),
-        )
-        self.scheduler = Scheduler(pool, policy, self.tiers, spare)
-        self.exchange = site.exchanges[name] = Exchange(
-            self.process,
-            site.network,
-            site.exchanges,
-            self.scheduler,
-            runner,
-            rates=self._rates,
-            timeout=site.transfer_timeout,
-            on_change=self._changed,
-            on_read=self.calibration.fetched,
-        )
-        self.commands = CommandHandler(self.scheduler, tiers, spare, self.exchange, self.load)
+        super().__init__(profile.blocks(profile.pool_tokens), _policy(role, site), tiers)
+        self.calibration.rates = Rates(*(rate * _INITIAL_ERROR for rate in astuple(self._rates)))
+        self.exchange: Exchange = Exchange(self, self.process, site, runner, self._changed)
+        site.exchanges[name] = self.exchange
+        self.commands = CommandHandler(self)
         self._is_stepping = self._is_ticking = False
-        self._free_at: dict[tuple[Tier, bool], float] = {}  # of each way to each tier
+        self._free_at: dict[tuple[Tier, bool], float] = {}  # for each tier and direction
         step = profile.decode_step if role == "decode" else profile.prefill_step
         self.info = WorkerInfo(
             peer=Peer(name, "", ""),
@@ -88,18 +61,12 @@ class Worker:
             kernels="",
             fingerprint=FINGERPRINT,
             block_bytes=0,
-            blocks_total=pool.size,
+            blocks_total=self.scheduler.pool.size,
             tier_blocks={tier: own.size for tier, own in tiers.items()},
             max_running=profile.max_running,
             step_tokens=step // profile.grain,
-            short_tail=policy.short_tail // self._stride,
+            short_tail=self.policy.short_tail // self._stride,
         )
-
-    def load(self) -> Load:
-        load = self.scheduler.load()
-        load.leases = len(self.exchange.leases)
-        load.rates, load.prompt_steps = self.calibration.rates, self.calibration.prompt_steps
-        return load
 
     def handle(self, router: RouterLink, command: Command) -> None:
         self.commands.handle(router, command)
@@ -110,15 +77,12 @@ class Worker:
         self._changed()
 
     def _changed(self) -> None:
-        self._transfer()
+        self.advance_transfers()
         while not self._is_stepping:
-            plan, pulls = self.scheduler.plan(), self.exchange.pulls
-            for fetch in plan.fetches:
-                pulls.reserved(fetch.request, fetch.first, fetch.blocks, self._clock.now)
-            self._transfer()
+            self.dispatch(plan := self.scheduler.plan(), self._clock.now)
             self.commands.report()
             if plan.spans:
-                self._start(plan)
+                self._start_step(plan)
             elif not plan.fetches:
                 break
         is_waiting = not self._is_stepping and (self.exchange.leases or not self.scheduler.is_idle)
@@ -135,56 +99,41 @@ class Worker:
         else:
             self._changed()
 
-    def _start(self, plan: Plan) -> None:
-        streams = context = tokens = attended = 0
+    def _start_step(self, plan: Plan) -> None:
+        decodes = context = tokens = attended = 0
         for span, (sequence, _) in zip(plan.spans, plan.owners, strict=True):
-            if is_stream(span, sequence):
-                streams, context = streams + 1, context + span.start
+            if is_decode(span, sequence):
+                decodes, context = decodes + 1, context + span.start
             else:
                 tokens += len(span.tokens)
                 attended += pairs(span.start, span.start + len(span.tokens))
         rates, steps = self._rates, self._stride
-        if not streams:
+        if not decodes:
             steps = -(-tokens // self.info.step_tokens)
-        seconds = steps * rates.step_seconds(streams, context)
+        seconds = steps * rates.step_seconds(decodes, context)
         seconds += rates.work_seconds(tokens, attended)
-        self.calibration.learn(
-            seconds,
-            seconds_per_step=steps,
-            seconds_per_token=tokens,
-            seconds_per_decode=streams * steps,
-            seconds_per_context_token=context * steps,
-            seconds_per_pair=attended,
-        )
-        self.calibration.prompt_steps += tokens > 0
+        self.calibration.record_work(seconds, steps, decodes, context, tokens, attended)
         self._is_stepping = True
         self.process.after(seconds, self._end_step, plan)
 
     def _end_step(self, plan: Plan) -> None:
         owned = zip(plan.spans, plan.owners, strict=True)
-        self.scheduler.commit(plan, [self._runner.run(span, owner) for span, (owner, _) in owned])
+        results = [self._runner.run(span, owner) for span, (owner, _) in owned]
+        self.commit(StepOutput(plan.spans, results, None))  # `_start_step` has calibrated
         self._is_stepping = False
         if self._site.has_heartbeats:
             self.exchange.advance(stepped=True)
         self._changed()
 
-    def _transfer(self) -> None:
-        self.exchange.advance()
-        while self.tiers.moves:
-            move, now = self.tiers.moves.pop(0), self._clock.now
-            way = move.tier, move.is_load
-            work = self._rates.seconds_per_read + len(move.copied) * self._rates.seconds_per_block(
-                move.tier
-            )
-            self._free_at[way] = max(self._free_at.get(way, now), now) + work
-            seconds = self._free_at[way] - now
-            self.process.after(seconds, self._end_move, move, seconds)
+    def _start_copy(self, copy: TierCopy) -> None:
+        channel, now, rates = (copy.tier, copy.is_load), self._clock.now, self._rates
+        work = rates.seconds_per_read + len(copy.indices) * rates.seconds_per_block(copy.tier)
+        self._free_at[channel] = end = max(self._free_at.get(channel, now), now) + work
+        self.process.after(end - now, self._end_copy, copy, end - now)
 
-    def _end_move(self, move: Move, seconds: float) -> None:
-        self._runner.copy(move)
-        if move.is_load:
-            self.calibration.loaded(move.tier, len(move.copied), seconds)
-        self.scheduler.moved(move, len(move.copied))
+    def _end_copy(self, copy: TierCopy, seconds: float) -> None:
+        self._runner.copy(copy)
+        self.end_copy(copy, len(copy.indices), seconds)
         self._changed()
 
 
@@ -195,6 +144,4 @@ def _policy(role: Role, site: Site) -> Policy:
     if profile.grain == 1:
         return DecodePolicy(profile.decode_step, *limits)
     chunk = profile.decode_step // 2 * profile.stride // profile.grain
-    policy = _LumpedPolicy(chunk + profile.max_running, *limits)
-    policy.chunk = chunk
-    return policy
+    return _CoarsePolicy(chunk + profile.max_running, *limits, chunk=chunk)

@@ -7,9 +7,10 @@ from typing import Any
 
 from baton.messages import Frame, Resync, Submit
 from baton.specs import Failover, Role
+from bench.simulator.exchange import Site
 from bench.simulator.network import End, Process
 from bench.simulator.runners import Runner
-from bench.simulator.worker import Site, Worker
+from bench.simulator.worker import Worker
 from router.chat.replies.output_processor import OutputProcessor
 from router.dispatch.dispatcher import TICK_SECONDS, Dispatcher
 from router.dispatch.request_state import ModelRouting, RequestState

@@ -18,12 +18,12 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from baton.errors import SetupError
 from baton.messages import WorkerInfo
 from baton.specs import GroupSpec
-from engine.executor.messages import Member, RankInfo
-from engine.scheduler.plan import Policy
+from engine.executor.messages import RankHandle, RankInfo
+from engine.scheduler.batch import Policy
 
 _NAMESPACE = b"baton-ranks"
-_PULSE_SECONDS = 2
-_SILENCE_SECONDS = 10  # without an answer to a pulse, a rank that has started counts as hung
+_PING_SECONDS = 2
+_SILENCE_SECONDS = 10  # a started rank that answers no ping for this long counts as hung
 _START_SILENCE_SECONDS = 300  # imports and kernel compilers hold the GIL for long
 
 
@@ -33,7 +33,7 @@ def bundles(group: GroupSpec) -> list[dict[str, float]]:
 
 
 def _rank_bundle(group: GroupSpec) -> dict[str, float]:
-    """What holds a rank's weights and pool, which is what spreads ranks over nodes."""
+    """Reserves room for a rank's weights and KV pool, so that Ray spreads ranks over nodes."""
     if group.device == "cuda":
         return {"GPU": 1.0}  # never a fraction: NCCL refuses two ranks on one GPU
     pool = group.kv_blocks * group.model.kv.shard(group.layout).block_bytes
@@ -42,32 +42,30 @@ def _rank_bundle(group: GroupSpec) -> dict[str, float]:
 
 async def start_ranks(
     group: GroupSpec, policy: Policy, replica: str, on_progress: Callable[[float], None]
-) -> list[Member]:
+) -> list[RankHandle]:
     make = partial(_make_rank, replica, group, policy, on_progress)
     if group.layout.ranks == 1:
         return [make(0)]
     placement = ray.util.get_current_placement_group()
     assert placement
-    kind: Any = ray.remote(_Host)
+    actor_class: Any = ray.remote(_RankActor)
     actors = [
-        kind.options(
+        actor_class.options(
             num_cpus=0,
-            num_gpus=_rank_bundle(group).get("GPU", 0),  # Ray then shows it that GPU alone
+            num_gpus=_rank_bundle(group).get("GPU", 0),  # the actor sees only that GPU
             scheduling_strategy=PlacementGroupSchedulingStrategy(placement, bundle),
         ).remote()
         for bundle in range(1, group.layout.ranks + 1)
     ]
-    # Neighbouring ranks talk most, so they should be the ones that share a node.
+    # Neighbouring ranks communicate most, so they should share a node.
     nodes = await asyncio.gather(*(actor.node.remote() for actor in actors))
     order = sorted(range(len(actors)), key=nodes.__getitem__)
-    return [
-        _Actor(actors[place], partial(make, index), replica) for index, place in enumerate(order)
-    ]
+    return [_RemoteRank(actors[i], partial(make, rank), replica) for rank, i in enumerate(order)]
 
 
 def _make_rank(
     replica: str, group: GroupSpec, policy: Policy, on_progress: Callable[[float], None], index: int
-) -> Member:
+) -> RankHandle:
     # Imported here, because the processes that deploy and supervise ranks have no use for torch.
     from engine.executor.rank import Rank
 
@@ -77,13 +75,13 @@ def _make_rank(
         policy,
         index,
         host=ray.util.get_node_ip_address(),
-        board=_RayBoard(replica),
+        store=_RayStore(replica),
         on_progress=on_progress if index == 0 else lambda fraction: None,
     )
 
 
 @dataclass
-class _RayBoard:
+class _RayStore:
     replica: str
 
     def put(self, key: str, value: bytes) -> None:
@@ -96,21 +94,19 @@ class _RayBoard:
         internal_kv._internal_kv_del(f"{self.replica}/", del_by_prefix=True, namespace=_NAMESPACE)
 
 
-class _Host:
-    """The actor that holds a rank."""
-
+class _RankActor:
     async def node(self) -> str:
         return ray.get_runtime_context().get_node_id()
 
-    async def load(self, make: Callable[[], Member]) -> dict[int, int]:
+    async def load(self, make: Callable[[], RankHandle]) -> dict[int, int]:
         self._rank = make()
         return await self._rank.load()
 
     async def connect(self) -> RankInfo:
         return await self._rank.connect()
 
-    async def start(self, cards: list[RankInfo], weights: int) -> WorkerInfo | None:
-        return await self._rank.start(cards, weights)
+    async def start(self, infos: list[RankInfo], weights: int) -> WorkerInfo | None:
+        return await self._rank.start(infos, weights)
 
     async def failure(self) -> str:
         return await self._rank.failure()
@@ -119,11 +115,11 @@ class _Host:
         await self._rank.drain()
 
 
-class _Actor:
-    """The replica's end of a `_Host`."""
+class _RemoteRank:
+    """The replica's end of a `_RankActor`."""
 
-    def __init__(self, actor: Any, make: Callable[[], Member], replica: str) -> None:
-        self._actor, self._make, self._board = actor, make, _RayBoard(replica)
+    def __init__(self, actor: Any, make: Callable[[], RankHandle], replica: str) -> None:
+        self._actor, self._make, self._store = actor, make, _RayStore(replica)
 
     async def load(self) -> dict[int, int]:
         return await self._watched(self._actor.load.remote(self._make), _START_SILENCE_SECONDS)
@@ -131,8 +127,8 @@ class _Actor:
     async def connect(self) -> RankInfo:
         return await self._watched(self._actor.connect.remote(), _START_SILENCE_SECONDS)
 
-    async def start(self, cards: list[RankInfo], weights: int) -> WorkerInfo | None:
-        return await self._watched(self._actor.start.remote(cards, weights), _START_SILENCE_SECONDS)
+    async def start(self, infos: list[RankInfo], weights: int) -> WorkerInfo | None:
+        return await self._watched(self._actor.start.remote(infos, weights), _START_SILENCE_SECONDS)
 
     async def failure(self) -> str:
         try:
@@ -148,18 +144,18 @@ class _Actor:
 
     async def stop(self) -> None:
         ray.kill(self._actor)
-        await asyncio.to_thread(self._board.clear)
+        await asyncio.to_thread(self._store.clear)
 
-    async def _watched(self, call: Any, patience: float) -> Any:
-        """The call's result, however long it takes, so long as the process still answers."""
+    async def _watched(self, call: Any, silence: float) -> Any:
+        """Waits for the call however long it takes, as long as the process still answers pings."""
         result = asyncio.ensure_future(call)
         try:
-            while not (await asyncio.wait([result], timeout=_PULSE_SECONDS))[0]:
-                await asyncio.wait_for(self._actor.node.remote(), patience)
+            while not (await asyncio.wait([result], timeout=_PING_SECONDS))[0]:
+                await asyncio.wait_for(self._actor.node.remote(), silence)
             return result.result()
         except RayTaskError as error:
             raise error.cause if isinstance(error.cause, SetupError) else error from None
         except TimeoutError:
-            raise TimeoutError(f"its process has not answered for {patience:g} s") from None
+            raise TimeoutError(f"its process has not answered for {silence:g} s") from None
         finally:
             result.cancel()

@@ -1,4 +1,4 @@
-"""What the ranks of a replica tell each other, and the replica that runs them."""
+"""What a replica's ranks send to each other, and how the replica controls them."""
 
 from typing import Protocol
 
@@ -9,30 +9,30 @@ from kvtransfer.messages import Shard
 
 
 class RankInfo(Struct):
-    """How to reach a rank that has its pool."""
+    """How to reach a rank that has allocated its KV pool."""
 
     peer: Peer
     pid: int
     pool: Shard
 
 
-class Member(Protocol):
+class RankHandle(Protocol):
     """A rank, as its replica sees it: in the same process, or an actor."""
 
     async def load(self) -> dict[int, int]:
-        """Gives the marks of the weights that it has read."""
+        """Loads the rank's weights, and returns their checksums."""
 
     async def connect(self) -> RankInfo:
-        """Joins the other ranks, which must all have loaded, and takes its pool."""
+        """Joins the other ranks, which must all have loaded, and allocates the KV pool."""
 
-    async def start(self, cards: list[RankInfo], weights: int) -> WorkerInfo | None:
+    async def start(self, infos: list[RankInfo], weights: int) -> WorkerInfo | None:
         """The first rank of each worker starts that worker."""
 
     async def failure(self) -> str:
         """Waits until the rank can no longer work, and says why."""
 
     async def drain(self) -> None:
-        """Returns once its worker, if it has one, has handed over its work."""
+        """Returns once its worker, if it has one, has migrated its requests."""
 
     async def stop(self) -> None: ...
 
@@ -40,5 +40,5 @@ class Member(Protocol):
 class Step(Struct, array_like=True):
     """From a worker's first shard to the others."""
 
-    batch: list[bytes]  # its arrays, in order
-    rows: list[int]  # whose logits are wanted
+    batch: list[bytes]  # the arrays of a `Batch`, in order
+    rows: list[int]  # the tokens whose logits are needed

@@ -1,4 +1,4 @@
-"""How far a replica's ranks are with their weights, repeated until they have started."""
+"""Reports the progress of a replica's download and weight loading, until it has started."""
 
 import asyncio
 import logging
@@ -10,24 +10,24 @@ from engine.distributed.rendezvous import RendezvousStore
 logger = logging.getLogger(__name__)
 
 _REPEAT_SECONDS = 0.5
-_FETCH_SHARE = 0.5  # of the whole, if there is a download
+_DOWNLOAD_SHARE = 0.5  # of the whole, if there is a download
 
 
-class Progress:
-    """Each rank leaves its own on the board, and the first reports the mean."""
+class LoadProgress:
+    """Each rank writes its progress to the rendezvous store, and rank 0 reports the mean."""
 
     def __init__(
-        self, rank: int, ranks: int, board: RendezvousStore, report: Callable[[float], None]
+        self, rank: int, ranks: int, store: RendezvousStore, report: Callable[[float], None]
     ) -> None:
-        self._rank, self._ranks, self._board, self._report = rank, ranks, board, report
-        self._fraction = self._fetched = 0.0
+        self._rank, self._ranks, self._store, self._report = rank, ranks, store, report
+        self._fraction = self._downloaded = 0.0
         self._ended = asyncio.Event()
 
     def fetched(self, done: int, total: int) -> None:
-        self._fraction = self._fetched = _FETCH_SHARE * done / max(total, 1)
+        self._fraction = self._downloaded = _DOWNLOAD_SHARE * done / max(total, 1)
 
     def loaded(self, fraction: float) -> None:
-        self._fraction = self._fetched + (1 - self._fetched) * fraction
+        self._fraction = self._downloaded + (1 - self._downloaded) * fraction
 
     def begin(self) -> None:
         self._repeater = asyncio.create_task(self._repeat())
@@ -40,15 +40,15 @@ class Progress:
     async def _repeat(self) -> None:
         while not self._ended.is_set():
             try:
-                await asyncio.to_thread(self._share)
-            except Exception as error:  # a restart of the head must not cost a long load
+                await asyncio.to_thread(self._publish)
+            except Exception as error:  # a restart of the head must not abort a long load
                 logger.warning("Progress cannot be reported: %r", error)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._ended.wait(), _REPEAT_SECONDS)
 
-    def _share(self) -> None:
+    def _publish(self) -> None:
         if self._rank:
-            self._board.put(f"progress {self._rank}", repr(self._fraction).encode())
+            self._store.put(f"progress {self._rank}", repr(self._fraction).encode())
         else:
-            others = (self._board.get(f"progress {rank}") for rank in range(1, self._ranks))
+            others = (self._store.get(f"progress {rank}") for rank in range(1, self._ranks))
             self._report((self._fraction + sum(float(own or 0) for own in others)) / self._ranks)

@@ -1,4 +1,4 @@
-"""One rank of a replica. A worker's first rank runs its scheduler, and the others follow that one.
+"""One rank of a replica. A worker's first rank runs its scheduler; the others only compute.
 
 Steps and transfers travel on links between the ranks, so a rank needs no Ray.
 """
@@ -27,13 +27,13 @@ from engine.distributed.groups import ParallelGroups
 from engine.distributed.lockstep import Lockstep
 from engine.distributed.rendezvous import RendezvousStore
 from engine.executor.messages import RankInfo, Step
-from engine.executor.progress import Progress
+from engine.executor.progress import LoadProgress
 from engine.kernels.backends import kernels_for
 from engine.kernels.cpu.library import STACK_BYTES
 from engine.kernels.interface import Batch
-from engine.runner.gpu import pool_blocks
+from engine.runner.gpu import num_gpu_blocks
 from engine.runner.model_runner import ModelRunner
-from engine.scheduler.plan import Policy
+from engine.scheduler.batch import Policy
 from engine.worker.offload_worker import open_tiers
 from engine.worker.worker import Worker
 from kvtransfer.shards import Shards
@@ -58,20 +58,20 @@ class Rank:
         index: int,
         *,
         host: str,
-        board: RendezvousStore,
+        store: RendezvousStore,
         on_progress: Callable[[float], None],
     ) -> None:
         self._replica, self._group, self._policy = replica, group, policy
-        self._host, self._board = host, board
-        self._progress = Progress(index, group.layout.ranks, board, on_progress)
+        self._host, self._store = host, store
+        self._progress = LoadProgress(index, group.layout.ranks, store, on_progress)
         self._groups = ParallelGroups(group.layout, index)
-        threading.stack_size(STACK_BYTES)  # under `ulimit -s unlimited` they would get 2 MiB
+        threading.stack_size(STACK_BYTES)  # under `ulimit -s unlimited` threads get 2 MiB
         self._thread = ThreadPoolExecutor(1, initializer=_prepare_thread)
         self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._cleanup = AsyncExitStack()
         self._cleanup.callback(self._thread.shutdown, wait=False)
-        self._callees: list[Link] = []
-        self._lockstep = Lockstep(partial(_send_all, self._callees), self._groups.peers.any)
+        self._lockstep_links: list[Link] = []
+        self._lockstep = Lockstep(partial(_send_all, self._lockstep_links), self._groups.peers.any)
 
     async def load(self) -> dict[int, int]:
         self._progress.begin()
@@ -85,12 +85,12 @@ class Rank:
         heads = groups.layout.heads(groups.rank, self._group.model.kv.heads)
         self.agent = Agent(name, self.runner.memory, heads)
         self._cleanup.push_async_callback(asyncio.to_thread, self.agent.close)
-        self._keep(self._watch_agent(), "its NIXL agent")
+        self._spawn(self._watch_agent(), "its NIXL agent")
         peer = Peer(name, "", "") if groups.is_alone else await self._listen(name)
         return RankInfo(peer, os.getpid(), self.agent.pool)
 
-    async def start(self, cards: list[RankInfo], weights: int) -> WorkerInfo | None:
-        info = await self._start_worker(cards, weights) if self._groups.shards.leads else None
+    async def start(self, infos: list[RankInfo], weights: int) -> WorkerInfo | None:
+        info = await self._start_worker(infos, weights) if self._groups.shards.leads else None
         await self._progress.end()
         return info
 
@@ -105,16 +105,16 @@ class Rank:
         self._fail("it was stopped")
         await self._cleanup.aclose()
 
-    async def _start_worker(self, cards: list[RankInfo], weights: int) -> WorkerInfo:
+    async def _start_worker(self, infos: list[RankInfo], weights: int) -> WorkerInfo:
         groups, group = self._groups, self._group
-        own = [cards[rank] for rank in groups.shards.members]
-        agents = [RemoteAgent(await self._dial(card, _TRANSFERS), card.pool) for card in own[1:]]
+        own = [infos[rank] for rank in groups.shards.members]
+        agents = [RemoteAgent(await self._dial(info, _TRANSFERS), info.pool) for info in own[1:]]
         for agent in agents:
-            self._keep(agent.follow(), "the link to another shard")
-        if followers := [await self._dial(card, _STEPS) for card in own[1:]]:
-            self.runner.announce = partial(_announce, asyncio.get_running_loop(), followers)
-        others = [cards[rank] for rank in groups.peers.members if rank != groups.rank]
-        self._callees += [await self._dial(card, _WAVES) for card in others]
+            self._spawn(agent.follow(), "the link to another shard")
+        if followers := [await self._dial(info, _STEPS) for info in own[1:]]:
+            self.runner.broadcast = partial(_broadcast, asyncio.get_running_loop(), followers)
+        others = [infos[rank] for rank in groups.peers.members if rank != groups.rank]
+        self._lockstep_links += [await self._dial(info, _WAVES) for info in others]
 
         name = self._replica
         name += f"-dp{groups.rank // groups.layout.shards}" if groups.layout.dp > 1 else ""
@@ -129,10 +129,10 @@ class Rank:
             self._thread,
             self._lockstep if others else None,
         )
-        info = await worker.start(self._host, fingerprint, [card.pid for card in own])
+        started = await worker.start(self._host, fingerprint, [info.pid for info in own])
         self._cleanup.push_async_callback(worker.stop)
-        self._keep(worker.run(), "its engine")
-        return info
+        self._spawn(worker.run(), "its engine")
+        return started
 
     def _load_runner(self) -> ModelRunner:
         model, kernels = self._group.model, kernels_for(self._group)
@@ -144,37 +144,35 @@ class Rank:
 
     def _reserve(self) -> None:
         groups, group, runner = self._groups, self._group, self.runner
-        groups.connect(self._board, self._host, group.step_timeout, runner.kernels.device)
+        groups.connect(self._store, self._host, group.step_timeout, runner.kernels.device)
         with _within_memory(group):
-            blocks = pool_blocks(runner, group) if group.device == "cuda" else group.kv_blocks
+            blocks = num_gpu_blocks(runner, group) if group.device == "cuda" else group.kv_blocks
             runner.reserve(min(groups.shards.each(blocks)), self._policy.step_tokens)
 
     async def _listen(self, name: str) -> Peer:
         handlers: dict[str, Handler] = {
             _STEPS: self._follow_steps,
             _TRANSFERS: partial(serve_agent, self.agent),
-            _WAVES: self._hear_calls,
+            _WAVES: self._follow_waves,
         }
-        vital: dict[str, Handler] = {
-            purpose: partial(self._serve, handler) for purpose, handler in handlers.items()
-        }
+        handlers = {purpose: partial(self._serve, handler) for purpose, handler in handlers.items()}
         key = secrets.token_urlsafe()
-        server, address = await listen(self._host, key, vital)
+        server, address = await listen(self._host, key, handlers)
         self._cleanup.push_async_callback(server.stop, None)
         return Peer(name, address, key, self._host)
 
     async def _serve(self, handler: Handler, link: Link) -> None:
-        await self._vital(handler(link), "the link from another rank")
+        await self._supervise(handler(link), "the link from another rank")
 
-    async def _dial(self, card: RankInfo, purpose: str) -> Link:
-        return await self._cleanup.enter_async_context(dial(card.peer, purpose))
+    async def _dial(self, info: RankInfo, purpose: str) -> Link:
+        return await self._cleanup.enter_async_context(dial(info.peer, purpose))
 
     async def _follow_steps(self, leader: Link) -> None:
         async for step in leader.read(Step):
             arrays: Any = (array("i", data) for data in step.batch)
             await self._on_thread(self.runner.compute, Batch(*arrays), step.rows)
 
-    async def _hear_calls(self, caller: Link) -> None:
+    async def _follow_waves(self, caller: Link) -> None:
         async for wave in caller.read(int):
             self._lockstep.hear(wave)
             if self.worker:
@@ -187,11 +185,11 @@ class Rank:
     def _on_thread(self, work: Callable[..., Any], *arguments: Any) -> asyncio.Future:
         return asyncio.wrap_future(self._thread.submit(work, *arguments))
 
-    def _keep(self, work: Coroutine, what: str) -> None:
-        self._cleanup.callback(asyncio.create_task(self._vital(work, what)).cancel)
+    def _spawn(self, work: Coroutine, what: str) -> None:
+        self._cleanup.callback(asyncio.create_task(self._supervise(work, what)).cancel)
 
-    async def _vital(self, work: Any, what: str) -> None:
-        """Runs what must never end."""
+    async def _supervise(self, work: Any, what: str) -> None:
+        """Runs a task that must never end, and fails the rank if it does."""
         try:
             await work
         except Exception as error:
@@ -217,7 +215,7 @@ def _within_memory(group: GroupSpec) -> Iterator[None]:
         ) from None
 
 
-def _announce(
+def _broadcast(
     loop: asyncio.AbstractEventLoop, followers: list[Link], batch: Batch, rows: list[int]
 ) -> None:
     step = Step([values.tobytes() for values in batch.arrays], rows)
@@ -230,7 +228,7 @@ def _send_all(links: list[Link], message: object) -> None:
 
 
 def _prepare_thread() -> None:
-    torch.set_num_threads(1)  # the kernels have their own, and torch's would spin
-    # So that `top -H` and the footprint benchmark can tell the engine from what surrounds it.
+    torch.set_num_threads(1)  # the kernels have their own threads, and torch's would spin
+    # So that `top -H` and the footprint benchmark can identify the engine thread.
     with suppress(OSError):
         Path("/proc/thread-self/comm").write_text("baton-engine")

@@ -1,4 +1,4 @@
-"""A replica's life: start its ranks, keep its workers listed, and end whole if any rank fails."""
+"""Starts a replica's ranks, lists its workers in the directory, and stops all if a rank fails."""
 
 import asyncio
 import logging
@@ -11,41 +11,37 @@ from typing import TypeAlias
 from baton.directory import Directory, Listing
 from baton.errors import SetupError
 from baton.messages import WorkerInfo
-from engine.executor.messages import Member
+from engine.executor.messages import RankHandle
 
 logger = logging.getLogger(__name__)
 
 _RELIST_SECONDS = 5
 
 # Takes the replica's name, and a way to report how much of the weights is loaded.
-StartRanks: TypeAlias = Callable[[str, Callable[[float], None]], Awaitable[list[Member]]]
+StartRanks: TypeAlias = Callable[[str, Callable[[float], None]], Awaitable[list[RankHandle]]]
 
 
-async def assemble(ranks: list[Member]) -> list[WorkerInfo]:
+async def assemble(ranks: list[RankHandle]) -> list[WorkerInfo]:
     """Loads the ranks, introduces them to each other, and returns the workers that they make.
 
-    Nothing with a time-out begins until all have loaded, which may be hours apart.
+    Nothing with a time-out begins until all ranks have loaded, since they may finish hours apart.
     """
     loaded = await asyncio.gather(*(rank.load() for rank in ranks))
-    # What several ranks have read counts once.
-    weights = sum(
-        {
-            key: mark for weight_checksums in loaded for key, mark in weight_checksums.items()
-        }.values()
-    )
-    cards = await asyncio.gather(*(rank.connect() for rank in ranks))
-    started = await asyncio.gather(*(rank.start(cards, weights) for rank in ranks))
+    # A tensor that several ranks have read counts once.
+    weights = sum({key: value for checksums in loaded for key, value in checksums.items()}.values())
+    infos = await asyncio.gather(*(rank.connect() for rank in ranks))
+    started = await asyncio.gather(*(rank.start(infos, weights) for rank in ranks))
     return [info for info in started if info]
 
 
 class Replica:
-    _ranks: list[Member] = []
+    _ranks: list[RankHandle] = []
     _workers: list[WorkerInfo] = []
     _failure: str | None = None
-    _keeper: asyncio.Task | None = None
+    _monitor_task: asyncio.Task | None = None
 
     async def start(self, group: str, start_ranks: StartRanks, directory: Directory) -> None:
-        # Each incarnation has a new name, so that nothing known of the last one is credited to it.
+        # Each start gets a new name, so that routers do not assume that it has the old one's cache.
         self._name = name = f"{group}-{secrets.token_hex(4)}"
         self._directory = directory
         try:
@@ -58,22 +54,22 @@ class Replica:
             directory.publish(Listing(name, error=reason))
             raise
         directory.withdraw(name)
-        self._keeper = asyncio.create_task(self._keep())
+        self._monitor_task = asyncio.create_task(self._monitor())
 
     async def check_health(self) -> None:
         if self._failure:
             raise RuntimeError(self._failure)
 
     async def stop(self) -> None:
-        """Drains first. A rank that fails meanwhile ends the keeper, and so the wait."""
-        if self._keeper:
+        """Drains first. A rank that fails meanwhile ends the monitor task, and so the wait."""
+        if self._monitor_task:
             drained = asyncio.gather(*(rank.drain() for rank in self._ranks))
-            await asyncio.wait([drained, self._keeper], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([drained, self._monitor_task], return_when=asyncio.FIRST_COMPLETED)
             drained.cancel()
-            self._keeper.cancel()
+            self._monitor_task.cancel()
         await self._end()
 
-    async def _keep(self) -> None:
+    async def _monitor(self) -> None:
         failures = [asyncio.create_task(rank.failure()) for rank in self._ranks]
         try:
             while not any(failure.done() for failure in failures):
@@ -104,7 +100,7 @@ class Replica:
 
 
 def _withdraw_loaders(directory: Directory) -> None:
-    """This replica may replace one that died while loading. Those that live are listed again."""
+    """Clears the listings of replicas that died while loading. Live ones list themselves again."""
     for listing in directory.listings():
         if not (listing.info or listing.error):
             directory.withdraw(listing.id)

@@ -13,38 +13,38 @@ from engine.runner.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
 
-_FRAGMENTATION = 1.25  # steps of other sizes cut the same memory up differently
-_SPARE_SHARE = 0.05  # of the GPU, left free for graphs, NIXL and the image tower
+_FRAGMENTATION = 1.25  # a margin, since steps of other sizes fragment the allocator's memory
+_HEADROOM = 0.05  # of the GPU, left free for CUDA graphs, NIXL and the vision tower
 
 
-def pool_blocks(runner: ModelRunner, group: GroupSpec) -> int:
-    """Runs the largest step to see what it needs. All ranks of a replica must call it together."""
+def num_gpu_blocks(runner: ModelRunner, group: GroupSpec) -> int:
+    """Sizes the KV pool by profiling the largest step. A replica's ranks must call it together."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    held = torch.cuda.memory_reserved()
-    runner.rehearse(group.step_tokens, group.max_running)
-    workspace = torch.cuda.max_memory_reserved() - held
+    weights = torch.cuda.memory_reserved()
+    runner.profile_run(group.step_tokens, group.max_running)
+    workspace = torch.cuda.max_memory_reserved() - weights
     torch.cuda.empty_cache()
     if not group.measures_pool:
         return group.kv_blocks
     free, total = torch.cuda.mem_get_info()
-    size = min(group.gpu_bytes - held, free - total * _SPARE_SHARE) - workspace * _FRAGMENTATION
+    size = min(group.gpu_bytes - weights, free - total * _HEADROOM) - workspace * _FRAGMENTATION
     block_bytes = group.model.kv.shard(group.layout).block_bytes
     blocks = min(max(int(size), 0) // block_bytes, group.model.useful_blocks(group.max_running))
-    gibibytes = [value / 2**30 for value in (held, workspace, free, blocks * block_bytes)]
-    plan = "weights take {:.1f} GiB and a step {:.1f}; of {:.1f} free, KV gets {:.1f}"
+    gibibytes = [value / 2**30 for value in (weights, workspace, free, blocks * block_bytes)]
+    summary = "weights take {:.1f} GiB and a step {:.1f}; of {:.1f} free, KV gets {:.1f}"
     if blocks < 2:
         raise SetupError(
-            f"Too little GPU memory for {group.model.name}: {plan.format(*gibibytes)}. "
+            f"Too little GPU memory for {group.model.name}: {summary.format(*gibibytes)}. "
             "End other programs on the GPU, lower step_tokens, or raise tp."
         )
-    logger.info("On the %s, %s.", torch.cuda.get_device_name(), plan.format(*gibibytes))
+    logger.info("On the %s, %s.", torch.cuda.get_device_name(), summary.format(*gibibytes))
     if group.role == "decode" and blocks * BLOCK_TOKENS < group.model.max_context:
         logger.warning("The pool holds %d tokens, short of max_context.", blocks * BLOCK_TOKENS)
     return blocks
 
 
-class Gauge:
+class GpuMonitor:
     def __init__(self, device: torch.device) -> None:
         # NVML numbers GPUs by itself, and ignores which of them this process may see.
         self._uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
@@ -52,7 +52,7 @@ class Gauge:
             pynvml.nvmlInit()
 
     def read(self) -> GpuUse | None:
-        """None where NVML does not say, as for a slice of a GPU. It can take milliseconds."""
+        """Returns None if NVML has no figures, as for a MIG slice. It can take milliseconds."""
         try:
             handle = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
             busy = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu

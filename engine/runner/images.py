@@ -1,4 +1,4 @@
-"""Encodes images beside the steps, so that a slow one holds up no stream and no other rank."""
+"""Encodes images on a thread of their own, so that a slow image delays no decode and no rank."""
 
 import threading
 import time
@@ -14,28 +14,28 @@ from baton.messages import Image
 from baton.specs import BLOCK_TOKENS, IMAGE_CACHE_BYTES
 from engine.scheduler.plan import ImageSlot
 
-_TAIL_SHARE = 8  # tails get this fraction of the cache
+_TAIL_SHARE = 8  # tails get one eighth of the cache
 
 
-class ImageRows:
-    """A slot holds its rows while a sequence is inside the image. Recent images are cached too.
+class ImageEncoder:
+    """A slot holds an image's embeddings while a sequence needs them. Recent images are cached.
 
-    An image's last rows may lie in a block that is not full, which no cache or transfer
-    holds. So that tail is kept longer, and goes from worker to worker beside the blocks.
+    An image's last tokens (its tail) may lie in a partial block, which is neither cached nor
+    transferred. So the tail's embeddings are cached longer, and sent along with a KV transfer.
     """
 
     def __init__(self, encode: Callable[[Image], Tensor], width: int, device: torch.device) -> None:
         self._encode, self._width = encode, width
         size, tails = attrgetter("nbytes"), IMAGE_CACHE_BYTES // _TAIL_SHARE
-        self._wholes: LRUCache[bytes, Tensor] = LRUCache(IMAGE_CACHE_BYTES - tails, size)
+        self._cache: LRUCache[bytes, Tensor] = LRUCache(IMAGE_CACHE_BYTES - tails, size)
         self._tails: LRUCache[bytes, Tensor] = LRUCache(tails, size)
         self._lock = threading.Lock()
         self._thread = ThreadPoolExecutor(1, "baton-images", _prepare_thread, (device,))
         self.encoded = 0
         self.encoding_since: float | None = None
 
-    def fill(self, slot: ImageSlot) -> Future[None] | None:
-        """Gives the slot its rows: at once if they are cached, or else by the returned future."""
+    def submit(self, slot: ImageSlot) -> Future[None] | None:
+        """Sets the slot's embeddings. Returns a future unless they were cached."""
         return None if self._fill_from_cache(slot) else self._thread.submit(self._fill, slot)
 
     def attachment(self, key: bytes) -> bytes | None:
@@ -56,22 +56,22 @@ class ImageRows:
             return
         self.encoding_since = time.monotonic()
         try:
-            whole, digest = self._encode(slot.image).cpu().float(), slot.image.digest
+            embeddings, digest = self._encode(slot.image).cpu().float(), slot.image.digest
         finally:
             self.encoding_since = None
         self.encoded += 1
         with self._lock:
-            self._tails[digest] = whole[-BLOCK_TOKENS:].clone()
-            if whole.nbytes <= self._wholes.maxsize:
-                self._wholes[digest] = whole
-        slot.rows = whole[slot.first :]
+            self._tails[digest] = embeddings[-BLOCK_TOKENS:].clone()
+            if embeddings.nbytes <= self._cache.maxsize:
+                self._cache[digest] = embeddings
+        slot.embeddings = embeddings[slot.first :]
 
     def _fill_from_cache(self, slot: ImageSlot) -> bool:
         needed = slot.image.length - slot.first
         with self._lock:
-            for cache in (self._tails, self._wholes):
+            for cache in (self._tails, self._cache):
                 if (rows := cache.get(slot.image.digest)) is not None and len(rows) >= needed:
-                    slot.rows = rows[-needed:]
+                    slot.embeddings = rows[-needed:]
                     return True
         return False
 

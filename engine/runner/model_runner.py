@@ -1,4 +1,4 @@
-"""Runs the scheduler's spans through a rank's part of the model. All tensors live behind `run`."""
+"""Runs the scheduler's spans through a rank's part of the model. All tensors live behind `step`."""
 
 import time
 from array import array
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,10 +25,10 @@ from engine.models.loader.random_weights import RandomWeights
 from engine.models.loader.weights import Source, Weights
 from engine.models.vision.moonvit import MoonVit
 from engine.models.vision.siglip import Siglip
-from engine.runner.images import ImageRows
+from engine.runner.images import ImageEncoder
 from engine.runner.sampler import PendingSample
-from engine.scheduler.plan import AWAITED, Sampled, SampleRequest, Span
-from engine.scheduler.speculation import answers
+from engine.scheduler.plan import PENDING_TOKEN, Sampled, SampleRequest, Span, StepOutput
+from engine.scheduler.speculation import verify_drafts
 from kvtransfer.memory.pool import Memory, PoolMemory
 
 _TOWERS: dict[str, Callable[..., Callable[[Image], Tensor]]] = {
@@ -36,14 +37,22 @@ _TOWERS: dict[str, Callable[..., Callable[[Image], Tensor]]] = {
 }
 
 
+class _InFlight(NamedTuple):
+    spans: list[Span]
+    sample: PendingSample | None
+    start: DeviceEvent
+    end: DeviceEvent
+
+
 class ModelRunner:
     """A worker's first shard encodes images and samples. The others only `compute`.
 
-    It loads the weights, and runs steps once `reserve` has given it a pool.
+    The constructor loads the weights. Steps can run once `reserve` has allocated the KV pool.
     """
 
     memory: Memory
     _forward: Forward
+    _in_flight: _InFlight | None = None
 
     def __init__(
         self,
@@ -60,31 +69,29 @@ class ModelRunner:
         source = source or (
             RandomWeights(kernels.device) if spec.random_weights else Checkpoint(Path(spec.folder))
         )
-        builder = LayerBuilder(
-            shape, Weights(source, dtype, kernels.device), kernels, groups, spec.int8
-        )
-        self.images: ImageRows | None = None
+        weights = Weights(source, dtype, kernels.device)
+        builder = LayerBuilder(shape, weights, kernels, groups, spec.int8)
+        self.images: ImageEncoder | None = None
         if shape.vision and groups.shards.leads:
             # Kernels take one call at a time, and the tower runs beside the steps.
-            tower = _TOWERS[shape.vision.kind](
-                replace(builder, kernels=kernels.twin()), shape.vision
-            )
-            self.images = ImageRows(tower, shape.hidden_size, kernels.device)
+            tower_builder = replace(builder, kernels=kernels.twin())
+            tower = _TOWERS[shape.vision.kind](tower_builder, shape.vision)
+            self.images = ImageEncoder(tower, shape.hidden_size, kernels.device)
         self._model = Decoder(builder, on_progress)
         if groups.rank == 0 and isinstance(source, Checkpoint):
             source.check_all_used(shape)
         self.weight_checksums = source.weight_checksums
-        # Tells the worker's other shards to `compute` the same.
-        self.announce: Callable[[Batch, list[int]], None] = lambda batch, rows: None
+        # Sends each batch to the worker's other shards, which `compute` it too.
+        self.broadcast: Callable[[Batch, list[int]], None] = lambda batch, rows: None
 
     def reserve(self, kv_blocks: int, step_tokens: int) -> None:
-        """On GPUs, the ranks of a replica must be connected, and call it together."""
+        """On GPUs, the ranks of a replica must be connected, and call this together."""
         self.attach_pool(kv_blocks)
         if self._groups.is_alone or self.kernels.is_deferred:
             self._forward = self.kernels.compile(self._forward, step_tokens)
 
     def attach_pool(self, kv_blocks: int) -> None:
-        """Steps then run kernel by kernel, with nothing compiled."""
+        """Allocates the KV pool. Steps then run eagerly, with nothing compiled."""
         kv = self._spec.kv.shard(self._groups.layout)
         if self._device.type == "cuda":
             from kvtransfer.memory.gpu import DeviceMemory  # which needs CuPy
@@ -95,42 +102,51 @@ class ModelRunner:
         pool = torch.from_dlpack(self.memory.blocks).view(getattr(torch, kv.dtype))
         self._forward = partial(self._model.forward, pool=pool.view(-1, *kv.block_shape))
 
-    def rehearse(self, step_tokens: int, streams: int) -> None:
-        """Runs made-up steps of all sizes, so that every kernel they need is compiled."""
+    def profile_run(self, step_tokens: int, max_running: int) -> None:
+        """Runs dummy steps of all sizes, so that every kernel they need is compiled."""
         self.attach_pool(0)
-        for rows in (step_tokens, *(1 << power for power in range((step_tokens - 1).bit_length()))):
-            pick = SampleRequest(Sampling(logprobs=1), 0, rows, rows, None)
-            picks = [pick] * min(rows, streams)
-            logits = self.compute(self._batch([_made_up(rows)]), list(range(len(picks))))
+        for size in (step_tokens, *(1 << power for power in range((step_tokens - 1).bit_length()))):
+            sample = SampleRequest(Sampling(logprobs=1), 0, size, size, None)
+            samples = [sample] * min(size, max_running)
+            logits = self.compute(self._batch([_dummy_span(size)]), list(range(len(samples))))
             assert logits is not None
-            PendingSample(self.kernels, logits, picks).results()
+            PendingSample(self.kernels, logits, samples).results()
 
     def fingerprint(self, weights: int) -> bytes:
         """`weights` is the sum of all ranks' weight checksums."""
         return kv_fingerprint(self._spec, weights, self.kernels.kv_format)
 
-    def run(self, spans: list[Span]) -> list[Sampled]:
-        drawing = self.draw(spans, self.start(spans))
-        DeviceEvent(self._device).wait()
-        return answers(spans, drawing.results() if drawing else [])
+    def step(self, spans: list[Span] | None, *, overlaps: bool) -> StepOutput | None:
+        """Runs a step, unless `spans` is None. With overlap, returns the previous step's output."""
+        if overlaps:
+            return self._step_overlapped(spans)
+        if spans is None:
+            return None
+        start = time.perf_counter()
+        return StepOutput(spans, self.run(spans), time.perf_counter() - start)
 
-    def start(self, spans: list[Span], awaited: Tensor | None = None) -> Tensor | None:
-        """Gives logits for the spans' picks. `awaited` has a token for each that awaits one."""
+    def run(self, spans: list[Span]) -> list[Sampled]:
+        pending = self.sample(spans, self.start(spans))
+        DeviceEvent(self._device).wait()
+        return verify_drafts(spans, pending.results() if pending else [])
+
+    def start(self, spans: list[Span], pending_tokens: Tensor | None = None) -> Tensor | None:
+        """Launches the forward pass. `pending_tokens` has a token for each `PENDING_TOKEN`."""
         batch = self._batch(spans)
         ends = zip(spans, batch.starts[1:], strict=True)
-        rows = [row for span, end in ends for row in range(end - len(span.picks), end)]
-        self.announce(batch, rows)
-        return self.compute(batch, rows, awaited)
+        rows = [row for span, end in ends for row in range(end - len(span.samples), end)]
+        self.broadcast(batch, rows)
+        return self.compute(batch, rows, pending_tokens)
 
-    def draw(self, spans: list[Span], logits: Tensor | None) -> PendingSample | None:
-        return None if logits is None else PendingSample(self.kernels, logits, picks_of(spans))
+    def sample(self, spans: list[Span], logits: Tensor | None) -> PendingSample | None:
+        return None if logits is None else PendingSample(self.kernels, logits, samples_of(spans))
 
     def compute(
-        self, batch: Batch, rows: list[int], awaited: Tensor | None = None
+        self, batch: Batch, rows: list[int], pending_tokens: Tensor | None = None
     ) -> Tensor | None:
-        """Fills the pool, and gives the logits that follow `rows`, if there are any."""
-        if AWAITED in batch.tokens:
-            batch = self._with_awaited(batch, awaited)
+        """Writes the batch's KV, and returns the logits after the tokens at `rows`, if any."""
+        if PENDING_TOKEN in batch.tokens:
+            batch = self._fill_pending(batch, pending_tokens)
         if self.kernels.is_deferred and self._groups.peers.size > 1:
             batch = replace(batch, agreed=Extent(*self._groups.peers.most(batch.extent)))
         hidden = self._forward(batch)
@@ -143,18 +159,49 @@ class ModelRunner:
     def logits(self, span: Span) -> Tensor | None:
         """The logits that follow each token of `span`."""
         batch, rows = self._batch([span]), list(range(len(span.tokens)))
-        self.announce(batch, rows)
+        self.broadcast(batch, rows)
         return self.compute(batch, rows)
 
     def time_step(self, tokens: int) -> float:
-        """Runs a made-up step that writes only to the padding block, and returns its seconds."""
+        """Runs a dummy step that writes only to the padding block, and returns its seconds."""
         start = time.perf_counter()
-        self.run([_made_up(tokens)])
+        self.run([_dummy_span(tokens)])
         return time.perf_counter() - start
 
-    def _with_awaited(self, batch: Batch, tokens: Tensor | None) -> Batch:
-        """Only the first shard has drawn the tokens, so a sum gives them to the others."""
-        rows = torch.from_numpy(np.flatnonzero(np.array(batch.tokens) == AWAITED))
+    def _step_overlapped(self, spans: list[Span] | None) -> StepOutput | None:
+        """Launches a step before reading the previous step's tokens, so the GPU never idles.
+
+        A decode's input goes from the sampler to the embedding on the device. Grammar masks and
+        penalties need that token on the host, so they are prepared while the forward pass runs.
+        """
+        last, self._in_flight = self._in_flight, None
+        row_of = {id(s): row for row, s in enumerate(samples_of(last.spans))} if last else {}
+        waiting = [(span, row_of[id(span.awaited)]) for span in spans or () if span.awaited]
+        start, logits, pending_tokens = DeviceEvent(self._device), None, None
+        if waiting:
+            assert last and last.sample
+            rows = upload(torch.tensor([row for _, row in waiting]), self._device)
+            pending_tokens = last.sample.tokens[rows]
+        if spans is not None:
+            logits = self.start(spans, pending_tokens)
+
+        output, sampled = None, []
+        if last:
+            last.end.wait()
+            sampled = last.sample.results() if last.sample else []
+            seconds = last.end.seconds_since(last.start)
+            output = StepOutput(last.spans, verify_drafts(last.spans, sampled), seconds)
+        for span, row in waiting:
+            if span.sample:
+                span.sample.append(sampled[row].tokens[0])
+        if spans:
+            sample = self.sample(spans, logits)
+            self._in_flight = _InFlight(spans, sample, start, DeviceEvent(self._device))
+        return output
+
+    def _fill_pending(self, batch: Batch, tokens: Tensor | None) -> Batch:
+        """Only the first shard has sampled the tokens. An all-reduce gives them to the others."""
+        rows = torch.from_numpy(np.flatnonzero(np.array(batch.tokens) == PENDING_TOKEN))
         if tokens is None:
             tokens = torch.zeros(len(rows), dtype=torch.int32, device=self._device)
         tokens = self._groups.shards.all_reduce(tokens)
@@ -164,24 +211,24 @@ class ModelRunner:
         return replace(batch, tokens=array("i", known.tolist()))
 
     def _batch(self, spans: list[Span]) -> Batch:
-        """Turns each image's placeholders into references to its rows."""
-        batch = Batch.of((span.tokens, span.start, span.table) for span in spans)
+        """Replaces each image placeholder with the complement of its index in `features`."""
+        batch = Batch.of((span.tokens, span.start, span.block_table) for span in spans)
         features, count = [], 0
         for span, origin in zip(spans, batch.starts, strict=False):
             for slot in span.images:
                 image, skipped = slot.image, slot.image.start + slot.first
                 first = max(image.start, span.start)
                 end = min(image.start + image.length, span.start + len(span.tokens))
-                features.append(slot.rows[first - skipped : end - skipped])
+                features.append(slot.embeddings[first - skipped : end - skipped])
                 for row in range(origin + first - span.start, origin + end - span.start):
                     batch.tokens[row], count = ~count, count + 1
         return replace(batch, features=torch.cat(features)) if features else batch
 
 
-def picks_of(spans: list[Span]) -> list[SampleRequest]:
-    return [pick for span in spans for pick in span.picks]
+def samples_of(spans: list[Span]) -> list[SampleRequest]:
+    return [sample for span in spans for sample in span.samples]
 
 
-def _made_up(tokens: int) -> Span:
-    pick = SampleRequest(Sampling(), 0, tokens, tokens, None)
-    return Span(array("i", [0] * tokens), 0, array("i", [0] * blocks_for(tokens)), pick)
+def _dummy_span(tokens: int) -> Span:
+    sample = SampleRequest(Sampling(), 0, tokens, tokens, None)
+    return Span(array("i", [0] * tokens), 0, array("i", [0] * blocks_for(tokens)), sample)

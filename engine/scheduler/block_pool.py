@@ -1,34 +1,34 @@
-"""Who holds which KV block. Pure: blocks are only numbers here."""
+"""Reference counts, prefix cache and LRU eviction of KV blocks. Pure: blocks are only numbers."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import takewhile
 
-_FAVOUR = 3  # a favoured block outlasts this many pools' worth of others
-_PLAIN, _FAVOURED, _CHEAP = range(3)
+_PROMOTION = 3  # a promoted block outlasts this many poolfuls of evictions
+_NORMAL, _PROMOTED, _DEMOTED = range(3)
 
 
 class BlockPool:
-    """Blocks 1 to `size`; block 0 absorbs padding.
+    """Blocks 1 to `size`; padding writes to block 0.
 
     A block is free, in use (pinned at least once), or cached: unpinned, but still found by its
-    hash until it is the least recently used and its room is needed. A favoured block counts as
-    used later than it was, and a cheap one goes before all others. So long as callers pin, unpin,
-    keep and favour whole prefixes, no block is evicted before its children.
+    hash until it is evicted. Eviction is LRU, except that promoted blocks last longer and demoted
+    blocks go first. Callers pin, unpin and promote whole prefixes, so no block is evicted before
+    its children. Only a pinned block's priority may be changed.
     """
 
-    def __init__(self, size: int, held: Sequence[tuple[int, bytes]] = ()) -> None:
-        """It may start with some blocks cached, the oldest first."""
+    def __init__(self, size: int, cached: Sequence[tuple[int, bytes]] = ()) -> None:
+        """`cached` lists the blocks that already have contents, oldest first."""
         self.size = size
-        self._hash_of = dict(held)
-        self._block_of = {block_hash: block for block, block_hash in held}
+        self._hash_of = dict(cached)
+        self._block_of = {block_hash: block for block, block_hash in cached}
         # A stack, so that memory which was never needed is never touched.
         self._free = [block for block in range(size, 0, -1) if block not in self._hash_of]
         self._pins: dict[int, int] = {}
-        # For each worth, blocks with their time of use, which is counted in evictions.
-        self._cached = [OrderedDict[int, int]() for _ in (_PLAIN, _FAVOURED, _CHEAP)]
-        self._cached[_PLAIN].update(dict.fromkeys(self._hash_of, 0))
-        self._worth: dict[int, int] = {}  # of those that are not plain
+        # An LRU list for each priority. It maps a block to the eviction count at its last use.
+        self._cached = [OrderedDict[int, int]() for _ in (_NORMAL, _PROMOTED, _DEMOTED)]
+        self._cached[_NORMAL].update(dict.fromkeys(self._hash_of, 0))
+        self._priority: dict[int, int] = {}  # only for promoted and demoted blocks
         self._evictions = 0
         self._changes: dict[bytes, bool] = {}
 
@@ -44,7 +44,7 @@ class BlockPool:
         return self._block_of.get(block_hash)
 
     def match(self, hashes: Sequence[bytes]) -> list[int]:
-        """The blocks of the longest prefix of `hashes` that is here."""
+        """The blocks of the longest prefix of `hashes` that is in the pool."""
         blocks = []
         for block_hash in hashes:
             if (block := self._block_of.get(block_hash)) is None:
@@ -53,9 +53,9 @@ class BlockPool:
         return blocks
 
     def take(self, count: int, reusing: Sequence[int] = ()) -> list[int] | None:
-        """Pins `reusing` and `count` empty blocks and returns them all, or pins none."""
-        revived = sum(block not in self._pins for block in reusing)
-        if count + revived > self.size - self.in_use:
+        """Pins `reusing` and `count` empty blocks and returns them all, or None if too many."""
+        unpinned = sum(block not in self._pins for block in reusing)
+        if count + unpinned > self.size - self.in_use:
             return None
         self.pin(reusing)
         empty = [self._free.pop() if self._free else self._evict() for _ in range(count)]
@@ -67,7 +67,7 @@ class BlockPool:
             if block in self._pins:
                 self._pins[block] += 1
             else:
-                del self._cached[self._worth.get(block, _PLAIN)][block]
+                del self._cached[self._priority.get(block, _NORMAL)][block]
                 self._pins[block] = 1
 
     def unpin(self, blocks: Sequence[int]) -> None:
@@ -78,49 +78,46 @@ class BlockPool:
                 continue
             del self._pins[block]
             if block in self._hash_of:
-                self._cached[self._worth.get(block, _PLAIN)][block] = self._evictions
+                self._cached[self._priority.get(block, _NORMAL)][block] = self._evictions
             else:
                 self._free.append(block)
-                self._worth.pop(block, None)
+                self._priority.pop(block, None)
 
     def promote(self, blocks: Sequence[int]) -> None:
-        """Takes pinned blocks that are likely to be wanted again."""
-        self._worth.update(dict.fromkeys(blocks, _FAVOURED))
+        self._priority.update(dict.fromkeys(blocks, _PROMOTED))
 
     def demote(self, block: int) -> None:
-        """Takes a pinned block that was just published. It is cheap until someone keeps it."""
-        self._worth[block] = _CHEAP
+        self._priority[block] = _DEMOTED
 
-    def keep(self, blocks: Sequence[int]) -> None:
-        """Takes pinned blocks, which then are cheap no longer."""
+    def undemote(self, blocks: Sequence[int]) -> None:
         for block in blocks:
-            if self._worth.get(block) == _CHEAP:
-                del self._worth[block]
+            if self._priority.get(block) == _DEMOTED:
+                del self._priority[block]
 
-    def favoured(self, blocks: Sequence[int]) -> int:
-        """How many of the leading ones are."""
-        return len(list(takewhile(lambda block: self._worth.get(block) == _FAVOURED, blocks)))
+    def num_promoted(self, blocks: Sequence[int]) -> int:
+        """Counts the leading blocks that are promoted."""
+        return len(list(takewhile(lambda block: self._priority.get(block) == _PROMOTED, blocks)))
 
     def publish(self, block: int, block_hash: bytes) -> int:
-        """Names a pinned block that is full and final. Returns the block that has the name."""
+        """Caches a pinned block whose KV is final. Returns the earlier copy if there is one."""
         if block_hash not in self._block_of:
             self._block_of[block_hash], self._hash_of[block] = block, block_hash
-            self._note(block_hash, stored=True)
+            self._record_change(block_hash, stored=True)
         return self._block_of[block_hash]
 
     def adopt(self, block: int, block_hash: bytes) -> int:
-        """Publishes, and moves the caller's pin to the block that has the name."""
-        if (named := self.publish(block, block_hash)) != block:
-            self.pin([named])
-            self.keep([named])
+        """Like `publish`, but also moves the caller's pin to the block that it returns."""
+        if (cached := self.publish(block, block_hash)) != block:
+            self.pin([cached])
+            self.undemote([cached])
             self.unpin([block])
-        return named
+        return cached
 
     def forget(self, block_hash: bytes) -> None:
-        """Takes the name from a pinned block whose contents are lost."""
+        """Removes a block whose contents are lost from the prefix cache."""
         if block := self._block_of.pop(block_hash, None):
             del self._hash_of[block]
-            self._note(block_hash, stored=False)
+            self._record_change(block_hash, stored=False)
 
     def retire_free(self) -> None:
         self.size -= len(self._free)
@@ -136,17 +133,17 @@ class BlockPool:
         return stored, [block_hash for block_hash, is_stored in changes.items() if not is_stored]
 
     def _evict(self) -> int:
-        plain, favoured, cheap = self._cached
-        takes_favoured = not plain or (
-            bool(favoured)
-            and next(iter(favoured.values())) + _FAVOUR * self.size < next(iter(plain.values()))
+        normal, promoted, demoted = self._cached
+        evicts_promoted = not normal or (
+            bool(promoted)
+            and next(iter(promoted.values())) + _PROMOTION * self.size < next(iter(normal.values()))
         )
-        block, _ = (cheap or (favoured if takes_favoured else plain)).popitem(last=False)
-        self._worth.pop(block, None)
+        block, _ = (demoted or (promoted if evicts_promoted else normal)).popitem(last=False)
+        self._priority.pop(block, None)
         self._evictions += 1
         self.forget(self._hash_of[block])
         return block
 
-    def _note(self, block_hash: bytes, *, stored: bool) -> None:
+    def _record_change(self, block_hash: bytes, *, stored: bool) -> None:
         if self._changes.pop(block_hash, None) is None:  # otherwise the two changes cancel
             self._changes[block_hash] = stored

@@ -1,54 +1,60 @@
-"""Whose turn it is, when accounts compete for one worker. Pure."""
+"""Fair queueing between the tenants that compete for one worker. Pure."""
 
 from collections import Counter
 from collections.abc import Iterable
 from itertools import count
+from typing import TypeVar
 
-from engine.scheduler.sequence import Sequence, Tenant
+from baton.messages import Tenant
+from engine.scheduler.sequence import BaseSequence, Sequence
+
+S = TypeVar("S", bound=BaseSequence)
 
 
 class FairQueue:
-    """People come before background work. Then the account that has least goes first, and among
-    equals the one that has waited longest. An account's own sequences stay in order of arrival."""
+    """Orders interactive before background requests, then round-robin between tenants.
+
+    Ties go to the tenant that has waited longest. A tenant's own sequences keep their order.
+    """
 
     def __init__(self) -> None:
         self.clock = count()
         self._present: Counter[Tenant] = Counter()
-        self._served: dict[Tenant, int] = {}
+        self._last_served: dict[Tenant, int] = {}
 
-    def join(self, sequence: Sequence) -> None:
+    def join(self, sequence: BaseSequence) -> None:
         self._present[sequence.tenant] += 1
 
-    def serve(self, sequence: Sequence) -> None:
-        self._served[sequence.tenant] = next(self.clock)
+    def mark_served(self, sequence: BaseSequence) -> None:
+        self._last_served[sequence.tenant] = next(self.clock)
 
-    def leave(self, sequence: Sequence) -> None:
-        self.serve(sequence)
+    def leave(self, sequence: BaseSequence) -> None:
+        self.mark_served(sequence)
         self._present[sequence.tenant] -= 1
         if not self._present[sequence.tenant]:
-            del self._present[sequence.tenant], self._served[sequence.tenant]
+            del self._present[sequence.tenant], self._last_served[sequence.tenant]
 
-    def order(self, sequences: list[Sequence], seated: Iterable[Sequence] = ()) -> list[Sequence]:
-        """Takes them oldest first. `seated` are those that have had their turn already."""
+    def order(self, sequences: list[S], admitted: Iterable[S] = ()) -> list[S]:
+        """`sequences` come oldest first. Each of `admitted` moves its tenant back by one round."""
         if len(self._present) == 1 or not sequences:
             return list(sequences)
-        places = Counter(sequence.tenant for sequence in seated)
+        rounds = Counter(sequence.tenant for sequence in admitted)
 
-        def turn(sequence: Sequence) -> tuple[bool, int, int]:
-            places[tenant := sequence.tenant] += 1
-            since = max(sequence.arrival, self._served.get(tenant, 0))
-            return sequence.is_background, places[tenant], since
+        def priority(sequence: S) -> tuple[bool, int, int]:
+            rounds[tenant := sequence.tenant] += 1
+            since = max(sequence.arrival, self._last_served.get(tenant, 0))
+            return sequence.is_background, rounds[tenant], since
 
-        return sorted(sequences, key=turn)
+        return sorted(sequences, key=priority)
 
 
-def is_over_its_share(newcomer: Tenant, more: int, held: list[Sequence], limit: int) -> bool:
-    """Whether to refuse `more` sequences. One account may fill the queue, but not keep others out.
+def exceeds_fair_share(tenant: Tenant, num_new: int, present: list[Sequence], limit: int) -> bool:
+    """Whether to refuse new sequences. One tenant may fill the queue, but not keep others out.
 
-    None that was accepted can be turned away, so the others' shares lie beyond the limit.
+    Accepted sequences are never dropped, so the other tenants' shares lie beyond the limit.
     """
-    if not held or len(held) + more <= limit:
+    if not present or len(present) + num_new <= limit:
         return False
-    counts = Counter(sequence.tenant for sequence in held)
-    counts[newcomer] += more
-    return counts[newcomer] > limit // len(counts) or counts.total() > 2 * limit
+    counts = Counter(sequence.tenant for sequence in present)
+    counts[tenant] += num_new
+    return counts[tenant] > limit // len(counts) or counts.total() > 2 * limit

@@ -1,39 +1,39 @@
-"""The chains that a worker would most like to hand over when it drains. Pure."""
+"""Tracks the cached prefixes that are worth migrating when the worker drains. Pure."""
 
 from collections import OrderedDict
 
 from msgspec.structs import replace
 
-from baton.messages import CachedPrefix, Submit
+from baton.messages import CachedPrefix, Prefetch, Submit
 from engine.scheduler.block_pool import BlockPool
 
-_CHAINS = 128
-_SHARE = 0.5  # of the pool; the workers that take them have sessions of their own
+_MAX_PREFIXES = 128
+_MAX_POOL_SHARE = 0.5  # the workers that receive the prefixes have sessions of their own
 
 
 class HotPrefixes:
     """The latest turn of each recent session, and other recent prompts that hit the cache."""
 
     def __init__(self) -> None:
-        self._chains: OrderedDict[bytes, CachedPrefix] = OrderedDict()
+        self._prefixes: OrderedDict[bytes, CachedPrefix] = OrderedDict()
 
-    def add(self, submit: Submit, hashes: list[bytes]) -> None:
+    def add(self, submit: Submit | Prefetch, hashes: list[bytes]) -> None:
         if not hashes:
             return
         key = next(iter(submit.sessions), hashes[-1])
-        self._chains.pop(key, None)
-        self._chains[key] = CachedPrefix(submit.root, hashes, submit.sessions)
-        if len(self._chains) > _CHAINS:
-            self._chains.popitem(last=False)
+        self._prefixes.pop(key, None)
+        self._prefixes[key] = CachedPrefix(submit.root, hashes, submit.sessions)
+        if len(self._prefixes) > _MAX_PREFIXES:
+            self._prefixes.popitem(last=False)
 
-    def held_in(self, pool: BlockPool) -> list[CachedPrefix]:
-        """The newest first, without those that a newer one contains."""
-        chains, seen = [], set[bytes]()
-        for chain in reversed(self._chains.values()):
-            hashes = chain.hashes[: len(pool.match(chain.hashes))]
-            if hashes and (chain.sessions or hashes[-1] not in seen):
-                chains.append(replace(chain, hashes=hashes))
+    def cached_in(self, pool: BlockPool) -> list[CachedPrefix]:
+        """Newest first. A prefix without a session is left out if a newer one contains it."""
+        prefixes, seen = [], set[bytes]()
+        for prefix in reversed(self._prefixes.values()):
+            hashes = prefix.hashes[: len(pool.match(prefix.hashes))]
+            if hashes and (prefix.sessions or hashes[-1] not in seen):
+                prefixes.append(replace(prefix, hashes=hashes))
                 seen.update(hashes)
-            if len(seen) >= _SHARE * pool.size:
+            if len(seen) >= _MAX_POOL_SHARE * pool.size:
                 break
-        return chains
+        return prefixes

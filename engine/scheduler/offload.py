@@ -1,7 +1,7 @@
-"""What the tiers under a worker's pool hold, and which copies to make. Pure: moves go out.
+"""Decides which KV blocks to copy between the pool and its tiers (host memory and disk). Pure.
 
-A chain is saved when its sequence ends, while it is still in the pool. So evicting it from there
-later costs nothing. Each tier saves one chain at a time, and only that one is pinned meanwhile.
+A prefix is saved when its sequence finishes, while it is still in the pool, so evicting it later
+costs nothing. Each tier saves one prefix at a time, and only that prefix is pinned meanwhile.
 """
 
 from collections import deque
@@ -13,37 +13,35 @@ from baton.specs import BLOCK_TOKENS
 from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.calibration import Calibration
 
-_QUEUED_CHAINS = 1024  # for each tier; a slow one loses the oldest
+_MAX_QUEUED = 1024  # prefixes to save, for each tier; a slow tier drops the oldest
 
 
 @dataclass(eq=False)
-class Move:
-    """A chain that is pinned in the pool as `blocks`, and in the tier as `slots`."""
+class TierCopy:
+    """A prefix that is pinned in the pool as `blocks`, and in the tier as `slots`."""
 
     tier: Tier
     hashes: list[bytes]
     blocks: list[int]
     slots: list[int]
-    copied: Sequence[int]  # the places in the chain that one side lacks
+    indices: Sequence[int]  # the blocks of the prefix that the copy's target lacks
     is_load: bool
 
 
 class OffloadManager:
-    """Whoever takes `moves` makes the copies, and reports each to the scheduler's `moved`."""
+    """The worker takes each of `copies`, carries it out, and then calls `end_copy`."""
 
     def __init__(
         self, pool: BlockPool, tiers: dict[Tier, BlockPool], calibration: Calibration
     ) -> None:
         self._pool, self.pools, self._calibration = pool, tiers, calibration
-        self._queues: dict[Tier, deque[list[bytes]]] = {
-            tier: deque(maxlen=_QUEUED_CHAINS) for tier in tiers
-        }
+        self._queues = {tier: deque[list[bytes]](maxlen=_MAX_QUEUED) for tier in tiers}
         self._saving: set[Tier] = set()
-        self.moves: list[Move] = []
+        self.copies: list[TierCopy] = []
         self.blocks_loaded = self.failures = 0
 
-    def load(self, hashes: list[bytes], first: int, blocks: list[int]) -> Move | None:
-        """Fills `blocks` from `first` on, from the tier that saves most time, if any saves some."""
+    def load(self, hashes: list[bytes], first: int, blocks: list[int]) -> TierCopy | None:
+        """Loads `blocks[first:]` from the tier that saves most time, unless compute is faster."""
         rates, options = self._calibration.rates, []
         for tier, pool in self.pools.items():
             if first < len(hashes) and pool.find(hashes[first]):
@@ -52,58 +50,60 @@ class OffloadManager:
                 if (gain := computing - (len(slots) - first) * rates.seconds_per_block(tier)) > 0:
                     options.append((gain, tier, slots))
                 else:
-                    self._calibration.passed_over(tier)
+                    self._calibration.record_skip(tier)
         if not options or len((best := max(options))[2]) <= first:
             return None
         _, tier, slots = best
         end = len(slots)
         self.pools[tier].pin(slots)
         self._pool.pin(blocks[:end])
-        self.moves.append(Move(tier, hashes[:end], blocks[:end], slots, range(first, end), True))
-        return self.moves[-1]
+        copy = TierCopy(tier, hashes[:end], blocks[:end], slots, range(first, end), is_load=True)
+        self.copies.append(copy)
+        return copy
 
     def save(self, hashes: list[bytes]) -> None:
         for tier, queue in self._queues.items():
             queue.append(hashes)
             self._save_next(tier)
 
-    def ended(self, move: Move, count: int) -> None:
-        """The first `count` of its copies are good."""
-        tier = self.pools[move.tier]
-        target, places = (self._pool, move.blocks) if move.is_load else (tier, move.slots)
-        for index in move.copied[:count]:
-            places[index] = target.adopt(places[index], move.hashes[index])
-        self.failures += count < len(move.copied)
-        if move.is_load:
-            self.blocks_loaded += count
-            for index in move.copied[count:]:
-                tier.forget(move.hashes[index])
+    def end_copy(self, copy: TierCopy, num_copied: int) -> None:
+        """Publishes the first `num_copied` blocks of the copy. Any others have failed."""
+        tier = self.pools[copy.tier]
+        target, places = (self._pool, copy.blocks) if copy.is_load else (tier, copy.slots)
+        for index in copy.indices[:num_copied]:
+            places[index] = target.adopt(places[index], copy.hashes[index])
+        self.failures += num_copied < len(copy.indices)
+        if copy.is_load:
+            self.blocks_loaded += num_copied
+            for index in copy.indices[num_copied:]:
+                tier.forget(copy.hashes[index])
         else:
-            tier.promote(move.slots[: self._pool.favoured(move.blocks)])
-        self._pool.unpin(move.blocks)
-        tier.unpin(move.slots)
-        if not move.is_load:
-            if count < len(move.copied):
+            tier.promote(copy.slots[: self._pool.num_promoted(copy.blocks)])
+        self._pool.unpin(copy.blocks)
+        tier.unpin(copy.slots)
+        if not copy.is_load:
+            if num_copied < len(copy.indices):
                 tier.retire_free()  # the disk is full, but the slots that it has can be reused
-            self._saving.remove(move.tier)
-            self._save_next(move.tier)
+            self._saving.remove(copy.tier)
+            self._save_next(copy.tier)
 
     def _save_next(self, name: Tier) -> None:
         tier, queue = self.pools[name], self._queues[name]
         while queue and name not in self._saving:
             hashes = queue.popleft()[: tier.size - tier.in_use]
-            blocks = self._pool.match(hashes)  # what has been evicted meanwhile is lost
-            found = [tier.find(block_hash) for block_hash in hashes[: len(blocks)]]
-            held = [slot for slot in found if slot]
+            blocks = self._pool.match(hashes)  # blocks that were evicted meanwhile are not saved
+            del hashes[len(blocks) :]
+            found = [tier.find(block_hash) for block_hash in hashes]
+            present = [slot for slot in found if slot]
             missing = [index for index, slot in enumerate(found) if not slot]
-            taken = tier.take(len(missing), held)
+            taken = tier.take(len(missing), present)
             assert taken is not None
-            empty = iter(taken[len(held) :])
+            empty = iter(taken[len(present) :])
             slots = [slot or next(empty) for slot in found]
             if missing:
                 self._pool.pin(blocks)
                 self._saving.add(name)
-                self.moves.append(Move(name, hashes[: len(blocks)], blocks, slots, missing, False))
+                self.copies.append(TierCopy(name, hashes, blocks, slots, missing, is_load=False))
             else:
-                tier.promote(slots[: self._pool.favoured(blocks)])
+                tier.promote(slots[: self._pool.num_promoted(blocks)])
                 tier.unpin(slots)

@@ -1,8 +1,8 @@
 """Masks for `min_tokens`, `bad_words`, `allowed_token_ids`, stop tokens and thinking budgets.
 
-A `Progress` is all that these need to know of an output. It is immutable and follows from the
-tokens alone, so guesses, overlapped steps and a resumed stream get the same masks, and a step
-costs the same however long the output is.
+A `RestrictionState` is all that the masks need to know about an output. It is immutable and depends
+only on the tokens, so draft tokens, overlapped steps and resumed requests get the same masks, and
+a step costs the same however long the output is.
 """
 
 from collections.abc import Collection, Iterable
@@ -23,7 +23,7 @@ class NoTokenLeft(Exception):
     """The restrictions and the grammar have no next token in common."""
 
 
-class _Sets(NamedTuple):
+class _Masks(NamedTuple):
     permitted: _Bits  # at every position
     stops: _Bits
     model_stops: _Bits
@@ -31,114 +31,116 @@ class _Sets(NamedTuple):
 
 
 class Rules:
-    """One request's restrictions, in the form that is quick to apply. Its choices share it."""
+    """One request's restrictions, compiled to bitmasks. All its choices share them."""
 
     def __init__(self, given: Restrictions, stop_tokens: frozenset[int]) -> None:
         self.given, self._stop_tokens = given, stop_tokens
-        self._barred_after = given.bad_words.barred if given.bad_words else {}
-        self._lengths = {len(start) for start in self._barred_after if start}
-        self.memory = max(self._lengths, default=0)  # how many recent bytes matter
-        self._sets: _Sets | None = None
+        self._banned_after = given.bad_words.barred if given.bad_words else {}
+        self._lengths = {len(start) for start in self._banned_after if start}
+        self.lookback = max(self._lengths, default=0)  # the bytes of output that bad words need
+        self._masks: _Masks | None = None
 
-    def start(self) -> "Progress":
+    def start(self) -> "RestrictionState":
         budget = self.given.thinking_budget
-        thought = _Thought(budget, is_open=budget.begin is None) if budget else None
-        return Progress(self, 0, b"", thought)
+        reasoning = _Reasoning(budget, is_open=budget.begin is None) if budget else None
+        return RestrictionState(self, 0, b"", reasoning)
 
-    def mask(self, at: "Progress", grammar: bytes | None, width: int) -> bytes | None:
-        """Narrows the grammar's mask, if there is one. `width` is the size of the vocabulary."""
-        given, sets = self.given, self._sets_for(width)
-        valid = None if grammar is None else np.frombuffer(grammar, np.uint8, len(sets.stops))
-        end = at.thought.due_token if at.thought else None
+    def mask(
+        self, state: "RestrictionState", grammar: bytes | None, vocab_size: int
+    ) -> bytes | None:
+        """Narrows the grammar's mask, if any. Returns None if every token is allowed."""
+        given, masks = self.given, self._masks_for(vocab_size)
+        valid = None if grammar is None else np.frombuffer(grammar, np.uint8, len(masks.stops))
+        end = state.reasoning.forced_token if state.reasoning else None
         if end is not None and (valid is None or _has(valid, end)):
-            return _bits([end], width).tobytes()
-        is_early = at.generated < given.min_tokens
+            return _bits([end], vocab_size).tobytes()
+        is_early = state.generated < given.min_tokens
         if valid is None and not (is_early or given.bad_words or given.allowed_tokens):
             return None
-        if valid is not None and given.own_stop_tokens and (valid & sets.model_stops).any():
-            valid = valid | sets.own_stops  # the grammar knows only the model's end tokens
-        bits = sets.permitted if valid is None else sets.permitted & valid
+        if valid is not None and given.own_stop_tokens and (valid & masks.model_stops).any():
+            valid = valid | masks.own_stops  # the grammar knows only the model's end tokens
+        bits = masks.permitted if valid is None else masks.permitted & valid
         if is_early:
-            bits = bits & ~sets.stops
-        if barred := self._barred(at.recent):
-            bits = bits & ~_bits(barred, width)
-        if not bits.any():  # a reply that can only end still ends
-            bits = sets.stops if valid is None else sets.stops & valid
+            bits = bits & ~masks.stops
+        if banned := self._banned(state.recent):
+            bits = bits & ~_bits(banned, vocab_size)
+        if not bits.any():  # if only stop tokens are left, let the reply end
+            bits = masks.stops if valid is None else masks.stops & valid
             if not bits.any():
                 raise NoTokenLeft("`bad_words` or `allowed_token_ids` bar every possible token")
         return bits.tobytes()
 
-    def _barred(self, recent: bytes) -> list[int]:
+    def _banned(self, recent: bytes) -> list[int]:
         endings = (recent[-length:] for length in self._lengths if length <= len(recent))
-        return [token for ending in endings for token in self._barred_after.get(ending, ())]
+        return [token for ending in endings for token in self._banned_after.get(ending, ())]
 
-    def _sets_for(self, width: int) -> _Sets:
-        if self._sets is None:
+    def _masks_for(self, vocab_size: int) -> _Masks:
+        if self._masks is None:
             allowed, own = self.given.allowed_tokens, self.given.own_stop_tokens
-            permitted = _bits(allowed, width) if allowed else _pack(np.ones(width, bool))
-            permitted &= ~_bits(self._barred_after.get(b"", ()), width)
-            stops = self._stop_tokens
-            self._sets = _Sets(permitted, *(_bits(x, width) for x in (stops, stops - own, own)))
-        return self._sets
+            permitted = _bits(allowed, vocab_size) if allowed else _pack(np.ones(vocab_size, bool))
+            permitted &= ~_bits(self._banned_after.get(b"", ()), vocab_size)
+            stops = self._stop_tokens, self._stop_tokens - own, own
+            self._masks = _Masks(permitted, *(_bits(tokens, vocab_size) for tokens in stops))
+        return self._masks
 
 
-class _Thought(NamedTuple):
+class _Reasoning(NamedTuple):
     """Reasoning that is under way, or that the reply's next tokens may still open."""
 
     budget: ThinkingBudget
     is_open: bool
-    text: bytes = b""  # the output's end, as far as it may be part of a tag
+    text: bytes = b""  # the end of the output, which may be the start of a tag
     spent: int = 0  # tokens
     missing_bytes: int = 0  # of its last character
     closed: int = 0  # the tokens of the closing tag that have been forced
 
     @property
-    def due_token(self) -> int | None:
+    def forced_token(self) -> int | None:
         most = self.budget.tokens + (_GRACE_TOKENS if self.missing_bytes else 0)
         return self.budget.closing[self.closed] if self.is_open and self.spent >= most else None
 
-    def after(self, token: int) -> "_Thought | None":
-        """None once the rest of the reply can have no reasoning."""
+    def after(self, token: int) -> "_Reasoning | None":
+        """Returns None once the rest of the reply can contain no reasoning."""
         budget = self.budget
         text = self.text + budget.pieces.get(token, b"\0")
         if not self.is_open:
             begin, start = budget.begin or b"", text.removeprefix(b"\n")  # GLM writes a newline
             if start.startswith(begin):
-                return _Thought(budget, True)
-            return _Thought(budget, False, text) if begin.startswith(start) else None
-        closed = self.closed + 1 if token == self.due_token else 0
+                return _Reasoning(budget, True)
+            return _Reasoning(budget, False, text) if begin.startswith(start) else None
+        closed = self.closed + 1 if token == self.forced_token else 0
         if budget.end in text or closed == len(budget.closing):
             return None
         change = budget.partial_tokens.get(token, 0)
         missing = change if change >= 0 else max(0, self.missing_bytes + change)
-        return _Thought(budget, True, text[-len(budget.end) :], self.spent + 1, missing, closed)
+        return _Reasoning(budget, True, text[-len(budget.end) :], self.spent + 1, missing, closed)
 
 
-class Progress(NamedTuple):
+class RestrictionState(NamedTuple):
     rules: Rules
     generated: int
-    recent: bytes  # the output's end, as far as it may be part of a bad word
-    thought: _Thought | None
+    recent: bytes  # the end of the output, which may be the start of a bad word
+    reasoning: _Reasoning | None
 
-    def after(self, tokens: Iterable[int]) -> "Progress":
-        rules, generated, recent, thought = self
+    def after(self, tokens: Iterable[int]) -> "RestrictionState":
+        rules, generated, recent, reasoning = self
         words = rules.given.bad_words
         for token in tokens:
-            if words and rules.memory:
+            if words and rules.lookback:
                 piece = words.pieces.get(token)
-                recent = (recent + piece)[-rules.memory :] if piece else b""
-            thought = thought and thought.after(token)
+                recent = (recent + piece)[-rules.lookback :] if piece else b""
+            reasoning = reasoning and reasoning.after(token)
             generated += 1
-        return Progress(rules, generated, recent, thought)
+        return RestrictionState(rules, generated, recent, reasoning)
 
-    def mask(self, grammar: bytes | None, width: int) -> bytes | None:
+    def mask(self, grammar: bytes | None, vocab_size: int) -> bytes | None:
         """Raises `NoTokenLeft`."""
-        return self.rules.mask(self, grammar, width)
+        return self.rules.mask(self, grammar, vocab_size)
 
 
-def _bits(tokens: Collection[int], width: int) -> _Bits:
-    flags = np.zeros(width, bool)
-    flags[[token for token in tokens if token < width]] = True
+def _bits(tokens: Collection[int], vocab_size: int) -> _Bits:
+    flags = np.zeros(vocab_size, bool)
+    flags[[token for token in tokens if token < vocab_size]] = True
     return _pack(flags)
 
 

@@ -1,95 +1,66 @@
-"""Decides what each step computes. Pure: requests and results in, plans and notices out."""
+"""Decides what each step computes. Pure: requests and results go in, plans and notices come out.
+
+`plan` grows the running sequences (or preempts), admits waiting ones, and builds the step's batch.
+`commit` takes the step's results. Prefill and decode workers differ only in their `Policy`.
+"""
 
 from bisect import insort
 from collections import deque
-from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import cast
 
-from baton.hashing import CHECKPOINT_BLOCKS
-from baton.messages import (
-    Accepted,
-    Failed,
-    FailureCause,
-    Fetched,
-    Finish,
-    Load,
-    Notice,
-    Prefilled,
-    Refused,
-    Started,
-    Submit,
-    Tokens,
-)
+from baton import messages
+from baton.messages import FailureCause, Load, Notice, Prefetch, Submit
 from baton.rates import Rates
 from baton.specs import BLOCK_TOKENS, blocks_for
 from engine.scheduler.background import BackgroundBudget
+from engine.scheduler.batch import BatchBuilder, Fetch, Plan, Policy
 from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.calibration import Calibration
-from engine.scheduler.fairness import FairQueue, is_over_its_share
-from engine.scheduler.hot_prefixes import HotPrefixes
+from engine.scheduler.fairness import FairQueue, exceeds_fair_share
+from engine.scheduler.kv_cache_manager import KVCacheManager, will_publish_for
 from engine.scheduler.load import is_parked, load_of
-from engine.scheduler.offload import Move, OffloadManager
-from engine.scheduler.plan import GrammarMatcher, ImageSlot, Policy, Sampled, Span
+from engine.scheduler.offload import OffloadManager, TierCopy
+from engine.scheduler.plan import GrammarMatcher, Sampled
 from engine.scheduler.restrictions import Rules
-from engine.scheduler.sequence import Sequence, State
+from engine.scheduler.sequence import BaseSequence, Sequence, State
 from engine.scheduler.speculation import Speculator
 
-TICK_SECONDS = 0.5  # how often its owner looks at the clock, and so how late a deadline may be seen
-STALL_SECONDS = 2  # with nothing running and no room, leases hold the pool for queued readers
-_SENIORITY = 1 << 60  # of a resumed stream, whose client is already reading
+_RESUMED_HEAD_START = 1 << 60  # a resumed request goes first, since its client is already reading
 
-_by_arrival = attrgetter("is_background", "arrival")
-
-
-@dataclass(slots=True)
-class Fetch:
-    """Room is reserved: a transfer may now fill `blocks[first:]` with the request's prompt."""
-
-    request: str
-    first: int
-    blocks: list[int]
-
-
-@dataclass(slots=True)
-class Plan:
-    spans: list[Span] = field(default_factory=list)
-    owners: list[tuple[Sequence, int]] = field(default_factory=list)  # with their tenure
-    fetches: list[Fetch] = field(default_factory=list)
-    images: list[ImageSlot] = field(default_factory=list)  # to be filled
-    unpin_after: list[int] = field(default_factory=list)
+_by_priority = attrgetter("is_background", "arrival")
 
 
 class Scheduler:
     """Plans may run ahead of commits, which must come in the same order.
 
-    A plan without spans needs no commit. With `looks_ahead`, a stream is in the next plan too while
-    its token is still being drawn; then at most one plan may be uncommitted when another is made.
+    A plan without spans needs no commit. With `overlaps`, a decode is planned again while its
+    token is still being sampled, and at most one plan may be uncommitted when another is made.
     """
 
     def __init__(
         self,
         pool: BlockPool,
         policy: Policy,
-        tiers: OffloadManager | None = None,
-        spare: BackgroundBudget | None = None,
-        drafts: Speculator | None = None,
-        *,
-        looks_ahead: bool = False,
+        offload: OffloadManager | None = None,
+        budget: BackgroundBudget | None = None,
+        speculator: Speculator | None = None,
+        overlaps: bool = False,
     ) -> None:
-        self.pool, self._tiers, self._drafts = pool, tiers, drafts
-        self._spare, self._turns = spare or BackgroundBudget(Calibration(Rates())), FairQueue()
-        self._loading: dict[Move, Sequence] = {}
-        self._looks_ahead = looks_ahead
-        self._policy = policy
-        self._requests: dict[str, dict[int, Sequence]] = {}
-        self._waiting: list[Sequence] = []  # this and the next are oldest first, people first
-        self._admitted: list[Sequence] = []
-        self._holds: list[Sequence] = []  # that are waiting; they do not queue with the others
-        self._in_flight: deque[Plan] = deque()
-        self._ended: deque[str] = deque(maxlen=256)
+        self.pool, self.kv_cache = pool, KVCacheManager(pool, offload)
+        self._policy, self._speculator, self._fair_queue = policy, speculator, FairQueue()
+        self._budget = budget or BackgroundBudget(Calibration(Rates()))
+        self._batch = BatchBuilder(policy, self._fair_queue, self._budget, speculator, overlaps)
+        self._requests: dict[str, dict[int, BaseSequence]] = {}
+        # These three lists are sorted by priority: interactive first, then oldest first.
+        self._waiting: list[BaseSequence] = []
+        self._waiting_prefetches: list[BaseSequence] = []
+        self._admitted: list[BaseSequence] = []  # loading, fetching or running
+        self._loading: dict[TierCopy, BaseSequence] = {}
+        self.in_flight: deque[Plan] = deque()  # planned, but not yet committed
+        self._ended: deque[str] = deque(maxlen=256)  # so that a late lease does not wait
         self._notices: list[Notice] = []
         self._preemptions = 0
-        self.hot = HotPrefixes()
 
     @property
     def is_idle(self) -> bool:
@@ -104,10 +75,13 @@ class Scheduler:
     def is_background(self, request: str) -> bool:
         return any(sequence.is_background for sequence in self._requests.get(request, {}).values())
 
-    def is_filling(self, request: str) -> bool:
-        """Whether some of the prompt's blocks are still to come."""
-        sequence = self._requests.get(request, {}).get(0)
-        return sequence is not None and sequence.published < len(sequence.submit.hashes)
+    def is_prefilling(self, request: str) -> bool:
+        first = self._requests.get(request, {}).get(0)
+        return first is not None and first.num_published_blocks < len(first.submit.hashes)
+
+    def is_fetching(self, request: str) -> bool:
+        first = self._requests.get(request, {}).get(0)
+        return first is not None and first.wants_fetch
 
     def take_notices(self) -> list[Notice]:
         notices, self._notices = self._notices, []
@@ -116,377 +90,254 @@ class Scheduler:
     def load(self) -> Load:
         load = load_of(self._admitted + self._waiting, self.pool)
         load.preemptions = self._preemptions
-        if self._drafts:
-            load.drafted_tokens, load.accepted_drafts = self._drafts.tried, self._drafts.accepted
+        if speculator := self._speculator:
+            load.drafted_tokens, load.accepted_drafts = speculator.drafted, speculator.accepted
         return load
 
     def submit(self, submit: Submit, matchers: list[GrammarMatcher] | None = None) -> bool:
-        """Accepts or refuses a request, and says which."""
+        """Queues one sequence for each choice. Returns False if the request is refused."""
         if blocks_for(len(submit.tokens)) > self.pool.size:
-            self._notices.append(Refused(submit.request, "too_long"))
-            return False
-        if not (submit.is_hold or submit.outputs) and self._is_busy(submit):
-            self._notices.append(Refused(submit.request, "busy"))
-            return False
-        clock, lead = self._turns.clock, _SENIORITY if submit.outputs else 0
+            return self._refuse(submit.request, "too_long")
+        if not submit.outputs and self._is_busy(submit):
+            return self._refuse(submit.request, "busy")
         rules = Rules(submit.restrictions, submit.stop_tokens) if submit.restrictions else None
-        sequences = [
-            Sequence(
-                submit, index, next(clock) - lead, matchers[index] if matchers else None, rules
-            )
-            for index in range(submit.choices)
-        ]
-        self._requests[submit.request] = dict(enumerate(sequences))
-        for sequence in sequences:
-            self._turns.join(sequence)
-            insort(self._queue_of(sequence), sequence, key=_by_arrival)
-        cached = len(self._match(sequences[0])) * BLOCK_TOKENS
-        if not (submit.is_background or submit.is_hold):
-            self._spare.expect(cached, len(submit.tokens))
-        self._notices.append(Accepted(submit.request, cached))
+        for index in range(submit.choices):
+            arrival = next(self._fair_queue.clock) - (_RESUMED_HEAD_START if submit.outputs else 0)
+            matcher = matchers[index] if matchers else None
+            self._add(Sequence(submit, index, arrival, matcher, rules))
+        num_cached = self._acknowledge(submit.request)
+        if not submit.is_background:
+            self._budget.record_prompt(num_cached, len(submit.tokens))
+        return True
+
+    def prefetch(self, prefetch: Prefetch) -> bool:
+        """Returns False if the prefetch is refused at once. A later plan may still refuse it."""
+        if len(prefetch.hashes) > self.pool.size:
+            return self._refuse(prefetch.request, "too_long")
+        self._add(BaseSequence(prefetch, 0, next(self._fair_queue.clock)))
+        self._acknowledge(prefetch.request)
         return True
 
     def abort(self, request: str, choice: int | None = None) -> None:
         for sequence in list(self._requests.get(request, {}).values()):
             if choice in (None, sequence.choice):
-                self._end(sequence)
+                self._finish(sequence)
 
     def fail(self, request: str, cause: FailureCause, detail: str) -> None:
         if self.has(request):
-            self._notices.append(Failed(request, cause, detail))
+            self._notices.append(messages.Failed(request, cause, detail))
             self.abort(request)
 
-    def abandon_fills(self) -> None:
-        """Ends waiting requests that would only fill the cache. Their readers then compute."""
-        for sequence in [s for s in self._waiting if not s.submit.max_tokens]:
-            self._end(sequence)
+    def drop_waiting_prefills(self) -> None:
+        """Ends the waiting prefill-only requests. Their decode workers then compute the prompts."""
+        for sequence in [s for s in self._waiting if not s.generates]:
+            self._finish(sequence)
 
     def plan(self) -> Plan:
         plan = Plan()
-        # A new sequence may not take the room of one that was just preempted.
-        if self._grow():
-            self._admit(plan)
-        self._serve_holds(plan)
-        running = [sequence for sequence in self._admitted if sequence.state is State.RUNNING]
-        plan.images += self._images_for(running)
-        shares = self._shares([s for s in running if s.runnable])
-        drafts = self._drafts_beside(shares)
-        for sequence, share in shares:
-            if (guesses := drafts.get(sequence, [])) is None:
-                continue
-            plan.spans.append(span := sequence.advance(share))
-            if guesses:
-                sequence.add_guesses(span, guesses)
-            elif span.pick and self._looks_ahead:
-                sequence.drawing.append(span.pick)
-            plan.owners.append((sequence, sequence.epoch))
+        if self._grow_or_preempt():  # otherwise a new sequence could take a preempted one's blocks
+            self._admit_waiting(plan)
+        self._admit_prefetches(plan)
+        running = [s for s in self._admitted if s.state is State.RUNNING]
+        self._batch.build(plan, cast("list[Sequence]", running))  # a prefetch never runs
         if plan.spans:
-            self._in_flight.append(plan)
+            self.in_flight.append(plan)
+            self.kv_cache.begin_step()
         return plan
 
     def commit(self, plan: Plan, results: list[Sampled]) -> None:
-        if plan is not self._in_flight.popleft():
+        if plan is not self.in_flight.popleft():
             raise ValueError("plans must be committed in the order in which they were made")
-        self.pool.unpin(plan.unpin_after)
+        self.kv_cache.end_step()
         for (sequence, epoch), span, result in zip(plan.owners, plan.spans, results, strict=True):
             if sequence.epoch != epoch:
-                continue  # preempted or aborted meanwhile; a replay draws the same token
-            computed = span.start + len(span.tokens) - len(span.checks)
-            self._publish(sequence, computed // BLOCK_TOKENS)
+                continue  # it was aborted, or preempted and will sample the same token again
+            num_computed = span.start + len(span.tokens) - len(span.draft_samples)
+            self.kv_cache.publish(sequence, num_computed // BLOCK_TOKENS)
             if result.failure is not None:
                 self.fail(sequence.submit.request, "grammar", result.failure)
-            elif span.pick:
-                del sequence.drawing[:1]
-                self._accept(sequence, result, len(span.checks))
-            elif computed == len(sequence.tokens):
-                self._notices.append(Prefilled(sequence.submit.request))
-                self._end(sequence)
+            elif span.sample:
+                self._append_output(sequence, result, len(span.draft_samples))
+            elif num_computed == len(sequence.tokens):
+                self._notices.append(messages.Prefilled(sequence.submit.request))
+                self._finish(sequence)
 
     def fetched(self, request: str, blocks: int) -> None:
-        """The first `blocks` blocks of the request's prompt are here and verified."""
+        """Records that the prompt's first `blocks` blocks have arrived and are verified."""
         sequence = self._requests[request][0]
-        self._publish(sequence, blocks)
-        sequence.fetched_tokens = blocks * BLOCK_TOKENS
+        self.kv_cache.publish(sequence, blocks)
+        sequence.num_fetched_tokens = blocks * BLOCK_TOKENS
 
-    def end_fetch(self, request: str, summary: Fetched | None = None) -> None:
-        """However a fetch went, it only filled the cache: the request now looks there."""
+    def end_fetch(self, request: str, summary: messages.Fetched | None = None) -> None:
+        """Queues the request again, to find whatever has arrived in the prefix cache."""
         sequence = self._requests[request][0]
         sequence.wants_fetch = False
         self._notices += [summary] if summary else []
         if sequence.state is State.FETCHING:
             self._requeue(sequence)
 
-    def moved(self, move: Move, count: int) -> None:
-        """A load too only fills the cache, and its request then looks there."""
-        assert self._tiers
-        self._tiers.ended(move, count)
-        if sequence := self._loading.get(move):
-            sequence.loaded = count * BLOCK_TOKENS, move.tier
-        self.give_up(move)
+    def end_load(self, copy: TierCopy, num_blocks: int | None = None) -> None:
+        """Like `end_fetch`, for a load from a tier. Without `num_blocks`, the load timed out."""
+        if sequence := self._loading.pop(copy, None):
+            if num_blocks is not None:
+                sequence.loaded = num_blocks * BLOCK_TOKENS, copy.tier
+            if sequence.state is State.LOADING:
+                self._requeue(sequence)
 
-    def give_up(self, move: Move) -> None:
-        """Its request stops waiting for it. The move keeps its own pins until it has ended."""
-        if (sequence := self._loading.pop(move, None)) and sequence.state is State.LOADING:
-            self._requeue(sequence)
+    def _refuse(self, request: str, reason: messages.RefusalReason) -> bool:
+        self._notices.append(messages.Refused(request, reason))
+        return False
 
-    def is_fetching(self, request: str) -> bool:
-        """Whether the request still wants blocks from its source."""
-        sequence = self._requests.get(request, {}).get(0)
-        return sequence is not None and sequence.wants_fetch
+    def _add(self, sequence: BaseSequence) -> None:
+        self._requests.setdefault(sequence.submit.request, {})[sequence.index] = sequence
+        self._fair_queue.join(sequence)
+        insort(self._queue_of(sequence), sequence, key=_by_priority)
+
+    def _acknowledge(self, request: str) -> int:
+        num_cached = len(self.kv_cache.match(self._requests[request][0])) * BLOCK_TOKENS
+        self._notices.append(messages.Accepted(request, num_cached))
+        return num_cached
 
     def _is_busy(self, submit: Submit) -> bool:
-        present = (s for s in self._admitted + self._waiting if not s.submit.is_hold)
-        held = [s for s in present if submit.is_background or not s.is_background]
+        present = (s for s in self._admitted + self._waiting if isinstance(s, Sequence))
+        rivals = [s for s in present if submit.is_background or not s.is_background]
         if submit.may_queue:
             limit = self._policy.max_running + self._policy.max_queued
-            return is_over_its_share(submit.tenant, submit.choices, held, limit)
+            return exceeds_fair_share(submit.tenant, submit.choices, rivals, limit)
         room = self.pool.size - self.load().firm_blocks
-        room -= sum(blocks_for(s.pending) for s in held if s.state is State.WAITING)
+        room -= sum(blocks_for(s.num_pending) for s in rivals if s.state is State.WAITING)
         needed = blocks_for(len(submit.tokens)) - len(self.pool.match(submit.hashes))
-        return len(held) + submit.choices > self._policy.max_running or needed > room
+        return len(rivals) + submit.choices > self._policy.max_running or needed > room
 
-    def _shares(self, ready: list[Sequence]) -> list[tuple[Sequence, int]]:
-        """The policy divides the step between people, and again between background sequences."""
-
-        def divide(sequences: list[Sequence]) -> list[tuple[Sequence, int]]:
-            shares = self._policy.share([sequence.runnable for sequence in sequences])
-            return [pair for pair in zip(sequences, shares, strict=True) if pair[1]]
-
-        ready = self._turns.order(ready)
-        taken = divide([sequence for sequence in ready if not sequence.is_background])
-        if wanted := divide([sequence for sequence in ready if sequence.is_background]):
-            left = self._policy.step_tokens - sum(share for _, share in taken)
-            return taken + self._spare.cut(taken, wanted, left)
-        return taken
-
-    def _drafts_beside(
-        self, shares: list[tuple[Sequence, int]]
-    ) -> dict[Sequence, list[int] | None]:
-        """Guesses get only the rows and the seats that are left, and only for people's streams."""
-        if not self._drafts:
-            return {}
-        streams = [s for s, _ in shares if s.pending == 1 and s.generated and not s.is_background]
-        rows = self._policy.step_tokens - sum(share for _, share in shares)
-        seats = self._policy.max_running - len(shares)
-        return self._drafts.choose(streams, min(rows, seats), looks_ahead=self._looks_ahead)
-
-    def _images_for(self, running: list[Sequence]) -> list[ImageSlot]:
-        """The encoder takes them in order, so background work gets it only while it is free."""
-        own, reach = [s for s in running if s.submit.images], 2 * self._policy.step_tokens
-        slots = [slot for s in own if not s.is_background for slot in s.new_slots(reach)]
-        if not own or any(s.awaits_image for s in own):
-            return slots
-        if self._spare.may_encode(has_people=not running[0].is_background):
-            for sequence in (s for s in self._turns.order(own) if s.is_background):
-                if slot := sequence.new_slots(reach, most=1):
-                    return slot
-        return []
-
-    def _match(self, sequence: Sequence) -> list[int]:
-        return self.pool.match(sequence.hashes[: sequence.reusable])
-
-    def _grow(self) -> bool:
-        """Finds room for newly sampled tokens, oldest first. False if there was too little."""
+    def _grow_or_preempt(self) -> bool:
+        """Allocates blocks for newly sampled tokens. Returns False if the pool ran out."""
         had_room = True
-        for sequence in list(self._admitted):
+        for sequence in cast("list[Sequence]", list(self._admitted)):
             while sequence.state is State.RUNNING and (
-                len(sequence.blocks) * BLOCK_TOKENS < sequence.length
+                len(sequence.block_table) * BLOCK_TOKENS < sequence.length
             ):
-                if block := self.pool.take(1):
-                    sequence.blocks.extend(block)
+                if self.kv_cache.append_block(sequence):
                     continue
                 had_room = False
-                # An awaited token may end its stream, and a step in flight may give blocks back.
-                if sequence.drawing or any(plan.unpin_after for plan in self._in_flight):
+                # The pending token may be a stop token, and a step in flight may free blocks.
+                if sequence.pending_samples or self.kv_cache.num_deferred_blocks:
                     break
-                holders = [s for s in self._admitted if s.state is State.RUNNING or s.is_background]
-                self._preempt(self._turns.order(holders)[-1])
+                victims = [s for s in self._admitted if s.state is State.RUNNING or s.is_background]
+                self._preempt(self._fair_queue.order(victims)[-1])
         return had_room
 
-    def _preempt(self, sequence: Sequence) -> None:
-        """It keeps its tokens, and its full blocks stay cached until their room is needed."""
+    def _preempt(self, sequence: BaseSequence) -> None:
+        """The sequence keeps its tokens, and its full blocks stay cached until they are evicted."""
         sequence.wants_fetch = False
         self._requeue(sequence)
         self._preemptions += 1
 
-    def _admit(self, plan: Plan) -> None:
-        """Admits strictly in turn, so small sequences cannot keep a large one from its memory."""
-        for sequence in self._turns.order(self._waiting, self._admitted):
-            if not (self._has_seat() or self._outranks_some(sequence)):
+    def _admit_waiting(self, plan: Plan) -> None:
+        """Admits strictly in queue order, so that short prompts cannot starve a long one."""
+        for sequence in self._fair_queue.order(self._waiting, self._admitted):
+            if not (self._has_batch_slot() or self._may_preempt(sequence)):
                 return
-            if sequence.index and self._has_its_share(sequence.submit):
+            if sequence.index and self._fills_half_the_batch(sequence):
                 continue
-            if any(_leads(leader, sequence) for leader in self._admitted):
+            if any(will_publish_for(leader, sequence) for leader in self._admitted):
                 sequence.is_following = True
                 continue
-            while not (self._has_seat() and self._allocate(sequence, plan)):
+            while not (self._has_batch_slot() and self._admit(sequence, plan)):
                 if sequence.is_background and is_parked(sequence, self._admitted, self.pool):
                     break
-                if not self._outranks_some(sequence) or self._is_room_coming(sequence):
+                if not self._may_preempt(sequence) or (
+                    self._has_batch_slot() and self.kv_cache.fits_after_steps(sequence)
+                ):
                     return
                 self._preempt(self._admitted[-1])
 
-    def _has_seat(self) -> bool:
+    def _has_batch_slot(self) -> bool:
         return len(self._admitted) < self._policy.max_running
 
-    def _outranks_some(self, sequence: Sequence) -> bool:
+    def _may_preempt(self, sequence: BaseSequence) -> bool:
+        """On admission, only an interactive sequence preempts, and only background ones."""
         return any(last.is_background > sequence.is_background for last in self._admitted[-1:])
 
-    def _is_room_coming(self, sequence: Sequence) -> bool:
-        """Whether it need only wait for the steps in flight."""
-        coming = sum(len(plan.unpin_after) for plan in self._in_flight)
-        needed = blocks_for(len(sequence.tokens)) - len(self._match(sequence))
-        free = self.pool.size - self.pool.in_use
-        return self._has_seat() and coming > 0 and free + coming >= needed
-
-    def _serve_holds(self, plan: Plan) -> None:
-        for hold in list(self._holds):
-            leaders = (s for s in self._admitted if s.state is not State.FETCHING)
-            hold.is_following = any(_leads(leader, hold) for leader in leaders)
-            if not (hold.is_following or self._allocate(hold, plan)):
-                self._notices.append(Refused(hold.submit.request, "busy"))
-                self._end(hold)
-
-    def _allocate(self, sequence: Sequence, plan: Plan) -> bool:
-        """False if there is no room."""
-        cached = self._match(sequence)
-        blocks = self.pool.take(blocks_for(len(sequence.tokens)) - len(cached), cached)
-        if blocks is None:
-            return False
-        self._queue_of(sequence).remove(sequence)
-        insort(self._admitted, sequence, key=_by_arrival)
-        self._turns.serve(sequence)
-        sequence.blocks.extend(blocks)
-        if not sequence.is_background:
-            self.pool.keep(cached)
-        sequence.published, sequence.planned = len(cached), len(cached) * BLOCK_TOKENS
-        self._fill(sequence, blocks, plan)
-        return True
-
-    def _queue_of(self, sequence: Sequence) -> list[Sequence]:
-        return self._holds if sequence.submit.is_hold else self._waiting
-
-    def _fill(self, sequence: Sequence, blocks: list[int], plan: Plan) -> None:
-        """Takes what it lacks from a tier, then from its source, and computes the rest."""
-        first, submit = sequence.published, sequence.submit
-        if self._tiers and not sequence.has_loaded:
-            sequence.has_loaded = True
-            if move := self._tiers.load(sequence.hashes[: sequence.reusable], first, blocks):
-                sequence.state, self._loading[move] = State.LOADING, sequence
-                self.pool.keep(blocks[:first])  # or they could go before what is loaded
-                return
-        if sequence.wants_fetch and first < submit.found_blocks:
-            sequence.state, sequence.held_before_fetch = State.FETCHING, sequence.planned
-            plan.fetches.append(Fetch(submit.request, first, blocks))
-        else:
-            self._start(sequence)
-
-    def _has_its_share(self, submit: Submit) -> bool:
-        """One request's choices get half of the batch, so that others need not wait them out."""
-        siblings = sum(sequence.submit is submit for sequence in self._admitted)
+    def _fills_half_the_batch(self, sequence: BaseSequence) -> bool:
+        """One request's choices get at most half of the batch, so that others can still run."""
+        siblings = sum(other.submit is sequence.submit for other in self._admitted)
         return siblings >= max(1, self._policy.max_running // 2)
 
-    def _start(self, sequence: Sequence) -> None:
-        sequence.state, sequence.wants_fetch, sequence.has_loaded = State.RUNNING, False, False
-        if sequence.index == 0 and not sequence.has_started:
-            sequence.has_started = True
-            held = sequence.held_before_fetch
-            cached = sequence.planned if held is None else min(held, sequence.planned)
-            fetched = min(sequence.fetched_tokens, sequence.planned)
-            submit = sequence.submit
-            self._notices.append(Started(submit.request, cached, fetched, *sequence.loaded))
-            if not submit.is_background:
-                # A prefix that was wanted twice is shared. A prompt mostly of one is a next turn.
-                self.pool.promote(sequence.blocks[: cached // BLOCK_TOKENS])
-                sequence.is_promoted |= 2 * cached > len(submit.tokens)
-        if not (sequence.pending or sequence.submit.is_hold):
-            self._notices.append(Prefilled(sequence.submit.request))
-        if not sequence.pending or sequence.submit.is_hold:
-            self._end(sequence)
+    def _admit_prefetches(self, plan: Plan) -> None:
+        """A prefetch may wait for another sequence's blocks, but never for room."""
+        for prefetch in list(self._waiting_prefetches):
+            leaders = (s for s in self._admitted if s.state is not State.FETCHING)
+            prefetch.is_following = any(will_publish_for(leader, prefetch) for leader in leaders)
+            if not (prefetch.is_following or self._admit(prefetch, plan)):
+                self._refuse(prefetch.submit.request, "busy")
+                self._finish(prefetch)
 
-    def _publish(self, sequence: Sequence, blocks: int) -> None:
-        for index in range(sequence.published, blocks):
-            own = sequence.blocks[index]
-            named = self.pool.publish(own, sequence.hashes[index])
-            if named != own:  # computed twice; keep one copy
-                self.pool.pin([named])
-                self.pool.keep([] if sequence.is_background else [named])
-                sequence.blocks[index] = named
-                self._release([own])
-            elif sequence.is_background:  # so that bulk work does not flush people's sessions
-                self.pool.demote(own)
-        sequence.published = blocks
+    def _admit(self, sequence: BaseSequence, plan: Plan) -> bool:
+        """Returns False if there is no room. Missing KV comes from a tier, a peer, or compute."""
+        if not self.kv_cache.allocate(sequence):
+            return False
+        self._queue_of(sequence).remove(sequence)
+        insort(self._admitted, sequence, key=_by_priority)
+        self._fair_queue.mark_served(sequence)
+        first = sequence.num_published_blocks
+        if copy := self.kv_cache.load_from_tier(sequence):
+            sequence.state, self._loading[copy] = State.LOADING, sequence
+        elif sequence.wants_fetch and first < sequence.submit.found_blocks:
+            sequence.state, sequence.num_cached_before_fetch = State.FETCHING, first * BLOCK_TOKENS
+            plan.fetches.append(Fetch(sequence.submit.request, first, list(sequence.block_table)))
+        else:
+            self._start(sequence)
+        return True
 
-    def _accept(self, sequence: Sequence, result: Sampled, guesses: int) -> None:
-        position = sequence.generated
-        finish: Finish | None = None
-        for token in result.tokens:
-            finish = sequence.append(token)
-            if not finish and blocks_for(len(sequence.tokens)) > self.pool.size:
-                finish = "length"
-            if finish:
-                break
-        kept = sequence.generated - position
-        if not kept:
-            sequence.planned -= 1  # its logits are needed again
+    def _start(self, sequence: BaseSequence) -> None:
+        if started := sequence.start():
+            self._notices.append(started)
+            self.kv_cache.record_hit(sequence, started.cached_tokens)
+        if not isinstance(sequence, Sequence):
+            self._finish(sequence)  # a prefetch computes nothing
+        elif not sequence.num_pending:
+            self._notices.append(messages.Prefilled(sequence.submit.request))
+            self._finish(sequence)
+
+    def _append_output(self, sequence: Sequence, result: Sampled, num_drafts: int) -> None:
+        del sequence.pending_samples[:1]
+        position = sequence.num_generated
+        finish = sequence.extend(result.tokens, self.pool.size * BLOCK_TOKENS)
+        if not (num_new := sequence.num_generated - position):
+            sequence.num_computed_tokens -= 1  # the last token's logits are needed again
             return
-        if self._drafts and (right := min(guesses, kept - 1)):
-            self._drafts.accepted += right
-            sequence.planned += right
-            self._publish(sequence, sequence.planned // BLOCK_TOKENS)
-        new = result.tokens[:kept], result.logprobs[:kept]
-        self._notices.append(
-            Tokens(sequence.submit.request, sequence.choice, position, *new, finish)
-        )
+        if self._speculator and (num_accepted := min(num_drafts, num_new - 1)):
+            self._speculator.accepted += num_accepted
+            sequence.num_computed_tokens += num_accepted
+            self.kv_cache.publish(sequence, sequence.num_computed_tokens // BLOCK_TOKENS)
+        request, new = sequence.submit.request, (result.tokens[:num_new], result.logprobs[:num_new])
+        self._notices.append(messages.Tokens(request, sequence.choice, position, *new, finish))
         if finish:
-            self._end(sequence)
+            self._finish(sequence)
 
-    def _requeue(self, sequence: Sequence) -> None:
+    def _queue_of(self, sequence: BaseSequence) -> list[BaseSequence]:
+        return self._waiting if isinstance(sequence, Sequence) else self._waiting_prefetches
+
+    def _requeue(self, sequence: BaseSequence) -> None:
         self._remove(sequence)
         sequence.state = State.WAITING
-        insort(self._queue_of(sequence), sequence, key=_by_arrival)
+        insort(self._queue_of(sequence), sequence, key=_by_priority)
 
-    def _end(self, sequence: Sequence) -> None:
-        if sequence.is_promoted:
-            self.pool.promote(sequence.blocks[: sequence.published])
-            self.hot.add(sequence.submit, sequence.hashes[: sequence.published])
-        if self._tiers and sequence.published and not sequence.is_background:
-            self._tiers.save(sequence.hashes[: sequence.published])
-        if self._drafts:
-            self._drafts.drafter.ended(sequence)
+    def _finish(self, sequence: BaseSequence) -> None:
+        self.kv_cache.retain(sequence)
+        if self._speculator and isinstance(sequence, Sequence):
+            self._speculator.drafter.finish(sequence)
         self._remove(sequence)
-        self._turns.leave(sequence)
-        sequence.state = State.ENDED
-        choices = self._requests[sequence.submit.request]
+        self._fair_queue.leave(sequence)
+        sequence.state = State.FINISHED
+        choices = self._requests[request := sequence.submit.request]
         del choices[sequence.index]
         if not choices:
-            del self._requests[sequence.submit.request]
-            self._ended.append(sequence.submit.request)
+            del self._requests[request]
+            self._ended.append(request)
 
-    def _remove(self, sequence: Sequence) -> None:
+    def _remove(self, sequence: BaseSequence) -> None:
         is_waiting = sequence.state is State.WAITING
         (self._queue_of(sequence) if is_waiting else self._admitted).remove(sequence)
-        self._release(sequence.blocks.tolist())
-        del sequence.blocks[:], sequence.drawing[:]
-        sequence.planned = sequence.published = 0
-        sequence.drop_slots()
-        sequence.epoch += 1
-
-    def _release(self, blocks: list[int]) -> None:
-        """Unpins blocks as soon as no step in flight can touch them."""
-        if self._in_flight:
-            self._in_flight[-1].unpin_after += blocks
-        else:
-            self.pool.unpin(blocks)
-
-
-def _leads(leader: Sequence, follower: Sequence) -> bool:
-    """Whether `leader` is about to publish blocks that `follower` would otherwise compute."""
-    is_committed = follower.is_following or leader.submit is follower.submit
-    lead = 1 if is_committed else CHECKPOINT_BLOCKS
-    index = leader.published + lead - 1
-    return (
-        leader.is_background <= follower.is_background
-        and index < min(len(leader.hashes), follower.reusable)
-        and leader.hashes[index] == follower.hashes[index]
-    )
+        self.kv_cache.free(sequence)
+        sequence.reset()

@@ -1,30 +1,78 @@
-"""One choice of one request, as the scheduler sees it."""
+"""The scheduler's state for one choice of one request.
+
+As in vLLM, there are no prefill and decode phases: only known tokens, and how many are computed.
+Loading and fetching just fill the prefix cache. The sequence then waits, and is admitted again.
+"""
 
 from array import array
 from collections.abc import Collection
 from enum import Enum, auto
-from typing import TypeAlias
 
 from baton.hashing import block_hashes, reusable_blocks
-from baton.messages import Finish, Image, Submit
+from baton.messages import Finish, Image, Prefetch, Started, Submit
 from baton.rates import Tier
 from baton.specs import BLOCK_TOKENS
-from engine.scheduler.plan import AWAITED, GrammarMatcher, ImageSlot, SampleRequest, Span
+from engine.scheduler.plan import PENDING_TOKEN, GrammarMatcher, ImageSlot, SampleRequest, Span
 from engine.scheduler.restrictions import Rules
-
-Tenant: TypeAlias = tuple[bytes, bool]  # an account's root hash, and whether in the background
 
 
 class State(Enum):
-    WAITING = auto()  # holds no blocks
-    FETCHING = auto()  # holds blocks that a transfer is filling
-    LOADING = auto()  # or that a tier is
+    WAITING = auto()  # new or preempted, and without blocks
+    LOADING = auto()  # its blocks are being copied from a tier
+    FETCHING = auto()  # its blocks are being pulled from a peer
     RUNNING = auto()
-    ENDED = auto()
+    FINISHED = auto()
 
 
-class Sequence:
-    """There are no phases: only tokens that are known, and how many of them are computed."""
+class BaseSequence:
+    """Block hashes and the blocks allocated for them. That is all the state of a prefetch."""
+
+    generates = False
+
+    def __init__(self, submit: Submit | Prefetch, index: int, arrival: int) -> None:
+        self.submit, self.arrival = submit, arrival
+        self.index = self.choice = index  # a resumed request's choices keep their old numbers
+        self.is_background, self.tenant = submit.is_background, submit.tenant
+        self.state = State.WAITING
+        self.hashes = list(submit.hashes)
+        self.block_table = array("i")
+        self.num_computed_tokens = 0  # including those of steps in flight
+        self.num_published_blocks = 0  # the leading blocks that are in the prefix cache
+        self.epoch = 0  # grows when the blocks are freed, which voids the steps in flight
+        # Only the first choice fetches. The others wait for it, and share its blocks.
+        self.wants_fetch = submit.source is not None and index == 0
+        self.has_tried_tiers = self.has_started = False
+        self.is_promoted = bool(submit.sessions) and not submit.is_background
+        self.is_following = False  # it has waited for blocks that another sequence was computing
+        # These three tell the router where the prefix came from.
+        self.num_cached_before_fetch: int | None = None
+        self.num_fetched_tokens = 0
+        self.loaded: tuple[int, Tier] = 0, "device"
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.hashes) * BLOCK_TOKENS
+
+    @property
+    def num_reusable_blocks(self) -> int:
+        """How many leading blocks may come from a cache."""
+        return reusable_blocks(self.num_tokens) if self.generates else len(self.hashes)
+
+    def start(self) -> Started | None:
+        """Returns a notice if this is the request's first start."""
+        self.state, self.wants_fetch, self.has_tried_tiers = State.RUNNING, False, False
+        if self.index or self.has_started:
+            return None
+        self.has_started, hit, before = True, self.num_computed_tokens, self.num_cached_before_fetch
+        cached = hit if before is None else min(before, hit)
+        return Started(self.submit.request, cached, min(self.num_fetched_tokens, hit), *self.loaded)
+
+    def reset(self) -> None:
+        self.epoch += 1
+
+
+class Sequence(BaseSequence):
+    submit: Submit
 
     def __init__(
         self,
@@ -34,61 +82,48 @@ class Sequence:
         matcher: GrammarMatcher | None,
         rules: Rules | None = None,
     ) -> None:
-        self.matcher = matcher
-        self.submit, self._prompt_length = submit, submit.prompt_length
-        self.index = index  # among those of its request on this worker
-        self.choice = list(submit.outputs)[index] if submit.outputs else index
-        self.arrival = arrival
-        self.is_background, self.tenant = submit.is_background, submit.tenant
-        self.state = State.WAITING
-        self.tokens = array("i", submit.tokens)
-        self.hashes = list(submit.hashes)
-        if submit.outputs and index:
-            self._branch(submit.outputs[self.choice])
-        self._progress = rules.start().after(self.output) if rules else None
-        self.blocks = array("i")
-        self.planned = 0  # tokens computed, or in a step that is in flight
-        self.published = 0  # leading blocks that the cache knows
-        self.epoch = 0  # grows whenever the blocks are given up, which voids steps in flight
-        # The other choices wait for the first, and so share its blocks.
-        self.wants_fetch = submit.source is not None and index == 0
-        self.held_before_fetch: int | None = None
-        self.fetched_tokens = 0
-        self.has_loaded = False  # the tiers are asked once for each admission
-        self.loaded: tuple[int, Tier] = 0, "device"  # tokens, and from where
-        self.is_promoted = bool(submit.sessions) and not submit.is_background
-        self.is_following = False  # has waited for blocks that another sequence was computing
-        self.has_started = False
-        self.drawing: list[
-            SampleRequest
-        ] = []  # in steps in flight, where the scheduler looks ahead
-        # So that a penalty's cost in each step does not grow with the prompt.
+        super().__init__(submit, index, arrival)
+        self.matcher, self.generates = matcher, bool(submit.max_tokens)
+        self.tokens, self._prompt_length = array("i", submit.tokens), submit.prompt_length
+        if submit.outputs:
+            self.choice = list(submit.outputs)[index]
+            if index:  # the tokens end with the first choice's output, so replace that
+                self.tokens[self._prompt_length :] = array("i", submit.outputs[self.choice])
+                del self.hashes[self._prompt_length // BLOCK_TOKENS :]
+                self._hash_new_blocks()
+        self._restrictions = rules.start().after(self.output) if rules else None
+        self.pending_samples: list[SampleRequest] = []  # of overlapped steps in flight
+        # Without duplicates, the repetition penalty's cost does not grow with the prompt.
         repeats = submit.sampling.repetition_penalty != 1
         self._distinct = array("i", set(submit.tokens[: self._prompt_length]) if repeats else ())
-        self._slots: dict[int, ImageSlot] = {}  # by their image's start
+        self._image_slots: dict[int, ImageSlot] = {}  # by the image's first position
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.tokens)
 
     @property
     def length(self) -> int:
-        """With the token that is being drawn, unless that is sure to be the last."""
-        awaits = bool(self.drawing) and self.generated + 1 < self.submit.max_tokens
-        return len(self.tokens) + awaits
+        """Includes the token that is being sampled, unless that one is sure to be the last."""
+        has_pending = bool(self.pending_samples) and self.num_generated + 1 < self.submit.max_tokens
+        return len(self.tokens) + has_pending
 
     @property
-    def pending(self) -> int:
-        return self.length - self.planned
+    def num_pending(self) -> int:
+        return self.length - self.num_computed_tokens
 
     @property
-    def runnable(self) -> int:
-        """Tokens wait for their image to be encoded, and the last for the grammar to compile."""
+    def num_runnable(self) -> int:
+        """An image's tokens wait for the encoder, and the last token for the grammar to compile."""
         end = self.length - bool(self.matcher and not self.matcher.is_ready)
-        end = min(end, len(self.blocks) * BLOCK_TOKENS)
+        end = min(end, len(self.block_table) * BLOCK_TOKENS)
         for image in self._images_ahead():
-            if (slot := self._slots.get(image.start)) is None or slot.rows is None:
-                return max(0, min(end, image.start) - self.planned)
-        return max(0, end - self.planned)
+            if (slot := self._image_slots.get(image.start)) is None or slot.embeddings is None:
+                return max(0, min(end, image.start) - self.num_computed_tokens)
+        return max(0, end - self.num_computed_tokens)
 
     @property
-    def generated(self) -> int:
+    def num_generated(self) -> int:
         return len(self.tokens) - self._prompt_length
 
     @property
@@ -96,79 +131,74 @@ class Sequence:
         return self.tokens[self._prompt_length :]
 
     @property
-    def reusable(self) -> int:
-        """How many leading blocks may come from a cache."""
-        return reusable_blocks(len(self.tokens)) if self.submit.max_tokens else len(self.hashes)
-
-    @property
     def awaits_image(self) -> bool:
-        return any(slot.rows is None for slot in self._slots.values())
+        return any(slot.embeddings is None for slot in self._image_slots.values())
 
-    def new_slots(self, reach: int, most: int | None = None) -> list[ImageSlot]:
-        """For the images within `reach` tokens. Those further on would only take up memory."""
+    def new_image_slots(self, reach: int, limit: int | None = None) -> list[ImageSlot]:
+        """Covers the images within `reach` tokens. Encoding later ones would only take memory."""
         slots = [
-            ImageSlot(self.submit.request, image, max(0, self.planned - image.start))
+            ImageSlot(self.submit.request, image, max(0, self.num_computed_tokens - image.start))
             for image in self._images_ahead()
-            if image.start < self.planned + reach and image.start not in self._slots
-        ][:most]
-        self._slots |= {slot.image.start: slot for slot in slots}
+            if image.start < self.num_computed_tokens + reach
+            and image.start not in self._image_slots
+        ][:limit]
+        self._image_slots |= {slot.image.start: slot for slot in slots}
         return slots
 
-    def drop_slots(self) -> None:
-        for slot in self._slots.values():
+    def reset(self) -> None:
+        super().reset()
+        for slot in self._image_slots.values():
             slot.is_wanted = False
-        self._slots.clear()
+        self._image_slots, self.pending_samples = {}, []
 
-    def advance(self, count: int) -> Span:
-        start, self.planned = self.planned, self.planned + count
-        picks = self.submit.max_tokens and not self.pending
-        after = self.drawing[0] if self.planned > len(self.tokens) else None
-        tokens = array("i", [AWAITED]) if after else self.tokens[start : self.planned]
-        images = [slot for slot in self._slots.values() if slot.image.start < self.planned]
+    def advance(self, num_tokens: int) -> Span:
+        """Schedules the next tokens, which count as computed from now on."""
+        start = self.num_computed_tokens
+        self.num_computed_tokens = end = start + num_tokens
+        sample = self._sample_request() if self.generates and not self.num_pending else None
+        awaited = self.pending_samples[0] if end > len(self.tokens) else None
+        tokens = array("i", [PENDING_TOKEN]) if awaited else self.tokens[start:end]
+        images = [slot for slot in self._image_slots.values() if slot.image.start < end]
         for image in (slot.image for slot in images):
-            if image.start + image.length <= self.planned:
-                del self._slots[image.start]
-        return Span(tokens, start, self.blocks[:], self._pick() if picks else None, images, after)
+            if image.start + image.length <= end:
+                del self._image_slots[image.start]
+        return Span(tokens, start, self.block_table[:], sample, images, awaited)
 
-    def add_guesses(self, span: Span, guesses: list[int]) -> None:
-        """Lengthens the span of its last token. They count as planned only once accepted."""
-        span.tokens.extend(guesses)
-        span.checks = [self._pick(guesses[: count + 1]) for count in range(len(guesses))]
+    def add_drafts(self, span: Span, drafts: list[int]) -> None:
+        """Extends a decode's span. Draft tokens count as computed only once they are accepted."""
+        span.tokens.extend(drafts)
+        span.draft_samples = [self._sample_request(drafts[: n + 1]) for n in range(len(drafts))]
 
-    def append(self, token: int) -> Finish | None:
-        self.tokens.append(token)
-        if self._progress:
-            self._progress = self._progress.after([token])
-        if len(self.tokens) % BLOCK_TOKENS == 0:
-            self._name_blocks()
-        if token in self.submit.stop_tokens:
-            return "stop"
-        return "length" if self.generated >= self.submit.max_tokens else None
+    def extend(self, tokens: list[int], max_length: int) -> Finish | None:
+        """Appends sampled tokens up to the first that ends the output, and returns the reason."""
+        for token in tokens:
+            self.tokens.append(token)
+            if self._restrictions:
+                self._restrictions = self._restrictions.after([token])
+            if len(self.tokens) % BLOCK_TOKENS == 0:
+                self._hash_new_blocks()
+            if token in self.submit.stop_tokens:
+                return "stop"
+            if self.num_generated >= self.submit.max_tokens or len(self.tokens) > max_length:
+                return "length"
+        return None
 
-    def _branch(self, output: list[int]) -> None:
-        """Puts its own output in the place of the first choice's."""
-        self.tokens[self._prompt_length :] = array("i", output)
-        del self.hashes[self._prompt_length // BLOCK_TOKENS :]
-        self._name_blocks()
-
-    def _name_blocks(self) -> None:
+    def _hash_new_blocks(self) -> None:
         parent = self.hashes[-1] if self.hashes else self.submit.root
         first = len(self.hashes) * BLOCK_TOKENS
         self.hashes += block_hashes(parent, self.tokens[first:], self.submit.images, first)
 
     def _images_ahead(self) -> list[Image]:
-        images = self.submit.images if self.planned < self._prompt_length else ()
-        return [image for image in images if image.start + image.length > self.planned]
+        images = self.submit.images if self.num_computed_tokens < self._prompt_length else ()
+        return [image for image in images if image.start + image.length > self.num_computed_tokens]
 
-    def _pick(self, guesses: Collection[int] = ()) -> SampleRequest:
-        sampling, position = self.submit.sampling, self.planned + len(guesses)
-        pick = SampleRequest(
-            sampling, self.choice, position, self._prompt_length, None, self.matcher
-        )
-        if self._progress:
-            pick.progress = self._progress.after(guesses)
+    def _sample_request(self, drafts: Collection[int] = ()) -> SampleRequest:
+        sampling, position = self.submit.sampling, self.num_computed_tokens + len(drafts)
+        sample = SampleRequest(sampling, self.choice, position, self._prompt_length, None)
+        if self._restrictions:
+            sample.restrictions = self._restrictions.after(drafts)
         if sampling.penalizes or self.matcher:
-            output = self.output + array("i", guesses)
-            pick.history = self._distinct + output if sampling.penalizes else None
-            pick.output = output if self.matcher else None
-        return pick
+            output = self.output + array("i", drafts)
+            sample.history = self._distinct + output if sampling.penalizes else None
+            sample.matcher, sample.output = self.matcher, output if self.matcher else None
+        return sample

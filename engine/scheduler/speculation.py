@@ -1,104 +1,115 @@
-"""Which guesses are worth a row in a step, and which were right. Pure.
+"""Speculative decoding: which draft tokens are worth running, and which are accepted. Pure.
 
-A guess is kept only if it equals the token that was drawn in its place, so output never changes.
+A draft token is accepted only if it equals the token sampled in its place, so output never changes.
 """
 
 from heapq import heapify, heappop, heappush
+from typing import NamedTuple, Protocol
 
 from baton.specs import BLOCK_TOKENS, blocks_for
 from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.calibration import Calibration
-from engine.scheduler.plan import Draft, Drafter, Sampled, Span
+from engine.scheduler.plan import Sampled, Span
 from engine.scheduler.sequence import Sequence
 
-# Where steps overlap, a stream must sit one out to learn what its guesses gave.
-_WORTH_A_REST = 2
+# With overlap, drafting costs a decode one skipped step, so it must promise this many tokens.
+_MIN_GAIN_WITH_OVERLAP = 2
+
+
+class Draft(NamedTuple):
+    tokens: list[int]
+    probs: list[float]  # for each token, that it and all before it are accepted; above 0
+
+
+class Drafter(Protocol):
+    def propose(self, decodes: list[Sequence], max_tokens: int) -> list[Draft]:
+        """Called once a step, for the whole batch. The sequences show what was accepted."""
+
+    def finish(self, sequence: Sequence) -> None: ...
 
 
 class Speculator:
     def __init__(self, drafter: Drafter, calibration: Calibration, pool: BlockPool) -> None:
         self.drafter, self._calibration, self._pool = drafter, calibration, pool
-        self.tried = self.accepted = 0
+        self.drafted = self.accepted = 0
 
     def choose(
-        self, streams: list[Sequence], rows: int, *, looks_ahead: bool
+        self, decodes: list[Sequence], budget: int, *, overlaps: bool
     ) -> dict[Sequence, list[int] | None]:
-        """The guesses that share `rows`, with room made for them. None tells a stream to rest."""
-        if rows <= 0 or not streams:
+        """Picks up to `budget` draft tokens, and allocates their blocks. None means skip a step."""
+        if budget <= 0 or not decodes:
             return {}
-        guesses = dict(zip(streams, self.drafter.guess(streams, rows), strict=True))
-        guesses = {s: _allowed(s, guess) for s, guess in guesses.items() if guess.tokens}
-        counts = self._paying(streams, guesses, rows)
+        proposed = zip(decodes, self.drafter.propose(decodes, budget), strict=True)
+        drafts = {decode: _trim(decode, draft) for decode, draft in proposed if draft.tokens}
         chosen: dict[Sequence, list[int] | None] = {}
-        for stream, count in counts.items():
-            tokens, chances = guesses[stream]
-            if looks_ahead and sum(chances[:count]) < _WORTH_A_REST:
+        for decode, count in self._profitable(decodes, drafts, budget).items():
+            tokens, probs = drafts[decode]
+            if overlaps and sum(probs[:count]) < _MIN_GAIN_WITH_OVERLAP:
                 continue
-            if stream.drawing:
-                chosen[stream] = None
-            elif count := self._make_room(stream, count, spare=len(streams)):
-                chosen[stream] = tokens[:count]
-                self.tried += count
+            if decode.pending_samples:
+                chosen[decode] = None
+            elif count := self._allocate(decode, count, reserve=len(decodes)):
+                chosen[decode] = tokens[:count]
+                self.drafted += count
         return chosen
 
-    def _paying(
-        self, streams: list[Sequence], guesses: dict[Sequence, Draft], rows: int
+    def _profitable(
+        self, decodes: list[Sequence], drafts: dict[Sequence, Draft], budget: int
     ) -> dict[Sequence, int]:
-        """Takes the best rows first, for as long as each raises the step's tokens per second.
+        """Takes the best draft tokens first, while each one raises the step's tokens per second.
 
-        So a lone stream, whose step mostly reads weights, tries unlikely guesses, and a full
-        batch tries only those that are nearly sure.
+        So a lone decode, whose step mostly reads weights, tries unlikely drafts, and a full batch
+        tries only those that are nearly certain.
         """
         rates, counts = self._calibration.rates, dict[Sequence, int]()
-        tokens = float(len(streams))
-        seconds = rates.step_seconds(len(streams), sum(stream.planned for stream in streams))
+        tokens = float(len(decodes))
+        seconds = rates.step_seconds(len(decodes), sum(d.num_computed_tokens for d in decodes))
 
-        def offer(stream: Sequence, index: int) -> tuple[float, int, float, float, Sequence]:
-            chance = guesses[stream].chances[index]
-            cost = rates.seconds_per_decode + rates.seconds_per_pair * stream.planned
-            return cost / chance, stream.arrival, chance, cost, stream
+        def candidate(decode: Sequence, index: int) -> tuple[float, int, float, float, Sequence]:
+            prob = drafts[decode].probs[index]
+            cost = rates.seconds_per_decode + rates.seconds_per_pair * decode.num_computed_tokens
+            return cost / prob, decode.arrival, prob, cost, decode
 
-        offers = [offer(stream, 0) for stream, guess in guesses.items() if guess.tokens]
-        heapify(offers)
-        while offers and rows:
-            price, _, chance, cost, stream = heappop(offers)
-            if price >= seconds / tokens:
+        heapify(heap := [candidate(decode, 0) for decode, draft in drafts.items() if draft.tokens])
+        while heap and budget:
+            seconds_per_token, _, prob, cost, decode = heappop(heap)
+            if seconds_per_token >= seconds / tokens:
                 break
-            tokens, seconds, rows = tokens + chance, seconds + cost, rows - 1
-            counts[stream] = count = counts.get(stream, 0) + 1
-            if count < len(guesses[stream].tokens):
-                heappush(offers, offer(stream, count))
+            tokens, seconds, budget = tokens + prob, seconds + cost, budget - 1
+            counts[decode] = count = counts.get(decode, 0) + 1
+            if count < len(drafts[decode].tokens):
+                heappush(heap, candidate(decode, count))
         return counts
 
-    def _make_room(self, stream: Sequence, count: int, spare: int) -> int:
-        """How many guesses fit. It leaves `spare` blocks, so that they preempt nobody."""
-        pool, missing = self._pool, blocks_for(stream.length + count) - len(stream.blocks)
-        if 0 < missing <= pool.size - pool.in_use - spare:
-            stream.blocks.extend(pool.take(missing) or ())
-        return min(count, len(stream.blocks) * BLOCK_TOKENS - stream.length)
+    def _allocate(self, decode: Sequence, count: int, reserve: int) -> int:
+        """Returns how many drafts fit. `reserve` blocks stay free, to avoid preemption."""
+        pool, missing = self._pool, blocks_for(decode.length + count) - len(decode.block_table)
+        if 0 < missing <= pool.size - pool.in_use - reserve:
+            decode.block_table.extend(pool.take(missing) or ())
+        return min(count, len(decode.block_table) * BLOCK_TOKENS - decode.length)
 
 
-def _allowed(stream: Sequence, guess: Draft) -> Draft:
-    """The output's last token needs no row, since nothing is drawn after it."""
-    submit = stream.submit
-    stops = (index for index, token in enumerate(guess.tokens) if token in submit.stop_tokens)
-    count = min(next(stops, len(guess.tokens)), submit.max_tokens - stream.generated - 1)
-    return Draft(guess.tokens[:count], guess.chances[:count])
+def _trim(decode: Sequence, draft: Draft) -> Draft:
+    """Cuts a draft before the output's last token, after which nothing is sampled."""
+    submit = decode.submit
+    stops = (index for index, token in enumerate(draft.tokens) if token in submit.stop_tokens)
+    count = min(next(stops, len(draft.tokens)), submit.max_tokens - decode.num_generated - 1)
+    return Draft(draft.tokens[:count], draft.probs[:count])
 
 
-def answers(spans: list[Span], drawn: list[Sampled]) -> list[Sampled]:
-    """Takes a result for each pick, and gives one for each span."""
-    remaining = iter(drawn)
-    return [_verified(span, [next(remaining) for _ in span.picks]) for span in spans]
+def verify_drafts(spans: list[Span], sampled: list[Sampled]) -> list[Sampled]:
+    """Takes a result for each sample request, and returns one for each span."""
+    remaining = iter(sampled)
+    return [_verify(span, [next(remaining) for _ in span.samples]) for span in spans]
 
 
-def _verified(span: Span, drawn: list[Sampled]) -> Sampled:
-    if not span.checks:
-        return drawn[0] if drawn else Sampled()
-    result = drawn[0]
-    for guess, following in zip(span.tokens[-len(span.checks) :], drawn[1:], strict=True):
-        # If a grammar's failure there is real, the next step meets it again.
-        if result.tokens[-1] != guess or following.failure is not None:
+def _verify(span: Span, sampled: list[Sampled]) -> Sampled:
+    if not span.draft_samples:
+        return sampled[0] if sampled else Sampled()
+    result = sampled[0]
+    for token, following in zip(span.tokens[-len(span.draft_samples) :], sampled[1:], strict=True):
+        # A grammar failure after a draft token is ignored. If it is real, the next step repeats it.
+        if result.tokens[-1] != token or following.failure is not None:
             break
         result.tokens += following.tokens
         result.logprobs += following.logprobs

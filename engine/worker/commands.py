@@ -1,123 +1,88 @@
-"""A worker's dealings with its routers. Pure: commands and ticks in, frames and pulls out."""
+"""Handles the routers' commands. Pure: commands and ticks go in, frames and pulls come out."""
 
-from collections.abc import Callable
-from typing import Protocol
-
-from msgspec.structs import asdict
-
-from baton.messages import Abort, Command, Crowded, Load, Lost, Peer, Prefetch, Resync, Submit
-from baton.rates import Tier
+from baton.messages import Abort, Command, Crowded, Load, Lost, Prefetch, Resync, Submit
 from baton.specs import BLOCK_TOKENS
-from engine.scheduler.background import BackgroundBudget
-from engine.scheduler.block_pool import BlockPool
-from engine.scheduler.plan import GrammarMatcher
-from engine.scheduler.scheduler import STALL_SECONDS, TICK_SECONDS, Scheduler
+from engine.worker.core import EngineCore
 from engine.worker.reporter import Reporter, RouterLink
 from kvtransfer.messages import Open
 
-# A stream that has just left, or a hot chain, may be about to be leased.
-_QUIET_SECONDS = 2
-
-
-class Transfers(Protocol):
-    def pull(self, holder: Peer, lease: Open, attachment: bytes | None) -> None: ...
-
-    def give_up_on(self, holder: str) -> None: ...
+TICK_SECONDS = 0.5  # between heartbeats, and so how late a deadline may be noticed
+_STALL_SECONDS = 2  # if requests wait this long while none runs, leases have filled the pool
+_DRAINED_SECONDS = 2  # of idleness, since a peer may still be about to lease migrating blocks
 
 
 class CommandHandler:
-    """After each call its owner must plan again."""
+    """The caller must plan again after each call."""
 
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        tiers: dict[Tier, BlockPool],
-        spare: BackgroundBudget,
-        transfers: Transfers,
-        load: Callable[[], Load],
-        matchers: Callable[[Submit], list[GrammarMatcher] | None] = lambda submit: None,
-    ) -> None:
-        self._scheduler, self._spare, self._transfers = scheduler, spare, transfers
-        self._measure, self._matchers = load, matchers
-        self._reporter = Reporter(scheduler, tiers)
-        self._crowded_for: set[RouterLink] = set()  # the routers that say so
+    def __init__(self, core: EngineCore) -> None:
+        self._core, self._scheduler = core, core.scheduler
+        self._reporter = Reporter(core.scheduler, core.offload.pools)
+        self._contended: set[RouterLink] = set()  # the routers that report contention
         self._is_draining = False
-        self._stalled = self._quiet = 0.0  # seconds
+        self._stalled_seconds = self._idle_seconds = 0.0
 
     @property
     def is_drained(self) -> bool:
-        return self._is_draining and self._quiet >= _QUIET_SECONDS
+        return self._is_draining and self._idle_seconds >= _DRAINED_SECONDS
 
     def handle(self, router: RouterLink, command: Command) -> None:
         match command:
-            case Submit():
-                self._submit(router, command)
-            case Prefetch():
-                blocks = len(command.hashes)
-                self._submit(
-                    router,
-                    Submit(
-                        **asdict(command),
-                        tokens=[0] * (blocks * BLOCK_TOKENS),
-                        max_tokens=0,
-                        found_blocks=blocks,
-                        is_hold=True,
-                    ),
-                )
+            case Submit() | Prefetch():
+                self._add_request(router, command)
             case Abort():
                 self._scheduler.abort(command.request, command.choice)
             case Crowded():
-                (self._crowded_for.add if command.is_crowded else self._crowded_for.discard)(router)
-                self._spare.is_crowded = bool(self._crowded_for)
+                (self._contended.add if command.is_crowded else self._contended.discard)(router)
+                self._core.budget.is_contended = bool(self._contended)
             case Lost():
-                self._transfers.give_up_on(command.worker)
+                self._core.exchange.pulls.holder_lost(command.worker)
             case Resync():
-                self._reporter.snapshot(router, self._load())
+                self._reporter.send_snapshot(router, self._load())
 
     def leave(self, router: RouterLink) -> None:
-        """Its link has closed."""
+        """Aborts the requests of a router whose link has closed."""
         self.handle(router, Crowded(False))
         for request in self._reporter.remove(router):
             self._scheduler.abort(request)
 
     def drain(self) -> None:
-        """Routers then move its work away. What they have sent already is still taken."""
-        self._is_draining, self._quiet = True, 0
-        self._reporter.offer(self._scheduler.hot.held_in(self._scheduler.pool), self._load())
+        """Asks the routers to migrate this worker's requests. Late arrivals are still accepted."""
+        self._is_draining, self._idle_seconds = True, 0
+        prefixes = self._scheduler.kv_cache.hot_prefixes.cached_in(self._scheduler.pool)
+        self._reporter.offer(prefixes, self._load())
 
     def report(self) -> None:
         self._reporter.report(self._load())
 
     def tick(self) -> Load:
-        """Call it every `TICK_SECONDS`. Returns the load that it found."""
+        """Call it every `TICK_SECONDS`. It sends a heartbeat, and returns the load."""
         load = self._load()
         self._reporter.report(load, is_heartbeat=True)
-        self._spare.tick(TICK_SECONDS, has_people=bool(load.running or load.waiting))
-        self._stalled = self._stalled + TICK_SECONDS if load.waiting and not load.running else 0
-        if self._stalled >= STALL_SECONDS:
-            self._scheduler.abandon_fills()
-        self._quiet += TICK_SECONDS
+        self._core.budget.tick(TICK_SECONDS, has_interactive=bool(load.running or load.waiting))
+        is_stalled = load.waiting and not load.running
+        self._stalled_seconds = self._stalled_seconds + TICK_SECONDS if is_stalled else 0
+        if self._stalled_seconds >= _STALL_SECONDS:
+            self._scheduler.drop_waiting_prefills()
+        self._idle_seconds += TICK_SECONDS
         return load
 
     def _load(self) -> Load:
-        load = self._measure()
+        load = self._core.load()
         load.is_draining = self._is_draining
         if load.leases or not self._scheduler.is_idle:
-            self._quiet = 0
+            self._idle_seconds = 0
         return load
 
-    def _submit(self, router: RouterLink, submit: Submit) -> None:
-        if self._scheduler.submit(submit, self._matchers(submit)) and submit.source:
-            hashes = submit.hashes[: submit.found_blocks]
-            image = _last_image(submit, len(hashes) * BLOCK_TOKENS)
-            self._transfers.pull(submit.source, Open(submit.request, hashes, submit.promise), image)
-        self._reporter.submitted(submit, router)
+    def _add_request(self, router: RouterLink, command: Submit | Prefetch) -> None:
+        hashes, promise, image = command.hashes[: command.found_blocks], None, None
+        if isinstance(command, Submit):
+            is_accepted = self._scheduler.submit(command, self._core.matchers(command))
+            # The last image may end in a partial block, so its final embeddings are pulled too.
+            begun = [i.digest for i in command.images if i.start < len(hashes) * BLOCK_TOKENS]
+            promise, image = command.promise, begun[-1] if begun else None
+        else:
+            is_accepted = self._scheduler.prefetch(command)
+        if is_accepted and command.source:
+            self._core.exchange.pull(command.source, Open(command.request, hashes, promise), image)
+        self._reporter.add_request(command, router)
         self.report()
-
-
-def _last_image(submit: Submit, position: int) -> bytes | None:
-    """The digest of the last image that begins before `position`.
-
-    This prompt, or the next with another question, may leave its end in a block that is not full.
-    """
-    return next((i.digest for i in reversed(submit.images) if i.start < position), None)

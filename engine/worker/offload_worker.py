@@ -1,4 +1,4 @@
-"""Opens a worker's tiers, and carries out their moves on its shards. Runs on the event loop."""
+"""Opens a worker's tiers, and copies blocks to and from them. Runs on the event loop."""
 
 import asyncio
 import time
@@ -11,9 +11,8 @@ import xxhash
 from baton.rates import Tier
 from baton.specs import GroupSpec
 from engine.scheduler.block_pool import BlockPool
-from engine.scheduler.calibration import Calibration
-from engine.scheduler.offload import Move, OffloadManager
-from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.offload import TierCopy
+from engine.worker.core import EngineCore
 from kvtransfer.shards import Shards
 from kvtransfer.tiers.disk import VERSION
 from kvtransfer.tiers.storage import Copy, Opening
@@ -39,48 +38,32 @@ async def open_tiers(group: GroupSpec, shards: Shards, fingerprint: bytes) -> di
 
 class OffloadWorker:
     def __init__(
-        self,
-        tiers: OffloadManager,
-        shards: Shards,
-        scheduler: Scheduler,
-        calibration: Calibration,
-        timeout: float,
-        on_change: Callable[[], None],
+        self, core: EngineCore, shards: Shards, timeout: float, on_change: Callable[[], None]
     ) -> None:
-        self._tiers, self._shards, self._scheduler = tiers, shards, scheduler
-        self._calibration, self._timeout, self._on_change = calibration, timeout, on_change
-        self._migrations: asyncio.Queue[Move] = asyncio.Queue()
-
-    def advance(self) -> None:
-        while self._tiers.moves:
-            self._migrations.put_nowait(self._tiers.moves.pop(0))
+        self._core, self._shards, self._timeout, self._on_change = core, shards, timeout, on_change
+        self.queue: asyncio.Queue[TierCopy] = asyncio.Queue()
 
     async def run(self) -> None:
         """Ends only by failing or being cancelled."""
         async with asyncio.TaskGroup() as tasks:
             while True:
-                tasks.create_task(self._carry_out(await self._migrations.get()))
+                tasks.create_task(self._copy(await self.queue.get()))
 
-    async def _carry_out(self, move: Move) -> None:
-        blocks, slots = ([own[i] for i in move.copied] for own in (move.blocks, move.slots))
-        hashes = [move.hashes[index] for index in move.copied]
-        parents = [move.hashes[index - 1] if index else b"" for index in move.copied]
-        copy, began = (
-            Copy(move.tier, move.is_load, blocks, slots, hashes, parents),
-            time.monotonic(),
-        )
-        loop = asyncio.get_running_loop()
-        deadline = loop.call_later(self._timeout, self._give_up, move)
+    async def _copy(self, copy: TierCopy) -> None:
+        blocks, slots = ([own[i] for i in copy.indices] for own in (copy.blocks, copy.slots))
+        hashes = [copy.hashes[index] for index in copy.indices]
+        parents = [copy.hashes[index - 1] if index else b"" for index in copy.indices]
+        job, began = Copy(copy.tier, copy.is_load, blocks, slots, hashes, parents), time.monotonic()
+        deadline = asyncio.get_running_loop().call_later(self._timeout, self._time_out, copy)
         try:
-            count = await self._shards.copy(copy)
+            num_copied = await self._shards.copy(job)
         finally:
             deadline.cancel()
-        if move.is_load and count == len(blocks):
-            self._calibration.loaded(move.tier, count, time.monotonic() - began)
-        self._scheduler.moved(move, count)
-        self.advance()
+        self._core.end_copy(copy, num_copied, time.monotonic() - began)
+        self._core.advance_transfers()
         self._on_change()
 
-    def _give_up(self, move: Move) -> None:
-        self._scheduler.give_up(move)
+    def _time_out(self, copy: TierCopy) -> None:
+        """The request stops waiting. The copy keeps its own pins until it ends."""
+        self._core.scheduler.end_load(copy)
         self._on_change()

@@ -1,16 +1,16 @@
-"""Tells each router what happened: its own requests' notices, what the worker holds, and load."""
+"""Builds the frame that each router gets after a step: its notices, KV events and the load."""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable
 from typing import Protocol
 
 from baton.hashing import promise_of
-from baton.messages import CachedPrefix, Changes, Frame, KVEvents, Load, Notice, Submit
+from baton.messages import CachedPrefix, Changes, Frame, KVEvents, Load, Notice, Prefetch, Submit
 from baton.rates import Tier
 from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.scheduler import Scheduler
 
-_SESSIONS = 10_000  # that a new router is told of
+_MAX_SESSIONS = 10_000  # in the snapshot that a new router gets
 
 
 class RouterLink(Hashable, Protocol):
@@ -27,26 +27,26 @@ class Reporter:
         self._sessions: OrderedDict[bytes, float] = OrderedDict()
         self._events = KVEvents(1)
 
-    def submitted(self, submit: Submit, router: RouterLink) -> None:
+    def add_request(self, submit: Submit | Prefetch, router: RouterLink) -> None:
         """Call it once the scheduler has accepted or refused the request."""
         self._owners[submit.request] = router
         if not self._scheduler.has(submit.request):
             return
         first = max(submit.found_blocks, len(self._scheduler.pool.match(submit.hashes)))
-        if promised := promise_of(submit, first):
+        if isinstance(submit, Submit) and (promised := promise_of(submit, first)):
             self._promises[submit.request] = self._events.promised[submit.request] = promised
         for session, time in submit.sessions.items():
             self._events.sessions[session] = self._sessions[session] = time
             self._sessions.move_to_end(session)
-            if len(self._sessions) > _SESSIONS:
+            if len(self._sessions) > _MAX_SESSIONS:
                 self._sessions.popitem(last=False)
 
-    def snapshot(self, router: RouterLink, load: Load) -> None:
-        self.report(load)  # so that no change is told twice
+    def send_snapshot(self, router: RouterLink, load: Load) -> None:
+        self.report(load)  # so that no event repeats what the snapshot holds
         self._loads[router] = load
-        held = {tier: Changes(pool.hashes(), []) for tier, pool in self._pools.items()}
+        cached = {tier: Changes(pool.hashes(), []) for tier, pool in self._pools.items()}
         events = KVEvents(
-            self._events.number - 1, held, dict(self._promises), [], dict(self._sessions), True
+            self._events.number - 1, cached, dict(self._promises), [], dict(self._sessions), True
         )
         router.send(Frame([], events, load))
 
@@ -56,7 +56,7 @@ class Reporter:
         return [request for request, owner in self._owners.items() if owner is router]
 
     def offer(self, hot: list[CachedPrefix], load: Load) -> None:
-        """To one router only, or each chain would be copied several times."""
+        """Offers hot prefixes to one router only, so that each prefix is migrated once."""
         self.report(load)
         if router := next(iter(self._loads), None):
             router.send(Frame([], None, load, hot))
@@ -78,7 +78,7 @@ class Reporter:
         for tier, pool in self._pools.items():
             if any(changes := pool.take_changes()):
                 events.tiers[tier] = Changes(*changes)
-        events.settled = [r for r in self._promises if not self._scheduler.is_filling(r)]
+        events.settled = [r for r in self._promises if not self._scheduler.is_prefilling(r)]
         for request in events.settled:
             del self._promises[request]
         if not (events.tiers or events.promised or events.settled or events.sessions):

@@ -1,6 +1,6 @@
-"""A worker: one scheduler, its runner, and its links. It serves either role, and needs no Ray.
+"""A prefill or decode worker: an `EngineCore` with a model runner and real links. It needs no Ray.
 
-All state belongs to the event loop. Only the runner's step and NIXL's calls are on other threads,
+All state belongs to the event loop. Only the runner's step and NIXL's calls run on other threads,
 so a request is accepted, aborted or leased from without waiting for a step to end.
 """
 
@@ -14,34 +14,32 @@ from functools import partial
 
 from baton.link import ROUTER_PURPOSE, Link, listen
 from baton.messages import Command, GpuUse, Load, Peer, Resync, Submit, WorkerInfo
-from baton.rates import Rates, Tier
+from baton.rates import Tier
 from baton.specs import GroupSpec
 from engine.distributed.lockstep import Lockstep
-from engine.runner.gpu import Gauge
+from engine.runner.gpu import GpuMonitor
 from engine.runner.grammar import Grammars
 from engine.runner.model_runner import ModelRunner
-from engine.runner.overlap import Ended, Overlap
-from engine.scheduler.background import BackgroundBudget
+from engine.scheduler.batch import Policy
 from engine.scheduler.block_pool import BlockPool
-from engine.scheduler.calibration import Calibration, first_rates
-from engine.scheduler.offload import OffloadManager
-from engine.scheduler.plan import GrammarMatcher, ImageSlot, Policy, Span
-from engine.scheduler.scheduler import TICK_SECONDS, Plan, Scheduler
-from engine.scheduler.speculation import Speculator
-from engine.worker.commands import CommandHandler
+from engine.scheduler.calibration import initial_rates
+from engine.scheduler.offload import TierCopy
+from engine.scheduler.plan import GrammarMatcher, ImageSlot, Span, StepOutput
+from engine.worker.commands import TICK_SECONDS, CommandHandler
+from engine.worker.core import EngineCore
 from engine.worker.offload_worker import OffloadWorker
 from kvtransfer import exchange
 from kvtransfer.shards import Shards
 
 logger = logging.getLogger(__name__)
 
-_STEPS_FOR_AN_IMAGE = 10
-# Enough that reading the weights no longer hides the cost of a token.
+_IMAGE_TIMEOUT_STEPS = 10
+# The size of the warm-up step that is timed. Reading the weights must not hide the cost of a token.
 _PROBE_TOKENS = {"cpu": 32, "cuda": 2048}
 _PROBE_WORK = 8 << 30  # tokens x bytes of weights; a small model needs more to outweigh Python
 
 
-class Worker:
+class Worker(EngineCore):
     def __init__(
         self,
         name: str,
@@ -53,47 +51,27 @@ class Worker:
         engine_thread: Executor,
         lockstep: Lockstep | None,
     ) -> None:
-        self._name, self._group, self._policy, self.runner = name, group, policy, runner
+        super().__init__(len(runner.memory.blocks) - 1, policy, tiers, group.overlaps)
+        self._name, self._group, self.runner = name, group, runner
         self._engine_thread, self._lockstep = engine_thread, lockstep
-        self._overlap = Overlap(runner) if group.overlaps else None
-        self._started: Plan | None = None  # overlapped, and not yet committed
-        self._gauge = Gauge(runner.kernels.device) if group.device == "cuda" else None
+        self._gpu_monitor = GpuMonitor(runner.kernels.device) if group.device == "cuda" else None
         self._gpu: GpuUse | None = None
-        pool = BlockPool(len(runner.memory.blocks) - 1)
-        self.calibration = Calibration(Rates())
-        self.tiers = OffloadManager(pool, tiers, self.calibration)
-        self._spare = BackgroundBudget(self.calibration)
-        drafter = policy.drafter()
-        drafts = Speculator(drafter, self.calibration, pool) if drafter else None
-        self.scheduler = Scheduler(
-            pool, policy, self.tiers, self._spare, drafts, looks_ahead=group.overlaps
-        )
-        self._offload_worker = OffloadWorker(
-            self.tiers,
-            shards,
-            self.scheduler,
-            self.calibration,
-            group.transfer_timeout,
-            self._changed,
-        )
+        self._offload_worker = OffloadWorker(self, shards, group.transfer_timeout, self._changed)
         self._block_bytes = group.model.kv.block_bytes
-        self.exchange = exchange.Exchange(
+        self.exchange: exchange.Exchange = exchange.Exchange(
             shards,
-            pool,
+            self.scheduler.pool,
             self.scheduler,
             runner.images,
             block_bytes=self._block_bytes,
             timeout=group.transfer_timeout,
             on_change=self._changed,
-            on_read=self.calibration.fetched,
+            on_read=self.calibration.record_fetch,
         )
-        self.commands = CommandHandler(
-            self.scheduler, tiers, self._spare, self.exchange, self.load, self._matchers
-        )
+        self.commands = CommandHandler(self)
         self.grammars: Grammars | None = None
         self._wake, self._drained = asyncio.Event(), asyncio.Event()
         self._step_began: float | None = None
-        self._shortest_step = 0.0
 
     async def start(self, host: str, fingerprint: bytes, pids: list[int]) -> WorkerInfo:
         await asyncio.wrap_future(self._engine_thread.submit(self._warm_up))
@@ -112,17 +90,17 @@ class Worker:
             fingerprint=fingerprint,
             block_bytes=self._block_bytes,
             blocks_total=self.scheduler.pool.size,
-            tier_blocks={tier: pool.size for tier, pool in self.tiers.pools.items()},
-            step_tokens=self._policy.step_tokens,
-            max_running=self._policy.max_running,
-            short_tail=self._policy.short_tail,
+            tier_blocks={tier: pool.size for tier, pool in self.offload.pools.items()},
+            step_tokens=self.policy.step_tokens,
+            max_running=self.policy.max_running,
+            short_tail=self.policy.short_tail,
             hardware=f"{group.device}@{host}" if group.shares_hardware else "",
         )
 
     async def run(self) -> None:
         """Ends only by failing or being cancelled."""
-        works = self._run_steps(), self._tick(), self._offload_worker.run()
-        tasks = [asyncio.create_task(work) for work in works]
+        loops = self._run_steps(), self._tick(), self._offload_worker.run()
+        tasks = [asyncio.create_task(work) for work in loops]
         try:
             await asyncio.gather(*tasks)
         finally:
@@ -147,96 +125,81 @@ class Worker:
         self._wake.set()
 
     def load(self) -> Load:
-        load = self.scheduler.load()
-        load.leases = len(self.exchange.leases)
+        load = super().load()
         load.kv_bytes_received = self.exchange.pulls.blocks_received * self._block_bytes
         load.kv_read_seconds = self.exchange.pulls.read_seconds
         load.images_encoded = self.runner.images.encoded if self.runner.images else 0
         load.grammars_compiled = self.grammars.compiled if self.grammars else 0
         load.failed_transfers = self.exchange.failures
         load.gpu = self._gpu
-        load.blocks_loaded, load.failed_copies = self.tiers.blocks_loaded, self.tiers.failures
-        load.rates, load.prompt_steps = self.calibration.rates, self.calibration.prompt_steps
+        load.blocks_loaded, load.failed_copies = self.offload.blocks_loaded, self.offload.failures
         return load
+
+    def matchers(self, submit: Submit) -> list[GrammarMatcher] | None:
+        if not (submit.grammar and self.grammars):
+            return None
+        wake = partial(asyncio.get_running_loop().call_soon_threadsafe, self.wake)
+        return [*self.grammars.matchers(submit, wake)]
 
     async def _run_steps(self) -> None:
         while True:
-            await self._step()
+            self._wake.clear()
+            plan, step = self.scheduler.plan(), None
+            is_due = self._lockstep.is_due(bool(plan.spans)) if self._lockstep else bool(plan.spans)
+            if is_due or self.scheduler.in_flight:
+                step = self._engine_thread.submit(self._execute, plan.spans if is_due else None)
+            self.dispatch(plan, time.monotonic())
+            self.commands.report()  # the previous step's tokens go out while this step runs
+            if step:
+                self._step_began = began = time.monotonic()
+                output = await asyncio.wrap_future(step)
+                self._step_began = None
+                if output and output.spans:
+                    self.commit(output)
+                    self.advance_transfers(stepped=True)
+                    await self._pace(began)
+            elif not (plan.fetches or plan.images):  # these may have finished at once
+                await self._wake.wait()
 
-    async def _step(self) -> None:
-        self._wake.clear()
-        plan = self.scheduler.plan()
-        is_due = self._lockstep.is_due(bool(plan.spans)) if self._lockstep else bool(plan.spans)
-        spans = plan.spans if is_due else None
-        step = self._engine_thread.submit(self._compute, spans) if is_due or self._started else None
-        for fetch in plan.fetches:
-            self.exchange.pulls.reserved(fetch.request, fetch.first, fetch.blocks, time.monotonic())
-        for slot in plan.images:
-            self._fill(slot)
-        # The last step's tokens go out while this one runs.
-        self.exchange.advance()
-        self._offload_worker.advance()
-        self.commands.report()
-        if step:
-            self._step_began = began = time.monotonic()
-            ended = await asyncio.wrap_future(step)
-            self._step_began = None
-            due = plan if plan.spans else None
-            if self._overlap:
-                due, self._started = self._started, due
-            if due and ended:
-                self.scheduler.commit(due, ended.results)
-                self.exchange.advance(stepped=True)
-                self._offload_worker.advance()
-                self.calibration.stepped(ended.spans, ended.seconds)
-                self._shortest_step = min(self._shortest_step, ended.seconds)
-                await self._keep_pace(began)
-        elif not (plan.fetches or plan.images):  # which may have been dealt with at once
-            await self._wake.wait()
+    def _execute(self, spans: list[Span] | None) -> StepOutput | None:
+        """Runs on the engine thread. In lockstep, an idle worker runs steps without spans."""
+        if spans is not None and self._lockstep and not self._lockstep.agree(bool(spans)):
+            spans = None
+        return self.runner.step(spans, overlaps=self._group.overlaps)
 
-    def _fill(self, slot: ImageSlot) -> None:
+    async def _pace(self, began: float) -> None:
+        # In lockstep, one worker's pause would delay all the others.
+        backlog = 0 if self._lockstep else self.exchange.waiting_on(self._host)
+        if (pause := began + self.policy.pace(backlog) * self.shortest_step - time.monotonic()) > 0:
+            self.commands.report()
+            await asyncio.sleep(pause)
+
+    def _start_copy(self, copy: TierCopy) -> None:
+        self._offload_worker.queue.put_nowait(copy)
+
+    def _encode_image(self, slot: ImageSlot) -> None:
         def on_done(result: asyncio.Future) -> None:
             if not result.cancelled() and (error := result.exception()):
                 logger.error("An image could not be encoded", exc_info=error)
                 self.scheduler.fail(slot.request, "image", type(error).__name__)
             if is_background:
-                self._spare.encoded(time.monotonic() - began)
+                self.budget.record_encoding(time.monotonic() - began)
             self._changed()
 
         assert self.runner.images
         is_background, began = self.scheduler.is_background(slot.request), time.monotonic()
-        if encoding := self.runner.images.fill(slot):
+        if encoding := self.runner.images.submit(slot):
             asyncio.wrap_future(encoding).add_done_callback(on_done)
 
-    async def _keep_pace(self, began: float) -> None:
-        # In lockstep, one worker's rest would hold up all the others.
-        backlog = 0 if self._lockstep else self.exchange.waiting_on(self._host)
-        if (
-            rest := began + self._policy.pace(backlog) * self._shortest_step - time.monotonic()
-        ) > 0:
-            self.commands.report()
-            await asyncio.sleep(rest)
-
-    def _compute(self, spans: list[Span] | None) -> Ended | None:
-        """Runs a step, unless given None. With overlap, what ends is the one before."""
-        if spans is not None and self._lockstep and not self._lockstep.agree(bool(spans)):
-            spans = None
-        if self._overlap:
-            return self._overlap.advance(spans)
-        if spans is None:
-            return None
-        start = time.perf_counter()
-        return Ended(self.runner.run(spans), spans, time.perf_counter() - start)
-
     def _warm_up(self) -> None:
-        if self._policy.generates:  # not on demand: it holds the GIL for a second
+        if self.policy.generates:  # done at start-up, because it holds the GIL for a second
             self.grammars = Grammars(self._group.model)
         group = self._group
         probe = max(_PROBE_TOKENS[group.device], _PROBE_WORK // max(group.rank_bytes, 1))
-        probe = min(probe, self._policy.step_tokens)
+        probe = min(probe, self.policy.step_tokens)
         times = [self.runner.time_step(tokens) for tokens in [1, probe] * 2]
-        self._shortest_step = min(times[::2])
-        self.calibration.rates = first_rates(group, self._shortest_step, probe, min(times[1::2]))
+        self.shortest_step = min(times[::2])
+        self.calibration.rates = initial_rates(group, self.shortest_step, probe, min(times[1::2]))
 
     async def _tick(self) -> None:
         timeout = self._group.step_timeout
@@ -244,15 +207,15 @@ class Worker:
             await asyncio.sleep(TICK_SECONDS)
             encoding_since = self.runner.images.encoding_since if self.runner.images else None
             _check_age("a step", self._step_began, timeout)
-            _check_age("an image", encoding_since, _STEPS_FOR_AN_IMAGE * timeout)
+            _check_age("an image", encoding_since, _IMAGE_TIMEOUT_STEPS * timeout)
             if encoding_since:
-                self.exchange.advance(stepped=True)  # so that readers know that it is at work
-            if self._gauge:
-                self._gpu = await asyncio.to_thread(self._gauge.read)
+                self.exchange.advance(stepped=True)  # tells readers that this worker is busy
+            if self._gpu_monitor:
+                self._gpu = await asyncio.to_thread(self._gpu_monitor.read)
             load = self.commands.tick()
             if self.commands.is_drained:
                 self._drained.set()
-            # A deadline that passed just after the last plan may have let a waiting request in.
+            # Deadlines and the background budget depend on time, so plan again.
             if self.exchange.leases or self.exchange.pulls or load.waiting or load.background:
                 self._changed()
 
@@ -269,12 +232,6 @@ class Worker:
         finally:
             self.commands.leave(router)
             self._changed()
-
-    def _matchers(self, submit: Submit) -> list[GrammarMatcher] | None:
-        if not (submit.grammar and self.grammars):
-            return None
-        wake = partial(asyncio.get_running_loop().call_soon_threadsafe, self.wake)
-        return [*self.grammars.matchers(submit, wake)]
 
 
 def _check_age(what: str, began: float | None, limit: float) -> None:

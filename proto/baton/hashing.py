@@ -1,4 +1,4 @@
-"""Block hashes. A hash names a block's tokens and images, and everything before them."""
+"""Block hashes. A hash covers a block's tokens and images, and everything before them."""
 
 from array import array
 from collections import defaultdict
@@ -12,16 +12,16 @@ from baton.specs import BLOCK_TOKENS
 
 HASH_BYTES = 16
 BACKGROUND_MARK = b"~"
-CHECKPOINT_BLOCKS = 4  # a shorter shared stretch is computed twice, which is quicker than waiting
+CHECKPOINT_BLOCKS = 4  # a shorter shared prefix is computed twice, which is faster than waiting
 
 
 def cache_scope(account: str, salt: str | None) -> str:
-    """Stands for the account in all that is cached. No account's name has the separator."""
+    """The namespace of all cached data. No account's name can contain the separator."""
     return f"{account}\0{salt}" if salt else account
 
 
 def root_hash(fingerprint: bytes, account: str) -> bytes:
-    """The parent of every first block. Other weights or another account share nothing."""
+    """The parent of every first block. It differs for other weights and other accounts."""
     return blake3(account.encode(), key=blake3(fingerprint).digest()).digest(HASH_BYTES)
 
 
@@ -38,30 +38,30 @@ def block_hashes(
     parent: bytes, tokens: Sequence[int], images: Sequence[Image] = (), first: int = 0
 ) -> list[bytes]:
     """One hash for each full block of `tokens`, which begin at position `first`."""
-    # All images have the same placeholder, so each is named in the block where it begins.
-    marks: defaultdict[int, bytes] = defaultdict(bytes)
+    # All images have the same placeholder, so the block where one begins hashes its digest.
+    digests: defaultdict[int, bytes] = defaultdict(bytes)
     for image in images:
         block, slot = divmod(image.start - first, BLOCK_TOKENS)
-        marks[block] += bytes([slot]) + image.digest
+        digests[block] += bytes([slot]) + image.digest
     packed = array("i", tokens).tobytes()
     size = 4 * BLOCK_TOKENS
     hashes = []
     for block in range(len(packed) // size):
-        content = packed[block * size : (block + 1) * size] + marks.get(block, b"")
+        content = packed[block * size : (block + 1) * size] + digests.get(block, b"")
         parent = blake3(parent + content).digest(HASH_BYTES)
         hashes.append(parent)
     return hashes
 
 
 def promise_of(submit: Submit, first: int) -> list[bytes]:
-    """Every few of its hashes from block `first` on, which stand for all.
+    """Every `CHECKPOINT_BLOCKS`-th hash from block `first` on: what the request will compute.
 
-    Those of background work are marked, so that no person is placed to wait for it.
+    A background request's hashes are marked, so that no interactive request waits for them.
     """
     hashes = submit.hashes[first + (-1 - first) % CHECKPOINT_BLOCKS :: CHECKPOINT_BLOCKS]
     return [BACKGROUND_MARK + each for each in hashes] if submit.is_background else hashes
 
 
 def reusable_blocks(tokens: int) -> int:
-    """How many of a prompt's blocks may come from a cache: sampling needs the last token run."""
+    """How many of a prompt's blocks may come from a cache: the last token must be computed."""
     return (tokens - 1) // BLOCK_TOKENS

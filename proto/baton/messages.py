@@ -1,4 +1,4 @@
-"""What routers and workers say to each other."""
+"""The messages on a link: a router sends commands, and a worker answers with frames."""
 
 from typing import Literal, TypeAlias
 
@@ -6,6 +6,8 @@ from msgspec import Struct, field
 
 from baton.rates import Rates, Tier
 from baton.specs import Role
+
+Tenant: TypeAlias = tuple[bytes, bool]  # for fair queueing: an account's root hash, is_background
 
 
 class Peer(Struct, frozen=True):
@@ -20,7 +22,7 @@ class Peer(Struct, frozen=True):
 class WorkerInfo(Struct, frozen=True, kw_only=True):
     peer: Peer
     model: str
-    edition: str = ""  # a router uses only the workers that have its own
+    edition: str = ""  # a router uses only the workers whose edition equals its own
     group: str
     role: Role
     pid: int
@@ -32,8 +34,8 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     tier_blocks: dict[Tier, int] = {}
     max_running: int
     step_tokens: int
-    short_tail: int  # prompt tokens that fit in one step beside running streams
-    hardware: str = ""  # the same for workers that slow each other; empty for one that has its own
+    short_tail: int  # prompt tokens that fit in one step beside running decodes
+    hardware: str = ""  # equal for workers that share cores or a GPU; empty if unshared
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -82,9 +84,9 @@ class Restrictions(Struct, frozen=True, kw_only=True):
 
 
 class Image(Struct, frozen=True):
-    """One input of the vision tower: a picture or a tile of one, at the size that the tower takes.
+    """One input of the vision tower: an image or a tile of one, at the size that the tower takes.
 
-    Its rows replace the embeddings of `length` placeholder tokens, from position `start`.
+    Its embeddings replace those of `length` placeholder tokens, from position `start`.
     """
 
     start: int
@@ -96,12 +98,12 @@ class Image(Struct, frozen=True):
 
 
 class Submit(Struct, tag=True, kw_only=True):
-    """Compute `tokens`, then generate. With `max_tokens` 0 it only fills the cache."""
+    """Prefill `tokens`, then generate. With `max_tokens` 0, it is a prefill-only request."""
 
     request: str  # each attempt has a name of its own
     tokens: list[int]
-    root: bytes
-    owner: bytes = b""  # its account's root without a salt, which must not buy more turns
+    root: bytes  # the parent of the first block hash
+    owner: bytes = b""  # the root without the cache salt, so that a salt is no new tenant
     hashes: list[bytes]
     images: list[Image] = []  # in order
     max_tokens: int
@@ -112,19 +114,15 @@ class Submit(Struct, tag=True, kw_only=True):
     sampling: Sampling = field(default_factory=Sampling)
     grammar: str | None = None  # of the whole output, in llguidance's Lark
     restrictions: Restrictions | None = None
-    found_blocks: int = 0  # leading ones that it should not have to compute
-    source: Peer | None = None  # a worker that holds those, or soon will
-    promise: str | None = None  # the request there that is bringing them, if one is
-    # Only gets its blocks into the pool: from a tier, its source, or as another request computes
-    # them. It never computes or queues, so no two workers can wait on each other through one.
-    is_hold: bool = False
-    sessions: dict[bytes, float] = {}  # its own, if it has one, with the router's time of day
+    found_blocks: int = 0  # the leading blocks that the router expects a cache to supply
+    source: Peer | None = None  # a worker that holds those blocks, or soon will
+    promise: str | None = None  # the request on `source` that is still producing them, if any
+    sessions: dict[bytes, float] = {}  # the request's session, if any, and the router's wall time
     may_queue: bool = True
-    is_background: bool = False  # it gets only the time and memory that others leave
+    is_background: bool = False  # it gets only the time and memory that interactive ones leave
 
     @property
-    def tenant(self) -> tuple[bytes, bool]:
-        """Those of one party share its turns and its part of a queue."""
+    def tenant(self) -> Tenant:
         return self.owner or self.root, self.is_background
 
     @property
@@ -145,6 +143,14 @@ class Prefetch(Struct, tag=True, kw_only=True):
     sessions: dict[bytes, float] = {}  # the sessions that migrate here with these blocks
     is_background: bool = False
 
+    @property
+    def tenant(self) -> Tenant:
+        return self.root, self.is_background
+
+    @property
+    def found_blocks(self) -> int:
+        return len(self.hashes)
+
 
 class Abort(Struct, tag=True):
     request: str
@@ -156,13 +162,13 @@ class Resync(Struct, tag=True):
 
 
 class Crowded(Struct, tag=True):
-    """Says whether another worker on the same hardware is serving people."""
+    """Says whether another worker on the same hardware is serving interactive requests."""
 
     is_crowded: bool
 
 
 class Lost(Struct, tag=True):
-    """Says not to wait for blocks from this worker."""
+    """Says that a peer is gone, so that pulls from it end at once."""
 
     worker: str
 
@@ -178,11 +184,12 @@ class Accepted(Notice):
     cached_tokens: int
 
 
-class Refused(Notice):
-    reason: Literal["busy", "too_long"]
-
-
+RefusalReason: TypeAlias = Literal["busy", "too_long"]
 FailureCause: TypeAlias = Literal["grammar", "image"]
+
+
+class Refused(Notice):
+    reason: RefusalReason
 
 
 class Failed(Notice):
@@ -206,13 +213,13 @@ class Fetched(Notice):
 
     holder: str
     blocks: int  # that came and were verified
-    seconds: float  # since its first read began, or without one since it had room
-    read_seconds: float  # of those, in the reads themselves
+    seconds: float  # since the first read began, or else since blocks were allocated
+    read_seconds: float  # the part of `seconds` spent in the reads themselves
     failure: str | None
 
 
 class Prefilled(Notice):
-    """A request that only fills the cache has all its blocks."""
+    """A prefill-only request has all its blocks."""
 
 
 class Logprobs(Struct, array_like=True):
@@ -241,14 +248,14 @@ class KVEvents(Struct, array_like=True):
 
     number: int
     tiers: dict[Tier, Changes] = {}
-    promised: dict[str, list[bytes]] = {}  # what each new request will compute
-    settled: list[str] = []  # requests that have computed them, or never will
-    sessions: dict[bytes, float] = {}  # that have come here, and when
+    promised: dict[str, list[bytes]] = {}  # for each new request, blocks that it will compute
+    settled: list[str] = []  # requests whose promised blocks are computed or cancelled
+    sessions: dict[bytes, float] = {}  # sessions that have arrived, and when
     snapshot: bool = False
 
 
 class GpuUse(Struct, array_like=True, frozen=True):
-    """Of the GPU that a worker's first rank is on, by all processes."""
+    """The use of the GPU that a worker's first rank is on, by all processes."""
 
     utilization: float  # the share of recent time in which a kernel ran
     memory_used: int
@@ -262,40 +269,40 @@ class Load(Struct, array_like=True):
     waiting: int = 0
     queued_prompts: int = 0  # that this worker has yet to compute, beyond a short tail
     queued_tokens: int = 0  # of prompts, tails included
-    queued_pairs: int = 0  # that they bring to attention
+    queued_pairs: int = 0  # the query-key pairs of those tokens
     decodes: int = 0  # sequences that generate, or will
-    context_tokens: int = 0  # of those
+    context_tokens: int = 0  # the total length of those sequences
     blocks_in_use: int = 0
     blocks_cached: int = 0
     leases: int = 0
     kv_bytes_received: int = 0
-    kv_read_seconds: float = 0.0  # that the reads of those bytes took
+    kv_read_seconds: float = 0.0  # the time taken to read those bytes
     failed_transfers: int = 0
     preemptions: int = 0
     images_encoded: int = 0
     grammars_compiled: int = 0
     blocks_loaded: int = 0  # from the tiers
-    failed_copies: int = 0  # to or from them
+    failed_copies: int = 0  # to or from the tiers
     prompt_steps: int = 0
     rates: Rates = Rates()
     gpu: GpuUse | None = None
     background: "Load | None" = None
     is_draining: bool = False
     drafted_tokens: int = 0
-    accepted_drafts: int = 0  # of those
+    accepted_drafts: int = 0
 
     @property
     def firm_blocks(self) -> int:
-        """Those in use that a person's request could not take."""
+        """The blocks in use that an interactive request could not free by preemption."""
         return self.blocks_in_use - (self.background.blocks_in_use if self.background else 0)
 
 
 class CachedPrefix(Struct, array_like=True):
-    """A chain of blocks that is worth copying to another worker."""
+    """A prefix that is worth migrating to another worker."""
 
     root: bytes
     hashes: list[bytes]
-    sessions: dict[bytes, float] = {}  # that it belongs to
+    sessions: dict[bytes, float] = {}  # the sessions that use it
 
 
 class Frame(Struct, array_like=True):
@@ -304,6 +311,4 @@ class Frame(Struct, array_like=True):
     notices: list[Accepted | Refused | Failed | Started | Fetched | Prefilled | Tokens]
     events: KVEvents | None
     load: Load
-    hot: list[
-        CachedPrefix
-    ] = []  # what a draining worker would like to hand over, the hottest first
+    hot: list[CachedPrefix] = []  # offered by a draining worker, hottest first

@@ -11,11 +11,11 @@ import pytest
 from baton.messages import Submit
 from baton.specs import Targets
 from bench.simulator.clock import Clock
+from bench.simulator.exchange import Site
 from bench.simulator.faults import run_faults
 from bench.simulator.network import Network
 from bench.simulator.profiles import PROFILES
 from bench.simulator.runners import Exact, undisturbed
-from bench.simulator.worker import Site
 from bench.simulator.world import SimulatedRouter, World
 from engine.worker.commands import CommandHandler
 from kvtransfer.pulls import Pulls

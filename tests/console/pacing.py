@@ -4,7 +4,7 @@ import asyncio
 import threading
 from contextlib import contextmanager
 
-from engine.runner.model_runner import picks_of
+from engine.runner.model_runner import samples_of
 
 
 async def separate_chunks():
@@ -24,7 +24,9 @@ def held_at(rig, tokens):
             changed.notify()
 
     def paced(spans):
-        reach = max((pick.position - pick.prompt_length for pick in picks_of(spans)), default=0)
+        reach = max(
+            (sample.position - sample.prompt_length for sample in samples_of(spans)), default=0
+        )
         with changed:
             changed.wait_for(lambda: reach < tokens)
         return run(spans)

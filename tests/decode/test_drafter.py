@@ -1,4 +1,4 @@
-"""The context drafter, the budget for its guesses, and a real grammar's part in them."""
+"""The context drafter, the budget for its draft tokens, and a real grammar's part in them."""
 
 from array import array
 
@@ -20,50 +20,52 @@ FILE = list(range(55_000, 57_000, 5))  # some are surrogates, as characters
 RATES = Rates(seconds_per_step=6, seconds_per_decode=0.7)
 
 
-def stream(tokens, output=(), matcher=None, arrival=0, **fields):
+def decoding(tokens, output=(), matcher=None, arrival=0, **fields):
     sequence = Sequence(order("", tokens, 999, **fields), 0, arrival, matcher)
     sequence.tokens.extend(output)
-    sequence.planned = len(sequence.tokens) - 1
+    sequence.num_computed_tokens = len(sequence.tokens) - 1
     return sequence
 
 
-def steps_to_say(output, sequence, others=()):
-    """How many steps it takes, and how many guesses they run."""
-    drafts, steps = Speculator(ContextDrafter(32), Calibration(RATES), BlockPool(9999)), 0
-    while rest := output[sequence.generated :]:
-        guesses = drafts.choose([sequence, *others], 99, looks_ahead=False).get(sequence, [])
-        pairs = enumerate(zip([*guesses, None], rest, strict=False))
-        right = next((index for index, (a, b) in pairs if a != b), len(rest))
-        sequence.tokens.extend(rest[: right + 1])
+def steps_to_generate(output, sequence, others=()):
+    """Returns how many steps the output takes, and how many draft tokens they run."""
+    speculator, steps = Speculator(ContextDrafter(32), Calibration(RATES), BlockPool(9999)), 0
+    while rest := output[sequence.num_generated :]:
+        drafts = speculator.choose([sequence, *others], 99, overlaps=False).get(sequence, [])
+        pairs = enumerate(zip([*drafts, None], rest, strict=False))
+        accepted = next((index for index, (a, b) in pairs if a != b), len(rest))
+        sequence.tokens.extend(rest[: accepted + 1])
         steps += 1
-    return steps, drafts.tried
+    return steps, speculator.drafted
 
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=60))
-def test_the_guess_follows_the_latest_of_the_longest_matches(tokens):
-    copier = NgramProposer("")
-    copier.follow(array("i", tokens))
+def test_the_draft_follows_the_latest_of_the_longest_matches(tokens):
+    proposer = NgramProposer("")
+    proposer.update(array("i", tokens))
     places = [
         end
         for length in range(1, 17)
         for end in range(length, len(tokens))
         if tokens[end - length : end] == tokens[-length:]
     ]
-    assert copier.guess(1).tokens == [tokens[end] for end in places[-1:]]
+    assert proposer.propose(1).tokens == [tokens[end] for end in places[-1:]]
 
 
 def test_an_edit_costs_a_few_steps_and_a_loop_copies_itself():
     edited = [*FILE[:200], 7, 8, 9, *FILE[205:]]
-    assert steps_to_say(edited, stream([*FILE, 1]))[0] < 45
-    assert steps_to_say([1, 2, 3] * 100, stream([9]))[0] < 35
+    assert steps_to_generate(edited, decoding([*FILE, 1]))[0] < 45
+    assert steps_to_generate([1, 2, 3] * 100, decoding([9]))[0] < 35
 
 
-def test_guessing_backs_off_when_it_misses_and_when_the_batch_is_large():
-    steps, tried = steps_to_say(prompt(800, 1), stream(prompt(2000)))
-    assert tried < steps / 10
-    others = [stream([1, 2], arrival=number) for number in range(1, 40)]
-    alone, crowded = (steps_to_say(FILE[:30], stream([*FILE, 1]), batch) for batch in ((), others))
-    assert alone[1] > 2 * crowded[1]
+def test_drafting_backs_off_when_it_misses_and_when_the_batch_is_large():
+    steps, drafted = steps_to_generate(prompt(800, 1), decoding(prompt(2000)))
+    assert drafted < steps / 10
+    others = [decoding([1, 2], arrival=number) for number in range(1, 40)]
+    alone, batched = (
+        steps_to_generate(FILE[:30], decoding([*FILE, 1]), batch) for batch in ((), others)
+    )
+    assert alone[1] > 2 * batched[1]
 
 
 @pytest.mark.parametrize(
@@ -73,31 +75,31 @@ def test_guessing_backs_off_when_it_misses_and_when_the_batch_is_large():
 )  # fmt: skip
 def test_earlier_output_serves_only_its_own_session(fields, is_known):
     drafter = ContextDrafter(4)
-    drafter.ended(stream([1], FILE, sessions={b"s": 0}))
-    drafter.ended(stream([1], FILE))
-    (guess,) = drafter.guess([stream([2], FILE[:20], **fields)], 9)
-    assert guess.tokens == (FILE[20:24] if is_known else [])
+    drafter.finish(decoding([1], FILE, sessions={b"s": 0}))
+    drafter.finish(decoding([1], FILE))
+    (draft,) = drafter.propose([decoding([2], FILE[:20], **fields)], 9)
+    assert draft.tokens == (FILE[20:24] if is_known else [])
 
 
 @pytest.fixture
-def new_guide(agent_kimi):
+def new_matcher(agent_kimi):
     grammars = Grammars(agent_kimi)
     submit = order("", [1], grammar='start: ("[name]=" /[a-c]+/ ";")+')
     yield lambda: grammars.matchers(submit, lambda: None)[0]
     grammars.close()
 
 
-def test_a_grammar_gives_what_it_forces_and_cuts_what_it_forbids(new_guide):
-    def guess(context, output):
-        (found,) = ContextDrafter(32).guess([stream(list(context), output, new_guide())], 32)
-        return bytes(found.tokens), found.chances
+def test_a_grammar_gives_what_it_forces_and_cuts_what_it_forbids(new_matcher):
+    def draft(context, output):
+        (found,) = ContextDrafter(32).propose([decoding(list(context), output, new_matcher())], 32)
+        return bytes(found.tokens), found.probs
 
-    assert guess(b"?", b"[") == (b"name]=", [1] * 6)
-    tokens, chances = guess(b"=a;[name]=cbz", b"[name]=a;[")
-    assert (tokens, chances[:6], chances[6] < 1) == (b"name]=cb", [1] * 6, True)
+    assert draft(b"?", b"[") == (b"name]=", [1] * 6)
+    tokens, probs = draft(b"=a;[name]=cbz", b"[name]=a;[")
+    assert (tokens, probs[:6], probs[6] < 1) == (b"name]=cb", [1] * 6, True)
 
 
-def test_a_guide_takes_rejected_guesses_back(new_guide):
-    matcher = new_guide()
+def test_a_matcher_rolls_back_rejected_draft_tokens(new_matcher):
+    matcher = new_matcher()
     for output in (b"[name]=a", b"[name]=ab;[na", b"[name]=abc", b"[name]=", b"[name]=b;"):
-        assert matcher.mask(list(output)) == new_guide().mask(list(output))
+        assert matcher.mask(list(output)) == new_matcher().mask(list(output))

@@ -66,7 +66,7 @@ def stalled_after(worker, steps):
     def counted(spans):
         if len(done) >= steps:
             gate.wait()
-        done.extend(span for span in spans[:1] if span.pick)
+        done.extend(span for span in spans[:1] if span.sample)
         return run(spans)
 
     worker.runner.run = counted

@@ -1,4 +1,4 @@
-"""Failures reported against other systems, each as a rule. Every rig must end with nothing held."""
+"""Rules that other systems have been reported to break. Every rig must end with nothing held."""
 
 import asyncio
 from concurrent.futures import Future
@@ -90,7 +90,7 @@ async def test_blocks_cross_while_prefill_is_still_running(tiny):
         assert (len(steps), rig.decode.load().failed_transfers) == (5, 0)
 
 
-async def test_row_1_an_abort_frees_the_decode_worker_though_prefill_never_answers(tiny):
+async def test_an_abort_frees_the_decode_worker_though_prefill_never_answers(tiny):
     async with pair(tiny, decode={"kv_blocks": 24}) as rig:
         views = rig.service.fleet.workers.values()
         with paused(rig.prefill):
@@ -99,11 +99,11 @@ async def test_row_1_an_abort_frees_the_decode_worker_though_prefill_never_answe
                 await eventually(lambda: rig.decode.load().blocks_in_use == 19)
                 pending.cancel()
                 await eventually(lambda: rig.decode.load().blocks_in_use == 0, seconds=10)
-                # Or the router, still seeing that prompt queued, keeps the next one local.
+                # Otherwise the router, still seeing that prompt queued, keeps the next one local.
                 await eventually(lambda: not any(v.load.queued_tokens for v in views))
 
 
-async def test_row_2_a_refusal_frees_the_prefill_worker(tiny):
+async def test_a_refusal_frees_the_prefill_worker(tiny):
     async with pair(tiny, decode={"max_running": 1, "max_queued": 0}) as rig:
         with paused(rig.decode):
             first = rig.post(prompt(5))
@@ -120,11 +120,11 @@ async def test_row_2_a_refusal_frees_the_prefill_worker(tiny):
 
 
 @pytest.mark.parametrize("renewed", [True, False])
-async def test_row_3_a_lease_holds_while_needed_and_is_never_used_after_expiry(tiny, renewed):
+async def test_a_lease_holds_while_needed_and_is_never_used_after_expiry(tiny, renewed):
     expected = await reference(tiny, LONG)
     prefill = {"kv_blocks": 30, "transfer_timeout": 3}
     async with pair(tiny, prefill, {"max_running": 1, "transfer_timeout": 3}) as rig:
-        if not renewed:  # and the reader does not hear of the expiry in time, so it reads
+        if not renewed:  # below, the reader also misses the expiry, so it still reads
             rig.prefill.exchange.leases.renew = lambda *_: None
         with paused(rig.decode):
             first = rig.post(prompt(5))
@@ -133,10 +133,8 @@ async def test_row_3_a_lease_holds_while_needed_and_is_never_used_after_expiry(t
             await eventually(lambda: len(rig.decode.exchange.pulls._pulls) == 1)
             pull = next(iter(rig.decode.exchange.pulls._pulls.values()))
             await eventually(lambda: pull.final)
-            receive, rig.decode.exchange.pulls.receive = (
-                rig.decode.exchange.pulls.receive,
-                lambda *_: None,
-            )
+            receive = rig.decode.exchange.pulls.receive
+            rig.decode.exchange.pulls.receive = lambda *_: None
             await asyncio.sleep(4.5)
             pool = rig.prefill.scheduler.pool
             assert pool.in_use == (18 if renewed else 0)
@@ -149,7 +147,7 @@ async def test_row_3_a_lease_holds_while_needed_and_is_never_used_after_expiry(t
         await first
 
 
-async def test_row_4_a_late_write_cannot_reach_the_next_request(tiny):
+async def test_a_late_write_cannot_reach_the_next_request(tiny):
     other = prompt(25, seed=9)
     expected = await reference(tiny, other, max_tokens=40)
     async with pair(tiny, decode={"kv_blocks": 24}) as rig:
@@ -168,7 +166,7 @@ async def test_row_4_a_late_write_cannot_reach_the_next_request(tiny):
 
 
 @pytest.mark.parametrize("router_knows", [True, False])
-async def test_row_5_a_prompt_larger_than_the_prefill_pool_is_answered(tiny, router_knows):
+async def test_a_prompt_larger_than_the_prefill_pool_is_answered(tiny, router_knows):
     expected = await reference(tiny, LONG)
     async with pair(tiny, prefill={"kv_blocks": 17}) as rig:
         if not router_knows:
@@ -203,7 +201,7 @@ async def test_a_failed_transfer_is_only_slower(tiny, fault):
         assert rig.decode.load().failed_transfers == 1
 
 
-async def test_row_7_only_the_matching_part_of_a_session_is_reused(tiny):
+async def test_only_the_matching_part_of_a_session_is_reused(tiny):
     edited = [*LONG[:100], 33 if LONG[100] != 33 else 34, *LONG[101:], *prompt(20, 1)]
     expected = await reference(tiny, edited)
     async with pair(tiny) as rig:
@@ -212,7 +210,7 @@ async def test_row_7_only_the_matching_part_of_a_session_is_reused(tiny):
         assert (cached(reply), reply["choices"]) == (96, expected)
 
 
-async def test_row_12_every_choice_gets_its_blocks_and_finishes(tiny):
+async def test_every_choice_gets_its_blocks_and_finishes(tiny):
     fields = {"n": 4, "temperature": 1, "seed": 3}
     expected = await reference(tiny, LONG, **fields)
     assert len({str(choice["logprobs"]) for choice in expected}) == 4
@@ -225,7 +223,7 @@ async def test_row_12_every_choice_gets_its_blocks_and_finishes(tiny):
         assert rig.decode.load().kv_bytes_received == remote * 18 * tiny.kv.block_bytes > 0
 
 
-async def test_row_14_moved_blocks_are_not_reported_as_cached(tiny):
+async def test_transferred_blocks_are_not_reported_as_cached(tiny):
     tokens = prompt(320)
     async with pair(tiny, decode={"kv_blocks": 21}) as rig:
         assert cached((await rig.post(tokens)).json()) == 0
@@ -236,7 +234,7 @@ async def test_row_14_moved_blocks_are_not_reported_as_cached(tiny):
         assert rig.service.fleet.decisions.newest_first()[0].candidates[0].fetch_from == "prefill-0"
 
 
-async def test_row_15_the_first_token_after_a_hand_off_is_like_any_other(tiny):
+async def test_the_first_token_after_a_hand_off_is_like_any_other(tiny):
     replies = []
     for rig in (Rig(group(tiny, "decode")), pair(tiny)):
         async with rig:
@@ -247,7 +245,7 @@ async def test_row_15_the_first_token_after_a_hand_off_is_like_any_other(tiny):
         assert reply["usage"]["completion_tokens"] == 1
 
 
-async def test_row_22_a_request_without_text_cannot_break_the_router(tiny):
+async def test_a_request_without_text_cannot_break_the_router(tiny):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     async with pair(tiny) as rig:
         for empty in ("", [], [[]], [""]):
@@ -258,8 +256,8 @@ async def test_row_22_a_request_without_text_cannot_break_the_router(tiny):
         await choices(rig.post("still serving"))
 
 
-async def test_rows_23_and_24_streamed_text_equals_whole_text(tiny):
-    # Draws among the bytes of "é漢", so characters are split over tokens or left broken.
+async def test_streamed_text_equals_whole_text(tiny):
+    # Samples among the bytes of "é漢", so characters are split over tokens or left broken.
     bias = dict.fromkeys("é漢ab".encode(), 100)
     fields = {"logit_bias": bias, "temperature": 2, "seed": 1, "max_tokens": 600}
     async with pair(tiny) as rig:

@@ -18,7 +18,7 @@ from tests.support.images import image_part, noise, user
 from tests.support.orders import prompt
 from tests.support.rig import Rig, group, impatient, paused
 
-LONG = prompt(300)  # 18 blocks cross
+LONG = prompt(300)  # 18 blocks are transferred
 PAIRS = list(product([1, 2, 4], repeat=2))
 TOLERANCE = 1e-4  # float32 sums, taken in another order
 
@@ -75,7 +75,7 @@ def model(request, tiny, kimi):
 
 
 @pytest.mark.parametrize(("prefill", "decode"), PAIRS)
-async def test_row_6_kv_and_output_do_not_depend_on_tp(model, prefill, decode):
+async def test_kv_and_output_do_not_depend_on_tp(model, prefill, decode):
     async with Rig(group(model, "decode")) as rig:
         expected = logprobs(await rig.post(LONG, logprobs=1))
         ((_, kv),) = held_kv(rig, "decode-0", LONG)
@@ -97,7 +97,7 @@ def ask(rig, *parts, **fields):
 
 
 @pytest.mark.parametrize(("prefill", "decode"), PAIRS)
-async def test_row_16_different_images_never_share_kv(kimi, prefill, decode):
+async def test_different_images_never_share_kv(kimi, prefill, decode):
     # The text fills two blocks and a bit, and the images of 80 tokens begin in the third.
     questions = [("x" * 30, image_part(noise(280, 224, seed)), "y" * 20) for seed in range(3)]
     expected = []
@@ -121,18 +121,18 @@ def encodings(rig):
 
 
 async def test_an_image_is_encoded_once_though_it_spans_steps_and_ends_past_the_last_block(kimi):
-    picture = image_part(noise(280, 364))  # tokens 6 to 136 of 138; blocks cross up to 128
+    image = image_part(noise(280, 364))  # tokens 6 to 136 of 138; blocks are transferred up to 128
     async with Rig(group(kimi, "decode")) as rig:
-        expected = (await ask(rig, picture, n=3)).json()["choices"]
+        expected = (await ask(rig, image, n=3)).json()["choices"]
         assert rig.decode.load().images_encoded == 1
     async with pair(kimi, Layout(), Layout()) as rig:
         for hits in (0, 128):
-            reply = (await ask(rig, picture, n=3)).json()
+            reply = (await ask(rig, image, n=3)).json()
             assert (reply["usage"]["prompt_tokens"], cached(reply)) == (138, hits)
             assert (reply["choices"], encodings(rig)) == (expected, (1, 0))
 
 
-async def test_an_image_that_ends_in_a_generated_block_is_part_of_its_name(kimi):
+async def test_an_image_that_ends_in_a_generated_block_is_part_of_its_hash(kimi):
     async with Rig(group(kimi, "decode")) as rig:
         for seed in range(2):  # one token each, followed by the same forced output
             await ask(rig, image_part(noise(28, 28, seed)), max_tokens=10, logit_bias={65: 100})
@@ -163,12 +163,12 @@ async def test_each_data_parallel_rank_is_a_worker_with_its_own_cache(kimi, layo
     async with pair(patient, layout, layout) as rig:
         assert len(rig.service.status().workers) == 4
         together = await asyncio.gather(*(rig.post(tokens, **fields) for tokens in prompts))
-        homes = [reply.headers["x-baton-decode"] for reply in together]
-        assert set(homes) == {"decode-0-dp0", "decode-0-dp1"}
+        workers = [reply.headers["x-baton-decode"] for reply in together]
+        assert set(workers) == {"decode-0-dp0", "decode-0-dp1"}
         assert all(reply.headers["x-baton-prefill"] != "local" for reply in together)
-        for tokens, home in zip(prompts, homes, strict=True):
+        for tokens, worker in zip(prompts, workers, strict=True):
             again = await rig.post(tokens, **fields)
-            assert (again.headers["x-baton-decode"], cached(again.json()) > 100) == (home, True)
+            assert (again.headers["x-baton-decode"], cached(again.json()) > 100) == (worker, True)
     # In one layout the bits are the same: batched or alone, beside busy ranks or idle ones.
     async with Rig(group(kimi, "decode", layout=layout, step_tokens=37)) as rig:
         for tokens, reply in zip(prompts, together, strict=True):
@@ -228,7 +228,7 @@ async def test_an_image_that_never_ends_fails_its_replica_at_last(kimi):
         await rig.stop("decode-0")
 
 
-async def test_a_slow_image_holds_up_no_stream_and_trips_no_time_out(kimi):
+async def test_a_slow_image_delays_no_decode_and_trips_no_time_out(kimi):
     settings = {"layout": Layout(dp=2, ep=2), "step_timeout": 2, "transfer_timeout": 2}
     async with Rig(group(kimi, "prefill", **settings), group(kimi, "decode", **settings)) as rig:
         gate, towers = threading.Event(), [worker.runner.images for worker in rig.workers.values()]
@@ -253,10 +253,10 @@ async def test_images_that_overflow_the_cache_are_still_encoded_once(kimi, monke
 
 
 async def test_another_question_about_a_cached_image_does_not_encode_it(kimi):
-    picture = image_part(noise(420, 420))
+    image = image_part(noise(420, 420))
     async with pair(kimi, Layout(), Layout()) as rig:
-        await ask(rig, picture, "A question that runs on well past the block where it begins?")
-        reply = await ask(rig, picture, "Colour?")
+        await ask(rig, image, "A question that runs on well past the block where it begins?")
+        reply = await ask(rig, image, "Colour?")
         assert (cached(reply.json()), encodings(rig)) == (224, (1, 0))
 
 

@@ -1,4 +1,4 @@
-"""Overlapped steps, as on GPUs, and guesses. CPU kernels are exact, so nothing may change."""
+"""Overlapped steps, as on GPUs, and draft tokens. CPU kernels are exact, so no output changes."""
 
 import asyncio
 
@@ -6,7 +6,7 @@ import pytest
 
 from baton.models.layout import Layout
 from baton.specs import GroupSpec
-from engine.scheduler.plan import AWAITED
+from engine.scheduler.plan import PENDING_TOKEN
 from tests.support.orders import prompt
 from tests.support.rig import Rig, group
 
@@ -26,7 +26,7 @@ REQUESTS = [
 
 
 async def run_all(model, layout, draft_tokens=0):
-    """In a pool so small that streams are preempted."""
+    """Runs all the requests in a pool so small that decodes are preempted."""
     groups = [
         group(model, "prefill", layout=layout),
         group(model, "decode", layout=layout, kv_blocks=14, draft_tokens=draft_tokens),
@@ -34,23 +34,23 @@ async def run_all(model, layout, draft_tokens=0):
     async with Rig(*groups) as rig:
         batches = []
         for worker in rig.workers.values():
-            tell = worker.runner.announce
-            worker.runner.announce = lambda b, rows, tell=tell: (batches.append(b), tell(b, rows))
+            send = worker.runner.broadcast
+            worker.runner.broadcast = lambda b, rows, send=send: (batches.append(b), send(b, rows))
         posts = (rig.post(tokens, seed=1, logprobs=1, **fields) for tokens, fields in REQUESTS)
         choices = [reply.json()["choices"] for reply in await asyncio.gather(*posts)]
         accepted = sum(worker.load().accepted_drafts for worker in rig.workers.values())
-        return choices, sum(batch.tokens.count(AWAITED) for batch in batches), accepted
+        return choices, sum(batch.tokens.count(PENDING_TOKEN) for batch in batches), accepted
 
 
 @pytest.mark.parametrize("layout", [Layout(), Layout(tp=2), Layout(dp=2, ep=2)], ids=str)
-async def test_overlapped_steps_and_guesses_give_the_same_replies(kimi, layout, monkeypatch):
-    expected, awaited, accepted = await run_all(kimi, layout)
-    assert (awaited, accepted) == (0, 0)
+async def test_overlapped_steps_and_draft_tokens_give_the_same_replies(kimi, layout, monkeypatch):
+    expected, pending, accepted = await run_all(kimi, layout)
+    assert (pending, accepted) == (0, 0)
     assert [choices[0]["finish_reason"] for choices in expected[-3:-1]] == ["stop", "stop"]
     choices, _, accepted = await run_all(kimi, layout, 8)
     assert choices == expected
     assert accepted > 30
     monkeypatch.setattr(GroupSpec, "overlaps", True)
-    choices, awaited, accepted = await run_all(kimi, layout, 8)
+    choices, pending, accepted = await run_all(kimi, layout, 8)
     assert choices == expected
-    assert (awaited > 100, accepted > 10) == (True, True)
+    assert (pending > 100, accepted > 10) == (True, True)

@@ -36,7 +36,7 @@ async def test_pins_choose_the_workers_and_salts_keep_caches_apart(tiny):
         with paused(rig.decode):
             posts = [rig.post(short, cache_salt=salt, headers=pins("decode-0")) for salt in "cd"]
             await eventually(lambda: len(rig.decode.scheduler._requests) == 2)
-            assert len(rig.decode.scheduler._turns._present) == 1  # salts are one tenant
+            assert len(rig.decode.scheduler._fair_queue._present) == 1  # salts are one tenant
         assert [(await post).status_code for post in posts] == [200, 200]
 
         with paused(other):

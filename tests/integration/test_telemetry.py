@@ -158,9 +158,9 @@ async def test_tokens_loaded_from_a_tier_are_counted_as_its_hits(tiny):
             await rig.drained()
         total, usage = await scrape(rig.http), reply.json()["usage"]
         from_host = total("baton_cached_tokens_total", tier="host")
-        assert from_host == 16 * rig.decode.tiers.blocks_loaded
+        assert from_host == 16 * rig.decode.offload.blocks_loaded
         assert total("baton_cached_tokens_total") == usage["prompt_tokens_details"]["cached_tokens"]
-        assert total("baton_kv_blocks", tier="host") == 64 > rig.decode.tiers.blocks_loaded > 0
+        assert total("baton_kv_blocks", tier="host") == 64 > rig.decode.offload.blocks_loaded > 0
 
 
 async def test_each_request_has_one_line_with_no_prompt_or_key(tiny, collector, lines, caplog):

@@ -70,7 +70,7 @@ def test_any_fault_is_a_cache_miss(reader, fault):
 def test_after_a_deadline_the_request_recomputes_into_other_blocks(reader):
     reader.pulls.receive(Grant("r", [], False), now=30)  # the holder's work does not excuse a read
     reader.pulls.advance(now=32)
-    assert not set(reader.scheduler.plan().spans[0].table) & set(reader.read.local)
+    assert not set(reader.scheduler.plan().spans[0].block_table) & set(reader.read.local)
 
 
 def test_an_abort_holds_the_destination_until_the_copy_ends(reader):

@@ -51,7 +51,7 @@ def _begin(name, spec, policy, index, store):
     threading.Thread(target=loop.run_forever, daemon=True).start()
 
     async def make():
-        around = {"host": "127.0.0.1", "board": store, "on_progress": lambda fraction: None}
+        around = {"host": "127.0.0.1", "store": store, "on_progress": lambda fraction: None}
         return Rank(name, spec, policy, index, **around)
 
     _child.update(loop=loop, rank=asyncio.run_coroutine_threadsafe(make(), loop).result())

@@ -16,17 +16,17 @@ from engine.scheduler.plan import ImageSlot, Span
 STEP = 100
 
 
-class MemoryBoard(dict):
+class MemoryStore(dict):
     put = dict.__setitem__
 
 
 def load_ranks(spec, layout, blocks=40):
-    board = MemoryBoard()
+    store = MemoryStore()
 
     def load(rank):
         groups = ParallelGroups(layout, rank)
         runner = ModelRunner(spec, CpuKernels(1), groups=groups)
-        groups.connect(board, "127.0.0.1", 60, runner.kernels.device)
+        groups.connect(store, "127.0.0.1", 60, runner.kernels.device)
         runner.reserve(blocks, STEP)
         return runner
 
@@ -47,7 +47,7 @@ def teacher_force(runners, layout, prompts):
         if rank % layout.shards:
             return [runner.compute(*queues[rank].get(timeout=60)) for _ in starts] and None
         followers = queues[rank + 1 : rank + layout.shards]
-        runner.announce = lambda batch, rows: [
+        runner.broadcast = lambda batch, rows: [
             q.put((Batch(*batch.arrays), rows)) for q in followers
         ]
         tokens, images = prompts[rank // layout.shards]
@@ -59,7 +59,7 @@ def teacher_force(runners, layout, prompts):
             inside = [
                 ImageSlot("", i, 0) for i in images if start - i.length < i.start < start + STEP
             ]
-            for encoding in filter(None, map(runner.images.fill, inside) if inside else ()):
+            for encoding in filter(None, map(runner.images.submit, inside) if inside else ()):
                 encoding.result()
             span = Span(array("i", tokens[start : start + STEP]), start, table, None, inside)
             parts.append(runner.logits(span))

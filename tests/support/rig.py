@@ -28,7 +28,7 @@ from router.settings import Settings
 from tests.support.databases import fresh_sqlite
 from tests.support.http import eventually
 from tests.support.orders import order, prompt
-from tests.support.ranks import MemoryBoard
+from tests.support.ranks import MemoryStore
 
 RATES = Rates(1e-2, 1e-3, 1e-7, 1e-3, 1e-7, 2e-3, 1e-5, 1e-6, 1e-5)
 
@@ -74,13 +74,13 @@ def group(model, role, **changes):
 
 
 def impatient(model):
-    """Its requests do not wait for a lost worker to be replaced."""
+    """Returns a model whose requests do not wait for a lost worker to be replaced."""
     return replace(model, failover=Failover(wait_seconds=0))
 
 
 def make_ranks(name, spec, policy):
-    around = {"host": "127.0.0.1", "board": MemoryBoard(), "on_progress": lambda fraction: None}
-    return [Rank(name, spec, policy, index, **around) for index in range(spec.layout.ranks)]
+    options = {"host": "127.0.0.1", "store": MemoryStore(), "on_progress": lambda fraction: None}
+    return [Rank(name, spec, policy, index, **options) for index in range(spec.layout.ranks)]
 
 
 async def stop_ranks(ranks):
@@ -126,11 +126,11 @@ class Rig:
                 self.workers[name] = worker
                 # Equal rates, so that placement does not depend on this machine's noise.
                 worker.calibration.learn = lambda seconds, **amounts: None
-                worker.calibration.rates, worker._shortest_step = RATES, RATES.seconds_per_step
+                worker.calibration.rates, worker.shortest_step = RATES, RATES.seconds_per_step
             self.directory.publish(Listing(name, info=info))
 
     async def start_router(self):
-        """Gives its service, and a client of its own."""
+        """Returns the router's service, and an HTTP client for it."""
         service = Service(self.groups, self.directory, self.settings)
         self._stack.callback(service.database.close)
         self._stack.push_async_callback(service.observer.close)
@@ -164,7 +164,7 @@ class Rig:
         await eventually(lambda: name in self.service.fleet.workers)
 
     async def drained(self):
-        """Blocks in use, leases, pulls and the router's counts all return to zero."""
+        """Waits until blocks in use, leases, pulls and the router's counts are all zero."""
 
         def held():
             loads = [(w.load(), len(w.exchange.pulls)) for w in self.workers.values()]
@@ -223,7 +223,7 @@ def paused(*workers):
 
 @asynccontextmanager
 async def swamped(rig, name):
-    """Fills a worker's batch with streams that make no progress, and waits for the news of it."""
+    """Fills a worker's batch with stalled decodes, and waits until the router sees that load."""
     worker, requests = rig.workers[name], [f"load {index}" for index in range(30)]
     with paused(worker):
         for request in requests:
@@ -236,9 +236,9 @@ async def swamped(rig, name):
 
 
 def count_computed(rig):
-    """Gives an object whose `pop` says how many tokens all workers have run since the last."""
+    """Returns an object whose `pop` counts the tokens that were computed since the last `pop`."""
     counts = []
     for worker in rig.workers.values():
-        tell = worker.runner.announce
-        worker.runner.announce = lambda b, rows, tell=tell: (counts.append(b.rows), tell(b, rows))
+        send = worker.runner.broadcast
+        worker.runner.broadcast = lambda b, rows, send=send: (counts.append(b.rows), send(b, rows))
     return SimpleNamespace(pop=lambda: sum(counts.pop() for _ in counts[:]))

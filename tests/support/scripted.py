@@ -1,4 +1,4 @@
-"""A real in-process cluster whose model says what a test tells it to, if its grammar lets it."""
+"""A real in-process cluster whose model generates what a test scripts, if the grammar allows it."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from baton.vocabulary.load import load_vocabulary
 from cluster.config import Model
 from cluster.planning.models import resolve_model
-from engine.runner.model_runner import picks_of
+from engine.runner.model_runner import samples_of
 from tests.router.fixtures import IDS, byte_kimi
 from tests.support.kimi import write_tiny_kimi
 from tests.support.rig import Rig, group
@@ -61,17 +61,17 @@ class ScriptedRig(Rig):
         run, submit = self.decode.runner.run, self.decode.scheduler.submit
 
         def steered(spans):
-            for pick in picks_of(spans):
-                for token in self._script[pick.position - pick.prompt_length :][:1]:
-                    bias = pick.sampling.logit_bias
-                    pick.sampling = replace(pick.sampling, logit_bias={token: 1000} | bias)
+            for sample in samples_of(spans):
+                for token in self._script[sample.position - sample.prompt_length :][:1]:
+                    bias = sample.sampling.logit_bias
+                    sample.sampling = replace(sample.sampling, logit_bias={token: 1000} | bias)
             return run(spans)
 
-        def logged(order, *rest):
-            text = b"".join(map(self._vocabulary.piece, order.tokens))
+        def logged(request, *rest):
+            text = b"".join(map(self._vocabulary.piece, request.tokens))
             self.prompts.append(text.decode(errors="replace"))
-            self.submits.append(order)
-            return submit(order, *rest)
+            self.submits.append(request)
+            return submit(request, *rest)
 
         self.decode.runner.run, self.decode.scheduler.submit = steered, logged
         return self

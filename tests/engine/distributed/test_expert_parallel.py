@@ -6,12 +6,12 @@ from torch.testing import assert_close
 from baton.models.layout import Layout
 from engine.distributed.expert_parallel import all_gather_moe
 from engine.distributed.groups import ParallelGroups
-from tests.support.ranks import MemoryBoard
+from tests.support.ranks import MemoryStore
 
 
 def test_tokens_come_back_to_their_worker_with_every_ranks_part():
     """The exchange that GPUs use, over gloo. Rank i holds the expert that multiplies by i + 1."""
-    store, rows = MemoryBoard(), torch.randn(3, 5, 4)
+    store, rows = MemoryStore(), torch.randn(3, 5, 4)
     routes = torch.randint(2, (3, 5, 3)).float()
 
     def run(rank):

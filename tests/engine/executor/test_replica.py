@@ -15,7 +15,7 @@ from engine.executor import progress
 from engine.executor.rank import Rank
 from engine.executor.replica import Replica
 from tests.support.hub import Hub
-from tests.support.ranks import MemoryBoard
+from tests.support.ranks import MemoryStore
 from tests.support.rig import MemoryDirectory, group
 
 
@@ -28,10 +28,10 @@ def start(replica, directory, *models):
     """A rank for each model, as if on nodes whose folders differ."""
 
     async def start_ranks(name, on_progress):
-        around = {"host": "127.0.0.1", "board": MemoryBoard(), "on_progress": on_progress}
+        options = {"host": "127.0.0.1", "store": MemoryStore(), "on_progress": on_progress}
         policy, layout = DecodePolicy(64, 32, 64, 0), Layout(tp=len(models))
         specs = [group(model, "decode", layout=layout, step_timeout=2) for model in models]
-        return [Rank(name, spec, policy, index, **around) for index, spec in enumerate(specs)]
+        return [Rank(name, spec, policy, index, **options) for index, spec in enumerate(specs)]
 
     return asyncio.create_task(replica.start("decode", start_ranks, directory))
 
@@ -81,7 +81,7 @@ async def test_a_ranks_thread_has_the_stack_that_the_kernels_need(tiny):
         return size.value
 
     threading.stack_size(2 << 20)  # as under `ulimit -s unlimited`
-    around = {"host": "127.0.0.1", "board": MemoryBoard(), "on_progress": print}
-    rank = Rank("decode", group(tiny, "decode"), DecodePolicy(64, 32, 64), 0, **around)
+    options = {"host": "127.0.0.1", "store": MemoryStore(), "on_progress": print}
+    rank = Rank("decode", group(tiny, "decode"), DecodePolicy(64, 32, 64), 0, **options)
     assert await rank._on_thread(own_stack) >= 8 << 20
     await rank.stop()

@@ -9,12 +9,12 @@ from engine.runner.sampler import PendingSample
 from engine.scheduler.plan import SampleRequest
 
 
-def pick_one(logits, prompt=(), output=(), choice=0, **settings):
+def sample_one(logits, prompt=(), output=(), choice=0, **settings):
     history = array("i", [*prompt, *output])
-    pick = SampleRequest(
+    sample = SampleRequest(
         Sampling(**{"temperature": 0} | settings), choice, len(history), len(prompt), history
     )
-    return PendingSample(CpuKernels(1), torch.tensor([logits]), [pick]).results()[0]
+    return PendingSample(CpuKernels(1), torch.tensor([logits]), [sample]).results()[0]
 
 
 @pytest.mark.parametrize(
@@ -34,23 +34,23 @@ def pick_one(logits, prompt=(), output=(), choice=0, **settings):
     ],
 )
 def test_penalties_and_bias(history, settings, expected):
-    assert pick_one([3.0, 2.0, -1.0], **history, **settings).tokens == [expected]
+    assert sample_one([3.0, 2.0, -1.0], **history, **settings).tokens == [expected]
 
 
 def test_the_repetition_penalty_lowers_a_negative_logit_too():
-    assert pick_one([-1.0, -1.5], prompt=[0], repetition_penalty=2).tokens == [1]
+    assert sample_one([-1.0, -1.5], prompt=[0], repetition_penalty=2).tokens == [1]
 
 
 def test_logprobs_are_those_of_the_model():
     logits = torch.tensor([0.2, 0.7, 0.1]).log().tolist()
-    found = pick_one(logits, logprobs=2, logit_bias={2: 50.0}, temperature=0.5).logprobs[0]
+    found = sample_one(logits, logprobs=2, logit_bias={2: 50.0}, temperature=0.5).logprobs[0]
     assert found.chosen == pytest.approx(logits[2], abs=1e-6)
     assert [token for token, _ in found.top] == [1, 0]
 
 
 def test_noise_is_fixed_by_seed_choice_and_position():
     def token(**key):
-        return pick_one([0.0] * 50_000, temperature=1, **{"seed": 1} | key).tokens[0]
+        return sample_one([0.0] * 50_000, temperature=1, **{"seed": 1} | key).tokens[0]
 
     assert token() == token()
     assert len({token(), token(seed=2), token(choice=1), token(prompt=[0])}) == 4

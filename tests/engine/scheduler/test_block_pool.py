@@ -6,15 +6,15 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from engine.scheduler.block_pool import BlockPool
 
 SIZE = 6
-NAMES = st.sampled_from([bytes([i]) for i in range(10)])
+HASHES = st.sampled_from([bytes([i]) for i in range(10)])
 
 
 class PoolMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.pool, self.pins, self.content, self.told = BlockPool(SIZE), Counter(), {}, set()
+        self.pool, self.pins, self.content, self.mirror = BlockPool(SIZE), Counter(), {}, set()
 
-    @rule(count=st.integers(0, SIZE), wanted=st.lists(NAMES, max_size=3, unique=True))
+    @rule(count=st.integers(0, SIZE), wanted=st.lists(HASHES, max_size=3, unique=True))
     def take(self, count, wanted):
         reused = self.pool.match(wanted)
         assert [self.content[block] for block in reused] == wanted[: len(reused)]
@@ -28,11 +28,11 @@ class PoolMachine(RuleBasedStateMachine):
         self.pins.update(blocks or [])
 
     @precondition(lambda self: set(self.pins) - set(self.content))
-    @rule(data=st.data(), name=NAMES)
-    def publish(self, data, name):
+    @rule(data=st.data(), block_hash=HASHES)
+    def publish(self, data, block_hash):
         block = data.draw(st.sampled_from(sorted(set(self.pins) - set(self.content))))
-        self.content[block] = name
-        assert self.content[self.pool.publish(block, name)] == name
+        self.content[block] = block_hash
+        assert self.content[self.pool.publish(block, block_hash)] == block_hash
 
     @precondition(lambda self: self.pins)
     @rule(data=st.data())
@@ -44,8 +44,8 @@ class PoolMachine(RuleBasedStateMachine):
     @rule()
     def events_keep_a_mirror_exact(self):
         stored, evicted = self.pool.take_changes()
-        self.told = self.told - set(evicted) | set(stored)
-        assert self.told == set(self.pool.hashes())
+        self.mirror = self.mirror - set(evicted) | set(stored)
+        assert self.mirror == set(self.pool.hashes())
 
     @invariant()
     def every_block_is_in_exactly_one_place(self):
@@ -57,10 +57,10 @@ class PoolMachine(RuleBasedStateMachine):
 TestPool = PoolMachine.TestCase
 
 
-def test_the_least_recently_used_chain_goes_first_and_from_its_tail():
+def test_the_least_recently_used_prefix_goes_first_and_from_its_tail():
     pool = BlockPool(4)
-    for names in ([b"a1", b"a2"], [b"b1", b"b2"]):
-        pool.unpin([pool.publish(*pair) for pair in zip(pool.take(2), names, strict=True)])
+    for hashes in ([b"a1", b"a2"], [b"b1", b"b2"]):
+        pool.unpin([pool.publish(*pair) for pair in zip(pool.take(2), hashes, strict=True)])
     pool.unpin(pool.take(0, pool.match([b"a1", b"a2"])))
     pool.take(1)
     assert set(pool.hashes()) == {b"a1", b"a2", b"b1"}

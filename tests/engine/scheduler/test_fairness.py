@@ -1,4 +1,4 @@
-"""Background work beside people, and accounts beside each other, in the real scheduler."""
+"""How the scheduler shares steps: background with interactive requests, and between accounts."""
 
 from types import SimpleNamespace
 
@@ -16,61 +16,64 @@ RATES = Rates(seconds_per_step=0.02, seconds_per_token=0.001, seconds_per_decode
 
 class Steps:
     def __init__(self, max_running=32):
-        self.spare = BackgroundBudget(Calibration(RATES))
+        self.budget = BackgroundBudget(Calibration(RATES))
         policy = DecodePolicy(256, max_running, 100)
-        self.scheduler = Scheduler(BlockPool(1024), policy, spare=self.spare)
+        self.scheduler = Scheduler(BlockPool(1024), policy, budget=self.budget)
 
     def submit(self, name, tokens=1, max_tokens=99, **rest):
+        """A request whose name starts with "b" is a background request."""
         given = order(name, prompt(tokens, name), max_tokens, is_background=name[0] == "b", **rest)
         assert self.scheduler.submit(given)
 
     def next(self):
-        """Each request's tokens in one step."""
+        """Runs one step, and returns how many tokens each request got."""
         plan = self.scheduler.plan()
         if plan.spans:
-            self.scheduler.commit(plan, [Sampled([1] if span.pick else []) for span in plan.spans])
+            self.scheduler.commit(
+                plan, [Sampled([1] if span.sample else []) for span in plan.spans]
+            )
         pairs = zip(plan.owners, plan.spans, strict=True)
         return {owner.submit.request: len(span.tokens) for (owner, _), span in pairs}
 
 
-def test_background_work_never_joins_a_prompt_and_joins_streams_only_when_it_has_had_no_time():
+def test_background_work_never_joins_a_prefill_and_joins_decodes_only_when_starved():
     steps = Steps()
     steps.submit("bulk", 2000)
     assert steps.next() == {"bulk": 256}
-    steps.submit("person", 200)
-    assert steps.next() == {"person": 200}
-    assert steps.next() == {"person": 1}
-    steps.spare.tick(10, has_people=True)
-    assert steps.next() == {"person": 1, "bulk": 1}
-    steps.submit("person 2", 100)
-    assert steps.next() == {"person": 1, "person 2": 100}
+    steps.submit("user", 200)
+    assert steps.next() == {"user": 200}
+    assert steps.next() == {"user": 1}
+    steps.budget.tick(10, has_interactive=True)
+    assert steps.next() == {"user": 1, "bulk": 1}
+    steps.submit("user 2", 100)
+    assert steps.next() == {"user": 1, "user 2": 100}
 
 
-def test_steps_stay_short_until_people_have_been_gone_a_while():
+def test_steps_stay_short_until_interactive_requests_have_been_absent_a_while():
     steps = Steps()
-    steps.submit("person", 200, 1)
+    steps.submit("user", 200, 1)
     steps.submit("bulk", 2000)
     steps.next()
     assert 25 <= steps.next()["bulk"] <= 35, "15% of a usual prompt"
-    steps.spare.tick(10, has_people=False)
+    steps.budget.tick(10, has_interactive=False)
     assert steps.next() == {"bulk": 256}
-    steps.spare.is_crowded = True
+    steps.budget.is_contended = True
     assert steps.next() == {}
-    steps.spare.tick(10, has_people=False)
+    steps.budget.tick(10, has_interactive=False)
     assert [bool(steps.next()) for _ in range(2)] == [True, False], "it still gets a little"
 
 
-def test_an_item_that_cannot_fit_beside_people_lets_others_pass():
+def test_a_background_request_that_cannot_fit_lets_others_pass():
     steps = Steps()
-    steps.submit("person", 1000, 10)
+    steps.submit("user", 1000, 10)
     steps.submit("big", 16_000)
     steps.submit("brief")
-    assert {name for _ in range(8) for name in steps.next()} == {"person", "brief"}
+    assert {name for _ in range(8) for name in steps.next()} == {"user", "brief"}
     assert steps.scheduler.load().background.waiting == 0
     assert "big" in {name for _ in range(8) for name in steps.next()}
 
 
-def test_a_persons_image_waits_for_at_most_one_of_the_items():
+def test_an_interactive_image_waits_for_at_most_one_background_image():
     def opened():
         slots = steps.scheduler.plan().images
         waiting.extend(slots)
@@ -81,17 +84,17 @@ def test_a_persons_image_waits_for_at_most_one_of_the_items():
     for name in ("b1", "b2"):
         steps.submit(name, 9, images=images)
     assert [opened(), opened()] == [["b1"], []]
-    steps.submit("person", 9, images=images)
-    assert opened() == ["person"] * 2
+    steps.submit("user", 9, images=images)
+    assert opened() == ["user"] * 2
     for slot in waiting:
-        slot.rows = "rows"
-    steps.spare.encoded(0.1)
+        slot.embeddings = "encoded"
+    steps.budget.record_encoding(0.1)
     assert opened() == []
-    steps.spare.tick(2, has_people=True)
+    steps.budget.tick(2, has_interactive=True)
     assert opened() == ["b1"]
 
 
-def test_accounts_take_the_seats_by_turns():
+def test_accounts_are_admitted_round_robin():
     steps = Steps(max_running=1)
     for name in ("x1", "x2", "x3", "y1", "y2", "z1"):
         steps.submit(name, max_tokens=1, root=name[0].encode() * 16)

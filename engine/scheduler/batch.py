@@ -1,0 +1,112 @@
+"""Divides a step's token budget between the running sequences. Pure.
+
+Interactive sequences are served first, then background sequences, then draft tokens.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from engine.scheduler.background import BackgroundBudget, Shares
+from engine.scheduler.fairness import FairQueue
+from engine.scheduler.plan import ImageSlot, Span
+from engine.scheduler.sequence import Sequence
+from engine.scheduler.speculation import Drafter, Speculator
+
+
+class Policy(Protocol):
+    """How a worker spends its steps. It is the only difference between prefill and decode."""
+
+    max_running: int  # vLLM's max_num_seqs
+    max_queued: int
+    step_tokens: int  # vLLM's max_num_batched_tokens
+    generates: bool  # False if the worker only prefills
+
+    @property
+    def short_tail(self) -> int:
+        """How many prompt tokens fit in one step beside running decodes."""
+
+    def drafter(self) -> Drafter | None: ...
+
+    def pace(self, backlog: int) -> float:
+        """The least time from one step to the next, as a multiple of the shortest step.
+
+        `backlog` is how many requests wait for another worker that shares this machine's cores.
+        """
+
+    def split_budget(self, pending: list[int]) -> list[int]:
+        """Takes each sequence's uncomputed tokens, oldest first, and returns how many to run."""
+
+
+class Fetch(NamedTuple):
+    """A KV transfer may now write the request's prompt into `blocks[first:]`."""
+
+    request: str
+    first: int
+    blocks: list[int]
+
+
+@dataclass(slots=True)
+class Plan:
+    """The scheduler's output for one step, like vLLM's `SchedulerOutput`."""
+
+    spans: list[Span] = field(default_factory=list)
+    owners: list[tuple[Sequence, int]] = field(default_factory=list)  # of each span, with its epoch
+    fetches: list[Fetch] = field(default_factory=list)
+    images: list[ImageSlot] = field(default_factory=list)  # to be encoded
+
+
+@dataclass
+class BatchBuilder:
+    policy: Policy
+    fair_queue: FairQueue
+    budget: BackgroundBudget
+    speculator: Speculator | None
+    overlaps: bool
+
+    def build(self, plan: Plan, running: list[Sequence]) -> None:
+        plan.images += self._images_to_encode(running)
+        shares = self._shares([sequence for sequence in running if sequence.num_runnable])
+        drafts = self._drafts(shares)
+        for sequence, num_tokens in shares:
+            if (draft_tokens := drafts.get(sequence, [])) is None:
+                continue
+            plan.spans.append(span := sequence.advance(num_tokens))
+            if draft_tokens:
+                sequence.add_drafts(span, draft_tokens)
+            elif span.sample and self.overlaps:
+                sequence.pending_samples.append(span.sample)
+            plan.owners.append((sequence, sequence.epoch))
+
+    def _shares(self, ready: list[Sequence]) -> Shares:
+        def split(sequences: list[Sequence]) -> Shares:
+            counts = self.policy.split_budget([sequence.num_runnable for sequence in sequences])
+            return [pair for pair in zip(sequences, counts, strict=True) if pair[1]]
+
+        ready = self.fair_queue.order(ready)
+        interactive = split([sequence for sequence in ready if not sequence.is_background])
+        if background := split([sequence for sequence in ready if sequence.is_background]):
+            left = self.policy.step_tokens - sum(count for _, count in interactive)
+            return interactive + self.budget.limit(interactive, background, left)
+        return interactive
+
+    def _drafts(self, shares: Shares) -> dict[Sequence, list[int] | None]:
+        """Draft tokens use the step's leftover budget, for interactive decodes only."""
+        if not self.speculator:
+            return {}
+        interactive = (s for s, _ in shares if not s.is_background)
+        decodes = [s for s in interactive if s.num_pending == 1 and s.num_generated]
+        tokens_left = self.policy.step_tokens - sum(count for _, count in shares)
+        slots_left = self.policy.max_running - len(shares)
+        return self.speculator.choose(decodes, min(tokens_left, slots_left), overlaps=self.overlaps)
+
+    def _images_to_encode(self, running: list[Sequence]) -> list[ImageSlot]:
+        """The encoder works in order, so it takes a background image only while it is idle."""
+        owners, reach = [s for s in running if s.submit.images], 2 * self.policy.step_tokens
+        slots = [slot for s in owners if not s.is_background for slot in s.new_image_slots(reach)]
+        if not owners or any(s.awaits_image for s in owners):
+            return slots
+        if self.budget.may_encode(has_interactive=not running[0].is_background):
+            for sequence in (s for s in self.fair_queue.order(owners) if s.is_background):
+                if slots := sequence.new_image_slots(reach, limit=1):
+                    return slots
+        return []

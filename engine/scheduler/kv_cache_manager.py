@@ -1,0 +1,118 @@
+"""Gives sequences their KV blocks: prefix matching, allocation, publishing and freeing. Pure.
+
+A block is published (enters the prefix cache) only once its KV is final. Only published blocks
+are shared, and no block is freed while a step in flight may still touch it.
+"""
+
+from collections import deque
+
+from baton.hashing import CHECKPOINT_BLOCKS
+from baton.specs import BLOCK_TOKENS, blocks_for
+from engine.scheduler.block_pool import BlockPool
+from engine.scheduler.hot_prefixes import HotPrefixes
+from engine.scheduler.offload import OffloadManager, TierCopy
+from engine.scheduler.sequence import BaseSequence
+
+
+class KVCacheManager:
+    def __init__(self, pool: BlockPool, offload: OffloadManager | None) -> None:
+        self._pool, self._offload, self.hot_prefixes = pool, offload, HotPrefixes()
+        self._deferred: deque[list[int]] = deque()  # what to unpin after each step in flight
+
+    @property
+    def num_deferred_blocks(self) -> int:
+        return sum(map(len, self._deferred))
+
+    def begin_step(self) -> None:
+        self._deferred.append([])
+
+    def end_step(self) -> None:
+        self._pool.unpin(self._deferred.popleft())
+
+    def match(self, sequence: BaseSequence) -> list[int]:
+        return self._pool.match(sequence.hashes[: sequence.num_reusable_blocks])
+
+    def allocate(self, sequence: BaseSequence) -> bool:
+        """Pins the cached prefix and new blocks for the rest. Returns False if they do not fit."""
+        cached = self.match(sequence)
+        blocks = self._pool.take(blocks_for(sequence.num_tokens) - len(cached), cached)
+        if blocks is None:
+            return False
+        sequence.block_table.extend(blocks)
+        if not sequence.is_background:
+            self._pool.undemote(cached)
+        sequence.num_published_blocks = len(cached)
+        sequence.num_computed_tokens = len(cached) * BLOCK_TOKENS
+        return True
+
+    def append_block(self, sequence: BaseSequence) -> bool:
+        sequence.block_table.extend(blocks := self._pool.take(1) or ())
+        return bool(blocks)
+
+    def fits_after_steps(self, sequence: BaseSequence) -> bool:
+        """Whether the steps in flight will free enough blocks for the sequence."""
+        needed = blocks_for(sequence.num_tokens) - len(self.match(sequence))
+        deferred = self.num_deferred_blocks
+        return deferred > 0 and self._pool.size - self._pool.in_use + deferred >= needed
+
+    def load_from_tier(self, sequence: BaseSequence) -> TierCopy | None:
+        """Starts to load the blocks after the cached prefix, if a tier has them."""
+        if not self._offload or sequence.has_tried_tiers:
+            return None
+        sequence.has_tried_tiers = True
+        first, blocks = sequence.num_published_blocks, sequence.block_table.tolist()
+        copy = self._offload.load(sequence.hashes[: sequence.num_reusable_blocks], first, blocks)
+        if copy:
+            self._pool.undemote(blocks[:first])  # they must outlast their loaded children
+        return copy
+
+    def publish(self, sequence: BaseSequence, num_blocks: int) -> None:
+        """Adds the sequence's first `num_blocks` blocks to the prefix cache."""
+        for index in range(sequence.num_published_blocks, num_blocks):
+            block = sequence.block_table[index]
+            cached = self._pool.publish(block, sequence.hashes[index])
+            if cached != block:  # it was computed twice, so keep only the earlier copy
+                self._pool.pin([cached])
+                self._pool.undemote([] if sequence.is_background else [cached])
+                sequence.block_table[index] = cached
+                self._release([block])
+            elif sequence.is_background:  # so that batch items do not evict interactive sessions
+                self._pool.demote(block)
+        sequence.num_published_blocks = num_blocks
+
+    def record_hit(self, sequence: BaseSequence, num_cached_tokens: int) -> None:
+        """Promotes a reused prefix. A mostly cached prompt is probably a session's next turn."""
+        if not sequence.is_background:
+            self._pool.promote(sequence.block_table[: num_cached_tokens // BLOCK_TOKENS])
+            sequence.is_promoted |= 2 * num_cached_tokens > sequence.num_tokens
+
+    def retain(self, sequence: BaseSequence) -> None:
+        """Promotes and offloads a finished sequence's blocks. Call it before `free`."""
+        hashes = sequence.hashes[: sequence.num_published_blocks]
+        if sequence.is_promoted:
+            self._pool.promote(sequence.block_table[: len(hashes)])
+            self.hot_prefixes.add(sequence.submit, hashes)
+        if self._offload and hashes and not sequence.is_background:
+            self._offload.save(hashes)
+
+    def free(self, sequence: BaseSequence) -> None:
+        self._release(sequence.block_table.tolist())
+        del sequence.block_table[:]
+        sequence.num_computed_tokens = sequence.num_published_blocks = 0
+
+    def _release(self, blocks: list[int]) -> None:
+        if self._deferred:
+            self._deferred[-1] += blocks
+        else:
+            self._pool.unpin(blocks)
+
+
+def will_publish_for(leader: BaseSequence, follower: BaseSequence) -> bool:
+    """Whether `leader` is about to publish blocks that `follower` would otherwise compute."""
+    is_committed = follower.is_following or leader.submit is follower.submit
+    index = leader.num_published_blocks + (0 if is_committed else CHECKPOINT_BLOCKS - 1)
+    return (
+        leader.is_background <= follower.is_background
+        and index < min(len(leader.hashes), follower.num_reusable_blocks)
+        and leader.hashes[index] == follower.hashes[index]
+    )

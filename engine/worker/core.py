@@ -1,0 +1,87 @@
+"""The step loop's logic, shared by workers, the simulator and the GPU benchmarks. Pure.
+
+A step is `scheduler.plan`, the runner's `step`, then `commit`. While the runner works, a worker
+calls `dispatch` and reports the previous step. A subclass provides the clock, threads and I/O.
+"""
+
+from typing import Protocol
+
+from baton.messages import Load, Peer, Submit
+from baton.rates import Rates, Tier
+from engine.scheduler.background import BackgroundBudget
+from engine.scheduler.batch import Plan, Policy
+from engine.scheduler.block_pool import BlockPool
+from engine.scheduler.calibration import Calibration
+from engine.scheduler.offload import OffloadManager, TierCopy
+from engine.scheduler.plan import GrammarMatcher, ImageSlot, StepOutput
+from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.speculation import Speculator
+from kvtransfer.leases import Leases
+from kvtransfer.messages import Open
+from kvtransfer.pulls import Pulls
+
+
+class Exchange(Protocol):
+    leases: Leases
+    pulls: Pulls
+
+    def pull(self, holder: Peer, lease: Open, attachment: bytes | None) -> None: ...
+
+    def advance(self, *, stepped: bool = False) -> None: ...
+
+
+class EngineCore:
+    exchange: Exchange  # set by a subclass that has links; planning and `commit` do not need it
+
+    def __init__(
+        self, num_blocks: int, policy: Policy, tiers: dict[Tier, BlockPool], overlaps: bool = False
+    ) -> None:
+        self.policy, pool = policy, BlockPool(num_blocks)
+        self.calibration = calibration = Calibration(Rates())
+        self.offload = offload = OffloadManager(pool, tiers, calibration)
+        self.budget, drafter = BackgroundBudget(calibration), policy.drafter()
+        speculator = Speculator(drafter, calibration, pool) if drafter else None
+        self.scheduler = Scheduler(pool, policy, offload, self.budget, speculator, overlaps)
+        self.shortest_step = 0.0  # seconds
+
+    def dispatch(self, plan: Plan, now: float) -> None:
+        """Starts the plan's KV transfers and image encodings."""
+        for fetch in plan.fetches:
+            self.exchange.pulls.reserved(*fetch, now)
+        for slot in plan.images:
+            self._encode_image(slot)
+        self.advance_transfers()
+
+    def commit(self, output: StepOutput) -> None:
+        """With overlap, the output belongs to the plan before the latest."""
+        self.scheduler.commit(self.scheduler.in_flight[0], output.results)
+        if output.seconds is not None:
+            self.calibration.record_step(output.spans, output.seconds)
+            self.shortest_step = min(self.shortest_step, output.seconds)
+
+    def advance_transfers(self, *, stepped: bool = False) -> None:
+        """Call it after `commit`, so that leases pin new blocks before a plan can evict them."""
+        self.exchange.advance(stepped=stepped)
+        while self.offload.copies:
+            self._start_copy(self.offload.copies.pop(0))
+
+    def end_copy(self, copy: TierCopy, num_copied: int, seconds: float) -> None:
+        if copy.is_load and num_copied == len(copy.indices):
+            self.calibration.record_load(copy.tier, num_copied, seconds)
+        self.offload.end_copy(copy, num_copied)
+        self.scheduler.end_load(copy, num_copied)
+
+    def load(self) -> Load:
+        load = self.scheduler.load()
+        load.leases = len(self.exchange.leases)
+        load.rates, load.prompt_steps = self.calibration.rates, self.calibration.prompt_steps
+        return load
+
+    def matchers(self, submit: Submit) -> list[GrammarMatcher] | None:
+        return None
+
+    def _start_copy(self, copy: TierCopy) -> None:
+        raise NotImplementedError
+
+    def _encode_image(self, slot: ImageSlot) -> None:
+        raise NotImplementedError

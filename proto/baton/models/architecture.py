@@ -1,4 +1,4 @@
-"""A model's shape, in the same terms for every family. `families.py` reads it from a config."""
+"""A model's shape, in the same terms for every family. `families` reads it from `config.json`."""
 
 from typing import Annotated, Literal
 
@@ -26,47 +26,47 @@ class RopeConfig(Struct, frozen=True):
 
 
 class MLAConfig(Struct, frozen=True, kw_only=True):
-    """Multi-head latent attention. A token caches `rank` values and one rotated key."""
+    """Multi-head latent attention. Each token caches a latent of `rank` values and one RoPE key."""
 
-    rank: int
-    query_rank: int | None
-    plain_dim: int  # the part of a query or key that is not rotated
+    rank: int  # kv_lora_rank
+    query_rank: int | None  # q_lora_rank
+    plain_dim: int  # qk_nope_head_dim: the part of a query or key without RoPE
     value_dim: int
-    interleaved: bool  # rotation pairs neighbours, instead of the two halves
+    interleaved: bool  # RoPE pairs adjacent dimensions (GPT-J style), not the two halves
     # Fixed in DeepSeek's code and in transformers, whatever `rms_norm_eps` is.
     norm_epsilon: float = 1e-6
 
 
 class MoEConfig(Struct, frozen=True, kw_only=True):
-    layers: tuple[int, ...]  # the others have a dense MLP
-    count: int
-    chosen: int
-    size: int
-    shared_size: int = 0
-    scoring: Literal["softmax", "sigmoid"] = "softmax"  # sigmoid comes with a bias for choosing
+    layers: tuple[int, ...]  # the MoE layers; the others have a dense MLP
+    count: int  # routed experts
+    chosen: int  # top-k experts per token
+    size: int  # an expert's intermediate size
+    shared_size: int = 0  # the intermediate size of all shared experts together
+    scoring: Literal["softmax", "sigmoid"] = "softmax"  # sigmoid adds a bias for top-k selection
     normalize: bool = True  # the chosen experts' weights sum to `scale`
     scale: float = 1.0
-    groups: int = 1
+    groups: int = 1  # for grouped top-k
     chosen_groups: int = 1
     int4: bool = False
 
 
 class VisionConfig(Struct, frozen=True, kw_only=True):
     kind: Literal["moonvit", "siglip"]
-    token: int  # the placeholder that stands for each of an image's rows
+    token: int  # the placeholder token whose positions take an image's embeddings
     hidden_size: int
     mlp_size: int
     layers: int
     heads: int
     patch: int  # pixels along a patch's side
     merge: int  # patches along the side of the square that becomes one token
-    table: tuple[int, int]  # rows and columns of learned positions
-    norm_epsilon: float  # SigLIP's throughout, and MoonViT's in its projector
+    table: tuple[int, int]  # rows and columns of the learned position embeddings
+    norm_epsilon: float  # for all of SigLIP's norms, but only for MoonViT's projector
 
 
 class Architecture(Struct, frozen=True, kw_only=True):
     family: str
-    prefix: str  # of the decoder's tensor names
+    prefix: str  # the start of the decoder's tensor names in a checkpoint
     head_name: str
     vocab_size: int
     hidden_size: int
@@ -74,7 +74,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
     layers: int
     heads: int
     kv_heads: int
-    head_dim: int  # with latent attention, the rotated part alone
+    head_dim: int  # with MLA, only the RoPE part
     norm_epsilon: float
     max_positions: int
     rope: RopeConfig
@@ -87,7 +87,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
-    draft_layers: int = 0  # after the others in a checkpoint, and not used
+    draft_layers: int = 0  # MTP layers, which follow the others in a checkpoint and are skipped
     latent: MLAConfig | None = None
     experts: MoEConfig | None = None
     vision: VisionConfig | None = None

@@ -1,4 +1,4 @@
-"""How one replica is spread over ranks, and what each rank holds."""
+"""A replica's tensor, data and expert parallelism, and what each rank holds under it."""
 
 from msgspec import Struct
 
@@ -7,13 +7,13 @@ from baton.models.architecture import INT4_GROUP, Architecture
 
 
 def part(size: int, index: int, count: int, unit: int = 1) -> range:
-    """One of `count` nearly equal runs of whole units. With too few units, some are empty."""
+    """Splits `size` into `count` near-equal ranges of whole units. Some may be empty."""
     units = size // unit
     return range(units * index // count * unit, units * (index + 1) // count * unit)
 
 
 class Layout(Struct, frozen=True):
-    """A replica is `dp` workers, and each worker is a run of ranks: its shards.
+    """A replica is `dp` workers, and each worker has consecutive ranks, called its shards.
 
     A worker's shards split the vocabulary and the dense MLPs, and `tp` of them split the heads.
     With `ep`, the routed experts are spread over all ranks; without it, over a worker's shards.
@@ -37,20 +37,20 @@ class Layout(Struct, frozen=True):
         return self.dp > 1 and self.ep > 1
 
     def heads(self, rank: int, count: int) -> range:
-        """With more ranks than heads, several hold the same one."""
+        """With more ranks than heads, a head is replicated on several ranks."""
         first = rank % self.tp * count // self.tp
         return range(first, first + max(1, count // self.tp))
 
     def columns(self, rank: int, size: int) -> range:
-        """Of the vocabulary, or of a dense MLP's inner width."""
+        """Returns the rank's slice of the vocabulary, or of a dense MLP's intermediate size."""
         return part(size, rank % self.shards, self.shards)
 
     def experts(self, rank: int, count: int) -> range:
         return part(count, rank * self.ep // self.ranks, self.ep)
 
     def expert_columns(self, rank: int, size: int, int4: bool) -> range:
-        sharers = self.ranks // self.ep if self.ep > 1 else self.shards
-        return part(size, rank % sharers, sharers, INT4_GROUP if int4 else 1)
+        expert_tp = self.ranks // self.ep if self.ep > 1 else self.shards
+        return part(size, rank % expert_tp, expert_tp, INT4_GROUP if int4 else 1)
 
     def check(self, shape: Architecture) -> None:
         tp, ep, attention_ranks = self.tp, self.ep, self.tp * self.dp

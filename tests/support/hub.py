@@ -1,4 +1,4 @@
-"""A model hub that serves folders, with the calls that Baton makes. Point HF_ENDPOINT at it.
+"""A mock Hugging Face hub that serves local directories. Point HF_ENDPOINT at it.
 
 python -m tests.support.hub FOLDER --repo acme/tiny --host 127.0.0.1 --port 8080 [--token T]
 
@@ -25,7 +25,7 @@ _FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/(?P<call>resolve)/(?P<revision>[^/]+
 
 
 class Hub(ThreadingHTTPServer):
-    """As on the real one, weights come by a redirect to another origin, which needs no token."""
+    """As on the real hub, weights come by a redirect to another origin, which needs no token."""
 
     def __init__(self, folder, repo="acme/tiny", host="127.0.0.1", port=0, token=None):
         super().__init__((host, port), _Handler)
@@ -33,27 +33,30 @@ class Hub(ThreadingHTTPServer):
         self.commits, self.branches, self.blobs = {}, {}, {}
         self.requests = []  # (path, headers)
         self.sent = Counter()
-        self.faults = []  # each spoils one reply with weights: "cut", "flip", "whole" or a status
+        self.faults = []  # each spoils one reply with weights: "cut", "whole" or a status
+        self.is_gated = False  # if set, files are listed but not served
         self.pause = 0  # seconds after each chunk
         self.flowing = threading.Event()  # while it is clear, weights stop after their first chunk
         self.flowing.set()
-        self.store = None  # the origin of redirects; by default this one
+        self.store = self.url  # the origin of redirects
         self.commit = self.push(folder)
 
     def push(self, folder, branch="main"):
-        files = {p.name: _entry(p) for p in sorted(Path(folder).iterdir()) if p.is_file()}
+        paths = {str(p.relative_to(folder)): p for p in sorted(Path(folder).rglob("*"))}
+        files = {name: _entry(name, path) for name, path in paths.items() if path.is_file()}
         self.blobs |= {_digest(entry): Path(folder, name) for name, entry in files.items()}
         commit = hashlib.sha1(json.dumps(files).encode()).hexdigest()
         self.commits[commit], self.branches[branch] = files, commit
         return commit
 
     def use(self, monkeypatch, cache):
-        """Points this process at it. The client has read the environment when it was imported."""
+        """Points this process at the mock. huggingface_hub reads the environment only on import."""
         from huggingface_hub import constants
 
         address = self.url + "/{repo_id}/resolve/{revision}/{filename}"
         settings = {"ENDPOINT": self.url, "HUGGINGFACE_CO_URL_TEMPLATE": address}
-        for name, value in (settings | {"HF_HUB_OFFLINE": False, "HF_HUB_CACHE": cache}).items():
+        settings |= {"HF_HUB_OFFLINE": False, "HF_HUB_CACHE": cache, "DOWNLOAD_CHUNK_SIZE": _CHUNK}
+        for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setenv("HF_TOKEN", self.token or "unused")
 
@@ -67,10 +70,10 @@ class Hub(ThreadingHTTPServer):
         self.server_close()
 
 
-def _entry(path):
+def _entry(name, path):
     data = path.read_bytes()
     oid = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
-    entry = {"type": "file", "path": path.name, "size": len(data), "oid": oid}
+    entry = {"type": "file", "path": name, "size": len(data), "oid": oid}
     if path.suffix == ".safetensors":
         sha256 = hashlib.sha256(data).hexdigest()
         entry["lfs"] = {"oid": sha256, "size": len(data), "pointerSize": 134}
@@ -97,6 +100,9 @@ class _Handler(BaseHTTPRequestHandler):
             else:
                 self._reply(401, headers={"X-Error-Code": "RepoNotFound"})
 
+    def do_HEAD(self):
+        self.do_GET()
+
     def log_message(self, *arguments):
         pass
 
@@ -109,12 +115,21 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(200, json.dumps(list(files.values())).encode())
         elif found["call"] != "resolve":
             self._reply(200, json.dumps({"id": hub.repo, "sha": commit}).encode())
+        elif hub.is_gated:
+            self._reply(403, headers={"X-Error-Code": "GatedRepo"})
         elif not (entry := files.get(unquote(found["name"]))):
             self._reply(404, headers={"X-Error-Code": "EntryNotFound"})
-        elif "lfs" in entry:
-            self._reply(302, headers={"Location": f"{hub.store or ''}/blobs/{_digest(entry)}"})
         else:
-            self._reply(200, hub.blobs[_digest(entry)].read_bytes())
+            self._send_file(entry, commit)
+
+    def _send_file(self, entry, commit):
+        hub, digest = self.server, _digest(entry)
+        headers = {"X-Repo-Commit": commit, "X-Linked-ETag": digest}
+        if "lfs" in entry:
+            headers |= {"X-Linked-Size": entry["size"], "Location": f"{hub.store}/blobs/{digest}"}
+            self._reply(302, headers=headers)
+        else:
+            self._reply(200, hub.blobs[digest].read_bytes(), headers)
 
     def _send_weights(self, data):
         hub, fault = self.server, None
@@ -125,7 +140,6 @@ class _Handler(BaseHTTPRequestHandler):
         start = 0 if fault == "whole" else int((self.headers["Range"] or "bytes=0-")[6:-1])
         where = {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"} if start else {}
         self._reply(206 if start else 200, headers=where | {"Content-Length": len(data) - start})
-        data = data[:-1] + bytes([data[-1] ^ 1]) if fault == "flip" else data
         for at in range(start, start + 1 if fault == "cut" else len(data), _CHUNK):
             hub.sent[self.client_address[0]] += len(chunk := data[at : at + _CHUNK])
             self.wfile.write(chunk)
@@ -138,7 +152,8 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(body)
+        if self.command == "GET":
+            self.wfile.write(body)
 
 
 def main():

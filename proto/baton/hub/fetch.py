@@ -1,4 +1,4 @@
-"""Makes a model's folder complete on this machine, from the hub if that is where it came from."""
+"""Checks a model directory on this machine, and downloads what a hub model still lacks."""
 
 import socket
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from baton.specs import ModelSpec
 
 
 def fetch_model(model: ModelSpec, on_progress: Callable[[int, int], None]) -> None:
-    """`on_progress` gets the bytes done and in all, on this thread, while there is a download."""
+    """During a download, calls `on_progress(bytes_done, total_bytes)` on the calling thread."""
     folder, with_weights = Path(model.folder), not model.random_weights
     try:
         check_folder(folder, with_weights=with_weights)
@@ -20,7 +20,7 @@ def fetch_model(model: ModelSpec, on_progress: Callable[[int, int], None]) -> No
             raise
     else:
         return
-    # Imported late: the hub's client would cost every worker time and memory.
+    # Imported late, because huggingface_hub would cost every worker start-up time and memory.
     from baton.hub.snapshot import complete_snapshot
 
     complete_snapshot(model.hub, folder, on_progress, with_weights=with_weights)

@@ -1,4 +1,4 @@
-"""Reads the small files of a model folder."""
+"""Reads the small files of a model directory, and checks that the directory is complete."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,6 @@ CONFIG = "config.json"
 WEIGHT_INDEX = "model.safetensors.index.json"
 TOOL_USE_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _TOKENIZERS = ("tokenizer.json", "tiktoken.model")
-# The config comes last, so that a download which has it has the others too.
 SMALL_FILES = (
     *_TOKENIZERS,
     "tokenizer_config.json",

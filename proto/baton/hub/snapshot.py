@@ -1,40 +1,35 @@
-"""One commit of a hub model, in the layout of the Hugging Face cache."""
+"""Downloads one commit of a hub model into the Hugging Face cache, with `snapshot_download`.
 
+Baton adds progress in bytes, a check of free disk, retries, and errors that say what to do.
+"""
+
+import glob
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from threading import Event
+from threading import Event, Thread
 
-from huggingface_hub import HfApi, RepoFile, constants, hf_hub_url, snapshot_download
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HTTPError,
-    OfflineModeIsEnabled,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
-from huggingface_hub.utils import build_hf_headers, paginate
+from huggingface_hub import HfApi, RepoFile, constants, errors, snapshot_download
+from huggingface_hub.utils import WeakFileLock, build_hf_headers, paginate, tqdm
 
 from baton.errors import SetupError
-from baton.hub.download import Blob, download
 from baton.hub.model_dir import CONFIG, SMALL_FILES, has_tokenizer, weight_names
 from baton.specs import HubSource
 
-OnProgress = Callable[[int, int], None]  # bytes done, and bytes in all
+OnProgress = Callable[[int, int], None]  # bytes done, total bytes
 
-_CONNECTIONS = 8
+_RETRY_SECONDS = (1, 2, 4, 8, 15, 30, 60)
 _REPORT_SECONDS = 0.5
-_ANSWER_SECONDS = 30
-_DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+_TIMEOUT_SECONDS = 30
 
 
 def find_snapshot(repo: str, revision: str | None) -> Path:
-    """A folder with the model's small files, named by its commit.
+    """Returns a directory that has the model's small files and is named by its commit.
 
-    The cache comes first, so that a model which was served once starts without a network.
+    The cache is tried first, so that a model which was served once starts without a network.
     """
     cached = _cached(repo, revision)
     if cached and has_tokenizer(cached):
@@ -42,7 +37,7 @@ def find_snapshot(repo: str, revision: str | None) -> Path:
     try:
         return _fetch_revision(repo, revision or "main")
     except SetupError:
-        if cached:  # a config is enough for a plan
+        if cached:  # the config alone is enough for `baton plan`
             return cached
         raise
 
@@ -51,16 +46,134 @@ def complete_snapshot(
     source: HubSource, folder: Path, on_progress: OnProgress, *, with_weights: bool
 ) -> None:
     with _explained(source.repo, source.commit):
-        blobs = _list_blobs(source, folder)
-        if CONFIG not in blobs:
+        files = _list_files(source)
+        if CONFIG not in files:
             raise SetupError(f"it has no {CONFIG}.")
-        small = [blobs[name] for name in SMALL_FILES if name in blobs]
-        _fetch(small, folder, (lambda done, total: None) if with_weights else on_progress)
+        # The config comes last, so a directory that has it has the other small files too.
+        small = [files[name] for name in SMALL_FILES if name in files and name != CONFIG]
+        for batch in (small, [*small, files[CONFIG]]):
+            _Download(source, folder, batch).run(_ignore if with_weights else on_progress)
         if with_weights:
             names = weight_names(folder)
-            if absent := [name for name in names if name not in blobs]:
+            if absent := [name for name in names if name not in files]:
                 raise SetupError(f"it has no {absent[0]}. Baton reads weights as safetensors.")
-            _fetch([blobs[name] for name in names], folder, on_progress)
+            _Download(source, folder, [files[name] for name in names]).run(on_progress)
+
+
+class _Download:
+    """One process on a node downloads, under a lock. All report progress, from the file sizes."""
+
+    def __init__(self, source: HubSource, folder: Path, files: list[RepoFile]) -> None:
+        self._source, self._folder, self._files = source, folder, files
+        repo_dir, self._cache = folder.parents[1], folder.parents[2]
+        self._blobs, self._locks = repo_dir / "blobs", self._cache / ".locks" / repo_dir.name
+        self._result: Future[None] = Future()
+        self._stop = Event()
+
+    def run(self, on_progress: OnProgress) -> None:
+        if not self._missing():
+            return
+        for path in (self._blobs, self._locks):
+            path.mkdir(parents=True, exist_ok=True)
+        total = sum(file.size for file in self._files)
+        Thread(target=self._run_locked, name="baton-download", daemon=True).start()
+        try:
+            while not self._result.done():
+                wait([self._result], _REPORT_SECONDS)
+                on_progress(total - self._bytes_left(), total)
+        except BaseException:
+            # After Ctrl-C, Python would not exit until the library's threads finish their files.
+            from huggingface_hub.utils._xet import abort_xet_session
+
+            self._stop.set()
+            abort_xet_session()
+            raise
+        self._result.result()
+        on_progress(total, total)
+
+    def _run_locked(self) -> None:
+        try:
+            with WeakFileLock(self._locks / f"{self._source.commit}.lock"):
+                self._download_with_retries()
+            self._result.set_result(None)
+        except Exception as error:
+            self._result.set_exception(error)
+
+    def _download_with_retries(self) -> None:
+        """The library resumes a broken connection, but gives up at the first server error."""
+        pauses = iter(_RETRY_SECONDS)
+        while self._missing() and not self._stop.is_set():
+            self._remove_abandoned_files()
+            self._check_free_disk()
+            try:
+                self._download()
+            except (errors.HTTPError, errors.LocalEntryNotFoundError) as error:
+                if _is_refusal(error) or (pause := next(pauses, None)) is None:
+                    raise
+                self._stop.wait(pause)
+
+    def _download(self) -> None:
+        stop = self._stop
+
+        class StoppableBar(tqdm):
+            def __init__(self, *args: object, **options: object) -> None:
+                super().__init__(*args, **options | {"disable": True})
+
+            def update(self, n: float | None = 1) -> None:
+                if stop.is_set():
+                    raise SetupError("the download was stopped.")
+
+        snapshot_download(
+            self._source.repo,
+            revision=self._source.commit,
+            cache_dir=self._cache,
+            allow_patterns=[glob.escape(file.path) for file in self._files],
+            tqdm_class=StoppableBar,
+        )
+        if missing := self._missing():  # without the hub, the library may return a partial snapshot
+            raise errors.LocalEntryNotFoundError(f"{missing[0].path} did not arrive")
+
+    def _remove_abandoned_files(self) -> None:
+        """A killed download leaves partial files. A live download holds its files' locks."""
+        for path in (*self._blobs.glob("*.incomplete"), *self._blobs.glob("*.part")):
+            lock = self._locks / f"{_blob_id(path)}.lock"
+            with suppress(TimeoutError), WeakFileLock(lock, timeout=0.1):
+                path.unlink(missing_ok=True)
+
+    def _check_free_disk(self) -> None:
+        needed, free = self._bytes_left(), shutil.disk_usage(self._blobs).free
+        if needed > free:
+            raise SetupError(
+                f"it needs {needed / 1e9:,.2f} GB more in {self._cache}, where {free / 1e9:,.2f} "
+                "GB is free. Make room there, or point HF_HOME at a bigger disk."
+            )
+
+    def _missing(self) -> list[RepoFile]:
+        return [file for file in self._files if not (self._folder / file.path).is_file()]
+
+    def _bytes_left(self) -> int:
+        written: dict[str, int] = {}
+        for path in self._blobs.iterdir():
+            with suppress(FileNotFoundError):  # a partial file is renamed when it is complete
+                written[_blob_id(path)] = path.stat().st_size
+        return sum(
+            max(0, file.size - written.get(file.lfs.sha256 if file.lfs else file.blob_id, 0))
+            for file in self._missing()
+        )
+
+
+def _blob_id(path: Path) -> str:
+    """The cache names a file by its hash, and adds suffixes while the file is partial."""
+    return path.name.partition(".")[0]
+
+
+def _ignore(done: int, total: int) -> None:
+    pass
+
+
+def _is_refusal(error: Exception) -> bool:
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 500
+    return status < 500 and status not in (408, 429)
 
 
 def _cached(repo: str, revision: str | None) -> Path | None:
@@ -74,103 +187,50 @@ def _cached(repo: str, revision: str | None) -> Path | None:
 
 def _fetch_revision(repo: str, revision: str) -> Path:
     cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
-    home = cache / f"models--{repo.replace('/', '--')}"
+    repo_dir = cache / f"models--{repo.replace('/', '--')}"
     with _explained(repo, revision):
-        commit = _checked(HfApi().model_info(repo, revision=revision, timeout=_ANSWER_SECONDS).sha)
-    folder = home / "snapshots" / commit
-    complete_snapshot(HubSource(repo, commit), folder, lambda done, total: None, with_weights=False)
+        commit = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS).sha or ""
+        if not re.fullmatch("[0-9a-f]{40}", commit):  # it will name a directory
+            raise SetupError(f"the hub gave {commit!r} for a commit.")
+        folder = repo_dir / "snapshots" / commit
+    complete_snapshot(HubSource(repo, commit), folder, _ignore, with_weights=False)
     if revision != commit:
         with _explained(repo, revision):
-            (home / "refs" / revision).parent.mkdir(parents=True, exist_ok=True)
-            (home / "refs" / revision).write_text(commit)
+            (repo_dir / "refs" / revision).parent.mkdir(parents=True, exist_ok=True)
+            (repo_dir / "refs" / revision).write_text(commit)
     return folder
 
 
-def _list_blobs(source: HubSource, folder: Path) -> dict[str, Blob]:
-    home, blobs = folder.parents[1], {}
+def _list_files(source: HubSource) -> dict[str, RepoFile]:
+    """Unlike `HfApi.list_repo_tree`, this times out on a connection that has gone silent."""
     tree = f"{constants.ENDPOINT}/api/models/{source.repo}/tree/{source.commit}"
-    # `list_repo_tree` would wait for ever on a connection that has gone silent.
-    for entry in paginate(tree, {}, build_hf_headers(), _ANSWER_SECONDS):
-        if entry["type"] == "file" and "/" not in entry["path"]:
-            file = RepoFile(**entry)
-            digest = _checked(file.lfs.sha256 if file.lfs else file.blob_id)
-            url = hf_hub_url(source.repo, file.path, revision=source.commit)
-            lock = home.parent / ".locks" / home.name / f"{digest}.lock"
-            blobs[file.path] = Blob(file.path, url, file.size, home / "blobs" / digest, lock)
-    return blobs
-
-
-def _checked(digest: str | None) -> str:
-    """It will name a file."""
-    if not (digest and _DIGEST.fullmatch(digest)):
-        # The hub lists a gated model to anyone, with asterisks for its checksums.
-        hint = "If it is gated, accept its terms on the hub and set HF_TOKEN"
-        raise SetupError(f"the hub gave {digest!r} for a checksum. {hint}.")
-    return digest
-
-
-def _fetch(blobs: list[Blob], folder: Path, on_progress: OnProgress) -> None:
-    missing = [blob for blob in blobs if not (folder / blob.name).is_file()]
-    if not missing:
-        return
-    for path in (folder, missing[0].path.parent, missing[0].lock.parent):
-        path.mkdir(parents=True, exist_ok=True)
-    free, total = shutil.disk_usage(missing[0].path.parent).free, sum(blob.size for blob in blobs)
-
-    def left() -> int:
-        return sum(blob.size - blob.bytes_here for blob in missing)
-
-    if (needed := left()) > free:
-        raise SetupError(
-            f"it needs {needed / 1e9:,.2f} GB more in {folder.parents[2]}, where {free / 1e9:,.2f} "
-            "GB is free. Make room there, or point HF_HOME at a bigger disk."
-        )
-    _download_all(missing, lambda: on_progress(total - left(), total))
-    for blob in missing:
-        _link(folder / blob.name, blob)
-
-
-def _download_all(blobs: list[Blob], report: Callable[[], None]) -> None:
-    stop, pool = Event(), ThreadPoolExecutor(_CONNECTIONS)
-    try:
-        pending = {pool.submit(download, blob, stop) for blob in blobs}
-        while pending:
-            report()
-            done, pending = wait(pending, _REPORT_SECONDS, FIRST_EXCEPTION)
-            for future in done:
-                future.result()
-        report()
-    finally:
-        stop.set()
-        pool.shutdown(cancel_futures=True)
-
-
-def _link(link: Path, blob: Blob) -> None:
-    """A link that is there already is another process's, or has just got its blob back."""
-    with suppress(FileExistsError):
-        link.symlink_to(Path("../../blobs", blob.path.name))
+    entries = paginate(tree, {"recursive": True}, build_hf_headers(), _TIMEOUT_SECONDS)
+    return {entry["path"]: RepoFile(**entry) for entry in entries if entry["type"] == "file"}
 
 
 @contextmanager
 def _explained(repo: str, revision: str) -> Iterator[None]:
     try:
         yield
-    except (SetupError, HTTPError, OSError, ValueError) as error:
+    # Xet reports its failures as RuntimeError.
+    except (SetupError, errors.HTTPError, OSError, ValueError, RuntimeError) as error:
         raise SetupError(f"Cannot get the model {repo}: {_reason(error, revision)}.") from None
 
 
-def _reason(error: Exception, revision: str) -> str:
+def _reason(error: BaseException, revision: str) -> str:
     detail = (str(error).strip().splitlines() or [repr(error)])[0].rstrip(".")
     match error:
         case SetupError():
             return detail
-        case GatedRepoError():
+        case errors.LocalEntryNotFoundError(__cause__=Exception() as cause):
+            return _reason(cause, revision)
+        case errors.GatedRepoError():
             return "it is gated. Accept its terms on the hub and set HF_TOKEN"
-        case RevisionNotFoundError():
+        case errors.RevisionNotFoundError():
             return f"it has no revision {revision}"
-        case RepositoryNotFoundError():
+        case errors.RepositoryNotFoundError():
             return "there is no such folder, and the hub has no such model (or it needs HF_TOKEN)"
-        case OfflineModeIsEnabled():
+        case errors.OfflineModeIsEnabled():
             return "it is not a folder, not all in the cache, and HF_HUB_OFFLINE is set"
         case OSError(strerror=str(problem)):
             return f"cannot write {error.filename or 'to the cache'} ({problem})"

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -14,9 +15,9 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from baton.errors import SetupError
-from baton.hub import download
+from baton.hub import snapshot
 from baton.hub.fetch import fetch_model
-from baton.hub.model_dir import WEIGHT_INDEX
+from baton.hub.model_dir import TOOL_USE_TEMPLATE, WEIGHT_INDEX
 from cluster.config import Model
 from cluster.planning.models import resolve_model
 from tests.support.hub import Hub
@@ -24,9 +25,10 @@ from tests.support.hub import Hub
 SHARDS, SHARD_BYTES = ["model-1.safetensors", "model-2.safetensors"], 100_000
 ALL_BYTES = len(SHARDS) * SHARD_BYTES
 FETCH = """
-import sys, msgspec
-from baton.hub import fetch_model
+import sys, huggingface_hub.constants, msgspec
+from baton.hub.fetch import fetch_model
 from baton.specs import ModelSpec
+huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE = 16 << 10
 fetch_model(msgspec.msgpack.decode(bytes.fromhex(sys.argv[1]), type=ModelSpec), print)
 """
 
@@ -45,7 +47,7 @@ def origin(tiny_folder, tmp_path):
 def hub(origin, tmp_path, monkeypatch):
     with Hub(origin, token="secret") as hub:
         hub.use(monkeypatch, tmp_path / "cache")
-        monkeypatch.setattr(download, "_PAUSES", (0, 0, 0))
+        monkeypatch.setattr(snapshot, "_RETRY_SECONDS", (0, 0, 0))
         yield hub
 
 
@@ -62,6 +64,15 @@ def fetch(model):
 
 def weights(folder):
     return [Path(folder, name).read_bytes() for name in SHARDS]
+
+
+def fetch_in_child(hub, model):
+    env = os.environ | {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0"}
+    return subprocess.Popen([sys.executable, "-c", FETCH, msgpack.encode(model).hex()], env=env)
+
+
+def partial_sizes(model):
+    return [path.stat().st_size for path in Path(model.folder, "../../blobs").glob("*.incomplete")]
 
 
 def wait_until(condition):
@@ -81,6 +92,23 @@ def test_weights_are_fetched_once_into_a_cache_that_the_hubs_client_reads(hub, o
     assert hub.requests == []
     (repo,) = scan_cache_dir(constants.HF_HUB_CACHE).repos
     assert repo.refs["main"].commit_hash == model.hub.commit == hub.commit
+
+
+def test_a_model_that_release_0d9b204_downloaded_is_not_downloaded_again(hub, origin):
+    """That release wrote blobs, links and a ref, but no `trees` listing and no subdirectories."""
+    (origin / TOOL_USE_TEMPLATE).parent.mkdir()
+    (origin / TOOL_USE_TEMPLATE).write_text("tools")
+    commit, repo_dir = hub.push(origin), Path(constants.HF_HUB_CACHE, "models--acme--tiny")
+    folder = repo_dir / "snapshots" / commit
+    for path in (folder, repo_dir / "blobs", repo_dir / "refs"):
+        path.mkdir(parents=True)
+    for digest, path in hub.blobs.items():
+        if path.parent == origin:
+            shutil.copy(path, repo_dir / "blobs" / digest)
+            (folder / path.name).symlink_to(f"../../blobs/{digest}")
+    (repo_dir / "refs/main").write_text(commit)
+    assert resolve_model(Model(source=hub.repo)).folder == str(folder)
+    assert hub.requests == []
 
 
 def test_a_new_node_gets_the_same_commit_at_the_same_path(hub, origin, model, monkeypatch):
@@ -124,7 +152,7 @@ def test_the_token_is_needed_and_goes_to_the_hub_alone(hub, origin, model, monke
 
 @pytest.mark.parametrize(
     ("faults", "is_resumed"),
-    [(["cut"] * 8, True), ([503, 429], True), (["cut", "cut", "whole"], False), (["flip"], False)],
+    [(["cut"] * 8, True), ([503, 429], True), (["cut", "cut", "whole"], False)],
 )
 def test_a_bad_connection_costs_no_correctness(hub, origin, model, faults, is_resumed):
     hub.faults = list(faults)
@@ -134,24 +162,19 @@ def test_a_bad_connection_costs_no_correctness(hub, origin, model, faults, is_re
     assert not hub.faults
 
 
-@pytest.mark.parametrize(("fault", "complaint"), [("flip", "wrong checksum"), (503, "503")])
-def test_a_lasting_fault_is_an_error_and_leaves_no_weights(hub, model, fault, complaint):
-    hub.faults = [fault] * 100
-    with pytest.raises(SetupError, match=f"Cannot get the model acme/tiny.*{complaint}"):
+def test_a_lasting_fault_is_an_error_and_leaves_no_weights(hub, model):
+    hub.faults = [503] * 100
+    with pytest.raises(SetupError, match=r"Cannot get the model acme/tiny.*503"):
         fetch(model)
     assert not list(Path(model.folder).glob("*.safetensors"))
 
 
-def test_a_killed_download_is_resumed_by_those_who_waited_for_it(hub, origin, model, tmp_path):
-    def parts():
-        return sum(part.stat().st_size for part in tmp_path.glob("cache/*/blobs/*.part"))
-
+def test_one_waiter_takes_over_a_killed_download_and_removes_its_partial_files(hub, origin, model):
     hub.flowing.clear()
-    env = os.environ | {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0"}
-    command, seen = [sys.executable, "-c", FETCH, msgpack.encode(model).hex()], [[], [], []]
-    with ThreadPoolExecutor() as threads, subprocess.Popen(command, env=env) as first:
+    seen = [[], [], []]
+    with ThreadPoolExecutor() as threads, fetch_in_child(hub, model) as first:
         try:
-            wait_until(lambda: parts() == 32 << 10)
+            wait_until(lambda: sum(partial_sizes(model)) == 32 << 10)
             others = [
                 threads.submit(fetch_model, model, lambda done, _, own=own: own.append(done))
                 for own in seen
@@ -163,15 +186,40 @@ def test_a_killed_download_is_resumed_by_those_who_waited_for_it(hub, origin, mo
     assert [other.result() for other in others] == [None] * 3
     assert [own[0] for own in seen] == [32 << 10] * 3
     assert weights(model.folder) == weights(origin)
-    ranges = [headers["Range"] for path, headers in hub.requests if path.startswith("/blobs")]
-    assert ranges == [None, None, "bytes=16384-", "bytes=16384-"]
+    assert sum(path.startswith("/blobs") for path, _ in hub.requests) == 2 * len(SHARDS)
+    assert partial_sizes(model) == []
 
 
-def test_a_corrupted_part_is_fetched_again(hub, origin, model):
-    digest = hub.commits[hub.commit][SHARDS[0]]["lfs"]["oid"]
-    Path(model.folder, f"../../blobs/{digest}.part").write_bytes(bytes(5000))
+def test_ctrl_c_does_not_wait_for_the_files_in_flight(hub, model):
+    hub.pause = 1
+    with fetch_in_child(hub, model) as child:
+        wait_until(lambda: sum(partial_sizes(model)))
+        child.send_signal(signal.SIGINT)
+    assert not list(Path(model.folder).glob("*.safetensors"))
+    assert partial_sizes(model) == []
+
+
+def test_a_gated_model_is_explained(hub):
+    hub.is_gated = True
+    with pytest.raises(SetupError, match="it is gated"):
+        resolve_model(Model(source=hub.repo))
+
+
+def test_offline_only_a_complete_cache_is_accepted(hub, model, monkeypatch):
     fetch(model)
-    assert weights(model.folder) == weights(origin)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert resolve_model(Model(source=hub.repo)) == model
+    Path(model.folder, SHARDS[1]).unlink()
+    with pytest.raises(SetupError, match="not all in the cache, and HF_HUB_OFFLINE is set"):
+        resolve_model(Model(source=hub.repo))
+
+
+def test_the_tool_use_template_is_fetched_from_its_subdirectory(hub, origin):
+    (origin / TOOL_USE_TEMPLATE).parent.mkdir()
+    (origin / TOOL_USE_TEMPLATE).write_text("tools")
+    hub.push(origin)
+    found = resolve_model(Model(source=hub.repo), with_weights=False)
+    assert Path(found.folder, TOOL_USE_TEMPLATE).read_text() == "tools"
 
 
 def test_too_small_a_disk_is_found_before_the_download(hub, model, monkeypatch):

@@ -1,4 +1,4 @@
-"""Connects a worker's leases and pulls to its links and its shards. Runs on the event loop."""
+"""Runs a worker's KV transfers on the event loop: it does the I/O for `Leases` and `Pulls`."""
 
 import asyncio
 import logging
@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 
 from baton.link import Link, dial
 from baton.messages import Peer
-from kvtransfer.interfaces import Attachments, Requests, Store
+from kvtransfer.interfaces import Attachments, BlockStore, Requests
 from kvtransfer.leases import Leases
 from kvtransfer.messages import (
     Attachment,
@@ -27,20 +27,21 @@ from kvtransfer.shards import Shards
 logger = logging.getLogger(__name__)
 
 PURPOSE = "Leases"
-# Each read waits a round trip for its confirmation, in which NVLink could move hundreds of MB.
+# GPU reads are larger: each waits a round trip for its confirmation, in which NVLink could move
+# hundreds of MB.
 _HOST_READ_BYTES, _GPU_READ_BYTES = 64 << 20, 512 << 20
 
 
 class Exchange:
-    """`on_change` is called whenever blocks or requests may have changed; it must `advance`.
+    """`on_change` is called whenever blocks or requests may have changed, and must call `advance`.
 
-    `on_read` is told the blocks and the seconds of each read.
+    `on_read(num_blocks, seconds)` is called after each successful read.
     """
 
     def __init__(
         self,
         shards: Shards,
-        store: Store,
+        store: BlockStore,
         requests: Requests,
         attachments: Attachments | None,
         *,
@@ -57,24 +58,24 @@ class Exchange:
         read_bytes = _HOST_READ_BYTES if shards.hello.shards[0].gpu is None else _GPU_READ_BYTES
         self.pulls = Pulls(store, requests, timeout, max(1, read_bytes // block_bytes))
         self.failures = 0
-        self._backlogs: dict[str, list[ToHolder]] = {}  # for each holder that is being dialled
+        self._unsent: dict[str, list[ToHolder]] = {}  # messages that await a holder's `Hello`
         self._holders: dict[str, tuple[Link, Hello]] = {}
-        self._nodes: dict[str, str] = {}  # of every holder, dialled or connected
+        self._nodes: dict[str, str] = {}  # the node of each holder, even while connecting
         self._tasks: set[asyncio.Task] = set()
 
     def pull(self, holder: Peer, lease: Open, attachment: bytes | None) -> None:
         if holder.id not in self._nodes:
-            self._backlogs[holder.id], self._nodes[holder.id] = [], holder.node
-            self._spawn(self._follow(holder))
+            self._unsent[holder.id], self._nodes[holder.id] = [], holder.node
+            self._spawn(self._listen_to_holder(holder))
         self.pulls.open(holder.id, lease, time.monotonic(), attachment)
 
     def waiting_on(self, node: str) -> int:
-        """How many pulls wait for blocks that a holder on `node` has yet to compute."""
+        """Counts the pulls that wait for blocks that a holder on `node` has yet to compute."""
         holders = self.pulls.awaited_holders(time.monotonic())
         return sum(self._nodes[holder] == node for holder in holders)
 
     def advance(self, *, stepped: bool = False) -> None:
-        """Lets both state machines see the time and the pool, and does what they ask."""
+        """Advances both state machines, then sends their messages and starts their reads."""
         now, pulls = time.monotonic(), self.pulls
         for reader, reply in self.leases.advance(now, stepped=stepped):
             reader.send(reply)
@@ -83,8 +84,8 @@ class Exchange:
         for holder, message in pulls.messages:
             if holder in self._holders:
                 self._holders[holder][0].send(message)
-            elif holder in self._backlogs:
-                self._backlogs[holder].append(message)
+            elif holder in self._unsent:
+                self._unsent[holder].append(message)
         for read in pulls.reads:
             self._spawn(self._read(read))
         for request, reason in pulls.failures:
@@ -93,6 +94,7 @@ class Exchange:
         pulls.messages, pulls.reads, pulls.failures = [], [], []
 
     async def serve(self, reader: Link) -> None:
+        """Acts as the holder for one reader, until the link closes."""
         reader.send(self._shards.hello)
         try:
             async for message in reader.read(ToHolder):
@@ -116,13 +118,13 @@ class Exchange:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _follow(self, holder: Peer) -> None:
+    async def _listen_to_holder(self, holder: Peer) -> None:
         try:
             async with dial(holder, PURPOSE) as link:
                 async for message in link.read(ToReader):
                     if isinstance(message, Hello):
                         self._holders[holder.id] = link, message
-                        for queued in self._backlogs.pop(holder.id):
+                        for queued in self._unsent.pop(holder.id):
                             link.send(queued)
                     elif isinstance(message, Attachment):
                         if self._attachments:
@@ -131,7 +133,7 @@ class Exchange:
                         self.pulls.receive(message, time.monotonic())
                         self._on_change()
         finally:
-            self._backlogs.pop(holder.id, None)
+            self._unsent.pop(holder.id, None)
             if connected := self._holders.pop(holder.id, None):
                 self._shards.forget(connected[1])
             self.pulls.holder_lost(holder.id)

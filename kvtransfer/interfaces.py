@@ -1,4 +1,4 @@
-"""What transfers need from the worker around them."""
+"""The interfaces through which KV transfers use the worker's block pool and scheduler."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -6,7 +6,7 @@ from typing import Protocol
 from baton.messages import Fetched
 
 
-class Store(Protocol):
+class BlockStore(Protocol):
     def find(self, block_hash: bytes) -> int | None: ...
 
     def pin(self, blocks: Sequence[int]) -> None: ...
@@ -22,10 +22,10 @@ class Attachments(Protocol):
 
 class Requests(Protocol):
     def has(self, request: str) -> bool:
-        """Whether the request is live here, so that its blocks are promised."""
+        """Whether the request is live on this worker, and so may still compute blocks."""
 
     def has_ended(self, request: str) -> bool:
-        """Whether it was here a short while ago, and so is not still on its way."""
+        """Whether the request ended here recently, which rules out that it has yet to arrive."""
 
     def is_background(self, request: str) -> bool: ...
 

@@ -1,32 +1,32 @@
-"""The holder's side of a transfer. Pure: messages and the time in, messages out."""
+"""The holder's side of a KV transfer, as a state machine without I/O or a clock of its own."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from kvtransfer.interfaces import Requests, Store
+from kvtransfer.interfaces import BlockStore, Requests
 from kvtransfer.messages import Confirm, Expired, Grant, Open
 
 Reader = TypeVar("Reader", bound=Hashable)
 
 # The router tells both workers at once, so a lease may arrive before the request that it names.
-PROMISE_GRACE = 2.0
+_PROMISE_GRACE_SECONDS = 2.0
 
 
 @dataclass
 class _Lease:
     hashes: list[bytes]
     promise: str | None
-    renewed: float
-    grace_ends: float
+    renewed_at: float
+    grace_ends_at: float
     blocks: list[int] = field(default_factory=list)
-    final: bool = False
+    final: bool = False  # no more blocks will be granted
 
 
 class Leases(Generic[Reader]):
     """A lease pins blocks until it is closed, or goes `lifetime` seconds without renewal."""
 
-    def __init__(self, store: Store, requests: Requests, lifetime: float) -> None:
+    def __init__(self, store: BlockStore, requests: Requests, lifetime: float) -> None:
         self._store = store
         self._requests = requests
         self._lifetime = lifetime
@@ -37,17 +37,17 @@ class Leases(Generic[Reader]):
 
     def open(self, reader: Reader, message: Open, now: float) -> None:
         self.close(reader, message.request)
-        may_come = message.promise and not self._requests.has_ended(message.promise)
-        grace = PROMISE_GRACE if may_come else 0
+        may_arrive = message.promise and not self._requests.has_ended(message.promise)
+        grace = _PROMISE_GRACE_SECONDS if may_arrive else 0
         lease = _Lease(message.hashes, message.promise, now, now + grace)
         self._leases[reader, message.request] = lease
 
     def renew(self, reader: Reader, request: str, now: float) -> None:
         if lease := self._leases.get((reader, request)):
-            lease.renewed = now
+            lease.renewed_at = now
 
     def confirm(self, reader: Reader, message: Confirm) -> list[int] | None:
-        """The blocks that were read, pinned for the caller; None if the lease did not last."""
+        """Returns the blocks that were read, pinned for the caller, or None if the lease ended."""
         lease = self._leases.get((reader, message.request))
         if not lease or not 0 <= message.start < message.end <= len(lease.blocks):
             return None
@@ -55,31 +55,31 @@ class Leases(Generic[Reader]):
         return blocks
 
     def close(self, reader: Reader, request: str | None = None) -> None:
-        """Ends one lease, or all of a reader's."""
+        """Ends one lease, or all of the reader's leases if `request` is None."""
         keys = [key for key in self._leases if key[0] == reader]
         for key in keys if request is None else [(reader, request)]:
             if lease := self._leases.pop(key, None):
-                self._store.unpin(lease.blocks)  # together, or the head would be evicted first
+                self._store.unpin(lease.blocks)  # in one call, so the prefix's end is evicted first
 
     def advance(self, now: float, *, stepped: bool = False) -> list[tuple[Reader, Grant | Expired]]:
-        """Call it after every step, before anything can evict what that step published."""
+        """Must be called after every step, before the blocks that it cached can be evicted."""
         replies: list[tuple[Reader, Grant | Expired]] = []
         for (reader, request), lease in list(self._leases.items()):
-            if now - lease.renewed > self._lifetime:
+            if now - lease.renewed_at > self._lifetime:
                 self.close(reader, request)
                 replies.append((reader, Expired(request)))
             elif not lease.final:
-                blocks = self._pin_new(lease)
+                blocks = self._pin_new_blocks(lease)
                 promised = bool(lease.promise and self._requests.has(lease.promise))
                 if promised:
-                    lease.grace_ends = now
+                    lease.grace_ends_at = now
                 complete = len(lease.blocks) == len(lease.hashes)
-                lease.final = complete or not (promised or now < lease.grace_ends)
+                lease.final = complete or not (promised or now < lease.grace_ends_at)
                 if blocks or lease.final or stepped:
                     replies.append((reader, Grant(request, blocks, lease.final)))
         return replies
 
-    def _pin_new(self, lease: _Lease) -> list[int]:
+    def _pin_new_blocks(self, lease: _Lease) -> list[int]:
         blocks = []
         for index in range(len(lease.blocks), len(lease.hashes)):
             if (block := self._store.find(lease.hashes[index])) is None:

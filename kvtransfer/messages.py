@@ -1,4 +1,8 @@
-"""What a reader and a holder say to each other. A lease is named by the request that it serves."""
+"""The messages of a KV transfer, between a reader, which wants blocks, and their holder.
+
+The reader opens a lease, which pins the blocks at the holder. It reads them with NIXL as they are
+granted, and uses them once the holder confirms the read. A lease is named by its request.
+"""
 
 from typing import TypeAlias
 
@@ -6,13 +10,13 @@ from msgspec import Struct
 
 
 class Shard(Struct, frozen=True):
-    """How to read one rank's pool, and which KV heads of each block it holds."""
+    """Says how to read one rank's KV pool, and which KV heads of each block it holds."""
 
-    agent: bytes
+    agent: bytes  # NIXL's agent metadata
     address: int
     first_head: int
     end_head: int
-    gpu: int | None = None  # as the pool's own process numbers it; None in host memory
+    gpu: int | None = None  # the device index in the pool's own process; None for host memory
 
     @property
     def heads(self) -> range:
@@ -20,21 +24,21 @@ class Shard(Struct, frozen=True):
 
 
 class Hello(Struct, tag=True):
-    """The holder's first message: pools that have each head once between them."""
+    """The holder's first message. Its shards cover each KV head exactly once."""
 
     shards: list[Shard]
 
 
 class Open(Struct, tag=True):
-    """Pin these blocks, in order. While the holder has the request `promise`, more may appear."""
+    """Opens a lease: the holder pins these blocks in order, up to the first that it lacks."""
 
     request: str
     hashes: list[bytes]
-    promise: str | None = None
+    promise: str | None = None  # a request at the holder that may yet compute the missing blocks
 
     @property
-    def is_hand_over(self) -> bool:
-        """Whether the holder computes the blocks for this very request."""
+    def is_remote_prefill(self) -> bool:
+        """Whether the holder computes the blocks for this request, as in disaggregated prefill."""
         return self.promise == self.request
 
 
@@ -43,16 +47,16 @@ class Renew(Struct, tag=True):
 
 
 class Confirm(Struct, tag=True):
-    """Blocks `start` to `end` have been read."""
+    """Says that the lease's blocks `start` to `end` have been read, and asks for `Confirmed`."""
 
     request: str
     start: int
     end: int
-    attachment: bytes | None = None  # the key of one that the reader would like
+    attachment: bytes | None = None  # the key of an `Attachment` that the reader wants
 
 
 class Attachment(Struct, tag=True):
-    """Something small that the reader would otherwise compute. It comes before `Confirmed`."""
+    """Carries an image's last embeddings, to save encoding it again. It precedes `Confirmed`."""
 
     key: bytes
     data: bytes
@@ -63,7 +67,7 @@ class Close(Struct, tag=True):
 
 
 class Grant(Struct, tag=True):
-    """Where the next blocks lie. With none, it says that the holder is still at work."""
+    """Gives the ids of newly pinned blocks. An empty one shows that the holder still computes."""
 
     request: str
     blocks: list[int]
@@ -71,7 +75,7 @@ class Grant(Struct, tag=True):
 
 
 class Confirmed(Struct, tag=True):
-    """The lease outlived the read, and these are the blocks' checksums."""
+    """Says that the lease outlived the read, and gives the blocks' checksums at the holder."""
 
     request: str
     checksums: list[bytes]

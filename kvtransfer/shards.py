@@ -1,4 +1,4 @@
-"""A worker's pools as one. Each shard holds some KV heads of every block, perhaps not alone."""
+"""Presents the KV pools of a worker's ranks, its shards, as one pool."""
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from kvtransfer.messages import Hello, Shard
 from kvtransfer.tiers.disk import Record, oldest_first
-from kvtransfer.tiers.storage import Copy, Opened, Opening
+from kvtransfer.tiers.storage import OpenedTiers, OpenTiers, TierCopy
 
 _Result = TypeVar("_Result")
 
 
 class ShardAgent(Protocol):
-    """An `Agent`, in this process or another."""
+    """An `Agent` in this process, or a `RemoteAgent` for one in another."""
 
     pool: Shard
 
@@ -26,10 +26,10 @@ class ShardAgent(Protocol):
     def checksums(self, blocks: Sequence[int]) -> Future[list[bytes]]: ...
 
     @property
-    def open_tiers(self) -> Callable[[Opening], Future[Opened]]: ...
+    def open_tiers(self) -> Callable[[OpenTiers], Future[OpenedTiers]]: ...
 
     @property
-    def copy(self) -> Callable[[Copy], Future[int]]: ...
+    def copy(self) -> Callable[[TierCopy], Future[int]]: ...
 
     def forget(self, sources: Sequence[Shard]) -> None: ...
 
@@ -37,83 +37,86 @@ class ShardAgent(Protocol):
 
 
 class Shards:
-    """A head crosses between workers once, from and to the first shard that holds it.
+    """Each shard holds some KV heads of every block. The first to hold a head is its primary.
 
-    Other shards that hold it, as all do with latent attention, then read it from that one.
+    Only primaries transfer between workers and have offload tiers. Other shards that hold the same
+    head, as all do with MLA, are secondaries, and read it from the primary afterwards.
     """
 
     def __init__(self, agents: Sequence[ShardAgent]) -> None:
-        self._agents = agents
-        firsts = {agent.pool.heads: agent for agent in reversed(agents)}
-        self._firsts = sorted(firsts.values(), key=lambda agent: agent.pool.first_head)
-        self._copies = [(a, firsts[a.pool.heads]) for a in agents if a not in self._firsts]
+        by_heads = {agent.pool.heads: agent for agent in reversed(agents)}
+        self._primaries = sorted(by_heads.values(), key=lambda agent: agent.pool.first_head)
+        self._secondaries = [
+            (a, by_heads[a.pool.heads]) for a in agents if a not in self._primaries
+        ]
         self._serving = False
-        self._copying = 0
-        self.hello = Hello([agent.pool for agent in self._firsts])
+        self._broadcasts = 0
+        self.hello = Hello([agent.pool for agent in self._primaries])
 
     async def read(
         self, holder: Hello, remote: Sequence[int], local: Sequence[int]
     ) -> list[bytes] | None:
-        """Returns only once no more bytes can land: their checksums, or None on failure."""
-        results = await _all(agent.read(holder.shards, remote, local) for agent in self._firsts)
-        landed = {agent: sums for agent, sums in zip(self._firsts, results, strict=True) if sums}
-        is_whole = len(landed) == len(results) and await self._spread(local, landed)
-        return _join(landed.values()) if is_whole else None
+        """Returns the checksums, or None on failure, only once the read can write no more."""
+        results = await _gather(
+            agent.read(holder.shards, remote, local) for agent in self._primaries
+        )
+        sums = {agent: own for agent, own in zip(self._primaries, results, strict=True) if own}
+        is_complete = len(sums) == len(results) and await self._broadcast(local, sums)
+        return _join(sums.values()) if is_complete else None
 
-    async def open_tiers(self, opening: Opening) -> list[Record] | None:
-        """Only the first shards have tiers. Gives what all their disks hold, if all have one."""
-        first, *others = self._firsts
-        opened = await _all([first.open_tiers(opening)])
-        opening = replace(opening, number=opened[0].number)
-        opened += await _all(agent.open_tiers(opening) for agent in others)
+    async def open_tiers(self, config: OpenTiers) -> list[Record] | None:
+        """Returns the blocks that every primary has on disk, or None if one has no disk tier."""
+        first, *others = self._primaries
+        opened = await _gather([first.open_tiers(config)])
+        config = replace(config, number=opened[0].number)
+        opened += await _gather(agent.open_tiers(config) for agent in others)
         if any(own.number is None for own in opened):
             return None
         held = [{record[:2] for record in own.records} for own in opened[1:]]
         return oldest_first(r for r in opened[0].records if all(r[:2] in own for own in held))
 
-    async def copy(self, copy: Copy) -> int:
-        """To or from a tier. Gives how many of the leading blocks every shard now has there."""
-        count = min(await _all(agent.copy(copy) for agent in self._firsts))
-        if not (copy.is_load and count and self._copies):
+    async def copy(self, copy: TierCopy) -> int:
+        """Copies to or from a tier. Returns how many leading blocks every shard copied."""
+        count = min(await _gather(agent.copy(copy) for agent in self._primaries))
+        if not (copy.is_load and count and self._secondaries):
             return count
-        sums = await _all(agent.checksums(copy.blocks[:count]) for agent in self._firsts)
-        landed = dict(zip(self._firsts, sums, strict=True))
-        return count if await self._spread(copy.blocks[:count], landed) else 0
+        results = await _gather(agent.checksums(copy.blocks[:count]) for agent in self._primaries)
+        sums = dict(zip(self._primaries, results, strict=True))
+        return count if await self._broadcast(copy.blocks[:count], sums) else 0
 
     async def checksums(self, blocks: Sequence[int]) -> list[bytes]:
-        return _join(await _all(agent.checksums(blocks) for agent in self._firsts))
+        return _join(await _gather(agent.checksums(blocks) for agent in self._primaries))
 
     def forget(self, holder: Hello) -> None:
-        for agent in self._firsts:
+        for agent in self._primaries:
             agent.forget(holder.shards)
 
     def set_serving(self, serving: bool) -> None:
         """Says whether another worker may be reading."""
         self._serving = serving
-        for agent in self._firsts:
-            agent.set_serving(serving or bool(self._copies and self._copying))
+        for agent in self._primaries:
+            agent.set_serving(serving or bool(self._secondaries and self._broadcasts))
 
-    async def _spread(self, blocks: Sequence[int], landed: dict[ShardAgent, list[bytes]]) -> bool:
-        """Gives the blocks to the shards that are not the first to hold their heads."""
-        self._set_copying(self._copying + 1)
+    async def _broadcast(self, blocks: Sequence[int], sums: dict[ShardAgent, list[bytes]]) -> bool:
+        self._set_broadcasts(self._broadcasts + 1)
         try:
-            copied = await _all(
-                copy.read([first.pool], blocks, blocks) for copy, first in self._copies
+            copied = await _gather(
+                agent.read([primary.pool], blocks, blocks) for agent, primary in self._secondaries
             )
         finally:
-            self._set_copying(self._copying - 1)
-        return copied == [landed[first] for _, first in self._copies]
+            self._set_broadcasts(self._broadcasts - 1)
+        return copied == [sums[primary] for _, primary in self._secondaries]
 
-    def _set_copying(self, count: int) -> None:
-        self._copying = count
+    def _set_broadcasts(self, count: int) -> None:
+        self._broadcasts = count
         self.set_serving(self._serving)
 
 
-async def _all(futures: Iterable[Future[_Result]]) -> list[_Result]:
+async def _gather(futures: Iterable[Future[_Result]]) -> list[_Result]:
     # Shielded, because an agent's thread will set each result whether or not it is still wanted.
     return await asyncio.gather(*(asyncio.shield(asyncio.wrap_future(f)) for f in futures))
 
 
 def _join(shards: Iterable[list[bytes]]) -> list[bytes]:
-    """Each block's checksums in the order of its heads, which is the same in every layout."""
+    """Joins each block's checksums in head order, so that every parallel layout gives the same."""
     return [b"".join(parts) for parts in zip(*shards, strict=True)]

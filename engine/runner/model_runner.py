@@ -29,7 +29,7 @@ from engine.runner.images import ImageEncoder
 from engine.runner.sampler import PendingSample
 from engine.scheduler.plan import PENDING_TOKEN, Sampled, SampleRequest, Span, StepOutput
 from engine.scheduler.speculation import verify_drafts
-from kvtransfer.memory.pool import Memory, PoolMemory
+from kvtransfer.memory.pool import CpuMemory, Memory
 
 _TOWERS: dict[str, Callable[..., Callable[[Image], Tensor]]] = {
     "moonvit": MoonVit,
@@ -98,7 +98,7 @@ class ModelRunner:
 
             self.memory = DeviceMemory(kv, kv_blocks + 1)
         else:
-            self.memory = PoolMemory(kv, kv_blocks + 1)
+            self.memory = CpuMemory(kv, kv_blocks + 1)
         pool = torch.from_dlpack(self.memory.blocks).view(getattr(torch, kv.dtype))
         self._forward = partial(self._model.forward, pool=pool.view(-1, *kv.block_shape))
 

@@ -1,4 +1,4 @@
-"""Pools that CUDA kernels reach: on the GPU, or in pinned host memory.
+"""KV pools that CUDA kernels can address: on the GPU, or in pinned host memory.
 
 Nothing here waits for compute. The engine publishes or frees a block only once the event of the
 last step that touched it has completed, and uses a block only once the call that fills it returns.
@@ -18,9 +18,9 @@ from kvtransfer.memory.pool import Memory
 
 
 class CudaMemory(Memory):
-    """Zeroed, with a stream of its own on the current device.
+    """Starts as zeros, and has a stream of its own on the current device.
 
-    A head has the same checksum in any such pool, but not the one that `PoolMemory` gives.
+    A head has the same checksum in every `CudaMemory`, but a different one in `CpuMemory`.
     """
 
     def __init__(self, spec: KVSpec, count: int) -> None:
@@ -31,12 +31,12 @@ class CudaMemory(Memory):
             self._allocate(size, (count, spec.heads, spec.head_bytes))
         except runtime.CUDARuntimeError as error:
             raise SetupError(f"No CUDA memory for a KV pool of {size} bytes: {error}.") from None
-        # A kernel's first launch may load it, and wait for the whole device.
+        # Warm up, because a kernel's first launch may load it and synchronize the device.
         self.checksums([0])
         self.copy_from(self, [0], [0])
 
     def enter_thread(self) -> None:
-        runtime.setDevice(self._kernels.gpu)  # which makes its primary context current
+        runtime.setDevice(self._kernels.gpu)  # this makes the primary context current
 
     def checksums(self, blocks: Sequence[int]) -> list[bytes]:
         return self._kernels.checksums(self, blocks)
@@ -57,7 +57,7 @@ class CudaMemory(Memory):
         Each pool counts its own heads from 0. On return every stream sees the bytes.
         """
         heads = range(source.blocks.shape[1]) if heads is None else heads
-        # A copy over PCIe is slow, so it stays off the stream that hand-overs wait for.
+        # A copy over PCIe is slow, so it stays off the stream that KV transfers wait for.
         kernels = (source if source.gpu is None else self)._kernels
         kernels.copy(source, theirs, self, ours, heads, first_head)
 
@@ -67,7 +67,7 @@ class CudaMemory(Memory):
 
 
 class DeviceMemory(CudaMemory):
-    """One plain `cudaMalloc`: CUDA IPC shares whole allocations, and no managed ones."""
+    """Uses one plain `cudaMalloc`, because CUDA IPC shares only whole, unmanaged allocations."""
 
     def _allocate(self, size: int, shape: tuple[int, int, int]) -> None:
         memory = cuda.Memory(size)

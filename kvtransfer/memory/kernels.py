@@ -16,7 +16,7 @@ from kvtransfer.memory.pool import Memory
 
 _VECTOR_BYTES, _THREADS, _TILE_BYTES = 16, 256, 16 << 10  # as in kernels.cu
 _BATCH = 4096  # KV blocks in one launch
-# These keep PCIe full. More would only hold multiprocessors that a step could use.
+# This many thread blocks saturate PCIe. More would only take SMs from the forward pass.
 _HOST_GRID = 32
 
 
@@ -36,16 +36,16 @@ def compile_kernels(architecture: str) -> bytes:
 
 
 def pinned_bytes(size: int) -> np.ndarray:
-    """Host memory that a kernel reaches at the same address."""
+    """Allocates pinned host memory that kernels can use at the same address."""
     memory = cuda.PinnedMemory(size, runtime.hostAllocPortable | runtime.hostAllocMapped)
     return np.frombuffer(cuda.PinnedMemoryPointer(memory, 0), np.uint8, size)
 
 
 class Kernels:
-    """On the current device, for pools of up to `heads` heads. Any thread may call.
+    """Runs on the current device, for pools of up to `heads` heads. It is thread-safe.
 
-    A call returns once its event has completed, so every stream sees what it wrote. None
-    allocates, since that can make the whole device wait.
+    A call returns once its event has completed, so every stream sees what it wrote. No call
+    allocates, since that can synchronize the device.
     """
 
     def __init__(self, heads: int) -> None:
@@ -55,11 +55,11 @@ class Kernels:
         module.load(compile_kernels(device.compute_capability))
         self._checksum = module.get_function("checksum_heads")
         self._copy = module.get_function("copy_heads")
-        # With priority, or a hand-over would queue behind the whole grid of a long prefill kernel.
+        # Without priority, a transfer would queue behind the whole grid of a long prefill kernel.
         self._stream = cuda.Stream(non_blocking=True, priority=-1)
         self._event = cuda.Event(block=True, disable_timing=True)
         self._lock = threading.Lock()
-        self._blocks, self._sums = _Staged(2 * _BATCH), _Staged(heads * _BATCH)
+        self._blocks, self._sums = _StagingBuffer(2 * _BATCH), _StagingBuffer(heads * _BATCH)
 
     def zero(self, address: int, size: int) -> None:
         with self._lock:
@@ -70,7 +70,7 @@ class Kernels:
         listed = _checked(pool, blocks)
         with self._lock:
             runtime.setDevice(self.gpu)
-            batches = [self._sum(pool, batch) for batch in _batches(listed)]
+            batches = [self._checksum_batch(pool, batch) for batch in _batches(listed)]
         return [row.tobytes() for batch in batches for row in batch]
 
     def copy(
@@ -86,7 +86,10 @@ class Kernels:
         if source.head_bytes != target.head_bytes:
             raise ValueError("The pools' heads differ in size.")
         pairs = np.stack([_checked(source, source_blocks), _checked(target, target_blocks)])
-        ends = (*_run(source, heads.start, len(heads)), *_run(target, first_head, len(heads)))
+        ends = (
+            *_head_range(source, heads.start, len(heads)),
+            *_head_range(target, first_head, len(heads)),
+        )
         size = len(heads) * source.head_bytes
         with self._lock:
             runtime.setDevice(self.gpu)
@@ -97,7 +100,7 @@ class Kernels:
                 self._launch(self._copy, grid, *ends, self._blocks.ptr, count, _vectors(size))
                 self._wait()
 
-    def _sum(self, pool: Memory, blocks: np.ndarray) -> np.ndarray:
+    def _checksum_batch(self, pool: Memory, blocks: np.ndarray) -> np.ndarray:
         count, heads, size = len(blocks), pool.blocks.shape[1], pool.head_bytes
         self._blocks.send(blocks, self._stream)
         runtime.memsetAsync(self._sums.ptr, 0, count * heads * 8, self._stream.ptr)
@@ -115,8 +118,8 @@ class Kernels:
         self._event.synchronize()
 
 
-class _Staged:
-    """64-bit words on the device, with a pinned twin so that copies stay on their stream."""
+class _StagingBuffer:
+    """Holds 64-bit words on the device, and a pinned host copy that keeps memcpy asynchronous."""
 
     def __init__(self, count: int) -> None:
         self._host = pinned_bytes(8 * count).view(np.uint64)
@@ -129,22 +132,22 @@ class _Staged:
         runtime.memcpyAsync(self.ptr, host, 8 * len(words), kind, stream.ptr)
 
     def fetch(self, count: int, stream: cuda.Stream) -> np.ndarray:
-        """The result fills when the stream gets there."""
+        """The result is valid only once the stream has run this copy."""
         host, kind = self._host.ctypes.data, runtime.memcpyDeviceToHost
         runtime.memcpyAsync(host, self.ptr, 8 * count, kind, stream.ptr)
         return self._host[:count]
 
 
 def _checked(pool: Memory, blocks: Sequence[int]) -> np.ndarray:
-    """A kernel that strays outside its pool would take the whole CUDA context down."""
+    """Checks bounds here, because a kernel's invalid access would end the whole CUDA context."""
     listed, count = np.asarray(blocks, np.int64), pool.blocks.shape[0]
     if ((listed < 0) | (listed >= count)).any():
         raise IndexError(f"A block lies outside the pool of {count}.")
     return listed
 
 
-def _run(pool: Memory, first_head: int, heads: int) -> tuple[int, int]:
-    """The origin and stride of some neighbouring heads."""
+def _head_range(pool: Memory, first_head: int, heads: int) -> tuple[int, int]:
+    """Returns the address of `first_head` in block 0, and the stride between blocks."""
     held = pool.blocks.shape[1]
     if not 0 <= first_head <= held - heads:
         raise IndexError(f"A head lies outside the pool's {held}.")

@@ -1,4 +1,4 @@
-"""The pool's memory as transfers see it: a run of blocks, each a run of KV heads."""
+"""The KV pool's memory as transfers see it: contiguous blocks, each of contiguous KV heads."""
 
 import mmap
 from abc import ABC, abstractmethod
@@ -15,20 +15,20 @@ from kvtransfer.messages import Shard
 
 
 class Memory(ABC):
-    """A pool, in host memory or on a GPU."""
+    """A KV pool in host memory or on a GPU."""
 
-    blocks: Any  # uint8 [block, head, byte], of numpy or CuPy; both export DLPack
+    blocks: Any  # uint8 [block, head, byte], a numpy or CuPy array; both export DLPack
     address: int
     head_bytes: int
     gpu: int | None = None
 
     @abstractmethod
     def checksums(self, blocks: Sequence[int]) -> list[bytes]:
-        """For each block, the checksums of its heads, end to end."""
+        """Returns, for each block, the concatenated checksums of its heads."""
 
     @abstractmethod
     def host_pool(self, spec: KVSpec, count: int) -> "Memory":
-        """One in host memory, that can be copied to and from this one."""
+        """Allocates a pool in host memory that can be copied to and from this one."""
 
     @abstractmethod
     def copy_from(self, source: Any, theirs: Sequence[int], ours: Sequence[int]) -> None: ...
@@ -37,15 +37,15 @@ class Memory(ABC):
         """Lets libraries that are called from this thread reach the pool."""
 
     def extents(self, pool: Shard, heads: range, blocks: Sequence[int]) -> np.ndarray:
-        """The address, length and device of some heads in each block of this or another pool."""
+        """Returns a NIXL descriptor (address, length, device) for `heads` of each block."""
         origin = pool.address + (heads.start - pool.first_head) * self.head_bytes
         stride, size = len(pool.heads) * self.head_bytes, len(heads) * self.head_bytes
         device = pool.gpu or 0
         return np.array([(origin + block * stride, size, device) for block in blocks], np.uint64)
 
 
-class PoolMemory(Memory):
-    """Zeroed, and backed by the system only as blocks are first written."""
+class CpuMemory(Memory):
+    """Starts as zeros. The OS commits its pages only as blocks are first written."""
 
     def __init__(self, spec: KVSpec, count: int) -> None:
         self.head_bytes = spec.head_bytes
@@ -54,13 +54,13 @@ class PoolMemory(Memory):
             memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:
             raise SetupError(f"No memory for a KV pool of {size} bytes: {error}.") from None
-        with suppress(OSError):  # attention hops between blocks, so small pages miss the TLB
+        with suppress(OSError):  # attention reads scattered blocks, so small pages miss the TLB
             memory.madvise(mmap.MADV_HUGEPAGE)
         self.blocks = np.frombuffer(memory, np.uint8).reshape(count, spec.heads, -1)
         self.address = self.blocks.ctypes.data
 
-    def host_pool(self, spec: KVSpec, count: int) -> "PoolMemory":
-        return PoolMemory(spec, count)
+    def host_pool(self, spec: KVSpec, count: int) -> "CpuMemory":
+        return CpuMemory(spec, count)
 
     def copy_from(self, source: Memory, theirs: Sequence[int], ours: Sequence[int]) -> None:
         for their, our in zip(theirs, ours, strict=True):

@@ -1,7 +1,7 @@
-"""The disk tier: a file of equal slots, and an index of what each holds.
+"""The disk tier: a data file of block-sized slots, and an index file with a record for each.
 
-Nothing is synced. A record's checksum covers its hash and its slot's bytes, so whatever a crash or
-a full disk leaves behind is found out when it is read, and is then only a miss.
+Nothing is synced. A record's checksum covers its hash and its slot's bytes, so damage from a crash
+or a full disk is detected on reading, and is then only a cache miss.
 """
 
 import fcntl
@@ -23,56 +23,59 @@ from kvtransfer.memory.pool import Memory
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1  # in the folder's name, so that a release never touches the files of another format
+VERSION = 1  # part of the directory's name, so a release never touches files of another format
 _HEADER = struct.Struct("<32s16x")  # the fingerprint; it takes the place of slot 0's record
 _RECORD = struct.Struct("<16s16sQQ")  # hash, parent's hash, time of writing in ns, checksum
 _NO_HASH = bytes(16)
 
 
 class Record(NamedTuple):
-    slot: int  # from 1
+    slot: int  # counted from 1
     hash: bytes
     parent: bytes
     written: int = 0
 
 
 class DiskStorage:
-    """It locks its files. A worker takes the first that are free, as a dead one's are."""
+    """Uses the first pair of files that it can lock, so a new worker inherits a dead one's."""
 
     def __init__(self, pool: Memory, kv: KVSpec, folder: Path, number: int | None) -> None:
-        self._pool, self._size = pool, kv.block_bytes
-        # A block for each direction, through which a GPU's pool is reached.
-        self._stage = None if pool.gpu is None else pool.host_pool(kv, 2)
+        self._pool, self._block_bytes = pool, kv.block_bytes
+        # A GPU pool is copied through host memory: staging block 0 saves, and block 1 loads.
+        self._staging = None if pool.gpu is None else pool.host_pool(kv, 2)
         self._has_warned = False
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.number, self._index = _claim(folder, number)
+        self.number, self._index = _lock_free_index(folder, number)
         self._data = _open(folder / f"{self.number}.blocks")
 
     def restore(self, fingerprint: bytes, slots: int) -> list[Record]:
-        """Other weights, or a file that is not ours, make it start empty."""
+        """Returns the stored records. With another fingerprint or a foreign file, it is emptied."""
         header = _HEADER.pack(fingerprint)
         kept = slots if os.pread(self._index, _HEADER.size, 0) == header else 0
-        _shorten(self._index, _HEADER.size + kept * _RECORD.size)
-        _shorten(self._data, kept * self._size)
+        _truncate(self._index, _HEADER.size + kept * _RECORD.size)
+        _truncate(self._data, kept * self._block_bytes)
         os.pwrite(self._index, header, 0)
         with open(self._index, "rb", closefd=False) as file:
             index = file.read()[_HEADER.size :]
-        whole = min(len(index) // _RECORD.size, os.fstat(self._data).st_size // self._size)
-        entries = enumerate(_RECORD.iter_unpack(index[: whole * _RECORD.size]), 1)
+        complete = min(
+            len(index) // _RECORD.size, os.fstat(self._data).st_size // self._block_bytes
+        )
+        entries = enumerate(_RECORD.iter_unpack(index[: complete * _RECORD.size]), 1)
         return [
-            Record(slot, name, b"" if parent == _NO_HASH else parent, written)
-            for slot, (name, parent, written, _) in entries
-            if name != _NO_HASH
+            Record(slot, block_hash, b"" if parent == _NO_HASH else parent, written)
+            for slot, (block_hash, parent, written, _) in entries
+            if block_hash != _NO_HASH
         ]
 
     def save(self, blocks: Sequence[int], records: Sequence[Record]) -> int:
         for done, (block, record) in enumerate(zip(blocks, records, strict=True)):
-            if self._stage:
-                self._stage.copy_from(self._pool, [block], [0])
-            data = self._stage.blocks[0] if self._stage else self._pool.blocks[block]
-            entry = _RECORD.pack(record.hash, record.parent, time.time_ns(), _sum(record, data))
+            if self._staging:
+                self._staging.copy_from(self._pool, [block], [0])
+            data = self._staging.blocks[0] if self._staging else self._pool.blocks[block]
+            checksum = _checksum(record, data)
+            entry = _RECORD.pack(record.hash, record.parent, time.time_ns(), checksum)
             try:
-                _write(self._data, data.reshape(-1).data, (record.slot - 1) * self._size)
+                _write(self._data, data.reshape(-1).data, (record.slot - 1) * self._block_bytes)
                 _write(self._index, entry, record.slot * _RECORD.size)
             except OSError as error:
                 self._warn(f"cannot be written: {error}")
@@ -81,13 +84,12 @@ class DiskStorage:
 
     def load(self, blocks: Sequence[int], records: Sequence[Record]) -> int:
         for done, (block, record) in enumerate(zip(blocks, records, strict=True)):
-            if not self._read(
-                record, self._stage.blocks[1] if self._stage else self._pool.blocks[block]
-            ):
+            data = self._staging.blocks[1] if self._staging else self._pool.blocks[block]
+            if not self._read(record, data):
                 self._warn("has a damaged block")
                 return done
-            if self._stage:
-                self._pool.copy_from(self._stage, [1], [block])
+            if self._staging:
+                self._pool.copy_from(self._staging, [1], [block])
         return len(blocks)
 
     def close(self) -> None:
@@ -99,10 +101,10 @@ class DiskStorage:
             *_, checksum = _RECORD.unpack(
                 os.pread(self._index, _RECORD.size, record.slot * _RECORD.size)
             )
-            size = os.preadv(self._data, [data.data], (record.slot - 1) * self._size)
+            size = os.preadv(self._data, [data.data], (record.slot - 1) * self._block_bytes)
         except (OSError, struct.error):
             return False
-        return size == self._size and checksum == _sum(record, data)
+        return size == self._block_bytes and checksum == _checksum(record, data)
 
     def _warn(self, fault: str) -> None:
         if not self._has_warned:
@@ -111,12 +113,12 @@ class DiskStorage:
 
 
 def oldest_first(records: Iterable[Record]) -> list[Record]:
-    """Those whose whole chain is there, in an order that evicts no block before its children."""
+    """Returns the records whose whole prefix is stored, in eviction order: children first."""
     children = defaultdict(list)
     for record in {record.hash: record for record in records}.values():
         children[record.parent].append(record)
     reached = list(children[b""])
-    for record in reached:  # grows as it goes, so parents come first
+    for record in reached:  # a breadth-first walk, which appends to the list as it goes
         reached += children[record.hash]
     latest: defaultdict[bytes, int] = defaultdict(int)
     for record in reversed(reached):
@@ -126,7 +128,7 @@ def oldest_first(records: Iterable[Record]) -> list[Record]:
     return sorted(reached, key=lambda record: latest[record.hash])
 
 
-def _claim(folder: Path, preferred: int | None) -> tuple[int, int]:
+def _lock_free_index(folder: Path, preferred: int | None) -> tuple[int, int]:
     numbers = count()
     number = next(numbers) if preferred is None else preferred
     while True:
@@ -141,10 +143,10 @@ def _claim(folder: Path, preferred: int | None) -> tuple[int, int]:
 
 
 def _open(path: Path) -> int:
-    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)  # KV gives its prompt away
+    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)  # private, as KV can reveal its prompt
 
 
-def _shorten(file: int, size: int) -> None:
+def _truncate(file: int, size: int) -> None:
     os.ftruncate(file, min(size, os.fstat(file).st_size))
 
 
@@ -153,7 +155,7 @@ def _write(file: int, data: bytes | memoryview, offset: int) -> None:
         raise OSError("the disk is full")
 
 
-def _sum(record: Record, data: np.ndarray) -> int:
+def _checksum(record: Record, data: np.ndarray) -> int:
     digest = xxhash.xxh3_64(record.hash)
     digest.update(data.data)
     return digest.intdigest()

@@ -1,4 +1,4 @@
-"""One rank's storage for the tiers under its pool, and the threads that copy to and from it."""
+"""One rank's storage for the host and disk tiers, and the threads that offload and load blocks."""
 
 import logging
 from collections.abc import Sequence
@@ -16,8 +16,8 @@ from kvtransfer.tiers.disk import DiskStorage, Record
 logger = logging.getLogger(__name__)
 
 
-class Opening(Struct, tag=True):
-    """Sizes are in blocks. `number` picks among the disk files that a group's workers have."""
+class OpenTiers(Struct, tag=True):
+    """`host` and `disk` count blocks. `number` prefers one of the group's numbered disk files."""
 
     kv: KVSpec
     host: int
@@ -27,22 +27,22 @@ class Opening(Struct, tag=True):
     number: int | None = None
 
 
-class Opened(Struct):
+class OpenedTiers(Struct):
     number: int | None
     records: list[Record]
 
 
-class Copy(Struct, tag=True):
+class TierCopy(Struct, tag=True):
     tier: Tier
     is_load: bool
     blocks: list[int]
     slots: list[int]
     hashes: list[bytes]
-    parents: list[bytes]  # empty for a chain's first block
+    parents: list[bytes]  # empty for a prompt's first block
 
 
 class TierStorage(Protocol):
-    """Both calls give how many of the leading blocks were copied whole."""
+    """Both methods return how many leading blocks were copied in full."""
 
     def save(self, blocks: Sequence[int], records: Sequence[Record]) -> int: ...
 
@@ -67,7 +67,7 @@ class LocalTiers:
 
     def __init__(self, pool: Memory, heads: range) -> None:
         self._pool, self._heads = pool, heads
-        self._shelves: dict[Tier, TierStorage] = {}
+        self._storage: dict[Tier, TierStorage] = {}
         self._disk: DiskStorage | None = None
         self._threads = {
             (tier, is_load): ThreadPoolExecutor(1, f"baton-{tier}", pool.enter_thread)
@@ -75,10 +75,10 @@ class LocalTiers:
             for is_load in (False, True)
         }
 
-    def open(self, opening: Opening) -> Future[Opened]:
-        return self._threads["disk", True].submit(self._open, opening)
+    def open(self, config: OpenTiers) -> Future[OpenedTiers]:
+        return self._threads["disk", True].submit(self._open, config)
 
-    def copy(self, copy: Copy) -> Future[int]:
+    def copy(self, copy: TierCopy) -> Future[int]:
         return self._threads[copy.tier, copy.is_load].submit(self._copy, copy)
 
     def close(self) -> None:
@@ -87,21 +87,21 @@ class LocalTiers:
         if self._disk:
             self._disk.close()
 
-    def _open(self, opening: Opening) -> Opened:
-        if opening.host:
-            self._shelves["host"] = HostStorage(self._pool, opening.kv, opening.host)
-        if not opening.disk:
-            return Opened(None, [])
-        folder = Path(opening.folder, f"heads-{self._heads.start}-{self._heads.stop}")
+    def _open(self, config: OpenTiers) -> OpenedTiers:
+        if config.host:
+            self._storage["host"] = HostStorage(self._pool, config.kv, config.host)
+        if not config.disk:
+            return OpenedTiers(None, [])
+        folder = Path(config.folder, f"heads-{self._heads.start}-{self._heads.stop}")
         try:
-            disk = DiskStorage(self._pool, opening.kv, folder, opening.number)
-            self._shelves["disk"] = self._disk = disk
-            return Opened(disk.number, disk.restore(opening.fingerprint, opening.disk))
+            disk = DiskStorage(self._pool, config.kv, folder, config.number)
+            self._storage["disk"] = self._disk = disk
+            return OpenedTiers(disk.number, disk.restore(config.fingerprint, config.disk))
         except OSError as error:
             logger.warning("The disk tier in %s cannot be used: %s.", folder, error)
-            return Opened(None, [])
+            return OpenedTiers(None, [])
 
-    def _copy(self, copy: Copy) -> int:
-        shelf = self._shelves[copy.tier]
+    def _copy(self, copy: TierCopy) -> int:
+        storage = self._storage[copy.tier]
         records = list(map(Record, copy.slots, copy.hashes, copy.parents))
-        return (shelf.load if copy.is_load else shelf.save)(copy.blocks, records)
+        return (storage.load if copy.is_load else storage.save)(copy.blocks, records)

@@ -1,4 +1,4 @@
-"""The NIXL agent. It takes no locks and copies inside its calls, so it has a thread of its own."""
+"""Drives a rank's NIXL agent from one thread, as NIXL takes no locks and copies inside calls."""
 
 import logging
 import queue
@@ -14,14 +14,14 @@ from kvtransfer.memory.pool import Memory
 from kvtransfer.messages import Shard
 from kvtransfer.tiers.storage import LocalTiers
 from kvtransfer.transport.nixl import start_nixl
-from kvtransfer.transport.reporting import Transports
+from kvtransfer.transport.reporting import TransportReporter
 
 logger = logging.getLogger(__name__)
 
 # NIXL's own progress thread spins a whole core, so this one polls instead. A holder must poll
 # too, or its readers hang; it does so slowly even without leases, to let abandoned reads end.
-_BUSY_POLL, _IDLE_POLL = 0.001, 1.0
-# A read between GPUs takes about one busy poll. One that is late is not worth hurrying for.
+_BUSY_POLL, _IDLE_POLL = 0.001, 1.0  # seconds
+# A read between GPUs takes about one `_BUSY_POLL`, so it is polled faster, unless it is late.
 _GPU_POLL, _GPU_POLL_SECONDS = 0.0001, 0.25
 
 
@@ -29,9 +29,9 @@ _GPU_POLL, _GPU_POLL_SECONDS = 0.0001, 0.25
 class _Read:
     local: Sequence[int]
     result: Future[list[bytes] | None]
-    handles: dict[bytes, Any] = field(default_factory=dict)  # still running, by their holder
+    handles: dict[bytes, Any] = field(default_factory=dict)  # running transfers, by holder
     failed: bool = False
-    began: float = field(default_factory=time.monotonic)
+    began_at: float = field(default_factory=time.monotonic)
 
 
 class Agent:
@@ -39,20 +39,20 @@ class Agent:
         self._memory = memory
         self._kind = "DRAM" if memory.gpu is None else "VRAM"
         memory.enter_thread()
-        self.transports = Transports(on_gpu=memory.gpu is not None)
+        self.transports = TransportReporter(on_gpu=memory.gpu is not None)
         with self.transports.starting():
             self._nixl = start_nixl(name, on_gpu=memory.gpu is not None)
             self._registration = self._register(memory)
         metadata = self._nixl.get_agent_metadata()
         self.pool = Shard(metadata, memory.address, heads.start, heads.stop, memory.gpu)
-        self._shelves = LocalTiers(memory, heads)
-        self.open_tiers, self.copy = self._shelves.open, self._shelves.copy
-        self._holders: dict[bytes, bytes] = {}  # metadata to agent name
-        self._leaving: set[bytes] = set()
+        self._tiers = LocalTiers(memory, heads)
+        self.open_tiers, self.copy = self._tiers.open, self._tiers.copy
+        self._holders: dict[bytes, bytes] = {}  # NIXL agent names, by their metadata
+        self._stale_holders: set[bytes] = set()  # disconnected once no read uses them
         self._reads: list[_Read] = []
         self._serving = False
-        self._polled = time.monotonic()
-        # Not a SimpleQueue: if its time-out passes as it begins to wait, CPython waits for ever.
+        self._polled_at = time.monotonic()
+        # CPython's SimpleQueue can block for ever if its time-out passes as it begins to wait.
         self._jobs: queue.Queue[Callable[[], object] | None] = queue.Queue()
         self._thread = threading.Thread(target=self._run, name="baton-transfer", daemon=True)
         self._thread.start()
@@ -62,8 +62,8 @@ class Agent:
     ) -> Future[list[bytes] | None]:
         """Reads this pool's heads from whichever sources hold them.
 
-        Resolves only once no more bytes can land: to their checksums, or None on failure. By then
-        every CUDA stream sees them. Sources must be in the same kind of memory as this pool.
+        Resolves to the checksums, or None on failure, only once the read can write no more. Every
+        CUDA stream then sees the data. Sources must be in the same kind of memory as this pool.
         """
         result: Future[list[bytes] | None] = Future()
         self._jobs.put(lambda: self._start(sources, remote, _Read(local, result)))
@@ -75,7 +75,7 @@ class Agent:
         return result
 
     def forget(self, sources: Sequence[Shard]) -> None:
-        self._jobs.put(lambda: self._leaving.update(source.agent for source in sources))
+        self._jobs.put(lambda: self._stale_holders.update(source.agent for source in sources))
 
     def set_serving(self, serving: bool) -> None:
         """Says whether a peer may be reading."""
@@ -86,10 +86,10 @@ class Agent:
     def close(self) -> None:
         self._jobs.put(None)
         self._thread.join(timeout=5)
-        self._shelves.close()
+        self._tiers.close()
 
-    def is_working(self, patience: float) -> bool:
-        return self._thread.is_alive() and time.monotonic() - self._polled < patience + _IDLE_POLL
+    def is_working(self, timeout: float) -> bool:
+        return self._thread.is_alive() and time.monotonic() - self._polled_at < timeout + _IDLE_POLL
 
     def _register(self, memory: Memory) -> Any:
         region = [(memory.address, memory.blocks.nbytes, memory.gpu or 0, "")]
@@ -114,18 +114,19 @@ class Agent:
             except queue.Empty:
                 pass
             self._nixl.get_new_notifs()
-            self._polled = time.monotonic()
-            self.transports.tick(self._polled)
+            self._polled_at = time.monotonic()
+            self.transports.tick(self._polled_at)
             self._reads = [read for read in self._reads if not self._has_ended(read)]
-            for holder in self._leaving - {name for read in self._reads for name in read.handles}:
-                self._leaving.remove(holder)
-                self._drop(holder)
+            in_use = {holder for read in self._reads for holder in read.handles}
+            for holder in self._stale_holders - in_use:
+                self._stale_holders.remove(holder)
+                self._disconnect(holder)
         if not self._reads:
             self._nixl.deregister_memory(self._registration)
-        self.transports.follow()
+        self.transports.drain_log()
 
     def _poll_interval(self) -> float:
-        is_reading = self._reads and self._polled - self._reads[-1].began < _GPU_POLL_SECONDS
+        is_reading = self._reads and self._polled_at - self._reads[-1].began_at < _GPU_POLL_SECONDS
         if is_reading and self._kind == "VRAM":
             return _GPU_POLL
         return _BUSY_POLL if self._serving or self._reads else _IDLE_POLL
@@ -151,7 +152,7 @@ class Agent:
         except Exception as error:  # NIXL's errors share no other base
             logger.warning("A NIXL read could not start: %r", error)
             self._release(handle)
-            self._leaving.add(source.agent)
+            self._stale_holders.add(source.agent)
             read.failed = True
         else:
             read.handles[source.agent] = handle
@@ -162,7 +163,7 @@ class Agent:
                 state = self._nixl.check_xfer_state(handle)
             except Exception as error:
                 logger.warning("A NIXL read failed: %r", error)
-                self._leaving.add(holder)  # the next read connects afresh
+                self._stale_holders.add(holder)  # the next read connects afresh
                 state = "ERR"
             if state != "PROC":
                 self._release(read.handles.pop(holder))
@@ -180,7 +181,7 @@ class Agent:
         except Exception as error:
             logger.debug("A NIXL handle could not be released: %r", error)
 
-    def _drop(self, holder: bytes) -> None:
+    def _disconnect(self, holder: bytes) -> None:
         try:
             if name := self._holders.pop(holder, None):
                 self.transports.forget(name)

@@ -1,4 +1,4 @@
-"""Loads the build of NIXL that suits a pool, and starts an agent of it."""
+"""Loads the NIXL build that suits the KV pool's memory, and starts an agent."""
 
 import logging.config
 import os
@@ -27,7 +27,7 @@ def start_nixl(name: str, *, on_gpu: bool) -> Any:
 
 
 def _choose_build(on_gpu: bool) -> str:
-    """A process can load only one, as both register the same types. Either serves host memory."""
+    """A process can load only one build, as both register the same types. Either suits a CPU."""
     if on_gpu or _GPU_BUILD in sys.modules:
         return _GPU_BUILD
     return _GPU_BUILD if find_spec(_GPU_BUILD) and not find_spec(_HOST_BUILD) else _HOST_BUILD

@@ -13,7 +13,7 @@ from msgspec import Struct
 from baton.errors import SetupError
 from baton.link import Link
 from kvtransfer.messages import Shard
-from kvtransfer.tiers.storage import Copy, Opened, Opening
+from kvtransfer.tiers.storage import OpenedTiers, OpenTiers, TierCopy
 from kvtransfer.transport.agent import Agent
 
 
@@ -35,31 +35,31 @@ class _Serving(Struct, tag=True):
     serving: bool
 
 
-_Call = _Read | _Checksums | _Forget | _Serving | Opening | Copy
+_Call = _Read | _Checksums | _Forget | _Serving | OpenTiers | TierCopy
 
 
 class RemoteAgent:
-    """If the link closes the whole replica ends, so a call that is left open needs no answer."""
+    """A closed link ends the whole replica, so pending calls then need no answer."""
 
     def __init__(self, link: Link, pool: Shard) -> None:
         self._link, self.pool = link, pool
-        self._numbers = count(1)
-        self._open: dict[int, tuple[Future, Any]] = {}
+        self._call_ids = count(1)
+        self._pending: dict[int, tuple[Future, Any]] = {}
         self._serving = False
 
     def read(
         self, sources: Sequence[Shard], remote: Sequence[int], local: Sequence[int]
     ) -> Future[list[bytes] | None]:
-        return self._ask(_Read(list(sources), list(remote), list(local)), list[bytes] | None)
+        return self._call(_Read(list(sources), list(remote), list(local)), list[bytes] | None)
 
     def checksums(self, blocks: Sequence[int]) -> Future[list[bytes]]:
-        return self._ask(_Checksums(list(blocks)), list[bytes])
+        return self._call(_Checksums(list(blocks)), list[bytes])
 
-    def open_tiers(self, opening: Opening) -> Future[Opened]:
-        return self._ask(opening, Opened)
+    def open_tiers(self, config: OpenTiers) -> Future[OpenedTiers]:
+        return self._call(config, OpenedTiers)
 
-    def copy(self, copy: Copy) -> Future[int]:
-        return self._ask(copy, int)
+    def copy(self, copy: TierCopy) -> Future[int]:
+        return self._call(copy, int)
 
     def forget(self, sources: Sequence[Shard]) -> None:
         self._link.send((0, _Forget(list(sources))))
@@ -70,44 +70,44 @@ class RemoteAgent:
             self._link.send((0, _Serving(serving)))
 
     async def follow(self) -> None:
-        """Takes answers until the link closes."""
-        async for number, value, error in self._link.read(tuple[int, Any, str | None]):
-            answer, kind = self._open.pop(number)
+        """Resolves pending calls with their replies, until the link closes."""
+        async for call_id, value, error in self._link.read(tuple[int, Any, str | None]):
+            answer, kind = self._pending.pop(call_id)
             if error is None:
                 answer.set_result(msgspec.convert(value, kind))
             else:
                 answer.set_exception(SetupError(error))
 
-    def _ask(self, call: _Call, kind: Any) -> Future:
-        number, answer = next(self._numbers), Future[Any]()
-        self._open[number] = answer, kind
-        self._link.send((number, call))
+    def _call(self, call: _Call, kind: Any) -> Future:
+        call_id, answer = next(self._call_ids), Future[Any]()
+        self._pending[call_id] = answer, kind
+        self._link.send((call_id, call))
         return answer
 
 
 async def serve_agent(agent: Agent, link: Link) -> None:
     loop = asyncio.get_running_loop()
 
-    def answer(number: int, result: Future) -> None:
+    def answer(call_id: int, result: Future) -> None:
         if not result.cancelled():
             error = result.exception()
-            reply = (number, None, str(error)) if error else (number, result.result(), None)
+            reply = (call_id, None, str(error)) if error else (call_id, result.result(), None)
             loop.call_soon_threadsafe(link.send, reply)
 
-    async for number, call in link.read(tuple[int, _Call]):
-        if result := _obey(agent, call):
-            result.add_done_callback(partial(answer, number))
+    async for call_id, call in link.read(tuple[int, _Call]):
+        if result := _dispatch(agent, call):
+            result.add_done_callback(partial(answer, call_id))
 
 
-def _obey(agent: Agent, call: _Call) -> Future | None:
+def _dispatch(agent: Agent, call: _Call) -> Future | None:
     match call:
         case _Read(sources, remote, local):
             return agent.read(sources, remote, local)
         case _Checksums(blocks):
             return agent.checksums(blocks)
-        case Opening():
+        case OpenTiers():
             return agent.open_tiers(call)
-        case Copy():
+        case TierCopy():
             return agent.copy(call)
         case _Forget(sources):
             agent.forget(sources)

@@ -1,4 +1,4 @@
-"""Tells the operator what carries KV. A failure to find out never disturbs a transfer."""
+"""Logs which UCX transport KV transfers use. A failure here never disturbs a transfer."""
 
 import logging
 import os
@@ -9,54 +9,54 @@ from kvtransfer.transport import ucx
 
 logger = logging.getLogger(__name__)
 
-_FOLLOW_SECONDS = 1.0
+_DRAIN_SECONDS = 1.0
 _ROUTES = {"self": "in this process", "intra-node": "on this node", "inter-node": "on another node"}
 _RDMA = ("rc_", "dc_", "srd")
 
 
-class Transports:
-    """`used` has the transport that reads took on each route so far, as UCX names both."""
+class TransportReporter:
+    """`used` maps each route that reads have taken to its transport, both in UCX's names."""
 
     def __init__(self, *, on_gpu: bool) -> None:
         self._on_gpu = on_gpu
         self._log: ucx.Log | None = None
         self._peers: set[bytes] = set()
-        self._followed = 0.0
+        self._drained_at = 0.0
         self.used: dict[str, str] = {}
 
     @contextmanager
     def starting(self) -> Iterator[None]:
-        """NIXL must load and make its agent inside this."""
-        with _optional():
+        """NIXL must be loaded, and its agent created, inside this context."""
+        with _best_effort():
             self._log = ucx.process_log()
         settings = self._log.environment if self._log else {}
         os.environ.update(settings)
         try:
             yield
-            with _optional():
-                announce(ucx.resources(), on_gpu=self._on_gpu)
+            with _best_effort():
+                log_transports(ucx.resources(), on_gpu=self._on_gpu)
         finally:
             for name in settings:  # a child process has no such log
                 os.environ.pop(name, None)
-            self.follow()
+            self.drain_log()
 
     def tick(self, now: float) -> None:
-        if now - self._followed > _FOLLOW_SECONDS:
-            self._followed = now
-            self.follow()
+        if now - self._drained_at > _DRAIN_SECONDS:
+            self._drained_at = now
+            self.drain_log()
 
-    def follow(self) -> None:
-        """Passes on UCX's own warnings."""
-        with _optional():
+    def drain_log(self) -> None:
+        """Forwards UCX's own warnings to Python's log."""
+        with _best_effort():
             if self._log:
-                self._log.follow()
+                self._log.drain()
 
     def read_from(self, peer: bytes) -> None:
-        """UCX reuses a choice in silence, so only the first peer to get it is named."""
+        """UCX logs a choice of transport only once, so only the first peer to use it is named."""
         if peer in self._peers or not self._log:
             return
         self._peers.add(peer)
-        self.follow()
+        self.drain_log()
         for route, transport in self._log.chosen.copy().items():
             if self.used.get(route) != transport:
                 self.used[route] = transport
@@ -68,8 +68,8 @@ class Transports:
         self._peers.discard(peer)
 
 
-def announce(resources: Sequence[str], *, on_gpu: bool) -> None:
-    """Logs the best that UCX has for each route. Only a read shows whether a peer can use it."""
+def log_transports(resources: Sequence[str], *, on_gpu: bool) -> None:
+    """Logs UCX's best transport for each route. Only a read shows whether a peer can use it."""
     direct = _matching(resources, "cuda_ipc/" if on_gpu else "cma/")
     rdma, tcp = _matching(resources, *_RDMA), _matching(resources, "tcp/")
     within = direct or rdma or tcp or ["nothing"]
@@ -90,7 +90,7 @@ def _matching(resources: Sequence[str], *prefixes: str) -> list[str]:
 
 
 @contextmanager
-def _optional() -> Iterator[None]:
+def _best_effort() -> Iterator[None]:
     try:
         yield
     except Exception as error:

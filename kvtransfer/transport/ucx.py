@@ -1,4 +1,4 @@
-"""Asks the UCX inside NIXL which transports it has and which it chose. NIXL tells neither."""
+"""Asks the UCX inside NIXL which transports it has and which it chose. NIXL reports neither."""
 
 import ctypes
 import logging
@@ -22,7 +22,7 @@ _DEVICE = re.compile(r"\w+/[\w:.-]+")
 
 
 def resources() -> list[str]:
-    """Each transport and device that this environment allows, such as `tcp/eth0`."""
+    """Returns each transport and device that this environment allows, such as `tcp/eth0`."""
     ucp, config, context = _loaded("libucp"), c_void_p(), c_void_p()
     if ucp.ucp_config_read(None, None, byref(config)):
         raise OSError("UCX could not read its configuration")
@@ -38,9 +38,9 @@ def resources() -> list[str]:
 
 
 class Log:
-    """UCX's log, in which it prints a table whenever it works out how to read over a new route.
+    """Captures UCX's log, where UCX prints a table whenever it picks a transport for a new route.
 
-    Tables are taken out, and all other lines go on to Python's log.
+    The tables are parsed, and all other lines are forwarded to Python's log.
     """
 
     def __init__(self) -> None:
@@ -48,19 +48,19 @@ class Log:
         self._lock = threading.Lock()
         self._rest = b""
         self._route = ""
-        self.chosen: dict[str, str] = {}  # for `self`, `intra-node` and `inter-node`, the latest
+        self.chosen: dict[str, str] = {}  # the latest transport of each route, such as `intra-node`
         path = f"/proc/self/fd/{self._file.fileno()}"
         # UCX writes here only if it loads, and makes its contexts, with these set.
         self.environment = {"UCX_LOG_FILE": path, "UCX_PROTO_INFO": "*ucp_get*"}
 
-    def follow(self) -> None:
+    def drain(self) -> None:
         with self._lock:
             _loaded("libucs").ucs_log_flush()
             *lines, self._rest = (self._rest + self._file.readall()).split(b"\n")
             for line in lines:
-                self.take(line.decode(errors="replace"))
+                self.parse_line(line.decode(errors="replace"))
 
-    def take(self, line: str) -> None:
+    def parse_line(self, line: str) -> None:
         if not _TABLE_LINE.match(line):
             if line.strip():
                 logger.log(logging.ERROR if " ERROR " in line else logging.WARNING, "%s", line)
@@ -72,13 +72,13 @@ class Log:
 
 @cache
 def process_log() -> Log | None:
-    """None where the operator has set up UCX's logging, and so wants it untouched."""
+    """Returns None if the operator has configured UCX's logging, which is then left alone."""
     return None if any(name in os.environ for name in _OWN_LOGGING) else Log()
 
 
 @cache
 def _loaded(library: str) -> ctypes.CDLL:
-    """The wheel adds a hash to the name, and the system may have another copy."""
+    """Finds the loaded copy, since the wheel renames it and the system may have another."""
     found = re.search(rf"/.*/{library}[-.].*", Path("/proc/self/maps").read_text())
     if not found:
         raise OSError(f"{library} is not loaded")

@@ -6,7 +6,7 @@ from engine.scheduler.block_pool import BlockPool
 from kvtransfer.leases import Leases
 from kvtransfer.messages import Confirm, Expired, Grant, Open
 
-NAMES = [b"a", b"b", b"c"]
+HASHES = [b"a", b"b", b"c"]
 
 
 @pytest.fixture
@@ -15,11 +15,11 @@ def holder():
     leases = Leases(
         pool, SimpleNamespace(has=live.__contains__, has_ended="gone".__eq__), lifetime=30
     )
-    leases.open("reader", Open("r", NAMES, promise="r"), now=0)
+    leases.open("reader", Open("r", HASHES, promise="r"), now=0)
 
-    def compute(name):
-        pool.unpin([pool.publish(pool.take(1)[0], name)])
-        return pool.find(name)
+    def compute(block_hash):
+        pool.unpin([pool.publish(pool.take(1)[0], block_hash)])
+        return pool.find(block_hash)
 
     return SimpleNamespace(pool=pool, live=live, leases=leases, compute=compute)
 
@@ -28,7 +28,7 @@ def test_promised_blocks_are_pinned_as_they_appear(holder):
     assert (holder.leases.advance(5), holder.pool.in_use) == ([], 0)
     first = holder.compute(b"a")
     assert holder.leases.advance(6) == [("reader", Grant("r", [first], False))]
-    rest = [holder.compute(name) for name in NAMES[1:]]
+    rest = [holder.compute(block_hash) for block_hash in HASHES[1:]]
     assert holder.leases.advance(7) == [("reader", Grant("r", rest, True))]
     assert holder.pool.take(2) is None
     holder.leases.close("reader")
@@ -41,16 +41,16 @@ def test_a_lease_waits_briefly_for_a_request_that_has_not_arrived(holder):
     assert holder.leases.advance(3) == [("reader", Grant("r", [], True))]
 
 
-def test_a_lease_without_a_promise_takes_what_is_there_though_its_request_is_too(holder):
-    """Or a prefill worker would wait for the decode worker that waits for it."""
+def test_a_lease_without_a_promise_is_final_at_once_even_if_its_request_is_live(holder):
+    """Otherwise a prefill worker would wait for the decode worker that waits for it."""
     first = holder.compute(b"a")
     for promise in (None, "gone"):
-        holder.leases.open("reader", Open("r", NAMES, promise), now=0)
+        holder.leases.open("reader", Open("r", HASHES, promise), now=0)
         assert holder.leases.advance(0) == [("reader", Grant("r", [first], True))]
 
 
 def test_a_lease_lasts_while_renewed_and_confirms_nothing_after_expiry(holder):
-    blocks = [holder.compute(name) for name in NAMES]
+    blocks = [holder.compute(block_hash) for block_hash in HASHES]
     for now in (20, 40, 60):
         holder.leases.renew("reader", "r", now)
         holder.leases.advance(now)

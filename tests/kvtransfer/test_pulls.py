@@ -27,7 +27,7 @@ def reader():
 
 
 @pytest.mark.parametrize("is_background", [False, True])
-def test_only_a_persons_hand_over_pins_the_holders_blocks_while_it_waits_for_room(is_background):
+def test_only_an_interactive_remote_prefill_is_leased_before_blocks_are_allocated(is_background):
     scheduler = Scheduler(pool := BlockPool(8), DecodePolicy(64, 4, 4))
     pulls = Pulls(pool, scheduler, timeout=30, read_blocks=2)
     submit = order("r", prompt(50), source=Peer("holder", "", ""), is_background=is_background)
@@ -68,7 +68,7 @@ def test_any_fault_is_a_cache_miss(reader, fault):
 
 
 def test_after_a_deadline_the_request_recomputes_into_other_blocks(reader):
-    reader.pulls.receive(Grant("r", [], False), now=30)  # the holder's work does not excuse a read
+    reader.pulls.receive(Grant("r", [], False), now=30)  # a grant must not hide a stuck read
     reader.pulls.advance(now=32)
     assert not set(reader.scheduler.plan().spans[0].block_table) & set(reader.read.local)
 
@@ -81,6 +81,6 @@ def test_an_abort_holds_the_destination_until_the_copy_ends(reader):
     assert (reader.pool.in_use, reader.pool.hashes(), len(reader.pulls)) == (0, [], 0)
 
 
-def test_a_silent_holder_does_not_count_as_at_work(reader):
+def test_a_silent_holder_does_not_count_as_computing(reader):
     reader.pulls.receive(Grant("r", [], False), now=1)
     assert [reader.pulls.awaited_holders(now) for now in (2, 10)] == [["holder"], []]

@@ -7,19 +7,19 @@ import sys
 
 import pytest
 
-from kvtransfer.transport.reporting import announce
+from kvtransfer.transport.reporting import log_transports
 from kvtransfer.transport.ucx import Log
 
 START = """
 import logging, sys
 from msgspec import json
 from baton.specs import KVSpec
-from kvtransfer.agent import Agent
-from kvtransfer.layout import PoolMemory
+from kvtransfer.transport.agent import Agent
+from kvtransfer.memory.pool import CpuMemory
 from kvtransfer.messages import Shard
 
 logging.basicConfig(format="%(levelname)s %(message)s", level="INFO")
-memory = PoolMemory(KVSpec(2, 4, 2, 64, "bfloat16"), 4)
+memory = CpuMemory(KVSpec(2, 4, 2, 64, "bfloat16"), 4)
 """
 HOLDER = """
 memory.blocks[1] = 7
@@ -77,7 +77,9 @@ def test_an_operator_who_asks_for_the_tables_gets_them():
 
 
 def test_reads_work_when_ucx_cannot_be_asked():
-    printed, _ = read_from_another_process("import kvtransfer.ucx; kvtransfer.ucx._loaded = None")
+    printed, _ = read_from_another_process(
+        "from kvtransfer.transport import ucx; ucx._loaded = None"
+    )
     assert printed == "{}\n"
 
 
@@ -102,12 +104,12 @@ assert handler.target
     ],
 )
 def test_start_up_warns_where_a_gpu_would_use_tcp(resources, on_gpu, warned, caplog):
-    announce(resources.split(), on_gpu=on_gpu)
+    log_transports(resources.split(), on_gpu=on_gpu)
     warnings = [record.message for record in caplog.records if record.levelno == logging.WARNING]
     assert all(lacking in text for lacking, text in zip(warned, warnings, strict=True))
 
 
-def test_the_choice_is_that_for_the_largest_reads():
+def test_the_reported_transport_is_the_one_for_the_largest_reads():
     log = Log()
     for line in (
         "| decode-0/0 inter-node cfg#2                                  |",
@@ -115,5 +117,5 @@ def test_the_choice_is_that_for_the_largest_reads():
         "|   0..64 | software emulation | tcp/eth0 |",
         "| 65..inf | zero-copy | 50% on rc_mlx5/mlx5_0:1/path0 and 50% on rc_mlx5/mlx5_1:1 |",
     ):
-        log.take(f"[1798201168.065218] [node:3    :0]   {line}")
+        log.parse_line(f"[1798201168.065218] [node:3    :0]   {line}")
     assert log.chosen == {"inter-node": "rc_mlx5/mlx5_0:1, rc_mlx5/mlx5_1:1"}

@@ -8,7 +8,7 @@ import numpy as np
 
 from baton.specs import KVSpec
 from cluster.checks.doctor.probes.run import TransferResult, answer, probe_command, read_answer
-from kvtransfer.memory.pool import Memory, PoolMemory
+from kvtransfer.memory.pool import CpuMemory, Memory
 from kvtransfer.messages import Shard
 from kvtransfer.transport import ucx
 from kvtransfer.transport.agent import Agent
@@ -20,7 +20,7 @@ _HEADS = range(_SPEC.heads)
 
 def _pool(device: str, *, on_last_gpu: bool) -> Memory:
     if device == "cpu":
-        return PoolMemory(_SPEC, len(_BLOCKS))
+        return CpuMemory(_SPEC, len(_BLOCKS))
     from cupy.cuda import runtime
 
     from kvtransfer.memory.gpu import DeviceMemory

@@ -28,9 +28,8 @@ def fetch(
             display.say(f"{model.title} is in {resolve_model(model).folder}.")
         return None
     with attached(address):
-        from cluster.launcher.downloads import (
-            fetch_on_nodes,
-        )  # with it comes Ray, which had to wait
+        # This imports Ray, which reads settings on import that `attached` must set first.
+        from cluster.launcher.downloads import fetch_on_nodes
 
         if wait:
             await_nodes()

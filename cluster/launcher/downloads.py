@@ -1,4 +1,4 @@
-"""Brings each model's files to the nodes that may run it, on all of them at once."""
+"""Downloads each model to all the nodes that may run it, in parallel, with one Ray actor each."""
 
 import os
 from typing import Any
@@ -19,37 +19,39 @@ _HUB_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT")
 
 
 class _Fetcher:
-    _share = 0.0
+    _progress = 0.0
 
-    def fetch(self, model: ModelSpec, variables: dict[str, str]) -> None:
-        os.environ.update(variables)
-        fetch_model(model, self._advance)
+    def fetch(self, model: ModelSpec, env: dict[str, str]) -> None:
+        os.environ.update(env)
+        fetch_model(model, self._on_progress)
 
-    def share(self) -> float:
-        return self._share
+    def progress(self) -> float:
+        return self._progress
 
-    def _advance(self, done: int, total: int) -> None:
-        self._share = done / max(total, 1)
+    def _on_progress(self, done: int, total: int) -> None:
+        self._progress = done / max(total, 1)
 
 
 def fetch_on_nodes(groups: list[GroupSpec], nodes: list[Node]) -> None:
     for model in {group.model.name: group.model for group in groups}.values():
         own = [group for group in groups if group.model.name == model.name]
-        holders = [n for g in own for n in named(nodes, g.nodes) if n.gpus or not g.gpus]
-        _fetch(model, list(dict.fromkeys(holders)))
+        targets = [n for g in own for n in named(nodes, g.nodes) if n.gpus or not g.gpus]
+        _fetch(model, list(dict.fromkeys(targets)))
 
 
 def _fetch(model: ModelSpec, nodes: list[Node]) -> None:
-    kind: Any = ray.remote(_Fetcher)
-    variables = {name: os.environ[name] for name in _HUB_VARIABLES if name in os.environ}
-    places = [NodeAffinitySchedulingStrategy(node.id, soft=False) for node in nodes]
-    options = {"num_cpus": 0, "max_concurrency": 2}
-    actors = [kind.options(scheduling_strategy=place, **options).remote() for place in places]
-    calls = {a.fetch.remote(model, variables): (a, n) for a, n in zip(actors, nodes, strict=True)}
+    # The second thread answers `progress` while the first downloads.
+    actor_class: Any = ray.remote(num_cpus=0, max_concurrency=2)(_Fetcher)
+    env = {name: os.environ[name] for name in _HUB_VARIABLES if name in os.environ}
+    calls = {}
+    for node in nodes:
+        on_node = NodeAffinitySchedulingStrategy(node.id, soft=False)
+        actor = actor_class.options(scheduling_strategy=on_node).remote()
+        calls[actor.fetch.remote(model, env)] = actor, node
     stage = f"Fetching {model.name} on {', '.join(node.address for node in nodes)}"
     with display.progress(stage) as show:
         while calls:
-            slowest = min(_get(actor.share.remote(), node) for actor, node in calls.values())
+            slowest = min(_get(actor.progress.remote(), node) for actor, node in calls.values())
             show(Report(stage=stage, progress=slowest))
             for call in ray.wait(list(calls), timeout=_POLL_SECONDS)[0]:
                 _get(call, calls.pop(call)[1])

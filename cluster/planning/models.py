@@ -1,4 +1,4 @@
-"""Finds a model, on disk or on the hub, and reads what the cluster must know about it."""
+"""Finds a model, on disk or on the hub, and reads its config files into a `ModelSpec`."""
 
 import os
 import re
@@ -34,12 +34,12 @@ _KIMI_INSTANT = SamplingOptions(temperature=0.6, top_p=0.95)
 
 
 def resolve_model(model: Model, *, with_weights: bool = True) -> ModelSpec:
-    """Without weights, a config is enough: `source` may even be that file."""
+    """Without weights, a config is enough, and `source` may be the path of that file."""
     path, hub = expand(model.source), None
     if with_weights or not os.path.isfile(path):  # noqa: PTH113, since this never raises
         folder, hub = _find_folder(model)
         path = folder / CONFIG
-    spec = _read_spec(model, path, hub)  # what cannot run is refused before gigabytes are fetched
+    spec = _read_spec(model, path, hub)  # an unsupported model fails before its weights download
     if with_weights:
         _fetch_with_bar(spec)
     return spec
@@ -104,7 +104,7 @@ def _fetch_with_bar(model: ModelSpec) -> None:
     ) as bar:
 
         def show(done: int, total: int) -> None:
-            if not bar.tasks:  # begun at `done`, so that what was there does not count as speed
+            if not bar.tasks:  # start at `done`, so that cached bytes do not inflate the speed
                 bar.add_task(model.name, completed=done, total=total)
             bar.update(bar.task_ids[0], completed=done, total=total)
 
@@ -117,7 +117,7 @@ def _stored_dtype(config: dict[str, Any]) -> DType:
 
 
 def _stop_tokens(folder: Path, config: dict[str, Any], generation: dict[str, Any]) -> list[int]:
-    """Each of three files may be the only one to name the token that ends a turn."""
+    """Collects EOS tokens from three files, as any may be the only one to name a turn's end."""
     tokens = set()
     for given in (config.get("eos_token_id"), generation.get("eos_token_id")):
         tokens |= set(given if isinstance(given, list) else [given])

@@ -1,2 +1,2 @@
 class SetupError(Exception):
-    """Something that the operator must fix. The message says what, and is shown alone."""
+    """A problem that the operator must fix. Its message is shown without a traceback."""

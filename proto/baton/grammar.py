@@ -1,8 +1,8 @@
-"""The settings under which routers check grammars and workers run them."""
+"""The llguidance settings shared by routers, which check grammars, and workers, which run them."""
 
 from llguidance import LLParserLimits
 
-# Above llguidance's own, which a few hundred tools would pass.
+# These are above llguidance's defaults, which a few hundred tools would exceed.
 LIMITS = LLParserLimits(
     max_items_in_row=10_000,
     initial_lexer_fuel=20_000_000,
@@ -12,9 +12,9 @@ LIMITS = LLParserLimits(
     verbose_errors=False,
 )
 
-# Sets of tokens that a mask can take whole. llguidance has only three lengths of string, which
-# leaves one with a short `maxLength` to be checked token by token. Angle brackets are left out,
-# since they end the keys and raw strings of arguments that are written between tags.
+# A slice is a set of tokens that a mask can allow at once. llguidance's defaults have only three
+# string lengths, so a string with a short `maxLength` would be checked token by token. Angle
+# brackets are left out, since they end the keys and raw strings of XML-style tool arguments.
 _IN_STRING = r'[^"\\<>\x00-\x1F\x7F]'
 SLICES = [
     r"[\x20\x0A\x0D\x09]+",
@@ -24,7 +24,7 @@ SLICES = [
 
 
 def complaint(error: str) -> str:
-    """What llguidance objects to, without the place in a grammar that the client never saw."""
+    """Shortens llguidance's error, dropping positions in a grammar that the client never saw."""
     lines = [line.strip() for line in error.splitlines() if line.strip()] or [""]
     cause = next((line for line in lines if line.startswith("error: ")), "").removeprefix("error:")
     return (lines[0].rpartition("failed to compile JSON schema: ")[2] + cause)[:300].rstrip(".")

@@ -1,4 +1,4 @@
-"""Links: long-lived, two-way gRPC streams of msgspec messages, guarded by the listener's key."""
+"""A link is a long-lived, two-way gRPC stream of msgspec messages, authenticated by a key."""
 
 import asyncio
 import hmac
@@ -24,7 +24,7 @@ _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
     ("grpc.so_reuseport", 0),
-    # Pings end the link of a frozen or unplugged peer.
+    # Keepalive pings close the link to a frozen or unreachable peer.
     ("grpc.keepalive_time_ms", 5_000),
     ("grpc.keepalive_timeout_ms", 15_000),
     ("grpc.http2.ping_timeout_ms", 15_000),
@@ -77,7 +77,7 @@ Handler: TypeAlias = Callable[[Link], Awaitable[None]]
 
 @asynccontextmanager
 async def dial(peer: Peer, purpose: str) -> AsyncIterator[Link]:
-    """A link to a peer that cannot be reached simply has nothing to read."""
+    """An unreachable peer raises no error: reading from the link just ends."""
     async with grpc.aio.insecure_channel(peer.address, _OPTIONS) as channel:
         handshake = [(_KEY_HEADER, peer.key), (_VERSION_HEADER, str(PROTOCOL_VERSION))]
         link = Link(channel.stream_stream(f"/{_SERVICE}/{purpose}")(metadata=handshake))
@@ -90,7 +90,7 @@ async def dial(peer: Peer, purpose: str) -> AsyncIterator[Link]:
 async def listen(
     host: str, key: str, handlers: Mapping[str, Handler]
 ) -> tuple[grpc.aio.Server, str]:
-    """Serves links on a free port, a handler for each purpose. Returns the server's address too."""
+    """Serves links on a free port, with a handler for each purpose. Also returns the address."""
 
     def guarded(handler: Handler) -> grpc.RpcMethodHandler:
         async def serve(_: object, context: Any) -> None:

@@ -76,7 +76,7 @@ def with_one_field_changed(struct):
             yield f"{name}.{inner}" if inner else name, replace(struct, **{name: other})
 
 
-def test_every_field_of_the_architecture_counts():
+def test_every_field_of_the_architecture_changes_the_fingerprint():
     """A new field that the fingerprint left out would let two different models share KV."""
     changed = dict(with_one_field_changed(FULL))
     assert "experts.int4" in changed

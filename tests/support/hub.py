@@ -33,7 +33,7 @@ class Hub(ThreadingHTTPServer):
         self.commits, self.branches, self.blobs = {}, {}, {}
         self.requests = []  # (path, headers)
         self.sent = Counter()
-        self.faults = []  # each spoils one reply with weights: "cut", "whole" or a status
+        self.faults = []  # one per reply with weights: "cut", "whole" (ignores Range) or a status
         self.is_gated = False  # if set, files are listed but not served
         self.pause = 0  # seconds after each chunk
         self.flowing = threading.Event()  # while it is clear, weights stop after their first chunk

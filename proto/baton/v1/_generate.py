@@ -8,7 +8,7 @@ _ROOT = Path(__file__).parents[2]
 
 
 def generate(root: Path) -> None:
-    """Writes them to `root`/baton/v1."""
+    """Writes the stubs to `root`/baton/v1."""
     sources = sorted(Path(__file__).parent.glob("*.proto"))
     outputs = [f"--{kind}_out={root}" for kind in ("python", "pyi", "grpc_python")]
     protoc = [sys.executable, "-m", "grpc_tools.protoc", f"--proto_path={_ROOT}"]

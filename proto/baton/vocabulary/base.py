@@ -1,4 +1,4 @@
-"""What routers and workers ask of a tokenizer, whichever file it was read from."""
+"""The tokenizer interface of routers and workers, for `tokenizer.json` and tiktoken alike."""
 
 import re
 from abc import ABC, abstractmethod
@@ -11,10 +11,10 @@ from llguidance import LLTokenizer
 
 
 class Vocabulary(ABC):
-    control_tokens: dict[str, int]  # those that a message's text must never become
+    control_tokens: dict[str, int]  # a message's text must never encode to one of these
     size: int
     longest_token: int  # an upper bound, in characters
-    pads_first_word = False
+    pads_first_word = False  # SentencePiece adds a leading space, which is not part of a reply
     _hidden: set[int]  # special tokens, which a reply does not show
 
     @abstractmethod
@@ -22,7 +22,7 @@ class Vocabulary(ABC):
 
     @abstractmethod
     def encode_plain(self, text: str) -> list[int]:
-        """Spells out anything that looks like a control token."""
+        """Encodes anything that looks like a control token as ordinary text."""
 
     @abstractmethod
     def piece(self, token: int) -> bytes: ...
@@ -34,14 +34,18 @@ class Vocabulary(ABC):
         return b"" if token in self._hidden else self.piece(token)
 
     @cached_property
-    def edges(self) -> Collection[str]:
-        """Control tokens before which a text can be cut without changing its tokens."""
+    def boundary_tokens(self) -> Collection[str]:
+        """The control tokens before which a text can be split without changing its encoding."""
         return self.control_tokens
 
     def stretches(self, text: str) -> list[str]:
-        """Pieces of `text` whose tokens, end to end, are those of the whole."""
+        """Splits `text` into segments that can be encoded, and so cached, separately."""
         found = self.control_pattern.finditer(text)
-        cuts = [0, *(match.start() for match in found if match[0] in self.edges), len(text)]
+        cuts = [
+            0,
+            *(match.start() for match in found if match[0] in self.boundary_tokens),
+            len(text),
+        ]
         return [text[start:end] for start, end in pairwise(cuts) if end > start]
 
     @cached_property
@@ -49,7 +53,7 @@ class Vocabulary(ABC):
         return re.compile(f"({_any_of(self.control_tokens) if self.control_tokens else '(?!)'})")
 
     def shared(self, tokens: list[int]) -> list[int]:
-        """The same ids as objects that all lists share, so that a kept list is small."""
+        """Replaces each id with one shared int object, so that cached lists take less memory."""
         return list(map(self._ids.__getitem__, tokens))
 
     @cached_property
@@ -57,14 +61,14 @@ class Vocabulary(ABC):
         return list(range(self.size))
 
     def split(self, text: str) -> list[str | int]:
-        """Control tokens as ids, and the stretches of text between them."""
+        """Returns the control tokens as ids, and the text between them as strings."""
         parts = enumerate(self.control_pattern.split(text))
         return [self.control_tokens[part] if index % 2 else part for index, part in parts if part]
 
     def encode_parts(
         self, parts: Iterable[str | int], encode: Callable[[str], list[int]] | None = None
     ) -> list[int]:
-        """Neighbouring texts are joined first, or they would merge into other tokens."""
+        """Adjacent strings are joined first, because a token may span their boundary."""
         encode = encode or self.encode_plain
         tokens: list[int] = []
         for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
@@ -74,7 +78,7 @@ class Vocabulary(ABC):
 
 
 def _any_of(names: Collection[str]) -> str:
-    """Matches the longest name. As a tree, it costs the same however many names there are."""
+    """Builds a regex for the longest name. As a trie, its cost does not grow with the names."""
     branches = [
         re.escape(first) + _any_of([name[1:] for name in group])
         for first, group in groupby(sorted(filter(None, names)), lambda name: name[0])

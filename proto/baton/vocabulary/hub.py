@@ -1,4 +1,4 @@
-"""Text to tokens and tokens to bytes, from a model's `tokenizer.json`."""
+"""The tokenizer of a model that has a `tokenizer.json`, built on Hugging Face `tokenizers`."""
 
 import re
 from functools import cached_property
@@ -13,8 +13,8 @@ from baton.hub.model_dir import read_json
 from baton.vocabulary.base import Vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-# Such as <think>, [TOOL_CALLS] and DeepSeek's DSML between full-width bars. They are not `special`,
-# so that they are shown, but they are control tokens too.
+# Added tokens such as <think>, [TOOL_CALLS] and DeepSeek's DSML between full-width bars are control
+# tokens too, although models do not mark them `special`, so that decoding keeps them.
 _MARKUP = re.compile(r"<\S+>|\[\S+\]|\uff5c\S+\uff5c")
 
 
@@ -31,7 +31,6 @@ class Tokenizer(Vocabulary):
         decoder = read_json(self._path).get("decoder") or {}
         steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
         self._alphabet = _byte_alphabet() if "ByteLevel" in steps else None
-        # SentencePiece puts a space before the first word, which is not part of a reply.
         self.pads_first_word = bool(steps & {"Strip", "Metaspace"})
         self._tokenizer = self._load()
         self._added = self._tokenizer.get_added_tokens_decoder()
@@ -54,21 +53,21 @@ class Tokenizer(Vocabulary):
 
     def piece(self, token: int) -> bytes:
         if token not in self._pieces:
-            self._pieces[token] = self._spell(token)
+            self._pieces[token] = self._decode_token(token)
         return self._pieces[token]
 
     def for_grammars(self, size: int, stop_tokens: list[int]) -> LLTokenizer:
-        # There every control token is `special`, so that no grammar takes one for text.
+        # The plain tokenizer marks all control tokens `special`, so no grammar matches one as text.
         return LLTokenizer(self._plain_tokenizer.to_str(), size, stop_tokens or None, SLICES)
 
     @cached_property
-    def edges(self) -> set[str]:
-        # The others take in the spaces before them, or are found only after normalising.
+    def boundary_tokens(self) -> set[str]:
+        # Other added tokens depend on the text before them, or match only after normalization.
         added = self._added.values()
         return {t.content for t in added if not (t.lstrip or t.single_word or t.normalized)}
 
-    def _spell(self, token: int) -> bytes:
-        # A model may have more rows than its tokenizer has tokens.
+    def _decode_token(self, token: int) -> bytes:
+        # A model's vocabulary may be padded beyond its tokenizer's.
         name = self._tokenizer.id_to_token(token) or ""
         if token in self._added:
             return name.encode()
@@ -90,7 +89,7 @@ class Tokenizer(Vocabulary):
             tokenizer = tokenizers.Tokenizer.from_file(str(self._path))
         except Exception as error:  # the library raises nothing narrower
             raise SetupError(f"{self._path} is not a usable tokenizer: {error}.") from None
-        # Some files keep these from training, and would cut prompts silently.
+        # Some files keep these from training, and would truncate prompts silently.
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer

@@ -30,11 +30,11 @@ _WORDS = (
     r"\s+(?!\S)",
     r"\s+",
 )
-_CONTROL_SLOTS = 256  # ids after the last rank
+_CONTROL_SLOTS = 256  # the ids after the last rank that are reserved for control tokens
 
 # Moonshot cuts text at these lengths, since longer runs overflow tiktoken's matcher.
 _LONGEST_TEXT, _LONGEST_RUN = 400_000, 25_000
-# Looking behind keeps the search from starting again at every character of a run.
+# The lookbehind keeps the search from starting again at every character of a run.
 _LONG_RUN = re.compile(rf"(?<!\s)\s{{{_LONGEST_RUN},}}|(?<!\S)\S{{{_LONGEST_RUN},}}")
 
 
@@ -96,7 +96,7 @@ def _cut_runs(text: str) -> Iterator[str]:
 
 
 def _read_ranks(path: Path) -> list[bytes]:
-    """Each token's bytes, by rank. tiktoken's own reader would write a cache file."""
+    """Returns each token's bytes, by rank. tiktoken's own reader would write a cache file."""
     try:
         rows = [line.split() for line in path.read_bytes().splitlines() if line.strip()]
         by_rank = {int(rank): base64.b64decode(piece, validate=True) for piece, rank in rows}
@@ -112,7 +112,7 @@ def _read_ranks(path: Path) -> list[bytes]:
 
 
 def _read_control(path: Path, first: int) -> dict[int, _Added]:
-    """Every id from `first` to the last that has a name, in order."""
+    """Returns the control tokens from id `first` to the last named one, with gaps filled in."""
     try:
         named = msgspec.convert(read_json(path), _Config, str_keys=True).added_tokens_decoder
     except msgspec.ValidationError as error:

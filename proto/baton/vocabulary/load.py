@@ -1,4 +1,4 @@
-"""Picks the tokenizer that a model's folder holds."""
+"""Loads whichever kind of tokenizer a model directory holds."""
 
 from pathlib import Path
 

@@ -46,20 +46,16 @@ class Shards:
     def __init__(self, agents: Sequence[ShardAgent]) -> None:
         by_heads = {agent.pool.heads: agent for agent in reversed(agents)}
         self._primaries = sorted(by_heads.values(), key=lambda agent: agent.pool.first_head)
-        self._secondaries = [
-            (a, by_heads[a.pool.heads]) for a in agents if a not in self._primaries
-        ]
+        self._secondaries = {a: by_heads[a.pool.heads] for a in agents if a not in self._primaries}
         self._serving = False
-        self._broadcasts = 0
+        self._broadcasts = 0  # in flight, during which primaries must serve reads
         self.hello = Hello([agent.pool for agent in self._primaries])
 
     async def read(
         self, holder: Hello, remote: Sequence[int], local: Sequence[int]
     ) -> list[bytes] | None:
         """Returns the checksums, or None on failure, only once the read can write no more."""
-        results = await _gather(
-            agent.read(holder.shards, remote, local) for agent in self._primaries
-        )
+        results = await _gather(a.read(holder.shards, remote, local) for a in self._primaries)
         sums = {agent: own for agent, own in zip(self._primaries, results, strict=True) if own}
         is_complete = len(sums) == len(results) and await self._broadcast(local, sums)
         return _join(sums.values()) if is_complete else None
@@ -100,12 +96,11 @@ class Shards:
     async def _broadcast(self, blocks: Sequence[int], sums: dict[ShardAgent, list[bytes]]) -> bool:
         self._set_broadcasts(self._broadcasts + 1)
         try:
-            copied = await _gather(
-                agent.read([primary.pool], blocks, blocks) for agent, primary in self._secondaries
-            )
+            pairs = self._secondaries.items()
+            copied = await _gather(a.read([primary.pool], blocks, blocks) for a, primary in pairs)
         finally:
             self._set_broadcasts(self._broadcasts - 1)
-        return copied == [sums[primary] for _, primary in self._secondaries]
+        return copied == [sums[primary] for primary in self._secondaries.values()]
 
     def _set_broadcasts(self, count: int) -> None:
         self._broadcasts = count
@@ -118,5 +113,5 @@ async def _gather(futures: Iterable[Future[_Result]]) -> list[_Result]:
 
 
 def _join(shards: Iterable[list[bytes]]) -> list[bytes]:
-    """Joins each block's checksums in head order, so that every parallel layout gives the same."""
+    """Joins each block's checksums in head order, which is the same in every parallel layout."""
     return [b"".join(parts) for parts in zip(*shards, strict=True)]

@@ -40,13 +40,13 @@ def fetch_on_nodes(groups: list[GroupSpec], nodes: list[Node]) -> None:
 
 
 def _fetch(model: ModelSpec, nodes: list[Node]) -> None:
-    # The second thread answers `progress` while the first downloads.
-    actor_class: Any = ray.remote(num_cpus=0, max_concurrency=2)(_Fetcher)
+    actor_class: Any = ray.remote(_Fetcher)
+    options = {"num_cpus": 0, "max_concurrency": 2}  # a second thread answers `progress`
     env = {name: os.environ[name] for name in _HUB_VARIABLES if name in os.environ}
     calls = {}
     for node in nodes:
         on_node = NodeAffinitySchedulingStrategy(node.id, soft=False)
-        actor = actor_class.options(scheduling_strategy=on_node).remote()
+        actor = actor_class.options(scheduling_strategy=on_node, **options).remote()
         calls[actor.fetch.remote(model, env)] = actor, node
     stage = f"Fetching {model.name} on {', '.join(node.address for node in nodes)}"
     with display.progress(stage) as show:

@@ -45,11 +45,11 @@ class DiskStorage:
         self._staging = None if pool.gpu is None else pool.host_pool(kv, 2)
         self._has_warned = False
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.number, self._index = _lock_free_index(folder, number)
+        self.number, self._index = _lock_unused_index(folder, number)
         self._data = _open(folder / f"{self.number}.blocks")
 
     def restore(self, fingerprint: bytes, slots: int) -> list[Record]:
-        """Returns the stored records. With another fingerprint or a foreign file, it is emptied."""
+        """Returns the stored records. Files without this fingerprint are emptied first."""
         header = _HEADER.pack(fingerprint)
         kept = slots if os.pread(self._index, _HEADER.size, 0) == header else 0
         _truncate(self._index, _HEADER.size + kept * _RECORD.size)
@@ -57,9 +57,8 @@ class DiskStorage:
         os.pwrite(self._index, header, 0)
         with open(self._index, "rb", closefd=False) as file:
             index = file.read()[_HEADER.size :]
-        complete = min(
-            len(index) // _RECORD.size, os.fstat(self._data).st_size // self._block_bytes
-        )
+        written_slots = os.fstat(self._data).st_size // self._block_bytes
+        complete = min(len(index) // _RECORD.size, written_slots)
         entries = enumerate(_RECORD.iter_unpack(index[: complete * _RECORD.size]), 1)
         return [
             Record(slot, block_hash, b"" if parent == _NO_HASH else parent, written)
@@ -128,7 +127,7 @@ def oldest_first(records: Iterable[Record]) -> list[Record]:
     return sorted(reached, key=lambda record: latest[record.hash])
 
 
-def _lock_free_index(folder: Path, preferred: int | None) -> tuple[int, int]:
+def _lock_unused_index(folder: Path, preferred: int | None) -> tuple[int, int]:
     numbers = count()
     number = next(numbers) if preferred is None else preferred
     while True:

@@ -8,7 +8,7 @@ from pathlib import Path
 from cachetools import LRUCache
 from llguidance import LLMatcher
 
-from baton.grammar import LIMITS, complaint
+from baton.grammar import LIMITS, summarize_error
 from baton.messages import Submit
 from baton.specs import ModelSpec
 from baton.vocabulary.load import load_vocabulary
@@ -70,7 +70,7 @@ class GrammarMatcher:
         matcher = self._after(output)
         mask = matcher.compute_bitmask()
         if matcher.is_error():
-            raise GrammarError(complaint(matcher.get_error()))
+            raise GrammarError(summarize_error(matcher.get_error()))
         return mask
 
     def forced(self, output: Sequence[int]) -> list[int]:

@@ -23,7 +23,7 @@ SLICES = [
 ]
 
 
-def complaint(error: str) -> str:
+def summarize_error(error: str) -> str:
     """Shortens llguidance's error, dropping positions in a grammar that the client never saw."""
     lines = [line.strip() for line in error.splitlines() if line.strip()] or [""]
     cause = next((line for line in lines if line.startswith("error: ")), "").removeprefix("error:")

@@ -38,7 +38,7 @@ class Vocabulary(ABC):
         """The control tokens before which a text can be split without changing its encoding."""
         return self.control_tokens
 
-    def stretches(self, text: str) -> list[str]:
+    def segments(self, text: str) -> list[str]:
         """Splits `text` into segments that can be encoded, and so cached, separately."""
         found = self.control_pattern.finditer(text)
         cuts = [
@@ -52,7 +52,7 @@ class Vocabulary(ABC):
     def control_pattern(self) -> re.Pattern[str]:
         return re.compile(f"({_any_of(self.control_tokens) if self.control_tokens else '(?!)'})")
 
-    def shared(self, tokens: list[int]) -> list[int]:
+    def intern(self, tokens: list[int]) -> list[int]:
         """Replaces each id with one shared int object, so that cached lists take less memory."""
         return list(map(self._ids.__getitem__, tokens))
 

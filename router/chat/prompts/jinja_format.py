@@ -57,16 +57,16 @@ class JinjaFormat:
         text = self._text(chat)
         check_size(len(text) - len(self._mask) * text.count(self._mask))
         tokens: list[int] = []
-        for stretch in self._tokenizer.stretches(text):
-            tokens += cache.get(stretch, partial(self._encode, stretch))
+        for segment in self._tokenizer.segments(text):
+            tokens += cache.get(segment, partial(self._encode, segment))
         return tokens
 
     def _encode(self, text: str) -> list[int]:
         if self._mask not in text:
-            return self._tokenizer.shared(self._tokenizer.encode(text))
+            return self._tokenizer.intern(self._tokenizer.encode(text))
         parts = self._tokenizer.split(text)
         plain = (p.replace(self._mask, "") if isinstance(p, str) else p for p in parts)
-        return self._tokenizer.shared(self._tokenizer.encode_parts(plain))
+        return self._tokenizer.intern(self._tokenizer.encode_parts(plain))
 
     def _text(self, chat: Chat) -> str:
         features, messages = self.features, chat.messages

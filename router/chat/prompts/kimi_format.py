@@ -48,7 +48,7 @@ class KimiFormat:
 
     def _encode(self, cache: AccountCache, text: str) -> list[int]:
         tokenizer = self._tokenizer
-        return cache.get(text, lambda: tokenizer.shared(tokenizer.encode_plain(text)))
+        return cache.get(text, lambda: tokenizer.intern(tokenizer.encode_plain(text)))
 
     def _conversation(self, chat: Chat, cache: AccountCache) -> _Parts:
         yield from self._declaration(chat.tools, cache)

@@ -12,7 +12,7 @@ from functools import cache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from xxhash import xxh3_64_hexdigest
 
-from baton.grammar import LIMITS, complaint
+from baton.grammar import LIMITS, summarize_error
 from router.chat.schemas.budget import Budget, TooCostly
 
 ANY_TEXT = "/(?s:.*)/"
@@ -123,7 +123,7 @@ def byte_matcher(rule: str, definitions: str = "", is_small: bool = False) -> LL
 
 
 def compile_error(matcher: LLMatcher) -> str:
-    reason = complaint(matcher.get_error()) if matcher.is_error() else ""
+    reason = summarize_error(matcher.get_error()) if matcher.is_error() else ""
     return "it is too much for one grammar" if reason.startswith("panic") else reason
 
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from kvtransfer.messages import Hello, Shard
 from kvtransfer.tiers.disk import Record, oldest_first
-from kvtransfer.tiers.storage import OpenedTiers, OpenTiers, TierCopy
+from kvtransfer.tiers.storage import CopyBlocks, OpenedTiers, OpenTiers
 
 _Result = TypeVar("_Result")
 
@@ -29,7 +29,7 @@ class ShardAgent(Protocol):
     def open_tiers(self) -> Callable[[OpenTiers], Future[OpenedTiers]]: ...
 
     @property
-    def copy(self) -> Callable[[TierCopy], Future[int]]: ...
+    def copy(self) -> Callable[[CopyBlocks], Future[int]]: ...
 
     def forget(self, sources: Sequence[Shard]) -> None: ...
 
@@ -71,7 +71,7 @@ class Shards:
         held = [{record[:2] for record in own.records} for own in opened[1:]]
         return oldest_first(r for r in opened[0].records if all(r[:2] in own for own in held))
 
-    async def copy(self, copy: TierCopy) -> int:
+    async def copy(self, copy: CopyBlocks) -> int:
         """Copies to or from a tier. Returns how many leading blocks every shard copied."""
         count = min(await _gather(agent.copy(copy) for agent in self._primaries))
         if not (copy.is_load and count and self._secondaries):

@@ -15,7 +15,7 @@ from engine.scheduler.offload import TierCopy
 from engine.worker.core import EngineCore
 from kvtransfer.shards import Shards
 from kvtransfer.tiers.disk import VERSION
-from kvtransfer.tiers.storage import OpenTiers, TierCopy
+from kvtransfer.tiers.storage import CopyBlocks, OpenTiers
 
 
 async def open_tiers(group: GroupSpec, shards: Shards, fingerprint: bytes) -> dict[Tier, BlockPool]:
@@ -27,8 +27,8 @@ async def open_tiers(group: GroupSpec, shards: Shards, fingerprint: bytes) -> di
     model = f"{quote(name, safe='')[-60:]}-{xxhash.xxh32_hexdigest(name)}"
     folder = Path(group.disk_folder, f"kv-{VERSION}", model, group.name)
     kv = group.model.kv.shard(group.layout)
-    opening = OpenTiers(kv, group.host_blocks, group.disk_blocks, str(folder), fingerprint)
-    records = await shards.open_tiers(opening)
+    config = OpenTiers(kv, group.host_blocks, group.disk_blocks, str(folder), fingerprint)
+    records = await shards.open_tiers(config)
     if group.host_blocks:
         pools["host"] = BlockPool(group.host_blocks)
     if records is not None:
@@ -53,10 +53,8 @@ class OffloadWorker:
         blocks, slots = ([own[i] for i in copy.indices] for own in (copy.blocks, copy.slots))
         hashes = [copy.hashes[index] for index in copy.indices]
         parents = [copy.hashes[index - 1] if index else b"" for index in copy.indices]
-        job, began = (
-            TierCopy(copy.tier, copy.is_load, blocks, slots, hashes, parents),
-            time.monotonic(),
-        )
+        job = CopyBlocks(copy.tier, copy.is_load, blocks, slots, hashes, parents)
+        began = time.monotonic()
         deadline = asyncio.get_running_loop().call_later(self._timeout, self._time_out, copy)
         try:
             num_copied = await self._shards.copy(job)

@@ -32,7 +32,7 @@ class OpenedTiers(Struct):
     records: list[Record]
 
 
-class TierCopy(Struct, tag=True):
+class CopyBlocks(Struct, tag=True):
     tier: Tier
     is_load: bool
     blocks: list[int]
@@ -78,7 +78,7 @@ class LocalTiers:
     def open(self, config: OpenTiers) -> Future[OpenedTiers]:
         return self._threads["disk", True].submit(self._open, config)
 
-    def copy(self, copy: TierCopy) -> Future[int]:
+    def copy(self, copy: CopyBlocks) -> Future[int]:
         return self._threads[copy.tier, copy.is_load].submit(self._copy, copy)
 
     def close(self) -> None:
@@ -101,7 +101,7 @@ class LocalTiers:
             logger.warning("The disk tier in %s cannot be used: %s.", folder, error)
             return OpenedTiers(None, [])
 
-    def _copy(self, copy: TierCopy) -> int:
+    def _copy(self, copy: CopyBlocks) -> int:
         storage = self._storage[copy.tier]
         records = list(map(Record, copy.slots, copy.hashes, copy.parents))
         return (storage.load if copy.is_load else storage.save)(copy.blocks, records)

@@ -13,7 +13,7 @@ from msgspec import Struct
 from baton.errors import SetupError
 from baton.link import Link
 from kvtransfer.messages import Shard
-from kvtransfer.tiers.storage import OpenedTiers, OpenTiers, TierCopy
+from kvtransfer.tiers.storage import CopyBlocks, OpenedTiers, OpenTiers
 from kvtransfer.transport.agent import Agent
 
 
@@ -35,7 +35,7 @@ class _Serving(Struct, tag=True):
     serving: bool
 
 
-_Call = _Read | _Checksums | _Forget | _Serving | OpenTiers | TierCopy
+_Call = _Read | _Checksums | _Forget | _Serving | OpenTiers | CopyBlocks
 
 
 class RemoteAgent:
@@ -58,7 +58,7 @@ class RemoteAgent:
     def open_tiers(self, config: OpenTiers) -> Future[OpenedTiers]:
         return self._call(config, OpenedTiers)
 
-    def copy(self, copy: TierCopy) -> Future[int]:
+    def copy(self, copy: CopyBlocks) -> Future[int]:
         return self._call(copy, int)
 
     def forget(self, sources: Sequence[Shard]) -> None:
@@ -107,7 +107,7 @@ def _dispatch(agent: Agent, call: _Call) -> Future | None:
             return agent.checksums(blocks)
         case OpenTiers():
             return agent.open_tiers(call)
-        case TierCopy():
+        case CopyBlocks():
             return agent.copy(call)
         case _Forget(sources):
             agent.forget(sources)

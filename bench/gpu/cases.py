@@ -11,7 +11,6 @@ from baton.models.architecture import INT4_GROUP, MoEConfig
 from baton.specs import BLOCK_TOKENS, blocks_for
 from engine.kernels.interface import (
     Batch,
-    Draw,
     Experts,
     Heads,
     Int4,
@@ -20,6 +19,7 @@ from engine.kernels.interface import (
     MoEGate,
     Norm,
     Rope,
+    SampleParams,
     Weight,
     stack,
 )
@@ -71,7 +71,7 @@ def _rowwise(side: Side) -> Iterator[Tensor]:
     for features in (side.rows(2, width).cpu().float(), None):
         batch = Batch.of([([99, 100, 119, 120, ~1], 200_000, [0] * 12_501)], features)
         yield ops.embed(table, batch, 2)
-    yield ops.rotations(Rope(side.vector(12, 0), 1.2), batch)
+    yield ops.rope_cos_sin(Rope(side.vector(12, 0), 1.2), batch)
     yield ops.rms_norm(side.rows(5, width), Norm(side.vector(width), 1e-5))
     yield ops.gated_linear(side.rows(5, 40), ops.pack_gated(side.weight(2 * width, 40)))
 
@@ -128,7 +128,7 @@ def _attention(
     for counts in steps:
         batch = Batch.of(([0] * n, done[i], block_tables[i]) for i, n in enumerate(counts) if n)
         done = [before + count for before, count in zip(done, counts, strict=True)]
-        cos_sin, rows = ops.rotations(rope, batch), batch.num_tokens
+        cos_sin, rows = ops.rope_cos_sin(rope, batch), batch.num_tokens
         if heads.latent:
             tail = heads.width - heads.latent
             widths = heads.queries * heads.latent, heads.queries * tail, heads.width
@@ -161,7 +161,7 @@ def _sampling(side: Side, vocabulary: int) -> Iterator[Tensor]:
     ]  # fmt: skip
     source = random.Random(0)
     masks = [None, None, source.randbytes(4 * -(-vocabulary // 32))]
-    params = [Draw(*own, source.getrandbits(64), mask) for own in filters for mask in masks]
+    params = [SampleParams(*own, source.getrandbits(64), mask) for own in filters for mask in masks]
     yield side.ops.sample(side.rows(len(params), vocabulary).float() * 3, params)
 
 

@@ -27,15 +27,15 @@ def gives_the_references_tokens(config: dict[str, Any], kernels: Kernels) -> boo
 
 def graphs_equal_eager(config: dict[str, Any], kernels: Kernels) -> bool:
     """Compares bit for bit, as both are padded alike. Each batch reads the earlier ones' KV."""
-    graphs, eager = _load(config, kernels), _load(config, kernels.twin(), graphs=False)
+    graphs, eager = _load(config, kernels), _load(config, kernels.clone(), graphs=False)
     done, block_tables = [0] * 3, [range(1 + 3 * index, 4 + 3 * index) for index in range(3)]
     for counts, padded in (((15, 5, 2), 24), ((1, 1, 1), 4), ((1, 0, 0), 1), ((1, 12, 1), 16)):
         own = [(range(n), done[i], block_tables[i]) for i, n in enumerate(counts) if n]
         done = [before + count for before, count in zip(done, counts, strict=True)]
         rows = list(range(sum(counts)))
         ours = graphs.compute(batch := Batch.of(own), rows)
-        shape = batch.extent._replace(num_tokens=padded)
-        theirs = eager.compute(replace(batch, agreed=shape), rows)
+        shape = batch.shape._replace(num_tokens=padded)
+        theirs = eager.compute(replace(batch, common_shape=shape), rows)
         if ours is None or theirs is None or not torch.equal(ours, theirs):
             return False
     return True
@@ -43,7 +43,7 @@ def graphs_equal_eager(config: dict[str, Any], kernels: Kernels) -> bool:
 
 def waits_only_for_tokens(config: dict[str, Any], kernels: Kernels) -> bool:
     """In sync debug mode, torch raises on every call that waits for the GPU, except on an event."""
-    runners = [_load(config, kernels), _load(config, kernels.twin(), graphs=False)]
+    runners = [_load(config, kernels), _load(config, kernels.clone(), graphs=False)]
     torch.cuda.set_sync_debug_mode("error")
     try:
         return all(outputs(steps(r, _POLICY, _orders(), overlaps=True)) for r in runners)

@@ -23,7 +23,7 @@ class ProcessGroup:
 
     def __init__(self, members: range, rank: int) -> None:
         self.members, self.size, self.index = members, len(members), members.index(rank)
-        self.leads = self.index == 0
+        self.is_leader = self.index == 0
         self._gloo: Any = None
         self._nccl: Any = None  # for GPU tensors; host tensors always go over gloo
 
@@ -47,7 +47,7 @@ class ProcessGroup:
 
     def on_leader(self, x: Tensor) -> Tensor | None:
         """Keeps a replicated term (the residual) on one rank, so an all-reduce adds it once."""
-        return x if self.leads else None
+        return x if self.is_leader else None
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sums `x` over the members, and may overwrite it. On CPUs, it adds in rank order.
@@ -83,14 +83,14 @@ class ProcessGroup:
         _run(self._backend(x)._reduce_scatter_base, dist.ReduceScatterOptions(), out, x)
         return out
 
-    def each(self, number: int) -> list[int]:
+    def all_gather_int(self, number: int) -> list[int]:
         return [number] if self.size == 1 else self.all_gather(torch.tensor([number])).tolist()
 
-    def most(self, numbers: Sequence[int]) -> list[int]:
+    def all_reduce_max(self, numbers: Sequence[int]) -> list[int]:
         return self.all_gather(torch.tensor([numbers])).amax(0).tolist()
 
-    def any(self, flag: bool) -> bool:
-        return any(self.each(int(flag)))
+    def all_reduce_any(self, flag: bool) -> bool:
+        return any(self.all_gather_int(int(flag)))
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Sends `sent[i]` of the rows to member i, and receives `received[i]` rows from it."""
@@ -129,7 +129,7 @@ class ParallelGroups:
         # Expert-parallel peers: the same shard of every worker, if workers share their experts.
         across = range(rank % layout.shards, layout.ranks, layout.shards)
         self.peers = ProcessGroup(across if layout.lockstep else consecutive(1), rank)
-        self.is_alone = self.shards.size == self.peers.size == 1
+        self.is_single_rank = self.shards.size == self.peers.size == 1
 
     def connect(
         self, store: RendezvousStore, host: str, timeout: float, device: torch.device

@@ -15,7 +15,7 @@ class Lockstep:
         self._wave = 0  # the running wave, or else the next one
         self._last_started = -1
 
-    def hear(self, wave: int) -> None:
+    def on_wave_started(self, wave: int) -> None:
         """The message may arrive after its wave has ended, or during the previous wave."""
         self._last_started = max(self._last_started, wave)
 
@@ -26,7 +26,7 @@ class Lockstep:
             self._start_wave(self._wave)
         return self._last_started >= self._wave
 
-    def agree(self, has_work: bool) -> bool:
+    def vote(self, has_work: bool) -> bool:
         """Returns whether to run a step. It blocks, so call it on the engine thread."""
         if self._any_busy(has_work):
             return True

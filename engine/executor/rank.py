@@ -71,7 +71,8 @@ class Rank:
         self._cleanup = AsyncExitStack()
         self._cleanup.callback(self._thread.shutdown, wait=False)
         self._lockstep_links: list[Link] = []
-        self._lockstep = Lockstep(partial(_send_all, self._lockstep_links), self._groups.peers.any)
+        start_wave = partial(_send_all, self._lockstep_links)
+        self._lockstep = Lockstep(start_wave, self._groups.peers.all_reduce_any)
 
     async def load(self) -> dict[int, int]:
         self._progress.begin()
@@ -86,11 +87,11 @@ class Rank:
         self.agent = Agent(name, self.runner.memory, heads)
         self._cleanup.push_async_callback(asyncio.to_thread, self.agent.close)
         self._spawn(self._watch_agent(), "its NIXL agent")
-        peer = Peer(name, "", "") if groups.is_alone else await self._listen(name)
+        peer = Peer(name, "", "") if groups.is_single_rank else await self._listen(name)
         return RankInfo(peer, os.getpid(), self.agent.pool)
 
     async def start(self, infos: list[RankInfo], weights: int) -> WorkerInfo | None:
-        info = await self._start_worker(infos, weights) if self._groups.shards.leads else None
+        info = await self._start_worker(infos, weights) if self._groups.shards.is_leader else None
         await self._progress.end()
         return info
 
@@ -147,7 +148,7 @@ class Rank:
         groups.connect(self._store, self._host, group.step_timeout, runner.kernels.device)
         with _within_memory(group):
             blocks = num_gpu_blocks(runner, group) if group.device == "cuda" else group.kv_blocks
-            runner.reserve(min(groups.shards.each(blocks)), self._policy.step_tokens)
+            runner.reserve(min(groups.shards.all_gather_int(blocks)), self._policy.step_tokens)
 
     async def _listen(self, name: str) -> Peer:
         handlers: dict[str, Handler] = {
@@ -174,7 +175,7 @@ class Rank:
 
     async def _follow_waves(self, caller: Link) -> None:
         async for wave in caller.read(int):
-            self._lockstep.hear(wave)
+            self._lockstep.on_wave_started(wave)
             if self.worker:
                 self.worker.wake()
 

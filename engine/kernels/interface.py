@@ -17,7 +17,7 @@ from baton.models.architecture import INT8_GROUP, MoEConfig
 LayerKV: TypeAlias = Tensor
 
 
-class Extent(NamedTuple):
+class BatchShape(NamedTuple):
     """The only properties of a batch that GPU kernels use to choose its padding and CUDA graph."""
 
     num_tokens: int
@@ -37,9 +37,9 @@ class Batch:
     block_table_starts: "array[int]"
     features: Tensor | None = None  # image embeddings; the token id ~i selects row i
     # Async kernels only: (indices into `tokens`, token ids), for ids that are still on the device.
-    carried: tuple[Tensor, Tensor] | None = None
+    pending_tokens: tuple[Tensor, Tensor] | None = None
     # The maximum over expert-parallel workers, which must all pad alike and replay the same graph.
-    agreed: Extent | None = None
+    common_shape: BatchShape | None = None
 
     @classmethod
     def of(
@@ -66,13 +66,13 @@ class Batch:
         return len(self.tokens)
 
     @property
-    def extent(self) -> Extent:
+    def shape(self) -> BatchShape:
         """The same on all of a worker's ranks, although only the first rank has `features`."""
-        if self.agreed:
-            return self.agreed
+        if self.common_shape:
+            return self.common_shape
         longest = max(map(sub, self.starts[1:], self.starts), default=0)
         has_images = min(self.tokens, default=0) < 0
-        return Extent(self.num_tokens, longest, len(self.block_tables), has_images)
+        return BatchShape(self.num_tokens, longest, len(self.block_tables), has_images)
 
 
 Forward: TypeAlias = Callable[[Batch], Tensor]
@@ -193,7 +193,7 @@ class MLAInputs(NamedTuple):
     keys: Tensor  # [tokens, width]
 
 
-class Draw(NamedTuple):
+class SampleParams(NamedTuple):
     """How to sample one token. Tokens that tie with the last one to pass a filter also pass."""
 
     temperature: float  # 0 takes the most likely token
@@ -211,9 +211,9 @@ class Kernels(Protocol):
     kv_format: str
     device: torch.device
     dtype: torch.dtype  # of activations
-    is_deferred: bool  # calls only queue work on the device, and `compile` can capture collectives
+    is_async: bool  # calls only queue work on the device, and `compile` can capture collectives
 
-    def twin(self) -> "Kernels":
+    def clone(self) -> "Kernels":
         """Returns a second instance, which another thread may call concurrently."""
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
@@ -225,7 +225,7 @@ class Kernels(Protocol):
     def embed(self, matrix: Matrix, batch: Batch, scale: float = 1) -> Tensor:
         """Returns [tokens, hidden], with zeros for tokens and images that another rank embeds."""
 
-    def rotations(self, rope: Rope, batch: Batch) -> Tensor:
+    def rope_cos_sin(self, rope: Rope, batch: Batch) -> Tensor:
         """Returns [tokens, rotary_dim]: the cosines for each token's position, then the sines."""
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
@@ -268,7 +268,7 @@ class Kernels(Protocol):
     def attend(self, queries: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> Tensor:
         """Causal attention over the pool's KV. Returns [tokens, heads x (latent or width)]."""
 
-    def sample(self, logits: Tensor, params: Sequence[Draw]) -> Tensor:
+    def sample(self, logits: Tensor, params: Sequence[SampleParams]) -> Tensor:
         """Returns int32 token ids. `logits` is float32 [tokens, vocab], and may be overwritten."""
 
     def compile(self, forward: Forward, max_tokens: int) -> Forward:

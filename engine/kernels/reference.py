@@ -10,7 +10,6 @@ from baton.models.architecture import INT4_GROUP
 from baton.specs import BLOCK_TOKENS
 from engine.kernels.interface import (
     Batch,
-    Draw,
     Experts,
     Forward,
     Heads,
@@ -21,6 +20,7 @@ from engine.kernels.interface import (
     MoEGate,
     Norm,
     Rope,
+    SampleParams,
     Weight,
 )
 
@@ -28,9 +28,9 @@ from engine.kernels.interface import (
 class ReferenceKernels:
     name = "reference"
     kv_format = "rows"
-    device, dtype, is_deferred = torch.device("cpu"), torch.float32, False
+    device, dtype, is_async = torch.device("cpu"), torch.float32, False
 
-    def twin(self) -> "ReferenceKernels":
+    def clone(self) -> "ReferenceKernels":
         return self
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
@@ -47,7 +47,7 @@ class ReferenceKernels:
                 out[row] = matrix.data[token - matrix.first].float() * scale
         return out
 
-    def rotations(self, rope: Rope, batch: Batch) -> Tensor:
+    def rope_cos_sin(self, rope: Rope, batch: Batch) -> Tensor:
         angles = torch.tensor(batch.positions).float().outer(rope.frequencies)
         return torch.cat([angles.cos(), angles.sin()], dim=1) * rope.scale
 
@@ -129,7 +129,7 @@ class ReferenceKernels:
             out[rows] = attended.transpose(0, 1).flatten(1)
         return out
 
-    def sample(self, logits: Tensor, params: Sequence[Draw]) -> Tensor:
+    def sample(self, logits: Tensor, params: Sequence[SampleParams]) -> Tensor:
         tokens = [_sample(row, own) for row, own in zip(logits, params, strict=True)]
         return torch.tensor(tokens, dtype=torch.int32)
 
@@ -173,7 +173,7 @@ def _apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
-def _sample(logits: Tensor, params: Draw) -> int:
+def _sample(logits: Tensor, params: SampleParams) -> int:
     if params.mask is not None:
         ids = torch.arange(len(logits))
         allowed = torch.tensor(list(params.mask))[ids // 8] >> ids % 8 & 1

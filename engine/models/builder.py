@@ -54,7 +54,7 @@ class LayerBuilder:
         """Loads a row-parallel matrix. `group` all-reduces its output, so one rank has the bias."""
         hidden = self.arch.hidden_size
         weight = self.weights.matrix(name, hidden, inputs, Region(columns=local))
-        own_bias = self.weights.get(f"{name}.bias", hidden) if bias and group.leads else None
+        own_bias = self.weights.get(f"{name}.bias", hidden) if bias and group.is_leader else None
         return self.pack(weight, own_bias)
 
     def _quantized(self, weight: Weight) -> Weight:

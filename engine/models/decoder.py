@@ -51,7 +51,7 @@ class Decoder:
         """Returns [tokens, hidden]. `pool` is [block, KV head, layer, K|V, token, head_dim]."""
         embedded = self.kernels.embed(self.embeddings, batch, self.arch.embedding_scale)
         hidden = self.shards.all_reduce(embedded)
-        cos_sin = self.kernels.rotations(self.rope, batch)
+        cos_sin = self.kernels.rope_cos_sin(self.rope, batch)
         for index, layer in enumerate(self.layers):
             hidden = layer.forward(hidden, cos_sin, batch, pool[:, :, index])
         return hidden

@@ -17,7 +17,7 @@ from baton.messages import Image, Sampling
 from baton.specs import ModelSpec, blocks_for
 from engine.distributed.groups import ParallelGroups
 from engine.kernels.device import DeviceEvent, upload
-from engine.kernels.interface import Batch, Extent, Forward, Kernels
+from engine.kernels.interface import Batch, BatchShape, Forward, Kernels
 from engine.models.builder import LayerBuilder
 from engine.models.decoder import Decoder
 from engine.models.loader.checkpoint import Checkpoint
@@ -72,9 +72,9 @@ class ModelRunner:
         weights = Weights(source, dtype, kernels.device)
         builder = LayerBuilder(shape, weights, kernels, groups, spec.int8)
         self.images: ImageEncoder | None = None
-        if shape.vision and groups.shards.leads:
+        if shape.vision and groups.shards.is_leader:
             # Kernels take one call at a time, and the tower runs beside the steps.
-            tower_builder = replace(builder, kernels=kernels.twin())
+            tower_builder = replace(builder, kernels=kernels.clone())
             tower = _TOWERS[shape.vision.kind](tower_builder, shape.vision)
             self.images = ImageEncoder(tower, shape.hidden_size, kernels.device)
         self._model = Decoder(builder, on_progress)
@@ -87,7 +87,7 @@ class ModelRunner:
     def reserve(self, kv_blocks: int, step_tokens: int) -> None:
         """On GPUs, the ranks of a replica must be connected, and call this together."""
         self.attach_pool(kv_blocks)
-        if self._groups.is_alone or self.kernels.is_deferred:
+        if self._groups.is_single_rank or self.kernels.is_async:
             self._forward = self.kernels.compile(self._forward, step_tokens)
 
     def attach_pool(self, kv_blocks: int) -> None:
@@ -147,8 +147,9 @@ class ModelRunner:
         """Writes the batch's KV, and returns the logits after the tokens at `rows`, if any."""
         if PENDING_TOKEN in batch.tokens:
             batch = self._fill_pending(batch, pending_tokens)
-        if self.kernels.is_deferred and self._groups.peers.size > 1:
-            batch = replace(batch, agreed=Extent(*self._groups.peers.most(batch.extent)))
+        if self.kernels.is_async and self._groups.peers.size > 1:
+            largest = self._groups.peers.all_reduce_max(batch.shape)
+            batch = replace(batch, common_shape=BatchShape(*largest))
         hidden = self._forward(batch)
         if not rows:
             return None
@@ -205,8 +206,8 @@ class ModelRunner:
         if tokens is None:
             tokens = torch.zeros(len(rows), dtype=torch.int32, device=self._device)
         tokens = self._groups.shards.all_reduce(tokens)
-        if self.kernels.is_deferred:
-            return replace(batch, carried=(upload(rows, self._device), tokens))
+        if self.kernels.is_async:
+            return replace(batch, pending_tokens=(upload(rows, self._device), tokens))
         known = torch.tensor(batch.tokens, dtype=torch.int32).index_copy_(0, rows, tokens)
         return replace(batch, tokens=array("i", known.tolist()))
 

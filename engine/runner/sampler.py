@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from baton.messages import Logprobs
 from engine.kernels.device import DeviceEvent, download, upload
-from engine.kernels.interface import Draw, Kernels
+from engine.kernels.interface import Kernels, SampleParams
 from engine.scheduler.plan import GrammarError, Sampled, SampleRequest
 from engine.scheduler.restrictions import NoTokenLeft
 
@@ -40,7 +40,7 @@ class PendingSample:
         _penalize(logits, samples)
         _add_biases(logits, samples)
         rows, vocab_size = zip(samples, self._results, strict=True), logits.shape[1]
-        draws = [_draw(sample, _mask(sample, result, vocab_size)) for sample, result in rows]
+        draws = [_params(sample, _mask(sample, result, vocab_size)) for sample, result in rows]
         self.tokens = kernels.sample(logits, draws)  # on the device
         self._tokens = download(self.tokens)
         self._top_logprobs = [_top_logprobs(*group, self.tokens) for group in logprobs]
@@ -80,11 +80,12 @@ def _mask(sample: SampleRequest, result: Sampled, vocab_size: int) -> bytes | No
         return None
 
 
-def _draw(sample: SampleRequest, mask: bytes | None) -> Draw:
+def _params(sample: SampleRequest, mask: bytes | None) -> SampleParams:
     sampling = sample.sampling
     key = xxh3_64_intdigest(struct.pack("<Qqq", sampling.seed, sample.choice, sample.position))
     temperature = sampling.temperature if sampling.temperature >= _MIN_TEMPERATURE else 0
-    return Draw(temperature, max(sampling.top_k, 0), sampling.top_p, sampling.min_p, key, mask)
+    top_k = max(sampling.top_k, 0)
+    return SampleParams(temperature, top_k, sampling.top_p, sampling.min_p, key, mask)
 
 
 def _add_biases(logits: Tensor, samples: list[SampleRequest]) -> None:

@@ -163,7 +163,7 @@ class Worker(EngineCore):
 
     def _execute(self, spans: list[Span] | None) -> StepOutput | None:
         """Runs on the engine thread. In lockstep, an idle worker runs steps without spans."""
-        if spans is not None and self._lockstep and not self._lockstep.agree(bool(spans)):
+        if spans is not None and self._lockstep and not self._lockstep.vote(bool(spans)):
             spans = None
         return self.runner.step(spans, overlaps=self._group.overlaps)
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from engine.kernels.interface import Batch, Extent
+from engine.kernels.interface import Batch, BatchShape
 
 pytestmark = pytest.mark.cuda
 
@@ -48,8 +48,8 @@ def test_a_batch_takes_the_smallest_graph_that_holds_it(model):
         rows = model.run(decodes(count)).tolist()
         assert rows == [[100 + i, 16 + i, 2 + i if i < 16 else 90 + i] for i in range(count)]
     model.run(Batch.of([([7] * 5, 0, [1])]))
-    model.run(decodes(0, agreed=Extent(3, 1, 0, False)))
-    model.run(decodes(1, agreed=Extent(9, 8, 0, False)))  # a peer has a prefill
+    model.run(decodes(0, common_shape=BatchShape(3, 1, 0, False)))
+    model.run(decodes(1, common_shape=BatchShape(9, 8, 0, False)))  # a peer has a prefill
     sizes = [(rows, False) for rows in (1, 2, 4, 4, 8, 16, 24, 24)]
     assert model.replayed == [*sizes, (8, True), (4, False), (16, True)]
 
@@ -66,11 +66,12 @@ def test_padding_writes_to_block_0_and_keeps_nothing_of_a_larger_batch(model):
 def test_images_and_large_batches_run_without_a_graph_and_are_padded_as_their_peers_are(model):
     assert len(model.run(Batch.of([([5, ~0, ~1], 0, [1])]))) == 3
     assert model.last.rows == 4
-    for extent in (Extent(4, 1, 6, True), Extent(4, 1, 4 << 20, False), Extent(25, 1, 6, False)):
-        assert len(model.run(decodes(2, agreed=extent))) == 2
-        assert (model.last.rows, model.replayed) == (extent.num_tokens, [])
+    for fields in ((4, 1, 6, True), (4, 1, 4 << 20, False), (25, 1, 6, False)):
+        shape = BatchShape(*fields)
+        assert len(model.run(decodes(2, common_shape=shape))) == 2
+        assert (model.last.rows, model.replayed) == (shape.num_tokens, [])
 
 
 def test_tokens_that_are_still_on_the_device_replace_their_placeholders(model):
-    carried = torch.tensor([0, 2]), torch.tensor([7, 9], dtype=torch.int32)
-    assert model.run(decodes(3, carried=carried))[:, 0].tolist() == [7, 101, 9]
+    pending = torch.tensor([0, 2]), torch.tensor([7, 9], dtype=torch.int32)
+    assert model.run(decodes(3, pending_tokens=pending))[:, 0].tolist() == [7, 101, 9]

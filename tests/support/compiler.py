@@ -17,7 +17,7 @@ from bench.gpu.shapes import KIMI_LAYERS, LLAMA_8B, spec_of
 from engine.distributed.groups import ParallelGroups, ProcessGroup
 from engine.kernels.cuda.backend import CudaKernels
 from engine.kernels.cuda.launch import Gpu
-from engine.kernels.interface import Batch, Draw
+from engine.kernels.interface import Batch, SampleParams
 from engine.runner.model_runner import ModelRunner
 from tests.support.models import MetaWeights
 
@@ -69,7 +69,8 @@ def compile_for(capability, model):
             runner.compute(Batch.of([([0] * rows, 0, [0] * blocks_for(rows))]), [])
         for decodes in (1, 8):  # long contexts, which use split-KV
             runner.compute(Batch.of([([0], 9999, [0] * blocks_for(10_000))] * decodes), [])
-    kernels.sample(torch.empty(1, config["vocab_size"], device="meta"), [Draw(1, 0, 1, 0, 0)])
+    logits = torch.empty(1, config["vocab_size"], device="meta")
+    kernels.sample(logits, [SampleParams(1, 0, 1, 0, 0)])
     return [(binary.name, binary.metadata.shared) for binary in gpu.compiled.values()]
 
 

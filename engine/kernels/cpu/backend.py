@@ -12,7 +12,6 @@ from engine.kernels.cpu.library import CBatch, CCache, CMatrix, COp, CRouting, C
 from engine.kernels.cpu.recording import Recording
 from engine.kernels.interface import (
     Batch,
-    Draw,
     Experts,
     Forward,
     Heads,
@@ -23,6 +22,7 @@ from engine.kernels.interface import (
     MoEGate,
     Norm,
     Rope,
+    SampleParams,
     Weight,
 )
 
@@ -31,7 +31,7 @@ _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 4}
 
 class CpuKernels:
     kv_format = "panels"
-    device, dtype, is_deferred = torch.device("cpu"), torch.float32, False
+    device, dtype, is_async = torch.device("cpu"), torch.float32, False
 
     def __init__(self, threads: int, variant: Path | None = None) -> None:
         variant = variant or library.runnable_variants()[-1]
@@ -40,7 +40,7 @@ class CpuKernels:
         self._library = library.Library(variant, threads)
         self._recording: Recording | None = None
 
-    def twin(self) -> "CpuKernels":
+    def clone(self) -> "CpuKernels":
         return CpuKernels(self._threads, self._variant)
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
@@ -65,7 +65,7 @@ class CpuKernels:
         op = COp(Kind.EMBED, scale=scale, matrix=_c_matrix(matrix))
         return self._apply(op, matrix.inputs, batch=batch)
 
-    def rotations(self, rope: Rope, batch: Batch) -> Tensor:
+    def rope_cos_sin(self, rope: Rope, batch: Batch) -> Tensor:
         op = COp(Kind.ROPE_COS_SIN, weight=rope.frequencies.data_ptr(), scale=rope.scale)
         return self._apply(op, 2 * len(rope.frequencies), batch=batch)
 
@@ -126,7 +126,7 @@ class CpuKernels:
         width = heads.queries * (heads.latent or heads.width)
         return self._apply(_paged_op(Kind.ATTENTION, heads, kv), width, queries, batch)
 
-    def sample(self, logits: Tensor, params: Sequence[Draw]) -> Tensor:
+    def sample(self, logits: Tensor, params: Sequence[SampleParams]) -> Tensor:
         array = (CSampleParams * len(params))(
             *(
                 CSampleParams(p.temperature, p.top_p, p.min_p, p.top_k, p.key, p.key >> 32, p.mask)

@@ -13,7 +13,6 @@ from engine.kernels.cuda.stage import DeviceBatch
 from engine.kernels.device import upload
 from engine.kernels.interface import (
     Batch,
-    Draw,
     Experts,
     Forward,
     Heads,
@@ -23,6 +22,7 @@ from engine.kernels.interface import (
     MoEGate,
     Norm,
     Rope,
+    SampleParams,
     Weight,
 )
 
@@ -31,7 +31,7 @@ _MIN_CAPABILITY = 80
 
 class CudaKernels:
     kv_format = "rows"
-    is_deferred = True
+    is_async = True
 
     def __init__(
         self, dtype: torch.dtype, gpu: Gpu | None = None, record: Recorder | None = None
@@ -43,7 +43,7 @@ class CudaKernels:
         self.name = f"cuda/sm_{gpu.capability}" if gpu.capability else "cuda/interpreter"
         self._device_batch: DeviceBatch | None = None
 
-    def twin(self) -> "CudaKernels":
+    def clone(self) -> "CudaKernels":
         return CudaKernels(self.dtype, self._gpu)
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
@@ -62,8 +62,8 @@ class CudaKernels:
             features = upload(features, self.device).to(self.dtype)
         return rowwise.embed(self._gpu, matrix, self._stage(batch).tokens, features, scale)
 
-    def rotations(self, rope: Rope, batch: Batch) -> Tensor:
-        return rowwise.rotations(self._gpu, rope, self._stage(batch).positions)
+    def rope_cos_sin(self, rope: Rope, batch: Batch) -> Tensor:
+        return rowwise.rope_cos_sin(self._gpu, rope, self._stage(batch).positions)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rowwise.rms_norm(self._gpu, x, norm)
@@ -115,7 +115,7 @@ class CudaKernels:
     def attend(self, queries: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> Tensor:
         return attention.attend(self._gpu, queries, heads, kv, self._stage(batch))
 
-    def sample(self, logits: Tensor, params: Sequence[Draw]) -> Tensor:
+    def sample(self, logits: Tensor, params: Sequence[SampleParams]) -> Tensor:
         return sampling.sample(self._gpu, logits, params)
 
     def compile(self, forward: Forward, max_tokens: int) -> Forward:
@@ -127,12 +127,12 @@ class CudaKernels:
 
     def _stage(self, batch: Batch) -> DeviceBatch:
         if self._device_batch is None or self._device_batch.batch is not batch:
-            self._device_batch = DeviceBatch(batch, batch.extent.num_tokens, self.device)
+            self._device_batch = DeviceBatch(batch, batch.shape.num_tokens, self.device)
         return self._device_batch
 
 
 def _batched_matmul(x: Tensor, matrix: Matrix) -> Tensor:
-    """A batched matmul. cuBLAS takes the strides as they are, so nothing is copied."""
+    """cuBLAS takes the strides as they are, so nothing is copied."""
     rows, count = len(x), matrix.stacked
     out = x.new_empty(rows, count, matrix.outputs)
     left, right = x.view(rows, count, matrix.inputs), matrix.data.view(count, -1, matrix.inputs)

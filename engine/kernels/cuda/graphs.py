@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.cuda.stage import DeviceBatch, FixedBuffers, Tilings
-from engine.kernels.interface import Batch, Extent
+from engine.kernels.interface import Batch, BatchShape
 
 # Captured batch sizes. Padding is nearly free while a step is memory-bound, and cheap after that.
 BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 769, 32))
@@ -38,7 +38,7 @@ def cuda_recorder() -> Recorder:
 
 
 class Graphs:
-    """Two graphs for each bucket: one for decodes only, and one that also has prefill's wide tiles.
+    """Keeps two graphs per bucket: one for decodes only, and one with prefill's wide tiles too.
 
     The choice depends only on the `BatchShape`, since NCCL needs all ranks to pick the same one.
     """
@@ -63,18 +63,18 @@ class Graphs:
                 self._capture(_dummy_batch(counts), record)
 
     def __call__(self, batch: Batch) -> Tensor:
-        extent = batch.extent
-        batch, rows = replace(batch, agreed=extent), self._padded_size(extent)
-        if rows not in self._buckets or not self._fixed.can_hold(extent):
+        shape = batch.shape
+        batch, rows = replace(batch, common_shape=shape), self._padded_size(shape)
+        if rows not in self._buckets or not self._fixed.can_hold(shape):
             return self._forward(DeviceBatch(batch, rows, self._device))[: batch.num_tokens]
         self._graphs[self._key(self._stage(batch))]()
         return self._out[: batch.num_tokens]
 
-    def _padded_size(self, extent: Extent) -> int:
-        return next((n for n in self._buckets if n >= extent.num_tokens), extent.num_tokens)
+    def _padded_size(self, shape: BatchShape) -> int:
+        return next((n for n in self._buckets if n >= shape.num_tokens), shape.num_tokens)
 
     def _stage(self, batch: Batch) -> DeviceBatch:
-        return DeviceBatch(batch, self._padded_size(batch.extent), self._device, self._fixed)
+        return DeviceBatch(batch, self._padded_size(batch.shape), self._device, self._fixed)
 
     def _key(self, staged: DeviceBatch) -> tuple[int, bool]:
         return staged.rows, len(staged.plan(self._tilings).items[1]) > 0

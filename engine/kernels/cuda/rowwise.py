@@ -40,7 +40,7 @@ def _embed(
     tl.store(out + row * WIDTH + columns, text.to(tl.float32) * scale + image, inside)
 
 
-def rotations(gpu: Gpu, rope: Rope, positions: Tensor) -> Tensor:
+def rope_cos_sin(gpu: Gpu, rope: Rope, positions: Tensor) -> Tensor:
     pairs = len(rope.frequencies)
     out = positions.new_empty(len(positions), 2 * pairs, dtype=torch.float32)
     arguments = rope.frequencies, positions, out, float(rope.scale), pairs, padded(pairs)

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from engine.kernels.cuda.launch import Gpu, padded, pdl_wait
 from engine.kernels.device import upload
-from engine.kernels.interface import Draw
+from engine.kernels.interface import SampleParams
 
 _PARAMS = struct.Struct("<3fiQi4x")  # temperature, top_p, min_p, top_k, key, the mask's offset
 _FIELDS = tl.constexpr(_PARAMS.size // 4)
 _ONE = tl.constexpr(0x3F800000)  # the bits of 1.0; positive floats sort like their bits
 
 
-def sample(gpu: Gpu, logits: Tensor, params: Sequence[Draw]) -> Tensor:
+def sample(gpu: Gpu, logits: Tensor, params: Sequence[SampleParams]) -> Tensor:
     rows, count = logits.shape
     headers, masks, offset = [], [], rows * _FIELDS.value
     for own in params:

@@ -9,7 +9,7 @@ from torch import Tensor
 from baton.specs import BLOCK_TOKENS
 from engine.kernels.cuda.tiles import ITEM_FIELDS, MERGE_FIELDS, Sequences, Tiling, cut, slots_for
 from engine.kernels.device import upload
-from engine.kernels.interface import Batch, Extent
+from engine.kernels.interface import Batch, BatchShape
 
 _NO_TOKEN = 2**31 - 1  # outside every vocabulary, so a padding token embeds to zeros
 _FIXED_INTEGERS = 4 << 20
@@ -32,8 +32,8 @@ class FixedBuffers:
     def __init__(self, device: torch.device) -> None:
         self.rows, self.work = torch.zeros(2, _FIXED_INTEGERS, dtype=torch.int32, device=device)
 
-    def can_hold(self, extent: Extent) -> bool:
-        return not extent.has_images and extent.num_blocks <= _FIXED_INTEGERS * 0.9
+    def can_hold(self, shape: BatchShape) -> bool:
+        return not shape.has_images and shape.num_blocks <= _FIXED_INTEGERS * 0.9
 
 
 class DeviceBatch:
@@ -53,8 +53,8 @@ class DeviceBatch:
         self.tokens, self.positions, self.blocks, self.block_tables = self._upload(
             [*per_token, block_tables], fixed.rows if fixed else None
         )
-        if batch.carried:
-            self.tokens.index_copy_(0, *batch.carried)
+        if batch.pending_tokens:
+            self.tokens.index_copy_(0, *batch.pending_tokens)
         self.work: AttentionPlan | None = None
 
     def plan(self, tilings: Tilings) -> AttentionPlan:
@@ -69,7 +69,7 @@ class DeviceBatch:
         arrays = [first.items, second.items, np.concatenate([first.merges, second.merges, padding])]
         if self._fixed:
             max_wide = rows // wide.rows + rows // (narrow.rows + 1) + wide.target
-            sizes = rows + narrow.target, max_wide * (self.batch.extent.max_query_len > narrow.rows)
+            sizes = rows + narrow.target, max_wide * (self.batch.shape.max_query_len > narrow.rows)
             arrays = [*map(_pad, arrays, sizes), _pad(arrays[2], rows, -1)]
         *items, merges = self._upload(arrays, self._fixed.work if self._fixed else None)
         views = items[0].view(-1, ITEM_FIELDS), items[1].view(-1, ITEM_FIELDS)

@@ -2,7 +2,7 @@
 
 A tile is some consecutive query tokens of one sequence, and an item is a tile and a range of its
 keys. A tile is split into several items only if the tiles alone would leave part of the GPU idle.
-So in a batch of one long context and many short ones, only the long context is split.
+In a batch of one long context and many short ones, only the long context is split.
 """
 
 from typing import NamedTuple

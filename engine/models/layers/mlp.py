@@ -60,7 +60,7 @@ class MoE:
             residual = self.shared.forward(x, residual)
         if self.groups.peers.size == 1:
             return self._fused_moe(x, routes, residual)
-        if self.kernels.is_deferred:
+        if self.kernels.is_async:
             out = all_gather_moe(self.groups.peers, x, routes, self._fused_moe)
         else:
             out = all_to_all_moe(self.groups, self.gate.config.count, x, routes, self._fused_moe)

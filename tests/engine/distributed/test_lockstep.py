@@ -8,7 +8,7 @@ from engine.distributed.lockstep import Lockstep
 WORKERS = range(3)
 
 
-@given(st.lists(st.tuples(st.sampled_from(["work", "look", "hear"]), st.sampled_from(WORKERS))))
+@given(st.lists(st.tuples(st.sampled_from(["work", "poll", "receive"]), st.sampled_from(WORKERS))))
 def test_all_work_gets_done_and_then_all_workers_idle(events):
     inboxes, work, voting, outcome = [[] for _ in WORKERS], [0 for _ in WORKERS], {}, []
 
@@ -21,19 +21,19 @@ def test_all_work_gets_done_and_then_all_workers_idle(events):
     def happen(event, index):
         if event == "work":
             work[index] += 1
-        elif event == "hear" and inboxes[index]:
-            locksteps[index].hear(inboxes[index].pop(0))
+        elif event == "receive" and inboxes[index]:
+            locksteps[index].on_wave_started(inboxes[index].pop(0))
         elif index not in voting and locksteps[index].is_due(bool(work[index])):
             voting[index] = bool(work[index])
         if len(voting) == len(WORKERS):
             outcome.append(any(voting.values()))
             for voter in WORKERS:
                 has_work = voting.pop(voter)
-                work[voter] -= locksteps[voter].agree(has_work) and has_work
+                work[voter] -= locksteps[voter].vote(has_work) and has_work
 
     for event in events:
         happen(*event)
     for index in [*WORKERS] * (2 * len(events) + 2):
-        happen("hear", index)
+        happen("receive", index)
     assert (sum(work), voting) == (0, {})
     assert outcome.count(False) <= outcome.count(True)

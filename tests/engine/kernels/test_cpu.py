@@ -15,7 +15,6 @@ from engine.kernels.cpu.build import compile_library
 from engine.kernels.cpu.library import runnable_variants
 from engine.kernels.interface import (
     Batch,
-    Draw,
     Experts,
     Heads,
     Int4,
@@ -24,6 +23,7 @@ from engine.kernels.interface import (
     MoEGate,
     Norm,
     Rope,
+    SampleParams,
     stack,
 )
 from engine.kernels.reference import ReferenceKernels
@@ -192,7 +192,7 @@ def test_small_operations_match(kernels, dtype):
     rows = kernels.embed(kernels.pack(table), batch)
     assert torch.equal(rows, REFERENCE.embed(REFERENCE.pack(table), batch))
     assert_close(kernels.rms_norm(rows, norm), REFERENCE.rms_norm(rows, norm))
-    assert_close(kernels.rotations(rope, batch), REFERENCE.rotations(rope, batch))
+    assert_close(kernels.rope_cos_sin(rope, batch), REFERENCE.rope_cos_sin(rope, batch))
 
 
 class Rounding(ReferenceKernels):
@@ -235,7 +235,7 @@ def attend_in_steps(ops, heads, dtype, sequences, chunks):
             ends = [heads.queries * heads.latent, heads.queries * heads.width]
             qkv = MLAInputs(*(part.contiguous() for part in qkv.tensor_split(ends, dim=1)))
             store = ops.store_mla
-        queries = store(qkv, ops.rotations(rope, batch), heads, kv, batch)
+        queries = store(qkv, ops.rope_cos_sin(rope, batch), heads, kv, batch)
         parts = ops.attend(queries, heads, kv, batch).split([len(x) for x in live.values()])
         for index, part in zip(live, parts, strict=True):
             outputs[index].append(part)
@@ -305,13 +305,13 @@ def test_float16_values_round_as_torch_does_and_saturate(kernels):
 )  # fmt: skip
 def test_sampling_matches(kernels, filters):
     logits = torch.randn(50, 1003) * 3
-    params = [Draw(*filters, random.Random(row).getrandbits(64)) for row in range(50)]
+    params = [SampleParams(*filters, random.Random(row).getrandbits(64)) for row in range(50)]
     assert torch.equal(kernels.sample(logits.clone(), params), REFERENCE.sample(logits, params))
 
 
 def test_samples_follow_the_distribution(kernels):
     chances, rows, keys = torch.tensor([0.5, 0.25, 0.15, 0.09, 0.01]), 40_000, random.Random(0)
-    params = [Draw(1, 0, 1, 0, keys.getrandbits(64)) for _ in range(rows)]
+    params = [SampleParams(1, 0, 1, 0, keys.getrandbits(64)) for _ in range(rows)]
     counts = Counter(kernels.sample(chances.log().repeat(rows, 1), params).tolist())
     assert_close(torch.tensor([counts[i] / rows for i in range(5)]), chances, atol=0.008, rtol=0)
 

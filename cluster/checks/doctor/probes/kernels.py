@@ -36,7 +36,7 @@ def _layer(ops: Kernels, dtype: torch.dtype) -> Tensor:
     x = ops.rms_norm(drawn(_TOKENS, _HIDDEN, 3).to(ops.dtype), norm)
     projection = drawn((_HEADS.queries + 2 * _HEADS.keys) * _HEADS.width, _HIDDEN, 0.1)
     qkv = ops.linear(x, ops.pack(projection))
-    queries = ops.store_kv(qkv, ops.rotations(rope, batch), _HEADS, kv, batch)
+    queries = ops.store_kv(qkv, ops.rope_cos_sin(rope, batch), _HEADS, kv, batch)
     gate = ops.pack_gated(drawn(2 * _HIDDEN, _HEADS.queries * _HEADS.width, 0.1))
     return ops.gated_linear(ops.attend(queries, _HEADS, kv, batch), gate)
 

@@ -32,5 +32,5 @@ class ThreadPool:
 class ThreadPools(NamedTuple):
     """Separate pools, so that interactive requests never queue behind batch items."""
 
-    people: ThreadPool
+    interactive: ThreadPool
     background: ThreadPool

@@ -11,7 +11,7 @@ from router.accounts.usage import entry_for
 from router.batch.acks import Ack, Nack
 from router.batch.claims import LOST_WORKER, Task
 from router.errors import Problem, RequestError, WorkerLost, crashed
-from router.fleet.fleet import Generation
+from router.fleet.generation import Generation
 from router.model import Model
 from router.request import Delta, Request
 from router.telemetry.record import Record
@@ -61,8 +61,8 @@ class Attempt:
                 self.model.observer.finish(self._record)
         if not self._generation:
             return Ack(task_id, result)
-        lifecycle = self._generation.lifecycle
-        entry = entry_for(lifecycle, self.model.spec, self.task.caller, time.time())
+        state = self._generation.state
+        entry = entry_for(state, self.model.spec, self.task.caller, time.time())
         return Ack(task_id, result, entry)
 
     async def _generate(self) -> bytes:

@@ -15,7 +15,7 @@ from router.batch.fairness import MAX_CLAIM, FairQueue, Grant, Lane
 from router.batch.queue import Queue
 from router.batch.records import Api
 from router.model import Model
-from router.placement.headroom import seats
+from router.placement.headroom import free_slots
 from router.store.database import Unavailable
 
 _POLL_SECONDS, _CAPACITY_SECONDS = 0.5, 0.05  # between reads of the database; of worker loads
@@ -83,7 +83,7 @@ class Consumer:
 
         @cache
         def free(model: Model, groups: frozenset[str]) -> int:
-            room = sum(seats(worker, self._threshold) for worker in model.workers(groups))
+            room = sum(free_slots(worker, self._threshold) for worker in model.workers(groups))
             own = (a.task.caller.account for a in unplaced if a.model is model)
             return room - sum(model.pools.decoders(account) == groups for account in own)
 

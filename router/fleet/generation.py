@@ -12,13 +12,13 @@ class Generation:
     """Gives an API adapter async access to a request's output. The adapter must `close` it."""
 
     def __init__(self, state: RequestState, on_close: Callable[[], None]) -> None:
-        self.lifecycle, self.close = state, on_close
+        self.state, self.close = state, on_close
         self.changed = asyncio.Event()
         self.unenforced: tuple[str, ...] = ()  # schema keywords that the grammar does not enforce
 
     async def admitted(self) -> None:
         """Waits until a decode worker has accepted the request, or raises the refusal."""
-        state = self.lifecycle
+        state = self.state
         while not (state.accepted or state.log.ended):
             await self.changed.wait()
             self.changed.clear()
@@ -27,7 +27,7 @@ class Generation:
 
     async def deltas(self) -> AsyncIterator[list[Delta]]:
         """Yields the new output each time `changed` is set. The list may be empty."""
-        log = self.lifecycle.log
+        log = self.state.log
         while True:
             self.changed.clear()
             ended = log.ended
@@ -40,7 +40,7 @@ class Generation:
 
     @property
     def headers(self) -> dict[str, str]:
-        attempt = self.lifecycle.attempt
+        attempt = self.state.attempt
         headers = {"x-baton-decode": attempt.decode, "x-baton-prefill": attempt.prefill or "local"}
         if self.unenforced:
             headers["x-baton-unenforced"] = _header_list(self.unenforced)
@@ -48,12 +48,12 @@ class Generation:
 
     def final_usage(self, deltas: list[Delta]) -> Usage | None:
         """Returns the usage if `deltas` are the last of a reply that did not fail."""
-        state = self.lifecycle
+        state = self.state
         return state.usage if deltas and state.log.ended and not state.log.error else None
 
     async def collect(self) -> list[Delta]:
         """Waits for the request to end, and returns each choice's whole output."""
-        choices = [Delta(index) for index in range(self.lifecycle.submit.choices)]
+        choices = [Delta(index) for index in range(self.state.submit.choices)]
         async for deltas in self.deltas():
             for delta in deltas:
                 choices[delta.choice].extend(delta)

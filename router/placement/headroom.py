@@ -24,7 +24,7 @@ def busy_share(worker: WorkerView) -> float:
     return min(max(shares), 1)
 
 
-def seats(worker: WorkerView, threshold: float) -> int:
+def free_slots(worker: WorkerView, threshold: float) -> int:
     """Returns how many batch items a decode worker could start now."""
     info, load = worker.info, worker.expected(with_background=True)
     is_full = (

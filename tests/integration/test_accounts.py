@@ -220,9 +220,9 @@ async def test_the_bill_is_exact_and_has_aborted_requests(tiny, location):
         url = f"{root.base}/run/tiny"
         async with rig.http.stream("POST", url, json=endless, headers=root.headers):
             (generation,) = rig.service.fleet.generations.values()
-            await eventually(lambda: generation.lifecycle.usage.completion_tokens)
+            await eventually(lambda: generation.state.usage.completion_tokens)
         await rig.drained()
-        made = generation.lifecycle.usage.completion_tokens
+        made = generation.state.usage.completion_tokens
         assert Decimal((await root.total())["cost"]) == Decimal(6 + 3 * made) / 10**6
         assert query(location, "SELECT outcome FROM usage WHERE account = 'root'") == [("aborted",)]
 

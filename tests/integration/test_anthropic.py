@@ -242,7 +242,7 @@ async def test_a_lost_worker_fails_a_stream(scripted, client):
     with paused(scripted.decode):
         reply = asyncio.create_task(streamed(client))
         generations = scripted.service.fleet.generations.values()
-        await eventually(lambda: any(each.lifecycle.accepted for each in generations))
+        await eventually(lambda: any(each.state.accepted for each in generations))
         await scripted.decode._server.stop(None)
         with pytest.raises(anthropic.APIStatusError, match="overloaded_error") as failure:
             await reply

@@ -36,9 +36,7 @@ async def control(rig, **changes):
 
 def items_running(rig):
     return [
-        own
-        for g in rig.service.fleet.generations.values()
-        if (own := g.lifecycle).submit.is_background
+        own for g in rig.service.fleet.generations.values() if (own := g.state).submit.is_background
     ]
 
 

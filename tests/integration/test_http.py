@@ -219,8 +219,8 @@ async def test_a_worker_that_is_not_replaced_ends_streams_with_an_error_and_no_d
     async with Rig(group(impatient(tiny), "decode")) as rig:
         with paused(rig.decode):
             streamed, whole = rig.post("hi", stream=True), rig.post("hi")
-            lifecycles = rig.service.fleet.generations.values()
-            await eventually(lambda: sum(g.lifecycle.accepted for g in lifecycles) == 2)
+            generations = rig.service.fleet.generations.values()
+            await eventually(lambda: sum(g.state.accepted for g in generations) == 2)
             await rig.decode._server.stop(None)
             assert events((await streamed).text)[-1]["error"]["type"] == "server_error"
             assert (await whole).status_code == 503

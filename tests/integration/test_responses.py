@@ -343,7 +343,7 @@ async def test_a_worker_lost_within_a_call_fails_the_stream_and_never_finishes_t
     fields = {"tools": [READ], "max_output_tokens": None} | INSTANT
     reply = asyncio.create_task(frames_of(scripted, **fields))
     generations = scripted.service.fleet.generations.values()
-    await eventually(lambda: any(g.lifecycle.usage.completion_tokens > 40 for g in generations))
+    await eventually(lambda: any(g.state.usage.completion_tokens > 40 for g in generations))
     with paused(scripted.decode):
         await scripted.decode._server.stop(None)
         *rest, last = await reply

@@ -12,7 +12,7 @@ from router.api.http.delivery import GenerationResponse
 from router.api.http.parsing import read_request
 from router.api.openai.tools import client_paths, client_tool_fields
 from router.errors import ContextOverflow, invalid
-from router.fleet.fleet import Generation
+from router.fleet.generation import Generation
 from router.request import Chat, Request
 from router.service import Service
 from router.telemetry.record import Record
@@ -72,4 +72,4 @@ async def _read(service: Service, http: HttpRequest) -> tuple[MessagesBody, Requ
         http.state.error_reply = lambda error: anthropic_error(error.renamed(fields))
         return request
 
-    return await read_request(http, MessagesBody, convert, service.thread_pools.people)
+    return await read_request(http, MessagesBody, convert, service.thread_pools.interactive)

@@ -12,7 +12,7 @@ from router.api.grpc.calls import Call, handler
 from router.api.grpc.replies import GrpcReply
 from router.api.grpc.requests import chat_request, tokenize_request
 from router.api.grpc.wire import decode
-from router.fleet.fleet import Generation
+from router.fleet.generation import Generation
 from router.model import Model
 from router.placement.pins import read_pin
 from router.request import Request
@@ -39,14 +39,14 @@ class Inference:
 
     async def _chat(self, call: Call, context: ServicerContext) -> pb.ChatResponse:
         async with self._generating(call, context) as (generation, reply):
-            return reply.whole(await generation.collect(), generation.lifecycle.usage)
+            return reply.whole(await generation.collect(), generation.state.usage)
 
     async def _stream_chat(self, call: Call, context: ServicerContext) -> None:
         """Writes explicitly, because gRPC leaves a generator unclosed when a write fails."""
         async with self._generating(call, context) as (generation, reply):
             async for deltas in generation.deltas():
-                is_running, lifecycle = reply.has_running_usage, generation.lifecycle
-                usage = lifecycle.usage if is_running else generation.final_usage(deltas)
+                is_running, state = reply.has_running_usage, generation.state
+                usage = state.usage if is_running else generation.final_usage(deltas)
                 if chunk := reply.chunk(deltas, usage):
                     await context.write(chunk)
 
@@ -69,10 +69,10 @@ class Inference:
         request.pin = read_pin(call.metadata, is_admin=call.caller.is_admin)
         generation = await model.start(request, call.record)
         try:
-            lifecycle = generation.lifecycle
-            metadata = {"x-request-id": lifecycle.submit.request} | generation.headers
+            state = generation.state
+            metadata = {"x-request-id": state.submit.request} | generation.headers
             await context.send_initial_metadata(tuple(metadata.items()))
-            names = lifecycle.submit.request, model.spec.name
+            names = state.submit.request, model.spec.name
             reply = GrpcReply(*names, model.encoder.tokenizer, proto.continuous_usage_stats)
             yield generation, reply
         finally:
@@ -85,7 +85,7 @@ class Inference:
             proto: Any = decode(call.data, kind)
             return proto, *convert(proto)
 
-        size, threads = len(call.data), self._service.thread_pools.people
+        size, threads = len(call.data), self._service.thread_pools.interactive
         proto, name, request = work() if size <= _INLINE_BYTES else await threads.run(work, size)
         request.size, request.caller = size, call.caller
         return proto, self._service.model(name or None), request

@@ -12,7 +12,7 @@ from router.api.grpc.wire import decode
 from router.batch.attempt import Render
 from router.batch.records import Api, Result
 from router.batch.submissions import Item
-from router.fleet.fleet import Generation
+from router.fleet.generation import Generation
 from router.model import Model
 from router.request import Delta, Request
 
@@ -26,9 +26,9 @@ def as_item(proto: pb.BatchItem) -> Item:
 
 def read_grpc_item(body: bytes, model: Model) -> tuple[Request, Render]:
     def render(generation: Generation, choices: list[Delta]) -> bytes:
-        lifecycle = generation.lifecycle
-        reply = GrpcReply(lifecycle.submit.request, model.spec.name, model.encoder.tokenizer)
-        result = reply.whole(choices, lifecycle.usage)
+        state = generation.state
+        reply = GrpcReply(state.submit.request, model.spec.name, model.encoder.tokenizer)
+        result = reply.whole(choices, state.usage)
         result.unenforced.extend(generation.unenforced)
         return result.SerializeToString()
 

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from router.api.http.types import Json
 from router.errors import RequestError
-from router.fleet.fleet import Generation
+from router.fleet.generation import Generation
 from router.request import Delta, Request, Usage
 from router.telemetry.record import Record
 
@@ -78,14 +78,14 @@ class GenerationResponse:
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = await self.start(self.request, scope["state"]["record"])
         try:
-            lifecycle = generation.lifecycle
-            reply = self.make_reply(lifecycle.submit.request)
+            state = generation.state
+            reply = self.make_reply(state.submit.request)
             headers = generation.headers
             scope["state"]["reply_headers"] = dict(headers)  # for an error reply, if one follows
             if self.stream:
                 await _EventStream(generation, send).run(reply, headers)
             else:
-                body = reply.whole(await generation.collect(), lifecycle.usage)
+                body = reply.whole(await generation.collect(), state.usage)
                 await json_response(body, headers=headers)(scope, receive, send)
         finally:
             generation.close()
@@ -105,9 +105,9 @@ class _EventStream:
         }
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": raw})
-        lifecycle = self._generation.lifecycle
-        at_start = replace(lifecycle.usage, completion_tokens=0, reasoning_tokens=0)
-        opening = reply.opening(lifecycle.submit.choices, at_start)
+        state = self._generation.state
+        at_start = replace(state.usage, completion_tokens=0, reasoning_tokens=0)
+        opening = reply.opening(state.submit.choices, at_start)
         await self._write(self._frames(reply, opening, at_start) or b": admitted\n\n")
         timer = asyncio.create_task(self._wake_when_silent())
         try:
@@ -127,7 +127,7 @@ class _EventStream:
 
     def _frames(self, reply: Reply, chunks: Iterable[Json], usage: Usage | None) -> bytes:
         if reply.running_usage:
-            so_far = {"usage": reply.running_usage(usage or self._generation.lifecycle.usage)}
+            so_far = {"usage": reply.running_usage(usage or self._generation.state.usage)}
             chunks = [chunk | so_far for chunk in chunks]
         return reply.frames(chunks)
 

@@ -57,7 +57,7 @@ async def tokenize(service: Service, http: HttpRequest) -> TokenIds:
     result = TokenIds(tokens, len(tokens))
     if body.return_token_strs:
         names = partial(token_names, model.encoder.tokenizer, tokens)
-        result.token_strs = await service.thread_pools.people.run(names, request.size)
+        result.token_strs = await service.thread_pools.interactive.run(names, request.size)
     return result
 
 
@@ -74,7 +74,7 @@ async def get_model(service: Service, http: HttpRequest) -> ModelCard:
 async def _read(
     service: Service, http: HttpRequest, kind: type[_Body]
 ) -> tuple[_Body, Request, Model]:
-    pool = service.thread_pools.people
+    pool = service.thread_pools.interactive
     body, request = await read_request(http, kind, lambda body: body.request(), pool)
     return body, request, service.model(body.model)
 

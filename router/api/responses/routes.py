@@ -11,7 +11,7 @@ from router.api.responses.bodies import KEEPS_REASONING, ResponsesBody
 from router.api.responses.replies import ResponseReply
 from router.api.responses.truncation import start_truncated
 from router.errors import invalid
-from router.fleet.fleet import Generation
+from router.fleet.generation import Generation
 from router.model import Model
 from router.request import Chat, Request
 from router.service import Service
@@ -23,7 +23,7 @@ CONTEXT_HEADER = "x-baton-reasoning-context"
 
 async def create_response(service: Service, http: HttpRequest) -> GenerationResponse:
     """OpenAI Responses, without stored state."""
-    pool = service.thread_pools.people
+    pool = service.thread_pools.interactive
     body, request = await read_request(http, ResponsesBody, ResponsesBody.request, pool)
     http.state.error_reply = lambda error: error_reply(body.client_error(error))
     if (context := http.headers.get(CONTEXT_HEADER, "auto")) not in KEEPS_REASONING:

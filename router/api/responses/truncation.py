@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from router.api.http.types import Json
 from router.errors import ContextOverflow
-from router.fleet.fleet import Generation
+from router.fleet.generation import Generation
 from router.model import Model
 from router.request import Chat, Request
 from router.telemetry.record import Record

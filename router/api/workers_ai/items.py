@@ -15,7 +15,7 @@ from router.batch.attempt import Render
 from router.batch.records import Api, Result
 from router.batch.submissions import Item, check_count
 from router.errors import invalid
-from router.fleet.fleet import Generation
+from router.fleet.generation import Generation
 from router.limits import MAX_BATCH_MARKS
 from router.model import Model
 from router.request import Delta, Request
@@ -58,8 +58,8 @@ def read_http_item(body: bytes, model: Model) -> tuple[Request, Render]:
     run = read_run(body, model)
 
     def render(generation: Generation, choices: list[Delta]) -> bytes:
-        lifecycle = generation.lifecycle
-        result = run.make_reply(lifecycle.submit.request).whole(choices, lifecycle.usage).result
+        state = generation.state
+        result = run.make_reply(state.submit.request).whole(choices, state.usage).result
         if generation.unenforced:  # an item has no reply headers in which to list these
             fields = msgspec.json.decode(msgspec.json.encode(result), type=dict[str, Raw])
             result = {**fields, "unenforced": generation.unenforced}

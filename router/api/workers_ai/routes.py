@@ -56,7 +56,9 @@ async def run_model(service: Service, http: HttpRequest) -> GenerationResponse |
         http.state.is_about_a_batch = True
         return await submit_batch(service, http, model, data)
     try:
-        run = await run_parser(partial(read_run, data, model), data, service.thread_pools.people)
+        run = await run_parser(
+            partial(read_run, data, model), data, service.thread_pools.interactive
+        )
     except RequestError as error:
         if error.field == "messages" and b'"requests"' in data:
             raise invalid("requests", "a batch needs `?queueRequest=true` in its URL") from None

@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from baton.messages import GpuUse, Load
-from router.placement.headroom import contending_workers, for_background, seats
+from router.placement.headroom import contending_workers, for_background, free_slots
 from tests.support.views import view
 
 BUSY_GPU = GpuUse(0.95, 1, 2)
@@ -24,7 +24,7 @@ BUSY_GPU = GpuUse(0.95, 1, 2)
     ],
 )
 def test_a_worker_has_free_slots_only_with_headroom(load, free):
-    assert seats(view("d", **load), 0.8) == free
+    assert free_slots(view("d", **load), 0.8) == free
 
 
 def test_no_item_is_placed_on_a_worker_over_the_threshold():

@@ -65,9 +65,7 @@ def serve(
     routers: Annotated[int | None, _flag("Router replicas.", 1, min=1)] = None,
     prefill: Annotated[
         int | None,
-        _flag(
-            "Prefill workers. With 0, decode workers prefill.", "1, or 0 if GPUs are short", min=0
-        ),
+        _flag("Prefill workers. 0 turns disaggregation off.", "1, or 0 if GPUs are short", min=0),
     ] = None,
     decode: Annotated[int | None, _flag("Decode workers.", 1, min=1)] = None,
     tp: Annotated[int | None, _flag("Tensor-parallel ranks in each worker.", 1, min=1)] = None,
@@ -102,7 +100,7 @@ def serve(
     ] = None,
     log_level: Annotated[LogLevel | None, _flag("debug logs each placement.", "info")] = None,
     max_context: Annotated[
-        int | None, _flag("Prompt plus output, in tokens.", "the model's", min=2)
+        int | None, _flag("Prompt + output tokens.", "the model's", min=2)
     ] = None,
     state_dir: Annotated[
         str | None, _flag("Holds the database, the log and the disk tier.", "~/.local/state/baton")
@@ -120,9 +118,7 @@ def serve(
     if config and (model or prefill is not None or decode is not None):
         raise SetupError("With --config, the file gives the models and the numbers of workers.")
     file = load_config(config) if config else None
-    default_prefill = (
-        [entry.has_default_groups for entry in file.models] if file else [prefill is None]
-    )
+    default_prefill = [m.has_default_groups for m in file.models] if file else [prefill is None]
     flags = Flags(
         cluster={"routers": routers, "log_level": log_level, **_absolute(state_dir, database)},
         listen={"host": host, "port": port, "grpc_port": grpc_port, "open": is_open or None},

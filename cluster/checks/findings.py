@@ -14,12 +14,7 @@ from cluster.output.terminal import escape_controls
 Outcome = Literal["pass", "warn", "fail", "skip"]
 
 _STYLES: dict[Outcome, str] = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
-_VERBS: dict[Outcome, str] = {
-    "pass": "passed",
-    "warn": "warned",
-    "fail": "failed",
-    "skip": "skipped",
-}
+_VERBS = {"pass": "passed", "warn": "warned", "fail": "failed", "skip": "skipped"}
 _NAME_COLUMNS = 13
 
 
@@ -37,7 +32,7 @@ def report(findings: Iterable[Finding], *, as_json: bool) -> bool:
         seen.append(finding)
         if not as_json:
             console.print(_lines(finding))
-    counts = Counter(finding.outcome for finding in seen)
+    counts = Counter[str](finding.outcome for finding in seen)
     is_empty = counts["skip"] == len(seen)
     is_ok = not counts["fail"] and not is_empty
     if as_json:

@@ -25,9 +25,7 @@ def doctor(
         str | None, Option(help="A running cluster, to measure its links.", envvar="BATON_URL")
     ] = None,
     api_key: ApiKey = None,
-    config: Annotated[
-        Path | None, Option(help="A cluster file to check this node against.")
-    ] = None,
+    config: Annotated[Path | None, Option(help="A cluster file to check against.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Check this node, and a cluster's KV links. Exits with 1 on a failure."""

@@ -15,9 +15,7 @@ from router.store.database import Database, Unavailable, is_postgres
 from router.store.migrate import open_database
 
 Url = Annotated[str, Option(help="The cluster's URL.", envvar="BATON_URL")]
-ApiKey = Annotated[
-    str | None, Option(help="Needed if the cluster has keys.", envvar="BATON_API_KEY")
-]
+ApiKey = Annotated[str | None, Option(help="Needed if keys exist.", envvar="BATON_API_KEY")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 ClusterFile = Annotated[Path | None, Option(help="A cluster file, for its database.")]
 LaunchFile = Annotated[

@@ -67,7 +67,7 @@ def _billed_name(model: str, billed: list[str], file: Path | None) -> str:
     titles = {name: entry.title for entry in entries for name in (entry.title, *entry.aliases)}
     if (title := find_model(model, {name: name for name in billed} | titles)) is None:
         raise SetupError(
-            f"No usage is for {model!r}. There is some for: {', '.join(billed) or 'none'}."
+            f"{model!r} has no usage. There is some for: {', '.join(billed) or 'none'}."
         )
     return title
 

@@ -49,9 +49,7 @@ def verify(
         bool,
         Option("--strict", help="Also fail checks that small models miss. Always on for Kimi."),
     ] = False,
-    timeout: Annotated[
-        int, Option(help="Timeout per request, in seconds.", min=1, max=86_400)
-    ] = 1800,
+    timeout: Annotated[int, Option(help="Seconds per request.", min=1, max=86_400)] = 1800,
     as_json: AsJson = False,
 ) -> None:
     """Test that a deployment answers correctly. Exits with 1 if it does not."""

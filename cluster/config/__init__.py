@@ -11,17 +11,7 @@ from cluster.config.paths import as_folder, expand, locate_database, read_templa
 from cluster.config.rules import check_rules
 from cluster.config.sections import DEFAULT_GRPC_PORT, DEFAULT_MODEL, Config, Listen, Model
 
-__all__ = [
-    "DEFAULT_GRPC_PORT",
-    "DEFAULT_MODEL",
-    "Config",
-    "Listen",
-    "Model",
-    "as_folder",
-    "expand",
-    "load_config",
-    "parse_config",
-]
+__all__ = ["DEFAULT_GRPC_PORT", "DEFAULT_MODEL", "Config", "Listen", "Model"]  # re-exported
 
 
 def load_config(path: Path) -> Config:

@@ -46,7 +46,5 @@ def locate_database(database: str, folder: Path) -> str:
         return f"postgresql://{rest}"
     path = rest.removeprefix("/") if is_url else database
     if (is_url and kind != "sqlite") or not path or _NO_PATH.match(path):
-        raise ConfigError(
-            ("database",), "should be a postgresql:// URL, or the path of a SQLite file."
-        )
+        raise ConfigError(("database",), "should be a postgresql:// URL, or a SQLite file's path.")
     return str((folder / expand(path)).absolute())

@@ -32,14 +32,8 @@ def _row(path: str, field: Field) -> str:
     name, type_ = f"`{field.name}`", field.type
     if below := next(find_sections(type_, f"{path}.{field.name}"), None):
         name = f"[{name}](#{_anchor(below[0])})"
-    cells = (
-        name,
-        metadata(type_, "flag"),
-        describe_type(type_),
-        _default(field),
-        metadata(type_, "description"),
-    )
-    return f"| {' | '.join(cells)} |"
+    flag, meaning = metadata(type_, "flag"), metadata(type_, "description")
+    return f"| {name} | {flag} | {describe_type(type_)} | {_default(field)} | {meaning} |"
 
 
 def _anchor(title: str) -> str:

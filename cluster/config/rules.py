@@ -93,9 +93,7 @@ def _check_webhooks(webhooks: list[Webhook]) -> None:
         if webhook.url in (other.url for other in webhooks[:index]):
             raise ConfigError(("webhooks", index, "url"), "is listed twice.")
         if bool(webhook.secret) == bool(webhook.secret_env):
-            raise ConfigError(
-                ("webhooks", index), "needs either `secret` or `secret_env`, not both."
-            )
+            raise ConfigError(("webhooks", index), "needs `secret` or `secret_env`, not both.")
 
 
 def _refuse_repeats(names: Iterable[tuple[KeyPath, str]], what: str) -> None:

@@ -23,8 +23,8 @@ from baton.hub.snapshot import find_snapshot
 from baton.models.families import parse_architecture
 from baton.protocol import PROTOCOL_VERSION
 from baton.specs import DType, HubSource, ModelSpec, SamplingOptions
-from cluster.config import Model, as_folder, expand
-from cluster.config.paths import read_template
+from cluster.config import Model
+from cluster.config.paths import as_folder, expand, read_template
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
 

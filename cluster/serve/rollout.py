@@ -200,9 +200,8 @@ def _target_counts(launch: Launch, sizes: Counts) -> Counts:
     for version in group_versions(launch):
         spec, key = version.spec, (version.spec.model.name, version.spec.name)
         current = sum(n for old, n in sizes.items() if (old.spec.model.name, old.spec.name) == key)
-        wanted[version] = min(
-            max(current, spec.replicas), spec.bounds.max if spec.bounds else spec.replicas
-        )
+        limit = spec.bounds.max if spec.bounds else spec.replicas
+        wanted[version] = min(max(current, spec.replicas), limit)
     for version in wanted:
         model = version.spec.model
         own = [other for other in wanted if other.spec.model.name == model.name]

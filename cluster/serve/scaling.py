@@ -16,7 +16,7 @@ _FROM_ZERO, _TO_ZERO = 0.25, 0.02  # the demand at which a prefill group scales 
 _INCUMBENCY = 1.5  # a group must be this much fuller than another to take one of its replicas
 
 
-class _ScaledGroup:
+class _GroupState:
     def __init__(self, spec: GroupSpec, bounds: Bounds, replicas: int, now: float) -> None:
         self.spec, self.bounds, self.replicas = spec, bounds, replicas
         self.demand = 0.0  # smoothed, in replicas
@@ -71,9 +71,7 @@ class ScalingPolicy:
     def __init__(self, groups: list[GroupSpec], replicas: Mapping[str, int], now: float) -> None:
         """Takes all groups of one model, and their current replica counts by name."""
         self._model = groups[0].model
-        self._scaled = [
-            _ScaledGroup(g, g.bounds, replicas[g.name], now) for g in groups if g.bounds
-        ]
+        self._scaled = [_GroupState(g, g.bounds, replicas[g.name], now) for g in groups if g.bounds]
         fixed = sum(group.replicas * group.layout.ranks for group in groups if not group.bounds)
         self._budget = (self._model.scaling.accelerators or math.inf) - fixed
 
@@ -89,7 +87,7 @@ class ScalingPolicy:
                 group.resize(count, now)
         return {group.spec.name: group.replicas for group in self._scaled}
 
-    def _within_budget(self, desired: dict[_ScaledGroup, int]) -> dict[_ScaledGroup, int]:
+    def _within_budget(self, desired: dict[_GroupState, int]) -> dict[_GroupState, int]:
         """Reserves one replica for a group at zero, so that it can start without a drain."""
         if self._ranks({g: max(n, g.bounds.awake) for g, n in desired.items()}) <= self._budget:
             return desired
@@ -104,5 +102,5 @@ class ScalingPolicy:
             counts[max(able, key=lambda group: group.priority(counts[group]))] += 1
 
     @staticmethod
-    def _ranks(counts: dict[_ScaledGroup, int]) -> int:
+    def _ranks(counts: dict[_GroupState, int]) -> int:
         return sum(count * group.spec.layout.ranks for group, count in counts.items())

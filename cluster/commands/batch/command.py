@@ -48,9 +48,7 @@ def submit(
 ) -> None:
     """Submit a file of requests, show their progress, and write their results in order."""
     if output and not wait:
-        raise SetupError(
-            "With --no-wait there is no output. `baton batch results` writes it later."
-        )
+        raise SetupError("--no-wait writes no output. `baton batch results` writes it later.")
     entries = read_entries(file)
     output = output or (file if str(file) == "-" else file.with_suffix(".results.jsonl"))
     client, key = BatchClient(url, api_key), idempotency_key or secrets.token_hex(8)

@@ -36,11 +36,9 @@ class Conversation:
 
     def send(self, new_messages: list[Message]) -> Reply:
         """A partial reply is added to the history. With no reply, the history does not change."""
-        reply = Reply()
+        reply, body = Reply(), self._body(new_messages)
         try:
-            with closing(
-                reply.stream(self._client, self._body(new_messages), self._session)
-            ) as pieces:
+            with closing(reply.stream(self._client, body, self._session)) as pieces:
                 for kind, text in pieces:
                     self.printer.piece(kind, text)
         finally:
@@ -67,7 +65,5 @@ class Conversation:
 
 
 def user_message(text: str, images: list[dict[str, Any]]) -> Message:
-    return {
-        "role": "user",
-        "content": [*images, {"type": "text", "text": text}] if images else text,
-    }
+    content = [*images, {"type": "text", "text": text}] if images else text
+    return {"role": "user", "content": content}

@@ -59,7 +59,6 @@ class Printer:
         self._unfinished = None if text.endswith("\n") else stream
         is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
         is_styled = style and stream.isatty() and not is_plain
-        stream.write(
-            f"\x1b[{style}m{escape_controls(text)}\x1b[0m" if is_styled else escape_controls(text)
-        )
+        text = escape_controls(text)
+        stream.write(f"\x1b[{style}m{text}\x1b[0m" if is_styled else text)
         stream.flush()

@@ -41,9 +41,8 @@ def _model(status: Json, model: str, recent: Recent | None) -> Iterator[Renderab
     workers = [worker for worker in status["workers"] if worker["model"] == model]
     if totals := status["totals"].get(model):
         yield _traffic(totals, recent)
-        if faults := [
-            f"{n:,} {k}" for k, n in totals["requests"].items() if n and k != "completed"
-        ]:
+        outcomes = totals["requests"].items()
+        if faults := [f"{n:,} {kind}" for kind, n in outcomes if n and kind != "completed"]:
             yield _text(f"Other requests: {', '.join(faults)}")
     yield _transfers(workers, recent)
     groups = {group["name"]: group for group in status["groups"] if group["model"] == model}
@@ -144,12 +143,10 @@ def _usage(report: Json) -> Iterator[RenderableType]:
     cost, saved = (float(report["total"][name]) for name in ("cost", "saved"))
     money = f", {show_dollars(cost)}; caching saved {show_dollars(saved)}" if cost else ""
     yield _title(title, plural(report["total"]["requests"], "request") + money)
-    by_account: dict[tuple[str, str], list[Json]] = {}
+    totals: dict[tuple[str, str], list[Json]] = {}
     for line in report["usage"]:
-        by_account.setdefault((line["account"], line["model"]), []).append(line)
-    ranked = sorted(
-        by_account.values(), key=lambda own: (-_sum(own, "cost"), -_sum(own, "requests"))
-    )
+        totals.setdefault((line["account"], line["model"]), []).append(line)
+    ranked = sorted(totals.values(), key=lambda own: (-_sum(own, "cost"), -_sum(own, "requests")))
     titles = ["account", "model", "requests", "input", "cached", "output", "cost"]
     yield from _listing(titles, list(map(_usage_row, ranked)))
 
@@ -187,10 +184,8 @@ def _table(titles: Sequence[str], rows: list[list[Any]], text_columns: int) -> T
 
 
 def _bar(full: float, shaded: float = 0) -> str:
-    solid = round(full * _BAR_WIDTH)
-    return ("█" * solid + "▒" * (round((full + shaded) * _BAR_WIDTH) - solid)).ljust(
-        _BAR_WIDTH, "·"
-    )
+    solid, filled = round(full * _BAR_WIDTH), round((full + shaded) * _BAR_WIDTH)
+    return ("█" * solid + "▒" * (filled - solid)).ljust(_BAR_WIDTH, "·")
 
 
 def _share(part: float, whole: float) -> str:

@@ -13,7 +13,7 @@ from engine.worker.core import EngineCore
 _ROOT = bytes(16)
 
 
-def order(seed: int, length: int, max_tokens: int, sampling: Sampling) -> Submit:
+def random_request(seed: int, length: int, max_tokens: int, sampling: Sampling) -> Submit:
     """A random prompt, of tokens that every model has."""
     tokens = random.Random(seed).choices(range(256), k=length)
     return Submit(
@@ -27,12 +27,12 @@ def order(seed: int, length: int, max_tokens: int, sampling: Sampling) -> Submit
 
 
 def steps(
-    runner: ModelRunner, policy: Policy, orders: list[Submit], *, overlaps: bool
+    runner: ModelRunner, policy: Policy, requests: list[Submit], *, overlaps: bool
 ) -> Iterator[list[Tokens]]:
     """Yields the tokens of each step as it ends."""
     core = EngineCore(len(runner.memory.blocks) - 1, policy, {}, overlaps)
     scheduler = core.scheduler
-    if not all(map(scheduler.submit, orders)):
+    if not all(map(scheduler.submit, requests)):
         raise ValueError("the pool or the queue is too small for these requests")
     while (plan := scheduler.plan()).spans or scheduler.in_flight:
         if output := runner.step(plan.spans or None, overlaps=overlaps):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from baton.messages import Sampling, Submit
-from bench.gpu.drive import order, outputs, steps
+from bench.gpu.drive import outputs, random_request, steps
 from bench.gpu.shapes import spec_of
 from decode.policy import DecodePolicy
 from engine.kernels.interface import Batch, Kernels
@@ -20,8 +20,8 @@ _BLOCKS = 40
 
 def gives_the_references_tokens(config: dict[str, Any], kernels: Kernels) -> bool:
     """Checks the engine with CUDA graphs and overlapped steps against the reference kernels."""
-    expected = steps(_load(config, ReferenceKernels()), _POLICY, _orders(), overlaps=False)
-    ours = steps(_load(config, kernels), _POLICY, _orders(), overlaps=True)
+    expected = steps(_load(config, ReferenceKernels()), _POLICY, _requests(), overlaps=False)
+    ours = steps(_load(config, kernels), _POLICY, _requests(), overlaps=True)
     return outputs(ours) == outputs(expected)
 
 
@@ -46,7 +46,7 @@ def waits_only_for_tokens(config: dict[str, Any], kernels: Kernels) -> bool:
     runners = [_load(config, kernels), _load(config, kernels.clone(), graphs=False)]
     torch.cuda.set_sync_debug_mode("error")
     try:
-        return all(outputs(steps(r, _POLICY, _orders(), overlaps=True)) for r in runners)
+        return all(outputs(steps(r, _POLICY, _requests(), overlaps=True)) for r in runners)
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
@@ -62,10 +62,10 @@ def _load(config: dict[str, Any], kernels: Kernels, graphs: bool = True) -> Mode
     return runner
 
 
-def _orders() -> list[Submit]:
+def _requests() -> list[Submit]:
     penalized = Sampling(temperature=0, repetition_penalty=1.5, frequency_penalty=0.5, logprobs=2)
     return [
-        order(0, 14, 6, Sampling(temperature=0)),
-        order(1, 33, 5, Sampling(temperature=0.8, top_p=0.9, seed=1, logit_bias={7: 2})),
-        order(2, 3, 7, penalized),
+        random_request(0, 14, 6, Sampling(temperature=0)),
+        random_request(1, 33, 5, Sampling(temperature=0.8, top_p=0.9, seed=1, logit_bias={7: 2})),
+        random_request(2, 3, 7, penalized),
     ]

@@ -12,7 +12,7 @@ import torch
 
 from baton.messages import Sampling
 from baton.specs import blocks_for
-from bench.gpu.drive import order, outputs, steps
+from bench.gpu.drive import outputs, random_request, steps
 from bench.gpu.results import Result, figure
 from bench.gpu.shapes import LLAMA_8B, spec_of
 from bench.gpu.timing import Limits, Seconds, queued_seconds, wall_seconds
@@ -48,8 +48,8 @@ def measure(limits: Limits) -> Iterator[Result]:
     # Causal attention needs half of the square.
     attention = 2 * _PROMPT * _ARCH.heads * _ARCH.head_dim
     flops = _PROMPT * _ARCH.layers * (2 * _LAYER_WEIGHTS + attention)
-    policy, orders = PrefillPolicy(_PROMPT, 1, 1), [order(0, _PROMPT, 1, _SAMPLING)]
-    seconds = wall_seconds(lambda: outputs(steps(runner, policy, orders, overlaps=True)))
+    policy, requests = PrefillPolicy(_PROMPT, 1, 1), [random_request(0, _PROMPT, 1, _SAMPLING)]
+    seconds = wall_seconds(lambda: outputs(steps(runner, policy, requests, overlaps=True)))
     name = f"Llama-8B prefill, {_PROMPT} tokens"
     yield limits.compare(name, seconds, flops=flops, peer=peers.get(_PROMPT))
 
@@ -57,8 +57,9 @@ def measure(limits: Limits) -> Iterator[Result]:
 def _time_decodes(runner: ModelRunner, decodes: int, *, overlaps: bool) -> Seconds:
     """Times the ITL once all sequences are decoding, after a real prefill of their context."""
     policy, ends = DecodePolicy(2 * _PROMPT, decodes, decodes), []
-    orders = [order(seed, _CONTEXT - _OUTPUT // 2, _OUTPUT, _SAMPLING) for seed in range(decodes)]
-    for tokens in steps(runner, policy, orders, overlaps=overlaps):
+    length = _CONTEXT - _OUTPUT // 2
+    requests = [random_request(seed, length, _OUTPUT, _SAMPLING) for seed in range(decodes)]
+    for tokens in steps(runner, policy, requests, overlaps=overlaps):
         msgspec.msgpack.encode(tokens)  # as a worker does for its router
         if len(tokens) == decodes:
             ends.append(time.perf_counter())

@@ -30,12 +30,12 @@ class _Masks(NamedTuple):
     own_stops: _Bits
 
 
-class Rules:
+class CompiledRestrictions:
     """One request's restrictions, compiled to bitmasks. All its choices share them."""
 
     def __init__(self, given: Restrictions, stop_tokens: frozenset[int]) -> None:
         self.given, self._stop_tokens = given, stop_tokens
-        self._banned_after = given.bad_words.barred if given.bad_words else {}
+        self._banned_after = given.bad_words.banned_after if given.bad_words else {}
         self._lengths = {len(start) for start in self._banned_after if start}
         self.lookback = max(self._lengths, default=0)  # the bytes of output that bad words need
         self._masks: _Masks | None = None
@@ -117,25 +117,25 @@ class _Reasoning(NamedTuple):
 
 
 class RestrictionState(NamedTuple):
-    rules: Rules
+    compiled: CompiledRestrictions
     generated: int
     recent: bytes  # the end of the output, which may be the start of a bad word
     reasoning: _Reasoning | None
 
     def after(self, tokens: Iterable[int]) -> "RestrictionState":
-        rules, generated, recent, reasoning = self
-        words = rules.given.bad_words
+        compiled, generated, recent, reasoning = self
+        words = compiled.given.bad_words
         for token in tokens:
-            if words and rules.lookback:
+            if words and compiled.lookback:
                 piece = words.pieces.get(token)
-                recent = (recent + piece)[-rules.lookback :] if piece else b""
+                recent = (recent + piece)[-compiled.lookback :] if piece else b""
             reasoning = reasoning and reasoning.after(token)
             generated += 1
-        return RestrictionState(rules, generated, recent, reasoning)
+        return RestrictionState(compiled, generated, recent, reasoning)
 
     def mask(self, grammar: bytes | None, vocab_size: int) -> bytes | None:
         """Raises `NoTokenLeft`."""
-        return self.rules.mask(self, grammar, vocab_size)
+        return self.compiled.mask(self, grammar, vocab_size)
 
 
 def _bits(tokens: Collection[int], vocab_size: int) -> _Bits:

@@ -22,7 +22,7 @@ from engine.scheduler.kv_cache_manager import KVCacheManager, will_publish_for
 from engine.scheduler.load import is_parked, load_of
 from engine.scheduler.offload import OffloadManager, TierCopy
 from engine.scheduler.plan import GrammarMatcher, Sampled
-from engine.scheduler.restrictions import Rules
+from engine.scheduler.restrictions import CompiledRestrictions
 from engine.scheduler.sequence import BaseSequence, Sequence, State
 from engine.scheduler.speculation import Speculator
 
@@ -100,11 +100,12 @@ class Scheduler:
             return self._refuse(submit.request, "too_long")
         if not submit.outputs and self._is_busy(submit):
             return self._refuse(submit.request, "busy")
-        rules = Rules(submit.restrictions, submit.stop_tokens) if submit.restrictions else None
+        given = submit.restrictions
+        restrictions = CompiledRestrictions(given, submit.stop_tokens) if given else None
         for index in range(submit.choices):
             arrival = next(self._fair_queue.clock) - (_RESUMED_HEAD_START if submit.outputs else 0)
             matcher = matchers[index] if matchers else None
-            self._add(Sequence(submit, index, arrival, matcher, rules))
+            self._add(Sequence(submit, index, arrival, matcher, restrictions))
         num_cached = self._acknowledge(submit.request)
         if not submit.is_background:
             self._budget.record_prompt(num_cached, len(submit.tokens))
@@ -204,7 +205,7 @@ class Scheduler:
         if submit.may_queue:
             limit = self._policy.max_running + self._policy.max_queued
             return exceeds_fair_share(submit.tenant, submit.choices, rivals, limit)
-        room = self.pool.size - self.load().firm_blocks
+        room = self.pool.size - self.load().non_preemptible_blocks
         room -= sum(blocks_for(s.num_pending) for s in rivals if s.state is State.WAITING)
         needed = blocks_for(len(submit.tokens)) - len(self.pool.match(submit.hashes))
         return len(rivals) + submit.choices > self._policy.max_running or needed > room

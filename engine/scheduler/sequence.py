@@ -13,7 +13,7 @@ from baton.messages import Finish, Image, Prefetch, Started, Submit
 from baton.rates import Tier
 from baton.specs import BLOCK_TOKENS
 from engine.scheduler.plan import PENDING_TOKEN, GrammarMatcher, ImageSlot, SampleRequest, Span
-from engine.scheduler.restrictions import Rules
+from engine.scheduler.restrictions import CompiledRestrictions
 
 
 class State(Enum):
@@ -80,7 +80,7 @@ class Sequence(BaseSequence):
         index: int,
         arrival: int,
         matcher: GrammarMatcher | None,
-        rules: Rules | None = None,
+        restrictions: CompiledRestrictions | None = None,
     ) -> None:
         super().__init__(submit, index, arrival)
         self.matcher, self.generates = matcher, bool(submit.max_tokens)
@@ -91,7 +91,7 @@ class Sequence(BaseSequence):
                 self.tokens[self._prompt_length :] = array("i", submit.outputs[self.choice])
                 del self.hashes[self._prompt_length // BLOCK_TOKENS :]
                 self._hash_new_blocks()
-        self._restrictions = rules.start().after(self.output) if rules else None
+        self._restrictions = restrictions.start().after(self.output) if restrictions else None
         self.pending_samples: list[SampleRequest] = []  # of overlapped steps in flight
         # Without duplicates, the repetition penalty's cost does not grow with the prompt.
         repeats = submit.sampling.repetition_penalty != 1

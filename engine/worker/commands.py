@@ -1,6 +1,6 @@
 """Handles the routers' commands. Pure: commands and ticks go in, frames and pulls come out."""
 
-from baton.messages import Abort, Command, Crowded, Load, Lost, Prefetch, Resync, Submit
+from baton.messages import Abort, Command, Contention, Load, Lost, Prefetch, Resync, Submit
 from baton.specs import BLOCK_TOKENS
 from engine.worker.core import EngineCore
 from engine.worker.reporter import Reporter, RouterLink
@@ -31,8 +31,8 @@ class CommandHandler:
                 self._add_request(router, command)
             case Abort():
                 self._scheduler.abort(command.request, command.choice)
-            case Crowded():
-                (self._contended.add if command.is_crowded else self._contended.discard)(router)
+            case Contention():
+                (self._contended.add if command.is_contended else self._contended.discard)(router)
                 self._core.budget.is_contended = bool(self._contended)
             case Lost():
                 self._core.exchange.pulls.holder_lost(command.worker)
@@ -41,7 +41,7 @@ class CommandHandler:
 
     def leave(self, router: RouterLink) -> None:
         """Aborts the requests of a router whose link has closed."""
-        self.handle(router, Crowded(False))
+        self.handle(router, Contention(False))
         for request in self._reporter.remove(router):
             self._scheduler.abort(request)
 

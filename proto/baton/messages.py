@@ -57,7 +57,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 class BadWords(Struct, frozen=True):
     pieces: dict[int, bytes]  # the text of each token that can be part of a word
-    barred: dict[bytes, list[int]]  # for the start of a word, the tokens that would complete it
+    banned_after: dict[bytes, list[int]]  # for the start of a word, the tokens that complete it
 
 
 class ThinkingBudget(Struct, frozen=True, kw_only=True):
@@ -161,10 +161,10 @@ class Resync(Struct, tag=True):
     """Asks for a new snapshot."""
 
 
-class Crowded(Struct, tag=True):
+class Contention(Struct, tag=True):
     """Says whether another worker on the same hardware is serving interactive requests."""
 
-    is_crowded: bool
+    is_contended: bool
 
 
 class Lost(Struct, tag=True):
@@ -173,7 +173,7 @@ class Lost(Struct, tag=True):
     worker: str
 
 
-Command: TypeAlias = Submit | Prefetch | Abort | Resync | Crowded | Lost
+Command: TypeAlias = Submit | Prefetch | Abort | Resync | Contention | Lost
 
 
 class Notice(Struct, tag=True, array_like=True):
@@ -292,7 +292,7 @@ class Load(Struct, array_like=True):
     accepted_drafts: int = 0
 
     @property
-    def firm_blocks(self) -> int:
+    def non_preemptible_blocks(self) -> int:
         """The blocks in use that an interactive request could not free by preemption."""
         return self.blocks_in_use - (self.background.blocks_in_use if self.background else 0)
 
@@ -311,4 +311,4 @@ class Frame(Struct, array_like=True):
     notices: list[Accepted | Refused | Failed | Started | Fetched | Prefilled | Tokens]
     events: KVEvents | None
     load: Load
-    hot: list[CachedPrefix] = []  # offered by a draining worker, hottest first
+    hot_prefixes: list[CachedPrefix] = []  # offered by a draining worker, hottest first

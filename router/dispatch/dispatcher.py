@@ -10,7 +10,7 @@ from baton.messages import (
     Abort,
     Accepted,
     Command,
-    Crowded,
+    Contention,
     Failed,
     Fetched,
     Frame,
@@ -103,8 +103,8 @@ class Dispatcher:
                 self.send(worker.id, Resync())
         for notice in frame.notices:
             self._on_notice(worker, notice, now)
-        if frame.hot:
-            self._migrations.set_hot_prefixes(worker, frame.hot)
+        if frame.hot_prefixes:
+            self._migrations.set_hot_prefixes(worker, frame.hot_prefixes)
         if self._quarantine.release(worker.id) or is_new:
             self._place_waiting(now)
 
@@ -288,7 +288,7 @@ class Dispatcher:
     def _report_contention(self) -> None:
         before, self._contending = self._contending, contending_workers(self.workers.values())
         for worker in sorted(before ^ self._contending):
-            self.send(worker, Crowded(worker in self._contending))
+            self.send(worker, Contention(worker in self._contending))
 
 
 def _kinds_of_work(load: Load) -> tuple[bool, bool]:

@@ -49,7 +49,7 @@ def _decode_need(worker: WorkerView, costs: CostModel) -> float:
     slack = max(costs.inter_token_target(rates) - idle_step, idle_step / 4)
     shares = (
         (rates.step_seconds(load.decodes, load.context_tokens) - idle_step) / slack,
-        load.firm_blocks * present / max(load.running, 1) / info.blocks_total,
+        load.non_preemptible_blocks * present / max(load.running, 1) / info.blocks_total,
         present / info.max_running,
     )
     return min(max(shares) / FILL, present)

@@ -63,5 +63,6 @@ def _step_time(worker: WorkerView, decode: Decode | None = None, sign: int = 1) 
 
 def _is_full(worker: WorkerView) -> bool:
     info, load = worker.info, worker.load
-    is_tight = load.running >= info.max_running or load.firm_blocks > FULL_POOL * info.blocks_total
+    is_pool_full = load.non_preemptible_blocks > FULL_POOL * info.blocks_total
+    is_tight = load.running >= info.max_running or is_pool_full
     return is_tight and load.waiting > 0

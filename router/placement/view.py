@@ -51,7 +51,7 @@ class WorkerView:
         load = self.load
         if not (self.unanswered or load.background):
             return load
-        parts = [replace(load, blocks_in_use=load.firm_blocks)]
+        parts = [replace(load, blocks_in_use=load.non_preemptible_blocks)]
         parts += [s.load for s in self.unanswered.values() if s.is_background <= with_background]
         parts += [load.background] if load.background and with_background else []
         sums = {name: sum(getattr(part, name) for part in parts) for name in _SUMMED}

@@ -5,7 +5,7 @@ import torch
 from msgspec.structs import replace
 
 from baton.messages import BadWords, Restrictions, Sampling, ThinkingBudget
-from bench.gpu.drive import order, outputs, steps
+from bench.gpu.drive import outputs, random_request, steps
 from bench.gpu.shapes import TINY_LLAMA, spec_of
 from decode.policy import DecodePolicy
 from engine.models.loader.random_weights import RandomWeights
@@ -25,7 +25,7 @@ def test_restrictions_hold_in_overlapped_steps(interpreted):
     )
     sampling = Sampling(temperature=0.8, logit_bias={stop: 300, x: 200, y: 100})
     submit = replace(
-        order(0, 5, 12, sampling), stop_tokens=frozenset([stop]), restrictions=restrictions
+        random_request(0, 5, 12, sampling), stop_tokens=frozenset([stop]), restrictions=restrictions
     )
     kernels, policy = interpreted(torch.float32), DecodePolicy(8, 2, 2)
     runner = ModelRunner(spec_of(TINY_LLAMA, "float32"), kernels, source=RandomWeights())

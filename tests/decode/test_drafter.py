@@ -14,14 +14,14 @@ from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.calibration import Calibration
 from engine.scheduler.sequence import Sequence
 from engine.scheduler.speculation import Speculator
-from tests.support.orders import order, prompt
+from tests.support.orders import make_submit, prompt
 
 FILE = list(range(55_000, 57_000, 5))  # some are surrogates, as characters
 RATES = Rates(seconds_per_step=6, seconds_per_decode=0.7)
 
 
 def decoding(tokens, output=(), matcher=None, arrival=0, **fields):
-    sequence = Sequence(order("", tokens, 999, **fields), 0, arrival, matcher)
+    sequence = Sequence(make_submit("", tokens, 999, **fields), 0, arrival, matcher)
     sequence.tokens.extend(output)
     sequence.num_computed_tokens = len(sequence.tokens) - 1
     return sequence
@@ -84,7 +84,7 @@ def test_earlier_output_serves_only_its_own_session(fields, is_known):
 @pytest.fixture
 def new_matcher(agent_kimi):
     grammars = Grammars(agent_kimi)
-    submit = order("", [1], grammar='start: ("[name]=" /[a-c]+/ ";")+')
+    submit = make_submit("", [1], grammar='start: ("[name]=" /[a-c]+/ ";")+')
     yield lambda: grammars.matchers(submit, lambda: None)[0]
     grammars.close()
 

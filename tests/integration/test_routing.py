@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.http import cached, eventually
 from tests.support.orders import prompt
-from tests.support.rig import Rig, count_computed, group, paused, swamped
+from tests.support.rig import Rig, count_computed, group, overloaded, paused
 
 PLAIN = {"max_tokens": 9, "logit_bias": {"65": 100}}  # every token of the reply is "A"
 
@@ -78,7 +78,7 @@ async def test_a_session_holds_across_routers_and_leaves_an_overloaded_worker_wi
         assert [reply.headers["x-baton-decode"] for reply in replies] == ["decode-1"] * 2
 
         await rig.post(prompt(400), **session("s"))
-        async with swamped(rig, "decode-1"):
+        async with overloaded(rig, "decode-1"):
             moved = await rig.post(prompt(410), http=other, **session("s"))
             assert (moved.headers["x-baton-decode"], cached(moved.json())) == ("decode-0", 400)
         await rig.drained()
@@ -142,7 +142,7 @@ async def test_one_overloaded_worker_costs_the_others_no_hits(tiny):
             rig.service.fleet.sessions.settle({rig.session_key(str(index)): 0}, f"decode-{index}")
             await rig.post(prompt(320, index), **session(str(index)))
         await rig.drained()
-        async with swamped(rig, "decode-0"):
+        async with overloaded(rig, "decode-0"):
             for index in (1, 2):
                 reply = await rig.post(prompt(330, index))
                 assert reply.headers["x-baton-decode"] == f"decode-{index}"

@@ -8,7 +8,7 @@ from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.scheduler import Scheduler
 from kvtransfer.messages import Close, Confirmed, Expired, Grant, Open
 from kvtransfer.pulls import Pulls
-from tests.support.orders import order, prompt
+from tests.support.orders import make_submit, prompt
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def reader():
     pool = BlockPool(8)
     scheduler = Scheduler(pool, DecodePolicy(64, 4, 4))
     pulls = Pulls(pool, scheduler, timeout=30, read_blocks=2)
-    submit = order("r", prompt(50), source=Peer("holder", "", ""))
+    submit = make_submit("r", prompt(50), source=Peer("holder", "", ""))
     scheduler.submit(submit)
     pulls.open("holder", Open("r", submit.hashes, "r"), now=0)
     fetch = scheduler.plan().fetches[0]
@@ -30,7 +30,9 @@ def reader():
 def test_only_an_interactive_remote_prefill_is_leased_before_blocks_are_allocated(is_background):
     scheduler = Scheduler(pool := BlockPool(8), DecodePolicy(64, 4, 4))
     pulls = Pulls(pool, scheduler, timeout=30, read_blocks=2)
-    submit = order("r", prompt(50), source=Peer("holder", "", ""), is_background=is_background)
+    submit = make_submit(
+        "r", prompt(50), source=Peer("holder", "", ""), is_background=is_background
+    )
     scheduler.submit(submit)
     pulls.open("holder", lease := Open("r", submit.hashes, "r"), now=0)
     assert bool(pulls.messages) != is_background

@@ -1,3 +1,5 @@
+"""Makes prompts, and the `Submit` commands that a router would send for them."""
+
 import random
 
 from baton.hashing import block_hashes, reusable_blocks
@@ -7,11 +9,11 @@ ROOT = b"r" * 16
 
 
 def prompt(length, seed=0):
-    draw = random.Random(seed)
-    return [draw.randrange(32, 127) for _ in range(length)]
+    source = random.Random(seed)
+    return [source.randrange(32, 127) for _ in range(length)]
 
 
-def order(request, tokens, max_tokens=4, sampling=None, root=ROOT, **rest):
+def make_submit(request, tokens, max_tokens=4, sampling=None, root=ROOT, **rest):
     if rest.get("source"):
         rest = {"found_blocks": reusable_blocks(len(tokens)), "promise": request} | rest
     return Submit(

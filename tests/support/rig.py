@@ -27,7 +27,7 @@ from router.service import Service
 from router.settings import Settings
 from tests.support.databases import fresh_sqlite
 from tests.support.http import eventually
-from tests.support.orders import order, prompt
+from tests.support.orders import make_submit, prompt
 from tests.support.ranks import MemoryStore
 
 RATES = Rates(1e-2, 1e-3, 1e-7, 1e-3, 1e-7, 2e-3, 1e-5, 1e-6, 1e-5)
@@ -222,12 +222,12 @@ def paused(*workers):
 
 
 @asynccontextmanager
-async def swamped(rig, name):
+async def overloaded(rig, name):
     """Fills a worker's batch with stalled decodes, and waits until the router sees that load."""
     worker, requests = rig.workers[name], [f"load {index}" for index in range(30)]
     with paused(worker):
         for request in requests:
-            worker.scheduler.submit(order(request, prompt(40, request), 99))
+            worker.scheduler.submit(make_submit(request, prompt(40, request), 99))
         worker.wake()
         await eventually(lambda: rig.service.fleet.workers[name].load.decodes == 30)
         yield

@@ -9,7 +9,7 @@ from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.calibration import Calibration
 from engine.scheduler.plan import Sampled
 from engine.scheduler.scheduler import Scheduler
-from tests.support.orders import order, prompt
+from tests.support.orders import make_submit, prompt
 
 RATES = Rates(seconds_per_step=0.02, seconds_per_token=0.001, seconds_per_decode=0.001)
 
@@ -22,7 +22,9 @@ class Steps:
 
     def submit(self, name, tokens=1, max_tokens=99, **rest):
         """A request whose name starts with "b" is a background request."""
-        given = order(name, prompt(tokens, name), max_tokens, is_background=name[0] == "b", **rest)
+        given = make_submit(
+            name, prompt(tokens, name), max_tokens, is_background=name[0] == "b", **rest
+        )
         assert self.scheduler.submit(given)
 
     def next(self):

@@ -3,7 +3,7 @@
 import pytest
 
 from baton.messages import Restrictions
-from engine.scheduler.restrictions import Rules
+from engine.scheduler.restrictions import CompiledRestrictions
 from router.chat.bad_words import BadWordIndex
 from router.errors import RequestError
 
@@ -25,11 +25,12 @@ CUTS = [
 def test_a_word_is_banned_whatever_punctuation_shares_its_tokens(word, cut, passes):
     pieces = cut.encode().split(b"|")
     ids = {piece: [token] for token, piece in enumerate(dict.fromkeys([*pieces, b"?"]))}
-    progress = Rules(Restrictions(bad_words=BadWordIndex(ids).find([word])), frozenset()).start()
+    restrictions = Restrictions(bad_words=BadWordIndex(ids).find([word]))
+    state = CompiledRestrictions(restrictions, frozenset()).start()
     allowed = []
     for (token,) in map(ids.get, pieces):
-        allowed.append(progress.mask(None, len(ids))[0] >> token & 1)
-        progress = progress.after([token])
+        allowed.append(state.mask(None, len(ids))[0] >> token & 1)
+        state = state.after([token])
     assert all(allowed) == passes
 
 

@@ -13,7 +13,7 @@ from router.dispatch.request_state import ModelRouting, RequestState
 from router.dispatch.token_log import TokenLog
 from router.placement.cost import CostModel
 from router.placement.pins import Pin
-from tests.support.orders import order, prompt
+from tests.support.orders import make_submit, prompt
 from tests.support.views import view
 
 
@@ -21,7 +21,10 @@ class Running:
     """A request that a dispatcher has placed on decode worker "d" and prefill worker "p"."""
 
     def __init__(self, stops=(), piece=lambda token: bytes([token])):
-        submit, routing = order("r", prompt(100)), ModelRouting("m", "", CostModel(), Failover(), 1)
+        submit, routing = (
+            make_submit("r", prompt(100)),
+            ModelRouting("m", "", CostModel(), Failover(), 1),
+        )
         self.log = TokenLog(submit, [OutputProcessor(piece, Detokenizer(stops))])
         where = {"routing": routing, "groups": frozenset({"g"}), "pin": Pin("d", "p")}
         self.state = RequestState(submit=submit, log=self.log, account="", **where)

@@ -10,7 +10,7 @@ from router.placement.affinity import Sessions
 from router.placement.cost import CostModel
 from router.placement.plans import Placement, PlacementRequest, PrefixSource
 from router.placement.prefix import PrefixMatcher
-from tests.support.orders import ROOT, order, prompt
+from tests.support.orders import ROOT, make_submit, prompt
 from tests.support.views import view
 
 HASHES = block_hashes(ROOT, prompt(2000))
@@ -58,7 +58,7 @@ def test_the_load_decides_where_a_prefix_can_be_fetched_and_the_prefix_where_not
 
 def test_prefill_reads_a_sessions_history_from_its_decode_worker():
     found = best(view("d", HASHES[:60]), view("p"))
-    (prefill, first), (decode, second) = found.commands(order("r", prompt(2000)))
+    (prefill, first), (decode, second) = found.commands(make_submit("r", prompt(2000)))
     assert (prefill.id, first.source.id, first.found_blocks, first.promise) == ("p", "d", 60, None)
     assert (decode.id, second.source.id, second.found_blocks) == ("d", "p", 124)
     assert (second.promise, first.max_tokens, len(first.tokens)) == ("r", 0, 1984)
@@ -68,14 +68,14 @@ def test_prefill_reads_a_sessions_history_from_its_decode_worker():
 def test_the_prefill_worker_gets_the_images_that_start_in_its_tokens(start, is_sent):
     images = [Image(at, 4, b"digest", 1, 1, b"rgb") for at in (3, start)]
     plan = Placement(view("d"), PrefixSource(view("p"), 0))
-    submit = order("r", prompt(100), images=images)
+    submit = make_submit("r", prompt(100), images=images)
     sent = {worker.id: command.images for worker, command in plan.commands(submit)}
     assert sent == {"p": images[: 1 + is_sent], "d": images}
 
 
 def test_a_holder_is_asked_to_load_what_it_has_only_in_a_tier():
     found = best(view("d", tiers={"disk": HASHES[:60]}), view("p"))
-    (holder, prefetch), (_, first), _ = found.commands(order("r", prompt(2000)))
+    (holder, prefetch), (_, first), _ = found.commands(make_submit("r", prompt(2000)))
     assert (holder.id, prefetch.hashes, type(prefetch)) == ("d", HASHES[:60], Prefetch)
     assert first.promise == prefetch.request != "r"
 
@@ -99,7 +99,7 @@ def test_the_targets_decide_between_waiting_and_disturbing_decodes():
 
 def test_a_burst_sees_its_own_load_and_the_blocks_that_it_has_asked_for():
     workers = view("d1"), view("d2"), view("p1"), view("p2")
-    for worker, own in best(*workers).commands(order("first", prompt(2000))):
+    for worker, own in best(*workers).commands(make_submit("first", prompt(2000))):
         worker.sent(own)
     assert best(*workers).prefix.blocks == 124
     assert placed(*workers, tokens=20)[0] == "d2"
@@ -114,7 +114,7 @@ def test_a_matcher_finds_the_end_of_the_cached_or_promised_prefix(blocks, held, 
     for count in (promised, held, held):  # an answer must not depend on the one before
         assert matcher.match(set(HASHES[:count])) == min(blocks, count)
     expected = max(found, min(blocks, promised) // 4 * 4)
-    submit = replace(order("r", []), hashes=HASHES[:promised])
+    submit = replace(make_submit("r", []), hashes=HASHES[:promised])
     assert matcher.match_promised(set(promise_of(submit, held)), found) == expected
     background = promise_of(replace(submit, is_background=True), held)
     assert matcher.match_promised(set(background), found) == found, "not for interactive use"

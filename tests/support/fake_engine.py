@@ -1,0 +1,111 @@
+"""The real scheduler, over a stand-in runner whose memory shows any misuse of a block."""
+
+from collections import defaultdict
+
+from baton.hashing import block_hashes
+from baton.messages import Prefetch, Tokens
+from baton.rates import Rates
+from decode.policy import DecodePolicy
+from engine.scheduler.block_pool import BlockPool
+from engine.scheduler.calibration import Calibration
+from engine.scheduler.offload import OffloadManager
+from engine.scheduler.plan import PENDING_TOKEN, Sampled
+from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.speculation import Draft, Speculator, verify_drafts
+from tests.support.orders import ROOT
+
+
+def next_token(history, choice):
+    return hash((tuple(history), choice)) % 3
+
+
+def expected_output(submit, choice):
+    history = list(submit.tokens)
+    for _ in range(submit.max_tokens):
+        history.append(next_token(history, choice))
+    return history[len(submit.tokens) :]
+
+
+def prefetch(request, tokens):
+    return Prefetch(request=request, root=ROOT, hashes=block_hashes(ROOT, tokens))
+
+
+class Oracle:
+    """A drafter that knows the output, and is wrong about one token in seven."""
+
+    def propose(self, decodes, max_tokens):
+        return [self.draft(sequence, min(max_tokens, 20)) for sequence in decodes]
+
+    def draft(self, sequence, count):
+        history = list(sequence.tokens)
+        for _ in range(count):
+            history.append(next_token(history, sequence.choice) + (hash((*history, 9)) % 7 == 0))
+        return Draft(history[-count:], [0.9] * count)
+
+    def finish(self, sequence):
+        pass
+
+
+class Engine:
+    """A token's "KV" is the token, and sampling reads the whole history back from the blocks."""
+
+    def __init__(
+        self, blocks=64, max_running=4, max_queued=100, overlaps=False, tiered=False, drafter=None
+    ):
+        policy = DecodePolicy(32, max_running, max_queued)
+        pool = BlockPool(blocks)
+        rates = Rates(seconds_per_token=1, seconds_per_host_block=1, seconds_per_disk_block=2)
+        sizes = {"host": 7, "disk": 20} if tiered else {}
+        self.offload = OffloadManager(
+            pool, {k: BlockPool(n) for k, n in sizes.items()}, Calibration(rates)
+        )
+        cheap = Calibration(Rates(seconds_per_step=1, seconds_per_decode=0.05))
+        speculator = drafter and Speculator(drafter, cheap, pool)
+        self.scheduler = Scheduler(pool, policy, self.offload, None, speculator, overlaps)
+        self.memory, self.computed, self.notices, self.sampled = {}, 0, [], []
+
+    def write(self, table, start, tokens):
+        for position, token in enumerate(tokens, start):
+            self.memory[table[position // 16], position % 16] = token
+
+    def run(self, plan):
+        results = []
+        for span in plan.spans:
+            awaited = [result.tokens for sample, result in self.sampled if sample is span.awaited]
+            assert (PENDING_TOKEN in span.tokens) == bool(span.awaited) == bool(awaited)
+            self.write(span.block_table, span.start, awaited[0] if awaited else span.tokens)
+            self.computed += len(span.tokens)
+            end = span.start + len(span.tokens)
+            history = [self.memory[span.block_table[i // 16], i % 16] for i in range(end)]
+            results += [
+                Sampled([next_token(history[: p.position], p.choice)]) for p in span.samples
+            ]
+        results = verify_drafts(plan.spans, results)
+        self.sampled = [(s.sample, r) for s, r in zip(plan.spans, results, strict=True) if s.sample]
+        self.scheduler.commit(plan, results)
+
+    def copy(self, copy, lost=0):
+        """Carries out a copy to or from a tier, except for its last `lost` blocks."""
+        count = max(len(copy.indices) - lost, 0)
+        for index in copy.indices[:count]:
+            ends = [copy.blocks[index], (copy.tier, copy.slots[index])]
+            source, target = reversed(ends) if copy.is_load else ends
+            self.memory |= {(target, slot): self.memory[source, slot] for slot in range(16)}
+        self.offload.end_copy(copy, count)
+        self.scheduler.end_load(copy, count)
+
+    def finish(self):
+        while (plan := self.scheduler.plan()).spans:
+            self.run(plan)
+        return self
+
+    def notices_of(self, kind):
+        self.notices += self.scheduler.take_notices()
+        return [notice for notice in self.notices if isinstance(notice, kind)]
+
+    def outputs(self):
+        outputs = defaultdict(list)
+        for notice in self.notices_of(Tokens):
+            assert notice.position == len(outputs[notice.request, notice.choice])
+            outputs[notice.request, notice.choice] += notice.tokens
+        return outputs

@@ -239,6 +239,10 @@ def count_computed(rig):
     """Returns an object whose `pop` counts the tokens that were computed since the last `pop`."""
     counts = []
     for worker in rig.workers.values():
-        send = worker.runner.broadcast
-        worker.runner.broadcast = lambda b, rows, send=send: (counts.append(b.rows), send(b, rows))
+
+        def counted(batch, rows, broadcast=worker.runner.broadcast):
+            counts.append(len(batch.tokens))
+            broadcast(batch, rows)
+
+        worker.runner.broadcast = counted
     return SimpleNamespace(pop=lambda: sum(counts.pop() for _ in counts[:]))

@@ -29,7 +29,7 @@ class ToolCall(Struct):
     function: Function
 
 
-class Said(Struct, omit_defaults=True):
+class Message(Struct, omit_defaults=True):
     role: str
     content: str | None = None
     reasoning_content: str | None = None
@@ -46,7 +46,7 @@ class Logprobs(Struct):
 
 
 class _Choice(Struct):
-    message: Said = field(default_factory=lambda: Said("assistant"))
+    message: Message = field(default_factory=lambda: Message("assistant"))
     logprobs: Logprobs | None = None
 
 
@@ -106,7 +106,7 @@ class Subject:
         self.calls_tools = "function_calling" in properties
         self.is_strict = is_strict or any(name in entry.description for name in _STRICT_FAMILIES)
 
-    def chat(self, prompt: Any, max_tokens: int, **fields: Any) -> Said:
+    def chat(self, prompt: Any, max_tokens: int, **fields: Any) -> Message:
         """`prompt` is a question or messages. By default, decoding is greedy, without thinking."""
         body = {"messages": _messages(prompt), "max_tokens": max_tokens, "temperature": 0}
         body |= self._instant() | {"model": self.name} | fields
@@ -133,7 +133,7 @@ class Subject:
             prefill=self.caller.headers.get("x-baton-prefill", ""),
         )
 
-    def fell_short(self, check: str, detail: str, cause: str) -> Finding:
+    def wrong_answer(self, check: str, detail: str, cause: str) -> Finding:
         """A wrong answer may come from a weak model and not a bug, so only strict mode fails it."""
         if self.is_strict:
             return Finding(check, "fail", detail, cause)

@@ -74,16 +74,16 @@ class Pair:
 
 
 @dataclass
-class Handover:
+class Transfer:
     completion: Completion
     size: int
     seconds: float
 
 
-class NotHandedOver(Exception):
-    def __init__(self, detail: str, cure: str) -> None:
+class TransferError(Exception):
+    def __init__(self, detail: str, advice: str) -> None:
         super().__init__(detail)
-        self.cure = cure
+        self.advice = advice
 
 
 def read_status(subject: Subject) -> Status:
@@ -115,7 +115,7 @@ def bounded(pairs: list[Pair]) -> list[Pair]:
     return chosen
 
 
-def hand_over(subject: Subject, pair: Pair, tokens: list[int], max_tokens: int) -> Handover:
+def measure_transfer(subject: Subject, pair: Pair, tokens: list[int], max_tokens: int) -> Transfer:
     before = _counters(subject, pair.decode)
     completion = complete_on(subject, pair.decode, pair.prefill.id, tokens, max_tokens)
     expected = reusable_blocks(completion.prompt_tokens) * pair.decode.block_bytes
@@ -124,11 +124,11 @@ def hand_over(subject: Subject, pair: Pair, tokens: list[int], max_tokens: int) 
         after = _counters(subject, pair.decode)
         size = after.kv_bytes_received - before.kv_bytes_received
         if after.failed_transfers > before.failed_transfers:
-            raise NotHandedOver("a transfer failed, and the prompt was recomputed", _NETWORK_ADVICE)
+            raise TransferError("a transfer failed, and the prompt was recomputed", _NETWORK_ADVICE)
         if size >= expected:
-            return Handover(completion, size, after.kv_read_seconds - before.kv_read_seconds)
+            return Transfer(completion, size, after.kv_read_seconds - before.kv_read_seconds)
         if time.monotonic() > deadline:
-            raise NotHandedOver(f"{size:,} of {expected:,} bytes of KV crossed", _NETWORK_ADVICE)
+            raise TransferError(f"{size:,} of {expected:,} bytes of KV crossed", _NETWORK_ADVICE)
         time.sleep(0.05)
 
 
@@ -139,12 +139,12 @@ def complete_on(
     pins = {"x_baton_decode": decode.id, "x_baton_prefill": prefill}
     found = subject.complete(tokens, max_tokens, new_salt(), **pins)
     if (found.prefill, found.decode) != (prefill, decode.id):
-        raise NotHandedOver(
+        raise TransferError(
             f"work for {prefill} and {decode.id} ran on {found.prefill!r} and {found.decode!r}",
             "A proxy in front must pass x-baton headers both ways.",
         )
     if found.cached_tokens:
-        raise NotHandedOver(
+        raise TransferError(
             f"{found.cached_tokens} tokens of a prompt with a new salt were cached",
             "A proxy in front must pass the field cache_salt on.",
         )

@@ -1,3 +1,5 @@
+"""`Generation`, the handle through which an API adapter reads a running request."""
+
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from urllib.parse import quote

@@ -1,3 +1,5 @@
+"""The telemetry record of one API call."""
+
 import time
 import uuid
 from collections.abc import Mapping

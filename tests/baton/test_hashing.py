@@ -1,5 +1,5 @@
 from baton.hashing import block_hashes, root_hash
-from tests.support.orders import ROOT, prompt
+from tests.support.submits import ROOT, prompt
 
 
 def test_a_hash_covers_every_token_before_it():

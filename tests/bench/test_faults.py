@@ -22,7 +22,7 @@ from kvtransfer.pulls import Pulls
 from router.chat.replies.output_processor import OutputProcessor
 from router.dispatch.dispatcher import Dispatcher
 from router.errors import WorkerLost
-from tests.support.orders import prompt
+from tests.support.submits import prompt
 
 
 def test_every_request_ends_once_and_rightly_and_nothing_is_left_held():

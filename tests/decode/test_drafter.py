@@ -14,7 +14,7 @@ from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.calibration import Calibration
 from engine.scheduler.sequence import Sequence
 from engine.scheduler.speculation import Speculator
-from tests.support.orders import make_submit, prompt
+from tests.support.submits import make_submit, prompt
 
 FILE = list(range(55_000, 57_000, 5))  # some are surrogates, as characters
 RATES = Rates(seconds_per_step=6, seconds_per_decode=0.7)

@@ -17,9 +17,9 @@ from baton.v1 import inference_pb2, inference_pb2_grpc
 from cluster.config import DEFAULT_MODEL
 from router.limits import MAX_BODY_BYTES
 from tests.support.http import cached, events, streamed_text, wait_for
-from tests.support.orders import prompt
 from tests.support.paths import ROOT
 from tests.support.server import PATIENT, Server, run_baton
+from tests.support.submits import prompt
 
 DOCUMENT = " ".join((ROOT / "LICENSE").read_text().split())
 

@@ -10,8 +10,8 @@ import pytest
 from tests.support.http import cached, wait_for
 from tests.support.images import image_part, noise, user
 from tests.support.kimi import oracle_logits, write_tiny_kimi
-from tests.support.orders import prompt
 from tests.support.server import PATIENT, Server
+from tests.support.submits import prompt
 
 
 def test_moonshots_folder_serves_the_same_random_weights_on_every_worker(shared_kimi, tmp_path):

@@ -19,9 +19,9 @@ import pytest
 from cluster.hardware.machine import free_ports
 from tests.support.http import events, wait_for
 from tests.support.needs import need, need_program
-from tests.support.orders import prompt
 from tests.support.paths import ROOT
 from tests.support.server import BATON, PATIENT, Server, run_baton, survivors
+from tests.support.submits import prompt
 
 
 def ask(server):

@@ -12,10 +12,10 @@ import yaml
 
 from tests.support.http import wait_for
 from tests.support.needs import need_program
-from tests.support.orders import prompt
 from tests.support.otlp import Collector, number
 from tests.support.prometheus import DEPLOY, scraping
 from tests.support.server import Server, run_baton
+from tests.support.submits import prompt
 
 pytestmark = pytest.mark.ops
 

@@ -3,9 +3,9 @@
 import pytest
 
 from baton.models.layout import Layout
-from tests.support.orders import prompt
 from tests.support.processes import spawn_ranks
 from tests.support.rig import Rig, group
+from tests.support.submits import prompt
 
 pytestmark = pytest.mark.gpu
 

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.http import cached, wait_for
 from tests.support.images import image_part, noise, user
-from tests.support.orders import prompt
 from tests.support.server import PATIENT, Server
+from tests.support.submits import prompt
 
 pytestmark = pytest.mark.gpu
 GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}

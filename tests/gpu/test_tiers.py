@@ -1,8 +1,8 @@
 import pytest
 
 from tests.support.http import cached
-from tests.support.orders import prompt
 from tests.support.rig import Rig, group
+from tests.support.submits import prompt
 
 pytestmark = pytest.mark.gpu
 

@@ -18,9 +18,9 @@ from tests.integration.test_invariants import EXACT, LONG, choices, pair, refere
 from tests.integration.test_tools import ASK, CHAT, TOOLS, TWO_CALLS
 from tests.support.http import cached, events, eventually, streamed_text
 from tests.support.images import image_part, noise, user
-from tests.support.orders import prompt
 from tests.support.rig import Rig, count_computed, group, paused
 from tests.support.scripted import ScriptedRig, kimi_says
+from tests.support.submits import prompt
 
 LETTERS = {"logit_bias": dict.fromkeys(b"abc", 100), "temperature": 1, "seed": 5}
 SCHEMA = {

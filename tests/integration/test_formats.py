@@ -13,9 +13,9 @@ from cluster.config import Model
 from cluster.planning.models import resolve_model
 from tests.support.hermes import write_hermes
 from tests.support.http import events, eventually
-from tests.support.orders import prompt
 from tests.support.rig import Rig, group, paused
 from tests.support.scripted import ScriptedRig, kimi_says
+from tests.support.submits import prompt
 
 CHAT = "/v1/chat/completions"
 ASK = [{"role": "user", "content": "Answer."}]

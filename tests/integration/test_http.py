@@ -11,8 +11,8 @@ from baton.specs import SamplingOptions
 from router.api.http import delivery
 from router.limits import MAX_BODY_BYTES
 from tests.support.http import events, eventually, streamed_text
-from tests.support.orders import prompt
 from tests.support.rig import Rig, group, impatient, paused
+from tests.support.submits import prompt
 
 RUN = "/client/v4/accounts/me/ai/run/tiny"
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"

@@ -8,8 +8,8 @@ import pytest
 
 from tests.support.http import cached, events, eventually, streamed_text
 from tests.support.models import END
-from tests.support.orders import prompt
 from tests.support.rig import Rig, group, paused
+from tests.support.submits import prompt
 
 LONG = prompt(300)  # 19 blocks
 EXACT = {"logprobs": 2}  # equal log-probabilities mean equal bits, not merely the same best token

@@ -15,8 +15,8 @@ from baton.models.layout import Layout
 from baton.specs import Targets
 from tests.support.http import cached, eventually
 from tests.support.images import image_part, noise, user
-from tests.support.orders import prompt
 from tests.support.rig import Rig, group, impatient, paused
+from tests.support.submits import prompt
 
 LONG = prompt(300)  # 18 blocks are transferred
 PAIRS = list(product([1, 2, 4], repeat=2))

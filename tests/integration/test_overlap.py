@@ -7,8 +7,8 @@ import pytest
 from baton.models.layout import Layout
 from baton.specs import GroupSpec
 from engine.scheduler.plan import PENDING_TOKEN
-from tests.support.orders import prompt
 from tests.support.rig import Rig, group
+from tests.support.submits import prompt
 
 LETTERS = {"type": "array", "items": {"enum": ["a", "bc"]}, "minItems": 4, "maxItems": 6}
 REQUESTS = [

@@ -3,8 +3,8 @@
 from baton.directory import Listing
 from router.accounts.keys import create_key
 from tests.support.http import cached, eventually
-from tests.support.orders import prompt
 from tests.support.rig import Rig, group, paused
+from tests.support.submits import prompt
 
 
 def pins(decode=None, prefill=None):

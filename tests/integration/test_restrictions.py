@@ -17,9 +17,9 @@ from tests.support.grpc import connected
 from tests.support.hermes import TEMPLATE, write_hermes
 from tests.support.http import eventually
 from tests.support.models import write_tiny_model
-from tests.support.orders import prompt
 from tests.support.rig import Rig, group, paused
 from tests.support.scripted import NAME, ScriptedRig, kimi_says
+from tests.support.submits import prompt
 
 END, AB = IDS["<|im_end|>"], 256
 PING = [{"type": "function", "function": {"name": "ping", "parameters": SEVEN}}]

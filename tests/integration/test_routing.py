@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from tests.support.http import cached, eventually
-from tests.support.orders import prompt
 from tests.support.rig import Rig, count_computed, group, overloaded, paused
+from tests.support.submits import prompt
 
 PLAIN = {"max_tokens": 9, "logit_bias": {"65": 100}}  # every token of the reply is "A"
 

@@ -14,9 +14,9 @@ from baton.v1.inference_pb2_grpc import InferenceStub
 from router.accounts.keys import create_key
 from tests.support.grpc import connected
 from tests.support.http import eventually
-from tests.support.orders import prompt
 from tests.support.otlp import Collector, number
 from tests.support.rig import Rig, group, paused
+from tests.support.submits import prompt
 
 REMOTE = {"x-baton-prefill": "prefill-0", "x-baton-decode": "decode-0"}
 RUN = "/client/v4/accounts/default/ai/run/tiny"

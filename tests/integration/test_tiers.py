@@ -11,8 +11,8 @@ from cluster.config import Model
 from cluster.planning.models import resolve_model
 from tests.support.http import cached
 from tests.support.models import write_tiny_model
-from tests.support.orders import prompt
 from tests.support.rig import Rig, group
+from tests.support.submits import prompt
 
 TOKENS = prompt(330)  # 20 blocks
 

@@ -8,7 +8,7 @@ from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.scheduler import Scheduler
 from kvtransfer.messages import Close, Confirmed, Expired, Grant, Open
 from kvtransfer.pulls import Pulls
-from tests.support.orders import make_submit, prompt
+from tests.support.submits import make_submit, prompt
 
 
 @pytest.fixture

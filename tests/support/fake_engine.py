@@ -12,7 +12,7 @@ from engine.scheduler.offload import OffloadManager
 from engine.scheduler.plan import PENDING_TOKEN, Sampled
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.speculation import Draft, Speculator, verify_drafts
-from tests.support.orders import ROOT
+from tests.support.submits import ROOT
 
 
 def next_token(history, choice):

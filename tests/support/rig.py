@@ -27,8 +27,8 @@ from router.service import Service
 from router.settings import Settings
 from tests.support.databases import fresh_sqlite
 from tests.support.http import eventually
-from tests.support.orders import make_submit, prompt
 from tests.support.ranks import MemoryStore
+from tests.support.submits import make_submit, prompt
 
 RATES = Rates(1e-2, 1e-3, 1e-7, 1e-3, 1e-7, 2e-3, 1e-5, 1e-6, 1e-5)
 

@@ -7,13 +7,13 @@ from cluster.checks.filler import filler_tokens
 from cluster.checks.findings import Finding
 from cluster.checks.subject import Caller, Subject, find_subjects
 from cluster.checks.transfers import (
-    Handover,
-    NotHandedOver,
     Pair,
+    Transfer,
+    TransferError,
     Worker,
     all_pairs,
     bounded,
-    hand_over,
+    measure_transfer,
     read_status,
 )
 from cluster.config.sizes import show_size
@@ -33,7 +33,7 @@ def check_links(caller: Caller) -> Iterator[Finding]:
         yield Finding(_CHECK, "fail", str(error), hint)
 
 
-def judge_link(title: str, pair: Pair, transfer: Handover) -> Finding:
+def judge_link(title: str, pair: Pair, transfer: Transfer) -> Finding:
     rate = transfer.size / max(transfer.seconds, 1e-9)
     detail = f"{title}: {show_size(transfer.size)} at {rate / 1e9:.2f} GB/s."
     if not (pair.decode.is_on_gpu and rate < _SLOW_FOR_GPUS):
@@ -74,9 +74,9 @@ def _measure(subject: Subject, pair: Pair) -> Finding:
     length = min(_GPU_TOKENS if pair.decode.is_on_gpu else _CPU_TOKENS, subject.context - 2)
     try:
         tokens = filler_tokens(subject, length)
-        hand_over(subject, pair, tokens[:_WARM_UP_TOKENS], 1)  # opens the connection
-        return judge_link(title, pair, hand_over(subject, pair, tokens, 1))
-    except NotHandedOver as error:
-        return Finding(_CHECK, "fail", f"{title}: {error}.", error.cure)
+        measure_transfer(subject, pair, tokens[:_WARM_UP_TOKENS], 1)  # opens the connection
+        return judge_link(title, pair, measure_transfer(subject, pair, tokens, 1))
+    except TransferError as error:
+        return Finding(_CHECK, "fail", f"{title}: {error}.", error.advice)
     except SetupError as error:
         return Finding(_CHECK, "fail", f"{title}: {error}", "See `baton status` and the log.")

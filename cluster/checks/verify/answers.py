@@ -50,7 +50,7 @@ def check_reasoning(subject: Subject) -> Iterator[Finding]:
             f"Expected reasoning and then {_PRODUCT} for {_PROBLEM!r}, and got the reasoning "
             f"{quoted(reply.reasoning_content or '')} and the answer {quoted(reply.text)}."
         )
-        yield subject.fell_short("reasoning", detail, WRONG_MODEL)
+        yield subject.wrong_answer("reasoning", detail, WRONG_MODEL)
 
 
 def mentions(text: str, word: str) -> bool:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from cluster.checks.findings import Finding, quoted
-from cluster.checks.subject import Said, Subject
+from cluster.checks.subject import Message, Subject
 from cluster.checks.verify.answers import WRONG_MODEL
 
 # Every value is bounded, so that even a model with random weights must end within the cap.
@@ -65,7 +65,7 @@ def check_tools(subject: Subject) -> Iterator[Finding]:
         yield Finding("tools", "pass", "The model calls a tool by itself, with the right argument.")
     else:
         detail = f"Expected a call of {_TOOL} for Lisbon, and got {_shown(free)}."
-        yield subject.fell_short("tools", detail, _TEMPLATE_CAUSE)
+        yield subject.wrong_answer("tools", detail, _TEMPLATE_CAUSE)
     yield _check_result(subject, free if _called_for(free) else forced)
 
 
@@ -80,10 +80,10 @@ def check_structure(subject: Subject) -> Iterator[Finding]:
         yield Finding("structured", "pass", "The reply is valid by its schema, and right.")
     else:
         detail = f"Expected Maria, 34 and Lisbon, and got the valid JSON {quoted(text)}."
-        yield subject.fell_short("structured", detail, WRONG_MODEL)
+        yield subject.wrong_answer("structured", detail, WRONG_MODEL)
 
 
-def _check_result(subject: Subject, reply: Said) -> Finding:
+def _check_result(subject: Subject, reply: Message) -> Finding:
     results = [
         {"role": "tool", "tool_call_id": call.id, "content": f'{{"celsius": {_DEGREES}}}'}
         for call in reply.tool_calls
@@ -94,10 +94,10 @@ def _check_result(subject: Subject, reply: Said) -> Finding:
     if _DEGREES in answer.text:
         return Finding("tools", "pass", "The model answers from a tool's result.")
     detail = f"Expected an answer with the tool's {_DEGREES} degrees, and got {_shown(answer)}."
-    return subject.fell_short("tools", detail, _TEMPLATE_CAUSE)
+    return subject.wrong_answer("tools", detail, _TEMPLATE_CAUSE)
 
 
-def _called_for(reply: Said) -> str | None:
+def _called_for(reply: Message) -> str | None:
     function = reply.tool_calls[0].function if reply.tool_calls else None
     place = _parsed(function.arguments, _Place) if function and function.name == _TOOL else None
     return place.city if place else None
@@ -110,6 +110,6 @@ def _parsed(text: str, shape: type[_Shape]) -> _Shape | None:
         return None
 
 
-def _shown(reply: Said) -> str:
+def _shown(reply: Message) -> str:
     calls = (f"{call.function.name}({call.function.arguments})" for call in reply.tool_calls)
     return quoted(reply.text + " ".join(calls))

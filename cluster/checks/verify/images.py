@@ -27,7 +27,7 @@ def check_images(subject: Subject) -> Iterator[Finding]:
         yield Finding("images", "pass", "A drawn number is read rightly.")
     else:
         detail = f"Expected the drawn number {_NUMBER}, and got {quoted(text)}."
-        yield subject.fell_short("images", detail, _CAUSE)
+        yield subject.wrong_answer("images", detail, _CAUSE)
 
 
 def _check_colours(subject: Subject) -> Finding:

@@ -80,7 +80,7 @@ def _judge_misses(subject: Subject, trial: _Trial, passed: _Trial | None) -> Ite
         f"{trial.misses[0]}"
     )
     if not passed:
-        yield subject.fell_short("recall", detail, WRONG_MODEL)
+        yield subject.wrong_answer("recall", detail, WRONG_MODEL)
         return
     yield _found_all(passed)
     if subject.is_strict:

@@ -11,13 +11,13 @@ from cluster.checks.filler import echoing_tokens
 from cluster.checks.findings import Finding, quoted
 from cluster.checks.subject import Logprobs, Subject, new_salt
 from cluster.checks.transfers import (
-    NotHandedOver,
     Pair,
     Status,
+    TransferError,
     all_pairs,
     bounded,
     complete_on,
-    hand_over,
+    measure_transfer,
     read_status,
 )
 from cluster.config.sizes import show_size
@@ -65,8 +65,8 @@ def check_remote_prefill(subject: Subject) -> Iterator[Finding]:
     for pair in pairs:
         try:
             yield _compare(subject, pair, 0 if _is_exact(pair, status) else TOLERANCE)
-        except NotHandedOver as error:
-            yield Finding("prefill", "fail", f"From {pair}, {error}.", error.cure)
+        except TransferError as error:
+            yield Finding("prefill", "fail", f"From {pair}, {error}.", error.advice)
         except SetupError as error:
             yield Finding("prefill", "fail", f"From {pair}: {error}", "See the workers' logs.")
 
@@ -102,7 +102,7 @@ def _compare(subject: Subject, pair: Pair, tolerance: float) -> Finding:
     for length in _GPU_LENGTHS if pair.decode.is_on_gpu else _CPU_LENGTHS:
         tokens = _prompt(subject, length)
         local = complete_on(subject, pair.decode, "local", tokens, _NEW_TOKENS).logprobs
-        transfer = hand_over(subject, pair, tokens, _NEW_TOKENS)
+        transfer = measure_transfer(subject, pair, tokens, _NEW_TOKENS)
         remote, size = transfer.completion.logprobs, size + transfer.size
         runs.append((distance(local, remote), local, remote))
     gap, start = fmean(run[0] for run in runs), f"From {pair}, {show_size(size)} of KV crossed"

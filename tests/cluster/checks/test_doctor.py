@@ -17,7 +17,7 @@ from cluster.checks.doctor.links import check_links, judge_link
 from cluster.checks.doctor.probes.kernels import compare
 from cluster.checks.doctor.probes.run import KernelResult, ProbeFailed, TransferResult, run_probe
 from cluster.checks.subject import Caller
-from cluster.checks.transfers import Handover, Pair, Worker, all_pairs, bounded
+from cluster.checks.transfers import Pair, Transfer, Worker, all_pairs, bounded
 from cluster.config import parse_config
 from cluster.hardware.gpus import survey_gpus
 from cluster.hardware.machine import free_ports
@@ -220,7 +220,7 @@ def test_a_bounded_choice_of_pairs_has_every_group_and_node(holders, readers):
 )
 def test_a_link_is_slow_only_for_gpus(kernels, size, seconds, outcome):
     pair = Pair(worker("prefill", "p", "a", kernels), worker("decode", "d", "b", kernels))
-    assert judge_link("m", pair, Handover(None, size, seconds)).outcome == outcome
+    assert judge_link("m", pair, Transfer(None, size, seconds)).outcome == outcome
 
 
 async def test_links_are_measured_for_each_group_and_a_bad_one_is_named(tiny):

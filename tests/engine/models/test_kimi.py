@@ -26,8 +26,8 @@ from engine.models.loader.checkpoint import Checkpoint
 from engine.runner.model_runner import ModelRunner
 from tests.support.kimi import PLACEHOLDER, oracle_logits
 from tests.support.models import DEEPSEEK, MetaWeights, write_tiny_model
-from tests.support.orders import prompt
 from tests.support.ranks import load_ranks, logits_of, teacher_force
+from tests.support.submits import prompt
 
 LAYOUTS = [
     Layout(),

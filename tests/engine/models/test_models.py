@@ -25,9 +25,9 @@ from router.chat.prompt_encoder import PromptEncoder
 from router.request import Chat, ImagePart
 from tests.support.images import data_url, noise, saved
 from tests.support.models import DEEPSEEK, GRANITE, MOE, write_tiny_model
-from tests.support.orders import prompt
 from tests.support.paths import ROOT
 from tests.support.ranks import logits_of
+from tests.support.submits import prompt
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 LLAMA3 = {

@@ -9,7 +9,7 @@ from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.calibration import Calibration
 from engine.scheduler.plan import Sampled
 from engine.scheduler.scheduler import Scheduler
-from tests.support.orders import make_submit, prompt
+from tests.support.submits import make_submit, prompt
 
 RATES = Rates(seconds_per_step=0.02, seconds_per_token=0.001, seconds_per_decode=0.001)
 

@@ -3,7 +3,7 @@
 from baton.messages import Refused, Started, Tokens
 from engine.scheduler.plan import Sampled
 from tests.support.fake_engine import Engine, Oracle, expected_output, prefetch
-from tests.support.orders import make_submit, prompt
+from tests.support.submits import make_submit, prompt
 
 
 def test_accepted_drafts_save_steps_and_their_blocks_serve_the_next_turn():

@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from baton.messages import Peer
 from engine.scheduler.sequence import State
 from tests.support.fake_engine import Engine, Oracle, expected_output, prefetch
-from tests.support.orders import ROOT, make_submit, prompt
+from tests.support.submits import ROOT, make_submit, prompt
 
 SOURCE = Peer("holder", "", "")
 

@@ -1,7 +1,7 @@
 from baton.hashing import block_hashes
 from baton.messages import Image
 from router.chat.hash_cache import HashCache
-from tests.support.orders import ROOT, prompt
+from tests.support.submits import ROOT, prompt
 
 
 def test_cached_hashes_equal_fresh_ones():

@@ -13,7 +13,7 @@ from router.dispatch.request_state import ModelRouting, RequestState
 from router.dispatch.token_log import TokenLog
 from router.placement.cost import CostModel
 from router.placement.pins import Pin
-from tests.support.orders import make_submit, prompt
+from tests.support.submits import make_submit, prompt
 from tests.support.views import view
 
 

@@ -10,7 +10,7 @@ from router.placement.affinity import Sessions
 from router.placement.cost import CostModel
 from router.placement.plans import Placement, PlacementRequest, PrefixSource
 from router.placement.prefix import PrefixMatcher
-from tests.support.orders import ROOT, make_submit, prompt
+from tests.support.submits import ROOT, make_submit, prompt
 from tests.support.views import view
 
 HASHES = block_hashes(ROOT, prompt(2000))

@@ -12,7 +12,7 @@ JS_CLIENTS := $(if $(shell command -v npm),$(NODE_MODULES)/.installed)
 # With a GPU, `make serve` installs the CUDA kernels' packages too.
 EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo .cuda)
 
-.PHONY: serve install test test-ops test-cluster test-cuda test-gpu test-long lint bench tools
+.PHONY: serve install test test-slow test-ops test-cluster test-cuda test-gpu test-long lint bench tools
 
 ## Serve the default model, or for instance: make serve ARGS="--port 8001"
 serve: install
@@ -20,9 +20,16 @@ serve: install
 
 install: $(VENV)/.serve $(addprefix $(VENV)/,$(EXTRA))
 
-## Whole files go to each of two processes, so that a file's tests still share their cluster
-test: $(VENV)/.test $(JS_CLIENTS)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+# Whole files go to each of two processes, so that a file's tests still share their cluster
+IN_PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+## Unit and integration tests, and one real cluster
+test: $(VENV)/.test
+	$(BIN)/pytest $(IN_PARALLEL) $(ARGS)
+
+## The other real clusters, JavaScript clients, real weights against transformers, and fuzzing
+test-slow: $(VENV)/.test $(JS_CLIENTS)
+	$(BIN)/pytest -m 'slow and not long' $(IN_PARALLEL) $(ARGS)
 
 ## The console in Chromium, metrics in Prometheus, TLS in nginx, the wheel, the launcher and its files
 test-ops: $(VENV)/.test

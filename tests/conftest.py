@@ -25,7 +25,7 @@ settings.load_profile("untimed")
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files go first, so that neither of `make test`'s processes ends long alone."""
+    """The longest files go first, so that pytest's two processes finish at about one time."""
     items.sort(key=lambda item: item.path.parent.name != "e2e")
 
 

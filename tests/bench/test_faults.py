@@ -25,6 +25,7 @@ from router.errors import WorkerLost
 from tests.support.submits import prompt
 
 
+@pytest.mark.slow
 def test_every_request_ends_once_and_rightly_and_nothing_is_left_held():
     counts = Counter()
     for seed in range(300):
@@ -86,7 +87,7 @@ class Scene:
 def test_a_request_that_kills_workers_fails_after_three_and_its_neighbours_do_not():
     class Fragile(Exact):
         def run(self, span, sequence):
-            if sequence.submit.request.startswith("poison") and sequence.generated == 10:
+            if sequence.submit.request.startswith("poison") and sequence.num_generated == 10:
                 scene.world.alive()[0].process.kill()
                 scene.clock.after(5, scene.world.start, "decode")
             return super().run(span, sequence)

@@ -12,13 +12,18 @@ from tests.support.needs import need, need_program
 from tests.support.rig import Rig, group
 from tests.support.scripted import NAME, ScriptedRig, kimi_says
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 
 
 @pytest.fixture(scope="module", autouse=True)
 def packages():
     need_program("node")
-    need((HERE / "node_modules").is_dir(), "npm's packages are missing; `make test` installs them")
+    need(
+        (HERE / "node_modules").is_dir(),
+        "`make test-slow` installs the npm packages",
+    )
 
 
 async def node(script, rig, *arguments):

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import msgspec
+import pytest
 
 from cluster.config import parse_config
 from cluster.hardware.gpus import Gpu
@@ -14,6 +15,8 @@ from cluster.launcher.environment import local_environment
 from cluster.planning.launch import Launch
 from cluster.planning.sizing import plan_groups
 from router.settings import Settings
+
+pytestmark = pytest.mark.slow
 
 
 def test_ranks_get_whole_gpus_and_lone_workers_share_the_rest(tiny, tmp_path):

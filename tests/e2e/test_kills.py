@@ -68,6 +68,7 @@ def kill_while_items_run(server, rng, victims):
 LONG = [pytest.mark.long, pytest.mark.timeout(1800)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("location", "rounds"),
     [("sqlite", 1), *(pytest.param(kind, 6, marks=LONG) for kind in ("sqlite", "postgresql"))],

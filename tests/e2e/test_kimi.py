@@ -14,6 +14,7 @@ from tests.support.server import PATIENT, Server
 from tests.support.submits import prompt
 
 
+@pytest.mark.slow
 def test_moonshots_folder_serves_the_same_random_weights_on_every_worker(shared_kimi, tmp_path):
     flags = ["--random-weights", "--decode", 2, "--ttft-target", PATIENT]
     with Server(tmp_path, shared_kimi / "tiny", *flags) as server:
@@ -31,6 +32,7 @@ def test_moonshots_folder_serves_the_same_random_weights_on_every_worker(shared_
         assert second.json()["choices"] == first.json()["choices"]
 
 
+@pytest.mark.slow
 def test_one_worker_spans_two_nodes(kimi_and_oracle, tmp_path):
     spec, oracle = kimi_and_oracle
     command = [sys.executable, "-m", "tests.support.two_nodes"]

@@ -116,6 +116,7 @@ def test_a_wheel_installed_elsewhere_serves(tiny_folder, tmp_path):
             assert server.http.get(path).content == file.read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["folder", "hub", "memory", "key", "checkpoint"])
 def test_a_failed_start_is_one_clear_message(case, tiny_folder, tmp_path):
     broken = shutil.copytree(tiny_folder, tmp_path / "broken")

@@ -16,6 +16,8 @@ from tests.support.images import data_url, image_part, noise, saved, user
 from tests.support.kimi import oracle_logits
 from tests.support.server import PATIENT, Server, survivors
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory, kimi, smolvlm):

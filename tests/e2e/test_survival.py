@@ -18,6 +18,8 @@ from tests.support.batches import item
 from tests.support.http import eventually, wait_for
 from tests.support.server import Server, run_baton, survivors
 
+pytestmark = pytest.mark.slow
+
 RUN = "/client/v4/accounts/me/ai/run/tiny"
 PAUSE = 0.5  # a pause between requests leaves the cores to workers that are starting
 LONG = {"prompt": "Hi", "max_tokens": 3900, "temperature": 0, "ignore_eos": True, "n": 3}

@@ -248,6 +248,7 @@ async def test_the_grammar_sees_each_token_once_across_a_preemption(tiny, rig):
         await asyncio.gather(*others)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["tool", "format"])
 async def test_moonshots_schemas_end_by_themselves_and_are_valid(shared_kimi, way):
     rows = [json.loads(line) for line in (shared_kimi / "schemas.jsonl").read_text().splitlines()]

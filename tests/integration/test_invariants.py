@@ -119,6 +119,7 @@ async def test_a_refusal_frees_the_prefill_worker(tiny):
         await first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("renewed", [True, False])
 async def test_a_lease_holds_while_needed_and_is_never_used_after_expiry(tiny, renewed):
     expected = await reference(tiny, LONG)

@@ -74,6 +74,7 @@ def model(request, tiny, kimi):
     return kimi if request.param == "latent" else msgspec.structs.replace(tiny, dtype="float32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("prefill", "decode"), PAIRS)
 async def test_kv_and_output_do_not_depend_on_tp(model, prefill, decode):
     async with Rig(group(model, "decode")) as rig:
@@ -96,6 +97,7 @@ def ask(rig, *parts, **fields):
     return rig.http.post("/v1/chat/completions", json=body | {"ignore_eos": True} | fields)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("prefill", "decode"), PAIRS)
 async def test_different_images_never_share_kv(kimi, prefill, decode):
     # The text fills two blocks and a bit, and the images of 80 tokens begin in the third.
@@ -155,6 +157,7 @@ async def test_a_copy_between_shards_is_checked_too(kimi):
         assert (rig.decode.load().failed_transfers, rig.decode.load().kv_bytes_received) == (1, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [Layout(dp=2), Layout(dp=2, ep=2), Layout(2, 2, 4)], ids=str)
 async def test_each_data_parallel_rank_is_a_worker_with_its_own_cache(kimi, layout):
     prompts = [prompt(120 + 7 * seed, seed) for seed in range(6)]

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
@@ -127,6 +128,7 @@ def fuzz(operation, url, mode, examples):
     return len(sent)
 
 
+@pytest.mark.slow
 async def test_generated_requests_get_no_server_error(agent_kimi):
     assert not agent_kimi.image_hosts  # so no generated URL is fetched
     async with ScriptedRig(replace(agent_kimi, max_context=1024)) as rig:

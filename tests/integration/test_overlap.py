@@ -42,6 +42,7 @@ async def run_all(model, layout, draft_tokens=0):
         return choices, sum(batch.tokens.count(PENDING_TOKEN) for batch in batches), accepted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [Layout(), Layout(tp=2), Layout(dp=2, ep=2)], ids=str)
 async def test_overlapped_steps_and_draft_tokens_give_the_same_replies(kimi, layout, monkeypatch):
     expected, pending, accepted = await run_all(kimi, layout)

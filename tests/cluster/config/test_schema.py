@@ -77,6 +77,7 @@ def is_loaded(file):
     return True
 
 
+@pytest.mark.slow
 def test_the_schema_and_the_loader_agree_on_every_key(validator):
     files = [
         file_with(path, {name: value})

@@ -272,6 +272,7 @@ def published_shapes():
     return shapes
 
 
+@pytest.mark.slow
 def test_the_full_model_asks_for_exactly_the_published_tensors(full):
     source = load_on_meta(full, Layout())
     assert source.shapes == published_shapes()

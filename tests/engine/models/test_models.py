@@ -99,12 +99,14 @@ def real_text(smol):
     return tokens, theirs(smol.folder, tokens)
 
 
+@pytest.mark.slow
 def test_smollm_in_float32_matches_transformers(smol, real_text):
     tokens, expected = real_text
     runner = load(msgspec.structs.replace(smol, dtype="float32"))
     assert (ours(runner, tokens) - expected).abs().max() < 2e-3
 
 
+@pytest.mark.slow
 def test_smollm_as_served_matches_transformers(smol, real_text):
     """Keys and values are rounded to bfloat16, and with AVX-512 BF16 activations are too."""
     tokens, expected = real_text
@@ -144,6 +146,7 @@ def test_int8_weights_change_a_model_only_a_little(name, layout, tmp_path):
     assert 1e-4 < error < 0.05
 
 
+@pytest.mark.slow
 def test_smollm_in_int8_keeps_its_perplexity_in_half_the_memory(smol, real_text):
     (tokens, expected), spec = real_text, msgspec.structs.replace(smol, int8=True)
     losses = (expected - ours(load(spec), tokens))[range(len(tokens) - 1), tokens[1:]]
@@ -175,6 +178,7 @@ def routed(spec, tokens, given=()):
     return ours(runner, tokens), own
 
 
+@pytest.mark.slow
 def test_granite_matches_transformers(granite):
     tokens = licence_tokens(granite, 200)
     expected = theirs(granite.folder, tokens)
@@ -190,6 +194,7 @@ def test_granite_matches_transformers(granite):
     assert (ours_chosen[:, :, None] == exact_chosen[:, None]).any(2).float().mean() > 0.99
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_smolvlm_matches_transformers(smolvlm):
     question = [ImagePart(data_url(saved(noise(90, 60))), low_detail=True), "What is this?"]

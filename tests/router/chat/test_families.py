@@ -325,6 +325,7 @@ def test_system_messages_reach_a_template_that_would_refuse_them(tiny, tmp_path,
     )
 
 
+@pytest.mark.slow
 def test_granite_may_open_its_calls_in_three_ways(granite):
     encoder = PromptEncoder(granite)
     chat = Chat([{"role": "system", "content": "Be brief."}, ASK], tools=TOOLS)

@@ -86,6 +86,7 @@ def test_cached_tokens_equal_those_of_the_whole_text_tokenized_afresh(request, m
         assert len(encoded) <= 2 or index == 0
 
 
+@pytest.mark.slow
 def test_granites_calls_are_written_into_its_history(granite):
     message = {
         "role": "assistant",

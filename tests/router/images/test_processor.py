@@ -129,6 +129,7 @@ def with_settings(spec, folder, **changes):
     return replace(spec, folder=str(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "detail", "changes"),
     [
@@ -167,6 +168,7 @@ def test_smolvlm_gets_the_tokens_and_pixels_of_transformers(
         assert np.abs((pixels.transpose(2, 0, 1) / 255 - 0.5) / 0.5 - values).max() < 1e-6
 
 
+@pytest.mark.slow
 def test_smolvlms_template_is_given_parts_and_typed_placeholders_stay_text(smolvlm, tmp_path):
     spec = with_settings(smolvlm, tmp_path)
     template = (
@@ -179,6 +181,7 @@ def test_smolvlms_template_is_given_parts_and_typed_placeholders_stay_text(smolv
     assert spell(encoder, prompt.tokens).startswith("<image><image>«<fake_token_around_image>»")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [

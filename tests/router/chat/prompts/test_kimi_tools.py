@@ -138,6 +138,7 @@ async def test_tools_are_declared_even_when_none_may_be_called(byte_spec):
             assert (reply.status_code, reply.json()["error"]["param"][:5]) == (400, "tools")
 
 
+@pytest.mark.slow
 async def test_granites_template_gets_tools_as_in_transformers(granite):
     messages = [{"role": "user", "content": "Weather in Zürich?"}]
     tools = [tool(nested(TEXT, 1), description="Looks <it> up")]

@@ -18,7 +18,7 @@ from bench.common.load import Target, run_load
 from bench.common.workload import Workload
 from bench.report.command import report
 from bench.simulator.command import simulate
-from bench.simulator.rehearse import faults, scaling
+from bench.simulator.scenarios import faults, scaling
 
 app = typer.Typer(name="bench")
 for command in (report, simulate, faults, scaling, chaos):

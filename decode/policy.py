@@ -9,7 +9,7 @@ from decode.drafter import ContextDrafter
 class DecodePolicy:
     """Every decode gets its token in every step. Prompts share what is left, oldest first.
 
-    Beside running decodes, prompts get only `short_tail` tokens, which bounds inter-token latency.
+    Beside running decodes, prompts get only `mixed_prefill_tokens`, to bound inter-token latency.
     """
 
     step_tokens: int
@@ -20,23 +20,27 @@ class DecodePolicy:
     generates: bool = True
 
     @property
-    def short_tail(self) -> int:
+    def mixed_prefill_tokens(self) -> int:
         return self.step_tokens // 2
 
     def drafter(self) -> ContextDrafter | None:
         return ContextDrafter(self.draft_tokens) if self.draft_tokens else None
 
     def pace(self, backlog: int) -> float:
-        """A step costs nearly as much for two decodes as for eight.
+        """Returns the least interval between steps, as a multiple of the shortest step.
 
-        So while prompts queue for the same cores, fewer and fuller steps finish requests sooner.
-        A single prompt does not count as a queue, and does not slow the decodes.
+        A step costs nearly as much for two decodes as for eight. So while two or more prompts
+        queue for the same cores, fewer and fuller steps finish requests sooner.
         """
         return self.backlog_pace if backlog > 1 else 0
 
     def split_budget(self, pending: list[int]) -> list[int]:
         decodes = min(pending.count(1), self.step_tokens)
-        budget = min(self.short_tail, self.step_tokens - decodes) if decodes else self.step_tokens
+        budget = (
+            min(self.mixed_prefill_tokens, self.step_tokens - decodes)
+            if decodes
+            else self.step_tokens
+        )
         shares = []
         for tokens in pending:
             if tokens == 1:

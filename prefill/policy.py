@@ -15,7 +15,7 @@ class PrefillPolicy:
     step_tokens: int
     max_running: int
     max_queued: int
-    short_tail: int = 0
+    mixed_prefill_tokens: int = 0
     generates: bool = False
 
     def drafter(self) -> None:

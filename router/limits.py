@@ -5,7 +5,7 @@ from typing import Any
 from router.errors import invalid
 
 MAX_BODY_BYTES = 128 << 20
-MAX_BATCH_MARKS = 4_000_000  # commas and opening brackets, or protobuf fields
+MAX_BATCH_VALUES = 4_000_000  # commas and opening brackets, or protobuf fields
 MAX_MESSAGES = 32_768
 MAX_NESTING = 64
 MAX_TOOLS = 1024

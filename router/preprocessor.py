@@ -4,7 +4,7 @@ import secrets
 from dataclasses import dataclass, replace
 from functools import partial
 
-from baton.hashing import cache_scope, own_image, root_hash
+from baton.hashing import cache_scope, root_hash, scoped_image
 from baton.messages import Image, Restrictions, Sampling, Submit
 from baton.specs import ModelSpec, SamplingOptions
 from router.chat.hash_cache import HashCache
@@ -80,7 +80,7 @@ class Preprocessor:
     def _run(self, request: Request, fingerprints: set[bytes], limit: int) -> Preprocessed:
         scope = cache_scope(request.caller.account, request.salt)
         prompt = self._tokenize(request, scope)
-        tokens, images = prompt.tokens, [own_image(image, scope) for image in prompt.images]
+        tokens, images = prompt.tokens, [scoped_image(image, scope) for image in prompt.images]
         if not tokens:
             raise invalid(request.prompt_field, "it has no tokens")
         if len(tokens) >= limit:

@@ -95,4 +95,6 @@ class Service:
 
 def _routing(groups: list[GroupSpec]) -> ModelRouting:
     spec, capacity = groups[0].model, max(group.max_running + group.max_queued for group in groups)
-    return ModelRouting(spec.name, spec.edition, CostModel(spec.targets), spec.failover, capacity)
+    return ModelRouting(
+        spec.name, spec.compatibility_hash, CostModel(spec.targets), spec.failover, capacity
+    )

@@ -68,7 +68,7 @@ class Webhook(Struct, frozen=True, kw_only=True):
     ] = None
     secret_env: Annotated[
         str | None,
-        about("In place of `secret`, the launcher's environment variable that holds it"),
+        about("In place of `secret`, the `baton` command's environment variable that holds it"),
     ] = None
     events: Annotated[list[Event], about("The events to send", default="all")] = field(
         default_factory=lambda: list(get_args(Event))

@@ -78,8 +78,8 @@ def chaos(
         print(json.dumps(results | {"checks": [check._asdict() for check in checks]}, indent=2))
     else:
         Console(markup=False).print(_table(checks, seed))
-    if missed := [check.name for check in checks if check.is_met is False]:
-        raise SetupError(f"Missed: {'; '.join(missed)}.")
+    if failed := [check.name for check in checks if check.is_met is False]:
+        raise SetupError(f"Failed: {'; '.join(failed)}.")
 
 
 def _judge_faults(run: Survival) -> Iterator[_Check]:
@@ -123,7 +123,7 @@ def _is_flat(name: str, values: list[float]) -> _Check:
 
 
 def _table(checks: list[_Check], seed: str) -> Table:
-    table = Table("", "Found", "Target", box=None, caption=f"Seed {seed}")
+    table = Table("", "Found", "Check", box=None, caption=f"Seed {seed}")
     for name, found, is_met in checks:
-        table.add_row(name, found, {True: "met", False: "MISSED", None: ""}[is_met])
+        table.add_row(name, found, {True: "pass", False: "FAIL", None: ""}[is_met])
     return table

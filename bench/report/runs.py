@@ -14,7 +14,7 @@ from bench.common.limits import Limits, active_bytes, prompt_flops
 from bench.common.load import GREEDY, Target, checked
 from bench.common.texts import system_prompt
 from bench.report.goodput import SCALES, Latency, Level, goodput, targets_from
-from bench.report.works import PROMPT_TOKENS, WORKS
+from bench.report.workloads import PROMPT_TOKENS, WORKLOADS
 
 AGENTS = "agents"
 _SPEEDS = "speed", "speed_with_prefill"
@@ -37,14 +37,14 @@ class Comparison:
         if work == AGENTS:
             return self._agents()
         runs: dict[str, list[Figures]] = {name: [] for name in self.servers}
-        for run, name in self._alternate(WORKS[work].title):
+        for run, name in self._alternate(WORKLOADS[work].title):
             before, draw = self._limit(work), random.Random(f"{self.seed}/{work}/{run}")
-            figures = asyncio.run(WORKS[work].run(self.servers[name], draw))
+            figures = asyncio.run(WORKLOADS[work].run(self.servers[name], draw))
             if before and (after := self._limit(work)):
                 figures["limit"] = limit = (before + after) / 2
                 figures["share_of_limit"] = (figures["speed"] or 0) / limit
             runs[name].append(figures)
-        return {"title": WORKS[work].title, **_compared(runs, _SPEEDS)}
+        return {"title": WORKLOADS[work].title, **_compared(runs, _SPEEDS)}
 
     def _alternate(self, title: str) -> Iterator[tuple[int, str]]:
         """Reverses the order of the servers on every other run, so that drift cancels out."""

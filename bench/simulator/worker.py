@@ -31,7 +31,7 @@ class _CoarsePolicy(DecodePolicy):
     chunk: int = 0
 
     @property
-    def short_tail(self) -> int:
+    def mixed_prefill_tokens(self) -> int:
         return self.chunk
 
 
@@ -65,7 +65,7 @@ class Worker(EngineCore):
             tier_blocks={tier: own.size for tier, own in tiers.items()},
             max_running=profile.max_running,
             step_tokens=step // profile.grain,
-            short_tail=self.policy.short_tail // self._stride,
+            mixed_prefill_tokens=self.policy.mixed_prefill_tokens // self._stride,
         )
 
     def handle(self, router: RouterLink, command: Command) -> None:

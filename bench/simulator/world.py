@@ -52,7 +52,7 @@ class SimulatedRouter:
         self.routing = ModelRouting("", "", CostModel(world.site.profile.targets), Failover(), most)
         self.process, self.dispatcher = Process(name, world.clock), Dispatcher(name, [self.routing])
         self._links: dict[str, End] = {}
-        self._unlisted: dict[str, float] = {}  # and until when
+        self._unlisted: dict[str, float] = {}  # when each lost worker may be dialled again
         self._tick()
 
     def new_request(

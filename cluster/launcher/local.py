@@ -23,7 +23,7 @@ from cluster.hooks.processes import adopt_orphans, kill_descendants
 from cluster.launcher.environment import local_environment
 from cluster.launcher.settings import build_launch, prepare_database
 from cluster.output.display import Report
-from cluster.planning.launch import Launch, Plan
+from cluster.planning.launch import ClusterPlan, Launch
 from router.accounts.keys import digest_of, new_secret
 
 _HEAD_MODULE = "cluster.launcher.head"
@@ -97,7 +97,7 @@ def socket_link(state_folder: Path, port: int) -> Path:
 
 @contextmanager
 def start_local(
-    config: Config, flags: Flags, plan: Plan, host: str, grpc_port: int
+    config: Config, flags: Flags, plan: ClusterPlan, host: str, grpc_port: int
 ) -> Iterator[LocalCluster]:
     """On leaving, kills every descendant of this process."""
     adopt_orphans()

@@ -13,7 +13,7 @@ from router.settings import Settings
 APPLICATION = "baton"  # the Ray Serve application's name
 
 
-class Plan(Struct):
+class ClusterPlan(Struct):
     groups: list[GroupSpec]
     gpus: list[Gpu]
     free_memory: int

@@ -12,7 +12,7 @@ from cluster.hardware.nodes import Node
 from cluster.output import display
 from cluster.planning.devices import choose_devices
 from cluster.planning.gpu_sharing import drop_default_prefill
-from cluster.planning.launch import Launch, Plan
+from cluster.planning.launch import ClusterPlan, Launch
 from cluster.planning.models import resolve_model
 from cluster.planning.node_plan import assign_nodes, check_capacity, size_groups
 from cluster.planning.sizing import plan_groups
@@ -21,7 +21,7 @@ from router.chat.prompt_encoder import PromptEncoder
 
 def plan_cluster(
     config: Config, default_prefill: list[bool], *, serving: bool, running: Launch | None = None
-) -> Plan:
+) -> ClusterPlan:
     """`default_prefill` tells, for each model, whether its prefill worker is only a default.
 
     A plan that replaces a `running` launch uses the memory that was free before that one started.
@@ -39,7 +39,7 @@ def plan_cluster(
     pool = max((group.default_pool for group in before), default=0)
     groups = plan_groups(config, models, free, usable_cores(), gpus, pool)
     display.show_plan(groups)
-    return Plan(groups, gpus, free)
+    return ClusterPlan(groups, gpus, free)
 
 
 def plan_for_nodes(config: Config, nodes: list[Node], *, may_grow: bool) -> list[GroupSpec]:

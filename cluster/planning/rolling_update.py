@@ -142,7 +142,7 @@ class _UpdatePlanner:
 
 def _key(group: GroupSpec) -> tuple[str, str, str, str]:
     """A router can use a worker only if its key matches one of the router's groups."""
-    return group.model.name, group.model.edition, group.name, group.role
+    return group.model.name, group.model.compatibility_hash, group.name, group.role
 
 
 def _decode_workers(groups: list[GroupSpec], counts: Counts) -> int:

@@ -181,15 +181,15 @@ def _versions(launch: Launch) -> tuple[str, str, int]:
 
 
 def _with_old_decoders(counts: Counts, launch: Launch) -> Counts:
-    """Keeps one old decode replica for each model that has scaled to zero and changes its edition.
+    """Keeps one old decode replica for each model that has scaled to zero and becomes incompatible.
 
     A request may still reach the old routers, which could not use any new worker.
     """
-    editions = {group.model.name: group.model.edition for group in launch.groups}
+    hashes = {group.model.name: group.model.compatibility_hash for group in launch.groups}
 
     def is_needed(spec: GroupSpec) -> bool:
-        model = spec.model
-        return spec.role == "decode" and editions.get(model.name, model.edition) != model.edition
+        old = spec.model.compatibility_hash
+        return spec.role == "decode" and hashes.get(spec.model.name, old) != old
 
     return {version: max(count, int(is_needed(version.spec))) for version, count in counts.items()}
 

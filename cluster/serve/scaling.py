@@ -1,6 +1,6 @@
 """The autoscaling policy: turns routers' demand reports into replica counts. Pure.
 
-docs/scaling.md gives the rules, and the simulations that chose the constants.
+docs/scaling.md gives the rules.
 """
 
 import math

@@ -8,7 +8,8 @@ from engine.scheduler.sequence import Sequence
 
 Shares: TypeAlias = list[tuple[Sequence, int]]  # each sequence's tokens in a step
 
-_MIN_SHARE = 0.05  # of the time. Background tokens join interactive decodes only to reach this
+# Background requests' least share of the time. They join interactive decodes only to reach it.
+_MIN_SHARE = 0.05
 _SHARE_WINDOW_SECONDS = 10  # for how long background-only steps count towards that share
 _TTFT_SHARE = 0.15  # a background-only step lasts at most this much of a typical prefill
 _QUIET_SECONDS = 10  # after this long without interactive requests, steps are not limited

@@ -22,7 +22,7 @@ class Policy(Protocol):
     generates: bool  # False if the worker only prefills
 
     @property
-    def short_tail(self) -> int:
+    def mixed_prefill_tokens(self) -> int:
         """How many prompt tokens fit in one step beside running decodes."""
 
     def drafter(self) -> Drafter | None: ...

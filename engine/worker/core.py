@@ -53,7 +53,7 @@ class EngineCore:
         self.advance_transfers()
 
     def commit(self, output: StepOutput) -> None:
-        """With overlap, the output belongs to the plan before the latest."""
+        """Applies a step's output to the oldest uncommitted plan, and updates the cost model."""
         self.scheduler.commit(self.scheduler.in_flight[0], output.results)
         if output.seconds is not None:
             self.calibration.record_step(output.spans, output.seconds)

@@ -4,7 +4,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Hashable
 from typing import Protocol
 
-from baton.hashing import promise_of
+from baton.hashing import promised_hashes
 from baton.messages import CachedPrefix, Changes, Frame, KVEvents, Load, Notice, Prefetch, Submit
 from baton.rates import Tier
 from engine.scheduler.block_pool import BlockPool
@@ -33,7 +33,7 @@ class Reporter:
         if not self._scheduler.has(submit.request):
             return
         first = max(submit.found_blocks, len(self._scheduler.pool.match(submit.hashes)))
-        if isinstance(submit, Submit) and (promised := promise_of(submit, first)):
+        if isinstance(submit, Submit) and (promised := promised_hashes(submit, first)):
             self._promises[submit.request] = self._events.promised[submit.request] = promised
         for session, time in submit.sessions.items():
             self._events.sessions[session] = self._sessions[session] = time

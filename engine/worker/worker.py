@@ -34,7 +34,7 @@ from kvtransfer.shards import Shards
 logger = logging.getLogger(__name__)
 
 _IMAGE_TIMEOUT_STEPS = 10
-# The size of the warm-up step that is timed. Reading the weights must not hide the cost of a token.
+# Tokens in the timed warm-up step: enough for their compute to outweigh reading the weights.
 _PROBE_TOKENS = {"cpu": 32, "cuda": 2048}
 _PROBE_WORK = 8 << 30  # tokens x bytes of weights; a small model needs more to outweigh Python
 
@@ -81,7 +81,7 @@ class Worker(EngineCore):
         return WorkerInfo(
             peer=Peer(self._name, address, key, host),
             model=group.model.name,
-            edition=group.model.edition,
+            compatibility_hash=group.model.compatibility_hash,
             group=group.name,
             role=group.role,
             pid=pids[0],
@@ -93,7 +93,7 @@ class Worker(EngineCore):
             tier_blocks={tier: pool.size for tier, pool in self.offload.pools.items()},
             step_tokens=self.policy.step_tokens,
             max_running=self.policy.max_running,
-            short_tail=self.policy.short_tail,
+            mixed_prefill_tokens=self.policy.mixed_prefill_tokens,
             hardware=f"{group.device}@{host}" if group.shares_hardware else "",
         )
 

@@ -12,7 +12,9 @@ from baton.specs import BLOCK_TOKENS
 
 HASH_BYTES = 16
 BACKGROUND_MARK = b"~"
-CHECKPOINT_BLOCKS = 4  # a shorter shared prefix is computed twice, which is faster than waiting
+# Workers announce every fourth hash of the blocks that they will compute. A shorter shared prefix
+# is computed twice, which is faster than waiting for it.
+CHECKPOINT_BLOCKS = 4
 
 
 def cache_scope(account: str, salt: str | None) -> str:
@@ -25,7 +27,7 @@ def root_hash(fingerprint: bytes, account: str) -> bytes:
     return blake3(account.encode(), key=blake3(fingerprint).digest()).digest(HASH_BYTES)
 
 
-def own_image(image: Image, account: str) -> Image:
+def scoped_image(image: Image, account: str) -> Image:
     """Workers cache an encoded image by its digest, which must not match another account's."""
     return replace(image, digest=root_hash(image.digest, account))
 
@@ -53,7 +55,7 @@ def block_hashes(
     return hashes
 
 
-def promise_of(submit: Submit, first: int) -> list[bytes]:
+def promised_hashes(submit: Submit, first: int) -> list[bytes]:
     """Every `CHECKPOINT_BLOCKS`-th hash from block `first` on: what the request will compute.
 
     A background request's hashes are marked, so that no interactive request waits for them.

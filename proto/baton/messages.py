@@ -22,7 +22,7 @@ class Peer(Struct, frozen=True):
 class WorkerInfo(Struct, frozen=True, kw_only=True):
     peer: Peer
     model: str
-    edition: str = ""  # a router uses only the workers whose edition equals its own
+    compatibility_hash: str = ""  # a router uses only the workers whose hash equals its own
     group: str
     role: Role
     pid: int
@@ -34,7 +34,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     tier_blocks: dict[Tier, int] = {}
     max_running: int
     step_tokens: int
-    short_tail: int  # prompt tokens that fit in one step beside running decodes
+    mixed_prefill_tokens: int  # prompt tokens that fit in one step beside running decodes
     hardware: str = ""  # equal for workers that share cores or a GPU; empty if unshared
 
 
@@ -103,7 +103,7 @@ class Submit(Struct, tag=True, kw_only=True):
     request: str  # each attempt has a name of its own
     tokens: list[int]
     root: bytes  # the parent of the first block hash
-    owner: bytes = b""  # the root without the cache salt, so that a salt is no new tenant
+    owner: bytes = b""  # identifies the account for fair queueing, whatever its cache salt
     hashes: list[bytes]
     images: list[Image] = []  # in order
     max_tokens: int
@@ -263,12 +263,12 @@ class GpuUse(Struct, array_like=True, frozen=True):
 
 
 class Load(Struct, array_like=True):
-    """Background sequences count only in `background`, but their blocks count here too."""
+    """A worker's load. Only the block counts include background requests; see `background`."""
 
     running: int = 0
     waiting: int = 0
-    queued_prompts: int = 0  # that this worker has yet to compute, beyond a short tail
-    queued_tokens: int = 0  # of prompts, tails included
+    queued_prompts: int = 0  # too long to fit in one step beside running decodes
+    queued_tokens: int = 0  # the uncomputed tokens of all prompts
     queued_pairs: int = 0  # the query-key pairs of those tokens
     decodes: int = 0  # sequences that generate, or will
     context_tokens: int = 0  # the total length of those sequences

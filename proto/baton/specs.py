@@ -239,7 +239,7 @@ class ModelSpec(Struct, kw_only=True):
     protocol: int = 0  # the `PROTOCOL_VERSION` of the release that planned this model
 
     @property
-    def edition(self) -> str:
+    def compatibility_hash(self) -> str:
         """A hash of what a router and its workers must share: tokenizer, context and protocol."""
         return blake3(ascii((self.folder, self.max_context, self.protocol)).encode()).hexdigest(8)
 

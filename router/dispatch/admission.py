@@ -14,7 +14,7 @@ _SATURATED = 0.8  # of the deadline
 def within_deadline(
     state: RequestState, estimates: list[Estimate], others: Iterable[RequestState]
 ) -> list[Estimate]:
-    """Only load can make a request late: the deadline stretches for a prompt that is just long."""
+    """Returns the plans that meet the TTFT deadline, which grows with a long prompt's prefill."""
     if state.accepted or state.is_background:
         return estimates
     rates = estimates[0].placement.prefix.worker.load.rates

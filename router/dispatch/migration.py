@@ -15,7 +15,8 @@ from router.placement.prefix import PrefixMatcher
 from router.placement.rebalance import Decode, best_target, is_overloaded
 from router.placement.view import WorkerView
 
-# Per source worker. A prefetch is not in its target's load, so more would all pick one target.
+# Concurrent migrations from one worker. Prefetches do not show in a target's load, so more of them
+# would all choose the same target.
 _MAX_CONCURRENT = 4
 _DRAIN_SECONDS, _REBALANCE_SECONDS = 0.5, 30  # between tries to migrate the same request
 _LONG_RUNNING_TOKENS = 32
@@ -167,7 +168,7 @@ def _as_decode(state: RequestState) -> Decode:
 
 
 def _can_replace(worker: WorkerView, source: WorkerView) -> bool:
-    fields = ("model", "edition", "group", "fingerprint")
+    fields = ("model", "compatibility_hash", "group", "fingerprint")
     is_alike = all(getattr(worker.info, name) == getattr(source.info, name) for name in fields)
     return is_alike and not worker.load.is_draining
 

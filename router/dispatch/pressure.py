@@ -11,7 +11,7 @@ from router.placement.view import WorkerView
 
 Wanted: TypeAlias = set[tuple[str, frozenset[str]]]  # each a model, and the groups of one account
 
-# The load that one worker should carry. docs/scaling.md has the simulations behind these values.
+# The load that one worker should carry. In simulated bursts, higher values made more requests late.
 QUEUE_SHARE = 0.1  # of the TTFT target, in queued prompts
 FILL = 0.6  # of its KV pool, its batch slots, and the slack between an idle step and the ITL target
 

@@ -28,15 +28,15 @@ class ModelRouting:
     """The routing settings and counters that all requests for one model share."""
 
     model: str
-    edition: str
+    compatibility_hash: str
     costs: CostModel
     failover: Failover
     max_waiting: int  # new requests that may wait in the router while there is no worker
     counters: Counters = field(default_factory=Counters)
 
     def workers_of(self, workers: Iterable[WorkerView], groups: Container[str]) -> list[WorkerView]:
-        own = (worker for worker in workers if worker.info.model == self.model)
-        return [w for w in own if w.info.edition == self.edition and w.info.group in groups]
+        own = (w for w in workers if w.info.model == self.model and w.info.group in groups)
+        return [w for w in own if w.info.compatibility_hash == self.compatibility_hash]
 
 
 @dataclass(kw_only=True)

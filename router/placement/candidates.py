@@ -21,7 +21,7 @@ class Candidate:
         self.step = rates.step_seconds(load.decodes, load.context_tokens)  # without prompts
         self.queue = rates.work_seconds(load.queued_tokens, load.queued_pairs)  # of prompts ahead
         # Each chunk of a prompt also pays for a step. This is that time per prompt token.
-        chunk = view.info.short_tail if load.decodes else view.info.step_tokens
+        chunk = view.info.mixed_prefill_tokens if load.decodes else view.info.step_tokens
         self.overhead = self.step / chunk
         # `in_pool` leading blocks are in the KV pool now. With the blocks that are worth loading
         # from a tier, and those that are promised, it will have `blocks` after `seconds`.

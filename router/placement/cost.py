@@ -155,9 +155,11 @@ class _Planner:
         must_be_remote = request.pin.is_remote
         # An option is a prefill, when it ends, its compute on this worker, and its eviction cost.
         options = [] if must_be_remote else [(local, local.done, local.work, local.eviction)]
-        # A tail that fits in one step delays no decode, so remote prefill gains nothing.
+        # Uncached tokens that fit in one step delay no decode, so remote prefill gains nothing.
         missing = request.tokens - local.prefix.blocks * BLOCK_TOKENS
-        if remote and (must_be_remote or missing > max(worker.view.info.short_tail, BLOCK_TOKENS)):
+        if remote and (
+            must_be_remote or missing > max(worker.view.info.mixed_prefill_tokens, BLOCK_TOKENS)
+        ):
             tail = rates.prompt_seconds(self._reusable * BLOCK_TOKENS, request.tokens)
             done = max(self._transfer_done(remote, worker), local.wait) + tail
             options.append((remote, done, tail, local.eviction + remote.eviction))

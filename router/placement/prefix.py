@@ -23,7 +23,7 @@ class PrefixMatcher:
         return self._last
 
     def match_promised(self, checkpoints: Container[bytes], least: int, mark: bytes = b"") -> int:
-        """Extends a match of `least` blocks by promised ones, listed by every few hashes."""
+        """Extends a match of `least` blocks with those that the worker is about to compute."""
         hashes, stride = self._hashes, CHECKPOINT_BLOCKS
         first = least + (-1 - least) % stride
         if first >= self._blocks or mark + hashes[first] not in checkpoints:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from baton.hashing import promise_of
+from baton.hashing import promised_hashes
 from baton.messages import KVEvents, Load, Prefetch, Submit, WorkerInfo
 from baton.rates import Tier, pairs
 from baton.specs import BLOCK_TOKENS, blocks_for
@@ -79,7 +79,7 @@ class WorkerView:
             context_tokens=decodes * end,
             blocks_in_use=blocks_for(end) - cached,
         )
-        promise = promise_of(submit, max(cached, submit.found_blocks))
+        promise = promised_hashes(submit, max(cached, submit.found_blocks))
         self.unanswered[submit.request] = _Sent(load, promise, submit.is_background)
         self.promised.update(promise)
 

@@ -15,7 +15,7 @@ from bench.common.load import Sample, Target
 from bench.common.texts import edit_prompt
 from bench.report.command import report
 from bench.report.goodput import Latency, Level, goodput, targets_from
-from bench.report.works import WORKS
+from bench.report.workloads import WORKLOADS
 from tests.support.rig import Rig, group
 
 TARGETS = Latency(1, 0.1)
@@ -57,7 +57,7 @@ async def test_a_report_compares_two_servers_and_keeps_their_names_as_text(
     monkeypatch.setattr(agents, "_PAUSE_SECONDS", (0, 0))
     monkeypatch.setattr(texts, "_GUIDE_CHARACTERS", 100)
     monkeypatch.setattr(agents, "_CODING_TURNS", 2)
-    monkeypatch.setattr("bench.report.works.PROMPT_TOKENS", 100)  # this vocabulary has no words
+    monkeypatch.setattr("bench.report.workloads.PROMPT_TOKENS", 100)  # this vocabulary has no words
     odd = "_<b>$x[b]"
     async with Rig(group(agent_kimi, "decode", kv_blocks=2048, step_tokens=256)) as rig:
         servers = [f"{name}=127.0.0.1:{rig.port}" for name in ("one", odd)]
@@ -94,7 +94,7 @@ async def scripted_peer(chunks, tokens):
 async def test_a_peer_must_stream_all_of_its_reply(chunks, tokens, complaint):
     async with scripted_peer(chunks, tokens) as target:
         with pytest.raises(SetupError, match=complaint) if complaint else nullcontext():
-            assert (await WORKS["free"].run(target, random.Random(0)))["output_tokens"] == 256
+            assert (await WORKLOADS["free"].run(target, random.Random(0)))["output_tokens"] == 256
 
 
 async def test_a_peer_may_not_cut_an_agents_turn_short(monkeypatch):

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import InferenceStub
 from router.api.grpc import inference
-from router.api.http.parsing import MAX_MARKS
+from router.api.http.parsing import MAX_VALUES
 from router.errors import Problem, RequestError
 from router.limits import MAX_BODY_BYTES
 from tests.support.grpc import connected
@@ -266,17 +266,17 @@ async def test_a_bad_request_names_its_field(stub):
 
 async def test_size_limits_and_broken_bytes(channel, stub):
     send, empty_message = channel.unary_unary(CHAT), b"\x12\x00"
-    many_parts = pb.ChatRequest(messages=[said(*[""] * (MAX_MARKS // 2))]).SerializeToString()
+    many_parts = pb.ChatRequest(messages=[said(*[""] * (MAX_VALUES // 2))]).SerializeToString()
     for data, code in [
         (b"\xff", StatusCode.INVALID_ARGUMENT),
         (b"\xff" * (4 << 20), StatusCode.INVALID_ARGUMENT),
-        (empty_message * (MAX_MARKS + 1), StatusCode.RESOURCE_EXHAUSTED),
+        (empty_message * (MAX_VALUES + 1), StatusCode.RESOURCE_EXHAUSTED),
         (many_parts, StatusCode.RESOURCE_EXHAUSTED),
         (bytes(MAX_BODY_BYTES + 1), StatusCode.RESOURCE_EXHAUSTED),
     ]:
         assert (await failure(send(data))).code() == code
     for request, code in [
-        (ask(chat_template_kwargs="," * (MAX_MARKS + 1)), StatusCode.RESOURCE_EXHAUSTED),
+        (ask(chat_template_kwargs="," * (MAX_VALUES + 1)), StatusCode.RESOURCE_EXHAUSTED),
         # Over gRPC's default limit on a message, and within ours.
         (ask(said("a" * (8 << 20))), StatusCode.OUT_OF_RANGE),
     ]:

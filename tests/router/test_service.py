@@ -19,7 +19,8 @@ def join(router, name):
     info = WorkerInfo(
         peer=Peer(name, "", ""), model="tiny", group="decode", role="decode", pid=7,
         shard_pids=[8, 9], kernels="", fingerprint=b"f", block_bytes=1, blocks_total=1000,
-        max_running=8, step_tokens=128, short_tail=64, edition=router.models[0].spec.edition,
+        max_running=8, step_tokens=128, mixed_prefill_tokens=64,
+        compatibility_hash=router.models[0].spec.compatibility_hash,
     )  # fmt: skip
     router.fleet.workers[name] = WorkerView(info)
 

@@ -24,7 +24,7 @@ def view(name, holds=(), blocks=1000, fingerprint=b"f", rates=None, tiers=None, 
         tier_blocks=dict.fromkeys(tiers, 10_000),
         max_running=64,
         step_tokens=256,
-        short_tail=128,
+        mixed_prefill_tokens=128,
     )
     load = Load(rates=replace(RATES, **rates or {}), **{"running": load.get("decodes", 0)} | load)
     held = {"device": set(holds)} | {tier: set(hashes) for tier, hashes in tiers.items()}

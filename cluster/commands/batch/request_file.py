@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from baton.errors import SetupError
-from router.limits import MAX_BATCH_MARKS
+from router.limits import MAX_BATCH_VALUES
 
 _ENVELOPE = b'{"requests":[%b]}'
 
@@ -52,18 +52,18 @@ def pack(entries: list[Entry], max_items: int, max_bytes: int) -> list[bytes]:
     """Packs the entries, in order, into as few submit bodies as the limits allow."""
     room = max_bytes - len(_ENVELOPE % b"")
     groups: list[list[bytes]] = [[]]
-    size = marks = 0
+    size = values = 0
     for entry in entries:
         if len(entry.body) > room:
             raise SetupError(f"{entry.where}, is over the {max_bytes:,} bytes of a whole batch.")
-        if (own := 1 + sum(map(entry.body.count, b",[{"))) >= MAX_BATCH_MARKS:
+        if (own := 1 + sum(map(entry.body.count, b",[{"))) >= MAX_BATCH_VALUES:
             raise SetupError(f"{entry.where}, has too many commas and opening brackets.")
-        is_over = size + len(entry.body) > room or marks + own >= MAX_BATCH_MARKS
+        is_over = size + len(entry.body) > room or values + own >= MAX_BATCH_VALUES
         if is_over or len(groups[-1]) == max_items:
             groups.append([])
-            size = marks = 0
+            size = values = 0
         groups[-1].append(entry.body)
-        size, marks = size + len(entry.body) + 1, marks + own
+        size, values = size + len(entry.body) + 1, values + own
     return [_ENVELOPE % b",".join(group) for group in groups]
 
 

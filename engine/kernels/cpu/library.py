@@ -98,16 +98,16 @@ class Library:
 
     def __init__(self, path: Path, threads: int) -> None:
         library = ctypes.CDLL(str(path))
-        library.baton_team_new.restype = c_void_p
-        library.baton_team_free.argtypes = [c_void_p]
+        library.baton_thread_pool_new.restype = c_void_p
+        library.baton_thread_pool_free.argtypes = [c_void_p]
         library.baton_run.argtypes = [c_void_p, c_void_p, c_int, c_void_p]
         library.baton_run.restype = None
         self._run = library.baton_run
-        self._pool = library.baton_team_new(threads)
+        self._pool = library.baton_thread_pool_new(threads)
         if not self._pool:
             raise MemoryError("no memory for the kernels' threads")
         # The pool is not freed at exit, when another thread may still be inside a call.
-        weakref.finalize(self, library.baton_team_free, self._pool).atexit = False
+        weakref.finalize(self, library.baton_thread_pool_free, self._pool).atexit = False
 
     def run(self, ops: "COp | ctypes.Array[COp]", batch: CBatch) -> None:
         count = ctypes.sizeof(ops) // ctypes.sizeof(COp)

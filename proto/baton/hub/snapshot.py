@@ -37,7 +37,7 @@ def find_snapshot(repo: str, revision: str | None) -> Path:
     try:
         return _fetch_revision(repo, revision or "main")
     except SetupError:
-        if cached:  # the config alone is enough for `baton plan`
+        if cached:  # the config alone is enough for `baton check`
             return cached
         raise
 

@@ -14,7 +14,7 @@ from router.api.grpc.wire import decode
 from router.batch.records import DEFAULT_LIST, MAX_LIST, Batch
 from router.batch.submissions import Submission, check_count, check_size, idempotency_digest
 from router.errors import Problem, RequestError, invalid
-from router.limits import MAX_BATCH_MARKS
+from router.limits import MAX_BATCH_VALUES
 from router.service import Service
 
 _DESCRIPTOR = pb.DESCRIPTOR.services_by_name["Batches"]
@@ -43,7 +43,7 @@ class Batches:
         key = idempotency_digest(call.metadata.get("idempotency-key"))
 
         def prepare() -> Submission:
-            proto = decode(call.data, pb.SubmitBatchRequest, MAX_BATCH_MARKS)
+            proto = decode(call.data, pb.SubmitBatchRequest, MAX_BATCH_VALUES)
             model = self._service.model(proto.model or None)
             model.pools.check(call.caller.account)
             check_count(len(proto.requests), settings)

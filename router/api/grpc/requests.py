@@ -6,7 +6,7 @@ import msgspec
 
 from baton.specs import SamplingOptions
 from baton.v1 import inference_pb2 as pb
-from router.api.http.parsing import MAX_MARKS, refusal
+from router.api.http.parsing import MAX_VALUES, refusal
 from router.api.http.types import Json
 from router.api.openai.bodies import ChatBody
 from router.errors import Problem, RequestError, invalid
@@ -156,6 +156,6 @@ def _check_json_size(proto: pb.ChatRequest) -> None:
     texts = [proto.chat_template_kwargs, proto.response_format.json_schema]
     for holder in (proto, *proto.messages):
         texts += [tool.function.parameters for tool in holder.tools]
-    if sum(text.count(mark) for text in texts for mark in ",[{") > MAX_MARKS:
-        message = f"The request's JSON has over {MAX_MARKS:,} commas and opening brackets."
+    if sum(text.count(mark) for text in texts for mark in ",[{") > MAX_VALUES:
+        message = f"The request's JSON has over {MAX_VALUES:,} commas and opening brackets."
         raise RequestError(Problem.TOO_LARGE, message, "body")

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from router.api.http.parsing import MAX_MARKS
+from router.api.http.parsing import MAX_VALUES
 from router.errors import Problem, RequestError, invalid
 
 _VARINT, _DELIMITED = 0, 2
@@ -15,7 +15,7 @@ _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
 _Message = TypeVar("_Message", bound=Message)
 
 
-def decode(data: bytes, kind: type[_Message], limit: int = MAX_MARKS) -> _Message:
+def decode(data: bytes, kind: type[_Message], limit: int = MAX_VALUES) -> _Message:
     """Counts fields before decoding, since two bytes on the wire can take a hundred in memory."""
     try:
         if len(data) > 2 * limit:

@@ -18,8 +18,8 @@ from router.request import Request
 from router.thread_pool import ThreadPool
 
 # Decoding holds the GIL for a time that grows with the number of values, and so pauses every
-# stream. The count of marks (commas and opening brackets, in strings too) is a quick upper bound.
-MAX_MARKS = 1_000_000
+# stream. Counting commas and opening brackets, in strings too, gives a quick upper bound.
+MAX_VALUES = 1_000_000
 _INLINE_BYTES = 64 << 10  # larger bodies are parsed off the event loop
 _ERROR = re.compile(r"(?P<complaint>.*?)(?: - at (?:`key` in )?`\$\.?(?P<field>.*)`)?", re.DOTALL)
 
@@ -64,13 +64,13 @@ def read_query(http: HttpRequest, kind: type[_Body]) -> _Body:
         raise refusal(error, "query") from None
 
 
-def parse(data: bytes | bytearray, kind: type[_Body], max_marks: int = MAX_MARKS) -> _Body:
+def parse(data: bytes | bytearray, kind: type[_Body], max_values: int = MAX_VALUES) -> _Body:
     """Also runs the checks that `kind` names in its `unsupported` and `tool_schema_key`."""
     if not data or data.isspace():
         raise RequestError(Problem.NO_BODY, "The request body is empty; it should be JSON.")
     starts = range(0, len(data), 1 << 20)  # in slices, so that the event loop can take the GIL
-    if sum(data.count(mark, at, at + (1 << 20)) for at in starts for mark in b",[{") > max_marks:
-        message = f"The request body has over {max_marks:,} commas and opening brackets."
+    if sum(data.count(mark, at, at + (1 << 20)) for at in starts for mark in b",[{") > max_values:
+        message = f"The request body has over {max_values:,} commas and opening brackets."
         raise RequestError(Problem.TOO_LARGE, message, "body")
     try:
         try:

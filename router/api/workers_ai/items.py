@@ -16,7 +16,7 @@ from router.batch.records import Api, Result
 from router.batch.submissions import Item, check_count
 from router.errors import invalid
 from router.fleet.generation import Generation
-from router.limits import MAX_BATCH_MARKS
+from router.limits import MAX_BATCH_VALUES
 from router.model import Model
 from router.request import Delta, Request
 from router.settings import QueueSettings
@@ -47,7 +47,7 @@ class _Outline(Struct):
 
 def read_items(data: bytearray, settings: QueueSettings) -> list[Item]:
     """Splits a submit into items. Each is validated only when it runs, so that it fails alone."""
-    requests = parse(data, _Submit, MAX_BATCH_MARKS).requests
+    requests = parse(data, _Submit, MAX_BATCH_VALUES).requests
     if requests is None:
         raise invalid("requests", "with `queueRequest` it is required, as a list of request bodies")
     check_count(len(requests), settings)

@@ -37,26 +37,26 @@ def test_with_room_every_replacement_starts_before_anything_stops(tiny):
 sizes = st.tuples(st.integers(0, 3), st.integers(1, 3))
 
 
-@given(before=sizes, after=sizes, spare=st.integers(0, 3), is_new_edition=st.booleans())
+@given(before=sizes, after=sizes, spare=st.integers(0, 3), is_incompatible=st.booleans())
 def test_an_update_fits_its_gpus_and_keeps_a_usable_decode_worker_unless_it_says_so(
-    tiny, before, after, spare, is_new_edition
+    tiny, before, after, spare, is_incompatible
 ):
-    other = replace(tiny, max_context=99) if is_new_edition else tiny
+    other = replace(tiny, max_context=99) if is_incompatible else tiny
     old, new = counts_of(tiny, "a", *before), counts_of(other, "b", *after)
     stages = roll(old, new, gpus := max(sum(before), sum(after)) + spare)
     assert (stages[-1].counts, stages[-1].has_new_routers) == (new, True)
     assert all(sum(stage.counts.values()) <= gpus for stage in stages)
     assert any(stage.outage for stage in stages) == (gpus == 1)
     for stage in stages if gpus > 1 else ():
-        edition = (other if stage.has_new_routers else tiny).edition
+        compatibility_hash = (other if stage.has_new_routers else tiny).compatibility_hash
         usable = (
             version for version, n in stage.counts.items() if n and version.spec.role == "decode"
         )
-        assert edition in {version.spec.model.edition for version in usable}
+        assert compatibility_hash in {version.spec.model.compatibility_hash for version in usable}
 
 
 @pytest.mark.parametrize("awake", [0, 1])
-def test_requests_that_must_wait_for_a_new_edition_do_so_at_the_new_routers(tiny, awake):
+def test_requests_that_must_wait_for_incompatible_workers_do_so_at_the_new_routers(tiny, awake):
     old, new = counts_of(tiny, "a", 0, awake), counts_of(replace(tiny, max_context=99), "b", 0, 1)
     first, *_ = roll(old, new, gpus=1)
     assert first == (old, True, ["tiny"] * awake)
@@ -127,6 +127,8 @@ def test_after_a_failed_rollback_the_same_file_is_deployed_again(tiny, monkeypat
     assert rollout.deploy(old) == []
 
 
-def test_a_model_at_zero_gets_a_worker_for_its_old_routers_on_a_new_edition(tiny, monkeypatch):
+def test_a_model_at_zero_gets_a_worker_for_its_old_routers_in_an_incompatible_update(
+    tiny, monkeypatch
+):
     rollout = FakeRollout(monkeypatch, old := group(tiny, "decode", device="cuda"), 0, gpus=2)
     assert rollout.deploy(replace(old, model=replace(tiny, max_context=99))) == [2, 2, 1]

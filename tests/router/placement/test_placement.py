@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from baton.hashing import block_hashes, promise_of
+from baton.hashing import block_hashes, promised_hashes
 from baton.messages import Changes, Image, KVEvents, Prefetch
 from baton.specs import Targets
 from router.placement.affinity import Sessions
@@ -115,8 +115,8 @@ def test_a_matcher_finds_the_end_of_the_cached_or_promised_prefix(blocks, held, 
         assert matcher.match(set(HASHES[:count])) == min(blocks, count)
     expected = max(found, min(blocks, promised) // 4 * 4)
     submit = replace(make_submit("r", []), hashes=HASHES[:promised])
-    assert matcher.match_promised(set(promise_of(submit, held)), found) == expected
-    background = promise_of(replace(submit, is_background=True), held)
+    assert matcher.match_promised(set(promised_hashes(submit, held)), found) == expected
+    background = promised_hashes(replace(submit, is_background=True), held)
     assert matcher.match_promised(set(background), found) == found, "not for interactive use"
 
 

@@ -106,7 +106,7 @@ static void run_job(ThreadPool *pool, Job *job) {
 }
 
 // `threads` includes the caller. If the system grants fewer, the pool runs with fewer.
-ThreadPool *baton_team_new(int threads) {
+ThreadPool *baton_thread_pool_new(int threads) {
     ThreadPool *pool = calloc(1, sizeof(ThreadPool) + threads * sizeof(pthread_t));
     if (!pool) return NULL;
     pthread_mutex_init(&pool->lock, NULL);
@@ -122,7 +122,7 @@ ThreadPool *baton_team_new(int threads) {
     return pool;
 }
 
-void baton_team_free(ThreadPool *pool) {
+void baton_thread_pool_free(ThreadPool *pool) {
     pthread_mutex_lock(&pool->lock);
     pool->stopping = 1;
     pthread_mutex_unlock(&pool->lock);

@@ -50,7 +50,7 @@ async def _streams(target: Target, draw: random.Random) -> Figures:
     }
 
 
-WORKS = {
+WORKLOADS = {
     "free": Work("One stream, free text", _free),
     "edit": Work("One stream, editing a file that is in the prompt", _edit),
     "prompt": Work("A cold 2,048-token prompt", _prompt),

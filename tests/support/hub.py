@@ -33,7 +33,9 @@ class Hub(ThreadingHTTPServer):
         self.commits, self.branches, self.blobs = {}, {}, {}
         self.requests = []  # (path, headers)
         self.sent = Counter()
-        self.faults = []  # one per reply with weights: "cut", "whole" (ignores Range) or a status
+        # One for each reply with weights: a status, "cut", "short", or "whole" (ignores Range).
+        self.faults = []
+        self.silences = []  # seconds before each listing of files
         self.is_gated = False  # if set, files are listed but not served
         self.pause = 0  # seconds after each chunk
         self.flowing = threading.Event()  # while it is clear, weights stop after their first chunk
@@ -112,6 +114,7 @@ class _Handler(BaseHTTPRequestHandler):
         if (files := hub.commits.get(commit)) is None:
             self._reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         elif found["call"] == "tree":
+            time.sleep(hub.silences.pop(0) if hub.silences else 0)
             self._reply(200, json.dumps(list(files.values())).encode())
         elif found["call"] != "resolve":
             self._reply(200, json.dumps({"id": hub.repo, "sha": commit}).encode())
@@ -137,6 +140,8 @@ class _Handler(BaseHTTPRequestHandler):
             fault = hub.faults.pop(0)
         if isinstance(fault, int):
             return self._reply(fault)
+        if fault == "short":
+            return self._reply(200, data[:-1])
         start = 0 if fault == "whole" else int((self.headers["Range"] or "bytes=0-")[6:-1])
         where = {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"} if start else {}
         self._reply(206 if start else 200, headers=where | {"Content-Length": len(data) - start})

@@ -11,9 +11,11 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Event, Thread
+from typing import Any
 
 from huggingface_hub import HfApi, RepoFile, constants, errors, snapshot_download
-from huggingface_hub.utils import WeakFileLock, build_hf_headers, paginate, tqdm
+from huggingface_hub.utils import WeakFileLock, set_client_factory, tqdm
+from huggingface_hub.utils._http import default_client_factory
 
 from baton.errors import SetupError
 from baton.hub.model_dir import CONFIG, SMALL_FILES, has_tokenizer, weight_names
@@ -22,8 +24,24 @@ from baton.specs import HubSource
 OnProgress = Callable[[int, int], None]  # bytes done, total bytes
 
 _RETRY_SECONDS = (1, 2, 4, 8, 15, 30, 60)
+_DOWNLOAD_ERRORS = (errors.HTTPError, OSError, RuntimeError)  # Xet raises the last
 _REPORT_SECONDS = 0.5
 _TIMEOUT_SECONDS = 30
+
+
+def _client_with_timeouts() -> Any:
+    """The library lists files with no time-out, so a silent connection would hang every rank."""
+
+    def fill_in(request: Any) -> None:
+        timeouts = request.extensions["timeout"]
+        timeouts |= {phase: _TIMEOUT_SECONDS for phase in timeouts if timeouts[phase] is None}
+
+    client = default_client_factory()
+    client.event_hooks["request"].append(fill_in)
+    return client
+
+
+set_client_factory(_client_with_timeouts)
 
 
 def find_snapshot(repo: str, revision: str | None) -> Path:
@@ -102,13 +120,15 @@ class _Download:
     def _download_with_retries(self) -> None:
         """The library resumes a broken connection, but gives up at the first server error."""
         pauses = iter(_RETRY_SECONDS)
-        while self._missing() and not self._stop.is_set():
+        while (missing := self._missing()) and not self._stop.is_set():
             self._remove_abandoned_files()
             self._check_free_disk()
             try:
                 self._download()
-            except (errors.HTTPError, errors.LocalEntryNotFoundError) as error:
-                if _is_refusal(error) or (pause := next(pauses, None)) is None:
+            except _DOWNLOAD_ERRORS as error:
+                if self._missing() != missing:  # hours of downloading may see many brief outages
+                    pauses = iter(_RETRY_SECONDS)
+                if _is_lasting(error) or (pause := next(pauses, None)) is None:
                     raise
                 self._stop.wait(pause)
 
@@ -171,9 +191,11 @@ def _ignore(done: int, total: int) -> None:
     pass
 
 
-def _is_refusal(error: Exception) -> bool:
-    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 500
-    return status < 500 and status not in (408, 429)
+def _is_lasting(error: Exception) -> bool:
+    """Whether the hub has refused, or the cache cannot be written."""
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code < 500 and error.response.status_code not in (408, 429)
+    return isinstance(error, OSError) and error.errno is not None
 
 
 def _cached(repo: str, revision: str | None) -> Path | None:
@@ -189,7 +211,7 @@ def _fetch_revision(repo: str, revision: str) -> Path:
     cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
     repo_dir = cache / f"models--{repo.replace('/', '--')}"
     with _explained(repo, revision):
-        commit = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS).sha or ""
+        commit = HfApi().model_info(repo, revision=revision).sha or ""
         if not re.fullmatch("[0-9a-f]{40}", commit):  # it will name a directory
             raise SetupError(f"the hub gave {commit!r} for a commit.")
         folder = repo_dir / "snapshots" / commit
@@ -202,18 +224,15 @@ def _fetch_revision(repo: str, revision: str) -> Path:
 
 
 def _list_files(source: HubSource) -> dict[str, RepoFile]:
-    """Unlike `HfApi.list_repo_tree`, this times out on a connection that has gone silent."""
-    tree = f"{constants.ENDPOINT}/api/models/{source.repo}/tree/{source.commit}"
-    entries = paginate(tree, {"recursive": True}, build_hf_headers(), _TIMEOUT_SECONDS)
-    return {entry["path"]: RepoFile(**entry) for entry in entries if entry["type"] == "file"}
+    entries = HfApi().list_repo_tree(source.repo, revision=source.commit, recursive=True)
+    return {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
 
 
 @contextmanager
 def _explained(repo: str, revision: str) -> Iterator[None]:
     try:
         yield
-    # Xet reports its failures as RuntimeError.
-    except (SetupError, errors.HTTPError, OSError, ValueError, RuntimeError) as error:
+    except (SetupError, ValueError, *_DOWNLOAD_ERRORS) as error:
         raise SetupError(f"Cannot get the model {repo}: {_reason(error, revision)}.") from None
 
 

@@ -152,7 +152,7 @@ def test_the_token_is_needed_and_goes_to_the_hub_alone(hub, origin, model, monke
 
 @pytest.mark.parametrize(
     ("faults", "is_resumed"),
-    [(["cut"] * 8, True), ([503, 429], True), (["cut", "cut", "whole"], False)],
+    [(["cut"] * 8, True), ([503, 429], True), (["cut", "cut", "whole"], False), (["short"], True)],
 )
 def test_a_bad_connection_costs_no_correctness(hub, origin, model, faults, is_resumed):
     hub.faults = list(faults)
@@ -160,6 +160,23 @@ def test_a_bad_connection_costs_no_correctness(hub, origin, model, faults, is_re
     assert weights(model.folder) == weights(origin)
     assert hub.sent.total() == ALL_BYTES or not is_resumed
     assert not hub.faults
+
+
+def test_retries_start_afresh_when_a_file_arrives(hub, origin, model, monkeypatch):
+    monkeypatch.setattr(snapshot, "_RETRY_SECONDS", (0,))
+    # Both shards fail, then one arrives while the other fails again.
+    hub.faults = ["short", "short", "short"]
+    fetch(model)
+    assert weights(model.folder) == weights(origin)
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("silences", [[600], [0, 600]], ids=["ours", "the library's"])
+def test_a_listing_that_goes_silent_is_asked_for_again(hub, monkeypatch, silences):
+    monkeypatch.setattr(snapshot, "_TIMEOUT_SECONDS", 1)
+    hub.silences = list(silences)
+    assert Path(resolve_model(Model(source=hub.repo), with_weights=False).folder).is_dir()
+    assert not hub.silences
 
 
 def test_a_lasting_fault_is_an_error_and_leaves_no_weights(hub, model):

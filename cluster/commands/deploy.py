@@ -66,7 +66,7 @@ def _roll_local(link: Path, config: Config, *, restart: bool, allow_downtime: bo
     with _connect(link) as head:
         _read_report(head)
         running = json.decode(head.readline(), type=Launch)
-        if running.groups[0].model.protocol != PROTOCOL_VERSION:
+        if running.protocol != PROTOCOL_VERSION:
             raise SetupError("Another Baton release started this cluster. Restart `baton serve`.")
         launch = replace(_next_launch(config, running), epoch=running.epoch + restart)
         head.write(json.encode(Deploy(launch=launch, allows_downtime=allow_downtime)) + b"\n")

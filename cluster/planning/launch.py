@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from baton.specs import GroupSpec
 from cluster.config.flags import Flags
@@ -38,6 +39,15 @@ class Launch(Struct, kw_only=True):
     flags: Flags = Flags()
     fixed: dict[str, str] = {}  # the settings that only a restart can change
     epoch: int = 0  # `--restart` increments it, which changes every version
+
+    @property
+    def protocol(self) -> int:
+        """The protocol version of the release that planned this launch."""
+        return self.groups[0].model.protocol
+
+    def with_protocol(self, protocol: int) -> "Launch":
+        groups = [replace(g, model=replace(g.model, protocol=protocol)) for g in self.groups]
+        return replace(self, groups=groups)
 
     @property
     def socket(self) -> Path:

@@ -72,7 +72,7 @@ def build_application(launch: Launch, counts: Counts, *, scales: bool = False) -
 
 def _router_version(launch: Launch) -> str:
     """Routers of another protocol must keep running until their replacements have workers."""
-    if launch.groups[0].model.protocol != PROTOCOL_VERSION:
+    if launch.protocol != PROTOCOL_VERSION:
         return controller.version(ROUTER)
     return router_version(launch)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from baton.errors import SetupError
+from baton.protocol import PROTOCOL_VERSION
 from baton.specs import GroupSpec
 from cluster.output.display import Report
 from cluster.planning.launch import Launch
@@ -38,6 +39,7 @@ class Rollout:
         self.launch, self._counts = state.launch, dict(state.counts)
         self._is_halfway, self._save = state.is_halfway, save
         self._directory = RayDirectory()
+        self._has_stopped_replicas = False
 
     def start(self, report: OnReport) -> None:
         self._apply_stage(self.launch, initial_counts(self.launch), "Starting workers", report)
@@ -75,7 +77,15 @@ class Rollout:
         return plan_update(running, self.launch.groups, _target_counts(launch, sizes), capacity)
 
     def _roll_back(self, old: Launch, sizes: Counts) -> str:
-        """Returns a sentence on the outcome, for the error message."""
+        """Returns a sentence on the outcome, for the error message.
+
+        A process of an earlier release cannot be started again, since its code is gone. So once an
+        upgrade has stopped one, the old settings come back on processes of this release alone.
+        """
+        outcome = "The cluster was rolled back."
+        if self._has_stopped_replicas and old.protocol != PROTOCOL_VERSION:
+            old = old.with_protocol(PROTOCOL_VERSION)
+            outcome = "The cluster was rolled back to its old settings, on this release."
 
         def report(update: Report) -> None:
             """Discards progress, because the caller may have disconnected."""
@@ -85,7 +95,7 @@ class Rollout:
             self._run_stages(self._plan(old, sizes, self._counts), old, report)
         except SetupError as error:
             return f"Rolling back failed too: {error} Fix that, and deploy again."
-        return "The cluster was rolled back."
+        return outcome
 
     def _undo_partial_stage(self, report: OnReport) -> None:
         """Returns to the last completed stage."""
@@ -97,7 +107,14 @@ class Rollout:
         self._record()
         for stage in stages:
             routers = launch if stage.has_new_routers else self.launch
-            self._apply_stage(routers, stage.counts, self._describe(routers, stage.counts), report)
+            description = self._describe(routers, stage.counts)
+            is_shrinking = any(stage.counts.get(v, 0) < n for v, n in self._counts.items())
+            self._has_stopped_replicas |= is_shrinking or stage.has_new_routers
+            if routers.protocol != self.launch.protocol:
+                # Undoing this stage cannot bring the earlier release's routers back.
+                self.launch = self.launch.with_protocol(routers.protocol)
+                self._record()
+            self._apply_stage(routers, stage.counts, description, report)
         self._counts = _target_counts(launch, self._counts)
         self._start_scaler()
         self._is_halfway = False
@@ -183,13 +200,15 @@ def _versions(launch: Launch) -> tuple[str, str, int]:
 def _with_old_decoders(counts: Counts, launch: Launch) -> Counts:
     """Keeps one old decode replica for each model that has scaled to zero and becomes incompatible.
 
-    A request may still reach the old routers, which could not use any new worker.
+    A request may still reach the old routers, which could not use any new worker. Routers of
+    another protocol could not use this one either, so then none is started.
     """
     hashes = {group.model.name: group.model.compatibility_hash for group in launch.groups}
 
     def is_needed(spec: GroupSpec) -> bool:
         old = spec.model.compatibility_hash
-        return spec.role == "decode" and hashes.get(spec.model.name, old) != old
+        is_usable = spec.role == "decode" and spec.model.protocol == PROTOCOL_VERSION
+        return is_usable and hashes.get(spec.model.name, old) != old
 
     return {version: max(count, int(is_needed(version.spec))) for version, count in counts.items()}
 

@@ -95,4 +95,4 @@ def test_a_cluster_file_gives_the_same_values(name):
 def test_a_deploy_reads_where_the_release_left_a_running_cluster():
     position = msgspec.convert(VALUES["deploy"], RolloutState)
     assert_holds(position, VALUES["deploy"])
-    assert position.launch.groups[0].model.protocol != PROTOCOL_VERSION
+    assert position.launch.protocol != PROTOCOL_VERSION

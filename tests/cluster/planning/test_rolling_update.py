@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from baton.errors import SetupError
+from baton.protocol import PROTOCOL_VERSION
 from baton.specs import Bounds, Price
 from cluster.planning.launch import Launch
 from cluster.planning.rolling_update import Capacity, GroupVersion, plan_update
@@ -89,7 +90,7 @@ class FakeRollout(Rollout):
         self.machine = {"gpus": ["one"] * gpus, "free_memory": 1 << 40}
         super().__init__(RolloutState(launch(spec, **self.machine)))
         self._counts, self.sizes = dict.fromkeys(group_versions(self.launch), replicas), []
-        self.is_broken = False
+        self.is_broken, self.failing_stage = False, None
         monkeypatch.setattr(controller, "state", self.state)
 
     def state(self):
@@ -104,6 +105,9 @@ class FakeRollout(Rollout):
     def _apply_stage(self, launch, counts, *_):
         if self.is_broken and sum(counts.values()) > sum(self._counts.values()):
             raise SetupError("Bad weights.")
+        if len(self.sizes) == self.failing_stage:
+            self.failing_stage = None
+            raise SetupError("Interrupted.")
         self.launch, self._counts = launch, counts
         self.sizes.append(sum(counts.values()))
 
@@ -132,3 +136,31 @@ def test_a_model_at_zero_gets_a_worker_for_its_old_routers_in_an_incompatible_up
 ):
     rollout = FakeRollout(monkeypatch, old := group(tiny, "decode", device="cuda"), 0, gpus=2)
     assert rollout.deploy(replace(old, model=replace(tiny, max_context=99))) == [2, 2, 1]
+
+
+def released(model):
+    return group(replace(model, protocol=PROTOCOL_VERSION - 1), "decode", device="cuda", replicas=2)
+
+
+@pytest.mark.parametrize("gpus", [2, 3, 4])
+def test_an_upgrade_that_fails_at_any_stage_leaves_routers_that_can_use_every_worker(
+    tiny, monkeypatch, gpus
+):
+    new = group(replace(tiny, max_context=99), "decode", device="cuda", replicas=2)
+    stages = len(FakeRollout(monkeypatch, released(tiny), 2, gpus).deploy(new))
+    protocols = []
+    for stage in range(stages):
+        rollout = FakeRollout(monkeypatch, released(tiny), 2, gpus)
+        rollout.failing_stage = stage
+        with pytest.raises(SetupError, match="was rolled back"):
+            rollout.deploy(new)
+        (routed,), ((version, count),) = rollout.launch.groups, rollout._counts.items()
+        assert (version.spec, count, routed.model.max_context) == (routed, 2, tiny.max_context)
+        protocols.append(rollout.launch.protocol)
+    # The release's processes stay only if none was stopped, which takes a spare GPU.
+    assert protocols == [PROTOCOL_VERSION - (gpus > 2)] + [PROTOCOL_VERSION] * (stages - 1)
+
+
+def test_an_upgrade_wakes_no_worker_for_routers_that_could_not_use_it(tiny, monkeypatch):
+    rollout = FakeRollout(monkeypatch, released(tiny), 0, gpus=2)
+    assert rollout.deploy(group(tiny, "decode", device="cuda"))[:2] == [0, 1]

@@ -11,7 +11,7 @@ from functools import partial
 from types import SimpleNamespace
 
 from cluster.hooks.ingress_errors import with_error_replies
-from cluster.hooks.processes import end_with_parent
+from cluster.processes import end_with_parent
 
 LOG_VARIABLE, LEVEL_VARIABLE = "BATON_LOG_FILE", "BATON_LOG_LEVEL"
 ADDRESS_VARIABLE = "BATON_LISTEN_ADDRESS"

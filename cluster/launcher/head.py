@@ -14,9 +14,9 @@ from collections.abc import Callable
 import msgspec
 
 from baton.errors import SetupError
-from cluster.hooks.processes import adopt_orphans, kill_descendants
 from cluster.output.display import Report
 from cluster.planning.launch import Launch
+from cluster.processes import adopt_orphans, kill_descendants
 
 
 def main() -> None:

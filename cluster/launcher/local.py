@@ -19,11 +19,11 @@ from cluster.client import fetch_status, url_for
 from cluster.config import DEFAULT_GRPC_PORT, Config, Listen
 from cluster.config.flags import Flags
 from cluster.hardware.machine import check_port, free_ports
-from cluster.hooks.processes import adopt_orphans, kill_descendants
 from cluster.launcher.environment import local_environment
 from cluster.launcher.settings import build_launch, prepare_database
 from cluster.output.display import Report
 from cluster.planning.launch import ClusterPlan, Launch
+from cluster.processes import adopt_orphans, kill_descendants
 from router.accounts.keys import digest_of, new_secret
 
 _HEAD_MODULE = "cluster.launcher.head"

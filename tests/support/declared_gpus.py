@@ -14,9 +14,9 @@ import msgspec
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from cluster.hooks.processes import adopt_orphans, kill_descendants
 from cluster.launcher.node import start_node
 from cluster.planning.launch import Launch
+from cluster.processes import adopt_orphans, kill_descendants
 from cluster.serve.application import _group_options
 from engine.executor import actors
 

@@ -1,6 +1,7 @@
 """Opens what release 0d9b204 stored. `record.py` wrote these files by running that release."""
 
 import json
+import pkgutil
 import shutil
 from pathlib import Path
 
@@ -96,3 +97,15 @@ def test_a_deploy_reads_where_the_release_left_a_running_cluster():
     position = msgspec.convert(VALUES["deploy"], RolloutState)
     assert_holds(position, VALUES["deploy"])
     assert position.launch.protocol != PROTOCOL_VERSION
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "cluster.hooks:prepare_worker",  # in each raylet's environment
+        "cluster.processes:end_with_parent",  # in the HAProxy manager that Serve has pickled
+        "cluster.builder:build",  # in a Serve config
+    ],
+)
+def test_names_that_a_running_cluster_holds_can_still_be_imported(name):
+    assert callable(pkgutil.resolve_name(name))

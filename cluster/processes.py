@@ -15,7 +15,10 @@ def adopt_orphans() -> None:
 
 
 def end_with_parent() -> None:
-    """A `preexec_fn` that makes the kernel kill the child when its parent dies."""
+    """A `preexec_fn` that makes the kernel kill the child when its parent dies.
+
+    Do not move or rename it. Serve's controller outlives an upgrade, and has pickled its name.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 

@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec import Struct
+from ray.serve._private.exceptions import DeploymentIsBeingDeletedError
 
 from baton.errors import SetupError
 from baton.protocol import PROTOCOL_VERSION
@@ -82,20 +84,23 @@ class Rollout:
         A process of an earlier release cannot be started again, since its code is gone. So once an
         upgrade has stopped one, the old settings come back on processes of this release alone.
         """
-        outcome = "The cluster was rolled back."
-        if self._has_stopped_replicas and old.protocol != PROTOCOL_VERSION:
-            old = old.with_protocol(PROTOCOL_VERSION)
-            outcome = "The cluster was rolled back to its old settings, on this release."
+        is_upgrade = old.protocol != PROTOCOL_VERSION
 
         def report(update: Report) -> None:
             """Discards progress, because the caller may have disconnected."""
 
         try:
+            if is_upgrade and not self._has_stopped_replicas:
+                # A plan would replace the old workers, since this release hashes other names.
+                self._is_halfway = False
+                self._apply_stage(old, sizes, "Rolling back", report, _STALE_FAILURE_SECONDS)
+                return "The cluster was rolled back. It will not autoscale until a deploy succeeds."
+            old = old.with_protocol(PROTOCOL_VERSION)
             self._undo_partial_stage(report)
             self._run_stages(self._plan(old, sizes, self._counts), old, report)
         except SetupError as error:
             return f"Rolling back failed too: {error} Fix that, and deploy again."
-        return outcome
+        return f"The cluster was rolled back{', on the new release' if is_upgrade else ''}."
 
     def _undo_partial_stage(self, report: OnReport) -> None:
         """Returns to the last completed stage."""
@@ -171,7 +176,9 @@ class Rollout:
         for name, replicas in state.deployments.items():
             # Serve ignores an unchanged `num_replicas`, even if the autoscaler has since resized.
             if replicas.target != targets.get(name, replicas.target):
-                controller.resize(name, targets[name])
+                # A rollback may want a deployment that is being deleted. Serve then recreates it.
+                with suppress(DeploymentIsBeingDeletedError):
+                    controller.resize(name, targets[name])
         expected = {name: (count,) * 3 for name, count in targets.items()}
         return state.is_running and not state.has_leftovers and state.deployments == expected
 

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from ray.serve._private.exceptions import DeploymentIsBeingDeletedError
 
 from baton.errors import SetupError
 from baton.protocol import PROTOCOL_VERSION
@@ -159,6 +160,24 @@ def test_an_upgrade_that_fails_at_any_stage_leaves_routers_that_can_use_every_wo
         protocols.append(rollout.launch.protocol)
     # The release's processes stay only if none was stopped, which takes a spare GPU.
     assert protocols == [PROTOCOL_VERSION - (gpus > 2)] + [PROTOCOL_VERSION] * (stages - 1)
+
+
+def test_an_upgrade_that_fails_at_once_keeps_the_workers_that_the_release_named(tiny, monkeypatch):
+    rollout = FakeRollout(monkeypatch, old := released(tiny), 2, gpus=4)
+    rollout._counts, rollout.failing_stage = {GroupVersion("decode-old", old): 2}, 0
+    with pytest.raises(SetupError, match="was rolled back"):
+        rollout.deploy(group(tiny, "decode", device="cuda", replicas=2))
+    assert (rollout._counts, rollout.sizes) == ({GroupVersion("decode-old", old): 2}, [2])
+
+
+def test_a_rollback_waits_for_a_deployment_that_is_being_deleted(tiny, monkeypatch):
+    def resize(name, count):
+        raise DeploymentIsBeingDeletedError(name)
+
+    monkeypatch.setattr(controller, "resize", resize)
+    deleting = controller.State(True, None, {"decode": controller.Replicas(0, 0, 1)}, False, [])
+    rollout = Rollout(RolloutState(launch(group(tiny, "decode"))))
+    assert not rollout._is_reached(deleting, {"decode": 1})
 
 
 def test_an_upgrade_wakes_no_worker_for_routers_that_could_not_use_it(tiny, monkeypatch):

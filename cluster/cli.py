@@ -35,6 +35,7 @@ from cluster.config.sections import LogLevel
 from cluster.launcher.local import LocalCluster, check_listen, start_local
 from cluster.output import display
 from cluster.planning.planner import plan_cluster
+from router.settings import DEFAULT_DRAIN_SECONDS
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -62,6 +63,16 @@ def serve(
     is_open: Annotated[
         bool, Option("--open", help="Allow anyone on any address, until there is a key.")
     ] = False,
+    cors_origin: Annotated[
+        list[str] | None, Option(help="An origin whose web pages may call the API. May repeat.")
+    ] = None,
+    allowed_host: Annotated[
+        list[str] | None, Option(help="A host name to answer to without a key. May repeat.")
+    ] = None,
+    drain_seconds: Annotated[
+        float | None,
+        _flag("How long requests have to finish after SIGTERM.", DEFAULT_DRAIN_SECONDS),
+    ] = None,
     routers: Annotated[int | None, _flag("Router replicas.", 1, min=1)] = None,
     prefill: Annotated[
         int | None,
@@ -127,8 +138,10 @@ def serve(
     file = load_config(config) if config else None
     default_prefill = [m.has_default_groups for m in file.models] if file else [prefill is None]
     flags = Flags(
-        cluster={"routers": routers, "log_level": log_level, **_absolute(state_dir, database)},
-        listen={"host": host, "port": port, "grpc_port": grpc_port, "open": is_open or None},
+        cluster={"routers": routers, "log_level": log_level, **_absolute(state_dir, database)}
+        | {"drain_seconds": drain_seconds},
+        listen={"host": host, "port": port, "grpc_port": grpc_port, "open": is_open or None}
+        | {"cors_origins": cors_origin or None, "allowed_hosts": allowed_host or None},
         model={"dtype": dtype, "kv_dtype": kv_dtype, "max_context": max_context}
         | {"quantize": quantize, "random_weights": random_weights or None}
         | {"deterministic": deterministic},

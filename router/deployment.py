@@ -11,6 +11,7 @@ from baton.specs import GroupSpec
 from router.api.app import build_app
 from router.api.grpc.server import start_grpc
 from router.background_tasks import run_background_tasks
+from router.control import control_socket
 from router.service import Service
 from router.settings import Settings
 from router.store.database import Unavailable
@@ -33,9 +34,13 @@ class Router:
     ) -> None:
         log_bare_lines()
         self._service = Service(groups, directory, settings)
-        self._tasks = asyncio.create_task(run_background_tasks(self._service))
+        self._tasks = asyncio.create_task(self._run())
         await self._service.fleet.await_links(_FIRST_LINKS_SECONDS)
         self._grpc = await start_grpc(self._service, *grpc_address)
+
+    async def _run(self) -> None:
+        async with control_socket(self._service):
+            await run_background_tasks(self._service)
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return build_app(self._service)

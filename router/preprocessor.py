@@ -49,13 +49,15 @@ class Preprocessor:
 
     async def tokenize(self, request: Request) -> list[int]:
         encode = partial(self._tokenize, request, request.caller.account)
-        return (await self._thread_pools.interactive.run(encode, request.size)).tokens
+        threads = self._thread_pools.interactive
+        return (await threads.run(encode, request.caller.account, request.size)).tokens
 
     async def run(self, request: Request, fingerprints: set[bytes], limit: int) -> Preprocessed:
         """Refuses a prompt of `limit` tokens or more. The images must have been fetched."""
         pools = self._thread_pools
         pool = pools.background if request.is_background else pools.interactive
-        return await pool.run(partial(self._run, request, fingerprints, limit), request.size)
+        job = partial(self._run, request, fingerprints, limit)
+        return await pool.run(job, request.caller.account, request.size)
 
     def make_submit(self, name: str, request: Request, prompt: Preprocessed) -> Submit:
         """The block hashes depend on the worker, so each attempt fills them in."""

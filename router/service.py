@@ -1,5 +1,6 @@
 """Wires up a router's parts, apart from its HTTP and gRPC servers."""
 
+import asyncio
 import time
 import uuid
 
@@ -54,6 +55,14 @@ class Service:
 
     async def watch(self) -> None:
         await self.fleet.watch(self._expected_workers)
+
+    async def drain(self) -> None:
+        """Refuses new requests, gives the others `drain_seconds`, and writes all usage."""
+        self.is_stopping = True
+        deadline = time.monotonic() + self.settings.drain_seconds
+        while self.fleet.generations and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        await self.ledger.flush()
 
     def model(self, name: str | None) -> Model:
         """A request need not name the model of a cluster that has only one."""

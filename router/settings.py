@@ -13,6 +13,9 @@ Rate = Annotated[float, Meta(ge=0, le=1e6)]
 _Count = Annotated[int, Meta(ge=0, le=10**15)]
 Days = Annotated[float, Meta(gt=0, le=36_500)]
 
+CONTROL_VARIABLE = "BATON_CONTROL_DIR"  # a private folder, for the control sockets of routers
+DEFAULT_MEMORY, DEFAULT_DRAIN_SECONDS = 4 << 30, 25
+
 
 class Limits(Struct, frozen=True, kw_only=True):
     """Rate limits on synchronous requests. 0 is no limit, and None is the cluster's default."""
@@ -81,6 +84,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     is_loopback: bool = True
     is_open: bool = False  # serves any address without a key, while no key is active
     launcher_key: bytes = b""  # the digest of an admin key that is not stored in the database
+    cors_origins: list[str] = []
+    allowed_hosts: list[str] = []
+    memory: int = DEFAULT_MEMORY  # bytes
+    drain_seconds: float = DEFAULT_DRAIN_SECONDS
     limits: Limits = Limits()
     account_limits: dict[str, Limits] = {}
     usage_days: Days = 90

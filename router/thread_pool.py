@@ -17,7 +17,7 @@ class ThreadPool:
         self._threads = ThreadPoolExecutor(threads, "baton-offload")
         self._backlog = 0
 
-    async def run(self, job: Callable[[], _Result], size: int = 0) -> _Result:
+    async def run(self, job: Callable[[], _Result], account: str, size: int = 0) -> _Result:
         """Raises the 429 error if too much is waiting already."""
         weight = 1 + (size >> 18)
         if self._backlog + weight > _CAPACITY:

@@ -15,7 +15,7 @@ from cluster.config.sizes import show_size
 from cluster.hardware import network
 from cluster.hardware.machine import free_memory, usable_cores
 from cluster.hardware.nodes import NAME_LABEL, Node
-from cluster.launcher.environment import launched_labels, node_environment
+from cluster.launcher.node_environment import launched_labels, node_environment
 from cluster.output import display
 from cluster.planning.devices import choose_devices
 

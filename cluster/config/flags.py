@@ -10,7 +10,12 @@ from baton.errors import SetupError
 from cluster.config import Config, parse_config
 from cluster.config.errors import ConfigError
 
-_NAMES = {"ttft": "ttft-target", "inter_token": "inter-token-target"}
+_NAMES = {
+    "ttft": "ttft-target",
+    "inter_token": "inter-token-target",
+    "cors_origins": "cors-origin",
+    "allowed_hosts": "allowed-host",
+}
 
 
 class Flags(Struct, frozen=True, kw_only=True):
@@ -34,7 +39,7 @@ class Flags(Struct, frozen=True, kw_only=True):
         try:
             return parse_config(raw)
         except ConfigError as error:
-            key = str(error.key_path[-1])
+            key = next(part for part in reversed(error.key_path) if isinstance(part, str))
             if any(key in _given(section) for section in msgspec.structs.astuple(self)):
                 raise SetupError(error.message_for(_flag(key))) from None
             raise
@@ -42,7 +47,8 @@ class Flags(Struct, frozen=True, kw_only=True):
     @property
     def names(self) -> list[str]:
         """The given flags that override a setting which a deploy could otherwise change."""
-        cluster = {"routers": self.cluster.get("routers"), "open": self.listen.get("open")}
+        names = "routers", "drain_seconds", "open", "cors_origins", "allowed_hosts"
+        cluster = {name: (self.cluster | self.listen).get(name) for name in names}
         given = chain(*map(_given, (cluster, self.model, self.targets, self.group)))
         return list(map(_flag, given))
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from baton.about import about
+from baton.about import Size, about
 from baton.specs import (
     AccountName,
     Device,
@@ -21,7 +21,14 @@ from baton.specs import (
 )
 from cluster.config.group import Group
 from cluster.config.paths import expand, locate_database
-from router.settings import Days, Limits, QueueSettings, Webhook
+from router.settings import (
+    DEFAULT_DRAIN_SECONDS,
+    DEFAULT_MEMORY,
+    Days,
+    Limits,
+    QueueSettings,
+    Webhook,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_GRPC_PORT = 9000
@@ -47,6 +54,22 @@ class Listen(Struct, kw_only=True):
         bool,
         about("Lets anyone in while there is no active [key](accounts.md#keys)", flag="`--open`"),
     ] = False
+    cors_origins: Annotated[
+        list[_Text],
+        about(
+            "The origins whose [web pages](accounts.md#web-pages) may call the API, such as "
+            "`https://app.example.com`. `*` is any",
+            flag="`--cors-origin`",
+        ),
+    ] = []
+    allowed_hosts: Annotated[
+        list[_Text],
+        about(
+            "The [host names](accounts.md#web-pages) that a cluster without keys answers to, "
+            "besides `localhost`, `host` and IP addresses. `*` matches any text",
+            flag="`--allowed-host`",
+        ),
+    ] = []
 
 
 class _DefaultGroups(list[Group]):
@@ -166,6 +189,22 @@ class Config(Struct, kw_only=True):
     models: Annotated[list[Model], Meta(min_length=1), about("The models to serve")]
     listen: Annotated[Listen, about("Where clients connect")] = field(default_factory=Listen)
     routers: Annotated[int, Meta(ge=1, le=64), about("Router replicas", flag="`--routers`")] = 1
+    router_memory: Annotated[
+        Size,
+        about(
+            "Each router's [budget](api.md#memory) for requests' bodies, images and grammars",
+            default="`4GiB`",
+        ),
+    ] = DEFAULT_MEMORY
+    drain_seconds: Annotated[
+        float,
+        Meta(ge=0, le=3600),
+        about(
+            "How long running requests have to finish when the cluster "
+            "[stops](failover.md#stopping)",
+            flag="`--drain-seconds`",
+        ),
+    ] = DEFAULT_DRAIN_SECONDS
     state_dir: Annotated[
         _Text | None,
         about(

@@ -1,4 +1,4 @@
-"""The handlers of the routes that need an admin key."""
+"""The routes that need an admin key."""
 
 import asyncio
 
@@ -10,6 +10,7 @@ from starlette.responses import Response
 from router.accounts.report import Report, UsageQuery
 from router.api.accounts import usage_report
 from router.api.http.parsing import parse, read_bytes, read_query
+from router.api.openapi.document import Operation
 from router.batch.controls import Changes, Controls
 from router.errors import Problem, RequestError
 from router.placement.decisions import Decision
@@ -65,3 +66,13 @@ async def control_queue(service: Service, http: HttpRequest) -> QueueState:
     """Changes the batch queue's controls."""
     await service.queue.control(parse(await read_bytes(http), Changes))
     return await get_queue(service, http)
+
+
+OPERATIONS = [
+    Operation("/admin/usage", get_all_usage, Report, query=UsageQuery),
+    Operation("/admin/queue", get_queue, QueueState),
+    Operation("/admin/queue", control_queue, QueueState, Changes, method="PATCH"),
+    Operation("/admin/status", get_status, Status),
+    Operation("/admin/placements", get_placements, Placements),
+    Operation("/metrics", get_metrics, str),
+]

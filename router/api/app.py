@@ -13,7 +13,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 
-from router.accounts.report import Report, UsageQuery
+from router.accounts.report import UsageQuery
 from router.api import accounts, admin
 from router.api.anthropic import routes as anthropic
 from router.api.anthropic.bodies import MessagesBody
@@ -35,10 +35,8 @@ from router.api.workers_ai import routes as workers_ai
 from router.api.workers_ai.bodies import LegacyBody, WorkersBody
 from router.api.workers_ai.legacy import LegacyResult
 from router.api.workers_ai.replies import error_envelope
-from router.batch.controls import Changes
 from router.errors import Problem, RequestError, crashed, invalid
 from router.service import Service
-from router.status import Status
 
 ACCOUNT = "/client/v4/accounts/{account}/ai"
 _ERROR_REPLIES: dict[type, Any] = {
@@ -124,19 +122,11 @@ _WORKERS_AI = [  # served under ACCOUNT
         "/batches/{request_id}/cancel", batches.cancel_batch, batches.BatchEnvelope, method="POST"
     ),
 ]
-_ADMIN = [
-    Operation("/admin/usage", admin.get_all_usage, Report, query=UsageQuery),
-    Operation("/admin/queue", admin.get_queue, admin.QueueState),
-    Operation("/admin/queue", admin.control_queue, admin.QueueState, Changes, method="PATCH"),
-    Operation("/admin/status", admin.get_status, Status),
-    Operation("/admin/placements", admin.get_placements, admin.Placements),
-    Operation("/metrics", admin.get_metrics, str),
-]
 OPERATIONS = [
     *(replace(each, path="/v1" + each.path) for each in _V1),
     *(replace(each, path=ACCOUNT + each.path, error=Envelope) for each in _WORKERS_AI),
     *(replace(each, path=f"{ACCOUNT}/v1{each.path}", id_prefix="account_") for each in _V1),
-    *(replace(each, access="admin") for each in _ADMIN),
+    *(replace(each, access="admin") for each in admin.OPERATIONS),
     Operation("/tokenize", openai.tokenize, openai.TokenIds, TokenizeBody),
     Operation("/account", accounts.get_account, accounts.Account),
     Operation("/health", get_health, Health, other_replies={"503": Health}, access="public"),

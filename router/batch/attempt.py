@@ -67,7 +67,8 @@ class Attempt:
 
     async def _generate(self) -> bytes:
         body, threads = self.task.body, self.model.thread_pools.background
-        request, render = await threads.run(partial(self._parse, body, self.model), len(body))
+        parse = partial(self._parse, body, self.model)
+        request, render = await threads.run(parse, self.task.caller.account, len(body))
         request.caller, request.size = self.task.caller, len(body)
         request.is_background = request.may_queue = True
         request.busy_threshold = self._threshold

@@ -50,8 +50,9 @@ class Batches:
             items = list(map(as_item, proto.requests))
             return Submission(call.caller, model.spec.name, "grpc", items, key)
 
-        proto = await self._service.thread_pools.background.run(prepare, len(call.data))
-        return _summary(await self._queue.submit(proto))
+        threads = self._service.thread_pools.background
+        submission = await threads.run(prepare, call.caller.account, len(call.data))
+        return _summary(await self._queue.submit(submission))
 
     async def _get(self, call: Call, context: ServicerContext) -> pb.Batch:
         name = _decode_small(call, pb.GetBatchRequest).request_id

@@ -86,7 +86,10 @@ class Inference:
             return proto, *convert(proto)
 
         size, threads = len(call.data), self._service.thread_pools.interactive
-        proto, name, request = work() if size <= _INLINE_BYTES else await threads.run(work, size)
+        found = (
+            work() if size <= _INLINE_BYTES else await threads.run(work, call.caller.account, size)
+        )
+        proto, name, request = found
         request.size, request.caller = size, call.caller
         return proto, self._service.model(name or None), request
 

@@ -30,12 +30,17 @@ async def read_request(
     http: HttpRequest, kind: type[_Body], convert: Callable[[_Body], Request], pool: ThreadPool
 ) -> tuple[_Body, Request]:
     data = await read_bytes(http)
-    body, request = await run_parser(lambda: (body := parse(data, kind), convert(body)), data, pool)
+    body, request = await run_parser(
+        http, lambda: (body := parse(data, kind), convert(body)), len(data), pool
+    )
     return body, add_http_context(request, http, len(data))
 
 
-async def run_parser(parser: Callable[[], _Body], data: bytearray, pool: ThreadPool) -> _Body:
-    return parser() if len(data) <= _INLINE_BYTES else await pool.run(parser, len(data))
+async def run_parser(
+    http: HttpRequest, parser: Callable[[], _Body], size: int, pool: ThreadPool
+) -> _Body:
+    account = http.state.caller.account
+    return parser() if size <= _INLINE_BYTES else await pool.run(parser, account, size)
 
 
 def add_http_context(request: Request, http: HttpRequest, size: int) -> Request:

@@ -57,7 +57,8 @@ async def tokenize(service: Service, http: HttpRequest) -> TokenIds:
     result = TokenIds(tokens, len(tokens))
     if body.return_token_strs:
         names = partial(token_names, model.encoder.tokenizer, tokens)
-        result.token_strs = await service.thread_pools.interactive.run(names, request.size)
+        threads = service.thread_pools.interactive
+        result.token_strs = await threads.run(names, request.caller.account, request.size)
     return result
 
 

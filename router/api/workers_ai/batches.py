@@ -94,7 +94,7 @@ async def submit_batch(
     def prepare() -> Submission:
         return Submission(caller, model.spec.name, "http", read_items(data, settings), key)
 
-    submission = await service.thread_pools.background.run(prepare, len(data))
+    submission = await service.thread_pools.background.run(prepare, caller.account, len(data))
     batch = await service.queue.submit(submission)
     return json_response(BatchEnvelope.of(BatchProgress("queued", batch.id, batch.model)), 202)
 

@@ -57,7 +57,7 @@ async def run_model(service: Service, http: HttpRequest) -> GenerationResponse |
         return await submit_batch(service, http, model, data)
     try:
         run = await run_parser(
-            partial(read_run, data, model), data, service.thread_pools.interactive
+            http, partial(read_run, data, model), len(data), service.thread_pools.interactive
         )
     except RequestError as error:
         if error.field == "messages" and b'"requests"' in data:

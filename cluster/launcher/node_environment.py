@@ -1,0 +1,39 @@
+"""The environment of `ray start` on one machine of several."""
+
+import json
+import os
+from pathlib import Path
+
+from cluster import hooks
+from cluster.hardware.nodes import Node
+from cluster.launcher.environment import driver_environment
+
+
+def node_environment(
+    node: Node, gpus: list[str], interface: str, rdma: list[str], log: Path
+) -> dict[str, str]:
+    """The environment of `ray start` on one node. The operator's network settings take priority."""
+    defaults = {
+        # By default UCX and NCCL would also try bridges and tunnels that reach no other node.
+        "UCX_NET_DEVICES": ",".join([*rdma, interface]),
+        "NCCL_SOCKET_IFNAME": f"={interface}",
+        "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(256 << 20),  # KV does not go through it
+        # Nothing listens there. By default each request's line would go to UDP port 514.
+        "RAY_SERVE_HAPROXY_LOG_TARGET": "/tmp/haproxy-serve/log.sock",
+        hooks.LOG_VARIABLE: str(log),
+    }
+    labels = node.labels | launched_labels()
+    own = {
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        # Given a fixed list of machines, Ray's autoscaler v2 never starts the last one.
+        "RAY_enable_autoscaler_v2": "0",
+        "RAY_OVERRIDE_LABELS": json.dumps(labels),
+        # A job's own hook would not reach a Serve controller that KubeRay starts.
+        "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR": f"{hooks.__name__}.prepare_worker",
+    }
+    return defaults | driver_environment() | own
+
+
+def launched_labels() -> dict[str, str]:
+    """Returns the labels that a cloud's launch file gives this node, which may include its name."""
+    return json.loads(os.environ.get("RAY_OVERRIDE_LABELS") or "{}")

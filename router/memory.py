@@ -1,0 +1,1 @@
+"""A router's memory budget for requests."""

@@ -126,7 +126,7 @@ OPERATIONS = [
     *(replace(each, path="/v1" + each.path) for each in _V1),
     *(replace(each, path=ACCOUNT + each.path, error=Envelope) for each in _WORKERS_AI),
     *(replace(each, path=f"{ACCOUNT}/v1{each.path}", id_prefix="account_") for each in _V1),
-    *(replace(each, access="admin") for each in admin.OPERATIONS),
+    *(e if e.access == "public" else replace(e, access="admin") for e in admin.OPERATIONS),
     Operation("/tokenize", openai.tokenize, openai.TokenIds, TokenizeBody),
     Operation("/account", accounts.get_account, accounts.Account),
     Operation("/health", get_health, Health, other_replies={"503": Health}, access="public"),

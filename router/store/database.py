@@ -3,24 +3,25 @@
 import asyncio
 import logging
 import re
-import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from sqlalchemy import Column, Connection, Engine, Table, create_engine, exc
 from sqlalchemy.dialects import postgresql, sqlite
-from sqlalchemy.pool import QueuePool
+from sqlalchemy.pool import NullPool, QueuePool
 
 from router.errors import Problem, RequestError
+from router.store import sqlite_file
 
 logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
 
-_THREADS = 6
+_THREADS, _POSTGRES_WRITERS = 6, 3
 _LOCK_SECONDS, _TIMEOUT_SECONDS = 15, 20
 _WARNING_SECONDS = 30  # between warnings in the log
 _MALFORMED = "its URL is malformed; a password's special characters must be percent-encoded"
@@ -53,26 +54,40 @@ def is_postgres(location: str) -> bool:
     return location.startswith(("postgresql://", "postgres://"))
 
 
+def title_of(location: str) -> str:
+    """The location without its user, password or options, which is safe to log."""
+    return re.sub(r"(?<=//).*@|\?.*", "", location) if is_postgres(location) else location
+
+
 class Database:
     """Every failure is raised as `Unavailable`. A write that raised it may still have committed."""
 
     def __init__(self, location: str) -> None:
         self.location, self.is_postgres = location, is_postgres(location)
-        self._engine = _postgres(location) if self.is_postgres else _sqlite(location)
-        self._threads = ThreadPoolExecutor(_THREADS, "baton-database")
+        self._engine = (
+            _postgres(location)
+            if self.is_postgres
+            else _sqlite(sqlite_file.connect, location, **_POOL)
+        )
+        # Writes may wait for a lock, so reads have threads of their own. SQLite has one lock, whose
+        # waiters poll for it in no order; a single thread takes this process's writes in turn.
+        writers = _POSTGRES_WRITERS if self.is_postgres else 1
+        self._writers = ThreadPoolExecutor(writers, "baton-database-write")
+        self._readers = ThreadPoolExecutor(_THREADS - writers, "baton-database-read")
         self._warned_at = -float("inf")
 
     @property
     def title(self) -> str:
-        """The location without its user, password or options, which is safe to log."""
-        return re.sub(r"(?<=//).*@|\?.*", "", self.location) if self.is_postgres else self.location
+        return title_of(self.location)
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
         try:
-            with self._engine.begin() as connection:
+            with self._connect() as connection, connection.begin():
                 yield connection
         except (exc.DBAPIError, exc.TimeoutError) as error:
+            if sqlite_file.lacks_room(getattr(error, "orig", None), self.location):
+                raise Unavailable("its disk is full") from None
             cause = str(getattr(error, "orig", error)).strip().splitlines() or [repr(error)]
             raise Unavailable(cause[0].rstrip(".")) from None
 
@@ -92,7 +107,7 @@ class Database:
         self, job: Callable[..., _Result], *arguments: Any, seconds: float = _TIMEOUT_SECONDS
     ) -> _Result:
         """Calls `job(connection, *arguments)` on a thread, and waits for up to `seconds`."""
-        return await self._run(self.reading(), job, arguments, seconds)
+        return await self._run(self._readers, self.reading(), job, arguments, seconds)
 
     async def write(
         self,
@@ -101,14 +116,35 @@ class Database:
         durable: bool = True,
         seconds: float = _TIMEOUT_SECONDS,
     ) -> _Result:
-        return await self._run(self.writing(durable=durable), job, arguments, seconds)
+        return await self._run(
+            self._writers, self.writing(durable=durable), job, arguments, seconds
+        )
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for threads in (self._readers, self._writers):
+            threads.shutdown(wait=False, cancel_futures=True)
         self._engine.dispose()
 
+    def _connect(self) -> Connection:
+        try:
+            return self._engine.connect()
+        except exc.DBAPIError as error:
+            if not sqlite_file.lacks_room(error.orig, self.location):
+                raise
+        return self._engine_without_room.connect()
+
+    @cached_property
+    def _engine_without_room(self) -> Engine:
+        options = {"poolclass": NullPool, "hide_parameters": True}
+        return _sqlite(sqlite_file.connect_alone, self.location, **options)
+
     async def _run(
-        self, transaction: Any, job: Callable[..., _Result], arguments: tuple, seconds: float
+        self,
+        threads: ThreadPoolExecutor,
+        transaction: Any,
+        job: Callable[..., _Result],
+        arguments: tuple,
+        seconds: float,
     ) -> _Result:
         def work() -> _Result:
             with transaction as connection:
@@ -116,7 +152,7 @@ class Database:
 
         try:
             async with asyncio.timeout(seconds):
-                return await asyncio.wrap_future(self._threads.submit(work))
+                return await asyncio.wrap_future(threads.submit(work))
         except TimeoutError:
             failure = Unavailable(f"it did not answer within {seconds:g} s")
         except Unavailable as error:
@@ -155,12 +191,8 @@ def insert_many(connection: Connection, columns: Iterable[Column], rows: Iterabl
         raise exc.DBAPIError(None, None, error) from None
 
 
-def _sqlite(path: str) -> Engine:
-    def connect() -> sqlite3.Connection:
-        # The driver's own BEGIN would take the write lock late, and fail instead of waiting.
-        return sqlite3.connect(path, _LOCK_SECONDS, isolation_level=None, check_same_thread=False)
-
-    return create_engine("sqlite://", creator=connect, **_POOL)
+def _sqlite(connect: Callable[[str, float], Any], path: str, **options: Any) -> Engine:
+    return create_engine("sqlite://", creator=partial(connect, path, _LOCK_SECONDS), **options)
 
 
 def _postgres(url: str) -> Engine:

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from ray import serve
+from ray.serve._private import replica
 from starlette.applications import Starlette
 
 from baton.directory import Directory
@@ -14,7 +15,6 @@ from router.background_tasks import run_background_tasks
 from router.control import control_socket
 from router.service import Service
 from router.settings import Settings
-from router.store.database import Unavailable
 from router.telemetry.log import log_bare_lines
 
 DRAIN_SECONDS = 3600  # for a router that is being replaced to finish its requests
@@ -33,6 +33,7 @@ class Router:
         others: object,  # makes Serve deploy the workers too; requests reach them over links
     ) -> None:
         log_bare_lines()
+        _leave_requests_to_the_router()
         self._service = Service(groups, directory, settings)
         self._tasks = asyncio.create_task(self._run())
         await self._service.fleet.await_links(_FIRST_LINKS_SECONDS)
@@ -47,16 +48,23 @@ class Router:
 
     async def __del__(self) -> None:
         """Serve awaits this once the router has answered its HTTP requests."""
-        with suppress(AttributeError, Unavailable):  # AttributeError if `__init__` failed
+        with suppress(AttributeError):  # if `__init__` failed
             self._service.is_stopping = True
             await self._grpc.stop(DRAIN_SECONDS)
             self._tasks.cancel()
             await asyncio.wait([self._tasks])
-            try:
-                await self._service.ledger.flush()
-            finally:
-                await self._service.observer.close()
+            await self._service.ledger.close()
+            await self._service.observer.close()
 
     async def check_health(self) -> None:
         if self._tasks.done():
             raise RuntimeError("a background task has failed") from self._tasks.exception()
+
+
+def _leave_requests_to_the_router() -> None:
+    """To notice a disconnect, Serve would read every body into memory, with no key or limit.
+
+    It would also answer a time-out in plain text. Only each request's headers can turn these off.
+    """
+    replica.parse_disconnect_disabled_header = lambda headers: True
+    replica.parse_request_timeout_header = lambda headers, default_timeout_s: None

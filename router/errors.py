@@ -21,6 +21,7 @@ class Problem(Enum):
     NO_LORA = (405, 5005, "invalid_request_error", "lora_unsupported")
     WRONG_METHOD = (405, 7001, "invalid_request_error", "method_not_allowed")
     CANCELLED = (408, 3008, "invalid_request_error", "cancelled")
+    TIMED_OUT = (408, 3007, "invalid_request_error", "timeout")
     UNFINISHED = (409, 5006, "invalid_request_error", "batch_not_finished")
     TOO_LARGE = (413, 3006, "invalid_request_error", "request_too_large")
     KEY_REUSED = (422, 5006, "invalid_request_error", "idempotency_key_reused")
@@ -29,6 +30,7 @@ class Problem(Enum):
     BUSY = (429, 3040, "rate_limit_error", "capacity_exceeded")
     FAILED = (500, 5001, "server_error", "execution_failed")
     UNAVAILABLE = (503, 5001, "server_error", "no_worker")
+    STOPPING = (503, 5001, "server_error", "router_stopping")
     NO_DATABASE = (503, 5001, "server_error", "database_unavailable")
     NO_HEAD = (503, 5001, "server_error", "head_unavailable")
 
@@ -91,6 +93,10 @@ def invalid(field: str, complaint: str) -> RequestError:
 
 def crashed() -> RequestError:
     return RequestError(Problem.FAILED, "The router failed; its log has the cause.")
+
+
+def stopping() -> RequestError:
+    return RequestError(Problem.STOPPING, "The router is stopping. Try again.")
 
 
 def busy() -> RequestError:

@@ -5,28 +5,26 @@ from collections.abc import Container
 from functools import partial
 
 from baton.hashing import reusable_blocks
-from baton.messages import Image
 from baton.specs import BLOCK_TOKENS, GroupSpec
+from router.accounts.ledger import Ledger
 from router.accounts.limits import Limiter
 from router.accounts.pools import Pools
-from router.accounts.usage import Ledger, entry_for
+from router.accounts.usage import Meter, entry_for
 from router.dispatch.request_state import RequestState
 from router.dispatch.timeline import Timeline
 from router.dispatch.token_log import TokenLog
 from router.errors import RequestError, busy, invalid
 from router.fleet.fleet import Fleet
 from router.fleet.generation import Generation
+from router.memory import BACKGROUND, INTERACTIVE, MemoryBudget, Reservation, prompt_cost
 from router.placement.affinity import session_key
 from router.placement.pins import PREFILL_HEADER
 from router.placement.view import WorkerView
 from router.preprocessor import Preprocessed, Preprocessor
-from router.request import Caller, Request
+from router.request import Request
 from router.telemetry.observer import Observer
 from router.telemetry.record import Record
 from router.thread_pool import ThreadPools
-
-# For all open requests. A small file can decode to many pixels, which are kept for failover.
-MAX_HELD_PIXEL_BYTES = 2 << 30
 
 
 class Model:
@@ -35,12 +33,14 @@ class Model:
         groups: list[GroupSpec],
         fleet: Fleet,
         thread_pools: ThreadPools,
+        memory: MemoryBudget,
         limiter: Limiter,
         ledger: Ledger,
         observer: Observer,
     ) -> None:
         self.spec, self.pools, self.thread_pools = groups[0].model, Pools(groups), thread_pools
         self._fleet, self._limiter, self._ledger, self.observer = fleet, limiter, ledger, observer
+        self._memory = memory
         self._preprocessor = Preprocessor(self.spec, thread_pools)
         self.encoder = self._preprocessor.encoder
         self.routing = fleet.dispatcher.routings[self.spec.name]
@@ -84,7 +84,6 @@ class Model:
         return await self._preprocessor.run(request, fingerprints, min(context, room))
 
     async def _place(self, request: Request, prompt: Preprocessed, record: Record) -> Generation:
-        self._check_pixel_budget(prompt.images, request)
         account, routing = request.caller.account, self.routing
         pinned = request.pin.groups(self._fleet.workers, self.spec.name)
         if request.pin.is_remote and not reusable_blocks(len(prompt.tokens)):
@@ -100,7 +99,7 @@ class Model:
         log = TokenLog(
             submit, processors, lists_tokens=request.lists_tokens, may_cut_format=may_cut
         )
-        record.state = state = RequestState(
+        state = RequestState(
             submit=submit,
             log=log,
             routing=routing,
@@ -114,26 +113,35 @@ class Model:
             pin=request.pin,
             timeline=Timeline(routing.counters, record.arrived, is_timed=not request.is_background),
         )
-        generation = self._fleet.begin(state, partial(self._bill, request.caller, state))
+        memory, record.state = self._reserve(request, prompt), state
+        meter = partial(
+            entry_for, state, self.spec, request.caller, is_streamed=request.is_streamed
+        )
+        generation = self._fleet.begin(state, partial(self._close, state, memory, meter))
         generation.unenforced = prompt.reply_spec.unenforced
         try:
             await generation.admitted()
         except BaseException:
             generation.close()
             raise
+        if request.is_streamed:  # a whole reply that is lost with its router is not billed
+            self._ledger.follow(state.id, meter)
         return generation
 
-    def _bill(self, caller: Caller, state: RequestState) -> None:
+    def _reserve(self, request: Request, prompt: Preprocessed) -> Reservation:
+        """The prompt, its pixels and its grammar are kept until the end, for failover."""
+        multiple = BACKGROUND if request.is_background else INTERACTIVE
+        memory = Reservation(self._memory, request.caller.account, multiple)
+        pixels = sum(len(image.pixels) for image in prompt.images)
+        grammar = len(prompt.reply_spec.grammar or "")
+        memory.resize_now(prompt_cost(len(prompt.tokens), pixels + grammar))
+        return memory
+
+    def _close(self, state: RequestState, memory: Reservation, meter: Meter) -> None:
+        memory.release()
         if not state.accepted or state.is_background:
             return  # a batch item is billed in the transaction that stores its result
         if tokens := state.usage.completion_tokens:
             self.routing.costs.finished(tokens // state.submit.choices)
-            self._limiter.charge(caller.account, 0, tokens)
-        self._ledger.add(entry_for(state, self.spec, caller, time.time()))
-
-    def _check_pixel_budget(self, images: list[Image], request: Request) -> None:
-        if images:
-            held = (i for s in self._fleet.dispatcher.requests.values() for i in s.submit.images)
-            most = MAX_HELD_PIXEL_BYTES // (2 if request.is_background else 1)
-            if sum(len(image.pixels) for image in (*held, *images)) > most:
-                raise busy()
+            self._limiter.charge(state.account, 0, tokens)
+        self._ledger.add(meter(time.time()))

@@ -153,6 +153,7 @@ class Request:
     pin: Pin = NO_PIN
     size: int = 0  # in bytes, as it arrived
     caller: Caller = Caller()
+    is_streamed: bool = False
     is_background: bool = False  # a batch item
     busy_threshold: float = 1  # a batch item avoids workers whose `busy_share` is above this
 

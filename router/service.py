@@ -1,6 +1,5 @@
 """Wires up a router's parts, apart from its HTTP and gRPC servers."""
 
-import asyncio
 import time
 import uuid
 
@@ -8,15 +7,17 @@ from baton.directory import Directory
 from baton.names import find_model
 from baton.specs import GroupSpec
 from router.accounts.authenticator import Authenticator
+from router.accounts.ledger import Ledger
 from router.accounts.limits import Limiter
-from router.accounts.usage import Ledger
 from router.batch.queue import Queue
 from router.dispatch.counters import by_label
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.request_state import ModelRouting
 from router.errors import Problem, RequestError
 from router.fleet.fleet import Fleet
+from router.memory import MemoryBudget
 from router.model import Model
+from router.open_calls import OpenCalls
 from router.placement.cost import CostModel
 from router.settings import Settings
 from router.status import LoadingStatus, Status, group_status, model_totals, worker_status
@@ -37,14 +38,16 @@ class Service:
         dispatcher = Dispatcher(uuid.uuid4().hex, map(_routing, by_model.values()))
         self.fleet = Fleet(directory, dispatcher)
         self.database = database = Database(settings.database)
-        self.authenticator = Authenticator(database, settings)
+        self.memory = MemoryBudget(settings.memory)
+        self.calls = OpenCalls(self.memory, dispatcher)
+        self.authenticator = Authenticator(database, settings, self.calls.revoke)
         self.limiter = Limiter(database, settings)
         self.ledger, self.queue = Ledger(database), Queue(database, settings)
         self.thread_pools = ThreadPools(ThreadPool(4), ThreadPool(1))
         self.started = int(time.time())
         self.observer = Observer(list(by_model), self.fleet, self.queue.backlogs, directory)
-        shared = self.fleet, self.thread_pools, self.limiter, self.ledger, self.observer
-        self.models = [Model(own, *shared) for own in by_model.values()]
+        shared = self.fleet, self.thread_pools, self.memory, self.limiter, self.ledger
+        self.models = [Model(own, *shared, self.observer) for own in by_model.values()]
         self._by_name = {n: m for m in self.models for n in (m.spec.name, *m.spec.aliases)}
         self._expected_workers = sum(
             (group.bounds.min if group.bounds else group.replicas) * group.layout.dp
@@ -59,10 +62,8 @@ class Service:
     async def drain(self) -> None:
         """Refuses new requests, gives the others `drain_seconds`, and writes all usage."""
         self.is_stopping = True
-        deadline = time.monotonic() + self.settings.drain_seconds
-        while self.fleet.generations and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
-        await self.ledger.flush()
+        await self.calls.drain(self.settings.drain_seconds)
+        await self.ledger.close()
 
     def model(self, name: str | None) -> Model:
         """A request need not name the model of a cluster that has only one."""
@@ -74,11 +75,17 @@ class Service:
             raise RequestError(Problem.NO_MODEL, f"{problem}. This cluster has {served}.", "model")
         return model
 
+    def can_serve(self, model: Model) -> bool:
+        """A model that is scaled to zero counts, since a request starts a worker."""
+        decoders = (group for group in self.groups if group.role == "decode")
+        own = {group.name: group for group in decoders if group.model.name == model.spec.name}
+        return bool(model.workers(own)) or any(group.may_sleep for group in own.values())
+
     def is_ready(self) -> bool:
-        """A model that is scaled to zero counts as ready, since a request starts a worker."""
-        decoding = {w.info.model for w in self.fleet.workers.values() if w.info.role == "decode"}
-        decoding |= {g.model.name for g in self.groups if g.role == "decode" and g.may_sleep}
-        if any(model.spec.name not in decoding for model in self.models):
+        """Whether to send requests here. One model's outage must not take the others out."""
+        if self.is_stopping or not self.authenticator.has_loaded:
+            return False
+        if not any(map(self.can_serve, self.models)):
             return False
         if len(self.fleet.workers) >= self._expected_workers:
             self._wait_until = 0

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from router.accounts.keys import digest_of, id_of, keys_since
@@ -17,14 +17,28 @@ _ANYONE = Caller(is_admin=True)
 
 
 class Authenticator:
-    def __init__(self, database: Database, settings: Settings) -> None:
-        self._database, self._settings = database, settings
+    def __init__(
+        self, database: Database, settings: Settings, on_revoked: Callable[[set[str]], None]
+    ) -> None:
+        """`on_revoked` gets the ids of all revoked keys, whenever the keys change."""
+        self._database, self._settings, self._on_revoked = database, settings, on_revoked
         self._callers = {settings.launcher_key: _ANYONE}  # by their key's digest
         self._revision: int | None = None
         self._is_open = False
         self._loading = asyncio.Lock()
         self._loaded_at = 0.0
         self._failure: Unavailable | None = None
+
+    @property
+    def has_loaded(self) -> bool:
+        """Whether it has ever loaded them. Until then, it can admit nobody."""
+        return self._revision is not None
+
+    async def is_open(self) -> bool:
+        """Whether requests need no key."""
+        if not self.has_loaded:
+            await self.refresh()
+        return self._is_open
 
     async def watch(self) -> None:
         while True:
@@ -60,7 +74,7 @@ class Authenticator:
 
     async def _find(self, secret: str) -> Caller:
         digest = digest_of(secret)
-        may_be_new = self._revision is None or (id_of(secret) and not self._is_open)
+        may_be_new = not self.has_loaded or (id_of(secret) and not self._is_open)
         if digest not in self._callers and may_be_new:
             await self.refresh()
         if caller := self._callers.get(digest, _ANYONE if self._is_open else None):
@@ -77,6 +91,7 @@ class Authenticator:
         self._callers = active | {settings.launcher_key: _ANYONE}
         # Revoking a leaked key must not open the cluster, unless its operator has asked for that.
         self._is_open = not active if settings.is_open else settings.is_loopback and not keys
+        self._on_revoked({key.id for key in keys if key.revoked})
 
 
 def _secret(headers: Mapping[str, str]) -> str:

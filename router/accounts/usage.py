@@ -1,26 +1,23 @@
 """Writes each request's token usage to the database, and keeps daily sums."""
 
-import asyncio
-import uuid
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Final, Literal, TypeAlias
 
-from sqlalchemy import Connection, insert, select
+from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
 from baton.specs import ModelSpec, Price
 from router.dispatch.request_state import RequestState
 from router.dispatch.token_log import Outcome
+from router.errors import Problem
 from router.request import Caller, Usage
-from router.store.database import Database, Unavailable, add_to
+from router.store.database import add_to
 from router.store.tables import PRICES, TOKENS, daily_usage, usage
 
-_WRITE_ENTRIES = 500
-_MAX_PENDING = 100_000  # in memory; beyond this, entries are merged into sums
-_PAUSE_SECONDS, _RETRY_SECONDS = 0.1, 1.0
+UNFINISHED: Final = "unfinished"  # the outcome in a stream's checkpoint
+_SUMS = ("requests", *TOKENS)
 
 
 @dataclass(frozen=True)
@@ -30,87 +27,66 @@ class Entry:
     caller: Caller
     model: str
     kind: Literal["sync", "batch"]
-    outcome: Outcome
+    outcome: Outcome | Literal["unfinished"]
     price: Price | None  # None if it is free
     usage: Usage
     requests: int = 1
 
-    @property
-    def day(self) -> str:
-        return datetime.fromtimestamp(self.time, UTC).date().isoformat()
+
+Meter: TypeAlias = Callable[[float], Entry]  # gives a request's usage so far, with the time
 
 
-def entry_for(state: RequestState, model: ModelSpec, caller: Caller, now: float) -> Entry:
-    """A request that failed with a server error is counted, but is free."""
-    error = state.log.error
-    price = None if error and error.problem.status >= 500 else model.price
+def entry_for(
+    state: RequestState, model: ModelSpec, caller: Caller, now: float, *, is_streamed: bool = False
+) -> Entry:
+    """A server error makes a request free. A stream that a stop cut short pays for what it got."""
+    log, problem = state.log, state.log.error and state.log.error.problem
+    was_cut = is_streamed and problem is Problem.STOPPING
+    is_free = problem and problem.status >= 500 and not was_cut
     kind: Any = "batch" if state.is_background else "sync"
-    return Entry(state.id, now, caller, model.name, kind, state.log.outcome, price, state.billed)
+    price = None if is_free else model.price
+    return Entry(state.id, now, caller, model.name, kind, log.outcome, price, state.billed)
 
 
 def record(connection: Connection, entries: Sequence[Entry]) -> None:
-    """Skips entries that are already stored, so a write with an unknown outcome can be retried."""
-    ids = [entry.id for entry in entries]
-    known = set(connection.scalars(select(usage.c.id).where(usage.c.id.in_(ids))))
-    rows, days = [], defaultdict[tuple, Counter](Counter)
-    for entry in (entry for entry in entries if entry.id not in known):
-        rows.append(row := _row(entry))
-        names = {name: row[name] for name in ("account", "model", *PRICES)} | {"day": entry.day}
-        days[tuple(names.items())].update({name: row[name] for name in ("requests", *TOKENS)})
-    if rows:
-        connection.execute(insert(usage), rows)
-        add_to(connection, daily_usage, [dict(names) | sums for names, sums in days.items()])
+    """Stores each entry, in place of its stream's last checkpoint.
 
-
-class Ledger:
-    """Buffers entries and writes them in the background, retrying while the database is down."""
-
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._entries: list[Entry] = []
-        self._writing: list[Entry] = []  # may be in the database already, so they keep their ids
-        self._room = _MAX_PENDING
-        self._has_entries, self._flushing = asyncio.Event(), asyncio.Lock()
-
-    def add(self, entry: Entry) -> None:
-        self._entries.append(entry)
-        self._has_entries.set()
-        if len(self._entries) > self._room:
-            self._entries = _merged(self._entries)
-            self._room = len(self._entries) + _MAX_PENDING
-
-    async def run(self) -> None:
-        while await self._has_entries.wait():
-            pause = _RETRY_SECONDS
-            with suppress(Unavailable):
-                await self.flush()
-                pause = _PAUSE_SECONDS
-            await asyncio.sleep(pause)
-
-    async def flush(self) -> None:
-        """Writes every entry that was added before the call."""
-        async with self._flushing:
-            for _ in range(len(self._entries) // _WRITE_ENTRIES + 1 + bool(self._writing)):
-                if not self._writing:
-                    self._writing = self._entries[:_WRITE_ENTRIES]
-                    del self._entries[:_WRITE_ENTRIES]
-                if self._writing:
-                    await self._database.write(record, self._writing)
-                    self._writing = []
-            if not self._entries:
-                self._has_entries.clear()
-
-
-def _merged(entries: list[Entry]) -> list[Entry]:
-    sums: dict[tuple, Entry] = {}
-    for entry in entries:
-        key = entry.day, entry.caller, entry.model, entry.outcome, entry.price
-        if (own := sums.get(key)) is None:
-            sums[key] = replace(entry, id=uuid.uuid4().hex)
+    An entry that is no newer than its row is skipped. So a write with an unknown outcome can be
+    retried, and does no harm if it commits late.
+    """
+    found = select(usage).where(usage.c.id.in_([entry.id for entry in entries]))
+    stored = {row["id"]: row for row in connection.execute(found.with_for_update()).mappings()}
+    added, changed, days = [], [], defaultdict[tuple, Counter](Counter)
+    for row in map(_row, entries):
+        if not (old := stored.get(row["id"])):
+            added.append(row)
+        elif old["outcome"] == UNFINISHED and _progress(row) > _progress(old):
+            row["time"] = old["time"]  # or its tokens could move to another day
+            changed.append(row | {"stored_id": row["id"]})
+            days[_day_key(old)].subtract({name: old[name] for name in _SUMS})
         else:
-            requests = own.requests + entry.requests
-            sums[key] = replace(own, usage=own.usage + entry.usage, requests=requests)
-    return list(sums.values())
+            continue
+        days[_day_key(row)].update({name: row[name] for name in _SUMS})
+    if added:
+        connection.execute(insert(usage), added)
+    if changed:
+        connection.execute(update(usage).where(usage.c.id == bindparam("stored_id")), changed)
+    if days:
+        add_to(connection, daily_usage, [dict(names) | sums for names, sums in days.items()])
+    for names in (names for names, sums in days.items() if sums["requests"] < 0):
+        connection.execute(delete(daily_usage).filter_by(**dict(names), requests=0))
+
+
+def _progress(row: Mapping[Any, Any]) -> tuple[bool, int]:
+    return row["outcome"] != UNFINISHED, row["output_tokens"]
+
+
+def _day_key(row: Mapping[Any, Any]) -> tuple[tuple[str, str], ...]:
+    return ("day", day_of(row["time"])), *((n, row[n]) for n in ("account", "model", *PRICES))
+
+
+def day_of(time: float) -> str:
+    return datetime.fromtimestamp(time, UTC).date().isoformat()
 
 
 def _row(entry: Entry) -> dict[str, Any]:

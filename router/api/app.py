@@ -1,10 +1,11 @@
 """The HTTP application: the table of routes, authentication, and error replies."""
 
-from dataclasses import replace
+import asyncio
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any
 
-from msgspec import Struct
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -12,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from router.accounts.report import UsageQuery
 from router.api import accounts, admin
@@ -19,8 +21,11 @@ from router.api.anthropic import routes as anthropic
 from router.api.anthropic.bodies import MessagesBody
 from router.api.anthropic.replies import AnthropicError, AnthropicMessage, anthropic_error
 from router.api.console import console_routes
+from router.api.health import Health, HealthQuery, get_health
 from router.api.http.delivery import json_response
 from router.api.http.types import Json
+from router.api.http.uploads import WatchedReceive
+from router.api.middleware.browsers import BrowserPolicy
 from router.api.middleware.recording import RecordingMiddleware
 from router.api.openai import routes as openai
 from router.api.openai.bodies import ChatBody, CompletionBody, TokenizeBody
@@ -36,6 +41,7 @@ from router.api.workers_ai.bodies import LegacyBody, WorkersBody
 from router.api.workers_ai.legacy import LegacyResult
 from router.api.workers_ai.replies import error_envelope
 from router.errors import Problem, RequestError, crashed, invalid
+from router.open_calls import OpenCall
 from router.service import Service
 
 ACCOUNT = "/client/v4/accounts/{account}/ai"
@@ -45,15 +51,6 @@ _ERROR_REPLIES: dict[type, Any] = {
     AnthropicError: anthropic_error,
 }
 _DATA_EVENTS = "`data:` frames of JSON, then `data: [DONE]`; or an error frame, and no `[DONE]`."
-
-
-class Health(Struct):
-    status: Literal["ok", "unavailable"]
-
-
-async def get_health(service: Service, http: HttpRequest) -> Health | Response:
-    """Whether every model can serve a request."""
-    return Health("ok") if service.is_ready() else json_response(Health("unavailable"), 503)
 
 
 async def get_openapi(service: Service, http: HttpRequest) -> Json:
@@ -129,38 +126,83 @@ OPERATIONS = [
     *(e if e.access == "public" else replace(e, access="admin") for e in admin.OPERATIONS),
     Operation("/tokenize", openai.tokenize, openai.TokenIds, TokenizeBody),
     Operation("/account", accounts.get_account, accounts.Account),
-    Operation("/health", get_health, Health, other_replies={"503": Health}, access="public"),
+    Operation(
+        "/health",
+        get_health,
+        Health,
+        query=HealthQuery,
+        other_replies={"503": Health},
+        access="public",
+    ),
     Operation("/openapi.json", get_openapi, Json, access="public"),
 ]
 
 
 def build_app(service: Service) -> Starlette:
+    browsers = BrowserPolicy(service.settings)
     by_path = groupby(OPERATIONS, lambda each: each.path)
-    routes = [_route(service, path, {each.method: each for each in own}) for path, own in by_path]
+    methods = {path: {each.method: each for each in own} for path, own in by_path}
+    routes = [
+        Route(path, _Endpoint(service, browsers, own), methods=list(own))
+        for path, own in methods.items()
+    ]
     errors = (RequestError, HTTPException, ClientDisconnect, Exception)
     app = Starlette(
         routes=routes + console_routes(),
-        middleware=[Middleware(RecordingMiddleware, service.observer)],
+        middleware=[Middleware(RecordingMiddleware, service.observer), *browsers.cors()],
         exception_handlers=dict.fromkeys(errors, _on_error),
     )
     app.state.openapi = openapi_document(OPERATIONS)
     return app
 
 
-def _route(service: Service, path: str, by_method: dict[str, Operation]) -> Route:
-    """Authenticates the caller into `http.state.caller`, and then runs the handler."""
+@dataclass
+class _Endpoint:
+    """Authenticates the caller into `http.state.caller`, before any of the body is read."""
 
-    async def endpoint(http: HttpRequest) -> Any:
-        operation = by_method["GET" if http.method == "HEAD" else http.method]
-        http.state.error_reply = _ERROR_REPLIES[operation.error]
-        if operation.access != "public":
-            account, admin = http.path_params.get("account"), operation.access == "admin"
-            identify = service.authenticator.identify
-            http.state.caller = await identify(http.headers, account, admin=admin)
-        reply = await operation.handler(service, http)
-        return reply if callable(reply) else json_response(reply)  # a response is an ASGI callable
+    service: Service
+    browsers: BrowserPolicy
+    by_method: dict[str, Operation]
 
-    return Route(path, endpoint, methods=list(by_method))
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        http, service = HttpRequest(scope), self.service
+        operation = self.by_method["GET" if http.method == "HEAD" else http.method]
+        http.state.error_reply, record = _ERROR_REPLIES[operation.error], http.state.record
+        refusal = self.browsers.refusal(http.headers)
+        if refusal and await service.authenticator.is_open():
+            raise refusal
+        if operation.access == "public":
+            await self._answer(operation, scope, receive, send)
+            return
+        account, admin = http.path_params.get("account"), operation.access == "admin"
+        http.state.caller = caller = await service.authenticator.identify(
+            http.headers, account, admin=admin
+        )
+        try:
+            async with service.calls.open(record, caller, only_reads=not operation.body) as call:
+                http.state.call = call
+                with closing(WatchedReceive(receive, call)) as watched, _time_limit(http, call):
+                    await self._answer(operation, scope, watched, send)
+        except RequestError as error:
+            if not record.status:
+                raise
+            record.error = error  # the reply has begun, so its connection can only be closed
+
+    async def _answer(
+        self, operation: Operation, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        reply = await operation.handler(self.service, HttpRequest(scope, receive))
+        response = reply if callable(reply) else json_response(reply)  # an ASGI callable
+        await response(scope, receive, send)
+
+
+def _time_limit(http: HttpRequest, call: OpenCall) -> ExitStack:
+    stack = ExitStack()
+    with suppress(KeyError, ValueError):
+        if (seconds := float(http.headers["x-request-timeout-seconds"])) > 0:
+            error = RequestError(Problem.TIMED_OUT, f"The request's own {seconds:g} s have passed.")
+            stack.callback(asyncio.get_running_loop().call_later(seconds, call.stop, error).cancel)
+    return stack
 
 
 async def _on_error(http: HttpRequest, cause: Exception) -> Response:

@@ -29,7 +29,7 @@ from router.dispatch.pressure import Wanted
 from router.dispatch.quarantine import Quarantine
 from router.dispatch.request_state import Attempt, ModelRouting, RequestState
 from router.dispatch.token_log import request_of
-from router.errors import Problem, RequestError, WorkerLost, busy
+from router.errors import Problem, RequestError, WorkerLost, busy, stopping
 from router.placement.affinity import Sessions
 from router.placement.cost import Estimate
 from router.placement.decisions import Decisions
@@ -86,9 +86,13 @@ class Dispatcher:
         if state := self.requests.pop(request, None):
             self._end(state)
 
+    def fail(self, state: RequestState, error: RequestError) -> None:
+        if state.id in self.requests:
+            self._end(state, error)
+
     def stop(self) -> None:
         for state in self.requests.values():
-            self._end(state, RequestError(Problem.UNAVAILABLE, "The router is stopping."))
+            self._end(state, stopping())
 
     def receive(self, worker: WorkerView, frame: Frame, now: float) -> None:
         is_new = worker.id not in self.workers

@@ -207,7 +207,7 @@ async def test_a_reader_that_stalls_delays_nobody_and_holds_no_blocks(rig):
     with socket.socket() as stalled:
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         stalled.connect(("127.0.0.1", rig.port))
-        stalled.sendall(b"POST %b HTTP/1.1\r\nhost: x\r\n" % TEXT.encode())
+        stalled.sendall(b"POST %b HTTP/1.1\r\nhost: localhost\r\n" % TEXT.encode())
         stalled.sendall(b"content-length: %d\r\n\r\n%b" % (len(body), body))
         await eventually(lambda: rig.decode.load().running)
         await eventually(lambda: not rig.decode.load().blocks_in_use, seconds=120)

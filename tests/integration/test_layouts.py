@@ -284,8 +284,10 @@ async def test_an_image_that_will_not_encode_fails_only_its_request(kimi):
 
 
 async def test_a_router_holds_only_so_many_pixels(kimi, monkeypatch):
-    monkeypatch.setattr("router.model.MAX_HELD_PIXEL_BYTES", 56 * 56 * 3)
     async with Rig(group(kimi, "decode")) as rig:
+        # An account may hold three quarters of the budget: the first image, and no more.
+        per_byte = rig.service.memory.size * 0.7 // (56 * 56 * 3)
+        monkeypatch.setattr("router.model.prompt_cost", lambda _, pixels: int(pixels * per_byte))
         with paused(rig.decode):
             first = asyncio.ensure_future(ask(rig, image_part(noise(56, 56))))
             await eventually(lambda: rig.service.fleet.generations)

@@ -54,7 +54,7 @@ def service(spec, **changes):
 
 def client(spec):
     transport = httpx.ASGITransport(build_app(service(spec)))
-    return httpx.AsyncClient(transport=transport, base_url="http://router")
+    return httpx.AsyncClient(transport=transport, base_url="http://localhost")
 
 
 def encode(encoder, *messages, **fields):

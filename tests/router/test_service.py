@@ -67,8 +67,9 @@ async def test_instant_mode_has_its_own_defaults(byte_spec, instant, fields, tem
     assert (await submitted(spec, user("hi"), **fields)).sampling.temperature == temperature
 
 
-def test_each_data_parallel_rank_is_waited_for_and_described(tiny):
+async def test_each_data_parallel_rank_is_waited_for_and_described(tiny):
     router = service(tiny, layout=Layout(dp=2))
+    await router.authenticator.refresh()
     join(router, "d0")
     assert not router.is_ready()
     join(router, "d1")

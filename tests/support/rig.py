@@ -174,7 +174,8 @@ class Rig:
             ]
             counts = [x.running + x.waiting + x.blocks_in_use + x.leases + n for x, n in loads]
             counts += [bool(load.background) for load, _ in loads]
-            return sum(counts) + len(self.service.fleet.generations)
+            memory = self.service.memory
+            return sum(counts) + len(self.service.fleet.generations) + memory.size - memory.free
 
         await eventually(lambda: not held())
 

@@ -43,7 +43,7 @@ class Inference:
 
     async def _stream_chat(self, call: Call, context: ServicerContext) -> None:
         """Writes explicitly, because gRPC leaves a generator unclosed when a write fails."""
-        async with self._generating(call, context) as (generation, reply):
+        async with self._generating(call, context, is_streamed=True) as (generation, reply):
             async for deltas in generation.deltas():
                 is_running, state = reply.has_running_usage, generation.state
                 usage = state.usage if is_running else generation.final_usage(deltas)
@@ -59,13 +59,13 @@ class Inference:
 
     @asynccontextmanager
     async def _generating(
-        self, call: Call, context: ServicerContext
+        self, call: Call, context: ServicerContext, *, is_streamed: bool = False
     ) -> AsyncIterator[tuple[Generation, GrpcReply]]:
         """gRPC cancels the task when its client leaves or its deadline passes."""
         proto, model, request = await self._read(call, pb.ChatRequest, chat_request)
         request.session = call.metadata.get("x-session-affinity") or request.session
         request.parent_session = call.metadata.get("x-parent-session-id")
-        request.timeout = context.time_remaining()
+        request.timeout, request.is_streamed = context.time_remaining(), is_streamed
         request.pin = read_pin(call.metadata, is_admin=call.caller.is_admin)
         generation = await model.start(request, call.record)
         try:

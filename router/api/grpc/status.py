@@ -23,6 +23,7 @@ _BY_HTTP_STATUS = {
 }
 _CODES = {problem: _BY_HTTP_STATUS.get(problem.status, StatusCode.UNKNOWN) for problem in Problem}
 _CODES |= {Problem.NO_MODEL: StatusCode.NOT_FOUND, Problem.TOO_LONG: StatusCode.OUT_OF_RANGE}
+_CODES |= {Problem.TIMED_OUT: StatusCode.DEADLINE_EXCEEDED}
 # Clients drop trailers over 8 KiB, and percent-encoding can triple a message's size.
 _MESSAGE_BYTES, _FIELD_CHARACTERS = 2000, 200
 

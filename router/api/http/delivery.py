@@ -65,17 +65,7 @@ class GenerationResponse:
     make_reply: Callable[[str], Reply]  # takes the request's id
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = asyncio.create_task(self._serve(scope, receive, send))
-        disconnect = asyncio.create_task(_disconnect(receive))
-        try:
-            await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
-            if work.done():
-                work.result()
-        finally:
-            work.cancel()
-            disconnect.cancel()
-
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.request.is_streamed = self.stream
         generation = await self.start(self.request, scope["state"]["record"])
         try:
             state = generation.state
@@ -140,8 +130,3 @@ class _EventStream:
         while True:
             await asyncio.sleep(max(0.05, self._last_write + KEEP_ALIVE_SECONDS - time.monotonic()))
             self._generation.changed.set()
-
-
-async def _disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

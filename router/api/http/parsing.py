@@ -11,14 +11,13 @@ import msgspec
 from starlette.requests import Request as HttpRequest
 
 from router.api.http.misspellings import check_schema_keys
+from router.api.http.uploads import count_values, read_bytes
 from router.errors import Problem, RequestError, invalid
-from router.limits import MAX_BODY_BYTES
 from router.placement.pins import read_pin
 from router.request import Request
 from router.thread_pool import ThreadPool
 
-# Decoding holds the GIL for a time that grows with the number of values, and so pauses every
-# stream. Counting commas and opening brackets, in strings too, gives a quick upper bound.
+# Decoding holds the GIL for a time that grows with the number of values, and so pauses streams.
 MAX_VALUES = 1_000_000
 _INLINE_BYTES = 64 << 10  # larger bodies are parsed off the event loop
 _ERROR = re.compile(r"(?P<complaint>.*?)(?: - at (?:`key` in )?`\$\.?(?P<field>.*)`)?", re.DOTALL)
@@ -74,7 +73,7 @@ def parse(data: bytes | bytearray, kind: type[_Body], max_values: int = MAX_VALU
     if not data or data.isspace():
         raise RequestError(Problem.NO_BODY, "The request body is empty; it should be JSON.")
     starts = range(0, len(data), 1 << 20)  # in slices, so that the event loop can take the GIL
-    if sum(data.count(mark, at, at + (1 << 20)) for at in starts for mark in b",[{") > max_values:
+    if sum(count_values(data, at, at + (1 << 20)) for at in starts) > max_values:
         message = f"The request body has over {max_values:,} commas and opening brackets."
         raise RequestError(Problem.TOO_LARGE, message, "body")
     try:
@@ -96,16 +95,6 @@ def refusal(error: msgspec.ValidationError, whole: str = "body") -> RequestError
     found = _ERROR.fullmatch(str(error))
     assert found
     return invalid(found["field"] or whole, found["complaint"][:200])
-
-
-async def read_bytes(http: HttpRequest) -> bytearray:
-    data = bytearray()
-    async for chunk in http.stream():
-        data += chunk
-        if len(data) > MAX_BODY_BYTES:
-            message = f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB."
-            raise RequestError(Problem.TOO_LARGE, message, "body")
-    return data
 
 
 def encode_as_utf8(value: object) -> bytes:

@@ -9,8 +9,9 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from router.api.http.delivery import GenerationResponse
-from router.api.http.parsing import add_http_context, read_bytes, read_query, run_parser
+from router.api.http.parsing import add_http_context, read_query, run_parser
 from router.api.http.types import Json
+from router.api.http.uploads import read_bytes
 from router.api.openai.reply_types import ChatCompletion, Envelope
 from router.api.workers_ai.batches import poll_batch, polled_batch_id, submit_batch
 from router.api.workers_ai.bodies import LegacyBody, WorkersBody, read_run

@@ -1,0 +1,77 @@
+"""Reads a request's body within the memory budget and a deadline, and notices a client leaving."""
+
+import asyncio
+
+from starlette.requests import Request as HttpRequest
+from starlette.types import Message, Receive
+
+from router.errors import Problem, RequestError
+from router.limits import MAX_BATCH_VALUES
+from router.memory import body_cost
+from router.open_calls import OpenCall
+
+# An upload may fall this far behind the lowest rate. Being ahead of it earns no more time.
+STALL_SECONDS, _LOWEST_BYTES_PER_SECOND = 20, 8 << 10
+
+
+async def read_bytes(http: HttpRequest) -> bytearray:
+    """Reserves memory for the parsed body too, which is held until the reply ends."""
+    call: OpenCall = http.state.call
+    with call.uploading():
+        await _make_room(call, int(http.headers.get("content-length", 0)))
+        try:
+            data, values = await _receive(http, call)
+        except TimeoutError:
+            message = f"The upload stalled for {STALL_SECONDS} s, or was slower than 8 KiB/s."
+            raise RequestError(Problem.TIMED_OUT, message, "body") from None
+        await call.memory.resize(body_cost(len(data), min(values, MAX_BATCH_VALUES)))
+    return data
+
+
+def count_values(data: bytes | bytearray, start: int = 0, end: int | None = None) -> int:
+    """Commas and opening brackets, in strings too, are a quick upper bound on JSON's values."""
+    return sum(data.count(mark, start, end) for mark in b",[{")
+
+
+async def _receive(http: HttpRequest, call: OpenCall) -> tuple[bytearray, int]:
+    data, values, clock = bytearray(), 0, asyncio.get_running_loop().time
+    deadline = clock() + STALL_SECONDS
+    async with asyncio.timeout_at(deadline) as timeout:
+        async for chunk in http.stream():
+            deadline += len(chunk) / _LOWEST_BYTES_PER_SECOND
+            timeout.reschedule(deadline := min(deadline, clock() + STALL_SECONDS))
+            await _make_room(call, len(data) + len(chunk))  # a chunked body gave no length
+            data += chunk
+            values += count_values(chunk)
+    return data, values
+
+
+async def _make_room(call: OpenCall, size: int) -> None:
+    if size > (limit := call.memory.budget.max_body):
+        message = f"The request body is over the limit of {limit >> 20} MiB."
+        raise RequestError(Problem.TOO_LARGE, message, "body")
+    if body_cost(size) > call.memory.size:
+        await call.memory.resize(body_cost(size))
+
+
+class WatchedReceive:
+    """An ASGI `receive`. Once the body has been read, it abandons the call if the client leaves."""
+
+    def __init__(self, receive: Receive, call: OpenCall) -> None:
+        self._receive, self._call = receive, call
+        self._watcher: asyncio.Task | None = None
+
+    async def __call__(self) -> Message:
+        message = await self._receive()
+        if message["type"] == "http.request" and not (message.get("more_body") or self._watcher):
+            self._watcher = asyncio.create_task(self._watch())
+        return message
+
+    def close(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+
+    async def _watch(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self._call.abandon()

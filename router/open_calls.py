@@ -1,0 +1,106 @@
+"""The HTTP requests and gRPC calls that a router is serving, so that any of them can be stopped."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Container, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+
+from router.dispatch.dispatcher import Dispatcher
+from router.errors import Problem, RequestError, stopping
+from router.memory import MemoryBudget, Reservation, body_cost
+from router.request import Caller
+from router.telemetry.record import Record
+
+# For each account. An upload that stalls costs little memory, but holds a connection.
+MAX_UPLOADS = 1024
+_LAST_WRITE_SECONDS = 1.5  # for a stopped reply to send its error
+
+
+class OpenCall:
+    def __init__(self, calls: "OpenCalls", record: Record, caller: Caller) -> None:
+        self.caller, self.memory = caller, Reservation(calls.budget, caller.account)
+        self.error: RequestError | None = None
+        self.scope = asyncio.timeout(None)
+        self._calls, self._record = calls, record
+
+    def stop(self, error: RequestError) -> None:
+        """A generation ends with the error, which its API then formats. Other work is cancelled."""
+        if self.error:
+            return
+        self.error, state = error, self._record.state
+        if state:
+            self._calls.dispatcher.fail(state, error)
+        self._cancel_after(_LAST_WRITE_SECONDS if state else 0)
+
+    def abandon(self) -> None:
+        """Cancels the work of a call whose client has left."""
+        self._cancel_after(0)
+
+    @contextmanager
+    def uploading(self) -> Iterator[None]:
+        uploads, account = self._calls.uploads, self.caller.account
+        if uploads[account] >= MAX_UPLOADS:
+            message = f"The account has {MAX_UPLOADS:,} unfinished uploads. Try again."
+            raise RequestError(Problem.BUSY, message)
+        self.memory.resize_now(body_cost(0))
+        uploads[account] += 1
+        try:
+            yield
+        finally:
+            uploads[account] -= 1
+
+    def _cancel_after(self, seconds: float) -> None:
+        if not self.scope.expired():
+            self.scope.reschedule(asyncio.get_running_loop().time() + seconds)
+
+
+class OpenCalls:
+    def __init__(self, budget: MemoryBudget, dispatcher: Dispatcher) -> None:
+        self.budget, self.dispatcher = budget, dispatcher
+        self.uploads: Counter[str] = Counter()  # by account
+        self.is_draining = False
+        self._open: set[OpenCall] = set()
+        self._none_open = asyncio.Event()
+
+    @asynccontextmanager
+    async def open(
+        self, record: Record, caller: Caller, *, only_reads: bool = False
+    ) -> AsyncIterator[OpenCall]:
+        """Raises the error that stopped the call. An abandoned call just ends."""
+        if self.is_draining and not only_reads:
+            raise stopping()
+        call = OpenCall(self, record, caller)
+        try:
+            async with call.scope:
+                self._open.add(call)
+                self._none_open.clear()
+                yield call
+        except TimeoutError:
+            if not call.scope.expired():
+                raise
+            if call.error:
+                raise call.error from None
+        finally:
+            self._open.discard(call)
+            call.memory.release()
+            if not self._open:
+                self._none_open.set()
+
+    def revoke(self, keys: Container[str]) -> None:
+        for call in self._open:
+            if call.caller.key in keys:
+                call.stop(RequestError(Problem.NO_KEY, "The API key has been revoked."))
+
+    async def drain(self, seconds: float) -> None:
+        """Refuses new calls, and stops those that are still open after `seconds`."""
+        self.is_draining = True
+        await self._await_none(seconds)
+        for call in self._open:
+            call.stop(stopping())
+        await self._await_none(2 * _LAST_WRITE_SECONDS)
+
+    async def _await_none(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                if self._open:
+                    await self._none_open.wait()

@@ -24,6 +24,10 @@ class ContextDrafter:
     def propose(self, decodes: list[Sequence], max_tokens: int) -> list[Draft]:
         return [self._propose(sequence, min(max_tokens, self._max_tokens)) for sequence in decodes]
 
+    def look_ahead(self, sequence: Sequence) -> None:
+        if sequence.matcher:
+            sequence.matcher.look_ahead(self._guess(sequence, self._max_tokens).tokens)
+
     def finish(self, sequence: Sequence) -> None:
         self._proposers.pop(sequence, None)
         if sequence.submit.sessions and (output := sequence.output):
@@ -31,19 +35,25 @@ class ContextDrafter:
             self._outputs[key] = (self._outputs.get(key, "") + as_text(output))[-_SESSION_TOKENS:]
 
     def _propose(self, sequence: Sequence, max_tokens: int) -> Draft:
+        if not sequence.matcher:
+            return self._guess(sequence, max_tokens)
+        if (lookahead := sequence.matcher.lookahead) is None:
+            return Draft([], [])
+        tokens, probs = self._guess(sequence, max_tokens)
+        forced = lookahead.forced[:max_tokens]
+        if tokens[: len(forced)] != forced:
+            return Draft(forced, [1.0] * len(forced))
+        tokens = tokens[: lookahead.num_allowed]
+        given = probs[len(forced) - 1] if forced else 1
+        return Draft(tokens, [min(prob / given, 1) for prob in probs[: len(tokens)]])
+
+    def _guess(self, sequence: Sequence, max_tokens: int) -> Draft:
+        """Until the sequence grows, a shorter guess is the start of a longer one."""
         if (proposer := self._proposers.get(sequence)) is None:
             earlier = self._outputs.get(_session(sequence), "")
             proposer = self._proposers[sequence] = NgramProposer(earlier)
         proposer.update(sequence.tokens)
-        tokens, probs = proposer.propose(max_tokens)
-        if matcher := sequence.matcher:
-            forced = matcher.forced(output := sequence.output)[:max_tokens]
-            if tokens[: len(forced)] != forced:
-                return Draft(forced, [1.0] * len(forced))
-            tokens = tokens[: matcher.allows(output, tokens)]
-            given = probs[len(forced) - 1] if forced else 1
-            probs = [min(prob / given, 1) for prob in probs[: len(tokens)]]
-        return Draft(tokens, probs)
+        return proposer.propose(max_tokens)
 
 
 def _session(sequence: Sequence) -> tuple[bytes, ...]:

@@ -30,6 +30,10 @@ class DeviceEvent:
             self._event = torch.cuda.Event(enable_timing=True)
             self._event.record()
 
+    @property
+    def is_done(self) -> bool:
+        return not self._event or self._event.query()
+
     def wait(self) -> None:
         if self._event:
             self._event.synchronize()

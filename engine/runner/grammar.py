@@ -1,92 +1,142 @@
-"""Structured output with llguidance. A mask depends only on the output, so replays agree."""
+"""Structured output with llguidance. A mask depends only on the output, so replays agree.
 
-from array import array
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
+Each grammar runs in a process of its own, which makes a step's masks during the forward pass. A
+sequence whose mask comes late sits out until it is there. If a grammar uses too much CPU time, it
+becomes slow: its process gets only idle cores, and its sequences always wait for their masks first.
+"""
 
-from cachetools import LRUCache
-from llguidance import LLMatcher
+import asyncio
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from itertools import islice
 
-from baton.grammar import LIMITS, summarize_error
 from baton.messages import Submit
 from baton.specs import ModelSpec
-from baton.vocabulary.load import load_vocabulary
-from engine.scheduler.plan import GrammarError
+from engine.runner.masks.budget import AccountBudget
+from engine.runner.masks.compiled import CompiledGrammar
+from engine.runner.masks.connection import load_tokenizer
+from engine.runner.masks.matcher import Matcher
+from engine.runner.masks.messages import TokenizerSpec
+from engine.scheduler.plan import Lookahead
 
-_CACHED_CHARACTERS = 32 << 20
-_MIN_CHARACTERS = 128 << 10  # a short grammar's automaton still grows as it is used
-_COMPILERS = 2  # so that one hard grammar does not delay all the others
+_MAX_BYTES = 2 << 30  # of all the worker's grammars
+_MAX_UNUSED = 64
+_MEASURE_SECONDS, _MEASURED_AT_ONCE = 0.01, 8
+_NO_MEMORY = f"a worker's grammars may use {_MAX_BYTES >> 30} GiB, and this account's use the most"
 
 
 class Grammars:
-    """Compiles on threads of its own, where llguidance releases the GIL."""
+    """A worker's compiled grammars. Accounts and cache salts share none."""
 
-    def __init__(self, spec: ModelSpec) -> None:
-        vocabulary = load_vocabulary(Path(spec.folder))
-        self._tokenizer = vocabulary.for_grammars(spec.architecture.vocab_size, spec.stop_tokens)
-        self._threads = ThreadPoolExecutor(_COMPILERS, "baton-grammars")
-        self._background_thread = ThreadPoolExecutor(1, "baton-grammars")
-        self._cache: LRUCache[tuple[bytes, str], tuple[int, Future[LLMatcher]]] = LRUCache(
-            _CACHED_CHARACTERS, lambda entry: entry[0]
-        )
+    def __init__(self, spec: ModelSpec, on_answer: Callable[[], object]) -> None:
+        vocab_size = spec.architecture.vocab_size
+        self._tokenizer = TokenizerSpec(spec.folder, vocab_size, tuple(spec.stop_tokens))
+        self._on_answer, self._loop = on_answer, asyncio.get_running_loop()
+        self._budgets: dict[bytes, AccountBudget] = defaultdict(AccountBudget)
+        self._cache: dict[tuple[bytes, str], CompiledGrammar] = {}  # those that new requests get
+        # Both are ordered sets, with the one that was used, or measured, longest ago first.
+        self._open: dict[CompiledGrammar, None] = {}
+        self._unmeasured: dict[CompiledGrammar, None] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._lookaheads: list[Future[Lookahead]] = []
+        self._answered = asyncio.Event()
+        self._calls: deque[Callable[[], object]] = deque()
         self.compiled = 0
 
-    def matchers(self, submit: Submit, on_ready: Callable[[], object]) -> list["GrammarMatcher"]:
-        """Accounts share no compiled grammars. `on_ready` may be called on any thread."""
-        owner, grammar = submit.root, submit.grammar or ""
-        if (owner, grammar) not in self._cache:
-            size = min(max(len(grammar), _MIN_CHARACTERS), _CACHED_CHARACTERS)
-            threads = self._background_thread if submit.is_background else self._threads
-            self._cache[owner, grammar] = size, threads.submit(self._compile, grammar)
-            self.compiled += 1
-        _, compiled = self._cache[owner, grammar]
-        compiled.add_done_callback(lambda _: on_ready())
-        return [GrammarMatcher(compiled) for _ in range(submit.choices)]
+    async def start(self) -> None:
+        await asyncio.to_thread(load_tokenizer, self._tokenizer)
 
     def close(self) -> None:
-        for threads in (self._threads, self._background_thread):
-            threads.shutdown(wait=False, cancel_futures=True)
+        for grammar in list(self._open):
+            self._close(grammar, "the worker has stopped")
 
-    def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
-        matcher.compute_bitmask()  # the first mask is the slowest, and copies inherit its work
-        return matcher
+    def matchers(self, submit: Submit) -> list[Matcher]:
+        """They cost nothing until the scheduler admits their sequences."""
+        return [Matcher(self, submit) for _ in range(submit.choices)]
 
+    async def wait_for_lookaheads(self, seconds: float) -> None:
+        """Call it before a plan. A sequence whose lookahead is late gets no draft tokens."""
+        if not self._lookaheads:
+            return
+        expected, self._lookaheads = self._lookaheads, []
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while expected := [each for each in expected if not each.done()]:
+                    self._answered.clear()
+                    await self._answered.wait()
 
-class GrammarMatcher:
-    """One choice's grammar state. The scheduler and the sampler never use it at the same time."""
+    def expect(self, lookahead: Future[Lookahead]) -> None:
+        self._lookaheads.append(lookahead)
 
-    def __init__(self, compiled: Future[LLMatcher]) -> None:
-        self._compiled = compiled
-        self._matcher: LLMatcher | None = None
-        self._seen = array("i")
+    def call_on_loop(self, work: Callable[[], object]) -> None:
+        """For the engine thread. A step's calls wake the loop once, and run before its commit."""
+        self._calls.append(work)
+        if len(self._calls) == 1:
+            self._loop.call_soon_threadsafe(self._run_calls)
 
-    @property
-    def is_ready(self) -> bool:
-        return self._compiled.done()
+    def acquire(self, submit: Submit) -> CompiledGrammar:
+        grammar = self._cache.get((submit.root, submit.grammar or ""))
+        budget = self._budgets[submit.tenant[0]]
+        # A process cannot regain its priority, so a slow grammar's next chance is a new process.
+        if not grammar or grammar.has_erred or (grammar.is_slow and budget.masking.seconds > 0):
+            grammar = CompiledGrammar(submit, self._tokenizer, budget, self._changed)
+            self._cache[grammar.key], self._open[grammar] = grammar, None
+            self.compiled += 1
+        return grammar
 
-    def mask(self, output: Sequence[int]) -> bytes:
-        matcher = self._after(output)
-        mask = matcher.compute_bitmask()
-        if matcher.is_error():
-            raise GrammarError(summarize_error(matcher.get_error()))
-        return mask
+    def release(self, grammar: CompiledGrammar) -> None:
+        """When its last sequence has left, a grammar is kept unless that would cost CPU time."""
+        if grammar.sequences or grammar not in self._open:
+            return
+        grammar.measure()
+        if grammar.is_reusable and self._cache.get(grammar.key) is grammar:
+            self._open[grammar] = self._open.pop(grammar)
+            self._limit_memory()
+        else:
+            self._close(grammar)
 
-    def forced(self, output: Sequence[int]) -> list[int]:
-        return self._after(output).compute_ff_tokens()
+    def _run_calls(self) -> None:
+        while self._calls:
+            self._calls.popleft()()
 
-    def allows(self, output: Sequence[int], tokens: list[int]) -> int:
-        return self._after(output).validate_tokens(tokens) if tokens else 0
+    def _changed(self, grammar: CompiledGrammar) -> None:
+        self._unmeasured[grammar] = None
+        self._timer = self._timer or self._loop.call_later(_MEASURE_SECONDS, self._measure)
+        self._answered.set()
+        self._on_answer()
 
-    def _after(self, output: Sequence[int]) -> LLMatcher:
-        """Advances to `output`, first rolling back rejected draft tokens and voided steps."""
-        matcher, seen, wanted = self._matcher, self._seen, array("i", output)
-        kept = min(len(seen), len(wanted))
-        while seen[:kept] != wanted[:kept]:
-            kept -= 1
-        if matcher is None or (kept < len(seen) and not matcher.rollback(len(seen) - kept)):
-            matcher, kept = self._compiled.result().deep_copy(), 0
-        matcher.consume_tokens(wanted[kept:].tolist())
-        self._matcher, self._seen = matcher, wanted
-        return matcher
+    def _measure(self) -> None:
+        for grammar in list(islice(self._unmeasured, _MEASURED_AT_ONCE)):
+            del self._unmeasured[grammar]
+            grammar.measure()
+            if not (grammar.sequences or grammar.is_reusable):
+                self._close(grammar)
+            elif grammar.is_working:
+                self._unmeasured[grammar] = None
+        self._limit_memory()
+        again = self._unmeasured
+        self._timer = self._loop.call_later(_MEASURE_SECONDS, self._measure) if again else None
+
+    def _limit_memory(self) -> None:
+        """Unused grammars go first. The account that holds the most memory is the one to lose."""
+        while True:
+            unused = [grammar for grammar in self._open if not grammar.sequences]
+            if len(unused) <= _MAX_UNUSED and sum(g.memory_bytes for g in self._open) <= _MAX_BYTES:
+                return
+            held = Counter[bytes]()
+            for grammar in unused or self._open:
+                held[grammar.account] += grammar.memory_bytes
+            if unused:
+                self._close(max(unused, key=lambda g: held[g.account]))
+            else:
+                largest = max(self._open, key=lambda g: (held[g.account], g.memory_bytes))
+                self._close(largest, _NO_MEMORY)
+                self._on_answer()
+
+    def _close(self, grammar: CompiledGrammar, failure: str = "it is no longer used") -> None:
+        grammar.close(failure)
+        self._open.pop(grammar, None)
+        if self._cache.get(grammar.key) is grammar:
+            del self._cache[grammar.key]

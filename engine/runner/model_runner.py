@@ -1,5 +1,6 @@
 """Runs the scheduler's spans through a rank's part of the model. All tensors live behind `step`."""
 
+import math
 import time
 from array import array
 from collections.abc import Callable
@@ -27,7 +28,7 @@ from engine.models.loader.weights import Source, Weights
 from engine.models.vision.moonvit import MoonVit
 from engine.models.vision.siglip import Siglip
 from engine.runner.images import ImageEncoder
-from engine.runner.sampler import PendingSample
+from engine.runner.sampler import PendingSample, wait_for_masks
 from engine.scheduler.plan import PENDING_TOKEN, Sampled, SampleRequest, Span, StepOutput
 from engine.scheduler.speculation import verify_drafts
 from kvtransfer.memory.pool import CpuMemory, Memory
@@ -57,6 +58,7 @@ class ModelRunner:
     _forward: Forward
     _write_kv: Forward  # for steps that sample nothing
     _in_flight: _InFlight | None = None
+    mask_seconds = math.inf  # how long a step may wait for grammars' masks
 
     def __init__(
         self,
@@ -155,7 +157,10 @@ class ModelRunner:
         return self.compute(batch, rows, pending_tokens)
 
     def sample(self, spans: list[Span], logits: Tensor | None) -> PendingSample | None:
-        return None if logits is None else PendingSample(self.kernels, logits, samples_of(spans))
+        if logits is None:
+            return None
+        wait_for_masks(samples := samples_of(spans), self._device, self.mask_seconds)
+        return PendingSample(self.kernels, logits, samples)
 
     def compute(
         self, batch: Batch, rows: list[int], pending_tokens: Tensor | None = None
@@ -217,7 +222,7 @@ class ModelRunner:
             seconds = last.end.seconds_since(last.start)
             output = StepOutput(last.spans, verify_drafts(last.spans, sampled), seconds)
         for span, row in waiting:
-            if span.sample:
+            if span.sample and sampled[row].tokens:  # otherwise the scheduler voids this span
                 span.sample.append(sampled[row].tokens[0])
         if spans:
             sample = self.sample(spans, logits)

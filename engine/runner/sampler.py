@@ -1,7 +1,9 @@
 """Samples tokens. The result depends only on the logits and the `SampleRequest`."""
 
 import struct
+import time
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from engine.scheduler.restrictions import NoTokenLeft
 
 # Below this, sampling is greedy in effect, and the division could overflow.
 _MIN_TEMPERATURE = 1e-5
+_POLL_SECONDS = 0.001
 
 
 class _TopLogprobs(NamedTuple):
@@ -36,6 +39,7 @@ class PendingSample:
 
     def __init__(self, kernels: Kernels, logits: Tensor, samples: list[SampleRequest]) -> None:
         self._results = [Sampled() for _ in samples]
+        self._is_late = [_lacks_mask(sample) for sample in samples]
         logprobs = _logprobs(logits, samples)
         _penalize(logits, samples)
         _add_biases(logits, samples)
@@ -55,7 +59,25 @@ class PendingSample:
             for row, chosen, values, tokens in zip(rows, *lists, strict=True):
                 top = list(zip(tokens, values, strict=True))
                 self._results[row].logprobs.append(Logprobs(chosen, top))
-        return self._results
+        pairs = zip(self._results, self._is_late, strict=True)
+        return [Sampled() if is_late else result for result, is_late in pairs]
+
+
+def wait_for_masks(samples: list[SampleRequest], device: torch.device, seconds: float) -> None:
+    """Waits for at most `seconds` after the forward pass, which on a GPU is still running."""
+    if not (masks := [s.mask for s in reversed(samples) if s.mask and not s.mask.done()]):
+        return
+    forward, deadline = DeviceEvent(device), time.monotonic() + seconds
+    while masks and (left := deadline - time.monotonic()) > 0:
+        with suppress(TimeoutError):
+            masks[-1].exception(min(left, _POLL_SECONDS))
+            masks.pop()
+        if not forward.is_done:
+            deadline = time.monotonic() + seconds
+
+
+def _lacks_mask(sample: SampleRequest) -> bool:
+    return bool(sample.matcher) and not (sample.mask and sample.mask.done())
 
 
 def _logprobs(logits: Tensor, samples: list[SampleRequest]) -> list[tuple[list[int], Tensor, int]]:
@@ -72,8 +94,10 @@ def _top_logprobs(rows: list[int], values: Tensor, count: int, tokens: Tensor) -
 
 
 def _mask(sample: SampleRequest, result: Sampled, vocab_size: int) -> bytes | None:
+    if _lacks_mask(sample):
+        return None
     try:
-        mask = sample.matcher.mask(sample.output or ()) if sample.matcher else None
+        mask = sample.mask.result() if sample.mask else None
         return sample.restrictions.mask(mask, vocab_size) if sample.restrictions else mask
     except (GrammarError, NoTokenLeft) as error:
         result.failure = str(error)

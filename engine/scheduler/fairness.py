@@ -22,6 +22,10 @@ class FairQueue:
         self._present: Counter[Tenant] = Counter()
         self._last_served: dict[Tenant, int] = {}
 
+    @property
+    def num_tenants(self) -> int:
+        return len(self._present)
+
     def join(self, sequence: BaseSequence) -> None:
         self._present[sequence.tenant] += 1
 
@@ -36,7 +40,7 @@ class FairQueue:
 
     def order(self, sequences: list[S], admitted: Iterable[S] = ()) -> list[S]:
         """`sequences` come oldest first. Each of `admitted` moves its tenant back by one round."""
-        if len(self._present) == 1 or not sequences:
+        if self.num_tenants == 1 or not sequences:
             return list(sequences)
         rounds = Counter(sequence.tenant for sequence in admitted)
 

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -15,18 +16,44 @@ class GrammarError(Exception):
     """The grammar allows no next token."""
 
 
+class Lookahead(NamedTuple):
+    """What a drafter needs to know from the grammar."""
+
+    forced: list[int]  # the tokens that must follow the output
+    num_allowed: int  # how many of the drafter's guessed tokens may follow it
+
+
 class GrammarMatcher(Protocol):
+    """One sequence's grammar. Masks are made elsewhere, so no call waits or costs much.
+
+    A mask has one bit for each token that may come next, or raises `GrammarError`.
+    """
+
+    def start(self) -> None:
+        """Called whenever the sequence is admitted."""
+
+    def close(self) -> None: ...
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        """Appends to the output."""
+
+    def is_ready(self, *, has_pending_token: bool) -> bool:
+        """Whether a step can expect the next mask in time. If not, the mask is made first."""
+
+    def mark_late(self) -> None:
+        """A step has ended without the next mask."""
+
+    def mask(self, drafts: Sequence[int]) -> Future[bytes]:
+        """The mask after the output and `drafts`."""
+
+    def mask_after(self, token: int) -> Future[bytes]:
+        """The same for the model runner, which learns a pending token before the scheduler."""
+
+    def look_ahead(self, guess: list[int]) -> None: ...
+
     @property
-    def is_ready(self) -> bool: ...
-
-    def mask(self, output: Sequence[int]) -> bytes:
-        """One bit for each token that may follow `output`. Raises `GrammarError`."""
-
-    def forced(self, output: Sequence[int]) -> list[int]:
-        """The tokens that must follow `output`."""
-
-    def allows(self, output: Sequence[int], tokens: list[int]) -> int:
-        """How many of `tokens` may follow `output`."""
+    def lookahead(self) -> Lookahead | None:
+        """The answer to `look_ahead`, if it has come and the output has not grown since."""
 
 
 @dataclass(slots=True)
@@ -39,14 +66,15 @@ class SampleRequest:
     prompt_length: int
     history: "array[int] | None"  # the prompt's distinct tokens and the output, for penalties
     matcher: GrammarMatcher | None = None
-    output: "array[int] | None" = None  # only set for the matcher
+    mask: Future[bytes] | None = None  # the matcher's, once the token before this one is known
     restrictions: RestrictionState | None = None
 
     def append(self, token: int) -> None:
         """Adds the token that was still being sampled when this request was planned."""
-        for tokens in (self.history, self.output):
-            if tokens is not None:
-                tokens.append(token)
+        if self.history is not None:
+            self.history.append(token)
+        if self.matcher:
+            self.mask = self.matcher.mask_after(token)
         if self.restrictions:
             self.restrictions = self.restrictions.after([token])
 
@@ -86,7 +114,7 @@ class Span:
 
 @dataclass(slots=True)
 class Sampled:
-    """The tokens that a span yields: none, one or more."""
+    """The tokens that a span yields. A sample yields none if its grammar's mask came too late."""
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)

@@ -73,6 +73,10 @@ class Scheduler:
     def is_idle(self) -> bool:
         return not self._requests
 
+    @property
+    def has_several_tenants(self) -> bool:
+        return self._fair_queue.num_tenants > 1
+
     def has(self, request: str) -> bool:
         return request in self._requests
 
@@ -298,6 +302,8 @@ class Scheduler:
         self._queue_of(sequence).remove(sequence)
         insort(self._admitted, sequence, key=_by_priority)
         self._fair_queue.mark_served(sequence)
+        if sequence.matcher:
+            sequence.matcher.start()
         first = sequence.num_published_blocks
         if copy := self.kv_cache.load_from_tier(sequence):
             sequence.state, self._loading[copy] = State.LOADING, sequence
@@ -323,7 +329,7 @@ class Scheduler:
         position = sequence.num_generated
         finish = sequence.extend(result.tokens, self.pool.size * BLOCK_TOKENS)
         if not (num_new := sequence.num_generated - position):
-            sequence.num_computed_tokens -= 1  # the last token's logits are needed again
+            sequence.retry_sample()
             return
         if self._speculator and (num_accepted := min(num_drafts, num_new - 1)):
             self._speculator.accepted += num_accepted
@@ -333,6 +339,8 @@ class Scheduler:
         self._notices.append(messages.Tokens(request, sequence.choice, position, *new, finish))
         if finish:
             self._finish(sequence)
+        elif self._speculator and sequence.matcher and not sequence.is_background:
+            self._speculator.drafter.look_ahead(sequence)
 
     def _queue_of(self, sequence: BaseSequence) -> list[BaseSequence]:
         return self._waiting if isinstance(sequence, Sequence) else self._waiting_prefetches
@@ -346,6 +354,8 @@ class Scheduler:
         self.kv_cache.retain(sequence)
         if self._speculator and isinstance(sequence, Sequence):
             self._speculator.drafter.finish(sequence)
+        if sequence.matcher:
+            sequence.matcher.close()
         self._remove(sequence)
         self._fair_queue.leave(sequence)
         sequence.state = State.FINISHED

@@ -5,7 +5,7 @@ Loading and fetching just fill the prefix cache. The sequence then waits, and is
 """
 
 from array import array
-from collections.abc import Collection
+from collections import abc
 from enum import Enum, auto
 
 from baton.hashing import block_hashes
@@ -28,6 +28,7 @@ class BaseSequence:
     """Block hashes and the blocks allocated for them. That is all the state of a prefetch."""
 
     generates = False
+    matcher: GrammarMatcher | None = None
 
     def __init__(self, submit: Submit | Prefetch, index: int, arrival: int) -> None:
         self.submit, self.arrival = submit, arrival
@@ -103,6 +104,8 @@ class Sequence(BaseSequence):
                 self.tokens[self._prompt_length :] = array("i", submit.outputs[self.choice])
                 del self.hashes[self._prompt_length // BLOCK_TOKENS :]
                 self._hash_new_blocks()
+        if matcher:
+            matcher.extend(self.output)
         self._restrictions = restrictions.start().after(self.output) if restrictions else None
         self.pending_samples: list[SampleRequest] = []  # of overlapped steps in flight
         # Without duplicates, the repetition penalty's cost does not grow with the prompt.
@@ -135,9 +138,8 @@ class Sequence(BaseSequence):
 
     @property
     def num_runnable(self) -> int:
-        """An image's tokens wait for the encoder, and the last token for the grammar to compile."""
-        end = self.length - bool(self.matcher and not self.matcher.is_ready)
-        end = min(end, len(self.block_table) * BLOCK_TOKENS)
+        """An image's tokens wait for the encoder, and the last token for a slow grammar."""
+        end = min(self.length - self._awaits_mask(), len(self.block_table) * BLOCK_TOKENS)
         for image in self._images_ahead() if self.submit.images else ():
             if (slot := self._image_slots.get(image.start)) is None or slot.embeddings is None:
                 return max(0, min(end, image.start) - self.num_computed_tokens)
@@ -172,6 +174,13 @@ class Sequence(BaseSequence):
             slot.is_wanted = False
         self._image_slots, self.pending_samples = {}, []
 
+    def retry_sample(self) -> None:
+        """Its mask came too late. A step in flight, which needed the sampled token, is void too."""
+        self.epoch, self.pending_samples = self.epoch + 1, []
+        self.num_computed_tokens = len(self.tokens) - 1
+        if self.matcher:
+            self.matcher.mark_late()
+
     def advance(self, num_tokens: int) -> Span:
         """Schedules the next tokens, which count as computed from now on."""
         start = self.num_computed_tokens
@@ -190,6 +199,8 @@ class Sequence(BaseSequence):
 
     def extend(self, tokens: list[int], max_length: int) -> Finish | None:
         """Appends sampled tokens up to the first that ends the output, and returns the reason."""
+        if self.matcher:
+            self.matcher.extend(tokens)
         for token in tokens:
             self.tokens.append(token)
             if self._restrictions:
@@ -201,6 +212,11 @@ class Sequence(BaseSequence):
             if self.num_generated >= self.submit.max_tokens or len(self.tokens) > max_length:
                 return "length"
         return None
+
+    def _awaits_mask(self) -> bool:
+        if not self.matcher:
+            return False
+        return not self.matcher.is_ready(has_pending_token=bool(self.pending_samples))
 
     def _hash_new_blocks(self) -> None:
         parent = self.hashes[-1] if self.hashes else self.submit.root
@@ -219,13 +235,14 @@ class Sequence(BaseSequence):
         images = self.submit.images if self.num_computed_tokens < self._prompt_length else ()
         return [image for image in images if image.start + image.length > self.num_computed_tokens]
 
-    def _sample_request(self, drafts: Collection[int] = ()) -> SampleRequest:
+    def _sample_request(self, drafts: abc.Sequence[int] = ()) -> SampleRequest:
         sampling, position = self.submit.sampling, self.num_computed_tokens + len(drafts)
         sample = SampleRequest(sampling, self.choice, position, self._prompt_length, None)
         if self._restrictions:
             sample.restrictions = self._restrictions.after(drafts)
-        if sampling.penalizes or self.matcher:
-            output = self.output + array("i", drafts)
-            sample.history = self._distinct + output if sampling.penalizes else None
-            sample.matcher, sample.output = self.matcher, output if self.matcher else None
+        if sampling.penalizes:
+            sample.history = self._distinct + self.output + array("i", drafts)
+        if matcher := self.matcher:
+            sample.matcher = matcher
+            sample.mask = None if self.pending_samples else matcher.mask(drafts)
         return sample

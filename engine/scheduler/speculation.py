@@ -25,6 +25,9 @@ class Drafter(Protocol):
     def propose(self, decodes: list[Sequence], max_tokens: int) -> list[Draft]:
         """Called once a step, for the whole batch. The sequences show what was accepted."""
 
+    def look_ahead(self, sequence: Sequence) -> None:
+        """Called when a sequence with a grammar has grown, to ask what `propose` must know."""
+
     def finish(self, sequence: Sequence) -> None: ...
 
 
@@ -106,12 +109,12 @@ def verify_drafts(spans: list[Span], sampled: list[Sampled]) -> list[Sampled]:
 
 
 def _verify(span: Span, sampled: list[Sampled]) -> Sampled:
-    if not span.draft_samples:
+    if not (span.draft_samples and sampled[0].tokens):
         return sampled[0] if sampled else Sampled()
     result = sampled[0]
     for token, following in zip(span.tokens[-len(span.draft_samples) :], sampled[1:], strict=True):
         # A grammar failure after a draft token is ignored. If it is real, the next step repeats it.
-        if result.tokens[-1] != token or following.failure is not None:
+        if result.tokens[-1] != token or following.failure is not None or not following.tokens:
             break
         result.tokens += following.tokens
         result.logprobs += following.logprobs

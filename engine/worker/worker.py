@@ -10,7 +10,6 @@ import secrets
 import time
 from concurrent.futures import Executor
 from contextlib import suppress
-from functools import partial
 
 from baton.link import ROUTER_PURPOSE, Link, listen
 from baton.messages import Command, GpuUse, Load, Peer, Resync, Submit, WorkerInfo
@@ -35,6 +34,9 @@ from kvtransfer.shards import Shards
 logger = logging.getLogger(__name__)
 
 _IMAGE_TIMEOUT_STEPS = 10
+# How long a step waits for a grammar. A late mask wastes its row of the step, so the wait is longer
+# while no other account can be delayed by it.
+_GRAMMAR_SECONDS, _LONE_GRAMMAR_SECONDS = 0.001, 0.02
 # Tokens in the timed warm-up step: enough for their compute to outweigh reading the weights.
 _PROBE_TOKENS = {"cpu": 32, "cuda": 2048}
 _PROBE_WORK = 8 << 30  # tokens x bytes of weights; a small model needs more to outweigh Python
@@ -73,11 +75,13 @@ class Worker(EngineCore):
             on_read=self.calibration.record_fetch,
         )
         self.commands = CommandHandler(self)
-        self.grammars: Grammars | None = None
+        self.grammars = Grammars(group.model, self.wake) if policy.generates else None
         self._wake, self._drained = asyncio.Event(), asyncio.Event()
         self._step_began: float | None = None
 
     async def start(self, host: str, fingerprint: bytes, pids: list[int]) -> WorkerInfo:
+        if self.grammars:
+            await self.grammars.start()
         await asyncio.wrap_future(self._engine_thread.submit(self._warm_up))
         self._host, key, group = host, secrets.token_urlsafe(), self._group
         handlers = {ROUTER_PURPOSE: self._serve_router, exchange.PURPOSE: self.exchange.serve}
@@ -141,13 +145,11 @@ class Worker(EngineCore):
         return load
 
     def matchers(self, submit: Submit) -> list[GrammarMatcher] | None:
-        if not (submit.grammar and self.grammars):
-            return None
-        wake = partial(asyncio.get_running_loop().call_soon_threadsafe, self.wake)
-        return [*self.grammars.matchers(submit, wake)]
+        return [*self.grammars.matchers(submit)] if submit.grammar and self.grammars else None
 
     async def _run_steps(self) -> None:
         while True:
+            await self._prepare_for_grammars()
             self._wake.clear()
             plan, step = self.scheduler.plan(), None
             is_due = self._lockstep.is_due(bool(plan.spans)) if self._lockstep else bool(plan.spans)
@@ -167,6 +169,12 @@ class Worker(EngineCore):
                     await self._pace(plan, began)
             elif not (plan.fetches or plan.images):  # these may have finished at once
                 await self._wake.wait()
+
+    async def _prepare_for_grammars(self) -> None:
+        is_shared = self._lockstep or self.scheduler.has_several_tenants
+        self.runner.mask_seconds = _GRAMMAR_SECONDS if is_shared else _LONE_GRAMMAR_SECONDS
+        if self.grammars:
+            await self.grammars.wait_for_lookaheads(self.runner.mask_seconds)
 
     def _execute(self, plan: Plan | None) -> StepOutput | None:
         """Runs on the engine thread. In lockstep, an idle worker runs steps without spans."""
@@ -200,8 +208,6 @@ class Worker(EngineCore):
             asyncio.wrap_future(encoding).add_done_callback(on_done)
 
     def _warm_up(self) -> None:
-        if self.policy.generates:  # done at start-up, because it holds the GIL for a second
-            self.grammars = Grammars(self._group.model)
         group = self._group
         probe = max(_PROBE_TOKENS[group.device], _PROBE_WORK // max(group.rank_bytes, 1))
         probe = min(probe, self.policy.step_tokens)

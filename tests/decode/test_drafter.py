@@ -1,6 +1,8 @@
 """The context drafter, the budget for its draft tokens, and a real grammar's part in them."""
 
+import asyncio
 from array import array
+from contextlib import closing
 
 import pytest
 from hypothesis import given
@@ -17,6 +19,7 @@ from engine.scheduler.speculation import Speculator
 from tests.support.submits import make_submit, prompt
 
 FILE = list(range(55_000, 57_000, 5))  # some are surrogates, as characters
+NAMES = 'start: ("[name]=" /[a-c]+/ ";")+'
 RATES = Rates(seconds_per_step=6, seconds_per_decode=0.7)
 
 
@@ -81,25 +84,20 @@ def test_earlier_output_serves_only_its_own_session(fields, is_known):
     assert draft.tokens == (FILE[20:24] if is_known else [])
 
 
-@pytest.fixture
-def new_matcher(agent_kimi):
-    grammars = Grammars(agent_kimi)
-    submit = make_submit("", [1], grammar='start: ("[name]=" /[a-c]+/ ";")+')
-    yield lambda: grammars.matchers(submit, lambda: None)[0]
-    grammars.close()
-
-
-def test_a_grammar_gives_what_it_forces_and_cuts_what_it_forbids(new_matcher):
-    def draft(context, output):
-        (found,) = ContextDrafter(32).propose([decoding(list(context), output, new_matcher())], 32)
+async def test_a_grammar_gives_what_it_forces_and_cuts_what_it_forbids(agent_kimi):
+    async def draft(context, output):
+        (matcher,) = grammars.matchers(make_submit("", [1], grammar=NAMES))
+        sequence, drafter = decoding(list(context), (), matcher), ContextDrafter(32)
+        matcher.start()
+        await asyncio.wrap_future(matcher.mask([]))
+        sequence.extend(list(output), 999)
+        drafter.look_ahead(sequence)
+        assert drafter.propose([sequence], 32) == [([], [])], "a plan never waits for the grammar"
+        await grammars.wait_for_lookaheads(60)
+        (found,) = drafter.propose([sequence], 32)
         return bytes(found.tokens), found.probs
 
-    assert draft(b"?", b"[") == (b"name]=", [1] * 6)
-    tokens, probs = draft(b"=a;[name]=cbz", b"[name]=a;[")
+    with closing(Grammars(agent_kimi, lambda: None)) as grammars:
+        assert await draft(b"?", b"[") == (b"name]=", [1] * 6)
+        tokens, probs = await draft(b"=a;[name]=cbz", b"[name]=a;[")
     assert (tokens, probs[:6], probs[6] < 1) == (b"name]=cb", [1] * 6, True)
-
-
-def test_a_matcher_rolls_back_rejected_draft_tokens(new_matcher):
-    matcher = new_matcher()
-    for output in (b"[name]=a", b"[name]=ab;[na", b"[name]=abc", b"[name]=", b"[name]=b;"):
-        assert matcher.mask(list(output)) == new_matcher().mask(list(output))

@@ -4,13 +4,14 @@ import asyncio
 import json
 import re
 import socket
-import threading
 
 import jsonschema
 import pytest
+from msgspec.structs import replace
 
 from cluster.config import Model
 from cluster.planning.models import resolve_model
+from engine.runner.masks.compiled import CompiledGrammar
 from tests.support.hermes import write_hermes
 from tests.support.http import events, eventually
 from tests.support.rig import Rig, group, paused
@@ -192,15 +193,20 @@ async def test_a_reference_is_never_fetched(rig, tmp_path):
 
 
 async def test_a_grammar_that_fails_on_the_worker_is_an_error_and_not_a_bad_answer(rig):
-    compile_, grammars = rig.decode.grammars._compile, rig.decode.grammars
-    grammars._compile = lambda grammar: compile_("start: undefined")
+    matchers, grammars = rig.decode.grammars.matchers, rig.decode.grammars
+    grammars.matchers = lambda submit: matchers(replace(submit, grammar="start: undefined"))
     reply = await post(rig, n=2, **bare(SCHEMA))
     assert (reply.status_code, "could not be held" in reply.text) == (400, True)
 
 
-async def test_streams_run_on_while_a_grammar_compiles(rig):
-    gate, compile_ = threading.Event(), rig.decode.grammars._compile
-    rig.decode.grammars._compile = lambda grammar: gate.wait() and compile_(grammar)
+async def test_streams_run_on_while_a_grammar_compiles(rig, monkeypatch):
+    gate, compile_ = asyncio.Event(), CompiledGrammar._compile
+
+    async def gated(*arguments):
+        await gate.wait()
+        await compile_(*arguments)
+
+    monkeypatch.setattr(CompiledGrammar, "_compile", gated)
     waiting = post(rig, **bare(SCHEMA))
     try:
         await eventually(lambda: rig.decode.load().running)

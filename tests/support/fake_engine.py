@@ -42,6 +42,9 @@ class Oracle:
             history.append(next_token(history, sequence.choice) + (hash((*history, 9)) % 7 == 0))
         return Draft(history[-count:], [0.9] * count)
 
+    def look_ahead(self, sequence):
+        pass
+
     def finish(self, sequence):
         pass
 

@@ -1,0 +1,161 @@
+"""Grammars in their real processes: right masks, and what one account's grammars may cost."""
+
+import asyncio
+import os
+import signal
+from contextlib import closing
+
+import psutil
+import pytest
+
+from engine.runner.grammar import Grammars
+from engine.runner.masks import connection
+from engine.runner.masks.connection import Connection
+from engine.runner.masks.messages import Queries
+from engine.scheduler.plan import GrammarError
+from tests.support.http import eventually
+from tests.support.submits import make_submit
+
+NAMES = 'start: ("[name]=" /[a-c]+/ ";")+'
+# Each "x" can be parsed in more ways than the last. Thousands take minutes, in one call.
+TRAP = 'start: "a" e | /b+/\ne: e e | "x" | "y"'
+FORCED_TRAP = 'start: e{9999}\ne: f{9999}\nf: g{30} | h{30}\ng: "x" "y"\nh: "x" "y"'
+
+
+@pytest.fixture
+async def grammars(agent_kimi):
+    with closing(Grammars(agent_kimi, lambda: None)) as running:
+        yield running
+
+
+def started(grammars, grammar=NAMES, output=b"", **fields):
+    (matcher,) = grammars.matchers(make_submit("", [1], grammar=grammar, **fields))
+    matcher.extend(list(output))
+    matcher.start()
+    return matcher
+
+
+async def allowed(matcher, drafts=b""):
+    mask = await asyncio.wait_for(asyncio.wrap_future(matcher.mask(list(drafts))), 60)
+    return bytes(token for token in range(256) if mask[token // 8] >> token % 8 & 1)
+
+
+def process_of(matcher):
+    return matcher._grammar.connection.process
+
+
+async def test_a_matcher_rolls_back_rejected_draft_tokens(grammars):
+    matcher = started(grammars, output=b"[name]=")
+    drafts = b"a", b"ab;[na", b"abc", b"", b"b;"
+    assert [await allowed(matcher, each) for each in drafts] == [
+        b";abc", b"m", b";abc", b"abc", b"["
+    ]  # fmt: skip
+    with pytest.raises(GrammarError):
+        await allowed(matcher, b"zz")
+    matcher.extend(list(b"c;["))
+    assert await allowed(matcher) == b"n"
+
+
+async def test_each_token_is_sent_once_however_long_the_output(grammars, monkeypatch):
+    def counted(self, message):
+        if isinstance(message, Queries):
+            sent.extend(len(query.tokens) for query in message.queries)
+        send(self, message)
+
+    send, sent = Connection.send, []
+    monkeypatch.setattr(Connection, "send", counted)
+    matcher = started(grammars, output=b"[name]=" + b"a" * 993)
+    for _ in range(3):
+        await allowed(matcher)
+        matcher.extend(list(b"b"))
+    assert sent == [1000, 1, 1]
+
+
+async def test_a_grammar_that_turns_expensive_is_demoted_and_ends_with_its_request(grammars):
+    trapped, own = started(grammars, TRAP), started(grammars)
+    assert (await allowed(trapped), await allowed(own)) == (b"ab", b"[")
+    trapped.extend(list(b"a" + b"x" * 2000))
+    mask, process = trapped.mask([]), process_of(trapped)
+    await eventually(lambda: os.sched_getscheduler(process.pid) == os.SCHED_IDLE)
+    assert not trapped.is_ready(has_pending_token=False)
+    assert await allowed(own, b"[") == b"n"
+    assert own.is_ready(has_pending_token=True), "the account's cheap grammar keeps its speed"
+    assert os.sched_getscheduler(process_of(own).pid) == os.SCHED_OTHER
+    trapped.close()
+    assert "no longer used" in str(mask.exception(0))
+    await eventually(lambda: not process.is_running())
+
+
+async def test_accounts_have_their_own_turns_to_compile_whatever_their_salts(grammars):
+    await allowed(started(grammars))
+    server = connection._fork_server._server
+    server.send_signal(signal.SIGSTOP)
+    try:
+        many = [started(grammars, owner=b"x", root=bytes([salt]) * 16) for salt in range(20)]
+        other = started(grammars, owner=b"y", root=b"y" * 16)
+        await asyncio.sleep(0)
+        turns = [grammars._budgets[owner].compile_turns[False] for owner in (b"x", b"y")]
+        assert [len(turn._waiters or ()) for turn in turns] == [18, 0]
+        for matcher in many[1:]:
+            matcher.close()
+    finally:
+        server.send_signal(signal.SIGCONT)
+    assert (await allowed(many[0]), await allowed(other)) == (b"[", b"[")
+    assert len(grammars._open) == 3, "those whose requests have left are not compiled"
+
+
+async def test_a_long_compile_gets_only_idle_cores_and_ends_with_its_request(grammars):
+    def policies():
+        return {os.sched_getscheduler(thread.id) for thread in process.threads()}
+
+    grammars._budgets[b"x"].compiling.spend(9)
+    matcher = started(grammars, FORCED_TRAP, owner=b"x")
+    await eventually(lambda: matcher._grammar.connection)
+    process = process_of(matcher)
+    await eventually(lambda: policies() == {os.SCHED_OTHER, os.SCHED_IDLE})
+    matcher.close()
+    await eventually(lambda: not process.is_running())
+
+
+async def test_memory_is_taken_from_unused_grammars_and_then_from_the_largest_account(
+    grammars, monkeypatch
+):
+    small, unused = (started(grammars, owner=b"y", root=root * 16) for root in (b"a", b"b"))
+    large = [started(grammars, owner=b"x", root=bytes([salt]) * 16) for salt in range(4)]
+    await asyncio.gather(*map(allowed, [small, unused, *large]))
+    cached = process_of(unused)
+    unused.close()
+    for grammar in grammars._open:
+        grammar.measure()
+    sizes = [matcher._grammar.memory_bytes for matcher in (small, *large)]
+    monkeypatch.setattr("engine.runner.grammar._MAX_BYTES", sum(sizes) - min(sizes) // 2)
+    assert await allowed(small, b"[") == b"n"
+    await eventually(lambda: not cached.is_running())
+    results = await asyncio.gather(*(allowed(m, b"[") for m in large), return_exceptions=True)
+    (error,) = (result for result in results if result != b"n")
+    assert "this account's use the most" in str(error)
+    assert await allowed(small, b"[n") == b"a"
+
+
+async def test_only_so_many_unused_grammars_are_kept(grammars, monkeypatch):
+    monkeypatch.setattr("engine.runner.grammar._MAX_UNUSED", 3)
+    for salt in b"yxwvuy":
+        matcher = started(grammars, owner=bytes([salt == ord("y")]), root=bytes([salt]) * 16)
+        await allowed(matcher)
+        matcher.close()
+    assert (len(grammars._open), grammars.compiled) == (3, 5), "the other account's one stayed"
+
+
+async def test_a_killed_process_is_replaced_once_and_its_memory_is_limited(grammars):
+    matcher = started(grammars, output=b"[name]=a")
+    assert await allowed(matcher) == b";abc"
+    process = process_of(matcher)
+    limit, _ = process.rlimit(psutil.RLIMIT_DATA)
+    assert 0 < limit - process.memory_info().data <= 1 << 30
+    connection._fork_server._server.kill()
+    await eventually(lambda: not process.is_running() or process.status() == psutil.STATUS_ZOMBIE)
+    assert await allowed(matcher, b";") == b"["
+    process_of(matcher).kill()
+    with pytest.raises(GrammarError, match="more than 1 GiB"):
+        await allowed(matcher, b";[")
+    assert await allowed(started(grammars)) == b"["

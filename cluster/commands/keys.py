@@ -12,7 +12,8 @@ from baton.specs import AccountName
 from cluster.commands.options import AsJson, ClusterFile, Location, StateDir, opened
 from cluster.output.printing import note, show_json, show_table
 from router.accounts.authenticator import POLL_SECONDS
-from router.accounts.keys import Key, create_key, id_of, list_keys, revoke_key
+from router.accounts.keys import Key, create_key, id_of, list_keys
+from router.batch import revocation
 from router.batch.outbox import timestamp
 
 app = typer.Typer(name="keys", help="Create, list and revoke API keys.", no_args_is_help=True)
@@ -67,15 +68,18 @@ def revoke(
     state_dir: StateDir = None,
     database: Location = None,
 ) -> None:
-    """Refuse a key's requests from now on. Batches that it submitted still run."""
+    """Refuse a key from now on, stop its running requests, and cancel its batches."""
     name = id_of(key.strip()) or key.strip()
-    with opened(config, state_dir, database) as own, own.writing() as connection:
-        keys = {each.id: each for each in list_keys(connection)}
+    with opened(config, state_dir, database) as own:
+        with own.reading() as connection:
+            keys = {each.id: each for each in list_keys(connection)}
         if name not in keys:
             raise SetupError(f"{own.title} has no such key. `baton keys list` gives their ids.")
-        revoke_key(connection, name, time.time())
+        cancelled = revocation.revoke(own, name)
     _await_routers()
     note(f"Key {name} of the account {keys[name].account} is revoked.")
+    if cancelled:
+        note(f"Its unfinished batches are cancelled: {cancelled:,}.")
     if all(each.revoked or each.id == name for each in keys.values()):
         note("No key is left. Its clusters refuse every request, unless started with --open.")
 

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from sqlalchemy import Connection, insert, select, update
@@ -48,9 +49,17 @@ def create_key(
 
 
 def revoke_key(connection: Connection, key: str, now: float) -> None:
+    """Leaves its batches to the routers. `router.batch.revocation.revoke` cancels them at once."""
     _bump(connection)
     active = (keys.c.id == key) & keys.c.revoked.is_(None)
     connection.execute(update(keys).where(active).values(revoked=now))
+
+
+def revoked_among(connection: Connection, ids: Iterable[str]) -> set[str]:
+    if not (given := set(filter(None, ids))):  # callers of an open cluster have no key
+        return set()
+    found = select(keys.c.id).where(keys.c.id.in_(given), keys.c.revoked.is_not(None))
+    return set(connection.scalars(found))
 
 
 def list_keys(connection: Connection) -> list[Key]:
@@ -58,9 +67,13 @@ def list_keys(connection: Connection) -> list[Key]:
     return [Key(*row) for row in connection.execute(select(keys).order_by(keys.c.created))]
 
 
+def keys_revision_of(connection: Connection) -> int:
+    return connection.execute(select(keys_revision.c.number)).scalar_one()
+
+
 def keys_since(connection: Connection, revision: int | None) -> tuple[int, list[Key]] | None:
     """Returns the current revision and all keys, or None if `revision` is still current."""
-    current = connection.execute(select(keys_revision.c.number)).scalar_one()
+    current = keys_revision_of(connection)
     return None if current == revision else (current, list_keys(connection))
 
 

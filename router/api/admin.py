@@ -7,11 +7,14 @@ from msgspec.structs import asdict
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
+from baton.specs import AccountName
 from router.accounts.report import Report, UsageQuery
 from router.api.accounts import usage_report
 from router.api.http.parsing import parse, read_bytes, read_query
 from router.api.openapi.document import Operation
+from router.api.workers_ai.batches import BatchProgress, BatchQuery, progress_of
 from router.batch.controls import Changes, Controls
+from router.batch.records import Batch
 from router.errors import Problem, RequestError
 from router.placement.decisions import Decision
 from router.service import Service
@@ -23,6 +26,20 @@ from router.telemetry.metrics import Backlog
 class QueueState(Controls):
     backlogs: list[Backlog]
     undelivered_events: int
+
+
+class AnyBatchQuery(BatchQuery):
+    account: AccountName | None = None
+
+
+class AnyBatch(BatchProgress, kw_only=True):
+    account: str
+    key_id: str | None
+
+
+class AnyBatches(Struct):
+    batches: list[AnyBatch]
+    has_more: bool
 
 
 class Placements(Struct):
@@ -68,10 +85,34 @@ async def control_queue(service: Service, http: HttpRequest) -> QueueState:
     return await get_queue(service, http)
 
 
+async def list_all_batches(service: Service, http: HttpRequest) -> AnyBatches:
+    """The batches of all accounts or of one, newest first."""
+    query = read_query(http, AnyBatchQuery)
+    found = await service.queue.newest(query.account, query.before, query.limit + 1)
+    return AnyBatches(list(map(_describe, found[: query.limit])), len(found) > query.limit)
+
+
+async def get_any_batch(service: Service, http: HttpRequest) -> AnyBatch:
+    """The progress of any account's batch."""
+    return _describe(await service.queue.find(None, http.path_params["request_id"]))
+
+
+async def cancel_any_batch(service: Service, http: HttpRequest) -> AnyBatch:
+    """Cancels the unfinished items of any account's batch."""
+    return _describe(await service.queue.cancel(None, http.path_params["request_id"]))
+
+
+def _describe(batch: Batch) -> AnyBatch:
+    return AnyBatch(**asdict(progress_of(batch)), account=batch.account, key_id=batch.key or None)
+
+
 OPERATIONS = [
     Operation("/admin/usage", get_all_usage, Report, query=UsageQuery),
     Operation("/admin/queue", get_queue, QueueState),
     Operation("/admin/queue", control_queue, QueueState, Changes, method="PATCH"),
+    Operation("/admin/batches", list_all_batches, AnyBatches, query=AnyBatchQuery),
+    Operation("/admin/batches/{request_id}", get_any_batch, AnyBatch),
+    Operation("/admin/batches/{request_id}/cancel", cancel_any_batch, AnyBatch, method="POST"),
     Operation("/admin/status", get_status, Status),
     Operation("/admin/placements", get_placements, Placements),
     Operation("/metrics", get_metrics, str),

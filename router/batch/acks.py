@@ -7,11 +7,12 @@ from typing import Any
 
 from sqlalchemy import Connection, bindparam, delete, select, update
 
+from router.accounts.keys import revoked_among
 from router.accounts.usage import Entry, record
 from router.batch.claims import EXPIRED_LEASE, LOST_WORKER
 from router.batch.controls import lock_queue
 from router.batch.records import Batch
-from router.batch.submissions import add_to_backlog, save_batch
+from router.batch.submissions import add_to_backlog, cancel_unfinished, save_batch
 from router.errors import Problem, RequestError
 from router.request import Usage
 from router.settings import Settings
@@ -39,16 +40,21 @@ def settle(
     lock_queue(connection)
     found = select(tasks).where(tasks.c.turn.in_([ack.task_id for ack in acks]))
     live = {row.turn: row for row in connection.execute(found)}
-    ended = defaultdict(list)
+    ended: dict[int, list[tuple[Any, Ack]]] = defaultdict(list)
     for ack in sorted(acks, key=lambda ack: isinstance(ack, Nack)):
         if not (task := live.pop(ack.task_id, None)):
             continue
         final = ack if isinstance(ack, Ack) else _retry(connection, task, ack, settings, now)
         if final:
             ended[task.batch].append((task, final))
-    for first, pairs in ended.items():
-        row = connection.execute(select(batches).filter_by(first=first)).one()
-        _finish(connection, Batch(**row._asdict()), pairs, settings, now)
+    rows = connection.execute(select(batches).where(batches.c.first.in_(ended))).all()
+    revoked = revoked_among(connection, (row.key for row in rows))
+    for batch in (Batch(**row._asdict()) for row in rows):
+        if batch.key in revoked:
+            cancel_unfinished(connection, batch, settings.webhooks, now)
+            del ended[batch.first]
+        else:
+            _finish(connection, batch, ended[batch.first], settings, now)
     if entries := [final.entry for pairs in ended.values() for _, final in pairs if final.entry]:
         record(connection, entries)  # in one call, so that usage rows lock in a fixed order
 
@@ -93,7 +99,7 @@ def _finish(
     )
     if batch.succeeded + batch.failed == batch.total:
         batch = replace(batch, status="succeeded" if batch.succeeded else "failed", ended=now)
-    save_batch(connection, batch, settings)
+    save_batch(connection, batch, settings.webhooks)
 
 
 def _columns(result: bytes | RequestError) -> dict[str, Any]:

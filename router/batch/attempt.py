@@ -4,10 +4,12 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
 from router.accounts.usage import entry_for
+from router.batch.ack_buffer import AckBuffer
 from router.batch.acks import Ack, Nack
 from router.batch.claims import LOST_WORKER, Task
 from router.errors import Problem, RequestError, WorkerLost, crashed
@@ -24,20 +26,34 @@ ItemParser: TypeAlias = Callable[[bytes, Model], tuple[Request, Render]]
 
 MAX_RESULT_BYTES = 64 << 20
 _BACKOFF_SECONDS = 1
+_INLINE_TOKENS = 8192  # with logprobs' alternatives; a larger result is rendered on a thread
 
 
 class Attempt:
     def __init__(
-        self, task: Task, model: Model, parse: ItemParser, holder: str, threshold: float
+        self,
+        task: Task,
+        model: Model,
+        parse: ItemParser,
+        holder: str,
+        threshold: float,
+        *,
+        acks: AckBuffer,
+        on_placed: Callable[[], None],
     ) -> None:
         self.task, self.model, self._parse, self._holder = task, model, parse, holder
-        self._threshold = threshold
+        self._threshold, self._acks, self._on_placed = threshold, acks, on_placed
+        self.lane, self.began = (model.spec.name, task.caller.account), time.monotonic()
+        self.is_placed = False  # true once a worker's load includes the item, or it has failed
         self.is_rejected = False
         self._record = Record(
             protocol="batch", operation="chat", caller=task.caller, model=model.spec.name
         )
         self._generation: Generation | None = None
-        self.placed = asyncio.Event()  # set once a worker's load includes the item, or it failed
+
+    @property
+    def is_generating(self) -> bool:
+        return self._generation is not None and not self.is_rejected
 
     async def run(self) -> Ack | Nack:
         task_id = self.task.id
@@ -48,7 +64,7 @@ class Attempt:
         except RequestError as error:
             if error.problem in (Problem.BUSY, Problem.UNAVAILABLE):
                 self.is_rejected = True
-                self.placed.set()
+                self._mark_placed()
                 await asyncio.sleep(_BACKOFF_SECONDS)  # avoids a busy loop of claims and rejections
                 return Nack(task_id, self._holder)
             result = self._record.error = error
@@ -56,13 +72,15 @@ class Attempt:
             logger.exception("A queued request failed.")
             result = self._record.error = crashed()
         finally:
-            self.placed.set()
+            self._mark_placed()
             if not self.is_rejected:  # a rejection does not count as an attempt
                 self.model.observer.finish(self._record)
         if not self._generation:
             return Ack(task_id, result)
         state = self._generation.state
         entry = entry_for(state, self.model.spec, self.task.caller, time.time())
+        if isinstance(result, RequestError) and result.problem.status >= 500:
+            entry = replace(entry, price=None)  # the router may have failed after the worker ended
         return Ack(task_id, result, entry)
 
     async def _generate(self) -> bytes:
@@ -73,13 +91,23 @@ class Attempt:
         request.is_background = request.may_queue = True
         request.busy_threshold = self._threshold
         self._generation = generation = await self.model.start(request, self._record)
-        self.placed.set()
+        self._mark_placed()
         try:
-            choices = await generation.collect()
+            result = await self._render(render, generation, await generation.collect())
         finally:
             generation.close()
-        result = render(generation, choices)
         if len(result) > MAX_RESULT_BYTES:
             message = f"The result is over the limit of {MAX_RESULT_BYTES >> 20} MiB."
             raise RequestError(Problem.TOO_LARGE, message)
         return result
+
+    async def _render(self, render: Render, generation: Generation, choices: list[Delta]) -> bytes:
+        account, state = self.task.caller.account, generation.state
+        tokens = state.usage.completion_tokens * (1 + (state.submit.sampling.logprobs or 0))
+        job, is_large = partial(render, generation, choices), tokens > _INLINE_TOKENS
+        async with self._acks.room_for(account, MAX_RESULT_BYTES if is_large else 0):
+            return await self.model.thread_pools.background.run(job, account) if is_large else job()
+
+    def _mark_placed(self) -> None:
+        self.is_placed = True
+        self._on_placed()

@@ -1,13 +1,17 @@
-"""Claims tasks, renews their leases, and finds the leases that have expired."""
+"""Claims tasks, renews and releases their leases, and finds the leases that have expired."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from sqlalchemy import Connection, select, text, update
 
+from router.accounts.keys import revoked_among
 from router.batch.controls import Controls, controls_of, lock_queue
-from router.batch.records import Api
+from router.batch.records import Api, Batch
+from router.batch.submissions import cancel_unfinished
 from router.request import Caller
 from router.settings import QueueSettings
 from router.store.tables import backlogs, batches, items, queue, tasks
@@ -28,6 +32,8 @@ class Claim:
     count: int
     prefix: int | None  # tasks with this prefix hash are claimed first
     shares_workers: Callable[[str], bool]  # whether an account's items run on the same workers
+    max_bytes: float = math.inf  # of all bodies, if there are several
+    max_first_bytes: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,9 @@ def claim(connection: Connection, spec: Claim, settings: QueueSettings, now: flo
     full_at, rate = max(state.claims_full_at, now), controls.items_per_second
     if rate:  # a token bucket whose burst is one second's items, and at least one
         count = min(count, int(max(_BURST_SECONDS * rate, 1) - (full_at - now) * rate + 1e-9))
-    if controls.paused or count < 1 or not (ids := _choose(connection, spec, count, settings)):
+    if controls.paused or count < 1:
+        return []
+    if not (ids := _that_fit(_choose(connection, spec, count, settings), spec)):
         return []
     chosen = tasks.c.turn.in_(ids)
     lease = {"holder": spec.holder, "expires": now + settings.lease_seconds}
@@ -74,6 +82,11 @@ def claim(connection: Connection, spec: Claim, settings: QueueSettings, now: flo
         .join(batches, batches.c.first == tasks.c.batch)
         .where(chosen)
     ).all()
+    if revoked := revoked_among(connection, (row.key for row in rows)):
+        doomed = batches.c.first.in_({row.first for row in rows if row.key in revoked})
+        for row in connection.execute(select(batches).where(doomed)).all():
+            cancel_unfinished(connection, Batch(**row._asdict()), None, now)
+        rows = [row for row in rows if row.key not in revoked]
     if begun := {row.first for row in rows if row.status == "queued"}:
         connection.execute(
             update(batches).where(batches.c.first.in_(begun)).values(status="running")
@@ -85,38 +98,57 @@ def claim(connection: Connection, spec: Claim, settings: QueueSettings, now: flo
 def renew(connection: Connection, holder: str, seconds: float, now: float) -> set[int]:
     """Returns the ids of the tasks that `holder` still holds."""
     lock_queue(connection)
-    own = tasks.c.holder == holder
-    connection.execute(update(tasks).where(own).values(expires=now + seconds))
-    return set(connection.scalars(select(tasks.c.turn).where(own)))
+    connection.execute(update(tasks).filter_by(holder=holder).values(expires=now + seconds))
+    return held_by(connection, holder)
 
 
-def _choose(connection: Connection, spec: Claim, count: int, settings: QueueSettings) -> list[int]:
+def release(connection: Connection, holder: str, now: float) -> None:
+    """Requeues all of a router's tasks, with no strike."""
+    lock_queue(connection)
+    connection.execute(update(tasks).filter_by(holder=holder).values(holder=None, expires=None))
+
+
+def held_by(connection: Connection, holder: str) -> set[int]:
+    return set(connection.scalars(select(tasks.c.turn).filter_by(holder=holder)))
+
+
+def _that_fit(sizes: dict[int, int], spec: Claim) -> list[int]:
+    totals = list(accumulate(sizes.values()))
+    if not totals or totals[0] > spec.max_first_bytes:
+        return []
+    return list(sizes)[: max(sum(total <= spec.max_bytes for total in totals), 1)]
+
+
+def _choose(
+    connection: Connection, spec: Claim, count: int, settings: QueueSettings
+) -> dict[int, int]:
+    """Returns the size of each task by its id, in the order in which they should run."""
     if (alone := _last_try(connection, spec, settings)) is not None:
         return alone
-    waiting = select(tasks.c.turn).where(_WAITING).order_by(tasks.c.turn).limit(count)
-    ids: list[int] = []
+    waiting = select(tasks.c.turn, tasks.c.size).where(_WAITING).order_by(tasks.c.turn).limit(count)
+    rows: list[Any] = []
     if spec.prefix is not None:
         # The prefix hash covers the lane. Filtering on that in SQL would mislead the query planner.
         alike = waiting.add_columns(tasks.c.account, tasks.c.model).filter_by(prefix=spec.prefix)
-        ids += [
-            row.turn for row in connection.execute(alike) if row[1:] == (spec.account, spec.model)
-        ]
-    if len(ids) < count:
-        ids += connection.scalars(waiting.filter_by(model=spec.model, account=spec.account))
-    return list(dict.fromkeys(ids))[:count]
+        rows += [row for row in connection.execute(alike) if row[2:] == (spec.account, spec.model)]
+    if len(rows) < count:
+        rows += connection.execute(waiting.filter_by(model=spec.model, account=spec.account))
+    return dict(list({row.turn: row.size for row in rows}.items())[:count])
 
 
-def _last_try(connection: Connection, spec: Claim, settings: QueueSettings) -> list[int] | None:
-    """Isolates a task on its last try. Returns the ids to claim, or None if there is no such task.
+def _last_try(
+    connection: Connection, spec: Claim, settings: QueueSettings
+) -> dict[int, int] | None:
+    """Isolates a task on its last try. Returns what to claim, or None if there is no such task.
 
     A crash strikes every task on the worker, so only running alone shows which task caused it.
     """
     least = (settings.max_tries - 1) * LOST_WORKER
-    struck = select(tasks.c.turn, tasks.c.account).filter_by(model=spec.model)
+    struck = select(tasks.c.turn, tasks.c.size, tasks.c.account).filter_by(model=spec.model)
     rows = connection.execute(struck.where(_HAS_STRIKES, tasks.c.strikes >= least))
     if not (suspects := [row for row in rows if spec.shares_workers(row.account)]):
         return None
     running = connection.execute(select(tasks.c.model, tasks.c.account).where(_LEASED))
     if any(model == spec.model and spec.shares_workers(account) for model, account in running):
-        return []
-    return sorted(row.turn for row in suspects if row.account == spec.account)[:1]
+        return {}
+    return dict(sorted((row.turn, row.size) for row in suspects if row.account == spec.account)[:1])

@@ -1,4 +1,4 @@
-"""Fair queueing between accounts: chooses the lane that a router claims from next. Pure."""
+"""Fair queueing between accounts: which lane a router claims from, and how many bytes. Pure."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -40,3 +40,25 @@ class FairQueue:
         self._served[grant.lane] = next(self._clock)
         run = self._runs[grant.lane][1] if prefixes[-1] == grant.prefix else 0
         self._runs[grant.lane] = prefixes[-1], run + prefixes.count(prefixes[-1])
+
+
+class Shares:
+    """Divides some bytes between accounts. Each may hold half of what the others leave."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.total = size, 0
+        self._held: Counter[str] = Counter()
+
+    def room(self, account: str) -> int:
+        own = self._held[account]
+        return (self.size - self.total + own) // 2 - own
+
+    def room_for_one(self, account: str) -> int:
+        """An account that holds nothing may take all that is left, so that any item can run."""
+        return self.room(account) if self._held[account] else self.size - self.total
+
+    def add(self, account: str, size: int) -> None:
+        self.total += size
+        self._held[account] += size
+        if not self._held[account]:
+            del self._held[account]

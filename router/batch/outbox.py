@@ -8,11 +8,14 @@ from typing import Any
 from blake3 import blake3
 from sqlalchemy import Connection, delete, func, insert, select, update
 
+from router.batch.controls import lock_queue
 from router.batch.records import Batch
 from router.errors import Problem
-from router.settings import Webhook
-from router.store.tables import outbox
+from router.settings import Settings, Webhook
+from router.store.tables import batches, outbox
 
+_UNADDRESSED = ""  # in place of a webhook's id
+_ADDRESSED_AT_ONCE = 100
 _FAILURES = {
     "failed": (Problem.FAILED, "No request of the batch succeeded."),
     "cancelled": (Problem.CANCELLED, "The batch was cancelled."),
@@ -29,14 +32,33 @@ def timestamp(seconds: float) -> str:
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def add_events(connection: Connection, batch: Batch, webhooks: list[Webhook], now: float) -> None:
+def add_events(
+    connection: Connection, batch: Batch, webhooks: list[Webhook] | None, now: float
+) -> None:
+    """A command does not know the cluster's webhooks. With None, `address_events` does the rest."""
+    if webhooks is None:
+        _insert(connection, _UNADDRESSED, batch, "", now)
     event = "failed" if batch.status in _FAILURES else batch.status
-    for webhook in webhooks:
+    for webhook in webhooks or ():
         if event in webhook.events and batch.account in (webhook.accounts or [batch.account]):
             body = json.dumps(_event(batch, event, name := webhook_id(webhook), now))
-            names = {"id": f"msg_{uuid.uuid4().hex}", "webhook": name, "batch": batch.id}
-            times = {"created": now, "due": now, "attempts": 0}
-            connection.execute(insert(outbox).values(body=body, **names, **times))
+            _insert(connection, name, batch, body, now)
+
+
+def has_unaddressed_events(connection: Connection) -> bool:
+    return bool(connection.scalar(select(outbox.c.id).filter_by(webhook=_UNADDRESSED).limit(1)))
+
+
+def address_events(connection: Connection, settings: Settings, now: float) -> bool:
+    """Replaces unaddressed events by one for each webhook. Returns whether some may be left."""
+    lock_queue(connection)
+    found = select(outbox.c.id, outbox.c.batch).filter_by(webhook=_UNADDRESSED)
+    events = connection.execute(found.limit(_ADDRESSED_AT_ONCE)).all()
+    ended = select(batches).where(batches.c.id.in_([event.batch for event in events]))
+    for row in connection.execute(ended).all():
+        add_events(connection, Batch(**row._asdict()), settings.webhooks, row.ended)
+    connection.execute(delete(outbox).where(outbox.c.id.in_([event.id for event in events])))
+    return len(events) == _ADDRESSED_AT_ONCE
 
 
 def due_events(connection: Connection, webhook: str, now: float, count: int) -> list[Any]:
@@ -63,6 +85,11 @@ def settle_events(connection: Connection, retries: dict[str, float | None]) -> N
 
 def count_events(connection: Connection) -> int:
     return connection.execute(select(func.count()).select_from(outbox)).scalar_one()
+
+
+def _insert(connection: Connection, webhook: str, batch: Batch, body: str, now: float) -> None:
+    names = {"id": f"msg_{uuid.uuid4().hex}", "webhook": webhook, "batch": batch.id}
+    connection.execute(insert(outbox).values(body=body, created=now, due=now, attempts=0, **names))
 
 
 def _event(batch: Batch, event: str, webhook: str, now: float) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from operator import add
 from typing import Literal, NamedTuple, TypeAlias
 
 from sqlalchemy import Connection, func, select
@@ -13,7 +14,7 @@ from router.store.tables import batches, items
 Api: TypeAlias = Literal["http", "grpc"]
 Status: TypeAlias = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
-RESULTS_PAGE = 256
+_PAGE_RESULTS, _PAGE_BYTES = 256, 1 << 20  # a larger result is a page of its own
 DEFAULT_LIST, MAX_LIST = 100, 1000
 _ID = re.compile(r"[0-9a-f-]{36}")
 
@@ -57,6 +58,11 @@ class Result(NamedTuple):
     data: bytes  # in the form of the batch's API, or the error's message
 
 
+class Page(NamedTuple):
+    positions: range
+    size: int  # in bytes
+
+
 def oldest_batches(connection: Connection) -> dict[tuple[str, str], float]:
     """For each model and account, when its oldest unfinished batch was submitted."""
     lane = batches.c.model, batches.c.account
@@ -65,31 +71,49 @@ def oldest_batches(connection: Connection) -> dict[tuple[str, str], float]:
     return {(model, account): created for model, account, created in rows}
 
 
-def find_batch(connection: Connection, account: str, batch: str) -> Batch:
-    """Another account's batch gets the same error as a batch that does not exist."""
+def batch_at(connection: Connection, first: int) -> Batch | None:
+    row = connection.execute(select(batches).filter_by(first=first)).first()
+    return Batch(**row._asdict()) if row else None
+
+
+def find_batch(connection: Connection, account: str | None, batch: str) -> Batch:
+    """Another account's batch gets the same error as one that does not exist. None is any."""
     name, row = batch.lower(), None
     if _ID.fullmatch(name):
         row = connection.execute(select(batches).where(batches.c.id == name)).first()
-    if row is None or row.account != account:
+    if row is None or account not in (None, row.account):
         message = f"There is no batch {batch[:80]!r}, or its results have expired."
         raise RequestError(Problem.NO_BATCH, message, "request_id")
     return Batch(**row._asdict())
 
 
 def list_batches(
-    connection: Connection, account: str, before: str | None, limit: int
+    connection: Connection, account: str | None, before: str | None, limit: int
 ) -> list[Batch]:
-    """Returns the newest batches first."""
-    own = select(batches).where(batches.c.account == account)
+    """Returns the newest batches first. With no account, those of all."""
+    own = select(batches) if account is None else select(batches).filter_by(account=account)
     if before:
         own = own.where(batches.c.first < find_batch(connection, account, before).first)
     rows = connection.execute(own.order_by(batches.c.first.desc()).limit(limit))
     return [Batch(**row._asdict()) for row in rows]
 
 
-def read_results(connection: Connection, batch: Batch, start: int) -> list[Result]:
-    """Returns one page of an ended batch's results."""
-    end = min(start + RESULTS_PAGE, batch.total)
+def result_pages(connection: Connection, batch: Batch) -> list[Page]:
+    """Divides an ended batch's results into pages, without reading them."""
+    lengths = (func.coalesce(func.length(column), 0) for column in items.c["reference", "result"])
+    own = items.c.number.between(batch.first, batch.first + batch.total - 1)
+    sizes = connection.scalars(select(add(*lengths)).where(own).order_by(items.c.number))
+    pages, start, total = [], 0, 0
+    for position, size in enumerate(sizes):
+        if position - start == _PAGE_RESULTS or (total and total + size > _PAGE_BYTES):
+            pages.append(Page(range(start, position), total))
+            start, total = position, 0
+        total += size
+    return [*pages, Page(range(start, batch.total), total)]
+
+
+def read_results(connection: Connection, batch: Batch, positions: range) -> list[Result]:
+    start, end = positions.start, positions.stop
     rows = connection.execute(
         select(items.c.reference, items.c.error_code, items.c.result)
         .where(items.c.number.between(batch.first + start, batch.first + end - 1))

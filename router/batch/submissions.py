@@ -7,12 +7,13 @@ from typing import NamedTuple
 from blake3 import blake3
 from sqlalchemy import Connection, delete, func, insert, select, update
 
+from router.accounts.keys import revoked_among
 from router.batch.controls import lock_queue
 from router.batch.outbox import add_events
 from router.batch.records import Api, Batch, find_batch
 from router.errors import Problem, RequestError, invalid
 from router.request import Caller
-from router.settings import QueueSettings, Settings
+from router.settings import QueueSettings, Settings, Webhook
 from router.store.database import add_to, insert_many
 from router.store.tables import backlogs, batches, items, queue, tasks
 
@@ -76,6 +77,8 @@ def check_size(size: int, settings: QueueSettings) -> None:
 def submit(connection: Connection, new: Submission, settings: Settings, now: float) -> Batch:
     first, caller = lock_queue(connection).next_item, new.caller
     account, count = caller.account, len(new.items)
+    if revoked_among(connection, [caller.key]):  # since the router last loaded the keys
+        raise RequestError(Problem.NO_KEY, "The API key has been revoked.")
     if earlier := _find_duplicate(connection, new):
         return earlier
     _check_quota(connection, new, settings.queue)
@@ -102,26 +105,32 @@ def submit(connection: Connection, new: Submission, settings: Settings, now: flo
 
 
 def cancel(
-    connection: Connection, account: str, name: str, settings: Settings, now: float
+    connection: Connection, account: str | None, name: str, settings: Settings, now: float
 ) -> Batch:
-    """Keeps existing results. Routers stop the running items at their next lease renewal."""
     lock_queue(connection)
-    if (batch := find_batch(connection, account, name)).ended:
-        return batch
+    batch = find_batch(connection, account, name)
+    return batch if batch.ended else cancel_unfinished(connection, batch, settings.webhooks, now)
+
+
+def cancel_unfinished(
+    connection: Connection, batch: Batch, webhooks: list[Webhook] | None, now: float
+) -> Batch:
+    """Keeps existing results. Routers stop the running items at their next poll."""
     span = batch.first, batch.first + batch.total - 1
     own = tasks.c.turn.between(*span)
     count, size = connection.execute(select(func.count(), func.sum(tasks.c.size)).where(own)).one()
     connection.execute(delete(tasks).where(own))
-    connection.execute(update(items).where(items.c.number.between(*span)).values(body=None))
+    unfinished = items.c.number.between(*span), items.c.body.is_not(None)
+    connection.execute(update(items).where(*unfinished).values(body=None))
     add_to_backlog(connection, batch, -count, -size)
-    return save_batch(connection, replace(batch, status="cancelled", ended=now), settings)
+    return save_batch(connection, replace(batch, status="cancelled", ended=now), webhooks)
 
 
-def save_batch(connection: Connection, batch: Batch, settings: Settings) -> Batch:
+def save_batch(connection: Connection, batch: Batch, webhooks: list[Webhook] | None) -> Batch:
     """Adds an ended batch's final event in the same transaction, so both commit or neither."""
     connection.execute(update(batches).where(batches.c.first == batch.first).values(vars(batch)))
     if batch.ended:
-        add_events(connection, batch, settings.webhooks, batch.ended)
+        add_events(connection, batch, webhooks, batch.ended)
     return batch
 
 

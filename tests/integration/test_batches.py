@@ -13,7 +13,7 @@ from baton.v1.batches_pb2_grpc import BatchesStub
 from router.batch.claims import claim
 from router.settings import QueueSettings
 from router.store.database import Unavailable
-from tests.support.batches import Account, Receiver, item, text_of
+from tests.support.batches import Account, Receiver, item, items_running, text_of
 from tests.support.databases import query
 from tests.support.grpc import connected
 from tests.support.http import cached, eventually
@@ -32,12 +32,6 @@ async def control(rig, **changes):
     reply = await rig.http.patch("/admin/queue", json=changes)
     assert reply.status_code == 200, reply.text
     return reply.json()
-
-
-def items_running(rig):
-    return [
-        own for g in rig.service.fleet.generations.values() if (own := g.state).submit.is_background
-    ]
 
 
 async def test_a_batch_gives_in_order_what_its_requests_would_have_given(tiny, location):
@@ -143,7 +137,7 @@ async def test_batches_are_idempotent_and_can_be_listed_and_cancelled(tiny, loca
             await asyncio.sleep(0.01)
         with paused(rig.decode):
             assert (await me.cancel(second)).json()["result"]["cancelled"] == 1
-            await eventually(lambda: not items_running(rig))
+            await eventually(lambda: not items_running(rig.service))
         kept, dropped = (await me.results(second))["responses"]
         assert (kept["success"], dropped["error"]["code"]) == (True, 3008)
         assert (await me.total())["requests"] == 2
@@ -204,7 +198,9 @@ async def test_an_item_outlives_its_worker_and_waits_while_there_is_none(tiny):
         me, request = Account(rig.http), item("long", 400)
         expected = text_of((await me.run(request)).json())
         batch = await me.submit([request])
-        await eventually(lambda: any(own.usage.completion_tokens for own in items_running(rig)))
+        await eventually(
+            lambda: any(own.usage.completion_tokens for own in items_running(rig.service))
+        )
         await rig.restart("decode-0", spec)
         assert text_of((await me.results(batch))["responses"][0]) == expected
         assert (await me.total())["output_tokens"] == 800
@@ -216,7 +212,7 @@ async def test_items_yield_to_an_interactive_request_and_lose_no_token(tiny):
         expected = [text_of((await me.run(request)).json()) for request in requests]
         batch = await me.submit(requests)
         await eventually(
-            lambda: sum(x.usage.completion_tokens > 0 for x in items_running(rig)) == 2
+            lambda: sum(x.usage.completion_tokens > 0 for x in items_running(rig.service)) == 2
         )
         reply = await me.run(item("p" * 900, options={"rejectIfBusy": True}))
         assert reply.status_code == 200
@@ -238,7 +234,7 @@ async def test_nothing_is_claimed_while_interactive_load_keeps_a_worker_over_the
             await asyncio.sleep(0.7)
             assert (await me.progress(batch))["status"] == "queued"
             await control(rig, busy_threshold=None)
-            await eventually(lambda: items_running(rig))
+            await eventually(lambda: items_running(rig.service))
         await me.results(batch)
         assert not interactive.done(), "the item ran beside the interactive request"
         interactive.cancel()

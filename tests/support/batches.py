@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import standardwebhooks
 
+from router.accounts.keys import id_of
 from router.settings import Webhook
 from tests.support.databases import make_key
 
@@ -20,6 +21,11 @@ def item(text, max_tokens=4, **fields):
     return {"prompt": text, "raw": True} | sampling | fields
 
 
+def items_running(service):
+    states = (generation.state for generation in service.fleet.generations.values())
+    return [state for state in states if state.submit.is_background]
+
+
 def text_of(response):
     return response["result"]["choices"][0]["message"]["content"]
 
@@ -28,6 +34,7 @@ class Account:
     def __init__(self, http, model="tiny", name="default", key=None):
         self.http, self.model, self.name = http, model, name
         self.headers = {"authorization": f"Bearer {key}"} if key else {}
+        self.key_id = key and id_of(key)
         self.base = f"/client/v4/accounts/{name}/ai"
 
     @classmethod

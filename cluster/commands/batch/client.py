@@ -39,11 +39,21 @@ class BatchClient:
     def progress(self, batch: str) -> dict[str, Any]:
         return self._retrying.call(self._batch_path(batch))["result"]
 
+    def find(self, batch: str) -> dict[str, Any]:
+        """Like `cancel` and `newest`, this reaches every account's batches with an admin key."""
+        if self.account["is_admin"]:
+            return self._retrying.call(self._batch_path(batch, "/admin"))
+        return self.progress(batch)
+
     def cancel(self, batch: str) -> dict[str, Any]:
+        if self.account["is_admin"]:
+            return self._client.call(self._batch_path(batch, "/admin") + "/cancel", b"")
         return self._client.call(self._batch_path(batch) + "/cancel", b"")["result"]
 
-    def newest(self, limit: int, before: str | None) -> list[dict[str, Any]]:
-        query = urlencode({"limit": limit, "before": before or ""})
+    def newest(self, limit: int, before: str | None, account: str | None) -> list[dict[str, Any]]:
+        query = urlencode({"limit": limit, "before": before or "", "account": account or ""})
+        if self.account["is_admin"] or account not in (None, self.account["account"]):
+            return self._client.call(f"/admin/batches?{query}")["batches"]
         return self._client.call(f"{self._base}/batches?{query}")["result"]
 
     def responses(self, ended: dict[str, Any]) -> list[dict[str, Any]]:
@@ -54,5 +64,5 @@ class BatchClient:
     def _run_path(self, model: str) -> str:
         return f"{self._base}/run/{quote(model, safe='', errors='replace')}"
 
-    def _batch_path(self, batch: str) -> str:
-        return f"{self._base}/batches/{quote(batch.strip(), safe='', errors='replace')}"
+    def _batch_path(self, batch: str, base: str | None = None) -> str:
+        return f"{base or self._base}/batches/{quote(batch.strip(), safe='', errors='replace')}"

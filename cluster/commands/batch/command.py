@@ -21,6 +21,7 @@ from baton.errors import SetupError
 from cluster.client import DEFAULT_URL, Client
 from cluster.commands.batch.client import BatchClient
 from cluster.commands.batch.request_file import named_model, pack, read_entries
+from cluster.commands.keys import check_account
 from cluster.commands.options import ApiKey, AsJson, Url
 from cluster.output.printing import note, show_json, show_table
 
@@ -89,12 +90,15 @@ def results(
 def list_(
     limit: Annotated[int, Option(min=1, max=1000)] = 20,
     before: Annotated[str | None, Option(help="Only batches older than this one.")] = None,
+    account: Annotated[str | None, Option(help="Only this account's batches.")] = None,
     as_json: AsJson = False,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
 ) -> None:
-    """List the account's batches, the newest first."""
-    found = BatchClient(url, api_key).newest(limit, before)
+    """List the account's batches, the newest first. An admin key lists every account's."""
+    if account is not None:
+        check_account(account)
+    found = BatchClient(url, api_key).newest(limit, before, account)
     show_json(found) if as_json else _show_batches(found)
 
 
@@ -103,7 +107,7 @@ def status(
     batch: _Id, as_json: AsJson = False, url: Url = DEFAULT_URL, api_key: ApiKey = None
 ) -> None:
     """Show a batch's progress."""
-    found = BatchClient(url, api_key).progress(batch)
+    found = BatchClient(url, api_key).find(batch)
     show_json(found) if as_json else _show_batches([found])
 
 
@@ -145,8 +149,10 @@ def queue(
 
 
 def _show_batches(batches: list[dict[str, Any]]) -> None:
-    titles = ("request_id", "model", "created_at", "status", "total", *_COUNTS)
-    show_table(titles, ([batch[title] for title in titles] for batch in batches), 4)
+    owner = ("account", "key_id") if any(batch.get("key_id") for batch in batches) else ()
+    texts, counts = ("request_id", *owner, "model", "created_at", "status"), ("total", *_COUNTS)
+    rows = ([*(b[text] or "" for text in texts), *(b[count] for count in counts)] for b in batches)
+    show_table((*texts, *counts), rows, len(texts))
 
 
 @contextmanager

@@ -75,8 +75,8 @@ class Batches:
         if not (batch := await self._queue.find(call.caller.account, name)).ended:
             message = f"The batch is still {batch.status}. `Get` gives its progress."
             raise RequestError(Problem.UNFINISHED, message)
-        async for results in self._queue.results(batch):
-            for result in results:
+        for page in await self._queue.pages(batch):
+            for result in await self._queue.results(batch, page):
                 await context.write(as_result(result, batch.api))
 
 

@@ -15,7 +15,7 @@ from router.api.openai.replies import openai_usage
 from router.api.openai.reply_types import CompletionUsage, Envelope
 from router.api.workers_ai.items import BatchResponse, read_items, response_entry
 from router.batch.outbox import timestamp
-from router.batch.records import DEFAULT_LIST, MAX_LIST, Batch, Status
+from router.batch.records import DEFAULT_LIST, MAX_LIST, Batch, Page, Status
 from router.batch.submissions import Submission, check_size, idempotency_digest
 from router.errors import RequestError, invalid
 from router.model import Model
@@ -103,22 +103,30 @@ async def poll_batch(service: Service, http: HttpRequest, batch_id: str) -> Resp
     """Results can be large, so they are read from the database and sent a page at a time."""
     batch = await service.queue.find(http.state.caller.account, batch_id)
     if not batch.ended:
-        return json_response(BatchEnvelope.of(_progress(batch)), 202)
-    pages = (
-        msgspec.json.encode([response_entry(each, batch.api) for each in results])[1:-1]
-        async for results in service.queue.results(batch)
-    )
-    first = await anext(pages)  # read now, while a failure can still set the HTTP status
+        return json_response(BatchEnvelope.of(progress_of(batch)), 202)
+    first, *others = await service.queue.pages(batch)
+    begun = await _read_page(service, batch, first)  # while a failure can still set the status
     empty = Envelope.of(BatchResults([], openai_usage(batch.usage)))
     head, tail = msgspec.json.encode(empty).split(b"[]", 1)
 
     async def body() -> AsyncIterator[bytes]:
-        yield head + b"[" + first
-        async for page in pages:
-            yield b"," + page
+        yield head + b"[" + begun
+        for page in others:
+            yield b"," + await _read_page(service, batch, page)
         yield b"]" + tail
 
     return StreamingResponse(body(), media_type="application/json")
+
+
+async def _read_page(service: Service, batch: Batch, page: Page) -> bytes:
+    results = await service.queue.results(batch, page)
+
+    def encode() -> bytes:
+        return msgspec.json.encode([response_entry(each, batch.api) for each in results])[1:-1]
+
+    if batch.api == "http":  # these are stored as JSON, and only copied
+        return encode()
+    return await service.thread_pools.background.run(encode, batch.account, page.size)
 
 
 async def list_batches(service: Service, http: HttpRequest) -> BatchPage:
@@ -126,22 +134,22 @@ async def list_batches(service: Service, http: HttpRequest) -> BatchPage:
     query = read_query(http, BatchQuery)
     found = await service.queue.newest(http.state.caller.account, query.before, query.limit + 1)
     info = {"has_more": len(found) > query.limit}
-    return BatchPage.of(list(map(_progress, found[: query.limit])), result_info=info)
+    return BatchPage.of(list(map(progress_of, found[: query.limit])), result_info=info)
 
 
 async def get_batch(service: Service, http: HttpRequest) -> BatchEnvelope:
     """A batch's progress."""
     batch = await service.queue.find(http.state.caller.account, http.path_params["request_id"])
-    return BatchEnvelope.of(_progress(batch))
+    return BatchEnvelope.of(progress_of(batch))
 
 
 async def cancel_batch(service: Service, http: HttpRequest) -> BatchEnvelope:
     """Cancels a batch's unfinished items."""
     batch = await service.queue.cancel(http.state.caller.account, http.path_params["request_id"])
-    return BatchEnvelope.of(_progress(batch))
+    return BatchEnvelope.of(progress_of(batch))
 
 
-def _progress(batch: Batch) -> BatchProgress:
+def progress_of(batch: Batch) -> BatchProgress:
     counts = batch.total, batch.succeeded, batch.failed, batch.cancelled
     times = timestamp(batch.created), timestamp(batch.ended) if batch.ended else None
     return BatchProgress(batch.status, batch.id, batch.model, *counts, *times)

@@ -9,8 +9,7 @@ from itertools import count
 import pytest
 
 from cluster.launcher.settings import first_key, prepare_database
-from router.accounts.authenticator import Authenticator
-from router.accounts.keys import create_key, list_keys
+from router.accounts.keys import create_key, digest_of, keys_since, list_keys
 from router.settings import Settings
 from router.store.database import Database, Unavailable
 from tests.integration.test_outages import filled, small_disk
@@ -52,8 +51,8 @@ async def test_a_process_starts_on_a_full_disk_and_writes_once_there_is_room(
             with full(tmp_path):
                 assert prepare_database(settings)
                 assert first_key(settings) is None
-                caller = await Authenticator(database, settings).identify({"x-api-key": key})
-                assert caller.account == "acme"
+                _, (loaded,) = await database.read(keys_since, None)
+                assert loaded.digest == digest_of(key)
                 with pytest.raises(Unavailable, match="has a full disk"):
                     await database.write(create_key, "refused", 0, "x" * 100_000)
             await database.write(create_key, "later", time.time())

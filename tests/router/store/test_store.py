@@ -1,7 +1,7 @@
 """The database schema, and the queue's transactions on a fake clock."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -10,63 +10,19 @@ from alembic.migration import MigrationContext
 from msgspec.structs import replace
 
 from baton.errors import SetupError
-from router.accounts.usage import Entry
+from router.accounts.keys import keys_since
 from router.batch import submissions
-from router.batch.acks import Ack, Nack, settle
-from router.batch.claims import EXPIRED_LEASE, LOST_WORKER, Claim, claim, renew, snapshot
-from router.batch.controls import Changes, change_controls
-from router.batch.records import find_batch, read_results
+from router.batch.acks import Ack, Nack
+from router.batch.claims import EXPIRED_LEASE, LOST_WORKER, renew, snapshot
+from router.batch.controls import Changes, change_controls, lock_queue
+from router.batch.records import find_batch, read_results, result_pages
 from router.batch.retention import expire
 from router.errors import RequestError
-from router.request import Caller, Usage
-from router.settings import QueueSettings, Settings, Webhook
-from router.store.database import Database
+from router.settings import QueueSettings
 from router.store.migrate import open_database
 from router.store.tables import metadata
-from tests.support.databases import query
 
 DAY = 86_400
-
-
-class Store:
-    def __init__(self, location):
-        self.database, self.now = Database(location), 1000.0
-        self.settings = Settings(database=location, webhooks=[Webhook(url="http://127.0.0.1")])
-
-    def do(self, job, *arguments):
-        with self.database.writing(durable=False) as connection:
-            return job(connection, *arguments)
-
-    def submit(self, *prompts, account="a"):
-        items = [submissions.Item(text.encode(), None, text.encode()) for text in prompts]
-        given = submissions.Submission(Caller(account), "m", "http", items, None)
-        return self.do(submissions.submit, given, self.settings, self.now).id
-
-    def claim(self, holder, count=9, prefix=None):
-        wanted = Claim(holder, "m", "a", count, prefix, lambda account: True)
-        return self.do(claim, wanted, self.settings.queue, self.now)
-
-    def end(self, *acks):
-        self.do(settle, acks, self.settings, self.now)
-
-    def done(self, task, text):
-        fields = task.caller, "m", "batch", "completed", None, Usage(10, 0, 1)
-        return Ack(task.id, text.encode(), Entry(f"{task.id}{text}", self.now, *fields))
-
-    def results(self, name):
-        batch = self.do(find_batch, "a", name)
-        assert batch.ended
-        return [each.error_code or each.data.decode() for each in self.do(read_results, batch, 0)]
-
-    def count(self, table):
-        return query(self.settings.database, f"SELECT count(*) FROM {table}")[0][0]
-
-
-@pytest.fixture
-def store(location):
-    store = Store(location)
-    with closing(store.database):
-        yield store
 
 
 def test_the_migrations_produce_the_current_schema(store):
@@ -196,3 +152,34 @@ def test_only_ended_batches_expire_and_daily_totals_stay(store):
         store.results(ended)
     assert store.do(find_batch, "a", waiting).status == "queued"
     assert [store.count(name) for name in ("items", "usage", "daily_usage")] == [1, 0, 1]
+
+
+def test_a_claim_takes_the_bytes_that_it_may_and_one_item_if_that_is_larger(store):
+    store.submit("a" * 40, "b" * 40, "c" * 40, "d" * 500, "e")
+    assert len(store.claim("x", max_bytes=100)) == 2
+    assert len(store.claim("x", max_bytes=100)) == 1
+    assert not store.claim("x", max_bytes=100, max_first_bytes=499)
+    assert [len(task.body) for task in store.claim("x", max_bytes=100)] == [500]
+
+
+def test_a_page_of_results_is_bounded_in_bytes_and_in_number(store):
+    name = store.submit(*(f"{number:03}" for number in range(300)))
+    sizes = [600_000, 600_000, 2_000_000, *[1] * 297]
+    tasks = store.claim("x", 300)
+    store.end(*(Ack(task.id, b"x" * size) for task, size in zip(tasks, sizes, strict=True)))
+    batch = store.do(find_batch, "a", name)
+    pages = store.do(result_pages, batch)
+    assert [page.size for page in pages] == [600_000, 600_000, 2_000_000, 256, 41]
+    results = [each for page in pages for each in store.do(read_results, batch, page.positions)]
+    assert [(each.position, len(each.data)) for each in results] == list(enumerate(sizes))
+
+
+async def test_reads_go_on_while_writes_wait_for_a_lock(store):
+    database = store.database
+    with database.writing() as connection:
+        lock_queue(connection)
+        writes = [asyncio.create_task(database.write(lock_queue)) for _ in range(8)]
+        await asyncio.sleep(0)
+        assert await database.read(keys_since, None, seconds=10) == (0, [])
+        assert not any(write.done() for write in writes)
+    await asyncio.gather(*writes)

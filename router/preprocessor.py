@@ -1,7 +1,7 @@
 """Turns a request into a worker's input: tokens, images, block hashes, grammar and sampling."""
 
 import secrets
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from baton.hashing import cache_scope, root_hash, scoped_image
@@ -81,28 +81,23 @@ class Preprocessor:
 
     def _run(self, request: Request, fingerprints: set[bytes], limit: int) -> Preprocessed:
         scope = cache_scope(request.caller.account, request.salt)
-        prompt = self._tokenize(request, scope)
+        prompt = self._tokenize(request, scope, limit)
         tokens, images = prompt.tokens, [scoped_image(image, scope) for image in prompt.images]
         if not tokens:
             raise invalid(request.prompt_field, "it has no tokens")
         if len(tokens) >= limit:
             raise ContextOverflow(request.prompt_field, limit, len(tokens))
-        hashes = {f: self._hashes.get(root_hash(f, scope), tokens, images) for f in fingerprints}
+        hashes = {
+            f: self._hashes.get(root_hash(f, scope), tokens, images, request.caller.account)
+            for f in fingerprints
+        }
         reply_spec = self.encoder.reply_spec(request, prompt)
         restrictions = self._restrictions.build(request, prompt.think_state, reply_spec)
         return Preprocessed(tokens, images, hashes, reply_spec, restrictions)
 
-    def _tokenize(self, request: Request, scope: str) -> Prompt:
-        # This runs even if its tokens are replaced below, since it refuses an oversized text.
-        prompt = self.encoder.encode(request.prompt, request.prompt_field, scope)
-        if isinstance(request.prompt, str) and not request.adds_special_tokens:
-            return replace(prompt, tokens=self.encoder.tokenizer.encode(request.prompt))
-        if isinstance(chat := request.prompt, Chat) and chat.variables.get("documents"):
-            bare = replace(chat, variables=chat.variables | {"documents": None})
-            if self.encoder.encode(bare, request.prompt_field, scope).tokens == prompt.tokens:
-                complaint = "this model's chat template does not show them; put them in a message"
-                raise invalid("documents", complaint)
-        return prompt
+    def _tokenize(self, request: Request, scope: str, limit: int | None = None) -> Prompt:
+        prompt, field, adds = request.prompt, request.prompt_field, request.adds_special_tokens
+        return self.encoder.encode(prompt, field, scope, limit=limit, adds_special_tokens=adds)
 
     def _options(self, request: Request) -> SamplingOptions:
         is_instant = isinstance(request.prompt, Chat) and request.prompt.is_instant

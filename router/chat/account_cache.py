@@ -1,42 +1,98 @@
 """An LRU cache for work that every turn of a conversation would otherwise repeat."""
 
 import copy
+import gc
+import sys
 import threading
+from collections import OrderedDict
 from collections.abc import Callable
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import msgspec
-from cachetools import LRUCache
+from blake3 import blake3
+
+from router.thread_pool import checked
 
 _Result = TypeVar("_Result")
 
-_ENTRY_BYTES = 300
+_ENTRY_BYTES = 300  # for its key, and its place in the table
+# Small entries count as more, so that a flood of short prompts fills the cache with few of them.
+_LEAST_BYTES = 2048
+_SLICE = 1 << 18
+
+
+def deep_size(value: Any) -> int:
+    """The bytes of all the Python objects that `value` keeps alive, other than code."""
+    found = {id(value): value}
+    total = 0
+    for each in checked(queue := [value]):
+        total += sys.getsizeof(each)
+        keys = each if isinstance(each, dict) else ()  # the collector skips keys that are strings
+        for inner in checked([*gc.get_referents(each), *keys]):
+            if id(inner) not in found and not isinstance(inner, type | FunctionType | ModuleType):
+                found[id(inner)] = inner
+                queue.append(inner)
+    return total
+
+
+class _Entries(OrderedDict[bytes, tuple[Any, int]]):
+    """One account's results and their sizes, with the least recently used first."""
+
+    size = 0
 
 
 class AccountCache:
-    """Thread-safe. Only keys count towards `capacity`. Callers must not mutate results."""
+    """Thread-safe, and holds at most `capacity` bytes. Callers must not mutate results."""
 
     def __init__(self, capacity: int) -> None:
-        self._entries: LRUCache[tuple[str, str | bytes], tuple[Any, int]] = LRUCache(
-            capacity, lambda entry: entry[1]
-        )
-        self._lock, self._account = threading.Lock(), ""
+        self._capacity, self._lock = capacity, threading.Lock()
+        self._accounts: dict[str, _Entries] = {}
+        self._account, self._secret = "", bytes(32)
 
-    def for_account(self, account: str) -> "AccountCache":
+    def for_account(self, scope: str) -> "AccountCache":
         """A view with entries of its own, so that timing cannot reveal other accounts' prompts."""
         view = copy.copy(self)
-        view._account = account
+        view._account, view._secret = scope.partition("\0")[0], blake3(scope.encode()).digest()
         return view
 
-    def get(self, key: str | tuple, compute: Callable[[], _Result]) -> _Result:
+    def get(
+        self,
+        key: str | tuple,
+        compute: Callable[[], _Result],
+        measure: Callable[[_Result], int] = deep_size,
+    ) -> _Result:
         """`key` is a string, or a tuple of values that can be encoded as JSON."""
-        name = key if isinstance(key, str) else msgspec.json.encode(key)
-        size = len(name) + _ENTRY_BYTES
+        name = self._digest(key)
         with self._lock:
-            entry = self._entries.get((self._account, name))
-        if entry is None:
-            entry = compute(), size
+            if (entries := self._accounts.get(self._account)) and name in entries:
+                entries.move_to_end(name)
+                return entries[name][0]
+        result = compute()
+        size = max(measure(result) + _ENTRY_BYTES, _LEAST_BYTES)
+        if size <= self._capacity:
             with self._lock:
-                if size <= self._entries.maxsize:
-                    self._entries[self._account, name] = entry
-        return entry[0]
+                self._add(name, result, size)
+        return result
+
+    def _digest(self, key: str | tuple) -> bytes:
+        if not isinstance(key, str):  # no UTF-8 text has this first byte
+            return blake3(b"\xff", key=self._secret).update(msgspec.json.encode(key)).digest()
+        hasher = blake3(key[:_SLICE].encode(errors="surrogatepass"), key=self._secret)
+        for at in checked(range(_SLICE, len(key), _SLICE)):
+            hasher.update(key[at : at + _SLICE].encode(errors="surrogatepass"))
+        return hasher.digest()
+
+    def _add(self, name: bytes, result: Any, size: int) -> None:
+        """Evicts from the account that holds most, so that no account can flush the others."""
+        accounts = self._accounts
+        entries = accounts.setdefault(self._account, _Entries())
+        if name not in entries:
+            entries[name], entries.size = (result, size), entries.size + size
+        excess = sum(each.size for each in accounts.values()) - self._capacity
+        while excess > 0:
+            account, entries = max(accounts.items(), key=lambda pair: pair[1].size)
+            _, (_, freed) = entries.popitem(last=False)
+            entries.size, excess = entries.size - freed, excess - freed
+            if not entries:
+                del accounts[account]

@@ -7,6 +7,7 @@ from itertools import combinations, pairwise
 
 from baton.messages import BadWords
 from router.errors import invalid
+from router.thread_pool import checked
 
 _MAX_BYTES = 16 << 10  # for all of a request's words together
 # Workers are sent the banned ids, and most tokens complete a word that ends in a space.
@@ -20,7 +21,7 @@ class BadWordIndex:
         self._tokens = tokens_by_piece
         self._longest = max(map(len, tokens_by_piece))
         self._by_part: dict[bytes, list[bytes]] = defaultdict(list)  # pieces, by substring
-        for piece in tokens_by_piece:
+        for piece in checked(tokens_by_piece):
             for part in _whole_word_parts(piece):
                 self._by_part[part].append(piece)
 
@@ -31,7 +32,7 @@ class BadWordIndex:
         banned: dict[bytes, list[int]] = defaultdict(list)
         starting_with, count = cache(self._starting_with), 0
         for text in texts:
-            for cut in range(len(text)):
+            for cut in checked(range(len(text))):
                 pieces = starting_with(text[cut:]) if cut else self._by_part.get(text, [])
                 if (count := count + len(pieces)) > _MAX_BANNED_TOKENS:
                     raise invalid("bad_words", "too many of the model's tokens would complete them")
@@ -45,8 +46,13 @@ class BadWordIndex:
     def _unfinished(self, texts: Iterable[bytes]) -> dict[int, bytes]:
         """The bytes of each token that can begin a bad word or continue one, by token id."""
         starts = {text[:end] for text in texts for end in range(1, len(text))}
-        pieces = {p for start in starts for p in self._by_part.get(start, ()) if p.endswith(start)}
-        for start in starts:
+        pieces = {
+            p
+            for start in checked(starts)
+            for p in self._by_part.get(start, ())
+            if p.endswith(start)
+        }
+        for start in checked(starts):
             endings = (start[-length:] for length in range(1, min(len(start), self._longest) + 1))
             pieces.update(filter(self._tokens.__contains__, endings))
         return {token: piece for piece in pieces for token in self._tokens[piece]}

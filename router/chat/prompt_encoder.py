@@ -1,6 +1,6 @@
 """Turns a request's prompt (a chat, a text or token ids) into token ids and images."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -18,13 +18,16 @@ from router.chat.prompts.normalize import normalized
 from router.chat.prompts.template_probe import THINK, THINK_END
 from router.chat.replies.reasoning_parser import ThinkState
 from router.chat.replies.reply_spec import ReplySpec, ReplySpecBuilder
+from router.chat.token_counter import TokenCounter
 from router.chat.tool_checks import check_choice, check_tools
-from router.errors import ContextOverflow, invalid
+from router.errors import invalid
 from router.images.processor import MultimodalProcessor
 from router.limits import check_nesting
 from router.request import Chat, Request
+from router.thread_pool import checked
 
-_CACHE_BYTES = 64 << 20  # of prompt text: about 150 conversations of 100k tokens
+_CACHE_BYTES = 128 << 20  # about 150 conversations of 100k tokens
+_CHECKED_IDS = 1 << 14
 _UNKNOWN_FORMAT = (
     "its chat template has tool calls in a format that Baton does not know. The cluster file's "
     "`tool_format` or `chat_template` can give it one"
@@ -62,13 +65,24 @@ class PromptEncoder:
         self._reply_specs = ReplySpecBuilder(self.tokenizer, features)
         self.media = MultimodalProcessor(spec, self.tokenizer)
 
-    def encode(self, prompt: Chat | str | list[int], field: str, account: str = "") -> Prompt:
-        """Images with http(s) URLs must already have been fetched."""
+    def encode(
+        self,
+        prompt: Chat | str | list[int],
+        field: str,
+        account: str = "",
+        *,
+        limit: int | None = None,
+        adds_special_tokens: bool = True,
+    ) -> Prompt:
+        """Stops at a prompt that is far over `limit`. Remote images must have been fetched."""
+        tokenizer = self.tokenizer
+        counter = TokenCounter(field, self._spec.max_context, limit, tokenizer.longest_token)
         if isinstance(prompt, Chat):
-            return self._encode_chat(prompt, field, self._cache.for_account(account))
+            return self._encode_chat(prompt, field, self._cache.for_account(account), counter)
         if isinstance(prompt, str):
-            self._check_size(field, len(prompt))
-            return Prompt(self.tokenizer.encode(prompt, add_special_tokens=True), [])
+            counter.begin(len(prompt))
+            tokens = tokenizer.encode(prompt, counter, add_special_tokens=adds_special_tokens)
+            return Prompt(tokens, [])
         self.check_ids(prompt, field)
         return Prompt(prompt, [])
 
@@ -88,26 +102,39 @@ class PromptEncoder:
 
     def check_ids(self, tokens: list[int], field: str) -> None:
         size = self._spec.architecture.vocab_size
-        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
-            raise invalid(field, f"token ids must be from 0 to {size - 1}")
+        for at in checked(range(0, len(tokens), _CHECKED_IDS)):
+            some = tokens[at : at + _CHECKED_IDS]
+            if not 0 <= min(some) <= max(some) < size:
+                raise invalid(field, f"token ids must be from 0 to {size - 1}")
 
-    def _encode_chat(self, chat: Chat, field: str, cache: AccountCache) -> Prompt:
+    def _encode_chat(
+        self, chat: Chat, field: str, cache: AccountCache, counter: TokenCounter
+    ) -> Prompt:
         self._check_tools(chat, cache)
         chat = normalized(chat, field, reasons=self.reasons)
-        check_size = partial(self._check_size, field)
-        tokenize = partial(self._format.encode, cache=cache, check_size=check_size)
+        tokenize = partial(self._tokenize, cache=cache, counter=counter)
         tokens, images = self.media.encode(chat, field, tokenize)
         think_state = self._think_state(chat, tokens)
         if think_state is ThinkState.OPEN and chat.is_instant:  # the template cannot turn it off
             return Prompt(tokens + self.tokenizer.encode(THINK_END), images, ThinkState.CLOSED)
         return Prompt(tokens, images, think_state)
 
+    def _tokenize(self, chat: Chat, cache: AccountCache, counter: TokenCounter) -> list[int]:
+        tokens = self._format.encode(chat, cache, counter)
+        if chat.variables.get("documents"):
+            bare = replace(chat, variables=chat.variables | {"documents": None})
+            if self._format.encode(bare, cache, counter) == tokens:
+                complaint = "this model's chat template does not show them; put them in a message"
+                raise invalid("documents", complaint)
+        return tokens
+
     def _check_tools(self, chat: Chat, cache: AccountCache) -> None:
         tools = chat.callable_tools
         if tools and not self.tool_format:
             raise invalid("tools", f"{self._spec.name} {self.describe_tools()}")
-        for message in chat.messages:
-            check_nesting(message.get("tools"), "tools")
+        for message in checked(chat.messages):
+            if "tools" in message:
+                check_nesting(message["tools"], "tools")
         check_choice(chat.tool_choice, cache.get(("names", tools), partial(check_tools, tools)))
 
     def _think_state(self, chat: Chat, tokens: list[int]) -> ThinkState:
@@ -121,12 +148,6 @@ class PromptEncoder:
         if tail.rstrip().endswith(THINK_END):
             return ThinkState.CLOSED if tail.endswith(THINK_END) else ThinkState.NONE
         return ThinkState.OPEN if tail.rstrip().endswith(THINK) else ThinkState.POSSIBLE
-
-    def _check_size(self, field: str, characters: int) -> None:
-        """Refuses text that cannot possibly fit in the context, before paying to tokenize it."""
-        fewest = -(-characters // self.tokenizer.longest_token)
-        if fewest > self._spec.max_context:
-            raise ContextOverflow(field, self._spec.max_context, fewest, is_exact=False)
 
 
 def _load_template(spec: ModelSpec, tokenizer: Vocabulary) -> ChatTemplate | None:

@@ -1,7 +1,7 @@
 """Translates `min_tokens`, bad words and thinking budgets into token ids for the scheduler."""
 
 from collections import defaultdict
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 from baton.messages import Restrictions, ThinkingBudget
@@ -11,6 +11,7 @@ from router.chat.prompts.template_probe import THINK, THINK_END
 from router.chat.replies.reasoning_parser import ThinkState
 from router.chat.replies.reply_spec import ReasoningTokens, ReplySpec
 from router.request import Chat, Request
+from router.thread_pool import checked
 
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 _BEGIN, _END = THINK.encode(), THINK_END.encode()
@@ -19,6 +20,11 @@ _BEGIN, _END = THINK.encode(), THINK_END.encode()
 class RestrictionsBuilder:
     def __init__(self, tokenizer: Vocabulary, stop_tokens: list[int]) -> None:
         self._tokenizer, self._stop_tokens = tokenizer, frozenset(stop_tokens)
+        # Each table is built when first needed. `cached_property` would hold a lock meanwhile.
+        self._tokens_by_piece = cache(self._find_tokens_by_piece)
+        self._word_index = cache(lambda: BadWordIndex(self._tokens_by_piece()))
+        self._pieces_of_markers = cache(self._find_pieces_of_markers)
+        self._partial_tokens = cache(self._find_partial_tokens)
 
     def build(
         self, request: Request, think_state: ThinkState, reply_spec: ReplySpec
@@ -28,7 +34,7 @@ class RestrictionsBuilder:
         result = Restrictions(
             min_tokens=request.min_tokens,
             allowed_tokens=frozenset(request.allowed_tokens),
-            bad_words=self._word_index.find(request.bad_words) if request.bad_words else None,
+            bad_words=self._word_index().find(request.bad_words) if request.bad_words else None,
             own_stop_tokens=own_stops - self._stop_tokens,
             thinking_budget=self._budget(request, think_state, reply_spec.reasoning),
         )
@@ -45,43 +51,36 @@ class RestrictionsBuilder:
             return None
         if markers:
             closing, pieces = [markers.end], dict.fromkeys((markers.end, *markers.other_ends), _END)
-            pieces |= dict.fromkeys(self._tokens_by_piece.get(b"\n", ()), b"\n")
+            pieces |= dict.fromkeys(self._tokens_by_piece().get(b"\n", ()), b"\n")
             pieces |= {} if markers.begin is None else {markers.begin: _BEGIN}
         else:
-            closing, pieces = self._tokenizer.encode(THINK_END), self._pieces_of_markers
+            closing, pieces = self._tokenizer.encode(THINK_END), self._pieces_of_markers()
         return ThinkingBudget(
             tokens=int(min(*budgets, 2**31)),
             begin=None if think_state.is_open else _BEGIN,
             end=_END,
             closing=closing,
             pieces=pieces,
-            partial_tokens=self._partial_tokens,
+            partial_tokens=self._partial_tokens(),
         )
 
-    @cached_property
-    def _tokens_by_piece(self) -> dict[bytes, list[int]]:
+    def _find_tokens_by_piece(self) -> dict[bytes, list[int]]:
         found = defaultdict(list)
-        for token in range(self._tokenizer.size):
+        for token in checked(range(self._tokenizer.size)):
             found[self._tokenizer.piece(token)].append(token)
         return dict(found)
 
-    @cached_property
-    def _word_index(self) -> BadWordIndex:
-        return BadWordIndex(self._tokens_by_piece)
-
-    @cached_property
-    def _pieces_of_markers(self) -> dict[int, bytes]:
+    def _find_pieces_of_markers(self) -> dict[int, bytes]:
         """The tokens that can contain part of a `<think>` tag that is not a special token."""
         return {
             token: piece
-            for piece, tokens in self._tokens_by_piece.items()
+            for piece, tokens in checked(self._tokens_by_piece().items())
             if b"<" in piece or b">" in piece or piece in _END or piece == b"\n"
             for token in tokens
         }
 
-    @cached_property
-    def _partial_tokens(self) -> dict[int, int]:
-        tokens = range(self._tokenizer.size)
+    def _find_partial_tokens(self) -> dict[int, int]:
+        tokens = checked(range(self._tokenizer.size))
         return {t: missing for t in tokens if (missing := _missing_bytes(self._tokenizer.piece(t)))}
 
 

@@ -2,12 +2,23 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import Any
 
 from llguidance import LLTokenizer
+
+# A long text is encoded in pieces of a few milliseconds. After each, the caller is told how many
+# characters and tokens it had, and may pause or raise.
+Progress = Callable[[int, int], None]
+PIECE_CHARACTERS = 8192
+
+_SEARCHED_CHARACTERS = 1 << 15
+
+
+def unwatched(characters: int, tokens: int) -> None:
+    pass
 
 
 class Vocabulary(ABC):
@@ -18,10 +29,12 @@ class Vocabulary(ABC):
     _hidden: set[int]  # special tokens, which a reply does not show
 
     @abstractmethod
-    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]: ...
+    def encode(
+        self, text: str, progress: Progress = unwatched, *, add_special_tokens: bool = False
+    ) -> list[int]: ...
 
     @abstractmethod
-    def encode_plain(self, text: str) -> list[int]:
+    def encode_plain(self, text: str, progress: Progress = unwatched) -> list[int]:
         """Encodes anything that looks like a control token as ordinary text."""
 
     @abstractmethod
@@ -38,15 +51,26 @@ class Vocabulary(ABC):
         """The control tokens before which a text can be split without changing its encoding."""
         return self.control_tokens
 
-    def segments(self, text: str) -> list[str]:
+    def segments(self, text: str, progress: Progress = unwatched) -> Iterator[str]:
         """Splits `text` into segments that can be encoded, and so cached, separately."""
-        found = self.control_pattern.finditer(text)
-        cuts = [
-            0,
-            *(match.start() for match in found if match[0] in self.boundary_tokens),
-            len(text),
-        ]
-        return [text[start:end] for start, end in pairwise(cuts) if end > start]
+        start = 0
+        for match in self._control_matches(text, progress):
+            if match[0] in self.boundary_tokens and match.start() > start:
+                yield text[start : match.start()]
+                start = match.start()
+        if text:
+            yield text[start:]
+
+    def _control_matches(self, text: str, progress: Progress) -> Iterator[re.Match[str]]:
+        """Searches a stretch at a time, since a search holds the GIL."""
+        start = 0
+        while start < len(text):
+            end = start = (first := start) + _SEARCHED_CHARACTERS
+            for match in self.control_pattern.finditer(text, first, end + self.longest_token):
+                if match.start() < end:
+                    start = max(end, match.end())
+                    yield match
+            progress(0, 0)
 
     @cached_property
     def control_pattern(self) -> re.Pattern[str]:
@@ -60,20 +84,34 @@ class Vocabulary(ABC):
     def _ids(self) -> list[int]:
         return list(range(self.size))
 
-    def split(self, text: str) -> list[str | int]:
-        """Returns the control tokens as ids, and the text between them as strings."""
-        parts = enumerate(self.control_pattern.split(text))
-        return [self.control_tokens[part] if index % 2 else part for index, part in parts if part]
+    def split(self, text: str, progress: Progress = unwatched) -> Iterator[str | int]:
+        """Yields the control tokens as ids, and the text between them as strings."""
+        start = 0
+        for match in self._control_matches(text, progress):
+            if match.start() > start:
+                yield text[start : match.start()]
+            yield self.control_tokens[match[0]]
+            start = match.end()
+        if start < len(text):
+            yield text[start:]
 
     def encode_parts(
-        self, parts: Iterable[str | int], encode: Callable[[str], list[int]] | None = None
+        self,
+        parts: Iterable[str | int],
+        progress: Progress = unwatched,
+        encode: Callable[[str, Progress], list[int]] | None = None,
     ) -> list[int]:
         """Adjacent strings are joined first, because a token may span their boundary."""
         encode = encode or self.encode_plain
         tokens: list[int] = []
         for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
-            items: list[Any] = list(run)
-            tokens += encode("".join(items)) if is_text else items
+            items: Iterator[Any] = run
+            if is_text:
+                tokens += encode("".join(items), progress)
+                continue
+            for token in items:
+                tokens.append(token)
+                progress(0, 1)
         return tokens
 
 

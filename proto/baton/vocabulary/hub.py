@@ -2,6 +2,7 @@
 
 import re
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 import tokenizers
@@ -10,12 +11,14 @@ from llguidance import LLTokenizer
 from baton.errors import SetupError
 from baton.grammar import SLICES
 from baton.hub.model_dir import read_json
-from baton.vocabulary.base import Vocabulary
+from baton.vocabulary.base import PIECE_CHARACTERS, Progress, Vocabulary, unwatched
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Added tokens such as <think>, [TOOL_CALLS] and DeepSeek's DSML between full-width bars are control
 # tokens too, although models do not mark them `special`, so that decoding keeps them.
 _MARKUP = re.compile(r"<\S+>|\[\S+\]|\uff5c\S+\uff5c")
+_WORD_END = re.compile(r"[^\W_](?=[^\w'])")
+_LONGEST_PIECE, _CUTS_TRIED = 1 << 15, 32
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -45,11 +48,15 @@ class Tokenizer(Vocabulary):
         self.size = max(vocabulary.values()) + 1
         self.longest_token = max(map(len, vocabulary))
 
-    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        return _encode(self._tokenizer, text, add_special_tokens)
+    def encode(
+        self, text: str, progress: Progress = unwatched, *, add_special_tokens: bool = False
+    ) -> list[int]:
+        tokens = self._in_pieces(self._tokenizer, text, progress)
+        before, after = self._special_ends if add_special_tokens else ([], [])
+        return before + tokens + after if before or after else tokens
 
-    def encode_plain(self, text: str) -> list[int]:
-        return _encode(self._plain_tokenizer, text, False)
+    def encode_plain(self, text: str, progress: Progress = unwatched) -> list[int]:
+        return self._in_pieces(self._plain_tokenizer, text, progress)
 
     def piece(self, token: int) -> bytes:
         if token not in self._pieces:
@@ -65,6 +72,49 @@ class Tokenizer(Vocabulary):
         # Other added tokens depend on the text before them, or match only after normalization.
         added = self._added.values()
         return {t.content for t in added if not (t.lstrip or t.single_word or t.normalized)}
+
+    def _in_pieces(
+        self, tokenizer: tokenizers.Tokenizer, text: str, progress: Progress
+    ) -> list[int]:
+        """A piece is encoded after the end of the last, as some tokenizers mark a text's start."""
+        tokens: list[int] = []
+        start, lead, lead_tokens = 0, "", 0
+        while start < len(text):
+            end, next_lead, next_tokens = self._cut(tokenizer, text, start)
+            tokens += (own := _encode(tokenizer, lead + text[start:end])[lead_tokens:])
+            progress(end - start, len(own))
+            start, lead, lead_tokens = end, next_lead, next_tokens
+        return tokens
+
+    def _cut(self, tokenizer: tokenizers.Tokenizer, text: str, start: int) -> tuple[int, str, int]:
+        """Returns where the piece ends, the text just before that, and how many tokens that has.
+
+        Tokenizers differ in what a token can span, so each cut is tried on the text around it. Only
+        in a run of thousands of letters or spaces can a cut change a token.
+        """
+        if len(text) - start < 2 * PIECE_CHARACTERS:
+            return len(text), "", 0
+        last, reach = start + _LONGEST_PIECE, self._reach
+        words = islice(_WORD_END.finditer(text, start + PIECE_CHARACTERS, last), _CUTS_TRIED)
+        for cut in (*(word.end() for word in words), *range(last, last + _CUTS_TRIED)):
+            if cut >= len(text):
+                return len(text), "", 0
+            before = _encode(tokenizer, lead := text[cut - reach : cut])
+            if _encode(tokenizer, text[cut - reach : cut + reach])[: len(before)] == before:
+                return cut, lead, len(before)
+        return last, "", 0
+
+    @cached_property
+    def _reach(self) -> int:
+        """How far from a cut its effect is looked for. No added token can span more."""
+        return min(max(self.longest_token, 64), PIECE_CHARACTERS)
+
+    @cached_property
+    def _special_ends(self) -> tuple[list[int], list[int]]:
+        """The tokens that `add_special_tokens` puts before a text and after it."""
+        sample = self._tokenizer.encode("a")
+        own = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        return (sample.ids[: own[0]], sample.ids[own[-1] + 1 :]) if own else (sample.ids, [])
 
     def _decode_token(self, token: int) -> bytes:
         # A model's vocabulary may be padded beyond its tokenizer's.
@@ -95,6 +145,6 @@ class Tokenizer(Vocabulary):
         return tokenizer
 
 
-def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+def _encode(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
     # Only the batch calls release the GIL.
-    return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    return tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids

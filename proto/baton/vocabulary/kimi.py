@@ -12,7 +12,7 @@ from llguidance import LLTokenizer
 from baton.errors import SetupError
 from baton.grammar import SLICES
 from baton.hub.model_dir import read_json
-from baton.vocabulary.base import Vocabulary
+from baton.vocabulary.base import PIECE_CHARACTERS, Progress, Vocabulary, unwatched
 
 RANKS_FILE = "tiktoken.model"
 
@@ -36,6 +36,8 @@ _CONTROL_SLOTS = 256  # the ids after the last rank that are reserved for contro
 _LONGEST_TEXT, _LONGEST_RUN = 400_000, 25_000
 # The lookbehind keeps the search from starting again at every character of a run.
 _LONG_RUN = re.compile(rf"(?<!\s)\s{{{_LONGEST_RUN},}}|(?<!\S)\S{{{_LONGEST_RUN},}}")
+# No match of `_WORDS`, and no run, continues past one of these characters.
+_WORD_END = re.compile(r"\S(?=[ \t])|\n(?=\S)|[^\W_](?=\s)")
 
 
 class _Added(msgspec.Struct):
@@ -61,14 +63,18 @@ class KimiTokenizer(Vocabulary):
         self.size = len(self._pieces)
         self.longest_token = max(map(len, self._pieces))
 
-    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        return self.encode_parts(self.split(text))
+    def encode(
+        self, text: str, progress: Progress = unwatched, *, add_special_tokens: bool = False
+    ) -> list[int]:
+        return self.encode_parts(self.split(text, progress), progress)
 
-    def encode_plain(self, text: str) -> list[int]:
+    def encode_plain(self, text: str, progress: Progress = unwatched) -> list[int]:
         tokens = []
         for start in range(0, len(text), _LONGEST_TEXT):
-            for piece in _cut_runs(text[start : start + _LONGEST_TEXT]):
-                tokens += self._encoding.encode_ordinary(piece)
+            for words in _cut_words(text[start : start + _LONGEST_TEXT], progress):
+                for piece in _cut_runs(words) if len(words) > _LONGEST_RUN else [words]:
+                    tokens += (own := self._encoding.encode_ordinary(piece))
+                    progress(len(piece), len(own))
         return tokens
 
     def piece(self, token: int) -> bytes:
@@ -84,6 +90,17 @@ class KimiTokenizer(Vocabulary):
             n_vocab=size,
             slices=SLICES,
         )
+
+
+def _cut_words(text: str, progress: Progress) -> Iterator[str]:
+    """Cuts a long text where that changes no token."""
+    start = 0
+    for at in range(PIECE_CHARACTERS, len(text), PIECE_CHARACTERS):
+        if found := _WORD_END.search(text, at, at + PIECE_CHARACTERS):
+            yield text[start : found.end()]
+            start = found.end()
+        progress(0, 0)
+    yield text[start:]
 
 
 def _cut_runs(text: str) -> Iterator[str]:

@@ -13,6 +13,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from baton.errors import SetupError
 from baton.hub.model_dir import TOOL_USE_TEMPLATE, read_json
 from router.errors import invalid
+from router.thread_pool import checkpoint
 
 # Templates assume well-formed messages and tools, and raise any of these errors on bad ones.
 _RENDER_ERRORS = (
@@ -62,6 +63,18 @@ class ChatTemplate:
             raise invalid("messages", f"the model's chat template refused them: {error}") from None
 
 
+class _Sandbox(SandboxedEnvironment):
+    """Any loop over messages or tools looks something up, so the checkpoints are there."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        checkpoint()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        checkpoint()
+        return super().getitem(obj, argument)
+
+
 class _GenerationTag(Extension):
     """Accepts `{% generation %}`, which marks replies for training and changes no text."""
 
@@ -92,7 +105,7 @@ def _environment() -> jinja2.Environment:
         return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
     # Some of Kimi K2's templates append to lists, so callers pass copies of their values.
-    environment = SandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     environment.filters["tojson"] = to_json  # Jinja's built-in filter escapes HTML

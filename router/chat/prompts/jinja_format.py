@@ -3,15 +3,14 @@
 import json
 import re
 import secrets
-from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
-from functools import partial
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 from baton.specs import ModelSpec
-from baton.vocabulary.base import Vocabulary
+from baton.vocabulary.base import Progress, Vocabulary
 from baton.vocabulary.kimi import KimiTokenizer
 from router.chat.account_cache import AccountCache
 from router.chat.kimi_call_ids import with_kimi_ids
@@ -26,9 +25,13 @@ from router.chat.prompts.template_probe import (
     thinking_switches,
 )
 from router.chat.prompts.template_workarounds import adapt_to_template, parts_of, with_content
+from router.chat.token_counter import TokenCounter, cached_tokens
 from router.errors import RequestError, invalid
 from router.limits import check_nesting
 from router.request import Chat
+from router.thread_pool import checked, checkpoint
+
+_MASKED_CHARACTERS = 1 << 14  # at a time, since a search holds the GIL
 
 
 def _secret() -> str:
@@ -47,33 +50,36 @@ class JinjaFormat:
         # `_mask` is inserted into each special token that a client typed, so that it is tokenized
         # as text. `_tag_mask` hides a `<think>` tag from the template but not from the tokenizer.
         self._mask, self._tag_mask, self._end_mark = _secret(), _secret(), _secret()
-        # A lookahead, since one special token's last character may be the first of another.
-        self._token_start = re.compile(f"(?={tokenizer.control_pattern.pattern})(?s:.)")
+        self._masked_think = [
+            self._mask.join(self._around_masks(tag)) for tag in (THINK, THINK_END)
+        ]
         self.features = probe(self._try_render, template.source, spec.tool_format)
 
-    def encode(
-        self, chat: Chat, cache: AccountCache, check_size: Callable[[int], None]
-    ) -> list[int]:
-        text = self._text(chat)
-        check_size(len(text) - len(self._mask) * text.count(self._mask))
+    def encode(self, chat: Chat, cache: AccountCache, counter: TokenCounter) -> list[int]:
+        # Rendering copies the text several times, so its size is checked before as well as after.
+        parts = (part for message in checked(chat.messages) for part in parts_of(message))
+        counter.begin(sum(len(part) for part in parts if isinstance(part, str)))
+        text = self._text(chat, counter)
+        counter.begin(len(text) - len(self._mask) * text.count(self._mask))
         tokens: list[int] = []
-        for segment in self._tokenizer.segments(text):
-            tokens += cache.get(segment, partial(self._encode, segment))
+        for segment in self._tokenizer.segments(text, counter):
+            tokens += cached_tokens(cache, self._encode, segment, counter)
         return tokens
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode(self, text: str, progress: Progress) -> list[int]:
         if self._mask not in text:
-            return self._tokenizer.intern(self._tokenizer.encode(text))
-        parts = self._tokenizer.split(text)
+            return self._tokenizer.intern(self._tokenizer.encode(text, progress))
+        parts = self._tokenizer.split(text, progress)
         plain = (p.replace(self._mask, "") if isinstance(p, str) else p for p in parts)
-        return self._tokenizer.intern(self._tokenizer.encode_parts(plain))
+        return self._tokenizer.intern(self._tokenizer.encode_parts(plain, progress))
 
-    def _text(self, chat: Chat) -> str:
+    def _text(self, chat: Chat, counter: TokenCounter) -> str:
         features, messages = self.features, chat.messages
         if features.tool_format and features.tool_format.has_ids:
             messages = with_kimi_ids(messages)
-        messages = list(map(self._message, messages))
-        variables = self._masked(_switches(chat))
+        messages = [self._message(message, counter) for message in messages]
+        variables = self._masked(_switches(chat), counter)
+        chat = replace(chat, tools=self._masked(chat.tools, counter))
         if chat.continues and messages[-1]["content"]:
             return self._continued(chat, messages, variables)
         if not chat.continues:
@@ -99,7 +105,7 @@ class JinjaFormat:
         inlines = chat.keeps_reasoning and not chat.is_instant and not features.can_keep_reasoning
         if inlines and features.reasons:
             messages = list(map(self._with_reasoning_inline, messages))
-        messages, tools = adapt_to_template(messages, self._masked(chat.tools), features)
+        messages, tools = adapt_to_template(messages, chat.tools, features)
         if features.needs_null_content:
             messages = [m | {"content": m["content"] or None} if "tool_calls" in m else m
                         for m in messages]  # fmt: skip
@@ -121,12 +127,12 @@ class JinjaFormat:
         except RequestError:
             return ""
 
-    def _message(self, message: Json) -> Json:
+    def _message(self, message: Json, counter: TokenCounter) -> Json:
         """Masks a message. Joining and parsing come first, as either can form a special token."""
         message = message | {"content": self._joined(message["content"])}
         if "tool_calls" in message and not self.features.takes_arguments_as_text:
-            message["tool_calls"] = list(map(self._parsed_call, message["tool_calls"]))
-        masked = self._masked(message)
+            message["tool_calls"] = list(map(self._parsed_call, checked(message["tool_calls"])))
+        masked = self._masked(message, counter)
         if "reasoning_content" in masked:
             masked["thinking"] = masked["reasoning_content"]  # as transformers names it too
         elif message["role"] == "assistant" and self.features.reasons:
@@ -136,7 +142,7 @@ class JinjaFormat:
     def _with_think_unmasked(self, message: Json) -> Json:
         """Unmasks `<think>` tags, so that the template finds reasoning left in the content."""
         first, *rest = parts_of(message)
-        begin, end = self._masked([THINK, THINK_END])
+        begin, end = self._masked_think
         if not isinstance(first, str) or end not in first:
             return message
         if first.lstrip().startswith(begin):
@@ -182,15 +188,32 @@ class JinjaFormat:
             {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts
         ]
 
-    def _masked(self, value: Any) -> Any:
+    def _masked(self, value: Any, counter: TokenCounter) -> Any:
+        checkpoint()
         if isinstance(value, str):
-            has_any = self._tokenizer.control_pattern.search(value)  # far faster than `sub`
-            return self._token_start.sub(rf"\g<0>{self._mask}", value) if has_any else value
+            return self._mask.join(self._around_masks(value, counter))
         if isinstance(value, list):
-            return [self._masked(item) for item in value]
+            return [self._masked(item, counter) for item in value]
         if isinstance(value, dict):
-            return {self._masked(key): self._masked(item) for key, item in value.items()}
+            return {self._masked(k, counter): self._masked(v, counter) for k, v in value.items()}
         return value
+
+    def _around_masks(self, text: str, counter: TokenCounter | None = None) -> list[str]:
+        """Cuts after the first character of each special token. One's last may begin another."""
+        search, pieces, start, at = self._tokenizer.control_pattern.search, [], 0, 0
+        while at < len(text):
+            checkpoint()
+            end = at + _MASKED_CHARACTERS
+            found = search(text, at, end + self._tokenizer.longest_token)
+            if not found or found.start() >= end:
+                at = end
+                continue
+            at = found.start() + 1
+            pieces.append(text[start:at])
+            start = at
+            if counter:
+                counter.add_typed(1)
+        return [*pieces, text[start:]]
 
 
 def _switches(chat: Chat) -> Json:

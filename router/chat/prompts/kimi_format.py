@@ -1,18 +1,20 @@
 """Kimi K2.5's built-in chat format. Special tokens are placed by id, so no text can become one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from baton.errors import SetupError
 from baton.specs import ModelSpec
-from baton.vocabulary.base import Vocabulary
+from baton.vocabulary.base import Progress, Vocabulary
 from router.chat.account_cache import AccountCache
 from router.chat.kimi_call_ids import with_kimi_ids
 from router.chat.prompts.kimi_tools import declare_tools
 from router.chat.prompts.template_probe import TemplateFeatures
+from router.chat.token_counter import TokenCounter, cached_tokens
 from router.chat.tool_formats import KIMI
 from router.request import Chat, ImagePart
+from router.thread_pool import checked
 
 _Parts = Iterator[str | int]
 
@@ -39,16 +41,14 @@ class KimiFormat:
                 f"{', '.join(missing)}."
             )
 
-    def encode(
-        self, chat: Chat, cache: AccountCache, check_size: Callable[[int], None]
-    ) -> list[int]:
-        parts = list(self._conversation(chat, cache))
-        check_size(sum(len(part) for part in parts if isinstance(part, str)))
-        return self._tokenizer.encode_parts(parts, partial(self._encode, cache))
+    def encode(self, chat: Chat, cache: AccountCache, counter: TokenCounter) -> list[int]:
+        parts = list(checked(self._conversation(chat, cache)))
+        counter.begin(sum(len(part) for part in parts if isinstance(part, str)))
+        encode = partial(cached_tokens, cache, self._encode)
+        return self._tokenizer.encode_parts(parts, counter, encode)
 
-    def _encode(self, cache: AccountCache, text: str) -> list[int]:
-        tokenizer = self._tokenizer
-        return cache.get(text, lambda: tokenizer.intern(tokenizer.encode_plain(text)))
+    def _encode(self, text: str, progress: Progress) -> list[int]:
+        return self._tokenizer.intern(self._tokenizer.encode_plain(text, progress))
 
     def _conversation(self, chat: Chat, cache: AccountCache) -> _Parts:
         yield from self._declaration(chat.tools, cache)

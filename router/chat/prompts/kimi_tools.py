@@ -6,6 +6,8 @@ The text must match the training data, so oddities such as `interface Name strin
 import json
 from typing import Any, TypeVar
 
+from router.thread_pool import checkpoint
+
 _Kind = TypeVar("_Kind")
 _Schema = dict[str, Any]
 
@@ -53,6 +55,7 @@ def typescript(tools: list[dict[str, Any]]) -> str:
 
 
 def sort_keys(value: Any) -> Any:
+    checkpoint()
     if isinstance(value, dict):
         return {key: sort_keys(value[key]) for key in sorted(value)}
     return [sort_keys(item) for item in value] if isinstance(value, list) else value
@@ -83,6 +86,7 @@ class _TypeScriptWriter:
         return "".join(pieces)
 
     def _type(self, schema: Any, indent: str) -> str:
+        checkpoint()
         if isinstance(schema, bool) or schema == {}:
             return "null" if schema is False else "any"
         if "$ref" in _expect(schema, dict):

@@ -19,11 +19,12 @@ from router.chat.replies.tool_parser import ToolCallParser
 from router.chat.schemas.compiler import Constraint, JsonArguments
 from router.chat.schemas.constraints import compile_format, compile_tools
 from router.chat.schemas.emit.tagged_rules import TaggedArguments
+from router.chat.schemas.tagged_values import TaggedValueParser
 from router.chat.tool_formats import Opener, ToolFormat
 from router.errors import invalid
 from router.request import Chat, OutputFormat, Request
 
-_CACHE_BYTES = 32 << 20
+_CACHE_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -83,9 +84,15 @@ class ReplySpecBuilder:
         unenforced = [path for each in constraints for path in each.unenforced]
         fields = chat.callable_fields
         unenforced += [f"{fields[n]}.format" for n in calls if n in chat.tools_with_grammars]
+        tool_format = self._features.tool_format
+        has_ids = calls and tool_format and tool_format.has_ids
+        # Processors are made on the event loop, so what grows with the request is prepared here.
+        new_ids = call_id_factory(chat.messages) if has_ids else lambda: random_id
+        values = {name: c.value_parser for name, c in calls.items() if c.value_parser}
+        shared = request, chat, reply, delimiters, checks, values, new_ids
         return ReplySpec(
             grammar=self._writer.write(reply) if tools or answer else None,
-            new_processor=partial(self._new_processor, request, chat, reply, delimiters, checks),
+            new_processor=partial(self._new_processor, *shared),
             fallbacks=sum(bool(each.unenforced) for each in calls.values()),
             suppressed=tuple(token for token in suppressed if token is not None),
             unenforced=tuple(unenforced),
@@ -205,19 +212,19 @@ class ReplySpecBuilder:
         reply: AllowedReply,
         delimiters: Delimiters,
         checks: dict[str, Check],
+        values: dict[str, TaggedValueParser],
+        new_ids: Callable[[], Callable[[str, str], str]],
     ) -> OutputProcessor:
         markers, tool_format = self._markers, self._features.tool_format
-        values = {name: c.value_parser for name, c in reply.calls.items() if c.value_parser}
         calls = ToolCallParser(tool_format, markers.encode, values) if tool_format else None
         # In a structured or continued reply, the first token's leading space is content.
         trim_space = self._tokenizer.pads_first_word and not (request.format or chat.continues)
-        has_ids = reply.calls and tool_format and tool_format.has_ids
         return OutputProcessor(
             piece=partial(markers.piece, shows_special=request.shows_special_tokens),
             content=content_detokenizer(request, trim_space=trim_space),
             parser=ReasoningParser(delimiters, calls),
             decode_markers=partial(markers.decode, shows_special=request.shows_special_tokens),
-            make_id=call_id_factory(chat.messages) if has_ids else random_id,
+            make_id=new_ids(),
             custom_tools=chat.custom_tools,
             check_content=_content_check(request, reply.answer),
             check_arguments=checks,

@@ -73,7 +73,7 @@ def test_cached_tokens_equal_those_of_the_whole_text_tokenized_afresh(request, m
     spec = request.getfixturevalue(model)
     oracle, encoder = AutoTokenizer.from_pretrained(spec.folder), PromptEncoder(spec)
     encode, encoded = encoder.tokenizer.encode, []
-    encoder.tokenizer.encode = lambda text: encoded.append(text) or encode(text)
+    encoder.tokenizer.encode = lambda text, progress: encoded.append(text) or encode(text)
     texts = [" lead", "trail ", "\n\n", "", "é🙂<", "|>", "a" * 300, "12345", "\t\r\n x"]
     messages = [{"role": "system", "content": "Be brief."}]
     for index, text in enumerate(texts * 2):

@@ -9,7 +9,8 @@ from typer import Argument, Option
 
 from baton.errors import SetupError
 from baton.specs import AccountName
-from cluster.commands.options import AsJson, ClusterFile, Location, StateDir, opened
+from cluster.commands.database_choice import DatabaseFlags, opened
+from cluster.commands.options import AsJson, ClusterFile, Location, StateDir
 from cluster.output.printing import note, show_json, show_table
 from router.accounts.authenticator import POLL_SECONDS
 from router.accounts.keys import Key, create_key, id_of, list_keys
@@ -19,6 +20,9 @@ from router.batch.outbox import timestamp
 app = typer.Typer(name="keys", help="Create, list and revoke API keys.", no_args_is_help=True)
 
 _NAME_CHARACTERS = 200
+_Url = Annotated[
+    str | None, Option(help="A running cluster, whose database this must be.", envvar="BATON_URL")
+]
 
 
 @app.command()
@@ -29,12 +33,14 @@ def create(
     config: ClusterFile = None,
     state_dir: StateDir = None,
     database: Location = None,
+    url: _Url = None,
 ) -> None:
     """Make a key, and print it. It cannot be shown again."""
     check_account(account)
     if len(name) > _NAME_CHARACTERS or not name.isprintable():
         raise SetupError(f"--name should be one line of up to {_NAME_CHARACTERS} characters.")
-    with opened(config, state_dir, database, may_create=True) as own, own.writing() as connection:
+    flags = DatabaseFlags(config, state_dir, database)
+    with opened(flags, url, may_create=True) as own, own.writing() as connection:
         is_first = all(key.revoked for key in list_keys(connection))
         secret = create_key(connection, account, time.time(), name, admin)
     print(secret, flush=True)
@@ -51,9 +57,11 @@ def list_(
     config: ClusterFile = None,
     state_dir: StateDir = None,
     database: Location = None,
+    url: _Url = None,
 ) -> None:
     """List the keys, revoked ones too."""
-    with opened(config, state_dir, database) as own, own.reading() as connection:
+    flags = DatabaseFlags(config, state_dir, database)
+    with opened(flags, url) as own, own.reading() as connection:
         keys = [_describe(key) for key in list_keys(connection) if account in (None, key.account)]
     if as_json:
         return show_json(keys)
@@ -67,10 +75,12 @@ def revoke(
     config: ClusterFile = None,
     state_dir: StateDir = None,
     database: Location = None,
+    url: _Url = None,
 ) -> None:
     """Refuse a key from now on, stop its running requests, and cancel its batches."""
     name = id_of(key.strip()) or key.strip()
-    with opened(config, state_dir, database) as own:
+    flags = DatabaseFlags(config, state_dir, database)
+    with opened(flags, url) as own:
         with own.reading() as connection:
             keys = {each.id: each for each in list_keys(connection)}
         if name not in keys:

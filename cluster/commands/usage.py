@@ -12,8 +12,9 @@ from typer import Option
 from baton.errors import SetupError
 from baton.names import find_model
 from cluster.client import Client, account_path
+from cluster.commands.database_choice import DatabaseFlags, opened
 from cluster.commands.keys import check_account
-from cluster.commands.options import ApiKey, AsJson, ClusterFile, Location, StateDir, opened
+from cluster.commands.options import ApiKey, AsJson, ClusterFile, Location, StateDir
 from cluster.config import load_config
 from cluster.output.printing import show_bytes, show_json, show_table
 from router.accounts.report import Report, Sums, UsageQuery, as_csv, billed_models, read_report
@@ -46,10 +47,11 @@ def usage(
     if first and last and first > last:
         raise SetupError("--since is later than --until.")
     query = UsageQuery(account=account, model=model, since=first, until=last)
-    if url := url or (None if config or state_dir or database else os.environ.get("BATON_URL")):
+    flags = DatabaseFlags(config, state_dir, database)
+    if url := url or (None if flags.are_given else os.environ.get("BATON_URL")):
         report = _fetch_report(Client(url, api_key), query)
     else:
-        with opened(config, state_dir, database) as own, own.reading() as connection:
+        with opened(flags) as own, own.reading() as connection:
             query.model = model and _billed_name(model, billed_models(connection), config)
             report = read_report(connection, query)
     if as_json or form == "json":

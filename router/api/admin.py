@@ -1,4 +1,4 @@
-"""The routes that need an admin key."""
+"""The operator's routes. They need an admin key, unless marked otherwise."""
 
 import asyncio
 
@@ -19,6 +19,7 @@ from router.errors import Problem, RequestError
 from router.placement.decisions import Decision
 from router.service import Service
 from router.status import Status
+from router.store.fingerprint import CachedFingerprint
 from router.telemetry import prometheus
 from router.telemetry.metrics import Backlog
 
@@ -40,6 +41,14 @@ class AnyBatch(BatchProgress, kw_only=True):
 class AnyBatches(Struct):
     batches: list[AnyBatch]
     has_more: bool
+
+
+class DatabaseQuery(Struct):
+    fingerprint: str | None = None
+
+
+class DatabaseIdentity(Struct):
+    fingerprint: str | None
 
 
 class Placements(Struct):
@@ -102,6 +111,16 @@ async def cancel_any_batch(service: Service, http: HttpRequest) -> AnyBatch:
     return _describe(await service.queue.cancel(None, http.path_params["request_id"]))
 
 
+async def get_database(service: Service, http: HttpRequest) -> DatabaseIdentity:
+    """The database's fingerprint. One given in the query needs no key, and is echoed if right."""
+    if not (guess := read_query(http, DatabaseQuery).fingerprint):
+        http.state.caller = await service.authenticator.identify(http.headers, admin=True)
+    if not hasattr(state := http.app.state, "fingerprint"):
+        state.fingerprint = CachedFingerprint(service.database)
+    own = await state.fingerprint.get()
+    return DatabaseIdentity(own if guess in (None, own) else None)
+
+
 def _describe(batch: Batch) -> AnyBatch:
     return AnyBatch(**asdict(progress_of(batch)), account=batch.account, key_id=batch.key or None)
 
@@ -115,5 +134,9 @@ OPERATIONS = [
     Operation("/admin/batches/{request_id}/cancel", cancel_any_batch, AnyBatch, method="POST"),
     Operation("/admin/status", get_status, Status),
     Operation("/admin/placements", get_placements, Placements),
+    # `baton keys` asks this, and its user may have lost every key.
+    Operation(
+        "/admin/database", get_database, DatabaseIdentity, query=DatabaseQuery, access="public"
+    ),
     Operation("/metrics", get_metrics, str),
 ]

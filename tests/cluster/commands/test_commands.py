@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from baton.errors import SetupError
 from baton.specs import Price
 from cluster.cli import app
+from router.accounts.keys import id_of
 from router.settings import QueueSettings
 from tests.support.batches import item
 from tests.support.rig import Rig, group
@@ -80,6 +81,30 @@ async def test_a_file_is_run_resumed_and_billed(baton, tmp_path):
     assert (await baton("usage", "--account", "other")).split()[-2:] == ["0", "0"]
     with pytest.raises(SetupError, match="some for: @cf/test/tiny"):
         await baton("usage", "--model", "tiny")
+
+
+async def test_an_admin_lists_and_cancels_any_batch_and_revoking_cancels_the_rest(baton, tmp_path):
+    acme = await baton("keys", "create", "acme")
+    admin = await baton("keys", "create", "ops", "--admin")
+    (file := tmp_path / "one.jsonl").write_text(json.dumps(item("x")))
+    await baton("batch", "queue", "--pause", key=admin)
+    submit = "batch", "submit", file, "--no-wait"
+    first, second, own = [(await baton(*submit, key=key)).strip() for key in (acme, acme, admin)]
+
+    async def statuses(*flags, key=admin):
+        listed = json.loads(await baton("batch", "list", "--json", *flags, key=key))
+        return {each["request_id"]: each["status"] for each in listed}
+
+    assert list(await statuses("--account", "acme")) == list(await statuses(key=acme))
+    with pytest.raises(SetupError, match="needs an admin key"):
+        await statuses("--account", "ops", key=acme)
+    with pytest.raises(SetupError, match="no batch"):
+        await baton("batch", "cancel", own, key=acme)
+    row = (await baton("batch", "cancel", first, key=admin)).splitlines()[1].split()
+    assert (row[:3], row[5]) == ([first, "acme", id_of(acme.strip())], "cancelled")
+    assert "queued" in await baton("batch", "status", second, key=admin)
+    await baton("keys", "revoke", acme)
+    assert await statuses() == {first: "cancelled", second: "cancelled", own: "queued"}
 
 
 async def test_the_queue_is_paused_and_a_batch_cancelled(baton, tmp_path):

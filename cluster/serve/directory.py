@@ -4,6 +4,7 @@ The store needs no extra process, and Ray's auth token guards the workers' secre
 """
 
 from collections.abc import Container
+from typing import Any
 
 from msgspec import msgpack
 from ray.experimental import internal_kv
@@ -18,41 +19,64 @@ _NAMESPACE, _REPORTS, _COUNTS = (
 
 
 class RayDirectory:
+    _timeout: float | None = None  # also for the instances that an earlier release has pickled
+
+    def __init__(self, timeout: float | None = None) -> None:
+        """Without a `timeout`, in seconds, each call waits for a lost head to return."""
+        self._timeout = timeout
+
     def publish(self, listing: Listing) -> None:
-        internal_kv._internal_kv_put(listing.id, msgpack.encode(listing), namespace=_NAMESPACE)
+        self._put(_NAMESPACE, listing.id, listing)
 
     def withdraw(self, worker: str) -> None:
-        internal_kv._internal_kv_del(worker, namespace=_NAMESPACE)
+        self._delete(_NAMESPACE, worker)
 
     def listings(self, known: Container[str] = ()) -> list[Listing]:
-        names = internal_kv._internal_kv_list(b"", namespace=_NAMESPACE)
-        names = [name for name in names if name.decode() not in known]
-        values = (internal_kv._internal_kv_get(name, namespace=_NAMESPACE) for name in names)
+        values = (self._get(_NAMESPACE, n) for n in self._names(_NAMESPACE) if n not in known)
         return [msgpack.decode(value, type=Listing) for value in values if value]
 
     def report(self, router: str, pressures: list[Pressure]) -> None:
-        internal_kv._internal_kv_put(router, msgpack.encode(pressures), namespace=_REPORTS)
+        self._put(_REPORTS, router, pressures)
 
     def take_reports(self) -> list[Pressure]:
         """Deletes each report as it is read, so that a dead router's last report is not reused."""
         found = []
-        for router in internal_kv._internal_kv_list(b"", namespace=_REPORTS):
-            if value := internal_kv._internal_kv_get(router, namespace=_REPORTS):
-                internal_kv._internal_kv_del(router, namespace=_REPORTS)
+        for router in self._names(_REPORTS):
+            if value := self._get(_REPORTS, router):
+                self._delete(_REPORTS, router)
                 found += msgpack.decode(value, type=list[Pressure])
         return found
 
     def post(self, key: SnapshotKey, snapshot: Snapshot) -> None:
-        internal_kv._internal_kv_put(_name(key), msgpack.encode(snapshot), namespace=_COUNTS)
+        self._put(_COUNTS, _name(key), snapshot)
 
     def snapshot_keys(self) -> list[SnapshotKey]:
-        names = internal_kv._internal_kv_list(b"", namespace=_COUNTS)
-        parts = (name.decode().split(".") for name in names)
+        parts = (name.split(".") for name in self._names(_COUNTS))
         return [SnapshotKey(router, int(epoch)) for router, epoch in parts]
 
     def snapshot(self, key: SnapshotKey) -> Snapshot | None:
-        value = internal_kv._internal_kv_get(_name(key), namespace=_COUNTS)
+        value = self._get(_COUNTS, _name(key))
         return msgpack.decode(value, type=Snapshot) if value else None
+
+    def _put(self, namespace: bytes, name: str, value: object) -> None:
+        data = msgpack.encode(value)
+        _store().internal_kv_put(name.encode(), data, True, namespace, timeout=self._timeout)
+
+    def _get(self, namespace: bytes, name: str) -> bytes | None:
+        return _store().internal_kv_get(name.encode(), namespace, timeout=self._timeout)
+
+    def _delete(self, namespace: bytes, name: str) -> None:
+        _store().internal_kv_del(name.encode(), False, namespace, timeout=self._timeout)
+
+    def _names(self, namespace: bytes) -> list[str]:
+        return [
+            n.decode() for n in _store().internal_kv_keys(b"", namespace, timeout=self._timeout)
+        ]
+
+
+def _store() -> Any:
+    """The functions of `internal_kv` itself take no time-out."""
+    return internal_kv.internal_kv_get_gcs_client()
 
 
 def _name(key: SnapshotKey) -> str:

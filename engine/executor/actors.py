@@ -7,6 +7,7 @@ import asyncio
 import gc
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +29,7 @@ _NAMESPACE = b"baton-ranks"
 _PING_SECONDS = 2
 _SILENCE_SECONDS = 10  # a started rank that answers no ping for this long counts as hung
 _START_SILENCE_SECONDS = 300  # imports and kernel compilers hold the GIL for long
+_CLEANUP = ThreadPoolExecutor(1)  # while the head is away, each job would hold a thread
 
 
 def bundles(group: GroupSpec) -> list[dict[str, float]]:
@@ -142,6 +144,9 @@ class _RankActor:
     async def drain(self) -> None:
         await self._rank.drain()
 
+    async def exit(self) -> None:
+        os._exit(0)
+
 
 class _RemoteRank:
     """The replica's end of a `_RankActor`."""
@@ -177,8 +182,13 @@ class _RemoteRank:
             await self._actor.drain.remote()
 
     async def stop(self) -> None:
+        # `ray.kill` also ends a hung process, but waits for the head. A direct call does not.
+        self._actor.exit.remote()
+        await asyncio.wrap_future(_CLEANUP.submit(self._kill))
+
+    def _kill(self) -> None:
         ray.kill(self._actor)
-        await asyncio.to_thread(self._store.clear)
+        self._store.clear()
 
     async def _watched(self, call: Any, silence: float) -> Any:
         """Waits for the call however long it takes, as long as the process still answers pings."""

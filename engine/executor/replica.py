@@ -4,9 +4,8 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from baton.directory import Directory, Listing
 from baton.errors import SetupError
@@ -49,15 +48,15 @@ class Replica:
         self._name = name = f"{group}-{secrets.token_hex(4)}"
         self._directory = directory
         try:
-            await asyncio.to_thread(_withdraw_loaders, directory)
+            await _if_reachable(_withdraw_loaders, directory)
             self._ranks = await start_ranks(name, partial(_show_progress, directory, name))
             self._workers = await assemble(self._ranks)
         except Exception as error:
             reason = str(error) if isinstance(error, SetupError) else f"{name} failed: {error!r}"
             await self._end()  # first, or a rank that still loads would list itself over the error
-            directory.publish(Listing(name, error=reason))
+            await _if_reachable(directory.publish, Listing(name, error=reason))
             raise
-        directory.withdraw(name)
+        self._is_listed_as_loading = not await self._withdraw_progress()
         self._monitor_task = asyncio.create_task(self._monitor())
 
     async def check_health(self) -> None:
@@ -89,18 +88,31 @@ class Replica:
         await self._end()
 
     async def _list_workers(self) -> None:
-        try:
-            for info in self._workers:
-                await asyncio.to_thread(self._directory.publish, Listing(info.peer.id, info=info))
-        except Exception as error:  # the head may be restarting; links carry on without it
-            logger.warning("The directory cannot be reached: %r", error)
+        if self._is_listed_as_loading:
+            self._is_listed_as_loading = not await self._withdraw_progress()
+        for info in self._workers:
+            if not await _if_reachable(self._directory.publish, Listing(info.peer.id, info=info)):
+                return
+
+    async def _withdraw_progress(self) -> bool:
+        return await _if_reachable(self._directory.withdraw, self._name)
 
     async def _end(self) -> None:
         ranks, workers, self._ranks, self._workers = self._ranks, self._workers, [], []
         await asyncio.gather(*(rank.stop() for rank in ranks))
-        with suppress(Exception):  # routers withdraw a dead worker's listing too
-            for info in workers:
-                await asyncio.to_thread(self._directory.withdraw, info.peer.id)
+        for info in workers:  # routers withdraw a dead worker's listing too
+            if not await _if_reachable(self._directory.withdraw, info.peer.id):
+                return
+
+
+async def _if_reachable(call: Callable[[Any], None], argument: object) -> bool:
+    """The head may be restarting. Links carry on without it, and loaded weights must be kept."""
+    try:
+        await asyncio.to_thread(call, argument)
+    except Exception as error:
+        logger.warning("The directory cannot be reached: %r", error)
+        return False
+    return True
 
 
 def _withdraw_loaders(directory: Directory) -> None:

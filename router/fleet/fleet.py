@@ -32,7 +32,8 @@ class Fleet:
         self.loading = Loading()
         self._links: dict[str, Link] = {}
         self._link_tasks: dict[str, asyncio.Task] = {}
-        self._has_polled = False
+        self._infos: dict[str, WorkerInfo] = {}
+        self._has_polled = self._is_headless = False
 
     def begin(self, state: RequestState, on_close: Callable[[], None]) -> Generation:
         self.generations[state.id] = Generation(state, partial(self._close, state.id, on_close))
@@ -78,21 +79,32 @@ class Fleet:
             self._flush()
 
     async def _discover(self) -> None:
+        closed = [name for name, task in self._link_tasks.items() if task.done()]
         try:
-            for name, task in list(self._link_tasks.items()):
-                if task.done():
-                    await asyncio.to_thread(self._directory.withdraw, name)
-                    del self._link_tasks[name]
+            for name in closed:
+                await asyncio.to_thread(self._directory.withdraw, name)
+                del self._link_tasks[name], self._infos[name]
             listings = await asyncio.to_thread(self._directory.listings, set(self._link_tasks))
             for name in self.loading.update(listings, time.monotonic()):
                 await asyncio.to_thread(self._directory.withdraw, name)
         except Exception as error:  # the head may be restarting; links carry on without it
-            logger.warning("The directory cannot be reached: %r", error)
+            if not self._is_headless:
+                logger.warning("The directory cannot be reached, so no new worker is: %r", error)
+            self._is_headless = True
+            # A worker that had only frozen cannot list itself again, so it is tried where it was.
+            for name in self._infos.keys() & closed:
+                self._open_link(self._infos[name])
             return
+        if self._is_headless:
+            logger.warning("The directory can be reached again.")
         for listing in listings:
             if listing.info:
-                self._link_tasks[listing.id] = asyncio.create_task(self._run_link(listing.info))
-        self._has_polled = True
+                self._open_link(listing.info)
+        self._has_polled, self._is_headless = True, False
+
+    def _open_link(self, info: WorkerInfo) -> None:
+        self._infos[info.peer.id] = info
+        self._link_tasks[info.peer.id] = asyncio.create_task(self._run_link(info))
 
     async def _run_link(self, info: WorkerInfo) -> None:
         worker = WorkerView(info)
@@ -103,7 +115,8 @@ class Fleet:
                     self.dispatcher.receive(worker, frame, time.monotonic())
                     self._flush()
                 level = logging.INFO if worker.load.is_draining else logging.WARNING
-                logger.log(level, "The link to %s has closed.", worker.id)
+                if worker.id in self.workers or not self._is_headless:
+                    logger.log(level, "The link to %s has closed.", worker.id)
             finally:
                 del self._links[worker.id]
                 self.dispatcher.lose(worker, time.monotonic())

@@ -56,6 +56,8 @@ class ClusterMetrics:
 
     async def refresh(self) -> bool:
         """Returns False, and leaves `totals` unchanged, if the directory cannot be reached."""
+        if self._is_unreachable:  # `run` finds out when it is back, so no caller need wait
+            return False
         totals = await self._call(self._store.totals)
         self.totals = totals or self.totals
         return totals is not None

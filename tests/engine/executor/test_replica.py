@@ -81,6 +81,22 @@ async def test_a_rank_that_starts_late_does_not_time_the_others_out(tiny, monkey
     await replica.stop()
 
 
+async def test_a_replica_that_loads_while_the_head_is_away_is_listed_later(tiny, monkeypatch):
+    def refuse(*_):
+        raise TimeoutError
+
+    replica, directory = Replica(), MemoryDirectory()
+    monkeypatch.setattr("engine.executor.replica._RELIST_SECONDS", 0.01)
+    with monkeypatch.context() as away:
+        for call in ("listings", "publish", "withdraw"):
+            away.setattr(directory, call, refuse)
+        await start(replica, directory, tiny)
+    ready = await listed(directory, lambda listing: listing.info)
+    assert directory.listings() == [ready]
+    await replica.check_health()
+    await replica.stop()
+
+
 async def test_a_shuffled_all_gather_stops_the_start_before_any_weights_load(tiny, monkeypatch):
     gather = ProcessGroup.all_gather
 

@@ -9,10 +9,11 @@
 FROM python:3.12-slim-trixie
 
 ARG DEVICE=cuda
-# Triton compiles its launchers with gcc, UCX reaches RDMA through the verbs providers, and
-# KubeRay's probes use wget.
+# Triton compiles its launchers with gcc, UCX reaches RDMA through the verbs providers,
+# KubeRay's probes use wget, and rayservice.yaml keeps Ray's control store in Redis.
 RUN apt-get update \
- && apt-get install -y --no-install-recommends gcc libc6-dev ibverbs-providers librdmacm1 wget \
+ && apt-get install -y --no-install-recommends \
+      gcc libc6-dev ibverbs-providers librdmacm1 redis-server wget \
  && rm -rf /var/lib/apt/lists/*
 
 ARG NETWORK=verbs

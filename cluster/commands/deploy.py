@@ -58,8 +58,11 @@ def deploy(
     with attached(address) as head:
         from cluster.launcher.head_deploy import deploy_from  # imports Ray, so it must be late
 
-        url = deploy_from(head, config, restart=restart, allows_downtime=allow_downtime, waits=wait)
-    return display.say(f"Deployed after {time.monotonic() - began:.0f} s. It answers at {url}.")
+        urls = deploy_from(
+            head, config, restart=restart, allows_downtime=allow_downtime, waits=wait
+        )
+    where = " and ".join(urls)
+    return display.say(f"Deployed after {time.monotonic() - began:.0f} s. It answers at {where}.")
 
 
 def _roll_local(link: Path, config: Config, *, restart: bool, allow_downtime: bool) -> None:

@@ -3,6 +3,8 @@
 import os
 import re
 import resource
+import shutil
+import time
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -15,13 +17,21 @@ from cluster.config.sizes import show_size
 from cluster.hardware import network
 from cluster.hardware.machine import free_memory, usable_cores
 from cluster.hardware.nodes import NAME_LABEL, Node
-from cluster.launcher.node_environment import launched_labels, node_environment
+from cluster.launcher.attach import has_joined
+from cluster.launcher.head_monitor import is_monitored, start_head
+from cluster.launcher.head_store import HeadStore, Start
+from cluster.launcher.node_environment import control_folder, launched_labels, node_environment
 from cluster.output import display
 from cluster.planning.devices import choose_devices
+from cluster.routers import drain_routers, probe_routers
+
+_PROBE_SECONDS = 10
 
 
 def node(
-    command: Annotated[list[str], Argument(help="After `--`: ray start, with its flags.")],
+    command: Annotated[
+        list[str] | None, Argument(help="After `--`: ray start, with its flags.")
+    ] = None,
     name: Annotated[
         list[str] | None,
         Option(help="The name that groups select. NAME=HOST,HOST names only those machines."),
@@ -29,17 +39,40 @@ def node(
     address: Annotated[
         str | None, Option(help="This node's IP address.", show_default="from its routes")
     ] = None,
-) -> NoReturn:
+    resume: Annotated[
+        bool, Option("--resume", help="Start a lost head again, and take its workers back.")
+    ] = False,
+    drain: Annotated[
+        bool, Option("--drain", help="Let this node's routers finish, before it is stopped.")
+    ] = False,
+    joined: Annotated[
+        str | None,
+        Option(help="Exit with 0 only if this node is in the cluster of this HOST:PORT."),
+    ] = None,
+) -> None:
     """Run `ray start` with the settings that a node of a Baton cluster needs."""
-    address = _choose_address(address)
+    if sum(map(bool, (command, resume, drain, joined))) != 1:
+        raise SetupError("Give one of --resume, --drain, --joined and `-- ray start ...`.")
+    if command:
+        _start(command, name or [], _choose_address(address))
+    elif joined:
+        raise SystemExit(0 if has_joined(joined, _choose_address(address)) else 1)
+    elif resume:
+        _resume()
+    else:
+        _drain()
+
+
+def _start(command: list[str], names: list[str], address: str) -> NoReturn:
     gpus = choose_devices(Config(models=[Model(source="any")]), display.say, serving=True)
     this = Node(
-        name=launched_labels().get(NAME_LABEL) or choose_name(name or []),
+        name=launched_labels().get(NAME_LABEL) or choose_name(names),
         cores=usable_cores(),
         memory=free_memory(),
         gpus=len(gpus),
         gpu_kind=gpus[0].name if gpus else "",
         gpu_memory=min((gpu.memory for gpu in gpus), default=0),
+        takes_routers=True,
     )
     interface, uuids = network.interfaces()[address], [gpu.uuid for gpu in gpus]
     environment = node_environment(this, uuids, interface, network.rdma_ports(), _prepare_home())
@@ -51,10 +84,55 @@ def node(
     _raise_limits()
     if command[1:2] == ["start"] and not any(w.startswith("--node-ip-address") for w in command):
         command = [*command, f"--node-ip-address={address}"]
+    if _is_own_head(command):
+        store = _head_store()
+        try:
+            store.reset(Start(command, environment | store.variables, str(Path.cwd())))
+        except OSError as error:
+            display.say(
+                f"Cannot write {store.folder}: {error.strerror}. Ray's control store stays in "
+                "memory, so this cluster will not survive its head."
+            )
+        else:
+            raise SystemExit(start_head(store))
     try:
         os.execvpe(command[0], command, environment)
     except OSError as error:
         raise SetupError(f"Cannot run {command[0]}: {error.strerror}.") from None
+
+
+def _is_own_head(command: list[str]) -> bool:
+    """Otherwise a supervisor such as KubeRay restarts the head, or the operator chose its store."""
+    is_managed = "--block" in command or {"RAY_REDIS_ADDRESS", "RAY_gcs_storage"} & {*os.environ}
+    is_head = command[1:2] == ["start"] and "--head" in command and shutil.which(command[0])
+    return bool(is_head and not is_managed)
+
+
+def _head_store() -> HeadStore:
+    return HeadStore(Config(models=[]).state_folder / "head")
+
+
+def _resume() -> NoReturn:
+    store = _head_store()
+    store.load()
+    if is_monitored(store):
+        display.say("The head is running, and restarts by itself if it fails.")
+        raise SystemExit(0)
+    store.kill_processes()
+    control_folder()
+    _raise_limits()
+    raise SystemExit(start_head(store))
+
+
+def _drain() -> None:
+    """A drain has its own deadline, so this gives up only on routers that answer no probe."""
+    folder = control_folder()
+    while answering := probe_routers(folder, _PROBE_SECONDS):
+        display.say(f"Draining {sum(router.requests for router in answering)} requests.")
+        began = time.monotonic()
+        drained = drain_routers(folder, _PROBE_SECONDS)
+        if len(drained) >= len(answering) or time.monotonic() - began < _PROBE_SECONDS:
+            return
 
 
 def choose_name(flags: list[str]) -> str:

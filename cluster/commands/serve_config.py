@@ -9,6 +9,7 @@ from typer import Argument
 from baton.errors import SetupError
 from cluster.config import load_config
 from cluster.planning.launch import APPLICATION
+from cluster.planning.router_plan import check_router_nodes
 
 
 def serve_config(file: Annotated[Path, Argument(help="A cluster file.")]) -> None:
@@ -17,12 +18,14 @@ def serve_config(file: Annotated[Path, Argument(help="A cluster file.")]) -> Non
 
 
 def config_for_serve(file: Path) -> dict[str, Any]:
-    listen = load_config(file).listen
+    config = load_config(file)
+    listen = config.listen
     if listen.host != "0.0.0.0":
         raise SetupError(
             f"{file} should have `listen: {{host: 0.0.0.0}}`, since from a Serve config every node "
             "that runs a replica takes requests."
         )
+    check_router_nodes(config, [])
     application = {
         "name": APPLICATION,
         "import_path": "cluster.builder:build",

@@ -20,7 +20,7 @@ _GroupName = Annotated[
     Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$(?!\n)"),
     takes("a name of up to 63 letters, digits and `_.-` that begins with a letter or digit"),
 ]
-_NodesName = Annotated[
+NodesName = Annotated[
     str,
     Meta(pattern=NODES_PATTERN),
     takes("a name of up to 63 letters, digits and `_.-`, with a letter or digit at each end"),
@@ -48,7 +48,7 @@ class Group(Struct, kw_only=True):
         ),
     ] = []
     nodes: Annotated[
-        _NodesName | None,
+        NodesName | None,
         about(
             "Restricts the group to the nodes that were started with this `baton node --name`",
             default="the nodes named after its role, if there are any, and otherwise any node",

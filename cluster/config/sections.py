@@ -19,7 +19,7 @@ from baton.specs import (
     Targets,
     ToolFormatName,
 )
-from cluster.config.group import Group
+from cluster.config.group import Group, NodesName
 from cluster.config.paths import expand, locate_database
 from router.settings import (
     DEFAULT_DRAIN_SECONDS,
@@ -188,7 +188,20 @@ class Model(Struct, kw_only=True):
 class Config(Struct, kw_only=True):
     models: Annotated[list[Model], Meta(min_length=1), about("The models to serve")]
     listen: Annotated[Listen, about("Where clients connect")] = field(default_factory=Listen)
-    routers: Annotated[int, Meta(ge=1, le=64), about("Router replicas", flag="`--routers`")] = 1
+    routers: Annotated[
+        int,
+        Meta(ge=1, le=64),
+        about("Router replicas, for each name in `router_nodes`", flag="`--routers`"),
+    ] = 1
+    router_nodes: Annotated[
+        list[NodesName],
+        Meta(max_length=64),
+        about(
+            "On several machines, the names of [the routers' nodes]"
+            "(operations.md#surviving-the-head). `head` is Ray's head",
+            default="`head`, and with PostgreSQL the groups' nodes too",
+        ),
+    ] = []
     router_memory: Annotated[
         Size,
         about(

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
-NAME_LABEL = "baton/name"
+from cluster.hooks.node import NAME_LABEL
+
 _MEMORY_LABEL = "baton/memory"
 
 
@@ -18,6 +19,8 @@ class Node(Struct, frozen=True, kw_only=True):
     gpus: int = 0
     gpu_kind: str = ""
     gpu_memory: int = 0  # the memory of its smallest GPU
+    is_head: bool = False
+    takes_routers: bool = False  # whether its processes run the hook that routers off the head need
 
     @property
     def labels(self) -> dict[str, str]:
@@ -29,6 +32,7 @@ class Node(Struct, frozen=True, kw_only=True):
             "baton/gpus": str(self.gpus),
             "baton/gpu-kind": kind,
             "baton/gpu-memory": str(self.gpu_memory),
+            "baton/takes-routers": str(int(self.takes_routers)),
         }
 
 
@@ -45,6 +49,7 @@ def read_labels(address: str, ray_id: str, labels: Mapping[str, str]) -> Node | 
         gpus=int(labels["baton/gpus"]),
         gpu_kind=labels["baton/gpu-kind"],
         gpu_memory=int(labels["baton/gpu-memory"]),
+        takes_routers=labels.get("baton/takes-routers") == "1",
     )
 
 

@@ -9,21 +9,26 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import yaml
+from msgspec.structs import replace
 
 from baton.errors import SetupError
 from cluster.hardware.nodes import Node, read_labels
+from cluster.hooks.node import HEAD_RESOURCE
 from cluster.launcher.environment import driver_environment
 from cluster.output import display
 from cluster.output.display import Report
 
-_POLL_SECONDS = 1
+_POLL_SECONDS, _CALL_SECONDS = 1, 30
+
+
+def ray_folder() -> Path:
+    return Path(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp", "ray")
 
 
 def running_address() -> str | None:
     """Reads the file from `ray start`, because importing Ray now would fix its settings early."""
-    folder = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
     with suppress(OSError, ValueError):
-        address = Path(folder, "ray", "ray_current_cluster").read_text().strip()
+        address = (ray_folder() / "ray_current_cluster").read_text().strip()
         host, _, port = address.rpartition(":")
         socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
         return address
@@ -42,12 +47,25 @@ def attached(address: str) -> Iterator[Node]:
         reason = (str(error).strip().splitlines() or [repr(error)])[0]
         raise SetupError(f"Cannot join the Ray cluster at {address}: {reason}") from None
     try:
-        head = next(n for n in ray.nodes() if "node:__internal_head__" in n["Resources"])
-        if head["NodeID"] != ray.get_runtime_context().get_node_id():
-            raise SetupError(f"Run this on the head, {head['NodeManagerAddress']}, or give --on.")
-        yield next(node for node in live_nodes() if node.id == head["NodeID"])
+        if not (head := next((node for node in live_nodes() if node.is_head), None)):
+            raise SetupError("The head is not running. Wait, or run `baton node --resume` there.")
+        if head.id != ray.get_runtime_context().get_node_id():
+            raise SetupError(f"Run this on the head, {head.address}, or give --on.")
+        yield head
     finally:
         ray.shutdown()
+
+
+def has_joined(head: str, address: str) -> bool:
+    """Whether the cluster at `head` has a live node at `address`."""
+    os.environ.update(driver_environment())
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
+
+    try:
+        nodes = GcsClient(address=head).get_all_node_info(timeout=_CALL_SECONDS).values()
+    except Exception:  # Ray raises several kinds, for a wrong token or no answer
+        return False
+    return any(n.state == n.ALIVE and n.node_manager_address == address for n in nodes)
 
 
 def live_nodes() -> list[Node]:
@@ -61,7 +79,7 @@ def live_nodes() -> list[Node]:
                 f"The node {address} lacks Baton's settings. Start Ray there with "
                 "`baton node -- ray start ...`."
             )
-        found.append(node)
+        found.append(replace(node, is_head=HEAD_RESOURCE in entry["Resources"]))
     return sorted(found, key=lambda node: node.address)
 
 

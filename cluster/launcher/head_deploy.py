@@ -26,10 +26,14 @@ from cluster.launcher import settings
 from cluster.launcher.attach import await_nodes, launched_nodes, live_nodes
 from cluster.launcher.downloads import fetch_on_nodes
 from cluster.launcher.local import READY_SECONDS
+from cluster.launcher.router_nodes import with_database
 from cluster.output import display
 from cluster.output.display import Report
 from cluster.planning.launch import APPLICATION, Launch
 from cluster.planning.planner import plan_for_nodes
+from cluster.planning.router_plan import router_names, why_only_the_head
+from cluster.serve import controller
+from cluster.serve.application import ROUTER
 from cluster.serve.rollout import OnReport, Rollout, RolloutState
 
 _NAMESPACE, _KEY = b"baton-deploys", b"position"
@@ -42,8 +46,8 @@ class _InterruptedError(SetupError):
 
 def deploy_from(
     head: Node, config: Config, *, restart: bool, allows_downtime: bool, waits: bool
-) -> str:
-    """Returns the cluster's URL."""
+) -> list[str]:
+    """Returns the URLs of the routers' nodes, with the head's first."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     with _one_at_a_time():
         last = _load_state()
@@ -60,8 +64,8 @@ def deploy_from(
             if last and has_started:
                 Rollout(last, _save_state).roll(launch, report, allows_downtime=allows_downtime)
             else:
-                _start(launch, report)
-    return _await_answer(launch, head)
+                _start(launch, report, may_spread=not why_only_the_head(config, launch.nodes))
+    return _await_answers(launch, head)
 
 
 def _is_stale(last: RolloutState, config: Config) -> bool:
@@ -81,8 +85,10 @@ def _next_launch(config: Config, last: Launch | None, restart: bool) -> Launch:
     if not last:
         check_port(host, grpc_port, "`listen.grpc_port`")
     nodes, (_, max_nodes) = live_nodes(), launched_nodes()
-    groups = plan_for_nodes(config, nodes, may_grow=len(nodes) < (max_nodes or 0))
-    launch = settings.build_launch(config, groups, host)
+    may_grow = len(nodes) < (max_nodes or 0)
+    groups = plan_for_nodes(config, nodes, may_grow=may_grow)
+    names = with_database(router_names(config, groups, nodes, may_grow=may_grow), config, nodes)
+    launch = settings.build_launch(config, groups, host).with_routers(names, config.routers)
     launch.nodes = nodes
     launch.environment = settings.router_environment(config, last.environment if last else {})
     launch.epoch = last.epoch + restart if last else 0
@@ -97,13 +103,13 @@ def _prepare_keys(launch: Launch) -> None:
     settings.prepare_database(launch.settings)
 
 
-def _start(launch: Launch, report: OnReport) -> None:
+def _start(launch: Launch, report: OnReport, *, may_spread: bool) -> None:
     """If an earlier start with the same file was interrupted, its loading workers are reused."""
     _save_state(RolloutState(launch))
     serve.start(
-        proxy_location="HeadOnly",
-        # This host is for the routers' private ports, which HAProxy reaches over loopback.
-        http_options={"host": "127.0.0.1", "port": launch.port},
+        proxy_location="EveryNode" if may_spread else "HeadOnly",
+        # This host is for the routers' private ports. The hook narrows 0.0.0.0 to a node's address.
+        http_options={"host": "0.0.0.0" if may_spread else "127.0.0.1", "port": launch.port},
         controller_options={"runtime_env": {"env_vars": {hooks.ADDRESS_VARIABLE: launch.host}}},
     )
     try:
@@ -129,9 +135,24 @@ def _save_state(state: RolloutState) -> None:
     internal_kv._internal_kv_put(_KEY, json.encode(state), namespace=_NAMESPACE)
 
 
-def _await_answer(launch: Launch, head: Node) -> str:
-    client = Client(url_for(launch.host, launch.port), timeout=5)
+def _await_answers(launch: Launch, head: Node) -> list[str]:
+    is_everywhere = launch.host in ("0.0.0.0", "::")
+    hosts = controller.addresses(ROUTER) if is_everywhere else [launch.host]
+    hosts.sort(key=lambda host: host != head.address)
     deadline = time.monotonic() + READY_SECONDS
+    for host in hosts:
+        if host in (head.address, launch.host):
+            _await_answer(url_for(launch.host, launch.port), deadline)
+            continue
+        try:
+            _await_answer(url_for(host, launch.port), deadline)
+        except SetupError as error:  # a firewall may keep the head out, and still let clients in
+            display.say(f"{error} Check the firewall and node.log of {host}.")
+    return [url_for(host, launch.port) for host in hosts]
+
+
+def _await_answer(url: str, deadline: float) -> None:
+    client = Client(url, timeout=5)
     while True:
         try:
             client.request("/health")
@@ -140,8 +161,7 @@ def _await_answer(launch: Launch, head: Node) -> str:
                 raise SetupError(f"The cluster is running, but is not ready. {error}") from None
             time.sleep(0.25)
         else:
-            is_everywhere = launch.host in ("0.0.0.0", "::")
-            return url_for(head.address if is_everywhere else launch.host, launch.port)
+            return
 
 
 @contextmanager

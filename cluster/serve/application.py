@@ -8,6 +8,7 @@ from ray.serve import Application
 from baton.protocol import PROTOCOL_VERSION
 from baton.specs import GroupSpec
 from cluster.hardware.nodes import NAME_LABEL, name_resource
+from cluster.hooks.node import HEAD_RESOURCE, NAMES_VARIABLE
 from cluster.planning.launch import Launch
 from cluster.planning.rolling_update import Counts
 from cluster.serve import controller
@@ -21,9 +22,9 @@ from router.deployment import DRAIN_SECONDS, Router
 
 ROUTER, SCALER = "router", "scaler"
 
-_HEAD_NODE = "node:__internal_head__"
 _DEPLOYMENTS: dict[str, Any] = {"prefill": Prefill, "decode": Decode}
 _STOP_SECONDS = 10  # how long a worker may take to exit after draining
+_DIRECTORY_SECONDS = 3  # without a time-out, a call would wait for as long as the head is away
 _OPTIONS: dict[str, Any] = {
     # Workers share the cores through their own threads, so Ray has none to account for.
     "ray_actor_options": {"num_cpus": 0},
@@ -41,7 +42,7 @@ def _names_are_resources(nodes: list[dict[str, Any]]) -> bool:
     The head shows it, since a cloud may have no worker yet. Asking for a resource that running
     nodes lack would leave replicas waiting for ever, and a node's resources are fixed at its start.
     """
-    wanted = {_HEAD_NODE, name_resource("head")}
+    wanted = {HEAD_RESOURCE, name_resource("head")}
     return any(node["Alive"] and wanted <= node["Resources"].keys() for node in nodes)
 
 
@@ -68,7 +69,7 @@ def _group_options(group: GroupSpec, nodes: list[dict[str, Any]]) -> dict[str, A
 
 def build_application(launch: Launch, counts: Counts, *, scales: bool = False) -> Application:
     """Routers and the scaler come from `launch`. During an update, `counts` mixes two launches."""
-    directory, nodes = RayDirectory(), ray.nodes()
+    directory, nodes = RayDirectory(_DIRECTORY_SECONDS), ray.nodes()
     others = [
         _DEPLOYMENTS[group.spec.role]
         .options(
@@ -97,10 +98,11 @@ def _router_version(launch: Launch) -> str:
 
 
 def _router_options(launch: Launch) -> dict[str, Any]:
-    # Routers run on the head, so that HTTP and gRPC share an address and SQLite is on one machine.
-    actor: dict[str, Any] = {"num_cpus": 0, "resources": {_HEAD_NODE: 0.001}}
-    if launch.environment:
-        actor["runtime_env"] = {"env_vars": launch.environment}
+    # Routers run on the head, unless the controller's hook moves them to the nodes named here.
+    names = {NAMES_VARIABLE: ",".join(launch.router_nodes)} if launch.router_nodes else {}
+    actor: dict[str, Any] = {"num_cpus": 0, "resources": {HEAD_RESOURCE: 0.001}}
+    if environment := launch.environment | names:
+        actor["runtime_env"] = {"env_vars": environment}
     return _OPTIONS | {
         "name": ROUTER,
         "ray_actor_options": actor,

@@ -53,6 +53,12 @@ def state() -> State:
     )
 
 
+def addresses(deployment: str) -> list[str]:
+    """Returns the addresses of the nodes that run it."""
+    details = _call("get_serve_instance_details")["applications"][APPLICATION]["deployments"]
+    return sorted({replica["node_ip"] for replica in details[deployment]["replicas"]} - {None})
+
+
 def version(deployment: str) -> str:
     route = _call("get_deployment_info", deployment, APPLICATION)
     return serve_pb2.DeploymentRoute.FromString(route).deployment_info.version  # type: ignore[attr-defined]

@@ -31,7 +31,10 @@ def initial_counts(launch: Launch) -> Counts:
 
 def router_version(launch: Launch) -> str:
     groups = [(_fields_of(g, _COUNTS), bool(g.bounds), g.may_sleep) for g in launch.groups]
-    return _digest(launch.epoch, groups, launch.settings, sorted(launch.environment.items()))
+    # With fewer routers Serve would stop those off the head first, so all are placed afresh.
+    places = [launch.router_nodes, launch.routers] if launch.router_nodes else []
+    environment = sorted(launch.environment.items())
+    return _digest(launch.epoch, groups, launch.settings, environment, *places)
 
 
 def scaler_version(launch: Launch) -> str:

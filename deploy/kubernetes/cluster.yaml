@@ -2,7 +2,7 @@
 listen: {host: 0.0.0.0, port: 8000, grpc_port: 9000}
 # PGPASSWORD comes from the secret. An upgrade runs two heads at once, which SQLite cannot serve.
 database: postgresql://baton@postgres/baton
-routers: 2
+routers: 2  # on the head, and as many on the prefill pods and on the decode pods
 models:
   - name: "@cf/moonshotai/kimi-k2.5"
     source: moonshotai/Kimi-K2.5

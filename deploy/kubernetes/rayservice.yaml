@@ -7,6 +7,43 @@ spec:
   accessModes: [ReadWriteMany]
   resources: {requests: {storage: 1500Gi}}  # two revisions of the weights, as an upgrade needs
 ---
+# Ray keeps its control store here, so that a new head pod takes the workers back.
+apiVersion: v1
+kind: Service
+metadata: {name: baton-redis}
+spec:
+  selector: {app: baton-redis}
+  ports: [{name: redis, port: 6379}]
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata: {name: baton-redis}
+spec:
+  serviceName: baton-redis
+  selector: {matchLabels: {app: baton-redis}}
+  updateStrategy: {type: OnDelete}  # the head restarts if Redis does, so a new image must not
+  template:
+    metadata: {labels: {app: baton-redis}}
+    spec:
+      securityContext: {runAsNonRoot: true, fsGroup: 1000}
+      containers:
+        - name: redis
+          image: registry.example.com/baton:0.1.0  # yours, which has Debian's Redis
+          # The password goes in on standard input, so that no command line shows it.
+          command:
+            - bash
+            - -c
+            - exec redis-server - --dir /store --appendonly yes --appendfsync always <<< "requirepass ${REDIS_PASSWORD:?}"
+          env:
+            - {name: REDIS_PASSWORD, valueFrom: {secretKeyRef: {name: baton-redis, key: password}}}
+          ports: [{name: redis, containerPort: 6379}]
+          readinessProbe: {tcpSocket: {port: redis}}
+          resources: {limits: {cpu: "1", memory: 1Gi}}
+          volumeMounts: [{name: store, mountPath: /store}]
+  volumeClaimTemplates:
+    - metadata: {name: store}
+      spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 4Gi}}}
+---
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -49,12 +86,17 @@ spec:
   rayClusterConfig:
     rayVersion: 2.61.0
     authOptions: {mode: token}
+    # There is no externalStorageNamespace, so that an upgrade's second cluster has a store of its own.
+    gcsFaultToleranceOptions:
+      redisAddress: baton-redis:6379
+      redisPassword: {valueFrom: {secretKeyRef: {name: baton-redis, key: password}}}
     headGroupSpec:
       serviceType: ClusterIP  # which keeps the dashboard inside the Kubernetes cluster
       rayStartParams: {}
       template:
         spec:
           securityContext: &user {runAsNonRoot: true, fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
+          terminationGracePeriodSeconds: 60  # more than `drain_seconds`
           containers:
             - name: ray
               image: &image registry.example.com/baton:0.1.0  # yours, from deploy/Dockerfile
@@ -62,6 +104,8 @@ spec:
               env: &env
                 - {name: BATON_LOG_FILE, value: /proc/1/fd/1}  # for `kubectl logs`
                 - {name: XDG_STATE_HOME, value: /home/baton/state}
+                - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "3600"}  # KubeRay sets 600
+              lifecycle: &drain {preStop: {exec: {command: [baton, node, --drain]}}}
               envFrom: &secret [{secretRef: {name: baton}}]  # PGPASSWORD, HF_TOKEN, OTEL_*
               ports:
                 - {name: gcs-server, containerPort: 6379}
@@ -89,6 +133,7 @@ spec:
                 command: [baton, node, --name, prefill, --, bash, -c, $(KUBERAY_GEN_RAY_START_CMD)]
                 env: *env
                 envFrom: *secret
+                lifecycle: *drain
                 # Add your RDMA resource, such as vpc.amazonaws.com/efa, or KV will move over TCP.
                 # EFA also needs the image built with NETWORK=efa. docs/operations.md covers RoCE.
                 resources: {limits: {cpu: "64", memory: 1000Gi, nvidia.com/gpu: "8"}}

@@ -89,11 +89,16 @@ setup_commands: [echo upgrade 0, ~/baton/deploy/ray/install.sh]
 head_setup_commands: [make -C ~/baton .venv/.aws]
 worker_setup_commands: [sudo ~/baton/deploy/efa.sh]
 
+# `baton node` keeps Ray's control store on the head's disk, and restarts the head if it fails. These
+# commands start a new cluster. To take the old one back after a reboot, run `baton node --resume`.
 head_start_ray_commands:
+  - baton node --drain
   - ray stop --force
   - >-
     baton node --name head -- ray start --head --port=6379 --dashboard-host=127.0.0.1
     --autoscaling-config=~/ray_bootstrap_config.yaml
+# A head that has been restarted runs these at the next upgrade, so a node that has joined skips them.
 worker_start_ray_commands:
-  - ray stop --force
-  - FI_PROVIDER=efa baton node -- ray start --address=$RAY_HEAD_IP:6379
+  - >-
+    baton node --joined $RAY_HEAD_IP:6379 || { baton node --drain; ray stop --force;
+    FI_PROVIDER=efa baton node -- ray start --address=$RAY_HEAD_IP:6379; }

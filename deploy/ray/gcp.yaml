@@ -91,13 +91,18 @@ head_setup_commands: [make -C ~/baton .venv/.gcp]
 worker_setup_commands:
   - sudo apt-get -o DPkg::Lock::Timeout=600 install -y -q rdma-core ibverbs-providers
 
+# `baton node` keeps Ray's control store on the head's disk, and restarts the head if it fails. These
+# commands start a new cluster. To take the old one back after a reboot, run `baton node --resume`.
 head_start_ray_commands:
+  - baton node --drain
   - ray stop --force
   - >-
     baton node --name head -- ray start --head --port=6379 --dashboard-host=127.0.0.1
     --autoscaling-config=~/ray_bootstrap_config.yaml
 # Each RDMA port has its own subnet. UCX would join only ports that the kernel has a route between,
 # and copy KV between the others through host memory.
+# A head that has been restarted runs these at the next upgrade, so a node that has joined skips them.
 worker_start_ray_commands:
-  - ray stop --force
-  - UCX_IB_ROCE_REACHABILITY_MODE=all baton node -- ray start --address=$RAY_HEAD_IP:6379
+  - >-
+    baton node --joined $RAY_HEAD_IP:6379 || { baton node --drain; ray stop --force;
+    UCX_IB_ROCE_REACHABILITY_MODE=all baton node -- ray start --address=$RAY_HEAD_IP:6379; }

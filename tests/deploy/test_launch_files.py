@@ -92,7 +92,8 @@ def test_a_cluster_that_was_started_without_name_resources_is_asked_for_none(tin
 
 def test_gcps_workers_let_ucx_cross_rails():
     (start,) = (c for c in launch_file("gcp")["worker_start_ray_commands"] if "baton node" in c)
-    show = start.partition("baton node")[0] + "printenv UCX_IB_ROCE_REACHABILITY_MODE"
+    variables = start.rpartition("baton node")[0].rpartition(";")[2]
+    show = f"{variables} printenv UCX_IB_ROCE_REACHABILITY_MODE"
     assert subprocess.check_output(["sh", "-c", show], text=True) == "all\n"
 
 
@@ -177,10 +178,11 @@ def test_the_ray_service_has_valid_pods_and_the_serve_config_of_its_cluster_file
     import ray
     from ray.serve.schema import ServeDeploySchema
 
-    claim, service = yaml.safe_load_all((DEPLOY / "kubernetes/rayservice.yaml").read_text())
+    *others, service = yaml.safe_load_all((DEPLOY / "kubernetes/rayservice.yaml").read_text())
     cluster, file = service["spec"]["rayClusterConfig"], DEPLOY / "kubernetes/cluster.yaml"
     assert (cluster["rayVersion"], cluster["authOptions"]) == (ray.__version__, {"mode": "token"})
-    kubernetes_validate.validate(claim, "1.33", strict=True)
+    for other in others:
+        kubernetes_validate.validate(other, "1.33", strict=True)
     names = set()
     for pods in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}} | pods["template"]
@@ -190,6 +192,40 @@ def test_the_ray_service_has_valid_pods_and_the_serve_config_of_its_cluster_file
     config = yaml.safe_load(service["spec"]["serveConfigV2"])
     assert config == config_for_serve(file)
     assert ServeDeploySchema.model_validate(config).applications[0].external_scaler_enabled
+
+
+def test_the_ray_service_keeps_its_control_store_in_its_redis_and_drains_each_pod():
+    _, redis, pods, service = yaml.safe_load_all(
+        (DEPLOY / "kubernetes/rayservice.yaml").read_text()
+    )
+    cluster, template = service["spec"]["rayClusterConfig"], pods["spec"]["template"]
+    (server,) = template["spec"]["containers"]
+    assert redis["spec"]["selector"] == template["metadata"]["labels"]
+    assert cluster["gcsFaultToleranceOptions"] == {
+        "redisAddress": f"{redis['metadata']['name']}:{redis['spec']['ports'][0]['port']}",
+        "redisPassword": {"valueFrom": server["env"][0]["valueFrom"]},
+    }
+    assert (
+        f"--dir {server['volumeMounts'][0]['mountPath']} --appendonly yes" in server["command"][2]
+    )
+    drain_seconds = load_config(DEPLOY / "kubernetes/cluster.yaml").drain_seconds
+    for kind in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        pod = kind["template"]["spec"]
+        assert pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"][1:] == [
+            "node",
+            "--drain",
+        ]
+        assert pod["terminationGracePeriodSeconds"] > drain_seconds
+
+
+@pytest.mark.parametrize("name", ["machines", "aws", "gcp"])
+@pytest.mark.parametrize("has_joined", [True, False])
+def test_a_worker_node_drains_and_restarts_only_if_it_is_not_in_the_cluster(name, has_joined):
+    answer = str(has_joined).lower()
+    fakes = f"baton() {{ echo $2; [ $2 != --joined ] || {answer}; }}; ray() {{ echo $1; }}; "
+    (command,) = launch_file(name)["worker_start_ray_commands"]
+    said = subprocess.check_output(["bash", "-c", fakes + command], text=True).split()
+    assert said[:3] == (["--joined"] if has_joined else ["--joined", "--drain", "stop"])
 
 
 def test_a_serve_config_needs_a_public_host():

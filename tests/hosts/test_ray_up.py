@@ -1,108 +1,32 @@
 """`ray up`, deploys and `ray down` on simulated hosts, as an operator runs them. In order."""
 
-import json
-import os
 import re
-import shlex
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import yaml
 
-from tests.support.hosts import HOME, Network, find_sshd
 from tests.support.http import wait_for
-from tests.support.needs import need, need_program
 from tests.support.paths import ROOT
+from tests.support.ray_up import TOKEN, URL, new_operator
 
 pytestmark = [pytest.mark.hosts, pytest.mark.timeout(1200)]
 
-# The last three are those of the launch file.
-ADDRESSES = {"laptop": "10.0.0.9", "head": "10.0.0.1", "first": "10.0.0.2", "second": "10.0.0.3"}
-CHECKOUT, LAUNCH, FILE = (f"{HOME}/{name}" for name in ("baton", "machines.yaml", "cluster.yaml"))
-URL, HUB, TOKEN = "http://10.0.0.1:8000", "http://10.0.0.9:8080", "hf_only_on_the_laptop"
 STORY = " ".join(f"Fact {n}: the box numbered {n} holds {n * 7} pebbles." for n in range(40))
-
-
-class Operator:
-    def __init__(self, hosts):
-        self.hosts, self.laptop, self.key = hosts, hosts["laptop"], ""
-        self.file = yaml.safe_load((ROOT / "deploy/small-3-nodes.yaml").read_text())
-
-    def run(self, command, *flags, status=0):
-        (self.laptop.home / "cluster.yaml").write_text(json.dumps(self.file))
-        words = shlex.join(["baton", command, FILE, "--on", LAUNCH, *flags])
-        return self.laptop.run(f"HF_TOKEN={TOKEN} {words}", CHECKOUT, status)
-
-    def call(self, url, body=None, key=None):
-        words = ["curl", "-sS", "-m", "300", "-w", r"\n%{http_code}\n%{header_json}", url]
-        words += ["-H", f"authorization: Bearer {self.key if key is None else key}"]
-        words += ["-d", json.dumps(body)] if body else []
-        found = re.fullmatch(
-            r"(?s)(.*)\n(\d{3})\n(.*)", self.laptop.run(shlex.join(words), status=None)
-        )
-        return int(found[2]), json.loads(found[3]), found[1]
-
-    def status(self):
-        code, _, body = self.call(f"{URL}/admin/status")
-        return json.loads(body) if code == 200 else {"workers": []}
-
-    def workers(self):
-        return {worker["role"]: worker for worker in self.status()["workers"]}
-
-    def chat(self, text):
-        body = {"messages": [{"role": "user", "content": text}], "max_tokens": 12, "temperature": 0}
-        code, headers, reply = self.call(f"{URL}/v1/chat/completions", body)
-        assert code == 200, reply
-        return headers, json.loads(reply)["choices"][0]["message"]["content"]
-
-    def shut_serve_down(self):
-        self.hosts["head"].run("serve shutdown --yes")
-        wait_for(lambda: self.call(f"{URL}/health")[0] == 0, 120)
-
-    def downloaded(self):
-        return json.loads(self.call(f"{HUB}/sent")[2])
-
-    def runs_ray(self, name):
-        return any(
-            re.search("raylet|ray::|gcs_server|haproxy|log_monitor", c)
-            for c in self.hosts[name].commands()
-        )
 
 
 @pytest.fixture(scope="module")
 def operator(smol, tmp_path_factory):
-    need(os.geteuid() == 0 and find_sshd(), "making hosts needs root and sshd")
-    need(not ROOT.is_relative_to("/tmp"), "each host has its own /tmp, which would hide the code")
-    for program in ("rsync", "ssh", "curl", "ip", "ss", "ps"):
-        need_program(program)
-    network = Network(tmp_path_factory.mktemp("hosts"), ADDRESSES)
-    try:
-        for host in network.hosts.values():
-            # No package index can be reached, so `install.sh` must find all installed already.
-            (host.home / "baton").mkdir()
-            (host.home / "baton/.venv").symlink_to(sys.prefix)
-            (host.home / ".bashrc").write_text(f"export HF_ENDPOINT={HUB}\n")
-        laptop, launch = network.hosts["laptop"], (ROOT / "deploy/ray/machines.yaml").read_text()
-        (laptop.home / "machines.yaml").write_text(
-            launch.replace("ssh_user: ubuntu", "ssh_user: root")
-        )
-        laptop.run(
-            f"rsync -a --exclude .git --exclude .venv --filter ':- .gitignore' . {CHECKOUT}", ROOT
-        )
-        hub = (
-            f"{smol.folder} --repo {smol.name} --host {laptop.address} --port 8080 --token {TOKEN}"
-        )
-        laptop.start(f"python -m tests.support.hub {hub}", ROOT).stdout.readline()
-        yield Operator(network.hosts)
-    finally:
-        network.stop()
+    with new_operator(tmp_path_factory.mktemp("hosts")) as operator:
+        place = f"--host {operator.laptop.address} --port 8080 --token {TOKEN}"
+        hub = f"python -m tests.support.hub {smol.folder} --repo {smol.name} {place}"
+        operator.laptop.start(hub, ROOT).stdout.readline()
+        yield operator
 
 
 def test_ray_up_starts_the_head(operator):
-    output = operator.laptop.run(f"ray up --yes --disable-usage-stats {LAUNCH}", CHECKOUT)
+    output = operator.ray("up")
     assert "Starting the node head at 10.0.0.1" in output
 
 
@@ -124,6 +48,9 @@ def test_a_file_that_cannot_run_here_is_refused(operator):
         operator.file["models"][0]["groups"][1] = group | mistake
         assert complaint in operator.run("deploy", status=1)
     operator.file["models"][0]["groups"][1] = group
+    operator.file["router_nodes"] = ["decode"]
+    assert "a SQLite database is a file on the head" in operator.run("deploy", status=1)
+    del operator.file["router_nodes"]
 
 
 def test_the_first_deploy_gives_a_key(operator):
@@ -163,6 +90,7 @@ def test_rays_ports_are_closed_or_need_the_token(operator):
     for place in ("1:9101/metrics", "1:44217/metrics", "1:44227/metrics", "2:52365/logs"):
         assert operator.call(f"http://10.0.0.{place}", key="wrong")[0] == 403
     assert operator.call("http://10.0.0.1:30000/health")[0] == 0
+    assert operator.call("http://10.0.0.3:8000/health")[0] == 0  # SQLite keeps routers on the head
     assert operator.hosts["head"].run("ss -Hlun") == ""
     wrong = "RAY_AUTH_MODE=token RAY_AUTH_TOKEN=wrong timeout 60 ray status --address 10.0.0.1:6379"
     assert "token" in operator.laptop.run(wrong, status=None).lower()
@@ -189,13 +117,7 @@ def test_a_rolling_update_fails_no_request_and_shows_no_key(operator):
 
 def test_new_code_reaches_every_node_while_requests_go_on(operator):
     old = operator.workers()
-    (operator.laptop.home / "baton/new.py").touch()
-    launch = operator.laptop.home / "machines.yaml"
-    launch.write_text(launch.read_text().replace("upgrade 0", "upgrade 1"))
-    operator.laptop.run(f"ray up --yes --no-restart --disable-usage-stats {LAUNCH}", CHECKOUT)
-    wait_for(lambda: all((h.home / "baton/new.py").exists() for h in operator.hosts.values()), 180)
-    state = operator.hosts["head"].home.parent / "ray/cluster-baton.state"
-    wait_for(lambda: state.read_text().count("up-to-date") == 3, 180)
+    operator.send_new_code()
     assert [w["id"] for w in operator.workers().values()] == [w["id"] for w in old.values()]
     new = roll(operator, "--restart")
     assert [new[role]["id"] != old[role]["id"] for role in old] == [True, True]
@@ -221,5 +143,5 @@ def test_the_serve_config_deploys_the_same_cluster(operator):
 def test_ray_down_leaves_no_process(operator):
     nodes = ("head", "first", "second")
     assert all(map(operator.runs_ray, nodes))
-    operator.laptop.run(f"ray down --yes {LAUNCH}", CHECKOUT)
+    operator.ray("down")
     wait_for(lambda: not any(map(operator.runs_ray, nodes)), 300)

@@ -4,17 +4,21 @@
 """
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from tests.support.http import wait_for
+from tests.support.paths import ROOT
 
 HOME = "/tmp/home"
+_CODE = f"{ROOT}:{ROOT}/proto"  # the checkout under test, whichever one is installed
 _BOOT = """
 set -e
 mount --bind "$1/passwd" /etc/passwd
@@ -22,6 +26,7 @@ mount --bind "$1/hosts" /etc/hosts
 mount --bind /dev/null /etc/resolv.conf
 mount -t tmpfs none /dev/shm
 mount -t tmpfs none /run
+mount --bind -o ro "$4" "$4"  # no host may change the tests' own Python environment
 mount --bind "$1" /tmp
 mkdir /run/sshd
 hostname "$2"
@@ -36,6 +41,7 @@ StrictModes no
 UsePAM no
 UseDNS no
 PasswordAuthentication no
+SetEnv PYTHONPATH={_CODE}
 """
 
 
@@ -55,7 +61,7 @@ class Host:
         (folder / "hosts").write_text(f"127.0.0.1 localhost\n{address} {name}\n")
         (folder / "sshd_config").write_text(_SSHD_CONFIG)
         spaces = ["--net", "--pid", "--mount", "--uts", "--ipc", "--mount-proc"]
-        boot = ["bash", "-c", _BOOT, "boot", folder, name, find_sshd()]
+        boot = ["bash", "-c", _BOOT, "boot", folder, name, find_sshd(), sys.prefix]
         command = ["unshare", *spaces, "--fork", "--kill-child", *boot]
         self._keeper = subprocess.Popen(command)
         wait_for(lambda: (folder / "booted").exists() or self._keeper.poll() is not None)
@@ -67,7 +73,13 @@ class Host:
         enter = ["nsenter", "--target", str(self.init.pid), *spaces]
         return subprocess.Popen(
             [*enter, "bash", "-c", f"cd {shlex.quote(str(cwd))} && {script}"],
-            env={"HOME": HOME, "PATH": path, "USER": "root", "LANG": "C.UTF-8"},
+            env={
+                "HOME": HOME,
+                "PATH": path,
+                "USER": "root",
+                "LANG": "C.UTF-8",
+                "PYTHONPATH": _CODE,
+            },
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -84,6 +96,15 @@ class Host:
     def commands(self):
         """Of the processes that were started over ssh."""
         return self.run("ps -e -o stat= -o args= | grep -v ^Z").splitlines()
+
+    def processes(self, pattern):
+        """Those whose command line matches, as this machine sees them."""
+        found = []
+        for process in self.init.children(recursive=True):
+            with suppress(psutil.Error):
+                if re.search(pattern, " ".join(process.cmdline())):
+                    found.append(process)
+        return found
 
     def stop(self):
         self.init.kill()

@@ -1,0 +1,203 @@
+"""The process that starts Ray's head on one of several machines, and starts it again if it fails.
+
+Do not rename this file: `ray stop` signals every process with `monitor.py` in its command line.
+"""
+
+import logging
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from logging.handlers import WatchedFileHandler
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from baton.errors import SetupError
+from cluster import hooks
+from cluster.launcher.head_store import HeadStore
+from cluster.processes import adopt_orphans, kill_descendants
+from cluster.routers import drain_routers
+from router.settings import CONTROL_VARIABLE, DEFAULT_DRAIN_SECONDS
+
+logger = logging.getLogger("cluster.head")
+
+_POLL_SECONDS = 1
+_STOP_SECONDS = 12  # `ray stop` ends the raylet up to 8 s before it signals this process
+_SILENCE_SECONDS = 60  # a control store that answers nothing for this long is hung
+_CALL_SECONDS = 3
+_RESPAWN_SECONDS = 10  # between the starts of a part that keeps dying
+# The head's processes, by the ends of their programs' paths. The raylet is the parent of the rest.
+_PARTS = {
+    "raylet": "/raylet/raylet",
+    "control store": "/gcs_server",
+    "autoscaler": "/monitor.py",
+    "dashboard": "/dashboard.py",
+}
+
+
+def start_head(store: HeadStore) -> int:
+    """Returns the status of the first `ray start`, and leaves the monitor running if it is 0."""
+    start = store.load()
+    monitor = subprocess.Popen(
+        [sys.executable, __file__, store.folder],
+        env=start.environment,
+        cwd=start.directory if Path(start.directory).is_dir() else "/",
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
+    assert monitor.stdout
+    output = monitor.stdout.read().decode(errors="replace")
+    said, _, status = output.rpartition("\0")
+    if not status.isdigit():
+        raise SetupError(f"The head's monitor has failed: {output.strip()}")
+    print(said, end="")
+    return int(status)
+
+
+def is_monitored(store: HeadStore) -> bool:
+    lines = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
+    return any(line[1:] == [__file__, str(store.folder)] for line in lines)
+
+
+class _Part:
+    def __init__(self, process: psutil.Process) -> None:
+        self.process, self.command, self._env = process, process.cmdline(), process.environ()
+        self._spawned = -math.inf
+
+    def respawn_if_dead(self, name: str) -> None:
+        if not self.process.is_running() and time.monotonic() > self._spawned + _RESPAWN_SECONDS:
+            logger.error("Ray's %s has died. Starting it again.", name)
+            self.process = psutil.Process(_spawn(self.command, env=self._env).pid)
+            self._spawned = time.monotonic()
+
+
+class _Head:
+    def __init__(self, command: list[str]) -> None:
+        self._command = command
+        self._gcs: Any = None
+
+    def start(self) -> tuple[int, bytes]:
+        """Returns the status and the output of `ray start`."""
+        # A file, since Ray's daemons would hold a pipe open.
+        with os.fdopen(os.memfd_create("ray-start"), "w+b") as output:
+            status = _spawn(self._command, stdout=output, stderr=output).wait()
+            output.seek(0)
+            said = output.read()
+        self._parts: dict[str, _Part] = {}
+        for process in psutil.Process().children():
+            with suppress(psutil.Error):
+                for name, ending in _PARTS.items():
+                    if any(word.endswith(ending) for word in process.cmdline()[:3]):
+                        self._parts[name] = _Part(process)
+        if status or not {"control store", "raylet"} <= self._parts.keys():
+            kill_descendants()
+            return abs(status) or 1, said + b"Ray's head has not started.\n"
+        self._answered = time.monotonic()
+        return 0, said
+
+    def check(self) -> str | None:
+        """Restarts the parts that routers can outlive, and returns why the whole must restart."""
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        if not self._parts["raylet"].process.is_running():
+            return "its raylet has died"
+        for name, part in self._parts.items():
+            if name != "raylet":
+                part.respawn_if_dead(name)
+        try:
+            is_alive = any(node.is_head_node for node in self._nodes())
+        except Exception:  # Ray raises several kinds
+            if time.monotonic() - self._answered > _SILENCE_SECONDS:
+                logger.error("Ray's control store has not answered for %d s.", _SILENCE_SECONDS)
+                with suppress(psutil.NoSuchProcess):
+                    self._parts["control store"].process.kill()
+                self._answered = time.monotonic()
+            return None
+        self._answered = time.monotonic()
+        return None if is_alive else "its raylet does not answer"
+
+    def stop_other_nodes(self) -> None:
+        others = [node.node_id for node in self._nodes() if not node.is_head_node]
+        self._gcs.drain_nodes(others, timeout=_CALL_SECONDS)
+
+    def _nodes(self) -> list[Any]:
+        from ray._raylet import GcsClient  # type: ignore[attr-defined]
+
+        if not self._gcs:
+            flag = next(w for w in self._parts["raylet"].command if w.startswith("--gcs-address"))
+            self._gcs = GcsClient(address=flag.partition("=")[2])
+        nodes = self._gcs.get_all_node_info(timeout=_CALL_SECONDS).values()
+        return [node for node in nodes if node.state == node.ALIVE]
+
+
+def _spawn(command: list[str], **options: Any) -> subprocess.Popen:
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+    return subprocess.Popen(command, preexec_fn=unblock, **options)
+
+
+def _wait(seconds: float, head: _Head, store: HeadStore) -> None:
+    """Exits on SIGTERM. Only `ray stop` ends the cluster: a reboot must leave the workers be."""
+    if not (received := signal.sigtimedwait([signal.SIGTERM], seconds)):
+        return
+    try:
+        if "stop" in (words := psutil.Process(received.si_pid).cmdline()) and _is_ray(words):
+            logger.info("`ray stop` ends the cluster.")
+            store.forget()
+            head.stop_other_nodes()
+    except Exception as error:
+        logger.warning("The other nodes were not told to stop: %r", error)
+    os._exit(0)
+
+
+def _is_ray(words: list[str]) -> bool:
+    return any(Path(word).name in ("ray", "ray.scripts.scripts") for word in words)
+
+
+def main() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # so that its sender can be read
+    adopt_orphans()
+    store = HeadStore(Path(sys.argv[1]))
+    head = _Head(store.load().command)
+    store.keep_list_of_machines()
+    status, said = head.start()
+    with suppress(OSError):  # `baton node` was interrupted
+        os.write(1, b"%s\0%d" % (said, status))
+    if status:
+        return
+    _log_to(os.environ[hooks.LOG_VARIABLE])
+    while True:
+        while not (lost := head.check()):
+            _wait(_POLL_SECONDS, head, store)
+        _wait(_STOP_SECONDS, head, store)
+        logger.error("Restarting the head, since %s. The other nodes go on.", lost)
+        drain_routers(Path(os.environ[CONTROL_VARIABLE]), DEFAULT_DRAIN_SECONDS)
+        kill_descendants()
+        while (result := head.start())[0]:
+            logger.error("The head cannot start: %s", result[1].decode(errors="replace"))
+            _wait(_STOP_SECONDS, head, store)
+
+
+def _log_to(path: str) -> None:
+    """Also closes the pipe to `baton node`, which then returns."""
+    with Path(os.devnull).open("wb") as nothing:
+        for descriptor in (1, 2):
+            os.dup2(nothing.fileno(), descriptor)
+    logging.basicConfig(
+        format="%(asctime)s %(levelname)s %(process)d %(name)s: %(message)s",
+        handlers=[WatchedFileHandler(path, delay=True)],
+        level=logging.INFO,
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""What the head keeps on disk, so that it can take its cluster back after a crash or a reboot.
+
+Ray's control store is in RocksDB, which Ray has built in. A new cluster starts with an empty one.
+"""
+
+import errno
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import yaml
+from msgspec import DecodeError, Struct, json
+
+from baton.errors import SetupError
+from cluster.launcher.attach import ray_folder
+
+_PATH_VARIABLE = "RAY_gcs_storage_path"
+_NEEDED_BYTES = 256 << 20  # RocksDB reserves room for its write-ahead logs
+
+
+class Start(Struct):
+    """How `baton node` first ran `ray start --head`."""
+
+    command: list[str]
+    environment: dict[str, str]
+    directory: str
+
+
+class HeadStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._start = folder, folder / "start.json"
+        self.variables = {"RAY_gcs_storage": "rocksdb", _PATH_VARIABLE: str(folder / "store")}
+
+    def reset(self, start: Start) -> None:
+        """Raises `OSError` if the disk cannot take a store."""
+        if self.processes():
+            raise SetupError("A head is running on this machine. `ray stop` ends its cluster.")
+        self.forget()
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)  # it has the cluster's secrets
+        if shutil.disk_usage(self.folder).free < _NEEDED_BYTES:
+            raise OSError(errno.ENOSPC, f"Less than {_NEEDED_BYTES >> 20} MiB is free")
+        self._start.write_bytes(json.encode(start))
+
+    def load(self) -> Start:
+        try:
+            return json.decode(self._start.read_bytes(), type=Start)
+        except (OSError, DecodeError):
+            raise SetupError(
+                f"{self.folder} has no head to resume. Run this on the head, as the user that "
+                "started it. After `ray stop` or `ray down`, start a new cluster with `ray up`."
+            ) from None
+
+    def forget(self) -> None:
+        self._start.unlink(missing_ok=True)
+        shutil.rmtree(self.folder / "store", ignore_errors=True)
+
+    def processes(self) -> list[psutil.Process]:
+        """Returns the processes of this head, whichever process is their parent now."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get(_PATH_VARIABLE) == self.variables[_PATH_VARIABLE]:
+                    found += [process, *process.children(recursive=True)]
+        return [process for process in set(found) if process.pid != os.getpid()]
+
+    def kill_processes(self) -> None:
+        for process in (processes := self.processes()):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(processes, timeout=5)
+
+    def keep_list_of_machines(self) -> None:
+        """Ray notes in /tmp which machines it has set up. Without that it restarts them all."""
+        launch = yaml.safe_load(Path.home().joinpath("ray_bootstrap_config.yaml").read_bytes())
+        if launch.get("provider", {}).get("type") != "local":
+            return
+        link = ray_folder() / f"cluster-{launch['cluster_name']}.state"
+        kept = self.folder / "machines.json"
+        if not link.is_symlink():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            if link.exists():
+                shutil.move(link, kept)
+            link.symlink_to(kept)

@@ -55,7 +55,8 @@ class Sockets:
                 seen["connections at once"] = max(seen["connections at once"], len(held))
                 for number, event in poll.poll(0, len(held)):
                     if event == select.EPOLLOUT:
-                        held[number].send(first)
+                        with suppress(OSError):  # the next poll reports it
+                            held[number].send(first)
                         poll.modify(number, select.EPOLLIN)
                     elif not _read(held[number], seen):
                         held.pop(number).close()

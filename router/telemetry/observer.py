@@ -42,6 +42,7 @@ class Observer:
             self.cluster_metrics.count(record)
             trace_id = self._tracing.trace(record) if self._tracing else None
         log_request(record, trace_id or client_trace_id(record))
+        record.drop_tracebacks()
 
     async def metrics(self) -> list[Metric]:
         """Returns the cluster's metrics, with the totals of the last `ClusterMetrics.refresh`."""

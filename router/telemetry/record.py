@@ -50,6 +50,11 @@ class Record:
         error = self.error or (self.state.log.error if self.state else None)
         return error.problem if error else None
 
+    def drop_tracebacks(self) -> None:
+        """They hold the request, in a cycle that only a rare full garbage collection would free."""
+        for error in filter(None, (self.error, self.state and self.state.log.error)):
+            error.__traceback__ = error.__context__ = error.__cause__ = None
+
     @property
     def outcome(self) -> str:
         if problem := self.problem:

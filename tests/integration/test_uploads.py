@@ -1,6 +1,7 @@
 """The router's memory budget and its deadlines, over HTTP and gRPC."""
 
 import asyncio
+import gc
 import json
 import threading
 from contextlib import asynccontextmanager
@@ -11,11 +12,13 @@ from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from baton.v1 import inference_pb2, inference_pb2_grpc
+from router.dispatch.request_state import RequestState
 from router.memory import body_cost
+from router.request import Request
 from tests.support.batches import Account, item
 from tests.support.grpc import connected
 from tests.support.http import eventually
-from tests.support.rig import Rig, group
+from tests.support.rig import Rig, group, paused
 
 MIB = 1 << 20
 CHAT = "/baton.v1.Inference/Chat"
@@ -190,3 +193,36 @@ async def test_a_client_that_leaves_cancels_its_preprocessing(rig, path, monkeyp
         leaving.write(body)
         await eventually(began.is_set)
     await eventually(cancelled.is_set)
+
+
+async def test_a_request_is_freed_when_it_ends_without_the_garbage_collector(rig):
+    def alive():
+        return [each for each in gc.get_objects() if type(each) in (Request, RequestState)]
+
+    long, metadata = "a " * 50_000, list(rig.other.headers.items())
+    endless = json.dumps(item("Hi", 4000, stream=True)).encode()
+    gc.collect()
+    before = len(alive())
+    gc.disable()
+    try:
+        for body, status in ((item("Hi"), 200), (item(long), 413), (item("Hi", min_tokens=9), 400)):
+            assert (await rig.other.run(body)).status_code == status
+        async with upload(rig, rig.other, len(endless)) as leaving:
+            leaving.write(endless)
+            await leaving.reader.readuntil(b"data:")
+        async with connected(rig) as channel:
+            stub = inference_pb2_grpc.InferenceStub(channel)
+            refused = stub.Tokenize(
+                inference_pb2.TokenizeRequest(prompt=long * 30), metadata=metadata
+            )
+            assert await refused.code() != StatusCode.OK
+            request = inference_pb2.ChatRequest(messages=HELLO.messages, ignore_eos=True)
+            await (stream := stub.StreamChat(request, metadata=metadata)).read()
+            stream.cancel()
+            await rig.drained()
+            with paused(rig.decode):
+                timed = rig.other.run(item("Hi", stream=True), x_request_timeout_seconds="0.2")
+                assert "have passed" in (await timed).text
+            await eventually(lambda: len(alive()) == before, 5)
+    finally:
+        gc.enable()

@@ -70,6 +70,7 @@ class WatchedReceive:
     def close(self) -> None:
         if self._watcher:
             self._watcher.cancel()
+            self._watcher = None  # its traceback refers to this object
 
     async def _watch(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":

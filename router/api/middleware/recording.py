@@ -45,6 +45,7 @@ class RecordingMiddleware:
             _describe(record, scope)
             if record.problem or record.method not in ("GET", "HEAD"):  # polls are not logged
                 self._observer.finish(record)
+        scope["state"].clear()  # an idle connection keeps its last request's scope
 
 
 def _begin_reply(record: Record, message: Message) -> None:

@@ -14,9 +14,12 @@ from router.batch.acks import Ack, Nack
 from router.batch.claims import LOST_WORKER, Task
 from router.errors import Problem, RequestError, WorkerLost, crashed
 from router.fleet.generation import Generation
+from router.limits import MAX_BATCH_VALUES
+from router.memory import BACKGROUND, Reservation, body_cost
 from router.model import Model
 from router.request import Delta, Request
 from router.telemetry.record import Record
+from router.thread_pool import checked
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +29,8 @@ ItemParser: TypeAlias = Callable[[bytes, Model], tuple[Request, Render]]
 
 MAX_RESULT_BYTES = 64 << 20
 _BACKOFF_SECONDS = 1
+_SLICE_BYTES = 256 << 10
+_GRPC_BYTES_PER_VALUE = 16  # an estimate, since counting fields takes as long as decoding them
 _INLINE_TOKENS = 8192  # with logprobs' alternatives; a larger result is rendered on a thread
 
 
@@ -56,22 +61,29 @@ class Attempt:
         return self._generation is not None and not self.is_rejected
 
     async def run(self) -> Ack | Nack:
+        ack = await self._try()
+        if self.is_rejected:
+            await asyncio.sleep(_BACKOFF_SECONDS)  # avoids a busy loop of claims and rejections
+        return ack
+
+    async def _try(self) -> Ack | Nack:
         task_id = self.task.id
+        memory = Reservation(self.model._memory, self.task.caller.account, BACKGROUND)
         try:
+            memory.resize_now(await self._decoded_size())
             result: bytes | RequestError = await self._generate()
         except WorkerLost:
             return Nack(task_id, self._holder, LOST_WORKER)
         except RequestError as error:
             if error.problem in (Problem.BUSY, Problem.UNAVAILABLE):
                 self.is_rejected = True
-                self._mark_placed()
-                await asyncio.sleep(_BACKOFF_SECONDS)  # avoids a busy loop of claims and rejections
                 return Nack(task_id, self._holder)
             result = self._record.error = error
         except Exception:
             logger.exception("A queued request failed.")
             result = self._record.error = crashed()
         finally:
+            memory.release()
             self._mark_placed()
             if not self.is_rejected:  # a rejection does not count as an attempt
                 self.model.observer.finish(self._record)
@@ -82,6 +94,22 @@ class Attempt:
         if isinstance(result, RequestError) and result.problem.status >= 500:
             entry = replace(entry, price=None)  # the router may have failed after the worker ended
         return Ack(task_id, result, entry)
+
+    async def _decoded_size(self) -> int:
+        """A body of many small values grows many times over, and is held until the item ends."""
+        body, threads = self.task.body, self.model.thread_pools.background
+
+        def count() -> int:
+            starts = checked(range(0, len(body), _SLICE_BYTES))
+            return sum(body.count(mark, at, at + _SLICE_BYTES) for at in starts for mark in b",[{")
+
+        if self.task.api == "grpc":
+            values = len(body) // _GRPC_BYTES_PER_VALUE
+        elif len(body) <= _SLICE_BYTES:
+            values = count()
+        else:
+            values = await threads.run(count, self.task.caller.account, len(body))
+        return body_cost(len(body), min(values, MAX_BATCH_VALUES))
 
     async def _generate(self) -> bytes:
         body, threads = self.task.body, self.model.thread_pools.background

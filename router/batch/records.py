@@ -15,6 +15,7 @@ Api: TypeAlias = Literal["http", "grpc"]
 Status: TypeAlias = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 _PAGE_RESULTS, _PAGE_BYTES = 256, 1 << 20  # a larger result is a page of its own
+_PAGE_COPIES = 3  # as it is read, as it is encoded, and in the connection's buffer
 DEFAULT_LIST, MAX_LIST = 100, 1000
 _ID = re.compile(r"[0-9a-f-]{36}")
 
@@ -110,6 +111,11 @@ def result_pages(connection: Connection, batch: Batch) -> list[Page]:
             start, total = position, 0
         total += size
     return [*pages, Page(range(start, batch.total), total)]
+
+
+def reading_cost(pages: list[Page]) -> int:
+    """The bytes that a reply holds while its client is slow to read it."""
+    return _PAGE_COPIES * max(page.size for page in pages)
 
 
 def read_results(connection: Connection, batch: Batch, positions: range) -> list[Result]:

@@ -16,6 +16,7 @@ from router.request import Caller
 from router.settings import QueueSettings, Settings, Webhook
 from router.store.database import add_to, insert_many
 from router.store.tables import backlogs, batches, items, queue, tasks
+from router.thread_pool import checked
 
 _PREFIX_BYTES = 512  # items whose first bytes match are assumed to share a cacheable prefix
 _RETRY_AFTER_SECONDS = 30
@@ -39,12 +40,12 @@ class Submission:
         """Hashes and sorts here, so that the slow work is not done under the queue's lock."""
         self.size = sum(len(item.body) for item in self.items)
         contents = blake3(f"{self.model}\0{self.api}".encode())
-        for item in self.items:
+        for item in checked(self.items):
             contents.update(b"%d " % len(item.body)).update(item.body).update(item.reference or b"")
         self.contents = contents.digest()
         lane = f"{self.caller.account}\0{self.model}\0".encode()
         digests = (blake3(lane + item.prompt[:_PREFIX_BYTES]).digest(7) for item in self.items)
-        self.prefixes = [int.from_bytes(digest) for digest in digests]
+        self.prefixes = [int.from_bytes(digest) for digest in checked(digests)]
         self.order = sorted(range(len(self.items)), key=lambda index: self.items[index].prompt)
 
 

@@ -1,18 +1,28 @@
 """Stopping batches, by revocation, by an admin or by a drain; and sharing a router between them."""
 
 import asyncio
+import json
 import time
+from contextlib import ExitStack, closing
+from decimal import Decimal
 
 import pytest
+from msgspec.structs import replace
 
-from router.accounts.keys import revoke_key
+from baton.specs import Price
+from router.accounts.keys import id_of, revoke_key
 from router.batch.acks import settle
+from router.batch.attempt import Attempt
 from router.batch.consumer import Consumer
 from router.batch.revocation import revoke
+from router.batch.submissions import Item, Submission, submit
 from router.errors import busy
-from router.store.database import Unavailable
+from router.request import Caller
+from router.settings import Settings
+from router.store.database import Database, Unavailable
+from tests.integration.test_outages import filled, small_disk
 from tests.support.batches import Account, Receiver, item, items_running
-from tests.support.databases import query
+from tests.support.databases import make_key, query
 from tests.support.http import eventually
 from tests.support.rig import Rig, group, paused
 
@@ -134,6 +144,25 @@ async def test_a_drain_gives_back_what_does_not_end_in_time(tiny, location, cons
         assert (await me.total())["requests"] == 1
 
 
+async def test_a_router_that_starts_on_a_full_disk_serves_and_loses_nothing(tiny, tmp_path):
+    with small_disk(tmp_path, "4m"), ExitStack() as outage:
+        key = make_key(location := str(tmp_path / "baton.db"), "acme")
+        with closing(Database(location)) as database, database.writing() as connection:
+            body = Item(json.dumps(item("before")).encode(), None, b"")
+            given = Submission(Caller("acme", id_of(key)), "tiny", "http", [body], None)
+            batch = submit(connection, given, Settings(database=location), time.time()).id
+        outage.enter_context(filled(tmp_path))
+        async with Rig(group(tiny, "decode"), database=location) as rig:
+            me = Account(rig.http, "tiny", "acme", key)
+            assert (await me.run(item("during"))).status_code == 200
+            assert (await me.progress(batch))["status"] == "queued"
+            refused = await me.offer([item("refused")])
+            assert (refused.status_code, "has a full disk" in refused.text) == (503, True)
+            outage.close()
+            assert (await me.results(batch))["responses"][0]["success"]
+            assert (await me.total())["requests"] == 2
+
+
 async def test_items_that_are_slow_to_prepare_hold_up_no_other_account(tiny, monkeypatch):
     monkeypatch.setattr("router.batch.consumer._PLACING_SECONDS", 3600)
     async with Rig(group(tiny, "decode", max_running=4)) as rig:
@@ -144,6 +173,33 @@ async def test_items_that_are_slow_to_prepare_hold_up_no_other_account(tiny, mon
         assert all(each["success"] for each in await quick.responses([item(t) for t in "xyz"]))
         gate.set()
         await slow.results(batch)
+
+
+async def test_decoded_items_and_pages_of_results_are_in_the_routers_budget(tiny, monkeypatch):
+    monkeypatch.setattr("router.batch.attempt._BACKOFF_SECONDS", 0.02)
+    async with Rig(group(tiny, "decode"), memory=256 << 20) as rig:
+        me, budget = Account(rig.http), rig.service.memory
+        gate, stalled = stall(rig, "default")
+        await rig.http.patch("/admin/queue", json={"paused": True})
+        bulky = item("x", padding=[0] * 400_000, external_reference="r" * 1_000_000)  # 58 MiB
+        batches = [await me.submit([bulky]) for _ in range(3)]
+        await rig.http.patch("/admin/queue", json={"paused": False})
+        leased = "SELECT count(*) FROM batches WHERE status = 'running'"
+        await eventually(
+            lambda: len(stalled) == 2 and query(rig.settings.database, leased) == [(3,)]
+        )
+        assert 100 << 20 < budget.size - budget.free <= budget.size / 2
+        gate.set()
+        for batch in batches:
+            assert (await me.results(batch))["responses"][0]["success"]
+
+        held, read = [], rig.service.queue.results
+        rig.service.queue.results = lambda *page: (
+            held.append(budget.size - budget.free) or read(*page)
+        )
+        await me.results(batches[0])
+        assert held[0] > 3_000_000
+        await eventually(lambda: budget.free == budget.size)
 
 
 async def test_an_item_waits_out_a_router_that_is_short_of_memory(tiny, monkeypatch):
@@ -159,6 +215,16 @@ async def test_an_item_waits_out_a_router_that_is_short_of_memory(tiny, monkeypa
         model.start, me = refuse, Account(rig.http)
         assert (await me.responses([item("x")]))[0]["success"]
         assert (refusals, (await me.total())["requests"]) == ([], 1)
+
+
+async def test_an_item_that_the_router_fails_after_its_worker_ended_is_free(tiny, monkeypatch):
+    monkeypatch.setattr(Attempt, "_render", None)
+    priced = replace(tiny, price=Price(input=Decimal(1), output=Decimal(1)))
+    async with Rig(group(priced, "decode")) as rig:
+        me = Account(rig.http)
+        assert (await me.responses([item("x")]))[0]["error"]["code"] == 5001
+        total = await me.total()
+        assert (total["output_tokens"], total["cost"]) == (4, "0")
 
 
 async def test_an_account_claims_no_more_bodies_than_its_share(tiny, monkeypatch):

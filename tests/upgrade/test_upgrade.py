@@ -3,6 +3,7 @@
 import json
 import pkgutil
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
@@ -16,7 +17,12 @@ from cluster.config import load_config
 from cluster.launcher.settings import prepare_database, router_settings
 from cluster.planning.planner import plan_cluster
 from cluster.serve.rollout import RolloutState
+from router.accounts.keys import id_of, revoke_key
+from router.batch.controls import Changes, change_controls
+from router.store.database import Database
 from tests.support.batches import Account, item, text_of
+from tests.support.databases import query
+from tests.support.http import eventually
 from tests.support.rig import Rig
 from tests.upgrade.record import PROMPT, USAGE
 
@@ -50,13 +56,17 @@ def upgraded(config):
     return Rig(*groups, **msgspec.structs.asdict(settings) | {"webhooks": []})
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
-async def test_keys_usage_and_a_waiting_batch_are_whole(config, kind, request):
-    old = ANSWERS[kind]
-    if kind == "postgresql":
+@pytest.fixture(params=["sqlite", "postgresql"])
+def old(config, request):
+    """Points `config` at the release's database of each kind, and gives what that answered."""
+    if request.param == "postgresql":
         config.database = request.getfixturevalue("postgres").empty()
         with psycopg.connect(config.database) as connection:
             connection.execute((RELEASE / "postgresql.sql").read_text())
+    return ANSWERS[request.param]
+
+
+async def test_keys_usage_and_a_waiting_batch_are_whole(config, old):
     async with upgraded(config) as rig:
         listed = CliRunner().invoke(
             app, ["keys", "list", "--json", "--database", rig.settings.database]
@@ -77,6 +87,17 @@ async def test_keys_usage_and_a_waiting_batch_are_whole(config, kind, request):
         assert list(map(text_of, responses)) == [
             text_of((await live.run(item(prompt))).json()) for prompt in ("one", "twö")
         ]
+
+
+async def test_a_batch_that_waited_under_a_revoked_key_never_runs(config, old):
+    with closing(Database(config.database_location)) as database, database.writing() as connection:
+        revoke_key(connection, id_of(old["keys"]["live"]), 1)  # all that the release did
+        change_controls(connection, Changes(paused=False))
+    async with upgraded(config) as rig:
+        admin = {"x-api-key": old["keys"]["admin"]}
+        waiting = f"SELECT status FROM batches WHERE id = '{old['waiting']}'"
+        await eventually(lambda: query(rig.settings.database, waiting) == [("cancelled",)])
+        assert (await rig.http.get(USAGE, headers=admin)).json()["total"] == old["usage"]["total"]
 
 
 async def test_the_disk_tier_still_hits(config):

@@ -11,11 +11,13 @@ from baton.v1 import batches_pb2 as pb
 from router.api.grpc.calls import Call, handler
 from router.api.grpc.items import as_item, as_result
 from router.api.grpc.wire import decode
-from router.batch.records import DEFAULT_LIST, MAX_LIST, Batch
+from router.batch.records import DEFAULT_LIST, MAX_LIST, Batch, reading_cost
 from router.batch.submissions import Submission, check_count, check_size, idempotency_digest
 from router.errors import Problem, RequestError, invalid
 from router.limits import MAX_BATCH_VALUES
+from router.memory import Reservation
 from router.service import Service
+from router.thread_pool import checked
 
 _DESCRIPTOR = pb.DESCRIPTOR.services_by_name["Batches"]
 SERVICE_NAME = _DESCRIPTOR.full_name
@@ -47,7 +49,7 @@ class Batches:
             model = self._service.model(proto.model or None)
             model.pools.check(call.caller.account)
             check_count(len(proto.requests), settings)
-            items = list(map(as_item, proto.requests))
+            items = list(map(as_item, checked(proto.requests)))
             return Submission(call.caller, model.spec.name, "grpc", items, key)
 
         threads = self._service.thread_pools.background
@@ -75,9 +77,15 @@ class Batches:
         if not (batch := await self._queue.find(call.caller.account, name)).ended:
             message = f"The batch is still {batch.status}. `Get` gives its progress."
             raise RequestError(Problem.UNFINISHED, message)
-        for page in await self._queue.pages(batch):
-            for result in await self._queue.results(batch, page):
-                await context.write(as_result(result, batch.api))
+        pages = await self._queue.pages(batch)
+        memory = Reservation(self._service.memory, batch.account)
+        try:
+            await memory.resize(reading_cost(pages))
+            for page in pages:
+                for result in await self._queue.results(batch, page):
+                    await context.write(as_result(result, batch.api))
+        finally:
+            memory.release()
 
 
 def _decode_small(call: Call, kind: Any) -> Any:

@@ -15,11 +15,12 @@ from router.api.openai.replies import openai_usage
 from router.api.openai.reply_types import CompletionUsage, Envelope
 from router.api.workers_ai.items import BatchResponse, read_items, response_entry
 from router.batch.outbox import timestamp
-from router.batch.records import DEFAULT_LIST, MAX_LIST, Batch, Page, Status
+from router.batch.records import DEFAULT_LIST, MAX_LIST, Batch, Page, Status, reading_cost
 from router.batch.submissions import Submission, check_size, idempotency_digest
 from router.errors import RequestError, invalid
 from router.model import Model
 from router.service import Service
+from router.thread_pool import checked
 
 _POLL_BYTES = 4 << 10
 
@@ -104,25 +105,28 @@ async def poll_batch(service: Service, http: HttpRequest, batch_id: str) -> Resp
     batch = await service.queue.find(http.state.caller.account, batch_id)
     if not batch.ended:
         return json_response(BatchEnvelope.of(progress_of(batch)), 202)
-    first, *others = await service.queue.pages(batch)
-    begun = await _read_page(service, batch, first)  # while a failure can still set the status
+    pages, memory = await service.queue.pages(batch), http.state.call.memory
+    await memory.resize(memory.size + reading_cost(pages))
+    first = await _read_page(service, batch, pages[0])  # while a failure can still set the status
     empty = Envelope.of(BatchResults([], openai_usage(batch.usage)))
     head, tail = msgspec.json.encode(empty).split(b"[]", 1)
 
-    async def body() -> AsyncIterator[bytes]:
-        yield head + b"[" + begun
-        for page in others:
+    async def body(first: bytes) -> AsyncIterator[bytes]:
+        yield head + b"[" + first
+        del first
+        for page in pages[1:]:
             yield b"," + await _read_page(service, batch, page)
         yield b"]" + tail
 
-    return StreamingResponse(body(), media_type="application/json")
+    return StreamingResponse(body(first), media_type="application/json")
 
 
 async def _read_page(service: Service, batch: Batch, page: Page) -> bytes:
     results = await service.queue.results(batch, page)
 
     def encode() -> bytes:
-        return msgspec.json.encode([response_entry(each, batch.api) for each in results])[1:-1]
+        entries = [response_entry(each, batch.api) for each in checked(results)]
+        return msgspec.json.encode(entries)[1:-1]
 
     if batch.api == "http":  # these are stored as JSON, and only copied
         return encode()

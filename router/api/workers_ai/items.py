@@ -20,6 +20,7 @@ from router.limits import MAX_BATCH_VALUES
 from router.model import Model
 from router.request import Delta, Request
 from router.settings import QueueSettings
+from router.thread_pool import checked
 
 _NOTHING = Raw()
 
@@ -51,7 +52,7 @@ def read_items(data: bytearray, settings: QueueSettings) -> list[Item]:
     if requests is None:
         raise invalid("requests", "with `queueRequest` it is required, as a list of request bodies")
     check_count(len(requests), settings)
-    return [_item(bytes(raw)) for raw in requests]
+    return [_item(bytes(raw)) for raw in checked(requests)]
 
 
 def read_http_item(body: bytes, model: Model) -> tuple[Request, Render]:

@@ -8,7 +8,7 @@ import sys
 import time
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Annotated, Any, Literal, NoReturn
+from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 import typer
@@ -32,7 +32,9 @@ from cluster.commands.verify import verify
 from cluster.config import DEFAULT_MODEL, Config, load_config
 from cluster.config.flags import Flags
 from cluster.config.sections import LogLevel
+from cluster.hooks.logs import never_fail_to_print
 from cluster.launcher.local import LocalCluster, check_listen, start_local
+from cluster.launcher.signals import StopSignals
 from cluster.output import display
 from cluster.planning.planner import plan_cluster
 from router.settings import DEFAULT_DRAIN_SECONDS
@@ -130,9 +132,7 @@ def serve(
 ) -> None:
     """Run a cluster on this machine, in the foreground."""
     began = time.monotonic()
-    for number in _STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            signal.signal(number, _stop)
+    signals = StopSignals(_STOP_SIGNALS)
     if config and (model or prefill is not None or decode is not None):
         raise SetupError("With --config, the file gives the models and the numbers of workers.")
     file = load_config(config) if config else None
@@ -151,9 +151,9 @@ def serve(
     )
     settings = flags.apply(file or _one_model(model, prefill, decode))
 
-    listeners = check_listen(settings.listen)
+    check_listen(settings.listen)
     plan = plan_cluster(settings, default_prefill, serving=True)
-    with start_local(settings, flags, plan, *listeners) as cluster:
+    with start_local(settings, flags, plan, signals) as cluster:
         with display.progress("Starting Ray") as show:
             cluster.await_ready(show)
         _show_ready(cluster, time.monotonic() - began)
@@ -202,15 +202,11 @@ def _absolute(state_dir: str | None, database: str | None) -> dict[str, str | No
     }
 
 
-def _stop(number: int, frame: object) -> NoReturn:
-    for other in _STOP_SIGNALS:  # a second Ctrl-C must not interrupt the clean-up
-        signal.signal(other, signal.SIG_IGN)
-    raise SystemExit(0)
-
-
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may not encode a model's name
         sys.stdout.reconfigure(errors="backslashreplace")
+    if sys.argv[1:2] in (["serve"], ["node"]):  # their output is a log, and not a result
+        never_fail_to_print()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # runs the clean-up
     for entry in entry_points(group="baton.commands"):
         app.add_typer(entry.load())

@@ -1,6 +1,7 @@
 """Tracks all descendants of this process, so that none survives a shutdown."""
 
 import ctypes
+import resource
 import signal
 from contextlib import suppress
 
@@ -20,6 +21,13 @@ def end_with_parent() -> None:
     Do not move or rename it. Serve's controller outlives an upgrade, and has pickled its name.
     """
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def raise_open_files() -> int:
+    """Raises the limit as far as this process may, and returns it. Children inherit it."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    return hard_limit
 
 
 def kill_descendants() -> None:

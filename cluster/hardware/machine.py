@@ -67,3 +67,19 @@ def free_ports(count: int) -> list[int]:
         for probe in probes:
             probe.bind(("127.0.0.1", 0))
         return [probe.getsockname()[1] for probe in probes]
+
+
+def hold_port(
+    address: str = "127.0.0.1", port: int = 0, option: int = socket.SO_REUSEADDR
+) -> socket.socket:
+    """Binds a port without listening, which reserves it for a server that sets the same option.
+
+    Until the socket is closed, the kernel gives the port to no process that asks for any free one.
+    """
+    family, kind, _, _, where = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
+    with ExitStack() as stack:
+        holder = stack.enter_context(socket.socket(family, kind))
+        holder.setsockopt(socket.SOL_SOCKET, option, 1)
+        holder.bind(where)
+        stack.pop_all()
+    return holder

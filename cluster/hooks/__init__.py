@@ -6,23 +6,34 @@ This file reaches into Serve's internals, which is one reason that Ray's version
 import asyncio
 import logging
 import os
-import sys
+import tempfile
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 from cluster.hooks.ingress_errors import with_error_replies
-from cluster.processes import end_with_parent
+from cluster.hooks.ingress_limits import shortage, with_limits
+from cluster.hooks.logs import log_to, prune_ray_logs
+from cluster.hooks.uploads import end_refused_uploads
+from cluster.processes import end_with_parent, raise_open_files
 
 LOG_VARIABLE, LEVEL_VARIABLE = "BATON_LOG_FILE", "BATON_LOG_LEVEL"
 ADDRESS_VARIABLE = "BATON_LISTEN_ADDRESS"
 
+logger = logging.getLogger(__name__)
+
 
 def prepare_worker() -> None:
     _log_to(os.environ[LOG_VARIABLE])
+    _keep_temporary_folder()
     _skip_name_servers()
     _skip_fallback_proxy()
     _end_haproxy_with_its_manager()
-    _explain_outages()
+    _limit_clients(raise_open_files())
+    _keep_haproxy_off_the_disk()
+    end_refused_uploads()
     if address := os.environ.get(ADDRESS_VARIABLE):
         _listen_on(address)
 
@@ -30,15 +41,27 @@ def prepare_worker() -> None:
 def prepare_local_worker() -> None:
     prepare_worker()
     _keep_to_loopback()
+    # Serve warns that other nodes could not reach the routers, but there are none.
+    logging.getLogger("ray.serve").addFilter(lambda line: "HTTPOptions.host=" not in str(line.msg))
 
 
 def _log_to(path: str) -> None:
-    log = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
-    os.dup2(log, sys.stderr.fileno())
-    os.close(log)
+    from ray._private.worker import _global_node
+
+    log_to(Path(path))
+    if _global_node:  # a new process is what adds files there
+        prune_ray_logs(Path(_global_node.get_logs_dir_path()))
     logging.basicConfig(format="%(asctime)s %(levelname)s %(process)d %(name)s: %(message)s")
     for package in ("baton", "cluster", "engine", "kvtransfer", "router"):
         logging.getLogger(package).setLevel(os.environ.get(LEVEL_VARIABLE, "INFO"))
+
+
+def _keep_temporary_folder() -> None:
+    """Libraries ask for it when they are imported, and Python raises if every candidate is full."""
+    try:
+        tempfile.gettempdir()
+    except FileNotFoundError:
+        tempfile.tempdir = os.environ.get("TMPDIR") or "/tmp"
 
 
 def _keep_to_loopback() -> None:
@@ -67,10 +90,37 @@ def _end_haproxy_with_its_manager() -> None:
     haproxy.asyncio = SimpleNamespace(**vars(asyncio) | {"create_subprocess_exec": start})  # type: ignore[assignment]
 
 
-def _explain_outages() -> None:
+def _limit_clients(descriptors: int) -> None:
     from ray.serve._private import haproxy
 
-    haproxy.HAPROXY_CONFIG_TEMPLATE = with_error_replies(haproxy.HAPROXY_CONFIG_TEMPLATE)
+    template = with_error_replies(haproxy.HAPROXY_CONFIG_TEMPLATE)
+    haproxy.HAPROXY_CONFIG_TEMPLATE = with_limits(template, descriptors)
+    start = haproxy.HAProxyApi.start
+
+    async def warn_and_start(self: Any) -> None:
+        if warning := shortage(descriptors):
+            logger.warning(warning)
+        await start(self)
+
+    haproxy.HAProxyApi.start = warn_and_start  # type: ignore[method-assign]
+
+
+def _keep_haproxy_off_the_disk() -> None:
+    """Each new router rewrites HAProxy's files, so they become links to the manager's memory."""
+    from ray.serve._private.haproxy import HAProxyApi
+
+    initialize = HAProxyApi._initialize_directories_and_error_files
+
+    def link_and_initialize(self: Any) -> None:
+        config = Path(self.config_file_path)
+        for path in (config, config.with_name("500.http"), Path(self.cfg.server_state_file)):
+            with suppress(OSError):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.unlink(missing_ok=True)
+                path.symlink_to(f"/proc/{os.getpid()}/fd/{os.memfd_create(path.name)}")
+        initialize(self)
+
+    HAProxyApi._initialize_directories_and_error_files = link_and_initialize  # type: ignore[method-assign]
 
 
 def _listen_on(address: str) -> None:

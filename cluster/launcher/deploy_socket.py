@@ -19,8 +19,10 @@ from cluster.planning.launch import Deploy
 from cluster.serve.rollout import Rollout
 
 
-def accept_deploys(rollout: Rollout, on_listening: Callable[[], None]) -> None:
-    """Never returns."""
+def accept_deploys(
+    rollout: Rollout, on_listening: Callable[[], None], on_drain_seconds: Callable[[float], None]
+) -> None:
+    """Never returns. `on_drain_seconds` is told the longest setting that a router may have."""
     lock = threading.Lock()
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(rollout.launch.socket))
@@ -28,10 +30,16 @@ def accept_deploys(rollout: Rollout, on_listening: Callable[[], None]) -> None:
         on_listening()
         while True:
             caller, _ = listener.accept()
-            threading.Thread(target=_handle, args=(caller, rollout, lock), daemon=True).start()
+            arguments = caller, rollout, lock, on_drain_seconds
+            threading.Thread(target=_handle, args=arguments, daemon=True).start()
 
 
-def _handle(caller: socket.socket, rollout: Rollout, lock: threading.Lock) -> None:
+def _handle(
+    caller: socket.socket,
+    rollout: Rollout,
+    lock: threading.Lock,
+    on_drain_seconds: Callable[[float], None],
+) -> None:
     with caller, caller.makefile("rb") as lines, suppress(SetupError):
         if not lock.acquire(blocking=False):
             _send(caller, Report(error="Another deploy is under way, or is rolling back."))
@@ -41,7 +49,10 @@ def _handle(caller: socket.socket, rollout: Rollout, lock: threading.Lock) -> No
             _send(caller, rollout.launch)
             if not (line := lines.readline()):
                 return
-            outcome = _roll(json.decode(line, type=Deploy), caller, rollout)
+            deploy = json.decode(line, type=Deploy)
+            on_drain_seconds(max(x.launch.settings.drain_seconds for x in (rollout, deploy)))
+            outcome = _roll(deploy, caller, rollout)
+            on_drain_seconds(rollout.launch.settings.drain_seconds)
         finally:
             lock.release()
         _send(caller, outcome)

@@ -5,8 +5,10 @@ import random
 import secrets
 from pathlib import Path
 
-from cluster.hardware.machine import free_ports
+from cluster.launcher.ingress import ADMIN_SOCKET
 from router.settings import CONTROL_VARIABLE
+
+START_SECONDS = 600  # for any one of Ray's processes. One that dies is noticed without this
 
 # These override the caller's environment, for security.
 _ENFORCED = {
@@ -28,6 +30,10 @@ _ONE_MACHINE = {
     # Only Ray's node autoscaler needs frequent resource reports.
     "RAY_gcs_pull_resource_loads_period_milliseconds": "30000",
     "RAY_ray_syncer_message_refresh_interval_ms": "30000",
+    # On one machine, a control store that does not answer is only slow, or the head will notice.
+    "RAY_gcs_server_port_wait_time_s": str(START_SECONDS),
+    "RAY_gcs_rpc_server_connect_timeout_s": "60",
+    "RAY_py_gcs_connect_timeout_s": "60",
 }
 
 _INGRESS = {
@@ -35,9 +41,23 @@ _INGRESS = {
     "RAY_SERVE_ENABLE_HA_PROXY": "1",
     "RAY_SERVE_HAPROXY_NBTHREAD": "1",
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "86400",  # a reload must not cut long requests
-    "RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S": "86400",
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "3",  # lets HAProxy notice a drain
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "2",  # HAProxy is replaced after three failures
+    # Otherwise Serve's warnings, and whatever a replica prints, go only to Ray's own files.
+    "RAY_SERVE_LOG_TO_STDERR": "1",
+}
+
+# Ray's defaults of 5 to 60 s are too short for a busy machine, and let each log reach 3 GiB.
+_LIMITS = {
+    "RAY_worker_register_timeout_seconds": str(START_SECONDS),
+    "RAY_agent_register_timeout_ms": str(START_SECONDS * 1000),
+    "RAY_raylet_start_wait_time_s": str(START_SECONDS),
+    "RAY_raylet_client_num_connect_attempts": str(START_SECONDS),
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
+    "RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S": "120",
+    "RAY_ROTATION_MAX_BYTES": str(4 << 20),
+    "RAY_ROTATION_BACKUP_COUNT": "1",
 }
 
 # These defaults cut Ray's idle CPU use, which would compete with the model.
@@ -79,6 +99,7 @@ _LOW_OVERHEAD = {
 _NOT_INHERITED = (
     "RAY_ADDRESS",
     "RAY_AUTH_TOKEN_PATH",
+    "RAY_AUTH_SKIP_METRICS",  # HAProxy would open two fixed ports on all interfaces
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES",  # every rank would take the first GPU
 )
 _POSTGRES_FILES = (".pgpass", ".pg_service.conf", ".postgresql")  # libpq reads these from HOME
@@ -104,12 +125,12 @@ def local_environment(scratch: Path, gpus: list[str]) -> dict[str, str]:
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
     }
     own |= _serve_ports_and_paths(scratch) | _kernel_caches()
-    return _LOW_OVERHEAD | inherited | _INGRESS | _ENFORCED | _ONE_MACHINE | own
+    return _LOW_OVERHEAD | _LIMITS | inherited | _INGRESS | _ENFORCED | _ONE_MACHINE | own
 
 
 def driver_environment() -> dict[str, str]:
     """The environment of a command that connects to a cluster of several machines."""
-    return _LOW_OVERHEAD | dict(os.environ) | _INGRESS | _ENFORCED
+    return _LOW_OVERHEAD | _LIMITS | dict(os.environ) | _INGRESS | _ENFORCED
 
 
 def _kernel_caches() -> dict[str, str]:
@@ -134,16 +155,15 @@ def _serve_ports_and_paths(scratch: Path) -> dict[str, str]:
     """Serve's defaults are fixed ports and paths, which a second cluster would fight over."""
     files = {
         "CONFIG_FILE_LOC": "haproxy.cfg",
-        "SOCKET_PATH": "a.sock",
+        "SOCKET_PATH": ADMIN_SOCKET,
         "EXPORTER_SOCKET_PATH": "e.sock",
         "METRICS_SOCKET_PATH": "m.sock",
         "SERVER_STATE_BASE": "",
         "SERVER_STATE_FILE": "server-state",
         "LOG_TARGET": "log.sock",
     }
-    ports = ["HAPROXY_METRICS_PORT", "HAPROXY_STATS_PORT"]
     settings = {f"HAPROXY_{name}": scratch / file for name, file in files.items()}
     first = random.randrange(20_000, 30_000)  # Serve moves on from a port that is taken
     numbers = {"DIRECT_INGRESS_MIN_HTTP_PORT": first, "DIRECT_INGRESS_MAX_HTTP_PORT": first + 1000}
-    numbers |= dict(zip(ports, free_ports(len(ports)), strict=True))
+    numbers["HAPROXY_METRICS_PORT"] = 0  # the kernel chooses one as it is bound
     return {f"RAY_SERVE_{name}": str(value) for name, value in (settings | numbers).items()}

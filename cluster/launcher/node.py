@@ -3,21 +3,46 @@
 This file reaches into Ray's internals, which is one reason that Ray's version is pinned.
 """
 
+import logging
 import os
+import socket
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
+import psutil
 import ray
+from ray import serve
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+from ray.serve._private import api, client
+from ray.serve.context import _get_global_client
 
 from cluster import hooks
+from cluster.hardware.machine import hold_port
+from cluster.launcher.environment import START_SECONDS
+from cluster.launcher.watchdog import REPLACED_CHECKS, Part
 from cluster.planning.launch import Launch
 
 _OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray accepts; KV does not go through it
 _ENDLESS_BYTES = 1 << 46  # the memory plan has checked the fit, so Ray must not refuse a replica
+# The raylet waits a fixed 15 s for its agents to choose ports, which a busy machine may outlast.
+_AGENT_PORTS = (
+    "runtime_env_agent_port",
+    "dashboard_agent_listen_port",
+    "metrics_agent_port",
+    "metrics_export_port",
+)
+_PROBE_SECONDS = 10
+_HTTP_PROBE = b"GET / HTTP/1.0\r\n\r\n"
+
+logger = logging.getLogger(__name__)
+_nodes: list["_LeanNode"] = []  # the head node, once it has started
 
 
 class _LeanNode(Node):
+    held_ports: dict[str, socket.socket]
+
     def start_api_server(self, **_: Any) -> None:
         """Leaves out the dashboard's process, which is also the one that reports usage."""
 
@@ -39,14 +64,69 @@ def join_node() -> Node:
     return _start(gcs_address=ray.get_runtime_context().gcs_address)
 
 
+def vital_processes() -> dict[str, int]:
+    """Returns the ids of the head node's processes that nothing restarts."""
+    started = {name: infos[0].process.pid for name, infos in _nodes[0].all_processes.items()}
+    found = {"Ray's control store (GCS)": started["gcs_server"], "the raylet": started["raylet"]}
+    for child in psutil.Process(started["raylet"]).children():
+        with suppress(psutil.NoSuchProcess):
+            title = " ".join(child.cmdline()[:3])
+            if "RuntimeEnvAgent" in title or "runtime_env/agent" in title:
+                found["Ray's runtime env agent"] = child.pid
+            elif "DashboardAgent" in title or "dashboard/agent" in title:
+                found["Ray's dashboard agent"] = child.pid
+    return found
+
+
+def vital_parts() -> list[Part]:
+    ports = _nodes[0]._ray_params
+    agents = {"runtime env": ports.runtime_env_agent_port}
+    agents["dashboard"] = ports.dashboard_agent_listen_port
+    return [
+        Part("Ray's control store (GCS)", ray.nodes),
+        Part("The raylet", partial(_answers, ports.node_manager_port, b"")),  # gRPC speaks first
+        *(Part(f"Ray's {n} agent", partial(_answers, p, _HTTP_PROBE)) for n, p in agents.items()),
+    ]
+
+
+def _answers(port: Any, request: bytes) -> bytes:
+    """Any reply will do, even one that asks for the token."""
+    with socket.create_connection(("127.0.0.1", port), _PROBE_SECONDS) as connection:
+        connection.sendall(request)
+        return connection.recv(1 << 16)
+
+
+def start_serve(port: int) -> Part:
+    """Returns Serve's controller, which Ray restarts when it dies but not when it hangs."""
+    api.HTTP_PROXY_TIMEOUT = client.HTTP_PROXY_TIMEOUT = START_SECONDS
+    serve.start(
+        http_options={"host": "127.0.0.1", "port": port}, logging_config={"log_level": "WARNING"}
+    )
+    controller: Any = _get_global_client()._controller  # type: ignore[union-attr]
+
+    def probe() -> int:
+        return ray.get(controller.get_pid.remote(), timeout=_PROBE_SECONDS)
+
+    def restart() -> None:
+        logger.warning("Serve's controller does not answer, and is being restarted.")
+        ray.kill(controller, no_restart=False)
+
+    return Part("Serve's controller", probe, REPLACED_CHECKS, restart)
+
+
 def _start(**settings: Any) -> Node:
+    held = {name: hold_port() for name in _AGENT_PORTS}
+    settings |= {name: holder.getsockname()[1] for name, holder in held.items()}
     parameters = RayParams(
         num_cpus=0,
         memory=_ENDLESS_BYTES,
         object_store_memory=_OBJECT_STORE_BYTES,
         include_log_monitor=False,  # type: ignore[arg-type]
-        dashboard_agent_listen_port=0,
         **settings,
     )
     is_head = "gcs_address" not in settings
-    return _LeanNode(parameters, head=is_head, shutdown_at_exit=False, spawn_reaper=False)
+    node = _LeanNode(parameters, head=is_head, shutdown_at_exit=False, spawn_reaper=False)
+    node.held_ports = held
+    if is_head:
+        _nodes.append(node)
+    return node

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec import Struct
+from ray.exceptions import GetTimeoutError, RayActorError
 from ray.serve._private.exceptions import DeploymentIsBeingDeletedError
 
 from baton.errors import SetupError
@@ -22,6 +23,7 @@ from cluster.serve.versions import group_versions, initial_counts, router_versio
 
 _POLL_SECONDS = 0.25
 _STALE_FAILURE_SECONDS = 60  # for this long, errors may come from replicas that are being removed
+_CONTROLLER_SECONDS = 180  # for it to answer on a busy machine, or to be restarted
 
 OnReport = Callable[[Report], None]
 
@@ -54,7 +56,7 @@ class Rollout:
             self._undo_partial_stage(report)
         elif _versions(old) == _versions(launch):
             return report(Report(stage="Nothing has changed", is_news=True))
-        targets = controller.state().deployments
+        targets = _state().deployments
         self._counts = {p: targets[p.name].target if p.name in targets else 0 for p in self._counts}
         before = self._counts
         running = before if allows_downtime else _with_old_decoders(before, launch)
@@ -157,7 +159,7 @@ class Rollout:
         starting = sum(max(n - self._counts.get(version, 0), 0) for version, n in counts.items())
         known = {listing.id for listing in self._directory.listings()}
         strict_from = time.monotonic() + grace
-        while not self._is_reached(state := controller.state(), targets):
+        while not self._is_reached(state := _state(), targets):
             may_fail = time.monotonic() >= strict_from
             if (errors := self._take_errors()) and may_fail:
                 raise SetupError(errors[0])
@@ -192,8 +194,17 @@ class Rollout:
     def _start_scaler(self) -> None:
         if any(group.bounds for group in self.launch.groups):
             controller.apply(build_application(self.launch, self._counts, scales=True))
-            while SCALER not in controller.state().deployments:
+            while SCALER not in _state().deployments:
                 time.sleep(_POLL_SECONDS)
+
+
+def _state() -> controller.State:
+    deadline = time.monotonic() + _CONTROLLER_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(GetTimeoutError, RayActorError):
+            return controller.state()
+        time.sleep(_POLL_SECONDS)
+    raise SetupError(f"Serve's controller has not answered for {_CONTROLLER_SECONDS} s.")
 
 
 def _has_gpus(launch: Launch) -> bool:

@@ -53,7 +53,7 @@ class Server:
     def __exit__(self, *_):
         self.http.close()
         self.process.terminate()
-        self.process.wait(30)
+        self.process.wait(60)
 
     @property
     def output(self):

@@ -19,6 +19,7 @@ from cluster.checks.findings import Finding
 from cluster.config import DEFAULT_GRPC_PORT, Config, Listen, Model
 from cluster.config.sizes import show_size
 from cluster.hardware.machine import check_port, free_memory
+from cluster.hooks.ingress_limits import shortage
 from cluster.planning.models import resolve_model
 from cluster.planning.planner import plan_cluster
 from cluster.planning.sizing import control_bytes
@@ -57,16 +58,13 @@ def check_shared_memory(*, has_gpus: bool) -> Finding:
 
 
 def check_open_files() -> Finding:
-    limit, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    detail = f"A process may open {limit:,} files"
+    """Only the hard limit matters, since Baton raises the soft one to it."""
+    _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    detail = shortage(limit) or f"A process may open {limit:,} files."
     if limit >= _OPEN_FILES:
-        return Finding("open-files", "pass", f"{detail}.")
-    hint = (
-        f"Run ulimit -n {most} before Baton or Ray."
-        if most >= _OPEN_FILES
-        else "Raise nofile in /etc/security/limits.conf, systemd's unit, or Docker's --ulimit."
-    )
-    return Finding("open-files", "warn", f"{detail}, and each connection is one.", hint)
+        return Finding("open-files", "pass", detail)
+    hint = "Raise nofile in /etc/security/limits.conf, systemd's unit, or Docker's --ulimit."
+    return Finding("open-files", "warn", detail, hint)
 
 
 def check_disk(config: Config | None) -> Iterator[Finding]:

@@ -205,7 +205,10 @@ def test_low_limits_warn(monkeypatch):
     found = [resources.check_shared_memory(has_gpus=gpus) for gpus in (False, True)]
     assert outcomes(found) == ["pass", "warn"]
     monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, 524_288))
-    assert "ulimit -n 524288" in resources.check_open_files().advice
+    assert resources.check_open_files().outcome == "pass"
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, 4096))
+    short = resources.check_open_files()
+    assert (short.outcome, "room for 3,158 idle connections" in short.detail) == ("warn", True)
 
 
 @pytest.mark.parametrize(("holders", "readers"), [(3, 9), (9, 3), (4, 4)])

@@ -52,7 +52,7 @@ class Record:
 
     def drop_tracebacks(self) -> None:
         """They hold the request, in a cycle that only a rare full garbage collection would free."""
-        for error in filter(None, (self.error, self.state and self.state.log.error)):
+        for error in filter(None, (self.error, self.state.log.error if self.state else None)):
             error.__traceback__ = error.__context__ = error.__cause__ = None
 
     @property

@@ -13,6 +13,7 @@ from router.api.openai.bodies import CacheSalt, StopString
 from router.errors import Problem, RequestError, invalid
 from router.limits import MAX_MESSAGES, check_nesting
 from router.request import Chat, OutputFormat, Request, ToolChoice
+from router.thread_pool import checked
 
 
 class MessagesFormat(Struct):
@@ -55,7 +56,7 @@ class ContextManagement(Struct):
     def thinking_turns(self) -> int | None:
         """Returns how many of the last turns keep their reasoning, or None if no edit says."""
         turns = None
-        for index, edit in enumerate(self.edits or ()):
+        for index, edit in enumerate(checked(self.edits or ())):
             field = f"context_management.edits[{index}]"
             if edit.type != "clear_thinking_20251015":
                 # Claude Code looks for this wording, and then sends its request without the edit.

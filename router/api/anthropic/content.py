@@ -9,6 +9,7 @@ from router.api.http.types import Json
 from router.errors import invalid
 from router.limits import check_nesting
 from router.request import ImagePart, UnreadablePart
+from router.thread_pool import checked
 
 Parts: TypeAlias = list[str | ImagePart | UnreadablePart]
 _AnyBlock: TypeAlias = Block | Part | InnerPart
@@ -22,7 +23,7 @@ def content_parts(content: str | Sequence[Part | InnerPart] | Json | None, field
         raise invalid(field, "it should be a string or a list of blocks")
     if content is None or isinstance(content, str):
         return [content] if content else []
-    return block_parts((f"{field}[{index}]", part) for index, part in enumerate(content))
+    return block_parts((f"{field}[{index}]", part) for index, part in enumerate(checked(content)))
 
 
 def block_parts(blocks: Iterable[tuple[str, _AnyBlock]]) -> Parts:

@@ -13,6 +13,7 @@ from router.api.openai.tools import function_tool
 from router.errors import invalid
 from router.limits import MAX_TOOL_NAME, check_nesting
 from router.request import ToolChoice
+from router.thread_pool import checked
 
 
 class MessagesTool(BuiltinTool, kw_only=True):
@@ -81,7 +82,7 @@ class MessagesToolset:
         self._removed: set[str] = set()
         # Baton does not run Anthropic's tool search, so it declares every tool a search could find.
         defers = not any(tool.is_search for tool in tools)
-        for index, tool in enumerate(tools):
+        for index, tool in enumerate(checked(tools)):
             if tool.is_search:
                 continue
             if tool.name in self._known:

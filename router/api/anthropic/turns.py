@@ -15,6 +15,7 @@ from router.errors import invalid
 from router.images.attachments import EARLIER_PARTS
 from router.limits import MAX_MESSAGES, check_nesting
 from router.request import past_call
+from router.thread_pool import checked
 
 # Claude Code starts its system prompt with this block, which can differ in every request.
 _BILLING = "x-anthropic-billing-header:"
@@ -83,7 +84,7 @@ class Conversation:
 
     def _change_tools(self, changes: Iterable[tuple[str, Block | ToolChange]]) -> None:
         lines, added = [], []
-        for field, change in changes:
+        for field, change in checked(changes):
             tool, is_removed = change.tool, change.type == "tool_removal"
             if tool and tool.type == "tool_reference" and tool.name:
                 name = tool.name
@@ -100,7 +101,7 @@ class Conversation:
     def _add_user(self, blocks: _Blocks, newest: _Blocks) -> None:
         """Tool results go first, because chat templates expect them right after their calls."""
         rest = [(field, block) for field, block in blocks if block.type != "tool_result"]
-        for field, block in blocks:
+        for field, block in checked(blocks):
             if block.type == "tool_result":
                 self.messages.append(_result(block, field))
                 if isinstance(block.content, list):
@@ -156,14 +157,14 @@ def _active_turns(turns: list[Turn]) -> list[_Turn]:
 def _blocks(index: int, turn: Turn) -> Iterator[tuple[str, Block]]:
     field = f"messages[{index}].content"
     if not isinstance(turn.content, str):
-        yield from ((f"{field}[{i}]", block) for i, block in enumerate(turn.content))
+        yield from ((f"{field}[{i}]", block) for i, block in enumerate(checked(turn.content)))
     elif turn.content:
         yield field, Block(type="text", text=turn.content)
 
 
 def _system(parts: Parts) -> list[Json]:
     texts = []
-    for part in parts:
+    for part in checked(parts):
         if not isinstance(part, str):
             raise invalid(part.field, "a system prompt takes only text")
         texts.append(part.partition("\n")[2] if part.startswith(_BILLING) else part)

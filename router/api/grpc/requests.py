@@ -11,6 +11,7 @@ from router.api.http.types import Json
 from router.api.openai.bodies import ChatBody
 from router.errors import Problem, RequestError, invalid
 from router.request import Chat, Request
+from router.thread_pool import checked
 
 _SAME_ON_HTTP = (
     *SamplingOptions.__struct_fields__,
@@ -58,8 +59,10 @@ def tokenize_request(proto: pb.TokenizeRequest) -> tuple[str, Request]:
 
 def _body(proto: pb.ChatRequest) -> Json:
     return _present(proto, *_SAME_ON_HTTP) | {
-        "messages": [_message(each, f"messages[{i}]") for i, each in enumerate(proto.messages)],
-        "tools": [_tool(each, f"tools[{i}]") for i, each in enumerate(proto.tools)],
+        "messages": [
+            _message(each, f"messages[{i}]") for i, each in enumerate(checked(proto.messages))
+        ],
+        "tools": [_tool(each, f"tools[{i}]") for i, each in enumerate(checked(proto.tools))],
         "tool_choice": _tool_choice(proto.tool_choice),
         "response_format": _format(proto.response_format),
         "chat_template_kwargs": _object(proto.chat_template_kwargs or "{}", "chat_template_kwargs"),
@@ -76,7 +79,7 @@ def _present(proto: Any, *names: str) -> Json:
 def _message(proto: pb.Message, field: str) -> Json:
     if proto.role not in _ROLES:
         raise invalid(f"{field}.role", "it should be system, user, assistant or tool")
-    parts = [_part(each, f"{field}.content[{i}]") for i, each in enumerate(proto.content)]
+    parts = [_part(each, f"{field}.content[{i}]") for i, each in enumerate(checked(proto.content))]
     # Some templates render a list of one text differently from that text.
     is_plain = len(parts) == 1 and "text" in parts[0]
     return {
@@ -86,7 +89,9 @@ def _message(proto: pb.Message, field: str) -> Json:
         "tool_calls": list(map(_call, proto.tool_calls)),
         "tool_call_id": proto.tool_call_id or None,
         "name": proto.name or None,
-        "tools": [_tool(each, f"{field}.tools[{i}]") for i, each in enumerate(proto.tools)],
+        "tools": [
+            _tool(each, f"{field}.tools[{i}]") for i, each in enumerate(checked(proto.tools))
+        ],
     }
 
 

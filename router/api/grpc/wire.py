@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError, Message
 
 from router.api.http.parsing import MAX_VALUES
 from router.errors import Problem, RequestError, invalid
+from router.thread_pool import checked
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
@@ -20,7 +21,7 @@ def decode(data: bytes, kind: type[_Message], limit: int = MAX_VALUES) -> _Messa
     try:
         if len(data) > 2 * limit:
             fields = _fields(memoryview(data), kind.DESCRIPTOR)
-            if any(islice(fields, limit, None)):
+            if any(islice(checked(fields), limit, None)):
                 message = f"The request has over {limit:,} fields."
                 raise RequestError(Problem.TOO_LARGE, message, "body")
         return kind.FromString(data)

@@ -15,11 +15,11 @@ from router.api.http.uploads import count_values, read_bytes
 from router.errors import Problem, RequestError, invalid
 from router.placement.pins import read_pin
 from router.request import Request
-from router.thread_pool import ThreadPool
+from router.thread_pool import ThreadPool, checked, checkpoint
 
 # Decoding holds the GIL for a time that grows with the number of values, and so pauses streams.
 MAX_VALUES = 1_000_000
-_INLINE_BYTES = 64 << 10  # larger bodies are parsed off the event loop
+_INLINE_BYTES = 4 << 10  # larger bodies are parsed off the event loop
 _ERROR = re.compile(r"(?P<complaint>.*?)(?: - at (?:`key` in )?`\$\.?(?P<field>.*)`)?", re.DOTALL)
 
 _Body = TypeVar("_Body")
@@ -73,7 +73,7 @@ def parse(data: bytes | bytearray, kind: type[_Body], max_values: int = MAX_VALU
     if not data or data.isspace():
         raise RequestError(Problem.NO_BODY, "The request body is empty; it should be JSON.")
     starts = range(0, len(data), 1 << 20)  # in slices, so that the event loop can take the GIL
-    if sum(count_values(data, at, at + (1 << 20)) for at in starts) > max_values:
+    if sum(count_values(data, at, at + (1 << 20)) for at in checked(starts)) > max_values:
         message = f"The request body has over {max_values:,} commas and opening brackets."
         raise RequestError(Problem.TOO_LARGE, message, "body")
     try:
@@ -112,7 +112,9 @@ def _decode(data: bytes | memoryview, kind: type[_Body]) -> _Body:
         # Lax mode accepts 16.0 for an integer. It leaves schemas and other free JSON alone.
         body = msgspec.json.decode(data, type=kind, strict=False)
     if unsupported := getattr(kind, "unsupported", None):
+        checkpoint()
         unsupported.check(data)
     if schema_key := getattr(kind, "tool_schema_key", None):
+        checkpoint()
         check_schema_keys(data, schema_key)
     return body

@@ -20,6 +20,7 @@ from router.api.openai.unsupported import (
 from router.errors import invalid
 from router.limits import MAX_MESSAGES, check_nesting
 from router.request import Chat, Request
+from router.thread_pool import checked
 
 StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
 CacheSalt = Annotated[
@@ -154,7 +155,9 @@ class ChatBody(Body, kw_only=True):
         tools = toolset.declare(self.tools or [], "tools")
         names = {str(tool["function"].get("name")) for tool in tools}
         tools += [tool for tool in functions if str(tool["function"].get("name")) not in names]
-        turns = [normalize_message(m, f"messages[{i}]", toolset) for i, m in enumerate(messages)]
+        turns = [
+            normalize_message(m, f"messages[{i}]", toolset) for i, m in enumerate(checked(messages))
+        ]
         parallel = self.parallel_tool_calls is not False and not self.uses_functions
         continues, effort = self._continues(messages), self._effort
         choice = normalize_choice(self.tool_choice or self.function_call, parallel)

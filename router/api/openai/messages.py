@@ -12,6 +12,7 @@ from router.api.openai.tools import ChatToolset
 from router.errors import invalid
 from router.limits import check_nesting
 from router.request import CUSTOM_INPUT, ImagePart, UnreadablePart, past_call
+from router.thread_pool import checked
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
@@ -88,7 +89,7 @@ def normalize_message(message: Message, field: str, toolset: ChatToolset) -> Jso
     thoughts = []
     if isinstance(message.content, list):
         content = []
-        for index, part in enumerate(message.content):
+        for index, part in enumerate(checked(message.content)):
             place = f"{field}.content[{index}]"
             if isinstance(part, str):
                 content.append(part)
@@ -110,7 +111,8 @@ def normalize_message(message: Message, field: str, toolset: ChatToolset) -> Jso
         "name": message.name,
         # Legacy calls have no id, and their results give the name instead.
         "tool_call_id": (message.tool_call_id or message.name or "") if role == "tool" else None,
-        "tool_calls": [_call(c, f"{field}.tool_calls[{i}]") for i, c in enumerate(calls)] or None,
+        "tool_calls": [_call(c, f"{field}.tool_calls[{i}]") for i, c in enumerate(checked(calls))]
+        or None,
         "reasoning_content": reasoning or message.reasoning,
         "tools": tools or None,
     }

@@ -7,6 +7,7 @@ from router.api.http.misspellings import check_schema_key, check_spelling
 from router.api.http.types import Json
 from router.errors import invalid
 from router.request import Chat, ToolChoice, custom_tool
+from router.thread_pool import checked
 
 _KEYS = ("name", "description", "parameters", "strict")
 _OTHER_SCHEMA_KEYS = ("input_schema", "inputSchema")  # Anthropic's and MCP's
@@ -24,7 +25,7 @@ class ChatToolset:
     def declare(self, tools: list[Json], field: str) -> list[Json]:
         """Registers the tools, and returns those that are not deferred."""
         loaded = []
-        for index, tool in enumerate(tools):
+        for index, tool in enumerate(checked(tools)):
             normalized = self._normalize(tool, f"{field}[{index}]")
             name = str(normalized["function"].get("name"))
             self.fields[name] = f"{field}[{index}]"

@@ -24,6 +24,7 @@ from router.api.responses.toolset import ResponsesToolset
 from router.errors import ContextOverflow, RequestError, invalid
 from router.limits import MAX_MESSAGES, check_nesting
 from router.request import Chat, OutputFormat, Request
+from router.thread_pool import checked
 
 _NO_STATE = "this server keeps no state between requests"
 _UNSUPPORTED = UnsupportedFields(
@@ -114,7 +115,7 @@ class ResponsesBody(Body, kw_only=True, dict=True):
         )
         given = self.input
         items = [Item(role="user", content=given)] if isinstance(given, str) else given or []
-        for index, item in enumerate(items):
+        for index, item in enumerate(checked(items)):
             history.add(item, f"input[{index}]")
         return history
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 from router.api.openai.messages import File, file_text
 from router.errors import invalid
 from router.request import ImagePart, UnreadablePart
+from router.thread_pool import checked
 
 Part: TypeAlias = str | ImagePart | UnreadablePart
 
@@ -38,7 +39,9 @@ class ItemPart(Struct):
 
 def normalize_parts(content: str | list[ItemPart] | None, field: str) -> list[Part]:
     if isinstance(content, list):
-        return [normalize_part(part, f"{field}[{index}]") for index, part in enumerate(content)]
+        return [
+            normalize_part(part, f"{field}[{index}]") for index, part in enumerate(checked(content))
+        ]
     return [content] if content else []
 
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 from router.api.responses.tools import DeclaredTool, NamedTool, ResponsesTool, declare
 from router.errors import invalid
 from router.request import ToolChoice
+from router.thread_pool import checked
 
 # One reference can stand for a whole namespace, so the size of a request does not bound this.
 _MAX_CHANGES = 65_536
@@ -56,7 +57,7 @@ class ResponsesToolset:
         added = self._entries(update.add, f"{field}.add")
         added += self._entries(update.replace, f"{field}.replace")
         dropped = list(self._active) if update.replace is not None else []
-        for index, reference in enumerate(update.remove or ()):
+        for index, reference in enumerate(checked(update.remove or ())):
             dropped += [each.name for each in self._find(reference, f"{field}.remove[{index}]")]
         for name in dropped:
             self._active.pop(name, None)
@@ -72,7 +73,9 @@ class ResponsesToolset:
         return replace(choice, names=tuple(name for name in names if name not in self._removed))
 
     def _define(self, tools: list[ResponsesTool], field: str) -> list[DeclaredTool]:
-        found = [each for i, tool in enumerate(tools) for each in declare(tool, f"{field}[{i}]")]
+        found = [
+            each for i, tool in enumerate(checked(tools)) for each in declare(tool, f"{field}[{i}]")
+        ]
         return self._remember(found)
 
     def _remember(self, tools: list[DeclaredTool]) -> list[DeclaredTool]:
@@ -88,7 +91,7 @@ class ResponsesToolset:
 
     def _entries(self, entries: list[ToolEntry] | None, field: str) -> list[DeclaredTool]:
         found = []
-        for index, entry in enumerate(entries or ()):
+        for index, entry in enumerate(checked(entries or ())):
             if entry.definition:
                 found += self._remember(declare(entry.definition, f"{field}[{index}].definition"))
             elif entry.reference:

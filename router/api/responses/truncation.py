@@ -1,6 +1,7 @@
 """`truncation: "auto"`: a conversation that overflows the context loses its oldest turns."""
 
 from dataclasses import replace
+from functools import partial
 
 from router.api.http.types import Json
 from router.errors import ContextOverflow
@@ -8,6 +9,7 @@ from router.fleet.generation import Generation
 from router.model import Model
 from router.request import Chat, Request
 from router.telemetry.record import Record
+from router.thread_pool import checked
 
 _FILLED = 0.9  # the share of the context that the prompt may fill; the rest is for the reply
 _IMAGE_CHARACTERS = 4000  # an image counts as this many characters
@@ -26,13 +28,20 @@ async def start_truncated(model: Model, request: Request, record: Record) -> Gen
             # Each try tokenizes the prompt, so the last one drops all that it can.
             tries += 1
             share = _FILLED * overflow.limit / overflow.tokens if tries < _TRIES else 0
-            excess = _characters(whole.messages) - int(share * _characters(chat.messages))
-            # Cutting in whole steps makes later turns cut at the same place, so they stay cached.
-            step = overflow.limit // 4 + 1
-            shorter = _truncated(whole, (excess // step + 1) * step)
+            cut = partial(_shortened, whole, chat, share, overflow.limit)
+            account, threads = request.caller.account, model.thread_pools.interactive
+            shorter = await threads.run(cut, account, request.size)
             if len(shorter.messages) == len(chat.messages):
                 raise
             request.prompt = chat = shorter
+
+
+def _shortened(whole: Chat, tried: Chat, share: float, limit: int) -> Chat:
+    """Cuts `whole` to a share of the length that was tried."""
+    excess = _characters(whole.messages) - int(share * _characters(tried.messages))
+    # Cutting in whole steps makes later turns cut at the same place, so they stay cached.
+    step = limit // 4 + 1
+    return _truncated(whole, (excess // step + 1) * step)
 
 
 def _truncated(chat: Chat, characters: int) -> Chat:
@@ -63,7 +72,7 @@ def _truncated(chat: Chat, characters: int) -> Chat:
 def _characters(messages: list[Json]) -> int:
     """Estimates how many characters the messages add to the prompt."""
     total = 0
-    for message in messages:
+    for message in checked(messages):
         content = message["content"]
         parts = [content] if isinstance(content, str) else content
         total += sum(len(part) if isinstance(part, str) else _IMAGE_CHARACTERS for part in parts)

@@ -15,7 +15,7 @@ from typing import Any
 
 from cluster.hooks.ingress_errors import with_error_replies
 from cluster.hooks.ingress_limits import shortage, with_limits
-from cluster.hooks.logs import log_to, prune_ray_logs
+from cluster.hooks.logs import LINE_FORMAT, log_to, prune_ray_logs
 from cluster.hooks.uploads import end_refused_uploads
 from cluster.processes import end_with_parent, raise_open_files
 
@@ -51,7 +51,7 @@ def _log_to(path: str) -> None:
     log_to(Path(path))
     if _global_node:  # a new process is what adds files there
         prune_ray_logs(Path(_global_node.get_logs_dir_path()))
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(process)d %(name)s: %(message)s")
+    logging.basicConfig(format=LINE_FORMAT)
     for package in ("baton", "cluster", "engine", "kvtransfer", "router"):
         logging.getLogger(package).setLevel(os.environ.get(LEVEL_VARIABLE, "INFO"))
 

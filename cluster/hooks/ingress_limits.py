@@ -1,8 +1,8 @@
 """HAProxy's limits on connections.
 
 Once HAProxy is full, a new connection waits behind all others in the kernel's queue. So the last
-part of its room is kept for requests. While it is that **crowded**, connections that have sent no
-headers are closed within seconds, and others after one reply.
+part of its room is kept for requests. While it is that **crowded**, a new connection has little
+time for its headers, and every connection is closed after its reply.
 """
 
 from pathlib import Path
@@ -14,6 +14,9 @@ from cluster.hooks.templates import BACKEND, edit
 CONNECTIONS = 20_000
 HEADER_SECONDS = 10
 STALL_SECONDS = 300  # for a client that should be sending or reading to do so
+_CROWDED_MILLISECONDS, _PRESSED_MILLISECONDS = 1000, 50  # in place of HEADER_SECONDS
+_MAX_HEADER_BYTES = 15_200  # about what HAProxy's buffer takes
+_SEGMENT_BYTES = 1000  # the network splits no headers that are shorter
 _SPARE, _OWN = 1536, 320  # descriptors: for new requests, and for health checks and idle pools
 _REFUSALS = (400, 401, 403, 404, 405, 408, 409, 413, 422, 429, 500, 503)
 _REFUSAL_HEADERS = (
@@ -31,9 +34,10 @@ class Room(NamedTuple):
     """Numbers of descriptors that clients hold, in rising order."""
 
     crowded: int
-    pressed: int  # headers have a quarter of a second to come
+    pressed: int  # headers must come at once
     accepted: int  # further connections wait in the kernel
-    busy: int  # further requests get a 503, except for /health
+    keyless: int  # further requests get a 503 if they name no key, except for /health
+    busy: int  # and so do those that name one
     full: int  # further connections are closed
 
 
@@ -41,7 +45,7 @@ def room_for(descriptors: int) -> Room:
     descriptors = min(descriptors, DESCRIPTORS)
     full = descriptors - min(_OWN, descriptors // 16)
     spare = min(_SPARE, descriptors // 6)
-    return Room(full - spare, full - spare * 3 // 4, full - spare // 3, full - spare // 8, full)
+    return Room(*(full - spare * left // 8 for left in (8, 6, 4, 3, 1, 0)))
 
 
 def shortage(descriptors: int) -> str | None:
@@ -61,7 +65,7 @@ def with_limits(template: str, descriptors: int) -> str:
     rules = [*_connection_rules(room), *_request_rules(room), *_reply_rules(room)]
     script = Path(__file__).with_name("first_request.lua")
     bodies = " ".join(f"{status} '{error_body(status)}'" for status in (400, 408, 414, 431))
-    load = f"lua-load '{script}' {HEADER_SECONDS * 1000} {room.crowded} {room.pressed} {bodies}"
+    load = f"lua-load '{script}' {_MAX_HEADER_BYTES} {bodies}"
     changes = {
         # HAProxy asks for two descriptors a connection, and by default exits if it gets fewer.
         "maxconn {{ config.maxconn }}": f"maxconn {room.full}\n    no strict-limits\n    {load}",
@@ -83,13 +87,34 @@ def _connection_rules(room: Room) -> list[str]:
         f"timeout client {STALL_SECONDS}s",
         _count("tcp-request connection"),
         f"tcp-request connection reject if {_over(room.full)}",
-        f"tcp-request inspect-delay {HEADER_SECONDS + 10}s",  # the script decides before this
-        "tcp-request content accept if { var(sess.verdict) -m found }",  # not the first request
-        "tcp-request content lua.await_headers",
-        "tcp-request content reject if { var(sess.verdict) -m str close }",
-        "tcp-request content switch-mode http if { var(sess.verdict) -m str http2 }",
-        "tcp-request content switch-mode http if { var(sess.verdict) -m str whole } HTTP",
-        "tcp-request content lua.refuse",
+        f"tcp-request inspect-delay {HEADER_SECONDS}s",
+        *(f"tcp-request content {rule}" for rule in _first_request_rules(room)),
+    ]
+
+
+def _first_request_rules(room: Room) -> list[str]:
+    """They run again whenever data comes. Lua is slow, so few connections may reach it."""
+    partial, size = "!{ var(txn.is_whole) -m bool }", "var(txn.size) -m int"
+    http2 = "{ var(txn.start) -m beg PRI }"
+    return [
+        "accept if { var(sess.is_http) -m bool }",
+        "set-var(txn.began,ifnotset) date(0,ms)",
+        "set-var(txn.is_whole) req.proto_http",
+        "set-var(txn.size) req.len",
+        f"reject if {_over(room.pressed)} {partial} {{ {size} 1:{_SEGMENT_BYTES} }}",
+        f"set-var(txn.grace) int({_CROWDED_MILLISECONDS})",
+        f"set-var(txn.grace) int({_PRESSED_MILLISECONDS}) if {_over(room.pressed)}",
+        f"lua.hurry if {_over(room.crowded)} {partial}",
+        "set-var(txn.is_whole) bool(1) if HTTP",  # waits for the headers, up to the delay
+        "set-var(txn.waited) date(0,ms),sub(txn.began)",
+        "set-var(txn.size) req.len",
+        "set-var(txn.start) req.payload(0,3)",
+        # A client's pool would take a 408 on an unused connection for the reply to a request.
+        f"reject if {{ {size} 0 }}",
+        f"reject if {http2} {_over(room.crowded)}",  # it could not be closed after one reply
+        f"lua.judge if !{http2} {partial} || !{http2} {{ {size} gt {_MAX_HEADER_BYTES} }}",
+        "set-var(sess.is_http) bool(1)",
+        "switch-mode http",
     ]
 
 
@@ -98,6 +123,9 @@ def _request_rules(room: Room) -> list[str]:
         _count("http-request"),
         "acl has_body req.hdr_val(content-length) gt 0",
         "acl has_body req.hdr(transfer-encoding) -m found",
+        "acl has_key req.hdr(authorization) -m found",
+        "acl has_key req.hdr(x-api-key) -m found",
+        f"http-request return {BUSY} if {_over(room.keyless)} !has_key !{{ path /health }}",
         f"http-request return {BUSY} if {_over(room.busy)} !{{ path /health }}",
         f"http-request return {BUSY} if {_over(room.crowded)} has_body !METH_POST",
         f"http-request set-var(txn.may_stall) bool(1) if {_over(room.crowded)} has_body",

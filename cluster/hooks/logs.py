@@ -20,6 +20,7 @@ import psutil
 
 MAX_BYTES, BACKUPS = 32 << 20, 4
 RAY_MAX_BYTES, RAY_MAX_FILES = 64 << 20, 200  # of Ray's own logs that no process has open
+LINE_FORMAT = "%(asctime)s %(levelname)s %(process)d %(name)s: %(message)s"
 _CHECK_SECONDS = 1
 _STDOUT, _STDERR = 1, 2
 

@@ -4,6 +4,7 @@ It reads a `Launch` from standard input. When that pipe closes, which it does ho
 dies, it ends every process under it. It watches Ray, and the launcher watches it.
 """
 
+import logging
 import os
 import shutil
 import sys
@@ -16,7 +17,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from baton.errors import SetupError
-from cluster.hooks.logs import log_to
+from cluster.hooks.logs import LINE_FORMAT, log_to
 from cluster.launcher.ingress import probe_ingress
 from cluster.launcher.watchdog import CHECK_SECONDS, REPLACED_CHECKS, Part, Pulse, Watchdog
 from cluster.output.display import Report
@@ -101,6 +102,7 @@ def main() -> None:
     adopt_orphans()
     launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
     log_to(Path(launch.log))
+    logging.basicConfig(format=LINE_FORMAT)
     threading.Thread(target=_end_with_launcher, args=(launch,), daemon=True).start()
     _Head(launch, int(sys.argv[1])).run()
     threading.Event().wait()

@@ -13,6 +13,7 @@ from tests.support.ingress import ingress
 
 LIMIT = 512
 UPLOAD = b"POST /refuse HTTP/1.1\r\nhost: a\r\ncontent-length: 1000\r\n\r\nab"
+HTTP2 = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 slow = pytest.mark.slow
 
 
@@ -74,7 +75,7 @@ def test_the_room_follows_the_limit_on_open_files():
         b"GET / HT",
         b"GET / HTTP/1.1\r\n\r\n",
         UPLOAD,
-        b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
+        HTTP2,
         UPLOAD.replace(b"POST /refuse", b"GET /health"),
     ],
     ids=["silent", "half-headers", "keep-alive", "refused-upload", "http2", "get-with-body"],
@@ -89,17 +90,18 @@ def test_clients_past_the_limit_leave_room_for_requests(patient, sent):
         for _ in range(10):
             assert ask(patient, "/health")[0] == 200
             assert ask(patient, "/read", b"x" * 100_000)[1]["size"] == 100_000
-        assert ask(patient, "/refuse", b"x")[0] == 401
+        assert ask(patient, "/refuse", b"x")[1]["size"] == 0  # the router's own body
 
 
 @slow
-def test_health_is_answered_when_requests_fill_the_room(patient):
+def test_health_and_keys_are_answered_when_keyless_requests_fill_the_room(patient):
     with ExitStack() as stack:
         for _ in range(LIMIT):
             stack.enter_context(connect(patient, b"GET /hold HTTP/1.1\r\n\r\n"))
             if (reply := ask(patient, "/"))[0] != 200:
                 break
         assert (reply[0], reply[1]["error"]["code"]) == (503, "capacity_exceeded")
+        assert ask(patient, "/", authorization="Bearer any")[0] == 200
         assert ask(patient, "/health")[0] == 200
 
 
@@ -167,3 +169,27 @@ def test_an_early_refusal_reaches_a_client_that_reads_only_after_its_upload(pati
 def test_a_client_cannot_set_serves_own_header(patient):
     _, seen = ask(patient, "/", **{"X-Request-Disconnect-Disabled": "?1", "x-other": "1"})
     assert [name for name in seen["headers"] if name.startswith("x-")] == ["x-other"]
+
+
+@slow
+def test_headers_may_come_in_parts_even_when_it_is_crowded(patient):
+    with ExitStack() as stack:
+        while True:
+            client = HTTPConnection(*patient, timeout=30)
+            stack.callback(client.close)
+            client.request("GET", "/")
+            if (reply := client.getresponse()).read() and reply.will_close:
+                break
+        with connect(patient, b"GET / HT") as connection:
+            time.sleep(0.1)
+            connection.sendall(b"TP/1.1\r\n\r\n")
+            assert reply_on(connection)[0] == 200
+        with connect(patient, b"GET / HT") as connection:
+            assert reply_on(connection)[0] == 408
+
+
+@slow
+def test_http2_and_long_headers_are_served(hasty):
+    assert ask(hasty, "/read", b"x" * 50_000, long="a" * 15_000)[0] == 200
+    with connect(hasty, HTTP2 + b"\0\0\0\4\0\0\0\0\0") as connection:
+        assert connection.recv(9)[3] == 4  # a SETTINGS frame

@@ -2,7 +2,7 @@
 
 Each grammar runs in a process of its own, which makes a step's masks during the forward pass. A
 sequence whose mask comes late sits out until it is there. If a grammar uses too much CPU time, it
-becomes slow: its process gets only idle cores, and its sequences always wait for their masks first.
+is demoted: its process gets only idle cores, and its sequences always wait for their masks first.
 """
 
 import asyncio
@@ -79,8 +79,8 @@ class Grammars:
     def acquire(self, submit: Submit) -> CompiledGrammar:
         grammar = self._cache.get((submit.root, submit.grammar or ""))
         budget = self._budgets[submit.tenant[0]]
-        # A process cannot regain its priority, so a slow grammar's next chance is a new process.
-        if not grammar or grammar.has_erred or (grammar.is_slow and budget.masking.seconds > 0):
+        # A process cannot regain its priority, so a demoted grammar's next chance is a new one.
+        if not grammar or grammar.has_erred or (grammar.is_demoted and budget.masking.seconds > 0):
             grammar = CompiledGrammar(submit, self._tokenizer, budget, self._changed)
             self._cache[grammar.key], self._open[grammar] = grammar, None
             self.compiled += 1

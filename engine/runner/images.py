@@ -2,19 +2,29 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from operator import attrgetter
+from typing import TypeAlias
 
 import torch
 from cachetools import LRUCache
 from torch import Tensor
 
-from baton.messages import Image
+from baton.messages import Image, Tenant
 from baton.specs import BLOCK_TOKENS, IMAGE_CACHE_BYTES
 from engine.scheduler.plan import ImageSlot
 
 _TAIL_SHARE = 8  # tails get one eighth of the cache
+
+
+Tower: TypeAlias = Callable[[Image], Tensor]
+
+
+class _Abandoned(Exception):
+    """The image's sequence has ended."""
 
 
 class ImageEncoder:
@@ -24,8 +34,14 @@ class ImageEncoder:
     transferred. So the tail's embeddings are cached longer, and sent along with a KV transfer.
     """
 
-    def __init__(self, encode: Callable[[Image], Tensor], width: int, device: torch.device) -> None:
-        self._encode, self._width = encode, width
+    def __init__(
+        self, make_tower: Callable[[Callable[[], None]], Tower], width: int, device: torch.device
+    ) -> None:
+        """`make_tower` is given a function that the tower must call before each layer."""
+        self._encode, self._width = make_tower(self._stop_if_abandoned), width
+        # The tenant whose turn is next comes first.
+        self._queues: dict[Tenant, deque[tuple[ImageSlot, Future[None]]]] = {}
+        self._current: ImageSlot | None = None
         size, tails = attrgetter("nbytes"), IMAGE_CACHE_BYTES // _TAIL_SHARE
         self._cache: LRUCache[bytes, Tensor] = LRUCache(IMAGE_CACHE_BYTES - tails, size)
         self._tails: LRUCache[bytes, Tensor] = LRUCache(tails, size)
@@ -36,7 +52,13 @@ class ImageEncoder:
 
     def submit(self, slot: ImageSlot) -> Future[None] | None:
         """Sets the slot's embeddings. Returns a future unless they were cached."""
-        return None if self._fill_from_cache(slot) else self._thread.submit(self._fill, slot)
+        if self._fill_from_cache(slot):
+            return None
+        filled = Future[None]()
+        with self._lock:
+            self._queues.setdefault(slot.tenant, deque()).append((slot, filled))
+        self._thread.submit(self._take_turn)
+        return filled
 
     def attachment(self, key: bytes) -> bytes | None:
         with self._lock:
@@ -50,6 +72,27 @@ class ImageEncoder:
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _take_turn(self) -> None:
+        """Encodes one image. Tenants take turns, and interactive ones go before background ones."""
+        with self._lock:
+            tenant = min(self._queues, key=lambda tenant: tenant[1])
+            self._current, filled = self._queues[tenant].popleft()
+        try:
+            with suppress(_Abandoned):
+                self._fill(self._current)
+            filled.set_result(None)
+        except Exception as error:
+            filled.set_exception(error)
+        finally:
+            self._current = None
+            with self._lock:
+                if rest := self._queues.pop(tenant):
+                    self._queues[tenant] = rest
+
+    def _stop_if_abandoned(self) -> None:
+        if self._current and self._current.is_abandoned:
+            raise _Abandoned
 
     def _fill(self, slot: ImageSlot) -> None:
         if not slot.is_wanted or self._fill_from_cache(slot):

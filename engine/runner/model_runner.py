@@ -83,8 +83,8 @@ class ModelRunner:
         if shape.vision and groups.shards.is_leader:
             # Kernels take one call at a time, and the tower runs beside the steps.
             tower_builder = replace(builder, kernels=kernels.clone())
-            tower = _TOWERS[shape.vision.kind](tower_builder, shape.vision)
-            self.images = ImageEncoder(tower, shape.hidden_size, kernels.device)
+            make_tower = partial(_TOWERS[shape.vision.kind], tower_builder, shape.vision)
+            self.images = ImageEncoder(make_tower, shape.hidden_size, kernels.device)
         self._model = Decoder(builder, on_progress)
         if isinstance(source, Checkpoint):
             if groups.rank == 0:

@@ -118,6 +118,12 @@ def _add_biases(logits: Tensor, samples: list[SampleRequest]) -> None:
     if indices := [row * vocab_size + token for row, bias in enumerate(biases) for token in bias]:
         amounts = np.array([amount for bias in biases for amount in bias.values()], np.float32)
         logits.view(-1).index_add_(0, _upload(indices, logits), _upload(amounts, logits))
+    uploaded: dict[int, Tensor] = {}  # a request's choices share their array
+    for row, sample in enumerate(samples):
+        if (dense := sample.dense_bias) is not None:
+            if id(dense) not in uploaded:
+                uploaded[id(dense)] = _upload(dense, logits)
+            logits[row, : len(dense)].add_(uploaded[id(dense)])
 
 
 def _penalize(logits: Tensor, samples: list[SampleRequest]) -> None:

@@ -5,10 +5,12 @@ Interactive sequences are served first, then background sequences, then draft to
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple, Protocol
 
+from baton.messages import Tenant
 from engine.scheduler.background import BackgroundBudget, Shares
 from engine.scheduler.calibration import Work
 from engine.scheduler.fairness import FairQueue
@@ -76,6 +78,8 @@ class BatchBuilder:
         """`streams` needs only two of the worker's streams, which need not be running."""
         plan.images += self._images_to_encode(running)
         runnable = {sequence: count for sequence in running if (count := sequence.num_runnable)}
+        for sequence in self._held_back(runnable):
+            del runnable[sequence]
         ready = self.fair_queue.order(list(runnable))
         # A resumed stream is paused until it has caught up, so it goes before any new prompt.
         ready.sort(key=lambda s: runnable[s] if runnable[s] > 1 and s.is_streaming else math.inf)
@@ -98,6 +102,19 @@ class BatchBuilder:
         plan.work = Work.of_step(plan.spans)
         plan.has_streams = any(sequence.decodes_within(1) for sequence in chain(streams, ready))
 
+    def _held_back(self, runnable: dict[Sequence, int]) -> list[Sequence]:
+        """A slow grammar's masks come in bursts, which would make some steps much longer."""
+        slow = [
+            s for s, count in runnable.items() if s.matcher and s.matcher.is_slow and count == 1
+        ]
+        if not slow:
+            return []
+        most, counts, held = self.limit.max_slow_decodes, Counter[Tenant](), []
+        for sequence in sorted(slow, key=lambda s: s.num_generated):
+            counts[sequence.tenant] += 1
+            held += [sequence] if counts[sequence.tenant] > most else []
+        return held
+
     def _split(self, sequences: list[Sequence], runnable: dict[Sequence, int]) -> Shares:
         counts = self.policy.split_budget([runnable[sequence] for sequence in sequences])
         return [pair for pair in zip(sequences, counts, strict=True) if pair[1]]
@@ -114,7 +131,7 @@ class BatchBuilder:
         return self.speculator.choose(decodes, budget, overlaps=self.overlaps)
 
     def _images_to_encode(self, running: list[Sequence]) -> list[ImageSlot]:
-        """The encoder works in order, so it takes a background image only while it is idle."""
+        """The encoder cannot pause an image, so it takes a background one only while idle."""
         owners, reach = [s for s in running if s.submit.images], 2 * self.policy.step_tokens
         slots = [slot for s in owners if not s.is_background for slot in s.new_image_slots(reach)]
         if not owners or any(s.awaits_image for s in owners):

@@ -6,7 +6,7 @@ from itertools import count
 from typing import TypeVar
 
 from baton.messages import Tenant
-from engine.scheduler.sequence import BaseSequence, Sequence
+from engine.scheduler.sequence import BaseSequence, Sequence, State
 
 S = TypeVar("S", bound=BaseSequence)
 
@@ -50,6 +50,16 @@ class FairQueue:
             return sequence.is_background, rounds[tenant], since
 
         return sorted(sequences, key=priority)
+
+
+def beyond_share(tenant: Tenant, admitted: list[BaseSequence]) -> BaseSequence | None:
+    """The newest sequence of the tenant that has most, if that leaves it no fewer than `tenant`."""
+    counts = Counter(sequence.tenant for sequence in admitted)
+    ((largest, most),) = counts.most_common(1)
+    if most < counts[tenant] + 2:
+        return None
+    running = (s for s in reversed(admitted) if s.tenant == largest and s.state is State.RUNNING)
+    return next(running, None)
 
 
 def exceeds_fair_share(tenant: Tenant, num_new: int, present: list[Sequence], limit: int) -> bool:

@@ -6,7 +6,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from baton.messages import Image, Logprobs, Sampling
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.messages import Image, Logprobs, Sampling, Tenant
 from engine.scheduler.restrictions import RestrictionState
 
 PENDING_TOKEN = 2**31 - 2  # stands for a token that the previous step is still sampling
@@ -36,6 +39,10 @@ class GrammarMatcher(Protocol):
 
     def extend(self, tokens: Sequence[int]) -> None:
         """Appends to the output."""
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether its grammar has proved expensive."""
 
     def is_ready(self, *, has_pending_token: bool) -> bool:
         """Whether a step can expect the next mask in time. If not, the mask is made first."""
@@ -68,6 +75,7 @@ class SampleRequest:
     matcher: GrammarMatcher | None = None
     mask: Future[bytes] | None = None  # the matcher's, once the token before this one is known
     restrictions: RestrictionState | None = None
+    dense_bias: NDArray[np.float32] | None = None  # by token id, in place of a long `logit_bias`
 
     def append(self, token: int) -> None:
         """Adds the token that was still being sampled when this request was planned."""
@@ -86,8 +94,10 @@ class ImageSlot:
     request: str
     image: Image
     first: int  # the first of the image's tokens that is not cached
+    tenant: Tenant = (b"", False)
     embeddings: Any = None
     is_wanted: bool = True
+    is_abandoned: bool = False  # its sequence has ended, where a preempted one would need it again
 
 
 @dataclass(slots=True)

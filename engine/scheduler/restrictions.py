@@ -5,7 +5,7 @@ only on the tokens, so draft tokens, overlapped steps and resumed requests get t
 a step costs the same however long the output is.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from baton.messages import Restrictions, ThinkingBudget
 _GRACE_TOKENS = 8
 
 _Bits = NDArray[np.uint8]
+_Ids = NDArray[np.int64]
 
 
 class NoTokenLeft(Exception):
@@ -35,10 +36,12 @@ class CompiledRestrictions:
 
     def __init__(self, given: Restrictions, stop_tokens: frozenset[int]) -> None:
         self.given, self._stop_tokens = given, stop_tokens
-        self._banned_after = given.bad_words.banned_after if given.bad_words else {}
+        banned = given.bad_words.banned_after if given.bad_words else {}
+        self._banned_after = {start: _ids(tokens) for start, tokens in banned.items()}
         self._lengths = {len(start) for start in self._banned_after if start}
         self.lookback = max(self._lengths, default=0)  # the bytes of output that bad words need
         self._masks: _Masks | None = None
+        self._long_bans: dict[bytes, _Bits] = {}
 
     def start(self) -> "RestrictionState":
         budget = self.given.thinking_budget
@@ -53,7 +56,7 @@ class CompiledRestrictions:
         valid = None if grammar is None else np.frombuffer(grammar, np.uint8, len(masks.stops))
         end = state.reasoning.forced_token if state.reasoning else None
         if end is not None and (valid is None or _has(valid, end)):
-            return _bits([end], vocab_size).tobytes()
+            return _bits(_ids([end]), vocab_size).tobytes()
         is_early = state.generated < given.min_tokens
         if valid is None and not (is_early or given.bad_words or given.allowed_tokens):
             return None
@@ -62,25 +65,35 @@ class CompiledRestrictions:
         bits = masks.permitted if valid is None else masks.permitted & valid
         if is_early:
             bits = bits & ~masks.stops
-        if banned := self._banned(state.recent):
-            bits = bits & ~_bits(banned, vocab_size)
+        for banned in self._bans(state.recent, vocab_size):
+            bits = bits & ~banned
         if not bits.any():  # if only stop tokens are left, let the reply end
             bits = masks.stops if valid is None else masks.stops & valid
             if not bits.any():
                 raise NoTokenLeft("`bad_words` or `allowed_token_ids` bar every possible token")
         return bits.tobytes()
 
-    def _banned(self, recent: bytes) -> list[int]:
+    def _bans(self, recent: bytes, vocab_size: int) -> Iterator[_Bits]:
+        """A word's start can ban most tokens. Its mask is kept if that is smaller than its ids."""
         endings = (recent[-length:] for length in self._lengths if length <= len(recent))
-        return [token for ending in endings for token in self._banned_after.get(ending, ())]
+        few = []
+        for start in filter(self._banned_after.__contains__, endings):
+            if (tokens := self._banned_after[start]).nbytes < vocab_size // 8:
+                few.append(tokens)
+                continue
+            if start not in self._long_bans:
+                self._long_bans[start] = _bits(tokens, vocab_size)
+            yield self._long_bans[start]
+        if few:
+            yield _bits(np.concatenate(few), vocab_size)
 
     def _masks_for(self, vocab_size: int) -> _Masks:
         if self._masks is None:
             allowed, own = self.given.allowed_tokens, self.given.own_stop_tokens
-            permitted = _bits(allowed, vocab_size) if allowed else _pack(np.ones(vocab_size, bool))
-            permitted &= ~_bits(self._banned_after.get(b"", ()), vocab_size)
+            permitted = _bits(_ids(allowed) if allowed else np.arange(vocab_size), vocab_size)
+            permitted &= ~_bits(self._banned_after.get(b"", _ids(())), vocab_size)
             stops = self._stop_tokens, self._stop_tokens - own, own
-            self._masks = _Masks(permitted, *(_bits(tokens, vocab_size) for tokens in stops))
+            self._masks = _Masks(permitted, *(_bits(_ids(each), vocab_size) for each in stops))
         return self._masks
 
 
@@ -138,16 +151,15 @@ class RestrictionState(NamedTuple):
         return self.compiled.mask(self, grammar, vocab_size)
 
 
-def _bits(tokens: Collection[int], vocab_size: int) -> _Bits:
-    flags = np.zeros(vocab_size, bool)
-    flags[[token for token in tokens if token < vocab_size]] = True
-    return _pack(flags)
+def _ids(tokens: Collection[int]) -> _Ids:
+    return np.fromiter(tokens, np.int64, len(tokens))
 
 
-def _pack(flags: NDArray[np.bool_]) -> _Bits:
+def _bits(tokens: _Ids, vocab_size: int) -> _Bits:
     """Samplers read masks in 32-bit words."""
-    packed = np.packbits(flags, bitorder="little")
-    return np.concatenate([packed, np.zeros(-len(packed) % 4, np.uint8)])
+    flags = np.zeros(vocab_size + -vocab_size % 32, bool)
+    flags[tokens[tokens < vocab_size]] = True
+    return np.packbits(flags, bitorder="little")
 
 
 def _has(bits: _Bits, token: int) -> bool:

@@ -19,13 +19,13 @@ from engine.scheduler.background import BackgroundBudget
 from engine.scheduler.batch import BatchBuilder, Fetch, Plan, Policy
 from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.calibration import Calibration
-from engine.scheduler.fairness import FairQueue, exceeds_fair_share
+from engine.scheduler.fairness import FairQueue, beyond_share, exceeds_fair_share
 from engine.scheduler.kv_cache_manager import KVCacheManager, will_publish_for
 from engine.scheduler.load import is_parked, load_of
 from engine.scheduler.offload import OffloadManager, TierCopy
 from engine.scheduler.plan import GrammarMatcher, Sampled
-from engine.scheduler.restrictions import CompiledRestrictions
 from engine.scheduler.sequence import BaseSequence, Sequence, State
+from engine.scheduler.shared import SharedByChoices
 from engine.scheduler.speculation import Speculator
 from engine.scheduler.step_limit import StepLimit
 
@@ -115,12 +115,11 @@ class Scheduler:
             return self._refuse(submit.request, "too_long")
         if not submit.outputs and self._is_busy(submit):
             return self._refuse(submit.request, "busy")
-        given = submit.restrictions
-        restrictions = CompiledRestrictions(given, submit.stop_tokens) if given else None
+        shared = SharedByChoices(submit)
         for index in range(submit.choices):
             arrival = next(self._fair_queue.clock) - (_RESUMED_HEAD_START if submit.outputs else 0)
             matcher = matchers[index] if matchers else None
-            self._add(Sequence(submit, index, arrival, matcher, restrictions))
+            self._add(Sequence(submit, index, arrival, matcher, shared))
         num_cached = self._acknowledge(submit.request)
         if not submit.is_background:
             self._budget.record_prompt(num_cached, len(submit.tokens))
@@ -257,10 +256,12 @@ class Scheduler:
 
     def _admit_waiting(self, plan: Plan) -> None:
         """Admits strictly in queue order, so that short prompts cannot starve a long one."""
+        capped = None  # the last request whose choices have their half of the batch
         for sequence in self._fair_queue.order(self._waiting, self._admitted):
-            if not (self._has_batch_slot() or self._may_preempt(sequence)):
+            if not (self._has_batch_slot() or self._victim_for(sequence)):
                 return
-            if sequence.index and self._fills_half_the_batch(sequence):
+            if sequence.index and (sequence.submit is capped or self._fills_half(sequence)):
+                capped = sequence.submit
                 continue
             if any(will_publish_for(leader, sequence) for leader in self._admitted):
                 sequence.is_following = True
@@ -268,20 +269,28 @@ class Scheduler:
             while not (self._has_batch_slot() and self._admit(sequence, plan)):
                 if sequence.is_background and is_parked(sequence, self._admitted, self.pool):
                     break
-                if not self._may_preempt(sequence) or (
+                if not (victim := self._victim_for(sequence)) or (
                     self._has_batch_slot() and self.kv_cache.fits_after_steps(sequence)
                 ):
                     return
-                self._preempt(self._admitted[-1])
+                self._preempt(victim)
 
     def _has_batch_slot(self) -> bool:
         return len(self._admitted) < self._policy.max_running
 
-    def _may_preempt(self, sequence: BaseSequence) -> bool:
-        """On admission, only an interactive sequence preempts, and only background ones."""
-        return any(last.is_background > sequence.is_background for last in self._admitted[-1:])
+    def _victim_for(self, sequence: BaseSequence) -> BaseSequence | None:
+        """On admission, only an interactive sequence preempts.
 
-    def _fills_half_the_batch(self, sequence: BaseSequence) -> bool:
+        It takes blocks or a batch slot from a background sequence, or else a batch slot from a
+        tenant that has more than its share. That one's blocks stay cached, so little is lost.
+        """
+        if sequence.is_background or not self._admitted:
+            return None
+        if self._admitted[-1].is_background:
+            return self._admitted[-1]
+        return None if self._has_batch_slot() else beyond_share(sequence.tenant, self._admitted)
+
+    def _fills_half(self, sequence: BaseSequence) -> bool:
         """One request's choices get at most half of the batch, so that others can still run."""
         siblings = sum(other.submit is sequence.submit for other in self._admitted)
         return siblings >= max(1, self._policy.max_running // 2)
@@ -354,8 +363,7 @@ class Scheduler:
         self.kv_cache.retain(sequence)
         if self._speculator and isinstance(sequence, Sequence):
             self._speculator.drafter.finish(sequence)
-        if sequence.matcher:
-            sequence.matcher.close()
+        sequence.abandon()
         self._remove(sequence)
         self._fair_queue.leave(sequence)
         sequence.state = State.FINISHED

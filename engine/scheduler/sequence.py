@@ -13,7 +13,7 @@ from baton.messages import Finish, Image, Prefetch, Started, Submit
 from baton.rates import Tier
 from baton.specs import BLOCK_TOKENS
 from engine.scheduler.plan import PENDING_TOKEN, GrammarMatcher, ImageSlot, SampleRequest, Span
-from engine.scheduler.restrictions import CompiledRestrictions
+from engine.scheduler.shared import SharedByChoices
 
 
 class State(Enum):
@@ -83,6 +83,9 @@ class BaseSequence:
     def reset(self) -> None:
         self.epoch += 1
 
+    def abandon(self) -> None:
+        """Ends the work that is done for it outside the steps. Call it before `reset`."""
+
 
 class Sequence(BaseSequence):
     submit: Submit
@@ -93,11 +96,12 @@ class Sequence(BaseSequence):
         index: int,
         arrival: int,
         matcher: GrammarMatcher | None,
-        restrictions: CompiledRestrictions | None = None,
+        shared: SharedByChoices | None = None,
     ) -> None:
         super().__init__(submit, index, arrival)
         self.matcher, self.generates = matcher, bool(submit.max_tokens)
-        self.tokens, self._prompt_length = array("i", submit.tokens), submit.prompt_length
+        self._shared = shared = shared or SharedByChoices(submit)
+        self.tokens, self._prompt_length = shared.tokens[:], submit.prompt_length
         if submit.outputs:
             self.choice = list(submit.outputs)[index]
             if index:  # the tokens end with the first choice's output, so replace that
@@ -106,11 +110,9 @@ class Sequence(BaseSequence):
                 self._hash_new_blocks()
         if matcher:
             matcher.extend(self.output)
+        restrictions = shared.restrictions
         self._restrictions = restrictions.start().after(self.output) if restrictions else None
         self.pending_samples: list[SampleRequest] = []  # of overlapped steps in flight
-        # Without duplicates, the repetition penalty's cost does not grow with the prompt.
-        repeats = submit.sampling.repetition_penalty != 1
-        self._distinct = array("i", set(submit.tokens[: self._prompt_length]) if repeats else ())
         self._image_slots: dict[int, ImageSlot] = {}  # by the image's first position
 
     @property
@@ -159,11 +161,11 @@ class Sequence(BaseSequence):
 
     def new_image_slots(self, reach: int, limit: int | None = None) -> list[ImageSlot]:
         """Covers the images within `reach` tokens. Encoding later ones would only take memory."""
+        request, computed = self.submit.request, self.num_computed_tokens
         slots = [
-            ImageSlot(self.submit.request, image, max(0, self.num_computed_tokens - image.start))
+            ImageSlot(request, image, max(0, computed - image.start), self.tenant)
             for image in self._images_ahead()
-            if image.start < self.num_computed_tokens + reach
-            and image.start not in self._image_slots
+            if image.start < computed + reach and image.start not in self._image_slots
         ][:limit]
         self._image_slots |= {slot.image.start: slot for slot in slots}
         return slots
@@ -173,6 +175,12 @@ class Sequence(BaseSequence):
         for slot in self._image_slots.values():
             slot.is_wanted = False
         self._image_slots, self.pending_samples = {}, []
+
+    def abandon(self) -> None:
+        if self.matcher:
+            self.matcher.close()
+        for slot in self._image_slots.values():
+            slot.is_abandoned = True
 
     def retry_sample(self) -> None:
         """Its mask came too late. A step in flight, which needed the sampled token, is void too."""
@@ -236,12 +244,13 @@ class Sequence(BaseSequence):
         return [image for image in images if image.start + image.length > self.num_computed_tokens]
 
     def _sample_request(self, drafts: abc.Sequence[int] = ()) -> SampleRequest:
-        sampling, position = self.submit.sampling, self.num_computed_tokens + len(drafts)
+        sampling, position = self._shared.sampling, self.num_computed_tokens + len(drafts)
         sample = SampleRequest(sampling, self.choice, position, self._prompt_length, None)
+        sample.dense_bias = self._shared.dense_bias
         if self._restrictions:
             sample.restrictions = self._restrictions.after(drafts)
         if sampling.penalizes:
-            sample.history = self._distinct + self.output + array("i", drafts)
+            sample.history = self._shared.distinct + self.output + array("i", drafts)
         if matcher := self.matcher:
             sample.matcher = matcher
             sample.mask = None if self.pending_samples else matcher.mask(drafts)

@@ -37,6 +37,7 @@ _IMAGE_TIMEOUT_STEPS = 10
 # How long a step waits for a grammar. A late mask wastes its row of the step, so the wait is longer
 # while no other account can be delayed by it.
 _GRAMMAR_SECONDS, _LONE_GRAMMAR_SECONDS = 0.001, 0.02
+_SHARED_SECONDS = 10  # for which an account that has left is expected back
 # Tokens in the timed warm-up step: enough for their compute to outweigh reading the weights.
 _PROBE_TOKENS = {"cpu": 32, "cuda": 2048}
 _PROBE_WORK = 8 << 30  # tokens x bytes of weights; a small model needs more to outweigh Python
@@ -78,6 +79,7 @@ class Worker(EngineCore):
         self.grammars = Grammars(group.model, self.wake) if policy.generates else None
         self._wake, self._drained = asyncio.Event(), asyncio.Event()
         self._step_began: float | None = None
+        self._shared_until = 0.0
 
     async def start(self, host: str, fingerprint: bytes, pids: list[int]) -> WorkerInfo:
         if self.grammars:
@@ -171,7 +173,9 @@ class Worker(EngineCore):
                 await self._wake.wait()
 
     async def _prepare_for_grammars(self) -> None:
-        is_shared = self._lockstep or self.scheduler.has_several_tenants
+        if self._lockstep or self.scheduler.has_several_tenants:
+            self._shared_until = time.monotonic() + _SHARED_SECONDS
+        self.limit.is_shared = is_shared = time.monotonic() < self._shared_until
         self.runner.mask_seconds = _GRAMMAR_SECONDS if is_shared else _LONE_GRAMMAR_SECONDS
         if self.grammars:
             await self.grammars.wait_for_lookaheads(self.runner.mask_seconds)

@@ -1,6 +1,8 @@
 """The real scheduler, over a stand-in runner whose memory shows any misuse of a block."""
 
 from collections import defaultdict
+from concurrent.futures import Future
+from itertools import product
 
 from baton.hashing import block_hashes
 from baton.messages import Prefetch, Tokens
@@ -49,6 +51,40 @@ class Oracle:
         pass
 
 
+class Matcher:
+    """A grammar whose "mask" is the output that it was asked about. One mask in five is late."""
+
+    is_slow, lookahead = False, None
+
+    def __init__(self):
+        self.output, self.is_open, self.is_late = [], False, False
+
+    def start(self):
+        self.is_open = True
+
+    def close(self):
+        self.is_open = False
+
+    def extend(self, tokens):
+        self.output += tokens
+
+    def is_ready(self, *, has_pending_token):
+        return not (has_pending_token and (self.is_late or self.is_slow))
+
+    def mark_late(self):
+        self.is_late = True
+
+    def mask(self, drafts):
+        mask, output = Future(), [*self.output, *drafts]
+        if self.is_late or self.is_slow or hash((*output, len(output))) % 5:
+            mask.set_result(output)
+        self.is_late = False
+        return mask
+
+    def mask_after(self, token):
+        return self.mask([token])
+
+
 class Engine:
     """A token's "KV" is the token, and sampling reads the whole history back from the blocks."""
 
@@ -73,6 +109,7 @@ class Engine:
         speculator = drafter and Speculator(drafter, cheap, pool)
         self.scheduler = Scheduler(pool, policy, self.offload, None, speculator, overlaps)
         self.memory, self.computed, self.notices, self.sampled = {}, 0, [], []
+        self.masks = []  # each mask is listed with the output that it was used for
 
     def write(self, table, start, tokens):
         for position, token in enumerate(tokens, start):
@@ -85,17 +122,27 @@ class Engine:
         for span in plan.spans:
             awaited = [result.tokens for sample, result in self.sampled if sample is span.awaited]
             assert (PENDING_TOKEN in span.tokens) == bool(span.awaited) == bool(awaited)
-            written = (awaited[0] if awaited else span.tokens)[span.is_cached :]
+            # After a late mask, the device goes on with a token that is then thrown away.
+            written = ((awaited[0] or [-1]) if awaited else span.tokens)[span.is_cached :]
             self.write(span.block_table, span.start + span.is_cached, written)
             self.computed += len(span.tokens)
             end = span.start + len(span.tokens)
             history = [self.memory[span.block_table[i // 16], i % 16] for i in range(end)]
-            results += [
-                Sampled([next_token(history[: p.position], p.choice)]) for p in span.samples
-            ]
+            results += [self.sample(each, history[: each.position]) for each in span.samples]
         results = verify_drafts(plan.spans, results)
         self.sampled = [(s.sample, r) for s, r in zip(plan.spans, results, strict=True) if s.sample]
+        # As in the real runner, the next step learns its pending tokens before this one's commit.
+        for span, (sample, result) in product(self.scheduler.in_flight[-1].spans, self.sampled):
+            if span.awaited is sample and span.sample and result.tokens:
+                span.sample.append(result.tokens[0])
         self.scheduler.commit(plan, results)
+
+    def sample(self, request, history):
+        if request.matcher:
+            if not (request.mask and request.mask.done()):
+                return Sampled()
+            self.masks.append((request.mask.result(), history[request.prompt_length :]))
+        return Sampled([next_token(history, request.choice)])
 
     def copy(self, copy, lost=0):
         """Carries out a copy to or from a tier, except for its last `lost` blocks."""

@@ -1,5 +1,7 @@
 """Kimi K2.5's vision tower and projector. It encodes an image of any size without tiling."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu, interpolate
@@ -15,10 +17,12 @@ _ROPE_THETA = 10_000
 
 
 class MoonVit:
-    def __init__(self, builder: LayerBuilder, vision: VisionConfig) -> None:
+    def __init__(
+        self, builder: LayerBuilder, vision: VisionConfig, before_layer: Callable[[], None]
+    ) -> None:
         tower, projector = builder.scope("vision_tower"), builder.scope("mm_projector")
         hidden, merged = vision.hidden_size, vision.hidden_size * vision.merge**2
-        self.vision = vision
+        self.vision, self._before_layer = vision, before_layer
         self.embed = Linear(tower, "patch_embed.proj", hidden, 3, vision.patch, vision.patch)
         table = tower.weights.get("patch_embed.pos_emb.weight", *vision.table, hidden)
         self.pos_embed = table.clone()
@@ -45,6 +49,7 @@ class MoonVit:
 
         x = self.embed(grid.flatten(0, 1), positions.contiguous())
         for block in self.blocks:
+            self._before_layer()
             x = block(x, rotate)
         merged = merge_windows(self.projector_norm(self.norm(x)), columns, self.vision.merge)
         return self.down(gelu(self.up(merged)))

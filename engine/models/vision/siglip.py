@@ -1,5 +1,7 @@
 """SmolVLM's vision tower and connector. It takes square tiles of one size."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -19,11 +21,13 @@ _BLOCK_NAMES = (
 
 
 class Siglip:
-    def __init__(self, builder: LayerBuilder, vision: VisionConfig) -> None:
+    def __init__(
+        self, builder: LayerBuilder, vision: VisionConfig, before_layer: Callable[[], None]
+    ) -> None:
         tower, connector = builder.scope("model.vision_model"), builder.scope("model.connector")
         hidden, epsilon, side = vision.hidden_size, vision.norm_epsilon, vision.patch
         positions, merged = vision.table[0] * vision.table[1], hidden * vision.merge**2
-        self.vision = vision
+        self.vision, self._before_layer = vision, before_layer
         self.embed = Linear(tower, "embeddings.patch_embedding", hidden, 3, side, side)
         table = tower.weights.get("embeddings.position_embedding.weight", positions, hidden)
         self.pos_embed = table.clone()
@@ -40,5 +44,6 @@ class Siglip:
         positions = self.pos_embed.to(torch.float32, copy=True)  # the matmul may overwrite it
         x = self.embed(patches(image, self.vision.patch).flatten(0, 1), positions)
         for block in self.blocks:
+            self._before_layer()
             x = block(x)
         return self.project(merge_windows(self.norm(x), self.vision.table[1], self.vision.merge))

@@ -37,7 +37,7 @@ class Question(NamedTuple):
 
 
 class CompiledGrammar:
-    """It belongs to the event loop. A grammar that has become slow stays so."""
+    """It belongs to the event loop. Once demoted, its process gets only idle cores."""
 
     def __init__(
         self,
@@ -50,7 +50,8 @@ class CompiledGrammar:
         self.key = submit.root, submit.grammar or ""
         self.account, self._is_background = submit.tenant
         self._tokenizer, self._budget, self._on_change = tokenizer, budget, on_change
-        self.is_compiled = self.is_slow = self.is_working = self.has_erred = False
+        self.is_compiled = self.is_demoted = self.is_working = self.has_erred = False
+        self._is_suspect = budget.masking.seconds < 0
         self._failure: str | None = None
         self.sequences: dict[int, int] = {}  # for each, the output tokens that the process has
         self._ids, self._finished = count(), list[int]()
@@ -66,9 +67,15 @@ class CompiledGrammar:
         return self.is_compiled and not self.is_slow
 
     @property
+    def is_slow(self) -> bool:
+        """One that began while its account was in debt is presumed slow, until that is repaid."""
+        self._is_suspect = self._is_suspect and self._budget.masking.seconds < 0
+        return self.is_demoted or self._is_suspect
+
+    @property
     def is_reusable(self) -> bool:
         """An error may lie in the shared lexer, and a slow mask may take seconds yet."""
-        return self.is_compiled and not self.has_erred and not (self.is_slow and self.is_working)
+        return self.is_compiled and not self.has_erred and not (self.is_demoted and self.is_working)
 
     @property
     def memory_bytes(self) -> int:
@@ -96,7 +103,7 @@ class CompiledGrammar:
             self._charge(self.connection)
 
     def demote(self) -> None:
-        self.is_slow = True
+        self.is_demoted = True
         if self.connection:
             use_idle_cores(self.connection.process.pid)
 
@@ -132,7 +139,7 @@ class CompiledGrammar:
                     self._has_news.clear()
                     await self._has_news.wait()
                 turn = self._budget.slow_turns[self._is_background]
-                async with turn if self.is_slow else nullcontext():
+                async with turn if self.is_demoted else nullcontext():
                     await self._exchange(connection)
 
     async def _compile(self, connection: Connection) -> None:
@@ -142,13 +149,13 @@ class CompiledGrammar:
         await connection.receive(list[Answer])
         self._charge(connection)
         self.is_compiled, self.is_working = True, False
-        if self.is_slow:  # as its lost process was
+        if self.is_demoted:  # as its lost process was
             self.demote()
         self._on_change(self)
 
     async def _exchange(self, connection: Connection) -> None:
-        """A slow grammar gets one question at a time, so that none outlives its sequence."""
-        while self._unsent and not (self.is_slow and self._sent):
+        """A demoted grammar gets one question at a time, so that none outlives its sequence."""
+        while self._unsent and not (self.is_demoted and self._sent):
             question = self._unsent.popleft()
             if question.sequence in self.sequences and not question.answer.cancelled():
                 self._sent.append(question)
@@ -177,7 +184,7 @@ class CompiledGrammar:
         credits = self._credit, self._budget.masking
         for credit in credits:
             credit.spend(seconds - replay - num_masks * _FREE_MASK_SECONDS)
-        if not self.is_slow and all(credit.seconds < 0 for credit in credits):
+        if not self.is_demoted and all(credit.seconds < 0 for credit in credits):
             self.demote()
 
     def _query(self, question: Question) -> Query:

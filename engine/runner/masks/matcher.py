@@ -53,6 +53,10 @@ class Matcher:
             elif not mask.done():
                 mask.cancel()
 
+    @property
+    def is_slow(self) -> bool:
+        return self._grammar is not None and self._grammar.is_slow
+
     def is_ready(self, *, has_pending_token: bool) -> bool:
         return self._is_prompt or (not has_pending_token and self._mask(()).done())
 

@@ -1,12 +1,15 @@
 from array import array
+from concurrent.futures import Future
 
 import pytest
 import torch
 
 from baton.messages import Sampling
 from engine.kernels.cpu.backend import CpuKernels
-from engine.runner.sampler import PendingSample
+from engine.runner.sampler import PendingSample, wait_for_masks
 from engine.scheduler.plan import SampleRequest
+from engine.scheduler.sequence import Sequence
+from tests.support.submits import make_submit
 
 
 def sample_one(logits, prompt=(), output=(), choice=0, **settings):
@@ -54,3 +57,24 @@ def test_noise_is_fixed_by_seed_choice_and_position():
 
     assert token() == token()
     assert len({token(), token(seed=2), token(choice=1), token(prompt=[0])}) == 4
+
+
+def test_a_long_logit_bias_is_not_read_in_every_step_and_adds_the_same_bits():
+    def biased(sample):
+        PendingSample(kernels, logits := torch.linspace(-9, 9, 2000).view(2, -1), [sample] * 2)
+        return logits
+
+    kernels, bias = CpuKernels(1), {token: token / 7 for token in range(3, 900, 2)}
+    sampling = Sampling(temperature=0, logit_bias=bias)
+    span = Sequence(make_submit("", [1], sampling=sampling), 0, 0, None).advance(1)
+    assert not span.sample.sampling.logit_bias
+    assert torch.equal(biased(span.sample), biased(SampleRequest(sampling, 0, 1, 1, None)))
+
+
+def test_a_late_mask_voids_only_its_own_row():
+    masks = [Future(), Future(), None]
+    masks[1].set_result(bytes([0b100, 0, 0, 0]))
+    samples = [SampleRequest(Sampling(logprobs=0), 0, 1, 1, None, object(), m) for m in masks]
+    wait_for_masks(samples, torch.device("cpu"), 0.001)
+    results = PendingSample(CpuKernels(1), torch.zeros(3, 32), samples).results()
+    assert [(r.tokens, len(r.logprobs)) for r in results] == [([], 0), ([2], 1), ([], 0)]

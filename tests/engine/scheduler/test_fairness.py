@@ -1,7 +1,9 @@
 """How the scheduler shares steps: background with interactive requests, and between accounts."""
 
+from collections import Counter
 from types import SimpleNamespace
 
+from baton.pauses import PauseBound
 from baton.rates import Rates
 from decode.policy import DecodePolicy
 from engine.scheduler.background import BackgroundBudget
@@ -9,6 +11,8 @@ from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.calibration import Calibration
 from engine.scheduler.plan import Sampled
 from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.step_limit import StepLimit
+from tests.support.fake_engine import Engine, Matcher, expected_output
 from tests.support.submits import make_submit, prompt
 
 RATES = Rates(seconds_per_step=0.02, seconds_per_token=0.001, seconds_per_decode=0.001)
@@ -101,3 +105,48 @@ def test_accounts_are_admitted_round_robin():
     for name in ("x1", "x2", "x3", "y1", "y2", "z1"):
         steps.submit(name, max_tokens=1, root=name[0].encode() * 16)
     assert [name for _ in range(6) for name in steps.next()] == ["x1", "y1", "z1", "x2", "y2", "x3"]
+
+
+def test_an_account_that_fills_the_batch_gives_way_until_the_shares_are_equal():
+    def step():
+        engine.run(plan := engine.scheduler.plan())
+        return Counter(owner.submit.request[0] for owner, _ in plan.owners)
+
+    def submit(name, choices):
+        salt = name.encode() * 8
+        submits.append(make_submit(name, [7], 20, root=salt, owner=salt[:1], choices=choices))
+        assert engine.scheduler.submit(submits[-1])
+
+    engine, submits = Engine(max_running=8), []
+    for name in ("x1", "x2", "x3"):
+        submit(name, 6)
+    assert step() == {"x": 8}
+    submit("y1", 1)
+    assert step() == {"x": 7, "y": 1}
+    for name in ("y2", "y3", "z1"):
+        submit(name, 3)
+    assert [sorted(step().values()) for _ in range(3)] == [[2, 3, 3]] * 3
+    assert engine.scheduler.load().preemptions == 5
+    outputs = engine.finish().outputs()
+    for given in submits:
+        for choice in range(given.choices):
+            assert outputs[given.request, choice] == expected_output(given, choice)
+
+
+def test_beside_other_accounts_only_a_few_slow_grammars_join_a_step_and_they_take_turns():
+    def step():
+        scheduler.commit(plan := scheduler.plan(), [Sampled([1]) for _ in plan.spans])
+        return [owner.choice for owner, _ in plan.owners if owner.matcher]
+
+    limit = StepLimit(Calibration(RATES), PauseBound())
+    scheduler = Scheduler(BlockPool(64), DecodePolicy(256, 32, 100), limit=limit)
+    matchers = [Matcher() for _ in range(10)]
+    scheduler.submit(make_submit("x", [7], 99, choices=10), matchers)
+    scheduler.submit(make_submit("y", [7], 99, owner=b"y"))
+    limit.is_shared = True
+    assert len(step()) == 10
+    for matcher in matchers:
+        matcher.is_slow = True
+    assert [step(), step()] == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]]
+    limit.is_shared = False
+    assert len(step()) == 10

@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from baton.messages import Peer
 from engine.scheduler.sequence import State
-from tests.support.fake_engine import Engine, Oracle, expected_output, prefetch
+from tests.support.fake_engine import Engine, Matcher, Oracle, expected_output, prefetch
 from tests.support.submits import ROOT, make_submit, prompt
 
 SOURCE = Peer("holder", "", "")
@@ -27,6 +27,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.copies, self.has_lost = self.engine.offload.copies, False
         self.scheduler = self.engine.scheduler
         self.requests, self.aborted, self.fetches, self.plans = {}, set(), {}, deque()
+        self.matchers = []
 
     @rule(
         family=st.integers(0, 2),
@@ -37,11 +38,14 @@ class SchedulerMachine(RuleBasedStateMachine):
         sessions=st.sampled_from([{}, {b"s": 0}]),
         is_background=st.booleans(),
         root=st.sampled_from([ROOT, ROOT, b"o" * 16]),
+        has_grammar=st.booleans(),
     )
-    def submit(self, family, length, max_tokens, **rest):
+    def submit(self, family, length, max_tokens, has_grammar, **rest):
         name = str(len(self.requests))
         self.requests[name] = make_submit(name, prompt(length, family), max_tokens, **rest)
-        assert self.scheduler.submit(self.requests[name])
+        matchers = [Matcher() for _ in range(rest["choices"] * has_grammar)]
+        self.matchers += matchers
+        assert self.scheduler.submit(self.requests[name], matchers)
 
     @rule(family=st.integers(0, 2), length=st.sampled_from([16, 96]))
     def prefetch(self, family, length):
@@ -137,6 +141,8 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert not any(tier.in_use for tier in self.engine.offload.pools.values())
         load = self.scheduler.load()
         assert (load.running, load.waiting, load.blocks_in_use) == (0, 0, 0)
+        assert not any(matcher.is_open for matcher in self.matchers)
+        assert all(mask == output for mask, output in self.engine.masks)
         outputs = self.engine.outputs()
         for name, submit in self.requests.items():
             for choice in range(submit.choices):

@@ -1,8 +1,10 @@
 """Turns a request into a worker's input: tokens, images, block hashes, grammar and sampling."""
 
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from baton.hashing import cache_scope, root_hash, scoped_image
 from baton.messages import Image, Restrictions, Sampling, Submit
@@ -12,8 +14,13 @@ from router.chat.prompt_encoder import Prompt, PromptEncoder
 from router.chat.replies.reply_spec import ReplySpec
 from router.chat.restrictions import RestrictionsBuilder
 from router.errors import ContextOverflow, invalid
+from router.images.attachments import Attachments
+from router.images.fetch import drop_fetched, fetch_images, is_remote
 from router.request import Chat, Request
 from router.thread_pool import ThreadPools
+from router.thread_pool.checkpoints import checked
+
+_Result = TypeVar("_Result")
 
 _SUPPRESSED = -10_000.0  # with this logit bias, a token is sampled only if a grammar forces it
 
@@ -44,20 +51,20 @@ class Preprocessor:
                 raise invalid("min_tokens", f"it is over `max_tokens` or the context ({most})")
 
     async def fetch_images(self, request: Request) -> None:
-        if isinstance(request.prompt, Chat):
-            request.size += await self.encoder.media.fetch(request.prompt)
+        """Downloads the images that have an http(s) URL. `tokenize` and `run` free the files."""
+        chat, hosts = request.prompt, self._spec.image_hosts
+        if not (isinstance(chat, Chat) and chat.images):
+            return
+        if attachments := await self._in_turn(request, partial(self._to_fetch, chat)):
+            request.size += await fetch_images(chat, attachments, hosts, request.caller.account)
 
     async def tokenize(self, request: Request) -> list[int]:
-        encode = partial(self._tokenize, request, request.caller.account)
-        threads = self._thread_pools.interactive
-        return (await threads.run(encode, request.caller.account, request.size)).tokens
+        job = partial(self._tokenize, request, request.caller.account)
+        return (await self._in_turn(request, job)).tokens
 
     async def run(self, request: Request, fingerprints: set[bytes], limit: int) -> Preprocessed:
         """Refuses a prompt of `limit` tokens or more. The images must have been fetched."""
-        pools = self._thread_pools
-        pool = pools.background if request.is_background else pools.interactive
-        job = partial(self._run, request, fingerprints, limit)
-        return await pool.run(job, request.caller.account, request.size)
+        return await self._in_turn(request, partial(self._run, request, fingerprints, limit))
 
     def make_submit(self, name: str, request: Request, prompt: Preprocessed) -> Submit:
         """The block hashes depend on the worker, so each attempt fills them in."""
@@ -78,6 +85,19 @@ class Preprocessor:
             may_queue=request.may_queue,
             is_background=request.is_background,
         )
+
+    async def _in_turn(self, request: Request, job: Callable[[], _Result]) -> _Result:
+        pools = self._thread_pools
+        pool = pools.background if request.is_background else pools.interactive
+        try:
+            return await pool.run(job, request.caller.account, request.size)
+        finally:
+            if isinstance(request.prompt, Chat):
+                drop_fetched(request.prompt)
+
+    def _to_fetch(self, chat: Chat) -> Attachments | None:
+        has_urls = any(map(is_remote, checked(chat.images)))
+        return self.encoder.media.attachments(chat) if has_urls else None
 
     def _run(self, request: Request, fingerprints: set[bytes], limit: int) -> Preprocessed:
         scope = cache_scope(request.caller.account, request.salt)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 from blake3 import blake3
 
-from router.thread_pool import checked
+from router.thread_pool.checkpoints import checked
 
 _Result = TypeVar("_Result")
 

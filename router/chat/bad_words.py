@@ -7,7 +7,7 @@ from itertools import combinations, pairwise
 
 from baton.messages import BadWords
 from router.errors import invalid
-from router.thread_pool import checked
+from router.thread_pool.checkpoints import checked
 
 _MAX_BYTES = 16 << 10  # for all of a request's words together
 # Workers are sent the banned ids, and most tokens complete a word that ends in a space.

@@ -6,7 +6,7 @@ from functools import partial
 from baton.hashing import block_hashes
 from baton.messages import Image
 from router.chat.account_cache import AccountCache
-from router.thread_pool import checked
+from router.thread_pool.checkpoints import checked
 
 _CHUNK_TOKENS = 2048
 _CACHE_BYTES = 32 << 20

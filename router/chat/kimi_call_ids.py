@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
-from router.thread_pool import checked
+from router.thread_pool.checkpoints import checked
 
 _ID = re.compile(r"(?:functions\.)?(.*?)(?::\d*)?", re.DOTALL)
 

@@ -24,7 +24,7 @@ from router.errors import invalid
 from router.images.processor import MultimodalProcessor
 from router.limits import check_nesting
 from router.request import Chat, Request
-from router.thread_pool import checked
+from router.thread_pool.checkpoints import checked
 
 _CACHE_BYTES = 128 << 20  # about 150 conversations of 100k tokens
 _CHECKED_IDS = 1 << 14

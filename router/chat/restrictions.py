@@ -11,7 +11,7 @@ from router.chat.prompts.template_probe import THINK, THINK_END
 from router.chat.replies.reasoning_parser import ThinkState
 from router.chat.replies.reply_spec import ReasoningTokens, ReplySpec
 from router.request import Chat, Request
-from router.thread_pool import checked
+from router.thread_pool.checkpoints import checked
 
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 _BEGIN, _END = THINK.encode(), THINK_END.encode()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from baton.vocabulary.base import Progress
 from router.chat.account_cache import AccountCache
 from router.errors import ContextOverflow
-from router.thread_pool import checkpoint
+from router.thread_pool.checkpoints import checkpoint
 
 # Clients read the count in the error to decide how much to drop. So a prompt that seems to be
 # this little over the limit is counted to its end, which costs little more than one that fits.

@@ -11,6 +11,7 @@ from typing import Any
 
 from router.errors import RequestError, UnreadableContent, invalid
 from router.request import Chat, ImagePart, UnreadablePart
+from router.thread_pool.checkpoints import checked
 
 # An API adapter sets this key on a user message that it merged from several turns, or split from
 # tool results. Its value is the number of leading parts that are history and not new input.
@@ -31,7 +32,7 @@ class Attachments:
         self._new = {id(part) for part in _new_parts(chat)}
         self._notes: dict[int, str] = {}
         self._lists = [m["content"] for m in chat.messages if isinstance(m["content"], list)]
-        for part in (part for parts in self._lists for part in parts):
+        for part in checked(part for parts in self._lists for part in parts):
             if isinstance(part, UnreadablePart):
                 error = invalid(part.field, f"it is {part.what}, which this model cannot read")
                 self.leave_out(part, "this model cannot read it", error)
@@ -63,7 +64,7 @@ class Attachments:
         total = 0
         for images in self.images_by_message():
             fitting, in_message = [], 0
-            for image in images:
+            for image in checked(images):
                 if in_message + size(image) > most:
                     self.leave_out(image, _TOO_MANY_IMAGES, invalid(image.field, complaint))
                 else:
@@ -78,7 +79,7 @@ class Attachments:
 
     def readable_chat(self) -> Chat:
         """A copy of the chat in which each part that was left out is replaced by its note."""
-        return replace(self._chat, messages=list(map(self._readable, self._chat.messages)))
+        return replace(self._chat, messages=list(map(self._readable, checked(self._chat.messages))))
 
     def _readable(self, message: dict[str, Any]) -> dict[str, Any]:
         if isinstance(message["content"], str):

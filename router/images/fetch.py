@@ -2,22 +2,29 @@
 
 import asyncio
 import base64
+import weakref
 from itertools import takewhile
 
 import aiohttp
 from yarl import URL
 
-from router.errors import RequestError, invalid
+from router.errors import Problem, RequestError, busy, invalid
 from router.images.attachments import Attachments
-from router.request import ImagePart
+from router.request import Chat, ImagePart
+from router.thread_pool.checkpoints import checked
 
 FETCH_SECONDS = 20.0  # this limit and the next cover all of a request's images together
 MAX_FETCHED_BYTES = 32 << 20
+# For all the requests that are fetching or wait to be preprocessed, and for those of one account.
+_MAX_HELD_BYTES, _MAX_ACCOUNT_BYTES = 192 << 20, 128 << 20
 UNFETCHED = "it could not be fetched"
 _MAX_REDIRECTS, _MAX_CONNECTIONS = 5, 8
 _MAX_URL_CHARACTERS = 8192
 _REDIRECTS = (301, 302, 303, 307, 308)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_DECODED_CHARACTERS = 1 << 18  # at a time, since decoding holds the GIL
+
+_open: dict[int, "_Downloads"] = {}  # by `id(chat)`
 
 
 def is_remote(part: ImagePart) -> bool:
@@ -28,21 +35,42 @@ def image_bytes(part: ImagePart) -> bytes:
     """Ignores a data URL's media type, which clients often get wrong. The bytes show the format."""
     if part.fetched is not None:
         return part.fetched
-    header, comma, payload = part.url.partition(",")
-    if not comma or not header.lstrip().lower().startswith("data:"):
+    url, start = part.url, part.url.find(",") + 1
+    if not start or url[:start].lstrip()[:5].lower() != "data:":
         raise invalid(part.field, "the image's URL should look like `data:image/png;base64,...`")
-    digits = payload.encode().translate(_URL_SAFE, b" \t\r\n\f\v").rstrip(b"=")
-    if not digits:
-        raise invalid(part.field, "the image is empty")
     try:
-        return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
+        data = _from_base64(url, start)
     except ValueError:
         raise invalid(part.field, "the image is broken: its data is not valid base64") from None
+    if not data:
+        raise invalid(part.field, "the image is empty")
+    return data
 
 
-async def fetch_images(attachments: Attachments, hosts: list[str]) -> int:
+def _from_base64(text: str, start: int) -> bytes:
+    pieces, rest, is_padded = [], b"", False
+    for at in checked(range(start, len(text), _DECODED_CHARACTERS)):
+        given = text[at : at + _DECODED_CHARACTERS].encode().translate(_URL_SAFE, b" \t\r\n\f\v")
+        digits = given.rstrip(b"=")
+        if b"=" in digits or (is_padded and digits):
+            raise ValueError
+        is_padded, rest = is_padded or digits != given, rest + digits
+        whole = len(rest) - len(rest) % 4
+        pieces.append(base64.b64decode(rest[:whole], validate=True))
+        rest = rest[whole:]
+    return b"".join([*pieces, base64.b64decode(rest + b"=" * (-len(rest) % 4), validate=True)])
+
+
+def drop_fetched(chat: Chat) -> None:
+    """Frees the files that `fetch_images` got."""
+    if downloads := _open.pop(id(chat), None):
+        for part in downloads.parts:
+            part.fetched = None
+
+
+async def fetch_images(chat: Chat, attachments: Attachments, hosts: list[str], account: str) -> int:
     """Sets `fetched` on the images that have an http(s) URL, and returns their total size."""
-    downloads, wanted = _Downloads(hosts), []
+    downloads, wanted = _Downloads(hosts, account), []
     newest_first = (part for parts in attachments.images_by_message()[::-1] for part in parts)
     for part in filter(is_remote, newest_first):
         try:
@@ -50,14 +78,22 @@ async def fetch_images(attachments: Attachments, hosts: list[str]) -> int:
         except RequestError as error:
             attachments.leave_out(part, UNFETCHED, error)
     if wanted:
-        await downloads.run(wanted, attachments)
+        _open[id(chat)] = downloads
+        weakref.finalize(chat, _open.pop, id(chat), None)  # if it is never preprocessed
+        try:
+            await downloads.run(wanted, attachments)
+        except BaseException:
+            drop_fetched(chat)
+            raise
     return sum(len(part.fetched or b"") for part, _ in wanted)
 
 
 class _Downloads:
     """The byte limit is shared out in a fixed order, so timing does not decide which images fit."""
 
-    def __init__(self, hosts: list[str]) -> None:
+    def __init__(self, hosts: list[str], account: str = "") -> None:
+        self.account, self.size = account, 0
+        self.parts: list[ImagePart] = []
         self._hosts = {host.lower() for host in hosts}
         self._sizes: dict[int, int] = {}  # bytes so far by `id(part)`, in that order
 
@@ -81,12 +117,16 @@ class _Downloads:
         return url
 
     async def run(self, wanted: list[tuple[ImagePart, URL]], attachments: Attachments) -> None:
-        self._sizes = {id(part): 0 for part, _ in wanted}
+        self.parts = [part for part, _ in wanted]
+        self._sizes = {id(part): 0 for part in self.parts}
 
         async def fetch(part: ImagePart, url: URL) -> None:
             try:
                 await self._fetch(session, part, url)
             except RequestError as error:
+                if error.problem is Problem.BUSY:  # no note, as the next try may fetch it
+                    raise
+                self.size -= self._sizes[id(part)]
                 attachments.leave_out(part, UNFETCHED, error)
 
         async with aiohttp.ClientSession(
@@ -131,9 +171,17 @@ class _Downloads:
         async for chunk in response.content.iter_any():
             data += chunk
             self._sizes[id(part)] = len(data)
+            self.size += len(chunk)
             if not self._fits(part):
                 raise _too_large(part)
+            self._check_room()
         return bytes(data)
+
+    def _check_room(self) -> None:
+        every = list(_open.values())
+        own = sum(each.size for each in every if each.account == self.account)
+        if own > _MAX_ACCOUNT_BYTES or sum(each.size for each in every) > _MAX_HELD_BYTES:
+            raise busy()
 
     def _fits(self, part: ImagePart) -> bool:
         ahead = takewhile(lambda key: key != id(part), self._sizes)

@@ -11,6 +11,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 _PNG_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT", b"IEND")
 _ORIENTATION_TAG, _LONG = 0x0112, 4
+_WEBP_HAS_EXIF = 8
 
 
 class BareJpeg(JpegImageFile):
@@ -30,6 +31,28 @@ def bare_png(data: bytes) -> bytes:
             kept[kind] += data[at : at + length + 12]
         at += length + 12
     return data[:8] + b"".join(kept.values())
+
+
+def webp_header(data: bytes) -> tuple[tuple[int, int], bytes] | None:
+    """The canvas's size and the EXIF data. Pillow would allocate two canvases to tell them."""
+    kind = data[12:16]
+    if kind == b"VP8 " and data[23:26] == b"\x9d\x01\x2a":
+        width, height = struct.unpack_from("<HH", data, 26)
+        return (width & 0x3FFF, height & 0x3FFF), b""
+    if kind == b"VP8L" and data[20:21] == b"\x2f":
+        (bits,) = struct.unpack_from("<I", data, 21)
+        return ((bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1), b""
+    if kind != b"VP8X":
+        return None
+    flags, *sides = struct.unpack_from("<B3x3s3s", data, 20)
+    width, height = (int.from_bytes(side, "little") + 1 for side in sides)
+    at = 12
+    while flags & _WEBP_HAS_EXIF and at + 8 <= len(data):
+        kind, length = struct.unpack_from("<4sI", data, at)
+        if kind == b"EXIF":
+            return (width, height), data[at + 8 : at + 8 + length]
+        at += 8 + length + length % 2
+    return (width, height), b""
 
 
 def orientation(exif: bytes) -> int:

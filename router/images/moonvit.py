@@ -17,16 +17,18 @@ class MoonVitImageProcessor:
         self._token_side = vision.patch * vision.merge
 
     def layout(self, size: tuple[int, int], low_detail: bool) -> list[str | int]:
-        width, height = self._padded(self._resized(size))
+        width, height = self._padded(self.resized(size))
         return [width * height // self._token_side**2]
 
-    def preprocess(self, image: Image.Image, low_detail: bool) -> list[Image.Image]:
-        size = self._resized(image.size)
+    def tiles(
+        self, image: Image.Image, size: tuple[int, int], low_detail: bool
+    ) -> list[Image.Image]:
+        """`size` is what `resized` gives for the file, which may have been decoded smaller."""
         view = Image.new("RGB", self._padded(size))
         view.paste(image.resize(size, Image.Resampling.BICUBIC))
         return [view]
 
-    def _resized(self, size: tuple[int, int]) -> tuple[int, int]:
+    def resized(self, size: tuple[int, int]) -> tuple[int, int]:
         longest = _MAX_SIDE_PATCHES * self._patch
         patches = math.prod(max(1, side // self._patch) for side in size)
         scale = min(1, math.sqrt(_MAX_PATCHES / patches), longest / max(size))

@@ -1,6 +1,5 @@
 """Preprocesses a chat's images, and expands their placeholder tokens in the prompt."""
 
-import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,11 +9,13 @@ from baton.specs import ModelSpec
 from baton.vocabulary.base import Vocabulary
 from router.errors import ContextOverflow, RequestError, invalid
 from router.images.attachments import Attachments
-from router.images.fetch import UNFETCHED, fetch_images, image_bytes, is_remote
-from router.images.image_file import EncodedImage
+from router.images.decoding import ImageFile, ImageProcessor, Tile
+from router.images.fetch import UNFETCHED, image_bytes, is_remote
 from router.images.moonvit import MoonVitImageProcessor
 from router.images.siglip import SiglipImageProcessor
 from router.request import Chat
+from router.thread_pool.checkpoints import checked
+from router.thread_pool.helpers import reserved
 
 MAX_IMAGES = 128
 MAX_REQUEST_PIXELS = 256_000_000
@@ -22,8 +23,7 @@ MAX_REQUEST_PIXELS = 256_000_000
 _UNUSABLE = "it is broken, too large, or not a PNG, JPEG, WebP or GIF"
 
 _Span = tuple[int, int]  # start and length
-_Tile = tuple[int, int, bytes]  # width, height and pixels
-_Files = dict[int, EncodedImage]  # by `id(part)`
+_Files = dict[int, ImageFile]  # by `id(part)`
 
 
 class MultimodalProcessor:
@@ -31,35 +31,30 @@ class MultimodalProcessor:
         self._spec, self._tokenizer = spec, tokenizer
         if vision := spec.architecture.vision:
             self._placeholder = vision.token
-            self._processor = (
+            self._token_bytes = 3 * (vision.patch * vision.merge) ** 2
+            self._processor: ImageProcessor = (
                 SiglipImageProcessor(vision, Path(spec.folder))
                 if vision.kind == "siglip"
                 else MoonVitImageProcessor(vision)
             )
 
-    async def fetch(self, chat: Chat) -> int:
-        """Downloads the images that have an http(s) URL, and returns their size in bytes."""
-        if not any(map(is_remote, chat.images)):
-            return 0
-        return await fetch_images(self._attachments(chat), self._spec.image_hosts)
-
     def encode(
         self, chat: Chat, field: str, tokenize: Callable[[Chat], list[int]]
     ) -> tuple[list[int], list[Image]]:
         """`tokenize` encodes a chat, with one placeholder token for each image."""
-        attachments = self._attachments(chat)
+        attachments = self.attachments(chat)
         if self._spec.architecture.vision and chat.images:
             return self._encode_images(attachments, field, tokenize)
         return tokenize(attachments.readable_chat()), []
 
-    def _attachments(self, chat: Chat) -> Attachments:
+    def attachments(self, chat: Chat) -> Attachments:
         """Leaves out the images that can be ruled out before any is fetched or opened."""
         attachments = Attachments(chat)
         if self._spec.architecture.vision:
             complaint = f"too many images: a request may have {MAX_IMAGES}"
             attachments.limit(MAX_IMAGES, lambda image: 1, complaint)
         else:
-            for image in chat.images:
+            for image in checked(chat.images):
                 error = invalid(image.field, f"{self._spec.name} takes only text, not images")
                 attachments.leave_out(image, "this model reads only text", error)
         return attachments
@@ -70,17 +65,13 @@ class MultimodalProcessor:
         """Lays out the prompt from image headers first, so an overlong one costs no decoding."""
         files = _open(attachments)
         tokens, spans = self._lay_out(attachments.readable_chat(), files, field, tokenize)
-        parts, tiles = attachments.images(), []
-        for part in parts:
-            try:
-                tiles += self._preprocess(files[id(part)], part.low_detail)
-            except RequestError as error:
-                attachments.leave_out(part, _UNUSABLE, error)
+        parts = attachments.images()
+        tiles = self._decode(attachments, files)
         if len(attachments.images()) < len(parts):  # an image with a valid header failed to decode
             tokens, spans = self._lay_out(attachments.readable_chat(), files, field, tokenize)
         return tokens, [
             Image(start, length, image_digest(*tile), *tile)
-            for (start, length), tile in zip(spans, tiles, strict=True)
+            for (start, length), tile in checked(zip(spans, tiles, strict=True))
         ]
 
     def _lay_out(
@@ -102,7 +93,7 @@ class MultimodalProcessor:
         """Replaces each placeholder by its layout: text, and each tile's number of image tokens."""
         expanded: list[int] = []
         spans, done = [], 0
-        for layout in layouts:
+        for layout in checked(layouts):
             at = tokens.index(self._placeholder, done)
             expanded += tokens[done:at]
             done = at + 1
@@ -114,19 +105,33 @@ class MultimodalProcessor:
                     expanded += [self._placeholder] * item
         return expanded + tokens[done:], spans
 
-    def _preprocess(self, file: EncodedImage, low_detail: bool) -> list[_Tile]:
-        tiles = self._processor.preprocess(file.decode(), low_detail)
-        return [(*tile.size, tile.tobytes()) for tile in tiles]
+    def _decode(self, attachments: Attachments, files: _Files) -> list[Tile]:
+        """Takes the largest first, so that the most memory is needed while few tiles are held."""
+        parts = sorted(attachments.images(), key=lambda part: -files[id(part)].pixels)
+        if not parts:
+            return []
+        tiles, peak, held = {}, 0, 0
+        for part in parts:
+            layout = self._processor.layout((file := files[id(part)]).size, part.low_detail)
+            held += self._token_bytes * sum(n for n in layout if isinstance(n, int))
+            peak = max(peak, held + file.peak_bytes(self._processor))
+        with reserved(peak):
+            for part in parts:
+                try:
+                    tiles[id(part)] = files[id(part)].tiles(self._processor, part.low_detail)
+                except RequestError as error:
+                    attachments.leave_out(part, _UNUSABLE, error)
+        return [tile for part in attachments.images() for tile in tiles[id(part)]]
 
 
 def _open(attachments: Attachments) -> _Files:
     files = {}
     for part in attachments.images():
         try:
-            files[id(part)] = EncodedImage(image_bytes(part), part.field)
+            files[id(part)] = ImageFile(image_bytes(part), part.field)
         except RequestError as error:
             is_missing = is_remote(part) and part.fetched is None
             attachments.leave_out(part, UNFETCHED if is_missing else _UNUSABLE, error)
     complaint = f"too many pixels: a request's images may have {MAX_REQUEST_PIXELS:,} in all"
-    attachments.limit(MAX_REQUEST_PIXELS, lambda p: math.prod(files[id(p)].size), complaint)
+    attachments.limit(MAX_REQUEST_PIXELS, lambda p: files[id(p)].pixels, complaint)
     return files

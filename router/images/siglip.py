@@ -47,7 +47,7 @@ class SiglipImageProcessor:
         self._longest = self._config.size.longest_edge if self._config.size else 4 * self._tile
 
     def layout(self, size: _Size, low_detail: bool) -> list[str | int]:
-        columns, rows = self._grid(self._resized(size), low_detail)
+        columns, rows = self._grid(self.resized(size), low_detail)
         layout: list[str | int] = []
         for row, column in product(range(rows), range(columns)):
             gap = "\n" if row and not column else ""
@@ -55,9 +55,10 @@ class SiglipImageProcessor:
         gap = "\n\n" if layout else ""
         return [*layout, f"{gap}{_BORDER}{_WHOLE}", self._tokens, _BORDER]
 
-    def preprocess(self, image: Image.Image, low_detail: bool) -> list[Image.Image]:
+    def tiles(self, image: Image.Image, size: _Size, low_detail: bool) -> list[Image.Image]:
+        """`size` is what `resized` gives for the file, which may have been decoded smaller."""
         tile, resample = self._tile, self._config.resample
-        image = image.resize(self._resized(image.size), resample)
+        image = image.resize(size, resample)
         columns, rows = self._grid(image.size, low_detail)
         if rows:
             image = image.resize((columns * tile, rows * tile), resample)
@@ -65,7 +66,7 @@ class SiglipImageProcessor:
         tiles = [image.crop((left, top, left + tile, top + tile)) for top, left in corners]
         return [*tiles, image.resize((tile, tile), resample)]
 
-    def _resized(self, size: _Size) -> _Size:
+    def resized(self, size: _Size) -> _Size:
         if not self._config.do_resize:
             return size
         size = _scaled(size, self._longest, lambda side: side + side % 2)

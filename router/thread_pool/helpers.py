@@ -5,6 +5,7 @@ a core with the GIL held, the event loop would wait too.
 """
 
 import atexit
+import copyreg
 import os
 import pickle
 import resource
@@ -12,6 +13,7 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -21,7 +23,9 @@ from typing import Any, TypeVar
 
 import psutil
 
-from router.thread_pool.pool import checkpoint, waiting_for_helper
+from router.errors import RequestError
+from router.thread_pool.checkpoints import checkpoint
+from router.thread_pool.pool import waiting_for_helper
 from router.thread_pool.turns import TICK
 
 _Result = TypeVar("_Result")
@@ -33,11 +37,15 @@ _MAX_IDLE = 4
 _ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(4 << 20),  # so that glibc returns an image's memory at once
     "OPENBLAS_NUM_THREADS": "1",
+    "RUST_BACKTRACE": "0",
 }
 
 
 class OverLimit(Exception):
     """The call took more memory or CPU time than it was given, or crashed its helper."""
+
+    def __init__(self, *, is_time: bool) -> None:
+        self.is_time = is_time
 
 
 @dataclass(eq=False)
@@ -92,9 +100,9 @@ def call_in_helper(call: Callable[[], _Result], memory: int, seconds: float) -> 
     try:
         result, error = helper.call(pickle.dumps((call, memory, seconds)))
     except BaseException as failure:
-        helper.kill()
+        status = helper.kill()
         if isinstance(failure, EOFError | ConnectionError):
-            raise OverLimit from None
+            raise OverLimit(is_time=status == -signal.SIGPROF) from None
         raise
     _idle.append(helper)
     _kill_idle(keep=_MAX_IDLE)
@@ -148,10 +156,10 @@ class _Helper:
     def has_ended(self) -> bool:
         return self._process.poll() is not None
 
-    def kill(self) -> None:
+    def kill(self) -> int:
         self._process.kill()
-        self._process.wait()
         self._pipe.close()
+        return self._process.wait()
 
     def _receive(self) -> Any:
         checkpoint()
@@ -164,6 +172,7 @@ def _serve() -> None:
     """A helper's main loop. It ends with the router, since that closes the pipe."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a router that drains still needs its helpers
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    copyreg.pickle(RequestError, lambda e: (RequestError, (e.problem, e.message, e.field)))
     pipe = Connection(sys.stdin.fileno())
     with suppress(EOFError, ConnectionError):
         pipe.send(True)
@@ -180,8 +189,9 @@ def _limited(call: Callable[[], Any], memory: int, seconds: float) -> tuple[Any,
     try:
         return call(), None
     except MemoryError:
-        sys.exit(1)
+        os._exit(1)
     except Exception as error:
+        error.add_note(traceback.format_exc())  # a traceback cannot be pickled
         return None, error.with_traceback(None)
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)

@@ -1,17 +1,18 @@
-"""The threads that run jobs, and the checkpoints at which a job pauses or is stopped."""
+"""The threads that run jobs, and the timer that moves the turn between them."""
 
 import asyncio
 import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from router.errors import busy
+from router.thread_pool.checkpoints import checkpoint, current
 from router.thread_pool.turns import ACCOUNTS, TICK, Job, Turns
 
 _Result = TypeVar("_Result")
@@ -35,35 +36,21 @@ class _Task(Job):
         self.is_cancelled = False
         self.must_yield = False  # the one flag that a checkpoint usually reads
 
-
-class _Thread(threading.local):
-    task: _Task | None = None
-
-
-_thread = _Thread()
-
-
-def checkpoint() -> None:
-    """Pauses the calling job while it is another's turn, and stops it if its client has left.
-
-    A job may also be stopped here to run again from its start, so it must have no side effects. It
-    must hold no lock, as `cached_property` does in Python 3.11. Outside a job this does nothing.
-    """
-    if (task := _thread.task) and task.must_yield:
-        task.pool._yield(task)
-
-
-def checked(items: Iterable[_Result]) -> Iterator[_Result]:
-    """Iterates with a checkpoint before each item."""
-    for item in items:
-        checkpoint()
-        yield item
+    def give_way(self) -> None:
+        with self.pool._changing():
+            if self.is_overdue and not self.pool._turns.lengthen(self):
+                raise _Stopped
+            self.is_paused = True
+            self.resumed.clear()
+        self.resumed.wait()
+        if self.is_cancelled:
+            raise _Stopped
 
 
 @contextmanager
 def waiting_for_helper() -> Iterator[str]:
     """Makes the calling job a long one that needs no turn. Yields its account."""
-    if not (task := _thread.task):
+    if not isinstance(task := current.job, _Task):
         yield ""
         return
     with task.pool._changing():
@@ -148,7 +135,7 @@ class ThreadPool:
 
     def _work(self, handed: list[_Task]) -> None:
         """An error's traceback has this frame and its callers, which must not keep the task."""
-        task = _thread.task = handed.pop()
+        task = current.job = handed.pop()
         outcome: tuple[Any, BaseException | None] | None = None
         try:
             checkpoint()
@@ -164,18 +151,8 @@ class ThreadPool:
             else:  # it proved long, and waits for room without a thread or its memory
                 task.is_long, task.used = True, 0
                 self._turns.add(task)
-        _thread.task = None
+        current.job = None
         del task, outcome
-
-    def _yield(self, task: _Task) -> None:
-        with self._changing():
-            if task.is_overdue and not self._turns.lengthen(task):
-                raise _Stopped
-            task.is_paused = True
-            task.resumed.clear()
-        task.resumed.wait()
-        if task.is_cancelled:
-            raise _Stopped
 
 
 @dataclass(frozen=True)

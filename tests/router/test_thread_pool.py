@@ -7,7 +7,8 @@ import pytest
 
 from router.errors import Problem, RequestError
 from router.limits import MAX_BODY_BYTES
-from router.thread_pool import ThreadPool, checkpoint
+from router.thread_pool import ThreadPool
+from router.thread_pool.checkpoints import checkpoint
 
 
 class Endless:

@@ -13,7 +13,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from baton.errors import SetupError
 from baton.hub.model_dir import TOOL_USE_TEMPLATE, read_json
 from router.errors import invalid
-from router.thread_pool import checkpoint
+from router.thread_pool.checkpoints import checkpoint
 
 # Templates assume well-formed messages and tools, and raise any of these errors on bad ones.
 _RENDER_ERRORS = (

@@ -29,7 +29,7 @@ from router.chat.token_counter import TokenCounter, cached_tokens
 from router.errors import RequestError, invalid
 from router.limits import check_nesting
 from router.request import Chat
-from router.thread_pool import checked, checkpoint
+from router.thread_pool.checkpoints import checked, checkpoint
 
 _MASKED_CHARACTERS = 1 << 14  # at a time, since a search holds the GIL
 

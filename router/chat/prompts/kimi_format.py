@@ -14,7 +14,7 @@ from router.chat.prompts.template_probe import TemplateFeatures
 from router.chat.token_counter import TokenCounter, cached_tokens
 from router.chat.tool_formats import KIMI
 from router.request import Chat, ImagePart
-from router.thread_pool import checked
+from router.thread_pool.checkpoints import checked
 
 _Parts = Iterator[str | int]
 

@@ -6,7 +6,7 @@ The text must match the training data, so oddities such as `interface Name strin
 import json
 from typing import Any, TypeVar
 
-from router.thread_pool import checkpoint
+from router.thread_pool.checkpoints import checkpoint
 
 _Kind = TypeVar("_Kind")
 _Schema = dict[str, Any]

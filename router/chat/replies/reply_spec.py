@@ -1,8 +1,9 @@
 """Builds what a request's reply needs: a grammar for the worker, and parsers for the router."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from baton.vocabulary.base import Vocabulary
@@ -16,15 +17,17 @@ from router.chat.replies.markers import MarkerCodec
 from router.chat.replies.output_processor import Check, OutputProcessor, random_id
 from router.chat.replies.reasoning_parser import MAX_GAP, Delimiters, ReasoningParser, ThinkState
 from router.chat.replies.tool_parser import ToolCallParser
+from router.chat.schemas.budget import FinalChecks
 from router.chat.schemas.compiler import Constraint, JsonArguments
-from router.chat.schemas.constraints import compile_format, compile_tools
 from router.chat.schemas.emit.tagged_rules import TaggedArguments
+from router.chat.schemas.isolation import Compiled, format_constraint, tool_constraints
 from router.chat.schemas.tagged_values import TaggedValueParser
 from router.chat.tool_formats import Opener, ToolFormat
 from router.errors import invalid
 from router.request import Chat, OutputFormat, Request
 
 _CACHE_BYTES = 64 << 20
+_HELD_BYTES = attrgetter("held_bytes")
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class ReplySpec:
     suppressed: tuple[int, ...] = ()  # tokens that would open unwanted tool calls or reasoning
     unenforced: tuple[str, ...] = ()  # the paths of the unenforced keywords, in tools and format
     reasoning: ReasoningTokens | None = None  # None if no special token can end reasoning
+    held_bytes: int = 0  # of compiled schemas, which the processors keep alive
 
 
 class ReplySpecBuilder:
@@ -58,11 +62,17 @@ class ReplySpecBuilder:
 
     def build(self, request: Request, think_state: ThinkState) -> ReplySpec:
         """Raises `RequestError` if the output format or a strict tool cannot be enforced."""
-        chat, answer, cache = request.prompt, None, self._cache.for_account(request.caller.account)
+        chat, cache = request.prompt, self._cache.for_account(request.caller.account)
+        answer, held_bytes, final = None, 0, FinalChecks(request.choices)
         if fmt := request.format:
-            answer = cache.get(("format", fmt), partial(compile_format, fmt))
+            answer, held_bytes = cache.get(
+                ("format", fmt), partial(format_constraint, fmt), _HELD_BYTES
+            )
+        check_content = _content_check(request, answer, final)
         if not isinstance(chat, Chat):
-            return self._for_completion(request, answer)
+            return replace(
+                self._for_completion(request, answer, check_content), held_bytes=held_bytes
+            )
         is_begun = chat.continues and any(chat.messages[-1]["content"])
         if is_begun and fmt and fmt.kind == "json":
             raise invalid(fmt.field, "a JSON format cannot hold a reply that is already begun")
@@ -70,7 +80,7 @@ class ReplySpecBuilder:
         if think_state is ThinkState.POSSIBLE and chat.is_instant:  # the template has no off switch
             think_state, suppressed = ThinkState.NONE, [self._markers.first_token(THINK)]
         tools = chat.callable_tools
-        calls = self._tool_constraints(request, chat, tools, answer, cache)
+        calls, tool_bytes = self._tool_constraints(request, chat, tools, answer, cache)
         openers = self._openers(request.format, bool(calls))
         if not tools:
             suppressed += [self._markers.first_token(opener.trigger) for opener in openers]
@@ -79,7 +89,9 @@ class ReplySpecBuilder:
         strict = [tool["function"]["name"] for tool in tools if tool["function"].get("strict")]
         if answer and delimiters.heads:
             strict = list(calls)  # the format's grammar may admit a call that breaks its schema
-        checks: dict[str, Check] = {name: calls[name].check for name in strict if name in calls}
+        checks: dict[str, Check] = {
+            name: partial(final.run, calls[name].check) for name in strict if name in calls
+        }
         constraints = [*calls.values(), *filter(None, [answer])]
         unenforced = [path for each in constraints for path in each.unenforced]
         fields = chat.callable_fields
@@ -89,7 +101,7 @@ class ReplySpecBuilder:
         # Processors are made on the event loop, so what grows with the request is prepared here.
         new_ids = call_id_factory(chat.messages) if has_ids else lambda: random_id
         values = {name: c.value_parser for name, c in calls.items() if c.value_parser}
-        shared = request, chat, reply, delimiters, checks, values, new_ids
+        shared = request, chat, reply, delimiters, check_content, checks, values, new_ids
         return ReplySpec(
             grammar=self._writer.write(reply) if tools or answer else None,
             new_processor=partial(self._new_processor, *shared),
@@ -97,10 +109,13 @@ class ReplySpecBuilder:
             suppressed=tuple(token for token in suppressed if token is not None),
             unenforced=tuple(unenforced),
             reasoning=self._reasoning_tokens(reply),
+            held_bytes=held_bytes + tool_bytes,
         )
 
-    def _for_completion(self, request: Request, answer: Constraint | None) -> ReplySpec:
-        tokenizer, check = self._tokenizer, _content_check(request, answer)
+    def _for_completion(
+        self, request: Request, answer: Constraint | None, check: Check | None
+    ) -> ReplySpec:
+        tokenizer = self._tokenizer
         piece = tokenizer.piece if request.shows_special_tokens else tokenizer.visible_piece
         return ReplySpec(
             grammar=f"start: {answer.rule}\n{answer.definitions}" if answer else None,
@@ -117,20 +132,21 @@ class ReplySpecBuilder:
         tools: list[dict[str, Any]],
         answer: Constraint | None,
         cache: AccountCache,
-    ) -> dict[str, Constraint]:
+    ) -> Compiled[dict[str, Constraint]]:
         """The constraint on the arguments of each tool that may be called."""
         if not tools or chat.tool_choice.mode == "none":
-            return {}
+            return Compiled({}, 0)
         names, fields = chat.tool_choice.names, chat.callable_fields
 
-        def compile_allowed() -> dict[str, Constraint]:
+        def compile_allowed() -> Compiled[dict[str, Constraint]]:
             every = ((tool["function"], fields[tool["function"]["name"]]) for tool in tools)
             allowed = None if names is None else set(names)
             own = [each for each in every if allowed is None or each[0]["name"] in allowed]
-            constraints = compile_tools(own, self._argument_style(), answer)
-            return {f["name"]: each for (f, _), each in zip(own, constraints, strict=True)}
+            constraints, size = tool_constraints(own, self._argument_style(), answer)
+            return Compiled(dict(zip((f["name"] for f, _ in own), constraints, strict=True)), size)
 
-        return cache.get(("tools", tools, names, fields, request.format), compile_allowed)
+        key = "tools", tools, names, fields, request.format
+        return cache.get(key, compile_allowed, _HELD_BYTES)
 
     def _argument_style(self) -> JsonArguments | TaggedArguments:
         assert self._features.tool_format
@@ -211,6 +227,7 @@ class ReplySpecBuilder:
         chat: Chat,
         reply: AllowedReply,
         delimiters: Delimiters,
+        check_content: Check | None,
         checks: dict[str, Check],
         values: dict[str, TaggedValueParser],
         new_ids: Callable[[], Callable[[str, str], str]],
@@ -226,13 +243,20 @@ class ReplySpecBuilder:
             decode_markers=partial(markers.decode, shows_special=request.shows_special_tokens),
             make_id=new_ids(),
             custom_tools=chat.custom_tools,
-            check_content=_content_check(request, reply.answer),
+            check_content=check_content,
             check_arguments=checks,
         )
 
 
-def _content_check(request: Request, answer: Constraint | None) -> Check | None:
-    return answer.check if answer and request.format and request.format.is_strict else None
+def _content_check(request: Request, answer: Constraint | None, final: FinalChecks) -> Check | None:
+    fmt = request.format
+    if not (answer and fmt and fmt.is_strict):
+        return None
+    # The worker has matched the reply to the same rule. Only a stop can have cut it short.
+    may_be_invalid = request.stop_tokens or (request.stop and not fmt.may_be_cut)
+    if fmt.kind in ("regex", "grammar") and not may_be_invalid:
+        return None
+    return partial(final.run, answer.check)
 
 
 def _marker_texts(tool_format: ToolFormat | None) -> list[str]:

@@ -13,7 +13,7 @@ _MAX_REFERENCES = 100  # in `%json`, whose compiler follows them by native recur
 
 _GBNF_RULE = re.compile(r"^[ \t]*+[\w-]++[ \t]*+::=", re.MULTILINE)
 _GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
-_GBNF_WORD = re.compile(r'"(?:\\.|[^"\\])*+"|\[(?:\\.|[^\]\\])*+\]|#.*|[\w-]+|\s+\|?|.')
+_GBNF_WORD = re.compile(r'"(?:\\.|[^"\\])*+"?|\[(?:\\.|[^\]\\])*+\]?|#.*|[\w-]+|\s+\|?|.')
 # This must tokenize a grammar exactly as llguidance does, or a check could be bypassed.
 _LARK_WORD = re.compile(
     r'(?P<skipped>(?:#|//)[^\n]*+|[ \t\r]++)|"(?:\\.|[^"\\\n])*+"i?|/(?:\\.|[^/\\])++/[imslux]*+'

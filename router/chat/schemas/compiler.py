@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from router.chat.schemas.budget import Budget, TooCostly
+from router.chat.schemas.budget import CHECK_STEPS, Budget, TooCostly
 from router.chat.schemas.emit.json_rules import JsonRules
 from router.chat.schemas.emit.tagged_rules import TaggedArguments, TaggedRules
 from router.chat.schemas.json_values import OBJECT, read_json
@@ -20,7 +20,6 @@ from router.errors import invalid
 # In `ShapeBuilder.size` units. llguidance has 16-bit symbol ids, and compares all lexeme pairs.
 MAX_SIZE = 16_000
 
-CHECK_STEPS = 100_000  # kept small, since the final check blocks the event loop
 _STEPS_PER_PART = 60
 
 
@@ -31,6 +30,10 @@ class JsonArguments:
 
 # None stands for an output format, whose keys keep their declared order.
 Style = JsonArguments | TaggedArguments | None
+
+
+def unchecked(text: str, budget: Budget | None = None) -> None:
+    return None
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,8 @@ class Constraint:
     unenforced: tuple[str, ...] = ()
     size: float = 0  # its share of `MAX_SIZE`
     # Returns why a finished text, or a call's arguments as JSON, is invalid. None means valid.
-    check: Callable[[str], str | None] = lambda text: None
+    # It takes the text, and a `Budget` if it is to share one.
+    check: Callable[..., str | None] = unchecked
     value_parser: TaggedValueParser | None = None  # for tagged arguments only
 
 
@@ -99,12 +103,14 @@ class SchemaCompiler:
         self._schemas, self._dropped = (self._kind, ANYTHING), (self._path,)
 
 
-def _check_json(schemas: tuple[Schema, ...], text: str, is_enforced: bool) -> str | None:
+def _check_json(
+    schemas: tuple[Schema, ...], text: str, budget: Budget | None = None, *, is_enforced: bool
+) -> str | None:
     try:
         value = read_json(text)
     except ValueError as error:
         return f"it is not JSON: {error}"
-    validator = Validator(Budget(CHECK_STEPS))
+    validator = Validator(budget or Budget(CHECK_STEPS))
     try:
         violations = (validator.violation(schema, value) for schema in schemas)
         return next(map(str, filter(None, violations)), None)

@@ -1,16 +1,24 @@
 """The entry point: compiles an output format or tool schemas to grammar rules and final checks."""
 
 import re
+import time
 from functools import partial
 from typing import Any
 
 import msgspec
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import regex_to_lark
 
-from router.chat.schemas.budget import Budget, TooCostly
+from router.chat.schemas.budget import CHECK_STEPS, STEP_SECONDS, Budget, TooCostly
 from router.chat.schemas.client_grammars import nested_grammar
-from router.chat.schemas.compiler import CHECK_STEPS, MAX_SIZE, Constraint, SchemaCompiler, Style
-from router.chat.schemas.lark import byte_matcher, compile_error, either, literal, matches
+from router.chat.schemas.compiler import MAX_SIZE, Constraint, SchemaCompiler, Style
+from router.chat.schemas.lark import (
+    Definitions,
+    byte_matcher,
+    compile_error,
+    either,
+    literal,
+    matches,
+)
 from router.errors import invalid
 from router.limits import MAX_SCHEMA_BYTES, check_nesting
 from router.request import OutputFormat
@@ -25,20 +33,22 @@ _STEPS_PER_REQUEST = 300_000
 
 def compile_format(fmt: OutputFormat) -> Constraint:
     """Tries the rule in llguidance, so that a bad format is refused before the reply begins."""
-    _check_limits(fmt.value, fmt.field)
+    check_limits(fmt.value, fmt.field)
     if fmt.kind == "json":
         given = _ANY_OBJECT if fmt.value is None else fmt.value
         compiler = SchemaCompiler(given, fmt.field, fmt.field, None, True, _STEPS_PER_REQUEST // 3)
         return _compile_to_fit([compiler], None, MAX_SIZE * 3 / 4)[0]
+    began = time.thread_time()
     try:
-        rule = _text_rule(fmt)
-        if reason := compile_error(matcher := byte_matcher(rule)):
+        rule, definitions = _text_rule(fmt)
+        if reason := compile_error(byte_matcher(rule, definitions)):
             raise ValueError(reason)
     except ValueError as error:
         raise invalid(fmt.field, f"it cannot be enforced: {error}") from error
     if fmt.kind == "choice":
-        return Constraint(rule, check=partial(_check_choice, frozenset(fmt.value)))
-    return Constraint(rule, check=partial(_check_match, matcher, fmt.field))
+        return Constraint(rule, definitions, check=partial(_check_choice, frozenset(fmt.value)))
+    steps = (time.thread_time() - began) / STEP_SECONDS
+    return Constraint(rule, check=partial(_check_match, rule, steps, fmt.field))
 
 
 def compile_tools(
@@ -49,7 +59,7 @@ def compile_tools(
     compilers = []
     for function, name in tools:
         given = _NO_ARGUMENTS if function.get("parameters") is None else function["parameters"]
-        _check_limits(given, name)
+        check_limits(given, name)
         is_strict = bool(function.get("strict"))
         compilers.append(SchemaCompiler(given, name, f"{name}.parameters", style, is_strict, steps))
     return _compile_to_fit(compilers, answer, MAX_SIZE - (answer.size if answer else 0))
@@ -97,25 +107,35 @@ def _trial_error(results: list[Constraint], answer: Constraint | None) -> str:
     return compile_error(byte_matcher("\n | ".join([padding, *calls]), definitions))
 
 
-def _text_rule(fmt: OutputFormat) -> str:
+def _text_rule(fmt: OutputFormat) -> tuple[str, str]:
+    """Returns the rule, and the lines that it refers to."""
     if fmt.kind == "regex":
-        return f"/{regex_to_lark(fmt.value, 'dw')}/" if fmt.value else '""'
-    return nested_grammar(fmt.value) if fmt.kind == "grammar" else either(map(literal, fmt.value))
+        return f"/{regex_to_lark(fmt.value, 'dw')}/" if fmt.value else '""', ""
+    if fmt.kind == "grammar":
+        return nested_grammar(fmt.value), ""
+    # As one terminal, since llguidance compares all pairs of a grammar's lexemes.
+    definitions = Definitions()
+    return definitions.finish(definitions.terminal(either(map(literal, fmt.value))))
 
 
-def _check_choice(choices: frozenset[str], text: str) -> str | None:
+def _check_choice(choices: frozenset[str], text: str, budget: Budget | None = None) -> str | None:
     return None if text in choices else "it is none of the choices"
 
 
-def _check_match(matcher: LLMatcher, field: str, text: str) -> str | None:
+def _check_match(
+    rule: str, steps: float, field: str, text: str, budget: Budget | None = None
+) -> str | None:
+    """Compiles the rule again, at a cost of `steps`, as a matcher is too large to keep."""
+    budget = budget or Budget(CHECK_STEPS)
     try:
-        is_match = matches(matcher, text, Budget(CHECK_STEPS))
+        budget.spend(steps)
+        is_match = matches(byte_matcher(rule), text, budget)
     except TooCostly:
         return None  # the worker has matched the same text to the same rule
     return None if is_match else f"it does not match `{field}`"
 
 
-def _check_limits(value: Any, field: str) -> None:
+def check_limits(value: Any, field: str) -> None:
     check_nesting(value, field)
     if len(msgspec.json.encode(value)) > MAX_SCHEMA_BYTES:
         raise invalid(field, f"it is over the limit of {MAX_SCHEMA_BYTES >> 20} MiB")

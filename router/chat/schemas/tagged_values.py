@@ -27,7 +27,7 @@ class TaggedValueParser:
 
     def is_text(self, key: str) -> bool:
         """Whether the argument can only be a string."""
-        return not any(map(_has_other_values, self._shapes(key, self._cases)))
+        return not any(map(_has_other_values, self._shapes(key, self._cases, Budget(_STEPS))))
 
     def parse(self, key: str, text: str, earlier: Mapping[str, str]) -> str:
         """Returns JSON. In a union of objects, `earlier` arguments can decide the type."""
@@ -38,32 +38,37 @@ class TaggedValueParser:
             value = read_json(as_json)
         except ValueError:
             return as_string
-        if not any(map(_has_strings, self._shapes(key, self._cases))):
+        validator = Validator(budget := Budget(_STEPS))
+        if not any(map(_has_strings, self._shapes(key, self._cases, budget))):
             return as_json
         if isinstance(value, str) or text != text.strip():
             return as_string
-        validator = Validator(Budget(_STEPS))
         try:
-            shapes = self._shapes(key, self._cases_matching(earlier, validator) or self._cases)
+            cases = self._cases_matching(earlier, validator, budget) or self._cases
+            shapes = self._shapes(key, cases, budget)
             is_other = _fits(shapes, value, validator) or not _fits(shapes, text, validator)
         except TooCostly:
             is_other = True
         return as_json if is_other else as_string
 
-    def _cases_matching(self, earlier: Mapping[str, str], validator: Validator) -> list[_Case]:
+    def _cases_matching(
+        self, earlier: Mapping[str, str], validator: Validator, budget: Budget
+    ) -> list[_Case]:
         cases = self._cases
         for key, text in earlier.items() if len(cases) > 1 else ():
+            budget.spend(len(cases))
             try:
                 value = read_json(text)
             except ValueError:
                 continue
-            cases = [case for case in cases if _fits(self._shapes(key, [case]), value, validator)]
+            cases = [
+                case for case in cases if _fits(self._shapes(key, [case], budget), value, validator)
+            ]
         return cases
 
-    def _shapes(self, key: str, cases: list[_Case]) -> list[Shape]:
+    def _shapes(self, key: str, cases: list[_Case], budget: Budget) -> list[Shape]:
         """The shapes of the key's value. Unconstrained shapes count only if there are no others."""
         shapes: list[Shape] = []
-        budget = Budget(_STEPS)
         for obj, members in cases:
             others = (value for keys, value in obj.others if _may_be_among(key, keys, budget))
             shapes += [members[key]] if key in members else others

@@ -145,3 +145,15 @@ async def test_an_earlier_image_that_cannot_be_fetched_becomes_a_note(
         ]
     assert got == expected  # the newest images get the byte limit first
     assert other.requested == []
+
+
+async def test_fetched_files_are_bounded_in_all_and_freed_once_decoded(
+    byte_spec, host, monkeypatch
+):
+    monkeypatch.setattr(fetch, "_MAX_ACCOUNT_BYTES", 2 * len(PICTURE))
+    url = f"http://{host.name}/picture"
+    refused = await tokenize(byte_spec, [host.name], url, url, url)
+    assert refused["error"]["code"] == "capacity_exceeded"
+    for _ in range(2):
+        assert "tokens" in await tokenize(byte_spec, [host.name], url, url)
+    assert not fetch._open

@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 from PIL.PngImagePlugin import PngInfo
 
 from router.errors import RequestError
+from router.images import fetch, image_file
 from router.images.fetch import image_bytes
 from router.images.image_file import EncodedImage
 from router.request import ImagePart
@@ -144,7 +145,26 @@ def test_a_jpeg_of_endless_scans_or_exif_is_refused():
             EncodedImage(data[:-2] + segment * 1000 + data[-2:], "part")
 
 
-def test_data_urls_as_clients_write_them_are_read():
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_a_large_jpeg_is_decoded_at_no_less_than_twice_the_size_wanted(monkeypatch, orientation):
+    image = EncodedImage(saved(noise(320, 160), "JPEG", exif=exif(orientation)), "part")
+    width, height = image.size
+    assert image.decode((width // 8, height // 8)).size == image.size
+    monkeypatch.setattr(image_file, "_MAX_WHOLE_PIXELS", 320 * 160 - 1)
+    assert image.decode((width // 8, height // 8)).size == (width // 4, height // 4)
+
+
+@pytest.mark.parametrize("options", [{}, {"lossless": True}, {"exif": exif(1)}])
+def test_a_webps_size_is_read_without_its_decoder(monkeypatch, options):
+    monkeypatch.delattr(image_file, "_WebP")
+    assert EncodedImage(saved(noise(301, 7), "WEBP", **options), "part").size == (301, 7)
+
+
+@pytest.mark.parametrize("characters", [7, 1 << 18])
+def test_data_urls_as_clients_write_them_are_read(monkeypatch, characters):
+    monkeypatch.setattr(fetch, "_DECODED_CHARACTERS", characters)
+    with pytest.raises(RequestError, match="not valid base64"):
+        image_bytes(ImagePart("data:,AAAAAA==AAAA"))
     data = bytes(range(256))
     plain = base64.b64encode(data).decode()
     assert {"+", "/", "="} <= set(plain)

@@ -38,7 +38,7 @@ def header_only(width, height):
 )
 def test_moonvit_shrinks_only_large_images_and_pads_with_black(size, resized, grid, tokens):
     processor = MoonVitImageProcessor(MOONVIT)
-    (view,) = processor.preprocess(Image.new("RGB", size, "white"), False)
+    (view,) = processor.tiles(Image.new("RGB", size, "white"), processor.resized(size), False)
     assert view.getbbox() == (0, 0, *resized)
     assert (view.height, view.width) == (grid[0] * 14, grid[1] * 14)
     assert processor.layout(size, False) == [tokens]
@@ -46,7 +46,8 @@ def test_moonvit_shrinks_only_large_images_and_pads_with_black(size, resized, gr
 
 def test_moonvit_resizes_bicubically():
     original = noise(10_000, 10)
-    (view,) = MoonVitImageProcessor(MOONVIT).preprocess(original, False)
+    processor = MoonVitImageProcessor(MOONVIT)
+    (view,) = processor.tiles(original, processor.resized(original.size), False)
     expected = original.resize((7168, 7), Image.Resampling.BICUBIC)
     assert view.crop((0, 0, 7168, 7)).tobytes() == expected.tobytes()
 

@@ -4,8 +4,11 @@ from collections import Counter
 from typing import Any
 from urllib.parse import unquote, urljoin
 
+from router.chat.schemas.lark import digest
+
 _ROOT = "https://schema.invalid/root"  # relative ids need a base that urljoin knows
 _DATA = ("const", "enum", "default", "examples")
+_MAX_PATH = 500  # every part has its own copy of its path
 _MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 
 
@@ -53,6 +56,8 @@ class RefResolver:
         if is_schema and not (self._is_old and "$ref" in value):
             base = self._register(value, base)
         self.parts += 1
+        if len(path) > _MAX_PATH:
+            path = f"{path[: _MAX_PATH // 2]}...{digest(path)}"
         self._found.setdefault(id(value), (base, path))
         for key, item in value.items():
             if isinstance(item, dict | list):

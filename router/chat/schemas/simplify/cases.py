@@ -100,9 +100,9 @@ class CaseExpander:
 
     def _has_impossible_key(self, schemas: tuple[Schema, ...]) -> bool:
         """Whether a cheap check shows that some required key can have no value."""
-        keys = {key for schema in schemas for key in schema.get("required", ())}
         if len(schemas) < 2 or self._budget.is_spent:
             return False
+        keys = {key for schema in schemas for key in schema.get("required", ())}
         self._budget.charge(len(keys) * len(schemas) / 4)
         return any(self.outline(_property(each, key) for each in schemas).is_empty for key in keys)
 

@@ -47,7 +47,7 @@ class ExtraKeys:
                 continue
             path, visited = schema.path_of("unevaluatedProperties"), {schema: None}
             for each in (queue := [schema]):
-                self._budget.spend()
+                self._budget.spend(1 + len(each.get("properties", ())) / 20)
                 self._relax(*[path] * bool(each.branches()))  # a failed branch may name a key
                 inner = dict.fromkeys([*each.conjuncts(), *each.branches()])
                 queue += [own for own in inner if own not in visited]

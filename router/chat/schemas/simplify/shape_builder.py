@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 from router.chat.schemas.budget import Budget, TooCostly
@@ -78,8 +79,8 @@ class ShapeBuilder:
     def _add_cases(self, shape: Shape, cases: list[Case]) -> None:
         values: Values = {}
         # Keys are counted first, so that cases which cannot fit use none of the budget.
-        keys = [{key for each in gather(case, "properties") for key in each} for case in cases]
-        if len(cases) > 1 and sum(map(len, keys)) > _MAX_KEYS_AT_ONCE:
+        keys = (len(set().union(*gather(case, "properties"))) for case in cases)
+        if len(cases) > 1 and any(total > _MAX_KEYS_AT_ONCE for total in accumulate(keys)):
             raise TooCostly
         for case in cases:
             if case.values is None:

@@ -63,7 +63,7 @@ def prune(shapes: list[Shape]) -> None:
         left = [shape for shape in unsure if not shape.is_possible]
         if len(left) == len(unsure):
             break
-        unsure = left
+        unsure = left[::-1]  # references can lead either way
     for shape in shapes:
         shape.arrays = list(filter(_has_an_array, shape.arrays))
         shape.objects = list(filter(_has_an_object, shape.objects))

@@ -1,8 +1,11 @@
 """The `pattern` and `format` keywords, as regex trees for the grammar and as tests of a string."""
 
-from functools import cache, cached_property
+import threading
+from functools import cache
+from typing import Any
 
 import jsonschema_rs
+from cachetools import LRUCache, cached
 from llguidance import LLMatcher
 
 from router.chat.schemas.budget import Budget, TooCostly
@@ -12,6 +15,7 @@ from router.chat.schemas.terminals.string_encoder import Escapes, StringEncoder
 
 _MAX_PATTERN = 10_000  # characters; a longer pattern is left to the final check
 _BACKTRACKING = jsonschema_rs.FancyRegexOptions(backtrack_limit=20_000, size_limit=1 << 20)
+_CACHE_BYTES = 32 << 20
 
 _MONTH_AND_DAY = (
     r"(0[13578]|1[02])-(0[1-9]|[12]\d|3[01])|(0[469]|11)-(0[1-9]|[12]\d|30)"
@@ -73,40 +77,58 @@ _CHECKED_FORMATS = {"idn-email", "idn-hostname", "iri", "iri-reference", "uri-te
 class Pattern:
     """`tree` is None if a grammar cannot enforce the pattern. Then only the final check does."""
 
-    def __init__(self, label: str, tree: Group | None, validator: jsonschema_rs.Validator | None):
-        self.label, self.tree, self._validator = label, tree, validator
+    def __init__(self, label: str, tree: Group | None, *, is_format: bool = False) -> None:
+        self.label, self.tree, self.is_format = label, tree, is_format
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only `search` is needed after compiling, and a tree is far larger than its source."""
+        return (_format, (self.label,)) if self.is_format else (Pattern, (self.label, None))
 
     def search(self, text: str, budget: Budget) -> bool:
-        if not self._validator:
-            budget.spend_once(self, COMPILE_STEPS)
-            return matches(self._matcher, text, budget)
+        budget.spend_once(self, COMPILE_STEPS + len(self.label))
+        engine, _ = _engine(self)
+        if isinstance(engine, LLMatcher):
+            return matches(engine, text, budget)
         # Each step of backtracking can scan the rest of the text.
         budget.spend(20 + len(text) * 4)
-        error = next(self._validator.iter_errors(text.encode(errors="replace").decode()), None)
+        error = next(engine.iter_errors(text.encode(errors="replace").decode()), None)
         kinds = jsonschema_rs.ValidationErrorKind
         if error and not isinstance(error.kind, kinds.Pattern | kinds.Format):
             raise TooCostly
         return error is None
 
-    @cached_property
-    def _matcher(self) -> LLMatcher:
-        assert self.tree
-        definitions = Definitions()
-        rule = StringEncoder(definitions, Escapes.NONE).pattern(self.tree)
-        return byte_matcher(*definitions.finish(rule), is_small=True)
+
+@cached(LRUCache(_CACHE_BYTES, lambda entry: entry[1]), lock=threading.Lock())
+def _engine(pattern: Pattern) -> tuple[LLMatcher | jsonschema_rs.Validator, int]:
+    """Returns what tests a string, and about how many bytes that takes at most."""
+    label, definitions = pattern.label, Definitions()
+    if tree := pattern.tree if pattern.is_format else _tree(label):
+        rule = StringEncoder(definitions, Escapes.NONE).pattern(tree)
+        return byte_matcher(*definitions.finish(rule), is_small=True), 100_000 + 500 * len(label)
+    if pattern.is_format:
+        return jsonschema_rs.validator_for({"format": label}, validate_formats=True), 100_000
+    return _validator(label), (1 << 20) + 4 * len(label)
 
 
 def read_pattern(source: str) -> Pattern:
     """Raises `ValueError` if it is malformed."""
+    if not (tree := _tree(source)):
+        _validator(source)
+    return Pattern(source, tree)
+
+
+def _tree(source: str) -> Group | None:
+    if len(source) > _MAX_PATTERN:
+        return None
     try:
-        if len(source) > _MAX_PATTERN:
-            raise Unsupported
-        tree = parse(source)
-        StringEncoder(Definitions(), Escapes.NONE).pattern(tree)
+        StringEncoder(Definitions(), Escapes.NONE).pattern(tree := parse(source))
     except Unsupported:
-        validator = jsonschema_rs.validator_for({"pattern": source}, pattern_options=_BACKTRACKING)
-        return Pattern(source, None, validator)
-    return Pattern(source, tree, None)
+        return None
+    return tree
+
+
+def _validator(source: str) -> jsonschema_rs.Validator:
+    return jsonschema_rs.validator_for({"pattern": source}, pattern_options=_BACKTRACKING)
 
 
 def read_format(name: str) -> Pattern | None:
@@ -116,6 +138,5 @@ def read_format(name: str) -> Pattern | None:
 
 @cache
 def _format(name: str) -> Pattern:
-    if name in _FORMATS:
-        return Pattern(name, parse(f"^({_FORMATS[name]})$"), None)
-    return Pattern(name, None, jsonschema_rs.validator_for({"format": name}, validate_formats=True))
+    tree = parse(f"^({_FORMATS[name]})$") if name in _FORMATS else None
+    return Pattern(name, tree, is_format=True)

@@ -225,7 +225,7 @@ def _is_one(ranges: Ranges) -> bool:
     return len(ranges) == 1 and ranges[0][0] == ranges[0][1]
 
 
-@lru_cache(256)
+@lru_cache(64)
 def _property(name: str) -> Ranges:
     try:
         runs = regex.finditer(rf"\p{{{name}}}+", _all_characters())

@@ -1,9 +1,11 @@
 """Lark terminals for characters, texts and regexes, allowing for JSON's string escapes."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
-from functools import lru_cache
 from itertools import groupby
+
+from cachetools import LRUCache, cached
 
 from router.chat.schemas.lark import Definitions, literal, repeated
 from router.chat.schemas.terminals.regex_parser import (
@@ -115,7 +117,9 @@ class StringEncoder:
             if isinstance(part, Lookahead):
                 written.append(self._lookahead(parts[index:], before, end))
                 break
-            written.append(self._part(part, before, _Edge.INSIDE if parts[index + 1 :] else end))
+            written.append(
+                self._part(part, before, end if index == len(parts) - 1 else _Edge.INSIDE)
+            )
         return " ".join(written)
 
     def _lookahead(self, parts: Sequence[Part], start: _Edge, end: _Edge) -> str:
@@ -160,7 +164,8 @@ def _digits(low: int, high: int) -> str:
     return digits if len(digits) == 1 else f"[{digits}]"
 
 
-@lru_cache(4096)
+# The ranges in a key take up to 20 bytes for each character of the result.
+@cached(LRUCache(16 << 20, lambda text: 500 + 20 * len(text)), lock=threading.Lock())
 def _regex(ranges: Ranges, escapes: Escapes) -> str:
     if escapes is Escapes.NONE:
         return _class(ranges) if ranges else _NOTHING

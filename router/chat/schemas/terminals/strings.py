@@ -7,6 +7,8 @@ from router.chat.schemas.lark import COMPILE_STEPS, Definitions, byte_matcher, r
 from router.chat.schemas.terminals.patterns import Pattern
 from router.chat.schemas.terminals.string_encoder import Escapes, StringEncoder
 
+_MAX_PATTERNS = 16  # llguidance's cost grows far faster than the number that it intersects
+
 
 @dataclass(frozen=True)
 class StringSet:
@@ -41,6 +43,8 @@ class StringSet:
 
     def is_satisfiable(self, budget: Budget) -> bool:
         """Asks llguidance whether the set has any string. Raises `TooCostly` if that is slow."""
+        if len(self.wanted) + len(self.unwanted) > _MAX_PATTERNS:
+            raise TooCostly
         definitions = Definitions()
         body = self.to_lark(StringEncoder(definitions, Escapes.ALL))
         rule, lines = definitions.finish(definitions.terminal(f'"a" {body} "a"'))

@@ -306,7 +306,7 @@ async def test_hundreds_of_tools_are_never_refused(agent_kimi, count, extra, all
     async with ScriptedRig(msgspec.structs.replace(agent_kimi, max_context=200_000)) as rig:
         # Only the grammar is of interest, and the declarations would take minutes to prefill.
         declare = rig.service.models[0].encoder._format
-        declare._encode = lambda cache, text, encode=declare._encode: encode(cache, text[:100])
+        declare._encode = lambda text, count, encode=declare._encode: encode(text[:100], count)
         rig.say(kimi_says("", ("t487", {"f487": "x", "n": 400}), reasoning=""))
         assert calls_of(await chat(rig, tools=tools)) == [("t487", '{"f487": "x", "n": 400}')]
         assert (rig.service.status().tool_schema_fallbacks > 0) != all_fit

@@ -19,7 +19,7 @@ _REPORT_SECONDS = 0.5
 async def run_background_tasks(service: Service) -> None:
     """Ends only by failing or being cancelled."""
     database, settings = service.database, service.settings
-    consumer = Consumer(
+    service.consumer = consumer = Consumer(
         service.queue, service.models, {"http": read_http_item, "grpc": read_grpc_item}
     )
     async with asyncio.TaskGroup() as group:

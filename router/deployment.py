@@ -51,9 +51,9 @@ class Router:
         with suppress(AttributeError):  # if `__init__` failed
             self._service.is_stopping = True
             await self._grpc.stop(DRAIN_SECONDS)
+            await self._service.drain()
             self._tasks.cancel()
             await asyncio.wait([self._tasks])
-            await self._service.ledger.close()
             await self._service.observer.close()
 
     async def check_health(self) -> None:

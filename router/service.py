@@ -9,6 +9,7 @@ from baton.specs import GroupSpec
 from router.accounts.authenticator import Authenticator
 from router.accounts.ledger import Ledger
 from router.accounts.limits import Limiter
+from router.batch.consumer import Consumer
 from router.batch.queue import Queue
 from router.dispatch.counters import by_label
 from router.dispatch.dispatcher import Dispatcher
@@ -55,6 +56,7 @@ class Service:
         )
         self._wait_until: float | None = None
         self.is_stopping = False
+        self.consumer: Consumer | None = None  # once the background tasks run
 
     async def watch(self) -> None:
         await self.fleet.watch(self._expected_workers)
@@ -62,7 +64,8 @@ class Service:
     async def drain(self) -> None:
         """Refuses new requests, gives the others `drain_seconds`, and writes all usage."""
         self.is_stopping = True
-        await self.calls.drain(self.settings.drain_seconds)
+        parts = [part for part in (self.calls, self.consumer) if part]
+        await asyncio.gather(*(part.drain(self.settings.drain_seconds) for part in parts))
         await self.ledger.close()
 
     def model(self, name: str | None) -> Model:

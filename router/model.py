@@ -40,7 +40,7 @@ class Model:
     ) -> None:
         self.spec, self.pools, self.thread_pools = groups[0].model, Pools(groups), thread_pools
         self._fleet, self._limiter, self._ledger, self.observer = fleet, limiter, ledger, observer
-        self._memory = memory
+        self.memory = memory
         self._preprocessor = Preprocessor(self.spec, thread_pools)
         self.encoder = self._preprocessor.encoder
         self.routing = fleet.dispatcher.routings[self.spec.name]
@@ -131,7 +131,7 @@ class Model:
     def _reserve(self, request: Request, prompt: Preprocessed) -> Reservation:
         """The prompt, its pixels and its grammar are kept until the end, for failover."""
         multiple = BACKGROUND if request.is_background else INTERACTIVE
-        memory = Reservation(self._memory, request.caller.account, multiple)
+        memory = Reservation(self.memory, request.caller.account, multiple)
         pixels = sum(len(image.pixels) for image in prompt.images)
         grammar = len(prompt.reply_spec.grammar or "")
         memory.resize_now(prompt_cost(len(prompt.tokens), pixels + grammar))

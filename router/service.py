@@ -1,5 +1,6 @@
 """Wires up a router's parts, apart from its HTTP and gRPC servers."""
 
+import asyncio
 import time
 import uuid
 
@@ -65,8 +66,10 @@ class Service:
         """Refuses new requests, gives the others `drain_seconds`, and writes all usage."""
         self.is_stopping = True
         parts = [part for part in (self.calls, self.consumer) if part]
-        await asyncio.gather(*(part.drain(self.settings.drain_seconds) for part in parts))
-        await self.ledger.close()
+        try:
+            await asyncio.gather(*(part.drain(self.settings.drain_seconds) for part in parts))
+        finally:
+            await self.ledger.close()
 
     def model(self, name: str | None) -> Model:
         """A request need not name the model of a cluster that has only one."""

@@ -17,7 +17,10 @@ from bench.common.load import Target
 from bench.common.workload import words
 from cluster.client import Client
 from cluster.hardware.machine import free_ports
-from router.accounts.keys import create_key, id_of, revoke_key
+from router.accounts.authenticator import POLL_SECONDS
+from router.accounts.keys import create_key, id_of
+from router.batch.revocation import revoke
+from router.store.database import Database
 from router.store.migrate import open_database
 
 HOSTILE, OTHER = "hostile", "other"
@@ -34,6 +37,7 @@ class Tenants:
     def __post_init__(self) -> None:
         self._key = self.new_key(OTHER)
         self.admin = Client(self.url, self.new_key("admin", is_admin=True))
+        time.sleep(2 * POLL_SECONDS)  # until the router has seen a key, the cluster is open
         self.model = self.admin.call("/v1/models")["data"][0]["id"]
 
     @property
@@ -45,13 +49,16 @@ class Tenants:
             return create_key(connection, account, time.time(), is_admin=is_admin)
 
     def revoke(self, key: str) -> None:
-        with self.database() as connection:
-            revoke_key(connection, str(id_of(key)), time.time())
+        with closing(self._open()) as database:
+            revoke(database, str(id_of(key)))
 
     @contextmanager
     def database(self) -> Iterator[Any]:
-        with closing(open_database(str(self.folder / "baton.db"))) as own, own.writing() as found:
+        with closing(self._open()) as own, own.writing() as found:
             yield found
+
+    def _open(self) -> Database:
+        return open_database(str(self.folder / "baton.db"))
 
     def target(self, key: str = "") -> Target:
         return Target(self.url, "chat", self.model, key or self._key)

@@ -68,7 +68,7 @@ class Attempt:
 
     async def _try(self) -> Ack | Nack:
         task_id = self.task.id
-        memory = Reservation(self.model._memory, self.task.caller.account, BACKGROUND)
+        memory = Reservation(self.model.memory, self.task.caller.account, BACKGROUND)
         try:
             memory.resize_now(await self._decoded_size())
             result: bytes | RequestError = await self._generate()

@@ -13,6 +13,7 @@ from router.thread_pool.checkpoints import checkpoint
 _COUNTED_SHARE, _COUNTED_TOKENS = 1.25, 8192
 # `/tokenize` counts past the context, which is how an agent learns that it must compact.
 _TOKENIZED_CONTEXTS, _TOKENIZED_TOKENS = 2, 1 << 20
+_MOST_TOKENS_PER_CHARACTER = 4
 
 
 class EstimatedOverflow(ContextOverflow):
@@ -43,7 +44,8 @@ class TokenCounter:
         checkpoint()
         self._done, self._tokens = self._done + characters, self._tokens + tokens
         if self._tokens >= self._limit and self._done < self._characters:
-            estimate = self._tokens * self._characters // max(self._done, 1)
+            most = self._tokens + _MOST_TOKENS_PER_CHARACTER * (self._characters - self._done)
+            estimate = min(self._tokens * self._characters // max(self._done, 1), most)
             if estimate > self._limit * _COUNTED_SHARE + _COUNTED_TOKENS:
                 raise EstimatedOverflow(self._field, self._named_limit, self._tokens, estimate)
 

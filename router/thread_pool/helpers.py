@@ -24,7 +24,7 @@ from typing import Any, TypeVar
 import psutil
 
 from router.errors import RequestError
-from router.thread_pool.checkpoints import checkpoint
+from router.thread_pool.checkpoints import checkpoint, current
 from router.thread_pool.pool import waiting_for_helper
 from router.thread_pool.turns import TICK
 
@@ -96,6 +96,7 @@ def _fits(wanted: _Reservation) -> bool:
 
 def call_in_helper(call: Callable[[], _Result], memory: int, seconds: float) -> _Result:
     """Raises `OverLimit`, or what `call` raises. `call` and its result must be picklable."""
+    checkpoint()
     helper = _take()
     try:
         result, error = helper.call(pickle.dumps((call, memory, seconds)))
@@ -162,9 +163,11 @@ class _Helper:
         return self._process.wait()
 
     def _receive(self) -> Any:
-        checkpoint()
         while not self._pipe.poll(TICK):
-            checkpoint()
+            if (job := current.job) and job.must_yield:
+                self._process.send_signal(signal.SIGSTOP)
+                job.give_way()
+                self._process.send_signal(signal.SIGCONT)
         return self._pipe.recv()
 
 

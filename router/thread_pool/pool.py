@@ -1,6 +1,7 @@
 """The threads that run jobs, and the timer that moves the turn between them."""
 
 import asyncio
+import os
 import sys
 import threading
 import time
@@ -21,6 +22,7 @@ _CAPACITY = 1024  # for each account; a job counts as one, and one more for each
 # After each system call, the event loop waits this long for the GIL if a job has it. A request
 # makes dozens of such calls, so Python's default of 5 ms would multiply its latency.
 _SWITCH_SECONDS = 0.0002
+_FEW_CORES = 4  # with no more, even a helper of low priority delays the processes that wake
 
 
 class _Stopped(BaseException):
@@ -68,7 +70,9 @@ class ThreadPool:
     def __init__(self, threads: int) -> None:
         """An account may use `threads` threads: half for long jobs, and at least one of each."""
         each = max(1, threads // 2)
-        self._turns: Turns[_Task] = Turns(each)
+        self._turns: Turns[_Task] = Turns(
+            each, has_spare_cores=len(os.sched_getaffinity(0)) > _FEW_CORES
+        )
         self._threads = ThreadPoolExecutor(2 * each * ACCOUNTS, "baton-offload")
         self._lock = threading.Lock()
         self._backlogs: Counter[str] = Counter()

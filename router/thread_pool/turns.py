@@ -50,9 +50,9 @@ class _Account(Generic[_Job]):
 
 
 class Turns(Generic[_Job]):
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, *, has_spare_cores: bool = False) -> None:
         """An account may have `threads` jobs of each kind under way."""
-        self._threads = threads
+        self._threads, self._has_spare_cores = threads, has_spare_cores
         self._accounts: dict[str, _Account[_Job]] = {}
         self._now = 0.0
         self._served_account, self.served_at = "", float("-inf")  # the last one within its burst
@@ -102,14 +102,11 @@ class Turns(Generic[_Job]):
                 while waiting and self._has_room(name, is_long=is_long):
                     starting.append(heapq.heappop(waiting))
                     self.started.append(starting[-1])
-        wanting = (
-            job
-            for job in self.started
-            if not (job.is_in_helper or self._is_held_back(job, others_served_at))
-        )
+        free = [job for job in self.started if not self._is_held_back(job, others_served_at)]
+        wanting = (job for job in free if not job.is_in_helper)
         first = min(wanting, key=lambda j: (self._accounts[j.account].debt, j.used), default=None)
         for job in self.started:
-            job.may_run = job is first or job.is_in_helper or job.used < TICK
+            job.may_run = job is first or job.used < TICK or (job.is_in_helper and job in free)
         return starting
 
     def _has_room(self, account: str, *, is_long: bool) -> bool:
@@ -117,6 +114,8 @@ class Turns(Generic[_Job]):
         return accounts.count(account) < self._threads and len(accounts) < ACCOUNTS * self._threads
 
     def _is_held_back(self, job: _Job, others_served_at: float) -> bool:
+        if job.is_in_helper and self._has_spare_cores:
+            return False
         if job.account != self._served_account:
             others_served_at = max(others_served_at, self.served_at)
         is_contested = self._now < others_served_at + _FIRST_TOKEN_SECONDS

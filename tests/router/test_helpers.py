@@ -1,13 +1,14 @@
 import asyncio
 import os
 import signal
-import threading
+import time
 from functools import partial
 
 import psutil
 import pytest
 
-from router.thread_pool import ThreadPool
+from router.thread_pool import ThreadPool, helpers
+from router.thread_pool.checkpoints import current
 from router.thread_pool.helpers import OverLimit, call_in_helper, reserved
 from tests.router.test_thread_pool import Endless, until
 
@@ -41,16 +42,26 @@ def test_a_helper_that_died_while_idle_fails_no_call():
     assert call(os.getpid) != pid
 
 
+def test_a_helper_pauses_with_its_job(monkeypatch):
+    pid, pauses = call(os.getpid), []
+
+    class Yielding:
+        must_yield = False
+
+        def give_way(self):
+            pauses.append(os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOWAIT).si_status)
+            self.must_yield = False
+
+    monkeypatch.setattr(current, "job", job := Yielding())
+    monkeypatch.setattr(helpers, "checkpoint", lambda: setattr(job, "must_yield", True))
+    call_in_helper(partial(time.sleep, 0.2), MIB, 10)
+    assert pauses == [signal.SIGSTOP]
+
+
 async def test_a_helper_is_killed_when_the_client_leaves():
-    pid, has_begun = call(os.getpid), threading.Event()
-
-    def job():
-        with reserved(MIB):
-            has_begun.set()
-            call_in_helper(signal.pause, MIB, 10)
-
-    run = asyncio.create_task(ThreadPool(4).run(job, "a"))
-    await until(has_begun.is_set)
+    pid, idle = call(os.getpid), len(helpers._idle)
+    run = asyncio.create_task(ThreadPool(4).run(partial(call, signal.pause), "a"))
+    await until(lambda: len(helpers._idle) < idle)
     run.cancel()
     await asyncio.wait([run])
     assert not psutil.pid_exists(pid)

@@ -64,3 +64,10 @@ def test_an_idle_account_is_forgotten():
     turns.remove(turns.started[0])
     turns.advance(10)
     assert not turns._accounts
+
+
+@pytest.mark.parametrize(("has_spare_cores", "share"), [(False, 0.25), (True, 1)])
+def test_a_helper_is_held_back_only_if_cores_are_few(has_spare_cores, share):
+    turns = Turns(2, has_spare_cores=has_spare_cores)
+    turns.add(Job("a", 0, is_long=True, is_in_helper=True))
+    assert play(turns, 2000, senior=True)["a"] == pytest.approx(share, abs=0.02)

@@ -6,7 +6,7 @@ import secrets
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from baton.specs import ModelSpec
@@ -32,6 +32,7 @@ from router.request import Chat
 from router.thread_pool.checkpoints import checked, checkpoint
 
 _MASKED_CHARACTERS = 1 << 14  # at a time, since a search holds the GIL
+_MAX_ARGUMENT_VALUES = 1_000_000  # as in a body, where escapes hide those inside strings
 
 
 def _secret() -> str:
@@ -56,9 +57,7 @@ class JinjaFormat:
         self.features = probe(self._try_render, template.source, spec.tool_format)
 
     def encode(self, chat: Chat, cache: AccountCache, counter: TokenCounter) -> list[int]:
-        # Rendering copies the text several times, so its size is checked before as well as after.
-        parts = (part for message in checked(chat.messages) for part in parts_of(message))
-        counter.begin(sum(len(part) for part in parts if isinstance(part, str)))
+        _check_before_rendering(chat, counter)
         text = self._text(chat, counter)
         counter.begin(len(text) - len(self._mask) * text.count(self._mask))
         tokens: list[int] = []
@@ -214,6 +213,17 @@ class JinjaFormat:
             if counter:
                 counter.add_typed(1)
         return [*pieces, text[start:]]
+
+
+def _check_before_rendering(chat: Chat, counter: TokenCounter) -> None:
+    """Rendering copies the text several times, and parses the arguments of past calls."""
+    parts = (part for message in checked(chat.messages) for part in parts_of(message))
+    calls = (call for message in chat.messages for call in message.get("tool_calls", ()))
+    arguments = [call["function"]["arguments"] for call in checked(calls)]
+    counter.begin(sum(len(text) for text in chain(parts, arguments) if isinstance(text, str)))
+    if sum(text.count(m) for text in checked(arguments) for m in ",[{") > _MAX_ARGUMENT_VALUES:
+        complaint = f"their calls have over {_MAX_ARGUMENT_VALUES:,} commas and opening brackets"
+        raise invalid("messages", complaint)
 
 
 def _switches(chat: Chat) -> Json:

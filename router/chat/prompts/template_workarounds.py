@@ -11,6 +11,7 @@ from typing import Any
 
 from router.chat.prompts.template_probe import Json, TemplateFeatures
 from router.chat.tool_formats import ToolFormat
+from router.thread_pool.checkpoints import checked
 
 _DECLARATION = (
     "You can call these functions, each given with a JSON Schema of its arguments:\n{tools}\n\n"
@@ -97,7 +98,7 @@ def _one_call_each(messages: list[Json]) -> Iterator[Json]:
             index += 1
         order = {call["id"]: number for number, call in enumerate(calls)}
         results.sort(key=lambda result: order.get(result.get("tool_call_id"), len(calls)))
-        for call, result in zip_longest(calls, results):
+        for call, result in checked(zip_longest(calls, results)):
             if call:
                 yield message | {"tool_calls": [call]}
                 message = {"role": "assistant", "content": ""}
@@ -110,7 +111,7 @@ def _with_calls_inline(message: Json, tool_format: ToolFormat, gap: str) -> Json
         return message
     named = [
         (c["id"] if tool_format.has_ids else c["function"]["name"], c["function"]["arguments"])
-        for c in calls
+        for c in checked(calls)
     ]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return _appended(rest, gap, tool_format.render(named))
@@ -122,7 +123,7 @@ def _results_as_user(messages: list[Json]) -> Iterator[Json]:
             yield from run
             continue
         parts: list[Any] = []
-        for result in run:
+        for result in checked(run):
             parts += ["\n" * bool(parts), "<tool_response>\n", *parts_of(result)]
             parts.append("\n</tool_response>")
         yield with_content({"role": "user"}, *parts)
@@ -132,7 +133,7 @@ def _system_as_user(messages: list[Json], *, keeps_first: bool) -> list[Json]:
     """Merges leading system messages, and folds later ones into the adjacent user turn."""
     runs: list[list[Json]] = []
     was_system = False
-    for message in messages:
+    for message in checked(messages):
         is_system, last_role = message["role"] == "system", runs[-1][0]["role"] if runs else None
         if is_system and not (keeps_first and last_role in (None, "system")):
             message = message | {"role": "user"}

@@ -10,7 +10,7 @@ from baton.vocabulary import base, hub, kimi
 from baton.vocabulary.load import load_vocabulary
 from router.chat.kimi_call_ids import call_id_factory, with_kimi_ids
 from router.chat.prompt_encoder import PromptEncoder
-from router.errors import ContextOverflow
+from router.errors import ContextOverflow, RequestError
 from router.request import Chat, past_call
 from tests.router.fixtures import client
 
@@ -120,3 +120,10 @@ def test_renumbering_call_ids_tries_no_id_twice(monkeypatch):
     monkeypatch.setattr(unique, "_is_taken", lambda each: tried.append(each) or is_taken(each))
     assert [unique("same", "f") for _ in range(500)] == ids[500:]
     assert len(tried) < 2000
+
+
+def test_past_arguments_of_too_many_values_are_not_parsed(smol):
+    calls = [past_call("a", "f", json.dumps({"a": [[]] * 300_000}))] * 2
+    chat = Chat([{"role": "assistant", "content": "", "tool_calls": calls}])
+    with pytest.raises(RequestError, match="over 1,000,000 commas"):
+        PromptEncoder(replace(smol, max_context=100_000)).encode(chat, "messages")

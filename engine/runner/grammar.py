@@ -21,19 +21,21 @@ from engine.runner.masks.matcher import Matcher
 from engine.runner.masks.messages import TokenizerSpec
 from engine.scheduler.plan import Lookahead
 
-_MAX_BYTES = 2 << 30  # of all the worker's grammars
+# The memory of all of a worker's grammars, which grows with `max_running`.
+_MIN_BYTES, _BYTES_PER_SEQUENCE = 2 << 30, 32 << 20
 _MAX_UNUSED = 64
-_MEASURE_SECONDS, _MEASURED_AT_ONCE = 0.01, 8
-_NO_MEMORY = f"a worker's grammars may use {_MAX_BYTES >> 30} GiB, and this account's use the most"
+_MEASURE_SECONDS, _MEASURED_AT_ONCE = 0.02, 16
+_NO_MEMORY = "the worker's memory for grammars is full, and this account's use the most"
 
 
 class Grammars:
     """A worker's compiled grammars. Accounts and cache salts share none."""
 
-    def __init__(self, spec: ModelSpec, on_answer: Callable[[], object]) -> None:
+    def __init__(self, spec: ModelSpec, max_running: int, on_answer: Callable[[], object]) -> None:
         vocab_size = spec.architecture.vocab_size
         self._tokenizer = TokenizerSpec(spec.folder, vocab_size, tuple(spec.stop_tokens))
         self._on_answer, self._loop = on_answer, asyncio.get_running_loop()
+        self._max_bytes = max(_MIN_BYTES, _BYTES_PER_SEQUENCE * max_running)
         self._budgets: dict[bytes, AccountBudget] = defaultdict(AccountBudget)
         self._cache: dict[tuple[bytes, str], CompiledGrammar] = {}  # those that new requests get
         # Both are ordered sets, with the one that was used, or measured, longest ago first.
@@ -54,7 +56,7 @@ class Grammars:
 
     def matchers(self, submit: Submit) -> list[Matcher]:
         """They cost nothing until the scheduler admits their sequences."""
-        return [Matcher(self, submit) for _ in range(submit.choices)]
+        return [Matcher(self, submit, index) for index in range(submit.choices)]
 
     async def wait_for_lookaheads(self, seconds: float) -> None:
         """Call it before a plan. A sequence whose lookahead is late gets no draft tokens."""
@@ -81,6 +83,8 @@ class Grammars:
         budget = self._budgets[submit.tenant[0]]
         # A process cannot regain its priority, so a demoted grammar's next chance is a new one.
         if not grammar or grammar.has_erred or (grammar.is_demoted and budget.masking.seconds > 0):
+            if grammar and not grammar.sequences:
+                self._close(grammar)
             grammar = CompiledGrammar(submit, self._tokenizer, budget, self._changed)
             self._cache[grammar.key], self._open[grammar] = grammar, None
             self.compiled += 1
@@ -123,7 +127,8 @@ class Grammars:
         """Unused grammars go first. The account that holds the most memory is the one to lose."""
         while True:
             unused = [grammar for grammar in self._open if not grammar.sequences]
-            if len(unused) <= _MAX_UNUSED and sum(g.memory_bytes for g in self._open) <= _MAX_BYTES:
+            total = sum(grammar.memory_bytes for grammar in self._open)
+            if len(unused) <= _MAX_UNUSED and total <= self._max_bytes:
                 return
             held = Counter[bytes]()
             for grammar in unused or self._open:

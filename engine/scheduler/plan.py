@@ -42,7 +42,7 @@ class GrammarMatcher(Protocol):
 
     @property
     def is_slow(self) -> bool:
-        """Whether its grammar has proved expensive."""
+        """Whether its masks are expensive, or may prove so."""
 
     def is_ready(self, *, has_pending_token: bool) -> bool:
         """Whether a step can expect the next mask in time. If not, the mask is made first."""

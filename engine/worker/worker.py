@@ -76,7 +76,9 @@ class Worker(EngineCore):
             on_read=self.calibration.record_fetch,
         )
         self.commands = CommandHandler(self)
-        self.grammars = Grammars(group.model, self.wake) if policy.generates else None
+        self.grammars: Grammars | None = None
+        if policy.generates:
+            self.grammars = Grammars(group.model, policy.max_running, self.wake)
         self._wake, self._drained = asyncio.Event(), asyncio.Event()
         self._step_began: float | None = None
         self._shared_until = 0.0

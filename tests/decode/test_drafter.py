@@ -97,7 +97,7 @@ async def test_a_grammar_gives_what_it_forces_and_cuts_what_it_forbids(agent_kim
         (found,) = drafter.propose([sequence], 32)
         return bytes(found.tokens), found.probs
 
-    with closing(Grammars(agent_kimi, lambda: None)) as grammars:
+    with closing(Grammars(agent_kimi, 1, lambda: None)) as grammars:
         assert await draft(b"?", b"[") == (b"name]=", [1] * 6)
         tokens, probs = await draft(b"=a;[name]=cbz", b"[name]=a;[")
     assert (tokens, probs[:6], probs[6] < 1) == (b"name]=cb", [1] * 6, True)

@@ -21,8 +21,9 @@ logger = logging.getLogger(__name__)
 
 # The CPU time that is not charged: a few times what JSON needs, for a mask and for a token.
 _FREE_MASK_SECONDS, _FREE_TOKEN_SECONDS = 500e-6, 20e-6
+_MIN_COMPILE_SECONDS = 0.01  # at normal priority even in debt; most schemas need less
 _OWN_CREDIT_SECONDS = 0.005  # so that an account's cheap grammars are spared
-_LOST = f"the grammar needs more than {MAX_BYTES >> 30} GiB of memory, or is nested too deeply"
+_LOST = f"its process died, probably at its limit of {MAX_BYTES >> 30} GiB of memory"
 
 
 class Question(NamedTuple):
@@ -51,8 +52,9 @@ class CompiledGrammar:
         self.account, self._is_background = submit.tenant
         self._tokenizer, self._budget, self._on_change = tokenizer, budget, on_change
         self.is_compiled = self.is_demoted = self.is_working = self.has_erred = False
-        self._is_suspect = budget.masking.seconds < 0
+        self._is_suspect, self.num_masks = budget.masking.seconds < 0, 0
         self._failure: str | None = None
+        self._losses = 0  # of processes, since the last answer
         self.sequences: dict[int, int] = {}  # for each, the output tokens that the process has
         self._ids, self._finished = count(), list[int]()
         self._unsent: deque[Question] = deque()
@@ -64,13 +66,13 @@ class CompiledGrammar:
 
     @property
     def is_fast(self) -> bool:
-        return self.is_compiled and not self.is_slow
+        return self.is_compiled and not self.is_demoted
 
     @property
     def is_slow(self) -> bool:
-        """One that began while its account was in debt is presumed slow, until that is repaid."""
+        """A few expensive masks suffice. So does starting in debt, until that is repaid."""
         self._is_suspect = self._is_suspect and self._budget.masking.seconds < 0
-        return self.is_demoted or self._is_suspect
+        return self.is_demoted or self._is_suspect or self._credit.seconds < 0
 
     @property
     def is_reusable(self) -> bool:
@@ -116,12 +118,13 @@ class CompiledGrammar:
             _settle((self._sent or self._unsent).popleft(), Answer(error=failure))
 
     async def _run(self) -> None:
-        """Tries twice, since a process may also be killed from outside."""
-        for _ in range(2):
+        """Gives up when two processes in a row have died, since one may have been killed."""
+        while self._losses < 2:
             try:
                 await self._serve()
             except (EOFError, OSError) as error:
                 logger.warning("A grammar's process has ended: %r", error)
+            self._losses += 1
             self.is_compiled, self.is_working, self.connection = False, False, None
             self.sequences = dict.fromkeys(self.sequences, 0)
             self._unsent.extendleft(reversed(self._sent))
@@ -144,7 +147,8 @@ class CompiledGrammar:
 
     async def _compile(self, connection: Connection) -> None:
         self.connection, self.is_working = connection, True
-        connection.send(Compile(self.key[1], self._budget.compiling.seconds))
+        seconds = max(self._budget.compiling.seconds, _MIN_COMPILE_SECONDS)
+        connection.send(Compile(self.key[1], seconds))
         self._on_change(self)
         await connection.receive(list[Answer])
         self._charge(connection)
@@ -170,7 +174,7 @@ class CompiledGrammar:
             for answer in answers:
                 self.has_erred |= answer.error is not None
                 _settle(self._sent.popleft(), answer)
-            self.is_working = bool(self._sent)
+            self.is_working, self._losses = bool(self._sent), 0
             self._on_change(self)
 
     def _charge(self, connection: Connection, num_masks: int = 0) -> None:
@@ -179,6 +183,7 @@ class CompiledGrammar:
         if not self.is_compiled:
             self._budget.compiling.spend(seconds)
             return
+        self.num_masks += num_masks
         replay = min(seconds, self._replay_seconds)
         self._replay_seconds -= replay
         credits = self._credit, self._budget.masking

@@ -10,6 +10,8 @@ from baton.messages import Submit
 from engine.runner.masks.compiled import CompiledGrammar, Question
 from engine.scheduler.plan import Lookahead
 
+_TRIAL_MASKS = 32  # with which a new grammar shows its cost, before many choices fill a step
+
 
 class GrammarCache(Protocol):
     def acquire(self, submit: Submit) -> CompiledGrammar: ...
@@ -24,13 +26,13 @@ class GrammarCache(Protocol):
 class Matcher:
     """A `GrammarMatcher`. Only `mask_after` may be called off the event loop."""
 
-    def __init__(self, cache: GrammarCache, submit: Submit) -> None:
+    def __init__(self, cache: GrammarCache, submit: Submit, index: int) -> None:
         self._cache, self._submit = cache, submit
         self._grammar: CompiledGrammar | None = None
         self._output = array("i")
         self._masks: dict[tuple[int, ...], Future[bytes]] = {}  # by the tokens after the output
         self._lookahead: Future[Lookahead] | None = None
-        self._is_late = False
+        self._is_late, self._is_first = False, index == 0
 
     def start(self) -> None:
         if not self._grammar:
@@ -55,7 +57,9 @@ class Matcher:
 
     @property
     def is_slow(self) -> bool:
-        return self._grammar is not None and self._grammar.is_slow
+        if not (grammar := self._grammar):
+            return False
+        return grammar.is_slow or (not self._is_first and grammar.num_masks < _TRIAL_MASKS)
 
     def is_ready(self, *, has_pending_token: bool) -> bool:
         return self._is_prompt or (not has_pending_token and self._mask(()).done())

@@ -98,9 +98,10 @@ def fork_on_request(control: socket.socket) -> None:
     while (request := socket.recv_fds(control, 1 << 16, 1))[0]:
         with socket.socket(fileno=request[1][0]) as link:
             tokenizer = _tokenizer(msgspec.msgpack.decode(request[0], type=TokenizerSpec))
-            if not os.fork():
-                control.close()
-                _run(link, tokenizer)
+            with suppress(OSError):  # a failed fork must not end the other grammars' processes
+                if not os.fork():
+                    control.close()
+                    _run(link, tokenizer)
 
 
 @lru_cache(4)

@@ -19,12 +19,12 @@ from tests.support.submits import make_submit
 NAMES = 'start: ("[name]=" /[a-c]+/ ";")+'
 # Each "x" can be parsed in more ways than the last. Thousands take minutes, in one call.
 TRAP = 'start: "a" e | /b+/\ne: e e | "x" | "y"'
-FORCED_TRAP = 'start: e{9999}\ne: f{9999}\nf: g{30} | h{30}\ng: "x" "y"\nh: "x" "y"'
+LARGE = "start: T\nT: " + " | ".join(f'"{number * 7919:x}"' for number in range(200_000))
 
 
 @pytest.fixture
 async def grammars(agent_kimi):
-    with closing(Grammars(agent_kimi, lambda: None)) as running:
+    with closing(Grammars(agent_kimi, 1, lambda: None)) as running:
         yield running
 
 
@@ -77,7 +77,7 @@ async def test_a_grammar_that_turns_expensive_is_demoted_and_ends_with_its_reque
     trapped.extend(list(b"a" + b"x" * 2000))
     mask, process = trapped.mask([]), process_of(trapped)
     await eventually(lambda: os.sched_getscheduler(process.pid) == os.SCHED_IDLE)
-    assert not trapped.is_ready(has_pending_token=False)
+    assert (trapped.is_slow, trapped.is_ready(has_pending_token=False)) == (True, False)
     assert await allowed(own, b"[") == b"n"
     assert own.is_ready(has_pending_token=True), "the account's cheap grammar keeps its speed"
     assert os.sched_getscheduler(process_of(own).pid) == os.SCHED_OTHER
@@ -109,7 +109,7 @@ async def test_a_long_compile_gets_only_idle_cores_and_ends_with_its_request(gra
         return {os.sched_getscheduler(thread.id) for thread in process.threads()}
 
     grammars._budgets[b"x"].compiling.spend(9)
-    matcher = started(grammars, FORCED_TRAP, owner=b"x")
+    matcher = started(grammars, LARGE, owner=b"x")
     await eventually(lambda: matcher._grammar.connection)
     process = process_of(matcher)
     await eventually(lambda: policies() == {os.SCHED_OTHER, os.SCHED_IDLE})
@@ -118,7 +118,7 @@ async def test_a_long_compile_gets_only_idle_cores_and_ends_with_its_request(gra
 
 
 async def test_memory_is_taken_from_unused_grammars_and_then_from_the_largest_account(
-    grammars, monkeypatch
+    grammars,
 ):
     small, unused = (started(grammars, owner=b"y", root=root * 16) for root in (b"a", b"b"))
     large = [started(grammars, owner=b"x", root=bytes([salt]) * 16) for salt in range(4)]
@@ -128,7 +128,7 @@ async def test_memory_is_taken_from_unused_grammars_and_then_from_the_largest_ac
     for grammar in grammars._open:
         grammar.measure()
     sizes = [matcher._grammar.memory_bytes for matcher in (small, *large)]
-    monkeypatch.setattr("engine.runner.grammar._MAX_BYTES", sum(sizes) - min(sizes) // 2)
+    grammars._max_bytes = sum(sizes) - min(sizes) // 2
     assert await allowed(small, b"[") == b"n"
     await eventually(lambda: not cached.is_running())
     results = await asyncio.gather(*(allowed(m, b"[") for m in large), return_exceptions=True)
@@ -146,16 +146,39 @@ async def test_only_so_many_unused_grammars_are_kept(grammars, monkeypatch):
     assert (len(grammars._open), grammars.compiled) == (3, 5), "the other account's one stayed"
 
 
-async def test_a_killed_process_is_replaced_once_and_its_memory_is_limited(grammars):
+async def test_a_killed_process_is_replaced_and_the_output_parsed_again(grammars):
     matcher = started(grammars, output=b"[name]=a")
     assert await allowed(matcher) == b";abc"
+    process_of(matcher).kill()
+    assert await allowed(matcher, b";") == b"["
     process = process_of(matcher)
-    limit, _ = process.rlimit(psutil.RLIMIT_DATA)
-    assert 0 < limit - process.memory_info().data <= 1 << 30
     connection._fork_server._server.kill()
     await eventually(lambda: not process.is_running() or process.status() == psutil.STATUS_ZOMBIE)
-    assert await allowed(matcher, b";") == b"["
-    process_of(matcher).kill()
-    with pytest.raises(GrammarError, match="more than 1 GiB"):
-        await allowed(matcher, b";[")
-    assert await allowed(started(grammars)) == b"["
+    assert await allowed(matcher, b";[") == b"n"
+
+
+async def test_a_grammar_that_passes_its_memory_limit_fails_alone(grammars, monkeypatch):
+    def lower_the_limit(self, *arguments):
+        connect(self, *arguments)
+        used = self.process.memory_info().data
+        assert 0 < self.process.rlimit(psutil.RLIMIT_DATA)[0] - used <= 1 << 30
+        self.process.rlimit(psutil.RLIMIT_DATA, (used + (24 << 20),) * 2)
+
+    connect = Connection.__init__
+    monkeypatch.setattr(Connection, "__init__", lower_the_limit)
+    small, large = started(grammars), started(grammars, output=b"[name]=a;" * 200_000, root=b"x")
+    with pytest.raises(GrammarError, match="limit of 1 GiB"):
+        await allowed(large)
+    assert await allowed(small) == b"["
+
+
+async def test_a_demoted_grammar_gets_a_new_chance_once_its_account_is_out_of_debt(grammars):
+    first, credit = started(grammars, owner=b"x"), grammars._budgets[b"x"].masking
+    await allowed(first)
+    first._grammar.demote()
+    credit.spend(9)
+    assert started(grammars, owner=b"x")._grammar is first._grammar
+    other = started(grammars, "start: /a+/", owner=b"x")
+    assert other.is_slow
+    credit.spend(-9)
+    assert (other.is_slow, started(grammars, owner=b"x").is_slow) == (False, False)

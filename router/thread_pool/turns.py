@@ -10,7 +10,7 @@ import heapq
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-TICK = 0.005  # a job's first tick needs no turn, so that cheap jobs are never handed about
+TICK = 0.005
 _SHORT_SECONDS, _SHORT_BYTES = 0.02, 1 << 20
 _BYTES_PER_SECOND = 4 << 20  # a smaller job passes a larger one that came this much earlier
 ACCOUNTS = 8  # how many can use all of their threads at once
@@ -27,7 +27,7 @@ class Job:
     size: int
     is_long: bool = False
     is_paused: bool = False
-    is_in_helper: bool = False  # it waits for another process, and so needs no turn
+    is_in_helper: bool = False
     may_run: bool = False
     used: float = 0  # seconds
     due: float = 0
@@ -35,6 +35,11 @@ class Job:
     @property
     def is_overdue(self) -> bool:
         return not self.is_long and self.used > _SHORT_SECONDS
+
+    @property
+    def needs_turn(self) -> bool:
+        """Cheap jobs are never handed about, and a helper process has a GIL of its own."""
+        return self.used >= TICK and not self.is_in_helper
 
     def __lt__(self, other: "Job") -> bool:
         return self.due < other.due
@@ -55,7 +60,7 @@ class Turns(Generic[_Job]):
         self._threads, self._has_spare_cores = threads, has_spare_cores
         self._accounts: dict[str, _Account[_Job]] = {}
         self._now = 0.0
-        self._served_account, self.served_at = "", float("-inf")  # the last one within its burst
+        self._served_account, self.served_at = "", float("-inf")  # the last light user
         self.started: list[_Job] = []
 
     def advance(self, now: float) -> None:
@@ -83,7 +88,7 @@ class Turns(Generic[_Job]):
             heapq.heapify(account.waiting[job.is_long])
             return
         self.started.remove(job)
-        if account.debt < _BURST_SECONDS:
+        if account.debt < _BURST_SECONDS / 2:  # one that is held back stays near a whole burst
             self._served_account, self.served_at = job.account, self._now
 
     def lengthen(self, job: _Job) -> bool:
@@ -103,10 +108,10 @@ class Turns(Generic[_Job]):
                     starting.append(heapq.heappop(waiting))
                     self.started.append(starting[-1])
         free = [job for job in self.started if not self._is_held_back(job, others_served_at)]
-        wanting = (job for job in free if not job.is_in_helper)
+        wanting = (job for job in free if job.needs_turn)
         first = min(wanting, key=lambda j: (self._accounts[j.account].debt, j.used), default=None)
         for job in self.started:
-            job.may_run = job is first or job.used < TICK or (job.is_in_helper and job in free)
+            job.may_run = job is first or (not job.needs_turn and job in free)
         return starting
 
     def _has_room(self, account: str, *, is_long: bool) -> bool:
@@ -114,7 +119,7 @@ class Turns(Generic[_Job]):
         return accounts.count(account) < self._threads and len(accounts) < ACCOUNTS * self._threads
 
     def _is_held_back(self, job: _Job, others_served_at: float) -> bool:
-        if job.is_in_helper and self._has_spare_cores:
+        if self._has_spare_cores and not job.needs_turn:
             return False
         if job.account != self._served_account:
             others_served_at = max(others_served_at, self.served_at)

@@ -71,3 +71,20 @@ def test_a_helper_is_held_back_only_if_cores_are_few(has_spare_cores, share):
     turns = Turns(2, has_spare_cores=has_spare_cores)
     turns.add(Job("a", 0, is_long=True, is_in_helper=True))
     assert play(turns, 2000, senior=True)["a"] == pytest.approx(share, abs=0.02)
+
+
+def test_a_flood_of_cheap_jobs_is_held_back_like_a_long_one():
+    turns, ran = Turns(1), []
+
+    def flood(now):
+        for job in [job for job in turns.started if job.used]:
+            turns.remove(job)
+            ran.append(job)
+        turns.add(Job("heavy", 0))
+        if round(now / TICK) % 10 == 0:
+            turns.add(light := Job("light", 0))
+            turns.plan()
+            turns.remove(light)
+
+    play(turns, 1000, flood)
+    assert len(ran) == pytest.approx(250, abs=30)

@@ -38,6 +38,7 @@ _LONGEST_TEXT, _LONGEST_RUN = 400_000, 25_000
 _LONG_RUN = re.compile(rf"(?<!\s)\s{{{_LONGEST_RUN},}}|(?<!\S)\S{{{_LONGEST_RUN},}}")
 # No match of `_WORDS`, and no run, continues past one of these characters.
 _WORD_END = re.compile(r"\S(?=[ \t])|\n(?=\S)|[^\W_](?=\s)")
+_LONGEST_SEARCH = 512
 
 
 class _Added(msgspec.Struct):
@@ -96,7 +97,7 @@ def _cut_words(text: str, progress: Progress) -> Iterator[str]:
     """Cuts a long text where that changes no token."""
     start = 0
     for at in range(PIECE_CHARACTERS, len(text), PIECE_CHARACTERS):
-        if found := _WORD_END.search(text, at, at + PIECE_CHARACTERS):
+        if found := _WORD_END.search(text, at, at + min(PIECE_CHARACTERS, _LONGEST_SEARCH)):
             yield text[start : found.end()]
             start = found.end()
         progress(0, 0)

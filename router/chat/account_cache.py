@@ -78,8 +78,10 @@ class AccountCache:
     def _digest(self, key: str | tuple) -> bytes:
         if not isinstance(key, str):  # no UTF-8 text has this first byte
             return blake3(b"\xff", key=self._secret).update(msgspec.json.encode(key)).digest()
-        hasher = blake3(key[:_SLICE].encode(errors="surrogatepass"), key=self._secret)
-        for at in checked(range(_SLICE, len(key), _SLICE)):
+        if len(key) <= _SLICE:
+            return blake3(key.encode(errors="surrogatepass"), key=self._secret).digest()
+        hasher = blake3(key=self._secret)
+        for at in checked(range(0, len(key), _SLICE)):
             hasher.update(key[at : at + _SLICE].encode(errors="surrogatepass"))
         return hasher.digest()
 

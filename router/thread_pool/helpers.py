@@ -36,6 +36,7 @@ _NICENESS = 10  # a tenth of a core that a worker also wants
 _MAX_IDLE = 4
 _ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(4 << 20),  # so that glibc returns an image's memory at once
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # so that getting it again takes few page faults
     "OPENBLAS_NUM_THREADS": "1",
     "RUST_BACKTRACE": "0",
 }

@@ -19,6 +19,8 @@ from engine.scheduler.sequence import BaseSequence, Sequence
 from engine.scheduler.speculation import Drafter, Speculator
 from engine.scheduler.step_limit import StepLimit
 
+_SLOTS_PER_SLOW_DECODE = 32  # so by default a tenant has 2 in a step on CPUs, and 8 on GPUs
+
 
 class Policy(Protocol):
     """How a worker spends its steps. It is the only difference between prefill and decode."""
@@ -104,12 +106,16 @@ class BatchBuilder:
 
     def _held_back(self, runnable: dict[Sequence, int]) -> list[Sequence]:
         """A slow grammar's masks come in bursts, which would make some steps much longer."""
+        if not self.limit.is_shared:
+            return []
         slow = [
             s for s, count in runnable.items() if s.matcher and s.matcher.is_slow and count == 1
         ]
-        if not slow:
-            return []
-        most, counts, held = self.limit.max_slow_decodes, Counter[Tenant](), []
+        most, counts, held = (
+            max(self.policy.max_running // _SLOTS_PER_SLOW_DECODE, 1),
+            Counter[Tenant](),
+            [],
+        )
         for sequence in sorted(slow, key=lambda s: s.num_generated):
             counts[sequence.tenant] += 1
             held += [sequence] if counts[sequence.tenant] > most else []

@@ -23,8 +23,8 @@ class FairQueue:
         self._last_served: dict[Tenant, int] = {}
 
     @property
-    def num_tenants(self) -> int:
-        return len(self._present)
+    def tenants(self) -> Iterable[Tenant]:
+        return self._present
 
     def join(self, sequence: BaseSequence) -> None:
         self._present[sequence.tenant] += 1
@@ -40,7 +40,7 @@ class FairQueue:
 
     def order(self, sequences: list[S], admitted: Iterable[S] = ()) -> list[S]:
         """`sequences` come oldest first. Each of `admitted` moves its tenant back by one round."""
-        if self.num_tenants == 1 or not sequences:
+        if len(self._present) == 1 or not sequences:
             return list(sequences)
         rounds = Counter(sequence.tenant for sequence in admitted)
 

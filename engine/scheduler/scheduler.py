@@ -6,6 +6,7 @@
 
 from bisect import bisect_left, insort
 from collections import deque
+from collections.abc import Iterable
 from itertools import islice
 from operator import attrgetter
 from typing import cast
@@ -74,8 +75,8 @@ class Scheduler:
         return not self._requests
 
     @property
-    def has_several_tenants(self) -> bool:
-        return self._fair_queue.num_tenants > 1
+    def tenants(self) -> Iterable[messages.Tenant]:
+        return self._fair_queue.tenants
 
     def has(self, request: str) -> bool:
         return request in self._requests

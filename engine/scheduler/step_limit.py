@@ -23,7 +23,6 @@ _MAX_ERROR = 3.0  # that one step corrects, so that a stall does little harm
 # While another worker computes on the same cores, a step can take several times its estimate.
 _SHARED_DRAFT_SHARE = 0.5
 _MIN_TOKENS = 2  # one token would be timed as a decode, and never correct a prompt's estimate
-_SLOW_GRAMMAR_SHARE = 0.25  # of an empty step's time
 
 
 class StepLimit:
@@ -35,14 +34,6 @@ class StepLimit:
         self.replica_work: Work | None = None  # of the last step, if any peer has streams
         self.is_shared = False  # several accounts use the worker or its replica
         self.waited = 0.0  # seconds that the worker has paused since its last step
-
-    @property
-    def max_slow_decodes(self) -> float:
-        """How many of one tenant's decodes in a step may have slow grammars."""
-        rates = self._calibration.rates
-        if not (self.is_shared and rates.seconds_per_decode):
-            return math.inf
-        return max(_SLOW_GRAMMAR_SHARE * rates.seconds_per_step / rates.seconds_per_decode, 1)
 
     def cut(
         self, shares: Shares, streams: Collection[BaseSequence], beside: Shares

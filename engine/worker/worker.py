@@ -10,9 +10,12 @@ import secrets
 import time
 from concurrent.futures import Executor
 from contextlib import suppress
+from itertools import islice
+
+from cachetools import TTLCache
 
 from baton.link import ROUTER_PURPOSE, Link, listen
-from baton.messages import Command, GpuUse, Load, Peer, Resync, Submit, WorkerInfo
+from baton.messages import Command, GpuUse, Load, Peer, Resync, Submit, Tenant, WorkerInfo
 from baton.pauses import PauseBound
 from baton.rates import Tier
 from baton.specs import GroupSpec
@@ -81,7 +84,7 @@ class Worker(EngineCore):
             self.grammars = Grammars(group.model, policy.max_running, self.wake)
         self._wake, self._drained = asyncio.Event(), asyncio.Event()
         self._step_began: float | None = None
-        self._shared_until = 0.0
+        self._recent_tenants: TTLCache[Tenant, None] = TTLCache(2, _SHARED_SECONDS)
 
     async def start(self, host: str, fingerprint: bytes, pids: list[int]) -> WorkerInfo:
         if self.grammars:
@@ -175,9 +178,8 @@ class Worker(EngineCore):
                 await self._wake.wait()
 
     async def _prepare_for_grammars(self) -> None:
-        if self._lockstep or self.scheduler.has_several_tenants:
-            self._shared_until = time.monotonic() + _SHARED_SECONDS
-        self.limit.is_shared = is_shared = time.monotonic() < self._shared_until
+        self._recent_tenants.update(dict.fromkeys(islice(self.scheduler.tenants, 2)))
+        self.limit.is_shared = is_shared = bool(self._lockstep) or len(self._recent_tenants) > 1
         self.runner.mask_seconds = _GRAMMAR_SECONDS if is_shared else _LONE_GRAMMAR_SECONDS
         if self.grammars:
             await self.grammars.wait_for_lookaheads(self.runner.mask_seconds)

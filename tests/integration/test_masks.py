@@ -58,3 +58,14 @@ async def test_late_masks_change_no_reply(kimi, layout, monkeypatch):
     monkeypatch.setattr(GroupSpec, "overlaps", True)
     assert await replies(kimi, layout) == expected
     assert next(calls) > 100
+
+
+async def test_a_worker_counts_as_shared_for_a_while_after_another_account_has_left(tiny):
+    async with Rig(group(tiny, "decode")) as rig:
+        worker, waits = rig.decode, []
+        for owner in (b"x", b"x", b"y"):
+            worker.scheduler.submit(make_submit("one", [1], owner=owner))
+            worker.wake()
+            await eventually(lambda: worker.scheduler.is_idle)
+            waits.append((worker.limit.is_shared, worker.runner.mask_seconds))
+        assert waits == [(False, 0.02), (False, 0.02), (True, 0.001)]

@@ -52,7 +52,8 @@ class CompiledGrammar:
         self.account, self._is_background = submit.tenant
         self._tokenizer, self._budget, self._on_change = tokenizer, budget, on_change
         self.is_compiled = self.is_demoted = self.is_working = self.has_erred = False
-        self._is_suspect, self.num_masks = budget.masking.seconds < 0, 0
+        self._is_suspect = budget.masking.seconds < 0
+        self.num_generated = 0  # tokens, by all its sequences
         self._failure: str | None = None
         self._losses = 0  # of processes, since the last answer
         self.sequences: dict[int, int] = {}  # for each, the output tokens that the process has
@@ -183,7 +184,6 @@ class CompiledGrammar:
         if not self.is_compiled:
             self._budget.compiling.spend(seconds)
             return
-        self.num_masks += num_masks
         replay = min(seconds, self._replay_seconds)
         self._replay_seconds -= replay
         credits = self._credit, self._budget.masking

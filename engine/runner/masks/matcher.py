@@ -10,7 +10,7 @@ from baton.messages import Submit
 from engine.runner.masks.compiled import CompiledGrammar, Question
 from engine.scheduler.plan import Lookahead
 
-_TRIAL_MASKS = 32  # with which a new grammar shows its cost, before many choices fill a step
+_TRIAL_TOKENS = 32  # in which a new grammar shows its cost, before many choices fill a step
 
 
 class GrammarCache(Protocol):
@@ -48,6 +48,8 @@ class Matcher:
 
     def extend(self, tokens: Sequence[int]) -> None:
         self._output.extend(tokens)
+        if self._grammar:
+            self._grammar.num_generated += len(tokens)
         masks, self._masks, self._lookahead, taken = self._masks, {}, None, tuple(tokens)
         for ahead, mask in masks.items():
             if ahead[: len(taken)] == taken:
@@ -59,7 +61,7 @@ class Matcher:
     def is_slow(self) -> bool:
         if not (grammar := self._grammar):
             return False
-        return grammar.is_slow or (not self._is_first and grammar.num_masks < _TRIAL_MASKS)
+        return grammar.is_slow or (not self._is_first and grammar.num_generated < _TRIAL_TOKENS)
 
     def is_ready(self, *, has_pending_token: bool) -> bool:
         return self._is_prompt or (not has_pending_token and self._mask(()).done())

@@ -182,3 +182,13 @@ async def test_a_demoted_grammar_gets_a_new_chance_once_its_account_is_out_of_de
     assert other.is_slow
     credit.spend(-9)
     assert (other.is_slow, started(grammars, owner=b"x").is_slow) == (False, False)
+
+
+async def test_further_choices_count_as_slow_until_a_new_grammar_has_been_tried(grammars):
+    first, second = grammars.matchers(make_submit("", [1], grammar=NAMES, choices=2))
+    first.start()
+    second.start()
+    first.extend(list(b"[name]=" + b"a" * 24))
+    assert (first.is_slow, second.is_slow) == (False, True)
+    first.extend(list(b"a"))
+    assert not second.is_slow

@@ -139,7 +139,7 @@ def test_beside_other_accounts_only_a_few_slow_grammars_join_a_step_and_they_tak
         return [owner.choice for owner, _ in plan.owners if owner.matcher]
 
     limit = StepLimit(Calibration(RATES), PauseBound())
-    scheduler = Scheduler(BlockPool(64), DecodePolicy(256, 32, 100), limit=limit)
+    scheduler = Scheduler(BlockPool(64), DecodePolicy(256, 160, 100), limit=limit)
     matchers = [Matcher() for _ in range(10)]
     scheduler.submit(make_submit("x", [7], 99, choices=10), matchers)
     scheduler.submit(make_submit("y", [7], 99, owner=b"y"))

@@ -134,7 +134,8 @@ class Model:
         memory = Reservation(self.memory, request.caller.account, multiple)
         pixels = sum(len(image.pixels) for image in prompt.images)
         grammar = len(prompt.reply_spec.grammar or "")
-        memory.resize_now(prompt_cost(len(prompt.tokens), pixels + grammar))
+        schemas = prompt.reply_spec.held_bytes
+        memory.resize_now(prompt_cost(len(prompt.tokens), pixels + grammar) + schemas)
         return memory
 
     def _close(self, state: RequestState, memory: Reservation, meter: Meter) -> None:

@@ -45,7 +45,7 @@ class Service:
         self.authenticator = Authenticator(database, settings, self.calls.revoke)
         self.limiter = Limiter(database, settings)
         self.ledger, self.queue = Ledger(database), Queue(database, settings)
-        self.thread_pools = ThreadPools(ThreadPool(4), ThreadPool(1))
+        self.thread_pools = ThreadPools(ThreadPool(4), ThreadPool(4))
         self.started = int(time.time())
         self.observer = Observer(list(by_model), self.fleet, self.queue.backlogs, directory)
         shared = self.fleet, self.thread_pools, self.memory, self.limiter, self.ledger

@@ -5,13 +5,14 @@ import re
 import sys
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from subprocess import PIPE
 
 import aiohttp
+import psutil
 from msgspec import json
 
 from baton.errors import SetupError
@@ -45,13 +46,11 @@ class Beside:
 async def run_client(tenants: Tenants, name: str, requests: int, seed: str) -> Beside:
     await tenants.settle()
     quiet = await _time(tenants, requests, f"{seed}/quiet/{name}")
-    status = Path(f"/proc/{tenants.router.pid}/status")
-    status.with_name("clear_refs").write_text("5")  # resets the peak
-    before = _peak(status)
+    before = _reset_peak(tenants.router)
     async with _running(tenants, name) as seen:
         beside = await _time(tenants, requests, f"{seed}/beside/{name}")
         beside.failed += await _check_health(tenants.url)
-    growth = _peak(status) - before
+        growth = _peak(tenants.router) - before
     unexpected = seen.keys() - _NOT_REPLIES - set(CLIENTS[name].replies.split())
     return Beside(name, quiet, beside, dict(seen), sorted(unexpected), growth)
 
@@ -102,6 +101,18 @@ async def _running(tenants: Tenants, name: str) -> AsyncIterator[Counter[str]]:
         seen.update(json.decode(output))
 
 
-def _peak(status: Path) -> int:
-    (kibibytes,) = re.findall(r"VmHWM:\s+(\d+)", status.read_text())
-    return int(kibibytes) << 10
+def _reset_peak(router: psutil.Process) -> int:
+    for process in (router, *router.children()):
+        with suppress(OSError):
+            Path(f"/proc/{process.pid}/clear_refs").write_text("5")
+    return _peak(router)
+
+
+def _peak(router: psutil.Process) -> int:
+    """Adds the peaks of the helper processes that the router has now."""
+    kibibytes = 0
+    for process in (router, *router.children()):
+        with suppress(OSError):
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            kibibytes += sum(map(int, re.findall(r"VmHWM:\s+(\d+)", status)))
+    return kibibytes << 10

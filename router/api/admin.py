@@ -10,7 +10,8 @@ from starlette.responses import Response
 from baton.specs import AccountName
 from router.accounts.report import Report, UsageQuery
 from router.api.accounts import usage_report
-from router.api.http.parsing import parse, read_bytes, read_query
+from router.api.http.parsing import parse, read_query, run_parser
+from router.api.http.uploads import read_bytes
 from router.api.openapi.document import Operation
 from router.api.workers_ai.batches import BatchProgress, BatchQuery, progress_of
 from router.batch.controls import Changes, Controls
@@ -90,7 +91,9 @@ async def get_queue(service: Service, http: HttpRequest) -> QueueState:
 
 async def control_queue(service: Service, http: HttpRequest) -> QueueState:
     """Changes the batch queue's controls."""
-    await service.queue.control(parse(await read_bytes(http), Changes))
+    data, threads = await read_bytes(http), service.thread_pools.interactive
+    changes = await run_parser(http, lambda: parse(data, Changes), len(data), threads)
+    await service.queue.control(changes)
     return await get_queue(service, http)
 
 

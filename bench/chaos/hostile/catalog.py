@@ -100,6 +100,7 @@ CLIENTS = {
     "One word of 1 MB": Hostile(Posts(lambda: _text(10**6, "ab")), "200 400 429"),
     "Bodies at the limit": Hostile(Posts(lambda: _text(limits.MAX_BODY_BYTES), 8), "400 429"),
     "Bodies past the limit": Hostile(Posts(lambda: _text(limits.MAX_BODY_BYTES + 1), 8), "413"),
+    "Broken JSON of 30 MB": Hostile(Posts(lambda: _text(30 * 10**6) + b"x"), "400 429"),
     "JSON values at the limit": Hostile(Posts(lambda: _values(MAX_VALUES - 20)), "200 429"),
     "JSON values past the limit": Hostile(Posts(lambda: _values(MAX_VALUES)), "413"),
     "Messages at the limit": Hostile(Posts(lambda: _messages(limits.MAX_MESSAGES)), "400 429"),

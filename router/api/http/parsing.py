@@ -1,6 +1,5 @@
 """Reads and parses request bodies and query strings, within size limits."""
 
-import json
 import re
 from codecs import BOM_UTF8
 from collections.abc import Callable
@@ -11,6 +10,7 @@ import msgspec
 from starlette.requests import Request as HttpRequest
 
 from router.api.http.misspellings import check_schema_keys
+from router.api.http.repair import repaired
 from router.api.http.uploads import count_values, read_bytes
 from router.errors import Problem, RequestError, invalid
 from router.placement.pins import read_pin
@@ -19,6 +19,7 @@ from router.thread_pool import ThreadPool, checked, checkpoint
 
 # Decoding holds the GIL for a time that grows with the number of values, and so pauses streams.
 MAX_VALUES = 1_000_000
+_SLICE_BYTES = 256 << 10
 _INLINE_BYTES = 4 << 10  # larger bodies are parsed off the event loop
 _ERROR = re.compile(r"(?P<complaint>.*?)(?: - at (?:`key` in )?`\$\.?(?P<field>.*)`)?", re.DOTALL)
 
@@ -72,8 +73,8 @@ def parse(data: bytes | bytearray, kind: type[_Body], max_values: int = MAX_VALU
     """Also runs the checks that `kind` names in its `unsupported` and `tool_schema_key`."""
     if not data or data.isspace():
         raise RequestError(Problem.NO_BODY, "The request body is empty; it should be JSON.")
-    starts = range(0, len(data), 1 << 20)  # in slices, so that the event loop can take the GIL
-    if sum(count_values(data, at, at + (1 << 20)) for at in checked(starts)) > max_values:
+    slices = (memoryview(data)[at : at + _SLICE_BYTES] for at in range(0, len(data), _SLICE_BYTES))
+    if len(data) > max_values and sum(map(count_values, checked(slices))) > max_values:
         message = f"The request body has over {max_values:,} commas and opening brackets."
         raise RequestError(Problem.TOO_LARGE, message, "body")
     try:
@@ -82,8 +83,7 @@ def parse(data: bytes | bytearray, kind: type[_Body], max_values: int = MAX_VALU
         except msgspec.ValidationError:
             raise
         except (msgspec.DecodeError, UnicodeDecodeError):
-            # `json` is slower than msgspec, but it also reads UTF-16 and lone surrogates.
-            return _decode(encode_as_utf8(json.loads(data)), kind)
+            return _decode(repaired(data), kind)
     except msgspec.ValidationError as error:
         raise refusal(error) from None
     except (ValueError, RecursionError) as error:
@@ -95,12 +95,6 @@ def refusal(error: msgspec.ValidationError, whole: str = "body") -> RequestError
     found = _ERROR.fullmatch(str(error))
     assert found
     return invalid(found["field"] or whole, found["complaint"][:200])
-
-
-def encode_as_utf8(value: object) -> bytes:
-    """Encodes JSON with U+FFFD for each lone surrogate, which could not be tokenized or sent."""
-    text = json.dumps(value, ensure_ascii=False)
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
 
 
 def _decode(data: bytes | memoryview, kind: type[_Body]) -> _Body:

@@ -7,7 +7,7 @@ Clients send an item's id back, so a suffix of the id records the formatting.
 import json
 from typing import Any
 
-from router.api.http.parsing import encode_as_utf8
+from router.api.http.repair import encode_as_utf8
 from router.api.http.types import Json
 
 _COMPACT = {"separators": (",", ":")}

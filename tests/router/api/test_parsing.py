@@ -43,3 +43,11 @@ def test_a_batch_item_in_utf8_keeps_the_clients_bytes(encoding):
     submit = bytearray(f'{{"requests": [{body}]}}', encoding)
     (item,) = read_items(submit, QueueSettings())
     assert (item.body, item.reference) == (body.encode(), b"1.10")
+
+
+def test_a_large_body_is_repaired_or_refused_as_a_small_one_is():
+    text = "a" * (2 << 20)
+    assert parse(f'["{text}\\ud83d"]'.encode(), list[str]) == [text + "\ufffd"]
+    assert parse(f'["{text}"]'.encode("utf-16"), list[str]) == [text]
+    with pytest.raises(RequestError, match="not valid JSON: Extra data"):
+        parse(f'["{text}"]x'.encode(), list[str])

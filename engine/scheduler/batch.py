@@ -111,6 +111,8 @@ class BatchBuilder:
         slow = [
             s for s, count in runnable.items() if s.matcher and s.matcher.is_slow and count == 1
         ]
+        if self.limit.is_resting and len(slow) == len(runnable):
+            return slow
         most, counts, held = (
             max(self.policy.max_running // _SLOTS_PER_SLOW_DECODE, 1),
             Counter[Tenant](),

@@ -33,6 +33,7 @@ class StepLimit:
         )
         self.replica_work: Work | None = None  # of the last step, if any peer has streams
         self.is_shared = False  # several accounts use the worker or its replica
+        self.is_resting = False  # the last step is so recent that slow grammars start no other
         self.waited = 0.0  # seconds that the worker has paused since its last step
 
     def cut(

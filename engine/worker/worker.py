@@ -41,6 +41,9 @@ _IMAGE_TIMEOUT_STEPS = 10
 # while no other account can be delayed by it.
 _GRAMMAR_SECONDS, _LONE_GRAMMAR_SECONDS = 0.001, 0.02
 _SHARED_SECONDS = 10  # for which an account that has left is expected back
+# On a shared worker, a step of only slow grammars first waits for this many times the last step's
+# length. So another account's new request usually finds the worker free.
+_REST_STEPS, _MAX_REST_SECONDS = 3, 0.1
 # Tokens in the timed warm-up step: enough for their compute to outweigh reading the weights.
 _PROBE_TOKENS = {"cpu": 32, "cuda": 2048}
 _PROBE_WORK = 8 << 30  # tokens x bytes of weights; a small model needs more to outweigh Python
@@ -84,6 +87,7 @@ class Worker(EngineCore):
             self.grammars = Grammars(group.model, policy.max_running, self.wake)
         self._wake, self._drained = asyncio.Event(), asyncio.Event()
         self._step_began: float | None = None
+        self._rest_until = 0.0
         self._recent_tenants: TTLCache[Tenant, None] = TTLCache(2, _SHARED_SECONDS)
 
     async def start(self, host: str, fingerprint: bytes, pids: list[int]) -> WorkerInfo:
@@ -167,7 +171,8 @@ class Worker(EngineCore):
             if step:
                 self._step_began = began = time.monotonic()
                 output = await asyncio.wrap_future(step)
-                self._step_began = None
+                self._step_began, ended = None, time.monotonic()
+                self._rest_until = ended + min(_REST_STEPS * (ended - began), _MAX_REST_SECONDS)
                 if is_due and self._lockstep:
                     self.record_vote(plan, self._lockstep.largest)
                 if output and output.spans:
@@ -175,7 +180,7 @@ class Worker(EngineCore):
                     self.advance_transfers(stepped=True)
                     await self._pace(plan, began)
             elif not (plan.fetches or plan.images):  # these may have finished at once
-                await self._wake.wait()
+                await self._sleep()
 
     async def _prepare_for_grammars(self) -> None:
         self._recent_tenants.update(dict.fromkeys(islice(self.scheduler.tenants, 2)))
@@ -183,6 +188,13 @@ class Worker(EngineCore):
         self.runner.mask_seconds = _GRAMMAR_SECONDS if is_shared else _LONE_GRAMMAR_SECONDS
         if self.grammars:
             await self.grammars.wait_for_lookaheads(self.runner.mask_seconds)
+        self.limit.is_resting = is_shared and time.monotonic() < self._rest_until
+
+    async def _sleep(self) -> None:
+        rest = self._rest_until - time.monotonic() if self.limit.is_resting else None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(rest):
+                await self._wake.wait()
 
     def _execute(self, plan: Plan | None) -> StepOutput | None:
         """Runs on the engine thread. In lockstep, an idle worker runs steps without spans."""

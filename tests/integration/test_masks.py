@@ -8,6 +8,7 @@ import pytest
 from baton.models.layout import Layout
 from baton.specs import GroupSpec
 from engine.runner import sampler
+from engine.runner.masks.matcher import Matcher
 from tests.support.http import eventually
 from tests.support.rig import Rig, group
 from tests.support.submits import make_submit, prompt
@@ -60,7 +61,9 @@ async def test_late_masks_change_no_reply(kimi, layout, monkeypatch):
     assert next(calls) > 100
 
 
-async def test_a_worker_counts_as_shared_for_a_while_after_another_account_has_left(tiny):
+async def test_a_worker_counts_as_shared_for_a_while_after_another_account_has_left(
+    tiny, monkeypatch
+):
     async with Rig(group(tiny, "decode")) as rig:
         worker, waits = rig.decode, []
         for owner in (b"x", b"x", b"y"):
@@ -69,3 +72,7 @@ async def test_a_worker_counts_as_shared_for_a_while_after_another_account_has_l
             await eventually(lambda: worker.scheduler.is_idle)
             waits.append((worker.limit.is_shared, worker.runner.mask_seconds))
         assert waits == [(False, 0.02), (False, 0.02), (True, 0.001)]
+        # With nothing else to wake it, the worker must end its rests by itself.
+        monkeypatch.setattr(Matcher, "is_slow", True)
+        reply = await rig.post("Hi", max_tokens=6, **PAIRS)
+        assert (reply.json()["usage"]["completion_tokens"], worker.limit.is_shared) == (6, True)

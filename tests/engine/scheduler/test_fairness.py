@@ -148,5 +148,9 @@ def test_beside_other_accounts_only_a_few_slow_grammars_join_a_step_and_they_tak
     for matcher in matchers:
         matcher.is_slow = True
     assert [step(), step()] == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]]
+    limit.is_resting = True
+    assert len(step()) == 5, "they still join another account's step"
+    scheduler.abort("y")
+    assert not scheduler.plan().spans
     limit.is_shared = False
     assert len(step()) == 10

@@ -15,7 +15,7 @@ from rich.table import Table
 from typer import Argument, Option
 
 from baton.errors import SetupError
-from bench.chaos import checks
+from bench.chaos import checks, full_disk
 from bench.chaos.checks import Check
 from bench.chaos.clients import run_client
 from bench.chaos.distinct import run_distinct
@@ -61,20 +61,23 @@ def chaos(
     """Start clusters on this machine's CPU, and put them through faults, load and bad clients."""
     parts, seed = set(part or Part), seed or secrets.token_hex(4)
     entry: dict[str, Any] = {"source": model, "random_weights": random_weights}
-    names = [name for name in (*CLIENTS, *LOSSES) if any(text in name for text in only or [""])]
+    known = [*CLIENTS, *LOSSES, full_disk.NAME]
+    names = [name for name in known if any(text in name for text in only or [""])]
     if not names:
-        raise SetupError(f"--only matches none of these: {'; '.join([*CLIENTS, *LOSSES])}.")
+        raise SetupError(f"--only matches none of these: {'; '.join(known)}.")
     with tempfile.TemporaryDirectory() as state, Console(stderr=True).status("Starting") as status:
         run = _Run(parts, seed, Path(state), status.update)
         if parts & {Part.faults, Part.overload, Part.soak}:
             entry_with_pools = model_entry(model, kv_memory) | entry
             run.workers(entry_with_pools, requests, rounds, round_seconds, 60 * soak_minutes)
-        if Part.clients in parts:
-            run.clients(entry, [name for name in names if name in CLIENTS], samples)
+        if Part.clients in parts and (clients := [name for name in names if name in CLIENTS]):
+            run.clients(entry, clients, samples)
         if Part.distinct in parts:
             run.distinct(entry, distinct)
         if Part.losses in parts:
             run.losses(entry, [name for name in names if name in LOSSES])
+            if full_disk.NAME in names:
+                run.full_disk(entry)
     if as_json:
         found = {"seed": seed} | run.results | {"checks": [c._asdict() for c in run.checks]}
         print(json.dumps(found, indent=2))
@@ -144,6 +147,12 @@ class _Run:
                     self.show(name := names.pop(0))
                     found, is_right = asyncio.run(LOSSES[name](tenants))
                     self.checks.append(Check(name, found, is_right))
+
+    def full_disk(self, entry: dict[str, Any]) -> None:
+        self.show(full_disk.NAME)
+        outcome = full_disk.run_on_full_disk(entry, self.folder / "full")
+        found, is_right = outcome or ("not run: it needs user namespaces", None)
+        self.checks.append(Check(full_disk.NAME, found, is_right))
 
 
 def _table(rows: list[Check], seed: str) -> Table:

@@ -45,9 +45,9 @@ async def kill_router(tenants: Tenants) -> Outcome:
     key = tenants.new_key(HOSTILE)
     async with _streaming(tenants, key, _LOST_SECONDS + 1) as stream:
         tenants.router.kill()
-    sample, billed = stream.result(), _billed(tenants, key)
+    sample, billed = stream.result(), billed_tokens(tenants, key)
     lost = max(sample.output_tokens - billed, 0) * sample.mean_itl
-    has_healed = await _eventually(partial(_serves, tenants))
+    has_healed = await eventually(partial(serves, tenants))
     found = f"{billed} of {sample.output_tokens} tokens billed, which misses {lost:.1f} s"
     return Outcome(found, billed > 0 and lost <= _LOST_SECONDS and has_healed)
 
@@ -60,9 +60,9 @@ async def lose(title: str, tenants: Tenants, *, freezes: bool = False) -> Outcom
     psutil.Process(worker["pid"]).kill()
 
     async def has_ended() -> bool:
-        return tenants.has_exited or await _serves(tenants)
+        return tenants.has_exited or await serves(tenants)
 
-    if not await _eventually(has_ended):
+    if not await eventually(has_ended):
         return Outcome(f"the cluster lingers after {_HEAL_SECONDS} s", False)
     end = "exited" if tenants.has_exited else "healed"
     return Outcome(f"the cluster {end} after {time.monotonic() - began:.0f} s", True)
@@ -75,8 +75,8 @@ async def terminate(tenants: Tenants) -> Outcome:
         signalled = time.perf_counter()
         await asyncio.sleep(DRAIN_SECONDS / 2)
         (late,) = await send_all(tenants.target(), [short_chat("late")], 1)
-    await _eventually(lambda: asyncio.sleep(0, tenants.has_exited))
-    sample, billed = stream.result(), _billed(tenants, key)
+    await eventually(lambda: asyncio.sleep(0, tenants.has_exited))
+    sample, billed = stream.result(), billed_tokens(tenants, key)
     seconds = sample.ended - signalled
     found = f"a stream ran {seconds:.1f} s more; {billed} of {sample.output_tokens} tokens billed"
     has_drained = seconds >= DRAIN_SECONDS and "stopping" in (sample.error or "")
@@ -119,20 +119,20 @@ async def _streaming(
     await task
 
 
-def _billed(tenants: Tenants, key: str) -> int:
+def billed_tokens(tenants: Tenants, key: str) -> int:
     with tenants.database() as connection:
         own = usage.c.key == id_of(key)
         return connection.scalar(select(func.sum(usage.c.output_tokens)).where(own)) or 0
 
 
-async def _serves(tenants: Tenants) -> bool:
+async def serves(tenants: Tenants) -> bool:
     with suppress(SetupError):
         return not (await send_all(tenants.target(), [short_chat("")], 1, max_wait=5))[0].error
     return False
 
 
-async def _eventually(condition: Callable[[], Awaitable[bool]]) -> bool:
+async def eventually(condition: Callable[[], Awaitable[object]]) -> bool:
     deadline = time.monotonic() + _HEAL_SECONDS
     while not (is_true := await condition()) and time.monotonic() < deadline:  # noqa: ASYNC110
         await asyncio.sleep(0.5)
-    return is_true
+    return bool(is_true)

@@ -35,7 +35,7 @@ class Tenants:
     folder: Path  # its state directory
 
     def __post_init__(self) -> None:
-        self._key = self.new_key(OTHER)
+        self.key = self.new_key(OTHER)
         self.admin = Client(self.url, self.new_key("admin", is_admin=True))
         time.sleep(2 * POLL_SECONDS)  # until the router has seen a key, the cluster is open
         self.model = self.admin.call("/v1/models")["data"][0]["id"]
@@ -61,7 +61,7 @@ class Tenants:
         return open_database(str(self.folder / "baton.db"))
 
     def target(self, key: str = "") -> Target:
-        return Target(self.url, "chat", self.model, key or self._key)
+        return Target(self.url, "chat", self.model, key or self.key)
 
     def titled(self, pattern: str) -> list[psutil.Process]:
         """The cluster's processes whose command line matches."""

@@ -18,7 +18,7 @@ from cluster.output import display
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _SCRATCH_BYTES = 16 << 20  # ample for Ray to start
 _MAX_PARENT_LENGTH = 12  # Ray's socket paths must fit in 107 bytes
-_RAY_LOGS = ("raylet.*", "gcs_server.*", "dashboard_agent.*", "runtime_env_agent.*")
+_RAY_LOGS = ("raylet.*", "gcs_server.*", "dashboard_agent.err", "runtime_env_agent.*")
 _RAY_ERROR = re.compile(r"^\[[^]]* [CE] \d+ \d+\]|\bERROR\b|^\w*Error: ")
 
 

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -32,6 +33,7 @@ class _Head:
     def __init__(self, launch: Launch, pipe: int) -> None:
         self._launch, self._watchdog, self._stage = launch, Watchdog(), "Starting Ray"
         self._pipe, self._lock = os.fdopen(pipe, "wb"), threading.Lock()
+        self._find_processes: Callable[[], dict[str, int]] = dict
         os.set_inheritable(pipe, False)
 
     def run(self) -> None:
@@ -50,8 +52,10 @@ class _Head:
         from cluster.launcher.deploy_socket import accept_deploys
         from cluster.serve.rollout import Rollout, RolloutState
 
+        self._find_processes = node.vital_processes
         node.start_node(self._launch)
-        self._send(Pulse(processes=node.vital_processes()))
+        self._send(Pulse(processes=node.agent_processes()))
+        node.await_agents()
         for part in node.vital_parts():
             self._watchdog.watch(part)
         self._report(Report(stage="Starting Ray Serve"))
@@ -79,7 +83,7 @@ class _Head:
     def _keep_checking(self) -> None:
         while True:
             time.sleep(CHECK_SECONDS)
-            self._send(Pulse(error=self._watchdog.check()))
+            self._send(Pulse(error=self._watchdog.check(), processes=self._find_processes()))
 
     def _report(self, report: Report) -> None:
         self._stage = report.stage

@@ -6,6 +6,7 @@ This file reaches into Ray's internals, which is one reason that Ray's version i
 import logging
 import os
 import socket
+import time
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,9 +16,11 @@ import ray
 from ray import serve
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, persist_port  # type: ignore[attr-defined]
 from ray.serve._private import api, client
 from ray.serve.context import _get_global_client
 
+from baton.errors import SetupError
 from cluster import hooks
 from cluster.hardware.machine import hold_port
 from cluster.launcher.environment import START_SECONDS
@@ -37,7 +40,7 @@ _PROBE_SECONDS = 10
 _HTTP_PROBE = b"GET / HTTP/1.0\r\n\r\n"
 
 logger = logging.getLogger(__name__)
-_nodes: list["_LeanNode"] = []  # the head node, once it has started
+_nodes: list["_LeanNode"] = []  # the head node, once its raylet has been launched
 
 
 class _LeanNode(Node):
@@ -45,6 +48,14 @@ class _LeanNode(Node):
 
     def start_api_server(self, **_: Any) -> None:
         """Leaves out the dashboard's process, which is also the one that reports usage."""
+
+    def start_raylet(self, *arguments: Any, **options: Any) -> None:
+        # No flag gives the raylet this one of the agents' ports. It reads it from a file.
+        port = self._ray_params.dashboard_agent_listen_port
+        persist_port(self._session_dir, self._node_id, DASHBOARD_AGENT_LISTEN_PORT_NAME, port)
+        super().start_raylet(*arguments, **options)
+        if self.head:
+            _nodes.append(self)
 
 
 def start_node(launch: Launch) -> None:
@@ -65,12 +76,16 @@ def join_node() -> Node:
 
 
 def vital_processes() -> dict[str, int]:
-    """Returns the ids of the head node's processes that nothing restarts."""
-    started = {name: infos[0].process.pid for name, infos in _nodes[0].all_processes.items()}
-    found = {"Ray's control store (GCS)": started["gcs_server"], "the raylet": started["raylet"]}
-    for child in psutil.Process(started["raylet"]).children():
+    """Returns the ids of the head node's processes that nothing restarts, even while it starts."""
+    names = {"gcs_server": "Ray's control store (GCS)", "raylet": "the raylet"}
+    return {names[n]: node.all_processes[n][0].process.pid for node in _nodes for n in names}
+
+
+def agent_processes() -> dict[str, int]:
+    found = {}
+    for child in psutil.Process(vital_processes()["the raylet"]).children():
         with suppress(psutil.NoSuchProcess):
-            title = " ".join(child.cmdline()[:3])
+            title = " ".join(child.cmdline()[:4])
             if "RuntimeEnvAgent" in title or "runtime_env/agent" in title:
                 found["Ray's runtime env agent"] = child.pid
             elif "DashboardAgent" in title or "dashboard/agent" in title:
@@ -78,10 +93,29 @@ def vital_processes() -> dict[str, int]:
     return found
 
 
+def await_agents() -> None:
+    """Their silence means nothing until they have started."""
+    deadline = time.monotonic() + START_SECONDS
+    for name, port in _agent_ports().items():
+        while time.monotonic() < deadline:
+            with suppress(OSError):
+                if _answers(port, _HTTP_PROBE):
+                    break
+            time.sleep(0.1)
+        else:
+            raise SetupError(f"Ray's {name} agent has not started in {START_SECONDS} s.")
+
+
+def _agent_ports() -> dict[str, Any]:
+    given = _nodes[0]._ray_params
+    return {
+        "runtime env": given.runtime_env_agent_port,
+        "dashboard": given.dashboard_agent_listen_port,
+    }
+
+
 def vital_parts() -> list[Part]:
-    ports = _nodes[0]._ray_params
-    agents = {"runtime env": ports.runtime_env_agent_port}
-    agents["dashboard"] = ports.dashboard_agent_listen_port
+    ports, agents = _nodes[0]._ray_params, _agent_ports()
     return [
         Part("Ray's control store (GCS)", ray.nodes),
         Part("The raylet", partial(_answers, ports.node_manager_port, b"")),  # gRPC speaks first
@@ -127,6 +161,4 @@ def _start(**settings: Any) -> Node:
     is_head = "gcs_address" not in settings
     node = _LeanNode(parameters, head=is_head, shutdown_at_exit=False, spawn_reaper=False)
     node.held_ports = held
-    if is_head:
-        _nodes.append(node)
     return node

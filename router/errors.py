@@ -21,7 +21,7 @@ class Problem(Enum):
     NO_LORA = (405, 5005, "invalid_request_error", "lora_unsupported")
     WRONG_METHOD = (405, 7001, "invalid_request_error", "method_not_allowed")
     CANCELLED = (408, 3008, "invalid_request_error", "cancelled")
-    TIMED_OUT = (408, 3007, "invalid_request_error", "timeout")
+    TIMED_OUT = (408, 3007, "invalid_request_error", "request_timeout")
     UNFINISHED = (409, 5006, "invalid_request_error", "batch_not_finished")
     TOO_LARGE = (413, 3006, "invalid_request_error", "request_too_large")
     KEY_REUSED = (422, 5006, "invalid_request_error", "idempotency_key_reused")

@@ -145,7 +145,7 @@ async def test_a_requests_own_time_limit_ends_it_with_an_error_in_json(tiny):
     async with Rig(group(tiny, "decode")) as rig:
         with paused(rig.decode):
             reply = await rig.post("Hi", headers={"x-request-timeout-seconds": "0.5"})
-        assert (reply.status_code, reply.json()["error"]["code"]) == (408, "timeout")
+        assert (reply.status_code, reply.json()["error"]["code"]) == (408, "request_timeout")
 
 
 async def test_one_models_outage_fails_only_its_own_health(tiny):

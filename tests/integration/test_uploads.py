@@ -136,7 +136,7 @@ async def test_an_upload_that_stalls_or_trickles_is_ended(rig, monkeypatch):
         reply = asyncio.create_task(trickle.reply())
         await eventually(lambda: trickle.write(b" ") or reply.done())
         status, body = await reply
-        assert (status, body["error"]["code"]) == (408, "timeout")
+        assert (status, body["error"]["code"]) == (408, "request_timeout")
     async with connected(rig) as channel, silent_call(channel, rig.greedy) as call:
         assert await call.code() == StatusCode.DEADLINE_EXCEEDED
 

@@ -4,7 +4,10 @@ import os
 import re
 import resource
 import shutil
+import socket
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -26,6 +29,8 @@ from cluster.planning.devices import choose_devices
 from cluster.routers import drain_routers, probe_routers
 
 _PROBE_SECONDS = 10
+# The raylet waits a fixed 15 s for its agents to choose ports, which a busy machine may outlast.
+_AGENT_PORTS = ("--runtime-env-agent-port", "--dashboard-agent-grpc-port", "--metrics-export-port")
 
 
 def node(
@@ -82,8 +87,12 @@ def _start(command: list[str], names: list[str], address: str) -> NoReturn:
         f"KV moves over {environment['UCX_NET_DEVICES']}."
     )
     _raise_limits()
-    if command[1:2] == ["start"] and not any(w.startswith("--node-ip-address") for w in command):
-        command = [*command, f"--node-ip-address={address}"]
+    if command[1:2] == ["start"]:
+        flags = {"--node-ip-address": address} | dict(
+            zip(_AGENT_PORTS, _spare_ports(), strict=False)
+        )
+        given = {word.partition("=")[0] for word in command}
+        command = [*command, *(f"{f}={value}" for f, value in flags.items() if f not in given)]
     if _is_own_head(command):
         store = _head_store()
         try:
@@ -99,6 +108,14 @@ def _start(command: list[str], names: list[str], address: str) -> NoReturn:
         os.execvpe(command[0], command, environment)
     except OSError as error:
         raise SetupError(f"Cannot run {command[0]}: {error.strerror}.") from None
+
+
+def _spare_ports() -> Iterator[str]:
+    """Yields free ports, from a range that neither the kernel, Ray nor Serve hands out."""
+    for port in range(20_000, 30_000):
+        with suppress(OSError):
+            socket.create_server(("", port)).close()
+            yield str(port)
 
 
 def _is_own_head(command: list[str]) -> bool:

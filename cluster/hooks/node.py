@@ -6,15 +6,20 @@ back anywhere. This file reaches into Serve's internals, which is one reason tha
 
 import os
 from collections import Counter
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec import json
 
 from cluster import hooks
+from cluster.hooks.templates import edit
+from router.settings import CONTROL_VARIABLE
 
 NAMES_VARIABLE = "BATON_ROUTER_NODES"  # in a router's options: the names of the routers' nodes
 HEAD = "head"  # among those names, Ray's head, whatever its own name is
 HEAD_RESOURCE, NAME_LABEL = "node:__internal_head__", "baton/name"
+HEARTBEAT_PREFIX = "controller-"  # of a file in the control folder, before the process's id
 
 _NAMESPACE = b"baton-router-places"
 
@@ -29,6 +34,7 @@ def prepare_worker() -> None:
     _place_routers()
     _keep_old_routers_until_all_are_replaced()
     _prefer_own_routers()
+    _show_controller_is_running()
     if hooks.ADDRESS_VARIABLE in os.environ:  # KubeRay needs a proxy in each pod, to call it ready
         _keep_proxies_with_routers()
 
@@ -52,9 +58,7 @@ def with_backups(template: str, address: str) -> str:
         f"{{% elif config.http_options.host == '0.0.0.0' %}}{address}:{{{{ server.port }}}}"
         f"{{% else %}}{server}{{% endif %}}"
     )
-    return template.replace(server, choice).replace(
-        "\ndefaults\n", "\ndefaults\n    option allbackups\n"
-    )
+    return edit(template, {server: choice, "\ndefaults\n": "\ndefaults\n    option allbackups\n"})
 
 
 def _place_routers() -> None:
@@ -131,6 +135,20 @@ def _prefer_own_routers() -> None:
         return start(app, options.model_copy(update={"host": host}), **kwargs)
 
     replica.start_asgi_http_server = start_server  # type: ignore[assignment]
+
+
+def _show_controller_is_running() -> None:
+    """Ray restarts a controller that dies, but not one that hangs. The head's monitor does that."""
+    from ray.serve._private.deployment_state import DeploymentStateManager
+
+    update = DeploymentStateManager.update
+
+    def touch_and_update(*args: Any, **kwargs: Any) -> bool:
+        with suppress(OSError):
+            Path(os.environ[CONTROL_VARIABLE], f"{HEARTBEAT_PREFIX}{os.getpid()}").touch()
+        return update(*args, **kwargs)
+
+    DeploymentStateManager.update = touch_and_update  # type: ignore[method-assign]
 
 
 def _keep_proxies_with_routers() -> None:

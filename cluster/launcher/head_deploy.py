@@ -15,6 +15,7 @@ from pathlib import Path
 from msgspec import json
 from ray import serve
 from ray.experimental import internal_kv
+from ray.serve._private import api, client
 
 from baton.errors import SetupError
 from cluster import hooks
@@ -25,6 +26,7 @@ from cluster.hardware.nodes import Node
 from cluster.launcher import settings
 from cluster.launcher.attach import await_nodes, launched_nodes, live_nodes
 from cluster.launcher.downloads import fetch_on_nodes
+from cluster.launcher.environment import START_SECONDS
 from cluster.launcher.local import READY_SECONDS
 from cluster.launcher.router_nodes import with_database
 from cluster.output import display
@@ -106,6 +108,7 @@ def _prepare_keys(launch: Launch) -> None:
 def _start(launch: Launch, report: OnReport, *, may_spread: bool) -> None:
     """If an earlier start with the same file was interrupted, its loading workers are reused."""
     _save_state(RolloutState(launch))
+    api.HTTP_PROXY_TIMEOUT = client.HTTP_PROXY_TIMEOUT = START_SECONDS  # for a busy machine
     serve.start(
         proxy_location="EveryNode" if may_spread else "HeadOnly",
         # This host is for the routers' private ports. The hook narrows 0.0.0.0 to a node's address.
@@ -152,10 +155,9 @@ def _await_answers(launch: Launch, head: Node) -> list[str]:
 
 
 def _await_answer(url: str, deadline: float) -> None:
-    client = Client(url, timeout=5)
     while True:
         try:
-            client.request("/health")
+            Client(url, timeout=5).request("/health")
         except SetupError as error:
             if time.monotonic() > deadline:
                 raise SetupError(f"The cluster is running, but is not ready. {error}") from None

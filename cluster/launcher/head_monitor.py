@@ -11,7 +11,6 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from logging.handlers import WatchedFileHandler
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,8 @@ import psutil
 
 from baton.errors import SetupError
 from cluster import hooks
+from cluster.hooks.logs import log_to
+from cluster.hooks.node import HEARTBEAT_PREFIX
 from cluster.launcher.head_store import HeadStore
 from cluster.processes import adopt_orphans, kill_descendants
 from cluster.routers import drain_routers
@@ -28,8 +29,10 @@ logger = logging.getLogger("cluster.head")
 
 _POLL_SECONDS = 1
 _STOP_SECONDS = 12  # `ray stop` ends the raylet up to 8 s before it signals this process
-_SILENCE_SECONDS = 60  # a control store that answers nothing for this long is hung
 _CALL_SECONDS = 3
+# A part is hung after about a minute. Checks are counted, so that a busy machine gets longer.
+_STORE_CHECKS, _CONTROLLER_CHECKS = 15, 60
+_LOG_FORMAT = "%(asctime)s %(levelname)s %(process)d %(name)s: %(message)s"
 _RESPAWN_SECONDS = 10  # between the starts of a part that keeps dying
 # The head's processes, by the ends of their programs' paths. The raylet is the parent of the rest.
 _PARTS = {
@@ -99,7 +102,8 @@ class _Head:
         if status or not {"control store", "raylet"} <= self._parts.keys():
             kill_descendants()
             return abs(status) or 1, said + b"Ray's head has not started.\n"
-        self._answered = time.monotonic()
+        self._failed_calls = self._missed_beats = 0
+        self._beats: dict[psutil.Process, int] = {}
         return 0, said
 
     def check(self) -> str | None:
@@ -115,14 +119,27 @@ class _Head:
         try:
             is_alive = any(node.is_head_node for node in self._nodes())
         except Exception:  # Ray raises several kinds
-            if time.monotonic() - self._answered > _SILENCE_SECONDS:
-                logger.error("Ray's control store has not answered for %d s.", _SILENCE_SECONDS)
-                with suppress(psutil.NoSuchProcess):
-                    self._parts["control store"].process.kill()
-                self._answered = time.monotonic()
+            self._failed_calls += 1
+            if self._failed_calls % _STORE_CHECKS == 0:
+                _kill_hung("Ray's control store", self._parts["control store"].process)
             return None
-        self._answered = time.monotonic()
+        self._failed_calls = 0
+        self._check_controller()
         return None if is_alive else "its raylet does not answer"
+
+    def _check_controller(self) -> None:
+        """Ray starts another once it is killed."""
+        before, self._beats = self._beats, {}
+        for file in Path(os.environ[CONTROL_VARIABLE]).glob(f"{HEARTBEAT_PREFIX}*"):
+            with suppress(OSError):
+                if process := _descendant(file.name.removeprefix(HEARTBEAT_PREFIX)):
+                    self._beats[process] = file.stat().st_mtime_ns
+                else:
+                    file.unlink()
+        self._missed_beats = self._missed_beats + 1 if self._beats == before else 0
+        if self._missed_beats == _CONTROLLER_CHECKS:
+            for process in self._beats:
+                _kill_hung("Serve's controller", process)
 
     def stop_other_nodes(self) -> None:
         others = [node.node_id for node in self._nodes() if not node.is_head_node]
@@ -136,6 +153,19 @@ class _Head:
             self._gcs = GcsClient(address=flag.partition("=")[2])
         nodes = self._gcs.get_all_node_info(timeout=_CALL_SECONDS).values()
         return [node for node in nodes if node.state == node.ALIVE]
+
+
+def _descendant(pid: str) -> psutil.Process | None:
+    with suppress(psutil.Error, ValueError):
+        if psutil.Process() in (process := psutil.Process(int(pid))).parents():
+            return process
+    return None
+
+
+def _kill_hung(name: str, process: psutil.Process) -> None:
+    logger.error("%s does not answer, and is being restarted.", name)
+    with suppress(psutil.NoSuchProcess):
+        process.kill()
 
 
 def _spawn(command: list[str], **options: Any) -> subprocess.Popen:
@@ -174,7 +204,10 @@ def main() -> None:
         os.write(1, b"%s\0%d" % (said, status))
     if status:
         return
-    _log_to(os.environ[hooks.LOG_VARIABLE])
+    for descriptor in (1, 2):  # closes the pipe to `baton node`, which then returns
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    log_to(Path(os.environ[hooks.LOG_VARIABLE]))
+    logging.basicConfig(format=_LOG_FORMAT, level=logging.INFO)
     while True:
         while not (lost := head.check()):
             _wait(_POLL_SECONDS, head, store)
@@ -185,18 +218,6 @@ def main() -> None:
         while (result := head.start())[0]:
             logger.error("The head cannot start: %s", result[1].decode(errors="replace"))
             _wait(_STOP_SECONDS, head, store)
-
-
-def _log_to(path: str) -> None:
-    """Also closes the pipe to `baton node`, which then returns."""
-    with Path(os.devnull).open("wb") as nothing:
-        for descriptor in (1, 2):
-            os.dup2(nothing.fileno(), descriptor)
-    logging.basicConfig(
-        format="%(asctime)s %(levelname)s %(process)d %(name)s: %(message)s",
-        handlers=[WatchedFileHandler(path, delay=True)],
-        level=logging.INFO,
-    )
 
 
 if __name__ == "__main__":

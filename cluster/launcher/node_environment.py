@@ -9,7 +9,7 @@ from baton.errors import SetupError
 from cluster import hooks
 from cluster.hardware.nodes import Node
 from cluster.hooks import node as node_hooks
-from cluster.launcher.environment import driver_environment
+from cluster.launcher.environment import START_SECONDS, driver_environment
 from router.settings import CONTROL_VARIABLE
 
 _HEADLESS_SECONDS = 3600  # how long a node goes on without the head. Ray's default is a minute
@@ -27,6 +27,7 @@ def node_environment(
         # Nothing listens there. By default each request's line would go to UDP port 514.
         "RAY_SERVE_HAPROXY_LOG_TARGET": "/tmp/haproxy-serve/log.sock",
         "RAY_gcs_rpc_server_reconnect_timeout_s": str(_HEADLESS_SECONDS),
+        "RAY_gcs_server_port_wait_time_s": str(START_SECONDS),
         CONTROL_VARIABLE: str(control_folder()),
         hooks.LOG_VARIABLE: str(log),
     }

@@ -173,6 +173,17 @@ def test_the_control_store_and_the_controller_come_back_under_all_the_routers(op
     assert (identities(operator), pids(operator, ROUTER, ["head"])) == (before, router)
 
 
+@pytest.mark.parametrize("part", ["^[^ ]*gcs_server ", "^ray::ServeController"])
+def test_a_frozen_control_store_or_controller_is_replaced(operator, part):
+    before = identities(operator)
+    with load(operator, NODES.values()):
+        (frozen,) = operator.hosts["head"].processes(part)
+        frozen.suspend()
+        assert not psutil.wait_procs([frozen], 300)[1]
+        await_whole(operator)
+    assert identities(operator) == before
+
+
 def test_a_head_that_loses_its_raylet_restarts_by_itself(operator):
     before, router = identities(operator), pids(operator, ROUTER, ["head"])
     with load(operator, OTHERS):

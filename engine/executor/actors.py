@@ -182,9 +182,10 @@ class _RemoteRank:
             await self._actor.drain.remote()
 
     async def stop(self) -> None:
-        # `ray.kill` also ends a hung process, but waits for the head. A direct call does not.
-        self._actor.exit.remote()
-        await asyncio.wrap_future(_CLEANUP.submit(self._kill))
+        killed = asyncio.wrap_future(_CLEANUP.submit(self._kill))
+        if not (await asyncio.wait([killed], timeout=_PING_SECONDS))[0]:
+            self._actor.exit.remote()  # `ray.kill` needs the head, and a direct call does not
+        await killed
 
     def _kill(self) -> None:
         ray.kill(self._actor)

@@ -213,6 +213,18 @@ def test_the_restarted_head_replaces_a_worker_and_a_router(operator):
         await_whole(operator)
 
 
+def test_a_replica_that_loses_a_rank_without_the_head_ends_and_is_replaced_later(operator):
+    ranks = operator.hosts["first"].processes("_RankActor")
+    with load(operator, OTHERS) as await_more:
+        kill(operator, "head", EVERYTHING)
+        ranks[1].kill()
+        assert not psutil.wait_procs(ranks, 60)[1]
+        await_more()
+        operator.hosts["head"].run("baton node --resume")
+        await_whole(operator)
+        wait_for(lambda: len(operator.workers()) == 2, 300)
+
+
 def test_a_node_that_loses_its_raylet_stops_answering_and_is_restarted(operator):
     old = operator.hosts["first"].processes(f"{WORKER}|{ROUTER}|haproxy")
     with load(operator, [URL, NODES["second"]]):

@@ -12,8 +12,9 @@ from contextlib import suppress
 from router.errors import Problem, RequestError
 from router.limits import MAX_BODY_BYTES
 
-# The multiples. Alone, these get three quarters, a half and a fifth of the budget.
-INTERACTIVE, BACKGROUND, KEYLESS = 3, 1, 1 / 4
+# The multiples. Alone, these get three quarters, two thirds, a half and a fifth of the budget.
+# Room for gRPC messages of unknown size is mostly unused, so it must not fill an account's share.
+INTERACTIVE, UNREAD, BACKGROUND, KEYLESS = 3, 2, 1, 1 / 4
 WAIT_SECONDS = 5
 
 _CALL_BYTES = 256 << 10  # a connection's buffers, and a reply
@@ -27,8 +28,8 @@ def body_cost(size: int, values: int = 0) -> int:
 
 
 def prompt_cost(tokens: int, attached: int) -> int:
-    """`attached` is the bytes of pixels and grammar. A worker is sent a copy of them."""
-    return _TOKEN_BYTES * tokens + 2 * attached
+    """`attached` is the bytes of pixels, grammar and compiled schemas."""
+    return _TOKEN_BYTES * tokens + attached
 
 
 class MemoryBudget:

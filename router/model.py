@@ -119,6 +119,7 @@ class Model:
         )
         generation = self._fleet.begin(state, partial(self._close, state, memory, meter))
         generation.unenforced = prompt.reply_spec.unenforced
+        generation.threads = self.thread_pools.interactive
         try:
             await generation.admitted()
         except BaseException:
@@ -135,7 +136,7 @@ class Model:
         pixels = sum(len(image.pixels) for image in prompt.images)
         grammar = len(prompt.reply_spec.grammar or "")
         schemas = prompt.reply_spec.held_bytes
-        memory.resize_now(prompt_cost(len(prompt.tokens), pixels + grammar) + schemas)
+        memory.resize_now(prompt_cost(len(prompt.tokens), pixels + grammar + schemas))
         return memory
 
     def _close(self, state: RequestState, memory: Reservation, meter: Meter) -> None:

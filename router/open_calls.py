@@ -2,12 +2,12 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Container, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Container
+from contextlib import asynccontextmanager, suppress
 
 from router.dispatch.dispatcher import Dispatcher
 from router.errors import Problem, RequestError, stopping
-from router.memory import MemoryBudget, Reservation, body_cost
+from router.memory import MemoryBudget, Reservation
 from router.request import Caller
 from router.telemetry.record import Record
 
@@ -36,13 +36,12 @@ class OpenCall:
         """Cancels the work of a call whose client has left."""
         self._cancel_after(0)
 
-    @contextmanager
-    def uploading(self) -> Iterator[None]:
+    @asynccontextmanager
+    async def uploading(self) -> AsyncIterator[None]:
         uploads, account = self._calls.uploads, self.caller.account
         if uploads[account] >= MAX_UPLOADS:
             message = f"The account has {MAX_UPLOADS:,} unfinished uploads. Try again."
             raise RequestError(Problem.BUSY, message)
-        self.memory.resize_now(body_cost(0))
         uploads[account] += 1
         try:
             yield

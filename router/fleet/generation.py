@@ -2,12 +2,17 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from typing import TypeVar
 from urllib.parse import quote
 
 from router.dispatch.request_state import RequestState
 from router.request import Delta, Usage
+from router.thread_pool import ThreadPool
 
 _MAX_HEADER_CHARACTERS = 2000
+_INLINE_LOGPROBS = 500
+
+_Result = TypeVar("_Result")
 
 
 class Generation:
@@ -17,6 +22,7 @@ class Generation:
         self.state, self.close = state, on_close
         self.changed = asyncio.Event()
         self.unenforced: tuple[str, ...] = ()  # schema keywords that the grammar does not enforce
+        self.threads: ThreadPool | None = None
 
     async def admitted(self) -> None:
         """Waits until a decode worker has accepted the request, or raises the refusal."""
@@ -52,6 +58,14 @@ class Generation:
         """Returns the usage if `deltas` are the last of a reply that did not fail."""
         state = self.state
         return state.usage if deltas and state.log.ended and not state.log.error else None
+
+    async def render(self, job: Callable[[], _Result], deltas: list[Delta]) -> _Result:
+        """Runs a job that formats `deltas`. Many logprobs take seconds, so those go to a thread."""
+        tokens = sum(len(delta.logprobs) for delta in deltas)
+        logprobs = tokens * (1 + (self.state.submit.sampling.logprobs or 0))
+        if not self.threads or logprobs < _INLINE_LOGPROBS:
+            return job()
+        return await self.threads.run(job, self.state.account, may_refuse=False)
 
     async def collect(self) -> list[Delta]:
         """Waits for the request to end, and returns each choice's whole output."""

@@ -30,8 +30,11 @@ from router.thread_pool.turns import TICK
 
 _Result = TypeVar("_Result")
 
-# For all jobs of a router that use helpers, and for those of one account.
-MAX_BYTES, _MAX_ACCOUNT_BYTES = 1024 << 20, 768 << 20
+# Small and large jobs have separate allowances, so that a schema never waits for a huge image.
+# Each is for all jobs of a router, and for those of one account.
+_SMALL_BYTES = 256 << 20
+MAX_BYTES = 1024 << 20
+_SMALL_ALLOWANCE, _LARGE_ALLOWANCE = (640 << 20, 384 << 20), (MAX_BYTES, 768 << 20)
 _NICENESS = 10  # a tenth of a core that a worker also wants
 _MAX_IDLE = 4
 _ENVIRONMENT = {
@@ -47,6 +50,10 @@ class OverLimit(Exception):
 
     def __init__(self, *, is_time: bool) -> None:
         self.is_time = is_time
+
+
+class _KilledError(Exception):
+    """By an operator, or by the kernel for memory. That is no fault of the request."""
 
 
 @dataclass(eq=False)
@@ -89,22 +96,33 @@ def _try_to_hold(own: _Reservation) -> bool:
 
 
 def _fits(wanted: _Reservation) -> bool:
-    of_account = sum(each.size for each in _held if each.account == wanted.account)
-    if of_account and of_account + wanted.size > _MAX_ACCOUNT_BYTES:
+    is_small = wanted.size <= _SMALL_BYTES
+    for_router, for_account = _SMALL_ALLOWANCE if is_small else _LARGE_ALLOWANCE
+    alike = [each for each in _held if (each.size <= _SMALL_BYTES) == is_small]
+    of_account = sum(each.size for each in alike if each.account == wanted.account)
+    if of_account and of_account + wanted.size > for_account:
         return False
-    return sum(each.size for each in _held) + wanted.size <= MAX_BYTES
+    return sum(each.size for each in alike) + wanted.size <= for_router
 
 
 def call_in_helper(call: Callable[[], _Result], memory: int, seconds: float) -> _Result:
     """Raises `OverLimit`, or what `call` raises. `call` and its result must be picklable."""
+    with suppress(_KilledError):
+        return _call_once(call, memory, seconds)
+    return _call_once(call, memory, seconds)
+
+
+def _call_once(call: Callable[[], _Result], memory: int, seconds: float) -> _Result:
     checkpoint()
     helper = _take()
     try:
         result, error = helper.call(pickle.dumps((call, memory, seconds)))
-    except BaseException as failure:
-        status = helper.kill()
-        if isinstance(failure, EOFError | ConnectionError):
-            raise OverLimit(is_time=status == -signal.SIGPROF) from None
+    except (EOFError, ConnectionError):
+        if (status := helper.wait()) in (-signal.SIGKILL, -signal.SIGTERM):
+            raise _KilledError("Something killed a helper process.") from None
+        raise OverLimit(is_time=status == -signal.SIGPROF) from None
+    except BaseException:
+        helper.kill()
         raise
     _idle.append(helper)
     _kill_idle(keep=_MAX_IDLE)
@@ -158,8 +176,11 @@ class _Helper:
     def has_ended(self) -> bool:
         return self._process.poll() is not None
 
-    def kill(self) -> int:
+    def kill(self) -> None:
         self._process.kill()
+        self.wait()
+
+    def wait(self) -> int:
         self._pipe.close()
         return self._process.wait()
 

@@ -80,13 +80,15 @@ class ThreadPool:
         self.goes_after: ThreadPool | None = None
         sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
 
-    async def run(self, job: Callable[[], _Result], account: str, size: int = 0) -> _Result:
+    async def run(
+        self, job: Callable[[], _Result], account: str, size: int = 0, *, may_refuse: bool = True
+    ) -> _Result:
         """Raises the 429 error if the account has too much waiting already.
 
         If it is cancelled, it stops the job at its next checkpoint, and waits for that.
         """
         weight = 1 + (size >> 18)
-        if self._backlogs[account] + weight > _CAPACITY:
+        if may_refuse and self._backlogs[account] + weight > _CAPACITY:
             raise busy()
         self._backlogs[account] += weight
         task = _Task(self, job, account, size)

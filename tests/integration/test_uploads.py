@@ -4,9 +4,9 @@ import asyncio
 import gc
 import json
 import threading
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
-import grpc
+import msgspec
 import pytest
 from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -22,6 +22,7 @@ from tests.support.rig import Rig, group, paused
 
 MIB = 1 << 20
 CHAT = "/baton.v1.Inference/Chat"
+CHECK = "/grpc.health.v1.Health/Check"
 HELLO = inference_pb2.ChatRequest(
     messages=[{"role": "ROLE_USER", "content": [{"text": "Hi"}]}], max_tokens=1
 )
@@ -160,20 +161,46 @@ async def test_a_burst_of_grpc_calls_takes_turns_to_be_read(rig, monkeypatch):
         assert {await call.code() for call in calls} == {StatusCode.OK}
 
 
-@pytest.mark.parametrize(
-    "method",
-    [
-        "grpc.health.v1.Health/Check",
-        "grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
-    ],
-)
-async def test_the_services_without_a_key_take_only_small_prompt_messages(rig, method, monkeypatch):
-    monkeypatch.setattr("router.api.grpc.keyless._IDLE_SECONDS", 0.5)
+async def test_unread_grpc_calls_wait_and_leave_room_for_their_accounts_other_requests(
+    rig, monkeypatch
+):
+    monkeypatch.setattr("router.memory.WAIT_SECONDS", 30)
+    async with connected(rig) as channel, AsyncExitStack() as stack:
+        calls = [await stack.enter_async_context(silent_call(channel, rig.other)) for _ in range(9)]
+        await eventually(lambda: rig.service.calls.uploads["other"] == len(calls))
+        assert (await rig.other.run(item("Hi"))).status_code == 200
+        assert not any(call.done() for call in calls)
+
+
+async def test_after_a_large_message_without_a_key_no_more_are_read_and_health_still_answers(rig):
+    reflection = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
     async with connected(rig) as channel:
-        with pytest.raises(grpc.aio.AioRpcError, match="over 4 KiB"):
-            await channel.unary_unary(f"/{method}")(bytes(5000))
-        async with silent_call(channel, None, f"/{method}") as call:
-            assert await call.code() == StatusCode.UNAVAILABLE
+        for method, then in ((CHECK, StatusCode.OK), (reflection, StatusCode.UNAVAILABLE)):
+            first = await channel.unary_unary(method)(bytes(5000)).code()
+            assert first == StatusCode.RESOURCE_EXHAUSTED
+            assert await channel.unary_unary(method)(bytes(MIB)).code() == then
+
+
+async def test_a_health_check_is_answered_even_if_its_message_never_comes(rig):
+    async with connected(rig) as channel, silent_call(channel, None, CHECK) as call:
+        reply = health_pb2.HealthCheckResponse.FromString(await call.read())
+        assert reply.status == reply.SERVING
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_many_logprobs_are_formatted_off_the_event_loop(rig, stream, monkeypatch):
+    threads, dumps = set(), msgspec.json.encode
+
+    def encode(value):
+        if b'"top_logprobs"' in (data := dumps(value)):
+            threads.add(threading.current_thread())
+        return data
+
+    monkeypatch.setattr("router.fleet.generation._INLINE_LOGPROBS", 20)
+    monkeypatch.setattr(msgspec.json, "encode", encode)
+    reply = await rig.post("Hi", logprobs=20, stream=stream, headers=rig.other.headers)
+    assert "top_logprobs" in reply.text
+    assert threads - {threading.current_thread()}
 
 
 @pytest.mark.parametrize("path", ["/tokenize", "/v1/completions"])

@@ -42,6 +42,13 @@ def test_a_helper_that_died_while_idle_fails_no_call():
     assert call(os.getpid) != pid
 
 
+def test_a_call_whose_helper_is_killed_runs_again_and_is_not_blamed(tmp_path):
+    assert call(os.system, f"mkdir {tmp_path}/once && kill -9 $PPID; exit 0") == 0
+    assert (tmp_path / "once").exists()
+    with pytest.raises(Exception, match="killed a helper"):
+        call(signal.raise_signal, signal.SIGKILL)
+
+
 def test_a_helper_pauses_with_its_job(monkeypatch):
     pid, pauses = call(os.getpid), []
 
@@ -77,12 +84,12 @@ async def test_memory_is_shared_out_so_that_one_account_leaves_some():
 
     runs = []
     try:
-        for name, size in (("a1", 700), ("a2", 200), ("b1", 700), ("c1", 300)):
+        for name, size in (("a1", 700), ("a2", 300), ("b1", 700), ("c1", 300), ("d1", 192)):
             runs.append(asyncio.create_task(pool.run(partial(hold, name, size), name[0])))
             await until(lambda: holders)
-        await until(lambda: "c1" in holders)
-        assert holders == ["a1", "c1"]
+        await until(lambda: {"c1", "d1"} <= set(holders))
+        assert sorted(holders) == ["a1", "c1", "d1"], "a small job waits for no large one"
     finally:
         inner.may_end.set()
     await asyncio.gather(*runs)
-    assert len(holders) == 4
+    assert len(holders) == 5

@@ -70,6 +70,10 @@ def _regex() -> dict[str, Any]:
     return _chat(response_format=slow, n=128, max_tokens=200, temperature=1)
 
 
+def _logprobs() -> dict[str, Any]:
+    return _chat(logprobs=True, top_logprobs=20, max_tokens=750, n=4, ignore_eos=True)
+
+
 def _prompt(size: int) -> bytes:
     return TokenizeRequest(prompt="lorem ipsum " * (size // 12)).SerializeToString()
 
@@ -91,7 +95,7 @@ CLIENTS = {
         GrpcCalls(_TOKENIZE, lambda: _prompt(100 * _MIB), 12, has_key=False), "UNAUTHENTICATED"
     ),
     "gRPC health checks of 100 MiB": Hostile(
-        GrpcCalls(_CHECK, lambda: _prompt(100 * _MIB), 12, has_key=False), f"{_FULL} UNAVAILABLE"
+        GrpcCalls(_CHECK, lambda: _prompt(100 * _MIB), 12, has_key=False), f"{_FULL} OK"
     ),
     "gRPC messages of 100 MiB": Hostile(
         GrpcCalls(_TOKENIZE, lambda: _prompt(100 * _MIB), 12), f"{_FULL} OUT_OF_RANGE"
@@ -116,6 +120,7 @@ CLIENTS = {
         Posts(lambda: {"requests": [_choices(120_000)] * 4}, 1, _BATCH), "202 429"
     ),
     "A slow regex with 128 choices": Hostile(Posts(_regex, 1), "200 429"),
+    "Replies with 60,000 logprobs": Hostile(Posts(_logprobs, 1), "200"),
     "Blank images at the limit": Hostile(Posts(lambda: _images(8000), 8), "200 429", True),
     "Blank images past the limit": Hostile(Posts(lambda: _images(8000, 5), 8), "400", True),
 }

@@ -11,7 +11,7 @@ from grpc.aio import ServicerContext
 from router.api.grpc.status import abort
 from router.errors import Problem, RequestError, crashed
 from router.limits import MAX_BATCH_VALUES
-from router.memory import body_cost
+from router.memory import INTERACTIVE, UNREAD, body_cost
 from router.open_calls import OpenCall
 from router.request import Caller
 from router.service import Service
@@ -77,8 +77,10 @@ def handler(descriptor: Any, service: Service, **methods: Method) -> grpc.Generi
 
 async def _read(context: ServicerContext, call: OpenCall) -> bytes:
     """gRPC does not tell a message's size or progress, so this first makes room for the largest."""
-    with call.uploading():
+    async with call.uploading():
+        call.memory.multiple = UNREAD
         await call.memory.resize(call.memory.budget.max_body)
+        call.memory.multiple = INTERACTIVE
         try:
             async with asyncio.timeout(UPLOAD_SECONDS):
                 data = await context.read()

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 import grpc
@@ -39,7 +40,8 @@ class Inference:
 
     async def _chat(self, call: Call, context: ServicerContext) -> pb.ChatResponse:
         async with self._generating(call, context) as (generation, reply):
-            return reply.whole(await generation.collect(), generation.state.usage)
+            choices, usage = await generation.collect(), generation.state.usage
+            return await generation.render(partial(reply.whole, choices, usage), choices)
 
     async def _stream_chat(self, call: Call, context: ServicerContext) -> None:
         """Writes explicitly, because gRPC leaves a generator unclosed when a write fails."""
@@ -47,7 +49,7 @@ class Inference:
             async for deltas in generation.deltas():
                 is_running, state = reply.has_running_usage, generation.state
                 usage = state.usage if is_running else generation.final_usage(deltas)
-                if chunk := reply.chunk(deltas, usage):
+                if chunk := await generation.render(partial(reply.chunk, deltas, usage), deltas):
                     await context.write(chunk)
 
     async def _tokenize(self, call: Call, context: ServicerContext) -> pb.TokenizeResponse:

@@ -21,6 +21,7 @@ _OPTIONS = (
     ("grpc.max_connection_idle_ms", 300_000),  # a client reconnects by itself
     # The probe widens every stream's window, which lets megabytes in before a key is checked.
     ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 256 << 10),
 )
 
 

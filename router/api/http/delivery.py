@@ -5,6 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -75,8 +76,11 @@ class GenerationResponse:
             if self.stream:
                 await _EventStream(generation, send).run(reply, headers)
             else:
-                body = reply.whole(await generation.collect(), state.usage)
-                await json_response(body, headers=headers)(scope, receive, send)
+                choices, usage = await generation.collect(), state.usage
+                response = await generation.render(
+                    lambda: json_response(reply.whole(choices, usage), headers=headers), choices
+                )
+                await response(scope, receive, send)
         finally:
             generation.close()
 
@@ -103,7 +107,8 @@ class _EventStream:
         try:
             async for deltas in self._generation.deltas():
                 usage = self._generation.final_usage(deltas)
-                if data := self._frames(reply, reply.chunks(deltas, usage), usage):
+                job = partial(self._chunk_frames, reply, deltas, usage)
+                if data := await self._generation.render(job, deltas):
                     await self._write(data)
                 elif time.monotonic() - self._last_write >= KEEP_ALIVE_SECONDS:
                     await self._write(b": keep-alive\n\n")
@@ -114,6 +119,9 @@ class _EventStream:
             await self._write(reply.ending, more=False)
         finally:
             timer.cancel()
+
+    def _chunk_frames(self, reply: Reply, deltas: list[Delta], usage: Usage | None) -> bytes:
+        return self._frames(reply, reply.chunks(deltas, usage), usage)
 
     def _frames(self, reply: Reply, chunks: Iterable[Json], usage: Usage | None) -> bytes:
         if reply.running_usage:

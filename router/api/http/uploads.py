@@ -18,7 +18,7 @@ STALL_SECONDS, _LOWEST_BYTES_PER_SECOND = 20, 8 << 10
 async def read_bytes(http: HttpRequest) -> bytearray:
     """Reserves memory for the parsed body too, which is held until the reply ends."""
     call: OpenCall = http.state.call
-    with call.uploading():
+    async with call.uploading():
         await _make_room(call, int(http.headers.get("content-length", 0)))
         try:
             data, values = await _receive(http, call)

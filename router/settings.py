@@ -83,7 +83,6 @@ class Settings(Struct, frozen=True, kw_only=True):
     database: str  # a PostgreSQL URL, or the absolute path of a SQLite file
     is_loopback: bool = True
     is_open: bool = False  # serves any address without a key, while no key is active
-    launcher_key: bytes = b""  # the digest of an admin key that is not stored in the database
     cors_origins: list[str] = []
     allowed_hosts: list[str] = []
     memory: int = DEFAULT_MEMORY  # bytes

@@ -90,7 +90,7 @@ def _next_launch(file: Config, running: Launch) -> Launch:
         display.say(f"These flags of `baton serve` still override the file: {', '.join(names)}.")
     default_prefill = [model.has_default_groups for model in file.models]
     plan = plan_cluster(config, default_prefill, serving=True, running=running)
-    new = build_launch(config, plan.groups, running.host, running.settings.launcher_key)
+    new = build_launch(config, plan.groups, running.host)
     prepare_database(new.settings)
     return replace(running, routers=new.routers, groups=new.groups, settings=new.settings)
 

@@ -221,7 +221,7 @@ class Config(Struct, kw_only=True):
     state_dir: Annotated[
         _Text | None,
         about(
-            "Holds the database, and the log of the last run, `cluster-PORT.log`",
+            "Holds the database, and the [log](configuration.md#logs), `cluster-PORT.log`",
             flag="`--state-dir`",
             default="`$XDG_STATE_HOME/baton`, or `~/.local/state/baton`",
         ),

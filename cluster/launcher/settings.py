@@ -24,9 +24,7 @@ from router.store.migrate import open_database
 _SECRET_BYTES = 24  # the least that Standard Webhooks allows
 
 
-def build_launch(
-    config: Config, groups: list[GroupSpec], host: str, launcher_key: bytes = b""
-) -> Launch:
+def build_launch(config: Config, groups: list[GroupSpec], host: str) -> Launch:
     """Fills in what the cluster file determines. The caller adds what it knows of the machines."""
     return Launch(
         host=host,
@@ -34,7 +32,7 @@ def build_launch(
         grpc_port=config.listen.grpc_port or DEFAULT_GRPC_PORT,
         routers=config.routers,
         groups=groups,
-        settings=router_settings(config, host, launcher_key),
+        settings=router_settings(config, host),
         fixed=_fixed_settings(config),
     )
 
@@ -56,14 +54,13 @@ def _fixed_settings(config: Config) -> dict[str, str]:
     return {name: str(value) for name, value in (listen | others).items()}
 
 
-def router_settings(config: Config, host: str, launcher_key: bytes = b"") -> Settings:
-    """`host` is an IP address, not a host name. `launcher_key` is a key's digest."""
+def router_settings(config: Config, host: str) -> Settings:
+    """`host` is an IP address, not a host name."""
     sizes = ("max_batch_size", "max_queued_size")
     return Settings(
         database=config.database_location,
         is_loopback=ipaddress.ip_address(host).is_loopback,
         is_open=config.listen.open,
-        launcher_key=launcher_key,
         cors_origins=config.listen.cors_origins,
         allowed_hosts=[config.listen.host, *config.listen.allowed_hosts],
         memory=parse_size(config.router_memory, "router_memory"),

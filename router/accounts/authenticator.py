@@ -22,7 +22,7 @@ class Authenticator:
     ) -> None:
         """`on_revoked` gets the ids of all revoked keys, whenever the keys change."""
         self._database, self._settings, self._on_revoked = database, settings, on_revoked
-        self._callers = {settings.launcher_key: _ANYONE}  # by their key's digest
+        self._callers: dict[bytes, Caller] = {}  # by their key's digest
         self._revision: int | None = None
         self._is_open = False
         self._loading = asyncio.Lock()
@@ -88,7 +88,7 @@ class Authenticator:
             return
         (self._revision, keys), settings = changed, self._settings
         active = {k.digest: Caller(k.account, k.id, k.is_admin) for k in keys if not k.revoked}
-        self._callers = active | {settings.launcher_key: _ANYONE}
+        self._callers = active
         # Revoking a leaked key must not open the cluster, unless its operator has asked for that.
         self._is_open = not active if settings.is_open else settings.is_loopback and not keys
         self._on_revoked({key.id for key in keys if key.revoked})

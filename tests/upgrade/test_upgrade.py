@@ -124,6 +124,7 @@ def test_a_deploy_reads_where_the_release_left_a_running_cluster():
     "name",
     [
         "cluster.hooks:prepare_worker",  # in each raylet's environment
+        "cluster.hooks.node:prepare_worker",  # likewise, on nodes that were started later
         "cluster.processes:end_with_parent",  # in the HAProxy manager that Serve has pickled
         "cluster.builder:build",  # in a Serve config
     ],

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from router.dispatch.dispatcher import Dispatcher
 from router.errors import Problem, RequestError, stopping
 from router.memory import MemoryBudget, Reservation
+from router.pacing import Pacer
 from router.request import Caller
 from router.telemetry.record import Record
 
@@ -21,7 +22,7 @@ class OpenCall:
         self.caller, self.memory = caller, Reservation(calls.budget, caller.account)
         self.error: RequestError | None = None
         self.scope = asyncio.timeout(None)
-        self._calls, self._record = calls, record
+        self._calls, self._record, self.pacer = calls, record, calls.pacer
 
     def stop(self, error: RequestError) -> None:
         """A generation ends with the error, which its API then formats. Other work is cancelled."""
@@ -57,7 +58,7 @@ class OpenCalls:
     def __init__(self, budget: MemoryBudget, dispatcher: Dispatcher) -> None:
         self.budget, self.dispatcher = budget, dispatcher
         self.uploads: Counter[str] = Counter()  # by account
-        self.is_draining = False
+        self.pacer, self.is_draining = Pacer(), False
         self._open: set[OpenCall] = set()
         self._none_open = asyncio.Event()
 
@@ -69,6 +70,8 @@ class OpenCalls:
         if self.is_draining and not only_reads:
             raise stopping()
         call = OpenCall(self, record, caller)
+        if not only_reads:
+            self.pacer.see(caller.account)
         try:
             async with call.scope:
                 self._open.add(call)

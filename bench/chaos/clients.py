@@ -45,7 +45,7 @@ class Beside:
 
 async def run_client(tenants: Tenants, name: str, requests: int, seed: str) -> Beside:
     await tenants.settle()
-    quiet = await _time(tenants, requests, f"{seed}/quiet/{name}")
+    quiet = await _time(tenants, requests // 4 + 1, f"{seed}/quiet/{name}")
     before = _reset_peak(tenants.router)
     async with _running(tenants, name) as seen:
         beside = await _time(tenants, requests, f"{seed}/beside/{name}")

@@ -87,7 +87,7 @@ def two_tenants(model: dict[str, Any], folder: Path) -> Iterator[Tenants]:
     """`model` has keys of a cluster file's model."""
     (grpc_port,) = free_ports(1)
     flags = ["--grpc-port", str(grpc_port), "--drain-seconds", str(DRAIN_SECONDS)]
-    entry = model | {"groups": [{"role": "decode"}]}
+    entry = model | {"name": "subject", "groups": [{"role": "decode"}]}
     with launched(flags, state=str(folder), model=entry) as (pid, url):
         yield Tenants(url, grpc_port, psutil.Process(pid), folder)
 

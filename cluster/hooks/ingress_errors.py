@@ -57,6 +57,7 @@ def _reply(status: int, error: tuple[int, str, str] | None = None) -> str:
 
 
 BUSY = _reply(503, (3040, "capacity_exceeded", "The cluster has too many open connections."))
+FLOODED = _reply(503, (3040, "capacity_exceeded", "Too many requests have no valid key."))
 
 
 def with_error_replies(template: str) -> str:

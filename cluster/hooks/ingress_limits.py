@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cluster.hooks.ingress_errors import BUSY, error_body
+from cluster.hooks.ingress_floods import with_flood_gate
 from cluster.hooks.templates import BACKEND, edit
 
 CONNECTIONS = 20_000
@@ -72,9 +73,10 @@ def with_limits(template: str, descriptors: int) -> str:
         "    option splice-request\n    option splice-response\n": "",  # pipes are descriptors
         # The kernel keeps a silent connection for its first second, which costs no descriptor.
         bind: "\n    ".join([f"{bind} defer-accept", *rules]),
-        servers: f"{servers} pool-max-conn {_POOLED}",
+        # Otherwise a router that is merely busy has a quarter of a second for its second chance.
+        servers: f"timeout check 5s\n    {servers} pool-max-conn {_POOLED}",
     }
-    return edit(template, changes)
+    return with_flood_gate(edit(template, changes))
 
 
 def _connection_rules(room: Room) -> list[str]:

@@ -75,6 +75,7 @@ class BatchBuilder:
     limit: StepLimit
     speculator: Speculator | None
     overlaps: bool
+    _has_passed: bool = False  # in the last step, a prompt passed another tenant's
 
     def build(self, plan: Plan, running: list[Sequence], streams: list[BaseSequence]) -> None:
         """`streams` needs only two of the worker's streams, which need not be running."""
@@ -82,7 +83,7 @@ class BatchBuilder:
         runnable = {sequence: count for sequence in running if (count := sequence.num_runnable)}
         for sequence in self._held_back(runnable):
             del runnable[sequence]
-        ready = self.fair_queue.order(list(runnable))
+        ready = self._short_prompt_first(self.fair_queue.order(list(runnable)), runnable)
         # A resumed stream is paused until it has caught up, so it goes before any new prompt.
         ready.sort(key=lambda s: runnable[s] if runnable[s] > 1 and s.is_streaming else math.inf)
         interactive = self._split([s for s in ready if not s.is_background], runnable)
@@ -103,6 +104,22 @@ class BatchBuilder:
             plan.owners.append((sequence, sequence.epoch))
         plan.work = Work.of_step(plan.spans)
         plan.has_streams = any(sequence.decodes_within(1) for sequence in chain(streams, ready))
+
+    def _short_prompt_first(
+        self, ready: list[Sequence], runnable: dict[Sequence, int]
+    ) -> list[Sequence]:
+        """In every other step, the shortest of the tenants' next prompts goes first.
+
+        So no tenant's long prompt holds up the others, and their short ones cannot starve it.
+        """
+        heads: dict[Tenant, Sequence] = {}
+        for sequence in ready:
+            if runnable[sequence] > 1 and not sequence.is_background:
+                heads.setdefault(sequence.tenant, sequence)
+        first = next(iter(heads.values()), None)
+        shortest = min(heads.values(), key=runnable.__getitem__, default=None)
+        self._has_passed = shortest is not first and not self._has_passed
+        return sorted(ready, key=lambda s: s is not shortest) if self._has_passed else ready
 
     def _held_back(self, runnable: dict[Sequence, int]) -> list[Sequence]:
         """A slow grammar's masks come in bursts, which would make some steps much longer."""

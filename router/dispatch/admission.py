@@ -38,8 +38,19 @@ def is_saturated(
 
 
 def _share_ahead(state: RequestState, others: Iterable[RequestState]) -> float:
-    """The share of open requests that fair queueing between accounts serves before this one."""
+    """The share of the queue that fair queueing between accounts serves before this request.
+
+    Accounts take turns at batch slots, and at computing prompts, where a long one takes many turns.
+    """
     own = (other for other in others if other.routing is state.routing and not other.is_background)
-    counts = Counter(other.account for other in own if other is not state)
-    rounds = counts[state.account] + 1
-    return sum(min(count, rounds) for count in counts.values()) / counts.total() if counts else 1
+    requests, tokens = Counter[str](), Counter[str]()
+    for other in (other for other in own if other is not state):
+        requests[other.account] += 1
+        tokens[other.account] += 0 if other.log.generated else len(other.submit.tokens)
+    by_tokens = _share(tokens, tokens[state.account] + len(state.submit.tokens))
+    return min(_share(requests, requests[state.account] + 1), by_tokens)
+
+
+def _share(amounts: Counter[str], rounds: int) -> float:
+    total = amounts.total()
+    return sum(min(amount, rounds) for amount in amounts.values()) / total if total else 1

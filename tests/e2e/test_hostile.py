@@ -13,6 +13,7 @@ pytestmark = pytest.mark.slow
 # Each with a reply that it must have got, which shows that it reached its limit.
 SHORT_FORM = {
     "26,000 idle connections": "connections at once",
+    "26,000 requests with a wrong key": "503",
     "4,096 small uploads that stall": "429",
     "20 uploads of 120 MiB that stall": "sent",
     "gRPC messages of 100 MiB with no key": "UNAUTHENTICATED",

@@ -16,6 +16,7 @@ from baton.messages import Tokens
 from baton.specs import Failover, Targets
 from tests.integration.test_invariants import EXACT, LONG, choices, pair, reference
 from tests.integration.test_tools import ASK, CHAT, TOOLS, TWO_CALLS
+from tests.support.batches import Account
 from tests.support.http import cached, events, eventually, streamed_text
 from tests.support.images import image_part, noise, user
 from tests.support.rig import Rig, count_computed, group, paused
@@ -245,6 +246,18 @@ async def test_a_request_that_would_miss_its_deadline_is_refused_before_any_pref
     assert computed.pop() <= served * 307
     for reply in (reply for reply in replies if reply.status_code != 200):
         assert (reply.status_code, "retry-after" in reply.headers) == (429, True)
+
+
+async def test_one_accounts_long_prompt_gets_no_short_one_of_another_refused(tiny):
+    async with Rig(group(replace(tiny, targets=Targets(deadline=1)), "decode")) as rig:
+        large, small = Account.new(rig, "large").headers, Account.new(rig, "small").headers
+        await rig.service.authenticator.refresh()
+        with paused(rig.decode):
+            long = rig.post(prompt(3000), headers=large)
+            await eventually(lambda: rig.service.fleet.generations)
+            own, other = rig.post("Hi", headers=large), rig.post("Hi", headers=small)
+            await eventually(lambda: other.done() or len(rig.service.fleet.generations) == 2)
+        assert [(await each).status_code for each in (long, own, other)] == [200, 429, 200]
 
 
 async def test_the_time_outs_of_real_clients_reach_admission(tiny):

@@ -17,9 +17,9 @@ from tests.support.paths import ROOT
 
 
 @contextmanager
-def ingress(folder, descriptors, seconds):
+def ingress(folder, descriptors, seconds, strangers=10**6):
     """Yields the address. A slow client gets `seconds`, and a stalled one twice that."""
-    command = [sys.executable, "-m", __name__, folder, str(descriptors), str(seconds)]
+    command = [sys.executable, "-m", __name__, folder, *map(str, (descriptors, seconds, strangers))]
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT) as process:
         try:
             port = process.stdout.readline()
@@ -49,17 +49,18 @@ async def _app(scope, receive, send):
     await send({"type": "http.response.body", "body": body})
 
 
-async def _serve(folder, seconds):
+async def _serve(folder, seconds, strangers):
     import uvicorn
     from ray.serve._private import haproxy
     from ray.serve.config import HTTPOptions
 
     from cluster import hooks
     from cluster.hardware.machine import hold_port
-    from cluster.hooks import ingress_limits, uploads
+    from cluster.hooks import ingress_floods, ingress_limits, uploads
 
     ingress_limits.HEADER_SECONDS = uploads.LINGER_SECONDS = seconds
     ingress_limits.STALL_SECONDS = 2 * seconds
+    ingress_floods.STRANGERS_PER_SECOND = strangers
     hooks.prepare_worker()
     private, public = socket.create_server(("127.0.0.1", 0), backlog=4096), hold_port()
     private.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -87,4 +88,4 @@ if __name__ == "__main__":
 
     os.environ |= driver_environment() | {LOG_VARIABLE: str(Path(sys.argv[1], "log"))}
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, int(sys.argv[2])))
-    asyncio.run(_serve(sys.argv[1], int(sys.argv[3])))
+    asyncio.run(_serve(sys.argv[1], *map(int, sys.argv[3:])))

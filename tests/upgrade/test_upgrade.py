@@ -1,5 +1,6 @@
 """Opens what release 0d9b204 stored. `record.py` wrote these files by running that release."""
 
+import copy
 import json
 import pkgutil
 import shutil
@@ -116,7 +117,9 @@ def test_a_cluster_file_gives_the_same_values(name):
 
 def test_a_deploy_reads_where_the_release_left_a_running_cluster():
     position = msgspec.convert(VALUES["deploy"], RolloutState)
-    assert_holds(position, VALUES["deploy"])
+    held = copy.deepcopy(VALUES["deploy"])
+    del held["launch"]["settings"]["launcher_key"]  # only `baton serve` had one, and saves no state
+    assert_holds(position, held)
     assert position.launch.protocol != PROTOCOL_VERSION
 
 

@@ -17,6 +17,7 @@ _MIB = 1 << 20
 _NEW = "########"  # each request has its own number here
 _HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\n"
 _UPLOAD = _HEAD + b"authorization: Bearer $KEY\r\ncontent-length: 100\r\n\r\n{"
+_WRONG = _UPLOAD.replace(b"$KEY", b"baton_" + b"0" * 12 + b"_" + b"0" * 48)
 _HEALTH = b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n"
 _TOKENIZE, _CHECK = "/baton.v1.Inference/Tokenize", "/grpc.health.v1.Health/Check"
 _BATCH = "/client/v4/accounts/hostile/ai/run/{model}?queueRequest=true"
@@ -83,6 +84,7 @@ CLIENTS = {
     "26,000 idle connections": Hostile(Sockets(13_000, processes=2), "408 503"),
     "26,000 unfinished headers": Hostile(Sockets(13_000, _HEAD, processes=2), "408 503"),
     "26,000 idle keep-alives": Hostile(Sockets(13_000, _HEALTH, processes=2), "200 408 503"),
+    "26,000 requests with a wrong key": Hostile(Sockets(13_000, _WRONG, processes=2), "401 503"),
     "26,000 idle gRPC connections": Hostile(Sockets(13_000, is_grpc=True, processes=2), ""),
     "4,096 small uploads that stall": Hostile(Sockets(4 * MAX_UPLOADS, _UPLOAD), "408 429"),
     "20 uploads of 120 MiB that stall": Hostile(
@@ -101,7 +103,8 @@ CLIENTS = {
         GrpcCalls(_TOKENIZE, lambda: _prompt(100 * _MIB), 12), f"{_FULL} OUT_OF_RANGE"
     ),
     "Messages of 30 MB": Hostile(Posts(lambda: _text(30 * 10**6)), "400 429"),
-    "One word of 1 MB": Hostile(Posts(lambda: _text(10**6, "ab")), "200 400 429"),
+    "One word of 1 MB": Hostile(Posts(lambda: _text(10**6, "ab"), path="/tokenize"), "200 400"),
+    "Prompts of 200,000 words": Hostile(Posts(lambda: _text(4 * 10**5, "a ")), "200 400 429"),
     "Bodies at the limit": Hostile(Posts(lambda: _text(limits.MAX_BODY_BYTES), 8), "400 429"),
     "Bodies past the limit": Hostile(Posts(lambda: _text(limits.MAX_BODY_BYTES + 1), 8), "413"),
     "Broken JSON of 30 MB": Hostile(Posts(lambda: _text(30 * 10**6) + b"x"), "400 429"),

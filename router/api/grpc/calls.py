@@ -78,6 +78,7 @@ def handler(descriptor: Any, service: Service, **methods: Method) -> grpc.Generi
 async def _read(context: ServicerContext, call: OpenCall) -> bytes:
     """gRPC does not tell a message's size or progress, so this first makes room for the largest."""
     async with call.uploading():
+        await call.pacer.wait(call.caller.account)
         call.memory.multiple = UNREAD
         await call.memory.resize(call.memory.budget.max_body)
         call.memory.multiple = INTERACTIVE
@@ -89,6 +90,7 @@ async def _read(context: ServicerContext, call: OpenCall) -> bytes:
             raise RequestError(Problem.TIMED_OUT, message, "body") from None
         if data is grpc.aio.EOF:
             raise RequestError(Problem.NO_BODY, "The call has no request, or it is too large.")
+        call.pacer.charge(call.caller.account, len(data))
         values = min(len(data) // _BYTES_PER_VALUE, MAX_BATCH_VALUES)
         await call.memory.resize(body_cost(len(data), values))
     return data

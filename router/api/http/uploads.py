@@ -10,6 +10,7 @@ from router.errors import Problem, RequestError
 from router.limits import MAX_BATCH_VALUES
 from router.memory import body_cost
 from router.open_calls import OpenCall
+from router.pacing import FREE_BYTES
 
 # An upload may fall this far behind the lowest rate. Being ahead of it earns no more time.
 STALL_SECONDS, _LOWEST_BYTES_PER_SECOND = 20, 8 << 10
@@ -19,12 +20,16 @@ async def read_bytes(http: HttpRequest) -> bytearray:
     """Reserves memory for the parsed body too, which is held until the reply ends."""
     call: OpenCall = http.state.call
     async with call.uploading():
-        await _make_room(call, int(http.headers.get("content-length", 0)))
+        await _make_room(call, announced := int(http.headers.get("content-length", 0)))
+        if announced > FREE_BYTES:
+            await call.pacer.wait(call.caller.account, announced)
         try:
             data, values = await _receive(http, call)
         except TimeoutError:
             message = f"The upload stalled for {STALL_SECONDS} s, or was slower than 8 KiB/s."
             raise RequestError(Problem.TIMED_OUT, message, "body") from None
+        if len(data) > max(announced, FREE_BYTES):
+            await call.pacer.wait(call.caller.account, len(data))
         await call.memory.resize(body_cost(len(data), min(values, MAX_BATCH_VALUES)))
     return data
 

@@ -193,3 +193,19 @@ def test_http2_and_long_headers_are_served(hasty):
     assert ask(hasty, "/read", b"x" * 50_000, long="a" * 15_000)[0] == 200
     with connect(hasty, HTTP2 + b"\0\0\0\4\0\0\0\0\0") as connection:
         assert connection.recv(9)[3] == 4  # a SETTINGS frame
+
+
+@slow
+def test_a_flood_of_wrong_keys_stops_at_the_proxy_and_keeps_out_no_known_key_or_health(tmp_path):
+    with ingress(tmp_path, LIMIT, seconds=10, strangers=3) as address:
+        assert ask(address, "/v1/models", authorization="Bearer right")[0] == 200
+        flood, others = [], []
+        for number in range(50):
+            flood.append(ask(address, "/refuse", authorization=f"Bearer {number}")[0])
+            others.append(ask(address, "/v1/models", authorization="Bearer right"))
+            others.append(ask(address, "/health", **{f"x-{number}": "1"}))
+        assert set(flood) == {401, 503}
+        assert {status for status, _ in others} == {200}
+        from_router = [f"x-{n}" in body["headers"] for n, (_, body) in enumerate(others[1::2])]
+        assert set(from_router) == {True, False}
+        assert ask(address, "/health?model=a")[0] == 200

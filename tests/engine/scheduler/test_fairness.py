@@ -154,3 +154,17 @@ def test_beside_other_accounts_only_a_few_slow_grammars_join_a_step_and_they_tak
     assert not scheduler.plan().spans
     limit.is_shared = False
     assert len(step()) == 10
+
+
+def test_a_short_prompt_passes_another_accounts_long_one_but_cannot_starve_it():
+    steps = Steps()
+    steps.submit("long", 4000, 1, owner=b"large")
+    steps.submit("own", 20, 1, owner=b"large")
+    steps.next()
+    for number in range(6):
+        steps.submit(f"short {number}", 256, 1, owner=b"small")
+    ran = [steps.next() for _ in range(6)]
+    assert [next(iter(step)) for step in ran] == [
+        name for number in range(3) for name in (f"short {number}", "long")
+    ]
+    assert not any("own" in step for step in ran)

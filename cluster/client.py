@@ -23,9 +23,10 @@ _system_tls = cache(ssl.create_default_context)  # httpx's default ignores the s
 class TryAgain(SetupError):
     """The same call may succeed later. `is_full` marks a 429, as opposed to an outage."""
 
-    def __init__(self, message: str, seconds: float = 2, *, is_full: bool = False) -> None:
+    def __init__(self, message: str, seconds: float = 2, *, status: int | None = None) -> None:
+        """`status` is None if nothing answered."""
         super().__init__(message)
-        self.seconds, self.is_full = seconds, is_full
+        self.seconds, self.status, self.is_full = seconds, status, status == 429
 
 
 class Denied(SetupError):
@@ -114,7 +115,7 @@ class Client:
         if status not in (429, 502, 503, 504):
             return Denied(message) if status == 403 else SetupError(message)
         wait = response.headers.get("retry-after", "")
-        return TryAgain(message, int(wait) if wait.isdecimal() else 2, is_full=status == 429)
+        return TryAgain(message, int(wait) if wait.isdecimal() else 2, status=status)
 
 
 def url_for(host: str, port: int) -> str:

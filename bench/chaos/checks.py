@@ -51,7 +51,9 @@ def judge_soak(run: Soak) -> Iterator[Check]:
         yield _is_flat(f"{name} in each quarter", list(values))
 
 
-def judge_clients(runs: list[Beside], *, is_timed: bool = True) -> Iterator[Check]:
+def judge_clients(
+    runs: list[Beside], budget: int = DEFAULT_MEMORY, *, is_timed: bool = True
+) -> Iterator[Check]:
     """The quiet value is over all the quiet stretches, which alternate with the clients."""
     ttft = _p99([each for run in runs for each in run.quiet.ttfts])
     gap = _p99([each for run in runs for each in run.quiet.gaps])
@@ -62,9 +64,7 @@ def judge_clients(runs: list[Beside], *, is_timed: bool = True) -> Iterator[Chec
         found = f"TTFT {slowdown:.2f}x, gap {_p99(run.beside.gaps) / gap:.2f}x"
         found = ", ".join([found, f"router +{run.router_growth >> 20} MiB", *faults[:1]])
         is_fast = slowdown <= _SLOWDOWN or not is_timed
-        yield Check(
-            run.client, found, is_fast and not faults and run.router_growth <= DEFAULT_MEMORY
-        )
+        yield Check(run.client, found, is_fast and not faults and run.router_growth <= budget)
 
 
 def judge_distinct(run: Distinct) -> Iterator[Check]:

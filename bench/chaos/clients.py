@@ -43,12 +43,15 @@ class Beside:
     router_growth: int  # bytes, from before the client to the peak
 
 
-async def run_client(tenants: Tenants, name: str, requests: int, seed: str) -> Beside:
+async def run_client(
+    tenants: Tenants, name: str, requests: int, seed: str, min_seconds: float = 0
+) -> Beside:
     await tenants.settle()
     quiet = await _time(tenants, requests // 4 + 1, f"{seed}/quiet/{name}")
     before = _reset_peak(tenants.router)
     async with _running(tenants, name) as seen:
-        beside = await _time(tenants, requests, f"{seed}/beside/{name}")
+        timing = _time(tenants, requests, f"{seed}/beside/{name}")
+        beside, _ = await asyncio.gather(timing, asyncio.sleep(min_seconds))
         beside.failed += await _check_health(tenants.url)
         growth = _peak(tenants.router) - before
     unexpected = seen.keys() - _NOT_REPLIES - set(CLIENTS[name].replies.split())

@@ -52,7 +52,7 @@ async def kill_router(tenants: Tenants) -> Outcome:
     return Outcome(found, billed > 0 and lost <= _LOST_SECONDS and has_healed)
 
 
-async def lose(title: str, tenants: Tenants, *, freezes: bool = False) -> Outcome:
+async def lose(title: str, expected: str, tenants: Tenants, *, freezes: bool = False) -> Outcome:
     """The cluster has healed only if it can replace a worker, which is killed too."""
     (worker,) = tenants.admin.call("/admin/status")["workers"]
     victim, began = tenants.titled(title)[0], time.monotonic()
@@ -65,7 +65,7 @@ async def lose(title: str, tenants: Tenants, *, freezes: bool = False) -> Outcom
     if not await eventually(has_ended):
         return Outcome(f"the cluster lingers after {_HEAL_SECONDS} s", False)
     end = "exited" if tenants.has_exited else "healed"
-    return Outcome(f"the cluster {end} after {time.monotonic() - began:.0f} s", True)
+    return Outcome(f"the cluster {end} after {time.monotonic() - began:.0f} s", end == expected)
 
 
 async def terminate(tenants: Tenants) -> Outcome:
@@ -87,12 +87,12 @@ async def terminate(tenants: Tenants) -> Outcome:
 LOSSES: dict[str, Callable[[Tenants], Coroutine[None, None, Outcome]]] = {
     "A key is revoked": revoke_key,
     "The router is killed": kill_router,
-    "Serve's controller is killed": partial(lose, "ServeController"),
-    "HAProxy is killed": partial(lose, r"^\S*haproxy "),
+    "Serve's controller is killed": partial(lose, "ServeController", "healed"),
+    "HAProxy is killed": partial(lose, r"^\S*haproxy ", "healed"),
     "SIGTERM": terminate,
-    "The raylet is killed": partial(lose, r"^\S*/raylet "),
-    "The raylet is frozen": partial(lose, r"^\S*/raylet ", freezes=True),
-    "The control store is killed": partial(lose, r"^\S*/gcs_server "),
+    "The raylet is killed": partial(lose, r"^\S*/raylet ", "exited"),
+    "The raylet is frozen": partial(lose, r"^\S*/raylet ", "exited", freezes=True),
+    "The control store is killed": partial(lose, r"^\S*/gcs_server ", "exited"),
 }
 
 

@@ -83,12 +83,12 @@ class Tenants:
 
 
 @contextmanager
-def two_tenants(model: dict[str, Any], folder: Path) -> Iterator[Tenants]:
-    """`model` has keys of a cluster file's model."""
+def two_tenants(model: dict[str, Any], folder: Path, **cluster: Any) -> Iterator[Tenants]:
+    """`model` has keys of a cluster file's model, and `cluster` of its top level."""
     (grpc_port,) = free_ports(1)
     flags = ["--grpc-port", str(grpc_port), "--drain-seconds", str(DRAIN_SECONDS)]
     entry = model | {"name": "subject", "groups": [{"role": "decode"}]}
-    with launched(flags, state=str(folder), model=entry) as (pid, url):
+    with launched(flags, state=str(folder), model=entry, cluster=cluster) as (pid, url):
         yield Tenants(url, grpc_port, psutil.Process(pid), folder)
 
 

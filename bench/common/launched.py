@@ -22,6 +22,7 @@ def launched(
     state: str | None = None,
     *,
     model: dict[str, Any] | None = None,  # an entry for a cluster file's `models`
+    cluster: dict[str, Any] | None = None,  # other keys of that file
     speculate: bool = False,
 ) -> Iterator[tuple[int, str]]:
     """Runs `baton serve`, and yields its process id and URL once it is ready."""
@@ -32,7 +33,9 @@ def launched(
     command += [] if speculate else ["--draft-tokens", "0"]
     with tempfile.TemporaryDirectory() as scratch:  # separate from the user's keys and usage
         if model:
-            (file := Path(scratch, "cluster.json")).write_text(json.dumps({"models": [model]}))
+            (file := Path(scratch, "cluster.json")).write_text(
+                json.dumps({"models": [model]} | (cluster or {}))
+            )
             command += ["--config", str(file)]
         command += ["--state-dir", state or scratch, *arguments]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:

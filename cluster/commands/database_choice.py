@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from baton.errors import SetupError
-from cluster.client import DEFAULT_URL, Client, url_for
+from cluster.client import DEFAULT_URL, Client, TryAgain, url_for
 from cluster.config import Config, load_config
 from cluster.config.paths import expand, locate_database
 from cluster.output.printing import note
@@ -112,7 +112,11 @@ def _for_this_machine(flags: DatabaseFlags) -> str:
     try:
         if _uses(url, named):
             return named
-    except SetupError:  # no cluster is running there
+    except SetupError as error:  # no cluster is running there, unless it has only been busy
+        if isinstance(error, TryAgain) and error.status:
+            raise SetupError(
+                f"Cannot ask the cluster at {url} for its database. {error} Give its {_FLAGS}."
+            ) from None
         return named
     _explain_outage(named)
     raise SetupError(

@@ -1,50 +1,74 @@
 """Keeps a flood of requests without a valid key from reaching the routers.
 
 HAProxy cannot check a key, but it remembers the credentials that routers have accepted. All other
-requests are **strangers'**, and share a rate. Past it, HAProxy answers them itself.
+requests are **strangers'**. Each credential has a rate, so that repeating one wrong key shuts out
+no new key, and all share a higher one. Past either, HAProxy answers by itself.
 """
 
 from cluster.hooks.ingress_errors import FLOODED
 from cluster.hooks.templates import BACKEND, edit
+from router.settings import ACCEPTED_HEADER
 
-STRANGERS_PER_SECOND = 200
+PER_SECOND, _SHARED = 100, 4
 
+# At a reload, the old process hands its tables to the new one, as to a peer.
 _TABLES = """
-backend accepted_keys
-    stick-table type binary len 32 size 100k expire 1d
+peers reloads
+    peer baton unix@{{ config.socket_path }}.peer
+backend accepted
+    stick-table type binary len 32 size 100k expire 1d store gpt0 peers reloads
 backend strangers
-    stick-table type string len 8 size 8 expire 1m store gpc0_rate(1s)
+    stick-table type binary len 32 size 10k expire 5s store gpc0_rate(1s)
+backend lanes
+    stick-table type string len 20 size 8 expire 5s store gpc0_rate(1s)
 """
 
 
 def with_flood_gate(template: str) -> str:
-    is_stranger = "!{ var(txn.key),in_table(accepted_keys) }"
-    is_flood = f"{{ var(txn.lane),table_gpc0_rate(strangers) gt {STRANGERS_PER_SECOND} }}"
+    is_known = "{ var(txn.key),table_gpt0(accepted) -m int eq 1 }"
     is_health = "{ var(txn.lane) -m str health }"
-    is_accepted = "{ var(txn.needs_key) -m bool } { status 200:299 429 }"
-    has_router = f"{{% for backend in backends %}} {{ nbsrv({BACKEND}) gt 0 }}{{% endfor %}}"
+    has_health = "{ var(proc.health) -m len gt 0 }"
+    has_health += f"{{% for backend in backends %}} {{ nbsrv({BACKEND}) gt 0 }}{{% endfor %}}"
     last_health = "status 200 content-type application/json lf-string %[var(proc.health)]"
-    is_known = f"{{ var(proc.health) -m len gt 0 }}{has_router}"
+    is_counted, is_flood = "{ var(txn.is_counted) -m bool }", "{ var(txn.is_flood) -m bool }"
+    rates = {
+        "var(txn.stranger),table_gpc0_rate(strangers)": PER_SECOND,
+        "var(txn.lane),table_gpc0_rate(lanes)": _SHARED * PER_SECOND,
+    }
     requests = [
-        "set-var-fmt(txn.key) %[req.fhdr(authorization)]/%[req.fhdr(x-api-key)]",
-        "set-var(txn.key) var(txn.key),sha2",
-        "set-var(txn.needs_key) bool(1) if { path_beg /v1/ /client/ /tokenize /account /metrics }",
-        "set-var(txn.needs_key) bool(1) if { path_beg /admin/ } !{ path /admin/database }",
-        # Each kind of health check has a rate of its own, so that no other flood fails it.
+        # Health checks and `baton keys` have lanes of their own, so that no other flood fails them.
         "set-var(txn.lane) str(other)",
-        "set-var(txn.lane) str(model) if { path /health }",
+        "set-var(txn.lane) path if { path /health /admin/database }",
         "set-var(txn.lane) str(health) if METH_GET { pathq /health }",
-        f"return {last_health} if {is_health} {is_flood} {is_known}",
-        f"return {FLOODED} if {is_flood} {is_health} || {is_flood} {is_stranger}",
+        "set-var-fmt(txn.key) %[req.fhdr(authorization)]/%[req.fhdr(x-api-key)]",
+        "set-var(txn.stranger) var(txn.key),concat(/,txn.lane),sha2",
+        "set-var(txn.key) var(txn.key),sha2",
+        f"set-var(txn.is_counted) bool(1) if {is_health} || !{is_known}",
+        *(
+            f"set-var(txn.is_flood) bool(1) if {is_counted} {{ {r} gt {n} }}"
+            for r, n in rates.items()
+        ),
+        f"return {last_health} if {is_flood} {is_health} {has_health}",
+        f"return {FLOODED} if {is_flood}",
     ]
+    was_accepted = f"{{ res.hdr({ACCEPTED_HEADER}) -m found }}"
     replies = [
-        f"track-sc0 var(txn.key) table accepted_keys if {is_accepted}",
-        f"track-sc1 var(txn.lane) table strangers if {is_health} || {is_stranger}",
+        f"track-sc0 var(txn.key) table accepted if {was_accepted} || {is_known} {{ status 401 }}",
+        f"sc-set-gpt0(0) 1 if {was_accepted}",
+        "sc-set-gpt0(0) 0 if { status 401 }",
+        f"track-sc1 var(txn.stranger) table strangers if {is_counted} !{was_accepted}",
+        f"track-sc2 var(txn.lane) table lanes if {is_counted} !{was_accepted}",
         "sc-inc-gpc0(1)",
+        "sc-inc-gpc0(2)",
+        f"del-header {ACCEPTED_HEADER}",
         f"unset-var(proc.health) if {is_health}",
         f"wait-for-body time 1s if {is_health} {{ status 200 }}",
         f"set-var(proc.health) res.body if {is_health} {{ status 200 }}",
     ]
     rules = [f"http-request {r}" for r in requests] + [f"http-response {r}" for r in replies]
-    routes = "    # Routes endpoint\n"
-    return edit(template, {routes: "".join(f"    {rule}\n" for rule in rules) + routes}) + _TABLES
+    routes, timeout = "    # Routes endpoint\n", "    stats timeout 30s\n"
+    changes = {
+        routes: "".join(f"    {rule}\n" for rule in rules) + routes,
+        timeout: f"{timeout}    localpeer baton\n",
+    }
+    return edit(template, changes) + _TABLES

@@ -125,10 +125,11 @@ def _request_rules(room: Room) -> list[str]:
         _count("http-request"),
         "acl has_body req.hdr_val(content-length) gt 0",
         "acl has_body req.hdr(transfer-encoding) -m found",
+        "acl is_health path /health /-/healthz",  # KubeRay probes the second
         "acl has_key req.hdr(authorization) -m found",
         "acl has_key req.hdr(x-api-key) -m found",
-        f"http-request return {BUSY} if {_over(room.keyless)} !has_key !{{ path /health }}",
-        f"http-request return {BUSY} if {_over(room.busy)} !{{ path /health }}",
+        f"http-request return {BUSY} if {_over(room.keyless)} !has_key !is_health",
+        f"http-request return {BUSY} if {_over(room.busy)} !is_health",
         f"http-request return {BUSY} if {_over(room.crowded)} has_body !METH_POST",
         f"http-request set-var(txn.may_stall) bool(1) if {_over(room.crowded)} has_body",
         # Serve reads this header, which is not for clients to set.

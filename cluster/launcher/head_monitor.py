@@ -74,20 +74,23 @@ class _Part:
         self.process, self.command, self._env = process, process.cmdline(), process.environ()
         self._spawned = -math.inf
 
-    def respawn_if_dead(self, name: str) -> None:
-        if not self.process.is_running() and time.monotonic() > self._spawned + _RESPAWN_SECONDS:
-            logger.error("Ray's %s has died. Starting it again.", name)
-            self.process = psutil.Process(_spawn(self.command, env=self._env).pid)
-            self._spawned = time.monotonic()
+    @property
+    def needs_respawn(self) -> bool:
+        return not self.process.is_running() and time.monotonic() > self._spawned + _RESPAWN_SECONDS
+
+    def respawn(self) -> None:
+        self.process = psutil.Process(_spawn(self.command, env=self._env).pid)
+        self._spawned = time.monotonic()
 
 
 class _Head:
-    def __init__(self, command: list[str]) -> None:
-        self._command = command
+    def __init__(self, store: HeadStore) -> None:
+        self._store, self._command = store, store.load().command
         self._gcs: Any = None
 
     def start(self) -> tuple[int, bytes]:
         """Returns the status and the output of `ray start`."""
+        self._find_room()
         # A file, since Ray's daemons would hold a pipe open.
         with os.fdopen(os.memfd_create("ray-start"), "w+b") as output:
             status = _spawn(self._command, stdout=output, stderr=output).wait()
@@ -114,8 +117,11 @@ class _Head:
         if not self._parts["raylet"].process.is_running():
             return "its raylet has died"
         for name, part in self._parts.items():
-            if name != "raylet":
-                part.respawn_if_dead(name)
+            if name != "raylet" and part.needs_respawn:
+                logger.error("Ray's %s has died. Starting it again.", name)
+                if name == "control store":  # which dies when it cannot write
+                    self._find_room()
+                part.respawn()
         try:
             is_alive = any(node.is_head_node for node in self._nodes())
         except Exception:  # Ray raises several kinds
@@ -126,6 +132,12 @@ class _Head:
         self._failed_calls = 0
         self._check_controller()
         return None if is_alive else "its raylet does not answer"
+
+    def _find_room(self) -> None:
+        try:
+            self._store.find_room()
+        except OSError as error:
+            logger.error("Ray's control store cannot be moved: %s", error)
 
     def _check_controller(self) -> None:
         """Ray starts another once it is killed."""
@@ -197,7 +209,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # so that its sender can be read
     adopt_orphans()
     store = HeadStore(Path(sys.argv[1]))
-    head = _Head(store.load().command)
+    head = _Head(store)
     store.keep_list_of_machines()
     status, said = head.start()
     with suppress(OSError):  # `baton node` was interrupted

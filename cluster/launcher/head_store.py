@@ -4,8 +4,10 @@ Ray's control store is in RocksDB, which Ray has built in. A new cluster starts 
 """
 
 import errno
+import logging
 import os
 import shutil
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +18,9 @@ from msgspec import DecodeError, Struct, json
 from baton.errors import SetupError
 from cluster.launcher.attach import ray_folder
 
+logger = logging.getLogger(__name__)
+
+_MEMORY = "/dev/shm"
 _PATH_VARIABLE = "RAY_gcs_storage_path"
 _NEEDED_BYTES = 256 << 20  # RocksDB reserves room for its write-ahead logs
 
@@ -31,7 +36,8 @@ class Start(Struct):
 class HeadStore:
     def __init__(self, folder: Path) -> None:
         self.folder, self._start = folder, folder / "start.json"
-        self.variables = {"RAY_gcs_storage": "rocksdb", _PATH_VARIABLE: str(folder / "store")}
+        self._store = folder / "store"
+        self.variables = {"RAY_gcs_storage": "rocksdb", _PATH_VARIABLE: str(self._store)}
 
     def reset(self, start: Start) -> None:
         """Raises `OSError` if the disk cannot take a store."""
@@ -44,6 +50,10 @@ class HeadStore:
         self._start.write_bytes(json.encode(start))
 
     def load(self) -> Start:
+        if self._store.is_symlink() and not self._store.exists():
+            raise SetupError(
+                "The store was in memory, for lack of disk, and is lost. Run `ray up`."
+            )
         try:
             return json.decode(self._start.read_bytes(), type=Start)
         except (OSError, DecodeError):
@@ -54,7 +64,32 @@ class HeadStore:
 
     def forget(self) -> None:
         self._start.unlink(missing_ok=True)
-        shutil.rmtree(self.folder / "store", ignore_errors=True)
+        shutil.rmtree(self._store.resolve(), ignore_errors=True)
+        if self._store.is_symlink():
+            self._store.unlink()
+
+    def find_room(self) -> None:
+        """Moves the store into memory if its disk is full, and back later. It must be closed."""
+        store, has_room = self._store, shutil.disk_usage(self.folder).free >= _NEEDED_BYTES
+        if not (store.is_symlink() or has_room):
+            memory = tempfile.mkdtemp(prefix="baton-store-", dir=_MEMORY)
+            try:
+                shutil.copytree(store, memory, dirs_exist_ok=True)
+            except OSError:
+                shutil.rmtree(memory)
+                raise
+            Path(memory).chmod(0o700)
+            shutil.rmtree(store)
+            store.symlink_to(memory)
+            logger.error(
+                "The disk is full, so Ray's control store is in memory, until it restarts."
+            )
+        elif store.is_symlink() and has_room:
+            memory = str(store.resolve())
+            shutil.copytree(memory, copy := self.folder / "store.new", dirs_exist_ok=True)
+            store.unlink()
+            copy.rename(store)
+            shutil.rmtree(memory)
 
     def processes(self) -> list[psutil.Process]:
         """Returns the processes of this head, whichever process is their parent now."""

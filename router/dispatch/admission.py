@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from baton.pauses import IDLE_MULTIPLE
 from router.dispatch.request_state import RequestState
@@ -10,6 +11,17 @@ from router.placement.plans import PlacementRequest
 from router.placement.view import WorkerView
 
 _SATURATED = 0.8  # of the deadline
+
+
+class _Shares(NamedTuple):
+    """The shares of an estimate's waits that fair queueing between accounts leaves to a request."""
+
+    room: float = 1
+    prefill: float = 1
+
+    def ttft(self, estimate: Estimate, idle: float = 0) -> float:
+        room = max(min(estimate.wait, estimate.ttft - idle), 0)
+        return idle + room * self.room + (estimate.ttft - idle - room) * self.prefill
 
 
 def within_deadline(
@@ -23,8 +35,8 @@ def within_deadline(
     deadline = max(state.routing.costs.targets.deadline, IDLE_MULTIPLE * idle_ttft)
     if state.timeout and state.timeout > idle_ttft:
         deadline = min(deadline, state.timeout)
-    share = 1.0 if estimates[0].ttft <= deadline else _share_ahead(state, others)
-    return [each for each in estimates if idle_ttft + (each.ttft - idle_ttft) * share <= deadline]
+    shares = _Shares() if estimates[0].ttft <= deadline else _shares_ahead(state, others)
+    return [each for each in estimates if shares.ttft(each, idle_ttft) <= deadline]
 
 
 def is_saturated(
@@ -33,22 +45,21 @@ def is_saturated(
     """Whether even a one-token prompt of this account would be late, or nearly so."""
     costs, own = state.routing.costs, state.routing.workers_of(workers, state.groups)
     shortest = PlacementRequest(1, {worker.info.fingerprint: [] for worker in own})
-    wait = min(each.ttft for each in costs.estimates(shortest, own, now))
-    return wait * _share_ahead(state, others) >= _SATURATED * costs.targets.deadline
+    shares = _shares_ahead(state, others)
+    wait = min(shares.ttft(each) for each in costs.estimates(shortest, own, now))
+    return wait >= _SATURATED * costs.targets.deadline
 
 
-def _share_ahead(state: RequestState, others: Iterable[RequestState]) -> float:
-    """The share of the queue that fair queueing between accounts serves before this request.
-
-    Accounts take turns at batch slots, and at computing prompts, where a long one takes many turns.
-    """
+def _shares_ahead(state: RequestState, others: Iterable[RequestState]) -> _Shares:
+    """Accounts take turns at batch slots, and at prefill, where a long prompt takes many turns."""
     own = (other for other in others if other.routing is state.routing and not other.is_background)
     requests, tokens = Counter[str](), Counter[str]()
     for other in (other for other in own if other is not state):
         requests[other.account] += 1
         tokens[other.account] += 0 if other.log.generated else len(other.submit.tokens)
     by_tokens = _share(tokens, tokens[state.account] + len(state.submit.tokens))
-    return min(_share(requests, requests[state.account] + 1), by_tokens)
+    by_requests = _share(requests, requests[state.account] + 1)
+    return _Shares(by_requests, min(by_requests, by_tokens))
 
 
 def _share(amounts: Counter[str], rounds: int) -> float:

@@ -35,6 +35,7 @@ class Estimate(Struct):
     ttft: float
     inter_token: float
     terms: tuple[float, ...]
+    wait: float = 0  # the part of `ttft` that is spent waiting for KV space or a batch slot
 
 
 TERMS = "first_token", "generation", "interference", "queueing", "affinity", "eviction"
@@ -175,8 +176,8 @@ class _Planner:
             # A decode that has yet to arrive may be short, and then suffers the whole stall.
             interference = decodes * stall_cost + _EXPECTED_DECODES * max(stall_cost, work)
             terms = first_token, generation, interference, prefill.queueing, affinity, eviction
-            placement = Placement(worker.view, prefill.prefix)
-            plans.append(Estimate(sum(terms), placement, ttft, itl, terms))
+            placement, wait = Placement(worker.view, prefill.prefix), max(prefill.wait, local.wait)
+            plans.append(Estimate(sum(terms), placement, ttft, itl, terms, wait))
         return plans
 
     def _transfer_done(self, remote: _Prefill, decode: Candidate) -> float:

@@ -133,7 +133,8 @@ def test_model_names_may_be_escaped_and_bodies_are_limited(cluster):
 @pytest.mark.parametrize("extra", ["", "x-request-disconnect-disabled: ?1\r\n"])
 def test_a_client_that_disconnects_frees_its_blocks(cluster, extra):
     body = json.dumps({"model": DEFAULT_MODEL, "prompt": "Hi", "ignore_eos": True, "n": 4})
-    head = f"POST /v1/completions HTTP/1.1\r\nhost: x\r\n{extra}content-length: {len(body)}\r\n\r\n"
+    head = "POST /v1/completions HTTP/1.1\r\nhost: localhost\r\n"
+    head += f"{extra}content-length: {len(body)}\r\n\r\n"
     with socket.create_connection(("127.0.0.1", cluster.port)) as client:
         client.sendall((head + body).encode())
         wait_for(lambda: cluster.workers("decode", DEFAULT_MODEL)[0]["running"])

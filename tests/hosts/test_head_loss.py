@@ -21,6 +21,7 @@ NODES = {"head": URL, "first": "http://10.0.0.2:8000", "second": "http://10.0.0.
 OTHERS = [NODES["first"], NODES["second"]]
 ROUTER, WORKER = "ServeReplica:baton:router", "ServeReplica:baton:(prefill|decode)|_RankActor"
 EVERYTHING = "^(?!.*sshd)"
+STATE = f"{HOME}/.local/state/baton"
 LONG = 6000  # tokens, which take the tiny model some seconds
 
 
@@ -31,6 +32,7 @@ def operator(tmp_path_factory):
         for host in operator.hosts.values():
             shutil.copytree(model, host.home / "tiny")
         start_postgres(operator.laptop)
+        operator.hosts["head"].run(f"mkdir -p {STATE} && mount -t tmpfs -o size=600m none {STATE}")
         operator.file["database"] = f"postgresql://baton@{operator.laptop.address}/postgres"
         small = {"threads": 1, "kv_memory": "64MiB"}
         groups = [{"role": "prefill", "tp": 2} | small, {"role": "decode"} | small]
@@ -182,6 +184,16 @@ def test_a_frozen_control_store_or_controller_is_replaced(operator, part):
         assert not psutil.wait_procs([frozen], 300)[1]
         await_whole(operator)
     assert identities(operator) == before
+
+
+def test_on_a_full_disk_the_control_store_restarts_and_a_worker_is_replaced(operator):
+    head, old = operator.hosts["head"], operator.workers()["decode"]["id"]
+    head.run(f"head -c 601M /dev/zero > {STATE}/filler", status=1)
+    kill(operator, "head", "^[^ ]*gcs_server ")
+    kill(operator, "second", WORKER)
+    wait_for(lambda: operator.workers().get("decode", {"id": old})["id"] != old, 300)
+    await_whole(operator)
+    head.run(f"test -L {STATE}/head/store && rm {STATE}/filler")
 
 
 def test_a_head_that_loses_its_raylet_restarts_by_itself(operator):

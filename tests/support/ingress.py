@@ -13,7 +13,10 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+from router.settings import ACCEPTED_HEADER
 from tests.support.paths import ROOT
+
+_proxy = []
 
 
 @contextmanager
@@ -30,7 +33,10 @@ def ingress(folder, descriptors, seconds, strangers=10**6):
 
 
 async def _app(scope, receive, send):
-    """/read takes the body, /hold waits for a hang-up, and /status/N gives a plain-text N."""
+    """/read takes the body, /hold waits for a hang-up, and /status/N gives a plain-text N.
+
+    /accept takes any key, and /reload reloads HAProxy.
+    """
     path, size = scope["path"], 0
     status, kind = 401 if path == "/refuse" else 200, b"application/json"
     while path in ("/read", "/hold"):
@@ -45,6 +51,9 @@ async def _app(scope, receive, send):
     seen = {"size": size, "headers": [name.decode() for name, _ in scope["headers"]]}
     body = json.dumps(seen).encode() + b" " * (16 << 20) * (path == "/large")
     headers = [(b"content-type", kind), (b"content-length", b"%d" % len(body))]
+    headers += [(ACCEPTED_HEADER.encode(), b"1")] * (path == "/accept")
+    if path == "/reload":
+        await _proxy[0].reload()
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})
 
@@ -60,7 +69,7 @@ async def _serve(folder, seconds, strangers):
 
     ingress_limits.HEADER_SECONDS = uploads.LINGER_SECONDS = seconds
     ingress_limits.STALL_SECONDS = 2 * seconds
-    ingress_floods.STRANGERS_PER_SECOND = strangers
+    ingress_floods.PER_SECOND = strangers
     hooks.prepare_worker()
     private, public = socket.create_server(("127.0.0.1", 0), backlog=4096), hold_port()
     private.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -77,7 +86,8 @@ async def _serve(folder, seconds, strangers):
     )
     router = haproxy.ServerConfig("router", *private.getsockname())
     backends = {"app": haproxy.BackendConfig("app", "/", servers=[router])}
-    await haproxy.HAProxyApi(config, backends, f"{folder}/haproxy.cfg").start()
+    _proxy.append(haproxy.HAProxyApi(config, backends, f"{folder}/haproxy.cfg"))
+    await _proxy[0].start()
     print(port, flush=True)
     await serving
 

@@ -6,6 +6,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from router.errors import crashed
+from router.settings import ACCEPTED_HEADER
 from router.telemetry.observer import Observer
 from router.telemetry.record import Operation, Record
 
@@ -34,6 +35,8 @@ class RecordingMiddleware:
         def send_and_record(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 _begin_reply(record, message)
+                if "caller" in scope["state"]:
+                    message["headers"] = [*message["headers"], (ACCEPTED_HEADER.encode(), b"1")]
             return send(message)
 
         try:

@@ -198,14 +198,25 @@ def test_http2_and_long_headers_are_served(hasty):
 @slow
 def test_a_flood_of_wrong_keys_stops_at_the_proxy_and_keeps_out_no_known_key_or_health(tmp_path):
     with ingress(tmp_path, LIMIT, seconds=10, strangers=3) as address:
-        assert ask(address, "/v1/models", authorization="Bearer right")[0] == 200
+        assert ask(address, "/accept", authorization="Bearer right")[0] == 200
+        assert ask(address, "/reload")[0] == 200
+        time.sleep(1)  # for the old process to hand over its table
         flood, others = [], []
         for number in range(50):
             flood.append(ask(address, "/refuse", authorization=f"Bearer {number}")[0])
-            others.append(ask(address, "/v1/models", authorization="Bearer right"))
+            others.append(ask(address, "/accept", authorization="Bearer right"))
             others.append(ask(address, "/health", **{f"x-{number}": "1"}))
         assert set(flood) == {401, 503}
         assert {status for status, _ in others} == {200}
         from_router = [f"x-{n}" in body["headers"] for n, (_, body) in enumerate(others[1::2])]
         assert set(from_router) == {True, False}
-        assert ask(address, "/health?model=a")[0] == 200
+        assert [ask(address, p)[0] for p in ("/health?model=a", "/admin/database")] == [200, 200]
+
+
+@slow
+def test_a_flood_with_one_revoked_key_keeps_out_no_new_key(tmp_path):
+    with ingress(tmp_path, LIMIT, seconds=10, strangers=3) as address:
+        assert ask(address, "/accept", authorization="Bearer old")[0] == 200
+        flood = [ask(address, "/refuse", authorization="Bearer old")[0] for _ in range(50)]
+        assert set(flood) == {401, 503}
+        assert ask(address, "/accept", authorization="Bearer new")[0] == 200

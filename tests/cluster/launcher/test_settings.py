@@ -10,7 +10,7 @@ from tests.support.databases import make_key
 
 
 def settings_for(host="127.0.0.1", **keys):
-    return router_settings(parse_config({"models": [{"source": "a"}]} | keys), host, b"key")
+    return router_settings(parse_config({"models": [{"source": "a"}]} | keys), host)
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.7"])
@@ -30,7 +30,7 @@ def test_prices_sizes_and_database_urls_are_converted_exactly(tmp_path):
         "queue: {max_batch_size: 2MiB}\n"
     )
     config = load_config(tmp_path / "cluster.yaml")
-    price, settings = config.models[0].price, router_settings(config, "127.0.0.1", b"key")
+    price, settings = config.models[0].price, router_settings(config, "127.0.0.1")
     assert (price.input, price.cached) == (Decimal("0.6"), Decimal("0.0000001"))
     assert (settings.database, settings.queue.max_batch_size) == (
         f"{tmp_path}/data/our.db",

@@ -14,7 +14,7 @@ def session_key(model: str, account: str, session: str) -> bytes:
 class Sessions:
     """Remembers the `limit` most recent sessions."""
 
-    def __init__(self, limit: int = 100_000) -> None:
+    def __init__(self, limit: int = 32_768) -> None:
         self._limit = limit
         self._workers: OrderedDict[bytes, tuple[float, str]] = OrderedDict()
 

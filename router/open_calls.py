@@ -64,13 +64,16 @@ class OpenCalls:
 
     @asynccontextmanager
     async def open(
-        self, record: Record, caller: Caller, *, only_reads: bool = False
+        self, record: Record, caller: Caller, *, has_body: bool = True
     ) -> AsyncIterator[OpenCall]:
-        """Raises the error that stopped the call. An abandoned call just ends."""
-        if self.is_draining and not only_reads:
+        """Raises the error that stopped the call. An abandoned call just ends.
+
+        A call that has no body starts no work, so it is served even during a drain.
+        """
+        if self.is_draining and has_body:
             raise stopping()
         call = OpenCall(self, record, caller)
-        if not only_reads:
+        if has_body:
             self.pacer.see(caller.account)
         try:
             async with call.scope:

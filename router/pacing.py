@@ -9,15 +9,16 @@ import time
 
 from router.errors import Problem, RequestError
 
-FREE_BYTES, BYTES_PER_SECOND = 16 << 20, 8 << 20  # of each body; and for the rest of it
+# The first `FREE_BYTES` of each body are not counted, and the rest are rate-limited.
+FREE_BYTES, BYTES_PER_SECOND = 16 << 20, 8 << 20
 _ACTIVE_SECONDS, _WAIT_SECONDS = 10, 5
 
 
 class Pacer:
     def __init__(self) -> None:
-        self._last_account, self._shared_at = "", -math.inf
-        self._seen_at = -math.inf
-        self._free_at: dict[str, float] = {}
+        self._last_account, self._seen_at = "", -math.inf  # of the latest request
+        self._shared_at = -math.inf  # when any other account last sent one
+        self._free_at: dict[str, float] = {}  # when each account may send its next large body
 
     def see(self, account: str) -> None:
         if account != self._last_account:

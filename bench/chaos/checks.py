@@ -62,7 +62,7 @@ def judge_clients(
         slowdown, faults = _p99(run.beside.ttfts) / ttft, run.quiet.failed + run.beside.failed
         faults += [f"it got {reply}" for reply in run.unexpected]
         found = f"TTFT {slowdown:.2f}x, gap {_p99(run.beside.gaps) / gap:.2f}x"
-        found = ", ".join([found, f"router +{run.router_growth >> 20} MiB", *faults[:1]])
+        found = ", ".join([found, f"router {run.router_growth >> 20:+} MiB", *faults[:1]])
         is_fast = slowdown <= _SLOWDOWN or not is_timed
         yield Check(run.client, found, is_fast and not faults and run.router_growth <= budget)
 

@@ -18,7 +18,7 @@ import psutil
 
 from baton.errors import SetupError
 from cluster import hooks
-from cluster.hooks.logs import log_to
+from cluster.hooks.logs import LINE_FORMAT, log_to
 from cluster.hooks.node import HEARTBEAT_PREFIX
 from cluster.launcher.head_store import HeadStore
 from cluster.processes import adopt_orphans, kill_descendants
@@ -32,7 +32,6 @@ _STOP_SECONDS = 12  # `ray stop` ends the raylet up to 8 s before it signals thi
 _CALL_SECONDS = 3
 # A part is hung after about a minute. Checks are counted, so that a busy machine gets longer.
 _STORE_CHECKS, _CONTROLLER_CHECKS = 15, 60
-_LOG_FORMAT = "%(asctime)s %(levelname)s %(process)d %(name)s: %(message)s"
 _RESPAWN_SECONDS = 10  # between the starts of a part that keeps dying
 # The head's processes, by the ends of their programs' paths. The raylet is the parent of the rest.
 _PARTS = {
@@ -219,7 +218,7 @@ def main() -> None:
     for descriptor in (1, 2):  # closes the pipe to `baton node`, which then returns
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     log_to(Path(os.environ[hooks.LOG_VARIABLE]))
-    logging.basicConfig(format=_LOG_FORMAT, level=logging.INFO)
+    logging.basicConfig(format=LINE_FORMAT, level=logging.INFO)
     while True:
         while not (lost := head.check()):
             _wait(_POLL_SECONDS, head, store)

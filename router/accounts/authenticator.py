@@ -31,7 +31,7 @@ class Authenticator:
 
     @property
     def has_loaded(self) -> bool:
-        """Whether it has ever loaded them. Until then, it can admit nobody."""
+        """Whether it has ever loaded the keys. Until then, it can admit nobody."""
         return self._revision is not None
 
     async def is_open(self) -> bool:

@@ -179,7 +179,7 @@ class _Endpoint:
             http.headers, account, admin=admin
         )
         try:
-            async with service.calls.open(record, caller, only_reads=not operation.body) as call:
+            async with service.calls.open(record, caller, has_body=bool(operation.body)) as call:
                 http.state.call = call
                 with closing(WatchedReceive(receive, call)) as watched, _time_limit(http, call):
                     await self._answer(operation, scope, watched, send)

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import resource
 import select
 import socket
 from collections import Counter
@@ -15,6 +14,8 @@ from typing import Any
 import aiohttp
 import grpc
 from msgspec import Struct
+
+from cluster.processes import raise_open_files
 
 _PAUSE_SECONDS = 0.25  # before a client repeats what has ended
 _CONNECTS_PER_ROUND = 200
@@ -40,8 +41,7 @@ class Sockets:
     processes: int = 1  # each holds `number`, since one may not have enough descriptors
 
     async def run(self, door: Door, seen: Counter[str]) -> None:
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+        limit = raise_open_files()
         address = "127.0.0.1", door.grpc_port if self.is_grpc else door.port
         first = self.first.replace(b"$KEY", door.key.encode())
         held: dict[int, socket.socket] = {}

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import msgpack
 from ray.experimental import internal_kv
 
-from baton.directory import Listing, Pressure, Snapshot, SnapshotKey
+from baton.directory import Listing, Pressure, Snapshot
 from baton.protocol import PROTOCOL_VERSION
 
 # Each protocol version has its own keys, so no process reads records that it cannot decode.
@@ -47,20 +47,22 @@ class RayDirectory:
                 found += msgpack.decode(value, type=list[Pressure])
         return found
 
-    def post(self, key: SnapshotKey, snapshot: Snapshot) -> None:
-        self._put(_COUNTS, _name(key), snapshot)
+    def post(self, key: str, snapshot: Snapshot, *, may_replace: bool = True) -> None:
+        self._put(_COUNTS, key, snapshot, may_replace)
 
-    def snapshot_keys(self) -> list[SnapshotKey]:
-        parts = (name.split(".") for name in self._names(_COUNTS))
-        return [SnapshotKey(router, int(epoch)) for router, epoch in parts]
+    def snapshot_keys(self) -> list[str]:
+        return self._names(_COUNTS)
 
-    def snapshot(self, key: SnapshotKey) -> Snapshot | None:
-        value = self._get(_COUNTS, _name(key))
+    def snapshot(self, key: str) -> Snapshot | None:
+        value = self._get(_COUNTS, key)
         return msgpack.decode(value, type=Snapshot) if value else None
 
-    def _put(self, namespace: bytes, name: str, value: object) -> None:
+    def delete_snapshot(self, key: str) -> None:
+        self._delete(_COUNTS, key)
+
+    def _put(self, namespace: bytes, name: str, value: object, may_replace: bool = True) -> None:
         data = msgpack.encode(value)
-        _store().internal_kv_put(name.encode(), data, True, namespace, timeout=self._timeout)
+        _store().internal_kv_put(name.encode(), data, may_replace, namespace, timeout=self._timeout)
 
     def _get(self, namespace: bytes, name: str) -> bytes | None:
         return _store().internal_kv_get(name.encode(), namespace, timeout=self._timeout)
@@ -77,7 +79,3 @@ class RayDirectory:
 def _store() -> Any:
     """The functions of `internal_kv` itself take no time-out."""
     return internal_kv.internal_kv_get_gcs_client()
-
-
-def _name(key: SnapshotKey) -> str:
-    return f"{key.router}.{key.epoch}"

@@ -1,7 +1,7 @@
 """How routers find workers, share their counts, and report load to the autoscaler."""
 
 from collections.abc import Container
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 from msgspec import Struct
 
@@ -29,19 +29,13 @@ class Pressure(Struct, array_like=True):
     is_wanted: bool  # by a request or a batch item, since the last report
 
 
-class SnapshotKey(NamedTuple):
-    """Where one router process keeps its counts. Only its latest epoch is valid."""
-
-    router: str
-    epoch: int  # rises when the router resumes after a long silence
-
-
 class Snapshot(Struct):
     """One router's counts. The times are Unix times."""
 
     since: float  # when the router began to count
     at: float  # when it wrote this snapshot, or 0 if it has shut down
     counts: Counts
+    absorbed: list[str] = []  # in the archive, the keys of the routers whose counts it has
 
 
 class Directory(Protocol):
@@ -60,8 +54,11 @@ class Directory(Protocol):
     def report(self, router: str, pressures: list[Pressure]) -> None:
         """Replaces this router's report to the autoscaler."""
 
-    def post(self, key: SnapshotKey, snapshot: Snapshot) -> None: ...
+    def post(self, key: str, snapshot: Snapshot, *, may_replace: bool = True) -> None:
+        """Does nothing if the key exists and may not be replaced."""
 
-    def snapshot_keys(self) -> list[SnapshotKey]: ...
+    def snapshot_keys(self) -> list[str]: ...
 
-    def snapshot(self, key: SnapshotKey) -> Snapshot | None: ...
+    def snapshot(self, key: str) -> Snapshot | None: ...
+
+    def delete_snapshot(self, key: str) -> None: ...

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import count
 from typing import TypeVar
 
 from baton.directory import Counts, Directory
@@ -18,6 +19,7 @@ from router.telemetry.record import Record
 logger = logging.getLogger(__name__)
 
 _PUBLISH_SECONDS, _TIMEOUT_SECONDS = 1, 3
+_SUM_EVERY = 60
 
 _Result = TypeVar("_Result")
 
@@ -50,8 +52,9 @@ class ClusterMetrics:
                 counters.histograms["time_per_token"].add(mean)
 
     async def run(self) -> None:
-        while True:
-            await self._call(self._store.publish)
+        for number in count():
+            # Summing also archives the counts of routers that are gone, even if nobody scrapes.
+            await self._call(self._store.publish if number % _SUM_EVERY else self._store.totals)
             await asyncio.sleep(_PUBLISH_SECONDS)
 
     async def refresh(self) -> bool:

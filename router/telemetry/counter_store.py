@@ -1,23 +1,26 @@
 """Sums counters over all routers, past and present, so that the cluster's totals never fall.
 
-Each router process writes its counts under its own key in the directory, and no key is deleted.
-A reader caches the counts of routers that are gone, so it fetches only the keys of live ones.
+Each router process writes its counts under its own key in the directory. The keys of routers that
+are gone are added to an **archive**, and deleted later. The directory has no transactions, so each
+version of the archive has its own key, which only one router can create.
 """
 
 import math
 import uuid
 from typing import NamedTuple
 
-from baton.directory import Counts, Directory, Snapshot, SnapshotKey
+from baton.directory import Counts, Directory, Snapshot
 from router.dispatch.counters import add_up, without_gauges
 
 # After this much silence a router's gauges are dropped, and its counts are taken to be final.
 LIVE_SECONDS, GONE_SECONDS = 10, 600
-_NEW_EPOCH_SECONDS = 60  # far below `GONE_SECONDS`, to allow for slow writes and clock skew
+_NEW_KEY_SECONDS = 60  # far below `GONE_SECONDS`, to allow for slow writes and clock skew
 # Seconds are rounded down to a multiple of this, which makes their sum exact in any order.
 # Otherwise two routers' totals could differ in the last bit, and look like a counter reset.
 _RESOLUTION = 2**-20
 _NOTHING = Snapshot(math.inf, 0, {})
+_ARCHIVE = "archive-"
+_REMEMBERED = 256  # deleted keys, since a frozen router's last write may bring one back
 
 
 class Totals(NamedTuple):
@@ -31,33 +34,57 @@ class CounterStore:
     """One router's access to the counts. Its calls block, and must not overlap."""
 
     def __init__(self, directory: Directory) -> None:
-        self._directory, self._key = directory, SnapshotKey(uuid.uuid4().hex, 0)
-        self._last = Snapshot(0, 0, {})  # as last published
-        self._gone_keys: set[SnapshotKey] = set()
-        self._gone = _NOTHING  # the sum of those keys' snapshots
+        self._directory, self._key = directory, uuid.uuid4().hex
+        self._last: Snapshot | None = None  # as last published
+        self._earlier: Counts = {}  # what it published under its earlier keys
 
     def publish(self, own: Counts, now: float, is_leaving: bool = False) -> None:
-        if now - self._last.at > _NEW_EPOCH_SECONDS:  # readers may have cached the old key
-            self._key = self._key._replace(epoch=self._key.epoch + 1)
-        counts = {key: n if isinstance(n, int) else n - n % _RESOLUTION for key, n in own.items()}
-        snapshot = Snapshot(self._last.since or now, 0 if is_leaving else now, counts)
+        last = self._last = self._last or Snapshot(now, now, {})
+        if now - last.at > _NEW_KEY_SECONDS:  # the old key may be archived at any moment
+            stored = self._directory.snapshot(self._key) or last  # a failed write may have landed
+            self._earlier = add_up([self._earlier, without_gauges(stored.counts)])
+            self._key, self._last = uuid.uuid4().hex, Snapshot(last.since, now, {})
+        counts = {key: _rounded(n) - self._earlier.get(key, 0) for key, n in own.items()}
+        snapshot = Snapshot(last.since, 0 if is_leaving else now, counts)
         self._directory.post(self._key, snapshot)
         self._last = snapshot
 
     def totals(self, own: Counts, now: float) -> Totals:
         """Publishes first, so that any router that sums later finds at least as much."""
         self.publish(own, now)
-        latest = {key.router: key for key in sorted(self._directory.snapshot_keys())}
-        keys = set(latest.values())
-        if not self._gone_keys <= keys:  # a router that seemed gone is back, with a new epoch
-            self._gone_keys, self._gone = set(), _NOTHING
-        found = {key: s for key in keys - self._gone_keys if (s := self._directory.snapshot(key))}
-        total = _sum([self._gone, *found.values()], now)
-        if gone := {key: each for key, each in found.items() if now - each.at > GONE_SECONDS}:
-            self._gone_keys.update(gone)
-            self._gone = _sum([self._gone, *gone.values()], now)
+        keys = set(self._directory.snapshot_keys())
+        versions = (int(key.removeprefix(_ARCHIVE)) for key in keys if key.startswith(_ARCHIVE))
+        version = max(versions, default=0)
+        keys.discard(newest := f"{_ARCHIVE}{version}")
+        if not (archive := self._directory.snapshot(newest) if version else _NOTHING):
+            return self.totals(own, now)
+        stale = {key for key in keys if key.startswith(_ARCHIVE) or key in archive.absorbed}
+        found = {key: each for key in keys - stale if (each := self._directory.snapshot(key))}
+        if len(found) < len(keys - stale):  # another router has archived it meanwhile
+            return self.totals(own, now)
+        if now - archive.at > LIVE_SECONDS:  # by now every listing of the keys has the archive
+            for key in stale:
+                self._directory.delete_snapshot(key)
+            self._archive(archive, version + 1, found, now)
+        total = _sum([archive, *found.values()], now)
         live = [(each.since, key) for key, each in found.items() if now - each.at < LIVE_SECONDS]
-        return Totals(total.counts, total.since, len(live), min(live)[1] == self._key)
+        return Totals(
+            total.counts, total.since, len(live), bool(live) and min(live)[1] == self._key
+        )
+
+    def _archive(
+        self, last: Snapshot, version: int, found: dict[str, Snapshot], now: float
+    ) -> None:
+        if gone := {key: each for key, each in found.items() if now - each.at > GONE_SECONDS}:
+            total = _sum([last, *gone.values()], now)
+            archive = Snapshot(
+                total.since, now, total.counts, [*gone, *last.absorbed[:_REMEMBERED]]
+            )
+            self._directory.post(f"{_ARCHIVE}{version}", archive, may_replace=False)
+
+
+def _rounded(count: float) -> float:
+    return count if isinstance(count, int) else count - count % _RESOLUTION
 
 
 def _sum(snapshots: list[Snapshot], now: float) -> Snapshot:

@@ -144,7 +144,7 @@ async def test_totals_are_the_clusters_at_any_router_and_outlive_one(tiny, colle
         assert len({json.dumps(resource) for resource, _ in collector.exports()}) == 1
         rig.service, rig.http = await rig.start_router()
         assert (await rig.http.get("/admin/status")).json()["totals"] == status["totals"]
-        assert len(rig.directory.snapshot_keys()) == 3  # one key for each router process
+        assert len(rig.directory.snapshot_keys()) == 4  # one for each router, and the archive
 
         rig.directory.snapshot_keys = None
         assert (await http.get("/metrics")).status_code == 503

@@ -49,8 +49,12 @@ class MemoryDirectory:
     def report(self, router, pressures):
         self.pressures[router] = pressures
 
-    def post(self, key, snapshot):
-        self._snapshots[key] = snapshot
+    def post(self, key, snapshot, *, may_replace=True):
+        if may_replace or key not in self._snapshots:
+            self._snapshots[key] = snapshot
+
+    def delete_snapshot(self, key):
+        self._snapshots.pop(key, None)
 
     def snapshot_keys(self):
         return list(self._snapshots)

@@ -1,3 +1,6 @@
+from itertools import count
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -37,18 +40,50 @@ def test_gauges_add_up_over_live_routers_only():
     assert steady.totals({}, later).counts == {KEY: 6, OPEN: 2}
 
 
-def test_a_refresh_fetches_no_router_that_is_known_to_be_gone_and_the_oldest_router_leads():
-    directory, fetched = MemoryDirectory(), []
-    steady, fetch = CounterStore(directory), directory.snapshot
-    directory.snapshot = lambda key: fetched.append(key) or fetch(key)
+def test_gone_routers_leave_only_one_archive_behind_and_the_oldest_router_leads():
+    steady = CounterStore(directory := MemoryDirectory())
     for number in range(1, 50):
         steady.totals({}, now := START + number * (GONE_SECONDS + 1))
         totals = CounterStore(directory).totals({KEY: 1}, now + 1)
         assert totals == ({KEY: number}, START + GONE_SECONDS + 1, 2, False)
-    steady.totals({}, now + 2 * GONE_SECONDS)
-    fetched.clear()
-    assert steady.totals({}, now + 2 * GONE_SECONDS) == (*totals[:2], 1, True)
-    assert len(fetched) == 1
+    steady.totals({}, now := now + 2 * GONE_SECONDS)
+    assert steady.totals({}, now + LIVE_SECONDS + 1) == (*totals[:2], 1, True)
+    assert len(directory.snapshot_keys()) == 2
+
+
+@pytest.mark.parametrize(
+    ("call", "nth"),
+    [("snapshot", 0), ("snapshot", 1), ("post", 0), ("post", 1), ("delete_snapshot", 0)],
+)
+def test_a_router_that_freezes_in_any_call_while_another_archives_changes_no_total(call, nth):
+    directory, later = MemoryDirectory(), START + GONE_SECONDS + 1
+    CounterStore(directory).publish({KEY: 1}, START)
+    CounterStore(directory).totals({KEY: 2}, later)
+    frozen, steady = CounterStore(directory), CounterStore(directory)
+    frozen.publish({KEY: 4}, later := later + GONE_SECONDS + 1)
+    real, calls = getattr(directory, call), count()
+
+    def freezing(*arguments, **options):
+        if next(calls) == nth:
+            for number in range(1, 4):
+                CounterStore(directory).publish({}, START)
+                assert steady.totals({}, later + number * GONE_SECONDS * 2).counts[KEY] == 7
+        return real(*arguments, **options)
+
+    setattr(directory, call, freezing)
+    assert frozen.totals({KEY: 4}, later).counts[KEY] == 7
+    assert next(calls) > nth
+    assert frozen.totals({KEY: 5}, later + 7 * GONE_SECONDS).counts[KEY] == 8
+
+
+def test_a_write_that_failed_but_landed_is_counted_once():
+    directory = MemoryDirectory()
+    router, post = CounterStore(directory), directory.post
+    directory.post = lambda *arguments: post(*arguments) or 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        router.publish({KEY: 3}, START)
+    directory.post = post
+    assert router.totals({KEY: 4}, START + GONE_SECONDS / 2).counts == {KEY: 4}
 
 
 def test_all_routers_report_the_same_seconds_to_the_last_bit():

@@ -11,6 +11,7 @@ from itertools import chain
 from typing import NamedTuple, Protocol
 
 from baton.messages import Tenant
+from engine.scheduler.account_limit import AccountLimit
 from engine.scheduler.background import BackgroundBudget, Shares
 from engine.scheduler.calibration import Work
 from engine.scheduler.fairness import FairQueue
@@ -73,8 +74,10 @@ class BatchBuilder:
     fair_queue: FairQueue
     budget: BackgroundBudget
     limit: StepLimit
+    account_limit: AccountLimit
     speculator: Speculator | None
     overlaps: bool
+    _steps: int = 0
     _has_passed: bool = False  # in the last step, a prompt passed another tenant's
 
     def build(self, plan: Plan, running: list[Sequence], streams: list[BaseSequence]) -> None:
@@ -86,6 +89,7 @@ class BatchBuilder:
         ready = self._short_prompt_first(self.fair_queue.order(list(runnable)), runnable)
         # A resumed stream is paused until it has caught up, so it goes before any new prompt.
         ready.sort(key=lambda s: runnable[s] if runnable[s] > 1 and s.is_streaming else math.inf)
+        runnable |= self.account_limit.cut(ready, runnable, self.policy.step_tokens)
         interactive = self._split([s for s in ready if not s.is_background], runnable)
         shares, plan.spare_seconds = self.limit.cut(interactive, streams, [])
         if background := self._split([s for s in ready if s.is_background], runnable):
@@ -93,10 +97,12 @@ class BatchBuilder:
             left = self.policy.step_tokens - sum(count for _, count in shares)
             shares = shares + self.budget.limit(shares, background, left)
         drafts = self._drafts(shares, plan.spare_seconds)
+        self._steps += 1
         for sequence, num_tokens in shares:
             if (draft_tokens := drafts.get(sequence, [])) is None:
                 continue
             plan.spans.append(span := sequence.advance(num_tokens))
+            sequence.last_step = self._steps
             if draft_tokens:
                 sequence.add_drafts(span, draft_tokens)
             elif span.sample and self.overlaps:
@@ -135,12 +141,13 @@ class BatchBuilder:
             Counter[Tenant](),
             [],
         )
-        for sequence in sorted(slow, key=lambda s: s.num_generated):
+        for sequence in sorted(slow, key=lambda s: s.last_step):
             counts[sequence.tenant] += 1
             held += [sequence] if counts[sequence.tenant] > most else []
         return held
 
     def _split(self, sequences: list[Sequence], runnable: dict[Sequence, int]) -> Shares:
+        sequences = [sequence for sequence in sequences if runnable[sequence]]
         counts = self.policy.split_budget([runnable[sequence] for sequence in sequences])
         return [pair for pair in zip(sequences, counts, strict=True) if pair[1]]
 

@@ -125,6 +125,8 @@ def initial_rates(group: GroupSpec, step: float, probe_tokens: int, probe: float
     """Estimates rates from the model's shape and two timed steps, of 1 and `probe_tokens`."""
     shape, block_bytes = group.model.architecture, group.model.kv.block_bytes
     token = max(probe - step, probe / 4) / probe_tokens
+    # A decode also runs the LM head. A layer has about 12 x hidden_size^2 active parameters.
+    decode = token * (1 + shape.vocab_size / (12 * shape.hidden_size * shape.layers))
     width = shape.latent.rank if shape.latent else shape.head_dim
     pair = token * shape.heads * width / (6 * shape.hidden_size**2)
     # A decode's attention is bound by reading its KV, as a small step is by reading weights.
@@ -133,4 +135,4 @@ def initial_rates(group: GroupSpec, step: float, probe_tokens: int, probe: float
     link, host, disk = (block_bytes / speed for speed in _INITIAL_BANDWIDTH[group.device])
     expands = shape.latent and not group.deterministic
     long_pair, cached = (_EXPANDED_PAIR * pair, _EXPANSION * pair) if expands else (pair, context)
-    return Rates(step, token, context, token, long_pair, 0.002, link, host, disk, pair, cached)
+    return Rates(step, decode, context, token, long_pair, 0.002, link, host, disk, pair, cached)

@@ -16,6 +16,7 @@ from baton.messages import FailureCause, Load, Notice, Prefetch, Submit
 from baton.pauses import PauseBound
 from baton.rates import Rates
 from baton.specs import BLOCK_TOKENS, blocks_for
+from engine.scheduler.account_limit import AccountLimit
 from engine.scheduler.background import BackgroundBudget
 from engine.scheduler.batch import BatchBuilder, Fetch, Plan, Policy
 from engine.scheduler.block_pool import BlockPool
@@ -56,8 +57,9 @@ class Scheduler:
         self._policy, self._speculator, self._fair_queue = policy, speculator, FairQueue()
         self._budget = budget or BackgroundBudget(Calibration(Rates()))
         limit = limit or StepLimit(Calibration(Rates()), PauseBound())
+        self.account_limit = AccountLimit(limit.calibration, limit.bound)
         self._batch = BatchBuilder(
-            policy, self._fair_queue, self._budget, limit, speculator, overlaps
+            policy, self._fair_queue, self._budget, limit, self.account_limit, speculator, overlaps
         )
         self._requests: dict[str, dict[int, BaseSequence]] = {}
         # These three lists are sorted by priority: interactive first, then oldest first.

@@ -113,6 +113,7 @@ class Sequence(BaseSequence):
         restrictions = shared.restrictions
         self._restrictions = restrictions.start().after(self.output) if restrictions else None
         self.pending_samples: list[SampleRequest] = []  # of overlapped steps in flight
+        self.last_step = 0  # the number of the latest step that it was in
         self._image_slots: dict[int, ImageSlot] = {}  # by the image's first position
 
     @property

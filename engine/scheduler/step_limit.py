@@ -22,12 +22,12 @@ _MAX_FACTOR = 16.0
 _MAX_ERROR = 3.0  # that one step corrects, so that a stall does little harm
 # While another worker computes on the same cores, a step can take several times its estimate.
 _SHARED_DRAFT_SHARE = 0.5
-_MIN_TOKENS = 2  # one token would be timed as a decode, and never correct a prompt's estimate
+MIN_TOKENS = 2  # one token would be timed as a decode, and never correct a prompt's estimate
 
 
 class StepLimit:
     def __init__(self, calibration: Calibration, bound: PauseBound) -> None:
-        self._calibration, self._bound = calibration, bound
+        self.calibration, self.bound = calibration, bound
         self._factors: defaultdict[tuple[bool, int], float] = defaultdict(
             lambda: _UNMEASURED_FACTOR
         )
@@ -57,7 +57,7 @@ class StepLimit:
             if sequence is not prompts[0]:
                 given = self._tokens_within(start, share, seconds)
             elif not is_alone:
-                given = max(self._tokens_within(start, share, seconds), _MIN_TOKENS)
+                given = max(self._tokens_within(start, share, seconds), MIN_TOKENS)
             seconds = max(seconds - self._seconds(start, share), 0) if given == share else 0
             kept += [(sequence, given)] if given else []
         return kept, seconds
@@ -71,8 +71,8 @@ class StepLimit:
             seconds = self._room([(decode, 1) for decode in decodes])
         if seconds == math.inf or not decodes:
             return wanted
-        seconds *= _SHARED_DRAFT_SHARE if self._bound.shares_hardware else 1
-        rates, context = self._calibration.rates, max(s.num_computed_tokens for s in decodes)
+        seconds *= _SHARED_DRAFT_SHARE if self.bound.shares_hardware else 1
+        rates, context = self.calibration.rates, max(s.num_computed_tokens for s in decodes)
         each = rates.seconds_per_decode + rates.seconds_per_short_pair * context
         return min(wanted, int(seconds / each)) if each else wanted
 
@@ -85,7 +85,7 @@ class StepLimit:
         estimates = [(start, count, self._seconds(start, count)) for start, count in prompts]
         for start, count, estimate in estimates:
             parts[_kind(start, count)] += estimate
-        rates = self._calibration.rates
+        rates = self.calibration.rates
         expected = max(work.decode_seconds(rates) + sum(parts.values()), work.seconds(rates))
         if not (parts and expected):
             return
@@ -103,20 +103,20 @@ class StepLimit:
                 self._factors[kind] = max(self._factors[kind], least)
 
     def _room(self, shares: Shares) -> float:
-        rates = self._calibration.rates
+        rates = self.calibration.rates
         contexts = [sequence.num_computed_tokens for sequence, share in shares if share == 1]
         decodes = rates.step_seconds(len(contexts), sum(contexts))
         if self.replica_work:
             decodes = max(decodes, self.replica_work.decode_seconds(rates))
-        return self._bound.room(self._calibration.idle_rates, decodes, self.waited)
+        return self.bound.room(self.calibration.idle_rates, decodes, self.waited)
 
     def _seconds(self, start: int, count: int) -> float:
-        estimate = self._calibration.rates.prompt_seconds(start, start + count)
+        estimate = self.calibration.rates.prompt_seconds(start, start + count)
         return estimate * self._factors[_kind(start, count)]
 
     def _tokens_within(self, start: int, limit: int, seconds: float) -> int:
         short, long = (self._factors[_kind(start, count)] for count in (1, LONG_SPAN_TOKENS))
-        return self._calibration.rates.tokens_within(start, limit, seconds / short, seconds / long)
+        return self.calibration.rates.tokens_within(start, limit, seconds / short, seconds / long)
 
 
 def _kind(start: int, count: int) -> tuple[bool, int]:

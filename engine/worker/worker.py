@@ -89,6 +89,7 @@ class Worker(EngineCore):
         self._step_began: float | None = None
         self._rest_until = 0.0
         self._recent_tenants: TTLCache[Tenant, None] = TTLCache(2, _SHARED_SECONDS)
+        self._recent_accounts: TTLCache[bytes, None] = TTLCache(2, _SHARED_SECONDS)  # interactive
 
     async def start(self, host: str, fingerprint: bytes, pids: list[int]) -> WorkerInfo:
         if self.grammars:
@@ -160,6 +161,7 @@ class Worker(EngineCore):
 
     async def _run_steps(self) -> None:
         while True:
+            self._note_tenants()
             await self._prepare_for_grammars()
             self._wake.clear()
             plan, step = self.scheduler.plan(), None
@@ -182,9 +184,16 @@ class Worker(EngineCore):
             elif not (plan.fetches or plan.images):  # these may have finished at once
                 await self._sleep()
 
+    def _note_tenants(self) -> None:
+        tenants = self.scheduler.tenants
+        accounts = (account for account, is_background in tenants if not is_background)
+        self._recent_tenants.update(dict.fromkeys(islice(tenants, 2)))
+        self._recent_accounts.update(dict.fromkeys(islice(accounts, 2)))
+        self.limit.is_shared = bool(self._lockstep) or len(self._recent_tenants) > 1
+        self.scheduler.account_limit.has_several_accounts = len(self._recent_accounts) > 1
+
     async def _prepare_for_grammars(self) -> None:
-        self._recent_tenants.update(dict.fromkeys(islice(self.scheduler.tenants, 2)))
-        self.limit.is_shared = is_shared = bool(self._lockstep) or len(self._recent_tenants) > 1
+        is_shared = self.limit.is_shared
         self.runner.mask_seconds = _GRAMMAR_SECONDS if is_shared else _LONE_GRAMMAR_SECONDS
         if self.grammars:
             await self.grammars.wait_for_lookaheads(self.runner.mask_seconds)

@@ -12,7 +12,7 @@ _PAUSE_TARGETS = 3
 _MARGIN, _SHARED_MARGIN = 1.5, 2
 # In lockstep, one worker's attention and another's tokens add up, although each fits alone.
 _LOCKSTEP_SHARE = 2 / 3
-_MIN_PROMPT_SHARE = 1 / 3  # of the decodes' time, so that a full batch cannot stall prompts
+MIN_PROMPT_SHARE = 1 / 3  # of the decodes' time, so that a full batch cannot stall prompts
 
 
 class PauseBound(Struct, frozen=True):
@@ -34,4 +34,4 @@ class PauseBound(Struct, frozen=True):
         """
         margin = _SHARED_MARGIN if self.shares_hardware else _MARGIN
         room = (self.seconds(rates) - waited) / margin - decodes
-        return max(room * (_LOCKSTEP_SHARE if self.lockstep else 1), _MIN_PROMPT_SHARE * decodes)
+        return max(room * (_LOCKSTEP_SHARE if self.lockstep else 1), MIN_PROMPT_SHARE * decodes)

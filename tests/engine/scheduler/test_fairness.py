@@ -19,10 +19,11 @@ RATES = Rates(seconds_per_step=0.02, seconds_per_token=0.001, seconds_per_decode
 
 
 class Steps:
-    def __init__(self, max_running=32):
+    def __init__(self, max_running=32, rates=None):
         self.budget = BackgroundBudget(Calibration(RATES))
         policy = DecodePolicy(256, max_running, 100)
-        self.scheduler = Scheduler(BlockPool(1024), policy, budget=self.budget)
+        limit = StepLimit(Calibration(rates or Rates()), PauseBound())
+        self.scheduler = Scheduler(BlockPool(1024), policy, budget=self.budget, limit=limit)
 
     def submit(self, name, tokens=1, max_tokens=99, **rest):
         """A request whose name starts with "b" is a background request."""
@@ -168,3 +169,42 @@ def test_a_short_prompt_passes_another_accounts_long_one_but_cannot_starve_it():
         name for number in range(3) for name in (f"short {number}", "long")
     ]
     assert not any("own" in step for step in ran)
+
+
+def shared_steps(max_running=32):
+    """A short step has 20 ms of work, which is 20 tokens or decodes. The ITL target is 25 ms."""
+    steps = Steps(max_running, Rates(0.002, seconds_per_decode=0.00101, seconds_per_token=0.001))
+    steps.scheduler.account_limit.has_several_accounts = True
+    return steps
+
+
+def test_beside_other_accounts_a_long_prompt_takes_short_steps_and_lets_a_short_one_go_alone():
+    steps = shared_steps()
+    steps.submit("long", 4000, 1, owner=b"large")
+    assert steps.next() == {"long": 20}
+    for number in range(3):
+        steps.submit(f"short {number}", 100, 1, owner=b"small")
+        assert steps.next() == {f"short {number}": 100} | ({"long": 20} if number == 2 else {})
+    steps.scheduler.account_limit.has_several_accounts = False
+    assert steps.next() == {"long": 256}
+
+
+def test_steps_stay_full_while_several_accounts_could_fill_them():
+    steps = shared_steps()
+    steps.submit("first", 4000, 1, owner=b"one")
+    steps.submit("second", 1000, 1, owner=b"two")
+    assert [sum(steps.next().values()) for _ in range(3)] == [256] * 3
+
+
+def test_an_accounts_large_batch_takes_turns_and_another_accounts_stream_is_in_every_step():
+    steps = shared_steps(64)
+    for number in range(40):
+        steps.submit(f"many {number}", owner=b"large")
+    steps.submit("one", owner=b"small")
+    ran = [steps.next() for _ in range(6)]
+    assert [len(step) for step in ran] == [21] * 6
+    assert Counter(name for step in ran for name in step) == {"one": 6} | {
+        f"many {number}": 3 for number in range(40)
+    }
+    steps.submit("new", 10, owner=b"small")
+    assert steps.next() == {"one": 1, "new": 10}

@@ -312,7 +312,7 @@ def test_one_streams_draft_tokens_do_not_pause_another():
     replica.step()
     drafts = sum(chunks[-1] - 1 for chunks in replica.chunks.values())
     assert 0 < drafts <= 4, "a third of the decodes' time, which is over the target"
-    replica.cores[0].limit._bound = PauseBound(TARGET, shares_hardware=True)
+    replica.cores[0].limit.bound = PauseBound(TARGET, shares_hardware=True)
     replica.step()
     assert 0 < sum(chunks[-1] - 1 for chunks in replica.chunks.values()) <= drafts / 2
 

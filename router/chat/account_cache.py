@@ -16,9 +16,7 @@ from router.thread_pool.checkpoints import checked
 
 _Result = TypeVar("_Result")
 
-_ENTRY_BYTES = 300  # for its key, and its place in the table
-# Small entries count as more, so that a flood of short prompts fills the cache with few of them.
-_LEAST_BYTES = 2048
+_ENTRY_BYTES = 400  # for its key, and its places in the tables
 _SLICE = 1 << 18
 
 
@@ -39,19 +37,33 @@ def deep_size(value: Any) -> int:
 class _Entries(OrderedDict[bytes, tuple[Any, int]]):
     """One account's results and their sizes, with the least recently used first."""
 
-    size = 0
+    def __init__(self) -> None:
+        super().__init__()
+        self.size = self.requests = 0  # that have added entries
+        self.never_hit: OrderedDict[bytes, int] = OrderedDict()  # with their requests' numbers
+
+    def drop_first(self, of: OrderedDict[bytes, Any]) -> int:
+        """Returns the bytes that this frees."""
+        _, size = self.pop(name := next(iter(of)))
+        self.never_hit.pop(name, None)
+        self.size -= size
+        return size
 
 
 class AccountCache:
     """Thread-safe, and holds at most `capacity` bytes. Callers must not mutate results."""
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity, self._lock = capacity, threading.Lock()
+    def __init__(self, capacity: int, patience: int = 8192) -> None:
+        """An entry that has had no hit goes once `patience` more requests of its account have
+        added entries, so that one-off requests do not fill the cache.
+        """
+        self._capacity, self._patience, self._lock = capacity, patience, threading.Lock()
         self._accounts: dict[str, _Entries] = {}
         self._account, self._secret = "", bytes(32)
+        self._has_added = False
 
     def for_account(self, scope: str) -> "AccountCache":
-        """A view with entries of its own, so that timing cannot reveal other accounts' prompts."""
+        """One request's view. Entries are the scope's own, so timing cannot reveal others'."""
         view = copy.copy(self)
         view._account, view._secret = scope.partition("\0")[0], blake3(scope.encode()).digest()
         return view
@@ -67,9 +79,10 @@ class AccountCache:
         with self._lock:
             if (entries := self._accounts.get(self._account)) and name in entries:
                 entries.move_to_end(name)
+                entries.never_hit.pop(name, None)
                 return entries[name][0]
         result = compute()
-        size = max(measure(result) + _ENTRY_BYTES, _LEAST_BYTES)
+        size = measure(result) + _ENTRY_BYTES
         if size <= self._capacity:
             with self._lock:
                 self._add(name, result, size)
@@ -89,12 +102,16 @@ class AccountCache:
         """Evicts from the account that holds most, so that no account can flush the others."""
         accounts = self._accounts
         entries = accounts.setdefault(self._account, _Entries())
+        entries.requests += not self._has_added
+        self._has_added, never_hit = True, entries.never_hit
         if name not in entries:
             entries[name], entries.size = (result, size), entries.size + size
+            never_hit[name] = entries.requests
+        while never_hit and next(iter(never_hit.values())) < entries.requests - self._patience:
+            entries.drop_first(never_hit)
         excess = sum(each.size for each in accounts.values()) - self._capacity
         while excess > 0:
             account, entries = max(accounts.items(), key=lambda pair: pair[1].size)
-            _, (_, freed) = entries.popitem(last=False)
-            entries.size, excess = entries.size - freed, excess - freed
+            excess -= entries.drop_first(entries)
             if not entries:
                 del accounts[account]

@@ -17,7 +17,7 @@ ACCOUNTS = 8  # how many can use all of their threads at once
 
 # A request that has just been preprocessed needs the event loop, and on CPUs a worker's cores, for
 # its first token. Meanwhile an account that has used more than a burst gets a share of the time.
-_FIRST_TOKEN_SECONDS, _BURST_SECONDS, _SHARE = 0.1, 0.1, 0.25
+_FIRST_TOKEN_SECONDS, _BURST_SECONDS, _SHARE = 0.25, 0.1, 0.25
 _MAX_DEBT = _BURST_SECONDS + _SHARE * _FIRST_TOKEN_SECONDS
 
 

@@ -26,7 +26,7 @@ from router.chat.tool_formats import Opener, ToolFormat
 from router.errors import invalid
 from router.request import Chat, OutputFormat, Request
 
-_CACHE_BYTES = 64 << 20
+_CACHE_BYTES, _CACHE_PATIENCE = 64 << 20, 1024
 _HELD_BYTES = attrgetter("held_bytes")
 
 
@@ -58,7 +58,7 @@ class ReplySpecBuilder:
         texts = [THINK, THINK_END] if features.reasons else []
         self._markers = MarkerCodec(tokenizer, texts + _marker_texts(features.tool_format))
         self._writer = GrammarWriter(self._markers, features)
-        self._cache = AccountCache(_CACHE_BYTES)
+        self._cache = AccountCache(_CACHE_BYTES, _CACHE_PATIENCE)
 
     def build(self, request: Request, think_state: ThinkState) -> ReplySpec:
         """Raises `RequestError` if the output format or a strict tool cannot be enforced."""

@@ -79,6 +79,13 @@ class ContextOverflow(RequestError):
         self.limit, self.tokens, self.is_exact = limit, tokens, is_exact
 
 
+class TooManyCalls(RequestError):
+    """HAProxy is told of it, and then refuses the key's excess requests by itself."""
+
+    def __init__(self) -> None:
+        super().__init__(Problem.BUSY, "The account's calls come too fast. Try again.")
+
+
 class UnreadableContent(RequestError):
     """An attachment that the model cannot read. `what` is, for example, "a PDF" or "an image"."""
 

@@ -3,9 +3,11 @@
 from typing import Any
 
 from router.errors import invalid
+from router.thread_pool.checkpoints import checked
 
 MAX_BODY_BYTES = 128 << 20
-MAX_BATCH_VALUES = 4_000_000  # commas and opening brackets, or protobuf fields
+# Commas and opening brackets, or protobuf fields. Decoding them holds the GIL, and pauses streams.
+MAX_VALUES, MAX_BATCH_VALUES = 1_000_000, 4_000_000
 MAX_MESSAGES = 32_768
 MAX_NESTING = 64
 MAX_TOOLS = 1024
@@ -17,11 +19,10 @@ MAX_TOOLS_BYTES = 8 << 20
 def check_nesting(value: Any, field: str) -> None:
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        containers = (
-            item.values() if isinstance(item, dict) else item
-            for item in level
-            if isinstance(item, dict | list)
-        )
-        if not (level := [inner for items in containers for inner in items]):
+        below: list[Any] = []
+        for item in checked(level):
+            inner = item.values() if isinstance(item, dict) else item
+            below += inner if isinstance(item, dict | list) else ()
+        if not (level := below):
             return
     raise invalid(field, f"it is nested more than {MAX_NESTING} deep")

@@ -79,6 +79,7 @@ class OpenCalls:
             async with call.scope:
                 self._open.add(call)
                 self._none_open.clear()
+                await self.pacer.admit(caller.account)
                 yield call
         except TimeoutError:
             if not call.scope.expired():

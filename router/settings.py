@@ -14,6 +14,7 @@ _Count = Annotated[int, Meta(ge=0, le=10**15)]
 Days = Annotated[float, Meta(gt=0, le=36_500)]
 
 ACCEPTED_HEADER = "x-baton-accepted"  # tells HAProxy, which removes it, that the key was valid
+FLOODING = "flooding"  # its value if the key's account makes too many calls
 CONTROL_VARIABLE = "BATON_CONTROL_DIR"  # a private folder, for the control sockets of routers
 DEFAULT_MEMORY, DEFAULT_DRAIN_SECONDS = 4 << 30, 25
 

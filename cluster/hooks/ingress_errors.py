@@ -39,6 +39,7 @@ def error_body(status: int, error: tuple[int, str, str] | None = None) -> str:
     """It has the keys of both OpenAI and Workers AI, as a router's errors have."""
     number, code, message = error or _ERRORS[status]
     kind = "server_error" if status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if status == 429 else kind
     body = {
         "error": {"message": message, "type": kind, "param": None, "code": code},
         "errors": [{"code": number, "message": message}],
@@ -51,13 +52,14 @@ def error_body(status: int, error: tuple[int, str, str] | None = None) -> str:
 
 def _reply(status: int, error: tuple[int, str, str] | None = None) -> str:
     reply = f"status {status} content-type application/json string '{error_body(status, error)}'"
-    retry = f" hdr retry-after {_RETRY_SECONDS}" if status > 501 else ""
+    retry = f" hdr retry-after {_RETRY_SECONDS}" if status == 429 or status > 501 else ""
     # A keep-alive connection would stay with the old HAProxy after a reload, and get more errors.
     return f"{reply}{retry} hdr connection close"
 
 
 BUSY = _reply(503, (3040, "capacity_exceeded", "The cluster has too many open connections."))
 FLOODED = _reply(503, (3040, "capacity_exceeded", "Too many requests have no valid key."))
+TOO_FAST = _reply(429, (3040, "capacity_exceeded", "The requests with this key come too fast."))
 
 
 def with_error_replies(template: str) -> str:

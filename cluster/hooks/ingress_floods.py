@@ -1,15 +1,19 @@
-"""Keeps a flood of requests without a valid key from reaching the routers.
+"""Keeps a flood of requests from reaching the routers.
 
 HAProxy cannot check a key, but it remembers the credentials that routers have accepted. All other
 requests are **strangers'**. Each credential has a rate, so that repeating one wrong key shuts out
 no new key, and all share a higher one. Past either, HAProxy answers by itself.
+
+A valid credential has no rate until a router says that it floods. It then keeps one for as long as
+it tries to exceed it.
 """
 
-from cluster.hooks.ingress_errors import FLOODED
+from cluster.hooks.ingress_errors import FLOODED, TOO_FAST
 from cluster.hooks.templates import BACKEND, edit
-from router.settings import ACCEPTED_HEADER
+from router.settings import ACCEPTED_HEADER, FLOODING
 
 PER_SECOND, _SHARED = 100, 4
+_FLOODING_PER_TENTH = 20  # of a second, for each router. A longer period would let bursts in
 
 # At a reload, the old process hands its tables to the new one, as to a peer.
 _TABLES = """
@@ -21,6 +25,10 @@ backend strangers
     stick-table type binary len 32 size 10k expire 5s store gpc0_rate(1s)
 backend lanes
     stick-table type string len 20 size 8 expire 5s store gpc0_rate(1s)
+backend flooding
+    stick-table type binary len 32 size 1k expire 10s
+backend let_in
+    stick-table type binary len 32 size 1k expire 1s store gpc0_rate(100ms)
 """
 
 
@@ -50,16 +58,18 @@ def with_flood_gate(template: str) -> str:
         ),
         f"return {last_health} if {is_flood} {is_health} {has_health}",
         f"return {FLOODED} if {is_flood}",
+        *_flooding_key_rules(f"!{is_counted} {{ var(txn.key),in_table(flooding) }}"),
     ]
     was_accepted = f"{{ res.hdr({ACCEPTED_HEADER}) -m found }}"
+    is_flooding = f"{{ res.hdr({ACCEPTED_HEADER}) -m str {FLOODING} }}"
     replies = [
         f"track-sc0 var(txn.key) table accepted if {was_accepted} || {is_known} {{ status 401 }}",
         f"sc-set-gpt0(0) 1 if {was_accepted}",
         "sc-set-gpt0(0) 0 if { status 401 }",
         f"track-sc1 var(txn.stranger) table strangers if {is_counted} !{was_accepted}",
         f"track-sc2 var(txn.lane) table lanes if {is_counted} !{was_accepted}",
-        "sc-inc-gpc0(1)",
-        "sc-inc-gpc0(2)",
+        *(f"sc-inc-gpc0({counter}) if {is_counted}" for counter in (1, 2)),
+        f"track-sc1 var(txn.key) table flooding if {is_flooding}",
         f"del-header {ACCEPTED_HEADER}",
         f"unset-var(proc.health) if {is_health}",
         f"wait-for-body time 1s if {is_health} {{ status 200 }}",
@@ -72,3 +82,17 @@ def with_flood_gate(template: str) -> str:
         timeout: f"{timeout}    localpeer baton\n",
     }
     return edit(template, changes) + _TABLES
+
+
+def _flooding_key_rules(is_flooding: str) -> list[str]:
+    """Tracking a key in `flooding` starts its ten seconds again."""
+    routers = f"{{% for backend in backends[:1] %}}nbsrv({BACKEND}){{% else %}}int(1){{% endfor %}}"
+    rate = "var(txn.key),table_gpc0_rate(let_in),div(txn.routers)"
+    is_excess = f"{is_flooding} {{ {rate} ge {_FLOODING_PER_TENTH} }}"
+    return [
+        f"set-var(txn.routers) {routers} if {is_flooding}",
+        f"track-sc1 var(txn.key) table flooding if {is_excess}",
+        f"return {TOO_FAST} if {is_excess}",
+        f"track-sc2 var(txn.key) table let_in if {is_flooding}",
+        f"sc-inc-gpc0(2) if {is_flooding}",
+    ]

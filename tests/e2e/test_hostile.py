@@ -15,6 +15,7 @@ BUDGET = 1 << 30  # the least that takes the largest bodies
 SHORT_FORM = {
     "26,000 unfinished headers": None,
     "26,000 requests with a wrong key": "503",
+    "A flood of cheap requests with a key": "200",
     "4,096 small uploads that stall": "429",
     "20 uploads of 120 MiB that stall": "429",
     "gRPC messages of 100 MiB with no key": "UNAUTHENTICATED",

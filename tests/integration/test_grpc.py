@@ -16,9 +16,8 @@ from msgspec.structs import replace
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import InferenceStub
 from router.api.grpc import inference
-from router.api.http.parsing import MAX_VALUES
 from router.errors import Problem, RequestError
-from router.limits import MAX_BODY_BYTES
+from router.limits import MAX_BODY_BYTES, MAX_VALUES
 from tests.support.grpc import connected
 from tests.support.http import eventually
 from tests.support.images import image_part, noise, saved, user

@@ -1,7 +1,11 @@
+import asyncio
+from itertools import count
+from types import SimpleNamespace
+
 import pytest
 
 from router.errors import RequestError
-from router.pacing import BYTES_PER_SECOND, FREE_BYTES, Pacer
+from router.pacing import BURST_CALLS, BYTES_PER_SECOND, CALLS_PER_SECOND, FREE_BYTES, Pacer
 
 A_MINUTE = FREE_BYTES + 60 * BYTES_PER_SECOND
 
@@ -18,3 +22,26 @@ async def test_large_bodies_are_spaced_out_only_beside_another_account():
         await pacer.wait("large", A_MINUTE)
     assert 50 < refusal.value.retry_after <= 60
     await pacer.wait("other")
+
+
+async def test_a_flood_of_calls_takes_turns_only_beside_another_account(monkeypatch):
+    async def sleep(seconds):
+        waits.append(seconds)
+
+    pacer, waits = Pacer(), []
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    monkeypatch.setattr("router.pacing.time", SimpleNamespace(monotonic=lambda: 0))
+    pacer.see("flood")
+    for _ in range(10_000):
+        await pacer.admit("flood")
+    assert waits == []
+    pacer.see("other")
+    with pytest.raises(RequestError, match="calls come too fast"):
+        for admitted in count():  # noqa: B007
+            await pacer.admit("flood")
+    assert admitted == pytest.approx(BURST_CALLS + 5 * CALLS_PER_SECOND, abs=2)
+    assert waits[CALLS_PER_SECOND - 1] == pytest.approx(1, abs=0.01)
+    pacer.see("flood")
+    waits.clear()
+    await pacer.admit("other")
+    assert waits == []

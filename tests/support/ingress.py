@@ -13,7 +13,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from router.settings import ACCEPTED_HEADER
+from router.settings import ACCEPTED_HEADER, FLOODING
 from tests.support.paths import ROOT
 
 _proxy = []
@@ -35,7 +35,7 @@ def ingress(folder, descriptors, seconds, strangers=10**6):
 async def _app(scope, receive, send):
     """/read takes the body, /hold waits for a hang-up, and /status/N gives a plain-text N.
 
-    /accept takes any key, and /reload reloads HAProxy.
+    /accept takes any key, /flooding says that it floods, and /reload reloads HAProxy.
     """
     path, size = scope["path"], 0
     status, kind = 401 if path == "/refuse" else 200, b"application/json"
@@ -52,6 +52,7 @@ async def _app(scope, receive, send):
     body = json.dumps(seen).encode() + b" " * (16 << 20) * (path == "/large")
     headers = [(b"content-type", kind), (b"content-length", b"%d" % len(body))]
     headers += [(ACCEPTED_HEADER.encode(), b"1")] * (path == "/accept")
+    headers += [(ACCEPTED_HEADER.encode(), FLOODING.encode())] * (path == "/flooding")
     if path == "/reload":
         await _proxy[0].reload()
     await send({"type": "http.response.start", "status": status, "headers": headers})

@@ -7,6 +7,8 @@ import asyncio
 import os
 import sys
 from collections import Counter
+from contextlib import suppress
+from pathlib import Path
 
 from msgspec import json
 
@@ -27,6 +29,14 @@ async def main() -> None:
     os._exit(0)  # which hangs up at once
 
 
-if __name__ == "__main__":
+def _use_idle_cores() -> None:
+    """Linux may share the cores between sessions first, whatever their processes' priorities."""
     os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+    os.setsid()
+    with suppress(OSError):  # the kernel has no such groups
+        Path("/proc/self/autogroup").write_text("19")
+
+
+if __name__ == "__main__":
+    _use_idle_cores()
     asyncio.run(main())

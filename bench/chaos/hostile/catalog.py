@@ -10,7 +10,6 @@ from PIL import Image
 from baton.v1.inference_pb2 import TokenizeRequest
 from bench.chaos.hostile.senders import GrpcCalls, Posts, Sockets
 from router import limits
-from router.api.http.parsing import MAX_VALUES
 from router.open_calls import MAX_UPLOADS
 
 _MIB = 1 << 20
@@ -19,6 +18,10 @@ _HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\n"
 _UPLOAD = _HEAD + b"authorization: Bearer $KEY\r\ncontent-length: 100\r\n\r\n{"
 _WRONG = _UPLOAD.replace(b"$KEY", b"baton_" + b"0" * 12 + b"_" + b"0" * 48)
 _HEALTH = b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n"
+_MODELS = (
+    b"GET /v1/models HTTP/1.1\r\nhost: localhost\r\n"
+    b"authorization: Bearer $KEY\r\nconnection: close\r\n\r\n"
+)
 _TOKENIZE, _CHECK = "/baton.v1.Inference/Tokenize", "/grpc.health.v1.Health/Check"
 _BATCH = "/client/v4/accounts/hostile/ai/run/{model}?queueRequest=true"
 _FULL = "RESOURCE_EXHAUSTED"
@@ -86,6 +89,7 @@ CLIENTS = {
     "26,000 idle keep-alives": Hostile(Sockets(13_000, _HEALTH, processes=2), "200 408 503"),
     "26,000 requests with a wrong key": Hostile(Sockets(13_000, _WRONG, processes=2), "401 503"),
     "26,000 idle gRPC connections": Hostile(Sockets(13_000, is_grpc=True, processes=2), ""),
+    "A flood of cheap requests with a key": Hostile(Sockets(4000, _MODELS), "200 429"),
     "4,096 small uploads that stall": Hostile(Sockets(4 * MAX_UPLOADS, _UPLOAD), "408 429"),
     "20 uploads of 120 MiB that stall": Hostile(
         Posts(lambda: _text(120 * _MIB), 20, stalls=True), "408 429"
@@ -104,16 +108,17 @@ CLIENTS = {
     ),
     "Messages of 30 MB": Hostile(Posts(lambda: _text(30 * 10**6)), "400 429"),
     "One word of 1 MB": Hostile(Posts(lambda: _text(10**6, "ab"), path="/tokenize"), "200 400"),
+    "Prompts of 7,000 words": Hostile(Posts(lambda: _text(14_000, "a ")), "200 429"),
     "Prompts of 200,000 words": Hostile(Posts(lambda: _text(4 * 10**5, "a ")), "200 400 429"),
     "Bodies at the limit": Hostile(Posts(lambda: _text(limits.MAX_BODY_BYTES), 8), "400 429"),
     "Bodies past the limit": Hostile(Posts(lambda: _text(limits.MAX_BODY_BYTES + 1), 8), "413"),
     "Broken JSON of 30 MB": Hostile(Posts(lambda: _text(30 * 10**6) + b"x"), "400 429"),
-    "JSON values at the limit": Hostile(Posts(lambda: _values(MAX_VALUES - 20)), "200 429"),
-    "JSON values past the limit": Hostile(Posts(lambda: _values(MAX_VALUES)), "413"),
+    "JSON values at the limit": Hostile(Posts(lambda: _values(limits.MAX_VALUES - 20)), "200 429"),
+    "JSON values past the limit": Hostile(Posts(lambda: _values(limits.MAX_VALUES)), "413"),
     "Messages at the limit": Hostile(Posts(lambda: _messages(limits.MAX_MESSAGES)), "400 429"),
     "Messages past the limit": Hostile(Posts(lambda: _messages(limits.MAX_MESSAGES + 1)), "400"),
     "Tools at the limit": Hostile(Posts(lambda: _tools(limits.MAX_TOOLS)), "400 429"),
-    "Tools past the limit": Hostile(Posts(lambda: _tools(limits.MAX_TOOLS + 1)), "400"),
+    "Tools past the limit": Hostile(Posts(lambda: _tools(limits.MAX_TOOLS + 1)), "400 429"),
     "120,000 choices": Hostile(Posts(lambda: _choices(120_000)), "200 400 429"),
     "120,000 choices, and a hang-up": Hostile(
         Posts(lambda: _choices(120_000), patience=0.5), "200 400 429"

@@ -6,10 +6,11 @@ import msgspec
 
 from baton.specs import SamplingOptions
 from baton.v1 import inference_pb2 as pb
-from router.api.http.parsing import MAX_VALUES, refusal
+from router.api.http.parsing import refusal
 from router.api.http.types import Json
 from router.api.openai.bodies import ChatBody
 from router.errors import Problem, RequestError, invalid
+from router.limits import MAX_VALUES
 from router.request import Chat, Request
 from router.thread_pool import checked
 

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from router.api.http.parsing import MAX_VALUES
 from router.errors import Problem, RequestError, invalid
+from router.limits import MAX_VALUES
 from router.thread_pool import checked
 
 _VARINT, _DELIMITED = 0, 2

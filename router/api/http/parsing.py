@@ -11,14 +11,13 @@ from starlette.requests import Request as HttpRequest
 
 from router.api.http.misspellings import check_schema_keys
 from router.api.http.repair import repaired
-from router.api.http.uploads import count_values, read_bytes
+from router.api.http.uploads import count_marks, read_bytes
 from router.errors import Problem, RequestError, invalid
+from router.limits import MAX_VALUES
 from router.placement.pins import read_pin
 from router.request import Request
 from router.thread_pool import ThreadPool, checked, checkpoint
 
-# Decoding holds the GIL for a time that grows with the number of values, and so pauses streams.
-MAX_VALUES = 1_000_000
 _SLICE_BYTES = 256 << 10
 _INLINE_BYTES = 4 << 10  # larger bodies are parsed off the event loop
 _ERROR = re.compile(r"(?P<complaint>.*?)(?: - at (?:`key` in )?`\$\.?(?P<field>.*)`)?", re.DOTALL)
@@ -29,7 +28,7 @@ _Body = TypeVar("_Body")
 async def read_request(
     http: HttpRequest, kind: type[_Body], convert: Callable[[_Body], Request], pool: ThreadPool
 ) -> tuple[_Body, Request]:
-    data = await read_bytes(http)
+    data = await read_bytes(http, is_decoded_at_once=True)
     body, request = await run_parser(
         http, lambda: (body := parse(data, kind), convert(body)), len(data), pool
     )
@@ -74,7 +73,7 @@ def parse(data: bytes | bytearray, kind: type[_Body], max_values: int = MAX_VALU
     if not data or data.isspace():
         raise RequestError(Problem.NO_BODY, "The request body is empty; it should be JSON.")
     slices = (memoryview(data)[at : at + _SLICE_BYTES] for at in range(0, len(data), _SLICE_BYTES))
-    if len(data) > max_values and sum(map(count_values, checked(slices))) > max_values:
+    if len(data) > max_values and sum(map(count_marks, checked(slices))) > max_values:
         message = f"The request body has over {max_values:,} commas and opening brackets."
         raise RequestError(Problem.TOO_LARGE, message, "body")
     try:

@@ -7,41 +7,46 @@ from starlette.requests import Request as HttpRequest
 from starlette.types import Message, Receive
 
 from router.errors import Problem, RequestError
-from router.limits import MAX_BATCH_VALUES
+from router.limits import MAX_BATCH_VALUES, MAX_VALUES
 from router.memory import body_cost
 from router.open_calls import OpenCall
-from router.pacing import FREE_BYTES
+from router.pacing import BRACKET_BYTES, FREE_BYTES
 
 # An upload may fall this far behind the lowest rate. Being ahead of it earns no more time.
 STALL_SECONDS, _LOWEST_BYTES_PER_SECOND = 20, 8 << 10
 
 
-async def read_bytes(http: HttpRequest) -> bytearray:
+async def read_bytes(http: HttpRequest, *, is_decoded_at_once: bool = False) -> bytearray:
     """Reserves memory for the parsed body too, which is held until the reply ends."""
     call: OpenCall = http.state.call
+    account = call.caller.account
     async with call.uploading():
         await _make_room(call, announced := int(http.headers.get("content-length", 0)))
         if announced > FREE_BYTES:
-            await call.pacer.wait(call.caller.account, announced)
+            await call.pacer.wait(account, announced)
         try:
-            data, values = await _receive(http, call)
+            data, commas, brackets = await _receive(http, call)
         except TimeoutError:
             message = f"The upload stalled for {STALL_SECONDS} s, or was slower than 8 KiB/s."
             raise RequestError(Problem.TIMED_OUT, message, "body") from None
-        if len(data) > max(announced, FREE_BYTES):
-            await call.pacer.wait(call.caller.account, len(data))
-        await call.memory.resize(body_cost(len(data), min(values, MAX_BATCH_VALUES)))
+        weight = len(data) + BRACKET_BYTES * min(brackets, MAX_VALUES) * is_decoded_at_once
+        if announced > FREE_BYTES:
+            call.pacer.charge(account, FREE_BYTES + weight - announced)
+        elif weight > FREE_BYTES:
+            await call.pacer.wait(account, weight)
+        await call.memory.resize(body_cost(len(data), min(commas + brackets, MAX_BATCH_VALUES)))
     return data
 
 
-def count_values(data: bytes | memoryview) -> int:
+def count_marks(data: bytes | memoryview, marks: bytes = b",[{") -> int:
     """Commas and opening brackets, in strings too, are a quick upper bound on JSON's values."""
     codes = np.frombuffer(data, np.uint8)  # ten times as fast as `bytes.count`
-    return sum(int(np.count_nonzero(codes == mark)) for mark in b",[{")
+    return sum(int(np.count_nonzero(codes == mark)) for mark in marks)
 
 
-async def _receive(http: HttpRequest, call: OpenCall) -> tuple[bytearray, int]:
-    data, values, clock = bytearray(), 0, asyncio.get_running_loop().time
+async def _receive(http: HttpRequest, call: OpenCall) -> tuple[bytearray, int, int]:
+    """Also returns the numbers of commas and of opening brackets."""
+    data, commas, brackets, clock = bytearray(), 0, 0, asyncio.get_running_loop().time
     deadline = clock() + STALL_SECONDS
     async with asyncio.timeout_at(deadline) as timeout:
         async for chunk in http.stream():
@@ -49,8 +54,9 @@ async def _receive(http: HttpRequest, call: OpenCall) -> tuple[bytearray, int]:
             timeout.reschedule(deadline := min(deadline, clock() + STALL_SECONDS))
             await _make_room(call, len(data) + len(chunk))  # a chunked body gave no length
             data += chunk
-            values += count_values(chunk)
-    return data, values
+            commas += count_marks(chunk, b",")
+            brackets += count_marks(chunk, b"[{")
+    return data, commas, brackets
 
 
 async def _make_room(call: OpenCall, size: int) -> None:

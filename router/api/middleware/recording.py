@@ -5,8 +5,8 @@ from collections.abc import Awaitable
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from router.errors import crashed
-from router.settings import ACCEPTED_HEADER
+from router.errors import TooManyCalls, crashed
+from router.settings import ACCEPTED_HEADER, FLOODING
 from router.telemetry.observer import Observer
 from router.telemetry.record import Operation, Record
 
@@ -36,7 +36,9 @@ class RecordingMiddleware:
             if message["type"] == "http.response.start":
                 _begin_reply(record, message)
                 if "caller" in scope["state"]:
-                    message["headers"] = [*message["headers"], (ACCEPTED_HEADER.encode(), b"1")]
+                    value = FLOODING if isinstance(record.error, TooManyCalls) else "1"
+                    header = ACCEPTED_HEADER.encode(), value.encode()
+                    message["headers"] = [*message["headers"], header]
             return send(message)
 
         try:

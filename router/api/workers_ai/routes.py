@@ -47,7 +47,7 @@ class SchemaEnvelope(Envelope):
 
 async def run_model(service: Service, http: HttpRequest) -> GenerationResponse | Response:
     """Runs a model, with a reply in its `result_shape`; or submits or polls a batch."""
-    data = await read_bytes(http)
+    data = await read_bytes(http, is_decoded_at_once="queueRequest" not in http.query_params)
     # A poll comes first, because the batch's model may no longer be served.
     if (batch_id := polled_batch_id(data)) is not None:
         http.state.is_about_a_batch = True

@@ -3,6 +3,7 @@
 import json
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from http.client import HTTPConnection, HTTPResponse
 
@@ -220,3 +221,17 @@ def test_a_flood_with_one_revoked_key_keeps_out_no_new_key(tmp_path):
         flood = [ask(address, "/refuse", authorization="Bearer old")[0] for _ in range(50)]
         assert set(flood) == {401, 503}
         assert ask(address, "/accept", authorization="Bearer new")[0] == 200
+
+
+@slow
+def test_a_valid_key_has_a_rate_only_once_a_router_says_that_it_floods(hasty):
+    def flood(key):
+        with ThreadPoolExecutor(8) as threads:
+            replies = threads.map(lambda _: ask(hasty, "/accept", authorization=key), range(400))
+            return dict(replies)
+
+    assert flood("loud").keys() == {200}
+    ask(hasty, "/flooding", authorization="loud")
+    replies = flood("loud")
+    assert (replies.keys(), replies[429]["error"]["type"]) == ({200, 429}, "rate_limit_error")
+    assert flood("other").keys() == {200}

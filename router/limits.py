@@ -1,11 +1,13 @@
 """Limits on the size of a request, which all APIs share."""
 
+from itertools import chain
 from typing import Any
 
 from router.errors import invalid
 from router.thread_pool.checkpoints import checked
 
 MAX_BODY_BYTES = 128 << 20
+_CONTAINERS, _SLICE = (dict, list), 4096
 # Commas and opening brackets, or protobuf fields. Decoding them holds the GIL, and pauses streams.
 MAX_VALUES, MAX_BATCH_VALUES = 1_000_000, 4_000_000
 MAX_MESSAGES = 32_768
@@ -19,10 +21,9 @@ MAX_TOOLS_BYTES = 8 << 20
 def check_nesting(value: Any, field: str) -> None:
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        below: list[Any] = []
-        for item in checked(level):
-            inner = item.values() if isinstance(item, dict) else item
-            below += inner if isinstance(item, dict | list) else ()
-        if not (level := below):
+        slices = checked(level[at : at + _SLICE] for at in range(0, len(level), _SLICE))
+        containers = (item for some in slices for item in some if isinstance(item, _CONTAINERS))
+        inner = (each.values() if isinstance(each, dict) else each for each in containers)
+        if not (level := list(chain.from_iterable(inner))):
             return
     raise invalid(field, f"it is nested more than {MAX_NESTING} deep")

@@ -16,7 +16,7 @@ from router.errors import Problem, RequestError, TooManyCalls
 FREE_BYTES, BYTES_PER_SECOND = 16 << 20, 8 << 20
 BRACKET_BYTES = 400  # a list or an object takes as long to decode as this much text
 CALLS_PER_SECOND, BURST_CALLS = 400, 32
-_ACTIVE_SECONDS, _WAIT_SECONDS = 10, 5
+_ACTIVE_SECONDS, _WAIT_SECONDS = 300, 5
 _REFUSAL_SECONDS = 1  # so that a client that retries at once cannot keep the router busy
 
 

@@ -5,11 +5,12 @@ requests are **strangers'**. Each credential has a rate, so that repeating one w
 no new key, and all share a higher one. Past either, HAProxy answers by itself.
 
 A valid credential has no rate until a router says that it floods. It then keeps one for as long as
-it tries to exceed it.
+it tries more calls than the routers would admit.
 """
 
 from cluster.hooks.ingress_errors import FLOODED, TOO_FAST
 from cluster.hooks.templates import BACKEND, edit
+from router.pacing import CALLS_PER_SECOND
 from router.settings import ACCEPTED_HEADER, FLOODING
 
 PER_SECOND, _SHARED = 100, 4
@@ -28,7 +29,7 @@ backend lanes
 backend flooding
     stick-table type binary len 32 size 1k expire 10s
 backend let_in
-    stick-table type binary len 32 size 1k expire 1s store gpc0_rate(100ms)
+    stick-table type binary len 32 size 1k expire 2s store gpc0_rate(100ms),gpc1_rate(1s)
 """
 
 
@@ -87,12 +88,13 @@ def with_flood_gate(template: str) -> str:
 def _flooding_key_rules(is_flooding: str) -> list[str]:
     """Tracking a key in `flooding` starts its ten seconds again."""
     routers = f"{{% for backend in backends[:1] %}}nbsrv({BACKEND}){{% else %}}int(1){{% endfor %}}"
-    rate = "var(txn.key),table_gpc0_rate(let_in),div(txn.routers)"
-    is_excess = f"{is_flooding} {{ {rate} ge {_FLOODING_PER_TENTH} }}"
+    has_rate = "{ var(txn.routers) -m int gt 0 }"
+    passed, tried = (f"sc_gpc{n}_rate(2),div(txn.routers)" for n in (0, 1))
     return [
         f"set-var(txn.routers) {routers} if {is_flooding}",
-        f"track-sc1 var(txn.key) table flooding if {is_excess}",
-        f"return {TOO_FAST} if {is_excess}",
-        f"track-sc2 var(txn.key) table let_in if {is_flooding}",
-        f"sc-inc-gpc0(2) if {is_flooding}",
+        f"track-sc2 var(txn.key) table let_in if {has_rate}",
+        f"sc-inc-gpc1(2) if {has_rate}",
+        f"track-sc1 var(txn.key) table flooding if {has_rate} {{ {tried} gt {CALLS_PER_SECOND} }}",
+        f"return {TOO_FAST} if {has_rate} {{ {passed} ge {_FLOODING_PER_TENTH} }}",
+        f"sc-inc-gpc0(2) if {has_rate}",
     ]

@@ -86,7 +86,8 @@ class HeadStore:
             )
         elif store.is_symlink() and has_room:
             memory = str(store.resolve())
-            shutil.copytree(memory, copy := self.folder / "store.new", dirs_exist_ok=True)
+            shutil.rmtree(copy := self.folder / "store.new", ignore_errors=True)  # a failed try's
+            shutil.copytree(memory, copy)
             store.unlink()
             copy.rename(store)
             shutil.rmtree(memory)

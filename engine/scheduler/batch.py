@@ -92,6 +92,7 @@ class BatchBuilder:
         runnable |= self.account_limit.cut(ready, runnable, self.policy.step_tokens)
         interactive = self._split([s for s in ready if not s.is_background], runnable)
         shares, plan.spare_seconds = self.limit.cut(interactive, streams, [])
+        self.account_limit.record(shares)
         if background := self._split([s for s in ready if s.is_background], runnable):
             background, _ = self.limit.cut(background, streams, shares)
             left = self.policy.step_tokens - sum(count for _, count in shares)

@@ -41,6 +41,7 @@ _IMAGE_TIMEOUT_STEPS = 10
 # while no other account can be delayed by it.
 _GRAMMAR_SECONDS, _LONE_GRAMMAR_SECONDS = 0.001, 0.02
 _SHARED_SECONDS = 10  # for which an account that has left is expected back
+_NEIGHBOUR_SECONDS = 300  # the same for short steps, which cost less. An agent pauses for its tools
 # On a shared worker, a step of only slow grammars first waits for this many times the last step's
 # length. So another account's new request usually finds the worker free.
 _REST_STEPS, _MAX_REST_SECONDS = 3, 0.1
@@ -89,7 +90,7 @@ class Worker(EngineCore):
         self._step_began: float | None = None
         self._rest_until = 0.0
         self._recent_tenants: TTLCache[Tenant, None] = TTLCache(2, _SHARED_SECONDS)
-        self._recent_accounts: TTLCache[bytes, None] = TTLCache(2, _SHARED_SECONDS)  # interactive
+        self._recent_accounts: TTLCache[Tenant, None] = TTLCache(2, _NEIGHBOUR_SECONDS)
 
     async def start(self, host: str, fingerprint: bytes, pids: list[int]) -> WorkerInfo:
         if self.grammars:
@@ -161,7 +162,6 @@ class Worker(EngineCore):
 
     async def _run_steps(self) -> None:
         while True:
-            self._note_tenants()
             await self._prepare_for_grammars()
             self._wake.clear()
             plan, step = self.scheduler.plan(), None
@@ -169,6 +169,7 @@ class Worker(EngineCore):
             if is_due or self.scheduler.in_flight:
                 step = self._engine_thread.submit(self._execute, plan if is_due else None)
             self.dispatch(plan, time.monotonic())
+            self._note_accounts(plan)
             self.commands.report()  # the previous step's tokens go out while this step runs
             if step:
                 self._step_began = began = time.monotonic()
@@ -184,16 +185,14 @@ class Worker(EngineCore):
             elif not (plan.fetches or plan.images):  # these may have finished at once
                 await self._sleep()
 
-    def _note_tenants(self) -> None:
-        tenants = self.scheduler.tenants
-        accounts = (account for account, is_background in tenants if not is_background)
-        self._recent_tenants.update(dict.fromkeys(islice(tenants, 2)))
+    def _note_accounts(self, plan: Plan) -> None:
+        accounts = {sequence.tenant for sequence, _ in plan.owners if not sequence.is_background}
         self._recent_accounts.update(dict.fromkeys(islice(accounts, 2)))
-        self.limit.is_shared = bool(self._lockstep) or len(self._recent_tenants) > 1
         self.scheduler.account_limit.has_several_accounts = len(self._recent_accounts) > 1
 
     async def _prepare_for_grammars(self) -> None:
-        is_shared = self.limit.is_shared
+        self._recent_tenants.update(dict.fromkeys(islice(self.scheduler.tenants, 2)))
+        self.limit.is_shared = is_shared = bool(self._lockstep) or len(self._recent_tenants) > 1
         self.runner.mask_seconds = _GRAMMAR_SECONDS if is_shared else _LONE_GRAMMAR_SECONDS
         if self.grammars:
             await self.grammars.wait_for_lookaheads(self.runner.mask_seconds)

@@ -1,9 +1,11 @@
 import asyncio
+import json
 from itertools import count
 from types import SimpleNamespace
 
 import pytest
 
+from router.api.http.uploads import count_containers
 from router.errors import RequestError
 from router.pacing import BURST_CALLS, BYTES_PER_SECOND, CALLS_PER_SECOND, FREE_BYTES, Pacer
 
@@ -45,3 +47,11 @@ async def test_a_flood_of_calls_takes_turns_only_beside_another_account(monkeypa
     waits.clear()
     await pacer.admit("other")
     assert waits == []
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 1000])
+async def test_brackets_in_strings_are_not_containers_wherever_a_slice_ends(size, monkeypatch):
+    monkeypatch.setattr("router.api.http.uploads._SLICE_BYTES", size)
+    texts = ["[{", "\\", '"[', '\\"{', "\\\\", "\n["]
+    body = json.dumps([{text: [text]} for text in texts]).encode()
+    assert await count_containers(bytearray(body)) == 1 + 2 * len(texts)

@@ -14,6 +14,7 @@ from router.pacing import BRACKET_BYTES, FREE_BYTES
 
 # An upload may fall this far behind the lowest rate. Being ahead of it earns no more time.
 STALL_SECONDS, _LOWEST_BYTES_PER_SECOND = 20, 8 << 10
+_SLICE_BYTES = 64 << 10
 
 
 async def read_bytes(http: HttpRequest, *, is_decoded_at_once: bool = False) -> bytearray:
@@ -29,7 +30,9 @@ async def read_bytes(http: HttpRequest, *, is_decoded_at_once: bool = False) -> 
         except TimeoutError:
             message = f"The upload stalled for {STALL_SECONDS} s, or was slower than 8 KiB/s."
             raise RequestError(Problem.TIMED_OUT, message, "body") from None
-        weight = len(data) + BRACKET_BYTES * min(brackets, MAX_VALUES) * is_decoded_at_once
+        weight = len(data)
+        if is_decoded_at_once and BRACKET_BYTES * brackets > FREE_BYTES:
+            weight += BRACKET_BYTES * min(await count_containers(data), MAX_VALUES)
         if announced > FREE_BYTES:
             call.pacer.charge(account, FREE_BYTES + weight - announced)
         elif weight > FREE_BYTES:
@@ -42,6 +45,19 @@ def count_marks(data: bytes | memoryview, marks: bytes = b",[{") -> int:
     """Commas and opening brackets, in strings too, are a quick upper bound on JSON's values."""
     codes = np.frombuffer(data, np.uint8)  # ten times as fast as `bytes.count`
     return sum(int(np.count_nonzero(codes == mark)) for mark in marks)
+
+
+async def count_containers(data: bytes | bytearray) -> int:
+    """Counts the opening brackets outside strings, since pasted JSON is only text."""
+    found, is_in_string, escape = 0, False, b""
+    for at in range(0, len(data), _SLICE_BYTES):
+        text = (escape + data[at : at + _SLICE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        codes, escape = np.frombuffer(text + b" ", np.uint8), b"\\" * text.endswith(b"\\")
+        in_string = np.logical_xor.accumulate(codes == ord('"')) ^ is_in_string
+        found += count_marks(codes[~in_string].data, b"[{")
+        is_in_string = in_string[-1]
+        await asyncio.sleep(0)
+    return found
 
 
 async def _receive(http: HttpRequest, call: OpenCall) -> tuple[bytearray, int, int]:

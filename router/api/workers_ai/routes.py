@@ -47,13 +47,14 @@ class SchemaEnvelope(Envelope):
 
 async def run_model(service: Service, http: HttpRequest) -> GenerationResponse | Response:
     """Runs a model, with a reply in its `result_shape`; or submits or polls a batch."""
-    data = await read_bytes(http, is_decoded_at_once="queueRequest" not in http.query_params)
+    is_submit = bool(http.query_params) and read_query(http, RunQuery).queue_request
+    data = await read_bytes(http, is_decoded_at_once=not is_submit)
     # A poll comes first, because the batch's model may no longer be served.
     if (batch_id := polled_batch_id(data)) is not None:
         http.state.is_about_a_batch = True
         return await poll_batch(service, http, batch_id)
     model = _model(service, http.path_params["model"])
-    if http.query_params and read_query(http, RunQuery).queue_request:
+    if is_submit:
         http.state.is_about_a_batch = True
         return await submit_batch(service, http, model, data)
     try:

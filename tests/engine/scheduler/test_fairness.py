@@ -3,6 +3,8 @@
 from collections import Counter
 from types import SimpleNamespace
 
+import pytest
+
 from baton.pauses import PauseBound
 from baton.rates import Rates
 from decode.policy import DecodePolicy
@@ -182,11 +184,30 @@ def test_beside_other_accounts_a_long_prompt_takes_short_steps_and_lets_a_short_
     steps = shared_steps()
     steps.submit("long", 4000, 1, owner=b"large")
     assert steps.next() == {"long": 20}
-    for number in range(3):
-        steps.submit(f"short {number}", 100, 1, owner=b"small")
-        assert steps.next() == {f"short {number}": 100} | ({"long": 20} if number == 2 else {})
+    steps.submit("short", 100, 1, owner=b"small")
+    assert [steps.next(), steps.next()] == [{"short": 100}, {"long": 20}]
     steps.scheduler.account_limit.has_several_accounts = False
     assert steps.next() == {"long": 256}
+
+
+@pytest.mark.parametrize("size", [10, 60, 250])
+def test_the_heaviest_account_keeps_its_share_beside_an_endless_row_of_prompts(size):
+    steps, tokens = shared_steps(), Counter()
+    steps.submit("long", 10_000, 1, owner=b"large")
+    for number in range(30):
+        if steps.scheduler.load().queued_prompts < 2:
+            steps.submit(f"short {number}", size, 1, owner=b"small")
+        for name, count in steps.next().items():
+            tokens[name == "long"] += count
+    assert tokens[True] > tokens.total() / 3
+    assert tokens[False] >= 10 * size
+
+
+def test_a_resumed_stream_is_not_cut_for_another_accounts_prompt():
+    steps = shared_steps()
+    steps.submit("resumed", 1000, owner=b"large", outputs={0: [1] * 5})
+    steps.submit("short", 100, 1, owner=b"small")
+    assert steps.next() == {"resumed": 256}
 
 
 def test_steps_stay_full_while_several_accounts_could_fill_them():

@@ -1,7 +1,6 @@
 """The loops that a router runs besides answering requests."""
 
 import asyncio
-import ctypes
 import logging
 
 from router.api.grpc.items import read_grpc_item
@@ -14,7 +13,7 @@ from router.service import Service
 
 logger = logging.getLogger(__name__)
 
-_REPORT_SECONDS, _TRIM_SECONDS = 0.5, 2
+_REPORT_SECONDS = 0.5
 
 
 async def run_background_tasks(service: Service) -> None:
@@ -30,19 +29,10 @@ async def run_background_tasks(service: Service) -> None:
         group.create_task(service.observer.run())
         group.create_task(consumer.run())
         group.create_task(enforce_retention(database, settings))
-        group.create_task(_trim_heap())
         if any(spec.bounds for spec in service.groups):
             group.create_task(_report_pressure(service, consumer))
         for webhook in settings.webhooks:
             group.create_task(Notifier(database, webhook, settings.queue.lease_seconds).run())
-
-
-async def _trim_heap() -> None:
-    """Large tables and bodies leave holes in each thread's malloc arena, which glibc would keep."""
-    trim = ctypes.CDLL(None).malloc_trim
-    while True:
-        await asyncio.sleep(_TRIM_SECONDS)
-        await asyncio.to_thread(trim, ctypes.c_size_t(0))
 
 
 async def _report_pressure(service: Service, consumer: Consumer) -> None:

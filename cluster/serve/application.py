@@ -101,8 +101,8 @@ def _router_options(launch: Launch) -> dict[str, Any]:
     # Routers run on the head, unless the controller's hook moves them to the nodes named here.
     names = {NAMES_VARIABLE: ",".join(launch.router_nodes)} if launch.router_nodes else {}
     actor: dict[str, Any] = {"num_cpus": 0, "resources": {HEAD_RESOURCE: 0.001}}
-    if environment := launch.environment | names:
-        actor["runtime_env"] = {"env_vars": environment}
+    # With a malloc arena for each thread, the caches' entries keep fragmenting the heap.
+    actor["runtime_env"] = {"env_vars": {"MALLOC_ARENA_MAX": "2"} | launch.environment | names}
     return _OPTIONS | {
         "name": ROUTER,
         "ray_actor_options": actor,

@@ -14,7 +14,7 @@ from router.errors import Problem, RequestError, TooManyCalls
 
 # The first `FREE_BYTES` of each body are not counted, and the rest are rate-limited.
 FREE_BYTES, BYTES_PER_SECOND = 16 << 20, 8 << 20
-BRACKET_BYTES = 400  # a list or an object takes as long to decode as this much text
+BRACKET_BYTES, COMMA_BYTES = 400, 20  # a container, or a value, decodes as slowly as this much text
 CALLS_PER_SECOND, BURST_CALLS = 400, 32
 _ACTIVE_SECONDS, _WAIT_SECONDS = 300, 5
 _REFUSAL_SECONDS = 1  # so that a client that retries at once cannot keep the router busy
@@ -54,6 +54,14 @@ class Pacer:
         self.charge(account, size)
         if seconds > 0:
             await asyncio.sleep(seconds)
+
+    async def wait_with(self, account: str, size: int) -> None:
+        """For a body that has been read already, and so is charged even if it is refused."""
+        try:
+            await self.wait(account, size)
+        except RequestError:
+            self.charge(account, size)
+            raise
 
     def charge(self, account: str, size: int) -> None:
         now = time.monotonic()

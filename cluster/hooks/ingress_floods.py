@@ -40,6 +40,8 @@ def with_flood_gate(template: str) -> str:
     has_health += f"{{% for backend in backends %}} {{ nbsrv({BACKEND}) gt 0 }}{{% endfor %}}"
     last_health = "status 200 content-type application/json lf-string %[var(proc.health)]"
     is_counted, is_flood = "{ var(txn.is_counted) -m bool }", "{ var(txn.is_flood) -m bool }"
+    was_refused = "{ var(txn.stranger),in_table(strangers) }"
+    is_repeat = "{ var(txn.is_repeat) -m bool }"
     rates = {
         "var(txn.stranger),table_gpc0_rate(strangers)": PER_SECOND,
         "var(txn.lane),table_gpc0_rate(lanes)": _SHARED * PER_SECOND,
@@ -59,6 +61,10 @@ def with_flood_gate(template: str) -> str:
         ),
         f"return {last_health} if {is_flood} {is_health} {has_health}",
         f"return {FLOODED} if {is_flood}",
+        # Replies are counted too late for a burst, so one that was refused lately counts at once.
+        f"set-var(txn.is_repeat) bool(1) if {is_counted} {was_refused}",
+        f"track-sc1 var(txn.stranger) table strangers if {is_repeat}",
+        f"sc-inc-gpc0(1) if {is_repeat}",
         *_flooding_key_rules(f"!{is_counted} {{ var(txn.key),in_table(flooding) }}"),
     ]
     was_accepted = f"{{ res.hdr({ACCEPTED_HEADER}) -m found }}"
@@ -69,7 +75,8 @@ def with_flood_gate(template: str) -> str:
         "sc-set-gpt0(0) 0 if { status 401 }",
         f"track-sc1 var(txn.stranger) table strangers if {is_counted} !{was_accepted}",
         f"track-sc2 var(txn.lane) table lanes if {is_counted} !{was_accepted}",
-        *(f"sc-inc-gpc0({counter}) if {is_counted}" for counter in (1, 2)),
+        f"sc-inc-gpc0(1) if {is_counted} !{is_repeat}",
+        f"sc-inc-gpc0(2) if {is_counted}",
         f"track-sc1 var(txn.key) table flooding if {is_flooding}",
         f"del-header {ACCEPTED_HEADER}",
         f"unset-var(proc.health) if {is_health}",

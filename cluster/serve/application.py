@@ -34,6 +34,13 @@ _OPTIONS: dict[str, Any] = {
     "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
     "_internal": True,  # allows `version`, without which every deploy would restart every replica
 }
+# By default glibc's heap keeps growing under a level load. The caches' entries fragment each
+# thread's arena, and a large table leaves a hole whenever it is rebuilt.
+_ROUTER_MALLOC = {
+    "MALLOC_ARENA_MAX": "2",
+    "MALLOC_MMAP_THRESHOLD_": str(2 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(16 << 20),
+}
 
 
 def _names_are_resources(nodes: list[dict[str, Any]]) -> bool:
@@ -101,8 +108,7 @@ def _router_options(launch: Launch) -> dict[str, Any]:
     # Routers run on the head, unless the controller's hook moves them to the nodes named here.
     names = {NAMES_VARIABLE: ",".join(launch.router_nodes)} if launch.router_nodes else {}
     actor: dict[str, Any] = {"num_cpus": 0, "resources": {HEAD_RESOURCE: 0.001}}
-    # With a malloc arena for each thread, the caches' entries keep fragmenting the heap.
-    actor["runtime_env"] = {"env_vars": {"MALLOC_ARENA_MAX": "2"} | launch.environment | names}
+    actor["runtime_env"] = {"env_vars": _ROUTER_MALLOC | launch.environment | names}
     return _OPTIONS | {
         "name": ROUTER,
         "ray_actor_options": actor,

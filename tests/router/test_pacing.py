@@ -23,6 +23,10 @@ async def test_large_bodies_are_spaced_out_only_beside_another_account():
     with pytest.raises(RequestError, match="too fast") as refusal:
         await pacer.wait("large", A_MINUTE)
     assert 50 < refusal.value.retry_after <= 60
+    for _ in range(2):
+        with pytest.raises(RequestError) as refusal:
+            await pacer.wait_with("large", A_MINUTE)
+    assert 110 < refusal.value.retry_after <= 120
     await pacer.wait("other")
 
 

@@ -66,8 +66,8 @@ class Operator:
         launch.write_text(launch.read_text().replace("upgrade 0", "upgrade 1"))
         self.ray("up", "--no-restart")
         wait_for(lambda: all((h.home / "baton/new.py").exists() for h in self.hosts.values()), 180)
-        state = self.hosts["head"].home / ".local/state/baton/head/machines.json"
-        wait_for(lambda: state.read_text().count("up-to-date") == 3, 180)
+        listing = "cat ~/.local/state/baton/head/machines.json"  # the head may have its own mount
+        wait_for(lambda: self.hosts["head"].run(listing).count("up-to-date") == 3, 180)
 
     def downloaded(self):
         return json.loads(self.call(f"{HUB}/sent")[2])

@@ -13,6 +13,7 @@ from router.errors import Problem, RequestError, crashed
 from router.limits import MAX_BATCH_VALUES
 from router.memory import INTERACTIVE, UNREAD, body_cost
 from router.open_calls import OpenCall
+from router.pacing import FREE_BYTES
 from router.request import Caller
 from router.service import Service
 from router.telemetry.record import Operation, Record
@@ -90,7 +91,8 @@ async def _read(context: ServicerContext, call: OpenCall) -> bytes:
             raise RequestError(Problem.TIMED_OUT, message, "body") from None
         if data is grpc.aio.EOF:
             raise RequestError(Problem.NO_BODY, "The call has no request, or it is too large.")
-        call.pacer.charge(call.caller.account, len(data))
+        if len(data) > FREE_BYTES:
+            await call.pacer.wait_with(call.caller.account, len(data))
         values = min(len(data) // _BYTES_PER_VALUE, MAX_BATCH_VALUES)
         await call.memory.resize(body_cost(len(data), values))
     return data

@@ -10,7 +10,7 @@ from router.errors import Problem, RequestError
 from router.limits import MAX_BATCH_VALUES, MAX_VALUES
 from router.memory import body_cost
 from router.open_calls import OpenCall
-from router.pacing import BRACKET_BYTES, FREE_BYTES
+from router.pacing import BRACKET_BYTES, COMMA_BYTES, FREE_BYTES
 
 # An upload may fall this far behind the lowest rate. Being ahead of it earns no more time.
 STALL_SECONDS, _LOWEST_BYTES_PER_SECOND = 20, 8 << 10
@@ -30,7 +30,7 @@ async def read_bytes(http: HttpRequest, *, is_decoded_at_once: bool = False) -> 
         except TimeoutError:
             message = f"The upload stalled for {STALL_SECONDS} s, or was slower than 8 KiB/s."
             raise RequestError(Problem.TIMED_OUT, message, "body") from None
-        weight = len(data)
+        weight = len(data) + COMMA_BYTES * min(commas, MAX_VALUES) * is_decoded_at_once
         if is_decoded_at_once and BRACKET_BYTES * brackets > FREE_BYTES:
             weight += BRACKET_BYTES * min(await count_containers(data), MAX_VALUES)
         if announced > FREE_BYTES:

@@ -35,7 +35,7 @@ class Snapshot(Struct):
     since: float  # when the router began to count
     at: float  # when it wrote this snapshot, or 0 if it has shut down
     counts: Counts
-    absorbed: list[str] = []  # in the archive, the keys of the routers whose counts it has
+    absorbed: dict[str, float] = {}  # in the archive, the `at` of each key whose counts it has
 
 
 class Directory(Protocol):

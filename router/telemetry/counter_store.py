@@ -7,6 +7,7 @@ version of the archive has its own key, which only one router can create.
 
 import math
 import uuid
+from itertools import islice
 from typing import NamedTuple
 
 from baton.directory import Counts, Directory, Snapshot
@@ -37,17 +38,28 @@ class CounterStore:
         self._directory, self._key = directory, uuid.uuid4().hex
         self._last: Snapshot | None = None  # as last published
         self._earlier: Counts = {}  # what it published under its earlier keys
+        self._unconfirmed: dict[float, Snapshot] = {}  # by `at`; a failed write may have landed
 
     def publish(self, own: Counts, now: float, is_leaving: bool = False) -> None:
         last = self._last = self._last or Snapshot(now, now, {})
         if now - last.at > _NEW_KEY_SECONDS:  # the old key may be archived at any moment
-            stored = self._directory.snapshot(self._key) or last  # a failed write may have landed
-            self._earlier = add_up([self._earlier, without_gauges(stored.counts)])
+            self._earlier = add_up([self._earlier, without_gauges(self._stored(last).counts)])
             self._key, self._last = uuid.uuid4().hex, Snapshot(last.since, now, {})
         counts = {key: _rounded(n) - self._earlier.get(key, 0) for key, n in own.items()}
         snapshot = Snapshot(last.since, 0 if is_leaving else now, counts)
+        self._unconfirmed[snapshot.at] = snapshot
         self._directory.post(self._key, snapshot)
-        self._last = snapshot
+        self._last, self._unconfirmed = snapshot, {}
+
+    def _stored(self, last: Snapshot) -> Snapshot:
+        """What the totals have from the current key, even if that has been archived."""
+        if stored := self._directory.snapshot(self._key):
+            return stored
+        keys = (key for key in self._directory.snapshot_keys() if key.startswith(_ARCHIVE))
+        for archive in map(self._directory.snapshot, keys):
+            if archive and self._key in archive.absorbed:
+                return self._unconfirmed.get(archive.absorbed[self._key], last)
+        return last
 
     def totals(self, own: Counts, now: float) -> Totals:
         """Publishes first, so that any router that sums later finds at least as much."""
@@ -77,9 +89,9 @@ class CounterStore:
     ) -> None:
         if gone := {key: each for key, each in found.items() if now - each.at > GONE_SECONDS}:
             total = _sum([last, *gone.values()], now)
-            archive = Snapshot(
-                total.since, now, total.counts, [*gone, *last.absorbed[:_REMEMBERED]]
-            )
+            absorbed = {key: each.at for key, each in gone.items()}
+            absorbed.update(islice(last.absorbed.items(), _REMEMBERED))
+            archive = Snapshot(total.since, now, total.counts, absorbed)
             self._directory.post(f"{_ARCHIVE}{version}", archive, may_replace=False)
 
 

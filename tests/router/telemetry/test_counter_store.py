@@ -86,6 +86,21 @@ def test_a_write_that_failed_but_landed_is_counted_once():
     assert router.totals({KEY: 4}, START + GONE_SECONDS / 2).counts == {KEY: 4}
 
 
+@pytest.mark.parametrize("lands", [True, False])
+def test_a_failed_write_is_counted_once_even_if_its_key_is_archived_meanwhile(lands):
+    directory = MemoryDirectory()
+    router, steady, post = CounterStore(directory), CounterStore(directory), directory.post
+    router.publish({KEY: 10}, START)
+    directory.post = lambda *arguments: (lands and post(*arguments)) or 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        router.publish({KEY: 13}, START + 1)
+    directory.post, later = post, START + 2 * GONE_SECONDS
+    for now in (later, later + LIVE_SECONDS + 1):
+        assert steady.totals({}, now).counts == {KEY: 13 if lands else 10}
+    assert len(directory.snapshot_keys()) == 2
+    assert router.totals({KEY: 13}, now).counts == {KEY: 13}
+
+
 def test_all_routers_report_the_same_seconds_to_the_last_bit():
     directory = MemoryDirectory()
     steady = CounterStore(directory)

@@ -109,7 +109,7 @@ class Scheduler:
         load = load_of(self._admitted + self._waiting, self.pool)
         load.preemptions = self._preemptions
         if speculator := self._speculator:
-            load.drafted_tokens, load.accepted_drafts = speculator.drafted, speculator.accepted
+            load.drafts = {"context": messages.DraftCount(speculator.drafted, speculator.accepted)}
         return load
 
     def submit(self, submit: Submit, matchers: list[GrammarMatcher] | None = None) -> bool:

@@ -263,6 +263,15 @@ class GpuUse(Struct, array_like=True, frozen=True):
     memory_total: int
 
 
+# N-gram matches, tokens that a grammar forces, and the draft model.
+DraftSource = Literal["context", "grammar", "model"]
+
+
+class DraftCount(Struct, frozen=True, array_like=True):
+    drafted: int = 0  # tokens that the target has verified
+    accepted: int = 0
+
+
 class Load(Struct, array_like=True):
     """A worker's load. Only the block counts include background requests; see `background`."""
 
@@ -289,9 +298,16 @@ class Load(Struct, array_like=True):
     gpu: GpuUse | None = None
     background: "Load | None" = None
     is_draining: bool = False
-    drafted_tokens: int = 0
-    accepted_drafts: int = 0
+    drafts: dict[DraftSource, DraftCount] = {}
     slow_transports: list[str] = []  # warnings, about KV transfers and collectives
+
+    @property
+    def drafted_tokens(self) -> int:
+        return sum(count.drafted for count in self.drafts.values())
+
+    @property
+    def accepted_drafts(self) -> int:
+        return sum(count.accepted for count in self.drafts.values())
 
     @property
     def non_preemptible_blocks(self) -> int:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from baton.about import about, takes
 from baton.models.architecture import Architecture
+from baton.models.draft import DraftArchitecture
 from baton.models.layout import Layout
 
 BLOCK_TOKENS = 16
@@ -216,12 +217,22 @@ class HubSource(Struct, frozen=True):
     commit: str  # never a branch, which could move between one node's download and another's
 
 
+class DraftSpec(Struct, kw_only=True):
+    name: str  # its `source`, or "mtp"
+    folder: str  # for MTP, the target's
+    hub: HubSource | None = None
+    architecture: DraftArchitecture
+    int8: bool = False
+    fixed_tokens: int = 0  # if set, each stream drafts this many in each step, whatever they cost
+
+
 class ModelSpec(Struct, kw_only=True):
     name: str
     aliases: list[str] = []
     folder: str
     hub: HubSource | None = None  # where a node downloads the model if it lacks `folder`
     architecture: Architecture
+    draft: DraftSpec | None = None
     dtype: DType
     fp8_kv: bool = False
     int8: bool = False  # weights are quantized as they load

@@ -1,16 +1,17 @@
 """The shards of a worker that divide the same blocks by KV head, and so copy them together."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from kvtransfer.messages import Shard
+from kvtransfer.messages import PartChecksums, Shard, primary_parts
 from kvtransfer.tiers.storage import CopyBlocks, OpenedTiers, OpenTiers
 
 _Result = TypeVar("_Result")
+_Checksums = dict[tuple[int, int], list[bytes]]  # each block's, by part and first head
 
 
 class ShardAgent(Protocol):
@@ -19,10 +20,14 @@ class ShardAgent(Protocol):
     pool: Shard
 
     def read(
-        self, sources: Sequence[Shard], remote: Sequence[int], local: Sequence[int]
-    ) -> Future[list[bytes] | None]: ...
+        self,
+        sources: Sequence[Shard],
+        remote: Sequence[int],
+        local: Sequence[int],
+        parts: Sequence[int],
+    ) -> Future[PartChecksums | None]: ...
 
-    def checksums(self, blocks: Sequence[int]) -> Future[list[bytes]]: ...
+    def checksums(self, blocks: Sequence[int], parts: Sequence[int]) -> Future[PartChecksums]: ...
 
     @property
     def open_tiers(self) -> Callable[[OpenTiers], Future[OpenedTiers]]: ...
@@ -38,15 +43,22 @@ class ShardAgent(Protocol):
 class Stripe:
     """The shards with one `dcp` rank. Blocks and slots are indices into their own pools and tiers.
 
-    Each shard holds some KV heads of every block. The first to hold a head is its primary.
-    Only primaries transfer between workers and have offload tiers. Other shards that hold the same
-    head, as all do with MLA, are secondaries, and read it from the primary afterwards.
+    Each shard holds some KV heads of each part of every block. The first to hold a head is its
+    primary, which alone transfers it between workers and keeps it in offload tiers. Other shards
+    that hold the same head, as all do with MLA, are secondaries, and read it from the primary
+    afterwards. A shard may be a primary for one part and a secondary for another.
     """
 
     def __init__(self, agents: Sequence[ShardAgent]) -> None:
-        by_heads = {agent.pool.heads: agent for agent in reversed(agents)}
-        self._primaries = sorted(by_heads.values(), key=lambda agent: agent.pool.first_head)
-        self._secondaries = {a: by_heads[a.pool.heads] for a in agents if a not in self._primaries}
+        """`agents` are in rank order."""
+        # Both give the parts for which a shard has that role.
+        self._primaries: dict[ShardAgent, list[int]] = {}
+        self._secondaries: dict[ShardAgent, list[int]] = {}
+        for agent, own in zip(agents, primary_parts([a.pool for a in agents]), strict=True):
+            if own:
+                self._primaries[agent] = own
+            if others := [part for part in range(len(agent.pool.heads)) if part not in own]:
+                self._secondaries[agent] = others
         self._serving = False
         self._broadcasts = 0  # in flight, during which primaries must serve reads
         self.pools = [agent.pool for agent in self._primaries]
@@ -55,17 +67,19 @@ class Stripe:
         self, sources: Sequence[Shard], remote: Sequence[int], local: Sequence[int]
     ) -> list[bytes] | None:
         """Returns the checksums, or None on failure, only once the read can write no more."""
-        results = await _gather(a.read(sources, remote, local) for a in self._primaries)
-        sums = {agent: own for agent, own in zip(self._primaries, results, strict=True) if own}
-        is_complete = len(sums) == len(results) and await self._broadcast(local, sums)
-        return _join(sums.values()) if is_complete else None
+        primaries = self._primaries.items()
+        results = await _gather(a.read(sources, remote, local, parts) for a, parts in primaries)
+        if len(complete := [own for own in results if own]) < len(results):
+            return None
+        sums = dict(_labelled(self._primaries, complete))
+        return _join(sums) if await self._broadcast(local, sums) else None
 
     async def open_tiers(self, config: OpenTiers) -> OpenedTiers:
         """Returns the blocks that every primary has on disk. If one has no disk tier, none has."""
-        first, *others = self._primaries
-        opened = await _gather([first.open_tiers(config)])
+        (first, parts), *others = self._primaries.items()
+        opened = await _gather([first.open_tiers(replace(config, parts=parts))])
         config = replace(config, number=opened[0].number)
-        opened += await _gather(agent.open_tiers(config) for agent in others)
+        opened += await _gather(a.open_tiers(replace(config, parts=own)) for a, own in others)
         if any(own.number is None for own in opened):
             return OpenedTiers(None, [])
         held = [{record[:2] for record in own.records} for own in opened[1:]]
@@ -77,12 +91,11 @@ class Stripe:
         count = min(await _gather(agent.copy(copy) for agent in self._primaries))
         if not (copy.is_load and count and self._secondaries):
             return count
-        results = await _gather(agent.checksums(copy.blocks[:count]) for agent in self._primaries)
-        sums = dict(zip(self._primaries, results, strict=True))
-        return count if await self._broadcast(copy.blocks[:count], sums) else 0
+        blocks = copy.blocks[:count]
+        return count if await self._broadcast(blocks, await self._checksums(blocks)) else 0
 
     async def checksums(self, blocks: Sequence[int]) -> list[bytes]:
-        return _join(await _gather(agent.checksums(blocks) for agent in self._primaries))
+        return _join(await self._checksums(blocks))
 
     def forget(self, sources: Sequence[Shard]) -> None:
         for agent in self._primaries:
@@ -94,14 +107,20 @@ class Stripe:
         for agent in self._primaries:
             agent.set_serving(serving or bool(self._secondaries and self._broadcasts))
 
-    async def _broadcast(self, blocks: Sequence[int], sums: dict[ShardAgent, list[bytes]]) -> bool:
+    async def _checksums(self, blocks: Sequence[int]) -> _Checksums:
+        results = await _gather(a.checksums(blocks, parts) for a, parts in self._primaries.items())
+        return dict(_labelled(self._primaries, results))
+
+    async def _broadcast(self, blocks: Sequence[int], sums: _Checksums) -> bool:
         self._set_broadcasts(self._broadcasts + 1)
         try:
             pairs = self._secondaries.items()
-            copied = await _gather(a.read([primary.pool], blocks, blocks) for a, primary in pairs)
+            results = await _gather(a.read(self.pools, blocks, blocks, parts) for a, parts in pairs)
         finally:
             self._set_broadcasts(self._broadcasts - 1)
-        return copied == [sums[primary] for primary in self._secondaries.values()]
+        if len(complete := [own for own in results if own]) < len(results):
+            return False
+        return all(own == sums[heads] for heads, own in _labelled(self._secondaries, complete))
 
     def _set_broadcasts(self, count: int) -> None:
         self._broadcasts = count
@@ -113,6 +132,15 @@ async def _gather(futures: Iterable[Future[_Result]]) -> list[_Result]:
     return await asyncio.gather(*(asyncio.shield(asyncio.wrap_future(f)) for f in futures))
 
 
-def _join(shards: Iterable[list[bytes]]) -> list[bytes]:
-    """Joins each block's checksums in head order, which is the same in every parallel layout."""
-    return [b"".join(parts) for parts in zip(*shards, strict=True)]
+def _labelled(
+    shards: dict[ShardAgent, list[int]], results: list[PartChecksums]
+) -> Iterator[tuple[tuple[int, int], list[bytes]]]:
+    """Yields the checksums of each shard's parts, with the part and its first head there."""
+    for (agent, parts), result in zip(shards.items(), results, strict=True):
+        for part, sums in zip(parts, result, strict=True):
+            yield (part, agent.pool.heads[part].start), sums
+
+
+def _join(sums: _Checksums) -> list[bytes]:
+    """Joins each block's checksums by part and then head, an order that no layout changes."""
+    return [b"".join(own) for own in zip(*(sums[heads] for heads in sorted(sums)), strict=True)]

@@ -39,7 +39,7 @@ def _attention(limits: Limits, builder: LayerBuilder, name: str) -> Result:
     assert _ARCH.latent
     norm, blocks = builder.norm("norm", _ARCH.hidden_size), blocks_for(_CONTEXT)
     layer = MLAAttention(builder, norm, _ARCH.latent)
-    pool = normal(_DECODES * blocks, *_SPEC.kv.block_shape)
+    pool = normal(_DECODES * blocks, *_SPEC.kv.parts[0].block_shape)
     block_tables = torch.randperm(len(pool)).view(-1, blocks).tolist()
     batch = Batch.of(([0], _CONTEXT - 1, table) for table in block_tables)
     x, residual = normal(2, _DECODES, _ARCH.hidden_size)

@@ -18,18 +18,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from cupy.cuda import runtime
-from msgspec.structs import replace
 
-from baton.specs import KVSpec
+from baton.specs import KVPart, KVSpec
 from bench.gpu.results import Result, check, figure
 from kvtransfer.memory.gpu import CudaMemory, DeviceMemory, PinnedMemory
 from kvtransfer.messages import Shard
 from kvtransfer.transport.agent import Agent
 
 _SECONDS = 23
-_LLAMA = KVSpec(heads=8, layers=32, pages=2, width=128, dtype="bfloat16")
-_KIMI = KVSpec(heads=1, layers=61, pages=1, width=576, dtype="bfloat16")
-_TINY = KVSpec(heads=3, layers=1, pages=1, width=16, dtype="float8_e4m3fn")
+_LLAMA = KVPart(heads=8, layers=32, pages=2, width=128, dtype="bfloat16")
+_KIMI = KVPart(heads=1, layers=61, pages=1, width=576, dtype="bfloat16")
+_TINY = KVPart(heads=3, layers=1, pages=1, width=16, dtype="float8_e4m3fn")
+_SPEC, _ALL_HEADS = KVSpec((_LLAMA,)), [range(_LLAMA.heads)]
 _READ_BLOCKS = 256  # of Llama's blocks: the size of one read by a worker
 _COMPARED_BLOCKS = 24
 _FAR_BLOCK = (4 << 30) // _LLAMA.block_bytes + 3
@@ -83,22 +83,23 @@ def _begin_child() -> None:
 
 def _hold(offers: Connection) -> None:
     _begin_child()
-    memory, blocks = DeviceMemory(_LLAMA, 2 * _READ_BLOCKS), _scattered(seed=1)
+    memory, blocks = DeviceMemory(_SPEC, 2 * _READ_BLOCKS), _scattered(seed=1)
     _fill(memory, blocks)
     pool: Shard | bytes
     if find_spec("nixl_cu13"):
-        agent = Agent("holder", memory, range(_LLAMA.heads))
+        agent = Agent("holder", memory, _ALL_HEADS)
         agent.set_serving(True)
         pool = agent.pool
     else:
         pool = runtime.ipcGetMemHandle(memory.address)
-    offers.send(_Offer(pool, blocks, memory.checksums(blocks)))
+    offers.send(_Offer(pool, blocks, memory.checksums(blocks, 0)))
     signal.pause()
 
 
 def _read(offers: Connection, results: Connection) -> None:
     _begin_child()
-    for stage in (_check_checksums(), _check_copies(), _time_kernels(), _transfer(offers)):
+    checks = _check_checksums(), _check_copies(), _check_parts()
+    for stage in (*checks, _time_kernels(), _transfer(offers)):
         try:
             for result in stage:
                 results.send(result)
@@ -111,56 +112,73 @@ def _read(offers: Connection, results: Connection) -> None:
 
 def _check_checksums() -> Iterator[Result]:
     # Kimi's head ends inside a tile, and the tiny blocks take more than one launch.
-    for name, spec, count in (("Llama", _LLAMA, 5), ("Kimi", _KIMI, 5), ("tiny", _TINY, 5000)):
-        memory, blocks = DeviceMemory(spec, count), range(count - 1, -1, -1)
+    for name, part, count in (("Llama", _LLAMA, 5), ("Kimi", _KIMI, 5), ("tiny", _TINY, 5000)):
+        memory, blocks = DeviceMemory(KVSpec((part,)), count), range(count - 1, -1, -1)
         yield check(f"a new pool of {name} blocks is zero", not memory.blocks.get().any())
-        data = _random(count, memory.blocks.shape)
+        data = _random(count, memory.part(0).shape)
         _store(memory.blocks, data)
         expected = [_checksums(data[block]) for block in blocks]
-        yield check(f"checksums of {name} blocks", memory.checksums(blocks) == expected)
-    memory = DeviceMemory(_LLAMA, 3)
+        yield check(f"checksums of {name} blocks", memory.checksums(blocks, 0) == expected)
+    memory = DeviceMemory(_SPEC, 3)
     data = np.stack([_contents(0)] * 3)
     data[1, 5, -1] ^= 0x80
     words = data[2, 2].view(np.uint64)
     words[[7, 9000]] = words[[9000, 7]]
     _store(memory.blocks, data)
-    whole, flipped, swapped = (np.frombuffer(s, np.uint64) for s in memory.checksums(range(3)))
+    whole, flipped, swapped = (np.frombuffer(s, np.uint64) for s in memory.checksums(range(3), 0))
     for name, sums, head in (("a flipped bit", flipped, 5), ("swapped words", swapped, 2)):
         changed = np.flatnonzero(sums != whole).tolist()
         yield check(f"checksums find {name} in the right head", changed == [head])
 
 
 def _check_copies() -> Iterator[Result]:
-    pool, theirs, ours = DeviceMemory(_LLAMA, _FAR_BLOCK + 2), [_FAR_BLOCK, 0, 6], [1, 3, 0]
+    pool, theirs, ours = DeviceMemory(_SPEC, _FAR_BLOCK + 2), [_FAR_BLOCK, 0, 6], [1, 3, 0]
     _fill(pool, theirs)
-    data, sums = np.stack([_contents(block) for block in theirs]), pool.checksums(theirs)
+    data, sums = np.stack([_contents(block) for block in theirs]), pool.checksums(theirs, 0)
     yield check("checksums beyond 4 GiB", sums == [_checksums(block) for block in data])
 
-    narrow = DeviceMemory(replace(_LLAMA, heads=2), 4)
-    narrow.copy_from(pool, theirs, ours, heads=range(4, 6))
-    got = narrow.blocks.get()
+    narrow = DeviceMemory(_SPEC.narrowed([range(2)]), 4)
+    narrow.copy_from(pool, theirs, ours, pool.runs(_ALL_HEADS, [range(4, 6)], [0]))
+    got = narrow.part(0).get()
     is_exact = np.array_equal(got[ours], data[:, 4:6]) and not got[2].any()
-    is_same = narrow.checksums(ours) == _of_heads(sums, range(4, 6))
+    is_same = narrow.checksums(ours, 0) == _of_heads(sums, range(4, 6))
     yield check("resharding 8 heads to 2 keeps bytes and checksums", is_exact and is_same)
-    pool.copy_from(narrow, [1], [2], first_head=3)
+    pool.copy_from(narrow, [1], [2], pool.runs([range(3, 5)], _ALL_HEADS, [0]))
     expected = np.zeros_like(data[0])
     expected[3:5] = data[0, 4:6]
-    yield check("resharding 2 heads to 8", np.array_equal(pool.blocks[2].get(), expected))
+    yield check("resharding 2 heads to 8", np.array_equal(pool.part(0)[2].get(), expected))
 
-    pinned, back = PinnedMemory(_LLAMA, 4), [4, _FAR_BLOCK + 1, 1]
+    pinned, back = PinnedMemory(_SPEC, 4), [4, _FAR_BLOCK + 1, 1]
     pinned.copy_from(pool, theirs, ours)
-    is_exact = np.array_equal(pinned.blocks[ours], data) and pinned.checksums(ours) == sums
+    is_exact = np.array_equal(pinned.part(0)[ours], data) and pinned.checksums(ours, 0) == sums
     pool.copy_from(pinned, ours, back)
-    is_exact &= np.array_equal(np.stack([pool.blocks[block].get() for block in back]), data)
+    is_exact &= np.array_equal(np.stack([pool.part(0)[block].get() for block in back]), data)
     yield check("a round trip through pinned memory, from and to beyond 4 GiB", is_exact)
 
 
+def _check_parts() -> Iterator[Result]:
+    spec = KVSpec((_KIMI, _TINY))
+    pool, data = DeviceMemory(spec, 3), _random(3, (3, spec.block_bytes))
+    _store(pool.blocks, data)
+    target, draft = np.split(data, [_KIMI.block_bytes], axis=1)
+    for index, (part, own) in enumerate(zip(spec.parts, (target, draft), strict=True)):
+        expected = [_checksums(block.reshape(part.heads, -1)) for block in own]
+        yield check(
+            f"checksums of a block's part {index}", pool.checksums(range(3), index) == expected
+        )
+    pinned = PinnedMemory(spec.narrowed([range(0), range(_TINY.heads)]), 2)
+    pinned.copy_from(pool, [2], [1])
+    pool.copy_from(pinned, [1], [0])
+    draft[0] = draft[2]
+    yield check("a round trip of the draft's part alone", np.array_equal(pool.blocks.get(), data))
+
+
 def _time_kernels() -> Iterator[Result]:
-    pool, pinned = DeviceMemory(_LLAMA, 2 * _READ_BLOCKS), PinnedMemory(_LLAMA, _READ_BLOCKS)
+    pool, pinned = DeviceMemory(_SPEC, 2 * _READ_BLOCKS), PinnedMemory(_SPEC, _READ_BLOCKS)
     blocks, slots = _scattered(seed=1), range(_READ_BLOCKS)
     others = sorted(set(range(2 * _READ_BLOCKS)) - set(blocks))
     size, note = _READ_BLOCKS * _LLAMA.block_bytes, f"{_READ_BLOCKS} scattered blocks of 2 MiB"
-    yield _time("KV checksums", size, lambda: pool.checksums(blocks), note)
+    yield _time("KV checksums", size, lambda: pool.checksums(blocks, 0), note)
     yield _time("KV copy on the GPU", size, lambda: pool.copy_from(pool, blocks, others), note)
     yield _time("KV to pinned memory", size, lambda: pinned.copy_from(pool, blocks, slots), note)
     yield _time("KV from pinned memory", size, lambda: pool.copy_from(pinned, slots, blocks), note)
@@ -171,17 +189,18 @@ def _transfer(offers: Connection) -> Iterator[Result]:
     kind = _NixlReader if isinstance(offer.pool, Shard) else _IpcReader
     source = offer.pool if isinstance(offer.pool, Shard) else runtime.ipcOpenMemHandle(offer.pool)
     for name, heads in (("whole blocks", range(8)), ("half the heads", range(4, 8))):
-        memory = DeviceMemory(replace(_LLAMA, heads=len(heads)), 2 * _READ_BLOCKS)
+        memory = DeviceMemory(_SPEC.narrowed([heads]), 2 * _READ_BLOCKS)
         yield from _receive(f"KV transfer of {name}", kind(source, memory, heads), offer)
 
 
 class _NixlReader:
     def __init__(self, source: Any, memory: CudaMemory, heads: range) -> None:
         self.memory, self.heads, self._source = memory, heads, source
-        self._agent = Agent(f"reader-of-{len(heads)}", memory, heads)
+        self._agent = Agent(f"reader-of-{len(heads)}", memory, [heads])
 
     def read(self, theirs: Sequence[int], ours: Sequence[int]) -> list[bytes] | None:
-        return self._agent.read([self._source], theirs, ours).result()
+        sums = self._agent.read([self._source], theirs, ours, [0]).result()
+        return sums[0] if sums else None
 
     def transport(self) -> str:
         return f"NIXL over {self._agent.transports.used.get('intra-node', 'an unknown transport')}"
@@ -191,14 +210,13 @@ class _IpcReader:
     def __init__(self, address: Any, memory: CudaMemory, heads: range) -> None:
         self.memory, self.heads = memory, heads
         # The copy kernel needs only to know where the holder's pool is mapped, and its shape.
-        blocks = SimpleNamespace(shape=(2 * _READ_BLOCKS, _LLAMA.heads))
-        self._source: Any = SimpleNamespace(
-            address=address, blocks=blocks, head_bytes=_LLAMA.head_bytes, gpu=memory.gpu
-        )
+        blocks = SimpleNamespace(shape=(2 * _READ_BLOCKS, _LLAMA.block_bytes))
+        self._source: Any = SimpleNamespace(address=address, blocks=blocks, gpu=memory.gpu)
+        self._runs = memory.runs(_ALL_HEADS, [heads], [0])
 
     def read(self, theirs: Sequence[int], ours: Sequence[int]) -> list[bytes] | None:
-        self.memory.copy_from(self._source, theirs, ours, self.heads)
-        return self.memory.checksums(ours)
+        self.memory.copy_from(self._source, theirs, ours, self._runs)
+        return self.memory.checksums(ours, 0)
 
     def transport(self) -> str:
         return "a CUDA IPC handle and the copy kernel, as NIXL is not installed"
@@ -208,7 +226,7 @@ def _receive(name: str, reader: _NixlReader | _IpcReader, offer: _Offer) -> Iter
     theirs, ours, heads = offer.blocks, _scattered(seed=2), reader.heads
     expected, few = _of_heads(offer.checksums, heads), slice(_COMPARED_BLOCKS)
     is_exact = reader.read(theirs[few], ours[few]) == expected[few] and all(
-        np.array_equal(reader.memory.blocks[our].get(), _contents(their)[heads])
+        np.array_equal(reader.memory.part(0)[our].get(), _contents(their)[heads])
         for their, our in zip(theirs[few], ours[few], strict=True)
     )
     yield check(f"{name} keeps bytes and checksums", is_exact)
@@ -252,7 +270,7 @@ def _fill(memory: DeviceMemory, blocks: Sequence[int]) -> None:
 
 
 def _store(target: Any, data: np.ndarray) -> None:
-    target.set(data)
+    target.set(data.reshape(target.shape))
     runtime.deviceSynchronize()  # the pool's stream does not wait for the default one
 
 

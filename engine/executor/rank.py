@@ -96,7 +96,7 @@ class Rank:
     async def reserve(self) -> RankInfo:
         groups, name = self._groups, f"{self._replica}/{self._groups.rank}"
         await self._on_thread(self._reserve)
-        heads = groups.layout.heads(groups.rank, self._group.model.kv.heads)
+        heads = self._group.model.kv.heads(groups.layout, groups.rank)
         self.agent = Agent(name, self.runner.memory, heads)
         self._cleanup.push_async_callback(asyncio.to_thread, self.agent.close)
         self._spawn(self._watch_agent(), "its NIXL agent")

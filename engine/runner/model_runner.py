@@ -28,10 +28,11 @@ from engine.models.loader.weights import Source, Weights
 from engine.models.vision.moonvit import MoonVit
 from engine.models.vision.siglip import Siglip
 from engine.runner.images import ImageEncoder
+from engine.runner.pool import allocate_pool
 from engine.runner.sampler import PendingSample, wait_for_masks
 from engine.scheduler.plan import PENDING_TOKEN, Sampled, SampleRequest, Span, StepOutput
 from engine.scheduler.speculation import verify_drafts
-from kvtransfer.memory.pool import CpuMemory, Memory
+from kvtransfer.memory.pool import Memory
 
 _PROFILED_TURN = 1024
 _EAGER_TOKENS = 768  # a larger step gains nothing from being compiled
@@ -106,15 +107,8 @@ class ModelRunner:
 
     def attach_pool(self, kv_blocks: int) -> None:
         """Allocates the KV pool. Steps then run eagerly, with nothing compiled."""
-        kv = self._spec.kv.shard(self._groups.layout)
-        if self._device.type == "cuda":
-            from kvtransfer.memory.gpu import DeviceMemory  # which needs CuPy
-
-            self.memory = DeviceMemory(kv, kv_blocks + 1)
-        else:
-            self.memory = CpuMemory(kv, kv_blocks + 1)
-        pool = torch.from_dlpack(self.memory.blocks).view(getattr(torch, kv.dtype))
-        self._forward = partial(self._model.forward, pool=pool.view(-1, *kv.block_shape))
+        self.memory, pools = allocate_pool(self._spec, self._groups.layout, kv_blocks, self._device)
+        self._forward = partial(self._model.forward, pool=pools[0])
         self._write_kv = partial(self._forward, kv_only=True)
 
     def profile_run(self, step_tokens: int, max_running: int) -> None:

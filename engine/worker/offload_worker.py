@@ -26,8 +26,7 @@ async def open_tiers(group: GroupSpec, shards: Shards, fingerprint: bytes) -> di
     name = group.model.name.encode(errors="surrogatepass")
     model = f"{quote(name, safe='')[-60:]}-{xxhash.xxh32_hexdigest(name)}"
     folder = Path(group.disk_folder, f"kv-{VERSION}", model, group.name)
-    kv = group.model.kv.shard(group.layout)
-    config = OpenTiers(kv, group.host_blocks, group.disk_blocks, str(folder), fingerprint)
+    config = OpenTiers(group.host_blocks, group.disk_blocks, str(folder), fingerprint)
     records, dcp = await shards.open_tiers(config), group.layout.dcp
     if group.host_blocks:
         pools["host"] = BlockPool(group.host_blocks, dcp=dcp)

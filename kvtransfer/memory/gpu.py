@@ -14,7 +14,7 @@ from cupy.cuda import runtime
 from baton.errors import SetupError
 from baton.specs import KVSpec
 from kvtransfer.memory.kernels import Kernels, pinned_bytes
-from kvtransfer.memory.pool import Memory
+from kvtransfer.memory.pool import Memory, Run
 
 
 class CudaMemory(Memory):
@@ -24,22 +24,22 @@ class CudaMemory(Memory):
     """
 
     def __init__(self, spec: KVSpec, count: int) -> None:
-        self.head_bytes = spec.head_bytes
-        size = count * spec.block_bytes
+        self.spec = spec
+        size, heads = count * spec.block_bytes, [part.heads for part in spec.parts]
         try:
-            self._kernels = Kernels(spec.heads)
-            self._allocate(size, (count, spec.heads, spec.head_bytes))
+            self._kernels = Kernels(max(heads))
+            self._allocate(size, (count, spec.block_bytes))
         except runtime.CUDARuntimeError as error:
             raise SetupError(f"No CUDA memory for a KV pool of {size} bytes: {error}.") from None
         # Warm up, because a kernel's first launch may load it and synchronize the device.
-        self.checksums([0])
+        self.checksums([0], heads.index(max(heads)))
         self.copy_from(self, [0], [0])
 
     def enter_thread(self) -> None:
         runtime.setDevice(self._kernels.gpu)  # this makes the primary context current
 
-    def checksums(self, blocks: Sequence[int]) -> list[bytes]:
-        return self._kernels.checksums(self, blocks)
+    def checksums(self, blocks: Sequence[int], part: int) -> list[bytes]:
+        return self._kernels.checksums(self, blocks, part)
 
     def host_pool(self, spec: KVSpec, count: int) -> "PinnedMemory":
         return PinnedMemory(spec, count)
@@ -49,27 +49,23 @@ class CudaMemory(Memory):
         source: "CudaMemory",
         theirs: Sequence[int],
         ours: Sequence[int],
-        heads: range | None = None,
-        first_head: int = 0,
+        runs: Sequence[Run] | None = None,
     ) -> None:
-        """Copies `heads` of the source's blocks, or all, to this pool's from `first_head` on.
-
-        Each pool counts its own heads from 0. On return every stream sees the bytes.
-        """
-        heads = range(source.blocks.shape[1]) if heads is None else heads
+        """Copies `runs`, or the parts that both pools have. On return every stream sees them."""
         # A copy over PCIe is slow, so it stays off the stream that KV transfers wait for.
         kernels = (source if source.gpu is None else self)._kernels
-        kernels.copy(source, theirs, self, ours, heads, first_head)
+        for run in self._common_runs(source) if runs is None else runs:
+            kernels.copy(source, theirs, self, ours, run)
 
     @abstractmethod
-    def _allocate(self, size: int, shape: tuple[int, int, int]) -> None:
+    def _allocate(self, size: int, shape: tuple[int, int]) -> None:
         """Sets `blocks` and `address`."""
 
 
 class DeviceMemory(CudaMemory):
     """Uses one plain `cudaMalloc`, because CUDA IPC shares only whole, unmanaged allocations."""
 
-    def _allocate(self, size: int, shape: tuple[int, int, int]) -> None:
+    def _allocate(self, size: int, shape: tuple[int, int]) -> None:
         memory = cuda.Memory(size)
         self.gpu, self.address = memory.device_id, memory.ptr
         self.blocks = cupy.ndarray(shape, cupy.uint8, cuda.MemoryPointer(memory, 0))
@@ -79,7 +75,7 @@ class DeviceMemory(CudaMemory):
 class PinnedMemory(CudaMemory):
     """Its `blocks` are a numpy array."""
 
-    def _allocate(self, size: int, shape: tuple[int, int, int]) -> None:
+    def _allocate(self, size: int, shape: tuple[int, int]) -> None:
         self.blocks = pinned_bytes(size).reshape(shape)
         self.address = self.blocks.ctypes.data
         self.blocks.fill(0)

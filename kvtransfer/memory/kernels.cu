@@ -44,15 +44,15 @@ __device__ __forceinline__ u64 add_across_threads(u64 sum) {
 // A head's checksum is the sum of its mixed words, so tiles may add to it in any order.
 // `sums` is [count, heads], and starts as zeros.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    checksum_heads(const Vector* pool, const u64* blocks, u64 count, u64 heads, u64 size,
-                   u64* sums) {
+    checksum_heads(const Vector* pool, u64 stride, const u64* blocks, u64 count, u64 heads,
+                   u64 size, u64* sums) {
   unsigned tiles = (size + TILE - 1) / TILE;
   for (unsigned tile = blockIdx.x; tile < count * heads * tiles; tile += gridDim.x) {
     unsigned head = tile / tiles;
     u64 block = blocks[head / (unsigned)heads];
     u64 first = (u64)(tile % tiles) * TILE + threadIdx.x, sum = 0;
     Vector held[LOADS];
-    load(held, pool + (block * heads + head % (unsigned)heads) * size, first, size);
+    load(held, pool + block * stride + head % (unsigned)heads * size, first, size);
 #pragma unroll
     for (unsigned i = 0; i < LOADS; i++) {
       u64 at = first + i * THREADS;

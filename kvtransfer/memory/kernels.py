@@ -12,7 +12,7 @@ from cupy.cuda import runtime
 from cupy_backends.cuda.libs import nvrtc
 
 from baton.errors import SetupError
-from kvtransfer.memory.pool import Memory
+from kvtransfer.memory.pool import Memory, Run
 
 _VECTOR_BYTES, _THREADS, _TILE_BYTES = 16, 256, 16 << 10  # as in kernels.cu
 _BATCH = 4096  # KV blocks in one launch
@@ -42,7 +42,7 @@ def pinned_bytes(size: int) -> np.ndarray:
 
 
 class Kernels:
-    """Runs on the current device, for pools of up to `heads` heads. It is thread-safe.
+    """Runs on the current device, for parts of up to `heads` heads. It is thread-safe.
 
     A call returns once its event has completed, so every stream sees what it wrote. No call
     allocates, since that can synchronize the device.
@@ -66,11 +66,11 @@ class Kernels:
             runtime.memsetAsync(address, 0, size, self._stream.ptr)
             self._wait()
 
-    def checksums(self, pool: Memory, blocks: Sequence[int]) -> list[bytes]:
+    def checksums(self, pool: Memory, blocks: Sequence[int], part: int) -> list[bytes]:
         listed = _checked(pool, blocks)
         with self._lock:
             runtime.setDevice(self.gpu)
-            batches = [self._checksum_batch(pool, batch) for batch in _batches(listed)]
+            batches = [self._checksum_batch(pool, batch, part) for batch in _batches(listed)]
         return [row.tobytes() for batch in batches for row in batch]
 
     def copy(
@@ -79,18 +79,11 @@ class Kernels:
         source_blocks: Sequence[int],
         target: Memory,
         target_blocks: Sequence[int],
-        heads: range,
-        first_head: int,
+        run: Run,
     ) -> None:
-        """Copies the source's `heads` to those of the target that start at `first_head`."""
-        if source.head_bytes != target.head_bytes:
-            raise ValueError("The pools' heads differ in size.")
         pairs = np.stack([_checked(source, source_blocks), _checked(target, target_blocks)])
-        ends = (
-            *_head_range(source, heads.start, len(heads)),
-            *_head_range(target, first_head, len(heads)),
-        )
-        size = len(heads) * source.head_bytes
+        size = run.size
+        ends = *_locate(source, run.theirs, size), *_locate(target, run.ours, size)
         with self._lock:
             runtime.setDevice(self.gpu)
             for batch in _batches(pairs):
@@ -100,11 +93,13 @@ class Kernels:
                 self._launch(self._copy, grid, *ends, self._blocks.ptr, count, _vectors(size))
                 self._wait()
 
-    def _checksum_batch(self, pool: Memory, blocks: np.ndarray) -> np.ndarray:
-        count, heads, size = len(blocks), pool.blocks.shape[1], pool.head_bytes
+    def _checksum_batch(self, pool: Memory, blocks: np.ndarray, part: int) -> np.ndarray:
+        shape = pool.spec.parts[part]
+        count, heads, size = len(blocks), shape.heads, shape.head_bytes
+        origin = _locate(pool, pool.offset(part), shape.block_bytes)
         self._blocks.send(blocks, self._stream)
         runtime.memsetAsync(self._sums.ptr, 0, count * heads * 8, self._stream.ptr)
-        arguments = pool.address, self._blocks.ptr, count, heads, _vectors(size), self._sums.ptr
+        arguments = *origin, self._blocks.ptr, count, heads, _vectors(size), self._sums.ptr
         self._launch(self._checksum, _grid(count * heads, size, pool), *arguments)
         sums = self._sums.fetch(count * heads, self._stream)
         self._wait()
@@ -146,12 +141,12 @@ def _checked(pool: Memory, blocks: Sequence[int]) -> np.ndarray:
     return listed
 
 
-def _head_range(pool: Memory, first_head: int, heads: int) -> tuple[int, int]:
-    """Returns the address of `first_head` in block 0, and the stride between blocks."""
-    held = pool.blocks.shape[1]
-    if not 0 <= first_head <= held - heads:
-        raise IndexError(f"A head lies outside the pool's {held}.")
-    return pool.address + first_head * pool.head_bytes, _vectors(held * pool.head_bytes)
+def _locate(pool: Memory, offset: int, size: int) -> tuple[int, int]:
+    """Returns the address of `offset` in block 0, and the stride between blocks."""
+    block_bytes = pool.blocks.shape[1]
+    if not 0 <= offset <= block_bytes - size:
+        raise IndexError(f"A run of bytes lies outside the block's {block_bytes}.")
+    return pool.address + offset, _vectors(block_bytes)
 
 
 def _batches(blocks: np.ndarray) -> list[np.ndarray]:

@@ -41,8 +41,9 @@ class DiskStorage:
 
     def __init__(self, pool: Memory, kv: KVSpec, folder: Path, number: int | None) -> None:
         self._pool, self._block_bytes = pool, kv.block_bytes
-        # A GPU pool is copied through host memory: staging block 0 saves, and block 1 loads.
-        self._staging = None if pool.gpu is None else pool.host_pool(kv, 2)
+        # A GPU pool is copied through host memory, and so is one of which only some parts are
+        # stored. Staging block 0 saves, and block 1 loads.
+        self._staging = None if pool.gpu is None and kv == pool.spec else pool.host_pool(kv, 2)
         self._has_warned = False
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.number, self._index = _lock_unused_index(folder, number)
@@ -74,7 +75,7 @@ class DiskStorage:
             checksum = _checksum(record, data)
             entry = _RECORD.pack(record.hash, record.parent, time.time_ns(), checksum)
             try:
-                _write(self._data, data.reshape(-1).data, (record.slot - 1) * self._block_bytes)
+                _write(self._data, data.data, (record.slot - 1) * self._block_bytes)
                 _write(self._index, entry, record.slot * _RECORD.size)
             except OSError as error:
                 self._warn(f"cannot be written: {error}")

@@ -19,7 +19,6 @@ logger = logging.getLogger(__name__)
 class OpenTiers(Struct, tag=True):
     """`host` and `disk` count blocks. `number` prefers one of the group's numbered disk files."""
 
-    kv: KVSpec
     host: int
     disk: int
     folder: str
@@ -27,6 +26,7 @@ class OpenTiers(Struct, tag=True):
     number: int | None = None
     dcp: int = 1
     dcp_rank: int = 0
+    parts: list[int] = []  # those that this rank stores, which its stripe fills in
 
 
 class OpenedTiers(Struct):
@@ -67,7 +67,7 @@ class HostStorage:
 class LocalTiers:
     """Each tier has a thread for loads and one for saves, so that no load queues behind a save."""
 
-    def __init__(self, pool: Memory, heads: range) -> None:
+    def __init__(self, pool: Memory, heads: Sequence[range]) -> None:
         self._pool, self._heads = pool, heads
         self._storage: dict[Tier, TierStorage] = {}
         self._disk: DiskStorage | None = None
@@ -90,15 +90,18 @@ class LocalTiers:
             self._disk.close()
 
     def _open(self, config: OpenTiers) -> OpenedTiers:
+        heads = [own if part in config.parts else range(0) for part, own in enumerate(self._heads)]
+        kv = self._pool.spec.narrowed(heads)
         if config.host:
-            self._storage["host"] = HostStorage(self._pool, config.kv, config.host)
+            self._storage["host"] = HostStorage(self._pool, kv, config.host)
         if not config.disk:
             return OpenedTiers(None, [])
-        # The name says which part of the KV the files hold, so another layout never reads them.
-        part = f"-dcp-{config.dcp_rank}-of-{config.dcp}" if config.dcp > 1 else ""
-        folder = Path(config.folder, f"heads-{self._heads.start}-{self._heads.stop}{part}")
+        # The name says which share of the KV the files hold, so another layout never reads them.
+        name = "-and-".join(f"{own.start}-{own.stop}" for own in heads)
+        stripe = f"-dcp-{config.dcp_rank}-of-{config.dcp}" if config.dcp > 1 else ""
+        folder = Path(config.folder, f"heads-{name}{stripe}")
         try:
-            disk = DiskStorage(self._pool, config.kv, folder, config.number)
+            disk = DiskStorage(self._pool, kv, folder, config.number)
             self._storage["disk"] = self._disk = disk
             return OpenedTiers(disk.number, disk.restore(config.fingerprint, config.disk))
         except OSError as error:

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from baton.errors import SetupError
-from kvtransfer.memory.pool import Memory
-from kvtransfer.messages import Shard
+from kvtransfer.memory.pool import Memory, Run
+from kvtransfer.messages import PartChecksums, Shard, primary_parts
 from kvtransfer.tiers.storage import LocalTiers
 from kvtransfer.transport import efa
 from kvtransfer.transport.holders import Holders
@@ -34,7 +34,8 @@ _SETTLE_SECONDS = 5
 @dataclass
 class _Read:
     local: Sequence[int]
-    result: Future[list[bytes] | None]
+    parts: Sequence[int]
+    result: Future[PartChecksums | None]
     handles: dict[bytes, Any] = field(default_factory=dict)  # running transfers, by holder
     failed: bool = False
     began_at: float = field(default_factory=time.monotonic)
@@ -42,7 +43,8 @@ class _Read:
 
 
 class Agent:
-    def __init__(self, name: str, memory: Memory, heads: range) -> None:
+    def __init__(self, name: str, memory: Memory, heads: Sequence[range]) -> None:
+        """`heads` are those that the pool holds of each part."""
         self._memory = memory
         self._kind = "DRAM" if memory.gpu is None else "VRAM"
         memory.enter_thread()
@@ -52,9 +54,8 @@ class Agent:
             self._nixl = start_nixl(name, self.transports.efa_failed, on_gpu=on_gpu)
             self._backends = self._register(memory)
         self._holders = Holders(self._nixl, memory, self._backends)
-        self.pool = Shard(
-            self._holders.contact, memory.address, heads.start, heads.stop, memory.gpu
-        )
+        bounds = tuple((own.start, own.stop) for own in heads)
+        self.pool = Shard(self._holders.contact, memory.address, bounds, memory.gpu)
         self._tiers = LocalTiers(memory, heads)
         self.open_tiers, self.copy = self._tiers.open, self._tiers.copy
         self._stale_holders: set[bytes] = set()  # disconnected once no read uses them
@@ -67,20 +68,24 @@ class Agent:
         self._thread.start()
 
     def read(
-        self, sources: Sequence[Shard], remote: Sequence[int], local: Sequence[int]
-    ) -> Future[list[bytes] | None]:
-        """Reads this pool's heads from whichever sources hold them.
+        self,
+        sources: Sequence[Shard],
+        remote: Sequence[int],
+        local: Sequence[int],
+        parts: Sequence[int],
+    ) -> Future[PartChecksums | None]:
+        """Reads this pool's heads of `parts`, each from the first source that holds it.
 
         Resolves to the checksums, or None on failure, only once the read can write no more. Every
         CUDA stream then sees the data. Sources must be in the same kind of memory as this pool.
         """
-        result: Future[list[bytes] | None] = Future()
-        self._jobs.put(lambda: self._start(sources, remote, _Read(local, result)))
+        result: Future[PartChecksums | None] = Future()
+        self._jobs.put(lambda: self._start(sources, remote, _Read(local, parts, result)))
         return result
 
-    def checksums(self, blocks: Sequence[int]) -> Future[list[bytes]]:
-        result: Future[list[bytes]] = Future()
-        self._jobs.put(lambda: result.set_result(self._memory.checksums(blocks)))
+    def checksums(self, blocks: Sequence[int], parts: Sequence[int]) -> Future[PartChecksums]:
+        result: Future[PartChecksums] = Future()
+        self._jobs.put(lambda: result.set_result(self._checksums(blocks, parts)))
         return result
 
     def forget(self, sources: Sequence[Shard]) -> None:
@@ -164,20 +169,26 @@ class Agent:
             return _GPU_POLL
         return _BUSY_POLL if self._serving or self._reads else _IDLE_POLL
 
+    def _checksums(self, blocks: Sequence[int], parts: Sequence[int]) -> PartChecksums:
+        return [self._memory.checksums(blocks, part) for part in parts]
+
     def _start(self, sources: Sequence[Shard], remote: Sequence[int], read: _Read) -> None:
         self._reads.append(read)
-        for source in sources:
-            first = max(source.first_head, self.pool.first_head)
-            if heads := range(first, min(source.end_head, self.pool.end_head)):
-                self._transfer(source, heads, remote, read)
+        for source, offered in zip(sources, primary_parts(sources), strict=True):
+            parts = set(offered).intersection(read.parts)
+            if runs := self._memory.runs(source.heads, self.pool.heads, parts):
+                self._transfer(source, runs, remote, read)
 
-    def _transfer(self, source: Shard, heads: range, remote: Sequence[int], read: _Read) -> None:
+    def _transfer(self, source: Shard, runs: list[Run], remote: Sequence[int], read: _Read) -> None:
         handle = None
         try:
             holder = self._holders.connect(source.agent)
             ours, theirs = (
-                self._nixl.get_xfer_descs(self._memory.extents(pool, heads, blocks), self._kind)
-                for pool, blocks in ((self.pool, read.local), (source, remote))
+                self._nixl.get_xfer_descs(self._memory.extents(*side), self._kind)
+                for side in (
+                    (self.pool, [(run.ours, run.size) for run in runs], read.local),
+                    (source, [(run.theirs, run.size) for run in runs], remote),
+                )
             )
             handle = self._nixl.initialize_xfer(
                 "READ", ours, theirs, holder.name, b"", [holder.backend]
@@ -201,7 +212,7 @@ class Agent:
                 if state == "DONE":
                     self.transports.read_from(self._holders.known[holder])
         if not read.handles:
-            read.result.set_result(None if read.failed else self._memory.checksums(read.local))
+            read.result.set_result(None if read.failed else self._checksums(read.local, read.parts))
         return not read.handles
 
     def _state(self, read: _Read, holder: bytes, handle: Any) -> str:

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from baton.errors import SetupError
 from baton.link import Link
-from kvtransfer.messages import Shard
+from kvtransfer.messages import PartChecksums, Shard
 from kvtransfer.tiers.storage import CopyBlocks, OpenedTiers, OpenTiers
 from kvtransfer.transport.agent import Agent
 
@@ -21,10 +21,12 @@ class _Read(Struct, tag=True):
     sources: list[Shard]
     remote: list[int]
     local: list[int]
+    parts: list[int]
 
 
 class _Checksums(Struct, tag=True):
     blocks: list[int]
+    parts: list[int]
 
 
 class _Forget(Struct, tag=True):
@@ -48,12 +50,17 @@ class RemoteAgent:
         self._serving = False
 
     def read(
-        self, sources: Sequence[Shard], remote: Sequence[int], local: Sequence[int]
-    ) -> Future[list[bytes] | None]:
-        return self._call(_Read(list(sources), list(remote), list(local)), list[bytes] | None)
+        self,
+        sources: Sequence[Shard],
+        remote: Sequence[int],
+        local: Sequence[int],
+        parts: Sequence[int],
+    ) -> Future[PartChecksums | None]:
+        call = _Read(list(sources), list(remote), list(local), list(parts))
+        return self._call(call, PartChecksums | None)
 
-    def checksums(self, blocks: Sequence[int]) -> Future[list[bytes]]:
-        return self._call(_Checksums(list(blocks)), list[bytes])
+    def checksums(self, blocks: Sequence[int], parts: Sequence[int]) -> Future[PartChecksums]:
+        return self._call(_Checksums(list(blocks), list(parts)), PartChecksums)
 
     def open_tiers(self, config: OpenTiers) -> Future[OpenedTiers]:
         return self._call(config, OpenedTiers)
@@ -101,10 +108,10 @@ async def serve_agent(agent: Agent, link: Link) -> None:
 
 def _dispatch(agent: Agent, call: _Call) -> Future | None:
     match call:
-        case _Read(sources, remote, local):
-            return agent.read(sources, remote, local)
-        case _Checksums(blocks):
-            return agent.checksums(blocks)
+        case _Read(sources, remote, local, parts):
+            return agent.read(sources, remote, local, parts)
+        case _Checksums(blocks, parts):
+            return agent.checksums(blocks, parts)
         case OpenTiers():
             return agent.open_tiers(call)
         case CopyBlocks():

@@ -8,14 +8,14 @@ from blake3 import blake3
 from msgspec import msgpack
 
 from baton.models.architecture import Architecture, MLAConfig, MoEConfig, RopeConfig, VisionConfig
-from baton.specs import ModelSpec
+from baton.specs import DraftSpec, ModelSpec
 
 FORMAT = 0  # Raise it when the same model and tokens would give different KV.
 
 
 def kv_fingerprint(spec: ModelSpec, weight_checksum: int, page_format: str) -> bytes:
     """`page_format` names the order of values inside a KV page, which the kernels choose."""
-    kv = spec.kv
+    kv = spec.kv.parts[0]  # a draft's part follows from its architecture
     values = [
         weight_checksum % 2**64,
         spec.random_weights,
@@ -31,9 +31,28 @@ def kv_fingerprint(spec: ModelSpec, weight_checksum: int, page_format: str) -> b
         page_format,
     ]
     # New values go here. Each is hashed only when set, so other models keep their fingerprints.
-    optional = {"format": FORMAT, "scaled_fp8": spec.fp8_kv}
+    optional = {
+        "format": FORMAT,
+        "scaled_fp8": spec.fp8_kv,
+        "draft": spec.draft and _draft(spec.draft),
+    }
     values += [(label, value) for label, value in optional.items() if value]
     return blake3(msgpack.encode(values)).digest()
+
+
+def _draft(spec: DraftSpec) -> dict[str, object]:
+    draft = spec.architecture
+    return {
+        "kind": draft.kind,
+        "shape": _architecture(draft.shape),
+        "head_size": draft.head_size,
+        "state_layers": draft.state_layers,
+        "norm_before_residual": draft.norm_before_residual,
+        "norm_before_fc": draft.norm_before_fc,
+        "fc_norm": draft.fc_norm,
+        "norm_output": draft.norm_output,
+        "int8": spec.int8,
+    }
 
 
 def _architecture(shape: Architecture) -> dict[str, object]:

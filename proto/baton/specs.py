@@ -1,5 +1,6 @@
 """The model and group settings that the launcher resolves and passes to routers and workers."""
 
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Annotated, Literal
 
@@ -186,14 +187,25 @@ class Price(Struct, frozen=True, kw_only=True):
         return self.input if self.cached_input is None else self.cached_input
 
 
-class KVSpec(Struct, frozen=True):
-    """The shape of a block: [KV head, layer, K|V, token, width]. MLA has no V page."""
+class KVPart(Struct, frozen=True):
+    """One model's KV in a block: [KV head, layer, K|V, token, width]. MLA has no V page."""
 
     heads: int
     layers: int
     pages: int
     width: int
     dtype: KVType
+    draft: DraftArchitecture | None = None  # if it is a draft's, whose heads may not be divided
+
+    @classmethod
+    def of(
+        cls, shape: Architecture, dtype: KVType, draft: DraftArchitecture | None = None
+    ) -> "KVPart":
+        pages, width = (
+            (1, shape.latent.rank + shape.head_dim) if shape.latent else (2, shape.head_dim)
+        )
+        # Kernels take a head's dimensions 16 at a time.
+        return cls(shape.kv_heads, shape.layers, pages, -(-width // 16) * 16, dtype, draft)
 
     @property
     def block_shape(self) -> tuple[int, ...]:
@@ -207,9 +219,33 @@ class KVSpec(Struct, frozen=True):
     def block_bytes(self) -> int:
         return self.heads * self.head_bytes
 
+    def held(self, layout: Layout, rank: int) -> range:
+        if self.draft:
+            return self.draft.heads(layout, rank, self.heads)
+        return layout.heads(rank, self.heads)
+
+
+class KVSpec(Struct, frozen=True):
+    """The shape of a block: its parts, one after another. The target's is first."""
+
+    parts: tuple[KVPart, ...]
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(part.block_bytes for part in self.parts)
+
+    def heads(self, layout: Layout, rank: int) -> list[range]:
+        """Returns the KV heads that the rank holds of each part."""
+        return [part.held(layout, rank) for part in self.parts]
+
     def shard(self, layout: Layout) -> "KVSpec":
-        """Returns the shape of one rank's part of a block."""
-        return replace(self, heads=len(layout.heads(0, self.heads)))
+        """Returns the shape of a block in one rank's pool."""
+        return self.narrowed(self.heads(layout, 0))
+
+    def narrowed(self, heads: Sequence[range]) -> "KVSpec":
+        """Returns the shape of a block that has only these heads of each part."""
+        pairs = zip(self.parts, heads, strict=True)
+        return KVSpec(tuple(replace(part, heads=len(own)) for part, own in pairs))
 
 
 class HubSource(Struct, frozen=True):
@@ -259,13 +295,11 @@ class ModelSpec(Struct, kw_only=True):
 
     @property
     def kv(self) -> KVSpec:
-        shape = self.architecture
-        pages, width = (
-            (1, shape.latent.rank + shape.head_dim) if shape.latent else (2, shape.head_dim)
-        )
         dtype: KVType = "float8_e4m3fn" if self.fp8_kv else self.dtype
-        # Kernels take a head's dimensions 16 at a time.
-        return KVSpec(shape.kv_heads, shape.layers, pages, -(-width // 16) * 16, dtype)
+        parts = [KVPart.of(self.architecture, dtype)]
+        if self.draft:
+            parts.append(KVPart.of(self.draft.architecture.shape, dtype, self.draft.architecture))
+        return KVSpec(tuple(parts))
 
     def useful_blocks(self, sequences: int) -> int:
         """Caps the default pool, since a tiny model cannot use the millions of blocks that fit."""

@@ -61,8 +61,10 @@ def assert_each_shard_holds_its_blocks(rig, name, layout, expected):
     assert len(table) == len(expected)
     for rank, shard in enumerate(rig.shards[name]):
         own = slice(rank % layout.dcp, None, layout.dcp)
-        held = shard.runner.memory.blocks[[block // layout.dcp for block in table[own]]]
-        error = torch.from_numpy(held).view(torch.float32) - expected[own, shard.agent.pool.heads]
+        held = shard.runner.memory.part(0)[[block // layout.dcp for block in table[own]]]
+        error = (
+            torch.from_numpy(held).view(torch.float32) - expected[own, shard.agent.pool.heads[0]]
+        )
         assert error.abs().max() < TOLERANCE
 
 
@@ -134,9 +136,9 @@ async def test_a_block_that_is_damaged_on_a_later_shard_is_only_a_miss(kimi):
         memory = rig.shards["decode-0"][1].runner.memory
         checksums = memory.checksums
 
-        def corrupted(blocks):
-            memory.blocks[blocks[0], 0, :64] = 255
-            return checksums(blocks)
+        def corrupted(blocks, part):
+            memory.blocks[blocks[0], :64] = 255
+            return checksums(blocks, part)
 
         memory.checksums = corrupted
         assert_same_output(await rig.post(LONG, logprobs=1), expected)

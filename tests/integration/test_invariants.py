@@ -184,9 +184,9 @@ async def test_a_failed_transfer_is_only_slower(tiny, fault):
     async with pair(tiny, decode={"transfer_timeout": 2 if fault == "stuck" else 60}) as rig:
         checksums = rig.decode.runner.memory.checksums
 
-        def flip_a_bit_then_check(blocks):
-            rig.decode.runner.memory.blocks[blocks[-1], -1, 1] ^= 0x40
-            return checksums(blocks)
+        def flip_a_bit_then_check(blocks, part):
+            rig.decode.runner.memory.part(part)[blocks[-1], -1, 1] ^= 0x40
+            return checksums(blocks, part)
 
         if fault == "corrupt":
             rig.decode.runner.memory.checksums = flip_a_bit_then_check

@@ -48,8 +48,8 @@ def held_kv(rig, name, tokens):
     assert len(blocks) == len(tokens) // 16
     return [
         (
-            rank.agent.pool.heads,
-            torch.from_numpy(rank.runner.memory.blocks[blocks]).view(torch.float32),
+            rank.agent.pool.heads[0],
+            torch.from_numpy(rank.runner.memory.part(0)[blocks]).view(torch.float32),
         )
         for rank in rig.shards[name]
     ]
@@ -60,8 +60,8 @@ def count_crossing_bytes(rig):
     sizes, theirs = [], {rank.agent.pool for rank in rig.shards["prefill-0"]}
     for rank in rig.shards["decode-0"]:
 
-        def counted(pool, heads, blocks, extents=rank.runner.memory.extents):
-            found = extents(pool, heads, blocks)
+        def counted(pool, runs, blocks, extents=rank.runner.memory.extents):
+            found = extents(pool, runs, blocks)
             sizes.append(int(found[:, 1].sum()) * (pool in theirs))
             return found
 
@@ -160,9 +160,9 @@ async def test_a_copy_between_shards_is_checked_too(kimi):
         memory = rig.shards["decode-0"][1].runner.memory
         checksums = memory.checksums
 
-        def corrupted(blocks):
-            memory.blocks[blocks[0], 0, :64] = 255
-            return checksums(blocks)
+        def corrupted(blocks, part):
+            memory.blocks[blocks[0], :64] = 255
+            return checksums(blocks, part)
 
         memory.checksums = corrupted
         assert_same_output(await rig.post(LONG, logprobs=1), expected)

@@ -259,7 +259,7 @@ async def test_links_are_measured_for_each_group_and_a_bad_one_is_named(tiny):
         assert outcomes(found) == ["pass", "pass"]
         size = f"{32 * tiny.kv.block_bytes / 1024:.1f} KiB at"
         assert all(size in finding.detail for finding in found)
-        rig.workers["own-0"].runner.memory.checksums = lambda blocks: [b"wrong"] * len(blocks)
+        rig.workers["own-0"].runner.memory.checksums = lambda blocks, _: [b"bad"] * len(blocks)
         good, bad = await links()
         assert outcomes([good, bad]) == ["pass", "fail"]
         assert "own on 127.0.0.1 (own-0): a transfer failed" in bad.detail

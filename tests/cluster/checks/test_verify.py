@@ -69,9 +69,9 @@ def spoil_after_checksums(rig, spoil):
     memory = rig.decode.runner.memory
     checksums = memory.checksums
 
-    def check_then_spoil(blocks):
-        found = checksums(blocks)
-        memory.blocks[blocks] = spoil(memory.blocks[blocks])
+    def check_then_spoil(blocks, part):
+        found = checksums(blocks, part)
+        memory.part(part)[blocks] = spoil(memory.part(part)[blocks])
         return found
 
     memory.checksums = check_then_spoil

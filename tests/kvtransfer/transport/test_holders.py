@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import pytest
 from msgspec import msgpack
 
-from baton.specs import KVSpec
+from baton.specs import KVPart, KVSpec
 from kvtransfer.memory.pool import CpuMemory
 from kvtransfer.messages import Shard
 from kvtransfer.transport import agent as agent_module
@@ -38,8 +38,8 @@ def start_agent(nixl, monkeypatch):
     agents = []
 
     def start():
-        memory = CpuMemory(KVSpec(1, 1, 1, 16, "bfloat16"), 2)
-        agents.append(agent_module.Agent("reader", memory, range(1)))
+        memory = CpuMemory(KVSpec((KVPart(1, 1, 1, 16, "bfloat16"),)), 2)
+        agents.append(agent_module.Agent("reader", memory, [range(1)]))
         return agents[0]
 
     yield start
@@ -59,7 +59,7 @@ def test_a_read_names_libfabric_only_between_nodes_that_both_have_it(
     nixl, start_agent, own, other, backend
 ):
     nixl.backends, nixl.check_xfer_state.return_value = own, "DONE"
-    assert start_agent().read([Shard(other, 0, 0, 1)], [0], [1]).result(30)
+    assert start_agent().read([Shard(other, 0, ((0, 1),))], [0], [1], [0]).result(30)
     assert nixl.initialize_xfer.call_args.args[-1] == [backend]
 
 
@@ -78,7 +78,7 @@ def test_after_a_libfabric_error_a_read_keeps_its_blocks_while_it_may_still_writ
     nixl.check_xfer_state.return_value = "PROC"
     getattr(nixl, call).side_effect = RuntimeError("NIXL_ERR_BACKEND")
     agent, began = start_agent(), time.monotonic()
-    assert agent.read([Shard(contact(), 0, 0, 1)], [0], [1]).result(30) is None
+    assert agent.read([Shard(contact(), 0, ((0, 1),))], [0], [1], [0]).result(30) is None
     assert time.monotonic() - began >= 0.2
     assert nixl.release_xfer_handle.call_count == 1 and agent.is_working(30)
 

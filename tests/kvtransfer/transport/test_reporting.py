@@ -15,25 +15,25 @@ from kvtransfer.transport.ucx import Choice, Log
 START = """
 import logging, sys
 from msgspec import json
-from baton.specs import KVSpec
+from baton.specs import KVPart, KVSpec
 from kvtransfer.transport.agent import Agent
 from kvtransfer.memory.pool import CpuMemory
 from kvtransfer.messages import Shard
 
 logging.basicConfig(format="%(levelname)s %(message)s", level="INFO")
-memory = CpuMemory(KVSpec(2, 4, 2, 64, "bfloat16"), 4)
+memory = CpuMemory(KVSpec((KVPart(2, 4, 2, 64, "bfloat16"),)), 4)
 """
 HOLDER = """
 memory.blocks[1] = 7
-agent = Agent("holder", memory, range(2))
+agent = Agent("holder", memory, [range(2)])
 agent.set_serving(True)
 print(json.encode(agent.pool).decode(), flush=True)
 sys.stdin.read()
 """
 READER = """
-agent = Agent("reader", memory, range(2))
+agent = Agent("reader", memory, [range(2)])
 for block in (2, 3):
-    assert agent.read([json.decode(sys.argv[1], type=Shard)], [1], [block]).result()
+    assert agent.read([json.decode(sys.argv[1], type=Shard)], [1], [block], [0]).result()
 assert (memory.blocks[2:] == 7).all()
 print(agent.transports.used)
 agent.close()
@@ -90,7 +90,7 @@ def test_loading_nixl_leaves_log_handlers_open():
     read_from_another_process("""
 import logging.handlers
 handler = logging.handlers.MemoryHandler(1, target=logging.NullHandler())
-Agent("first", memory, range(2)).close()
+Agent("first", memory, [range(2)]).close()
 assert handler.target
 """)
 

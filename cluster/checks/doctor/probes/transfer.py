@@ -6,16 +6,16 @@ import time
 
 import numpy as np
 
-from baton.specs import KVSpec
+from baton.specs import KVPart, KVSpec
 from cluster.checks.doctor.probes.run import TransferResult, answer, probe_command, read_answer
 from kvtransfer.memory.pool import CpuMemory, Memory
-from kvtransfer.messages import Shard
+from kvtransfer.messages import PartChecksums, Shard
 from kvtransfer.transport import ucx
 from kvtransfer.transport.agent import Agent
 
-_SPEC = KVSpec(heads=2, layers=32, pages=2, width=128, dtype="bfloat16")
+_SPEC = KVSpec((KVPart(heads=2, layers=32, pages=2, width=128, dtype="bfloat16"),))
 _BLOCKS = list(range(64))
-_HEADS = range(_SPEC.heads)
+_HEADS = [range(part.heads) for part in _SPEC.parts]
 
 
 def _pool(device: str, *, on_last_gpu: bool) -> Memory:
@@ -37,18 +37,18 @@ def _serve(device: str) -> None:
     memory.copy_from(source, _BLOCKS, _BLOCKS)
     agent = Agent("doctor-holder", memory, _HEADS)
     agent.set_serving(True)
-    answer((agent.pool, agent.checksums(_BLOCKS).result()))
+    answer((agent.pool, agent.checksums(_BLOCKS, [0]).result()))
     sys.stdin.read()
     agent.close()
 
 
-def _read(device: str, source: Shard, expected: list[bytes]) -> TransferResult:
+def _read(device: str, source: Shard, expected: PartChecksums) -> TransferResult:
     agent = Agent("doctor-reader", _pool(device, on_last_gpu=False), _HEADS)
     transports, warned = agent.transports, len(agent.transports.warnings)
     try:
         for _ in range(2):  # the first read only connects and faults in the pool's pages
             began = time.perf_counter()
-            if (checksums := agent.read([source], _BLOCKS, _BLOCKS).result()) is None:
+            if (checksums := agent.read([source], _BLOCKS, _BLOCKS, [0]).result()) is None:
                 raise OSError("NIXL could not read from the other process")
         seconds, size = time.perf_counter() - began, len(_BLOCKS) * _SPEC.block_bytes
         return TransferResult(
@@ -68,7 +68,7 @@ def _read_from_another_process(device: str) -> None:
     command, pipe = probe_command("transfer", device, "serve"), subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, errors="replace") as holder:
         assert holder.stdout
-        if not (held := read_answer(holder.stdout, tuple[Shard, list[bytes]])):
+        if not (held := read_answer(holder.stdout, tuple[Shard, PartChecksums])):
             status = holder.wait()
             # Unless a signal killed it, the holder has printed its error, which must stay last.
             sys.exit(f"The holding process got signal {-status}" if status < 0 else 1)

@@ -31,6 +31,7 @@ from cluster.commands.usage import usage
 from cluster.commands.verify import verify
 from cluster.config import DEFAULT_MODEL, Config, load_config
 from cluster.config.flags import Flags
+from cluster.config.paths import locate_draft
 from cluster.config.sections import LogLevel
 from cluster.hooks.logs import never_fail_to_print
 from cluster.launcher.local import LocalCluster, check_listen, start_local
@@ -111,8 +112,11 @@ def serve(
     kv_disk: Annotated[
         str | None, _flag("Each worker's KV tier on disk, which survives a restart.", "none")
     ] = None,
+    draft: Annotated[
+        str | None, _flag("A draft model: a folder, a hub id, or mtp for the model's own.", "none")
+    ] = None,
     draft_tokens: Annotated[
-        int | None, _flag("The most draft tokens per sequence and step.", "32, or 0 on GPUs", min=0)
+        int | None, _flag("The most draft tokens per sequence and step.", 32, min=0)
     ] = None,
     ttft_target: Annotated[float | None, _flag("The TTFT target, in seconds.", 2)] = None,
     inter_token_target: Annotated[
@@ -144,7 +148,7 @@ def serve(
         | {"cors_origins": cors_origin or None, "allowed_hosts": allowed_host or None},
         model={"dtype": dtype, "kv_dtype": kv_dtype, "max_context": max_context}
         | {"quantize": quantize, "random_weights": random_weights or None}
-        | {"deterministic": deterministic},
+        | {"deterministic": deterministic, "draft": draft and locate_draft(draft, Path())},
         targets={"ttft": ttft_target, "inter_token": inter_token_target},
         group={"tp": tp, "dcp": dcp, "device": device, "kv_memory": kv_memory}
         | {"kv_host_memory": kv_host_memory, "kv_disk": kv_disk, "draft_tokens": draft_tokens},

@@ -32,7 +32,7 @@ def active_bytes(spec: ModelSpec) -> int:
     if experts := shape.experts:
         shape = replace(shape, experts=replace(experts, count=experts.chosen))
         gates = len(experts.layers) * (experts.count - experts.chosen) * shape.hidden_size
-    size = rank_bytes(replace(spec, architecture=shape), Layout(), 0)
+    size = rank_bytes(replace(spec, architecture=shape, draft=None), Layout(), 0)
     return size + gates * element_bytes(spec.dtype)
 
 

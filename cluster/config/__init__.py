@@ -3,15 +3,25 @@
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from baton.errors import SetupError
 from cluster.config.convert import to_config
 from cluster.config.document import Document
+from cluster.config.draft import Draft
 from cluster.config.errors import ConfigError
-from cluster.config.paths import as_folder, expand, locate_database, read_template
+from cluster.config.paths import as_folder, expand, locate_database, locate_draft, read_template
 from cluster.config.rules import check_rules
 from cluster.config.sections import DEFAULT_GRPC_PORT, DEFAULT_MODEL, Config, Listen, Model
 
-__all__ = ["DEFAULT_GRPC_PORT", "DEFAULT_MODEL", "Config", "Listen", "Model"]  # re-exported
+__all__ = [
+    "DEFAULT_GRPC_PORT",
+    "DEFAULT_MODEL",
+    "Config",
+    "Draft",
+    "Listen",
+    "Model",
+]  # re-exported
 
 
 def load_config(path: Path) -> Config:
@@ -29,6 +39,8 @@ def load_config(path: Path) -> Config:
         model.name = model.title
         if folder := as_folder(path.parent / expand(model.source)):
             model.source = str(folder)
+        if draft := model.draft_settings:
+            model.draft = replace(draft, source=locate_draft(draft.source, path.parent))
     if config.state_dir:
         config.state_dir = str(path.parent / expand(config.state_dir))
     if config.kv_disk_dir:

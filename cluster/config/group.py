@@ -134,7 +134,7 @@ class Group(Struct, kw_only=True):
             "The most [draft tokens](performance.md#speculation) per sequence and step, within "
             "what is left of `step_tokens` and `max_running`. 0 turns speculative decoding off",
             flag="`--draft-tokens`",
-            default=_BY_DEVICE,
+            default="32",
         ),
     ] = None
     transfer_timeout: Annotated[

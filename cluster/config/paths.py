@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from cluster.config.draft import MTP
 from cluster.config.errors import ConfigError, KeyPath
 
 # Text like this was meant for a database server. As a path, it would create an empty database.
@@ -21,6 +22,12 @@ def as_folder(path: Path) -> Path | None:
         return path if path.is_dir() else None
     except OSError:  # too long a name, or no permission
         return None
+
+
+def locate_draft(source: str, folder: Path) -> str:
+    """Makes a directory's path absolute. `mtp` always means the model's own layer."""
+    found = source != MTP and as_folder(folder / expand(source))
+    return str(found.absolute()) if found else source
 
 
 def read_template(given: str, folder: Path, key_path: KeyPath) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from yarl import URL
 
+from cluster.config.draft import Draft
 from cluster.config.errors import ConfigError, KeyPath, dotted
 from cluster.config.group import Group
 from cluster.config.paths import locate_database
@@ -42,9 +43,10 @@ def _check_model(model: Model, key_path: KeyPath) -> None:
     if model.kv_dtype == "fp8" and model.device == "cpu":
         problem = "is fp8, which needs `device` cuda, not cpu. Leave it out, or use a GPU."
         raise ConfigError((*key_path, "kv_dtype"), problem)
-    if model.quantize == "int8" and model.device == "cuda":
-        problem = "is int8, which needs `device` cpu, not cuda. Leave it out, or use the CPU."
-        raise ConfigError((*key_path, "quantize"), problem)
+    _check_quantize(model.quantize, key_path, model)
+    if draft := model.draft_settings:
+        _check_quantize(draft.quantize, (*key_path, "draft"), model)
+        _check_fixed_tokens(draft, (*key_path, "draft"), used.values())
     least = sum(group.min_replicas * group.layout.ranks for group in model.groups)
     if least > (budget := model.scaling.accelerators or least):
         raise ConfigError(
@@ -52,6 +54,23 @@ def _check_model(model: Model, key_path: KeyPath) -> None:
             f"is {budget}, and the groups need {least} at their smallest, with one replica where "
             "`min` is 0. Raise it, or shrink them.",
         )
+
+
+def _check_quantize(quantize: str, key_path: KeyPath, model: Model) -> None:
+    if quantize == "int8" and model.device == "cuda":
+        problem = "is int8, which needs `device` cpu, not cuda. Leave it out, or use the CPU."
+        raise ConfigError((*key_path, "quantize"), problem)
+
+
+def _check_fixed_tokens(draft: Draft, key_path: KeyPath, groups: Iterable[Group]) -> None:
+    for group in groups:
+        limit = group.draft_tokens  # the default is above any `fixed_tokens`
+        if group.role == "decode" and limit is not None and (draft.fixed_tokens or 0) > limit:
+            raise ConfigError(
+                (*key_path, "fixed_tokens"),
+                f"is {draft.fixed_tokens}, but the group {group.title} has `draft_tokens` "
+                f"{limit}. Lower it, or raise that.",
+            )
 
 
 def _check_device(group: Group, key_path: KeyPath, model: Model) -> None:

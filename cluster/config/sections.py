@@ -19,6 +19,7 @@ from baton.specs import (
     Targets,
     ToolFormatName,
 )
+from cluster.config.draft import Draft
 from cluster.config.group import Group, NodesName
 from cluster.config.paths import expand, locate_database
 from router.settings import (
@@ -102,6 +103,13 @@ class Model(Struct, kw_only=True):
             flag="`--quantize`",
         ),
     ] = "none"
+    draft: Annotated[
+        _Text | Draft | None,
+        about(
+            "A [draft model](models.md#draft-models) for speculative decoding, or its `source`",
+            flag="`--draft`",
+        ),
+    ] = None
     kv_dtype: Annotated[
         Literal["auto", "fp8"],
         about(
@@ -175,10 +183,16 @@ class Model(Struct, kw_only=True):
         return isinstance(self.groups, _DefaultGroups)
 
     @property
+    def draft_settings(self) -> Draft | None:
+        return Draft(source=self.draft) if isinstance(self.draft, str) else self.draft
+
+    @property
     def device(self) -> Device | None:
         """The first device that a group names, which applies to the groups that name none."""
         named = (group.runs_on for group in self.groups if group.replicas and group.runs_on)
-        return next(named, "cpu" if self.quantize == "int8" else None)
+        draft = self.draft_settings
+        needs_cpu = "int8" in (self.quantize, draft and draft.quantize)
+        return next(named, "cpu" if needs_cpu else None)
 
     @property
     def accelerators(self) -> list[str]:

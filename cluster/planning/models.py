@@ -1,7 +1,5 @@
 """Finds a model, on disk or on the hub, and reads its config files into a `ModelSpec`."""
 
-import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +16,14 @@ from rich.progress import (
 
 from baton.errors import SetupError
 from baton.hub.fetch import fetch_model
-from baton.hub.model_dir import CONFIG, check_config, read_json
-from baton.hub.snapshot import find_snapshot
+from baton.hub.model_dir import read_json
 from baton.models.families import parse_architecture
 from baton.protocol import PROTOCOL_VERSION
 from baton.specs import DType, HubSource, ModelSpec, SamplingOptions
 from cluster.config import Model
-from cluster.config.paths import as_folder, expand, read_template
-
-_HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
+from cluster.config.paths import read_template
+from cluster.planning.drafts import resolve_draft
+from cluster.planning.sources import find_config
 
 # From Kimi K2.5's model card. Its config holds only library defaults.
 _KIMI_THINKING = SamplingOptions(temperature=1.0, top_p=0.95)
@@ -35,11 +32,9 @@ _KIMI_INSTANT = SamplingOptions(temperature=0.6, top_p=0.95)
 
 def resolve_model(model: Model, *, with_weights: bool = True) -> ModelSpec:
     """Without weights, a config is enough, and `source` may be the path of that file."""
-    path, hub = expand(model.source), None
-    if with_weights or not os.path.isfile(path):  # noqa: PTH113, since this never raises
-        folder, hub = _find_folder(model)
-        path = folder / CONFIG
+    path, hub = find_config(model.source, model.revision, with_weights=with_weights)
     spec = _read_spec(model, path, hub)  # an unsupported model fails before its weights download
+    spec.draft = resolve_draft(model, spec, with_weights=with_weights)
     if with_weights:
         _fetch_with_bar(spec)
     return spec
@@ -86,16 +81,6 @@ def _read_spec(model: Model, path: Path, hub: HubSource | None) -> ModelSpec:
     )
 
 
-def _find_folder(model: Model) -> tuple[Path, HubSource | None]:
-    if folder := as_folder(expand(model.source)):
-        check_config(folder)
-        return folder, None
-    if not _HUB_ID.fullmatch(model.source):
-        raise SetupError(f"The model {model.source} is neither a folder nor a hub id.")
-    folder = find_snapshot(model.source, model.revision)
-    return folder, HubSource(model.source, folder.name)
-
-
 def _fetch_with_bar(model: ModelSpec) -> None:
     console = Console(stderr=True)
     columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
@@ -105,6 +90,8 @@ def _fetch_with_bar(model: ModelSpec) -> None:
     ) as bar:
 
         def show(done: int, total: int) -> None:
+            if bar.tasks and bar.tasks[0].total != total:  # the model follows its draft
+                bar.remove_task(bar.task_ids[0])
             if not bar.tasks:  # start at `done`, so that cached bytes do not inflate the speed
                 bar.add_task(model.name, completed=done, total=total)
             bar.update(bar.task_ids[0], completed=done, total=total)

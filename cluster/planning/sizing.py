@@ -229,7 +229,7 @@ def _scheduler_settings(need: _GroupNeeds) -> dict[str, Any]:
         decode_tokens = 1024 if need.has_prefill else 2048
         tokens = 8192 if need.group.role == "prefill" else decode_tokens
         defaults = {"step_tokens": tokens, "max_running": 256, "max_queued": 512, "backlog_pace": 0}
-    defaults["draft_tokens"] = 0 if need.gpu else 32
+    defaults["draft_tokens"] = 32
     given = {name: getattr(need.group, name) for name in defaults}
     return defaults | {name: value for name, value in given.items() if value is not None}
 

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from baton.errors import SetupError
 from baton.hub.model_dir import check_folder
 from baton.models.layout import Layout
+from baton.specs import DraftSpec, ModelSpec
 from cluster.checks.findings import Finding
 from cluster.config import DEFAULT_GRPC_PORT, Config, Listen, Model
 from cluster.config.sizes import show_size
@@ -23,7 +24,7 @@ from cluster.hooks.ingress_limits import shortage
 from cluster.planning.models import resolve_model
 from cluster.planning.planner import plan_cluster
 from cluster.planning.sizing import control_bytes
-from cluster.planning.weight_size import rank_bytes
+from cluster.planning.weight_size import draft_bytes, rank_bytes
 
 _DEFAULT_MEMORY, _DEFAULT_DISK = 3 << 30, 1 << 30  # ample for the default model
 _SHARED_MEMORY = "/dev/shm"
@@ -133,12 +134,22 @@ def _check_plan(config: Config, free: int) -> Finding:
 def _bytes_to_fetch(model: Model) -> int:
     """Estimates the bytes still to download, from the architecture and the checkpoint's dtype."""
     spec = resolve_model(replace(model, dtype="auto"), with_weights=False)
+    own = rank_bytes(replace(spec, draft=None), Layout(), 0)
+    missing = _missing_bytes(spec, own, with_weights=not spec.random_weights)
+    if spec.draft and spec.draft.architecture.kind != "mtp":
+        spec.draft.int8 = False  # it is quantized only as it loads
+        size = draft_bytes(spec, Layout(), 0)
+        missing += _missing_bytes(spec.draft, size, with_weights=not spec.random_weights)
+    return missing
+
+
+def _missing_bytes(spec: ModelSpec | DraftSpec, size: int, *, with_weights: bool) -> int:
     folder = Path(spec.folder)
     try:
-        check_folder(folder, with_weights=not model.random_weights)
+        check_folder(folder, with_weights=with_weights, with_tokenizer=isinstance(spec, ModelSpec))
     except SetupError:
         if not spec.hub:
             raise
         present = sum(path.stat().st_size for path in folder.glob("*.safetensors") if path.exists())
-        return max(0, rank_bytes(spec, Layout(), 0) - present)
+        return max(0, size - present)
     return 0

@@ -6,16 +6,32 @@ from pathlib import Path
 
 from baton.errors import SetupError
 from baton.hub.model_dir import check_folder
-from baton.specs import ModelSpec
+from baton.specs import HubSource, ModelSpec
 
 
 def fetch_model(model: ModelSpec, on_progress: Callable[[int, int], None]) -> None:
-    """During a download, calls `on_progress(bytes_done, total_bytes)` on the calling thread."""
-    folder, with_weights = Path(model.folder), not model.random_weights
+    """During a download, calls `on_progress(bytes_done, total_bytes)` on the calling thread.
+
+    A draft is a download of its own. It comes first, so that a fault in it is found early.
+    """
+    with_weights, draft = not model.random_weights, model.draft
+    if draft and draft.architecture.kind != "mtp":
+        _fetch(Path(draft.folder), draft.hub, on_progress, with_weights, with_tokenizer=False)
+    _fetch(Path(model.folder), model.hub, on_progress, with_weights, with_tokenizer=True)
+
+
+def _fetch(
+    folder: Path,
+    hub: HubSource | None,
+    on_progress: Callable[[int, int], None],
+    with_weights: bool,
+    *,
+    with_tokenizer: bool,
+) -> None:
     try:
-        check_folder(folder, with_weights=with_weights)
+        check_folder(folder, with_weights=with_weights, with_tokenizer=with_tokenizer)
     except SetupError:
-        if not model.hub:
+        if not hub:
             _check_present(folder)
             raise
     else:
@@ -23,8 +39,8 @@ def fetch_model(model: ModelSpec, on_progress: Callable[[int, int], None]) -> No
     # Imported late, because huggingface_hub would cost every worker start-up time and memory.
     from baton.hub.snapshot import complete_snapshot
 
-    complete_snapshot(model.hub, folder, on_progress, with_weights=with_weights)
-    check_folder(folder, with_weights=with_weights)
+    complete_snapshot(hub, folder, on_progress, with_weights=with_weights)
+    check_folder(folder, with_weights=with_weights, with_tokenizer=with_tokenizer)
 
 
 def _check_present(folder: Path) -> None:

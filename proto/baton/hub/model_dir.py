@@ -1,6 +1,7 @@
 """Reads the small files of a model directory, and checks that the directory is complete."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +49,10 @@ def check_config(folder: Path) -> None:
         raise SetupError(f"{folder} is not a model folder: it has no {CONFIG}.")
 
 
-def check_folder(folder: Path, *, with_weights: bool) -> None:
+def check_folder(folder: Path, *, with_weights: bool, with_tokenizer: bool = True) -> None:
     try:
         check_config(folder)
-        if not has_tokenizer(folder):
+        if with_tokenizer and not has_tokenizer(folder):
             raise SetupError(
                 f"{folder} is not a model folder: it has no {' or '.join(_TOKENIZERS)}."
             )
@@ -70,5 +71,12 @@ def weight_files(folder: Path) -> list[Path]:
     names = weight_names(folder)
     for name in names:
         if not (folder / name).is_file():
-            raise SetupError(f"{folder / name} is missing. Baton reads weights as safetensors.")
+            present = (path.name for path in folder.glob("*"))
+            raise SetupError(f"{folder / name} is missing. {explain_formats(present)}")
     return [folder / name for name in names]
+
+
+def explain_formats(present: Iterable[str]) -> str:
+    pickled = min((name for name in present if name.startswith("pytorch_model")), default=None)
+    instead = f", not as {pickled}. Convert it, or use a revision that has them" if pickled else ""
+    return f"Baton reads weights as safetensors{instead}."

@@ -18,7 +18,7 @@ from huggingface_hub.utils import WeakFileLock, set_client_factory, tqdm
 from huggingface_hub.utils._http import default_client_factory
 
 from baton.errors import SetupError
-from baton.hub.model_dir import CONFIG, SMALL_FILES, has_tokenizer, weight_names
+from baton.hub.model_dir import CONFIG, SMALL_FILES, explain_formats, weight_names
 from baton.specs import HubSource
 
 OnProgress = Callable[[int, int], None]  # bytes done, total bytes
@@ -44,13 +44,14 @@ def _client_with_timeouts() -> Any:
 set_client_factory(_client_with_timeouts)
 
 
-def find_snapshot(repo: str, revision: str | None) -> Path:
+def find_snapshot(repo: str, revision: str | None, is_complete: Callable[[Path], bool]) -> Path:
     """Returns a directory that has the model's small files and is named by its commit.
 
     The cache is tried first, so that a model which was served once starts without a network.
+    `is_complete` says whether a cached directory has the small files that such a model needs.
     """
     cached = _cached(repo, revision)
-    if cached and has_tokenizer(cached):
+    if cached and is_complete(cached):
         return cached
     try:
         return _fetch_revision(repo, revision or "main")
@@ -74,7 +75,7 @@ def complete_snapshot(
         if with_weights:
             names = weight_names(folder)
             if absent := [name for name in names if name not in files]:
-                raise SetupError(f"it has no {absent[0]}. Baton reads weights as safetensors.")
+                raise SetupError(f"it has no {absent[0]}. {explain_formats(files)}")
             _Download(source, folder, [files[name] for name in names]).run(on_progress)
 
 

@@ -87,7 +87,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
-    draft_layers: int = 0  # MTP layers, which follow the others in a checkpoint and are skipped
+    draft_layers: int = 0  # MTP layers, which follow the others in a checkpoint
     latent: MLAConfig | None = None
     experts: MoEConfig | None = None
     vision: VisionConfig | None = None

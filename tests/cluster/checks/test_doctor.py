@@ -22,7 +22,7 @@ from cluster.checks.transfers import Pair, Transfer, Worker, all_pairs, bounded,
 from cluster.config import parse_config
 from cluster.hardware.gpus import survey_gpus
 from cluster.hardware.machine import free_ports
-from cluster.planning import models
+from cluster.planning import sources
 from engine.executor.rank import Rank
 from engine.kernels.cpu.backend import CpuKernels
 from tests.support import nvml
@@ -190,7 +190,7 @@ def test_the_disk_must_hold_only_the_weights_that_are_missing(monkeypatch, tmp_p
     for name in ("config.json", "tokenizer.json"):
         (folder / name).symlink_to(tiny_folder / name)
     assert outcomes(resources.check_disk(config_of(folder))) == ["fail"]
-    monkeypatch.setattr(models, "find_snapshot", lambda *_: folder)
+    monkeypatch.setattr(sources, "find_snapshot", lambda *_: folder)
     for free, outcome in ((GIB, "pass"), (1000, "fail")):
         monkeypatch.setattr(
             resources.shutil, "disk_usage", lambda _, n=free: SimpleNamespace(free=n)

@@ -18,6 +18,7 @@ VALUES = [None, True, -1, 0, 1, 0.5, 100, 10**7, "", "a b", "8 GiB", "decode", [
 BASE_KEYS = {
     "": {"models": [{"source": "a"}]},
     "models[]": {"source": "a"},
+    "models[].draft": {"source": "a"},
     "models[].groups[]": {"role": "decode"},
     "models[].groups[].replicas": {"min": 0, "max": 1024},
     "models[].price": {"input": 10**6, "output": 1},

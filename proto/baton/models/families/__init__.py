@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from baton.errors import SetupError
 from baton.models.architecture import INT4_GROUP, Architecture, MoEConfig
 from baton.models.families import deepseek, granite, kimi, llama, qwen, smolvlm
-from baton.models.families.common import Config
+from baton.models.families.common import Config, section
 
 # Both tables are keyed by `model_type`.
 DECODERS: dict[str, Callable[[Config], Architecture]] = {
@@ -33,16 +33,16 @@ MULTIMODAL = {
 def parse_architecture(raw: Config) -> Architecture:
     family = _model_type(raw, DECODERS | MULTIMODAL)
     if family in DECODERS:
-        return _read_decoder(raw)
+        return read_decoder(raw)
     decoder_type, add_vision = MULTIMODAL[family]
-    text, vision = _section(raw, "text_config"), _section(raw, "vision_config")
+    text, vision = section(raw, "text_config"), section(raw, "vision_config")
     inherited = ("quantization_config", "tie_word_embeddings")
     text = text | {key: raw[key] for key in inherited if raw.get(key) is not None}
-    decoder = _read_decoder({"model_type": decoder_type} | text)
+    decoder = read_decoder({"model_type": decoder_type} | text)
     return add_vision(replace(decoder, family=family), raw | vision)
 
 
-def _read_decoder(raw: Config) -> Architecture:
+def read_decoder(raw: Config) -> Architecture:
     shape = DECODERS[_model_type(raw, DECODERS)](raw)
     if shape.head_dim % 2 or not shape.head_dim:
         raise SetupError(f"head_dim must be even and positive, not {shape.head_dim}")
@@ -88,9 +88,3 @@ def _model_type(raw: Config, known: Collection[str]) -> str:
             f"model_type {raw.get('model_type')!r} is not supported; Baton runs {', '.join(known)}"
         )
     return raw["model_type"]
-
-
-def _section(raw: Config, key: str) -> Config:
-    if not isinstance(raw.get(key), dict):
-        raise SetupError(f"{key} is missing")
-    return raw[key]

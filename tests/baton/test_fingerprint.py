@@ -4,7 +4,8 @@ from msgspec.structs import asdict, replace
 
 from baton.fingerprint import kv_fingerprint
 from baton.models.architecture import Architecture, MLAConfig, MoEConfig, RopeConfig, VisionConfig
-from baton.specs import ModelSpec, SamplingOptions
+from baton.models.draft import DraftArchitecture
+from baton.specs import DraftSpec, HubSource, ModelSpec, SamplingOptions
 
 DENSE = Architecture(
     family="llama",
@@ -43,11 +44,12 @@ FULL = replace(
 )
 
 
-def fingerprint(shape):
+def fingerprint(shape, draft=None):
     spec = ModelSpec(
         name="m",
         folder="",
         architecture=shape,
+        draft=draft,
         dtype="bfloat16",
         max_context=64,
         defaults=SamplingOptions(),
@@ -83,3 +85,12 @@ def test_every_field_of_the_architecture_changes_the_fingerprint():
     assert [
         name for name, shape in changed.items() if fingerprint(shape) == fingerprint(FULL)
     ] == []
+
+
+def test_a_drafts_shape_and_precision_change_the_fingerprint_but_not_its_name_or_length():
+    shape = DraftArchitecture(kind="eagle3", shape=FULL, head_size=100, state_layers=(0, 1, 1))
+    draft = DraftSpec(name="d", folder="f", hub=HubSource("r", "c"), architecture=shape)
+    ours, changed = fingerprint(DENSE, draft), dict(with_one_field_changed(draft))
+    assert ours != fingerprint(DENSE)
+    same = [name for name, other in changed.items() if fingerprint(DENSE, other) == ours]
+    assert same == ["name", "folder", "hub.repo", "hub.commit", "fixed_tokens"]

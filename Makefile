@@ -9,6 +9,10 @@ KERNELS := $(wildcard engine/kernels/cpu/csrc/*) engine/kernels/cpu/build.py
 NODE_MODULES := tests/clients/node_modules
 JS_CLIENTS := $(if $(shell command -v npm),$(NODE_MODULES)/.installed)
 
+# The tests compare EAGLE-3 with speculators. It needs an older transformers and much else, but only
+# for training, so it goes into a folder of its own with just the packages that its models import.
+REFERENCES := speculators==0.9.0 loguru==0.7.3 pydantic-settings==2.16.4
+
 # With a GPU, `make serve` installs the CUDA kernels' packages too.
 EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo .cuda)
 
@@ -88,6 +92,7 @@ $(VENV)/.serve: $(VENV)/.torch pyproject.toml constraints.txt $(KERNELS) | tools
 
 $(VENV)/.test: $(VENV)/.torch pyproject.toml constraints.txt $(KERNELS) | tools
 	$(PIP) --editable '.[test]'
+	$(PIP) --no-deps --upgrade --target $(VENV)/references $(REFERENCES)
 	@touch $@ $(VENV)/.serve
 
 $(VENV)/.cuda: $(VENV)/.torch pyproject.toml constraints.txt | tools

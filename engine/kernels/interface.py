@@ -128,6 +128,10 @@ class Heads(NamedTuple):
     # For an FP8 pool, float32 [KV heads, 2]: what stored keys and values must be multiplied by.
     # For MLA, the two are for the latent and the tail.
     kv_scales: Tensor | None = None
+    # Only the query at position 0 sees the key at position 0. A draft model whose slot i holds the
+    # target's state i - 1 has nothing to put there. The slot must still hold finite values.
+    hides_first: bool = False
+    replicated: bool = False  # the `dcp` ranks all have the same query heads
 
 
 class MLAInputs(NamedTuple):
@@ -195,13 +199,20 @@ class Kernels(Protocol):
         parts = zip(*(values.tensor_split(count) for values in weight), strict=True)
         return stack([pack(type(weight)(*part)) for part in parts])
 
-    def embed(self, matrix: Matrix, batch: Batch, scale: float = 1) -> Tensor:
-        """Returns [tokens, hidden], with zeros for tokens and images that another rank embeds."""
+    def embed(self, matrix: Matrix, batch: Batch, scale: float = 1, images: bool = True) -> Tensor:
+        """Returns [tokens, hidden], with zeros for tokens and images that another rank embeds.
+
+        Without `images`, the batch's image embeddings are another model's, and give zeros too.
+        """
 
     def rope_cos_sin(self, rope: Rope, batch: Batch) -> Tensor:
         """Returns [tokens, rotary_dim]: the cosines for each token's position, then the sines."""
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        """Joins each token's rows. The result is a copy, even of a single part."""
+        return torch.cat(list(parts), dim=1)
 
     def linear(
         self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1
@@ -263,6 +274,9 @@ class Kernels(Protocol):
         """Like `attend`. Each rank attends with the whole group's heads to its own blocks."""
         if group.size == 1 or not len(queries):
             return self.attend(queries, heads, kv, batch)
+        if heads.replicated:
+            partials = group.all_gather(self.attend_partial(queries, heads, kv, batch))
+            return self.merge_partials(partials.unflatten(0, (group.size, -1)))
         everyones = group.all_gather(queries).unflatten(0, (group.size, -1)).transpose(0, 1)
         all_heads = heads._replace(queries=group.size * heads.queries)
         partial = self.attend_partial(everyones.flatten(1).contiguous(), all_heads, kv, batch)

@@ -41,10 +41,10 @@ class ReferenceKernels(Kernels):
 
     pack_gated = pack
 
-    def embed(self, matrix: Matrix, batch: Batch, scale: float = 1) -> Tensor:
+    def embed(self, matrix: Matrix, batch: Batch, scale: float = 1, images: bool = True) -> Tensor:
         out = torch.zeros(batch.num_tokens, matrix.inputs)
         for row, token in enumerate(batch.tokens):
-            if token < 0 and batch.features is not None:
+            if token < 0 and images and batch.features is not None:
                 out[row] = batch.features[~token]
             elif 0 <= token - matrix.first < matrix.outputs:
                 out[row] = matrix.data[token - matrix.first].float() * scale
@@ -134,7 +134,10 @@ class ReferenceKernels(Kernels):
                 own = slice(rows.start + first, min(rows.start + first + _QUERY_ROWS, rows.stop))
                 query = queries[own].unflatten(1, (heads.keys, -1, heads.width))
                 scores = torch.einsum("qhgd,khd->hgqk", query, keys) * heads.scale
-                scores.masked_fill_(seen > positions[first:][:_QUERY_ROWS, None], -torch.inf)
+                asking = positions[first:][:_QUERY_ROWS, None]
+                scores.masked_fill_(seen > asking, -torch.inf)
+                if heads.hides_first:
+                    scores.masked_fill_((seen == 0) & (asking > 0), -torch.inf)
                 mixed = torch.einsum("hgqk,khd->hgqd", scores.softmax(3), values)
                 lse = scores.logsumexp(3, keepdim=True)
                 mixed = mixed.masked_fill(lse == -torch.inf, 0)  # this rank has none of its keys

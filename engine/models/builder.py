@@ -8,7 +8,7 @@ from torch import Tensor
 
 from baton.models.architecture import Architecture
 from engine.distributed.groups import ParallelGroups, ProcessGroup
-from engine.kernels.interface import Int8, Kernels, Matrix, Norm, Weight
+from engine.kernels.interface import Heads, Int8, Kernels, Matrix, Norm, Weight
 from engine.models.loader.weights import Region, Weights
 
 
@@ -20,9 +20,36 @@ class LayerBuilder:
     groups: ParallelGroups
     int8: bool = False
     fp8_kv: bool = False
+    # For a draft model: see `DraftArchitecture.splits_heads` and `Heads.hides_first`.
+    splits_heads: bool = True
+    hides_first: bool = False
 
     def scope(self, name: str) -> Self:
         return replace(self, weights=self.weights.scope(name))
+
+    @property
+    def attention_group(self) -> ProcessGroup:
+        """The ranks that divide the attention heads."""
+        rank = self.groups.rank
+        alone = ProcessGroup(range(rank, rank + 1), rank)
+        return self.groups.attention if self.splits_heads else alone
+
+    def local_heads(self, count: int) -> range:
+        groups = self.groups
+        return groups.layout.heads(groups.rank, count) if self.splits_heads else range(count)
+
+    def heads(self, queries: int, keys: int, width: int) -> Heads:
+        dcp = self.groups.context
+        return Heads(
+            queries,
+            keys,
+            width,
+            self.arch.attention_scale,
+            dcp=dcp.size,
+            dcp_rank=dcp.index,
+            hides_first=self.hides_first,
+            replicated=not self.splits_heads,
+        )
 
     def norm(self, name: str, width: int, epsilon: float | None = None) -> Norm:
         epsilon = self.arch.norm_epsilon if epsilon is None else epsilon
@@ -57,6 +84,12 @@ class LayerBuilder:
         weight = self.weights.matrix(name, hidden, inputs, Region(columns=local))
         own_bias = self.weights.get(f"{name}.bias", hidden) if bias and group.is_leader else None
         return self.pack(weight, own_bias)
+
+    def vocab_parallel(self, name: str, tokens: int) -> Matrix:
+        """Loads the rank's rows of an embedding or an LM head."""
+        local = self.groups.layout.columns(self.groups.rank, tokens)
+        rows = self.weights.matrix(name, tokens, self.arch.hidden_size, Region(local))
+        return self.pack(rows)._replace(first=local.start)
 
     def _quantized(self, weight: Weight) -> Weight:
         return Int8.of(weight) if self.int8 and isinstance(weight, Tensor) else weight

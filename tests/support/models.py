@@ -101,3 +101,7 @@ class MetaWeights:
 
     def expect(self, name, values):
         self.shapes[name], self.sizes[name] = [len(values)], 4 * len(values)
+
+    def integers(self, name, count):
+        self.shapes[name], self.sizes[name] = [count], 8 * count
+        return (0,) * count

@@ -63,8 +63,8 @@ class CpuKernels(Kernels):
         bias = None if bias is None else packing.interleave(bias)
         return self.pack(weight, bias)._replace(outputs=outputs)
 
-    def embed(self, matrix: Matrix, batch: Batch, scale: float = 1) -> Tensor:
-        op = COp(Kind.EMBED, scale=scale, matrix=_c_matrix(matrix))
+    def embed(self, matrix: Matrix, batch: Batch, scale: float = 1, images: bool = True) -> Tensor:
+        op = COp(Kind.EMBED, matrix.inputs * images, scale=scale, matrix=_c_matrix(matrix))
         return self._apply(op, matrix.inputs, batch=batch)
 
     def rope_cos_sin(self, rope: Rope, batch: Batch) -> Tensor:
@@ -74,6 +74,14 @@ class CpuKernels(Kernels):
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         op = COp(Kind.RMS_NORM, weight=norm.weight.data_ptr(), epsilon=norm.epsilon)
         return self._apply(op, x.shape[1], x)
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        rows, widths = len(parts[0]), [x.shape[1] for x in parts]
+        out = (self._recording or torch).empty(rows, sum(widths))
+        for x, columns in zip(parts, out.split(widths, dim=1), strict=True):
+            op = COp(Kind.COPY, x.shape[1], out.shape[1], x=_address(x), out=columns.data_ptr())
+            self._run(op, CBatch(rows))
+        return out
 
     def linear(
         self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1
@@ -179,11 +187,14 @@ class CpuKernels(Kernels):
             op.x, (c_batch.num_tokens, op.inputs) = _address(x), x.shape
         out = (self._recording or torch).empty(c_batch.num_tokens, width)
         op.out, op.outputs = out.data_ptr(), width
+        self._run(op, c_batch)
+        return out
+
+    def _run(self, op: COp, batch: CBatch) -> None:
         if self._recording:
             self._recording.ops.append(op)
         else:
-            self._library.run(op, c_batch)
-        return out
+            self._library.run(op, batch)
 
 
 def _address(activations: Tensor | None) -> int | None:
@@ -207,6 +218,7 @@ def _paged_op(kind: Kind, heads: Heads, kv: LayerKV) -> COp:
     cache.heads, cache.kv_heads = heads.queries, heads.keys
     cache.head_dim, cache.latent = heads.width, heads.latent
     cache.dcp, cache.dcp_rank = heads.dcp, heads.dcp_rank
+    cache.hides_first = heads.hides_first
     if heads.query_norm:
         cache.query_norm = heads.query_norm.weight.data_ptr()
     if heads.key_norm:

@@ -29,6 +29,7 @@ class Kind(IntEnum):
     SUM_EXPERTS = 11
     PARTIAL_ATTENTION = 12
     MERGE_PARTIALS = 13
+    COPY = 14
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -47,7 +48,7 @@ class CCache(ctypes.Structure):
         *_fields(c_void_p, "pages"),
         *_fields(c_int64, "block_bytes head_bytes page_bytes"),
         *_fields(c_void_p, "cos_sin query_norm key_norm query_tails keys"),
-        *_fields(c_int32, "type heads kv_heads head_dim latent dcp dcp_rank"),
+        *_fields(c_int32, "type heads kv_heads head_dim latent dcp dcp_rank hides_first"),
     ]
 
 

@@ -58,7 +58,7 @@ class CudaKernels(Kernels):
         self.name = f"cuda/sm_{gpu.capability}" if gpu.capability else "cuda/interpreter"
         self.deterministic = deterministic
         self._device_batch: DeviceBatch | None = None
-        self._expandable_heads = 0  # known once a forward pass has run
+        self._expandable_heads = 0  # of the forward pass that is being compiled
 
     def clone(self) -> "CudaKernels":
         return CudaKernels(self.dtype, self._gpu, deterministic=self.deterministic)
@@ -72,8 +72,8 @@ class CudaKernels(Kernels):
     def pack_stack(self, weight: Weight, count: int, *, gated: bool) -> Matrix:
         return packing.pack(weight, None, self.dtype, gated=gated, count=count)
 
-    def embed(self, matrix: Matrix, batch: Batch, scale: float = 1) -> Tensor:
-        features = batch.features
+    def embed(self, matrix: Matrix, batch: Batch, scale: float = 1, images: bool = True) -> Tensor:
+        features = batch.features if images else None
         if features is not None:
             features = upload(features, self.device).to(self.dtype)
         return rowwise.embed(self._gpu, matrix, self._stage(batch).tokens, features, scale)
@@ -156,7 +156,8 @@ class CudaKernels(Kernels):
     ) -> Tensor:
         """Long prompts take the expanded form, which rounds differently from the absorbed one."""
         staged = self._stage(batch)
-        self._expandable_heads = 0 if self.deterministic else heads.queries
+        if not self.deterministic and dispatch.may_leave_pool(heads):
+            self._expandable_heads = heads.queries
         if self.deterministic or not dispatch.has_prompts(staged, heads, up):
             return super().mla(group, parts, up, cos_sin, heads, kv, batch)
 
@@ -180,10 +181,12 @@ class CudaKernels(Kernels):
             return forward(staged.batch)
 
         def prefers_eager(shape: BatchShape) -> bool:
-            return dispatch.prefers_eager(shape, self._expandable_heads)
+            return dispatch.prefers_eager(shape, expandable_heads)
 
-        record = self._record or cuda_recorder()
-        return Graphs(on_staged, max_tokens, self.device, record, prefers_eager)
+        record, self._expandable_heads = self._record or cuda_recorder(), 0
+        graphs = Graphs(on_staged, max_tokens, self.device, record, prefers_eager)
+        expandable_heads = self._expandable_heads  # a target and its draft have their own
+        return graphs
 
     def _multiply(self, x: Tensor, *products: Product, scale: float = 1) -> list[Tensor]:
         if any(product.matrix.scales is not None for product in products):

@@ -1,6 +1,7 @@
 """GQA (Llama, Qwen, Granite) and MLA (DeepSeek, Kimi).
 
 Each tensor-parallel rank has some of the heads, and the ranks all-reduce their outputs.
+`input_norm` is the norm that gives a layer's input, and so has that input's width.
 """
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from baton.models.architecture import MLAConfig
 from engine.kernels.batch import Batch
-from engine.kernels.interface import Heads, LayerKV, MLAInputs, Norm, UpProjections, stack
+from engine.kernels.interface import LayerKV, MLAInputs, Norm, UpProjections, stack
 from engine.models.builder import LayerBuilder
 from engine.models.layers.kv_scales import after_rope, norm_bound, projection_bound, scales_for
 from engine.models.layers.rope import make_rope
@@ -18,20 +19,18 @@ from engine.models.loader.weights import Region, head_range
 class GQAAttention:
     def __init__(self, builder: LayerBuilder, input_norm: Norm) -> None:
         arch, groups, width = builder.arch, builder.groups, builder.arch.head_dim
-        local, local_kv = (groups.layout.heads(groups.rank, n) for n in (arch.heads, arch.kv_heads))
+        local, local_kv = builder.local_heads(arch.heads), builder.local_heads(arch.kv_heads)
         queries = (arch.heads * width, head_range(local, width))
         keys = (arch.kv_heads * width, head_range(local_kv, width))
         parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
 
-        self.kernels, self.tp, self.scale = builder.kernels, groups.attention, arch.residual_scale
-        self.dcp = dcp = groups.context
-        self.heads = Heads(
-            len(local), len(local_kv), width, arch.attention_scale, dcp=dcp.size, dcp_rank=dcp.index
-        )
+        self.kernels, self.scale = builder.kernels, arch.residual_scale
+        self.tp, self.dcp = builder.attention_group, groups.context
+        self.heads = builder.heads(len(local), len(local_kv), width)
         if arch.qk_norm:
             query_norm, key_norm = builder.norm("q_norm", width), builder.norm("k_norm", width)
             self.heads = self.heads._replace(query_norm=query_norm, key_norm=key_norm)
-        weight, bias = builder.column_parallel(parts, arch.hidden_size, arch.qkv_bias)
+        weight, bias = builder.column_parallel(parts, len(input_norm.weight), arch.qkv_bias)
         self.qkv_proj = builder.pack(weight, bias)
         self.o_proj = builder.row_parallel("o_proj", *queries, self.tp, arch.output_bias)
         if builder.fp8_kv:
@@ -60,8 +59,8 @@ class MLAAttention:
 
     def __init__(self, builder: LayerBuilder, input_norm: Norm, mla: MLAConfig) -> None:
         arch, weights = builder.arch, builder.weights
-        hidden, nope, rope, rank = arch.hidden_size, mla.plain_dim, arch.head_dim, mla.rank
-        local = builder.groups.layout.heads(builder.groups.rank, arch.heads)
+        hidden, nope, rope, rank = len(input_norm.weight), mla.plain_dim, arch.head_dim, mla.rank
+        local = builder.local_heads(arch.heads)
 
         def by_head(name: str, rest: int, inputs: int) -> list[Tensor]:
             """Splits each head's rows into the `nope` rows, which get no RoPE, and the `rest`."""
@@ -74,8 +73,8 @@ class MLAAttention:
         order = torch.arange(rope)
         order = order.view(-1, 2).T.flatten() if mla.interleaved else order
 
-        self.kernels, self.tp = builder.kernels, builder.groups.attention
-        self.dcp = dcp = builder.groups.context
+        self.kernels, self.tp = builder.kernels, builder.attention_group
+        self.dcp = builder.groups.context
         self.q_lora, query_name = None, "q_proj"
         if mla.query_rank:
             matrix = builder.pack(weights.get("q_a_proj.weight", mla.query_rank, hidden))
@@ -88,9 +87,7 @@ class MLAAttention:
         key = weights.get("kv_a_proj_with_mqa.weight", rank + rope, hidden)
         self.kv_a_proj = builder.pack(torch.cat([key[:rank], key[rank:][order]]))
         norm = builder.norm("kv_a_layernorm", rank, mla.norm_epsilon)
-        self.heads = Heads(
-            len(local), 1, rank + rope, arch.attention_scale, None, norm, rank, dcp.size, dcp.index
-        )
+        self.heads = builder.heads(len(local), 1, rank + rope)._replace(key_norm=norm, latent=rank)
         if builder.fp8_kv:
             tail = projection_bound(input_norm, key[rank:], None, 1)
             tail = after_rope(tail, make_rope(arch.rope, rope).scale)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from baton.models.architecture import RopeConfig
+from baton.models.architecture import Architecture, RopeConfig
 from engine.kernels.interface import Rope
 
 
@@ -20,6 +20,11 @@ def make_rope(config: RopeConfig, width: int) -> Rope:
             scaled = _interpolate(frequencies, _yarn_ramp(config, width), config)
             return Rope(scaled, _yarn_scale(config))
     return Rope(frequencies, 1)
+
+
+def rope_on(device: torch.device, arch: Architecture) -> Rope:
+    rope = make_rope(arch.rope, arch.head_dim)
+    return rope._replace(frequencies=rope.frequencies.to(device))
 
 
 def _interpolate(frequencies: Tensor, ramp: Tensor, config: RopeConfig) -> Tensor:

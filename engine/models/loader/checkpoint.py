@@ -78,13 +78,15 @@ class Checkpoint:
         return name in self._tensors
 
     def expect(self, name: str, values: tuple[int, ...]) -> None:
-        stored = self._find(name, (len(values),), ("I32", "I64"))
-        layout = f"<{len(values)}{'i' if stored.dtype == 'I32' else 'q'}"
+        if (found := self.integers(name, len(values))) != values:
+            path = self._tensors[name].path
+            raise SetupError(f"{name} in {path} holds {found}, but config.json calls for {values}.")
+
+    def integers(self, name: str, count: int) -> tuple[int, ...]:
+        stored = self._find(name, (count,), ("I32", "I64"))
+        layout = f"<{count}{'i' if stored.dtype == 'I32' else 'q'}"
         data = self._reader.read_bytes(stored.path, stored.offset, struct.calcsize(layout))
-        if (found := struct.unpack(layout, data)) != values:
-            raise SetupError(
-                f"{name} in {stored.path} holds {found}, but config.json calls for {values}."
-            )
+        return struct.unpack(layout, data)
 
     def log_speed(self, rank: int) -> None:
         seconds, gigabytes = time.perf_counter() - self._started, self.bytes_read / 1e9
@@ -93,11 +95,14 @@ class Checkpoint:
 
     def check_all_used(self, arch: Architecture) -> None:
         """Call on rank 0 after loading. Refuses layer tensors that config.json leaves out."""
-        of_layer = re.compile(rf"{re.escape(arch.prefix)}\.layers\.(\d+)\..*\.(weight|bias).*")
-        for name in sorted(self._tensors.keys() - self._used):
-            found = of_layer.fullmatch(name)
-            if not found or arch.layers <= int(found[1]) < arch.layers + arch.draft_layers:
-                continue
+        mtp = "".join(rf"(?!{arch.layers + index}\.)" for index in range(arch.draft_layers))
+        self.check_used(rf"{re.escape(arch.prefix)}\.layers\.{mtp}\d+\..*\.(weight|bias).*")
+
+    def check_used(self, pattern: str) -> None:
+        """Like `check_all_used`, for the tensors whose whole names match `pattern`."""
+        for name in filter(
+            re.compile(pattern).fullmatch, sorted(self._tensors.keys() - self._used)
+        ):
             if re.sub(r"\.experts\.\d+\.", ".experts.0.", name) not in self._used:
                 path = self._tensors[name].path
                 raise SetupError(f"{path} holds {name}, which config.json leaves out.")

@@ -48,3 +48,6 @@ class RandomWeights:
 
     def expect(self, name: str, values: tuple[int, ...]) -> None:
         pass
+
+    def integers(self, name: str, count: int) -> tuple[int, ...]:
+        return (0,) * count

@@ -49,6 +49,9 @@ class Source(Protocol):
     def expect(self, name: str, values: tuple[int, ...]) -> None:
         """Raises unless the tensor holds exactly these integers."""
 
+    def integers(self, name: str, count: int) -> tuple[int, ...]:
+        """Reads a vector of integers. They are left out of `weight_checksums`."""
+
 
 @dataclass(frozen=True)
 class Weights:

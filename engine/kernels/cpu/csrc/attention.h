@@ -138,14 +138,18 @@ INLINE void find_split(const Cache *cache, const QueryChunk *chunk, int head, in
 static void add_split(const Cache *cache, const Split *split, const Accumulators *all, int q, int end) {
     const int width = value_width(cache), stride = CEIL_DIV(width, GROUP_COLUMNS) * GROUP_COLUMNS;
     _Alignas(64) float scores[TILE_ROWS][SPLIT], partial[TILE_ROWS][stride];
+    const int hides_first = cache->hides_first && cache->dcp_rank == 0 && split->base == 0;
     while (q < end && all->positions[q] < split->base) q++;
     for (int rows; q < end; q += rows) {
         rows = next_tile_rows(end - q);
         const int length = MIN(SPLIT, all->positions[q + rows - 1] + 1 - split->base);
         Softmax parts[TILE_ROWS];
         score_keys(cache, split, length, all->queries + q * all->stride, all->stride, rows, scores);
-        for (int r = 0; r < rows; r++)
-            parts[r] = to_weights(cache, scores[r], all->positions[q + r] + 1 - split->base, length);
+        for (int r = 0; r < rows; r++) {
+            const int visible = all->positions[q + r] + 1 - split->base;
+            if (hides_first && visible > 1) scores[r][0] = -INFINITY;
+            parts[r] = to_weights(cache, scores[r], visible, length);
+        }
         sum_values(cache, split, length, scores, rows, partial[0], stride);
         for (int r = 0; r < rows; r++)
             merge(&all->softmax[q + r], all->sums + (q + r) * width, parts[r], partial[r], width);

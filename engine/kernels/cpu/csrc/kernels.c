@@ -40,6 +40,7 @@ static void rowwise_task(const Op *op, const Batch *batch, int task) {
         else if (op->kind == SELECT_EXPERTS) select_experts_row(op, row);
         else if (op->kind == SUM_EXPERTS) sum_experts_row(op, row);
         else if (op->kind == MERGE_PARTIALS) merge_partials_row(op, batch, row);
+        else if (op->kind == COPY) copy_row(op, row);
         else rms_norm_row(op, row);
     }
 }

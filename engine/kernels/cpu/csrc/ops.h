@@ -7,6 +7,7 @@ enum { FLOAT32, FLOAT16, BFLOAT16, INT4, INT8 };
 enum {
     EMBED, ROPE_COS_SIN, RMS_NORM, LINEAR, STORE_KV, STORE_MLA, ATTENTION, SAMPLE,
     SELECT_EXPERTS, GROUP_BY_EXPERT, EXPERT_LINEAR, SUM_EXPERTS, PARTIAL_ATTENTION, MERGE_PARTIALS,
+    COPY,
 };
 
 // `count` packed matrices of one shape, concatenated. Each has `depth` inputs and `width` outputs.
@@ -29,6 +30,7 @@ typedef struct {
     int32_t type, heads, kv_heads, head_dim;
     int32_t latent;  // nonzero for MLA: no V page, and a value is a key's first `latent` elements
     int32_t dcp, dcp_rank;  // this pool has the entries i of a block table with i % dcp == dcp_rank
+    int32_t hides_first;  // only the query at position 0 sees the key at position 0
 } Cache;
 
 typedef struct {

@@ -1,13 +1,14 @@
-// The small operations that treat each token independently: embedding, RoPE angles and RMSNorm.
+// The small operations that treat each token independently: embedding, RoPE angles, RMSNorm, copy.
 #pragma once
 #include "panel.h"
 
-// The output is zero for a token or an image that another rank embeds.
+// The output is zero for a token or an image that another rank embeds. `inputs` is the width
+// of an image's embeddings, or 0 if this model takes none.
 static void embed_row(const Op *op, const Batch *batch, int row) {
     const Matrix *matrix = &op->matrix;
     const int token = batch->tokens[row], index = token - matrix->first, width = op->outputs;
     float *out = (float *)op->out + (size_t)row * width;
-    if (token < 0 && batch->features) {
+    if (token < 0 && batch->features && op->inputs) {
         memcpy(out, batch->features + (size_t)~token * width, width * sizeof *out);
     } else if (index < 0 || index >= matrix->width) {
         memset(out, 0, width * sizeof *out);
@@ -45,4 +46,10 @@ INLINE void rms_norm(const float *x, const float *weight, int width, float epsil
 static void rms_norm_row(const Op *op, int row) {
     const size_t at = (size_t)row * op->inputs;
     rms_norm(op->x + at, op->weight, op->inputs, op->epsilon, (float *)op->out + at);
+}
+
+// Copies a row into some columns of a wider one. `out` points at the first of those columns.
+static void copy_row(const Op *op, int row) {
+    memcpy((float *)op->out + (size_t)row * op->outputs, op->x + (size_t)row * op->inputs,
+           op->inputs * sizeof *op->x);
 }

@@ -21,9 +21,14 @@ _MIN_EAGER_WORK = 40_000_000
 Paged: TypeAlias = Callable[[Tensor, DeviceBatch], Tensor]
 
 
+def may_leave_pool(heads: Heads) -> bool:
+    """Unpaged attention has only the causal mask, and divides the heads between `dcp` ranks."""
+    return not heads.hides_first and not (heads.replicated and heads.dcp > 1)
+
+
 def has_prompts(batch: DeviceBatch, heads: Heads, up: UpProjections | None) -> bool:
     """Whether any sequence should take the unpaged path."""
-    if batch.fixed or not unpaged.supports(heads, up):
+    if batch.fixed or not may_leave_pool(heads) or not unpaged.supports(heads, up):
         return False
     return bool(batch.split(MIN_TOKENS_MLA if up else MIN_TOKENS_GQA)[0])
 

@@ -63,7 +63,8 @@ def attend(
             QUERIES=heads.queries, GROUP=group, PAGE=kv.shape[4], MAIN=main, TAIL=tail,
             ALL_MAIN=padded(main, 16), ALL_TAIL=padded(tail, 16), DCP=heads.dcp,
             LANES=tiling.lanes, HEADS=tiling.heads, KEYS=tiling.keys, RANGE=RANGE * deterministic,
-            PTX=gpu.capability > 0, num_warps=tiling.warps, num_stages=tiling.stages,
+            HIDES_FIRST=heads.hides_first, PTX=gpu.capability > 0,
+            num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
     is_mla = bool(heads.latent)
     softmax.merge(gpu, partials, plan.merges, out, heads.kv_scales, is_mla, in_order=deterministic)
@@ -121,7 +122,7 @@ def _attend(
     QUERIES: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr,
     MAIN: tl.constexpr, TAIL: tl.constexpr, ALL_MAIN: tl.constexpr, ALL_TAIL: tl.constexpr,
     DCP: tl.constexpr, LANES: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
-    RANGE: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
+    RANGE: tl.constexpr, HIDES_FIRST: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Keys are numbered among those that this rank holds."""
     # The plan comes from the host, so it can be read while the previous kernel still runs.
@@ -160,8 +161,9 @@ def _attend(
         state = empty_state(LANES, ALL_MAIN)
         for start in range(begin, tl.maximum(end, begin + 1), RANGE):
             own = _attend_range(
-                fixed, start, tl.minimum(start + RANGE, end), PAGE, MAIN, TAIL, KEYS, DCP, True, PTX
-            )
+                fixed, start, tl.minimum(start + RANGE, end), dcp_rank,
+                PAGE, MAIN, TAIL, KEYS, DCP, True, HIDES_FIRST, PTX,
+            )  # fmt: skip
             if TAIL or split != _WHOLE:  # two states of a latent's width do not fit in registers
                 slot = tl.load(row_slots + row) + split + (start - begin) // RANGE * (begin > 0)
                 slot = slot.to(tl.int64) * QUERIES + head
@@ -175,7 +177,9 @@ def _attend(
         if not TAIL and split == _WHOLE:
             store_output(state, out, row, head, is_live, columns, value_scale, MAIN)
     else:
-        state = _attend_range(fixed, begin, end, PAGE, MAIN, TAIL, KEYS, DCP, False, PTX)
+        state = _attend_range(
+            fixed, begin, end, dcp_rank, PAGE, MAIN, TAIL, KEYS, DCP, False, HIDES_FIRST, PTX
+        )
         row, head, is_live = _lanes(members, rows, GROUP, LANES, HEADS)  # again, to free registers
         if split == _WHOLE:
             store_output(state, out, row, head, is_live, columns, value_scale, MAIN)
@@ -197,8 +201,9 @@ def _lanes(members, rows, GROUP: tl.constexpr, LANES: tl.constexpr, HEADS: tl.co
 
 @triton.jit
 def _attend_range(
-    fixed, begin, end, PAGE: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
-    KEYS: tl.constexpr, DCP: tl.constexpr, EXACT_SUM: tl.constexpr, PTX: tl.constexpr,
+    fixed, begin, end, dcp_rank, PAGE: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
+    KEYS: tl.constexpr, DCP: tl.constexpr, EXACT_SUM: tl.constexpr, HIDES_FIRST: tl.constexpr,
+    PTX: tl.constexpr,
 ):  # fmt: skip
     query, query_tail, visible, pool, block_table, block_stride, scale, tail_scale, edge = fixed
     # In narrow tiles, masking costs less than a second loop.
@@ -212,6 +217,9 @@ def _attend_range(
                 query, query_tail, pool, blocks, start, edge, end, visible, block_stride,
                 tail_scale, PAGE, MAIN, TAIL, KEYS, masked, PTX,
             )  # fmt: skip
+            if HIDES_FIRST:  # position 0 is the first rank's first key
+                is_first = (start + tl.arange(0, KEYS) == 0) & (dcp_rank == 0)
+                scores = tl.where(is_first[None, :] & (visible > 1)[:, None], -float("inf"), scores)
             state = add_keys(state, scores, values, scale, EXACT_SUM)
             blocks = _blocks(block_table, start + KEYS, end, KEYS, DCP)
     return state

@@ -5,6 +5,7 @@ listen: {host: 0.0.0.0, port: 8000, grpc_port: 9000}
 models:
   - name: "@cf/moonshotai/kimi-k2.5"
     source: moonshotai/Kimi-K2.5
+    draft: lightseekorg/kimi-k2.5-eagle3-mla
     price: {input: 0.60, cached_input: 0.10, output: 3.00}  # USD for a million tokens
     groups:
       # All eight GPUs work on each prompt, which gives the lowest TTFT.

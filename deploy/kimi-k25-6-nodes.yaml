@@ -7,6 +7,7 @@ database: postgresql://baton@db/baton  # keys, usage and batches survive losing 
 models:
   - name: "@cf/moonshotai/kimi-k2.5"
     source: moonshotai/Kimi-K2.5
+    draft: lightseekorg/kimi-k2.5-eagle3-mla
     price: {input: 0.60, cached_input: 0.10, output: 3.00}  # USD for a million tokens
     groups:
       - {role: prefill, replicas: 2, tp: 8, dcp: 8, ep: 8, accelerator: H200, step_tokens: 8192}

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from baton.directory import Counts
-from baton.messages import Load
+from baton.messages import DraftCount, DraftSource, Load
 from baton.rates import Tier
 from baton.specs import GroupSpec, Role
 from router.dispatch import counters
@@ -46,6 +46,11 @@ class BackgroundStatus(Struct):
     blocks_in_use: int
 
 
+class DraftStatus(Struct):
+    drafted: int
+    accepted: int
+
+
 class WorkerStatus(Struct):
     id: str
     state: Literal["ready", "draining"]
@@ -83,6 +88,7 @@ class WorkerStatus(Struct):
     background: BackgroundStatus
     drafted_tokens: int
     accepted_drafts: int
+    drafts: dict[DraftSource, DraftStatus]
     tiers: dict[Tier, TierStatus]
     busy: float
 
@@ -104,6 +110,7 @@ class GroupStatus(Struct):
     dp: int
     ep: int
     device: str
+    draft: str | None
 
 
 class HistogramStatus(Struct):
@@ -127,6 +134,7 @@ class ModelTotals(Struct):
     cached_by_tier: dict[str, int]
     under_way: dict[Literal["placed", "unplaced"], int]
     transfers: TransferTotals
+    drafts: dict[DraftSource, DraftStatus]
     ttft: HistogramStatus
     inter_token: HistogramStatus
 
@@ -148,6 +156,7 @@ class Status(Struct):
 def worker_status(worker: WorkerView) -> WorkerStatus:
     info, load = worker.info, worker.load
     rates, gpu, background = load.rates, load.gpu, load.background or Load()
+    drafts = dict.fromkeys(counters.DRAFT_SOURCES, DraftCount()) | load.drafts
     return WorkerStatus(
         id=worker.id,
         state="draining" if load.is_draining else "ready",
@@ -197,6 +206,7 @@ def worker_status(worker: WorkerView) -> WorkerStatus:
         ),
         drafted_tokens=load.drafted_tokens,
         accepted_drafts=load.accepted_drafts,
+        drafts={source: DraftStatus(n.drafted, n.accepted) for source, n in drafts.items()},
         tiers={
             tier: TierStatus(len(worker.cached.get(tier, ())), total)
             for tier, total in info.tier_blocks.items()
@@ -220,10 +230,13 @@ def group_status(group: GroupSpec, workers: Iterable[WorkerView]) -> GroupStatus
         dp=layout.dp,
         ep=layout.ep,
         device=group.device,
+        draft=group.model.draft.name if group.model.draft else None,
     )
 
 
 def model_totals(counts: Counts, model: str) -> ModelTotals:
+    drafted = by_label(counts, model, "drafted", counters.DRAFT_SOURCES)
+    accepted = by_label(counts, model, "accepted", counters.DRAFT_SOURCES)
     return ModelTotals(
         requests=by_label(counts, model, "requests", counters.OUTCOMES),
         tokens=by_label(counts, model, "tokens", counters.TOKEN_KINDS),
@@ -233,6 +246,7 @@ def model_totals(counts: Counts, model: str) -> ModelTotals:
             **by_label(counts, model, "transfers", ("completed", "failed")),
             **by_label(counts, model, "transfer", ("bytes", "seconds")),
         ),
+        drafts={source: DraftStatus(drafted[source], accepted[source]) for source in drafted},
         ttft=HistogramStatus(**counters.histogram_of(counts, model, "ttft")),
         inter_token=HistogramStatus(**counters.histogram_of(counts, model, "inter_token")),
     )

@@ -19,6 +19,11 @@ _NETWORK_ADVICE = (
 )
 
 
+class Drafts(Struct):
+    drafted: int = 0
+    accepted: int = 0
+
+
 class Worker(Struct):
     id: str
     role: str
@@ -32,6 +37,7 @@ class Worker(Struct):
     kv_read_seconds: float
     failed_transfers: int
     slow_transports: list[str] = []
+    drafts: dict[str, Drafts] = {}  # by source
 
     @property
     def is_on_gpu(self) -> bool:
@@ -45,6 +51,7 @@ class Group(Struct):
     dp: int
     ep: int
     dcp: int = 1
+    draft: str | None = None
 
 
 class Status(Struct):

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument
 
+from baton.specs import ModelSpec
 from cluster.commands.options import LaunchFile, Waits
 from cluster.config import load_config
 from cluster.launcher.attach import attached, await_nodes, live_nodes, running_address
@@ -25,7 +26,7 @@ def fetch(
     config = load_config(file)
     if not (address := running_address()):
         for model in config.models:
-            display.say(f"{model.title} is in {resolve_model(model).folder}.")
+            _say_folders(resolve_model(model), "")
         return None
     with attached(address):
         # This imports Ray, which reads settings on import that `attached` must set first.
@@ -36,6 +37,12 @@ def fetch(
         nodes = live_nodes()
         groups = plan_for_nodes(config, nodes, may_grow=True)
         fetch_on_nodes(groups, nodes)
-    for name, folder in {group.model.name: group.model.folder for group in groups}.items():
-        display.say(f"{name} is in {folder} on each node that may run it.")
+    for spec in {group.model.name: group.model for group in groups}.values():
+        _say_folders(spec, " on each node that may run it")
     return None
+
+
+def _say_folders(model: ModelSpec, where: str) -> None:
+    display.say(f"{model.name} is in {model.folder}{where}.")
+    if model.draft and model.draft.folder != model.folder:
+        display.say(f"Its draft is in {model.draft.folder}{where}.")

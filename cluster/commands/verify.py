@@ -10,6 +10,7 @@ from baton.errors import SetupError
 from cluster.checks.findings import Finding, quoted, report
 from cluster.checks.subject import Caller, Subject, find_subjects
 from cluster.checks.verify.answers import check_answers, check_reasoning
+from cluster.checks.verify.drafts import check_drafts
 from cluster.checks.verify.formats import check_structure, check_tools
 from cluster.checks.verify.images import check_images
 from cluster.checks.verify.recall import SHORTEST, check_recall
@@ -30,6 +31,7 @@ def _checks(context: int | None) -> dict[str, _Check]:
         "images": check_images,
         "cache": check_cache,
         "prefill": check_remote_prefill,
+        "drafts": check_drafts,
         "recall": partial(check_recall, context=context, progress=note),
     }
 

@@ -1,5 +1,6 @@
 """Resolves the directories, chat templates and database that a cluster file names."""
 
+import os
 import re
 from pathlib import Path
 
@@ -25,9 +26,10 @@ def as_folder(path: Path) -> Path | None:
 
 
 def locate_draft(source: str, folder: Path) -> str:
-    """Makes a directory's path absolute. `mtp` always means the model's own layer."""
-    found = source != MTP and as_folder(folder / expand(source))
-    return str(found.absolute()) if found else source
+    """Makes a path absolute, but not a hub id. `mtp` always means the model's own layer."""
+    path = folder / expand(source)
+    is_local = source != MTP and os.path.exists(path)  # noqa: PTH110, since this never raises
+    return str(path.absolute()) if is_local else source
 
 
 def read_template(given: str, folder: Path, key_path: KeyPath) -> str:

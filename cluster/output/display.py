@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from baton.specs import BLOCK_TOKENS, GroupSpec
+from baton.specs import BLOCK_TOKENS, DraftSpec, GroupSpec
 from cluster.config.sizes import show_size
 
 
@@ -39,8 +39,23 @@ def show_plan(groups: list[GroupSpec]) -> None:
             f"({tokens:,} tokens a worker, {tokens * group.workers:,} in all); "
             f"{_tiers(group)}context {model.max_context:,}"
         )
+        if model.draft:
+            say(f"  {_draft(model.draft, group)}")
     if any(group.measures_pool for group in groups):
         say("KV on a GPU is an estimate: each worker measures what is free once it has loaded.")
+
+
+def _draft(draft: DraftSpec, group: GroupSpec) -> str:
+    model, layers = group.model, ", ".join(map(str, draft.architecture.state_layers))
+    kinds = {"eagle3": f"EAGLE-3 on the inputs of layers {layers}", "model": "a whole model"}
+    kind = kinds.get(draft.architecture.kind, "the model's own layer")
+    fixed = f"; always {draft.fixed_tokens} a step" if draft.fixed_tokens else ""
+    kv = model.kv.shard(group.layout)
+    return (
+        f"of which the draft {draft.name} ({kind}{fixed}) has {show_size(group.draft_bytes)} of "
+        f"{'INT8' if draft.int8 else model.dtype} weights and "
+        f"{kv.parts[-1].block_bytes / kv.block_bytes:.1%} of the KV"
+    )
 
 
 def _count(group: GroupSpec) -> str:

@@ -14,7 +14,7 @@ from cluster.config.group import Group
 from cluster.config.sizes import parse_size, show_size
 from cluster.hardware.gpus import Gpu
 from cluster.planning.gpu_sharing import gpu_shares
-from cluster.planning.weight_size import rank_bytes
+from cluster.planning.weight_size import draft_bytes, rank_bytes
 
 _RAY_BYTES = 1 << 30
 _PROCESS_BYTES = 300 << 20
@@ -264,6 +264,7 @@ def _group_spec(
         gpu_bytes=gpu.usable if gpu else 0,
         measures_pool=gpu is not None and group.kv_memory is None,
         rank_bytes=max(need.weights),
+        draft_bytes=draft_bytes(model, group.layout, 0),
         host_bytes=need.host_bytes + group.layout.ranks * pool,
         default_pool=0 if gpu or group.kv_memory is not None else share,
         **_scheduler_settings(need),

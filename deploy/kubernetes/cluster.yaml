@@ -6,6 +6,7 @@ routers: 2  # on the head, and as many on the prefill pods and on the decode pod
 models:
   - name: "@cf/moonshotai/kimi-k2.5"
     source: moonshotai/Kimi-K2.5
+    draft: lightseekorg/kimi-k2.5-eagle3-mla
     price: {input: 0.60, cached_input: 0.10, output: 3.00}
     # Memory is planned before the worker pods join, so each group names its accelerator.
     groups:

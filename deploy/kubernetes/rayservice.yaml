@@ -68,6 +68,7 @@ spec:
         models:
         - name: '@cf/moonshotai/kimi-k2.5'
           source: moonshotai/Kimi-K2.5
+          draft: lightseekorg/kimi-k2.5-eagle3-mla
           price:
             input: 0.6
             cached_input: 0.1

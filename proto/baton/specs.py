@@ -336,6 +336,7 @@ class GroupSpec(Struct, kw_only=True):
     gpu_bytes: int = 0  # each rank's budget for weights, activations and the KV pool
     measures_pool: bool = False  # `kv_blocks` is an estimate; ranks size the pool after loading
     rank_bytes: int = 0  # the size of the weights on the largest rank
+    draft_bytes: int = 0  # the draft model's part of `rank_bytes`
     host_bytes: int = 0  # the host memory that one replica needs, including its KV pools
     default_pool: int = 0  # the pool size in bytes of a CPU rank that has no `kv_memory`
 

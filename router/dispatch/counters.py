@@ -3,15 +3,19 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, get_args
 
 from baton.directory import Counts
-from baton.messages import Fetched
+from baton.messages import DraftCount, DraftSource, Fetched, Load
 
 OUTCOMES = "completed", "aborted", "failed", "refused"
 TOKEN_KINDS = "input", "cached_input", "output"
 CACHE_TIERS = "device", "host", "disk", "peer"
+DRAFT_SOURCES: tuple[DraftSource, ...] = get_args(DraftSource)
 IN_FLIGHT = "under_way"  # the only gauge among the counts: the requests that are open now
+# These follow the workers' own totals, which every router sees. So each router counts for the whole
+# cluster, and the largest count is taken in place of the sum.
+_SHARED = "drafted", "accepted"
 
 _ITL_BOUNDS = (
     *(0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.025, 0.035, 0.05),
@@ -53,6 +57,12 @@ class Counters:
         self.counts["transfer", "bytes"] += notice.blocks * block_bytes
         self._read_seconds += notice.read_seconds
 
+    def count_drafts(self, before: Load, after: Load) -> None:
+        for source, count in after.drafts.items():
+            earlier = before.drafts.get(source, DraftCount())
+            self.counts["drafted", source] += count.drafted - earlier.drafted
+            self.counts["accepted", source] += count.accepted - earlier.accepted
+
     def snapshot(self, model: str) -> Counts:
         found: Counts = {(model, *key): count for key, count in self.counts.items()}
         found[model, "tokens", "output"] = self.output_tokens
@@ -68,8 +78,13 @@ def add_up(parts: Iterable[Counts]) -> Counts:
     total: Counts = {}
     for part in parts:
         for key, count in part.items():
-            total[key] = total.get(key, 0) + count
+            so_far = total.get(key, 0)
+            total[key] = max(so_far, count) if is_shared(key) else so_far + count
     return total
+
+
+def is_shared(key: tuple[str, str, str]) -> bool:
+    return key[1] in _SHARED
 
 
 def without_gauges(counts: Counts) -> Counts:

@@ -97,6 +97,9 @@ class Dispatcher:
     def receive(self, worker: WorkerView, frame: Frame, now: float) -> None:
         is_new = worker.id not in self.workers
         has_changed = _kinds_of_work(frame.load) != _kinds_of_work(worker.load)
+        # A link's first frame has the worker's past, which other routers have counted.
+        if not is_new and (routing := self.routings.get(worker.info.model)):
+            routing.counters.count_drafts(worker.load, frame.load)
         self.workers[worker.id] = worker
         worker.update_load(frame.load, now)
         if has_changed and worker.info.hardware:

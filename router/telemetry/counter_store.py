@@ -11,7 +11,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from baton.directory import Counts, Directory, Snapshot
-from router.dispatch.counters import add_up, without_gauges
+from router.dispatch.counters import add_up, is_shared, without_gauges
 
 # After this much silence a router's gauges are dropped, and its counts are taken to be final.
 LIVE_SECONDS, GONE_SECONDS = 10, 600
@@ -39,13 +39,17 @@ class CounterStore:
         self._last: Snapshot | None = None  # as last published
         self._earlier: Counts = {}  # what it published under its earlier keys
         self._unconfirmed: dict[float, Snapshot] = {}  # by `at`; a failed write may have landed
+        self._inherited: Counts | None = None  # the shared counts from before it began to count
 
     def publish(self, own: Counts, now: float, is_leaving: bool = False) -> None:
         last = self._last = self._last or Snapshot(now, now, {})
         if now - last.at > _NEW_KEY_SECONDS:  # the old key may be archived at any moment
-            self._earlier = add_up([self._earlier, without_gauges(self._stored(last).counts)])
+            stored = without_gauges(self._stored(last).counts)
+            summed = {key: n for key, n in stored.items() if not is_shared(key)}
+            self._earlier = add_up([self._earlier, summed])
             self._key, self._last = uuid.uuid4().hex, Snapshot(last.since, now, {})
         counts = {key: _rounded(n) - self._earlier.get(key, 0) for key, n in own.items()}
+        counts |= {key: n + own.get(key, 0) for key, n in (self._inherited or {}).items()}
         snapshot = Snapshot(last.since, 0 if is_leaving else now, counts)
         self._unconfirmed[snapshot.at] = snapshot
         self._directory.post(self._key, snapshot)
@@ -79,6 +83,9 @@ class CounterStore:
                 self._directory.delete_snapshot(key)
             self._archive(archive, version + 1, found, now)
         total = _sum([archive, *found.values()], now)
+        if self._inherited is None:
+            shared = filter(is_shared, total.counts)
+            self._inherited = {key: total.counts[key] - own.get(key, 0) for key in shared}
         live = [(each.since, key) for key, each in found.items() if now - each.at < LIVE_SECONDS]
         return Totals(
             total.counts, total.since, len(live), bool(live) and min(live)[1] == self._key

@@ -10,7 +10,14 @@ from opentelemetry.semconv._incubating.metrics import gen_ai_metrics as gen_ai
 from opentelemetry.semconv.attributes.error_attributes import ERROR_TYPE
 
 from baton.directory import Counts, Listing
-from router.dispatch.counters import CACHE_TIERS, OUTCOMES, TOKEN_KINDS, by_label, histogram_of
+from router.dispatch.counters import (
+    CACHE_TIERS,
+    DRAFT_SOURCES,
+    OUTCOMES,
+    TOKEN_KINDS,
+    by_label,
+    histogram_of,
+)
 from router.errors import Problem
 from router.placement.view import WorkerView
 
@@ -68,6 +75,10 @@ def counted_metrics(counts: Counts, models: list[str]) -> Iterator[Metric]:
     yield Metric("baton.tokens", "counter", "Tokens. Input includes cached input.", tokens)
     cached = labelled("cached", "tier", CACHE_TIERS, models)
     yield Metric("baton.cached_tokens", "counter", "Where cached input was found.", cached)
+    drafted = labelled("drafted", "source", DRAFT_SOURCES, models)
+    yield Metric("baton.drafted_tokens", "counter", "Draft tokens that were verified.", drafted)
+    accepted = labelled("accepted", "source", DRAFT_SOURCES, models)
+    yield Metric("baton.accepted_drafts", "counter", "Draft tokens that were accepted.", accepted)
     transfers = labelled("transfers", "outcome", ("completed", "failed"), models)
     yield Metric("baton.transfers", "counter", "Fetches of KV from a peer.", transfers)
     size, seconds = plain("transfer", "bytes"), plain("transfer", "seconds")

@@ -47,11 +47,16 @@ async def test_a_large_cluster_fits_a_phone_and_a_reset_is_no_spike(rig, page):
     shown = ["Loading, 37%", "<b>out of", "1 to 4 replicas · dp 8 · ep 8", "draining", "Asleep"]
     for text in [*shown, "50% of 64 GiB · host 25%", "42% · 3 GiB of 80 GiB", "old-5t5t5t5t"]:
         await expect(card(page, "Workers")).to_contain_text(text)
+    await expect(card(page, "Workers")).to_contain_text("draft lightseekorg/kimi-k2.5-eagle3-mla")
+    await expect(page.get_by_title("1,980 of 3,000 draft tokens")).to_have_text("model 66%")
+    await expect(card(page, "Workers")).not_to_contain_text("grammar")
     await expect(card(page, "KV transfers")).to_contain_text("900 GiB read at 30 GiB/s, 2 failed")
     await expect(card(page, "Time to first token")).to_contain_text("p50 500 ms, p95 1.85 s")
     await expect(card(page, "Usage")).to_contain_text("$390.00, and caching saved $810.00")
     await expect(card(page, "Batch queue")).to_contain_text("10 min")
     assert await page.locator("#cluster").evaluate("n => n.scrollWidth <= n.clientWidth")
+    await page.set_viewport_size({"width": 1280, "height": 860})
+    assert await page.locator("#workers .table").evaluate("n => n.scrollWidth <= n.clientWidth")
 
     status["totals"][KIMI] = totals(output=50, ttft=(0, 0, 1, 0))
     await expect(card(page, "Output")).to_contain_text("Since start: 50 tokens")

@@ -108,6 +108,32 @@ async def test_a_trace_shows_each_attempt_and_how_its_blocks_came(tiny, collecto
         assert total("baton_transfers_total", outcome="failed") == 1
 
 
+async def test_draft_tokens_are_counted_once_by_two_routers_and_outlive_their_worker(tiny):
+    async def copy(worker):
+        body = {"max_tokens": 40, "logit_bias": {7: 100}, "headers": {"x-baton-decode": worker}}
+        assert (await rig.post([7] * 40, **body)).status_code == 200
+
+    async with Rig(group(tiny, "decode", replicas=2, draft_tokens=8)) as rig:
+        await copy("decode-0")
+        await rig.http.get("/metrics")
+        _, http = await rig.start_router()
+        await copy("decode-1")
+        workers = (await rig.http.get("/admin/status")).json()["workers"]
+        counts = [worker["drafts"]["context"] for worker in workers]
+        assert [own["accepted"] for own in counts] == [w["accepted_drafts"] for w in workers]
+        assert all(own["accepted"] for own in counts)
+        sums = {name: sum(own[name] for own in counts) for name in ("drafted", "accepted")}
+        await rig.decode._server.stop(grace=None)
+        await eventually(lambda: len(rig.service.fleet.workers) == 1)
+        for client in (http, rig.http):
+            total = await scrape(client)
+            assert total("baton_drafted_tokens_total", source="context") == sums["drafted"]
+            assert total("baton_accepted_drafts_total") == sums["accepted"]
+        assert (await http.get("/admin/status")).json()["totals"]["tiny"]["drafts"][
+            "context"
+        ] == sums
+
+
 @pytest.mark.parametrize("collector", ["grpc"], indirect=True)
 async def test_totals_are_the_clusters_at_any_router_and_outlive_one(tiny, collector):
     async with Rig(group(tiny, "decode", replicas=2)) as rig:

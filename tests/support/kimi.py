@@ -64,6 +64,23 @@ TEMPLATE = (
     "{{ part.text if part.type == 'text' else '<|media_pad|>' }}{% endfor %}{% endif %}<|end|>"
     "{% endfor %}<|start|>"
 )
+# The shape of lightseekorg/kimi-k2.5-eagle3-mla, from its published training config.
+FULL_DRAFT = {
+    "architectures": ["Eagle3DeepseekV2ForCausalLM"],
+    "model_type": "kimi_k2",
+    "num_hidden_layers": 1,
+    "hidden_size": 7168,
+    "intermediate_size": 18_432,
+    "vocab_size": 163_840,
+    "draft_vocab_size": 163_840,
+    "num_attention_heads": 64,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 29, 57]},
+}
 
 
 def write_tiny_kimi(folder, **text):

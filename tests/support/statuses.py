@@ -2,6 +2,11 @@
 
 GIB = 1 << 30
 KIMI = "@cf/moonshotai/kimi-k2.5"
+DRAFTS = {
+    "context": {"drafted": 500, "accepted": 200},
+    "grammar": {"drafted": 0, "accepted": 0},
+    "model": {"drafted": 3000, "accepted": 1980},
+}
 
 
 def worker(name, role, **changes):
@@ -15,11 +20,12 @@ def worker(name, role, **changes):
     )
 
 
-def totals(*, output=0, prompts=0, cached=0, ttft=(0, 0, 0, 0), moved=0):
+def totals(*, output=0, prompts=0, cached=0, ttft=(0, 0, 0, 0), moved=0, drafts=None):
     """The buckets of `ttft` end at 0.1, 0.5 and 2 s."""
     return {
         "requests": {"completed": sum(ttft), "aborted": 0, "failed": 0, "refused": 0},
         "tokens": {"input": prompts, "cached_input": cached, "output": output},
+        "drafts": drafts or {},
         "under_way": {"placed": 0, "unplaced": 0},
         "transfers": {"completed": 0, "failed": 2, "bytes": moved, "seconds": moved / GIB / 30},
         "ttft": {"bounds": [0.1, 0.5, 2], "counts": list(ttft), "sum": 0},
@@ -29,6 +35,7 @@ def totals(*, output=0, prompts=0, cached=0, ttft=(0, 0, 0, 0), moved=0):
 
 def _group(name, role, least, most, ready, **layout):
     shape = {"tp": 1, "dcp": 1, "dp": 1, "ep": 1, "device": "cuda"} | layout
+    shape["draft"] = "lightseekorg/kimi-k2.5-eagle3-mla"
     return {
         "model": KIMI,
         "name": name,
@@ -43,6 +50,7 @@ def large_status():
     busy |= {"kv_bytes_received": 900 * GIB, "kv_read_seconds": 30, "failed_transfers": 2}
     busy |= {"gpu": {"utilization": 0.42, "memory_used": 3 * GIB, "memory_total": 80 * GIB}}
     busy |= {"tiers": {"host": {"blocks_cached": 25, "blocks_total": 100}}}
+    busy |= {"drafted_tokens": 3500, "drafts": DRAFTS}
     return {
         "ready": True,
         "routers": 2,
@@ -65,7 +73,12 @@ def large_status():
         ],
         "totals": {
             KIMI: totals(
-                output=9000, prompts=4000, cached=3000, ttft=(0, 10, 10, 0), moved=900 * GIB
+                output=9000,
+                prompts=4000,
+                cached=3000,
+                ttft=(0, 10, 10, 0),
+                moved=900 * GIB,
+                drafts=DRAFTS,
             )
         },
     }

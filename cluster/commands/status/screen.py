@@ -44,6 +44,7 @@ def _model(status: Json, model: str, recent: Recent | None) -> Iterator[Renderab
         outcomes = totals["requests"].items()
         if faults := [f"{n:,} {kind}" for kind, n in outcomes if n and kind != "completed"]:
             yield _text(f"Other requests: {', '.join(faults)}")
+        yield from _drafts(totals.get("drafts", {}))  # the previous release's router has none
     yield _transfers(workers, recent)
     groups = {group["name"]: group for group in status["groups"] if group["model"] == model}
     has_nodes = len({worker["node"] for worker in status["workers"]}) > 1
@@ -73,6 +74,16 @@ def _traffic_row(span: str, totals: Json, output: str) -> list[Any]:
     ]
     hit_rate = _share(totals["tokens"]["cached_input"], totals["tokens"]["input"])
     return [span, totals["requests"]["completed"], output, hit_rate, *latencies]
+
+
+def _drafts(drafts: Json) -> Iterator[Text]:
+    shares = [
+        f"{source} {_share(own['accepted'], own['drafted'])} of {own['drafted']:,}"
+        for source, own in reversed(drafts.items())
+        if own["drafted"]
+    ]
+    if shares:
+        yield _text(f"Drafts accepted: {', '.join(shares)}")
 
 
 def _transfers(workers: list[Json], recent: Recent | None) -> Text:

@@ -10,11 +10,13 @@ const TEXT_COLUMNS = 3;
 export function workersCard({ groups, workers, loading }) {
   const hasGpus = workers.some((worker) => worker.gpu);
   const titles = ["Worker", "Node", "KV pool", "Running", "Waiting", "Batch items", "KV received"];
+  const hasDrafts = workers.some((worker) => worker.drafted_tokens);
+  if (hasDrafts) titles.push("Drafts accepted");
   if (hasGpus) titles.push("GPU");
   const wide = (tag, ...children) => el("tr", {}, el(tag, { colspan: titles.length }, children));
   const sections = withUnlistedGroups(groups, workers).map((group) => {
     const own = workers.filter((worker) => belongs(worker, group));
-    const rows = own.map((worker) => row(cells(worker, hasGpus), TEXT_COLUMNS));
+    const rows = own.map((worker) => row(cells(worker, hasDrafts, hasGpus), TEXT_COLUMNS));
     const none = group.replicas?.min === 0 ? "Asleep until there is work." : "No worker is ready.";
     const body = own.length ? rows : wide("td", empty(none));
     return el("tbody", { class: group.role }, wide("th", groupTitle(group)), body);
@@ -39,11 +41,11 @@ function withUnlistedGroups(groups, workers) {
 }
 
 function groupTitle(group) {
-  const { model, name, role, replicas, device, ...layout } = group;
+  const { model, name, role, replicas, device, draft, ...layout } = group;
   const size = replicas && describeSize(replicas, group.ready_replicas);
   const kinds = ["tp", "dcp", "dp", "ep"];
   const ranks = kinds.map((kind) => layout[kind] > 1 && `${kind} ${layout[kind]}`);
-  const facts = [name !== role && role, model, size, ...ranks, device];
+  const facts = [name !== role && role, model, size, ...ranks, device, draft && `draft ${draft}`];
   const missing = missingFrom(group);
   return [
     el("b", { class: `keyed ${role}` }, name),
@@ -57,7 +59,7 @@ function describeSize({ min, max }, ready) {
   return ready === max ? plural(max, "replica") : `${ready} of ${plural(max, "replica")} ready`;
 }
 
-function cells(worker, hasGpus) {
+function cells(worker, hasDrafts, hasGpus) {
   const { id, state, background, gpu, failed_transfers: failed } = worker;
   const failures = failed && el("span", { class: "badge bad" }, `${count(failed)} failed`);
   return [
@@ -68,8 +70,17 @@ function cells(worker, hasGpus) {
     count(worker.waiting),
     count(background.running + background.waiting),
     [failures, bytes(worker.kv_bytes_received)],
+    ...(hasDrafts ? [acceptance(worker.drafts ?? {})] : []),
     ...(hasGpus ? [gpu && gpuUse(gpu)] : []),
   ];
+}
+
+function acceptance(drafts) {
+  const used = Object.entries(drafts).filter(([, { drafted }]) => drafted);
+  return used.reverse().map(([source, { drafted, accepted }]) => {
+    const title = `${count(accepted)} of ${plural(drafted, "draft token")}`;
+    return el("div", { title }, hint(source), ` ${percent(accepted / drafted)}`);
+  });
 }
 
 function gpuUse({ utilization, memory_used, memory_total }) {

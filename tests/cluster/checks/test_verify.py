@@ -150,6 +150,7 @@ async def test_random_weights_fail_though_all_of_baton_works(tiny, run):
         "images": "skip",
         "cache": "pass",
         "prefill": "pass",
+        "drafts": "skip",
         "recall": "skip",
     }
     assert "identical" in found["prefill"][0].detail

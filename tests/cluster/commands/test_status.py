@@ -36,6 +36,7 @@ def test_a_large_cluster_fits_80_columns_with_nothing_folded():
         "decode-p0p0p0p0 is loading ████······ 37%",
         r"failed to load: <b>out of [red]memory\u001b[2J",
         "since start 20 9,000 75% 500 ms / 1.85 s 30 ms / 39 ms",
+        "Drafts accepted: model 66% of 3,000, context 40% of 500",
         "900.0 GiB read at 30.0 GiB/s, 2 failed",
         "prefill: 1 replica, tp 8, dcp 8, cuda",
         "decode: 1 to 4 replicas, dp 8, ep 8, cuda",

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 import yaml
 
@@ -11,6 +12,7 @@ from baton.errors import SetupError
 from baton.hub.model_dir import WEIGHT_INDEX
 from cluster.config import Model, load_config, parse_config
 from cluster.planning.models import resolve_model
+from cluster.planning.sizing import plan_groups
 from tests.support.hub import Hub
 from tests.support.models import DEEPSEEK, write_tokenizer
 
@@ -21,6 +23,7 @@ EAGLE = {
     "eagle_aux_hidden_state_layer_ids": [0, 1, 2],
 }
 SMALLER = {"intermediate_size": 50}
+THREE_HEADS = {"num_hidden_layers": 1, "num_attention_heads": 3, "num_key_value_heads": 3}
 WITH_MTP = DEEPSEEK | {"model_type": "deepseek_v3", "num_nextn_predict_layers": 1}
 
 
@@ -186,3 +189,42 @@ def test_a_bad_draft_is_refused_before_the_model_downloads(
         with pytest.raises(SetupError, match=r"hidden_size|\.bin"):
             resolve_model(Model(source=hub.repo, draft=str(draft)))
         assert not hub.sent
+
+
+def planned(model):
+    config = parse_config({"models": [msgspec.to_builtins(model)]})
+    (group,) = plan_groups(config, [resolve_model(model)], free=16 << 30, cores=8)
+    return group
+
+
+# A layer of the tiny model has 31,488 parameters: 19,200 in its MLP, 4,096 in each of the query
+# and output projections, and as many in those of keys and values together.
+@pytest.mark.parametrize(
+    ("changes", "tp", "parameters"),
+    [
+        (EAGLE, 1, 31_488 + 2 * 4096 + 3 * 64 * 64 + (258 + 100) * 64),
+        (EAGLE, 2, (31_488 + 2 * 4096 + (258 + 100) * 64) // 2 + 3 * 64 * 64),
+        ({"num_hidden_layers": 1, "tie_word_embeddings": True}, 2, (31_488 + 258 * 64) // 2),
+        # tp does not divide three heads, so each rank holds all of the attention.
+        (THREE_HEADS, 2, 4 * 48 * 64 + (19_200 + 2 * 258 * 64) // 2),
+    ],
+)
+def test_the_plan_counts_a_drafts_weights_and_kv(tiny_folder, write, changes, tp, parameters):
+    keys = {"dtype": "bfloat16", "groups": on("cpu", tp=tp, kv_memory="3MiB")}
+    draft = {"source": str(write("draft", changes)), "quantize": "none"}
+    plain, drafting = (planned(entry(tiny_folder, each, **keys)) for each in (None, draft))
+    assert drafting.rank_bytes - plain.rank_bytes == drafting.draft_bytes == 2 * parameters
+    assert drafting.kv_blocks <= plain.kv_blocks * 2 // 3
+
+
+def test_mtp_adds_one_layer_and_its_projection(write):
+    def weights(draft, layers):
+        folder = write(f"{draft}-{layers}", WITH_MTP | {"num_hidden_layers": layers})
+        return planned(entry(folder, draft, dtype="bfloat16", groups=on("cpu", tp=2))).rank_bytes
+
+    assert weights("mtp", 2) == weights(None, 3) + 2 * (2 * 64 * 64)
+
+
+def test_speculation_is_on_by_default_on_gpus(tiny_folder):
+    group = planned(entry(tiny_folder, None, groups=on("cuda", accelerator="H200")))
+    assert (group.device, group.draft_tokens) == ("cuda", 32)

@@ -1,5 +1,6 @@
 """Layouts that cannot work are refused before anything starts, and the others get their plan."""
 
+import json
 import re
 
 import msgspec
@@ -13,6 +14,7 @@ from cluster.config import Model, parse_config
 from cluster.config.flags import Flags
 from cluster.planning.models import resolve_model
 from cluster.planning.sizing import plan_groups
+from tests.support.kimi import FULL_DRAFT
 from tests.support.paths import ROOT
 from tests.support.rig import group
 from tests.support.server import run_baton
@@ -95,6 +97,8 @@ def test_ranks_that_step_together_divide_the_cores(kimi):
 def check(shared_kimi, tmp_path, name, **changes):
     text = (DEPLOY / name).read_text()
     text = text.replace("source: moonshotai/Kimi-K2.5", f"source: {shared_kimi}/full-config.json")
+    (tmp_path / "draft.json").write_text(json.dumps(FULL_DRAFT))
+    text = text.replace("lightseekorg/kimi-k2.5-eagle3-mla", "draft.json")
     for old, new in changes.items():
         text = text.replace(old, new)
     (tmp_path / name).write_text(text)
@@ -103,18 +107,22 @@ def check(shared_kimi, tmp_path, name, **changes):
 
 def test_the_plans_for_kimi_on_h200s(shared_kimi, tmp_path):
     pattern = r"H200, each with (\S+) GiB .* and (\S+) GiB of KV \((\S+) tokens"
+    names = "kimi-k25-2-nodes.yaml", "kimi-k25-6-nodes.yaml"
+    shown = "".join(check(shared_kimi, tmp_path, name).stdout for name in names)
     plans = [
         (float(weights), float(kv), round(int(tokens.replace(",", "")) / 1000))
-        for name in ("kimi-k25-2-nodes.yaml", "kimi-k25-6-nodes.yaml")
-        for weights, kv, tokens in re.findall(pattern, check(shared_kimi, tmp_path, name).stdout)
+        for weights, kv, tokens in re.findall(pattern, shown)
     ]
-    assert plans == [(71.8, 48.2, 5889), (89.2, 30.8, 471), (71.8, 48.2, 5889), (55.9, 64.1, 979)]
+    assert plans == [(72.8, 47.2, 5673), (94.8, 25.2, 379), (72.8, 47.2, 5673), (61.5, 58.5, 879)]
+    for size in ("1.0", "5.6"):
+        assert f"layers 2, 30, 58) has {size} GiB of bfloat16 weights and 1.6% of the KV" in shown
+    assert shown.count("context 262,144") == 4
 
 
 def test_kimi_does_not_fit_on_eight_h100s(shared_kimi, tmp_path):
     result = check(shared_kimi, tmp_path, "kimi-k25-2-nodes.yaml", H200="H100")
     assert result.returncode == 1
-    assert re.search("each H100 would hold 71.8 GiB .* Raise tp or ep", result.stderr)
+    assert re.search("each H100 would hold 72.8 GiB .* Raise tp or ep", result.stderr)
 
 
 def test_kimi_samples_as_its_model_card_says_and_stops_at_the_end_of_a_turn(shared_kimi):

@@ -107,3 +107,17 @@ def test_all_routers_report_the_same_seconds_to_the_last_bit():
     for number in range(1, 50):
         CounterStore(directory).publish({KEY: 1 / number}, START, is_leaving=True)
         assert steady.totals({}, START).counts == CounterStore(directory).totals({}, START).counts
+
+
+def test_what_every_router_sees_is_counted_once_and_a_new_router_continues_from_it():
+    directory, drafted = MemoryDirectory(), ("m", "drafted", "model")
+    first, second = CounterStore(directory), CounterStore(directory)
+    for router in (first, second):
+        router.totals({}, START)
+    first.publish({drafted: 10}, START)
+    assert second.totals({drafted: 9}, START).counts == {drafted: 10}
+    late = CounterStore(directory)  # it has seen only the last 2 of those
+    assert late.totals({drafted: 2}, START).counts == {drafted: 10}
+    for number in range(1, 5):  # the others are archived, and its own key changes
+        now = START + number * (GONE_SECONDS + 1)
+        assert late.totals({drafted: 2 + number}, now).counts == {drafted: 10 + number}

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from baton.about import about
 
-MTP = "mtp"
+MTP, NO_DRAFT = "mtp", "none"  # in any case, and never a directory or a hub id
 
 _Text = Annotated[str, Meta(min_length=1)]
 
@@ -42,4 +42,4 @@ class Draft(Struct, kw_only=True):
 
     @property
     def is_mtp(self) -> bool:
-        return self.source == MTP
+        return self.source.lower() == MTP

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from cluster.config.draft import MTP
+from cluster.config.draft import MTP, NO_DRAFT
 from cluster.config.errors import ConfigError, KeyPath
 
 # Text like this was meant for a database server. As a path, it would create an empty database.
@@ -26,10 +26,10 @@ def as_folder(path: Path) -> Path | None:
 
 
 def locate_draft(source: str, folder: Path) -> str:
-    """Makes a path absolute, but not a hub id. `mtp` always means the model's own layer."""
+    """Makes a path absolute, and leaves a hub id or a keyword as it is."""
     path = folder / expand(source)
-    is_local = source != MTP and os.path.exists(path)  # noqa: PTH110, since this never raises
-    return str(path.absolute()) if is_local else source
+    exists = os.path.exists(path)  # noqa: PTH110, since this never raises
+    return str(path.absolute()) if exists and source.lower() not in (MTP, NO_DRAFT) else source
 
 
 def read_template(given: str, folder: Path, key_path: KeyPath) -> str:

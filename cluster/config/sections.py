@@ -19,7 +19,7 @@ from baton.specs import (
     Targets,
     ToolFormatName,
 )
-from cluster.config.draft import Draft
+from cluster.config.draft import NO_DRAFT, Draft
 from cluster.config.group import Group, NodesName
 from cluster.config.paths import expand, locate_database
 from router.settings import (
@@ -184,7 +184,8 @@ class Model(Struct, kw_only=True):
 
     @property
     def draft_settings(self) -> Draft | None:
-        return Draft(source=self.draft) if isinstance(self.draft, str) else self.draft
+        draft = Draft(source=self.draft) if isinstance(self.draft, str) else self.draft
+        return draft if draft and draft.source.lower() != NO_DRAFT else None
 
     @property
     def device(self) -> Device | None:

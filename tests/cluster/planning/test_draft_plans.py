@@ -7,12 +7,15 @@ from pathlib import Path
 import msgspec
 import pytest
 import yaml
+from safetensors.torch import load_file
 
 from baton.errors import SetupError
 from baton.hub.model_dir import WEIGHT_INDEX
-from cluster.config import Model, load_config, parse_config
+from cluster.config import Draft, Model, load_config, parse_config
+from cluster.config.flags import Flags
 from cluster.planning.models import resolve_model
 from cluster.planning.sizing import plan_groups
+from tests.support.drafts import write_mla_eagle, write_speculators_eagle
 from tests.support.hub import Hub
 from tests.support.models import DEEPSEEK, write_tokenizer
 
@@ -63,7 +66,7 @@ def test_a_folder_is_relative_to_the_cluster_file(write, tmp_path, draft):
     assert (spec.draft.folder, spec.draft.architecture.kind) == (str(folder), "eagle3")
 
 
-@pytest.mark.parametrize(("draft", "kind"), [("mtp", "mtp"), ("./mtp", "eagle3")])
+@pytest.mark.parametrize(("draft", "kind"), [("mtp", "mtp"), ("MTP", "mtp"), ("./mtp", "eagle3")])
 def test_mtp_is_the_models_own_layer_even_beside_such_a_folder(
     write, tmp_path, monkeypatch, draft, kind
 ):
@@ -74,6 +77,15 @@ def test_mtp_is_the_models_own_layer_even_beside_such_a_folder(
     spec = resolve_model(load_config(Path("cluster.yaml")).models[0])
     assert spec.draft.architecture.kind == kind
     assert (spec.draft.folder == spec.folder) == (kind == "mtp")
+
+
+@pytest.mark.parametrize(
+    ("flag", "expected"),
+    [(None, Draft(source="a/b", revision="v1")), ("c/d", Draft(source="c/d")), ("none", None)],
+)
+def test_the_flag_replaces_the_files_whole_section(flag, expected):
+    file = parse_config({"models": [{"source": "a", "draft": {"source": "a/b", "revision": "v1"}}]})
+    assert Flags(model={"draft": flag}).apply(file).models[0].draft_settings == expected
 
 
 @pytest.mark.parametrize(
@@ -228,3 +240,13 @@ def test_mtp_adds_one_layer_and_its_projection(write):
 def test_speculation_is_on_by_default_on_gpus(tiny_folder):
     group = planned(entry(tiny_folder, None, groups=on("cuda", accelerator="H200")))
     assert (group.device, group.draft_tokens) == ("cuda", 32)
+
+
+@pytest.mark.parametrize("writer", [write_speculators_eagle, write_mla_eagle])
+def test_the_plan_counts_every_matrix_of_an_eagle_checkpoint(kimi, tmp_path, writer):
+    tensors = load_file(writer(tmp_path, kimi.folder) / "model.safetensors")
+    stored = sum(tensor.numel() for tensor in tensors.values() if tensor.ndim == 2)
+    assert (
+        planned(entry(kimi.folder, tmp_path, dtype="bfloat16", groups=on("cpu"))).draft_bytes
+        == 2 * stored
+    )

@@ -7,7 +7,7 @@ from array import array
 from bisect import bisect_right
 from itertools import cycle, islice
 
-from engine.scheduler.speculation import Draft
+from engine.scheduler.speculation import Guess
 
 # Matches are bucketed by length. Each bucket has a probability that the next token matches too.
 _LENGTHS = (1, 2, 3, 4, 6, 10, 16)
@@ -31,18 +31,25 @@ class NgramProposer:
         self._broke_at = 0  # where the last long match broke off
         self._probs, self._trials = list(_PRIORS), [_PRIOR_TRIALS] * len(_LENGTHS)
 
+    @property
+    def is_copying(self) -> bool:
+        """Whether the output is in a long match, which is followed without a search."""
+        return self._length >= _MAX_LENGTH
+
     def update(self, tokens: "array[int]") -> None:
         """Takes all of the sequence's tokens so far."""
         new = as_text(tokens[len(self._text) - self._origin :])
-        self._text += new
+        text, self._text = self._text, ""  # Python extends a string in place if nothing else has it
+        text += new
+        self._text = text
         for token in new:
             if not self._length:
                 break
             self._learn(is_hit=self._text[self._match_end] == token)
-        if new and self._length < _MAX_LENGTH:
+        if new and not self.is_copying:
             self._search()
 
-    def propose(self, max_tokens: int) -> Draft:
+    def propose(self, max_tokens: int) -> Guess:
         probs, prob = [], 1.0
         for length in range(self._length, self._length + max_tokens) if self._length else ():
             if (prob := prob * self._probs[_bucket_of(length)]) < _MIN_PROB:
@@ -50,7 +57,7 @@ class NgramProposer:
             probs.append(prob)
         # A draft that reaches the end of the text repeats, as a loop in the output would.
         source = self._text[self._match_end : self._match_end + len(probs)]
-        return Draft(list(map(ord, islice(cycle(source), len(probs)))), probs)
+        return Guess(list(map(ord, islice(cycle(source), len(probs)))), probs)
 
     def _learn(self, *, is_hit: bool) -> None:
         bucket = _bucket_of(self._length)
@@ -59,7 +66,7 @@ class NgramProposer:
         if is_hit:
             self._match_end, self._length = self._match_end + 1, self._length + 1
             return
-        self._broke_at = self._match_end if self._length >= _MAX_LENGTH else self._broke_at
+        self._broke_at = self._match_end if self.is_copying else self._broke_at
         self._length = 0
 
     def _search(self) -> None:

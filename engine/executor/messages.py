@@ -5,6 +5,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from baton.messages import Peer, WorkerInfo
+from engine.runner.drafting import DraftPass
 from kvtransfer.messages import Shard
 
 
@@ -47,4 +48,5 @@ class Step(Struct, array_like=True):
     """From a worker's first shard to the others."""
 
     batch: list[bytes]  # the arrays of a `Batch`, in order
-    rows: list[int]  # the tokens whose logits are needed
+    rows: list[int]  # the tokens whose logits are needed, or for the draft model, its states
+    draft_pass: DraftPass | None = None

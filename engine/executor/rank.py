@@ -34,6 +34,7 @@ from engine.kernels.backends import kernels_for
 from engine.kernels.batch import Batch
 from engine.kernels.cpu.library import STACK_BYTES
 from engine.kernels.interface import Kernels
+from engine.runner.drafting import DraftPass
 from engine.runner.gpu import num_gpu_blocks
 from engine.runner.model_runner import ModelRunner
 from engine.scheduler.batch import Policy
@@ -132,7 +133,11 @@ class Rank:
         for agent in agents:
             self._spawn(agent.follow(), "the link to another shard")
         if followers := [await self._dial(info, _STEPS) for info in own[1:]]:
-            self.runner.broadcast = partial(_broadcast, asyncio.get_running_loop(), followers)
+            self.runner.broadcast = send = partial(
+                _broadcast, asyncio.get_running_loop(), followers
+            )
+            if self.runner.draft:
+                self.runner.draft.broadcast = send
         for follower in followers:
             self._cleanup.callback(asyncio.create_task(self._collect_slow(follower)).cancel)
         others = [infos[rank] for rank in groups.peers.members if rank != groups.rank]
@@ -185,7 +190,8 @@ class Rank:
         groups, group, runner = self._groups, self._group, self.runner
         with _within_memory(group):
             blocks = num_gpu_blocks(runner, group) if group.device == "cuda" else group.kv_blocks
-            runner.reserve(min(groups.shards.all_gather_int(blocks)), self._policy.step_tokens)
+            blocks = min(groups.shards.all_gather_int(blocks))
+            runner.reserve(blocks, self._policy.step_tokens, self._policy.max_running)
 
     async def _listen(self, name: str) -> Peer:
         handlers: dict[str, Handler] = {
@@ -210,7 +216,11 @@ class Rank:
         leader.send(self._slow_transports)
         async for step in leader.read(Step):
             arrays: Any = (array("i", data) for data in step.batch)
-            await self._on_thread(self.runner.compute, Batch(*arrays), step.rows)
+            batch, draft = Batch(*arrays), self.runner.draft
+            if draft and step.draft_pass:
+                await self._on_thread(draft.compute, batch, step.rows, step.draft_pass)
+            else:
+                await self._on_thread(self.runner.compute, batch, step.rows)
 
     async def _follow_waves(self, caller: Link) -> None:
         async for wave in caller.read(int):
@@ -266,9 +276,13 @@ def _within_memory(group: GroupSpec) -> Iterator[None]:
 
 
 def _broadcast(
-    loop: asyncio.AbstractEventLoop, followers: list[Link], batch: Batch, rows: list[int]
+    loop: asyncio.AbstractEventLoop,
+    followers: list[Link],
+    batch: Batch,
+    rows: list[int],
+    draft_pass: DraftPass | None = None,
 ) -> None:
-    step = Step([values.tobytes() for values in batch.arrays], rows)
+    step = Step([values.tobytes() for values in batch.arrays], rows, draft_pass)
     loop.call_soon_threadsafe(_send_all, followers, step)
 
 

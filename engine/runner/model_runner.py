@@ -9,32 +9,35 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from baton.fingerprint import kv_fingerprint
 from baton.messages import Image, Sampling
-from baton.specs import ModelSpec, blocks_for
+from baton.specs import DraftSpec, ModelSpec, blocks_for
 from engine.distributed.groups import ParallelGroups
-from engine.kernels.batch import Batch, BatchShape
-from engine.kernels.device import DeviceEvent, upload
+from engine.kernels.batch import Batch
+from engine.kernels.device import DeviceEvent
 from engine.kernels.interface import Forward, Kernels
 from engine.models.builder import LayerBuilder
 from engine.models.decoder import Decoder
+from engine.models.drafts.load import load_draft
 from engine.models.loader.checkpoint import Checkpoint
 from engine.models.loader.random_weights import RandomWeights
 from engine.models.loader.weights import Source, Weights
 from engine.models.vision.moonvit import MoonVit
 from engine.models.vision.siglip import Siglip
+from engine.runner.batches import batch_of, complete_batch, select_rows
+from engine.runner.drafting import DraftRunner
 from engine.runner.images import ImageEncoder
 from engine.runner.pool import allocate_pool
 from engine.runner.sampler import PendingSample, wait_for_masks
-from engine.scheduler.plan import PENDING_TOKEN, Sampled, SampleRequest, Span, StepOutput
+from engine.scheduler.plan import DraftRequest, Sampled, SampleRequest, Span, StepOutput
 from engine.scheduler.speculation import verify_drafts
 from kvtransfer.memory.pool import Memory
 
 _PROFILED_TURN = 1024
+_TIMED_GUESSES = 4
 _EAGER_TOKENS = 768  # a larger step gains nothing from being compiled
 _TOWERS: dict[str, Callable[..., Callable[[Image], Tensor]]] = {
     "moonvit": MoonVit,
@@ -47,6 +50,10 @@ class _InFlight(NamedTuple):
     sample: PendingSample | None
     start: DeviceEvent
     end: DeviceEvent
+    launch_seconds: float
+
+    def results(self) -> list[Sampled]:
+        return verify_drafts(self.spans, self.sample.results() if self.sample else [])
 
 
 class ModelRunner:
@@ -75,9 +82,7 @@ class ModelRunner:
         self._generates = generates
         self._groups = groups = groups or ParallelGroups()
         shape, dtype = spec.architecture, getattr(torch, spec.dtype)
-        source = source or (
-            RandomWeights(kernels.device) if spec.random_weights else Checkpoint(Path(spec.folder))
-        )
+        source = source or self._open(spec.folder)
         weights = Weights(source, dtype, kernels.device)
         builder = LayerBuilder(shape, weights, kernels, groups, spec.int8, spec.fp8_kv)
         self.images: ImageEncoder | None = None
@@ -87,15 +92,16 @@ class ModelRunner:
             make_tower = partial(_TOWERS[shape.vision.kind], tower_builder, shape.vision)
             self.images = ImageEncoder(make_tower, shape.hidden_size, kernels.device)
         self._model = Decoder(builder, on_progress)
+        self.weight_checksums = source.weight_checksums
+        self.draft = self._load_draft(spec.draft, builder) if spec.draft else None
         if isinstance(source, Checkpoint):
             if groups.rank == 0:
                 source.check_all_used(shape)
             source.log_speed(groups.rank)
-        self.weight_checksums = source.weight_checksums
         # Sends each batch to the worker's other shards, which `compute` it too.
         self.broadcast: Callable[[Batch, list[int]], None] = lambda batch, rows: None
 
-    def reserve(self, kv_blocks: int, step_tokens: int) -> None:
+    def reserve(self, kv_blocks: int, step_tokens: int, max_running: int | None = None) -> None:
         """On GPUs, the ranks of a replica must be connected, and call this together."""
         self.attach_pool(kv_blocks)
         if not (self._groups.is_single_rank or self.kernels.is_async):
@@ -104,6 +110,8 @@ class ModelRunner:
             self._forward = self.kernels.compile(self._forward, step_tokens)
         else:
             self._write_kv = self.kernels.compile(self._write_kv, step_tokens)
+        if self.draft:
+            self.draft.compile(step_tokens, max_running or step_tokens, generates=self._generates)
 
     def attach_pool(self, kv_blocks: int) -> None:
         """Allocates the KV pool. Steps then run eagerly, with nothing compiled."""
@@ -117,9 +125,11 @@ class ModelRunner:
         for size in (step_tokens, *(1 << power for power in range((step_tokens - 1).bit_length()))):
             sample = SampleRequest(Sampling(logprobs=1), 0, size, size, None)
             samples = [sample] * min(size, max_running)
-            logits = self.compute(self._batch([_dummy_span(size)]), list(range(len(samples))))
+            logits = self.compute(batch_of([_dummy_span(size)]), list(range(len(samples))))
             assert logits is not None
             PendingSample(self.kernels, logits, samples).results()
+            if self.draft:
+                self.draft.follow([replace(_dummy_span(size), sample=None)], None)
         # On a long context, attention is split and needs its workspace.
         size = min(step_tokens, _PROFILED_TURN, self._spec.max_context)
         self.run([_dummy_span(size, self._spec.max_context - size)])
@@ -138,15 +148,23 @@ class ModelRunner:
         return StepOutput(spans, self.run(spans), time.perf_counter() - start)
 
     def run(self, spans: list[Span]) -> list[Sampled]:
-        pending = self.sample(spans, self.start(spans))
+        guesses = self.draft.guess(spans, self.mask_seconds) if self.draft else None
+        if guesses:
+            guesses.finish()
+        sample = self.sample(spans, self.start(spans))
+        results = verify_drafts(spans, sample.results() if sample else [])
+        if self.draft:
+            self.draft.follow(spans, sample, results)
         DeviceEvent(self._device).wait()
-        return verify_drafts(spans, pending.results() if pending else [])
+        return results
 
     def start(self, spans: list[Span], pending_tokens: Tensor | None = None) -> Tensor | None:
         """Launches the forward pass. `pending_tokens` has a token for each `PENDING_TOKEN`."""
-        batch = self._batch(spans)
-        ends = zip(spans, batch.starts[1:], strict=True)
-        rows = [row for span, end in ends for row in range(end - len(span.samples), end)]
+        batch = batch_of(spans)
+        ends = (
+            (span, end) for span, end in zip(spans, batch.starts[1:], strict=True) if span.sample
+        )
+        rows = [row for span, end in ends for row in range(end - 1 - span.num_drafts, end)]
         self.broadcast(batch, rows)
         return self.compute(batch, rows, pending_tokens)
 
@@ -160,22 +178,21 @@ class ModelRunner:
         self, batch: Batch, rows: list[int], pending_tokens: Tensor | None = None
     ) -> Tensor | None:
         """Writes the batch's KV, and returns the logits after the tokens at `rows`, if any."""
-        if PENDING_TOKEN in batch.tokens:
-            batch = self._fill_pending(batch, pending_tokens)
-        if self.kernels.is_async and self._groups.peers.size > 1:
-            largest = self._groups.peers.all_reduce_max(batch.shape)
-            batch = replace(batch, common_shape=BatchShape(*largest))
+        batch = complete_batch(batch, pending_tokens, self.kernels, self._groups)
+        is_kv_only = not rows and self._skips_last_layer(batch)
+        hidden = (self._write_kv if is_kv_only else self._forward)(batch)
+        if self.draft:
+            hidden, self.draft.target_states = hidden.tensor_split(
+                [self._model.arch.hidden_size], 1
+            )
         if not rows:
-            (self._write_kv if self._skips_last_layer(batch) else self._forward)(batch)
             return None
-        hidden = self._forward(batch)
-        if len(rows) < len(hidden):
-            hidden = hidden[upload(torch.tensor(rows), self._device)]
+        hidden = select_rows(hidden, rows) if len(rows) < len(hidden) else hidden.contiguous()
         return self._model.logits(hidden)
 
     def logits(self, span: Span) -> Tensor | None:
         """The logits that follow each token of `span`."""
-        batch, rows = self._batch([span]), list(range(len(span.tokens)))
+        batch, rows = batch_of([span]), list(range(len(span.tokens)))
         self.broadcast(batch, rows)
         return self.compute(batch, rows)
 
@@ -185,6 +202,30 @@ class ModelRunner:
         span = _dummy_span(tokens)
         self.run([span if self._generates else replace(span, sample=None)])
         return time.perf_counter() - start
+
+    def time_draft_pass(self) -> float:
+        """Like `time_step`, for one guess of the draft model."""
+        assert self.draft
+        self.run([replace(_dummy_span(1), may_draft=True)])
+        span = _dummy_span(1, 1, spare=_TIMED_GUESSES)
+        span.draft, start = DraftRequest("model", _TIMED_GUESSES), time.perf_counter()
+        if guesses := self.draft.guess([span], 0):
+            guesses.finish()
+        return (time.perf_counter() - start) / _TIMED_GUESSES
+
+    def _open(self, folder: str) -> Source:
+        return (
+            RandomWeights(self._device) if self._spec.random_weights else Checkpoint(Path(folder))
+        )
+
+    def _load_draft(self, spec: DraftSpec, target: LayerBuilder) -> DraftRunner:
+        weights, is_mtp = target.weights, spec.architecture.kind == "mtp"
+        weights = weights if is_mtp else replace(weights, source=self._open(spec.folder))
+        model = load_draft(spec, replace(target, weights=weights, int8=spec.int8), self._model)
+        if not is_mtp:  # its tensors may have the names of the target's, so they get other keys
+            own = weights.source.weight_checksums.items()
+            self.weight_checksums = self.weight_checksums | {key ^ 1: value for key, value in own}
+        return DraftRunner(model, self.kernels, self._groups)
 
     def _skips_last_layer(self, batch: Batch) -> bool:
         """For a step that samples nothing. A peer that samples needs this rank's last experts."""
@@ -197,64 +238,59 @@ class ModelRunner:
 
         A decode's input goes from the sampler to the embedding on the device. Grammar masks and
         penalties need that token on the host, so they are prepared while the forward pass runs.
+
+        With drafts, a span's position depends on what was accepted, so the launch waits for those
+        tokens. The plan is ready by then, and the GPU is still busy with the draft model's KV.
         """
         last, self._in_flight = self._in_flight, None
-        row_of = {id(s): row for row, s in enumerate(samples_of(last.spans))} if last else {}
-        waiting = [(span, row_of[id(span.awaited)]) for span in spans or () if span.awaited]
-        start, logits, pending_tokens = DeviceEvent(self._device), None, None
-        if waiting:
-            assert last and last.sample
-            rows = upload(torch.tensor([row for _, row in waiting]), self._device)
-            pending_tokens = last.sample.tokens[rows]
-        if spans is not None:
-            logits = self.start(spans, pending_tokens)
+        waiting = [span for span in spans or () if span.awaited]
+        results, pending_tokens, guesses, logits = None, None, None, None
+        if last and waiting and any(span.draft for span in (*last.spans, *(spans or ()))):
+            _resolve(waiting, last.spans, results := last.results())
+        elif last and last.sample and waiting:
+            row_of = {id(span): row for row, span in enumerate(s for s in last.spans if s.sample)}
+            rows = [row_of[id(span.awaited)] for span in waiting]
+            pending_tokens = select_rows(last.sample.tokens, rows)
 
-        output, sampled = None, []
+        start = DeviceEvent(self._device)
+        if spans is not None and self.draft:
+            guesses = self.draft.guess(spans, self.mask_seconds)
+        began = time.perf_counter()
+        if spans is not None:
+            logits = self.start(spans, guesses.sample.tokens if guesses else pending_tokens)
+        launch_seconds = (time.perf_counter() - began) * self.kernels.is_async
+
+        output = None
         if last:
+            if results is None:
+                _resolve(waiting, last.spans, results := last.results())
             last.end.wait()
-            sampled = last.sample.results() if last.sample else []
             seconds = last.end.seconds_since(last.start)
-            output = StepOutput(last.spans, verify_drafts(last.spans, sampled), seconds)
-        for span, row in waiting:
-            if span.sample and sampled[row].tokens:  # otherwise the scheduler voids this span
-                span.sample.append(sampled[row].tokens[0])
+            output = StepOutput(last.spans, results, seconds, last.launch_seconds)
+        if guesses:
+            guesses.finish()
+        sample = self.sample(spans or [], logits)
+        if spans is not None and self.draft:
+            self.draft.follow(spans, sample)
         if spans:
-            sample = self.sample(spans, logits)
-            self._in_flight = _InFlight(spans, sample, start, DeviceEvent(self._device))
+            self._in_flight = _InFlight(
+                spans, sample, start, DeviceEvent(self._device), launch_seconds
+            )
         return output
 
-    def _fill_pending(self, batch: Batch, tokens: Tensor | None) -> Batch:
-        """Only the first shard has sampled the tokens. An all-reduce gives them to the others."""
-        rows = torch.from_numpy(np.flatnonzero(np.array(batch.tokens) == PENDING_TOKEN))
-        if tokens is None:
-            tokens = torch.zeros(len(rows), dtype=torch.int32, device=self._device)
-        tokens = self._groups.shards.all_reduce(tokens)
-        if self.kernels.is_async:
-            return replace(batch, pending_tokens=(upload(rows, self._device), tokens))
-        known = torch.tensor(batch.tokens, dtype=torch.int32).index_copy_(0, rows, tokens)
-        return replace(batch, tokens=array("i", known.tolist()))
 
-    def _batch(self, spans: list[Span]) -> Batch:
-        """Replaces each image placeholder with the complement of its index in `features`."""
-        batch = Batch.of((span.tokens, span.start, span.block_table) for span in spans)
-        batch.unwritten[:] = array("i", (span.is_cached for span in spans))
-        features, count = [], 0
-        for span, origin in zip(spans, batch.starts, strict=False):
-            for slot in span.images:
-                image, skipped = slot.image, slot.image.start + slot.first
-                first = max(image.start, span.start)
-                end = min(image.start + image.length, span.start + len(span.tokens))
-                features.append(slot.embeddings[first - skipped : end - skipped])
-                for row in range(origin + first - span.start, origin + end - span.start):
-                    batch.tokens[row], count = ~count, count + 1
-        return replace(batch, features=torch.cat(features)) if features else batch
+def _resolve(waiting: list[Span], spans: list[Span], results: list[Sampled]) -> None:
+    result_of = dict(zip(map(id, spans), results, strict=True))
+    for span in waiting:
+        span.resolve(result_of[id(span.awaited)].tokens)
 
 
 def samples_of(spans: list[Span]) -> list[SampleRequest]:
     return [sample for span in spans for sample in span.samples]
 
 
-def _dummy_span(tokens: int, start: int = 0) -> Span:
+def _dummy_span(tokens: int, start: int = 0, spare: int = 1) -> Span:
+    """`spare` slots follow it, for the draft model."""
     end = start + tokens
     sample = SampleRequest(Sampling(), 0, end, end, None)
-    return Span(array("i", [0] * tokens), start, array("i", [0] * blocks_for(end)), sample)
+    return Span(array("i", [0] * tokens), start, array("i", [0] * blocks_for(end + spare)), sample)

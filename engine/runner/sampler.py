@@ -37,10 +37,17 @@ class PendingSample:
     Log-probabilities are the model's own, before grammar, bias, penalties and temperature.
     """
 
-    def __init__(self, kernels: Kernels, logits: Tensor, samples: list[SampleRequest]) -> None:
+    def __init__(
+        self,
+        kernels: Kernels,
+        logits: Tensor,
+        samples: list[SampleRequest],
+        *,
+        is_draft: bool = False,
+    ) -> None:
         self._results = [Sampled() for _ in samples]
         self._is_late = [_lacks_mask(sample) for sample in samples]
-        logprobs = _logprobs(logits, samples)
+        logprobs = [] if is_draft else _logprobs(logits, samples)
         _penalize(logits, samples)
         _add_biases(logits, samples)
         rows, vocab_size = zip(samples, self._results, strict=True), logits.shape[1]
@@ -50,9 +57,14 @@ class PendingSample:
         self._top_logprobs = [_top_logprobs(*group, self.tokens) for group in logprobs]
         self.end = DeviceEvent(logits.device)
 
-    def results(self) -> list[Sampled]:
+    def read_tokens(self) -> list[int]:
+        """Includes the tokens that `results` leaves out, since they were sampled with no mask."""
         self.end.wait()
-        for token, result in zip(self._tokens.tolist(), self._results, strict=True):
+        return self._tokens.tolist()
+
+    def results(self) -> list[Sampled]:
+        """Call it once."""
+        for token, result in zip(self.read_tokens(), self._results, strict=True):
             result.tokens.append(token)
         for rows, *columns in self._top_logprobs:
             lists = (column.tolist() for column in columns)

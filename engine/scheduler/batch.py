@@ -15,7 +15,7 @@ from engine.scheduler.account_limit import AccountLimit
 from engine.scheduler.background import BackgroundBudget, Shares
 from engine.scheduler.calibration import Work
 from engine.scheduler.fairness import FairQueue
-from engine.scheduler.plan import ImageSlot, Span
+from engine.scheduler.plan import DraftRequest, ImageSlot, Span
 from engine.scheduler.sequence import BaseSequence, Sequence
 from engine.scheduler.speculation import Drafter, Speculator
 from engine.scheduler.step_limit import StepLimit
@@ -99,16 +99,16 @@ class BatchBuilder:
             shares = shares + self.budget.limit(shares, background, left)
         drafts = self._drafts(shares, plan.spare_seconds)
         self._steps += 1
+        expects_model = self.speculator is not None and self.speculator.expects_model
         for sequence, num_tokens in shares:
-            if (draft_tokens := drafts.get(sequence, [])) is None:
-                continue
             plan.spans.append(span := sequence.advance(num_tokens))
-            sequence.last_step = self._steps
-            if draft_tokens:
-                sequence.add_drafts(span, draft_tokens)
-            elif span.sample and self.overlaps:
-                sequence.pending_samples.append(span.sample)
             plan.owners.append((sequence, sequence.epoch))
+            sequence.last_step, span.draft = self._steps, drafts.get(sequence)
+            span.may_draft = expects_model and bool(span.sample) and not sequence.is_background
+            if span.draft and not span.awaited:
+                span.add_guessed_drafts()
+            if span.sample and self.overlaps:
+                sequence.pending_spans.append(span)
         plan.work = Work.of_step(plan.spans)
         plan.has_streams = any(sequence.decodes_within(1) for sequence in chain(streams, ready))
 
@@ -152,16 +152,16 @@ class BatchBuilder:
         counts = self.policy.split_budget([runnable[sequence] for sequence in sequences])
         return [pair for pair in zip(sequences, counts, strict=True) if pair[1]]
 
-    def _drafts(self, shares: Shares, seconds: float) -> dict[Sequence, list[int] | None]:
+    def _drafts(self, shares: Shares, seconds: float) -> dict[Sequence, DraftRequest]:
         """Draft tokens use the step's leftover budget, for interactive decodes only."""
         if not self.speculator:
             return {}
         interactive = (s for s, _ in shares if not s.is_background)
-        decodes = [s for s in interactive if s.num_pending == 1 and s.num_generated]
+        decodes = [s for s in interactive if s.num_pending == 1 and s.has_sampled]
         tokens_left = self.policy.step_tokens - sum(count for _, count in shares)
         slots_left = self.policy.max_running - len(shares)
-        budget = self.limit.max_drafts(decodes, min(tokens_left, slots_left), seconds)
-        return self.speculator.choose(decodes, budget, overlaps=self.overlaps)
+        seconds = self.limit.draft_seconds(decodes, seconds)
+        return self.speculator.choose(decodes, min(tokens_left, slots_left), seconds)
 
     def _images_to_encode(self, running: list[Sequence]) -> list[ImageSlot]:
         """The encoder cannot pause an image, so it takes a background one only while idle."""

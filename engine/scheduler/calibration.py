@@ -34,15 +34,22 @@ class Work(NamedTuple):
     short_context: int = 0
     long_pairs: int = 0
     long_context: int = 0
+    draft_passes: int = 0
+    draft_tokens: int = 0  # that the draft model guesses
+    draft_context: int = 0
 
     @classmethod
     def of(cls, decodes: Iterable[Span], prompts: Iterable[Span]) -> Self:
         rows = context = tokens = short_pairs = short_context = long_pairs = long_context = 0
+        passes = guesses = draft_context = 0
         for span in decodes:
             # A draft token costs as much as a decode, but does not read the context again.
-            rows, context = rows + len(span.tokens), context + span.start
-            if span.draft_samples:
-                short_pairs += pairs(span.start + 1, span.start + len(span.tokens))
+            rows, context = rows + 1 + span.num_drafts, context + span.start
+            if draft := span.draft:
+                short_pairs += pairs(span.start + 1, span.start + 1 + draft.count)
+                if draft.source == "model":
+                    passes, guesses = max(passes, draft.count), guesses + draft.count
+                    draft_context += draft.count * span.start
         for span in prompts:
             tokens += len(span.tokens)
             attended = pairs(span.start, span.start + len(span.tokens))
@@ -50,7 +57,8 @@ class Work(NamedTuple):
                 long_pairs, long_context = long_pairs + attended, long_context + span.start
             else:
                 short_pairs, short_context = short_pairs + attended, short_context + span.start
-        return cls(1, rows, context, tokens, short_pairs, short_context, long_pairs, long_context)
+        attention = short_pairs, short_context, long_pairs, long_context
+        return cls(1, rows, context, tokens, *attention, passes, guesses, draft_context)
 
     @classmethod
     def of_step(cls, spans: list[Span]) -> Self:
@@ -69,6 +77,9 @@ class Work(NamedTuple):
             "seconds_per_short_pair": self.short_pairs,
             "seconds_per_pair": self.long_pairs,
             "seconds_per_cached_token": self.long_context,
+            "seconds_per_draft_pass": self.draft_passes,
+            "seconds_per_draft_token": self.draft_tokens,
+            "seconds_per_draft_context_token": self.draft_context,
         }
 
     def seconds(self, rates: Rates) -> float:
@@ -86,6 +97,7 @@ class Calibration:
         self.rates = rates
         self.prompt_steps = 0
         self.shortest_step = 0.0  # seconds; 0 if no step was timed at start-up
+        self.launch_seconds = 0.0  # the host's part of a step without prompts, which overlap hides
 
     @property
     def idle_rates(self) -> Rates:
@@ -97,6 +109,9 @@ class Calibration:
         self.prompt_steps += work.tokens > 0
         self.shortest_step = min(self.shortest_step, seconds)
         self.learn(seconds, **work.amounts())
+
+    def record_launch(self, seconds: float) -> None:
+        self.launch_seconds += _GAIN * (seconds - self.launch_seconds)
 
     def record_fetch(self, blocks: int, seconds: float) -> None:
         self.learn(seconds, seconds_per_read=1, seconds_per_peer_block=blocks)
@@ -136,3 +151,15 @@ def initial_rates(group: GroupSpec, step: float, probe_tokens: int, probe: float
     expands = shape.latent and not group.deterministic
     long_pair, cached = (_EXPANDED_PAIR * pair, _EXPANSION * pair) if expands else (pair, context)
     return Rates(step, decode, context, token, long_pair, 0.002, link, host, disk, pair, cached)
+
+
+def with_draft_rates(rates: Rates, group: GroupSpec, draft_pass: float) -> Rates:
+    """Adds the draft model's rates, from one timed pass and its size beside the target's."""
+    target, draft = group.model.kv.shard(group.layout).parts
+    kv_share = draft.block_bytes / target.block_bytes
+    return replace(
+        rates,
+        seconds_per_draft_pass=draft_pass,
+        seconds_per_draft_token=rates.seconds_per_decode * draft_pass / rates.seconds_per_step,
+        seconds_per_draft_context_token=rates.seconds_per_context_token * kv_share,
+    )

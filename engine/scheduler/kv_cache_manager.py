@@ -35,7 +35,7 @@ class KVCacheManager:
     def allocate(self, sequence: BaseSequence) -> bool:
         """Pins the cached prefix and new blocks for the rest. Returns False if they do not fit."""
         cached = self.match(sequence)
-        blocks = self._pool.take(blocks_for(sequence.num_tokens) - len(cached), cached)
+        blocks = self._pool.take(blocks_for(sequence.num_slots) - len(cached), cached)
         if blocks is None:
             return False
         sequence.block_table.extend(blocks)
@@ -52,7 +52,7 @@ class KVCacheManager:
 
     def fits_after_steps(self, sequence: BaseSequence) -> bool:
         """Whether the steps in flight will free enough blocks for the sequence."""
-        needed = range(len(self.match(sequence)), blocks_for(sequence.num_tokens))
+        needed = range(len(self.match(sequence)), blocks_for(sequence.num_slots))
         deferred = [block for blocks in self._deferred for block in blocks]
         return bool(deferred) and self._pool.fits(needed, freed=deferred)
 

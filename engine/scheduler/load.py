@@ -26,7 +26,7 @@ def is_parked(sequence: BaseSequence, admitted: list[BaseSequence], pool: BlockP
 
 
 def _cannot_fit(sequence: BaseSequence, room: int) -> bool:
-    return sequence.state is State.WAITING and blocks_for(sequence.num_tokens) > room
+    return sequence.state is State.WAITING and blocks_for(sequence.num_slots) > room
 
 
 def _sum(sequences: list[BaseSequence], pool: BlockPool) -> Load:

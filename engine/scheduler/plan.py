@@ -3,16 +3,16 @@
 from array import array
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.messages import Image, Logprobs, Sampling, Tenant
+from baton.messages import DraftSource, Image, Logprobs, Sampling, Tenant
 from engine.scheduler.restrictions import RestrictionState
 
-PENDING_TOKEN = 2**31 - 2  # stands for a token that the previous step is still sampling
+PENDING_TOKEN = 2**31 - 2  # stands for a token that is still being sampled
 
 
 class GrammarError(Exception):
@@ -50,11 +50,11 @@ class GrammarMatcher(Protocol):
     def mark_late(self) -> None:
         """A step has ended without the next mask."""
 
-    def mask(self, drafts: Sequence[int]) -> Future[bytes]:
-        """The mask after the output and `drafts`."""
+    def mask(self) -> Future[bytes]:
+        """The mask after the output."""
 
-    def mask_after(self, token: int) -> Future[bytes]:
-        """The same for the model runner, which learns a pending token before the scheduler."""
+    def mask_after(self, tokens: Sequence[int]) -> Future[bytes]:
+        """The mask after the output and `tokens`. The model runner's thread may call it too."""
 
     def look_ahead(self, guess: list[int]) -> None: ...
 
@@ -76,15 +76,29 @@ class SampleRequest:
     mask: Future[bytes] | None = None  # the matcher's, once the token before this one is known
     restrictions: RestrictionState | None = None
     dense_bias: NDArray[np.float32] | None = None  # by token id, in place of a long `logit_bias`
+    ahead: tuple[int, ...] = ()  # the tokens between the scheduler's output and this sample
 
-    def append(self, token: int) -> None:
-        """Adds the token that was still being sampled when this request was planned."""
+    def extend(self, tokens: Sequence[int], *, is_allowed: bool = True) -> None:
+        """Adds tokens that were not known when it was planned.
+
+        A token that its grammar may not allow leaves it without a mask, so that it yields nothing.
+        """
+        self.ahead += tuple(tokens)
         if self.history is not None:
-            self.history.append(token)
+            self.history = self.history + array("i", tokens)
         if self.matcher:
-            self.mask = self.matcher.mask_after(token)
+            self.mask = self.matcher.mask_after(self.ahead) if is_allowed else None
         if self.restrictions:
-            self.restrictions = self.restrictions.after([token])
+            self.restrictions = self.restrictions.after(tokens)
+
+
+@dataclass(slots=True)
+class DraftRequest:
+    """The draft tokens that a decode should run."""
+
+    source: DraftSource
+    count: int  # the model runner may lower it
+    guess: list[int] = field(default_factory=list)  # what the context expects after the output
 
 
 @dataclass(slots=True)
@@ -109,9 +123,19 @@ class Span:
     block_table: "array[int]"
     sample: SampleRequest | None  # None if nothing is sampled after this span
     images: Sequence[ImageSlot] = ()  # the images that overlap these tokens
-    awaited: SampleRequest | None = None  # the sample that `PENDING_TOKEN` stands for
+    awaited: "Span | None" = None  # the span in flight whose last token `PENDING_TOKEN` stands for
     draft_samples: Sequence[SampleRequest] = ()  # one after each draft token; those end `tokens`
     is_cached: bool = False  # the first token's KV is already in the pool, and must not be written
+    draft: DraftRequest | None = None
+    # The rest is for the draft model.
+    sequence: int = 0  # the same in all of a sequence's spans
+    next_token: int | None = None  # if a known token follows the span
+    may_draft: bool = False  # the sequence's next span is likely to want the draft model's tokens
+
+    @property
+    def num_drafts(self) -> int:
+        """Includes those that are not in `tokens` yet."""
+        return self.draft.count if self.draft else 0
 
     @property
     def is_decode(self) -> bool:
@@ -120,6 +144,34 @@ class Span:
     @property
     def samples(self) -> Sequence[SampleRequest]:
         return (self.sample, *self.draft_samples) if self.sample else ()
+
+    def resolve(self, tokens: Sequence[int]) -> None:
+        """Takes what the awaited span has yielded. It was planned as if that were one token."""
+        assert self.sample
+        self.awaited = None  # or each span would keep all of its sequence's earlier ones alive
+        self.tokens[0] = tokens[-1] if tokens else 0  # without a token, the scheduler voids it
+        if tokens:
+            self.start += len(tokens) - 1
+            self.sample.position += len(tokens) - 1
+            self.sample.extend(tokens)
+            self.add_guessed_drafts(tokens)
+        else:
+            self.draft = None
+
+    def add_guessed_drafts(self, yielded: Sequence[int] = ()) -> None:
+        """The context's guess holds only if it began with what a step has `yielded` since."""
+        if (draft := self.draft) and draft.source != "model":
+            if draft.guess[: len(yielded)] == list(yielded):
+                for token in draft.guess[len(yielded) :][: draft.count]:
+                    self.add_draft(token)
+            draft.count = len(self.draft_samples)
+
+    def add_draft(self, token: int, *, is_allowed: bool = True) -> None:
+        before = self.samples[-1]
+        sample = replace(before, position=before.position + 1)
+        sample.extend([token], is_allowed=is_allowed)
+        self.tokens.append(token)
+        self.draft_samples = [*self.draft_samples, sample]
 
 
 @dataclass(slots=True)
@@ -135,3 +187,4 @@ class StepOutput(NamedTuple):
     spans: list[Span]
     results: list[Sampled]  # one for each span
     seconds: float | None  # None if the step was not timed
+    launch_seconds: float = 0  # with overlap, the host's time to launch the forward pass

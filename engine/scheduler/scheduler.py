@@ -25,7 +25,7 @@ from engine.scheduler.fairness import FairQueue, beyond_share, exceeds_fair_shar
 from engine.scheduler.kv_cache_manager import KVCacheManager, will_publish_for
 from engine.scheduler.load import is_parked, load_of
 from engine.scheduler.offload import OffloadManager, TierCopy
-from engine.scheduler.plan import GrammarMatcher, Sampled
+from engine.scheduler.plan import GrammarMatcher, Sampled, Span
 from engine.scheduler.sequence import BaseSequence, Sequence, State
 from engine.scheduler.shared import SharedByChoices
 from engine.scheduler.speculation import Speculator
@@ -52,7 +52,9 @@ class Scheduler:
         speculator: Speculator | None = None,
         overlaps: bool = False,
         limit: StepLimit | None = None,
+        has_draft_model: bool = False,
     ) -> None:
+        self._has_draft_model = has_draft_model
         self.pool, self.kv_cache = pool, KVCacheManager(pool, offload)
         self._policy, self._speculator, self._fair_queue = policy, speculator, FairQueue()
         self._budget = budget or BackgroundBudget(Calibration(Rates()))
@@ -108,13 +110,13 @@ class Scheduler:
     def load(self) -> Load:
         load = load_of(self._admitted + self._waiting, self.pool)
         load.preemptions = self._preemptions
-        if speculator := self._speculator:
-            load.drafts = {"context": messages.DraftCount(speculator.drafted, speculator.accepted)}
+        load.drafts = self._speculator.counts if self._speculator else {}
         return load
 
     def submit(self, submit: Submit, matchers: list[GrammarMatcher] | None = None) -> bool:
         """Queues one sequence for each choice. Returns False if the request is refused."""
-        if blocks_for(len(submit.tokens)) > self.pool.size:
+        has_draft = self._has_draft_model
+        if blocks_for(len(submit.tokens) + (has_draft and submit.max_tokens > 0)) > self.pool.size:
             return self._refuse(submit.request, "too_long")
         if not submit.outputs and self._is_busy(submit):
             return self._refuse(submit.request, "busy")
@@ -122,7 +124,7 @@ class Scheduler:
         for index in range(submit.choices):
             arrival = next(self._fair_queue.clock) - (_RESUMED_HEAD_START if submit.outputs else 0)
             matcher = matchers[index] if matchers else None
-            self._add(Sequence(submit, index, arrival, matcher, shared))
+            self._add(Sequence(submit, index, arrival, matcher, shared, has_draft_model=has_draft))
         num_cached = self._acknowledge(submit.request)
         if not submit.is_background:
             self._budget.record_prompt(num_cached, len(submit.tokens))
@@ -178,7 +180,7 @@ class Scheduler:
             if result.failure is not None:
                 self.fail(sequence.submit.request, "grammar", result.failure)
             elif span.sample:
-                self._append_output(sequence, result, len(span.draft_samples))
+                self._append_output(sequence, span, result)
             elif num_computed == len(sequence.tokens):
                 self._notices.append(messages.Prefilled(sequence.submit.request))
                 self._finish(sequence)
@@ -236,16 +238,14 @@ class Scheduler:
         """Allocates blocks for newly sampled tokens. Returns False if the pool ran out."""
         had_room = True
         for sequence in cast("list[Sequence]", list(self._admitted)):
-            if len(sequence.block_table) * BLOCK_TOKENS > sequence.num_tokens:
-                continue  # as in most steps: there is room even for a pending token
             while sequence.state is State.RUNNING and (
-                len(sequence.block_table) * BLOCK_TOKENS < sequence.length
+                len(sequence.block_table) * BLOCK_TOKENS < sequence.num_slots
             ):
                 if self.kv_cache.append_block(sequence):
                     continue
                 had_room = False
                 # The pending token may be a stop token, and a step in flight may free blocks.
-                if sequence.pending_samples or self.kv_cache.num_deferred_blocks:
+                if sequence.pending_spans or self.kv_cache.num_deferred_blocks:
                     break
                 victims = [s for s in self._admitted if s.state is State.RUNNING or s.is_background]
                 self._preempt(self._fair_queue.order(victims)[-1])
@@ -336,17 +336,17 @@ class Scheduler:
             self._notices.append(messages.Prefilled(sequence.submit.request))
             self._finish(sequence)
 
-    def _append_output(self, sequence: Sequence, result: Sampled, num_drafts: int) -> None:
-        del sequence.pending_samples[:1]
+    def _append_output(self, sequence: Sequence, span: Span, result: Sampled) -> None:
+        del sequence.pending_spans[:1]
         position = sequence.num_generated
         finish = sequence.extend(result.tokens, self.pool.size * BLOCK_TOKENS)
         if not (num_new := sequence.num_generated - position):
             sequence.retry_sample()
             return
-        if self._speculator and (num_accepted := min(num_drafts, num_new - 1)):
-            self._speculator.accepted += num_accepted
-            sequence.num_computed_tokens += num_accepted
-            self.kv_cache.publish(sequence, sequence.num_computed_tokens // BLOCK_TOKENS)
+        if self._speculator and span.draft:
+            self._speculator.record(sequence, span.draft, num_new - 1)
+            sequence.num_computed_tokens += num_new - 1
+            self.kv_cache.publish(sequence, (span.start + num_new) // BLOCK_TOKENS)
         request, new = sequence.submit.request, (result.tokens[:num_new], result.logprobs[:num_new])
         self._notices.append(messages.Tokens(request, sequence.choice, position, *new, finish))
         if finish:
@@ -365,7 +365,7 @@ class Scheduler:
     def _finish(self, sequence: BaseSequence) -> None:
         self.kv_cache.retain(sequence)
         if self._speculator and isinstance(sequence, Sequence):
-            self._speculator.drafter.finish(sequence)
+            self._speculator.finish(sequence)
         sequence.abandon()
         self._remove(sequence)
         self._fair_queue.leave(sequence)

@@ -5,7 +5,6 @@ Loading and fetching just fill the prefix cache. The sequence then waits, and is
 """
 
 from array import array
-from collections import abc
 from enum import Enum, auto
 
 from baton.hashing import block_hashes
@@ -28,6 +27,7 @@ class BaseSequence:
     """Block hashes and the blocks allocated for them. That is all the state of a prefetch."""
 
     generates = False
+    has_draft_model = False
     matcher: GrammarMatcher | None = None
 
     def __init__(self, submit: Submit | Prefetch, index: int, arrival: int) -> None:
@@ -54,6 +54,11 @@ class BaseSequence:
     def num_tokens(self) -> int:
         return len(self.hashes) * BLOCK_TOKENS
 
+    @property
+    def num_slots(self) -> int:
+        """The tokens that its blocks must have room for, before it can run them all."""
+        return self.num_tokens
+
     def decodes_within(self, tokens: int) -> bool:
         """Whether it is streaming, and has at most `tokens` to compute before its next token.
 
@@ -67,8 +72,13 @@ class BaseSequence:
         return len(self.hashes)
 
     def num_skipped_tokens(self, num_cached_blocks: int) -> int:
-        """A sequence that generates runs its last token for the logits, even if that is cached."""
-        return min(num_cached_blocks * BLOCK_TOKENS, self.num_tokens - self.generates)
+        """A cached token is run again if it is the last, whose logits are needed.
+
+        So is the one before the first uncached token, whose draft KV needs the target's state there.
+        """
+        cached = num_cached_blocks * BLOCK_TOKENS
+        cached -= self.has_draft_model and 0 < cached < self.num_tokens
+        return min(cached, self.num_tokens - self.generates)
 
     def start(self) -> Started | None:
         """Returns a notice if this is the request's first start."""
@@ -97,8 +107,11 @@ class Sequence(BaseSequence):
         arrival: int,
         matcher: GrammarMatcher | None,
         shared: SharedByChoices | None = None,
+        *,
+        has_draft_model: bool = False,
     ) -> None:
         super().__init__(submit, index, arrival)
+        self.has_draft_model = has_draft_model
         self.matcher, self.generates = matcher, bool(submit.max_tokens)
         self._shared = shared = shared or SharedByChoices(submit)
         self.tokens, self._prompt_length = shared.tokens[:], submit.prompt_length
@@ -112,7 +125,7 @@ class Sequence(BaseSequence):
             matcher.extend(self.output)
         restrictions = shared.restrictions
         self._restrictions = restrictions.start().after(self.output) if restrictions else None
-        self.pending_samples: list[SampleRequest] = []  # of overlapped steps in flight
+        self.pending_spans: list[Span] = []  # those that sample, in overlapped steps in flight
         self.last_step = 0  # the number of the latest step that it was in
         self._image_slots: dict[int, ImageSlot] = {}  # by the image's first position
 
@@ -123,8 +136,8 @@ class Sequence(BaseSequence):
     @property
     def is_streaming(self) -> bool:
         """Whether a client has had a token of it, or is about to, and waits for the next."""
-        has_sampled = max(self.num_computed_tokens + 1, len(self.tokens)) > self._prompt_length
-        return has_sampled and self.submit.max_tokens > 1 and not self.is_background
+        is_past_prompt = max(self.num_computed_tokens + 1, len(self.tokens)) > self._prompt_length
+        return is_past_prompt and self.submit.max_tokens > 1 and not self.is_background
 
     def decodes_within(self, tokens: int) -> bool:
         return self.is_streaming and (self.num_pending <= tokens or self.state is State.FETCHING)
@@ -132,8 +145,18 @@ class Sequence(BaseSequence):
     @property
     def length(self) -> int:
         """Includes the token that is being sampled, unless that one is sure to be the last."""
-        has_pending = bool(self.pending_samples) and self.num_generated + 1 < self.submit.max_tokens
+        has_pending = bool(self.pending_spans) and self.num_generated + 1 < self.submit.max_tokens
         return len(self.tokens) + has_pending
+
+    @property
+    def num_slots(self) -> int:
+        return self.length + self._spare_slots
+
+    @property
+    def _spare_slots(self) -> int:
+        """Drafts in flight may all be accepted, and a draft model also writes the next token's KV."""
+        drafts = self.pending_spans[0].num_drafts if self.pending_spans else 0
+        return drafts + (self.has_draft_model and self.generates)
 
     @property
     def num_pending(self) -> int:
@@ -142,7 +165,8 @@ class Sequence(BaseSequence):
     @property
     def num_runnable(self) -> int:
         """An image's tokens wait for the encoder, and the last token for a slow grammar."""
-        end = min(self.length - self._awaits_mask(), len(self.block_table) * BLOCK_TOKENS)
+        room = len(self.block_table) * BLOCK_TOKENS - self._spare_slots
+        end = min(self.length - self._awaits_mask(), room)
         for image in self._images_ahead() if self.submit.images else ():
             if (slot := self._image_slots.get(image.start)) is None or slot.embeddings is None:
                 return max(0, min(end, image.start) - self.num_computed_tokens)
@@ -151,6 +175,11 @@ class Sequence(BaseSequence):
     @property
     def num_generated(self) -> int:
         return len(self.tokens) - self._prompt_length
+
+    @property
+    def has_sampled(self) -> bool:
+        """Whether it has any output, or a step in flight is sampling the first."""
+        return bool(self.num_generated or self.pending_spans)
 
     @property
     def output(self) -> "array[int]":
@@ -175,7 +204,7 @@ class Sequence(BaseSequence):
         super().reset()
         for slot in self._image_slots.values():
             slot.is_wanted = False
-        self._image_slots, self.pending_samples = {}, []
+        self._image_slots, self.pending_spans = {}, []
 
     def abandon(self) -> None:
         if self.matcher:
@@ -185,7 +214,7 @@ class Sequence(BaseSequence):
 
     def retry_sample(self) -> None:
         """Its mask came too late. A step in flight, which needed the sampled token, is void too."""
-        self.epoch, self.pending_samples = self.epoch + 1, []
+        self.epoch, self.pending_spans = self.epoch + 1, []
         self.num_computed_tokens = len(self.tokens) - 1
         if self.matcher:
             self.matcher.mark_late()
@@ -195,19 +224,17 @@ class Sequence(BaseSequence):
         start = self.num_computed_tokens
         self.num_computed_tokens = end = start + num_tokens
         sample = self._sample_request() if self.generates and not self.num_pending else None
-        awaited = self.pending_samples[0] if end > len(self.tokens) else None
+        awaited = self.pending_spans[0] if end > len(self.tokens) else None
         tokens = array("i", [PENDING_TOKEN]) if awaited else self.tokens[start:end]
         images = self._take_image_slots(end) if self._image_slots else ()
         is_cached = start < self.num_published_blocks * BLOCK_TOKENS
-        return Span(tokens, start, self.block_table[:], sample, images, awaited, (), is_cached)
-
-    def add_drafts(self, span: Span, drafts: list[int]) -> None:
-        """Extends a decode's span. Draft tokens count as computed only once they are accepted."""
-        span.tokens.extend(drafts)
-        span.draft_samples = [self._sample_request(drafts[: n + 1]) for n in range(len(drafts))]
+        span = Span(tokens, start, self.block_table[:], sample, images, awaited, (), is_cached)
+        span.sequence, span.next_token = self.arrival, next(iter(self.tokens[end : end + 1]), None)
+        return span
 
     def extend(self, tokens: list[int], max_length: int) -> Finish | None:
         """Appends sampled tokens up to the first that ends the output, and returns the reason."""
+        max_length -= self.has_draft_model
         if self.matcher:
             self.matcher.extend(tokens)
         for token in tokens:
@@ -225,7 +252,7 @@ class Sequence(BaseSequence):
     def _awaits_mask(self) -> bool:
         if not self.matcher:
             return False
-        return not self.matcher.is_ready(has_pending_token=bool(self.pending_samples))
+        return not self.matcher.is_ready(has_pending_token=bool(self.pending_spans))
 
     def _hash_new_blocks(self) -> None:
         parent = self.hashes[-1] if self.hashes else self.submit.root
@@ -244,15 +271,13 @@ class Sequence(BaseSequence):
         images = self.submit.images if self.num_computed_tokens < self._prompt_length else ()
         return [image for image in images if image.start + image.length > self.num_computed_tokens]
 
-    def _sample_request(self, drafts: abc.Sequence[int] = ()) -> SampleRequest:
-        sampling, position = self._shared.sampling, self.num_computed_tokens + len(drafts)
+    def _sample_request(self) -> SampleRequest:
+        sampling, position = self._shared.sampling, self.num_computed_tokens
         sample = SampleRequest(sampling, self.choice, position, self._prompt_length, None)
-        sample.dense_bias = self._shared.dense_bias
-        if self._restrictions:
-            sample.restrictions = self._restrictions.after(drafts)
+        sample.dense_bias, sample.restrictions = self._shared.dense_bias, self._restrictions
         if sampling.penalizes:
-            sample.history = self._shared.distinct + self.output + array("i", drafts)
+            sample.history = self._shared.distinct + self.output
         if matcher := self.matcher:
             sample.matcher = matcher
-            sample.mask = None if self.pending_samples else matcher.mask(drafts)
+            sample.mask = None if self.pending_spans else matcher.mask()
         return sample

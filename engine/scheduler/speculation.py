@@ -1,29 +1,38 @@
-"""Speculative decoding: which draft tokens are worth running, and which are accepted. Pure.
+"""Speculative decoding: which streams draft, from which source, and what is accepted. Pure.
 
 A draft token is accepted only if it equals the token sampled in its place, so output never changes.
+The context's tokens are known here. The draft model's are guessed by the model runner, so a plan
+only says how many it wants.
 """
 
-from heapq import heapify, heappop, heappush
 from typing import NamedTuple, Protocol
 
-from baton.specs import BLOCK_TOKENS, blocks_for
+from baton.messages import DraftCount, DraftSource
+from baton.specs import BLOCK_TOKENS, DraftSpec, blocks_for
+from engine.scheduler.acceptance import Acceptance
 from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.calibration import Calibration
-from engine.scheduler.plan import Sampled, Span
+from engine.scheduler.draft_pricing import DraftPricing, Offer, Pick
+from engine.scheduler.plan import DraftRequest, Sampled, Span
 from engine.scheduler.sequence import Sequence
 
-# With overlap, drafting costs a decode one skipped step, so it must promise this many tokens.
-_MIN_GAIN_WITH_OVERLAP = 2
+_MAX_MODEL_TOKENS = 8  # few draft models are right so often that more would pay
+_SEARCH_SHARE = 0.1  # of a step's time, which the host may spend on searching the contexts
 
 
-class Draft(NamedTuple):
+class Guess(NamedTuple):
+    """What a sequence's context and grammar expect after its output."""
+
     tokens: list[int]
     probs: list[float]  # for each token, that it and all before it are accepted; above 0
+    num_forced: int = 0  # the first tokens, which the grammar forces
 
 
 class Drafter(Protocol):
-    def propose(self, decodes: list[Sequence], max_tokens: int) -> list[Draft]:
-        """Called once a step, for the whole batch. The sequences show what was accepted."""
+    max_tokens: int  # for one sequence in one step, from any source
+
+    def propose(self, decodes: list[Sequence], seconds: float) -> list[Guess]:
+        """Called once a step, and may take `seconds`. The sequences show what was accepted."""
 
     def look_ahead(self, sequence: Sequence) -> None:
         """Called when a sequence with a grammar has grown, to ask what `propose` must know."""
@@ -32,74 +41,112 @@ class Drafter(Protocol):
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter, calibration: Calibration, pool: BlockPool) -> None:
+    def __init__(
+        self,
+        drafter: Drafter,
+        calibration: Calibration,
+        pool: BlockPool,
+        model: DraftSpec | None = None,
+    ) -> None:
         self.drafter, self._calibration, self._pool = drafter, calibration, pool
-        self.drafted = self.accepted = 0
+        self._model_tokens = min(drafter.max_tokens, _MAX_MODEL_TOKENS) if model else 0
+        self._fixed_tokens, self._acceptance = model.fixed_tokens if model else 0, Acceptance()
+        self.counts: dict[DraftSource, DraftCount] = {}
+        self.expects_model = False  # whether the next step is likely to use the draft model
 
     def choose(
-        self, decodes: list[Sequence], budget: int, *, overlaps: bool
-    ) -> dict[Sequence, list[int] | None]:
-        """Picks up to `budget` draft tokens, and allocates their blocks. None means skip a step."""
-        if budget <= 0 or not decodes:
+        self, decodes: list[Sequence], max_tokens: int, max_seconds: float
+    ) -> dict[Sequence, DraftRequest]:
+        """Picks the step's draft tokens, and allocates their blocks."""
+        self.expects_model = bool(self._fixed_tokens or (self._model_tokens and not decodes))
+        if not decodes:
             return {}
-        proposed = zip(decodes, self.drafter.propose(decodes, budget), strict=True)
-        drafts = {decode: _trim(decode, draft) for decode, draft in proposed if draft.tokens}
-        chosen: dict[Sequence, list[int] | None] = {}
-        for decode, count in self._profitable(decodes, drafts, budget).items():
-            tokens, probs = drafts[decode]
-            if overlaps and sum(probs[:count]) < _MIN_GAIN_WITH_OVERLAP:
-                continue
-            if decode.pending_samples:
-                chosen[decode] = None
-            elif count := self._allocate(decode, count, reserve=len(decodes)):
-                chosen[decode] = tokens[:count]
-                self.drafted += count
-        return chosen
+        if self._fixed_tokens:
+            requests = self._fixed(decodes, max_tokens)
+        else:
+            requests = self._profitable(decodes, max_tokens, max_seconds)
+        for decode, request in requests.items():
+            request.count = self._allocate(decode, request.count, reserve=len(decodes))
+        return {decode: request for decode, request in requests.items() if request.count}
+
+    def record(self, sequence: Sequence, draft: DraftRequest, accepted: int) -> None:
+        before = self.counts.get(draft.source, DraftCount())
+        count = DraftCount(before.drafted + draft.count, before.accepted + accepted)
+        self.counts = self.counts | {draft.source: count}  # a copy, since loads keep the old one
+        if draft.source == "model":
+            self._acceptance.record(sequence, draft.count, accepted)
+
+    def finish(self, sequence: Sequence) -> None:
+        self.drafter.finish(sequence)
+        self._acceptance.finish(sequence)
+
+    def _fixed(self, decodes: list[Sequence], max_tokens: int) -> dict[Sequence, DraftRequest]:
+        requests = {}
+        for decode in decodes:
+            count = min(self._fixed_tokens, _room(decode), max_tokens)
+            requests[decode], max_tokens = DraftRequest("model", count), max_tokens - count
+        return requests
 
     def _profitable(
-        self, decodes: list[Sequence], drafts: dict[Sequence, Draft], budget: int
-    ) -> dict[Sequence, int]:
-        """Takes the best draft tokens first, while each one raises the step's tokens per second.
+        self, decodes: list[Sequence], max_tokens: int, max_seconds: float
+    ) -> dict[Sequence, DraftRequest]:
+        if max_tokens <= 0 or max_seconds <= 0:
+            self.drafter.propose([], 0)
+            return {}
+        # With overlap, a step that has drafts cannot be launched early, and nor can the next one.
+        overlaps = any(decode.pending_spans for decode in decodes)
+        overhead = 2 * self._calibration.launch_seconds * overlaps
+        pricing = DraftPricing(self._calibration.rates, decodes, overhead)
+        proposed = self.drafter.propose(decodes, _SEARCH_SHARE * pricing.plain_seconds)
+        guesses = {d: guess for d, guess in zip(decodes, proposed, strict=True) if guess.tokens}
+        offers = [_context_offer(decode, guess) for decode, guess in guesses.items()]
+        picks = pricing.choose(offers + self._model_offers(decodes), max_tokens, max_seconds)
+        self.expects_model = bool(picks) and pricing.model_could_pay
+        return {decode: _request(decode, pick, guesses) for decode, pick in picks.items()}
 
-        So a lone decode, whose step mostly reads weights, tries unlikely drafts, and a full batch
-        tries only those that are nearly certain.
-        """
-        rates, counts = self._calibration.rates, dict[Sequence, int]()
-        tokens = float(len(decodes))
-        seconds = rates.step_seconds(len(decodes), sum(d.num_computed_tokens for d in decodes))
-
-        def candidate(decode: Sequence, index: int) -> tuple[float, int, float, float, Sequence]:
-            prob = drafts[decode].probs[index]
-            attention = rates.seconds_per_short_pair * decode.num_computed_tokens
-            cost = rates.seconds_per_decode + attention
-            return cost / prob, decode.arrival, prob, cost, decode
-
-        heapify(heap := [candidate(decode, 0) for decode, draft in drafts.items() if draft.tokens])
-        while heap and budget:
-            seconds_per_token, _, prob, cost, decode = heappop(heap)
-            if seconds_per_token >= seconds / tokens:
-                break
-            tokens, seconds, budget = tokens + prob, seconds + cost, budget - 1
-            counts[decode] = count = counts.get(decode, 0) + 1
-            if count < len(drafts[decode].tokens):
-                heappush(heap, candidate(decode, count))
-        return counts
+    def _model_offers(self, decodes: list[Sequence]) -> list[Offer]:
+        """Each guess waits for the mask that follows the one before, so slow grammars get none."""
+        if not self._model_tokens:
+            return []
+        able = [decode for decode in decodes if not (decode.matcher and decode.matcher.is_slow)]
+        predicted = zip(able, self._acceptance.predict(able, self._model_tokens), strict=True)
+        return [Offer(decode, True, probs[: _room(decode)]) for decode, probs in predicted]
 
     def _allocate(self, decode: Sequence, count: int, reserve: int) -> int:
         """Returns how many drafts fit. Each shard keeps `reserve` blocks, to avoid preemption."""
-        pool = self._pool
-        missing = range(len(decode.block_table), blocks_for(decode.length + count))
+        pool, slots = self._pool, decode.num_slots
+        missing = range(len(decode.block_table), blocks_for(slots + count))
         if 0 < len(missing) <= pool.size - pool.in_use - reserve * pool.dcp:
             decode.block_table.extend(pool.take_for(missing) or ())
-        return min(count, len(decode.block_table) * BLOCK_TOKENS - decode.length)
+        return min(count, len(decode.block_table) * BLOCK_TOKENS - slots)
 
 
-def _trim(decode: Sequence, draft: Draft) -> Draft:
-    """Cuts a draft before the output's last token, after which nothing is sampled."""
-    submit = decode.submit
-    stops = (index for index, token in enumerate(draft.tokens) if token in submit.stop_tokens)
-    count = min(next(stops, len(draft.tokens)), submit.max_tokens - decode.num_generated - 1)
-    return Draft(draft.tokens[:count], draft.probs[:count])
+def _room(decode: Sequence) -> int:
+    """The most draft tokens before the output's last token, after which nothing is sampled."""
+    return decode.submit.max_tokens - decode.num_generated - len(decode.pending_spans) - 1
+
+
+def _in_flight(decode: Sequence) -> int:
+    """The most tokens that the step in flight can yield."""
+    return sum(1 + span.num_drafts for span in decode.pending_spans)
+
+
+def _context_offer(decode: Sequence, guess: Guess) -> Offer:
+    """A step in flight takes the guess's first tokens. If it yields others, no draft is run."""
+    stops = (n for n, token in enumerate(guess.tokens) if token in decode.submit.stop_tokens)
+    first = _in_flight(decode)
+    probs = guess.probs[first : next(stops, None)][: _room(decode)]
+    return Offer(
+        decode, False, [prob / guess.probs[first - 1] for prob in probs] if first else probs
+    )
+
+
+def _request(decode: Sequence, pick: Pick, guesses: dict[Sequence, Guess]) -> DraftRequest:
+    if pick.is_model:
+        return DraftRequest("model", pick.count)
+    tokens, _, num_forced = guesses[decode]
+    is_forced = _in_flight(decode) + pick.count <= num_forced
+    return DraftRequest("grammar" if is_forced else "context", pick.count, tokens)
 
 
 def verify_drafts(spans: list[Span], sampled: list[Sampled]) -> list[Sampled]:

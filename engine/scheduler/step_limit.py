@@ -62,19 +62,14 @@ class StepLimit:
             kept += [(sequence, given)] if given else []
         return kept, seconds
 
-    def max_drafts(self, decodes: list[Sequence], wanted: int, seconds: float) -> int:
+    def draft_seconds(self, decodes: list[Sequence], seconds: float) -> float:
         """Draft tokens get the `seconds` that prompts have left, or without prompts all the room.
 
         A lone stream's drafts delay no other, so they have no limit.
         """
         if seconds == math.inf and (len(decodes) > 1 or self.replica_work):
             seconds = self._room([(decode, 1) for decode in decodes])
-        if seconds == math.inf or not decodes:
-            return wanted
-        seconds *= _SHARED_DRAFT_SHARE if self.bound.shares_hardware else 1
-        rates, context = self.calibration.rates, max(s.num_computed_tokens for s in decodes)
-        each = rates.seconds_per_decode + rates.seconds_per_short_pair * context
-        return min(wanted, int(seconds / each)) if each else wanted
+        return seconds * (_SHARED_DRAFT_SHARE if self.bound.shares_hardware else 1)
 
     def record_step(self, spans: list[Span], work: Work, seconds: float) -> None:
         """Corrects each factor by its spans' share of the step. `work` is the whole replica's."""

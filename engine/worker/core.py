@@ -9,6 +9,7 @@ from typing import Protocol
 from baton.messages import Load, Peer, Submit
 from baton.pauses import PauseBound
 from baton.rates import Rates, Tier
+from baton.specs import DraftSpec
 from engine.scheduler.background import BackgroundBudget
 from engine.scheduler.batch import Plan, Policy
 from engine.scheduler.block_pool import BlockPool
@@ -45,16 +46,20 @@ class EngineCore:
         overlaps: bool = False,
         dcp: int = 1,
         bound: PauseBound | None = None,
+        draft: DraftSpec | None = None,
     ) -> None:
         """`num_blocks` is each rank's."""
         self.policy, self._bound = policy, bound or PauseBound()
         pool = BlockPool(num_blocks * dcp, dcp=dcp)
         self.calibration = calibration = Calibration(Rates())
         self.offload = offload = OffloadManager(pool, tiers, calibration)
-        self.budget, drafter = BackgroundBudget(calibration), policy.drafter()
-        speculator = Speculator(drafter, calibration, pool) if drafter else None
+        self.budget, speculator = BackgroundBudget(calibration), None
+        if drafter := policy.drafter():
+            speculator = Speculator(drafter, calibration, pool, draft)
         self.limit = limit = StepLimit(calibration, self._bound)
-        self.scheduler = Scheduler(pool, policy, offload, self.budget, speculator, overlaps, limit)
+        self.scheduler = Scheduler(
+            pool, policy, offload, self.budget, speculator, overlaps, limit, bool(draft)
+        )
 
     def dispatch(self, plan: Plan, now: float) -> None:
         """Starts the plan's KV transfers and image encodings."""
@@ -78,9 +83,13 @@ class EngineCore:
         """Applies a step's output to the oldest uncommitted plan, and updates the cost model."""
         self.scheduler.commit(plan := self.scheduler.in_flight[0], output.results)
         self.limit.waited = 0
+        if not self._bound.lockstep and any(span.draft for span in plan.spans):
+            plan.work = Work.of_step(plan.spans)  # the runner may have dropped drafts
         if output.seconds is not None:
             self.limit.record_step(plan.spans, plan.work, output.seconds)
             self.calibration.record_step(plan.work, output.seconds)
+        if not plan.work.tokens:
+            self.calibration.record_launch(output.launch_seconds)
 
     def pause_after(self, plan: Plan, seconds: float, backlog: int) -> float:
         """How long to sleep after a step of `seconds`. The next step's prompts get less time."""

@@ -25,7 +25,7 @@ from engine.runner.grammar import Grammars
 from engine.runner.model_runner import ModelRunner
 from engine.scheduler.batch import Plan, Policy
 from engine.scheduler.block_pool import BlockPool
-from engine.scheduler.calibration import initial_rates
+from engine.scheduler.calibration import initial_rates, with_draft_rates
 from engine.scheduler.offload import TierCopy
 from engine.scheduler.plan import GrammarMatcher, ImageSlot, StepOutput
 from engine.worker.commands import TICK_SECONDS, CommandHandler
@@ -64,7 +64,8 @@ class Worker(EngineCore):
     ) -> None:
         num_blocks = len(runner.memory.blocks) - 1
         bound = PauseBound(group.model.targets.inter_token, group.shares_hardware, bool(lockstep))
-        super().__init__(num_blocks, policy, tiers, group.overlaps, group.layout.dcp, bound)
+        dcp, draft = group.layout.dcp, group.model.draft
+        super().__init__(num_blocks, policy, tiers, group.overlaps, dcp, bound, draft)
         self._name, self._group, self.runner = name, group, runner
         self._engine_thread, self._lockstep = engine_thread, lockstep
         self._gpu_monitor = GpuMonitor(runner.kernels.device) if group.device == "cuda" else None
@@ -242,6 +243,9 @@ class Worker(EngineCore):
         times = [self.runner.time_step(tokens) for tokens in [1, probe] * 2]
         self.calibration.shortest_step = step = min(times[::2])
         self.calibration.rates = initial_rates(group, step, probe, min(times[1::2]))
+        if self.runner.draft and self.policy.generates:
+            draft_pass = min(self.runner.time_draft_pass() for _ in range(2))
+            self.calibration.rates = with_draft_rates(self.calibration.rates, group, draft_pass)
 
     async def _tick(self) -> None:
         timeout = self._group.step_timeout

@@ -29,6 +29,9 @@ class Rates(Struct, frozen=True, array_like=True):
     seconds_per_disk_block: float = 0.0
     seconds_per_short_pair: float = 0.0  # for each pair of a short span, or of draft tokens
     seconds_per_cached_token: float = 0.0  # for each token before a long span
+    seconds_per_draft_pass: float = 0.0  # of the draft model, which guesses a token for each stream
+    seconds_per_draft_token: float = 0.0  # for each token that it guesses
+    seconds_per_draft_context_token: float = 0.0  # for each token that such a guess reads
 
     def seconds_per_block(self, tier: Tier) -> float:
         return self.seconds_per_host_block if tier == "host" else self.seconds_per_disk_block

@@ -1,6 +1,7 @@
 """The context drafter, the budget for its draft tokens, and a real grammar's part in them."""
 
 import asyncio
+import math
 from array import array
 from contextlib import closing
 
@@ -32,14 +33,16 @@ def decoding(tokens, output=(), matcher=None, arrival=0, **fields):
 
 def steps_to_generate(output, sequence, others=()):
     """Returns how many steps the output takes, and how many draft tokens they run."""
-    speculator, steps = Speculator(ContextDrafter(32), Calibration(RATES), BlockPool(9999)), 0
+    speculator = Speculator(ContextDrafter(32), Calibration(RATES), BlockPool(9999))
+    steps = drafted = 0
     while rest := output[sequence.num_generated :]:
-        drafts = speculator.choose([sequence, *others], 99, overlaps=False).get(sequence, [])
+        request = speculator.choose([sequence, *others], 99, math.inf).get(sequence)
+        drafts = request.guess[: request.count] if request else []
         pairs = enumerate(zip([*drafts, None], rest, strict=False))
         accepted = next((index for index, (a, b) in pairs if a != b), len(rest))
         sequence.tokens.extend(rest[: accepted + 1])
-        steps += 1
-    return steps, speculator.drafted
+        steps, drafted = steps + 1, drafted + len(drafts)
+    return steps, drafted
 
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=60))
@@ -89,10 +92,10 @@ async def test_a_grammar_gives_what_it_forces_and_cuts_what_it_forbids(agent_kim
         (matcher,) = grammars.matchers(make_submit("", [1], grammar=NAMES))
         sequence, drafter = decoding(list(context), (), matcher), ContextDrafter(32)
         matcher.start()
-        await asyncio.wrap_future(matcher.mask([]))
+        await asyncio.wrap_future(matcher.mask())
         sequence.extend(list(output), 999)
         drafter.look_ahead(sequence)
-        assert drafter.propose([sequence], 32) == [([], [])], "a plan never waits for the grammar"
+        assert drafter.propose([sequence], 32) == [([], [], 0)], "a plan never waits for the grammar"
         await grammars.wait_for_lookaheads(60)
         (found,) = drafter.propose([sequence], 32)
         return bytes(found.tokens), found.probs

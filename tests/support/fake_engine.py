@@ -3,6 +3,7 @@
 from collections import defaultdict
 from concurrent.futures import Future
 from itertools import product
+from types import SimpleNamespace
 
 from baton.hashing import block_hashes
 from baton.messages import Prefetch, Tokens
@@ -13,12 +14,20 @@ from engine.scheduler.calibration import Calibration
 from engine.scheduler.offload import OffloadManager
 from engine.scheduler.plan import PENDING_TOKEN, Sampled
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.speculation import Draft, Speculator, verify_drafts
+from engine.scheduler.speculation import Guess, Speculator, verify_drafts
 from tests.support.submits import ROOT
+
+
+def draft_model(fixed_tokens=0):
+    return SimpleNamespace(fixed_tokens=fixed_tokens)
 
 
 def next_token(history, choice):
     return hash((tuple(history), choice)) % 3
+
+
+def guessed_token(history, choice):
+    return next_token(history, choice) + (hash((*history, 9)) % 7 == 0)
 
 
 def expected_output(submit, choice):
@@ -35,14 +44,16 @@ def prefetch(request, tokens):
 class Oracle:
     """A drafter that knows the output, and is wrong about one token in seven."""
 
-    def propose(self, decodes, max_tokens):
-        return [self.draft(sequence, min(max_tokens, 20)) for sequence in decodes]
+    max_tokens = 20
 
-    def draft(self, sequence, count):
+    def propose(self, decodes, seconds):
+        return [self.guess(sequence) for sequence in decodes]
+
+    def guess(self, sequence):
         history = list(sequence.tokens)
-        for _ in range(count):
-            history.append(next_token(history, sequence.choice) + (hash((*history, 9)) % 7 == 0))
-        return Draft(history[-count:], [0.9] * count)
+        for _ in range(self.max_tokens):
+            history.append(guessed_token(history, sequence.choice))
+        return Guess(history[-self.max_tokens :], [0.9] * self.max_tokens)
 
     def look_ahead(self, sequence):
         pass
@@ -74,19 +85,22 @@ class Matcher:
     def mark_late(self):
         self.is_late = True
 
-    def mask(self, drafts):
-        mask, output = Future(), [*self.output, *drafts]
-        if self.is_late or self.is_slow or hash((*output, len(output))) % 5:
-            mask.set_result(output)
-        self.is_late = False
+    def mask(self):
+        mask, self.is_late = self.mask_after([]), False
         return mask
 
-    def mask_after(self, token):
-        return self.mask([token])
+    def mask_after(self, tokens):
+        mask, output = Future(), [*self.output, *tokens]
+        if self.is_late or self.is_slow or hash((*output, len(output))) % 5:
+            mask.set_result(output)
+        return mask
 
 
 class Engine:
-    """A token's "KV" is the token, and sampling reads the whole history back from the blocks."""
+    """A token's "KV" is the token, and sampling reads the whole history back from the blocks.
+
+    With `draft_model`, a second memory holds the draft's KV, which is written one token ahead.
+    """
 
     def __init__(
         self,
@@ -97,6 +111,7 @@ class Engine:
         tiered=False,
         drafter=None,
         dcp=1,
+        draft_model=None,
     ):
         policy = DecodePolicy(32, max_running, max_queued)
         pool = BlockPool(blocks, dcp=dcp)
@@ -106,36 +121,56 @@ class Engine:
             pool, {k: BlockPool(n - n % dcp, dcp=dcp) for k, n in sizes.items()}, Calibration(rates)
         )
         cheap = Calibration(Rates(seconds_per_step=1, seconds_per_decode=0.05))
-        speculator = drafter and Speculator(drafter, cheap, pool)
-        self.scheduler = Scheduler(pool, policy, self.offload, None, speculator, overlaps)
-        self.memory, self.computed, self.notices, self.sampled = {}, 0, [], []
+        speculator = drafter and Speculator(drafter, cheap, pool, draft_model)
+        self.has_draft_model = bool(draft_model)
+        self.scheduler = Scheduler(
+            pool, policy, self.offload, None, speculator, overlaps, None, self.has_draft_model
+        )
+        self.memory, self.computed, self.notices = {}, 0, []
         self.masks = []  # each mask is listed with the output that it was used for
 
-    def write(self, table, start, tokens):
+    def write(self, table, start, tokens, parts=("target", "draft")):
         for position, token in enumerate(tokens, start):
             block = table[position // 16]
             assert block not in self.scheduler.pool._hash_of, "a published block may be shared"
-            self.memory[block, position % 16] = token
+            self.memory |= {(block, position % 16, part): token for part in parts}
+
+    def read(self, span, end, part="target"):
+        return [self.memory[span.block_table[i // 16], i % 16, part] for i in range(end)]
 
     def run(self, plan):
         results = []
         for span in plan.spans:
-            awaited = [result.tokens for sample, result in self.sampled if sample is span.awaited]
-            assert (PENDING_TOKEN in span.tokens) == bool(span.awaited) == bool(awaited)
-            # After a late mask, the device goes on with a token that is then thrown away.
-            written = ((awaited[0] or [-1]) if awaited else span.tokens)[span.is_cached :]
-            self.write(span.block_table, span.start + span.is_cached, written)
+            assert PENDING_TOKEN not in span.tokens
+            while len(span.draft_samples) < span.num_drafts:
+                end = span.start + len(span.tokens)
+                span.add_draft(guessed_token(self.read(span, end, "draft"), span.sample.choice))
+                self.write(span.block_table, end, span.tokens[-1:], ["draft"])
+            parts = ["target"] if self.has_draft_model else ["target", "draft"]
+            written = span.tokens[span.is_cached :]
+            self.write(span.block_table, span.start + span.is_cached, written, parts)
             self.computed += len(span.tokens)
-            end = span.start + len(span.tokens)
-            history = [self.memory[span.block_table[i // 16], i % 16] for i in range(end)]
-            results += [self.sample(each, history[: each.position]) for each in span.samples]
+            history = self.read(span, span.start + len(span.tokens))
+            results += (sampled := [self.sample(s, history[: s.position]) for s in span.samples])
+            if self.has_draft_model:
+                self.follow(span, history, sampled)
         results = verify_drafts(plan.spans, results)
-        self.sampled = [(s.sample, r) for s, r in zip(plan.spans, results, strict=True) if s.sample]
         # As in the real runner, the next step learns its pending tokens before this one's commit.
-        for span, (sample, result) in product(self.scheduler.in_flight[-1].spans, self.sampled):
-            if span.awaited is sample and span.sample and result.tokens:
-                span.sample.append(result.tokens[0])
+        result_of = dict(zip(map(id, plan.spans), results, strict=True))
+        for span in self.scheduler.in_flight[-1].spans:
+            if id(span.awaited) in result_of:
+                span.resolve(result_of[id(span.awaited)].tokens)
         self.scheduler.commit(plan, results)
+
+    def follow(self, span, history, sampled):
+        known = history[: len(history) - len(span.draft_samples)]
+        ahead = [(each.tokens or [-1])[0] for each in sampled]
+        ahead += [] if span.next_token is None else [span.next_token]
+        start = span.start and span.start + 1
+        self.write(span.block_table, start, [*known[start:], *ahead], ["draft"])
+        # A span that awaited a late mask's token is void, and that token is garbage.
+        is_void = span.sample and span.sample.matcher and not span.sample.mask
+        assert is_void or self.read(span, len(known), "draft") == known
 
     def sample(self, request, history):
         if request.matcher:
@@ -150,7 +185,10 @@ class Engine:
         for index in copy.indices[:count]:
             ends = [copy.blocks[index], (copy.tier, copy.slots[index])]
             source, target = reversed(ends) if copy.is_load else ends
-            self.memory |= {(target, slot): self.memory[source, slot] for slot in range(16)}
+            self.memory |= {
+                (target, *at): self.memory[source, *at]
+                for at in product(range(16), ["target", "draft"])
+            }
         self.offload.end_copy(copy, count)
         self.scheduler.end_load(copy, count)
 

@@ -64,18 +64,18 @@ class Matcher:
         return grammar.is_slow or (not self._is_first and grammar.num_generated < _TRIAL_TOKENS)
 
     def is_ready(self, *, has_pending_token: bool) -> bool:
-        return self._is_prompt or (not has_pending_token and self._mask(()).done())
+        return self._is_prompt or (not has_pending_token and self._next_mask().done())
 
     def mark_late(self) -> None:
         self._is_late = True
 
-    def mask(self, drafts: Sequence[int]) -> Future[bytes]:
+    def mask(self) -> Future[bytes]:
         self._is_late = False
-        return self._mask(tuple(drafts))
+        return self._next_mask()
 
-    def mask_after(self, token: int) -> Future[bytes]:
+    def mask_after(self, tokens: Sequence[int]) -> Future[bytes]:
         mask = Future[bytes]()
-        self._cache.call_on_loop(partial(self._ask_for_mask, (token,), mask))
+        self._cache.call_on_loop(partial(self._ask_for_mask, tuple(tokens), mask))
         return mask
 
     def look_ahead(self, guess: list[int]) -> None:
@@ -93,10 +93,10 @@ class Matcher:
         """Whether a mask that is asked for with a step can be expected by that step's end."""
         return self._grammar is not None and self._grammar.is_fast and not self._is_late
 
-    def _mask(self, ahead: tuple[int, ...]) -> Future[bytes]:
-        if ahead not in self._masks:
-            self._ask_for_mask(ahead, Future())
-        return self._masks[ahead]
+    def _next_mask(self) -> Future[bytes]:
+        if () not in self._masks:
+            self._ask_for_mask((), Future())
+        return self._masks[()]
 
     def _ask_for_mask(self, ahead: tuple[int, ...], mask: Future[bytes]) -> None:
         self._masks[ahead] = mask

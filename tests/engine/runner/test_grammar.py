@@ -36,7 +36,9 @@ def started(grammars, grammar=NAMES, output=b"", **fields):
 
 
 async def allowed(matcher, drafts=b""):
-    mask = await asyncio.wait_for(asyncio.wrap_future(matcher.mask(list(drafts))), 60)
+    mask = await asyncio.wait_for(
+        asyncio.wrap_future(matcher.mask_after(drafts) if drafts else matcher.mask()), 60
+    )
     return bytes(token for token in range(256) if mask[token // 8] >> token % 8 & 1)
 
 
@@ -75,7 +77,7 @@ async def test_a_grammar_that_turns_expensive_is_demoted_and_ends_with_its_reque
     trapped, own = started(grammars, TRAP), started(grammars)
     assert (await allowed(trapped), await allowed(own)) == (b"ab", b"[")
     trapped.extend(list(b"a" + b"x" * 2000))
-    mask, process = trapped.mask([]), process_of(trapped)
+    mask, process = trapped.mask(), process_of(trapped)
     await eventually(lambda: os.sched_getscheduler(process.pid) == os.SCHED_IDLE)
     assert (trapped.is_slow, trapped.is_ready(has_pending_token=False)) == (True, False)
     assert await allowed(own, b"[") == b"n"

@@ -10,7 +10,14 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from baton.messages import Peer
 from engine.scheduler.sequence import State
-from tests.support.fake_engine import Engine, Matcher, Oracle, expected_output, prefetch
+from tests.support.fake_engine import (
+    Engine,
+    Matcher,
+    Oracle,
+    draft_model,
+    expected_output,
+    prefetch,
+)
 from tests.support.submits import ROOT, make_submit, prompt
 
 SOURCE = Peer("holder", "", "")
@@ -164,6 +171,14 @@ class DraftingOverlapped(SchedulerMachine):
     max_plans, options = 2, Overlapping.options | Drafting.options
 
 
+class WithDraftModel(SchedulerMachine):
+    options = Drafting.options | {"draft_model": draft_model(3), "tiered": True}
+
+
+class WithDraftModelOverlapped(SchedulerMachine):
+    max_plans, options = 2, WithDraftModel.options | Overlapping.options
+
+
 class Spread(SchedulerMachine):
     """Three shards of three blocks. Short prompts fill the first, and the longest needs all."""
 
@@ -171,7 +186,10 @@ class Spread(SchedulerMachine):
 
 
 class SpreadWithEverything(SchedulerMachine):
-    max_plans, options = 2, DraftingOverlapped.options | Spread.options
+    max_plans, options = (
+        2,
+        DraftingOverlapped.options | Spread.options | {"draft_model": draft_model()},
+    )
 
 
 TestScheduler, TestOverlapping = SchedulerMachine.TestCase, Overlapping.TestCase
@@ -184,3 +202,8 @@ TestDrafting.settings = TestDraftingOverlapped.settings = settings(
 )
 TestSpread, TestSpreadWithEverything = Spread.TestCase, SpreadWithEverything.TestCase
 TestSpread.settings = TestSpreadWithEverything.settings = TestDrafting.settings
+TestDraftModel, TestDraftModelOverlapped = (
+    WithDraftModel.TestCase,
+    WithDraftModelOverlapped.TestCase,
+)
+TestDraftModel.settings = TestDraftModelOverlapped.settings = TestDrafting.settings

@@ -1,0 +1,104 @@
+"""Picks the draft tokens that give a step the most tokens per second. Pure.
+
+A token is worth the seconds that the step takes for each of its tokens. So a lone decode, whose
+step mostly reads weights, tries unlikely drafts, and a full batch only those that are nearly sure.
+"""
+
+from collections import Counter
+from itertools import takewhile
+from typing import NamedTuple
+
+from baton.rates import Rates
+from engine.scheduler.sequence import Sequence
+
+_ROUNDS = 2  # drafts make a token worth less, so the choice is made again at the new price
+
+
+class Offer(NamedTuple):
+    """The tokens that one source could draft for one stream."""
+
+    decode: Sequence
+    is_model: bool
+    probs: list[float]  # for each token, that it and all before it are accepted
+
+
+class Pick(NamedTuple):
+    is_model: bool
+    count: int
+
+
+class _Row(NamedTuple):
+    gain: float  # the seconds that the token is worth, less its cost
+    depth: int
+    offer: Offer
+
+
+class DraftPricing:
+    """For one step. `overhead` is the seconds that any drafting adds to it."""
+
+    def __init__(self, rates: Rates, decodes: list[Sequence], overhead: float) -> None:
+        self._rates, self._num_decodes, self._overhead = rates, len(decodes), overhead
+        context = sum(decode.num_computed_tokens for decode in decodes)
+        self.plain_seconds = rates.step_seconds(len(decodes), context)
+        self.model_could_pay = False  # whether or not the context offers more
+
+    def choose(
+        self, offers: list[Offer], max_tokens: int, max_seconds: float
+    ) -> dict[Sequence, Pick]:
+        """Each stream gets tokens from one source. Returns none unless the step gains by them."""
+        price, best = self.plain_seconds / self._num_decodes, dict[Sequence, Pick]()
+        for _ in range(_ROUNDS):
+            picks, tokens, seconds = self._take(self._rank(offers, price)[:max_tokens], max_seconds)
+            if not picks or self.plain_seconds + seconds >= price * (self._num_decodes + tokens):
+                break
+            price, best = (self.plain_seconds + seconds) / (self._num_decodes + tokens), picks
+        return best
+
+    def _rank(self, offers: list[Offer], price: float) -> list[_Row]:
+        """Returns the profitable tokens of each stream's better offer, the most profitable first."""
+        margins = []
+        for offer in offers:
+            cost = self._row_seconds(offer)
+            margins.append(list(takewhile(_is_gain, (prob * price - cost for prob in offer.probs))))
+        # A pass of the draft model serves all streams that draft so deep, and they share its cost.
+        models = (own for offer, own in zip(offers, margins, strict=True) if offer.is_model)
+        users = Counter(depth for own in models for depth in range(len(own)))
+        shares = [self._rates.seconds_per_draft_pass / users[depth] for depth in range(len(users))]
+
+        best: dict[Sequence, tuple[list[float], Offer]] = {}
+        for offer, gains in zip(offers, margins, strict=True):
+            if offer.is_model:
+                gains = list(takewhile(_is_gain, map(float.__sub__, gains, shares)))  # noqa: PLW2901
+                self.model_could_pay |= bool(gains)
+            if sum(gains) > sum(best.get(offer.decode, ([],))[0]):
+                best[offer.decode] = gains, offer
+        rows = (_Row(g, n, offer) for gains, offer in best.values() for n, g in enumerate(gains))
+        return sorted(rows, key=lambda row: (-row.gain, row.depth))
+
+    def _take(
+        self, rows: list[_Row], max_seconds: float
+    ) -> tuple[dict[Sequence, Pick], float, float]:
+        """Returns the picks, and the tokens and seconds that they are expected to add."""
+        picks, tokens, seconds, passes = dict[Sequence, Pick](), 0.0, self._overhead, 0
+        for _, depth, offer in rows:
+            adds_pass = offer.is_model and depth == passes
+            cost = self._row_seconds(offer) + adds_pass * self._rates.seconds_per_draft_pass
+            if seconds + cost > max_seconds:
+                break
+            picks[offer.decode] = Pick(offer.is_model, depth + 1)
+            tokens, seconds, passes = (
+                tokens + offer.probs[depth],
+                seconds + cost,
+                passes + adds_pass,
+            )
+        return picks, tokens, seconds
+
+    def _row_seconds(self, offer: Offer) -> float:
+        rates, context = self._rates, offer.decode.num_computed_tokens
+        guess = rates.seconds_per_draft_token + context * rates.seconds_per_draft_context_token
+        verification = rates.seconds_per_decode + context * rates.seconds_per_short_pair
+        return verification + offer.is_model * guess
+
+
+def _is_gain(seconds: float) -> bool:
+    return seconds > 0

@@ -52,6 +52,7 @@ async def test_overlapped_steps_and_draft_tokens_give_the_same_replies(kimi, lay
     assert choices == expected
     assert accepted > 30
     monkeypatch.setattr(GroupSpec, "overlaps", True)
-    choices, pending, accepted = await run_all(kimi, layout, 8)
-    assert choices == expected
-    assert (pending > 100, accepted > 10) == (True, True)
+    choices, pending, _ = await run_all(kimi, layout)
+    assert (choices, pending > 100) == (expected, True)
+    choices, _, accepted = await run_all(kimi, layout, 8)
+    assert (choices, accepted > 20) == (expected, True)

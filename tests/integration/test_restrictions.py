@@ -157,7 +157,7 @@ async def test_restrictions_survive_remote_prefill_speculation_and_failover(
         assert await restricted(rig) == expected
         load = rig.decode.load()
         assert load.kv_bytes_received > 0
-        assert overlaps or load.accepted_drafts > 0  # overlapped steps try only long drafts
+        assert load.accepted_drafts > 0
         with lost_after_each_token(rig):
             assert await restricted(rig) == expected
         assert counts(rig)["failovers"] > 10

@@ -142,10 +142,7 @@ class Engine:
         results = []
         for span in plan.spans:
             assert PENDING_TOKEN not in span.tokens
-            while len(span.draft_samples) < span.num_drafts:
-                end = span.start + len(span.tokens)
-                span.add_draft(guessed_token(self.read(span, end, "draft"), span.sample.choice))
-                self.write(span.block_table, end, span.tokens[-1:], ["draft"])
+            self.guess(span)
             parts = ["target"] if self.has_draft_model else ["target", "draft"]
             written = span.tokens[span.is_cached :]
             self.write(span.block_table, span.start + span.is_cached, written, parts)
@@ -160,7 +157,14 @@ class Engine:
         for span in self.scheduler.in_flight[-1].spans:
             if id(span.awaited) in result_of:
                 span.resolve(result_of[id(span.awaited)].tokens)
+                self.guess(span)
         self.scheduler.commit(plan, results)
+
+    def guess(self, span):
+        while len(span.draft_samples) < span.num_drafts:
+            end = span.start + len(span.tokens)
+            span.add_draft(guessed_token(self.read(span, end, "draft"), span.sample.choice))
+            self.write(span.block_table, end, span.tokens[-1:], ["draft"])
 
     def follow(self, span, history, sampled):
         known = history[: len(history) - len(span.draft_samples)]

@@ -63,6 +63,7 @@ def _results(parts: list[str]) -> Iterator[dict]:
         "checks": checks.measure,
         "handover": kv_transfer.measure,
         "llama": lambda: llama.measure(limits()),
+        "drafts": llama.measure_drafts,
         "attention": lambda: attention.measure(limits()),
         "experts": lambda: experts.measure(limits()),
         "kimi": lambda: kimi.measure(limits()),

@@ -12,7 +12,7 @@ import torch
 from bench.gpu import engines
 from bench.gpu.cases import CASES, LARGE_CASES
 from bench.gpu.results import Result, check
-from bench.gpu.shapes import KIMI_RANK, LLAMA_8B, TINY_KIMI, TINY_LLAMA
+from bench.gpu.shapes import DRAFTED, KIMI_RANK, LLAMA_8B, TINY_KIMI, TINY_LLAMA
 from engine.kernels.comparison import TOLERANCES, Case, error_of
 from engine.kernels.cuda.backend import CudaKernels
 from engine.kernels.cuda.launch import Gpu
@@ -41,6 +41,9 @@ def _jobs() -> Iterator[tuple[str, _Check, torch.dtype]]:
             ("waits for nothing but tokens", engines.waits_only_for_tokens, torch.bfloat16),
         ):
             yield f"tiny {name} {what}", partial(_without_note, partial(holds, config)), dtype
+    for name, (config, draft) in DRAFTED.items():
+        drafts = partial(engines.drafts_as_the_reference, config, draft)
+        yield f"{name} drafts in graphs", partial(_without_note, drafts), torch.float32
     for name, case in (LARGE_CASES | CASES).items():
         if "FP8" not in name or Gpu.current().has_fp8:
             for dtype in (torch.bfloat16, torch.float16):

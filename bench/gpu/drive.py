@@ -30,7 +30,7 @@ def steps(
     runner: ModelRunner, policy: Policy, requests: list[Submit], *, overlaps: bool
 ) -> Iterator[list[Tokens]]:
     """Yields the tokens of each step as it ends."""
-    core = EngineCore(len(runner.memory.blocks) - 1, policy, {}, overlaps)
+    core = EngineCore(len(runner.memory.blocks) - 1, policy, {}, overlaps, draft=runner.spec.draft)
     scheduler = core.scheduler
     if not all(map(scheduler.submit, requests)):
         raise ValueError("the pool or the queue is too small for these requests")

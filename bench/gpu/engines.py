@@ -1,15 +1,16 @@
 """Checks of the whole engine, with tiny models."""
 
+from collections import defaultdict
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from baton.messages import Sampling, Submit
-from baton.specs import BLOCK_TOKENS, blocks_for
+from baton.specs import BLOCK_TOKENS, DType, ModelSpec, blocks_for
 from bench.gpu.drive import outputs, random_request, steps
-from bench.gpu.shapes import spec_of
+from bench.gpu.shapes import eagle_for, spec_of, with_draft
 from decode.policy import DecodePolicy
 from engine.kernels.batch import Batch
 from engine.kernels.interface import Kernels
@@ -18,6 +19,7 @@ from engine.models.loader.random_weights import RandomWeights
 from engine.runner.model_runner import ModelRunner
 
 _POLICY = DecodePolicy(step_tokens=24, max_running=8, max_queued=8)
+_DRAFTING = DecodePolicy(step_tokens=24, max_running=16, max_queued=8, draft_tokens=3)
 _BLOCKS = 40
 
 
@@ -26,6 +28,28 @@ def gives_the_references_tokens(config: dict[str, Any], kernels: Kernels) -> boo
     expected = steps(_load(config, ReferenceKernels()), _POLICY, _requests(), overlaps=False)
     ours = steps(_load(config, kernels), _POLICY, _requests(), overlaps=True)
     return outputs(ours) == outputs(expected)
+
+
+def drafts_as_the_reference(
+    config: dict[str, Any], draft: dict[str, Any] | None, kernels: Kernels
+) -> bool:
+    """In CUDA graphs and overlapped steps, each step must accept what the reference's does.
+
+    At a high temperature the shared noise decides, so even random weights get drafts accepted.
+    """
+
+    def accepted(own: Kernels, *, overlaps: bool) -> dict[str, list[list[int]]]:
+        spec = with_draft(spec_of(config, _dtype(own)), draft, _DRAFTING.draft_tokens)
+        chunks = defaultdict(list)
+        for step in steps(_start(spec, own), _DRAFTING, requests, overlaps=overlaps):
+            for notice in step:
+                chunks[notice.request].append(notice.tokens)
+        return chunks
+
+    requests = [random_request(n, 5 + 9 * n, 10, Sampling(temperature=2, seed=n)) for n in (0, 1)]
+    expected = accepted(ReferenceKernels(), overlaps=False)
+    lengths = {len(chunk) for chunks in expected.values() for chunk in chunks}
+    return len(lengths) > 2 and accepted(kernels, overlaps=True) == expected
 
 
 def graphs_equal_eager(config: dict[str, Any], kernels: Kernels) -> bool:
@@ -47,9 +71,11 @@ def graphs_equal_eager(config: dict[str, Any], kernels: Kernels) -> bool:
 def waits_only_for_tokens(config: dict[str, Any], kernels: Kernels) -> bool:
     """In sync debug mode, torch raises on every call that waits for the GPU, except on an event."""
     runners = [_load(config, kernels), _load(config, kernels.clone(), graphs=False)]
+    eagle = eagle_for(config, config["vocab_size"] // 2)
+    runners.append(_start(with_draft(runners[0].spec, eagle, 3), kernels.clone()))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        return all(outputs(steps(r, _POLICY, _requests(), overlaps=True)) for r in runners)
+        return all(outputs(steps(r, _DRAFTING, _requests(), overlaps=True)) for r in runners)
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
@@ -83,17 +109,24 @@ def bits_are_independent(config: dict[str, Any], kernels: Kernels, length: int) 
     return all(torch.equal(result, cold) for result in results)
 
 
-def _load(
-    config: dict[str, Any],
+def _dtype(kernels: Kernels) -> DType:
+    return cast("DType", str(kernels.dtype).removeprefix("torch."))
+
+
+def _load(config: dict[str, Any], kernels: Kernels, **options: Any) -> ModelRunner:
+    return _start(spec_of(config, _dtype(kernels)), kernels, **options)
+
+
+def _start(
+    spec: ModelSpec,
     kernels: Kernels,
     graphs: bool = True,
     blocks: int = _BLOCKS,
     step_tokens: int = _POLICY.step_tokens,
 ) -> ModelRunner:
-    dtype: Any = str(kernels.dtype).removeprefix("torch.")
     # A tiny model's weights are generated on the CPU, so that the reference gets the same ones.
-    source = RandomWeights(kernels.device if config["hidden_size"] > 1024 else None)
-    runner = ModelRunner(spec_of(config, dtype), kernels, source=source)
+    source = RandomWeights(kernels.device if spec.architecture.hidden_size > 1024 else None)
+    runner = ModelRunner(spec, kernels, source=source)
     if graphs:
         runner.reserve(blocks, step_tokens)
     else:

@@ -11,10 +11,10 @@ import msgspec
 import torch
 
 from baton.messages import Sampling
-from baton.specs import blocks_for
+from baton.specs import ModelSpec, blocks_for
 from bench.gpu.drive import outputs, random_request, steps
 from bench.gpu.results import Result, figure
-from bench.gpu.shapes import LLAMA_8B, spec_of
+from bench.gpu.shapes import LLAMA_8B, eagle_for, spec_of, with_draft
 from bench.gpu.timing import Limits, Seconds, queued_seconds, wall_seconds
 from decode.policy import DecodePolicy
 from engine.kernels.cuda.backend import CudaKernels
@@ -25,6 +25,7 @@ from prefill.policy import PrefillPolicy
 _SPEC = spec_of(LLAMA_8B)
 _ARCH = _SPEC.architecture
 _CONTEXT, _OUTPUT, _DECODES, _PROMPT = 1024, 48, 128, 8192
+_DRAFTS = 3
 _SAMPLING = Sampling(temperature=0.8, top_p=0.95)
 
 _LAYER_WEIGHTS = _ARCH.hidden_size * (
@@ -36,8 +37,7 @@ _WEIGHT_BYTES = 2 * (_ARCH.layers * _LAYER_WEIGHTS + _ARCH.vocab_size * _ARCH.hi
 def measure(limits: Limits) -> Iterator[Result]:
     peers = _time_transformers() if find_spec("transformers") else {}
     torch.cuda.empty_cache()
-    runner = ModelRunner(_SPEC, CudaKernels(torch.bfloat16))
-    runner.reserve(_DECODES * blocks_for(_CONTEXT + 4 * _OUTPUT), _DECODES)
+    runner = _load(_SPEC)
     for decodes in (1, _DECODES):
         seconds = _time_decodes(runner, decodes, overlaps=True)
         size = _WEIGHT_BYTES + decodes * blocks_for(_CONTEXT) * _SPEC.kv.block_bytes
@@ -54,9 +54,34 @@ def measure(limits: Limits) -> Iterator[Result]:
     yield limits.compare(name, seconds, flops=flops, peer=peers.get(_PROMPT))
 
 
-def _time_decodes(runner: ModelRunner, decodes: int, *, overlaps: bool) -> Seconds:
-    """Times the ITL once all sequences are decoding, after a real prefill of their context."""
-    policy, ends = DecodePolicy(2 * _PROMPT, decodes, decodes), []
+def measure_drafts() -> Iterator[Result]:
+    """Times a step with three EAGLE-3 drafts for each stream, and one of a model without a draft.
+
+    Random weights accept almost nothing, so the ratio is the tokens a step at which drafts pay.
+    """
+    plain = _load(_SPEC)
+    drafting = _load(with_draft(_SPEC, eagle_for(LLAMA_8B, head_size=32_000), _DRAFTS))
+    for decodes in (1, _DECODES // (1 + _DRAFTS)):
+        without = _time_decodes(plain, decodes, overlaps=True).median
+        for drafts in (0, _DRAFTS):
+            seconds = _time_decodes(drafting, decodes, overlaps=True, drafts=drafts).median
+            name = f"Llama-8B step with {drafts} EAGLE-3 drafts, {decodes} x {_CONTEXT} tokens"
+            note = f"{seconds / without:.2f} times the {without * 1e3:.2f} ms without a draft model"
+            yield figure(name, seconds * 1e3, "ms", note)
+
+
+def _load(spec: ModelSpec) -> ModelRunner:
+    runner = ModelRunner(spec, CudaKernels(torch.bfloat16))
+    runner.reserve(_DECODES * blocks_for(_CONTEXT + 4 * _OUTPUT), _DECODES)
+    return runner
+
+
+def _time_decodes(
+    runner: ModelRunner, decodes: int, *, overlaps: bool, drafts: int = 0
+) -> Seconds:
+    """Times the steps once all sequences are decoding, after a real prefill of their context."""
+    policy = DecodePolicy(2 * _PROMPT, decodes * (1 + drafts), decodes, draft_tokens=drafts)
+    ends = []
     length = _CONTEXT - _OUTPUT // 2
     requests = [random_request(seed, length, _OUTPUT, _SAMPLING) for seed in range(decodes)]
     for tokens in steps(runner, policy, requests, overlaps=overlaps):

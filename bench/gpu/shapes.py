@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from baton.models.families import parse_architecture
-from baton.specs import DType, ModelSpec, SamplingOptions
+from baton.models.families.drafts import mtp_of, parse_draft
+from baton.specs import DraftSpec, DType, ModelSpec, SamplingOptions
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -78,3 +81,30 @@ def spec_of(config: dict[str, Any], dtype: DType = "bfloat16", fp8_kv: bool = Fa
         defaults=SamplingOptions(),
         random_weights=True,
     )
+
+
+def eagle_for(config: dict[str, Any], head_size: int) -> dict[str, Any]:
+    """The config of an EAGLE-3 draft whose one layer is shaped like the target's."""
+    is_mla, last = config["model_type"] != "llama", config["num_hidden_layers"] - 1
+    return {key: value for key, value in config.items() if key != "quantization_config"} | {
+        "architectures": ["Eagle3DeepseekV2ForCausalLM" if is_mla else "LlamaForCausalLMEagle3"],
+        "num_hidden_layers": 1,
+        "draft_vocab_size": head_size,
+        "eagle_aux_hidden_state_layer_ids": [0, last // 2, last],
+    }
+
+
+def with_draft(spec: ModelSpec, config: dict[str, Any] | None, tokens: int) -> ModelSpec:
+    """Each stream drafts `tokens` in every step. With no `config`, the draft is the MTP layer."""
+    shape = parse_draft(config, spec.architecture) if config else mtp_of(spec.architecture)
+    draft = DraftSpec(name=shape.kind, folder="", architecture=shape, fixed_tokens=tokens)
+    return replace(spec, draft=draft)
+
+
+# Tiny targets, each with its draft's config.
+DRAFTED: dict[str, tuple[dict[str, Any], dict[str, Any] | None]] = {
+    "EAGLE-3": (TINY_LLAMA, eagle_for(TINY_LLAMA, 280)),
+    "EAGLE-3 with MLA": (TINY_KIMI, eagle_for(TINY_KIMI, 300)),
+    "MTP": (TINY_KIMI, None),
+    "a whole model": (TINY_LLAMA, TINY_LLAMA | {"hidden_size": 32, "num_attention_heads": 2}),
+}

@@ -63,6 +63,7 @@ class ModelRunner:
     """
 
     memory: Memory
+    pools: list[Tensor]  # views of `memory`: the target's part of each block, and the draft's
     _forward: Forward
     _write_kv: Forward  # for steps that sample nothing
     _in_flight: _InFlight | None = None
@@ -78,11 +79,13 @@ class ModelRunner:
         generates: bool = True,
         on_progress: Callable[[float], None] = lambda fraction: None,
     ) -> None:
-        self._spec, self.kernels, self._device = spec, kernels, kernels.device
+        self.spec, self.kernels, self._device = spec, kernels, kernels.device
         self._generates = generates
         self._groups = groups = groups or ParallelGroups()
         shape, dtype = spec.architecture, getattr(torch, spec.dtype)
-        source = source or self._open(spec.folder)
+        source = source or (
+            RandomWeights(kernels.device) if spec.random_weights else Checkpoint(Path(spec.folder))
+        )
         weights = Weights(source, dtype, kernels.device)
         builder = LayerBuilder(shape, weights, kernels, groups, spec.int8, spec.fp8_kv)
         self.images: ImageEncoder | None = None
@@ -115,9 +118,12 @@ class ModelRunner:
 
     def attach_pool(self, kv_blocks: int) -> None:
         """Allocates the KV pool. Steps then run eagerly, with nothing compiled."""
-        self.memory, pools = allocate_pool(self._spec, self._groups.layout, kv_blocks, self._device)
-        self._forward = partial(self._model.forward, pool=pools[0])
+        self.memory, self.pools = allocate_pool(self.spec, self._groups.layout, kv_blocks, self._device)
+        forward = self.draft.model.run_target if self.draft else self._model.forward
+        self._forward = partial(forward, pool=self.pools[0])
         self._write_kv = partial(self._forward, kv_only=True)
+        if self.draft:
+            self.draft.attach_pool(self.pools[1])
 
     def profile_run(self, step_tokens: int, max_running: int) -> None:
         """Runs dummy steps of all sizes, so that every kernel they need is compiled."""
@@ -131,12 +137,12 @@ class ModelRunner:
             if self.draft:
                 self.draft.follow([replace(_dummy_span(size), sample=None)], None)
         # On a long context, attention is split and needs its workspace.
-        size = min(step_tokens, _PROFILED_TURN, self._spec.max_context)
-        self.run([_dummy_span(size, self._spec.max_context - size)])
+        size = min(step_tokens, _PROFILED_TURN, self.spec.max_context)
+        self.run([_dummy_span(size, self.spec.max_context - size)])
 
     def fingerprint(self, weights: int) -> bytes:
         """`weights` is the sum of all ranks' weight checksums."""
-        return kv_fingerprint(self._spec, weights, self.kernels.kv_format)
+        return kv_fingerprint(self.spec, weights, self.kernels.kv_format)
 
     def step(self, spans: list[Span] | None, *, overlaps: bool) -> StepOutput | None:
         """Runs a step, unless `spans` is None. With overlap, returns the previous step's output."""
@@ -213,16 +219,13 @@ class ModelRunner:
             guesses.finish()
         return (time.perf_counter() - start) / _TIMED_GUESSES
 
-    def _open(self, folder: str) -> Source:
-        return (
-            RandomWeights(self._device) if self._spec.random_weights else Checkpoint(Path(folder))
-        )
-
     def _load_draft(self, spec: DraftSpec, target: LayerBuilder) -> DraftRunner:
-        weights, is_mtp = target.weights, spec.architecture.kind == "mtp"
-        weights = weights if is_mtp else replace(weights, source=self._open(spec.folder))
+        weights = target.weights
+        has_own_files = spec.architecture.kind != "mtp" and not self.spec.random_weights
+        if has_own_files:
+            weights = replace(weights, source=Checkpoint(Path(spec.folder)))
         model = load_draft(spec, replace(target, weights=weights, int8=spec.int8), self._model)
-        if not is_mtp:  # its tensors may have the names of the target's, so they get other keys
+        if has_own_files:  # its tensors may be named as the target's are, so they get other keys
             own = weights.source.weight_checksums.items()
             self.weight_checksums = self.weight_checksums | {key ^ 1: value for key, value in own}
         return DraftRunner(model, self.kernels, self._groups)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
-_PARTS = ("checks", "handover", "llama", "attention", "experts", "kimi")
+_PARTS = ("checks", "handover", "llama", "drafts", "attention", "experts", "kimi")
 
 
 def main() -> int:

@@ -76,9 +76,7 @@ def _load(spec: ModelSpec) -> ModelRunner:
     return runner
 
 
-def _time_decodes(
-    runner: ModelRunner, decodes: int, *, overlaps: bool, drafts: int = 0
-) -> Seconds:
+def _time_decodes(runner: ModelRunner, decodes: int, *, overlaps: bool, drafts: int = 0) -> Seconds:
     """Times the steps once all sequences are decoding, after a real prefill of their context."""
     policy = DecodePolicy(2 * _PROMPT, decodes * (1 + drafts), decodes, draft_tokens=drafts)
     ends = []

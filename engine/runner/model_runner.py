@@ -118,7 +118,9 @@ class ModelRunner:
 
     def attach_pool(self, kv_blocks: int) -> None:
         """Allocates the KV pool. Steps then run eagerly, with nothing compiled."""
-        self.memory, self.pools = allocate_pool(self.spec, self._groups.layout, kv_blocks, self._device)
+        self.memory, self.pools = allocate_pool(
+            self.spec, self._groups.layout, kv_blocks, self._device
+        )
         forward = self.draft.model.run_target if self.draft else self._model.forward
         self._forward = partial(forward, pool=self.pools[0])
         self._write_kv = partial(self._forward, kv_only=True)

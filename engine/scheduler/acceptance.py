@@ -9,10 +9,10 @@ from engine.scheduler.sequence import Sequence
 
 _INITIAL_RATE = 0.6
 # A stream starts from the worker's rate, which counts as this many trials of its own.
-_STREAM_PRIOR_TRIALS, _WORKER_PRIOR_TRIALS = 6, 20
+_STREAM_PRIOR_TRIALS, _WORKER_PRIOR_TRIALS = 4, 20
 # The share of its trials that each keeps in a step. So a draft model that was dropped for its low
 # rate is tried again now and then.
-_STREAM_MEMORY, _WORKER_MEMORY = 0.97, 0.999
+_STREAM_MEMORY, _WORKER_MEMORY = 0.98, 0.999
 
 
 @dataclass(slots=True)

@@ -55,7 +55,7 @@ class DraftPricing:
         return best
 
     def _rank(self, offers: list[Offer], price: float) -> list[_Row]:
-        """Returns the profitable tokens of each stream's better offer, the most profitable first."""
+        """Returns the profitable tokens of each stream's better offer, the best first."""
         margins = []
         for offer in offers:
             cost = self._row_seconds(offer)
@@ -68,7 +68,7 @@ class DraftPricing:
         best: dict[Sequence, tuple[list[float], Offer]] = {}
         for offer, gains in zip(offers, margins, strict=True):
             if offer.is_model:
-                gains = list(takewhile(_is_gain, map(float.__sub__, gains, shares)))  # noqa: PLW2901
+                gains = list(takewhile(_is_gain, map(float.__sub__, gains, shares)))
                 self.model_could_pay |= bool(gains)
             if sum(gains) > sum(best.get(offer.decode, ([],))[0]):
                 best[offer.decode] = gains, offer

@@ -74,7 +74,7 @@ class BaseSequence:
     def num_skipped_tokens(self, num_cached_blocks: int) -> int:
         """A cached token is run again if it is the last, whose logits are needed.
 
-        So is the one before the first uncached token, whose draft KV needs the target's state there.
+        So is the one before the first uncached token, whose draft KV needs its state.
         """
         cached = num_cached_blocks * BLOCK_TOKENS
         cached -= self.has_draft_model and 0 < cached < self.num_tokens
@@ -154,7 +154,7 @@ class Sequence(BaseSequence):
 
     @property
     def _spare_slots(self) -> int:
-        """Drafts in flight may all be accepted, and a draft model also writes the next token's KV."""
+        """Drafts in flight may all be accepted, and a draft model writes one token ahead."""
         drafts = self.pending_spans[0].num_drafts if self.pending_spans else 0
         return drafts + (self.has_draft_model and self.generates)
 

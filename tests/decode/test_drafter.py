@@ -95,7 +95,9 @@ async def test_a_grammar_gives_what_it_forces_and_cuts_what_it_forbids(agent_kim
         await asyncio.wrap_future(matcher.mask())
         sequence.extend(list(output), 999)
         drafter.look_ahead(sequence)
-        assert drafter.propose([sequence], 32) == [([], [], 0)], "a plan never waits for the grammar"
+        assert drafter.propose([sequence], 32) == [([], [], 0)], (
+            "a plan never waits for the grammar"
+        )
         await grammars.wait_for_lookaheads(60)
         (found,) = drafter.propose([sequence], 32)
         return bytes(found.tokens), found.probs

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from baton.models.layout import Layout
 from baton.specs import GroupSpec
 from cluster.config import Model
-from cluster.config.sections import Draft
+from cluster.config.draft import Draft
 from cluster.planning.models import resolve_model
 from engine.kernels.batch import Batch
 from engine.kernels.cpu.backend import CpuKernels
@@ -84,7 +84,9 @@ def guess_from_scratch(runner, tokens, guesses):
     states = hidden[:, hidden.shape[1] - model.state_width :]
     outputs = [model.forward(Batch.of([(tokens, 0, table)]), pool, torch.cat([states[:1], states]))]
     for position, token in enumerate(guesses[:-1], len(tokens)):
-        outputs.append(model.forward(Batch.of([([token], position, table)]), pool, outputs[-1][-1:]))
+        outputs.append(
+            model.forward(Batch.of([([token], position, table)]), pool, outputs[-1][-1:])
+        )
     return model.logits(torch.cat([output[-1:] for output in outputs]))
 
 
@@ -118,7 +120,7 @@ async def test_guesses_are_the_same_cold_cached_handed_over_and_after_failover(m
         found = watch_guesses(rig)
         cold, expected = (await rig.post(PROMPT, **HOT)).json(), take(found)
         reply = await rig.post(PROMPT, **HOT)
-        assert (cached(reply), reply.json()["choices"]) == (143, cold["choices"])
+        assert (cached(reply.json()), reply.json()["choices"]) == (143, cold["choices"])
         assert found.keys() == expected.keys()
         assert_same(take(found), expected)
 
@@ -170,7 +172,7 @@ async def test_the_drafts_kv_comes_back_from_the_disk_tier(models, tmp_path):
         expected = take(found)
         await rig.post(prompt(250, 1), max_tokens=1)
         found.clear()
-        assert cached(await rig.post(PROMPT, **HOT)) == 143
+        assert cached((await rig.post(PROMPT, **HOT)).json()) == 143
         assert rig.decode.load().blocks_loaded == 9
     assert_same(found, expected)
 

@@ -29,7 +29,7 @@ def speculator(rates=RATES):
 
 
 def streams(count, length=9):
-    return [decoding(range(length), arrival=number) for number in range(count)]
+    return [decoding([n % 999_999 for n in range(length)], arrival=number) for number in range(count)]
 
 
 def mean_drafts(own, chances, steps=300):
@@ -44,7 +44,9 @@ def mean_drafts(own, chances, steps=300):
 
 
 def test_each_stream_drafts_as_deep_as_its_own_acceptance_warrants():
-    code, prose, noise = mean_drafts(speculator(), dict(zip(streams(3), (0.95, 0.6, 0), strict=True)))
+    code, prose, noise = mean_drafts(
+        speculator(), dict(zip(streams(3), (0.95, 0.6, 0), strict=True))
+    )
     assert code > 5 > 3 > prose > 1 > 0.5 > noise
 
 
@@ -56,7 +58,7 @@ def test_a_useless_draft_model_is_dropped_but_tried_again_until_it_works():
 
 
 def test_a_full_batch_and_a_context_that_is_dear_to_verify_get_no_drafts():
-    for decodes in (streams(200), streams(1, 2_000_000)):
+    for decodes in (streams(200), streams(1, 900_000)):
         own = speculator()
         assert (own.choose(decodes, 999, math.inf), own.expects_model) == ({}, False)
     assert (own := speculator()).choose(streams(8), 999, math.inf)

@@ -29,7 +29,9 @@ def speculator(rates=RATES):
 
 
 def streams(count, length=9):
-    return [decoding([n % 999_999 for n in range(length)], arrival=number) for number in range(count)]
+    return [
+        decoding([n % 999_999 for n in range(length)], arrival=number) for number in range(count)
+    ]
 
 
 def mean_drafts(own, chances, steps=300):

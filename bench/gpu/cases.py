@@ -18,8 +18,10 @@ def _rowwise(side: Side) -> Iterator[Tensor]:
     for features in (side.rows(2, width).cpu().float(), None):
         batch = Batch.of([([99, 100, 119, 120, ~1], 200_000, [0] * 12_501)], features)
         yield ops.embed(table, batch, 2)
+        yield ops.embed(table, batch, images=False)
     yield ops.rope_cos_sin(Rope(side.vector(12, 0), 1.2), batch)
     yield ops.rms_norm(side.rows(5, width), Norm(side.vector(width), 1e-5))
+    yield ops.concat([side.rows(20, width), side.rows(20, 3), side.rows(20, 70)])
 
 
 def _sampling(side: Side, vocabulary: int) -> Iterator[Tensor]:
@@ -38,6 +40,11 @@ def _heads(queries: int, keys: int, width: int, latent: int = 0, dcp: int = 1) -
     return Heads(queries, keys, width, 2 * width**-0.5, latent=latent, dcp=dcp)
 
 
+def _shifted(heads: Heads, replicated: bool = False) -> Heads:
+    """As in EAGLE-3 and MTP."""
+    return heads._replace(hides_first=True, replicated=replicated)
+
+
 # Mixed prefills and decodes, which end before, on and after the edges of blocks and tiles.
 _RAGGED = (127, 15, 1, 0), (1, 1, 1, 33), (1, -1, 0, 1), (0, 48, 3, 1), (1, 0, 0, 0)
 _SHORT = (63, 16), (1, 1), (1, 0)
@@ -52,8 +59,19 @@ _MOE = partial(MoEConfig, layers=(), size=1)
 _ROUTING = partial(routing, width=64, counts=(1, 12, 20))
 _EXPERTS = partial(experts, width=160, counts=(1, 40, 301))
 
-CASES: dict[str, Case] = {
-    "embedding, RoPE and RMSNorm": _rowwise,
+DRAFT_CASES: dict[str, Case] = {
+    "a draft's GQA": Attention(_shifted(_GQA), _RAGGED),
+    "a draft's long GQA prompt": Attention(_shifted(_heads(2, 1, 16)), [(2, 1030)]),
+    "a draft's MLA": Attention(_shifted(_heads(2, 1, 48, 32)), _PROMPTS, 16),
+    "a draft's shared prefix": Attention(_shifted(_MLA), _SHARING, 16, 1104),
+    "a draft's MLA with dcp 4": Attention(_shifted(_heads(2, 1, 48, 32, dcp=4)), _DRAFTS, 16),
+    "replicated heads with dcp 2": Attention(_shifted(_heads(6, 3, 16, dcp=2), True), _DRAFTS),
+    "a long prompt for replicated heads": Attention(
+        _heads(2, 1, 48, 32, dcp=2)._replace(replicated=True), [(1, 200)], 16
+    ),
+}
+CASES: dict[str, Case] = DRAFT_CASES | {
+    "embedding, RoPE, RMSNorm and concat": _rowwise,
     "dense matmuls": partial(matmuls, inputs=120, outputs=70, counts=(1, 7, 40)),
     "softmax routing": partial(_ROUTING, config=_MOE(count=24, chosen=5, normalize=False)),
     "Kimi's routing": partial(
@@ -97,6 +115,9 @@ LARGE_CASES: dict[str, Case] = {
     "K2.5's attention in FP8, 8 heads": Attention(_KIMI_TP8, _LONG, 128, 2048, fp8=True),
     "K2.5's attention in FP8, 64 heads": Attention(_KIMI_DP8, _RAGGED, 128, fp8=True),
     "K2.5's attention with dcp 8": Attention(_KIMI_TP8._replace(dcp=8), _LONG, 128, 9008),
+    "K2.5's draft, 64 heads": Attention(_shifted(_KIMI_DP8), _RAGGED, 128),
+    "K2.5's draft in FP8": Attention(_shifted(_KIMI_TP8), _LONG, 128, fp8=True),
+    "Llama-8B's draft": Attention(_shifted(_LLAMA), _LONG),
     "matmuls at K2.5's width": partial(matmuls, inputs=7168, outputs=1536, counts=(1, 9, 99, 999)),
     "INT4 experts, all tile sizes": partial(
         experts, width=7168, inner=2048, packed=True, counts=(1, 2, 50, 100, 400, 2000)

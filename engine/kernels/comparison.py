@@ -162,7 +162,8 @@ class Attention:
         rope = Rope(side.vector(tail // 2, 0) ** 4, 1)
 
         def own_queries(rows: int, width: int) -> Tensor:
-            return side.rows(rows, heads.queries * width).roll(heads.dcp_rank, 1)
+            shift = 0 if heads.replicated else heads.dcp_rank
+            return side.rows(rows, heads.queries * width).roll(shift, 1)
 
         def step(batch: Batch) -> Tensor:
             cos_sin, rows = ops.rope_cos_sin(rope, batch), batch.num_tokens

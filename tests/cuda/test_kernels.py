@@ -23,7 +23,9 @@ def test_kernels_match_the_reference(interpreted, name, dtype):
     assert error_of(CASES[name], interpreted(dtype)) <= TOLERANCES[dtype]
 
 
-@pytest.mark.parametrize("name", ["dense matmuls", "GQA", *SHARING, "MLA with dcp 4"])
+@pytest.mark.parametrize(
+    "name", ["dense matmuls", "GQA", *SHARING, "MLA with dcp 4", "a draft's GQA"]
+)
 def test_deterministic_kernels_match_the_reference(interpreted, name):
     kernels = interpreted(torch.float32, deterministic=True)
     assert error_of(CASES[name], kernels) <= TOLERANCES[torch.float32]

@@ -6,6 +6,8 @@ import pytest
 from msgspec import structs
 
 from baton.errors import SetupError
+from baton.models.families.drafts import mtp_of
+from baton.specs import DraftSpec
 from bench.gpu.shapes import TINY_KIMI, spec_of
 from tests.support.rig import group
 
@@ -13,11 +15,11 @@ pytestmark = pytest.mark.cuda
 MODEL = structs.replace(spec_of(TINY_KIMI, "float16"), max_context=9000)
 
 
-def check(**changes):
+def check(model=MODEL, **changes):
     from engine.kernels.cuda.launch import Gpu
     from engine.kernels.cuda.self_check import checked_kernels
 
-    spec = group(MODEL, "decode", device="cuda", step_tokens=8192)
+    spec = group(model, "decode", device="cuda", step_tokens=8192)
     return checked_kernels(spec, replace(Gpu.current(), **changes))
 
 
@@ -30,6 +32,18 @@ def test_a_wrong_kernel_stops_the_worker(interpreted, monkeypatch):
     )
     with pytest.raises(SetupError, match="kernels for attention are wrong on this GPU"):
         check()
+
+
+def test_a_kernel_that_is_wrong_only_for_the_draft_stops_the_worker(interpreted, monkeypatch):
+    from engine.kernels.cuda.attention import paged
+
+    def unmasked(gpu, queries, heads, *rest, **options):
+        right(gpu, queries, heads._replace(hides_first=False), *rest, **options)
+
+    right, draft = paged.attend, mtp_of(structs.replace(MODEL.architecture, draft_layers=1))
+    monkeypatch.setattr(paged, "attend", unmasked)
+    with pytest.raises(SetupError, match="kernels for the draft model's attention are wrong"):
+        check(structs.replace(MODEL, draft=DraftSpec(name="mtp", folder="", architecture=draft)))
 
 
 def test_a_worker_does_without_cudnn_where_that_fails(interpreted, caplog):

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 
 import torch
 import triton
+from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 
+from baton.models.families.drafts import parse_draft
 from baton.models.layout import Layout
-from baton.specs import blocks_for
+from baton.specs import DraftSpec, blocks_for
 from bench.gpu.shapes import KIMI_LAYERS, LLAMA_8B, spec_of
 from engine.distributed.groups import ParallelGroups, ProcessGroup
 from engine.kernels.batch import Batch
@@ -20,6 +22,7 @@ from engine.kernels.cuda.backend import CudaKernels
 from engine.kernels.cuda.launch import Gpu
 from engine.kernels.interface import SampleParams
 from engine.runner.model_runner import ModelRunner
+from tests.support.guessing import Pair
 from tests.support.models import MetaWeights
 
 # An A100, an L40S, an H100 and a B200.
@@ -31,6 +34,12 @@ MODELS = {
     "kimi-tp8-dcp8": (KIMI_LAYERS, Layout(tp=8, dcp=8)),
     "kimi-dp8-ep8": (KIMI_LAYERS, Layout(dp=8, ep=8)),
     "kimi-unpacked": (FEW_EXPERTS, Layout(dp=8, ep=8)),
+}
+# The class of an EAGLE-3 draft for some of those.
+DRAFTS = {
+    "llama": "LlamaForCausalLMEagle3",
+    "kimi-tp8-dcp8": "Eagle3DeepseekV2ForCausalLM",
+    "kimi-dp8-ep8": "Eagle3DeepseekV2ForCausalLM",
 }
 
 
@@ -81,10 +90,32 @@ def compile_for(capability, model):
         runner = ModelRunner(spec, kernels, groups=groups, source=MetaWeights())
         runner.attach_pool(0)
         for rows in (1, 40, 2048) if fp8 else (1 << power for power in range(14)):
-            runner.compute(Batch.of([([0] * rows, 9999, [0] * blocks_for(rows + 9999))]), [0])
+            runner.compute(_batch(rows), [0])
+        if model in DRAFTS:
+            _run_draft(model, spec, kernels, groups)
     logits = torch.empty(1, config["vocab_size"], device="meta")
     kernels.sample(logits, [SampleParams(1, 0, 1, 0, 0)])
     return [(b.name, b.metadata.shared, b.metadata.tmem_size or 0) for b in gpu.compiled.values()]
+
+
+def _run_draft(model, spec, kernels, groups):
+    config = MODELS[model][0] | {
+        "architectures": [DRAFTS[model]],
+        "num_hidden_layers": 1,
+        "quantization_config": None,
+        "eagle_aux_hidden_state_layer_ids": [0, 1, 1],
+    }
+    draft = DraftSpec(name="", folder="", architecture=parse_draft(config, spec.architecture))
+    pair = Pair(replace(spec, draft=draft), kernels, groups, MetaWeights())
+    target_pool, pool = pair.pools(1)
+    for rows in (1, 40, 2048):
+        out = pair.draft.run_target(_batch(rows), target_pool)
+        states = out[:, -pair.draft.state_width :].contiguous()
+        pair.draft.logits(pair.draft.forward(_batch(rows), pool, states))
+
+
+def _batch(rows):
+    return Batch.of([([0] * rows, 9999, [0] * blocks_for(rows + 9999))])
 
 
 if __name__ == "__main__":

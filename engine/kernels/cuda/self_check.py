@@ -13,6 +13,7 @@ from functools import partial
 import torch
 
 from baton.errors import SetupError
+from baton.models.architecture import Architecture
 from baton.specs import BLOCK_TOKENS, GroupSpec
 from engine.kernels import comparison
 from engine.kernels.batch import MIN_SHARED_BLOCKS
@@ -25,6 +26,7 @@ from engine.kernels.interface import Heads
 logger = logging.getLogger(__name__)
 
 _FP8_TOLERANCE = 0.06  # the two sides may round a key that is near a tie in opposite directions
+_DRAFTS = "the draft model's "
 
 
 def checked_kernels(group: GroupSpec, gpu: Gpu) -> CudaKernels:
@@ -39,9 +41,10 @@ def checked_kernels(group: GroupSpec, gpu: Gpu) -> CudaKernels:
                 f"the reference by {error:.1e}. Install the versions in constraints.txt, and if "
                 "that does not help, report it."
             )
-    if gpu.has_cudnn and not group.deterministic and (case := _cudnn_case(group, gpu)):
+    if gpu.has_cudnn and not group.deterministic and (cases := list(_cudnn_cases(group, gpu))):
         try:
-            error = error_of(case, faster := CudaKernels(dtype, gpu))
+            faster = CudaKernels(dtype, gpu)
+            error = max(error_of(case, faster) for case in cases)
             failure = "" if error <= tolerance else f"it is off by {error:.1e}"
         except RuntimeError as refusal:
             failure = str(refusal).partition("\n")[0]
@@ -54,37 +57,57 @@ def checked_kernels(group: GroupSpec, gpu: Gpu) -> CudaKernels:
 
 
 def _cases(group: GroupSpec) -> Iterator[tuple[str, Case]]:
-    arch, layer = group.model.architecture, _attention(group)
-    prompt = dispatch.MIN_TOKENS_MLA if arch.latent else dispatch.MIN_TOKENS_GQA
-    yield "attention", replace(layer, steps=[(prompt + 7, 40, 1), (1, 1, 1), (1, 0, 0)])
-    prefix = (MIN_SHARED_BLOCKS * layer.heads.dcp + 1) * BLOCK_TOKENS
-    yield "shared prefixes", replace(layer, steps=[(3, 1, 1)], prefix=prefix)
+    for owner, layer in _attention_layers(group).items():
+        prompt = dispatch.MIN_TOKENS_MLA if layer.heads.latent else dispatch.MIN_TOKENS_GQA
+        yield f"{owner}attention", replace(layer, steps=[(prompt + 7, 40, 1), (1, 1, 1), (1, 0, 0)])
+        prefix = (MIN_SHARED_BLOCKS * layer.heads.dcp + 1) * BLOCK_TOKENS
+        yield f"{owner}shared prefixes", replace(layer, steps=[(3, 1, 1)], prefix=prefix)
+    arch, draft = group.model.architecture, group.model.draft
     # Each count of tokens, and each width, takes another tile. Other counts go to cuBLAS.
     counts = (1, 5, 100, 200, 600) if group.deterministic else (1, 5)
     for outputs in (512, 6144) if arch.hidden_size >= 512 else (64,):
         yield "matmuls", partial(comparison.matmuls, inputs=1024, outputs=outputs, counts=counts)
+    yield from _moe_cases(group, arch, "")
+    if draft and draft.architecture.kind != "mtp":  # whose experts have the target's shape
+        yield from _moe_cases(group, draft.architecture.shape, _DRAFTS)
+
+
+def _moe_cases(group: GroupSpec, arch: Architecture, owner: str) -> Iterator[tuple[str, Case]]:
     if moe := arch.experts:
-        yield "routing", partial(comparison.routing, config=moe, width=1024, counts=(1, 3))
+        yield f"{owner}routing", partial(comparison.routing, config=moe, width=1024, counts=(1, 3))
         inner = len(group.layout.expert_columns(0, moe.size, moe.int4))
         sizes = arch.hidden_size, inner, moe.int4, (1, 9, 40, 100, 400, 1000)
-        yield "experts", lambda side: comparison.experts(side, *sizes)
+        yield f"{owner}experts", lambda side: comparison.experts(side, *sizes)
 
 
-def _cudnn_case(group: GroupSpec, gpu: Gpu) -> Case | None:
+def _cudnn_cases(group: GroupSpec, gpu: Gpu) -> Iterator[Case]:
     """Covers every shape that cuDNN will get, so that it has also made its plans."""
-    layer, dtype = _attention(group), getattr(torch, group.model.dtype)
-    rows, limit = unpaged.library_rows(gpu, layer.heads.queries), group.model.max_context
-    prefix = sum(keys for keys in unpaged.LIBRARY_KEYS if keys < limit)
-    if dtype == torch.float32 or not prefix or rows > group.step_tokens:
-        return None
-    heads, rows = layer.heads._replace(dcp=1), max(rows, dispatch.MIN_TOKENS_GQA)
-    return replace(layer, heads=heads, steps=[(rows,)], prefix=prefix)
+    prefix = sum(keys for keys in unpaged.LIBRARY_KEYS if keys < group.model.max_context)
+    if group.model.dtype == "float32" or not prefix:
+        return
+    for layer in _attention_layers(group).values():
+        rows = unpaged.library_rows(gpu, layer.heads.queries)
+        if rows <= group.step_tokens and dispatch.may_leave_pool(layer.heads):
+            heads, rows = layer.heads._replace(dcp=1), max(rows, dispatch.MIN_TOKENS_GQA)
+            yield replace(layer, heads=heads, steps=[(rows,)], prefix=prefix)
 
 
-def _attention(group: GroupSpec) -> Attention:
-    arch, layout = group.model.architecture, group.layout
-    queries, keys = (len(layout.heads(0, count)) for count in (arch.heads, arch.kv_heads))
+def _attention_layers(group: GroupSpec) -> dict[str, Attention]:
+    """The model's layer and its draft's, each under the words that an error names it with."""
+    layers = {"": _attention(group, group.model.architecture)}
+    if draft := group.model.draft and group.model.draft.architecture:
+        replicated = not draft.splits_heads(group.layout)
+        layers[_DRAFTS] = _attention(group, draft.shape, replicated, bool(draft.state_layers))
+    return layers
+
+
+def _attention(
+    group: GroupSpec, arch: Architecture, replicated: bool = False, hides_first: bool = False
+) -> Attention:
+    layout, counts = group.layout, (arch.heads, arch.kv_heads)
+    queries, keys = counts if replicated else (len(layout.heads(0, count)) for count in counts)
     latent, head_dim = (arch.latent.rank, arch.latent.plain_dim) if arch.latent else (0, 0)
     width = latent + arch.head_dim
     heads = Heads(queries, keys, width, 2 * width**-0.5, latent=latent, dcp=layout.dcp)
+    heads = heads._replace(replicated=replicated, hides_first=hides_first)
     return Attention(heads, [], head_dim, normed=arch.qk_norm, fp8=group.model.fp8_kv)

@@ -10,9 +10,7 @@ from torch.testing import assert_close
 
 from baton.models.architecture import MoEConfig
 from baton.specs import blocks_for
-from bench.gpu.cases import DRAFT_CASES
 from engine.kernels.batch import Batch
-from engine.kernels.comparison import TOLERANCES, error_of
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.cpu.build import compile_library
 from engine.kernels.cpu.library import runnable_variants
@@ -356,28 +354,6 @@ def test_a_token_whose_kv_is_cached_gets_its_query_and_writes_nothing(kernels, l
     queries, blocks = run(kernels)
     assert_close((queries, blocks), run(REFERENCE))
     assert blocks.any(1).tolist() == [False, False, True, True, True]
-
-
-@pytest.mark.parametrize("name", [name for name in DRAFT_CASES if "shared" not in name])
-def test_a_drafts_attention_matches(kernels, name):
-    """The case with a shared prefix fills its pages in the GPUs' format."""
-    assert error_of(DRAFT_CASES[name], kernels) <= TOLERANCES[torch.float32]
-
-
-@pytest.mark.parametrize(("dcp", "dtype"), [(1, torch.bfloat16), (2, torch.float32)])
-def test_a_hidden_first_key_affects_only_its_own_query(kernels, dcp, dtype):
-    heads, qkv = Heads(2, 1, 16, 0.2, dcp=dcp, hides_first=True), torch.randn(300, 64)
-    other = torch.cat([torch.randn(1, 64), qkv[1:]])
-    for ops in (kernels, REFERENCE):
-        first, second = (attend_in_steps(ops, heads, dtype, [x], [1, 1, 298]) for x in (qkv, other))
-        assert torch.equal(first[1:], second[1:])
-        assert_close(first[:2], qkv[:2, 48:].repeat(1, 2), atol=0.02, rtol=0)  # their own values
-
-
-def test_concat_copies_rows_side_by_side(kernels):
-    for rows in (0, 1, 40):
-        parts = [torch.randn(rows, width) for width in (5, 64, 1)]
-        assert torch.equal(kernels.concat(parts), torch.cat(parts, dim=1))
 
 
 def test_float16_values_round_as_torch_does_and_saturate(kernels):

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from baton.about import Size, about
+from baton.about import Size, about, takes
 from baton.specs import (
     AccountName,
     Device,
@@ -104,7 +104,7 @@ class Model(Struct, kw_only=True):
         ),
     ] = "none"
     draft: Annotated[
-        _Text | Draft | None,
+        Annotated[_Text, takes("a directory, a Hub id, `mtp` or `none`")] | Draft | None,
         about(
             "A [draft model](models.md#draft-models) for speculative decoding, or its `source`",
             flag="`--draft`",

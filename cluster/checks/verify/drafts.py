@@ -19,11 +19,11 @@ _PROMPTS = (
     "Give a complete recipe for vegetable soup.",
     "Write an essay on why the printing press mattered.",
 )
-_MIN_REQUESTS, _MAX_TOKENS = 3, 200
+_MIN_REQUESTS, _MAX_TOKENS = 3, 256
 _MIN_RATE = 0.1  # working drafts are far above this
 # The scheduler tries a bad draft only now and then, so a verdict may rest on a few dozen tokens.
-# It takes a one-sided confidence of 99%, and enough tokens for the normal approximation.
-_Z, _MIN_DRAFTED = 2.33, 20
+# It takes a one-sided confidence of 95%, and enough tokens for the normal approximation.
+_Z, _MIN_DRAFTED = 1.645, 20
 _BROKEN = (
     "The output is right, but the draft only costs time and memory. Check that it was trained for "
     "this very model, and that `baton check` shows the layers that it was trained on. A large "

@@ -36,9 +36,11 @@ def check_cache(subject: Subject) -> Iterator[Finding]:
     cold, warm = (
         subject.complete(tokens, _NEW_TOKENS, salt, x_session_affinity=salt) for _ in range(2)
     )
-    expected = min(reusable_blocks(len(tokens)) * BLOCK_TOKENS, len(tokens) - 1)
+    full = reusable_blocks(len(tokens)) * BLOCK_TOKENS
+    expected = min(full, len(tokens) - 1)
     gap = distance(cold.logprobs, warm.logprobs)
-    if (cold.cached_tokens, warm.cached_tokens) != (0, expected):
+    # A draft model may need the last cached token computed again, for the target's state there.
+    if cold.cached_tokens or warm.cached_tokens not in (expected, full - 1):
         detail = (
             f"Expected 0 and then {expected} cached tokens for a prompt sent twice, and got "
             f"{cold.cached_tokens} and {warm.cached_tokens}."
@@ -49,7 +51,9 @@ def check_cache(subject: Subject) -> Iterator[Finding]:
         detail = f"From the cache, {_difference(cold.logprobs, warm.logprobs, gap, TOLERANCE)}"
         yield Finding("cache", "fail", detail, "Cached KV is being overwritten, or is not finite.")
     else:
-        detail = f"{expected} of {len(tokens)} tokens were cached when a prompt came again"
+        detail = (
+            f"{warm.cached_tokens} of {len(tokens)} tokens were cached when a prompt came again"
+        )
         yield Finding("cache", "pass", f"{detail}, and log-probabilities {_agreement(gap)}.")
 
 

@@ -16,7 +16,10 @@ from cluster.checks.subject import Logprobs
 from cluster.checks.verify import recall
 from cluster.checks.verify.reuse import distance
 from cluster.commands.verify import verify
+from cluster.config import Draft, Model
+from cluster.planning.models import resolve_model
 from tests.support.databases import make_key
+from tests.support.drafts import write_eagle
 from tests.support.rig import Rig, group
 from tests.support.scripted import kimi_says
 
@@ -154,6 +157,15 @@ async def test_random_weights_fail_though_all_of_baton_works(tiny, run):
         "recall": "skip",
     }
     assert "identical" in found["prefill"][0].detail
+
+
+async def test_a_random_draft_warns_and_fails_no_other_check(tiny_folder, tmp_path, run):
+    draft = Draft(source=str(write_eagle(tmp_path, tiny_folder)), fixed_tokens=1)
+    model = resolve_model(Model(source=str(tiny_folder), draft=draft, max_context=320))
+    async with pair(model, draft_tokens=8) as rig:
+        status, found = await run(rig, "cache,prefill,drafts")
+    assert (status, outcomes(found)) == (0, {"cache": "pass", "prefill": "pass", "drafts": "warn"})
+    assert "287 of 300 tokens were cached" in found["cache"][0].detail
 
 
 async def test_in_one_layout_the_smallest_change_to_transferred_kv_fails(tiny, run):

@@ -24,7 +24,7 @@ class Offer(NamedTuple):
 
 class Pick(NamedTuple):
     is_model: bool
-    count: int
+    tokens: int
 
 
 class _Row(NamedTuple):

@@ -143,10 +143,10 @@ def _context_offer(decode: Sequence, guess: Guess) -> Offer:
 
 def _request(decode: Sequence, pick: Pick, guesses: dict[Sequence, Guess]) -> DraftRequest:
     if pick.is_model:
-        return DraftRequest("model", pick.count)
+        return DraftRequest("model", pick.tokens)
     tokens, _, num_forced = guesses[decode]
-    is_forced = _in_flight(decode) + pick.count <= num_forced
-    return DraftRequest("grammar" if is_forced else "context", pick.count, tokens)
+    is_forced = _in_flight(decode) + pick.tokens <= num_forced
+    return DraftRequest("grammar" if is_forced else "context", pick.tokens, tokens)
 
 
 def verify_drafts(spans: list[Span], sampled: list[Sampled]) -> list[Sampled]:

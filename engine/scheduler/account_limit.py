@@ -35,9 +35,12 @@ class AccountLimit:
 
     def cut(self, ready: list[Sequence], runnable: Runnable, step_tokens: int) -> Runnable:
         """Returns sequences of the heaviest account with their new counts, which may be 0."""
-        accounts: defaultdict[Tenant, Runnable] = defaultdict(dict)
         # In lockstep, a short step would still last as long as a peer's full one.
-        for sequence in ready if self.has_several_accounts and not self.bound.lockstep else ():
+        if self.bound.lockstep or not self.has_several_accounts:
+            self._heaviest = {}
+            return {}
+        accounts: defaultdict[Tenant, Runnable] = defaultdict(dict)
+        for sequence in ready:
             is_resuming = sequence.is_streaming and runnable[sequence] > 1
             if not (sequence.is_background or is_resuming):
                 accounts[sequence.tenant][sequence] = runnable[sequence]

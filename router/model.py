@@ -77,7 +77,8 @@ class Model:
         decoders, context = self.pools.decoders(request.caller.account), self.spec.max_context
         infos = [worker.info for worker in self.workers(decoders)]
         # A KV pool that was sized on the GPU at start-up may hold less than the model's context.
-        room = max((info.blocks_total * BLOCK_TOKENS + 1 for info in infos), default=context)
+        last = 0 if self.spec.draft else 1  # only a draft model writes KV for the last token
+        room = max((info.blocks_total * BLOCK_TOKENS + last for info in infos), default=context)
         if request.is_background and {info.group for info in infos} != decoders:
             room = context  # a batch item can wait for the group that has no worker now
         fingerprints = {info.fingerprint for info in infos}

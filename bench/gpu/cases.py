@@ -18,7 +18,6 @@ def _rowwise(side: Side) -> Iterator[Tensor]:
     for features in (side.rows(2, width).cpu().float(), None):
         batch = Batch.of([([99, 100, 119, 120, ~1], 200_000, [0] * 12_501)], features)
         yield ops.embed(table, batch, 2)
-        yield ops.embed(table, batch, images=False)
     yield ops.rope_cos_sin(Rope(side.vector(12, 0), 1.2), batch)
     yield ops.rms_norm(side.rows(5, width), Norm(side.vector(width), 1e-5))
     yield ops.concat([side.rows(20, width), side.rows(20, 3), side.rows(20, 70)])

@@ -199,11 +199,8 @@ class Kernels(Protocol):
         parts = zip(*(values.tensor_split(count) for values in weight), strict=True)
         return stack([pack(type(weight)(*part)) for part in parts])
 
-    def embed(self, matrix: Matrix, batch: Batch, scale: float = 1, images: bool = True) -> Tensor:
-        """Returns [tokens, hidden], with zeros for tokens and images that another rank embeds.
-
-        Without `images`, the batch's image embeddings are another model's, and give zeros too.
-        """
+    def embed(self, matrix: Matrix, batch: Batch, scale: float = 1) -> Tensor:
+        """Returns [tokens, hidden], with zeros for tokens and images that another rank embeds."""
 
     def rope_cos_sin(self, rope: Rope, batch: Batch) -> Tensor:
         """Returns [tokens, rotary_dim]: the cosines for each token's position, then the sines."""

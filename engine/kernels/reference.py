@@ -41,10 +41,10 @@ class ReferenceKernels(Kernels):
 
     pack_gated = pack
 
-    def embed(self, matrix: Matrix, batch: Batch, scale: float = 1, images: bool = True) -> Tensor:
+    def embed(self, matrix: Matrix, batch: Batch, scale: float = 1) -> Tensor:
         out = torch.zeros(batch.num_tokens, matrix.inputs)
         for row, token in enumerate(batch.tokens):
-            if token < 0 and images and batch.features is not None:
+            if token < 0 and batch.features is not None:
                 out[row] = batch.features[~token]
             elif 0 <= token - matrix.first < matrix.outputs:
                 out[row] = matrix.data[token - matrix.first].float() * scale

@@ -103,13 +103,12 @@ class Decoder:
         *,
         kv_only: bool = False,
         tap: Tap | None = None,
-        images: bool = True,
     ) -> Tensor:
         """Returns [tokens, hidden]. `pool` is [block, KV head, layer, K|V, token, head_dim].
 
         With `kv_only`, the last layer stops once it has written its KV, and its input is returned.
         """
-        embedded = self.kernels.embed(self.embeddings, batch, self.arch.embedding_scale, images)
+        embedded = self.kernels.embed(self.embeddings, batch, self.arch.embedding_scale)
         hidden = self.shards.all_reduce(embedded)
         cos_sin = self.kernels.rope_cos_sin(self.rope, batch)
         return run_layers(self.layers, hidden, cos_sin, batch, pool, kv_only=kv_only, tap=tap)

@@ -6,7 +6,7 @@ gives the next step's first guess. A guess is sampled exactly as the target will
 """
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
@@ -30,32 +30,39 @@ _PADDING_ROWS = 32  # the most by which a CUDA graph pads a batch
 
 
 @dataclass
-class _Rows:
-    """The input of one pass, as it is collected."""
+class _Input:
+    """What one pass takes, as it is collected."""
 
     sequences: list[tuple["array[int]", int, "array[int]"]] = field(default_factory=list)
-    states: list[int] = field(default_factory=list)  # for each token, the row of its state
-    samples: list[int] = field(default_factory=list)  # for each pending token, that of its sample
+    state_rows: list[int] = field(default_factory=list)  # one for each token
+    sample_rows: list[int] = field(default_factory=list)  # one for each pending token
 
-    def add(self, span: Span, start: int, known: "array[int]", states: list[int]) -> None:
-        """The tokens after those that are `known` are pending."""
-        if states:
-            pending = array("i", [PENDING_TOKEN] * (len(states) - len(known)))
-            self.sequences.append((known + pending, start, span.block_table))
-            self.states += states
+    def add(
+        self,
+        span: Span,
+        start: int,
+        known: Sequence[int],
+        state_rows: Sequence[int],
+        sample_rows: Sequence[int] = (),
+    ) -> None:
+        """Adds the `known` tokens from position `start` on, and then the pending ones."""
+        if state_rows:
+            tokens = array("i", known) + array("i", [PENDING_TOKEN] * len(sample_rows))
+            self.sequences.append((tokens, start, span.block_table))
+            self.state_rows += state_rows
+            self.sample_rows += sample_rows
 
 
 @dataclass
 class Guesses:
-    """One pass's guesses. They are read only once the next pass has been launched."""
+    """One pass's guesses. On a GPU, they are read only once the next pass has been launched."""
 
     spans: list[Span]
     sample: PendingSample
 
     def finish(self) -> None:
-        pairs = zip(self.spans, self.sample.read_tokens(), self.sample.results(), strict=True)
-        for span, token, result in pairs:
-            span.add_draft(token, is_allowed=bool(result.tokens) and result.failure is None)
+        for span, result in zip(self.spans, self.sample.results(), strict=True):
+            span.add_draft(result.tokens[0])
 
 
 class DraftRunner:
@@ -69,7 +76,6 @@ class DraftRunner:
 
     def __init__(self, model: DraftModel, kernels: Kernels, groups: ParallelGroups) -> None:
         self.model, self._kernels, self._groups = model, kernels, groups
-        self._is_in_lockstep = model.has_experts and groups.peers.size > 1
         self._output_rows: dict[tuple[int, int], int] = {}  # by sequence and position
         self.broadcast: Callable[[Batch, list[int], DraftPass], None] = lambda *step: None
 
@@ -86,52 +92,58 @@ class DraftRunner:
 
     def guess(self, spans: list[Span], mask_seconds: float) -> Guesses | None:
         """Adds the draft tokens that the spans want, but for the last pass's, which it returns."""
-        live, rows = self._resume(spans)
-        logits = self._launch("head", Batch.of([]), rows) if live else None
+        live, output_rows = self._resume(spans)
+        logits = self._launch("head", Batch.of([]), output_rows) if live else None
         while True:
-            guesses, following = None, _Rows()
-            if logits is not None:
+            guesses, following = None, _Input()
+            if logits is not None and (kept := self._with_masks(live, mask_seconds)):
+                logits = select_rows(logits, kept) if len(kept) < len(live) else logits
+                live, output_rows = [live[n] for n in kept], [output_rows[n] for n in kept]
                 samples = [span.samples[-1] for span in live]
-                wait_for_masks(samples, self._kernels.device, mask_seconds)
-                sample = PendingSample(self._kernels, logits, samples, is_draft=True)
-                guesses = Guesses(live, sample)
-            for row, span in enumerate(live):
+                guesses = Guesses(
+                    live, PendingSample(self._kernels, logits, samples, is_draft=True)
+                )
+            for index, span in enumerate(live):
                 if len(span.tokens) < span.num_drafts:
-                    following.add(span, span.start + len(span.tokens), array("i"), [rows[row]])
-                    following.samples.append(row)
-            if not self._has_rows(following):
+                    following.add(
+                        span, span.start + len(span.tokens), (), [output_rows[index]], [index]
+                    )
+            if not self._is_due("extend", following):
                 return guesses
-            logits = self._run("extend", following, guesses.sample if guesses else None)
-            if guesses:
+            # A guess's mask is made while the next pass runs, which on a CPU blocks this thread.
+            if guesses and not self._kernels.is_async:
                 guesses.finish()
-            live, rows = [live[row] for row in following.samples], [*range(len(following.samples))]
+            logits = self._run("extend", following, guesses.sample if guesses else None)
+            if guesses and self._kernels.is_async:
+                guesses.finish()
+            live = [live[index] for index in following.sample_rows]
+            output_rows = [*range(len(live))]
 
     def follow(
         self, spans: list[Span], sample: PendingSample | None, results: list[Sampled] | None = None
     ) -> None:
         """Writes the draft's KV for a step. Without `results`, for rejected tokens too."""
-        silent, heard, origin, first_sample = _Rows(), _Rows(), 0, 0
+        kv_only, with_output, first_token, first_sample = _Input(), _Input(), 0, 0
         self._output_rows = {}
         for index, span in enumerate(spans):
-            known, start, states = _known_rows(span, origin)
-            num_sampled = len(results[index].tokens) if results else len(span.samples)
-            first = origin + len(span.tokens) - len(span.samples)
-            new_states = [*range(first, first + num_sampled)]
+            known, start, known_states = _known_rows(span, first_token)
+            count = len(results[index].tokens) if results else len(span.samples)
+            first_state = first_token + len(span.tokens) - len(span.samples)
+            states = range(first_state, first_state + count)
+            samples = range(first_sample, first_sample + count)
             if span.may_draft:
-                silent.add(span, start, known, states)
-                for offset in range(num_sampled):
-                    position = start + len(known) + offset
-                    self._output_rows[span.sequence, position] = len(heard.states) + offset
-                heard.add(span, start + len(known), array("i"), new_states)
+                kv_only.add(span, start, known, known_states)
+                start, row = start + len(known), len(with_output.state_rows)
+                self._output_rows |= {(span.sequence, start + n): row + n for n in range(count)}
+                with_output.add(span, start, (), states, samples)
             else:
-                silent.add(span, start, known, states + new_states)
-            samples = range(first_sample, first_sample + num_sampled)
-            (heard if span.may_draft else silent).samples.extend(samples)
-            origin, first_sample = origin + len(span.tokens), first_sample + len(span.samples)
-        if self._has_rows(silent):
-            self._run("write_kv", silent, sample)
-        if self._has_rows(heard):
-            self._run("follow", heard, sample)
+                kv_only.add(span, start, known, [*known_states, *states], samples)
+            first_token += len(span.tokens)
+            first_sample += len(span.samples)
+        if self._is_due("write_kv", kv_only):
+            self._run("write_kv", kv_only, sample)
+        if self._is_due("follow", with_output):
+            self._run("follow", with_output, sample)
 
     def compute(
         self, batch: Batch, rows: list[int], kind: DraftPass, pending_tokens: Tensor | None = None
@@ -139,8 +151,9 @@ class DraftRunner:
         """`rows` index the states that the pass takes. Returns logits, if that kind has any."""
         if kind == "head":
             return self.model.logits(select_rows(self._outputs, rows))
+        has_experts = self._reaches_experts(kind)
         batch = complete_batch(
-            batch, pending_tokens, self._kernels, self._groups, has_experts=self.model.has_experts
+            batch, pending_tokens, self._kernels, self._groups, has_experts=has_experts
         )
         if batch.shape.num_tokens + _PADDING_ROWS > len(self._states):
             self._allocate_states(batch.shape.num_tokens)
@@ -168,16 +181,31 @@ class DraftRunner:
                     rows.append(row)
         return live, rows
 
-    def _has_rows(self, rows: _Rows) -> bool:
-        """Workers that share the draft's experts must all run a pass if any has rows for it."""
-        count = len(rows.states)
-        return bool(
-            self._groups.peers.all_reduce_max([count])[0] if self._is_in_lockstep else count
-        )
+    def _with_masks(self, spans: list[Span], seconds: float) -> list[int]:
+        """Returns the indices of those that can guess. A late mask ends a span's draft."""
+        wait_for_masks([span.samples[-1] for span in spans], self._kernels.device, seconds)
+        kept = []
+        for index, span in enumerate(spans):
+            if span.samples[-1].has_mask:
+                kept.append(index)
+            elif span.draft:
+                span.draft.count = len(span.draft_samples)
+        return kept
 
-    def _run(self, kind: DraftPass, rows: _Rows, sample: PendingSample | None) -> Tensor | None:
-        tokens = select_rows(sample.tokens, rows.samples) if sample and rows.samples else None
-        return self._launch(kind, Batch.of(rows.sequences), rows.states, tokens)
+    def _reaches_experts(self, kind: DraftPass) -> bool:
+        return self.model.has_experts and (kind != "write_kv" or self.model.arch.layers > 1)
+
+    def _is_due(self, kind: DraftPass, given: _Input) -> bool:
+        """Workers that share the draft's experts must all run a pass if any has tokens for it."""
+        count, peers = len(given.state_rows), self._groups.peers
+        if peers.size > 1 and self._reaches_experts(kind):
+            (count,) = peers.all_reduce_max([count])
+        return count > 0
+
+    def _run(self, kind: DraftPass, given: _Input, sample: PendingSample | None) -> Tensor | None:
+        rows = given.sample_rows
+        tokens = select_rows(sample.tokens, rows) if sample and rows else None
+        return self._launch(kind, Batch.of(given.sequences), given.state_rows, tokens)
 
     def _launch(
         self, kind: DraftPass, batch: Batch, rows: list[int], pending_tokens: Tensor | None = None

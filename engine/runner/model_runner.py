@@ -118,9 +118,8 @@ class ModelRunner:
 
     def attach_pool(self, kv_blocks: int) -> None:
         """Allocates the KV pool. Steps then run eagerly, with nothing compiled."""
-        self.memory, self.pools = allocate_pool(
-            self.spec, self._groups.layout, kv_blocks, self._device
-        )
+        layout = self._groups.layout
+        self.memory, self.pools = allocate_pool(self.spec, layout, kv_blocks, self._device)
         forward = self.draft.model.run_target if self.draft else self._model.forward
         self._forward = partial(forward, pool=self.pools[0])
         self._write_kv = partial(self._forward, kv_only=True)
@@ -138,6 +137,8 @@ class ModelRunner:
             PendingSample(self.kernels, logits, samples).results()
             if self.draft:
                 self.draft.follow([replace(_dummy_span(size), sample=None)], None)
+            if self.draft and self._generates:
+                self.time_draft_pass(len(samples))
         # On a long context, attention is split and needs its workspace.
         size = min(step_tokens, _PROFILED_TURN, self.spec.max_context)
         self.run([_dummy_span(size, self.spec.max_context - size)])
@@ -169,10 +170,8 @@ class ModelRunner:
     def start(self, spans: list[Span], pending_tokens: Tensor | None = None) -> Tensor | None:
         """Launches the forward pass. `pending_tokens` has a token for each `PENDING_TOKEN`."""
         batch = batch_of(spans)
-        ends = (
-            (span, end) for span, end in zip(spans, batch.starts[1:], strict=True) if span.sample
-        )
-        rows = [row for span, end in ends for row in range(end - 1 - span.num_drafts, end)]
+        ends = zip(spans, batch.starts[1:], strict=True)
+        rows = [row for span, end in ends for row in range(end - span.num_samples, end)]
         self.broadcast(batch, rows)
         return self.compute(batch, rows, pending_tokens)
 
@@ -190,9 +189,8 @@ class ModelRunner:
         is_kv_only = not rows and self._skips_last_layer(batch)
         hidden = (self._write_kv if is_kv_only else self._forward)(batch)
         if self.draft:
-            hidden, self.draft.target_states = hidden.tensor_split(
-                [self._model.arch.hidden_size], 1
-            )
+            width = self._model.arch.hidden_size
+            hidden, self.draft.target_states = hidden[:, :width], hidden[:, width:]
         if not rows:
             return None
         hidden = select_rows(hidden, rows) if len(rows) < len(hidden) else hidden.contiguous()
@@ -211,13 +209,15 @@ class ModelRunner:
         self.run([span if self._generates else replace(span, sample=None)])
         return time.perf_counter() - start
 
-    def time_draft_pass(self) -> float:
-        """Like `time_step`, for one guess of the draft model."""
+    def time_draft_pass(self, streams: int = 1) -> float:
+        """Like `time_step`, for a pass in which the draft model guesses a token for each stream."""
         assert self.draft
-        self.run([replace(_dummy_span(1), may_draft=True)])
-        span = _dummy_span(1, 1, spare=_TIMED_GUESSES)
-        span.draft, start = DraftRequest("model", _TIMED_GUESSES), time.perf_counter()
-        if guesses := self.draft.guess([span], 0):
+        self.run([replace(_dummy_span(1), sequence=n, may_draft=True) for n in range(streams)])
+        spans = [replace(_dummy_span(1, 1, _TIMED_GUESSES), sequence=n) for n in range(streams)]
+        for span in spans:
+            span.draft = DraftRequest("model", _TIMED_GUESSES)
+        start = time.perf_counter()
+        if guesses := self.draft.guess(spans, 0):
             guesses.finish()
         return (time.perf_counter() - start) / _TIMED_GUESSES
 
@@ -260,10 +260,10 @@ class ModelRunner:
         start = DeviceEvent(self._device)
         if spans is not None and self.draft:
             guesses = self.draft.guess(spans, self.mask_seconds)
-        began = time.perf_counter()
+        began = time.thread_time()  # which leaves out the wait for peers
         if spans is not None:
             logits = self.start(spans, guesses.sample.tokens if guesses else pending_tokens)
-        launch_seconds = (time.perf_counter() - began) * self.kernels.is_async
+        launch_seconds = (time.thread_time() - began) * self.kernels.is_async
 
         output = None
         if last:

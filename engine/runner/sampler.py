@@ -57,14 +57,10 @@ class PendingSample:
         self._top_logprobs = [_top_logprobs(*group, self.tokens) for group in logprobs]
         self.end = DeviceEvent(logits.device)
 
-    def read_tokens(self) -> list[int]:
-        """Includes the tokens that `results` leaves out, since they were sampled with no mask."""
-        self.end.wait()
-        return self._tokens.tolist()
-
     def results(self) -> list[Sampled]:
         """Call it once."""
-        for token, result in zip(self.read_tokens(), self._results, strict=True):
+        self.end.wait()
+        for token, result in zip(self._tokens.tolist(), self._results, strict=True):
             result.tokens.append(token)
         for rows, *columns in self._top_logprobs:
             lists = (column.tolist() for column in columns)

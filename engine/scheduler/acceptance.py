@@ -36,6 +36,11 @@ class Acceptance:
     def __init__(self) -> None:
         self._worker, self._streams = _Trials(), defaultdict[Sequence, _Trials](_Trials)
 
+    @property
+    def is_untried(self) -> bool:
+        """Whether the worker has had hardly any trials of late."""
+        return self._worker.count < 1
+
     def predict(self, decodes: list[Sequence], depth: int) -> list[list[float]]:
         """Call it once a step. Gives the chance of accepting each of `depth` tokens in a row."""
         self._worker.fade(_WORKER_MEMORY)

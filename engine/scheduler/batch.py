@@ -161,7 +161,8 @@ class BatchBuilder:
         tokens_left = self.policy.step_tokens - sum(count for _, count in shares)
         slots_left = self.policy.max_running - len(shares)
         seconds = self.limit.draft_seconds(decodes, seconds)
-        return self.speculator.choose(decodes, min(tokens_left, slots_left), seconds)
+        tokens = min(tokens_left, slots_left)
+        return self.speculator.choose(decodes, tokens, seconds, self.limit.replica_work)
 
     def _images_to_encode(self, running: list[Sequence]) -> list[ImageSlot]:
         """The encoder cannot pause an image, so it takes a background one only while idle."""

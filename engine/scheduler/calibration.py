@@ -37,14 +37,16 @@ class Work(NamedTuple):
     draft_passes: int = 0
     draft_tokens: int = 0  # that the draft model guesses
     draft_context: int = 0
+    streams: int = 0  # the decodes without their draft tokens
 
     @classmethod
     def of(cls, decodes: Iterable[Span], prompts: Iterable[Span]) -> Self:
         rows = context = tokens = short_pairs = short_context = long_pairs = long_context = 0
-        passes = guesses = draft_context = 0
+        streams = passes = guesses = draft_context = 0
         for span in decodes:
             # A draft token costs as much as a decode, but does not read the context again.
             rows, context = rows + 1 + span.num_drafts, context + span.start
+            streams += 1
             if draft := span.draft:
                 short_pairs += pairs(span.start + 1, span.start + 1 + draft.count)
                 if draft.source == "model":
@@ -58,7 +60,7 @@ class Work(NamedTuple):
             else:
                 short_pairs, short_context = short_pairs + attended, short_context + span.start
         attention = short_pairs, short_context, long_pairs, long_context
-        return cls(1, rows, context, tokens, *attention, passes, guesses, draft_context)
+        return cls(1, rows, context, tokens, *attention, passes, guesses, draft_context, streams)
 
     @classmethod
     def of_step(cls, spans: list[Span]) -> Self:
@@ -124,6 +126,11 @@ class Calibration:
         """Lowers a skipped tier's cost, so that the tier is eventually measured again."""
         seconds = self.rates.seconds_per_block(tier) * 0.9
         self.rates = replace(self.rates, **{f"seconds_per_{tier}_block": seconds})
+
+    def record_skipped_draft(self) -> None:
+        """The same for the draft model's pass, which is measured only when it runs."""
+        seconds = self.rates.seconds_per_draft_pass * 0.99
+        self.rates = replace(self.rates, seconds_per_draft_pass=seconds)
 
     def learn(self, seconds: float, **amounts: float) -> None:
         rates = {name: getattr(self.rates, name) for name, amount in amounts.items() if amount}

@@ -9,6 +9,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from baton.rates import Rates
+from engine.scheduler.calibration import Work
 from engine.scheduler.sequence import Sequence
 
 _ROUNDS = 2  # drafts make a token worth less, so the choice is made again at the new price
@@ -34,19 +35,31 @@ class _Row(NamedTuple):
 
 
 class DraftPricing:
-    """For one step. `overhead` is the seconds that any drafting adds to it."""
+    """For one step. `overhead` is the seconds that any drafting adds to it.
 
-    def __init__(self, rates: Rates, decodes: list[Sequence], overhead: float) -> None:
-        self._rates, self._num_decodes, self._overhead = rates, len(decodes), overhead
-        context = sum(decode.num_computed_tokens for decode in decodes)
-        self.plain_seconds = rates.step_seconds(len(decodes), context)
+    In lockstep, `replica` is the peers' last step, and all of them wait for what this worker adds.
+    So a worker with fewer streams than the busiest decides as if it had as many, all like its own.
+    """
+
+    def __init__(
+        self, rates: Rates, decodes: list[Sequence], overhead: float, replica: Work | None = None
+    ) -> None:
+        self._rates, self._num_decodes = rates, len(decodes)
+        streams, context = len(decodes), sum(decode.num_computed_tokens for decode in decodes)
+        if replica:
+            streams, context = max(streams, replica.streams), max(context, replica.context)
+        self._share = share = len(decodes) / streams  # of the step's seconds, and of its limits
+        self.plain_seconds = share * rates.step_seconds(streams, context)
+        self._overhead, self._pass_seconds = share * overhead, share * rates.seconds_per_draft_pass
         self.model_could_pay = False  # whether or not the context offers more
+        self.is_pass_too_dear = False  # the model's tokens would pay, if its passes were free
 
     def choose(
         self, offers: list[Offer], max_tokens: int, max_seconds: float
     ) -> dict[Sequence, Pick]:
         """Each stream gets tokens from one source. Returns none unless the step gains by them."""
         price, best = self.plain_seconds / self._num_decodes, dict[Sequence, Pick]()
+        max_tokens, max_seconds = int(max_tokens * self._share), max_seconds * self._share
         for _ in range(_ROUNDS):
             picks, tokens, seconds = self._take(self._rank(offers, price)[:max_tokens], max_seconds)
             if not picks or self.plain_seconds + seconds >= price * (self._num_decodes + tokens):
@@ -63,7 +76,7 @@ class DraftPricing:
         # A pass of the draft model serves all streams that draft so deep, and they share its cost.
         models = (own for offer, own in zip(offers, margins, strict=True) if offer.is_model)
         users = Counter(depth for own in models for depth in range(len(own)))
-        shares = [self._rates.seconds_per_draft_pass / users[depth] for depth in range(len(users))]
+        shares = [self._pass_seconds / users[depth] for depth in range(len(users))]
 
         best: dict[Sequence, tuple[list[float], Offer]] = {}
         for offer, gains in zip(offers, margins, strict=True):
@@ -72,6 +85,7 @@ class DraftPricing:
                 self.model_could_pay |= bool(gains)
             if sum(gains) > sum(best.get(offer.decode, ([],))[0]):
                 best[offer.decode] = gains, offer
+        self.is_pass_too_dear = bool(users) and not self.model_could_pay
         rows = (_Row(g, n, offer) for gains, offer in best.values() for n, g in enumerate(gains))
         return sorted(rows, key=lambda row: (-row.gain, row.depth))
 
@@ -82,7 +96,7 @@ class DraftPricing:
         picks, tokens, seconds, passes = dict[Sequence, Pick](), 0.0, self._overhead, 0
         for _, depth, offer in rows:
             adds_pass = offer.is_model and depth == passes
-            cost = self._row_seconds(offer) + adds_pass * self._rates.seconds_per_draft_pass
+            cost = self._row_seconds(offer) + adds_pass * self._pass_seconds
             if seconds + cost > max_seconds:
                 break
             picks[offer.decode] = Pick(offer.is_model, depth + 1)

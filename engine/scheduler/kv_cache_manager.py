@@ -84,7 +84,7 @@ class KVCacheManager:
     def record_hit(self, sequence: BaseSequence, num_cached_tokens: int) -> None:
         """Promotes a reused prefix. A mostly cached prompt is probably a session's next turn."""
         if not sequence.is_background:
-            self._pool.promote(sequence.block_table[: num_cached_tokens // BLOCK_TOKENS])
+            self._pool.promote(sequence.block_table[: blocks_for(num_cached_tokens)])
             sequence.is_promoted |= 2 * num_cached_tokens > sequence.num_tokens
 
     def retain(self, sequence: BaseSequence) -> None:

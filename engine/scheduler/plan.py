@@ -78,16 +78,20 @@ class SampleRequest:
     dense_bias: NDArray[np.float32] | None = None  # by token id, in place of a long `logit_bias`
     ahead: tuple[int, ...] = ()  # the tokens between the scheduler's output and this sample
 
-    def extend(self, tokens: Sequence[int], *, is_allowed: bool = True) -> None:
-        """Adds tokens that were not known when it was planned.
+    @property
+    def has_mask(self) -> bool:
+        """Whether its grammar's mask is there, if it needs one."""
+        return not self.matcher or bool(
+            self.mask and self.mask.done() and not self.mask.exception()
+        )
 
-        A token that its grammar may not allow leaves it without a mask, so that it yields nothing.
-        """
+    def extend(self, tokens: Sequence[int]) -> None:
+        """Adds tokens that were not known when it was planned. Its grammar must allow them."""
         self.ahead += tuple(tokens)
         if self.history is not None:
             self.history = self.history + array("i", tokens)
         if self.matcher:
-            self.mask = self.matcher.mask_after(self.ahead) if is_allowed else None
+            self.mask = self.matcher.mask_after(self.ahead)
         if self.restrictions:
             self.restrictions = self.restrictions.after(tokens)
 
@@ -138,6 +142,10 @@ class Span:
         return self.draft.count if self.draft else 0
 
     @property
+    def num_samples(self) -> int:
+        return 1 + self.num_drafts if self.sample else 0
+
+    @property
     def is_decode(self) -> bool:
         return len(self.tokens) == 1 + len(self.draft_samples)
 
@@ -166,10 +174,10 @@ class Span:
                     self.add_draft(token)
             draft.count = len(self.draft_samples)
 
-    def add_draft(self, token: int, *, is_allowed: bool = True) -> None:
+    def add_draft(self, token: int) -> None:
         before = self.samples[-1]
         sample = replace(before, position=before.position + 1)
-        sample.extend([token], is_allowed=is_allowed)
+        sample.extend([token])
         self.tokens.append(token)
         self.draft_samples = [*self.draft_samples, sample]
 

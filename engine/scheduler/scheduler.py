@@ -52,9 +52,9 @@ class Scheduler:
         speculator: Speculator | None = None,
         overlaps: bool = False,
         limit: StepLimit | None = None,
-        has_draft_model: bool = False,
+        draft_shift: int = 0,
     ) -> None:
-        self._has_draft_model = has_draft_model
+        self._draft_shift = draft_shift
         self.pool, self.kv_cache = pool, KVCacheManager(pool, offload)
         self._policy, self._speculator, self._fair_queue = policy, speculator, FairQueue()
         self._budget = budget or BackgroundBudget(Calibration(Rates()))
@@ -115,8 +115,8 @@ class Scheduler:
 
     def submit(self, submit: Submit, matchers: list[GrammarMatcher] | None = None) -> bool:
         """Queues one sequence for each choice. Returns False if the request is refused."""
-        has_draft = self._has_draft_model
-        if blocks_for(len(submit.tokens) + (has_draft and submit.max_tokens > 0)) > self.pool.size:
+        shift = self._draft_shift
+        if blocks_for(len(submit.tokens) + (shift if submit.max_tokens else 0)) > self.pool.size:
             return self._refuse(submit.request, "too_long")
         if not submit.outputs and self._is_busy(submit):
             return self._refuse(submit.request, "busy")
@@ -124,7 +124,7 @@ class Scheduler:
         for index in range(submit.choices):
             arrival = next(self._fair_queue.clock) - (_RESUMED_HEAD_START if submit.outputs else 0)
             matcher = matchers[index] if matchers else None
-            self._add(Sequence(submit, index, arrival, matcher, shared, has_draft_model=has_draft))
+            self._add(Sequence(submit, index, arrival, matcher, shared, draft_shift=shift))
         num_cached = self._acknowledge(submit.request)
         if not submit.is_background:
             self._budget.record_prompt(num_cached, len(submit.tokens))

@@ -27,7 +27,7 @@ class BaseSequence:
     """Block hashes and the blocks allocated for them. That is all the state of a prefetch."""
 
     generates = False
-    has_draft_model = False
+    draft_shift = 0  # how many tokens a draft model's KV is ahead of the target's
     matcher: GrammarMatcher | None = None
 
     def __init__(self, submit: Submit | Prefetch, index: int, arrival: int) -> None:
@@ -77,7 +77,7 @@ class BaseSequence:
         So is the one before the first uncached token, whose draft KV needs its state.
         """
         cached = num_cached_blocks * BLOCK_TOKENS
-        cached -= self.has_draft_model and 0 < cached < self.num_tokens
+        cached -= self.draft_shift if 0 < cached < self.num_tokens else 0
         return min(cached, self.num_tokens - self.generates)
 
     def start(self) -> Started | None:
@@ -108,10 +108,10 @@ class Sequence(BaseSequence):
         matcher: GrammarMatcher | None,
         shared: SharedByChoices | None = None,
         *,
-        has_draft_model: bool = False,
+        draft_shift: int = 0,
     ) -> None:
         super().__init__(submit, index, arrival)
-        self.has_draft_model = has_draft_model
+        self.draft_shift = draft_shift
         self.matcher, self.generates = matcher, bool(submit.max_tokens)
         self._shared = shared = shared or SharedByChoices(submit)
         self.tokens, self._prompt_length = shared.tokens[:], submit.prompt_length
@@ -156,7 +156,7 @@ class Sequence(BaseSequence):
     def _spare_slots(self) -> int:
         """Drafts in flight may all be accepted, and a draft model writes one token ahead."""
         drafts = self.pending_spans[0].num_drafts if self.pending_spans else 0
-        return drafts + (self.has_draft_model and self.generates)
+        return drafts + (self.draft_shift if self.generates else 0)
 
     @property
     def num_pending(self) -> int:
@@ -234,7 +234,7 @@ class Sequence(BaseSequence):
 
     def extend(self, tokens: list[int], max_length: int) -> Finish | None:
         """Appends sampled tokens up to the first that ends the output, and returns the reason."""
-        max_length -= self.has_draft_model
+        max_length -= self.draft_shift
         if self.matcher:
             self.matcher.extend(tokens)
         for token in tokens:

@@ -11,7 +11,7 @@ from baton.messages import DraftCount, DraftSource
 from baton.specs import BLOCK_TOKENS, DraftSpec, blocks_for
 from engine.scheduler.acceptance import Acceptance
 from engine.scheduler.block_pool import BlockPool
-from engine.scheduler.calibration import Calibration
+from engine.scheduler.calibration import Calibration, Work
 from engine.scheduler.draft_pricing import DraftPricing, Offer, Pick
 from engine.scheduler.plan import DraftRequest, Sampled, Span
 from engine.scheduler.sequence import Sequence
@@ -55,7 +55,11 @@ class Speculator:
         self.expects_model = False  # whether the next step is likely to use the draft model
 
     def choose(
-        self, decodes: list[Sequence], max_tokens: int, max_seconds: float
+        self,
+        decodes: list[Sequence],
+        max_tokens: int,
+        max_seconds: float,
+        replica: Work | None = None,
     ) -> dict[Sequence, DraftRequest]:
         """Picks the step's draft tokens, and allocates their blocks."""
         self.expects_model = bool(self._fixed_tokens or (self._model_tokens and not decodes))
@@ -64,7 +68,7 @@ class Speculator:
         if self._fixed_tokens:
             requests = self._fixed(decodes, max_tokens)
         else:
-            requests = self._profitable(decodes, max_tokens, max_seconds)
+            requests = self._profitable(decodes, max_tokens, max_seconds, replica)
         for decode, request in requests.items():
             request.count = self._allocate(decode, request.count, reserve=len(decodes))
         return {decode: request for decode, request in requests.items() if request.count}
@@ -88,7 +92,7 @@ class Speculator:
         return requests
 
     def _profitable(
-        self, decodes: list[Sequence], max_tokens: int, max_seconds: float
+        self, decodes: list[Sequence], max_tokens: int, max_seconds: float, replica: Work | None
     ) -> dict[Sequence, DraftRequest]:
         if max_tokens <= 0 or max_seconds <= 0:
             self.drafter.propose([], 0)
@@ -96,12 +100,14 @@ class Speculator:
         # With overlap, a step that has drafts cannot be launched early, and nor can the next one.
         overlaps = any(decode.pending_spans for decode in decodes)
         overhead = 2 * self._calibration.launch_seconds * overlaps
-        pricing = DraftPricing(self._calibration.rates, decodes, overhead)
+        pricing = DraftPricing(self._calibration.rates, decodes, overhead, replica)
         proposed = self.drafter.propose(decodes, _SEARCH_SHARE * pricing.plain_seconds)
         guesses = {d: guess for d, guess in zip(decodes, proposed, strict=True) if guess.tokens}
         offers = [_context_offer(decode, guess) for decode, guess in guesses.items()]
         picks = pricing.choose(offers + self._model_offers(decodes), max_tokens, max_seconds)
         self.expects_model = bool(picks) and pricing.model_could_pay
+        if pricing.is_pass_too_dear and self._acceptance.is_untried:
+            self._calibration.record_skipped_draft()
         return {decode: _request(decode, pick, guesses) for decode, pick in picks.items()}
 
     def _model_offers(self, decodes: list[Sequence]) -> list[Offer]:

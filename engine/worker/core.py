@@ -58,7 +58,7 @@ class EngineCore:
             speculator = Speculator(drafter, calibration, pool, draft)
         self.limit = limit = StepLimit(calibration, self._bound)
         self.scheduler = Scheduler(
-            pool, policy, offload, self.budget, speculator, overlaps, limit, bool(draft)
+            pool, policy, offload, self.budget, speculator, overlaps, limit, 1 if draft else 0
         )
 
     def dispatch(self, plan: Plan, now: float) -> None:

@@ -14,6 +14,7 @@ from cluster.planning.models import resolve_model
 from engine.kernels.batch import Batch
 from engine.kernels.cpu.backend import CpuKernels
 from engine.runner.model_runner import ModelRunner
+from engine.scheduler.plan import SampleRequest
 from tests.integration.test_failover import FORMAT, forgiving, generated, stalled_after
 from tests.integration.test_overlap import REQUESTS
 from tests.support import drafts
@@ -26,6 +27,7 @@ KINDS = "eagle", "mla eagle", "mtp", "whole"
 PROMPT = prompt(150)
 # The shared noise then decides many tokens, so even a random draft is often accepted.
 HOT = {"temperature": 2, "seed": 3, "max_tokens": 40}
+HAS_MASK = SampleRequest.has_mask.fget
 
 
 @pytest.fixture(scope="session")
@@ -35,11 +37,14 @@ def models(tiny, kimi, tmp_path_factory):
         return forgiving(resolve_model(Model(source=str(target), dtype="float32", draft=draft)))
 
     new = tmp_path_factory.mktemp
+    whole = drafted(tiny.folder, drafts.write_whole_draft(new("whole")))
+    same = replace(whole.draft.architecture, shape=whole.architecture, head_size=258)
     return {
         "eagle": drafted(tiny.folder, drafts.write_eagle(new("eagle"), tiny.folder)),
         "mla eagle": drafted(kimi.folder, drafts.write_mla_eagle(new("mla"), kimi.folder)),
         "mtp": drafted(drafts.write_deepseek_with_mtp(new("mtp")), "mtp"),
-        "whole": drafted(tiny.folder, drafts.write_whole_draft(new("whole"))),
+        "whole": whole,
+        "twin": replace(whole, draft=replace(whole.draft, folder=whole.folder, architecture=same)),
     }
 
 
@@ -212,22 +217,42 @@ async def test_a_draft_model_changes_no_reply(models, kind, layout, monkeypatch)
     ids=["noise and truncation", "penalties and bias", "a grammar"],
 )
 async def test_a_draft_that_equals_its_target_is_always_accepted(models, fields):
-    model = models["whole"]
-    twin = replace(model.draft.architecture, shape=model.architecture, head_size=258)
-    model = replace(model, draft=replace(model.draft, folder=model.folder, architecture=twin))
+    model = models["twin"]
     async with Rig(decoders(model)) as rig:
         await rig.post(PROMPT, **{"seed": 1, "max_tokens": 41} | fields)
         count = rig.decode.load().drafts["model"]
-    # The last step may have guessed past the stop token.
-    assert 12 < count.drafted <= count.accepted + 3 * ("response_format" in fields)
+    # The last guess may be the stop token, which is counted as the step's own.
+    assert 12 < count.drafted <= count.accepted + ("response_format" in fields)
+
+
+async def test_a_guessed_stop_token_costs_the_next_request_no_compile(models):
+    async with Rig(decoders(models["twin"])) as rig:
+        for seed in range(6):
+            fields = HOT | FORMAT | {"seed": seed, "max_tokens": 200, "ignore_eos": False}
+            assert (await rig.post(PROMPT, **fields)).json()["choices"][0][
+                "finish_reason"
+            ] == "stop"
+        assert rig.decode.load().grammars_compiled == 1
+
+
+async def test_a_late_mask_ends_a_draft_and_counts_as_no_rejection(models, monkeypatch):
+    async with Rig(decoders(models["twin"])) as rig:
+        fields = {"seed": 1, "temperature": 1, "max_tokens": 200, "ignore_eos": False} | FORMAT
+        expected, before = await rig.post(PROMPT, **fields), rig.decode.load().drafts["model"]
+        every_third = property(lambda sample: sample.position % 3 and HAS_MASK(sample))
+        monkeypatch.setattr(SampleRequest, "has_mask", every_third)
+        assert (await rig.post(PROMPT, **fields)).json()["choices"] == expected.json()["choices"]
+        after = rig.decode.load().drafts["model"]
+    drafted, accepted = after.drafted - before.drafted, after.accepted - before.accepted
+    assert 3 < drafted <= min(accepted + 1, before.drafted - 1)
 
 
 async def test_a_prompt_and_its_reply_may_fill_the_pool(models):
-    model = replace(models["eagle"], max_context=64)
-    async with Rig(decoders(model, kv_blocks=4)) as rig:
+    async with Rig(decoders(models["eagle"], kv_blocks=4)) as rig:
         for length in (32, 48, 63):
             reply = await rig.post(prompt(length), **HOT | {"max_tokens": 64 - length})
             assert reply.json()["usage"]["total_tokens"] == 64
+        assert (await rig.post(prompt(64), max_tokens=1)).status_code == 400
 
 
 async def test_a_draft_model_changes_no_reply_to_an_image(agent_kimi, tmp_path):

@@ -124,7 +124,7 @@ class Engine:
         speculator = drafter and Speculator(drafter, cheap, pool, draft_model)
         self.has_draft_model = bool(draft_model)
         self.scheduler = Scheduler(
-            pool, policy, self.offload, None, speculator, overlaps, None, self.has_draft_model
+            pool, policy, self.offload, None, speculator, overlaps, None, int(self.has_draft_model)
         )
         self.memory, self.computed, self.notices = {}, 0, []
         self.masks = []  # each mask is listed with the output that it was used for

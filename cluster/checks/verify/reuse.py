@@ -39,8 +39,12 @@ def check_cache(subject: Subject) -> Iterator[Finding]:
     full = reusable_blocks(len(tokens)) * BLOCK_TOKENS
     expected = min(full, len(tokens) - 1)
     gap = distance(cold.logprobs, warm.logprobs)
-    # A draft model may need the last cached token computed again, for the target's state there.
-    if cold.cached_tokens or warm.cached_tokens not in (expected, full - 1):
+    # With a draft model, the last cached token is computed again. Only an admin can tell.
+    may_draft = not subject.is_admin or any(group.draft for group in read_status(subject).groups)
+    if cold.cached_tokens or warm.cached_tokens not in (
+        expected,
+        full - 1 if may_draft else expected,
+    ):
         detail = (
             f"Expected 0 and then {expected} cached tokens for a prompt sent twice, and got "
             f"{cold.cached_tokens} and {warm.cached_tokens}."

@@ -63,8 +63,8 @@ class CpuKernels(Kernels):
         bias = None if bias is None else packing.interleave(bias)
         return self.pack(weight, bias)._replace(outputs=outputs)
 
-    def embed(self, matrix: Matrix, batch: Batch, scale: float = 1, images: bool = True) -> Tensor:
-        op = COp(Kind.EMBED, matrix.inputs * images, scale=scale, matrix=_c_matrix(matrix))
+    def embed(self, matrix: Matrix, batch: Batch, scale: float = 1) -> Tensor:
+        op = COp(Kind.EMBED, scale=scale, matrix=_c_matrix(matrix))
         return self._apply(op, matrix.inputs, batch=batch)
 
     def rope_cos_sin(self, rope: Rope, batch: Batch) -> Tensor:

@@ -72,8 +72,8 @@ class CudaKernels(Kernels):
     def pack_stack(self, weight: Weight, count: int, *, gated: bool) -> Matrix:
         return packing.pack(weight, None, self.dtype, gated=gated, count=count)
 
-    def embed(self, matrix: Matrix, batch: Batch, scale: float = 1, images: bool = True) -> Tensor:
-        features = batch.features if images else None
+    def embed(self, matrix: Matrix, batch: Batch, scale: float = 1) -> Tensor:
+        features = batch.features
         if features is not None:
             features = upload(features, self.device).to(self.dtype)
         return rowwise.embed(self._gpu, matrix, self._stage(batch).tokens, features, scale)

@@ -68,8 +68,8 @@ class Eagle3(DraftModel):
     def forward(
         self, batch: Batch, pool: Tensor, states: Tensor, *, kv_only: bool = False
     ) -> Tensor:
-        kernels, images = self.kernels, self.arch.hidden_size == self.target.arch.hidden_size
-        embedded = self.shards.all_reduce(kernels.embed(self.embeddings, batch, images=images))
+        kernels = self.kernels
+        embedded = self.shards.all_reduce(kernels.embed(self.embeddings, batch))
         states = states[: len(embedded)]
         normed = kernels.rms_norm(states, self.state_norm)
         x = kernels.concat([kernels.rms_norm(embedded, self.layers[0].attention_norm), normed])

@@ -24,7 +24,7 @@ class WholeModel(DraftModel):
     def forward(
         self, batch: Batch, pool: Tensor, states: Tensor, *, kv_only: bool = False
     ) -> Tensor:
-        return self.decoder.forward(batch, pool, kv_only=kv_only, images=False)
+        return self.decoder.forward(batch, pool, kv_only=kv_only)
 
     def logits(self, outputs: Tensor) -> Tensor:
         return self._fit_vocabulary(self.decoder.logits(outputs))

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from baton.messages import Submit
 from engine.runner.masks.compiled import CompiledGrammar, Question
-from engine.scheduler.plan import Lookahead
+from engine.scheduler.plan import GrammarError, Lookahead
 
 _TRIAL_TOKENS = 32  # in which a new grammar shows its cost, before many choices fill a step
 
@@ -75,7 +75,11 @@ class Matcher:
 
     def mask_after(self, tokens: Sequence[int]) -> Future[bytes]:
         mask = Future[bytes]()
-        self._cache.call_on_loop(partial(self._ask_for_mask, tuple(tokens), mask))
+        if any(token in self._submit.stop_tokens for token in tokens):
+            # An error in the grammar's process would cost its next request a new compile.
+            mask.set_exception(GrammarError("the output has ended"))
+        else:
+            self._cache.call_on_loop(partial(self._ask_for_mask, tuple(tokens), mask))
         return mask
 
     def look_ahead(self, guess: list[int]) -> None:

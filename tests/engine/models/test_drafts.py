@@ -196,13 +196,6 @@ def test_the_targets_output_comes_before_the_state(case, name):
     assert pair.draft.has_experts == (name == "MTP")
 
 
-def test_a_whole_model_does_not_read_the_targets_image_embeddings(case):
-    pair = Pair(case("whole")[0])
-    _, pool = pair.pools(2)
-    batches = (Batch.of([([5, ~0, 6], 0, [1])], own) for own in (torch.randn(1, 64), None))
-    assert torch.equal(*(pair.draft.forward(batch, pool, torch.empty(3, 0)) for batch in batches))
-
-
 def test_tokens_past_a_whole_models_vocabulary_are_absent(tmp_path):
     (tmp_path / "target").mkdir()
     target = write_tiny_model(tmp_path / "target", vocab_size=272, num_hidden_layers=4)

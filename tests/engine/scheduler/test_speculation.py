@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from baton.rates import Rates
 from decode.drafter import ContextDrafter
 from engine.scheduler.block_pool import BlockPool
-from engine.scheduler.calibration import Calibration
+from engine.scheduler.calibration import Calibration, Work
 from engine.scheduler.plan import Span
 from engine.scheduler.speculation import Speculator
 from tests.decode.test_drafter import FILE, decoding
@@ -78,6 +78,19 @@ def test_a_pass_of_the_draft_model_must_pay_and_must_fit_in_the_pause_bound():
     assert not speculator(slow).choose(streams(1), 999, math.inf)
     assert not speculator().choose(streams(8), 999, 0.001)
     assert len(speculator().choose(streams(8), 999, 0.0016)) == 2
+
+
+def test_a_pass_that_was_timed_too_slow_is_tried_again():
+    own, (stream,) = speculator(replace(RATES, seconds_per_draft_pass=0.02)), streams(1)
+    assert mean_drafts(own, {stream: 0.9}, 20) == [0]
+    assert mean_drafts(own, {stream: 0.9})[0] > 0
+
+
+def test_in_lockstep_a_lone_stream_drafts_only_if_the_busiest_peer_would():
+    def drafts_beside(count):
+        return speculator().choose(streams(1), 999, math.inf, Work(streams=count))
+
+    assert (bool(drafts_beside(4)), bool(drafts_beside(128))) == (True, False)
 
 
 def test_with_overlap_drafts_must_pay_for_the_launch_that_they_expose():

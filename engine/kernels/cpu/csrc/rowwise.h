@@ -2,13 +2,12 @@
 #pragma once
 #include "panel.h"
 
-// The output is zero for a token or an image that another rank embeds. `inputs` is the width
-// of an image's embeddings, or 0 if this model takes none.
+// The output is zero for a token or an image that another rank embeds.
 static void embed_row(const Op *op, const Batch *batch, int row) {
     const Matrix *matrix = &op->matrix;
     const int token = batch->tokens[row], index = token - matrix->first, width = op->outputs;
     float *out = (float *)op->out + (size_t)row * width;
-    if (token < 0 && batch->features && op->inputs) {
+    if (token < 0 && batch->features) {
         memcpy(out, batch->features + (size_t)~token * width, width * sizeof *out);
     } else if (index < 0 || index >= matrix->width) {
         memset(out, 0, width * sizeof *out);

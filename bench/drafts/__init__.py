@@ -1,0 +1,1 @@
+"""Benchmarks of speculative decoding with a draft model."""

@@ -33,6 +33,8 @@ _ROWS = {
     "prose": _Row(("prose",), GREEDY),
     "code-sampled": _Row(("code",), _SAMPLED),
     "prose-sampled": _Row(("prose",), _SAMPLED),
+    "4-streams": _Row(KINDS * 2, GREEDY),
+    "8-streams": _Row(KINDS * 4, GREEDY),
     "16-streams": _Row(KINDS * 8, GREEDY),
 }
 
@@ -107,7 +109,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=_ROWS, default=list(_ROWS))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=96, help="in the reply of a lone stream")
-    parser.add_argument("--batch-tokens", type=int, default=32, help="in each of 16 replies")
+    parser.add_argument("--batch-tokens", type=int, default=64, help="in each reply of a batch")
     parser.add_argument("--seed", default="0", help="chooses the prompts")
     options = parser.parse_args()
     if options.rounds < 1 or min(options.tokens, options.batch_tokens) < 2:

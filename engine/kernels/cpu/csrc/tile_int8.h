@@ -13,7 +13,11 @@ INLINE ivec dot_halves(ivec sum, ivec a, ivec b) {
 #elif LANES == 16 && defined(__AVX512BW__)
     return sum + (ivec)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 #elif LANES == 8 && defined(__AVX2__)
-    return sum + (ivec)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    // With intrinsics, GCC reorders the integer additions, and spills most of the sums.
+    ivec products;
+    __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+                     : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
+    return sum;
 #else
     return sum + ((ivec)((uvec)a << 16) >> 16) * ((ivec)((uvec)b << 16) >> 16) + (a >> 16) * (b >> 16);
 #endif

@@ -84,7 +84,7 @@ class DraftRunner:
         self._allocate_states(0)
 
     def compile(self, step_tokens: int, max_running: int, *, generates: bool) -> None:
-        """A new sequence has one more token in the draft than in the target."""
+        """A sequence's first span may have one more token in the draft than in the target."""
         self._allocate_states(step_tokens + max_running)
         self._write_kv = self._kernels.compile(self._write_kv, step_tokens + max_running)
         if generates:
@@ -227,7 +227,7 @@ def _known_rows(span: Span, origin: int) -> tuple["array[int]", int, list[int]]:
     if span.next_token is not None:
         tokens.append(span.next_token)
     states = [*range(origin, origin + len(tokens))]
-    if span.start:
+    if span.is_cached or not span.is_first:
         return tokens, span.start + 1, states
-    # Nothing precedes slot 0. A draft that reads states hides it, so any state will do.
-    return span.tokens[:1] + tokens, 0, [origin, *states]
+    # No step has run ahead to this slot. It takes no state, or else it is slot 0, which is hidden.
+    return span.tokens[:1] + tokens, span.start, [origin, *states]

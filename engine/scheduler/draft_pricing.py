@@ -4,12 +4,12 @@ A token is worth the seconds that the step takes for each of its tokens. So a lo
 step mostly reads weights, tries unlikely drafts, and a full batch only those that are nearly sure.
 """
 
+import math
 from collections import Counter
 from itertools import takewhile
 from typing import NamedTuple
 
-from baton.rates import Rates
-from engine.scheduler.calibration import Work
+from engine.scheduler.calibration import Calibration, Work
 from engine.scheduler.sequence import Sequence
 
 _ROUNDS = 2  # drafts make a token worth less, so the choice is made again at the new price
@@ -42,15 +42,25 @@ class DraftPricing:
     """
 
     def __init__(
-        self, rates: Rates, decodes: list[Sequence], overhead: float, replica: Work | None = None
+        self,
+        calibration: Calibration,
+        decodes: list[Sequence],
+        overhead: float,
+        replica: Work | None,
     ) -> None:
-        self._rates, self._num_decodes = rates, len(decodes)
+        self._rates = rates = calibration.rates
+        self._num_decodes = len(decodes)
         streams, context = len(decodes), sum(decode.num_computed_tokens for decode in decodes)
         if replica:
             streams, context = max(streams, replica.streams), max(context, replica.context)
         self._share = share = len(decodes) / streams  # of the step's seconds, and of its limits
         self.plain_seconds = share * rates.step_seconds(streams, context)
         self._overhead, self._pass_seconds = share * overhead, share * rates.seconds_per_draft_pass
+        # Rates are linear, but only the tokens that hide behind reading the weights are cheap.
+        # Each further one costs as much as a prompt's.
+        hidden = calibration.shortest_step / (rates.seconds_per_token or math.inf)
+        self._cheap_rows = share * (hidden - streams)
+        self._surcharge = max(rates.seconds_per_token - rates.seconds_per_decode, 0)
         self.model_could_pay = False  # whether or not the context offers more
         self.is_pass_too_dear = False  # the model's tokens would pay, if its passes were free
 
@@ -94,10 +104,11 @@ class DraftPricing:
     ) -> tuple[dict[Sequence, Pick], float, float]:
         """Returns the picks, and the tokens and seconds that they are expected to add."""
         picks, tokens, seconds, passes = dict[Sequence, Pick](), 0.0, self._overhead, 0
-        for _, depth, offer in rows:
+        for index, (gain, depth, offer) in enumerate(rows):
             adds_pass = offer.is_model and depth == passes
-            cost = self._row_seconds(offer) + adds_pass * self._pass_seconds
-            if seconds + cost > max_seconds:
+            surcharge = self._surcharge if index >= self._cheap_rows else 0
+            cost = self._row_seconds(offer) + surcharge + adds_pass * self._pass_seconds
+            if gain <= surcharge or seconds + cost > max_seconds:
                 break
             picks[offer.decode] = Pick(offer.is_model, depth + 1)
             tokens, seconds, passes = (

@@ -133,6 +133,7 @@ class Span:
     draft: DraftRequest | None = None
     # The rest is for the draft model.
     sequence: int = 0  # the same in all of a sequence's spans
+    is_first: bool = False  # since its sequence was admitted
     next_token: int | None = None  # if a known token follows the span
     may_draft: bool = False  # the sequence's next span is likely to want the draft model's tokens
 

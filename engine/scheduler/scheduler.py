@@ -26,7 +26,7 @@ from engine.scheduler.kv_cache_manager import KVCacheManager, will_publish_for
 from engine.scheduler.load import is_parked, load_of
 from engine.scheduler.offload import OffloadManager, TierCopy
 from engine.scheduler.plan import GrammarMatcher, Sampled, Span
-from engine.scheduler.sequence import BaseSequence, Sequence, State
+from engine.scheduler.sequence import NO_SHIFT, BaseSequence, DraftShift, Sequence, State
 from engine.scheduler.shared import SharedByChoices
 from engine.scheduler.speculation import Speculator
 from engine.scheduler.step_limit import StepLimit
@@ -52,7 +52,7 @@ class Scheduler:
         speculator: Speculator | None = None,
         overlaps: bool = False,
         limit: StepLimit | None = None,
-        draft_shift: int = 0,
+        draft_shift: DraftShift = NO_SHIFT,
     ) -> None:
         self._draft_shift = draft_shift
         self.pool, self.kv_cache = pool, KVCacheManager(pool, offload)
@@ -116,7 +116,10 @@ class Scheduler:
     def submit(self, submit: Submit, matchers: list[GrammarMatcher] | None = None) -> bool:
         """Queues one sequence for each choice. Returns False if the request is refused."""
         shift = self._draft_shift
-        if blocks_for(len(submit.tokens) + (shift if submit.max_tokens else 0)) > self.pool.size:
+        if (
+            blocks_for(len(submit.tokens) + (shift.ahead if submit.max_tokens else 0))
+            > self.pool.size
+        ):
             return self._refuse(submit.request, "too_long")
         if not submit.outputs and self._is_busy(submit):
             return self._refuse(submit.request, "busy")

@@ -6,6 +6,7 @@ Loading and fetching just fill the prefix cache. The sequence then waits, and is
 
 from array import array
 from enum import Enum, auto
+from typing import NamedTuple
 
 from baton.hashing import block_hashes
 from baton.messages import Finish, Image, Prefetch, Started, Submit
@@ -23,11 +24,21 @@ class State(Enum):
     FINISHED = auto()
 
 
+class DraftShift(NamedTuple):
+    """How a draft model's KV lies to the target's, in tokens."""
+
+    ahead: int = 0  # it is written this far past the computed tokens
+    behind: int = 0  # a slot needs the target's state from this far before it
+
+
+NO_SHIFT = DraftShift()
+
+
 class BaseSequence:
     """Block hashes and the blocks allocated for them. That is all the state of a prefetch."""
 
     generates = False
-    draft_shift = 0  # how many tokens a draft model's KV is ahead of the target's
+    draft_shift = NO_SHIFT
     matcher: GrammarMatcher | None = None
 
     def __init__(self, submit: Submit | Prefetch, index: int, arrival: int) -> None:
@@ -74,10 +85,10 @@ class BaseSequence:
     def num_skipped_tokens(self, num_cached_blocks: int) -> int:
         """A cached token is run again if it is the last, whose logits are needed.
 
-        So is the one before the first uncached token, whose draft KV needs its state.
+        So is the one before the first uncached token, if that one's draft KV needs its state.
         """
         cached = num_cached_blocks * BLOCK_TOKENS
-        cached -= self.draft_shift if 0 < cached < self.num_tokens else 0
+        cached -= self.draft_shift.behind if 0 < cached < self.num_tokens else 0
         return min(cached, self.num_tokens - self.generates)
 
     def start(self) -> Started | None:
@@ -108,7 +119,7 @@ class Sequence(BaseSequence):
         matcher: GrammarMatcher | None,
         shared: SharedByChoices | None = None,
         *,
-        draft_shift: int = 0,
+        draft_shift: DraftShift = NO_SHIFT,
     ) -> None:
         super().__init__(submit, index, arrival)
         self.draft_shift = draft_shift
@@ -126,6 +137,7 @@ class Sequence(BaseSequence):
         restrictions = shared.restrictions
         self._restrictions = restrictions.start().after(self.output) if restrictions else None
         self.pending_spans: list[Span] = []  # those that sample, in overlapped steps in flight
+        self._has_run = False  # since it was last admitted
         self.last_step = 0  # the number of the latest step that it was in
         self._image_slots: dict[int, ImageSlot] = {}  # by the image's first position
 
@@ -156,7 +168,7 @@ class Sequence(BaseSequence):
     def _spare_slots(self) -> int:
         """Drafts in flight may all be accepted, and a draft model writes one token ahead."""
         drafts = self.pending_spans[0].num_drafts if self.pending_spans else 0
-        return drafts + (self.draft_shift if self.generates else 0)
+        return drafts + (self.draft_shift.ahead if self.generates else 0)
 
     @property
     def num_pending(self) -> int:
@@ -204,7 +216,7 @@ class Sequence(BaseSequence):
         super().reset()
         for slot in self._image_slots.values():
             slot.is_wanted = False
-        self._image_slots, self.pending_spans = {}, []
+        self._image_slots, self.pending_spans, self._has_run = {}, [], False
 
     def abandon(self) -> None:
         if self.matcher:
@@ -230,11 +242,12 @@ class Sequence(BaseSequence):
         is_cached = start < self.num_published_blocks * BLOCK_TOKENS
         span = Span(tokens, start, self.block_table[:], sample, images, awaited, (), is_cached)
         span.sequence, span.next_token = self.arrival, next(iter(self.tokens[end : end + 1]), None)
+        span.is_first, self._has_run = not self._has_run, True
         return span
 
     def extend(self, tokens: list[int], max_length: int) -> Finish | None:
         """Appends sampled tokens up to the first that ends the output, and returns the reason."""
-        max_length -= self.draft_shift
+        max_length -= self.draft_shift.ahead
         if self.matcher:
             self.matcher.extend(tokens)
         for token in tokens:

@@ -100,7 +100,7 @@ class Speculator:
         # With overlap, a step that has drafts cannot be launched early, and nor can the next one.
         overlaps = any(decode.pending_spans for decode in decodes)
         overhead = 2 * self._calibration.launch_seconds * overlaps
-        pricing = DraftPricing(self._calibration.rates, decodes, overhead, replica)
+        pricing = DraftPricing(self._calibration, decodes, overhead, replica)
         proposed = self.drafter.propose(decodes, _SEARCH_SHARE * pricing.plain_seconds)
         guesses = {d: guess for d, guess in zip(decodes, proposed, strict=True) if guess.tokens}
         offers = [_context_offer(decode, guess) for decode, guess in guesses.items()]

@@ -17,6 +17,7 @@ from engine.scheduler.calibration import Calibration, Work
 from engine.scheduler.offload import OffloadManager, TierCopy
 from engine.scheduler.plan import GrammarMatcher, ImageSlot, StepOutput
 from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.sequence import NO_SHIFT, DraftShift
 from engine.scheduler.speculation import Speculator
 from engine.scheduler.step_limit import StepLimit
 from kvtransfer.leases import Leases
@@ -57,8 +58,9 @@ class EngineCore:
         if drafter := policy.drafter():
             speculator = Speculator(drafter, calibration, pool, draft)
         self.limit = limit = StepLimit(calibration, self._bound)
+        shift = DraftShift(1, 1 if draft.architecture.state_layers else 0) if draft else NO_SHIFT
         self.scheduler = Scheduler(
-            pool, policy, offload, self.budget, speculator, overlaps, limit, 1 if draft else 0
+            pool, policy, offload, self.budget, speculator, overlaps, limit, shift
         )
 
     def dispatch(self, plan: Plan, now: float) -> None:

@@ -125,7 +125,10 @@ async def test_guesses_are_the_same_cold_cached_handed_over_and_after_failover(m
         found = watch_guesses(rig)
         cold, expected = (await rig.post(PROMPT, **HOT)).json(), take(found)
         reply = await rig.post(PROMPT, **HOT)
-        assert (cached(reply.json()), reply.json()["choices"]) == (143, cold["choices"])
+        assert (cached(reply.json()), reply.json()["choices"]) == (
+            143 + (kind == "whole"),
+            cold["choices"],
+        )
         assert found.keys() == expected.keys()
         assert_same(take(found), expected)
 

@@ -14,12 +14,13 @@ from engine.scheduler.calibration import Calibration
 from engine.scheduler.offload import OffloadManager
 from engine.scheduler.plan import PENDING_TOKEN, Sampled
 from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.sequence import NO_SHIFT, DraftShift
 from engine.scheduler.speculation import Guess, Speculator, verify_drafts
 from tests.support.submits import ROOT
 
 
-def draft_model(fixed_tokens=0):
-    return SimpleNamespace(fixed_tokens=fixed_tokens)
+def draft_model(fixed_tokens=0, behind=1):
+    return SimpleNamespace(fixed_tokens=fixed_tokens, shift=DraftShift(1, behind))
 
 
 def next_token(history, choice):
@@ -123,8 +124,9 @@ class Engine:
         cheap = Calibration(Rates(seconds_per_step=1, seconds_per_decode=0.05))
         speculator = drafter and Speculator(drafter, cheap, pool, draft_model)
         self.has_draft_model = bool(draft_model)
+        self.shift = draft_model.shift if draft_model else NO_SHIFT
         self.scheduler = Scheduler(
-            pool, policy, self.offload, None, speculator, overlaps, None, int(self.has_draft_model)
+            pool, policy, self.offload, None, speculator, overlaps, None, self.shift
         )
         self.memory, self.computed, self.notices = {}, 0, []
         self.masks = []  # each mask is listed with the output that it was used for
@@ -170,7 +172,8 @@ class Engine:
         known = history[: len(history) - len(span.draft_samples)]
         ahead = [(each.tokens or [-1])[0] for each in sampled]
         ahead += [] if span.next_token is None else [span.next_token]
-        start = span.start and span.start + 1
+        start = span.start + (span.is_cached or not span.is_first)
+        assert not (self.shift.behind and start == span.start > 0), "its state is not in this step"
         self.write(span.block_table, start, [*known[start:], *ahead], ["draft"])
         # A span that awaited a late mask's token is void, and that token is garbage.
         is_void = span.sample and span.sample.matcher and not span.sample.mask

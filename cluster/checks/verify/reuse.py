@@ -39,7 +39,7 @@ def check_cache(subject: Subject) -> Iterator[Finding]:
     full = reusable_blocks(len(tokens)) * BLOCK_TOKENS
     expected = min(full, len(tokens) - 1)
     gap = distance(cold.logprobs, warm.logprobs)
-    # With a draft model, the last cached token is computed again. Only an admin can tell.
+    # A draft model may need the last cached token computed again. Only an admin can tell.
     may_draft = not subject.is_admin or any(group.draft for group in read_status(subject).groups)
     if cold.cached_tokens or warm.cached_tokens not in (
         expected,

@@ -188,7 +188,7 @@ class Spread(SchedulerMachine):
 class SpreadWithEverything(SchedulerMachine):
     max_plans, options = (
         2,
-        DraftingOverlapped.options | Spread.options | {"draft_model": draft_model()},
+        DraftingOverlapped.options | Spread.options | {"draft_model": draft_model(behind=0)},
     )
 
 

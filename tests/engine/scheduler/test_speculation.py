@@ -80,6 +80,13 @@ def test_a_pass_of_the_draft_model_must_pay_and_must_fit_in_the_pause_bound():
     assert len(speculator().choose(streams(8), 999, 0.0016)) == 2
 
 
+def test_tokens_past_those_that_reading_the_weights_hides_cost_as_much_as_a_prompts():
+    own = speculator(replace(RATES, seconds_per_token=0.002))
+    own._calibration.shortest_step = 0.01
+    counts = [sum(r.count for r in own.choose(streams(n), 999, math.inf).values()) for n in (4, 8)]
+    assert counts == [1, 0]
+
+
 def test_a_pass_that_was_timed_too_slow_is_tried_again():
     own, (stream,) = speculator(replace(RATES, seconds_per_draft_pass=0.02)), streams(1)
     assert mean_drafts(own, {stream: 0.9}, 20) == [0]

@@ -131,7 +131,7 @@ class Group(Struct, kw_only=True):
     draft_tokens: Annotated[
         Annotated[int, Meta(ge=0, le=256)] | None,
         about(
-            "The most [draft tokens](performance.md#speculation) per sequence and step, within "
+            "The most [draft tokens](drafts.md) per sequence and step, within "
             "what is left of `step_tokens` and `max_running`. 0 turns speculative decoding off",
             flag="`--draft-tokens`",
             default="32",

@@ -15,7 +15,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from baton.specs import blocks_for
+from baton.blocks import blocks_for
 from baton.vocabulary.load import load_vocabulary
 from bench.common.texts import excerpt
 from cluster.config import DEFAULT_MODEL, Model

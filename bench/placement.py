@@ -7,9 +7,9 @@ from statistics import median
 
 import msgspec
 
+from baton.blocks import BLOCK_TOKENS
 from baton.hashing import block_hashes
 from baton.messages import Changes, KVEvents, Submit
-from baton.specs import BLOCK_TOKENS
 from bench.simulator.cluster import Cluster
 from bench.simulator.jobs import ROOT
 from bench.simulator.policies import Baton

@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine
 
 from baton.link import Link, dial
 from baton.messages import Peer
+from kvtransfer.hello import Hello
 from kvtransfer.interfaces import Attachments, BlockStore, Requests
 from kvtransfer.leases import Leases
 from kvtransfer.messages import (
@@ -15,7 +16,6 @@ from kvtransfer.messages import (
     Confirm,
     Confirmed,
     Expired,
-    Hello,
     Open,
     Renew,
     ToHolder,

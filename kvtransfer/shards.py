@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from kvtransfer.messages import Hello
+from kvtransfer.hello import Hello
 from kvtransfer.stripe import ShardAgent, Stripe
 from kvtransfer.tiers.disk import Record, oldest_first
 from kvtransfer.tiers.storage import CopyBlocks, OpenTiers
@@ -25,6 +25,7 @@ class Shards:
         """`agents` are in rank order."""
         self._stripes, self._dcp = [Stripe(agents[rank::dcp]) for rank in range(dcp)], dcp
         self.hello = Hello([stripe.pools for stripe in self._stripes])
+        self.states: Shards | None = None
         self.is_on_gpu = agents[0].pool.gpu is not None
 
     async def read(

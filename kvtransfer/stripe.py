@@ -7,7 +7,8 @@ from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from kvtransfer.messages import PartChecksums, Shard, primary_parts
+from kvtransfer.hello import Shard, primary_parts
+from kvtransfer.messages import PartChecksums
 from kvtransfer.tiers.storage import CopyBlocks, OpenedTiers, OpenTiers
 
 _Result = TypeVar("_Result")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from baton.specs import BLOCK_TOKENS
+from baton.blocks import BLOCK_TOKENS
 
 
 @dataclass

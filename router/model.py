@@ -4,8 +4,9 @@ import time
 from collections.abc import Container
 from functools import partial
 
+from baton.blocks import BLOCK_TOKENS
 from baton.hashing import reusable_blocks
-from baton.specs import BLOCK_TOKENS, GroupSpec
+from baton.specs import GroupSpec
 from router.accounts.ledger import Ledger
 from router.accounts.limits import Limiter
 from router.accounts.pools import Pools

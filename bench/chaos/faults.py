@@ -14,7 +14,7 @@ from statistics import fmean
 
 import psutil
 
-from baton.specs import BLOCK_TOKENS
+from baton.blocks import BLOCK_TOKENS
 from bench.chaos.requests import draw_request
 from bench.chaos.serve import FLIP_SWITCH
 from bench.chaos.subject import Subject, Worker

@@ -16,10 +16,11 @@ from statistics import median
 import numpy as np
 from msgspec.structs import replace
 
+from baton.blocks import element_bytes
 from baton.errors import SetupError
 from baton.models.layout import Layout
 from baton.rates import pairs
-from baton.specs import ModelSpec, element_bytes
+from baton.specs import ModelSpec
 from cluster.planning.weight_size import rank_bytes
 
 _BYTES, _ROUNDS = 1 << 30, 10_000_000

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from baton.specs import BLOCK_TOKENS, blocks_for
+from baton.blocks import BLOCK_TOKENS, blocks_for
 from bench.gpu.results import Result
 from bench.gpu.timing import Limits, Seconds, device_seconds, normal
 from engine.distributed.groups import ProcessGroup
 from engine.kernels.batch import Batch
 from engine.kernels.cuda.backend import CudaKernels
-from engine.kernels.interface import Heads, MLAInputs, Norm, UpProjections
+from engine.kernels.interface.attention import Heads, MLAInputs, UpProjections
+from engine.kernels.interface.base import Norm
 
 _LAYERS = 4  # layers run round-robin, so that no KV is still in the GPU's L2 cache
 _HEAD_DIM = 128  # of an expanded key without its tail, and of a value

@@ -6,10 +6,12 @@ from functools import partial
 
 from torch import Tensor
 
-from baton.models.architecture import MoEConfig
+from baton.models.moe import MoEConfig
 from engine.kernels.batch import Batch
 from engine.kernels.comparison import Attention, Case, Side, experts, matmuls, routing
-from engine.kernels.interface import Heads, Norm, Rope, SampleParams
+from engine.kernels.interface import SampleParams
+from engine.kernels.interface.attention import Heads
+from engine.kernels.interface.base import Norm, Rope
 
 
 def _rowwise(side: Side) -> Iterator[Tensor]:

@@ -7,8 +7,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from baton.blocks import BLOCK_TOKENS, DType, blocks_for
 from baton.messages import Sampling, Submit
-from baton.specs import BLOCK_TOKENS, DType, ModelSpec, blocks_for
+from baton.specs import ModelSpec
 from bench.gpu.drive import outputs, random_request, steps
 from bench.gpu.shapes import eagle_for, spec_of, with_draft
 from decode.policy import DecodePolicy

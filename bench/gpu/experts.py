@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from baton.models.architecture import INT4_GROUP
+from baton.models.quantization import INT4_GROUP
 from bench.gpu.results import Result
 from bench.gpu.timing import Limits, Seconds, device_seconds, normal, wall_seconds
 from engine.kernels.cuda.backend import CudaKernels
-from engine.kernels.interface import Experts, Int4, Weight, stack
+from engine.kernels.interface.matmul import Experts
+from engine.kernels.interface.weights import Int4, Weight, stack
 
 _HIDDEN, _EXPERTS, _TOP_K = 7168, 384, 8
 

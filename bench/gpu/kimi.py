@@ -5,17 +5,18 @@ from functools import partial
 
 import torch
 
+from baton.blocks import blocks_for
 from baton.models.layout import Layout
-from baton.specs import blocks_for
 from bench.gpu.results import Result
 from bench.gpu.shapes import KIMI_LAYERS, spec_of
 from bench.gpu.timing import Limits, device_seconds, normal
 from engine.distributed.groups import ParallelGroups, ProcessGroup
 from engine.kernels.batch import Batch
 from engine.kernels.cuda.backend import CudaKernels
-from engine.kernels.interface import Matrix
+from engine.kernels.interface.weights import Matrix
 from engine.models.builder import LayerBuilder
-from engine.models.layers.attention import MLAAttention
+from engine.models.layers.base import Step
+from engine.models.layers.mla import MLAAttention
 from engine.models.layers.mlp import MoE
 from engine.models.loader.random_weights import RandomWeights
 from engine.models.loader.weights import Weights
@@ -38,14 +39,14 @@ def _attention(limits: Limits, builder: LayerBuilder, name: str) -> Result:
     """Times the projections, the absorption, the KV write and attention."""
     assert _ARCH.latent
     norm, blocks = builder.norm("norm", _ARCH.hidden_size), blocks_for(_CONTEXT)
-    layer = MLAAttention(builder, norm, _ARCH.latent)
+    layer = MLAAttention(builder, norm, 0)
     pool = normal(_DECODES * blocks, *_SPEC.kv.parts[0].block_shape)
     block_tables = torch.randperm(len(pool)).view(-1, blocks).tolist()
     batch = Batch.of(([0], _CONTEXT - 1, table) for table in block_tables)
     x, residual = normal(2, _DECODES, _ARCH.hidden_size)
     cos_sin = normal(_DECODES, _ARCH.head_dim).float()
-    forward = partial(layer.forward, x, residual, cos_sin, batch)
-    seconds = device_seconds([partial(forward, kv) for kv in pool.unbind(2)])
+    steps = (Step(batch, cos_sin, {"kv": kv}) for kv in pool.split(1, dim=2))
+    seconds = device_seconds([partial(layer.forward, x, residual, step) for step in steps])
     size = pool[:, :, 0].nbytes + _bytes(*vars(layer).values(), *layer.up, *layer.q_lora or ())
     return limits.compare(f"K2.5 MLA layer at {name}, {_DECODES} x {_CONTEXT}", seconds, size=size)
 

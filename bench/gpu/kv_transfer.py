@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from cupy.cuda import runtime
 
-from baton.specs import KVPart, KVSpec
+from baton.models.cache import KVPart, KVSpec
 from bench.gpu.results import Result, check, figure
+from kvtransfer.hello import Shard
 from kvtransfer.memory.gpu import CudaMemory, DeviceMemory, PinnedMemory
-from kvtransfer.messages import Shard
 from kvtransfer.transport.agent import Agent
 
 _SECONDS = 23

@@ -10,8 +10,9 @@ from typing import Any
 import msgspec
 import torch
 
+from baton.blocks import blocks_for
 from baton.messages import Sampling
-from baton.specs import ModelSpec, blocks_for
+from baton.specs import ModelSpec
 from bench.gpu.drive import outputs, random_request, steps
 from bench.gpu.results import Result, figure
 from bench.gpu.shapes import LLAMA_8B, eagle_for, spec_of, with_draft

@@ -4,9 +4,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from baton.blocks import DType
 from baton.models.families import parse_architecture
 from baton.models.families.drafts import mtp_of, parse_draft
-from baton.specs import DraftSpec, DType, ModelSpec, SamplingOptions
+from baton.specs import DraftSpec, ModelSpec, SamplingOptions
 
 LLAMA_8B = {
     "model_type": "llama",

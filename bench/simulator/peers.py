@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
+from baton.blocks import BLOCK_TOKENS, blocks_for
 from baton.hashing import reusable_blocks
 from baton.rates import Tier
-from baton.specs import BLOCK_TOKENS, Targets, blocks_for
+from baton.specs import Targets
 from bench.simulator.profiles import Profile
 from bench.simulator.worker import FINGERPRINT
 from router.placement.plans import Placement, PlacementRequest, PrefixSource

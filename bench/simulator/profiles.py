@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from baton.blocks import BLOCK_TOKENS
 from baton.rates import Rates
-from baton.specs import BLOCK_TOKENS, Targets
+from baton.specs import Targets
 from bench.common.agents import Agents
 
 _IDLE_MULTIPLE = 5  # a long prompt may take this many times what it would on an idle worker

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from baton.specs import BLOCK_TOKENS
+from baton.blocks import BLOCK_TOKENS
 from bench.simulator.clock import Clock
 from bench.simulator.jobs import OUTPUT_TOKEN, Job
 from bench.simulator.profiles import Profile

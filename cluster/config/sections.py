@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from baton.about import Size, about, takes
+from baton.blocks import DType
 from baton.specs import (
     AccountName,
     Device,
-    DType,
     Failover,
     Price,
     ResultShape,

@@ -8,7 +8,8 @@ from msgspec.structs import asdict
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from baton.specs import BLOCK_TOKENS, DraftSpec, GroupSpec
+from baton.blocks import BLOCK_TOKENS
+from baton.specs import DraftSpec, GroupSpec
 from cluster.config.sizes import show_size
 
 

@@ -14,12 +14,13 @@ from rich.progress import (
     TransferSpeedColumn,
 )
 
+from baton.blocks import DType
 from baton.errors import SetupError
 from baton.hub.fetch import fetch_model
 from baton.hub.model_dir import read_json
 from baton.models.families import parse_architecture
 from baton.protocol import PROTOCOL_VERSION
-from baton.specs import DType, HubSource, ModelSpec, SamplingOptions
+from baton.specs import HubSource, ModelSpec, SamplingOptions
 from cluster.config import Model
 from cluster.config.paths import read_template
 from cluster.planning.drafts import resolve_draft

@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
+from baton.blocks import BLOCK_TOKENS
 from baton.errors import SetupError
-from baton.specs import BLOCK_TOKENS, IMAGE_CACHE_BYTES, Bounds, GroupSpec, ModelSpec
+from baton.specs import IMAGE_CACHE_BYTES, Bounds, GroupSpec, ModelSpec
 from cluster.config import Config, Model
 from cluster.config.group import Group
 from cluster.config.sizes import parse_size, show_size

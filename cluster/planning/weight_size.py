@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
-from baton.models.architecture import INT4_GROUP, INT8_GROUP, Architecture, VisionConfig
+from baton.blocks import DType, element_bytes
+from baton.models.architecture import Architecture, VisionConfig
 from baton.models.layout import Layout
-from baton.specs import DType, ModelSpec, element_bytes
+from baton.models.quantization import INT4_GROUP, INT8_GROUP
+from baton.specs import ModelSpec
 
 _INT4_BYTES = 0.5 + 2 / INT4_GROUP  # a nibble, and its share of a 16-bit scale
 _INT8_BYTES = 1 + 4 / INT8_GROUP

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from baton.messages import Peer, WorkerInfo
 from engine.runner.drafting import DraftPass
-from kvtransfer.messages import Shard
+from kvtransfer.hello import Shard
 
 
 class RankInfo(Struct):

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
-from baton.specs import BLOCK_TOKENS
+from baton.blocks import BLOCK_TOKENS
 
 MIN_SHARED_BLOCKS = 64  # GPUs read a shorter shared prefix once for each sequence, mostly from L2
 
@@ -35,6 +35,12 @@ class Batch:
     block_table_starts: "array[int]"
     # For each sequence, how many of its first tokens are in a cached block, which is immutable.
     unwritten: "array[int]" = field(default_factory=lambda: array("i"))
+    # For each sequence, its slot in the state pool, which window and recurrent layers update in
+    # place. Slot 0 takes the writes of padding. A sequence at position 0 ignores what is there.
+    slots: "array[int]" = field(default_factory=lambda: array("i"))
+    # For each sequence, a position that its next step will not begin before. Later tokens may be
+    # run again or replaced, so they must leave no trace. There are at most `UNSETTLED_TOKENS`.
+    settled: "array[int]" = field(default_factory=lambda: array("i"))
     features: Tensor | None = None  # image embeddings; the token id ~i selects row i
     # Async kernels only: (indices into `tokens`, token ids), for ids that are still on the device.
     pending_tokens: tuple[Tensor, Tensor] | None = None
@@ -58,12 +64,14 @@ class Batch:
             batch.block_table_starts.append(len(batch.block_tables))
             batch.block_tables.extend(block_table)
             batch.unwritten.append(0)
+            batch.slots.append(0)
+            batch.settled.append(start + len(tokens) - 1)
         return batch
 
     @property
     def arrays(self) -> "tuple[array[int], ...]":
         per_sequence = self.block_tables, self.block_table_starts, self.unwritten
-        return self.tokens, self.positions, self.starts, *per_sequence
+        return self.tokens, self.positions, self.starts, *per_sequence, self.slots, self.settled
 
     @property
     def num_tokens(self) -> int:

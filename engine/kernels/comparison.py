@@ -14,23 +14,15 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from baton.models.architecture import INT4_GROUP, MoEConfig
-from baton.specs import BLOCK_TOKENS, blocks_for
+from baton.blocks import BLOCK_TOKENS, blocks_for
+from baton.models.moe import MoEConfig
+from baton.models.quantization import INT4_GROUP
 from engine.kernels.batch import Batch
-from engine.kernels.interface import (
-    ContextGroup,
-    Experts,
-    Heads,
-    Int4,
-    Kernels,
-    MLAInputs,
-    MoEGate,
-    Norm,
-    Rope,
-    UpProjections,
-    Weight,
-    stack,
-)
+from engine.kernels.interface import Kernels
+from engine.kernels.interface.attention import ContextGroup, Heads, MLAInputs, UpProjections
+from engine.kernels.interface.base import Norm, Rope
+from engine.kernels.interface.matmul import Experts, MoEGate
+from engine.kernels.interface.weights import Int4, Weight, stack
 from engine.kernels.reference import ReferenceKernels
 
 # Relative to a row's norm: about eight rounding errors. A wrong index or mask gives 0.1 or more.

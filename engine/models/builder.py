@@ -8,7 +8,10 @@ from torch import Tensor
 
 from baton.models.architecture import Architecture
 from engine.distributed.groups import ParallelGroups, ProcessGroup
-from engine.kernels.interface import Heads, Int8, Kernels, Matrix, Norm, Weight
+from engine.kernels.interface import Kernels
+from engine.kernels.interface.attention import Heads
+from engine.kernels.interface.base import Norm
+from engine.kernels.interface.weights import Int8, Matrix, Weight
 from engine.models.loader.weights import Region, Weights
 
 
@@ -53,7 +56,7 @@ class LayerBuilder:
 
     def norm(self, name: str, width: int, epsilon: float | None = None) -> Norm:
         epsilon = self.arch.norm_epsilon if epsilon is None else epsilon
-        return Norm(self.weights.get(f"{name}.weight", width), epsilon)
+        return Norm(self.weights.get(f"{name}.weight", width) + self.arch.norm_offset, epsilon)
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         """MoE gates and vision towers are never quantized, so they call `kernels.pack` directly."""

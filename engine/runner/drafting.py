@@ -16,8 +16,10 @@ from torch import Tensor
 
 from engine.distributed.groups import ParallelGroups
 from engine.kernels.batch import Batch
-from engine.kernels.interface import Forward, Kernels
+from engine.kernels.interface import Kernels
+from engine.kernels.interface.base import Forward
 from engine.models.drafts.base import DraftModel
+from engine.models.layers.base import Cache
 from engine.runner.batches import complete_batch, select_rows
 from engine.runner.sampler import PendingSample, wait_for_masks
 from engine.scheduler.plan import PENDING_TOKEN, Sampled, Span
@@ -79,8 +81,8 @@ class DraftRunner:
         self._output_rows: dict[tuple[int, int], int] = {}  # by sequence and position
         self.broadcast: Callable[[Batch, list[int], DraftPass], None] = lambda *step: None
 
-    def attach_pool(self, pool: Tensor) -> None:
-        self._pool = pool
+    def attach_pool(self, cache: Cache) -> None:
+        self._cache = cache
         self._allocate_states(0)
 
     def compile(self, step_tokens: int, max_running: int, *, generates: bool) -> None:
@@ -217,7 +219,7 @@ class DraftRunner:
         """The passes are then eager, until they are compiled."""
         kernels, size = self._kernels, (rows + _PADDING_ROWS, self.model.state_width)
         self._states = torch.zeros(size, dtype=kernels.dtype, device=kernels.device)
-        self._forward = partial(self.model.forward, pool=self._pool, states=self._states)
+        self._forward = partial(self.model.forward, cache=self._cache, states=self._states)
         self._write_kv = partial(self._forward, kv_only=True)
 
 

@@ -6,9 +6,10 @@ from contextlib import suppress
 import pynvml
 import torch
 
+from baton.blocks import BLOCK_TOKENS
 from baton.errors import SetupError
 from baton.messages import GpuUse
-from baton.specs import BLOCK_TOKENS, GroupSpec
+from baton.specs import GroupSpec
 from engine.runner.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)

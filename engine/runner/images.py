@@ -13,8 +13,9 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
+from baton.blocks import BLOCK_TOKENS
 from baton.messages import Image, Tenant
-from baton.specs import BLOCK_TOKENS, IMAGE_CACHE_BYTES
+from baton.specs import IMAGE_CACHE_BYTES
 from engine.scheduler.plan import ImageSlot
 
 _TAIL_SHARE = 8  # tails get one eighth of the cache

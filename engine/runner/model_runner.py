@@ -12,13 +12,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from baton.blocks import blocks_for
 from baton.fingerprint import kv_fingerprint
 from baton.messages import Image, Sampling
-from baton.specs import DraftSpec, ModelSpec, blocks_for
+from baton.specs import DraftSpec, ModelSpec
 from engine.distributed.groups import ParallelGroups
 from engine.kernels.batch import Batch
 from engine.kernels.device import DeviceEvent
-from engine.kernels.interface import Forward, Kernels
+from engine.kernels.interface import Kernels
+from engine.kernels.interface.base import Forward
 from engine.models.builder import LayerBuilder
 from engine.models.decoder import Decoder
 from engine.models.drafts.load import load_draft
@@ -30,7 +32,7 @@ from engine.models.vision.siglip import Siglip
 from engine.runner.batches import batch_of, complete_batch, select_rows
 from engine.runner.drafting import DraftRunner
 from engine.runner.images import ImageEncoder
-from engine.runner.pool import allocate_pool
+from engine.runner.pool import Pools, allocate_pools
 from engine.runner.sampler import PendingSample, wait_for_masks
 from engine.scheduler.plan import DraftRequest, Sampled, SampleRequest, Span, StepOutput
 from engine.scheduler.speculation import verify_drafts
@@ -62,8 +64,7 @@ class ModelRunner:
     The constructor loads the weights. Steps can run once `reserve` has allocated the KV pool.
     """
 
-    memory: Memory
-    pools: list[Tensor]  # views of `memory`: the target's part of each block, and the draft's
+    pools: Pools
     _forward: Forward
     _write_kv: Forward  # for steps that sample nothing
     _in_flight: _InFlight | None = None
@@ -104,9 +105,15 @@ class ModelRunner:
         # Sends each batch to the worker's other shards, which `compute` it too.
         self.broadcast: Callable[[Batch, list[int]], None] = lambda batch, rows: None
 
-    def reserve(self, kv_blocks: int, step_tokens: int, max_running: int | None = None) -> None:
+    @property
+    def memory(self) -> Memory:
+        return self.pools.memory
+
+    def reserve(
+        self, kv_blocks: int, step_tokens: int, max_running: int | None = None, state_slots: int = 0
+    ) -> None:
         """On GPUs, the ranks of a replica must be connected, and call this together."""
-        self.attach_pool(kv_blocks)
+        self.attach_pool(kv_blocks, state_slots)
         if not (self._groups.is_single_rank or self.kernels.is_async):
             return
         if self._generates:
@@ -116,15 +123,15 @@ class ModelRunner:
         if self.draft:
             self.draft.compile(step_tokens, max_running or step_tokens, generates=self._generates)
 
-    def attach_pool(self, kv_blocks: int) -> None:
+    def attach_pool(self, kv_blocks: int, state_slots: int = 0) -> None:
         """Allocates the KV pool. Steps then run eagerly, with nothing compiled."""
         layout = self._groups.layout
-        self.memory, self.pools = allocate_pool(self.spec, layout, kv_blocks, self._device)
+        self.pools = allocate_pools(self.spec, layout, kv_blocks, state_slots, self._device)
         forward = self.draft.model.run_target if self.draft else self._model.forward
-        self._forward = partial(forward, pool=self.pools[0])
+        self._forward = partial(forward, cache=self.pools.target)
         self._write_kv = partial(self._forward, kv_only=True)
         if self.draft:
-            self.draft.attach_pool(self.pools[1])
+            self.draft.attach_pool(self.pools.draft)
 
     def profile_run(self, step_tokens: int, max_running: int) -> None:
         """Runs dummy steps of all sizes, so that every kernel they need is compiled."""

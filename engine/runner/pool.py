@@ -1,31 +1,47 @@
-"""Allocates a rank's KV pool, and gives the models their views of it."""
+"""Allocates a rank's pools of blocks and of states, and gives the models their views of them."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from baton.models.cache import KVSpec
 from baton.models.layout import Layout
 from baton.specs import ModelSpec
+from engine.models.layers.base import Cache
 from kvtransfer.memory.pool import CpuMemory, Memory
 
 
-def allocate_pool(
-    spec: ModelSpec, layout: Layout, blocks: int, device: torch.device
-) -> tuple[Memory, list[Tensor]]:
-    """Returns a pool of `blocks` blocks after the null block 0, and a view of each part of them.
+class Pools(NamedTuple):
+    """Each view is contiguous within a block or a slot. Every head begins at a multiple of 256."""
 
-    The target's view comes first, then the draft's. Each is [block, KV head, layer, K|V, token,
-    width], and contiguous within a block. Every head begins at a multiple of 256 bytes.
-    """
-    kv = spec.kv.shard(layout)
     memory: Memory
+    state_memory: Memory | None
+    states: Tensor | None  # uint8 [slot, byte]
+    target: Cache
+    draft: Cache
+
+
+def allocate_pools(
+    spec: ModelSpec, layout: Layout, blocks: int, slots: int, device: torch.device
+) -> Pools:
+    """Each pool also gets an entry 0, which takes the writes of padding."""
+    memory = _allocate(spec.kv.shard(layout), blocks + 1, device)
+    state_memory = _allocate(spec.state.shard(layout), slots + 1, device) if spec.state else None
+    states = torch.from_dlpack(state_memory.blocks) if state_memory else None
+    pools = Pools(memory, state_memory, states, {}, {})
+    for own in filter(None, (memory, state_memory)):
+        parts = own.spec.parts
+        data = torch.from_dlpack(own.blocks).split([part.block_bytes for part in parts], dim=1)
+        for part, values in zip(parts, data, strict=True):
+            view = values.view(getattr(torch, part.dtype)).unflatten(1, part.block_shape)
+            (pools.draft if part.draft else pools.target)[part.kind] = view
+    return pools
+
+
+def _allocate(spec: KVSpec, count: int, device: torch.device) -> Memory:
     if device.type == "cuda":
         from kvtransfer.memory.gpu import DeviceMemory  # which needs CuPy
 
-        memory = DeviceMemory(kv, blocks + 1)
-    else:
-        memory = CpuMemory(kv, blocks + 1)
-    data = torch.from_dlpack(memory.blocks).split([part.block_bytes for part in kv.parts], dim=1)
-    return memory, [
-        own.view(getattr(torch, part.dtype)).unflatten(1, part.block_shape)
-        for own, part in zip(data, kv.parts, strict=True)
-    ]
+        return DeviceMemory(spec, count)
+    return CpuMemory(spec, count)

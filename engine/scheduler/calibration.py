@@ -6,8 +6,9 @@ from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
+from baton.blocks import BLOCK_TOKENS
 from baton.rates import LONG_SPAN_TOKENS, Rates, Tier, pairs
-from baton.specs import BLOCK_TOKENS, GroupSpec
+from baton.specs import GroupSpec
 from engine.scheduler.plan import Span
 
 _GAIN = 0.2  # the share of an error that one measurement corrects

@@ -6,8 +6,8 @@ are shared, and no block is freed while a step in flight may still touch it.
 
 from collections import deque
 
-from baton.hashing import CHECKPOINT_BLOCKS
-from baton.specs import BLOCK_TOKENS, blocks_for
+from baton.blocks import BLOCK_TOKENS, blocks_for
+from baton.hashing import PROMISE_STRIDE
 from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.hot_prefixes import HotPrefixes
 from engine.scheduler.offload import OffloadManager, TierCopy
@@ -111,7 +111,7 @@ class KVCacheManager:
 def will_publish_for(leader: BaseSequence, follower: BaseSequence) -> bool:
     """Whether `leader` is about to publish blocks that `follower` would otherwise compute."""
     is_committed = follower.is_following or leader.submit is follower.submit
-    index = leader.num_published_blocks + (0 if is_committed else CHECKPOINT_BLOCKS - 1)
+    index = leader.num_published_blocks + (0 if is_committed else PROMISE_STRIDE - 1)
     return (
         leader.is_background <= follower.is_background
         and index < min(len(leader.hashes), follower.num_reusable_blocks)

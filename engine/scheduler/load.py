@@ -1,8 +1,8 @@
 """Computes the load that a worker reports, with interactive and background requests apart."""
 
+from baton.blocks import BLOCK_TOKENS, blocks_for
 from baton.messages import Load
 from baton.rates import pairs
-from baton.specs import BLOCK_TOKENS, blocks_for
 from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.sequence import BaseSequence, Sequence, State
 

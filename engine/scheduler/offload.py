@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from baton.blocks import BLOCK_TOKENS
 from baton.rates import Tier
-from baton.specs import BLOCK_TOKENS
 from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.calibration import Calibration
 

@@ -12,10 +12,10 @@ from operator import attrgetter
 from typing import cast
 
 from baton import messages
+from baton.blocks import BLOCK_TOKENS, blocks_for
 from baton.messages import FailureCause, Load, Notice, Prefetch, Submit
 from baton.pauses import PauseBound
 from baton.rates import Rates
-from baton.specs import BLOCK_TOKENS, blocks_for
 from engine.scheduler.account_limit import AccountLimit
 from engine.scheduler.background import BackgroundBudget
 from engine.scheduler.batch import BatchBuilder, Fetch, Plan, Policy

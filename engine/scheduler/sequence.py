@@ -8,10 +8,10 @@ from array import array
 from enum import Enum, auto
 from typing import NamedTuple
 
+from baton.blocks import BLOCK_TOKENS
 from baton.hashing import block_hashes
 from baton.messages import Finish, Image, Prefetch, Started, Submit
 from baton.rates import Tier
-from baton.specs import BLOCK_TOKENS
 from engine.scheduler.plan import PENDING_TOKEN, GrammarMatcher, ImageSlot, SampleRequest, Span
 from engine.scheduler.shared import SharedByChoices
 

@@ -7,8 +7,9 @@ only says how many it wants.
 
 from typing import NamedTuple, Protocol
 
+from baton.blocks import BLOCK_TOKENS, blocks_for
 from baton.messages import DraftCount, DraftSource
-from baton.specs import BLOCK_TOKENS, DraftSpec, blocks_for
+from baton.specs import DraftSpec
 from engine.scheduler.acceptance import Acceptance
 from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.calibration import Calibration, Work

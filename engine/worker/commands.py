@@ -1,7 +1,7 @@
 """Handles the routers' commands. Pure: commands and ticks go in, frames and pulls come out."""
 
+from baton.blocks import BLOCK_TOKENS
 from baton.messages import Abort, Command, Contention, Load, Lost, Prefetch, Resync, Submit
-from baton.specs import BLOCK_TOKENS
 from engine.worker.core import EngineCore
 from engine.worker.reporter import Reporter, RouterLink
 from kvtransfer.messages import Open

@@ -12,7 +12,7 @@ from cupy import cuda
 from cupy.cuda import runtime
 
 from baton.errors import SetupError
-from baton.specs import KVSpec
+from baton.models.cache import KVSpec
 from kvtransfer.memory.kernels import Kernels, pinned_bytes
 from kvtransfer.memory.pool import Memory, Run
 

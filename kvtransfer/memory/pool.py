@@ -10,8 +10,8 @@ import numpy as np
 import xxhash
 
 from baton.errors import SetupError
-from baton.specs import KVSpec
-from kvtransfer.messages import Shard
+from baton.models.cache import KVSpec
+from kvtransfer.hello import Shard
 
 
 class Run(NamedTuple):

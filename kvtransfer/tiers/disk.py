@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from baton.specs import KVSpec
+from baton.models.cache import KVSpec
 from kvtransfer.memory.pool import Memory
 
 logger = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from baton.models.cache import KVSpec
 from baton.rates import LOWER_TIERS, Tier
-from baton.specs import KVSpec
 from kvtransfer.memory.pool import Memory
 from kvtransfer.tiers.disk import DiskStorage, Record
 

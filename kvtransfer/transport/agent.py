@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from baton.errors import SetupError
+from kvtransfer.hello import Shard, primary_parts
 from kvtransfer.memory.pool import Memory, Run
-from kvtransfer.messages import PartChecksums, Shard, primary_parts
+from kvtransfer.messages import PartChecksums
 from kvtransfer.tiers.storage import LocalTiers
 from kvtransfer.transport import efa
 from kvtransfer.transport.holders import Holders

@@ -12,7 +12,8 @@ from msgspec import Struct
 
 from baton.errors import SetupError
 from baton.link import Link
-from kvtransfer.messages import PartChecksums, Shard
+from kvtransfer.hello import Shard
+from kvtransfer.messages import PartChecksums
 from kvtransfer.tiers.storage import CopyBlocks, OpenedTiers, OpenTiers
 from kvtransfer.transport.agent import Agent
 

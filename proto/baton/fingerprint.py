@@ -7,7 +7,8 @@ spelled out under a fixed label here: renaming or adding a field elsewhere chang
 from blake3 import blake3
 from msgspec import msgpack
 
-from baton.models.architecture import Architecture, MLAConfig, MoEConfig, RopeConfig, VisionConfig
+from baton.models.architecture import Architecture, MLAConfig, RopeConfig, VisionConfig
+from baton.models.moe import MoEConfig
 from baton.specs import DraftSpec, ModelSpec
 
 FORMAT = 0  # Raise it when the same model and tokens would give different KV.
@@ -56,6 +57,17 @@ def _draft(spec: DraftSpec) -> dict[str, object]:
 
 
 def _architecture(shape: Architecture) -> dict[str, object]:
+    # The structs among these are hashed with their field names.
+    optional = {
+        "norm_offset": shape.norm_offset,
+        "rotary_dim": shape.rotary_dim,
+        "nope_layers": shape.nope_layers,
+        "sinks": shape.sinks,
+        "output_gate": shape.output_gate,
+        "indexer": shape.indexer,
+        "window": shape.window,
+        "delta": shape.delta,
+    }
     return {
         "family": shape.family,
         "prefix": shape.prefix,
@@ -83,7 +95,7 @@ def _architecture(shape: Architecture) -> dict[str, object]:
         "latent": shape.latent and _mla(shape.latent),
         "experts": shape.experts and _moe(shape.experts),
         "vision": shape.vision and _vision(shape.vision),
-    }
+    } | {label: value for label, value in optional.items() if value}
 
 
 def _rope(rope: RopeConfig) -> dict[str, object]:

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from blake3 import blake3
 from msgspec.structs import replace
 
+from baton.blocks import BLOCK_TOKENS
 from baton.messages import Image, Submit
-from baton.specs import BLOCK_TOKENS
 
 HASH_BYTES = 16
 BACKGROUND_MARK = b"~"
 # Workers announce every fourth hash of the blocks that they will compute. A shorter shared prefix
 # is computed twice, which is faster than waiting for it.
-CHECKPOINT_BLOCKS = 4
+PROMISE_STRIDE = 4
 
 
 def cache_scope(account: str, salt: str | None) -> str:
@@ -56,11 +56,11 @@ def block_hashes(
 
 
 def promised_hashes(submit: Submit, first: int) -> list[bytes]:
-    """Every `CHECKPOINT_BLOCKS`-th hash from block `first` on: what the request will compute.
+    """Every `PROMISE_STRIDE`-th hash from block `first` on: what the request will compute.
 
     A background request's hashes are marked, so that no interactive request waits for them.
     """
-    hashes = submit.hashes[first + (-1 - first) % CHECKPOINT_BLOCKS :: CHECKPOINT_BLOCKS]
+    hashes = submit.hashes[first + (-1 - first) % PROMISE_STRIDE :: PROMISE_STRIDE]
     return [BACKGROUND_MARK + each for each in hashes] if submit.is_background else hashes
 
 

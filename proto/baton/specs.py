@@ -1,24 +1,21 @@
 """The model and group settings that the launcher resolves and passes to routers and workers."""
 
-from collections.abc import Sequence
 from decimal import Decimal
 from typing import Annotated, Literal
 
 from blake3 import blake3
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 
 from baton.about import about, takes
+from baton.blocks import DType, KVType, blocks_for
 from baton.models.architecture import Architecture
+from baton.models.cache import KVSpec, block_parts, state_parts
 from baton.models.draft import DraftArchitecture
 from baton.models.layout import Layout
 
-BLOCK_TOKENS = 16
 IMAGE_CACHE_BYTES = 256 << 20  # each worker's cache of encoded images
 _SHORT_CONTEXT = 8192
 
-DType = Literal["bfloat16", "float16", "float32"]
-KVType = DType | Literal["float8_e4m3fn"]
 Device = Literal["cpu", "cuda"]
 Role = Literal["prefill", "decode"]
 ResultShape = Literal["chat", "legacy"]  # the reply format of the Workers AI run route
@@ -51,14 +48,6 @@ _Dollars = Annotated[
     Meta(extra_json_schema={"minimum": 0, "maximum": 10**6}),
     takes("a number from 0 to 1,000,000"),
 ]
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
-
-
-def element_bytes(dtype: KVType) -> int:
-    return {"float32": 4, "float8_e4m3fn": 1}.get(dtype, 2)
 
 
 class SamplingOptions(Struct, kw_only=True):
@@ -187,67 +176,6 @@ class Price(Struct, frozen=True, kw_only=True):
         return self.input if self.cached_input is None else self.cached_input
 
 
-class KVPart(Struct, frozen=True):
-    """One model's KV in a block: [KV head, layer, K|V, token, width]. MLA has no V page."""
-
-    heads: int
-    layers: int
-    pages: int
-    width: int
-    dtype: KVType
-    draft: DraftArchitecture | None = None  # if it is a draft's, whose heads may not be divided
-
-    @classmethod
-    def of(
-        cls, shape: Architecture, dtype: KVType, draft: DraftArchitecture | None = None
-    ) -> "KVPart":
-        pages, width = (
-            (1, shape.latent.rank + shape.head_dim) if shape.latent else (2, shape.head_dim)
-        )
-        # Kernels take a head's dimensions 16 at a time.
-        return cls(shape.kv_heads, shape.layers, pages, -(-width // 16) * 16, dtype, draft)
-
-    @property
-    def block_shape(self) -> tuple[int, ...]:
-        return (self.heads, self.layers, self.pages, BLOCK_TOKENS, self.width)
-
-    @property
-    def head_bytes(self) -> int:
-        return self.layers * self.pages * BLOCK_TOKENS * self.width * element_bytes(self.dtype)
-
-    @property
-    def block_bytes(self) -> int:
-        return self.heads * self.head_bytes
-
-    def held(self, layout: Layout, rank: int) -> range:
-        if self.draft:
-            return self.draft.heads(layout, rank, self.heads)
-        return layout.heads(rank, self.heads)
-
-
-class KVSpec(Struct, frozen=True):
-    """The shape of a block: its parts, one after another. The target's is first."""
-
-    parts: tuple[KVPart, ...]
-
-    @property
-    def block_bytes(self) -> int:
-        return sum(part.block_bytes for part in self.parts)
-
-    def heads(self, layout: Layout, rank: int) -> list[range]:
-        """Returns the KV heads that the rank holds of each part."""
-        return [part.held(layout, rank) for part in self.parts]
-
-    def shard(self, layout: Layout) -> "KVSpec":
-        """Returns the shape of a block in one rank's pool."""
-        return self.narrowed(self.heads(layout, 0))
-
-    def narrowed(self, heads: Sequence[range]) -> "KVSpec":
-        """Returns the shape of a block that has only these heads of each part."""
-        pairs = zip(self.parts, heads, strict=True)
-        return KVSpec(tuple(replace(part, heads=len(own)) for part, own in pairs))
-
-
 class HubSource(Struct, frozen=True):
     repo: str
     commit: str  # never a branch, which could move between one node's download and another's
@@ -296,10 +224,16 @@ class ModelSpec(Struct, kw_only=True):
     @property
     def kv(self) -> KVSpec:
         dtype: KVType = "float8_e4m3fn" if self.fp8_kv else self.dtype
-        parts = [KVPart.of(self.architecture, dtype)]
-        if self.draft:
-            parts.append(KVPart.of(self.draft.architecture.shape, dtype, self.draft.architecture))
-        return KVSpec(tuple(parts))
+        parts = block_parts(self.architecture, dtype)
+        if draft := self.draft:
+            parts += block_parts(draft.architecture.shape, dtype, draft.architecture)
+        return KVSpec(parts)
+
+    @property
+    def state(self) -> KVSpec | None:
+        """What a sequence keeps for window and recurrent layers, if the model has any."""
+        parts = state_parts(self.architecture, self.dtype)
+        return KVSpec(parts) if parts else None
 
     def useful_blocks(self, sequences: int) -> int:
         """Caps the default pool, since a tiny model cannot use the millions of blocks that fit."""
@@ -314,6 +248,7 @@ class GroupSpec(Struct, kw_only=True):
     model: ModelSpec
     replicas: int  # the initial count, if the group autoscales
     kv_blocks: int  # in each rank's pool
+    state_slots: int = 0  # in each rank's state pool; 0 if the model has no `state`
     threads: int
     step_tokens: int
     max_running: int
@@ -325,6 +260,8 @@ class GroupSpec(Struct, kw_only=True):
     nodes: str | None = None  # the name of the nodes that the group is restricted to
     host_blocks: int = 0  # in each worker's tier, over all its shards
     disk_blocks: int = 0
+    host_states: int = 0
+    disk_states: int = 0
     disk_folder: str = ""
     backlog_pace: float = 0
     draft_tokens: int = 0

@@ -6,6 +6,7 @@ the time, and after each call empties the outbox with `take`.
 
 from collections.abc import Iterable
 
+from baton.blocks import BLOCK_TOKENS
 from baton.messages import (
     Abort,
     Accepted,
@@ -22,7 +23,6 @@ from baton.messages import (
     Started,
     Tokens,
 )
-from baton.specs import BLOCK_TOKENS
 from router.dispatch.admission import is_saturated, within_deadline
 from router.dispatch.migration import Migrations
 from router.dispatch.pressure import Wanted

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from baton.blocks import BLOCK_TOKENS
 from baton.hashing import block_hashes, cache_scope, root_hash
 from baton.messages import CachedPrefix, Started, Submit
-from baton.specs import BLOCK_TOKENS, Failover
+from baton.specs import Failover
 from router.dispatch.counters import Counters
 from router.dispatch.timeline import Timeline
 from router.dispatch.token_log import TokenLog

@@ -4,10 +4,10 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
+from baton.blocks import BLOCK_TOKENS
 from baton.hashing import BACKGROUND_MARK, reusable_blocks
 from baton.pauses import PauseBound
 from baton.rates import Rates
-from baton.specs import BLOCK_TOKENS
 from router.placement.plans import PlacementRequest, PrefixSource
 from router.placement.prefix import PrefixMatcher
 from router.placement.view import WorkerView

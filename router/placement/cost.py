@@ -11,10 +11,11 @@ from operator import attrgetter
 
 from msgspec import Struct
 
+from baton.blocks import BLOCK_TOKENS, blocks_for
 from baton.hashing import reusable_blocks
 from baton.pauses import IDLE_MULTIPLE, PauseBound
 from baton.rates import Rates
-from baton.specs import BLOCK_TOKENS, Role, Targets, blocks_for
+from baton.specs import Role, Targets
 from router.placement.candidates import Candidate, candidates_for
 from router.placement.plans import Placement, PlacementRequest, PrefixSource
 from router.placement.view import WorkerView

@@ -7,7 +7,7 @@ from collections import deque
 import msgspec
 from msgspec import Struct
 
-from baton.specs import BLOCK_TOKENS
+from baton.blocks import BLOCK_TOKENS
 from router.placement.cost import TERMS, Estimate
 
 logger = logging.getLogger(__name__)

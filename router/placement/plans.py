@@ -7,9 +7,9 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from baton.blocks import BLOCK_TOKENS
 from baton.hashing import reusable_blocks
 from baton.messages import Prefetch, Submit
-from baton.specs import BLOCK_TOKENS
 from router.placement.pins import NO_PIN, Pin
 from router.placement.view import WorkerView
 

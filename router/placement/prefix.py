@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Container
 
-from baton.hashing import CHECKPOINT_BLOCKS
+from baton.hashing import PROMISE_STRIDE
 
 
 class PrefixMatcher:
@@ -24,7 +24,7 @@ class PrefixMatcher:
 
     def match_promised(self, checkpoints: Container[bytes], least: int, mark: bytes = b"") -> int:
         """Extends a match of `least` blocks with those that the worker is about to compute."""
-        hashes, stride = self._hashes, CHECKPOINT_BLOCKS
+        hashes, stride = self._hashes, PROMISE_STRIDE
         first = least + (-1 - least) % stride
         if first >= self._blocks or mark + hashes[first] not in checkpoints:
             return least

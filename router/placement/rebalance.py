@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from baton.specs import blocks_for
+from baton.blocks import blocks_for
 from router.placement.cost import AFFINITY, CostModel, convex
 from router.placement.view import FULL_POOL, WorkerView
 

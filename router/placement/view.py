@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from baton.blocks import BLOCK_TOKENS, blocks_for
 from baton.hashing import promised_hashes
 from baton.messages import KVEvents, Load, Prefetch, Submit, WorkerInfo
 from baton.rates import Tier, pairs
-from baton.specs import BLOCK_TOKENS, blocks_for
 from router.placement.prefix import PrefixMatcher
 
 FULL_POOL = 0.9  # the rest is for running decodes to grow into

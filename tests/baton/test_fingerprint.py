@@ -3,8 +3,9 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from baton.fingerprint import kv_fingerprint
-from baton.models.architecture import Architecture, MLAConfig, MoEConfig, RopeConfig, VisionConfig
+from baton.models.architecture import Architecture, MLAConfig, RopeConfig, VisionConfig
 from baton.models.draft import DraftArchitecture
+from baton.models.moe import MoEConfig
 from baton.specs import DraftSpec, HubSource, ModelSpec, SamplingOptions
 
 DENSE = Architecture(

@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from baton.models.architecture import MoEConfig
+from baton.models.moe import MoEConfig
 from bench.gpu import engines
 from bench.gpu.cases import CASES
 from bench.gpu.shapes import TINY_KIMI, TINY_LLAMA
 from engine.kernels.comparison import TOLERANCES, Attention, error_of
-from engine.kernels.interface import Heads, MoEGate
+from engine.kernels.interface.attention import Heads
+from engine.kernels.interface.matmul import MoEGate
 
 pytestmark = pytest.mark.cuda
 SHARING = "GQA with a shared prefix", "MLA with a shared prefix"

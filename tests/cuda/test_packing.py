@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from engine.kernels.interface import Int4, stack
+from engine.kernels.interface.weights import Int4, stack
 
 pytestmark = pytest.mark.cuda
 

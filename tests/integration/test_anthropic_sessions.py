@@ -7,7 +7,7 @@ import anthropic
 import pytest
 from msgspec.structs import replace
 
-from baton.specs import BLOCK_TOKENS
+from baton.blocks import BLOCK_TOKENS
 from router.api.anthropic import replies
 from router.request import Call, Delta
 from tests.integration.test_anthropic import (

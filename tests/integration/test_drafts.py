@@ -84,7 +84,7 @@ def assert_same(found, expected, tolerance=0):
 
 def guess_from_scratch(runner, tokens, guesses):
     """Runs both models over the whole sequence, with none of the runner's bookkeeping."""
-    model, (target, pool), table = runner.draft.model, runner.pools, range(1, 20)
+    model, (target, pool), table = runner.draft.model, runner.pools[-2:], range(1, 20)
     hidden = model.run_target(Batch.of([(tokens[:-1], 0, table)]), target)
     states = hidden[:, hidden.shape[1] - model.state_width :]
     outputs = [model.forward(Batch.of([(tokens, 0, table)]), pool, torch.cat([states[:1], states]))]

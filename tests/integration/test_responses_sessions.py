@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from baton.specs import BLOCK_TOKENS
+from baton.blocks import BLOCK_TOKENS
 from tests.support.images import data_url, noise
 from tests.support.scripted import kimi_says
 

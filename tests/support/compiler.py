@@ -12,9 +12,10 @@ import triton
 from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 
+from baton.blocks import blocks_for
 from baton.models.families.drafts import parse_draft
 from baton.models.layout import Layout
-from baton.specs import DraftSpec, blocks_for
+from baton.specs import DraftSpec
 from bench.gpu.shapes import KIMI_LAYERS, LLAMA_8B, spec_of
 from engine.distributed.groups import ParallelGroups, ProcessGroup
 from engine.kernels.batch import Batch

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
+from baton.blocks import BLOCK_TOKENS, blocks_for
 from baton.models.layout import Layout
-from baton.specs import BLOCK_TOKENS, blocks_for
 from engine.distributed.groups import ParallelGroups
 from engine.kernels.batch import Batch
 from engine.kernels.cpu.backend import CpuKernels
@@ -52,7 +52,7 @@ class Pair:
         pages, width = 1 if heads.latent else 2, -(-heads.width // 16) * 16
         dtype = torch.float8_e4m3fn if self.spec.fp8_kv else getattr(torch, self.spec.dtype)
         shape = blocks, heads.keys, len(layers), pages, BLOCK_TOKENS, width
-        return torch.zeros(shape, dtype=dtype, device=self.kernels.device)
+        return {"kv": torch.zeros(shape, dtype=dtype, device=self.kernels.device)}
 
     def pools(self, blocks):
         """The target's and the draft's."""
@@ -75,8 +75,8 @@ class Pair:
             both = (partial(forward, kv_only=kv_only) for kv_only in (False, True))
             return [self.kernels.compile(own, MAX_TOKENS) if compiled else own for own in both]
 
-        run_target = passes(partial(draft.run_target, pool=pools[0]))
-        run_draft = passes(partial(draft.forward, pool=pools[1], states=states))
+        run_target = passes(partial(draft.run_target, cache=pools[0]))
+        run_draft = passes(partial(draft.forward, cache=pools[1], states=states))
 
         def batch(start, end):
             return Batch.of([] if idle else [(tokens[start:end], start, table)])

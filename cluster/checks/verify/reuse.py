@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
+from baton.blocks import BLOCK_TOKENS
 from baton.errors import SetupError
 from baton.hashing import reusable_blocks
-from baton.specs import BLOCK_TOKENS
 from cluster.checks.filler import echoing_tokens
 from cluster.checks.findings import Finding, quoted
 from cluster.checks.subject import Logprobs, Subject, new_salt

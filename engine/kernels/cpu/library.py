@@ -2,12 +2,14 @@
 
 import ctypes
 import weakref
-from ctypes import c_float, c_int, c_int32, c_int64, c_uint32, c_void_p
+from ctypes import c_float, c_int, c_int32, c_uint32, c_void_p
 from enum import IntEnum
 from pathlib import Path
 
 from baton.errors import SetupError
 from engine.kernels.cpu.build import LIBRARIES, VARIANTS
+from engine.kernels.cpu.cache import CCache
+from engine.kernels.cpu.structs import fields
 
 STACK_BYTES = 8 << 20  # the calling thread needs this too, since it also runs tasks
 
@@ -30,40 +32,29 @@ class Kind(IntEnum):
     PARTIAL_ATTENTION = 12
     MERGE_PARTIALS = 13
     COPY = 14
-
-
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
-    return [(name, kind) for name in names.split()]
+    SIGMOID_GATE = 15
+    NAMED = 16
 
 
 class CMatrix(ctypes.Structure):
     _fields_ = [
-        *_fields(c_void_p, "data scales bias"),
-        *_fields(c_int32, "type count depth width first gated exact"),
-    ]
-
-
-class CCache(ctypes.Structure):
-    _fields_ = [
-        *_fields(c_void_p, "pages"),
-        *_fields(c_int64, "block_bytes head_bytes page_bytes"),
-        *_fields(c_void_p, "cos_sin query_norm key_norm query_tails keys"),
-        *_fields(c_int32, "type heads kv_heads head_dim latent dcp dcp_rank hides_first"),
+        *fields(c_void_p, "data scales bias"),
+        *fields(c_int32, "type count depth width first gated exact"),
     ]
 
 
 class CRouting(ctypes.Structure):
     _fields_ = [
-        *_fields(c_void_p, "bias routes jobs"),
-        *_fields(c_int32, "top_k groups top_groups normalize"),
+        *fields(c_void_p, "bias routes jobs"),
+        *fields(c_int32, "top_k groups top_groups normalize"),
     ]
 
 
 class COp(ctypes.Structure):
     _fields_ = [
-        *_fields(c_int32, "kind inputs outputs"),
-        *_fields(c_float, "epsilon scale"),
-        *_fields(c_void_p, "x out weight residual"),
+        *fields(c_int32, "kind inputs outputs"),
+        *fields(c_float, "epsilon scale"),
+        *fields(c_void_p, "x out weight residual kernel"),
         ("matrix", CMatrix),
         ("cache", CCache),
         ("routing", CRouting),
@@ -72,17 +63,17 @@ class COp(ctypes.Structure):
 
 class CBatch(ctypes.Structure):
     _fields_ = [
-        *_fields(c_int32, "num_tokens sequences"),
-        *_fields(c_void_p, "tokens positions query_starts"),
-        *_fields(c_void_p, "block_tables block_table_starts unwritten features"),
+        *fields(c_int32, "num_tokens sequences"),
+        *fields(c_void_p, "tokens positions query_starts"),
+        *fields(c_void_p, "block_tables block_table_starts unwritten slots settled features"),
     ]
 
 
 class CSampleParams(ctypes.Structure):
     _fields_ = [
-        *_fields(c_float, "temperature top_p min_p"),
-        *_fields(c_int32, "top_k"),
-        *_fields(c_uint32, "key_low key_high"),
+        *fields(c_float, "temperature top_p min_p"),
+        *fields(c_int32, "top_k"),
+        *fields(c_uint32, "key_low key_high"),
         ("mask", ctypes.c_char_p),
     ]
 
@@ -105,12 +96,16 @@ class Library:
         library.baton_thread_pool_free.argtypes = [c_void_p]
         library.baton_run.argtypes = [c_void_p, c_void_p, c_int, c_void_p]
         library.baton_run.restype = None
-        self._run = library.baton_run
+        self._library, self._run = library, library.baton_run
         self._pool = library.baton_thread_pool_new(threads)
         if not self._pool:
             raise MemoryError("no memory for the kernels' threads")
         # The pool is not freed at exit, when another thread may still be inside a call.
         weakref.finalize(self, library.baton_thread_pool_free, self._pool).atexit = False
+
+    def kernel(self, name: str) -> int:
+        """The address of the `Kernel` that the library exports as `baton_<name>`."""
+        return ctypes.addressof(c_void_p.in_dll(self._library, f"baton_{name}"))
 
     def run(self, ops: "COp | ctypes.Array[COp]", batch: CBatch) -> None:
         count = ctypes.sizeof(ops) // ctypes.sizeof(COp)

@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from baton.models.architecture import INT8_GROUP
-from engine.kernels.interface import Int8
+from baton.models.quantization import INT8_GROUP
+from engine.kernels.interface.weights import Int8
 
 PANEL = 16
 GROUP_COLUMNS = 4 * PANEL
 NIBBLE_SIGNS = 0x88888888 - (1 << 32)  # XOR with this turns offset-8 into two's complement
+TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 4}  # as in `ops.h`
 
 
 def pad_rows(rows: Tensor, multiple: int = GROUP_COLUMNS) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from engine.kernels.cuda import rowwise
 from engine.kernels.cuda.launch import Gpu
 from engine.kernels.cuda.matmul import Product
-from engine.kernels.interface import Matrix
+from engine.kernels.interface.weights import Matrix
 
 
 def multiply(gpu: Gpu, x: Tensor, product: Product, scale: float) -> Tensor:

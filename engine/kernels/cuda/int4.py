@@ -7,7 +7,7 @@ all four, so one shift of a tile of words yields a whole group, and no value mov
 import triton
 import triton.language as tl
 
-from baton.models.architecture import INT4_GROUP
+from baton.models.quantization import INT4_GROUP
 
 GROUP, GROUPS = tl.constexpr(INT4_GROUP), tl.constexpr(4)
 PANEL = GROUP.value * GROUPS.value

@@ -16,7 +16,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from engine.kernels.cuda.launch import Gpu, cdiv, padded, pdl_wait
-from engine.kernels.interface import Matrix
+from engine.kernels.interface.weights import Matrix
 
 _BAND = tl.constexpr(16)  # row tiles that run together, so that their inputs stay in the L2 cache
 

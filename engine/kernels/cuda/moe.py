@@ -15,7 +15,8 @@ from engine.kernels.cuda.int4 import GROUP, GROUPS, dequantize, panel_scales
 from engine.kernels.cuda.launch import Gpu, cdiv, padded, pdl_wait
 from engine.kernels.cuda.matmul import exist
 from engine.kernels.cuda.routing import TILE_FIELDS, Grouped, group_by_expert
-from engine.kernels.interface import Experts, Matrix
+from engine.kernels.interface.matmul import Experts
+from engine.kernels.interface.weights import Matrix
 
 _CHUNK = 1024
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from baton.models.architecture import INT4_GROUP
+from baton.models.quantization import INT4_GROUP
 from engine.kernels.cuda.int4 import GROUPS, PANEL
-from engine.kernels.interface import Matrix, Weight
+from engine.kernels.interface.weights import Matrix, Weight
 
 
 def pack(

@@ -11,7 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.cuda.launch import Gpu, cdiv, padded, pdl_wait
-from engine.kernels.interface import Matrix, MoEGate
+from engine.kernels.interface.matmul import MoEGate
+from engine.kernels.interface.weights import Matrix
 
 TILE_FIELDS = tl.constexpr(4)  # expert, first index into `order`, number of choices, unused
 _MASKED = tl.constexpr(-3e38)  # below any real score, but above the -inf of a taken expert

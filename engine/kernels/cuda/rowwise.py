@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.cuda.launch import Gpu, cdiv, padded, pdl_wait
-from engine.kernels.interface import Matrix, Norm, Rope
+from engine.kernels.interface.base import Norm, Rope
+from engine.kernels.interface.weights import Matrix
 
 _CHUNK = 1024
 

@@ -12,16 +12,17 @@ from functools import partial
 
 import torch
 
+from baton.blocks import BLOCK_TOKENS
 from baton.errors import SetupError
 from baton.models.architecture import Architecture
-from baton.specs import BLOCK_TOKENS, GroupSpec
+from baton.specs import GroupSpec
 from engine.kernels import comparison
 from engine.kernels.batch import MIN_SHARED_BLOCKS
 from engine.kernels.comparison import TOLERANCES, Attention, Case, error_of
 from engine.kernels.cuda.attention import dispatch, unpaged
 from engine.kernels.cuda.backend import CudaKernels
 from engine.kernels.cuda.launch import Gpu
-from engine.kernels.interface import Heads
+from engine.kernels.interface.attention import Heads
 
 logger = logging.getLogger(__name__)
 

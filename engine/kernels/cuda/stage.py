@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.specs import BLOCK_TOKENS
+from baton.blocks import BLOCK_TOKENS
 from engine.kernels.batch import MIN_SHARED_BLOCKS, Batch, BatchShape
 from engine.kernels.cuda.planning.paged import Geometry, plan_step
 from engine.kernels.cuda.planning.prefixes import SharedPrefix, shared_prefixes
@@ -71,15 +71,20 @@ class DeviceBatch:
         self._tables = tables = np.frombuffer(batch.block_tables, np.int32)
         self._spans = [range(*ends) for ends in pairwise(batch.starts)]
         positions = np.frombuffer(batch.positions, np.int32)
-        starts = np.repeat(batch.block_table_starts, list(map(len, self._spans)))
+        sequences = np.repeat(np.arange(len(self._spans)), list(map(len, self._spans)))
+        starts = np.frombuffer(batch.block_table_starts, np.int32)[sequences]
         blocks = tables[starts + positions // BLOCK_TOKENS]
         if any(batch.unwritten):
             for span, count in zip(self._spans, batch.unwritten, strict=True):
                 blocks[span.start : span.start + count] = 0
-        arrays = batch.tokens, positions, blocks, starts, tables
-        self.tokens, self.positions, self.blocks, self.table_starts, self.block_tables = (
-            self._upload(arrays, [rows] * 4, [_NO_TOKEN], fixed.rows if fixed else None)
-        )
+        by_token = batch.tokens, sequences, positions, blocks, starts
+        arrays = *by_token, batch.slots, batch.settled, batch.starts, tables
+        fillers = _NO_TOKEN, -1, 0, 0, 0, 0, 0, batch.num_tokens
+        sent = self._upload(arrays, [rows] * 7 + [rows + 1], fillers, fixed.rows if fixed else None)
+        self.tokens, self.sequences, self.positions, self.blocks, self.table_starts = sent[:5]
+        # These three are by sequence. There are `rows` sequences, and the padding ones are empty.
+        self.slots, self.settled, self.starts = sent[5:8]
+        self.block_tables = sent[8]
         if batch.pending_tokens:
             self.tokens.index_copy_(0, *batch.pending_tokens)
         self.paged: DevicePlan | None = None

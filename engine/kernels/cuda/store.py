@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.specs import BLOCK_TOKENS
+from baton.blocks import BLOCK_TOKENS
 from engine.kernels.cuda.launch import Gpu, cdiv, padded, pdl_wait
 from engine.kernels.cuda.stage import DeviceBatch
-from engine.kernels.interface import Heads, LayerKV, MLAInputs
+from engine.kernels.interface.attention import Heads, LayerKV, MLAInputs
 
 _BLOCK = tl.constexpr(BLOCK_TOKENS)
 _HEADS = tl.constexpr(8)

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 from engine.kernels.batch import Batch
 from engine.models.builder import LayerBuilder
 from engine.models.decoder import Decoder
+from engine.models.layers.base import Cache
 
 # The logit of a token that the draft lacks. It is finite, so that there is still something to
 # sample where a grammar allows only such tokens.
@@ -26,7 +27,7 @@ class DraftModel(ABC):
         self.has_experts = bool(self.arch.experts and self.arch.experts.layers)
 
     @abstractmethod
-    def run_target(self, batch: Batch, pool: Tensor, *, kv_only: bool = False) -> Tensor:
+    def run_target(self, batch: Batch, cache: Cache, *, kv_only: bool = False) -> Tensor:
         """The target's `forward`. In each row, its output is followed by the token's state.
 
         `kv_only` has no effect if the state needs the last layer's output.
@@ -34,11 +35,11 @@ class DraftModel(ABC):
 
     @abstractmethod
     def forward(
-        self, batch: Batch, pool: Tensor, states: Tensor, *, kv_only: bool = False
+        self, batch: Batch, cache: Cache, states: Tensor, *, kv_only: bool = False
     ) -> Tensor:
         """Returns the rows that `logits` takes, which are also the states for the next guess.
 
-        `pool` is the draft's own. Row i of `states` is the state before the batch's token i, and
+        `cache` is the draft's own. Row i of `states` is the state before the batch's token i, and
         is not overwritten. There must be a finite row for position 0 and for each padding token.
         With `kv_only`, the last layer stops once it has written its KV, and the result is useless.
         """

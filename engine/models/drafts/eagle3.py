@@ -10,10 +10,11 @@ from torch import Tensor
 from baton.errors import SetupError
 from baton.models.draft import DraftArchitecture
 from engine.kernels.batch import Batch
-from engine.kernels.interface import Matrix
+from engine.kernels.interface.weights import Matrix
 from engine.models.builder import LayerBuilder
 from engine.models.decoder import Decoder, Layer, run_layers
 from engine.models.drafts.base import ABSENT_LOGIT, DraftModel
+from engine.models.layers.base import Cache, Step
 from engine.models.layers.rope import rope_on
 from engine.models.loader.checkpoint import Checkpoint
 from engine.models.loader.weights import WHOLE, Weights
@@ -46,7 +47,7 @@ class Eagle3(DraftModel):
         if isinstance(source := builder.weights.source, Checkpoint) and builder.groups.rank == 0:
             source.check_used(_MUST_BE_READ)
 
-    def run_target(self, batch: Batch, pool: Tensor, *, kv_only: bool = False) -> Tensor:
+    def run_target(self, batch: Batch, cache: Cache, *, kv_only: bool = False) -> Tensor:
         kernels, depth, wanted = self.kernels, self.target.arch.layers, self.draft.state_layers
         taken: dict[int, Tensor] = {}
 
@@ -58,7 +59,7 @@ class Eagle3(DraftModel):
                 else:
                     taken[index] = kernels.concat([hidden])
 
-        hidden = self.target.forward(batch, pool, kv_only=kv_only and depth not in wanted, tap=tap)
+        hidden = self.target.forward(batch, cache, kv_only=kv_only and depth not in wanted, tap=tap)
         tap(depth, hidden)
         x = kernels.concat([taken.pop(index) for index in range(len(wanted))])
         if self.input_norm:
@@ -66,7 +67,7 @@ class Eagle3(DraftModel):
         return kernels.concat([hidden, kernels.linear(x, self.fc)])
 
     def forward(
-        self, batch: Batch, pool: Tensor, states: Tensor, *, kv_only: bool = False
+        self, batch: Batch, cache: Cache, states: Tensor, *, kv_only: bool = False
     ) -> Tensor:
         kernels = self.kernels
         embedded = self.shards.all_reduce(kernels.embed(self.embeddings, batch))
@@ -76,7 +77,9 @@ class Eagle3(DraftModel):
         # The layer may overwrite its residual, so it gets a copy of the caller's states.
         hidden = normed if self.draft.norm_before_residual else kernels.concat([states])
         cos_sin = kernels.rope_cos_sin(self.rope, batch)
-        out = run_layers(self.layers, hidden, cos_sin, batch, pool, kv_only=kv_only, first_input=x)
+        out = run_layers(
+            self.layers, hidden, Step(batch, cos_sin, cache), kv_only=kv_only, first_input=x
+        )
         return kernels.rms_norm(out, self.norm) if self.draft.norm_output and not kv_only else out
 
     def logits(self, outputs: Tensor) -> Tensor:

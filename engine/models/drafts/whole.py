@@ -6,6 +6,7 @@ from engine.kernels.batch import Batch
 from engine.models.builder import LayerBuilder
 from engine.models.decoder import Decoder
 from engine.models.drafts.base import DraftModel
+from engine.models.layers.base import Cache
 from engine.models.loader.checkpoint import Checkpoint
 
 
@@ -18,13 +19,13 @@ class WholeModel(DraftModel):
         if isinstance(source := builder.weights.source, Checkpoint) and builder.groups.rank == 0:
             source.check_all_used(self.arch)
 
-    def run_target(self, batch: Batch, pool: Tensor, *, kv_only: bool = False) -> Tensor:
-        return self.target.forward(batch, pool, kv_only=kv_only)
+    def run_target(self, batch: Batch, cache: Cache, *, kv_only: bool = False) -> Tensor:
+        return self.target.forward(batch, cache, kv_only=kv_only)
 
     def forward(
-        self, batch: Batch, pool: Tensor, states: Tensor, *, kv_only: bool = False
+        self, batch: Batch, cache: Cache, states: Tensor, *, kv_only: bool = False
     ) -> Tensor:
-        return self.decoder.forward(batch, pool, kv_only=kv_only)
+        return self.decoder.forward(batch, cache, kv_only=kv_only)
 
     def logits(self, outputs: Tensor) -> Tensor:
         return self._fit_vocabulary(self.decoder.logits(outputs))

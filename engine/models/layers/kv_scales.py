@@ -9,7 +9,7 @@ weights, so it is the same in every layout, and it is a power of two, so applyin
 import torch
 from torch import Tensor
 
-from engine.kernels.interface import Norm
+from engine.kernels.interface.base import Norm
 
 _MARGIN = 1.02  # for the rounding of 16-bit activations
 

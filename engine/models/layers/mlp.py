@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from baton.models.architecture import MoEConfig
+from baton.models.moe import MoEConfig
 from engine.distributed.expert_parallel import all_gather_moe, all_to_all_moe
-from engine.kernels.interface import MoEGate
+from engine.kernels.interface.matmul import MoEGate
 from engine.models.builder import LayerBuilder
 from engine.models.loader.experts import ExpertShard, load_experts
 from engine.models.loader.weights import WHOLE

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from baton.models.architecture import Architecture, RopeConfig
-from engine.kernels.interface import Rope
+from engine.kernels.interface.base import Rope
 
 
 def make_rope(config: RopeConfig, width: int) -> Rope:
@@ -23,7 +23,7 @@ def make_rope(config: RopeConfig, width: int) -> Rope:
 
 
 def rope_on(device: torch.device, arch: Architecture) -> Rope:
-    rope = make_rope(arch.rope, arch.head_dim)
+    rope = make_rope(arch.rope, arch.rotary_dim or arch.head_dim)
     return rope._replace(frequencies=rope.frequencies.to(device))
 
 

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from baton.models.architecture import MoEConfig
-from engine.kernels.interface import Experts, Int8, Kernels, Matrix, Weight
+from baton.models.moe import MoEConfig
+from engine.kernels.interface import Kernels
+from engine.kernels.interface.matmul import Experts
+from engine.kernels.interface.weights import Int8, Matrix, Weight
 from engine.models.loader.weights import Part, Region, Weights
 
 # A batch's size bounds the temporary copies. On a GPU, it must also outweigh the kernel launches.

@@ -8,7 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from baton.models.architecture import INT4_GROUP
+from baton.models.quantization import INT4_GROUP
 from engine.models.loader.weights import Part, Region
 
 _INT4_STD = 4.6  # the standard deviation of 16 equally likely levels

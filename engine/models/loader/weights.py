@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol, Self
 import torch
 from torch import Tensor
 
-from baton.models.architecture import INT4_GROUP
-from engine.kernels.interface import Int4
+from baton.models.quantization import INT4_GROUP
+from engine.kernels.interface.weights import Int4
 
 
 class Region(NamedTuple):

@@ -4,10 +4,12 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-Positive = Annotated[float, Meta(gt=0)]
+from baton.models.delta import DeltaConfig
+from baton.models.indexer import IndexerConfig
+from baton.models.moe import MoEConfig
+from baton.models.quantization import Quantization
 
-INT4_GROUP = 32  # input columns that share a scale
-INT8_GROUP = 64
+Positive = Annotated[float, Meta(gt=0)]
 
 
 class RopeConfig(Struct, frozen=True):
@@ -37,18 +39,22 @@ class MLAConfig(Struct, frozen=True, kw_only=True):
     norm_epsilon: float = 1e-6
 
 
-class MoEConfig(Struct, frozen=True, kw_only=True):
-    layers: tuple[int, ...]  # the MoE layers; the others have a dense MLP
-    count: int  # routed experts
-    chosen: int  # top-k experts per token
-    size: int  # an expert's intermediate size
-    shared_size: int = 0  # the intermediate size of all shared experts together
-    scoring: Literal["softmax", "sigmoid"] = "softmax"  # sigmoid adds a bias for top-k selection
-    normalize: bool = True  # the chosen experts' weights sum to `scale`
-    scale: float = 1.0
-    groups: int = 1  # for grouped top-k
-    chosen_groups: int = 1
-    int4: bool = False
+class WindowConfig(Struct, frozen=True, kw_only=True):
+    layers: tuple[int, ...]
+    tokens: int  # that a query sees, its own included
+
+
+class MtpNames(Struct, frozen=True, kw_only=True):
+    """Where a checkpoint has its first MTP layer, and the modules around it.
+
+    A name that begins with `model.` has the decoder's `prefix` in place of that.
+    """
+
+    layer: str
+    embedding_norm: str
+    state_norm: str
+    projection: str
+    norm: str
 
 
 class VisionConfig(Struct, frozen=True, kw_only=True):
@@ -84,10 +90,27 @@ class Architecture(Struct, frozen=True, kw_only=True):
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    norm_offset: float = 0.0  # is added to the weights of RMSNorms
+    rotary_dim: int | None = None  # if RoPE turns only this many of a head's first dimensions
+    nope_layers: tuple[int, ...] = ()  # layers without RoPE
+    sinks: bool = False  # each head has a learned logit that joins the softmax's denominator
+    output_gate: bool = False  # `q_proj` also gives a gate, whose sigmoid scales a head's output
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
-    draft_layers: int = 0  # MTP layers, which follow the others in a checkpoint
+    draft_layers: int = 0  # MTP layers
+    mtp_names: MtpNames | None = None
+    unread: str = ""  # a pattern for the checkpoint's tensors that Baton has no use for
+    quantization: Quantization | None = None
     latent: MLAConfig | None = None
+    indexer: IndexerConfig | None = None
+    window: WindowConfig | None = None
+    delta: DeltaConfig | None = None
     experts: MoEConfig | None = None
     vision: VisionConfig | None = None
+
+    @property
+    def full_layers(self) -> list[int]:
+        """The layers that keep every token's KV, in blocks. The others keep a state."""
+        others = {index for kind in (self.window, self.delta) if kind for index in kind.layers}
+        return [index for index in range(self.layers) if index not in others]

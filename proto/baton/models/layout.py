@@ -3,7 +3,8 @@
 from msgspec import Struct
 
 from baton.errors import SetupError
-from baton.models.architecture import INT4_GROUP, Architecture
+from baton.models.architecture import Architecture
+from baton.models.quantization import INT4_GROUP
 
 
 def part(size: int, index: int, count: int, unit: int = 1) -> range:
@@ -64,6 +65,9 @@ class Layout(Struct, frozen=True):
                 f"tp is {tp}, which must divide the {shape.kv_heads} KV heads or be a multiple"
             )
         self._check_dcp(shape.kv_heads)
+        if shape.delta and shape.delta.key_heads % tp:
+            count = shape.delta.key_heads
+            raise SetupError(f"tp is {tp}, which does not divide the {count} recurrent key heads")
         if ep > 1 and not shape.experts:
             raise SetupError(f"ep is {ep}, but the model has no experts")
         if shape.experts and shape.experts.count % ep:

@@ -8,24 +8,17 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from baton.models.architecture import MoEConfig
-from baton.specs import blocks_for
+from baton.blocks import blocks_for
+from baton.models.moe import MoEConfig
 from engine.kernels.batch import Batch
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.cpu.build import compile_library
 from engine.kernels.cpu.library import runnable_variants
-from engine.kernels.interface import (
-    Experts,
-    Heads,
-    Int4,
-    Int8,
-    MLAInputs,
-    MoEGate,
-    Norm,
-    Rope,
-    SampleParams,
-    stack,
-)
+from engine.kernels.interface import SampleParams
+from engine.kernels.interface.attention import Heads, MLAInputs
+from engine.kernels.interface.base import Norm, Rope
+from engine.kernels.interface.matmul import Experts, MoEGate
+from engine.kernels.interface.weights import Int4, Int8, stack
 from engine.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()

@@ -9,7 +9,8 @@ from engine.kernels.batch import Batch
 from engine.kernels.comparison import TOLERANCES, error_of
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.cpu.library import runnable_variants
-from engine.kernels.interface import Heads, Rope
+from engine.kernels.interface.attention import Heads
+from engine.kernels.interface.base import Rope
 from engine.kernels.reference import ReferenceKernels
 
 

@@ -8,7 +8,7 @@ import torch
 from baton.models.layout import Layout
 from bench.gpu.shapes import TINY_KIMI, TINY_LLAMA, spec_of
 from engine.distributed.groups import ParallelGroups
-from engine.kernels.interface import Norm
+from engine.kernels.interface.base import Norm
 from engine.kernels.reference import ReferenceKernels
 from engine.models.layers.kv_scales import projection_bound
 from engine.models.loader.random_weights import RandomWeights

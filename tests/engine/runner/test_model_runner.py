@@ -5,7 +5,7 @@ from array import array
 import pytest
 import torch
 
-from baton.specs import blocks_for
+from baton.blocks import blocks_for
 from bench.gpu.shapes import TINY_KIMI, TINY_LLAMA, spec_of
 from engine.kernels.cpu.backend import CpuKernels
 from engine.runner.model_runner import ModelRunner

@@ -3,7 +3,7 @@ import torch
 from msgspec.structs import replace
 
 from baton.models.layout import Layout
-from engine.runner.pool import allocate_pool
+from engine.runner.pool import allocate_pools
 from tests.support.kv_parts import drafted, gqa, mla
 
 
@@ -19,7 +19,8 @@ from tests.support.kv_parts import drafted, gqa, mla
 )
 def test_each_view_is_its_part_of_the_pools_blocks(target, draft, shapes, blocks, fp8_kv):
     spec = replace(drafted(target, draft), fp8_kv=fp8_kv)
-    memory, views = allocate_pool(spec, Layout(tp=2), blocks, torch.device("cpu"))
+    memory, _, _, *caches = allocate_pools(spec, Layout(tp=2), blocks, 0, torch.device("cpu"))
+    views = [view for cache in caches for view in cache.values()]
     assert [view.shape for view in views] == [(blocks + 1, *shape) for shape in shapes]
     assert sum(view.nbytes for view in views) == memory.blocks.nbytes
     for part, view in enumerate(views):

@@ -1,6 +1,6 @@
-from baton.specs import KVPart, KVSpec
+from baton.models.cache import KVPart, KVSpec
+from kvtransfer.hello import Shard
 from kvtransfer.memory.pool import CpuMemory
-from kvtransfer.messages import Shard
 
 PART = KVPart(heads=2, layers=1, pages=2, width=16, dtype="bfloat16")
 

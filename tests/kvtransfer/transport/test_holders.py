@@ -10,9 +10,9 @@ from unittest.mock import Mock
 import pytest
 from msgspec import msgpack
 
-from baton.specs import KVPart, KVSpec
+from baton.models.cache import KVPart, KVSpec
+from kvtransfer.hello import Shard
 from kvtransfer.memory.pool import CpuMemory
-from kvtransfer.messages import Shard
 from kvtransfer.transport import agent as agent_module
 from kvtransfer.transport import holders
 

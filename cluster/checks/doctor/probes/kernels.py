@@ -6,10 +6,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from baton.specs import BLOCK_TOKENS
+from baton.blocks import BLOCK_TOKENS
 from cluster.checks.doctor.probes.run import KernelResult, answer
 from engine.kernels.batch import Batch
-from engine.kernels.interface import Heads, Kernels, Norm, Rope
+from engine.kernels.interface import Kernels
+from engine.kernels.interface.attention import Heads
+from engine.kernels.interface.base import Norm, Rope
 from engine.kernels.reference import ReferenceKernels
 
 _TOKENS, _HIDDEN = 40, 128

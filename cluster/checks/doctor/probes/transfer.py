@@ -6,10 +6,11 @@ import time
 
 import numpy as np
 
-from baton.specs import KVPart, KVSpec
+from baton.models.cache import KVPart, KVSpec
 from cluster.checks.doctor.probes.run import TransferResult, answer, probe_command, read_answer
+from kvtransfer.hello import Shard
 from kvtransfer.memory.pool import CpuMemory, Memory
-from kvtransfer.messages import PartChecksums, Shard
+from kvtransfer.messages import PartChecksums
 from kvtransfer.transport import ucx
 from kvtransfer.transport.agent import Agent
 

@@ -1,12 +1,15 @@
 // The library's entry points. `build.py` compiles this file once for each instruction set.
 #define _GNU_SOURCE
 #include "attention.h"
+#include "delta.h"
 #include "experts.h"
 #include "linear.h"
 #include "routing.h"
 #include "rowwise.h"
 #include "sample.h"
+#include "sparse.h"
 #include "threads.h"
+#include "window.h"
 
 #define ROWWISE_TASK_ROWS 16
 
@@ -28,6 +31,7 @@ static int count_tasks(const Program *program, const Op *op) {
     case GROUP_BY_EXPERT: return rows > 0;
     case EXPERT_LINEAR: return expert_tasks(op, rows);
     case SAMPLE: return rows;
+    case NAMED: return op->kernel->count_tasks(op, program->batch);
     default: return CEIL_DIV(rows, ROWWISE_TASK_ROWS);
     }
 }
@@ -41,6 +45,7 @@ static void rowwise_task(const Op *op, const Batch *batch, int task) {
         else if (op->kind == SUM_EXPERTS) sum_experts_row(op, row);
         else if (op->kind == MERGE_PARTIALS) merge_partials_row(op, batch, row);
         else if (op->kind == COPY) copy_row(op, row);
+        else if (op->kind == SIGMOID_GATE) sigmoid_gate_row(op, row);
         else rms_norm_row(op, row);
     }
 }
@@ -78,6 +83,7 @@ static void run_task(const Job *job, int phase, int task, void *prepared) {
         expert_task(op, batch->num_tokens, task, prepared, next_weights(program, phase, task));
         break;
     case SAMPLE: sample_row(op, task); break;
+    case NAMED: op->kernel->run_task(op, batch, task); break;
     default: rowwise_task(op, batch, task);
     }
 }

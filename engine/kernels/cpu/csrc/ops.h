@@ -3,11 +3,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "cache.h"
+
 enum { FLOAT32, FLOAT16, BFLOAT16, INT4, INT8 };
 enum {
     EMBED, ROPE_COS_SIN, RMS_NORM, LINEAR, STORE_KV, STORE_MLA, ATTENTION, SAMPLE,
     SELECT_EXPERTS, GROUP_BY_EXPERT, EXPERT_LINEAR, SUM_EXPERTS, PARTIAL_ATTENTION, MERGE_PARTIALS,
-    COPY,
+    COPY, SIGMOID_GATE, NAMED,
 };
 
 // `count` packed matrices of one shape, concatenated. Each has `depth` inputs and `width` outputs.
@@ -20,18 +22,6 @@ typedef struct {
     int32_t gated;
     int32_t exact;  // activations must not be rounded to bfloat16
 } Matrix;
-
-// One layer of the KV pool, and the attention heads that use it.
-typedef struct {
-    char *pages;  // the K page of head 0 in block 0
-    int64_t block_bytes, head_bytes, page_bytes;
-    const float *cos_sin, *query_norm, *key_norm;
-    const float *query_tails, *keys;  // the other two inputs of STORE_MLA
-    int32_t type, heads, kv_heads, head_dim;
-    int32_t latent;  // nonzero for MLA: no V page, and a value is a key's first `latent` elements
-    int32_t dcp, dcp_rank;  // this pool has the entries i of a block table with i % dcp == dcp_rank
-    int32_t hides_first;  // only the query at position 0 sees the key at position 0
-} Cache;
 
 typedef struct {
     const float *bias;  // scores are sigmoids if there is a bias, and a softmax if it is NULL
@@ -49,6 +39,7 @@ typedef struct {
     void *out;
     const void *weight;  // RMSNorm weights, RoPE frequencies or SampleParams, depending on `kind`
     const float *residual;
+    const struct Kernel *kernel;  // of a NAMED operation, whose own parameters are at `weight`
     Matrix matrix;
     Cache cache;
     Routing routing;
@@ -60,8 +51,15 @@ typedef struct {
     int32_t num_tokens, sequences;
     const int32_t *tokens, *positions, *query_starts, *block_tables, *block_table_starts;
     const int32_t *unwritten;  // how many of each sequence's first tokens already have their KV
+    const int32_t *slots, *settled;  // for each sequence; see `batch.py`
     const float *features;  // image embeddings; the token id ~i selects row i
 } Batch;
+
+// A kernel that Python finds by its exported name. Its tasks run in any order, on any thread.
+typedef struct Kernel {
+    int (*count_tasks)(const Op *op, const Batch *batch);
+    void (*run_task)(const Op *op, const Batch *batch, int task);
+} Kernel;
 
 typedef struct {
     float temperature, top_p, min_p;

@@ -52,3 +52,14 @@ static void copy_row(const Op *op, int row) {
     memcpy((float *)op->out + (size_t)row * op->outputs, op->x + (size_t)row * op->inputs,
            op->inputs * sizeof *op->x);
 }
+
+// Multiplies `residual` by the sigmoid of `x`, which is as wide or has one column.
+static void sigmoid_gate_row(const Op *op, int row) {
+    const int width = op->outputs;
+    const float *gates = op->x + (size_t)row * op->inputs, *values = op->residual + (size_t)row * width;
+    for (int i = 0; i < width; i += LANES) {
+        const vec gate = op->inputs == 1 ? splat(*gates) : load_some(gates + i, width - i, 0);
+        store_some((float *)op->out + (size_t)row * width + i, width - i,
+                   load_some(values + i, width - i, 0) * sigmoid(gate));
+    }
+}

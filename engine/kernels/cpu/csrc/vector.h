@@ -134,3 +134,8 @@ INLINE vec silu(vec x) {
     vec small = exp_negative((vec)((uvec)x | 0x80000000u));
     return choose(x < 0.0f, x * small, x) / (small + 1.0f);
 }
+
+INLINE vec sigmoid(vec x) {
+    vec small = exp_negative((vec)((uvec)x | 0x80000000u));
+    return choose(x < 0.0f, small, splat(1)) / (small + 1.0f);
+}

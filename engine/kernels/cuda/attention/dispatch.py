@@ -10,7 +10,7 @@ from engine.kernels.batch import BatchShape
 from engine.kernels.cuda.attention import unpaged
 from engine.kernels.cuda.launch import Gpu
 from engine.kernels.cuda.stage import DeviceBatch
-from engine.kernels.interface import ContextGroup, Heads, LayerKV, UpProjections
+from engine.kernels.interface.attention import ContextGroup, Heads, LayerKV, UpProjections
 
 # With fewer new tokens, copying or expanding the context costs more than it saves.
 MIN_TOKENS_MLA, MIN_TOKENS_GQA = LONG_SPAN_TOKENS, 1024

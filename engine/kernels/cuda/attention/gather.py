@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.specs import BLOCK_TOKENS
+from baton.blocks import BLOCK_TOKENS
 from engine.kernels.cuda.launch import Gpu, padded, pdl_wait
 from engine.kernels.cuda.stage import DeviceRound
-from engine.kernels.interface import ContextGroup, Heads, LayerKV, UpProjections
+from engine.kernels.interface.attention import ContextGroup, Heads, LayerKV, UpProjections
 
 _BLOCK = tl.constexpr(BLOCK_TOKENS)
 

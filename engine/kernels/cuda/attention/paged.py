@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.specs import BLOCK_TOKENS
+from baton.blocks import BLOCK_TOKENS
 from engine.kernels.cuda.attention import softmax
 from engine.kernels.cuda.attention.softmax import (
     Output,
@@ -28,7 +28,7 @@ from engine.kernels.cuda.planning import tiles
 from engine.kernels.cuda.planning.paged import RANGE, Geometry
 from engine.kernels.cuda.planning.tiles import Tiling
 from engine.kernels.cuda.stage import DeviceBatch
-from engine.kernels.interface import Heads, LayerKV
+from engine.kernels.interface.attention import Heads, LayerKV
 
 _BLOCK, _ITEM, _WHOLE = map(tl.constexpr, (BLOCK_TOKENS, tiles.ITEM_FIELDS, tiles.WHOLE))
 _WIDE = tl.constexpr(64)  # from this many lanes, Hopper's widest matmul instructions are used

@@ -34,7 +34,7 @@ from engine.kernels.cuda.planning import tiles
 from engine.kernels.cuda.planning.rounds import LibraryCall, Workspace
 from engine.kernels.cuda.planning.tiles import Tiling
 from engine.kernels.cuda.stage import DeviceBatch
-from engine.kernels.interface import ContextGroup, Heads, LayerKV, UpProjections
+from engine.kernels.interface.attention import ContextGroup, Heads, LayerKV, UpProjections
 
 _ITEM, _WHOLE = map(tl.constexpr, (tiles.ITEM_FIELDS, tiles.WHOLE))
 _LOG2_E = tl.constexpr(math.log2(math.e))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from baton.specs import BLOCK_TOKENS
+from baton.blocks import BLOCK_TOKENS
 from engine.kernels.cuda.planning.prefixes import SharedPrefix
 from engine.kernels.cuda.planning.tiles import ITEM_FIELDS, Tile, Tiling, Work
 

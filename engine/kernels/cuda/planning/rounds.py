@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from baton.specs import BLOCK_TOKENS
+from baton.blocks import BLOCK_TOKENS
 from engine.kernels.cuda.planning.tiles import CONTINUES, RESUMES, Tile, Tiling, Work
 
 _MIN_SPLIT_KEYS = 512  # a shorter split costs more to merge than it saves

@@ -4,14 +4,26 @@ To add a family, write its reader in a file here, and add a row to `DECODERS` or
 """
 
 from collections.abc import Callable, Collection
-from typing import Any
 
 from msgspec.structs import replace
 
 from baton.errors import SetupError
-from baton.models.architecture import INT4_GROUP, Architecture, MoEConfig
-from baton.models.families import deepseek, granite, kimi, llama, qwen, smolvlm
+from baton.models.architecture import Architecture
+from baton.models.families import (
+    deepseek,
+    dsa,
+    gpt_oss,
+    granite,
+    kimi,
+    llama,
+    qwen,
+    qwen3_5,
+    smollm3,
+    smolvlm,
+)
 from baton.models.families.common import Config, section
+from baton.models.families.quantization import read_quantization
+from baton.models.moe import MoEConfig
 
 # Both tables are keyed by `model_type`.
 DECODERS: dict[str, Callable[[Config], Architecture]] = {
@@ -22,11 +34,19 @@ DECODERS: dict[str, Callable[[Config], Architecture]] = {
     "granitemoe": granite.read_granite_moe,
     "deepseek_v3": deepseek.read_deepseek,
     "kimi_k2": deepseek.read_deepseek,
+    "deepseek_v32": dsa.read_deepseek_v32,
+    "glm_moe_dsa": dsa.read_glm_moe_dsa,
+    "qwen3_5_text": qwen3_5.read_text,
+    "qwen3_5_moe_text": qwen3_5.read_moe_text,
+    "gpt_oss": gpt_oss.read_gpt_oss,
+    "smollm3": smollm3.read_smollm3,
 }
 # The decoder's type if `text_config` names none, and the reader that adds the vision tower.
 MULTIMODAL = {
     "kimi_k25": ("kimi_k2", kimi.read_kimi_k25),
     "idefics3": ("llama", smolvlm.read_smolvlm),
+    "qwen3_5": ("qwen3_5_text", qwen3_5.read_whole),
+    "qwen3_5_moe": ("qwen3_5_moe_text", qwen3_5.read_whole),
 }
 
 
@@ -49,7 +69,7 @@ def read_decoder(raw: Config) -> Architecture:
     if shape.experts:
         _check_moe_gate(shape.experts)
     quantization = raw.get("quantization_config")
-    return _quantized(shape, quantization) if quantization else shape
+    return read_quantization(shape, quantization) if quantization else shape
 
 
 def _check_moe_gate(experts: MoEConfig) -> None:
@@ -58,28 +78,6 @@ def _check_moe_gate(experts: MoEConfig) -> None:
         raise SetupError("n_group must divide the experts into pairs or more, and cover topk_group")
     if experts.chosen > members * experts.chosen_groups:
         raise SetupError("num_experts_per_tok is more than the experts that it can choose from")
-
-
-def _quantized(shape: Architecture, config: Any) -> Architecture:
-    wanted = {"num_bits": 4, "type": "int", "symmetric": True, "group_size": INT4_GROUP}
-    try:
-        schemes = list(config["config_groups"].values())
-        known = config["format"] == "pack-quantized" and all(
-            wanted.items() <= scheme["weights"].items()
-            and scheme["weights"].get("actorder") not in ("group", "dynamic", True)
-            and not scheme.get("input_activations")
-            for scheme in schemes
-        )
-    except (KeyError, TypeError, AttributeError):
-        known = False
-    if not known or not shape.experts or shape.family == "granitemoe":
-        raise SetupError(
-            "quantization_config is not supported: the only quantized weights that Baton reads are "
-            f"routed experts in symmetric INT4, pack-quantized in groups of {INT4_GROUP}"
-        )
-    if shape.hidden_size % INT4_GROUP or shape.experts.size % INT4_GROUP:
-        raise SetupError(f"INT4 needs hidden and expert sizes that are multiples of {INT4_GROUP}")
-    return replace(shape, experts=replace(shape.experts, int4=True))
 
 
 def _model_type(raw: Config, known: Collection[str]) -> str:

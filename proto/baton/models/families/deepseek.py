@@ -7,9 +7,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from baton.errors import SetupError
-from baton.models.architecture import Architecture, MLAConfig, MoEConfig, Positive
+from baton.models.architecture import Architecture, MLAConfig, MtpNames, Positive
 from baton.models.families.common import Config, Count, Size, convert
 from baton.models.families.llama import read_llama
+from baton.models.moe import MoEConfig
 
 
 class _DeepSeek(Struct):
@@ -66,4 +67,13 @@ def read_deepseek(raw: Config) -> Architecture:
     if shape.rope.rope_type != "default":
         scale *= (1 + 0.1 * shape.rope.mscale_all_dim * math.log(max(shape.rope.factor, 1))) ** 2
     shape = replace(shape, latent=latent, head_dim=config.qk_rope_head_dim, attention_scale=scale)
-    return replace(shape, experts=experts, draft_layers=config.num_nextn_predict_layers)
+    mtp = f"model.layers.{shape.layers}"  # it follows the others
+    names = MtpNames(
+        layer=mtp,
+        embedding_norm=f"{mtp}.enorm",
+        state_norm=f"{mtp}.hnorm",
+        projection=f"{mtp}.eh_proj",
+        norm=f"{mtp}.shared_head.norm",
+    )
+    count = config.num_nextn_predict_layers
+    return replace(shape, experts=experts, draft_layers=count, mtp_names=names)

@@ -62,7 +62,7 @@ def parse_draft(raw: Config, target: Architecture) -> DraftArchitecture:
 
 
 def mtp_of(target: Architecture) -> DraftArchitecture:
-    """Describes the first MTP layer, which follows the others in the target's checkpoint."""
+    """Describes the first MTP layer of the target's checkpoint, which has full attention."""
     if not target.draft_layers:
         raise SetupError("the model has no MTP layer (num_nextn_predict_layers)")
     experts = target.experts
@@ -71,6 +71,9 @@ def mtp_of(target: Architecture) -> DraftArchitecture:
         layers=1,
         draft_layers=0,
         vision=None,
+        window=None,
+        delta=None,
+        indexer=replace(target.indexer, layers=(0,)) if target.indexer else None,
         experts=replace(experts, layers=(0,)) if experts and experts.layers else None,
     )
     return DraftArchitecture(

@@ -3,9 +3,10 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from baton.models.architecture import Architecture, MoEConfig
+from baton.models.architecture import Architecture
 from baton.models.families.common import Config, Size, convert
 from baton.models.families.llama import read_llama
+from baton.models.moe import MoEConfig
 
 
 class _QwenMoe(Struct):

@@ -1,0 +1,2 @@
+// The gated delta rule.
+#pragma once

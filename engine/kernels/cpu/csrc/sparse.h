@@ -1,0 +1,2 @@
+// Sparse MLA and its indexer.
+#pragma once

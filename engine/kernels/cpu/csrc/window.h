@@ -1,0 +1,2 @@
+// Sliding-window attention.
+#pragma once

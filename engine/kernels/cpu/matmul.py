@@ -1,0 +1,74 @@
+"""Embeddings, linear layers and MoE on the C library."""
+
+from torch import Tensor
+
+from engine.kernels.batch import Batch
+from engine.kernels.cpu import packing
+from engine.kernels.cpu.base import CpuOps, address
+from engine.kernels.cpu.library import CMatrix, COp, CRouting, Kind
+from engine.kernels.cpu.packing import TYPES
+from engine.kernels.interface.matmul import Experts, MatmulKernels, MoEGate
+from engine.kernels.interface.weights import Int8, Matrix, Weight
+
+
+class CpuMatmul(CpuOps, MatmulKernels):
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        matrix = Matrix.of(weight, None if bias is None else packing.pad_rows(bias))
+        if isinstance(weight, Int8):
+            return matrix._replace(data=packing.int8_panels(weight), scales=None)
+        if matrix.scales is None:
+            return matrix._replace(data=packing.to_panels(matrix.data))
+        words = packing.to_panels(matrix.data ^ packing.NIBBLE_SIGNS)
+        return matrix._replace(data=words, scales=packing.to_panels(matrix.scales))
+
+    def pack_gated(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        outputs = Matrix.of(weight).outputs // 2
+        if isinstance(weight, Tensor):
+            weight = packing.interleave(weight)
+        else:
+            weight = type(weight)(*map(packing.interleave, weight))
+        bias = None if bias is None else packing.interleave(bias)
+        return self.pack(weight, bias)._replace(outputs=outputs)
+
+    def embed(self, matrix: Matrix, batch: Batch, scale: float = 1) -> Tensor:
+        op = COp(Kind.EMBED, scale=scale, matrix=c_matrix(matrix))
+        return self._apply(op, matrix.inputs, batch=batch)
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1
+    ) -> Tensor:
+        op = COp(Kind.LINEAR, scale=scale, residual=address(residual), matrix=c_matrix(matrix))
+        return self._apply(op, matrix.stacked * matrix.outputs, x)
+
+    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self._apply(COp(Kind.LINEAR, matrix=c_matrix(matrix, gated=True)), matrix.outputs, x)
+
+    def select_experts(self, x: Tensor, gate: MoEGate) -> Tensor:
+        config = gate.config
+        matmul = COp(Kind.LINEAR, scale=1, matrix=c_matrix(gate.matrix, exact=True))
+        routing = CRouting(address(gate.bias), top_k=config.chosen, normalize=config.normalize)
+        routing.groups, routing.top_groups = config.groups, config.chosen_groups
+        op = COp(Kind.SELECT_EXPERTS, scale=config.scale, routing=routing)
+        return self._apply(op, 2 * config.chosen, self._apply(matmul, config.count, x))
+
+    def fused_moe(
+        self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None, scale: float
+    ) -> Tensor:
+        top_k = routes.shape[1] // 2
+        routing = CRouting(routes=address(routes), top_k=top_k)
+        gate_up, down = c_matrix(experts.gate_up, gated=True), c_matrix(experts.down)
+        # Room per (token, expert) pair: one sorted index, and at most one job of three integers.
+        jobs = self._apply(COp(Kind.GROUP_BY_EXPERT, matrix=gate_up, routing=routing), 4 * top_k, x)
+        routing.jobs = jobs.data_ptr()
+        for matrix in (gate_up, down):
+            op = COp(Kind.EXPERT_LINEAR, scale=scale, matrix=matrix, routing=routing)
+            x = self._apply(op, top_k * matrix.width, x)
+        op = COp(Kind.SUM_EXPERTS, residual=address(residual), matrix=down, routing=routing)
+        return self._apply(op, experts.down.outputs, x)
+
+
+def c_matrix(matrix: Matrix, *, gated: bool = False, exact: bool = False) -> CMatrix:
+    scales = None if matrix.scales is None else matrix.scales.data_ptr()
+    addresses = matrix.data.data_ptr(), scales, address(matrix.bias)
+    shape = matrix.stacked, matrix.inputs, matrix.outputs
+    return CMatrix(*addresses, TYPES[matrix.dtype], *shape, matrix.first, gated, exact)

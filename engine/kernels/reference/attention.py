@@ -1,0 +1,107 @@
+"""Attention in plain torch."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from baton.blocks import BLOCK_TOKENS
+from engine.kernels.batch import Batch
+from engine.kernels.interface.attention import AttentionKernels, Heads, LayerKV, MLAInputs
+from engine.kernels.reference.base import ReferenceRows
+
+_QUERY_ROWS = 64  # at a time, to bound the memory of their scores
+
+
+class ReferenceAttention(ReferenceRows, AttentionKernels):
+    def store_kv(
+        self, qkv: Tensor, cos_sin: Tensor, heads: Heads, kv: LayerKV, batch: Batch
+    ) -> Tensor:
+        # Each is [tokens, heads, width].
+        queries, keys, values = qkv.unflatten(1, (-1, heads.width)).split(
+            [heads.queries, heads.keys, heads.keys], dim=1
+        )
+        if heads.query_norm:
+            queries = self.rms_norm(queries, heads.query_norm)
+        if heads.key_norm:
+            keys = self.rms_norm(keys, heads.key_norm)
+        _store(torch.stack([_apply_rope(keys, cos_sin), values], dim=2), heads, kv, batch)
+        return _apply_rope(queries, cos_sin).flatten(1)
+
+    def store_mla(
+        self, parts: MLAInputs, cos_sin: Tensor, heads: Heads, kv: LayerKV, batch: Batch
+    ) -> Tensor:
+        assert heads.key_norm
+        latent, tail = parts.keys[:, None].tensor_split([heads.latent], dim=2)
+        key = torch.cat([self.rms_norm(latent, heads.key_norm), _apply_rope(tail, cos_sin)], dim=2)
+        _store(key[:, :, None], heads, kv, batch)
+        queries, tails = (x.unflatten(1, (heads.queries, -1)) for x in parts[:2])
+        return torch.cat([queries, _apply_rope(tails, cos_sin)], dim=2).flatten(1)
+
+    def attend(self, queries: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> Tensor:
+        return self.merge_partials(self.attend_partial(queries, heads, kv, batch)[None])
+
+    def attend_partial(self, queries: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> Tensor:
+        """A head's output is followed by its log-sum-exp."""
+        width = heads.latent or heads.width
+        out = queries.new_empty(heads.queries, len(queries), width + 1)
+        for rows, positions, block_table, _ in _sequences(batch):
+            seen = torch.arange(int(positions[-1]) + 1)
+            seen = seen[_is_local(seen, heads)]
+            blocks = block_table[seen // BLOCK_TOKENS] // heads.dcp
+            pages = kv[blocks, :, :, seen % BLOCK_TOKENS, : heads.width].float() * _scales(heads)
+            keys, values = pages[:, :, 0], pages[:, :, -1, :width]  # [tokens, KV heads, width]
+            for first in range(0, len(positions), _QUERY_ROWS):
+                own = slice(rows.start + first, min(rows.start + first + _QUERY_ROWS, rows.stop))
+                query = queries[own].unflatten(1, (heads.keys, -1, heads.width))
+                scores = torch.einsum("qhgd,khd->hgqk", query, keys) * heads.scale
+                asking = positions[first:][:_QUERY_ROWS, None]
+                scores.masked_fill_(seen > asking, -torch.inf)
+                if heads.hides_first:
+                    scores.masked_fill_((seen == 0) & (asking > 0), -torch.inf)
+                mixed = torch.einsum("hgqk,khd->hgqd", scores.softmax(3), values)
+                lse = scores.logsumexp(3, keepdim=True)
+                mixed = mixed.masked_fill(lse == -torch.inf, 0)  # this rank has none of its keys
+                out[:, own] = torch.cat([mixed, lse], dim=3).flatten(0, 1)
+        return out
+
+    def merge_partials(self, parts: Tensor) -> Tensor:
+        mixed, lse = parts.tensor_split([-1], dim=3)
+        return (mixed * lse.softmax(0)).sum(0).transpose(0, 1).flatten(1)
+
+
+def _store(tokens: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> None:
+    """Writes [tokens, KV head, K|V, width] to the pool."""
+    tokens = (tokens / _scales(heads)).clamp(torch.finfo(kv.dtype).min, torch.finfo(kv.dtype).max)
+    for rows, positions, block_table, unwritten in _sequences(batch):
+        is_written = _is_local(positions, heads) & (positions >= positions[0] + unwritten)
+        positions, written = positions[is_written], tokens[rows][is_written]
+        blocks, slots = block_table[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
+        kv[blocks // heads.dcp, :, :, slots, : tokens.shape[3]] = written.to(kv.dtype)
+
+
+def _is_local(positions: Tensor, heads: Heads) -> Tensor:
+    return positions // BLOCK_TOKENS % heads.dcp == heads.dcp_rank
+
+
+def _scales(heads: Heads) -> Tensor | int:
+    """`kv_scales`, in a shape that broadcasts to [KV head, K|V, width]."""
+    if heads.kv_scales is None:
+        return 1
+    if heads.latent:
+        return heads.kv_scales[:, None, (torch.arange(heads.width) >= heads.latent).long()]
+    return heads.kv_scales[:, :, None]
+
+
+def _sequences(batch: Batch) -> Iterator[tuple[slice, Tensor, Tensor, int]]:
+    """Yields each sequence's slice of the batch, positions, block table and unwritten tokens."""
+    for index, table_start in enumerate(batch.block_table_starts):
+        rows = slice(batch.starts[index], batch.starts[index + 1])
+        block_table = torch.tensor(batch.block_tables[table_start:])
+        yield rows, torch.tensor(batch.positions[rows]), block_table, batch.unwritten[index]
+
+
+def _apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
+    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)

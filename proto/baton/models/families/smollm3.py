@@ -1,0 +1,9 @@
+"""smollm3"""
+
+from baton.errors import SetupError
+from baton.models.architecture import Architecture
+from baton.models.families.common import Config
+
+
+def read_smollm3(raw: Config) -> Architecture:
+    raise SetupError("this family is not supported")

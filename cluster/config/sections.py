@@ -17,8 +17,8 @@ from baton.specs import (
     SamplingOptions,
     Scaling,
     Targets,
-    ToolFormatName,
 )
+from baton.tool_format_names import ToolFormatName
 from cluster.config.draft import NO_DRAFT, Draft
 from cluster.config.group import Group, NodesName
 from cluster.config.paths import expand, locate_database

@@ -12,6 +12,7 @@ from baton.models.architecture import Architecture
 from baton.models.cache import KVSpec, block_parts, state_parts
 from baton.models.draft import DraftArchitecture
 from baton.models.layout import Layout
+from baton.tool_format_names import ToolFormatName
 
 IMAGE_CACHE_BYTES = 256 << 20  # each worker's cache of encoded images
 _SHORT_CONTEXT = 8192
@@ -19,18 +20,6 @@ _SHORT_CONTEXT = 8192
 Device = Literal["cpu", "cuda"]
 Role = Literal["prefill", "decode"]
 ResultShape = Literal["chat", "legacy"]  # the reply format of the Workers AI run route
-ToolFormatName = Literal[
-    "kimi",
-    "hermes",
-    "granite",
-    "llama3",
-    "qwen_xml",
-    "glm",
-    "deepseek_v3",
-    "deepseek_v31",
-    "dsml",
-    "generic",
-]
 
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 Probability = Annotated[float, Meta(ge=0, le=1)]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from baton.specs import ToolFormatName
+from baton.tool_format_names import ToolFormatName
 
 
 class Opener(NamedTuple):

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import product
 from typing import Any, Protocol
 
-from baton.specs import ToolFormatName
+from baton.tool_format_names import ToolFormatName
 from router.chat.tool_formats import GENERIC, TOOL_FORMATS, ToolFormat
 from router.request import past_call
 

@@ -8,7 +8,7 @@ from llguidance import LLMatcher
 from transformers import PreTrainedTokenizerFast
 
 from baton.grammar import LIMITS
-from baton.specs import ToolFormatName
+from baton.tool_format_names import ToolFormatName
 from router.chat.prompt_encoder import PromptEncoder
 from router.chat.tool_formats import GENERIC, TOOL_FORMATS
 from router.errors import RequestError

@@ -1,9 +1,11 @@
 """Compiles the Triton kernels that a model launches, without needing the target GPU.
 
 It runs as a program, because a process that has loaded Triton's interpreter cannot compile.
+`compiling.py` starts it from a test.
 """
 
 import json
+import pkgutil
 import sys
 from dataclasses import dataclass
 
@@ -14,34 +16,17 @@ from triton.backends.compiler import GPUTarget
 
 from baton.blocks import blocks_for
 from baton.models.families.drafts import parse_draft
-from baton.models.layout import Layout
 from baton.specs import DraftSpec
-from bench.gpu.shapes import KIMI_LAYERS, LLAMA_8B, spec_of
+from bench.gpu.shapes import spec_of
 from engine.distributed.groups import ParallelGroups, ProcessGroup
 from engine.kernels.batch import Batch
 from engine.kernels.cuda.backend import CudaKernels
 from engine.kernels.cuda.launch import Gpu
 from engine.kernels.interface import SampleParams
 from engine.runner.model_runner import ModelRunner
+from tests.support.compiling import GPUS, Model
 from tests.support.guessing import Pair
 from tests.support.models import MetaWeights
-
-# An A100, an L40S, an H100 and a B200.
-GPUS = {80: (108, 163 << 10), 89: (142, 99 << 10), 90: (132, 227 << 10), 100: (148, 227 << 10)}
-FEW_EXPERTS = KIMI_LAYERS | {"n_routed_experts": 16, "quantization_config": None}
-MODELS = {
-    "llama": (LLAMA_8B | {"num_hidden_layers": 1}, Layout()),
-    "kimi-tp8": (KIMI_LAYERS, Layout(tp=8)),
-    "kimi-tp8-dcp8": (KIMI_LAYERS, Layout(tp=8, dcp=8)),
-    "kimi-dp8-ep8": (KIMI_LAYERS, Layout(dp=8, ep=8)),
-    "kimi-unpacked": (FEW_EXPERTS, Layout(dp=8, ep=8)),
-}
-# The class of an EAGLE-3 draft for some of those.
-DRAFTS = {
-    "llama": "LlamaForCausalLMEagle3",
-    "kimi-tp8-dcp8": "Eagle3DeepseekV2ForCausalLM",
-    "kimi-dp8-ep8": "Eagle3DeepseekV2ForCausalLM",
-}
 
 
 @dataclass
@@ -58,11 +43,14 @@ class Driver:
         return 0
 
 
+@dataclass(frozen=True)
 class AbsentGpu(Gpu):
+    only: tuple[str, ...] = ()
     compiled = {}
 
     def launch(self, kernel, grid, *arguments, **options):
-        if all(grid):
+        module = kernel.fn.__module__.removeprefix("engine.kernels.cuda.")
+        if all(grid) and module.startswith(self.only or ""):
             binary = kernel.warmup(*arguments, grid=grid, **self.launch_options, **options)
             self.compiled[binary.hash] = binary
 
@@ -77,31 +65,41 @@ class Mirror(ProcessGroup):
         return x
 
 
-def compile_for(capability, model):
-    """Returns the name, shared memory and tensor memory columns of each compiled kernel."""
-    gpu = AbsentGpu(torch.device("meta"), capability, *GPUS[capability])
-    config, layout = MODELS[model]
+def compile_for(capability, target, only=()):
+    """Returns the compiled kernels. See `compiled_kernels` for the arguments."""
+    triton.runtime.driver.set_active(Driver(capability))
+    gpu = AbsentGpu(torch.device("meta"), capability, *GPUS[capability], only=tuple(only))
     gpu.compiled.clear()
-    for fp8, deterministic in {(False, False), (gpu.has_fp8, False), (False, True)}:
+    if isinstance(target, Model):
+        _run_model(target, gpu)
+    else:
+        target(gpu)
+    return list(gpu.compiled.values())
+
+
+def _run_model(model, gpu):
+    variants = [(False, deterministic) for deterministic in model.deterministic]
+    if gpu.has_fp8 and model.fp8_rows:
+        variants.append((True, False))
+    for fp8, deterministic in variants:
         kernels = CudaKernels(torch.bfloat16, gpu, deterministic=deterministic)
-        groups, lone = ParallelGroups(layout), ProcessGroup(range(1), 0)
+        groups, lone = ParallelGroups(model.layout), ProcessGroup(range(1), 0)
         groups.shards = groups.attention = groups.peers = lone
-        groups.context = Mirror(range(layout.dcp), 0)
-        spec = spec_of(config, fp8_kv=fp8)
+        groups.context = Mirror(range(model.layout.dcp), 0)
+        spec = spec_of(model.config, fp8_kv=fp8)
         runner = ModelRunner(spec, kernels, groups=groups, source=MetaWeights())
-        runner.attach_pool(0)
-        for rows in (1, 40, 2048) if fp8 else (1 << power for power in range(14)):
+        runner.attach_pool(0)  # which has block 0, and slot 0 if the model has a state
+        for rows in model.fp8_rows if fp8 else model.rows:
             runner.compute(_batch(rows), [0])
-        if model in DRAFTS:
+        if model.eagle:
             _run_draft(model, spec, kernels, groups)
-    logits = torch.empty(1, config["vocab_size"], device="meta")
+    logits = torch.empty(1, spec.architecture.vocab_size, device="meta")
     kernels.sample(logits, [SampleParams(1, 0, 1, 0, 0)])
-    return [(b.name, b.metadata.shared, b.metadata.tmem_size or 0) for b in gpu.compiled.values()]
 
 
 def _run_draft(model, spec, kernels, groups):
-    config = MODELS[model][0] | {
-        "architectures": [DRAFTS[model]],
+    config = model.config | {
+        "architectures": [model.eagle],
         "num_hidden_layers": 1,
         "quantization_config": None,
         "eagle_aux_hidden_state_layer_ids": [0, 1, 1],
@@ -120,6 +118,5 @@ def _batch(rows):
 
 
 if __name__ == "__main__":
-    capability = int(sys.argv[1])
-    triton.runtime.driver.set_active(Driver(capability))
-    print(json.dumps(compile_for(capability, sys.argv[2])))
+    binaries = compile_for(int(sys.argv[1]), pkgutil.resolve_name(sys.argv[2]), sys.argv[3:])
+    print(json.dumps([(b.name, b.metadata.shared, b.metadata.tmem_size or 0) for b in binaries]))

@@ -4,6 +4,7 @@ A case is a function that yields one side's results. Workers run some when they 
 tests and the GPU benchmark run many more.
 """
 
+import math
 import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -15,18 +16,30 @@ import torch
 from torch import Tensor
 
 from baton.blocks import BLOCK_TOKENS, blocks_for
-from baton.models.moe import MoEConfig
-from baton.models.quantization import INT4_GROUP
+from baton.models.moe import ClampedSwiglu, MoEConfig
+from baton.models.quantization import FOUR_BIT, INT4_GROUP, Format
 from engine.kernels.batch import Batch
 from engine.kernels.interface import Kernels
 from engine.kernels.interface.attention import ContextGroup, Heads, MLAInputs, UpProjections
 from engine.kernels.interface.base import Norm, Rope
 from engine.kernels.interface.matmul import Experts, MoEGate
-from engine.kernels.interface.weights import Int4, Weight, stack
+from engine.kernels.interface.weights import Int4, Scaled, Weight, stack
 from engine.kernels.reference import ReferenceKernels
 
 # Relative to a row's norm: about eight rounding errors. A wrong index or mask gives 0.1 or more.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+# For `Side.weight`: each name's format, group and whether it has zero points.
+FORMATS: dict[str, tuple[Format, int, bool]] = {
+    "int4": ("int4", 32, False),
+    "int4-128": ("int4", 128, False),
+    "int4-zeros": ("int4", 64, True),
+    "fp8": ("fp8", 128, False),
+    "fp8-32": ("fp8", 32, False),
+    "mxfp8": ("mxfp8", 32, False),
+    "mxfp4": ("mxfp4", 32, False),
+    "nvfp4": ("nvfp4", 16, False),
+}
 
 
 class Side:
@@ -43,13 +56,38 @@ class Side:
     def vector(self, size: int, low: float = 0.5) -> Tensor:
         return torch.rand(size, generator=self.generator, device=self.device) + low
 
-    def weight(self, outputs: int, inputs: int, packed: bool = False) -> Weight:
-        if not packed:
+    def weight(self, outputs: int, inputs: int, format: str | bool | None = None) -> Weight:
+        """`format` is a key of `FORMATS`."""
+        if isinstance(format, str):
+            return self._scaled(outputs, inputs, *FORMATS[format])
+        if not format:
             return (self.rows(outputs, inputs).float() / max(inputs, 1) ** 0.5).to(self.dtype)
         shape, options = (outputs, inputs // 8), {"generator": self.generator}
         words = torch.randint(-(2**31), 2**31, shape, device=self.device, **options)  # type: ignore[call-overload]
         scales = self.rows(outputs, inputs // INT4_GROUP).float() / 5 / max(inputs, 1) ** 0.5
         return Int4(words.int(), scales.to(self.dtype))
+
+    def _scaled(self, outputs: int, inputs: int, format: Format, group: int, zeros: bool) -> Scaled:
+        def draw(low: int, high: int, width: int) -> Tensor:
+            size, device = (outputs, width), self.device
+            return torch.randint(low, high, size, generator=self.generator, device=device).byte()
+
+        values = draw(0, 256, inputs // 2 if format in FOUR_BIT else inputs)
+        if format not in FOUR_BIT:
+            values[values & 127 == 127] = 0  # E4M3's NaN
+        spread = {"int4": 5, "fp8": 100, "mxfp8": 100}.get(format, 3)  # of the elements
+        groups, scale = -(-inputs // group), 1 / spread / max(inputs, 1) ** 0.5
+        if format == "nvfp4":
+            row_scales = self.vector(outputs) * scale / 128
+            return Scaled(format, group, values, draw(96, 127, groups), None, row_scales)
+        if format in ("mxfp4", "mxfp8"):
+            exponent = 127 + round(math.log2(scale))
+            return Scaled(format, group, values, draw(exponent - 2, exponent + 2, groups))
+        if format == "fp8":
+            scales = self.vector(outputs * groups).view(outputs, groups) * scale
+            return Scaled(format, group, values, scales)
+        scales = (self.rows(outputs, groups).float() * scale).to(self.dtype)
+        return Scaled(format, group, values, scales, draw(0, 16, groups) if zeros else None)
 
 
 Case: TypeAlias = Callable[[Side], Iterator[Tensor]]
@@ -70,11 +108,13 @@ def error_of(case: Case, kernels: Kernels) -> float:
     return worst
 
 
-def matmuls(side: Side, inputs: int, outputs: int, counts: Sequence[int]) -> Iterator[Tensor]:
+def matmuls(
+    side: Side, inputs: int, outputs: int, counts: Sequence[int], format: str | None = None
+) -> Iterator[Tensor]:
     ops = side.ops
-    plain, other = (ops.pack(side.weight(n, inputs)) for n in (outputs, outputs // 2))
-    biased = ops.pack(side.weight(outputs, inputs), side.rows(outputs).float())
-    gated = ops.pack_gated(side.weight(2 * outputs, inputs), side.rows(2 * outputs).float())
+    plain, other = (ops.pack(side.weight(n, inputs, format)) for n in (outputs, outputs // 2))
+    biased = ops.pack(side.weight(outputs, inputs, format), side.rows(outputs).float())
+    gated = ops.pack_gated(side.weight(2 * outputs, inputs, format), side.rows(2 * outputs).float())
     by_head = stack([ops.pack(side.weight(outputs, inputs // 4)) for _ in range(4)])
     for rows in counts:
         x = side.rows(rows, inputs)
@@ -88,7 +128,8 @@ def matmuls(side: Side, inputs: int, outputs: int, counts: Sequence[int]) -> Ite
 def routing(side: Side, config: MoEConfig, width: int, counts: Sequence[int]) -> Iterator[Tensor]:
     ops = side.ops
     bias = side.vector(config.count, -0.5) / 5 if config.scoring == "sigmoid" else None
-    gate = MoEGate(config, ops.pack(side.weight(config.count, width)), bias)
+    logit_bias = side.rows(config.count).float() if config.gate_bias else None
+    gate = MoEGate(config, ops.pack(side.weight(config.count, width), logit_bias), bias)
     shared = ops.pack_gated(side.weight(48, width))
     for rows in counts:
         x = side.rows(rows, width)
@@ -99,13 +140,27 @@ def routing(side: Side, config: MoEConfig, width: int, counts: Sequence[int]) ->
 
 
 def experts(
-    side: Side, width: int, inner: int, packed: bool, counts: Sequence[int], total: int = 8
+    side: Side,
+    width: int,
+    inner: int,
+    format: str | bool | None,
+    counts: Sequence[int],
+    total: int = 8,
+    *,
+    biased: bool = False,
+    swiglu: ClampedSwiglu | None = None,
 ) -> Iterator[Tensor]:
     """The rank holds experts 2 to 5. Tokens choose three of the first eight, unevenly."""
     ops = side.ops
-    gate_ups = [ops.pack_gated(side.weight(2 * inner, width, packed)) for _ in range(4)]
-    downs = [ops.pack(side.weight(width, inner, packed)) for _ in range(4)]
-    local = Experts(stack(gate_ups, 2, total), stack(downs, 2, total))
+
+    def bias(size: int) -> Tensor | None:
+        return side.rows(size).float() if biased else None
+
+    gate_ups = [
+        ops.pack_gated(side.weight(2 * inner, width, format), bias(2 * inner)) for _ in range(4)
+    ]
+    downs = [ops.pack(side.weight(width, inner, format), bias(width)) for _ in range(4)]
+    local = Experts(stack(gate_ups, 2, total), stack(downs, 2, total), swiglu)
     for rows in counts:
         scores = side.vector(8 * rows).view(rows, 8) + torch.linspace(0, 0.5, 8, device=side.device)
         chosen = scores.topk(3).indices.sort().values.float()

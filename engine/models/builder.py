@@ -11,7 +11,7 @@ from engine.distributed.groups import ParallelGroups, ProcessGroup
 from engine.kernels.interface import Kernels
 from engine.kernels.interface.attention import Heads
 from engine.kernels.interface.base import Norm
-from engine.kernels.interface.weights import Int8, Matrix, Weight
+from engine.kernels.interface.weights import Int8, Matrix, Weight, join_rows
 from engine.models.loader.weights import Region, Weights
 
 
@@ -67,17 +67,14 @@ class LayerBuilder:
 
     def column_parallel(
         self, parts: dict[str, tuple[int, range]], inputs: int, bias: bool
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Weight, Tensor | None]:
         """Loads and fuses column-parallel matrices. `parts` maps names to (outputs, local rows)."""
-
-        def fused(kind: str, *rest: int) -> Tensor:
-            shards = [
-                self.weights.get(f"{name}.{kind}", outputs, *rest, region=Region(local))
-                for name, (outputs, local) in parts.items()
-            ]
-            return torch.cat(shards)
-
-        return fused("weight", inputs), fused("bias") if bias else None
+        weights, biases = [], []
+        for name, (outputs, local) in parts.items():
+            weights.append(self.weights.matrix(name, outputs, inputs, Region(local)))
+            if bias:
+                biases.append(self.weights.get(f"{name}.bias", outputs, region=Region(local)))
+        return join_rows(weights), torch.cat(biases) if bias else None
 
     def row_parallel(
         self, name: str, inputs: int, local: range, group: ProcessGroup, bias: bool
@@ -95,4 +92,6 @@ class LayerBuilder:
         return self.pack(rows)._replace(first=local.start)
 
     def _quantized(self, weight: Weight) -> Weight:
-        return Int8.of(weight) if self.int8 and isinstance(weight, Tensor) else weight
+        if not isinstance(weight, Tensor):
+            return weight
+        return Int8.of(weight) if self.int8 else weight.to(self.weights.dtype)

@@ -127,6 +127,13 @@ def _mla(mla: MLAConfig) -> dict[str, object]:
 
 
 def _moe(moe: MoEConfig) -> dict[str, object]:
+    optional = {
+        "gate_bias": moe.gate_bias,
+        "expert_bias": moe.expert_bias,
+        "swiglu": moe.swiglu,
+        "shared_gate": moe.shared_gate,
+        "interleaved": moe.interleaved,
+    }
     return {
         "layers": moe.layers,
         "count": moe.count,
@@ -139,7 +146,7 @@ def _moe(moe: MoEConfig) -> dict[str, object]:
         "groups": moe.groups,
         "chosen_groups": moe.chosen_groups,
         "int4": moe.int4,
-    }
+    } | {label: value for label, value in optional.items() if value}
 
 
 def _vision(vision: VisionConfig) -> dict[str, object]:

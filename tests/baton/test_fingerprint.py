@@ -3,9 +3,17 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from baton.fingerprint import kv_fingerprint
-from baton.models.architecture import Architecture, MLAConfig, RopeConfig, VisionConfig
+from baton.models.architecture import (
+    Architecture,
+    MLAConfig,
+    RopeConfig,
+    VisionConfig,
+    WindowConfig,
+)
+from baton.models.delta import DeltaConfig
 from baton.models.draft import DraftArchitecture
-from baton.models.moe import MoEConfig
+from baton.models.indexer import IndexerConfig
+from baton.models.moe import ClampedSwiglu, MoEConfig
 from baton.specs import DraftSpec, HubSource, ModelSpec, SamplingOptions
 
 DENSE = Architecture(
@@ -43,6 +51,18 @@ FULL = replace(
         norm_epsilon=1e-6,
     ),
 )
+EVERYTHING = replace(
+    FULL,
+    rotary_dim=8,
+    nope_layers=(1,),
+    indexer=IndexerConfig(layers=(0,), heads=2, width=16, top_k=8, interleaved=True),
+    window=WindowConfig(layers=(2,), tokens=8),
+    delta=DeltaConfig(
+        layers=(3,), key_heads=2, value_heads=4, key_dim=16, value_dim=16, conv_width=4
+    ),
+    experts=replace(FULL.experts, swiglu=ClampedSwiglu(alpha=1.7, limit=7.0)),
+)
+NAMES = ("mtp_names", "unread", "names", "quantization")  # the weights' checksum covers these
 
 
 def fingerprint(shape, draft=None):
@@ -71,6 +91,8 @@ def test_models_keep_the_fingerprints_that_released_disk_tiers_hold(shape, relea
 
 def with_one_field_changed(struct):
     for name, value in asdict(struct).items():
+        if name in NAMES:
+            continue
         if isinstance(value, Struct):
             others = with_one_field_changed(value)
         else:
@@ -81,15 +103,17 @@ def with_one_field_changed(struct):
 
 def test_every_field_of_the_architecture_changes_the_fingerprint():
     """A new field that the fingerprint left out would let two different models share KV."""
-    changed = dict(with_one_field_changed(FULL))
+    changed = dict(with_one_field_changed(EVERYTHING))
     assert "experts.int4" in changed
     assert [
-        name for name, shape in changed.items() if fingerprint(shape) == fingerprint(FULL)
+        name for name, shape in changed.items() if fingerprint(shape) == fingerprint(EVERYTHING)
     ] == []
 
 
 def test_a_drafts_shape_and_precision_change_the_fingerprint_but_not_its_name_or_length():
-    shape = DraftArchitecture(kind="eagle3", shape=FULL, head_size=100, state_layers=(0, 1, 1))
+    shape = DraftArchitecture(
+        kind="eagle3", shape=EVERYTHING, head_size=100, state_layers=(0, 1, 1)
+    )
     draft = DraftSpec(name="d", folder="f", hub=HubSource("r", "c"), architecture=shape)
     ours, changed = fingerprint(DENSE, draft), dict(with_one_field_changed(draft))
     assert ours != fingerprint(DENSE)

@@ -4,22 +4,26 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from baton.models.moe import MoEConfig
+from baton.models.moe import ClampedSwiglu, MoEConfig
 from engine.kernels.batch import Batch
 from engine.kernels.interface.base import RowKernels
-from engine.kernels.interface.weights import Matrix, Weight, stack
+from engine.kernels.interface.weights import Matrix, Weight, stack, take_rows
 
 
 class Experts(NamedTuple):
-    """This rank's routed experts, each projection as one stack."""
+    """This rank's routed experts, each projection as one stack.
+
+    With biases, an expert gives down(activation(gate_up(x) + bias)) + bias, before it is weighted.
+    """
 
     gate_up: Matrix
     down: Matrix
+    swiglu: ClampedSwiglu | None = None  # the activation, if it is not silu(gate) * up
 
 
 class MoEGate(NamedTuple):
     config: MoEConfig
-    matrix: Matrix
+    matrix: Matrix  # never quantized; its own bias, if it has one, is added to the logits
     bias: Tensor | None  # float32; sigmoid scoring has one, and softmax has none
 
 
@@ -30,16 +34,19 @@ class MatmulKernels(RowKernels, Protocol):
     def pack_gated(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         """Packs gate_proj's rows followed by up_proj's, for `gated_linear` or `fused_moe`."""
 
-    def pack_stack(self, weight: Weight, count: int, *, gated: bool) -> Matrix:
+    def pack_stack(
+        self, weight: Weight, count: int, *, gated: bool, bias: Tensor | None = None
+    ) -> Matrix:
         """Packs `count` matrices of one shape, whose rows follow one another, as a `stack`."""
-        pack = self.pack_gated if gated else self.pack
-        if isinstance(weight, Tensor):
-            return stack([pack(rows) for rows in weight.tensor_split(count)])
-        parts = zip(*(values.tensor_split(count) for values in weight), strict=True)
-        return stack([pack(type(weight)(*part)) for part in parts])
+        pack, rows = self.pack_gated if gated else self.pack, Matrix.of(weight).outputs // count
+        cuts = (slice(index * rows, (index + 1) * rows) for index in range(count))
+        return stack([pack(take_rows(weight, c), None if bias is None else bias[c]) for c in cuts])
 
     def embed(self, matrix: Matrix, batch: Batch, scale: float = 1) -> Tensor:
-        """Returns [tokens, hidden], with zeros for tokens and images that another rank embeds."""
+        """Returns [tokens, hidden], with zeros for tokens and images that another rank embeds.
+
+        The matrix is never `Scaled`.
+        """
 
     def linear(
         self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1

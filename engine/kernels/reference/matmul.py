@@ -4,16 +4,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from baton.models.quantization import INT4_GROUP
+from baton.models.moe import ClampedSwiglu
 from engine.kernels.batch import Batch
 from engine.kernels.interface.matmul import Experts, MatmulKernels, MoEGate
-from engine.kernels.interface.weights import Int8, Matrix, Weight
+from engine.kernels.interface.weights import Matrix, Scaled, Weight, dense
 from engine.kernels.reference.base import ReferenceRows
 
 
 class ReferenceMatmul(ReferenceRows, MatmulKernels):
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        return Matrix.of(weight.dequantized() if isinstance(weight, Int8) else weight, bias)
+        return Matrix.of(weight if isinstance(weight, Scaled) else dense(weight), bias)
 
     pack_gated = pack
 
@@ -30,11 +30,11 @@ class ReferenceMatmul(ReferenceRows, MatmulKernels):
         self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1
     ) -> Tensor:
         pairs = zip(x.tensor_split(matrix.stacked, dim=1), _dequantized(matrix), strict=True)
-        out = torch.cat([linear(part, w, matrix.bias) for part, w in pairs], dim=1) * scale
+        out = torch.cat([linear(part, *own) for part, own in pairs], dim=1) * scale
         return out if residual is None else out + residual
 
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return _silu_and_mul(self.linear(x, matrix))
+        return _activation(self.linear(x, matrix))
 
     def select_experts(self, x: Tensor, gate: MoEGate) -> Tensor:
         config, logits = gate.config, self.linear(x, gate.matrix)
@@ -55,23 +55,27 @@ class ReferenceMatmul(ReferenceRows, MatmulKernels):
     ) -> Tensor:
         ids, weights = routes.chunk(2, dim=1)
         out = torch.zeros_like(x) if residual is None else residual.clone()
-        local = zip(*map(_dequantized, experts), strict=True)
+        local = zip(_dequantized(experts.gate_up), _dequantized(experts.down), strict=True)
         for expert, (gate_up, down) in enumerate(local, experts.gate_up.first):
             rows, slots = torch.where(ids == expert)
-            result = linear(_silu_and_mul(linear(x[rows], gate_up)), down)
+            result = linear(_activation(linear(x[rows], *gate_up), experts.swiglu), *down)
             out[rows] += result * weights[rows, slots, None] * scale
         return out
 
 
-def _dequantized(matrix: Matrix) -> tuple[Tensor, ...]:
-    """Returns each matrix of a stack, dequantized to float32."""
-    weights = matrix.data
-    if matrix.scales is not None:
-        levels = (weights[:, :, None] >> torch.arange(0, 32, 4) & 15).flatten(1) - 8
-        weights = levels * matrix.scales.float().repeat_interleave(INT4_GROUP, dim=1)
-    return weights.float().tensor_split(matrix.stacked)
+def _dequantized(matrix: Matrix) -> list[tuple[Tensor, Tensor | None]]:
+    """Returns each matrix of a stack in float32, with its bias."""
+    weights, count = matrix.data, matrix.stacked
+    if matrix.format and matrix.scales is not None:
+        extras = matrix.zeros, matrix.row_scales
+        weights = dense(Scaled(matrix.format, matrix.group, weights, matrix.scales, *extras))
+    biases = [None] * count if matrix.bias is None else matrix.bias.tensor_split(count)
+    return list(zip(weights.float().tensor_split(count), biases, strict=True))
 
 
-def _silu_and_mul(gate_up: Tensor) -> Tensor:
+def _activation(gate_up: Tensor, clamped: ClampedSwiglu | None = None) -> Tensor:
     gate, up = gate_up.tensor_split(2, dim=1)
-    return silu(gate) * up
+    if clamped is None:
+        return silu(gate) * up
+    gate, up = gate.clamp(max=clamped.limit), up.clamp(-clamped.limit, clamped.limit)
+    return gate * (clamped.alpha * gate).sigmoid() * (up + 1)

@@ -5,6 +5,7 @@ from torch import Tensor
 from baton.models.moe import MoEConfig
 from engine.distributed.expert_parallel import all_gather_moe, all_to_all_moe
 from engine.kernels.interface.matmul import MoEGate
+from engine.kernels.interface.weights import Matrix, dense
 from engine.models.builder import LayerBuilder
 from engine.models.loader.experts import ExpertShard, load_experts
 from engine.models.loader.weights import WHOLE
@@ -27,28 +28,35 @@ class Mlp:
 
 class MoE:
     def __init__(self, builder: LayerBuilder, config: MoEConfig) -> None:
-        is_granite = builder.arch.family == "granitemoe"
-        builder = builder.scope("block_sparse_moe" if is_granite else "mlp")
+        names = config.names
+        builder = builder.scope(names.module)
         weights, groups, hidden = builder.weights, builder.groups, builder.arch.hidden_size
         self.kernels, self.groups, self.scale = builder.kernels, groups, builder.arch.residual_scale
 
-        gate = weights.matrix("router.layer" if is_granite else "gate", config.count, hidden, WHOLE)
+        def pack_gate(name: str, outputs: int, biased: bool = False) -> Matrix:
+            weight = dense(weights.matrix(name, outputs, hidden, WHOLE)).to(weights.dtype)
+            bias = weights.get(f"{name}.bias", outputs) if biased else None
+            return self.kernels.pack(weight, bias)
+
         bias = None
         if config.scoring == "sigmoid":
-            bias = weights.get("gate.e_score_correction_bias", config.count)
-        self.gate = MoEGate(config, self.kernels.pack(gate), bias)
+            bias = weights.get(f"{names.gate}.e_score_correction_bias", config.count)
+        self.gate = MoEGate(config, pack_gate(names.gate, config.count, config.gate_bias), bias)
         self.shared = (
-            Mlp(builder.scope("shared_experts"), config.shared_size) if config.shared_size else None
+            Mlp(builder.scope(names.shared), config.shared_size) if config.shared_size else None
         )
+        self.shared_gate = pack_gate(names.shared_gate, 1) if config.shared_gate else None
 
         local = groups.layout.experts(groups.rank, config.count)
         columns = groups.layout.expert_columns(groups.rank, config.size, config.int4)
-        shard = ExpertShard(config, hidden, local, columns, is_stacked=is_granite)
+        shard = ExpertShard(config, hidden, local, columns, is_stacked=bool(names.stacked))
         self.experts = load_experts(weights, self.kernels, shard, int8=builder.int8)
 
     def forward(self, x: Tensor, residual: Tensor | None) -> Tensor:
         if self.shared:
             routes, gated = self.kernels.route_and_gate(x, self.gate, self.shared.gate_up)
+            if self.shared_gate:  # `down` is linear, so scaling its input scales its output
+                gated = self.kernels.sigmoid_gate(gated, self.kernels.linear(x, self.shared_gate))
             residual = self.kernels.linear(gated, self.shared.down, residual, self.scale)
         else:
             routes = self.kernels.select_experts(x, self.gate)  # [tokens, 2 x top_k]

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from baton.models.architecture import Architecture, Positive
 from baton.models.families.common import Config, Size, convert
 from baton.models.families.llama import read_llama
-from baton.models.moe import MoEConfig
+from baton.models.moe import MoEConfig, MoENames
 
 
 class _Granite(Struct):
@@ -25,6 +25,11 @@ def read_granite_moe(raw: Config) -> Architecture:
         count=config.num_local_experts,
         chosen=config.num_experts_per_tok,
         size=shape.mlp_size,
+        names=MoENames(
+            module="block_sparse_moe",
+            gate="router.layer",
+            stacked=("input_linear.weight", "output_linear.weight"),
+        ),
     )
     return replace(
         shape,

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+MAX_TOP_K = 8192  # the kernels keep a few times this many candidates in registers or on the stack
+
 
 class IndexerConfig(Struct, frozen=True, kw_only=True):
     layers: tuple[int, ...]  # those that have an indexer; the others reuse the last one's choice

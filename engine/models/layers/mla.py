@@ -5,12 +5,12 @@ from torch import Tensor
 
 from engine.kernels.interface.attention import MLAInputs, UpProjections
 from engine.kernels.interface.base import Norm
-from engine.kernels.interface.weights import stack
+from engine.kernels.interface.weights import Weight, dense, stack, take_rows
 from engine.models.builder import LayerBuilder
 from engine.models.layers.base import Step
 from engine.models.layers.kv_scales import after_rope, norm_bound, projection_bound, scales_for
 from engine.models.layers.rope import make_rope
-from engine.models.loader.weights import Region, head_range
+from engine.models.loader.weights import WHOLE, Region, head_range
 
 
 class MLAAttention:
@@ -23,38 +23,35 @@ class MLAAttention:
         hidden, nope, rope, rank = len(input_norm.weight), mla.plain_dim, arch.head_dim, mla.rank
         local = builder.local_heads(arch.heads)
 
-        def by_head(name: str, rest: int, inputs: int) -> list[Tensor]:
-            """Splits each head's rows into the `nope` rows, which get no RoPE, and the `rest`."""
-            width = nope + rest
+        def own_heads(name: str, width: int, inputs: int) -> Weight:
             region = Region(head_range(local, width))
-            matrix = weights.matrix(name, arch.heads * width, inputs, region)
-            return list(matrix.unflatten(0, (len(local), width)).tensor_split([nope], dim=1))
+            return weights.matrix(name, arch.heads * width, inputs, region)
 
-        # The kernels' RoPE is NeoX-style (halves). Permuting Q and K alike keeps their dot product.
-        order = torch.arange(rope)
-        order = order.view(-1, 2).T.flatten() if mla.interleaved else order
-
+        order = rope_order(rope, mla.interleaved)
         self.kernels, self.tp = builder.kernels, builder.attention_group
         self.dcp = builder.groups.context
         self.q_lora, query_name = None, "q_proj"
         if mla.query_rank:
-            matrix = builder.pack(weights.get("q_a_proj.weight", mla.query_rank, hidden))
+            matrix = builder.pack(weights.matrix("q_a_proj", mla.query_rank, hidden, WHOLE))
             norm = builder.norm("q_a_layernorm", mla.query_rank, mla.norm_epsilon)
             self.q_lora, query_name = (matrix, norm), "q_b_proj"
-        queries, rope_rows = by_head(query_name, rope, mla.query_rank or hidden)
-        self.q_nope = builder.pack(queries.flatten(0, 1))
-        self.q_rope = builder.pack(rope_rows[:, order].flatten(0, 1))
+        queries = own_heads(query_name, nope + rope, mla.query_rank or hidden)
+        rows = torch.arange(len(local) * (nope + rope)).view(len(local), -1)
+        self.q_nope = builder.pack(take_rows(queries, rows[:, :nope].flatten()))
+        self.q_rope = builder.pack(take_rows(queries, rows[:, nope + order].flatten()))
 
-        key = weights.get("kv_a_proj_with_mqa.weight", rank + rope, hidden)
-        self.kv_a_proj = builder.pack(torch.cat([key[:rank], key[rank:][order]]))
+        key = weights.matrix("kv_a_proj_with_mqa", rank + rope, hidden, WHOLE)
+        self.kv_a_proj = builder.pack(take_rows(key, torch.cat([torch.arange(rank), rank + order])))
         norm = builder.norm("kv_a_layernorm", rank, mla.norm_epsilon)
         self.heads = builder.heads(len(local), 1, rank + rope)._replace(key_norm=norm, latent=rank)
         if builder.fp8_kv:
-            tail = projection_bound(input_norm, key[rank:], None, 1)
+            tail = projection_bound(input_norm, dense(key)[rank:], None, 1)
             tail = after_rope(tail, make_rope(arch.rope, rope).scale)
             self.heads = self.heads._replace(kv_scales=scales_for(norm_bound(norm, 1), tail))
 
-        keys, values = by_head("kv_b_proj", mla.value_dim, rank)
+        # W_UK is transposed, which scales along its rows would not survive, so it is widened.
+        up = dense(own_heads("kv_b_proj", nope + mla.value_dim, rank))
+        keys, values = up.unflatten(0, (len(local), -1)).tensor_split([nope], dim=1)
         self.up = UpProjections(
             stack([builder.pack(matrix.T) for matrix in keys]),
             stack([builder.pack(matrix) for matrix in values]),
@@ -65,24 +62,35 @@ class MLAAttention:
     def write_kv(self, x: Tensor, step: Step) -> Tensor:
         """Returns the absorbed queries."""
         kv = step.cache["kv"][:, :, self.layer]
-        parts = self._project(x)
+        parts, _ = self._project(x)
         return self.kernels.absorb_and_store(
             parts, self.up, step.cos_sin, self.heads, kv, step.batch
         )
 
     def forward(self, x: Tensor, residual: Tensor, step: Step) -> Tensor:
         kv = step.cache["kv"][:, :, self.layer]
-        kernels, tp = self.kernels, self.tp
-        values = kernels.mla(
-            self.dcp, self._project(x), self.up, step.cos_sin, self.heads, kv, step.batch
+        parts, _ = self._project(x)
+        values = self.kernels.mla(
+            self.dcp, parts, self.up, step.cos_sin, self.heads, kv, step.batch
         )
-        return tp.all_reduce(kernels.linear(values, self.o_proj, tp.on_leader(residual)))
+        return self._output(values, residual)
 
-    def _project(self, x: Tensor) -> MLAInputs:
+    def _output(self, values: Tensor, residual: Tensor) -> Tensor:
+        tp = self.tp
+        return tp.all_reduce(self.kernels.linear(values, self.o_proj, tp.on_leader(residual)))
+
+    def _project(self, x: Tensor) -> tuple[MLAInputs, Tensor]:
+        """Also returns what the queries were projected from."""
         if self.q_lora:
             matrix, norm = self.q_lora
             x, keys = self.kernels.linear_pair(x, matrix, self.kv_a_proj)
             x = self.kernels.rms_norm(x, norm)
         else:
             keys = self.kernels.linear(x, self.kv_a_proj)  # [tokens, kv_lora_rank + rope_dim]
-        return MLAInputs(*self.kernels.linear_pair(x, self.q_nope, self.q_rope), keys)
+        return MLAInputs(*self.kernels.linear_pair(x, self.q_nope, self.q_rope), keys), x
+
+
+def rope_order(width: int, interleaved: bool) -> Tensor:
+    """The kernels' RoPE is NeoX-style (halves). Permuting Q and K alike keeps their dot product."""
+    order = torch.arange(width)
+    return order.view(-1, 2).T.flatten() if interleaved else order

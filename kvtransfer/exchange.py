@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine
 from baton.link import Link, dial
 from baton.messages import Peer
 from kvtransfer.hello import Hello
-from kvtransfer.interfaces import Attachments, BlockStore, Requests
+from kvtransfer.interfaces import Attachments, BlockStore, Requests, StateStore
 from kvtransfer.leases import Leases
 from kvtransfer.messages import (
     Attachment,
@@ -35,7 +35,8 @@ _HOST_READ_BYTES, _GPU_READ_BYTES = 64 << 20, 512 << 20
 class Exchange:
     """`on_change` is called whenever blocks or requests may have changed, and must call `advance`.
 
-    `on_read(num_blocks, seconds)` is called after each successful read.
+    `on_read(num_blocks, seconds)` is called after each successful read. A checkpoint counts as
+    `state_blocks` blocks.
     """
 
     def __init__(
@@ -45,18 +46,20 @@ class Exchange:
         requests: Requests,
         attachments: Attachments | None,
         *,
+        states: StateStore | None = None,
         block_bytes: int,
+        state_blocks: int = 0,
         timeout: float,
         on_change: Callable[[], None],
         on_read: Callable[[int, float], None],
     ) -> None:
         self._shards = shards
         self._attachments = attachments
-        self._store = store
+        self._store, self._states, self._state_blocks = store, states, state_blocks
         self._on_change, self._on_read = on_change, on_read
-        self.leases: Leases[Link] = Leases(store, requests, timeout)
+        self.leases: Leases[Link] = Leases(store, requests, timeout, states)
         read_bytes = _GPU_READ_BYTES if shards.is_on_gpu else _HOST_READ_BYTES
-        self.pulls = Pulls(store, requests, timeout, max(1, read_bytes // block_bytes))
+        self.pulls = Pulls(store, requests, timeout, max(1, read_bytes // block_bytes), states)
         self.failures = 0
         self._unsent: dict[str, list[ToHolder]] = {}  # messages that await a holder's `Hello`
         self._holders: dict[str, tuple[Link, Hello]] = {}
@@ -143,10 +146,11 @@ class Exchange:
     async def _read(self, read: Read) -> None:
         checksums, began = None, time.monotonic()
         if connected := self._holders.get(read.holder):
-            checksums = await self._shards.read(connected[1], read.remote, read.local)
+            hello = (read.is_state and connected[1].states) or connected[1]
+            checksums = await self._shards_of(read.is_state).read(hello, read.remote, read.local)
         if checksums:
             read.seconds = time.monotonic() - began
-            self._on_read(len(checksums), read.seconds)
+            self._on_read(self._state_blocks if read.is_state else len(checksums), read.seconds)
         self.pulls.read_ended(read, checksums)
         self._on_change()
 
@@ -157,9 +161,13 @@ class Exchange:
         key = message.attachment
         if key and self._attachments and (data := self._attachments.attachment(key)):
             reader.send(Attachment(key, data))
-        reader.send(Confirmed(message.request, await self._shards.checksums(blocks)))
-        self._store.unpin(blocks)
+        checksums = await self._shards_of(message.is_state).checksums(blocks)
+        reader.send(Confirmed(message.request, checksums))
+        ((message.is_state and self._states) or self._store).unpin(blocks)
         self._on_change()
+
+    def _shards_of(self, is_state: bool) -> Shards:
+        return (is_state and self._shards.states) or self._shards
 
     def _spawn(self, work: Coroutine) -> None:
         task = asyncio.create_task(work)

@@ -4,7 +4,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from kvtransfer.interfaces import BlockStore, Requests
+from baton.hashing import last_checkpoint
+from kvtransfer.interfaces import BlockStore, Requests, StateStore
 from kvtransfer.messages import Confirm, Expired, Grant, Open
 
 Reader = TypeVar("Reader", bound=Hashable)
@@ -20,14 +21,21 @@ class _Lease:
     renewed_at: float
     grace_ends_at: float
     blocks: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)  # the checkpoint's, if it has one
     final: bool = False  # no more blocks will be granted
 
 
 class Leases(Generic[Reader]):
     """A lease pins blocks until it is closed, or goes `lifetime` seconds without renewal."""
 
-    def __init__(self, store: BlockStore, requests: Requests, lifetime: float) -> None:
-        self._store = store
+    def __init__(
+        self,
+        store: BlockStore,
+        requests: Requests,
+        lifetime: float,
+        states: StateStore | None = None,
+    ) -> None:
+        self._store, self._states = store, states
         self._requests = requests
         self._lifetime = lifetime
         self._leases: dict[tuple[Reader, str], _Lease] = {}
@@ -47,8 +55,13 @@ class Leases(Generic[Reader]):
             lease.renewed_at = now
 
     def confirm(self, reader: Reader, message: Confirm) -> list[int] | None:
-        """Returns the blocks that were read, pinned for the caller, or None if the lease ended."""
+        """Returns the blocks or slots read, pinned for the caller, or None if the lease ended."""
         lease = self._leases.get((reader, message.request))
+        if lease and message.is_state:
+            if self._states is None or not lease.slots:
+                return None
+            self._states.pin(lease.slots)
+            return lease.slots
         if not lease or not 0 <= message.start < message.end <= len(lease.blocks):
             return None
         self._store.pin(blocks := lease.blocks[message.start : message.end])
@@ -60,6 +73,8 @@ class Leases(Generic[Reader]):
         for key in keys if request is None else [(reader, request)]:
             if lease := self._leases.pop(key, None):
                 self._store.unpin(lease.blocks)  # in one call, so the prefix's end is evicted first
+                if self._states is not None:
+                    self._states.unpin(lease.slots)
 
     def advance(self, now: float, *, stepped: bool = False) -> list[tuple[Reader, Grant | Expired]]:
         """Must be called after every step, before the blocks that it cached can be evicted."""
@@ -73,11 +88,24 @@ class Leases(Generic[Reader]):
                 promised = bool(lease.promise and self._requests.has(lease.promise))
                 if promised:
                     lease.grace_ends_at = now
-                complete = len(lease.blocks) == len(lease.hashes)
+                complete = len(lease.blocks) == len(lease.hashes) and (
+                    self._states is None or not lease.hashes or lease.hashes[-1] in self._states
+                )
                 lease.final = complete or not (promised or now < lease.grace_ends_at)
                 if blocks or lease.final or stepped:
-                    replies.append((reader, Grant(request, blocks, lease.final)))
+                    checkpoint = self._pin_checkpoint(lease) if lease.final else None
+                    replies.append((reader, Grant(request, blocks, lease.final, checkpoint)))
         return replies
+
+    def _pin_checkpoint(self, lease: _Lease) -> tuple[int, int] | None:
+        if (states := self._states) is None:
+            return None
+        count = last_checkpoint(lease.hashes, len(lease.blocks), states)
+        if not (slot := count and states.find(lease.hashes[count - 1])):
+            return None
+        lease.slots = [slot]
+        states.pin(lease.slots)
+        return count, slot
 
     def _pin_new_blocks(self, lease: _Lease) -> list[int]:
         blocks = []

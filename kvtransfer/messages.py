@@ -14,7 +14,10 @@ PartChecksums: TypeAlias = list[list[bytes]]  # [part, block], for the parts tha
 
 
 class Open(Struct, tag=True):
-    """Opens a lease: the holder pins these blocks in order, up to the first that it lacks."""
+    """Opens a lease: the holder pins these blocks in order, up to the first that it lacks.
+
+    If the model has a state, it then pins the last checkpoint among them.
+    """
 
     request: str
     hashes: list[bytes]
@@ -37,6 +40,7 @@ class Confirm(Struct, tag=True):
     start: int
     end: int
     attachment: bytes | None = None  # the key of an `Attachment` that the reader wants
+    is_state: bool = False  # it is about the checkpoint after block `end`, and not about blocks
 
 
 class Attachment(Struct, tag=True):
@@ -56,6 +60,7 @@ class Grant(Struct, tag=True):
     request: str
     blocks: list[int]
     final: bool
+    checkpoint: tuple[int, int] | None = None  # if final: the blocks before it, and its slot
 
 
 class Confirmed(Struct, tag=True):

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from baton.hashing import last_checkpoint
 from baton.messages import Fetched
-from kvtransfer.interfaces import BlockStore, Requests
+from kvtransfer.interfaces import BlockStore, Requests, StateStore
 from kvtransfer.messages import Close, Confirm, Confirmed, Expired, Grant, Open, Renew, ToHolder
 
 _ACTIVE_SECONDS = 3  # how long a holder counts as computing after it reports a step
@@ -18,6 +19,7 @@ class Read:
     start: int
     remote: list[int]
     local: list[int]
+    is_state: bool = False  # they are slots, of the checkpoint after `start` blocks
     seconds: float = 0.0  # the copy's duration, which the caller sets
 
 
@@ -30,6 +32,7 @@ class _Pull:
     is_early: bool  # the lease is opened before local blocks are allocated
     remote: list[int] = field(default_factory=list)
     final: bool = False
+    checkpoint: tuple[int, int] | None = None  # as granted, until it is read
     local: list[int] | None = None  # None until the scheduler allocates blocks
     num_ready: int = 0  # leading blocks that were cached here or have been verified
     progressed_at: float = 0.0
@@ -47,14 +50,19 @@ class _Pull:
 class Pulls:
     """A pull fetches one request's blocks, in rounds of read, confirm, verify and cache.
 
-    It ends at the first failure, or after `timeout` seconds without progress. The request then
-    recomputes the missing blocks.
+    A checkpoint is the last round. A pull ends at the first failure, or after `timeout` seconds
+    without progress. The request then recomputes what is missing.
     """
 
     def __init__(
-        self, store: BlockStore, requests: Requests, timeout: float, read_blocks: int
+        self,
+        store: BlockStore,
+        requests: Requests,
+        timeout: float,
+        read_blocks: int,
+        states: StateStore | None = None,
     ) -> None:
-        self._store = store
+        self._store, self._states = store, states
         self._requests = requests
         self._timeout = timeout
         self._read_blocks = read_blocks
@@ -62,7 +70,7 @@ class Pulls:
         self.messages: list[tuple[str, ToHolder]] = []  # the caller drains these three lists
         self.reads: list[Read] = []
         self.failures: list[tuple[str, str]] = []
-        self.blocks_received, self.read_seconds = 0, 0.0
+        self.blocks_received, self.states_received, self.read_seconds = 0, 0, 0.0
         self._now = 0.0  # the latest `now` that was passed in
 
     def __len__(self) -> int:
@@ -100,7 +108,7 @@ class Pulls:
             self._end(request, "the lease expired")
         elif isinstance(message, Grant):
             pull.remote += message.blocks
-            pull.final = message.final
+            pull.final, pull.checkpoint = message.final, message.checkpoint
             if pull.read is None:  # otherwise a busy holder's grants would hide a stuck read
                 pull.progressed_at = now
             self._read_next(request, pull)
@@ -110,7 +118,7 @@ class Pulls:
 
     def read_ended(self, read: Read, checksums: list[bytes] | None) -> None:
         """Called once the read can write no more. `checksums` is None if it failed."""
-        self._store.unpin(read.local)
+        self._store_of(read).unpin(read.local)
         pull = self._pulls.get(read.request)
         if pull is None or pull.read is not read:
             return
@@ -118,9 +126,10 @@ class Pulls:
             self._end(read.request, "the read failed")
         else:
             pull.checksums = checksums
-            end = read.start + len(read.local)
+            end = read.start + (0 if read.is_state else len(read.local))
             attachment = pull.attachment if end == pull.num_blocks else None
-            self.messages.append((pull.holder, Confirm(read.request, read.start, end, attachment)))
+            confirm = Confirm(read.request, read.start, end, attachment, read.is_state)
+            self.messages.append((pull.holder, confirm))
 
     def holder_lost(self, holder: str) -> None:
         for request in [name for name, pull in self._pulls.items() if pull.holder == holder]:
@@ -143,30 +152,56 @@ class Pulls:
         start, end = pull.num_ready, min(len(pull.remote), pull.num_ready + self._read_blocks)
         if end > start:
             remote, local = pull.remote[start:end], pull.local[start:end]
-            # The read has its own pin, so the destination is not reused even after an abort.
-            self._store.pin(local)
-            pull.read = Read(pull.holder, request, start, remote, local)
-            self.reads.append(pull.read)
-            pull.began_at = self._now if pull.began_at is None else pull.began_at
+            self._begin(pull, Read(pull.holder, request, start, remote, local))
+        elif pull.final and self._states is not None:
+            self._read_checkpoint(request, pull, self._states)
         elif pull.final:
             self._end(request, None if start >= pull.num_blocks else "the holder lacks the blocks")
+
+    def _read_checkpoint(self, request: str, pull: _Pull, states: StateStore) -> None:
+        usable = last_checkpoint(pull.lease.hashes, min(pull.num_ready, pull.num_blocks), states)
+        (count, slot), pull.checkpoint = pull.checkpoint or (0, 0), None
+        if count <= usable:
+            self._end(request, None if usable == pull.num_blocks else "the holder lacks the state")
+        elif local := states.take(1):  # pinned until it is verified, or the pull ends
+            self._begin(pull, Read(pull.holder, request, count, [slot], local, is_state=True))
+        else:
+            self._end(request, "no slot was free for the state")
+
+    def _begin(self, pull: _Pull, read: Read) -> None:
+        # The read has its own pin, so the destination is not reused even after an abort.
+        self._store_of(read).pin(read.local)
+        pull.read = read
+        self.reads.append(read)
+        pull.began_at = self._now if pull.began_at is None else pull.began_at
+
+    def _store_of(self, read: Read) -> BlockStore:
+        return self._states if read.is_state and self._states is not None else self._store
 
     def _verify(self, request: str, pull: _Pull, ours: list[bytes], theirs: list[bytes]) -> None:
         if ours != theirs:
             self._end(request, "a checksum did not match")
             return
-        assert pull.read
-        self.read_seconds += pull.read.seconds
-        pull.read_seconds += pull.read.seconds
-        pull.num_ready += len(ours)
-        pull.received += len(ours)
-        pull.read = pull.checksums = None
-        self.blocks_received += len(ours)
-        self._requests.fetched(request, pull.num_ready)
+        read, pull.read, pull.checksums = pull.read, None, None
+        assert read
+        self.read_seconds += read.seconds
+        pull.read_seconds += read.seconds
+        if read.is_state and self._states is not None:
+            self._states.publish(read.local[0], pull.lease.hashes[read.start - 1])
+            self._states.unpin(read.local)
+            self.states_received += 1
+            self._requests.fetched(request, read.start)
+        else:
+            pull.num_ready += len(ours)
+            pull.received += len(ours)
+            self.blocks_received += len(ours)
+            self._requests.fetched(request, pull.num_ready)
         self._read_next(request, pull)
 
     def _end(self, request: str, failure: str | None = None) -> None:
         pull = self._pulls.pop(request)
+        if pull.read and pull.read.is_state:
+            self._store_of(pull.read).unpin(pull.read.local)
         self.messages.append((pull.holder, Close(request)))
         if self._requests.is_fetching(request):
             began_at = pull.progressed_at if pull.began_at is None else pull.began_at

@@ -15,6 +15,7 @@ class RankInfo(Struct):
     peer: Peer
     pid: int
     pool: Shard
+    states: Shard | None = None  # its state pool
 
 
 class RankHandle(Protocol):

@@ -41,6 +41,9 @@ class Batch:
     # For each sequence, a position that its next step will not begin before. Later tokens may be
     # run again or replaced, so they must leave no trace. There are at most `UNSETTLED_TOKENS`.
     settled: "array[int]" = field(default_factory=lambda: array("i"))
+    # Pairs of slots, the source and then the target, to copy before the step and after it.
+    restores: "array[int]" = field(default_factory=lambda: array("i"))
+    saves: "array[int]" = field(default_factory=lambda: array("i"))
     features: Tensor | None = None  # image embeddings; the token id ~i selects row i
     # Async kernels only: (indices into `tokens`, token ids), for ids that are still on the device.
     pending_tokens: tuple[Tensor, Tensor] | None = None
@@ -69,9 +72,13 @@ class Batch:
         return batch
 
     @property
-    def arrays(self) -> "tuple[array[int], ...]":
+    def kernel_arrays(self) -> "tuple[array[int], ...]":
         per_sequence = self.block_tables, self.block_table_starts, self.unwritten
         return self.tokens, self.positions, self.starts, *per_sequence, self.slots, self.settled
+
+    @property
+    def arrays(self) -> "tuple[array[int], ...]":
+        return *self.kernel_arrays, self.restores, self.saves
 
     @property
     def num_tokens(self) -> int:

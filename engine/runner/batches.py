@@ -21,6 +21,12 @@ def batch_of(spans: list[Span]) -> Batch:
     """
     batch = Batch.of((_tokens(span), span.start, span.block_table) for span in spans)
     batch.unwritten[:] = array("i", (span.is_cached for span in spans))
+    for index, span in enumerate(spans):
+        if span.slot:
+            batch.slots[index] = span.slot
+            batch.settled[index] = batch.settled[index] if span.settled < 0 else span.settled
+            batch.restores.extend((span.restores, span.slot) if span.restores else ())
+            batch.saves.extend((span.slot, span.saves) if span.saves not in (0, span.slot) else ())
     features, count = [], 0
     for span, origin in zip(spans, batch.starts, strict=False):
         for slot in span.images:

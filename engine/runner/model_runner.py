@@ -194,7 +194,12 @@ class ModelRunner:
         """Writes the batch's KV, and returns the logits after the tokens at `rows`, if any."""
         batch = complete_batch(batch, pending_tokens, self.kernels, self._groups)
         is_kv_only = not rows and self._skips_last_layer(batch)
+        self.pools.copy_states(batch.restores)
         hidden = (self._write_kv if is_kv_only else self._forward)(batch)
+        if batch.saves:
+            self.pools.copy_states(batch.saves)
+            # A barrier. The first shard publishes the checkpoints when its own step ends.
+            self._groups.shards.all_reduce(hidden.new_zeros(1, hidden.shape[1]))
         if self.draft:
             width = self._model.arch.hidden_size
             hidden, self.draft.target_states = hidden[:, :width], hidden[:, width:]

@@ -1,5 +1,6 @@
 """Allocates a rank's pools of blocks and of states, and gives the models their views of them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,12 @@ class Pools(NamedTuple):
     states: Tensor | None  # uint8 [slot, byte]
     target: Cache
     draft: Cache
+
+    def copy_states(self, pairs: Sequence[int]) -> None:
+        """Takes each source slot followed by its target."""
+        for source, target in zip(pairs[::2], pairs[1::2], strict=True):
+            assert self.states is not None
+            self.states[target].copy_(self.states[source])
 
 
 def allocate_pools(

@@ -55,6 +55,9 @@ class BlockPool:
         """The most that `count` consecutive entries of a block table add to `in_use`."""
         return count + -count % self.dcp
 
+    def __contains__(self, block_hash: object) -> bool:
+        return block_hash in self._block_of
+
     def find(self, block_hash: bytes) -> int | None:
         return self._block_of.get(block_hash)
 

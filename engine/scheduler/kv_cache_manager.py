@@ -4,6 +4,7 @@ A block is published (enters the prefix cache) only once its KV is final. Only p
 are shared, and no block is freed while a step in flight may still touch it.
 """
 
+import sys
 from collections import deque
 
 from baton.blocks import BLOCK_TOKENS, blocks_for
@@ -11,10 +12,16 @@ from baton.hashing import PROMISE_STRIDE
 from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.hot_prefixes import HotPrefixes
 from engine.scheduler.offload import OffloadManager, TierCopy
-from engine.scheduler.sequence import BaseSequence
+from engine.scheduler.plan import Span
+from engine.scheduler.sequence import BaseSequence, Sequence
 
 
 class KVCacheManager:
+    """`HybridCacheManager` extends it for models that also keep a state."""
+
+    states: BlockPool | None = None
+    max_sequences = sys.maxsize
+
     def __init__(self, pool: BlockPool, offload: OffloadManager | None) -> None:
         self._pool, self._offload, self.hot_prefixes = pool, offload, HotPrefixes()
         self._deferred: deque[list[int]] = deque()  # what to unpin after each step in flight
@@ -34,16 +41,21 @@ class KVCacheManager:
 
     def allocate(self, sequence: BaseSequence) -> bool:
         """Pins the cached prefix and new blocks for the rest. Returns False if they do not fit."""
-        cached = self.match(sequence)
-        blocks = self._pool.take(blocks_for(sequence.num_slots) - len(cached), cached)
-        if blocks is None:
-            return False
-        sequence.block_table.extend(blocks)
-        if not sequence.is_background:
-            self._pool.undemote(cached)
-        sequence.num_published_blocks = len(cached)
-        sequence.num_computed_tokens = len(cached) * BLOCK_TOKENS
+        return self._allocate_after(sequence, self.match(sequence))
+
+    def usable_blocks(self, hashes: list[bytes], num_blocks: int) -> int:
+        """How many of a prefix's `num_blocks` cached blocks need not be computed again."""
+        return num_blocks
+
+    def begin(self, sequence: BaseSequence) -> bool:
+        """Readies an allocated sequence to run. If that fails, the allocation is undone."""
         return True
+
+    def prepare(self, sequence: Sequence, span: Span) -> None:
+        """Completes a span that has just been planned."""
+
+    def release(self, spans: list[Span]) -> None:
+        """Unpins what `prepare` has pinned, after the spans' commit."""
 
     def append_block(self, sequence: BaseSequence) -> bool:
         blocks = self._pool.take_for([len(sequence.block_table)])
@@ -58,11 +70,11 @@ class KVCacheManager:
 
     def load_from_tier(self, sequence: BaseSequence) -> TierCopy | None:
         """Starts to load the blocks after the cached prefix, if a tier has them."""
-        if not self._offload or sequence.has_tried_tiers:
+        if not (self._offload and self._offload.pools) or sequence.has_tried_tiers:
             return None
         sequence.has_tried_tiers = True
         first, blocks = sequence.num_published_blocks, sequence.block_table.tolist()
-        copy = self._offload.load(sequence.hashes[: sequence.num_reusable_blocks], first, blocks)
+        copy = self._offload.load(sequence.hashes[: self._loadable_blocks(sequence)], first, blocks)
         if copy:
             self._pool.undemote(blocks[:first])  # they must outlast their loaded children
         return copy
@@ -79,7 +91,11 @@ class KVCacheManager:
                 self._release([block])
             elif sequence.is_background:  # so that batch items do not evict interactive sessions
                 self._pool.demote(block)
-        sequence.num_published_blocks = num_blocks
+        sequence.num_published_blocks = max(num_blocks, sequence.num_published_blocks)
+
+    def publish_span(self, sequence: BaseSequence, span: Span, num_tokens: int) -> None:
+        """Publishes what a step has computed, now that the first `num_tokens` tokens are final."""
+        self.publish(sequence, num_tokens // BLOCK_TOKENS)
 
     def record_hit(self, sequence: BaseSequence, num_cached_tokens: int) -> None:
         """Promotes a reused prefix. A mostly cached prompt is probably a session's next turn."""
@@ -101,19 +117,32 @@ class KVCacheManager:
         del sequence.block_table[:]
         sequence.num_computed_tokens = sequence.num_published_blocks = 0
 
+    def will_publish_for(self, leader: BaseSequence, follower: BaseSequence) -> bool:
+        """Whether `leader` is about to publish blocks that `follower` would otherwise compute."""
+        is_committed = follower.is_following or leader.submit is follower.submit
+        index = leader.num_published_blocks + (0 if is_committed else PROMISE_STRIDE - 1)
+        return (
+            leader.is_background <= follower.is_background
+            and index < min(len(leader.hashes), follower.num_reusable_blocks)
+            and leader.hashes[index] == follower.hashes[index]
+        )
+
+    def _allocate_after(self, sequence: BaseSequence, cached: list[int]) -> bool:
+        blocks = self._pool.take(blocks_for(sequence.num_slots) - len(cached), cached)
+        if blocks is None:
+            return False
+        sequence.block_table.extend(blocks)
+        if not sequence.is_background:
+            self._pool.undemote(cached)
+        sequence.num_published_blocks = len(cached)
+        sequence.num_computed_tokens = len(cached) * BLOCK_TOKENS
+        return True
+
+    def _loadable_blocks(self, sequence: BaseSequence) -> int:
+        return sequence.num_reusable_blocks
+
     def _release(self, blocks: list[int]) -> None:
         if self._deferred:
             self._deferred[-1] += blocks
         else:
             self._pool.unpin(blocks)
-
-
-def will_publish_for(leader: BaseSequence, follower: BaseSequence) -> bool:
-    """Whether `leader` is about to publish blocks that `follower` would otherwise compute."""
-    is_committed = follower.is_following or leader.submit is follower.submit
-    index = leader.num_published_blocks + (0 if is_committed else PROMISE_STRIDE - 1)
-    return (
-        leader.is_background <= follower.is_background
-        and index < min(len(leader.hashes), follower.num_reusable_blocks)
-        and leader.hashes[index] == follower.hashes[index]
-    )

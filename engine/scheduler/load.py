@@ -1,13 +1,15 @@
 """Computes the load that a worker reports, with interactive and background requests apart."""
 
 from baton.blocks import BLOCK_TOKENS, blocks_for
-from baton.messages import Load
+from baton.messages import Load, Submit
 from baton.rates import pairs
 from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.sequence import BaseSequence, Sequence, State
 
 
-def load_of(sequences: list[BaseSequence], pool: BlockPool) -> Load:
+def load_of(
+    sequences: list[BaseSequence], pool: BlockPool, states: BlockPool | None = None
+) -> Load:
     """Leaves out parked sequences, so that routers still send smaller ones that can run."""
     load = _sum([sequence for sequence in sequences if not sequence.is_background], pool)
     if background := [sequence for sequence in sequences if sequence.is_background]:
@@ -16,7 +18,26 @@ def load_of(sequences: list[BaseSequence], pool: BlockPool) -> Load:
         # A shared block is counted once for each sequence. Any error favours the interactive side.
         own.blocks_in_use = max(min(own.blocks_in_use, pool.in_use - load.blocks_in_use), 0)
     load.blocks_in_use, load.blocks_cached = pool.in_use, pool.cached
+    if states:
+        load.states_in_use, load.states_cached = states.in_use, states.cached
     return load
+
+
+def rivals_of(submit: Submit, present: list[BaseSequence]) -> list[Sequence]:
+    """The sequences that a new request cannot preempt."""
+    sequences = (s for s in present if isinstance(s, Sequence))
+    return [s for s in sequences if submit.is_background or not s.is_background]
+
+
+def can_start(
+    submit: Submit, blocks: int, present: list[BaseSequence], pool: BlockPool, max_running: int
+) -> bool:
+    """Whether a request that needs `blocks` more blocks would run without queueing."""
+    rivals = rivals_of(submit, present)
+    room = pool.size - load_of(present, pool).non_preemptible_blocks
+    waiting = (blocks_for(s.num_pending) for s in rivals if s.state is State.WAITING)
+    room -= sum(map(pool.footprint, waiting))
+    return len(rivals) + submit.choices <= max_running and blocks <= room
 
 
 def is_parked(sequence: BaseSequence, admitted: list[BaseSequence], pool: BlockPool) -> bool:

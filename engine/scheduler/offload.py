@@ -26,15 +26,25 @@ class TierCopy:
     slots: list[int]
     indices: Sequence[int]  # the blocks of the prefix that the copy's target lacks
     is_load: bool
+    is_state: bool = False  # it is one checkpoint, and `blocks` has its slot in the state pool
 
 
 class OffloadManager:
-    """The worker takes each of `copies`, carries it out, and then calls `end_copy`."""
+    """The worker takes each of `copies`, carries it out, and then calls `end_copy`.
+
+    The state pool has a manager of its own, in which each checkpoint is a prefix of one entry.
+    """
 
     def __init__(
-        self, pool: BlockPool, tiers: dict[Tier, BlockPool], calibration: Calibration
+        self,
+        pool: BlockPool,
+        tiers: dict[Tier, BlockPool],
+        calibration: Calibration,
+        state_blocks: int = 0,
     ) -> None:
-        self._pool, self.pools, self._calibration = pool, tiers, calibration
+        """For the state pool, `state_blocks` is a checkpoint's size in blocks."""
+        self.pool, self.pools, self._calibration = pool, tiers, calibration
+        self._is_state, self.entry_blocks = bool(state_blocks), state_blocks or 1
         self._queues = {tier: deque[list[bytes]](maxlen=_MAX_QUEUED) for tier in tiers}
         self._saving: set[Tier] = set()
         self.copies: list[TierCopy] = []
@@ -56,10 +66,25 @@ class OffloadManager:
         _, tier, slots = best
         end = len(slots)
         self.pools[tier].pin(slots)
-        self._pool.pin(blocks[:end])
+        self.pool.pin(blocks[:end])
         copy = TierCopy(tier, hashes[:end], blocks[:end], slots, range(first, end), is_load=True)
         self.copies.append(copy)
         return copy
+
+    def load_checkpoint(self, hashes: list[bytes], first: int, end: int) -> TierCopy | None:
+        """Loads the one after `end` blocks, unless computing it from block `first` is faster."""
+        rates, wanted = self._calibration.rates, hashes[end - 1]
+        holders = (tier for tier, pool in self.pools.items() if wanted in pool)
+        tier = min(holders, key=rates.seconds_per_block)
+        computing = rates.prompt_seconds(first * BLOCK_TOKENS, end * BLOCK_TOKENS)
+        if computing <= self.entry_blocks * rates.seconds_per_block(tier):
+            self._calibration.record_skip(tier)
+            return None
+        if not (places := self.pool.take(1)):
+            return None
+        self.pools[tier].pin(slots := self.pools[tier].match([wanted]))
+        self.copies.append(TierCopy(tier, [wanted], places, slots, [0], True, is_state=True))
+        return self.copies[-1]
 
     def save(self, hashes: list[bytes]) -> None:
         for tier, queue in self._queues.items():
@@ -69,7 +94,7 @@ class OffloadManager:
     def end_copy(self, copy: TierCopy, num_copied: int) -> None:
         """Publishes the first `num_copied` blocks of the copy. Any others have failed."""
         tier = self.pools[copy.tier]
-        target, places = (self._pool, copy.blocks) if copy.is_load else (tier, copy.slots)
+        target, places = (self.pool, copy.blocks) if copy.is_load else (tier, copy.slots)
         for index in copy.indices[:num_copied]:
             places[index] = target.adopt(places[index], copy.hashes[index])
         self.failures += num_copied < len(copy.indices)
@@ -78,8 +103,8 @@ class OffloadManager:
             for index in copy.indices[num_copied:]:
                 tier.forget(copy.hashes[index])
         else:
-            tier.promote(copy.slots[: self._pool.num_promoted(copy.blocks)])
-        self._pool.unpin(copy.blocks)
+            tier.promote(copy.slots[: self.pool.num_promoted(copy.blocks)])
+        self.pool.unpin(copy.blocks)
         tier.unpin(copy.slots)
         if not copy.is_load:
             if num_copied < len(copy.indices):
@@ -91,7 +116,7 @@ class OffloadManager:
         tier, queue = self.pools[name], self._queues[name]
         while queue and name not in self._saving:
             hashes = queue.popleft()[: tier.size - tier.in_use]
-            blocks = self._pool.match(hashes)  # blocks that were evicted meanwhile are not saved
+            blocks = self.pool.match(hashes)  # blocks that were evicted meanwhile are not saved
             del hashes[len(blocks) :]
             found = [tier.find(block_hash) for block_hash in hashes]
             present = [slot for slot in found if slot]
@@ -101,9 +126,10 @@ class OffloadManager:
             empty = iter(taken)
             slots = [slot or next(empty) for slot in found]
             if missing:
-                self._pool.pin(blocks)
+                self.pool.pin(blocks)
                 self._saving.add(name)
-                self.copies.append(TierCopy(name, hashes, blocks, slots, missing, is_load=False))
+                copy = TierCopy(name, hashes, blocks, slots, missing, False, self._is_state)
+                self.copies.append(copy)
             else:
-                tier.promote(slots[: self._pool.num_promoted(blocks)])
+                tier.promote(slots[: self.pool.num_promoted(blocks)])
                 tier.unpin(slots)

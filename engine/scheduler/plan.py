@@ -131,6 +131,11 @@ class Span:
     draft_samples: Sequence[SampleRequest] = ()  # one after each draft token; those end `tokens`
     is_cached: bool = False  # the first token's KV is already in the pool, and must not be written
     draft: DraftRequest | None = None
+    # For window and recurrent layers; see `Batch`. Slot 0 stands for none.
+    slot: int = 0
+    settled: int = -1  # -1 for the position of its last token
+    restores: int = 0  # the checkpoint to copy to `slot` before the step
+    saves: int = 0  # where to copy `slot` after the step
     # The rest is for the draft model.
     sequence: int = 0  # the same in all of a sequence's spans
     is_first: bool = False  # since its sequence was admitted

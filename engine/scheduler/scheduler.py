@@ -21,9 +21,10 @@ from engine.scheduler.background import BackgroundBudget
 from engine.scheduler.batch import BatchBuilder, Fetch, Plan, Policy
 from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.calibration import Calibration
+from engine.scheduler.checkpoints import HybridCacheManager
 from engine.scheduler.fairness import FairQueue, beyond_share, exceeds_fair_share
-from engine.scheduler.kv_cache_manager import KVCacheManager, will_publish_for
-from engine.scheduler.load import is_parked, load_of
+from engine.scheduler.kv_cache_manager import KVCacheManager
+from engine.scheduler.load import can_start, is_parked, load_of, rivals_of
 from engine.scheduler.offload import OffloadManager, TierCopy
 from engine.scheduler.plan import GrammarMatcher, Sampled, Span
 from engine.scheduler.sequence import NO_SHIFT, BaseSequence, DraftShift, Sequence, State
@@ -53,9 +54,13 @@ class Scheduler:
         overlaps: bool = False,
         limit: StepLimit | None = None,
         draft_shift: DraftShift = NO_SHIFT,
+        states: OffloadManager | None = None,
     ) -> None:
         self._draft_shift = draft_shift
         self.pool, self.kv_cache = pool, KVCacheManager(pool, offload)
+        if states:
+            self.kv_cache = HybridCacheManager(pool, offload, states, policy.step_tokens)
+        self.max_running = min(policy.max_running, self.kv_cache.max_sequences)
         self._policy, self._speculator, self._fair_queue = policy, speculator, FairQueue()
         self._budget = budget or BackgroundBudget(Calibration(Rates()))
         limit = limit or StepLimit(Calibration(Rates()), PauseBound())
@@ -103,12 +108,15 @@ class Scheduler:
         """The length of the cached prefix, by binary search, as no block outlasts its parent."""
         return bisect_left(hashes, True, key=lambda each: self.pool.find(each) is None)
 
+    def count_usable(self, hashes: list[bytes]) -> int:
+        return self.kv_cache.usable_blocks(hashes, self.count_cached(hashes))
+
     def take_notices(self) -> list[Notice]:
         notices, self._notices = self._notices, []
         return notices
 
     def load(self) -> Load:
-        load = load_of(self._admitted + self._waiting, self.pool)
+        load = load_of(self._admitted + self._waiting, self.pool, self.kv_cache.states)
         load.preemptions = self._preemptions
         load.drafts = self._speculator.counts if self._speculator else {}
         return load
@@ -166,6 +174,8 @@ class Scheduler:
         reach = self._policy.step_tokens
         streams = list(islice((s for s in self._admitted if s.decodes_within(reach)), 2))
         self._batch.build(plan, cast("list[Sequence]", running), streams)  # a prefetch never runs
+        for (sequence, _), span in zip(plan.owners, plan.spans, strict=True):
+            self.kv_cache.prepare(sequence, span)
         if plan.spans:
             self.in_flight.append(plan)
             self.kv_cache.begin_step()
@@ -179,7 +189,7 @@ class Scheduler:
             if sequence.epoch != epoch:
                 continue  # it was aborted, or preempted and will sample the same token again
             num_computed = span.start + len(span.tokens) - len(span.draft_samples)
-            self.kv_cache.publish(sequence, num_computed // BLOCK_TOKENS)
+            self.kv_cache.publish_span(sequence, span, num_computed)
             if result.failure is not None:
                 self.fail(sequence.submit.request, "grammar", result.failure)
             elif span.sample:
@@ -187,6 +197,7 @@ class Scheduler:
             elif num_computed == len(sequence.tokens):
                 self._notices.append(messages.Prefilled(sequence.submit.request))
                 self._finish(sequence)
+        self.kv_cache.release(plan.spans)
 
     def fetched(self, request: str, blocks: int) -> None:
         """Records that the prompt's first `blocks` blocks have arrived and are verified."""
@@ -205,7 +216,7 @@ class Scheduler:
     def end_load(self, copy: TierCopy, num_blocks: int | None = None) -> None:
         """Like `end_fetch`, for a load from a tier. Without `num_blocks`, the load timed out."""
         if sequence := self._loading.pop(copy, None):
-            if num_blocks is not None:
+            if num_blocks is not None and not copy.is_state:
                 sequence.loaded = num_blocks * BLOCK_TOKENS, copy.tier
             if sequence.state is State.LOADING:
                 self._requeue(sequence)
@@ -221,21 +232,19 @@ class Scheduler:
 
     def _acknowledge(self, request: str) -> int:
         first = self._requests[request][0]
-        num_cached = first.num_skipped_tokens(self.count_cached(first.hashes))
+        num_cached = first.num_skipped_tokens(self.count_usable(first.hashes))
         self._notices.append(messages.Accepted(request, num_cached))
         return num_cached
 
     def _is_busy(self, submit: Submit) -> bool:
-        present = (s for s in self._admitted + self._waiting if isinstance(s, Sequence))
-        rivals = [s for s in present if submit.is_background or not s.is_background]
+        present = self._admitted + self._waiting
         if submit.may_queue:
-            limit = self._policy.max_running + self._policy.max_queued
-            return exceeds_fair_share(submit.tenant, submit.choices, rivals, limit)
-        room = self.pool.size - self.load().non_preemptible_blocks
-        waiting = (blocks_for(s.num_pending) for s in rivals if s.state is State.WAITING)
-        room -= sum(map(self.pool.footprint, waiting))
+            limit = self.max_running + self._policy.max_queued
+            return exceeds_fair_share(
+                submit.tenant, submit.choices, rivals_of(submit, present), limit
+            )
         needed = blocks_for(len(submit.tokens)) - self.count_cached(submit.hashes)
-        return len(rivals) + submit.choices > self._policy.max_running or needed > room
+        return not can_start(submit, needed, present, self.pool, self.max_running)
 
     def _grow_or_preempt(self) -> bool:
         """Allocates blocks for newly sampled tokens. Returns False if the pool ran out."""
@@ -269,7 +278,7 @@ class Scheduler:
             if sequence.index and (sequence.submit is capped or self._fills_half(sequence)):
                 capped = sequence.submit
                 continue
-            if any(will_publish_for(leader, sequence) for leader in self._admitted):
+            if any(self.kv_cache.will_publish_for(leader, sequence) for leader in self._admitted):
                 sequence.is_following = True
                 continue
             while not (self._has_batch_slot() and self._admit(sequence, plan)):
@@ -282,7 +291,7 @@ class Scheduler:
                 self._preempt(victim)
 
     def _has_batch_slot(self) -> bool:
-        return len(self._admitted) < self._policy.max_running
+        return len(self._admitted) < self.max_running
 
     def _victim_for(self, sequence: BaseSequence) -> BaseSequence | None:
         """On admission, only an interactive sequence preempts.
@@ -299,31 +308,38 @@ class Scheduler:
     def _fills_half(self, sequence: BaseSequence) -> bool:
         """One request's choices get at most half of the batch, so that others can still run."""
         siblings = sum(other.submit is sequence.submit for other in self._admitted)
-        return siblings >= max(1, self._policy.max_running // 2)
+        return siblings >= max(1, self.max_running // 2)
 
     def _admit_prefetches(self, plan: Plan) -> None:
         """A prefetch may wait for another sequence's blocks, but never for room."""
         for prefetch in list(self._waiting_prefetches):
             leaders = (s for s in self._admitted if s.state is not State.FETCHING)
-            prefetch.is_following = any(will_publish_for(leader, prefetch) for leader in leaders)
+            prefetch.is_following = any(
+                self.kv_cache.will_publish_for(leader, prefetch) for leader in leaders
+            )
             if not (prefetch.is_following or self._admit(prefetch, plan)):
                 self._refuse(prefetch.submit.request, "busy")
                 self._finish(prefetch)
 
     def _admit(self, sequence: BaseSequence, plan: Plan) -> bool:
         """Returns False if there is no room. Missing KV comes from a tier, a peer, or compute."""
-        if not self.kv_cache.allocate(sequence):
+        kv_cache = self.kv_cache
+        if not kv_cache.allocate(sequence):
+            return False
+        first, copy = sequence.num_published_blocks, kv_cache.load_from_tier(sequence)
+        usable = kv_cache.usable_blocks(sequence.hashes, first)
+        fetches = sequence.wants_fetch and usable < sequence.submit.found_blocks
+        if not (copy or fetches or kv_cache.begin(sequence)):
             return False
         self._queue_of(sequence).remove(sequence)
         insort(self._admitted, sequence, key=_by_priority)
         self._fair_queue.mark_served(sequence)
         if sequence.matcher:
             sequence.matcher.start()
-        first = sequence.num_published_blocks
-        if copy := self.kv_cache.load_from_tier(sequence):
+        if copy:
             sequence.state, self._loading[copy] = State.LOADING, sequence
-        elif sequence.wants_fetch and first < sequence.submit.found_blocks:
-            sequence.state, sequence.num_cached_before_fetch = State.FETCHING, first * BLOCK_TOKENS
+        elif fetches:
+            sequence.state, sequence.num_cached_before_fetch = State.FETCHING, usable * BLOCK_TOKENS
             plan.fetches.append(Fetch(sequence.submit.request, first, list(sequence.block_table)))
         else:
             self._start(sequence)
@@ -349,7 +365,7 @@ class Scheduler:
         if self._speculator and span.draft:
             self._speculator.record(sequence, span.draft, num_new - 1)
             sequence.num_computed_tokens += num_new - 1
-            self.kv_cache.publish(sequence, (span.start + num_new) // BLOCK_TOKENS)
+            self.kv_cache.publish_span(sequence, span, span.start + num_new)
         request, new = sequence.submit.request, (result.tokens[:num_new], result.logprobs[:num_new])
         self._notices.append(messages.Tokens(request, sequence.choice, position, *new, finish))
         if finish:

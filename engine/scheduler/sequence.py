@@ -53,7 +53,9 @@ class BaseSequence:
         self.epoch = 0  # grows when the blocks are freed, which voids the steps in flight
         # Only the first choice fetches. The others wait for it, and share its blocks.
         self.wants_fetch = submit.source is not None and index == 0
-        self.has_tried_tiers = self.has_started = False
+        self.has_tried_tiers = self.has_tried_checkpoint = self.has_started = False
+        self.stops: list[int] = []  # where its next spans must end, for checkpoints
+        self.forks: set[int] = set()  # the stops that other prompts are likely to need too
         self.is_promoted = bool(submit.sessions) and not submit.is_background
         self.is_following = False  # it has waited for blocks that another sequence was computing
         # These three tell the router where the prefix came from.
@@ -93,13 +95,15 @@ class BaseSequence:
 
     def start(self) -> Started | None:
         """Returns a notice if this is the request's first start."""
-        self.state, self.wants_fetch, self.has_tried_tiers = State.RUNNING, False, False
+        self.state = State.RUNNING
+        self.wants_fetch = self.has_tried_tiers = self.has_tried_checkpoint = False
         self.num_computed_tokens = self.num_skipped_tokens(self.num_published_blocks)
         if self.index or self.has_started:
             return None
         self.has_started, hit, before = True, self.num_computed_tokens, self.num_cached_before_fetch
         cached = hit if before is None else min(before, hit)
-        return Started(self.submit.request, cached, min(self.num_fetched_tokens, hit), *self.loaded)
+        fetched, (loaded, tier) = min(self.num_fetched_tokens, hit), self.loaded
+        return Started(self.submit.request, cached, fetched, loaded, tier)
 
     def reset(self) -> None:
         self.epoch += 1
@@ -178,7 +182,7 @@ class Sequence(BaseSequence):
     def num_runnable(self) -> int:
         """An image's tokens wait for the encoder, and the last token for a slow grammar."""
         room = len(self.block_table) * BLOCK_TOKENS - self._spare_slots
-        end = min(self.length - self._awaits_mask(), room)
+        end = min(self.length - self._awaits_mask(), room, *self.stops[:1])
         for image in self._images_ahead() if self.submit.images else ():
             if (slot := self._image_slots.get(image.start)) is None or slot.embeddings is None:
                 return max(0, min(end, image.start) - self.num_computed_tokens)

@@ -7,7 +7,7 @@ only says how many it wants.
 
 from typing import NamedTuple, Protocol
 
-from baton.blocks import BLOCK_TOKENS, blocks_for
+from baton.blocks import BLOCK_TOKENS, MAX_STATE_DRAFTS, blocks_for
 from baton.messages import DraftCount, DraftSource
 from baton.specs import DraftSpec
 from engine.scheduler.acceptance import Acceptance
@@ -48,7 +48,9 @@ class Speculator:
         calibration: Calibration,
         pool: BlockPool,
         model: DraftSpec | None = None,
+        has_state: bool = False,
     ) -> None:
+        self._has_state = has_state
         self.drafter, self._calibration, self._pool = drafter, calibration, pool
         self._model_tokens = min(drafter.max_tokens, _MAX_MODEL_TOKENS) if model else 0
         self._fixed_tokens, self._acceptance = model.fixed_tokens if model else 0, Acceptance()
@@ -71,7 +73,8 @@ class Speculator:
         else:
             requests = self._profitable(decodes, max_tokens, max_seconds, replica)
         for decode, request in requests.items():
-            request.count = self._allocate(decode, request.count, reserve=len(decodes))
+            count = min(request.count, MAX_STATE_DRAFTS) if self._has_state else request.count
+            request.count = self._allocate(decode, count, reserve=len(decodes))
         return {decode: request for decode, request in requests.items() if request.count}
 
     def record(self, sequence: Sequence, draft: DraftRequest, accepted: int) -> None:

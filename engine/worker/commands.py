@@ -16,7 +16,7 @@ class CommandHandler:
 
     def __init__(self, core: EngineCore) -> None:
         self._core, self._scheduler = core, core.scheduler
-        self._reporter = Reporter(core.scheduler, core.offload.pools)
+        self._reporter = Reporter(core.scheduler, core.offload.pools, core.state_offload)
         self._contended: set[RouterLink] = set()  # the routers that report contention
         self._is_draining = False
         self._stalled_seconds = self._idle_seconds = 0.0

@@ -4,7 +4,7 @@ A step is `scheduler.plan`, the runner's `step`, then `commit`. While the runner
 calls `dispatch` and reports the previous step. A subclass provides the clock, threads and I/O.
 """
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from baton.messages import Load, Peer, Submit
 from baton.pauses import PauseBound
@@ -36,6 +36,14 @@ class Exchange(Protocol):
     def advance(self, *, stepped: bool = False) -> None: ...
 
 
+class States(NamedTuple):
+    """The state pool of a model with window or recurrent layers."""
+
+    slots: int
+    blocks: int  # a slot's size, in blocks
+    tiers: dict[Tier, BlockPool]
+
+
 class EngineCore:
     exchange: Exchange  # set by a subclass that has links; planning and `commit` do not need it
 
@@ -48,19 +56,31 @@ class EngineCore:
         dcp: int = 1,
         bound: PauseBound | None = None,
         draft: DraftSpec | None = None,
+        states: States | None = None,
     ) -> None:
         """`num_blocks` is each rank's."""
         self.policy, self._bound = policy, bound or PauseBound()
         pool = BlockPool(num_blocks * dcp, dcp=dcp)
         self.calibration = calibration = Calibration(Rates())
         self.offload = offload = OffloadManager(pool, tiers, calibration)
+        self.state_offload = states and OffloadManager(
+            BlockPool(states.slots), states.tiers, calibration, states.blocks
+        )
         self.budget, speculator = BackgroundBudget(calibration), None
         if drafter := policy.drafter():
-            speculator = Speculator(drafter, calibration, pool, draft)
+            speculator = Speculator(drafter, calibration, pool, draft, bool(states))
         self.limit = limit = StepLimit(calibration, self._bound)
         shift = DraftShift(1, 1 if draft.architecture.state_layers else 0) if draft else NO_SHIFT
         self.scheduler = Scheduler(
-            pool, policy, offload, self.budget, speculator, overlaps, limit, shift
+            pool,
+            policy,
+            offload,
+            self.budget,
+            speculator,
+            overlaps,
+            limit,
+            shift,
+            self.state_offload,
         )
 
     def dispatch(self, plan: Plan, now: float) -> None:
@@ -104,13 +124,15 @@ class EngineCore:
     def advance_transfers(self, *, stepped: bool = False) -> None:
         """Call it after `commit`, so that leases pin new blocks before a plan can evict them."""
         self.exchange.advance(stepped=stepped)
-        while self.offload.copies:
-            self._start_copy(self.offload.copies.pop(0))
+        for offload in filter(None, (self.offload, self.state_offload)):
+            while offload.copies:
+                self._start_copy(offload.copies.pop(0))
 
     def end_copy(self, copy: TierCopy, num_copied: int, seconds: float) -> None:
+        offload = self.state_offload if copy.is_state and self.state_offload else self.offload
         if copy.is_load and num_copied == len(copy.indices):
-            self.calibration.record_load(copy.tier, num_copied, seconds)
-        self.offload.end_copy(copy, num_copied)
+            self.calibration.record_load(copy.tier, num_copied * offload.entry_blocks, seconds)
+        offload.end_copy(copy, num_copied)
         self.scheduler.end_load(copy, num_copied)
 
     def load(self) -> Load:

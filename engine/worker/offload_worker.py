@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 import xxhash
@@ -18,20 +19,31 @@ from kvtransfer.tiers.disk import VERSION
 from kvtransfer.tiers.storage import CopyBlocks, OpenTiers
 
 
-async def open_tiers(group: GroupSpec, shards: Shards, fingerprint: bytes) -> dict[Tier, BlockPool]:
-    pools: dict[Tier, BlockPool] = {}
-    if not (group.host_blocks or group.disk_blocks):
-        return pools
+class Tiers(NamedTuple):
+    blocks: dict[Tier, BlockPool]
+    states: dict[Tier, BlockPool]
+
+
+async def open_tiers(group: GroupSpec, shards: Shards, fingerprint: bytes) -> Tiers:
     # A model's name may be a long path.
     name = group.model.name.encode(errors="surrogatepass")
     model = f"{quote(name, safe='')[-60:]}-{xxhash.xxh32_hexdigest(name)}"
     folder = Path(group.disk_folder, f"kv-{VERSION}", model, group.name)
-    config = OpenTiers(group.host_blocks, group.disk_blocks, str(folder), fingerprint)
-    records, dcp = await shards.open_tiers(config), group.layout.dcp
-    if group.host_blocks:
-        pools["host"] = BlockPool(group.host_blocks, dcp=dcp)
+    blocks = OpenTiers(group.host_blocks, group.disk_blocks, str(folder), fingerprint)
+    states = OpenTiers(group.host_states, group.disk_states, str(folder / "states"), fingerprint)
+    return Tiers(
+        await _open(shards, blocks, group.layout.dcp),
+        await _open(shards.states, states, 1) if shards.states else {},
+    )
+
+
+async def _open(shards: Shards, config: OpenTiers, dcp: int) -> dict[Tier, BlockPool]:
+    pools: dict[Tier, BlockPool] = {}
+    records = await shards.open_tiers(config) if config.host or config.disk else None
+    if config.host:
+        pools["host"] = BlockPool(config.host, dcp=dcp)
     if records is not None:
-        pools["disk"] = BlockPool(group.disk_blocks, [(r.slot, r.hash) for r in records], dcp)
+        pools["disk"] = BlockPool(config.disk, [(r.slot, r.hash) for r in records], dcp)
     return pools
 
 
@@ -56,7 +68,7 @@ class OffloadWorker:
         began = time.monotonic()
         deadline = asyncio.get_running_loop().call_later(self._timeout, self._time_out, copy)
         try:
-            num_copied = await self._shards.copy(job)
+            num_copied = await ((copy.is_state and self._shards.states) or self._shards).copy(job)
         finally:
             deadline.cancel()
         self._core.end_copy(copy, num_copied, time.monotonic() - began)

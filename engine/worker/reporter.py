@@ -8,6 +8,7 @@ from baton.hashing import promised_hashes
 from baton.messages import CachedPrefix, Changes, Frame, KVEvents, Load, Notice, Prefetch, Submit
 from baton.rates import Tier
 from engine.scheduler.block_pool import BlockPool
+from engine.scheduler.offload import OffloadManager
 from engine.scheduler.scheduler import Scheduler
 
 _MAX_SESSIONS = 10_000  # in the snapshot that a new router gets
@@ -18,9 +19,14 @@ class RouterLink(Hashable, Protocol):
 
 
 class Reporter:
-    def __init__(self, scheduler: Scheduler, tiers: dict[Tier, BlockPool]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, tiers: dict[Tier, BlockPool], states: OffloadManager | None
+    ) -> None:
         self._scheduler = scheduler
         self._pools: dict[Tier, BlockPool] = {"device": scheduler.pool, **tiers}
+        self._states: dict[Tier, BlockPool] = (
+            {"device": states.pool, **states.pools} if states else {}
+        )
         self._loads: dict[RouterLink, Load | None] = {}  # what each router was last told
         self._owners: dict[str, RouterLink] = {}
         self._promises: dict[str, list[bytes]] = {}
@@ -32,7 +38,7 @@ class Reporter:
         self._owners[submit.request] = router
         if not self._scheduler.has(submit.request):
             return
-        first = max(submit.found_blocks, self._scheduler.count_cached(submit.hashes))
+        first = max(submit.found_blocks, self._scheduler.count_usable(submit.hashes))
         if isinstance(submit, Submit) and (promised := promised_hashes(submit, first)):
             self._promises[submit.request] = self._events.promised[submit.request] = promised
         for session, time in submit.sessions.items():
@@ -44,10 +50,12 @@ class Reporter:
     def send_snapshot(self, router: RouterLink, load: Load) -> None:
         self.report(load)  # so that no event repeats what the snapshot holds
         self._loads[router] = load
-        cached = {tier: Changes(pool.hashes(), []) for tier, pool in self._pools.items()}
-        events = KVEvents(
-            self._events.number - 1, cached, dict(self._promises), [], dict(self._sessions), True
+        cached, checkpoints = (
+            {tier: Changes(pool.hashes(), []) for tier, pool in pools.items()}
+            for pools in (self._pools, self._states)
         )
+        events = KVEvents(self._events.number - 1, cached, dict(self._promises), snapshot=True)
+        events.sessions, events.checkpoints = dict(self._sessions), checkpoints
         router.send(Frame([], events, load))
 
     def remove(self, router: RouterLink) -> list[str]:
@@ -75,13 +83,17 @@ class Reporter:
 
     def _take_events(self) -> KVEvents | None:
         events = self._events
-        for tier, pool in self._pools.items():
-            if any(changes := pool.take_changes()):
-                events.tiers[tier] = Changes(*changes)
+        events.tiers, events.checkpoints = _changes(self._pools), _changes(self._states)
         events.settled = [r for r in self._promises if not self._scheduler.is_prefilling(r)]
         for request in events.settled:
             del self._promises[request]
-        if not (events.tiers or events.promised or events.settled or events.sessions):
+        has_changes = events.tiers or events.checkpoints
+        if not (has_changes or events.promised or events.settled or events.sessions):
             return None
         self._events = KVEvents(events.number + 1)
         return events
+
+
+def _changes(pools: dict[Tier, BlockPool]) -> dict[Tier, Changes]:
+    taken = ((tier, pool.take_changes()) for tier, pool in pools.items())
+    return {tier: Changes(*changes) for tier, changes in taken if any(changes)}

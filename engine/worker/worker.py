@@ -17,20 +17,18 @@ from cachetools import TTLCache
 from baton.link import ROUTER_PURPOSE, Link, listen
 from baton.messages import Command, GpuUse, Load, Peer, Resync, Submit, Tenant, WorkerInfo
 from baton.pauses import PauseBound
-from baton.rates import Tier
 from baton.specs import GroupSpec
 from engine.distributed.lockstep import Lockstep
 from engine.runner.gpu import GpuMonitor
 from engine.runner.grammar import Grammars
 from engine.runner.model_runner import ModelRunner
 from engine.scheduler.batch import Plan, Policy
-from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.calibration import initial_rates, with_draft_rates
 from engine.scheduler.offload import TierCopy
 from engine.scheduler.plan import GrammarMatcher, ImageSlot, StepOutput
 from engine.worker.commands import TICK_SECONDS, CommandHandler
-from engine.worker.core import EngineCore
-from engine.worker.offload_worker import OffloadWorker
+from engine.worker.core import EngineCore, States
+from engine.worker.offload_worker import OffloadWorker, Tiers
 from kvtransfer import exchange
 from kvtransfer.shards import Shards
 
@@ -58,27 +56,35 @@ class Worker(EngineCore):
         policy: Policy,
         runner: ModelRunner,
         shards: Shards,
-        tiers: dict[Tier, BlockPool],
+        tiers: Tiers,
         engine_thread: Executor,
         lockstep: Lockstep | None,
     ) -> None:
         num_blocks = len(runner.memory.blocks) - 1
         bound = PauseBound(group.model.targets.inter_token, group.shares_hardware, bool(lockstep))
         dcp, draft = group.layout.dcp, group.model.draft
-        super().__init__(num_blocks, policy, tiers, group.overlaps, dcp, bound, draft)
+        self._block_bytes, state, states = group.model.kv.block_bytes, group.model.state, None
+        self._state_bytes = state.block_bytes if state else 0
+        if memory := runner.pools.state_memory:
+            size = -(-self._state_bytes // self._block_bytes)
+            states = States(len(memory.blocks) - 1, size, tiers.states)
+        super().__init__(
+            num_blocks, policy, tiers.blocks, group.overlaps, dcp, bound, draft, states
+        )
         self._name, self._group, self.runner = name, group, runner
         self._engine_thread, self._lockstep = engine_thread, lockstep
         self._gpu_monitor = GpuMonitor(runner.kernels.device) if group.device == "cuda" else None
         self._gpu: GpuUse | None = None
         self.slow_transports: list[str] = []  # its ranks add to it
         self._offload_worker = OffloadWorker(self, shards, group.transfer_timeout, self._changed)
-        self._block_bytes = group.model.kv.block_bytes
         self.exchange: exchange.Exchange = exchange.Exchange(
             shards,
             self.scheduler.pool,
             self.scheduler,
             runner.images,
+            states=self.scheduler.kv_cache.states,
             block_bytes=self._block_bytes,
+            state_blocks=states.blocks if states else 0,
             timeout=group.transfer_timeout,
             on_change=self._changed,
             on_read=self.calibration.record_fetch,
@@ -113,8 +119,10 @@ class Worker(EngineCore):
             block_bytes=self._block_bytes,
             blocks_total=self.scheduler.pool.size,
             tier_blocks={tier: pool.size for tier, pool in self.offload.pools.items()},
+            state_bytes=self._state_bytes,
+            states_total=self.state_offload.pool.size if self.state_offload else 0,
             step_tokens=self.policy.step_tokens,
-            max_running=self.policy.max_running,
+            max_running=self.scheduler.max_running,
             mixed_prefill_tokens=self.policy.mixed_prefill_tokens,
             hardware=f"{group.device}@{host}" if group.shares_hardware else "",
             lockstep=self._name.rpartition("-dp")[0] if self._lockstep else "",  # its replica
@@ -150,12 +158,14 @@ class Worker(EngineCore):
     def load(self) -> Load:
         load = super().load()
         load.kv_bytes_received = self.exchange.pulls.blocks_received * self._block_bytes
+        load.kv_bytes_received += self.exchange.pulls.states_received * self._state_bytes
         load.kv_read_seconds = self.exchange.pulls.read_seconds
         load.images_encoded = self.runner.images.encoded if self.runner.images else 0
         load.grammars_compiled = self.grammars.compiled if self.grammars else 0
         load.failed_transfers = self.exchange.failures
         load.gpu, load.slow_transports = self._gpu, list(self.slow_transports)
         load.blocks_loaded, load.failed_copies = self.offload.blocks_loaded, self.offload.failures
+        load.failed_copies += self.state_offload.failures if self.state_offload else 0
         return load
 
     def matchers(self, submit: Submit) -> list[GrammarMatcher] | None:

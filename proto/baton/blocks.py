@@ -7,6 +7,7 @@ CHECKPOINT_BLOCKS = 4  # a state is cached only at the end of every fourth block
 CHECKPOINT_TOKENS = CHECKPOINT_BLOCKS * BLOCK_TOKENS
 # A state can be rewound by this many tokens, so rejected draft tokens leave no trace in it.
 UNSETTLED_TOKENS = 16
+MAX_STATE_DRAFTS = UNSETTLED_TOKENS // 2 - 1  # with overlap, two steps are unsettled at once
 
 DType = Literal["bfloat16", "float16", "float32"]
 

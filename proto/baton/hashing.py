@@ -2,19 +2,22 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from blake3 import blake3
 from msgspec.structs import replace
 
-from baton.blocks import BLOCK_TOKENS
+from baton.blocks import BLOCK_TOKENS, CHECKPOINT_BLOCKS, CHECKPOINT_TOKENS
 from baton.messages import Image, Submit
 
 HASH_BYTES = 16
 BACKGROUND_MARK = b"~"
 # Workers announce every fourth hash of the blocks that they will compute. A shorter shared prefix
 # is computed twice, which is faster than waiting for it.
-PROMISE_STRIDE = 4
+PROMISE_STRIDE = CHECKPOINT_BLOCKS
+# A chat template may write a turn's last tokens differently once it is history, as when it drops
+# an opening `<think>`. So the next prompt may leave this one by up to this many tokens early.
+_REWRITTEN_TOKENS = 16
 
 
 def cache_scope(account: str, salt: str | None) -> str:
@@ -64,9 +67,24 @@ def promised_hashes(submit: Submit, first: int) -> list[bytes]:
     return [BACKGROUND_MARK + each for each in hashes] if submit.is_background else hashes
 
 
-def reusable_blocks(tokens: int) -> int:
-    """How many of a prompt's blocks may come from a cache: all that are full.
+def reusable_blocks(tokens: int, has_state: bool = False) -> int:
+    """How many of a prompt's blocks a prefill worker hands over: all that are full.
 
     If they hold the whole prompt, its last token still runs for its logits, and writes no KV.
+    With a state they end at a checkpoint, early enough for the decode worker to have both of those
+    that the next turn may need.
     """
-    return tokens // BLOCK_TOKENS
+    return (min(checkpoints_near(tokens)) if has_state else tokens) // BLOCK_TOKENS
+
+
+def checkpoints_near(end: int) -> set[int]:
+    """The one or two positions from which a later prompt will go on, if it extends `end` tokens."""
+    return {n - n % CHECKPOINT_TOKENS for n in (end, max(end - _REWRITTEN_TOKENS, 0))}
+
+
+def last_checkpoint(hashes: Sequence[bytes], blocks: int, *held: Container[bytes]) -> int:
+    """How many of the first `blocks` blocks lie before a checkpoint that is in any of `held`."""
+    for count in range(blocks - blocks % CHECKPOINT_BLOCKS, 0, -CHECKPOINT_BLOCKS):
+        if any(hashes[count - 1] in own for own in held):
+            return count
+    return 0

@@ -32,11 +32,18 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     block_bytes: int
     blocks_total: int
     tier_blocks: dict[Tier, int] = {}
+    state_bytes: int = 0  # 0 if the model has no window or recurrent layers
+    states_total: int = 0
     max_running: int
     step_tokens: int
     mixed_prefill_tokens: int  # the most prompt tokens in one step beside running decodes
     hardware: str = ""  # equal for workers that share cores or a GPU; empty if unshared
     lockstep: str = ""  # equal for workers that step together; empty if it steps alone
+
+    @property
+    def state_blocks(self) -> int:
+        """How many blocks take as long to copy as one checkpoint."""
+        return -(-self.state_bytes // max(self.block_bytes, 1))
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -115,6 +122,7 @@ class Submit(Struct, tag=True, kw_only=True):
     sampling: Sampling = field(default_factory=Sampling)
     grammar: str | None = None  # of the whole output, in llguidance's Lark
     restrictions: Restrictions | None = None
+    shared_tokens: int = 0  # the system prompt and tools, which other sessions may begin with too
     found_blocks: int = 0  # the leading blocks that the router expects a cache to supply
     source: Peer | None = None  # a worker that holds those blocks, or soon will
     promise: str | None = None  # the request on `source` that is still producing them, if any
@@ -253,6 +261,7 @@ class KVEvents(Struct, array_like=True):
     settled: list[str] = []  # requests whose promised blocks are computed or cancelled
     sessions: dict[bytes, float] = {}  # sessions that have arrived, and when
     snapshot: bool = False
+    checkpoints: dict[Tier, Changes] = {}
 
 
 class GpuUse(Struct, array_like=True, frozen=True):
@@ -299,6 +308,8 @@ class Load(Struct, array_like=True):
     background: "Load | None" = None
     is_draining: bool = False
     drafts: dict[DraftSource, DraftCount] = {}
+    states_in_use: int = 0
+    states_cached: int = 0
     slow_transports: list[str] = []  # warnings, about KV transfers and collectives
 
     @property

@@ -145,8 +145,11 @@ class Migrations:
 
     def _prefetch(self, migration: _Migration, prefix: CachedPrefix) -> Prefetch | None:
         matcher = PrefixMatcher(prefix.hashes, len(prefix.hashes))
-        blocks = matcher.match(migration.source.cached["device"])
-        has_all = blocks <= matcher.match(migration.target.cached["device"])
+        blocks, held = (
+            worker.usable(prefix.hashes, matcher.match(worker.cached["device"]))
+            for worker in (migration.source, migration.target)
+        )
+        has_all = blocks <= held
         if not blocks or (has_all and not prefix.sessions):
             return None
         return Prefetch(

@@ -27,20 +27,24 @@ class Candidate:
         # In lockstep, `_join` makes `step` and these two the whole replica's.
         self.replica_decodes, self.replica_queue = load.decodes, self.queue
         self.own_step = self.step
-        # `in_pool` leading blocks are in the KV pool now. With the blocks that are worth loading
-        # from a tier, and those that are promised, it will have `blocks` after `seconds`.
-        self.in_pool = self.blocks = matcher.match(view.cached["device"])
+        # `in_pool` leading blocks are in the KV pool now, and `ready` of those need no compute.
+        # With what is worth loading from a tier, or is promised, `blocks` are after `seconds`.
+        hashes = matcher.hashes
+        self.in_pool = held = matcher.match(view.cached["device"])
+        self.ready = self.blocks = view.usable(hashes, held)
         self.seconds = 0.0
         for tier in view.info.tier_blocks:
-            if (more := matcher.match(view.cached.get(tier, ()), self.blocks)) > self.blocks:
-                loading = (more - self.in_pool) * rates.seconds_per_block(tier)
+            in_tier = matcher.match(view.cached.get(tier, ()), held)
+            if (more := view.usable(hashes, in_tier, with_tiers=True)) > self.blocks:
+                loading = self.moved_blocks(more) * rates.seconds_per_block(tier)
                 if loading < self.seconds + self.compute_seconds(self.blocks, more):
-                    self.blocks, self.seconds = more, loading
-        self.loaded = self.blocks - self.in_pool
+                    self.blocks, self.seconds, held = more, loading, in_tier
+        self.loaded = max(self.blocks - self.in_pool, 0)
         more = matcher.match_promised(view.promised, self.blocks) if view.promised else 0
         if view.promised and background:
             more = matcher.match_promised(view.promised, more, BACKGROUND_MARK)
-        if more > self.blocks:
+        # Once a prompt has passed a position, it is too late to ask for a checkpoint there.
+        if more > max(self.blocks, self.in_pool):
             self.blocks, self.seconds = more, self.queue + self.overhead * load.queued_tokens
 
     @property
@@ -74,11 +78,15 @@ class Candidate:
         start = self.load.queued_pairs // tokens - tokens // 2
         return sum(self.prefill_seconds(start, start + tokens, target))
 
+    def moved_blocks(self, end: int, held: int = 0) -> int:
+        """The size of what must be copied here for a prefix of `end` blocks, checkpoint and all."""
+        return max(end - max(held, self.in_pool), 0) + self.view.info.state_blocks
+
     def compute_seconds(self, first: int, end: int) -> float:
         return self.rates.prompt_seconds(first * BLOCK_TOKENS, end * BLOCK_TOKENS)
 
     def prefix(self) -> PrefixSource:
-        return PrefixSource(self.view, self.blocks, self.seconds, self.blocks == self.in_pool)
+        return PrefixSource(self.view, self.blocks, self.seconds, self.blocks == self.ready)
 
 
 def candidates_for(

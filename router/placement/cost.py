@@ -90,13 +90,14 @@ class _Planner:
         self, model: CostModel, request: PlacementRequest, workers: list[Candidate]
     ) -> None:
         self._request, self._workers, self._output_tokens = request, workers, model.output_tokens
-        self._blocks, self._reusable = blocks_for(request.tokens), reusable_blocks(request.tokens)
+        self._blocks = blocks_for(request.tokens)
+        self._reusable = reusable_blocks(request.tokens, bool(workers[0].view.info.state_bytes))
         holder = max(workers, key=_holder_rank)
         self._holder = holder.prefix()
         # A holder with no room to load from its tiers can offer only the blocks in its pool.
         fetches = model.fetches and not request.pin.prefill
         if not fetches or holder.loaded > max(_free_blocks(holder), 0):
-            self._holder = PrefixSource(holder.view, holder.in_pool if fetches else 0)
+            self._holder = PrefixSource(holder.view, holder.ready if fetches else 0)
         targets = model.targets
         fastest = min(workers, key=lambda w: w.rates.seconds_per_token).rates
         self._scale = targets.ttft  # converts `convex` of either latency to seconds
@@ -117,7 +118,8 @@ class _Planner:
 
     def _prefill(self, worker: Candidate, end: int) -> _Prefill:
         prefix, load = self._prefix_source(worker), worker.load
-        work, steps = worker.prefill_seconds(prefix.blocks * BLOCK_TOKENS, end, self._itl_target)
+        start = min(prefix.blocks * BLOCK_TOKENS, end)
+        work, steps = worker.prefill_seconds(start, end, self._itl_target)
         wait = self._wait_for_room(worker)
         ahead = max(worker.queue_seconds(self._itl_target), prefix.seconds)
         done = wait + ahead + work + steps
@@ -129,7 +131,7 @@ class _Planner:
         """Pulls the holder's longer prefix, if that costs less than computing it."""
         holder, rates = self._holder, worker.rates
         if holder.blocks > worker.blocks:
-            missing = holder.blocks - worker.blocks
+            missing = worker.moved_blocks(holder.blocks, worker.blocks)
             pull = rates.seconds_per_read + missing * rates.seconds_per_peer_block
             seconds = max(holder.seconds, worker.seconds) + pull
             # Computing delays the worker's other requests too, and waiting only this one.
@@ -164,7 +166,8 @@ class _Planner:
         is_slow = (
             missing > worker.view.info.mixed_prefill_tokens or local.work > self._longest_pause
         )
-        if remote and (must_be_remote or (is_slow and missing > BLOCK_TOKENS)):
+        gains = missing > BLOCK_TOKENS and self._reusable > local.prefix.blocks
+        if remote and (must_be_remote or (is_slow and gains)):
             tail = rates.prompt_seconds(self._reusable * BLOCK_TOKENS, request.tokens)
             done = max(self._transfer_done(remote, worker), local.wait) + tail
             options.append((remote, done, tail, local.eviction + remote.eviction))
@@ -183,8 +186,9 @@ class _Planner:
 
     def _transfer_done(self, remote: _Prefill, decode: Candidate) -> float:
         """Blocks are transferred as they are computed, so only the last chunk adds to prefill."""
-        moved, rates = self._reusable - decode.blocks, decode.rates
-        last = min(moved, remote.worker.view.info.step_tokens // BLOCK_TOKENS)
+        moved, rates = decode.moved_blocks(self._reusable, decode.blocks), decode.rates
+        info = remote.worker.view.info
+        last = min(moved, info.step_tokens // BLOCK_TOKENS + info.state_blocks)
         return rates.seconds_per_read + max(
             remote.done + last * rates.seconds_per_peer_block, moved * rates.seconds_per_peer_block
         )

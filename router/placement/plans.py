@@ -60,7 +60,9 @@ class Placement(Struct):
             commands.append((holder.worker, prefetch))
         if not self.prefill:
             return [*commands, (self.decode, replace(submit, **source))]
-        blocks, peer = reusable_blocks(len(submit.tokens)), self.prefill.info.peer
+        info = self.prefill.info
+        blocks = reusable_blocks(len(submit.tokens), bool(info.state_bytes))
+        blocks, peer = max(blocks, self.prefix.blocks), info.peer
         for_decode = replace(submit, found_blocks=blocks, source=peer, promise=submit.request)
         for_prefill = replace(_prefill_only(submit, blocks), **source)
         return [*commands, (self.prefill, for_prefill), (self.decode, for_decode)]
@@ -76,6 +78,7 @@ def _prefill_only(submit: Submit, blocks: int) -> Submit:
         hashes=submit.hashes[:blocks],
         images=[image for image in submit.images if image.start < blocks * BLOCK_TOKENS],
         max_tokens=0,
+        shared_tokens=submit.shared_tokens,
         found_blocks=blocks,
         is_background=submit.is_background,
     )

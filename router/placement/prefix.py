@@ -10,12 +10,12 @@ class PrefixMatcher:
     """Uses binary search: a worker evicts no block before its children, so hits form a prefix."""
 
     def __init__(self, hashes: list[bytes], blocks: int) -> None:
-        self._hashes, self._blocks = hashes, min(blocks, len(hashes))
+        self.hashes, self._blocks = hashes, min(blocks, len(hashes))
         self._last = 0  # tried first, since most workers have only the same system prompt
 
     def match(self, cached: Container[bytes], least: int = 0) -> int:
         """Returns how many leading blocks are in `cached`, or `least` if that is more."""
-        hashes, last, end = self._hashes, self._last, self._blocks
+        hashes, last, end = self.hashes, self._last, self._blocks
         if least >= end or hashes[least] not in cached:
             return least
         if not least < last < end or hashes[last - 1] not in cached or hashes[last] in cached:
@@ -24,7 +24,7 @@ class PrefixMatcher:
 
     def match_promised(self, checkpoints: Container[bytes], least: int, mark: bytes = b"") -> int:
         """Extends a match of `least` blocks with those that the worker is about to compute."""
-        hashes, stride = self._hashes, PROMISE_STRIDE
+        hashes, stride = self.hashes, PROMISE_STRIDE
         first = least + (-1 - least) % stride
         if first >= self._blocks or mark + hashes[first] not in checkpoints:
             return least

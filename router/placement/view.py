@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from baton.blocks import BLOCK_TOKENS, blocks_for
-from baton.hashing import promised_hashes
+from baton.hashing import last_checkpoint, promised_hashes
 from baton.messages import KVEvents, Load, Prefetch, Submit, WorkerInfo
 from baton.rates import Tier, pairs
 from router.placement.prefix import PrefixMatcher
@@ -34,6 +34,7 @@ class WorkerView:
     info: WorkerInfo
     load: Load = field(default_factory=Load)
     cached: dict[Tier, set[bytes]] = field(default_factory=lambda: {"device": set()})
+    checkpoints: dict[Tier, set[bytes]] = field(default_factory=lambda: {"device": set()})
     promised: Counter[bytes] = field(default_factory=Counter)
     measured_at: float = -float("inf")  # when it last ran a prompt
     silence: float = 0.0  # the seconds since its last frame
@@ -45,6 +46,13 @@ class WorkerView:
     @property
     def id(self) -> str:
         return self.info.peer.id
+
+    def usable(self, hashes: list[bytes], blocks: int, *, with_tiers: bool = False) -> int:
+        """Cuts a prefix of `blocks` blocks at its last checkpoint, if the model needs one."""
+        if not self.info.state_bytes:
+            return blocks
+        held = self.checkpoints.values() if with_tiers else [self.checkpoints["device"]]
+        return last_checkpoint(hashes, blocks, *held)
 
     def expected(self, *, with_background: bool = False) -> Load:
         """Returns the worker's load once it has received all that this router has sent."""
@@ -79,7 +87,9 @@ class WorkerView:
             context_tokens=decodes * end,
             blocks_in_use=blocks_for(end) - cached,
         )
-        promise = promised_hashes(submit, max(cached, submit.found_blocks))
+        promise = promised_hashes(
+            submit, max(self.usable(submit.hashes, cached), submit.found_blocks)
+        )
         self.unanswered[submit.request] = _Sent(load, promise, submit.is_background)
         self.promised.update(promise)
 
@@ -103,10 +113,11 @@ class WorkerView:
             self._event_number = None
             return False
         self._event_number = events.number
-        for tier, changes in events.tiers.items():
-            cached = self.cached.setdefault(tier, set())
-            cached.difference_update(changes.evicted)
-            cached.update(changes.stored)
+        for tiers, changed in ((self.cached, events.tiers), (self.checkpoints, events.checkpoints)):
+            for tier, changes in changed.items():
+                held = tiers.setdefault(tier, set())
+                held.difference_update(changes.evicted)
+                held.update(changes.stored)
         for request, hashes in events.promised.items():
             self._promises[request] = hashes
             self.promised.update(hashes)
@@ -115,7 +126,7 @@ class WorkerView:
         return True
 
     def _clear(self) -> None:
-        self.cached = {"device": set()}
+        self.cached, self.checkpoints = {"device": set()}, {"device": set()}
         while self._promises:
             self._withdraw(self._promises.popitem()[1])
 

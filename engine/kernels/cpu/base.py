@@ -79,6 +79,6 @@ def address(activations: Tensor | None) -> int | None:
 
 
 def c_batch(batch: Batch) -> CBatch:
-    addresses = (array.buffer_info()[0] for array in batch.arrays)
+    addresses = (array.buffer_info()[0] for array in batch.kernel_arrays)
     sequences = len(batch.block_table_starts)
     return CBatch(batch.num_tokens, sequences, *addresses, address(batch.features))

@@ -56,7 +56,6 @@ def parse_draft(raw: Config, target: Architecture) -> DraftArchitecture:
         raise SetupError(f"{what} ({name}) is not supported. {SUPPORTED}")
     # Without its vision tower, it takes an image's placeholders as ordinary tokens.
     shape = replace(parse_architecture(raw), vision=None)
-    _check_window(raw.get("text_config") or raw, target)
     head_size = min(shape.vocab_size, target.vocab_size)  # either may be padded
     return DraftArchitecture(kind="model", shape=shape, head_size=head_size)
 
@@ -64,7 +63,9 @@ def parse_draft(raw: Config, target: Architecture) -> DraftArchitecture:
 def mtp_of(target: Architecture) -> DraftArchitecture:
     """Describes the first MTP layer of the target's checkpoint, which has full attention."""
     if not target.draft_layers:
-        raise SetupError("the model has no MTP layer (num_nextn_predict_layers)")
+        raise SetupError(
+            "the model has no MTP layer (num_nextn_predict_layers or mtp_num_hidden_layers)"
+        )
     experts = target.experts
     shape = replace(
         target,
@@ -100,7 +101,7 @@ def _refuse_other_kinds(raw: Config, names: _Names) -> None:
 
 
 def _check_window(raw: Config, target: Architecture) -> None:
-    """Baton has only full attention, which equals a sliding window's up to the window's length."""
+    """A draft has only full attention, which equals a sliding window up to its length."""
     config = convert(raw, _Window)
     kinds = set(config.layer_types or ["sliding_attention"] * config.use_sliding_window)
     if others := kinds - {"full_attention", "sliding_attention"}:

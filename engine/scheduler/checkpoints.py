@@ -3,6 +3,8 @@
 A running sequence has one slot of the state pool, which every step updates in place. A checkpoint
 is a copy of that slot, named by the hash of the block that it ends. A prefix is a cache hit only up
 to a checkpoint, so checkpoints are taken where later prompts are likely to go on or to fork.
+
+None is promoted. Turns leave dead ends, such as dropped reasoning, which would outlast live ones.
 """
 
 from bisect import bisect_left, insort
@@ -47,7 +49,7 @@ class HybridCacheManager(KVCacheManager):
         least = max(_MIN_SPACING, state_offload.entry_blocks * BLOCK_TOKENS)
         self._spacing = _rounded_up(_rounded_up(least, step_tokens), CHECKPOINT_TOKENS)
         self._running: dict[BaseSequence, _Running] = {}
-        self._forks: set[int] = set()  # the slots of checkpoints that several prompts share
+        self._forks: dict[int, bytes] = {}  # by slot, the checkpoints that several prompts share
 
     def usable_blocks(self, hashes: list[bytes], num_blocks: int) -> int:
         return last_checkpoint(hashes, num_blocks, self.states)
@@ -89,8 +91,8 @@ class HybridCacheManager(KVCacheManager):
         self._running[sequence] = _Running(self._take_slot(source), sum(source))
         if not sequence.is_background:
             self.states.undemote(source)
-        # Another prompt left this one there, so a third is likely to do the same.
-        sequence.forks |= {_boundary(cached * BLOCK_TOKENS)} if usable < cached else set()
+        if cached >= usable + CHECKPOINT_BLOCKS:  # two prompts fork there, so a third may too
+            sequence.forks.add(_boundary(cached * BLOCK_TOKENS))
         sequence.stops = sorted(n for n in self._stops(sequence) if n > usable * BLOCK_TOKENS)
         return True
 
@@ -124,8 +126,7 @@ class HybridCacheManager(KVCacheManager):
         if sequence.is_background:
             self.states.demote(span.saves)
         elif end in sequence.forks:
-            self._forks.add(span.saves)
-            self.states.promote([span.saves])
+            self._forks[span.saves] = block_hash
         elif end not in _prompt_ends(sequence):
             (latest := self._running[sequence].latest).append(end)
             if len(latest) > 2:
@@ -144,15 +145,18 @@ class HybridCacheManager(KVCacheManager):
         ends = _prompt_ends(sequence) | checkpoints_near(sequence.num_tokens)
         ends.add(self.usable_blocks(hashes, len(hashes)) * BLOCK_TOKENS)
         for count in range(CHECKPOINT_BLOCKS, len(hashes) + 1, CHECKPOINT_BLOCKS):
-            if not (slot := self.states.find(hashes[count - 1])):
+            block_hash, end = hashes[count - 1], count * BLOCK_TOKENS
+            if not (slot := self.states.find(block_hash)):
                 continue
-            if count * BLOCK_TOKENS in ends or slot in self._forks:
-                self.states.pin([slot])
-                self.states.promote([slot] if sequence.is_promoted else [])
+            if end in sequence.forks:  # it may have come from a peer or a tier
+                self._forks[slot] = block_hash
+            if end in ends or self._forks.get(slot) == block_hash:
+                self.states.pin([slot])  # which makes it the most recently used
+                self.states.undemote([slot])
                 self.states.unpin([slot])
-                self._state_offload.save([hashes[count - 1]])
+                self._state_offload.save([block_hash])
             else:
-                self._demote(hashes[count - 1])
+                self._demote(block_hash)
 
     def free(self, sequence: BaseSequence) -> None:
         super().free(sequence)
@@ -194,7 +198,6 @@ class HybridCacheManager(KVCacheManager):
     def _take_slot(self, reusing: list[int] | None = None) -> int:
         """Returns 0 if every slot is pinned."""
         (slot,) = self.states.take_for([0], reusing or ()) or (0,)
-        self._forks.discard(slot)
         return slot
 
     def _undo_allocation(self, sequence: BaseSequence) -> bool:
@@ -204,7 +207,7 @@ class HybridCacheManager(KVCacheManager):
         return False
 
     def _demote(self, block_hash: bytes) -> None:
-        if (slot := self.states.find(block_hash)) and slot not in self._forks:
+        if (slot := self.states.find(block_hash)) and self._forks.get(slot) != block_hash:
             self.states.pin([slot])
             self.states.demote(slot)
             self.states.unpin([slot])

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from itertools import product
 from types import SimpleNamespace
 
+from baton.blocks import UNSETTLED_TOKENS
 from baton.hashing import block_hashes
 from baton.messages import Prefetch, Tokens
 from baton.rates import Rates
@@ -101,6 +102,7 @@ class Engine:
     """A token's "KV" is the token, and sampling reads the whole history back from the blocks.
 
     With `draft_model`, a second memory holds the draft's KV, which is written one token ahead.
+    With `slots`, a state is the tokens that it has seen, and how many of those are settled.
     """
 
     def __init__(
@@ -113,6 +115,7 @@ class Engine:
         drafter=None,
         dcp=1,
         draft_model=None,
+        slots=0,
     ):
         policy = DecodePolicy(32, max_running, max_queued)
         pool = BlockPool(blocks, dcp=dcp)
@@ -121,12 +124,16 @@ class Engine:
         self.offload = OffloadManager(
             pool, {k: BlockPool(n - n % dcp, dcp=dcp) for k, n in sizes.items()}, Calibration(rates)
         )
+        tiers = {tier: BlockPool(size // 3) for tier, size in sizes.items()}
+        self.state_offload = OffloadManager(BlockPool(slots), tiers, Calibration(rates), 2)
+        self.state_offload.copies, self.states = self.offload.copies, {}
         cheap = Calibration(Rates(seconds_per_step=1, seconds_per_decode=0.05))
-        speculator = drafter and Speculator(drafter, cheap, pool, draft_model)
+        speculator = drafter and Speculator(drafter, cheap, pool, draft_model, bool(slots))
         self.has_draft_model = bool(draft_model)
         self.shift = draft_model.shift if draft_model else NO_SHIFT
+        states = self.state_offload if slots else None
         self.scheduler = Scheduler(
-            pool, policy, self.offload, None, speculator, overlaps, None, self.shift
+            pool, policy, self.offload, None, speculator, overlaps, None, self.shift, states
         )
         self.memory, self.computed, self.notices = {}, 0, []
         self.masks = []  # each mask is listed with the output that it was used for
@@ -150,6 +157,8 @@ class Engine:
             self.write(span.block_table, span.start + span.is_cached, written, parts)
             self.computed += len(span.tokens)
             history = self.read(span, span.start + len(span.tokens))
+            if self.scheduler.kv_cache.states:
+                self.update_state(span, history)
             results += (sampled := [self.sample(s, history[: s.position]) for s in span.samples])
             if self.has_draft_model:
                 self.follow(span, history, sampled)
@@ -161,6 +170,14 @@ class Engine:
                 span.resolve(result_of[id(span.awaited)].tokens)
                 self.guess(span)
         self.scheduler.commit(plan, results)
+
+    def update_state(self, span, history):
+        published = self.state_offload.pool._hash_of
+        assert span.slot and span.slot not in published and span.saves not in published
+        settled, seen = self.states[span.restores or span.slot] if span.start else (0, [])
+        assert settled <= span.start and seen[: span.start] == history[: span.start]
+        assert 0 < len(history) - span.settled <= UNSETTLED_TOKENS
+        self.states[span.slot] = self.states[span.saves] = max(settled, span.settled), history
 
     def guess(self, span):
         while len(span.draft_samples) < span.num_drafts:
@@ -192,11 +209,14 @@ class Engine:
         for index in copy.indices[:count]:
             ends = [copy.blocks[index], (copy.tier, copy.slots[index])]
             source, target = reversed(ends) if copy.is_load else ends
+            if copy.is_state:
+                self.states[target] = self.states[source]
+                continue
             self.memory |= {
                 (target, *at): self.memory[source, *at]
                 for at in product(range(16), ["target", "draft"])
             }
-        self.offload.end_copy(copy, count)
+        (self.state_offload if copy.is_state else self.offload).end_copy(copy, count)
         self.scheduler.end_load(copy, count)
 
     def finish(self):

@@ -27,7 +27,7 @@ def load_ranks(spec, layout, blocks=40):
         groups = ParallelGroups(layout, rank)
         runner = ModelRunner(spec, CpuKernels(1), groups=groups)
         groups.connect(store, "127.0.0.1", 60, runner.kernels.device)
-        runner.reserve(blocks, STEP)
+        runner.reserve(blocks, STEP, state_slots=1)
         return runner
 
     with ThreadPoolExecutor(layout.ranks) as threads:
@@ -62,7 +62,9 @@ def teacher_force(runners, layout, prompts):
             ]
             for encoding in filter(None, map(runner.images.submit, inside) if inside else ()):
                 encoding.result()
-            span = Span(array("i", tokens[start : start + STEP]), start, table, None, inside)
+            span = Span(
+                array("i", tokens[start : start + STEP]), start, table, None, inside, slot=1
+            )
             parts.append(runner.logits(span))
         return torch.cat(parts)
 

@@ -68,6 +68,7 @@ def group(model, role, **changes):
         "name": role,
         "replicas": 1,
         "kv_blocks": 512,
+        "state_slots": 48 if model.state else 0,
         "threads": 2,
         "step_tokens": 64,
         "max_running": 32,

@@ -26,15 +26,18 @@ SOURCE = Peer("holder", "", "")
 class SchedulerMachine(RuleBasedStateMachine):
     """Requests, aborts, fetches and overlapped steps in any order, in a pool that is too small."""
 
-    max_plans, options = 3, MappingProxyType({})
+    max_plans, options, scale = 3, MappingProxyType({}), 1
 
     def __init__(self):
         super().__init__()
-        self.engine = Engine(blocks=9, **self.options)
+        self.engine = Engine(blocks=9 * self.scale, **self.options)
         self.copies, self.has_lost = self.engine.offload.copies, False
         self.scheduler = self.engine.scheduler
         self.requests, self.aborted, self.fetches, self.plans = {}, set(), {}, deque()
         self.matchers = []
+
+    def prompt(self, length, family):
+        return prompt(length, family)
 
     @rule(
         family=st.integers(0, 2),
@@ -49,7 +52,9 @@ class SchedulerMachine(RuleBasedStateMachine):
     )
     def submit(self, family, length, max_tokens, has_grammar, **rest):
         name = str(len(self.requests))
-        self.requests[name] = make_submit(name, prompt(length, family), max_tokens, **rest)
+        self.requests[name] = make_submit(
+            name, self.prompt(length, family), max_tokens * self.scale, **rest
+        )
         matchers = [Matcher() for _ in range(rest["choices"] * has_grammar)]
         self.matchers += matchers
         assert self.scheduler.submit(self.requests[name], matchers)
@@ -58,7 +63,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     def prefetch(self, family, length):
         name = str(len(self.requests))
         self.requests[name] = make_submit(
-            name, prompt(length, family), 0
+            name, self.prompt(length, family), 0
         )  # it must generate nothing
         assert self.scheduler.prefetch(prefetch(name, self.requests[name].tokens))
 
@@ -119,7 +124,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         sequences = self.scheduler._admitted
         held = Counter(block for s in sequences for block in s.block_table)
         held.update(block for blocks in self.scheduler.kv_cache._deferred for block in blocks)
-        held.update(block for copy in self.copies for block in copy.blocks)
+        held.update(block for copy in self.copies if not copy.is_state for block in copy.blocks)
         assert held == self.scheduler.pool._pins
         own = (s for s in sequences if s.state is not State.LOADING)
         assert all(
@@ -132,7 +137,8 @@ class SchedulerMachine(RuleBasedStateMachine):
     @invariant()
     def every_block_is_on_the_shard_of_its_position(self):
         tables = [s.block_table for s in self.scheduler._admitted]
-        tables += [table for copy in self.copies for table in (copy.blocks, copy.slots)]
+        copies = [copy for copy in self.copies if not copy.is_state]
+        tables += [table for copy in copies for table in (copy.blocks, copy.slots)]
         dcp = self.scheduler.pool.dcp
         assert all(block % dcp == i % dcp for table in tables for i, block in enumerate(table))
 
@@ -147,7 +153,8 @@ class SchedulerMachine(RuleBasedStateMachine):
                 self.end_a_copy(0, False)
         assert not any(tier.in_use for tier in self.engine.offload.pools.values())
         load = self.scheduler.load()
-        assert (load.running, load.waiting, load.blocks_in_use) == (0, 0, 0)
+        assert (load.running, load.waiting, load.blocks_in_use, load.states_in_use) == (0, 0, 0, 0)
+        assert not any(tier.in_use for tier in self.engine.state_offload.pools.values())
         assert not any(matcher.is_open for matcher in self.matchers)
         assert all(mask == output for mask, output in self.engine.masks)
         outputs = self.engine.outputs()
@@ -192,6 +199,30 @@ class SpreadWithEverything(SchedulerMachine):
     )
 
 
+class Hybrid(SchedulerMachine):
+    """A model with a state, in few slots. Prompts are longer, and some fork after 100 tokens."""
+
+    options, scale = Drafting.options | {"slots": 5, "tiered": True}, 3
+
+    def prompt(self, length, family):
+        return (prompt(100, family // 2) + prompt(200, family))[: length * 2 + length // 50 * 25]
+
+    @invariant()
+    def slots_are_pinned_by_their_users_alone(self):
+        cache = self.scheduler.kv_cache
+        held = Counter(slot for own in cache._running.values() for slot in (own.slot, own.source))
+        spans = [span for plan in self.plans for span in plan.spans]
+        held.update(slot for span in spans for slot in (span.slot, span.restores, span.saves))
+        held.update(slot for copy in self.copies if copy.is_state for slot in copy.blocks)
+        del held[0]
+        assert held == cache.states._pins
+
+
+class HybridWithEverything(Hybrid):
+    max_plans = 2
+    options = Hybrid.options | Spread.options | {"overlaps": True, "draft_model": draft_model(9)}
+
+
 TestScheduler, TestOverlapping = SchedulerMachine.TestCase, Overlapping.TestCase
 TestScheduler.settings = TestOverlapping.settings = settings(
     max_examples=300, stateful_step_count=40
@@ -207,3 +238,7 @@ TestDraftModel, TestDraftModelOverlapped = (
     WithDraftModelOverlapped.TestCase,
 )
 TestDraftModel.settings = TestDraftModelOverlapped.settings = TestDrafting.settings
+TestHybrid, TestHybridWithEverything = Hybrid.TestCase, HybridWithEverything.TestCase
+TestHybrid.settings = TestHybridWithEverything.settings = settings(
+    max_examples=50, stateful_step_count=40
+)

@@ -1,0 +1,96 @@
+"""Where a model with a state takes checkpoints, and what later prompts then compute."""
+
+import pytest
+
+from baton.messages import Started
+from tests.support.fake_engine import Engine, Oracle, draft_model, expected_output
+from tests.support.submits import make_submit, prompt
+
+
+def serve(engine, *submits):
+    """Returns the tokens that each request found cached."""
+    for submit in submits:
+        assert engine.scheduler.submit(submit)
+    while not engine.scheduler.is_idle or engine.offload.copies:
+        engine.finish()
+        while engine.offload.copies:
+            engine.copy(engine.offload.copies.pop(0))
+    for submit in submits:
+        for choice in range(submit.choices):
+            assert engine.outputs()[submit.request, choice] == expected_output(submit, choice)
+    cached = {notice.request: notice.cached_tokens for notice in engine.notices_of(Started)}
+    return [cached[submit.request] for submit in submits]
+
+
+def crowded(**options):
+    """Every slot already has a checkpoint, as in a worker that has run for a while."""
+    engine = Engine(blocks=512, slots=8, **options)
+    for name in range(8):
+        serve(engine, make_submit(f"old {name}", prompt(90, f"old {name}"), 1))
+    return engine
+
+
+@pytest.mark.parametrize("options", [{}, {"drafter": Oracle(), "draft_model": draft_model(5)}])
+@pytest.mark.parametrize("keeps_reply", [True, False])
+def test_a_turn_goes_back_less_than_one_interval_from_where_it_leaves_the_last(
+    keeps_reply, options
+):
+    """A template may drop the reply's reasoning, and with it the prompt's last tokens."""
+    engine, tokens, common = crowded(**options), prompt(130), 0
+    for turn in range(12):
+        submit = make_submit(str(turn), tokens, 150 + turn)
+        assert common - 64 <= serve(engine, submit)[0] <= common
+        tokens = (tokens + expected_output(submit, 0) if keeps_reply else tokens)[:-5]
+        common = len(tokens)
+        tokens = tokens + [99] + prompt(20 + 7 * turn, turn)
+
+
+@pytest.mark.parametrize(("hint", "cached"), [(200, [0, 192, 192]), (0, [0, 0, 192])])
+def test_sessions_share_a_system_prompt_at_once_with_a_hint_or_else_after_a_fork(hint, cached):
+    engine = crowded()
+    submits = [
+        make_submit(str(n), prompt(200) + prompt(200, n + 1), 200, shared_tokens=hint)
+        for n in range(3)
+    ]
+    assert [serve(engine, submit)[0] for submit in submits] == cached
+
+
+def test_a_burst_computes_its_common_prefix_once():
+    engine = Engine(blocks=512, slots=16)
+    submits = [make_submit(str(n), prompt(200) + prompt(200, n + 1), 2) for n in range(4)]
+    assert serve(engine, *submits) == [0, 192, 192, 192]
+
+
+def test_choices_start_together_from_the_prompts_checkpoint():
+    engine = Engine(blocks=512, slots=16, max_running=8)
+    serve(engine, make_submit("a", prompt(260), 1, choices=4))
+    assert engine.computed == 260 + 3 * 4
+
+
+def test_a_long_reply_pins_no_more_slots_than_a_short_one_and_evicts_few_checkpoints():
+    engine, most = crowded(), 0
+    engine.scheduler.submit(make_submit("long", prompt(10), 1500))
+    while (plan := engine.scheduler.plan()).spans:
+        most = max(most, engine.scheduler.load().states_in_use)
+        engine.run(plan)
+    assert most == 2
+    assert serve(engine, make_submit("again", prompt(90, "old 7"), 1)) == [64]
+
+
+def test_a_long_prompt_that_was_edited_in_the_middle_resumes_from_a_spare_checkpoint():
+    engine = Engine(blocks=512, slots=16)
+    serve(engine, make_submit("a", prompt(2000), 1))
+    assert serve(engine, make_submit("b", prompt(1500) + prompt(50, 1), 1)) == [1024]
+
+
+def test_an_evicted_checkpoint_comes_back_from_a_tier():
+    engine = Engine(blocks=512, slots=3, tiered=True)
+    for name in "abcd":
+        serve(engine, make_submit(name, prompt(90, name), 1))
+    again = make_submit("again", prompt(90, "a"), 3)
+    assert again.hashes[3] not in engine.scheduler.kv_cache.states
+    assert serve(engine, again) == [64]
+
+
+def test_more_requests_than_slots_take_turns():
+    serve(Engine(blocks=512, slots=2), *(make_submit(n, prompt(70, n), 70) for n in "abcd"))

@@ -29,6 +29,12 @@ class DeltaConfig(Struct, frozen=True, kw_only=True):
         return self.value_heads // self.key_heads
 
     @property
+    def channels(self) -> tuple[int, int, int]:
+        """The widths of all heads' q, k and v, which the convolution takes in that order."""
+        keys = self.key_heads * self.key_dim
+        return keys, keys, self.value_heads * self.value_dim
+
+    @property
     def matrix_floats(self) -> int:
         return self.group * self.key_dim * self.value_dim
 
@@ -42,10 +48,10 @@ class DeltaConfig(Struct, frozen=True, kw_only=True):
         width = 2 * self.key_dim + self.group * (self.value_dim + 2)
         return width + -width % 16
 
-    def ring_floats(self, dtype: DType) -> int:
-        return self.ring_tokens * self.ring_width * element_bytes(dtype) // 4
+    def ring_floats(self, input_bytes: int) -> int:
+        return self.ring_tokens * self.ring_width * input_bytes // 4
 
     def state_floats(self, dtype: DType) -> int:
         """The size of what one layer keeps for one key head, in float32s: a multiple of 64."""
-        floats = self.matrix_floats + self.ring_floats(dtype) + 1
+        floats = self.matrix_floats + self.ring_floats(element_bytes(dtype)) + 1
         return floats + -floats % 64

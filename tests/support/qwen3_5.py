@@ -49,7 +49,7 @@ VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2
 
 def write_qwen3_5(folder, *, moe=False, whole=True, tied=False, dtype="float32", seed=0, **changes):
     """`whole` nests the text model beside a vision tower, of which one tensor is written."""
-    text = (MOE if moe else DENSE) | {"dtype": dtype} | changes
+    text = (MOE if moe else DENSE) | changes
     config, prefix = text, "model.language_model" if whole else "model"
     shapes = {
         f"{prefix}.embed_tokens.weight": (text["vocab_size"], HIDDEN),
@@ -74,7 +74,8 @@ def write_qwen3_5(folder, *, moe=False, whole=True, tied=False, dtype="float32",
     tensors = {name: values.to(getattr(torch, dtype)) for name, values in tensors.items()}
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": tied}))
+    config = config | {"tie_word_embeddings": tied, "dtype": dtype}
+    (folder / "config.json").write_text(json.dumps(config))
     write_tokenizer(folder)
     return folder
 

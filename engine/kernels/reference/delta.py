@@ -24,7 +24,9 @@ class ReferenceDelta(ReferenceRows, DeltaKernels):
         spans = zip(pairwise(batch.starts), batch.slots, batch.settled, strict=True)
         for (first, end), slot, settled in spans:
             own = DeltaState(*(part[slot] for part in state))
-            out[first:end] = _run_span(inputs[first:end], rule, own, batch.positions[first], settled)
+            out[first:end] = _run_span(
+                inputs[first:end], rule, own, batch.positions[first], settled
+            )
         return self.rms_norm(out, rule.norm).flatten(1) * silu(z)
 
 

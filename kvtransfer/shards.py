@@ -19,13 +19,17 @@ class Shards:
     """Sends each block to the stripe that holds it. Without `dcp`, one stripe holds them all.
 
     The block or tier slot `id` is in stripe `id % dcp`, at index `id // dcp`.
+    `states` presents the state pools in the same way, with a slot for a block. Every rank has its
+    heads of every state, so they are one stripe.
     """
 
     def __init__(self, agents: Sequence[ShardAgent], dcp: int = 1) -> None:
         """`agents` are in rank order."""
         self._stripes, self._dcp = [Stripe(agents[rank::dcp]) for rank in range(dcp)], dcp
-        self.hello = Hello([stripe.pools for stripe in self._stripes])
-        self.states: Shards | None = None
+        states = [agent.states for agent in agents if agent.states]
+        self.states: Shards | None = Shards(states) if states else None
+        pools = [stripe.pools for stripe in self._stripes]
+        self.hello: Hello = Hello(pools, self.states.hello if self.states else None)
         self.is_on_gpu = agents[0].pool.gpu is not None
 
     async def read(
@@ -80,11 +84,15 @@ class Shards:
         sources = [shard for stripe in holder.stripes for shard in stripe]
         for stripe in self._stripes:
             stripe.forget(sources)
+        if self.states and holder.states:
+            self.states.forget(holder.states)
 
     def set_serving(self, serving: bool) -> None:
         """Says whether another worker may be reading."""
         for stripe in self._stripes:
             stripe.set_serving(serving)
+        if self.states:
+            self.states.set_serving(serving)
 
     def _part(self, copy: CopyBlocks, places: list[int]) -> CopyBlocks:
         return replace(

@@ -20,6 +20,10 @@ class ShardAgent(Protocol):
 
     pool: Shard
 
+    @property
+    def states(self) -> "ShardAgent | None":
+        """The same for the rank's state pool."""
+
     def read(
         self,
         sources: Sequence[Shard],

@@ -29,7 +29,8 @@ def _damage_reads(switch: Path) -> None:
     def transfer_and_flip(agent: Agent, *arguments: Any) -> None:
         transfer(agent, *arguments)  # synchronous within one host, so the bytes have arrived
         if random.random() < _SHARE and switch.exists():
-            data = agent._memory.blocks[random.choice(arguments[-1].local)].reshape(-1)
+            read = arguments[-1]
+            data = read.memory.blocks[random.choice(read.local)].reshape(-1)
             data[random.randrange(len(data))] ^= 0x40
 
     Agent._transfer = transfer_and_flip  # type: ignore[method-assign, assignment]

@@ -102,6 +102,14 @@ class Group(Struct, kw_only=True):
         Size | None, about(_TIER.format("in host memory"), flag="`--kv-host-memory`")
     ] = None
     kv_disk: Annotated[Size | None, about(_TIER.format("on disk"), flag="`--kv-disk`")] = None
+    state_share: Annotated[
+        Annotated[float, Meta(ge=0.01, le=0.99)] | None,
+        about(
+            "The share of `kv_memory` and of each tier that holds the [states]"
+            "(configuration.md#states) of window and recurrent layers, if the model has any",
+            default="what sessions of 24,576 tokens need, and more for a full batch",
+        ),
+    ] = None
     threads: Annotated[
         _Count | None,
         about(
@@ -134,7 +142,7 @@ class Group(Struct, kw_only=True):
             "The most [draft tokens](drafts.md) per sequence and step, within "
             "what is left of `step_tokens` and `max_running`. 0 turns speculative decoding off",
             flag="`--draft-tokens`",
-            default="32",
+            default="32, or 7 for a model with [states](configuration.md#states)",
         ),
     ] = None
     transfer_timeout: Annotated[

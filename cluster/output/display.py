@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from baton.blocks import BLOCK_TOKENS
+from baton.models.cache import KVSpec
 from baton.specs import DraftSpec, GroupSpec
 from cluster.config.sizes import show_size
 
@@ -38,10 +39,13 @@ def show_plan(groups: list[GroupSpec]) -> None:
             f"{_hardware(group)} with {show_size(group.rank_bytes)} of {kinds} weights and "
             f"{pool} of {'FP8 ' if model.fp8_kv else ''}KV "
             f"({tokens:,} tokens a worker, {tokens * group.workers:,} in all); "
-            f"{_tiers(group)}context {model.max_context:,}"
+            f"{_tiers(group, group.host_blocks * BLOCK_TOKENS, group.disk_blocks * BLOCK_TOKENS)}"
+            f"context {model.max_context:,}"
         )
         if model.draft:
             say(f"  {_draft(model.draft, group)}")
+        if model.state:
+            say(f"  {_states(model.state, group)}")
     if any(group.measures_pool for group in groups):
         say("KV on a GPU is an estimate: each worker measures what is free once it has loaded.")
 
@@ -52,10 +56,22 @@ def _draft(draft: DraftSpec, group: GroupSpec) -> str:
     kind = kinds.get(draft.architecture.kind, "the model's own layer")
     fixed = f"; always {draft.fixed_tokens} a step" if draft.fixed_tokens else ""
     kv = model.kv.shard(group.layout)
+    share = sum(part.block_bytes for part in kv.parts if part.draft) / kv.block_bytes
     return (
         f"of which the draft {draft.name} ({kind}{fixed}) has {show_size(group.draft_bytes)} of "
         f"{'INT8' if draft.int8 else model.dtype} weights and "
-        f"{kv.parts[-1].block_bytes / kv.block_bytes:.1%} of the KV"
+        f"{share:.1%} of the KV"
+    )
+
+
+def _states(state: KVSpec, group: GroupSpec) -> str:
+    names = {"window": "window", "delta": "recurrent"}
+    layers = " and ".join(names[part.kind] for part in state.parts)
+    size = show_size(group.state_slots * state.shard(group.layout).block_bytes)
+    tiers = _tiers(group, group.host_states, group.disk_states)
+    return (
+        f"and {size} for the states of its {layers} layers ({group.state_slots:,} slots a worker); "
+        f"{tiers}a running sequence or a cached checkpoint takes one"
     )
 
 
@@ -63,11 +79,9 @@ def _count(group: GroupSpec) -> str:
     return f"{group.bounds.min} to {group.bounds.max}" if group.bounds else str(group.replicas)
 
 
-def _tiers(group: GroupSpec) -> str:
-    places = {"in host memory": group.host_blocks, f"in {group.disk_folder}": group.disk_blocks}
-    return "".join(
-        f"{n * BLOCK_TOKENS:,} more a worker {where}; " for where, n in places.items() if n
-    )
+def _tiers(group: GroupSpec, host: int, disk: int) -> str:
+    places = {"in host memory": host, f"in {group.disk_folder}": disk}
+    return "".join(f"{n:,} more a worker {where}; " for where, n in places.items() if n)
 
 
 def _hardware(group: GroupSpec) -> str:

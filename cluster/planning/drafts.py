@@ -4,8 +4,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from baton.blocks import MAX_STATE_DRAFTS
 from baton.errors import SetupError
 from baton.hub.model_dir import CONFIG, WEIGHT_INDEX, has_tokenizer, read_json
+from baton.models.architecture import Architecture
 from baton.models.draft import DraftArchitecture
 from baton.models.families.drafts import SUPPORTED, is_eagle3, mtp_of, parse_draft
 from baton.specs import DraftSpec, ModelSpec
@@ -13,6 +15,7 @@ from baton.vocabulary.load import load_vocabulary
 from cluster.config import Draft, Model
 from cluster.planning.sources import find_config
 from cluster.planning.weight_size import parameters
+from cluster.planning.windows import without_idle_window
 
 
 def resolve_draft(model: Model, target: ModelSpec, *, with_weights: bool) -> DraftSpec | None:
@@ -22,6 +25,7 @@ def resolve_draft(model: Model, target: ModelSpec, *, with_weights: bool) -> Dra
     try:
         spec = _own_layer(target) if draft.is_mtp else _checkpoint(draft, target, with_weights)
         _check_experts(spec.architecture, model)
+        _check_states(spec.architecture.shape, draft, target)
     except SetupError as error:
         reason = str(error).removesuffix(".")
         raise SetupError(f"{model.title} cannot use the draft {draft.source}: {reason}.") from None
@@ -49,6 +53,8 @@ def _checkpoint(draft: Draft, target: ModelSpec, with_weights: bool) -> DraftSpe
     folder = path.parent.absolute()
     served = replace(target.architecture, max_positions=target.max_context)
     architecture = parse_draft(read_json(path), served)
+    shape = without_idle_window(architecture.shape, target.max_context)
+    architecture = replace(architecture, shape=shape)
     if architecture.kind == "model":
         # A config that is named directly is for planning, and may lie among any other files.
         is_folder = hub is not None or path != Path(draft.source).expanduser()
@@ -100,6 +106,25 @@ def _check_vocabulary(draft: DraftArchitecture, folder: Path | None, target: Pat
         raise SetupError(
             f"its vocab_size is {draft.shape.vocab_size}, and the model's tokenizer has "
             f"{wanted.size} tokens. {advice}"
+        )
+
+
+def _check_states(shape: Architecture, draft: Draft, target: ModelSpec) -> None:
+    """A draft's cache is in blocks only, and a target's state can be rewound only so far."""
+    if shape.delta:
+        raise SetupError(
+            "it has recurrent layers, and a draft may have only full attention. "
+            "Try `draft: mtp`, or an EAGLE-3 draft"
+        )
+    if shape.window:
+        raise SetupError(
+            f"its layers have a sliding_window of {shape.window.tokens} tokens, which is "
+            "supported only with a max_context of at most that"
+        )
+    if target.state and (draft.fixed_tokens or 0) > MAX_STATE_DRAFTS:
+        raise SetupError(
+            f"fixed_tokens is {draft.fixed_tokens}, but the model's window or recurrent layers "
+            f"allow at most {MAX_STATE_DRAFTS}"
         )
 
 

@@ -25,10 +25,17 @@ from cluster.config import Model
 from cluster.config.paths import read_template
 from cluster.planning.drafts import resolve_draft
 from cluster.planning.sources import find_config
+from cluster.planning.windows import without_idle_window
 
 # From Kimi K2.5's model card. Its config holds only library defaults.
 _KIMI_THINKING = SamplingOptions(temperature=1.0, top_p=0.95)
 _KIMI_INSTANT = SamplingOptions(temperature=0.6, top_p=0.95)
+# Tokens that end a turn, though some revisions' files do not say so.
+_TURN_ENDS = {
+    "kimi_k2": ["<|im_end|>"],
+    "kimi_k25": ["<|im_end|>"],
+    "gpt_oss": ["<|return|>", "<|call|>"],
+}
 
 
 def resolve_model(model: Model, *, with_weights: bool = True) -> ModelSpec:
@@ -52,6 +59,8 @@ def _read_spec(model: Model, path: Path, hub: HubSource | None) -> ModelSpec:
             f"max_context is {model.max_context}, but {model.source} has only "
             f"{architecture.max_positions} positions."
         )
+    max_context = model.max_context or architecture.max_positions
+    architecture = without_idle_window(architecture, max_context)
     generation = read_json(folder / "generation_config.json", required=False)
     defaults, is_kimi = _generation_defaults(folder, generation), architecture.family == "kimi_k25"
     return ModelSpec(
@@ -64,7 +73,7 @@ def _read_spec(model: Model, path: Path, hub: HubSource | None) -> ModelSpec:
         int8=model.quantize == "int8",
         fp8_kv=model.kv_dtype == "fp8",
         deterministic=model.deterministic,
-        max_context=model.max_context or architecture.max_positions,
+        max_context=max_context,
         stop_tokens=_stop_tokens(folder, config, generation),
         defaults=model.defaults.over(_KIMI_THINKING if is_kimi else defaults),
         instant_defaults=model.defaults.over(_KIMI_INSTANT) if is_kimi else None,
@@ -113,8 +122,7 @@ def _stop_tokens(folder: Path, config: dict[str, Any], generation: dict[str, Any
     settings = read_json(folder / "tokenizer_config.json", required=False)
     name = settings.get("eos_token")
     names = [name.get("content") if isinstance(name, dict) else name]
-    if config["model_type"] in ("kimi_k2", "kimi_k25"):
-        names.append("<|im_end|>")  # K2.5 ends its turns with it, though no file says so
+    names += _TURN_ENDS.get(config["model_type"], [])
     added = read_json(folder / "tokenizer.json", required=False).get("added_tokens") or [
         token | {"id": int(number)}
         for number, token in settings.get("added_tokens_decoder", {}).items()

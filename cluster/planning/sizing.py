@@ -7,8 +7,10 @@ from typing import Any
 
 import msgspec
 
-from baton.blocks import BLOCK_TOKENS
+from baton.blocks import BLOCK_TOKENS, CHECKPOINT_BLOCKS, MAX_STATE_DRAFTS
 from baton.errors import SetupError
+from baton.models.layout import Layout
+from baton.pools import PoolSizes, divide_pool, divide_tier
 from baton.specs import IMAGE_CACHE_BYTES, Bounds, GroupSpec, ModelSpec
 from cluster.config import Config, Model
 from cluster.config.group import Group
@@ -23,8 +25,8 @@ _CUDA_PROCESS_BYTES = 2 << 30  # includes CUDA's libraries, the compiler and pin
 # The KV pools' share of the host memory that weights leave. Pools are committed lazily, so a second
 # cluster started meanwhile sees the same memory as free. At this share both still fit.
 _KV_SHARE = 0.4
-_MIN_BLOCKS = 2
 _MAX_TIER_BLOCKS = 1 << 22  # routers keep every block's hash in memory
+_MAX_TIER_STATES = _MAX_TIER_BLOCKS // CHECKPOINT_BLOCKS
 _GPU_USABLE_SHARE = 0.9
 _GPU_WORKSPACE_BYTES = 6 << 30
 _GPU_WORKSPACE_SHARE = 0.25  # caps the workspace, since a small GPU runs small models
@@ -62,22 +64,27 @@ class _GroupNeeds:
         supervisor = _PROCESS_BYTES if layout.ranks > 1 else 0
         ranks = sum(_CUDA_PROCESS_BYTES if self.gpu else _PROCESS_BYTES + w for w in self.weights)
         images = layout.dp * IMAGE_CACHE_BYTES if self.model.architecture.vision else 0
-        tier = layout.dp * self.tier_blocks("kv_host_memory") * self.model.kv.block_bytes
-        return ranks + supervisor + images + tier
+        tier = self.tier("kv_host_memory")
+        # The host tier has a spare slot, and the disk tier may stage two.
+        slots = tier.slots + bool(tier.slots) + 2 * bool(self.tier("kv_disk").slots)
+        tiers = layout.dp * PoolSizes(tier.blocks, slots).bytes(self.model, Layout())
+        return ranks + supervisor + images + tiers
 
-    def tier_blocks(self, setting: str) -> int:
+    def tier(self, setting: str) -> PoolSizes:
         """A tier's size covers a whole worker, which stores a replicated KV head only once.
 
         With `dcp`, each of those shards has an equal part of the blocks.
         """
-        size, block_bytes = parse_size(getattr(self.group, setting) or 0), self.model.kv.block_bytes
-        dcp = self.group.dcp
-        if 0 < size < dcp * block_bytes:
-            least = "one block" if dcp == 1 else f"one block for each of {dcp} shards"
-            raise SetupError(
-                f"{self} has a {setting} below {least}, {show_size(dcp * block_bytes)}."
-            )
-        return min(size // block_bytes, _MAX_TIER_BLOCKS) // dcp * dcp
+        model, dcp = self.model, self.group.dcp
+        if not (size := parse_size(getattr(self.group, setting) or 0)):
+            return PoolSizes(0, 0)
+        least = PoolSizes(dcp, 1 if model.state else 0).bytes(model, Layout())
+        if size < least:
+            what = "one block" if dcp == 1 else f"one block for each of {dcp} shards"
+            what += " and one state" if model.state else ""
+            raise SetupError(f"{self} has a {setting} below {what}, {show_size(least)}.")
+        blocks, slots = divide_tier(model, size, dcp, self.group.state_share)
+        return PoolSizes(min(blocks, _MAX_TIER_BLOCKS) // dcp * dcp, min(slots, _MAX_TIER_STATES))
 
     def __str__(self) -> str:
         return f"The group {self.group.title} of {self.model.name}"
@@ -103,8 +110,11 @@ def plan_groups(
     share = _default_cpu_pool(local, config.routers, free, preferred_pool) if local else 0
     specs = []
     for model, spec, own in zip(config.models, models, needs, strict=True):
-        pools = [(need, _pool_blocks(need, share)) for need in own]
-        decode_pools = (n * need.group.dcp for need, n in pools if need.group.role == "decode")
+        # A context that nobody asked for is cut to fit, so that it never crowds out the states.
+        pools = [(need, _pool_sizes(need, share, model.max_context or 0)) for need in own]
+        decode_pools = (
+            n.blocks * need.group.dcp for need, n in pools if need.group.role == "decode"
+        )
         tokens = BLOCK_TOKENS * max(decode_pools)
         if (model.max_context or 0) > tokens:
             raise SetupError(
@@ -135,6 +145,11 @@ def _model_needs(model: Model, spec: ModelSpec) -> list[_GroupNeeds]:
             need.group.layout.check(spec.architecture)
         except SetupError as error:
             raise SetupError(f"{need} cannot run: {error}.") from None
+        if spec.state and (need.group.draft_tokens or 0) > MAX_STATE_DRAFTS:
+            raise SetupError(
+                f"{need} has draft_tokens {need.group.draft_tokens}, but the model's window or "
+                f"recurrent layers allow at most {MAX_STATE_DRAFTS}. Lower it, or leave it out."
+            )
     return needs
 
 
@@ -206,20 +221,22 @@ def _gpu_pool(need: _GroupNeeds, gpu: _GpuBudget) -> int:
     return usable - weights
 
 
-def _pool_blocks(need: _GroupNeeds, cpu_pool: int) -> int:
+def _pool_sizes(need: _GroupNeeds, cpu_pool: int, context: int) -> PoolSizes:
     group, model = need.group, need.model
     share = _gpu_pool(need, need.gpu) if need.gpu else cpu_pool
     size = share if group.kv_memory is None else parse_size(group.kv_memory)
-    block_bytes = model.kv.shard(group.layout).block_bytes
-    blocks = size // block_bytes
-    if blocks < _MIN_BLOCKS:
+    layout, running = group.layout, _scheduler_settings(need)["max_running"]
+    sizes = divide_pool(model, layout, size, running, share=group.state_share, context=context)
+    if not sizes.is_enough(model):
+        least = PoolSizes.least(model)
+        needed = PoolSizes(least.blocks, least.slots + 1).bytes(model, layout)  # with slot 0
+        states = f", as it keeps {least.slots} states or more" if least.slots else ""
         raise SetupError(
             f"Too little memory: kv_memory (--kv-memory) comes to {show_size(size)} a rank, and "
-            f"{model.name} needs at least {show_size(_MIN_BLOCKS * block_bytes)}."
+            f"{model.name} needs at least {show_size(needed)}{states}."
         )
-    if group.kv_memory is None and not need.gpu:
-        blocks = min(blocks, model.useful_blocks(_scheduler_settings(need)["max_running"]))
-    return blocks
+    is_capped = group.kv_memory is None and not need.gpu
+    return sizes.capped(model, layout, running) if is_capped else sizes
 
 
 def _scheduler_settings(need: _GroupNeeds) -> dict[str, Any]:
@@ -230,18 +247,19 @@ def _scheduler_settings(need: _GroupNeeds) -> dict[str, Any]:
         decode_tokens = 1024 if need.has_prefill else 2048
         tokens = 8192 if need.group.role == "prefill" else decode_tokens
         defaults = {"step_tokens": tokens, "max_running": 256, "max_queued": 512, "backlog_pace": 0}
-    defaults["draft_tokens"] = 32
+    defaults["draft_tokens"] = MAX_STATE_DRAFTS if need.model.state else 32
     given = {name: getattr(need.group, name) for name in defaults}
     return defaults | {name: value for name, value in given.items() if value is not None}
 
 
 def _group_spec(
-    need: _GroupNeeds, model: ModelSpec, blocks: int, share: int, cores: int, config: Config
+    need: _GroupNeeds, model: ModelSpec, sizes: PoolSizes, share: int, cores: int, config: Config
 ) -> GroupSpec:
     group, gpu = need.group, need.gpu
     # Ranks that step together need their cores at the same moment, so they cannot share them.
     together = group.layout.ranks if group.layout.lockstep else group.layout.shards
-    pool = 0 if gpu else blocks * model.kv.shard(group.layout).block_bytes
+    pool = 0 if gpu else sizes.bytes(model, group.layout)
+    host, disk = need.tier("kv_host_memory"), need.tier("kv_disk")
     return GroupSpec(
         name=group.title,
         role=group.role,
@@ -251,11 +269,15 @@ def _group_spec(
         drain_timeout=group.drain_timeout,
         accounts=group.accounts,
         nodes=group.nodes,
-        kv_blocks=blocks,
+        kv_blocks=sizes.blocks,
+        state_slots=sizes.slots,
+        state_share=group.state_share if model.state else None,
         threads=group.threads or max(1, cores // together),
         transfer_timeout=group.transfer_timeout,
-        host_blocks=need.tier_blocks("kv_host_memory"),
-        disk_blocks=need.tier_blocks("kv_disk"),
+        host_blocks=host.blocks,
+        disk_blocks=disk.blocks,
+        host_states=host.slots,
+        disk_states=disk.slots,
         disk_folder=str(config.disk_folder),
         layout=group.layout,
         step_timeout=group.step_timeout,

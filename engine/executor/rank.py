@@ -22,6 +22,7 @@ from baton.errors import SetupError
 from baton.hub.fetch import fetch_model
 from baton.link import Handler, Link, dial, listen
 from baton.messages import Peer, WorkerInfo
+from baton.pools import PoolSizes
 from baton.specs import GroupSpec
 from engine.distributed.groups import ParallelGroups
 from engine.distributed.lockstep import Lockstep
@@ -35,7 +36,7 @@ from engine.kernels.batch import Batch
 from engine.kernels.cpu.library import STACK_BYTES
 from engine.kernels.interface import Kernels
 from engine.runner.drafting import DraftPass
-from engine.runner.gpu import num_gpu_blocks
+from engine.runner.gpu import gpu_pool_sizes
 from engine.runner.model_runner import ModelRunner
 from engine.scheduler.batch import Policy
 from engine.worker.offload_worker import open_tiers
@@ -97,8 +98,10 @@ class Rank:
     async def reserve(self) -> RankInfo:
         groups, name = self._groups, f"{self._replica}/{self._groups.rank}"
         await self._on_thread(self._reserve)
-        heads = self._group.model.kv.heads(groups.layout, groups.rank)
-        self.agent = Agent(name, self.runner.memory, heads)
+        model, pools = self._group.model, self.runner.pools
+        heads = model.kv.heads(groups.layout, groups.rank)
+        state_heads = model.state.heads(groups.layout, groups.rank) if model.state else []
+        self.agent = Agent(name, pools.memory, heads, pools.state_memory, state_heads)
         self._cleanup.push_async_callback(asyncio.to_thread, self.agent.close)
         self._spawn(self._watch_agent(), "its NIXL agent")
         call_soon, transports = (
@@ -108,7 +111,8 @@ class Rank:
         transports.on_warning = partial(call_soon, self._report_slow, transports.warnings)
         transports.on_warning()
         peer = Peer(name, "", "") if groups.is_single_rank else await self._listen(name)
-        return RankInfo(peer, os.getpid(), self.agent.pool)
+        states = self.agent.states.pool if self.agent.states else None
+        return RankInfo(peer, os.getpid(), self.agent.pool, states)
 
     async def start(self, infos: list[RankInfo], weights: int) -> WorkerInfo | None:
         info = await self._start_worker(infos, weights) if self._groups.shards.is_leader else None
@@ -129,7 +133,10 @@ class Rank:
     async def _start_worker(self, infos: list[RankInfo], weights: int) -> WorkerInfo:
         groups, group = self._groups, self._group
         own = [infos[rank] for rank in groups.shards.members]
-        agents = [RemoteAgent(await self._dial(info, _TRANSFERS), info.pool) for info in own[1:]]
+        agents = [
+            RemoteAgent(await self._dial(info, _TRANSFERS), info.pool, info.states)
+            for info in own[1:]
+        ]
         for agent in agents:
             self._spawn(agent.follow(), "the link to another shard")
         if followers := [await self._dial(info, _STEPS) for info in own[1:]]:
@@ -189,9 +196,11 @@ class Rank:
     def _reserve(self) -> None:
         groups, group, runner = self._groups, self._group, self.runner
         with _within_memory(group):
-            blocks = num_gpu_blocks(runner, group) if group.device == "cuda" else group.kv_blocks
-            blocks = min(groups.shards.all_gather_int(blocks))
-            runner.reserve(blocks, self._policy.step_tokens, self._policy.max_running)
+            sizes = PoolSizes(group.kv_blocks, group.state_slots)
+            if group.device == "cuda":
+                sizes = gpu_pool_sizes(runner, group)
+            blocks, slots = (min(groups.shards.all_gather_int(count)) for count in sizes)
+            runner.reserve(blocks, self._policy.step_tokens, self._policy.max_running, slots)
 
     async def _listen(self, name: str) -> Peer:
         handlers: dict[str, Handler] = {

@@ -1,4 +1,4 @@
-"""A rank's GPU: how much of its memory the pool may take, and how busy it is."""
+"""A rank's GPU: how much of its memory the pools may take, and how busy it is."""
 
 import logging
 from contextlib import suppress
@@ -9,6 +9,7 @@ import torch
 from baton.blocks import BLOCK_TOKENS
 from baton.errors import SetupError
 from baton.messages import GpuUse
+from baton.pools import PoolSizes, divide_pool
 from baton.specs import GroupSpec
 from engine.runner.model_runner import ModelRunner
 
@@ -18,8 +19,8 @@ _FRAGMENTATION = 1.25  # a margin, since steps of other sizes fragment the alloc
 _HEADROOM = 0.05  # of the GPU, left free for CUDA graphs, NIXL and the vision tower
 
 
-def num_gpu_blocks(runner: ModelRunner, group: GroupSpec) -> int:
-    """Sizes the KV pool by profiling the largest step. A replica's ranks must call it together."""
+def gpu_pool_sizes(runner: ModelRunner, group: GroupSpec) -> PoolSizes:
+    """Sizes the pools by profiling the largest step. A replica's ranks must call it together."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     weights = torch.cuda.memory_reserved()
@@ -27,23 +28,30 @@ def num_gpu_blocks(runner: ModelRunner, group: GroupSpec) -> int:
     workspace = torch.cuda.max_memory_reserved() - weights
     torch.cuda.empty_cache()
     if not group.measures_pool:
-        return group.kv_blocks
+        return PoolSizes(group.kv_blocks, group.state_slots)
     free, total = torch.cuda.mem_get_info()
     size = min(group.gpu_bytes - weights, free - total * _HEADROOM) - workspace * _FRAGMENTATION
-    block_bytes = group.model.kv.shard(group.layout).block_bytes
-    blocks = min(max(int(size), 0) // block_bytes, group.model.useful_blocks(group.max_running))
-    gibibytes = [value / 2**30 for value in (weights, workspace, free, blocks * block_bytes)]
+    model, layout, running = group.model, group.layout, group.max_running
+    sizes = divide_pool(
+        model,
+        layout,
+        max(int(size), 0),
+        running,
+        share=group.state_share,
+        context=model.max_context,
+    ).capped(model, layout, running)
+    gibibytes = [value / 2**30 for value in (weights, workspace, free, sizes.bytes(model, layout))]
     summary = "weights take {:.1f} GiB and a step {:.1f}; of {:.1f} free, KV gets {:.1f}"
-    if blocks < 2:
+    if not sizes.is_enough(model):
         raise SetupError(
-            f"Too little GPU memory for {group.model.name}: {summary.format(*gibibytes)}. "
+            f"Too little GPU memory for {model.name}: {summary.format(*gibibytes)}. "
             "End other programs on the GPU, lower step_tokens, or raise tp."
         )
     logger.info("On the %s, %s.", torch.cuda.get_device_name(), summary.format(*gibibytes))
-    tokens = blocks * group.layout.dcp * BLOCK_TOKENS
-    if group.role == "decode" and tokens < group.model.max_context:
+    tokens = sizes.blocks * layout.dcp * BLOCK_TOKENS
+    if group.role == "decode" and tokens < model.max_context:
         logger.warning("The pool holds %d tokens, short of max_context.", tokens)
-    return blocks
+    return sizes
 
 
 class GpuMonitor:

@@ -10,7 +10,7 @@ import os
 import struct
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +27,7 @@ VERSION = 1  # part of the directory's name, so a release never touches files of
 _HEADER = struct.Struct("<32s16x")  # the fingerprint; it takes the place of slot 0's record
 _RECORD = struct.Struct("<16s16sQQ")  # hash, parent's hash, time of writing in ns, checksum
 _NO_HASH = bytes(16)
+_MAX_IO_BYTES = 1 << 30  # Linux moves under 2 GiB in a call, and a state can be larger
 
 
 class Record(NamedTuple):
@@ -75,7 +76,8 @@ class DiskStorage:
             checksum = _checksum(record, data)
             entry = _RECORD.pack(record.hash, record.parent, time.time_ns(), checksum)
             try:
-                _write(self._data, data.data, (record.slot - 1) * self._block_bytes)
+                for piece, offset in self._pieces(record, data):
+                    _write(self._data, piece, offset)
                 _write(self._index, entry, record.slot * _RECORD.size)
             except OSError as error:
                 self._warn(f"cannot be written: {error}")
@@ -101,10 +103,17 @@ class DiskStorage:
             *_, checksum = _RECORD.unpack(
                 os.pread(self._index, _RECORD.size, record.slot * _RECORD.size)
             )
-            size = os.preadv(self._data, [data.data], (record.slot - 1) * self._block_bytes)
+            pieces = self._pieces(record, data)
+            size = sum(os.preadv(self._data, [piece], offset) for piece, offset in pieces)
         except (OSError, struct.error):
             return False
         return size == self._block_bytes and checksum == _checksum(record, data)
+
+    def _pieces(self, record: Record, data: np.ndarray) -> Iterator[tuple[memoryview, int]]:
+        """Yields the pieces of a slot's bytes, each with its offset in the data file."""
+        origin = (record.slot - 1) * self._block_bytes
+        for start in range(0, len(data), _MAX_IO_BYTES):
+            yield data[start : start + _MAX_IO_BYTES].data, origin + start
 
     def _warn(self, fault: str) -> None:
         if not self._has_warned:

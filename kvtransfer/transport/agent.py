@@ -34,6 +34,8 @@ _SETTLE_SECONDS = 5
 
 @dataclass
 class _Read:
+    memory: Memory
+    pool: Shard
     local: Sequence[int]
     parts: Sequence[int]
     result: Future[PartChecksums | None]
@@ -43,30 +45,18 @@ class _Read:
     settled_at: float = math.inf  # when its LIBFABRIC transfers count as failed
 
 
-class Agent:
-    def __init__(self, name: str, memory: Memory, heads: Sequence[range]) -> None:
-        """`heads` are those that the pool holds of each part."""
-        self._memory = memory
-        self._kind = "DRAM" if memory.gpu is None else "VRAM"
-        memory.enter_thread()
-        on_gpu = memory.gpu is not None
-        self.transports = TransportReporter(name, on_gpu=on_gpu)
-        with self.transports.starting():
-            self._nixl = start_nixl(name, self.transports.efa_failed, on_gpu=on_gpu)
-            self._backends = self._register(memory)
-        self._holders = Holders(self._nixl, memory, self._backends)
+class PoolAgent:
+    """Reads into one of a rank's pools, on the thread of the rank's `Agent`, and has its tiers."""
+
+    states: "PoolAgent | None" = None  # if this is the block pool's, and the model has a state
+
+    def __init__(self, agent: "Agent", memory: Memory, heads: Sequence[range]) -> None:
+        self._agent, self._memory = agent, memory
         bounds = tuple((own.start, own.stop) for own in heads)
-        self.pool = Shard(self._holders.contact, memory.address, bounds, memory.gpu)
-        self._tiers = LocalTiers(memory, heads)
-        self.open_tiers, self.copy = self._tiers.open, self._tiers.copy
-        self._stale_holders: set[bytes] = set()  # disconnected once no read uses them
-        self._reads: list[_Read] = []
-        self._serving = False
-        self._polled_at = time.monotonic()
-        # CPython's SimpleQueue can block for ever if its time-out passes as it begins to wait.
-        self._jobs: queue.Queue[Callable[[], object] | None] = queue.Queue()
-        self._thread = threading.Thread(target=self._run, name="baton-transfer", daemon=True)
-        self._thread.start()
+        self.pool = Shard(agent.contact, memory.address, bounds, memory.gpu)
+        self.tiers = LocalTiers(memory, heads)
+        self.open_tiers, self.copy = self.tiers.open, self.tiers.copy
+        self.is_serving = False
 
     def read(
         self,
@@ -80,43 +70,79 @@ class Agent:
         Resolves to the checksums, or None on failure, only once the read can write no more. Every
         CUDA stream then sees the data. Sources must be in the same kind of memory as this pool.
         """
-        result: Future[PartChecksums | None] = Future()
-        self._jobs.put(lambda: self._start(sources, remote, _Read(local, parts, result)))
-        return result
+        read = _Read(self._memory, self.pool, local, parts, Future())
+        self._agent._jobs.put(lambda: self._agent._start(sources, remote, read))
+        return read.result
 
     def checksums(self, blocks: Sequence[int], parts: Sequence[int]) -> Future[PartChecksums]:
         result: Future[PartChecksums] = Future()
-        self._jobs.put(lambda: result.set_result(self._checksums(blocks, parts)))
+        self._agent._jobs.put(lambda: result.set_result(_checksums(self._memory, blocks, parts)))
         return result
 
     def forget(self, sources: Sequence[Shard]) -> None:
-        self._jobs.put(lambda: self._stale_holders.update(source.agent for source in sources))
+        agent = self._agent
+        agent._jobs.put(lambda: agent._stale_holders.update(source.agent for source in sources))
 
     def set_serving(self, serving: bool) -> None:
         """Says whether a peer may be reading."""
-        if serving != self._serving:
-            self._serving = serving
-            self._jobs.put(lambda: None)
+        if serving != self.is_serving:
+            self.is_serving = serving
+            self._agent._jobs.put(lambda: None)
+
+
+class Agent(PoolAgent):
+    """A rank's NIXL agent. It acts on the block pool, and its `states` acts on the state pool."""
+
+    def __init__(
+        self,
+        name: str,
+        memory: Memory,
+        heads: Sequence[range],
+        state_memory: Memory | None = None,
+        state_heads: Sequence[range] = (),
+    ) -> None:
+        """`heads` and `state_heads` are those that each pool holds of each of its parts."""
+        memories = [memory, state_memory] if state_memory else [memory]
+        self._kind = "DRAM" if memory.gpu is None else "VRAM"
+        memory.enter_thread()
+        on_gpu = memory.gpu is not None
+        self.transports = TransportReporter(name, on_gpu=on_gpu)
+        with self.transports.starting():
+            self._nixl = start_nixl(name, self.transports.efa_failed, on_gpu=on_gpu)
+            self._backends = self._register(memories)
+        self._holders = Holders(self._nixl, memories, self._backends)
+        self.contact = self._holders.contact
+        super().__init__(self, memory, heads)
+        self.states = PoolAgent(self, state_memory, state_heads) if state_memory else None
+        self._pools = [self, self.states] if self.states else [self]
+        self._stale_holders: set[bytes] = set()  # disconnected once no read uses them
+        self._reads: list[_Read] = []
+        self._polled_at = time.monotonic()
+        # CPython's SimpleQueue can block for ever if its time-out passes as it begins to wait.
+        self._jobs: queue.Queue[Callable[[], object] | None] = queue.Queue()
+        self._thread = threading.Thread(target=self._run, name="baton-transfer", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
         self._jobs.put(None)
         self._thread.join(timeout=5)
-        self._tiers.close()
+        for pool in self._pools:
+            pool.tiers.close()
 
     def is_working(self, timeout: float) -> bool:
         return self._thread.is_alive() and time.monotonic() - self._polled_at < timeout + _IDLE_POLL
 
-    def _register(self, memory: Memory) -> list[str]:
-        """Returns the back ends that took the pool. Asked together, one's failure is hidden."""
-        region = [(memory.address, memory.blocks.nbytes, memory.gpu or 0, "")]
+    def _register(self, memories: Sequence[Memory]) -> list[str]:
+        """Returns the back ends that took the pools. Asked together, one's failure is hidden."""
+        regions = [(own.address, own.blocks.nbytes, own.gpu or 0, "") for own in memories]
         try:
-            self._registration = self._nixl.register_memory(region, self._kind, ["UCX"])
+            self._registration = self._nixl.register_memory(regions, self._kind, ["UCX"])
         except Exception as error:  # NIXL has logged the reason, and its error gives none
             raise SetupError(f"NIXL could not register the KV pool as {self._kind}.") from error
         if efa.BACKEND not in self._nixl.backends:
             return ["UCX"]
         try:
-            self._nixl.register_memory(region, self._kind, [efa.BACKEND])
+            self._nixl.register_memory(regions, self._kind, [efa.BACKEND])
         except Exception as error:
             self.transports.efa_failed(f"it could not register the pool as {self._kind} ({error})")
             return ["UCX"]
@@ -168,16 +194,14 @@ class Agent:
         is_reading = self._reads and self._polled_at - self._reads[-1].began_at < _GPU_POLL_SECONDS
         if is_reading and self._kind == "VRAM":
             return _GPU_POLL
-        return _BUSY_POLL if self._serving or self._reads else _IDLE_POLL
-
-    def _checksums(self, blocks: Sequence[int], parts: Sequence[int]) -> PartChecksums:
-        return [self._memory.checksums(blocks, part) for part in parts]
+        is_busy = self._reads or any(pool.is_serving for pool in self._pools)
+        return _BUSY_POLL if is_busy else _IDLE_POLL
 
     def _start(self, sources: Sequence[Shard], remote: Sequence[int], read: _Read) -> None:
         self._reads.append(read)
         for source, offered in zip(sources, primary_parts(sources), strict=True):
             parts = set(offered).intersection(read.parts)
-            if runs := self._memory.runs(source.heads, self.pool.heads, parts):
+            if runs := read.memory.runs(source.heads, read.pool.heads, parts):
                 self._transfer(source, runs, remote, read)
 
     def _transfer(self, source: Shard, runs: list[Run], remote: Sequence[int], read: _Read) -> None:
@@ -185,9 +209,9 @@ class Agent:
         try:
             holder = self._holders.connect(source.agent)
             ours, theirs = (
-                self._nixl.get_xfer_descs(self._memory.extents(*side), self._kind)
+                self._nixl.get_xfer_descs(read.memory.extents(*side), self._kind)
                 for side in (
-                    (self.pool, [(run.ours, run.size) for run in runs], read.local),
+                    (read.pool, [(run.ours, run.size) for run in runs], read.local),
                     (source, [(run.theirs, run.size) for run in runs], remote),
                 )
             )
@@ -213,7 +237,8 @@ class Agent:
                 if state == "DONE":
                     self.transports.read_from(self._holders.known[holder])
         if not read.handles:
-            read.result.set_result(None if read.failed else self._checksums(read.local, read.parts))
+            sums = None if read.failed else _checksums(read.memory, read.local, read.parts)
+            read.result.set_result(sums)
         return not read.handles
 
     def _state(self, read: _Read, holder: bytes, handle: Any) -> str:
@@ -241,3 +266,7 @@ class Agent:
         if known := self._holders.known.get(holder):
             self.transports.forget(known)
             self._holders.disconnect(holder)
+
+
+def _checksums(memory: Memory, blocks: Sequence[int], parts: Sequence[int]) -> PartChecksums:
+    return [memory.checksums(blocks, part) for part in parts]

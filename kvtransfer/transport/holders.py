@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,15 +22,15 @@ class _Contact(Struct):
     metadata: bytes  # NIXL's own
     node: str
     pid: int
-    backends: list[str]  # those that the pool is registered with
-    ipc_handle: bytes  # empty for host memory
+    backends: list[str]  # those that the pools are registered with
+    ipc_handles: list[bytes]  # of its pools on a GPU
 
 
 @dataclass
 class Holder:
     name: str
     backend: str
-    mapping: int | None  # where its pool is mapped in this process
+    mappings: list[int]  # where its pools are mapped in this process
 
 
 class Holders:
@@ -39,11 +40,11 @@ class Holders:
     minute and fails. So such a holder is never removed, and one that NIXL drops is left to UCX.
     """
 
-    def __init__(self, nixl: Any, memory: Memory, backends: list[str]) -> None:
-        handle = b"" if memory.gpu is None else _export(memory.address)
+    def __init__(self, nixl: Any, memories: Sequence[Memory], backends: list[str]) -> None:
+        handles = [_export(memory.address) for memory in memories if memory.gpu is not None]
         node, metadata = socket.gethostname(), nixl.get_agent_metadata()
         self._nixl = nixl
-        self._own = _Contact(nixl.name, metadata, node, os.getpid(), backends, handle)
+        self._own = _Contact(nixl.name, metadata, node, os.getpid(), backends, handles)
         self.contact = msgpack.encode(self._own)
         self.known: dict[bytes, Holder] = {}
         self._greeted: set[str] = set()  # the names of those that LIBFABRIC has connected to
@@ -60,8 +61,8 @@ class Holders:
             backend = efa.BACKEND if uses_efa and other.name not in self._lost else "UCX"
             if backend == efa.BACKEND:
                 self._greeted.add(other.name)
-            mapping = _map(other.ipc_handle) if is_near and other.pid != own.pid else None
-            self.known[key] = Holder(other.name, backend, mapping)
+            handles = other.ipc_handles if is_near and other.pid != own.pid else []
+            self.known[key] = Holder(other.name, backend, list(filter(None, map(_map, handles))))
         return self.known[key]
 
     def disconnect(self, key: bytes) -> None:
@@ -72,11 +73,11 @@ class Holders:
                 self._nixl.remove_remote_agent(holder.name)
         except Exception as error:  # NIXL drops a dead peer by itself
             logger.debug("A NIXL peer could not be removed: %r", error)
-        try:
-            if holder.mapping:
-                _cuda().ipcCloseMemHandle(holder.mapping)
-        except RuntimeError as error:
-            logger.warning("A peer's KV pool stays mapped, and so allocated: %s", error)
+        for mapping in holder.mappings:
+            try:
+                _cuda().ipcCloseMemHandle(mapping)
+            except RuntimeError as error:
+                logger.warning("A peer's KV pool stays mapped, and so allocated: %s", error)
 
 
 def _export(address: int) -> bytes:

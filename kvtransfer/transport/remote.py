@@ -15,7 +15,7 @@ from baton.link import Link
 from kvtransfer.hello import Shard
 from kvtransfer.messages import PartChecksums
 from kvtransfer.tiers.storage import CopyBlocks, OpenedTiers, OpenTiers
-from kvtransfer.transport.agent import Agent
+from kvtransfer.transport.agent import PoolAgent
 
 
 class _Read(Struct, tag=True):
@@ -41,13 +41,13 @@ class _Serving(Struct, tag=True):
 _Call = _Read | _Checksums | _Forget | _Serving | OpenTiers | CopyBlocks
 
 
-class RemoteAgent:
-    """A closed link ends the whole replica, so pending calls then need no answer."""
+class RemotePool:
+    """Stands for a `PoolAgent`. Its calls go on the link of its rank's `RemoteAgent`."""
 
-    def __init__(self, link: Link, pool: Shard) -> None:
-        self._link, self.pool = link, pool
-        self._call_ids = count(1)
-        self._pending: dict[int, tuple[Future, Any]] = {}
+    states: "RemotePool | None" = None
+
+    def __init__(self, agent: "RemoteAgent", pool: Shard) -> None:
+        self._agent, self.pool = agent, pool
         self._serving = False
 
     def read(
@@ -70,12 +70,31 @@ class RemoteAgent:
         return self._call(copy, int)
 
     def forget(self, sources: Sequence[Shard]) -> None:
-        self._link.send((0, _Forget(list(sources))))
+        self._send(0, _Forget(list(sources)))
 
     def set_serving(self, serving: bool) -> None:
         if serving != self._serving:
             self._serving = serving
-            self._link.send((0, _Serving(serving)))
+            self._send(0, _Serving(serving))
+
+    def _call(self, call: _Call, kind: Any) -> Future:
+        call_id, answer = next(self._agent._call_ids), Future[Any]()
+        self._agent._pending[call_id] = answer, kind
+        self._send(call_id, call)
+        return answer
+
+    def _send(self, call_id: int, call: _Call) -> None:
+        self._agent._link.send((call_id, self is self._agent.states, call))
+
+
+class RemoteAgent(RemotePool):
+    """A closed link ends the whole replica, so pending calls then need no answer."""
+
+    def __init__(self, link: Link, pool: Shard, states: Shard | None = None) -> None:
+        super().__init__(self, pool)
+        self.states = RemotePool(self, states) if states else None
+        self._link, self._call_ids = link, count(1)
+        self._pending: dict[int, tuple[Future, Any]] = {}
 
     async def follow(self) -> None:
         """Resolves pending calls with their replies, until the link closes."""
@@ -86,14 +105,8 @@ class RemoteAgent:
             else:
                 answer.set_exception(SetupError(error))
 
-    def _call(self, call: _Call, kind: Any) -> Future:
-        call_id, answer = next(self._call_ids), Future[Any]()
-        self._pending[call_id] = answer, kind
-        self._link.send((call_id, call))
-        return answer
 
-
-async def serve_agent(agent: Agent, link: Link) -> None:
+async def serve_agent(agent: PoolAgent, link: Link) -> None:
     loop = asyncio.get_running_loop()
 
     def answer(call_id: int, result: Future) -> None:
@@ -102,12 +115,14 @@ async def serve_agent(agent: Agent, link: Link) -> None:
             reply = (call_id, None, str(error)) if error else (call_id, result.result(), None)
             loop.call_soon_threadsafe(link.send, reply)
 
-    async for call_id, call in link.read(tuple[int, _Call]):
-        if result := _dispatch(agent, call):
+    async for call_id, is_for_states, call in link.read(tuple[int, bool, _Call]):
+        pool = agent.states if is_for_states else agent
+        assert pool
+        if result := _dispatch(pool, call):
             result.add_done_callback(partial(answer, call_id))
 
 
-def _dispatch(agent: Agent, call: _Call) -> Future | None:
+def _dispatch(agent: PoolAgent, call: _Call) -> Future | None:
     match call:
         case _Read(sources, remote, local, parts):
             return agent.read(sources, remote, local, parts)

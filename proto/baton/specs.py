@@ -238,6 +238,7 @@ class GroupSpec(Struct, kw_only=True):
     replicas: int  # the initial count, if the group autoscales
     kv_blocks: int  # in each rank's pool
     state_slots: int = 0  # in each rank's state pool; 0 if the model has no `state`
+    state_share: float | None = None  # the states' share of a measured pool; None for the default
     threads: int
     step_tokens: int
     max_running: int
@@ -260,7 +261,7 @@ class GroupSpec(Struct, kw_only=True):
     accelerator: str | None = None
     gpu_share: float = 1  # the fraction of a GPU that each rank gets
     gpu_bytes: int = 0  # each rank's budget for weights, activations and the KV pool
-    measures_pool: bool = False  # `kv_blocks` is an estimate; ranks size the pool after loading
+    measures_pool: bool = False  # the pools' sizes are estimates; ranks size them after loading
     rank_bytes: int = 0  # the size of the weights on the largest rank
     draft_bytes: int = 0  # the draft model's part of `rank_bytes`
     host_bytes: int = 0  # the host memory that one replica needs, including its KV pools

@@ -10,6 +10,8 @@ from baton.errors import SetupError
 CONFIG = "config.json"
 WEIGHT_INDEX = "model.safetensors.index.json"
 TOOL_USE_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+DEEPSEEK_ENCODING = "encoding/encoding_dsv32.py"  # read for its tool instructions, and never run
+QUANT_CONFIG = "hf_quant_config.json"  # ModelOpt's
 _TOKENIZERS = ("tokenizer.json", "tiktoken.model")
 SMALL_FILES = (
     *_TOKENIZERS,
@@ -18,6 +20,8 @@ SMALL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     TOOL_USE_TEMPLATE,
+    DEEPSEEK_ENCODING,
+    QUANT_CONFIG,
     "generation_config.json",
     "preprocessor_config.json",
     "processor_config.json",

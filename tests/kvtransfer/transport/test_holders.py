@@ -19,9 +19,9 @@ from kvtransfer.transport import holders
 BOTH = ["UCX", "LIBFABRIC"]
 
 
-def contact(node="far", backends=BOTH, handle=b"", pid=-1):
+def contact(node="far", backends=BOTH, handles=(), pid=-1):
     node = holders.socket.gethostname() if node == "near" else node
-    return msgpack.encode(holders._Contact("holder", b"metadata", node, pid, backends, handle))
+    return msgpack.encode(holders._Contact("holder", b"metadata", node, pid, backends, handles))
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_after_a_libfabric_error_a_read_keeps_its_blocks_while_it_may_still_writ
 
 
 def test_libfabric_never_shakes_hands_twice_with_a_holder(nixl):
-    known, key = holders.Holders(nixl, SimpleNamespace(gpu=None), BOTH), contact()
+    known, key = holders.Holders(nixl, [SimpleNamespace(gpu=None)], BOTH), contact()
     backends = []
     for is_still_known in (False, True, False, True):
         nixl.check_remote_metadata.return_value = is_still_known
@@ -94,15 +94,17 @@ def test_libfabric_never_shakes_hands_twice_with_a_holder(nixl):
     assert nixl.remove_remote_agent.call_count == 2
 
 
-def test_a_neighbours_pool_is_mapped_once_and_only_until_it_is_forgotten(nixl, monkeypatch):
-    cuda = Mock(**{"ipcGetMemHandle.return_value": b"own", "ipcOpenMemHandle.return_value": 4096})
+def test_a_neighbours_pools_are_mapped_once_and_only_until_it_is_forgotten(nixl, monkeypatch):
+    cuda = Mock(
+        **{"ipcGetMemHandle.return_value": b"own", "ipcOpenMemHandle.side_effect": [64, 96]}
+    )
     monkeypatch.setattr(holders, "_cuda", lambda: cuda)
-    known = holders.Holders(nixl, SimpleNamespace(gpu=0, address=0), ["UCX"])
-    near = contact("near", handle=b"theirs")
-    for key in (near, near, contact(handle=b"far"), known.contact):
+    known = holders.Holders(nixl, [SimpleNamespace(gpu=0, address=0)], ["UCX"])
+    near = contact("near", handles=[b"blocks", b"states"])
+    for key in (near, near, contact(handles=[b"far"]), known.contact):
         known.connect(key)
-    cuda.ipcOpenMemHandle.assert_called_once_with(b"theirs")
+    assert cuda.ipcOpenMemHandle.call_args_list == [((b"blocks",),), ((b"states",),)]
     cuda.ipcCloseMemHandle.assert_not_called()
     for key in list(known.known):
         known.disconnect(key)
-    cuda.ipcCloseMemHandle.assert_called_once_with(4096)
+    assert cuda.ipcCloseMemHandle.call_args_list == [((64,),), ((96,),)]

@@ -15,10 +15,10 @@ from kvtransfer.transport.ucx import Choice, Log
 START = """
 import logging, sys
 from msgspec import json
-from baton.specs import KVPart, KVSpec
+from baton.models.cache import KVPart, KVSpec
 from kvtransfer.transport.agent import Agent
 from kvtransfer.memory.pool import CpuMemory
-from kvtransfer.messages import Shard
+from kvtransfer.hello import Shard
 
 logging.basicConfig(format="%(levelname)s %(message)s", level="INFO")
 memory = CpuMemory(KVSpec((KVPart(2, 4, 2, 64, "bfloat16"),)), 4)

@@ -40,6 +40,8 @@ class CMatrix(ctypes.Structure):
     _fields_ = [
         *fields(c_void_p, "data scales bias"),
         *fields(c_int32, "type count depth width first gated exact"),
+        *fields(c_int32, "group scale_type has_zeros has_column_scales"),
+        *fields(c_float, "swiglu_alpha swiglu_limit"),
     ]
 
 

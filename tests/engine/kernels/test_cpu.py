@@ -9,8 +9,9 @@ import torch
 from torch.testing import assert_close
 
 from baton.blocks import blocks_for
-from baton.models.moe import MoEConfig
+from baton.models.moe import ClampedSwiglu, MoEConfig
 from engine.kernels.batch import Batch
+from engine.kernels.comparison import FORMATS, Side
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.cpu.build import compile_library
 from engine.kernels.cpu.library import runnable_variants
@@ -18,7 +19,7 @@ from engine.kernels.interface import SampleParams
 from engine.kernels.interface.attention import Heads, MLAInputs
 from engine.kernels.interface.base import Norm, Rope
 from engine.kernels.interface.matmul import Experts, MoEGate
-from engine.kernels.interface.weights import Int4, Int8, stack
+from engine.kernels.interface.weights import E2M1, Int8, Scaled, dense, stack
 from engine.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
@@ -64,28 +65,83 @@ def test_matmuls_match_and_do_not_depend_on_other_tokens(kernels, dtype, inputs,
         assert torch.equal(matmuls(kernels, x[:rows]), whole[:rows])
 
 
-def int4(outputs, inputs, dtype):
-    words = torch.randint(-(2**31), 2**31, (outputs, inputs // 8), dtype=torch.int32)
-    return Int4(words, (torch.randn(outputs, inputs // 32) / 5 / max(inputs, 1) ** 0.5).to(dtype))
+def random_weight(outputs, inputs, format, dtype=torch.float32):
+    side = Side(REFERENCE, dtype, torch.device("cpu"))
+    return side.weight(outputs, inputs, format)
 
 
-def test_nibbles_are_offset_by_eight_and_come_lowest_first(kernels):
-    words = torch.tensor([[0xFCBA9870 - 2**32] * 4], dtype=torch.int32)
-    for ops in (kernels, REFERENCE):
-        matrix = ops.pack(Int4(words, torch.tensor([[0.5]])))
-        levels = ops.linear(torch.eye(32), matrix) * 2
-        assert levels.T.tolist() == [[-8, -1, 0, 1, 2, 3, 4, 7] * 4]
+def every_byte():
+    return torch.arange(256, dtype=torch.uint8)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_int4_matmuls_match_and_stay_packed(kernels, dtype):
-    weight, x = int4(70, 96, dtype), torch.randn(13, 96)
-    matrix = kernels.pack(weight)
-    assert matrix.data.nbytes == 128 * 96 // 2
-    whole = kernels.linear(x, matrix)
-    assert_close(whole, REFERENCE.linear(x, REFERENCE.pack(weight)), atol=1e-5, rtol=1e-5)
-    for rows in range(1, 7):
-        assert torch.equal(kernels.linear(x[:rows], matrix), whole[:rows])
+@pytest.mark.parametrize("rows", [1, 2, 32])
+def test_every_element_has_its_exact_value(kernels, rows):
+    def values(weight):
+        matrix = kernels.pack(weight)
+        return torch.cat([kernels.linear(x, matrix) for x in torch.eye(32).split(rows)]).T
+
+    nibbles, ones = every_byte().view(16, 16), torch.ones(16, 1)
+    levels = torch.tensor([[n for low in range(16) for n in (low, high)] for high in range(16)])
+    assert torch.equal(values(Scaled("int4", 32, nibbles, ones)), levels - 8.0)
+    zeros = every_byte()[:16, None]
+    assert torch.equal(values(Scaled("int4", 32, nibbles, ones, zeros)), levels - zeros.float())
+    twos = torch.full((16, 1), 128, dtype=torch.uint8)
+    assert torch.equal(values(Scaled("mxfp4", 32, nibbles, twos)), torch.tensor(E2M1)[levels] * 2)
+
+    numbers = every_byte().where(every_byte() & 127 != 127, 0)  # without the two NaNs
+    e4m3 = numbers.view(torch.float8_e4m3fn).float()
+    assert torch.equal(values(Scaled("fp8", 32, numbers.view(8, 32), ones[:8])), e4m3.view(8, 32))
+    units = torch.full((128, 16), 0x22, dtype=torch.uint8)
+    weight = Scaled("nvfp4", 16, units, numbers.view(128, 2), None, torch.full((128,), 0.5))
+    assert torch.equal(values(weight)[:, ::16], e4m3.view(128, 2) / 2)
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    [*((name, torch.bfloat16) for name in FORMATS), ("int4", DTYPES[0]), ("int4", DTYPES[1])],
+)
+def test_scaled_matmuls_match_and_do_not_depend_on_other_tokens_or_threads(
+    kernels, variant, format, dtype
+):
+    inputs = 176 if format == "nvfp4" else 160  # the last group of 64 or 128 is short
+    weight = random_weight(140, inputs, format, dtype)
+    bias, x, residual = torch.randn(140), torch.randn(101, 2 * inputs), torch.randn(101, 140)
+
+    def matmuls(ops, x):
+        half = x[:, :inputs].contiguous()
+        plain = ops.linear(half, ops.pack(weight, bias), residual[: len(x)], 0.5)
+        gated = ops.gated_linear(half, ops.pack_gated(weight, bias))
+        stacked = ops.linear(x, ops.pack_stack(weight, 2, gated=False, bias=bias))
+        return torch.cat([plain, gated, stacked], dim=1)
+
+    whole, alone = matmuls(kernels, x), CpuKernels(1, variant)
+    assert_close(whole, matmuls(REFERENCE, x), atol=3e-5, rtol=1e-5)
+    for rows in (*range(1, 10), 13, 17):
+        assert torch.equal(matmuls(alone, x[:rows]), whole[:rows])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_scaled_matrices_stay_packed(format):
+    weight = random_weight(128, 256, format, torch.bfloat16)
+    matrix = CpuKernels(1).pack(weight)
+    packed, given = (sum(t.nbytes for t in w if torch.is_tensor(t)) for w in (matrix, weight))
+    assert packed == given
+
+
+@pytest.mark.parametrize("format", ["int4-zeros", "nvfp4", "fp8"])
+@pytest.mark.parametrize("size", [1e-12, 1, 1e7])
+def test_scaled_matmuls_are_accurate_on_deep_rows_of_one_sign(kernels, format, size):
+    """Such rows are the worst for the cancellation of the nibbles' offset."""
+    weight, x = random_weight(64, 8192, format), torch.rand(70, 8192) * size
+    expected = x.double() @ dense(weight).double().T
+    assert (kernels.linear(x, kernels.pack(weight)) - expected).norm() < 1e-5 * expected.norm()
+
+
+def test_kimis_experts_keep_the_bits_of_their_dequantized_weights(kernels):
+    """Disk tiers hold KV that was computed so."""
+    weight, x = random_weight(140, 96, "int4", torch.bfloat16), torch.randn(13, 192)
+    packed, plain = (kernels.pack_stack(w, 2, gated=False) for w in (weight, dense(weight)))
+    assert torch.equal(kernels.linear(x, packed), kernels.linear(x, plain))
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(64, 64), (37, 70), (600, 200)])
@@ -123,36 +179,43 @@ def test_each_matrix_of_a_stack_takes_its_own_slice(kernels):
 @pytest.mark.parametrize(
     "config",
     [{}, {"normalize": False}, {"scoring": "sigmoid", "scale": 2.827},
-     {"scoring": "sigmoid", "normalize": False, "groups": 4, "chosen_groups": 2}],
+     {"scoring": "sigmoid", "normalize": False, "groups": 4, "chosen_groups": 2},
+     {"gate_bias": True}],
 )  # fmt: skip
 def test_routing_matches(kernels, config):
     config = MoEConfig(layers=(), count=24, chosen=5, size=1, **config)
     gate, x = (torch.randn(24, 40) / 6).bfloat16(), torch.randn(200, 40)
     bias = torch.randn(24) / 10 if config.scoring == "sigmoid" else None
+    logit_bias = torch.randn(24) if config.gate_bias else None
     ours, theirs = (
-        k.select_experts(x, MoEGate(config, k.pack(gate), bias)) for k in (kernels, REFERENCE)
+        k.select_experts(x, MoEGate(config, k.pack(gate, logit_bias), bias))
+        for k in (kernels, REFERENCE)
     )
     assert_close(ours, theirs)
     broken = kernels.select_experts(x[:1] * torch.nan, MoEGate(config, kernels.pack(gate), bias))
     assert len(set(broken[0, :5].tolist()) & set(range(24))) == 5
 
 
-@pytest.mark.parametrize(("packed", "inner"), [(False, 37), (True, 96), (True, 0), (False, 0)])
-def test_experts_match_and_do_not_depend_on_other_tokens(kernels, packed, inner):
+@pytest.mark.parametrize(
+    ("format", "inner"),
+    [(None, 37), (None, 0), ("int4", 96), ("int4", 0), ("mxfp4", 96), ("fp8", 96), ("nvfp4", 0)],
+)
+@pytest.mark.parametrize("swiglu", [None, ClampedSwiglu(alpha=1.702, limit=0.8)])
+def test_experts_match_and_do_not_depend_on_other_tokens(kernels, format, inner, swiglu):
     """The rank holds experts 2 to 5 of 8. A narrow expert may leave the rank no columns at all."""
-
-    def weight(outputs, inputs):
-        return int4(outputs, inputs, torch.bfloat16) if packed else torch.randn(outputs, inputs) / 8
-
-    experts = [(weight(2 * inner, 64), weight(64, inner)) for _ in range(4)]
+    weights = random_weight(8 * inner, 64, format), random_weight(4 * 64, inner, format)
+    biases = (torch.randn(8 * inner), torch.randn(4 * 64)) if swiglu else (None, None)
     x, residual = torch.randn(2, 300, 64)
     chosen = torch.rand(300, 8).topk(3).indices.sort().values  # over 96 rows for each expert
     routes = torch.cat([chosen.float(), torch.rand(300, 3)], dim=1)
 
     def moe(ops, rows):
-        gate_up = stack([ops.pack_gated(first) for first, _ in experts], first=2)
-        down = stack([ops.pack(second) for _, second in experts], first=2)
-        return ops.fused_moe(x[:rows], routes[:rows], Experts(gate_up, down), residual[:rows], 0.7)
+        gate_up, down = (
+            ops.pack_stack(weight, 4, gated=gated, bias=bias)._replace(first=2)
+            for weight, bias, gated in zip(weights, biases, (True, False), strict=True)
+        )
+        experts = Experts(gate_up, down, swiglu)
+        return ops.fused_moe(x[:rows], routes[:rows], experts, residual[:rows], 0.7)
 
     whole = moe(kernels, 300)
     assert_close(whole, moe(REFERENCE, 300), atol=1e-5, rtol=1e-5)
@@ -175,6 +238,13 @@ def test_the_silu_gate_survives_extreme_values(kernels):
     x = torch.tensor([[-1e4], [-90.0], [0.0], [90.0], [1e4]])
     ours, theirs = (k.gated_linear(x, k.pack_gated(torch.ones(2, 1))) for k in (kernels, REFERENCE))
     assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("columns", [1, 37])
+def test_a_sigmoid_gate_has_one_logit_for_each_value_or_each_row(kernels, columns):
+    x, gates = torch.randn(20, 37), torch.randn(20, columns) * 3
+    gates[:4, 0] = torch.tensor([-1e4, -90, 90, 1e4])
+    assert_close(kernels.sigmoid_gate(x, gates), x * gates.sigmoid())
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

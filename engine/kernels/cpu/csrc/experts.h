@@ -52,28 +52,48 @@ INLINE ExpertJob job_of(const Op *op, int rows, int task) {
 }
 
 static const char *expert_weights(const Op *op, int rows, int task) {
-    const size_t groups = group_count(&op->matrix), expert = job_of(op, rows, task).expert;
-    return op->matrix.data + (expert * groups + task % groups) * group_bytes(&op->matrix);
+    return group_data(&op->matrix, job_of(op, rows, task).expert, task % group_count(&op->matrix));
 }
 
 // The gate/up matmul reads one row per token, and the down matmul reads one row per choice.
+INLINE const float *input_of(const Op *op, int choice) {
+    return op->x + (size_t)(op->matrix.gated ? choice / op->routing.top_k : choice) * op->matrix.depth;
+}
+
+static void scaled_expert_task(const Op *op, ExpertJob job, int group, Prepared *prepared,
+                               const char *next) {
+    const Matrix *matrix = &op->matrix;
+    _Alignas(64) float sums[TASK_ROWS][GROUP_COLUMNS];
+    float *x = (float *)prepared->words;
+    for (int done = 0, share = task_rows(matrix, job.count); done < job.count; done += share) {
+        const int32_t *choices = op->routing.jobs + job.first + done;
+        const int count = MIN(share, job.count - done);
+        if (needs_preparing(prepared, op, choices))
+            for (int r = 0; r < count; r++)
+                prepare_scaled_row(matrix, input_of(op, choices[r]), r, count, x);
+        multiply_scaled(matrix, group_data(matrix, job.expert, group), x, count, next, sums);
+        for (int r = 0; r < count; r++)
+            finish_row(op, (size_t)choices[r] * matrix->width, job.expert, group, sums[r]);
+    }
+}
+
 static void expert_task(const Op *op, int rows, int task, Prepared *prepared, const char *next) {
     const Matrix *matrix = &op->matrix;
-    const int top_k = op->routing.top_k, repeats = matrix->gated ? top_k : 1;
     const int group = task % group_count(matrix), depth = matrix->depth;
     const ExpertJob job = job_of(op, rows, task);
+    if (matrix->group) return scaled_expert_task(op, job, group, prepared, next);
     _Alignas(64) float gathered[TILE_ROWS * depth + 1], sums[TILE_ROWS][GROUP_COLUMNS];
     Prefetch fetch = {next, 0, CEIL_DIV(job.count, TILE_ROWS)};
     for (int done = 0, count; done < job.count; done += count, fetch.tile++) {
         const int32_t *choices = op->routing.jobs + job.first + done;
         count = next_tile_rows(job.count - done);
         for (int r = 0; count > 1 && r < count; r++)
-            memcpy(gathered + r * depth, op->x + (size_t)(choices[r] / repeats) * depth, depth * 4);
-        const float *x = count > 1 ? gathered : op->x + (size_t)(choices[0] / repeats) * depth;
+            memcpy(gathered + r * depth, input_of(op, choices[r]), depth * 4);
+        const float *x = count > 1 ? gathered : input_of(op, choices[0]);
         prepare(matrix, x, depth, count, prepared->words, &prepared->rows);
         multiply_group(matrix, job.expert, group, &prepared->rows, 0, count, fetch, sums);
         for (int r = 0; r < count; r++)
-            finish_row(op, (size_t)choices[r] * matrix->width, group, sums[r]);
+            finish_row(op, (size_t)choices[r] * matrix->width, job.expert, group, sums[r]);
     }
 }
 

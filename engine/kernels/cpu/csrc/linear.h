@@ -1,13 +1,14 @@
-// Matmuls with packed matrices, fused with the bias, the residual or the SiLU gate.
+// Matmuls with packed matrices, fused with the bias, the residual or the SwiGLU gate.
 //
 // A matrix is a sequence of groups of four panels, padded with zeros. In a gated matrix, each group
 // holds 32 gate columns and then the matching 32 up columns. A bias has the same order.
 #pragma once
 #include "tile_bf16.h"
 #include "tile_int8.h"
+#include "tile_scaled.h"
 
 #define TASK_ROWS 96
-#define PREPARED_WORDS (1 << 18)
+#define PREPARED_WORDS (1 << 19)
 #define NEAR_BYTES 2048
 
 INLINE int group_width(const Matrix *matrix) {
@@ -19,7 +20,12 @@ INLINE int group_count(const Matrix *matrix) {
 }
 
 INLINE size_t group_bytes(const Matrix *matrix) {
+    if (matrix->group) return scaled_group_bytes(matrix);
     return GROUP * panel_bytes(matrix->scales ? INT4 : matrix->type, matrix->depth);
+}
+
+INLINE const char *group_data(const Matrix *matrix, int index, int group) {
+    return matrix->data + ((size_t)index * group_count(matrix) + group) * group_bytes(matrix);
 }
 
 // Activation rows, converted to the type that the matrix's inner loop takes.
@@ -32,10 +38,17 @@ typedef struct {
 // The rows that a thread converted last. Its next task usually needs the same rows again.
 typedef struct {
     const Op *op;
-    const float *source;
+    const void *source;
     Rows rows;
     _Alignas(64) uint32_t words[PREPARED_WORDS];
 } Prepared;
+
+// Whether the rows that begin at `source` have yet to be converted. The caller must then do so.
+INLINE int needs_preparing(Prepared *prepared, const Op *op, const void *source) {
+    if (prepared->op == op && prepared->source == source) return 0;
+    prepared->op = op, prepared->source = source;
+    return 1;
+}
 
 // Each tile of a task prefetches its share of the group that the thread will probably take next, so
 // memory is read at an even pace during the arithmetic. A task of one tile is memory-bound: it
@@ -92,17 +105,27 @@ static void multiply_group(const Matrix *matrix, int index, int group, const Row
     else multiply(type, count, &tile);
 }
 
-// The epilogue: writes one group of the output row that begins at `origin`.
-INLINE void finish_row(const Op *op, size_t origin, int group, float *sums) {
+INLINE vec swiglu(const Matrix *matrix, vec gate, vec up) {
+    if (!matrix->swiglu_limit) return silu(gate) * up;
+    const vec limit = splat(matrix->swiglu_limit);
+    gate = choose(gate > limit, limit, gate);
+    up = choose(up > limit, limit, choose(up < -limit, -limit, up));
+    return gate * sigmoid(gate * matrix->swiglu_alpha) * (up + 1.0f);
+}
+
+// The epilogue: writes one group of matrix `index` to the output row that begins at `origin`.
+INLINE void finish_row(const Op *op, size_t origin, int index, int group, float *sums) {
     const Matrix *matrix = &op->matrix;
     const int width = group_width(matrix), count = MIN(width, matrix->width - group * width);
     const size_t at = origin + group * width;
-    if (matrix->bias)
-        for (int i = 0; i < GROUP_COLUMNS; i += LANES)
-            store(sums + i, load(sums + i) + load(matrix->bias + group * GROUP_COLUMNS + i));
+    if (matrix->bias) {
+        const float *bias = matrix->bias + ((size_t)index * group_count(matrix) + group) * GROUP_COLUMNS;
+        for (int i = 0; i < GROUP_COLUMNS; i += LANES) store(sums + i, load(sums + i) + load(bias + i));
+    }
     for (int i = 0; i < count; i += LANES) {
         vec value = load(sums + i);
-        value = matrix->gated ? silu(value) * load(sums + width + i) : value * op->scale;
+        if (matrix->gated) value = swiglu(matrix, value, load(sums + width + i));
+        else value *= op->scale;
         if (op->residual) value += load_some(op->residual + at + i, count - i, 0);
         store_some((float *)op->out + at + i, count - i, value);
     }
@@ -110,7 +133,9 @@ INLINE void finish_row(const Op *op, size_t origin, int group, float *sums) {
 
 // How many rows one task takes: an even share, in whole tiles, that fits in `Prepared`.
 INLINE int task_rows(const Matrix *matrix, int rows) {
-    const int max_rows = MIN(TASK_ROWS, PREPARED_WORDS / words_for(matrix));
+    // Rows of 16-bit values use half of it at most, so that as many rows fit in either form.
+    const int words = matrix->group ? scaled_row_words(matrix) : 2 * words_for(matrix);
+    const int max_rows = MIN(TASK_ROWS, PREPARED_WORDS / MAX(words, 1));
     if (rows <= max_rows) return MAX(rows, 1);
     return MIN(max_rows, CEIL_DIV(CEIL_DIV(rows, CEIL_DIV(rows, max_rows)), TILE_ROWS) * TILE_ROWS);
 }
@@ -132,16 +157,24 @@ static void linear_task(const Op *op, int rows, int task, Prepared *prepared, co
     const int index = task / groups % matrix->count, first = task / groups / matrix->count * share;
     const int total = MIN(share, rows - first);
     const float *x = op->x + (size_t)first * op->inputs + index * matrix->depth;
-    if (prepared->op != op || prepared->source != x) {
-        prepare(matrix, x, op->inputs, total, prepared->words, &prepared->rows);
-        prepared->op = op, prepared->source = x;
+    const size_t origin = (size_t)first * op->outputs + index * matrix->width;
+    const int is_new = needs_preparing(prepared, op, x);
+    _Alignas(64) float sums[TASK_ROWS][GROUP_COLUMNS];
+    if (matrix->group) {
+        float *own = (float *)prepared->words;
+        for (size_t r = 0; is_new && r < total; r++)
+            prepare_scaled_row(matrix, x + r * op->inputs, r, total, own);
+        multiply_scaled(matrix, group_data(matrix, index, group), own, total, next, sums);
+        for (size_t r = 0; r < total; r++)
+            finish_row(op, origin + r * op->outputs, index, group, sums[r]);
+        return;
     }
-    _Alignas(64) float sums[TILE_ROWS][GROUP_COLUMNS];
+    if (is_new) prepare(matrix, x, op->inputs, total, prepared->words, &prepared->rows);
     Prefetch fetch = {next, 0, CEIL_DIV(total, TILE_ROWS)};
     for (int row = 0, count; row < total; row += count, fetch.tile++) {
         count = next_tile_rows(total - row);
         multiply_group(matrix, index, group, &prepared->rows, row, count, fetch, sums);
-        for (size_t r = 0, at = first + row; r < count; r++)
-            finish_row(op, (at + r) * op->outputs + index * matrix->width, group, sums[r]);
+        for (size_t r = 0; r < count; r++)
+            finish_row(op, origin + (row + r) * op->outputs, index, group, sums[r]);
     }
 }

@@ -5,7 +5,7 @@
 
 #include "cache.h"
 
-enum { FLOAT32, FLOAT16, BFLOAT16, INT4, INT8 };
+enum { FLOAT32, FLOAT16, BFLOAT16, INT4, INT8, E2M1, E4M3, E8M0 };
 enum {
     EMBED, ROPE_COS_SIN, RMS_NORM, LINEAR, STORE_KV, STORE_MLA, ATTENTION, SAMPLE,
     SELECT_EXPERTS, GROUP_BY_EXPERT, EXPERT_LINEAR, SUM_EXPERTS, PARTIAL_ATTENTION, MERGE_PARTIALS,
@@ -15,12 +15,15 @@ enum {
 // `count` packed matrices of one shape, concatenated. Each has `depth` inputs and `width` outputs.
 typedef struct {
     const char *data;
-    const char *scales;  // if not NULL, `data` is INT4 and `type` is the scales' type
+    const char *scales;  // if not NULL, `data` is INT4 panels and `type` is the scales' type
     const float *bias;
     int32_t type, count, depth, width;
     int32_t first;  // the id of the first token (in an embedding) or expert (in an MoE layer)
     int32_t gated;
     int32_t exact;  // activations must not be rounded to bfloat16
+    int32_t group;  // the depths that share a scale; if not 0, the layout is that of `scaled.h`
+    int32_t scale_type, has_zeros, has_column_scales;
+    float swiglu_alpha, swiglu_limit;  // if the limit is not 0, the gate is a `ClampedSwiglu`
 } Matrix;
 
 typedef struct {

@@ -40,6 +40,7 @@ FORMATS: dict[str, tuple[Format, int, bool]] = {
     "mxfp4": ("mxfp4", 32, False),
     "nvfp4": ("nvfp4", 16, False),
 }
+WeightFormat: TypeAlias = str | tuple[Format, int, bool] | None
 
 
 class Side:
@@ -56,10 +57,11 @@ class Side:
     def vector(self, size: int, low: float = 0.5) -> Tensor:
         return torch.rand(size, generator=self.generator, device=self.device) + low
 
-    def weight(self, outputs: int, inputs: int, format: str | bool | None = None) -> Weight:
-        """`format` is a key of `FORMATS`."""
-        if isinstance(format, str):
-            return self._scaled(outputs, inputs, *FORMATS[format])
+    def weight(self, outputs: int, inputs: int, format: WeightFormat | bool = None) -> Weight:
+        """`format` is a key of `FORMATS`, or like one of its values."""
+        if isinstance(format, str | tuple):
+            kind = FORMATS[format] if isinstance(format, str) else format
+            return self._scaled(outputs, inputs, *kind)
         if not format:
             return (self.rows(outputs, inputs).float() / max(inputs, 1) ** 0.5).to(self.dtype)
         shape, options = (outputs, inputs // 8), {"generator": self.generator}
@@ -109,7 +111,7 @@ def error_of(case: Case, kernels: Kernels) -> float:
 
 
 def matmuls(
-    side: Side, inputs: int, outputs: int, counts: Sequence[int], format: str | None = None
+    side: Side, inputs: int, outputs: int, counts: Sequence[int], format: WeightFormat = None
 ) -> Iterator[Tensor]:
     ops = side.ops
     plain, other = (ops.pack(side.weight(n, inputs, format)) for n in (outputs, outputs // 2))
@@ -143,7 +145,7 @@ def experts(
     side: Side,
     width: int,
     inner: int,
-    format: str | bool | None,
+    format: WeightFormat | bool,
     counts: Sequence[int],
     total: int = 8,
     *,

@@ -27,6 +27,11 @@ class LayerBuilder:
     splits_heads: bool = True
     hides_first: bool = False
 
+    def __post_init__(self) -> None:
+        # A draft model's builder is a copy with another architecture, whose formats then apply.
+        weights = replace(self.weights, quantization=self.arch.quantization)
+        object.__setattr__(self, "weights", weights)
+
     def scope(self, name: str) -> Self:
         return replace(self, weights=self.weights.scope(name))
 
@@ -88,7 +93,8 @@ class LayerBuilder:
     def vocab_parallel(self, name: str, tokens: int) -> Matrix:
         """Loads the rank's rows of an embedding or an LM head."""
         local = self.groups.layout.columns(self.groups.rank, tokens)
-        rows = self.weights.matrix(name, tokens, self.arch.hidden_size, Region(local))
+        load = self.weights.plain if name == "embed_tokens" else self.weights.matrix
+        rows = load(name, tokens, self.arch.hidden_size, Region(local))
         return self.pack(rows)._replace(first=local.start)
 
     def _quantized(self, weight: Weight) -> Weight:

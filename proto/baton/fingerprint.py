@@ -35,6 +35,7 @@ def kv_fingerprint(spec: ModelSpec, weight_checksum: int, page_format: str) -> b
     optional = {
         "format": FORMAT,
         "scaled_fp8": spec.fp8_kv,
+        "state_dtype": spec.state and spec.dtype,  # with FP8 KV, nothing else gives the dtype
         "draft": spec.draft and _draft(spec.draft),
     }
     values += [(label, value) for label, value in optional.items() if value]
@@ -67,6 +68,7 @@ def _architecture(shape: Architecture) -> dict[str, object]:
         "indexer": shape.indexer,
         "window": shape.window,
         "delta": shape.delta,
+        "quantization": None if shape.experts and shape.experts.int4 else shape.quantization,
     }
     return {
         "family": shape.family,

@@ -5,16 +5,17 @@ from torch import Tensor
 from baton.models.moe import MoEConfig
 from engine.distributed.expert_parallel import all_gather_moe, all_to_all_moe
 from engine.kernels.interface.matmul import MoEGate
-from engine.kernels.interface.weights import Matrix, dense
+from engine.kernels.interface.weights import Matrix
 from engine.models.builder import LayerBuilder
 from engine.models.loader.experts import ExpertShard, load_experts
-from engine.models.loader.weights import WHOLE
 
 
 class Mlp:
     def __init__(self, builder: LayerBuilder, size: int) -> None:
         arch, groups = builder.arch, builder.groups
-        local = groups.layout.columns(groups.rank, size)
+        local = groups.layout.mlp_columns(
+            groups.rank, size, builder.weights.is_quantized("down_proj")
+        )
         parts = {"gate_proj": (size, local), "up_proj": (size, local)}
         self.kernels, self.scale = builder.kernels, arch.residual_scale
         weight, bias = builder.column_parallel(parts, arch.hidden_size, arch.mlp_bias)
@@ -34,7 +35,7 @@ class MoE:
         self.kernels, self.groups, self.scale = builder.kernels, groups, builder.arch.residual_scale
 
         def pack_gate(name: str, outputs: int, biased: bool = False) -> Matrix:
-            weight = dense(weights.matrix(name, outputs, hidden, WHOLE)).to(weights.dtype)
+            weight = weights.plain(name, outputs, hidden)
             bias = weights.get(f"{name}.bias", outputs) if biased else None
             return self.kernels.pack(weight, bias)
 
@@ -47,9 +48,12 @@ class MoE:
         )
         self.shared_gate = pack_gate(names.shared_gate, 1) if config.shared_gate else None
 
-        local = groups.layout.experts(groups.rank, config.count)
-        columns = groups.layout.expert_columns(groups.rank, config.size, config.int4)
-        shard = ExpertShard(config, hidden, local, columns, is_stacked=bool(names.stacked))
+        layout, rank = groups.layout, groups.rank
+        columns = layout.expert_columns(rank, config.size, bool(builder.arch.quantization))
+        has_down_bias = rank % layout.expert_tp == 0
+        shard = ExpertShard(
+            config, hidden, layout.experts(rank, config.count), columns, has_down_bias
+        )
         self.experts = load_experts(weights, self.kernels, shard, int8=builder.int8)
 
     def forward(self, x: Tensor, residual: Tensor | None) -> Tensor:

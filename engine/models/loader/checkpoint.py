@@ -22,13 +22,22 @@ from baton.hub.model_dir import WEIGHT_INDEX, read_json, weight_files
 from baton.models.architecture import Architecture
 from engine.models.loader.checksums import checksums
 from engine.models.loader.reader import Extent, Reader
+from engine.models.loader.storage import squeezed, value_names
 from engine.models.loader.weights import Part, Region
 
 logger = logging.getLogger(__name__)
 
 _FLOATS = ("BF16", "F16", "F32")
+_WORDS = {
+    torch.int32: ("I32",),
+    torch.uint8: ("U8",),
+    torch.float8_e4m3fn: ("F8_E4M3",),
+    torch.float8_e8m0fnu: ("U8", "F8_E8M0"),
+}
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "I32": torch.int32}
+_DTYPES |= dict.fromkeys(("U8", "F8_E4M3", "F8_E8M0"), torch.uint8)
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_NESTED = "model.language_model."
 _LAYER = re.compile(r"\.layers\.(\d+)\.")
 
 
@@ -56,12 +65,21 @@ class Checkpoint:
         paths = weight_files(model_dir)
         for path in paths:  # so that a damaged file is found before a long load
             self._tensors |= _read_header(path)
+        # transformers keeps this prefix when it saves only the text model of a multimodal one.
+        nested = {name: t for name, t in self._tensors.items() if name.startswith(_NESTED)}
+        for name, stored in nested.items():
+            self._tensors.setdefault(f"model.{name.removeprefix(_NESTED)}", stored)
         self._reader = Reader(paths)
 
     def read(
-        self, parts: Sequence[Part], shape: tuple[int, ...], device: torch.device, *, words: bool
+        self,
+        parts: Sequence[Part],
+        shape: tuple[int, ...],
+        device: torch.device,
+        *,
+        words: torch.dtype | None,
     ) -> Tensor:
-        found = [self._find(name, shape, ("I32",) if words else _FLOATS) for name, _ in parts]
+        found = [self._find(name, shape, _WORDS[words] if words else _FLOATS) for name, _ in parts]
         if any(stored.dtype != found[0].dtype for stored in found):
             return torch.cat([self.read([part], shape, device, words=words) for part in parts])
         extents = [_extent(stored, part.region) for stored, part in zip(found, parts, strict=True)]
@@ -76,6 +94,10 @@ class Checkpoint:
 
     def has(self, name: str) -> bool:
         return name in self._tensors
+
+    def describe(self, name: str) -> tuple[str, tuple[int, ...]] | None:
+        stored = self._tensors.get(name)
+        return (stored.dtype, stored.shape) if stored else None
 
     def expect(self, name: str, values: tuple[int, ...]) -> None:
         if (found := self.integers(name, len(values))) != values:
@@ -96,7 +118,10 @@ class Checkpoint:
     def check_all_used(self, arch: Architecture) -> None:
         """Call on rank 0 after loading. Refuses layer tensors that config.json leaves out."""
         mtp = "".join(rf"(?!{arch.layers + index}\.)" for index in range(arch.draft_layers))
-        self.check_used(rf"{re.escape(arch.prefix)}\.layers\.{mtp}\d+\..*\.(weight|bias).*")
+        wanted = f"(?!{arch.unread})" if arch.unread else ""
+        # Scales for activations and for the KV cache have other names.
+        kinds = r"(q?weight|bias)[^.]*"
+        self.check_used(rf"{wanted}{re.escape(arch.prefix)}\.layers\.{mtp}\d+\..*\.{kinds}")
 
     def check_used(self, pattern: str) -> None:
         """Like `check_all_used`, for the tensors whose whole names match `pattern`."""
@@ -111,6 +136,8 @@ class Checkpoint:
         if (stored := self._tensors.get(name)) is None:
             raise SetupError(self._missing_message(name))
         self._used.add(name)
+        if stored.shape != shape and _is_view(stored, shape):
+            stored = stored._replace(shape=shape)
         if stored.shape != shape or stored.dtype not in dtypes:
             raise SetupError(
                 f"{name} in {stored.path} is {stored.dtype} {list(stored.shape)}, "
@@ -128,8 +155,9 @@ class Checkpoint:
         ahead: list[Extent] = []
         for part, stored, extent in zip(parts, found, extents, strict=True):
             name = _LAYER.sub(lambda layer: f".layers.{int(layer[1]) + 1}.", part.name)
-            later = self._tensors.get(name, stored)
-            if later is stored or (later.dtype, later.shape) != (stored.dtype, stored.shape):
+            own = self._tensors[part.name]
+            later = self._tensors.get(name, own)
+            if later is own or (later.dtype, later.shape) != (own.dtype, own.shape):
                 continue
             offset = later.offset + extent.offset - stored.offset
             ahead.append(extent._replace(path=later.path, offset=offset))
@@ -138,11 +166,19 @@ class Checkpoint:
         self._reader.read_ahead(ahead)
 
     def _missing_message(self, name: str) -> str:
-        if packed := self._tensors.get(f"{name}_packed"):
-            return f"{name}_packed in {packed.path} is quantized, but config.json calls for {name}."
+        for other in filter(self.has, value_names(name)):
+            path = self._tensors[other].path
+            return f"{other} in {path} is quantized, but config.json calls for {name}."
         default = WEIGHT_INDEX if self._weight_map else "model.safetensors"
         path = self._model_dir / self._weight_map.get(name, default)
         return f"{path} has no tensor {name}, which config.json calls for."
+
+
+def _is_view(stored: _Stored, shape: tuple[int, ...]) -> bool:
+    """gpt-oss gives each group of nibbles its own axis."""
+    if stored.dtype == "U8" and len(stored.shape) == 4:
+        return (*stored.shape[:2], math.prod(stored.shape[2:])) == shape
+    return squeezed(stored.shape) == squeezed(shape)
 
 
 def _region_shape(shape: tuple[int, ...], region: Region) -> tuple[int, ...]:

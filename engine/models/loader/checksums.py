@@ -24,6 +24,8 @@ _FACTORS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 
 def checksums(parts: Sequence[Part], values: Tensor) -> list[int]:
     """Returns the checksum of each `values[i]`, computed on the device that holds it."""
+    if any(shared := parts[0].region.shared):
+        values = values[:, shared[0] :, shared[1] :].contiguous()
     if not values.numel():
         return [0] * len(parts)
     matrices = values.view(*values.shape[:2], -1)
@@ -32,17 +34,19 @@ def checksums(parts: Sequence[Part], values: Tensor) -> list[int]:
 
 
 def _in_numpy(matrices: Tensor, seeds: list[list[int]]) -> list[int]:
-    bits = matrices.view(torch.uint16 if matrices.itemsize == 2 else torch.uint32).numpy()
+    bits = matrices.view(
+        {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}[matrices.itemsize]
+    ).numpy()
     totals = np.zeros(len(bits), np.int64)
     for firsts, axis in zip(np.array(seeds).T, (2, 1), strict=True):
-        fits = bits.itemsize == 2 and bits.shape[axis] <= 2**16  # 32-bit sums are faster
+        fits = bits.itemsize <= 2 and bits.shape[axis] <= 2**16  # 32-bit sums are faster
         sums = bits.sum(axis, dtype=np.uint32 if fits else np.int64)
         totals += (_hash64(firsts[:, None] + np.arange(sums.shape[1])) * sums).sum(1)
     return totals.tolist()
 
 
 def _in_torch(matrices: Tensor, seeds: list[list[int]]) -> list[int]:
-    bits = matrices.view(torch.int16 if matrices.itemsize == 2 else torch.int32)
+    bits = matrices.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[matrices.itemsize])
     firsts, (count, height, width) = torch.tensor(seeds, device=bits.device), bits.shape
     row_sums, column_sums = [], bits.new_zeros(count, width, dtype=torch.int64)
     for rows in bits.split(max(1, _GPU_VALUES // (count * width)), dim=1):
@@ -60,6 +64,7 @@ def _seeds(part: Part) -> list[int]:
     return [
         (xxhash.xxh3_64_intdigest(f"{name} {region.matrix} {axis}".encode()) >> 1)
         + (lines.start if lines else 0)
+        + region.shared[axis]
         for axis, lines in enumerate(region[:2])
     ]
 

@@ -3,18 +3,29 @@
 A layer has thousands of small tensors, so they are read, checksummed and packed in batches.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from baton.models.moe import MoEConfig
+from baton.models.quantization import FOUR_BIT
 from engine.kernels.interface import Kernels
 from engine.kernels.interface.matmul import Experts
-from engine.kernels.interface.weights import Int8, Matrix, Weight
-from engine.models.loader.weights import Part, Region, Weights
+from engine.kernels.interface.weights import (
+    TENSORS,
+    Int4,
+    Int8,
+    Matrix,
+    Scaled,
+    Weight,
+    join_rows,
+    take_rows,
+)
+from engine.models.loader.weights import WHOLE, Part, Region, Weights
 
 # A batch's size bounds the temporary copies. On a GPU, it must also outweigh the kernel launches.
-_CPU_BATCH_BYTES, _GPU_BATCH_BYTES = 4 << 20, 192 << 20
+_CPU_BATCH_BYTES, _GPU_BATCH_BYTES = 3 << 20, 128 << 20
 
 
 class ExpertShard(NamedTuple):
@@ -24,77 +35,125 @@ class ExpertShard(NamedTuple):
     hidden: int
     experts: range
     columns: range  # of each expert's intermediate size
-    is_stacked: bool  # the checkpoint holds all of a layer's experts in two tensors
+    has_down_bias: bool  # of the ranks that divide an expert's columns, only one adds it
 
 
 def load_experts(weights: Weights, kernels: Kernels, shard: ExpertShard, *, int8: bool) -> Experts:
-    # The config does not say which layers were left unquantized.
-    int4 = shard.config.int4 and weights.has("experts.0.gate_proj.weight_packed")
-    expert_bytes = 3 * shard.hidden * len(shard.columns) * (0.5 if int4 else weights.dtype.itemsize)
-    limit = _CPU_BATCH_BYTES if weights.device.type == "cpu" else _GPU_BATCH_BYTES
-    step = max(1, int(limit / max(1, expert_bytes)))
+    gate_up, down = (
+        _load_stack(_Projection(weights, shard, gated=gated), kernels, int8=int8)
+        for gated in (True, False)
+    )
+    return Experts(gate_up, down, shard.config.swiglu)
 
-    stacks: dict[bool, Matrix] = {}
+
+class _Projection:
+    """Reads the experts' gate and up rows, or their down rows, in any of the stored forms."""
+
+    def __init__(self, weights: Weights, shard: ExpertShard, *, gated: bool) -> None:
+        self.weights, self.shard, self.gated = weights, shard, gated
+        config, stacked = shard.config, shard.config.names.stacked
+        self._stack = stacked[not gated] if stacked and weights.has_matrix(stacked[0]) else ""
+        self._kinds = ("gate_proj", "up_proj") if gated else ("down_proj",)
+        self._shape: tuple[int, ...] = config.size, shard.hidden
+        if not gated:
+            self._shape = self._shape[::-1]
+        if self._stack:
+            self._shape = config.count, len(self._kinds) * self._shape[0], self._shape[1]
+        # A stack has one format, so the first expert's stands for all.
+        first = self._stack or f"experts.0.{self._kinds[0]}.weight"
+        self._storage = weights.storage(first, self._shape)
+
+    @property
+    def expert_bytes(self) -> int:
+        """About how much one expert's shard takes."""
+        size = self._storage and (0.5 if self._storage.scheme.format in FOUR_BIT else 1)
+        values = len(self._kinds) * self.shard.hidden * len(self.shard.columns)
+        return int(values * (size or self.weights.dtype.itemsize))
+
+    def matrices(self, batch: range) -> Weight:
+        """Returns the rows of each expert in turn, with all of its gate rows before its up rows."""
+        columns, size = self.shard.columns, self.shard.config.size
+        region = Region(columns) if self.gated else Region(columns=columns)
+        if not self._stack:
+            names = [f"experts.{index}.{kind}.weight" for index in batch for kind in self._kinds]
+            return self.weights.matrices(
+                [Part(n, region) for n in names], self._shape, self._storage
+            )
+        if not self.gated:
+            return self._from_stack(batch, region)
+        rows = torch.arange(len(batch) * 2 * len(columns), device=self.weights.device)
+        if self.shard.config.interleaved:
+            pairs = self._from_stack(batch, Region(self._paired_rows))
+            return take_rows(pairs, self._unpaired(rows, batch))
+        if len(columns) == size:
+            return self._from_stack(batch, WHOLE)
+        halves = columns, range(size + columns.start, size + columns.stop)
+        joined = join_rows([self._from_stack(batch, Region(half)) for half in halves])
+        return take_rows(joined, rows.view(2, len(batch), len(columns)).transpose(0, 1).flatten())
+
+    def biases(self, batch: range) -> Tensor | None:
+        config = self.shard.config
+        if not config.expert_bias or not (self.gated or self.shard.has_down_bias):
+            return None
+        assert config.interleaved, "only interleaved stacks have biases"
+        rows = self._paired_rows if self.gated else None
+        parts = [Part(f"{self._stack}_bias", Region(rows, matrix=index)) for index in batch]
+        values = self.weights.concatenated(parts, *self._shape[:2]).float()
+        return self._unpaired(values, batch) if self.gated else values
+
+    @property
+    def _paired_rows(self) -> range:
+        return range(2 * self.shard.columns.start, 2 * self.shard.columns.stop)
+
+    def _unpaired(self, values: Tensor, batch: range) -> Tensor:
+        return values.view(len(batch), len(self.shard.columns), 2).mT.flatten()
+
+    def _from_stack(self, batch: range, region: Region) -> Weight:
+        if self._storage or not self.shard.config.interleaved:
+            parts = [Part(self._stack, region._replace(matrix=index)) for index in batch]
+            return self.weights.matrices(parts, self._shape, self._storage)
+        count, outputs, inputs = self._shape
+        parts = [Part(self._stack, Region(region.columns, region.rows, index)) for index in batch]
+        values = self.weights.concatenated(parts, count, inputs, outputs)
+        return values.unflatten(0, (len(batch), len(values) // len(batch))).mT.flatten(0, 1)
+
+
+def _load_stack(projection: _Projection, kernels: Kernels, *, int8: bool) -> Matrix:
+    shard, is_cpu = projection.shard, projection.weights.device.type == "cpu"
+    limit = _CPU_BATCH_BYTES if is_cpu else _GPU_BATCH_BYTES
+    step = max(1, limit // max(1, projection.expert_bytes))
     for start in range(0, len(shard.experts), step):
         batch = shard.experts[start : start + step]
-        for gated in (True, False):
-            if shard.is_stacked:
-                weight: Weight = _read_stacked(weights, shard, batch, gated=gated)
-            else:
-                weight = _read_separate(weights, shard, batch, gated=gated, int4=int4)
-            if int8 and isinstance(weight, Tensor):
-                weight = Int8.of(weight)
-            packed = kernels.pack_stack(weight, len(batch), gated=gated)
-            if not start:
-                stacks[gated] = _empty_stack(packed, shard)
-            _copy_into(stacks[gated], start, packed)
-    return Experts(gate_up=stacks[True], down=stacks[False])
-
-
-def _read_separate(
-    weights: Weights, shard: ExpertShard, batch: range, *, gated: bool, int4: bool
-) -> Weight:
-    """Returns the rows of each expert in turn: of gate_proj then up_proj, or of down_proj."""
-    size, hidden = shard.config.size, shard.hidden
-    kinds = ("gate_proj", "up_proj") if gated else ("down_proj",)
-    names = [f"experts.{index}.{kind}" for index in batch for kind in kinds]
-    shape = (size, hidden) if gated else (hidden, size)
-    region = Region(shard.columns) if gated else Region(columns=shard.columns)
-    if int4:
-        return weights.int4(names, *shape, region)
-    return weights.concatenated([Part(f"{name}.weight", region) for name in names], *shape)
-
-
-def _read_stacked(weights: Weights, shard: ExpertShard, batch: range, *, gated: bool) -> Tensor:
-    """Granite stacks a layer's experts in two tensors, with gate rows before up rows."""
-    count, size, columns = shard.config.count, shard.config.size, shard.columns
-    if not gated:
-        parts = [Part("output_linear.weight", Region(None, columns, index)) for index in batch]
-        return weights.concatenated(parts, count, shard.hidden, size)
-    halves = columns, range(size + columns.start, size + columns.stop)
-    regions = [Region(rows, matrix=index) for index in batch for rows in halves]
-    parts = [Part("input_linear.weight", region) for region in regions]
-    return weights.concatenated(parts, count, 2 * size, shard.hidden)
+        weight, bias = projection.matrices(batch), projection.biases(batch)
+        if int8 and isinstance(weight, Tensor):
+            weight = Int8.of(weight)
+        if isinstance(weight, Scaled) and shard.config.int4:
+            words = weight.values.contiguous().flatten().view(torch.int32)
+            weight = Int4(words.view(len(weight.values), weight.shape[1] // 8), weight.scales)
+        options = {} if bias is None else {"bias": bias}
+        packed = kernels.pack_stack(weight, len(batch), gated=projection.gated, **options)
+        if not start:
+            stack = _empty_stack(packed, shard)
+        _copy_into(stack, start, packed)
+    return stack
 
 
 def _empty_stack(batch: Matrix, shard: ExpertShard) -> Matrix:
     """Allocates room for all of the shard's experts, packed as those of `batch` are."""
     count = len(shard.experts)
-
-    def room(values: Tensor) -> Tensor:
-        return values.new_empty(len(values) // batch.stacked * count, *values.shape[1:])
-
+    room: dict[str, Any] = {
+        field: values.new_empty(len(values) // batch.stacked * count, *values.shape[1:])
+        for field in TENSORS
+        if (values := getattr(batch, field)) is not None
+    }
     return batch._replace(
-        data=room(batch.data),
-        scales=None if batch.scales is None else room(batch.scales),
-        stacked=count,
-        first=shard.experts.start,
-        total_experts=shard.config.count,
+        stacked=count, first=shard.experts.start, total_experts=shard.config.count, **room
     )
 
 
 def _copy_into(stack: Matrix, index: int, batch: Matrix) -> None:
-    for whole, part in ((stack.data, batch.data), (stack.scales, batch.scales)):
-        if whole is not None and part is not None:
+    for field in TENSORS:
+        whole, part = getattr(stack, field), getattr(batch, field)
+        if whole is not None:
             start = len(whole) // stack.stacked * index
             whole[start : start + len(part)] = part

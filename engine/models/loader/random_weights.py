@@ -8,10 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from baton.models.quantization import INT4_GROUP
 from engine.models.loader.weights import Part, Region
-
-_INT4_STD = 4.6  # the standard deviation of 16 equally likely levels
 
 
 class RandomWeights:
@@ -22,26 +19,40 @@ class RandomWeights:
         self.weight_checksums: dict[int, int] = {}
 
     def read(
-        self, parts: Sequence[Part], shape: tuple[int, ...], device: torch.device, *, words: bool
+        self,
+        parts: Sequence[Part],
+        shape: tuple[int, ...],
+        device: torch.device,
+        *,
+        words: torch.dtype | None,
     ) -> Tensor:
-        drawn = [self._draw(name, shape, region, words=words) for name, region in parts]
-        return (torch.stack(drawn) if len(drawn) > 1 else drawn[0][None]).to(device)
+        drawn = [self._draw(name, shape, region, words) for name, region in parts]
+        return (torch.stack(drawn) if len(drawn) > 1 else drawn[0][None]).contiguous().to(device)
 
-    def _draw(self, name: str, shape: tuple[int, ...], region: Region, *, words: bool) -> Tensor:
+    def _draw(
+        self, name: str, shape: tuple[int, ...], region: Region, words: torch.dtype | None
+    ) -> Tensor:
+        is_scale = name.endswith("_scale")
         if region.matrix is not None:
             name, shape = f"{name}.{region.matrix}", shape[1:]
         generator = torch.Generator(self._device).manual_seed(xxhash.xxh32_intdigest(name.encode()))
         options: dict[str, Any] = {"generator": generator, "device": self._device}
-        if words:
+        if words == torch.int32:
             return torch.randint(-(2**31), 2**31, shape, **options).int()[region.slices]
+        if words:
+            codes = torch.randint(0, 256, shape, dtype=torch.uint8, **options)[region.slices]
+            if words == torch.float8_e8m0fnu:
+                return 127 - (codes & 1)
+            if words == torch.float8_e4m3fn:  # magnitudes from 0.5 to 2; scales are positive
+                return codes & (0x0F if is_scale else 0x8F) | 0x30
+            return codes
         # Uniform draws, unlike normal ones, are the same on every kind of CPU.
         values = (torch.rand(shape, **options) * 2 - 1)[region.slices]
+        if is_scale:  # `scaled.normalized` gives the matrix its size
+            return 1 + values / 2 if "global" in name else values
         if len(shape) == 1:
             return values * 0.1 + ("norm" in name and name.endswith("weight"))
-        values = values * (3 / math.prod(shape[1:])) ** 0.5
-        if name.endswith("weight_scale"):
-            return (values / (_INT4_STD * INT4_GROUP**0.5)).bfloat16()
-        return values
+        return values * (3 / math.prod(shape[1:])) ** 0.5
 
     def has(self, name: str) -> bool:
         return True

@@ -7,8 +7,10 @@ from typing import NamedTuple, Protocol, Self
 import torch
 from torch import Tensor
 
-from baton.models.quantization import INT4_GROUP
-from engine.kernels.interface.weights import Int4
+from baton.models.quantization import Quantization
+from engine.kernels.interface.weights import Scaled, Weight, dense
+from engine.models.loader.scaled import normalized, read_scaled
+from engine.models.loader.storage import Field, Storage, find_storage, usual_storage, value_names
 
 
 class Region(NamedTuple):
@@ -17,6 +19,9 @@ class Region(NamedTuple):
     rows: range | None = None
     columns: range | None = None
     matrix: int | None = None
+    # How many of the first rows and columns also belong to an earlier shard, as a scale does whose
+    # block is cut. Only that shard's checksum counts them.
+    shared: tuple[int, int] = (0, 0)
 
     @property
     def slices(self) -> tuple[slice, ...]:
@@ -33,15 +38,23 @@ class Part(NamedTuple):
 
 
 class Source(Protocol):
+    """A source that is made of files also has `describe`, as `storage.Describe` defines it."""
+
     # One checksum for each region read. Their sum over all ranks does not depend on the layout.
     weight_checksums: dict[int, int]
 
     def read(
-        self, parts: Sequence[Part], shape: tuple[int, ...], device: torch.device, *, words: bool
+        self,
+        parts: Sequence[Part],
+        shape: tuple[int, ...],
+        device: torch.device,
+        *,
+        words: torch.dtype | None,
     ) -> Tensor:
         """Stacks regions of equal size, from tensors that all have this `shape`, on the device.
 
-        Reads floating-point values, or with `words`, the int32 words of packed INT4 weights.
+        Reads floats of 16 or 32 bits, unless `words` gives the type of a quantized matrix's codes.
+        Codes of one byte may be returned as uint8.
         """
 
     def has(self, name: str) -> bool: ...
@@ -59,6 +72,7 @@ class Weights:
     dtype: torch.dtype
     device: torch.device
     prefix: str = ""
+    quantization: Quantization | None = None
 
     def scope(self, name: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -69,33 +83,81 @@ class Weights:
 
     def concatenated(self, parts: Sequence[Part], *shape: int) -> Tensor:
         """Like `get` for several tensors of one shape. Their regions' rows follow one another."""
-        values = self._read(parts, shape, words=False)
+        values = self._read(parts, shape, None).flatten(0, 1)
         return values.to(self.dtype if len(shape) > 1 else torch.float32)
 
     def has(self, name: str) -> bool:
         return self.source.has(self.prefix + name)
 
-    def matrix(self, name: str, outputs: int, inputs: int, region: Region) -> Tensor:
-        return self.get(f"{name}.weight", outputs, inputs, region=region)
+    def has_matrix(self, weight: str) -> bool:
+        return any(map(self.has, value_names(weight)))
 
-    def int4(self, names: Sequence[str], outputs: int, inputs: int, region: Region) -> Int4:
-        """Loads the same region of several INT4 matrices. Their rows follow one another."""
-        for name in names:
-            self.source.expect(f"{self.prefix}{name}.weight_shape", (outputs, inputs))
+    def is_quantized(self, name: str) -> bool:
+        """What the config says of a module, which every rank and the planner can agree on."""
+        return bool(self.quantization and self.quantization.scheme_of(self.prefix + name))
 
-        def read(kind: str, unit: int, *, words: bool) -> Tensor:
-            columns = range(inputs) if region.columns is None else region.columns
-            local = region._replace(columns=range(columns.start // unit, columns.stop // unit))
-            parts = [Part(f"{name}.{kind}", local) for name in names]
-            return self._read(parts, (outputs, inputs // unit), words=words)
+    def matrix(self, name: str, outputs: int, inputs: int, region: Region = WHOLE) -> Weight:
+        """Loads a shard of a module's matrix, which stays quantized if the checkpoint's is."""
+        weight, shape = f"{name}.weight", (outputs, inputs)
+        return self.matrices([Part(weight, region)], shape, self.storage(weight, shape))
 
-        return Int4(
-            read("weight_packed", 8, words=True), read("weight_scale", INT4_GROUP, words=False)
+    def plain(self, name: str, outputs: int, inputs: int, region: Region = WHOLE) -> Tensor:
+        """Like `matrix`, for the kernels that take no quantized weights."""
+        weights = self if hasattr(self.source, "describe") else replace(self, quantization=None)
+        return dense(weights.matrix(name, outputs, inputs, region)).to(self.dtype)
+
+    def storage(self, weight: str, shape: tuple[int, ...]) -> Storage | None:
+        """Takes the name that the tensor has when it is not quantized."""
+        if not self.quantization:
+            return None
+        own = self.quantization.scheme_of(self.prefix + weight.removesuffix(".weight"))
+        if describe := getattr(self.source, "describe", None):
+            declared = [*filter(None, [own]), *self.quantization.schemes]
+            return find_storage(describe, self.prefix + weight, shape, declared)
+        return usual_storage(own) if own else None  # there are no files to look at
+
+    def matrices(
+        self, parts: Sequence[Part], shape: tuple[int, ...], storage: Storage | None
+    ) -> Weight:
+        """Loads the same rows and columns of several matrices. Their rows follow one another."""
+        if storage is None:
+            return self.concatenated(parts, *shape)
+        *stack, outputs, inputs = shape
+        rows, columns = (
+            range(size) if lines is None else lines
+            for lines, size in zip(parts[0].region[:2], (outputs, inputs), strict=True)
         )
 
-    def _read(self, parts: Sequence[Part], shape: tuple[int, ...], *, words: bool) -> Tensor:
+        def read(field: Field) -> Tensor:
+            cells = _cells(rows, field.cell[0] or outputs), _cells(columns, field.cell[1] or inputs)
+            step = -1 if field.transposed else 1
+            (first, shared_first), (second, shared_second) = cells[::step]
+            shared = shared_first, shared_second
+            own = [Part(field.name(n), Region(first, second, r.matrix, shared)) for n, r in parts]
+            values = self._read(own, (*stack, *field.grid(outputs, inputs)[::step]), field.words)
+            if not hasattr(self.source, "describe"):
+                values = normalized(values, field, storage, inputs)
+            return values.mT if field.transposed else values
+
+        if storage.scheme.format == "int4" and not storage.values.transposed:
+            for name in dict.fromkeys(name for name, _ in parts):
+                self.source.expect(f"{self.prefix}{name}_shape", shape)
+        weight = read_scaled(read, storage, rows, columns, inputs)
+        return weight if isinstance(weight, Scaled) else weight.to(self.dtype)
+
+    def _read(
+        self, parts: Sequence[Part], shape: tuple[int, ...], words: torch.dtype | None
+    ) -> Tensor:
         parts = [Part(self.prefix + name, region) for name, region in parts]
-        return self.source.read(parts, shape, self.device, words=words).flatten(0, 1)
+        return self.source.read(parts, shape, self.device, words=words)
+
+
+def _cells(lines: range, size: int) -> tuple[range, int]:
+    """Returns the cells of `size` lines that `lines` touch, and 1 if the first begins earlier."""
+    first = lines.start // size
+    if not lines:
+        return range(first, first), 0
+    return range(first, -(-lines.stop // size)), int(lines.start % size > 0)
 
 
 def head_range(heads: range, width: int) -> range:

@@ -21,7 +21,10 @@ class Linear:
         def joined(kind: str, *shape: int) -> Tensor:
             return torch.cat([builder.weights.get(f"{n}.{kind}", *shape) for n in names.split()])
 
-        weight = joined("weight", outputs, *inputs).flatten(1)
+        if len(inputs) == 1:
+            weight = torch.cat([builder.weights.plain(n, outputs, *inputs) for n in names.split()])
+        else:
+            weight = joined("weight", outputs, *inputs).flatten(1)
         self.kernels = builder.kernels
         self.matrix = builder.kernels.pack(weight, joined("bias", outputs) if bias else None)
 

@@ -1,16 +1,22 @@
 """A replica's tensor, data, expert and context parallelism, and what each rank holds under it."""
 
+import math
+
 from msgspec import Struct
 
 from baton.errors import SetupError
 from baton.models.architecture import Architecture
-from baton.models.quantization import INT4_GROUP
+from baton.models.quantization import COLUMN_UNIT
 
 
 def part(size: int, index: int, count: int, unit: int = 1) -> range:
     """Splits `size` into `count` near-equal ranges of whole units. Some may be empty."""
     units = size // unit
     return range(units * index // count * unit, units * (index + 1) // count * unit)
+
+
+def _unit(size: int) -> int:
+    return math.gcd(size, COLUMN_UNIT)
 
 
 class Layout(Struct, frozen=True):
@@ -49,12 +55,21 @@ class Layout(Struct, frozen=True):
         """Returns the rank's slice of the vocabulary, or of a dense MLP's intermediate size."""
         return part(size, rank % self.shards, self.shards)
 
+    def mlp_columns(self, rank: int, size: int, quantized: bool) -> range:
+        """Like `columns`, but cuts quantized weights between groups if every rank gets one."""
+        unit = _unit(size) if quantized and size >= self.shards * COLUMN_UNIT else 1
+        return part(size, rank % self.shards, self.shards, unit)
+
     def experts(self, rank: int, count: int) -> range:
         return part(count, rank * self.ep // self.ranks, self.ep)
 
-    def expert_columns(self, rank: int, size: int, int4: bool) -> range:
-        expert_tp = self.ranks // self.ep if self.ep > 1 else self.shards
-        return part(size, rank % expert_tp, expert_tp, INT4_GROUP if int4 else 1)
+    @property
+    def expert_tp(self) -> int:
+        """How many consecutive ranks divide each routed expert's columns."""
+        return self.ranks // self.ep if self.ep > 1 else self.shards
+
+    def expert_columns(self, rank: int, size: int, quantized: bool) -> range:
+        return part(size, rank % self.expert_tp, self.expert_tp, _unit(size) if quantized else 1)
 
     def check(self, shape: Architecture) -> None:
         tp, ep, attention_ranks = self.tp, self.ep, self.tp * self.dp

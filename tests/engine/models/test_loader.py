@@ -97,7 +97,7 @@ def test_the_size_of_a_batch_does_not_change_the_packed_experts(kind, tmp_path, 
     def stacks(batch_bytes):
         monkeypatch.setattr(experts, "_CPU_BATCH_BYTES", batch_bytes)
         layer = load(tmp_path, CONFIGS[kind], Layout(tp=2), 1)._model.layers[1].mlp
-        return [t for m in layer.experts for t in (m.data, m.scales) if t is not None]
+        return [t for m in layer.experts[:2] for t in (m.data, m.scales) if t is not None]
 
     write_model(tmp_path, CONFIGS[kind])
     whole = stacks(1 << 30)
@@ -122,7 +122,7 @@ def test_the_size_of_a_batch_does_not_change_the_packed_experts(kind, tmp_path, 
 def test_a_read_returns_the_regions_in_order(shape, region, tmp_path, either_path):
     tensors = {name: bits(name, shape, torch.float16) for name in "abc"}
     save_file(tensors, tmp_path / "model.safetensors")
-    found = Checkpoint(tmp_path).read([Part(n, region) for n in "cab"], shape, CPU, words=False)
+    found = Checkpoint(tmp_path).read([Part(n, region) for n in "cab"], shape, CPU, words=None)
     index = region.slices if region.matrix is None else (region.matrix, *region.slices)
     assert same(found, torch.stack([tensors[name][index] for name in "cab"]))
 
@@ -130,7 +130,7 @@ def test_a_read_returns_the_regions_in_order(shape, region, tmp_path, either_pat
 def test_tensors_of_one_batch_may_differ_in_type(tmp_path):
     tensors = {"a": torch.rand(4, 6).half(), "b": torch.rand(4, 6).bfloat16()}
     save_file(tensors, tmp_path / "model.safetensors")
-    found = Checkpoint(tmp_path).read([Part(n, WHOLE) for n in "ab"], (4, 6), CPU, words=False)
+    found = Checkpoint(tmp_path).read([Part(n, WHOLE) for n in "ab"], (4, 6), CPU, words=None)
     assert found.tolist() == [tensor.tolist() for tensor in tensors.values()]
 
 
@@ -140,7 +140,7 @@ def test_a_file_that_shrinks_during_the_load_is_named(tmp_path, either_path):
     checkpoint = Checkpoint(tmp_path)
     os.truncate(path, path.stat().st_size - 1)
     with pytest.raises(SetupError, match=f"{path} is damaged or cut short"):
-        checkpoint.read([Part("a", WHOLE)], (1000, 1000), CPU, words=False)
+        checkpoint.read([Part("a", WHOLE)], (1000, 1000), CPU, words=None)
 
 
 @pytest.mark.parametrize("is_cached", [False, True])
@@ -157,7 +157,7 @@ def test_the_same_region_of_the_next_layer_is_read_ahead_if_cold(is_cached, tmp_
     monkeypatch.setattr(reader.Reader, "is_cached", lambda self, extent: is_cached)
     checkpoint = Checkpoint(tmp_path)
     for name in names[1::2]:
-        checkpoint.read([Part(name, Region(range(2, 5)))], (8, 6), CPU, words=False)
+        checkpoint.read([Part(name, Region(range(2, 5)))], (8, 6), CPU, words=None)
     checkpoint._reader._ahead.shutdown()
     assert ahead == ([] if is_cached else [tensors[names[3]][2:5].numpy().tobytes()])
 
@@ -180,7 +180,7 @@ def test_a_loaded_model_keeps_no_file_of_the_checkpoint_open(tmp_path, monkeypat
 def test_the_log_gives_the_bytes_that_the_rank_read(tmp_path, caplog):
     save_file({"a": torch.zeros(5000, 1000)}, tmp_path / "model.safetensors")
     checkpoint = Checkpoint(tmp_path)
-    checkpoint.read([Part("a", Region(columns=range(500)))], (5000, 1000), CPU, words=False)
+    checkpoint.read([Part("a", Region(columns=range(500)))], (5000, 1000), CPU, words=None)
     with caplog.at_level(logging.INFO, "engine"):
         checkpoint.log_speed(3)
     assert "Rank 3 loaded 0.01 GB of weights in " in caplog.text

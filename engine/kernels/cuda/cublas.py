@@ -24,6 +24,8 @@ def multiply(gpu: Gpu, x: Tensor, product: Product, scale: float) -> Tensor:
         return residual.addmm_(x, weights, alpha=scale)
     else:
         out = x @ weights
+    if matrix.bias is not None and (dtype or matrix.stacked > 1):
+        out += matrix.bias
     if product.is_gated:
         return rowwise.silu_and_mul(gpu, out)
     if residual is not None:
@@ -35,6 +37,6 @@ def _batched(x: Tensor, matrix: Matrix) -> Tensor:
     """cuBLAS takes the strides as they are, so nothing is copied."""
     rows, count = len(x), matrix.stacked
     out = x.new_empty(rows, count, matrix.outputs)
-    left, right = x.view(rows, count, matrix.inputs), matrix.data.view(count, -1, matrix.inputs)
+    left, right = x.view(rows, count, matrix.inputs), matrix.data.unflatten(0, (count, -1))
     torch.bmm(left.transpose(0, 1), right.mT, out=out.transpose(0, 1))
     return out.flatten(1)

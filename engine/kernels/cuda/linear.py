@@ -1,10 +1,12 @@
 """Chooses the kernels for embeddings, linear layers and MoE."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from engine.kernels.batch import Batch
-from engine.kernels.cuda import cublas, matmul, moe, packing, routing, rowwise
+from engine.kernels.cuda import cublas, matmul, moe, packing, routing, rowwise, scaled
 from engine.kernels.cuda.base import CudaOps
 from engine.kernels.cuda.matmul import Product
 from engine.kernels.device import upload
@@ -21,8 +23,10 @@ class CudaMatmul(CudaOps, MatmulKernels):
     def pack_gated(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         return packing.pack(weight, bias, self.dtype, gated=True)
 
-    def pack_stack(self, weight: Weight, count: int, *, gated: bool) -> Matrix:
-        return packing.pack(weight, None, self.dtype, gated=gated, count=count)
+    def pack_stack(
+        self, weight: Weight, count: int, *, gated: bool, bias: Tensor | None = None
+    ) -> Matrix:
+        return packing.pack(weight, bias, self.dtype, gated=gated, count=count)
 
     def embed(self, matrix: Matrix, batch: Batch, scale: float = 1) -> Tensor:
         features = batch.features
@@ -55,8 +59,19 @@ class CudaMatmul(CudaOps, MatmulKernels):
         return moe.fused_moe(self._gpu, x, routes, experts, residual, scale)
 
     def _multiply(self, x: Tensor, *products: Product, scale: float = 1) -> list[Tensor]:
-        if any(product.matrix.scales is not None for product in products):
-            raise ValueError("on a GPU, only routed experts may be INT4")
+        if any(product.matrix.format for product in products):
+            return [self._multiply_one(x, product, scale) for product in products]
+        return self._multiply_plain(x, products, scale)
+
+    def _multiply_one(self, x: Tensor, product: Product, scale: float) -> Tensor:
+        gpu, matrix = self._gpu, product.matrix
+        if matrix.format and not scaled.prefers_widened(gpu, len(x), product):
+            return scaled.multiply(gpu, x, product, scale, deterministic=self.deterministic)
+        if matrix.format:
+            matrix = scaled.widened(gpu, matrix, keeps_row_scales=self.deterministic)
+        return self._multiply_plain(x, [product._replace(matrix=matrix)], scale)[0]
+
+    def _multiply_plain(self, x: Tensor, products: Sequence[Product], scale: float) -> list[Tensor]:
         if self.deterministic or len(x) <= _MAX_TRITON_ROWS:
             return matmul.multiply(self._gpu, x, products, scale, deterministic=self.deterministic)
         return [cublas.multiply(self._gpu, x, product, scale) for product in products]

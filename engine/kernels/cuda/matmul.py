@@ -29,8 +29,19 @@ class Product(NamedTuple):
     dtype: torch.dtype | None = None  # of the result, if it is not the input's
 
     @property
+    def lines(self) -> int:
+        """The rows of weights, in all matrices of a stack."""
+        matrix = self.matrix
+        return matrix.stacked * matrix.data.shape[1] if matrix.format else len(matrix.data)
+
+    @property
     def is_gated(self) -> bool:
-        return len(self.matrix.data) > self.matrix.stacked * self.matrix.outputs
+        return self.lines > self.matrix.stacked * self.matrix.outputs
+
+    def output_for(self, x: Tensor) -> Tensor:
+        if self.residual is not None:
+            return self.residual
+        return x.new_empty(len(x), self.matrix.stacked * self.matrix.outputs, dtype=self.dtype)
 
 
 class TileShape(NamedTuple):
@@ -75,7 +86,7 @@ def multiply(
 ) -> list[Tensor]:
     """Takes one product, or two that are not stacked."""
     rows, inputs, stacked = len(x), products[0].matrix.inputs, products[0].matrix.stacked
-    columns = sum(len(product.matrix.data) for product in products)
+    columns = sum(product.lines for product in products)
     shape = shape_for(gpu, min(padded(rows), 1024), columns, inputs, deterministic)
     if x.itemsize == 4 and shape.rows > 1:  # no tensor cores, so large tiles only compile slowly
         shape = TileShape(16, 32, 32, 4, 2)
@@ -84,12 +95,10 @@ def multiply(
         return [multiply(gpu, x, [own], scale, deterministic=deterministic)[0] for own in products]
     outs, operands, sizes = [], [], []
     for product in products:
-        matrix, out = product.matrix, product.residual
-        if out is None:
-            out = x.new_empty(rows, stacked * matrix.outputs, dtype=product.dtype)
+        matrix, out = product.matrix, product.output_for(x)
         outs.append(out)
         weights = _descriptor(product, shape) if has_tma else matrix.data
-        operands.append((weights, matrix.bias, product.residual, out))
+        operands.append((weights, matrix.bias, product.residual, out, matrix.row_scales))
         sizes.append((matrix.outputs, product.is_gated))
     tiles = sum(cdiv(outputs << gated, shape.columns) for outputs, gated in sizes)
     (outputs, gated), (other_outputs, other_gated) = sizes[0], sizes[-1]
@@ -100,7 +109,7 @@ def multiply(
         INPUTS=inputs, STACKED=stacked, TILES=tiles, OUTPUTS=outputs, GATED=gated,
         OTHER_OUTPUTS=other_outputs, OTHER_GATED=other_gated,
         ROWS=shape.rows, COLUMNS=shape.columns, STEP=shape.inputs, AHEAD=shape.ahead,
-        TMA=has_tma,        num_warps=shape.warps, num_stages=shape.stages,
+        TMA=has_tma, num_warps=shape.warps, num_stages=shape.stages,
     )  # fmt: skip
     return outs
 
@@ -121,7 +130,7 @@ def _matmul(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
     TMA: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """`operands` are weights, bias, residual and output. The other matrix has the last tiles."""
+    """`operands` are as in `finish`. The other matrix has the last tiles."""
     band, within = tl.program_id(0) // (_BAND * TILES), tl.program_id(0) % (_BAND * TILES)
     height = tl.minimum(tl.cdiv(rows, ROWS) - band * _BAND, _BAND)
     first_row, tile = (band * _BAND + within % height) * ROWS, within // height
@@ -136,32 +145,43 @@ def _matmul(
             right = operands[0].load([tile * (COLUMNS // (1 + GATED)), 0, start])
             sums = tl.dot(x.load([first_row, start]), right.reshape(COLUMNS, STEP).T, sums)
     else:
-        weights, lines = operands[0], _lines(tile, OUTPUTS, GATED, COLUMNS)
+        weights, lines = operands[0], tile_lines(tile, OUTPUTS, GATED, COLUMNS)
         if first_tiles < TILES and other_tile >= 0:
             weights = other_operands[0]
-            lines = _lines(other_tile, OTHER_OUTPUTS, OTHER_GATED, COLUMNS)
+            lines = tile_lines(other_tile, OTHER_OUTPUTS, OTHER_GATED, COLUMNS)
         weights += (tl.program_id(1) * OUTPUTS + lines).to(tl.int64)[:, None] * INPUTS
         if ROWS == 1:
             sums = _vector_product(x + row * INPUTS, weights, INPUTS, STEP, PDL)
         else:
             sums = _tile_product(x + row * INPUTS, weights, is_live, INPUTS, STEP, AHEAD, PDL)
     if first_tiles < TILES and other_tile >= 0:
-        _finish(sums, other_operands, row, is_live, other_tile, scale, OTHER_OUTPUTS, OTHER_GATED)
+        finish(sums, other_operands, row, is_live, other_tile, scale, OTHER_OUTPUTS, OTHER_GATED, 1)
     else:
-        _finish(sums, operands, row, is_live, tile, scale, OUTPUTS, GATED)
+        finish(sums, operands, row, is_live, tile, scale, OUTPUTS, GATED, STACKED)
 
 
 @triton.jit
-def _lines(tile, OUTPUTS: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr):
+def tile_lines(tile, OUTPUTS: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr):
     """A tile's rows of weights. Each gate is followed by its up row. Past the edge they wrap."""
     lines = tile * COLUMNS + tl.arange(0, COLUMNS)
     return lines // 2 % OUTPUTS + lines % 2 * OUTPUTS if GATED else lines % OUTPUTS
 
 
 @triton.jit
-def _finish(sums, operands, row, is_live, tile, scale, OUTPUTS: tl.constexpr, GATED: tl.constexpr):
-    if operands[1] is not None:
-        sums += tl.load(operands[1] + _lines(tile, OUTPUTS, GATED, sums.shape[1]))[None, :]
+def finish(
+    sums, operands, row, is_live, tile, scale,
+    OUTPUTS: tl.constexpr, GATED: tl.constexpr, STACKED: tl.constexpr,
+):  # fmt: skip
+    """Stores a tile's results. `operands` are weights, bias, residual, output and row scales."""
+    lines = tile_lines(tile, OUTPUTS, GATED, sums.shape[1])
+    if STACKED > 1:
+        lines += tl.program_id(1) * OUTPUTS
+    # An explicit FMA rounds alike in every kernel, whichever operations the compiler would fuse.
+    if operands[4] is not None:
+        bias = 0.0 if operands[1] is None else tl.load(operands[1] + lines)[None, :].to(tl.float32)
+        sums = tl.fma(sums, tl.load(operands[4] + lines)[None, :], bias)
+    elif operands[1] is not None:
+        sums += tl.load(operands[1] + lines)[None, :]
     if GATED:
         gates, ups = tl.split(tl.reshape(sums, [sums.shape[0], sums.shape[1] // 2, 2]))
         sums = gates * tl.sigmoid(gates) * ups
@@ -180,9 +200,7 @@ def _tile_product(
     INPUTS: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     if PDL and AHEAD and INPUTS:
-        lines = weights + tl.arange(0, AHEAD // 64)[None, :] * 64 % INPUTS
-        prefetch: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
-        tl.inline_asm_elementwise(prefetch, "=r,l", [lines], tl.int32, False, 1)
+        prefetch(weights + tl.arange(0, AHEAD // 64)[None, :] * 64 % INPUTS)
     pdl_wait(PDL)
     sums = tl.zeros([x.shape[0], weights.shape[0]], tl.float32)
     for start in range(0, INPUTS, STEP):
@@ -204,6 +222,12 @@ def _vector_product(x, weights, INPUTS: tl.constexpr, STEP: tl.constexpr, PDL: t
         right = tl.load(weights + start + steps, start + steps < INPUTS, 0)
         sums += tl.sum(right.to(tl.float32) * left.to(tl.float32), 1)
     return sums[None, :]
+
+
+@triton.jit
+def prefetch(pointers):
+    code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+    tl.inline_asm_elementwise(code, "=r,l", [pointers], tl.int32, False, 1)
 
 
 @triton.jit

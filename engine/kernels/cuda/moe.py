@@ -1,7 +1,7 @@
 """The MoE experts as a grouped GEMM: each tile of tokens is multiplied by its expert's matrix.
 
 Weights are the matmul's left operand. A tile of few tokens then wastes little of the tensor cores,
-and INT4 weights go to them straight from the registers in which they are dequantized.
+and `Scaled` weights go to them straight from the registers in which they are widened.
 """
 
 from typing import NamedTuple
@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.cuda import int4
-from engine.kernels.cuda.int4 import GROUP, GROUPS, dequantize, panel_scales
+from baton.models.moe import ClampedSwiglu
 from engine.kernels.cuda.launch import Gpu, cdiv, padded, pdl_wait
 from engine.kernels.cuda.matmul import exist
+from engine.kernels.cuda.panels import PANEL, add_panel, fitting_stages, layout_of
 from engine.kernels.cuda.routing import TILE_FIELDS, Grouped, group_by_expert
 from engine.kernels.interface.matmul import Experts
 from engine.kernels.interface.weights import Matrix
@@ -31,12 +31,12 @@ class TileShape(NamedTuple):
 
 def shape_for(gpu: Gpu, rows_per_expert: float, matrix: Matrix) -> TileShape:
     """Tuned on Hopper. Tiles hold more tokens than an average expert's, since routing is uneven."""
-    rows, is_int4 = padded(int(1.5 * rows_per_expert), 16), matrix.scales is not None
+    rows, is_scaled = padded(int(1.5 * rows_per_expert), 16), matrix.format is not None
     if matrix.dtype.itemsize == 4:
-        return TileShape(16, 32, int4.PANEL if is_int4 else 32, 4, 2)
+        return TileShape(16, 32, PANEL.value if is_scaled else 32, 4, 2)
     if rows <= 32:
-        return TileShape(rows, 128, int4.PANEL, 4, 4) if is_int4 else TileShape(rows, 64, 128, 4, 4)
-    inputs, stages = int4.PANEL if is_int4 else 64, 3 if gpu.shared_bytes > 160 << 10 else 2
+        return TileShape(rows, 128 if is_scaled else 64, PANEL.value, 4, 4)
+    inputs, stages = PANEL.value if is_scaled else 64, 3 if gpu.shared_bytes > 160 << 10 else 2
     if rows_per_expert < 256:
         return TileShape(64, 128, inputs, 4, stages)
     return TileShape(128, 256, inputs, 8, stages)
@@ -45,17 +45,17 @@ def shape_for(gpu: Gpu, rows_per_expert: float, matrix: Matrix) -> TileShape:
 def fused_moe(
     gpu: Gpu, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None, scale: float
 ) -> Tensor:
-    (rows, width), top_k, (gate_up, down) = x.shape, routes.shape[1] // 2, experts
+    (rows, width), top_k, (gate_up, down, swiglu) = x.shape, routes.shape[1] // 2, experts
     total, choices = gate_up.total_experts or gate_up.stacked, rows * top_k
-    shape = shape_for(gpu, choices / total, gate_up)
+    shape, second = (shape_for(gpu, choices / total, matrix) for matrix in (gate_up, down))
     # So few tokens seldom share an expert, and grouping them would take two more launches.
     is_sparse = rows == 1 or 4 * choices <= total
     grouped = None if is_sparse else group_by_expert(gpu, routes, gate_up, shape.rows)
     # One token's experts are so few that tiles of the usual height would leave most SMs idle.
     first = shape._replace(outputs=32) if rows == 1 else shape
-    inner, results = (x.new_empty(choices, m.outputs) for m in experts)
-    _multiply(gpu, x, gate_up, inner, routes, grouped, first, gated=True)
-    _multiply(gpu, inner, down, results, routes, grouped, shape, gated=False)
+    inner, results = (x.new_empty(choices, m.outputs) for m in (gate_up, down))
+    _multiply(gpu, x, gate_up, inner, routes, grouped, first, gated=True, swiglu=swiglu)
+    _multiply(gpu, inner, down, results, routes, grouped, second, gated=False)
     out = x.new_empty(rows, width)
     gpu.launch(
         _sum_experts, (rows, cdiv(width, _CHUNK)), results, routes, residual, out,
@@ -74,25 +74,31 @@ def _multiply(
     shape: TileShape,
     *,
     gated: bool,
+    swiglu: ClampedSwiglu | None = None,
 ) -> None:
     """Choice i writes row i of `out`. It reads its token's row of `x` if gated, or else row i."""
-    tiles = len(grouped.tiles if grouped else out)
+    tiles, stages = len(grouped.tiles if grouped else out), shape.stages
+    if matrix.format:
+        stages = min(stages, fitting_stages(gpu, matrix, shape.rows, shape.outputs))
     gpu.launch(
         _grouped_gemm, (cdiv(matrix.outputs, shape.outputs >> gated) * tiles,),
-        x, matrix.data, matrix.scales, routes, *grouped or (None, None), out,
-        matrix.first, matrix.stacked,
+        x, matrix.data, matrix.scales, matrix.row_scales, matrix.bias,
+        routes, *grouped or (None, None), out, matrix.first, matrix.stacked,
         INPUTS=matrix.inputs, OUTPUTS=matrix.outputs, TOP_K=routes.shape[1] // 2, GATED=gated,
-        ROWS=shape.rows, HEIGHT=shape.outputs, STEP=shape.inputs, STAGES=shape.stages,
-        PTX=gpu.capability > 0, num_warps=shape.warps,
+        ROWS=shape.rows, HEIGHT=shape.outputs, STEP=shape.inputs, STAGES=stages,
+        ALPHA=swiglu and swiglu.alpha, LIMIT=swiglu and swiglu.limit,
+        **layout_of(gpu, matrix), num_warps=shape.warps,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["first_expert"])
 def _grouped_gemm(
-    x, weights, scales, routes, order, tiles, out, first_expert, experts,
+    x, weights, scales, row_scales, bias, routes, order, tiles, out, first_expert, experts,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, TOP_K: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, HEIGHT: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
-    PTX: tl.constexpr, PDL: tl.constexpr,
+    ALPHA: tl.constexpr, LIMIT: tl.constexpr,
+    FORMAT: tl.constexpr, GROUP: tl.constexpr, FIELDS: tl.constexpr, PTX: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """Without `tiles`, each choice is a tile of its own."""
     pdl_wait(PDL)
@@ -128,20 +134,25 @@ def _grouped_gemm(
             right = tl.load(x + k_tile * STEP + steps[:, None], is_live & exists[:, None], 0)
             sums = tl.dot(left, right, sums, input_precision="ieee")
     else:
-        steps = tl.arange(0, GROUP)
         for k_tile in tl.range(k_tiles, num_stages=STAGES):
-            panel = (expert * k_tiles + k_tile) * stored
-            words = tl.load(weights + (panel + lines[:, None]) * GROUP + steps[None, :])
-            factors = panel_scales(scales, panel + lines)
-            for index in tl.static_range(GROUPS):
-                columns = k_tile * STEP + index * GROUP + steps[:, None]
-                right = tl.load(x + columns, is_live & exist(columns, INPUTS, STEP), 0)
-                left = dequantize(words, factors[index], index, PTX)
-                sums = tl.dot(left, right, sums, input_precision="ieee")
+            sums = add_panel(
+                sums, x, is_live, weights, scales, (expert * k_tiles + k_tile) * stored, lines,
+                k_tile * STEP, INPUTS, FORMAT, GROUP, FIELDS, PTX,
+            )  # fmt: skip
 
+    own = expert * stored + lines[:, None]
+    if row_scales is not None:  # an explicit FMA rounds alike in tiles of every shape
+        addend = 0.0 if bias is None else tl.load(bias + own).to(tl.float32)
+        sums = tl.fma(sums, tl.load(row_scales + own), addend)
+    elif bias is not None:
+        sums += tl.load(bias + own)
     if GATED:
         gates, ups = tl.split(tl.permute(tl.reshape(sums, [2, span, ROWS]), [1, 2, 0]))
-        sums = gates * tl.sigmoid(gates) * ups
+        if LIMIT is None:
+            sums = gates * tl.sigmoid(gates) * ups
+        else:
+            gates, ups = tl.minimum(gates, LIMIT), tl.clamp(ups, -LIMIT, LIMIT)
+            sums = gates * tl.sigmoid(ALPHA * gates) * (ups + 1)
     outputs = origin + tl.arange(0, span)[:, None]
     tl.store(out + choices * OUTPUTS + outputs, sums, is_live & (outputs < OUTPUTS))
 

@@ -23,7 +23,8 @@ def select_experts(gpu: Gpu, x: Tensor, logits: Tensor, gate: MoEGate) -> Tensor
     out = logits.new_empty(len(logits), 2 * config.chosen)
     gpu.launch(
         _select_experts, (len(logits),), x, logits, gate.bias, out, float(config.scale),
-        WIDTH=x.shape[1], COUNT=config.count, TOP_K=config.chosen, NORMALIZE=config.normalize,
+        WIDTH=x.shape[1], BIASED_LOGITS=gate.matrix.bias is not None,
+        COUNT=config.count, TOP_K=config.chosen, NORMALIZE=config.normalize,
         GROUPS=config.groups, TOP_GROUPS=config.chosen_groups,
         ALL=padded(config.count), ALL_GROUPS=padded(config.groups), num_warps=1,
     )  # fmt: skip
@@ -32,7 +33,7 @@ def select_experts(gpu: Gpu, x: Tensor, logits: Tensor, gate: MoEGate) -> Tensor
 
 @triton.jit
 def _select_experts(
-    x, logits, bias, out, scale, WIDTH: tl.constexpr,
+    x, logits, bias, out, scale, WIDTH: tl.constexpr, BIASED_LOGITS: tl.constexpr,
     COUNT: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, ALL: tl.constexpr, ALL_GROUPS: tl.constexpr,
     PDL: tl.constexpr,
@@ -43,7 +44,7 @@ def _select_experts(
     ranking = tl.load(logits + row * COUNT + experts, exists, -float("inf"))
     # Padding tokens are zeros. They would all pick the same experts and overload those ranks.
     is_padding = tl.sum((exists & (ranking != 0)).to(tl.int32)) == 0
-    if is_padding:
+    if BIASED_LOGITS or is_padding:
         is_padding = _is_zero(x + row * WIDTH, WIDTH)
     if bias is None:
         scores = tl.exp(ranking - tl.max(ranking))

@@ -81,12 +81,12 @@ CASES: dict[str, Case] = DRAFT_CASES | {
     "routing by groups": partial(
         _ROUTING, config=_MOE(count=24, chosen=5, scoring="sigmoid", groups=6, chosen_groups=2)
     ),
-    "experts": partial(_EXPERTS, packed=False, inner=72),
-    "INT4 experts": partial(_EXPERTS, packed=True, inner=96),
+    "experts": partial(_EXPERTS, format=None, inner=72),
+    "INT4 experts": partial(_EXPERTS, format="int4", inner=96),
     "few tokens among many experts": partial(
-        _EXPERTS, packed=True, inner=96, counts=(5,), total=99
+        _EXPERTS, format="int4", inner=96, counts=(5,), total=99
     ),
-    "experts with no columns on this rank": partial(_EXPERTS, packed=True, inner=0, counts=(3,)),
+    "experts with no columns on this rank": partial(_EXPERTS, format="int4", inner=0, counts=(3,)),
     "GQA": Attention(_GQA, _RAGGED),
     "normed, odd heads": Attention(_heads(2, 2, 6), _SHORT, normed=True),
     "MLA": Attention(_MLA, _RAGGED, 16),
@@ -121,10 +121,10 @@ LARGE_CASES: dict[str, Case] = {
     "Llama-8B's draft": Attention(_shifted(_LLAMA), _LONG),
     "matmuls at K2.5's width": partial(matmuls, inputs=7168, outputs=1536, counts=(1, 9, 99, 999)),
     "INT4 experts, all tile sizes": partial(
-        experts, width=7168, inner=2048, packed=True, counts=(1, 2, 50, 100, 400, 2000)
+        experts, width=7168, inner=2048, format="int4", counts=(1, 2, 50, 100, 400, 2000)
     ),
     "INT4 experts at tp 8, all tile sizes": partial(
-        experts, width=7168, inner=256, packed=True, counts=(1, 2, 50, 100, 400, 2000)
+        experts, width=7168, inner=256, format="int4", counts=(1, 2, 50, 100, 400, 2000)
     ),
     "sampling from K2.5's vocabulary": partial(_sampling, vocabulary=163_840),
 }

@@ -13,7 +13,7 @@ from bench.gpu.timing import Limits, device_seconds, normal
 from engine.distributed.groups import ParallelGroups, ProcessGroup
 from engine.kernels.batch import Batch
 from engine.kernels.cuda.backend import CudaKernels
-from engine.kernels.interface.weights import Matrix
+from engine.kernels.interface.weights import TENSORS, Matrix
 from engine.models.builder import LayerBuilder
 from engine.models.layers.base import Step
 from engine.models.layers.mla import MLAAttention
@@ -66,4 +66,5 @@ def _experts(limits: Limits, builder: LayerBuilder, name: str, rows: int) -> Res
 
 def _bytes(*parts: object) -> int:
     matrices = [part for part in parts if isinstance(part, Matrix)]
-    return sum(m.data.nbytes + (0 if m.scales is None else m.scales.nbytes) for m in matrices)
+    tensors = [getattr(matrix, field) for matrix in matrices for field in TENSORS]
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)

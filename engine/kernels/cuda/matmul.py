@@ -176,12 +176,7 @@ def finish(
     lines = tile_lines(tile, OUTPUTS, GATED, sums.shape[1])
     if STACKED > 1:
         lines += tl.program_id(1) * OUTPUTS
-    # An explicit FMA rounds alike in every kernel, whichever operations the compiler would fuse.
-    if operands[4] is not None:
-        bias = 0.0 if operands[1] is None else tl.load(operands[1] + lines)[None, :].to(tl.float32)
-        sums = tl.fma(sums, tl.load(operands[4] + lines)[None, :], bias)
-    elif operands[1] is not None:
-        sums += tl.load(operands[1] + lines)[None, :]
+    sums = with_bias(sums, operands[4], operands[1], lines[None, :])
     if GATED:
         gates, ups = tl.split(tl.reshape(sums, [sums.shape[0], sums.shape[1] // 2, 2]))
         sums = gates * tl.sigmoid(gates) * ups
@@ -192,6 +187,17 @@ def finish(
     else:
         sums *= scale
     tl.store(operands[3] + offsets, sums, inside)
+
+
+@triton.jit
+def with_bias(sums, row_scales, bias, lines):
+    """An explicit FMA rounds alike in every kernel, whichever operations the compiler fuses."""
+    if row_scales is not None:
+        addend = 0.0 if bias is None else tl.load(bias + lines).to(tl.float32)
+        sums = tl.fma(sums, tl.load(row_scales + lines), addend)
+    elif bias is not None:
+        sums += tl.load(bias + lines)
+    return sums
 
 
 @triton.jit

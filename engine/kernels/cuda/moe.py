@@ -12,7 +12,7 @@ from torch import Tensor
 
 from baton.models.moe import ClampedSwiglu
 from engine.kernels.cuda.launch import Gpu, cdiv, padded, pdl_wait
-from engine.kernels.cuda.matmul import exist
+from engine.kernels.cuda.matmul import exist, with_bias
 from engine.kernels.cuda.panels import PANEL, add_panel, fitting_stages, layout_of
 from engine.kernels.cuda.routing import TILE_FIELDS, Grouped, group_by_expert
 from engine.kernels.interface.matmul import Experts
@@ -140,12 +140,7 @@ def _grouped_gemm(
                 k_tile * STEP, INPUTS, FORMAT, GROUP, FIELDS, PTX,
             )  # fmt: skip
 
-    own = expert * stored + lines[:, None]
-    if row_scales is not None:  # an explicit FMA rounds alike in tiles of every shape
-        addend = 0.0 if bias is None else tl.load(bias + own).to(tl.float32)
-        sums = tl.fma(sums, tl.load(row_scales + own), addend)
-    elif bias is not None:
-        sums += tl.load(bias + own)
+    sums = with_bias(sums, row_scales, bias, expert * stored + lines[:, None])
     if GATED:
         gates, ups = tl.split(tl.permute(tl.reshape(sums, [2, span, ROWS]), [1, 2, 0]))
         if LIMIT is None:

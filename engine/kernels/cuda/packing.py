@@ -20,7 +20,11 @@ def pack(
 ) -> Matrix:
     """Packs `count` matrices of one shape, whose rows follow one another in `weight`."""
     if words := hasattr(weight, "words"):
-        words = weight.words.flatten().view(torch.uint8).view(len(weight.words), 4 * weight.words.shape[1])  # type: ignore
+        words = (
+            weight.words.flatten()
+            .view(torch.uint8)
+            .view(len(weight.words), 4 * weight.words.shape[1])
+        )  # type: ignore
         weight = Scaled("int4", 32, words, weight.scales)  # type: ignore
     matrix = Matrix.of(weight, None if bias is None else bias.to(dtype))
     matrix = matrix._replace(outputs=matrix.outputs // count, stacked=count)
@@ -70,7 +74,7 @@ def _fields(weight: Scaled, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
         high = whole.to(dtype)
         if not high.is_meta and high.isinf().any():
             raise SetupError(
-                f"An FP8 matrix has a scale of {scales.abs().max():g}. On GPUs it must be under 255."
+                f"An FP8 matrix has a scale of {scales.abs().max():g}. GPUs need under 255."
             )
         return torch.stack([high, (whole - high).to(dtype)], dim=2), None
     # Only powers of two move into the row scales, so nothing is rounded. A scale that is 2^-28 of

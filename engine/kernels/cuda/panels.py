@@ -97,14 +97,16 @@ def _field(bits, INDEX: tl.constexpr, SIZE: tl.constexpr, KIND: tl.constexpr):
     if SIZE == 8:
         # Bytes become 16-bit floats two at a time, in the halves of a register.
         pair = (bits >> INDEX // 4 * 32).to(tl.int32) >> INDEX % 2 * 8 & 0x00FF00FF
-        if KIND == tl.bfloat16:
+        if tl.bfloat16 == KIND:
             pair = pair * 16 + (2 * BF16_EXTRA_BIAS << 7) * 0x10001
             return (pair >> INDEX % 4 // 2 * 16).to(tl.int16).to(KIND, bitcast=True)
         else:
             half = (pair * 128 >> INDEX % 4 // 2 * 16).to(tl.int16)
             return half.to(tl.float16, bitcast=True).to(KIND)
     else:
-        return (bits >> INDEX * SIZE).to(tl.int16 if SIZE == 16 else tl.int32).to(KIND, bitcast=True)
+        return (
+            (bits >> INDEX * SIZE).to(tl.int16 if SIZE == 16 else tl.int32).to(KIND, bitcast=True)
+        )
 
 
 @triton.jit
@@ -161,11 +163,11 @@ def widening_ptx(format, kind, index, has_second):
     def shift(register, source, target):
         return f"{'shl' if target > source else 'shr'}.b32 {register}, $1, {abs(target - source)}"
 
+    constants = {"zero": twice(0x8000)}  # which is negative, so that adding it changes nothing
     if format == "int4":
         base, one, minus_eight = (0x4300, 0x3F80, 0xC308) if is_bf16 else (0x6400, 0x3C00, 0xE408)
+        constants = {"y": twice(one), "z": "$3" if has_second else twice(minus_eight)} | constants
         code = [
-            f"mov.b32 y, {twice(one)}",
-            f"mov.b32 z, {'$3' if has_second else twice(minus_eight)}",
             shift("x", 4 * index, 0),
             f"lop3.b32 x, x, {twice(15)}, {twice(base)}, 0xEA",  # x & 15 | base
             f"{fma} x, x, y, z",
@@ -192,5 +194,6 @@ def widening_ptx(format, kind, index, has_second):
         if has_second:
             code.append(f"{fma} y, x, $3, zero")
             addend = "y"
-    lines = [".reg .b32 x, y, z, zero", f"mov.b32 zero, {twice(0x8000)}", *code]
+    moves = [f"mov.b32 {register}, {value}" for register, value in constants.items()]
+    lines = [".reg .b32 x, y, z, zero", *moves, *code]
     return "{ " + "; ".join([*lines, f"{fma} $0, x, $2, {addend}"]) + "; }"

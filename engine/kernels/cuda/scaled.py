@@ -74,7 +74,9 @@ def multiply(gpu: Gpu, x: Tensor, product: Product, scale: float, *, determinist
         shape = TileShape(16, 32, 4, 2, shape.splits)
     each = max(cdiv(panels, shape.splits), 1)
     splits, lines = cdiv(panels, each), product.lines // stacked
-    partials = x.new_empty(splits, rows * stacked, lines, dtype=torch.float32) if splits > 1 else None
+    partials = (
+        x.new_empty(splits, rows * stacked, lines, dtype=torch.float32) if splits > 1 else None
+    )
     operands = matrix.data, matrix.bias, product.residual, out, matrix.row_scales
     sizes = {"STACKED": stacked, "OUTPUTS": matrix.outputs, "GATED": product.is_gated}
     gpu.launch(
@@ -106,7 +108,10 @@ def _scaled_matmul(
     stored: tl.constexpr = OUTPUTS * (1 + GATED)
     panels: tl.constexpr = (INPUTS + PANEL - 1) // PANEL
     row_tiles = tl.cdiv(rows, ROWS)
-    tile, row = tl.program_id(0) // row_tiles, tl.program_id(0) % row_tiles * ROWS + tl.arange(0, ROWS)
+    tile, row = (
+        tl.program_id(0) // row_tiles,
+        tl.program_id(0) % row_tiles * ROWS + tl.arange(0, ROWS),
+    )
     is_live, row = row < rows, row.to(tl.int64) * STACKED + tl.program_id(1)
     lines = tile_lines(tile, OUTPUTS, GATED, COLUMNS)
     base, first = tl.program_id(1).to(tl.int64) * panels, tl.program_id(2) * PANELS_EACH

@@ -32,6 +32,9 @@ class Preprocessed:
     hashes: dict[bytes, list[bytes]]  # by fingerprint, as workers differ during a rolling update
     reply_spec: ReplySpec
     restrictions: Restrictions | None
+    # Other sessions with this system prompt and these tools begin with the same tokens, so a model
+    # with a state keeps a checkpoint there. It is 0 for a model without one.
+    shared_tokens: int
 
 
 class Preprocessor:
@@ -39,6 +42,7 @@ class Preprocessor:
         self._spec, self._thread_pools = spec, thread_pools
         self.encoder, self._hashes = PromptEncoder(spec), HashCache()
         self._restrictions = RestrictionsBuilder(self.encoder.tokenizer, spec.stop_tokens)
+        self._has_state = spec.state is not None
 
     def validate(self, request: Request) -> None:
         """Makes the checks that need no tokenizing."""
@@ -113,7 +117,10 @@ class Preprocessor:
         }
         reply_spec = self.encoder.reply_spec(request, prompt)
         restrictions = self._restrictions.build(request, prompt.think_state, reply_spec)
-        return Preprocessed(tokens, images, hashes, reply_spec, restrictions)
+        shared = 0
+        if self._has_state and isinstance(request.prompt, Chat):
+            shared = self.encoder.shared_tokens(request.prompt, tokens, scope)
+        return Preprocessed(tokens, images, hashes, reply_spec, restrictions, shared)
 
     def _tokenize(self, request: Request, scope: str, limit: int | None = None) -> Prompt:
         prompt, field, adds = request.prompt, request.prompt_field, request.adds_special_tokens

@@ -1,7 +1,9 @@
 """Turns a request's prompt (a chat, a text or token ids) into token ids and images."""
 
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 from baton.errors import SetupError
@@ -20,14 +22,15 @@ from router.chat.replies.reasoning_parser import ThinkState
 from router.chat.replies.reply_spec import ReplySpec, ReplySpecBuilder
 from router.chat.token_counter import TokenCounter
 from router.chat.tool_checks import check_choice, check_tools
-from router.errors import invalid
+from router.errors import RequestError, invalid
 from router.images.processor import MultimodalProcessor
 from router.limits import check_nesting
-from router.request import Chat, Request
+from router.request import Chat, Request, ToolChoice
 from router.thread_pool.checkpoints import checked
 
 _CACHE_BYTES = 128 << 20  # about 150 conversations of 100k tokens
 _CHECKED_IDS = 1 << 14
+_OTHER_SESSION = {"role": "user", "content": "\N{SECTION SIGN}"}
 _UNKNOWN_FORMAT = (
     "its chat template has tool calls in a format that Baton does not know. The cluster file's "
     "`tool_format` or `chat_template` can give it one"
@@ -85,6 +88,24 @@ class PromptEncoder:
             return Prompt(tokens, [])
         self.check_ids(prompt, field)
         return Prompt(prompt, [])
+
+    def shared_tokens(self, chat: Chat, tokens: list[int], account: str = "") -> int:
+        """How many of the chat's `tokens` begin every chat with its system prompt and tools."""
+        system = list(takewhile(lambda message: message["role"] == "system", chat.messages))
+
+        def count() -> int:
+            other = replace(chat, messages=[*system, _OTHER_SESSION], continues=False)
+            try:
+                theirs = self.encode(replace(other, tool_choice=ToolChoice()), "", account).tokens
+            except RequestError:  # the template needs more of the conversation
+                return 0
+            pairs = checked(enumerate(zip(tokens, theirs, strict=False)))
+            common = next((at for at, (a, b) in pairs if a != b), min(len(tokens), len(theirs)))
+            return max(0, common - 1)  # the last one may merge with the start of a user's text
+
+        switches = chat.variables, chat.thinking, chat.effort, chat.keeps_reasoning
+        key = "shared", system, chat.tools, switches, date.today()  # some templates print the date
+        return min(self._cache.for_account(account).get(key, count), len(tokens))
 
     def reply_spec(self, request: Request, prompt: Prompt) -> ReplySpec:
         return self._reply_specs.build(request, prompt.think_state)

@@ -86,6 +86,7 @@ class Preprocessor:
             sampling=self._sampling(request, prompt),
             grammar=grammar,
             restrictions=prompt.restrictions,
+            shared_tokens=prompt.shared_tokens,
             may_queue=request.may_queue,
             is_background=request.is_background,
         )

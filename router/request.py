@@ -157,6 +157,14 @@ class Request:
     is_background: bool = False  # a batch item
     busy_threshold: float = 1  # a batch item avoids workers whose `busy_share` is above this
 
+    @property
+    def reasoning_limit(self) -> int | None:
+        """The smaller of `thinking_budget` and the template variable of that name."""
+        variables = self.prompt.variables if isinstance(self.prompt, Chat) else {}
+        given: tuple[Any, ...] = self.thinking_budget, variables.get("thinking_budget")
+        budgets = [each for each in given if type(each) in (int, float) and each >= 0]
+        return int(min(*budgets, 2**31)) if budgets else None
+
 
 @dataclass(slots=True)
 class Call:

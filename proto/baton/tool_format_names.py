@@ -12,5 +12,6 @@ ToolFormatName = Literal[
     "deepseek_v3",
     "deepseek_v31",
     "dsml",
+    "harmony",
     "generic",
 ]

@@ -9,11 +9,16 @@ from pathlib import Path
 from baton.errors import SetupError
 from baton.messages import Image
 from baton.specs import ModelSpec
+from baton.tool_format_names import ToolFormatName
 from baton.vocabulary.base import Vocabulary
 from baton.vocabulary.kimi import KimiTokenizer
 from baton.vocabulary.load import load_vocabulary
 from router.chat.account_cache import AccountCache
+from router.chat.harmony_markers import MESSAGE
+from router.chat.prompts.harmony_format import HarmonyFormat, is_harmony
+from router.chat.tool_formats import HARMONY
 from router.chat.prompts.chat_template import ChatTemplate
+from router.chat.prompts.deepseek_template import deepseek_template
 from router.chat.prompts.jinja_format import JinjaFormat
 from router.chat.prompts.kimi_format import KimiFormat
 from router.chat.prompts.normalize import normalized
@@ -57,12 +62,7 @@ class PromptEncoder:
                 f"gives vocab_size {spec.architecture.vocab_size}."
             )
         self._cache = AccountCache(_CACHE_BYTES)
-        template = _load_template(spec, self.tokenizer)
-        self._format: JinjaFormat | KimiFormat = (
-            JinjaFormat(spec, self.tokenizer, template)
-            if template
-            else KimiFormat(spec, self.tokenizer)
-        )
+        self._format = _load_format(spec, self.tokenizer)
         features = self._format.features
         self.reasons, self.tool_format = features.reasons, features.tool_format
         self._reply_specs = ReplySpecBuilder(self.tokenizer, features)
@@ -166,20 +166,38 @@ class PromptEncoder:
         if chat.continues and chat.messages[-1].get("reasoning_content"):
             return ThinkState.CONTINUED
         tail = b"".join(map(self.tokenizer.piece, tokens[-16:])).decode(errors="replace")
+        if self.tool_format is HARMONY and chat.is_instant:
+            return ThinkState.NONE if tail.endswith(MESSAGE) else ThinkState.CLOSED
+        if self.tool_format is HARMONY:
+            return ThinkState.POSSIBLE
         if tail.rstrip().endswith(THINK_END):
             return ThinkState.CLOSED if tail.endswith(THINK_END) else ThinkState.NONE
         return ThinkState.OPEN if tail.rstrip().endswith(THINK) else ThinkState.POSSIBLE
 
 
-def _load_template(spec: ModelSpec, tokenizer: Vocabulary) -> ChatTemplate | None:
-    """Returns None if the model uses the built-in `KimiFormat` instead of a Jinja template."""
-    template = ChatTemplate(Path(spec.folder), spec.chat_template)
-    is_built_in = spec.architecture.family == "kimi_k25" or not template.source
-    if spec.chat_template or not (is_built_in and isinstance(tokenizer, KimiTokenizer)):
-        return template
-    if spec.tool_format not in (None, "kimi"):
+def _load_format(spec: ModelSpec, tokenizer: Vocabulary) -> JinjaFormat | KimiFormat:
+    folder, family = Path(spec.folder), spec.architecture.family
+    template = ChatTemplate(folder, spec.chat_template)
+    is_built_in = not spec.chat_template and (family == "kimi_k25" or not template.source)
+    if is_built_in and isinstance(tokenizer, KimiTokenizer):
+        _check_tool_format(spec, "kimi", "Kimi's")
+        return KimiFormat(spec, tokenizer)
+    if is_built_in and family == "deepseek_v32":
+        template = ChatTemplate(folder, deepseek_template(folder))
+    if is_harmony(tokenizer, template):
+        _check_tool_format(spec, "harmony", "the Harmony")
+        return HarmonyFormat(spec, tokenizer, template)
+    if spec.tool_format == "harmony":
         raise SetupError(
-            f"{spec.name} has Kimi's chat format, and cannot use `tool_format` {spec.tool_format}. "
-            "Leave it out, or give a `chat_template` too."
+            f"{spec.name} cannot use `tool_format` harmony, since its tokenizer or its chat "
+            "template is not in that format."
         )
-    return None
+    return JinjaFormat(spec, tokenizer, template)
+
+
+def _check_tool_format(spec: ModelSpec, own: ToolFormatName, title: str) -> None:
+    if spec.tool_format not in (None, own):
+        raise SetupError(
+            f"{spec.name} has {title} chat format, and cannot use `tool_format` "
+            f"{spec.tool_format}. Leave it out, or give a `chat_template` too."
+        )

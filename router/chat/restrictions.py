@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from functools import cache
-from typing import Any
+from itertools import combinations
 
 from baton.messages import Restrictions, ThinkingBudget
 from baton.vocabulary.base import Vocabulary
 from router.chat.bad_words import BadWordIndex
 from router.chat.prompts.template_probe import THINK, THINK_END
 from router.chat.replies.reasoning_parser import ThinkState
-from router.chat.replies.reply_spec import ReasoningTokens, ReplySpec
+from router.chat.replies.reply_spec import ReplySpec
+from router.chat.replies.syntax import ReasoningTokens
 from router.request import Chat, Request
 from router.thread_pool.checkpoints import checked
 
@@ -45,24 +46,29 @@ class RestrictionsBuilder:
     ) -> ThinkingBudget | None:
         chat = request.prompt if isinstance(request.prompt, Chat) else Chat([])
         may_open = think_state is ThinkState.POSSIBLE and not chat.is_instant
-        given: tuple[Any, ...] = (request.thinking_budget, chat.variables.get("thinking_budget"))
-        budgets = [each for each in given if type(each) in (int, float) and each >= 0]
-        if not (budgets and (think_state.is_open or may_open)):
+        if (limit := request.reasoning_limit) is None or not (think_state.is_open or may_open):
             return None
+        header = markers.header.encode() if markers else b""
         if markers:
             closing, pieces = [markers.end], dict.fromkeys((markers.end, *markers.other_ends), _END)
             pieces |= dict.fromkeys(self._tokens_by_piece().get(b"\n", ()), b"\n")
             pieces |= {} if markers.begin is None else {markers.begin: _BEGIN}
+            pieces |= self._pieces_of(header)
         else:
             closing, pieces = self._tokenizer.encode(THINK_END), self._pieces_of_markers()
         return ThinkingBudget(
-            tokens=int(min(*budgets, 2**31)),
-            begin=None if think_state.is_open else _BEGIN,
+            tokens=limit,
+            begin=None if think_state.is_open else header or _BEGIN,
             end=_END,
             closing=closing,
             pieces=pieces,
             partial_tokens=self._partial_tokens(),
         )
+
+    def _pieces_of(self, text: bytes) -> dict[int, bytes]:
+        """The tokens that are part of `text`, however the model splits it."""
+        parts = (text[start:end] for start, end in combinations(range(len(text) + 1), 2))
+        return {token: part for part in parts for token in self._tokens_by_piece().get(part, ())}
 
     def _find_tokens_by_piece(self) -> dict[bytes, list[int]]:
         found = defaultdict(list)

@@ -218,6 +218,16 @@ def _dsml(block: str, space: str = "") -> ToolFormat:
     )
 
 
+# Harmony has a grammar and a parser of its own, in `replies/harmony.py`, so it is not in the table.
+# This is the form in which the model usually writes a call.
+HARMONY = ToolFormat(
+    name="harmony",
+    openers=(Opener("<|channel|>commentary to=functions.", ""),),
+    after_name=" <|constrain|>json<|message|>",
+    after_arguments="<|call|>",
+    separator=None,
+)
+
 # A family has one entry for each variant of its format. Its first entry is the default when the
 # cluster file names the family and the chat template does not show the variant.
 TOOL_FORMATS = (

@@ -9,9 +9,10 @@ from baton.messages import Logprobs
 from baton.vocabulary.base import Vocabulary
 from router.api.openai.replies import token_logprob
 from router.api.openai.reply_types import TokenLogprob
+from router.chat.harmony_markers import MESSAGE
 from router.request import Delta
 
-_THINK_END = b"</think>"
+_THINK_END, _HEADER_END, _REASONING_CHANNEL = b"</think>", MESSAGE.encode(), b"analysis"
 
 
 class TextLogprobs:
@@ -41,11 +42,23 @@ class TextLogprobs:
 
     def _drop_reasoning(self) -> None:
         pieces = [self._piece(token) for token, _ in self._waiting]
-        for _ in range(pieces.index(_THINK_END) + 1 if _THINK_END in pieces else 0):
+        for _ in range(_first_of_text(pieces)):
             self._waiting.popleft()
 
     def _name(self, token: int) -> str:
         return self._piece(token).decode(errors="backslashreplace")
+
+
+def _first_of_text(pieces: list[bytes]) -> int:
+    """Text begins after `</think>`, or after the first Harmony header that is not an analysis."""
+    for at, piece in enumerate(pieces):
+        if piece == _THINK_END:
+            return at + 1
+        if piece == _HEADER_END:
+            channel = b"".join(pieces[max(0, at - len(_REASONING_CHANNEL)) : at])
+            if not channel.endswith(_REASONING_CHANNEL):
+                return at + 1
+    return 0
 
 
 def _non_whitespace_bytes(text: bytes) -> int:

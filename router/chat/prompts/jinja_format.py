@@ -20,6 +20,7 @@ from router.chat.prompts.template_probe import (
     THINK,
     THINK_END,
     Json,
+    TemplateFeatures,
     history_switches,
     probe,
     thinking_switches,
@@ -33,6 +34,7 @@ from router.thread_pool.checkpoints import checked, checkpoint
 
 _MASKED_CHARACTERS = 1 << 14  # at a time, since a search holds the GIL
 _MAX_ARGUMENT_VALUES = 1_000_000  # as in a body, where escapes hide those inside strings
+_DELETION = re.compile(r"""replace\((["'])([^"'\\]+)\1, *(?:""|'')\)""")  # in a template's source
 
 
 def _secret() -> str:
@@ -54,7 +56,8 @@ class JinjaFormat:
         self._masked_think = [
             self._mask.join(self._around_masks(tag)) for tag in (THINK, THINK_END)
         ]
-        self.features = probe(self._try_render, template.source, spec.tool_format)
+        self._deleted = [word for _, word in _DELETION.findall(template.source)]
+        self.features = self._detect_features(spec)
 
     def encode(self, chat: Chat, cache: AccountCache, counter: TokenCounter) -> list[int]:
         _check_before_rendering(chat, counter)
@@ -64,6 +67,9 @@ class JinjaFormat:
         for segment in self._tokenizer.segments(text, counter):
             tokens += cached_tokens(cache, self._encode, segment, counter)
         return tokens
+
+    def _detect_features(self, spec: ModelSpec) -> TemplateFeatures:
+        return probe(self._try_render, self._template.source, spec.tool_format)
 
     def _encode(self, text: str, progress: Progress) -> list[int]:
         if self._mask not in text:
@@ -77,7 +83,7 @@ class JinjaFormat:
         if features.tool_format and features.tool_format.has_ids:
             messages = with_kimi_ids(messages)
         messages = [self._message(message, counter) for message in messages]
-        variables = self._masked(_switches(chat), counter)
+        variables = self._variables(chat, counter)
         chat = replace(chat, tools=self._masked(chat.tools, counter))
         if chat.continues and messages[-1]["content"]:
             return self._continued(chat, messages, variables)
@@ -88,6 +94,9 @@ class JinjaFormat:
             return text
         is_open = text.rstrip().endswith(THINK)
         return text + ("" if is_open else THINK + features.think_pad) + reasoning
+
+    def _variables(self, chat: Chat, counter: TokenCounter) -> Json:
+        return self._masked(_switches(chat, self.features), counter)
 
     def _continued(self, chat: Chat, messages: list[Json], variables: Json) -> str:
         """Cuts the prompt where the last message's content ends, as transformers does."""
@@ -190,12 +199,22 @@ class JinjaFormat:
     def _masked(self, value: Any, counter: TokenCounter) -> Any:
         checkpoint()
         if isinstance(value, str):
-            return self._mask.join(self._around_masks(value, counter))
+            return self._with_deletions_masked(self._mask.join(self._around_masks(value, counter)))
         if isinstance(value, list):
             return [self._masked(item, counter) for item in value]
         if isinstance(value, dict):
             return {self._masked(k, counter): self._masked(v, counter) for k, v in value.items()}
         return value
+
+    def _with_deletions_masked(self, text: str) -> str:
+        """SmolLM3's template deletes `/think`, which could join two halves of a special token."""
+        shortened = text
+        for word in self._deleted:
+            shortened = shortened.replace(word, "")
+        if len(shortened) < len(text) and len(self._around_masks(shortened)) > 1:
+            for word in self._deleted:
+                text = text.replace(word, self._mask + word)
+        return text
 
     def _around_masks(self, text: str, counter: TokenCounter | None = None) -> list[str]:
         """Cuts after the first character of each special token. One's last may begin another."""
@@ -226,12 +245,12 @@ def _check_before_rendering(chat: Chat, counter: TokenCounter) -> None:
         raise invalid("messages", complaint)
 
 
-def _switches(chat: Chat) -> Json:
+def _switches(chat: Chat, features: TemplateFeatures) -> Json:
     """The template's variables, with each thinking switch set under all of its known names."""
     given = chat.variables
     variables = {} if chat.keeps_reasoning is None else history_switches(chat.keeps_reasoning)
     if chat.effort and not chat.is_instant:
-        variables["reasoning_effort"] = chat.effort
+        variables["reasoning_effort"] = features.nearest_effort(chat.effort)
     if chat.thinking or any(given.get(name) is True for name in thinking_switches(True)):
         variables |= thinking_switches(True)
     return variables | given | (thinking_switches(False) if chat.is_instant else {})

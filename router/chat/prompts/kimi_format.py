@@ -10,6 +10,7 @@ from baton.vocabulary.base import Progress, Vocabulary
 from router.chat.account_cache import AccountCache
 from router.chat.kimi_call_ids import with_kimi_ids
 from router.chat.prompts.kimi_tools import declare_tools
+from router.chat.prompts.normalize import first_with_reasoning
 from router.chat.prompts.template_probe import TemplateFeatures
 from router.chat.token_counter import TokenCounter, cached_tokens
 from router.chat.tool_formats import KIMI
@@ -54,7 +55,7 @@ class KimiFormat:
         yield from self._declaration(chat.tools, cache)
         messages = with_kimi_ids(chat.messages)
         last = messages.pop() if chat.continues else {}
-        first_kept = _first_with_reasoning(chat, messages)
+        first_kept = first_with_reasoning(chat, messages)
         loaded: list[dict[str, Any]] = []
         for index, message in enumerate(messages):
             if message["role"] != "tool":  # the results of parallel calls must stay adjacent
@@ -115,17 +116,3 @@ class KimiFormat:
         yield from (self._ids["<|tool_call_begin|>"], call["id"])
         yield from (self._ids["<|tool_call_argument_begin|>"], call["function"]["arguments"])
         yield self._ids["<|tool_call_end|>"]
-
-
-def _first_with_reasoning(chat: Chat, messages: list[dict[str, Any]]) -> int:
-    """The index from which reasoning is kept. Reasoning up to the last final answer is dropped."""
-    if chat.is_instant:
-        return len(messages)
-    if chat.keeps_reasoning:
-        return 0
-    answers = (
-        index
-        for index, message in enumerate(messages)
-        if message["role"] == "assistant" and not message.get("tool_calls")
-    )
-    return max(answers, default=-1) + 1

@@ -22,6 +22,20 @@ def normalized(chat: Chat, field: str, *, reasons: bool) -> Chat:
     return replace(chat, messages=messages, keeps_reasoning=keeps)
 
 
+def first_with_reasoning(chat: Chat, messages: list[Json]) -> int:
+    """The index from which reasoning is kept. Reasoning up to the last final answer is dropped."""
+    if chat.is_instant:
+        return len(messages)
+    if chat.keeps_reasoning:
+        return 0
+    answers = (
+        index
+        for index, message in enumerate(messages)
+        if message["role"] == "assistant" and not message.get("tool_calls")
+    )
+    return max(answers, default=-1) + 1
+
+
 def _with_new_tools_only(chat: Chat) -> list[Json]:
     """Drops tools that a message loads if the prompt has already declared them identically."""
     declared = {str(tool["function"].get("name")): tool for tool in chat.tools}

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -15,6 +15,7 @@ from router.request import past_call
 Json = dict[str, Any]
 
 THINK, THINK_END = "<think>", "</think>"
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 _ID, _NAME, _ARGUMENTS = "functions.probe_tool:0", "probe_tool", {"count": 2, "text": "a b"}
 _PARAMETERS = {
@@ -61,6 +62,14 @@ class TemplateFeatures:
     think_pad: str = ""
     answer_gap: str = ""
     call_gap: str = ""
+    efforts: tuple[str, ...] = _EFFORTS  # the levels of reasoning that it understands
+
+    def nearest_effort(self, effort: str) -> str:
+        """Clients and models name different levels. Of two equally near, this is the higher."""
+        if effort not in _EFFORTS:
+            return effort
+        rank = _EFFORTS.index
+        return min(reversed(self.efforts), key=lambda own: abs(rank(own) - rank(effort)))
 
 
 def thinking_switches(is_on: bool) -> Json:
@@ -99,7 +108,19 @@ def probe(render: Render, source: str, forced: ToolFormatName | None) -> Templat
         can_keep_reasoning="PROBE_REASONING" in kept,
         think_pad=pad[1] if pad else answer_gap[:1],
         answer_gap=answer_gap,
+        efforts=_efforts(partial(render, [_USER], **on)),
     )
+
+
+def _efforts(render: Callable[..., str]) -> tuple[str, ...]:
+    """Qwen3.8's template refuses other levels than its own. GLM-5's reads them all as `max`."""
+    prompts = {level: render(reasoning_effort=level) for level in _EFFORTS}
+    fallback = render(reasoning_effort="unknown")
+    levels = [level for level, prompt in prompts.items() if prompt]
+    words = re.findall(r"\w+", fallback.lower())
+    if named := [level for level in levels if prompts[level] == fallback and level in words]:
+        levels = [level for level in levels if prompts[level] != fallback or level in named]
+    return tuple(levels) or _EFFORTS
 
 
 def _tool_features(render: Render, source: str, forced: ToolFormatName | None) -> TemplateFeatures:

@@ -31,7 +31,7 @@ def adapt_to_template(
     if tool_format := features.tool_format:
         messages = [_with_loaded_tools(message, tool_format, features) for message in messages]
         if not features.prints_parallel_calls:
-            messages = list(_one_call_each(messages))
+            messages = list(one_call_each(messages))
         if not features.prints_calls:
             messages = [_with_calls_inline(m, tool_format, features.call_gap) for m in messages]
         if not features.prints_results:
@@ -39,10 +39,14 @@ def adapt_to_template(
         if tools and not features.declares_tools:
             messages, tools = _with_system(messages, _declaration(tools, tool_format, features)), []
     if features.needs_whole_tools:
-        tools = [tool | {"function": _WHOLE_FUNCTION | tool["function"]} for tool in tools]
+        tools = list(map(whole_tool, tools))
     if would_hoist_tools or not features.takes_later_system:
         messages = _system_as_user(messages, keeps_first=features.takes_first_system)
     return messages, tools
+
+
+def whole_tool(tool: Json) -> Json:
+    return tool | {"function": _WHOLE_FUNCTION | tool["function"]}
 
 
 def parts_of(message: Json) -> list[Any]:
@@ -83,7 +87,7 @@ def _with_system(messages: list[Json], text: str) -> list[Json]:
     return [{"role": "system", "content": text}, *messages]
 
 
-def _one_call_each(messages: list[Json]) -> Iterator[Json]:
+def one_call_each(messages: list[Json]) -> Iterator[Json]:
     """Splits parallel calls into one assistant turn per call, each followed by its result."""
     index = 0
     while index < len(messages):

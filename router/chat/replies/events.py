@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 
 class Channel(Enum):
@@ -29,3 +29,13 @@ class CallEnds:
 
 
 Event: TypeAlias = Text | CallBegins | CallEnds
+
+
+class ReplyParser(Protocol):
+    """Splits a reply into reasoning, content and tool calls, however its text is chunked."""
+
+    is_reasoning: bool
+
+    def push(self, piece: bytes) -> list[Event]: ...
+
+    def end(self) -> list[Event]: ...

@@ -20,7 +20,7 @@ from router.chat.schemas.compiler import Constraint
 from router.chat.tool_formats import Opener, ToolFormat
 from router.request import ToolChoice
 
-_TEXT = "TEXT: /(?s:.*)/"
+TEXT_RULE = "TEXT: /(?s:.*)/"
 _NEWLINE = '"\\n"?'
 
 
@@ -39,30 +39,35 @@ class AllowedReply:
         """Whether the content may be any text."""
         return not self.answer and not (self.calls and self.choice.mode == "required")
 
+    @property
+    def definitions(self) -> list[str]:
+        """The lines of Lark that the constraints refer to, each once."""
+        constraints = [*self.calls.values(), *filter(None, [self.answer])]
+        return list(dict.fromkeys(line for c in constraints for line in c.definitions.split("\n")))
+
 
 class GrammarWriter:
     def __init__(self, markers: MarkerCodec, features: TemplateFeatures) -> None:
         self._markers, self._features = markers, features
 
     def write(self, reply: AllowedReply) -> str:
-        rules = [_TEXT]
+        rules = [TEXT_RULE]
         bodies = self._free_bodies(reply, rules) if reply.is_free else self._fixed_bodies(reply)
         if reply.calls:
             assert self._features.tool_format
             rules += self._call_rules(self._features.tool_format, reply)
         start = self._start(reply, rules)
-        constraints = [*reply.calls.values(), *filter(None, [reply.answer])]
-        rules += dict.fromkeys(line for c in constraints for line in c.definitions.split("\n"))
+        rules += reply.definitions
         return "\n".join([f"start: {start}", f"body: {' | '.join(bodies)}", *rules])
 
     def _start(self, reply: AllowedReply, rules: list[str]) -> str:
-        gap = "" if reply.is_free else _lark(self._features.answer_gap, empty="")
+        gap = "" if reply.is_free else lark(self._features.answer_gap, empty="")
         if reply.think_state in (ThinkState.NONE, ThinkState.CLOSED):
             return f"{gap} body" if reply.think_state is ThinkState.CLOSED else "body"
         begin, end = self._marker(THINK), self._marker(THINK_END)
         is_open = reply.think_state.is_open
         if self._markers.first_token(THINK_END) is None:
-            opening = "" if is_open else f"{_NEWLINE} {_lark(THINK)}"
+            opening = "" if is_open else f"{_NEWLINE} {lark(THINK)}"
             rules.append(f"reasoning[lazy]: {opening} TEXT {end}")
             return f"reasoning {gap} body" + " | body" * (not is_open)
         ends = [f"{end} {gap} body"]
@@ -95,7 +100,7 @@ class GrammarWriter:
         """The alternatives for free content, which has no trigger in it and may precede calls."""
         bodies, texts, starts = ["PROSE"], ["CONTENT"], []
         if reply.think_state is ThinkState.POSSIBLE and self._markers.first_token(THINK) is None:
-            starts.append(f"{_NEWLINE} {_lark(THINK)}")
+            starts.append(f"{_NEWLINE} {lark(THINK)}")
         for index, (trigger, rest) in enumerate(reply.openers):
             first, *others = self._markers.parts(trigger) or ("",)
             if not trigger:
@@ -106,9 +111,9 @@ class GrammarWriter:
             elif isinstance(first, int):
                 bodies += [f"PROSE {self._marker(trigger, rest)} calls"] * bool(reply.calls)
             else:  # the content and the trigger's leading text form one lexeme
-                texts += [f"~(TEXT {_lark(first)} TEXT)"] * (not others)
-                rules.append(f"PREFACE_{index}: (PROSE {_lark(first)}) & CONTENT")
-                tail = _lark(*others, *self._markers.parts(rest), empty="")
+                texts += [f"~(TEXT {lark(first)} TEXT)"] * (not others)
+                rules.append(f"PREFACE_{index}: (PROSE {lark(first)}) & CONTENT")
+                tail = lark(*others, *self._markers.parts(rest), empty="")
                 bodies += [f"PREFACE_{index} {tail} calls"] * bool(reply.calls)
         rules.append("CONTENT: TEXT" + f" & ~(({' | '.join(starts)}) TEXT)" * bool(starts))
         rules.append(f"PROSE: {' & '.join(texts)}")
@@ -117,7 +122,7 @@ class GrammarWriter:
     def _heads(self, lead: str, reply: AllowedReply) -> list[str]:
         tool_format = self._features.tool_format
         assert tool_format
-        written = head_lexemes if tool_format.is_bare_json else _lark
+        written = head_lexemes if tool_format.is_bare_json else lark
         return [written(tool_format.head(lead, name)) for name in reply.calls]
 
     def _before_head(self) -> str:
@@ -147,14 +152,14 @@ class GrammarWriter:
     def _name(self, tool_format: ToolFormat, name: str) -> str:
         after = self._markers.parts(tool_format.after_name)
         if not tool_format.has_ids:
-            return _lark(tool_format.render_name(name), *after)
+            return lark(tool_format.render_name(name), *after)
         # Any call number is allowed, so that one grammar serves every turn.
         escaped = re.sub(r"\W", lambda found: f"\\x{{{ord(found[0]):x}}}", name)
         pattern = regex_to_lark(f"functions\\.{escaped}:[0-9]{{1,6}}")
-        return f"/{pattern}/ {_lark(*after)}"
+        return f"/{pattern}/ {lark(*after)}"
 
     def _marker(self, *texts: str) -> str:
-        return _lark(*self._markers.parts("".join(texts)), empty="")
+        return lark(*self._markers.parts("".join(texts)), empty="")
 
     def _is_token(self, opener: Opener) -> bool:
         return is_one_token(self._markers, opener.trigger)
@@ -164,7 +169,7 @@ def is_one_token(markers: MarkerCodec, text: str) -> bool:
     return markers.parts(text) == (markers.first_token(text),)
 
 
-def _lark(*parts: str | int, empty: str = '""') -> str:
+def lark(*parts: str | int, empty: str = '""') -> str:
     """Writes texts and token ids as Lark. Adjacent texts become one lexeme."""
     lexemes = []
     for is_text, run in groupby(parts, lambda part: isinstance(part, str)):

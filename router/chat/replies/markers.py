@@ -53,3 +53,9 @@ def find_first(text: bytes, markers: Sequence[bytes]) -> tuple[int, bytes | None
     if found:
         return min(found)[1:]
     return min((partial_match(text, marker) for marker in markers), default=len(text)), None
+
+
+def split_at_first(text: bytes, markers: Sequence[bytes]) -> tuple[bytes, bytes | None, bytes]:
+    """The text that is certainly before the first marker, any whole marker, and what is left."""
+    at, found = find_first(text, markers)
+    return text[:at], found, text[at + len(found or b"") :]

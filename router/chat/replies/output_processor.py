@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from router.chat.detokenizer import Detokenizer
-from router.chat.replies.events import CallBegins, CallEnds, Channel, Event, Text
+from router.chat.replies.events import CallBegins, CallEnds, Channel, Event, ReplyParser, Text
 from router.chat.replies.reasoning_parser import Delimiters, ReasoningParser
 from router.request import CUSTOM_INPUT, Call, Delta
 
@@ -25,7 +25,7 @@ class OutputProcessor:
 
     piece: Callable[[int], bytes]
     content: Detokenizer = field(default_factory=Detokenizer)
-    parser: ReasoningParser = field(default_factory=lambda: ReasoningParser(Delimiters()))
+    parser: ReplyParser = field(default_factory=lambda: ReasoningParser(Delimiters()))
     decode_markers: Callable[[bytes], bytes] = bytes  # undoes the encoding of markers in `piece`
     make_id: Callable[[str, str], str] = random_id
     custom_tools: frozenset[str] = frozenset()

@@ -10,33 +10,23 @@ from baton.vocabulary.base import Vocabulary
 from router.chat.account_cache import AccountCache
 from router.chat.detokenizer import content_detokenizer
 from router.chat.kimi_call_ids import call_id_factory
-from router.chat.prompts.template_probe import THINK, THINK_END, TemplateFeatures
-from router.chat.replies.bare_json_calls import CallHeadMatcher
-from router.chat.replies.grammar import AllowedReply, GrammarWriter, is_one_token
-from router.chat.replies.markers import MarkerCodec
+from router.chat.prompts.template_probe import TemplateFeatures
+from router.chat.replies.events import ReplyParser
+from router.chat.replies.harmony import HarmonySyntax
 from router.chat.replies.output_processor import Check, OutputProcessor, random_id
-from router.chat.replies.reasoning_parser import MAX_GAP, Delimiters, ReasoningParser, ThinkState
-from router.chat.replies.tool_parser import ToolCallParser
+from router.chat.replies.reasoning_parser import ThinkState
+from router.chat.replies.syntax import ReasoningTokens, ReplySyntax
+from router.chat.replies.think_syntax import ThinkSyntax
 from router.chat.schemas.budget import FinalChecks
 from router.chat.schemas.compiler import Constraint, JsonArguments
 from router.chat.schemas.emit.tagged_rules import TaggedArguments
 from router.chat.schemas.isolation import Compiled, format_constraint, tool_constraints
-from router.chat.schemas.tagged_values import TaggedValueParser
-from router.chat.tool_formats import Opener, ToolFormat
+from router.chat.tool_formats import HARMONY
 from router.errors import invalid
-from router.request import Chat, OutputFormat, Request
+from router.request import Chat, Request
 
 _CACHE_BYTES, _CACHE_PATIENCE = 64 << 20, 1024
 _HELD_BYTES = attrgetter("held_bytes")
-
-
-@dataclass(frozen=True)
-class ReasoningTokens:
-    """The special tokens that delimit a reply's reasoning."""
-
-    begin: int | None  # None if the prompt has already opened the reasoning
-    end: int
-    other_ends: tuple[int, ...] = ()  # some models go from reasoning straight to a tool call
 
 
 @dataclass(frozen=True)
@@ -55,9 +45,11 @@ class ReplySpec:
 class ReplySpecBuilder:
     def __init__(self, tokenizer: Vocabulary, features: TemplateFeatures) -> None:
         self._tokenizer, self._features = tokenizer, features
-        texts = [THINK, THINK_END] if features.reasons else []
-        self._markers = MarkerCodec(tokenizer, texts + _marker_texts(features.tool_format))
-        self._writer = GrammarWriter(self._markers, features)
+        self._syntax: ReplySyntax = (
+            HarmonySyntax(tokenizer)
+            if features.tool_format is HARMONY
+            else ThinkSyntax(tokenizer, features)
+        )
         self._cache = AccountCache(_CACHE_BYTES, _CACHE_PATIENCE)
 
     def build(self, request: Request, think_state: ThinkState) -> ReplySpec:
@@ -76,19 +68,12 @@ class ReplySpecBuilder:
         is_begun = chat.continues and any(chat.messages[-1]["content"])
         if is_begun and fmt and fmt.kind == "json":
             raise invalid(fmt.field, "a JSON format cannot hold a reply that is already begun")
-        suppressed = []
-        if think_state is ThinkState.POSSIBLE and chat.is_instant:  # the template has no off switch
-            think_state, suppressed = ThinkState.NONE, [self._markers.first_token(THINK)]
         tools = chat.callable_tools
         calls, tool_bytes = self._tool_constraints(request, chat, tools, answer, cache)
-        openers = self._openers(request.format, bool(calls))
-        if not tools:
-            suppressed += [self._markers.first_token(opener.trigger) for opener in openers]
-        reply = AllowedReply(think_state, chat.tool_choice, calls, openers if tools else (), answer)
-        delimiters = self._delimiters(reply)
+        plan = self._syntax.plan(request, chat, think_state, calls, answer)
         strict = [tool["function"]["name"] for tool in tools if tool["function"].get("strict")]
-        if answer and delimiters.heads:
-            strict = list(calls)  # the format's grammar may admit a call that breaks its schema
+        if plan.checks_every_call:
+            strict = list(calls)
         checks: dict[str, Check] = {
             name: partial(final.run, calls[name].check) for name in strict if name in calls
         }
@@ -100,15 +85,14 @@ class ReplySpecBuilder:
         has_ids = calls and tool_format and tool_format.has_ids
         # Processors are made on the event loop, so what grows with the request is prepared here.
         new_ids = call_id_factory(chat.messages) if has_ids else lambda: random_id
-        values = {name: c.value_parser for name, c in calls.items() if c.value_parser}
-        shared = request, chat, reply, delimiters, check_content, checks, values, new_ids
+        shared = request, chat, plan.new_parser, check_content, checks, new_ids
         return ReplySpec(
-            grammar=self._writer.write(reply) if tools or answer else None,
+            grammar=plan.grammar,
             new_processor=partial(self._new_processor, *shared),
             fallbacks=sum(bool(each.unenforced) for each in calls.values()),
-            suppressed=tuple(token for token in suppressed if token is not None),
+            suppressed=plan.suppressed,
             unenforced=tuple(unenforced),
-            reasoning=self._reasoning_tokens(reply),
+            reasoning=plan.reasoning,
             held_bytes=held_bytes + tool_bytes,
         )
 
@@ -152,7 +136,7 @@ class ReplySpecBuilder:
         assert self._features.tool_format
         if not (tags := self._features.tool_format.tags):
             return JsonArguments()
-        parts = self._markers.parts
+        parts = self._syntax.markers.parts
         return TaggedArguments(
             parts(tags.before_key),
             parts(tags.before_text),
@@ -161,85 +145,22 @@ class ReplySpecBuilder:
             tags.python_literals,
         )
 
-    def _openers(self, fmt: OutputFormat | None, may_call: bool) -> tuple[Opener, ...]:
-        """The openers that cannot be mistaken for the start of a structured answer."""
-        openers = self._features.tool_format.openers if self._features.tool_format else ()
-        if not (fmt and may_call):
-            return openers
-        distinct = tuple(
-            opener
-            for opener in openers
-            if self._markers.first_token(opener.trigger) is not None
-            or (fmt.kind == "json" and opener.trigger[:1] in ("<", ""))
-        )
-        if not distinct:
-            raise invalid(fmt.field, "this model's calls could not be told from such a reply")
-        return distinct
-
-    def _delimiters(self, reply: AllowedReply) -> Delimiters:
-        features, encode = self._features, self._markers.encode
-        triggers: dict[bytes, bytes] = {}
-        starts: dict[bytes, bytes] = {}
-        heads = None
-        for trigger, rest in reply.openers * bool(reply.calls):
-            assert features.tool_format
-            if not trigger and features.tool_format.is_bare_json:
-                heads = heads or CallHeadMatcher(features.tool_format, reply.calls)
-            elif not trigger:
-                texts = (features.tool_format.head(rest, name) for name in reply.calls)
-                starts |= {text.encode(): rest.encode() for text in texts}
-            elif reply.is_free or self._markers.first_token(trigger) is not None:
-                triggers[encode(trigger)] = encode(rest)
-            else:  # inside a structured answer, this trigger is ordinary text
-                for gap in ("", features.call_gap):
-                    starts[encode(gap + trigger)] = encode(gap + trigger + rest)
-        # Before a structured answer the grammar forces the template's newlines. More are content.
-        newlines = len(features.answer_gap)
-        return Delimiters(
-            think_state=reply.think_state,
-            think=encode(THINK) if features.reasons else b"",
-            think_end=encode(THINK_END) if features.reasons else b"",
-            think_pad=MAX_GAP * bool(features.think_pad),
-            answer_gap=MAX_GAP if newlines and reply.is_free else newlines,
-            call_gap=MAX_GAP * bool(features.call_gap),
-            triggers=triggers,
-            reasoning_triggers=tuple(map(encode, self._reasoning_triggers(reply))),
-            starts=starts,
-            heads=heads,
-        )
-
-    def _reasoning_triggers(self, reply: AllowedReply) -> list[str]:
-        tool_format = self._features.tool_format
-        if not (reply.calls and tool_format and tool_format.ends_reasoning):
-            return []
-        return [trigger for trigger, _ in reply.openers if is_one_token(self._markers, trigger)]
-
-    def _reasoning_tokens(self, reply: AllowedReply) -> ReasoningTokens | None:
-        token, think_state = self._markers.first_token, reply.think_state
-        if think_state in (ThinkState.NONE, ThinkState.CLOSED) or (end := token(THINK_END)) is None:
-            return None
-        others = (each for each in map(token, self._reasoning_triggers(reply)) if each is not None)
-        return ReasoningTokens(None if think_state.is_open else token(THINK), end, tuple(others))
-
     def _new_processor(
         self,
         request: Request,
         chat: Chat,
-        reply: AllowedReply,
-        delimiters: Delimiters,
+        new_parser: Callable[[], ReplyParser],
         check_content: Check | None,
         checks: dict[str, Check],
-        values: dict[str, TaggedValueParser],
         new_ids: Callable[[], Callable[[str, str], str]],
     ) -> OutputProcessor:
-        markers, tool_format = self._markers, self._features.tool_format
-        calls = ToolCallParser(tool_format, markers.encode, values) if tool_format else None
+        markers = self._syntax.markers
         # In a structured or continued reply, the first token's leading space is content.
         trim_space = self._tokenizer.pads_first_word and not (request.format or chat.continues)
         return OutputProcessor(
             piece=partial(markers.piece, shows_special=request.shows_special_tokens),
             content=content_detokenizer(request, trim_space=trim_space),
-            parser=ReasoningParser(delimiters, calls),
+            parser=new_parser(),
             decode_markers=partial(markers.decode, shows_special=request.shows_special_tokens),
             make_id=new_ids(),
             custom_tools=chat.custom_tools,
@@ -257,11 +178,3 @@ def _content_check(request: Request, answer: Constraint | None, final: FinalChec
     if fmt.kind in ("regex", "grammar") and not may_be_invalid:
         return None
     return partial(final.run, answer.check)
-
-
-def _marker_texts(tool_format: ToolFormat | None) -> list[str]:
-    """Sample texts with every marker: two calls with both kinds of argument, and every opener."""
-    if not tool_format:
-        return []
-    calls = tool_format.render([("name", {"text": "", "number": 0})] * 2)
-    return [calls, *map("".join, tool_format.openers)]

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from router.chat.kimi_call_ids import tool_name_of
 from router.chat.replies.events import CallBegins, CallEnds, Channel, Event, Text
-from router.chat.replies.markers import find_first
+from router.chat.replies.markers import split_at_first
 from router.chat.schemas.tagged_values import TaggedValueParser
 from router.chat.tool_formats import ToolFormat
 
@@ -155,9 +155,7 @@ class ToolCallParser:
         return False
 
     def _take(self, *markers: bytes) -> tuple[bytes, bytes | None]:
-        """Consumes the text that is certainly before the first marker, and any whole marker."""
-        at, found = find_first(self._buffer, markers)
-        data, self._buffer = self._buffer[:at], self._buffer[at + len(found or b"") :]
+        data, found, self._buffer = split_at_first(self._buffer, markers)
         return data, found
 
     def _gather(self, *markers: bytes) -> tuple[str, bytes | None]:

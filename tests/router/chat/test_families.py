@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from baton.grammar import LIMITS
 from baton.tool_format_names import ToolFormatName
 from router.chat.prompt_encoder import PromptEncoder
-from router.chat.tool_formats import GENERIC, TOOL_FORMATS
+from router.chat.tool_formats import GENERIC, HARMONY, TOOL_FORMATS
 from router.errors import RequestError
 from router.request import Chat, Delta, OutputFormat, Request, ToolChoice, past_call
 from tests.router.fixtures import spell
@@ -278,7 +278,8 @@ def test_an_unknown_format_refuses_tools_until_one_is_named(tiny, tmp_path):
 
 
 def test_the_cluster_file_can_name_every_format():
-    assert set(get_args(ToolFormatName)) == {each.name for each in (*TOOL_FORMATS, GENERIC)}
+    formats = *TOOL_FORMATS, GENERIC, HARMONY
+    assert set(get_args(ToolFormatName)) == {each.name for each in formats}
 
 
 def test_tools_that_the_template_leaves_out_are_declared_in_its_own_format(tiny, tmp_path):

@@ -1,0 +1,177 @@
+"""The grammar and the streaming parser of a reply in Harmony, gpt-oss's format.
+
+A reply is a series of messages, each a header and a text: reasoning on the `analysis` channel, a
+preamble or a call on `commentary`, and the answer on `final`. `<|end|>` ends only a message. The
+reply ends at `<|return|>` or `<|call|>`, which are stop tokens, so it has at most one call.
+
+The prompt ends before a header (`ThinkState.POSSIBLE`, or `CLOSED` if there may be no analysis),
+within the analysis (`CONTINUED`), or within the answer (`NONE`).
+"""
+
+from collections.abc import Callable, Collection
+from functools import partial
+
+from baton.vocabulary.base import Vocabulary
+from router.chat.harmony_markers import ANALYSIS, ASSISTANT, CHANNEL, COMMENTARY, CONSTRAIN, END, MARKERS, MESSAGE, START
+from router.chat.replies.events import Channel, Event, Text
+from router.chat.replies.grammar import TEXT_RULE, AllowedReply, lark
+from router.chat.replies.markers import MarkerCodec, split_at_first
+from router.chat.replies.reasoning_parser import ThinkState
+from router.chat.replies.syntax import ReasoningTokens, ReplyPlan
+from router.chat.replies.tool_parser import ToolCallParser
+from router.chat.schemas.compiler import Constraint
+from router.chat.tool_formats import HARMONY
+from router.request import Chat, Request
+
+_RECIPIENT, _FUNCTIONS = " to=", " to=functions."
+
+
+class HarmonySyntax:
+    def __init__(self, tokenizer: Vocabulary) -> None:
+        self.markers = MarkerCodec(tokenizer, MARKERS)
+        self._end = tokenizer.control_tokens[END]
+
+    def plan(
+        self,
+        request: Request,
+        chat: Chat,
+        think_state: ThinkState,
+        calls: dict[str, Constraint],
+        answer: Constraint | None,
+    ) -> ReplyPlan:
+        may_reason = think_state in (ThinkState.POSSIBLE, ThinkState.CONTINUED)
+        # A budget forces `<|end|>`, and only the grammar then keeps the model from a new analysis.
+        has_budget = may_reason and request.reasoning_limit is not None
+        reply = AllowedReply(think_state, chat.tool_choice, calls, (), answer)
+        return ReplyPlan(
+            grammar=self._grammar(reply) if chat.callable_tools or answer or has_budget else None,
+            new_parser=partial(HarmonyParser, self.markers.encode, think_state, calls),
+            reasoning=ReasoningTokens(None, self._end, header=ANALYSIS) if may_reason else None,
+        )
+
+    def _grammar(self, reply: AllowedReply) -> str:
+        def marker(*texts: str) -> str:
+            return lark(*self.markers.parts("".join(texts)))
+
+        must_call = bool(reply.calls) and reply.choice.mode == "required"
+        text = reply.answer.rule if reply.answer else "TEXT"
+        messages = ["final"] * (not must_call) + ["call"] * bool(reply.calls)
+        # A preamble is content, so there is none where the content is constrained.
+        if reply.calls and reply.is_free:
+            messages.append(f"{marker(COMMENTARY)} TEXT (next (final | call))?")
+        start = {
+            ThinkState.POSSIBLE: f"({marker(ANALYSIS)} TEXT next)? body",
+            ThinkState.CONTINUED: "TEXT next body",
+            ThinkState.CLOSED: "body",
+            ThinkState.NONE: "next call" if must_call else text,
+        }
+        as_json = "as_json?" * bool(reply.answer)
+        rules = [
+            f"start: {start[reply.think_state]}",
+            f"body: {' | '.join(messages)}",
+            f"next: {marker(END, ASSISTANT)}",
+            f"final: {marker(CHANNEL, 'final')} {as_json} {marker(MESSAGE)} {text}",
+            f'as_json: " "? {marker(CONSTRAIN)} ("json" | " json") | " json"',
+            TEXT_RULE,
+        ]
+        if reply.calls:
+            # The recipient may come before the channel or after it. The model is asked to call on
+            # `commentary`, but sometimes does on `analysis`, as it would call a built-in tool.
+            names = [(lark(name), f"arguments_{n}") for n, name in enumerate(reply.calls)]
+            rules += [
+                f"call: {lark(_FUNCTIONS)} named_first | channel {lark(_FUNCTIONS)} named_last",
+                f'channel: {marker(CHANNEL)} ("commentary" | "analysis")',
+                "named_first: " + "\n  | ".join(f"{name} channel {rest}" for name, rest in names),
+                "named_last: " + "\n  | ".join(f"{name} {rest}" for name, rest in names),
+                f'to_arguments: (as_json | " code")? {marker(MESSAGE)}',
+            ]
+            constraints = enumerate(reply.calls.values())
+            rules += [f"arguments_{n}: to_arguments {each.rule}" for n, each in constraints]
+        return "\n".join([*rules, *reply.definitions])
+
+
+class HarmonyParser:
+    """A state machine. Each state consumes from `_buffer`, and returns False to await input.
+
+    A reply with no tools, format or budget has no grammar, so any bytes may come.
+    """
+
+    def __init__(
+        self, encode: Callable[[str], bytes], think_state: ThinkState, tools: Collection[str]
+    ) -> None:
+        self._encode, self._tools = encode, tools
+        self._calls = ToolCallParser(HARMONY, encode, {})
+        self._message, self._end = encode(MESSAGE), encode(END)
+        self._ends = self._end, encode(START), encode(CHANNEL)
+        self._header_starts = *self._ends[1:], _RECIPIENT.encode()
+        self._buffer, self._header = b"", bytearray()
+        self._events: list[Event] = []
+        self.is_reasoning, self._has_content = think_state.is_open, False
+        is_in_text = think_state in (ThinkState.NONE, ThinkState.CONTINUED)
+        self._state: Callable[[], bool] = self._text if is_in_text else self._begin_message
+
+    def push(self, piece: bytes) -> list[Event]:
+        self._buffer += piece
+        while self._state():
+            pass
+        events, self._events = self._events, []
+        return events
+
+    def end(self) -> list[Event]:
+        """Nothing is held back but an unfinished header, which is not text."""
+        return []
+
+    def _begin_message(self) -> bool:
+        """Text with no header is content."""
+        if self._buffer.startswith(self._header_starts):
+            self._state = self._read_header
+        elif any(start.startswith(self._buffer) for start in self._header_starts):
+            return False
+        else:
+            self._state = self._text
+        return True
+
+    def _read_header(self) -> bool:
+        data, found = self._take(self._message)
+        self._header += data
+        if not found:
+            return False
+        header, self._header = bytes(self._header), bytearray()
+        if name := self._called_tool(header):
+            self._buffer = name + self._encode(HARMONY.after_name) + self._buffer
+            self._state = self._pass_to_calls
+            return True
+        # A message to a tool that the request lacks, such as `python`, is no answer to the user.
+        is_analysis = self._encode(f"{CHANNEL}analysis") in header
+        self.is_reasoning = is_analysis or _RECIPIENT.encode() in header
+        if self._has_content and not self.is_reasoning:
+            self._events.append(Text(Channel.CONTENT, b"\n\n"))
+        self._state = self._text
+        return True
+
+    def _called_tool(self, header: bytes) -> bytes | None:
+        """A name may have spaces, so it is the longest that a space or a marker follows."""
+        recipient = header.partition(_FUNCTIONS.encode())[2].partition(b"\xff")[0] + b" "
+        names = (name.encode() for name in self._tools)
+        return max((n for n in names if recipient.startswith(n + b" ")), key=len, default=None)
+
+    def _text(self) -> bool:
+        data, found = self._take(*self._ends)
+        if data and not self.is_reasoning:
+            self._events.append(Text(Channel.CONTENT, data))
+            self._has_content = True
+        elif data and not self._has_content:  # every API gives the reasoning first
+            self._events.append(Text(Channel.REASONING, data))
+        if found:
+            self._buffer = found.removeprefix(self._end) + self._buffer
+            self._state, self.is_reasoning = self._begin_message, False
+        return bool(found)
+
+    def _pass_to_calls(self) -> bool:
+        self._events += self._calls.push(self._buffer)
+        self._buffer = b""
+        return False
+
+    def _take(self, *markers: bytes) -> tuple[bytes, bytes | None]:
+        data, found, self._buffer = split_at_first(self._buffer, markers)
+        return data, found

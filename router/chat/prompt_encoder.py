@@ -15,10 +15,9 @@ from baton.vocabulary.kimi import KimiTokenizer
 from baton.vocabulary.load import load_vocabulary
 from router.chat.account_cache import AccountCache
 from router.chat.harmony_markers import MESSAGE
-from router.chat.prompts.harmony_format import HarmonyFormat, is_harmony
-from router.chat.tool_formats import HARMONY
 from router.chat.prompts.chat_template import ChatTemplate
 from router.chat.prompts.deepseek_template import deepseek_template
+from router.chat.prompts.harmony_format import HarmonyFormat, is_harmony
 from router.chat.prompts.jinja_format import JinjaFormat
 from router.chat.prompts.kimi_format import KimiFormat
 from router.chat.prompts.normalize import normalized
@@ -27,6 +26,7 @@ from router.chat.replies.reasoning_parser import ThinkState
 from router.chat.replies.reply_spec import ReplySpec, ReplySpecBuilder
 from router.chat.token_counter import TokenCounter
 from router.chat.tool_checks import check_choice, check_tools
+from router.chat.tool_formats import HARMONY
 from router.errors import RequestError, invalid
 from router.images.processor import MultimodalProcessor
 from router.limits import check_nesting

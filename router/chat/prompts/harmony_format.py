@@ -13,7 +13,17 @@ from typing import Any
 from baton.errors import SetupError
 from baton.specs import ModelSpec
 from baton.vocabulary.base import Vocabulary
-from router.chat.harmony_markers import ANALYSIS, ASSISTANT, COMMENTARY, END, FINAL, MARKERS, MESSAGE, START, STOPS
+from router.chat.harmony_markers import (
+    ANALYSIS,
+    ASSISTANT,
+    COMMENTARY,
+    END,
+    FINAL,
+    MARKERS,
+    MESSAGE,
+    START,
+    STOPS,
+)
 from router.chat.prompts.chat_template import ChatTemplate
 from router.chat.prompts.jinja_format import JinjaFormat
 from router.chat.prompts.normalize import first_with_reasoning

@@ -17,7 +17,8 @@ Json = dict[str, Any]
 THINK, THINK_END = "<think>", "</think>"
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
-_ID, _NAME, _ARGUMENTS = "functions.probe_tool:0", "probe_tool", {"count": 2, "text": "a b"}
+_VALUE = "probe value"  # which no template's own text has
+_ID, _NAME, _ARGUMENTS = "functions.probe_tool:0", "probe_tool", {"count": 2, "text": _VALUE}
 _PARAMETERS = {
     "type": "object",
     "properties": {
@@ -142,7 +143,7 @@ def _tool_features(render: Render, source: str, forced: ToolFormatName | None) -
                     features, declares_tools=declares, needs_whole_tools=needs_whole_tools
                 )
 
-    prints_calls = any("a b" in text for text, _ in histories)
+    prints_calls = any(_VALUE in text for text, _ in histories)
     hinted = (each for each in candidates if each.hints and all(h in prompt for h in each.hints))
     chosen = next(hinted, candidates[0] if forced else None) if forced or not prints_calls else None
     if chosen is None:
@@ -201,7 +202,7 @@ def _call_features(render: Render, tool_format: ToolFormat, form: _CallForm) -> 
     parallel = render([_USER, form.message(2), _RESULT, _RESULT], tools=_TOOLS)
     return TemplateFeatures(
         tool_format=tool_format,
-        prints_parallel_calls=parallel.count("a b") == 2,
+        prints_parallel_calls=parallel.count(_VALUE) == 2,
         prints_results="PROBE_RESULT" in render([_USER, form.message(), _RESULT], tools=_TOOLS),
         takes_arguments_as_text=form.is_text,
         needs_null_content=form.content is None,

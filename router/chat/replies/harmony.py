@@ -12,7 +12,17 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 from baton.vocabulary.base import Vocabulary
-from router.chat.harmony_markers import ANALYSIS, ASSISTANT, CHANNEL, COMMENTARY, CONSTRAIN, END, MARKERS, MESSAGE, START
+from router.chat.harmony_markers import (
+    ANALYSIS,
+    ASSISTANT,
+    CHANNEL,
+    COMMENTARY,
+    CONSTRAIN,
+    END,
+    MARKERS,
+    MESSAGE,
+    START,
+)
 from router.chat.replies.events import Channel, Event, Text
 from router.chat.replies.grammar import TEXT_RULE, AllowedReply, lark
 from router.chat.replies.markers import MarkerCodec, split_at_first

@@ -7,58 +7,22 @@ import pytest
 from llguidance import LLMatcher
 from transformers import PreTrainedTokenizerFast
 
-from baton.grammar import LIMITS
 from baton.tool_format_names import ToolFormatName
 from router.chat.prompt_encoder import PromptEncoder
 from router.chat.tool_formats import GENERIC, HARMONY, TOOL_FORMATS
 from router.errors import RequestError
-from router.request import Chat, Delta, OutputFormat, Request, ToolChoice, past_call
+from router.request import Chat, Delta, OutputFormat, Request, ToolChoice
 from tests.router.fixtures import spell
+from tests.support.chats import ASK, assistant, generate, prompt, tool_result
 from tests.support.families import ARGUMENTS, FAMILIES, JSON, LLAMA, TOOLS, with_template
-from tests.support.models import END, TEMPLATE
+from tests.support.models import TEMPLATE
 
-ASK = {"role": "user", "content": "Hi"}
 CALLS = [("read", ARGUMENTS), ("read_all", {})]
 REASONING = [name for name, family in FAMILIES.items() if family.opening]
 
 
-def assistant(content="", reasoning=None, calls=()):
-    own = [past_call(f"functions.{n}:{i}", n, a) for i, (n, a) in enumerate(calls)]
-    given = {"reasoning_content": reasoning, "tool_calls": own}
-    return {"role": "assistant", "content": content} | {k: v for k, v in given.items() if v}
-
-
-def tool_result(call_id, content="ok"):
-    return {"role": "tool", "content": content, "tool_call_id": call_id}
-
-
 TEXT_CALLS = [("read", JSON), ("read_all", "{}")]
 RESULTS = [tool_result("functions.read:0"), tool_result("functions.read_all:1")]
-
-
-def prompt(encoder, *messages, **settings):
-    tokens = encoder.encode(Chat(list(messages), **settings), "messages").tokens
-    return b"".join(map(encoder.tokenizer.piece, tokens)).decode()
-
-
-def generate(encoder, text, chat, wanted=None):
-    """The reasoning, content and calls that a client gets, or None if the grammar forbids it."""
-    request = Request(prompt=chat, prompt_field="messages", format=wanted)
-    spec = encoder.reply_spec(request, encoder.encode(chat, "messages"))
-    tokens = encoder.tokenizer.encode(text)
-    if spec.grammar:
-        vocabulary = encoder.tokenizer.for_grammars(288, [END])
-        matcher = LLMatcher(vocabulary, spec.grammar, log_level=0, limits=LIMITS)
-        assert not matcher.is_error(), matcher.get_error()
-        for token in [*tokens, END]:
-            if not matcher.compute_bitmask()[token // 8] >> token % 8 & 1:
-                return None
-            matcher.consume_token(token)
-    processor, reply = spec.new_processor(), Delta(0)
-    for token in tokens:
-        processor.push(token, reply)
-    processor.end(reply)
-    return reply.reasoning, reply.text, [(c.name, json.loads(c.arguments)) for c in reply.calls]
 
 
 @pytest.fixture

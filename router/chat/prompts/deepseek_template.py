@@ -5,9 +5,8 @@ import json
 import re
 from pathlib import Path
 
+from baton.hub.model_dir import DEEPSEEK_ENCODING
 from router.chat.prompts.template_probe import THINK, THINK_END
-
-DEEPSEEK_ENCODING = "encoding/encoding_dsv32.py"
 
 _SCHEMAS = "{tool_schemas}"
 _PLACEHOLDERS = {

@@ -159,6 +159,8 @@ def _read_modelopt(config: Config) -> _Rules:
     modelopt = convert(config, _ModelOpt)
     if modelopt.quantization:
         return _read_modelopt(modelopt.quantization)
+    if "quant_algo" not in config:
+        raise SetupError(f"quant_algo is stated neither there nor in {MODELOPT_CONFIG}")
     if modelopt.quant_algo != "MIXED_PRECISION":
         return [*_ignored(config), ("", _modelopt_scheme(modelopt))]
     if not modelopt.quantized_layers:

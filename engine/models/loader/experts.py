@@ -14,10 +14,8 @@ from engine.kernels.interface import Kernels
 from engine.kernels.interface.matmul import Experts
 from engine.kernels.interface.weights import (
     TENSORS,
-    Int4,
     Int8,
     Matrix,
-    Scaled,
     Weight,
     join_rows,
     take_rows,
@@ -127,11 +125,7 @@ def _load_stack(projection: _Projection, kernels: Kernels, *, int8: bool) -> Mat
         weight, bias = projection.matrices(batch), projection.biases(batch)
         if int8 and isinstance(weight, Tensor):
             weight = Int8.of(weight)
-        if isinstance(weight, Scaled) and shard.config.int4:
-            words = weight.values.contiguous().flatten().view(torch.int32)
-            weight = Int4(words.view(len(weight.values), weight.shape[1] // 8), weight.scales)
-        options = {} if bias is None else {"bias": bias}
-        packed = kernels.pack_stack(weight, len(batch), gated=projection.gated, **options)
+        packed = kernels.pack_stack(weight, len(batch), gated=projection.gated, bias=bias)
         if not start:
             stack = _empty_stack(packed, shard)
         _copy_into(stack, start, packed)

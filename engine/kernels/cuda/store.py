@@ -8,7 +8,7 @@ from torch import Tensor
 from baton.blocks import BLOCK_TOKENS
 from engine.kernels.cuda.launch import Gpu, cdiv, padded, pdl_wait
 from engine.kernels.cuda.stage import DeviceBatch
-from engine.kernels.interface.attention import Heads, LayerKV, MLAInputs
+from engine.kernels.interface.attention import Heads, LayerKV, LayerRing, MLAInputs
 
 _BLOCK = tl.constexpr(BLOCK_TOKENS)
 _HEADS = tl.constexpr(8)
@@ -17,14 +17,35 @@ _HEADS = tl.constexpr(8)
 def store_kv(
     gpu: Gpu, qkv: Tensor, cos_sin: Tensor, heads: Heads, kv: LayerKV, batch: DeviceBatch
 ) -> Tensor:
+    return _launch_store_kv(gpu, qkv, cos_sin, heads, kv, batch.positions, batch.blocks)
+
+
+def prepare_kv(
+    gpu: Gpu, qkv: Tensor, cos_sin: Tensor, heads: Heads, ring: LayerRing
+) -> tuple[Tensor, Tensor]:
+    """Returns the queries, and [tokens, KV head, K|V, width] as the ring would hold them."""
+    fresh = ring.new_empty(len(qkv), heads.keys, 2, 1, ring.shape[4])  # blocks of one token
+    return _launch_store_kv(gpu, qkv, cos_sin, heads, fresh, None, None), fresh[:, :, :, 0]
+
+
+def _launch_store_kv(
+    gpu: Gpu,
+    qkv: Tensor,
+    cos_sin: Tensor,
+    heads: Heads,
+    kv: LayerKV,
+    positions: Tensor | None,
+    blocks: Tensor | None,
+) -> Tensor:
+    """Without `blocks`, token i goes to block i."""
     out = qkv.new_empty(len(qkv), heads.queries * heads.width)
     norms = [norm.weight if norm else None for norm in (heads.query_norm, heads.key_norm)]
     gpu.launch(
         _store_kv, (len(qkv),), qkv, cos_sin, *norms, out,
-        kv, heads.kv_scales, batch.positions, batch.blocks, *kv.stride()[:2], heads.dcp_rank,
+        kv, heads.kv_scales, positions, blocks, *kv.stride()[:2], heads.dcp_rank,
         heads.key_norm.epsilon if heads.key_norm else 0.0,
-        LIMIT=torch.finfo(kv.dtype).max, PAGE=kv.shape[4], DCP=heads.dcp,
-        QUERIES=heads.queries, KEYS=heads.keys, HALF=heads.width // 2,
+        LIMIT=torch.finfo(kv.dtype).max, PAGE=kv.shape[4], VALUES=kv.stride(2), DCP=heads.dcp,
+        QUERIES=heads.queries, KEYS=heads.keys, HALF=heads.width // 2, PAIRS=heads.turned // 2,
         ALL_QUERIES=padded(heads.queries), ALL_KEYS=padded(heads.keys),
         PADDED=padded(heads.width // 2),
     )  # fmt: skip
@@ -35,34 +56,37 @@ def store_kv(
 def _store_kv(
     qkv, cos_sin, query_norm, key_norm, out, kv, kv_scales, positions, blocks,
     block_stride, head_stride, dcp_rank, epsilon,
-    LIMIT: tl.constexpr, PAGE: tl.constexpr, DCP: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, HALF: tl.constexpr,
+    LIMIT: tl.constexpr, PAGE: tl.constexpr, VALUES: tl.constexpr, DCP: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, HALF: tl.constexpr, PAIRS: tl.constexpr,
     ALL_QUERIES: tl.constexpr, ALL_KEYS: tl.constexpr, PADDED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     row, width = tl.program_id(0).to(tl.int64), 2 * HALF
     qkv += row * (QUERIES + 2 * KEYS) * width
-    cos_sin += row * width
+    cos_sin += row * 2 * PAIRS
     columns = tl.arange(0, PADDED)[None, :]
     queries, keys = tl.arange(0, ALL_QUERIES)[:, None], tl.arange(0, ALL_KEYS)[:, None]
     is_query, is_key = (queries < QUERIES) & (columns < HALF), (keys < KEYS) & (columns < HALF)
 
     # All loads come before the first store, so that they are in flight together.
-    slot = _slot(kv, positions, blocks, row, block_stride, dcp_rank, PAGE, DCP)
+    if blocks is None:
+        slot = kv + row * block_stride
+    else:
+        slot = _slot(kv, positions, blocks, row, block_stride, dcp_rank, PAGE, DCP)
     slot += keys.to(tl.int64) * head_stride
     key_scale, value_scale = _inverse_scales(kv_scales, tl.minimum(keys, KEYS - 1))
-    query = _norm_rope(qkv + queries * width, columns, is_query, cos_sin, query_norm, epsilon, HALF)
+    sources = qkv + queries * width
+    query = _norm_rope(sources, columns, is_query, cos_sin, query_norm, epsilon, HALF, PAIRS)
     sources = qkv + (QUERIES + keys) * width
-    key = _norm_rope(sources, columns, is_key, cos_sin, key_norm, epsilon, HALF)
-    value = _halves(sources + KEYS * width + columns, is_key, HALF)
+    key = _norm_rope(sources, columns, is_key, cos_sin, key_norm, epsilon, HALF, PAIRS)
+    offsets = _partners(columns, HALF, PAIRS)
+    value = _pairs(sources + KEYS * width, offsets, is_key)
 
     for half in tl.static_range(2):
-        offset = half * HALF + columns
+        offset = offsets[half]
         tl.store(out + (row * QUERIES + queries) * width + offset, query[half], is_query)
         tl.store(slot + offset, _saturated(key[half] * key_scale, LIMIT), is_key)
-        tl.store(
-            slot + _BLOCK * PAGE + offset, _saturated(value[half] * value_scale, LIMIT), is_key
-        )
+        tl.store(slot + VALUES + offset, _saturated(value[half] * value_scale, LIMIT), is_key)
 
 
 def store_mla(
@@ -102,7 +126,8 @@ def _store_mla(
         heads = first + tl.arange(0, _HEADS)[:, None]
         index, exists = row * QUERIES + heads, heads < QUERIES
         is_tail = exists & in_tail
-        tails = _norm_rope(query_tails + index * 2 * HALF, columns, is_tail, cos_sin, None, 0, HALF)
+        sources = query_tails + index * 2 * HALF
+        tails = _norm_rope(sources, columns, is_tail, cos_sin, None, 0, HALF, HALF)
         main, target = tl.arange(0, ALL_MAIN)[None, :], out + index * (MAIN + 2 * HALF)
         query = tl.load(queries + index * MAIN + main, exists & (main < MAIN))
         tl.store(target + main, query, exists & (main < MAIN))
@@ -112,7 +137,7 @@ def _store_mla(
         slot = _slot(kv, positions, blocks, row, block_stride, dcp_rank, PAGE, DCP)
         latent_scale, tail_scale = _inverse_scales(kv_scales, 0)
         latent, source = tl.arange(0, ALL_LATENT)[None, :], keys + row * (LATENT + 2 * HALF)
-        tail = _norm_rope(source + LATENT, columns, in_tail, cos_sin, None, 0, HALF)
+        tail = _norm_rope(source + LATENT, columns, in_tail, cos_sin, None, 0, HALF, HALF)
         key = tl.load(source + latent, latent < LATENT, 0).to(tl.float32)
         key *= tl.rsqrt(tl.sum(key * key) / LATENT + epsilon)
         key *= tl.load(key_norm + latent, latent < LATENT, 0)
@@ -142,21 +167,37 @@ def _inverse_scales(kv_scales, head):
 
 
 @triton.jit
-def _halves(pointers, inside, HALF: tl.constexpr):
-    first, second = tl.load(pointers, inside, 0), tl.load(pointers + HALF, inside, 0)
+def _partners(columns, HALF: tl.constexpr, PAIRS: tl.constexpr):
+    """Divides a head into HALF pairs of dimensions. The first PAIRS are those that RoPE turns."""
+    first, second = columns, HALF + columns
+    if PAIRS > 0 and PAIRS < HALF:
+        first += tl.where(columns < PAIRS, 0, PAIRS)
+        second -= tl.where(columns < PAIRS, HALF - PAIRS, 0)
+    return first, second
+
+
+@triton.jit
+def _pairs(starts, offsets, inside):
+    first, second = tl.load(starts + offsets[0], inside, 0), tl.load(starts + offsets[1], inside, 0)
     return first.to(tl.float32), second.to(tl.float32)
 
 
 @triton.jit
-def _norm_rope(heads, columns, inside, cos_sin, norm, epsilon, HALF: tl.constexpr):
-    first, second = _halves(heads + columns, inside, HALF)
+def _norm_rope(
+    heads, columns, inside, cos_sin, norm, epsilon, HALF: tl.constexpr, PAIRS: tl.constexpr
+):
+    offsets = _partners(columns, HALF, PAIRS)
+    first, second = _pairs(heads, offsets, inside)
     if norm is not None:
         squares = tl.sum(first * first + second * second, 1, keep_dims=True)
         scale = tl.rsqrt(squares / (2 * HALF) + epsilon)
-        weights = _halves(norm + columns, columns < HALF, HALF)
+        weights = _pairs(norm, offsets, columns < HALF)
         first, second = first * scale * weights[0], second * scale * weights[1]
-    cos, sin = _halves(cos_sin + columns, columns < HALF, HALF)
-    return first * cos - second * sin, second * cos + first * sin
+    if PAIRS > 0:
+        cos = tl.load(cos_sin + columns, columns < PAIRS, 1)
+        sin = tl.load(cos_sin + PAIRS + columns, columns < PAIRS, 0)
+        first, second = first * cos - second * sin, second * cos + first * sin
+    return first, second
 
 
 @triton.jit

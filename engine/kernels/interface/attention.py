@@ -12,6 +12,9 @@ from engine.kernels.interface.weights import Matrix
 # One layer's view of the KV pool: [block, KV head, K|V, token, head_dim]. Each back end orders the
 # elements of a [token, head_dim] page in its own way, which `Kernels.kv_format` names.
 LayerKV: TypeAlias = Tensor
+# One window layer's view of the state pool: [slot, KV head, K|V, ring tokens, head_dim]. A token is
+# at its position modulo the ring's length. Each back end orders a head's elements in its own way.
+LayerRing: TypeAlias = Tensor
 
 
 class Heads(NamedTuple):
@@ -35,6 +38,14 @@ class Heads(NamedTuple):
     # target's state i - 1 has nothing to put there. The slot must still hold finite values.
     hides_first: bool = False
     replicated: bool = False  # the `dcp` ranks all have the same query heads
+    rotary_dim: int | None = None  # GQA only: if RoPE turns just this many first dimensions, or 0
+    window: int = 0  # for `attend_window`: the tokens that a query sees, its own included
+    sinks: Tensor | None = None  # float32 [query heads]: logits that join only the denominator
+
+    @property
+    def turned(self) -> int:
+        """How many of a GQA head's dimensions get RoPE."""
+        return self.width if self.rotary_dim is None else self.rotary_dim
 
 
 class MLAInputs(NamedTuple):
@@ -83,10 +94,20 @@ class AttentionKernels(MatmulKernels, Protocol):
         """Like `attend`, over this rank's blocks only. Returns [heads, tokens, n].
 
         The n values are a head's output and its softmax state, in the back end's own format.
+        Sinks are left to the merge, so that each is counted once.
         """
 
-    def merge_partials(self, parts: Tensor) -> Tensor:
+    def merge_partials(self, parts: Tensor, sinks: Tensor | None = None) -> Tensor:
         """[dcp, heads, tokens, n] from `attend_partial` -> [tokens, heads x (latent or width)]."""
+
+    def attend_window(
+        self, qkv: Tensor, cos_sin: Tensor, heads: Heads, ring: LayerRing, batch: Batch
+    ) -> Tensor:
+        """`store_kv` and `attend` for a sliding window, whose KV is in each sequence's slot.
+
+        They are one call because a chunk may be longer than the ring. Each rank has whole rings,
+        whatever `heads.dcp` is.
+        """
 
     def attend_across(
         self, group: ContextGroup, queries: Tensor, heads: Heads, kv: LayerKV, batch: Batch
@@ -96,11 +117,12 @@ class AttentionKernels(MatmulKernels, Protocol):
             return self.attend(queries, heads, kv, batch)
         if heads.replicated:
             partials = group.all_gather(self.attend_partial(queries, heads, kv, batch))
-            return self.merge_partials(partials.unflatten(0, (group.size, -1)))
+            return self.merge_partials(partials.unflatten(0, (group.size, -1)), heads.sinks)
         everyones = group.all_gather(queries).unflatten(0, (group.size, -1)).transpose(0, 1)
         all_heads = heads._replace(queries=group.size * heads.queries)
         partial = self.attend_partial(everyones.flatten(1).contiguous(), all_heads, kv, batch)
-        return self.merge_partials(group.exchange(partial).unflatten(0, (group.size, -1)))
+        partials = group.exchange(partial)
+        return self.merge_partials(partials.unflatten(0, (group.size, -1)), heads.sinks)
 
     def absorb_and_store(
         self,

@@ -7,7 +7,13 @@ from torch import Tensor
 
 from baton.blocks import BLOCK_TOKENS
 from engine.kernels.batch import Batch
-from engine.kernels.interface.attention import AttentionKernels, Heads, LayerKV, MLAInputs
+from engine.kernels.interface.attention import (
+    AttentionKernels,
+    Heads,
+    LayerKV,
+    LayerRing,
+    MLAInputs,
+)
 from engine.kernels.reference.base import ReferenceRows
 
 _QUERY_ROWS = 64  # at a time, to bound the memory of their scores
@@ -17,16 +23,9 @@ class ReferenceAttention(ReferenceRows, AttentionKernels):
     def store_kv(
         self, qkv: Tensor, cos_sin: Tensor, heads: Heads, kv: LayerKV, batch: Batch
     ) -> Tensor:
-        # Each is [tokens, heads, width].
-        queries, keys, values = qkv.unflatten(1, (-1, heads.width)).split(
-            [heads.queries, heads.keys, heads.keys], dim=1
-        )
-        if heads.query_norm:
-            queries = self.rms_norm(queries, heads.query_norm)
-        if heads.key_norm:
-            keys = self.rms_norm(keys, heads.key_norm)
-        _store(torch.stack([_apply_rope(keys, cos_sin), values], dim=2), heads, kv, batch)
-        return _apply_rope(queries, cos_sin).flatten(1)
+        queries, tokens = self._norm_and_rope(qkv, cos_sin, heads)
+        _store(tokens, heads, kv, batch)
+        return queries
 
     def store_mla(
         self, parts: MLAInputs, cos_sin: Tensor, heads: Heads, kv: LayerKV, batch: Batch
@@ -39,7 +38,9 @@ class ReferenceAttention(ReferenceRows, AttentionKernels):
         return torch.cat([queries, _apply_rope(tails, cos_sin)], dim=2).flatten(1)
 
     def attend(self, queries: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> Tensor:
-        return self.merge_partials(self.attend_partial(queries, heads, kv, batch)[None])
+        return self.merge_partials(
+            self.attend_partial(queries, heads, kv, batch)[None], heads.sinks
+        )
 
     def attend_partial(self, queries: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> Tensor:
         """A head's output is followed by its log-sum-exp."""
@@ -51,28 +52,79 @@ class ReferenceAttention(ReferenceRows, AttentionKernels):
             blocks = block_table[seen // BLOCK_TOKENS] // heads.dcp
             pages = kv[blocks, :, :, seen % BLOCK_TOKENS, : heads.width].float() * _scales(heads)
             keys, values = pages[:, :, 0], pages[:, :, -1, :width]  # [tokens, KV heads, width]
-            for first in range(0, len(positions), _QUERY_ROWS):
-                own = slice(rows.start + first, min(rows.start + first + _QUERY_ROWS, rows.stop))
-                query = queries[own].unflatten(1, (heads.keys, -1, heads.width))
-                scores = torch.einsum("qhgd,khd->hgqk", query, keys) * heads.scale
-                asking = positions[first:][:_QUERY_ROWS, None]
-                scores.masked_fill_(seen > asking, -torch.inf)
-                if heads.hides_first:
-                    scores.masked_fill_((seen == 0) & (asking > 0), -torch.inf)
-                mixed = torch.einsum("hgqk,khd->hgqd", scores.softmax(3), values)
-                lse = scores.logsumexp(3, keepdim=True)
-                mixed = mixed.masked_fill(lse == -torch.inf, 0)  # this rank has none of its keys
-                out[:, own] = torch.cat([mixed, lse], dim=3).flatten(0, 1)
+            out[:, rows] = _attend(queries[rows], positions, keys, values, seen, heads)
         return out
 
-    def merge_partials(self, parts: Tensor) -> Tensor:
+    def merge_partials(self, parts: Tensor, sinks: Tensor | None = None) -> Tensor:
+        if sinks is not None:  # a sink is one more part, whose value is zero
+            parts = torch.cat([parts, torch.zeros_like(parts[:1])])
+            parts[-1, :, :, -1] = sinks[:, None]
         mixed, lse = parts.tensor_split([-1], dim=3)
         return (mixed * lse.softmax(0)).sum(0).transpose(0, 1).flatten(1)
+
+    def attend_window(
+        self, qkv: Tensor, cos_sin: Tensor, heads: Heads, ring: LayerRing, batch: Batch
+    ) -> Tensor:
+        """In a head's ring, each token's key is followed by its value."""
+        queries, tokens = self._norm_and_rope(qkv, cos_sin, heads)
+        tokens, size = _saturated(tokens, ring.dtype).to(ring.dtype), ring.shape[3]
+        rings = ring.flatten(2, 3).unflatten(2, (size, 2)).transpose(1, 2)[..., : heads.width]
+        out = queries.new_empty(heads.queries, len(queries), heads.width + 1)
+        for slot, (rows, positions, *_) in zip(batch.slots, _sequences(batch), strict=True):
+            start = int(positions[0])
+            earlier = torch.arange(max(start - heads.window + 1, 0), start)
+            keys, values = torch.cat([rings[slot, earlier % size], tokens[rows]]).float().unbind(2)
+            seen = torch.cat([earlier, positions])
+            out[:, rows] = _attend(queries[rows], positions, keys, values, seen, heads)
+            rings[slot, positions[-size:] % size] = tokens[rows][-size:]
+        return self.merge_partials(out[None], heads.sinks)
+
+    def _norm_and_rope(self, qkv: Tensor, cos_sin: Tensor, heads: Heads) -> tuple[Tensor, Tensor]:
+        """Returns the queries, and [tokens, KV head, K|V, width]."""
+        # Each is [tokens, heads, width].
+        queries, keys, values = qkv.unflatten(1, (-1, heads.width)).split(
+            [heads.queries, heads.keys, heads.keys], dim=1
+        )
+        if heads.query_norm:
+            queries = self.rms_norm(queries, heads.query_norm)
+        if heads.key_norm:
+            keys = self.rms_norm(keys, heads.key_norm)
+        if turned := heads.turned:
+            queries, keys = (
+                torch.cat([_apply_rope(x[..., :turned], cos_sin), x[..., turned:]], dim=2)
+                for x in (queries, keys)
+            )
+        return queries.flatten(1), torch.stack([keys, values], dim=2)
+
+
+def _attend(
+    queries: Tensor, positions: Tensor, keys: Tensor, values: Tensor, seen: Tensor, heads: Heads
+) -> Tensor:
+    """Returns one sequence's rows of `attend_partial`. `seen` has the keys' positions."""
+    parts = []
+    for first in range(0, len(positions), _QUERY_ROWS):
+        query = queries[first:][:_QUERY_ROWS].unflatten(1, (heads.keys, -1, heads.width))
+        scores = torch.einsum("qhgd,khd->hgqk", query, keys) * heads.scale
+        asking = positions[first:][:_QUERY_ROWS, None]
+        scores.masked_fill_(seen > asking, -torch.inf)
+        if heads.window:
+            scores.masked_fill_(seen <= asking - heads.window, -torch.inf)
+        if heads.hides_first:
+            scores.masked_fill_((seen == 0) & (asking > 0), -torch.inf)
+        mixed = torch.einsum("hgqk,khd->hgqd", scores.softmax(3), values)
+        lse = scores.logsumexp(3, keepdim=True)
+        mixed = mixed.masked_fill(lse == -torch.inf, 0)  # this rank has none of its keys
+        parts.append(torch.cat([mixed, lse], dim=3).flatten(0, 1))
+    return torch.cat(parts, dim=1)
+
+
+def _saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
 
 
 def _store(tokens: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> None:
     """Writes [tokens, KV head, K|V, width] to the pool."""
-    tokens = (tokens / _scales(heads)).clamp(torch.finfo(kv.dtype).min, torch.finfo(kv.dtype).max)
+    tokens = _saturated(tokens / _scales(heads), kv.dtype)
     for rows, positions, block_table, unwritten in _sequences(batch):
         is_written = _is_local(positions, heads) & (positions >= positions[0] + unwritten)
         positions, written = positions[is_written], tokens[rows][is_written]

@@ -22,6 +22,7 @@ typedef struct {
     const char *keys[SPLIT_BLOCKS], *values[SPLIT_BLOCKS];
     ptrdiff_t next_keys[SPLIT_BLOCKS];  // byte offsets from V pages to the next split's K pages
     int base;  // the split's first position
+    int skipped;  // how many positions before `base` a window has cut from the split
 } Split;
 
 // A task's queries, and each query's running softmax state and weighted sum of values.
@@ -113,6 +114,12 @@ INLINE void merge(Softmax *whole, float *sums, Softmax part, const float *part_s
                    load_some(sums + i, width - i, 0) * kept + load(part_sums + i) * added);
 }
 
+// The softmax's denominator, with the head's sink if it has one.
+INLINE float denominator(const Cache *cache, int head, Softmax softmax) {
+    if (!cache->sinks) return softmax.sum;
+    return softmax.sum + exp2f(MIN(cache->sinks[head] * LOG2_E - softmax.max, 120));
+}
+
 INLINE int local_end(const Cache *cache, const QueryChunk *chunk) {
     return local_tokens(cache, chunk->start + chunk->count);
 }
@@ -122,7 +129,7 @@ INLINE void find_split(const Cache *cache, const QueryChunk *chunk, int head, in
                        char *scratch, Split *split) {
     const int first = base / BLOCK_TOKENS, kv_head = cache->latent ? 0 : head;
     const int left = CEIL_DIV(local_end(cache, chunk), BLOCK_TOKENS) - first;
-    split->base = base;
+    split->base = base, split->skipped = 0;
     for (int block = 0; block < MIN(left, SPLIT_BLOCKS); block++) {
         char *keys = key_page(cache, chunk, kv_head, first + block);
         char *values = cache->latent ? scratch + block * cache->page_bytes : keys + cache->page_bytes;
@@ -142,22 +149,31 @@ static void add_split(const Cache *cache, const Split *split, const Accumulators
     while (q < end && all->positions[q] < split->base) q++;
     for (int rows; q < end; q += rows) {
         rows = next_tile_rows(end - q);
-        const int length = MIN(SPLIT, all->positions[q + rows - 1] + 1 - split->base);
+        const int length = MIN(SPLIT - split->skipped, all->positions[q + rows - 1] + 1 - split->base);
         Softmax parts[TILE_ROWS];
         score_keys(cache, split, length, all->queries + q * all->stride, all->stride, rows, scores);
         for (int r = 0; r < rows; r++) {
             const int visible = all->positions[q + r] + 1 - split->base;
             if (hides_first && visible > 1) scores[r][0] = -INFINITY;
+            const int hidden = cache->window ? MIN(visible - cache->window, length) : 0;
+            for (int i = 0; i < hidden; i++) scores[r][i] = -INFINITY;
             parts[r] = to_weights(cache, scores[r], visible, length);
         }
         sum_values(cache, split, length, scores, rows, partial[0], stride);
-        for (int r = 0; r < rows; r++)
+        for (int r = 0; r < rows; r++) {
+            if (cache->window && parts[r].max == -INFINITY) continue;  // its window begins later
             merge(&all->softmax[q + r], all->sums + (q + r) * width, parts[r], partial[r], width);
+        }
     }
 }
 
-static void attend_splits(const Cache *cache, const PrefixGroup *group, int head, int heads,
+// Calls `add_split` for all the keys of a group, which has `heads` queries for each of its rows.
+typedef void AttendSplits(const Op *op, const PrefixGroup *group, int head, int heads,
+                          const Accumulators *all);
+
+static void attend_splits(const Op *op, const PrefixGroup *group, int head, int heads,
                           const Accumulators *all) {
+    const Cache *cache = &op->cache;
     _Alignas(64) char scratch[cache->latent ? SPLIT_BLOCKS * cache->page_bytes : 1];
     for (int base = 0, end = local_tokens(cache, group->end); base < end; base += SPLIT)
         for (int index = 0, q = 0; index < group->count;) {
@@ -173,7 +189,8 @@ static void attend_splits(const Cache *cache, const PrefixGroup *group, int head
 }
 
 // PARTIAL_ATTENTION writes [head, token]: the weighted sum of values, then its `Softmax`.
-static void attention_task(const Op *op, const Batch *batch, const PrefixGroup *group, int head) {
+static void attend_group(const Op *op, const Batch *batch, const PrefixGroup *group, int head,
+                         AttendSplits *attend) {
     const Cache *cache = &op->cache;
     const int first = head * task_heads(cache), heads = MIN(task_heads(cache), cache->heads - first);
     const int depth = cache->head_dim, width = value_width(cache), count = group->rows * heads;
@@ -195,12 +212,12 @@ static void attention_task(const Op *op, const Batch *batch, const PrefixGroup *
         softmax[q] = (Softmax){-INFINITY, 0};
     }
     memset(sums, 0, sizeof sums);
-    attend_splits(cache, group, head, heads,
-                  &(Accumulators){queries[0], sums[0], softmax, positions, stride});
+    attend(op, group, head, heads, &(Accumulators){queries[0], sums[0], softmax, positions, stride});
     for (q = 0; q < count; q++) {
-        if (op->kind == ATTENTION) {
+        if (op->kind != PARTIAL_ATTENTION) {
             float *out = (float *)op->out + indices[q] * width;
-            for (int i = 0; i < width; i++) out[i] = sums[q][i] / softmax[q].sum;
+            const float total = denominator(cache, first + q % heads, softmax[q]);
+            for (int i = 0; i < width; i++) out[i] = sums[q][i] / total;
             continue;
         }
         const size_t at = indices[q] % cache->heads * batch->num_tokens + indices[q] / cache->heads;
@@ -208,6 +225,10 @@ static void attention_task(const Op *op, const Batch *batch, const PrefixGroup *
         memcpy(out, sums[q], sizeof sums[q]);
         memcpy(out + width, &softmax[q], sizeof *softmax);
     }
+}
+
+static void attention_task(const Op *op, const Batch *batch, const PrefixGroup *group, int head) {
+    attend_group(op, batch, group, head, attend_splits);
 }
 
 // Merges a token's partial results, [rank, head, token], in rank order, as splits are merged.
@@ -227,6 +248,7 @@ static void merge_partials_row(const Op *op, const Batch *batch, int row) {
             memcpy(part_sums, given, width * sizeof *given);
             merge(&whole, out, part, part_sums, width);
         }
-        for (int i = 0; i < width; i++) out[i] /= whole.sum;
+        const float total = denominator(&op->cache, head, whole);
+        for (int i = 0; i < width; i++) out[i] /= total;
     }
 }

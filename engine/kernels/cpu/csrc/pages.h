@@ -48,11 +48,12 @@ INLINE void apply_rope(const Cache *cache, int row, const float *x, int width, f
 }
 
 INLINE void norm_and_rope(const Op *op, int row, int head, const float *norm, float *out) {
-    const int width = op->cache.head_dim;
+    const int width = op->cache.head_dim, turned = op->cache.rotary_dim;
     const float *x = op->x + (size_t)row * op->inputs + head * width;
     float normalized[width];
-    if (norm) rms_norm(x, norm, width, op->epsilon, normalized);
-    apply_rope(&op->cache, row, norm ? normalized : x, width, out);
+    if (norm) rms_norm(x, norm, width, op->epsilon, normalized), x = normalized;
+    apply_rope(&op->cache, row, x, turned, out);
+    for (int i = turned; i < width; i++) out[i] = x[i];
 }
 
 INLINE void store_token(int type, int width, char *keys, char *values, int slot, const float *key,
@@ -64,24 +65,33 @@ INLINE void store_token(int type, int width, char *keys, char *values, int slot,
     }
 }
 
-// Applies RoPE to QKV rows. Writes the queries to `out`, and the keys and values to the pool.
-static void store_kv_task(const Op *op, const Batch *batch, const QueryChunk *chunk, int head) {
+// Writes the queries of a QKV row that belong to the KV head `head` to `out`, with RoPE.
+static void write_queries(const Op *op, int row, int head) {
     const Cache *cache = &op->cache;
-    const int width = cache->head_dim, gqa_ratio = cache->heads / cache->kv_heads;
-    for (int row = chunk->first; row < chunk->first + chunk->count; row++) {
-        float *queries = (float *)op->out + (size_t)row * op->outputs, key[width];
-        for (int h = head * gqa_ratio; h < (head + 1) * gqa_ratio; h++)
-            norm_and_rope(op, row, h, cache->query_norm, queries + h * width);
+    const int gqa_ratio = cache->heads / cache->kv_heads;
+    float *queries = (float *)op->out + (size_t)row * op->outputs;
+    for (int h = head * gqa_ratio; h < (head + 1) * gqa_ratio; h++)
+        norm_and_rope(op, row, h, cache->query_norm, queries + h * cache->head_dim);
+}
 
-        const int position = batch->positions[row], slot = position % BLOCK_TOKENS;
-        char *keys = page_to_write(cache, chunk, head, position);
-        if (!keys) continue;
-        norm_and_rope(op, row, cache->heads + head, cache->key_norm, key);
-        const float *value =
-            op->x + (size_t)row * op->inputs + (cache->heads + cache->kv_heads + head) * width;
-        char *values = keys + cache->page_bytes;
-        if (cache->type == BFLOAT16) store_token(BFLOAT16, width, keys, values, slot, key, value);
-        else store_token(cache->type, width, keys, values, slot, key, value);
+// Writes a QKV row's key, with RoPE, to the K page `keys`, and its value to the page after that.
+static void write_key_and_value(const Op *op, int row, int head, int position, char *keys) {
+    const Cache *cache = &op->cache;
+    const int width = cache->head_dim, slot = position % BLOCK_TOKENS;
+    float key[width];
+    norm_and_rope(op, row, cache->heads + head, cache->key_norm, key);
+    const float *value =
+        op->x + (size_t)row * op->inputs + (cache->heads + cache->kv_heads + head) * width;
+    char *values = keys + cache->page_bytes;
+    if (cache->type == BFLOAT16) store_token(BFLOAT16, width, keys, values, slot, key, value);
+    else store_token(cache->type, width, keys, values, slot, key, value);
+}
+
+static void store_kv_task(const Op *op, const Batch *batch, const QueryChunk *chunk, int head) {
+    for (int row = chunk->first; row < chunk->first + chunk->count; row++) {
+        write_queries(op, row, head);
+        char *keys = page_to_write(&op->cache, chunk, head, batch->positions[row]);
+        if (keys) write_key_and_value(op, row, head, batch->positions[row], keys);
     }
 }
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from engine.kernels.batch import Batch
 from engine.kernels.cuda import store
-from engine.kernels.cuda.attention import dispatch, paged, softmax
+from engine.kernels.cuda.attention import dispatch, paged, softmax, window
 from engine.kernels.cuda.attention.softmax import Output
 from engine.kernels.cuda.base import CudaOps
 from engine.kernels.cuda.stage import DeviceBatch
@@ -14,6 +14,7 @@ from engine.kernels.interface.attention import (
     ContextGroup,
     Heads,
     LayerKV,
+    LayerRing,
     MLAInputs,
     UpProjections,
 )
@@ -32,7 +33,7 @@ class CudaAttention(CudaOps, AttentionKernels):
 
     def attend(self, queries: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> Tensor:
         out = queries.new_empty(len(queries), heads.queries, heads.latent or heads.width)
-        self._attend_paged(queries, heads, kv, batch, Output(out))
+        self._attend_paged(queries, heads, kv, batch, Output(out, sinks=heads.sinks))
         return out.flatten(1)
 
     def attend_partial(self, queries: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> Tensor:
@@ -40,8 +41,17 @@ class CudaAttention(CudaOps, AttentionKernels):
         self._attend_paged(queries, heads, kv, batch, Output.within(out))
         return out
 
-    def merge_partials(self, parts: Tensor) -> Tensor:
-        return softmax.merge_shards(self._gpu, parts)
+    def merge_partials(self, parts: Tensor, sinks: Tensor | None = None) -> Tensor:
+        return softmax.merge_shards(self._gpu, parts, sinks)
+
+    def attend_window(
+        self, qkv: Tensor, cos_sin: Tensor, heads: Heads, ring: LayerRing, batch: Batch
+    ) -> Tensor:
+        queries, fresh = store.prepare_kv(self._gpu, qkv, cos_sin, heads, ring)
+        staged, deterministic = self._stage(batch), self.deterministic
+        return window.attend(
+            self._gpu, queries, fresh, heads, ring, staged, deterministic=deterministic
+        )
 
     def attend_across(
         self, group: ContextGroup, queries: Tensor, heads: Heads, kv: LayerKV, batch: Batch

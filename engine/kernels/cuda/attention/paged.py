@@ -46,7 +46,7 @@ def attend(
     deterministic: bool,
 ) -> None:
     main, group = heads.latent or heads.width, heads.queries // heads.keys
-    shape = heads._replace(query_norm=None, key_norm=None, kv_scales=None)
+    shape = heads._replace(query_norm=None, key_norm=None, kv_scales=None, sinks=None)
     geometry = geometry_for(gpu, shape, queries.itemsize, kv.itemsize, deterministic)
     plan = batch.plan(geometry)
     partials, tail = Partials.empty(queries, plan.slots, heads.queries, main), heads.width - main

@@ -5,6 +5,7 @@ A state is `(top, total, acc)`: a bound on the scores so far, in base 2, the sum
 is exact. The bits of a merge therefore depend only on the order of its parts.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from engine.kernels.cuda.launch import Gpu, cdiv, padded, pdl_wait
 from engine.kernels.cuda.planning import tiles
 
 _LOWEST = tl.constexpr(-1e30)  # finite, so that a row which sees no key gives zeros and not NaN
+LOG2_E = tl.constexpr(math.log2(math.e))
 _ONE = tl.constexpr(0x3F800000)  # the bits of 1.0
 _MERGE, _RESUMES, _CONTINUES = map(
     tl.constexpr, (tiles.MERGE_FIELDS, tiles.RESUMES, tiles.CONTINUES)
@@ -38,6 +40,7 @@ class Partials(NamedTuple):
 class Output(NamedTuple):
     values: Tensor  # [tokens, heads, width], with any strides
     lse: Tensor | None = None  # float32 [tokens, heads], in base 2
+    sinks: Tensor | None = None  # only for a final result, so that each is counted once
 
     @classmethod
     def within(cls, buffer: Tensor) -> "Output":
@@ -48,7 +51,7 @@ class Output(NamedTuple):
     @property
     def arguments(self) -> tuple:
         lse_strides = (0, 0) if self.lse is None else self.lse.stride()
-        return self.values, self.lse, *self.values.stride()[:2], *lse_strides
+        return self.values, self.lse, *self.values.stride()[:2], *lse_strides, self.sinks
 
 
 def partial_buffer(like: Tensor, heads: int, width: int) -> Tensor:
@@ -80,15 +83,15 @@ def merge(
     )  # fmt: skip
 
 
-def merge_shards(gpu: Gpu, parts: Tensor) -> Tensor:
+def merge_shards(gpu: Gpu, parts: Tensor, sinks: Tensor | None) -> Tensor:
     """Merges [shards, heads, tokens, n] buffers of `partial_buffer`, in the order of the shards."""
     shards, heads, rows, _ = parts.shape
-    values, lse = Output.within(parts.flatten(0, 1))
+    values, lse, _ = Output.within(parts.flatten(0, 1))
     width = values.shape[2]
     out = parts.new_empty(rows, heads * width)
     assert lse is not None
     gpu.launch(
-        _merge_shards, (rows, heads), values, lse, out, *values.stride()[:2], *lse.stride(),
+        _merge_shards, (rows, heads), values, lse, sinks, out, *values.stride()[:2], *lse.stride(),
         SHARDS=shards, QUERIES=heads, WIDTH=width, PADDED=padded(width),
     )  # fmt: skip
     return out
@@ -142,9 +145,17 @@ def store_state(state, sums, stats, index, is_live, columns, WIDTH: tl.constexpr
 
 
 @triton.jit
+def _sink_weight(sink, top):
+    """A sink far above every score must take all the weight, without overflowing."""
+    return tl.exp2(tl.minimum(sink * LOG2_E - top, 120.0))
+
+
+@triton.jit
 def store_output(state, out, row, head, is_live, columns, value_scale, WIDTH: tl.constexpr):
     """`out` is `Output.arguments`."""
     row, head, total = row.to(tl.int64), head.to(tl.int64), tl.maximum(state[1], 1e-30)
+    if out[6] is not None:
+        total += _sink_weight(tl.load(out[6] + tl.where(is_live, head, 0)), state[0])
     starts, inside = out[0] + row * out[2] + head * out[3], (columns < WIDTH)[None, :]
     values = state[2] * (1 / total * value_scale)[:, None]
     tl.store(starts[:, None] + columns[None, :], values, is_live[:, None] & inside)
@@ -197,7 +208,7 @@ def _merge(
 
 @triton.jit
 def _merge_shards(
-    values, lse, out, row_stride, head_stride, lse_row_stride, lse_head_stride,
+    values, lse, sinks, out, row_stride, head_stride, lse_row_stride, lse_head_stride,
     SHARDS: tl.constexpr, QUERIES: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
@@ -209,5 +220,8 @@ def _merge_shards(
         part = tl.load(values + row * row_stride + own * head_stride + columns, columns < WIDTH, 0)
         top = tl.load(lse + row * lse_row_stride + own * lse_head_stride + tl.arange(0, 1))
         state = add_state(state, (top, 1.0, part.to(tl.float32)))
-    merged = state[2] / state[1][:, None]
+    total = state[1]
+    if sinks is not None:
+        total += _sink_weight(tl.load(sinks + head), state[0])
+    merged = state[2] / total[:, None]
     tl.store(out + (row * QUERIES + head) * WIDTH + columns, merged, columns < WIDTH)

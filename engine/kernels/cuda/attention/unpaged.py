@@ -7,7 +7,6 @@ whose results are merged by log-sum-exp. cuDNN, which is faster, takes the large
 no mask. The host's work depends on the batch, so CUDA graphs cannot capture any of this.
 """
 
-import math
 from functools import cache
 from typing import Any
 
@@ -20,6 +19,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from engine.kernels.cuda.attention import softmax
 from engine.kernels.cuda.attention.gather import gather_keys
 from engine.kernels.cuda.attention.softmax import (
+    LOG2_E,
     Output,
     Partials,
     add_keys,
@@ -37,7 +37,6 @@ from engine.kernels.cuda.stage import DeviceBatch
 from engine.kernels.interface.attention import ContextGroup, Heads, LayerKV, UpProjections
 
 _ITEM, _WHOLE = map(tl.constexpr, (tiles.ITEM_FIELDS, tiles.WHOLE))
-_LOG2_E = tl.constexpr(math.log2(math.e))
 LIBRARY_KEYS = (32_768, 16_384, 8192)
 
 
@@ -66,7 +65,7 @@ def attend(
     main, tail, width = widths = widths_of(heads, up)
     key_heads = heads.queries if up else heads.keys
     space = workspace_for(gpu, heads.queries, key_heads, widths, queries.itemsize, heads.dcp)
-    rounds, tiling, output = batch.rounds(space), space.tiling, Output(out)
+    rounds, tiling, output = batch.rounds(space), space.tiling, Output(out, sinks=heads.sinks)
     partials = Partials.empty(queries, max(own.slots for own in rounds), heads.queries, width)
     for own in rounds:
         keys, values = gather_keys(gpu, group, up, heads, kv, own, queries.dtype)
@@ -80,7 +79,7 @@ def attend(
             _attend_unpaged, (heads.queries, len(own.items)),
             queries, mains, tails if tail else None, all_values, batch.positions,
             own.items, own.members, own.row_slots, *partials, output.arguments,
-            heads.scale * _LOG2_E.value, QUERIES=heads.queries, GROUP=heads.queries // key_heads,
+            heads.scale * LOG2_E.value, QUERIES=heads.queries, GROUP=heads.queries // key_heads,
             MAIN=main, TAIL=tail, WIDTH=width, ROWS=tiling.rows, KEYS=tiling.keys,
             num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
@@ -144,7 +143,7 @@ def _add_result(
     pdl_wait(PDL)
     row, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     columns, is_live = tl.arange(0, WIDTH), tl.full([ROWS], True, tl.int1)
-    top = tl.load(lse + head * lse_head_stride + row * lse_row_stride) * _LOG2_E
+    top = tl.load(lse + head * lse_head_stride + row * lse_row_stride) * LOG2_E
     values = tl.load(out + head * head_stride + row[:, None] * row_stride + columns[None, :])
     state = top, tl.full([ROWS], 1, tl.float32), values.to(tl.float32)
     index = (first_row + row).to(tl.int64) * QUERIES + head

@@ -10,6 +10,7 @@ from baton.models.architecture import Architecture
 from baton.models.draft import DraftArchitecture
 from baton.models.families import read_decoder
 from baton.models.families.common import Config, Size, convert, given, section
+from baton.models.families.windows import window_tokens
 
 # The class decides the kind of layer. `model_type` is often just copied from the target.
 LAYER_TYPES = {
@@ -76,8 +77,7 @@ def read_eagle3(raw: Config, layer: Config, target: Architecture) -> DraftArchit
     config = convert(options, _Eagle3)
     if config.norm_before_fc and config.fc_norm:
         raise SetupError("norm_before_fc and fc_norm cannot both be true")
-    # Its MLP is dense and its head is its own, whatever keys were copied from the target.
-    shape = replace(read_decoder(layer), experts=None, draft_layers=0, tied_embeddings=False)
+    shape = _layer_shape(layer)
     head_size = config.draft_vocab_size or shape.vocab_size
     _check_sizes(shape, config, head_size, target)
     states = _state_layers(raw, nested, target.layers)
@@ -95,6 +95,16 @@ def read_eagle3(raw: Config, layer: Config, target: Architecture) -> DraftArchit
         norm_before_fc=config.norm_before_fc,
         fc_norm=config.fc_norm,
         norm_output=config.norm_output,
+    )
+
+
+def _layer_shape(layer: Config) -> Architecture:
+    shape = read_decoder(layer | {"layer_types": None, "use_sliding_window": False})
+    # It has full attention, which gives a window's results up to the window's length.
+    positions = min(shape.max_positions, window_tokens(layer) or shape.max_positions)
+    # Its MLP is dense and its head is its own, whatever keys were copied from the target.
+    return replace(
+        shape, max_positions=positions, experts=None, draft_layers=0, tied_embeddings=False
     )
 
 

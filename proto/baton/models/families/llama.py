@@ -1,14 +1,17 @@
-"""Llama and SmolLM2. The other decoder families start from this reader."""
+"""Llama, SmolLM2 and Mistral. The other decoder families start from this reader."""
 
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from baton.errors import SetupError
 from baton.models.architecture import Architecture, Positive, RopeConfig
 from baton.models.families.common import Config, Size, convert
+from baton.models.families.windows import with_window
 
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+_MISTRAL = {"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096}
 
 
 class _Llama(Struct, kw_only=True):
@@ -29,8 +32,6 @@ class _Llama(Struct, kw_only=True):
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
-    use_sliding_window: bool = False
-    sliding_window: Size | None = None
 
 
 def read_llama(raw: Config, default_head_dim: int | None = None) -> Architecture:
@@ -65,6 +66,12 @@ def read_llama(raw: Config, default_head_dim: int | None = None) -> Architecture
     )
 
 
+def read_mistral(raw: Config) -> Architecture:
+    raw = _MISTRAL | raw
+    shape = replace(read_llama(raw), qkv_bias=False, output_bias=False)
+    return with_window(shape, raw | {"use_sliding_window": True}, range(shape.layers))
+
+
 def _parse_rope(config: _Llama) -> RopeConfig:
     given = (config.rope_parameters or {}) | (config.rope_scaling or {})
     defaults = {
@@ -85,7 +92,4 @@ def _max_positions(config: _Llama, rope: RopeConfig) -> int:
     positions = config.max_position_embeddings
     if rope.rope_type == "yarn":
         positions = max(positions, int(rope.original_max_position_embeddings * rope.factor))
-    if config.use_sliding_window and config.sliding_window:
-        # Up to the window's length, full attention gives the same result.
-        positions = min(positions, config.sliding_window)
     return positions

@@ -4,9 +4,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from baton.models.architecture import Architecture
-from baton.models.families.common import Config, Size, convert
+from baton.models.families.common import Config, Count, Size, convert
 from baton.models.families.llama import read_llama
+from baton.models.families.windows import with_window
 from baton.models.moe import MoEConfig
+
+_DEFAULTS = {"sliding_window": 4096}  # a null there means that there is no window
+
+
+class _Qwen(Struct):
+    max_window_layers: Count = 28  # despite the name, how many first layers have no window
 
 
 class _QwenMoe(Struct):
@@ -20,11 +27,11 @@ class _QwenMoe(Struct):
 
 
 def read_qwen2(raw: Config) -> Architecture:
-    return replace(read_llama(raw), qkv_bias=True, output_bias=False)
+    return _with_window(replace(read_llama(raw), qkv_bias=True, output_bias=False), raw)
 
 
 def read_qwen3(raw: Config) -> Architecture:
-    return replace(read_llama(raw, default_head_dim=128), qk_norm=True)
+    return _with_window(replace(read_llama(raw, default_head_dim=128), qk_norm=True), raw)
 
 
 def read_qwen3_moe(raw: Config) -> Architecture:
@@ -37,4 +44,11 @@ def read_qwen3_moe(raw: Config) -> Architecture:
         size=config.moe_intermediate_size,
         normalize=config.norm_topk_prob,
     )
-    return replace(shape, experts=experts, qk_norm=True)
+    shape = replace(shape, experts=experts, qk_norm=True)
+    # In transformers, this family's window is on all layers or on none.
+    return with_window(shape, _DEFAULTS | raw | {"layer_types": None}, range(shape.layers))
+
+
+def _with_window(shape: Architecture, raw: Config) -> Architecture:
+    first = convert(raw, _Qwen).max_window_layers
+    return with_window(shape, _DEFAULTS | raw, range(first, shape.layers))

@@ -38,13 +38,13 @@ def active_bytes(spec: ModelSpec) -> int:
 
 
 def prompt_flops(spec: ModelSpec, tokens: int) -> float:
-    """FLOPs of matmuls and causal attention. The LM head runs once, and is left out."""
+    """FLOPs of matmuls and full causal attention. The LM head runs once, and is left out."""
     shape = spec.architecture
-    unpacked = replace(shape, experts=shape.experts and replace(shape.experts, int4=False))
+    unpacked = replace(shape, quantization=None)
     weights = active_bytes(replace(spec, architecture=unpacked, int8=False))
     weights = weights // element_bytes(spec.dtype) - shape.vocab_size * shape.hidden_size
     widths = 2 * shape.latent.rank + shape.head_dim if shape.latent else 2 * shape.head_dim
-    return 2 * (weights * tokens + shape.layers * shape.heads * widths * pairs(0, tokens))
+    return 2 * (weights * tokens + len(shape.full_layers) * shape.heads * widths * pairs(0, tokens))
 
 
 class Limits:

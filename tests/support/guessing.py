@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from baton.blocks import BLOCK_TOKENS, blocks_for
+from baton.blocks import blocks_for
 from baton.models.layout import Layout
 from engine.distributed.groups import ParallelGroups
 from engine.kernels.batch import Batch
@@ -47,17 +47,13 @@ class Pair:
         builder = replace(builder, weights=weights, int8=spec.draft.int8)
         self.draft = load_draft(spec.draft, builder, self.target)
 
-    def pool(self, layers, blocks):
-        heads = layers[0].attention.heads
-        pages, width = 1 if heads.latent else 2, -(-heads.width // 16) * 16
-        dtype = torch.float8_e4m3fn if self.spec.fp8_kv else getattr(torch, self.spec.dtype)
-        shape = blocks, heads.keys, len(layers), pages, BLOCK_TOKENS, width
-        return {"kv": torch.zeros(shape, dtype=dtype, device=self.kernels.device)}
-
     def pools(self, blocks):
         """The target's and the draft's."""
-        own = getattr(self.draft, "decoder", self.draft).layers
-        return self.pool(self.target.layers, blocks), self.pool(own, blocks)
+        pools = {}, {}
+        for part in self.spec.kv.shard(self.groups.layout).parts:
+            options = {"dtype": getattr(torch, part.dtype), "device": self.kernels.device}
+            pools[bool(part.draft)][part.kind] = torch.zeros(blocks, *part.block_shape, **options)
+        return pools
 
     def guess(self, tokens, *, compiled=False, idle=False):
         """Returns the draft's logits after each token from `UNSCORED` on.

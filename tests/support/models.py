@@ -88,11 +88,12 @@ class MetaWeights:
 
     def read(self, parts, shape, device, *, words):
         name, region = parts[0]
-        dtype = torch.int32 if words else torch.float32 if "correction" in name else torch.bfloat16
+        dtype = words or (torch.float32 if "correction" in name else torch.bfloat16)
         for name, _ in parts:
             self.shapes[name], self.sizes[name] = list(shape), math.prod(shape) * dtype.itemsize
-        cut = [len(range(size)[part]) for size, part in zip(shape, region.slices, strict=False)]
-        tensor = torch.empty([len(parts), *cut, *shape[len(cut) :]], dtype=dtype, device="meta")
+        rest = shape if region.matrix is None else shape[1:]
+        cut = [len(range(size)[part]) for size, part in zip(rest, region.slices, strict=False)]
+        tensor = torch.empty([len(parts), *cut, *rest[len(cut) :]], dtype=dtype, device="meta")
         self.bytes_read += tensor.nbytes
         return tensor
 

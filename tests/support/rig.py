@@ -178,6 +178,7 @@ class Rig:
                 for v in self.service.fleet.workers.values()
             ]
             counts = [x.running + x.waiting + x.blocks_in_use + x.leases + n for x, n in loads]
+            counts += [load.states_in_use for load, _ in loads]
             counts += [bool(load.background) for load, _ in loads]
             memory = self.service.memory
             return sum(counts) + len(self.service.fleet.generations) + memory.size - memory.free

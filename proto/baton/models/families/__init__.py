@@ -22,6 +22,7 @@ from baton.models.families import (
     smolvlm,
 )
 from baton.models.families.common import Config, section
+from baton.models.families.missing import refuse_known
 from baton.models.families.quantization import read_quantization
 from baton.models.moe import MoEConfig
 
@@ -82,6 +83,7 @@ def _check_moe_gate(experts: MoEConfig) -> None:
 
 def _model_type(raw: Config, known: Collection[str]) -> str:
     if raw.get("model_type") not in list(known):  # a list, since the value may be unhashable
+        refuse_known(raw)
         raise SetupError(
             f"model_type {raw.get('model_type')!r} is not supported; Baton runs {', '.join(known)}"
         )

@@ -40,6 +40,15 @@ class TierStatus(Struct):
     blocks_total: int
 
 
+class SlotsStatus(Struct):
+    """A worker's pool of states."""
+
+    in_use: int
+    cached: int
+    total: int
+    slot_bytes: int
+
+
 class BackgroundStatus(Struct):
     running: int
     waiting: int
@@ -90,6 +99,7 @@ class WorkerStatus(Struct):
     accepted_drafts: int
     drafts: dict[DraftSource, DraftStatus]
     tiers: dict[Tier, TierStatus]
+    slots: SlotsStatus | None
     busy: float
 
 
@@ -157,6 +167,7 @@ def worker_status(worker: WorkerView) -> WorkerStatus:
     info, load = worker.info, worker.load
     rates, gpu, background = load.rates, load.gpu, load.background or Load()
     drafts = dict.fromkeys(counters.DRAFT_SOURCES, DraftCount()) | load.drafts
+    slots = SlotsStatus(load.states_in_use, load.states_cached, info.states_total, info.state_bytes)
     return WorkerStatus(
         id=worker.id,
         state="draining" if load.is_draining else "ready",
@@ -211,6 +222,7 @@ def worker_status(worker: WorkerView) -> WorkerStatus:
             tier: TierStatus(len(worker.cached.get(tier, ())), total)
             for tier, total in info.tier_blocks.items()
         },
+        slots=slots if info.states_total else None,
         busy=busy_share(worker),
     )
 

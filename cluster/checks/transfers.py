@@ -24,6 +24,10 @@ class Drafts(Struct):
     accepted: int = 0
 
 
+class Slots(Struct):
+    slot_bytes: int
+
+
 class Worker(Struct):
     id: str
     role: str
@@ -38,6 +42,7 @@ class Worker(Struct):
     failed_transfers: int
     slow_transports: list[str] = []
     drafts: dict[str, Drafts] = {}  # by source
+    slots: Slots | None = None  # if the model has a state
 
     @property
     def is_on_gpu(self) -> bool:
@@ -136,7 +141,9 @@ def with_every_reader(pairs: list[Pair], workers: Iterable[Worker]) -> list[Pair
 def measure_transfer(subject: Subject, pair: Pair, tokens: list[int], max_tokens: int) -> Transfer:
     before = _counters(subject, pair.decode)
     completion = complete_on(subject, pair.decode, pair.prefill.id, tokens, max_tokens)
-    expected = reusable_blocks(completion.prompt_tokens) * pair.decode.block_bytes
+    slots = pair.decode.slots
+    blocks = reusable_blocks(completion.prompt_tokens, has_state=bool(slots))
+    expected = blocks * pair.decode.block_bytes + (slots.slot_bytes if slots and blocks else 0)
     deadline = time.monotonic() + _COUNTER_SECONDS
     while True:
         after = _counters(subject, pair.decode)

@@ -11,8 +11,8 @@ from cluster.config import load_config
 from cluster.launcher.attach import attached, await_nodes, live_nodes, running_address
 from cluster.launcher.remote import run_on_head
 from cluster.output import display
-from cluster.planning.models import resolve_model
-from cluster.planning.planner import plan_for_nodes
+from cluster.planning.models import fetch_with_bar, read_model
+from cluster.planning.planner import check_tokenizer, plan_for_nodes
 
 
 def fetch(
@@ -25,8 +25,12 @@ def fetch(
         return run_on_head(on, "fetch", file, [] if wait else ["--no-wait"])
     config = load_config(file)
     if not (address := running_address()):
-        for model in config.models:
-            _say_folders(resolve_model(model), "")
+        specs = [read_model(model, with_weights=True) for model in config.models]
+        for spec in specs:
+            check_tokenizer(spec)
+        for spec in specs:
+            fetch_with_bar(spec)
+            _say_folders(spec, "")
         return None
     with attached(address):
         # This imports Ray, which reads settings on import that `attached` must set first.

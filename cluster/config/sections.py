@@ -93,13 +93,18 @@ class Model(Struct, kw_only=True):
     revision: Annotated[_Text | None, about("A Hub branch, tag or commit", default="`main`")] = None
     dtype: Annotated[
         Literal[DType, "auto"],
-        about("The type of weights and KV. `auto` is the checkpoint's", flag="`--dtype`"),
+        about(
+            "The type of KV, and of the weights that the checkpoint has not quantized. `auto` is "
+            "the checkpoint's",
+            flag="`--dtype`",
+        ),
     ] = "auto"
     quantize: Annotated[
         Literal["none", "int8"],
         about(
             "`int8` [quantizes the weights](performance.md#int8-weights) as they load, to about "
-            "half their size. It needs `cpu`",
+            "half their size. Those that the checkpoint has quantized stay as they are. It needs "
+            "`cpu`",
             flag="`--quantize`",
         ),
     ] = "none"

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from baton.blocks import BLOCK_TOKENS
+from baton.models.architecture import Architecture
 from baton.models.cache import KVSpec
 from baton.specs import DraftSpec, GroupSpec
 from cluster.config.sizes import show_size
@@ -30,9 +31,7 @@ def show_plan(groups: list[GroupSpec]) -> None:
     for group in groups:
         model, layout, tokens = group.model, group.layout, group.worker_blocks * BLOCK_TOKENS
         settings = ", ".join(f"{key} {value}" for key, value in asdict(layout).items() if value > 1)
-        experts = model.architecture.experts
-        kinds = "INT8" if model.int8 else str(model.dtype)
-        kinds += " and INT4" if experts and experts.int4 else ""
+        kinds = _formats(model.architecture, model.dtype, int8=model.int8)
         pool = show_size(group.kv_blocks * model.kv.shard(layout).block_bytes)
         say(
             f"{model.name}: {_count(group)} x {group.name}{f' ({settings})' if settings else ''}, "
@@ -59,9 +58,14 @@ def _draft(draft: DraftSpec, group: GroupSpec) -> str:
     share = sum(part.block_bytes for part in kv.parts if part.draft) / kv.block_bytes
     return (
         f"of which the draft {draft.name} ({kind}{fixed}) has {show_size(group.draft_bytes)} of "
-        f"{'INT8' if draft.int8 else model.dtype} weights and "
+        f"{_formats(draft.architecture.shape, model.dtype, int8=draft.int8)} weights and "
         f"{share:.1%} of the KV"
     )
+
+
+def _formats(shape: Architecture, dtype: str, *, int8: bool) -> str:
+    plain = "INT8" if int8 else dtype
+    return f"{plain} and {shape.quantization.label}" if shape.quantization else plain
 
 
 def _states(state: KVSpec, group: GroupSpec) -> str:

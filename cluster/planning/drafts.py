@@ -13,8 +13,8 @@ from baton.models.families.drafts import SUPPORTED, is_eagle3, mtp_of, parse_dra
 from baton.specs import DraftSpec, ModelSpec
 from baton.vocabulary.load import load_vocabulary
 from cluster.config import Draft, Model
-from cluster.planning.sources import find_config
-from cluster.planning.weight_size import parameters
+from cluster.planning.sources import find_config, read_config
+from cluster.planning.weight_size import mtp_modules, parameters
 from cluster.planning.windows import without_idle_window
 
 
@@ -39,7 +39,7 @@ def _own_layer(target: ModelSpec) -> DraftSpec:
     shape, index = target.architecture, Path(target.folder, WEIGHT_INDEX)
     architecture = mtp_of(shape)
     # A checkpoint that was saved again or quantized often loses the layer but keeps the key.
-    layer = f"{shape.prefix}.layers.{shape.layers}."
+    layer = f"{mtp_modules(shape)[0]}."
     names = {} if target.random_weights else read_json(index, required=False).get("weight_map")
     if names and not any(name.startswith(layer) for name in names):
         raise SetupError(f"the model has no MTP layer ({index} lists no {layer}*)")
@@ -52,7 +52,7 @@ def _checkpoint(draft: Draft, target: ModelSpec, with_weights: bool) -> DraftSpe
     )
     folder = path.parent.absolute()
     served = replace(target.architecture, max_positions=target.max_context)
-    architecture = parse_draft(read_json(path), served)
+    architecture = parse_draft(read_config(path), served)
     shape = without_idle_window(architecture.shape, target.max_context)
     architecture = replace(architecture, shape=shape)
     if architecture.kind == "model":

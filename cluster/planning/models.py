@@ -17,14 +17,14 @@ from rich.progress import (
 from baton.blocks import DType
 from baton.errors import SetupError
 from baton.hub.fetch import fetch_model
-from baton.hub.model_dir import read_json
+from baton.hub.model_dir import CHAT_TEMPLATE, CONFIG, DEEPSEEK_ENCODING, has_tokenizer, read_json
 from baton.models.families import parse_architecture
 from baton.protocol import PROTOCOL_VERSION
 from baton.specs import HubSource, ModelSpec, SamplingOptions
 from cluster.config import Model
 from cluster.config.paths import read_template
 from cluster.planning.drafts import resolve_draft
-from cluster.planning.sources import find_config
+from cluster.planning.sources import find_config, read_config
 from cluster.planning.windows import without_idle_window
 
 # From Kimi K2.5's model card. Its config holds only library defaults.
@@ -40,16 +40,31 @@ _TURN_ENDS = {
 
 def resolve_model(model: Model, *, with_weights: bool = True) -> ModelSpec:
     """Without weights, a config is enough, and `source` may be the path of that file."""
-    path, hub = find_config(model.source, model.revision, with_weights=with_weights)
-    spec = _read_spec(model, path, hub)  # an unsupported model fails before its weights download
-    spec.draft = resolve_draft(model, spec, with_weights=with_weights)
+    spec = read_model(model, with_weights=with_weights)
     if with_weights:
-        _fetch_with_bar(spec)
+        fetch_with_bar(spec)
     return spec
 
 
+def read_model(model: Model, *, with_weights: bool) -> ModelSpec:
+    """Downloads only small files, so that an unsupported model fails before its weights do."""
+    path, hub = find_config(
+        model.source, model.revision, with_weights=with_weights, is_complete=_has_small_files
+    )
+    spec = _read_spec(model, path, hub)
+    spec.draft = resolve_draft(model, spec, with_weights=with_weights)
+    return spec
+
+
+def _has_small_files(folder: Path) -> bool:
+    """DeepSeek-V3.2's cached files may be from a release that did not fetch its chat format."""
+    if read_json(folder / CONFIG).get("model_type") == "deepseek_v32":
+        return any((folder / name).is_file() for name in (DEEPSEEK_ENCODING, CHAT_TEMPLATE))
+    return has_tokenizer(folder)
+
+
 def _read_spec(model: Model, path: Path, hub: HubSource | None) -> ModelSpec:
-    folder, config = path.parent, read_json(path)
+    folder, config = path.parent, read_config(path)
     try:
         architecture = parse_architecture(config)
     except SetupError as error:
@@ -91,7 +106,7 @@ def _read_spec(model: Model, path: Path, hub: HubSource | None) -> ModelSpec:
     )
 
 
-def _fetch_with_bar(model: ModelSpec) -> None:
+def fetch_with_bar(model: ModelSpec) -> None:
     console = Console(stderr=True)
     columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
     title = TextColumn("Fetching {task.description}", markup=False)

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from baton.errors import SetupError
-from baton.hub.model_dir import CONFIG, check_config, has_tokenizer
+from baton.hub.model_dir import CONFIG, check_config, has_tokenizer, read_json
 from baton.hub.snapshot import find_snapshot
+from baton.models.families.common import Config
+from baton.models.families.quantization import MODELOPT_CONFIG, with_modelopt
 from baton.specs import HubSource
 from cluster.config.paths import as_folder, expand
 
@@ -32,3 +34,9 @@ def find_config(
         raise SetupError(f"The model {source} is neither a folder nor a hub id.")
     folder = find_snapshot(source, revision, is_complete)
     return folder / CONFIG, HubSource(source, folder.name)
+
+
+def read_config(path: Path) -> Config:
+    return with_modelopt(
+        read_json(path), read_json(path.with_name(MODELOPT_CONFIG), required=False)
+    )

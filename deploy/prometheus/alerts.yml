@@ -80,6 +80,18 @@ groups:
           summary: "Requests wait for free KV blocks on {{ $labels.worker }}"
           description: Raise its group's `kv_memory`, or add replicas.
 
+      # Running sequences may take only three quarters of the slots.
+      - alert: BatonStateSlotsFull
+        expr: |
+          sum by (job, worker) (baton_state_slots{state="in_use"})
+          / sum by (job, worker) (baton_state_slots) > 0.7
+          and on (job, worker) baton_sequences{state="waiting"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests wait for state slots on {{ $labels.worker }}"
+          description: Raise its group's `state_share` or `kv_memory`, or add replicas.
+
       - alert: BatonTransfersFailing
         expr: |
           sum by (job, gen_ai_request_model) (rate(baton_transfers_total{outcome="failed"}[5m]))

@@ -110,6 +110,8 @@ def fleet_metrics(
     yield Metric("baton.routers", "gauge", "Routers that are alive.", [({}, routers)])
     blocks = [point for worker in workers for point in _blocks(worker)]
     yield Metric("baton.kv.blocks", "gauge", "Blocks of each worker's pool and tiers.", blocks)
+    slots = [point for worker in workers for point in _slots(worker)]
+    yield Metric("baton.state.slots", "gauge", "Slots of each worker's pool of states.", slots)
     sequences = [point for worker in workers for point in _sequences(worker)]
     yield Metric("baton.sequences", "gauge", "Sequences in and before each batch.", sequences)
 
@@ -140,10 +142,19 @@ def _blocks(worker: WorkerView) -> Iterator[Point]:
     tiers = {"device": (info.blocks_total, load.blocks_in_use, load.blocks_cached)}
     for name, total in info.tier_blocks.items():
         tiers[name] = total, 0, len(worker.cached.get(name, ()))
-    for tier, (total, in_use, cached) in tiers.items():
-        states = {"in_use": in_use, "cached": cached, "free": max(total - in_use - cached, 0)}
-        for state, count in states.items():
-            yield _identity(worker) | {"tier": tier, "state": state}, count
+    for tier, counts in tiers.items():
+        yield from _occupancy(_identity(worker) | {"tier": tier}, *counts)
+
+
+def _slots(worker: WorkerView) -> Iterator[Point]:
+    load, total = worker.load, worker.info.states_total
+    return _occupancy(_identity(worker), total, load.states_in_use, load.states_cached)
+
+
+def _occupancy(labels: dict[str, str], total: int, in_use: int, cached: int) -> Iterator[Point]:
+    states = {"in_use": in_use, "cached": cached, "free": max(total - in_use - cached, 0)}
+    for state, count in states.items():
+        yield labels | {"state": state}, count
 
 
 def _sequences(worker: WorkerView) -> Iterator[Point]:

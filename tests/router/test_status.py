@@ -4,6 +4,7 @@ import msgspec
 
 from baton.messages import GpuUse, Load
 from router.status import worker_status
+from router.telemetry.metrics import fleet_metrics
 from tests.support.views import view
 
 RELEASED_KEYS = """
@@ -25,6 +26,16 @@ def test_a_worker_has_the_keys_that_released_clients_read():
     assert " ".join(entry["rates"]) == "step stream context token pair trip link host disk"
     assert entry["background"] == {"running": 0, "waiting": 0, "blocks_in_use": 0}
     assert entry["tiers"] == {"host": {"blocks_cached": 1, "blocks_total": 10_000}}
+
+
+def test_slots_are_shown_and_counted_for_a_model_with_a_state():
+    plain, hybrid = view("d"), replace(view("h"), load=Load(states_in_use=3, states_cached=2))
+    hybrid.info = msgspec.structs.replace(hybrid.info, states_total=9, state_bytes=100)
+    assert shown(plain)["slots"] is None
+    assert shown(hybrid)["slots"] == {"in_use": 3, "cached": 2, "total": 9, "slot_bytes": 100}
+    (metric,) = (m for m in fleet_metrics([hybrid], [], [], 1) if "slots" in m.name)
+    counts = [(labels["worker"], labels["state"], count) for labels, count in metric.points]
+    assert counts == [("h", "in_use", 3), ("h", "cached", 2), ("h", "free", 4)]
 
 
 def test_gpu_use_is_an_object_in_the_status_though_an_array_on_the_link():

@@ -19,7 +19,8 @@ from cluster.checks.transfers import (
 )
 from cluster.config.sizes import show_size
 
-_WARM_UP_TOKENS, _CPU_TOKENS, _GPU_TOKENS = 40, 512, 8192
+_WARM_UP_TOKENS = 100  # enough to hand over a checkpoint, if the model has a state
+_CPU_TOKENS, _GPU_TOKENS = 512, 8192
 _SLOW_FOR_GPUS = 2e9  # bytes a second: about what TCP reaches, and a sixth of 100 Gbit/s RDMA
 _MIN_BYTES = 64 << 20  # a smaller transfer measures latency rather than bandwidth
 _CHECK = "links"

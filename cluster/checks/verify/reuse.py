@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
-from baton.blocks import BLOCK_TOKENS
+from baton.blocks import BLOCK_TOKENS, CHECKPOINT_TOKENS
 from baton.errors import SetupError
 from baton.hashing import reusable_blocks
 from cluster.checks.filler import echoing_tokens
@@ -36,15 +36,9 @@ def check_cache(subject: Subject) -> Iterator[Finding]:
     cold, warm = (
         subject.complete(tokens, _NEW_TOKENS, salt, x_session_affinity=salt) for _ in range(2)
     )
-    full = reusable_blocks(len(tokens)) * BLOCK_TOKENS
-    expected = min(full, len(tokens) - 1)
+    expected, *others = _cached_counts(subject, len(tokens))
     gap = distance(cold.logprobs, warm.logprobs)
-    # A draft model may need the last cached token computed again. Only an admin can tell.
-    may_draft = not subject.is_admin or any(group.draft for group in read_status(subject).groups)
-    if cold.cached_tokens or warm.cached_tokens not in (
-        expected,
-        full - 1 if may_draft else expected,
-    ):
+    if cold.cached_tokens or warm.cached_tokens not in (expected, *others):
         detail = (
             f"Expected 0 and then {expected} cached tokens for a prompt sent twice, and got "
             f"{cold.cached_tokens} and {warm.cached_tokens}."
@@ -59,6 +53,20 @@ def check_cache(subject: Subject) -> Iterator[Finding]:
             f"{warm.cached_tokens} of {len(tokens)} tokens were cached when a prompt came again"
         )
         yield Finding("cache", "pass", f"{detail}, and log-probabilities {_agreement(gap)}.")
+
+
+def _cached_counts(subject: Subject, tokens: int) -> list[int]:
+    """The cached tokens that a repeated prompt may have. The usual count is first."""
+    full = reusable_blocks(tokens) * BLOCK_TOKENS
+    plain = min(full, tokens - 1)
+    drafted = full - 1  # a draft model may need the last cached token computed again
+    checkpoint = (tokens - 1) // CHECKPOINT_TOKENS * CHECKPOINT_TOKENS
+    if not subject.is_admin:  # only an admin can tell which applies
+        return [plain, drafted, checkpoint]
+    status = read_status(subject)
+    if any(worker.slots for worker in status.workers):
+        return [checkpoint]
+    return [plain, drafted] if any(group.draft for group in status.groups) else [plain]
 
 
 def check_remote_prefill(subject: Subject) -> Iterator[Finding]:

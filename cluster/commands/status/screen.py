@@ -118,11 +118,18 @@ def _worker_row(worker: Json, has_nodes: bool) -> list[Any]:
     name = [worker["id"], *([f" on {worker['node']}"] if has_nodes else [])]
     name += [f" {worker['state']}"] if worker["state"] != "ready" else []
     pool = [f"{_bar(used, cached)} {used:4.0%} of {show_size(total * worker['block_bytes'])}"]
+    pool += [_slot_use(worker["slots"])] if worker.get("slots") else []
     for tier, held in worker["tiers"].items():
         pool.append(f"{tier} tier {_share(held['blocks_cached'], held['blocks_total'])} full")
     pool += [_gpu_use(worker["gpu"])] if worker["gpu"] else []
     counts = worker["running"], worker["waiting"], background["running"] + background["waiting"]
     return ["\n".join(name), "\n".join(pool), *counts, show_size(worker["kv_bytes_received"])]
+
+
+def _slot_use(slots: Json) -> str:
+    total = slots["total"]
+    used, cached = slots["in_use"] / total, slots["cached"] / total
+    return f"{_bar(used, cached)} {used:4.0%} of {total:,} slots"
 
 
 def _gpu_use(gpu: Json) -> str:

@@ -6,22 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from baton.errors import SetupError
+from baton.models.families.quantization import MODELOPT_CONFIG
 
 CONFIG = "config.json"
 WEIGHT_INDEX = "model.safetensors.index.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 TOOL_USE_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 DEEPSEEK_ENCODING = "encoding/encoding_dsv32.py"  # read for its tool instructions, and never run
-QUANT_CONFIG = "hf_quant_config.json"  # ModelOpt's
 _TOKENIZERS = ("tokenizer.json", "tiktoken.model")
 SMALL_FILES = (
     *_TOKENIZERS,
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
+    CHAT_TEMPLATE,
     "chat_template.json",
     TOOL_USE_TEMPLATE,
     DEEPSEEK_ENCODING,
-    QUANT_CONFIG,
+    MODELOPT_CONFIG,
     "generation_config.json",
     "preprocessor_config.json",
     "processor_config.json",

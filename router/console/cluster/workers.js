@@ -65,7 +65,7 @@ function cells(worker, hasDrafts, hasGpus) {
   return [
     [el("code", {}, id), state !== "ready" && el("span", { class: "badge" }, state)],
     el("span", { class: "node", title: worker.node }, worker.node),
-    pool(worker),
+    [pool(worker), worker.slots && slots(worker.slots)],
     count(worker.running),
     count(worker.waiting),
     count(background.running + background.waiting),
@@ -95,6 +95,12 @@ function pool(worker) {
   );
   const text = hint(`${percent(used / total)} of ${bytes(total * worker.block_bytes)}`, offloaded);
   return el("span", { class: "pool" }, meter(title, used / total, cached / total), text);
+}
+
+function slots({ in_use: used, cached, total }) {
+  const title = `${count(used)} state slots in use and ${count(cached)} cached, of ${count(total)}`;
+  const text = hint(`${percent(used / total)} of ${count(total)} slots`);
+  return el("div", { class: "pool" }, meter(title, used / total, cached / total), text);
 }
 
 function loadingRow({ id, progress, error }) {

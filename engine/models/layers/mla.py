@@ -59,13 +59,8 @@ class MLAAttention:
         columns = arch.heads * mla.value_dim, head_range(local, mla.value_dim)
         self.o_proj = builder.row_parallel("o_proj", *columns, self.tp, bias=False)
 
-    def write_kv(self, x: Tensor, step: Step) -> Tensor:
-        """Returns the absorbed queries."""
-        kv = step.cache["kv"][:, :, self.layer]
-        parts, _ = self._project(x)
-        return self.kernels.absorb_and_store(
-            parts, self.up, step.cos_sin, self.heads, kv, step.batch
-        )
+    def write_kv(self, x: Tensor, step: Step) -> None:
+        self._absorb_and_store(self._project(x)[0], step)
 
     def forward(self, x: Tensor, residual: Tensor, step: Step) -> Tensor:
         kv = step.cache["kv"][:, :, self.layer]
@@ -74,6 +69,13 @@ class MLAAttention:
             self.dcp, parts, self.up, step.cos_sin, self.heads, kv, step.batch
         )
         return self._output(values, residual)
+
+    def _absorb_and_store(self, parts: MLAInputs, step: Step) -> Tensor:
+        """Returns the absorbed queries."""
+        kv = step.cache["kv"][:, :, self.layer]
+        return self.kernels.absorb_and_store(
+            parts, self.up, step.cos_sin, self.heads, kv, step.batch
+        )
 
     def _output(self, values: Tensor, residual: Tensor) -> Tensor:
         tp = self.tp

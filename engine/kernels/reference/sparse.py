@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm, pad
+from torch.nn.functional import pad
 
 from baton.blocks import BLOCK_TOKENS
 from engine.kernels.batch import Batch
@@ -37,7 +37,7 @@ class ReferenceSparse(ReferenceAttention, SparseKernels):
 
         heads, norm = indexer.heads, indexer.heads.key_norm
         assert norm
-        keys = layer_norm(keys, [heads.width], norm.weight, indexer.key_bias, norm.epsilon)
+        keys = self.rms_norm(keys - keys.mean(1, keepdim=True), norm) + indexer.key_bias
         key_scale = None if heads.kv_scales is None else heads.kv_scales[:, :1]
         _store(rotated(keys[:, None])[:, :, None], heads._replace(kv_scales=key_scale), pool, batch)
         return rotated(queries.unflatten(1, (heads.queries, heads.width))).flatten(1)

@@ -8,6 +8,8 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support.draft_oracles import _chain
+from tests.support.guessing import GUESSES
 from tests.support.models import write_tiny_model
 
 TOP_K = 12
@@ -29,7 +31,7 @@ _SHAPE = {
     "index_head_dim": 32,
     "index_topk": TOP_K,
 }
-_PER_LAYER = ("indexer_types", "mlp_layer_types", "layer_types")
+_MTP_KINDS = {"indexer_types": "full", "mlp_layer_types": "sparse", "layer_types": "indexed_attention"}
 
 
 def write_glm(folder, **changes):
@@ -51,7 +53,7 @@ def _write(folder, family, settings):
     settings, layers = _SHAPE | settings, settings["num_hidden_layers"]
     write_tiny_model(folder, family, **settings | {"num_hidden_layers": layers + 1})
     config = json.loads((folder / "config.json").read_text())
-    config |= {key: config[key][:layers] for key in _PER_LAYER if key in config}
+    config |= {key: config[key][:layers] for key in _MTP_KINDS if key in config}
     config |= {"num_hidden_layers": layers, "num_nextn_predict_layers": 1}
     (folder / "config.json").write_text(json.dumps(config))
 
@@ -67,3 +69,32 @@ def _write(folder, family, settings):
     tensors |= {f"model.layers.{layers}.{name}.weight": tensor for name, tensor in own.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+@torch.no_grad()
+def mtp_guesses(folder, tokens):
+    """transformers has no MTP for these families, so this runs one more of its decoder layers."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.masking_utils import create_compression_mask
+
+    config = json.loads((folder / "config.json").read_text())
+    layers, tensors = config["num_hidden_layers"], load_file(folder / "model.safetensors")
+    config |= {key: [*config[key], kind] for key, kind in _MTP_KINDS.items() if key in config}
+    longer = AutoConfig.for_model(**config | {"num_hidden_layers": layers + 1})
+    oracle = AutoModelForCausalLM.from_pretrained(folder, config=longer)
+    body, layer = oracle.model, oracle.model.layers.pop(layers)
+
+    def norm(x, name):
+        weight = tensors[f"model.layers.{layers}.{name}.weight"]
+        return torch.rms_norm(x, weight.shape, weight, longer.rms_norm_eps)
+
+    def forward(states, ids):
+        x = torch.cat([norm(body.embed_tokens(ids), "enorm"), norm(states, "hnorm")], dim=2)
+        x = x @ tensors[f"model.layers.{layers}.eh_proj.weight"].T
+        rope = body.rotary_emb(x, torch.arange(ids.shape[1])[None])
+        mask = create_compression_mask(longer, x, attention_mask=None, cache=None)
+        out = layer(x, attention_mask=mask, position_embeddings=rope)
+        return norm(out[0] if isinstance(out, tuple) else out, "shared_head.norm")
+
+    states = body(torch.tensor([tokens[:-GUESSES]]), use_cache=False).last_hidden_state
+    return oracle.lm_head(_chain(forward, states, tokens))

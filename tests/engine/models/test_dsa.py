@@ -15,8 +15,7 @@ from cluster.planning.models import resolve_model
 from engine.kernels.batch import Batch
 from engine.kernels.reference import ReferenceKernels
 from engine.runner.model_runner import ModelRunner
-from tests.support.draft_oracles import mtp_guesses
-from tests.support.dsa import write_deepseek_v32, write_glm
+from tests.support.dsa import mtp_guesses, write_deepseek_v32, write_glm
 from tests.support.guessing import Pair, guess_on_ranks
 from tests.support.ranks import load_ranks, logits_of, teacher_force
 from tests.support.submits import prompt

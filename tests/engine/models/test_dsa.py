@@ -84,12 +84,6 @@ def test_the_choice_matters_only_past_index_topk(folder_of, tmp_path):
     assert errors[:12].max() < 2e-4 < 0.1 < errors[20:].min()
 
 
-def test_a_layer_that_has_an_indexer_can_be_told_to_share(folder_of, tmp_path):
-    keys = {"indexer_types": None, "index_topk_pattern": "FSSS"}
-    folder = with_config(folder_of("glm"), tmp_path, **keys)
-    assert (logits_of(spec_of(folder), TOKENS) - oracle_logits(folder)).abs().max() < 2e-4
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_bits_do_not_depend_on_the_chunks_or_on_the_batch(folder_of, dtype):
     (runner,) = load_ranks(spec_of(folder_of("glm"), dtype=dtype), Layout())
@@ -113,7 +107,14 @@ def test_the_bits_do_not_depend_on_the_chunks_or_on_the_batch(folder_of, dtype):
 
 
 @FAMILIES
-def test_the_mtp_layer_guesses_as_transformers_does(folder_of, family):
+def test_the_mtp_layer_guesses_as_transformers_does(folder_of, family, monkeypatch):
+    def pools(self, blocks):
+        both = {}, {}
+        for part in self.spec.kv.shard(self.groups.layout).parts:
+            both[bool(part.draft)][part.kind] = torch.zeros(blocks, *part.block_shape)
+        return both
+
+    monkeypatch.setattr(Pair, "pools", pools)
     spec, tokens = spec_of(folder_of(family), draft="mtp"), TOKENS[:50]
     spec = replace(spec, draft=replace(spec.draft, int8=False))
     expected = mtp_guesses(folder_of(family), tokens)

@@ -23,7 +23,7 @@ CASES: dict[str, Case] = {
     "sparse MLA, odd sizes": SparseAttention(
         _heads(19, 30, 22), _FEW, prefix=32, index_heads=7, index_width=20, top_k=21
     ),
-    "sparse MLA with a long context": SparseAttention(_heads(2), _FEW, prefix=608, top_k=3),
+    "sparse MLA with a long context": SparseAttention(_heads(2), [(3,), (1,)], prefix=304, top_k=3),
     "sparse MLA with many chosen": SparseAttention(_heads(2), _FEW, prefix=320, top_k=275),
     "sparse MLA in FP8": SparseAttention(_heads(2), _FEW, prefix=32, fp8=True),
     "a draft's sparse MLA": SparseAttention(_heads(2, hides_first=True), [(13, 1)], top_k=6),

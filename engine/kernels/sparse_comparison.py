@@ -82,7 +82,7 @@ class SparseAttention(Attention):
 
 
 def _whole(side: Side, *shape: int) -> Tensor:
-    return (side.rows(*shape) * 1.5).round().clamp(-3, 3)
+    return (side.rows(*shape) * 2).round().clamp(-3, 3)
 
 
 def _two_levels(side: Side, rows: int, width: int) -> Tensor:

@@ -31,7 +31,11 @@ _SHAPE = {
     "index_head_dim": 32,
     "index_topk": TOP_K,
 }
-_MTP_KINDS = {"indexer_types": "full", "mlp_layer_types": "sparse", "layer_types": "indexed_attention"}
+_MTP_KINDS = {
+    "indexer_types": "full",
+    "mlp_layer_types": "sparse",
+    "layer_types": "indexed_attention",
+}
 
 
 def write_glm(folder, **changes):

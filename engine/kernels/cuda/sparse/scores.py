@@ -87,5 +87,7 @@ def _score(
         keys = _load(slots, seen < end, WIDTH, ALL_WIDTH).to(query.dtype)
         products = tl.dot(keys, tl.trans(query), input_precision="ieee")
         terms = tl.reshape(tl.maximum(products, 0) * weight[None, :], [_KEYS, ROWS, ALL_HEADS])
-        tl.store(scores + seen[:, None], tl.sum(terms, 2), (seen < end)[:, None] & (members < count))
+        tl.store(
+            scores + seen[:, None], tl.sum(terms, 2), (seen < end)[:, None] & (members < count)
+        )
         blocks = _blocks(table, start + _KEYS, end, _KEYS, DCP)

@@ -73,4 +73,6 @@ def _store_index(
 @triton.jit
 def _normalized(keys, norm, bias, columns, inside, mean, scale):
     centered = tl.load(keys + columns, inside, 0).to(tl.float32) - mean
-    return centered * scale * tl.load(norm + columns, inside, 0) + tl.load(bias + columns, inside, 0)
+    return centered * scale * tl.load(norm + columns, inside, 0) + tl.load(
+        bias + columns, inside, 0
+    )

@@ -22,7 +22,7 @@ _MAX_HELD = 16_384  # candidates that one program's registers hold
 
 
 def parts_for(gpu: Gpu, indexer: Indexer, rows: int) -> int:
-    """Few queries would leave the GPU idle, so their contexts are cut, unless `dcp` has cut them."""
+    """Few queries would leave the GPU idle, so their contexts are cut, unless `dcp` does so."""
     if indexer.heads.dcp > 1 or 4 * rows > gpu.multiprocessors:
         return 1
     return min(_MAX_HELD // padded(indexer.top_k), 8)

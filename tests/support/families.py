@@ -208,3 +208,40 @@ LLAMA = Family(
     f'{{"name": "read", "parameters": {JSON}}}',
     ("<|python_tag|>",),
 )
+
+
+def write_deepseek_v32(base, folder):
+    """Its tokenizer, and like the real checkpoint no template."""
+    tokens = [
+        "｜DSML｜",
+        "<think>",
+        "</think>",
+        "<｜User｜>",
+        "<｜Assistant｜>",
+        "<｜end▁of▁sentence｜>",
+    ]
+    spec = with_template(base, folder, None, tokens)
+    (folder / "tokenizer_config.json").write_text('{"bos_token": {"content": "<|start|>"}}')
+    return replace(spec, architecture=replace(spec.architecture, family="deepseek_v32"))
+
+
+# Like SmolLM3's, it takes switches from the system message, and prints neither calls nor reasoning.
+_SMOLLM3 = r"""
+{%- set system = messages[0].content if messages[0].role == 'system' else '' %}
+{%- set is_off = '/no_think' in system or (enable_thinking is false and '/think' not in system) %}
+{%- set opening = '<|start|>assistant\n' ~ '<think>\n\n</think>\n' * is_off %}
+{{- '<|start|>system\n' ~ system.replace("/no_think", "").replace("/think", "").rstrip() }}
+{%- if tools or xml_tools %}
+  {{- (tools or xml_tools) ~ '<tool_call>\n{"name": NAME, "arguments": JSON}\n</tool_call>' }}
+{%- endif %}
+{{- '<|end|>' }}
+{%- for m in messages if m.role != 'system' %}
+  {{- (opening if m.role == 'assistant' else '<|start|>user\n') ~ m.content ~ '<|end|>' }}
+{%- endfor %}
+{{- opening if add_generation_prompt }}"""
+
+
+def write_smollm3_chat(base, folder):
+    return with_template(
+        base, folder, _SMOLLM3, ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+    )

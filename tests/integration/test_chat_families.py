@@ -102,7 +102,7 @@ async def by_responses(rig, stream):
 
 async def by_anthropic(rig, stream):
     ask = {"model": "m", "tools": [{"name": "read", "input_schema": SCHEMA}]}
-    ask["thinking"] = {"type": "adaptive"}
+    ask["thinking"] = {"type": "adaptive", "keep": "all"}
     async with anthropic.AsyncAnthropic(base_url=str(rig.http.base_url), api_key="any") as client:
         if stream:
             async with client.messages.stream(messages=[ASK], max_tokens=400, **ask) as chunks:

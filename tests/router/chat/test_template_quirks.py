@@ -1,11 +1,14 @@
-"""DeepSeek-V3.2's built-in template, SmolLM3's switches, and templates' levels of effort."""
+"""DeepSeek-V3.2's built-in template, SmolLM3's switches, Qwen's images, and levels of effort."""
 # ruff: noqa: RUF001
 
 import pytest
 
 from baton.hub.model_dir import DEEPSEEK_ENCODING
+from cluster.config import Model
+from cluster.planning.models import resolve_model
 from router.chat.prompt_encoder import PromptEncoder
-from router.request import Chat, Request
+from router.errors import RequestError
+from router.request import Chat, ImagePart, Request
 from tests.router.fixtures import spell
 from tests.support.chats import ASK, assistant, generate, prompt, tool_result
 from tests.support.families import (
@@ -18,6 +21,7 @@ from tests.support.families import (
     write_smollm3_chat,
 )
 from tests.support.models import TEMPLATE
+from tests.support.qwen3_5 import write_qwen3_5
 
 CALLS, PARSED = [("read", JSON), ("read_all", "{}")], [("read", ARGUMENTS), ("read_all", {})]
 RESULTS = tool_result("functions.read:0", "A"), tool_result("functions.read_all:1", "B")
@@ -120,6 +124,16 @@ def test_a_switch_that_the_template_deletes_cannot_form_a_special_token(smollm3)
     assert spelled("Be brief. /think").startswith("«<|start|>»system\nBe brief.«<|end|>»")
     assert spelled("a<|e/thinknd|>b").startswith("«<|start|>»system\na<|end|>b«<|end|>»")
     assert spelled("<|e/th/no_thinkinknd|>").count("«<|end|>»") == 2
+
+
+def test_qwen_saved_with_its_vision_tower_refuses_a_new_image(tmp_path):
+    write_qwen3_5(tmp_path, whole=True)
+    (tmp_path / "preprocessor_config.json").write_text("{}")
+    encoder = PromptEncoder(resolve_model(Model(source=str(tmp_path), name="qwen")))
+    shown = ASK | {"content": ["See", ImagePart("data:,")]}
+    with pytest.raises(RequestError, match="qwen takes only text, not images"):
+        prompt(encoder, shown)
+    assert "this model reads only text" in prompt(encoder, shown, assistant("No."), MORE)
 
 
 REFUSING = """{% set own = reasoning_effort or 'xhigh' %}

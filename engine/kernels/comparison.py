@@ -208,7 +208,7 @@ class Attention:
             exponents = -torch.arange(2 * heads.keys, device=side.device).view(-1, 2) % 5
             heads = heads._replace(kv_scales=0.5**exponents)
         kv, tables = self._pool(side)
-        rope = Rope(side.vector(tail // 2, 0) ** 4, 1)
+        rope = Rope(side.vector((heads.rotary_dim or tail) // 2, 0) ** 4, 1)
 
         def own_queries(rows: int, width: int) -> Tensor:
             shift = 0 if heads.replicated else heads.dcp_rank
@@ -224,6 +224,10 @@ class Attention:
             queries = ops.store_kv(torch.cat(qkv, dim=1), cos_sin, heads, kv, batch)
             return ops.attend_across(group, queries, heads, kv, batch)
 
+        for batch in self._batches(tables):
+            yield step(batch).unflatten(1, (heads.queries, -1))
+
+    def _batches(self, tables: list[list[int]]) -> Iterator[Batch]:
         done = [self.prefix] * len(tables)
         for counts in self.steps:
             # A count of -1 repeats the last token, as for a prompt that is wholly cached.
@@ -232,7 +236,7 @@ class Attention:
             for index, (sequence, count, again) in enumerate(live):
                 batch.unwritten[index] = again
                 done[sequence] += count - again
-            yield step(batch).unflatten(1, (heads.queries, -1))
+            yield batch
 
     def _pool(self, side: Side) -> tuple[Tensor, list[list[int]]]:
         """Returns one layer of two, and block tables. NaN exposes reads of unwritten slots."""

@@ -60,17 +60,6 @@ class SparseAttention(Attention):
             out = ops.attend_chosen_across(group, queries, chosen, heads, kv)
             yield out.unflatten(1, (count, -1))
 
-    def _batches(self, tables: list[list[int]]) -> Iterator[Batch]:
-        done = [self.prefix] * len(tables)
-        for counts in self.steps:
-            # A count of -1 repeats the last token, as for a prompt that is wholly cached.
-            live = [(i, abs(n), int(n < 0)) for i, n in enumerate(counts) if n]
-            batch = Batch.of(([0] * n, done[i] - again, tables[i]) for i, n, again in live)
-            for index, (sequence, count, again) in enumerate(live):
-                batch.unwritten[index] = again
-                done[sequence] += count - again
-            yield batch
-
     def _indexer(self, side: Side, heads: Heads) -> Indexer:
         weight, bias = (_whole(side, self.index_width).float() for _ in range(2))
         own = heads._replace(queries=self.index_heads, width=self.index_width, latent=0)

@@ -30,12 +30,10 @@ def read_scaled(
     values = read(storage.values)
     if storage.values.transposed:
         values = _awq_values(values, rows)
-    elif values.dtype != torch.uint8:
-        values = (
-            values.flatten()
-            .view(torch.uint8)
-            .view(*values.shape[:2], values.shape[2] * values.itemsize)
-        )
+    elif values.dtype == torch.int32:
+        shape = *values.shape[:2], 4 * values.shape[2]
+        values = values.flatten().view(torch.uint8).view(shape)
+    values = values.view(torch.uint8)
     # The words at the edges may hold columns of other shards.
     first = columns.start - columns.start % storage.values.cell[1]
     width = values.shape[2] * (2 if scheme.format in FOUR_BIT else 1)
@@ -58,14 +56,12 @@ def read_scaled(
         nibbles = _unpacked_rows(read(field), rows, _AWQ_ORDER if field.transposed else _IN_ORDER)
         weight = weight._replace(zeros=for_each_group(nibbles, (1, scheme.block[1])))
     if field := storage.global_scale:
-        # compressed-tensors stores the reciprocal of what ModelOpt stores.
-        own = (
-            read(field).float().flatten()
-            if rows and columns
-            else values.new_ones(len(values)).float()
-        )
-        own = 1 / own if field.suffix == "_global_scale" else own
-        weight = weight._replace(row_scales=own.repeat_interleave(len(rows)))
+        whole = read(field).float().flatten()
+        if not (rows and columns):  # an empty shard touches no cell
+            whole = whole.new_ones(len(values))
+        elif field.suffix == "_global_scale":  # compressed-tensors divides; ModelOpt multiplies
+            whole = 1 / whole
+        weight = weight._replace(row_scales=whole.repeat_interleave(len(rows)))
     if group:
         return weight
     return weight.dequantized()[:, columns.start - first : columns.stop - first]

@@ -10,7 +10,14 @@ from torch import Tensor
 from baton.models.quantization import Quantization
 from engine.kernels.interface.weights import Scaled, Weight, dense
 from engine.models.loader.scaled import normalized, read_scaled
-from engine.models.loader.storage import Field, Storage, find_storage, usual_storage, value_names
+from engine.models.loader.storage import (
+    Describe,
+    Field,
+    Storage,
+    find_storage,
+    usual_storage,
+    value_names,
+)
 
 
 class Region(NamedTuple):
@@ -103,7 +110,7 @@ class Weights:
 
     def plain(self, name: str, outputs: int, inputs: int, region: Region = WHOLE) -> Tensor:
         """Like `matrix`, for the kernels that take no quantized weights."""
-        weights = self if hasattr(self.source, "describe") else replace(self, quantization=None)
+        weights = self if self._describe else replace(self, quantization=None)
         return dense(weights.matrix(name, outputs, inputs, region)).to(self.dtype)
 
     def storage(self, weight: str, shape: tuple[int, ...]) -> Storage | None:
@@ -111,10 +118,10 @@ class Weights:
         if not self.quantization:
             return None
         own = self.quantization.scheme_of(self.prefix + weight.removesuffix(".weight"))
-        if describe := getattr(self.source, "describe", None):
+        if self._describe:
             declared = [*filter(None, [own]), *self.quantization.schemes]
-            return find_storage(describe, self.prefix + weight, shape, declared)
-        return usual_storage(own) if own else None  # there are no files to look at
+            return find_storage(self._describe, self.prefix + weight, shape, declared)
+        return usual_storage(own) if own else None
 
     def matrices(
         self, parts: Sequence[Part], shape: tuple[int, ...], storage: Storage | None
@@ -135,7 +142,7 @@ class Weights:
             shared = shared_first, shared_second
             own = [Part(field.name(n), Region(first, second, r.matrix, shared)) for n, r in parts]
             values = self._read(own, (*stack, *field.grid(outputs, inputs)[::step]), field.words)
-            if not hasattr(self.source, "describe"):
+            if not self._describe:
                 values = normalized(values, field, storage, inputs)
             return values.mT if field.transposed else values
 
@@ -144,6 +151,11 @@ class Weights:
                 self.source.expect(f"{self.prefix}{name}_shape", shape)
         weight = read_scaled(read, storage, rows, columns, inputs)
         return weight if isinstance(weight, Scaled) else weight.to(self.dtype)
+
+    @property
+    def _describe(self) -> Describe | None:
+        """None for weights that are made up, and so follow the config."""
+        return getattr(self.source, "describe", None)
 
     def _read(
         self, parts: Sequence[Part], shape: tuple[int, ...], words: torch.dtype | None

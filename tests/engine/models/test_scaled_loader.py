@@ -78,7 +78,7 @@ def test_shards_hold_the_rounded_weights_and_their_checksums_add_up_alike(format
 
 
 @pytest.mark.parametrize("format", ["fp8-block", "awq", "w4a16-asymmetric", "modelopt-nvfp4"])
-def test_every_tensor_of_a_matrix_is_in_the_checksum(format, tmp_path):
+def test_every_tensor_is_in_the_checksum_which_a_gpu_sums_alike(format, tmp_path, monkeypatch):
     def checksum(tensors):
         source = checkpoint(tmp_path, tensors)
         weights_of(source, format).matrix(MODULE, OUTPUTS, INPUTS)
@@ -89,6 +89,9 @@ def test_every_tensor_of_a_matrix_is_in_the_checksum(format, tmp_path):
         changed = tensors[name].clone()
         changed.view(-1).view(torch.uint8)[-1] ^= 1
         assert checksum(tensors | {name: changed}) != checksum(tensors)
+    in_numpy = checksum(tensors)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    assert checksum(tensors) == in_numpy
 
 
 @pytest.mark.parametrize(

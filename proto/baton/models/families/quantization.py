@@ -214,7 +214,7 @@ def _read_compressed_tensors(config: Config) -> _Rules:
     compressed = convert(config, _CompressedTensors)
     if (sparsity := compressed.sparsity_config.get("format", "dense")) != "dense":
         raise SetupError(f"sparsity_config is not supported: its format is {sparsity}")
-    if compressed.transform_config:
+    if compressed.transform_config.get("config_groups"):
         raise SetupError("transform_config is not supported")
     named: _Rules = []
     others: _Rules = []

@@ -27,13 +27,7 @@ def read_scaled(
     that no kernel takes packed is returned in float32.
     """
     scheme, group = storage.scheme, storage.scheme.group(columns)
-    values = read(storage.values)
-    if storage.values.transposed:
-        values = _awq_values(values, rows)
-    elif values.dtype == torch.int32:
-        shape = *values.shape[:2], 4 * values.shape[2]
-        values = values.flatten().view(torch.uint8).view(shape)
-    values = values.view(torch.uint8)
+    values = _bytes_by_row(read(storage.values), storage.values, rows)
     # The words at the edges may hold columns of other shards.
     first = columns.start - columns.start % storage.values.cell[1]
     width = values.shape[2] * (2 if scheme.format in FOUR_BIT else 1)
@@ -78,6 +72,14 @@ def normalized(cells: Tensor, field: Field, storage: Storage, inputs: int) -> Te
     if format == "nvfp4":
         return cells / factor
     return (cells * factor).bfloat16()
+
+
+def _bytes_by_row(cells: Tensor, field: Field, rows: range) -> Tensor:
+    if field.transposed:
+        return _awq_values(cells, rows)
+    # Flattening first lets an empty shard change its type too.
+    shape = *cells.shape[:2], cells.shape[2] * cells.itemsize
+    return cells.flatten().view(torch.uint8).view(shape)
 
 
 def _spread(cells: Tensor, axis: int, lines: range, size: int, first_line: int) -> Tensor:

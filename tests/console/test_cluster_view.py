@@ -48,6 +48,7 @@ async def test_a_large_cluster_fits_a_phone_and_a_reset_is_no_spike(rig, page):
     for text in [*shown, "50% of 64 GiB · host 25%", "42% · 3 GiB of 80 GiB", "old-5t5t5t5t"]:
         await expect(card(page, "Workers")).to_contain_text(text)
     await expect(card(page, "Workers")).to_contain_text("draft lightseekorg/kimi-k2.5-eagle3-mla")
+    await expect(card(page, "Workers")).to_contain_text("30% of 200 slots")
     await expect(page.get_by_title("1,980 of 3,000 draft tokens")).to_have_text("model 66%")
     await expect(card(page, "Workers")).not_to_contain_text("grammar")
     await expect(card(page, "KV transfers")).to_contain_text("900 GiB read at 30 GiB/s, 2 failed")

@@ -50,6 +50,7 @@ def large_status():
     busy |= {"kv_bytes_received": 900 * GIB, "kv_read_seconds": 30, "failed_transfers": 2}
     busy |= {"gpu": {"utilization": 0.42, "memory_used": 3 * GIB, "memory_total": 80 * GIB}}
     busy |= {"tiers": {"host": {"blocks_cached": 25, "blocks_total": 100}}}
+    busy |= {"slots": {"in_use": 60, "cached": 40, "total": 200, "slot_bytes": 1 << 27}}
     busy |= {"drafted_tokens": 3500, "drafts": DRAFTS}
     return {
         "ready": True,

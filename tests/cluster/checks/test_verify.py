@@ -11,8 +11,9 @@ from typer import Exit
 from baton.errors import SetupError
 from baton.models.layout import Layout
 from cluster.checks import transfers
+from cluster.checks.doctor.links import check_links
 from cluster.checks.findings import Finding, report
-from cluster.checks.subject import Logprobs
+from cluster.checks.subject import Caller, Logprobs
 from cluster.checks.verify import recall
 from cluster.checks.verify.reuse import distance
 from cluster.commands.verify import verify
@@ -20,6 +21,7 @@ from cluster.config import Draft, Model
 from cluster.planning.models import resolve_model
 from tests.support.databases import make_key
 from tests.support.drafts import write_eagle
+from tests.support.qwen3_5 import write_qwen3_5
 from tests.support.rig import Rig, group
 from tests.support.scripted import kimi_says
 
@@ -287,3 +289,18 @@ async def test_a_model_whose_tool_format_is_unknown_is_not_said_to_call_tools(ti
             _, found = await run(rig, "tools", strict=strict)
             assert outcomes(found) == {"tools": outcome}
             assert "`tool_format`" in found["tools"][0].advice
+
+
+async def test_a_model_with_states_is_checked_up_to_its_checkpoints(run, tmp_path, monkeypatch):
+    model = resolve_model(Model(source=str(write_qwen3_5(tmp_path))))
+    async with pair(model) as rig:
+        status, found = await run(rig, "cache", "prefill")
+        assert (status, outcomes(found)) == (0, {"cache": "pass", "prefill": "pass"})
+        assert "256 of 300 tokens" in found["cache"][0].detail
+        links = await asyncio.to_thread(
+            list, check_links(Caller(f"127.0.0.1:{rig.port}", None, 60))
+        )
+        assert [each.outcome for each in links if each.check == "links"] == ["pass"]
+        monkeypatch.setattr(transfers, "_COUNTER_SECONDS", 0.5)
+        rig.decode._state_bytes = 0  # as if only the blocks had arrived
+        assert outcomes((await run(rig, "prefill"))[1]) == {"prefill": "fail"}

@@ -1,5 +1,7 @@
 """How memory is divided between blocks and states, and what a state rules out."""
 
+from unittest.mock import Mock
+
 import pytest
 from msgspec.structs import replace
 
@@ -12,6 +14,7 @@ from cluster.config import parse_config
 from cluster.output.display import show_plan
 from cluster.planning.sizing import plan_groups
 from cluster.planning.windows import without_idle_window
+from engine.runner import gpu
 from tests.support.kv_parts import drafted, gqa
 
 GIB = 1 << 30
@@ -119,3 +122,19 @@ def test_the_plan_shows_the_slots(capsys):
         f"{group.host_states} more a worker in host memory; "
     )
     assert expected in capsys.readouterr().out
+
+
+def test_a_rank_divides_the_gpu_memory_that_it_measures_as_the_plan_did(monkeypatch):
+    group, cuda = plan(accelerator="H200", max_context=262_144), Mock()
+    cuda.memory_reserved.return_value = cuda.max_memory_reserved.return_value = 0
+    monkeypatch.setattr(gpu.torch, "cuda", cuda)
+
+    def measured(size):
+        cuda.mem_get_info.return_value = size, 0
+        return gpu.gpu_pool_sizes(Mock(), group)
+
+    assert measured(120 * GIB - group.rank_bytes).slots == group.state_slots
+    tight = measured(18 * GIB)
+    assert tight.blocks * 16 >= 262_144 and 4 < tight.slots < 16
+    with pytest.raises(SetupError, match="Too little GPU memory"):
+        measured(GIB // 2)

@@ -141,11 +141,11 @@ def _by_column(
     """One field of a slice's group, or of its two groups."""
     stride: tl.constexpr = len(fields) * GROUP // PANEL
     first: tl.constexpr = INDEX * WIDTH // GROUP * stride + WHICH
-    values = fields[first][:, None]
-    if GROUP < WIDTH:  # the compiler knows which of a thread's registers are in which group
-        is_first = (tl.arange(0, WIDTH) < GROUP)[None, :]
-        values = tl.where(is_first, values, fields[first + stride][:, None])
-    return values
+    if GROUP >= WIDTH:
+        return fields[first][:, None]
+    else:  # with `tl.where`, Triton would pass the tile through shared memory
+        both = tl.join(fields[first], fields[first + stride])[:, :, None]
+        return both.broadcast_to(both.shape[0], 2, GROUP).reshape(both.shape[0], WIDTH)
 
 
 @triton.constexpr_function

@@ -9,11 +9,10 @@ from baton.blocks import blocks_for
 from baton.models.layout import Layout
 from bench.gpu.results import Result
 from bench.gpu.shapes import KIMI_LAYERS, spec_of
-from bench.gpu.timing import Limits, device_seconds, normal
+from bench.gpu.timing import Limits, bytes_of, device_seconds, normal
 from engine.distributed.groups import ParallelGroups, ProcessGroup
 from engine.kernels.batch import Batch
 from engine.kernels.cuda.backend import CudaKernels
-from engine.kernels.interface.weights import TENSORS, Matrix
 from engine.models.builder import LayerBuilder
 from engine.models.layers.base import Step
 from engine.models.layers.mla import MLAAttention
@@ -47,7 +46,7 @@ def _attention(limits: Limits, builder: LayerBuilder, name: str) -> Result:
     cos_sin = normal(_DECODES, _ARCH.head_dim).float()
     steps = (Step(batch, cos_sin, {"kv": kv}) for kv in pool.split(1, dim=2))
     seconds = device_seconds([partial(layer.forward, x, residual, step) for step in steps])
-    size = pool[:, :, 0].nbytes + _bytes(*vars(layer).values(), *layer.up, *layer.q_lora or ())
+    size = pool[:, :, 0].nbytes + bytes_of(*vars(layer).values(), *layer.up, *layer.q_lora or ())
     return limits.compare(f"K2.5 MLA layer at {name}, {_DECODES} x {_CONTEXT}", seconds, size=size)
 
 
@@ -59,12 +58,6 @@ def _experts(limits: Limits, builder: LayerBuilder, name: str, rows: int) -> Res
     seconds = device_seconds([partial(layer.forward, x, None)])
     chosen = builder.kernels.select_experts(x, layer.gate)[:, : _ARCH.experts.chosen].unique()
     local = layer.experts.down.stacked
-    size = float((chosen < local).sum()) / local * _bytes(*layer.experts)
-    size += _bytes(layer.gate.matrix, layer.shared.gate_up, layer.shared.down)
+    size = float((chosen < local).sum()) / local * bytes_of(*layer.experts)
+    size += bytes_of(layer.gate.matrix, layer.shared.gate_up, layer.shared.down)
     return limits.compare(f"K2.5 MoE layer at {name}, {rows} tokens", seconds, size=size)
-
-
-def _bytes(*parts: object) -> int:
-    matrices = [part for part in parts if isinstance(part, Matrix)]
-    tensors = [getattr(matrix, field) for matrix in matrices for field in TENSORS]
-    return sum(tensor.nbytes for tensor in tensors if tensor is not None)

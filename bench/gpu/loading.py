@@ -32,10 +32,15 @@ class _Sampled(Checkpoint):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self.samples: dict[tuple[tuple[int, ...], bool], Sequence[Part]] = {}
+        self.samples: dict[tuple[tuple[int, ...], torch.dtype | None], Sequence[Part]] = {}
 
     def read(
-        self, parts: Sequence[Part], shape: tuple[int, ...], device: torch.device, *, words: bool
+        self,
+        parts: Sequence[Part],
+        shape: tuple[int, ...],
+        device: torch.device,
+        *,
+        words: torch.dtype | None,
     ) -> Tensor:
         self.samples.setdefault((shape, words), parts)
         return super().read(parts, shape, device, words=words)

@@ -11,12 +11,20 @@ import torch
 from bench.gpu.results import Result, figure
 from engine.kernels.cuda.graphs import cuda_recorder
 from engine.kernels.device import DeviceEvent
+from engine.kernels.interface.weights import TENSORS, Matrix
 
 Work = Callable[[], object]
 
 
 def normal(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def bytes_of(*parts: object) -> int:
+    """The memory of those parts that are matrices."""
+    matrices = [part for part in parts if isinstance(part, Matrix)]
+    tensors = [getattr(matrix, field) for matrix in matrices for field in TENSORS]
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
 class Seconds(NamedTuple):

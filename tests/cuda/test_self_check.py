@@ -1,14 +1,17 @@
-"""A worker compares its kernels with the reference before it loads any weights."""
+"""A worker compares its kernels with the reference before it serves."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
+import torch
 from msgspec import structs
 
 from baton.errors import SetupError
 from baton.models.families.drafts import mtp_of
 from baton.specs import DraftSpec
 from bench.gpu.shapes import TINY_KIMI, spec_of
+from engine.kernels.comparison import Side
 from tests.support.rig import group
 
 pytestmark = pytest.mark.cuda
@@ -50,3 +53,19 @@ def test_a_worker_does_without_cudnn_where_that_fails(interpreted, caplog):
     """A CPU has no cuDNN."""
     assert not check(has_cudnn=True)._gpu.has_cudnn
     assert "without cuDNN's attention" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["matmuls", "experts"])
+def test_a_format_is_checked_when_its_first_matrix_is_packed(interpreted, monkeypatch, kind):
+    from engine.kernels.cuda import packing, self_check
+    from engine.kernels.cuda.launch import Gpu
+
+    monkeypatch.setattr(self_check, "_EXPERT_TOKENS", (2,))
+    ops = self_check._CheckingKernels(group(MODEL, "decode", device="cuda"), Gpu.current())
+    side = Side(ops, torch.float16, ops.device)
+    pack = ops.pack if kind == "matmuls" else partial(ops.pack_stack, count=1, gated=False)
+    pack(side.weight(32, 32, "fp8"))
+    monkeypatch.setattr(packing, "SHORTFALL", dict.fromkeys(packing.SHORTFALL, 2.0**9))
+    pack(side.weight(32, 32, "fp8"))  # which is not checked again
+    with pytest.raises(SetupError, match=f"kernels for fp8 {kind} are wrong on this GPU"):
+        pack(side.weight(32, 32, "fp8-32"))

@@ -55,7 +55,8 @@ def _words(matrix: Matrix) -> Tensor:
         packed[..., 0, :] = ((lower & 0x0F) | (upper << 4)).mT
         packed[..., 1, :] = ((lower >> 4) | (upper & 0xF0)).mT
     else:
-        packed = _by_panel(matrix.data, matrix, _PANEL).unflatten(3, (2, -1)).mT.contiguous()
+        stored = _by_panel(matrix.data, matrix, _PANEL).unflatten(3, (2, -1)).mT
+        packed = stored.new_empty(stored.shape).copy_(stored)
     return packed.view(torch.int16).flatten(3).flatten(0, 1)
 
 

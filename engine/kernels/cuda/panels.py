@@ -33,6 +33,7 @@ SHORTFALL = {"fp8": 2.0**8, "mxfp8": 2.0**8, "mxfp4": 2.0**14, "nvfp4": 2.0**14}
 BF16_EXTRA_BIAS = tl.constexpr(127 - 15)  # so a bfloat16 made in that way is smaller still
 # An INT4 element n is widened to this number plus n, by ORing it into the mantissa.
 INT4_BASE = {torch.bfloat16: 128, torch.float16: 1024, torch.float32: 1024}
+_PLAIN_BASE = tl.constexpr(INT4_BASE[torch.float16])  # only PTX widens to bfloat16
 
 
 def layout_of(gpu: Gpu, matrix: Matrix) -> dict[str, Any]:
@@ -124,7 +125,7 @@ def widen(
         return tl.inline_asm_elementwise(code, registers, operands, scales.dtype, True, 2)
     elif FORMAT == "int4":
         levels = (words >> 4 * INDEX & 15).to(scales.dtype)
-        return (levels + (second + 1024) if has_second else levels - 8) * scales
+        return (levels + (second + _PLAIN_BASE) if has_second else levels - 8) * scales
     else:
         size: tl.constexpr = words.shape[1] // 8  # of an element, in bits
         codes = words.to(tl.int32) >> size * INDEX

@@ -2,49 +2,52 @@
 
 Kernels are compiled for whichever GPU and Triton a node has, and most such pairs have never been
 tested. A wrong kernel must stop the worker, or it would give wrong tokens silently.
+
+Only a checkpoint's tensors tell which formats its layers have. So the kernels for experts and for
+`Scaled` weights are checked during loading, when the first matrix of each kind is packed.
 """
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from baton.blocks import BLOCK_TOKENS
 from baton.errors import SetupError
 from baton.models.architecture import Architecture
+from baton.models.quantization import COLUMN_UNIT
 from baton.specs import GroupSpec
 from engine.kernels import comparison
 from engine.kernels.batch import MIN_SHARED_BLOCKS
-from engine.kernels.comparison import TOLERANCES, Attention, Case, error_of
+from engine.kernels.comparison import TOLERANCES, Attention, Case, WeightFormat, error_of
+from engine.kernels.cuda import scaled
 from engine.kernels.cuda.attention import dispatch, unpaged
 from engine.kernels.cuda.backend import CudaKernels
-from engine.kernels.cuda.launch import Gpu
+from engine.kernels.cuda.launch import Gpu, cdiv
 from engine.kernels.interface.attention import Heads
+from engine.kernels.interface.weights import Matrix, Scaled, Weight
 
 logger = logging.getLogger(__name__)
 
 _FP8_TOLERANCE = 0.06  # the two sides may round a key that is near a tie in opposite directions
+_EXPERT_TOKENS = 1, 9, 40, 100, 400, 1000  # which reach every tile
 _DRAFTS = "the draft model's "
 
 
 def checked_kernels(group: GroupSpec, gpu: Gpu) -> CudaKernels:
     began, dtype = time.monotonic(), getattr(torch, group.model.dtype)
     plain = replace(gpu, has_cudnn=False)
-    kernels = CudaKernels(dtype, plain, deterministic=group.deterministic)
+    kernels = _CheckingKernels(group, plain)
     tolerance = _FP8_TOLERANCE if group.model.fp8_kv else TOLERANCES[dtype]
     for name, case in _cases(group):
-        if (error := error_of(case, kernels)) > tolerance:
-            raise SetupError(
-                f"The kernels for {name} are wrong on this GPU ({kernels.name}): they differ from "
-                f"the reference by {error:.1e}. Install the versions in constraints.txt, and if "
-                "that does not help, report it."
-            )
+        _require(name, case, kernels.clone(), tolerance)
     if gpu.has_cudnn and not group.deterministic and (cases := list(_cudnn_cases(group, gpu))):
         try:
-            faster = CudaKernels(dtype, gpu)
+            faster = _CheckingKernels(group, gpu)
             error = max(error_of(case, faster) for case in cases)
             failure = "" if error <= tolerance else f"it is off by {error:.1e}"
         except RuntimeError as refusal:
@@ -55,6 +58,71 @@ def checked_kernels(group: GroupSpec, gpu: Gpu) -> CudaKernels:
             kernels = faster
     logger.info("The GPU kernels agree with the reference (%.0f s).", time.monotonic() - began)
     return kernels
+
+
+def _require(name: str, case: Case, kernels: CudaKernels, tolerance: float) -> None:
+    if (error := error_of(case, kernels)) > tolerance:
+        raise SetupError(
+            f"The kernels for {name} are wrong on this GPU ({kernels.name}): they differ from "
+            f"the reference by {error:.1e}. Install the versions in constraints.txt, and if "
+            "that does not help, report it."
+        )
+
+
+class _CheckingKernels(CudaKernels):
+    """Checks the kernels for each new kind of matrix that it packs. Its clones check nothing."""
+
+    def __init__(self, group: GroupSpec, gpu: Gpu) -> None:
+        super().__init__(getattr(torch, group.model.dtype), gpu, deterministic=group.deterministic)
+        self._arch, self._checked = group.model.architecture, set[Hashable]()
+
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        self._check_dense(weight)
+        return super().pack(weight, bias)
+
+    def pack_gated(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        self._check_dense(weight)
+        return super().pack_gated(weight, bias)
+
+    def pack_stack(
+        self, weight: Weight, count: int, *, gated: bool, bias: Tensor | None = None
+    ) -> Matrix:
+        matrix = super().pack_stack(weight, count, gated=gated, bias=bias)
+        width, inner = (matrix.inputs, matrix.outputs) if gated else (matrix.outputs, matrix.inputs)
+        if format := _format_of(weight):  # the case gives both projections this format
+            width, inner = (cdiv(size, COLUMN_UNIT) * COLUMN_UNIT for size in (width, inner))
+        moe = self._arch.experts
+        biased, swiglu = (moe.expert_bias, moe.swiglu) if moe else (False, None)
+        case = partial(
+            comparison.experts, width=width, inner=inner, format=format,
+            counts=_EXPERT_TOKENS, biased=biased, swiglu=swiglu,
+        )  # fmt: skip
+        self._check_once((format, width, inner), f"{matrix.format or 'unquantized'} experts", case)
+        return matrix
+
+    def _check_dense(self, weight: Weight) -> None:
+        if isinstance(weight, Scaled):
+            # With the larger sizes, K is split, and plain and gated matrices take different tiles.
+            inputs, outputs = (4096, 6144) if self._arch.hidden_size >= 512 else (160, 32)
+            format, counts = _format_of(weight), (1, 100, scaled.MAX_FUSED_ROWS + 1)
+            case = partial(
+                comparison.matmuls, inputs=inputs, outputs=outputs, counts=counts, format=format
+            )
+            self._check_once(format, f"{weight.format} matmuls", case)
+
+    def _check_once(self, key: Hashable, name: str, case: Case) -> None:
+        if key not in self._checked:
+            began = time.monotonic()
+            _require(name, case, self.clone(), TOLERANCES[self.dtype])
+            self._checked.add(key)
+            seconds = time.monotonic() - began
+            logger.info("The GPU kernels for %s agree with the reference (%.0f s).", name, seconds)
+
+
+def _format_of(weight: Weight) -> WeightFormat:
+    if not isinstance(weight, Scaled):
+        return None
+    return weight.format, weight.group, weight.zeros is not None
 
 
 def _cases(group: GroupSpec) -> Iterator[tuple[str, Case]]:
@@ -68,17 +136,14 @@ def _cases(group: GroupSpec) -> Iterator[tuple[str, Case]]:
     counts = (1, 5, 100, 200, 600) if group.deterministic else (1, 5)
     for outputs in (512, 6144) if arch.hidden_size >= 512 else (64,):
         yield "matmuls", partial(comparison.matmuls, inputs=1024, outputs=outputs, counts=counts)
-    yield from _moe_cases(group, arch, "")
+    yield from _routing_cases(arch, "")
     if draft and draft.architecture.kind != "mtp":  # whose experts have the target's shape
-        yield from _moe_cases(group, draft.architecture.shape, _DRAFTS)
+        yield from _routing_cases(draft.architecture.shape, _DRAFTS)
 
 
-def _moe_cases(group: GroupSpec, arch: Architecture, owner: str) -> Iterator[tuple[str, Case]]:
+def _routing_cases(arch: Architecture, owner: str) -> Iterator[tuple[str, Case]]:
     if moe := arch.experts:
         yield f"{owner}routing", partial(comparison.routing, config=moe, width=1024, counts=(1, 3))
-        inner = len(group.layout.expert_columns(0, moe.size, moe.int4))
-        sizes = arch.hidden_size, inner, moe.int4, (1, 9, 40, 100, 400, 1000)
-        yield f"{owner}experts", lambda side: comparison.experts(side, *sizes)
 
 
 def _cudnn_cases(group: GroupSpec, gpu: Gpu) -> Iterator[Case]:

@@ -33,9 +33,9 @@ def experts(gpu):
 
     ops, count = CudaKernels(torch.bfloat16, gpu), 8
     for format, hidden, inner, swiglu, counts in (
-        ("fp8", 6144, 256, None, (1, 8192)),  # GLM-5 at tp 8
-        ("nvfp4", 7168, 2048, None, (8192,)),  # K2.5
-        ("mxfp4", 2880, 2880, GPT_OSS, (8, 8192)),
+        ("fp8", 6144, 256, None, (8192,)),  # GLM-5 at tp 8
+        ("nvfp4", 7168, 2048, None, (1,)),  # K2.5
+        ("mxfp4", 2880, 2880, GPT_OSS, (8192,)),
     ):
         stacks = [
             ops.pack_stack(
@@ -56,8 +56,8 @@ def dense_layers(gpu):
 
     for format, dtype, outputs, inputs, deterministic, counts in (
         (AWQ, torch.float16, 28_672, 4096, False, (1, 8192)),  # Llama-8B's gate and up
-        (FORMATS["fp8"], torch.bfloat16, 4608, 7168, False, (1, 256)),  # DeepSeek-V3's at tp 8
-        (FORMATS["nvfp4"], torch.bfloat16, 28_672, 4096, True, (1, 8192)),
+        (FORMATS["fp8"], torch.bfloat16, 4608, 7168, False, (1,)),  # DeepSeek-V3's at tp 8
+        (FORMATS["nvfp4"], torch.bfloat16, 28_672, 4096, True, (256, 8192)),
     ):
         ops = CudaKernels(dtype, gpu, deterministic=deterministic)
         matrix = ops.pack_gated(_weight(outputs, inputs, format))

@@ -13,7 +13,7 @@ from torch import Tensor
 from baton.models.moe import ClampedSwiglu
 from engine.kernels.cuda.launch import Gpu, cdiv, padded, pdl_wait
 from engine.kernels.cuda.matmul import exist, with_bias
-from engine.kernels.cuda.panels import PANEL, add_panel, fitting_stages, layout_of
+from engine.kernels.cuda.panels import PANEL, add_panel, fitting_stages, layout_of, most_rows
 from engine.kernels.cuda.routing import TILE_FIELDS, Grouped, group_by_expert
 from engine.kernels.interface.matmul import Experts
 from engine.kernels.interface.weights import Matrix
@@ -29,7 +29,7 @@ class TileShape(NamedTuple):
     stages: int
 
 
-def shape_for(gpu: Gpu, rows_per_expert: float, matrix: Matrix) -> TileShape:
+def shape_for(gpu: Gpu, rows_per_expert: float, matrix: Matrix, max_rows: int) -> TileShape:
     """Tuned on Hopper. Tiles hold more tokens than an average expert's, since routing is uneven."""
     rows, is_scaled = padded(int(1.5 * rows_per_expert), 16), matrix.format is not None
     if matrix.dtype.itemsize == 4:
@@ -37,7 +37,7 @@ def shape_for(gpu: Gpu, rows_per_expert: float, matrix: Matrix) -> TileShape:
     if rows <= 32:
         return TileShape(rows, 128 if is_scaled else 64, PANEL.value, 4, 4)
     inputs, stages = PANEL.value if is_scaled else 64, 3 if gpu.shared_bytes > 160 << 10 else 2
-    if rows_per_expert < 256:
+    if rows_per_expert < 256 or max_rows < 128:
         return TileShape(64, 128, inputs, 4, stages)
     return TileShape(128, 256, inputs, 8, stages)
 
@@ -47,7 +47,9 @@ def fused_moe(
 ) -> Tensor:
     (rows, width), top_k, (gate_up, down, swiglu) = x.shape, routes.shape[1] // 2, experts
     total, choices = gate_up.total_experts or gate_up.stacked, rows * top_k
-    shape, second = (shape_for(gpu, choices / total, matrix) for matrix in (gate_up, down))
+    # The two projections may differ in format, but they share the tiles of tokens.
+    max_rows = most_rows(gpu) if gate_up.format or down.format else 128
+    shape, second = (shape_for(gpu, choices / total, m, max_rows) for m in (gate_up, down))
     # So few tokens seldom share an expert, and grouping them would take two more launches.
     is_sparse = rows == 1 or 4 * choices <= total
     grouped = None if is_sparse else group_by_expert(gpu, routes, gate_up, shape.rows)

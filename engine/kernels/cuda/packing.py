@@ -19,13 +19,6 @@ def pack(
     weight: Weight, bias: Tensor | None, dtype: torch.dtype, *, gated: bool, count: int = 1
 ) -> Matrix:
     """Packs `count` matrices of one shape, whose rows follow one another in `weight`."""
-    if words := hasattr(weight, "words"):
-        words = (
-            weight.words.flatten()
-            .view(torch.uint8)
-            .view(len(weight.words), 4 * weight.words.shape[1])
-        )  # type: ignore
-        weight = Scaled("int4", 32, words, weight.scales)  # type: ignore
     matrix = Matrix.of(weight, None if bias is None else bias.to(dtype))
     matrix = matrix._replace(outputs=matrix.outputs // count, stacked=count)
     if isinstance(weight, Scaled):

@@ -43,6 +43,11 @@ def layout_of(gpu: Gpu, matrix: Matrix) -> dict[str, Any]:
     return {"FORMAT": matrix.format, "GROUP": matrix.group, "FIELDS": fields, "PTX": has_ptx}
 
 
+def most_rows(gpu: Gpu) -> int:
+    """The most tokens in a tile. Blackwell's tensor memory holds the sums once for each slice."""
+    return 64 if 100 <= gpu.capability < 120 else 128
+
+
 def fitting_stages(gpu: Gpu, matrix: Matrix, rows: int, outputs: int) -> int:
     """How many panels of a tile's weights and activations fit in shared memory."""
     assert matrix.scales is not None

@@ -22,6 +22,7 @@ from engine.kernels.cuda.panels import (
     fitting_stages,
     layout_of,
     load_panel,
+    most_rows,
     slice_width,
     widen,
 )
@@ -45,7 +46,7 @@ class TileShape(NamedTuple):
 @cache
 def shape_for(gpu: Gpu, rows: int, columns: int, inputs: int, deterministic: bool) -> TileShape:
     """Follows the tiles of INT4 experts, which hide the widening behind other programs' loads."""
-    height = min(rows, 128)
+    height = min(rows, most_rows(gpu))
     wanted = gpu.multiprocessors * (4 if height <= 32 else 2)
     # A split must read more bytes of weights than it writes of sums.
     most = 1 if deterministic else max(1, min(inputs // max(512, 8 * rows), _MAX_SPLITS))

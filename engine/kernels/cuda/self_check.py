@@ -9,7 +9,7 @@ Only a checkpoint's tensors tell which formats its layers have. So the kernels f
 
 import logging
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -30,6 +30,8 @@ from engine.kernels.cuda.backend import CudaKernels
 from engine.kernels.cuda.launch import Gpu, cdiv
 from engine.kernels.interface.attention import Heads
 from engine.kernels.interface.weights import Matrix, Scaled, Weight
+from engine.kernels.sparse_comparison import SparseAttention
+from engine.kernels.window_cases import AttentionWithSinks, Window
 
 logger = logging.getLogger(__name__)
 
@@ -127,11 +129,14 @@ def _format_of(weight: Weight) -> WeightFormat:
 
 def _cases(group: GroupSpec) -> Iterator[tuple[str, Case]]:
     for owner, layer in _attention_layers(group).items():
-        prompt = dispatch.MIN_TOKENS_MLA if layer.heads.latent else dispatch.MIN_TOKENS_GQA
-        yield f"{owner}attention", replace(layer, steps=[(prompt + 7, 40, 1), (1, 1, 1), (1, 0, 0)])
-        prefix = (MIN_SHARED_BLOCKS * layer.heads.dcp + 1) * BLOCK_TOKENS
-        yield f"{owner}shared prefixes", replace(layer, steps=[(3, 1, 1)], prefix=prefix)
+        for name, case in _attention_cases(layer):
+            yield owner + name, case
     arch, draft = group.model.architecture, group.model.draft
+    if arch.window:
+        heads, tokens = _attention(group, arch).heads, arch.window.tokens
+        steps = (tokens + 70, 40, 1), (1, 5, 1), (-16, 0, 0), (40, 0, 0)
+        window = Window(heads._replace(window=tokens), steps, arch.qk_norm, arch.sinks)
+        yield "sliding windows", window
     # Each count of tokens, and each width, takes another tile. Other counts go to cuBLAS.
     counts = (1, 5, 100, 200, 600) if group.deterministic else (1, 5)
     for outputs in (512, 6144) if arch.hidden_size >= 512 else (64,):
@@ -139,6 +144,20 @@ def _cases(group: GroupSpec) -> Iterator[tuple[str, Case]]:
     yield from _routing_cases(arch, "")
     if draft and draft.architecture.kind != "mtp":  # whose experts have the target's shape
         yield from _routing_cases(draft.architecture.shape, _DRAFTS)
+
+
+def _attention_cases(layer: Attention) -> Iterator[tuple[str, Case]]:
+    if isinstance(layer, SparseAttention):
+        # The first prompt crosses top_k. The long context is both thinned and split.
+        whole = layer.top_k // BLOCK_TOKENS * BLOCK_TOKENS
+        steps = [(150, 3, 1), (1, 1, 1)]
+        yield "sparse attention", replace(layer, steps=steps, prefix=max(whole - 64, 0))
+        yield "long sparse contexts", replace(layer, steps=[(70, 1), (1, 1)], prefix=36 * whole)
+        return
+    prompt = dispatch.MIN_TOKENS_MLA if layer.heads.latent else dispatch.MIN_TOKENS_GQA
+    yield "attention", replace(layer, steps=[(prompt + 7, 40, 1), (1, 1, 1), (1, 0, 0)])
+    prefix = (MIN_SHARED_BLOCKS * layer.heads.dcp + 1) * BLOCK_TOKENS
+    yield "shared prefixes", replace(layer, steps=[(3, 1, 1)], prefix=prefix)
 
 
 def _routing_cases(arch: Architecture, owner: str) -> Iterator[tuple[str, Case]]:
@@ -153,7 +172,8 @@ def _cudnn_cases(group: GroupSpec, gpu: Gpu) -> Iterator[Case]:
         return
     for layer in _attention_layers(group).values():
         rows = unpaged.library_rows(gpu, layer.heads.queries)
-        if rows <= group.step_tokens and dispatch.may_leave_pool(layer.heads):
+        is_dense = not isinstance(layer, SparseAttention)
+        if is_dense and rows <= group.step_tokens and dispatch.may_leave_pool(layer.heads):
             heads, rows = layer.heads._replace(dcp=1), max(rows, dispatch.MIN_TOKENS_GQA)
             yield replace(layer, heads=heads, steps=[(rows,)], prefix=prefix)
 
@@ -175,5 +195,12 @@ def _attention(
     latent, head_dim = (arch.latent.rank, arch.latent.plain_dim) if arch.latent else (0, 0)
     width = latent + arch.head_dim
     heads = Heads(queries, keys, width, 2 * width**-0.5, latent=latent, dcp=layout.dcp)
-    heads = heads._replace(replicated=replicated, hides_first=hides_first)
-    return Attention(heads, [], head_dim, normed=arch.qk_norm, fp8=group.model.fp8_kv)
+    heads = heads._replace(
+        replicated=replicated, hides_first=hides_first, rotary_dim=arch.rotary_dim
+    )
+    kind: Callable[..., Attention] = AttentionWithSinks if arch.sinks else Attention
+    if own := arch.indexer:
+        kind = partial(
+            SparseAttention, index_heads=own.heads, index_width=own.width, top_k=own.top_k
+        )
+    return kind(heads, [], head_dim, normed=arch.qk_norm, fp8=group.model.fp8_kv)

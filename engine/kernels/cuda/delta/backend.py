@@ -19,6 +19,7 @@ from engine.kernels.interface.delta import DeltaKernels, DeltaRule, DeltaState
 _COLUMNS = 32  # of S, for each program
 _RECURRENT_REGISTERS = 168  # so that six programs fit in a multiprocessor, and hide latency
 _FINISH_ROWS = 16
+_FLOAT32_CHUNK_BYTES = 128 << 10  # of shared memory
 # A graph does not know how many of its rows are sequences. Programs take turns at them, so that a
 # prompt's rows do not each launch programs that have nothing to do.
 _SEQUENCES_AT_ONCE = 64
@@ -32,8 +33,10 @@ class CudaDelta(CudaOps, DeltaKernels):
         qkvz, gates = qkvz.contiguous(), gates.contiguous()
         out = qkvz.new_empty(rows, config.channels[2])
         (sequences, long_spans), strides = _most_spans(staged), state.matrices.stride()[:2]
+        is_exact = self.dtype == torch.float32
+        chunks_fit = not is_exact or self._gpu.shared_bytes >= _FLOAT32_CHUNK_BYTES
         # A chunk's bits depend on where the step begins and ends, and a single token's do not.
-        is_chunked = long_spans > 0 and not self.deterministic
+        is_chunked = long_spans > 0 and chunks_fit and not self.deterministic
         inputs = qkvz, gates, rule.conv, rule.decay_rates, rule.decay_bias
         spans = staged.starts, staged.positions, staged.slots, staged.settled
         columns = min(_COLUMNS, config.value_dim)
@@ -45,7 +48,6 @@ class CudaDelta(CudaOps, DeltaKernels):
             num_warps=2, num_stages=1, maxnreg=_RECURRENT_REGISTERS,
         )  # fmt: skip
         if is_chunked:
-            is_exact = self.dtype == torch.float32
             precision = "tf32x3" if is_exact else "tf32"  # of matmuls on float32 tiles
             widths = *config.channels, *[config.value_heads * CHUNK.value] * 2
             prepared = [qkvz.new_empty(rows, width) for width in widths]
@@ -61,7 +63,8 @@ class CudaDelta(CudaOps, DeltaKernels):
             self._gpu.launch(
                 delta_scan, (*tiles, long_spans),
                 *prepared, state.matrices, out, *spans, sequences, *strides,
-                config, columns, precision, num_stages=1 if is_exact else 2,
+                config, columns, precision,
+                num_warps=max(4, columns // 8), num_stages=1 if is_exact else 2,
             )  # fmt: skip
         self._gpu.launch(
             delta_finish, (cdiv(rows, _FINISH_ROWS), config.value_heads),

@@ -56,7 +56,7 @@ def delta_prepare(
     begins = (is_long & (is_edge | (window == firsts))).to(tl.int32)
     ranks = tl.cumsum(begins, 0)
 
-    for rank in range(tl.sum(begins)):
+    for rank in tl.range(tl.sum(begins), disable_licm=True):  # hoisting would spill registers
         row = tl.min(tl.where(ranks > rank, window, row_count))
         sequence, position = tl.load(sequences + row), tl.load(positions + row)
         first, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)

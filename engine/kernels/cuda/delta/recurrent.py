@@ -31,7 +31,8 @@ def delta_recurrent(
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     cells = (member * KEYS + keys[:, None]) * WIDTH + columns[None, :]
 
-    for sequence in range(tl.program_id(2), sequence_count, tl.num_programs(2)):
+    # Hoisting out of this loop, which usually runs once, would spill registers.
+    for sequence in tl.range(tl.program_id(2), sequence_count, tl.num_programs(2), disable_licm=True):
         first = tl.load(starts + sequence)
         count = tl.load(starts + sequence + 1) - first
         if count > 0:

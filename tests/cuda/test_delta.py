@@ -6,12 +6,17 @@ import pytest
 import torch
 
 from bench.gpu.delta import CASES, QWEN_27B, heads
+from cluster.config import Model
+from cluster.planning.models import resolve_model
 from engine.kernels.batch import Batch
 from engine.kernels.comparison import TOLERANCES, error_of
 from engine.kernels.delta_comparison import state_pool
 from engine.kernels.interface.base import Norm
 from engine.kernels.interface.delta import DeltaRule, DeltaState
 from engine.kernels.reference import ReferenceKernels
+from engine.runner.model_runner import ModelRunner
+from tests.support.qwen3_5 import log_probs, run_span, write_qwen3_5
+from tests.support.submits import prompt
 from tests.support.compiling import CAPABILITIES, compiled_kernels
 from tests.support.delta import DeltaRig, Piece
 
@@ -83,6 +88,20 @@ def test_slot_0_takes_several_sequences_at_any_positions(interpreted, position):
     rig = DeltaRig(interpreted(torch.float16), ONE_HEAD, "float16")
     rig.state.position[0] = position
     assert rig.step(Piece(0, 200, 202), Piece(0, 1, 40), Piece(0, 0, 1)).isfinite().all()
+
+
+@pytest.mark.parametrize("moe", [False, True])
+def test_qwen3_5_matches_transformers_through_fixed_buffers(interpreted, tmp_path, moe):
+    sizes = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_value_head_dim": 16}
+    layers = {"num_hidden_layers": 2, "layer_types": ["full_attention", "linear_attention"]}
+    write_qwen3_5(tmp_path, moe=moe, **sizes, **layers)
+    runner = ModelRunner(resolve_model(Model(source=str(tmp_path))), interpreted(torch.float32))
+    runner.reserve(5, 40, state_slots=1)
+    tokens = prompt(72)
+    run_span(runner, tokens, 0, 33, logits=False)
+    found = [run_span(runner, [*tokens[:69], 7], 33, 70, settled=67)[:-1]]
+    found += [run_span(runner, tokens, *ends) for ends in ((69, 71), (71, 72))]
+    assert (torch.cat(found).log_softmax(1) - log_probs(tmp_path, tokens)[33:]).abs().max() < 5e-4
 
 
 def launch_27b(gpu):

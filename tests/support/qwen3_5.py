@@ -5,6 +5,8 @@ import json
 import torch
 from safetensors.torch import save_file
 
+from baton.blocks import blocks_for
+from engine.kernels.batch import Batch
 from tests.support.models import END, write_tokenizer
 
 HIDDEN = 128
@@ -78,6 +80,22 @@ def write_qwen3_5(folder, *, moe=False, whole=True, tied=False, dtype="float32",
     (folder / "config.json").write_text(json.dumps(config))
     write_tokenizer(folder)
     return folder
+
+
+@torch.no_grad()
+def log_probs(folder, tokens):
+    """transformers' result, in float32."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return model(torch.tensor([tokens])).logits[0].log_softmax(1)
+
+
+def run_span(runner, tokens, start, end, *, settled=None, logits=True):
+    """Runs a span of the sequence that has slot 1 and the first blocks."""
+    batch = Batch.of([(tokens[start:end], start, range(1, 1 + blocks_for(end)))])
+    batch.slots[0], batch.settled[0] = 1, end - 1 if settled is None else settled
+    return runner.compute(batch, list(range(end - start)) if logits else [])
 
 
 def _draw(name, shape, generator):

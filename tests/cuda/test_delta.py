@@ -1,11 +1,12 @@
 """Gated DeltaNet's Triton kernels, in the interpreter and compiled for real GPUs."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
-from bench.gpu.delta import CASES, QWEN_27B, heads
+from bench.gpu.delta import CASES, QWEN_27B, QWEN_397B_TP8, heads
 from cluster.config import Model
 from cluster.planning.models import resolve_model
 from engine.kernels.batch import Batch
@@ -15,10 +16,10 @@ from engine.kernels.interface.base import Norm
 from engine.kernels.interface.delta import DeltaRule, DeltaState
 from engine.kernels.reference import ReferenceKernels
 from engine.runner.model_runner import ModelRunner
-from tests.support.qwen3_5 import log_probs, run_span, write_qwen3_5
-from tests.support.submits import prompt
 from tests.support.compiling import CAPABILITIES, compiled_kernels
 from tests.support.delta import DeltaRig, Piece
+from tests.support.qwen3_5 import log_probs, run_span, write_qwen3_5
+from tests.support.submits import prompt
 
 pytestmark = pytest.mark.cuda
 ONE_HEAD = heads(1, 1, 16, 16)
@@ -29,6 +30,13 @@ assert_close = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-4)
 @pytest.mark.parametrize("name", CASES)
 def test_the_kernels_match_the_reference(interpreted, name, dtype):
     assert error_of(CASES[name], interpreted(dtype)) <= TOLERANCES[dtype]
+
+
+def test_the_scan_takes_wider_tiles_if_its_programs_would_not_all_run_at_once(interpreted):
+    from engine.kernels.cuda.launch import Gpu
+
+    kernels = interpreted(torch.float32, gpu=replace(Gpu.current(), multiprocessors=1))
+    assert error_of(CASES["delta rule, prompts with drafts"], kernels) <= TOLERANCES[torch.float32]
 
 
 def test_a_chunk_of_one_repeated_token_is_solved_accurately(interpreted):
@@ -104,20 +112,21 @@ def test_qwen3_5_matches_transformers_through_fixed_buffers(interpreted, tmp_pat
     assert (torch.cat(found).log_softmax(1) - log_probs(tmp_path, tokens)[33:]).abs().max() < 5e-4
 
 
-def launch_27b(gpu):
+def launch_layers(gpu):
     from engine.kernels.cuda.backend import CudaKernels
 
-    config, batch = QWEN_27B, Batch.of([([0] * 512, 0, [0] * 32)])
-    channels, floats = sum(config.channels), partial(torch.empty, device="meta")
-    vectors = floats(config.value_heads), floats(config.value_heads), Norm(floats(128), 1e-6)
-    rule = DeltaRule(config, torch.bfloat16, floats(4, channels), *vectors)
-    state = DeltaState.of(state_pool(rule, 2, 48)[:, :, 1], rule)
-    widths = channels + config.channels[2], 2 * config.value_heads
-    inputs = (floats(512, width, dtype=torch.bfloat16) for width in widths)
-    CudaKernels(torch.bfloat16, gpu).gated_delta(*inputs, rule, state, batch)
+    batch, floats = Batch.of([([0] * 512, 0, [0] * 32)]), partial(torch.empty, device="meta")
+    for config in (QWEN_27B, QWEN_397B_TP8):
+        channels, count = sum(config.channels), config.value_heads
+        vectors = floats(count), floats(count), Norm(floats(128), 1e-6)
+        rule = DeltaRule(config, torch.bfloat16, floats(4, channels), *vectors)
+        state = DeltaState.of(state_pool(rule, 2, 48)[:, :, 1], rule)
+        widths = channels + config.channels[2], 2 * count
+        inputs = (floats(512, width, dtype=torch.bfloat16) for width in widths)
+        CudaKernels(torch.bfloat16, gpu).gated_delta(*inputs, rule, state, batch)
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_the_kernels_compile(capability):
-    names = compiled_kernels(capability, "tests.cuda.test_delta:launch_27b", only=["delta"])
+    names = compiled_kernels(capability, "tests.cuda.test_delta:launch_layers", only=["delta"])
     assert names == {"delta_recurrent", "delta_prepare", "delta_scan", "delta_finish"}

@@ -32,7 +32,9 @@ def delta_recurrent(
     cells = (member * KEYS + keys[:, None]) * WIDTH + columns[None, :]
 
     # Hoisting out of this loop, which usually runs once, would spill registers.
-    for sequence in tl.range(tl.program_id(2), sequence_count, tl.num_programs(2), disable_licm=True):
+    for sequence in tl.range(
+        tl.program_id(2), sequence_count, tl.num_programs(2), disable_licm=True
+    ):
         first = tl.load(starts + sequence)
         count = tl.load(starts + sequence + 1) - first
         if count > 0:

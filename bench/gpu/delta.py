@@ -22,7 +22,7 @@ def heads(keys: int, values: int, key_dim: int, value_dim: int, conv_width: int 
 
 QWEN_27B, QWEN_397B_TP8 = heads(16, 48, 128, 128), heads(2, 8, 128, 128)
 # Spans that begin and end before, on and after the edges of chunks, between short ones.
-_PROMPTS = (64, 1, 33, 0), (65, 0, 32, 140), (1, 63, 0, 1)
+_PROMPTS = (64, 1, 33, 0), (65, 0, 0, 140), (1, 63, 32, 0)
 _LONG = (1100, 1, 70, 5), (1, 1, 1, 1), (4, 300, 31, 0), (1, 0, 0, 0)
 
 CASES: dict[str, Case] = {

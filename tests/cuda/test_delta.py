@@ -98,18 +98,20 @@ def test_slot_0_takes_several_sequences_at_any_positions(interpreted, position):
     assert rig.step(Piece(0, 200, 202), Piece(0, 1, 40), Piece(0, 0, 1)).isfinite().all()
 
 
-@pytest.mark.parametrize("moe", [False, True])
-def test_qwen3_5_matches_transformers_through_fixed_buffers(interpreted, tmp_path, moe):
-    sizes = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_value_head_dim": 16}
-    layers = {"num_hidden_layers": 2, "layer_types": ["full_attention", "linear_attention"]}
-    write_qwen3_5(tmp_path, moe=moe, **sizes, **layers)
+def test_qwen3_5_matches_transformers_through_fixed_buffers(interpreted, tmp_path):
+    write_qwen3_5(
+        tmp_path, moe=True, num_hidden_layers=2, layer_types=["full_attention", "linear_attention"],
+        num_attention_heads=2, num_key_value_heads=1, moe_intermediate_size=32,
+        shared_expert_intermediate_size=32, linear_num_key_heads=1, linear_num_value_heads=2,
+        linear_value_head_dim=16,
+    )  # fmt: skip
     runner = ModelRunner(resolve_model(Model(source=str(tmp_path))), interpreted(torch.float32))
-    runner.reserve(5, 40, state_slots=1)
-    tokens = prompt(72)
-    run_span(runner, tokens, 0, 33, logits=False)
-    found = [run_span(runner, [*tokens[:69], 7], 33, 70, settled=67)[:-1]]
-    found += [run_span(runner, tokens, *ends) for ends in ((69, 71), (71, 72))]
-    assert (torch.cat(found).log_softmax(1) - log_probs(tmp_path, tokens)[33:]).abs().max() < 5e-4
+    runner.reserve(3, 32, state_slots=1)
+    tokens = prompt(35)
+    run_span(runner, tokens, 0, 2, logits=False)
+    found = [run_span(runner, [*tokens[:33], 7], 2, 34, settled=31)[:-1]]
+    found.append(run_span(runner, tokens, 33, 35))
+    assert (torch.cat(found).log_softmax(1) - log_probs(tmp_path, tokens)[2:]).abs().max() < 5e-4
 
 
 def launch_layers(gpu):

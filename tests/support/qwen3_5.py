@@ -51,7 +51,7 @@ VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2
 
 def write_qwen3_5(folder, *, moe=False, whole=True, tied=False, dtype="float32", seed=0, **changes):
     """`whole` nests the text model beside a vision tower, of which one tensor is written."""
-    text = (MOE if moe else DENSE) | changes
+    text = (MOE if moe else DENSE) | {"tie_word_embeddings": tied} | changes
     config, prefix = text, "model.language_model" if whole else "model"
     shapes = {
         f"{prefix}.embed_tokens.weight": (text["vocab_size"], HIDDEN),

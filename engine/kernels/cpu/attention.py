@@ -20,7 +20,7 @@ from engine.kernels.interface.attention import (
     MLAInputs,
 )
 
-_SOFTMAX_FLOATS = 2  # a partial result ends with the softmax's maximum and sum
+SOFTMAX_FLOATS = 2  # a partial result ends with the softmax's maximum and sum
 _SCRATCH_ROWS = 8  # as in `csrc/window.h`
 
 
@@ -49,7 +49,7 @@ class CpuAttention(CpuOps, AttentionKernels):
         return self._apply(paged_op(Kind.ATTENTION, heads, kv), width, queries, batch)
 
     def attend_partial(self, queries: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> Tensor:
-        width = (heads.latent or heads.width) + _SOFTMAX_FLOATS
+        width = (heads.latent or heads.width) + SOFTMAX_FLOATS
         op = paged_op(Kind.PARTIAL_ATTENTION, heads, kv)
         out = self._apply(op, heads.queries * width, queries, batch)
         return out.view(heads.queries, len(queries), width)
@@ -58,7 +58,7 @@ class CpuAttention(CpuOps, AttentionKernels):
         dcp, heads, tokens, width = parts.shape
         op = COp(Kind.MERGE_PARTIALS, cache=CCache(heads=heads, dcp=dcp, sinks=address(sinks)))
         flat = parts.view(tokens, dcp * heads * width)  # only its size matters to `_apply`
-        return self._apply(op, heads * (width - _SOFTMAX_FLOATS), flat)
+        return self._apply(op, heads * (width - SOFTMAX_FLOATS), flat)
 
     def attend_window(
         self, qkv: Tensor, cos_sin: Tensor, heads: Heads, ring: LayerRing, batch: Batch

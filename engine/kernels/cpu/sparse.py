@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.batch import Batch
-from engine.kernels.cpu.attention import _SOFTMAX_FLOATS, CpuAttention, paged_op
+from engine.kernels.cpu.attention import SOFTMAX_FLOATS, CpuAttention, paged_op
 from engine.kernels.cpu.base import address
 from engine.kernels.cpu.library import COp, Kind
 from engine.kernels.cpu.structs import fields
@@ -64,7 +64,7 @@ class CpuSparse(CpuAttention, SparseKernels):
         self, queries: Tensor, chosen: Tensor, heads: Heads, kv: LayerKV
     ) -> Tensor:
         params = CSparse(chosen=chosen.data_ptr(), top_k=chosen.shape[1], is_partial=True)
-        op, width = self._paged("attend_chosen", params, heads, kv), heads.latent + _SOFTMAX_FLOATS
+        op, width = self._paged("attend_chosen", params, heads, kv), heads.latent + SOFTMAX_FLOATS
         out = self._apply(op, heads.queries * width, queries)
         return out.view(heads.queries, len(queries), width)
 

@@ -72,9 +72,9 @@ def _store_kv(
     if blocks is None:
         slot = kv + row * block_stride
     else:
-        slot = _slot(kv, positions, blocks, row, block_stride, dcp_rank, PAGE, DCP)
+        slot = token_slot(kv, positions, blocks, row, block_stride, dcp_rank, PAGE, DCP)
     slot += keys.to(tl.int64) * head_stride
-    key_scale, value_scale = _inverse_scales(kv_scales, tl.minimum(keys, KEYS - 1))
+    key_scale, value_scale = inverse_scales(kv_scales, tl.minimum(keys, KEYS - 1))
     sources = qkv + queries * width
     query = _norm_rope(sources, columns, is_query, cos_sin, query_norm, epsilon, HALF, PAIRS)
     sources = qkv + (QUERIES + keys) * width
@@ -85,8 +85,8 @@ def _store_kv(
     for half in tl.static_range(2):
         offset = offsets[half]
         tl.store(out + (row * QUERIES + queries) * width + offset, query[half], is_query)
-        tl.store(slot + offset, _saturated(key[half] * key_scale, LIMIT), is_key)
-        tl.store(slot + VALUES + offset, _saturated(value[half] * value_scale, LIMIT), is_key)
+        tl.store(slot + offset, saturated(key[half] * key_scale, LIMIT), is_key)
+        tl.store(slot + VALUES + offset, saturated(value[half] * value_scale, LIMIT), is_key)
 
 
 def store_mla(
@@ -134,21 +134,21 @@ def _store_mla(
         for half in tl.static_range(2):
             tl.store(target + MAIN + half * HALF + columns, tails[half], is_tail)
     else:
-        slot = _slot(kv, positions, blocks, row, block_stride, dcp_rank, PAGE, DCP)
-        latent_scale, tail_scale = _inverse_scales(kv_scales, 0)
+        slot = token_slot(kv, positions, blocks, row, block_stride, dcp_rank, PAGE, DCP)
+        latent_scale, tail_scale = inverse_scales(kv_scales, 0)
         latent, source = tl.arange(0, ALL_LATENT)[None, :], keys + row * (LATENT + 2 * HALF)
         tail = _norm_rope(source + LATENT, columns, in_tail, cos_sin, None, 0, HALF, HALF)
         key = tl.load(source + latent, latent < LATENT, 0).to(tl.float32)
         key *= tl.rsqrt(tl.sum(key * key) / LATENT + epsilon)
         key *= tl.load(key_norm + latent, latent < LATENT, 0)
-        tl.store(slot + latent, _saturated(key * latent_scale, LIMIT), latent < LATENT)
+        tl.store(slot + latent, saturated(key * latent_scale, LIMIT), latent < LATENT)
         for half in tl.static_range(2):
-            own = _saturated(tail[half] * tail_scale, LIMIT)
+            own = saturated(tail[half] * tail_scale, LIMIT)
             tl.store(slot + LATENT + half * HALF + columns, own, in_tail)
 
 
 @triton.jit
-def _slot(
+def token_slot(
     kv, positions, blocks, row, block_stride, dcp_rank, PAGE: tl.constexpr, DCP: tl.constexpr
 ):
     """A token whose block is on another rank goes to the padding block."""
@@ -159,7 +159,7 @@ def _slot(
 
 
 @triton.jit
-def _inverse_scales(kv_scales, head):
+def inverse_scales(kv_scales, head):
     first, second = 1.0, 1.0
     if kv_scales is not None:
         first, second = 1 / tl.load(kv_scales + 2 * head), 1 / tl.load(kv_scales + 2 * head + 1)
@@ -201,6 +201,6 @@ def _norm_rope(
 
 
 @triton.jit
-def _saturated(x, LIMIT: tl.constexpr):
+def saturated(x, LIMIT: tl.constexpr):
     """Clamps to the KV type's range. An infinite key would corrupt every later token's output."""
     return tl.clamp(x, -LIMIT, LIMIT)

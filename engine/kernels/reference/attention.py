@@ -24,7 +24,7 @@ class ReferenceAttention(ReferenceRows, AttentionKernels):
         self, qkv: Tensor, cos_sin: Tensor, heads: Heads, kv: LayerKV, batch: Batch
     ) -> Tensor:
         queries, tokens = self._norm_and_rope(qkv, cos_sin, heads)
-        _store(tokens, heads, kv, batch)
+        store_tokens(tokens, heads, kv, batch)
         return queries
 
     def store_mla(
@@ -32,10 +32,10 @@ class ReferenceAttention(ReferenceRows, AttentionKernels):
     ) -> Tensor:
         assert heads.key_norm
         latent, tail = parts.keys[:, None].tensor_split([heads.latent], dim=2)
-        key = torch.cat([self.rms_norm(latent, heads.key_norm), _apply_rope(tail, cos_sin)], dim=2)
-        _store(key[:, :, None], heads, kv, batch)
+        key = torch.cat([self.rms_norm(latent, heads.key_norm), apply_rope(tail, cos_sin)], dim=2)
+        store_tokens(key[:, :, None], heads, kv, batch)
         queries, tails = (x.unflatten(1, (heads.queries, -1)) for x in parts[:2])
-        return torch.cat([queries, _apply_rope(tails, cos_sin)], dim=2).flatten(1)
+        return torch.cat([queries, apply_rope(tails, cos_sin)], dim=2).flatten(1)
 
     def attend(self, queries: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> Tensor:
         return self.merge_partials(
@@ -46,11 +46,11 @@ class ReferenceAttention(ReferenceRows, AttentionKernels):
         """A head's output is followed by its log-sum-exp."""
         width = heads.latent or heads.width
         out = queries.new_empty(heads.queries, len(queries), width + 1)
-        for rows, positions, block_table, _ in _sequences(batch):
+        for rows, positions, block_table, _ in sequences_of(batch):
             seen = torch.arange(int(positions[-1]) + 1)
-            seen = seen[_is_local(seen, heads)]
+            seen = seen[is_local(seen, heads)]
             blocks = block_table[seen // BLOCK_TOKENS] // heads.dcp
-            pages = kv[blocks, :, :, seen % BLOCK_TOKENS, : heads.width].float() * _scales(heads)
+            pages = kv[blocks, :, :, seen % BLOCK_TOKENS, : heads.width].float() * scales_of(heads)
             keys, values = pages[:, :, 0], pages[:, :, -1, :width]  # [tokens, KV heads, width]
             out[:, rows] = _attend(queries[rows], positions, keys, values, seen, heads)
         return out
@@ -70,7 +70,7 @@ class ReferenceAttention(ReferenceRows, AttentionKernels):
         tokens, size = _saturated(tokens, ring.dtype).to(ring.dtype), ring.shape[3]
         rings = ring.flatten(2, 3).unflatten(2, (size, 2)).transpose(1, 2)[..., : heads.width]
         out = queries.new_empty(heads.queries, len(queries), heads.width + 1)
-        for slot, (rows, positions, *_) in zip(batch.slots, _sequences(batch), strict=True):
+        for slot, (rows, positions, *_) in zip(batch.slots, sequences_of(batch), strict=True):
             start = int(positions[0])
             earlier = torch.arange(max(start - heads.window + 1, 0), start)
             keys, values = torch.cat([rings[slot, earlier % size], tokens[rows]]).float().unbind(2)
@@ -91,7 +91,7 @@ class ReferenceAttention(ReferenceRows, AttentionKernels):
             keys = self.rms_norm(keys, heads.key_norm)
         if turned := heads.turned:
             queries, keys = (
-                torch.cat([_apply_rope(x[..., :turned], cos_sin), x[..., turned:]], dim=2)
+                torch.cat([apply_rope(x[..., :turned], cos_sin), x[..., turned:]], dim=2)
                 for x in (queries, keys)
             )
         return queries.flatten(1), torch.stack([keys, values], dim=2)
@@ -122,21 +122,21 @@ def _saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
 
 
-def _store(tokens: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> None:
+def store_tokens(tokens: Tensor, heads: Heads, kv: LayerKV, batch: Batch) -> None:
     """Writes [tokens, KV head, K|V, width] to the pool."""
-    tokens = _saturated(tokens / _scales(heads), kv.dtype)
-    for rows, positions, block_table, unwritten in _sequences(batch):
-        is_written = _is_local(positions, heads) & (positions >= positions[0] + unwritten)
+    tokens = _saturated(tokens / scales_of(heads), kv.dtype)
+    for rows, positions, block_table, unwritten in sequences_of(batch):
+        is_written = is_local(positions, heads) & (positions >= positions[0] + unwritten)
         positions, written = positions[is_written], tokens[rows][is_written]
         blocks, slots = block_table[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
         kv[blocks // heads.dcp, :, :, slots, : tokens.shape[3]] = written.to(kv.dtype)
 
 
-def _is_local(positions: Tensor, heads: Heads) -> Tensor:
+def is_local(positions: Tensor, heads: Heads) -> Tensor:
     return positions // BLOCK_TOKENS % heads.dcp == heads.dcp_rank
 
 
-def _scales(heads: Heads) -> Tensor | int:
+def scales_of(heads: Heads) -> Tensor | int:
     """`kv_scales`, in a shape that broadcasts to [KV head, K|V, width]."""
     if heads.kv_scales is None:
         return 1
@@ -145,7 +145,7 @@ def _scales(heads: Heads) -> Tensor | int:
     return heads.kv_scales[:, :, None]
 
 
-def _sequences(batch: Batch) -> Iterator[tuple[slice, Tensor, Tensor, int]]:
+def sequences_of(batch: Batch) -> Iterator[tuple[slice, Tensor, Tensor, int]]:
     """Yields each sequence's slice of the batch, positions, block table and unwritten tokens."""
     for index, table_start in enumerate(batch.block_table_starts):
         rows = slice(batch.starts[index], batch.starts[index + 1])
@@ -153,7 +153,7 @@ def _sequences(batch: Batch) -> Iterator[tuple[slice, Tensor, Tensor, int]]:
         yield rows, torch.tensor(batch.positions[rows]), block_table, batch.unwritten[index]
 
 
-def _apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
+def apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
     cos, sin = cos_sin[:, None].chunk(2, dim=-1)
     first, second = x.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)

@@ -10,11 +10,11 @@ from engine.kernels.interface.attention import Heads, LayerKV
 from engine.kernels.interface.sparse import POSITION_BITS, Indexer, SparseKernels
 from engine.kernels.reference.attention import (
     ReferenceAttention,
-    _apply_rope,
-    _is_local,
-    _scales,
-    _sequences,
-    _store,
+    apply_rope,
+    is_local,
+    scales_of,
+    sequences_of,
+    store_tokens,
 )
 
 _LAST_POSITION = 2**POSITION_BITS - 1
@@ -33,13 +33,15 @@ class ReferenceSparse(ReferenceAttention, SparseKernels):
     ) -> Tensor:
         def rotated(x: Tensor) -> Tensor:
             turned, rest = x.tensor_split([cos_sin.shape[1]], dim=2)
-            return torch.cat([_apply_rope(turned, cos_sin), rest], dim=2)
+            return torch.cat([apply_rope(turned, cos_sin), rest], dim=2)
 
         heads, norm = indexer.heads, indexer.heads.key_norm
         assert norm
         keys = self.rms_norm(keys - keys.mean(1, keepdim=True), norm) + indexer.key_bias
         key_scale = None if heads.kv_scales is None else heads.kv_scales[:, :1]
-        _store(rotated(keys[:, None])[:, :, None], heads._replace(kv_scales=key_scale), pool, batch)
+        store_tokens(
+            rotated(keys[:, None])[:, :, None], heads._replace(kv_scales=key_scale), pool, batch
+        )
         return rotated(queries.unflatten(1, (heads.queries, heads.width))).flatten(1)
 
     def find_candidates(
@@ -48,9 +50,9 @@ class ReferenceSparse(ReferenceAttention, SparseKernels):
         heads, top_k = indexer.heads, indexer.top_k
         queries = queries.unflatten(1, (heads.queries, heads.width))
         out = torch.zeros(len(queries), top_k, dtype=torch.int64)
-        for rows, positions, block_table, _ in _sequences(batch):
+        for rows, positions, block_table, _ in sequences_of(batch):
             seen = torch.arange(int(positions[-1]) + 1)
-            seen = seen[_is_local(seen, heads)]
+            seen = seen[is_local(seen, heads)]
             keys = _rows_at(pool, _pool_rows(seen, block_table, heads), heads)
             for first in range(0, len(positions), _QUERY_ROWS):
                 own = slice(first, first + _QUERY_ROWS)
@@ -65,10 +67,10 @@ class ReferenceSparse(ReferenceAttention, SparseKernels):
     def keep_best(self, candidates: Tensor, indexer: Indexer, batch: Batch) -> Tensor:
         best = candidates.transpose(0, 1).flatten(1).topk(indexer.top_k).values
         positions = _LAST_POSITION - (best & _LAST_POSITION)
-        is_own = (best > 0) & _is_local(positions, indexer.heads)
+        is_own = (best > 0) & is_local(positions, indexer.heads)
         positions = positions.where(is_own, _LAST_POSITION).sort().values
         chosen = torch.full_like(positions, -1)
-        for rows, _, block_table, _ in _sequences(batch):
+        for rows, _, block_table, _ in sequences_of(batch):
             exists = positions[rows] < _LAST_POSITION
             chosen[rows][exists] = _pool_rows(positions[rows][exists], block_table, indexer.heads)
         return chosen.int()
@@ -83,7 +85,7 @@ class ReferenceSparse(ReferenceAttention, SparseKernels):
         queries = queries.unflatten(1, (heads.queries, heads.width))
         out = queries.new_empty(heads.queries, len(queries), heads.latent + 1)
         for row, (query, own) in enumerate(zip(queries, chosen, strict=True)):
-            keys = _rows_at(kv, own[own >= 0], heads) * _scales(heads)
+            keys = _rows_at(kv, own[own >= 0], heads) * scales_of(heads)
             keys = keys.view(-1, heads.width)
             scores = query @ keys.T * heads.scale
             out[:, row, :-1] = scores.softmax(1) @ keys[:, : heads.latent]

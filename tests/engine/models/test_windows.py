@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from baton.models.architecture import RopeConfig
 from baton.models.layout import Layout
+from bench.quantize import quantize
 from cluster.config import Model
 from cluster.planning.models import resolve_model
 from engine.distributed.groups import ParallelGroups
@@ -126,3 +127,11 @@ def test_no_key_or_value_can_exceed_its_fp8_scale(rope_scale, rotary_dim, nope, 
     largest = kv.abs().amax((0, 3, 4))
     assert largest.max() <= 448
     assert largest.min() > 448 / 8
+
+
+def test_a_quantized_projection_has_the_fp8_scales_of_its_rounded_weights(tmp_path):
+    source = write_tiny_model(tmp_path / "source", "qwen2", hidden_size=128, intermediate_size=128)
+    quantize(source, tmp_path / "model", "fp8-block", oracle=tmp_path / "oracle")
+    specs = (replace(spec_of(tmp_path / name), fp8_kv=True) for name in ("model", "oracle"))
+    layers = (ModelRunner(spec, ReferenceKernels())._model.layers[0] for spec in specs)
+    assert torch.equal(*(layer.attention.heads.kv_scales for layer in layers))

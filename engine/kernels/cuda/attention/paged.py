@@ -31,7 +31,7 @@ from engine.kernels.cuda.stage import DeviceBatch
 from engine.kernels.interface.attention import Heads, LayerKV
 
 _BLOCK, _ITEM, _WHOLE = map(tl.constexpr, (BLOCK_TOKENS, tiles.ITEM_FIELDS, tiles.WHOLE))
-_WIDE = tl.constexpr(64)  # from this many lanes, Hopper's widest matmul instructions are used
+WIDE = tl.constexpr(64)  # from this many lanes, Hopper's widest matmul instructions are used
 _PARTIALS_BYTES = 256 << 20  # deterministic mode needs a slot for each range of a split context
 
 
@@ -53,7 +53,7 @@ def attend(
     for tiling, items in ((geometry.narrow, plan.narrow), (geometry.wide, plan.wide)):
         # Queries that the kernel converted would stay in registers, where latents do not fit.
         converts = kv.itemsize == 1 and queries.itemsize == 2 and heads.latent and len(items)
-        if converts and tiling.lanes >= _WIDE.value:
+        if converts and tiling.lanes >= WIDE.value:
             queries = queries.half()
         gpu.launch(
             _attend, (heads.keys * cdiv(group, tiling.heads), len(items)),
@@ -83,7 +83,7 @@ def geometry_for(
 
         def size() -> int:
             # Wide tiles multiply straight from their buffers. Others need a buffer less.
-            is_direct = lanes >= _WIDE.value and kv_itemsize == itemsize
+            is_direct = lanes >= WIDE.value and kv_itemsize == itemsize
             count = stages + (is_direct and gpu.capability >= 100)  # Blackwell's keep one more
             buffers = count * itemsize if is_direct else (count - 1) * kv_itemsize + itemsize
             return lanes * (query + (step if latent else 0)) * itemsize + step * key * buffers
@@ -136,10 +136,10 @@ def _attend(
     key_head = tl.program_id(0) // parts
     row, head, is_live = _lanes(members, rows, GROUP, LANES, HEADS)
     first_row, last_row = tl.load(members), tl.load(members + rows - 1)
-    visible = _local_keys(tl.load(positions + row) + 1, dcp_rank, DCP)
-    end = tl.minimum(end, _local_keys(tl.load(positions + last_row) + 1, dcp_rank, DCP))
+    visible = local_keys(tl.load(positions + row) + 1, dcp_rank, DCP)
+    end = tl.minimum(end, local_keys(tl.load(positions + last_row) + 1, dcp_rank, DCP))
     # Before `edge`, every query sees every key, so no mask is needed.
-    edge = _local_keys(tl.load(positions + first_row) + 1, dcp_rank, DCP) // KEYS * KEYS
+    edge = local_keys(tl.load(positions + first_row) + 1, dcp_rank, DCP) // KEYS * KEYS
     block_table = block_tables + tl.load(table_starts + first_row) + dcp_rank
     tail_scale, value_scale = 1.0, 1.0
     if kv_scales is not None:
@@ -148,8 +148,8 @@ def _attend(
     pdl_wait(PDL)
 
     queries += (row.to(tl.int64) * QUERIES + head) * (MAIN + TAIL)
-    query = _load(queries, is_live, MAIN, ALL_MAIN)
-    query_tail = _load(queries + MAIN, is_live, TAIL, ALL_TAIL)
+    query = load_rows(queries, is_live, MAIN, ALL_MAIN)
+    query_tail = load_rows(queries + MAIN, is_live, TAIL, ALL_TAIL)
     # FP8 widens to float16 in one instruction.
     if kv.dtype.element_ty == tl.float8e4nv and query.dtype == tl.bfloat16:
         query, query_tail = query.to(tl.float16), query_tail.to(tl.float16)
@@ -207,10 +207,10 @@ def _attend_range(
 ):  # fmt: skip
     query, query_tail, visible, pool, block_table, block_stride, scale, tail_scale, edge = fixed
     # In narrow tiles, masking costs less than a second loop.
-    is_narrow: tl.constexpr = query.shape[0] < _WIDE
+    is_narrow: tl.constexpr = query.shape[0] < WIDE
     edge = begin if is_narrow else tl.maximum(begin, tl.minimum(edge, end // KEYS * KEYS))
     state = empty_state(query.shape[0], query.shape[1])
-    blocks = _blocks(block_table, begin, end, KEYS, DCP)
+    blocks = load_blocks(block_table, begin, end, KEYS, DCP)
     for masked in tl.static_range(is_narrow, 2):
         for start in range(edge if masked else begin, end if masked else edge, KEYS):
             scores, values = _score_keys(
@@ -221,7 +221,7 @@ def _attend_range(
                 is_first = (start + tl.arange(0, KEYS) == 0) & (dcp_rank == 0)
                 scores = tl.where(is_first[None, :] & (visible > 1)[:, None], -float("inf"), scores)
             state = add_keys(state, scores, values, scale, EXACT_SUM)
-            blocks = _blocks(block_table, start + KEYS, end, KEYS, DCP)
+            blocks = load_blocks(block_table, start + KEYS, end, KEYS, DCP)
     return state
 
 
@@ -234,30 +234,30 @@ def _score_keys(
     """Returns scores and values. Slots past `end` may hold garbage, and are not read."""
     seen = start + tl.arange(0, KEYS)
     exists = seen < end if MASKED else tl.full([KEYS], True, tl.int1)
-    slots = pool + _offsets(blocks, block_stride, KEYS) + tl.arange(0, KEYS) % _BLOCK * PAGE
-    keys = _load(slots, exists, MAIN, query.shape[1]).to(query.dtype)
+    slots = pool + block_offsets(blocks, block_stride, KEYS) + tl.arange(0, KEYS) % _BLOCK * PAGE
+    keys = load_rows(slots, exists, MAIN, query.shape[1]).to(query.dtype)
     is_fp8: tl.constexpr = pool.dtype.element_ty == tl.float8e4nv and query.dtype == tl.float16
-    if is_fp8 and TAIL and PTX and query.shape[0] < _WIDE:
+    if is_fp8 and TAIL and PTX and query.shape[0] < WIDE:
         # Triton would move the conversion behind both matmuls' loads from shared memory, where
         # transposing single bytes is slow. It cannot move it past an operation with side effects.
         keys = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [keys], tl.float16, False, 2)
     scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
     if TAIL:
         values = keys
-        tails = _load(slots + MAIN, exists, TAIL, query_tail.shape[1]).to(query.dtype)
+        tails = load_rows(slots + MAIN, exists, TAIL, query_tail.shape[1]).to(query.dtype)
         tail_scores = tl.dot(query_tail, tl.trans(tails), input_precision="ieee")
         scores = tl.fma(tail_scores, tail_scale, scores)
     else:
-        values = _load(slots + _BLOCK * PAGE, exists, MAIN, query.shape[1]).to(query.dtype)
+        values = load_rows(slots + _BLOCK * PAGE, exists, MAIN, query.shape[1]).to(query.dtype)
     # When Triton sees one matmul feed another, it divides only the lanes between warps, so with 64
     # lanes half of the warps would do duplicate work. The `fma` and this branch hide the chain.
-    if query.shape[0] < _WIDE or start >= edge:
+    if query.shape[0] < WIDE or start >= edge:
         scores = tl.where(seen[None, :] < visible[:, None], scores, -float("inf"))
     return scores, values
 
 
 @triton.jit
-def _local_keys(tokens, dcp_rank, DCP: tl.constexpr):
+def local_keys(tokens, dcp_rank, DCP: tl.constexpr):
     """As `Geometry.local_keys`."""
     if DCP > 1:
         own = tl.minimum(tl.maximum(tokens % (DCP * _BLOCK) - dcp_rank * _BLOCK, 0), _BLOCK)
@@ -266,7 +266,7 @@ def _local_keys(tokens, dcp_rank, DCP: tl.constexpr):
 
 
 @triton.jit
-def _blocks(block_table, start, end, KEYS: tl.constexpr, DCP: tl.constexpr):
+def load_blocks(block_table, start, end, KEYS: tl.constexpr, DCP: tl.constexpr):
     """Loads block ids an iteration early, or Triton would spend half of its stages on them."""
     blocks = ()
     for index in tl.static_range(KEYS // _BLOCK):
@@ -276,7 +276,7 @@ def _blocks(block_table, start, end, KEYS: tl.constexpr, DCP: tl.constexpr):
 
 
 @triton.jit
-def _offsets(blocks, block_stride, KEYS: tl.constexpr):
+def block_offsets(blocks, block_stride, KEYS: tl.constexpr):
     """Returns each key's block offset, with one multiplication per block instead of per key."""
     offsets = tl.zeros([KEYS], tl.int64)
     for index in tl.static_range(KEYS // _BLOCK):
@@ -286,6 +286,6 @@ def _offsets(blocks, block_stride, KEYS: tl.constexpr):
 
 
 @triton.jit
-def _load(starts, is_live, WIDTH: tl.constexpr, PADDED: tl.constexpr):
+def load_rows(starts, is_live, WIDTH: tl.constexpr, PADDED: tl.constexpr):
     columns = tl.arange(0, PADDED)[None, :]
     return tl.load(starts[:, None] + columns, is_live[:, None] & (columns < WIDTH), 0.0)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from baton.blocks import BLOCK_TOKENS
 from engine.kernels.cuda.attention import softmax
-from engine.kernels.cuda.attention.paged import _WIDE, _load, geometry_for
+from engine.kernels.cuda.attention.paged import WIDE, geometry_for, load_rows
 from engine.kernels.cuda.attention.softmax import (
     Output,
     Partials,
@@ -46,7 +46,7 @@ def attend(
     splits = 1 if deterministic else max(splits, 1)
     partials = Partials.empty(queries, rows * splits, heads.queries, main) if splits > 1 else None
     # Queries that the kernel converted would stay in registers, where latents do not fit.
-    if kv.itemsize == 1 and queries.itemsize == 2 and tiling.lanes >= _WIDE.value:
+    if kv.itemsize == 1 and queries.itemsize == 2 and tiling.lanes >= WIDE.value:
         queries = queries.half()
     groups = cdiv(heads.queries, tiling.heads)
     gpu.launch(
@@ -95,8 +95,8 @@ def _attend_chosen(
     begin = tl.program_id(1) * piece
     end = tl.minimum(begin + piece, count)
     queries += (row * QUERIES + head) * (MAIN + TAIL)
-    query = _load(queries, is_live, MAIN, ALL_MAIN)
-    query_tail = _load(queries + MAIN, is_live, TAIL, ALL_TAIL)
+    query = load_rows(queries, is_live, MAIN, ALL_MAIN)
+    query_tail = load_rows(queries + MAIN, is_live, TAIL, ALL_TAIL)
     if kv.dtype.element_ty == tl.float8e4nv and query.dtype == tl.bfloat16:
         query, query_tail = query.to(tl.float16), query_tail.to(tl.float16)
     is_fp8: tl.constexpr = kv.dtype.element_ty == tl.float8e4nv and query.dtype == tl.float16
@@ -106,16 +106,16 @@ def _attend_chosen(
     for start in range(begin, end, KEYS):
         exists = start + steps < end
         slots = kv + (tokens // _BLOCK).to(tl.int64) * block_stride + tokens % _BLOCK * PAGE
-        latents = _load(slots, exists, MAIN, ALL_MAIN).to(query.dtype)
-        tails = _load(slots + MAIN, exists, TAIL, ALL_TAIL).to(query.dtype)
-        if is_fp8 and PTX and LANES < _WIDE:
+        latents = load_rows(slots, exists, MAIN, ALL_MAIN).to(query.dtype)
+        tails = load_rows(slots + MAIN, exists, TAIL, ALL_TAIL).to(query.dtype)
+        if is_fp8 and PTX and LANES < WIDE:
             latents = tl.inline_asm_elementwise(
                 "mov.b32 $0, $1;", "=r,r", [latents], tl.float16, False, 2
             )
         scores = tl.dot(query, tl.trans(latents), input_precision="ieee")
         tail_scores = tl.dot(query_tail, tl.trans(tails), input_precision="ieee")
         scores = tl.fma(tail_scores, tail_scale, scores)
-        if LANES < _WIDE or start + KEYS > end:
+        if LANES < WIDE or start + KEYS > end:
             scores = tl.where(exists[None, :], scores, -float("inf"))
         state = add_keys(state, scores, latents, scale, False)
         tokens = tl.load(chosen + start + KEYS + steps, start + KEYS + steps < end, 0)

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.blocks import BLOCK_TOKENS
-from engine.kernels.cuda.attention.paged import _blocks, _load, _local_keys, _offsets
+from engine.kernels.cuda.attention.paged import block_offsets, load_blocks, load_rows, local_keys
 from engine.kernels.cuda.launch import Gpu, cdiv, padded, pdl_wait
 from engine.kernels.cuda.stage import DeviceBatch
 from engine.kernels.interface.attention import LayerKV
@@ -64,7 +64,7 @@ def _score(
     own = starts + tl.maximum(sequence, 0)
     leads = (sequence >= 0) & ((row - tl.maximum(tl.load(own), first_row)) % ROWS == 0)
     count = tl.minimum(tl.minimum(tl.load(own + 1), first_row + tl.num_programs(0)) - row, ROWS)
-    length = tl.minimum(_local_keys(position + count, dcp_rank, DCP), stride)
+    length = tl.minimum(local_keys(position + count, dcp_rank, DCP), stride)
     piece = tl.maximum(tl.cdiv(length, tl.num_programs(1) * _KEYS) * _KEYS, _MIN_KEYS)
     begin = tl.program_id(1) * piece
     end = tl.minimum(begin + piece, length)
@@ -75,19 +75,21 @@ def _score(
     lanes = tl.arange(0, ROWS * ALL_HEADS)
     is_live = (lanes // ALL_HEADS < count) & (lanes % ALL_HEADS < HEADS)
     index = (row + lanes // ALL_HEADS).to(tl.int64) * HEADS + lanes % ALL_HEADS
-    query = _load(queries + index * WIDTH, is_live, WIDTH, ALL_WIDTH)
+    query = load_rows(queries + index * WIDTH, is_live, WIDTH, ALL_WIDTH)
     weight = tl.load(weights + index, is_live, 0).to(tl.float32)
     members = tl.arange(0, ROWS)[None, :]
     scores += (tl.program_id(0) + members).to(tl.int64) * stride
 
-    blocks = _blocks(table, begin, end, _KEYS, DCP)
+    blocks = load_blocks(table, begin, end, _KEYS, DCP)
     for start in range(begin, end, _KEYS):
         seen = start + tl.arange(0, _KEYS)
-        slots = pool + _offsets(blocks, block_stride, _KEYS) + tl.arange(0, _KEYS) % _BLOCK * PAGE
-        keys = _load(slots, seen < end, WIDTH, ALL_WIDTH).to(query.dtype)
+        slots = (
+            pool + block_offsets(blocks, block_stride, _KEYS) + tl.arange(0, _KEYS) % _BLOCK * PAGE
+        )
+        keys = load_rows(slots, seen < end, WIDTH, ALL_WIDTH).to(query.dtype)
         products = tl.dot(keys, tl.trans(query), input_precision="ieee")
         terms = tl.reshape(tl.maximum(products, 0) * weight[None, :], [_KEYS, ROWS, ALL_HEADS])
         tl.store(
             scores + seen[:, None], tl.sum(terms, 2), (seen < end)[:, None] & (members < count)
         )
-        blocks = _blocks(table, start + _KEYS, end, _KEYS, DCP)
+        blocks = load_blocks(table, start + _KEYS, end, _KEYS, DCP)

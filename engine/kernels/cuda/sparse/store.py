@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine.kernels.cuda.launch import Gpu, padded, pdl_wait
 from engine.kernels.cuda.stage import DeviceBatch
-from engine.kernels.cuda.store import _inverse_scales, _saturated, _slot
+from engine.kernels.cuda.store import inverse_scales, saturated, token_slot
 from engine.kernels.interface.attention import LayerKV
 from engine.kernels.interface.sparse import Indexer
 
@@ -65,9 +65,9 @@ def _store_index(
     key = _normalized(keys, norm, bias, columns, inside, mean, scale) * cos
     key += _normalized(keys, norm, bias, partners, is_turned, mean, scale) * sin
 
-    slot = _slot(pool, positions, blocks, row, block_stride, dcp_rank, PAGE, DCP)
-    tl.store(slot + columns, _saturated(key * _inverse_scales(kv_scales, 0)[0], LIMIT), inside)
-    tl.store(out + starts + columns, _saturated(query, QUERY_LIMIT), exists & inside)
+    slot = token_slot(pool, positions, blocks, row, block_stride, dcp_rank, PAGE, DCP)
+    tl.store(slot + columns, saturated(key * inverse_scales(kv_scales, 0)[0], LIMIT), inside)
+    tl.store(out + starts + columns, saturated(query, QUERY_LIMIT), exists & inside)
 
 
 @triton.jit

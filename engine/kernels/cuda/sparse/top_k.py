@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.blocks import BLOCK_TOKENS
-from engine.kernels.cuda.attention.paged import _local_keys
+from engine.kernels.cuda.attention.paged import local_keys
 from engine.kernels.cuda.launch import Gpu, padded, pdl_wait
 from engine.kernels.cuda.stage import DeviceBatch
 from engine.kernels.interface.sparse import POSITION_BITS, Indexer
@@ -76,7 +76,7 @@ def _find_candidates(
     index, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row = first_row + index
     position = tl.load(positions + row)
-    length = tl.minimum(_local_keys(position + 1, dcp_rank, DCP), stride)
+    length = tl.minimum(local_keys(position + 1, dcp_rank, DCP), stride)
     length = tl.where(tl.load(sequences + row) < 0, 0, length)
     piece = tl.cdiv(length, tl.num_programs(1) * _BLOCK) * _BLOCK
     begin, end = part * piece, tl.minimum(part * piece + piece, length)

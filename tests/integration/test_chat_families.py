@@ -8,10 +8,13 @@ import openai
 import pytest
 from msgspec.structs import replace
 
+from cluster.config import Model
+from cluster.planning.models import resolve_model
 from tests.support.families import FAMILIES, write_deepseek_v32, write_smollm3_chat
-from tests.support.harmony import NEXT, harmony_says, write_harmony
-from tests.support.http import events
+from tests.support.harmony import NEXT, harmony_says, write_harmony, write_harmony_tokenizer
+from tests.support.http import cached, events
 from tests.support.scripted import ScriptedRig
+from tests.support.windows import write_gpt_oss
 
 ASK = {"role": "user", "content": "Check a.py"}
 ARGUMENTS = {"path": "é.py"}
@@ -167,3 +170,22 @@ async def test_a_response_has_the_logprobs_of_harmonys_answer_only(tiny, tmp_pat
         body = {"input": "Hi", "include": ["message.output_text.logprobs"]}
         (part,) = (await rig.http.post("/v1/responses", json=body)).json()["output"][-1]["content"]
         assert [each["token"] for each in part["logprobs"]] == list("Yes")
+
+
+async def test_gpt_oss_resumes_a_tool_loop_and_shares_its_system_prompt(tmp_path):
+    write_gpt_oss(tmp_path, vocab_size=288)
+    write_harmony_tokenizer(tmp_path)
+    system = {"role": "system", "content": "Be brief. " * 30}
+    async with ScriptedRig(resolve_model(Model(source=str(tmp_path)))) as rig:
+
+        async def turn(*messages, **fields):
+            body = {"messages": [system, *messages], "tools": TOOLS} | fields
+            return (await rig.http.post("/v1/chat/completions", json=body)).json()
+
+        rig.say(harmony_says("", ("read", '{"path":"a.py"}'), "Hm. " * 40))
+        first = await turn(ASK | {"content": "Check a.py. " * 12})
+        _, call, result = with_result(first["choices"][0]["message"])
+        second = await turn(ASK | {"content": "Check a.py. " * 12}, call, result, max_tokens=1)
+        assert cached(second) >= first["usage"]["total_tokens"] - 65
+        other = await turn(ASK | {"content": "Why?"}, max_tokens=1)
+        assert cached(other) == rig.submits[-1].shared_tokens // 64 * 64 > 300

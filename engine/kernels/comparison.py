@@ -17,13 +17,13 @@ from torch import Tensor
 
 from baton.blocks import BLOCK_TOKENS, blocks_for
 from baton.models.moe import ClampedSwiglu, MoEConfig
-from baton.models.quantization import FOUR_BIT, INT4_GROUP, Format
+from baton.models.quantization import FOUR_BIT, Format
 from engine.kernels.batch import Batch
 from engine.kernels.interface import Kernels
 from engine.kernels.interface.attention import ContextGroup, Heads, MLAInputs, UpProjections
 from engine.kernels.interface.base import Norm, Rope
 from engine.kernels.interface.matmul import Experts, MoEGate
-from engine.kernels.interface.weights import Int4, Scaled, Weight, stack
+from engine.kernels.interface.weights import Scaled, Weight, stack
 from engine.kernels.reference import ReferenceKernels
 
 # Relative to a row's norm: about eight rounding errors. A wrong index or mask gives 0.1 or more.
@@ -57,17 +57,12 @@ class Side:
     def vector(self, size: int, low: float = 0.5) -> Tensor:
         return torch.rand(size, generator=self.generator, device=self.device) + low
 
-    def weight(self, outputs: int, inputs: int, format: WeightFormat | bool = None) -> Weight:
+    def weight(self, outputs: int, inputs: int, format: WeightFormat = None) -> Weight:
         """`format` is a key of `FORMATS`, or like one of its values."""
-        if isinstance(format, str | tuple):
+        if format:
             kind = FORMATS[format] if isinstance(format, str) else format
             return self._scaled(outputs, inputs, *kind)
-        if not format:
-            return (self.rows(outputs, inputs).float() / max(inputs, 1) ** 0.5).to(self.dtype)
-        shape, options = (outputs, inputs // 8), {"generator": self.generator}
-        words = torch.randint(-(2**31), 2**31, shape, device=self.device, **options)  # type: ignore[call-overload]
-        scales = self.rows(outputs, inputs // INT4_GROUP).float() / 5 / max(inputs, 1) ** 0.5
-        return Int4(words.int(), scales.to(self.dtype))
+        return (self.rows(outputs, inputs).float() / max(inputs, 1) ** 0.5).to(self.dtype)
 
     def _scaled(self, outputs: int, inputs: int, format: Format, group: int, zeros: bool) -> Scaled:
         def draw(low: int, high: int, width: int) -> Tensor:
@@ -145,7 +140,7 @@ def experts(
     side: Side,
     width: int,
     inner: int,
-    format: WeightFormat | bool,
+    format: WeightFormat,
     counts: Sequence[int],
     total: int = 8,
     *,

@@ -9,6 +9,7 @@ from msgspec import msgpack
 
 from baton.models.architecture import Architecture, MLAConfig, RopeConfig, VisionConfig
 from baton.models.moe import MoEConfig
+from baton.models.quantization import Scheme
 from baton.specs import DraftSpec, ModelSpec
 
 FORMAT = 0  # Raise it when the same model and tokens would give different KV.
@@ -58,6 +59,9 @@ def _draft(spec: DraftSpec) -> dict[str, object]:
 
 
 def _architecture(shape: Architecture) -> dict[str, object]:
+    # Kimi's format has a label of its own, which released fingerprints hold.
+    schemes = shape.quantization.schemes if shape.quantization else []
+    int4 = bool(shape.experts) and schemes == [Scheme("int4", (1, 32))]
     # The structs among these are hashed with their field names.
     optional = {
         "norm_offset": shape.norm_offset,
@@ -68,7 +72,7 @@ def _architecture(shape: Architecture) -> dict[str, object]:
         "indexer": shape.indexer,
         "window": shape.window,
         "delta": shape.delta,
-        "quantization": None if shape.experts and shape.experts.int4 else shape.quantization,
+        "quantization": None if int4 else shape.quantization,
     }
     return {
         "family": shape.family,
@@ -95,7 +99,7 @@ def _architecture(shape: Architecture) -> dict[str, object]:
         "logit_scale": shape.logit_scale,
         "draft_layers": shape.draft_layers,
         "latent": shape.latent and _mla(shape.latent),
-        "experts": shape.experts and _moe(shape.experts),
+        "experts": shape.experts and _moe(shape.experts, int4=int4),
         "vision": shape.vision and _vision(shape.vision),
     } | {label: value for label, value in optional.items() if value}
 
@@ -128,7 +132,7 @@ def _mla(mla: MLAConfig) -> dict[str, object]:
     }
 
 
-def _moe(moe: MoEConfig) -> dict[str, object]:
+def _moe(moe: MoEConfig, *, int4: bool) -> dict[str, object]:
     optional = {
         "gate_bias": moe.gate_bias,
         "expert_bias": moe.expert_bias,
@@ -147,7 +151,7 @@ def _moe(moe: MoEConfig) -> dict[str, object]:
         "scale": moe.scale,
         "groups": moe.groups,
         "chosen_groups": moe.chosen_groups,
-        "int4": moe.int4,
+        "int4": int4,
     } | {label: value for label, value in optional.items() if value}
 
 

@@ -14,6 +14,7 @@ from baton.models.delta import DeltaConfig
 from baton.models.draft import DraftArchitecture
 from baton.models.indexer import IndexerConfig
 from baton.models.moe import ClampedSwiglu, MoEConfig
+from baton.models.quantization import Quantization, Scheme
 from baton.specs import DraftSpec, HubSource, ModelSpec, SamplingOptions
 
 DENSE = Architecture(
@@ -37,7 +38,8 @@ FULL = replace(
     DENSE,
     rope=RopeConfig("yarn", 50_000.0, 512, 8.0, attention_factor=1.5),
     latent=MLAConfig(rank=32, query_rank=24, plain_dim=12, value_dim=10, interleaved=True),
-    experts=MoEConfig(layers=(1,), count=8, chosen=3, size=40, int4=True),
+    experts=MoEConfig(layers=(1,), count=8, chosen=3, size=40),
+    quantization=Quantization(rules=(("lm_head", None), ("", Scheme("int4", (1, 32))))),
     vision=VisionConfig(
         kind="moonvit",
         token=7,
@@ -62,7 +64,8 @@ EVERYTHING = replace(
     ),
     experts=replace(FULL.experts, swiglu=ClampedSwiglu(alpha=1.7, limit=7.0)),
 )
-NAMES = ("mtp_names", "unread", "names", "quantization")  # the weights' checksum covers these
+# The weights' checksum covers the names of tensors, and quantization has its own test.
+NAMES = ("mtp_names", "unread", "names", "quantization")
 
 
 def fingerprint(shape, draft=None):
@@ -104,10 +107,18 @@ def with_one_field_changed(struct):
 def test_every_field_of_the_architecture_changes_the_fingerprint():
     """A new field that the fingerprint left out would let two different models share KV."""
     changed = dict(with_one_field_changed(EVERYTHING))
-    assert "experts.int4" in changed
+    assert "experts.swiglu.limit" in changed
     assert [
         name for name, shape in changed.items() if fingerprint(shape) == fingerprint(EVERYTHING)
     ] == []
+
+
+@pytest.mark.parametrize("shape", [DENSE, FULL])
+def test_each_weight_format_has_its_own_fingerprint(shape):
+    """Random weights have no checksum that would tell them apart."""
+    schemes = [Scheme("int4", (1, 32)), Scheme("int4", (1, 32), zeros=True), Scheme("fp8", (1, 0))]
+    formats = [None, *(Quantization(rules=(("", scheme),)) for scheme in schemes)]
+    assert len({fingerprint(replace(shape, quantization=own)) for own in formats}) == 4
 
 
 def test_a_drafts_shape_and_precision_change_the_fingerprint_but_not_its_name_or_length():

@@ -71,22 +71,6 @@ class Scaled(NamedTuple):
         return weight if self.row_scales is None else weight * self.row_scales[:, None]
 
 
-class Int4(NamedTuple):
-    """An [outputs, inputs] INT4 matrix, as compressed-tensors stores it."""
-
-    words: Tensor  # int32: eight columns each, lowest nibble first, offset by 8
-    scales: Tensor  # one for each 32 columns
-
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Int4":
-        return Int4(change(self.words), change(self.scales))
-
-    def dequantized(self) -> Tensor:
-        values = (
-            self.words.flatten().view(torch.uint8).view(len(self.words), 4 * self.words.shape[1])
-        )
-        return Scaled("int4", 32, values, self.scales).dequantized()
-
-
 class Int8(NamedTuple):
     """An [outputs, inputs] matrix that was quantized at load time. Only the CPU kernels take it."""
 
@@ -116,7 +100,7 @@ class Int8(NamedTuple):
         return self.values * scales[:, : self.values.shape[1]]
 
 
-Weight: TypeAlias = Tensor | Scaled | Int4 | Int8
+Weight: TypeAlias = Tensor | Scaled | Int8
 
 
 def dense(weight: Weight) -> Tensor:
@@ -167,9 +151,6 @@ class Matrix(NamedTuple):
             outputs, inputs = weight.shape
             fields = weight._asdict()
             return cls(fields.pop("values"), bias, inputs, outputs, weight.scales.dtype, **fields)
-        if isinstance(weight, Int4):
-            outputs, words = weight.words.shape
-            return cls(weight.words, bias, 8 * words, outputs, weight.scales.dtype, weight.scales)
         if isinstance(weight, Int8):
             return cls.of(weight.values, bias)._replace(scales=weight.scales)
         return cls(weight, bias, weight.shape[1], weight.shape[0], weight.dtype)

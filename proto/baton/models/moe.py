@@ -35,7 +35,6 @@ class MoEConfig(Struct, frozen=True, kw_only=True):
     scale: float = 1.0
     groups: int = 1  # for grouped top-k
     chosen_groups: int = 1
-    int4: bool = False
     gate_bias: bool = False  # is added to the gate's logits
     expert_bias: bool = False  # in tensors named as `names.stacked`, with `_bias` appended
     swiglu: ClampedSwiglu | None = None  # the routed experts' activation, if not silu(gate) * up

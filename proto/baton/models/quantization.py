@@ -10,8 +10,7 @@ from msgspec import Struct
 Format: TypeAlias = Literal["int4", "fp8", "mxfp8", "nvfp4", "mxfp4"]
 FOUR_BIT = ("int4", "nvfp4", "mxfp4")
 
-INT4_GROUP = 32  # input columns that share a scale
-INT8_GROUP = 64
+INT8_GROUP = 64  # input columns that share a scale
 COLUMN_UNIT = 32  # a shard stays packed if its columns are cut at multiples of this
 _LARGEST_GROUP = 128
 

@@ -60,8 +60,6 @@ def read_quantization(shape: Architecture, config: Any) -> Architecture:
             return shape
     except SetupError as error:
         raise SetupError(f"quantization_config: {error}") from None
-    if shape.experts and quantization.schemes == [Scheme("int4", (1, 32))]:
-        shape = replace(shape, experts=replace(shape.experts, int4=True))
     return replace(shape, quantization=quantization)
 
 

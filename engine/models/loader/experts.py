@@ -23,7 +23,7 @@ from engine.kernels.interface.weights import (
 from engine.models.loader.weights import WHOLE, Part, Region, Weights
 
 # A batch's size bounds the temporary copies. On a GPU, it must also outweigh the kernel launches.
-_CPU_BATCH_BYTES, _GPU_BATCH_BYTES = 3 << 20, 128 << 20
+_CPU_BATCH_BYTES, _GPU_BATCH_BYTES = 4 << 20, 192 << 20
 
 
 class ExpertShard(NamedTuple):
@@ -63,9 +63,9 @@ class _Projection:
 
     @property
     def expert_bytes(self) -> int:
-        """About how much one expert's shard takes."""
+        """About how much the shard of one expert's three matrices takes."""
         size = self._storage and (0.5 if self._storage.scheme.format in FOUR_BIT else 1)
-        values = len(self._kinds) * self.shard.hidden * len(self.shard.columns)
+        values = 3 * self.shard.hidden * len(self.shard.columns)
         return int(values * (size or self.weights.dtype.itemsize))
 
     def matrices(self, batch: range) -> Weight:

@@ -49,12 +49,6 @@ class Quantization(Struct, frozen=True, kw_only=True):
         return list(dict.fromkeys(scheme for _, scheme in self.rules if scheme))
 
     @property
-    def formats(self) -> list[tuple[Format, int, bool]]:
-        """The format, the group and the use of zero points that uncut matrices are held with."""
-        groups = ((scheme, scheme.group(range(_LARGEST_GROUP))) for scheme in self.schemes)
-        return list(dict.fromkeys((s.format, group, s.zeros) for s, group in groups if group))
-
-    @property
     def label(self) -> str:
         return " and ".join(dict.fromkeys(scheme.format.upper() for scheme in self.schemes))
 

@@ -49,10 +49,12 @@ def most_rows(gpu: Gpu) -> int:
 
 
 def fitting_stages(gpu: Gpu, matrix: Matrix, rows: int, outputs: int) -> int:
-    """How many panels of a tile's weights and activations fit in shared memory."""
+    """The deepest pipeline of a tile's weights and activations that fits in shared memory."""
     assert matrix.scales is not None
     row_bytes = sum(part.shape[-1] * part.itemsize for part in (matrix.data, matrix.scales))
-    return gpu.shared_bytes // (outputs * row_bytes + rows * PANEL.value * matrix.dtype.itemsize)
+    panel_bytes = outputs * row_bytes + rows * PANEL.value * matrix.dtype.itemsize
+    # Before sm_90 the tensor cores read registers, so the last stage needs no buffer.
+    return gpu.shared_bytes // panel_bytes + (gpu.capability < 90)
 
 
 @triton.jit

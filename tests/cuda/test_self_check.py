@@ -10,8 +10,9 @@ from msgspec import structs
 from baton.errors import SetupError
 from baton.models.families.drafts import mtp_of
 from baton.specs import DraftSpec
-from bench.gpu.shapes import TINY_KIMI, spec_of
+from bench.gpu.shapes import TINY_KIMI, TINY_LLAMA, spec_of
 from engine.kernels.comparison import Side
+from engine.kernels.reference import ReferenceKernels
 from tests.support.rig import group
 
 pytestmark = pytest.mark.cuda
@@ -69,3 +70,31 @@ def test_a_format_is_checked_when_its_first_matrix_is_packed(interpreted, monkey
     pack(side.weight(32, 32, "fp8"))  # which is not checked again
     with pytest.raises(SetupError, match=f"kernels for fp8 {kind} are wrong on this GPU"):
         pack(side.weight(32, 32, "fp8-32"))
+
+
+_SPARSE = {"model_type": "deepseek_v32", "index_topk": 16, "index_n_heads": 4, "index_head_dim": 32}
+_WINDOWS = {"model_type": "gpt_oss", "head_dim": 16, "sliding_window": 8, "num_local_experts": 4}
+_DELTA = {
+    "model_type": "qwen3_5_text",
+    "head_dim": 16,
+    "num_hidden_layers": 4,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+}
+
+
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        (TINY_KIMI | _SPARSE, "sparse attention"),
+        (TINY_LLAMA | _WINDOWS, "sliding windows"),
+        (TINY_LLAMA | _DELTA, "the delta rule"),
+    ],
+)
+def test_each_kind_of_layer_has_a_case_that_runs(interpreted, config, name):
+    from engine.kernels.cuda.self_check import _cases
+
+    case = dict(_cases(group(spec_of(config, "float16"), "decode", device="cuda")))[name]
+    results = list(case(Side(ReferenceKernels(), torch.float16, torch.device("cpu"))))
+    assert results
+    assert all(result.isfinite().all() for result in results)

@@ -14,6 +14,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from baton.blocks import BLOCK_TOKENS
@@ -28,6 +29,7 @@ from engine.kernels.cuda import scaled
 from engine.kernels.cuda.attention import dispatch, unpaged
 from engine.kernels.cuda.backend import CudaKernels
 from engine.kernels.cuda.launch import Gpu, cdiv
+from engine.kernels.delta_comparison import GatedDelta
 from engine.kernels.interface.attention import Heads
 from engine.kernels.interface.weights import Matrix, Scaled, Weight
 from engine.kernels.sparse_comparison import SparseAttention
@@ -137,6 +139,11 @@ def _cases(group: GroupSpec) -> Iterator[tuple[str, Case]]:
         steps = (tokens + 70, 40, 1), (1, 5, 1), (-16, 0, 0), (40, 0, 0)
         window = Window(heads._replace(window=tokens), steps, arch.qk_norm, arch.sinks)
         yield "sliding windows", window
+    if delta := arch.delta:
+        keys = len(group.layout.heads(0, delta.key_heads))
+        own = structs.replace(delta, key_heads=keys, value_heads=keys * delta.group)
+        steps = (150, 40, 3), (1, 4, 70), (1, 0, 0)
+        yield "the delta rule", GatedDelta(own, steps, unsettled=3, rejected=1)
     # Each count of tokens, and each width, takes another tile. Other counts go to cuBLAS.
     counts = (1, 5, 100, 200, 600) if group.deterministic else (1, 5)
     for outputs in (512, 6144) if arch.hidden_size >= 512 else (64,):

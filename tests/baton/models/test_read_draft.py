@@ -120,7 +120,7 @@ def test_a_variant_is_found_in_any_section(key):
         ({"medusa_num_heads": 4}, "a Medusa draft is not supported"),
         ({"model_type": "mlp_speculator"}, "an MLP speculator is not supported"),
         (LAYER | {"model_type": "gpt2"}, "model_type 'gpt2' is not supported"),
-        (LAYER | {"use_sliding_window": True, "sliding_window": 128}, "sliding_window of 128"),
+        (EAGLE | {"use_sliding_window": True, "sliding_window": 128}, "sliding_window of 128"),
     ],
 )
 def test_a_draft_that_would_not_work_is_refused_with_the_reason(config, complaint):

@@ -37,6 +37,7 @@ WRITERS = {
     ),
     "smollm3": lambda folder: write_tiny_model(folder, "smollm3", **SMOL, mlp_bias=True),
     "smollm3 with a window": lambda folder: write_tiny_model(folder, "smollm3", **SMOL, **SLIDING),
+    "mistral": lambda folder: write_tiny_model(folder, "mistral", sliding_window=WINDOW),
     "gpt-oss": write_gpt_oss,
 }
 

@@ -29,6 +29,7 @@ from baton.models.moe import MoEConfig
 # Both tables are keyed by `model_type`.
 DECODERS: dict[str, Callable[[Config], Architecture]] = {
     "llama": llama.read_llama,
+    "mistral": llama.read_mistral,
     "qwen2": qwen.read_qwen2,
     "qwen3": qwen.read_qwen3,
     "qwen3_moe": qwen.read_qwen3_moe,

@@ -30,6 +30,8 @@ CASES: dict[str, Case] = {
     "delta rule, rejected drafts": GatedDelta(heads(1, 1, 32, 64), [(20,), (4,), (1,)], 16, 3),
     "delta rule, prompts": GatedDelta(heads(2, 4, 16, 16), _PROMPTS),
     "delta rule, prompts with drafts": GatedDelta(heads(1, 1, 32, 64, 3), [(70,), (77,)], 12, 9),
+    "delta rule, odd heads": GatedDelta(heads(1, 2, 12, 69), [(34, 1), (1, 0)]),
+    "delta rule, wide heads": GatedDelta(heads(1, 1, 200, 8), [(2,), (1,)]),
     "delta rule, past 2^31 elements": GatedDelta(
         heads(1, 1, 16, 16), [(33, 1), (1, 1)], first_element=2**31
     ),

@@ -37,6 +37,7 @@ def run_rewound(rig):
         (small(), "float32"),
         (small(key_heads=1, value_heads=3, key_dim=32, value_dim=128), "bfloat16"),
         (small(value_heads=2, value_dim=16, conv_width=2), "float16"),
+        (small(key_dim=7, value_dim=21), "bfloat16"),
     ],
 )
 def test_the_c_kernel_matches_the_reference(variant, config, dtype):

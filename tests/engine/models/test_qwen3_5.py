@@ -29,6 +29,7 @@ TINY = {
     "dense": {},
     "experts": {"moe": True},
     "tied, with YaRN": {"tied": True, "rope_parameters": TEXT["rope_parameters"] | YARN},
+    "odd heads": {"linear_key_head_dim": 12, "linear_value_head_dim": 21},
     "text": {"whole": False, "linear_num_value_heads": 6, "linear_conv_kernel_dim": 3},
 }
 

@@ -89,14 +89,15 @@ static void delta_inputs(const Op *op, const DeltaSpan *span, int position, floa
 }
 
 // Convolves `count` columns of `rows`, oldest first, with the weights from `channel` on.
+// Zeros fill the last vector of `out`.
 static void delta_convolve(const Delta *delta, float *const *rows, int column, int channel,
                            int count, float *out) {
     const int channels = delta->key_heads * (2 * delta->key_dim + delta->group * delta->value_dim);
     for (int i = 0; i < count; i += LANES) {
         vec sum = {0};
         for (int tap = 0; tap < delta->conv_width; tap++)
-            sum = multiply_add(load(rows[tap] + column + i),
-                               load(delta->conv + tap * channels + channel + i), sum);
+            sum = multiply_add(load_some(rows[tap] + column + i, count - i, 0),
+                               load_some(delta->conv + tap * channels + channel + i, count - i, 0), sum);
         store(out + i, silu(sum));
     }
 }
@@ -118,19 +119,21 @@ INLINE void delta_update(const Delta *delta, DeltaToken token, const float *from
                          float *out, int vectors) {
     const int keys = delta->key_dim, width = delta->value_dim;
     for (int column = 0; column < width; column += vectors * LANES) {
+        const int count = vectors > 1 ? LANES : width - column;  // only a lone vector may be partial
         vec change[DELTA_TILE] = {0}, sums[DELTA_TILE] = {0};
         for (int row = 0; row < keys; row++)
             for (int i = 0; i < vectors; i++)
                 change[i] = multiply_add(splat(token.k[row]),
-                                         load(from + row * width + column + i * LANES), change[i]);
+                                         load_some(from + row * width + column + i * LANES, count, 0),
+                                         change[i]);
         for (int i = 0; i < vectors; i++)
             change[i] = (load(token.v + column + i * LANES) - change[i] * token.decay) * token.beta;
         for (int row = 0; row < keys; row++) {
             const vec k = splat(token.k[row]), q = splat(token.q[row]);
             for (int i = 0; i < vectors; i++) {
                 const int at = row * width + column + i * LANES;
-                const vec updated = multiply_add(k, change[i], load(from + at) * token.decay);
-                store(to + at, updated);
+                const vec updated = multiply_add(k, change[i], load_some(from + at, count, 0) * token.decay);
+                store_some(to + at, count, updated);
                 sums[i] = multiply_add(q, updated, sums[i]);
             }
         }
@@ -155,7 +158,8 @@ static void delta_task(const Op *op, const Batch *batch, int task) {
     if (!span.start) memset(kept, 0, keys * width * sizeof *kept);
 
     _Alignas(64) float unsettled[keys * width];
-    float history[taps][delta->ring_width], *rows[taps], q[keys], k[keys], v[width], output[width];
+    float history[taps][delta->ring_width], *rows[taps];
+    float q[keys + LANES], k[keys + LANES], v[width + LANES], output[width + LANES];
     for (int tap = 0; tap < taps; tap++) rows[tap] = history[tap];
     for (int position = span.stored - taps + 1; position < span.end; position++) {
         float *const newest = rows[0];
@@ -182,7 +186,8 @@ static void delta_task(const Op *op, const Batch *batch, int task) {
         const float *z = op->x + row * op->inputs + 2 * key_channels + (heads + head) * width;
         float *out = (float *)op->out + row * op->outputs + head * width;
         rms_norm(output, delta->norm, width, op->epsilon, output);
-        for (int i = 0; i < width; i += LANES) store(out + i, load(output + i) * silu(load(z + i)));
+        for (int i = 0; i < width; i += LANES)
+            store_some(out + i, width - i, load(output + i) * silu(load_some(z + i, width - i, 0)));
     }
 }
 

@@ -34,7 +34,8 @@ def delta_prepare(
     qkvz, gates, conv, decay_rates, decay_bias, rings,
     queries, keys, values, solvers, scores, log_decays,
     sequences, starts, positions, slots, row_count, slot_floats, head_floats,
-    CONFIG: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr,
+    CONFIG: tl.constexpr, KEY_LANES: tl.constexpr, VALUE_LANES: tl.constexpr,
+    PRECISION: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program takes one head of the chunks that begin in `CHUNK` rows, which is usually one."""
     pdl_wait(PDL)
@@ -45,7 +46,7 @@ def delta_prepare(
     PER_FLOAT: tl.constexpr = 32 // rings.dtype.element_ty.primitive_bitwidth
     head, tokens = tl.program_id(0), tl.arange(0, CHUNK)
     key_head = head // CONFIG.group
-    key_lanes, value_lanes = tl.arange(0, KEYS)[None, :], tl.arange(0, WIDTH)[None, :]
+    key_lanes, value_lanes = tl.arange(0, KEY_LANES)[None, :], tl.arange(0, VALUE_LANES)[None, :]
     later, earlier = tokens[:, None], tokens[None, :]
 
     window = tl.program_id(1) * CHUNK + tokens
@@ -68,12 +69,13 @@ def delta_prepare(
 
         own = rows[:, None] * HEADS + head
         value = read_value(span, position + later, mask, head, value_lanes, CONFIG)
-        tl.store(values + own * WIDTH + value_lanes, value, mask)
+        tl.store(values + own * WIDTH + value_lanes, value, mask & (value_lanes < WIDTH))
         shared = (rows[:, None] * CONFIG.key_heads + key_head) * KEYS + key_lanes
+        writes_shared = mask & (key_lanes < KEYS) & (head % CONFIG.group == 0)
         key = read_key(span, position + later, mask, head, key_lanes, CONFIG).to(DTYPE)
-        tl.store(keys + shared, key, mask & (head % CONFIG.group == 0))
+        tl.store(keys + shared, key, writes_shared)
         query = read_query(span, position + later, mask, head, key_lanes, CONFIG).to(DTYPE)
-        tl.store(queries + shared, query, mask & (head % CONFIG.group == 0))
+        tl.store(queries + shared, query, writes_shared)
 
         b = tl.load(gates + rows * 2 * HEADS + head, live, 0)
         a = tl.load(gates + (rows * 2 + 1) * HEADS + head, live, 0)
@@ -109,7 +111,8 @@ def _invert(lower, rows, columns, PRECISION: tl.constexpr):
 def delta_scan(
     queries, keys, values, solvers, scores, log_decays, matrices, out,
     starts, positions, slots, settled, sequence_count, slot_floats, head_floats,
-    CONFIG: tl.constexpr, COLUMNS: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr,
+    CONFIG: tl.constexpr, KEY_LANES: tl.constexpr, COLUMNS: tl.constexpr, PRECISION: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """A program has some columns of one head's S, which must be at the start of its long span."""
     pdl_wait(PDL)
@@ -121,7 +124,7 @@ def delta_scan(
     if sequence == sequence_count:
         return
 
-    head, tokens, lanes = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, KEYS)
+    head, tokens, lanes = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, KEY_LANES)
     key_head = head // CONFIG.group
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     first, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
@@ -129,17 +132,19 @@ def delta_scan(
     kept = first + tl.load(settled + sequence) - start  # as a row
     at = tl.load(slots + sequence).to(tl.int64) * slot_floats + key_head * head_floats
     cells = matrices + at + (head % CONFIG.group * KEYS + lanes[:, None]) * WIDTH + columns
-    matrix = tl.load(cells)
+    inside = (lanes[:, None] < KEYS) & (columns < WIDTH)
+    matrix = tl.load(cells, inside, 0)
 
     for edge in range(first - start % CHUNK, end, CHUNK):
         row, stop = tl.maximum(edge, first), tl.minimum(edge + CHUNK, end)
         rows, live = (row + tokens).to(tl.int64), row + tokens < stop
         own, mask = rows[:, None] * HEADS + head, live[:, None]
         shared = (rows[:, None] * CONFIG.key_heads + key_head) * KEYS + lanes[None, :]
-        key, query = tl.load(keys + shared, mask, 0), tl.load(queries + shared, mask, 0)
+        key_mask, value_mask = mask & (lanes[None, :] < KEYS), mask & (columns < WIDTH)
+        key, query = tl.load(keys + shared, key_mask, 0), tl.load(queries + shared, key_mask, 0)
         solver = tl.load(solvers + own * CHUNK + tokens[None, :], mask, 0)
         score = tl.load(scores + own * CHUNK + tokens[None, :], mask, 0)
-        value = tl.load(values + own * WIDTH + columns, mask, 0)
+        value = tl.load(values + own * WIDTH + columns, value_mask, 0)
         sums = tl.load(log_decays + rows * HEADS + head, live, 0)
 
         rounded, decays = matrix.to(DTYPE), tl.exp(sums)[:, None]
@@ -147,10 +152,11 @@ def delta_scan(
         updates = tl.dot(solver, errors.to(DTYPE), input_precision=PRECISION)
         output = decays * tl.dot(query, rounded, input_precision=PRECISION)
         output = tl.dot(score, updates.to(DTYPE), output, input_precision=PRECISION)
-        tl.store(out + own * WIDTH + columns, output, mask)
+        tl.store(out + own * WIDTH + columns, output, value_mask)
 
         if (row < kept) & (kept <= stop):
-            tl.store(cells, _advance(matrix, key, updates, sums, tokens < kept - row, PRECISION))
+            at_kept = _advance(matrix, key, updates, sums, tokens < kept - row, PRECISION)
+            tl.store(cells, at_kept, inside)
         matrix = _advance(matrix, key, updates, sums, live, PRECISION)
 
 

@@ -1,6 +1,7 @@
 """How the kernels read a token's inputs: from the step's rows, or before the span from the ring.
 
-`CONFIG` is the rank's `DeltaConfig`. `head` is always a value head.
+`CONFIG` is the rank's `DeltaConfig`. `head` is always a value head. Tiles' sides are powers of two,
+and the lanes past a head's width read as zeros.
 """
 
 import triton
@@ -25,21 +26,22 @@ def stored_position(pointer, start, mask):
 @triton.jit
 def read_query(span, positions, live, head, lanes, CONFIG: tl.constexpr):
     channel = head // CONFIG.group * CONFIG.key_dim
-    query = _convolve(span, positions, live, channel, 0, lanes, CONFIG)
+    query = _convolve(span, positions, live, channel, 0, lanes, CONFIG.key_dim, CONFIG)
     return _unit(query) * CONFIG.key_dim**-0.5
 
 
 @triton.jit
 def read_key(span, positions, live, head, lanes, CONFIG: tl.constexpr):
     channel = (CONFIG.key_heads + head // CONFIG.group) * CONFIG.key_dim
-    return _unit(_convolve(span, positions, live, channel, CONFIG.key_dim, lanes, CONFIG))
+    key = _convolve(span, positions, live, channel, CONFIG.key_dim, lanes, CONFIG.key_dim, CONFIG)
+    return _unit(key)
 
 
 @triton.jit
 def read_value(span, positions, live, head, lanes, CONFIG: tl.constexpr):
     channel = 2 * CONFIG.key_heads * CONFIG.key_dim + head * CONFIG.value_dim
     column = 2 * CONFIG.key_dim + head % CONFIG.group * CONFIG.value_dim
-    return _convolve(span, positions, live, channel, column, lanes, CONFIG)
+    return _convolve(span, positions, live, channel, column, lanes, CONFIG.value_dim, CONFIG)
 
 
 @triton.jit
@@ -53,7 +55,7 @@ def activate_gates(b, a, decay_rates, decay_bias, head):
 
 
 @triton.jit
-def _convolve(span, positions, live, channel, column, lanes, CONFIG: tl.constexpr):
+def _convolve(span, positions, live, channel, column, lanes, width, CONFIG: tl.constexpr):
     """Takes one position and a vector of `lanes`, or a column of positions and a row of `lanes`.
 
     The lanes count from `channel` in the step's rows, and from `column` in the ring's.
@@ -62,13 +64,13 @@ def _convolve(span, positions, live, channel, column, lanes, CONFIG: tl.constexp
     VALUES: tl.constexpr = CONFIG.value_heads * CONFIG.value_dim
     CHANNELS: tl.constexpr = 2 * CONFIG.key_heads * CONFIG.key_dim + VALUES
     TAPS: tl.constexpr = CONFIG.conv_width
-    total = 0.0
+    total, inside = 0.0, lanes < width
     for tap in tl.static_range(TAPS):
         own = positions + (tap + 1 - TAPS)
         earlier = ring + tl.maximum(own, 0) % CONFIG.ring_tokens * CONFIG.ring_width + column
         current = qkvz + (own - start).to(tl.int64) * (CHANNELS + VALUES) + channel
-        x = tl.load(tl.where(own < start, earlier, current) + lanes, live & (own >= 0), 0)
-        total += x.to(tl.float32) * tl.load(conv + tap * CHANNELS + channel + lanes)
+        x = tl.load(tl.where(own < start, earlier, current) + lanes, inside & live & (own >= 0), 0)
+        total += x.to(tl.float32) * tl.load(conv + tap * CHANNELS + channel + lanes, inside, 0)
     return total * tl.sigmoid(total)
 
 

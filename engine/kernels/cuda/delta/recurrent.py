@@ -18,7 +18,8 @@ from engine.kernels.cuda.launch import pdl_wait
 def delta_recurrent(
     qkvz, gates, conv, decay_rates, decay_bias, matrices, rings, stored, out,
     starts, positions, slots, settled, sequence_count, slot_floats, head_floats,
-    CONFIG: tl.constexpr, COLUMNS: tl.constexpr, CHUNKED: tl.constexpr, PDL: tl.constexpr,
+    CONFIG: tl.constexpr, KEY_LANES: tl.constexpr, COLUMNS: tl.constexpr, CHUNKED: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """A program has some columns of one head's S. With `CHUNKED`, it only replays a long span."""
     pdl_wait(PDL)
@@ -26,10 +27,11 @@ def delta_recurrent(
     WIDTH: tl.constexpr = CONFIG.value_dim
     HEADS: tl.constexpr = CONFIG.value_heads
     PER_FLOAT: tl.constexpr = 32 // rings.dtype.element_ty.primitive_bitwidth
-    head, keys = tl.program_id(1), tl.arange(0, KEYS)
+    head, keys = tl.program_id(1), tl.arange(0, KEY_LANES)
     key_head, member = head // CONFIG.group, head % CONFIG.group
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     cells = (member * KEYS + keys[:, None]) * WIDTH + columns[None, :]
+    inside = (keys[:, None] < KEYS) & (columns[None, :] < WIDTH)
 
     # Hoisting out of this loop, which usually runs once, would spill registers.
     for sequence in tl.range(
@@ -40,14 +42,14 @@ def delta_recurrent(
         if count > 0:
             start, row = tl.load(positions + first), first.to(tl.int64)
             at = tl.load(slots + sequence).to(tl.int64) * slot_floats + key_head * head_floats
-            matrix = tl.load(matrices + at + cells, start > 0, 0)
+            matrix = tl.load(matrices + at + cells, inside & (start > 0), 0)
             begin = stored_position(stored + at, start, True)
             end, kept = start + count, tl.load(settled + sequence)
             if CHUNKED:
                 end = tl.where(count < LONG_SPAN, end, start)
                 kept = tl.minimum(kept, end)
             if (start == 0) & (kept == 0):
-                tl.store(matrices + at + cells, matrix)
+                tl.store(matrices + at + cells, matrix, inside)
 
             ring = rings + at * PER_FLOAT
             span = qkvz + row * (2 * (CONFIG.key_heads * KEYS + HEADS * WIDTH)), ring, conv, start
@@ -65,8 +67,10 @@ def delta_recurrent(
                 matrix *= tl.exp(log_decay)
                 matrix += key * (beta * (value - tl.sum(matrix * key, 0)))[None, :]
                 if position + 1 == kept:
-                    tl.store(matrices + at + cells, matrix)
+                    tl.store(matrices + at + cells, matrix, inside)
                 if position >= start:
                     query = read_query(span, position, True, head, keys, CONFIG)[:, None]
                     output = tl.sum(matrix * query, 0)
-                    tl.store(out + (own_row * HEADS + head) * WIDTH + columns, output)
+                    tl.store(
+                        out + (own_row * HEADS + head) * WIDTH + columns, output, columns < WIDTH
+                    )

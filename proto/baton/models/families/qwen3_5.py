@@ -24,7 +24,7 @@ _MTP = MtpNames(
     norm="mtp.norm",
 )
 _MOE = MoENames(shared="shared_expert", stacked=("experts.gate_up_proj", "experts.down_proj"))
-_HEAD_DIMS = (16, 32, 64, 128)  # a head's state is one tile of the GPU kernels
+_DeltaDim = Annotated[int, Meta(ge=1, le=256)]  # the GPU kernels keep a head's state in registers
 
 
 class _Text(Struct):
@@ -32,8 +32,8 @@ class _Text(Struct):
     full_attention_interval: Size = 4
     linear_num_key_heads: Size = 16
     linear_num_value_heads: Size = 32
-    linear_key_head_dim: Size = 128
-    linear_value_head_dim: Size = 128
+    linear_key_head_dim: _DeltaDim = 128
+    linear_value_head_dim: _DeltaDim = 128
     linear_conv_kernel_dim: Size = 4
     mtp_num_hidden_layers: Count = 0
     mtp_use_dedicated_embeddings: bool = False
@@ -111,9 +111,6 @@ def _read_delta(config: _Text, layers: int) -> DeltaConfig | None:
         raise SetupError(f"layer_types has {len(recurrent)} entries, for {layers} layers")
     if config.linear_num_value_heads % config.linear_num_key_heads:
         raise SetupError("linear_num_key_heads must divide linear_num_value_heads")
-    for key in ("linear_key_head_dim", "linear_value_head_dim"):
-        if (size := getattr(config, key)) not in _HEAD_DIMS:
-            raise SetupError(f"{key} is {size}, and must be one of {_HEAD_DIMS}")
     delta = DeltaConfig(
         layers=tuple(index for index in range(layers) if recurrent[index]),
         key_heads=config.linear_num_key_heads,

@@ -38,10 +38,9 @@ _MTP_KINDS = {
 }
 
 
-def write_glm(folder, **changes):
+def write_glm(folder, kinds=("full", "shared", "full", "shared"), **changes):
     """As in GLM-5.2, some layers have no indexer, and reuse the last one's choice."""
-    kinds = ["full", "shared", "full", "shared"]
-    settings = {"num_hidden_layers": 4, "indexer_types": [*kinds, "full"]}
+    settings = {"num_hidden_layers": len(kinds), "indexer_types": [*kinds, "full"]}
     return _write(folder, "glm_moe_dsa", settings | changes)
 
 
@@ -82,7 +81,8 @@ def mtp_guesses(folder, tokens):
     from transformers.masking_utils import create_compression_mask
 
     config = json.loads((folder / "config.json").read_text())
-    layers, tensors = config["num_hidden_layers"], load_file(folder / "model.safetensors")
+    layers, files = config["num_hidden_layers"], map(load_file, folder.glob("*.safetensors"))
+    tensors = {name: tensor for file in files for name, tensor in file.items()}
     config |= {key: [*config[key], kind] for key, kind in _MTP_KINDS.items() if key in config}
     longer = AutoConfig.for_model(**config | {"num_hidden_layers": layers + 1})
     oracle = AutoModelForCausalLM.from_pretrained(folder, config=longer)

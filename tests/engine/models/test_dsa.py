@@ -7,9 +7,11 @@ from functools import cache
 import pytest
 import torch
 from msgspec.structs import replace
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from baton.models.layout import Layout
+from bench.quantize import quantize
 from cluster.config import Model
 from cluster.planning.models import resolve_model
 from engine.kernels.batch import Batch
@@ -32,6 +34,11 @@ def folder_of(tmp_path_factory):
 
 def spec_of(folder, **options):
     return resolve_model(Model(source=str(folder), **options))
+
+
+def with_mtp(folder):
+    spec = spec_of(folder, draft="mtp", dtype="float32")
+    return replace(spec, draft=replace(spec.draft, int8=False))
 
 
 @cache
@@ -84,6 +91,37 @@ def test_the_choice_matters_only_past_index_topk(folder_of, tmp_path):
     assert errors[:12].max() < 2e-4 < 0.1 < errors[20:].min()
 
 
+def test_a_layer_that_has_an_indexer_can_be_told_to_share(folder_of, tmp_path):
+    keys = {"indexer_types": None, "index_topk_pattern": "FSSS"}
+    folder = with_config(folder_of("glm"), tmp_path, **keys)
+    assert (logits_of(spec_of(folder), TOKENS) - oracle_logits(folder)).abs().max() < 2e-4
+
+
+@pytest.mark.parametrize(("family", "form"), [("glm", "fp8-block"), ("v32", "fp8-block-ue8m0")])
+def test_the_published_fp8_form_matches_its_dequantized_weights(folder_of, tmp_path, family, form):
+    folder, rounded = tmp_path / "fp8", tmp_path / "rounded"
+    quantize(folder_of(family), folder, form, rounded)
+    names = {name for path in folder.glob("*.safetensors") for name in load_file(path)}
+    for name in ("indexer.wq_b", "indexer.wk", "kv_b_proj"):
+        assert f"model.layers.2.self_attn.{name}.weight_scale_inv" in names
+    ours = logits_of(spec_of(folder, dtype="float32"), TOKENS, layout=Layout(tp=2))
+    assert (ours - oracle_logits(rounded)).abs().max() < 2e-4
+    guesses = Pair(with_mtp(folder)).guess(TOKENS[:50])
+    assert (guesses - mtp_guesses(rounded, TOKENS[:50])).abs().max() < 2e-4
+
+
+def test_no_input_saturates_the_indexers_fp8_keys(folder_of):
+    spec = replace(with_mtp(folder_of("glm")), fp8_kv=True)
+    kernels = ReferenceKernels()
+    indexer = Pair(spec, kernels).target.layers[0].attention.indexer.indexer
+    # A LayerNorm's output is largest where one input stands out. RoPE then mixes it with another.
+    keys = torch.cat([torch.eye(32), -torch.eye(32)]) * 100
+    pool, cos_sin = torch.zeros(5, 1, 1, 16, 32), torch.full((64, 16), 0.5**0.5)
+    batch = Batch.of([([0] * 64, 0, range(1, 5))])
+    kernels.store_index(torch.zeros(64, 16 * 32), keys, cos_sin, indexer, pool, batch)
+    assert 448 / 8 < pool.abs().max() <= 448
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_bits_do_not_depend_on_the_chunks_or_on_the_batch(folder_of, dtype):
     (runner,) = load_ranks(spec_of(folder_of("glm"), dtype=dtype), Layout())
@@ -107,16 +145,8 @@ def test_the_bits_do_not_depend_on_the_chunks_or_on_the_batch(folder_of, dtype):
 
 
 @FAMILIES
-def test_the_mtp_layer_guesses_as_transformers_does(folder_of, family, monkeypatch):
-    def pools(self, blocks):
-        both = {}, {}
-        for part in self.spec.kv.shard(self.groups.layout).parts:
-            both[bool(part.draft)][part.kind] = torch.zeros(blocks, *part.block_shape)
-        return both
-
-    monkeypatch.setattr(Pair, "pools", pools)
-    spec, tokens = spec_of(folder_of(family), draft="mtp"), TOKENS[:50]
-    spec = replace(spec, draft=replace(spec.draft, int8=False))
+def test_the_mtp_layer_guesses_as_transformers_does(folder_of, family):
+    spec, tokens = with_mtp(folder_of(family)), TOKENS[:50]
     expected = mtp_guesses(folder_of(family), tokens)
     found = [Pair(spec).guess(tokens, compiled=True), Pair(spec, ReferenceKernels()).guess(tokens)]
     for ours in [*found, guess_on_ranks(spec, tokens, Layout(tp=2, dcp=2))]:

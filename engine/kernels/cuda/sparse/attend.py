@@ -23,6 +23,7 @@ from engine.kernels.cuda.attention.softmax import (
     store_state,
 )
 from engine.kernels.cuda.launch import Gpu, cdiv, padded, pdl_wait
+from engine.kernels.device import upload
 from engine.kernels.interface.attention import Heads, LayerKV
 
 _BLOCK = tl.constexpr(BLOCK_TOKENS)
@@ -66,7 +67,7 @@ def attend(
 def _merges(rows: int, splits: int, device: torch.device) -> Tensor:
     """The table for `softmax.merge`. A graph's warm-up makes it, and it is kept for the replays."""
     merges = [(row, row * splits, splits, 0) for row in range(rows)]
-    return torch.tensor(merges, dtype=torch.int32, device=device)
+    return upload(torch.tensor(merges, dtype=torch.int32), device)
 
 
 @triton.jit

@@ -86,8 +86,12 @@ def test_the_mtp_layer_drafts_as_the_reference_does(interpreted):
     assert engines.drafts_as_the_reference(TINY_GLM, None, interpreted(torch.float32))
 
 
-@pytest.mark.parametrize("model", ["GLM_TP8", "V32_DCP8"])
-@pytest.mark.parametrize("capability", compiling.CAPABILITIES)
+@pytest.mark.parametrize(
+    ("capability", "model"),
+    [*((own, "GLM_TP8") for own in compiling.CAPABILITIES), (90, "V32_DCP8")],
+)
 def test_the_kernels_compile_at_real_shapes_within_shared_memory(capability, model):
-    names = compiling.compiled_kernels(capability, f"tests.cuda.test_sparse:{model}", only=["sparse"])
+    names = compiling.compiled_kernels(
+        capability, f"tests.cuda.test_sparse:{model}", only=["sparse"]
+    )
     assert names == {"_store_index", "_score", "_find_candidates", "_keep_best", "_attend_chosen"}

@@ -19,10 +19,10 @@ class CpuMatmul(CpuOps, MatmulKernels):
         if isinstance(weight, Int8):
             return matrix._replace(data=packing.int8_panels(weight), scales=None)
         if isinstance(weight, Scaled):
-            lines = packing.scaled_lines(weight)
-            # The lines hold all three. What is left of `zeros` tells that there are some.
-            zeros = None if weight.zeros is None else lines.new_empty(0)
-            return matrix._replace(data=lines, scales=None, zeros=zeros, row_scales=None)
+            data = packing.scaled_groups(weight)
+            # The data holds all three. What is left of `zeros` tells that there are some.
+            zeros = None if weight.zeros is None else data.new_empty(0)
+            return matrix._replace(data=data, scales=None, zeros=zeros, row_scales=None)
         if matrix.scales is None:
             return matrix._replace(data=packing.to_panels(matrix.data))
         words = packing.to_panels(matrix.data ^ packing.NIBBLE_SIGNS)

@@ -50,41 +50,45 @@ def int8_panels(weight: Int8) -> Tensor:
 
 def int4_panels(weight: Scaled) -> tuple[Tensor, Tensor]:
     """Returns the panels of the nibbles, and those of the scales."""
-    rows, inputs = weight.shape
-    words = (weight.values.flatten() ^ 0x88).view(torch.int32)  # offset-8 to two's complement
-    return to_panels(words.view(rows, inputs // 8)), to_panels(weight.scales)
+    words = _viewed(weight.values ^ 0x88, torch.int32)  # from offset-8 to two's complement
+    return to_panels(words), to_panels(weight.scales)
 
 
-def scaled_lines(weight: Scaled) -> Tensor:
+def scaled_groups(weight: Scaled) -> Tensor:
     """Returns the bytes of each group of 64 outputs."""
-    inputs, group, is_nibbles = weight.shape[1], weight.group, weight.format in FOUR_BIT
-    unit = 16 if group == 16 else 32
-    if inputs % unit or group % unit:
-        raise ValueError(f"{inputs} inputs, in groups of {group}, are not multiples of {unit}")
+    inputs, unit = weight.shape[1], 16 if weight.format == "nvfp4" else 32
+    if inputs % unit or weight.group not in ((16,) if unit == 16 else (32, 64, 128)):
+        raise ValueError(f"{inputs} {weight.format} inputs cannot be in groups of {weight.group}")
     weight = weight.map(pad_rows)
-    if weight.scales.dtype == torch.uint8:
-        headers = _lines(weight.scales, 2 if weight.format == "nvfp4" else 4)
-    else:  # two bfloat16 scales share a lane, as two depths of a panel do
-        panels = _lines(weight.scales, 1).unflatten(2, (2, 2, PANEL))
-        panels = panels.transpose(3, 4) if panels.dtype == torch.bfloat16 else panels
-        headers = _bytes(panels.flatten(2))
+    if weight.format == "nvfp4" or weight.scales.dtype == torch.bfloat16:
+        headers = _header_panels(weight.scales, per_lane=2)
+    else:
+        headers = _header_panels(weight.scales, 4 if weight.scales.dtype == torch.uint8 else 1)
     if weight.zeros is not None:
-        headers = torch.cat([headers, _lines(weight.zeros, 4)], dim=2)
-    elements = _lines(weight.values, 4 if is_nibbles else 2).split(group // (1 + is_nibbles), 1)
-    parts = [part for pair in zip(headers.split(1, 1), elements, strict=True) for part in pair]
+        headers = torch.cat([headers, _header_panels(weight.zeros, per_lane=4)], dim=2)
+    lane = torch.int32 if weight.format in FOUR_BIT else torch.int16
+    parts = [headers, _transposed(_viewed(weight.values, lane))]
     if weight.row_scales is not None:
-        parts.insert(0, _bytes(_lines(weight.row_scales[:, None], 1)))
-    return torch.cat([part.flatten(1) for part in parts], dim=1)
+        parts.insert(0, weight.row_scales)
+    groups = len(weight.values) // GROUP_COLUMNS
+    rows = (part.reshape(groups, part.numel() // max(groups, 1)) for part in parts)
+    return torch.cat([_viewed(part, torch.uint8) for part in rows], dim=1)
 
 
-def _lines(rows: Tensor, ways: int) -> Tensor:
-    """Returns [groups, columns, 64]: a group's rows cut into `ways` runs, which take turns."""
-    runs = _runs(rows, GROUP_COLUMNS).unflatten(1, (ways, GROUP_COLUMNS // ways))
-    return runs.permute(0, 3, 2, 1).flatten(2)
+def _header_panels(values: Tensor, per_lane: int) -> Tensor:
+    """Returns [groups of outputs, groups of inputs, bytes]."""
+    lanes = _runs(values, GROUP_COLUMNS).unflatten(1, (4 // per_lane, per_lane, PANEL))
+    return _viewed(lanes.permute(0, 4, 1, 3, 2).flatten(2), torch.uint8)
 
 
-def _bytes(lines: Tensor) -> Tensor:
-    return lines.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+def _viewed(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Like `view`, for a tensor that may be empty, unaligned or not contiguous."""
+    shape = *values.shape[:-1], values.shape[-1] * values.itemsize // dtype.itemsize
+    if not values.numel():
+        return values.new_empty(shape, dtype=dtype)
+    flat = values.contiguous().view(-1)
+    is_aligned = flat.storage_offset() * flat.itemsize % dtype.itemsize == 0
+    return (flat if is_aligned else flat.clone()).view(dtype).view(shape)
 
 
 def _transposed(rows: Tensor) -> Tensor:

@@ -134,7 +134,7 @@ INLINE void finish_row(const Op *op, size_t origin, int index, int group, float 
 // How many rows one task takes: an even share, in whole tiles, that fits in `Prepared`.
 INLINE int task_rows(const Matrix *matrix, int rows) {
     // Rows of 16-bit values use half of it at most, so that as many rows fit in either form.
-    const int words = matrix->group ? scaled_row_words(matrix) : 2 * words_for(matrix);
+    const int words = matrix->group ? matrix->depth : 2 * words_for(matrix);
     const int max_rows = MIN(TASK_ROWS, PREPARED_WORDS / MAX(words, 1));
     if (rows <= max_rows) return MAX(rows, 1);
     return MIN(max_rows, CEIL_DIV(CEIL_DIV(rows, CEIL_DIV(rows, max_rows)), TILE_ROWS) * TILE_ROWS);

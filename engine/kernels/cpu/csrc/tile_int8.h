@@ -3,6 +3,8 @@
 #pragma once
 #include "tile.h"
 
+typedef int16_t svec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+
 // Adds to each 32-bit lane the dot product of the two 16-bit halves of `a` and `b`.
 INLINE ivec dot_halves(ivec sum, ivec a, ivec b) {
 #if LANES == 16 && defined(__AVX512VNNI__)

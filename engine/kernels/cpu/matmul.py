@@ -23,10 +23,7 @@ class CpuMatmul(CpuOps, MatmulKernels):
             # The data holds all three. What is left of `zeros` tells that there are some.
             zeros = None if weight.zeros is None else data.new_empty(0)
             return matrix._replace(data=data, scales=None, zeros=zeros, row_scales=None)
-        if matrix.scales is None:
-            return matrix._replace(data=packing.to_panels(matrix.data))
-        words = packing.to_panels(matrix.data ^ packing.NIBBLE_SIGNS)
-        return matrix._replace(data=words, scales=packing.to_panels(matrix.scales))
+        return matrix._replace(data=packing.to_panels(matrix.data))
 
     def pack_gated(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         return _pack_gated(self.pack, weight, bias)

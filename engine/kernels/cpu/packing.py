@@ -9,7 +9,6 @@ from engine.kernels.interface.weights import Int8, Scaled
 
 PANEL = 16
 GROUP_COLUMNS = 4 * PANEL
-NIBBLE_SIGNS = 0x88888888 - (1 << 32)  # XOR with this turns offset-8 into two's complement
 # As in `ops.h`.
 TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 4}
 INT4, E2M1, E4M3, E8M0 = 3, 5, 6, 7

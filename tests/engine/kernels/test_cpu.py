@@ -137,6 +137,24 @@ def test_scaled_matmuls_are_accurate_on_deep_rows_of_one_sign(kernels, format, s
     assert (kernels.linear(x, kernels.pack(weight)) - expected).norm() < 1e-5 * expected.norm()
 
 
+@pytest.mark.parametrize(("format", "group", "byte"), [("int4", 128, 0xFF), ("mxfp4", 32, 0x77)])
+def test_the_largest_nibbles_times_the_largest_digits_do_not_overflow(kernels, format, group, byte):
+    scales = torch.ones(1, 1) if format == "int4" else torch.full((1, 4), 127, dtype=torch.uint8)
+    weight = Scaled(format, group, torch.full((1, 64), byte, dtype=torch.uint8), scales)
+    digits = torch.tensor([[64, 0, -1], [-64, 0, 1], [63, 63, 63], [-63, -64, -64]])
+    x = (digits * torch.tensor([2.0**14, 2.0**7, 1])).sum(1, keepdim=True).repeat(1, 128)
+    assert_close(kernels.linear(x, kernels.pack(weight)), x @ dense(weight).T, atol=0, rtol=1e-5)
+
+
+@pytest.mark.parametrize("format", ["int4-zeros", "nvfp4", "fp8"])
+def test_scaled_matmuls_keep_zeros_and_do_not_hide_broken_activations(kernels, format):
+    x = torch.zeros(3, 64)
+    x[1, 5], x[2, 40] = torch.nan, torch.inf
+    out = kernels.linear(x, kernels.pack(random_weight(20, 64, format)))
+    assert not out[0].any()
+    assert not out[1:].isfinite().any()
+
+
 def test_kimis_experts_keep_the_bits_of_their_dequantized_weights(kernels):
     """Disk tiers hold KV that was computed so."""
     weight, x = random_weight(140, 96, "int4", torch.bfloat16), torch.randn(13, 192)

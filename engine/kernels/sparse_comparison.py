@@ -61,7 +61,8 @@ class SparseAttention(Attention):
             yield out.unflatten(1, (count, -1))
 
     def _indexer(self, side: Side, heads: Heads) -> Indexer:
-        weight, bias = (_whole(side, self.index_width).float() for _ in range(2))
+        # Odd weights and even biases keep keys off 0, so that storing them rounds away any error.
+        weight, bias = (_whole(side, self.index_width).float() // 2 * 2 + odd for odd in (1, 0))
         own = heads._replace(queries=self.index_heads, width=self.index_width, latent=0)
         own = own._replace(key_norm=Norm(weight, 0.0))
         if self.fp8:

@@ -10,7 +10,10 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
-_PARTS = ("checks", "handover", "llama", "drafts", "attention", "experts", "kimi")
+_PARTS = (
+    *("checks", "handover", "llama", "drafts", "attention", "windows", "sparse", "delta"),
+    *("dense", "experts", "kimi"),
+)
 
 
 def main() -> int:
@@ -54,7 +57,18 @@ def _describe_machine() -> str:
 def _results(parts: list[str]) -> Iterator[dict]:
     import torch
 
-    from bench.gpu import attention, checks, experts, kimi, kv_transfer, llama
+    from bench.gpu import (
+        attention,
+        checks,
+        delta,
+        dense,
+        experts,
+        kimi,
+        kv_transfer,
+        llama,
+        sparse,
+        window_timing,
+    )
     from bench.gpu.results import check
     from bench.gpu.timing import Limits
 
@@ -65,6 +79,10 @@ def _results(parts: list[str]) -> Iterator[dict]:
         "llama": lambda: llama.measure(limits()),
         "drafts": llama.measure_drafts,
         "attention": lambda: attention.measure(limits()),
+        "windows": lambda: window_timing.measure(limits()),
+        "sparse": lambda: sparse.measure(limits()),
+        "delta": lambda: delta.measure(limits()),
+        "dense": lambda: dense.measure(limits()),
         "experts": lambda: experts.measure(limits()),
         "kimi": lambda: kimi.measure(limits()),
     }

@@ -9,15 +9,27 @@ from functools import partial
 
 import torch
 
-from bench.gpu import engines
-from bench.gpu.cases import CASES, LARGE_CASES
+from bench.gpu import cases, delta, engines, formats, sparse, windows
 from bench.gpu.results import Result, check
-from bench.gpu.shapes import DRAFTED, KIMI_RANK, LLAMA_8B, TINY_KIMI, TINY_LLAMA
-from engine.kernels.comparison import TOLERANCES, Case, error_of
+from bench.gpu.shapes import (
+    DRAFTED,
+    KIMI_RANK,
+    LLAMA_8B,
+    TINY_GLM,
+    TINY_KIMI,
+    TINY_LLAMA,
+    TINY_QWEN3_5,
+    WITH_STATE,
+)
+from engine.kernels.comparison import TOLERANCES, Case, WeightFormat, error_of
 from engine.kernels.cuda.backend import CudaKernels
 from engine.kernels.cuda.launch import Gpu
 
 _Check = Callable[[CudaKernels], tuple[bool, str]]
+_MODULES = cases, formats, windows, delta, sparse
+_CASES = {name: case for module in _MODULES for name, case in module.CASES.items()}
+_LARGE_CASES = {name: case for module in _MODULES for name, case in module.LARGE_CASES.items()}
+_FORMATS: dict[str, WeightFormat] = {"AWQ": formats.AWQ, "fp8": "fp8", "nvfp4": "nvfp4"}
 
 
 def measure() -> Iterator[Result]:
@@ -25,12 +37,12 @@ def measure() -> Iterator[Result]:
     count = min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // (5 << 30))
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(max(count, 1), context, torch.set_num_threads, (1,)) as processes:
-        for done in as_completed([processes.submit(_run, *job) for job in _jobs()]):
+        jobs = *_engine_jobs(), *_kernel_jobs()  # the slowest first
+        for done in as_completed([processes.submit(_run, *job) for job in jobs]):
             yield done.result()
 
 
-def _jobs() -> Iterator[tuple[str, _Check, torch.dtype]]:
-    """Yields the slowest checks first."""
+def _engine_jobs() -> Iterator[tuple[str, _Check, torch.dtype]]:
     two_layers = LLAMA_8B | {"num_hidden_layers": 2, "vocab_size": 20_480}
     for name, config in (("K2.5", KIMI_RANK), ("Llama-8B", two_layers)):
         yield f"{name}'s layers can be deterministic", partial(_same_bits, config), torch.bfloat16
@@ -41,14 +53,27 @@ def _jobs() -> Iterator[tuple[str, _Check, torch.dtype]]:
             ("waits for nothing but tokens", engines.waits_only_for_tokens, torch.bfloat16),
         ):
             yield f"tiny {name} {what}", partial(_without_note, partial(holds, config)), dtype
-    for name, (config, draft) in DRAFTED.items():
+    for name, config in WITH_STATE.items():
+        resumes = partial(_without_note, partial(engines.resumes_from_a_checkpoint, config))
+        yield f"tiny {name} resumes from a checkpoint", resumes, torch.float32
+    for name, format in _FORMATS.items():
+        yield (
+            f"{name} matmuls can be deterministic",
+            partial(_same_products, format),
+            torch.bfloat16,
+        )
+    own_layers = {"GLM-5's MTP": (TINY_GLM, None), "Qwen3.5's MTP": (TINY_QWEN3_5, None)}
+    for name, (config, draft) in (DRAFTED | own_layers).items():
         drafts = partial(engines.drafts_as_the_reference, config, draft)
         yield f"{name} drafts in graphs", partial(_without_note, drafts), torch.float32
-    for name, case in (LARGE_CASES | CASES).items():
+
+
+def _kernel_jobs() -> Iterator[tuple[str, _Check, torch.dtype]]:
+    for name, case in (_LARGE_CASES | _CASES).items():
         if "FP8" not in name or Gpu.current().has_fp8:
             for dtype in (torch.bfloat16, torch.float16):
                 yield name, partial(_compare, case, False), dtype
-            if name in LARGE_CASES and "sampling" not in name:
+            if name in _LARGE_CASES and "sampling" not in name:
                 yield f"{name}, deterministic", partial(_compare, case, True), torch.bfloat16
 
 
@@ -71,6 +96,10 @@ def _compare(case: Case, deterministic: bool, kernels: CudaKernels) -> tuple[boo
 def _same_bits(config: dict, kernels: CudaKernels) -> tuple[bool, str]:
     deterministic = CudaKernels(kernels.dtype, deterministic=True)
     return engines.bits_are_independent(config, deterministic, 5000), ""
+
+
+def _same_products(format: WeightFormat, kernels: CudaKernels) -> tuple[bool, str]:
+    return formats.has_same_bits(format, CudaKernels(kernels.dtype, deterministic=True)), ""
 
 
 def _without_note(holds: Callable[[CudaKernels], bool], kernels: CudaKernels) -> tuple[bool, str]:

@@ -8,7 +8,7 @@ from baton.hashing import block_hashes
 from baton.messages import Sampling, Submit, Tokens
 from engine.runner.model_runner import ModelRunner
 from engine.scheduler.batch import Policy
-from engine.worker.core import EngineCore
+from engine.worker.core import EngineCore, States
 
 _ROOT = bytes(16)
 
@@ -30,7 +30,9 @@ def steps(
     runner: ModelRunner, policy: Policy, requests: list[Submit], *, overlaps: bool
 ) -> Iterator[list[Tokens]]:
     """Yields the tokens of each step as it ends."""
-    core = EngineCore(len(runner.memory.blocks) - 1, policy, {}, overlaps, draft=runner.spec.draft)
+    blocks, slots = len(runner.memory.blocks) - 1, runner.pools.states
+    states = None if slots is None else States(len(slots) - 1, 1, {})
+    core = EngineCore(blocks, policy, {}, overlaps, draft=runner.spec.draft, states=states)
     scheduler = core.scheduler
     if not all(map(scheduler.submit, requests)):
         raise ValueError("the pool or the queue is too small for these requests")

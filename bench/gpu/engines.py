@@ -21,7 +21,7 @@ from engine.runner.model_runner import ModelRunner
 
 _POLICY = DecodePolicy(step_tokens=24, max_running=8, max_queued=8)
 _DRAFTING = DecodePolicy(step_tokens=24, max_running=16, max_queued=8, draft_tokens=3)
-_BLOCKS = 40
+_BLOCKS, _SLOTS = 40, 8
 
 
 def gives_the_references_tokens(config: dict[str, Any], kernels: Kernels) -> bool:
@@ -29,6 +29,18 @@ def gives_the_references_tokens(config: dict[str, Any], kernels: Kernels) -> boo
     expected = steps(_load(config, ReferenceKernels()), _POLICY, _requests(), overlaps=False)
     ours = steps(_load(config, kernels), _POLICY, _requests(), overlaps=True)
     return outputs(ours) == outputs(expected)
+
+
+def resumes_from_a_checkpoint(config: dict[str, Any], kernels: Kernels) -> bool:
+    """The second request starts from the first one's checkpoint. The reference runs each cold."""
+    requests = [random_request(0, length, 4, Sampling(temperature=0)) for length in (66, 71)]
+    requests[1].request = "1"
+    reference, expected = _load(config, ReferenceKernels()), dict[str, list[int]]()
+    for request in requests:
+        expected |= outputs(steps(reference, _POLICY, [request], overlaps=False))
+    runner, restores = _load(config, kernels), list[int]()
+    runner.broadcast = lambda batch, rows: restores.extend(batch.restores)
+    return outputs(steps(runner, _POLICY, requests, overlaps=True)) == expected and bool(restores)
 
 
 def drafts_as_the_reference(
@@ -129,9 +141,9 @@ def _start(
     source = RandomWeights(kernels.device if spec.architecture.hidden_size > 1024 else None)
     runner = ModelRunner(spec, kernels, source=source)
     if graphs:
-        runner.reserve(blocks, step_tokens)
+        runner.reserve(blocks, step_tokens, state_slots=_SLOTS)
     else:
-        runner.attach_pool(blocks)
+        runner.attach_pool(blocks, _SLOTS)
     return runner
 
 

@@ -68,6 +68,33 @@ TINY_KIMI = KIMI_LAYERS | {
     "n_routed_experts": 8,
     "num_experts_per_tok": 2,
 }
+TINY_GLM = TINY_KIMI | {
+    "model_type": "glm_moe_dsa",
+    "quantization_config": None,
+    "indexer_types": ["full", "shared"],
+    "index_n_heads": 16,
+    "index_head_dim": 32,
+    "index_topk": 8,
+}
+TINY_QWEN3_5 = TINY_LLAMA | {
+    "model_type": "qwen3_5_text",
+    "head_dim": 64,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "mtp_num_hidden_layers": 1,
+}
+TINY_GPT_OSS = TINY_LLAMA | {
+    "model_type": "gpt_oss",
+    "head_dim": 16,
+    "sliding_window": 24,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
+WITH_STATE = {"Qwen3.5": TINY_QWEN3_5, "gpt-oss": TINY_GPT_OSS}
 
 
 def spec_of(config: dict[str, Any], dtype: DType = "bfloat16", fp8_kv: bool = False) -> ModelSpec:

@@ -8,7 +8,6 @@ import torch
 
 from baton.blocks import BLOCK_TOKENS, blocks_for
 from bench.gpu.results import Result
-from bench.gpu.shapes import TINY_KIMI
 from engine.distributed.groups import ProcessGroup
 from engine.kernels.batch import Batch
 from engine.kernels.comparison import Case
@@ -18,18 +17,6 @@ from engine.kernels.sparse_comparison import SparseAttention
 
 if TYPE_CHECKING:
     from bench.gpu.timing import Limits
-
-# For the checks of the whole engine.
-TINY_GLM = TINY_KIMI | {
-    "model_type": "glm_moe_dsa",
-    "quantization_config": None,
-    "num_hidden_layers": 2,
-    "num_nextn_predict_layers": 1,
-    "indexer_types": ["full", "shared"],
-    "index_n_heads": 16,
-    "index_head_dim": 32,
-    "index_topk": 8,
-}
 
 
 def _heads(queries: int, width: int = 48, latent: int = 32, **more: Any) -> Heads:

@@ -8,7 +8,7 @@ import torch
 from baton.models.moe import MoEConfig
 from bench.gpu import engines
 from bench.gpu.cases import CASES
-from bench.gpu.shapes import TINY_KIMI, TINY_LLAMA
+from bench.gpu.shapes import TINY_KIMI, TINY_LLAMA, TINY_QWEN3_5, WITH_STATE
 from engine.kernels.comparison import TOLERANCES, Attention, error_of
 from engine.kernels.interface.attention import Heads
 from engine.kernels.interface.matmul import MoEGate
@@ -73,3 +73,12 @@ def test_the_engine_generates_the_references_tokens(interpreted, config):
 @MODELS
 def test_a_step_through_fixed_buffers_equals_a_plain_one(interpreted, config):
     assert engines.graphs_equal_eager(config, interpreted(torch.float16))
+
+
+@pytest.mark.parametrize("name", WITH_STATE)
+def test_overlapped_steps_resume_from_a_checkpoint(interpreted, name):
+    assert engines.resumes_from_a_checkpoint(WITH_STATE[name], interpreted(torch.float32))
+
+
+def test_rejected_drafts_leave_no_trace_in_a_recurrent_state(interpreted):
+    assert engines.drafts_as_the_reference(TINY_QWEN3_5, None, interpreted(torch.float32))

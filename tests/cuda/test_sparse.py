@@ -7,7 +7,8 @@ import torch
 
 from baton.models.layout import Layout
 from bench.gpu import engines
-from bench.gpu.sparse import CASES, TINY_GLM
+from bench.gpu.shapes import TINY_GLM
+from bench.gpu.sparse import CASES
 from cluster.config import Model
 from cluster.planning.models import resolve_model
 from engine.kernels.batch import Batch

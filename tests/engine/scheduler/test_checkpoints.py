@@ -42,7 +42,7 @@ def test_a_turn_goes_back_less_than_one_interval_from_where_it_leaves_the_last(
         assert common - 64 <= serve(engine, submit)[0] <= common
         tokens = (tokens + expected_output(submit, 0) if keeps_reply else tokens)[:-5]
         common = len(tokens)
-        tokens = tokens + [99] + prompt(20 + 7 * turn, turn)
+        tokens = [*tokens, 99, *prompt(20 + 7 * turn, turn)]
 
 
 @pytest.mark.parametrize(("hint", "cached"), [(200, [0, 192, 192]), (0, [0, 0, 192])])

@@ -71,9 +71,15 @@ class GrammarWriter:
             rules.append(f"reasoning[lazy]: {opening} TEXT {end}")
             return f"reasoning {gap} body" + " | body" * (not is_open)
         ends = [f"{end} {gap} body"]
+        taken = [THINK, THINK_END]
         if reply.calls and self._features.tool_format and self._features.tool_format.ends_reasoning:
-            ends += [f"{self._marker(*o)} calls" for o in reply.openers if self._is_token(o)]
-        reasoning = f"TEXT ({' | '.join(ends)})"
+            openers = list(filter(self._is_token, reply.openers))
+            ends += [f"{self._marker(*opener)} calls" for opener in openers]
+            taken += [opener.trigger for opener in openers]
+        # Models name their tags as they plan a call. Barring that token would end the thought.
+        tags = sorted(self._markers.visible_tags - set(map(self._markers.first_token, taken)))
+        quoted = f"(<[{','.join(map(str, tags))}]> TEXT)*" * bool(tags)
+        reasoning = f"TEXT {quoted} ({' | '.join(ends)})"
         if is_open:
             return f"{begin}? {reasoning}" if reply.think_state is ThinkState.OPEN else reasoning
         return f"{_NEWLINE} {begin} {reasoning} | body"

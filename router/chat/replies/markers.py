@@ -7,6 +7,7 @@ from baton.vocabulary.base import Vocabulary
 from router.chat.detokenizer import partial_match
 
 _CODE = re.compile(rb"\xff.", re.DOTALL)
+_TAG = re.compile(r"</?\w+>")
 
 
 class MarkerCodec:
@@ -20,6 +21,12 @@ class MarkerCodec:
         tokens = {part for text in texts for part in tokenizer.split(text) if isinstance(part, int)}
         self._codes = {token: bytes([0xFF, 0x80 + index]) for index, token in enumerate(tokens)}
         self._tokens = {code: token for token, code in self._codes.items()}
+        # Tags such as `<tool_call>` that are one token, and that a reply shows like any other text.
+        self.visible_tags = frozenset(
+            token
+            for name, token in tokenizer.control_tokens.items()
+            if _TAG.fullmatch(name) and tokenizer.visible_piece(token)
+        )
 
     def parts(self, text: str) -> tuple[str | int, ...]:
         return tuple(self._tokenizer.split(text))

@@ -8,7 +8,7 @@ from cluster.config import Model
 from cluster.planning.models import resolve_model
 from router.chat.prompt_encoder import PromptEncoder
 from router.errors import RequestError
-from router.request import Chat, ImagePart, Request
+from router.request import Chat, ImagePart, Request, ToolChoice
 from tests.router.fixtures import spell
 from tests.support.chats import ASK, assistant, generate, prompt, tool_result
 from tests.support.families import (
@@ -103,6 +103,15 @@ def test_smollm3_is_shown_its_past_calls(smollm3):
     for keeps, written in [(None, calls), (True, text)]:
         later = prompt(smollm3, ASK, *history, *RESULTS, tools=TOOLS, keeps_reasoning=keeps)
         assert later.startswith(f"{first}{written}<|end|><|start|>user\nA<|end|>")
+
+
+def test_reasoning_may_name_the_tags_of_a_call(smollm3):
+    thought, calls = "I'll use <tool_call></tool_call> tags.", FAMILIES["qwen3"].calls_text
+    for choice in (ToolChoice("auto"), ToolChoice("required")):
+        chat = Chat([ASK], tools=TOOLS, tool_choice=choice)
+        text = f"<think>\n{thought}\n</think>{calls}"
+        assert generate(smollm3, text, chat) == (thought, "", PARSED)
+        assert generate(smollm3, text.replace("tags", "<|start|>"), chat) is None
 
 
 def test_smollm3s_system_message_switches_thinking_and_off_wins(smollm3):

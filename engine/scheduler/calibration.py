@@ -151,20 +151,25 @@ def initial_rates(group: GroupSpec, step: float, probe_tokens: int, probe: float
     # A decode also runs the LM head. A layer has about 12 x hidden_size^2 active parameters.
     decode = token * (1 + shape.vocab_size / (12 * shape.hidden_size * shape.layers))
     width = shape.latent.rank if shape.latent else shape.head_dim
-    pair = token * shape.heads * width / (6 * shape.hidden_size**2)
+    # What grows with the context is full attention, or in sparse MLA only the indexer's scores.
+    products = max(len(shape.full_layers), 1) * shape.heads * width
+    if indexer := shape.indexer:
+        products = len(indexer.layers) * indexer.heads * indexer.width // 2
+    pair = token * products / (6 * shape.layers * shape.hidden_size**2)
     # A decode's attention is bound by reading its KV, as a small step is by reading weights.
     own_bytes = group.model.kv.shard(group.layout).block_bytes / BLOCK_TOKENS / group.layout.dcp
     context = min(step * own_bytes / max(group.rank_bytes, 1), 64 * pair)
     link, host, disk = (block_bytes / speed for speed in _INITIAL_BANDWIDTH[group.device])
-    expands = shape.latent and not group.deterministic
+    expands = shape.latent and not indexer and not group.deterministic
     long_pair, cached = (_EXPANDED_PAIR * pair, _EXPANSION * pair) if expands else (pair, context)
     return Rates(step, decode, context, token, long_pair, 0.002, link, host, disk, pair, cached)
 
 
 def with_draft_rates(rates: Rates, group: GroupSpec, draft_pass: float) -> Rates:
     """Adds the draft model's rates, from one timed pass and its size beside the target's."""
-    target, draft = group.model.kv.shard(group.layout).parts
-    kv_share = draft.block_bytes / target.block_bytes
+    kv = group.model.kv.shard(group.layout)
+    own = sum(part.block_bytes for part in kv.parts if part.draft)
+    kv_share = own / (kv.block_bytes - own)
     return replace(
         rates,
         seconds_per_draft_pass=draft_pass,

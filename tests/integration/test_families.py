@@ -178,7 +178,8 @@ async def test_a_drafting_stream_fails_over_without_changing(load, family):
             (name,) = (n for n, w in rig.workers.items() if w in workers and w.load().running)
             await rig.stop(name)
         assert (await reply).json()["choices"] == expected
-        assert await ask(rig) == (255, expected)  # the draft needs the last cached token's state
+        # The draft needs the target's output for the last cached token, so that one runs again.
+        assert await ask(rig) == ((256 if model.state else 288) - 1, expected)
 
 
 @WITH_STATE

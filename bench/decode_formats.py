@@ -9,6 +9,8 @@ of the bandwidth, and then a prompt. The limit counts the weights in memory, and
 
 import argparse
 import json
+import os
+import sys
 import time
 from array import array
 from pathlib import Path
@@ -55,6 +57,7 @@ _SCHEMES = {
     "mxfp4": Scheme("mxfp4", (1, 32)),
     "nvfp4": Scheme("nvfp4", (1, 16)),
 }
+_HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # which the launcher sets for workers
 _ROUNDS, _CONTEXT, _STEPS, _PROMPT = 5, 32, 32, 96
 
 
@@ -103,6 +106,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.formats if name not in _SCHEMES]:
         parser.error(f"unknown format {unknown[0]!r}; choose from {', '.join(_SCHEMES)}")
+    if _HUGE_PAGES not in os.environ:  # torch may have read it already
+        os.execve(sys.executable, sys.orig_argv, os.environ | {_HUGE_PAGES: "1"})
     limits = Limits(arguments.threads)
     for name in arguments.formats or _SCHEMES:
         spec = _spec(_SCHEMES[name])

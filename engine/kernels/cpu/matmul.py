@@ -44,6 +44,8 @@ class CpuMatmul(CpuOps, MatmulKernels):
         return stack([_pack_gated(pack, *part) if gated else pack(*part) for part in parts])
 
     def embed(self, matrix: Matrix, batch: Batch, scale: float = 1) -> Tensor:
+        if matrix.format:
+            raise ValueError(f"an embedding cannot be in {matrix.format}")
         op = COp(Kind.EMBED, scale=scale, matrix=c_matrix(matrix))
         return self._apply(op, matrix.inputs, batch=batch)
 

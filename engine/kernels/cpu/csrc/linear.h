@@ -119,7 +119,8 @@ INLINE void finish_row(const Op *op, size_t origin, int index, int group, float 
     const int width = group_width(matrix), count = MIN(width, matrix->width - group * width);
     const size_t at = origin + group * width;
     if (matrix->bias) {
-        const float *bias = matrix->bias + ((size_t)index * group_count(matrix) + group) * GROUP_COLUMNS;
+        const size_t groups_before = (size_t)index * group_count(matrix) + group;
+        const float *bias = matrix->bias + groups_before * GROUP_COLUMNS;
         for (int i = 0; i < GROUP_COLUMNS; i += LANES) store(sums + i, load(sums + i) + load(bias + i));
     }
     for (int i = 0; i < count; i += LANES) {

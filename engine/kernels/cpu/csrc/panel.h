@@ -6,6 +6,8 @@
 // two's complement, and the scales are a separate panel: [depth / 32][16]. In INT8, every 64 depths
 // are 16 float32 scales and then [16][16][4] bytes. A lane holds its four depths in the order 0, 2,
 // 1, 3, so that shifts yield two pairs of neighbours.
+//
+// These INT4 panels serve only experts in Kimi's format. `scaled.h` has all other `Scaled` matrices.
 #pragma once
 #include "ops.h"
 #include "vector.h"

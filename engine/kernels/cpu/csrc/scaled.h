@@ -87,9 +87,10 @@ INLINE void widen_header_of(int type, const char *from, float *to) {
     UNROLL for (int k = 0; k < GROUP; k++)
         UNROLL for (int part = 0; part < PARTS; part++) {
             const uvec bytes = ((const uvec *)from)[part];
+            const uvec exponents = k < 3 ? bytes << (23 - 8 * k) : bytes >> 1;
             vec values;
             if (type == INT4) values = __builtin_convertvector((ivec)(bytes >> 8 * k & 0xff), vec);
-            else if (type == E8M0) values = (vec)((k < 3 ? bytes << (23 - 8 * k) : bytes >> 1) & 0xffu << 23);
+            else if (type == E8M0) values = (vec)(exponents & 0xffu << 23);
             else if (type == E4M3) values = load_columns(FLOAT16, halves[k / 2], k % 2, part);
             else values = load_columns(type, from + k / 2 * panel_bytes(type, 2), k % 2, part);
             store(to + k * PANEL + part * LANES, values);

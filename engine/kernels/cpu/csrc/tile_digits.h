@@ -55,10 +55,11 @@ static const struct {
 };
 
 // Multiplies one row by the run, a panel at a time. It is in assembly because it needs all 16
-// registers, and GCC's version spills and is half as slow again. A panel is two vectors, a and b.
+// registers, and GCC's version spills and takes 50% longer. A panel is two vectors, a and b.
 //
 // ymm0 to 5: 16-bit sums, for each vector and digit    ymm10, 11: the previous panel's 32-bit sums
-// ymm6 to 9: levels, of this step and the next         ymm12, 13: constants    ymm14, 15: scratch
+// ymm6 to 9: levels, of this step and the next         ymm12: the nibbles' mask
+// ymm13: E2M1's levels, or in INT4 scratch             ymm14, 15: scratch
 //
 // The CPU looks too few instructions ahead to hide latencies here. So levels are unpacked a step
 // early, and a panel is added to the totals once the next one has begun.

@@ -10,7 +10,8 @@
 // The last run may be shorter.
 INLINE int run_depth(const Matrix *matrix) { return MIN(matrix->group, LONGEST_RUN); }
 
-// Writes one of `rows` rows as [run][row][run's depth], so that a task reads them in order.
+// Writes one of `rows` rows as [run][row][run's depth], so that a task reads them in order. Floats
+// and digits take the same room.
 static void prepare_scaled_row(const Matrix *matrix, const float *x, int row, int rows, float *to) {
     for (int done = 0, depth; done < matrix->depth; done += depth, to += rows * depth) {
         depth = MIN(run_depth(matrix), matrix->depth - done);
@@ -46,15 +47,18 @@ INLINE void multiply_runs(int element, int rows, const Matrix *matrix, const cha
             widen_scales(scale_type, group + header, scales);
             if (element == INT4 && matrix->has_zeros)
                 widen_header_of(INT4, group + header + scales_bytes(scale_type), zeros);
-            for (const size_t end = header + each_header; header < end; header += LINE)
-                __builtin_prefetch(group + header + ahead_of(header, HEADERS_AHEAD, panels_at, to_next), 0, 3);
+            for (const size_t end = header + each_header; header < end; header += LINE) {
+                const ptrdiff_t ahead = ahead_of(header, HEADERS_AHEAD, panels_at, to_next);
+                __builtin_prefetch(group + header + ahead, 0, 3);
+            }
             scaled += matrix->group;
         }
         run.depth = MIN(longest, depth - done);
         run.ahead = ahead_of(elements_bytes(element, done), PANEL_AHEAD, run.panel_bytes, to_next);
 #if HAS_DIGITS
         if (element == E2M1 && run.depth == 16) multiply_digits(element, 16, rows, &run, x, totals);
-        else if (element == INT4 && run.depth == 64) multiply_digits(element, 64, rows, &run, x, totals);
+        else if (element == INT4 && run.depth == 64)
+            multiply_digits(element, 64, rows, &run, x, totals);
         else if (element != E4M3) multiply_digits(element, 32, rows, &run, x, totals);
         else
 #endif

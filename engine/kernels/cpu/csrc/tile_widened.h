@@ -32,7 +32,8 @@ INLINE void widen_panels(int element, int rows, int first, int count, const Run 
                          vec sums[][GROUP * PARTS], float *widened) {
     const size_t per_line = element == E4M3 ? 4 : 8, depth = run->depth, apart = run->panel_bytes;
     const char *lines = run->panels + first * apart;
-    _Alignas(LINE) char buffer[LONGEST_RUN / 4 + 1][GROUP][2 * LINE], (*halves)[GROUP][2 * LINE] = buffer;
+    _Alignas(LINE) char buffer[LONGEST_RUN / 4 + 1][GROUP][2 * LINE];
+    char (*halves)[GROUP][2 * LINE] = buffer;
     UNROLL for (int p = 0; p < count; p++)
         if (element == E4M3) widen_e4m3_line(lines + p * apart, halves[0][p]);
     _Pragma("GCC unroll 1")
@@ -46,11 +47,12 @@ INLINE void widen_panels(int element, int rows, int first, int count, const Run 
                 const int p = v / PARTS, column = first * PANEL + v * LANES;
                 const char *line = element == E4M3 ? halves[0][p] : lines + p * apart;
                 const vec columns = element_columns(element, run, line, k, column);
-                if (!rows) store(widened + (p * LONGEST_RUN + done + k) * PANEL + column % PANEL, columns);
+                const size_t at = (p * LONGEST_RUN + done + k) * PANEL + column % PANEL;
+                if (!rows) store(widened + at, columns);
                 UNROLL for (int r = 0; r < rows; r++)
                     sums[r][v] = add_product(sums[r][v], splat(x[r * depth + k]), columns);
             }
-            __asm__ volatile("" ::: "memory");
+            __asm__ volatile("" ::: "memory");  // as in `accumulate`
         }
     }
 }
@@ -70,7 +72,8 @@ INLINE void multiply_widening(int rows, int element, const Run *run, const float
         } else {
             const size_t depth = run->depth;
             const char *panels[GROUP];
-            UNROLL for (int p = 0; p < count; p++) panels[p] = widened + (first + p) * panel_bytes(WIDENED, LONGEST_RUN);
+            UNROLL for (int p = 0; p < count; p++)
+                panels[p] = widened + (first + p) * panel_bytes(WIDENED, LONGEST_RUN);
             _Pragma("GCC unroll 2")
             for (size_t k = 0; k < depth; k++)
                 accumulate(WIDENED, rows, width, sums, x + k, depth, panels,

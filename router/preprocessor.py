@@ -74,6 +74,7 @@ class Preprocessor:
         """The block hashes depend on the worker, so each attempt fills them in."""
         room, grammar = self._spec.max_context - len(prompt.tokens), prompt.reply_spec.grammar
         eos = () if request.ignore_eos and not grammar else self._spec.stop_tokens
+        messages = request.prompt.messages if isinstance(request.prompt, Chat) else []
         return Submit(
             request=name,
             tokens=prompt.tokens,
@@ -87,6 +88,7 @@ class Preprocessor:
             grammar=grammar,
             restrictions=prompt.restrictions,
             shared_tokens=prompt.shared_tokens,
+            in_tool_loop=bool(messages) and messages[-1]["role"] == "tool",
             may_queue=request.may_queue,
             is_background=request.is_background,
         )

@@ -82,8 +82,8 @@ class Exact:
 
     def run(self, span: Span, sequence: Sequence) -> Sampled:
         kv = [slot for block in span.block_table for slot in self._pool[block]]
-        del kv[span.start + span.is_cached :]
-        for token in span.tokens[span.is_cached :]:
+        del kv[span.start + span.num_cached :]
+        for token in span.tokens[span.num_cached :]:
             block, slot = divmod(len(kv), BLOCK_TOKENS)
             self._pool[span.block_table[block]][slot] = _attend(kv, token)
         return Sampled([_sample(kv, each.sampling.seed, each.choice) for each in span.samples])

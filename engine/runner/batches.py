@@ -20,7 +20,9 @@ def batch_of(spans: list[Span]) -> Batch:
     An image's placeholder becomes the complement of its index in `features`.
     """
     batch = Batch.of((_tokens(span), span.start, span.block_table) for span in spans)
-    batch.unwritten[:] = array("i", (span.is_cached for span in spans))
+    batch.unwritten[:] = array(
+        "i", (span.unwritten(span.start, len(span.tokens)) for span in spans)
+    )
     for index, span in enumerate(spans):
         if span.slot:
             batch.slots[index] = span.slot

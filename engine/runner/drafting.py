@@ -36,6 +36,7 @@ class _Input:
     """What one pass takes, as it is collected."""
 
     sequences: list[tuple["array[int]", int, "array[int]"]] = field(default_factory=list)
+    unwritten: list[int] = field(default_factory=list)  # one for each sequence
     state_rows: list[int] = field(default_factory=list)  # one for each token
     sample_rows: list[int] = field(default_factory=list)  # one for each pending token
 
@@ -51,6 +52,7 @@ class _Input:
         if state_rows:
             tokens = array("i", known) + array("i", [PENDING_TOKEN] * len(sample_rows))
             self.sequences.append((tokens, start, span.block_table))
+            self.unwritten.append(span.unwritten(start, len(tokens)))
             self.state_rows += state_rows
             self.sample_rows += sample_rows
 
@@ -207,7 +209,9 @@ class DraftRunner:
     def _run(self, kind: DraftPass, given: _Input, sample: PendingSample | None) -> Tensor | None:
         rows = given.sample_rows
         tokens = select_rows(sample.tokens, rows) if sample and rows else None
-        return self._launch(kind, Batch.of(given.sequences), given.state_rows, tokens)
+        batch = Batch.of(given.sequences)
+        batch.unwritten[:] = array("i", given.unwritten)
+        return self._launch(kind, batch, given.state_rows, tokens)
 
     def _launch(
         self, kind: DraftPass, batch: Batch, rows: list[int], pending_tokens: Tensor | None = None
@@ -229,7 +233,7 @@ def _known_rows(span: Span, origin: int) -> tuple["array[int]", int, list[int]]:
     if span.next_token is not None:
         tokens.append(span.next_token)
     states = [*range(origin, origin + len(tokens))]
-    if span.is_cached or not span.is_first:
+    if span.num_cached or not span.is_first:
         return tokens, span.start + 1, states
     # No step has run ahead to this slot. It takes no state, or else it is slot 0, which is hidden.
     return span.tokens[:1] + tokens, span.start, [origin, *states]

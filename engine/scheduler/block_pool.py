@@ -1,5 +1,6 @@
 """Reference counts, prefix cache and LRU eviction of KV blocks. Pure: blocks are only numbers."""
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import chain, filterfalse, takewhile
@@ -70,6 +71,10 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
+    def count_cached(self, hashes: Sequence[bytes]) -> int:
+        """The length of that prefix, by binary search, as no block outlasts its parent."""
+        return bisect_left(hashes, True, key=lambda each: each not in self._block_of)
+
     def take(self, count: int, reusing: Sequence[int] = ()) -> list[int] | None:
         """Pins a new block table: `reusing`, then `count` empty blocks. None if they don't fit."""
         empty = self.take_for(range(len(reusing), len(reusing) + count), reusing)
@@ -129,6 +134,10 @@ class BlockPool:
         for block in blocks:
             if self._priority.get(block) == _DEMOTED:
                 del self._priority[block]
+
+    def reset_priority(self, blocks: Sequence[int]) -> None:
+        for block in blocks:
+            self._priority.pop(block, None)
 
     def num_promoted(self, blocks: Sequence[int]) -> int:
         """Counts the leading blocks that are promoted."""

@@ -3,8 +3,6 @@
 A running sequence has one slot of the state pool, which every step updates in place. A checkpoint
 is a copy of that slot, named by the hash of the block that it ends. A prefix is a cache hit only up
 to a checkpoint, so checkpoints are taken where later prompts are likely to go on or to fork.
-
-None is promoted. Turns leave dead ends, such as dropped reasoning, which would outlast live ones.
 """
 
 from bisect import bisect_left, insort
@@ -13,8 +11,9 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 
 from baton.blocks import BLOCK_TOKENS, CHECKPOINT_BLOCKS, CHECKPOINT_TOKENS
-from baton.hashing import checkpoints_near, last_checkpoint
+from baton.hashing import last_checkpoint
 from engine.scheduler.block_pool import BlockPool
+from engine.scheduler.checkpoint_cache import CheckpointCache, prompt_ends
 from engine.scheduler.kv_cache_manager import KVCacheManager
 from engine.scheduler.offload import OffloadManager, TierCopy
 from engine.scheduler.plan import Span
@@ -27,6 +26,8 @@ _MIN_SPACING = 1024  # tokens between a long prompt's spare checkpoints
 @dataclass
 class _Running:
     slot: int
+    start: int  # the position of the checkpoint that it resumed from
+    committed: int  # the tokens of its steps that have ended
     source: int  # the checkpoint that its first step copies to `slot`, or 0
     latest: deque[int] = field(default_factory=deque)  # the ends of its last two checkpoints
 
@@ -44,20 +45,22 @@ class HybridCacheManager(KVCacheManager):
         super().__init__(pool, offload)
         self.states, self._state_offload = state_offload.pool, state_offload
         self.max_sequences = max(1, int(_RUNNING_SHARE * self.states.size))
-        # Spare checkpoints bound what a preemption or an edited history costs. They take no more
+        # Spare checkpoints bound what a preemption costs. They take no more
         # memory than the blocks between them, and cut no more than one step each.
         least = max(_MIN_SPACING, state_offload.entry_blocks * BLOCK_TOKENS)
         self._spacing = _rounded_up(_rounded_up(least, step_tokens), CHECKPOINT_TOKENS)
         self._running: dict[BaseSequence, _Running] = {}
-        self._forks: dict[int, bytes] = {}  # by slot, the checkpoints that several prompts share
+        self._cache = CheckpointCache(state_offload)
 
     def usable_blocks(self, hashes: list[bytes], num_blocks: int) -> int:
         return last_checkpoint(hashes, num_blocks, self.states)
 
     def allocate(self, sequence: BaseSequence) -> bool:
-        # Leases may have pinned every slot. Blocks would then be evicted for nothing.
-        has_slot = self.states.in_use < self.states.size or not isinstance(sequence, Sequence)
-        return has_slot and super().allocate(sequence)
+        if isinstance(sequence, Sequence):  # leases may have pinned every slot
+            source = self._source(sequence, self._pool.count_cached(sequence.hashes))
+            if not self.states.fits([0], source):
+                return False
+        return super().allocate(sequence)
 
     def load_from_tier(self, sequence: BaseSequence) -> TierCopy | None:
         """Loads the blocks first. When the sequence is admitted again, it loads the checkpoint."""
@@ -72,29 +75,22 @@ class HybridCacheManager(KVCacheManager):
         sequence.has_tried_checkpoint = bool(copy)
         return copy
 
-    def begin(self, sequence: BaseSequence) -> bool:
-        """Goes back to the last checkpoint, and takes a slot.
-
-        The cached blocks after the checkpoint are computed again, into blocks of its own.
-        """
+    def begin(self, sequence: BaseSequence) -> None:
+        """Takes a slot. The tokens of cached blocks past the last checkpoint then run again."""
         if not isinstance(sequence, Sequence):
-            return True
+            return
         cached = sequence.num_published_blocks
-        usable = self.usable_blocks(sequence.hashes, cached)
-        source = [self.states.find(sequence.hashes[usable - 1]) or 0] if usable else []
-        if not self.states.fits([0], source):
-            return self._undo_allocation(sequence)
-        if usable < cached:
-            self._undo_allocation(sequence)
-            if not self._allocate_after(sequence, self.match(sequence)[:usable]):
-                return False
-        self._running[sequence] = _Running(self._take_slot(source), sum(source))
+        start = self.usable_blocks(sequence.hashes, cached) * BLOCK_TOKENS
+        source = self._source(sequence, cached)
+        slots = self.states.take_for([0], source)
+        assert slots  # `allocate` has made sure
+        self._running[sequence] = _Running(slots[0], start, start, sum(source))
         if not sequence.is_background:
             self.states.undemote(source)
-        if cached >= usable + CHECKPOINT_BLOCKS:  # two prompts fork there, so a third may too
-            sequence.forks.add(_boundary(cached * BLOCK_TOKENS))
-        sequence.stops = sorted(n for n in self._stops(sequence) if n > usable * BLOCK_TOKENS)
-        return True
+            sequence.is_promoted |= 2 * cached * BLOCK_TOKENS > sequence.num_tokens
+        if (fork := _boundary(cached * BLOCK_TOKENS)) > start and not sequence.has_started:
+            sequence.forks.add(fork)  # two prompts part there, so a third may too
+        sequence.stops = sorted(stop for stop in self._stops(sequence) if stop > start)
 
     def prepare(self, sequence: Sequence, span: Span) -> None:
         """The span pins its slots until its commit, whatever becomes of the sequence."""
@@ -112,51 +108,35 @@ class HybridCacheManager(KVCacheManager):
             self.states.pin([own.slot])
             span.saves = own.slot
         else:
-            span.saves = self._take_slot()
+            (span.saves,) = self.states.take(1) or [0]  # if every slot is pinned, none is taken
 
     def publish_span(self, sequence: BaseSequence, span: Span, num_tokens: int) -> None:
         super().publish_span(sequence, span, num_tokens)
-        end = _boundary(num_tokens)
+        own, end = self._running[sequence], _boundary(num_tokens)
+        own.committed = num_tokens
         if not span.saves or end <= span.settled:  # a state cannot go back past `settled`
             return
-        block_hash = sequence.hashes[end // BLOCK_TOKENS - 1]
-        if block_hash in self.states:
+        if sequence.hashes[end // BLOCK_TOKENS - 1] in self.states:
             return
-        self.states.publish(span.saves, block_hash)
-        if sequence.is_background:
-            self.states.demote(span.saves)
-        elif end in sequence.forks:
-            self._forks[span.saves] = block_hash
-        elif end not in _prompt_ends(sequence):
-            (latest := self._running[sequence].latest).append(end)
+        self._cache.publish(sequence, end, span.saves)
+        latest = own.latest
+        if end not in prompt_ends(sequence) and not sequence.is_background:
+            latest.append(end)
             if len(latest) > 2:
-                self._demote(sequence.hashes[latest.popleft() // BLOCK_TOKENS - 1])
+                self._cache.demote(sequence, latest.popleft())
 
     def release(self, spans: list[Span]) -> None:
         for span in spans:
             self.states.unpin([slot for slot in (span.saves, span.restores, span.slot) if slot])
 
     def retain(self, sequence: BaseSequence) -> None:
-        """Keeps the forks, and the ends of the prompt and the reply. Others are evicted first."""
-        super().retain(sequence)
-        if sequence.is_background:
-            return
-        hashes = sequence.hashes[: sequence.num_published_blocks]
-        ends = _prompt_ends(sequence) | checkpoints_near(sequence.num_tokens)
-        ends.add(self.usable_blocks(hashes, len(hashes)) * BLOCK_TOKENS)
-        for count in range(CHECKPOINT_BLOCKS, len(hashes) + 1, CHECKPOINT_BLOCKS):
-            block_hash, end = hashes[count - 1], count * BLOCK_TOKENS
-            if not (slot := self.states.find(block_hash)):
-                continue
-            if end in sequence.forks:  # it may have come from a peer or a tier
-                self._forks[slot] = block_hash
-            if end in ends or self._forks.get(slot) == block_hash:
-                self.states.pin([slot])  # which makes it the most recently used
-                self.states.undemote([slot])
-                self.states.unpin([slot])
-                self._state_offload.save([block_hash])
-            else:
-                self._demote(block_hash)
+        own = self._running.get(sequence)
+        start = own.start if own else 0
+        if not sequence.is_background:
+            kept = self._cache.retain(sequence, start)
+            self._retain_blocks(sequence, [end // BLOCK_TOKENS for end in kept])
+        elif 0 < start <= sequence.num_fetched_tokens:  # it came from a peer, for this item alone
+            self._cache.demote(sequence, start)
 
     def free(self, sequence: BaseSequence) -> None:
         super().free(sequence)
@@ -167,12 +147,13 @@ class HybridCacheManager(KVCacheManager):
     def will_publish_for(self, leader: BaseSequence, follower: BaseSequence) -> bool:
         """Also asks `leader` for a checkpoint where their prompts fork."""
         is_running = leader.state is State.RUNNING
-        reached = leader.num_published_blocks if is_running else 0
+        reached = self._running[leader].committed // BLOCK_TOKENS if is_running else 0
         reached -= reached % CHECKPOINT_BLOCKS
         fork = _common_blocks(leader.hashes, follower.hashes, reached)
         if leader.is_background > follower.is_background or fork == reached:
             return False
-        if follower.hashes[fork - 1] in self.states:
+        cached = self._pool.count_cached(follower.hashes)
+        if cached >= fork and self.usable_blocks(follower.hashes, cached) >= fork:
             return False
         if leader.state is State.FETCHING and fork < leader.submit.found_blocks:
             return False  # the checkpoint that it fetches is past the fork
@@ -192,32 +173,13 @@ class HybridCacheManager(KVCacheManager):
         sequence.forks.add(_boundary(sequence.submit.shared_tokens))
         length = sequence.num_tokens
         spare = range(self._spacing, length - self._spacing // 2, self._spacing)
-        stops = {*sequence.forks, *spare, *_prompt_ends(sequence), _boundary(length)}
+        stops = {*sequence.forks, *spare, *prompt_ends(sequence), _boundary(length)}
         return {stop for stop in stops if stop <= length}
 
-    def _take_slot(self, reusing: list[int] | None = None) -> int:
-        """Returns 0 if every slot is pinned."""
-        (slot,) = self.states.take_for([0], reusing or ()) or (0,)
-        return slot
-
-    def _undo_allocation(self, sequence: BaseSequence) -> bool:
-        self._pool.unpin(sequence.block_table)  # no step has touched them
-        del sequence.block_table[:]
-        sequence.num_computed_tokens = sequence.num_published_blocks = 0
-        return False
-
-    def _demote(self, block_hash: bytes) -> None:
-        if (slot := self.states.find(block_hash)) and self._forks.get(slot) != block_hash:
-            self.states.pin([slot])
-            self.states.demote(slot)
-            self.states.unpin([slot])
-
-
-def _prompt_ends(sequence: BaseSequence) -> set[int]:
-    """A prefill-only request already ends where the router wants its checkpoint."""
-    if isinstance(sequence, Sequence) and sequence.generates:
-        return checkpoints_near(sequence.submit.prompt_length)
-    return {_boundary(sequence.num_tokens)}
+    def _source(self, sequence: Sequence, cached: int) -> list[int]:
+        """The slot of the last checkpoint in its first `cached` blocks, if there is one."""
+        usable = self.usable_blocks(sequence.hashes, cached)
+        return self.states.match(sequence.hashes[usable - 1 : usable])
 
 
 def _common_blocks(first: list[bytes], second: list[bytes], least: int) -> int:

@@ -41,15 +41,23 @@ class KVCacheManager:
 
     def allocate(self, sequence: BaseSequence) -> bool:
         """Pins the cached prefix and new blocks for the rest. Returns False if they do not fit."""
-        return self._allocate_after(sequence, self.match(sequence))
+        cached = self.match(sequence)
+        blocks = self._pool.take(blocks_for(sequence.num_slots) - len(cached), cached)
+        if blocks is None:
+            return False
+        sequence.block_table.extend(blocks)
+        if not sequence.is_background:
+            self._pool.undemote(cached)
+        sequence.num_published_blocks = len(cached)
+        sequence.num_computed_tokens = len(cached) * BLOCK_TOKENS
+        return True
 
     def usable_blocks(self, hashes: list[bytes], num_blocks: int) -> int:
         """How many of a prefix's `num_blocks` cached blocks need not be computed again."""
         return num_blocks
 
-    def begin(self, sequence: BaseSequence) -> bool:
-        """Readies an allocated sequence to run. If that fails, the allocation is undone."""
-        return True
+    def begin(self, sequence: BaseSequence) -> None:
+        """Readies an allocated sequence to run."""
 
     def prepare(self, sequence: Sequence, span: Span) -> None:
         """Completes a span that has just been planned."""
@@ -105,12 +113,7 @@ class KVCacheManager:
 
     def retain(self, sequence: BaseSequence) -> None:
         """Promotes and offloads a finished sequence's blocks. Call it before `free`."""
-        hashes = sequence.hashes[: sequence.num_published_blocks]
-        if sequence.is_promoted:
-            self._pool.promote(sequence.block_table[: len(hashes)])
-            self.hot_prefixes.add(sequence.submit, hashes)
-        if self._offload and hashes and not sequence.is_background:
-            self._offload.save(hashes)
+        self._retain_blocks(sequence, [])
 
     def free(self, sequence: BaseSequence) -> None:
         self._release(sequence.block_table.tolist())
@@ -127,16 +130,13 @@ class KVCacheManager:
             and leader.hashes[index] == follower.hashes[index]
         )
 
-    def _allocate_after(self, sequence: BaseSequence, cached: list[int]) -> bool:
-        blocks = self._pool.take(blocks_for(sequence.num_slots) - len(cached), cached)
-        if blocks is None:
-            return False
-        sequence.block_table.extend(blocks)
-        if not sequence.is_background:
-            self._pool.undemote(cached)
-        sequence.num_published_blocks = len(cached)
-        sequence.num_computed_tokens = len(cached) * BLOCK_TOKENS
-        return True
+    def _retain_blocks(self, sequence: BaseSequence, checkpoints: list[int]) -> None:
+        hashes = sequence.hashes[: sequence.num_published_blocks]
+        if sequence.is_promoted:
+            self._pool.promote(sequence.block_table[: len(hashes)])
+            self.hot_prefixes.add(sequence.submit, hashes, checkpoints)
+        if self._offload and hashes and not sequence.is_background:
+            self._offload.save(hashes)
 
     def _loadable_blocks(self, sequence: BaseSequence) -> int:
         return sequence.num_reusable_blocks

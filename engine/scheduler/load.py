@@ -59,6 +59,8 @@ def _sum(sequences: list[BaseSequence], pool: BlockPool) -> Load:
             continue  # a prefetch computes nothing
         # Counting from the published blocks includes the tokens of a step in flight.
         start, end = sequence.num_published_blocks * BLOCK_TOKENS, len(sequence.tokens)
+        if sequence.state is State.RUNNING:  # it may have gone back to a checkpoint
+            start = min(start, sequence.num_computed_tokens + 1)
         if sequence.generates:
             load.decodes, load.context_tokens = load.decodes + 1, load.context_tokens + end
         if not sequence.index and (end - start > 2 * BLOCK_TOKENS or not sequence.num_generated):

@@ -129,7 +129,7 @@ class Span:
     images: Sequence[ImageSlot] = ()  # the images that overlap these tokens
     awaited: "Span | None" = None  # the span in flight whose last token `PENDING_TOKEN` stands for
     draft_samples: Sequence[SampleRequest] = ()  # one after each draft token; those end `tokens`
-    is_cached: bool = False  # the first token's KV is already in the pool, and must not be written
+    num_cached: int = 0  # tokens from `start` on whose KV is in the pool, and must not be written
     draft: DraftRequest | None = None
     # For window and recurrent layers; see `Batch`. Slot 0 stands for none.
     slot: int = 0
@@ -158,6 +158,10 @@ class Span:
     @property
     def samples(self) -> Sequence[SampleRequest]:
         return (self.sample, *self.draft_samples) if self.sample else ()
+
+    def unwritten(self, start: int, count: int) -> int:
+        """How many of the `count` tokens from position `start` are in cached blocks."""
+        return min(max(self.start + self.num_cached - start, 0), count)
 
     def resolve(self, tokens: Sequence[int]) -> None:
         """Takes what the awaited span has yielded. It was planned as if that were one token."""

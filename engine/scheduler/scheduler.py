@@ -4,7 +4,7 @@
 `commit` takes the step's results. Prefill and decode workers differ only in their `Policy`.
 """
 
-from bisect import bisect_left, insort
+from bisect import insort
 from collections import deque
 from collections.abc import Iterable
 from itertools import islice
@@ -104,12 +104,8 @@ class Scheduler:
         first = self._requests.get(request, {}).get(0)
         return first is not None and first.wants_fetch
 
-    def count_cached(self, hashes: list[bytes]) -> int:
-        """The length of the cached prefix, by binary search, as no block outlasts its parent."""
-        return bisect_left(hashes, True, key=lambda each: self.pool.find(each) is None)
-
     def count_usable(self, hashes: list[bytes]) -> int:
-        return self.kv_cache.usable_blocks(hashes, self.count_cached(hashes))
+        return self.kv_cache.usable_blocks(hashes, self.pool.count_cached(hashes))
 
     def take_notices(self) -> list[Notice]:
         notices, self._notices = self._notices, []
@@ -243,7 +239,7 @@ class Scheduler:
             return exceeds_fair_share(
                 submit.tenant, submit.choices, rivals_of(submit, present), limit
             )
-        needed = blocks_for(len(submit.tokens)) - self.count_cached(submit.hashes)
+        needed = blocks_for(len(submit.tokens)) - self.pool.count_cached(submit.hashes)
         return not can_start(submit, needed, present, self.pool, self.max_running)
 
     def _grow_or_preempt(self) -> bool:
@@ -323,30 +319,27 @@ class Scheduler:
 
     def _admit(self, sequence: BaseSequence, plan: Plan) -> bool:
         """Returns False if there is no room. Missing KV comes from a tier, a peer, or compute."""
-        kv_cache = self.kv_cache
-        if not kv_cache.allocate(sequence):
-            return False
-        first, copy = sequence.num_published_blocks, kv_cache.load_from_tier(sequence)
-        usable = kv_cache.usable_blocks(sequence.hashes, first)
-        fetches = sequence.wants_fetch and usable < sequence.submit.found_blocks
-        if not (copy or fetches or kv_cache.begin(sequence)):
+        if not self.kv_cache.allocate(sequence):
             return False
         self._queue_of(sequence).remove(sequence)
         insort(self._admitted, sequence, key=_by_priority)
         self._fair_queue.mark_served(sequence)
         if sequence.matcher:
             sequence.matcher.start()
-        if copy:
+        first = sequence.num_published_blocks
+        usable = self.kv_cache.usable_blocks(sequence.hashes, first)
+        if copy := self.kv_cache.load_from_tier(sequence):
             sequence.state, self._loading[copy] = State.LOADING, sequence
-        elif fetches:
+        elif sequence.wants_fetch and usable < sequence.submit.found_blocks:
             sequence.state, sequence.num_cached_before_fetch = State.FETCHING, usable * BLOCK_TOKENS
             plan.fetches.append(Fetch(sequence.submit.request, first, list(sequence.block_table)))
         else:
-            self._start(sequence)
+            self._start(sequence, usable)
         return True
 
-    def _start(self, sequence: BaseSequence) -> None:
-        if started := sequence.start():
+    def _start(self, sequence: BaseSequence, usable_blocks: int) -> None:
+        self.kv_cache.begin(sequence)
+        if started := sequence.start(usable_blocks):
             self._notices.append(started)
             self.kv_cache.record_hit(sequence, started.cached_tokens)
         if not isinstance(sequence, Sequence):

@@ -93,11 +93,11 @@ class BaseSequence:
         cached -= self.draft_shift.behind if 0 < cached < self.num_tokens else 0
         return min(cached, self.num_tokens - self.generates)
 
-    def start(self) -> Started | None:
+    def start(self, usable_blocks: int) -> Started | None:
         """Returns a notice if this is the request's first start."""
         self.state = State.RUNNING
         self.wants_fetch = self.has_tried_tiers = self.has_tried_checkpoint = False
-        self.num_computed_tokens = self.num_skipped_tokens(self.num_published_blocks)
+        self.num_computed_tokens = self.num_skipped_tokens(usable_blocks)
         if self.index or self.has_started:
             return None
         self.has_started, hit, before = True, self.num_computed_tokens, self.num_cached_before_fetch
@@ -243,8 +243,8 @@ class Sequence(BaseSequence):
         awaited = self.pending_spans[0] if end > len(self.tokens) else None
         tokens = array("i", [PENDING_TOKEN]) if awaited else self.tokens[start:end]
         images = self._take_image_slots(end) if self._image_slots else ()
-        is_cached = start < self.num_published_blocks * BLOCK_TOKENS
-        span = Span(tokens, start, self.block_table[:], sample, images, awaited, (), is_cached)
+        cached = max(self.num_published_blocks * BLOCK_TOKENS - start, 0)
+        span = Span(tokens, start, self.block_table[:], sample, images, awaited, (), cached)
         span.sequence, span.next_token = self.arrival, next(iter(self.tokens[end : end + 1]), None)
         span.is_first, self._has_run = not self._has_run, True
         return span

@@ -123,6 +123,7 @@ class Submit(Struct, tag=True, kw_only=True):
     grammar: str | None = None  # of the whole output, in llguidance's Lark
     restrictions: Restrictions | None = None
     shared_tokens: int = 0  # the system prompt and tools, which other sessions may begin with too
+    in_tool_loop: bool = False  # the prompt ends with a tool's result
     found_blocks: int = 0  # the leading blocks that the router expects a cache to supply
     source: Peer | None = None  # a worker that holds those blocks, or soon will
     promise: str | None = None  # the request on `source` that is still producing them, if any

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Protocol
 
+from baton.blocks import BLOCK_TOKENS
+from baton.hashing import checkpoints_near
 from baton.messages import Accepted, CachedPrefix, Command, Fetched, Notice, Prefetch, Started
 from router.dispatch.request_state import RequestState
 from router.placement.cost import Estimate
@@ -126,6 +128,10 @@ class Migrations:
     def _begin(self, state: RequestState, old: WorkerView, new: WorkerView, now: float) -> None:
         state.migrated_at, fingerprint = now, old.info.fingerprint
         prefixes = state.prefixes(fingerprint) if new.info.fingerprint == fingerprint else []
+        if prefixes and old.info.state_bytes:  # the next turn may go on from the prompt's end
+            root, hashes = prefixes[0].root, prefixes[0].hashes
+            ends = checkpoints_near(len(state.submit.tokens))
+            prefixes[:0] = (CachedPrefix(root, hashes[: end // BLOCK_TOKENS]) for end in ends)
         self._continue(_Migration(old, new, deque(prefixes), state), now)
 
     def _continue(self, migration: _Migration, now: float) -> None:
@@ -145,11 +151,10 @@ class Migrations:
 
     def _prefetch(self, migration: _Migration, prefix: CachedPrefix) -> Prefetch | None:
         matcher = PrefixMatcher(prefix.hashes, len(prefix.hashes))
-        blocks, held = (
-            worker.usable(prefix.hashes, matcher.match(worker.cached["device"]))
-            for worker in (migration.source, migration.target)
-        )
-        has_all = blocks <= held
+        source, target = migration.source, migration.target
+        blocks = source.usable(prefix.hashes, matcher.match(source.cached["device"]))
+        held = min(blocks, matcher.match(target.cached["device"]))
+        has_all = blocks == target.usable(prefix.hashes, held)
         if not blocks or (has_all and not prefix.sessions):
             return None
         return Prefetch(

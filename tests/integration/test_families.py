@@ -254,3 +254,27 @@ async def test_a_draining_worker_hands_a_stream_over_with_its_checkpoint(load, f
             await eventually(lambda: new.load().decodes)
         assert (await reply).json()["choices"] == await undisturbed(model)
         assert computed.pop() <= 300 + 90 + 16  # it went on from the checkpoint at 320
+
+
+@WITH_STATE
+async def test_a_drained_session_keeps_its_prompts_checkpoint_beside_its_replys(load, family):
+    """The next turn needs the first if its template drops the reasoning."""
+    async with Rig(group(load(family), "decode", replicas=2)) as rig:
+        session = {"x-session-affinity": "a"}
+        await ask(rig, headers=session)
+        new, old = sorted(rig.workers.values(), key=lambda worker: worker.load().blocks_cached)
+        old.commands.drain()
+        await eventually(lambda: new.load().states_cached >= 2 and new.scheduler.is_idle)
+        await rig.drained()
+        await rig.stop(next(name for name, worker in rig.workers.items() if worker is old))
+        await eventually(lambda: len(rig.service.fleet.workers) == 1)
+        assert (await ask(rig, [*PROMPT, *prompt(9, 1)], headers=session))[0] == 256
+
+
+@pytest.mark.parametrize("mtp", [False, pytest.param(True, marks=slow)])
+async def test_running_cached_blocks_again_for_a_state_changes_no_bit(load, mtp):
+    model, forked = load("qwen3_5", mtp=mtp), PROMPT[:200] + prompt(40, 1)
+    async with Rig(group(model, "decode", draft_tokens=3)) as rig:
+        await ask(rig)
+        assert await ask(rig, forked) == (0, await undisturbed(model, forked))
+        assert (await ask(rig, forked[:220]))[0] == 192 - mtp

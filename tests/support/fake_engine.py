@@ -153,8 +153,8 @@ class Engine:
             assert PENDING_TOKEN not in span.tokens
             self.guess(span)
             parts = ["target"] if self.has_draft_model else ["target", "draft"]
-            written = span.tokens[span.is_cached :]
-            self.write(span.block_table, span.start + span.is_cached, written, parts)
+            written = span.tokens[span.num_cached :]
+            self.write(span.block_table, span.start + span.num_cached, written, parts)
             self.computed += len(span.tokens)
             history = self.read(span, span.start + len(span.tokens))
             if self.scheduler.kv_cache.states:
@@ -189,9 +189,11 @@ class Engine:
         known = history[: len(history) - len(span.draft_samples)]
         ahead = [(each.tokens or [-1])[0] for each in sampled]
         ahead += [] if span.next_token is None else [span.next_token]
-        start = span.start + (span.is_cached or not span.is_first)
+        start = span.start + (span.num_cached > 0 or not span.is_first)
         assert not (self.shift.behind and start == span.start > 0), "its state is not in this step"
-        self.write(span.block_table, start, [*known[start:], *ahead], ["draft"])
+        tokens = [*known[start:], *ahead]
+        skipped = span.unwritten(start, len(tokens))
+        self.write(span.block_table, start + skipped, tokens[skipped:], ["draft"])
         # A span that awaited a late mask's token is void, and that token is garbage.
         is_void = span.sample and span.sample.matcher and not span.sample.mask
         assert is_void or self.read(span, len(known), "draft") == known

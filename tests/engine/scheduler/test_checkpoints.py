@@ -22,10 +22,10 @@ def serve(engine, *submits):
     return [cached[submit.request] for submit in submits]
 
 
-def crowded(**options):
+def crowded(slots=8, blocks=512, **options):
     """Every slot already has a checkpoint, as in a worker that has run for a while."""
-    engine = Engine(blocks=512, slots=8, **options)
-    for name in range(8):
+    engine = Engine(blocks=blocks, slots=slots, **options)
+    for name in range(slots):
         serve(engine, make_submit(f"old {name}", prompt(90, f"old {name}"), 1))
     return engine
 
@@ -77,7 +77,7 @@ def test_a_long_reply_pins_no_more_slots_than_a_short_one_and_evicts_few_checkpo
     assert serve(engine, make_submit("again", prompt(90, "old 7"), 1)) == [64]
 
 
-def test_a_long_prompt_that_was_edited_in_the_middle_resumes_from_a_spare_checkpoint():
+def test_while_slots_are_free_an_edited_prompt_resumes_from_a_spare_checkpoint():
     engine = Engine(blocks=512, slots=16)
     serve(engine, make_submit("a", prompt(2000), 1))
     assert serve(engine, make_submit("b", prompt(1500) + prompt(50, 1), 1)) == [1024]
@@ -94,3 +94,58 @@ def test_an_evicted_checkpoint_comes_back_from_a_tier():
 
 def test_more_requests_than_slots_take_turns():
     serve(Engine(blocks=512, slots=2), *(make_submit(n, prompt(70, n), 70) for n in "abcd"))
+
+
+def next_turn(submit, new):
+    return submit.tokens + expected_output(submit, 0) + new
+
+
+def test_the_question_after_a_tool_loop_goes_on_from_the_one_before_it():
+    """The template then drops the loop's reasoning."""
+    engine, history, common = crowded(12), prompt(200), 0
+    for question in range(4):
+        tokens = history = history + prompt(300, question + 1)
+        for call in range(6):
+            submit = make_submit(f"{question} {call}", tokens, 100, in_tool_loop=call > 0)
+            assert serve(engine, submit)[0] >= common - 64
+            tokens = next_turn(submit, prompt(20, call))
+            common = len(tokens) - 20
+        common, history = len(history), [*history, 99, *prompt(100, "without reasoning")]
+
+
+def test_a_side_request_leaves_its_sessions_checkpoint():
+    engine, first = crowded(16), make_submit("first", prompt(500), 50)
+    serve(engine, first)
+    serve(engine, make_submit("title", next_turn(first, prompt(150, 1)), 50))
+    serve(engine, make_submit("other", prompt(150, 2), 100))
+    assert serve(engine, make_submit("second", next_turn(first, prompt(30, 3)), 1)) == [512]
+
+
+@pytest.mark.parametrize(("length", "sessions"), [(1100, {}), (300, {b"s": 0})])
+def test_a_long_history_or_a_named_session_outlasts_a_pool_of_short_requests(length, sessions):
+    engine, first = crowded(16), make_submit("first", prompt(length), 5, sessions=sessions)
+    serve(engine, first)
+    for name in range(16):
+        serve(engine, make_submit(str(name), prompt(100, name + 1), 40))
+    assert serve(engine, make_submit("second", next_turn(first, [1]), 1))[0] >= length - 64
+
+
+def test_a_turn_with_a_later_checkpoint_does_not_wait_for_one_at_a_fork():
+    engine, first = crowded(), make_submit("first", prompt(600) + prompt(200, 1), 5)
+    serve(engine, first)
+    engine.scheduler.submit(make_submit("new", prompt(600) + prompt(200, 2), 5))
+    engine.scheduler.submit(make_submit("second", next_turn(first, [1]), 5))
+    engine.scheduler.plan()
+    assert engine.scheduler.load().waiting == 0
+
+
+def test_cached_blocks_without_a_checkpoint_are_shared_and_not_written_again():
+    engine = crowded(blocks=80, drafter=Oracle(), draft_model=draft_model(3))
+    engine.scheduler.submit(make_submit("first", prompt(800) + prompt(200, 1), 100))
+    while not engine.outputs()["first", 0]:
+        engine.run(engine.scheduler.plan())
+    second = make_submit("second", prompt(800) + prompt(20, 2), 5)
+    engine.scheduler.submit(second)
+    engine.run(engine.scheduler.plan())
+    assert engine.scheduler.load().running == 2
+    assert engine.finish().outputs()["second", 0] == expected_output(second, 0)

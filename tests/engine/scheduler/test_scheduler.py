@@ -156,8 +156,8 @@ def test_a_fully_cached_prompt_runs_its_last_token_in_place_and_its_drafts_in_a_
     while (plan := engine.scheduler.plan()).spans:
         spans += plan.spans
         engine.run(plan)
-    assert (spans[0].start, len(spans[0].tokens), spans[0].is_cached) == (31, 1, True)
+    assert (spans[0].start, len(spans[0].tokens), spans[0].num_cached) == (31, 1, 1)
     assert list(spans[0].block_table) == engine.scheduler.pool.match(submit.hashes)
-    assert not any(span.is_cached for span in spans[1:])
+    assert not any(span.num_cached for span in spans[1:])
     assert engine.notices_of(Started)[-1].cached_tokens == 31
     assert engine.outputs()["b", 0] == expected_output(submit, 0)

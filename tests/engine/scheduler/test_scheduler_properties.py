@@ -102,7 +102,11 @@ class SchedulerMachine(RuleBasedStateMachine):
                     fetch.blocks, fetch.first * 16, tokens[fetch.first * 16 : end * 16]
                 )
                 self.scheduler.fetched(name, end)
+            self.deliver_checkpoint(self.requests[name], max(end, fetch.first))
             self.scheduler.end_fetch(name)
+
+    def deliver_checkpoint(self, submit, blocks):
+        pass
 
     @precondition(lambda self: self.copies)
     @rule(lost=st.sampled_from([0, 0, 0, 0, 2]), last=st.booleans())
@@ -206,6 +210,13 @@ class Hybrid(SchedulerMachine):
 
     def prompt(self, length, family):
         return (prompt(100, family // 2) + prompt(200, family))[: length * 2 + length // 50 * 25]
+
+    def deliver_checkpoint(self, submit, blocks):
+        states, end = self.scheduler.kv_cache.states, blocks // 4 * 64
+        if end and (slots := states.take(1)):
+            self.engine.states[slots[0]] = end - 1, submit.tokens[:end]
+            states.publish(slots[0], submit.hashes[end // 16 - 1])
+            states.unpin(slots)
 
     @invariant()
     def slots_are_pinned_by_their_users_alone(self):

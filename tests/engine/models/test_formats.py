@@ -1,6 +1,7 @@
 """Whole models in each quantized format, against transformers on the rounded weights."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from baton.hub.model_dir import weight_files
 from baton.models.layout import Layout
 from bench.quantize import FORMATS, quantize
 from cluster.config import Model
@@ -146,8 +148,8 @@ def test_random_weights_have_the_configs_format_in_every_layout(sources, tmp_pat
     assert (logits_of(spec, TOKENS, layout=Layout(tp=2)) - alone).abs().max() < 2e-4
 
 
-def check_real_weights(model, format, tmp_path):
-    spec = spec_of(quantize(Path(model.folder), tmp_path / "ours", format, tmp_path / "oracle"))
+def check_real_weights(folder, format, tmp_path):
+    spec = spec_of(quantize(Path(folder), tmp_path / "ours", format, tmp_path / "oracle"))
     tokens = list(range(1000, 1024))
     expected = their_logits(tmp_path / "oracle", tokens)
     assert (logits_of(spec, tokens) - expected).abs().max() < 5e-3
@@ -155,15 +157,28 @@ def check_real_weights(model, format, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model", "format"), [("smol", "fp8-block"), ("smol", "awq"), ("granite", "modelopt-nvfp4")]
-)
-def test_real_weights_match_transformers(request, tmp_path, model, format):
-    check_real_weights(request.getfixturevalue(model), format, tmp_path)
+@pytest.mark.parametrize("format", ["fp8-block", "awq"])
+def test_smollm2_matches_transformers(smol, tmp_path, format):
+    check_real_weights(smol.folder, format, tmp_path)
+
+
+@pytest.mark.slow
+def test_granites_first_two_layers_match_transformers(granite, tmp_path):
+    """All of its layers take over a minute."""
+    short = tmp_path / "short"
+    shutil.copytree(granite.folder, short, ignore=shutil.ignore_patterns("model*"))
+    tensors = {
+        n: t for path in weight_files(Path(granite.folder)) for n, t in load_file(path).items()
+    }
+    kept = {n: t for n, t in tensors.items() if not re.match(r"model\.layers\.(?![01]\.)", n)}
+    save_file(kept, short / "model.safetensors")
+    config = json.loads((short / "config.json").read_text()) | {"num_hidden_layers": 2}
+    (short / "config.json").write_text(json.dumps(config))
+    check_real_weights(short, "modelopt-nvfp4", tmp_path)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("model", ["smol", "granite"])
 def test_real_weights_match_transformers_in_every_format(request, tmp_path, model, format):
-    check_real_weights(request.getfixturevalue(model), format, tmp_path)
+    check_real_weights(request.getfixturevalue(model).folder, format, tmp_path)

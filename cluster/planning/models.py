@@ -36,6 +36,9 @@ _TURN_ENDS = {
     "kimi_k25": ["<|im_end|>"],
     "gpt_oss": ["<|return|>", "<|call|>"],
 }
+# These take no dtype or stop tokens from `text_config`, which may describe the model that they
+# were trained from. Another dtype would also change the fingerprint of their stored KV.
+_DESCRIBED_AT_TOP = ("kimi_k25", "idefics3")
 
 
 def resolve_model(model: Model, *, with_weights: bool = True) -> ModelSpec:
@@ -124,15 +127,23 @@ def fetch_with_bar(model: ModelSpec) -> None:
         fetch_model(model, show)
 
 
+def _levels(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """The config, and then its `text_config`, which alone has Qwen3.5's dtype and EOS token."""
+    text = config.get("text_config")
+    is_read = isinstance(text, dict) and config["model_type"] not in _DESCRIBED_AT_TOP
+    return [config, config["text_config"]] if is_read else [config]
+
+
 def _stored_dtype(config: dict[str, Any]) -> DType:
-    stored = config.get("dtype") or config.get("torch_dtype")
+    given = (level.get(key) for level in _levels(config) for key in ("dtype", "torch_dtype"))
+    stored = next(filter(None, given), None)
     return stored if stored in ("float16", "float32") else "bfloat16"
 
 
 def _stop_tokens(folder: Path, config: dict[str, Any], generation: dict[str, Any]) -> list[int]:
     """Collects EOS tokens from three files, as any may be the only one to name a turn's end."""
     tokens = set()
-    for given in (config.get("eos_token_id"), generation.get("eos_token_id")):
+    for given in (each.get("eos_token_id") for each in (*_levels(config), generation)):
         tokens |= set(given if isinstance(given, list) else [given])
     settings = read_json(folder / "tokenizer_config.json", required=False)
     name = settings.get("eos_token")

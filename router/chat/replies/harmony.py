@@ -8,6 +8,7 @@ The prompt ends before a header (`ThinkState.POSSIBLE`, or `CLOSED` if there may
 within the analysis (`CONTINUED`), or within the answer (`NONE`).
 """
 
+import re
 from collections.abc import Callable, Collection
 from functools import partial
 
@@ -34,6 +35,11 @@ from router.chat.tool_formats import HARMONY
 from router.request import Chat, Request
 
 _RECIPIENT, _FUNCTIONS = " to=", " to=functions."
+_READERS = (b"user", b"assistant", b"all")  # the recipients that are not tools
+_CHANNELS = (b"analysis", b"commentary", b"final")
+_HEADER_WORDS = (*_CHANNELS, _RECIPIENT.encode(), b" json", b" code")
+_ADDRESS = re.compile(_RECIPIENT.encode() + rb"([^\s\xff]*)")
+_MAX_STRAY_BYTES = 64  # in a header. With more, the model has left out `<|message|>`
 
 
 class HarmonySyntax:
@@ -113,10 +119,18 @@ class HarmonyParser:
         self._calls = ToolCallParser(HARMONY, encode, {})
         self._message, self._end = encode(MESSAGE), encode(END)
         self._ends = self._end, encode(START), encode(CHANNEL)
-        self._header_starts = *self._ends[1:], _RECIPIENT.encode()
+        self._start, self._channel = self._ends[1:]
+        self._header_starts = self._start, self._channel, _RECIPIENT.encode()
+        start, channel, constrain = (re.escape(encode(m)) for m in (START, CHANNEL, CONSTRAIN))
+        self._header_fields = re.compile(
+            rb"(?:%b(?:assistant|\w*)|%b| ?%b(?:%b)?| ?%b ?\w*)*"
+            % (start, _ADDRESS.pattern, channel, b"|".join(_CHANNELS), constrain)
+        )
         self._buffer, self._header = b"", bytearray()
         self._events: list[Event] = []
-        self.is_reasoning, self._has_content = think_state.is_open, False
+        self.is_reasoning = think_state.is_open
+        self._written: set[Channel] = set()
+        self._gap = b""  # goes before a message's text, if its channel already has some
         is_in_text = think_state in (ThinkState.NONE, ThinkState.CONTINUED)
         self._state: Callable[[], bool] = self._text if is_in_text else self._begin_message
 
@@ -128,8 +142,11 @@ class HarmonyParser:
         return events
 
     def end(self) -> list[Event]:
-        """Nothing is held back but an unfinished header, which is not text."""
-        return []
+        """Nothing is held back but a header. One that was merely cut short has no text."""
+        fields, text = self._split_header()
+        if not any(word.startswith(text) for word in _HEADER_WORDS):
+            self._begin_text(fields, text)
+        return self.push(b"")
 
     def _begin_message(self) -> bool:
         """Text with no header is content."""
@@ -142,22 +159,43 @@ class HarmonyParser:
         return True
 
     def _read_header(self) -> bool:
-        data, found = self._take(self._message)
+        data, found = self._take(self._message, *self._ends)
         self._header += data
-        if not found:
-            return False
-        header, self._header = bytes(self._header), bytearray()
-        if name := self._called_tool(header):
-            self._buffer = name + self._encode(HARMONY.after_name) + self._buffer
-            self._state = self._pass_to_calls
+        if found == self._message:
+            header = bytes(self._header)
+            if name := self._called_tool(header):
+                self._buffer = name + self._encode(HARMONY.after_name) + self._buffer
+                self._state, self._header = self._pass_to_calls, bytearray()
+            else:
+                self._begin_text(header)
             return True
-        # A message to a tool that the request lacks, such as `python`, is no answer to the user.
-        is_analysis = self._encode(f"{CHANNEL}analysis") in header
-        self.is_reasoning = is_analysis or _RECIPIENT.encode() in header
-        if self._has_content and not self.is_reasoning:
-            self._events.append(Text(Channel.CONTENT, b"\n\n"))
-        self._state = self._text
+        is_first_channel = found == self._channel and self._channel not in self._header
+        if found and (is_first_channel or (found == self._start and not self._header)):
+            self._header += found
+            return True
+        fields, text = self._split_header()
+        if not found and len(text) <= _MAX_STRAY_BYTES:
+            return False
+        self._begin_text(fields, text + (found or b""))
         return True
+
+    def _split_header(self) -> tuple[bytes, bytes]:
+        """The fields of a header that has no `<|message|>` so far, and the text after them."""
+        header = bytes(self._header)
+        fields = self._header_fields.match(header)
+        assert fields
+        if self._tools and _FUNCTIONS.encode() in fields[0]:  # a tool's name may have spaces
+            return header, b""
+        return fields[0], header[fields.end() :]
+
+    def _begin_text(self, header: bytes, text: bytes = b"") -> None:
+        # A message to a tool that the request lacks, such as `python`, is no answer to the user.
+        is_to_tool = any(name not in _READERS for name in _ADDRESS.findall(header))
+        channel = header.partition(self._channel)[2]
+        is_final = channel.startswith(b"final")
+        self.is_reasoning = channel.startswith(b"analysis") or (is_to_tool and not is_final)
+        self._buffer, self._header = text.lstrip() + self._buffer, bytearray()
+        self._state, self._gap = self._text, b"\n\n"
 
     def _called_tool(self, header: bytes) -> bytes | None:
         """A name may have spaces, so it is the longest that a space or a marker follows."""
@@ -167,11 +205,12 @@ class HarmonyParser:
 
     def _text(self) -> bool:
         data, found = self._take(*self._ends)
-        if data and not self.is_reasoning:
-            self._events.append(Text(Channel.CONTENT, data))
-            self._has_content = True
-        elif data and not self._has_content:  # every API gives the reasoning first
-            self._events.append(Text(Channel.REASONING, data))
+        channel = Channel.REASONING if self.is_reasoning else Channel.CONTENT
+        # Every API gives the reasoning first.
+        if data and not (self.is_reasoning and Channel.CONTENT in self._written):
+            self._events.append(Text(channel, self._gap * (channel in self._written) + data))
+            self._written.add(channel)
+            self._gap = b""
         if found:
             self._buffer = found.removeprefix(self._end) + self._buffer
             self._state, self.is_reasoning = self._begin_message, False

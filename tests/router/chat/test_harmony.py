@@ -188,10 +188,56 @@ def test_special_tokens_that_a_client_types_stay_text(encoder):
         ("<|channel|>analysis<|message|>Hm<|channel|>final<|message|>Yo", ("Hm", "Yo")),
         (f"<|channel|>final<|message|>Yo{NEXT}<|channel|>analysis<|message|>Hm", ("", "Yo")),
         (f"<|channel|>analysis<|message|>Hm{NEXT}<|channel|>fin", ("Hm", "")),
+        (" to=user<|channel|>final<|message|>Yo", ("", "Yo")),
+        ("<|channel|>final to=reader<|message|>Yo", ("", "Yo")),
+        ("<|channel|>commentary to=assistant<|message|>Yo", ("", "Yo")),
+        ("<|channel|>commentary to=users.find<|message|>{}", ("{}", "")),
+        ("<|channel|>analysis to=user<|message|>Hm", ("Hm", "")),
+        ("<|channel|>final Hello there", ("", "Hello there")),
+        ("<|channel|>final Set it to=5", ("", "Set it to=5")),
+        ("<|channel|>final <|constrain|>json{}", ("", "{}")),
+        ("<|channel|>final answer<|message|>Yo", ("", "Yo")),
+        (f"<|channel|>analysis Hm{NEXT}<|channel|>finalYo<|end|>", ("Hm", "Yo")),
+        ("<|channel|>analysis Hm<|channel|>final<|message|>Yo", ("Hm", "Yo")),
+        (f"<|channel|>analysis<|message|>Hm{NEXT} Yo", ("Hm", "Yo")),
+        (f"<|channel|>analysis<|message|>A{NEXT}<|channel|>analysis<|message|>B", ("A\n\nB", "")),
     ],
 )
 def test_without_a_grammar_neither_headers_nor_reasoning_become_content(encoder, text, reply):
     assert generate(encoder, text, Chat([ASK])) == (*reply, [])
+
+
+def deltas(encoder, text, chat):
+    """What the client has before the reply ends, and what the end adds."""
+    request = Request(prompt=chat, prompt_field="messages")
+    processor = encoder.reply_spec(request, encoder.encode(chat, "")).new_processor()
+    streamed, last = Delta(0), Delta(0)
+    for token in encoder.tokenizer.encode(text):
+        processor.push(token, streamed)
+    processor.end(last)
+    return streamed, last
+
+
+def test_a_long_answer_with_no_message_token_streams(encoder):
+    streamed, last = deltas(encoder, "<|channel|>final " + "Yo " * 40, Chat([ASK]))
+    assert (streamed.text, last.text) == ("Yo " * 40, "")
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>commentary to=functions.say it <|constrain|>json",
+        " to=functions.say it<|channel|>analysis code",
+        "<|channel|>final json",
+    ],
+)
+def test_a_header_that_is_cut_short_gives_no_text(encoder, header):
+    chat = Chat([ASK], tools=[{"function": {"name": "say it"}}])
+    tokens = encoder.tokenizer.encode(NEXT + header)
+    for end in range(1, len(tokens) + 1):
+        cut = b"".join(map(encoder.tokenizer.piece, tokens[:end])).decode()
+        streamed, last = deltas(encoder, "<|channel|>analysis<|message|>Hm" + cut, chat)
+        assert (streamed.reasoning + last.reasoning, streamed.text + last.text) == ("Hm", ""), cut
 
 
 FRAGMENTS = [*CONTROL, *TOKENS, "analysis", "final", " to=functions.read", " ", "{", "}", '"', "é"]

@@ -34,6 +34,7 @@ The results come back inside <function_results> tags. Each function is given wit
 
 # There is no turn for tool results: they follow the calls, and the assistant goes on after them.
 # The tag that opens or closes its reasoning comes right after a user's message or the results.
+# A client may have left the reasoning in the content, between its tags.
 _CONVERSATION = r"""
 {%- set at = namespace(last_user=-1, is_thinking=false) %}
 {%- for m in messages %}
@@ -57,8 +58,10 @@ _CONVERSATION = r"""
     {{- '\n<result>' ~ m.content ~ '</result>' }}
     {%- if next.role != 'tool' %}{{ '\n</function_results>' }}{% set lead = '\n\n' %}{% endif %}
   {%- elif m.role == 'assistant' %}
-    {%- if at.is_thinking %}{{ (m.reasoning_content or '') ~ '</think>' }}{% endif %}
-    {{- m.content }}
+    {%- set inline, _, content = m.content.rpartition('</think>') %}
+    {%- set reasoning = m.reasoning_content or inline.split('<think>')[-1] %}
+    {%- if at.is_thinking %}{{ reasoning ~ '</think>' }}{% endif %}
+    {{- content }}
     {%- if m.tool_calls %}
       {{- '\n\n<｜DSML｜function_calls>\n' }}
       {%- for call in m.tool_calls %}

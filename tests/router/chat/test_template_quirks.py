@@ -73,6 +73,24 @@ def test_deepseek_drops_reasoning_at_a_users_message_unless_it_is_kept(deepseek)
     assert begun.endswith("<｜Assistant｜><think>Hm</think>One, ")
 
 
+@pytest.mark.parametrize("thinking", [True, False])
+@pytest.mark.parametrize(
+    "content", ["<think>Hm</think>Yo", "\n<think>Hm</think>Yo", "Hm</think>Yo"]
+)
+def test_deepseek_finds_reasoning_that_was_left_in_the_content(deepseek, content, thinking):
+    for calls, rest, settings in [
+        ((), [MORE], {}),
+        ((), [MORE], {"keeps_reasoning": True}),
+        ((), [], {"continues": True}),
+        (CALLS, RESULTS, {}),
+    ]:
+        inline, apart = (
+            prompt(deepseek, ASK, message, *rest, thinking=thinking, **settings)
+            for message in (assistant(content, None, calls), assistant("Yo", "Hm", calls))
+        )
+        assert inline == apart
+
+
 def test_deepseeks_own_tool_instructions_are_read_and_not_run(tiny, tmp_path):
     spec, path = write_deepseek_v32(tiny, tmp_path), tmp_path / DEEPSEEK_ENCODING
     path.parent.mkdir()

@@ -132,7 +132,7 @@ class PromptEncoder:
         self, chat: Chat, field: str, cache: AccountCache, counter: TokenCounter
     ) -> Prompt:
         self._check_tools(chat, cache)
-        chat = normalized(chat, field, reasons=self.reasons)
+        chat = normalized(chat, field, self._format.features)
         tokenize = partial(self._tokenize, cache=cache, counter=counter)
         tokens, images = self.media.encode(chat, field, tokenize)
         think_state = self._think_state(chat, tokens)

@@ -28,7 +28,7 @@ from router.chat.prompts.chat_template import ChatTemplate
 from router.chat.prompts.jinja_format import JinjaFormat
 from router.chat.prompts.normalize import first_with_reasoning
 from router.chat.prompts.template_probe import Json, TemplateFeatures
-from router.chat.prompts.template_workarounds import one_call_each, parts_of, whole_tool
+from router.chat.prompts.template_workarounds import parts_of, whole_tool
 from router.chat.token_counter import TokenCounter
 from router.chat.tool_formats import HARMONY
 from router.errors import RequestError, invalid
@@ -55,7 +55,8 @@ class HarmonyFormat(JinjaFormat):
                 f"generation_config.json must list {ids[STOPS[0]]} and {ids[STOPS[1]]} "
                 f"({' and '.join(STOPS)}), and not {ids[END]} ({END})."
             )
-        return TemplateFeatures(tool_format=HARMONY, efforts=("low", "medium", "high"))
+        efforts = "low", "medium", "high"
+        return TemplateFeatures(tool_format=HARMONY, prints_parallel_calls=False, efforts=efforts)
 
     def _text(self, chat: Chat, counter: TokenCounter) -> str:
         if chat.variables.get("builtin_tools"):
@@ -72,7 +73,7 @@ class HarmonyFormat(JinjaFormat):
         texts = [self._head(messages[:system], self._masked(chat.tools, counter), variables)]
         if system:  # the head has its content, but not the tools that it loads
             messages[0] |= {"content": ""}
-        texts += self._turns(chat, list(one_call_each(messages)))
+        texts += self._turns(chat, messages)
         if last or variables.get("add_generation_prompt", True):
             texts.append(_reply_so_far(chat, last))
         return "".join(texts)
@@ -84,19 +85,22 @@ class HarmonyFormat(JinjaFormat):
 
     def _turns(self, chat: Chat, messages: list[Json]) -> Iterator[str]:
         first_kept, called = first_with_reasoning(chat, messages), None
+        names: dict[str, str] = {}  # of the tools, by the ids of their calls
         for index, message in enumerate(checked(messages)):
             role, text = message["role"], "".join(parts_of(message))
             if role == "assistant":
                 if index >= first_kept and (reasoning := message.get("reasoning_content")):
                     yield ASSISTANT + ANALYSIS + reasoning + END
-                calls = [call["function"] for call in message.get("tool_calls", ())]
+                calls = message.get("tool_calls", ())
                 if text or not calls:
                     yield ASSISTANT + (COMMENTARY if calls else FINAL) + text + END
                 for call in calls:
-                    called = call["name"]
-                    yield ASSISTANT + HARMONY.render([(called, call["arguments"] or "{}")])
+                    function = call["function"]
+                    called = names[call["id"]] = function["name"]
+                    yield ASSISTANT + HARMONY.render([(called, function["arguments"] or "{}")])
             elif role == "tool":
-                name = called or message.get("name") or "unknown"
+                name = names.get(message.get("tool_call_id", ""))
+                name = name or called or message.get("name") or "unknown"
                 yield f"{START}functions.{name} to=assistant{COMMENTARY}{text}{END}"
             elif text or role == "user":
                 yield (_USER if role == "user" else _DEVELOPER) + text + END

@@ -29,7 +29,7 @@ _OPENERS = {"user": "<|im_user|>", "assistant": "<|im_assistant|>"}
 
 
 class KimiFormat:
-    features = TemplateFeatures(tool_format=KIMI)
+    features = TemplateFeatures(tool_format=KIMI, prints_ids=True)
 
     def __init__(self, spec: ModelSpec, tokenizer: Vocabulary) -> None:
         self._tokenizer = tokenizer

@@ -2,20 +2,29 @@
 
 from dataclasses import replace
 
-from router.chat.prompts.template_probe import THINK, THINK_END, Json, history_switches
+from router.chat.prompts.template_probe import (
+    THINK,
+    THINK_END,
+    Json,
+    TemplateFeatures,
+    history_switches,
+)
 from router.chat.prompts.template_workarounds import parts_of
+from router.chat.prompts.tool_results import with_results_in_place
 from router.errors import invalid
 from router.request import Chat
 
 
-def normalized(chat: Chat, field: str, *, reasons: bool) -> Chat:
+def normalized(chat: Chat, field: str, features: TemplateFeatures) -> Chat:
     messages = _with_new_tools_only(chat)
     if chat.continues:
         last = messages[-1]
         if last["role"] != "assistant" or last.get("tool_calls") or len(messages) < 2:
             complaint = "to be continued, they must end in an assistant's reply with no tool calls"
             raise invalid(field, complaint)
-        messages[-1] = _to_continue(last, may_reason=reasons and not chat.is_instant)
+        messages[-1] = _to_continue(last, may_reason=features.reasons and not chat.is_instant)
+    # Results move here, before their images are collected, so that the images move with them.
+    messages = with_results_in_place(messages, features)
     keeps = chat.keeps_reasoning
     if any(chat.variables.get(name) is value for name, value in history_switches(True).items()):
         keeps = True

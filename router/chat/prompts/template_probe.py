@@ -52,6 +52,7 @@ class TemplateFeatures:
     prints_calls: bool = True
     prints_parallel_calls: bool = True
     prints_results: bool = True
+    prints_ids: bool = False  # so a result's call is clear wherever the result is
     takes_arguments_as_text: bool = True
     needs_null_content: bool = False  # in a message that has tool calls
     takes_first_system: bool = True
@@ -101,6 +102,7 @@ def probe(render: Render, source: str, forced: ToolFormatName | None) -> Templat
     later = render([*[_SYSTEM] * takes_first, _USER, _ANSWER, _LATER, _USER])
     return replace(
         features,
+        prints_ids=_prints_ids(render, features.tool_format),
         takes_first_system=takes_first,
         # DeepSeek-R1's template keeps only the last system message.
         takes_later_system="PROBE_LATER" in later and ("PROBE_SYSTEM" in later) == takes_first,
@@ -111,6 +113,15 @@ def probe(render: Render, source: str, forced: ToolFormatName | None) -> Templat
         answer_gap=answer_gap,
         efforts=_efforts(partial(render, [_USER], **on)),
     )
+
+
+def _prints_ids(render: Render, tool_format: ToolFormat | None) -> bool:
+    if tool_format and tool_format.has_ids:
+        return True
+    call_id = "PROBE0ID0"  # Mistral's templates insist on nine letters or digits
+    call = _CallForm(False, "").message()
+    call["tool_calls"][0]["id"] = call_id
+    return render([_USER, call, _RESULT | {"tool_call_id": call_id}]).count(call_id) > 1
 
 
 def _efforts(render: Callable[..., str]) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ template gets the same input as in transformers.
 
 import json
 from collections.abc import Iterator
-from itertools import groupby, zip_longest
+from itertools import groupby
 from typing import Any
 
 from router.chat.prompts.template_probe import Json, TemplateFeatures
@@ -30,8 +30,6 @@ def adapt_to_template(
     )
     if tool_format := features.tool_format:
         messages = [_with_loaded_tools(message, tool_format, features) for message in messages]
-        if not features.prints_parallel_calls:
-            messages = list(one_call_each(messages))
         if not features.prints_calls:
             messages = [_with_calls_inline(m, tool_format, features.call_gap) for m in messages]
         if not features.prints_results:
@@ -85,29 +83,6 @@ def _with_system(messages: list[Json], text: str) -> list[Json]:
     if messages[0]["role"] == "system":
         return [_appended(messages[0], "\n\n", text), *messages[1:]]
     return [{"role": "system", "content": text}, *messages]
-
-
-def one_call_each(messages: list[Json]) -> Iterator[Json]:
-    """Splits parallel calls into one assistant turn per call, each followed by its result."""
-    index = 0
-    while index < len(messages):
-        message, index = messages[index], index + 1
-        calls = message.get("tool_calls", ())
-        if len(calls) < 2:
-            yield message
-            continue
-        results = []
-        while index < len(messages) and messages[index]["role"] == "tool":
-            results.append(messages[index])
-            index += 1
-        order = {call["id"]: number for number, call in enumerate(calls)}
-        results.sort(key=lambda result: order.get(result.get("tool_call_id"), len(calls)))
-        for call, result in checked(zip_longest(calls, results)):
-            if call:
-                yield message | {"tool_calls": [call]}
-                message = {"role": "assistant", "content": ""}
-            if result:
-                yield result
 
 
 def _with_calls_inline(message: Json, tool_format: ToolFormat, gap: str) -> Json:

@@ -37,7 +37,12 @@ _WORDS = {
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "I32": torch.int32}
 _DTYPES |= dict.fromkeys(("U8", "F8_E4M3", "F8_E8M0"), torch.uint8)
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_NESTED = "model.language_model."
+# A decoder's prefix that a config calls for, and another one that exporters save it under.
+_OTHER_PREFIXES = (
+    ("model.", "model.language_model."),
+    ("model.language_model.", "model."),
+    ("language_model.model.", "language_model."),
+)
 _LAYER = re.compile(r"\.layers\.(\d+)\.")
 
 
@@ -65,10 +70,7 @@ class Checkpoint:
         paths = weight_files(model_dir)
         for path in paths:  # so that a damaged file is found before a long load
             self._tensors |= _read_header(path)
-        # transformers keeps this prefix when it saves only the text model of a multimodal one.
-        nested = {name: t for name, t in self._tensors.items() if name.startswith(_NESTED)}
-        for name, stored in nested.items():
-            self._tensors.setdefault(f"model.{name.removeprefix(_NESTED)}", stored)
+        self._prefixes = {name.partition("layers.")[0] for name in self._tensors}
         self._reader = Reader(paths)
 
     def read(
@@ -93,10 +95,10 @@ class Checkpoint:
         return values
 
     def has(self, name: str) -> bool:
-        return name in self._tensors
+        return self._get(name) is not None
 
     def describe(self, name: str) -> tuple[str, tuple[int, ...]] | None:
-        stored = self._tensors.get(name)
+        stored = self._get(name)
         return (stored.dtype, stored.shape) if stored else None
 
     def expect(self, name: str, values: tuple[int, ...]) -> None:
@@ -120,7 +122,7 @@ class Checkpoint:
         mtp = "".join(rf"(?!{arch.layers + index}\.)" for index in range(arch.draft_layers))
         wanted = f"(?!{arch.unread})" if arch.unread else ""
         # Scales for activations and for the KV cache have other names.
-        kinds = r"(q?weight|bias)[^.]*"
+        kinds = r"(q?weight|bias|_?pre_quant_scale)[^.]*"
         self.check_used(rf"{wanted}{re.escape(arch.prefix)}\.layers\.{mtp}\d+\..*\.{kinds}")
 
     def check_used(self, pattern: str) -> None:
@@ -132,8 +134,17 @@ class Checkpoint:
                 path = self._tensors[name].path
                 raise SetupError(f"{path} holds {name}, which config.json leaves out.")
 
+    def _get(self, name: str) -> _Stored | None:
+        """The first use of a prefix that the files lack gives their tensors that name too."""
+        for wanted, other in _OTHER_PREFIXES:
+            if name.startswith(wanted) and wanted not in self._prefixes and other in self._prefixes:
+                self._prefixes.add(wanted)
+                for own in [own for own in self._tensors if own.startswith(other)]:
+                    self._tensors.setdefault(wanted + own.removeprefix(other), self._tensors[own])
+        return self._tensors.get(name)
+
     def _find(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> _Stored:
-        if (stored := self._tensors.get(name)) is None:
+        if (stored := self._get(name)) is None:
             raise SetupError(self._missing_message(name))
         self._used.add(name)
         if stored.shape != shape and _is_view(stored, shape):

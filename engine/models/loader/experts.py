@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from baton.errors import SetupError
 from baton.models.moe import MoEConfig
 from baton.models.quantization import FOUR_BIT
 from engine.kernels.interface import Kernels
@@ -50,6 +51,8 @@ class _Projection:
     def __init__(self, weights: Weights, shard: ExpertShard, *, gated: bool) -> None:
         self.weights, self.shard, self.gated = weights, shard, gated
         config, stacked = shard.config, shard.config.names.stacked
+        if not stacked and not weights.has_matrix("experts.0.gate_proj.weight"):
+            stacked = "experts.gate_up_proj", "experts.down_proj"  # as transformers holds them
         self._stack = stacked[not gated] if stacked and weights.has_matrix(stacked[0]) else ""
         self._kinds = ("gate_proj", "up_proj") if gated else ("down_proj",)
         self._shape: tuple[int, ...] = config.size, shard.hidden
@@ -73,10 +76,7 @@ class _Projection:
         columns, size = self.shard.columns, self.shard.config.size
         region = Region(columns) if self.gated else Region(columns=columns)
         if not self._stack:
-            names = [f"experts.{index}.{kind}.weight" for index in batch for kind in self._kinds]
-            return self.weights.matrices(
-                [Part(n, region) for n in names], self._shape, self._storage
-            )
+            return self._from_modules(batch, region)
         if not self.gated:
             return self._from_stack(batch, region)
         rows = torch.arange(len(batch) * 2 * len(columns), device=self.weights.device)
@@ -105,6 +105,20 @@ class _Projection:
 
     def _unpaired(self, values: Tensor, batch: range) -> Tensor:
         return values.view(len(batch), len(self.shard.columns), 2).mT.flatten()
+
+    def _from_modules(self, batch: range, region: Region) -> Weight:
+        weights, shape = self.weights, self._shape
+        names = [f"experts.{index}.{kind}.weight" for index in batch for kind in self._kinds]
+        try:
+            return weights.matrices([Part(name, region) for name in names], shape, self._storage)
+        except SetupError as error:
+            for name in filter(weights.has_matrix, names):
+                if weights.storage(name, shape) != self._storage:
+                    raise SetupError(
+                        f"{weights.prefix}{name} is not stored as the first expert's matrix is, "
+                        f"but a layer's routed experts must share one format. {error}"
+                    ) from None
+            raise
 
     def _from_stack(self, batch: range, region: Region) -> Weight:
         if self._storage or not self.shard.config.interleaved:

@@ -148,7 +148,8 @@ class Weights:
 
         if storage.scheme.format == "int4" and not storage.values.transposed:
             for name in dict.fromkeys(name for name, _ in parts):
-                self.source.expect(f"{self.prefix}{name}_shape", shape)
+                if self.has(f"{name}_shape"):
+                    self.source.expect(f"{self.prefix}{name}_shape", shape)
         weight = read_scaled(read, storage, rows, columns, inputs)
         return weight if isinstance(weight, Scaled) else weight.to(self.dtype)
 

@@ -81,6 +81,17 @@ def test_a_listed_name_covers_whole_parts_of_a_modules_name():
     assert found == [None, NVFP4, None, NVFP4, None]
 
 
+def test_awq_lists_substrings_with_or_without_the_language_models_prefix():
+    ignored = ["shared_expert", "mlp.gate", "model.layers.1."]
+    scheme_of = read(
+        {"quant_method": "awq", "modules_to_not_convert": ignored}
+    ).quantization.scheme_of
+    modules = ["2.mlp.shared_experts.up_proj", "2.mlp.gate", "1.mlp.up_proj", "10.mlp.gate_proj"]
+    for prefix in ("model", "model.language_model"):
+        found = [bool(scheme_of(f"{prefix}.layers.{module}")) for module in modules]
+        assert found == [False, False, False, True]
+
+
 def test_a_table_of_every_expert_stays_small_enough_to_send():
     layers = {
         f"model.layers.1.mlp.experts.{n}.up_proj": {"quant_algo": "NVFP4"} for n in range(999)

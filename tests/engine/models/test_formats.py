@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from baton.errors import SetupError
 from baton.hub.model_dir import weight_files
 from baton.models.layout import Layout
 from bench.quantize import FORMATS, quantize
@@ -93,6 +94,27 @@ def test_kimi_in_nvfp4_matches_transformers(tmp_path):
     expected = kimi.oracle_logits(type(oracle).from_pretrained(tmp_path / "saved"), TOKENS)
     for layout in (Layout(), Layout(tp=2), Layout(tp=2, ep=2)):
         assert (logits_of(spec, TOKENS, layout=layout) - expected).abs().max() < 2e-4
+
+
+def test_experts_may_be_stacked_in_a_family_that_publishes_them_one_by_one(sources, tmp_path):
+    source = sources["deepseek_v3"]
+    AutoModelForCausalLM.from_pretrained(source).save_pretrained(
+        tmp_path, save_original_format=False
+    )
+    assert "model.layers.1.mlp.experts.down_proj" in load_file(tmp_path / "model.safetensors")
+    spec = spec_of(source)
+    assert torch.equal(
+        logits_of(replace(spec, folder=str(tmp_path)), TOKENS), logits_of(spec, TOKENS)
+    )
+
+
+def test_experts_of_one_layer_in_two_formats_are_refused(sources, tmp_path):
+    spec = spec_of(quantize(sources["deepseek_v3"], tmp_path, "fp8-block"))
+    path, name = tmp_path / "model-00001.safetensors", "model.layers.1.mlp.experts.5.up_proj.weight"
+    tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
+    save_file(tensors | {name: tensors[name].float()}, path)
+    with pytest.raises(SetupError, match=f"{name} .* must share one format"):
+        load_ranks(spec, Layout())
 
 
 def held_formats(spec, layout):

@@ -126,13 +126,37 @@ def test_a_tensor_that_does_not_suit_its_format_is_named(
         load(tmp_path, format, {name: t for name, t in tensors.items() if t is not None})
 
 
-def test_an_unread_column_order_is_refused_unless_the_family_has_no_use_for_it(tmp_path):
-    tensors = encode("w4a16")[0] | {f"{MODULE}.weight_g_idx": torch.zeros(INPUTS).int()}
+def test_int4_needs_no_tensor_with_its_shape(tmp_path):
+    tensors, rounded = encode("w4a16")
+    del tensors[f"{MODULE}.weight_shape"]
+    torch.testing.assert_close(dense(load(tmp_path, "w4a16", tensors)), rounded)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "stored"),
+    [
+        ("model", "model.language_model"),
+        ("model.language_model", "model"),
+        ("language_model.model", "language_model"),
+    ],
+)
+def test_a_decoder_is_found_and_checked_under_another_prefix(wanted, stored, tmp_path):
+    source = checkpoint(
+        tmp_path, {f"{stored}.layers.{n}.a.weight": torch.ones(2) * n for n in (0, 1)}
+    )
+    assert weights_of(source, "awq").get(f"{wanted}.layers.1.a.weight", 2).tolist() == [1, 1]
+    with pytest.raises(SetupError, match=r"holds .*layers\.0\."):
+        source.check_all_used(replace(architecture("awq"), prefix=wanted))
+
+
+@pytest.mark.parametrize("extra", ["weight_g_idx", "pre_quant_scale"])
+def test_a_tensor_that_would_change_the_product_is_refused_unless_unread(tmp_path, extra):
+    tensors = encode("w4a16")[0] | {f"{MODULE}.{extra}": torch.zeros(INPUTS).int()}
     source, arch = checkpoint(tmp_path, tensors), architecture("w4a16")
     weights_of(source, "w4a16").matrix(MODULE, OUTPUTS, INPUTS)
-    with pytest.raises(SetupError, match=r"holds .*weight_g_idx"):
+    with pytest.raises(SetupError, match=f"holds .*{extra}"):
         source.check_all_used(arch)
-    source.check_all_used(replace(arch, unread=r".*\.weight_g_idx"))
+    source.check_all_used(replace(arch, unread=f".*{extra}"))
 
 
 @pytest.mark.parametrize(

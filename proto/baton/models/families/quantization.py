@@ -80,21 +80,28 @@ class _Lists(Struct):
     exclude_modules: list[str] = []
 
 
-def _ignored(config: Config, *more: str) -> _Rules:
+def _ignored(config: Config, *more: str, substrings: bool = False) -> _Rules:
     lists = convert(config, _Lists)
     names = lists.modules_to_not_convert + lists.ignored_layers + lists.ignore
-    return _rules([*names, *lists.exclude_modules, *more], None)
+    return _rules([*names, *lists.exclude_modules, *more], None, substrings=substrings)
 
 
-def _rules(names: Iterable[str], scheme: Scheme | None) -> _Rules:
-    """A name is a regular expression after `re:`, or else a glob for a run of dotted parts."""
+def _rules(names: Iterable[str], scheme: Scheme | None, *, substrings: bool = False) -> _Rules:
+    """A name is a regular expression after `re:`, or else a glob for a run of dotted parts.
+
+    With `substrings`, a glob may also begin or end inside a part.
+    """
     patterns, globs = [], dict[str, None]()
     for name in names:
         if name.startswith("re:"):
             patterns.append(name[3:])
         else:
             # A layer's experts share a format, and a list may name tens of thousands of them.
-            glob = re.escape(re.sub(r"\.experts\.\d+\b.*", ".experts", name))
+            glob = re.sub(
+                r"\.experts\.\d+\b.*", ".experts", name if substrings else name.strip(".")
+            )
+            glob = re.escape(glob.replace("model.language_model.", "model."))
+            glob = re.sub(r"^model\\\.", lambda _: r"model\.(language_model\.)?", glob)
             globs[glob.replace(r"\*", ".*")] = None
     for pattern in patterns:
         try:
@@ -102,7 +109,9 @@ def _rules(names: Iterable[str], scheme: Scheme | None) -> _Rules:
         except re.error as error:
             raise SetupError(f"{pattern!r} is no regular expression: {error}") from None
     if globs:
-        patterns.append(rf"(.*\.)?({'|'.join(globs)})(\.|$)")
+        # Even as a substring, `mlp.gate` stands for the MoE gate and not for `mlp.gate_proj`.
+        before, after = (".*", "(?!_proj)") if substrings else (r"(.*\.)?", r"(\.|$)")
+        patterns.append(f"{before}({'|'.join(globs)}){after}")
     return [(pattern, scheme) for pattern in patterns]
 
 
@@ -138,7 +147,7 @@ def _read_awq(config: Config) -> _Rules:
             "supported; Baton reads 4 bits with zero points, packed for gemm"
         )
     scheme = Scheme("int4", (1, max(awq.group_size, 0)), zeros=True)
-    return [*_ignored(config, "lm_head"), ("", scheme)]
+    return [*_ignored(config, "lm_head", substrings=True), ("", scheme)]
 
 
 class _ModelOptLayer(Struct):

@@ -188,6 +188,7 @@ class Pulls:
         pull.read_seconds += read.seconds
         if read.is_state and self._states is not None:
             self._states.publish(read.local[0], pull.lease.hashes[read.start - 1])
+            self._states.promote(read.local)  # so that it lasts until its request is admitted
             self._states.unpin(read.local)
             self.states_received += 1
             self._requests.fetched(request, read.start)

@@ -25,6 +25,7 @@ class BlockPool:
     def __init__(self, size: int, cached: Sequence[tuple[int, bytes]] = (), dcp: int = 1) -> None:
         """`size` is a multiple of `dcp`. `cached` lists blocks with contents, oldest first."""
         self.size, self.dcp = size, dcp
+        self.promoted_ratio = size  # the most promoted cached blocks for each normal one
         self._hash_of = dict(cached)
         self._block_of = {block_hash: block for block, block_hash in cached}
         # Stacks, so that memory which was never needed is never touched.
@@ -191,7 +192,7 @@ class BlockPool:
 
     def _evict(self) -> None:
         normal, promoted, demoted = self._cached
-        evicts_promoted = not normal or (
+        evicts_promoted = len(promoted) > self.promoted_ratio * len(normal) or (
             bool(promoted)
             and next(iter(promoted.values())) + _PROMOTION * self.size < next(iter(normal.values()))
         )

@@ -8,7 +8,7 @@ from baton.blocks import BLOCK_TOKENS, CHECKPOINT_TOKENS
 from baton.hashing import checkpoints_near
 from baton.messages import Submit
 from engine.scheduler.offload import OffloadManager
-from engine.scheduler.sequence import BaseSequence
+from engine.scheduler.sequence import BaseSequence, Sequence
 
 _DEAR_TOKENS = 1024  # a checkpoint that saves as many outlasts a flood of short requests
 
@@ -18,6 +18,8 @@ class CheckpointCache:
 
     def __init__(self, offload: OffloadManager) -> None:
         self._pool, self._offload = offload.pool, offload
+        # Turns leave promoted dead ends, which must not crowd out the first turns of new sessions.
+        self._pool.promoted_ratio = 3
         # Both map a slot to its hash, so an entry lapses when its slot is reused.
         self._forks: dict[int, bytes] = {}  # where several prompts part
         self._questions: dict[int, bytes] = {}  # the ends of prompts that began a tool loop
@@ -52,7 +54,7 @@ class CheckpointCache:
                 self._pool.unpin([slot])
                 self._offload.save([_hash_at(sequence, end)])
             # This may be a side request, such as for a title, whose session goes on from `start`.
-            elif not start - CHECKPOINT_TOKENS <= end <= start:
+            elif isinstance(sequence, Sequence) and not start - CHECKPOINT_TOKENS <= end <= start:
                 self.demote(sequence, end)
         return sorted(kept & held.keys())
 
@@ -61,6 +63,8 @@ class CheckpointCache:
             return [end for end, slot in held.items() if marks.get(slot) == _hash_at(sequence, end)]
 
         submit, ends = sequence.submit, prompt_ends(sequence)
+        if not isinstance(submit, Submit):  # a prefetch cannot tell why its checkpoint was kept
+            sequence.forks |= ends
         is_question = isinstance(submit, Submit) and submit.max_tokens and not submit.in_tool_loop
         for marks, own in ((self._forks, sequence.forks), (self._questions, is_question and ends)):
             marks |= {held[end]: _hash_at(sequence, end) for end in own or () if end in held}

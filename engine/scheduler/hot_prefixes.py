@@ -15,7 +15,7 @@ class HotPrefixes:
     """The latest turn of each recent session, and other recent prompts that hit the cache."""
 
     def __init__(self) -> None:
-        self._prefixes: OrderedDict[bytes, tuple[CachedPrefix, list[int]]] = OrderedDict()
+        self._prefixes: OrderedDict[bytes, CachedPrefix] = OrderedDict()
 
     def add(self, submit: Submit | Prefetch, hashes: list[bytes], checkpoints: list[int]) -> None:
         """With a state, `checkpoints` counts the blocks before each one that should move too."""
@@ -23,19 +23,17 @@ class HotPrefixes:
             return
         key = next(iter(submit.sessions), hashes[-1])
         self._prefixes.pop(key, None)
-        self._prefixes[key] = CachedPrefix(submit.root, hashes, submit.sessions), checkpoints
+        self._prefixes[key] = CachedPrefix(submit.root, hashes, submit.sessions, checkpoints[:-1])
         if len(self._prefixes) > _MAX_PREFIXES:
             self._prefixes.popitem(last=False)
 
     def cached_in(self, pool: BlockPool) -> list[CachedPrefix]:
         """Newest first. A prefix without a session is left out if a newer one contains it."""
         prefixes, seen = [], set[bytes]()
-        for prefix, checkpoints in reversed(self._prefixes.values()):
+        for prefix in reversed(self._prefixes.values()):
             hashes = prefix.hashes[: len(pool.match(prefix.hashes))]
             if hashes and (prefix.sessions or hashes[-1] not in seen):
                 prefixes.append(replace(prefix, hashes=hashes))
-                # A transfer carries only its prefix's last checkpoint.
-                prefixes += [CachedPrefix(prefix.root, hashes[:end]) for end in checkpoints[:-1]]
                 seen.update(hashes)
             if len(seen) >= _MAX_POOL_SHARE * pool.size:
                 break

@@ -100,6 +100,8 @@ class OffloadManager:
         self.failures += num_copied < len(copy.indices)
         if copy.is_load:
             self.blocks_loaded += num_copied
+            if copy.is_state:  # so that it lasts until its request is admitted
+                self.pool.promote(copy.blocks)
             for index in copy.indices[num_copied:]:
                 tier.forget(copy.hashes[index])
         else:

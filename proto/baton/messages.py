@@ -333,6 +333,7 @@ class CachedPrefix(Struct, array_like=True):
     root: bytes
     hashes: list[bytes]
     sessions: dict[bytes, float] = {}  # the sessions that use it
+    checkpoints: list[int] = []  # the blocks before each earlier checkpoint that should move too
 
 
 class Frame(Struct, array_like=True):

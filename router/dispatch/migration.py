@@ -123,16 +123,15 @@ class Migrations:
             if not peers:
                 return
             target = max(peers, key=_unused_blocks)
-            self._continue(_Migration(source, target, deque([prefixes.popleft()])), now)
+            self._continue(_Migration(source, target, _transfers([prefixes.popleft()])), now)
 
     def _begin(self, state: RequestState, old: WorkerView, new: WorkerView, now: float) -> None:
         state.migrated_at, fingerprint = now, old.info.fingerprint
         prefixes = state.prefixes(fingerprint) if new.info.fingerprint == fingerprint else []
         if prefixes and old.info.state_bytes:  # the next turn may go on from the prompt's end
-            root, hashes = prefixes[0].root, prefixes[0].hashes
             ends = checkpoints_near(len(state.submit.tokens))
-            prefixes[:0] = (CachedPrefix(root, hashes[: end // BLOCK_TOKENS]) for end in ends)
-        self._continue(_Migration(old, new, deque(prefixes), state), now)
+            prefixes[0].checkpoints = sorted(end // BLOCK_TOKENS for end in ends)
+        self._continue(_Migration(old, new, _transfers(prefixes), state), now)
 
     def _continue(self, migration: _Migration, now: float) -> None:
         """Copies the next prefix, or after the last one resumes the request on the target."""
@@ -165,6 +164,15 @@ class Migrations:
             sessions={key: at + _NEWER for key, at in prefix.sessions.items()},
             is_background=bool(migration.state and migration.state.is_background),
         )
+
+
+def _transfers(prefixes: list[CachedPrefix]) -> deque[CachedPrefix]:
+    """A transfer carries only its last checkpoint, so each earlier one gets a prefix of its own."""
+    transfers = deque[CachedPrefix]()
+    for prefix in prefixes:
+        transfers += (CachedPrefix(prefix.root, prefix.hashes[:end]) for end in prefix.checkpoints)
+        transfers.append(prefix)
+    return transfers
 
 
 def _as_decode(state: RequestState) -> Decode:

@@ -259,22 +259,34 @@ async def test_a_draining_worker_hands_a_stream_over_with_its_checkpoint(load, f
 @WITH_STATE
 async def test_a_drained_session_keeps_its_prompts_checkpoint_beside_its_replys(load, family):
     """The next turn needs the first if its template drops the reasoning."""
-    async with Rig(group(load(family), "decode", replicas=2)) as rig:
+    async with Rig(group(load(family), "decode", replicas=3)) as rig:
         session = {"x-session-affinity": "a"}
         await ask(rig, headers=session)
-        new, old = sorted(rig.workers.values(), key=lambda worker: worker.load().blocks_cached)
+        *others, old = sorted(rig.workers.values(), key=lambda worker: worker.load().blocks_cached)
         old.commands.drain()
-        await eventually(lambda: new.load().states_cached >= 2 and new.scheduler.is_idle)
+        await eventually(lambda: sorted(new.load().states_cached for new in others) == [0, 3])
         await rig.drained()
         await rig.stop(next(name for name, worker in rig.workers.items() if worker is old))
-        await eventually(lambda: len(rig.service.fleet.workers) == 1)
+        await eventually(lambda: len(rig.service.fleet.workers) == 2)
         assert (await ask(rig, [*PROMPT, *prompt(9, 1)], headers=session))[0] == 256
 
 
-@pytest.mark.parametrize("mtp", [False, pytest.param(True, marks=slow)])
-async def test_running_cached_blocks_again_for_a_state_changes_no_bit(load, mtp):
-    model, forked = load("qwen3_5", mtp=mtp), PROMPT[:200] + prompt(40, 1)
+@slow
+@pytest.mark.parametrize(("family", "mtp"), [("gpt_oss", False), ("qwen3_5", True)])
+async def test_running_cached_blocks_again_for_a_state_changes_no_bit(load, family, mtp):
+    model, forked = load(family, mtp=mtp), PROMPT[:200] + prompt(40, 1)
     async with Rig(group(model, "decode", draft_tokens=3)) as rig:
         await ask(rig)
         assert await ask(rig, forked) == (0, await undisturbed(model, forked))
         assert (await ask(rig, forked[:220]))[0] == 192 - mtp
+
+
+@slow
+async def test_a_burst_of_hand_overs_keeps_its_checkpoints_in_a_pool_full_of_sessions(load):
+    model = load("qwen3_5")
+    async with Rig(group(model, "prefill"), group(model, "decode", state_slots=16)) as rig:
+        for n in range(16):
+            await ask(rig, prompt(70, n + 1), max_tokens=1, headers={"x-session-affinity": str(n)})
+        computed = count_computed(rig)
+        await asyncio.gather(*(ask(rig, prompt(400, -n - 99), max_tokens=1) for n in range(6)))
+        assert computed.pop() == 6 * 400

@@ -3,7 +3,7 @@
 import pytest
 
 from baton.messages import Started
-from tests.support.fake_engine import Engine, Oracle, draft_model, expected_output
+from tests.support.fake_engine import Engine, Oracle, draft_model, expected_output, prefetch
 from tests.support.submits import make_submit, prompt
 
 
@@ -22,11 +22,14 @@ def serve(engine, *submits):
     return [cached[submit.request] for submit in submits]
 
 
-def crowded(slots=8, blocks=512, **options):
+def crowded(slots=8, blocks=512, sessions=None, **options):
     """Every slot already has a checkpoint, as in a worker that has run for a while."""
     engine = Engine(blocks=blocks, slots=slots, **options)
     for name in range(slots):
-        serve(engine, make_submit(f"old {name}", prompt(90, f"old {name}"), 1))
+        serve(
+            engine,
+            make_submit(f"old {name}", prompt(90, f"old {name}"), 1, sessions=sessions or {}),
+        )
     return engine
 
 
@@ -149,3 +152,24 @@ def test_cached_blocks_without_a_checkpoint_are_shared_and_not_written_again():
     engine.run(engine.scheduler.plan())
     assert engine.scheduler.load().running == 2
     assert engine.finish().outputs()["second", 0] == expected_output(second, 0)
+
+
+def test_a_new_unnamed_session_is_not_crowded_out_by_old_named_ones():
+    engine, first = crowded(16, sessions={b"s": 0}), make_submit("first", prompt(300), 5)
+    serve(engine, first)
+    serve(engine, make_submit("other", prompt(100, 1), 1))
+    assert serve(engine, make_submit("second", next_turn(first, [1]), 1)) == [256]
+
+
+def test_prefetches_of_one_sessions_checkpoints_do_not_demote_each_other():
+    engine, tokens = crowded(16), prompt(640)
+    serve(engine, make_submit("first", tokens, 0, shared_tokens=128))
+    states, hashes = engine.scheduler.kv_cache.states, prefetch("", tokens).hashes
+    (slot,) = states.take(1)  # as a pull leaves it
+    states.publish(slot, hashes[19])
+    states.unpin([slot])
+    for end in (320, 640):
+        engine.scheduler.prefetch(prefetch(str(end), tokens[:end]))
+        engine.finish()
+    serve(engine, make_submit("other", prompt(100, 1), 1))
+    assert all(hashes[end // 16 - 1] in states for end in (128, 320, 640))

@@ -8,7 +8,8 @@ from baton.specs import ModelSpec
 
 _MIN_BLOCKS, _MIN_SLOTS = 2, 4
 _SESSION_TOKENS = 24_576  # a typical agent's context, at which both pools should fill together
-_SESSION_CHECKPOINTS = 3  # at the end of its prompt, at the end of its reply, and at a fork
+# The ends of its prompt and its reply, where it resumed, where its tool loop began, and a dead end.
+_SESSION_CHECKPOINTS = 5
 _RUNNING_SLOTS = 2  # a sequence's own state, and a checkpoint that is being made of it
 # Short requests need slots and few blocks. To fill their batch, states may take this share.
 _BATCH_SHARE = 1 / 3

@@ -46,7 +46,7 @@ def share(group):
 @pytest.mark.parametrize("layout", [{}, {"tp": 2}, {"tp": 8, "dcp": 2}], ids=str)
 def test_both_pools_fill_together_with_typical_sessions_and_use_the_memory(layout):
     group = plan(kv_memory="40GiB", max_running=4, **layout)
-    assert group.state_slots / 4 == pytest.approx(group.worker_blocks * 16 / 24_576, rel=0.03)
+    assert group.state_slots / 6 == pytest.approx(group.worker_blocks * 16 / 24_576, rel=0.03)
     used = PoolSizes(group.kv_blocks, group.state_slots + 1).bytes(HYBRID, group.layout)
     assert 0 <= 40 * GIB - used < HYBRID.kv.block_bytes
 
@@ -54,7 +54,8 @@ def test_both_pools_fill_together_with_typical_sessions_and_use_the_memory(layou
 def test_slots_grow_for_a_batch_of_short_requests_up_to_a_third_of_the_pool():
     cheap = replace(drafted(WINDOWED, None), max_context=100_000)
     assert plan(cheap, kv_memory="16MiB", max_running=64).state_slots == 128
-    assert 0.32 < share(plan(kv_memory="40GiB", max_running=256)) <= 1 / 3
+    slots = plan(cheap, kv_memory="16MiB", max_running=256).state_slots
+    assert 0.32 < slots * cheap.state.block_bytes / (16 << 20) <= 1 / 3
 
 
 def test_slots_give_way_only_to_a_context_that_was_asked_for():
@@ -65,14 +66,14 @@ def test_slots_give_way_only_to_a_context_that_was_asked_for():
         plan(max_context=262_144, kv_memory="16.5GiB")
 
 
-def test_tiers_keep_three_checkpoints_a_session():
+def test_tiers_keep_five_checkpoints_a_session():
     group = plan(kv_memory="4GiB", kv_host_memory="100GiB", kv_disk="1000GiB", tp=2)
     tiers = {
         100: (group.host_blocks, group.host_states),
         1000: (group.disk_blocks, group.disk_states),
     }
     for size, (blocks, states) in tiers.items():
-        assert states / 3 == pytest.approx(blocks * 16 / 24_576, rel=0.02)
+        assert states / 5 == pytest.approx(blocks * 16 / 24_576, rel=0.02)
         assert size - 0.01 < PoolSizes(blocks, states).bytes(HYBRID, Layout()) / GIB <= size
     assert group.host_bytes > 108 * GIB
 

@@ -45,8 +45,8 @@ class HybridCacheManager(KVCacheManager):
         super().__init__(pool, offload)
         self.states, self._state_offload = state_offload.pool, state_offload
         self.max_sequences = max(1, int(_RUNNING_SHARE * self.states.size))
-        # Spare checkpoints bound what a preemption costs. They take no more
-        # memory than the blocks between them, and cut no more than one step each.
+        # Spare checkpoints bound what a preemption costs. They take no more memory than the blocks
+        # between them, and cut no more than one step each.
         least = max(_MIN_SPACING, state_offload.entry_blocks * BLOCK_TOKENS)
         self._spacing = _rounded_up(_rounded_up(least, step_tokens), CHECKPOINT_TOKENS)
         self._running: dict[BaseSequence, _Running] = {}

@@ -147,7 +147,9 @@ class Exchange:
         checksums, began = None, time.monotonic()
         if connected := self._holders.get(read.holder):
             hello = (read.is_state and connected[1].states) or connected[1]
-            checksums = await self._shards_of(read.is_state).read(hello, read.remote, read.local)
+            checksums = await self._shards.select(read.is_state).read(
+                hello, read.remote, read.local
+            )
         if checksums:
             read.seconds = time.monotonic() - began
             self._on_read(self._state_blocks if read.is_state else len(checksums), read.seconds)
@@ -161,13 +163,10 @@ class Exchange:
         key = message.attachment
         if key and self._attachments and (data := self._attachments.attachment(key)):
             reader.send(Attachment(key, data))
-        checksums = await self._shards_of(message.is_state).checksums(blocks)
+        checksums = await self._shards.select(message.is_state).checksums(blocks)
         reader.send(Confirmed(message.request, checksums))
         ((message.is_state and self._states) or self._store).unpin(blocks)
         self._on_change()
-
-    def _shards_of(self, is_state: bool) -> Shards:
-        return (is_state and self._shards.states) or self._shards
 
     def _spawn(self, work: Coroutine) -> None:
         task = asyncio.create_task(work)

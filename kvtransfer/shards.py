@@ -32,6 +32,10 @@ class Shards:
         self.hello: Hello = Hello(pools, self.states.hello if self.states else None)
         self.is_on_gpu = agents[0].pool.gpu is not None
 
+    def select(self, is_state: bool) -> "Shards":
+        """Returns the shards of the state pool, or those of the block pool."""
+        return self.states if is_state and self.states else self
+
     async def read(
         self, holder: Hello, remote: Sequence[int], local: Sequence[int]
     ) -> list[bytes] | None:

@@ -10,7 +10,7 @@ from baton.messages import Submit
 from engine.scheduler.offload import OffloadManager
 from engine.scheduler.sequence import BaseSequence, Sequence
 
-_DEAR_TOKENS = 1024  # a checkpoint that saves as many outlasts a flood of short requests
+_PROMOTED_TOKENS = 1024  # a checkpoint after this many tokens outlasts a flood of short requests
 
 
 class CheckpointCache:
@@ -22,7 +22,7 @@ class CheckpointCache:
         self._pool.promoted_ratio = 3
         # Both map a slot to its hash, so an entry lapses when its slot is reused.
         self._forks: dict[int, bytes] = {}  # where several prompts part
-        self._questions: dict[int, bytes] = {}  # the ends of prompts that began a tool loop
+        self._user_turns: dict[int, bytes] = {}  # the ends of prompts that a user's message ends
 
     def publish(self, sequence: BaseSequence, end: int, slot: int) -> None:
         """It is promoted while its sequence runs, or that one's later ones might evict it."""
@@ -49,8 +49,10 @@ class CheckpointCache:
         for end, slot in held.items():
             if end in kept:
                 self._pool.pin([slot])  # which makes it the most recently used
-                is_dear = sequence.is_promoted or end >= _DEAR_TOKENS
-                (self._pool.promote if is_dear else self._pool.reset_priority)([slot])
+                if sequence.is_promoted or end >= _PROMOTED_TOKENS:
+                    self._pool.promote([slot])
+                else:
+                    self._pool.reset_priority([slot])
                 self._pool.unpin([slot])
                 self._offload.save([_hash_at(sequence, end)])
             # This may be a side request, such as for a title, whose session goes on from `start`.
@@ -62,18 +64,21 @@ class CheckpointCache:
         def marked(marks: dict[int, bytes]) -> list[int]:
             return [end for end, slot in held.items() if marks.get(slot) == _hash_at(sequence, end)]
 
+        def mark(marks: dict[int, bytes], ends: set[int]) -> None:
+            marks.update({held[end]: _hash_at(sequence, end) for end in ends if end in held})
+
         submit, ends = sequence.submit, prompt_ends(sequence)
+        mark(self._forks, sequence.forks)
         if not isinstance(submit, Submit):  # a prefetch cannot tell why its checkpoint was kept
-            sequence.forks |= ends
-        is_question = isinstance(submit, Submit) and submit.max_tokens and not submit.in_tool_loop
-        for marks, own in ((self._forks, sequence.forks), (self._questions, is_question and ends)):
-            marks |= {held[end]: _hash_at(sequence, end) for end in own or () if end in held}
+            mark(self._forks, ends)
+        elif submit.max_tokens and not submit.in_tool_loop:
+            mark(self._user_turns, ends)
         # Templates drop a tool loop's reasoning once it has ended, which changes all but its start.
-        question = marked(self._questions)[-2:]
-        question = [end for end in question if end >= question[-1] - CHECKPOINT_TOKENS]
+        turns = marked(self._user_turns)
+        last_turn = [end for end in turns[-2:] if end >= turns[-1] - CHECKPOINT_TOKENS]
         forks = marked(self._forks)  # the first is usually the system prompt's
         latest = checkpoints_near(sequence.num_tokens) | {max(held, default=0)}
-        return {*forks[:1], *forks[-1:], *question, *ends, *latest}
+        return {*forks[:1], *forks[-1:], *last_turn, *ends, *latest}
 
 
 def prompt_ends(sequence: BaseSequence) -> set[int]:

@@ -109,8 +109,7 @@ class BaseSequence:
             return None
         self.has_started, hit, before = True, self.num_computed_tokens, self.num_cached_before_fetch
         cached = hit if before is None else min(before, hit)
-        fetched, (loaded, tier) = min(self.num_fetched_tokens, hit), self.loaded
-        return Started(self.submit.request, cached, fetched, loaded, tier)
+        return Started(self.submit.request, cached, min(self.num_fetched_tokens, hit), *self.loaded)
 
     def reset(self) -> None:
         self.epoch += 1

@@ -68,7 +68,7 @@ class OffloadWorker:
         began = time.monotonic()
         deadline = asyncio.get_running_loop().call_later(self._timeout, self._time_out, copy)
         try:
-            num_copied = await ((copy.is_state and self._shards.states) or self._shards).copy(job)
+            num_copied = await self._shards.select(copy.is_state).copy(job)
         finally:
             deadline.cancel()
         self._core.end_copy(copy, num_copied, time.monotonic() - began)

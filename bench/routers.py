@@ -26,7 +26,7 @@ from bench.simulator.policies import POLICIES
 from bench.simulator.profiles import PROFILES
 from cluster.client import fetch_status
 from cluster.config import DEFAULT_MODEL
-from cluster.hardware.machine import free_ports
+from cluster.hardware.machine import reserve_ports
 
 _PROFILE, _WORKERS, _RATE, _ROUNDS = PROFILES["smollm-cpu"], 2, 2.0, 5
 _FLOOD = 1000  # all sessions start at once, so that the cluster and not the load sets the pace
@@ -88,13 +88,13 @@ def _cluster(workers: int) -> Iterator[str]:
     group = {"role": "decode", "replicas": workers, "threads": 1, "kv_memory": memory}
     wanted = {"ttft": targets.ttft, "inter_token": targets.inter_token}
     model = {"source": DEFAULT_MODEL, "targets": wanted, "groups": [group]}
-    with launched(["--grpc-port", str(free_ports(1)[0])], model=model) as (_, url):
+    with launched(["--grpc-port", str(reserve_ports(1)[0])], model=model) as (_, url):
         yield url
 
 
 @contextmanager
 def _smg(program: str, workers: list[str]) -> Iterator[str]:
-    port, metrics = map(str, free_ports(2))
+    port, metrics = map(str, reserve_ports(2))
     command = [program, "launch", "--policy", "cache_aware", *_SMG_BALANCE]
     command += ["--worker-urls", *workers]
     command += ["--host", "127.0.0.1", "--port", port, "--log-level", "error"]

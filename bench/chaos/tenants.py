@@ -16,7 +16,7 @@ from bench.common.launched import launched
 from bench.common.load import Target
 from bench.common.workload import words
 from cluster.client import Client
-from cluster.hardware.machine import free_ports
+from cluster.hardware.machine import reserve_ports
 from router.accounts.authenticator import POLL_SECONDS
 from router.accounts.keys import create_key, id_of
 from router.batch.revocation import revoke
@@ -85,7 +85,7 @@ class Tenants:
 @contextmanager
 def two_tenants(model: dict[str, Any], folder: Path, **cluster: Any) -> Iterator[Tenants]:
     """`model` has keys of a cluster file's model, and `cluster` of its top level."""
-    (grpc_port,) = free_ports(1)
+    (grpc_port,) = reserve_ports(1)
     flags = ["--grpc-port", str(grpc_port), "--drain-seconds", str(DRAIN_SECONDS)]
     entry = model | {"name": "subject", "groups": [{"role": "decode"}]}
     with launched(flags, state=str(folder), model=entry, cluster=cluster) as (pid, url):

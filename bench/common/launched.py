@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.client import url_for
-from cluster.hardware.machine import free_ports
+from cluster.hardware.machine import reserve_ports
 
 _BATON = (str(Path(sys.executable).with_name("baton")),)
 
@@ -26,7 +26,7 @@ def launched(
     speculate: bool = False,
 ) -> Iterator[tuple[int, str]]:
     """Runs `baton serve`, and yields its process id and URL once it is ready."""
-    port = free_ports(1)[0]
+    port = reserve_ports(1)[0]
     command = [*program, "serve", "--port", str(port)]
     command += ["--device", "cpu"]  # `arguments` may override this
     # A small model's greedy text soon repeats, which would flatter speculative decoding.

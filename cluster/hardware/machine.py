@@ -61,14 +61,6 @@ def check_port(host: str, port: int, setting: str) -> str:
         ) from None
 
 
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        probes = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for probe in probes:
-            probe.bind(("127.0.0.1", 0))
-        return [probe.getsockname()[1] for probe in probes]
-
-
 def hold_port(
     address: str = "127.0.0.1", port: int = 0, option: int = socket.SO_REUSEADDR
 ) -> socket.socket:
@@ -83,3 +75,15 @@ def hold_port(
         holder.bind(where)
         stack.pop_all()
     return holder
+
+
+def reserve_ports(count: int) -> list[int]:
+    """Returns ports for servers that are yet to start, held until this process ends.
+
+    A port that is merely free may go to another process while its server is starting.
+    """
+    holders = [hold_port() for _ in range(count)]
+    ports = [holder.getsockname()[1] for holder in holders]
+    for holder in holders:
+        holder.detach()
+    return ports

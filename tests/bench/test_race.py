@@ -21,7 +21,7 @@ from bench.gpu.race.rows import Work, parse_row
 from bench.gpu.race.servers import Command, as_ready, baton_command, started, vllm_command
 from bench.gpu.race.weights import write_weights
 from cluster.config import load_config
-from cluster.hardware.machine import free_ports
+from cluster.hardware.machine import reserve_ports
 from tests.support.paths import ROOT
 from tests.support.rig import Rig, group
 from tests.support.server import Server
@@ -79,7 +79,7 @@ def test_both_servers_get_the_same_limits_and_baton_its_extra_keys(tmp_path):
 
 
 def test_a_server_that_stops_or_a_taken_port_is_reported_at_once(tmp_path):
-    (port,) = free_ports(1)
+    (port,) = reserve_ports(1)
     command = Command([sys.executable, "-c", "exit('out of memory')"], {}, port)
     with (
         started("vLLM", command, tmp_path / "log") as server,
@@ -144,7 +144,7 @@ def test_a_whole_race_against_a_running_server(tmp_path):
     checkpoint, results = tmp_path / "tiny-kimi-2-layers", tmp_path / "results.jsonl"
     assert ensure_checkpoint(TINY.config, checkpoint)
     with Server(tmp_path, checkpoint, "--prefill", 0, "--kv-memory", "64MiB") as peer:
-        flags = ["--vllm", peer.port, "--port", free_ports(1)[0], "--folder", tmp_path]
+        flags = ["--vllm", peer.port, "--port", reserve_ports(1)[0], "--folder", tmp_path]
         flags += ["--rounds", 2, "--output-tokens", 8, "--json", results]
         command = [sys.executable, "-m", "bench.gpu.race", "tiny-kimi", *map(str, flags)]
         run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)

@@ -15,7 +15,7 @@ import pytest
 
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import InferenceStub
-from cluster.hardware.machine import free_ports
+from cluster.hardware.machine import reserve_ports
 from router.api.grpc.server import start_grpc
 from router.limits import MAX_BODY_BYTES
 from tests.support.databases import make_key
@@ -62,7 +62,7 @@ def is_listening(port):
 async def proxy(tiny, tmp_path):
     need_program("nginx")
     need_program("openssl")
-    certificate, (plain, https, secure) = make_certificate(tmp_path), free_ports(3)
+    certificate, (plain, https, secure) = make_certificate(tmp_path), reserve_ports(3)
     async with Rig(group(tiny, "decode")) as rig:
         server = await start_grpc(rig.service, "127.0.0.1", plain)
         changes = {

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from cluster.hardware.machine import free_ports
+from cluster.hardware.machine import reserve_ports
 from tests.support.http import events, wait_for
 from tests.support.needs import need, need_program
 from tests.support.paths import ROOT
@@ -129,7 +129,7 @@ def test_a_failed_start_is_one_clear_message(case, tiny_folder, tmp_path):
         "key": (["--config", "cluster.yaml"], "unknown key `modles`. Did you mean `models`?"),
         "checkpoint": ([broken], "model.safetensors is damaged or cut short"),
     }[case]
-    flags = ["--port", free_ports(1)[0], "--state-dir", tmp_path, "--device", "cpu"]
+    flags = ["--port", reserve_ports(1)[0], "--state-dir", tmp_path, "--device", "cpu"]
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     result = run_baton("serve", *arguments, *flags, cwd=tmp_path, env=offline)
     assert (result.returncode, len(result.stderr.splitlines())) == (1, 1), result.stderr

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psycopg
 
-from cluster.hardware.machine import free_ports
+from cluster.hardware.machine import reserve_ports
 from router.accounts.keys import create_key
 from router.store.migrate import open_database
 from tests.support.needs import need
@@ -52,7 +52,7 @@ class Postgres:
     """Listens on loopback. PostgreSQL will not run as root, so under root it runs as `nobody`."""
 
     def __init__(self):
-        self._bin, self.port = _programs(), free_ports(1)[0]
+        self._bin, self.port = _programs(), reserve_ports(1)[0]
         self.folder, self._user = Path(tempfile.mkdtemp(prefix="baton-pg-", dir="/tmp")), None
 
     def __enter__(self):

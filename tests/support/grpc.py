@@ -2,13 +2,13 @@ from contextlib import asynccontextmanager
 
 import grpc
 
-from cluster.hardware.machine import free_ports
+from cluster.hardware.machine import reserve_ports
 from router.api.grpc.server import start_grpc
 
 
 @asynccontextmanager
 async def connected(rig):
-    (port,) = free_ports(1)
+    (port,) = reserve_ports(1)
     server = await start_grpc(rig.service, "127.0.0.1", port)
     try:
         options = [("grpc.enable_http_proxy", 0)]

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import httpx
 import yaml
 
-from cluster.hardware.machine import free_ports
+from cluster.hardware.machine import reserve_ports
 from tests.support.http import wait_for
 from tests.support.paths import ROOT
 
@@ -43,7 +43,7 @@ def scraping(folder, port, key):
     config["scrape_configs"][0]["static_configs"] = [{"targets": [f"127.0.0.1:{port}"]}]
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
     (folder / "admin.key").write_text(key + "\n")
-    address = f"127.0.0.1:{free_ports(1)[0]}"
+    address = f"127.0.0.1:{reserve_ports(1)[0]}"
     flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", "--log.level=warn"]
     with (
         subprocess.Popen(

@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from cluster.hardware.machine import free_ports
+from cluster.hardware.machine import reserve_ports
 from tests.support.http import wait_for
 
 BATON = str(Path(sys.executable).with_name("baton"))
@@ -24,7 +24,7 @@ def run_baton(*arguments, **options):
 
 class Server:
     def __init__(self, folder, *arguments, command=(BATON,), env=None, host=None):
-        self.port, self.grpc_port = free_ports(2)
+        self.port, self.grpc_port = reserve_ports(2)
         self.url = f"http://{host or '127.0.0.1'}:{self.port}"
         arguments += ("--host", host) if host else ()
         self.http = httpx.Client(base_url=self.url, timeout=400, trust_env=False)

@@ -21,7 +21,7 @@ from cluster.checks.subject import Caller
 from cluster.checks.transfers import Pair, Transfer, Worker, all_pairs, bounded, with_every_reader
 from cluster.config import parse_config
 from cluster.hardware.gpus import survey_gpus
-from cluster.hardware.machine import free_ports
+from cluster.hardware.machine import reserve_ports
 from cluster.planning import sources
 from engine.executor.rank import Rank
 from engine.kernels.cpu.backend import CpuKernels
@@ -50,17 +50,17 @@ def worker(role, name, node, kernels="cpu/avx2"):
 @pytest.mark.ops
 def test_the_command_runs_its_probes_and_fails_only_on_a_failure(tmp_path, tiny_folder):
     def doctor(port, **env):
-        listen = {"port": port, "grpc_port": free_ports(1)[0]}
+        listen = {"port": port, "grpc_port": reserve_ports(1)[0]}
         file = tmp_path / "cluster.yaml"
         file.write_text(json.dumps({"listen": listen, "models": [{"source": str(tiny_folder)}]}))
         env = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | env
         done = run_baton("doctor", "--json", "--config", file, env=env)
         return done.returncode, {f["check"]: f for f in json.loads(done.stdout)["findings"]}
 
-    status, found = doctor(free_ports(1)[0], UCX_TLS="tcp")
+    status, found = doctor(reserve_ports(1)[0], UCX_TLS="tcp")
     assert (status, found["kernels"]["outcome"], found["nixl"]["outcome"]) == (0, "pass", "warn")
     assert "over tcp/lo" in found["nixl"]["detail"]
-    status, found = doctor(free_ports(1)[0], UCX_NET_DEVICES="lo", UCX_TLS="rc")
+    status, found = doctor(reserve_ports(1)[0], UCX_NET_DEVICES="lo", UCX_TLS="rc")
     assert (status, found["nixl"]["outcome"]) == (1, "fail")
     assert "UCX_TLS is 'rc'" in found["nixl"]["detail"]
 
@@ -168,7 +168,7 @@ def test_changed_bytes_fail_and_a_memlock_limit_matters_only_with_rdma():
 
 def test_a_taken_port_fails_only_if_nothing_explains_it(tiny_folder):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        listen = {"port": taken.getsockname()[1], "grpc_port": free_ports(1)[0]}
+        listen = {"port": taken.getsockname()[1], "grpc_port": reserve_ports(1)[0]}
         config = config_of(tiny_folder, listen=listen)
         assert outcomes(resources.check_ports(config, is_serving=False)) == ["fail", "pass"]
         assert outcomes(resources.check_ports(config, is_serving=True)) == ["skip"]

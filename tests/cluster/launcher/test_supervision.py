@@ -11,7 +11,7 @@ import pytest
 
 from baton.errors import SetupError
 from cluster.config import Config, Listen
-from cluster.hardware.machine import free_ports
+from cluster.hardware.machine import hold_port, reserve_ports
 from cluster.launcher import folders, local, signals
 from cluster.launcher.head import cause_of
 from cluster.launcher.watchdog import FROZEN_CHECKS, Part, Watchdog
@@ -66,8 +66,16 @@ def test_a_first_signal_does_not_cut_the_drain_after_a_failure(stop_signals):
     assert steps == ["drained"]
 
 
+def test_a_reserved_port_stays_held_and_a_server_can_listen_on_it():
+    for port in reserve_ports(2):
+        socket.create_server(("127.0.0.1", port)).close()
+        with socket.socket() as stranger, pytest.raises(OSError, match="in use"):
+            stranger.bind(("127.0.0.1", port))
+
+
 def test_clusters_that_start_together_get_their_own_grpc_ports(monkeypatch):
-    default, *ports = free_ports(3)
+    with hold_port() as a, hold_port() as b, hold_port() as c:  # let go, for the launcher to hold
+        default, *ports = (holder.getsockname()[1] for holder in (a, b, c))
     monkeypatch.setattr(local, "DEFAULT_GRPC_PORT", default)
     first, second = (local._hold_ports(Listen(port=port), "127.0.0.1") for port in ports)
     with first as one, second as other:

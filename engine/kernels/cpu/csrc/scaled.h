@@ -67,6 +67,16 @@ INLINE void widen_e4m3(const char *pair, char halves[LINE]) {
     __asm__("" : "+m"(*(char (*)[LINE])halves));
 }
 
+// The lowest nibbles of `words`.
+INLINE vec widen_nibbles(uvec words) {
+#if LANES == 16 && defined(__AVX512F__)
+    const vec values = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return _mm512_permutexvar_ps((__m512i)words, values);  // one instruction, where the other is two
+#else
+    return __builtin_convertvector((ivec)(words & 15), vec);
+#endif
+}
+
 // The E2M1 values, times E2M1_UNIT, of the lowest nibbles of `words`.
 INLINE vec widen_e2m1(uvec words) {
 #if LANES == 16 && defined(__AVX512F__)

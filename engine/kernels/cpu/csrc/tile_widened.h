@@ -18,7 +18,7 @@ INLINE vec element_columns(int element, const Run *run, const char *line, int k,
     if (element == E4M3) return load_columns(FLOAT16, line + k / 2 * LINE, k % 2, part);
     const uvec words = ((const uvec *)line)[part] >> 4 * k;
     if (element == E2M1) return widen_e2m1(words);
-    return __builtin_convertvector((ivec)(words & 15), vec) - load(run->zeros + column);
+    return widen_nibbles(words) - load(run->zeros + column);
 }
 
 INLINE void widen_e4m3_line(const char *line, char *halves) {

@@ -15,7 +15,7 @@ EMULATED = "emulated_avx512_bf16"
 def variant(request, tmp_path_factory):
     if request.param == EMULATED:
         target = tmp_path_factory.mktemp("kernels") / f"{EMULATED}.so"
-        return compile_library(target, ["-O1", "-DLANES=16", "-DEMULATE_BF16"])
+        return compile_library(target, ["-O1", "-DLANES=16", "-DEMULATE_BF16", "-DEMULATE_VNNI"])
     return next(path for path in runnable_variants() if path.stem == request.param)
 
 

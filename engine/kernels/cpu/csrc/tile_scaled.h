@@ -1,7 +1,8 @@
 // Multiplies rows by one group of a `Scaled` matrix, a run of depths at a time. A run's products
 // with the unscaled elements are summed, and the sum is scaled once and added to the total.
 #pragma once
-#include "tile_digits.h"
+#include "tile_digits_avx2.h"
+#include "tile_digits_vnni.h"
 #include "tile_widened.h"
 
 #define PANEL_AHEAD 2048  // in bytes, and a multiple of every run's
@@ -37,7 +38,8 @@ INLINE void multiply_runs(int element, int rows, const Matrix *matrix, const cha
     const size_t each_header = header_bytes(matrix);
     const size_t panels_at = scaled_group_bytes(matrix) - GROUP * elements_bytes(element, depth);
     const ptrdiff_t to_next = next ? next - group : 0;
-    _Alignas(LINE) float scales[GROUP_COLUMNS], zeros[GROUP_COLUMNS];
+    // GCC cannot see that the first run always sets `scales`, and would warn.
+    _Alignas(LINE) float scales[GROUP_COLUMNS] = {0}, zeros[GROUP_COLUMNS];
     Run run = {group + panels_at, elements_bytes(element, depth), .scales = scales, .zeros = zeros};
     for (int column = 0; element == INT4 && column < GROUP_COLUMNS; column += LANES)
         store(zeros + column, splat(8));

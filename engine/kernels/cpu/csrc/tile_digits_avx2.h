@@ -1,46 +1,9 @@
-// AVX2's micro-kernel for 4-bit `Scaled` matrices. Widening nibbles to float32 takes longer there
-// than reading them from memory, and multiplying bytes does not.
-//
-// A run of a row becomes 21-bit integers times a power of two, which adds about as much error as
-// summing in float32 would. Each integer is cut into three signed 7-bit digits, and their products
-// with the nibbles are summed exactly. So a token's result does not depend on the batch.
+// AVX2's micro-kernel for 4-bit `Scaled` matrices and rows from `digits.h`. Its 16-bit sums have
+// room for runs of 64 INT4 levels, or of 32 E2M1 levels, which go from 0 to 24.
 #pragma once
-#include "scaled.h"
+#include "digits.h"
 
-#if LANES == 8 && defined(__AVX2__)
-#define HAS_DIGITS 1
-#define DIGITS 3
-
-// Eight depths take eight words: one for each digit of the even depths, a spare one, and the same
-// for the odd depths. A run's first spare words hold these floats.
-enum { RUN_SCALE = 3, MINUS_SUM = 7 };
-
-// A nibble's level is unsigned, as the instruction requires. 16-bit sums have room for runs of 64
-// INT4 levels, or of 32 E2M1 levels, which go from 0 to 24.
-#define E2M1_ZERO 12
-
-INLINE void cut_into_digits(int element, const float *x, int depth, float *to) {
-    __m256i largest = _mm256_set1_epi32(bits_of(0x1p-100f));
-    for (int k = 0; k < depth; k += LANES)
-        largest = _mm256_max_epi32(largest, (__m256i)((uvec)load(x + k) & 0x7f800000));
-    const float scale = max_lanes((vec)largest) * 0x1p-19f, inverse = 1 / scale;  // NaN gives infinity
-    const __m256i evens_first = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
-    const __m256i by_digit =
-        _mm256_broadcastsi128_si256(_mm_setr_epi32(0x0c080400, 0x0d090501, 0x0e0a0602, -1));
-    vec sum = {0};
-    for (int k = 0; k < depth; k += LANES) {
-        const vec rounded = _mm256_permutevar8x32_ps(load(x + k), evens_first) * inverse + ROUNDER;
-        sum += rounded - ROUNDER;
-        // With 64 added to each digit none is negative, so they are plain bit fields.
-        const uvec raised = (uvec)rounded - bits_of(ROUNDER) + (64 << 14 | 64 << 7 | 64);
-        const uvec bytes = (raised & 0x7f) | (raised << 1 & 0x7f00) | (raised << 2 & 0xff0000);
-        const __m256i digits = _mm256_sub_epi8((__m256i)bytes, _mm256_set1_epi8(64));
-        store(to + k, (vec)_mm256_shuffle_epi8(digits, by_digit));
-    }
-    to[RUN_SCALE] = scale;
-    to[MINUS_SUM] = -sum_lanes(sum) * scale * (element == E2M1 ? E2M1_ZERO : 1);  // INT4's zeros vary
-}
-
+#if HAS_DIGITS && LANES == 8
 // With several rows, the first keeps the levels that it unpacks, and the later ones load them.
 enum { LONE_ROW, FIRST_ROW, LATER_ROW };
 
@@ -49,8 +12,7 @@ static const struct {
     int16_t digit_values[DIGITS][16];
 } DIGIT_CONSTANTS = {
     {[0 ... 31] = 0x0f},
-    {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0,
-     12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0},
+    {E2M1_LEVELS, E2M1_LEVELS},
     {{[0 ... 15] = 1}, {[0 ... 15] = 1 << 7}, {[0 ... 15] = 1 << 14}},
 };
 
@@ -188,6 +150,4 @@ INLINE void multiply_digits(int element, int depth, int rows, const Run *run, co
     for (int r = 1; r < rows; r++)
         multiply_digits_row(element, depth, LATER_ROW, run, x + r * depth, kept, totals[r]);
 }
-#else
-#define HAS_DIGITS 0
 #endif

@@ -28,6 +28,7 @@ from router.chat.replies.events import Channel, Event, Text
 from router.chat.replies.grammar import TEXT_RULE, AllowedReply, lark
 from router.chat.replies.markers import MarkerCodec, split_at_first
 from router.chat.replies.reasoning_parser import ThinkState
+from router.chat.replies.state_machine import StateMachine
 from router.chat.replies.syntax import ReasoningTokens, ReplyPlan
 from router.chat.replies.tool_parser import ToolCallParser
 from router.chat.schemas.compiler import Constraint
@@ -106,15 +107,13 @@ class HarmonySyntax:
         return "\n".join([*rules, *reply.definitions])
 
 
-class HarmonyParser:
-    """A state machine. Each state consumes from `_buffer`, and returns False to await input.
-
-    A reply with no tools, format or budget has no grammar, so any bytes may come.
-    """
+class HarmonyParser(StateMachine):
+    """A reply with no tools, format or budget has no grammar, so any bytes may come."""
 
     def __init__(
         self, encode: Callable[[str], bytes], think_state: ThinkState, tools: Collection[str]
     ) -> None:
+        super().__init__()
         self._encode, self._tools = encode, tools
         self._calls = ToolCallParser(HARMONY, encode, {})
         self._message, self._end = encode(MESSAGE), encode(END)
@@ -126,20 +125,12 @@ class HarmonyParser:
             rb"(?:%b(?:assistant|\w*)|%b| ?%b(?:%b)?| ?%b ?\w*)*"
             % (start, _ADDRESS.pattern, channel, b"|".join(_CHANNELS), constrain)
         )
-        self._buffer, self._header = b"", bytearray()
-        self._events: list[Event] = []
+        self._header = bytearray()
         self.is_reasoning = think_state.is_open
         self._written: set[Channel] = set()
         self._gap = b""  # goes before a message's text, if its channel already has some
         is_in_text = think_state in (ThinkState.NONE, ThinkState.CONTINUED)
-        self._state: Callable[[], bool] = self._text if is_in_text else self._begin_message
-
-    def push(self, piece: bytes) -> list[Event]:
-        self._buffer += piece
-        while self._state():
-            pass
-        events, self._events = self._events, []
-        return events
+        self._state = self._text if is_in_text else self._begin_message
 
     def end(self) -> list[Event]:
         """Nothing is held back but a header. One that was merely cut short has no text."""

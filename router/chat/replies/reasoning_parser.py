@@ -1,12 +1,12 @@
 """The streaming reasoning parser, which splits a reply into reasoning, content and tool calls."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from router.chat.replies.bare_json_calls import CallHeadMatcher
 from router.chat.replies.events import Channel, Event, Text
 from router.chat.replies.markers import find_first
+from router.chat.replies.state_machine import StateMachine
 from router.chat.replies.tool_parser import ToolCallParser
 
 MAX_GAP = 2  # the most newlines that a template puts beside a marker
@@ -46,31 +46,20 @@ class Delimiters:
     heads: CallHeadMatcher | None = None  # replaces `starts` for calls that are plain JSON
 
 
-class ReasoningParser:
-    """Hands tool calls to `ToolCallParser`. The result does not depend on how the text is chunked.
-
-    A state machine. Each state consumes from `_buffer`, and returns False to await more input.
-    """
+class ReasoningParser(StateMachine):
+    """Hands tool calls to `ToolCallParser`. The result does not depend on the text's chunks."""
 
     def __init__(self, delimiters: Delimiters, calls: ToolCallParser | None = None) -> None:
+        super().__init__()
         self._delimiters, self._calls = delimiters, calls
         self.is_reasoning = delimiters.think_state.is_open
-        self._buffer = b""
-        self._events: list[Event] = []
         is_closed = delimiters.think_state is ThinkState.CLOSED
         self._droppable = delimiters.answer_gap if is_closed else 0  # leading newlines to drop
-        self._state: Callable[[], bool] = self._begin_content
+        self._state = self._begin_content
         if delimiters.think_state in (ThinkState.POSSIBLE, ThinkState.OPEN):
             self._state = self._begin_reasoning
         elif self.is_reasoning:
             self._state = self._reasoning
-
-    def push(self, piece: bytes) -> list[Event]:
-        self._buffer += piece
-        while self._state():
-            pass
-        events, self._events = self._events, []
-        return events
 
     def end(self) -> list[Event]:
         """Flushes the bytes that were held back as the possible start of a marker."""

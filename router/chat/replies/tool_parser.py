@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from router.chat.kimi_call_ids import tool_name_of
-from router.chat.replies.events import CallBegins, CallEnds, Channel, Event, Text
+from router.chat.replies.events import CallBegins, CallEnds, Channel, Text
 from router.chat.replies.markers import split_at_first
+from router.chat.replies.state_machine import StateMachine
 from router.chat.schemas.tagged_values import TaggedValueParser
 from router.chat.tool_formats import ToolFormat
 
@@ -18,15 +19,14 @@ _QUOTE, _BACKSLASH, _OPEN, _CLOSE = b'"\\{}'
 _ESCAPED = re.compile(rb'["\\\x00-\x1f]')
 
 
-class ToolCallParser:
-    """A state machine. Each state consumes from `_buffer`, and returns False to await input."""
-
+class ToolCallParser(StateMachine):
     def __init__(
         self,
         tool_format: ToolFormat,
         encode: Callable[[str], bytes],
         tools: Mapping[str, TaggedValueParser],
     ) -> None:
+        super().__init__()
         self._format, self._tools = tool_format, tools
         self._after_name = encode(tool_format.after_name)
         self._after_arguments = encode(tool_format.after_arguments)
@@ -36,10 +36,9 @@ class ToolCallParser:
                 encode, (tags.before_key, tags.after_value.rstrip())
             )
             self._before_text, self._before_json = map(encode, (tags.before_text, tags.before_json))
-        self._state: Callable[[], bool] = self._seek_call
-        self._lead = self._buffer = b""  # `_lead` is the marker before the next tool name
+        self._state = self._seek_call
+        self._lead = b""  # the marker before the next tool name
         self._gathered = bytearray()
-        self._events: list[Event] = []
         self._name = self._key = ""
         self._value = bytearray()  # the current tagged argument's value, as JSON
         self._earlier: dict[str, str] = {}  # the call's earlier arguments, as JSON by key
@@ -49,13 +48,6 @@ class ToolCallParser:
     def begin(self, lead: bytes) -> None:
         """Starts parsing. `lead` is the part of the opener that is still to come."""
         self._lead = lead
-
-    def push(self, piece: bytes) -> list[Event]:
-        self._buffer += piece
-        while self._state():
-            pass
-        events, self._events = self._events, []
-        return events
 
     def _seek_call(self) -> bool:
         if self._lead and not self._take(self._lead)[1]:

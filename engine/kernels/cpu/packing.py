@@ -55,8 +55,8 @@ def int4_panels(weight: Scaled) -> tuple[Tensor, Tensor]:
 
 def scaled_groups(weight: Scaled) -> Tensor:
     """Returns the bytes of each group of 64 outputs."""
-    inputs, unit = weight.shape[1], 16 if weight.format == "nvfp4" else 32
-    if inputs % unit or weight.group not in ((16,) if unit == 16 else (32, 64, 128)):
+    sizes = {"nvfp4": (16,), "mxfp4": (32,)}.get(weight.format, (32, 64, 128))
+    if (inputs := weight.shape[1]) % sizes[0] or weight.group not in sizes:
         raise ValueError(f"{inputs} {weight.format} inputs cannot be in groups of {weight.group}")
     weight = weight.map(pad_rows)
     if weight.format == "nvfp4" or weight.scales.dtype == torch.bfloat16:

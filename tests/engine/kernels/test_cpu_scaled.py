@@ -95,6 +95,12 @@ def test_scaled_matmuls_keep_zeros_and_do_not_hide_broken_activations(kernels, f
     assert not out[1:].isfinite().any()
 
 
+def test_mxfp4_in_longer_groups_is_refused():
+    nibbles, scales = torch.zeros(1, 32, dtype=torch.uint8), torch.zeros(1, 1, dtype=torch.uint8)
+    with pytest.raises(ValueError, match="cannot be in groups of 64"):
+        CpuKernels(1).pack(Scaled("mxfp4", 64, nibbles, scales))
+
+
 def test_kimis_experts_keep_the_bits_of_their_dequantized_weights(kernels):
     """Disk tiers hold KV that was computed so."""
     weight, x = random_weight(140, 96, "int4", torch.bfloat16), torch.randn(13, 192)

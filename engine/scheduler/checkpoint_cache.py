@@ -41,6 +41,12 @@ class CheckpointCache:
             self._pool.demote(slot)
             self._pool.unpin([slot])
 
+    def reset_priority(self, sequence: BaseSequence, end: int) -> None:
+        slots = self._pool.match([_hash_at(sequence, end)])
+        self._pool.pin(slots)
+        self._pool.reset_priority(slots)
+        self._pool.unpin(slots)
+
     def retain(self, sequence: BaseSequence, start: int) -> list[int]:
         """Takes a finished sequence that resumed at `start`, and returns the positions kept."""
         ends = range(0, sequence.num_published_blocks * BLOCK_TOKENS + 1, CHECKPOINT_TOKENS)[1:]
@@ -77,8 +83,10 @@ class CheckpointCache:
         turns = marked(self._user_turns)
         last_turn = [end for end in turns[-2:] if end >= turns[-1] - CHECKPOINT_TOKENS]
         forks = marked(self._forks)  # the first is usually the system prompt's
+        if isinstance(submit, Submit):  # a prefetch keeps all that came ahead of it
+            del forks[1:-1]
         latest = checkpoints_near(sequence.num_tokens) | {max(held, default=0)}
-        return {*forks[:1], *forks[-1:], *last_turn, *ends, *latest}
+        return {*forks, *last_turn, *ends, *latest}
 
 
 def prompt_ends(sequence: BaseSequence) -> set[int]:

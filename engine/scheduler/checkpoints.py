@@ -55,6 +55,11 @@ class HybridCacheManager(KVCacheManager):
     def usable_blocks(self, hashes: list[bytes], num_blocks: int) -> int:
         return last_checkpoint(hashes, num_blocks, self.states)
 
+    def ready_blocks(self, sequence: BaseSequence) -> int:
+        """Cached blocks past its checkpoint must run again before there is a later one."""
+        own, published = self._running.get(sequence), sequence.num_published_blocks
+        return min(published, own.committed // BLOCK_TOKENS) if own else published
+
     def allocate(self, sequence: BaseSequence) -> bool:
         if isinstance(sequence, Sequence):  # leases may have pinned every slot
             source = self._source(sequence, self._pool.count_cached(sequence.hashes))
@@ -77,10 +82,13 @@ class HybridCacheManager(KVCacheManager):
 
     def begin(self, sequence: BaseSequence) -> None:
         """Takes a slot. The tokens of cached blocks past the last checkpoint then run again."""
-        if not isinstance(sequence, Sequence):
-            return
         cached = sequence.num_published_blocks
         start = self.usable_blocks(sequence.hashes, cached) * BLOCK_TOKENS
+        has_arrived = sequence.has_tried_checkpoint or start <= sequence.num_fetched_tokens
+        if sequence.is_background and start and has_arrived:  # it was promoted only until now
+            self._cache.reset_priority(sequence, start)
+        if not isinstance(sequence, Sequence):
+            return
         source = self._source(sequence, cached)
         slots = self.states.take_for([0], source)
         assert slots  # `allocate` has made sure

@@ -56,6 +56,10 @@ class KVCacheManager:
         """How many of a prefix's `num_blocks` cached blocks need not be computed again."""
         return num_blocks
 
+    def ready_blocks(self, sequence: BaseSequence) -> int:
+        """How many of its leading blocks need no more steps."""
+        return sequence.num_published_blocks
+
     def begin(self, sequence: BaseSequence) -> None:
         """Readies an allocated sequence to run."""
 

@@ -98,7 +98,7 @@ class Scheduler:
 
     def is_prefilling(self, request: str) -> bool:
         first = self._requests.get(request, {}).get(0)
-        return first is not None and first.num_ready_blocks < len(first.submit.hashes)
+        return first is not None and self.kv_cache.ready_blocks(first) < len(first.submit.hashes)
 
     def is_fetching(self, request: str) -> bool:
         first = self._requests.get(request, {}).get(0)

@@ -80,13 +80,6 @@ class BaseSequence:
         return False
 
     @property
-    def num_ready_blocks(self) -> int:
-        """The published blocks, but for those that it must still run again to reach a stop."""
-        if not self.stops:
-            return self.num_published_blocks
-        return min(self.num_published_blocks, self.num_computed_tokens // BLOCK_TOKENS)
-
-    @property
     def num_reusable_blocks(self) -> int:
         """How many leading blocks may come from a cache."""
         return len(self.hashes)

@@ -1,6 +1,7 @@
 """Where a model with a state takes checkpoints, and what later prompts then compute."""
 
 import pytest
+from msgspec.structs import replace
 
 from baton.messages import Started
 from tests.support.fake_engine import Engine, Oracle, draft_model, expected_output, prefetch
@@ -173,3 +174,51 @@ def test_prefetches_of_one_sessions_checkpoints_do_not_demote_each_other():
         engine.finish()
     serve(engine, make_submit("other", prompt(100, 1), 1))
     assert all(hashes[end // 16 - 1] in states for end in (128, 320, 640))
+
+
+def evict_checkpoints(engine):
+    states = engine.scheduler.kv_cache.states
+    states.unpin(states.take(states.size))
+    return states
+
+
+def arrive(states, block_hash):
+    """Leaves a checkpoint as a pull does."""
+    slots = states.take(1)
+    states.publish(slots[0], block_hash)
+    states.promote(slots)
+    states.unpin(slots)
+
+
+def test_a_session_that_has_moved_here_moves_on_with_all_its_checkpoints():
+    engine, tokens = Engine(blocks=512, slots=32), prompt(640)
+    serve(engine, make_submit("blocks", tokens, 0))
+    states = evict_checkpoints(engine)
+    for end in (128, 256, 320, 640):
+        moved = replace(prefetch(str(end), tokens[:end]), sessions={b"s": 1} if end == 640 else {})
+        arrive(states, moved.hashes[-1])
+        engine.scheduler.prefetch(moved)
+        engine.finish()
+    (prefix,) = engine.scheduler.kv_cache.hot_prefixes.cached_in(engine.scheduler.pool)
+    assert [16 * end for end in (*prefix.checkpoints, len(prefix.hashes))] == [128, 256, 320, 640]
+
+
+def test_a_batch_item_leaves_no_promoted_checkpoint_from_a_tier():
+    engine, tokens = Engine(blocks=512, slots=8, tiered=True), prompt(90)
+    serve(engine, make_submit("first", tokens, 1))
+    states = evict_checkpoints(engine)
+    assert serve(engine, make_submit("item", tokens, 1, is_background=True)) == [64]
+    slots = states.match(prefetch("", tokens[:64]).hashes[-1:])
+    assert slots
+    assert not states.num_promoted(slots)
+
+
+def test_a_prompt_of_cached_blocks_is_prefilling_until_its_checkpoint_exists():
+    engine, tokens = Engine(blocks=512, slots=8), prompt(640)
+    serve(engine, make_submit("first", tokens, 0))
+    states = evict_checkpoints(engine)
+    engine.scheduler.submit(make_submit("again", tokens, 0))
+    while (plan := engine.scheduler.plan()).spans:
+        assert engine.scheduler.is_prefilling("again")
+        engine.run(plan)
+    assert prefetch("", tokens).hashes[-1] in states

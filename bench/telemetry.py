@@ -7,7 +7,6 @@ side, and take turns under load. Every request is traced, and metrics are sent e
 import argparse
 import asyncio
 import os
-import socket
 import sys
 import threading
 from collections import Counter
@@ -21,6 +20,7 @@ from bench.common.figures import measure, spread
 from bench.common.launched import launched
 from bench.common.load import Target, run_load, succeeded
 from bench.common.workload import Workload
+from cluster.hardware.machine import reserve_ports
 
 # Short requests, since a trace costs the same for any length.
 _WORKLOAD = Workload(streams=16, requests=64, prompt_tokens=32, output_tokens=16)
@@ -43,13 +43,6 @@ def _collector(received: Counter[str]) -> Iterator[int]:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server.server_port
         server.shutdown()
-
-
-@contextmanager
-def _closed_port() -> Iterator[int]:
-    with socket.socket() as held:  # bound but not listening, which reserves the port
-        held.bind(("127.0.0.1", 0))
-        yield held.getsockname()[1]
 
 
 def _start(stack: ExitStack, flags: list[str], collector: int | None) -> Target:
@@ -94,7 +87,7 @@ def main() -> None:
         ports = {
             _OFF: None,
             "on": stack.enter_context(_collector(received)),
-            "unreachable": stack.enter_context(_closed_port()),
+            "unreachable": reserve_ports(1)[0],  # nothing listens there
         }
         targets = {name: _start(stack, flags, port) for name, port in ports.items()}
         rounds = list(_rounds(targets, options.rounds))

@@ -83,7 +83,8 @@ class CheckpointCache:
         turns = marked(self._user_turns)
         last_turn = [end for end in turns[-2:] if end >= turns[-1] - CHECKPOINT_TOKENS]
         forks = marked(self._forks)  # the first is usually the system prompt's
-        if isinstance(submit, Submit):  # a prefetch keeps all that came ahead of it
+        # A prefetch keeps every fork, since a moved session's checkpoints all arrive as forks.
+        if isinstance(submit, Submit):
             del forks[1:-1]
         latest = checkpoints_near(sequence.num_tokens) | {max(held, default=0)}
         return {*forks, *last_turn, *ends, *latest}

@@ -84,8 +84,9 @@ class HybridCacheManager(KVCacheManager):
         """Takes a slot. The tokens of cached blocks past the last checkpoint then run again."""
         cached = sequence.num_published_blocks
         start = self.usable_blocks(sequence.hashes, cached) * BLOCK_TOKENS
-        has_arrived = sequence.has_tried_checkpoint or start <= sequence.num_fetched_tokens
-        if sequence.is_background and start and has_arrived:  # it was promoted only until now
+        # A checkpoint from a tier or a peer arrives promoted, which batch work must not leave so.
+        is_imported = sequence.has_tried_checkpoint or start <= sequence.num_fetched_tokens
+        if sequence.is_background and start and is_imported:
             self._cache.reset_priority(sequence, start)
         if not isinstance(sequence, Sequence):
             return

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import shutil
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -14,6 +13,7 @@ from typer.testing import CliRunner
 
 from baton.errors import SetupError
 from cluster.cli import app
+from cluster.hardware.machine import reserve_ports
 from router.store.database import is_postgres
 from tests.support.databases import fresh_sqlite, make_key, query
 from tests.support.rig import Rig, group
@@ -25,9 +25,7 @@ COMMANDS = [("create",), ("list",), ("revoke", "0" * 12)]
 @pytest.fixture
 def nowhere():
     """A URL that refuses connections."""
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{unused.getsockname()[1]}"
+    return f"http://127.0.0.1:{reserve_ports(1)[0]}"
 
 
 @pytest.fixture(autouse=True)

@@ -71,7 +71,7 @@ INLINE void widen_e4m3(const char *pair, char halves[LINE]) {
 INLINE vec widen_nibbles(uvec words) {
 #if LANES == 16 && defined(__AVX512F__)
     const vec values = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return _mm512_permutexvar_ps((__m512i)words, values);  // one instruction, where the other is two
+    return _mm512_permutexvar_ps((__m512i)words, values);  // replaces a mask and a conversion
 #else
     return __builtin_convertvector((ivec)(words & 15), vec);
 #endif

@@ -172,7 +172,7 @@ def worker_status(worker: WorkerView) -> WorkerStatus:
         id=worker.id,
         state="draining" if load.is_draining else "ready",
         node=info.peer.node,
-        role=info.role,
+        role=worker.role,
         model=info.model,
         group=info.group,
         pid=info.pid,

@@ -81,6 +81,9 @@ class Worker(EngineCore):
             mixed_prefill_tokens=self.policy.mixed_prefill_tokens // self._stride,
         )
 
+    def now(self) -> float:
+        return self._clock.now
+
     def handle(self, router: RouterLink, command: Command) -> None:
         self.commands.handle(router, command)
         self._changed()

@@ -1,7 +1,8 @@
 """Handles the routers' commands. Pure: commands and ticks go in, frames and pulls come out."""
 
 from baton.blocks import BLOCK_TOKENS
-from baton.messages import Abort, Command, Contention, Load, Lost, Prefetch, Resync, Submit
+from baton.messages import Abort, Command, Contention, Load, Lost, Prefetch, Resync, SetRole, Submit
+from baton.specs import Role
 from engine.worker.core import EngineCore
 from engine.worker.reporter import Reporter, RouterLink
 from kvtransfer.messages import Open
@@ -19,6 +20,7 @@ class CommandHandler:
         self._reporter = Reporter(core.scheduler, core.offload.pools, core.state_offload)
         self._contended: set[RouterLink] = set()  # the routers that report contention
         self._is_draining = False
+        self._role: Role = "decode"
         self._stalled_seconds = self._idle_seconds = 0.0
 
     @property
@@ -36,6 +38,9 @@ class CommandHandler:
                 self._core.budget.is_contended = bool(self._contended)
             case Lost():
                 self._core.exchange.pulls.holder_lost(command.worker)
+            case SetRole():
+                self._role = command.role
+                self.report()
             case Resync():
                 self._reporter.send_snapshot(router, self._load())
 
@@ -68,7 +73,7 @@ class CommandHandler:
 
     def _load(self) -> Load:
         load = self._core.load()
-        load.is_draining = self._is_draining
+        load.is_draining, load.role = self._is_draining, self._role
         if load.leases or not self._scheduler.is_idle:
             self._idle_seconds = 0
         return load

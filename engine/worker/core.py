@@ -141,6 +141,10 @@ class EngineCore:
         load.rates, load.prompt_steps = self.calibration.rates, self.calibration.prompt_steps
         return load
 
+    def now(self) -> float:
+        """The time in seconds, from any start. It stands still unless a subclass has a clock."""
+        return 0.0
+
     def matchers(self, submit: Submit) -> list[GrammarMatcher] | None:
         return None
 

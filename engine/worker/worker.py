@@ -152,6 +152,9 @@ class Worker(EngineCore):
         if self.runner.images:
             self.runner.images.close()
 
+    def now(self) -> float:
+        return time.monotonic()
+
     def wake(self) -> None:
         self._wake.set()
 

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct, field
 
 from baton.rates import Rates, Tier
-from baton.specs import Role
+from baton.specs import GroupRole, Role
 
 Tenant: TypeAlias = tuple[bytes, bool]  # for fair queueing: an account's root hash, is_background
 
@@ -24,7 +24,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     model: str
     compatibility_hash: str = ""  # a router uses only the workers whose hash equals its own
     group: str
-    role: Role
+    role: GroupRole
     pid: int
     shard_pids: list[int]
     kernels: str
@@ -183,7 +183,13 @@ class Lost(Struct, tag=True):
     worker: str
 
 
-Command: TypeAlias = Submit | Prefetch | Abort | Resync | Contention | Lost
+class SetRole(Struct, tag=True):
+    """Changes an `auto` worker's role, which it reports to all routers. It can still do both."""
+
+    role: Role
+
+
+Command: TypeAlias = Submit | Prefetch | Abort | Resync | Contention | Lost | SetRole
 
 
 class Notice(Struct, tag=True, array_like=True):
@@ -312,6 +318,7 @@ class Load(Struct, array_like=True):
     states_in_use: int = 0
     states_cached: int = 0
     slow_transports: list[str] = []  # warnings, about KV transfers and collectives
+    role: Role = "decode"  # only for an `auto` worker
 
     @property
     def drafted_tokens(self) -> int:

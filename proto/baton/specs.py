@@ -19,6 +19,7 @@ _SHORT_CONTEXT = 8192
 
 Device = Literal["cpu", "cuda"]
 Role = Literal["prefill", "decode"]
+GroupRole = Literal["prefill", "decode", "auto"]  # routers move `auto` workers between the two
 ResultShape = Literal["chat", "legacy"]  # the reply format of the Workers AI run route
 
 Temperature = Annotated[float, Meta(ge=0, le=2)]

@@ -223,7 +223,7 @@ def convex(share: float) -> float:
 
 
 def _eligible(workers: list[Candidate], role: Role, pinned: str | None) -> list[Candidate]:
-    return [w for w in workers if w.view.info.role == role and pinned in (None, w.view.id)]
+    return [w for w in workers if w.view.role == role and pinned in (None, w.view.id)]
 
 
 def _free_blocks(worker: Candidate) -> int:

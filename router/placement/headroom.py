@@ -39,8 +39,8 @@ def free_slots(worker: WorkerView, threshold: float) -> int:
 
 def for_background(workers: list[WorkerView], threshold: float) -> list[WorkerView]:
     """Drops busy workers, and prefill workers that only share a decode worker's hardware."""
-    taken = {worker.info.hardware for worker in workers if worker.info.role == "decode"} - {""}
-    useful = (w for w in workers if w.info.role == "decode" or w.info.hardware not in taken)
+    taken = {worker.info.hardware for worker in workers if worker.role == "decode"} - {""}
+    useful = (w for w in workers if w.role == "decode" or w.info.hardware not in taken)
     return [worker for worker in useful if busy_share(worker) <= threshold]
 
 

@@ -56,8 +56,8 @@ def _find(workers: Mapping[str, WorkerView], name: str, role: Role, model: str) 
     header = DECODE_HEADER if role == "decode" else PREFILL_HEADER
     if not (worker := workers.get(name)):
         raise invalid(header, f"there is no worker {name[:100]!r}; /admin/status lists them")
-    if worker.info.role != role:
-        raise invalid(header, f"{name} is a {worker.info.role} worker")
+    if worker.role != role:
+        raise invalid(header, f"{name} is a {worker.role} worker")
     if worker.info.model != model:
         raise invalid(header, f"{name} serves {worker.info.model}, not {model}")
     if worker.load.is_draining:

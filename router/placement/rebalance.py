@@ -23,7 +23,7 @@ def is_overloaded(view: WorkerView, costs: CostModel) -> bool:
 def best_target(
     decode: Decode, source: WorkerView, workers: Iterable[WorkerView], costs: CostModel
 ) -> WorkerView | None:
-    own = (w for w in workers if w.info.role == "decode" and not w.load.is_draining)
+    own = (w for w in workers if w.role == "decode" and not w.load.is_draining)
     gains = {
         target: _gain(decode, source, target, costs)
         for target in own

@@ -14,6 +14,7 @@ from baton.blocks import BLOCK_TOKENS, blocks_for
 from baton.hashing import last_checkpoint, promised_hashes
 from baton.messages import KVEvents, Load, Prefetch, Submit, WorkerInfo
 from baton.rates import Tier, pairs
+from baton.specs import Role
 from router.placement.prefix import PrefixMatcher
 
 FULL_POOL = 0.9  # the rest is for running decodes to grow into
@@ -46,6 +47,11 @@ class WorkerView:
     @property
     def id(self) -> str:
         return self.info.peer.id
+
+    @property
+    def role(self) -> Role:
+        """What it is used for now."""
+        return self.load.role if self.info.role == "auto" else self.info.role
 
     def usable(self, hashes: list[bytes], blocks: int, *, with_tiers: bool = False) -> int:
         """Cuts a prefix of `blocks` blocks at its last checkpoint, if the model needs one."""

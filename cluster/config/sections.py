@@ -153,6 +153,10 @@ class Model(Struct, kw_only=True):
     image_hosts: Annotated[
         list[_Text], about("Hosts, as `name` or `name:port`, that image URLs may be fetched from")
     ] = []
+    warm_up: Annotated[
+        bool,
+        about("Computes [the start of a chat's next turn](chat-formats.md#warm-ups) in idle time"),
+    ] = True
     result_shape: Annotated[
         ResultShape,
         about("`legacy` selects [the older Workers AI result](api.md#legacy-result-shape)"),

@@ -100,6 +100,7 @@ def _read_spec(model: Model, path: Path, hub: HubSource | None) -> ModelSpec:
         and read_template(model.chat_template, Path(), ("chat_template",)),
         tool_format=None if model.tool_format == "auto" else model.tool_format,
         image_hosts=model.image_hosts,
+        warm_up=model.warm_up,
         result_shape=model.result_shape,
         targets=model.targets,
         price=model.price,

@@ -13,7 +13,7 @@ _COUNTS = {"replicas", "bounds", "host_bytes", "default_pool"}
 # Only routers read these fields, so changing them replaces no worker.
 _FOR_ROUTERS = {
     *("accounts", "aliases", "defaults", "instant_defaults", "image_hosts", "result_shape"),
-    *("targets", "price", "failover", "scaling", "chat_template", "tool_format"),
+    *("targets", "price", "failover", "scaling", "chat_template", "tool_format", "warm_up"),
 }
 
 

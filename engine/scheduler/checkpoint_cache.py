@@ -27,7 +27,7 @@ class CheckpointCache:
     def publish(self, sequence: BaseSequence, end: int, slot: int) -> None:
         """It is promoted while its sequence runs, or that one's later ones might evict it."""
         self._pool.publish(slot, _hash_at(sequence, end))
-        if sequence.is_background:
+        if sequence.is_demoted:
             self._pool.demote(slot)
         else:
             self._pool.promote([slot])

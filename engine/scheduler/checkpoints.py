@@ -86,7 +86,7 @@ class HybridCacheManager(KVCacheManager):
         start = self.usable_blocks(sequence.hashes, cached) * BLOCK_TOKENS
         # A checkpoint from a tier or a peer arrives promoted, which batch work must not leave so.
         is_imported = sequence.has_tried_checkpoint or start <= sequence.num_fetched_tokens
-        if sequence.is_background and start and is_imported:
+        if sequence.is_demoted and start and is_imported:
             self._cache.reset_priority(sequence, start)
         if not isinstance(sequence, Sequence):
             return
@@ -94,8 +94,9 @@ class HybridCacheManager(KVCacheManager):
         slots = self.states.take_for([0], source)
         assert slots  # `allocate` has made sure
         self._running[sequence] = _Running(slots[0], start, start, sum(source))
-        if not sequence.is_background:
+        if not sequence.is_demoted:
             self.states.undemote(source)
+        if not sequence.is_background:
             sequence.is_promoted |= 2 * cached * BLOCK_TOKENS > sequence.num_tokens
         if (fork := _boundary(cached * BLOCK_TOKENS)) > start and not sequence.has_started:
             sequence.forks.add(fork)  # two prompts part there, so a third may too
@@ -129,7 +130,7 @@ class HybridCacheManager(KVCacheManager):
             return
         self._cache.publish(sequence, end, span.saves)
         latest = own.latest
-        if end not in prompt_ends(sequence) and not sequence.is_background:
+        if end not in prompt_ends(sequence) and not sequence.is_demoted:
             latest.append(end)
             if len(latest) > 2:
                 self._cache.demote(sequence, latest.popleft())
@@ -141,7 +142,7 @@ class HybridCacheManager(KVCacheManager):
     def retain(self, sequence: BaseSequence) -> None:
         own = self._running.get(sequence)
         start = own.start if own else 0
-        if not sequence.is_background:
+        if not sequence.is_demoted:
             kept = self._cache.retain(sequence, start)
             self._retain_blocks(sequence, [end // BLOCK_TOKENS for end in kept])
         elif 0 < start <= sequence.num_fetched_tokens:  # it came from a peer, for this item alone

@@ -46,7 +46,7 @@ class KVCacheManager:
         if blocks is None:
             return False
         sequence.block_table.extend(blocks)
-        if not sequence.is_background:
+        if not sequence.is_demoted:
             self._pool.undemote(cached)
         sequence.num_published_blocks = len(cached)
         sequence.num_computed_tokens = len(cached) * BLOCK_TOKENS
@@ -98,10 +98,10 @@ class KVCacheManager:
             cached = self._pool.publish(block, sequence.hashes[index])
             if cached != block:  # it was computed twice, so keep only the earlier copy
                 self._pool.pin([cached])
-                self._pool.undemote([] if sequence.is_background else [cached])
+                self._pool.undemote([] if sequence.is_demoted else [cached])
                 sequence.block_table[index] = cached
                 self._release([block])
-            elif sequence.is_background:  # so that batch items do not evict interactive sessions
+            elif sequence.is_demoted:  # so that batch items do not evict interactive sessions
                 self._pool.demote(block)
         sequence.num_published_blocks = max(num_blocks, sequence.num_published_blocks)
 
@@ -139,7 +139,7 @@ class KVCacheManager:
         if sequence.is_promoted:
             self._pool.promote(sequence.block_table[: len(hashes)])
             self.hot_prefixes.add(sequence.submit, hashes, checkpoints)
-        if self._offload and hashes and not sequence.is_background:
+        if self._offload and hashes and not sequence.is_demoted:
             self._offload.save(hashes)
 
     def _loadable_blocks(self, sequence: BaseSequence) -> int:

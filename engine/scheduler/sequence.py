@@ -45,6 +45,9 @@ class BaseSequence:
         self.submit, self.arrival = submit, arrival
         self.index = self.choice = index  # a resumed request's choices keep their old numbers
         self.is_background, self.tenant = submit.is_background, submit.tenant
+        # A batch item's blocks are evicted first. A warm-up's are for an interactive request.
+        is_warm_up = isinstance(submit, Submit) and submit.is_warm_up
+        self.is_demoted = submit.is_background and not is_warm_up
         self.state = State.WAITING
         self.hashes = list(submit.hashes)
         self.block_table = array("i")
@@ -56,7 +59,7 @@ class BaseSequence:
         self.has_tried_tiers = self.has_tried_checkpoint = self.has_started = False
         self.stops: list[int] = []  # where its next spans must end, for checkpoints
         self.forks: set[int] = set()  # the stops that other prompts are likely to need too
-        self.is_promoted = bool(submit.sessions) and not submit.is_background
+        self.is_promoted = bool(submit.sessions) and not self.is_demoted
         self.is_following = False  # it has waited for blocks that another sequence was computing
         # These three tell the router where the prefix came from.
         self.num_cached_before_fetch: int | None = None

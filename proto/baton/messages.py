@@ -130,6 +130,7 @@ class Submit(Struct, tag=True, kw_only=True):
     sessions: dict[bytes, float] = {}  # the request's session, if any, and the router's wall time
     may_queue: bool = True
     is_background: bool = False  # it gets only the time and memory that interactive ones leave
+    is_warm_up: bool = False  # a background prefill of the start of a chat's next turn
 
     @property
     def tenant(self) -> Tenant:

@@ -199,6 +199,7 @@ class ModelSpec(Struct, kw_only=True):
     chat_template: str | None = None  # Jinja source that overrides the model's template
     tool_format: ToolFormatName | None = None  # None to recognise it from the template
     image_hosts: list[str] = []
+    warm_up: bool = True
     result_shape: ResultShape = "chat"
     targets: Targets = Targets()
     price: Price | None = None

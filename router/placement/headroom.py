@@ -7,21 +7,26 @@ from router.placement.view import FULL_POOL, WorkerView
 _STEPS_AHEAD = 4  # steps' worth of queued prompt tokens; more would only occupy memory
 
 
-def busy_share(worker: WorkerView) -> float:
-    """The largest share of batch slots, upcoming steps or KV pool that interactive requests use.
-
-    A single decode shows as full GPU utilization, so utilization counts only on an idle worker,
-    where it means that another process is using the GPU.
-    """
+def interactive_share(worker: WorkerView) -> float:
+    """The largest share of batch slots, upcoming steps or KV pool that interactive requests use."""
     info, load = worker.info, worker.expected()
     shares = [
         (load.running + load.waiting) / info.max_running,
         load.queued_tokens / (_STEPS_AHEAD * info.step_tokens),
         load.blocks_in_use / info.blocks_total,
     ]
-    if load.gpu and not (load.running or worker.load.background):
-        shares.append(load.gpu.utilization)
     return min(max(shares), 1)
+
+
+def busy_share(worker: WorkerView) -> float:
+    """The interactive share, or another process's share of the GPU if that is more.
+
+    A single decode shows as full GPU utilization, so utilization counts only on an idle worker.
+    """
+    share, load = interactive_share(worker), worker.expected()
+    if load.gpu and not (load.running or worker.load.background):
+        return min(max(share, load.gpu.utilization), 1)
+    return share
 
 
 def free_slots(worker: WorkerView, threshold: float) -> int:

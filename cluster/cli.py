@@ -77,6 +77,10 @@ def serve(
         _flag("How long requests have to finish after SIGTERM.", DEFAULT_DRAIN_SECONDS),
     ] = None,
     routers: Annotated[int | None, _flag("Router replicas.", 1, min=1)] = None,
+    workers: Annotated[
+        int | None,
+        Option(help="Workers that move between prefill and decode as the load changes.", min=1),
+    ] = None,
     prefill: Annotated[
         int | None,
         _flag("Prefill workers. 0 turns disaggregation off.", "1, or 0 if GPUs are short", min=0),
@@ -137,10 +141,14 @@ def serve(
     """Run a cluster on this machine, in the foreground."""
     began = time.monotonic()
     signals = StopSignals(_STOP_SIGNALS)
-    if config and (model or prefill is not None or decode is not None):
+    has_split = prefill is not None or decode is not None
+    if config and (model or workers or has_split):
         raise SetupError("With --config, the file gives the models and the numbers of workers.")
+    if workers and has_split:
+        raise SetupError("--workers leaves the split to Baton. Leave out --prefill and --decode.")
     file = load_config(config) if config else None
-    default_prefill = [m.has_default_groups for m in file.models] if file else [prefill is None]
+    is_default = prefill is None and not workers
+    default_prefill = [m.has_default_groups for m in file.models] if file else [is_default]
     flags = Flags(
         cluster={"routers": routers, "log_level": log_level, **_absolute(state_dir, database)}
         | {"drain_seconds": drain_seconds},
@@ -153,7 +161,7 @@ def serve(
         group={"tp": tp, "dcp": dcp, "device": device, "kv_memory": kv_memory}
         | {"kv_host_memory": kv_host_memory, "kv_disk": kv_disk, "draft_tokens": draft_tokens},
     )
-    settings = flags.apply(file or _one_model(model, prefill, decode))
+    settings = flags.apply(file or _one_model(model, workers, prefill, decode))
 
     check_listen(settings.listen)
     plan = plan_cluster(settings, default_prefill, serving=True)
@@ -192,8 +200,12 @@ app.add_typer(keys.app)
 app.add_typer(batch.app)
 
 
-def _one_model(model: str | None, prefill: int | None, decode: int | None) -> dict[str, Any]:
+def _one_model(
+    model: str | None, workers: int | None, prefill: int | None, decode: int | None
+) -> dict[str, Any]:
     groups = [{"role": "prefill", "replicas": prefill}, {"role": "decode", "replicas": decode}]
+    if workers:
+        groups = [{"role": "auto", "replicas": workers}]
     return {"models": [{"source": model or DEFAULT_MODEL, "groups": groups}]}
 
 

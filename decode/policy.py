@@ -1,8 +1,11 @@
-"""How a decode worker spends its steps."""
+"""How decode and auto workers spend their steps."""
 
 from dataclasses import dataclass
 
 from decode.drafter import ContextDrafter
+from prefill.policy import PrefillPolicy
+
+DECODE_STEP_TOKENS = 1024  # on GPUs, where other workers take the long prompts
 
 
 @dataclass
@@ -50,3 +53,23 @@ class DecodePolicy:
                 shares.append(min(tokens, budget))
                 budget -= shares[-1]
         return shares
+
+
+@dataclass
+class AutoPolicy(DecodePolicy):
+    """Steps as a decode worker while it has decodes, and otherwise as a prefill worker.
+
+    It never reads the worker's role, so a change of role leaves running requests as they are.
+    """
+
+    decode_step_tokens: int = DECODE_STEP_TOKENS
+
+    @property
+    def mixed_prefill_tokens(self) -> int:
+        return min(self.step_tokens, self.decode_step_tokens) // 2
+
+    def split_budget(self, pending: list[int]) -> list[int]:
+        if 1 in pending:
+            return super().split_budget(pending)
+        prefill = PrefillPolicy(self.step_tokens, self.max_running, self.max_queued)
+        return prefill.split_budget(pending)

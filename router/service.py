@@ -83,7 +83,7 @@ class Service:
 
     def can_serve(self, model: Model) -> bool:
         """A model that is scaled to zero counts, since a request starts a worker."""
-        decoders = (group for group in self.groups if group.role == "decode")
+        decoders = (group for group in self.groups if group.can_decode)
         own = {group.name: group for group in decoders if group.model.name == model.spec.name}
         return bool(model.workers(own)) or any(group.may_sleep for group in own.values())
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from baton.directory import Counts
 from baton.messages import DraftCount, DraftSource, Load
 from baton.rates import Tier
-from baton.specs import GroupSpec, Role
+from baton.specs import GroupRole, GroupSpec, Role
 from router.dispatch import counters
 from router.dispatch.counters import by_label
 from router.placement.headroom import busy_share
@@ -112,7 +112,7 @@ class LoadingStatus(Struct):
 class GroupStatus(Struct):
     model: str
     name: str
-    role: Role
+    role: GroupRole
     replicas: dict[Literal["min", "max"], int]
     ready_replicas: int
     tp: int

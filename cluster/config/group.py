@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from baton.about import Size, about, takes
 from baton.errors import SetupError
 from baton.models.layout import Layout
-from baton.specs import AccountName, Bounds, Device, Role
+from baton.specs import AccountName, Bounds, Device, GroupRole
 from cluster.config.sizes import parse_size
 
 ACCELERATOR_MEMORY = {"H100": "80GiB", "H200": "140GiB"}
@@ -30,14 +30,20 @@ _TIER = "Each worker's KV [tier](routing.md#tiers) {}, over all its ranks. At mo
 
 
 class Group(Struct, kw_only=True):
-    role: Annotated[Role, about("Whether the workers compute prompts or generate tokens")]
+    role: Annotated[
+        GroupRole,
+        about(
+            "Whether the workers compute prompts or generate tokens. `auto` workers [move between "
+            "the two](configuration.md#roles) as the load changes"
+        ),
+    ]
     name: Annotated[_GroupName | None, about("Prefix of the worker ids", default="the role")] = None
     replicas: Annotated[
         Annotated[int, Meta(ge=0, le=1024)] | Bounds,
         about(
-            "A number, or `{min, max}` to [autoscale](scaling.md#autoscaling). The two flags "
+            "A number, or `{min, max}` to [autoscale](scaling.md#autoscaling). The flags "
             "cannot be combined with `--config`",
-            flag="`--prefill`, `--decode`",
+            flag="`--workers`, `--prefill`, `--decode`",
         ),
     ] = 1
     accounts: Annotated[
@@ -121,7 +127,8 @@ class Group(Struct, kw_only=True):
         Annotated[int, Meta(ge=16, le=16_384)] | None,
         about(
             "The token budget of one step. While decodes are running, prompts get at most half of "
-            "it, and less where that would [pause streams](routing.md#pauses) for too long",
+            "it, and less where that would [pause streams](routing.md#pauses) for too long. "
+            "An `auto` worker then gives them at most 512",
             default=_BY_DEVICE,
         ),
     ] = None
@@ -172,6 +179,10 @@ class Group(Struct, kw_only=True):
     @property
     def title(self) -> str:
         return self.name or self.role
+
+    @property
+    def can_decode(self) -> bool:
+        return self.role != "prefill"
 
     @property
     def layout(self) -> Layout:

@@ -35,8 +35,11 @@ def _check_model(model: Model, key_path: KeyPath) -> None:
     groups = {(*key_path, "groups", index): group for index, group in enumerate(model.groups)}
     _refuse_repeats((((*at, "name"), g.title) for at, g in groups.items()), "group")
     used = {at: group for at, group in groups.items() if group.replicas}
-    if not any(group.role == "decode" for group in used.values()):
-        problem = "needs at least one decode replica. Add `{role: decode}`, or raise `replicas`."
+    if not any(group.can_decode for group in used.values()):
+        problem = (
+            "needs at least one decode replica. Add `{role: auto}` or `{role: decode}`, or raise "
+            "`replicas`."
+        )
         raise ConfigError((*key_path, "groups"), problem)
     for at, group in used.items():
         _check_device(group, at, model)
@@ -65,7 +68,7 @@ def _check_quantize(quantize: str, key_path: KeyPath, model: Model) -> None:
 def _check_fixed_tokens(draft: Draft, key_path: KeyPath, groups: Iterable[Group]) -> None:
     for group in groups:
         limit = group.draft_tokens  # the default is above any `fixed_tokens`
-        if group.role == "decode" and limit is not None and (draft.fixed_tokens or 0) > limit:
+        if group.can_decode and limit is not None and (draft.fixed_tokens or 0) > limit:
             raise ConfigError(
                 (*key_path, "fixed_tokens"),
                 f"is {draft.fixed_tokens}, but the group {group.title} has `draft_tokens` "

@@ -177,7 +177,7 @@ class Model(Struct, kw_only=True):
     groups: Annotated[
         list[Group],
         about(
-            "Sets of identical replicas. At least one decode replica is needed",
+            "Sets of identical replicas. At least one must be `auto` or `decode`",
             default="one prefill and one decode worker; only the latter if there are "
             "[too few GPUs](parallelism.md#gpus)",
         ),

@@ -45,7 +45,7 @@ def gpu_shares(groups: list[Group], gpus: int) -> list[float]:
     left, shares = gpus - whole, [1.0] * len(groups)
     ranks_per_gpu = math.ceil(sharers / left) if sharers else 1
     # GPUs that sharing would leave idle go to decode workers first, since sharing hurts ITL most.
-    for index, group in sorted(enumerate(groups), key=lambda entry: entry[1].role != "decode"):
+    for index, group in sorted(enumerate(groups), key=lambda entry: not entry[1].can_decode):
         if group.layout.ranks > 1:
             continue
         if sharers - group.ranks <= (left - group.ranks) * ranks_per_gpu:

@@ -79,7 +79,7 @@ class _UpdatePlanner:
     def _surplus(self) -> list[GroupVersion]:
         """Lists prefill groups first, because decode workers can also prefill."""
         versions = [v for v, count in self._counts.items() if count > self._wanted.get(v, 0)]
-        return sorted(versions, key=lambda v: (v.spec.role == "decode", v not in self._wanted))
+        return sorted(versions, key=lambda v: (v.spec.can_decode, v not in self._wanted))
 
     def _grow(self) -> bool:
         """Starts what fits. If capacity is short, each decode group's first replica goes first."""
@@ -88,8 +88,8 @@ class _UpdatePlanner:
         # With no surplus replicas, the planner has already checked that the target fits.
         if self._capacity.fits(whole) or not self._surplus():
             return self._add_stage(whole)
-        unstarted = [v for v in missing if v.spec.role == "decode" and not counts.get(v)]
-        for version in unstarted or sorted(missing, key=lambda v: v.spec.role != "decode"):
+        unstarted = [v for v in missing if v.spec.can_decode and not counts.get(v)]
+        for version in unstarted or sorted(missing, key=lambda v: not v.spec.can_decode):
             for count in range(counts.get(version, 0), 1 if unstarted else self._wanted[version]):
                 if self._capacity.fits(counts | {version: count + 1}):
                     counts[version] = count + 1
@@ -147,7 +147,7 @@ def _key(group: GroupSpec) -> tuple[str, str, str, str]:
 
 def _decode_workers(groups: list[GroupSpec], counts: Counts) -> int:
     """Counts the decode workers that routers configured with `groups` can use."""
-    keys = {_key(group) for group in groups if group.role == "decode"}
+    keys = {_key(group) for group in groups if group.can_decode}
     return sum(n * v.spec.layout.dp for v, n in counts.items() if _key(v.spec) in keys)
 
 
@@ -157,5 +157,5 @@ def _uncovered(groups: list[GroupSpec], counts: Counts) -> set[tuple[str, str]]:
     def users(own: Iterable[GroupSpec]) -> set[tuple[str, str]]:
         return {(group.model.name, account) for group in own for account in group.accounts or [""]}
 
-    decoders = [group for group in groups if group.role == "decode"]
+    decoders = [group for group in groups if group.can_decode]
     return users(decoders) - users(group for group in decoders if _decode_workers([group], counts))

@@ -18,6 +18,7 @@ from cluster.config.sizes import parse_size, show_size
 from cluster.hardware.gpus import Gpu
 from cluster.planning.gpu_sharing import gpu_shares
 from cluster.planning.weight_size import draft_bytes, rank_bytes
+from decode.policy import DECODE_STEP_TOKENS
 
 _RAY_BYTES = 1 << 30
 _PROCESS_BYTES = 300 << 20
@@ -49,7 +50,7 @@ class _GroupNeeds:
     max_replicas: int  # the most that this group can reach, if the others are at their minimum
     bounds: Bounds | None
     model: ModelSpec
-    has_prefill: bool  # whether the model has a prefill group
+    has_prefill: bool  # whether the model has a prefill or an auto group
     gpu: _GpuBudget | None = None
 
     @cached_property
@@ -112,9 +113,7 @@ def plan_groups(
     for model, spec, own in zip(config.models, models, needs, strict=True):
         # A context that nobody asked for is cut to fit, so that it never crowds out the states.
         pools = [(need, _pool_sizes(need, share, model.max_context or 0)) for need in own]
-        decode_pools = (
-            n.blocks * need.group.dcp for need, n in pools if need.group.role == "decode"
-        )
+        decode_pools = (n.blocks * need.group.dcp for need, n in pools if need.group.can_decode)
         tokens = BLOCK_TOKENS * max(decode_pools)
         if (model.max_context or 0) > tokens:
             raise SetupError(
@@ -128,7 +127,7 @@ def plan_groups(
 
 def _model_needs(model: Model, spec: ModelSpec) -> list[_GroupNeeds]:
     groups = [group for group in model.groups if group.replicas]
-    has_prefill = any(group.role == "prefill" for group in groups)
+    has_prefill = any(group.role != "decode" for group in groups)
     needs, budget = [], model.scaling.accelerators
     for group, peak in zip(groups, _peak_replicas(groups, budget), strict=True):
         bounds = group.replicas if isinstance(group.replicas, Bounds) else None
@@ -158,7 +157,7 @@ def _peak_replicas(groups: list[Group], budget: int | None) -> list[int]:
     counts = [group.min_replicas if budget else group.max_replicas for group in groups]
     if budget:
         left = budget - sum(group.min_replicas * group.layout.ranks for group in groups)
-        for index, group in sorted(enumerate(groups), key=lambda entry: entry[1].role != "decode"):
+        for index, group in sorted(enumerate(groups), key=lambda entry: not entry[1].can_decode):
             more = min(group.max_replicas - group.min_replicas, left // group.layout.ranks)
             counts[index], left = group.min_replicas + more, left - more * group.layout.ranks
     return counts
@@ -244,8 +243,8 @@ def _scheduler_settings(need: _GroupNeeds) -> dict[str, Any]:
     defaults = {"step_tokens": 256, "max_running": 64, "max_queued": 128, "backlog_pace": 12}
     if need.gpu:
         # Short steps keep a decode worker's ITL low. With no prefill worker it needs longer ones.
-        decode_tokens = 1024 if need.has_prefill else 2048
-        tokens = 8192 if need.group.role == "prefill" else decode_tokens
+        decode_tokens = DECODE_STEP_TOKENS if need.has_prefill else 2048
+        tokens = decode_tokens if need.group.role == "decode" else 8192
         defaults = {"step_tokens": tokens, "max_running": 256, "max_queued": 512, "backlog_pace": 0}
     defaults["draft_tokens"] = MAX_STATE_DRAFTS if need.model.state else 32
     given = {name: getattr(need.group, name) for name in defaults}

@@ -15,14 +15,14 @@ from cluster.serve import controller
 from cluster.serve.directory import RayDirectory
 from cluster.serve.scaler import Scaler
 from cluster.serve.versions import group_versions, router_version, scaler_version
-from decode.deployment import Decode
+from decode.deployment import Auto, Decode
 from engine.executor.actors import bundles
 from prefill.deployment import Prefill
 from router.deployment import DRAIN_SECONDS, Router
 
 ROUTER, SCALER = "router", "scaler"
 
-_DEPLOYMENTS: dict[str, Any] = {"prefill": Prefill, "decode": Decode}
+_DEPLOYMENTS: dict[str, Any] = {"prefill": Prefill, "decode": Decode, "auto": Auto}
 _STOP_SECONDS = 10  # how long a worker may take to exit after draining
 _DIRECTORY_SECONDS = 3  # without a time-out, a call would wait for as long as the head is away
 _OPTIONS: dict[str, Any] = {

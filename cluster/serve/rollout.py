@@ -225,7 +225,7 @@ def _with_old_decoders(counts: Counts, launch: Launch) -> Counts:
 
     def is_needed(spec: GroupSpec) -> bool:
         old = spec.model.compatibility_hash
-        is_usable = spec.role == "decode" and spec.model.protocol == PROTOCOL_VERSION
+        is_usable = spec.can_decode and spec.model.protocol == PROTOCOL_VERSION
         return is_usable and hashes.get(spec.model.name, old) != old
 
     return {version: max(count, int(is_needed(version.spec))) for version, count in counts.items()}

@@ -62,7 +62,7 @@ class _GroupState:
         self.replicas = count
 
     def _is_busy(self, demand: float) -> bool:
-        if self.spec.role == "decode":
+        if self.spec.can_decode:
             return demand > 0
         return self.demand > (_TO_ZERO if self.replicas else _FROM_ZERO)
 

@@ -49,7 +49,7 @@ def gpu_pool_sizes(runner: ModelRunner, group: GroupSpec) -> PoolSizes:
         )
     logger.info("On the %s, %s.", torch.cuda.get_device_name(), summary.format(*gibibytes))
     tokens = sizes.blocks * layout.dcp * BLOCK_TOKENS
-    if group.role == "decode" and tokens < model.max_context:
+    if group.can_decode and tokens < model.max_context:
         logger.warning("The pool holds %d tokens, short of max_context.", tokens)
     return sizes
 

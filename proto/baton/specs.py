@@ -235,7 +235,7 @@ class GroupSpec(Struct, kw_only=True):
     """Identical replicas of one model and role."""
 
     name: str
-    role: Role
+    role: GroupRole
     model: ModelSpec
     replicas: int  # the initial count, if the group autoscales
     kv_blocks: int  # in each rank's pool
@@ -268,6 +268,10 @@ class GroupSpec(Struct, kw_only=True):
     draft_bytes: int = 0  # the draft model's part of `rank_bytes`
     host_bytes: int = 0  # the host memory that one replica needs, including its KV pools
     default_pool: int = 0  # the pool size in bytes of a CPU rank that has no `kv_memory`
+
+    @property
+    def can_decode(self) -> bool:
+        return self.role != "prefill"
 
     @property
     def gpus(self) -> float:

@@ -9,7 +9,7 @@ class Pools:
 
     def __init__(self, groups: list[GroupSpec]) -> None:
         self._model = groups[0].model.name
-        self._decoders = {group.name for group in groups if group.role == "decode"}
+        self._decoders = {group.name for group in groups if group.can_decode}
         self._shared = _pool(groups, None)
         self._own = {name: _pool(groups, name) for group in groups for name in group.accounts}
 

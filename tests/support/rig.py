@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from baton.directory import Listing
 from baton.rates import Rates
 from baton.specs import Failover, GroupSpec
-from decode.policy import DecodePolicy
+from decode.policy import AutoPolicy, DecodePolicy
 from engine.executor.rank import Rank
 from engine.executor.replica import assemble
 from prefill.policy import PrefillPolicy
@@ -119,10 +119,9 @@ class Rig:
 
     async def start(self, replica, spec):
         limits = spec.step_tokens, spec.max_running, spec.max_queued
-        decode = DecodePolicy(*limits, draft_tokens=spec.draft_tokens)
-        ranks = self._make(
-            replica, spec, decode if spec.role == "decode" else PrefillPolicy(*limits)
-        )
+        kind = AutoPolicy if spec.role == "auto" else DecodePolicy
+        decode = kind(*limits, draft_tokens=spec.draft_tokens)
+        ranks = self._make(replica, spec, decode if spec.can_decode else PrefillPolicy(*limits))
         self._stack.push_async_callback(stop_ranks, ranks)
         for number, info in enumerate(await assemble(ranks)):
             name, size = info.peer.id, spec.layout.shards

@@ -26,16 +26,25 @@ class Job(NamedTuple):
     hashes: list[bytes]
     prompt_tokens: int
     output_tokens: int
-    pause: float = 0.0  # after the previous job of its session has ended
+    pause: float = 0.0  # after the jobs that it waits for have ended
+    after: tuple[int, ...] = ()  # those jobs, by their places in its list in `Workload.sessions`
+    session: str | None = None
+    parent: str | None = None  # the session that started this one, if it is a subagent's
+    calls_tool: bool = False  # whether its reply ends in a tool call
+    is_scored: bool = True
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Sessions of consecutive jobs. `starts` is scaled to an average of one request a second."""
+    """Each session lists its jobs and its subagents'. `arrivals.py` decides when they arrive."""
 
-    starts: list[float]
+    starts: list[float]  # of each request, at an average of one a second
     sessions: list[list[Job]]
     ideal_hit_rate: float  # of a single unbounded cache
+    # The first and last requests only load the cluster, so that the others meet a steady state.
+    lead_in: int = 0
+    lead_out: int = 0
+    is_closed_loop: bool = False  # `starts` are the sessions', and a turn waits for the last reply
 
     @property
     def jobs(self) -> list[Job]:
@@ -84,6 +93,7 @@ def from_trace(entries: list[Entry], grain: int) -> Workload:
 
 
 def from_agents(agents: Agents, workers: int, grain: int, seed: str) -> Workload:
+    """The sessions that `bench.common.agents` sends to real servers, in the same closed loop."""
     agents = replace(agents, sessions=agents.sessions * workers)
     starts, sessions, new, systems = [], [], 0, set()
     for number, session in enumerate(agents.draw(seed, rate=1), agents.systems):
@@ -98,7 +108,8 @@ def from_agents(agents: Agents, workers: int, grain: int, seed: str) -> Workload
             new += added
         starts.append(session.turns[0].pause)
         sessions.append(jobs)
-    return Workload(starts, sessions, 1 - new / sum(len(job.tokens) for c in sessions for job in c))
+    ideal = 1 - new / sum(len(job.tokens) for jobs in sessions for job in jobs)
+    return Workload(starts, sessions, ideal, is_closed_loop=True)
 
 
 def simulated_output(tokens: int, grain: int) -> int:

@@ -2,15 +2,10 @@
 
 from dataclasses import dataclass
 
-from baton.blocks import BLOCK_TOKENS
-
 
 @dataclass
 class PrefillPolicy:
-    """The oldest prompt gets at least half of each step, so it cannot starve.
-
-    The other half goes first to much shorter prompts, so that a long prompt does not block them.
-    """
+    """Prompts fill each step in the order of their deadlines, and nothing is sampled."""
 
     step_tokens: int
     max_running: int
@@ -25,17 +20,8 @@ class PrefillPolicy:
         return 0
 
     def split_budget(self, pending: list[int]) -> list[int]:
-        shares = [0] * len(pending)
-        if not pending:
-            return shares
-        # Whole blocks, because only those can be transferred.
-        half = max(BLOCK_TOKENS, self.step_tokens // 2 // BLOCK_TOKENS * BLOCK_TOKENS)
-        shares[0] = min(pending[0], half, self.step_tokens)
-        budget = self.step_tokens - shares[0]
-        # Only a much shorter prompt overtakes: splitting steps between equals delays both.
-        short = [index for index, tokens in enumerate(pending) if tokens * 4 <= pending[0]]
-        for index in (*sorted(short, key=pending.__getitem__), *range(len(pending))):
-            extra = min(pending[index] - shares[index], budget)
-            shares[index] += extra
-            budget -= extra
+        shares, budget = [], self.step_tokens
+        for tokens in pending:
+            shares.append(min(tokens, budget))
+            budget -= shares[-1]
         return shares

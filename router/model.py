@@ -146,6 +146,6 @@ class Model:
         if not state.accepted or state.is_background:
             return  # a batch item is billed in the transaction that stores its result
         if tokens := state.usage.completion_tokens:
-            self.routing.costs.finished(tokens // state.submit.choices)
+            self.routing.costs.traffic.finished(tokens // state.submit.choices)
             self._limiter.charge(state.account, 0, tokens)
         self._ledger.add(meter(time.time()))

@@ -1,33 +1,28 @@
-"""Runs a workload on simulated workers, with a placement policy and the router's real index."""
+"""Runs a workload on simulated workers, behind Baton's router or another's formula."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from itertools import chain
 
 import numpy as np
 
-from baton.messages import Accepted, Frame, Refused, Resync, Submit, Tokens
-from baton.specs import Targets
+from baton.messages import Resync
+from baton.specs import GroupRole, Targets
+from bench.common.figures import GOOD_SHARE
+from bench.simulator.arrivals import Arrivals
 from bench.simulator.clock import Clock
 from bench.simulator.exchange import Site
-from bench.simulator.jobs import ROOT, Job, Workload, simulated_output
+from bench.simulator.jobs import Job, Workload
 from bench.simulator.network import Network
+from bench.simulator.peers import Baseline, SharedSteps
 from bench.simulator.profiles import Profile
+from bench.simulator.routers import BatonRouter, FormulaRouter
 from bench.simulator.runners import Counting, Progress
-from bench.simulator.worker import FINGERPRINT, Worker
-from router.placement.plans import Placement, PlacementRequest
-from router.placement.view import WorkerView
+from bench.simulator.worker import Worker
+from router.placement.cost import CostModel
 
-_DRAIN_SECONDS = 1e6
+Placer = CostModel | Baseline
 
-
-class Placer(Protocol):
-    def place(
-        self, request: PlacementRequest, workers: Sequence[WorkerView], now: float
-    ) -> Placement | None:
-        """Returns None to refuse the request."""
-
-    def finished(self, output_tokens: int) -> None: ...
+_STUCK_SECONDS = 1e5  # after the last arrival
 
 
 @dataclass(frozen=True)
@@ -41,100 +36,119 @@ class Outcome:
     tokens_per_second: float  # of output
     ttft: dict[str, float]
     inter_token: dict[str, float]  # percentiles of each request's mean
-
-
-class _Link:
-    def __init__(self, view: WorkerView, clock: Clock, on_finish: Callable[[str], None]) -> None:
-        self.view, self._clock, self._on_finish = view, clock, on_finish
-
-    def send(self, message: Frame) -> None:
-        self.view.update_load(message.load, self._clock.now)
-        if message.events:
-            self.view.apply_events(message.events)
-        for notice in message.notices:
-            if isinstance(notice, Accepted | Refused):
-                self.view.answered(notice.request)
-            elif isinstance(notice, Tokens) and notice.finish:
-                self._on_finish(notice.request)
+    missed_ttft: float  # a share, like `attainment`
+    missed_inter_token: float
+    prefill: float  # the mean number of prefill workers that a request found
 
 
 class Cluster:
+    """Without a number of `prefill` workers, all have the role `auto`."""
+
     def __init__(
         self,
         profile: Profile,
         workers: int,
-        prefill: int,
+        prefill: int | None,
         placer: Placer,
         targets: Targets | None = None,
     ) -> None:
-        self._profile, self._placer, self._clock = profile, placer, Clock()
+        self._profile, self._clock = profile, Clock()
         self.requests: dict[str, Progress] = {}
-        self.workers: dict[str, Worker] = {}
-        self._links: dict[str, _Link] = {}
-        self._next: dict[str, list[Job]] = {}  # the rest of each open request's session
-        site = Site(
-            profile, Network(self._clock, delay=profile.rates.seconds_per_read / 4), targets=targets
-        )
-        runner = Counting(profile, self._clock, self.requests)
+        self._targets = targets or profile.targets
+        network = Network(self._clock, delay=profile.rates.seconds_per_read / 4)
+        site = Site(profile, network, targets=targets)
+        self.router: BatonRouter | FormulaRouter
+        if isinstance(placer, Baseline):
+            site.prefill_policy = SharedSteps
+            self.router = FormulaRouter(placer, profile, self._clock, self._end)
+        else:
+            self.router = BatonRouter(placer, profile, self._clock, self._end)
+        runner, self.workers = Counting(profile, self._clock, self.requests), dict[str, Worker]()
         for index in range(workers):
-            name = str(index)
-            worker = Worker(name, "prefill" if index < prefill else "decode", site, runner)
-            link = _Link(WorkerView(worker.info), self._clock, self._finish)
-            self.workers[name], self._links[name] = worker, link
-            worker.handle(link, Resync())
-        self.views = [link.view for link in self._links.values()]
+            role: GroupRole = "decode" if index >= (prefill or 0) else "prefill"
+            worker = Worker(str(index), "auto" if prefill is None else role, site, runner)
+            self.workers[str(index)] = worker
+            worker.handle(self.router.connect(worker), Resync())
+        self.views = [link.view for link in self.router.links.values()]
+        self._verdicts: dict[str, bool] = {}  # of the scored requests, as soon as it is known
+        self._refused: set[str] = set()
+        self._misses, self._prefills = 0, list[int]()
 
-    def run(self, workload: Workload, rate: float, targets: Targets) -> Outcome:
-        for start, jobs in zip(workload.starts, workload.sessions, strict=True):
-            self._clock.after(start / rate, self._arrive, jobs)
-        self._clock.run(until=max(workload.starts) / rate + _DRAIN_SECONDS)
-        if self._next:
-            raise RuntimeError(f"{len(self._next)} simulated requests never ended")
-        requests = list(self.requests.values())
-        served = [progress for progress in requests if progress.last is not None]
+    def run(
+        self, workload: Workload, rate: float, targets: Targets, *, give_up: bool = False
+    ) -> Outcome:
+        """With `give_up`, it stops once too many have missed for the rate to count as goodput."""
+        clock, self._targets = self._clock, targets
+        self._arrivals = Arrivals(workload, rate, self._profile, targets, clock, self._arrive)
+        allowed = self._arrivals.scored * (1 - GOOD_SHARE) + 1e-6
+        while not (self._arrivals.is_done or (give_up and self._misses > allowed)):
+            clock.run(until=clock.now + 1)
+            if clock.now > workload.starts[-1] / rate + _STUCK_SECONDS:
+                raise RuntimeError("some simulated requests never ended")
+        return self._outcome(rate)
+
+    def _arrive(self, job: Job) -> None:
+        name = str(len(self.requests))
+        self.requests[name] = Progress(job, self._clock.now)
+        if job.is_scored:
+            self._prefills.append(sum(view.role == "prefill" for view in self.views))
+            self._clock.after(_ttft_allowed(job, self._profile, self._targets), self._check, name)
+        self.router.begin(name, job)
+
+    def _check(self, name: str) -> None:
+        if self.requests[name].first is None:
+            self._judge(name, is_good=False)
+
+    def _end(self, name: str, is_served: bool) -> None:
+        progress = self.requests[name]
+        if progress.job.is_scored:
+            self._refused.update([] if is_served else [name])
+            self._judge(
+                name, is_good=is_served and meets_targets(progress, self._profile, self._targets)
+            )
+        self._arrivals.ended(progress.job)
+
+    def _judge(self, name: str, *, is_good: bool) -> None:
+        if name not in self._verdicts:
+            self._verdicts[name] = is_good
+            self._misses += not is_good
+
+    def _outcome(self, rate: float) -> Outcome:
+        judged, count = [self.requests[name] for name in self._verdicts], len(self._verdicts)
+        served = [progress for progress in judged if progress.last is not None]
         times = np.array([_latencies(progress) for progress in served]).reshape(-1, 2)
-        good = sum(meets_targets(progress, self._profile, targets) for progress in served)
+        slow = sum(itl > (self._targets.inter_token or itl) for itl in times[:, 1].tolist())
+        late = sum(
+            p.first is None
+            or p.first - p.arrived > _ttft_allowed(p.job, self._profile, self._targets)
+            for p in judged
+        )
         prompts = sum(progress.job.prompt_tokens for progress in served)
         computed = sum(min(progress.computed, progress.job.prompt_tokens) for progress in served)
-        seconds = max((p.last or 0 for p in requests), default=0) - requests[0].arrived
+        ends = list(chain.from_iterable((p.arrived, p.last or p.arrived) for p in judged))
         return Outcome(
             rate=rate,
-            attainment=good / len(requests),
-            refused=1 - len(served) / len(requests),
+            attainment=1 - self._misses / count,
+            refused=len(self._refused) / count,
             hit_rate=1 - computed / prompts if prompts else 0,
-            tokens_per_second=sum(p.job.output_tokens for p in served) / (seconds or 1),
+            tokens_per_second=sum(p.job.output_tokens for p in served)
+            / (max(ends) - min(ends) or 1),
             ttft=_percentiles(times[:, 0]),
             inter_token=_percentiles(times[:, 1]),
+            missed_ttft=(late - len(self._refused)) / count,
+            missed_inter_token=slow / count,
+            prefill=sum(self._prefills) / len(self._prefills),
         )
-
-    def _arrive(self, jobs: list[Job]) -> None:
-        job, name, now = jobs[0], str(len(self.requests)), self._clock.now
-        self.requests[name] = Progress(job, now)
-        request = PlacementRequest(len(job.tokens), {FINGERPRINT: job.hashes})
-        if (placement := self._placer.place(request, self.views, now)) is None:
-            self._next_turn(jobs[1:])
-            return
-        self._next[name] = jobs[1:]
-        output = simulated_output(job.output_tokens, self._profile.grain)
-        submit = Submit(
-            request=name, tokens=job.tokens, root=ROOT, hashes=job.hashes, max_tokens=output
-        )
-        for view, command in placement.commands(submit):
-            self.workers[view.id].handle(self._links[view.id], command)
-
-    def _finish(self, request: str) -> None:
-        self._placer.finished(self.requests[request].job.output_tokens)
-        self._next_turn(self._next.pop(request))
-
-    def _next_turn(self, jobs: list[Job]) -> None:
-        if jobs:
-            self._clock.after(jobs[0].pause, self._arrive, jobs)
 
 
 def meets_targets(progress: Progress, profile: Profile, targets: Targets) -> bool:
     ttft, itl = _latencies(progress)
-    unloaded = profile.rates.prompt_seconds(0, progress.job.prompt_tokens)
-    return ttft <= profile.ttft_allowed(targets, unloaded) and itl <= (targets.inter_token or itl)
+    allowed = _ttft_allowed(progress.job, profile, targets)
+    return ttft <= allowed and itl <= (targets.inter_token or itl)
+
+
+def _ttft_allowed(job: Job, profile: Profile, targets: Targets) -> float:
+    return profile.ttft_allowed(targets, profile.rates.prompt_seconds(0, job.prompt_tokens))
 
 
 def _latencies(progress: Progress) -> tuple[float, float]:

@@ -25,7 +25,9 @@ class Trial:
     targets: Targets
     prefill: int | None = None  # for every policy, in place of its own best number
 
-    def prefill_of(self, policy: Policy) -> int:
+    def prefill_of(self, policy: Policy) -> int | None:
+        if policy.prefill is None:
+            return self.prefill
         own = min(round(policy.prefill * self.workers), self.workers - 1)
         return own if self.prefill is None else self.prefill
 

@@ -136,7 +136,7 @@ class Elastic:
         if state.log.error:
             self._failed += 1
         else:
-            self._router.routing.costs.finished(progress.job.output_tokens)
+            self._router.routing.costs.traffic.finished(progress.job.output_tokens)
             self._good += meets_targets(progress, profile, profile.targets)
         self._next_turns.pop(state.id)()
 

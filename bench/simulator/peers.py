@@ -14,9 +14,29 @@ from baton.rates import Tier
 from baton.specs import Targets
 from bench.simulator.profiles import Profile
 from bench.simulator.worker import FINGERPRINT
+from prefill.policy import PrefillPolicy
 from router.placement.plans import Placement, PlacementRequest, PrefixSource
 from router.placement.prefix import PrefixMatcher
 from router.placement.view import WorkerView
+
+
+class SharedSteps(PrefillPolicy):
+    """The formulas send no deadlines. So that a long prompt still blocks no short one, the oldest
+    prompt gets half of each step, and the other half goes first to much shorter ones.
+    """
+
+    def split_budget(self, pending: list[int]) -> list[int]:
+        shares = [0] * len(pending)
+        if not pending:
+            return shares
+        shares[0] = min(pending[0], self.step_tokens // 2)
+        budget = self.step_tokens - shares[0]
+        short = [index for index, tokens in enumerate(pending) if tokens * 4 <= pending[0]]
+        for index in (*sorted(short, key=pending.__getitem__), *range(len(pending))):
+            extra = min(pending[index] - shares[index], budget)
+            shares[index] += extra
+            budget -= extra
+        return shares
 
 
 @dataclass
@@ -27,9 +47,8 @@ class Baseline(ABC):
     targets: Targets
     fetches = False
 
-    def place(
-        self, request: PlacementRequest, workers: Sequence[WorkerView], now: float
-    ) -> Placement | None:
+    def place(self, request: PlacementRequest, workers: Sequence[WorkerView]) -> Placement | None:
+        """Returns None to refuse the request."""
         workers = [w for w in workers if blocks_for(request.tokens) <= w.info.blocks_total]
         matcher = PrefixMatcher(request.hashes[FINGERPRINT], reusable_blocks(request.tokens))
         self.tiers = {
@@ -47,9 +66,6 @@ class Baseline(ABC):
         prefill = decode if is_local else self.choose(prefills, computes=True)
         placement = Placement(decode, self.prefix(prefill))
         return placement if self.admits(placement) else None
-
-    def finished(self, output_tokens: int) -> None:  # noqa: B027, as no baseline learns from it
-        pass
 
     @abstractmethod
     def choose(self, workers: list[WorkerView], computes: bool) -> WorkerView:

@@ -1,68 +1,71 @@
 """The policies that are compared, and the settings among which each one's best was found."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from baton.deadlines import Deadline
+from baton.pauses import IDLE_MULTIPLE
 from baton.specs import Targets
 from bench.simulator.cluster import Placer
 from bench.simulator.peers import Dynamo, Llmd, Mooncake, RoundRobin, Smg
 from bench.simulator.profiles import Profile
-from router.placement.cost import CostModel
-from router.placement.plans import Placement, PlacementRequest
+from router.placement.cost import CostModel, Estimate
+from router.placement.plans import PlacementRequest
 from router.placement.view import WorkerView
+
+_CONTEXT_RATES = {f"seconds_per_{unit}": 0 for unit in ("pair", "short_pair", "context_token")}
 
 
 @dataclass
-class Baton:
-    """The router's own cost model. Each switch turns off one feature, for ablations."""
+class _Ablated(CostModel):
+    """The router's cost model, in which each switch turns off one feature."""
 
-    profile: Profile
-    targets: Targets
-    fetches: bool = True
     computes_locally: bool = True
     sees_context: bool = True
     sees_promises: bool = True
-    costs: CostModel = field(init=False)
+    has_deadlines: bool = True
 
-    def __post_init__(self) -> None:
-        self.costs = CostModel(self.targets, fetches=self.fetches)
-        self.finished = self.costs.finished
+    def deadline(self, cold: float, uncached: float, waited: float) -> Deadline | None:
+        return super().deadline(cold, uncached, waited) if self.has_deadlines else None
 
-    def place(
+    def estimates(
         self, request: PlacementRequest, workers: Sequence[WorkerView], now: float
-    ) -> Placement | None:
-        if not (self.sees_context and self.sees_promises):
-            workers = [self._ablated(worker) for worker in workers]
-        placements = [each.placement for each in self.costs.estimates(request, workers, now)]
-        if not self.computes_locally:
-            placements = [placement for placement in placements if placement.prefill] or placements
-        return placements[0] if placements else None
+    ) -> list[Estimate]:
+        true = [(worker.load, worker.promised) for worker in workers]
+        for worker in workers:
+            if not self.sees_context:
+                worker.load = replace(
+                    worker.load, rates=replace(worker.load.rates, **_CONTEXT_RATES)
+                )
+            worker.promised = worker.promised if self.sees_promises else Counter()
+        plans = super().estimates(request, workers, now)
+        for worker, (load, promised) in zip(workers, true, strict=True):
+            worker.load, worker.promised = load, promised
+        remote = [plan for plan in plans if plan.placement.prefill]
+        return plans if self.computes_locally else remote or plans
 
-    def _ablated(self, worker: WorkerView) -> WorkerView:
-        rates = worker.load.rates
-        if not self.sees_context:
-            units = "pair", "short_pair", "context_token"
-            rates = replace(rates, **{f"seconds_per_{unit}": 0 for unit in units})
-        seen = WorkerView(worker.info, replace(worker.load, rates=rates), worker.cached)
-        seen.measured_at = worker.measured_at
-        seen.promised = worker.promised if self.sees_promises else seen.promised
-        return seen
+
+def _baton(profile: Profile, targets: Targets, **switches: Any) -> CostModel:
+    """A long prompt's TTFT target is scaled like any other, and the router is told so."""
+    multiple = IDLE_MULTIPLE * targets.ttft / profile.targets.ttft
+    return (_Ablated if switches else CostModel)(targets, multiple, **switches)
 
 
 class Policy(NamedTuple):
     label: str
     make: Callable[..., Placer]
-    prefill: float  # the share of the workers that only prefill
+    prefill: float | None  # the share of the workers that only prefill, or None for `role: auto`
     settings: dict[str, Any] = {}
     choices: dict[str, tuple] = {}  # the values that `--tune` tries for each setting
 
 
 _OURS = "our implementation of the formula of "
 POLICIES = {
-    "baton": Policy("Baton's router", Baton, 10 / 16),
+    "baton": Policy("Baton's router", _baton, None),
     "round_robin": Policy("round robin", RoundRobin, 11 / 16),
     "dynamo": Policy(
         _OURS + "Dynamo",
@@ -95,5 +98,6 @@ ABLATIONS = {
         ("local", "Baton with long prompts kept off decode workers", "computes_locally"),
         ("context", "Baton without attention's cost", "sees_context"),
         ("promises", "Baton without credit for blocks being computed", "sees_promises"),
+        ("deadlines", "Baton with prompts in order of arrival", "has_deadlines"),
     )
-}
+} | {"baton_without_roles": Policy("Baton with a fixed split", _baton, 10 / 16)}

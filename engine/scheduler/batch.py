@@ -14,6 +14,7 @@ from baton.messages import Tenant
 from engine.scheduler.account_limit import AccountLimit
 from engine.scheduler.background import BackgroundBudget, Shares
 from engine.scheduler.calibration import Work
+from engine.scheduler.deadline_queue import DeadlineQueue
 from engine.scheduler.fairness import FairQueue
 from engine.scheduler.plan import DraftRequest, ImageSlot, Span
 from engine.scheduler.sequence import BaseSequence, Sequence
@@ -44,7 +45,7 @@ class Policy(Protocol):
         """
 
     def split_budget(self, pending: list[int]) -> list[int]:
-        """Takes each sequence's uncomputed tokens, oldest first, and returns how many to run."""
+        """Takes each sequence's uncomputed tokens, in order, and returns how many to run."""
 
 
 class Fetch(NamedTuple):
@@ -72,6 +73,7 @@ class Plan:
 class BatchBuilder:
     policy: Policy
     fair_queue: FairQueue
+    deadlines: DeadlineQueue
     budget: BackgroundBudget
     limit: StepLimit
     account_limit: AccountLimit
@@ -86,13 +88,17 @@ class BatchBuilder:
         runnable = {sequence: count for sequence in running if (count := sequence.num_runnable)}
         for sequence in self._held_back(runnable):
             del runnable[sequence]
-        ready = self._short_prompt_first(self.fair_queue.order(list(runnable)), runnable)
+        ready = self._short_prompt_first(self.deadlines.order(list(runnable)), runnable)
         # A resumed stream is paused until it has caught up, so it goes before any new prompt.
         ready.sort(key=lambda s: runnable[s] if runnable[s] > 1 and s.is_streaming else math.inf)
         runnable |= self.account_limit.cut(ready, runnable, self.policy.step_tokens)
         interactive = self._split([s for s in ready if not s.is_background], runnable)
-        shares, plan.spare_seconds = self.limit.cut(interactive, streams, [])
+        interactive = self.deadlines.cut(interactive)
+        shares, plan.spare_seconds = self.limit.cut(
+            interactive, streams, [], self.deadlines.can_wait
+        )
         self.account_limit.record(shares)
+        self.deadlines.record(shares)
         if background := self._split([s for s in ready if s.is_background], runnable):
             background, _ = self.limit.cut(background, streams, shares)
             left = self.policy.step_tokens - sum(count for _, count in shares)

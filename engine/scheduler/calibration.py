@@ -12,6 +12,7 @@ from baton.specs import GroupSpec
 from engine.scheduler.plan import Span
 
 _GAIN = 0.2  # the share of an error that one measurement corrects
+_SPEEDUP_GAIN = 0.02  # smaller, as the tokens accepted in one step are a matter of chance
 _MAX_ERROR = 1.0  # as a logarithm, so that one stalled step does little harm
 _MIN_LOAD_BLOCKS = 16  # a smaller load says little about a tier's bandwidth
 # Bytes per second from a peer, host memory and disk, until a transfer has been measured.
@@ -101,6 +102,7 @@ class Calibration:
         self.prompt_steps = 0
         self.shortest_step = 0.0  # seconds; 0 if no step was timed at start-up
         self.launch_seconds = 0.0  # the host's part of a step without prompts, which overlap hides
+        self.draft_speedup = 1.0
 
     @property
     def idle_rates(self) -> Rates:
@@ -112,6 +114,15 @@ class Calibration:
         self.prompt_steps += work.tokens > 0
         self.shortest_step = min(self.shortest_step, seconds)
         self.learn(seconds, **work.amounts())
+
+    def record_yield(self, work: Work, tokens: float) -> None:
+        """Takes a step's mean tokens for each stream, to compare it with one without drafts."""
+        plain = self.rates.step_seconds(work.streams, work.context)
+        drafts = Work(0, work.decodes - work.streams, draft_passes=work.draft_passes)
+        drafts = drafts._replace(draft_tokens=work.draft_tokens, draft_context=work.draft_context)
+        if tokens and plain:
+            speedup = tokens * plain / (plain + drafts.seconds(self.rates))
+            self.draft_speedup += _SPEEDUP_GAIN * (speedup - self.draft_speedup)
 
     def record_launch(self, seconds: float) -> None:
         self.launch_seconds += _GAIN * (seconds - self.launch_seconds)

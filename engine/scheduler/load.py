@@ -63,6 +63,8 @@ def _sum(sequences: list[BaseSequence], pool: BlockPool) -> Load:
             start = min(start, sequence.num_computed_tokens + 1)
         if sequence.generates:
             load.decodes, load.context_tokens = load.decodes + 1, load.context_tokens + end
+            if not sequence.num_generated:
+                load.pending, load.pending_tokens = load.pending + 1, load.pending_tokens + end
         if not sequence.index and (end - start > 2 * BLOCK_TOKENS or not sequence.num_generated):
             if sequence.state is not State.RUNNING:
                 start = max(start, sequence.submit.found_blocks * BLOCK_TOKENS)

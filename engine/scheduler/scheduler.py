@@ -6,7 +6,7 @@
 
 from bisect import insort
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from operator import attrgetter
 from typing import cast
@@ -22,6 +22,7 @@ from engine.scheduler.batch import BatchBuilder, Fetch, Plan, Policy
 from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.calibration import Calibration
 from engine.scheduler.checkpoints import HybridCacheManager
+from engine.scheduler.deadline_queue import DeadlineQueue
 from engine.scheduler.fairness import FairQueue, beyond_share, exceeds_fair_share
 from engine.scheduler.kv_cache_manager import KVCacheManager
 from engine.scheduler.load import can_start, is_parked, load_of, rivals_of
@@ -55,6 +56,7 @@ class Scheduler:
         limit: StepLimit | None = None,
         draft_shift: DraftShift = NO_SHIFT,
         states: OffloadManager | None = None,
+        now: Callable[[], float] = lambda: 0.0,
     ) -> None:
         self._draft_shift = draft_shift
         self.pool, self.kv_cache = pool, KVCacheManager(pool, offload)
@@ -65,8 +67,11 @@ class Scheduler:
         self._budget = budget or BackgroundBudget(Calibration(Rates()))
         limit = limit or StepLimit(Calibration(Rates()), PauseBound())
         self.account_limit = AccountLimit(limit.calibration, limit.bound)
+        tokens = policy.step_tokens, policy.mixed_prefill_tokens
+        self._deadlines = DeadlineQueue(limit, self._fair_queue, tokens, now)
+        limits = self._budget, limit, self.account_limit
         self._batch = BatchBuilder(
-            policy, self._fair_queue, self._budget, limit, self.account_limit, speculator, overlaps
+            policy, self._fair_queue, self._deadlines, *limits, speculator, overlaps
         )
         self._requests: dict[str, dict[int, BaseSequence]] = {}
         # These three lists are sorted by priority: interactive first, then oldest first.
@@ -114,6 +119,7 @@ class Scheduler:
     def load(self) -> Load:
         load = load_of(self._admitted + self._waiting, self.pool, self.kv_cache.states)
         load.preemptions = self._preemptions
+        load.queue, load.prompt_seconds = self._deadlines.update(), self._deadlines.prompt_seconds
         load.drafts = self._speculator.counts if self._speculator else {}
         return load
 
@@ -132,6 +138,7 @@ class Scheduler:
             arrival = next(self._fair_queue.clock) - (_RESUMED_HEAD_START if submit.outputs else 0)
             matcher = matchers[index] if matchers else None
             self._add(Sequence(submit, index, arrival, matcher, shared, draft_shift=shift))
+        self._deadlines.add(cast("Sequence", self._requests[submit.request][0]))
         num_cached = self._acknowledge(submit.request)
         if not submit.is_background:
             self._budget.record_prompt(num_cached, len(submit.tokens))
@@ -162,6 +169,7 @@ class Scheduler:
 
     def plan(self) -> Plan:
         plan = Plan()
+        self._deadlines.update()
         if self._grow_or_preempt():  # otherwise a new sequence could take a preempted one's blocks
             self._admit_waiting(plan)
         self._admit_prefetches(plan)
@@ -266,9 +274,9 @@ class Scheduler:
         self._preemptions += 1
 
     def _admit_waiting(self, plan: Plan) -> None:
-        """Admits strictly in queue order, so that short prompts cannot starve a long one."""
+        """Admits strictly in queue order, so that short prompts cannot take a long one's turn."""
         capped = None  # the last request whose choices have their half of the batch
-        for sequence in self._fair_queue.order(self._waiting, self._admitted):
+        for sequence in self._deadlines.order(self._waiting, self._admitted):
             if not (self._has_batch_slot() or self._victim_for(sequence)):
                 return
             if sequence.index and (sequence.submit is capped or self._fills_half(sequence)):

@@ -6,8 +6,9 @@ the replica's workers count. Without any, steps are limited only in tokens.
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
+from baton.blocks import BLOCK_TOKENS
 from baton.pauses import PauseBound
 from baton.rates import LONG_SPAN_TOKENS
 from engine.scheduler.background import Shares
@@ -35,29 +36,45 @@ class StepLimit:
         self.is_shared = False  # several accounts use the worker or its replica
         self.is_resting = False  # the last step is so recent that slow grammars start no other
         self.waited = 0.0  # seconds that the worker has paused since its last step
+        # The seconds of the last step's decodes, and those that it could spare for prompts.
+        self.last_room = 0.0, math.inf
 
     def cut(
-        self, shares: Shares, streams: Collection[BaseSequence], beside: Shares
+        self,
+        shares: Shares,
+        streams: Collection[BaseSequence],
+        beside: Shares,
+        can_wait: Callable[[Sequence], bool] = lambda _: False,
     ) -> tuple[Shares, float]:
         """Keeps all decodes, and prompts in order while they fit. The first always gets some.
 
-        Also returns the seconds that are left, which are 0 if a prompt did not fit.
+        Also returns the seconds that are left, which are 0 if a prompt did not fit. Prompts that
+        `can_wait` get only what the ITL target spares, unless they have just a block left.
         """
         prompts = [sequence for sequence, share in shares if share > 1]
+        if not (streams or self.replica_work):
+            self.last_room = 0.0, math.inf
         if not (prompts and (streams or self.replica_work)):
             return shares, math.inf
         # A resumed stream that is recomputed alone would only delay itself.
         is_alone = not self.replica_work and all(stream is prompts[0] for stream in streams)
-        kept, seconds = [], self._room(shares + beside)
+        decodes, calibration = self._decode_seconds(shares + beside), self.calibration
+        kept, seconds = [], self.bound.room(calibration.idle_rates, decodes, self.waited)
+        spare = max(self.bound.ceiling(calibration.rates, calibration.draft_speedup) - decodes, 0)
+        self.last_room = decodes, min(seconds, spare)
         for sequence, share in shares:
             if share == 1:
                 kept.append((sequence, share))
                 continue
             start, given = sequence.num_computed_tokens, share
+            if spare < seconds and sequence.num_pending > BLOCK_TOKENS and can_wait(sequence):
+                given = calibration.rates.tokens_within(start, share, spare, spare)
+                given = max(given, MIN_TOKENS) if sequence is prompts[0] else given
             if sequence is not prompts[0]:
-                given = self._tokens_within(start, share, seconds)
+                given = self._tokens_within(start, given, seconds)
             elif not is_alone:
-                given = max(self._tokens_within(start, share, seconds), MIN_TOKENS)
+                given = max(self._tokens_within(start, given, seconds), MIN_TOKENS)
+            spare = max(spare - calibration.rates.prompt_seconds(start, start + given), 0)
             seconds = max(seconds - self._seconds(start, share), 0) if given == share else 0
             kept += [(sequence, given)] if given else []
         return kept, seconds
@@ -68,7 +85,8 @@ class StepLimit:
         A lone stream's drafts delay no other, so they have no limit.
         """
         if seconds == math.inf and (len(decodes) > 1 or self.replica_work):
-            seconds = self._room([(decode, 1) for decode in decodes])
+            step = self._decode_seconds([(decode, 1) for decode in decodes])
+            seconds = self.bound.room(self.calibration.idle_rates, step, self.waited)
         return seconds * (_SHARED_DRAFT_SHARE if self.bound.shares_hardware else 1)
 
     def record_step(self, spans: list[Span], work: Work, seconds: float) -> None:
@@ -97,13 +115,13 @@ class StepLimit:
                 kind, least = _kind(start, 1), min(estimate * error / as_short, _MAX_FACTOR)
                 self._factors[kind] = max(self._factors[kind], least)
 
-    def _room(self, shares: Shares) -> float:
+    def _decode_seconds(self, shares: Shares) -> float:
         rates = self.calibration.rates
         contexts = [sequence.num_computed_tokens for sequence, share in shares if share == 1]
         decodes = rates.step_seconds(len(contexts), sum(contexts))
         if self.replica_work:
             decodes = max(decodes, self.replica_work.decode_seconds(rates))
-        return self.bound.room(self.calibration.idle_rates, decodes, self.waited)
+        return decodes
 
     def _seconds(self, start: int, count: int) -> float:
         estimate = self.calibration.rates.prompt_seconds(start, start + count)

@@ -69,6 +69,7 @@ class EngineCore:
         self.budget, speculator = BackgroundBudget(calibration), None
         if drafter := policy.drafter():
             speculator = Speculator(drafter, calibration, pool, draft, bool(states))
+        self._speculates = speculator is not None
         self.limit = limit = StepLimit(calibration, self._bound)
         shift = DraftShift(1, 1 if draft.architecture.state_layers else 0) if draft else NO_SHIFT
         self.scheduler = Scheduler(
@@ -81,6 +82,7 @@ class EngineCore:
             limit,
             shift,
             self.state_offload,
+            self.now,
         )
 
     def dispatch(self, plan: Plan, now: float) -> None:
@@ -107,6 +109,10 @@ class EngineCore:
         self.limit.waited = 0
         if not self._bound.lockstep and any(span.draft for span in plan.spans):
             plan.work = Work.of_step(plan.spans)  # the runner may have dropped drafts
+        if self._speculates:
+            results = zip(plan.spans, output.results, strict=True)
+            if counts := [len(result.tokens) for span, result in results if span.is_decode]:
+                self.calibration.record_yield(plan.work, sum(counts) / len(counts))
         if output.seconds is not None:
             self.limit.record_step(plan.spans, plan.work, output.seconds)
             self.calibration.record_step(plan.work, output.seconds)
@@ -137,7 +143,7 @@ class EngineCore:
 
     def load(self) -> Load:
         load = self.scheduler.load()
-        load.leases = len(self.exchange.leases)
+        load.leases, load.draft_speedup = len(self.exchange.leases), self.calibration.draft_speedup
         load.rates, load.prompt_steps = self.calibration.rates, self.calibration.prompt_steps
         return load
 

@@ -4,6 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct, field
 
+from baton.deadlines import Deadline, PromptQueue
 from baton.rates import Rates, Tier
 from baton.specs import GroupRole, Role
 
@@ -129,6 +130,7 @@ class Submit(Struct, tag=True, kw_only=True):
     promise: str | None = None  # the request on `source` that is still producing them, if any
     sessions: dict[bytes, float] = {}  # the request's session, if any, and the router's wall time
     may_queue: bool = True
+    deadline: Deadline | None = None  # a resumed or background request has none
     is_background: bool = False  # it gets only the time and memory that interactive ones leave
     is_warm_up: bool = False  # a background prefill of the start of a chat's next turn
 
@@ -320,6 +322,11 @@ class Load(Struct, array_like=True):
     states_cached: int = 0
     slow_transports: list[str] = []  # warnings, about KV transfers and collectives
     role: Role = "decode"  # only for an `auto` worker
+    pending: int = 0  # of `decodes`, those that have no token yet
+    pending_tokens: int = 0  # their part of `context_tokens`
+    queue: PromptQueue | None = None
+    prompt_seconds: float = 0.0  # spent on interactive prompts, since it started
+    draft_speedup: float = 1.0  # how many times faster draft tokens have lately made its streams
 
     @property
     def drafted_tokens(self) -> int:

@@ -1,5 +1,7 @@
 """How long a prompt may pause other streams. Workers keep this bound, and routers plan by it."""
 
+import math
+
 from msgspec import Struct
 
 from baton.rates import Rates
@@ -12,6 +14,7 @@ _PAUSE_TARGETS = 3
 _MARGIN, _SHARED_MARGIN = 1.5, 2
 # In lockstep, one worker's attention and another's tokens add up, although each fits alone.
 _LOCKSTEP_SHARE = 2 / 3
+_USABLE_SLACK = 0.95  # the rest is for contexts that grow, and the last tokens of new prompts
 MIN_PROMPT_SHARE = 1 / 3  # of the decodes' time, so that a full batch cannot stall prompts
 
 
@@ -26,6 +29,15 @@ class PauseBound(Struct, frozen=True):
     def seconds(self, rates: Rates) -> float:
         """The longest pause that a stream should see."""
         return _PAUSE_TARGETS * self.target(rates)
+
+    def ceiling(self, rates: Rates, speedup: float = 1) -> float:
+        """The longest step, without its draft tokens, at which streams meet the ITL target.
+
+        Only a target that the operator has set, and that an idle worker can meet, is enforced.
+        Doing so costs throughput.
+        """
+        slack = (self.inter_token or 0) * speedup - rates.seconds_per_step
+        return rates.seconds_per_step + _USABLE_SLACK * slack if slack > 0 else math.inf
 
     def room(self, rates: Rates, decodes: float, waited: float = 0) -> float:
         """The seconds that prompts may add to a step which takes `decodes` seconds without them.

@@ -36,7 +36,7 @@ class Rates(Struct, frozen=True, array_like=True):
     def seconds_per_block(self, tier: Tier) -> float:
         return self.seconds_per_host_block if tier == "host" else self.seconds_per_disk_block
 
-    def step_seconds(self, decodes: int, context_tokens: int) -> float:
+    def step_seconds(self, decodes: float, context_tokens: float) -> float:
         without_attention = self.seconds_per_step + decodes * self.seconds_per_decode
         return without_attention + context_tokens * self.seconds_per_context_token
 

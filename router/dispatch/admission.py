@@ -19,15 +19,19 @@ class _Shares(NamedTuple):
     room: float = 1
     prefill: float = 1
 
-    def ttft(self, estimate: Estimate, idle: float = 0) -> float:
+    def ttft(self, estimate: Estimate, held: float, idle: float = 0) -> float:
+        held = held if estimate.is_late or estimate.slows_streams else 0
         room = max(min(estimate.wait, estimate.ttft - idle), 0)
-        return idle + room * self.room + (estimate.ttft - idle - room) * self.prefill
+        return idle + (room + held) * self.room + (estimate.ttft - idle - room) * self.prefill
 
 
 def within_deadline(
-    state: RequestState, estimates: list[Estimate], others: Iterable[RequestState]
+    state: RequestState, estimates: list[Estimate], others: Iterable[RequestState], held: float
 ) -> list[Estimate]:
-    """Returns the plans that meet the TTFT deadline, which grows with a long prompt's prefill."""
+    """Returns the plans that meet the TTFT deadline, which grows with a long prompt's prefill.
+
+    A plan that cannot start on time would first wait `held` seconds for the held requests.
+    """
     if state.accepted or state.is_background:
         return estimates
     rates = estimates[0].placement.prefix.worker.load.rates
@@ -35,18 +39,25 @@ def within_deadline(
     deadline = max(state.routing.costs.targets.deadline, IDLE_MULTIPLE * idle_ttft)
     if state.timeout and state.timeout > idle_ttft:
         deadline = min(deadline, state.timeout)
-    shares = _Shares() if estimates[0].ttft <= deadline else _shares_ahead(state, others)
-    return [each for each in estimates if shares.ttft(each, idle_ttft) <= deadline]
+    is_quick = _Shares().ttft(estimates[0], held) <= deadline
+    shares = _Shares() if is_quick else _shares_ahead(state, others)
+    return [each for each in estimates if shares.ttft(each, held, idle_ttft) <= deadline]
 
 
 def is_saturated(
-    state: RequestState, workers: Iterable[WorkerView], others: Iterable[RequestState], now: float
+    state: RequestState,
+    workers: Iterable[WorkerView],
+    others: Iterable[RequestState],
+    held: float,
+    now: float,
 ) -> bool:
     """Whether even a one-token prompt of this account would be late, or nearly so."""
     costs, own = state.routing.costs, state.routing.workers_of(workers, state.groups)
-    shortest = PlacementRequest(1, {worker.info.fingerprint: [] for worker in own})
+    shortest = PlacementRequest(
+        1, {worker.info.fingerprint: [] for worker in own}, account=state.account
+    )
     shares = _shares_ahead(state, others)
-    wait = min(shares.ttft(each) for each in costs.estimates(shortest, own, now))
+    wait = min(shares.ttft(each, held) for each in costs.estimates(shortest, own, now))
     return wait >= _SATURATED * costs.targets.deadline
 
 

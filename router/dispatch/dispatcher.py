@@ -4,6 +4,7 @@ The dispatcher does no I/O. Its owner (`Fleet`, or the simulator) passes in work
 the time, and after each call empties the outbox with `take`.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 from baton.blocks import BLOCK_TOKENS
@@ -20,10 +21,12 @@ from baton.messages import (
     Notice,
     Refused,
     Resync,
+    SetRole,
     Started,
     Tokens,
 )
 from router.dispatch.admission import is_saturated, within_deadline
+from router.dispatch.holding import Holding
 from router.dispatch.migration import Migrations
 from router.dispatch.pressure import Wanted
 from router.dispatch.quarantine import Quarantine
@@ -35,6 +38,7 @@ from router.placement.cost import Estimate
 from router.placement.decisions import Decisions
 from router.placement.headroom import contending_workers
 from router.placement.pins import NO_PIN, unusable_pin
+from router.placement.roles import RoleBalancer
 from router.placement.view import WorkerView
 
 TICK_SECONDS = 0.25
@@ -51,6 +55,8 @@ class Dispatcher:
         self._outbox: list[tuple[str, Command]] = []
         self._changed: dict[str, None] = {}  # an ordered set of request ids
         self._waiting: dict[RequestState, float] = {}  # requests without a worker, and since when
+        self._holding = {routing: Holding(routing) for routing in self.routings.values()}
+        self._balancers = defaultdict[tuple[ModelRouting, str], RoleBalancer](RoleBalancer)
         self._wanted: Wanted = set()
         self._saturated: set[tuple[ModelRouting, str]] = set()  # with an account, for one tick
         self._contending: set[str] = set()  # as the workers were last told
@@ -80,10 +86,12 @@ class Dispatcher:
         """The caller must `close` the request, however it ends."""
         self.requests[state.id], state.arrived = state, now
         self._wanted.add((state.routing.model, state.groups))
+        self._holding[state.routing].opened(state)
         self._place(state, now)
 
     def close(self, request: str) -> None:
         if state := self.requests.pop(request, None):
+            self._holding[state.routing].closed(state)
             self._end(state)
 
     def fail(self, state: RequestState, error: RequestError) -> None:
@@ -145,6 +153,7 @@ class Dispatcher:
             worker.silence += TICK_SECONDS
         self._saturated.clear()
         self._place_waiting(now)
+        self._balance_roles(now)
         self._migrations.advance(now)
         return [name for name, w in self.workers.items() if w.silence > self._max_silence(w)]
 
@@ -169,13 +178,16 @@ class Dispatcher:
             prefill=placement.prefill.id if placement.prefill else None,
             helpers=[(worker.id, command.request) for worker, command in commands[:-1]],
             is_running=True,
+            is_pinned=bool(state.pin.decode),
             began=now,
             generated_before=state.log.generated,
             planned_hits=placement.prefix.blocks * BLOCK_TOKENS,
         )
         state.timeline.start_attempt(attempt.id, attempt.decode, attempt.prefill, now)
         self.decisions.add(state.id, state.routing.model, len(submit.tokens), state.home, plans)
-        self._waiting.pop(state, None)
+        if state.attempt_count == 1 and not state.is_background:
+            state.routing.costs.traffic.placed(len(submit.tokens), attempt.planned_hits)
+        self._stop_waiting(state)
         self._quarantine.placed(state)
 
     def _on_notice(self, worker: WorkerView, notice: Notice, now: float) -> None:
@@ -221,6 +233,8 @@ class Dispatcher:
         log, attempt = state.log, state.attempt
         if not (count := log.append(notice)):
             return
+        if state.timeline.ttft is None and not state.is_background:
+            state.routing.costs.traffic.started(now - attempt.began)
         state.timeline.add_tokens(notice.choice, count, now)
         if log.error:
             self._abort(attempt)
@@ -236,17 +250,31 @@ class Dispatcher:
         elif not estimates:
             self._wait_for_worker(state, now)
         elif not (plans := self._quarantine.allowed(state, estimates)):
+            self._holding[state.routing].remove(state)
             self._waiting[state] = now  # waiting for another request's trial has no deadline
-        elif plans := within_deadline(state, plans, self.requests.values()):
-            self.start_attempt(state, plans, now)
         else:
+            self._admit(state, plans, now)
+
+    def _admit(self, state: RequestState, plans: list[Estimate], now: float) -> None:
+        """Starts the request, holds it back, or refuses it. Only a new one can be refused."""
+        holding, others = self._holding[state.routing], self.requests.values()
+        is_new = state not in holding
+        held = holding.wait(now) if is_new else 0
+        if is_new and not (plans := within_deadline(state, plans, others, held)):
             self.counts["late_refusals"] += 1
-            if is_saturated(state, self.workers.values(), self.requests.values(), now):
+            if is_saturated(state, self.workers.values(), others, held, now):
                 self._saturated.add((state.routing, state.account))
             self._end(state, busy())
+        elif allowed := holding.admit(state, plans, now):
+            self.start_attempt(state, allowed, now)
+        elif is_new and holding.is_full(len({plan.placement.decode for plan in plans})):
+            self._end(state, busy())
+        else:
+            self._waiting.pop(state, None)
 
     def _wait_for_worker(self, state: RequestState, now: float) -> None:
-        is_first_wait = state not in self._waiting
+        is_first_wait = state not in self._waiting and state not in self._holding[state.routing]
+        self._holding[state.routing].remove(state)
         waited = now - self._waiting.setdefault(state, now)
         if is_first_wait and not state.accepted and not self._may_wait(state):
             self._end(state, busy())
@@ -263,12 +291,32 @@ class Dispatcher:
     def _place_waiting(self, now: float) -> None:
         for state in list(self._waiting):
             self._place(state, now)
+        for holding in self._holding.values():
+            holding.release(lambda state: self._place(state, now), now)
+
+    def _stop_waiting(self, state: RequestState) -> None:
+        self._waiting.pop(state, None)
+        self._holding[state.routing].remove(state)
+
+    def _balance_roles(self, now: float) -> None:
+        groups = {
+            (w.info.model, w.info.group) for w in self.workers.values() if w.info.role == "auto"
+        }
+        for model, group in sorted(groups):
+            if routing := self.routings.get(model):
+                own = routing.workers_of(self.workers.values(), {group})
+                own = [worker for worker in own if worker.info.role == "auto"]
+                held = self._holding[routing].compute_seconds(group)
+                for worker, role in self._balancers[routing, group].changes(
+                    own, routing.costs, held, now
+                ):
+                    self.send(worker.id, SetRole(role))
 
     def _end(self, state: RequestState, error: RequestError | None = None) -> None:
         if not state.log.ended:
             state.log.end(error)
             self._abort(state.attempt)
-        self._waiting.pop(state, None)
+        self._stop_waiting(state)
         self._changed[state.id] = None
 
     def _abandon_attempt(self, state: RequestState) -> None:

@@ -1,5 +1,6 @@
 """Migrates running requests off draining or overloaded workers, and hot prefixes off draining ones.
 
+An `auto` worker that becomes a prefill worker sheds its streams in the same way as a draining one.
 A request keeps decoding while the target prefetches its KV, and only then resumes on the target.
 """
 
@@ -69,7 +70,7 @@ class Migrations:
             return
         if isinstance(notice, Started):  # otherwise the target had no room
             self._continue(migration, now)
-        if migration.source.load.is_draining:
+        if migration.source.load.is_draining or migration.source.role == "prefill":
             self.advance(now)
 
     def advance(self, now: float) -> None:
@@ -82,6 +83,8 @@ class Migrations:
             if worker.load.is_draining:
                 self._drain(worker, running[name], now)
                 self._migrate_cache(worker, now)
+            elif worker.role == "prefill":
+                self._drain(worker, list(filter(_leaves_prefill_worker, running[name])), now)
             elif running[name] and not self._leaving(worker):
                 self._rebalance(worker, running[name], now)
 
@@ -98,6 +101,7 @@ class Migrations:
                 return
             state.migrated_at, size = now, state.size
             targets = (plan.placement.decode for plan in self._owner.plans(state, now))
+            targets = (each for each in targets if each is not source)
             if target := next((each for each in targets if each.has_room(*size)), None):
                 self._begin(state, source, target, now)
             else:
@@ -175,11 +179,16 @@ def _transfers(prefixes: list[CachedPrefix]) -> deque[CachedPrefix]:
     return transfers
 
 
+def _leaves_prefill_worker(state: RequestState) -> bool:
+    """A request without a token stays for now, since a new attempt would delay the first."""
+    return bool(state.attempt_tokens) and not (state.is_background or state.attempt.is_pinned)
+
+
 def _as_decode(state: RequestState) -> Decode:
     """Expects a request to generate a typical reply more, or as much again as it already has."""
     (tokens, choices), submit = state.size, state.submit
     generated = tokens - len(submit.tokens)
-    expected = max(generated, state.routing.costs.output_tokens)
+    expected = max(generated, state.routing.costs.traffic.output_tokens)
     return Decode(tokens, choices, min(submit.max_tokens - generated, expected))
 
 

@@ -48,6 +48,7 @@ class Attempt:
     # The worker and request id of each prefill or prefetch that supplies this attempt's KV.
     helpers: list[tuple[str, str]] = field(default_factory=list)
     is_running: bool = False
+    is_pinned: bool = False
     began: float = 0.0
     generated_before: int = 0  # by earlier attempts
     planned_hits: int = 0  # the prompt tokens that placement expected to be cached
@@ -132,7 +133,17 @@ class RequestState:
         (tokens, choices), output = self.size, self._longest()
         fingerprints = dict.fromkeys(worker.info.fingerprint for worker in own)
         hashes = {each: self._block_hashes(each, output) for each in fingerprints}
-        request = PlacementRequest(tokens, hashes, self.home, choices, self.is_background, self.pin)
+        request = PlacementRequest(
+            tokens,
+            hashes,
+            self.home,
+            choices,
+            self.is_background,
+            self.pin,
+            self.account,
+            waited=now - self.arrived,
+            is_resumed=self.accepted,
+        )
         found = self.routing.costs.estimates(request, own, now)
         return [each for each in found if each.placement.decode.id not in self.refusers]
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from baton.blocks import BLOCK_TOKENS
+from baton.deadlines import Deadline
 from baton.hashing import reusable_blocks
 from baton.messages import Prefetch, Submit
 from router.placement.pins import NO_PIN, Pin
@@ -22,6 +23,9 @@ class PlacementRequest:
     choices: int = 1
     is_background: bool = False
     pin: Pin = NO_PIN
+    account: str = ""
+    waited: float = 0.0  # since it arrived
+    is_resumed: bool = False
 
 
 class PrefixSource(Struct):
@@ -37,6 +41,8 @@ class PrefixSource(Struct):
 class Placement(Struct):
     decode: WorkerView
     prefix: PrefixSource  # of the worker that computes the prompt: `decode`, or a prefill worker
+    deadline: Deadline | None = None  # for the first token
+    handover: float = 0.0  # the seconds by which a prefill worker must be done before that
 
     @property
     def prefill(self) -> WorkerView | None:
@@ -45,7 +51,7 @@ class Placement(Struct):
     def commands(self, submit: Submit) -> list[tuple[WorkerView, Submit | Prefetch]]:
         """Returns the commands in sending order. The decode worker's `Submit` comes last."""
         commands: list[tuple[WorkerView, Submit | Prefetch]] = []
-        holder = self.prefix.holder
+        holder, submit = self.prefix.holder, replace(submit, deadline=self.deadline)
         source: dict[str, Any] = {"found_blocks": self.prefix.blocks}
         if holder:
             source["source"] = holder.worker.info.peer
@@ -64,7 +70,8 @@ class Placement(Struct):
         blocks = reusable_blocks(len(submit.tokens), bool(info.state_bytes))
         blocks, peer = max(blocks, self.prefix.blocks), info.peer
         for_decode = replace(submit, found_blocks=blocks, source=peer, promise=submit.request)
-        for_prefill = replace(_prefill_only(submit, blocks), **source)
+        deadline = self.deadline and self.deadline.shifted(-self.handover)
+        for_prefill = replace(_prefill_only(submit, blocks), deadline=deadline, **source)
         return [*commands, (self.prefill, for_prefill), (self.decode, for_decode)]
 
 

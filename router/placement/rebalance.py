@@ -51,7 +51,9 @@ def _gain(decode: Decode, source: WorkerView, target: WorkerView, costs: CostMod
     wait = _is_full(source) * decode.remaining * _step_time(source)
     rates = target.load.rates
     copying = rates.seconds_per_read + blocks_for(decode.tokens) * rates.seconds_per_peer_block
-    return unit * (saved * decode.remaining / costs.output_tokens - AFFINITY) + wait - copying
+    return (
+        unit * (saved * decode.remaining / costs.traffic.output_tokens - AFFINITY) + wait - copying
+    )
 
 
 def _step_time(worker: WorkerView, decode: Decode | None = None, sign: int = 1) -> float:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from baton.blocks import BLOCK_TOKENS, blocks_for
+from baton.deadlines import QueuedPrompt
 from baton.hashing import last_checkpoint, promised_hashes
 from baton.messages import KVEvents, Load, Prefetch, Submit, WorkerInfo
 from baton.rates import Tier, pairs
@@ -20,7 +21,7 @@ from router.placement.prefix import PrefixMatcher
 FULL_POOL = 0.9  # the rest is for running decodes to grow into
 _SUMMED = (
     *("running", "waiting", "decodes", "context_tokens", "blocks_in_use"),
-    *("queued_prompts", "queued_tokens", "queued_pairs"),
+    *("queued_prompts", "queued_tokens", "queued_pairs", "pending", "pending_tokens"),
 )
 
 
@@ -28,6 +29,7 @@ class _Sent(NamedTuple):
     load: Load
     promise: list[bytes]
     is_background: bool
+    prompt: QueuedPrompt | None
 
 
 @dataclass(eq=False)
@@ -38,6 +40,7 @@ class WorkerView:
     checkpoints: dict[Tier, set[bytes]] = field(default_factory=lambda: {"device": set()})
     promised: Counter[bytes] = field(default_factory=Counter)
     measured_at: float = -float("inf")  # when it last ran a prompt
+    reported_at: float = 0.0  # when `load` came
     silence: float = 0.0  # the seconds since its last frame
     # Requests that were sent and are not yet in `load`, so that a burst is spread over workers.
     unanswered: dict[str, _Sent] = field(default_factory=dict)
@@ -71,6 +74,13 @@ class WorkerView:
         sums = {name: sum(getattr(part, name) for part in parts) for name in _SUMMED}
         return replace(load, background=None, **sums)
 
+    def prompts(self) -> list[QueuedPrompt]:
+        """Returns the prompts that are on time, and those that the worker has yet to judge."""
+        listed = self.load.queue.on_time if self.load.queue else []
+        if not self.unanswered:
+            return listed
+        return listed + [sent.prompt for sent in self.unanswered.values() if sent.prompt]
+
     def has_room(self, tokens: int, choices: int) -> bool:
         """Whether the worker could start such a request now, and still let its decodes grow."""
         info, load = self.info, self.expected()
@@ -91,12 +101,18 @@ class WorkerView:
             queued_pairs=pairs(start, end),
             decodes=decodes,
             context_tokens=decodes * end,
+            pending=0 if submit.outputs else decodes,
+            pending_tokens=0 if submit.outputs else decodes * end,
             blocks_in_use=blocks_for(end) - cached,
         )
         promise = promised_hashes(
             submit, max(self.usable(submit.hashes, cached), submit.found_blocks)
         )
-        self.unanswered[submit.request] = _Sent(load, promise, submit.is_background)
+        prompt = None
+        if (deadline := submit.deadline) and load.queued_prompts:
+            seconds = self.load.rates.work_seconds(load.queued_tokens, load.queued_pairs)
+            prompt = QueuedPrompt(seconds, deadline.due, deadline.limit, submit.tenant[0])
+        self.unanswered[submit.request] = _Sent(load, promise, submit.is_background, prompt)
         self.promised.update(promise)
 
     def answered(self, request: str) -> None:
@@ -106,7 +122,7 @@ class WorkerView:
     def update_load(self, load: Load, now: float) -> None:
         if load.prompt_steps != self.load.prompt_steps:
             self.measured_at = now
-        self.load, self.silence = load, 0
+        self.load, self.reported_at, self.silence = load, now, 0
 
     def apply_events(self, events: KVEvents) -> bool:
         """Returns False if cache events were missed, and a new snapshot is needed."""

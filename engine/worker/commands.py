@@ -21,6 +21,7 @@ class CommandHandler:
         self._contended: set[RouterLink] = set()  # the routers that report contention
         self._is_draining = False
         self._role: Role = "decode"
+        self._role_changes = 0
         self._stalled_seconds = self._idle_seconds = 0.0
 
     @property
@@ -39,6 +40,7 @@ class CommandHandler:
             case Lost():
                 self._core.exchange.pulls.holder_lost(command.worker)
             case SetRole():
+                self._role_changes += command.role != self._role  # several routers may ask
                 self._role = command.role
                 self.report()
             case Resync():
@@ -74,6 +76,7 @@ class CommandHandler:
     def _load(self) -> Load:
         load = self._core.load()
         load.is_draining, load.role = self._is_draining, self._role
+        load.role_changes = self._role_changes
         if load.leases or not self._scheduler.is_idle:
             self._idle_seconds = 0
         return load

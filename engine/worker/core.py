@@ -121,7 +121,9 @@ class EngineCore:
 
     def pause_after(self, plan: Plan, seconds: float, backlog: int) -> float:
         """How long to sleep after a step of `seconds`. The next step's prompts get less time."""
-        if plan.spare_seconds:  # otherwise a prompt is waiting for the next step
+        # Sleeping leaves the cores to prefill workers, so a worker that acts as one never does.
+        is_helping = not all(sequence.generates for sequence, _ in plan.owners)
+        if plan.spare_seconds and not is_helping:  # without any, a prompt waits for the next step
             wanted = self.policy.pace(backlog) * self.calibration.shortest_step - seconds
             longest = _MAX_SLEEP * self._bound.seconds(self.calibration.idle_rates)
             self.limit.waited = max(min(wanted, longest), 0)

@@ -327,6 +327,7 @@ class Load(Struct, array_like=True):
     queue: PromptQueue | None = None
     prompt_seconds: float = 0.0  # spent on interactive prompts, since it started
     draft_speedup: float = 1.0  # how many times faster draft tokens have lately made its streams
+    role_changes: int = 0
 
     @property
     def drafted_tokens(self) -> int:

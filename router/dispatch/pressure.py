@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping
 from typing import TypeAlias
 
 from baton.directory import Pressure
-from baton.specs import Role
+from baton.specs import GroupRole
 from router.dispatch.request_state import ModelRouting
 from router.placement.cost import CostModel
-from router.placement.view import WorkerView
+from router.placement.view import WorkerView, in_role
 
 Wanted: TypeAlias = set[tuple[str, frozenset[str]]]  # each a model, and the groups of one account
 
@@ -17,19 +17,27 @@ FILL = 0.6  # of its KV pool, its batch slots, and the slack between an idle ste
 
 
 def pressures(
-    routing: ModelRouting, roles: Mapping[str, Role], views: Collection[WorkerView], wanted: Wanted
+    routing: ModelRouting,
+    roles: Mapping[str, GroupRole],
+    views: Collection[WorkerView],
+    wanted: Wanted,
 ) -> list[Pressure]:
     """`roles` maps each of the model's groups to its role."""
     found, pools = [], [groups for model, groups in wanted if model == routing.model]
     for group, role in roles.items():
         own, costs = routing.workers_of(views, {group}), routing.costs
         ready = sum(not worker.load.is_draining for worker in own)
-        users = {name for groups in pools if group in groups for name in groups}
-        if role == "decode":
+        if not own:  # the prompts that it would compute queue on the decode workers
+            name = group if role == "prefill" else in_role(group, "prefill")
+            users = {other for groups in pools if name in groups for other in groups}
+            need = sum(_prefill_need(w, costs) for w in routing.workers_of(views, users))
+        elif role == "prefill":
+            need = sum(_prefill_need(w, costs) for w in own)
+        else:  # an auto group's sum covers both kinds of work, however its workers divide them
             need = sum(max(_prefill_need(w, costs), _decode_need(w, costs)) for w in own)
-        else:  # while a prefill group has no worker, its prompts queue on the decode workers
-            need = sum(_prefill_need(w, costs) for w in own or routing.workers_of(views, users))
-        found.append(Pressure(routing.model, group, ready, need, role == "decode" and bool(users)))
+        names = {group, in_role(group, "decode")}
+        is_wanted = role != "prefill" and any(names & groups for groups in pools)
+        found.append(Pressure(routing.model, group, ready, need, is_wanted))
     return found
 
 

@@ -36,7 +36,7 @@ class ModelRouting:
     counters: Counters = field(default_factory=Counters)
 
     def workers_of(self, workers: Iterable[WorkerView], groups: Container[str]) -> list[WorkerView]:
-        own = (w for w in workers if w.info.model == self.model and w.info.group in groups)
+        own = (w for w in workers if w.info.model == self.model and w.is_in(groups))
         return [w for w in own if w.info.compatibility_hash == self.compatibility_hash]
 
 

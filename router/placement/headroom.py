@@ -30,7 +30,9 @@ def busy_share(worker: WorkerView) -> float:
 
 
 def free_slots(worker: WorkerView, threshold: float) -> int:
-    """Returns how many batch items a decode worker could start now."""
+    """Returns how many batch items a worker could start to decode now."""
+    if worker.role != "decode":
+        return 0
     info, load = worker.info, worker.expected(with_background=True)
     is_full = (
         load.waiting

@@ -29,6 +29,8 @@ class Pin:
         """Returns the pinned workers' groups, or raises if a worker cannot take its role."""
         found = [_find(workers, self.decode, "decode", model)] if self.decode else []
         if self.prefill and self.is_remote:
+            if self.prefill == self.decode and found[0].info.role == "auto":
+                raise invalid(PREFILL_HEADER, f"{self.decode} also decodes, so send `{LOCAL}`")
             found.append(_find(workers, self.prefill, "prefill", model))
         return frozenset(worker.info.group for worker in found)
 
@@ -56,7 +58,7 @@ def _find(workers: Mapping[str, WorkerView], name: str, role: Role, model: str) 
     header = DECODE_HEADER if role == "decode" else PREFILL_HEADER
     if not (worker := workers.get(name)):
         raise invalid(header, f"there is no worker {name[:100]!r}; /admin/status lists them")
-    if worker.role != role:
+    if worker.info.role not in (role, "auto"):
         raise invalid(header, f"{name} is a {worker.role} worker")
     if worker.info.model != model:
         raise invalid(header, f"{name} serves {worker.info.model}, not {model}")

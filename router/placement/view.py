@@ -5,6 +5,7 @@ hit, so a burst of requests computes a shared prefix only once.
 """
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +20,13 @@ from baton.specs import Role
 from router.placement.prefix import PrefixMatcher
 
 FULL_POOL = 0.9  # the rest is for running decodes to grow into
+
+
+def in_role(group: str, role: Role) -> str:
+    """In a set of group names, stands for those workers of an auto group that have `role` now."""
+    return f"{group}:{role}"
+
+
 _SUMMED = (
     *("running", "waiting", "decodes", "context_tokens", "blocks_in_use"),
     *("queued_prompts", "queued_tokens", "queued_pairs", "pending", "pending_tokens"),
@@ -55,6 +63,9 @@ class WorkerView:
     def role(self) -> Role:
         """What it is used for now."""
         return self.load.role if self.info.role == "auto" else self.info.role
+
+    def is_in(self, groups: Container[str]) -> bool:
+        return self.info.group in groups or in_role(self.info.group, self.role) in groups
 
     def usable(self, hashes: list[bytes], blocks: int, *, with_tiers: bool = False) -> int:
         """Cuts a prefix of `blocks` blocks at its last checkpoint, if the model needs one."""

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from baton.messages import Peer, Tokens
 from baton.pauses import PauseBound
 from baton.rates import LONG_SPAN_TOKENS, Rates, pairs
-from decode.policy import DecodePolicy
+from decode.policy import AutoPolicy, DecodePolicy
 from engine.scheduler.plan import Sampled, StepOutput
 from engine.worker.core import EngineCore
 from tests.support.fake_engine import Oracle
@@ -278,6 +278,15 @@ def test_waiting_for_a_peer_does_not_change_a_workers_rates():
     replica.run_until("prompt")
     rates = replica.cores[0].calibration.rates
     assert rates.step_seconds(4, 1000) == pytest.approx(TRUE.step_seconds(4, 1000), rel=0.05)
+
+
+@pytest.mark.parametrize(("max_tokens", "sleeps"), [(5, True), (0, False)])
+def test_an_auto_worker_does_not_sleep_while_it_prefills_for_another(max_tokens, sleeps):
+    replica = Replica(policy=AutoPolicy(2048, 256, 256, backlog_pace=20))
+    replica.backlog = 2
+    replica.submit("prompt", 32, max_tokens)
+    replica.step()
+    assert bool(replica.cores[0].limit.waited) == sleeps
 
 
 def test_a_sleep_between_steps_counts_towards_the_pause():

@@ -6,8 +6,7 @@ models:
     source: HuggingFaceTB/SmolLM2-135M-Instruct
     defaults: {temperature: 0.2, top_p: 0.9}
     groups:
-      - {role: prefill, replicas: 1, kv_memory: 512MiB}
-      - {role: decode, replicas: 2, kv_memory: 1GiB}
+      - {role: auto, replicas: 3, kv_memory: 768MiB}  # each prefills or decodes, as the load needs
 
   # With no prefill group, decode workers compute their own prompts.
   - name: smol-exact

@@ -65,6 +65,7 @@ class WorkerStatus(Struct):
     state: Literal["ready", "draining"]
     node: str
     role: Role
+    role_changes: int
     model: str
     group: str
     pid: int
@@ -173,6 +174,7 @@ def worker_status(worker: WorkerView) -> WorkerStatus:
         state="draining" if load.is_draining else "ready",
         node=info.peer.node,
         role=worker.role,
+        role_changes=load.role_changes,
         model=info.model,
         group=info.group,
         pid=info.pid,

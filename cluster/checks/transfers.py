@@ -1,11 +1,11 @@
 """Sends an uncached prompt through a chosen pair of workers, and measures the KV transfer."""
 
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import cycle, product
+from itertools import cycle, islice, product
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from baton.errors import SetupError
 from baton.hashing import reusable_blocks
@@ -43,6 +43,11 @@ class Worker(Struct):
     slow_transports: list[str] = []
     drafts: dict[str, Drafts] = {}  # by source
     slots: Slots | None = None  # if the model has a state
+    is_auto: bool = False  # `read_status` sets it, from the worker's group
+
+    def can(self, role: str) -> bool:
+        """An auto worker can be pinned to either job, whatever its role now."""
+        return self.state == "ready" and (self.is_auto or self.role == role)
 
     @property
     def is_on_gpu(self) -> bool:
@@ -55,6 +60,7 @@ class Group(Struct):
     tp: int
     dp: int
     ep: int
+    role: str = ""
     dcp: int = 1
     draft: str | None = None
 
@@ -103,17 +109,19 @@ class TransferError(Exception):
 def read_status(subject: Subject) -> Status:
     """Returns the workers and groups of the subject's model only."""
     status = subject.caller.ask("/admin/status", Status)
-    return Status(
-        [worker for worker in status.workers if worker.model == subject.name],
-        [group for group in status.groups if group.model == subject.name],
-    )
+    groups = [group for group in status.groups if group.model == subject.name]
+    auto = {group.name for group in groups if group.role == "auto"}
+    own = (worker for worker in status.workers if worker.model == subject.name)
+    return Status([replace(worker, is_auto=worker.group in auto) for worker in own], groups)
 
 
-def all_pairs(workers: Iterable[Worker]) -> list[Pair]:
+def all_pairs(workers: list[Worker]) -> list[Pair]:
     """Pairs prefill with decode workers, taking one worker for each group and node."""
-    ready = {(w.group, w.node): w for w in workers if w.state == "ready"}.values()
-    prefills, decodes = ([w for w in ready if w.role == role] for role in ("prefill", "decode"))
-    return [Pair(*ends) for ends in product(prefills, decodes)]
+    # The first against the last, so that an auto group on a single node has a pair too.
+    prefills = {(w.group, w.node): w for w in reversed(workers) if w.can("prefill")}
+    decodes = {(w.group, w.node): w for w in workers if w.can("decode")}
+    pairs = product(reversed(prefills.values()), decodes.values())
+    return [Pair(prefill, decode) for prefill, decode in pairs if prefill is not decode]
 
 
 def bounded(pairs: list[Pair]) -> list[Pair]:
@@ -129,13 +137,16 @@ def bounded(pairs: list[Pair]) -> list[Pair]:
     return chosen
 
 
-def with_every_reader(pairs: list[Pair], workers: Iterable[Worker]) -> list[Pair]:
+def with_every_reader(pairs: list[Pair], workers: list[Worker]) -> list[Pair]:
     """Adds a pair for each other decode worker, since each GPU may have its own network rail."""
     covered = {pair.decode.id for pair in pairs}
-    others = (
-        w for w in workers if (w.role, w.state) == ("decode", "ready") and w.id not in covered
-    )
-    return pairs + list(map(Pair, cycle(pair.prefill for pair in pairs), others))
+    others = (worker for worker in workers if worker.can("decode") and worker.id not in covered)
+    added = []
+    for pair, reader in zip(cycle(pairs), others):
+        # An auto worker cannot read from itself.
+        holders = (w for w in (pair.prefill, *workers) if w.can("prefill") and w.id != reader.id)
+        added += [Pair(holder, reader) for holder in islice(holders, 1)]
+    return pairs + added
 
 
 def measure_transfer(subject: Subject, pair: Pair, tokens: list[int], max_tokens: int) -> Transfer:

@@ -162,7 +162,7 @@ class Group(Struct, kw_only=True):
     backlog_pace: Annotated[
         Annotated[float, Meta(ge=0, le=100)] | None,
         about(
-            "Slows a decode worker while two or more of its prompts wait on a prefill worker of "
+            "Slows a worker's decodes while two or more of its prompts wait on a prefill worker of "
             "the same machine: steps start at least this multiple of its shortest step apart, with "
             "a sleep of at most two ITL targets. 0 favours ITL over throughput and TTFT",
             default=_BY_DEVICE,

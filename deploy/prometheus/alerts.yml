@@ -57,7 +57,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A tenth of {{ $labels.gen_ai_request_model }}'s requests wait over {{ $value | humanizeDuration }}"
-          description: Check the prefix cache hit rate, and add prefill workers if it is normal.
+          description: Check the prefix cache hit rate, and add prefill or auto workers if it is normal.
 
       - alert: BatonSlowTokens
         expr: |
@@ -67,7 +67,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A tenth of {{ $labels.gen_ai_request_model }}'s tokens take over {{ $value | humanizeDuration }}"
-          description: Add decode workers, or lower their `step_tokens`.
+          description: Add decode or auto workers, or lower their `step_tokens`.
 
       - alert: BatonKVPoolFull
         expr: |

@@ -95,8 +95,7 @@ def fleet_metrics(
     workers: list[WorkerView], loading: list[Listing], models: list[str], routers: int
 ) -> Iterator[Metric]:
     states = Counter(
-        (w.info.model, str(w.info.role), "draining" if w.load.is_draining else "ready")
-        for w in workers
+        (w.info.model, str(w.role), "draining" if w.load.is_draining else "ready") for w in workers
     )
     counts: list[Point] = [
         ({_MODEL: model, "role": role, "state": state}, states[model, role, state])
@@ -107,6 +106,8 @@ def fleet_metrics(
     failed = sum(listing.error is not None for listing in loading)
     counts += [({"state": "loading"}, len(loading) - failed), ({"state": "failed"}, failed)]
     yield Metric("baton.workers", "gauge", "Workers, and replicas that are none yet.", counts)
+    changes = [(_identity(w), w.load.role_changes) for w in workers if w.info.role == "auto"]
+    yield Metric("baton.role_changes", "counter", "Each auto worker's changes of role.", changes)
     yield Metric("baton.routers", "gauge", "Routers that are alive.", [({}, routers)])
     blocks = [point for worker in workers for point in _blocks(worker)]
     yield Metric("baton.kv.blocks", "gauge", "Blocks of each worker's pool and tiers.", blocks)
@@ -133,6 +134,7 @@ def queue_metrics(backlogs: list[Backlog] | None, models: list[str]) -> Iterator
 
 
 def _identity(worker: WorkerView) -> dict[str, str]:
+    """Has the group's role, so that an auto worker's series go on when its own role changes."""
     info = worker.info
     return {_MODEL: info.model, "group": info.group, "role": info.role, "worker": worker.id}
 

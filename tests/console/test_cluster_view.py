@@ -49,6 +49,8 @@ async def test_a_large_cluster_fits_a_phone_and_a_reset_is_no_spike(rig, page):
         await expect(card(page, "Workers")).to_contain_text(text)
     await expect(card(page, "Workers")).to_contain_text("draft lightseekorg/kimi-k2.5-eagle3-mla")
     await expect(card(page, "Workers")).to_contain_text("30% of 200 slots")
+    await expect(card(page, "Workers").locator(".role")).to_have_text(["prefill", "decode"])
+    await expect(page.get_by_title("3 changes of role")).to_have_text("prefill")
     await expect(page.get_by_title("1,980 of 3,000 draft tokens")).to_have_text("model 66%")
     await expect(card(page, "Workers")).not_to_contain_text("grammar")
     await expect(card(page, "KV transfers")).to_contain_text("900 GiB read at 30 GiB/s, 2 failed")

@@ -61,12 +61,15 @@ def large_status():
             _group("prefill", "prefill", 1, 1, 1, tp=8, dcp=8),
             _group("decode", "decode", 1, 4, 1, dp=8, ep=8),
             _group("night", "decode", 0, 2, 0),
+            _group("auto", "auto", 2, 2, 2),
         ],
         "workers": [
             worker("decode-k3x9a1bc.0", "decode", node="10.0.0.2", **busy),
             worker("decode-k3x9a1bc.1", "decode", state="draining"),
             worker("prefill-7hq2m0zd", "prefill"),
             worker("old-5t5t5t5t", "decode", group="old"),
+            worker("auto-1a1a1a1a", "prefill", group="auto", role_changes=3),
+            worker("auto-2b2b2b2b", "decode", group="auto", role_changes=0),
         ],
         "loading": [
             {"id": "decode-p0p0p0p0", "progress": 0.37, "error": None},

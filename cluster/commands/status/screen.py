@@ -14,6 +14,7 @@ from cluster.output.terminal import escape_controls, plural, show_dollars, show_
 USAGE_DAYS = 7
 _BAR_WIDTH = 10
 _MAX_ROWS = 10
+_ROLE_COLOURS = {"prefill": "yellow", "decode": "blue", "auto": "magenta"}
 
 
 def screen(report: Json, history: History) -> Group:
@@ -52,7 +53,8 @@ def _model(status: Json, model: str, recent: Recent | None) -> Iterator[Renderab
         yield from ("", _group_title(name, groups.get(name)))
         own = [worker for worker in workers if worker["group"] == name]
         if own:
-            yield _workers(own, has_nodes, max(len(worker["id"]) for worker in workers))
+            is_auto = name in groups and groups[name]["role"] == "auto"
+            yield _workers(own, has_nodes, is_auto, max(len(worker["id"]) for worker in workers))
         else:
             scales_to_zero = groups[name]["replicas"]["min"] == 0
             yield _text("Asleep until there is work." if scales_to_zero else "No worker is ready.")
@@ -102,20 +104,21 @@ def _group_title(name: str, group: Json | None) -> Text:
     details.append(plural(high, "replica") if low == high else f"{low} to {high} replicas")
     # During an upgrade, the previous release's router may answer, which reports no dcp.
     details += [f"{key} {group[key]}" for key in ("tp", "dcp", "dp", "ep") if group.get(key, 1) > 1]
-    colour = "yellow" if group["role"] == "prefill" else "blue"
+    colour = _ROLE_COLOURS[group["role"]]
     return _text(name, colour) + _text(f": {', '.join([*details, group['device']])}", "default")
 
 
-def _workers(workers: list[Json], has_nodes: bool, id_width: int) -> Table:
+def _workers(workers: list[Json], has_nodes: bool, is_auto: bool, id_width: int) -> Table:
     titles = ["worker".ljust(id_width), "KV in use, cached", "run", "wait", "batch", "KV received"]
-    return _table(titles, [_worker_row(worker, has_nodes) for worker in workers], 2)
+    return _table(titles, [_worker_row(worker, has_nodes, is_auto) for worker in workers], 2)
 
 
-def _worker_row(worker: Json, has_nodes: bool) -> list[Any]:
+def _worker_row(worker: Json, has_nodes: bool, is_auto: bool) -> list[Any]:
     """Details go under the first cells, so that a row stays narrow."""
     total, background = worker["blocks_total"], worker["background"]
     used, cached = worker["blocks_in_use"] / total, worker["blocks_cached"] / total
     name = [worker["id"], *([f" on {worker['node']}"] if has_nodes else [])]
+    name += [f" now {worker['role']}"] if is_auto else []
     name += [f" {worker['state']}"] if worker["state"] != "ready" else []
     pool = [f"{_bar(used, cached)} {used:4.0%} of {show_size(total * worker['block_bytes'])}"]
     pool += [_slot_use(worker["slots"])] if worker.get("slots") else []

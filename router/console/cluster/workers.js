@@ -16,7 +16,11 @@ export function workersCard({ groups, workers, loading }) {
   const wide = (tag, ...children) => el("tr", {}, el(tag, { colspan: titles.length }, children));
   const sections = withUnlistedGroups(groups, workers).map((group) => {
     const own = workers.filter((worker) => belongs(worker, group));
-    const rows = own.map((worker) => row(cells(worker, hasDrafts, hasGpus), TEXT_COLUMNS));
+    const rows = own.map((worker) => {
+      const line = row(cells(worker, group, hasDrafts, hasGpus), TEXT_COLUMNS);
+      line.classList.add(worker.role);
+      return line;
+    });
     const none = group.replicas?.min === 0 ? "Asleep until there is work." : "No worker is ready.";
     const body = own.length ? rows : wide("td", empty(none));
     return el("tbody", { class: group.role }, wide("th", groupTitle(group)), body);
@@ -59,11 +63,15 @@ function describeSize({ min, max }, ready) {
   return ready === max ? plural(max, "replica") : `${ready} of ${plural(max, "replica")} ready`;
 }
 
-function cells(worker, hasDrafts, hasGpus) {
+function cells(worker, group, hasDrafts, hasGpus) {
   const { id, state, background, gpu, failed_transfers: failed } = worker;
   const failures = failed && el("span", { class: "badge bad" }, `${count(failed)} failed`);
   return [
-    [el("code", {}, id), state !== "ready" && el("span", { class: "badge" }, state)],
+    [
+      el("code", {}, id),
+      group.role === "auto" && currentRole(worker),
+      state !== "ready" && el("span", { class: "badge" }, state),
+    ],
     el("span", { class: "node", title: worker.node }, worker.node),
     [pool(worker), worker.slots && slots(worker.slots)],
     count(worker.running),
@@ -73,6 +81,10 @@ function cells(worker, hasDrafts, hasGpus) {
     ...(hasDrafts ? [acceptance(worker.drafts ?? {})] : []),
     ...(hasGpus ? [gpu && gpuUse(gpu)] : []),
   ];
+}
+
+function currentRole({ role, role_changes: changes }) {
+  return el("span", { class: "badge role", title: `${plural(changes, "change")} of role` }, role);
 }
 
 function acceptance(drafts) {

@@ -223,6 +223,15 @@ def test_a_bounded_choice_of_pairs_has_every_group_and_node(holders, readers):
     assert {end.id for p in chosen for end in (p.prefill, p.decode)} == {w.id for w in workers}
 
 
+@pytest.mark.parametrize("nodes", ["a", "aa", "aaa", "ab", "aab"])
+def test_every_auto_worker_reads_from_another(nodes):
+    found = (worker("decode", "auto", node) for node in nodes)
+    workers = [replace(each, id=str(index), is_auto=True) for index, each in enumerate(found)]
+    pairs = with_every_reader(all_pairs(workers), workers)
+    assert all(len(pair.ends) == 2 for pair in pairs)
+    assert len({pair.decode.id for pair in pairs}) == (len(nodes) if len(nodes) > 1 else 0)
+
+
 def test_every_decode_worker_of_a_node_is_timed():
     workers = [worker("prefill", "p", node) for node in "ab"]
     readers = [replace(worker("decode", "d", "c"), id=f"d{index}") for index in range(8)]

@@ -46,6 +46,8 @@ def test_a_large_cluster_fits_80_columns_with_nothing_folded():
         "on 10.0.0.1 draining",
         "night: decode, 0 to 2 replicas, cuda Asleep",
         "old-5t5t5t5t",
+        "auto: 2 replicas, cuda",
+        "now prefill auto-2b2b2b2b",
         "1,200 items, paused",
         "acme kimi-k2.5 1,200 10 min",
         "acme kimi-k2.5 120,000 1,800,000,000 90% 40,000,000 $390.00",

@@ -136,6 +136,15 @@ def test_with_a_gpu_each_workers_get_the_gpu_defaults(machine, baton):
     assert "estimate" in output
 
 
+def test_auto_workers_get_a_prefill_workers_steps_and_share_a_gpu_if_they_must(machine, baton):
+    machine([Card()])
+    (group,) = baton("serve --workers 2")[0].groups
+    assert (group.role, group.replicas) == ("auto", 2)
+    assert (group.step_tokens, group.gpu_share) == (8192, 0.5)
+    with pytest.raises(SetupError, match="Leave out --prefill and --decode"):
+        baton("serve --workers 2 --prefill 0")
+
+
 def test_given_settings_win_and_a_gpu_pool_takes_no_host_memory(machine, baton):
     machine([Card()])
     given = {"role": "decode", "step_tokens": 64, "max_queued": 0, "kv_memory": "60GiB"}

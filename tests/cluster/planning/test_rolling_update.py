@@ -57,6 +57,20 @@ def test_an_update_fits_its_gpus_and_keeps_a_usable_decode_worker_unless_it_says
         assert compatibility_hash in {version.spec.model.compatibility_hash for version in usable}
 
 
+@pytest.mark.parametrize("to_auto", [True, False])
+@pytest.mark.parametrize("gpus", [2, 3, 4])
+def test_a_change_between_fixed_and_auto_roles_always_leaves_a_decoder(tiny, to_auto, gpus):
+    fixed = counts_of(tiny, "a", 1, 1)
+    auto = {GroupVersion("auto", group(tiny, "auto", device="cuda")): 2}
+    old, new = (fixed, auto) if to_auto else (auto, fixed)
+    stages = roll(old, new, gpus)
+    assert (stages[-1].counts, stages[-1].has_new_routers) == (new, True)
+    for counts, has_new_routers, outage in stages:
+        known = new if has_new_routers else old
+        assert any(counts.get(version) for version in known if version.spec.role != "prefill")
+        assert sum(counts.values()) <= gpus and not outage
+
+
 @pytest.mark.parametrize("awake", [0, 1])
 def test_requests_that_must_wait_for_incompatible_workers_do_so_at_the_new_routers(tiny, awake):
     old, new = counts_of(tiny, "a", 0, awake), counts_of(replace(tiny, max_context=99), "b", 0, 1)

@@ -117,5 +117,5 @@ def test_the_plan_for_glm_on_h200s(tmp_path):
     (file := tmp_path / "glm.yaml").write_text(text.replace("zai-org/GLM-5.3", str(config)))
     done = run_baton("check", file)
     pattern = r"H200, each with (\S+) GiB of bfloat16 and FP8 .* (\S+) GiB of KV \((\S+) tokens"
-    assert re.findall(pattern, done.stdout) == [("92.3", "27.7", "2,460,288")] * 2, done.stderr
-    assert done.stdout.count("context 1,048,576") == 2
+    assert re.findall(pattern, done.stdout) == [("92.3", "27.7", "2,460,288")], done.stderr
+    assert done.stdout.count("context 1,048,576") == done.stdout.count(": 2 x auto") == 1

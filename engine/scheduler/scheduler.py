@@ -117,7 +117,7 @@ class Scheduler:
         return notices
 
     def load(self) -> Load:
-        load = load_of(self._admitted + self._waiting, self.pool, self.kv_cache.states)
+        load = load_of(self._active() + self._waiting, self.pool, self.kv_cache.states)
         load.preemptions = self._preemptions
         load.queue, load.prompt_seconds = self._deadlines.update(), self._deadlines.prompt_seconds
         load.drafts = self._speculator.counts if self._speculator else {}
@@ -173,7 +173,7 @@ class Scheduler:
         if self._grow_or_preempt():  # otherwise a new sequence could take a preempted one's blocks
             self._admit_waiting(plan)
         self._admit_prefetches(plan)
-        running = [s for s in self._admitted if s.state is State.RUNNING]
+        running = [s for s in self._active() if s.state is State.RUNNING]
         # Short steps would only delay a resumed stream that has many steps left to recompute.
         reach = self._policy.step_tokens
         streams = list(islice((s for s in self._admitted if s.decodes_within(reach)), 2))
@@ -225,6 +225,10 @@ class Scheduler:
             if sequence.state is State.LOADING:
                 self._requeue(sequence)
 
+    def _active(self) -> list[BaseSequence]:
+        """The admitted sequences that plans and loads visit. The simulator sums some apart."""
+        return self._admitted
+
     def _refuse(self, request: str, reason: messages.RefusalReason) -> bool:
         self._notices.append(messages.Refused(request, reason))
         return False
@@ -253,7 +257,7 @@ class Scheduler:
     def _grow_or_preempt(self) -> bool:
         """Allocates blocks for newly sampled tokens. Returns False if the pool ran out."""
         had_room = True
-        for sequence in cast("list[Sequence]", list(self._admitted)):
+        for sequence in cast("list[Sequence]", list(self._active())):
             while sequence.state is State.RUNNING and (
                 len(sequence.block_table) * BLOCK_TOKENS < sequence.num_slots
             ):

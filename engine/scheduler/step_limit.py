@@ -97,7 +97,7 @@ class StepLimit:
         prompts = [(span.start, len(span.tokens)) for span in spans if not span.is_decode]
         estimates = [(start, count, self._seconds(start, count)) for start, count in prompts]
         for start, count, estimate in estimates:
-            parts[_kind(start, count)] += estimate
+            parts[self._kind(start, count)] += estimate
         rates = self.calibration.rates
         expected = max(work.decode_seconds(rates) + sum(parts.values()), work.seconds(rates))
         if not (parts and expected):
@@ -111,8 +111,8 @@ class StepLimit:
         # must raise their factor too.
         for start, count, estimate in estimates:
             as_short = rates.prompt_seconds(start, start + count, as_short=True)
-            if count >= LONG_SPAN_TOKENS and as_short:
-                kind, least = _kind(start, 1), min(estimate * error / as_short, _MAX_FACTOR)
+            if count >= rates.long_span_tokens and as_short:
+                kind, least = self._kind(start, 1), min(estimate * error / as_short, _MAX_FACTOR)
                 self._factors[kind] = max(self._factors[kind], least)
 
     def _decode_seconds(self, shares: Shares) -> float:
@@ -125,13 +125,14 @@ class StepLimit:
 
     def _seconds(self, start: int, count: int) -> float:
         estimate = self.calibration.rates.prompt_seconds(start, start + count)
-        return estimate * self._factors[_kind(start, count)]
+        return estimate * self._factors[self._kind(start, count)]
 
     def _tokens_within(self, start: int, limit: int, seconds: float) -> int:
-        short, long = (self._factors[_kind(start, count)] for count in (1, LONG_SPAN_TOKENS))
-        return self.calibration.rates.tokens_within(start, limit, seconds / short, seconds / long)
+        rates = self.calibration.rates
+        short, long = (self._factors[self._kind(start, n)] for n in (1, rates.long_span_tokens))
+        return rates.tokens_within(start, limit, seconds / short, seconds / long)
 
-
-def _kind(start: int, count: int) -> tuple[bool, int]:
-    """Whether the span is long, and its context's length to within a factor of two."""
-    return count >= LONG_SPAN_TOKENS, (start // 1024).bit_length()
+    def _kind(self, start: int, count: int) -> tuple[bool, int]:
+        """Whether the span is long, and its context's length to within a factor of two."""
+        long = self.calibration.rates.long_span_tokens
+        return count >= long, (start * LONG_SPAN_TOKENS // long // 1024).bit_length()

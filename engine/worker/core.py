@@ -46,6 +46,7 @@ class States(NamedTuple):
 
 class EngineCore:
     exchange: Exchange  # set by a subclass that has links; planning and `commit` do not need it
+    scheduler_type = Scheduler
 
     def __init__(
         self,
@@ -72,7 +73,7 @@ class EngineCore:
         self._speculates = speculator is not None
         self.limit = limit = StepLimit(calibration, self._bound)
         shift = DraftShift(1, 1 if draft.architecture.state_layers else 0) if draft else NO_SHIFT
-        self.scheduler = Scheduler(
+        self.scheduler = self.scheduler_type(
             pool,
             policy,
             offload,

@@ -123,7 +123,7 @@ class Elastic:
         history.extend([session] * self._grains(turn.new_tokens))
         tokens, output = history.tolist(), simulated_output(turn.output_tokens, grain)
         history.extend([OUTPUT_TOKEN] * output)
-        job = Job([], [], len(tokens) * grain, turn.output_tokens)
+        job = Job(tokens, [], len(tokens) * grain, turn.output_tokens)
         self._requests[name] = Progress(job, self._clock.now)
         self._next_turns[name] = partial(self._pause, session, history, turns[1:])
         submit = Submit(request=name, tokens=tokens, root=b"", hashes=[], max_tokens=output)

@@ -5,14 +5,18 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from baton.messages import Peer
-from baton.specs import Targets
+from baton.specs import GroupRole, Targets
+from bench.simulator.grain import PartialBlocks
 from bench.simulator.network import End, Network, Process
 from bench.simulator.profiles import Profile
 from bench.simulator.runners import Runner
+from bench.simulator.stepping import Replica
+from engine.scheduler.batch import Policy
 from engine.worker.core import EngineCore
 from kvtransfer.leases import Leases
 from kvtransfer.messages import Close, Confirm, Confirmed, Expired, Grant, Open, Renew, ToHolder
 from kvtransfer.pulls import Pulls, Read
+from prefill.policy import PrefillPolicy
 
 _READ_BLOCKS = 1 << 20
 
@@ -27,6 +31,11 @@ class Site:
     max_queued: int = 1 << 20
     targets: Targets | None = None  # in place of the profile's
     has_heartbeats: bool = False  # a run without faults needs none
+    coasts: bool = True  # otherwise every step is planned, as it always is with `Exact`
+    prefill_policy: Callable[[int, int, int], Policy] = PrefillPolicy  # made in real tokens
+    partial_blocks: dict[str, PartialBlocks] = field(default_factory=dict)
+    replicas: list[Replica] = field(default_factory=list)  # if their steps slow each other
+    newest_replicas: dict[GroupRole, Replica] = field(default_factory=dict)
     exchanges: dict[str, "Exchange"] = field(default_factory=dict)
 
 

@@ -1,13 +1,14 @@
 """The machines that can be simulated: how long their work takes, and how much they hold."""
 
 from dataclasses import dataclass
-
-from msgspec.structs import replace
+from functools import cached_property
 
 from baton.blocks import BLOCK_TOKENS
 from baton.rates import Rates
 from baton.specs import Targets
 from bench.common.agents import Agents
+from bench.simulator.grain import grained
+from engine.scheduler.calibration import Work
 
 _IDLE_MULTIPLE = 5  # a long prompt may take this many times what it would on an idle worker
 
@@ -16,8 +17,7 @@ _IDLE_MULTIPLE = 5  # a long prompt may take this many times what it would on an
 class Profile:
     """A worker's speed and capacity, in real tokens.
 
-    To run faster, one simulated token may stand for `grain` real ones, and one simulated step of a
-    decode worker for `stride` real ones.
+    To run faster, one simulated token may stand for `grain` real ones.
     """
 
     label: str
@@ -32,17 +32,24 @@ class Profile:
     targets: Targets
     agents: Agents  # for each worker
     grain: int = 1
-    stride: int = 1
+    dp: int = 1  # so many workers of a role step together
+    dcp: int = 1  # the shards of a pool; `rates` and `pool_tokens` already allow for them
+    draft_tokens: int = 0  # the most that the draft model guesses for a stream in a step
+    draft_acceptance: float = 0  # the chance of each, once those before it are accepted
+    shares_hardware: bool = False  # all workers are on one machine's cores
+    contention: float = 0  # what each other worker that is in a step adds to a step, as a share
+    backlog_pace: float = 0
+    step_overhead: float = 0  # seconds between two steps, which a worker does not learn
+    router_delay: float = 0  # seconds that a request and its reply spend in the router
 
-    @property
+    @cached_property
     def grained_rates(self) -> Rates:
         """The rates per simulated token and block."""
-        rates = self.rates
-        units = ("context_token", "token", "peer_block", "host_block", "disk_block")
-        names = [f"seconds_per_{unit}" for unit in units]
-        scaled = {name: getattr(rates, name) * self.grain for name in names}
-        pair = rates.seconds_per_pair * self.grain**2  # a profile's spans all have one form
-        return replace(rates, seconds_per_pair=pair, seconds_per_short_pair=pair, **scaled)
+        return grained(self.rates, self.grain)
+
+    def step_seconds(self, work: Work) -> float:
+        """A step's true time, without overhead or contention. `work` is in simulated tokens."""
+        return work.seconds(self.grained_rates)
 
     def ttft_allowed(self, targets: Targets, unloaded: float) -> float:
         """A long prompt is allowed more than the TTFT target, and that scales with `targets`."""
@@ -53,6 +60,8 @@ class Profile:
 
 
 _KIMI_BLOCK_BYTES = BLOCK_TOKENS * 61 * 576  # in FP8
+# The seconds for one FLOP in each of 64 heads of 61 layers, on 8 GPUs at an assumed 400 TFLOP/s.
+_KIMI_HEAD_FLOP = 61 * 64 / (8 * 400e12)
 
 PROFILES = {
     # docs/routing.md gives the source of each figure.
@@ -63,8 +72,9 @@ PROFILES = {
             seconds_per_decode=1e-4,
             seconds_per_context_token=8e-9,
             seconds_per_token=1 / 56_000,
-            seconds_per_pair=7.8e-10,
-            seconds_per_short_pair=7.8e-10,
+            seconds_per_pair=640 * _KIMI_HEAD_FLOP,
+            seconds_per_short_pair=2176 * _KIMI_HEAD_FLOP,
+            seconds_per_cached_token=262_144 * _KIMI_HEAD_FLOP,
             seconds_per_read=0.002,
             seconds_per_peer_block=_KIMI_BLOCK_BYTES / 87e9,
             seconds_per_host_block=_KIMI_BLOCK_BYTES / 49e9,
@@ -79,7 +89,6 @@ PROFILES = {
         targets=Targets(ttft=2, inter_token=0.025),
         agents=Agents(24, 10, system_tokens=8000, result_tokens=2000, output_tokens=250, pause=2),
         grain=32,
-        stride=4,
     ),
     "smollm-cpu": Profile(
         label="SmolLM2-135M on workers of one Skylake core at 2 GHz, measured",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from baton.blocks import BLOCK_TOKENS
+from baton.messages import Submit
 from bench.simulator.clock import Clock
 from bench.simulator.jobs import OUTPUT_TOKEN, Job
 from bench.simulator.profiles import Profile
@@ -46,11 +47,32 @@ class Counting:
     clock: Clock
     requests: Mapping[str, Progress]
 
+    def progress(self, sequence: Sequence) -> Progress:
+        return self.requests[request_of(sequence.submit.request)]
+
     def run(self, span: Span, sequence: Sequence) -> Sampled:
-        progress = self.requests[request_of(sequence.submit.request)]
+        progress = self.progress(sequence)
         if not is_decode(span, sequence):
             progress.computed += len(span.tokens) * self.profile.grain
-        return self._sample(progress, sequence) if span.sample else Sampled()
+        return Sampled(self.generate(sequence, progress.generated + 1) if span.sample else [])
+
+    def generate(self, sequence: Sequence, total: int) -> list[int]:
+        """Brings the output to `total` real tokens, and returns the simulated ones that are due."""
+        progress, due = self.progress(sequence), sequence.submit.max_tokens
+        progress.generated = min(max(progress.generated, total), progress.job.output_tokens)
+        seen_at = self.clock.now + self.profile.router_delay
+        if progress.first is None:
+            progress.first = seen_at
+        if progress.generated == progress.job.output_tokens:
+            progress.last = seen_at
+        else:
+            due = min(1 + (progress.generated - 1) // self.profile.grain, due - 1)
+        return [OUTPUT_TOKEN] * (due - sequence.num_generated)
+
+    def tail(self, submit: Submit) -> list[int]:
+        """The prompt's last, partial block, if a prefill-only request stops just before it."""
+        tail = self.requests[request_of(submit.request)].job.tokens[len(submit.tokens) :]
+        return tail if len(tail) < BLOCK_TOKENS else []
 
     def read(self, blocks: list[int]) -> list[_Block]:
         return [()] * len(blocks)
@@ -60,17 +82,6 @@ class Counting:
 
     def copy(self, copy: TierCopy) -> None:
         """Its tiers hold nothing."""
-
-    def _sample(self, progress: Progress, sequence: Sequence) -> Sampled:
-        due = sequence.submit.max_tokens
-        progress.generated += self.profile.stride if progress.generated else 1
-        if progress.first is None:
-            progress.first = self.clock.now
-        if progress.generated >= progress.job.output_tokens:
-            progress.last = self.clock.now
-        else:
-            due = min(1 + (progress.generated - 1) // self.profile.grain, due - 1)
-        return Sampled([OUTPUT_TOKEN] * (due - sequence.num_generated))
 
 
 class Exact:

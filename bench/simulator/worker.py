@@ -1,69 +1,67 @@
 """A simulated worker: the real `EngineCore`, with modelled compute and links."""
 
-from dataclasses import dataclass
+import math
 
-from msgspec.structs import astuple
+from msgspec.structs import replace
 
-from baton.messages import Command, Peer, WorkerInfo
+from baton.messages import Command, Peer, Submit, WorkerInfo
 from baton.pauses import PauseBound
-from baton.rates import Rates, Tier
-from baton.specs import Role
+from baton.rates import Tier, pairs
+from baton.specs import GroupRole
+from bench.simulator.coasting import ROUNDING, CoastingScheduler
+from bench.simulator.drafts import DraftPlanner, Drafts
 from bench.simulator.exchange import Exchange, Site
+from bench.simulator.grain import GrainedPolicy, PartialBlocks, grained
 from bench.simulator.network import Process
-from bench.simulator.runners import Runner, is_decode
-from decode.policy import DecodePolicy
+from bench.simulator.runners import Counting, Runner, is_decode
+from bench.simulator.stepping import Replica
+from decode.policy import AutoPolicy, DecodePolicy
 from engine.scheduler.batch import Plan, Policy
 from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.calibration import Work
 from engine.scheduler.offload import TierCopy
-from engine.scheduler.plan import Span, StepOutput
+from engine.scheduler.plan import StepOutput
 from engine.worker.commands import TICK_SECONDS, CommandHandler
 from engine.worker.core import EngineCore
 from engine.worker.reporter import RouterLink
-from prefill.policy import PrefillPolicy
 
 FINGERPRINT = b"simulated"
 _INITIAL_ERROR = 1.5  # a worker's rates start too high by this factor, and it must correct them
-
-
-@dataclass
-class _CoarsePolicy(DecodePolicy):
-    """Has separate budgets, since a simulated token stands for one decode or many prompt tokens."""
-
-    chunk: int = 0
-
-    @property
-    def mixed_prefill_tokens(self) -> int:
-        return self.chunk
-
-
-class _CoarseBound(PauseBound, frozen=True):
-    """A simulated step stands for `stride` real ones, each with its room for prompts."""
-
-    stride: int = 1
-
-    def room(self, rates: Rates, decodes: float, waited: float = 0) -> float:
-        return self.stride * super().room(rates, decodes, waited)
+_LEARNED = 0.003  # an error so small is not worth the time that correcting it takes
+_MAX_LESSONS = 16  # from one run of steps
+_MAX_CHUNKS = 8  # in one run, so that loads stay fresh and the scheduler soon chooses again
+_NO_DRAFTS = Drafts()
 
 
 class Worker(EngineCore):
-    def __init__(self, name: str, role: Role, site: Site, runner: Runner) -> None:
+    scheduler_type = CoastingScheduler
+    scheduler: CoastingScheduler
+
+    def __init__(self, name: str, role: GroupRole, site: Site, runner: Runner) -> None:
         profile, self._clock = site.profile, site.network.clock
         self._site, self._runner, self._rates = site, runner, profile.grained_rates
-        self._stride = profile.stride if role == "decode" else 1
+        self._counting = runner if isinstance(runner, Counting) else None
         self.process = Process(name, self._clock)
         sizes: dict[Tier, int] = {"host": profile.host_tokens, "disk": profile.disk_tokens}
         tiers = {tier: BlockPool(profile.blocks(size)) for tier, size in sizes.items() if size}
-        bound = _CoarseBound((site.targets or profile.targets).inter_token, stride=self._stride)
-        blocks = profile.blocks(profile.pool_tokens)
-        super().__init__(blocks, _policy(role, site), tiers, bound=bound)
-        self.calibration.rates = Rates(*(rate * _INITIAL_ERROR for rate in astuple(self._rates)))
+        target = (site.targets or profile.targets).inter_token
+        bound = PauseBound(target, profile.shares_hardware, profile.dp > 1)
+        self._grained = policy = GrainedPolicy(_policy(role, site), profile.grain)
+        blocks = profile.blocks(profile.pool_tokens) // profile.dcp
+        super().__init__(blocks, policy, tiers, dcp=profile.dcp, bound=bound)
+        self.calibration.rates = grained(profile.rates, profile.grain, _INITIAL_ERROR)
+        self.calibration.shortest_step = profile.step_seconds(Work(decodes=1))
+        scheduler, site.partial_blocks[name] = self.scheduler, PartialBlocks()
+        scheduler.counting, scheduler.grain = self._counting if site.coasts else None, profile.grain
+        scheduler.partial_blocks, scheduler.peers = site.partial_blocks[name], site.partial_blocks
         self.exchange: Exchange = Exchange(self, self.process, site, runner, self._changed)
         site.exchanges[name] = self.exchange
         self.commands = CommandHandler(self)
-        self._is_stepping = self._is_ticking = False
+        self._replica = self._join_replica(role)
+        self._planner = DraftPlanner(profile) if profile.draft_tokens else None
+        self._plan, self._drafts, self._steps_ended = Plan(), _NO_DRAFTS, 0
+        self._is_ticking = self._has_news = False
         self._free_at: dict[tuple[Tier, bool], float] = {}  # for each tier and direction
-        step = profile.decode_step if role == "decode" else profile.prefill_step
         self.info = WorkerInfo(
             peer=Peer(name, "", ""),
             model="",
@@ -74,70 +72,196 @@ class Worker(EngineCore):
             kernels="",
             fingerprint=FINGERPRINT,
             block_bytes=0,
-            blocks_total=self.scheduler.pool.size,
+            blocks_total=scheduler.pool.size,
             tier_blocks={tier: own.size for tier, own in tiers.items()},
             max_running=profile.max_running,
-            step_tokens=step // profile.grain,
-            mixed_prefill_tokens=self.policy.mixed_prefill_tokens // self._stride,
+            step_tokens=policy.step_tokens,
+            mixed_prefill_tokens=policy.mixed_prefill_tokens,
+            hardware="shared" if profile.shares_hardware else "",
+            lockstep=self._replica.name if bound.lockstep else "",
         )
 
     def now(self) -> float:
         return self._clock.now
 
     def handle(self, router: RouterLink, command: Command) -> None:
+        self._replica.cut()
+        if isinstance(command, Submit) and not command.max_tokens:
+            command = self._with_tail(command)
         self.commands.handle(router, command)
         self._changed()
 
     def leave(self, router: RouterLink) -> None:
+        self._replica.cut()
         self.commands.leave(router)
         self._changed()
 
+    def begin(self) -> tuple[Plan, float]:
+        scheduler = self.scheduler
+        self._plan = plan = self._next_plan()
+        if self._has_news:
+            self._has_news = False
+            self.commands.report()
+        self._steps_ended, self._drafts = 0, self._choose_drafts(plan)
+        plan.work = self.work_of(0)
+        if not (plan.spans or scheduler.coasts):
+            self._keep_ticking(is_stepping=False)
+            return plan, math.inf
+        steps = (scheduler.tokens_to_stop - ROUNDING) / self._drafts.tokens
+        if self._backlog():
+            return plan, 1  # it may pause after each
+        return plan, max(math.ceil(min(steps, self._chunks(plan))), 1)
+
+    def work_of(self, step: int) -> Work:
+        """`Work.of`, with the decodes that coast, and long spans counted in real tokens."""
+        depth, yielded = self._drafts
+        grain, streams = self.scheduler.grain, len(self.scheduler.coasts)
+        context = self.scheduler.context + streams * step * yielded / grain
+        guesses, guess_context = streams * depth, context * depth
+        tokens = long_pairs = long_context = short_context = 0
+        short_pairs = guess_context / grain
+        for span, (sequence, _) in zip(self._plan.spans, self._plan.owners, strict=True):
+            count = len(span.tokens)
+            start = span.start + step * count
+            if is_decode(span, sequence):
+                streams, context = streams + 1, context + start
+                continue
+            tokens, attended = tokens + count, pairs(start, start + count)
+            if count >= self._rates.long_span_tokens:
+                long_pairs, long_context = long_pairs + attended, long_context + start
+            else:
+                short_pairs, short_context = short_pairs + attended, short_context + start
+        attention = short_pairs, short_context, long_pairs, long_context
+        amounts = context, tokens, *attention, depth, guesses, guess_context, streams
+        return Work(1, streams + guesses, *amounts)  # type: ignore[arg-type]  # some are fractions
+
+    def catch_up(self, steps: int) -> None:
+        tokens, self._steps_ended = (steps - self._steps_ended) * self._drafts.tokens, steps
+        self._has_news |= self.scheduler.advance(tokens)
+
+    def end(self, steps: int, first_seconds: float) -> float:
+        plan, scheduler = self._plan, self.scheduler
+        if not (plan.spans or scheduler.coasts):
+            return 0
+        self._learn(plan, steps, first_seconds)
+        self.catch_up(steps)
+        if plan.spans:
+            self._commit_chunks(plan, steps)
+        self.limit.waited = 0
+        if self._has_news:
+            # Only time-outs and pacing need the grants that say nothing but "still computing".
+            is_watched = self._site.transfer_timeout < math.inf or self._site.profile.backlog_pace
+            self.advance_transfers(stepped=bool(is_watched))
+        for sequence, _ in plan.owners:
+            scheduler.coast(sequence)
+        if pause := (backlog := self._backlog()) and self.pause_after(plan, first_seconds, backlog):
+            self.commands.report()
+        return pause
+
+    def _next_plan(self) -> Plan:
+        scheduler, streams = self.scheduler, len(self.scheduler.coasts)
+        if self._site.profile.dp == 1:  # otherwise the last vote has counted them
+            coasting = Work(1, streams, round(scheduler.context), streams=streams)
+            self.limit.replica_work = coasting if streams else None
+        self._grained.coasting, plan = streams, Plan(has_streams=bool(streams))
+        while scheduler.needs_plan:
+            self.dispatch(plan := scheduler.plan(), self._clock.now)
+            self._has_news = True
+            if plan.spans or not plan.fetches:  # a fetch may have ended at once
+                break
+        return plan
+
+    def _chunks(self, plan: Plan) -> float:
+        """For how many steps the plan can be repeated: one prompt's chunks, short of its end."""
+        if not plan.spans:
+            return math.inf
+        sequence, count = plan.owners[0][0], len(plan.spans[0].tokens)
+        # Without streams, steps are long, and the scheduler's time matters little.
+        is_steady = self._site.coasts and self.limit.replica_work and len(plan.spans) == 1
+        if not is_steady or sequence.is_background or self.exchange.leases:
+            return 1
+        return min(1 + max(sequence.num_pending - 1, 0) // count, _MAX_CHUNKS)
+
+    def _commit_chunks(self, plan: Plan, steps: int) -> None:
+        (sequence, epoch), span = plan.owners[0], plan.spans[0]
+        if steps > 1:
+            span.tokens = sequence.tokens[span.start : span.start + steps * len(span.tokens)]
+            if sequence.epoch == epoch:
+                sequence.num_computed_tokens = span.start + len(span.tokens)
+        owned = zip(plan.spans, plan.owners, strict=True)
+        results = [self._runner.run(span, owner) for span, (owner, _) in owned]
+        self.commit(StepOutput(plan.spans, results, None))  # `_learn` has calibrated
+        self._has_news = True
+
+    def _choose_drafts(self, plan: Plan) -> Drafts:
+        streams, context = len(self.scheduler.coasts), self.scheduler.context
+        if not (self._planner and streams):
+            return _NO_DRAFTS
+        if replica := self.limit.replica_work:
+            streams, context = max(streams, replica.streams), max(context, replica.context)
+        is_alone = streams == 1 and self._site.profile.dp == 1 and not plan.spans
+        seconds = math.inf if is_alone else self.limit.draft_seconds([], plan.spare_seconds)
+        return self._planner.choose(streams, context, seconds)
+
+    def _learn(self, plan: Plan, steps: int, seconds: float) -> None:
+        work, calibration = plan.work, self.calibration
+        if self.policy.generates:  # otherwise it never has streams, and limits no step
+            self.limit.record_step(plan.spans, work, seconds)
+        calibration.prompt_steps += steps * (work.tokens > 0)
+        for _ in range(min(steps, _MAX_LESSONS)):
+            if abs(work.seconds(calibration.rates) / seconds - 1) < _LEARNED:
+                break
+            calibration.learn(seconds, **work.amounts())
+
+    def _backlog(self) -> int:
+        profile = self._site.profile
+        if not (profile.backlog_pace and profile.shares_hardware and profile.dp == 1):
+            return 0
+        return len(self.exchange.pulls.awaited_holders(self._clock.now))
+
+    def _with_tail(self, submit: Submit) -> Submit:
+        """A real prefill worker leaves under 16 real tokens, and not a simulated block's worth."""
+        if not self._counting or self.scheduler.grain == 1:
+            return submit
+        tail = self._counting.tail(submit)
+        return replace(submit, tokens=submit.tokens + tail[:-1]) if len(tail) > 1 else submit
+
+    def _join_replica(self, role: GroupRole) -> Replica:
+        site, profile = self._site, self._site.profile
+        replica = site.newest_replicas.get(role)
+        if replica is None or len(replica.members) == profile.dp:
+            own = self.process if profile.dp == 1 else Process(self.process.name, self._clock)
+            site.newest_replicas[role] = replica = Replica(profile, own, site.replicas)
+        replica.members.append(self)
+        return replica
+
     def _changed(self) -> None:
         self.advance_transfers()
-        while not self._is_stepping:
-            self.dispatch(plan := self.scheduler.plan(), self._clock.now)
-            self.commands.report()
-            if plan.spans:
-                self._start_step(plan)
-            elif not plan.fetches:
-                break
-        is_waiting = not self._is_stepping and (self.exchange.leases or not self.scheduler.is_idle)
-        if (is_waiting or self._site.has_heartbeats) and not self._is_ticking:
+        self._has_news = True
+        if not self._replica.is_stepping:
+            self._replica.begin()
+        elif self.scheduler.has_waiting or not (self._plan.spans or self.scheduler.coasts):
+            self._replica.cut()
+        self._keep_ticking(is_stepping=True)
+
+    def _keep_ticking(self, *, is_stepping: bool) -> None:
+        if self._is_ticking:
+            return
+        is_waiting = not is_stepping and (self.exchange.leases or not self.scheduler.is_idle)
+        if is_waiting or self._site.has_heartbeats:
             self._is_ticking = True
             self.process.after(TICK_SECONDS, self._tick)
 
     def _tick(self) -> None:
-        self._is_ticking = False
-        if self._site.has_heartbeats or not self._is_stepping:
+        self._is_ticking, is_stepping = False, self._replica.is_stepping
+        if self._site.has_heartbeats or not (self._plan.spans or self.scheduler.coasts):
             self.commands.tick()
         if self.commands.is_drained:
             self.process.kill()
-        else:
+        elif self.exchange.leases or self.exchange.pulls or self.scheduler.needs_plan:
             self._changed()
-
-    def _start_step(self, plan: Plan) -> None:
-        decodes, prompts = list[Span](), list[Span]()
-        for span, (sequence, _) in zip(plan.spans, plan.owners, strict=True):
-            (decodes if is_decode(span, sequence) else prompts).append(span)
-        work = Work.of(decodes, prompts)
-        steps = self._stride if decodes else -(-work.tokens // self.info.step_tokens)
-        work = work._replace(
-            steps=steps, decodes=work.decodes * steps, context=work.context * steps
-        )
-        seconds = work.seconds(self._rates)
-        self.limit.record_step(plan.spans, work, seconds)
-        self.calibration.record_step(work, seconds)
-        self._is_stepping = True
-        self.process.after(seconds, self._end_step, plan)
-
-    def _end_step(self, plan: Plan) -> None:
-        owned = zip(plan.spans, plan.owners, strict=True)
-        results = [self._runner.run(span, owner) for span, (owner, _) in owned]
-        self.commit(StepOutput(plan.spans, results, None))  # `_start_step` has calibrated
-        self._is_stepping = False
-        if self._site.has_heartbeats:
-            self.exchange.advance(stepped=True)
-        self._changed()
+        else:
+            self._keep_ticking(is_stepping=is_stepping)
 
     def _start_copy(self, copy: TierCopy) -> None:
         channel, now, rates = (copy.tier, copy.is_load), self._clock.now, self._rates
@@ -151,11 +275,11 @@ class Worker(EngineCore):
         self._changed()
 
 
-def _policy(role: Role, site: Site) -> Policy:
+def _policy(role: GroupRole, site: Site) -> Policy:
     profile, limits = site.profile, (site.profile.max_running, site.max_queued)
     if role == "prefill":
-        return PrefillPolicy(profile.prefill_step // profile.grain, *limits)
-    if profile.grain == 1:
-        return DecodePolicy(profile.decode_step, *limits)
-    chunk = profile.decode_step // 2 * profile.stride // profile.grain
-    return _CoarsePolicy(chunk + profile.max_running, *limits, chunk=chunk)
+        return site.prefill_policy(profile.prefill_step, *limits)
+    if role == "decode":
+        return DecodePolicy(profile.decode_step, *limits, profile.backlog_pace)
+    pace, beside = profile.backlog_pace, profile.decode_step
+    return AutoPolicy(profile.prefill_step, *limits, pace, decode_step_tokens=beside)

@@ -51,12 +51,14 @@ class Cluster:
         prefill: int | None,
         placer: Placer,
         targets: Targets | None = None,
+        *,
+        coasts: bool = True,
     ) -> None:
         self._profile, self._clock = profile, Clock()
         self.requests: dict[str, Progress] = {}
         self._targets = targets or profile.targets
         network = Network(self._clock, delay=profile.rates.seconds_per_read / 4)
-        site = Site(profile, network, targets=targets)
+        site = Site(profile, network, targets=targets, coasts=coasts)
         self.router: BatonRouter | FormulaRouter
         if isinstance(placer, Baseline):
             site.prefill_policy = SharedSteps

@@ -15,6 +15,7 @@ from baton.messages import Load, Submit
 from baton.rates import pairs
 from bench.simulator.grain import PartialBlocks
 from bench.simulator.runners import Counting
+from engine.scheduler.batch import Plan
 from engine.scheduler.plan import GrammarMatcher
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.sequence import BaseSequence, Sequence, State
@@ -67,6 +68,12 @@ class CoastingScheduler(Scheduler):
             heappop(stops)
         return stops[0][0] - self.yielded if stops else math.inf
 
+    def has_other_work(self, prompt: BaseSequence | None) -> bool:
+        """Whether more than the running `prompt`, and others that wait their turn, needs a plan."""
+        if self.has_waiting or not (prompt and prompt.state is State.RUNNING and self.coasts):
+            return True
+        return any(s.state is State.RUNNING and s.decodes_within(1) for s in self._active())
+
     def coast(self, sequence: Sequence) -> None:
         """Lets the sequence coast if it is a steady decode."""
         is_steady = sequence.state is State.RUNNING and sequence.num_pending == 1
@@ -95,6 +102,14 @@ class CoastingScheduler(Scheduler):
             self.coast(sequence)
             has_stopped = True
         return has_stopped
+
+    def repeat(self, plan: Plan, times: int) -> None:
+        """Schedules the plan's one chunk so many times more, as further plans would."""
+        (sequence, epoch), count = plan.owners[0], len(plan.spans[0].tokens)
+        # The last apart, since it is the step in flight.
+        for tokens in ((times - 1) * count, count) if sequence.epoch == epoch else ():
+            self._deadlines.record([(sequence, tokens)])
+            sequence.num_computed_tokens += tokens
 
     def submit(self, submit: Submit, matchers: list[GrammarMatcher] | None = None) -> bool:
         if submit.is_background:

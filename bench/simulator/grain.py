@@ -1,24 +1,22 @@
 """Keeps a worker true to the engine when one simulated token stands for `grain` real ones."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from msgspec.structs import asdict
 
 from baton.blocks import BLOCK_TOKENS
-from baton.rates import LONG_SPAN_TOKENS, Rates
-from engine.scheduler.batch import Policy
+from baton.rates import Rates
+from engine.scheduler.batch import Plan, Policy
 from engine.scheduler.sequence import Sequence
+from engine.scheduler.step_limit import MIN_TOKENS, StepLimit
 
 
 class GrainedRates(Rates, frozen=True, array_like=True):
     """The rates for each simulated token and block."""
 
-    long_span: int = LONG_SPAN_TOKENS
-
-    @property
-    def long_span_tokens(self) -> int:
-        return self.long_span
+    grain: int = 1
 
 
 def grained(rates: Rates, grain: int, error: float = 1) -> GrainedRates:
@@ -29,7 +27,7 @@ def grained(rates: Rates, grain: int, error: float = 1) -> GrainedRates:
         name: error * rate * grain ** powers.get(name.removeprefix("seconds_per_"), 1)
         for name, rate in asdict(rates).items()
     }
-    return GrainedRates(**scaled, long_span=-(-LONG_SPAN_TOKENS // grain))
+    return GrainedRates(**scaled, grain=grain)
 
 
 @dataclass
@@ -63,6 +61,48 @@ class GrainedPolicy:
         ]
 
 
+class Overdraft:
+    """The smallest simulated chunk may be more than a step can spare, where a real one is not.
+
+    Steps without prompts then follow it, until the prompt has had what the engine would give it.
+    """
+
+    def __init__(self, limit: StepLimit) -> None:
+        self._limit, self._seconds = limit, 0.0
+        self.prompt: Sequence | None = None
+
+    def is_overdrawn_by(self, plan: Plan) -> bool:
+        return self._excess(plan) > 0
+
+    def steps_owed(self) -> int:
+        return int(self._seconds / self._allowance()) if self._seconds else 0
+
+    def record(self, plan: Plan, steps: int) -> None:
+        if not plan.spans:
+            self._seconds = self._seconds and max(self._seconds - steps * self._allowance(), 0)
+        elif (excess := self._excess(plan)) > 0:
+            self._seconds, self.prompt = self._seconds + excess, _smallest_chunk(plan)
+        elif plan.work.tokens > MIN_TOKENS:
+            self._seconds = 0
+
+    def _excess(self, plan: Plan) -> float:
+        rates = self._limit.calibration.rates
+        if rates.grain == 1 or not (prompt := _smallest_chunk(plan)):
+            return 0
+        end = prompt.num_computed_tokens
+        seconds = rates.prompt_seconds(end - MIN_TOKENS, end)
+        return seconds - max(self._limit.last_room[1], seconds / rates.grain)
+
+    def _allowance(self) -> float:
+        """A step's time for prompts. It grows as decodes end, and is never under a real chunk's."""
+        limit, rates = self._limit, self._limit.calibration.rates
+        if not (limit.replica_work and self.prompt):
+            return math.inf
+        end = self.prompt.num_computed_tokens
+        least = rates.prompt_seconds(end, end + MIN_TOKENS) / rates.grain
+        return max(sum(limit.last_room) - limit.replica_work.decode_seconds(rates), least)
+
+
 class PartialBlocks:
     """The tokens that follow a worker's blocks, by the block's hash.
 
@@ -87,6 +127,13 @@ class PartialBlocks:
                 break
             count += 1
         return count % BLOCK_TOKENS  # a block that matches whole has been evicted
+
+
+def _smallest_chunk(plan: Plan) -> Sequence | None:
+    for span, (sequence, _) in zip(plan.spans, plan.owners, strict=True):
+        if len(span.tokens) == MIN_TOKENS and sequence.num_pending:
+            return sequence
+    return None
 
 
 def _parent(sequence: Sequence, index: int) -> bytes:

@@ -27,8 +27,8 @@ class Member(Protocol):
 
     def record_vote(self, plan: Plan, largest: list[int]) -> None: ...
 
-    def catch_up(self, steps: int) -> None:
-        """Takes the number of the run's steps that have ended."""
+    def catch_up(self, ended: int, begun: int) -> None:
+        """Takes how many of the run's steps have ended, and how many have begun."""
 
     def end(self, steps: int, first_seconds: float) -> float:
         """Commits the run. Returns how long to pause."""
@@ -81,7 +81,7 @@ class Replica:
         if (run := self._run) and run.steps > 1:
             ended = run.steps_ended(self._clock.now)
             for member in self._running:
-                member.catch_up(ended)
+                member.catch_up(ended, ended + 1)
             if run.steps > ended + 1:
                 run.steps = ended + 1
                 self._set_timer(run)

@@ -6,12 +6,12 @@ from msgspec.structs import replace
 
 from baton.messages import Command, Peer, Submit, WorkerInfo
 from baton.pauses import PauseBound
-from baton.rates import Tier, pairs
+from baton.rates import LONG_SPAN_TOKENS, Tier, pairs
 from baton.specs import GroupRole
 from bench.simulator.coasting import ROUNDING, CoastingScheduler
 from bench.simulator.drafts import DraftPlanner, Drafts
 from bench.simulator.exchange import Exchange, Site
-from bench.simulator.grain import GrainedPolicy, PartialBlocks, grained
+from bench.simulator.grain import GrainedPolicy, Overdraft, PartialBlocks, grained
 from bench.simulator.network import Process
 from bench.simulator.runners import Counting, Runner, is_decode
 from bench.simulator.stepping import Replica
@@ -59,7 +59,8 @@ class Worker(EngineCore):
         self.commands = CommandHandler(self)
         self._replica = self._join_replica(role)
         self._planner = DraftPlanner(profile) if profile.draft_tokens else None
-        self._plan, self._drafts, self._steps_ended = Plan(), _NO_DRAFTS, 0
+        self._plan, self._drafts, self._steps_ended, self._steps_begun = Plan(), _NO_DRAFTS, 0, 0
+        self._overdraft = Overdraft(self.limit)
         self._is_ticking = self._has_news = False
         self._free_at: dict[tuple[Tier, bool], float] = {}  # for each tier and direction
         self.info = WorkerInfo(
@@ -102,7 +103,7 @@ class Worker(EngineCore):
         if self._has_news:
             self._has_news = False
             self.commands.report()
-        self._steps_ended, self._drafts = 0, self._choose_drafts(plan)
+        self._steps_ended, self._steps_begun, self._drafts = 0, 1, self._choose_drafts(plan)
         plan.work = self.work_of(0)
         if not (plan.spans or scheduler.coasts):
             self._keep_ticking(is_stepping=False)
@@ -110,7 +111,7 @@ class Worker(EngineCore):
         steps = (scheduler.tokens_to_stop - ROUNDING) / self._drafts.tokens
         if self._backlog():
             return plan, 1  # it may pause after each
-        return plan, max(math.ceil(min(steps, self._chunks(plan))), 1)
+        return plan, max(math.ceil(min(steps, self._repeats(plan))), 1)
 
     def work_of(self, step: int) -> Work:
         """`Work.of`, with the decodes that coast, and long spans counted in real tokens."""
@@ -127,7 +128,7 @@ class Worker(EngineCore):
                 streams, context = streams + 1, context + start
                 continue
             tokens, attended = tokens + count, pairs(start, start + count)
-            if count >= self._rates.long_span_tokens:
+            if count * grain >= LONG_SPAN_TOKENS:
                 long_pairs, long_context = long_pairs + attended, long_context + start
             else:
                 short_pairs, short_context = short_pairs + attended, short_context + start
@@ -135,8 +136,11 @@ class Worker(EngineCore):
         amounts = context, tokens, *attention, depth, guesses, guess_context, streams
         return Work(1, streams + guesses, *amounts)  # type: ignore[arg-type]  # some are fractions
 
-    def catch_up(self, steps: int) -> None:
-        tokens, self._steps_ended = (steps - self._steps_ended) * self._drafts.tokens, steps
+    def catch_up(self, ended: int, begun: int) -> None:
+        if self._plan.spans and begun > self._steps_begun:
+            self.scheduler.repeat(self._plan, begun - self._steps_begun)
+        tokens = (ended - self._steps_ended) * self._drafts.tokens
+        self._steps_ended, self._steps_begun = ended, begun
         self._has_news |= self.scheduler.advance(tokens)
 
     def end(self, steps: int, first_seconds: float) -> float:
@@ -144,7 +148,8 @@ class Worker(EngineCore):
         if not (plan.spans or scheduler.coasts):
             return 0
         self._learn(plan, steps, first_seconds)
-        self.catch_up(steps)
+        self.catch_up(steps, steps)
+        self._overdraft.record(plan, steps)
         if plan.spans:
             self._commit_chunks(plan, steps)
         self.limit.waited = 0
@@ -160,34 +165,38 @@ class Worker(EngineCore):
 
     def _next_plan(self) -> Plan:
         scheduler, streams = self.scheduler, len(self.scheduler.coasts)
+        had_streams = self.limit.replica_work is not None
         if self._site.profile.dp == 1:  # otherwise the last vote has counted them
             coasting = Work(1, streams, round(scheduler.context), streams=streams)
             self.limit.replica_work = coasting if streams else None
         self._grained.coasting, plan = streams, Plan(has_streams=bool(streams))
-        while scheduler.needs_plan:
+        if self._overdraft.steps_owed() and not scheduler.has_other_work(self._overdraft.prompt):
+            return plan
+        is_due = had_streams and not self.limit.replica_work  # `StepLimit` must see them gone
+        while is_due or scheduler.needs_plan:
             self.dispatch(plan := scheduler.plan(), self._clock.now)
             self._has_news = True
             if plan.spans or not plan.fetches:  # a fetch may have ended at once
                 break
         return plan
 
-    def _chunks(self, plan: Plan) -> float:
+    def _repeats(self, plan: Plan) -> float:
         """For how many steps the plan can be repeated: one prompt's chunks, short of its end."""
         if not plan.spans:
-            return math.inf
+            return self._overdraft.steps_owed() or math.inf
         sequence, count = plan.owners[0][0], len(plan.spans[0].tokens)
         # Without streams, steps are long, and the scheduler's time matters little.
         is_steady = self._site.coasts and self.limit.replica_work and len(plan.spans) == 1
         if not is_steady or sequence.is_background or self.exchange.leases:
             return 1
+        if self._overdraft.is_overdrawn_by(plan):
+            return 1
         return min(1 + max(sequence.num_pending - 1, 0) // count, _MAX_CHUNKS)
 
     def _commit_chunks(self, plan: Plan, steps: int) -> None:
-        (sequence, epoch), span = plan.owners[0], plan.spans[0]
+        (sequence, _), span = plan.owners[0], plan.spans[0]
         if steps > 1:
             span.tokens = sequence.tokens[span.start : span.start + steps * len(span.tokens)]
-            if sequence.epoch == epoch:
-                sequence.num_computed_tokens = span.start + len(span.tokens)
         owned = zip(plan.spans, plan.owners, strict=True)
         results = [self._runner.run(span, owner) for span, (owner, _) in owned]
         self.commit(StepOutput(plan.spans, results, None))  # `_learn` has calibrated
@@ -208,6 +217,8 @@ class Worker(EngineCore):
         if self.policy.generates:  # otherwise it never has streams, and limits no step
             self.limit.record_step(plan.spans, work, seconds)
         calibration.prompt_steps += steps * (work.tokens > 0)
+        for _ in range(min(steps, _MAX_LESSONS) if self._planner else 0):
+            calibration.record_yield(work, self._drafts.tokens)
         for _ in range(min(steps, _MAX_LESSONS)):
             if abs(work.seconds(calibration.rates) / seconds - 1) < _LEARNED:
                 break

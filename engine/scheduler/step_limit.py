@@ -67,7 +67,8 @@ class StepLimit:
                 kept.append((sequence, share))
                 continue
             start, given = sequence.num_computed_tokens, share
-            if spare < seconds and sequence.num_pending > BLOCK_TOKENS and can_wait(sequence):
+            left = sequence.num_pending * calibration.rates.grain
+            if spare < seconds and left > BLOCK_TOKENS and can_wait(sequence):
                 given = calibration.rates.tokens_within(start, share, spare, spare)
                 given = max(given, MIN_TOKENS) if sequence is prompts[0] else given
             if sequence is not prompts[0]:
@@ -111,7 +112,7 @@ class StepLimit:
         # must raise their factor too.
         for start, count, estimate in estimates:
             as_short = rates.prompt_seconds(start, start + count, as_short=True)
-            if count >= rates.long_span_tokens and as_short:
+            if count * rates.grain >= LONG_SPAN_TOKENS and as_short:
                 kind, least = self._kind(start, 1), min(estimate * error / as_short, _MAX_FACTOR)
                 self._factors[kind] = max(self._factors[kind], least)
 
@@ -128,11 +129,10 @@ class StepLimit:
         return estimate * self._factors[self._kind(start, count)]
 
     def _tokens_within(self, start: int, limit: int, seconds: float) -> int:
-        rates = self.calibration.rates
-        short, long = (self._factors[self._kind(start, n)] for n in (1, rates.long_span_tokens))
-        return rates.tokens_within(start, limit, seconds / short, seconds / long)
+        short, long = (self._factors[self._kind(start, count)] for count in (1, LONG_SPAN_TOKENS))
+        return self.calibration.rates.tokens_within(start, limit, seconds / short, seconds / long)
 
     def _kind(self, start: int, count: int) -> tuple[bool, int]:
         """Whether the span is long, and its context's length to within a factor of two."""
-        long = self.calibration.rates.long_span_tokens
-        return count >= long, (start * LONG_SPAN_TOKENS // long // 1024).bit_length()
+        grain = self.calibration.rates.grain
+        return count * grain >= LONG_SPAN_TOKENS, (start * grain // 1024).bit_length()

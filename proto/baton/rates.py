@@ -34,9 +34,9 @@ class Rates(Struct, frozen=True, array_like=True):
     seconds_per_draft_context_token: float = 0.0  # for each token that such a guess reads
 
     @property
-    def long_span_tokens(self) -> int:
-        """The simulator overrides it, since one of its tokens may stand for several."""
-        return LONG_SPAN_TOKENS
+    def grain(self) -> int:
+        """The real tokens that one token stands for. Only the simulator's rates have more."""
+        return 1
 
     def seconds_per_block(self, tier: Tier) -> float:
         return self.seconds_per_host_block if tier == "host" else self.seconds_per_disk_block
@@ -53,7 +53,7 @@ class Rates(Struct, frozen=True, array_like=True):
         """The time that prefilling positions `start` to `end`, as one span, adds to a step."""
         if end <= start:
             return 0.0
-        is_long = end - start >= self.long_span_tokens and not as_short
+        is_long = (end - start) * self.grain >= LONG_SPAN_TOKENS and not as_short
         pair, cached = self._attention(is_long=is_long)
         attention = pair * (start + end + 1) / 2  # for the average token
         return (end - start) * (self.seconds_per_token + attention) + start * cached
@@ -65,7 +65,8 @@ class Rates(Struct, frozen=True, array_like=True):
         expanded. So those rates may vouch for it too.
         """
         tokens = min(self._solve(start, short, is_long=False), limit)
-        if (most := min(self._solve(start, long, is_long=True), limit)) >= self.long_span_tokens:
+        most = min(self._solve(start, long, is_long=True), limit)
+        if most * self.grain >= LONG_SPAN_TOKENS:
             tokens = max(tokens, most)
         return int(tokens)
 

@@ -11,13 +11,13 @@ RATES = Rates(0.01, 2e-3, 1e-6, 2e-3, 5e-7, 2e-3, 2e-4, 5e-5, 4e-4, 5e-7, 1e-6)
 def view(
     name, holds=(), blocks=1000, fingerprint=b"f", rates=None, tiers=None, lockstep="", **load
 ):
-    """A prefill worker if `name` begins with p. Its rates were measured at time 0."""
+    """A prefill worker if `name` begins with p, and auto if with a. Its rates are from time 0."""
     tiers = tiers or {}
     info = WorkerInfo(
         peer=Peer(name, "", ""),
         model="m",
         group="g",
-        role="prefill" if name.startswith("p") else "decode",
+        role={"p": "prefill", "a": "auto"}.get(name[0], "decode"),
         pid=0,
         shard_pids=[0],
         kernels="",

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from baton.deadlines import PromptQueue, QueuedPrompt
 from baton.hashing import block_hashes, promised_hashes
 from baton.messages import Changes, Image, KVEvents, Prefetch
 from baton.rates import pairs
@@ -95,6 +96,31 @@ def test_the_load_decides_where_a_prefix_can_be_fetched_and_the_prefix_where_not
     assert placed(view("d1", rates={"seconds_per_peer_block": 1}), holder) == ("d2", None, None)
     assert placed(view("d1", decodes=1), view("d2"), tokens=50)[0] == "d2"
     assert placed(view("d"), view("p1"), view("p2", HASHES[:60])) == ("d", "p2", None)
+
+
+@pytest.mark.parametrize("reads", [{}, {"seconds_per_read": 5, "seconds_per_peer_block": 1}])
+def test_a_history_is_pulled_from_whoever_has_most_of_it_however_slow_anyone_seems(reads):
+    slow = view("d1", HASHES[:80], rates={"seconds_per_token": 1e-2})
+    workers = slow, view("d2", HASHES[:100]), view("d3", rates=reads), view("p", rates=reads)
+    for plan in CostModel().estimates(PlacementRequest(2000, {b"f": HASHES}), workers, 0):
+        assert plan.placement.prefix.blocks == 100
+
+
+def test_a_history_is_pulled_even_if_a_longer_prefix_is_promised_too_late():
+    promising = view("p1", queued_tokens=10**6)
+    promising.promised.update(promised_hashes(make_submit("r", prompt(2000)), 0))
+    assert placed(view("d", HASHES[:70]), promising, view("p2")) == ("d", "p2", "d")
+
+
+def test_a_prompt_goes_where_it_makes_no_other_late():
+    def queued(name, limit):
+        queue = PromptQueue([QueuedPrompt(2, limit, limit, b"")])
+        return view(name, queued_tokens=1000, queued_prompts=1, queue=queue)
+
+    workers = view("d", decodes=10), queued("p1", 3), queued("p2", 60)
+    found = CostModel().estimates(PlacementRequest(400, {b"f": HASHES}), workers, 0)[0]
+    assert (found.placement.prefill.id, found.is_late) == ("p2", False)
+    assert found.ttft < 2, "it passes the prompt that can wait"
 
 
 def test_prefill_reads_a_sessions_history_from_its_decode_worker():

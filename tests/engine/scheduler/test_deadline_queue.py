@@ -1,0 +1,71 @@
+from itertools import count
+
+import pytest
+
+from baton.deadlines import Deadline
+from prefill.policy import PrefillPolicy
+from tests.support.timed_cores import TARGET, TRUE, Replica
+
+
+def within(seconds, overdue=1000):
+    return {"deadline": Deadline(seconds, seconds, overdue)}
+
+
+def cold(tokens):
+    return TRUE.prompt_seconds(0, tokens)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_short_turn_passes_a_long_cold_prompt_which_is_still_on_time(overlaps):
+    worker = Replica(overlaps=overlaps)
+    worker.submit("long", 60_000, **within(5 * cold(60_000)))
+    worker.step()
+    worker.submit("turn", 50_200, cached=50_000, **within(2))
+    assert worker.run_until("turn") < cold(60_000) / 10
+    assert worker.run_until("long") < 2 * cold(60_000)
+
+
+def test_a_prompt_that_will_miss_anyway_makes_no_other_miss():
+    worker, names = Replica(), [f"short {n}" for n in range(8)]
+    worker.submit("long", 30_000, **within(1.1 * cold(30_000)))
+    for name in names:
+        worker.submit(name, 4000, **within(1.3 * cold(30_000)))
+    queue = worker.cores[0].scheduler.load().queue
+    assert (len(queue.on_time), queue.late_seconds) == (8, pytest.approx(cold(30_000)))
+    assert worker.run_until(*names) < 1.3 * cold(30_000)
+    worker.run_until("long")
+
+
+def test_an_overdue_prompt_gets_a_quarter_of_a_worker_that_others_keep_busy():
+    worker, numbers = Replica(), count()
+    scheduler = worker.cores[0].scheduler
+    worker.submit("late", 20_000, **within(0, overdue=1))
+    while not worker.times["late"]:
+        while scheduler.load().queued_prompts < 4:
+            worker.submit(f"short {next(numbers)}", 2048, **within(2))
+        worker.step()
+        assert worker.now > 1 or not worker.chunks["late"]
+        assert worker.now < 20, "it starves"
+    assert worker.now - 1 == pytest.approx(4 * cold(20_000), rel=0.2)
+
+
+def test_a_long_chunk_does_not_make_a_prompt_in_the_same_step_late():
+    worker = Replica(policy=PrefillPolicy(65_536, 8, 8))
+    worker.submit("long", 60_000, 0, **within(100))
+    worker.submit("short", 1600, 0, **within(0.5))
+    worker.step()
+    assert worker.chunks["short"] == [1600]
+    assert 0 < worker.chunks["long"][0] < 60_000
+    assert worker.now < 0.5
+
+
+@pytest.mark.parametrize(
+    ("target", "overdue", "is_kept"),
+    [(TARGET, 1000, True), (TARGET, 0, False), (None, 1000, False)],
+)
+def test_prompts_leave_streams_a_set_target_until_they_are_overdue(target, overdue, is_kept):
+    worker = Replica(target=target)
+    worker.stream(4)
+    worker.submit("prompt", 30_000, **within(1000, overdue))
+    seconds = worker.run_until("prompt")
+    assert (seconds / len(worker.chunks["prompt"]) <= TARGET) == is_kept

@@ -1,0 +1,133 @@
+"""The dispatcher under overload, with workers that only report the loads that a test gives them."""
+
+from itertools import count
+
+from msgspec.structs import replace
+
+from baton.deadlines import PromptQueue
+from baton.messages import Accepted, Frame, Submit
+from baton.rates import pairs
+from baton.specs import Failover, Targets
+from router.chat.replies.output_processor import OutputProcessor
+from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.request_state import ModelRouting, RequestState
+from router.dispatch.token_log import TokenLog
+from router.errors import Problem
+from router.placement.cost import CostModel
+from tests.support.submits import make_submit, prompt
+from tests.support.views import view
+
+# 2 ms for each of 2,000 tokens is twice the TTFT target.
+BACKLOG = {"queued_tokens": 2000, "queued_pairs": pairs(0, 2000), "queued_prompts": 2}
+LATE = BACKLOG | {"queue": PromptQueue(late_seconds=5)}
+FULL = {"decodes": 19, "running": 19}  # one more stream takes its steps past 50 ms
+
+
+class Router:
+    def __init__(self, max_waiting=1000, **targets):
+        self.routing = ModelRouting("m", "", CostModel(Targets(**targets)), Failover(), max_waiting)
+        self.dispatcher, self.worker = Dispatcher("router", [self.routing]), view("d")
+        self.idle, self.now, self.numbers = self.worker.load, 0.0, count()
+        self.report()
+
+    def report(self, **load):
+        accepted = [Accepted(name, 0) for name in self.worker.unanswered]
+        self.dispatcher.receive(
+            self.worker, Frame(accepted, None, replace(self.idle, **load)), self.now
+        )
+
+    def ask(self, tokens=100, account="", **fields):
+        number = next(self.numbers)
+        submit = make_submit(str(number), prompt(tokens, number), **fields)
+        log = TokenLog(submit, [OutputProcessor(lambda _: b"")])
+        state = RequestState(
+            submit=submit, log=log, routing=self.routing, account=account, groups=frozenset("g")
+        )
+        self.dispatcher.start(state, self.now)
+        return state
+
+    def tick(self, seconds=0.25):
+        """Returns the requests that are sent."""
+        self.dispatcher.take()
+        self.dispatcher.tick(now := self.now + seconds)
+        self.now = now
+        return [c.request for _, c in self.dispatcher.take()[0] if isinstance(c, Submit)]
+
+
+def is_held(state):
+    return not (state.attempt_count or state.log.ended)
+
+
+def test_a_late_request_waits_in_the_router_while_the_worker_has_enough_late_ones():
+    router = Router(inter_token=0.05)
+    router.report(**FULL)
+    first, second = router.ask(), router.ask()
+    router.report(**LATE)
+    assert router.tick(10) == []
+    assert not is_held(router.ask()), "one that is on time passes them"
+    router.report()
+    assert router.tick() == [first.id, second.id]
+
+
+def test_a_request_that_would_slow_streams_past_a_set_target_waits_for_one_to_end():
+    router = Router(inter_token=0.05)
+    router.report(**FULL)
+    first, second = router.ask(), router.ask()
+    assert router.tick() == []
+    router.report(decodes=17, running=17)
+    assert router.tick() == [first.id]
+    assert is_held(second)
+
+
+def test_no_request_waits_for_a_default_target_or_one_that_no_step_can_meet():
+    for target in None, 0.005:
+        router = Router(inter_token=target)
+        router.report(decodes=40, running=40)
+        assert not is_held(router.ask())
+
+
+def test_small_requests_cannot_starve_a_large_one():
+    router = Router(inter_token=0.05)
+    router.report(decodes=17, running=17)
+    large = router.ask(4000)
+    assert router.tick(80) == []
+    for _ in range(3):
+        assert is_held(large)
+        assert not is_held(router.ask(10))
+        router.report(decodes=17, running=17)
+    assert router.tick() == [large.id]
+
+
+def test_no_request_is_held_past_the_deadline_and_new_ones_are_refused_before():
+    router = Router(inter_token=0.05, deadline=20)
+    router.report(**FULL)
+    first = router.ask()
+    router.tick(17)
+    assert router.ask().log.error.problem is Problem.BUSY
+    assert router.tick(3) == [first.id]
+
+
+def test_a_flood_does_not_hold_back_another_account():
+    router = Router(inter_token=0.05)
+    router.report(**FULL)
+    assert all(is_held(router.ask(account="flood")) for _ in range(10))
+    assert not is_held(router.ask(account="other"))
+
+
+def test_held_requests_count_towards_the_queues_limit_until_they_leave():
+    router = Router(max_waiting=2, inter_token=0.05)
+    router.report(**FULL)
+    first, _, refused = (router.ask() for _ in range(3))
+    assert refused.log.error.problem is Problem.BUSY
+    for state in first, refused:
+        router.dispatcher.close(state.id)
+    assert is_held(router.ask())
+    router.report()
+    assert first.id not in router.tick()
+
+
+def test_background_requests_and_those_that_may_not_queue_are_never_held():
+    router = Router(inter_token=0.05)
+    router.report(**FULL)
+    assert not is_held(router.ask(is_background=True))
+    assert not is_held(router.ask(may_queue=False))

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from decode.drafter import ContextDrafter
-from prefill.policy import PrefillPolicy
 
 DECODE_STEP_TOKENS = 1024  # on GPUs, where other workers take the long prompts
 
@@ -57,7 +56,7 @@ class DecodePolicy:
 
 @dataclass
 class AutoPolicy(DecodePolicy):
-    """Steps as a decode worker while it has decodes, and otherwise as a prefill worker.
+    """Has a prefill worker's long steps, but mixes only a decode worker's share with decodes.
 
     It never reads the worker's role, so a change of role leaves running requests as they are.
     """
@@ -67,9 +66,3 @@ class AutoPolicy(DecodePolicy):
     @property
     def mixed_prefill_tokens(self) -> int:
         return min(self.step_tokens, self.decode_step_tokens) // 2
-
-    def split_budget(self, pending: list[int]) -> list[int]:
-        if 1 in pending:
-            return super().split_budget(pending)
-        prefill = PrefillPolicy(self.step_tokens, self.max_running, self.max_queued)
-        return prefill.split_budget(pending)

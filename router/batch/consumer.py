@@ -18,7 +18,7 @@ from router.batch.queue import Queue
 from router.batch.records import Api
 from router.batch.revocation import enforce_revocations
 from router.model import Model
-from router.placement.headroom import free_slots
+from router.placement.headroom import for_background, free_slots
 from router.store.database import Unavailable
 
 logger = logging.getLogger(__name__)
@@ -124,7 +124,8 @@ class Consumer:
         @cache
         def free(model: Model, groups: frozenset[str]) -> tuple[int, list[int]]:
             """The free slots, and how many items each lane is about to put in them."""
-            slots = sum(free_slots(worker, self._threshold) for worker in model.workers(groups))
+            usable = for_background(model.workers(groups), self._threshold)
+            slots = sum(free_slots(worker, self._threshold) for worker in usable)
             own = (lane for lane in placing if lane[0] == model.spec.name)
             return slots, [placing[lane] for lane in own if model.pools.decoders(lane[1]) == groups]
 

@@ -145,7 +145,11 @@ class RequestState:
             is_resumed=self.accepted,
         )
         found = self.routing.costs.estimates(request, own, now)
-        return [each for each in found if each.placement.decode.id not in self.refusers]
+        return [each for each in found if self._may_decode_on(each.placement.decode)]
+
+    def _may_decode_on(self, worker: WorkerView) -> bool:
+        """An account may have the use of an auto group for prefill only."""
+        return worker.id not in self.refusers and worker.is_in(self.groups, "decode")
 
     def next_submit(self, fingerprint: bytes, now: float) -> Submit:
         """Each attempt has its own id, so late notices of an earlier attempt are ignored."""

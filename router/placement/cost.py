@@ -138,9 +138,10 @@ class _Planner:
         pin = self._request.pin
         decodes = _eligible(workers, "decode", pin.decode)
         decodes = [worker for worker in decodes if worker.view.id != pin.prefill]
-        if not (decodes or pin.decode):  # until one of them has changed its role
-            auto = (worker for worker in workers if worker.view.info.role == "auto")
-            decodes = [worker for worker in auto if worker.view.id != pin.prefill]
+        # Auto workers stand in until one has changed its role. Batch items use them in any role.
+        if not pin.decode and (not decodes or self._request.is_background):
+            able = (worker for worker in workers if worker.view.info.role != "prefill")
+            decodes = [worker for worker in able if worker.view.id != pin.prefill]
         others = _eligible(workers, "prefill", pin.prefill)
         prefills = [self._prefill(worker, end) for worker in others if worker not in decodes]
         remote = min(prefills, key=self._prefill_cost, default=None)

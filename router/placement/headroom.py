@@ -31,8 +31,6 @@ def busy_share(worker: WorkerView) -> float:
 
 def free_slots(worker: WorkerView, threshold: float) -> int:
     """Returns how many batch items a worker could start to decode now."""
-    if worker.role != "decode":
-        return 0
     info, load = worker.info, worker.expected(with_background=True)
     is_full = (
         load.waiting

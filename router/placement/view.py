@@ -64,8 +64,9 @@ class WorkerView:
         """What it is used for now."""
         return self.load.role if self.info.role == "auto" else self.info.role
 
-    def is_in(self, groups: Container[str]) -> bool:
-        return self.info.group in groups or in_role(self.info.group, self.role) in groups
+    def is_in(self, groups: Container[str], role: Role | None = None) -> bool:
+        """Whether `groups` includes it in `role`, which by default is its role now."""
+        return self.info.group in groups or in_role(self.info.group, role or self.role) in groups
 
     def usable(self, hashes: list[bytes], blocks: int, *, with_tiers: bool = False) -> int:
         """Cuts a prefix of `blocks` blocks at its last checkpoint, if the model needs one."""

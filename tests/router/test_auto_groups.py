@@ -9,8 +9,8 @@ from router.dispatch.pressure import pressures
 from router.dispatch.request_state import ModelRouting
 from router.errors import RequestError
 from router.placement.cost import CostModel
-from router.placement.headroom import free_slots
 from router.placement.pins import Pin
+from router.placement.plans import PlacementRequest
 from router.telemetry.metrics import fleet_metrics
 from tests.support.rig import group
 from tests.support.views import view
@@ -73,8 +73,13 @@ def test_a_sleeping_auto_group_is_woken_by_the_work_that_it_would_do(tiny):
     assert pressure("acme", **PROMPTS) == (False, 1)
 
 
-def test_batch_items_are_claimed_only_for_workers_that_would_decode_them():
-    assert [free_slots(member(name), 0.8) for name in "pd"] == [0, 64]
+def test_batch_items_decode_on_auto_workers_in_either_role():
+    def decoders(**kind):
+        request = PlacementRequest(100, {b"f": []}, **kind)
+        plans = ROUTING.costs.estimates(request, [member("p"), member("d")], 0)
+        return {plan.placement.decode.id for plan in plans}
+
+    assert (decoders(), decoders(is_background=True)) == ({"d"}, {"p", "d"})
 
 
 def test_a_change_of_role_is_counted_and_splits_no_series():

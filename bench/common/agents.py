@@ -73,6 +73,12 @@ def filler_script(session: Session, number: int, system_tokens: int, seed: str) 
     return Script(system, turns)
 
 
+def shared_tokens(first: list[int], second: list[int]) -> int:
+    """The length of the prefix that the two have in common."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
 async def run_scripts(
     target: Target, scripts: list[Script], max_wait: float = 600, concurrency: int | None = None
 ) -> list[Sample]:

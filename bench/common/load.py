@@ -46,6 +46,10 @@ class Sample:
     worker: str = ""  # the first decode worker, if the server names it
     choices: dict[int, str] = field(default_factory=dict)
     finishes: dict[int, str] = field(default_factory=dict)
+    request: str = ""  # the reply's id without its prefix, which is how Baton's workers name it
+    # With `return_token_ids`, for a request with one choice.
+    prompt_ids: list[int] = field(default_factory=list)
+    output_ids: list[int] = field(default_factory=list)
 
     @property
     def output_tokens(self) -> int:
@@ -182,7 +186,10 @@ async def _read_events(reply: aiohttp.ClientResponse, sample: Sample) -> str | N
         if chunk.get("error"):
             return str(chunk["error"])
         sample.usage = chunk.get("usage") or sample.usage
+        sample.request = sample.request or str(chunk.get("id") or "").rpartition("-")[2]
+        sample.prompt_ids = chunk.get("prompt_token_ids") or sample.prompt_ids
         for choice in chunk.get("choices") or []:
+            sample.output_ids += choice.get("token_ids") or []
             delta = choice.get("delta") or {}
             thought = delta.get("reasoning_content") or delta.get("reasoning")
             text = choice.get("text") or delta.get("content") or thought

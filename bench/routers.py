@@ -1,7 +1,7 @@
 """Baton's router against the real smg, on agent sessions: `python -m bench.routers PATH-TO-SMG`.
 
 Baton has two workers. smg has two clusters of one such worker. All run throughout, so each side
-bears the other's idle cost. The simulator's forecast for Baton's side is printed last.
+bears the other's idle cost.
 """
 
 import asyncio
@@ -20,16 +20,11 @@ from bench.common.agents import filler_script, run_scripts
 from bench.common.figures import percentile
 from bench.common.launched import launched
 from bench.common.load import Sample, Target, seconds_of, succeeded
-from bench.simulator.compare import Trial
-from bench.simulator.jobs import from_agents
-from bench.simulator.policies import POLICIES
 from bench.simulator.profiles import PROFILES
-from cluster.client import fetch_status
 from cluster.config import DEFAULT_MODEL
 from cluster.hardware.machine import reserve_ports
 
 _PROFILE, _WORKERS, _RATE, _ROUNDS = PROFILES["smollm-cpu"], 2, 2.0, 5
-_FLOOD = 1000  # all sessions start at once, so that the cluster and not the load sets the pace
 _AGENTS = replace(_PROFILE.agents, sessions=_PROFILE.agents.sessions * _WORKERS)
 _TOKEN_BYTES = 23_040
 # By default smg leaves a prefix's worker only at 64 requests, and so would use just one here.
@@ -41,24 +36,20 @@ def main() -> None:
         clusters = (_cluster(count) for count in (_WORKERS, *[1] * _WORKERS))
         ours, *singles = threads.map(stack.enter_context, clusters)
         urls = {"baton": ours, "smg": stack.enter_context(_smg(sys.argv[1], singles))}
-        runs: dict[str, list[dict[str, float]]] = {name: [] for name in (*urls, "saturated")}
+        runs: dict[str, list[dict[str, float]]] = {name: [] for name in urls}
         for index in range(_ROUNDS):
             for name, url in urls.items():
-                runs[name].append(_measure(name, url, f"routers/{index}", _RATE))
+                runs[name].append(_measure(name, url, f"routers/{index}"))
                 print(name, runs[name][-1], file=sys.stderr, flush=True)
-            runs["saturated"].append(_measure("saturated", ours, f"routers/{index}", _FLOOD))
-            print([worker["rates"] for worker in fetch_status(ours)["workers"]], file=sys.stderr)
-    for name, rate in (("baton", _RATE), ("saturated", _FLOOD)):
-        runs[f"{name}, simulated"] = [_forecast(f"routers/{i}", rate) for i in range(_ROUNDS)]
     for name, own in runs.items():
         columns = {key: [run[key] for run in own] for key in own[0]}
         cells = (f"{k} {median(v):.3g} ({min(v):.3g}-{max(v):.3g})" for k, v in columns.items())
         print(f"{name}: {', '.join(cells)}")
 
 
-def _measure(name: str, url: str, seed: str, rate: float) -> dict[str, float]:
+def _measure(name: str, url: str, seed: str) -> dict[str, float]:
     """Each server gets the same lengths and times, but other words, so that its caches are cold."""
-    sessions = enumerate(_AGENTS.draw(seed, rate))
+    sessions = enumerate(_AGENTS.draw(seed, _RATE))
     scripts = [filler_script(s, n, _AGENTS.system_tokens, f"{name}/{seed}") for n, s in sessions]
     samples = asyncio.run(run_scripts(Target(url, model=DEFAULT_MODEL), scripts, 300))
     ttft, seconds = [sample.ttft for sample in succeeded(samples, name)], seconds_of(samples)
@@ -73,13 +64,6 @@ def _measure(name: str, url: str, seed: str, rate: float) -> dict[str, float]:
 
 def _total(samples: list[Sample], key: str) -> int:
     return sum(sample.usage[key] for sample in samples)
-
-
-def _forecast(seed: str, rate: float) -> dict[str, float]:
-    workload = from_agents(_PROFILE.agents, _WORKERS, 1, seed)
-    run = Trial(_PROFILE, workload, _WORKERS, _PROFILE.targets, 0).run(POLICIES["baton"], rate)
-    figures = run.hit_rate, run.ttft["p50"], run.ttft["p90"], run.tokens_per_second
-    return dict(zip(("hit rate", "TTFT p50", "TTFT p90", "tokens/s"), figures, strict=True))
 
 
 @contextmanager

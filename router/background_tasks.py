@@ -28,6 +28,8 @@ async def run_background_tasks(service: Service) -> None:
         group.create_task(service.ledger.run())
         group.create_task(service.observer.run())
         group.create_task(consumer.run())
+        for model in service.models:
+            group.create_task(model.next_turns.run())
         group.create_task(enforce_retention(database, settings))
         if any(spec.bounds for spec in service.groups):
             group.create_task(_report_pressure(service, consumer))

@@ -11,6 +11,7 @@ from router.accounts.ledger import Ledger
 from router.accounts.limits import Limiter
 from router.accounts.pools import Pools
 from router.accounts.usage import Meter, entry_for
+from router.chat.next_turn import Reply
 from router.dispatch.request_state import RequestState
 from router.dispatch.timeline import Timeline
 from router.dispatch.token_log import TokenLog
@@ -18,6 +19,7 @@ from router.errors import RequestError, busy, invalid
 from router.fleet.fleet import Fleet
 from router.fleet.generation import Generation
 from router.memory import BACKGROUND, INTERACTIVE, MemoryBudget, Reservation, prompt_cost
+from router.next_turns import NextTurns
 from router.placement.affinity import session_key
 from router.placement.pins import PREFILL_HEADER
 from router.placement.view import WorkerView
@@ -45,6 +47,7 @@ class Model:
         self._preprocessor = Preprocessor(self.spec, thread_pools)
         self.encoder = self._preprocessor.encoder
         self.routing = fleet.dispatcher.routings[self.spec.name]
+        self.next_turns = NextTurns(self.routing, self._preprocessor, fleet, memory)
         self.tool_schema_fallbacks = 0
 
     def workers(self, groups: Container[str]) -> list[WorkerView]:
@@ -119,7 +122,15 @@ class Model:
         meter = partial(
             entry_for, state, self.spec, request.caller, is_streamed=request.is_streamed
         )
-        generation = self._fleet.begin(state, partial(self._close, state, memory, meter))
+        reply = Reply() if prompt.for_warm_up else None
+
+        def close() -> None:
+            self._close(state, memory, meter)
+            if reply and prompt.for_warm_up:
+                self.next_turns.add(state, prompt.for_warm_up, reply, request.size)
+
+        generation = self._fleet.begin(state, close)
+        generation.reply = reply
         generation.unenforced = prompt.reply_spec.unenforced
         generation.threads = self.thread_pools.interactive
         try:

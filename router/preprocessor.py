@@ -2,14 +2,16 @@
 
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
+from baton.blocks import BLOCK_TOKENS, CHECKPOINT_TOKENS
 from baton.hashing import cache_scope, root_hash, scoped_image
 from baton.messages import Image, Restrictions, Sampling, Submit
 from baton.specs import ModelSpec, SamplingOptions
 from router.chat.hash_cache import HashCache
+from router.chat.next_turn import NextTurnEncoder, Reply
 from router.chat.prompt_encoder import Prompt, PromptEncoder
 from router.chat.replies.reply_spec import ReplySpec
 from router.chat.restrictions import RestrictionsBuilder
@@ -22,6 +24,9 @@ from router.thread_pool.checkpoints import checked
 
 _Result = TypeVar("_Result")
 
+# Warm-ups take threads and memory under this name, which no account can have, and so use up
+# no account's share.
+WARM_UP_ACCOUNT = "\0warm-ups"
 _SUPPRESSED = -10_000.0  # with this logit bias, a token is sampled only if a grammar forces it
 
 
@@ -35,6 +40,7 @@ class Preprocessed:
     # Other sessions with this system prompt and these tools begin with the same tokens, so a model
     # with a state keeps a checkpoint there. It is 0 for a model without one.
     shared_tokens: int
+    for_warm_up: Prompt | None  # if the next turn may need one
 
 
 class Preprocessor:
@@ -42,6 +48,7 @@ class Preprocessor:
         self._spec, self._thread_pools = spec, thread_pools
         self.encoder, self._hashes = PromptEncoder(spec), HashCache()
         self._restrictions = RestrictionsBuilder(self.encoder.tokenizer, spec.stop_tokens)
+        self._next_turns = NextTurnEncoder(self.encoder)
         self._has_state = spec.state is not None
 
     def validate(self, request: Request) -> None:
@@ -93,6 +100,36 @@ class Preprocessor:
             is_background=request.is_background,
         )
 
+    async def warm_up(
+        self, finished: Submit, prompt: Prompt, reply: Reply, scope: str, fingerprint: bytes
+    ) -> Submit | None:
+        """Returns a prefill of the start of the next turn, if the template rewrites its history."""
+        job = partial(self._warm_up, finished, prompt, reply, scope, fingerprint)
+        return await self._thread_pools.background.run(job, WARM_UP_ACCOUNT)
+
+    def _warm_up(
+        self, finished: Submit, prompt: Prompt, reply: Reply, scope: str, fingerprint: bytes
+    ) -> Submit | None:
+        if not (following := self._next_turns.encode(prompt, reply, scope)):
+            return None
+        unit = CHECKPOINT_TOKENS if self._has_state else BLOCK_TOKENS
+        tokens = following.tokens[: len(following.tokens) // unit * unit]
+        images = [image for image in following.images if image.start < len(tokens)]
+        root, account = root_hash(fingerprint, scope), scope.partition("\0")[0]
+        return Submit(
+            request=f"{finished.request}/warm-up",
+            tokens=tokens,
+            root=root,
+            owner=root_hash(fingerprint, account),
+            hashes=self._hashes.get(root, tokens, images, account),
+            images=images,
+            max_tokens=0,
+            shared_tokens=finished.shared_tokens,
+            sessions=finished.sessions,
+            is_background=True,
+            is_warm_up=True,
+        )
+
     async def _in_turn(self, request: Request, job: Callable[[], _Result]) -> _Result:
         pools = self._thread_pools
         pool = pools.background if request.is_background else pools.interactive
@@ -123,7 +160,14 @@ class Preprocessor:
         shared = 0
         if self._has_state and isinstance(request.prompt, Chat):
             shared = self.encoder.shared_tokens(request.prompt, tokens, scope)
-        return Preprocessed(tokens, images, hashes, reply_spec, restrictions, shared)
+        for_warm_up = replace(prompt, images=images) if self._may_warm_up(request) else None
+        return Preprocessed(tokens, images, hashes, reply_spec, restrictions, shared, for_warm_up)
+
+    def _may_warm_up(self, request: Request) -> bool:
+        """With several choices, or a message to continue, the next turn's history is unknown."""
+        is_turn = isinstance(request.prompt, Chat) and not request.prompt.continues
+        is_awaited = request.choices == 1 and not request.is_background
+        return self._spec.warm_up and self.encoder.reasons and is_turn and is_awaited
 
     def _tokenize(self, request: Request, scope: str, limit: int | None = None) -> Prompt:
         prompt, field, adds = request.prompt, request.prompt_field, request.adds_special_tokens

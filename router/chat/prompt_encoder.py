@@ -1,6 +1,7 @@
 """Turns a request's prompt (a chat, a text or token ids) into token ids and images."""
 
 from dataclasses import dataclass, replace
+from dataclasses import field as dataclass_field
 from datetime import date
 from functools import partial
 from itertools import takewhile
@@ -21,14 +22,14 @@ from router.chat.prompts.harmony_format import HarmonyFormat, is_harmony
 from router.chat.prompts.jinja_format import JinjaFormat
 from router.chat.prompts.kimi_format import KimiFormat
 from router.chat.prompts.normalize import normalized
-from router.chat.prompts.template_probe import THINK, THINK_END
+from router.chat.prompts.template_probe import THINK, THINK_END, Json
 from router.chat.replies.reasoning_parser import ThinkState
 from router.chat.replies.reply_spec import ReplySpec, ReplySpecBuilder
 from router.chat.token_counter import TokenCounter
 from router.chat.tool_checks import check_choice, check_tools
 from router.chat.tool_formats import HARMONY
-from router.errors import RequestError, invalid
-from router.images.processor import MultimodalProcessor
+from router.errors import ContextOverflow, RequestError, invalid
+from router.images.processor import MultimodalProcessor, Source
 from router.limits import check_nesting
 from router.request import Chat, Request, ToolChoice
 from router.thread_pool.checkpoints import checked
@@ -47,6 +48,7 @@ class Prompt:
     tokens: list[int]
     images: list[Image]
     think_state: ThinkState = ThinkState.NONE
+    source: Source | None = dataclass_field(default=None, compare=False)  # only of a chat
 
 
 class PromptEncoder:
@@ -88,6 +90,21 @@ class PromptEncoder:
             return Prompt(tokens, [])
         self.check_ids(prompt, field)
         return Prompt(prompt, [])
+
+    def extend(self, prompt: Prompt, messages: list[Json], account: str = "") -> Prompt:
+        """Encodes a prompt's chat with more messages, of text. No image is decoded again."""
+        assert prompt.source
+        chat, context = prompt.source.chat, self._spec.max_context
+        chat = replace(chat, messages=[*chat.messages, *messages])
+        source = prompt.source._replace(chat=normalized(chat, "", self._format.features))
+        counter = TokenCounter("", context, context, self.tokenizer.longest_token)
+        tokenize = partial(
+            self._format.encode, cache=self._cache.for_account(account), counter=counter
+        )
+        tokens, images = self.media.encode_again(source, prompt.images, tokenize)
+        if len(tokens) >= context:
+            raise ContextOverflow("", context, len(tokens))
+        return Prompt(tokens, images)
 
     def shared_tokens(self, chat: Chat, tokens: list[int], account: str = "") -> int:
         """How many of the chat's `tokens` begin every chat with its system prompt and tools."""
@@ -134,11 +151,11 @@ class PromptEncoder:
         self._check_tools(chat, cache)
         chat = normalized(chat, field, self._format.features)
         tokenize = partial(self._tokenize, cache=cache, counter=counter)
-        tokens, images = self.media.encode(chat, field, tokenize)
+        tokens, images, source = self.media.encode(chat, field, tokenize)
         think_state = self._think_state(chat, tokens)
         if think_state is ThinkState.OPEN and chat.is_instant:  # the template cannot turn it off
-            return Prompt(tokens + self.tokenizer.encode(THINK_END), images, ThinkState.CLOSED)
-        return Prompt(tokens, images, think_state)
+            tokens, think_state = tokens + self.tokenizer.encode(THINK_END), ThinkState.CLOSED
+        return Prompt(tokens, images, think_state, source)
 
     def _tokenize(self, chat: Chat, cache: AccountCache, counter: TokenCounter) -> list[int]:
         tokens = self._format.encode(chat, cache, counter)

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from baton.directory import Counts
 from baton.messages import DraftCount, DraftSource, Fetched, Load
@@ -12,6 +12,8 @@ OUTCOMES = "completed", "aborted", "failed", "refused"
 TOKEN_KINDS = "input", "cached_input", "output"
 CACHE_TIERS = "device", "host", "disk", "peer"
 DRAFT_SOURCES: tuple[DraftSource, ...] = get_args(DraftSource)
+WarmUpOutcome = Literal["completed", "overtaken", "dropped"]
+WARM_UP_OUTCOMES: tuple[WarmUpOutcome, ...] = get_args(WarmUpOutcome)
 IN_FLIGHT = "under_way"  # the only gauge among the counts: the requests that are open now
 # These follow the workers' own totals, which every router sees. So each router counts for the whole
 # cluster, and the largest count is taken in place of the sum.
@@ -56,6 +58,9 @@ class Counters:
         self.counts["transfers", "failed" if notice.failure else "completed"] += 1
         self.counts["transfer", "bytes"] += notice.blocks * block_bytes
         self._read_seconds += notice.read_seconds
+
+    def count_warm_up(self, outcome: WarmUpOutcome) -> None:
+        self.counts["warm_ups", outcome] += 1
 
     def count_drafts(self, before: Load, after: Load) -> None:
         for source, count in after.drafts.items():

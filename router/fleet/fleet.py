@@ -9,9 +9,10 @@ from functools import partial
 
 from baton.directory import Directory
 from baton.link import ROUTER_PURPOSE, Link, dial
-from baton.messages import Frame, WorkerInfo
+from baton.messages import Frame, Submit, WorkerInfo
 from router.dispatch.dispatcher import TICK_SECONDS, Dispatcher
-from router.dispatch.request_state import RequestState
+from router.dispatch.request_state import ModelRouting, RequestState
+from router.dispatch.warm_ups import WarmUps
 from router.fleet.generation import Generation
 from router.fleet.loading import Loading
 from router.placement.view import WorkerView
@@ -29,7 +30,7 @@ class Fleet:
         self.workers, self.sessions = dispatcher.workers, dispatcher.sessions
         self.decisions = dispatcher.decisions
         self.generations: dict[str, Generation] = {}
-        self.loading = Loading()
+        self.loading, self.warm_ups = Loading(), WarmUps(dispatcher)
         self._links: dict[str, Link] = {}
         self._link_tasks: dict[str, asyncio.Task] = {}
         self._infos: dict[str, WorkerInfo] = {}
@@ -37,9 +38,14 @@ class Fleet:
 
     def begin(self, state: RequestState, on_close: Callable[[], None]) -> Generation:
         self.generations[state.id] = Generation(state, partial(self._close, state.id, on_close))
+        self.warm_ups.yield_to(state)
         self.dispatcher.start(state, time.monotonic())
         self._flush()
         return self.generations[state.id]
+
+    def warm_up(self, routing: ModelRouting, worker: WorkerView, submit: Submit) -> None:
+        self.warm_ups.start(routing, worker, submit, time.monotonic())
+        self._flush()
 
     def _close(self, request: str, on_close: Callable[[], None]) -> None:
         self.dispatcher.close(request)
@@ -76,6 +82,7 @@ class Fleet:
             for worker in self.dispatcher.tick(time.monotonic()):
                 logger.warning("%s has fallen silent.", worker)
                 self._link_tasks[worker].cancel()
+            self.warm_ups.tick(time.monotonic())
             self._flush()
 
     async def _discover(self) -> None:
@@ -113,6 +120,7 @@ class Fleet:
             try:
                 async for frame in link.read(Frame):
                     self.dispatcher.receive(worker, frame, time.monotonic())
+                    self.warm_ups.receive(frame)
                     self._flush()
                 level = logging.INFO if worker.load.is_draining else logging.WARNING
                 if worker.id in self.workers or not self._is_headless:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 from urllib.parse import quote
 
+from router.chat.next_turn import Reply
 from router.dispatch.request_state import RequestState
 from router.request import Delta, Usage
 from router.thread_pool import ThreadPool
@@ -23,6 +24,7 @@ class Generation:
         self.changed = asyncio.Event()
         self.unenforced: tuple[str, ...] = ()  # schema keywords that the grammar does not enforce
         self.threads: ThreadPool | None = None
+        self.reply: Reply | None = None  # if set, it is given all the deltas
 
     async def admitted(self) -> None:
         """Waits until a decode worker has accepted the request, or raises the refusal."""
@@ -38,8 +40,11 @@ class Generation:
         log = self.state.log
         while True:
             self.changed.clear()
-            ended = log.ended
-            yield log.take_deltas()
+            ended, deltas = log.ended, log.take_deltas()
+            if self.reply:
+                for delta in deltas:
+                    self.reply.add(delta)
+            yield deltas
             if ended:
                 break
             await self.changed.wait()

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from baton.hashing import image_digest
 from baton.messages import Image
@@ -24,6 +27,17 @@ _UNUSABLE = "it is broken, too large, or not a PNG, JPEG, WebP or GIF"
 
 _Span = tuple[int, int]  # start and length
 _Files = dict[int, ImageFile]  # by `id(part)`
+_Layout = list[str | int]  # of an image: text, and each tile's number of image tokens
+
+
+class Source(NamedTuple):
+    """What a prompt was made from. It is enough to encode the chat again without its files."""
+
+    chat: Chat  # with notes in place of the parts that were left out
+    layouts: list[_Layout]
+
+
+_Encoded = tuple[list[int], list[Image], Source]
 
 
 class MultimodalProcessor:
@@ -38,14 +52,23 @@ class MultimodalProcessor:
                 else MoonVitImageProcessor(vision)
             )
 
-    def encode(
-        self, chat: Chat, field: str, tokenize: Callable[[Chat], list[int]]
-    ) -> tuple[list[int], list[Image]]:
+    def encode(self, chat: Chat, field: str, tokenize: Callable[[Chat], list[int]]) -> _Encoded:
         """`tokenize` encodes a chat, with one placeholder token for each image."""
         attachments = self.attachments(chat)
         if self._spec.architecture.vision and chat.images:
             return self._encode_images(attachments, field, tokenize)
-        return tokenize(attachments.readable_chat()), []
+        chat = attachments.readable_chat()
+        return tokenize(chat), [], Source(chat, [])
+
+    def encode_again(
+        self, source: Source, images: list[Image], tokenize: Callable[[Chat], list[int]]
+    ) -> tuple[list[int], list[Image]]:
+        """For a chat that has gained only text since `encode` gave its layouts and `images`."""
+        if not images:
+            return tokenize(source.chat), []
+        tokens, spans = self._lay_out(source, "", tokenize)
+        moved = zip(images, spans, strict=True)
+        return tokens, [replace(image, start=start) for image, (start, _) in moved]
 
     def attachments(self, chat: Chat) -> Attachments:
         """Leaves out the images that can be ruled out before any is fetched or opened."""
@@ -61,36 +84,40 @@ class MultimodalProcessor:
 
     def _encode_images(
         self, attachments: Attachments, field: str, tokenize: Callable[[Chat], list[int]]
-    ) -> tuple[list[int], list[Image]]:
+    ) -> _Encoded:
         """Lays out the prompt from image headers first, so an overlong one costs no decoding."""
         files = _open(attachments)
-        tokens, spans = self._lay_out(attachments.readable_chat(), files, field, tokenize)
+        source = self._source(attachments, files)
+        tokens, spans = self._lay_out(source, field, tokenize)
         parts = attachments.images()
         tiles = self._decode(attachments, files)
         if len(attachments.images()) < len(parts):  # an image with a valid header failed to decode
-            tokens, spans = self._lay_out(attachments.readable_chat(), files, field, tokenize)
-        return tokens, [
+            source = self._source(attachments, files)
+            tokens, spans = self._lay_out(source, field, tokenize)
+        images = [
             Image(start, length, image_digest(*tile), *tile)
             for (start, length), tile in checked(zip(spans, tiles, strict=True))
         ]
+        return tokens, images, source
+
+    def _source(self, attachments: Attachments, files: _Files) -> Source:
+        chat, layout = attachments.readable_chat(), self._processor.layout
+        return Source(chat, [layout(files[id(part)].size, part.low_detail) for part in chat.images])
 
     def _lay_out(
-        self, chat: Chat, files: _Files, field: str, tokenize: Callable[[Chat], list[int]]
+        self, source: Source, field: str, tokenize: Callable[[Chat], list[int]]
     ) -> tuple[list[int], list[_Span]]:
-        tokens, parts = tokenize(chat), chat.images
+        tokens, parts = tokenize(source.chat), source.chat.images
         if (found := tokens.count(self._placeholder)) != len(parts):
             complaint = f"the model's chat template placed {found} of their {len(parts)} images"
             raise invalid(field, complaint)
-        layouts = [self._processor.layout(files[id(part)].size, part.low_detail) for part in parts]
-        tokens, spans = self._expand(tokens, layouts)
+        tokens, spans = self._expand(tokens, source.layouts)
         if len(tokens) >= self._spec.max_context:
             raise ContextOverflow(field, self._spec.max_context, len(tokens))
         return tokens, spans
 
-    def _expand(
-        self, tokens: list[int], layouts: list[list[str | int]]
-    ) -> tuple[list[int], list[_Span]]:
-        """Replaces each placeholder by its layout: text, and each tile's number of image tokens."""
+    def _expand(self, tokens: list[int], layouts: list[_Layout]) -> tuple[list[int], list[_Span]]:
+        """Replaces each placeholder by its layout."""
         expanded: list[int] = []
         spans, done = [], 0
         for layout in checked(layouts):

@@ -15,6 +15,7 @@ from router.dispatch.counters import (
     DRAFT_SOURCES,
     OUTCOMES,
     TOKEN_KINDS,
+    WARM_UP_OUTCOMES,
     by_label,
     histogram_of,
 )
@@ -84,6 +85,8 @@ def counted_metrics(counts: Counts, models: list[str]) -> Iterator[Metric]:
     size, seconds = plain("transfer", "bytes"), plain("transfer", "seconds")
     yield Metric("baton.transferred", "counter", "KV read from peers and verified.", size, "By")
     yield Metric("baton.transfer_read", "counter", "The time of those reads.", seconds, "s")
+    warm_ups = labelled("warm_ups", "outcome", WARM_UP_OUTCOMES, models)
+    yield Metric("baton.warm_ups", "counter", "Prefills of chats' next turns.", warm_ups)
     for name, count in by_label(counts, "", "events", _EVENTS).items():
         yield Metric(f"baton.{name}", "counter", _EVENTS[name], [({}, count)])
     for key, (name, description) in _HISTOGRAMS.items():

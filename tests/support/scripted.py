@@ -43,7 +43,10 @@ def kimi_says(text="", *calls, reasoning=None, first=0):
 
 
 class ScriptedRig(Rig):
-    """`say` sets what every later request generates. `prompts` logs each prompt's text."""
+    """`say` sets what every later request generates. `prompts` logs each prompt's text.
+
+    Warm-ups are not requests, and are logged apart.
+    """
 
     def __init__(self, spec, settings=None, **decode):
         sizes = {"kv_blocks": 1024}
@@ -51,10 +54,14 @@ class ScriptedRig(Rig):
         groups = group(spec, "prefill", **sizes), group(spec, "decode", **sizes | decode)
         super().__init__(*groups, **settings or {})
         self._spec, self._vocabulary = spec, load_vocabulary(Path(spec.folder))
-        self._script, self.prompts, self.submits = [], [], []
+        self._script, self.prompts, self.submits, self.warm_ups = [], [], [], []
 
     def say(self, text):
         self._script = [*self._vocabulary.encode(text), self._spec.stop_tokens[-1]]
+
+    def say_nothing(self):
+        """Leaves later replies to the model."""
+        self._script = []
 
     async def __aenter__(self):
         await super().__aenter__()
@@ -68,6 +75,9 @@ class ScriptedRig(Rig):
             return run(spans)
 
         def logged(request, *rest):
+            if request.is_warm_up:
+                self.warm_ups.append(request)
+                return submit(request, *rest)
             text = b"".join(map(self._vocabulary.piece, request.tokens))
             self.prompts.append(text.decode(errors="replace"))
             self.submits.append(request)

@@ -89,6 +89,7 @@ def test_the_schema_and_the_loader_agree_on_every_key(validator):
     verdicts = [is_loaded(file) for file in files]
     disputed = [f for f, ok in zip(files, verdicts, strict=True) if validator.is_valid(f) != ok]
     # The loader reads 0 and 1 too.
-    booleans = ("models[]", "deterministic"), ("models[]", "random_weights"), ("listen", "open")
+    booleans = [("models[]", name) for name in ("deterministic", "random_weights", "warm_up")]
+    booleans.append(("listen", "open"))
     assert disputed == [file_with(path, {name: n}) for path, name in booleans for n in (0, 1)]
     assert all(is_loaded(file_with(path, {})) for path, _ in find_sections(type_info(Config)))

@@ -19,9 +19,10 @@ from bench.common.workload import Workload
 from bench.report.command import report
 from bench.simulator.command import simulate
 from bench.simulator.scenarios import faults, scaling
+from bench.simulator.sweep import sweep
 
 app = typer.Typer(name="bench")
-for command in (report, simulate, faults, scaling, chaos):
+for command in (report, simulate, sweep, faults, scaling, chaos):
     app.command()(command)
 
 

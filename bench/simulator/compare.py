@@ -1,20 +1,31 @@
-"""Finds each policy's goodput, and its best settings."""
+"""Reports a policy's goodput at its best split and settings, and as a share of the bounds."""
 
 import gc
 import math
-from collections.abc import Iterator
+import multiprocessing
+import os
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+from rich.console import Console
+from rich.progress import track
 
 from baton.specs import Targets
 from bench.common.figures import GOOD_SHARE
+from bench.simulator.bound import Bounds, bounds
 from bench.simulator.cluster import Cluster, Outcome
 from bench.simulator.jobs import Workload
 from bench.simulator.policies import Policy
 from bench.simulator.profiles import Profile
+from bench.simulator.search import Search, Setup
 
-_PRECISION = 1.03  # between the highest rate that passed and the lowest that failed
-_WIDEST = 64  # a search gives up this many times above or below its first rate
+Report = dict[str, Any]
+BOUNDS = "steady_rate", "bound", "bound_with_shedding"
+_Result = TypeVar("_Result")
+_FIRST_SHARE = 0.9  # of the bound. A search starts high, since a run that fails ends early
 
 
 @dataclass(frozen=True)
@@ -25,88 +36,107 @@ class Trial:
     targets: Targets
     prefill: int | None = None  # for every policy, in place of its own best number
 
-    def prefill_of(self, policy: Policy) -> int | None:
-        if policy.prefill is None:
-            return self.prefill
-        own = min(round(policy.prefill * self.workers), self.workers - 1)
-        return own if self.prefill is None else self.prefill
+    @cached_property
+    def bounds(self) -> Bounds:
+        return bounds(self.workload, self.profile, self.workers, self.targets)
 
-    def run(self, policy: Policy, rate: float) -> Outcome:
-        gc.collect()
+    def run(
+        self, policy: Policy, rate: float, setup: Setup | None = None, give_up: bool = False
+    ) -> Outcome:
+        setup = setup or self._first_setup(policy)
         gc.disable()  # the collector would walk the workload's long lists again and again
         try:
-            placer = policy.make(self.profile, self.targets, **policy.settings)
-            cluster = Cluster(
-                self.profile, self.workers, self.prefill_of(policy), placer, self.targets
-            )
-            return cluster.run(self.workload, rate, self.targets)
+            placer = policy.make(self.profile, self.targets, **dict(setup.settings))
+            cluster = Cluster(self.profile, self.workers, setup.prefill, placer, self.targets)
+            outcome = cluster.run(self.workload, rate, self.targets, give_up=give_up)
+            del cluster, placer
+            gc.collect(0)  # all that the run made is still in the youngest generation
+            return outcome
         finally:
             gc.enable()
 
-    def report(self, policy: Policy, rate: float | None) -> dict[str, Any]:
+    def report(self, policy: Policy, rate: float | None = None, tune: bool = False) -> Report:
         """Reports the run at `rate`, or else at the goodput, or if that is 0 the slowest run."""
-        runs = [self.run(policy, rate)] if rate else self.search(policy)
+        setup = self._first_setup(policy)
+        search = self._search(policy, tune, give_up=not rate)
+        if rate:
+            setup = search.best_at(setup, rate)
+            report = self._report(policy, setup, search.runs(setup)[0])
+            return report | dict.fromkeys(["goodput", *(f"share_of_{name}" for name in BOUNDS)])
+        if not self.bounds.bound_with_shedding:
+            return self._report(policy, setup, self.run(policy, self.bounds.steady_rate, setup))
+        first = min(self.bounds.bound or math.inf, self.bounds.steady_rate) * _FIRST_SHARE
+        return self._searched(policy, search, search.best(setup, first))
+
+    def best_of(self, policies: dict[str, Policy]) -> tuple[str, Report]:
+        """The policy with the highest goodput, each at its best split and settings.
+
+        A later policy is searched in full only if it passes where the best so far has failed.
+        """
+        (name, first), *others = policies.items()
+        best = self.report(first, tune=True)
+        for other, policy in others if self.bounds.bound_with_shedding else ():
+            failed = [rate for rate, share in best["attainment_by_rate"] if share < GOOD_SHARE]
+            if not failed:
+                break
+            search, rate = self._search(policy, tune=True, give_up=True), min(failed)
+            setup = search.best_at(self._first_setup(policy), rate, enough=GOOD_SHARE)
+            if search.passes(setup, rate):
+                name, best = other, self._searched(policy, search, search.best(setup, rate))
+        return name, best
+
+    def _splits(self, policy: Policy) -> list[int]:
+        if self.prefill is not None:
+            return [self.prefill]
+        return [] if policy.prefill is None else list(range(0, self.workers, self.profile.dp))
+
+    def _first_setup(self, policy: Policy) -> Setup:
+        """Its split is the one that the unavoidable work suggests."""
+        defaults = {name: getattr(policy.make, name) for name in policy.choices}
+        splits, settings = self._splits(policy), tuple(sorted((defaults | policy.settings).items()))
+        if len(splits) < 2:
+            return Setup(splits[0] if splits else None, settings)
+        wanted = self.bounds.prefill_share * self.workers
+        return Setup(min(splits[1:], key=lambda count: abs(count - wanted)), settings)
+
+    def _search(self, policy: Policy, tune: bool, give_up: bool) -> Search:
+        run = partial(self.run, policy, give_up=give_up)
+        return Search(run, self._splits(policy), policy.choices if tune else {})
+
+    def _searched(self, policy: Policy, search: Search, setup: Setup) -> Report:
+        runs = search.runs(setup)
         good = [run for run in runs if run.attainment >= GOOD_SHARE]
-        shown = max(good, key=_rate) if good else min(runs, key=_rate)
-        curve = [(run.rate, run.attainment) for run in sorted(runs, key=_rate)]
-        return asdict(shown) | {
-            "goodput": None if rate else shown.rate if good else 0,
-            "is_search_capped": not rate and len(good) == len(runs),
-            "devices": self.workers * self.profile.devices,
-            "label": policy.label,
-            "settings": {"prefill": self.prefill_of(policy)} | policy.settings,
-            "attainment_by_rate": curve,
+        shown = good[-1] if good else self.run(policy, runs[0].rate, setup)
+        return self._report(policy, setup, shown) | {
+            "is_search_capped": len(good) == len(runs),
+            "attainment_by_rate": [(run.rate, run.attainment) for run in runs],
         }
 
-    def search(self, policy: Policy) -> list[Outcome]:
-        first = self.capacity()
-        runs, passed, failed, stride = [], 0.0, math.inf, 1.06
-        rate = first
-        while failed > passed * _PRECISION and first / _WIDEST < rate < first * _WIDEST:
-            runs.append(self.run(policy, rate))
-            if runs[-1].attainment >= GOOD_SHARE:
-                passed = rate
-            else:
-                failed = rate
-            if passed and failed < math.inf:
-                rate = math.sqrt(passed * failed)
-            else:
-                rate, stride = rate * stride if passed else rate / stride, stride**2
-        return runs
-
-    def capacity(self) -> float:
-        """Roughly how many requests a second the workers can take, with the best possible cache."""
-        rates, jobs, work = self.profile.rates, self.workload.jobs, 0.0
-        # The share of a step that the target leaves for decodes.
-        useful = max(1 - rates.seconds_per_step / (self.targets.inter_token or math.inf), 0.02)
-        for job in jobs:
-            decode = rates.step_seconds(1, job.prompt_tokens) - rates.seconds_per_step
-            work += job.output_tokens * decode / useful
-            work += rates.prompt_seconds(0, job.prompt_tokens) * (1 - self.workload.ideal_hit_rate)
-        return 0.85 * self.workers * len(jobs) / work
-
-    def tuned(self, policy: Policy, rate: float) -> Policy:
-        """Changes one setting at a time, while that raises the share that meets the targets."""
-        best, tried = policy, {_key(policy): self.run(policy, rate).attainment}
-        while fresh := [p for p in self._neighbours(best) if _key(p) not in tried][:1]:
-            tried[_key(fresh[0])] = self.run(fresh[0], rate).attainment
-            if tried[_key(fresh[0])] > tried[_key(best)]:
-                best = fresh[0]
-        return best
-
-    def _neighbours(self, policy: Policy) -> Iterator[Policy]:
-        prefill = self.prefill_of(policy)
-        for count in (prefill + 1, prefill - 1, 0) if self.prefill is None else ():
-            if 0 <= count < self.workers:
-                yield policy._replace(prefill=count / self.workers)
-        for name, values in policy.choices.items():
-            for value in values:
-                yield policy._replace(settings=policy.settings | {name: value})
+    def _report(self, policy: Policy, setup: Setup, shown: Outcome) -> Report:
+        report = asdict(shown)
+        mean_prefill = report.pop("prefill")
+        goodput = shown.rate if shown.attainment >= GOOD_SHARE else 0
+        report |= {
+            "goodput": goodput,
+            "is_search_capped": False,
+            "devices": self.workers * self.profile.devices,
+            "label": policy.label,
+            "settings": {"prefill": mean_prefill if setup.prefill is None else setup.prefill}
+            | dict(setup.settings),
+            "attainment_by_rate": [(shown.rate, shown.attainment)],
+        }
+        for name in BOUNDS:
+            bound = getattr(self.bounds, name)
+            report[name] = bound if bound < math.inf else None
+            report[f"share_of_{name}"] = goodput / bound if report[name] else None
+        return report
 
 
-def _key(policy: Policy) -> tuple:
-    return policy.prefill, *sorted(policy.settings.items())
-
-
-def _rate(outcome: Outcome) -> float:
-    return outcome.rate
+def in_processes(tasks: list[Callable[[], _Result]]) -> list[_Result]:
+    count, console = min(len(tasks), len(os.sched_getaffinity(0))), Console(stderr=True)
+    if count == 1:
+        return [task() for task in tasks]
+    with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as processes:
+        futures = [processes.submit(task) for task in tasks]
+        shown = track(futures, "Simulating", console=console, disable=not console.is_terminal)
+        return [future.result() for future in shown]

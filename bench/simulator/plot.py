@@ -17,6 +17,10 @@ def plot(results: dict[str, dict[str, Any]], title: str, path: Path) -> None:
         bars.bar_label(
             bars.barh(name, own["goodput"], color=line.get_color()), fmt="%.3g", padding=2
         )
+    for name, style in (("bound", "--"), ("bound_with_shedding", ":")):
+        if bound := next(iter(results.values()))[name]:
+            bars.axvline(bound, color="grey", linestyle=style, label=name.replace("_", " "))
+            bars.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
     curves.axhline(GOOD_SHARE, color="grey", linewidth=0.8, linestyle="--")
     curves.set(xlabel="Requests a second", ylabel="Met both targets")
     curves.yaxis.set_major_formatter(PercentFormatter(1))

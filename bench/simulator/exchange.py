@@ -52,6 +52,7 @@ class Exchange:
     ) -> None:
         self._process, self._network, self._peers = process, site.network, site.exchanges
         self._pool, self._runner = core.scheduler.pool, runner
+        self._is_fetching = core.scheduler.is_fetching
         self._rates, self._clock = site.profile.grained_rates, site.network.clock
         self._on_change, self._on_read = on_change, core.calibration.record_fetch
         self.leases: Leases[End] = Leases(self._pool, core.scheduler, site.transfer_timeout)
@@ -71,21 +72,25 @@ class Exchange:
         self.pulls.open(holder.id, lease, self._clock.now)
 
     def advance(self, *, stepped: bool = False) -> None:
-        now, pulls, rates = self._clock.now, self.pulls, self._rates
+        now = self._clock.now
         if self.leases:
             for reader, reply in self.leases.advance(now, stepped=stepped):
                 reader.send(reply)
-        if pulls or pulls.messages:
-            pulls.advance(now)
-            for holder, message in pulls.messages:
-                if link := self._holders.get(holder):
-                    link.send(message)
-            for read in pulls.reads:
-                seconds = rates.seconds_per_read + len(read.local) * rates.seconds_per_peer_block
-                self._free_at = max(self._free_at, now) + seconds
-                self._clock.at(self._free_at + self._network.lateness(), self._land, read, now)
-            self.failures += [reason for _, reason in pulls.failures]
-            pulls.messages, pulls.reads, pulls.failures = [], [], []
+        if self.pulls or self.pulls.messages:
+            self.pulls.advance(now)
+            self._flush()
+
+    def _flush(self) -> None:
+        now, pulls, rates = self._clock.now, self.pulls, self._rates
+        for holder, message in pulls.messages:
+            if link := self._holders.get(holder):
+                link.send(message)
+        for read in pulls.reads:
+            seconds = rates.seconds_per_read + len(read.local) * rates.seconds_per_peer_block
+            self._free_at = max(self._free_at, now) + seconds
+            self._clock.at(self._free_at + self._network.lateness(), self._land, read, now)
+        self.failures += [reason for _, reason in pulls.failures]
+        pulls.messages, pulls.reads, pulls.failures = [], [], []
 
     def _land(self, read: Read, began: float) -> None:
         """Copies the holder's current contents, even if the reader gave up on the read long ago."""
@@ -104,15 +109,24 @@ class Exchange:
     def _end_read(self, read: Read, seconds: float | None) -> None:
         if seconds is not None:
             self._on_read(len(read.local), seconds)
+        is_awaited, before = self._is_fetching(read.request), len(self.pulls)
         self.pulls.read_ended(read, None if seconds is None else self._checksums(read.local))
-        self._on_change()
+        self._go_on(has_changed=not is_awaited or len(self.pulls) < before)
+
+    def _go_on(self, *, has_changed: bool) -> None:
+        """Most messages only take a transfer to its next stage, so the worker need not look."""
+        if has_changed:
+            self._on_change()
+        else:
+            self._flush()
 
     def _checksums(self, blocks: list[int]) -> list[bytes]:
         return [b"%d" % hash(content) for content in self._runner.read(blocks)]
 
     def _hear(self, reply: Grant | Confirmed | Expired) -> None:
+        before = len(self.pulls)
         self.pulls.receive(reply, self._clock.now)
-        self._on_change()
+        self._go_on(has_changed=isinstance(reply, Confirmed) or len(self.pulls) < before)
 
     def _serve(self, reader: End, message: ToHolder) -> None:
         match message:
@@ -127,7 +141,7 @@ class Exchange:
                 self._pool.unpin(blocks)
             case Confirm():
                 reader.send(Expired(message.request))
-        self._on_change()
+        self._go_on(has_changed=isinstance(message, Open | Close))
 
     def _lose_holder(self, holder: str) -> None:
         del self._holders[holder]

@@ -94,6 +94,8 @@ class Network:
 
     def open_at(self, one: Process, other: Process) -> float:
         """Returns when a message can next pass between the two processes."""
+        if not self._heals:
+            return self.clock.now
         return max(self.clock.now, self._heals.get(frozenset((one, other)), 0))
 
     def freeze(self, process: Process, seconds: float) -> None:

@@ -1,7 +1,9 @@
 """The machines that can be simulated: how long their work takes, and how much they hold."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+
+from msgspec import structs
 
 from baton.blocks import BLOCK_TOKENS
 from baton.rates import Rates
@@ -63,32 +65,73 @@ _KIMI_BLOCK_BYTES = BLOCK_TOKENS * 61 * 576  # in FP8
 # The seconds for one FLOP in each of 64 heads of 61 layers, on 8 GPUs at an assumed 400 TFLOP/s.
 _KIMI_HEAD_FLOP = 61 * 64 / (8 * 400e12)
 
+# docs/routing.md gives the source of each figure.
+_KIMI = Profile(
+    label="Kimi K2.5 on workers of 8 H200, modelled from published figures",
+    rates=Rates(
+        seconds_per_step=0.012,
+        seconds_per_decode=1e-4,
+        seconds_per_context_token=8e-9,
+        seconds_per_token=1 / 56_000,
+        seconds_per_pair=640 * _KIMI_HEAD_FLOP,
+        seconds_per_short_pair=2176 * _KIMI_HEAD_FLOP,
+        seconds_per_cached_token=262_144 * _KIMI_HEAD_FLOP,
+        seconds_per_read=0.002,
+        seconds_per_peer_block=_KIMI_BLOCK_BYTES / 87e9,
+        seconds_per_host_block=_KIMI_BLOCK_BYTES / 49e9,
+        seconds_per_disk_block=_KIMI_BLOCK_BYTES / 6e9,
+    ),
+    pool_tokens=1_370_000,
+    host_tokens=8_000_000,
+    max_running=256,
+    prefill_step=8192,
+    decode_step=1024,
+    devices=8,
+    targets=Targets(ttft=2, inter_token=0.025),
+    agents=Agents(24, 10, system_tokens=8000, result_tokens=2000, output_tokens=250, pause=2),
+    grain=32,
+)
+_DRAFT_PASS = 0.001  # assumed, for one layer and the LM head
+
 PROFILES = {
-    # docs/routing.md gives the source of each figure.
-    "kimi-h200": Profile(
-        label="Kimi K2.5 on workers of 8 H200, modelled from published figures",
-        rates=Rates(
-            seconds_per_step=0.012,
-            seconds_per_decode=1e-4,
-            seconds_per_context_token=8e-9,
-            seconds_per_token=1 / 56_000,
-            seconds_per_pair=640 * _KIMI_HEAD_FLOP,
-            seconds_per_short_pair=2176 * _KIMI_HEAD_FLOP,
-            seconds_per_cached_token=262_144 * _KIMI_HEAD_FLOP,
-            seconds_per_read=0.002,
-            seconds_per_peer_block=_KIMI_BLOCK_BYTES / 87e9,
-            seconds_per_host_block=_KIMI_BLOCK_BYTES / 49e9,
-            seconds_per_disk_block=_KIMI_BLOCK_BYTES / 6e9,
+    "kimi-h200": _KIMI,
+    # Each GPU holds half as many experts, and twice the KV. It is assumed that reading fewer
+    # weights saves as much time as the collectives between two nodes take.
+    "kimi-h200-ep": replace(
+        _KIMI,
+        label="Kimi K2.5 on pairs of workers of 8 H200 that share their experts, modelled",
+        pool_tokens=2 * _KIMI.pool_tokens,
+        dp=2,
+    ),
+    # The pool grows eightfold, as vLLM's recipe for Kimi found. A shard reads an eighth of the
+    # context, so FLOPs bound a decode. Each layer's two more collectives take an assumed 15 us.
+    "kimi-h200-dcp": replace(
+        _KIMI,
+        label="Kimi K2.5 on workers of 8 H200 with dcp 8, modelled",
+        rates=structs.replace(
+            _KIMI.rates,
+            seconds_per_step=_KIMI.rates.seconds_per_step + 61 * 2 * 15e-6,
+            seconds_per_context_token=2176 * _KIMI_HEAD_FLOP,
         ),
-        pool_tokens=1_370_000,
-        host_tokens=8_000_000,
-        max_running=256,
-        prefill_step=8192,
-        decode_step=1024,
-        devices=8,
-        targets=Targets(ttft=2, inter_token=0.025),
-        agents=Agents(24, 10, system_tokens=8000, result_tokens=2000, output_tokens=250, pause=2),
-        grain=32,
+        pool_tokens=8 * _KIMI.pool_tokens,
+        dcp=8,
+    ),
+    # Three guesses give the 2.49 tokens a step that Dynamo's recipe assumes. The draft is one more
+    # layer beside 61, and its other rates follow from its pass as in `with_draft_rates`.
+    "kimi-h200-eagle": replace(
+        _KIMI,
+        label="Kimi K2.5 with an EAGLE-3 draft on workers of 8 H200, modelled",
+        rates=structs.replace(
+            _KIMI.rates,
+            seconds_per_draft_pass=_DRAFT_PASS,
+            seconds_per_draft_token=(
+                _KIMI.rates.seconds_per_decode * _DRAFT_PASS / _KIMI.rates.seconds_per_step
+            ),
+            seconds_per_draft_context_token=_KIMI.rates.seconds_per_context_token / 61,
+        ),
+        pool_tokens=_KIMI.pool_tokens * 61 // 62,
+        draft_tokens=3,
+        draft_acceptance=0.69,
     ),
     "smollm-cpu": Profile(
         label="SmolLM2-135M on workers of one Skylake core at 2 GHz, measured",

@@ -27,9 +27,10 @@ from engine.worker.reporter import RouterLink
 
 FINGERPRINT = b"simulated"
 _INITIAL_ERROR = 1.5  # a worker's rates start too high by this factor, and it must correct them
-_LEARNED = 0.003  # an error so small is not worth the time that correcting it takes
+_LEARNED = 0.01  # an error so small is not worth the time that correcting it takes
 _MAX_LESSONS = 16  # from one run of steps
 _MAX_CHUNKS = 8  # in one run, so that loads stay fresh and the scheduler soon chooses again
+_SETTLED = 1.1  # a factor of `StepLimit`
 _NO_DRAFTS = Drafts()
 
 
@@ -191,7 +192,11 @@ class Worker(EngineCore):
             return 1
         if self._overdraft.is_overdrawn_by(plan):
             return 1
-        return min(1 + max(sequence.num_pending - 1, 0) // count, _MAX_CHUNKS)
+        most = min(1 + max(sequence.num_pending - 1, 0) // count, _MAX_CHUNKS)
+        # While the step limit is learning, each chunk differs from the last.
+        starts = range(plan.spans[0].start, plan.spans[0].start + most * count, count)
+        factors = (self.limit.factor(start, count) for start in starts)
+        return next((max(n, 1) for n, factor in enumerate(factors) if factor > _SETTLED), most)
 
     def _commit_chunks(self, plan: Plan, steps: int) -> None:
         (sequence, _), span = plan.owners[0], plan.spans[0]

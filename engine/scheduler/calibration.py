@@ -87,7 +87,19 @@ class Work(NamedTuple):
         }
 
     def seconds(self, rates: Rates) -> float:
-        return sum(getattr(rates, name) * amount for name, amount in self.amounts().items())
+        """The sum over `amounts`, written out since several are taken in each step."""
+        return (
+            self.steps * rates.seconds_per_step
+            + self.decodes * rates.seconds_per_decode
+            + (self.context + self.short_context) * rates.seconds_per_context_token
+            + self.tokens * rates.seconds_per_token
+            + self.short_pairs * rates.seconds_per_short_pair
+            + self.long_pairs * rates.seconds_per_pair
+            + self.long_context * rates.seconds_per_cached_token
+            + self.draft_passes * rates.seconds_per_draft_pass
+            + self.draft_tokens * rates.seconds_per_draft_token
+            + self.draft_context * rates.seconds_per_draft_context_token
+        )
 
     def decode_seconds(self, rates: Rates) -> float:
         """The time without the prompts."""

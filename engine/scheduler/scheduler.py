@@ -286,7 +286,7 @@ class Scheduler:
             if sequence.index and (sequence.submit is capped or self._fills_half(sequence)):
                 capped = sequence.submit
                 continue
-            if any(self.kv_cache.will_publish_for(leader, sequence) for leader in self._admitted):
+            if any(self.kv_cache.will_publish_for(leader, sequence) for leader in self._active()):
                 sequence.is_following = True
                 continue
             while not (self._has_batch_slot() and self._admit(sequence, plan)):
@@ -321,7 +321,7 @@ class Scheduler:
     def _admit_prefetches(self, plan: Plan) -> None:
         """A prefetch may wait for another sequence's blocks, but never for room."""
         for prefetch in list(self._waiting_prefetches):
-            leaders = (s for s in self._admitted if s.state is not State.FETCHING)
+            leaders = (s for s in self._active() if s.state is not State.FETCHING)
             prefetch.is_following = any(
                 self.kv_cache.will_publish_for(leader, prefetch) for leader in leaders
             )

@@ -116,6 +116,10 @@ class StepLimit:
                 kind, least = self._kind(start, 1), min(estimate * error / as_short, _MAX_FACTOR)
                 self._factors[kind] = max(self._factors[kind], least)
 
+    def factor(self, start: int, count: int) -> float:
+        """By how much the estimate for such a span is still distrusted."""
+        return self._factors[self._kind(start, count)]
+
     def _decode_seconds(self, shares: Shares) -> float:
         rates = self.calibration.rates
         contexts = [sequence.num_computed_tokens for sequence, share in shares if share == 1]
@@ -126,10 +130,10 @@ class StepLimit:
 
     def _seconds(self, start: int, count: int) -> float:
         estimate = self.calibration.rates.prompt_seconds(start, start + count)
-        return estimate * self._factors[self._kind(start, count)]
+        return estimate * self.factor(start, count)
 
     def _tokens_within(self, start: int, limit: int, seconds: float) -> int:
-        short, long = (self._factors[self._kind(start, count)] for count in (1, LONG_SPAN_TOKENS))
+        short, long = (self.factor(start, count) for count in (1, LONG_SPAN_TOKENS))
         return self.calibration.rates.tokens_within(start, limit, seconds / short, seconds / long)
 
     def _kind(self, start: int, count: int) -> tuple[bool, int]:

@@ -38,8 +38,9 @@ def test_a_run_repeats_exactly_and_leaves_nothing_held_and_an_exact_index(name):
         assert view.cached["device"] == set(worker.scheduler.pool.hashes())
 
 
-@pytest.mark.parametrize("profile", PROFILES.values(), ids=PROFILES)
-def test_a_request_alone_takes_what_the_profile_says(profile):
+@pytest.mark.parametrize("name", [name for name, own in PROFILES.items() if not own.draft_tokens])
+def test_a_request_alone_takes_what_the_profile_says(name):
+    profile = PROFILES[name]
     entries = [Entry(0, 1024, 41, [1, 2]), Entry(1, 1024, 41, [1, 3])]
     cluster, outcome = run(from_trace(entries, profile.grain), "baton", profile, 1, 0, rate=0.01)
     rates, first = profile.rates, cluster.requests["0"]

@@ -1,4 +1,3 @@
-from dataclasses import replace as changed
 from itertools import pairwise
 
 import pytest
@@ -92,7 +91,7 @@ def test_without_a_report_from_a_router_nothing_changes(tiny):
 
 def test_on_a_simulated_day_workers_come_and_go_once_and_no_request_fails():
     bounds = dict.fromkeys(("prefill", "decode"), Bounds(max=8))
-    kimi = changed(PROFILES["kimi-h200"], stride=16)
+    kimi = PROFILES["kimi-h200"]
     shape = {"shape": SHAPES["day"], "peak": 8, "seconds": 400, "start_seconds": 5}
     result = Elastic(
         Scenario(profile=kimi, bounds=bounds, scaling=Scaling(down_seconds=30), **shape)

@@ -98,6 +98,7 @@ ABLATIONS = {
         ("local", "Baton with long prompts kept off decode workers", "computes_locally"),
         ("context", "Baton without attention's cost", "sees_context"),
         ("promises", "Baton without credit for blocks being computed", "sees_promises"),
+        ("keeping", "Baton without keeping paused sessions", "keeps"),
         ("deadlines", "Baton with prompts in order of arrival", "has_deadlines"),
     )
 } | {"baton_without_roles": Policy("Baton with a fixed split", _baton, 10 / 16)}

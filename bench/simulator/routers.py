@@ -105,6 +105,7 @@ class BatonRouter(_Router):
             account="",
             groups=_GROUPS,
             hashes={FINGERPRINT: job.hashes},
+            calls_tool=job.calls_tool,
             home=self.dispatcher.sessions.home(*sessions),
         )
         self.dispatcher.start(state, self._clock.now)

@@ -1,12 +1,13 @@
 """Reference counts, prefix cache and LRU eviction of KV blocks. Pure: blocks are only numbers."""
 
 from bisect import bisect_left
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, filterfalse, takewhile
 
 _PROMOTION = 3  # a promoted block outlasts this many poolfuls of evictions
 _NORMAL, _PROMOTED, _DEMOTED = range(3)
+_RECOVERY = 1 / 64  # blocks of allowance for each eviction, so that keeping is tried again
 
 
 class BlockPool:
@@ -16,6 +17,11 @@ class BlockPool:
     hash until it is evicted. Eviction is LRU, except that promoted blocks last longer and demoted
     blocks go first. Callers pin, unpin and promote whole prefixes, so no block is evicted before
     its children. Only a pinned block's priority may be changed.
+
+    A kept block is spared when its turn comes, and the next block goes in its place. Once it is
+    released, it goes first. So keeping changes nothing for a block that LRU would not have evicted.
+    How many may be spared follows what sparing earns: the allowance grows with each spared block
+    that is used again, and shrinks with each block that went in its place and had to come back.
 
     With decode context parallelism, block `id` is on shard `id % dcp`, and entry i of a block table
     must be on shard `i % dcp`. Each shard has a free list, but all share one eviction order: a
@@ -41,6 +47,12 @@ class BlockPool:
         self._cached[_NORMAL].update(dict.fromkeys(self._hash_of, 0))
         self._priority: dict[int, int] = {}  # only for promoted and demoted blocks
         self._evictions = 0
+        self.give_up: Callable[[], None] = lambda: None  # must release one of the kept prefixes
+        self._kept = Counter[bytes]()
+        self._spared: set[int] = set()
+        self._released = OrderedDict[int, int]()  # spared, and no longer kept
+        self._displaced = OrderedDict[bytes, None]()  # evicted, but LRU would still hold them
+        self._allowance: float = size
         self._changes: dict[bytes, bool] = {}
 
     @property
@@ -52,6 +64,11 @@ class BlockPool:
     def cached(self) -> int:
         """The part of `size - in_use` that cannot be taken without evicting."""
         return self.dcp * (min(self._room) - min(map(len, self._free)))
+
+    @property
+    def num_kept(self) -> int:
+        """Includes kept hashes that are not in the pool."""
+        return len(self._kept)
 
     def footprint(self, count: int) -> int:
         """The most that `count` consecutive entries of a block table add to `in_use`."""
@@ -103,13 +120,17 @@ class BlockPool:
 
     def pin(self, blocks: Sequence[int]) -> None:
         pins, room, dcp = self._pins, self._room, self.dcp  # a prefix may have 16,000 blocks
+        cached, priority = self._cached, self._priority
         for block in blocks:
             if block in pins:
                 pins[block] += 1
-            else:
-                del self._cached[self._priority.get(block, _NORMAL)][block]
-                pins[block] = 1
-                room[block % dcp] -= 1
+                continue
+            if cached[priority.get(block, _NORMAL)].pop(block, None) is None:
+                self._spared.discard(block)
+                self._released.pop(block, None)
+                self._allowance += 1
+            pins[block] = 1
+            room[block % dcp] -= 1
 
     def unpin(self, blocks: Sequence[int]) -> None:
         pins, room, dcp = self._pins, self._room, self.dcp
@@ -124,6 +145,22 @@ class BlockPool:
             else:
                 self._free[block % dcp].append(block)
                 self._priority.pop(block, None)
+
+    def keep(self, hashes: Sequence[bytes]) -> None:
+        """Spares a whole prefix until `release`, including blocks that are stored later."""
+        self._kept.update(hashes)
+
+    def release(self, hashes: Sequence[bytes]) -> None:
+        """Undoes one `keep`."""
+        kept, spared, released = self._kept, self._spared, self._released
+        for block_hash in reversed(hashes):
+            if left := kept.pop(block_hash) - 1:
+                kept[block_hash] = left
+            elif (block := self._block_of.get(block_hash, 0)) in spared:
+                spared.remove(block)
+                released[block] = self._evictions
+            elif block in released:  # by an earlier release, and now it is ahead of its children
+                released.move_to_end(block)
 
     def promote(self, blocks: Sequence[int]) -> None:
         self._priority.update(dict.fromkeys(blocks, _PROMOTED))
@@ -149,6 +186,9 @@ class BlockPool:
         if block_hash not in self._block_of:
             self._block_of[block_hash], self._hash_of[block] = block, block_hash
             self._record_change(block_hash, stored=True)
+            if block_hash in self._displaced:
+                del self._displaced[block_hash]
+                self._allowance = max(min(self._allowance, self.size) - 1, 0)
         return self._block_of[block_hash]
 
     def adopt(self, block: int, block_hash: bytes) -> int:
@@ -191,16 +231,35 @@ class BlockPool:
         return block
 
     def _evict(self) -> None:
+        """Evicts a block, spares one, or has a kept prefix given up."""
         normal, promoted, demoted = self._cached
+        spared, displaced = self._spared, self._displaced
+        if not (queue := self._released or demoted):
+            if len(spared) > self._allowance or not (normal or promoted):
+                self.give_up()
+                return
+            queue = self._least_recent()
+        block, _ = queue.popitem(last=False)
+        if (block_hash := self._hash_of[block]) in self._kept and queue is not demoted:
+            spared.add(block)
+            return
+        self._priority.pop(block, None)
+        self._evictions += 1
+        self._allowance += _RECOVERY
+        self.forget(block_hash)
+        self._free[block % self.dcp].append(block)
+        if spared and (queue is normal or queue is promoted):
+            displaced[block_hash] = None
+            while len(displaced) > len(spared):
+                displaced.popitem(last=False)
+
+    def _least_recent(self) -> OrderedDict[int, int]:
+        normal, promoted, _ = self._cached
         evicts_promoted = len(promoted) > self.promoted_ratio * len(normal) or (
             bool(promoted)
             and next(iter(promoted.values())) + _PROMOTION * self.size < next(iter(normal.values()))
         )
-        block, _ = (demoted or (promoted if evicts_promoted else normal)).popitem(last=False)
-        self._priority.pop(block, None)
-        self._evictions += 1
-        self.forget(self._hash_of[block])
-        self._free[block % self.dcp].append(block)
+        return promoted if evicts_promoted else normal
 
     def _record_change(self, block_hash: bytes, *, stored: bool) -> None:
         if self._changes.pop(block_hash, None) is None:  # otherwise the two changes cancel

@@ -9,6 +9,7 @@ from collections import deque
 
 from baton.blocks import BLOCK_TOKENS, blocks_for
 from baton.hashing import PROMISE_STRIDE
+from baton.messages import Submit
 from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.hot_prefixes import HotPrefixes
 from engine.scheduler.offload import OffloadManager, TierCopy
@@ -116,7 +117,7 @@ class KVCacheManager:
             sequence.is_promoted |= 2 * num_cached_tokens > sequence.num_tokens
 
     def retain(self, sequence: BaseSequence) -> None:
-        """Promotes and offloads a finished sequence's blocks. Call it before `free`."""
+        """Offloads a finished sequence's blocks, and may promote them. Call it before `free`."""
         self._retain_blocks(sequence, [])
 
     def free(self, sequence: BaseSequence) -> None:
@@ -137,8 +138,9 @@ class KVCacheManager:
     def _retain_blocks(self, sequence: BaseSequence, checkpoints: list[int]) -> None:
         hashes = sequence.hashes[: sequence.num_published_blocks]
         if sequence.is_promoted:
-            self._pool.promote(sequence.block_table[: len(hashes)])
-            self.hot_prefixes.add(sequence.submit, hashes, checkpoints)
+            self.hot_prefixes.add(submit := sequence.submit, hashes, checkpoints)
+            if not (isinstance(submit, Submit) and submit.expects_keep):
+                self._pool.promote(sequence.block_table[: len(hashes)])
         if self._offload and hashes and not sequence.is_demoted:
             self._offload.save(hashes)
 

@@ -1,8 +1,21 @@
 """Handles the routers' commands. Pure: commands and ticks go in, frames and pulls come out."""
 
 from baton.blocks import BLOCK_TOKENS
-from baton.messages import Abort, Command, Contention, Load, Lost, Prefetch, Resync, SetRole, Submit
+from baton.messages import (
+    Abort,
+    Command,
+    Contention,
+    Keep,
+    Load,
+    Lost,
+    Prefetch,
+    Release,
+    Resync,
+    SetRole,
+    Submit,
+)
 from baton.specs import Role
+from engine.scheduler.retention import Retention
 from engine.worker.core import EngineCore
 from engine.worker.reporter import Reporter, RouterLink
 from kvtransfer.messages import Open
@@ -18,6 +31,7 @@ class CommandHandler:
     def __init__(self, core: EngineCore) -> None:
         self._core, self._scheduler = core, core.scheduler
         self._reporter = Reporter(core.scheduler, core.offload.pools, core.state_offload)
+        self._retention = Retention(core.offload, core.state_offload, core.now)
         self._contended: set[RouterLink] = set()  # the routers that report contention
         self._is_draining = False
         self._role: Role = "decode"
@@ -34,6 +48,10 @@ class CommandHandler:
                 self._add_request(router, command)
             case Abort():
                 self._scheduler.abort(command.request, command.choice)
+            case Keep():
+                self._retention.keep(command)
+            case Release():
+                self._retention.release(command.anchor)
             case Contention():
                 (self._contended.add if command.is_contended else self._contended.discard)(router)
                 self._core.budget.is_contended = bool(self._contended)
@@ -59,6 +77,7 @@ class CommandHandler:
         self._reporter.offer(prefixes, self._load())
 
     def report(self) -> None:
+        self._retention.advance(self._scheduler.is_prefilling)
         self._reporter.report(self._load())
 
     def tick(self) -> Load:
@@ -85,6 +104,7 @@ class CommandHandler:
         hashes, promise, image = command.hashes[: command.found_blocks], None, None
         if isinstance(command, Submit):
             is_accepted = self._scheduler.submit(command, self._core.matchers(command))
+            self._reporter.add_returns(self._retention.claim(command), command.request)
             # The last image may end in a partial block, so its final embeddings are pulled too.
             begun = [i.digest for i in command.images if i.start < len(hashes) * BLOCK_TOKENS]
             promise, image = command.promise, begun[-1] if begun else None

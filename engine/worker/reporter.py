@@ -47,6 +47,9 @@ class Reporter:
             if len(self._sessions) > _MAX_SESSIONS:
                 self._sessions.popitem(last=False)
 
+    def add_returns(self, anchors: list[bytes], request: str) -> None:
+        self._events.returned.update(dict.fromkeys(anchors, request))
+
     def send_snapshot(self, router: RouterLink, load: Load) -> None:
         self.report(load)  # so that no event repeats what the snapshot holds
         self._loads[router] = load
@@ -87,7 +90,7 @@ class Reporter:
         events.settled = [r for r in self._promises if not self._scheduler.is_prefilling(r)]
         for request in events.settled:
             del self._promises[request]
-        has_changes = events.tiers or events.checkpoints
+        has_changes = events.tiers or events.checkpoints or events.returned
         if not (has_changes or events.promised or events.settled or events.sessions):
             return None
         self._events = KVEvents(events.number + 1)

@@ -82,6 +82,11 @@ def checkpoints_near(end: int) -> set[int]:
     return {n - n % CHECKPOINT_TOKENS for n in (end, max(end - _REWRITTEN_TOKENS, 0))}
 
 
+def anchor_block(prompt_tokens: int) -> int:
+    """The index of a prompt's last block that the next turn will have too. Negative if none."""
+    return (prompt_tokens - _REWRITTEN_TOKENS) // BLOCK_TOKENS - 1
+
+
 def last_checkpoint(hashes: Sequence[bytes], blocks: int, *held: Container[bytes]) -> int:
     """How many of the first `blocks` blocks lie before a checkpoint that is in any of `held`."""
     for count in range(blocks - blocks % CHECKPOINT_BLOCKS, 0, -CHECKPOINT_BLOCKS):

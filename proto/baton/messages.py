@@ -132,6 +132,7 @@ class Submit(Struct, tag=True, kw_only=True):
     may_queue: bool = True
     deadline: Deadline | None = None  # a resumed or background request has none
     is_background: bool = False  # it gets only the time and memory that interactive ones leave
+    expects_keep: bool = False  # the router knows this account's pauses, so no worker need guess
     is_warm_up: bool = False  # a background prefill of the start of a chat's next turn
 
     @property
@@ -192,7 +193,29 @@ class SetRole(Struct, tag=True):
     role: Role
 
 
-Command: TypeAlias = Submit | Prefetch | Abort | Resync | Contention | Lost | SetRole
+# Ages of a pause in seconds, rising, each with the returns per second to expect until that age.
+Outlook: TypeAlias = list[tuple[float, float]]
+
+
+class Keep(Struct, tag=True):
+    """Says that a reply has just ended, and how long its history is worth keeping."""
+
+    anchor: bytes  # a block hash that the next turn's prompt will have
+    owner: bytes  # as in `Submit`
+    hashes: list[bytes]  # of the prompt and the reply
+    prompt_tokens: int
+    outlook: Outlook  # if empty, the worker keeps nothing, but still reports the next turn
+
+
+class Release(Struct, tag=True):
+    """Ends a `Keep`, since the next turn has started."""
+
+    anchor: bytes
+
+
+Command: TypeAlias = (
+    Submit | Prefetch | Abort | Keep | Release | Resync | Contention | Lost | SetRole
+)
 
 
 class Notice(Struct, tag=True, array_like=True):
@@ -272,6 +295,7 @@ class KVEvents(Struct, array_like=True):
     sessions: dict[bytes, float] = {}  # sessions that have arrived, and when
     snapshot: bool = False
     checkpoints: dict[Tier, Changes] = {}
+    returned: dict[bytes, str] = {}  # for a `Keep`'s anchor, the request that has arrived with it
 
 
 class GpuUse(Struct, array_like=True, frozen=True):

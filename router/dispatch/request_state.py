@@ -81,6 +81,7 @@ class RequestState:
     busy_threshold: float = 1
     salt: str | None = None
     pin: Pin = NO_PIN  # cleared once a worker has accepted the request, or is lost
+    calls_tool: bool = False  # stated by the simulator, whose replies have no text to parse
     timeline: Timeline = field(default_factory=lambda: Timeline(Counters()))
 
     attempt: Attempt = field(default_factory=Attempt)  # the latest
@@ -171,6 +172,10 @@ class RequestState:
         """Returns the block hashes of each unfinished choice."""
         root, outputs = self._root(fingerprint), self._outputs().values()
         return [CachedPrefix(root, self._block_hashes(fingerprint, output)) for output in outputs]
+
+    def history(self, fingerprint: bytes) -> list[bytes]:
+        """Returns the block hashes of the prompt and the first choice's reply."""
+        return self._block_hashes(fingerprint, self.log.choices[0].tokens)
 
     def _usage(self, cached_tokens: int) -> Usage:
         reasoning = sum(choice.processor.reasoning_tokens for choice in self.log.choices)

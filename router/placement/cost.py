@@ -58,6 +58,7 @@ class CostModel:
     targets: Targets = field(default_factory=Targets)
     idle_multiple: float = IDLE_MULTIPLE  # a long prompt's TTFT target, over its compute time
     fetches: bool = True  # whether a prefix may be pulled from any peer; off only in ablations
+    keeps: bool = True  # whether workers are told to keep paused sessions' blocks; likewise
     traffic: Traffic = field(default_factory=Traffic)
 
     def inter_token_target(self, rates: Rates) -> float:

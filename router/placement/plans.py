@@ -86,6 +86,7 @@ def _prefill_only(submit: Submit, blocks: int) -> Submit:
         images=[image for image in submit.images if image.start < blocks * BLOCK_TOKENS],
         max_tokens=0,
         shared_tokens=submit.shared_tokens,
+        expects_keep=submit.expects_keep,
         found_blocks=blocks,
         is_background=submit.is_background,
     )

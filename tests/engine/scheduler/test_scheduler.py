@@ -1,5 +1,7 @@
 """The scheduler's rules for admission, preemption, prefix caching, drafts and overlap."""
 
+import pytest
+
 from baton.messages import Refused, Started, Tokens
 from engine.scheduler.plan import Sampled
 from tests.support.fake_engine import Engine, Oracle, expected_output, prefetch
@@ -75,6 +77,16 @@ def test_sessions_and_shared_prefixes_outlast_one_off_prompts_but_not_for_ever()
     assert (held(live), held(shared + prompt(40, 2)), held(once)) == (2, 2, 0)
     serve(*(prompt(65, seed) for seed in range(4, 20)))
     assert (held(live), held(shared)) == (0, 0)
+
+
+@pytest.mark.parametrize(("expects_keep", "held"), [(False, 2), (True, 0)])
+def test_a_session_is_promoted_only_while_its_pauses_are_unknown(expects_keep, held):
+    engine = Engine(blocks=12)
+    first = make_submit("first", prompt(33), 1, sessions={b"s": 0}, expects_keep=expects_keep)
+    for submit in first, *(make_submit(str(seed), prompt(65, seed), 1) for seed in range(1, 5)):
+        engine.scheduler.submit(submit)
+        engine.finish()
+    assert engine.scheduler.pool.count_cached(first.hashes) == held
 
 
 def test_a_prefetch_loads_past_a_full_batch_and_neither_computes_nor_crowds_out_its_request():

@@ -1,0 +1,158 @@
+"""Keeps the history of sessions that are likely to return, in the pools and their tiers. Pure.
+
+Routers say what to keep, with the rate of returns to expect at each age of the pause. That rate is
+the hits that a block earns for each second in memory, so a pool that must give up a session gives
+up the one with the lowest. Each pool decides for itself: a tier may keep what the KV pool cannot.
+"""
+
+from bisect import bisect_right
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import inf
+
+from baton.blocks import BLOCK_TOKENS
+from baton.hashing import checkpoints_near
+from baton.messages import Keep, Outlook, Submit
+from engine.scheduler.block_pool import BlockPool
+from engine.scheduler.offload import OffloadManager
+
+_MAX_SESSIONS = 4096  # that one pool keeps, since choosing one to give up looks at them all
+_MAX_OVERLAP = 8  # poolfuls of hashes that its sessions may list, as each lists a shared prefix
+_MAX_ANCHORS = 32_768
+_SWEEP_SECONDS = 1
+_ACTIVE_SECONDS = 300  # after its last request, for which an account counts as sharing the worker
+
+
+@dataclass(slots=True)
+class _Pause:
+    owner: bytes
+    began: float
+    outlook: Outlook
+    is_over: bool = False  # the next turn is here, and waits to be admitted
+
+    def worth(self, now: float) -> float:
+        if self.is_over:
+            return inf
+        index = bisect_right(self.outlook, (now - self.began, inf))
+        return self.outlook[index][1] if index < len(self.outlook) else 0
+
+
+class _Keeper:
+    """The sessions that one pool keeps, by their anchors."""
+
+    def __init__(self, pool: BlockPool, now: Callable[[], float]) -> None:
+        self._pool, self._now = pool, now
+        self.sessions: dict[bytes, tuple[_Pause, list[bytes]]] = {}
+        self._blocks = Counter[bytes]()  # for each account; no two accounts share a block
+        self._listed = 0
+        pool.give_up = self._give_up
+
+    def keep(self, anchor: bytes, pause: _Pause, hashes: list[bytes]) -> None:
+        pool, before, hashes = self._pool, self._pool.num_kept, hashes[: self._pool.size]
+        pool.keep(hashes)
+        self.sessions[anchor] = pause, hashes
+        self._blocks[pause.owner] += pool.num_kept - before
+        self._listed += len(hashes)
+        while len(self.sessions) > _MAX_SESSIONS or self._listed > _MAX_OVERLAP * pool.size:
+            self._give_up()
+
+    def release(self, anchor: bytes) -> None:
+        if session := self.sessions.pop(anchor, None):
+            (pause, hashes), before = session, self._pool.num_kept
+            self._pool.release(hashes)
+            self._listed -= len(hashes)
+            self._blocks[pause.owner] -= before - self._pool.num_kept
+            if not self._blocks[pause.owner]:
+                del self._blocks[pause.owner]
+
+    def leave_room_for_others(self) -> None:
+        """Cuts what each account keeps to half of the blocks that are not in use."""
+        while 2 * max(self._blocks.values(), default=0) > self._pool.size - self._pool.in_use:
+            self._give_up_one_of({max(self._blocks, key=self._blocks.__getitem__)})
+
+    def _give_up(self) -> None:
+        """An account that keeps less than the average loses nothing, whatever others' rates are."""
+        total, accounts = self._blocks.total(), len(self._blocks)
+        self._give_up_one_of({k for k, own in self._blocks.items() if own * accounts >= total})
+
+    def _give_up_one_of(self, owners: set[bytes]) -> None:
+        """Among equals the newest goes, since it has longest to wait."""
+        now, sessions = self._now(), self.sessions
+        anchors = (each for each in reversed(sessions) if sessions[each][0].owner in owners)
+        self.release(min(anchors, key=lambda anchor: sessions[anchor][0].worth(now)))
+
+
+class Retention:
+    def __init__(
+        self, blocks: OffloadManager, states: OffloadManager | None, now: Callable[[], float]
+    ) -> None:
+        self._now = now
+        self._blocks = [_Keeper(pool, now) for pool in (blocks.pool, *blocks.pools.values())]
+        state_pools = (states.pool, *states.pools.values()) if states else ()
+        self._states = [_Keeper(pool, now) for pool in state_pools]
+        self._keepers = self._blocks + self._states
+        self._awaited = OrderedDict[bytes, None]()  # anchors, whether or not anything is kept
+        self._claims: dict[bytes, str] = {}  # for an anchor, the request that is its next turn
+        self._accounts = OrderedDict[bytes, float]()  # when each last sent a request
+        self._next_sweep = -inf
+
+    def keep(self, keep: Keep) -> None:
+        self.release(keep.anchor)
+        self._awaited[keep.anchor] = None
+        if len(self._awaited) > _MAX_ANCHORS:
+            self._awaited.popitem(last=False)
+        if not keep.outlook:
+            return
+        pause, hashes = _Pause(keep.owner, self._now(), keep.outlook), keep.hashes
+        for keeper in self._blocks:
+            keeper.keep(keep.anchor, pause, hashes)
+        # The next turn goes on from the reply's end, or if that is rewritten, from the prompt's.
+        ends = checkpoints_near(keep.prompt_tokens) | checkpoints_near(len(hashes) * BLOCK_TOKENS)
+        if checkpoints := [hashes[end // BLOCK_TOKENS - 1] for end in sorted(ends) if end]:
+            for keeper in self._states:
+                keeper.keep(keep.anchor, pause, checkpoints)
+        self._share()
+
+    def release(self, anchor: bytes) -> None:
+        self._awaited.pop(anchor, None)
+        self._claims.pop(anchor, None)
+        for keeper in self._keepers:
+            keeper.release(anchor)
+
+    def claim(self, submit: Submit) -> list[bytes]:
+        """Returns the anchors of the pauses that it ends. Their blocks stay while it waits."""
+        if submit.is_background:
+            return []
+        self._accounts[submit.tenant[0]] = self._now()
+        self._accounts.move_to_end(submit.tenant[0])
+        anchors = list(filter(self._awaited.__contains__, submit.hashes))
+        for anchor in anchors:
+            del self._awaited[anchor]
+            self._claims[anchor] = submit.request
+            for keeper in self._keepers:
+                if anchor in keeper.sessions:
+                    keeper.sessions[anchor][0].is_over = True
+        return anchors
+
+    def advance(self, is_prefilling: Callable[[str], bool]) -> None:
+        """Releases the histories that their next turns have pinned, and those past their time."""
+        for anchor, request in list(self._claims.items()):
+            if not is_prefilling(request):
+                self.release(anchor)
+        if (now := self._now()) < self._next_sweep:
+            return
+        self._next_sweep = now + _SWEEP_SECONDS
+        for keeper in self._keepers:
+            for anchor, (pause, _) in list(keeper.sessions.items()):
+                if now - pause.began >= pause.outlook[-1][0] and not pause.is_over:
+                    keeper.release(anchor)
+        self._share()
+
+    def _share(self) -> None:
+        accounts, earliest = self._accounts, self._now() - _ACTIVE_SECONDS
+        while accounts and next(iter(accounts.values())) < earliest:
+            accounts.popitem(last=False)
+        if len(accounts) > 1:
+            for keeper in self._keepers:
+                keeper.leave_room_for_others()

@@ -15,6 +15,7 @@ from cluster.client import Client
 from cluster.config import DEFAULT_MODEL
 
 _TEMPLATE = """
+{%- if tools %}{{ '<|im_start|>system\\n' ~ tools | tojson ~ '<|im_end|>\\n' }}{% endif %}
 {%- set last = namespace(user=0) %}
 {%- for m in messages %}
   {%- if m.role == 'user' %}{% set last.user = loop.index0 %}{% endif %}
@@ -24,7 +25,12 @@ _TEMPLATE = """
   {%- if m.reasoning_content and loop.index0 > last.user %}
     {{- '<think>' ~ m.reasoning_content ~ '</think>' }}
   {%- endif %}
-  {{- m.content ~ '<|im_end|>\\n' }}
+  {{- m.content }}
+  {%- for call in m.tool_calls or [] %}
+    {{- '<tool_call>\\n{"name": "' ~ call.function.name ~ '", "arguments": ' }}
+    {{- call.function.arguments | tojson ~ '}\\n</tool_call>' }}
+  {%- endfor %}
+  {{- '<|im_end|>\\n' }}
 {%- endfor %}
 {{- '<|im_start|>assistant\\n' if add_generation_prompt }}"""
 _WORDS = "the file has a list of names and each line reads one value from disk into memory"

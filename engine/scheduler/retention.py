@@ -122,6 +122,8 @@ class Retention:
 
     def claim(self, submit: Submit) -> list[bytes]:
         """Returns the anchors of the pauses that it ends. Their blocks stay while it waits."""
+        if submit.is_warm_up:
+            self._rewrite(submit.anchor, submit.hashes)
         if submit.is_background:
             return []
         self._accounts[submit.tenant[0]] = self._now()
@@ -147,6 +149,17 @@ class Retention:
             for anchor, (pause, _) in list(keeper.sessions.items()):
                 if now - pause.began >= pause.outlook[-1][0] and not pause.is_over:
                     keeper.release(anchor)
+        self._share()
+
+    def _rewrite(self, anchor: bytes, hashes: list[bytes]) -> None:
+        """Keeps what the next turn will begin with, in place of the history as it was generated."""
+        for keeper in self._keepers:
+            if anchor in keeper.sessions and anchor not in self._claims:
+                pause, before = keeper.sessions[anchor]
+                keeper.release(anchor)
+                # The warm-up may itself start from one of the old checkpoints.
+                kept = [*before, hashes[-1]] if keeper in self._states else hashes
+                keeper.keep(anchor, pause, kept)
         self._share()
 
     def _share(self) -> None:

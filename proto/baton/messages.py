@@ -134,6 +134,7 @@ class Submit(Struct, tag=True, kw_only=True):
     is_background: bool = False  # it gets only the time and memory that interactive ones leave
     expects_keep: bool = False  # the router knows this account's pauses, so no worker need guess
     is_warm_up: bool = False  # a background prefill of the start of a chat's next turn
+    anchor: bytes = b""  # of a warm-up: that of the `Keep` whose history it rewrites
 
     @property
     def tenant(self) -> Tenant:

@@ -7,6 +7,7 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
+from baton.hashing import anchor_block
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import InferenceStub
 from cluster.config import Model
@@ -61,7 +62,8 @@ async def check_next_turn(rig, history, slack, **fields):
     fields |= {"max_tokens": 3, "logprobs": True, "top_logprobs": 3}
     warm = await chat(rig, *turn, **fields)
     cold = await chat(rig, *turn, **fields | {"cache_salt": "another"})
-    length = len(rig.warm_ups[0].tokens)
+    asked, length = rig.submits[0], len(rig.warm_ups[0].tokens)
+    assert rig.warm_ups[0].anchor == asked.hashes[anchor_block(len(asked.tokens))]
     assert cached(warm) >= length - bool(rig.groups[0].model.draft)
     assert length > warm["usage"]["prompt_tokens"] - slack
     assert (cached(cold), cold["choices"]) == (0, warm["choices"])
@@ -78,6 +80,7 @@ async def test_the_turn_after_a_tool_loop_is_cached_with_its_images_and_salt(scr
     assert counters.counts["tokens", "input"] == sum(len(s.tokens) for s in scripted.submits)
 
 
+@pytest.mark.slow
 async def test_a_model_with_a_state_gets_a_checkpoint(tmp_path):
     write_gpt_oss(tmp_path, vocab_size=288)
     write_harmony_tokenizer(tmp_path)

@@ -67,6 +67,18 @@ def test_a_session_is_kept_until_its_time_has_passed():
         assert worker.held("a") == [left]
 
 
+def test_a_warm_ups_blocks_are_kept_in_place_of_the_history_that_it_rewrites():
+    worker = Worker(12)
+    worker.serve("a", STEADY)
+    warm_up = make_submit("w", [], 0, is_background=True, is_warm_up=True, anchor=named("a", 4)[2])
+    warm_up.hashes = named("w", 4)
+    assert worker.retention.claim(warm_up) == []
+    use(worker.pool, warm_up.hashes)
+    for name in "bcd":
+        worker.serve(name)
+    assert worker.held("aw") == [0, 4]
+
+
 def test_a_turn_that_waits_for_admission_keeps_its_history_until_it_has_pinned_it():
     worker = Worker(8)
     worker.serve("a", FADING)

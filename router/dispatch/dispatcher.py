@@ -62,7 +62,7 @@ class Dispatcher:
         self._saturated: set[tuple[ModelRouting, str]] = set()  # with an account, for one tick
         self._contending: set[str] = set()  # as the workers were last told
         self._quarantine, self._migrations = Quarantine(), Migrations(self)
-        self._keeping = Keeping(self.workers, self.requests, self.send)
+        self.keeping = Keeping(self.workers, self.requests, self.send)
 
     @property
     def needs_worker(self) -> bool:
@@ -89,7 +89,7 @@ class Dispatcher:
         self.requests[state.id], state.arrived = state, now
         self._wanted.add((state.routing.model, state.groups))
         self._holding[state.routing].opened(state)
-        self._keeping.arrive(state, now)
+        self.keeping.arrive(state, now)
         self._place(state, now)
 
     def close(self, request: str) -> None:
@@ -117,7 +117,7 @@ class Dispatcher:
             self._report_contention()
         if frame.events:
             self.sessions.settle(frame.events.sessions, worker.id)
-            self._keeping.observe(frame.events, now)
+            self.keeping.observe(frame.events, now)
             if not worker.apply_events(frame.events):
                 self.send(worker.id, Resync())
         for notice in frame.notices:
@@ -159,7 +159,7 @@ class Dispatcher:
         self._place_waiting(now)
         self._balance_roles(now)
         self._migrations.advance(now)
-        self._keeping.release_resumed()
+        self.keeping.release_resumed()
         return [name for name, w in self.workers.items() if w.silence > self._max_silence(w)]
 
     def send(self, worker: str, command: Command) -> None:
@@ -248,7 +248,7 @@ class Dispatcher:
             if not notice.finish:  # a stop string matched, which only the router can see
                 self.send(attempt.decode, Abort(attempt.id, notice.choice))
             if log.ended:
-                self._keeping.finish(state, now)
+                self.keeping.finish(state, now)
 
     def _place(self, state: RequestState, now: float) -> None:
         estimates = state.estimates(self.workers.values(), now)

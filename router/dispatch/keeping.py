@@ -12,7 +12,7 @@ from weakref import WeakSet
 
 from baton.blocks import BLOCK_TOKENS
 from baton.hashing import anchor_block, root_hash
-from baton.messages import Command, Keep, KVEvents, Release
+from baton.messages import Command, Keep, KVEvents, Release, Submit
 from router.dispatch.request_state import RequestState
 from router.dispatch.token_log import request_of
 from router.placement.returns import Pause, ReturnTimes
@@ -26,6 +26,7 @@ _MIN_REPLIES, _MEMORY_SECONDS = 512, 7200
 
 @dataclass(eq=False, slots=True)
 class _Reply:
+    request: str
     anchor: bytes
     sessions: dict[bytes, float]  # as in `Submit`, with the wall time at which the reply ended
     calls_tool: bool
@@ -55,9 +56,10 @@ class Keeping:
         self._workers, self._requests, self._send = workers, requests, send
         self._accounts: dict[tuple[str, str], _Account] = {}  # the most recently active last
         self._num_replies = 0
-        # These two have the replies whose pauses are open. Both keys differ between accounts.
+        # These three have the replies whose pauses are open. No two accounts share a key.
         self._by_anchor: dict[bytes, _Reply] = {}
         self._by_session: dict[bytes, _Reply] = {}
+        self._by_request: dict[str, _Reply] = {}
         self._later_turns = WeakSet[RequestState]()
         self._resumed: list[tuple[str, _Reply]] = []  # with the next turn's request id
 
@@ -109,10 +111,25 @@ class Keeping:
         times = account.times[calls_tool, is_later_turn]
         sessions = {key: at + now - state.arrived for key, at in state.submit.sessions.items()}
         workers = [name for name in (attempt.decode, attempt.prefill) if name]
-        reply = _Reply(hashes[index], sessions, calls_tool, workers, times, times.begin(now))
+        pause = times.begin(now)
+        reply = _Reply(state.id, hashes[index], sessions, calls_tool, workers, times, pause)
         self._remember(account, reply)
         outlook, owner = times.outlook(now), root_hash(fingerprint, state.account)
         self._tell(reply, Keep(reply.anchor, owner, hashes if outlook else [], length, outlook))
+
+    def rewrite(self, warm_up: Submit, worker: str, now: float) -> None:
+        """Keeps a warm-up's blocks in place of its reply's, since the next turn will use them."""
+        reply = self._by_request.get(warm_up.request.partition("/")[0])
+        index = anchor_block(length := len(warm_up.tokens))
+        if not reply or index < 0 or self._by_anchor.get(warm_up.hashes[index], reply) is not reply:
+            return
+        self._tell(reply, Release(reply.anchor))
+        del self._by_anchor[reply.anchor]
+        reply.anchor, reply.workers = warm_up.hashes[index], [worker]
+        self._by_anchor[reply.anchor] = reply
+        age = now - reply.pause.began
+        outlook = [(until - age, rate) for until, rate in reply.times.outlook(now) if until > age]
+        self._tell(reply, Keep(reply.anchor, warm_up.owner, warm_up.hashes, length, outlook))
 
     def release_resumed(self) -> None:
         """A turn may pull its history from a worker, which keeps it until the turn has started."""
@@ -136,10 +153,13 @@ class Keeping:
             self._resumed.append((request, reply))
 
     def _close(self, reply: _Reply) -> None:
-        for index, keys in (self._by_anchor, [reply.anchor]), (self._by_session, [*reply.sessions]):
-            for key in keys:
-                if index.get(key) is reply:
-                    del index[key]
+        if self._by_request.get(reply.request) is reply:
+            del self._by_request[reply.request]
+        if self._by_anchor.get(reply.anchor) is reply:
+            del self._by_anchor[reply.anchor]
+        for session in reply.sessions:
+            if self._by_session.get(session) is reply:
+                del self._by_session[session]
 
     def _account(self, state: RequestState) -> _Account:
         accounts, key = self._accounts, (state.routing.model, state.account)
@@ -151,7 +171,7 @@ class Keeping:
         return account
 
     def _remember(self, account: _Account, reply: _Reply) -> None:
-        self._by_anchor[reply.anchor] = reply
+        self._by_anchor[reply.anchor] = self._by_request[reply.request] = reply
         self._by_session.update(dict.fromkeys(reply.sessions, reply))
         (replies := account.replies).append(reply)
         self._num_replies += 1

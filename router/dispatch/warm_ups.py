@@ -63,6 +63,7 @@ class WarmUps:
             self._running[submit.request] = warm_up
             worker.sent(submit)
             self._dispatcher.send(worker.id, submit)
+            self._dispatcher.keeping.rewrite(submit, worker.id, now)
 
     def yield_to(self, state: RequestState) -> None:
         """Stops any warm-up whose next turn this request is. Its blocks so far stay cached."""

@@ -87,7 +87,7 @@ def test_accounts_neither_share_nor_spoil_their_statistics(monkeypatch):
     assert not any(router.kept_for(account="b") for _ in range(100))
     assert not router.sent[0].expects_keep
     assert router.kept_for() == 6
-    assert len(router.dispatcher._keeping._by_anchor) <= 60
+    assert len(router.dispatcher.keeping._by_anchor) <= 60
 
 
 @pytest.mark.parametrize(("calls_tool", "seconds"), [(False, 6), (True, 0)])
@@ -113,6 +113,20 @@ def test_workers_reveal_the_turns_that_other_routers_place():
     for come_back, seconds in (by_name, 6), (by_anchor, 6), (old_news, 0):
         router = Router()
         assert router.teach(come_back) == seconds
+
+
+def test_a_warm_up_is_kept_in_place_of_its_reply_for_the_rest_of_the_pause():
+    router = Router()
+    router.teach(router.extend)
+    first = router.turn(prompt(64, "with reasoning"))
+    name, tokens = f"{router.sent[0].request}/warm-up", prompt(96, "without")
+    warm_up = make_submit(name, tokens, 0, root=root_hash(b"f", "a"))
+    router.dispatcher.keeping.rewrite(warm_up, "d", router.now + 2)
+    (_, release), (_, keep) = router.dispatcher.take()[0]
+    assert (release, keep.hashes) == (Release(first.anchor), warm_up.hashes)
+    assert keep.outlook[-1][0] == pytest.approx(first.outlook[-1][0] - 2)
+    router.turn(tokens + prompt(40))
+    assert Release(keep.anchor) in router.sent
 
 
 def test_nothing_is_kept_for_batch_items_or_in_the_ablation():

@@ -1,7 +1,9 @@
-"""What `baton bench simulate` and `baton bench sweep` share: their options' meanings, and words."""
+"""The options and table cells that `baton bench simulate` and `baton bench sweep` share."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from typer import Option
 
 from baton.errors import SetupError
 from baton.specs import Targets
@@ -13,12 +15,15 @@ from bench.simulator.profiles import PROFILES, Profile
 
 PEERS_NOTE = "Other routers are our implementations of their formulas."
 Part = Literal["all", "first", "second"]
-ProfileName = Literal["kimi-h200", "smollm-cpu"]
+ProfileName = Annotated[str, Option(help=f"One of {', '.join(PROFILES)}.")]
 
 
-def choose_profile(name: str, workers: int) -> Profile:
-    if workers % (profile := PROFILES[name]).dp:
-        raise SetupError(f"{name} needs a multiple of {profile.dp} for --workers.")
+def choose_profile(name: str, workers: int, prefill: int | None = None) -> Profile:
+    if name not in PROFILES:
+        raise SetupError(f"There is no profile {name!r}. There are {', '.join(PROFILES)}.")
+    profile = PROFILES[name]
+    if workers % profile.dp or (prefill or 0) % profile.dp:
+        raise SetupError(f"{name} needs a multiple of {profile.dp} for --workers and --prefill.")
     return profile
 
 
@@ -63,6 +68,11 @@ def choose_workload(
 def scaled_targets(profile: Profile, scale: float) -> Targets:
     own = profile.targets
     return Targets(ttft=own.ttft * scale, inter_token=(own.inter_token or 0) * scale)
+
+
+def rate_of(report: Report, rate: float) -> str:
+    """A search that found no rate too high gives only a lower limit."""
+    return f"{'>' if report['is_search_capped'] else ''}{rate:.3g}"
 
 
 def shares_of_bounds(report: Report) -> str:

@@ -20,6 +20,7 @@ from bench.simulator.choices import (
     choose_policies,
     choose_profile,
     choose_workload,
+    rate_of,
     scaled_targets,
     shares_of_bounds,
 )
@@ -36,7 +37,7 @@ def simulate(
         str | None, Option(help=f"A generated one, in place of a trace: {', '.join(RECIPES)}.")
     ] = None,
     workers: Annotated[int, Option(min=1, max=1024)] = 16,
-    profile: Annotated[ProfileName, Option()] = "kimi-h200",
+    profile: ProfileName = "kimi-h200",
     policy: Annotated[
         list[str] | None, Option(help="May be repeated; by default, all. Or `ablations`.")
     ] = None,
@@ -63,7 +64,8 @@ def simulate(
         raise SetupError(f"--plot needs an .svg or .png file in a writable folder, not {plot}.")
     if plot and rate:
         raise SetupError("--plot shows a search for goodput, so it takes no --rate.")
-    machine, policies = choose_profile(profile, workers), choose_policies(policy or list(POLICIES))
+    machine = choose_profile(profile, workers, prefill)
+    policies = choose_policies(policy or list(POLICIES))
     machine = machine if host_tokens is None else replace(machine, host_tokens=host_tokens)
     jobs = choose_workload(trace or workload, machine, workers, part, requests)
     trial = Trial(machine, jobs, workers, scaled_targets(machine, scale), prefill)
@@ -86,7 +88,7 @@ def _table(results: dict[str, Report], about: dict[str, Any], bounds: Bounds) ->
     shares = "Met\nboth", "Refused", "Hit\nrate"
     latencies = "TTFT, s\np50, p90", "ITL, ms\np90"
     caption = f"All {about['profile']}. The ideal hit rate is {about['ideal_hit_rate']:.1%}."
-    caption += f" The bounds are {bounds.steady_rate:.3g} requests a second for ever,"
+    caption += f" The bounds are {bounds.steady_rate:.3g} requests a second sustained,"
     caption += f" {bounds.bound:.3g} for this run, and {bounds.bound_with_shedding:.3g}"
     caption += f" with shedding. {PEERS_NOTE}"
     table = Table(*columns, *shares, *latencies, box=None, padding=(0, 1, 0, 0), caption=caption)
@@ -94,7 +96,7 @@ def _table(results: dict[str, Report], about: dict[str, Any], bounds: Bounds) ->
         table.add_row(
             name,
             f"{round(own['settings']['prefill'], 1):g}",
-            f"{own['rate']:.3g}",
+            rate_of(own, own["rate"]),
             shares_of_bounds(own),
             f"{own['attainment']:.1%}",
             f"{own['refused']:.1%}",

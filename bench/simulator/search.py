@@ -42,6 +42,12 @@ class Search:
     def best(self, setup: Setup, rate: float) -> Setup:
         """The setup with the highest goodput. `setup` and `rate` are guesses."""
         lowest, highest = rate / _WIDEST, rate * _WIDEST
+        # Runs that fail end early, so the split is corrected before any rate is sought.
+        while not self.passes(setup, rate):
+            moved = self._moved(setup, _way(own := self._at(setup, rate)))
+            if self._at(moved, rate).attainment <= own.attainment:
+                break
+            setup = moved
         while (rate := self._bracket(setup, rate, lowest, highest)) < math.inf:
             challenger = self.best_at(setup, rate, enough=GOOD_SHARE)
             if not self.passes(challenger, rate):
@@ -86,7 +92,7 @@ class Search:
                 rate = _between(passed, failed)
                 continue
             # Strides grow, in case attainment says little about how far off the goodput is.
-            stride = _stride(self._at(setup, rate)) ** max(1, 2 ** (moves - 1))
+            stride = _stride(self._at(setup, rate)) ** max(1, 2 ** (moves - 2))
             if not lowest < rate < highest:
                 return rate if failed else math.inf
             rate, moves = min(max(rate * stride, lowest), highest), moves + 1
@@ -101,8 +107,7 @@ class Search:
         return setup
 
     def _neighbours(self, setup: Setup, outcome: Outcome) -> Iterator[Setup]:
-        # Late first tokens most often want a prefill worker, but may be waiting for KV space.
-        way = 1 if outcome.missed_ttft > outcome.missed_inter_token else -1
+        way = _way(outcome)
         for steps in (way * max(len(self._splits) // 12, 1), way, -way):
             yield self._moved(setup, steps)
         # The other split may work only with a setting that makes no difference to this one.
@@ -123,11 +128,17 @@ class Search:
         return split[-1] if split else setup._replace(prefill=self._splits[1])
 
 
+def _way(outcome: Outcome) -> int:
+    """Late first tokens most often want a prefill worker, though they may be waiting for KV."""
+    return 1 if outcome.missed_ttft + outcome.refused > outcome.missed_inter_token else -1
+
+
 def _stride(outcome: Outcome) -> float:
     """The factor for the next rate, when all runs so far have passed, or all have failed."""
     if outcome.attainment >= GOOD_SHARE:
         return _STEP ** (1 if outcome.attainment < 0.96 else 2 if outcome.attainment < 0.99 else 4)
-    return _STEP ** -(1 if outcome.attainment > 0.8 else 2 if outcome.attainment > 0.6 else 4)
+    # Small steps down are the cheaper, since only a run that passes goes on to the end.
+    return _STEP ** -(1 if outcome.attainment > 0.6 else 2 if outcome.attainment > 0.4 else 4)
 
 
 def _between(passed: Outcome, failed: Outcome) -> float:

@@ -20,6 +20,7 @@ from bench.simulator.choices import (
     choose_policies,
     choose_profile,
     choose_workload,
+    rate_of,
     scaled_targets,
     shares_of_bounds,
 )
@@ -56,7 +57,7 @@ def sweep(
     ] = None,
     requests: Annotated[int | None, Option(min=2, help="Only this many of each trace.")] = None,
     workers: Annotated[int, Option(min=1, max=1024)] = WORKERS,
-    profile: Annotated[ProfileName, Option()] = "kimi-h200",
+    profile: ProfileName = "kimi-h200",
     scale: Annotated[
         list[float] | None,
         Option(min=0.01, max=100, help="Of both latency targets; by default, 0.5, 1 and 2."),
@@ -107,6 +108,7 @@ class _Shown(Struct):
 
     goodput: float
     steady_rate: float
+    is_search_capped: bool
     settings: _Split
 
 
@@ -137,7 +139,7 @@ def _row(
 
 def _table(rows: list[Row], policy: str) -> Table:
     caption = f"Requests a second (and prefill workers) on {rows[0].workers} workers, all "
-    caption += f"{rows[0].profile}. The bounds are for ever, for the run, and with shedding. "
+    caption += f"{rows[0].profile}. The bounds are sustained, for the run, and with shedding. "
     caption += PEERS_NOTE
     columns = "Workload", "Targets", policy, "Best peer", "Ratio", "Of the bounds"
     table = Table(*columns, box=None, caption=caption)
@@ -154,4 +156,4 @@ def _table(rows: list[Row], policy: str) -> Table:
 
 
 def _goodput(report: Report) -> str:
-    return f"{report['goodput']:.3g} ({round(report['settings']['prefill'], 1):g})"
+    return f"{rate_of(report, report['goodput'])} ({round(report['settings']['prefill'], 1):g})"

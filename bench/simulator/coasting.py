@@ -68,12 +68,6 @@ class CoastingScheduler(Scheduler):
             heappop(stops)
         return stops[0][0] - self.yielded if stops else math.inf
 
-    def has_other_work(self, prompt: BaseSequence | None) -> bool:
-        """Whether more than the running `prompt`, and others that wait their turn, needs a plan."""
-        if self.has_waiting or not (prompt and prompt.state is State.RUNNING and self.coasts):
-            return True
-        return any(s.state is State.RUNNING and s.decodes_within(1) for s in self._active())
-
     def coast(self, sequence: Sequence) -> None:
         """Lets the sequence coast if it is a steady decode."""
         is_steady = sequence.state is State.RUNNING and sequence.num_pending == 1
@@ -108,7 +102,7 @@ class CoastingScheduler(Scheduler):
         (sequence, epoch), count = plan.owners[0], len(plan.spans[0].tokens)
         # The last apart, since it is the step in flight.
         for tokens in ((times - 1) * count, count) if sequence.epoch == epoch else ():
-            self._deadlines.record([(sequence, tokens)])
+            self.deadlines.record([(sequence, tokens)])
             sequence.num_computed_tokens += tokens
 
     def submit(self, submit: Submit, matchers: list[GrammarMatcher] | None = None) -> bool:

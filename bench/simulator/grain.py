@@ -1,6 +1,5 @@
 """Keeps a worker true to the engine when one simulated token stands for `grain` real ones."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -10,7 +9,7 @@ from baton.blocks import BLOCK_TOKENS
 from baton.rates import Rates
 from engine.scheduler.batch import Plan, Policy
 from engine.scheduler.sequence import Sequence
-from engine.scheduler.step_limit import MIN_TOKENS, StepLimit
+from engine.scheduler.step_limit import MIN_TOKENS
 
 
 class GrainedRates(Rates, frozen=True, array_like=True):
@@ -59,48 +58,6 @@ class GrainedPolicy:
         return [
             share if n == 1 else share // grain for n, share in zip(pending, shares, strict=True)
         ]
-
-
-class Overdraft:
-    """The smallest simulated chunk may be more than a step can spare, where a real one is not.
-
-    Steps without prompts then follow it, until the prompt has had what the engine would give it.
-    """
-
-    def __init__(self, limit: StepLimit) -> None:
-        self._limit, self._seconds = limit, 0.0
-        self.prompt: Sequence | None = None
-
-    def is_overdrawn_by(self, plan: Plan) -> bool:
-        return self._excess(plan) > 0
-
-    def steps_owed(self) -> int:
-        return int(self._seconds / self._allowance()) if self._seconds else 0
-
-    def record(self, plan: Plan, steps: int) -> None:
-        if not plan.spans:
-            self._seconds = self._seconds and max(self._seconds - steps * self._allowance(), 0)
-        elif (excess := self._excess(plan)) > 0:
-            self._seconds, self.prompt = self._seconds + excess, _smallest_chunk(plan)
-        elif plan.work.tokens > MIN_TOKENS:
-            self._seconds = 0
-
-    def _excess(self, plan: Plan) -> float:
-        rates = self._limit.calibration.rates
-        if rates.grain == 1 or not (prompt := _smallest_chunk(plan)):
-            return 0
-        end = prompt.num_computed_tokens
-        seconds = rates.prompt_seconds(end - MIN_TOKENS, end)
-        return seconds - max(self._limit.last_room[1], seconds / rates.grain)
-
-    def _allowance(self) -> float:
-        """A step's time for prompts. It grows as decodes end, and is never under a real chunk's."""
-        limit, rates = self._limit, self._limit.calibration.rates
-        if not (limit.replica_work and self.prompt):
-            return math.inf
-        end = self.prompt.num_computed_tokens
-        least = rates.prompt_seconds(end, end + MIN_TOKENS) / rates.grain
-        return max(sum(limit.last_room) - limit.replica_work.decode_seconds(rates), least)
 
 
 class PartialBlocks:

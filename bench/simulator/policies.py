@@ -55,6 +55,10 @@ def _baton(profile: Profile, targets: Targets, **switches: Any) -> CostModel:
     return (_Ablated if switches else CostModel)(targets, multiple, **switches)
 
 
+def _refusing(profile: Profile, targets: Targets) -> CostModel:
+    return _baton(profile, replace(targets, deadline=targets.ttft))
+
+
 class Policy(NamedTuple):
     label: str
     make: Callable[..., Placer]
@@ -101,4 +105,7 @@ ABLATIONS = {
         ("keeping", "Baton without keeping paused sessions", "keeps"),
         ("deadlines", "Baton with prompts in order of arrival", "has_deadlines"),
     )
-} | {"baton_without_roles": Policy("Baton with a fixed split", _baton, 10 / 16)}
+} | {
+    "baton_without_roles": Policy("Baton with a fixed split", _baton, 10 / 16),
+    "baton_refusing": Policy("Baton with `deadline` at the TTFT target", _refusing, None),
+}

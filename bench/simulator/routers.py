@@ -14,11 +14,12 @@ from bench.simulator.peers import Baseline
 from bench.simulator.profiles import Profile
 from bench.simulator.worker import FINGERPRINT, Worker
 from router.chat.replies.output_processor import OutputProcessor
-from router.dispatch.dispatcher import TICK_SECONDS, Dispatcher
+from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.request_state import ModelRouting, RequestState
 from router.dispatch.token_log import TokenLog
 from router.placement.cost import CostModel
 from router.placement.plans import PlacementRequest
+from router.placement.traffic import TICK_SECONDS
 from router.placement.view import WorkerView
 
 OnEnd = Callable[[str, bool], None]  # takes a request, and whether it was served

@@ -4,6 +4,7 @@ import math
 
 from msgspec.structs import replace
 
+from baton.blocks import BLOCK_TOKENS
 from baton.messages import Command, Peer, Submit, WorkerInfo
 from baton.pauses import PauseBound
 from baton.rates import LONG_SPAN_TOKENS, Tier, pairs
@@ -11,7 +12,7 @@ from baton.specs import GroupRole
 from bench.simulator.coasting import ROUNDING, CoastingScheduler
 from bench.simulator.drafts import DraftPlanner, Drafts
 from bench.simulator.exchange import Exchange, Site
-from bench.simulator.grain import GrainedPolicy, Overdraft, PartialBlocks, grained
+from bench.simulator.grain import GrainedPolicy, PartialBlocks, grained
 from bench.simulator.network import Process
 from bench.simulator.runners import Counting, Runner, is_decode
 from bench.simulator.stepping import Replica
@@ -27,8 +28,9 @@ from engine.worker.reporter import RouterLink
 
 FINGERPRINT = b"simulated"
 _INITIAL_ERROR = 1.5  # a worker's rates start too high by this factor, and it must correct them
-_LEARNED = 0.01  # an error so small is not worth the time that correcting it takes
+_LEARNED = 1e-4  # an error so small is not worth the time that correcting it takes
 _MAX_LESSONS = 16  # from one run of steps
+_MAX_REST = 32  # steps, before a prompt that waits for spare time is planned again
 _MAX_CHUNKS = 8  # in one run, so that loads stay fresh and the scheduler soon chooses again
 _SETTLED = 1.1  # a factor of `StepLimit`
 _NO_DRAFTS = Drafts()
@@ -61,7 +63,6 @@ class Worker(EngineCore):
         self._replica = self._join_replica(role)
         self._planner = DraftPlanner(profile) if profile.draft_tokens else None
         self._plan, self._drafts, self._steps_ended, self._steps_begun = Plan(), _NO_DRAFTS, 0, 0
-        self._overdraft = Overdraft(self.limit)
         self._is_ticking = self._has_news = False
         self._free_at: dict[tuple[Tier, bool], float] = {}  # for each tier and direction
         self.info = WorkerInfo(
@@ -120,7 +121,7 @@ class Worker(EngineCore):
         grain, streams = self.scheduler.grain, len(self.scheduler.coasts)
         context = self.scheduler.context + streams * step * yielded / grain
         guesses, guess_context = streams * depth, context * depth
-        tokens = long_pairs = long_context = short_context = 0
+        tokens = long_pairs = long_context = short_context = 0.0
         short_pairs = guess_context / grain
         for span, (sequence, _) in zip(self._plan.spans, self._plan.owners, strict=True):
             count = len(span.tokens)
@@ -128,7 +129,9 @@ class Worker(EngineCore):
             if is_decode(span, sequence):
                 streams, context = streams + 1, context + start
                 continue
-            tokens, attended = tokens + count, pairs(start, start + count)
+            # A prompt's last simulated token stands for the half of a block that a transfer leaves.
+            real = min(BLOCK_TOKENS / 2 / grain, 1) if count == 1 else 1
+            tokens, attended = tokens + real * count, real * pairs(start, start + count)
             if count * grain >= LONG_SPAN_TOKENS:
                 long_pairs, long_context = long_pairs + attended, long_context + start
             else:
@@ -150,7 +153,6 @@ class Worker(EngineCore):
             return 0
         self._learn(plan, steps, first_seconds)
         self.catch_up(steps, steps)
-        self._overdraft.record(plan, steps)
         if plan.spans:
             self._commit_chunks(plan, steps)
         self.limit.waited = 0
@@ -171,8 +173,6 @@ class Worker(EngineCore):
             coasting = Work(1, streams, round(scheduler.context), streams=streams)
             self.limit.replica_work = coasting if streams else None
         self._grained.coasting, plan = streams, Plan(has_streams=bool(streams))
-        if self._overdraft.steps_owed() and not scheduler.has_other_work(self._overdraft.prompt):
-            return plan
         is_due = had_streams and not self.limit.replica_work  # `StepLimit` must see them gone
         while is_due or scheduler.needs_plan:
             self.dispatch(plan := scheduler.plan(), self._clock.now)
@@ -184,13 +184,14 @@ class Worker(EngineCore):
     def _repeats(self, plan: Plan) -> float:
         """For how many steps the plan can be repeated: one prompt's chunks, short of its end."""
         if not plan.spans:
-            return self._overdraft.steps_owed() or math.inf
+            owed = self.scheduler.guard.resting_steps if self.scheduler.needs_plan else 0
+            return min(owed, _MAX_REST) or math.inf
         sequence, count = plan.owners[0][0], len(plan.spans[0].tokens)
         # Without streams, steps are long, and the scheduler's time matters little.
         is_steady = self._site.coasts and self.limit.replica_work and len(plan.spans) == 1
         if not is_steady or sequence.is_background or self.exchange.leases:
             return 1
-        if self._overdraft.is_overdrawn_by(plan):
+        if sequence.submit.deadline and self.scheduler.guard.spare < math.inf:
             return 1
         most = min(1 + max(sequence.num_pending - 1, 0) // count, _MAX_CHUNKS)
         # While the step limit is learning, each chunk differs from the last.

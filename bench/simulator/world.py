@@ -12,10 +12,11 @@ from bench.simulator.network import End, Process
 from bench.simulator.runners import Runner
 from bench.simulator.worker import Worker
 from router.chat.replies.output_processor import OutputProcessor
-from router.dispatch.dispatcher import TICK_SECONDS, Dispatcher
+from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.request_state import ModelRouting, RequestState
 from router.dispatch.token_log import TokenLog
 from router.placement.cost import CostModel
+from router.placement.traffic import TICK_SECONDS
 from router.placement.view import WorkerView
 
 _GROUPS = frozenset({"prefill", "decode"})

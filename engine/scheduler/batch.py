@@ -1,7 +1,7 @@
 """Divides a step's token budget between the running sequences. Pure.
 
 Interactive sequences are served first, then background sequences, then draft tokens. The
-`StepLimit` then cuts the prompts to the time that streams can wait.
+`StreamGuard` and the `StepLimit` cut the prompts to the time that streams can spare, and can wait.
 """
 
 import math
@@ -20,6 +20,7 @@ from engine.scheduler.plan import DraftRequest, ImageSlot, Span
 from engine.scheduler.sequence import BaseSequence, Sequence
 from engine.scheduler.speculation import Drafter, Speculator
 from engine.scheduler.step_limit import StepLimit
+from engine.scheduler.stream_guard import StreamGuard
 
 _SLOTS_PER_SLOW_DECODE = 32  # so by default a tenant has 2 in a step on CPUs, and 8 on GPUs
 
@@ -74,6 +75,7 @@ class BatchBuilder:
     policy: Policy
     fair_queue: FairQueue
     deadlines: DeadlineQueue
+    guard: StreamGuard
     budget: BackgroundBudget
     limit: StepLimit
     account_limit: AccountLimit
@@ -93,12 +95,10 @@ class BatchBuilder:
         ready.sort(key=lambda s: runnable[s] if runnable[s] > 1 and s.is_streaming else math.inf)
         runnable |= self.account_limit.cut(ready, runnable, self.policy.step_tokens)
         interactive = self._split([s for s in ready if not s.is_background], runnable)
-        interactive = self.deadlines.cut(interactive)
-        shares, plan.spare_seconds = self.limit.cut(
-            interactive, streams, [], self.deadlines.can_wait
-        )
+        interactive = self.deadlines.cut(self.guard.cut(interactive))
+        shares, plan.spare_seconds = self.limit.cut(interactive, streams, [])
         self.account_limit.record(shares)
-        self.deadlines.record(shares)
+        self.guard.record(shares, self.deadlines.record(shares))
         if background := self._split([s for s in ready if s.is_background], runnable):
             background, _ = self.limit.cut(background, streams, shares)
             left = self.policy.step_tokens - sum(count for _, count in shares)

@@ -10,10 +10,10 @@ from baton.blocks import BLOCK_TOKENS
 from baton.rates import LONG_SPAN_TOKENS, Rates, Tier, pairs
 from baton.specs import GroupSpec
 from engine.scheduler.plan import Span
+from engine.scheduler.rate_filter import RateFilter
 
-_GAIN = 0.2  # the share of an error that one measurement corrects
+_GAIN = 0.2  # the share of an error in the launch time that one measurement corrects
 _SPEEDUP_GAIN = 0.02  # smaller, as the tokens accepted in one step are a matter of chance
-_MAX_ERROR = 1.0  # as a logarithm, so that one stalled step does little harm
 _MIN_LOAD_BLOCKS = 16  # a smaller load says little about a tier's bandwidth
 # Bytes per second from a peer, host memory and disk, until a transfer has been measured.
 _INITIAL_BANDWIDTH = {"cpu": (2e9, 5e9, 1e9), "cuda": (20e9, 20e9, 2e9)}
@@ -107,7 +107,7 @@ class Work(NamedTuple):
 
 
 class Calibration:
-    """A time is a sum of rate x amount terms. An error corrects each rate by its term's share."""
+    """A time is a sum of rate x amount terms, and its error corrects the rates."""
 
     def __init__(self, rates: Rates) -> None:
         self.rates = rates
@@ -115,6 +115,7 @@ class Calibration:
         self.shortest_step = 0.0  # seconds; 0 if no step was timed at start-up
         self.launch_seconds = 0.0  # the host's part of a step without prompts, which overlap hides
         self.draft_speedup = 1.0
+        self._filters: dict[tuple[str, ...], RateFilter] = {}
 
     @property
     def idle_rates(self) -> Rates:
@@ -157,14 +158,15 @@ class Calibration:
         self.rates = replace(self.rates, seconds_per_draft_pass=seconds)
 
     def learn(self, seconds: float, **amounts: float) -> None:
-        rates = {name: getattr(self.rates, name) for name, amount in amounts.items() if amount}
-        parts = {name: rate * amounts[name] for name, rate in rates.items()}
-        if (expected := sum(parts.values())) <= 0 or seconds <= 0:
+        """Calls that name the same rates share a filter."""
+        rates = {name: getattr(self.rates, name) for name in amounts}
+        parts = [rate * amounts[name] for name, rate in rates.items()]
+        if sum(parts) <= 0 or seconds <= 0:
             return
-        error = max(-_MAX_ERROR, min(_MAX_ERROR, math.log(seconds / expected)))
-        correction = _GAIN * error * expected / sum(part * part for part in parts.values())
-        changed = {name: rates[name] * math.exp(correction * part) for name, part in parts.items()}
-        self.rates = replace(self.rates, **changed)
+        if (names := tuple(amounts)) not in self._filters:
+            self._filters[names] = RateFilter(len(names))
+        factors = zip(rates.items(), self._filters[names].factors(parts, seconds), strict=True)
+        self.rates = replace(self.rates, **{name: rate * by for (name, rate), by in factors})
 
 
 def initial_rates(group: GroupSpec, step: float, probe_tokens: int, probe: float) -> Rates:

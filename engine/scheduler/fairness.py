@@ -62,6 +62,12 @@ def beyond_share(tenant: Tenant, admitted: list[BaseSequence]) -> BaseSequence |
     return next(running, None)
 
 
+def fills_half(sequence: BaseSequence, admitted: list[BaseSequence], max_running: int) -> bool:
+    """One request's choices get at most half of the batch, so that others can still run."""
+    siblings = sum(other.submit is sequence.submit for other in admitted)
+    return siblings >= max(1, max_running // 2)
+
+
 def exceeds_fair_share(tenant: Tenant, num_new: int, present: list[Sequence], limit: int) -> bool:
     """Whether to refuse new sequences. One tenant may fill the queue, but not keep others out.
 

@@ -4,6 +4,7 @@ from baton.blocks import BLOCK_TOKENS, blocks_for
 from baton.messages import Load, Submit
 from baton.rates import pairs
 from engine.scheduler.block_pool import BlockPool
+from engine.scheduler.fairness import exceeds_fair_share
 from engine.scheduler.sequence import BaseSequence, Sequence, State
 
 
@@ -23,21 +24,20 @@ def load_of(
     return load
 
 
-def rivals_of(submit: Submit, present: list[BaseSequence]) -> list[Sequence]:
-    """The sequences that a new request cannot preempt."""
-    sequences = (s for s in present if isinstance(s, Sequence))
-    return [s for s in sequences if submit.is_background or not s.is_background]
-
-
-def can_start(
-    submit: Submit, blocks: int, present: list[BaseSequence], pool: BlockPool, max_running: int
+def is_busy(
+    submit: Submit, present: list[BaseSequence], pool: BlockPool, max_running: int, max_queued: int
 ) -> bool:
-    """Whether a request that needs `blocks` more blocks would run without queueing."""
-    rivals = rivals_of(submit, present)
+    """Whether the queue is full, or for a request that may not queue, whether it would have to."""
+    sequences = (s for s in present if isinstance(s, Sequence))
+    # These are the sequences that it cannot preempt.
+    rivals = [s for s in sequences if submit.is_background or not s.is_background]
+    if submit.may_queue:
+        return exceeds_fair_share(submit.tenant, submit.choices, rivals, max_running + max_queued)
+    needed = blocks_for(len(submit.tokens)) - pool.count_cached(submit.hashes)
     room = pool.size - load_of(present, pool).non_preemptible_blocks
     waiting = (blocks_for(s.num_pending) for s in rivals if s.state is State.WAITING)
     room -= sum(map(pool.footprint, waiting))
-    return len(rivals) + submit.choices <= max_running and blocks <= room
+    return len(rivals) + submit.choices > max_running or needed > room
 
 
 def is_parked(sequence: BaseSequence, admitted: list[BaseSequence], pool: BlockPool) -> bool:

@@ -23,15 +23,16 @@ from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.calibration import Calibration
 from engine.scheduler.checkpoints import HybridCacheManager
 from engine.scheduler.deadline_queue import DeadlineQueue
-from engine.scheduler.fairness import FairQueue, beyond_share, exceeds_fair_share
+from engine.scheduler.fairness import FairQueue, beyond_share, fills_half
 from engine.scheduler.kv_cache_manager import KVCacheManager
-from engine.scheduler.load import can_start, is_parked, load_of, rivals_of
+from engine.scheduler.load import is_busy, is_parked, load_of
 from engine.scheduler.offload import OffloadManager, TierCopy
 from engine.scheduler.plan import GrammarMatcher, Sampled, Span
 from engine.scheduler.sequence import NO_SHIFT, BaseSequence, DraftShift, Sequence, State
 from engine.scheduler.shared import SharedByChoices
 from engine.scheduler.speculation import Speculator
 from engine.scheduler.step_limit import StepLimit
+from engine.scheduler.stream_guard import StreamGuard
 
 _RESUMED_HEAD_START = 1 << 60  # a resumed request goes first, since its client is already reading
 
@@ -68,11 +69,10 @@ class Scheduler:
         limit = limit or StepLimit(Calibration(Rates()), PauseBound())
         self.account_limit = AccountLimit(limit.calibration, limit.bound)
         tokens = policy.step_tokens, policy.mixed_prefill_tokens
-        self._deadlines = DeadlineQueue(limit, self._fair_queue, tokens, now)
-        limits = self._budget, limit, self.account_limit
-        self._batch = BatchBuilder(
-            policy, self._fair_queue, self._deadlines, *limits, speculator, overlaps
-        )
+        self.deadlines = DeadlineQueue(limit, self._fair_queue, tokens, now)
+        self.guard = StreamGuard(limit, self.deadlines)
+        limits = self.deadlines, self.guard, self._budget, limit, self.account_limit
+        self._batch = BatchBuilder(policy, self._fair_queue, *limits, speculator, overlaps)
         self._requests: dict[str, dict[int, BaseSequence]] = {}
         # These three lists are sorted by priority: interactive first, then oldest first.
         self._waiting: list[BaseSequence] = []
@@ -119,7 +119,7 @@ class Scheduler:
     def load(self) -> Load:
         load = load_of(self._active() + self._waiting, self.pool, self.kv_cache.states)
         load.preemptions = self._preemptions
-        load.queue, load.prompt_seconds = self._deadlines.update(), self._deadlines.prompt_seconds
+        load.queue, load.prompt_seconds = self.deadlines.update(), self.deadlines.prompt_seconds
         load.drafts = self._speculator.counts if self._speculator else {}
         return load
 
@@ -131,14 +131,18 @@ class Scheduler:
             > self.pool.size
         ):
             return self._refuse(submit.request, "too_long")
-        if not submit.outputs and self._is_busy(submit):
+        present, limits = (
+            self._admitted + self._waiting,
+            (self.max_running, self._policy.max_queued),
+        )
+        if not submit.outputs and is_busy(submit, present, self.pool, *limits):
             return self._refuse(submit.request, "busy")
         shared = SharedByChoices(submit)
         for index in range(submit.choices):
             arrival = next(self._fair_queue.clock) - (_RESUMED_HEAD_START if submit.outputs else 0)
             matcher = matchers[index] if matchers else None
             self._add(Sequence(submit, index, arrival, matcher, shared, draft_shift=shift))
-        self._deadlines.add(cast("Sequence", self._requests[submit.request][0]))
+        self.deadlines.add(cast("Sequence", self._requests[submit.request][0]))
         num_cached = self._acknowledge(submit.request)
         if not submit.is_background:
             self._budget.record_prompt(num_cached, len(submit.tokens))
@@ -169,7 +173,7 @@ class Scheduler:
 
     def plan(self) -> Plan:
         plan = Plan()
-        self._deadlines.update()
+        self.deadlines.update()
         if self._grow_or_preempt():  # otherwise a new sequence could take a preempted one's blocks
             self._admit_waiting(plan)
         self._admit_prefetches(plan)
@@ -244,16 +248,6 @@ class Scheduler:
         self._notices.append(messages.Accepted(request, num_cached))
         return num_cached
 
-    def _is_busy(self, submit: Submit) -> bool:
-        present = self._admitted + self._waiting
-        if submit.may_queue:
-            limit = self.max_running + self._policy.max_queued
-            return exceeds_fair_share(
-                submit.tenant, submit.choices, rivals_of(submit, present), limit
-            )
-        needed = blocks_for(len(submit.tokens)) - self.pool.count_cached(submit.hashes)
-        return not can_start(submit, needed, present, self.pool, self.max_running)
-
     def _grow_or_preempt(self) -> bool:
         """Allocates blocks for newly sampled tokens. Returns False if the pool ran out."""
         had_room = True
@@ -280,10 +274,12 @@ class Scheduler:
     def _admit_waiting(self, plan: Plan) -> None:
         """Admits strictly in queue order, so that short prompts cannot take a long one's turn."""
         capped = None  # the last request whose choices have their half of the batch
-        for sequence in self._deadlines.order(self._waiting, self._admitted):
+        for sequence in self.deadlines.order(self._waiting, self._admitted):
             if not (self._has_batch_slot() or self._victim_for(sequence)):
                 return
-            if sequence.index and (sequence.submit is capped or self._fills_half(sequence)):
+            if sequence.index and (
+                sequence.submit is capped or fills_half(sequence, self._admitted, self.max_running)
+            ):
                 capped = sequence.submit
                 continue
             if any(self.kv_cache.will_publish_for(leader, sequence) for leader in self._active()):
@@ -312,11 +308,6 @@ class Scheduler:
         if self._admitted[-1].is_background:
             return self._admitted[-1]
         return None if self._has_batch_slot() else beyond_share(sequence.tenant, self._admitted)
-
-    def _fills_half(self, sequence: BaseSequence) -> bool:
-        """One request's choices get at most half of the batch, so that others can still run."""
-        siblings = sum(other.submit is sequence.submit for other in self._admitted)
-        return siblings >= max(1, self.max_running // 2)
 
     def _admit_prefetches(self, plan: Plan) -> None:
         """A prefetch may wait for another sequence's blocks, but never for room."""

@@ -6,9 +6,8 @@ the replica's workers count. Without any, steps are limited only in tokens.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
-from baton.blocks import BLOCK_TOKENS
 from baton.pauses import PauseBound
 from baton.rates import LONG_SPAN_TOKENS
 from engine.scheduler.background import Shares
@@ -36,46 +35,29 @@ class StepLimit:
         self.is_shared = False  # several accounts use the worker or its replica
         self.is_resting = False  # the last step is so recent that slow grammars start no other
         self.waited = 0.0  # seconds that the worker has paused since its last step
-        # The seconds of the last step's decodes, and those that it could spare for prompts.
-        self.last_room = 0.0, math.inf
 
     def cut(
-        self,
-        shares: Shares,
-        streams: Collection[BaseSequence],
-        beside: Shares,
-        can_wait: Callable[[Sequence], bool] = lambda _: False,
+        self, shares: Shares, streams: Collection[BaseSequence], beside: Shares
     ) -> tuple[Shares, float]:
         """Keeps all decodes, and prompts in order while they fit. The first always gets some.
 
-        Also returns the seconds that are left, which are 0 if a prompt did not fit. Prompts that
-        `can_wait` get only what the ITL target spares, unless they have just a block left.
+        Also returns the seconds that are left, which are 0 if a prompt did not fit.
         """
         prompts = [sequence for sequence, share in shares if share > 1]
-        if not (streams or self.replica_work):
-            self.last_room = 0.0, math.inf
         if not (prompts and (streams or self.replica_work)):
             return shares, math.inf
         # A resumed stream that is recomputed alone would only delay itself.
         is_alone = not self.replica_work and all(stream is prompts[0] for stream in streams)
-        decodes, calibration = self._decode_seconds(shares + beside), self.calibration
-        kept, seconds = [], self.bound.room(calibration.idle_rates, decodes, self.waited)
-        spare = max(self.bound.ceiling(calibration.rates, calibration.draft_speedup) - decodes, 0)
-        self.last_room = decodes, min(seconds, spare)
+        kept, seconds = [], self.room(self.decode_seconds(shares + beside))
         for sequence, share in shares:
             if share == 1:
                 kept.append((sequence, share))
                 continue
             start, given = sequence.num_computed_tokens, share
-            left = sequence.num_pending * calibration.rates.grain
-            if spare < seconds and left > BLOCK_TOKENS and can_wait(sequence):
-                given = calibration.rates.tokens_within(start, share, spare, spare)
-                given = max(given, MIN_TOKENS) if sequence is prompts[0] else given
             if sequence is not prompts[0]:
-                given = self._tokens_within(start, given, seconds)
+                given = self._tokens_within(start, share, seconds)
             elif not is_alone:
-                given = max(self._tokens_within(start, given, seconds), MIN_TOKENS)
-            spare = max(spare - calibration.rates.prompt_seconds(start, start + given), 0)
+                given = max(self._tokens_within(start, share, seconds), MIN_TOKENS)
             seconds = max(seconds - self._seconds(start, share), 0) if given == share else 0
             kept += [(sequence, given)] if given else []
         return kept, seconds
@@ -86,8 +68,7 @@ class StepLimit:
         A lone stream's drafts delay no other, so they have no limit.
         """
         if seconds == math.inf and (len(decodes) > 1 or self.replica_work):
-            step = self._decode_seconds([(decode, 1) for decode in decodes])
-            seconds = self.bound.room(self.calibration.idle_rates, step, self.waited)
+            seconds = self.room(self.decode_seconds([(decode, 1) for decode in decodes]))
         return seconds * (_SHARED_DRAFT_SHARE if self.bound.shares_hardware else 1)
 
     def record_step(self, spans: list[Span], work: Work, seconds: float) -> None:
@@ -120,7 +101,11 @@ class StepLimit:
         """By how much the estimate for such a span is still distrusted."""
         return self._factors[self._kind(start, count)]
 
-    def _decode_seconds(self, shares: Shares) -> float:
+    def room(self, decodes: float) -> float:
+        return self.bound.room(self.calibration.idle_rates, decodes, self.waited)
+
+    def decode_seconds(self, shares: Shares) -> float:
+        """The time of a step without its prompts."""
         rates = self.calibration.rates
         contexts = [sequence.num_computed_tokens for sequence, share in shares if share == 1]
         decodes = rates.step_seconds(len(contexts), sum(contexts))

@@ -25,6 +25,7 @@ from kvtransfer.messages import Open
 from kvtransfer.pulls import Pulls
 
 _MAX_SLEEP = 2 / 3  # of the bound on pauses; the rest is for the step that follows
+_PACED_SHARE = 0.8  # of a set ITL target, which a step and its sleep may take together
 
 
 class Exchange(Protocol):
@@ -100,7 +101,12 @@ class EngineCore:
 
     def record_vote(self, plan: Plan, largest: list[int]) -> None:
         """Takes the maxima of all the workers' ballots. Call it before the next plan or commit."""
+        own, rates = plan.work, self.calibration.rates
         has_streams, plan.work = bool(largest[0]), Work(*largest[1:])
+        if plan.work.tokens and not own.tokens:  # a peer's prompt uses up the same streams' time
+            decodes, guard = plan.work.decode_seconds(rates), self.scheduler.guard
+            guard.update(decodes * has_streams)
+            guard.record([], plan.work.seconds(rates) - decodes)
         self.limit.replica_work = plan.work if has_streams else None
         self.budget.replica_has_streams = has_streams
 
@@ -127,7 +133,8 @@ class EngineCore:
         if plan.spare_seconds and not is_helping:  # without any, a prompt waits for the next step
             wanted = self.policy.pace(backlog) * self.calibration.shortest_step - seconds
             longest = _MAX_SLEEP * self._bound.seconds(self.calibration.idle_rates)
-            self.limit.waited = max(min(wanted, longest), 0)
+            ceiling = self._bound.ceiling(self.calibration.rates, self.calibration.draft_speedup)
+            self.limit.waited = max(min(wanted, longest, _PACED_SHARE * ceiling - seconds), 0)
         return self.limit.waited
 
     def advance_transfers(self, *, stepped: bool = False) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
+OVERDUE_SHARE = 0.25  # of the time that requests compete for, while any is overdue
+
 
 class Deadline(Struct, frozen=True, array_like=True):
     """When a prompt should be computed, in seconds from now, as clocks differ between machines."""
@@ -30,7 +32,11 @@ class PromptQueue(Struct, array_like=True):
 
     on_time: list[QueuedPrompt] = []
     late_seconds: float = 0.0  # of compute, for the others
+    longest_late: float = 0.0  # the largest part of that
     late_waiting: int = 0  # the late sequences that wait for blocks or a batch slot
+    # What each request would add to a step, whose prompt is done but whose stream does not fit yet.
+    ready: list[float] = []
+    late_ready: list[float] = []
     elapsed: float = 0.0  # the part of the step in flight's compute that is done
 
 

@@ -355,6 +355,11 @@ class Load(Struct, array_like=True):
     role_changes: int = 0
 
     @property
+    def streams(self) -> tuple[int, int]:
+        """The sequences that are generating now, and their total length."""
+        return self.decodes - self.pending, self.context_tokens - self.pending_tokens
+
+    @property
     def drafted_tokens(self) -> int:
         return sum(count.drafted for count in self.drafts.values())
 

@@ -15,6 +15,7 @@ _MARGIN, _SHARED_MARGIN = 1.5, 2
 # In lockstep, one worker's attention and another's tokens add up, although each fits alone.
 _LOCKSTEP_SHARE = 2 / 3
 _USABLE_SLACK = 0.95  # the rest is for contexts that grow, and the last tokens of new prompts
+LEAST_SPARE = 0.01  # of a step, that estimates expect streams to spare, since some will end
 MIN_PROMPT_SHARE = 1 / 3  # of the decodes' time, so that a full batch cannot stall prompts
 
 

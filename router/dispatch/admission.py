@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from baton.pauses import IDLE_MULTIPLE
 from router.dispatch.request_state import RequestState
 from router.placement.cost import Estimate
 from router.placement.plans import PlacementRequest
@@ -20,7 +19,7 @@ class _Shares(NamedTuple):
     prefill: float = 1
 
     def ttft(self, estimate: Estimate, held: float, idle: float = 0) -> float:
-        held = held if estimate.is_late or estimate.slows_streams else 0
+        held = held if estimate.is_late else 0
         room = max(min(estimate.wait, estimate.ttft - idle), 0)
         return idle + (room + held) * self.room + (estimate.ttft - idle - room) * self.prefill
 
@@ -36,7 +35,8 @@ def within_deadline(
         return estimates
     rates = estimates[0].placement.prefix.worker.load.rates
     idle_ttft = rates.seconds_per_step + rates.prompt_seconds(0, len(state.submit.tokens))
-    deadline = max(state.routing.costs.targets.deadline, IDLE_MULTIPLE * idle_ttft)
+    costs = state.routing.costs
+    deadline = max(costs.targets.deadline, costs.idle_multiple * idle_ttft)
     if state.timeout and state.timeout > idle_ttft:
         deadline = min(deadline, state.timeout)
     is_quick = _Shares().ttft(estimates[0], held) <= deadline

@@ -4,7 +4,6 @@ The dispatcher does no I/O. Its owner (`Fleet`, or the simulator) passes in work
 the time, and after each call empties the outbox with `take`.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable
 
 from baton.blocks import BLOCK_TOKENS
@@ -21,11 +20,11 @@ from baton.messages import (
     Notice,
     Refused,
     Resync,
-    SetRole,
     Started,
     Tokens,
 )
 from router.dispatch.admission import is_saturated, within_deadline
+from router.dispatch.balancing import Balancing
 from router.dispatch.holding import Holding
 from router.dispatch.keeping import Keeping
 from router.dispatch.migration import Migrations
@@ -39,10 +38,9 @@ from router.placement.cost import Estimate
 from router.placement.decisions import Decisions
 from router.placement.headroom import contending_workers
 from router.placement.pins import NO_PIN, unusable_pin
-from router.placement.roles import RoleBalancer
+from router.placement.traffic import TICK_SECONDS
 from router.placement.view import WorkerView
 
-TICK_SECONDS = 0.25
 _DEFAULT_SILENCE_SECONDS = 15  # for a worker whose model this router does not serve
 
 
@@ -57,7 +55,7 @@ class Dispatcher:
         self._changed: dict[str, None] = {}  # an ordered set of request ids
         self._waiting: dict[RequestState, float] = {}  # requests without a worker, and since when
         self._holding = {routing: Holding(routing) for routing in self.routings.values()}
-        self._balancers = defaultdict[tuple[ModelRouting, str], RoleBalancer](RoleBalancer)
+        self._balancing = [Balancing(*each) for each in self._holding.items()]
         self._wanted: Wanted = set()
         self._saturated: set[tuple[ModelRouting, str]] = set()  # with an account, for one tick
         self._contending: set[str] = set()  # as the workers were last told
@@ -157,7 +155,11 @@ class Dispatcher:
             worker.silence += TICK_SECONDS
         self._saturated.clear()
         self._place_waiting(now)
-        self._balance_roles(now)
+        for routing in self.routings.values():
+            own = (worker for worker in self.workers.values() if worker.info.model == routing.model)
+            routing.costs.traffic.tick(sum(worker.load.pending for worker in own))
+        for balancing in self._balancing:
+            self._outbox += balancing.tick(self.workers.values(), now)
         self._migrations.advance(now)
         self.keeping.release_resumed()
         return [name for name, w in self.workers.items() if w.silence > self._max_silence(w)]
@@ -191,7 +193,8 @@ class Dispatcher:
         state.timeline.start_attempt(attempt.id, attempt.decode, attempt.prefill, now)
         self.decisions.add(state.id, state.routing.model, len(submit.tokens), state.home, plans)
         if state.attempt_count == 1 and not state.is_background:
-            state.routing.costs.traffic.placed(len(submit.tokens), attempt.planned_hits)
+            traffic = state.routing.costs.traffic
+            traffic.placed(len(submit.tokens), attempt.planned_hits, plans[0].work)
         self._stop_waiting(state)
         self._quarantine.placed(state)
 
@@ -239,7 +242,7 @@ class Dispatcher:
         if not (count := log.append(notice)):
             return
         if state.timeline.ttft is None and not state.is_background:
-            state.routing.costs.traffic.started(now - attempt.began)
+            state.routing.costs.traffic.started()
         state.timeline.add_tokens(notice.choice, count, now)
         if log.error:
             self._abort(attempt)
@@ -272,8 +275,8 @@ class Dispatcher:
             if is_saturated(state, self.workers.values(), others, held, now):
                 self._saturated.add((state.routing, state.account))
             self._end(state, busy())
-        elif allowed := holding.admit(state, plans, now):
-            self.start_attempt(state, allowed, now)
+        elif holding.admit(state, plans, now):
+            self.start_attempt(state, plans, now)
         elif is_new and holding.is_full(len({plan.placement.decode for plan in plans})):
             self._end(state, busy())
         else:
@@ -300,24 +303,13 @@ class Dispatcher:
             self._place(state, now)
         for holding in self._holding.values():
             holding.release(lambda state: self._place(state, now), now)
+            for state in holding.expired(now):
+                self.counts["late_refusals"] += 1
+                self._end(state, busy())
 
     def _stop_waiting(self, state: RequestState) -> None:
         self._waiting.pop(state, None)
         self._holding[state.routing].remove(state)
-
-    def _balance_roles(self, now: float) -> None:
-        groups = {
-            (w.info.model, w.info.group) for w in self.workers.values() if w.info.role == "auto"
-        }
-        for model, group in sorted(groups):
-            if routing := self.routings.get(model):
-                own = routing.workers_of(self.workers.values(), {group})
-                own = [worker for worker in own if worker.info.role == "auto"]
-                held = self._holding[routing].compute_seconds(group)
-                for worker, role in self._balancers[routing, group].changes(
-                    own, routing.costs, held, now
-                ):
-                    self.send(worker.id, SetRole(role))
 
     def _end(self, state: RequestState, error: RequestError | None = None) -> None:
         if not state.log.ended:

@@ -1,31 +1,31 @@
-"""Holds back new requests that would make others miss their targets. Pure.
+"""Holds back new requests for which no worker is ready yet. Pure.
 
-A request that is sent to a worker takes KV blocks and a batch slot there. So under overload each
-worker gets just enough late requests to fill the time that the others leave, and the rest wait
-here, where they take nothing and can still go to whichever worker is free first.
+A request that is sent to a worker takes KV blocks there, and is bound to that worker. So workers
+get only enough to keep them busy, and the rest wait here, where they take nothing and can go to
+whichever worker is free first. Those that will miss their target anyway go last.
 """
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from baton.deadlines import OVERDUE_SHARE, Deadline
 from router.dispatch.request_state import ModelRouting, RequestState
 from router.placement.cost import Estimate
+from router.placement.roles import Backlog
+from router.placement.view import in_role
 
-_MIN_LATE_SECONDS = 0.5  # two ticks, so that no worker runs dry between them
-_TRIES = 4  # that may fail in one tick, for requests that are on time, and for late ones
-# Small requests could take all the room that ending streams leave. So after this many have passed,
-# an overdue request goes first, and may start although it does not quite fit.
-_PASSES = 3
+_TRIES = 2  # that may fail in one tick, in each order
+_PASSES = round(1 / OVERDUE_SHARE) - 1  # the requests that may start before an overdue one does
 _RECENT = 0.8  # the oldest held request's wait, as a share of a new one's
 
 
 @dataclass
 class _Held:
-    limit: float  # when it misses its TTFT target
-    overdue: float
-    work: float  # its prompt's compute time
+    deadline: Deadline  # on the router's clock
     seconds: float  # that serving it adds to the wait of those behind it
+    work: float  # its prompt's compute time
+    retry_at: float = 0.0  # while it only waits for another request to compute its prefix
 
 
 class Holding:
@@ -36,6 +36,7 @@ class Holding:
         self._held: dict[RequestState, _Held] = {}  # in order of arrival
         self._open = Counter[str]()  # each account's interactive requests, held or not
         self._passed = 0  # the requests that have passed held ones since an overdue one left
+        self._awaits_streams = False  # the last one that was held needs a stream to end
 
     def __contains__(self, state: RequestState) -> bool:
         return state in self._held
@@ -48,80 +49,94 @@ class Holding:
         if not self._open[state.account]:
             del self._open[state.account]
 
-    def compute_seconds(self, group: str) -> float:
-        """Of the held prompts that the group's workers may serve."""
-        return sum(held.work for state, held in self._held.items() if group in state.groups)
-
-    def wait(self, now: float) -> float:
-        """How long a request would be held, if it were to join the others now.
-
-        Requests that are on time keep passing, so the oldest one's wait may show that it is longer.
-        """
-        if not self._held:
-            return 0
-        oldest = now - next(iter(self._held)).arrived
-        return max(sum(held.seconds for held in self._held.values()), oldest / _RECENT)
-
-    def admit(self, state: RequestState, plans: list[Estimate], now: float) -> list[Estimate]:
-        """Returns the plans that may be carried out now. If there is none, holds the request."""
-        targets, held = self._routing.costs.targets, self._held.get(state)
-        if not plans[0].placement.deadline or state.pin or not state.submit.may_queue:
-            return plans
-        most = max(targets.ttft, _MIN_LATE_SECONDS)
-        is_owed = bool(held and held.overdue <= now and self._passed >= _PASSES)
-        is_behind = not held and self._has_late(state, now)
-        allowed = [
-            plan
-            for plan in plans
-            if (not plan.slows_streams or (is_owed and plan.streams_are_on_time))
-            and (not plan.is_late or (plan.late_ahead <= most and not is_behind))
-        ]
-        if not allowed and (self._is_light(state) or now - state.arrived >= targets.deadline):
-            allowed = plans
-        if allowed:
-            self._passed = 0 if is_owed or not self._held else self._passed + 1
-        elif not held:
-            self._held[state] = _held(state, plans, now)
-        return allowed
+    def remove(self, state: RequestState) -> None:
+        self._held.pop(state, None)
 
     def is_full(self, decode_workers: int) -> bool:
         """Held requests count towards the workers' `max_queued`."""
         return self._open.total() > decode_workers * self._routing.max_waiting
 
-    def remove(self, state: RequestState) -> None:
-        self._held.pop(state, None)
+    def backlog(self, group: str, now: float) -> Backlog:
+        """Of the requests that the group's workers may serve, and that are not yet overdue."""
+        names = {group, in_role(group, "prefill")}
+        own = (held for state, held in self._held.items() if names & state.groups)
+        work = [held.work for held in own if held.retry_at <= now < held.deadline.overdue]
+        return Backlog(len(work), sum(work), self._awaits_streams)
+
+    def wait(self, now: float) -> float:
+        """How long a late request would be held, if it were to join the others now.
+
+        Requests that are on time keep passing, so the oldest one's wait may show that it is longer.
+        """
+        oldest = next((s for s, held in self._held.items() if held.deadline.limit <= now), None)
+        waited = now - oldest.arrived if oldest else 0
+        return max(sum(held.seconds for held in self._held.values()), waited / _RECENT)
+
+    def admit(self, state: RequestState, plans: list[Estimate], now: float) -> bool:
+        """Returns whether the first plan may be carried out now. If not, holds the request."""
+        best, held = plans[0], self._held.get(state)
+        if not (deadline := best.placement.deadline) or state.pin or not state.submit.may_queue:
+            return True
+        is_owed = bool(held and held.deadline.overdue <= now and self._passed >= _PASSES)
+        is_behind = best.is_late and not held and self._has_late(state, now)
+        if (
+            best.excess <= (1 / OVERDUE_SHARE if is_owed else 1) and not is_behind
+        ) or self._is_light(state):
+            self._passed = 0 if is_owed or not self._held else self._passed + 1
+            return True
+        held = self._held[state] = held or _Held(deadline.shifted(now), _seconds(plans), best.work)
+        if (prefix := best.placement.prefix.seconds) > self._routing.costs.targets.ttft:
+            held.retry_at = now + min(prefix / 2, self._routing.costs.targets.ttft)
+        else:
+            self._awaits_streams = best.awaits_streams
+        return False
+
+    def expired(self, now: float) -> list[RequestState]:
+        """The requests that are late, and have been held for the longest that any may wait."""
+        longest = self._routing.costs.targets.deadline
+        held = self._held.items()
+        return [s for s, own in held if now > max(s.arrived + longest, own.deadline.limit)]
 
     def release(self, place: Callable[[RequestState], None], now: float) -> None:
         """Calls `place` for the next requests: those that can still be on time, and then others."""
-        limits = {state: held.limit for state, held in self._held.items()}
-        on_time = sorted((s for s in limits if limits[s] > now), key=limits.__getitem__)
-        late = _in_turns([state for state, limit in limits.items() if limit <= now])
-        for queue in (late, on_time) if self._passed >= _PASSES else (on_time, late):
+        deadlines = {s: held.deadline for s, held in self._held.items() if held.retry_at <= now}
+        on_time = [state for state, deadline in deadlines.items() if deadline.limit > now]
+        late = _in_turns([state for state, deadline in deadlines.items() if deadline.limit <= now])
+        # A long prompt may have no worker, while a short turn with a later limit has.
+        queues = [
+            sorted(on_time, key=lambda state: deadlines[state].limit),
+            sorted(on_time, key=lambda state: self._held[state].work),
+        ]
+        tried = set()
+        for queue in [late, *queues] if self._passed >= _PASSES else [*queues, late]:
             failures = 0
             for state in queue:
-                place(state)
-                failures += state in self._held
+                if state not in tried:
+                    tried.add(state)
+                    place(state)
+                failures += state in self._held and self._held[state].retry_at <= now
                 if failures == _TRIES:
                     break
 
     def _has_late(self, state: RequestState, now: float) -> bool:
         """Whether a held request that the same workers may serve is late already."""
-        return any(h.limit <= now and s.groups == state.groups for s, h in self._held.items())
+        held = self._held.items()
+        return any(own.deadline.limit <= now and s.groups == state.groups for s, own in held)
 
     def _is_light(self, state: RequestState) -> bool:
         """Workers let accounts take turns, so one with few requests need not wait for a flood."""
         return 2 * self._open[state.account] * len(self._open) < self._open.total()
 
 
-def _held(state: RequestState, plans: list[Estimate], now: float) -> _Held:
-    best, deadline = plans[0], plans[0].placement.deadline
-    assert deadline
+def _seconds(plans: list[Estimate]) -> float:
+    """The time in which the workers get through one more such request."""
+    best = plans[0]
     seconds = best.work / best.prefill_workers
-    if best.slows_streams or best.wait:  # it needs a stream to end
-        running = sum(worker.load.running for worker in {plan.placement.decode for plan in plans})
-        reply = state.routing.costs.traffic.output_tokens * best.inter_token
-        seconds = max(seconds, reply / max(running, 1))
-    return _Held(now + deadline.limit, now + deadline.overdue, best.work, seconds)
+    if best.awaits_streams:
+        decodes = {plan.placement.decode for plan in plans}
+        streams = sum(worker.load.streams[0] for worker in decodes)
+        seconds = max(seconds, best.reply_seconds / max(streams, 1))
+    return seconds
 
 
 def _in_turns(states: list[RequestState]) -> list[RequestState]:

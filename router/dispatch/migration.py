@@ -100,8 +100,11 @@ class Migrations:
             if len(self._leaving(source)) + failures >= _MAX_CONCURRENT:
                 return
             state.migrated_at, size = now, state.size
-            targets = (plan.placement.decode for plan in self._owner.plans(state, now))
-            targets = (each for each in targets if each is not source)
+            # Only a draining worker's streams must leave even if that makes others late.
+            plans = (p for p in self._owner.plans(state, now) if p.fits or source.load.is_draining)
+            targets = (
+                plan.placement.decode for plan in plans if plan.placement.decode is not source
+            )
             if target := next((each for each in targets if each.has_room(*size)), None):
                 self._begin(state, source, target, now)
             else:

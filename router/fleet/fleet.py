@@ -10,11 +10,12 @@ from functools import partial
 from baton.directory import Directory
 from baton.link import ROUTER_PURPOSE, Link, dial
 from baton.messages import Frame, Submit, WorkerInfo
-from router.dispatch.dispatcher import TICK_SECONDS, Dispatcher
+from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.request_state import ModelRouting, RequestState
 from router.dispatch.warm_ups import WarmUps
 from router.fleet.generation import Generation
 from router.fleet.loading import Loading
+from router.placement.traffic import TICK_SECONDS
 from router.placement.view import WorkerView
 
 logger = logging.getLogger(__name__)

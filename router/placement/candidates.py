@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from baton.blocks import BLOCK_TOKENS
 from baton.deadlines import PromptQueue, QueuedPrompt, on_time
 from baton.hashing import BACKGROUND_MARK, reusable_blocks
-from baton.pauses import PauseBound
+from baton.pauses import LEAST_SPARE, PauseBound
 from baton.rates import Rates
 from router.placement.plans import PlacementRequest, PrefixSource
 from router.placement.prefix import PrefixMatcher
@@ -28,7 +28,6 @@ class Turn(NamedTuple):
     wait: float  # the seconds until it begins
     is_late: bool = False  # so it would go last
     displaced: int = 0  # the prompts that it would make late
-    late_seconds: float = 0.0  # the part of `wait` that is for late prompts
 
 
 class Candidate:
@@ -42,7 +41,8 @@ class Candidate:
     ) -> None:
         load = view.expected(with_background=background)
         self.view, self.rates, self.load = view, rates, load
-        self.step = rates.step_seconds(*traffic.streams(load))  # without prompts
+        # Without prompts. A request may start at once, before any of today's streams has ended.
+        self.step = max(rates.step_seconds(*each) for each in (load.streams, traffic.streams(load)))
         self.queue = rates.work_seconds(load.queued_tokens, load.queued_pairs)  # of all its prompts
         # In lockstep, `_join` makes `step` and these two the whole replica's.
         self.replica_decodes, self.replica_queue = load.decodes, self.queue
@@ -80,20 +80,20 @@ class Candidate:
         """The compute time of positions `start` to `end`, and that of their steps without them.
 
         Beside streams, the worker cuts a prompt into chunks that keep the bound on pauses,
-        and that keep its steps within `ceiling`.
+        and leaves steps between them to keep the mean step within `ceiling`.
         """
         info, rates, tokens = self.view.info, self.rates, end - start
         if not self.replica_decodes or tokens <= 0:
             return rates.prompt_seconds(start, end), self.overhead * tokens
         room = PauseBound(itl, bool(info.hardware), bool(info.lockstep)).room(rates, self.step)
-        room = min(room, ceiling - self.step) if tokens > BLOCK_TOKENS else room
         chunk = max(
             rates.tokens_within((start + end) // 2, info.mixed_prefill_tokens, room, room), 2
         )
         length = min(chunk, tokens)
         middle = max(start + (tokens - length) // 2, 0)
         work = rates.prompt_seconds(middle, middle + length) * tokens / length
-        return work, self.step * tokens / chunk
+        spare = max(ceiling - self.step, LEAST_SPARE * self.step)
+        return work, self.step * max(tokens / chunk, work / spare * (tokens > BLOCK_TOKENS))
 
     def queue_seconds(self, itl: float, ceiling: float) -> float:
         """The time until all its prompts are computed, as one prompt at their mean context."""
@@ -113,8 +113,7 @@ class Candidate:
         own = QueuedPrompt(prompt.seconds, prompt.due + age, prompt.limit + age, prompt.owner)
         order = on_time([*others, own], start, stretch)
         if len(others) not in order:
-            late = queue.late_seconds * stretch
-            return Turn(start - age + listed * stretch + late, True, 0, late)
+            return Turn(start - age + (listed + queue.late_seconds) * stretch, is_late=True)
         ahead = sum(others[index].seconds for index in order[: order.index(len(others))])
         displaced = len(others) + 1 - len(order)
         if displaced:  # some may have been late already

@@ -5,22 +5,21 @@ perhaps a holder, from which that worker pulls a cached prefix. `_Planner._plans
 cost as the sum of `TERMS`, which "The estimate" in docs/routing.md describes.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from msgspec import Struct
 
 from baton.blocks import BLOCK_TOKENS, blocks_for
-from baton.deadlines import Deadline, QueuedPrompt
-from baton.hashing import reusable_blocks, root_hash
+from baton.deadlines import Deadline
 from baton.pauses import IDLE_MULTIPLE, PauseBound
 from baton.rates import Rates
 from baton.specs import Role, Targets
-from router.placement.candidates import Candidate, Turn, candidates_for
+from router.placement.candidates import Candidate, candidates_for
 from router.placement.holders import Holders
-from router.placement.plans import Placement, PlacementRequest, PrefixSource
+from router.placement.plans import Placement, PlacementRequest
+from router.placement.timing import Prefill, Timing
 from router.placement.traffic import Traffic
 from router.placement.view import WorkerView
 
@@ -29,7 +28,7 @@ from router.placement.view import WorkerView
 _LOCAL_PRICE = 4
 AFFINITY = 0.25  # the cost of leaving a session's worker, as a share of the TTFT target
 _STEEPNESS = 8  # the exponent in `convex`
-_QUEUEING = 1
+_QUEUEING = 2  # later prompts that a prompt delays, for each that is queued now
 _MISS = 100  # in TTFT targets, so that a plan which makes a request miss is the last choice
 _MARGIN = 0.05  # of the TTFT target, for errors in the estimate
 _PATIENCE = 4  # TTFT targets, after which a late prompt is overdue
@@ -44,9 +43,10 @@ class Estimate(Struct):
     wait: float = 0  # the part of `ttft` that is spent waiting for KV space or a batch slot
     work: float = 0  # the prompt's compute time
     is_late: bool = False  # it would miss its TTFT target
-    late_ahead: float = 0  # the seconds that it would wait for other late requests
-    slows_streams: bool = False  # it would make its decode worker's streams miss the ITL target
-    streams_are_on_time: bool = True  # without it
+    excess: float = 0  # above 1, it is better held in the router than queued on these workers
+    awaits_streams: bool = False  # its decode worker has no room for it until a stream ends
+    fits: bool = True  # its stream would keep the steps within a set ITL target
+    reply_seconds: float = 0  # how long a stream lasts there
     prefill_workers: int = 1  # how many workers share the compute of such prompts
 
 
@@ -83,20 +83,6 @@ class CostModel:
         return sorted(found, key=attrgetter("cost"))
 
 
-class _Prefill(Struct):
-    """What it takes for one worker to compute the prompt, in seconds."""
-
-    worker: Candidate
-    prefix: PrefixSource
-    turn: Turn
-    work: float  # the compute time alone
-    steps: float  # the rest of its steps' time
-    done: float  # from now until the prompt is computed
-    wait: float  # the part of `done` that is spent waiting for KV space or a batch slot
-    queueing: float
-    eviction: float
-
-
 class _Planner:
     """Builds the plans for one request, among workers with the same fingerprint.
 
@@ -107,34 +93,21 @@ class _Planner:
     def __init__(
         self, model: CostModel, request: PlacementRequest, workers: list[Candidate], now: float
     ) -> None:
-        self._request, self._workers, self._traffic, self._now = (
-            request,
-            workers,
-            model.traffic,
-            now,
-        )
-        info, targets = workers[0].view.info, model.targets
-        self._blocks = blocks_for(request.tokens)
-        self._reusable = reusable_blocks(request.tokens, bool(info.state_bytes))
-        self._holders = holders = Holders(workers, request, model.fetches)
-        self._owner = root_hash(info.fingerprint, request.account)
-        fastest = min(workers, key=lambda w: w.rates.seconds_per_token).rates
+        self._request, self._workers, self._traffic = request, workers, model.traffic
+        self._holders, targets = Holders(workers, request, model.fetches), model.targets
+        fastest = min(workers, key=lambda worker: worker.rates.seconds_per_token)
         cold, uncached = (
-            fastest.prompt_seconds(blocks * BLOCK_TOKENS, request.tokens)
-            for blocks in (0, holders.blocks)
+            fastest.rates.prompt_seconds(blocks * BLOCK_TOKENS, request.tokens)
+            for blocks in (0, self._holders.blocks)
         )
         has_deadline = not (request.is_background or request.is_resumed)
         self._deadline = model.deadline(cold, uncached, request.waited) if has_deadline else None
+        self._timing = Timing(request, self._deadline, fastest, targets, model.traffic, now)
         self._scale = targets.ttft  # converts `convex` of either latency to seconds
         self._ttft_target = max(targets.ttft, model.idle_multiple * cold)
-        self._itl_target, self._bound = (
-            model.inter_token_target(fastest),
-            PauseBound(targets.inter_token),
-        )
-        self._longest_pause = PauseBound(self._itl_target).seconds(fastest)
+        self._longest_pause = PauseBound(targets.inter_token).seconds(fastest.rates)
 
     def estimates(self) -> list[Estimate]:
-        end = self._reusable * BLOCK_TOKENS
         workers = [w for w in self._workers if not w.load.is_draining]  # those can only be holders
         pin = self._request.pin
         decodes = _eligible(workers, "decode", pin.decode)
@@ -143,136 +116,102 @@ class _Planner:
         if not pin.decode and (not decodes or self._request.is_background):
             able = (worker for worker in workers if worker.view.info.role != "prefill")
             decodes = [worker for worker in able if worker.view.id != pin.prefill]
-        others = _eligible(workers, "prefill", pin.prefill)
-        prefills = [self._prefill(worker, end) for worker in others if worker not in decodes]
-        remote = min(prefills, key=self._prefill_cost, default=None)
+        others = [w for w in _eligible(workers, "prefill", pin.prefill) if w not in decodes]
+        prefills = (self._prefill(worker, is_remote=True) for worker in others)
+        remote = min(prefills, key=self._rank, default=None)
         plans = [plan for worker in decodes for plan in self._plans(worker, remote)]
         for plan in plans:
-            plan.prefill_workers = len(prefills or decodes)
+            plan.prefill_workers = len(others or decodes)
         return plans
 
-    def _ceiling(self, worker: Candidate) -> float:
-        return self._bound.ceiling(worker.rates, worker.load.draft_speedup)
+    def _prefill(self, worker: Candidate, *, is_remote: bool) -> Prefill:
+        return self._timing.prefill(worker, self._holders.source(worker), is_remote=is_remote)
 
-    def _prefill(self, worker: Candidate, end: int) -> _Prefill:
-        prefix, deadline = self._holders.source(worker), self._deadline
-        start = min(prefix.blocks * BLOCK_TOKENS, end)
-        limits = self._itl_target, self._ceiling(worker) if deadline else math.inf
-        work, steps = worker.prefill_seconds(start, end, *limits)
-        turn = Turn(worker.queue_seconds(*limits))
-        if deadline and worker.queue and end - start > BLOCK_TOKENS:
-            stretch, limit = turn.wait / worker.queue, deadline.limit
-            limit -= self._handover(worker) if end < self._request.tokens else 0
-            own = QueuedPrompt((work + steps) / stretch, deadline.due, limit, self._owner)
-            turn = worker.turn(own, stretch, self._now)
-        elif deadline and worker.load.queue:  # a last block goes first
-            turn = Turn(0)
-        wait = self._wait_for_room(worker, turn.is_late)
-        done = wait + max(turn.wait, prefix.seconds) + work + steps
-        # About as many prompts will queue behind this prompt as are now queued.
-        queueing = _QUEUEING * work * worker.load.queued_prompts
-        queueing += _MISS * self._scale * turn.displaced
-        eviction = self._eviction(worker)
-        return _Prefill(worker, prefix, turn, work, steps, done, wait, queueing, eviction)
+    def _rank(self, prefill: Prefill) -> tuple[bool, bool, float]:
+        is_late = self._timing.is_late(prefill, done := prefill.done)
+        cost = self._first_token(done, is_late) + self._queueing(prefill)
+        is_held = self._timing.excess(prefill, 0, is_late) > 1
+        return is_late, is_held, cost + self._eviction(prefill.worker)
 
-    def _handover(self, worker: Candidate) -> float:
-        """After the prompt's last chunk: its transfer, a step in flight, and the first token's."""
-        rates, info = worker.rates, worker.view.info
-        last = min(self._reusable, info.step_tokens // BLOCK_TOKENS) + info.state_blocks
-        return rates.seconds_per_read + last * rates.seconds_per_peer_block + 2 * self._itl_target
-
-    def _first_token(self, ttft: float, is_late: bool) -> float:
-        return self._scale * (convex(ttft / self._ttft_target) + _MISS * is_late)
-
-    def _is_late(self, prefill: _Prefill, ttft: float) -> bool:
-        return bool(self._deadline and (prefill.turn.is_late or ttft > self._deadline.limit))
-
-    def _prefill_cost(self, prefill: _Prefill) -> float:
-        first_token = self._first_token(prefill.done, self._is_late(prefill, prefill.done))
-        return first_token + prefill.queueing + prefill.eviction
-
-    def _plans(self, worker: Candidate, remote: _Prefill | None) -> list[Estimate]:
-        """Returns up to two plans for this decode worker: with local prefill, and with `remote`."""
-        request, rates, decodes = self._request, worker.rates, worker.replica_decodes
-        scale, target, reply = self._scale, self._itl_target, self._traffic.output_tokens
-        per_choice = rates.seconds_per_decode + rates.seconds_per_context_token * request.tokens
-        # To each step. In lockstep, only what makes this worker slower than its peers counts.
-        added = max(worker.own_step + request.choices * per_choice - worker.step, 0)
-        speedup = worker.load.draft_speedup
-        itl = (worker.step + added) / speedup + worker.replica_queue / reply
-        itl_cost = convex(itl / target)
-        slowed = decodes * (itl_cost - convex((itl - added / speedup) / target))
-        is_over = worker.step + added > self._ceiling(worker)
-        generation = scale * (request.choices * itl_cost + slowed + _MISS * is_over)
-        affinity = (request.home not in (None, worker.view.id)) * AFFINITY * scale
-
-        local = self._prefill(worker, request.tokens)
-        must_be_remote = request.pin.is_remote
-        # An option is a prefill, when it ends, its compute on this worker, and its eviction cost.
-        options = [] if must_be_remote else [(local, local.done, local.work, local.eviction)]
+    def _options(self, worker: Candidate, remote: Prefill | None) -> list[Prefill]:
+        """Where the prompt may be computed for this decode worker: on it, or on `remote`."""
+        request = self._request
+        if request.pin.is_remote:
+            return [remote] if remote else []
+        local = self._prefill(worker, is_remote=False)
         # A few quick tokens take a step or two here, so remote prefill would gain nothing.
         missing = request.tokens - local.prefix.blocks * BLOCK_TOKENS
         seconds = local.work + local.turn.wait + max(local.steps - worker.step, 0)
         is_slow = missing > worker.view.info.mixed_prefill_tokens or seconds > self._longest_pause
-        gains = missing > BLOCK_TOKENS and self._reusable > local.prefix.blocks
-        if remote and (must_be_remote or (is_slow and gains)):
-            tail = rates.prompt_seconds(self._reusable * BLOCK_TOKENS, request.tokens)
-            done = max(self._transfer_done(remote, worker), local.wait) + tail
-            options.append((remote, done, tail, local.eviction + remote.eviction))
+        gains = missing > BLOCK_TOKENS and self._timing.reusable > local.prefix.blocks
+        return [local, remote] if remote and is_slow and gains else [local]
 
-        plans = []
-        for prefill, done, work, eviction in options:
-            ttft = done + worker.step + added
-            is_late = self._is_late(prefill, ttft)
+    def _plans(self, worker: Candidate, remote: Prefill | None) -> Iterator[Estimate]:
+        request, rates, decodes = self._request, worker.rates, worker.replica_decodes
+        timing, scale, reply = self._timing, self._scale, self._traffic.output_tokens
+        per_choice = rates.seconds_per_decode + rates.seconds_per_context_token * request.tokens
+        # To each step. In lockstep, only what makes this worker slower than its peers counts.
+        added = max(worker.own_step + request.choices * per_choice - worker.step, 0)
+        speedup, target = worker.load.draft_speedup, timing.itl_target
+        itl = (worker.step + added) / speedup + worker.replica_queue / reply
+        itl_cost = convex(itl / target)
+        slowed = decodes * (itl_cost - convex((itl - added / speedup) / target))
+        generation = scale * (request.choices * itl_cost + slowed)
+        affinity = (request.home not in (None, worker.view.id)) * AFFINITY * scale
+
+        for prefill in self._options(worker, remote):
+            done, work, eviction, handover = prefill.done, prefill.work, self._eviction(worker), 0.0
+            if prefill is remote:
+                work = rates.prompt_seconds(timing.reusable * BLOCK_TOKENS, request.tokens)
+                done, handover = (
+                    timing.transfer_done(prefill, worker) + work,
+                    timing.handover(prefill.worker),
+                )
+                eviction += self._eviction(prefill.worker)
+            wait = self._decode_wait(worker, added, is_late=False)
+            if is_late := timing.is_late(prefill, max(done, wait) + worker.step + added):
+                wait = self._decode_wait(worker, added, is_late=True)
+            ttft = max(done, wait) + worker.step + added
             stall_cost = scale * (convex((itl + work / reply) / target) - itl_cost)
             interference = decodes * stall_cost + _LOCAL_PRICE * max(stall_cost, work)
-            first_token = self._first_token(ttft, is_late)
-            terms = first_token, generation, interference, prefill.queueing, affinity, eviction
-            handover = 0 if prefill is local else self._handover(prefill.worker)
-            placement = Placement(worker.view, prefill.prefix, self._deadline, handover)
-            plan = Estimate(sum(terms), placement, ttft, itl, terms, max(prefill.wait, local.wait))
-            plan.work, plan.is_late, plan.slows_streams = (
-                prefill.work,
-                is_late,
-                is_over and decodes > 0,
+            # A wait for streams to end delays the requests that come after this one too.
+            first_token, queueing = self._first_token(ttft, is_late), self._queueing(prefill)
+            queueing += decodes * wait
+            terms = first_token, generation, interference, queueing, affinity, eviction
+            yield Estimate(
+                sum(terms),
+                Placement(worker.view, prefill.prefix, self._deadline, handover),
+                ttft,
+                itl,
+                terms,
+                wait=max(prefill.wait, wait),
+                work=prefill.work,
+                is_late=is_late,
+                excess=timing.excess(prefill, wait, is_late),
+                awaits_streams=wait > 0,
+                fits=worker.step + added <= timing.ceiling(worker),
+                reply_seconds=timing.reply_seconds(worker),
             )
-            plan.streams_are_on_time = worker.step <= self._ceiling(worker)
-            if is_late:
-                full = max(self._wait_for_room(each, True) for each in (worker, prefill.worker))
-                plan.late_ahead = max(prefill.turn.late_seconds, full - scale)
-            plans.append(plan)
-        return plans
 
-    def _transfer_done(self, remote: _Prefill, decode: Candidate) -> float:
-        """Blocks are transferred as they are computed, so only the last chunk adds to prefill."""
-        moved, rates = decode.moved_blocks(self._reusable, decode.blocks), decode.rates
-        info = remote.worker.view.info
-        last = min(moved, info.step_tokens // BLOCK_TOKENS + info.state_blocks)
-        return rates.seconds_per_read + max(
-            remote.done + last * rates.seconds_per_peer_block, moved * rates.seconds_per_peer_block
+    def _decode_wait(self, worker: Candidate, added: float, *, is_late: bool) -> float:
+        timing = self._timing
+        return max(
+            timing.wait_for_room(worker, is_late), timing.wait_for_streams(worker, added, is_late)
         )
 
-    def _wait_for_room(self, worker: Candidate, is_late: bool) -> float:
-        """A full worker admits a request only when a running one ends, and late requests last."""
-        info, load = worker.view.info, worker.load
-        has_room = self._blocks - worker.in_pool <= worker.free_blocks
-        passed = load.queue.late_waiting if load.queue and self._deadline and not is_late else 0
-        present, slots = load.running + load.waiting - passed, max(load.running, 1)
-        if has_room and present < info.max_running:
-            return 0.0
-        if has_room:  # a burst has not been scheduled yet, so estimate how many requests will fit
-            each = blocks_for(max(load.context_tokens, load.queued_tokens, 1)) / present
-            slots = max(slots, min(info.max_running, int(info.blocks_total / each)))
-        rounds = (max(present - slots, 0) + 1) / slots
-        reply = self._traffic.output_tokens * worker.step / load.draft_speedup
-        return rounds * (reply if load.decodes else worker.queue)
+    def _first_token(self, ttft: float, is_late: bool) -> float:
+        return self._scale * (convex(ttft / self._ttft_target) + _MISS * is_late)
+
+    def _queueing(self, prefill: Prefill) -> float:
+        delays = _QUEUEING * prefill.work * prefill.worker.load.queued_prompts
+        return delays + _MISS * self._scale * prefill.turn.displaced
 
     def _eviction(self, worker: Candidate) -> float:
         """The cost of recomputing evicted blocks. A worker with a tier offloads them instead."""
         if worker.view.info.tier_blocks:
             return 0.0
         free = max(worker.free_blocks - worker.load.blocks_cached, 0)
-        evicted = max(self._blocks - worker.in_pool - free, 0)
+        evicted = max(self._timing.blocks - worker.in_pool - free, 0)
         return self._traffic.reuse * worker.compute_seconds(0, evicted)
 
 

@@ -7,16 +7,29 @@ without talking. A role is only a label for placement, which makes a wrong guess
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from baton.blocks import BLOCK_TOKENS
+from baton.messages import Load
 from baton.specs import Role
 from router.placement.cost import CostModel
 from router.placement.view import FULL_POOL, WorkerView
 
-_MEMORY = 2  # TTFT targets, over which the needs are averaged and a backlog should be cleared
-_BACKLOG = 4
-_DECODE_FILL = 0.95  # the most that decode workers are filled while there are others to take
+# These three are in TTFT targets.
+_MEMORY = 2  # over which the needs are averaged
+_CATCH_UP = 4  # in which a backlog of prompts should be cleared
+_SETTLE = 0.5  # after a change, before the next
+_FULL = 0.85  # of the decode workers
+_IDLE_NEED = 0.04  # of the group, added to both needs, so that a light load moves no worker
 _HYSTERESIS = 0.2  # of a replica
+
+
+class Backlog(NamedTuple):
+    """The requests that the router holds back."""
+
+    count: int = 0
+    prompt_seconds: float = 0.0
+    awaits_streams: bool = False  # or else prompts
 
 
 @dataclass
@@ -27,74 +40,109 @@ class RoleBalancer:
     decode_need: float = 0.0
     _prompt_seconds: dict[str, float] = field(default_factory=dict)  # as last reported
     _observed_at: float | None = None
-    _settled_at: float = 0.0
+    _decoders: int = -1  # replicas, as last seen
+    _changed_at: float = -math.inf
 
     def changes(
-        self, workers: list[WorkerView], costs: CostModel, held: float, now: float
+        self, workers: list[WorkerView], costs: CostModel, held: Backlog, now: float
     ) -> list[tuple[WorkerView, Role]]:
-        """`held` is the compute time of the prompts that the router holds back."""
         self._observe(workers, costs, now)
         replicas = defaultdict(list)  # workers that step together keep the same role
         for worker in sorted(workers, key=lambda worker: worker.id):
             if not worker.load.is_draining:
                 replicas[worker.info.lockstep or worker.id].append(worker)
-        decodes = [own for own in replicas.values() if own[0].role == "decode"]
-        prefills = [own for own in replicas.values() if own[0].role == "prefill"]
         if not replicas:
             return []
-        size = sum(map(len, replicas.values())) / len(replicas)
-        loads = [worker.load for worker in workers]
-        backlog = held + sum(o.rates.work_seconds(o.queued_tokens, o.queued_pairs) for o in loads)
-        prefill = self.prefill_need + backlog / (_BACKLOG * costs.targets.ttft)
-        wanted = _decoders(len(replicas), len(decodes), prefill / size, self.decode_need / size)
-        if decodes and now < self._settled_at:
-            wanted = len(decodes)
-        elif wanted != len(decodes):
-            self._settled_at = now + costs.targets.ttft / 2
+        decodes = [own for own in replicas.values() if own[0].role == "decode"]
+        prefills = [own for own in replicas.values() if own[0].role == "prefill"]
+        wanted = len(decodes)
+        if wanted != self._decoders >= 0:  # whichever router has changed it
+            self._changed_at = now
+        self._decoders = wanted
+        if not decodes or now - self._changed_at >= _SETTLE * costs.targets.ttft:
+            size = sum(map(len, replicas.values())) / len(replicas)
+            wanted = self._wanted(workers, len(replicas), size, costs, held)
         # A new decode worker's streams slow its prompts, so it should have few.
         prefills.sort(key=lambda own: max(worker.load.queued_tokens for worker in own))
-        ranked = enumerate(decodes + prefills)
         roles: list[tuple[WorkerView, Role]] = [
             (worker, "decode" if rank < wanted else "prefill")
-            for rank, own in ranked
+            for rank, own in enumerate(decodes + prefills)
             for worker in own
         ]
         return [(worker, role) for worker, role in roles if worker.role != role]
 
+    def _wanted(
+        self, workers: list[WorkerView], count: int, size: float, costs: CostModel, held: Backlog
+    ) -> int:
+        """How many of `count` replicas, each of `size` workers, should decode.
+
+        Near saturation, the best split lies between two numbers. It then alternates between them,
+        as requests pile up on one side and then on the other.
+        """
+        loads, current = [worker.load for worker in workers], self._decoders
+        queued = sum(map(_spreadable_seconds, loads))
+        queued += 0 if held.awaits_streams else held.prompt_seconds
+        prefill = self.prefill_need + queued / (_CATCH_UP * costs.targets.ttft)
+        wanted = _in_proportion(count, current, prefill / size, self.decode_need / size)
+
+        # The remaining decode workers must have room for all streams, and for pending requests.
+        filled = sum(_fill(worker, costs) for worker in workers) / size
+        decodes = (worker for worker in workers if worker.role == "decode")
+        pools = sum(w.load.non_preemptible_blocks / w.info.blocks_total for w in decodes) / size
+        wanted = max(wanted, min(math.ceil(max(filled, pools) / _FULL), current), 1)
+
+        queues = [load.queue for load in loads if load.queue]
+        unstarted = sum(len(queue.ready) + len(queue.late_ready) for queue in queues)
+        unstarted += held.count if held.awaits_streams else 0
+        is_pressed = filled > current or unstarted > current
+        can_spare = self.prefill_need / size < count - current - 1
+        if is_pressed or (filled > _FULL * current and can_spare):
+            wanted = max(wanted, current + 1)
+        return min(wanted, count)
+
     def _observe(self, workers: list[WorkerView], costs: CostModel, now: float) -> None:
         totals = {worker.id: worker.load.prompt_seconds for worker in workers}
-        spent = sum(total - self._prompt_seconds.get(name, total) for name, total in totals.items())
-        seconds = 0 if self._observed_at is None else now - self._observed_at
+        before, seconds = self._prompt_seconds, now - (self._observed_at or now)
         self._prompt_seconds, self._observed_at = totals, now
         if seconds > 0:
+            busy = [(total - before.get(name, total)) / seconds for name, total in totals.items()]
+            needs = (_decode_need(worker, costs) for worker in workers)
+            decode = sum(need * max(1 - share, 0) for need, share in zip(needs, busy, strict=True))
             gain = -math.expm1(-seconds / (_MEMORY * costs.targets.ttft))
-            self.prefill_need += gain * (spent / seconds - self.prefill_need)
-            decode = sum(_decode_need(worker, costs) for worker in workers)
+            self.prefill_need += gain * (sum(busy) - self.prefill_need)
             self.decode_need += gain * (decode - self.decode_need)
 
 
-def _decoders(count: int, current: int, prefill: float, decode: float) -> int:
-    """Both roles get what they need, and half of what is left. Streams come first.
+def _in_proportion(count: int, current: int, prefill: float, decode: float) -> int:
+    """The number of decode replicas that gives both roles the same share of spare time."""
+    idle = _IDLE_NEED * count
+    shared = count * (decode + idle) / (decode + prefill + 2 * idle)
+    return min(max(current, round(shared - _HYSTERESIS)), round(shared + _HYSTERESIS))
 
-    Prompts can wait, or run on decode workers. But a stream has no other place, and once prefill
-    has been cut, fewer streams start.
-    """
-    shared, least = (count + decode - prefill) / 2, decode / _DECODE_FILL
-    fewest = max(round(shared - _HYSTERESIS), math.ceil(least))
-    most = max(round(shared + _HYSTERESIS), math.ceil(least + _HYSTERESIS))
-    return min(max(min(current, most), fewest, 1), count)
+
+def _spreadable_seconds(load: Load) -> float:
+    """Of a worker's queue. More workers cannot help with the one prompt that it is computing."""
+    others = max(load.queued_prompts - 1, 0) / max(load.queued_prompts, 1)
+    return others * load.rates.work_seconds(load.queued_tokens, load.queued_pairs)
+
+
+def _fill(worker: WorkerView, costs: CostModel) -> float:
+    """The largest share that streams take of its batch slots, its pool, and a step's slack."""
+    info, load, rates = worker.info, worker.load, worker.load.rates
+    streams, tokens = load.streams
+    blocks = min(tokens / BLOCK_TOKENS, load.non_preemptible_blocks)  # they may share some
+    slack = costs.inter_token_target(rates) * load.draft_speedup - rates.seconds_per_step
+    own = rates.step_seconds(streams, tokens) - rates.seconds_per_step
+    memory = blocks / (FULL_POOL * info.blocks_total)
+    return max(streams / info.max_running, memory, own / slack if slack > 0 else 0)
 
 
 def _decode_need(worker: WorkerView, costs: CostModel) -> float:
-    """The share of its time that goes to streams, over the share that could if it were full."""
-    info, load, rates = worker.info, worker.load, worker.load.rates
-    streams, tokens = costs.traffic.streams(load)
-    fixed = rates.seconds_per_step
-    if not (own := rates.step_seconds(streams, tokens) - fixed):
-        return 0
-    blocks = min(tokens / BLOCK_TOKENS, load.non_preemptible_blocks)
-    fill = max(streams / info.max_running, blocks / (FULL_POOL * info.blocks_total))
-    most = own / fill
-    if (slack := costs.inter_token_target(rates) * load.draft_speedup - fixed) > 0:
-        most = min(most, slack)
-    return own / (fixed + own) * (fixed + most) / most
+    """The share of a step that goes to streams, over the share that would if it were full.
+
+    Unlike the fill, this follows the tokens generated, however many workers they are spread over.
+    """
+    rates = worker.load.rates
+    step = rates.step_seconds(*worker.load.streams)
+    fill, own = _fill(worker, costs), step - rates.seconds_per_step
+    return (fill * rates.seconds_per_step + own) / step if step else 0

@@ -131,7 +131,10 @@ def test_a_flood_is_refused_before_tokenizing_unless_only_its_own_timeout_made_i
 def test_a_request_may_fail_over_to_a_worker_that_was_too_busy_for_it_at_first():
     scene = Scene(2)
     first, second = scene.world.workers
-    first.scheduler._is_busy = lambda submit: True
+    accept = first.scheduler.submit
+    first.scheduler.submit = lambda submit, _: (
+        accept(submit) if submit.outputs else first.scheduler._refuse(submit.request, "busy")
+    )
     scene.ask("a", 100)
     scene.clock.run(2)
     assert scene.router.dispatcher.requests["a"].attempt_count == 2

@@ -27,14 +27,16 @@ def attention_seconds(span):
 class Replica:
     """Runs real engine cores as a worker's loop does, on a clock that only steps advance."""
 
-    def __init__(self, rates=TRUE, workers=1, overlaps=False, policy=None, target=TARGET):
+    def __init__(
+        self, rates=TRUE, workers=1, overlaps=False, policy=None, target=TARGET, blocks=20_000
+    ):
         self.overlaps, self.now, self.slowdown, self.running = overlaps, 0.0, 1, None
         policy, bound = (
             policy or DecodePolicy(2048, 256, 256),
             PauseBound(target, False, workers > 1),
         )
         core_type = type("Core", (EngineCore,), {"now": lambda _: self.now})
-        self.cores = [core_type(20_000, policy, {}, overlaps, bound=bound) for _ in range(workers)]
+        self.cores = [core_type(blocks, policy, {}, overlaps, bound=bound) for _ in range(workers)]
         for core in self.cores:
             core.calibration.rates, core.calibration.shortest_step = rates, STEP
         self.attention_seconds = attention_seconds

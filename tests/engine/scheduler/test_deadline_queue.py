@@ -4,7 +4,7 @@ import pytest
 
 from baton.deadlines import Deadline
 from prefill.policy import PrefillPolicy
-from tests.support.timed_cores import TARGET, TRUE, Replica
+from tests.support.timed_cores import TRUE, Replica
 
 
 def within(seconds, overdue=1000):
@@ -57,15 +57,3 @@ def test_a_long_chunk_does_not_make_a_prompt_in_the_same_step_late():
     assert worker.chunks["short"] == [1600]
     assert 0 < worker.chunks["long"][0] < 60_000
     assert worker.now < 0.5
-
-
-@pytest.mark.parametrize(
-    ("target", "overdue", "is_kept"),
-    [(TARGET, 1000, True), (TARGET, 0, False), (None, 1000, False)],
-)
-def test_prompts_leave_streams_a_set_target_until_they_are_overdue(target, overdue, is_kept):
-    worker = Replica(target=target)
-    worker.stream(4)
-    worker.submit("prompt", 30_000, **within(1000, overdue))
-    seconds = worker.run_until("prompt")
-    assert (seconds / len(worker.chunks["prompt"]) <= TARGET) == is_kept

@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from baton.deadlines import PromptQueue
 from baton.messages import Accepted, Frame, Submit
-from baton.rates import pairs
 from baton.specs import Failover, Targets
 from router.chat.replies.output_processor import OutputProcessor
 from router.dispatch.dispatcher import Dispatcher
@@ -18,9 +17,13 @@ from tests.support.submits import make_submit, prompt
 from tests.support.views import view
 
 # 2 ms for each of 2,000 tokens is twice the TTFT target.
-BACKLOG = {"queued_tokens": 2000, "queued_pairs": pairs(0, 2000), "queued_prompts": 2}
-LATE = BACKLOG | {"queue": PromptQueue(late_seconds=5)}
-FULL = {"decodes": 19, "running": 19}  # one more stream takes its steps past 50 ms
+LATE = {
+    "queued_tokens": 2000,
+    "queued_prompts": 2,
+    "queue": PromptQueue(late_seconds=4, longest_late=2),
+}
+# Its steps take 48 of the target's 50 ms, and it has ten more requests that are ready to start.
+FULL = {"decodes": 19, "running": 19, "queue": PromptQueue(ready=[2e-3] * 10)}
 
 
 class Router:
@@ -62,21 +65,21 @@ def test_a_late_request_waits_in_the_router_while_the_worker_has_enough_late_one
     router = Router(inter_token=0.05)
     router.report(**FULL)
     first, second = router.ask(), router.ask()
+    assert router.tick() == []
     router.report(**LATE)
-    assert router.tick(10) == []
+    assert router.tick(3) == []
     assert not is_held(router.ask()), "one that is on time passes them"
     router.report()
     assert router.tick() == [first.id, second.id]
 
 
-def test_a_request_that_would_slow_streams_past_a_set_target_waits_for_one_to_end():
-    router = Router(inter_token=0.05)
-    router.report(**FULL)
-    first, second = router.ask(), router.ask()
+def test_a_long_prompt_with_time_to_spare_waits_for_a_worker_that_has_no_other():
+    router = Router()
+    router.report(queued_tokens=1500, queued_prompts=1)
+    long = router.ask(3000)
     assert router.tick() == []
-    router.report(decodes=17, running=17)
-    assert router.tick() == [first.id]
-    assert is_held(second)
+    router.report()
+    assert router.tick() == [long.id]
 
 
 def test_no_request_waits_for_a_default_target_or_one_that_no_step_can_meet():
@@ -86,16 +89,17 @@ def test_no_request_waits_for_a_default_target_or_one_that_no_step_can_meet():
         assert not is_held(router.ask())
 
 
-def test_small_requests_cannot_starve_a_large_one():
-    router = Router(inter_token=0.05)
-    router.report(decodes=17, running=17)
-    large = router.ask(4000)
-    assert router.tick(80) == []
+def test_requests_that_are_on_time_cannot_starve_one_that_is_overdue():
+    router, busy = Router(inter_token=0.05), LATE | {"queue": PromptQueue(late_seconds=1)}
+    router.report(**FULL)
+    overdue = router.ask()
+    router.report(**busy | {"queued_tokens": 500})
+    assert router.tick(20) == []
     for _ in range(3):
-        assert is_held(large)
+        assert router.tick() == []
         assert not is_held(router.ask(10))
-        router.report(decodes=17, running=17)
-    assert router.tick() == [large.id]
+        router.report(**busy | {"queued_tokens": 500})
+    assert router.tick() == [overdue.id]
 
 
 def test_no_request_is_held_past_the_deadline_and_new_ones_are_refused_before():
@@ -103,8 +107,10 @@ def test_no_request_is_held_past_the_deadline_and_new_ones_are_refused_before():
     router.report(**FULL)
     first = router.ask()
     router.tick(17)
+    assert is_held(first)
     assert router.ask().log.error.problem is Problem.BUSY
-    assert router.tick(3) == [first.id]
+    router.tick(4)
+    assert first.log.error.problem is Problem.BUSY
 
 
 def test_a_flood_does_not_hold_back_another_account():

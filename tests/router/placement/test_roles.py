@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from baton.specs import Targets
 from router.placement.cost import CostModel
-from router.placement.roles import RoleBalancer
+from router.placement.roles import Backlog, RoleBalancer
 from tests.support.views import RATES, view
 
 TICK = 0.25
@@ -33,8 +33,10 @@ class Group:
                 )
                 own = round(rate * RATES.seconds_per_step / (1 - rate * RATES.seconds_per_decode))
                 worker.load = replace(worker.load, decodes=own, running=own)
-            self.workers[0].load.prompt_seconds += prompt_seconds * TICK
-            decided = [b.changes(self.workers, self.costs, 0, self.now) for b in self.balancers]
+            for worker in (computing := self.having("prefill") or self.workers):
+                worker.load.prompt_seconds += prompt_seconds * TICK / len(computing)
+            held = Backlog(10, 0, True) if tokens > 400 * len(self.having("decode")) else Backlog()
+            decided = [b.changes(self.workers, self.costs, held, self.now) for b in self.balancers]
             assert all(each == decided[0] for each in decided)
             for worker, role in decided[0]:
                 worker.load.role, self.changes = role, self.changes + 1
@@ -51,7 +53,9 @@ def test_roles_follow_the_mix_within_seconds_and_then_stay():
 
 
 def test_streams_keep_the_workers_that_they_need_however_many_prompts_wait():
-    assert Group().run(60, tokens=1000, prompt_seconds=8) == 5
+    group = Group()
+    assert group.run(60, tokens=1150, prompt_seconds=7) == 5
+    assert group.run(5, tokens=1500, prompt_seconds=5) == 4
 
 
 @pytest.mark.parametrize(("tokens", "prefill"), [(0, 1), (200, 1), (500, 0)])

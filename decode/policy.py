@@ -9,7 +9,7 @@ DECODE_STEP_TOKENS = 1024  # on GPUs, where other workers take the long prompts
 
 @dataclass
 class DecodePolicy:
-    """Every decode gets its token in every step. Prompts share what is left, oldest first.
+    """Every decode gets its token in every step. Prompts share what is left, in the order given.
 
     Beside running decodes, prompts get at most `mixed_prefill_tokens`, and less if those are slow.
     """

@@ -46,7 +46,8 @@ async def _report_pressure(service: Service, consumer: Consumer) -> None:
             name = model.spec.name
             wanted |= {(m, model.pools.groups(acct)) for m, acct in consumer.backlog if m == name}
             roles = {group.name: group.role for group in service.groups if group.model.name == name}
-            found += pressures(model.routing, roles, dispatcher.workers.values(), wanted)
+            views = dispatcher.workers.values()
+            found += pressures(model.routing, roles, views, wanted, dispatcher.holding)
         try:
             await asyncio.to_thread(service.directory.report, dispatcher.name, found)
         except Exception as error:  # the head may be restarting

@@ -144,7 +144,8 @@ class Elastic:
         self._clock.after(_REPORT_SECONDS, self._scale)
         dispatcher, now = self._router.dispatcher, self._clock.now
         views, wanted = dispatcher.workers.values(), dispatcher.take_wanted()
-        decided = self._policy.decide(pressures(self._router.routing, _ROLES, views, wanted), now)
+        found = pressures(self._router.routing, _ROLES, views, wanted, dispatcher.holding)
+        decided = self._policy.decide(found, now)
         for role, changes in self._counts.items():
             if decided[role] != changes[-1][1]:
                 changes.append((now, decided[role]))

@@ -21,7 +21,8 @@ from engine.scheduler.step_limit import StepLimit
 S = TypeVar("S", bound=BaseSequence)
 
 _SCHEDULED = 64  # of the waiting prompts. The rest keep their order, so a long queue costs little
-_FIRST, _OWED, _ON_TIME, _LATE, _BACKGROUND = range(5)
+_FETCHED, _STREAMING, _OWED, _ON_TIME, _LATE, _BACKGROUND = range(6)
+_BANDS = 0, 1, 1, 1, 2, 3  # for each of those. Accounts take turns within a band
 
 
 @dataclass(slots=True)
@@ -86,12 +87,12 @@ class DeadlineQueue:
         return queue if self.entries else None
 
     def order(self, sequences: list[S], admitted: Iterable[S] = ()) -> list[S]:
-        """Within each class, accounts take turns as `FairQueue.order` has it."""
+        """Accounts take turns as `FairQueue.order` has it, but late prompts go behind all others."""
         if not self.entries or len(sequences) < 2:
             return self._fair_queue.order(sequences, admitted)
         ranks = {sequence: self._rank(sequence) for sequence in sequences}
         in_turns = self._fair_queue.order(sorted(sequences, key=ranks.__getitem__), admitted)
-        return sorted(in_turns, key=lambda sequence: ranks[sequence][0])
+        return sorted(in_turns, key=lambda sequence: _BANDS[ranks[sequence][0]])
 
     def cut(self, shares: Shares) -> Shares:
         """A prompt is done only when its step is, so later ones get half of its spare time."""
@@ -163,7 +164,9 @@ class DeadlineQueue:
 
     def _rank(self, sequence: BaseSequence) -> tuple[int, float, float]:
         if not (entry := self.entries.get(sequence.submit.request)):
-            return _BACKGROUND if sequence.is_background else _FIRST, 0, 0
+            return _BACKGROUND if sequence.is_background else _STREAMING, 0, 0
+        if sequence.state is State.WAITING and sequence.epoch and not sequence.has_started:
+            return _FETCHED, 0, 0  # its KV has just come, and another could evict it
         if not entry.is_late:
             return _ON_TIME, entry.place, entry.deadline.due
         return _OWED if self.is_owed(entry) else _LATE, 0, entry.deadline.overdue

@@ -74,7 +74,7 @@ class Scheduler:
         limits = self.deadlines, self.guard, self._budget, limit, self.account_limit
         self._batch = BatchBuilder(policy, self._fair_queue, *limits, speculator, overlaps)
         self._requests: dict[str, dict[int, BaseSequence]] = {}
-        # These three lists are sorted by priority: interactive first, then oldest first.
+        # These three lists are sorted interactive first, then oldest first. Deadlines come on top.
         self._waiting: list[BaseSequence] = []
         self._waiting_prefetches: list[BaseSequence] = []
         self._admitted: list[BaseSequence] = []  # loading, fetching or running

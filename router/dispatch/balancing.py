@@ -21,6 +21,6 @@ class Balancing:
         for group in dict.fromkeys(worker.info.group for worker in auto):
             if own := self._routing.workers_of(auto, {group}):
                 balancer = self._balancers.setdefault(group, RoleBalancer())
-                held = self._holding.backlog(group, now)
+                held = self._holding.backlog(self._routing, group, now)
                 for worker, role in balancer.changes(own, self._routing.costs, held, now):
                     yield worker.id, SetRole(role)

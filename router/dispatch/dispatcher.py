@@ -54,8 +54,8 @@ class Dispatcher:
         self._outbox: list[tuple[str, Command]] = []
         self._changed: dict[str, None] = {}  # an ordered set of request ids
         self._waiting: dict[RequestState, float] = {}  # requests without a worker, and since when
-        self._holding = {routing: Holding(routing) for routing in self.routings.values()}
-        self._balancing = [Balancing(*each) for each in self._holding.items()]
+        self.holding = Holding()
+        self._balancing = [Balancing(routing, self.holding) for routing in self.routings.values()]
         self._wanted: Wanted = set()
         self._saturated: set[tuple[ModelRouting, str]] = set()  # with an account, for one tick
         self._contending: set[str] = set()  # as the workers were last told
@@ -65,7 +65,8 @@ class Dispatcher:
     @property
     def needs_worker(self) -> bool:
         """Whether a new worker would be put to use at once."""
-        return bool(self._waiting) or any(w.load.is_draining for w in self.workers.values())
+        is_wanted = bool(self._waiting) or any(self.holding.queues.values())
+        return is_wanted or any(w.load.is_draining for w in self.workers.values())
 
     def take(self) -> tuple[list[tuple[str, Command]], Iterable[str]]:
         """Returns the (worker, command) pairs to send, and the ids of requests that changed."""
@@ -86,13 +87,13 @@ class Dispatcher:
         """The caller must `close` the request, however it ends."""
         self.requests[state.id], state.arrived = state, now
         self._wanted.add((state.routing.model, state.groups))
-        self._holding[state.routing].opened(state)
+        self.holding.of(state).opened(state)
         self.keeping.arrive(state, now)
         self._place(state, now)
 
     def close(self, request: str) -> None:
         if state := self.requests.pop(request, None):
-            self._holding[state.routing].closed(state)
+            self.holding.of(state).closed(state)
             self._end(state)
 
     def fail(self, state: RequestState, error: RequestError) -> None:
@@ -260,14 +261,14 @@ class Dispatcher:
         elif not estimates:
             self._wait_for_worker(state, now)
         elif not (plans := self._quarantine.allowed(state, estimates)):
-            self._holding[state.routing].remove(state)
+            self.holding.of(state).remove(state)
             self._waiting[state] = now  # waiting for another request's trial has no deadline
         else:
             self._admit(state, plans, now)
 
     def _admit(self, state: RequestState, plans: list[Estimate], now: float) -> None:
-        """Starts the request, holds it back, or refuses it. Only a new one can be refused."""
-        holding, others = self._holding[state.routing], self.requests.values()
+        """Starts the request, holds it back, or refuses it if it is new and would wait too long."""
+        holding, others = self.holding.of(state), self.requests.values()
         is_new = state not in holding
         held = holding.wait(now) if is_new else 0
         if is_new and not (plans := within_deadline(state, plans, others, held)):
@@ -277,14 +278,14 @@ class Dispatcher:
             self._end(state, busy())
         elif holding.admit(state, plans, now):
             self.start_attempt(state, plans, now)
-        elif is_new and holding.is_full(len({plan.placement.decode for plan in plans})):
+        elif is_new and holding.is_full(state, len({plan.placement.decode for plan in plans})):
             self._end(state, busy())
         else:
             self._waiting.pop(state, None)
 
     def _wait_for_worker(self, state: RequestState, now: float) -> None:
-        is_first_wait = state not in self._waiting and state not in self._holding[state.routing]
-        self._holding[state.routing].remove(state)
+        is_first_wait = state not in self._waiting and state not in self.holding.of(state)
+        self.holding.of(state).remove(state)
         waited = now - self._waiting.setdefault(state, now)
         if is_first_wait and not state.accepted and not self._may_wait(state):
             self._end(state, busy())
@@ -301,7 +302,7 @@ class Dispatcher:
     def _place_waiting(self, now: float) -> None:
         for state in list(self._waiting):
             self._place(state, now)
-        for holding in self._holding.values():
+        for holding in self.holding.queues.values():
             holding.release(lambda state: self._place(state, now), now)
             for state in holding.expired(now):
                 self.counts["late_refusals"] += 1
@@ -309,7 +310,7 @@ class Dispatcher:
 
     def _stop_waiting(self, state: RequestState) -> None:
         self._waiting.pop(state, None)
-        self._holding[state.routing].remove(state)
+        self.holding.of(state).remove(state)
 
     def _end(self, state: RequestState, error: RequestError | None = None) -> None:
         if not state.log.ended:

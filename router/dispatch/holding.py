@@ -5,6 +5,7 @@ get only enough to keep them busy, and the rest wait here, where they take nothi
 whichever worker is free first. Those that will miss their target anyway go last.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,7 +30,27 @@ class _Held:
 
 
 class Holding:
-    """The held requests of one model."""
+    """Accounts with workers of their own have a queue of their own."""
+
+    def __init__(self) -> None:
+        self.queues: dict[tuple[ModelRouting, frozenset[str]], HeldQueue] = {}
+
+    def of(self, state: RequestState) -> "HeldQueue":
+        if (key := (state.routing, state.groups)) not in self.queues:
+            self.queues[key] = HeldQueue(state.routing)
+        return self.queues[key]
+
+    def backlog(self, routing: ModelRouting, group: str, now: float = -math.inf) -> Backlog:
+        """Of the requests that the group's workers may serve, and that are not overdue by `now`."""
+        names = {group, in_role(group, "prefill")}
+        queues = (
+            q for (own, groups), q in self.queues.items() if own is routing and names & groups
+        )
+        return Backlog(*map(sum, zip(*(queue.backlog(now) for queue in queues), strict=True)))
+
+
+class HeldQueue:
+    """The held requests that the same workers may serve."""
 
     def __init__(self, routing: ModelRouting) -> None:
         self._routing = routing
@@ -40,6 +61,9 @@ class Holding:
 
     def __contains__(self, state: RequestState) -> bool:
         return state in self._held
+
+    def __len__(self) -> int:
+        return len(self._held)
 
     def opened(self, state: RequestState) -> None:
         self._open[state.account] += not state.is_background
@@ -52,16 +76,19 @@ class Holding:
     def remove(self, state: RequestState) -> None:
         self._held.pop(state, None)
 
-    def is_full(self, decode_workers: int) -> bool:
-        """Held requests count towards the workers' `max_queued`."""
-        return self._open.total() > decode_workers * self._routing.max_waiting
+    def is_full(self, state: RequestState, decode_workers: int) -> bool:
+        """Held requests count towards the workers' `max_queued`, of which accounts have shares."""
+        limit, total = decode_workers * self._routing.max_waiting, self._open.total()
+        is_over_share = self._open[state.account] * len(self._open) > limit
+        return total > limit and (is_over_share or total > 2 * limit)
 
-    def backlog(self, group: str, now: float) -> Backlog:
-        """Of the requests that the group's workers may serve, and that are not yet overdue."""
-        names = {group, in_role(group, "prefill")}
-        own = (held for state, held in self._held.items() if names & state.groups)
-        work = [held.work for held in own if held.retry_at <= now < held.deadline.overdue]
-        return Backlog(len(work), sum(work), self._awaits_streams)
+    def backlog(self, now: float) -> Backlog:
+        """Leaves out the requests that only wait for another's prefix."""
+        held = self._held.values()
+        work = [own.work for own in held if not own.retry_at and now < own.deadline.overdue]
+        if self._awaits_streams:
+            return Backlog(streams=len(work))
+        return Backlog(prompts=len(work), prompt_seconds=sum(work))
 
     def wait(self, now: float) -> float:
         """How long a late request would be held, if it were to join the others now.
@@ -78,7 +105,9 @@ class Holding:
         if not (deadline := best.placement.deadline) or state.pin or not state.submit.may_queue:
             return True
         is_owed = bool(held and held.deadline.overdue <= now and self._passed >= _PASSES)
-        is_behind = best.is_late and not held and self._has_late(state, now)
+        is_behind = (
+            best.is_late and not held and any(h.deadline.limit <= now for h in self._held.values())
+        )
         if (
             best.excess <= (1 / OVERDUE_SHARE if is_owed else 1) and not is_behind
         ) or self._is_light(state):
@@ -88,14 +117,14 @@ class Holding:
         if (prefix := best.placement.prefix.seconds) > self._routing.costs.targets.ttft:
             held.retry_at = now + min(prefix / 2, self._routing.costs.targets.ttft)
         else:
-            self._awaits_streams = best.awaits_streams
+            held.retry_at, self._awaits_streams = 0, best.awaits_streams
         return False
 
     def expired(self, now: float) -> list[RequestState]:
-        """The requests that are late, and have been held for the longest that any may wait."""
-        longest = self._routing.costs.targets.deadline
-        held = self._held.items()
-        return [s for s, own in held if now > max(s.arrived + longest, own.deadline.limit)]
+        """The requests that are late, and have been held for as long as they may wait."""
+        deadline = self._routing.costs.targets.deadline
+        late = (state for state, held in self._held.items() if now > held.deadline.limit)
+        return [s for s in late if now - s.arrived > min(deadline, s.timeout or deadline)]
 
     def release(self, place: Callable[[RequestState], None], now: float) -> None:
         """Calls `place` for the next requests: those that can still be on time, and then others."""
@@ -117,11 +146,6 @@ class Holding:
                 failures += state in self._held and self._held[state].retry_at <= now
                 if failures == _TRIES:
                     break
-
-    def _has_late(self, state: RequestState, now: float) -> bool:
-        """Whether a held request that the same workers may serve is late already."""
-        held = self._held.items()
-        return any(own.deadline.limit <= now and s.groups == state.groups for s, own in held)
 
     def _is_light(self, state: RequestState) -> bool:
         """Workers let accounts take turns, so one with few requests need not wait for a flood."""

@@ -5,8 +5,10 @@ from typing import TypeAlias
 
 from baton.directory import Pressure
 from baton.specs import GroupRole
+from router.dispatch.holding import Holding
 from router.dispatch.request_state import ModelRouting
 from router.placement.cost import CostModel
+from router.placement.roles import Backlog
 from router.placement.view import WorkerView, in_role
 
 Wanted: TypeAlias = set[tuple[str, frozenset[str]]]  # each a model, and the groups of one account
@@ -21,6 +23,7 @@ def pressures(
     roles: Mapping[str, GroupRole],
     views: Collection[WorkerView],
     wanted: Wanted,
+    holding: Holding | None = None,
 ) -> list[Pressure]:
     """`roles` maps each of the model's groups to its role."""
     found, pools = [], [groups for model, groups in wanted if model == routing.model]
@@ -35,10 +38,29 @@ def pressures(
             need = sum(_prefill_need(w, costs) for w in own)
         else:  # an auto group's sum covers both kinds of work, however its workers divide them
             need = sum(max(_prefill_need(w, costs), _decode_need(w, costs)) for w in own)
+        if holding and own:
+            need += _held_need(holding.backlog(routing, group), role, roles.values(), own, costs)
         names = {group, in_role(group, "decode")}
         is_wanted = role != "prefill" and any(names & groups for groups in pools)
         found.append(Pressure(routing.model, group, ready, need, is_wanted))
     return found
+
+
+def _held_need(
+    held: Backlog,
+    role: GroupRole,
+    roles: Collection[GroupRole],
+    workers: list[WorkerView],
+    costs: CostModel,
+) -> float:
+    """Requests that the router holds back count as they would in the workers' queues."""
+    need = 0.0
+    if role != "decode" or set(roles) == {"decode"}:
+        need += min(held.prompt_seconds / (QUEUE_SHARE * costs.targets.ttft), held.prompts)
+    if role != "prefill":
+        most = max(worker.load.running for worker in workers)
+        need += min(held.streams / max(most, 1) / FILL, held.streams)
+    return need
 
 
 def _prefill_need(worker: WorkerView, costs: CostModel) -> float:

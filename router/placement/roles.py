@@ -27,9 +27,9 @@ _HYSTERESIS = 0.2  # of a replica
 class Backlog(NamedTuple):
     """The requests that the router holds back."""
 
-    count: int = 0
+    prompts: int = 0  # that wait for others to be computed
     prompt_seconds: float = 0.0
-    awaits_streams: bool = False  # or else prompts
+    streams: int = 0  # that wait for others to end
 
 
 @dataclass
@@ -80,8 +80,7 @@ class RoleBalancer:
         as requests pile up on one side and then on the other.
         """
         loads, current = [worker.load for worker in workers], self._decoders
-        queued = sum(map(_spreadable_seconds, loads))
-        queued += 0 if held.awaits_streams else held.prompt_seconds
+        queued = sum(map(_spreadable_seconds, loads)) + held.prompt_seconds
         prefill = self.prefill_need + queued / (_CATCH_UP * costs.targets.ttft)
         wanted = _in_proportion(count, current, prefill / size, self.decode_need / size)
 
@@ -92,8 +91,7 @@ class RoleBalancer:
         wanted = max(wanted, min(math.ceil(max(filled, pools) / _FULL), current), 1)
 
         queues = [load.queue for load in loads if load.queue]
-        unstarted = sum(len(queue.ready) + len(queue.late_ready) for queue in queues)
-        unstarted += held.count if held.awaits_streams else 0
+        unstarted = held.streams + sum(len(own.ready) + len(own.late_ready) for own in queues)
         is_pressed = filled > current or unstarted > current
         can_spare = self.prefill_need / size < count - current - 1
         if is_pressed or (filled > _FULL * current and can_spare):

@@ -3,6 +3,8 @@ from itertools import count
 import pytest
 
 from baton.deadlines import Deadline
+from baton.messages import Peer
+from decode.policy import DecodePolicy
 from prefill.policy import PrefillPolicy
 from tests.support.timed_cores import TRUE, Replica
 
@@ -57,3 +59,27 @@ def test_a_long_chunk_does_not_make_a_prompt_in_the_same_step_late():
     assert worker.chunks["short"] == [1600]
     assert 0 < worker.chunks["long"][0] < 60_000
     assert worker.now < 0.5
+
+
+def test_a_late_request_keeps_the_blocks_that_it_has_just_fetched():
+    worker = Replica(blocks=100)
+    scheduler, remote = worker.cores[0].scheduler, {"source": Peer("p", "", "")} | within(2)
+    worker.submit("late", 1285, 10, **remote)
+    scheduler.plan()
+    worker.now = 3
+    worker.submit("new", 1285, 10, **remote)
+    scheduler.plan()
+    scheduler.fetched("late", 80)
+    scheduler.end_fetch("late")
+    worker.run_until("late")
+    assert worker.chunks["late"] == [5]
+
+
+def test_a_preempted_stream_does_not_keep_another_account_from_its_share_of_the_batch():
+    worker = Replica(policy=DecodePolicy(2048, 8, 256), target=None)
+    for number in range(8):
+        worker.submit(f"a{number}", 40, 1000, owner=b"a", **within(2))
+    worker.run_until("a7")
+    for name in "b0", "b1", "b2":
+        worker.submit(name, 40, 1000, owner=b"b", **within(2))
+        assert worker.run_until(name) < 0.1

@@ -2,6 +2,7 @@
 
 from itertools import count
 
+import pytest
 from msgspec.structs import replace
 
 from baton.deadlines import PromptQueue
@@ -9,6 +10,7 @@ from baton.messages import Accepted, Frame, Submit
 from baton.specs import Failover, Targets
 from router.chat.replies.output_processor import OutputProcessor
 from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.pressure import pressures
 from router.dispatch.request_state import ModelRouting, RequestState
 from router.dispatch.token_log import TokenLog
 from router.errors import Problem
@@ -39,12 +41,17 @@ class Router:
             self.worker, Frame(accepted, None, replace(self.idle, **load)), self.now
         )
 
-    def ask(self, tokens=100, account="", **fields):
+    def ask(self, tokens=100, account="", groups="g", timeout=None, **fields):
         number = next(self.numbers)
         submit = make_submit(str(number), prompt(tokens, number), **fields)
         log = TokenLog(submit, [OutputProcessor(lambda _: b"")])
         state = RequestState(
-            submit=submit, log=log, routing=self.routing, account=account, groups=frozenset("g")
+            submit=submit,
+            log=log,
+            routing=self.routing,
+            account=account,
+            groups=frozenset(groups),
+            timeout=timeout,
         )
         self.dispatcher.start(state, self.now)
         return state
@@ -137,3 +144,32 @@ def test_background_requests_and_those_that_may_not_queue_are_never_held():
     router.report(**FULL)
     assert not is_held(router.ask(is_background=True))
     assert not is_held(router.ask(may_queue=False))
+
+
+def test_a_held_request_is_refused_once_its_own_timeout_has_passed():
+    router = Router(inter_token=0.05)
+    router.report(**FULL)
+    state = router.ask(timeout=10)
+    router.tick(9)
+    assert is_held(state)
+    router.tick(2)
+    assert state.log.error.problem is Problem.BUSY
+
+
+def test_the_requests_of_another_pool_of_workers_fill_no_queue():
+    router = Router(max_waiting=2, inter_token=0.05)
+    router.report(**FULL)
+    assert all(is_held(router.ask(groups=groups)) for groups in ("g", "g", "gh", "gh"))
+
+
+@pytest.mark.parametrize(("load", "targets"), [({}, {}), (FULL, {"inter_token": 0.05})])
+def test_the_autoscaler_counts_held_requests(load, targets):
+    def need(count):
+        router = Router(**targets)
+        router.report(**load)
+        assert sum(is_held(router.ask(300)) for _ in range(count)) > count / 2
+        assert router.dispatcher.needs_worker
+        views, holding = [router.worker], router.dispatcher.holding
+        return pressures(router.routing, {"g": "decode"}, views, set(), holding)[0].need
+
+    assert need(100) > 2 * need(20)

@@ -35,7 +35,7 @@ class Group:
                 worker.load = replace(worker.load, decodes=own, running=own)
             for worker in (computing := self.having("prefill") or self.workers):
                 worker.load.prompt_seconds += prompt_seconds * TICK / len(computing)
-            held = Backlog(10, 0, True) if tokens > 400 * len(self.having("decode")) else Backlog()
+            held = Backlog(streams=10) if tokens > 400 * len(self.having("decode")) else Backlog()
             decided = [b.changes(self.workers, self.costs, held, self.now) for b in self.balancers]
             assert all(each == decided[0] for each in decided)
             for worker, role in decided[0]:

@@ -19,7 +19,7 @@ from itertools import groupby
 from statistics import median
 from typing import Any, NamedTuple
 
-from baton.pauses import IDLE_MULTIPLE
+from baton.specs import Targets
 from bench.common.figures import Figures, cell, percentile, spread
 from bench.common.launched import launched
 from bench.common.load import GREEDY, Sample, Target, checked, connect, send_at
@@ -31,7 +31,7 @@ _AUTO, _SPLIT, _DECODE = "auto", "1 prefill + 1 decode", "2 decode"
 _LAYOUTS = {_AUTO: {"auto": 2}, _SPLIT: {"prefill": 1, "decode": 1}, _DECODE: {"decode": 2}}
 _LONG_PROMPT, _SHORT_OUTPUT, _SHORT_PROMPT, _LONG_OUTPUT = 512, 12, 16, 80
 _TARGET_STEPS = 2.5  # the ITL target, in steps of one stream
-_TARGET_PROMPTS = 2  # the TTFT target, in long prompts. Those get `IDLE_MULTIPLE`, as in routers
+_TARGET_PROMPTS = 2  # the TTFT target, in long prompts. Those get `ttft_multiple`, as in routers
 # In workers: what the prompts of the first phase need, and the streams of the second at the target.
 _PROMPT_LOAD, _OUTPUT_LOAD = 0.8, 1.3
 _PROBE_STREAMS = 12  # on each worker
@@ -61,7 +61,7 @@ class Speed:
     def phases(self) -> list[Phase]:
         spare = 1 - (self.step - self.stream) / self.targets["inter_token"]  # of a step
         request = _LONG_OUTPUT * self.stream + self.prompt * _SHORT_PROMPT / _LONG_PROMPT
-        prompts = _PROMPT_LOAD / self.prompt, IDLE_MULTIPLE * self.prompt
+        prompts = _PROMPT_LOAD / self.prompt, Targets().ttft_multiple * self.prompt
         outputs = _OUTPUT_LOAD * spare / request, self.targets["ttft"]
         return [
             Phase("long prompts", _LONG_PROMPT, _SHORT_OUTPUT, *prompts),
@@ -77,7 +77,7 @@ class Poll(NamedTuple):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--rounds", type=int, default=5, help=f"{_DECODE} runs in odd ones only")
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=8, help="the length of a phase")
     options = parser.parse_args()
     with _cluster(_LAYOUTS[_DECODE], {}) as target:
@@ -91,7 +91,7 @@ def main() -> None:
             print(f"Warming up {name}", file=sys.stderr)
             asyncio.run(_round(target, speed, options.seconds / 6, "warm-up"))
         for index in range(options.rounds):
-            for name in (_SPLIT, _AUTO, _DECODE) if index % 2 else (_AUTO, _SPLIT):
+            for name in (_SPLIT, _AUTO, _DECODE) if index % 2 else (_DECODE, _AUTO, _SPLIT):
                 figures, polls = asyncio.run(
                     _round(targets[name], speed, options.seconds, str(index))
                 )

@@ -82,8 +82,9 @@ class _Work:
         self._places = {id(job.tokens): place for place, job in enumerate(tree.jobs)}
         self._fixed = rates.seconds_per_step + profile.step_overhead
 
-        unloaded = [rates.prompt_seconds(0, job.prompt_tokens) for job in tree.jobs]
-        self._ttft = np.array([profile.ttft_allowed(targets, seconds) for seconds in unloaded])
+        self._ttft = np.array(
+            [profile.ttft_allowed(targets, job.prompt_tokens) for job in tree.jobs]
+        )
         decodes = np.array([job.output_tokens - 1 for job in tree.jobs])
         context = np.array([job.prompt_tokens for job in tree.jobs]) + decodes / 2
         tokens_a_step, token_seconds = _decoding(profile, context)

@@ -67,7 +67,8 @@ def choose_workload(
 
 def scaled_targets(profile: Profile, scale: float) -> Targets:
     own = profile.targets
-    return Targets(ttft=own.ttft * scale, inter_token=(own.inter_token or 0) * scale)
+    ttft, multiple, itl = own.ttft, own.ttft_multiple, own.inter_token or 0
+    return Targets(ttft=ttft * scale, ttft_multiple=multiple * scale, inter_token=itl * scale)
 
 
 def rate_of(report: Report, rate: float) -> str:

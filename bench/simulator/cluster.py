@@ -13,7 +13,7 @@ from bench.simulator.clock import Clock
 from bench.simulator.exchange import Site
 from bench.simulator.jobs import Job, Workload
 from bench.simulator.network import Network
-from bench.simulator.peers import Baseline, SharedSteps
+from bench.simulator.peers import Baseline, SharedSteps, Target
 from bench.simulator.profiles import Profile
 from bench.simulator.routers import BatonRouter, FormulaRouter
 from bench.simulator.runners import Counting, Progress
@@ -36,7 +36,7 @@ class Outcome:
     tokens_per_second: float  # of output
     ttft: dict[str, float]
     inter_token: dict[str, float]  # percentiles of each request's mean
-    missed_ttft: float  # a share, like `attainment`
+    missed_ttft: float  # a share, like `attainment`, with those refused for it
     missed_inter_token: float
     prefill: float  # the mean number of prefill workers that a request found
 
@@ -73,7 +73,7 @@ class Cluster:
             worker.handle(self.router.connect(worker), Resync())
         self.views = [link.view for link in self.router.links.values()]
         self._verdicts: dict[str, bool] = {}  # of the scored requests, as soon as it is known
-        self._refused: set[str] = set()
+        self._refused: dict[str, Target] = {}
         self._misses, self._prefills = 0, list[int]()
 
     def run(
@@ -101,13 +101,13 @@ class Cluster:
         if self.requests[name].first is None:
             self._judge(name, is_good=False)
 
-    def _end(self, name: str, is_served: bool) -> None:
+    def _end(self, name: str, refused_for: Target | None) -> None:
         progress = self.requests[name]
-        if progress.job.is_scored:
-            self._refused.update([] if is_served else [name])
-            self._judge(
-                name, is_good=is_served and meets_targets(progress, self._profile, self._targets)
-            )
+        if progress.job.is_scored and refused_for:
+            self._refused[name] = refused_for
+            self._judge(name, is_good=False)
+        elif progress.job.is_scored:
+            self._judge(name, is_good=meets_targets(progress, self._profile, self._targets))
         self._arrivals.ended(progress.job)
 
     def _judge(self, name: str, *, is_good: bool) -> None:
@@ -125,6 +125,7 @@ class Cluster:
             or p.first - p.arrived > _ttft_allowed(p.job, self._profile, self._targets)
             for p in judged
         )
+        for_itl = sum(target == "inter_token" for target in self._refused.values())
         prompts = sum(progress.job.prompt_tokens for progress in served)
         computed = sum(min(progress.computed, progress.job.prompt_tokens) for progress in served)
         ends = list(chain.from_iterable((p.arrived, p.last or p.arrived) for p in judged))
@@ -137,8 +138,8 @@ class Cluster:
             / (max(ends) - min(ends) or 1),
             ttft=_percentiles(times[:, 0]),
             inter_token=_percentiles(times[:, 1]),
-            missed_ttft=(late - len(self._refused)) / count,
-            missed_inter_token=slow / count,
+            missed_ttft=(late - for_itl) / count,
+            missed_inter_token=(slow + for_itl) / count,
             prefill=sum(self._prefills) / len(self._prefills),
         )
 
@@ -150,7 +151,7 @@ def meets_targets(progress: Progress, profile: Profile, targets: Targets) -> boo
 
 
 def _ttft_allowed(job: Job, profile: Profile, targets: Targets) -> float:
-    return profile.ttft_allowed(targets, profile.rates.prompt_seconds(0, job.prompt_tokens))
+    return profile.ttft_allowed(targets, job.prompt_tokens)
 
 
 def _latencies(progress: Progress) -> tuple[float, float]:

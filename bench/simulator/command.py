@@ -76,14 +76,16 @@ def simulate(
     if as_json:
         print(json.dumps({name: own | about for name, own in results.items()}, indent=2))
     else:
-        Console(markup=False).print(_table(results, about, bounds))
+        Console(markup=False).print(_table(results, about, bounds, tune))
     if plot:
         from bench.simulator.plot import plot as draw  # matplotlib takes a second to load
 
         draw(results, f"Simulated: {machine.label}.\n{PEERS_NOTE}", plot)
 
 
-def _table(results: dict[str, Report], about: dict[str, Any], bounds: Bounds) -> Table:
+def _table(
+    results: dict[str, Report], about: dict[str, Any], bounds: Bounds, is_tuned: bool
+) -> Table:
     columns = "Policy", "Pre-\nfill", "Req.\n/s", "Of the\nbounds"
     shares = "Met\nboth", "Refused", "Hit\nrate"
     latencies = "TTFT, s\np50, p90", "ITL, ms\np90"
@@ -91,11 +93,12 @@ def _table(results: dict[str, Report], about: dict[str, Any], bounds: Bounds) ->
     caption += f" The bounds are {bounds.steady_rate:.3g} requests a second sustained,"
     caption += f" {bounds.bound:.3g} for this run, and {bounds.bound_with_shedding:.3g}"
     caption += f" with shedding. {PEERS_NOTE}"
+    caption += "" if is_tuned else " --tune also finds their best settings."
     table = Table(*columns, *shares, *latencies, box=None, padding=(0, 1, 0, 0), caption=caption)
     for name, own in results.items():
         table.add_row(
             name,
-            f"{round(own['settings']['prefill'], 1):g}",
+            f"{round(own['mean_prefill'], 1):g}",
             rate_of(own, own["rate"]),
             shares_of_bounds(own),
             f"{own['attainment']:.1%}",

@@ -120,9 +120,9 @@ class Trial:
             "goodput": goodput,
             "is_search_capped": False,
             "devices": self.workers * self.profile.devices,
+            "mean_prefill": mean_prefill,
             "label": policy.label,
-            "settings": {"prefill": mean_prefill if setup.prefill is None else setup.prefill}
-            | dict(setup.settings),
+            "settings": {"prefill": round(mean_prefill)} | dict(setup.settings),
             "attainment_by_rate": [(shown.rate, shown.attainment)],
         }
         for name in BOUNDS:

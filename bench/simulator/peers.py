@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Literal
 
 from baton.blocks import BLOCK_TOKENS, blocks_for
 from baton.hashing import reusable_blocks
@@ -18,6 +19,8 @@ from prefill.policy import PrefillPolicy
 from router.placement.plans import Placement, PlacementRequest, PrefixSource
 from router.placement.prefix import PrefixMatcher
 from router.placement.view import WorkerView
+
+Target = Literal["ttft", "inter_token"]
 
 
 class SharedSteps(PrefillPolicy):
@@ -47,8 +50,8 @@ class Baseline(ABC):
     targets: Targets
     fetches = False
 
-    def place(self, request: PlacementRequest, workers: Sequence[WorkerView]) -> Placement | None:
-        """Returns None to refuse the request."""
+    def place(self, request: PlacementRequest, workers: Sequence[WorkerView]) -> Placement | Target:
+        """Returns the target that the request would miss, if it is refused."""
         workers = [w for w in workers if blocks_for(request.tokens) <= w.info.blocks_total]
         matcher = PrefixMatcher(request.hashes[FINGERPRINT], reusable_blocks(request.tokens))
         self.tiers = {
@@ -59,13 +62,13 @@ class Baseline(ABC):
         decodes = [worker for worker in workers if worker.info.role == "decode"]
         prefills = [worker for worker in workers if worker.info.role == "prefill"]
         if not decodes:
-            return None
+            return "ttft"
         decode = self.choose(decodes, computes=not prefills)
         is_remote = prefills and self.hits[decode] < reusable_blocks(request.tokens)
         is_local = not is_remote or self.prefills_locally(decode)
         prefill = decode if is_local else self.choose(prefills, computes=True)
         placement = Placement(decode, self.prefix(prefill))
-        return placement if self.admits(placement) else None
+        return self.refusal(placement) or placement
 
     @abstractmethod
     def choose(self, workers: list[WorkerView], computes: bool) -> WorkerView:
@@ -74,8 +77,8 @@ class Baseline(ABC):
     def prefills_locally(self, decode: WorkerView) -> bool:
         return False
 
-    def admits(self, placement: Placement) -> bool:
-        return True
+    def refusal(self, placement: Placement) -> Target | None:
+        return None
 
     def missing_tokens(self, worker: WorkerView) -> int:
         """The prompt tokens that the worker has not cached, in real tokens."""
@@ -163,6 +166,7 @@ class Mooncake(Baseline):
 
     threshold: float = 1  # how many times a worker's own prefix the best must be, to be fetched
     refuses: bool = True
+    slack: float = 1  # on the ITL target, since its estimate counts requests that have no token yet
 
     def choose(self, workers: list[WorkerView], computes: bool) -> WorkerView:
         return min(workers, key=self._ttft if computes else self._step)
@@ -171,12 +175,14 @@ class Mooncake(Baseline):
         self.fetches = max(self.hits.values()) > self.threshold * self.hits[worker]
         return super().prefix(worker)
 
-    def admits(self, placement: Placement) -> bool:
-        unloaded = self._rates.prompt_seconds(0, self.request.tokens)
-        return not self.refuses or (
-            self._ttft(placement.prefix.worker) <= self.profile.ttft_allowed(self.targets, unloaded)
-            and self._step(placement.decode) <= (self.targets.inter_token or 0)
-        )
+    def refusal(self, placement: Placement) -> Target | None:
+        if not self.refuses:
+            return None
+        allowed = self.profile.ttft_allowed(self.targets, self.request.tokens * self.profile.grain)
+        if self._ttft(placement.prefix.worker) > allowed:
+            return "ttft"
+        itl = self._step(placement.decode) / placement.decode.load.draft_speedup
+        return "inter_token" if itl > self.slack * (self.targets.inter_token or 0) else None
 
     def _step(self, worker: WorkerView) -> float:
         work, rates = worker.expected(), self._rates

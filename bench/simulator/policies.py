@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from baton.deadlines import Deadline
-from baton.pauses import IDLE_MULTIPLE
 from baton.specs import Targets
 from bench.simulator.cluster import Placer
 from bench.simulator.peers import Dynamo, Llmd, Mooncake, RoundRobin, Smg
@@ -50,9 +49,7 @@ class _Ablated(CostModel):
 
 
 def _baton(profile: Profile, targets: Targets, **switches: Any) -> CostModel:
-    """A long prompt's TTFT target is scaled like any other, and the router is told so."""
-    multiple = IDLE_MULTIPLE * targets.ttft / profile.targets.ttft
-    return (_Ablated if switches else CostModel)(targets, multiple, **switches)
+    return (_Ablated if switches else CostModel)(targets, **switches)
 
 
 def _refusing(profile: Profile, targets: Targets) -> CostModel:
@@ -89,7 +86,7 @@ POLICIES = {
         Mooncake,
         11 / 16,
         settings={"threshold": 2},
-        choices={"threshold": (1, 2), "refuses": (False, True)},
+        choices={"threshold": (1, 2), "refuses": (False, True), "slack": (1, 1.1, 1.25)},
     ),
     "smg": Policy(
         _OURS + "smg", Smg, 10 / 16, choices={"threshold": (0.1, 0.3, 0.6), "spread": (2, 8, 64)}

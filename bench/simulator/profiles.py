@@ -12,8 +12,6 @@ from bench.common.agents import Agents
 from bench.simulator.grain import grained
 from engine.scheduler.calibration import Work
 
-_IDLE_MULTIPLE = 5  # a long prompt may take this many times what it would on an idle worker
-
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
@@ -53,9 +51,9 @@ class Profile:
         """A step's true time, without overhead or contention. `work` is in simulated tokens."""
         return work.seconds(self.grained_rates)
 
-    def ttft_allowed(self, targets: Targets, unloaded: float) -> float:
-        """A long prompt is allowed more than the TTFT target, and that scales with `targets`."""
-        return targets.ttft * max(1, _IDLE_MULTIPLE * unloaded / self.targets.ttft)
+    def ttft_allowed(self, targets: Targets, prompt_tokens: int) -> float:
+        unloaded = self.rates.prompt_seconds(0, prompt_tokens)
+        return max(targets.ttft, targets.ttft_multiple * unloaded)
 
     def blocks(self, tokens: int) -> int:
         return tokens // self.grain // BLOCK_TOKENS

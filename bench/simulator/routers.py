@@ -10,7 +10,7 @@ from baton.messages import Accepted, Frame, Refused, Submit, Tokens
 from baton.specs import Failover
 from bench.simulator.clock import Clock
 from bench.simulator.jobs import ROOT, Job, simulated_output
-from bench.simulator.peers import Baseline
+from bench.simulator.peers import Baseline, Target
 from bench.simulator.profiles import Profile
 from bench.simulator.worker import FINGERPRINT, Worker
 from router.chat.replies.output_processor import OutputProcessor
@@ -22,7 +22,7 @@ from router.placement.plans import PlacementRequest
 from router.placement.traffic import TICK_SECONDS
 from router.placement.view import WorkerView
 
-OnEnd = Callable[[str, bool], None]  # takes a request, and whether it was served
+OnEnd = Callable[[str, Target | None], None]  # takes a request, and what it was refused for
 
 _GROUPS = frozenset({"prefill", "decode", "auto"})
 _MAX_WAITING = 1 << 20
@@ -70,11 +70,12 @@ class FormulaRouter(_Router):
 
     def begin(self, name: str, job: Job) -> None:
         request = PlacementRequest(len(job.tokens), {FINGERPRINT: job.hashes})
-        if placement := self._formula.place(request, [link.view for link in self.links.values()]):
-            for view, command in placement.commands(self._submit(name, job)):
-                self.links[view.id].worker.handle(self.links[view.id], command)
-        else:
-            self._on_end(name, False)
+        placement = self._formula.place(request, [link.view for link in self.links.values()])
+        if isinstance(placement, str):
+            self._on_end(name, placement)
+            return
+        for view, command in placement.commands(self._submit(name, job)):
+            self.links[view.id].worker.handle(self.links[view.id], command)
 
     def _receive(self, view: WorkerView, frame: Frame) -> None:
         view.update_load(frame.load, self._clock.now)
@@ -84,7 +85,7 @@ class FormulaRouter(_Router):
             if isinstance(notice, Accepted | Refused):
                 view.answered(notice.request)
             elif isinstance(notice, Tokens) and notice.finish:
-                self._on_end(notice.request, True)
+                self._on_end(notice.request, None)
 
 
 class BatonRouter(_Router):
@@ -134,4 +135,4 @@ class BatonRouter(_Router):
                 job = self._jobs.pop(name)
                 if not state.log.error:
                     self._routing.costs.traffic.finished(job.output_tokens)
-                self._on_end(name, not state.log.error)
+                self._on_end(name, "ttft" if state.log.error else None)

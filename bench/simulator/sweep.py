@@ -99,17 +99,13 @@ def _read_rows(path: Path) -> list[Row]:
     return rows
 
 
-class _Split(Struct):
-    prefill: float
-
-
 class _Shown(Struct):
     """The fields of a saved report that are read again."""
 
     goodput: float
     steady_rate: float
     is_search_capped: bool
-    settings: _Split
+    mean_prefill: float
 
 
 def _row(
@@ -156,4 +152,4 @@ def _table(rows: list[Row], policy: str) -> Table:
 
 
 def _goodput(report: Report) -> str:
-    return f"{rate_of(report, report['goodput'])} ({round(report['settings']['prefill'], 1):g})"
+    return f"{rate_of(report, report['goodput'])} ({round(report['mean_prefill'], 1):g})"

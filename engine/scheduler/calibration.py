@@ -14,6 +14,7 @@ from engine.scheduler.rate_filter import RateFilter
 
 _GAIN = 0.2  # the share of an error in the launch time that one measurement corrects
 _SPEEDUP_GAIN = 0.02  # smaller, as the tokens accepted in one step are a matter of chance
+_EXACT = 1e-4  # a prediction so close leaves nothing to learn
 _MIN_LOAD_BLOCKS = 16  # a smaller load says little about a tier's bandwidth
 # Bytes per second from a peer, host memory and disk, until a transfer has been measured.
 _INITIAL_BANDWIDTH = {"cpu": (2e9, 5e9, 1e9), "cuda": (20e9, 20e9, 2e9)}
@@ -161,7 +162,7 @@ class Calibration:
         """Calls that name the same rates share a filter."""
         rates = {name: getattr(self.rates, name) for name in amounts}
         parts = [rate * amounts[name] for name, rate in rates.items()]
-        if sum(parts) <= 0 or seconds <= 0:
+        if sum(parts) <= 0 or seconds <= 0 or math.isclose(sum(parts), seconds, rel_tol=_EXACT):
             return
         if (names := tuple(amounts)) not in self._filters:
             self._filters[names] = RateFilter(len(names))

@@ -87,7 +87,7 @@ class DeadlineQueue:
         return queue if self.entries else None
 
     def order(self, sequences: list[S], admitted: Iterable[S] = ()) -> list[S]:
-        """Accounts take turns as `FairQueue.order` has it, but late prompts go behind all others."""
+        """Accounts take turns as `FairQueue.order` has it, but late prompts go behind the rest."""
         if not self.entries or len(sequences) < 2:
             return self._fair_queue.order(sequences, admitted)
         ranks = {sequence: self._rank(sequence) for sequence in sequences}

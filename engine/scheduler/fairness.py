@@ -39,7 +39,7 @@ class FairQueue:
             del self._present[sequence.tenant], self._last_served[sequence.tenant]
 
     def order(self, sequences: list[S], admitted: Iterable[S] = ()) -> list[S]:
-        """`sequences` come in their order. Each of `admitted` moves its tenant back by one round."""
+        """`sequences` come in order. Each of `admitted` moves its tenant back by one round."""
         if len(self._present) == 1 or not sequences:
             return list(sequences)
         rounds = Counter(sequence.tenant for sequence in admitted)

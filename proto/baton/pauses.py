@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from baton.rates import Rates
 
-IDLE_MULTIPLE = 5  # a long prompt's TTFT target, and the default ITL target, over an idle worker's
+_IDLE_STEPS = 5  # in the default ITL target
 _MIN_DEFAULT_TARGET = 0.025
 _PAUSE_TARGETS = 3
 # A step is planned this many times shorter than the bound, since its time is only an estimate.
@@ -25,7 +25,7 @@ class PauseBound(Struct, frozen=True):
     lockstep: bool = False
 
     def target(self, rates: Rates) -> float:
-        return self.inter_token or max(IDLE_MULTIPLE * rates.seconds_per_step, _MIN_DEFAULT_TARGET)
+        return self.inter_token or max(_IDLE_STEPS * rates.seconds_per_step, _MIN_DEFAULT_TARGET)
 
     def seconds(self, rates: Rates) -> float:
         """The longest pause that a stream should see."""

@@ -77,16 +77,25 @@ class Targets(Struct, frozen=True, kw_only=True):
         float,
         Meta(ge=0.001, le=86_400),
         about(
-            "The time to first token (TTFT), in seconds, that [placement](routing.md) aims for. A "
-            "long prompt's target is five times its TTFT on an idle worker, if that is more",
+            "The time to first token (TTFT), in seconds, that [placement](routing.md) aims for",
             flag="`--ttft-target`",
         ),
     ] = 2.0
+    ttft_multiple: Annotated[
+        float,
+        Meta(ge=1, le=1000),
+        about(
+            "A long prompt's TTFT target is this many times its uncached prefill on an idle "
+            "worker, if that is more than `ttft`"
+        ),
+    ] = 5.0
     inter_token: Annotated[
         Annotated[float, Meta(ge=0.0001, le=60)] | None,
         about(
             "The target for a request's mean inter-token latency (ITL), in seconds. Other "
-            "requests' prompts may [pause](routing.md#pauses) a stream for three times as long",
+            "requests' prompts may [pause](routing.md#pauses) a stream for three times as long. If "
+            "you set it, new requests [wait](routing.md#keeping-the-itl-target) rather than make "
+            "streams miss it",
             flag="`--inter-token-target`",
             default="five idle steps, or 0.025 if that is more",
         ),
@@ -94,7 +103,7 @@ class Targets(Struct, frozen=True, kw_only=True):
     deadline: Annotated[
         float,
         Meta(ge=0.001, le=86_400),
-        about("A request is [refused](failover.md#admission) if its predicted TTFT is above this"),
+        about("A request is [refused](failover.md#admission) if it would wait longer for a token"),
     ] = 120
 
 

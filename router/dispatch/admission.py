@@ -35,8 +35,8 @@ def within_deadline(
         return estimates
     rates = estimates[0].placement.prefix.worker.load.rates
     idle_ttft = rates.seconds_per_step + rates.prompt_seconds(0, len(state.submit.tokens))
-    costs = state.routing.costs
-    deadline = max(costs.targets.deadline, costs.idle_multiple * idle_ttft)
+    targets = state.routing.costs.targets
+    deadline = max(targets.deadline, targets.ttft_multiple * idle_ttft)
     if state.timeout and state.timeout > idle_ttft:
         deadline = min(deadline, state.timeout)
     is_quick = _Shares().ttft(estimates[0], held) <= deadline

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from baton.blocks import BLOCK_TOKENS, blocks_for
 from baton.deadlines import Deadline
-from baton.pauses import IDLE_MULTIPLE, PauseBound
+from baton.pauses import PauseBound
 from baton.rates import Rates
 from baton.specs import Role, Targets
 from router.placement.candidates import Candidate, candidates_for
@@ -56,7 +56,6 @@ TERMS = "first_token", "generation", "interference", "queueing", "affinity", "ev
 @dataclass
 class CostModel:
     targets: Targets = field(default_factory=Targets)
-    idle_multiple: float = IDLE_MULTIPLE  # a long prompt's TTFT target, over its compute time
     fetches: bool = True  # whether a prefix may be pulled from any peer; off only in ablations
     keeps: bool = True  # whether workers are told to keep paused sessions' blocks; likewise
     traffic: Traffic = field(default_factory=Traffic)
@@ -66,8 +65,8 @@ class CostModel:
 
     def deadline(self, cold: float, uncached: float, waited: float) -> Deadline | None:
         """Takes the compute times of a whole prompt, and of the part that no worker has cached."""
-        ttft = self.targets.ttft
-        due, limit = (max(ttft, self.idle_multiple * seconds) for seconds in (uncached, cold))
+        ttft, multiple = self.targets.ttft, self.targets.ttft_multiple
+        due, limit = max(ttft, multiple * uncached), max(ttft, multiple * cold)
         return Deadline(due, limit, limit + _PATIENCE * ttft).shifted(-waited - _MARGIN * ttft)
 
     def estimates(
@@ -104,7 +103,7 @@ class _Planner:
         self._deadline = model.deadline(cold, uncached, request.waited) if has_deadline else None
         self._timing = Timing(request, self._deadline, fastest, targets, model.traffic, now)
         self._scale = targets.ttft  # converts `convex` of either latency to seconds
-        self._ttft_target = max(targets.ttft, model.idle_multiple * cold)
+        self._ttft_target = max(targets.ttft, targets.ttft_multiple * cold)
         self._longest_pause = PauseBound(targets.inter_token).seconds(fastest.rates)
 
     def estimates(self) -> list[Estimate]:

@@ -21,7 +21,7 @@ PLAIN = replace(
     grain=32,
     targets=Targets(ttft=100, inter_token=0.02),
 )
-TARGETS = Targets(ttft=1, inter_token=0.02)
+TARGETS = Targets(ttft=1, ttft_multiple=0.05, inter_token=0.02)
 BLOCK = 0.101  # with its share of a step
 
 
@@ -85,7 +85,7 @@ def test_the_bounds_are_0_if_an_idle_step_is_too_slow_and_infinite_for_a_few_req
 def test_a_simulated_cluster_comes_near_the_bound_and_does_not_pass_it():
     kind = Kind(system=4000, message=(4000, 30_000), output=(20, 100), turns=2, tools=1)
     workload = generate(Recipe([Phase(120, {kind: 1})], 0, 0), "seed", KIMI.grain)
-    trial = Trial(KIMI, workload, 2, Targets(ttft=4, inter_token=0.05), prefill=0)
+    trial = Trial(KIMI, workload, 2, Targets(ttft=4, ttft_multiple=10, inter_token=0.05), prefill=0)
     assert trial.run(POLICIES["baton"], trial.bounds.steady_rate * 0.6).attainment >= 0.9
     for name in ("baton", "mooncake"):
         assert trial.run(POLICIES[name], trial.bounds.bound_with_shedding).attainment < 0.9

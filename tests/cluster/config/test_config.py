@@ -31,7 +31,7 @@ MODEL = "models:\n  - source: a\n    "  # then line 3
         ("x-a: &a {tp: 2}\n" + GROUP + "tp: 0\n        <<: *a", 6, "tp` should be a whole number"),
         ("", 1, "mapping with the key `models`"),
         ("routers: 2", 1, "`models` is missing. Give it a list"),
-        (MODEL + "groups:\n      - tp: 2", 4, "role` is missing. Give it `auto`, `decode` or `prefill`",),
+        (MODEL + "groups:\n      - tp: 2", 4, "is missing. Give it `auto`, `decode` or `prefill`"),
         (GROUP + "replicas: {min: 1}", 5, "replicas.max` is missing"),
         (ONE + "listen:\n  port: 99999", 3, "`listen.port` .* from 1 to 65,535.$"),
         (GROUP + "step_timeout: 30s", 5, "step_timeout` should be a number .*, got `str`"),

@@ -63,7 +63,7 @@ _KIMI_BLOCK_BYTES = BLOCK_TOKENS * 61 * 576  # in FP8
 # The seconds for one FLOP in each of 64 heads of 61 layers, on 8 GPUs at an assumed 400 TFLOP/s.
 _KIMI_HEAD_FLOP = 61 * 64 / (8 * 400e12)
 
-# docs/routing.md gives the source of each figure.
+# docs/simulator.md gives the source of each figure.
 _KIMI = Profile(
     label="Kimi K2.5 on workers of 8 H200, modelled from published figures",
     rates=Rates(

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from baton.blocks import BLOCK_TOKENS, CHECKPOINT_TOKENS
-from baton.hashing import anchor_block, cache_scope, root_hash, scoped_image
+from baton.hashing import cache_scope, root_hash, scoped_image
 from baton.messages import Image, Restrictions, Sampling, Submit
 from baton.specs import ModelSpec, SamplingOptions
 from router.chat.hash_cache import HashCache
@@ -116,8 +116,6 @@ class Preprocessor:
         tokens = following.tokens[: len(following.tokens) // unit * unit]
         images = [image for image in following.images if image.start < len(tokens)]
         root, account = root_hash(fingerprint, scope), scope.partition("\0")[0]
-        index = anchor_block(len(finished.tokens))
-        before = self._hashes.get(root, finished.tokens, finished.images, account)
         return Submit(
             request=f"{finished.request}/warm-up",
             tokens=tokens,
@@ -130,7 +128,6 @@ class Preprocessor:
             sessions=finished.sessions,
             is_background=True,
             is_warm_up=True,
-            anchor=before[index] if index >= 0 else b"",
         )
 
     async def _in_turn(self, request: Request, job: Callable[[], _Result]) -> _Result:

@@ -18,8 +18,8 @@ class BlockPool:
     blocks go first. Callers pin, unpin and promote whole prefixes, so no block is evicted before
     its children. Only a pinned block's priority may be changed.
 
-    A kept block is spared when its turn comes, and the next block goes in its place. Once it is
-    released, it goes first. So keeping changes nothing for a block that LRU would not have evicted.
+    A kept block is spared when its turn comes, and the next block goes in its place. A spared block
+    goes first once it is released. Keeping changes nothing for one that LRU would not have evicted.
     How many may be spared follows what sparing earns: the allowance grows with each spared block
     that is used again, and shrinks with each block that went in its place and had to come back.
 
@@ -48,6 +48,8 @@ class BlockPool:
         self._priority: dict[int, int] = {}  # only for promoted and demoted blocks
         self._evictions = 0
         self.give_up: Callable[[], None] = lambda: None  # must release one of the kept prefixes
+        # Called once, before the next eviction for which a block has been spared.
+        self.on_pressure: Callable[[], None] | None = None
         self._kept = Counter[bytes]()
         self._spared: set[int] = set()
         self._released = OrderedDict[int, int]()  # spared, and no longer kept
@@ -162,6 +164,14 @@ class BlockPool:
             elif block in released:  # by an earlier release, and now it is ahead of its children
                 released.move_to_end(block)
 
+    def is_kept(self, block_hash: bytes) -> bool:
+        return block_hash in self._kept
+
+    def count_unpinned(self, hashes: Iterable[bytes]) -> int:
+        """How many of them are in the pool and not in use."""
+        blocks = filter(None, map(self._block_of.get, hashes))
+        return len(list(filterfalse(self._pins.__contains__, blocks)))
+
     def promote(self, blocks: Sequence[int]) -> None:
         self._priority.update(dict.fromkeys(blocks, _PROMOTED))
 
@@ -234,6 +244,9 @@ class BlockPool:
         """Evicts a block, spares one, or has a kept prefix given up."""
         normal, promoted, demoted = self._cached
         spared, displaced = self._spared, self._displaced
+        if spared and (on_pressure := self.on_pressure):
+            self.on_pressure = None
+            on_pressure()
         if not (queue := self._released or demoted):
             if len(spared) > self._allowance or not (normal or promoted):
                 self.give_up()

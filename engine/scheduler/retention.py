@@ -6,18 +6,19 @@ up the one with the lowest. Each pool decides for itself: a tier may keep what t
 """
 
 from bisect import bisect_right
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import filterfalse
 from math import inf
 
 from baton.blocks import BLOCK_TOKENS
 from baton.hashing import checkpoints_near
-from baton.messages import Keep, Outlook, Submit
+from baton.messages import Keep, NextTurn, Outlook, Submit
 from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.offload import OffloadManager
 
-_MAX_SESSIONS = 4096  # that one pool keeps, since choosing one to give up looks at them all
+_MAX_SESSIONS = 4096  # that one pool keeps, since ranking them looks at them all
 _MAX_OVERLAP = 8  # poolfuls of hashes that its sessions may list, as each lists a shared prefix
 _MAX_ANCHORS = 32_768
 _SWEEP_SECONDS = 1
@@ -25,7 +26,7 @@ _ACTIVE_SECONDS = 300  # after its last request, for which an account counts as 
 
 
 @dataclass(slots=True)
-class _Pause:
+class _Absence:
     owner: bytes
     began: float
     outlook: Outlook
@@ -43,17 +44,20 @@ class _Keeper:
 
     def __init__(self, pool: BlockPool, now: Callable[[], float]) -> None:
         self._pool, self._now = pool, now
-        self.sessions: dict[bytes, tuple[_Pause, list[bytes]]] = {}
+        self.sessions: dict[bytes, tuple[_Absence, list[bytes]]] = {}
         self._blocks = Counter[bytes]()  # for each account; no two accounts share a block
         self._listed = 0
+        self._ranks: dict[bytes, list[tuple[float, int, bytes]]] = {}
+        self._ranked_at = -inf
         pool.give_up = self._give_up
 
-    def keep(self, anchor: bytes, pause: _Pause, hashes: list[bytes]) -> None:
+    def keep(self, anchor: bytes, pause: _Absence, hashes: list[bytes]) -> None:
         pool, before, hashes = self._pool, self._pool.num_kept, hashes[: self._pool.size]
         pool.keep(hashes)
         self.sessions[anchor] = pause, hashes
         self._blocks[pause.owner] += pool.num_kept - before
         self._listed += len(hashes)
+        self._ranked_at = -inf
         while len(self.sessions) > _MAX_SESSIONS or self._listed > _MAX_OVERLAP * pool.size:
             self._give_up()
 
@@ -66,45 +70,70 @@ class _Keeper:
             if not self._blocks[pause.owner]:
                 del self._blocks[pause.owner]
 
-    def leave_room_for_others(self) -> None:
+    def claim(self, anchor: bytes) -> None:
+        if anchor in self.sessions:
+            self.sessions[anchor][0].is_over, self._ranked_at = True, -inf
+
+    def share(self, is_shared: bool) -> None:
+        self._pool.on_pressure = self._leave_room_for_others if is_shared else None
+
+    def _leave_room_for_others(self) -> None:
         """Cuts what each account keeps to half of the blocks that are not in use."""
-        while 2 * max(self._blocks.values(), default=0) > self._pool.size - self._pool.in_use:
-            self._give_up_one_of({max(self._blocks, key=self._blocks.__getitem__)})
+        pool, half = self._pool, (self._pool.size - self._pool.in_use) // 2
+        for owner in [owner for owner, listed in self._blocks.items() if listed > half]:
+            own = (hashes for pause, hashes in self.sessions.values() if pause.owner == owner)
+            held = pool.count_unpinned(set[bytes]().union(*own))
+            while held > half:
+                _, hashes = self.sessions[anchor := self._least_worth([owner])]
+                self.release(anchor)
+                held -= pool.count_unpinned(filterfalse(pool.is_kept, hashes))
 
     def _give_up(self) -> None:
         """An account that keeps less than the average loses nothing, whatever others' rates are."""
         total, accounts = self._blocks.total(), len(self._blocks)
-        self._give_up_one_of({k for k, own in self._blocks.items() if own * accounts >= total})
+        owners = [owner for owner, own in self._blocks.items() if own * accounts >= total]
+        self.release(self._least_worth(owners))
 
-    def _give_up_one_of(self, owners: set[bytes]) -> None:
-        """Among equals the newest goes, since it has longest to wait."""
-        now, sessions = self._now(), self.sessions
-        anchors = (each for each in reversed(sessions) if sessions[each][0].owner in owners)
-        self.release(min(anchors, key=lambda anchor: sessions[anchor][0].worth(now)))
+    def _least_worth(self, owners: list[bytes]) -> bytes:
+        """Among equals it is the newest, since that has longest to wait."""
+        if (now := self._now()) - self._ranked_at >= _SWEEP_SECONDS:
+            self._ranks, self._ranked_at = defaultdict(list), now
+            for order, (anchor, (pause, _)) in enumerate(self.sessions.items()):
+                self._ranks[pause.owner].append((pause.worth(now), -order, anchor))
+            for ranks in self._ranks.values():
+                ranks.sort(reverse=True)
+        for owner in owners:
+            ranks = self._ranks[owner]
+            while ranks and ranks[-1][2] not in self.sessions:
+                ranks.pop()
+        return min(ranks[-1] for owner in owners if (ranks := self._ranks[owner]))[2]
 
 
 class Retention:
     def __init__(
         self, blocks: OffloadManager, states: OffloadManager | None, now: Callable[[], float]
     ) -> None:
-        self._now = now
+        self._now, self._pool = now, blocks.pool
         self._blocks = [_Keeper(pool, now) for pool in (blocks.pool, *blocks.pools.values())]
         state_pools = (states.pool, *states.pools.values()) if states else ()
         self._states = [_Keeper(pool, now) for pool in state_pools]
         self._keepers = self._blocks + self._states
-        self._awaited = OrderedDict[bytes, None]()  # anchors, whether or not anything is kept
+        self._awaited = OrderedDict[bytes, NextTurn]()  # by anchor, even if nothing is kept
         self._claims: dict[bytes, str] = {}  # for an anchor, the request that is its next turn
         self._accounts = OrderedDict[bytes, float]()  # when each last sent a request
         self._next_sweep = -inf
 
     def keep(self, keep: Keep) -> None:
         self.release(keep.anchor)
-        self._awaited[keep.anchor] = None
+        self._awaited[keep.anchor] = keep.next_turn
         if len(self._awaited) > _MAX_ANCHORS:
             self._awaited.popitem(last=False)
         if not keep.outlook:
+            self._pool.pin(blocks := self._pool.match(keep.hashes))
+            self._pool.promote(blocks)
+            self._pool.unpin(blocks)
             return
-        pause, hashes = _Pause(keep.owner, self._now(), keep.outlook), keep.hashes
+        pause, hashes = _Absence(keep.owner, self._now(), keep.outlook), keep.hashes
         for keeper in self._blocks:
             keeper.keep(keep.anchor, pause, hashes)
         # The next turn goes on from the reply's end, or if that is rewritten, from the prompt's.
@@ -112,7 +141,6 @@ class Retention:
         if checkpoints := [hashes[end // BLOCK_TOKENS - 1] for end in sorted(ends) if end]:
             for keeper in self._states:
                 keeper.keep(keep.anchor, pause, checkpoints)
-        self._share()
 
     def release(self, anchor: bytes) -> None:
         self._awaited.pop(anchor, None)
@@ -122,19 +150,17 @@ class Retention:
 
     def claim(self, submit: Submit) -> list[bytes]:
         """Returns the anchors of the pauses that it ends. Their blocks stay while it waits."""
-        if submit.is_warm_up:
-            self._rewrite(submit.anchor, submit.hashes)
         if submit.is_background:
             return []
         self._accounts[submit.tenant[0]] = self._now()
         self._accounts.move_to_end(submit.tenant[0])
-        anchors = list(filter(self._awaited.__contains__, submit.hashes))
+        found = filter(self._awaited.__contains__, submit.hashes)
+        anchors = [anchor for anchor in found if self._awaited[anchor].matches(submit)]
         for anchor in anchors:
             del self._awaited[anchor]
             self._claims[anchor] = submit.request
             for keeper in self._keepers:
-                if anchor in keeper.sessions:
-                    keeper.sessions[anchor][0].is_over = True
+                keeper.claim(anchor)
         return anchors
 
     def advance(self, is_prefilling: Callable[[str], bool]) -> None:
@@ -151,21 +177,9 @@ class Retention:
                     keeper.release(anchor)
         self._share()
 
-    def _rewrite(self, anchor: bytes, hashes: list[bytes]) -> None:
-        """Keeps what the next turn will begin with, in place of the history as it was generated."""
-        for keeper in self._keepers:
-            if anchor in keeper.sessions and anchor not in self._claims:
-                pause, before = keeper.sessions[anchor]
-                keeper.release(anchor)
-                # The warm-up may itself start from one of the old checkpoints.
-                kept = [*before, hashes[-1]] if keeper in self._states else hashes
-                keeper.keep(anchor, pause, kept)
-        self._share()
-
     def _share(self) -> None:
         accounts, earliest = self._accounts, self._now() - _ACTIVE_SECONDS
         while accounts and next(iter(accounts.values())) < earliest:
             accounts.popitem(last=False)
-        if len(accounts) > 1:
-            for keeper in self._keepers:
-                keeper.leave_room_for_others()
+        for keeper in self._keepers:
+            keeper.share(len(accounts) > 1)

@@ -132,9 +132,8 @@ class Submit(Struct, tag=True, kw_only=True):
     may_queue: bool = True
     deadline: Deadline | None = None  # a resumed or background request has none
     is_background: bool = False  # it gets only the time and memory that interactive ones leave
-    expects_keep: bool = False  # the router knows this account's pauses, so no worker need guess
+    expects_keep: bool = False  # a `Keep` will decide whether its blocks are kept or promoted
     is_warm_up: bool = False  # a background prefill of the start of a chat's next turn
-    anchor: bytes = b""  # of a warm-up: that of the `Keep` whose history it rewrites
 
     @property
     def tenant(self) -> Tenant:
@@ -198,6 +197,18 @@ class SetRole(Struct, tag=True):
 Outlook: TypeAlias = list[tuple[float, float]]
 
 
+class NextTurn(Struct, array_like=True, frozen=True):
+    """Tells a reply's next turn from other prompts with its anchor, as in a shared document."""
+
+    sessions: frozenset[bytes] = frozenset()
+    history_tokens: int = 0  # of the prompt and the reply
+
+    def matches(self, submit: Submit) -> bool:
+        if self.sessions and submit.sessions:
+            return not self.sessions.isdisjoint(submit.sessions)
+        return len(submit.tokens) >= self.history_tokens
+
+
 class Keep(Struct, tag=True):
     """Says that a reply has just ended, and how long its history is worth keeping."""
 
@@ -205,7 +216,8 @@ class Keep(Struct, tag=True):
     owner: bytes  # as in `Submit`
     hashes: list[bytes]  # of the prompt and the reply
     prompt_tokens: int
-    outlook: Outlook  # if empty, the worker keeps nothing, but still reports the next turn
+    outlook: Outlook  # if empty, the worker only promotes `hashes` and reports the next turn
+    next_turn: NextTurn = NextTurn()
 
 
 class Release(Struct, tag=True):

@@ -12,10 +12,10 @@ from weakref import WeakSet
 
 from baton.blocks import BLOCK_TOKENS
 from baton.hashing import anchor_block, root_hash
-from baton.messages import Command, Keep, KVEvents, Release, Submit
+from baton.messages import Command, Keep, KVEvents, NextTurn, Release, Submit
 from router.dispatch.request_state import RequestState
 from router.dispatch.token_log import request_of
-from router.placement.returns import Pause, ReturnTimes
+from router.placement.returns import Absence, ReturnTimes
 from router.placement.view import WorkerView
 
 _MAX_REPLIES = 32_768  # of all accounts; the one with most forgets its oldest
@@ -28,11 +28,12 @@ _MIN_REPLIES, _MEMORY_SECONDS = 512, 7200
 class _Reply:
     request: str
     anchor: bytes
+    next_turn: NextTurn
     sessions: dict[bytes, float]  # as in `Submit`, with the wall time at which the reply ended
     calls_tool: bool
     workers: list[str]  # that hold its history
     times: ReturnTimes
-    pause: Pause
+    pause: Absence
 
 
 @dataclass
@@ -68,11 +69,10 @@ class Keeping:
             return
         for hashes in state.hashes.values():
             for anchor in filter(self._by_anchor.__contains__, hashes):
-                self._resume(self._by_anchor[anchor], state.id, now)
+                if (found := self._by_anchor[anchor]).next_turn.matches(state.submit):
+                    self._resume(found, state.id, now)
         for session in state.submit.sessions:
-            # A template may rewrite a turn that has ended, anchor and all. But while a tool runs,
-            # a prompt without the anchor is a side request, such as for a title.
-            if (reply := self._by_session.get(session)) and not reply.calls_tool:
+            if reply := self._ended_by_name(session):
                 self._resume(reply, state.id, now)
         if account := self._accounts.get((state.routing.model, state.account)):
             state.submit.expects_keep = any(times.is_known for times in account.times.values())
@@ -81,14 +81,15 @@ class Keeping:
         """Learns of the turns that other routers have placed."""
         for anchor, request in events.returned.items():
             request = request_of(request)
-            if state := self._requests.get(request):
+            state, reply = self._requests.get(request), self._by_anchor.get(anchor)
+            if state and not reply:
                 self._later_turns.add(state)
-            if reply := self._by_anchor.get(anchor):
+            elif reply and (not state or reply.next_turn.matches(state.submit)):
                 self._resume(reply, request, now)
         if events.snapshot or not events.sessions:
             return
         for session, time in events.sessions.items():
-            reply = self._by_session.get(session)
+            reply = self._ended_by_name(session)
             if reply and time > reply.sessions[session]:
                 self._resume(reply, "", now)
 
@@ -100,8 +101,7 @@ class Keeping:
         if not (worker and _is_turn(state)) or index < 0:
             return
         is_later_turn = state in self._later_turns
-        is_shared = attempt.cached_tokens > index * BLOCK_TOKENS and not is_later_turn
-        if is_shared and not state.submit.sessions:
+        if attempt.cached_tokens > index * BLOCK_TOKENS and not is_later_turn:
             return  # the anchor is in a prefix that unrelated prompts have too
         hashes = state.history(fingerprint := worker.info.fingerprint)
         if earlier := self._by_anchor.get(hashes[index]):  # the same prompt ran twice at once
@@ -112,13 +112,18 @@ class Keeping:
         sessions = {key: at + now - state.arrived for key, at in state.submit.sessions.items()}
         workers = [name for name in (attempt.decode, attempt.prefill) if name]
         pause = times.begin(now)
-        reply = _Reply(state.id, hashes[index], sessions, calls_tool, workers, times, pause)
+        next_turn = NextTurn(frozenset(sessions), len(hashes) * BLOCK_TOKENS)
+        anchor = hashes[index]
+        reply = _Reply(state.id, anchor, next_turn, sessions, calls_tool, workers, times, pause)
         self._remember(account, reply)
         outlook, owner = times.outlook(now), root_hash(fingerprint, state.account)
-        self._tell(reply, Keep(reply.anchor, owner, hashes if outlook else [], length, outlook))
+        # The workers have held back their promotion, not knowing which kind of reply would come.
+        is_owed = state.submit.expects_keep and (sessions or 2 * attempt.cached_tokens > length)
+        hashes = hashes if outlook or is_owed else []
+        self._tell(reply, Keep(anchor, owner, hashes, length, outlook, next_turn))
 
     def rewrite(self, warm_up: Submit, worker: str, now: float) -> None:
-        """Keeps a warm-up's blocks in place of its reply's, since the next turn will use them."""
+        """Keeps a completed warm-up's blocks in place of its reply's, for the next turn."""
         reply = self._by_request.get(warm_up.request.partition("/")[0])
         index = anchor_block(length := len(warm_up.tokens))
         if not reply or index < 0 or self._by_anchor.get(warm_up.hashes[index], reply) is not reply:
@@ -126,10 +131,14 @@ class Keeping:
         self._tell(reply, Release(reply.anchor))
         del self._by_anchor[reply.anchor]
         reply.anchor, reply.workers = warm_up.hashes[index], [worker]
+        reply.next_turn = NextTurn(reply.next_turn.sessions, length)
         self._by_anchor[reply.anchor] = reply
         age = now - reply.pause.began
         outlook = [(until - age, rate) for until, rate in reply.times.outlook(now) if until > age]
-        self._tell(reply, Keep(reply.anchor, warm_up.owner, warm_up.hashes, length, outlook))
+        hashes = warm_up.hashes if outlook else []
+        self._tell(
+            reply, Keep(reply.anchor, warm_up.owner, hashes, length, outlook, reply.next_turn)
+        )
 
     def release_resumed(self) -> None:
         """A turn may pull its history from a worker, which keeps it until the turn has started."""
@@ -140,6 +149,14 @@ class Keeping:
                 self._resumed.append((request, reply))
             elif reply.anchor not in self._by_anchor:
                 self._tell(reply, Release(reply.anchor))
+
+    def _ended_by_name(self, session: bytes) -> _Reply | None:
+        """A template may rewrite a turn that has ended, anchor and all.
+
+        But while a tool runs, a prompt without the anchor is a side request, such as for a title.
+        """
+        reply = self._by_session.get(session)
+        return reply if reply and not reply.calls_tool else None
 
     def _tell(self, reply: _Reply, command: Keep | Release) -> None:
         for worker in filter(self._workers.__contains__, reply.workers):

@@ -27,10 +27,9 @@ _MAX_SECONDS = 300
 class _WarmUp:
     routing: ModelRouting
     worker: WorkerView
+    submit: Submit
     began: float
     own: int  # the index of a block that the worker lacked, and so other chats are unlikely to have
-    own_hash: bytes
-    last_hashes: list[bytes]  # enough to hold one that a worker would promise
 
 
 class WarmUps:
@@ -53,7 +52,7 @@ class WarmUps:
         if len(hashes) - first < _MIN_BLOCKS:
             return
         own = min(cached, len(hashes) - 1)
-        warm_up = _WarmUp(routing, worker, now, own, hashes[own], hashes[-PROMISE_STRIDE:])
+        warm_up = _WarmUp(routing, worker, submit, now, own)
         if self._is_overtaken(warm_up):
             routing.counters.count_warm_up("overtaken")
         elif not (self.has_time(worker) and worker.has_room(len(hashes) * BLOCK_TOKENS, 1)):
@@ -63,20 +62,22 @@ class WarmUps:
             self._running[submit.request] = warm_up
             worker.sent(submit)
             self._dispatcher.send(worker.id, submit)
-            self._dispatcher.keeping.rewrite(submit, worker.id, now)
 
     def yield_to(self, state: RequestState) -> None:
         """Stops any warm-up whose next turn this request is. Its blocks so far stay cached."""
         for name, each in list(self._running.items()):
             hashes = state.hashes.get(each.worker.info.fingerprint, [])
-            if hashes[each.own : each.own + 1] == [each.own_hash]:
+            if hashes[each.own : each.own + 1] == [each.submit.hashes[each.own]]:
                 self._abort(name, "overtaken")
 
-    def receive(self, frame: Frame) -> None:
+    def receive(self, frame: Frame, now: float) -> None:
         for notice in frame.notices if self._running else ():
             if isinstance(notice, Prefilled | Refused) and notice.request in self._running:
                 outcome: WarmUpOutcome = "completed" if isinstance(notice, Prefilled) else "dropped"
-                self._running.pop(notice.request).routing.counters.count_warm_up(outcome)
+                warm_up = self._running.pop(notice.request)
+                warm_up.routing.counters.count_warm_up(outcome)
+                if outcome == "completed":  # until now it needed the old blocks and checkpoints
+                    self._dispatcher.keeping.rewrite(warm_up.submit, warm_up.worker.id, now)
 
     def tick(self, now: float) -> None:
         for name, each in list(self._running.items()):
@@ -94,7 +95,7 @@ class WarmUps:
 
     def _is_overtaken(self, warm_up: _WarmUp) -> bool:
         """Whether a request has computed its blocks, or soon will. It may be another router's."""
-        hashes = warm_up.last_hashes
+        hashes = warm_up.submit.hashes[-PROMISE_STRIDE:]  # a worker would promise one of these
         for worker in self._dispatcher.workers.values():
             held = worker.checkpoints if worker.info.state_bytes else worker.cached
             if hashes[-1] in held["device"] or any(each in worker.promised for each in hashes):

@@ -121,7 +121,7 @@ class Fleet:
             try:
                 async for frame in link.read(Frame):
                     self.dispatcher.receive(worker, frame, time.monotonic())
-                    self.warm_ups.receive(frame)
+                    self.warm_ups.receive(frame, time.monotonic())
                     self._flush()
                 level = logging.INFO if worker.load.is_draining else logging.WARNING
                 if worker.id in self.workers or not self._is_headless:

@@ -17,7 +17,7 @@ _REFRESH_SECONDS = 1
 
 
 @dataclass(eq=False, slots=True)
-class Pause:
+class Absence:
     began: float
     interval: int | None = None  # the one of `_AGES` in which it ended
 
@@ -36,16 +36,16 @@ class ReturnTimes:
         """Whether the last outlook has anything to keep."""
         return bool(self._outlook)
 
-    def begin(self, now: float) -> Pause:
+    def begin(self, now: float) -> Absence:
         self._open.append(now)
-        return Pause(now)
+        return Absence(now)
 
-    def end(self, pause: Pause, now: float) -> None:
+    def end(self, pause: Absence, now: float) -> None:
         self.forget(pause)
         pause.interval = bisect_right(_AGES, now - pause.began)
         self._returns[pause.interval] += 1
 
-    def forget(self, pause: Pause) -> None:
+    def forget(self, pause: Absence) -> None:
         if pause.interval is None:
             del self._open[bisect_left(self._open, pause.began)]
         else:

@@ -7,7 +7,6 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
-from baton.hashing import anchor_block
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import InferenceStub
 from cluster.config import Model
@@ -62,8 +61,7 @@ async def check_next_turn(rig, history, slack, **fields):
     fields |= {"max_tokens": 3, "logprobs": True, "top_logprobs": 3}
     warm = await chat(rig, *turn, **fields)
     cold = await chat(rig, *turn, **fields | {"cache_salt": "another"})
-    asked, length = rig.submits[0], len(rig.warm_ups[0].tokens)
-    assert rig.warm_ups[0].anchor == asked.hashes[anchor_block(len(asked.tokens))]
+    length = len(rig.warm_ups[0].tokens)
     assert cached(warm) >= length - bool(rig.groups[0].model.draft)
     assert length > warm["usage"]["prompt_tokens"] - slack
     assert (cached(cold), cold["choices"]) == (0, warm["choices"])

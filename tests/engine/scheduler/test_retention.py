@@ -1,7 +1,7 @@
 """Which paused sessions a worker keeps, and which it gives up first."""
 
 from baton.blocks import BLOCK_TOKENS
-from baton.messages import Keep, Release, Resync
+from baton.messages import Keep, NextTurn, Release, Resync
 from baton.rates import Rates
 from bench.simulator.clock import Clock
 from bench.simulator.exchange import Site
@@ -9,6 +9,7 @@ from bench.simulator.network import Network
 from bench.simulator.profiles import PROFILES
 from bench.simulator.runners import Exact
 from bench.simulator.worker import Worker as SimulatedWorker
+from engine.scheduler import retention
 from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.calibration import Calibration
 from engine.scheduler.offload import OffloadManager
@@ -41,7 +42,8 @@ class Worker:
         hashes = named(name, 4)
         for pool in self.pools:
             use(pool, hashes)
-        self.retention.keep(Keep(hashes[2], owner, hashes, 4 * BLOCK_TOKENS, list(outlook)))
+        kept = hashes if outlook else []
+        self.retention.keep(Keep(hashes[2], owner, kept, 4 * BLOCK_TOKENS, list(outlook)))
 
     def held(self, names, tier=0):
         return [self.pools[tier].count_cached(named(name, 4)) for name in names]
@@ -67,16 +69,46 @@ def test_a_session_is_kept_until_its_time_has_passed():
         assert worker.held("a") == [left]
 
 
-def test_a_warm_ups_blocks_are_kept_in_place_of_the_history_that_it_rewrites():
-    worker = Worker(12)
-    worker.serve("a", STEADY)
-    warm_up = make_submit("w", [], 0, is_background=True, is_warm_up=True, anchor=named("a", 4)[2])
-    warm_up.hashes = named("w", 4)
-    assert worker.retention.claim(warm_up) == []
-    use(worker.pool, warm_up.hashes)
+def test_another_reader_of_a_document_is_not_the_next_turn():
+    worker, hashes = Worker(12), make_submit("first", prompt(64)).hashes
+    worker.retention.keep(
+        Keep(hashes[2], ROOT, hashes, 64, STEADY, NextTurn(frozenset([b"s"]), 80))
+    )
+    assert not worker.retention.claim(make_submit("other", prompt(96), sessions={b"t": 0}))
+    assert not worker.retention.claim(make_submit("short", prompt(70)))
+    assert worker.retention.claim(make_submit("next", prompt(70), sessions={b"s": 0}))
+
+
+def test_a_history_without_an_outlook_is_promoted():
+    worker = Worker(8)
+    use(worker.pool, hashes := named("a", 4))
+    worker.retention.keep(Keep(hashes[2], b"a", hashes, 64, []))
     for name in "bcd":
         worker.serve(name)
-    assert worker.held("aw") == [0, 4]
+    assert (worker.held("a"), worker.pool.num_kept) == ([4], 0)
+
+
+def test_the_half_counts_only_idle_blocks_and_only_when_room_is_needed():
+    worker = Worker(16)
+    worker.ask("x", owner=b"other")
+    for name in "abc":
+        worker.serve(name, STEADY)
+    worker.retention.keep(Keep(b"absent", b"a", named("absent", 9), 64, STEADY))
+    worker.retention.advance(lambda _: True)
+    worker.serve("x", owner=b"other")
+    assert worker.pool.num_kept == 21
+    worker.pool.pin(worker.pool.match(named("b", 4)) + worker.pool.match(named("c", 4)))
+    worker.serve("y", owner=b"other")
+    assert (worker.pool.num_kept, worker.held("ax")) == (21, [4, 0])
+
+
+def test_giving_up_many_sessions_ranks_them_once(monkeypatch):
+    worker, ranked = Worker(400), []
+    for name in range(100):
+        worker.serve(f"{name}:", STEADY)
+    monkeypatch.setattr(retention._Absence, "worth", lambda *_: ranked.append(1) or 1)
+    assert worker.pool.take(200)
+    assert (worker.pool.num_kept, len(ranked)) == (200, 100)
 
 
 def test_a_turn_that_waits_for_admission_keeps_its_history_until_it_has_pinned_it():

@@ -5,13 +5,14 @@ from itertools import count
 import pytest
 
 from baton.hashing import block_hashes, root_hash
-from baton.messages import Frame, Keep, KVEvents, Release, Started, Tokens
+from baton.messages import Frame, Keep, KVEvents, Prefilled, Release, Started, Tokens
 from baton.specs import Failover
 from router.chat.replies.output_processor import OutputProcessor
 from router.dispatch import keeping
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.request_state import ModelRouting, RequestState
 from router.dispatch.token_log import TokenLog
+from router.dispatch.warm_ups import WarmUps
 from router.placement.cost import CostModel
 from router.placement.returns import ReturnTimes
 from tests.support.submits import make_submit, prompt
@@ -31,7 +32,7 @@ class Router:
         frame = Frame(list(notices), KVEvents(0, **events), self.worker.load)
         self.dispatcher.receive(self.worker, frame, self.now)
 
-    def turn(self, tokens, account="a", session=None, calls_tool=True, **fields):
+    def turn(self, tokens, account="a", session=None, calls_tool=True, cached=0, **fields):
         """Returns the `Keep` that follows the reply, if any."""
         name, sessions = next(self._names), {session: self.now} if session else {}
         submit = make_submit(name, tokens, 16, sessions=sessions, **fields)
@@ -46,7 +47,8 @@ class Router:
         )
         self.dispatcher.start(state, self.now)
         self.worker.answered(name)
-        self.receive(Started(name, 0, 0), Tokens(name, 0, 0, [7] * 16, [], "stop"))
+        self.receive(sessions=sessions)
+        self.receive(Started(name, cached, 0), Tokens(name, 0, 0, [7] * 16, [], "stop"))
         self.dispatcher.close(name)
         self.sent = [command for _, command in self.dispatcher.take()[0]]
         return next((each for each in self.sent if isinstance(each, Keep)), None)
@@ -112,16 +114,38 @@ def test_workers_reveal_the_turns_that_other_routers_place():
 
     for come_back, seconds in (by_name, 6), (by_anchor, 6), (old_news, 0):
         router = Router()
-        assert router.teach(come_back) == seconds
+        assert router.teach(come_back, calls_tool=False) == seconds
+
+
+@pytest.mark.parametrize(("session", "question"), [(b"reader", 64), (None, 8)])
+def test_another_reader_of_a_document_is_no_return(session, question):
+    router = Router()
+
+    def read(seed, _):
+        assert not router.turn(prompt(48, seed) + prompt(8), session=session, cached=48)
+        router.turn(prompt(64, seed) + prompt(question, "question"), session=session)
+
+    assert router.teach(read) == 0
+
+
+def test_a_kind_of_reply_that_is_not_kept_is_still_promoted():
+    router = Router()
+    router.teach(router.extend)
+    named = router.turn(prompt(64, "named"), session=b"s", calls_tool=False)
+    assert (router.sent[0].expects_keep, named.outlook, len(named.hashes)) == (True, [], 5)
+    assert not router.turn(prompt(64, "unnamed"), calls_tool=False).hashes
 
 
 def test_a_warm_up_is_kept_in_place_of_its_reply_for_the_rest_of_the_pause():
     router = Router()
     router.teach(router.extend)
     first = router.turn(prompt(64, "with reasoning"))
-    name, tokens = f"{router.sent[0].request}/warm-up", prompt(96, "without")
+    name, tokens = f"{router.sent[0].request}/warm-up", prompt(320, "without")
     warm_up = make_submit(name, tokens, 0, root=root_hash(b"f", "a"))
-    router.dispatcher.keeping.rewrite(warm_up, "d", router.now + 2)
+    warm_ups = WarmUps(router.dispatcher)
+    warm_ups.start(router.routing, router.worker, warm_up, router.now)
+    assert router.dispatcher.take()[0] == [("d", warm_up)]  # it may start from what is kept
+    warm_ups.receive(Frame([Prefilled(name)], None, router.worker.load), router.now + 2)
     (_, release), (_, keep) = router.dispatcher.take()[0]
     assert (release, keep.hashes) == (Release(first.anchor), warm_up.hashes)
     assert keep.outlook[-1][0] == pytest.approx(first.outlook[-1][0] - 2)

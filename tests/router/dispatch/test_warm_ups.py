@@ -55,7 +55,7 @@ def test_it_runs_to_its_end_and_is_no_demand_for_workers(notice, outcome):
     assert router.start() == [replace(SUBMIT, found_blocks=2)]
     router.warm_ups.tick(1)
     assert not router.dispatcher.take_wanted()
-    router.warm_ups.receive(Frame([notice], None, Load()))
+    router.warm_ups.receive(Frame([notice], None, Load()), 1)
     router.warm_ups.tick(1000)
     assert (router.sent(), router.counts) == ([], {outcome: 1})
 

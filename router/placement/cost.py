@@ -129,7 +129,7 @@ class _Planner:
     def _rank(self, prefill: Prefill) -> tuple[bool, bool, float]:
         is_late = self._timing.is_late(prefill, done := prefill.done)
         cost = self._first_token(done, is_late) + self._queueing(prefill)
-        is_held = self._timing.excess(prefill, 0, is_late) > 1
+        is_held = self._timing.excess(prefill, is_late, prefill.worker) > 1
         return is_late, is_held, cost + self._eviction(prefill.worker)
 
     def _options(self, worker: Candidate, remote: Prefill | None) -> list[Prefill]:
@@ -186,7 +186,9 @@ class _Planner:
                 wait=max(prefill.wait, wait),
                 work=prefill.work,
                 is_late=is_late,
-                excess=timing.excess(prefill, wait, is_late),
+                excess=timing.excess(
+                    prefill, is_late, worker, timing.wait_for_streams(worker, added, is_late)
+                ),
                 awaits_streams=wait > 0,
                 fits=worker.step + added <= timing.ceiling(worker),
                 reply_seconds=timing.reply_seconds(worker),

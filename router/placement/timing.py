@@ -74,10 +74,19 @@ class Timing:
     def is_late(self, prefill: Prefill, ttft: float) -> bool:
         return bool(self._deadline and (prefill.turn.is_late or ttft > self._deadline.limit))
 
-    def excess(self, prefill: Prefill, decode_wait: float, is_late: bool) -> float:
+    def excess(
+        self, prefill: Prefill, is_late: bool, decode: Candidate, for_streams: float = 0
+    ) -> float:
         """How much longer the workers' queues are than they need be, as a ratio."""
         queue, enough = prefill.worker.load.queue, self._enough
-        wait, room = max(prefill.turn.wait, prefill.prefix.seconds), max(prefill.wait, decode_wait)
+        wait = max(prefill.turn.wait, prefill.prefix.seconds)
+        # A full worker gets one request to keep ready, or its next slot would idle until a tick.
+        full = (
+            worker
+            for worker in (prefill.worker, decode)
+            if worker.load.waiting or worker.view.unanswered
+        )
+        room = max([for_streams, *(self.wait_for_room(worker, is_late) for worker in full)])
         if is_late:
             return max(wait / 2, 4 * (queue.late_seconds if queue else 0), 4 * room) / enough
         seconds, queued = prefill.work + prefill.steps, prefill.worker.queue

@@ -248,7 +248,7 @@ async def test_a_request_that_would_miss_its_deadline_is_refused_before_any_pref
         assert (reply.status_code, "retry-after" in reply.headers) == (429, True)
 
 
-async def test_one_accounts_long_prompt_gets_no_short_one_of_another_refused(tiny):
+async def test_a_long_prompt_gets_no_short_one_refused_of_its_own_account_or_another(tiny):
     async with Rig(group(replace(tiny, targets=Targets(deadline=1)), "decode")) as rig:
         large, small = Account.new(rig, "large").headers, Account.new(rig, "small").headers
         await rig.service.authenticator.refresh()
@@ -256,8 +256,8 @@ async def test_one_accounts_long_prompt_gets_no_short_one_of_another_refused(tin
             long = rig.post(prompt(3000), headers=large)
             await eventually(lambda: rig.service.fleet.generations)
             own, other = rig.post("Hi", headers=large), rig.post("Hi", headers=small)
-            await eventually(lambda: other.done() or len(rig.service.fleet.generations) == 2)
-        assert [(await each).status_code for each in (long, own, other)] == [200, 429, 200]
+            await eventually(lambda: own.done() or other.done() or rig.decode.load().waiting == 2)
+        assert [(await each).status_code for each in (long, own, other)] == [200, 200, 200]
 
 
 async def test_the_time_outs_of_real_clients_reach_admission(tiny):

@@ -160,7 +160,8 @@ async def test_the_worker_gets_the_same_submit_as_from_http(scripted, stub):
     )
     await stub.Chat(request)
     by_http, by_grpc = (
-        replace(order, request="", source=None, promise=None) for order in scripted.submits
+        replace(order, request="", source=None, promise=None, deadline=None)
+        for order in scripted.submits
     )
     assert by_grpc == by_http
     tokenized = await stub.Tokenize(pb.TokenizeRequest(chat=request))

@@ -209,8 +209,8 @@ def _summarize(runs: dict[str, list[Figures]]) -> None:
         print(f"{name}, median (range) of {len(own)} rounds")
         for key in own[0]:
             print(f"  {key}: {cell(spread([run[key] for run in own]))}")
-    for name, autos in ((_SPLIT, runs[_AUTO]), (_DECODE, runs[_AUTO][1::2])):
-        pairs = zip(autos, runs.get(name, []), strict=True)
+    for name in _SPLIT, _DECODE:
+        pairs = zip(runs[_AUTO], runs[name], strict=True)
         gains = [100 * ((a["within both"] or 0) - (b["within both"] or 0)) for a, b in pairs]
         print(f"Within both targets, auto less {name}, in points: {cell(spread([*gains]))}")
 

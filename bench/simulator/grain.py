@@ -21,7 +21,7 @@ class GrainedRates(Rates, frozen=True, array_like=True):
 def grained(rates: Rates, grain: int, error: float = 1) -> GrainedRates:
     """`error` multiplies every rate."""
     powers = dict.fromkeys(("step", "decode", "read", "draft_pass", "draft_token"), 0)
-    powers |= {"pair": 2, "short_pair": 2}
+    powers |= {"seconds_between_steps": 0, "pair": 2, "short_pair": 2}
     scaled = {
         name: error * rate * grain ** powers.get(name.removeprefix("seconds_per_"), 1)
         for name, rate in asdict(rates).items()

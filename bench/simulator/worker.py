@@ -52,7 +52,8 @@ class Worker(EngineCore):
         self._grained = policy = GrainedPolicy(_policy(role, site), profile.grain)
         blocks = profile.blocks(profile.pool_tokens) // profile.dcp
         super().__init__(blocks, policy, tiers, dcp=profile.dcp, bound=bound)
-        self.calibration.rates = grained(profile.rates, profile.grain, _INITIAL_ERROR)
+        rates = replace(profile.rates, seconds_between_steps=profile.step_overhead / _INITIAL_ERROR)
+        self.calibration.rates = grained(rates, profile.grain, _INITIAL_ERROR)
         self.calibration.shortest_step = profile.step_seconds(Work(decodes=1))
         scheduler, site.partial_blocks[name] = self.scheduler, PartialBlocks()
         scheduler.counting, scheduler.grain = self._counting if site.coasts else None, profile.grain

@@ -13,7 +13,7 @@ from engine.scheduler.plan import Span
 from engine.scheduler.rate_filter import RateFilter
 
 _GAIN = 0.2  # the share of an error in the launch time that one measurement corrects
-_SPEEDUP_GAIN = 0.02  # smaller, as the tokens accepted in one step are a matter of chance
+_SLOW_GAIN = 0.02  # for what varies by chance from step to step
 _EXACT = 1e-4  # a prediction so close leaves nothing to learn
 _MIN_LOAD_BLOCKS = 16  # a smaller load says little about a tier's bandwidth
 # Bytes per second from a peer, host memory and disk, until a transfer has been measured.
@@ -116,6 +116,7 @@ class Calibration:
         self.shortest_step = 0.0  # seconds; 0 if no step was timed at start-up
         self.launch_seconds = 0.0  # the host's part of a step without prompts, which overlap hides
         self.draft_speedup = 1.0
+        self._gap = self._gap_spread = 0.0
         self._filters: dict[tuple[str, ...], RateFilter] = {}
 
     @property
@@ -136,7 +137,16 @@ class Calibration:
         drafts = drafts._replace(draft_tokens=work.draft_tokens, draft_context=work.draft_context)
         if tokens and plain:
             speedup = tokens * plain / (plain + drafts.seconds(self.rates))
-            self.draft_speedup += _SPEEDUP_GAIN * (speedup - self.draft_speedup)
+            self.draft_speedup += _SLOW_GAIN * (speedup - self.draft_speedup)
+
+    def record_interval(self, work: Work, seconds: float) -> None:
+        """Takes the time from one token of a stream to the next, which the host's work adds to."""
+        expected = work.seconds(self.rates)
+        error = min(seconds - expected, expected) - self._gap  # a stall counts for little
+        self._gap += _SLOW_GAIN * error
+        self._gap_spread += _SLOW_GAIN * (abs(error) - self._gap_spread)
+        between = max(self._gap + self._gap_spread / 2, 0)
+        self.rates = replace(self.rates, seconds_between_steps=between)
 
     def record_launch(self, seconds: float) -> None:
         self.launch_seconds += _GAIN * (seconds - self.launch_seconds)

@@ -47,7 +47,7 @@ class StreamGuard:
         )
         self._queue.decodes, self._queue.spare = decodes, self.spare
         if self.spare < math.inf and now > self._saved_until:
-            saved = self._saved + (now - self._saved_until) / decodes * self.spare
+            saved = self._saved + (now - self._saved_until) / (decodes + self._between) * self.spare
             self._saved, self._saved_until = min(saved, self._limit.room(decodes)), now
 
     def record(self, shares: Shares, seconds: float) -> None:
@@ -58,7 +58,11 @@ class StreamGuard:
         floor = -self._limit.bound.seconds(self._limit.calibration.rates)
         saved = max(self._saved + self.spare - seconds, floor) if self.spare < math.inf else 0
         self._saved = min(saved, 0) if is_starting else saved
-        self._saved_until = self._queue.now() + self._queue.step_seconds + seconds
+        self._saved_until = self._queue.now() + self._queue.step_seconds + self._between + seconds
+
+    @property
+    def _between(self) -> float:
+        return self._limit.calibration.rates.seconds_between_steps
 
     @property
     def _ceiling(self) -> float:

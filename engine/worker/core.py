@@ -17,7 +17,7 @@ from engine.scheduler.calibration import Calibration, Work
 from engine.scheduler.offload import OffloadManager, TierCopy
 from engine.scheduler.plan import GrammarMatcher, ImageSlot, StepOutput
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.sequence import NO_SHIFT, DraftShift
+from engine.scheduler.sequence import NO_SHIFT, DraftShift, Sequence
 from engine.scheduler.speculation import Speculator
 from engine.scheduler.step_limit import StepLimit
 from kvtransfer.leases import Leases
@@ -71,6 +71,10 @@ class EngineCore:
         self.budget, speculator = BackgroundBudget(calibration), None
         if drafter := policy.drafter():
             speculator = Speculator(drafter, calibration, pool, draft, bool(states))
+        self._last_step: tuple[Sequence | None, float] = (
+            None,
+            0.0,
+        )  # one of its streams, and its end
         self._speculates = speculator is not None
         self.limit = limit = StepLimit(calibration, self._bound)
         shift = DraftShift(1, 1 if draft.architecture.state_layers else 0) if draft else NO_SHIFT
@@ -113,7 +117,7 @@ class EngineCore:
     def commit(self, output: StepOutput) -> None:
         """Applies a step's output to the oldest uncommitted plan, and updates the cost model."""
         self.scheduler.commit(plan := self.scheduler.in_flight[0], output.results)
-        self.limit.waited = 0
+        slept, self.limit.waited = self.limit.waited, 0
         if not self._bound.lockstep and any(span.draft for span in plan.spans):
             plan.work = Work.of_step(plan.spans)  # the runner may have dropped drafts
         if self._speculates:
@@ -121,6 +125,7 @@ class EngineCore:
             if counts := [len(result.tokens) for span, result in results if span.is_decode]:
                 self.calibration.record_yield(plan.work, sum(counts) / len(counts))
         if output.seconds is not None:
+            self._record_interval(plan, slept)
             self.limit.record_step(plan.spans, plan.work, output.seconds)
             self.calibration.record_step(plan.work, output.seconds)
         if not plan.work.tokens:
@@ -163,6 +168,16 @@ class EngineCore:
 
     def matchers(self, submit: Submit) -> list[GrammarMatcher] | None:
         return None
+
+    def _record_interval(self, plan: Plan, slept: float) -> None:
+        """Counts only if a stream of the last step went straight on."""
+        if not self._bound.inter_token:
+            return
+        owners, now = (sequence for sequence, _ in plan.owners), self.now()
+        (stream, ended), streams = self._last_step, [s for s in owners if s.is_streaming]
+        if stream in streams:
+            self.calibration.record_interval(plan.work, now - ended - slept)
+        self._last_step = streams[-1] if streams else None, now
 
     def _start_copy(self, copy: TierCopy) -> None:
         raise NotImplementedError

@@ -38,6 +38,7 @@ class PauseBound(Struct, frozen=True):
         Doing so costs throughput.
         """
         slack = (self.inter_token or 0) * speedup - rates.seconds_per_step
+        slack -= rates.seconds_between_steps
         return rates.seconds_per_step + _USABLE_SLACK * slack if slack > 0 else math.inf
 
     def room(self, rates: Rates, decodes: float, waited: float = 0) -> float:

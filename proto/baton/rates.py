@@ -32,6 +32,7 @@ class Rates(Struct, frozen=True, array_like=True):
     seconds_per_draft_pass: float = 0.0  # of the draft model, which guesses a token for each stream
     seconds_per_draft_token: float = 0.0  # for each token that it guesses
     seconds_per_draft_context_token: float = 0.0  # for each token that such a guess reads
+    seconds_between_steps: float = 0.0  # that streams wait besides, with a margin for its spread
 
     @property
     def grain(self) -> int:

@@ -20,6 +20,7 @@ _MEMORY = 2  # over which the needs are averaged
 _CATCH_UP = 4  # in which a backlog of prompts should be cleared
 _SETTLE = 0.5  # after a change, before the next
 _FULL = 0.85  # of the decode workers
+_LOCAL_NEED = 0.5  # of a replica: so little prefill needs no worker of its own
 _IDLE_NEED = 0.04  # of the group, added to both needs, so that a light load moves no worker
 _HYSTERESIS = 0.2  # of a replica
 
@@ -93,7 +94,7 @@ class RoleBalancer:
         queues = [load.queue for load in loads if load.queue]
         unstarted = held.streams + sum(len(own.ready) + len(own.late_ready) for own in queues)
         is_pressed = filled > current or unstarted > current
-        can_spare = self.prefill_need / size < count - current - 1
+        can_spare = self.prefill_need / size < max(count - current - 1, _LOCAL_NEED)
         if is_pressed or (filled > _FULL * current and can_spare):
             wanted = max(wanted, current + 1)
         return min(wanted, count)
@@ -130,6 +131,7 @@ def _fill(worker: WorkerView, costs: CostModel) -> float:
     streams, tokens = load.streams
     blocks = min(tokens / BLOCK_TOKENS, load.non_preemptible_blocks)  # they may share some
     slack = costs.inter_token_target(rates) * load.draft_speedup - rates.seconds_per_step
+    slack -= rates.seconds_between_steps
     own = rates.step_seconds(streams, tokens) - rates.seconds_per_step
     memory = blocks / (FULL_POOL * info.blocks_total)
     return max(streams / info.max_running, memory, own / slack if slack > 0 else 0)

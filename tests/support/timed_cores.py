@@ -39,7 +39,7 @@ class Replica:
         self.cores = [core_type(blocks, policy, {}, overlaps, bound=bound) for _ in range(workers)]
         for core in self.cores:
             core.calibration.rates, core.calibration.shortest_step = rates, STEP
-        self.attention_seconds = attention_seconds
+        self.attention_seconds, self.host_seconds = attention_seconds, 0
         self.times, self.chunks, self.backlog = defaultdict(list), defaultdict(list), 0
 
     def submit(self, name, length, max_tokens=1, worker=-1, cached=0, **rest):
@@ -72,7 +72,7 @@ class Replica:
         tokens = max(sum(len(span.tokens) for span in plan.spans) for plan in plans)
         attention = max(sum(map(self.attention_seconds, plan.spans)) for plan in plans)
         seconds = (STEP + TOKEN * tokens + attention) * self.slowdown
-        self.now += seconds
+        self.now += seconds + self.host_seconds
         for core, plan in zip(self.cores, plans, strict=True):
             for span, (owner, _) in zip(plan.spans, plan.owners, strict=True):
                 self.chunks[owner.submit.request].append(len(span.tokens))

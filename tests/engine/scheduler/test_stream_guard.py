@@ -25,6 +25,18 @@ def test_a_prompt_runs_in_long_chunks_and_leaves_streams_a_set_target(workers):
     assert sorted(chunks := replica.chunks["prompt"])[len(chunks) // 4] >= LONG_SPAN_TOKENS
 
 
+def test_the_hosts_time_between_steps_is_measured_and_left_to_it():
+    replica = Replica()
+    replica.host_seconds = 0.004
+    replica.stream(4)
+    for _ in range(200):
+        replica.step()
+    replica.submit("prompt", 30_000, **PATIENT)
+    steps = len(replica.times["stream 0"])
+    seconds = replica.run_until("prompt")
+    assert 0.8 < seconds / (len(replica.times["stream 0"]) - steps) / TARGET <= 1
+
+
 @pytest.mark.parametrize(("target", "deadline"), [(None, PATIENT), (TARGET, {})])
 def test_a_default_target_or_a_resumed_request_keeps_only_the_bound_on_pauses(target, deadline):
     replica = Replica(target=target)

@@ -34,7 +34,7 @@ _TARGET_STEPS = 2.5  # the ITL target, in steps of one stream
 _TARGET_PROMPTS = 2  # the TTFT target, in long prompts. Those get `ttft_multiple`, as in routers
 # In workers: what the prompts of the first phase need, and the streams of the second at the target.
 _PROMPT_LOAD, _OUTPUT_LOAD = 0.8, 1.3
-_PROBE_STREAMS = 12  # on each worker
+_PROBE_STREAMS, _PROBES = 28, 3  # on each worker, about as many as the target allows
 _POLL_SECONDS = 0.25
 
 
@@ -132,7 +132,8 @@ async def _probe(target: Target) -> Speed:
         return median((times[-1] - times[0]) / (len(times) - 1) for times in middles)
 
     await run(2, 2, _SHORT_PROMPT, _SHORT_OUTPUT)  # the first requests load code
-    alone, full = await step(1), await step(_PROBE_STREAMS)
+    probes = [(await step(1), await step(_PROBE_STREAMS)) for _ in range(_PROBES)]
+    alone, full = map(median, zip(*probes, strict=True))
     prompt = median(sample.ttft for sample in await run(6, 2, _LONG_PROMPT, 1))
     if full <= alone:
         sys.exit("The machine's speed varies too much to measure.")

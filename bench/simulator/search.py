@@ -130,7 +130,7 @@ class Search:
 
 def _way(outcome: Outcome) -> int:
     """Late first tokens most often want a prefill worker, though they may be waiting for KV."""
-    return 1 if outcome.missed_ttft + outcome.refused > outcome.missed_inter_token else -1
+    return 1 if outcome.missed_ttft > outcome.missed_inter_token else -1
 
 
 def _stride(outcome: Outcome) -> float:

@@ -8,7 +8,8 @@ from typing import TypeVar
 
 from baton.blocks import BLOCK_TOKENS, CHECKPOINT_TOKENS
 from baton.hashing import cache_scope, root_hash, scoped_image
-from baton.messages import Image, Restrictions, Sampling, Submit
+from baton.messages import Image, Sampling, Submit
+from baton.restrictions import Restrictions
 from baton.specs import ModelSpec, SamplingOptions
 from router.chat.hash_cache import HashCache
 from router.chat.next_turn import NextTurnEncoder, Reply

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.messages import Restrictions, ThinkingBudget
+from baton.restrictions import Restrictions, ThinkingBudget
 
 # Reasoning may pass its budget by this many tokens in order to complete a character.
 _GRACE_TOKENS = 8

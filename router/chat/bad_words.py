@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from itertools import combinations, pairwise
 
-from baton.messages import BadWords
+from baton.restrictions import BadWords
 from router.errors import invalid
 from router.thread_pool.checkpoints import checked
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from functools import cache
 from itertools import combinations
 
-from baton.messages import Restrictions, ThinkingBudget
+from baton.restrictions import Restrictions, ThinkingBudget
 from baton.vocabulary.base import Vocabulary
 from router.chat.bad_words import BadWordIndex
 from router.chat.prompts.template_probe import THINK, THINK_END

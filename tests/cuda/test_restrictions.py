@@ -4,7 +4,8 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from baton.messages import BadWords, Restrictions, Sampling, ThinkingBudget
+from baton.messages import Sampling
+from baton.restrictions import BadWords, Restrictions, ThinkingBudget
 from bench.gpu.drive import outputs, random_request, steps
 from bench.gpu.shapes import TINY_LLAMA, spec_of
 from decode.policy import DecodePolicy

@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.messages import Restrictions
+from baton.restrictions import Restrictions
 from engine.scheduler.restrictions import CompiledRestrictions
 from router.chat.bad_words import BadWordIndex
 from router.errors import RequestError

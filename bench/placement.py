@@ -12,7 +12,6 @@ from baton.hashing import block_hashes
 from baton.messages import Changes, KVEvents, Submit
 from bench.simulator.cluster import Cluster
 from bench.simulator.jobs import ROOT
-from bench.simulator.policies import Baton
 from bench.simulator.profiles import PROFILES
 from bench.simulator.worker import FINGERPRINT
 from router.placement.cost import CostModel
@@ -48,7 +47,7 @@ def main() -> None:
 
 def _busy_workers() -> list[WorkerView]:
     profile, source = PROFILES["kimi-h200"], random.Random(1)
-    views = Cluster(profile, _WORKERS, _WORKERS * 5 // 8, Baton(profile, profile.targets)).views
+    views = Cluster(profile, _WORKERS, _WORKERS * 5 // 8, CostModel(profile.targets)).views
     for view in views:
         view.info = msgspec.structs.replace(view.info, blocks_total=100_000)
         view.load.rates, view.load.queued_tokens = profile.rates, source.randrange(9000)

@@ -20,6 +20,8 @@ _MEMORY = 2  # over which the needs are averaged
 _CATCH_UP = 4  # in which a backlog of prompts should be cleared
 _SETTLE = 0.5  # after a change, before the next
 _FULL = 0.85  # of the decode workers
+# A full decode worker makes a request wait for a whole reply. That matters where few streams fit.
+_SPARE_STREAMS = 3
 _LOCAL_NEED = 0.5  # of a replica: so little prefill needs no worker of its own
 _IDLE_NEED = 0.04  # of the group, added to both needs, so that a light load moves no worker
 _HYSTERESIS = 0.2  # of a replica
@@ -39,6 +41,7 @@ class RoleBalancer:
 
     prefill_need: float = 0.0
     decode_need: float = 0.0
+    _stream_share: float = 0.0  # of a worker, that one stream fills
     _prompt_seconds: dict[str, float] = field(default_factory=dict)  # as last reported
     _observed_at: float | None = None
     _decoders: int = -1  # replicas, as last seen
@@ -83,7 +86,8 @@ class RoleBalancer:
         loads, current = [worker.load for worker in workers], self._decoders
         queued = sum(map(_spreadable_seconds, loads)) + held.prompt_seconds
         prefill = self.prefill_need + queued / (_CATCH_UP * costs.targets.ttft)
-        wanted = _in_proportion(count, current, prefill / size, self.decode_need / size)
+        decode = self.decode_need + _SPARE_STREAMS * self._stream_share
+        wanted = _in_proportion(count, current, prefill / size, decode / size)
 
         # The remaining decode workers must have room for all streams, and for pending requests.
         filled = sum(_fill(worker, costs) for worker in workers) / size
@@ -110,6 +114,9 @@ class RoleBalancer:
             gain = -math.expm1(-seconds / (_MEMORY * costs.targets.ttft))
             self.prefill_need += gain * (sum(busy) - self.prefill_need)
             self.decode_need += gain * (decode - self.decode_need)
+            if streams := sum(worker.load.streams[0] for worker in workers):
+                share = min(sum(_fill(worker, costs) for worker in workers) / streams, 1)
+                self._stream_share += gain * (share - self._stream_share)
 
 
 def _in_proportion(count: int, current: int, prefill: float, decode: float) -> int:

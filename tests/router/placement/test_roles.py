@@ -80,3 +80,10 @@ def test_workers_that_step_together_change_together():
         worker.info = replace(worker.info, lockstep=f"replica {number % 2}")
     assert group.run(30, prompt_seconds=7) == 4
     assert {worker.info.lockstep for worker in group.having("prefill")} == {"replica 1"}
+
+
+@pytest.mark.parametrize(("target", "prefill"), [(0.05, 2), (0.015, 1)])
+def test_decode_gets_more_room_where_a_worker_has_time_for_only_a_few_streams(target, prefill):
+    group = Group([f"a{n}" for n in range(4)])
+    group.costs = CostModel(Targets(inter_token=target))
+    assert group.run(60, tokens=130, prompt_seconds=0.9) == prefill

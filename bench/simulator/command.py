@@ -93,6 +93,8 @@ def _table(
     caption += f" The bounds are {bounds.steady_rate:.3g} requests a second sustained,"
     caption += f" {bounds.bound:.3g} for this run, and {bounds.bound_with_shedding:.3g}"
     caption += f" with shedding. {PEERS_NOTE}"
+    if any(own["rate"] > bounds.steady_rate for own in results.values()):
+        caption += " A rate above the first bound relies on refusals, or on a backlog at the end."
     caption += "" if is_tuned else " --tune also finds their best settings."
     table = Table(*columns, *shares, *latencies, box=None, padding=(0, 1, 0, 0), caption=caption)
     for name, own in results.items():

@@ -85,8 +85,8 @@ class Targets(Struct, frozen=True, kw_only=True):
         float,
         Meta(ge=1, le=1000),
         about(
-            "A long prompt's TTFT target is this many times its uncached prefill on an idle "
-            "worker, if that is more than `ttft`"
+            "A long prompt's TTFT target is this many times its prefill on an idle worker "
+            "with nothing cached, if that is more than `ttft`"
         ),
     ] = 5.0
     inter_token: Annotated[

@@ -9,6 +9,7 @@ from router.placement.cost import Estimate
 from router.placement.plans import PlacementRequest
 from router.placement.view import WorkerView
 
+_IDLE_MARGIN = 2  # for more steps and a transfer, so that an idle cluster refuses no prompt
 _SATURATED = 0.8  # of the deadline
 
 
@@ -36,7 +37,7 @@ def within_deadline(
     rates = estimates[0].placement.prefix.worker.load.rates
     idle_ttft = rates.seconds_per_step + rates.prompt_seconds(0, len(state.submit.tokens))
     targets = state.routing.costs.targets
-    deadline = max(targets.deadline, targets.ttft_multiple * idle_ttft)
+    deadline = max(targets.deadline, max(targets.ttft_multiple, _IDLE_MARGIN) * idle_ttft)
     if state.timeout and state.timeout > idle_ttft:
         deadline = min(deadline, state.timeout)
     is_quick = _Shares().ttft(estimates[0], held) <= deadline

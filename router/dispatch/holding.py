@@ -42,11 +42,14 @@ class Holding:
 
     def backlog(self, routing: ModelRouting, group: str, now: float = -math.inf) -> Backlog:
         """Of the requests that the group's workers may serve, and that are not overdue by `now`."""
-        names = {group, in_role(group, "prefill")}
-        queues = (
-            q for (own, groups), q in self.queues.items() if own is routing and names & groups
-        )
-        return Backlog(*map(sum, zip(*(queue.backlog(now) for queue in queues), strict=True)))
+        prompts, seconds, streams = 0, 0.0, 0
+        for (own, groups), queue in self.queues.items():
+            held = queue.backlog(now) if own is routing else Backlog()
+            if groups & {group, in_role(group, "prefill")}:
+                prompts, seconds = prompts + held.prompts, seconds + held.prompt_seconds
+            if groups & {group, in_role(group, "decode")}:
+                streams += held.streams
+        return Backlog(prompts, seconds, streams)
 
 
 class HeldQueue:

@@ -15,6 +15,7 @@ from router.dispatch.request_state import ModelRouting, RequestState
 from router.dispatch.token_log import TokenLog
 from router.errors import Problem
 from router.placement.cost import CostModel
+from router.placement.view import in_role
 from tests.support.submits import make_submit, prompt
 from tests.support.views import view
 
@@ -173,3 +174,15 @@ def test_the_autoscaler_counts_held_requests(load, targets):
         return pressures(router.routing, {"g": "decode"}, views, set(), holding)[0].need
 
     assert need(100) > 2 * need(20)
+
+
+def test_an_idle_worker_takes_a_long_prompt_under_the_tightest_targets():
+    assert Router(ttft=1, ttft_multiple=1, deadline=1).ask(8000).attempt_count == 1
+
+
+@pytest.mark.parametrize(("role", "streams"), [("decode", 1), ("prefill", 0)])
+def test_a_held_stream_counts_only_for_a_group_on_which_it_may_decode(role, streams):
+    router = Router(inter_token=0.05)
+    router.report(**FULL)
+    router.ask(groups=["g", in_role("auto", role)])
+    assert router.dispatcher.holding.backlog(router.routing, "auto").streams == streams

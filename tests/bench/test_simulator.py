@@ -70,6 +70,7 @@ def test_placement_gets_nearly_every_hit_that_round_robin_loses():
     assert ours.hit_rate > 0.95 * workload.ideal_hit_rate > blind.hit_rate
 
 
+@pytest.mark.slow
 def test_the_command_prints_each_policys_goodput(tmp_path):
     lines = [
         {"timestamp": 100 * n, "input_length": 9000, "output_length": 9, "hash_ids": [n % 4]}

@@ -44,7 +44,9 @@ async def test_a_conversation_stays_text_and_shows_each_turns_figures(rig, page)
     second = await figures(page, 1)
     cached, prompt = map(int, second["Cached"].split(" of "))
     cost = ((prompt - cached) * 1000 + cached * 100 + int(second["Output"]) * 5000) / 1e6
-    assert cached >= 16 and second["Cost"] == f"${cost:.2f}"
+    # A warm-up may have brought it under ten cents, where it has one more digit.
+    rounding = 0.0005 if cost < 0.1 else 0.005
+    assert cached >= 16 and abs(float(second["Cost"].removeprefix("$")) - cost) <= rounding + 1e-9
     await expect(page.locator(".said").last).to_have_text("Again.")
     assert markup in rig.prompts[1]
 

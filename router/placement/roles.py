@@ -20,7 +20,7 @@ _MEMORY = 2  # over which the needs are averaged
 _CATCH_UP = 4  # in which a backlog of prompts should be cleared
 _SETTLE = 0.5  # after a change, before the next
 _FULL = 0.85  # of the decode workers
-# A full decode worker makes a request wait for a whole reply. That matters where few streams fit.
+# At a set ITL target, a request may wait for a whole reply. That matters where few streams fit.
 _SPARE_STREAMS = 3
 _LOCAL_NEED = 0.5  # of a replica: so little prefill needs no worker of its own
 _IDLE_NEED = 0.04  # of the group, added to both needs, so that a light load moves no worker
@@ -86,7 +86,8 @@ class RoleBalancer:
         loads, current = [worker.load for worker in workers], self._decoders
         queued = sum(map(_spreadable_seconds, loads)) + held.prompt_seconds
         prefill = self.prefill_need + queued / (_CATCH_UP * costs.targets.ttft)
-        decode = self.decode_need + _SPARE_STREAMS * self._stream_share
+        spare = _SPARE_STREAMS if costs.targets.inter_token else 0
+        decode = self.decode_need + spare * self._stream_share
         wanted = _in_proportion(count, current, prefill / size, decode / size)
 
         # The remaining decode workers must have room for all streams, and for pending requests.

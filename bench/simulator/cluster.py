@@ -94,7 +94,8 @@ class Cluster:
         self.requests[name] = Progress(job, self._clock.now)
         if job.is_scored:
             self._prefills.append(sum(view.role == "prefill" for view in self.views))
-            self._clock.after(_ttft_allowed(job, self._profile, self._targets), self._check, name)
+            allowed = self._profile.ttft_allowed(self._targets, job.prompt_tokens)
+            self._clock.after(allowed, self._check, name)
         self.router.begin(name, job)
 
     def _check(self, name: str) -> None:
@@ -122,7 +123,7 @@ class Cluster:
         slow = sum(itl > (self._targets.inter_token or itl) for itl in times[:, 1].tolist())
         late = sum(
             p.first is None
-            or p.first - p.arrived > _ttft_allowed(p.job, self._profile, self._targets)
+            or p.first - p.arrived > self._profile.ttft_allowed(self._targets, p.job.prompt_tokens)
             for p in judged
         )
         for_itl = sum(target == "inter_token" for target in self._refused.values())
@@ -146,12 +147,8 @@ class Cluster:
 
 def meets_targets(progress: Progress, profile: Profile, targets: Targets) -> bool:
     ttft, itl = _latencies(progress)
-    allowed = _ttft_allowed(progress.job, profile, targets)
+    allowed = profile.ttft_allowed(targets, progress.job.prompt_tokens)
     return ttft <= allowed and itl <= (targets.inter_token or itl)
-
-
-def _ttft_allowed(job: Job, profile: Profile, targets: Targets) -> float:
-    return profile.ttft_allowed(targets, job.prompt_tokens)
 
 
 def _latencies(progress: Progress) -> tuple[float, float]:

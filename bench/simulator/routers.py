@@ -3,6 +3,7 @@
 Their links take no time, which saves most of the simulation's events.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -38,7 +39,7 @@ class Link:
         self.receive(self.view, message)
 
 
-class _Router:
+class _Router(ABC):
     def __init__(self, profile: Profile, clock: Clock, on_end: OnEnd) -> None:
         self._profile, self._clock, self._on_end = profile, clock, on_end
         self.links: dict[str, Link] = {}
@@ -57,8 +58,8 @@ class _Router:
         submit.sessions = {job.session.encode(): self._clock.now} if job.session else {}
         return submit
 
-    def _receive(self, view: WorkerView, frame: Frame) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _receive(self, view: WorkerView, frame: Frame) -> None: ...
 
 
 class FormulaRouter(_Router):

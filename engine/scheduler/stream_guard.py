@@ -41,10 +41,8 @@ class StreamGuard:
 
     def update(self, decodes: float) -> None:
         """Takes the time of the next step's decodes, and counts the steps since the last chunk."""
-        self.spare, now = (
-            max(self._ceiling - decodes, 0) if decodes else math.inf,
-            self._queue.now(),
-        )
+        now = self._queue.now()
+        self.spare = max(self._ceiling - decodes, 0) if decodes else math.inf
         self._queue.decodes, self._queue.spare = decodes, self.spare
         if self.spare < math.inf and now > self._saved_until:
             saved = self._saved + (now - self._saved_until) / (decodes + self._between) * self.spare

@@ -71,10 +71,8 @@ class EngineCore:
         self.budget, speculator = BackgroundBudget(calibration), None
         if drafter := policy.drafter():
             speculator = Speculator(drafter, calibration, pool, draft, bool(states))
-        self._last_step: tuple[Sequence | None, float] = (
-            None,
-            0.0,
-        )  # one of its streams, and its end
+        # One of the last step's streams, and when that step ended.
+        self._last_step: tuple[Sequence | None, float] = None, 0.0
         self._speculates = speculator is not None
         self.limit = limit = StepLimit(calibration, self._bound)
         shift = DraftShift(1, 1 if draft.architecture.state_layers else 0) if draft else NO_SHIFT

@@ -130,7 +130,7 @@ class HeldQueue:
         return [s for s in late if now - s.arrived > min(deadline, s.timeout or deadline)]
 
     def release(self, place: Callable[[RequestState], None], now: float) -> None:
-        """Calls `place` for the next requests: those that can still be on time, and then others."""
+        """Calls `place` for the next requests. Late ones go last, until `_PASSES` have passed."""
         deadlines = {s: held.deadline for s, held in self._held.items() if held.retry_at <= now}
         on_time = [state for state, deadline in deadlines.items() if deadline.limit > now]
         late = _in_turns([state for state, deadline in deadlines.items() if deadline.limit <= now])

@@ -60,7 +60,7 @@ class RoleBalancer:
         decodes = [own for own in replicas.values() if own[0].role == "decode"]
         prefills = [own for own in replicas.values() if own[0].role == "prefill"]
         wanted = len(decodes)
-        if wanted != self._decoders >= 0:  # whichever router has changed it
+        if self._decoders >= 0 and wanted != self._decoders:  # whichever router has changed it
             self._changed_at = now
         self._decoders = wanted
         if not decodes or now - self._changed_at >= _SETTLE * costs.targets.ttft:

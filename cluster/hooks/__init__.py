@@ -13,6 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from baton.memfd import memfd_create
 from cluster.hooks.ingress_errors import with_error_replies
 from cluster.hooks.ingress_limits import shortage, with_limits
 from cluster.hooks.logs import LINE_FORMAT, log_to, prune_ray_logs
@@ -117,7 +118,7 @@ def _keep_haproxy_off_the_disk() -> None:
             with suppress(OSError):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.unlink(missing_ok=True)
-                path.symlink_to(f"/proc/{os.getpid()}/fd/{os.memfd_create(path.name)}")
+                path.symlink_to(f"/proc/{os.getpid()}/fd/{memfd_create(path.name)}")
         initialize(self)
 
     HAProxyApi._initialize_directories_and_error_files = link_and_initialize  # type: ignore[method-assign]

@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 
 from baton.errors import SetupError
+from baton.memfd import memfd_create
 from cluster import hooks
 from cluster.hooks.logs import LINE_FORMAT, log_to
 from cluster.hooks.node import HEARTBEAT_PREFIX
@@ -91,7 +92,7 @@ class _Head:
         """Returns the status and the output of `ray start`."""
         self._find_room()
         # A file, since Ray's daemons would hold a pipe open.
-        with os.fdopen(os.memfd_create("ray-start"), "w+b") as output:
+        with os.fdopen(memfd_create("ray-start"), "w+b") as output:
             status = _spawn(self._command, stdout=output, stderr=output).wait()
             output.seek(0)
             said = output.read()

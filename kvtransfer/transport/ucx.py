@@ -10,6 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from baton.memfd import memfd_create
+
 logger = logging.getLogger(__name__)
 
 RDMA = ("rc_", "dc_", "srd")  # how the names of its RDMA transports begin
@@ -68,7 +70,7 @@ class Log:
     """
 
     def __init__(self) -> None:
-        self._file = os.fdopen(os.memfd_create("ucx-log"), "rb", buffering=0)
+        self._file = os.fdopen(memfd_create("ucx-log"), "rb", buffering=0)
         self._lock = threading.Lock()
         self._rest = b""
         self._route = ""

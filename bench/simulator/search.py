@@ -10,6 +10,9 @@ from bench.simulator.cluster import Outcome
 _PRECISION = 1.03  # between the highest rate that passed and the lowest that failed
 _STEP = _PRECISION - 1e-6  # so that rounding leaves no bracket a hair too wide
 _WIDEST = 64  # a search gives up this many times above or below its first rate
+_FAR, _FARTHEST = 1.15, 4  # factors from one rate to the next
+# The odds of a miss grow with about this power of the rate, once a cluster is nearly saturated.
+_SLOPE, _SLOPES = 12, (0.25, 40)
 
 
 class Setup(NamedTuple):
@@ -35,25 +38,32 @@ class Search:
         """`splits` are the numbers of prefill workers to try, and `choices` the settings."""
         self._run, self._splits, self._choices = run, splits, choices
         self._runs: dict[Setup, dict[float, Outcome]] = {}
+        self._slope: float = _SLOPE
 
     def runs(self, setup: Setup) -> list[Outcome]:
         return [outcome for _, outcome in sorted(self._runs[setup].items())]
 
     def best(self, setup: Setup, rate: float) -> Setup:
         """The setup with the highest goodput. `setup` and `rate` are guesses."""
-        lowest, highest = rate / _WIDEST, rate * _WIDEST
-        # Runs that fail end early, so the split is corrected before any rate is sought.
-        while not self.passes(setup, rate):
-            moved = self._moved(setup, _way(own := self._at(setup, rate)))
-            if self._at(moved, rate).attainment <= own.attainment:
-                break
-            setup = moved
-        while (rate := self._bracket(setup, rate, lowest, highest)) < math.inf:
-            challenger = self.best_at(setup, rate, enough=GOOD_SHARE)
-            if not self.passes(challenger, rate):
-                break
-            setup = challenger
-        return setup
+        lowest, highest, split_at = rate / _WIDEST, rate * _WIDEST, math.inf
+        while True:
+            own, (passed, failed) = self._at(setup, rate), self._bracket(setup)
+            if passed and not failed and passed.rate >= highest:
+                return setup
+            if failed and failed.rate <= (passed.rate * _PRECISION if passed else lowest):
+                setup, last = self.best_at(setup, rate := failed.rate, enough=GOOD_SHARE), setup
+                if not self.passes(setup, rate):
+                    return last
+                continue
+            following = min(max(self._next_rate(setup), lowest), highest)
+            # Runs that fail end early, so the split is corrected before the rate falls far.
+            if not passed and following * _FAR < rate < split_at / 2:
+                moved = self._moved(setup, _way(own))
+                if self._at(moved, rate).attainment > own.attainment:
+                    setup = moved
+                    continue
+                split_at = rate
+            rate = following
 
     def best_at(self, setup: Setup, rate: float, enough: float = 1) -> Setup:
         """The setup with the highest attainment at `rate`, or the first that has `enough`."""
@@ -78,24 +88,27 @@ class Search:
     def _has_failed_below(self, setup: Setup, rate: float) -> bool:
         return any(own < rate and not self.passes(setup, own) for own in self._runs.get(setup, ()))
 
-    def _bracket(self, setup: Setup, rate: float, lowest: float, highest: float) -> float:
-        """Returns a rate that failed just above one that passed, or else the last one tried."""
-        passed, failed, moves = None, None, 0
-        while True:
-            if self.passes(setup, rate):
-                passed = self._at(setup, rate)
-            else:
-                failed = self._at(setup, rate)
-            if passed and failed:
-                if failed.rate <= passed.rate * _PRECISION:
-                    return failed.rate
-                rate = _between(passed, failed)
-                continue
-            # Strides grow, in case attainment says little about how far off the goodput is.
-            stride = _stride(self._at(setup, rate)) ** max(1, 2 ** (moves - 2))
-            if not lowest < rate < highest:
-                return rate if failed else math.inf
-            rate, moves = min(max(rate * stride, lowest), highest), moves + 1
+    def _bracket(self, setup: Setup) -> tuple[Outcome | None, Outcome | None]:
+        """The run with the highest rate that passed, and the next above it, which failed."""
+        runs = self.runs(setup)
+        end = max((n for n, run in enumerate(runs, 1) if run.attainment >= GOOD_SHARE), default=0)
+        return runs[end - 1] if end else None, runs[end] if end < len(runs) else None
+
+    def _next_rate(self, setup: Setup) -> float:
+        """Aims just above where the runs so far put the goodput, so that one run may remain."""
+        runs, (passed, failed) = self.runs(setup), self._bracket(setup)
+        pair = [passed, failed] if passed and failed else runs[:2] if failed else runs[-2:]
+        if len(pair) == 2:  # otherwise the last setup's slope is the best guess
+            rise = _log_odds(pair[1].attainment) - _log_odds(pair[0].attainment)
+            slope = rise / math.log(pair[1].rate / pair[0].rate)
+            self._slope = min(max(slope, _SLOPES[0]), _SLOPES[1])
+        nearest = pair[0] if failed else pair[-1]
+        factor = math.exp((_log_odds(GOOD_SHARE) - _log_odds(nearest.attainment)) / self._slope)
+        rate = nearest.rate * min(max(factor, 1 / _FARTHEST), _FARTHEST) * math.sqrt(_STEP)
+        low, high = passed.rate if passed else 0, failed.rate if failed else math.inf
+        # A curve with a cliff misleads the estimate, so a wide bracket is cut well inside.
+        margin = max(_STEP, (high / low) ** 0.2) if passed and failed else _STEP
+        return max(min(rate, high / margin), low * margin)
 
     def _climb(self, setup: Setup, rate: float, enough: float) -> Setup:
         while (own := self._at(setup, rate)).attainment < enough:
@@ -133,17 +146,7 @@ def _way(outcome: Outcome) -> int:
     return 1 if outcome.missed_ttft > outcome.missed_inter_token else -1
 
 
-def _stride(outcome: Outcome) -> float:
-    """The factor for the next rate, when all runs so far have passed, or all have failed."""
-    if outcome.attainment >= GOOD_SHARE:
-        return _STEP ** (1 if outcome.attainment < 0.96 else 2 if outcome.attainment < 0.99 else 4)
-    # Small steps down are the cheaper, since only a run that passes goes on to the end.
-    return _STEP ** -(1 if outcome.attainment > 0.6 else 2 if outcome.attainment > 0.4 else 4)
-
-
-def _between(passed: Outcome, failed: Outcome) -> float:
-    """Interpolates the logarithm of the misses, and aims just above so that one run may remain."""
-    low, high = (math.log(max(1 - each.attainment, 0.01)) for each in (passed, failed))
-    share = min(max((math.log(1 - GOOD_SHARE) - low) / (high - low), 0.25), 0.75)
-    rate = passed.rate * (failed.rate / passed.rate) ** share * math.sqrt(_STEP)
-    return min(max(rate, passed.rate * _STEP), max(failed.rate / _STEP, passed.rate * _STEP))
+def _log_odds(attainment: float) -> float:
+    """Of a miss. Shares near 0 or 1 say little, so they are moved inwards."""
+    misses = min(max(1 - attainment, 0.005), 0.9)
+    return math.log(misses / (1 - misses))

@@ -44,6 +44,28 @@ def test_a_search_finds_the_best_split_and_setting_from_any_guess(workers, promp
         assert best / 1.03 <= found <= best * 1.0001
 
 
+def test_a_search_climbs_again_with_a_split_that_first_passed_at_the_lowest_rate():
+    def run(rate, setup):
+        late, slow = 0.11 * (setup.prefill < 3), min(0.1 * rate / 4, 0.5)
+        misses = {"missed_ttft": late, "missed_inter_token": slow + 0.2 * (not setup.prefill)}
+        attainment = 1 - max(misses.values())
+        return Outcome(**BLANK | misses | {"rate": rate, "attainment": attainment})
+
+    search = Search(run, list(range(4)), {})
+    runs = search.runs(search.best(Setup(2, ()), 8))
+    assert 4 / 1.03 <= max(run.rate for run in runs if run.attainment >= 0.9) <= 4
+
+
+@pytest.mark.parametrize("power", [1, 4, 12, 30])
+@pytest.mark.parametrize("first", [0.8, 1.1, 3])
+def test_a_search_needs_few_runs_however_steep_the_curve(power, first):
+    def run(rate, setup):
+        return Outcome(**BLANK | {"rate": rate, "attainment": 1 / (1 + rate**power / 9)})
+
+    search = Search(run, [], {})
+    assert len(search.runs(search.best(Setup(None, ()), first))) <= 7
+
+
 def sweep(*flags):
     return CliRunner().invoke(app, ["sweep", *map(str, flags)], catch_exceptions=False).stdout
 

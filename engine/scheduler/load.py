@@ -28,6 +28,8 @@ def is_busy(
     submit: Submit, present: list[BaseSequence], pool: BlockPool, max_running: int, max_queued: int
 ) -> bool:
     """Whether the queue is full, or for a request that may not queue, whether it would have to."""
+    if submit.may_queue and len(present) + submit.choices <= max_running + max_queued:
+        return False
     sequences = (s for s in present if isinstance(s, Sequence))
     # These are the sequences that it cannot preempt.
     rivals = [s for s in sequences if submit.is_background or not s.is_background]

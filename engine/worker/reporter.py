@@ -78,7 +78,8 @@ class Reporter:
         addressed: defaultdict[RouterLink | None, list[Notice]] = defaultdict(list)
         for notice in self._scheduler.take_notices():
             addressed[self._owners.get(notice.request)].append(notice)
-        self._owners = {k: v for k, v in self._owners.items() if self._scheduler.has(k)}
+        for request in self._owners.keys() - self._scheduler.requests:
+            del self._owners[request]
         for router, last_load in self._loads.items():
             if is_heartbeat or events or router in addressed or load != last_load:
                 self._loads[router] = load

@@ -33,7 +33,7 @@ _LONG_PROMPT, _SHORT_OUTPUT, _SHORT_PROMPT, _LONG_OUTPUT = 512, 12, 16, 80
 _TARGET_STEPS = 2.5  # the ITL target, in steps of one stream
 _TARGET_PROMPTS = 2  # the TTFT target, in long prompts. Those get `ttft_multiple`, as in routers
 # In workers: what the prompts of the first phase need, and the streams of the second at the target.
-_PROMPT_LOAD, _OUTPUT_LOAD = 0.8, 1.3
+_PROMPT_LOAD, _OUTPUT_LOAD = 0.8, 1.6
 _PROBE_STREAMS, _PROBES = 28, 3  # on each worker, about as many as the target allows
 _POLL_SECONDS = 0.25
 

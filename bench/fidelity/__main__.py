@@ -27,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("file", type=Path, nargs="?", default=Path("fidelity.json"))
     parser.add_argument("--replay", action="store_true", help="read the real runs from the file")
-    parser.add_argument("--seconds", type=float, default=100, help="of compared rounds, a layout")
+    parser.add_argument("--seconds", type=float, default=150, help="for each layout")
     parser.add_argument("--sessions", type=int, default=10, help="in each round")
     parser.add_argument("--prefill", type=int, nargs="+", choices=(0, 1), default=(0, 1))
     options = parser.parse_args()

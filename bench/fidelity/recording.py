@@ -71,7 +71,7 @@ class Recording(Struct):
 
 
 def record(prefill: int, seconds: float, sessions: int) -> Recording:
-    """Compared rounds alternate for about `seconds`, between calibration rounds."""
+    """Compared rounds and calibration rounds alternate for about `seconds`."""
     # Either layout has the same room on its decode side.
     blocks = PROFILE.pool_tokens * WORKERS // (WORKERS - prefill) // BLOCK_TOKENS
     common = {"threads": 1, "kv_memory": blocks * BLOCK_TOKENS * _TOKEN_BYTES}
@@ -95,7 +95,7 @@ def record(prefill: int, seconds: float, sessions: int) -> Recording:
         end = time.monotonic() + seconds
         while time.monotonic() < end:
             rounds += [run(load, calibrates=False) for load in RATES]
-        rounds.append(run("saturated", calibrates=True))  # in case the machine's speed drifts
+            rounds.append(run("saturated", calibrates=True))  # since the machine's speed drifts
         read, block = (mean(w["rates"][name] for w in decodes) for name in ("trip", "link"))
         pool_tokens = decodes[0]["blocks_total"] * BLOCK_TOKENS
         return Recording(

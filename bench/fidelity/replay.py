@@ -27,7 +27,7 @@ def replay(real: Recording, profile: Profile, *, coasts: bool) -> Recording:
     with tracing(events.append):
         placer = POLICIES["baton"].make(profile, real.targets)
         cluster = Cluster(profile, WORKERS, real.prefill, placer, real.targets, coasts=coasts)
-        cluster.run(workload, 1, real.targets)
+        cluster.run(workload, 1)
     for step in (event for event in events if isinstance(event, Step)):
         step.began += profile.step_overhead  # which is no part of a real step
     names = {id(progress.job): name for name, progress in cluster.requests.items()}

@@ -76,11 +76,9 @@ class Cluster:
         self._refused: dict[str, Target] = {}
         self._misses, self._prefills = 0, list[int]()
 
-    def run(
-        self, workload: Workload, rate: float, targets: Targets, *, give_up: bool = False
-    ) -> Outcome:
+    def run(self, workload: Workload, rate: float, *, give_up: bool = False) -> Outcome:
         """With `give_up`, it stops once too many have missed for the rate to count as goodput."""
-        clock, self._targets = self._clock, targets
+        clock, targets = self._clock, self._targets
         self._arrivals = Arrivals(workload, rate, self._profile, targets, clock, self._arrive)
         allowed = self._arrivals.scored * (1 - GOOD_SHARE) + 1e-6
         while not (self._arrivals.is_done or (give_up and self._misses > allowed)):

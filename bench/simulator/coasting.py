@@ -169,7 +169,9 @@ class CoastingScheduler(Scheduler):
         own, source = self.partial_blocks, sequence.submit.source
         holders = [own, self.peers[source.id]] if source else [own]
         start, last = sequence.num_computed_tokens, len(sequence.tokens) - 1
-        if start < last:
+        if sequence.submit.outputs and last - start < BLOCK_TOKENS:
+            sequence.num_computed_tokens = max(start, last)  # a migration copies all real blocks
+        elif start < last:
             found = max(holder.match(sequence, usable_blocks) for holder in holders)
             sequence.num_computed_tokens = min(start + found, last)
         own.add(sequence, start)

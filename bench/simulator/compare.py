@@ -48,7 +48,7 @@ class Trial:
         try:
             placer = policy.make(self.profile, self.targets, **dict(setup.settings))
             cluster = Cluster(self.profile, self.workers, setup.prefill, placer, self.targets)
-            outcome = cluster.run(self.workload, rate, self.targets, give_up=give_up)
+            outcome = cluster.run(self.workload, rate, give_up=give_up)
             del cluster, placer
             gc.collect(0)  # all that the run made is still in the youngest generation
             return outcome
@@ -88,7 +88,7 @@ class Trial:
     def _splits(self, policy: Policy) -> list[int]:
         if self.prefill is not None:
             return [self.prefill]
-        return [] if policy.prefill is None else list(range(0, self.workers, self.profile.dp))
+        return [] if policy.is_auto else list(range(0, self.workers, self.profile.dp))
 
     def _first_setup(self, policy: Policy) -> Setup:
         """Its split is the one that the unavoidable work suggests."""

@@ -59,38 +59,33 @@ def _refusing(profile: Profile, targets: Targets) -> CostModel:
 class Policy(NamedTuple):
     label: str
     make: Callable[..., Placer]
-    prefill: float | None  # the share of the workers that only prefill, or None for `role: auto`
     settings: dict[str, Any] = {}
     choices: dict[str, tuple] = {}  # the values that `--tune` tries for each setting
+    is_auto: bool = False  # its workers have `role: auto`, and so it needs no split
 
 
 _OURS = "our implementation of the formula of "
 POLICIES = {
-    "baton": Policy("Baton's router", _baton, None),
-    "round_robin": Policy("round robin", RoundRobin, 11 / 16),
+    "baton": Policy("Baton's router", _baton, is_auto=True),
+    "round_robin": Policy("round robin", RoundRobin),
     "dynamo": Policy(
         _OURS + "Dynamo",
         Dynamo,
-        10 / 16,
         choices={"weight": (1, 4, 16), "local_tokens": (0, 2048, 8192)},
     ),
     "llm-d": Policy(
         _OURS + "llm-d",
         Llmd,
-        10 / 16,
         settings={"weight": 0.5},
         choices={"weight": (0.5, 3, 10), "local_tokens": (8, 2048, 8192)},
     ),
     "mooncake": Policy(
         _OURS + "Mooncake",
         Mooncake,
-        11 / 16,
         settings={"threshold": 2},
         choices={"threshold": (1, 2), "refuses": (False, True), "slack": (1, 1.1, 1.25)},
     ),
-    "smg": Policy(
-        _OURS + "smg", Smg, 10 / 16, choices={"threshold": (0.1, 0.3, 0.6), "spread": (2, 8, 64)}
-    ),
+    "smg": Policy(_OURS + "smg", Smg, choices={"threshold": (0.1, 0.3, 0.6), "spread": (2, 8, 64)}),
 }
 ABLATIONS = {
     f"baton_without_{name}": POLICIES["baton"]._replace(label=label, settings={switch: False})
@@ -103,6 +98,6 @@ ABLATIONS = {
         ("deadlines", "Baton with prompts in order of arrival", "has_deadlines"),
     )
 } | {
-    "baton_without_roles": Policy("Baton with a fixed split", _baton, 10 / 16),
-    "baton_refusing": Policy("Baton with `deadline` at the TTFT target", _refusing, None),
+    "baton_without_roles": Policy("Baton with a fixed split", _baton),
+    "baton_refusing": Policy("Baton with `deadline` at the TTFT target", _refusing, is_auto=True),
 }

@@ -18,6 +18,7 @@ from router.placement.view import in_role
 
 _TRIES = 2  # that may fail in one tick, in each order
 _PASSES = round(1 / OVERDUE_SHARE) - 1  # the requests that may start before an overdue one does
+_CROWDED_WAIT = 0.5  # of its longest wait, for which a late request leaves room for new streams
 _RECENT = 0.8  # the oldest held request's wait, as a share of a new one's
 
 
@@ -60,6 +61,7 @@ class HeldQueue:
         self._held: dict[RequestState, _Held] = {}  # in order of arrival
         self._open = Counter[str]()  # each account's interactive requests, held or not
         self._passed = 0  # the requests that have passed held ones since an overdue one left
+        self._last_arrival = -math.inf
         self._awaits_streams = False  # the last one that was held needs a stream to end
 
     def __contains__(self, state: RequestState) -> bool:
@@ -70,6 +72,8 @@ class HeldQueue:
 
     def opened(self, state: RequestState) -> None:
         self._open[state.account] += not state.is_background
+        if not state.is_background:
+            self._last_arrival = state.arrived
 
     def closed(self, state: RequestState) -> None:
         self._open[state.account] -= not state.is_background
@@ -98,8 +102,7 @@ class HeldQueue:
 
         Requests that are on time keep passing, so the oldest one's wait may show that it is longer.
         """
-        oldest = next((s for s, held in self._held.items() if held.deadline.limit <= now), None)
-        waited = now - oldest.arrived if oldest else 0
+        waited = now - oldest.arrived if (oldest := self._oldest_late(now)) else 0
         return max(sum(held.seconds for held in self._held.values()), waited / _RECENT)
 
     def admit(self, state: RequestState, plans: list[Estimate], now: float) -> bool:
@@ -108,29 +111,26 @@ class HeldQueue:
         if not (deadline := best.placement.deadline) or state.pin or not state.submit.may_queue:
             return True
         is_owed = bool(held and held.deadline.overdue <= now and self._passed >= _PASSES)
-        is_behind = (
-            best.is_late and not held and any(h.deadline.limit <= now for h in self._held.values())
-        )
-        if (
-            best.excess <= (1 / OVERDUE_SHARE if is_owed else 1) and not is_behind
-        ) or self._is_light(state):
+        is_behind = best.is_late and not held and self._oldest_late(now) is not None
+        gives_way = self._gives_way(state, best, now)
+        is_ready = best.excess <= (1 / OVERDUE_SHARE if is_owed else 1)
+        if (is_ready and not (is_behind or gives_way)) or self._is_light(state):
             self._passed = 0 if is_owed or not self._held else self._passed + 1
             return True
         held = self._held[state] = held or _Held(deadline.shifted(now), _seconds(plans), best.work)
         if (prefix := best.placement.prefix.seconds) > self._routing.costs.targets.ttft:
             held.retry_at = now + min(prefix / 2, self._routing.costs.targets.ttft)
         else:
-            held.retry_at, self._awaits_streams = 0, best.awaits_streams
+            held.retry_at, self._awaits_streams = 0, best.awaits_streams or gives_way
         return False
 
     def expired(self, now: float) -> list[RequestState]:
         """The requests that are late, and have been held for as long as they may wait."""
-        deadline = self._routing.costs.targets.deadline
         late = (state for state, held in self._held.items() if now > held.deadline.limit)
-        return [s for s in late if now - s.arrived > min(deadline, s.timeout or deadline)]
+        return [s for s in late if now - s.arrived > self._longest_wait(s)]
 
     def release(self, place: Callable[[RequestState], None], now: float) -> None:
-        """Calls `place` for the next requests. Late ones go last, until `_PASSES` have passed."""
+        """Calls `place` for the next requests. Late ones go last, unless they are owed a turn."""
         deadlines = {s: held.deadline for s, held in self._held.items() if held.retry_at <= now}
         on_time = [state for state, deadline in deadlines.items() if deadline.limit > now]
         late = _in_turns([state for state, deadline in deadlines.items() if deadline.limit <= now])
@@ -140,7 +140,8 @@ class HeldQueue:
             sorted(on_time, key=lambda state: self._held[state].work),
         ]
         tried = set()
-        for queue in [late, *queues] if self._passed >= _PASSES else [*queues, late]:
+        owed = [s for s in late if deadlines[s].overdue <= now and self._passed >= _PASSES]
+        for queue in (owed, *queues, late):
             failures = 0
             for state in queue:
                 if state not in tried:
@@ -149,6 +150,18 @@ class HeldQueue:
                 failures += state in self._held and self._held[state].retry_at <= now
                 if failures == _TRIES:
                     break
+
+    def _gives_way(self, state: RequestState, best: Estimate, now: float) -> bool:
+        """A late request leaves the last room for streams to new ones, while those keep coming."""
+        is_patient = now - state.arrived < _CROWDED_WAIT * self._longest_wait(state)
+        expects_more = now - self._last_arrival < best.reply_seconds
+        return best.is_late and best.is_crowded and is_patient and expects_more
+
+    def _longest_wait(self, state: RequestState) -> float:
+        return min(self._routing.costs.targets.deadline, state.timeout or math.inf)
+
+    def _oldest_late(self, now: float) -> RequestState | None:
+        return next((s for s, held in self._held.items() if held.deadline.limit <= now), None)
 
     def _is_light(self, state: RequestState) -> bool:
         """Workers let accounts take turns, so one with few requests need not wait for a flood."""

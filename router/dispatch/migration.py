@@ -12,6 +12,7 @@ from typing import Protocol
 from baton.blocks import BLOCK_TOKENS
 from baton.hashing import checkpoints_near
 from baton.messages import Accepted, CachedPrefix, Command, Fetched, Notice, Prefetch, Started
+from baton.pauses import PauseBound
 from router.dispatch.request_state import RequestState
 from router.placement.cost import Estimate
 from router.placement.prefix import PrefixMatcher
@@ -23,6 +24,7 @@ from router.placement.view import WorkerView
 _MAX_CONCURRENT = 4
 _DRAIN_SECONDS, _REBALANCE_SECONDS = 0.5, 30  # between tries to migrate the same request
 _LONG_RUNNING_TOKENS = 32
+_MOVE_STEPS = 2  # for which a migration pauses a stream
 _NEWER = 1e-3  # added to a migrated session's timestamp, so that the target becomes its home
 
 
@@ -84,7 +86,8 @@ class Migrations:
                 self._drain(worker, running[name], now)
                 self._migrate_cache(worker, now)
             elif worker.role == "prefill":
-                self._drain(worker, list(filter(_leaves_prefill_worker, running[name])), now)
+                leaving = [s for s in running[name] if _leaves_prefill_worker(s, worker)]
+                self._drain(worker, leaving, now)
             elif running[name] and not self._leaving(worker):
                 self._rebalance(worker, running[name], now)
 
@@ -182,9 +185,13 @@ def _transfers(prefixes: list[CachedPrefix]) -> deque[CachedPrefix]:
     return transfers
 
 
-def _leaves_prefill_worker(state: RequestState) -> bool:
+def _leaves_prefill_worker(state: RequestState, worker: WorkerView) -> bool:
     """A request without a token stays for now, since a new attempt would delay the first."""
-    return bool(state.attempt_tokens) and not (state.is_background or state.attempt.is_pinned)
+    if state.is_background or state.attempt.is_pinned or not state.attempt_tokens:
+        return False
+    costs, rates = state.routing.costs, worker.load.rates
+    bound = PauseBound(costs.targets.inter_token)
+    return bound.margin(rates) * costs.traffic.output_tokens > _MOVE_STEPS * rates.seconds_per_step
 
 
 def _as_decode(state: RequestState) -> Decode:

@@ -93,7 +93,8 @@ class Candidate:
         middle = max(start + (tokens - length) // 2, 0)
         work = rates.prompt_seconds(middle, middle + length) * tokens / length
         spare = max(ceiling - self.step, LEAST_SPARE * self.step)
-        return work, self.step * max(tokens / chunk, work / spare * (tokens > BLOCK_TOKENS))
+        rests = tokens * rates.grain > BLOCK_TOKENS
+        return work, self.step * max(tokens / chunk, work / spare * rests)
 
     def queue_seconds(self, itl: float, ceiling: float) -> float:
         """The time until all its prompts are computed, as one prompt at their mean context."""

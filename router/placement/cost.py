@@ -30,6 +30,7 @@ AFFINITY = 0.25  # the cost of leaving a session's worker, as a share of the TTF
 _STEEPNESS = 8  # the exponent in `convex`
 _QUEUEING = 2  # later prompts that a prompt delays, for each that is queued now
 _MISS = 100  # in TTFT targets, so that a plan which makes a request miss is the last choice
+_PACKING = 7  # in TTFT targets. It outweighs an even spread where a worker fits only a few streams
 _MARGIN = 0.05  # of the TTFT target, for errors in the estimate
 _PATIENCE = 4  # TTFT targets, after which a late prompt is overdue
 
@@ -45,6 +46,7 @@ class Estimate(Struct):
     is_late: bool = False  # it would miss its TTFT target
     excess: float = 0  # above 1, it is better held in the router than queued on these workers
     awaits_streams: bool = False  # its decode worker has no room for it until a stream ends
+    is_crowded: bool = False  # its stream would take the room that is kept for those on time
     fits: bool = True  # its stream would keep the steps within a set ITL target
     reply_seconds: float = 0  # how long a stream lasts there
     prefill_workers: int = 1  # how many workers share the compute of such prompts
@@ -119,8 +121,9 @@ class _Planner:
         prefills = (self._prefill(worker, is_remote=True) for worker in others)
         remote = min(prefills, key=self._rank, default=None)
         plans = [plan for worker in decodes for plan in self._plans(worker, remote)]
+        is_crowded = any(plan.is_late for plan in plans) and self._timing.is_crowded(decodes)
         for plan in plans:
-            plan.prefill_workers = len(others or decodes)
+            plan.prefill_workers, plan.is_crowded = len(others or decodes), is_crowded
         return plans
 
     def _prefill(self, worker: Candidate, *, is_remote: bool) -> Prefill:
@@ -156,7 +159,9 @@ class _Planner:
         itl_cost = convex(itl / target)
         slowed = decodes * (itl_cost - convex((itl - added / speedup) / target))
         generation = scale * (request.choices * itl_cost + slowed)
+        generation += scale * _PACKING * timing.packing(worker, added)
         affinity = (request.home not in (None, worker.view.id)) * AFFINITY * scale
+        waits = self._decode_waits(worker, added, is_late=False)
 
         for prefill in self._options(worker, remote):
             done, work, eviction, handover = prefill.done, prefill.work, self._eviction(worker), 0.0
@@ -167,9 +172,9 @@ class _Planner:
                     timing.handover(prefill.worker),
                 )
                 eviction += self._eviction(prefill.worker)
-            wait = self._decode_wait(worker, added, is_late=False)
+            wait, for_streams = waits
             if is_late := timing.is_late(prefill, max(done, wait) + worker.step + added):
-                wait = self._decode_wait(worker, added, is_late=True)
+                wait, for_streams = self._decode_waits(worker, added, is_late=True)
             ttft = max(done, wait) + worker.step + added
             stall_cost = scale * (convex((itl + work / reply) / target) - itl_cost)
             interference = decodes * stall_cost + _LOCAL_PRICE * max(stall_cost, work)
@@ -186,19 +191,16 @@ class _Planner:
                 wait=max(prefill.wait, wait),
                 work=prefill.work,
                 is_late=is_late,
-                excess=timing.excess(
-                    prefill, is_late, worker, timing.wait_for_streams(worker, added, is_late)
-                ),
+                excess=timing.excess(prefill, is_late, worker, for_streams),
                 awaits_streams=wait > 0,
                 fits=worker.step + added <= timing.ceiling(worker),
                 reply_seconds=timing.reply_seconds(worker),
             )
 
-    def _decode_wait(self, worker: Candidate, added: float, *, is_late: bool) -> float:
-        timing = self._timing
-        return max(
-            timing.wait_for_room(worker, is_late), timing.wait_for_streams(worker, added, is_late)
-        )
+    def _decode_waits(self, worker: Candidate, added: float, is_late: bool) -> tuple[float, float]:
+        """The wait until the worker can decode the request, and that for the ITL target alone."""
+        for_streams = self._timing.wait_for_streams(worker, added, is_late)
+        return max(self._timing.wait_for_room(worker, is_late), for_streams), for_streams
 
     def _first_token(self, ttft: float, is_late: bool) -> float:
         return self._scale * (convex(ttft / self._ttft_target) + _MISS * is_late)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from baton.blocks import BLOCK_TOKENS
 from baton.messages import Load
+from baton.pauses import PauseBound
 from baton.specs import Role
 from router.placement.cost import CostModel
 from router.placement.view import FULL_POOL, WorkerView
@@ -102,7 +103,7 @@ class RoleBalancer:
         can_spare = self.prefill_need / size < max(count - current - 1, _LOCAL_NEED)
         if is_pressed or (filled > _FULL * current and can_spare):
             wanted = max(wanted, current + 1)
-        return min(wanted, count)
+        return min(wanted, count if _can_mix(workers[0], costs) else max(count - 1, 1))
 
     def _observe(self, workers: list[WorkerView], costs: CostModel, now: float) -> None:
         totals = {worker.id: worker.load.prompt_seconds for worker in workers}
@@ -125,6 +126,13 @@ def _in_proportion(count: int, current: int, prefill: float, decode: float) -> i
     idle = _IDLE_NEED * count
     shared = count * (decode + idle) / (decode + prefill + 2 * idle)
     return min(max(current, round(shared - _HYSTERESIS)), round(shared + _HYSTERESIS))
+
+
+def _can_mix(worker: WorkerView, costs: CostModel) -> bool:
+    """Whether a set ITL target leaves a typical prompt the time to run beside a stream."""
+    rates = worker.load.rates
+    ceiling = PauseBound(costs.targets.inter_token).ceiling(rates, worker.load.draft_speedup)
+    return costs.traffic.work <= costs.targets.ttft * (1 - rates.seconds_per_step / ceiling)
 
 
 def _spreadable_seconds(load: Load) -> float:

@@ -13,6 +13,10 @@ from router.placement.candidates import Candidate, Turn
 from router.placement.plans import PlacementRequest, PrefixSource
 from router.placement.traffic import TICK_SECONDS, Traffic
 
+# Of N streams that fit, late requests leave this many times the root of N free, since that is how
+# the number of streams varies by chance. They may always take two thirds.
+_RESERVE, _MOST_RESERVED = 1.5, 1 / 3
+
 
 class Prefill(Struct):
     """What it takes for one worker to compute the prompt, in seconds."""
@@ -148,6 +152,28 @@ class Timing:
             return 0.0
         share = max(over / slack, 1 / max(load.streams[0], 1))
         return share * self.reply_seconds(worker)
+
+    def packing(self, worker: Candidate, added: float) -> float:
+        """The free share of a step's slack, times the share that this stream would take.
+
+        As a cost, it packs large streams onto few workers, which keeps room for a longer context.
+        """
+        if (ceiling := self.ceiling(worker)) == math.inf:
+            return 0.0
+        slack = ceiling - worker.rates.seconds_per_step
+        return min(added / slack, 1) * max(ceiling - worker.step, 0) / slack
+
+    def is_crowded(self, decodes: list[Candidate]) -> bool:
+        """Whether a set ITL target leaves room for so few streams that a late one should wait."""
+        free = total = 0.0
+        for worker in decodes:
+            rates, ceiling = worker.rates, self.ceiling(worker)
+            each = rates.step_seconds(1, self._traffic.tokens) - rates.seconds_per_step
+            if ceiling == math.inf or not each:
+                return False
+            free += max(ceiling - worker.step, 0) // each
+            total += (ceiling - rates.seconds_per_step) // each
+        return free < int(min(_RESERVE * math.sqrt(total), _MOST_RESERVED * total))
 
     def ceiling(self, worker: Candidate) -> float:
         return self._bound.ceiling(worker.rates, worker.load.draft_speedup)

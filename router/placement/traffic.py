@@ -14,6 +14,7 @@ _MIN_OUTPUT_TOKENS = 32
 @dataclass
 class Traffic:
     output_tokens: float = 128  # the length of a reply
+    tokens: float = 0.0  # the length of a prompt
     reuse: float = 0.25  # the share of a prompt that some worker has cached
     work: float = 0.0  # the compute time of a prompt
     _pending: float = 0.0  # the requests that await their first token, summed over recent ticks
@@ -29,6 +30,7 @@ class Traffic:
 
     def placed(self, tokens: int, cached_tokens: int, work: float) -> None:
         self.work += (work - self.work) / (_REQUESTS if self.work else 1)
+        self.tokens += (tokens - self.tokens) / (_REQUESTS if self.tokens else 1)
         self.reuse += (cached_tokens / max(tokens, 1) - self.reuse) / _REQUESTS
 
     def started(self) -> None:
@@ -50,4 +52,10 @@ class Traffic:
             return load.decodes, load.context_tokens
         lives = self.lead / (self.output_tokens * step)
         old, new = math.exp(-lives), -math.expm1(-lives) / lives
+        # Among few streams, chance decides whether any has ended. So the count is one standard
+        # deviation above its mean.
+        if ended := (1 - old) * count + (1 - new) * load.pending:
+            deviation = math.sqrt(old * (1 - old) * count + new * (1 - new) * load.pending)
+            kept = min(deviation / ended, 1)
+            old, new = old + kept * (1 - old), new + kept * (1 - new)
         return old * count + new * load.pending, old * tokens + new * load.pending_tokens

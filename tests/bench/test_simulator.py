@@ -6,12 +6,14 @@ import pytest
 from typer.testing import CliRunner
 
 from baton.errors import SetupError
+from baton.specs import Targets
 from bench.cli import app
 from bench.common.agents import Agents
-from bench.simulator.cluster import Cluster
+from bench.simulator.cluster import Cluster, meets_targets
 from bench.simulator.jobs import Entry, from_agents, from_trace, read_trace
 from bench.simulator.policies import ABLATIONS, POLICIES
 from bench.simulator.profiles import PROFILES
+from router.placement.cost import CostModel
 
 KIMI = PROFILES["kimi-h200"]
 AGENTS = Agents(3, 4, system_tokens=8000, result_tokens=2000, output_tokens=40, pause=1)
@@ -21,7 +23,22 @@ def run(workload, name="baton", profile=KIMI, workers=4, prefill=2, rate=5):
     policy = (POLICIES | ABLATIONS)[name]
     placer = policy.make(profile, profile.targets, **policy.settings)
     cluster = Cluster(profile, workers, prefill, placer)
-    return cluster, cluster.run(workload, rate, profile.targets)
+    return cluster, cluster.run(workload, rate)
+
+
+@pytest.mark.parametrize(("inter_token", "moves"), [(0.025, True), (0.014, False)])
+def test_streams_leave_a_new_prefill_worker_only_if_their_target_allows_the_pause(
+    inter_token, moves, monkeypatch
+):
+    monkeypatch.setattr("bench.simulator.worker._INITIAL_ERROR", 1)  # so that all get streams
+    entries = [Entry(n, 500, 1500, []) for n in range(2)]
+    entries += [Entry(16 + n / 8, 30_000, 2, []) for n in range(24)]
+    targets = Targets(inter_token=inter_token)
+    cluster = Cluster(KIMI, 4, None, CostModel(targets), targets)
+    cluster.run(from_trace(entries, KIMI.grain), 2)
+    assert sum(view.load.role_changes for view in cluster.views) > 2
+    assert (cluster.router.dispatcher.counts["moves"] > 0) == moves
+    assert all(meets_targets(cluster.requests[name], KIMI, targets) for name in "01")
 
 
 @pytest.mark.parametrize("name", POLICIES | ABLATIONS)

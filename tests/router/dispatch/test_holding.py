@@ -110,6 +110,33 @@ def test_requests_that_are_on_time_cannot_starve_one_that_is_overdue():
     assert router.tick() == [overdue.id]
 
 
+def crowded():
+    """A late request, and a worker that has room for two more of the 19 streams that fit."""
+    router = Router(inter_token=0.05)
+    router.ask()
+    router.report(**FULL)
+    late = router.ask()
+    router.tick(3)
+    router.report(decodes=16, running=16)
+    return router, late
+
+
+def test_a_late_request_leaves_the_last_room_for_streams_to_new_ones_for_half_its_time():
+    router, late = crowded()
+    while is_held(late):
+        assert not is_held(router.ask())
+        router.report(decodes=16, running=16)
+        router.tick(1)
+    assert router.now == 60
+    assert not late.log.ended
+
+
+def test_a_late_request_takes_the_last_room_once_new_ones_have_stopped_coming():
+    router, late = crowded()
+    assert router.tick() == []
+    assert router.tick(5) == [late.id]
+
+
 def test_no_request_is_held_past_the_deadline_and_new_ones_are_refused_before():
     router = Router(inter_token=0.05, deadline=20)
     router.report(**FULL)

@@ -6,12 +6,13 @@ from msgspec.structs import replace
 from baton.deadlines import PromptQueue, QueuedPrompt
 from baton.hashing import block_hashes, promised_hashes
 from baton.messages import Changes, Image, KVEvents, Prefetch
-from baton.rates import pairs
+from baton.rates import Rates, pairs
 from baton.specs import Targets
 from router.placement.affinity import Sessions
 from router.placement.cost import TERMS, CostModel
 from router.placement.plans import Placement, PlacementRequest, PrefixSource
 from router.placement.prefix import PrefixMatcher
+from router.placement.traffic import Traffic
 from tests.support.submits import ROOT, make_submit, prompt
 from tests.support.views import view
 
@@ -151,6 +152,24 @@ def test_a_tier_counts_only_where_loading_beats_computing():
     for seconds, blocks in ((1e-3, 60), (1, 0)):
         worker = view("d", tiers={"disk": HASHES[:60]}, rates={"seconds_per_disk_block": seconds})
         assert best(worker).prefix.blocks == blocks
+
+
+@pytest.mark.parametrize(("target", "worker"), [(0.02, "d2"), (0.05, "d1"), (None, "d1")])
+def test_streams_are_packed_only_where_a_worker_has_time_for_few(target, worker):
+    workers = view("d1", HASHES), view("d2", HASHES, decodes=1)
+    assert placed(*workers, tokens=1985, inter_token=target)[0] == worker
+
+
+def test_pending_requests_all_count_among_few_streams_and_not_among_many():
+    traffic = Traffic(output_tokens=400)
+    traffic.tick(4)
+
+    def counted(streams):
+        load = view("d", decodes=2 * streams, pending=streams).load
+        return traffic.streams(replace(load, rates=Rates(seconds_per_step=0.01)))[0] / streams
+
+    assert counted(1) == 2
+    assert 1.7 < counted(100) < 1.8
 
 
 def test_affinity_is_a_term_and_not_a_rule():

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from baton.blocks import BLOCK_TOKENS, blocks_for
 from baton.deadlines import Deadline
@@ -103,6 +104,8 @@ class _Planner:
         )
         has_deadline = not (request.is_background or request.is_resumed)
         self._deadline = model.deadline(cold, uncached, request.waited) if has_deadline else None
+        if self._deadline and _misses_alone(fastest, request.tokens, targets):
+            self._deadline = replace(self._deadline, due=-request.waited, limit=-request.waited)
         self._timing = Timing(request, self._deadline, fastest, targets, model.traffic, now)
         self._scale = targets.ttft  # converts `convex` of either latency to seconds
         self._ttft_target = max(targets.ttft, targets.ttft_multiple * cold)
@@ -216,6 +219,12 @@ class _Planner:
         free = max(worker.free_blocks - worker.load.blocks_cached, 0)
         evicted = max(self._timing.blocks - worker.in_pool - free, 0)
         return self._traffic.reuse * worker.compute_seconds(0, evicted)
+
+
+def _misses_alone(worker: Candidate, tokens: int, targets: Targets) -> bool:
+    """Whether the context is too long for a set ITL target, which shorter ones can meet."""
+    rates, longest = worker.rates, (targets.inter_token or 0) * worker.load.draft_speedup
+    return rates.step_seconds(1, 0) < longest < rates.step_seconds(1, tokens)
 
 
 def convex(share: float) -> float:

@@ -16,9 +16,8 @@ from baton.specs import Role
 from router.placement.cost import CostModel
 from router.placement.view import FULL_POOL, WorkerView
 
-# These three are in TTFT targets.
-_MEMORY = 2  # over which the needs are averaged
-_CATCH_UP = 4  # in which a backlog of prompts should be cleared
+# These two are in TTFT targets.
+_HORIZON = 4  # over which the needs are averaged, and a backlog of prompts should be cleared
 _SETTLE = 0.5  # after a change, before the next
 _FULL = 0.85  # of the decode workers
 # At a set ITL target, a request may wait for a whole reply. That matters where few streams fit.
@@ -86,7 +85,7 @@ class RoleBalancer:
         """
         loads, current = [worker.load for worker in workers], self._decoders
         queued = sum(map(_spreadable_seconds, loads)) + held.prompt_seconds
-        prefill = self.prefill_need + queued / (_CATCH_UP * costs.targets.ttft)
+        prefill = self.prefill_need + queued / (_HORIZON * costs.targets.ttft)
         spare = _SPARE_STREAMS if costs.targets.inter_token else 0
         decode = self.decode_need + spare * self._stream_share
         wanted = _in_proportion(count, current, prefill / size, decode / size)
@@ -99,9 +98,11 @@ class RoleBalancer:
 
         queues = [load.queue for load in loads if load.queue]
         unstarted = held.streams + sum(len(own.ready) + len(own.late_ready) for own in queues)
-        is_pressed = filled > current or unstarted > current
         can_spare = self.prefill_need / size < max(count - current - 1, _LOCAL_NEED)
-        if is_pressed or (filled > _FULL * current and can_spare):
+        # Requests also wait by chance, or because pending ones fill the pools. Neither needs decode.
+        if filled > current or (
+            filled > _FULL * current and (can_spare or unstarted > 2 * current)
+        ):
             wanted = max(wanted, current + 1)
         return min(wanted, count if _can_mix(workers[0], costs) else max(count - 1, 1))
 
@@ -113,7 +114,7 @@ class RoleBalancer:
             busy = [(total - before.get(name, total)) / seconds for name, total in totals.items()]
             needs = (_decode_need(worker, costs) for worker in workers)
             decode = sum(need * max(1 - share, 0) for need, share in zip(needs, busy, strict=True))
-            gain = -math.expm1(-seconds / (_MEMORY * costs.targets.ttft))
+            gain = -math.expm1(-seconds / (_HORIZON * costs.targets.ttft))
             self.prefill_need += gain * (sum(busy) - self.prefill_need)
             self.decode_need += gain * (decode - self.decode_need)
             if streams := sum(worker.load.streams[0] for worker in workers):

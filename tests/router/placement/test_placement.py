@@ -160,6 +160,13 @@ def test_streams_are_packed_only_where_a_worker_has_time_for_few(target, worker)
     assert placed(*workers, tokens=1985, inter_token=target)[0] == worker
 
 
+@pytest.mark.parametrize(("target", "is_late"), [(0.013, True), (0.015, False), (0.011, False)])
+def test_a_context_that_alone_misses_an_itl_target_which_others_meet_is_late(target, is_late):
+    request = PlacementRequest(2000, {b"f": HASHES})
+    (plan,) = CostModel(Targets(inter_token=target)).estimates(request, [view("d", HASHES)], 0)
+    assert plan.is_late == is_late
+
+
 def test_pending_requests_all_count_among_few_streams_and_not_among_many():
     traffic = Traffic(output_tokens=400)
     traffic.tick(4)

@@ -10,9 +10,9 @@ from bench.simulator.cluster import Outcome
 _PRECISION = 1.03  # between the highest rate that passed and the lowest that failed
 _STEP = _PRECISION - 1e-6  # so that rounding leaves no bracket a hair too wide
 _WIDEST = 64  # a search gives up this many times above or below its first rate
-_FAR, _FARTHEST = 1.15, 4  # factors from one rate to the next
+_LARGE_STEP, _LARGEST_STEP = 1.15, 4  # factors from one rate to the next
 # The odds of a miss grow with about this power of the rate, once a cluster is nearly saturated.
-_SLOPE, _SLOPES = 12, (0.25, 40)
+_FIRST_SLOPE, _LEAST_SLOPE, _MOST_SLOPE = 12, 0.25, 40
 
 
 class Setup(NamedTuple):
@@ -38,7 +38,7 @@ class Search:
         """`splits` are the numbers of prefill workers to try, and `choices` the settings."""
         self._run, self._splits, self._choices = run, splits, choices
         self._runs: dict[Setup, dict[float, Outcome]] = {}
-        self._slope: float = _SLOPE
+        self._slope: float = _FIRST_SLOPE
 
     def runs(self, setup: Setup) -> list[Outcome]:
         return [outcome for _, outcome in sorted(self._runs[setup].items())]
@@ -56,8 +56,9 @@ class Search:
                     return last
                 continue
             following = min(max(self._next_rate(setup), lowest), highest)
-            # Runs that fail end early, so the split is corrected before the rate falls far.
-            if not passed and following * _FAR < rate < split_at / 2:
+            # Runs that fail end early, so the split is corrected before the rate falls far,
+            # and again each time that the rate has halved.
+            if not passed and following * _LARGE_STEP < rate < split_at / 2:
                 moved = self._moved(setup, _way(own))
                 if self._at(moved, rate).attainment > own.attainment:
                     setup = moved
@@ -101,10 +102,10 @@ class Search:
         if len(pair) == 2:  # otherwise the last setup's slope is the best guess
             rise = _log_odds(pair[1].attainment) - _log_odds(pair[0].attainment)
             slope = rise / math.log(pair[1].rate / pair[0].rate)
-            self._slope = min(max(slope, _SLOPES[0]), _SLOPES[1])
+            self._slope = min(max(slope, _LEAST_SLOPE), _MOST_SLOPE)
         nearest = pair[0] if failed else pair[-1]
         factor = math.exp((_log_odds(GOOD_SHARE) - _log_odds(nearest.attainment)) / self._slope)
-        rate = nearest.rate * min(max(factor, 1 / _FARTHEST), _FARTHEST) * math.sqrt(_STEP)
+        rate = nearest.rate * min(max(factor, 1 / _LARGEST_STEP), _LARGEST_STEP) * math.sqrt(_STEP)
         low, high = passed.rate if passed else 0, failed.rate if failed else math.inf
         # A curve with a cliff misleads the estimate, so a wide bracket is cut well inside.
         margin = max(_STEP, (high / low) ** 0.2) if passed and failed else _STEP

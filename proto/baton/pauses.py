@@ -41,10 +41,9 @@ class PauseBound(Struct, frozen=True):
         slack -= rates.seconds_between_steps
         return rates.seconds_per_step + _USABLE_SLACK * slack if slack > 0 else math.inf
 
-    def margin(self, rates: Rates) -> float:
-        """The seconds by which each token of a stream on a full worker is ahead of a set target."""
-        ceiling = self.ceiling(rates)
-        return self.target(rates) - ceiling if ceiling < math.inf else math.inf
+    def margin(self, rates: Rates, speedup: float = 1) -> float:
+        """The seconds that each step at the `ceiling` gains on a set target."""
+        return (self.ceiling(rates, speedup) - rates.seconds_per_step) * (1 / _USABLE_SLACK - 1)
 
     def room(self, rates: Rates, decodes: float, waited: float = 0) -> float:
         """The seconds that prompts may add to a step which takes `decodes` seconds without them.

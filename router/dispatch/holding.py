@@ -61,7 +61,7 @@ class HeldQueue:
         self._held: dict[RequestState, _Held] = {}  # in order of arrival
         self._open = Counter[str]()  # each account's interactive requests, held or not
         self._passed = 0  # the requests that have passed held ones since an overdue one left
-        self._last_arrival = -math.inf
+        self._arrivals = -math.inf, -math.inf  # the last two, as one may be a late request's own
         self._awaits_streams = False  # the last one that was held needs a stream to end
 
     def __contains__(self, state: RequestState) -> bool:
@@ -73,7 +73,7 @@ class HeldQueue:
     def opened(self, state: RequestState) -> None:
         self._open[state.account] += not state.is_background
         if not state.is_background:
-            self._last_arrival = state.arrived
+            self._arrivals = self._arrivals[1], state.arrived
 
     def closed(self, state: RequestState) -> None:
         self._open[state.account] -= not state.is_background
@@ -148,13 +148,13 @@ class HeldQueue:
                     tried.add(state)
                     place(state)
                 failures += state in self._held and self._held[state].retry_at <= now
-                if failures == _TRIES:
+                if failures == _TRIES or (queue is owed and self._passed < _PASSES):
                     break
 
     def _gives_way(self, state: RequestState, best: Estimate, now: float) -> bool:
         """A late request leaves the last room for streams to new ones, while those keep coming."""
         is_patient = now - state.arrived < _CROWDED_WAIT * self._longest_wait(state)
-        expects_more = now - self._last_arrival < best.reply_seconds
+        expects_more = now - self._arrivals[0] < best.reply_seconds
         return best.is_late and best.is_crowded and is_patient and expects_more
 
     def _longest_wait(self, state: RequestState) -> float:

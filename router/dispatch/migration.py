@@ -186,12 +186,15 @@ def _transfers(prefixes: list[CachedPrefix]) -> deque[CachedPrefix]:
 
 
 def _leaves_prefill_worker(state: RequestState, worker: WorkerView) -> bool:
-    """A request without a token stays for now, since a new attempt would delay the first."""
+    """A request without a token stays for now, since a new attempt would delay the first.
+
+    So does a stream whose whole reply would not make up for the pause, under a set ITL target.
+    """
     if state.is_background or state.attempt.is_pinned or not state.attempt_tokens:
         return False
-    costs, rates = state.routing.costs, worker.load.rates
-    bound = PauseBound(costs.targets.inter_token)
-    return bound.margin(rates) * costs.traffic.output_tokens > _MOVE_STEPS * rates.seconds_per_step
+    costs, rates, speedup = state.routing.costs, worker.load.rates, worker.load.draft_speedup
+    margin = PauseBound(costs.targets.inter_token).margin(rates, speedup)
+    return margin * costs.traffic.output_tokens / speedup > _MOVE_STEPS * rates.seconds_per_step
 
 
 def _as_decode(state: RequestState) -> Decode:

@@ -104,7 +104,7 @@ class _Planner:
         )
         has_deadline = not (request.is_background or request.is_resumed)
         self._deadline = model.deadline(cold, uncached, request.waited) if has_deadline else None
-        if self._deadline and _misses_alone(fastest, request.tokens, targets):
+        if self._deadline and _misses_alone(workers, request.tokens, targets):
             self._deadline = replace(self._deadline, due=-request.waited, limit=-request.waited)
         self._timing = Timing(request, self._deadline, fastest, targets, model.traffic, now)
         self._scale = targets.ttft  # converts `convex` of either latency to seconds
@@ -221,10 +221,15 @@ class _Planner:
         return self._traffic.reuse * worker.compute_seconds(0, evicted)
 
 
-def _misses_alone(worker: Candidate, tokens: int, targets: Targets) -> bool:
+def _misses_alone(workers: list[Candidate], tokens: int, targets: Targets) -> bool:
     """Whether the context is too long for a set ITL target, which shorter ones can meet."""
-    rates, longest = worker.rates, (targets.inter_token or 0) * worker.load.draft_speedup
-    return rates.step_seconds(1, 0) < longest < rates.step_seconds(1, tokens)
+
+    def fits(context: int) -> bool:
+        decodes = (worker for worker in workers if worker.view.role == "decode")
+        itls = (w.rates.step_seconds(1, context) / w.load.draft_speedup for w in decodes)
+        return any(itl <= (targets.inter_token or 0) for itl in itls)
+
+    return bool(targets.inter_token) and not fits(tokens) and fits(0)
 
 
 def convex(share: float) -> float:

@@ -24,6 +24,7 @@ _FULL = 0.85  # of the decode workers
 _SPARE_STREAMS = 3
 _LOCAL_NEED = 0.5  # of a replica: so little prefill needs no worker of its own
 _IDLE_NEED = 0.04  # of the group, added to both needs, so that a light load moves no worker
+_TIGHT = 1.25  # idle steps, in the ITL target
 _HYSTERESIS = 0.2  # of a replica
 
 
@@ -99,12 +100,12 @@ class RoleBalancer:
         queues = [load.queue for load in loads if load.queue]
         unstarted = held.streams + sum(len(own.ready) + len(own.late_ready) for own in queues)
         can_spare = self.prefill_need / size < max(count - current - 1, _LOCAL_NEED)
-        # Requests also wait by chance, or because pending ones fill the pools. Neither needs decode.
-        if filled > current or (
-            filled > _FULL * current and (can_spare or unstarted > 2 * current)
-        ):
+        # A few requests wait by chance, and many if pending ones fill the pools. So waiting ones
+        # count only while streams nearly fill the workers.
+        is_nearly_full = filled > _FULL * current
+        if filled > current or (is_nearly_full and (can_spare or unstarted > 2 * current)):
             wanted = max(wanted, current + 1)
-        return min(wanted, count if _can_mix(workers[0], costs) else max(count - 1, 1))
+        return min(wanted, max(count - _needs_prefill_worker(loads, costs), 1))
 
     def _observe(self, workers: list[WorkerView], costs: CostModel, now: float) -> None:
         totals = {worker.id: worker.load.prompt_seconds for worker in workers}
@@ -129,11 +130,12 @@ def _in_proportion(count: int, current: int, prefill: float, decode: float) -> i
     return min(max(current, round(shared - _HYSTERESIS)), round(shared + _HYSTERESIS))
 
 
-def _can_mix(worker: WorkerView, costs: CostModel) -> bool:
-    """Whether a set ITL target leaves a typical prompt the time to run beside a stream."""
-    rates = worker.load.rates
-    ceiling = PauseBound(costs.targets.inter_token).ceiling(rates, worker.load.draft_speedup)
-    return costs.traffic.work <= costs.targets.ttft * (1 - rates.seconds_per_step / ceiling)
+def _needs_prefill_worker(loads: list[Load], costs: CostModel) -> bool:
+    """Whether a set ITL target is so tight that prompts would crawl beside streams."""
+    rates = min((load.rates for load in loads), key=lambda each: each.seconds_per_step)
+    speedup = max(load.draft_speedup for load in loads)
+    ceiling = PauseBound(costs.targets.inter_token).ceiling(rates, speedup)
+    return ceiling < _TIGHT * rates.seconds_per_step
 
 
 def _spreadable_seconds(load: Load) -> float:

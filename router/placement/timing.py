@@ -16,6 +16,7 @@ from router.placement.traffic import TICK_SECONDS, Traffic
 # Of N streams that fit, late requests leave this many times the root of N free, since that is how
 # the number of streams varies by chance. They may always take two thirds.
 _RESERVE, _MOST_RESERVED = 1.5, 1 / 3
+_GROWTH = 1.05  # contexts grow before a new stream starts, so one that only just fits would wait
 
 
 class Prefill(Struct):
@@ -148,7 +149,7 @@ class Timing:
             step = max(step, running + sum(queue.ready) + is_late * sum(queue.late_ready))
             if queue.longest_late > rates.seconds_per_step:
                 ceiling -= OVERDUE_SHARE * slack  # left for that prompt
-        if (over := step + added - ceiling) <= 0:
+        if (over := step + _GROWTH * added - ceiling) <= 0:
             return 0.0
         share = max(over / slack, 1 / max(load.streams[0], 1))
         return share * self.reply_seconds(worker)
@@ -160,8 +161,10 @@ class Timing:
         """
         if (ceiling := self.ceiling(worker)) == math.inf:
             return 0.0
-        slack = ceiling - worker.rates.seconds_per_step
-        return min(added / slack, 1) * max(ceiling - worker.step, 0) / slack
+        slack, free = ceiling - worker.rates.seconds_per_step, ceiling - worker.step
+        if added > slack and free < 0:  # it misses its target anywhere, and here harms no other
+            return 0.0
+        return min(added / slack, 1) * (free / slack if _GROWTH * added <= free else 1)
 
     def is_crowded(self, decodes: list[Candidate]) -> bool:
         """Whether a set ITL target leaves room for so few streams that a late one should wait."""
@@ -171,7 +174,7 @@ class Timing:
             each = rates.step_seconds(1, self._traffic.tokens) - rates.seconds_per_step
             if ceiling == math.inf or not each:
                 return False
-            free += max(ceiling - worker.step, 0) // each
+            free += max(ceiling - worker.own_step, 0) // each
             total += (ceiling - rates.seconds_per_step) // each
         return free < int(min(_RESERVE * math.sqrt(total), _MOST_RESERVED * total))
 

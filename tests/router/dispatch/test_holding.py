@@ -114,6 +114,7 @@ def crowded():
     """A late request, and a worker that has room for two more of the 19 streams that fit."""
     router = Router(inter_token=0.05)
     router.ask()
+    router.tick(10)
     router.report(**FULL)
     late = router.ask()
     router.tick(3)
@@ -127,14 +128,21 @@ def test_a_late_request_leaves_the_last_room_for_streams_to_new_ones_for_half_it
         assert not is_held(router.ask())
         router.report(decodes=16, running=16)
         router.tick(1)
-    assert router.now == 60
+    assert router.now - late.arrived == 60
     assert not late.log.ended
 
 
 def test_a_late_request_takes_the_last_room_once_new_ones_have_stopped_coming():
     router, late = crowded()
+    assert not is_held(router.ask())
+    router.report(decodes=16, running=16)
     assert router.tick() == []
-    assert router.tick(5) == [late.id]
+    assert router.tick(6) == [late.id]
+
+
+def test_a_late_request_that_no_other_has_followed_takes_the_last_room():
+    router, late = crowded()
+    assert router.tick() == [late.id]
 
 
 def test_no_request_is_held_past_the_deadline_and_new_ones_are_refused_before():

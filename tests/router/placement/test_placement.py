@@ -167,6 +167,34 @@ def test_a_context_that_alone_misses_an_itl_target_which_others_meet_is_late(tar
     assert plan.is_late == is_late
 
 
+def test_a_context_is_not_late_if_drafts_let_a_decode_worker_meet_the_itl_target():
+    workers = view("p", HASHES), view("d", HASHES, draft_speedup=2.5)
+    request = PlacementRequest(2000, {b"f": HASHES})
+    assert not CostModel(Targets(inter_token=0.013)).estimates(request, workers, 0)[0].is_late
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a_stream_is_never_packed_where_it_does_not_fit(is_resumed):
+    rates = {"seconds_per_decode": 1e-4, "seconds_per_context_token": 1e-7}
+    busy = view("d2", HASHES, rates=rates, decodes=1, context_tokens=2000)
+    request = PlacementRequest(2000, {b"f": HASHES}, is_resumed=is_resumed)
+    workers = view("d1", HASHES, rates=rates), busy
+    plans = CostModel(Targets(inter_token=0.0105)).estimates(request, workers, 0)
+    assert [(plan.placement.decode.id, plan.fits) for plan in plans] == [
+        ("d1", True),
+        ("d2", False),
+    ]
+
+
+def test_a_replica_is_not_crowded_while_most_of_its_workers_are_idle():
+    workers = [view(f"d{n}", lockstep="r", decodes=18 * (n == 0)) for n in range(8)]
+    costs, request = (
+        CostModel(Targets(inter_token=0.05)),
+        PlacementRequest(20, {b"f": []}, waited=9),
+    )
+    assert [(p.is_late, p.is_crowded) for p in costs.estimates(request, workers, 0)] == [(1, 0)] * 8
+
+
 def test_pending_requests_all_count_among_few_streams_and_not_among_many():
     traffic = Traffic(output_tokens=400)
     traffic.tick(4)

@@ -63,10 +63,11 @@ def test_two_workers_both_decode_only_if_one_is_too_few(tokens, prefill):
     assert Group(["a0", "a1"]).run(60, tokens, prompt_seconds=0.3) == prefill
 
 
-def test_a_worker_stays_on_prefill_if_streams_would_leave_prompts_no_time():
+@pytest.mark.parametrize(("target", "prefill"), [(0.012, 1), (0.05, 0), (None, 0)])
+def test_a_worker_stays_on_prefill_only_if_streams_would_leave_prompts_no_time(target, prefill):
     group = Group(["a0", "a1"])
-    group.costs.traffic.work = 1.9  # of the TTFT target's 2 s, while steps spare only 80%
-    assert group.run(60, 500, prompt_seconds=0.3) == 1
+    group.costs.targets, group.costs.traffic.work = Targets(inter_token=target), 5
+    assert group.run(60, 500, prompt_seconds=0.3) == prefill
 
 
 def test_a_lone_worker_decodes():

@@ -28,7 +28,7 @@ from router.dispatch.token_log import request_of
 # Some results are long enough for a prefill worker, and some are not.
 _AGENTS = Agents(6, 5, system_tokens=100, result_tokens=120, output_tokens=20, pause=0.3)
 _RATE = 30  # requests a second, so the sessions start within about a second
-_GROUP = {"threads": 1, "kv_memory": "256MiB"}
+_GROUP = {"threads": 1, "kv_memory": "1GiB"}  # 46,000 tokens, and a round has 5,000
 _GROUPS = [_GROUP | {"role": "prefill", "replicas": 2}, _GROUP | {"role": "decode", "replicas": 3}]
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from itertools import pairwise
-from statistics import mean, median
+from statistics import median
 
 import numpy as np
 
@@ -41,7 +41,7 @@ def fit_profile(recording: Recording) -> Profile:
         contention=contention,
         backlog_pace=BACKLOG_PACE,
         step_overhead=_between_steps(steps),
-        router_delay=mean(trace.phases(turn).router for turn in turns),
+        router_delay=median(trace.phases(turn).router for turn in turns),
     )
 
 

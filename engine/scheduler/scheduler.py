@@ -6,7 +6,7 @@
 
 from bisect import insort
 from collections import deque
-from collections.abc import Callable, Iterable, KeysView
+from collections.abc import Callable, Iterable
 from itertools import islice
 from operator import attrgetter
 from typing import cast
@@ -91,10 +91,6 @@ class Scheduler:
     @property
     def tenants(self) -> Iterable[messages.Tenant]:
         return self._fair_queue.tenants
-
-    @property
-    def requests(self) -> KeysView[str]:
-        return self._requests.keys()
 
     def has(self, request: str) -> bool:
         return request in self._requests

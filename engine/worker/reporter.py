@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable
+from itertools import filterfalse
 from typing import Protocol
 
 from baton.hashing import promised_hashes
@@ -78,7 +79,7 @@ class Reporter:
         addressed: defaultdict[RouterLink | None, list[Notice]] = defaultdict(list)
         for notice in self._scheduler.take_notices():
             addressed[self._owners.get(notice.request)].append(notice)
-        for request in self._owners.keys() - self._scheduler.requests:
+        for request in list(filterfalse(self._scheduler.has, self._owners)):
             del self._owners[request]
         for router, last_load in self._loads.items():
             if is_heartbeat or events or router in addressed or load != last_load:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from router.accounts.keys import digest_of, id_of, keys_since
+from router.accounts.quotas import Quotas, account_quotas
 from router.errors import Problem, RequestError
 from router.request import Caller
 from router.settings import Settings
@@ -24,6 +25,7 @@ class Authenticator:
         self._database, self._settings, self._on_revoked = database, settings, on_revoked
         self._callers: dict[bytes, Caller] = {}  # by their key's digest
         self._revision: int | None = None
+        self.quotas = Quotas(settings)
         self._is_open = False
         self._loading = asyncio.Lock()
         self._loaded_at = 0.0
@@ -86,7 +88,9 @@ class Authenticator:
     async def _load(self) -> None:
         if not (changed := await self._database.read(keys_since, self._revision, seconds=_TIMEOUT)):
             return
+        accounts = await self._database.read(account_quotas, seconds=_TIMEOUT)
         (self._revision, keys), settings = changed, self._settings
+        self.quotas.load(accounts, {key.id: key.quota for key in keys})
         active = {k.digest: Caller(k.account, k.id, k.is_admin) for k in keys if not k.revoked}
         self._callers = active
         # Revoking a leaked key must not open the cluster, unless its operator has asked for that.

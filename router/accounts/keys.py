@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection, insert, select, update
 
+from router.accounts.quotas import NO_QUOTA, Quota, columns_of, pop_quota
 from router.store.tables import keys, keys_revision
 
 _KEY_PATTERN = re.compile(r"baton_([0-9a-f]{12})_[0-9a-f]{48}")
@@ -22,6 +23,9 @@ class Key:
     is_admin: bool
     created: float
     revoked: float | None = None
+    is_read_only: bool = False
+    expires: float | None = None
+    quota: Quota = NO_QUOTA
 
 
 def new_secret() -> str:
@@ -44,7 +48,8 @@ def create_key(
     secret = new_secret()
     key = Key(str(id_of(secret)), digest_of(secret), account, name, is_admin, now)
     _bump(connection)
-    connection.execute(insert(keys).values(vars(key)))
+    row = dict(vars(key))
+    connection.execute(insert(keys).values(columns_of(row.pop("quota")) | row))
     return secret
 
 
@@ -64,7 +69,8 @@ def revoked_among(connection: Connection, ids: Iterable[str]) -> set[str]:
 
 def list_keys(connection: Connection) -> list[Key]:
     """Returns all keys, including revoked ones, oldest first."""
-    return [Key(*row) for row in connection.execute(select(keys).order_by(keys.c.created))]
+    rows = map(dict, connection.execute(select(keys).order_by(keys.c.created)).mappings())
+    return [Key(quota=pop_quota(row), **row) for row in rows]
 
 
 def keys_revision_of(connection: Connection) -> int:

@@ -11,6 +11,7 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    false,
     text,
 )
 from sqlalchemy.types import TypeEngine
@@ -34,6 +35,11 @@ def _partial(name: str, *columns: str, where: str) -> Index:
     return Index(name, *columns, sqlite_where=text(where), postgresql_where=text(where))
 
 
+def _quota() -> list[Column]:
+    rates = (Column(name, BigInteger) for name in ("requests_per_minute", "tokens_per_minute"))
+    return [*rates, Column("budget", Text), Column("budget_period", Text)]
+
+
 keys = Table(
     "keys",
     metadata,
@@ -43,9 +49,15 @@ keys = Table(
     *_required(Boolean, "is_admin"),
     *_required(Double, "created"),
     Column("revoked", Double),
+    Column("is_read_only", Boolean, nullable=False, server_default=false()),
+    Column("expires", Double),
+    *_quota(),
 )
 
-# A counter that every change to `keys` increments, so that routers can poll cheaply.
+# An account needs no row. It gets one when an admin gives it limits or a budget.
+accounts = Table("accounts", metadata, _key("name", Text), *_quota())
+
+# A counter that every change to `keys` or `accounts` increments, so that routers can poll cheaply.
 keys_revision = Table("keys_revision", metadata, _key("number", _Number))
 
 # When each of an account's rate-limit buckets will be full. `name` is the account and its limits.
@@ -65,6 +77,14 @@ daily_usage = Table(
     "daily_usage",
     metadata,
     *(_key(name, Text) for name in ("account", "day", "model", *PRICES)),
+    *_required(BigInteger, "requests", *TOKENS),
+)
+
+# The part of `daily_usage` that each key caused. Callers of an open cluster have no row here.
+daily_key_usage = Table(
+    "daily_key_usage",
+    metadata,
+    *(_key(name, Text) for name in ("account", "key", "day", "model", *PRICES)),
     *_required(BigInteger, "requests", *TOKENS),
 )
 

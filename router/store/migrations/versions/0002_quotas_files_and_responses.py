@@ -1,0 +1,66 @@
+"""Quotas and usage by key, the audit log, files and their batches, and stored responses.
+
+It only adds tables and optional columns, since the last release's routers go on using the database
+during a rolling upgrade.
+"""
+
+from typing import Any
+
+from alembic import op
+from sqlalchemy import BigInteger, Boolean, Column, Double, Text, false
+
+revision, down_revision = "0002", "0001"
+
+_PRICES = "input_price cached_input_price output_price"
+_SUMS = "requests input_tokens cached_tokens output_tokens"
+
+
+def _key(kind: Any, names: str) -> list[Column]:
+    return [Column(name, kind, primary_key=True, autoincrement=False) for name in names.split()]
+
+
+def _required(kind: Any, names: str) -> list[Column]:
+    return [Column(name, kind, nullable=False) for name in names.split()]
+
+
+def _optional(kind: Any, names: str) -> list[Column]:
+    return [Column(name, kind) for name in names.split()]
+
+
+def _table(name: str, *groups: list[Column]) -> None:
+    op.create_table(name, *(column for group in groups for column in group))
+
+
+def _add_columns(name: str, *groups: list[Column]) -> None:
+    for column in (column for group in groups for column in group):
+        op.add_column(name, column)
+
+
+def upgrade() -> None:
+    _key_usage()
+    _quotas()
+
+
+def _quotas() -> None:
+    def quota() -> list[Column]:
+        rates = _optional(BigInteger, "requests_per_minute tokens_per_minute")
+        return rates + _optional(Text, "budget budget_period")
+
+    is_read_only = Column("is_read_only", Boolean, nullable=False, server_default=false())
+    _add_columns("keys", [is_read_only], _optional(Double, "expires"), quota())
+    _table("accounts", _key(Text, "name"), quota())
+
+
+def _key_usage() -> None:
+    """Sums up the rows of single requests, as far back as they have been kept."""
+    names = f"account key day model {_PRICES}"
+    _table("daily_key_usage", _key(Text, names), _required(BigInteger, _SUMS))
+    day = "date(CAST(time AS INTEGER), 'unixepoch')"
+    if op.get_bind().dialect.name == "postgresql":
+        day = "to_char(to_timestamp(floor(time)) AT TIME ZONE 'UTC', 'YYYY-MM-DD')"
+    groups = ", ".join(day if name == "day" else name for name in names.split())
+    sums = ", ".join(f"sum({name})" for name in _SUMS.split())
+    op.execute(
+        f"INSERT INTO daily_key_usage SELECT {groups}, {sums} FROM usage WHERE key <> '' "
+        f"GROUP BY {groups}"
+    )

@@ -45,6 +45,7 @@ async def _report_pressure(service: Service, consumer: Consumer) -> None:
         for model in service.models:
             name = model.spec.name
             wanted |= {(m, model.pools.groups(acct)) for m, acct in consumer.backlog if m == name}
+            wanted |= {(name, model.pools.groups(account)) for account in model.flex.accounts}
             roles = {group.name: group.role for group in service.groups if group.model.name == name}
             views = dispatcher.workers.values()
             found += pressures(model.routing, roles, views, wanted, dispatcher.holding)

@@ -27,6 +27,7 @@ class Problem(Enum):
     KEY_REUSED = (422, 5006, "invalid_request_error", "idempotency_key_reused")
     LIMITED = (429, 3021, "rate_limit_error", "rate_limit_exceeded")
     QUEUE_FULL = (429, 3036, "rate_limit_error", "queue_full")
+    OVER_BUDGET = (429, 3036, "insufficient_quota", "insufficient_quota")
     BUSY = (429, 3040, "rate_limit_error", "capacity_exceeded")
     FAILED = (500, 5001, "server_error", "execution_failed")
     UNAVAILABLE = (503, 5001, "server_error", "no_worker")

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Container
-from functools import partial
+from functools import cache, partial
 
 from baton.blocks import BLOCK_TOKENS
 from baton.hashing import reusable_blocks
 from baton.specs import GroupSpec
+from router.accounts.budgets import Budgets
 from router.accounts.ledger import Ledger
 from router.accounts.limits import Limiter
 from router.accounts.pools import Pools
@@ -18,13 +19,14 @@ from router.dispatch.token_log import TokenLog
 from router.errors import RequestError, busy, invalid
 from router.fleet.fleet import Fleet
 from router.fleet.generation import Generation
+from router.flex import FlexQueue
 from router.memory import BACKGROUND, INTERACTIVE, MemoryBudget, Reservation, prompt_cost
 from router.next_turns import NextTurns
 from router.placement.affinity import session_key
 from router.placement.pins import PREFILL_HEADER
 from router.placement.view import WorkerView
 from router.preprocessor import Preprocessed, Preprocessor
-from router.request import Request
+from router.request import Caller, Request
 from router.telemetry.observer import Observer
 from router.telemetry.record import Record
 from router.thread_pool import ThreadPools
@@ -39,11 +41,13 @@ class Model:
         memory: MemoryBudget,
         limiter: Limiter,
         ledger: Ledger,
+        budgets: Budgets,
         observer: Observer,
     ) -> None:
         self.spec, self.pools, self.thread_pools = groups[0].model, Pools(groups), thread_pools
         self._fleet, self._limiter, self._ledger, self.observer = fleet, limiter, ledger, observer
-        self.memory = memory
+        self.memory, self.budgets = memory, budgets
+        self.flex = FlexQueue(lambda account: self.workers(self.pools.decoders(account)))
         self._preprocessor = Preprocessor(self.spec, thread_pools)
         self.encoder = self._preprocessor.encoder
         self.routing = fleet.dispatcher.routings[self.spec.name]
@@ -55,21 +59,35 @@ class Model:
 
     async def start(self, request: Request, record: Record) -> Generation:
         """Returns once a decode worker has accepted the request, or raises `RequestError`."""
-        account, record.model = request.caller.account, self.spec.name
+        caller, record.model = request.caller, self.spec.name
         if not request.pin.decode:
-            self.pools.check(account)
+            self.pools.check(caller.account)
         self._preprocessor.validate(request)
-        if request.is_background:
+        if request.is_background and not request.is_flex:
+            await self.budgets.check(caller)
             return await self._place(request, await self._preprocess(request), record)
-        self._limiter.check(account)
-        if self._fleet.dispatcher.rejects_early(self.routing, account):
+        try:
+            if request.is_flex and request.may_queue:
+                await self.budgets.check(caller)  # at once, and again when its turn comes
+                return await self.flex.start(caller, partial(self._admit, request, record))
+            return await self._admit(request, record)
+        finally:
+            record.allowances = self._limiter.allowances(caller)
+
+    async def _admit(self, request: Request, record: Record) -> Generation:
+        caller, record.state = request.caller, None  # of a flex request's last try
+        self._limiter.check(caller)
+        if request.is_flex:
+            request.busy_threshold = self.flex.busy_threshold
+        elif self._fleet.dispatcher.rejects_early(self.routing, caller.account):
             raise busy()
+        await self.budgets.check(caller)
         prompt = await self._preprocess(request)
-        await self._limiter.admit(account, len(prompt.tokens))
+        await self._limiter.admit(caller, len(prompt.tokens))
         try:
             return await self._place(request, prompt, record)
         except RequestError:
-            self._limiter.charge(account, -1, -len(prompt.tokens))  # a refund
+            self._limiter.charge(caller, -1, -len(prompt.tokens))  # a refund
             raise
 
     async def tokenize(self, request: Request) -> list[int]:
@@ -114,6 +132,7 @@ class Model:
             home=self._fleet.sessions.home(session, parent),
             timeout=request.timeout,
             busy_threshold=request.busy_threshold,
+            is_flex=request.is_flex,
             salt=request.salt,
             pin=request.pin,
             timeline=Timeline(routing.counters, record.arrived, is_timed=not request.is_background),
@@ -123,14 +142,22 @@ class Model:
             entry_for, state, self.spec, request.caller, is_streamed=request.is_streamed
         )
         reply = Reply() if prompt.for_warm_up else None
+        bill_once = cache(partial(self._bill, state, request.caller, meter))
+
+        async def settle() -> None:
+            bill_once()
+            await self.budgets.settle(account)
 
         def close() -> None:
-            self._close(state, memory, meter)
+            memory.release()
+            bill_once()
             if reply and prompt.for_warm_up:
                 self.next_turns.add(state, prompt.for_warm_up, reply, request.size)
 
         generation = self._fleet.begin(state, close)
         generation.reply = reply
+        if self.budgets.covers(request.caller) and not state.is_batch_item:
+            generation.before_end = settle
         generation.unenforced = prompt.reply_spec.unenforced
         generation.threads = self.thread_pools.interactive
         try:
@@ -152,11 +179,11 @@ class Model:
         memory.resize_now(prompt_cost(len(prompt.tokens), pixels + grammar + schemas))
         return memory
 
-    def _close(self, state: RequestState, memory: Reservation, meter: Meter) -> None:
-        memory.release()
-        if not state.accepted or state.is_background:
+    def _bill(self, state: RequestState, caller: Caller, meter: Meter) -> None:
+        if not state.accepted or state.is_batch_item:
             return  # a batch item is billed in the transaction that stores its result
         if tokens := state.usage.completion_tokens:
-            self.routing.costs.traffic.finished(tokens // state.submit.choices)
-            self._limiter.charge(state.account, 0, tokens)
+            self._limiter.charge(caller, 0, tokens)
+            if not state.is_flex:
+                self.routing.costs.traffic.finished(tokens // state.submit.choices)
         self._ledger.add(meter(time.time()))

@@ -1,7 +1,7 @@
 """The request and output types that every API is translated to and from."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from baton.messages import Logprobs
 from baton.specs import SamplingOptions
@@ -19,6 +19,18 @@ class Caller:
     account: str = "default"
     key: str = ""  # the API key's id
     is_admin: bool = False
+
+    def title(self, key: str | None) -> str:
+        """Begins a sentence about the key's quota, or with None about the account's."""
+        return f"The key {key}" if key else f"The account {self.account}"
+
+
+class Allowance(NamedTuple):
+    """What is left of a rate limit, and the Unix time at which all of it is back."""
+
+    remaining: int
+    limit: int
+    full_at: float
 
 
 @dataclass
@@ -154,7 +166,8 @@ class Request:
     size: int = 0  # in bytes, as it arrived
     caller: Caller = Caller()
     is_streamed: bool = False
-    is_background: bool = False  # a batch item
+    is_background: bool = False  # a batch item, or a flex request
+    is_flex: bool = False  # its client waits for it, so it fails over and is billed like any other
     busy_threshold: float = 1  # a batch item avoids workers whose `busy_share` is above this
 
     @property

@@ -8,6 +8,7 @@ from baton.directory import Directory
 from baton.names import find_model
 from baton.specs import GroupSpec
 from router.accounts.authenticator import Authenticator
+from router.accounts.budgets import Budgets
 from router.accounts.ledger import Ledger
 from router.accounts.limits import Limiter
 from router.batch.consumer import Consumer
@@ -43,12 +44,13 @@ class Service:
         self.memory = MemoryBudget(settings.memory)
         self.calls = OpenCalls(self.memory, dispatcher)
         self.authenticator = Authenticator(database, settings, self.calls.revoke)
-        self.limiter = Limiter(database, settings)
+        self.limiter = Limiter(database, self.authenticator.quotas)
         self.ledger, self.queue = Ledger(database), Queue(database, settings)
+        self.budgets = Budgets(database, self.authenticator.quotas, self.ledger)
         self.thread_pools = ThreadPools(ThreadPool(4), ThreadPool(4))
         self.started = int(time.time())
         self.observer = Observer(list(by_model), self.fleet, self.queue.backlogs, directory)
-        shared = self.fleet, self.thread_pools, self.memory, self.limiter, self.ledger
+        shared = self.fleet, self.thread_pools, self.memory, self.limiter, self.ledger, self.budgets
         self.models = [Model(own, *shared, self.observer) for own in by_model.values()]
         self._by_name = {n: m for m in self.models for n in (m.spec.name, *m.spec.aliases)}
         self._expected_workers = sum(

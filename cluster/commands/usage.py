@@ -17,16 +17,24 @@ from cluster.commands.keys import check_account
 from cluster.commands.options import ApiKey, AsJson, ClusterFile, Location, StateDir
 from cluster.config import load_config
 from cluster.output.printing import show_bytes, show_json, show_table
-from router.accounts.report import Report, Sums, UsageQuery, as_csv, billed_models, read_report
-
-_TITLES = (
-    *("day", "account", "model", "requests"),
-    *("input", "cached", "output", "hit rate", "cost, USD", "saved, USD"),
+from router.accounts.keys import id_of
+from router.accounts.report import (
+    KeyId,
+    Report,
+    Sums,
+    UsageQuery,
+    as_csv,
+    billed_models,
+    read_report,
 )
+
+_TITLES = "requests", "input", "cached", "output", "hit rate", "cost, USD", "saved, USD"
 
 
 def usage(
     account: Annotated[str | None, Option(help="Report only this account.")] = None,
+    key: Annotated[str | None, Option(help="Report only the key with this id.")] = None,
+    by_key: Annotated[bool, Option("--by-key", help="Give each key its own lines.")] = False,
     model: Annotated[str | None, Option(help="Report only this model.")] = None,
     since: Annotated[str | None, Option(help="The first day, in UTC: 2026-12-01.")] = None,
     until: Annotated[str | None, Option(help="The last day.")] = None,
@@ -47,6 +55,7 @@ def usage(
     if first and last and first > last:
         raise SetupError("--since is later than --until.")
     query = UsageQuery(account=account, model=model, since=first, until=last)
+    query.key, query.group_by = key and _key_id(key), "key" if by_key else None
     flags = DatabaseFlags(config, state_dir, database)
     if url := url or (None if flags.are_given else os.environ.get("BATON_URL")):
         report = _fetch_report(Client(url, api_key), query)
@@ -57,10 +66,19 @@ def usage(
     if as_json or form == "json":
         show_json(report)
     elif form == "csv":
-        show_bytes(as_csv(report).encode())
+        show_bytes(as_csv(report, query).encode())
     else:
-        rows = [[line.day, line.account, line.model, *_cells(line)] for line in report.usage]
-        show_table(_TITLES, [*rows, ["Total", "", "", *_cells(report.total)]], 3)
+        labels = query.labels
+        rows = [[*(getattr(own, n) or "" for n in labels), *_cells(own)] for own in report.usage]
+        total = ["Total", *[""] * (len(labels) - 1), *_cells(report.total)]
+        show_table((*labels, *_TITLES), [*rows, total], len(labels))
+
+
+def _key_id(text: str) -> str:
+    try:
+        return msgspec.convert(id_of(text) or text, KeyId)
+    except msgspec.ValidationError:
+        raise SetupError("--key should be a key's id, as `baton keys list` shows.") from None
 
 
 def _billed_name(model: str, billed: list[str], file: Path | None) -> str:

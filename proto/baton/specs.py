@@ -161,6 +161,12 @@ class Price(Struct, frozen=True, kw_only=True):
         _Dollars | None, about("USD per million cached prompt tokens", default="`input`")
     ] = None
     output: Annotated[_Dollars, about("USD per million generated tokens")]
+    batch_discount: Annotated[
+        Decimal,
+        Meta(extra_json_schema={"minimum": 0, "maximum": 1}),
+        takes("a number from 0 to 1"),
+        about("The share of each price that batch items and flex requests do not pay"),
+    ] = Decimal(0)
 
     def __post_init__(self) -> None:
         amounts = {"input": self.input, "cached_input": self.cached, "output": self.output}
@@ -169,10 +175,18 @@ class Price(Struct, frozen=True, kw_only=True):
                 raise ValueError(f"`{name}` should be from 0 to a million, with up to 12 decimals")
         if self.cached > self.input:
             raise ValueError("`cached_input` cannot be more than `input`. Lower it")
+        if not (self.batch_discount.is_finite() and 0 <= self.batch_discount <= 1):
+            raise ValueError("`batch_discount` should be from 0 to 1, such as 0.5 for half price")
 
     @property
     def cached(self) -> Decimal:
         return self.input if self.cached_input is None else self.cached_input
+
+    def for_batches(self) -> "Price":
+        if not self.batch_discount:
+            return self
+        amounts = {"input": self.input, "cached_input": self.cached, "output": self.output}
+        return Price(**{n: round(a * (1 - self.batch_discount), 12) for n, a in amounts.items()})
 
 
 class HubSource(Struct, frozen=True):

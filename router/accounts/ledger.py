@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 import uuid
 from contextlib import suppress
@@ -28,6 +29,9 @@ class Ledger:
         self._room = _MAX_PENDING
         self._streams: dict[str, Meter] = {}
         self._checkpointed: dict[str, int] = {}  # the output tokens in each stream's last one
+        # Entries are counted, to tell whether an account's last one has been written.
+        self._added = self._written = 0
+        self._last_added: dict[str, int] = {}
         self._has_entries, self._flushing = asyncio.Event(), asyncio.Lock()
 
     def follow(self, request: str, meter: Meter) -> None:
@@ -36,6 +40,7 @@ class Ledger:
 
     def add(self, entry: Entry) -> None:
         self._streams.pop(entry.id, None)
+        self._added = self._last_added[entry.caller.account] = self._added + 1
         self._has_entries.set()
         if self._checkpointed.pop(entry.id, None):
             self._updates[entry.id] = entry
@@ -69,14 +74,21 @@ class Ledger:
                 self._checkpointed[request] = tokens
                 self._updates[request] = replace(entry, outcome=UNFINISHED)
 
-    async def flush(self) -> None:
-        """Writes every entry that was added before the call."""
+    async def flush(self, account: str | None = None) -> None:
+        """Writes every entry that was added before the call, or at least those of one account."""
+        needed = math.inf if account is None else self._last_added.get(account, 0)
+        if needed <= self._written:
+            return
         async with self._flushing:
+            if needed <= self._written:  # by the caller before
+                return
+            added = self._added
             for _ in range(self._unwritten // _WRITE_ENTRIES + 1 + bool(self._writing)):
                 self._writing = self._writing or self._take()
                 if self._writing:
                     await self._database.write(record, self._writing)
                     self._writing = []
+            self._written = added
             if not self._unwritten:
                 self._has_entries.clear()
 
@@ -108,7 +120,7 @@ class Ledger:
 def _merged(entries: list[Entry]) -> list[Entry]:
     sums: dict[tuple, Entry] = {}
     for entry in entries:
-        key = day_of(entry.time), entry.caller, entry.model, entry.outcome, entry.price
+        key = day_of(entry.time), entry.caller, entry.model, entry.kind, entry.outcome, entry.price
         if (own := sums.get(key)) is None:
             sums[key] = replace(entry, id=uuid.uuid4().hex)
         else:

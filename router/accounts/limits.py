@@ -1,4 +1,4 @@
-"""Per-account rate limits, as token buckets in the database that all routers share.
+"""Rate limits of accounts and keys, as token buckets in the database that all routers share.
 
 A bucket is stored as the time at which it will be full again (as in GCRA). Taking a tenth of
 the limit for one minute moves that time forward by a tenth of a minute.
@@ -7,25 +7,48 @@ the limit for one minute moves that time forward by a tenth of a minute.
 import asyncio
 import math
 import time
-from typing import NamedTuple
+from collections import defaultdict
+from typing import NamedTuple, TypeAlias
 
 from sqlalchemy import Connection, select, update
 
+from router.accounts.quotas import Quotas
 from router.errors import Problem, RequestError
-from router.settings import Settings
+from router.request import Allowance, Caller
 from router.store.database import Database, Unavailable, add_to
 from router.store.tables import buckets
 
 _MINUTE = 60
 TIMEOUT_SECONDS = 0.1  # short, because an interactive request is waiting
 _LOCAL_SECONDS = 2  # how long limits are enforced locally after the database fails
+_ROUNDING_SECONDS = 1e-6  # of a float that holds a Unix time
 
 
 class Times(NamedTuple):
-    """Seconds, for each of an account's two buckets."""
+    """Seconds, for each of a limit's two buckets."""
 
     requests: float = 0.0
     tokens: float = 0.0
+
+
+class _Limit(NamedTuple):
+    """The rates of an account, or of one of its keys. 0 is no limit."""
+
+    account: str
+    key: str | None
+    rates: tuple[int, int]
+
+    @property
+    def name(self) -> str:
+        """A bucket's time is only meaningful at one rate, so changed rates get new buckets."""
+        return f"{self.account} {self.rates}" + (f" {self.key}" if self.key else "")
+
+    def cost(self, *amounts: int) -> Times:
+        pairs = zip(amounts, self.rates, strict=True)
+        return Times(*(amount * _MINUTE / rate if rate else 0 for amount, rate in pairs))
+
+
+_ByLimit: TypeAlias = dict[_Limit, Times]
 
 
 def waits(full_at: Times, cost: Times, now: float) -> Times:
@@ -41,102 +64,115 @@ def taken(full_at: Times, cost: Times, now: float) -> Times:
 class Limiter:
     """Caches buckets, to reject floods cheaply and to limit locally while the database is slow."""
 
-    def __init__(self, database: Database, settings: Settings) -> None:
-        self._database, self._settings = database, settings
-        self._seen: dict[str, Times] = {}
+    def __init__(self, database: Database, quotas: Quotas) -> None:
+        self._database, self._quotas = database, quotas
+        self._seen: _ByLimit = defaultdict(Times)
         self._local_until = 0.0
-        self._unsynced: set[str] = set()  # accounts with local charges that the database lacks
+        self._unsynced: set[_Limit] = set()  # with local charges that the database lacks
         self._charges: set[asyncio.Task] = set()
         self._overdue: set[asyncio.Task] = set()
 
-    def limits(self, account: str) -> tuple[int, int]:
-        """Requests and tokens a minute, where 0 is no limit."""
-        default = self._settings.limits
-        own = self._settings.account_limits.get(account, default)
-        requests, tokens = own.requests_per_minute, own.tokens_per_minute
-        return (
-            (default.requests_per_minute if requests is None else requests) or 0,
-            (default.tokens_per_minute if tokens is None else tokens) or 0,
-        )
+    def allowances(self, caller: Caller) -> dict[str, Allowance]:
+        """For "requests" and "tokens", the limit that has the least left, if there is one."""
+        found, now = defaultdict(list), time.time()
+        for limit in self._limits(caller):
+            for what, rate, at in zip(Times._fields, limit.rates, self._seen[limit], strict=True):
+                if rate:
+                    used = math.ceil(max(at - now - _ROUNDING_SECONDS, 0) * rate / _MINUTE)
+                    found[what].append(Allowance(max(rate - used, 0), rate, max(at, now)))
+        return {what: min(own) for what, own in found.items()}
 
-    def check(self, account: str, tokens: int = 1) -> None:
+    def check(self, caller: Caller, tokens: int = 1) -> None:
         """Rejects a request that the cached buckets show is over a limit, and charges nothing."""
-        if any(cost := self._cost(account, 1, tokens)):
-            self._reject(account, waits(self._seen.get(account, Times()), cost, time.time()))
+        if costs := self._costs(caller, 1, tokens):
+            _reject(caller, _take_from(self._seen, costs, may_reject=True)[1])
 
-    async def admit(self, account: str, tokens: int) -> None:
+    async def admit(self, caller: Caller, tokens: int) -> None:
         """Charges one request and its prompt tokens, or rejects the request."""
-        self.check(account, tokens)
-        if any(cost := self._cost(account, 1, tokens)):
-            self._reject(account, await self._take(account, cost, may_reject=True))
+        self.check(caller, tokens)
+        if costs := self._costs(caller, 1, tokens):
+            _reject(caller, await self._take(costs, may_reject=True))
 
-    def charge(self, account: str, requests: int, tokens: int) -> None:
+    def charge(self, caller: Caller, requests: int, tokens: int) -> None:
         """Charges in the background and never rejects. Negative amounts are refunds."""
-        if any(cost := self._cost(account, requests, tokens)):
-            _track(asyncio.create_task(self._take(account, cost, may_reject=False)), self._charges)
+        if costs := self._costs(caller, requests, tokens):
+            _track(asyncio.create_task(self._take(costs, may_reject=False)), self._charges)
 
-    async def _take(self, account: str, cost: Times, *, may_reject: bool) -> Times:
+    async def _take(self, costs: _ByLimit, *, may_reject: bool) -> _ByLimit:
         if not self._overdue and time.monotonic() >= self._local_until:
-            write = asyncio.create_task(self._take_remote(account, cost, may_reject))
+            write = asyncio.create_task(self._take_remote(costs, may_reject))
             try:
                 await asyncio.wait([write], timeout=TIMEOUT_SECONDS)
             finally:
                 if not write.done():
                     _track(write, self._overdue)
-            if write.done() and (wait := write.result()) is not None:
-                return wait
-        self._seen[account], wait = _take_from(self._seen.get(account, Times()), cost, may_reject)
-        self._unsynced.add(account)
-        return wait
+            if write.done() and (short := write.result()) is not None:
+                return short
+        full_at, short = _take_from(self._seen, costs, may_reject)
+        self._seen.update(full_at)
+        self._unsynced.update(costs)
+        return short
 
-    async def _take_remote(self, account: str, cost: Times, may_reject: bool) -> Times | None:
-        """Charges the shared buckets. Returns the wait, or None if the database failed."""
-        # A bucket's time is only meaningful at one rate, so changed limits get new buckets.
-        name = f"{account} {self.limits(account)}"
-        local = self._seen[account] if account in self._unsynced else Times()
-        self._unsynced.discard(account)
+    async def _take_remote(self, costs: _ByLimit, may_reject: bool) -> _ByLimit | None:
+        """Charges the shared buckets. Returns the waits, or None if the database failed."""
+        local = {own: self._seen[own] if own in self._unsynced else Times() for own in costs}
+        self._unsynced.difference_update(costs)
         try:
-            full_at, wait = await self._database.write(
-                _take_shared, name, local, cost, may_reject, durable=False
+            full_at, short = await self._database.write(
+                _take_shared, local, costs, may_reject, durable=False
             )
         except Unavailable:
             self._local_until = time.monotonic() + _LOCAL_SECONDS
             return None
-        is_behind = account in self._unsynced
-        self._seen[account] = _later(full_at, self._seen[account]) if is_behind else full_at
-        return wait
+        for limit, at in full_at.items():
+            self._seen[limit] = _later(at, self._seen[limit]) if limit in self._unsynced else at
+        return short
 
-    def _cost(self, account: str, requests: int, tokens: int) -> Times:
-        pairs = zip((requests, tokens), self.limits(account), strict=True)
-        return Times(*(amount * _MINUTE / limit if limit else 0 for amount, limit in pairs))
+    def _limits(self, caller: Caller) -> list[_Limit]:
+        return [
+            _Limit(caller.account, key, (own.requests_per_minute or 0, own.tokens_per_minute or 0))
+            for key, own in self._quotas.of(caller).items()
+            if own.requests_per_minute or own.tokens_per_minute
+        ]
 
-    def _reject(self, account: str, wait: Times) -> None:
-        seconds, what, limit = max(zip(wait, Times._fields, self.limits(account), strict=True))
-        if seconds:
-            message = (
-                f"The account {account} is over its limit of {limit:,} {what} a minute. Try again "
-                f"in {math.ceil(seconds)} s, or send bulk work to the asynchronous API "
-                "(`queueRequest=true` on the run route), where this limit does not apply."
-            )
-            raise RequestError(Problem.LIMITED, message, retry_after=math.ceil(seconds))
+    def _costs(self, caller: Caller, requests: int, tokens: int) -> _ByLimit:
+        costs = ((limit, limit.cost(requests, tokens)) for limit in self._limits(caller))
+        return {limit: cost for limit, cost in costs if any(cost)}
 
 
-def _take_from(full_at: Times, cost: Times, may_reject: bool) -> tuple[Times, Times]:
-    """Returns the updated buckets and the wait, which is zero if the cost was charged."""
+def _reject(caller: Caller, short: _ByLimit) -> None:
+    if not short:
+        return
+    limit = max(short, key=lambda each: max(short[each]))
+    seconds, what, rate = max(zip(short[limit], Times._fields, limit.rates, strict=True))
+    message = (
+        f"{caller.title(limit.key)} is over its limit of {rate:,} {what} a minute. Try again "
+        f"in {math.ceil(seconds)} s, or send bulk work to the asynchronous API "
+        "(`queueRequest=true` on the run route), where this limit does not apply."
+    )
+    raise RequestError(Problem.LIMITED, message, retry_after=math.ceil(seconds))
+
+
+def _take_from(full_at: _ByLimit, costs: _ByLimit, may_reject: bool) -> tuple[_ByLimit, _ByLimit]:
+    """Returns the updated buckets, and the waits of those that are short. All pay, or none."""
     now = time.time()
-    wait = waits(full_at, cost, now) if may_reject else Times()
-    return full_at if any(wait) else taken(full_at, cost, now), wait
+    found = {limit: waits(full_at[limit], cost, now) for limit, cost in costs.items()}
+    if may_reject and (short := {limit: wait for limit, wait in found.items() if any(wait)}):
+        return {limit: full_at[limit] for limit in costs}, short
+    return {limit: taken(full_at[limit], cost, now) for limit, cost in costs.items()}, {}
 
 
 def _take_shared(
-    connection: Connection, name: str, local: Times, cost: Times, may_reject: bool
-) -> tuple[Times, Times]:
-    add_to(connection, buckets, [{"name": name, **Times()._asdict()}])  # creates and locks the row
-    own = buckets.c.name == name
-    row = connection.execute(select(buckets.c.requests, buckets.c.tokens).where(own)).one()
-    full_at, wait = _take_from(_later(Times(*row), local), cost, may_reject)
-    connection.execute(update(buckets).where(own).values(full_at._asdict()))
-    return full_at, wait
+    connection: Connection, local: _ByLimit, costs: _ByLimit, may_reject: bool
+) -> tuple[_ByLimit, _ByLimit]:
+    limits = {limit.name: limit for limit in costs}
+    add_to(connection, buckets, [{"name": n, **Times()._asdict()} for n in limits])  # locks them
+    rows = connection.execute(select(buckets).where(buckets.c.name.in_(limits)))
+    stored = {limits[name]: _later(Times(*at), local[limits[name]]) for name, *at in rows}
+    full_at, short = _take_from(stored, costs, may_reject)
+    for limit, at in full_at.items():
+        connection.execute(update(buckets).filter_by(name=limit.name).values(at._asdict()))
+    return full_at, short
 
 
 def _later(one: Times, other: Times) -> Times:

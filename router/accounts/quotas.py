@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from sqlalchemy import Connection, select
 
+from router.request import Caller
 from router.settings import Limits, Settings
 from router.store.tables import accounts
 
@@ -44,8 +45,10 @@ class Quotas:
     def load(self, by_account: dict[str, Quota], by_key: dict[str, Quota]) -> None:
         self._accounts, self._keys = by_account, by_key
 
-    def of_key(self, key: str) -> Quota:
-        return self._keys.get(key, NO_QUOTA)
+    def of(self, caller: Caller) -> dict[str | None, Quota]:
+        """The account's quota under None, and the key's under its id."""
+        own = self._keys.get(caller.key)
+        return {None: self.of_account(caller.account)} | ({caller.key: own} if own else {})
 
     def of_account(self, account: str) -> Quota:
         """A rate that an admin set comes before the cluster file's, for the account or for all."""

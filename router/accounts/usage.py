@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Final, Literal, TypeAlias
 
-from sqlalchemy import Connection, bindparam, delete, insert, select, update
+from sqlalchemy import Connection, Table, bindparam, delete, insert, select, update
 
 from baton.specs import ModelSpec, Price
 from router.dispatch.request_state import RequestState
@@ -14,7 +14,7 @@ from router.dispatch.token_log import Outcome
 from router.errors import Problem
 from router.request import Caller, Usage
 from router.store.database import add_to
-from router.store.tables import PRICES, TOKENS, daily_usage, usage
+from router.store.tables import PRICES, TOKENS, daily_key_usage, daily_usage, usage
 
 UNFINISHED: Final = "unfinished"  # the outcome in a stream's checkpoint
 _SUMS = ("requests", *TOKENS)
@@ -26,7 +26,7 @@ class Entry:
     time: float
     caller: Caller
     model: str
-    kind: Literal["sync", "batch"]
+    kind: Literal["sync", "flex", "batch"]
     outcome: Outcome | Literal["unfinished"]
     price: Price | None  # None if it is free
     usage: Usage
@@ -43,8 +43,10 @@ def entry_for(
     log, problem = state.log, state.log.error and state.log.error.problem
     was_cut = is_streamed and problem is Problem.STOPPING
     is_free = problem and problem.status >= 500 and not was_cut
-    kind: Any = "batch" if state.is_background else "sync"
+    kind: Any = "flex" if state.is_flex else "batch" if state.is_background else "sync"
     price = None if is_free else model.price
+    if price and state.is_background:
+        price = price.for_batches()
     return Entry(state.id, now, caller, model.name, kind, log.outcome, price, state.billed)
 
 
@@ -56,33 +58,36 @@ def record(connection: Connection, entries: Sequence[Entry]) -> None:
     """
     found = select(usage).where(usage.c.id.in_([entry.id for entry in entries]))
     stored = {row["id"]: row for row in connection.execute(found.with_for_update()).mappings()}
-    added, changed, days = [], [], defaultdict[tuple, Counter](Counter)
+    added, changed, replaced = [], [], []
     for row in map(_row, entries):
         if not (old := stored.get(row["id"])):
             added.append(row)
         elif old["outcome"] == UNFINISHED and _progress(row) > _progress(old):
             row["time"] = old["time"]  # or its tokens could move to another day
             changed.append(row | {"stored_id": row["id"]})
-            days[_day_key(old)].subtract({name: old[name] for name in _SUMS})
-        else:
-            continue
-        days[_day_key(row)].update({name: row[name] for name in _SUMS})
+            replaced.append(dict(old) | {name: -old[name] for name in _SUMS})
     if added:
         connection.execute(insert(usage), added)
     if changed:
         connection.execute(update(usage).where(usage.c.id == bindparam("stored_id")), changed)
+    rows = [row | {"day": day_of(row["time"])} for row in (*added, *changed, *replaced)]
+    _add_to_days(connection, daily_usage, rows)
+    _add_to_days(connection, daily_key_usage, [row for row in rows if row["key"]])
+
+
+def _add_to_days(connection: Connection, table: Table, rows: list[dict[str, Any]]) -> None:
+    days = defaultdict[tuple, Counter](Counter)
+    for row in rows:
+        names = tuple((column.name, row[column.name]) for column in table.primary_key)
+        days[names].update({name: row[name] for name in _SUMS})
     if days:
-        add_to(connection, daily_usage, [dict(names) | sums for names, sums in days.items()])
+        add_to(connection, table, [dict(names) | sums for names, sums in days.items()])
     for names in (names for names, sums in days.items() if sums["requests"] < 0):
-        connection.execute(delete(daily_usage).filter_by(**dict(names), requests=0))
+        connection.execute(delete(table).filter_by(**dict(names), requests=0))
 
 
 def _progress(row: Mapping[Any, Any]) -> tuple[bool, int]:
     return row["outcome"] != UNFINISHED, row["output_tokens"]
-
-
-def _day_key(row: Mapping[Any, Any]) -> tuple[tuple[str, str], ...]:
-    return ("day", day_of(row["time"])), *((n, row[n]) for n in ("account", "model", *PRICES))
 
 
 def day_of(time: float) -> str:

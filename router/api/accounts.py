@@ -6,6 +6,8 @@ from msgspec import Struct
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
+from router.accounts.budgets import BudgetStatus
+from router.accounts.quotas import NO_QUOTA
 from router.accounts.report import Report, UsageQuery, as_csv, read_report
 from router.api.http.parsing import read_query
 from router.api.openai.reply_types import Envelope
@@ -16,13 +18,17 @@ from router.store.database import Unavailable
 
 
 class Account(Struct, kw_only=True):
-    """A limit of 0 means unlimited."""
+    """A limit of 0 means unlimited. The `key_` fields are the key's own, which also apply."""
 
     account: str
     key_id: str | None
     is_admin: bool
     requests_per_minute: int
     tokens_per_minute: int
+    budget: BudgetStatus | None
+    key_requests_per_minute: int
+    key_tokens_per_minute: int
+    key_budget: BudgetStatus | None
     max_batch_items: int
     max_batch_bytes: int
 
@@ -32,15 +38,21 @@ class UsageEnvelope(Envelope):
 
 
 async def get_account(service: Service, http: HttpRequest) -> Account:
-    """The key's account, and its limits."""
+    """The key's account, and the limits and budgets of both."""
     caller, queue = http.state.caller, service.settings.queue
-    requests, tokens = service.limiter.limits(caller.account)
+    quotas = service.authenticator.quotas.of(caller)
+    shared, own = quotas[None], quotas.get(caller.key, NO_QUOTA)
+    budgets = await service.budgets.statuses(caller)
     return Account(
         account=caller.account,
         key_id=caller.key or None,
         is_admin=caller.is_admin,
-        requests_per_minute=requests,
-        tokens_per_minute=tokens,
+        requests_per_minute=shared.requests_per_minute or 0,
+        tokens_per_minute=shared.tokens_per_minute or 0,
+        budget=budgets.get(None),
+        key_requests_per_minute=own.requests_per_minute or 0,
+        key_tokens_per_minute=own.tokens_per_minute or 0,
+        key_budget=budgets.get(caller.key),
         max_batch_items=batch_items(queue),
         max_batch_bytes=batch_bytes(queue),
     )
@@ -64,4 +76,5 @@ async def usage_report(service: Service, query: UsageQuery) -> Report | Response
     with suppress(Unavailable):  # a database on a full disk can still be read
         await service.ledger.flush()
     report = await service.database.read(read_report, query)
-    return Response(as_csv(report), media_type="text/csv") if query.format == "csv" else report
+    is_csv = query.format == "csv"
+    return Response(as_csv(report, query), media_type="text/csv") if is_csv else report

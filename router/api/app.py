@@ -222,6 +222,8 @@ async def _on_error(http: HttpRequest, cause: Exception) -> Response:
     http.state.record.error = error
     if error.retry_after:
         headers["retry-after"] = str(error.retry_after)
+    if error.problem is Problem.OVER_BUDGET:
+        headers["x-should-retry"] = "false"  # or the SDKs would retry it like any 429
     if error.problem is Problem.NO_KEY:
         headers["www-authenticate"] = "Bearer"
     status, body = getattr(http.state, "error_reply", error_reply)(error)

@@ -21,7 +21,7 @@ class AckBuffer:
         self.pending: dict[int, tuple[Ack | Nack, str]] = {}  # by task id, each with its account
         self.bytes = Shares(RESULT_BYTES)
         self._added, self._freed = asyncio.Event(), asyncio.Event()
-        self._writing = asyncio.Lock()
+        self._writing, self._has_urgent = asyncio.Lock(), False
 
     def has_result(self, task_id: int) -> bool:
         return task_id in self.pending and isinstance(self.pending[task_id][0], Ack)
@@ -29,7 +29,9 @@ class AckBuffer:
     def has_room(self, account: str) -> bool:
         return len(self.pending) < _WRITE_ACKS and self.bytes.room(account) > 0
 
-    def add(self, ack: Ack | Nack, account: str = "") -> None:
+    def add(self, ack: Ack | Nack, account: str = "", *, is_urgent: bool = False) -> None:
+        """An urgent ack waits for no others, since a budget counts only what is written."""
+        self._has_urgent |= is_urgent
         if not self.has_result(ack.task_id):
             self.pending[ack.task_id] = ack, account
             self.bytes.add(account, _size(ack))
@@ -62,14 +64,16 @@ class AckBuffer:
     async def _gather(self) -> None:
         """Batches acks, since a write has a high fixed cost and may use the workers' cores."""
         until = time.monotonic() + _GATHER_SECONDS
-        while self._expects_more() and not self._fills_a_write() and time.monotonic() < until:
+        while self._expects_more() and not self._is_due() and time.monotonic() < until:
             self._added.clear()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._added.wait(), until - time.monotonic())
         self._added.set()
 
-    def _fills_a_write(self) -> bool:
-        return len(self.pending) >= MAX_CLAIM or self.bytes.total >= _WRITE_BYTES
+    def _is_due(self) -> bool:
+        return (
+            self._has_urgent or len(self.pending) >= MAX_CLAIM or self.bytes.total >= _WRITE_BYTES
+        )
 
     async def _write_some(self) -> None:
         async with self._writing:
@@ -83,6 +87,7 @@ class AckBuffer:
                 if self.pending[ack.task_id][0] is ack:
                     self._free(self.pending.pop(ack.task_id)[1], _size(ack))
             if not self.pending:
+                self._has_urgent = False
                 self._added.clear()
 
     def _next_write(self) -> list[Ack | Nack]:

@@ -75,7 +75,7 @@ class Attempt:
         except WorkerLost:
             return Nack(task_id, self._holder, LOST_WORKER)
         except RequestError as error:
-            if error.problem in (Problem.BUSY, Problem.UNAVAILABLE):
+            if error.problem in (Problem.BUSY, Problem.UNAVAILABLE, Problem.NO_DATABASE):
                 self.is_rejected = True
                 return Nack(task_id, self._holder)
             result = self._record.error = error
@@ -117,7 +117,7 @@ class Attempt:
         request, render = await threads.run(parse, self.task.caller.account, len(body))
         request.caller, request.size = self.task.caller, len(body)
         request.is_background = request.may_queue = True
-        request.busy_threshold = self._threshold
+        request.busy_threshold, request.is_flex = self._threshold, False
         self._generation = generation = await self.model.start(request, self._record)
         self._mark_placed()
         try:

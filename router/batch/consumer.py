@@ -18,7 +18,7 @@ from router.batch.queue import Queue
 from router.batch.records import Api
 from router.batch.revocation import enforce_revocations
 from router.model import Model
-from router.placement.headroom import for_background, free_slots
+from router.placement.headroom import background_slots
 from router.store.database import Unavailable
 
 logger = logging.getLogger(__name__)
@@ -91,6 +91,8 @@ class Consumer:
     async def _poll(self) -> None:
         found = await self._queue.snapshot()
         self._threshold = found.controls.busy_threshold
+        for model in self._models.values():
+            model.flex.busy_threshold = self._threshold
         served = (lane for lane in found.backlogs if lane[0] in self._models)
         self.backlog = set() if found.controls.paused else set(served)
         self._lanes = self.backlog.copy()
@@ -124,8 +126,7 @@ class Consumer:
         @cache
         def free(model: Model, groups: frozenset[str]) -> tuple[int, list[int]]:
             """The free slots, and how many items each lane is about to put in them."""
-            usable = for_background(model.workers(groups), self._threshold)
-            slots = sum(free_slots(worker, self._threshold) for worker in usable)
+            slots = background_slots(model.workers(groups), self._threshold)
             own = (lane for lane in placing if lane[0] == model.spec.name)
             return slots, [placing[lane] for lane in own if model.pools.decoders(lane[1]) == groups]
 
@@ -174,7 +175,8 @@ class Consumer:
     async def _serve(self, attempt: Attempt) -> None:
         ack = await attempt.run()
         del self._running[ack.task_id]
-        self._acks.add(ack, attempt.task.caller.account)
+        caller = attempt.task.caller
+        self._acks.add(ack, caller.account, is_urgent=attempt.model.budgets.covers(caller))
 
     def _stop_all_but(self, kept: Container[int]) -> None:
         """An attempt that is stopped has no result, and is not billed."""

@@ -4,6 +4,7 @@ The dispatcher does no I/O. Its owner (`Fleet`, or the simulator) passes in work
 the time, and after each call empties the outbox with `take`.
 """
 
+import math
 from collections.abc import Iterable
 
 from baton.blocks import BLOCK_TOKENS
@@ -141,7 +142,7 @@ class Dispatcher:
             state.timeline.end_attempt("lost", now)
             state.pin = NO_PIN
             # The batch queue counts an item's tries itself, since the count must outlive a router.
-            if state.losses >= (1 if state.is_background else state.routing.failover.max_tries):
+            if state.losses >= (1 if state.is_batch_item else state.routing.failover.max_tries):
                 self._end(state, WorkerLost(state.losses))
             else:
                 self.counts["failovers"] += 1
@@ -287,9 +288,12 @@ class Dispatcher:
         is_first_wait = state not in self._waiting and state not in self.holding.of(state)
         self.holding.of(state).remove(state)
         waited = now - self._waiting.setdefault(state, now)
+        # A flex request that has begun waits without limit, and a new one goes back to its queue.
+        patience = math.inf if state.is_flex else state.routing.failover.wait_seconds
+        is_returned = state.is_batch_item or (state.is_flex and not state.accepted)
         if is_first_wait and not state.accepted and not self._may_wait(state):
             self._end(state, busy())
-        elif state.is_background or waited >= state.routing.failover.wait_seconds:
+        elif is_returned or waited >= patience:
             message = f"No worker is ready for {state.routing.model}."
             self._end(state, RequestError(Problem.UNAVAILABLE, message))
 

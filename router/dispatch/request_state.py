@@ -79,6 +79,7 @@ class RequestState:
     home: str | None = None  # the decode worker that its session last used
     timeout: float | None = None
     busy_threshold: float = 1
+    is_flex: bool = False
     salt: str | None = None
     pin: Pin = NO_PIN  # cleared once a worker has accepted the request, or is lost
     calls_tool: bool = False  # stated by the simulator, whose replies have no text to parse
@@ -100,6 +101,10 @@ class RequestState:
     @property
     def is_background(self) -> bool:
         return self.submit.is_background
+
+    @property
+    def is_batch_item(self) -> bool:
+        return self.is_background and not self.is_flex
 
     @property
     def attempt_tokens(self) -> int:

@@ -1,7 +1,7 @@
 """`Generation`, the handle through which an API adapter reads a running request."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 from urllib.parse import quote
 
@@ -25,6 +25,7 @@ class Generation:
         self.unenforced: tuple[str, ...] = ()  # schema keywords that the grammar does not enforce
         self.threads: ThreadPool | None = None
         self.reply: Reply | None = None  # if set, it is given all the deltas
+        self.before_end: Callable[[], Awaitable[None]] | None = None  # delays the last deltas
 
     async def admitted(self) -> None:
         """Waits until a decode worker has accepted the request, or raises the refusal."""
@@ -44,6 +45,8 @@ class Generation:
             if self.reply:
                 for delta in deltas:
                     self.reply.add(delta)
+            if ended and self.before_end:
+                await self.before_end()
             yield deltas
             if ended:
                 break

@@ -49,6 +49,10 @@ def for_background(workers: list[WorkerView], threshold: float) -> list[WorkerVi
     return [worker for worker in useful if busy_share(worker) <= threshold]
 
 
+def background_slots(workers: list[WorkerView], threshold: float) -> int:
+    return sum(free_slots(worker, threshold) for worker in for_background(workers, threshold))
+
+
 def contending_workers(workers: Iterable[WorkerView]) -> set[str]:
     """The workers whose background work would slow interactive requests on shared hardware."""
     sharing = [worker for worker in workers if worker.info.hardware]

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 from router.dispatch.request_state import RequestState
 from router.dispatch.timeline import AttemptTimes
 from router.errors import Problem, RequestError
-from router.request import Caller, Usage
+from router.request import Allowance, Caller, Usage
 
 Operation: TypeAlias = Literal["chat", "text_completion"]
 
@@ -33,6 +33,7 @@ class Record:
     model: str = ""
     state: RequestState | None = None  # once the request has reached the dispatcher
     error: RequestError | None = None
+    allowances: Mapping[str, Allowance] = field(default_factory=dict)  # once it is admitted or not
 
     @property
     def request_id(self) -> str:

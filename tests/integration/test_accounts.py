@@ -16,8 +16,10 @@ from baton.specs import Price
 from baton.v1 import batches_pb2, batches_pb2_grpc, inference_pb2, inference_pb2_grpc
 from router.accounts.keys import id_of, revoke_key
 from router.accounts.limits import Limiter
+from router.accounts.quotas import Quotas
 from router.api.app import build_app
 from router.errors import RequestError
+from router.request import Caller
 from router.settings import Limits, Settings
 from router.store.database import Database
 from tests.support.batches import Account, item
@@ -169,22 +171,22 @@ async def test_limits_hold_across_routers_and_point_to_the_queue(tiny, location,
 async def test_a_new_limit_resets_the_bucket_and_a_locked_database_blocks_nobody(location):
     def limiter(tokens):
         limits = Limits(tokens_per_minute=tokens)
-        return Limiter(database, Settings(database=location, limits=limits))
+        return Limiter(database, Quotas(Settings(database=location, limits=limits)))
 
     with closing(Database(location)) as database:
-        await limiter(1000).admit("acme", 200_000)
+        await limiter(1000).admit(Caller("acme"), 200_000)
         await eventually(lambda: query(location, "SELECT * FROM buckets"))
         raised = limiter(2000)
-        await raised.admit("acme", 10)
+        await raised.admit(Caller("acme"), 10)
         await eventually(lambda: not raised._overdue)
         with database.writing() as connection:
             connection.exec_driver_sql("UPDATE buckets SET tokens = tokens")
             for _ in range(3):
-                await raised.admit("acme", 600)
+                await raised.admit(Caller("acme"), 600)
             with pytest.raises(RequestError, match="2,000 tokens"):
-                await raised.admit("acme", 600)
+                await raised.admit(Caller("acme"), 600)
         await eventually(lambda: not raised._overdue)
-        await raised.admit("acme", 1)
+        await raised.admit(Caller("acme"), 1)
         full_at = "SELECT tokens FROM buckets WHERE name = 'acme (0, 2000)'"
         await eventually(lambda: query(location, full_at)[0][0] > time.time() + 30)
 

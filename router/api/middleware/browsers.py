@@ -15,6 +15,7 @@ from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
+from router.api.middleware.rate_limits import RATE_LIMIT_HEADERS
 from router.errors import Problem, RequestError
 from router.settings import Settings
 
@@ -26,6 +27,8 @@ _REPLY_HEADERS = [
     "x-baton-decode",
     "x-baton-prefill",
     "x-baton-unenforced",
+    "x-should-retry",
+    *RATE_LIMIT_HEADERS,
 ]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Awaitable
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from router.api.middleware.rate_limits import rate_limit_headers
 from router.errors import TooManyCalls, crashed
 from router.settings import ACCEPTED_HEADER, FLOODING
 from router.telemetry.observer import Observer
@@ -55,8 +56,9 @@ class RecordingMiddleware:
 
 def _begin_reply(record: Record, message: Message) -> None:
     record.status = message["status"]
+    message["headers"] = [*message["headers"], *rate_limit_headers(record.allowances)]
     if "x-request-id" not in record.headers:  # otherwise Ray Serve echoes the client's
-        message["headers"] = [*message["headers"], (b"x-request-id", record.id.encode())]
+        message["headers"].append((b"x-request-id", record.id.encode()))
 
 
 def _describe(record: Record, scope: Scope) -> None:

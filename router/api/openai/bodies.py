@@ -68,6 +68,11 @@ class Body(FormatFields, kw_only=True):
     options: Options | None = None
     prompt_cache_key: str | None = None
     cache_salt: CacheSalt | None = None
+    service_tier: str | None = None
+
+    @property
+    def is_flex(self) -> bool:
+        return self.service_tier == "flex"
 
     def reply_style(self) -> ReplyStyle:
         stream = self.stream_options or StreamOptions()
@@ -75,6 +80,7 @@ class Body(FormatFields, kw_only=True):
             usage_chunk=bool(stream.include_usage),
             running_usage=bool(stream.continuous_usage_stats),
             names_tokens_by_id=bool(self.return_tokens_as_token_ids),
+            is_flex=self.is_flex,
         )
 
     def _request(self, prompt: Chat | str | list[int], field: str, logprobs: int | None) -> Request:
@@ -103,6 +109,8 @@ class Body(FormatFields, kw_only=True):
             may_queue=not (self.options and self.options.reject_if_busy),
             session=self.prompt_cache_key,
             salt=self.cache_salt,
+            is_background=self.is_flex,
+            is_flex=self.is_flex,
         )
 
 

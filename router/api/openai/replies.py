@@ -26,6 +26,7 @@ class ReplyStyle:
     running_usage: bool = False
     hides_reasoning: bool = False
     names_tokens_by_id: bool = False  # in log-probabilities
+    is_flex: bool = False
 
 
 class _OpenAiReply(Reply):
@@ -37,6 +38,8 @@ class _OpenAiReply(Reply):
     def __init__(self, request_id: str, model: Model, style: ReplyStyle) -> None:
         name, now = model.spec.name, int(time.time())
         self._head = {"id": f"{self.id_prefix}-{request_id}", "created": now, "model": name}
+        if style.is_flex:
+            self._head["service_tier"] = "flex"
         self._chunk_head = self._head | {"object": self.chunk_object}
         self._tokenizer, self._style = model.encoder.tokenizer, style
         self.running_usage = openai_usage if style.running_usage else None

@@ -122,6 +122,7 @@ class _Completion(Struct, kw_only=True, tag_field="object"):
     created: int
     model: str
     usage: CompletionUsage
+    service_tier: Literal["flex"] | UnsetType = UNSET
     prompt_token_ids: list[int] | UnsetType = UNSET
 
 

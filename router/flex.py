@@ -3,7 +3,6 @@
 import asyncio
 import random
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TypeAlias
 from weakref import WeakValueDictionary
 
 from router.errors import Problem, RequestError
@@ -13,9 +12,8 @@ from router.placement.view import WorkerView
 from router.request import Caller
 
 _POLL_SECONDS = 0.05  # at most, and at random, or the batch queue could always see room first
-_BACKOFF_SECONDS = 1
+_LONGEST_BACKOFF_SECONDS = 5  # since an admin may raise a rate limit meanwhile
 _TRANSIENT = Problem.BUSY, Problem.LIMITED, Problem.UNAVAILABLE
-_Start: TypeAlias = Callable[[], Awaitable[Generation]]
 
 
 class FlexQueue:
@@ -31,19 +29,15 @@ class FlexQueue:
         """Those that wait, for which a group that is scaled to zero must start a worker."""
         return {caller.account for caller, turn in self._turns.items() if turn.locked()}
 
-    async def start(self, caller: Caller, start: _Start) -> Generation:
+    async def start(self, caller: Caller, start: Callable[[], Awaitable[Generation]]) -> Generation:
         async with self._turns.setdefault(caller, asyncio.Lock()):
-            while not (generation := await self._try(caller.account, start)):
-                await asyncio.sleep(random.uniform(0, _POLL_SECONDS))
-            return generation
-
-    async def _try(self, account: str, start: _Start) -> Generation | None:
-        if not background_slots(self._decoders(account), self.busy_threshold):
-            return None
-        try:
-            return await start()
-        except RequestError as error:
-            if error.problem not in _TRANSIENT:
-                raise
-        await asyncio.sleep(_BACKOFF_SECONDS)
-        return None
+            while True:
+                seconds = random.uniform(0, _POLL_SECONDS)
+                if background_slots(self._decoders(caller.account), self.busy_threshold):
+                    try:
+                        return await start()
+                    except RequestError as error:
+                        if error.problem not in _TRANSIENT:
+                            raise
+                        seconds = min(error.retry_after or 0, _LONGEST_BACKOFF_SECONDS)
+                await asyncio.sleep(seconds)

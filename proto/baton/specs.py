@@ -38,6 +38,9 @@ _Dollars = Annotated[
     Meta(extra_json_schema={"minimum": 0, "maximum": 10**6}),
     takes("a number from 0 to 1,000,000"),
 ]
+_Fraction = Annotated[
+    Decimal, Meta(extra_json_schema={"minimum": 0, "maximum": 1}), takes("a number from 0 to 1")
+]
 
 
 class SamplingOptions(Struct, kw_only=True):
@@ -162,11 +165,8 @@ class Price(Struct, frozen=True, kw_only=True):
     ] = None
     output: Annotated[_Dollars, about("USD per million generated tokens")]
     batch_discount: Annotated[
-        Decimal,
-        Meta(extra_json_schema={"minimum": 0, "maximum": 1}),
-        takes("a number from 0 to 1"),
-        about("The share of each price that batch items and flex requests do not pay"),
-    ] = Decimal(0)
+        _Fraction | None, about("The share of each price that batches and flex requests do not pay")
+    ] = None
 
     def __post_init__(self) -> None:
         amounts = {"input": self.input, "cached_input": self.cached, "output": self.output}
@@ -175,7 +175,7 @@ class Price(Struct, frozen=True, kw_only=True):
                 raise ValueError(f"`{name}` should be from 0 to a million, with up to 12 decimals")
         if self.cached > self.input:
             raise ValueError("`cached_input` cannot be more than `input`. Lower it")
-        if not (self.batch_discount.is_finite() and 0 <= self.batch_discount <= 1):
+        if (share := self.batch_discount) and not (share.is_finite() and 0 <= share <= 1):
             raise ValueError("`batch_discount` should be from 0 to 1, such as 0.5 for half price")
 
     @property

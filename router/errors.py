@@ -16,6 +16,7 @@ class Problem(Enum):
     FORBIDDEN = (403, 10000, "permission_error", "forbidden")
     PRIVATE_MODEL = (403, 5018, "permission_error", "model_not_available")
     NO_BATCH = (404, 5504, "invalid_request_error", "batch_not_found")
+    NO_SUCH_KEY = (404, 7003, "invalid_request_error", "key_not_found")
     NO_ROUTE = (404, 7000, "invalid_request_error", "unknown_url")
     MALFORMED_MODEL = (404, 3042, "invalid_request_error", "invalid_model_name")
     NO_LORA = (405, 5005, "invalid_request_error", "lora_unsupported")

@@ -21,7 +21,7 @@ class OpenCall:
     def __init__(self, calls: "OpenCalls", record: Record, caller: Caller) -> None:
         self.caller, self.memory = caller, Reservation(calls.budget, caller.account)
         self.error: RequestError | None = None
-        self.scope = asyncio.timeout(None)
+        self.scope, self.is_revocable = asyncio.timeout(None), True
         self._calls, self._record, self.pacer = calls, record, calls.pacer
 
     def stop(self, error: RequestError) -> None:
@@ -94,7 +94,7 @@ class OpenCalls:
 
     def revoke(self, keys: Container[str]) -> None:
         for call in self._open:
-            if call.caller.key in keys:
+            if call.caller.key in keys and call.is_revocable:
                 call.stop(RequestError(Problem.NO_KEY, "The API key has been revoked."))
 
     async def drain(self, seconds: float) -> None:

@@ -19,6 +19,7 @@ class Caller:
     account: str = "default"
     key: str = ""  # the API key's id
     is_admin: bool = False
+    is_read_only: bool = False  # may watch the whole cluster, and do nothing
 
     def title(self, key: str | None) -> str:
         """Begins a sentence about the key's quota, or with None about the account's."""

@@ -15,8 +15,9 @@ from cluster.config import DEFAULT_GRPC_PORT, Config
 from cluster.config.sizes import parse_size
 from cluster.hooks import LEVEL_VARIABLE
 from cluster.planning.launch import Launch
-from router.accounts.keys import create_key, list_keys
-from router.request import Caller
+from router.accounts.keys import is_open, list_keys
+from router.admin.actors import LocalUser
+from router.admin.keys import KeyOrder, create_key
 from router.settings import Settings, Webhook
 from router.store.database import is_postgres
 from router.store.migrate import open_database
@@ -77,14 +78,14 @@ def prepare_database(settings: Settings) -> bool:
     """Creates or migrates the database. Returns whether requests will need a key."""
     with closing(open_database(settings.database)) as database, database.reading() as connection:
         keys = list_keys(connection)
-    has_active_key = any(not key.revoked for key in keys)
+    has_active_key = any(key.status(time.time()) == "active" for key in keys)
     if not (has_active_key or settings.is_loopback or settings.is_open):
         raise SetupError(
-            f"Other machines could reach this cluster, and {database.title} has no API key. Make "
-            "one with `baton keys create` and the same --state-dir, --database or --config, or let "
-            "anyone in with --open (`listen.open`)."
+            f"Other machines could reach this cluster, and {database.title} has no API key that is "
+            "valid. Make one with `baton keys create` and the same --state-dir, --database or "
+            "--config, or let anyone in with --open (`listen.open`)."
         )
-    return has_active_key or (bool(keys) and not settings.is_open)
+    return not is_open(settings, keys)
 
 
 def router_environment(config: Config, last: dict[str, str]) -> dict[str, str]:
@@ -98,7 +99,8 @@ def first_key(settings: Settings) -> str | None:
     with closing(open_database(settings.database)) as database, database.writing() as connection:
         if settings.is_loopback or settings.is_open or list_keys(connection):
             return None
-        return create_key(connection, Caller().account, time.time(), "first deploy", is_admin=True)
+        order = KeyOrder(name="first deploy", admin=True)
+        return create_key(connection, LocalUser(), order, time.time()).key
 
 
 def _with_secret(webhook: Webhook, where: str) -> Webhook:

@@ -4,15 +4,21 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Literal
 
-from router.accounts.keys import digest_of, id_of, keys_since
+from router.accounts.keys import Key, digest_of, id_of, is_open, keys_since
 from router.accounts.quotas import Quotas, account_quotas
 from router.errors import Problem, RequestError
 from router.request import Caller
 from router.settings import Settings
 from router.store.database import Database, Unavailable
 
-POLL_SECONDS = 0.5
+# Which keys a route takes. "key" is for an account's own work and data, which a read-only key has
+# no part in. "monitor" takes admin keys and read-only ones, and "any" takes every key.
+Access = Literal["key", "admin", "monitor", "any"]
+
+POLL_SECONDS = 0.4  # so that, with the read, a change is in force within half a second
 _TIMEOUT = 3
 _ANYONE = Caller(is_admin=True)
 
@@ -23,7 +29,7 @@ class Authenticator:
     ) -> None:
         """`on_revoked` gets the ids of all revoked keys, whenever the keys change."""
         self._database, self._settings, self._on_revoked = database, settings, on_revoked
-        self._callers: dict[bytes, Caller] = {}  # by their key's digest
+        self._keys: dict[bytes, Key] = {}  # those that are not revoked, by digest
         self._revision: int | None = None
         self.quotas = Quotas(settings)
         self._is_open = False
@@ -62,11 +68,15 @@ class Authenticator:
             raise Unavailable(self._failure.reason)
 
     async def identify(
-        self, headers: Mapping[str, str], account: str | None = None, *, admin: bool = False
+        self, headers: Mapping[str, str], account: str | None = None, access: Access = "key"
     ) -> Caller:
         """`account` is the one that the request's path names. An open cluster ignores it."""
-        caller = await self._find(_secret(headers))
-        if admin and not caller.is_admin:
+        caller = await self._find(_secret(headers), access)
+        if caller.is_read_only:
+            if access not in ("monitor", "any"):
+                message = "The key is read-only. It can only GET /metrics, /admin/* and /account."
+                raise RequestError(Problem.FORBIDDEN, message)
+        elif access in ("admin", "monitor") and not caller.is_admin:
             message = "This route needs an admin key, as `baton keys create --admin` makes."
             raise RequestError(Problem.FORBIDDEN, message)
         if caller.key and account not in (None, caller.account):
@@ -74,13 +84,19 @@ class Authenticator:
             raise RequestError(Problem.FORBIDDEN, message)
         return caller
 
-    async def _find(self, secret: str) -> Caller:
+    async def _find(self, secret: str, access: Access) -> Caller:
         digest = digest_of(secret)
-        may_be_new = not self.has_loaded or (id_of(secret) and not self._is_open)
-        if digest not in self._callers and may_be_new:
+        # A change's transaction would refuse a first key that this router took for no key.
+        needs_key = not self._is_open or access == "admin"
+        if digest not in self._keys and (not self.has_loaded or (needs_key and id_of(secret))):
             await self.refresh()
-        if caller := self._callers.get(digest, _ANYONE if self._is_open else None):
-            return caller
+        if key := self._keys.get(digest):
+            if key.expires and key.expires <= time.time():
+                moment = datetime.fromtimestamp(key.expires, UTC)
+                raise RequestError(Problem.NO_KEY, f"The API key expired on {moment:%F at %T} UTC.")
+            return Caller(key.account, key.id, key.is_admin, key.is_read_only)
+        if self._is_open:
+            return _ANYONE
         fault = "is unknown or revoked" if secret else "is missing"
         message = f"The API key {fault}. Send one as `Authorization: Bearer <key>`."
         raise RequestError(Problem.NO_KEY, message)
@@ -89,12 +105,10 @@ class Authenticator:
         if not (changed := await self._database.read(keys_since, self._revision, seconds=_TIMEOUT)):
             return
         accounts = await self._database.read(account_quotas, seconds=_TIMEOUT)
-        (self._revision, keys), settings = changed, self._settings
+        self._revision, keys = changed
         self.quotas.load(accounts, {key.id: key.quota for key in keys})
-        active = {k.digest: Caller(k.account, k.id, k.is_admin) for k in keys if not k.revoked}
-        self._callers = active
-        # Revoking a leaked key must not open the cluster, unless its operator has asked for that.
-        self._is_open = not active if settings.is_open else settings.is_loopback and not keys
+        self._keys = {key.digest: key for key in keys if not key.revoked}
+        self._is_open = is_open(self._settings, keys)
         self._on_revoked({key.id for key in keys if key.revoked})
 
 

@@ -68,7 +68,7 @@ def account_quotas(connection: Connection) -> dict[str, Quota]:
 
 def columns_of(quota: Quota) -> dict[str, Any]:
     rates, budget = {name: getattr(quota, name) for name in Limits.__struct_fields__}, quota.budget
-    amount, period = (f"{budget.amount:f}", budget.period) if budget else (None, None)
+    amount, period = (f"{budget.amount.normalize():f}", budget.period) if budget else (None, None)
     return rates | {"budget": amount, "budget_period": period}
 
 

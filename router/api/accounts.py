@@ -23,6 +23,7 @@ class Account(Struct, kw_only=True):
     account: str
     key_id: str | None
     is_admin: bool
+    is_read_only: bool
     requests_per_minute: int
     tokens_per_minute: int
     budget: BudgetStatus | None
@@ -47,6 +48,7 @@ async def get_account(service: Service, http: HttpRequest) -> Account:
         account=caller.account,
         key_id=caller.key or None,
         is_admin=caller.is_admin,
+        is_read_only=caller.is_read_only,
         requests_per_minute=shared.requests_per_minute or 0,
         tokens_per_minute=shared.tokens_per_minute or 0,
         budget=budgets.get(None),

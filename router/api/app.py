@@ -16,7 +16,9 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from router.accounts.report import UsageQuery
-from router.api import accounts, admin
+from router.api import accounts
+from router.api.admin import accounts as admin_accounts
+from router.api.admin import cluster as admin_cluster
 from router.api.anthropic import routes as anthropic
 from router.api.anthropic.bodies import MessagesBody
 from router.api.anthropic.replies import AnthropicError, AnthropicMessage, anthropic_error
@@ -123,9 +125,10 @@ OPERATIONS = [
     *(replace(each, path="/v1" + each.path) for each in _V1),
     *(replace(each, path=ACCOUNT + each.path, error=Envelope) for each in _WORKERS_AI),
     *(replace(each, path=f"{ACCOUNT}/v1{each.path}", id_prefix="account_") for each in _V1),
-    *(e if e.access == "public" else replace(e, access="admin") for e in admin.OPERATIONS),
+    *admin_accounts.OPERATIONS,
+    *admin_cluster.OPERATIONS,
     Operation("/tokenize", openai.tokenize, openai.TokenIds, TokenizeBody),
-    Operation("/account", accounts.get_account, accounts.Account),
+    Operation("/account", accounts.get_account, accounts.Account, access="any"),
     Operation(
         "/health",
         get_health,
@@ -174,9 +177,8 @@ class _Endpoint:
         if operation.access == "public":
             await self._answer(operation, scope, receive, send)
             return
-        account, admin = http.path_params.get("account"), operation.access == "admin"
         http.state.caller = caller = await service.authenticator.identify(
-            http.headers, account, admin=admin
+            http.headers, http.path_params.get("account"), operation.access
         )
         try:
             async with service.calls.open(record, caller, has_body=bool(operation.body)) as call:

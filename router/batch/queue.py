@@ -10,7 +10,6 @@ from sqlalchemy import Connection
 
 from router.batch import submissions
 from router.batch.claims import Snapshot, snapshot
-from router.batch.controls import Changes, change_controls
 from router.batch.outbox import count_events
 from router.batch.records import (
     Batch,
@@ -75,10 +74,6 @@ class Queue:
 
     async def undelivered_events(self) -> int:
         return await self._database.read(count_events)
-
-    async def control(self, changes: Changes) -> None:
-        await self._database.write(change_controls, changes)
-        self.changed.set()
 
     async def read(self, job: Callable[..., _Result], *arguments: Any) -> _Result:
         """For the router's own reads, which wait for no account's."""

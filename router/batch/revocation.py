@@ -30,7 +30,7 @@ def revoke(database: Database, key: str) -> int:
     with database.writing() as connection:
         lock_queue(connection)  # so a submit is either among those found, or sees the revocation
         revoke_key(connection, key, time.time())
-        found = _doomed(connection, key)
+        found = doomed_batches(connection, key)
         left = _cancel_some(connection, found, time.time())
     with suppress(Unavailable):  # the key is revoked, so routers will cancel the rest
         while left:
@@ -40,15 +40,23 @@ def revoke(database: Database, key: str) -> int:
     return len(found)
 
 
+async def cancel_doomed(queue: Queue, key: str | None = None) -> None:
+    """Cancels the unfinished batches of one revoked key, or of all."""
+    left = await queue.read(doomed_batches, key)
+    while left:
+        left = await queue.write(_cancel_some, left)
+        queue.changed.set()
+        await asyncio.sleep(_PAUSE_SECONDS)
+
+
 async def enforce_revocations(queue: Queue) -> None:
     """Cancels what a `revoke` that was interrupted has left, or one by an earlier release."""
     seen = None
     while True:
         with suppress(Unavailable):
-            revision, left, has_events = await queue.read(_survey, seen)
-            while left:
-                left = await queue.write(_cancel_some, left)
-                await asyncio.sleep(_PAUSE_SECONDS)
+            revision, has_events = await queue.read(_survey)
+            if revision != seen:
+                await cancel_doomed(queue)
             seen = revision
             while has_events:
                 has_events = await queue.write(address_events, queue.settings)
@@ -56,13 +64,11 @@ async def enforce_revocations(queue: Queue) -> None:
         await asyncio.sleep(_POLL_SECONDS)
 
 
-def _survey(connection: Connection, seen: int | None) -> tuple[int, Sequence[int], bool]:
-    revision = keys_revision_of(connection)
-    doomed = () if revision == seen else _doomed(connection)
-    return revision, doomed, has_unaddressed_events(connection)
+def _survey(connection: Connection) -> tuple[int, bool]:
+    return keys_revision_of(connection), has_unaddressed_events(connection)
 
 
-def _doomed(connection: Connection, key: str | None = None) -> Sequence[int]:
+def doomed_batches(connection: Connection, key: str | None) -> Sequence[int]:
     """The unfinished batches of one revoked key, or of all. The oldest, which run, come first."""
     revoked = [key] if key else select(keys.c.id).where(keys.c.revoked.is_not(None))
     unfinished = select(batches.c.first).where(batches.c.ended.is_(None))

@@ -60,6 +60,18 @@ accounts = Table("accounts", metadata, _key("name", Text), *_quota())
 # A counter that every change to `keys` or `accounts` increments, so that routers can poll cheaply.
 keys_revision = Table("keys_revision", metadata, _key("number", _Number))
 
+# Admins' changes. `account` and `key` are those changed, and `before` and `after` are JSON.
+audit = Table(
+    "audit",
+    metadata,
+    _key("id", _Number),
+    *_required(Double, "time"),
+    *_required(Text, "actor", "action", "before", "after"),
+    Column("account", Text),
+    Column("key", Text),
+    Index("audit_by_account", "account", "id"),
+)
+
 # When each of an account's rate-limit buckets will be full. `name` is the account and its limits.
 buckets = Table("buckets", metadata, _key("name", Text), *_required(Double, "requests", "tokens"))
 

@@ -3,6 +3,7 @@
 import asyncio
 import csv
 import time
+from collections import defaultdict
 from contextlib import closing
 from decimal import Decimal
 
@@ -53,7 +54,7 @@ async def test_a_first_key_closes_every_route_and_revoking_it_opens_none(tiny, l
         await rig.service.authenticator.refresh()
         assert key.split("_")[2] not in repr(query(location, "SELECT * FROM keys"))
         for route in build_app(rig.service).routes:
-            path = route.path_format.format(account="acme", model="tiny", request_id="x")
+            path = route.path_format.format_map(defaultdict(lambda: "x", account="acme"))
             # The console's files hold no data, and must load in order to ask for a key.
             is_public = path in ("/", "/health", "/openapi.json") or path.startswith("/console/")
             for method in route.methods:

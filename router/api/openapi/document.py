@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from router.accounts.authenticator import Access
 from router.accounts.report import UsageQuery
 from router.api.http.types import Json
 from router.api.openai.reply_types import Error
@@ -18,6 +19,8 @@ _DESCRIPTION = (
 )
 _PATH_PARAMETERS = {
     "account": "The key's account. Any name, on a cluster without keys.",
+    "name": "An account's name.",
+    "key_id": "A key's id, which is not its secret.",
     "request_id": "A batch's id.",
     "model": "A model's name or alias. Its slashes may be escaped or not.",
 }
@@ -49,11 +52,13 @@ class Operation:
     headers: dict[str, str] = field(default_factory=dict)  # extra request headers, described
     error: type = Error
     other_replies: dict[str, type] = field(default_factory=dict)  # by status, apart from errors
-    access: Literal["public", "key", "admin"] = "key"
+    access: Access | Literal["public"] = "key"
     id_prefix: str = ""
 
     def __post_init__(self) -> None:
         self.method = self.method or ("POST" if self.body else "GET")
+        if self.access == "key" and self.path.startswith("/admin/"):
+            self.access = "monitor" if self.method == "GET" else "admin"
 
 
 def openapi_document(operations: list[Operation]) -> Json:

@@ -23,6 +23,14 @@ def test_another_address_needs_a_key_or_an_explicit_setting(location, host):
     assert prepare_database(settings_for(host, database=location))
 
 
+def test_an_expired_key_neither_opens_a_cluster_nor_lets_it_start_on_another_address(location):
+    make_key(location, "acme", expires=1)
+    assert prepare_database(settings_for(database=location))
+    assert prepare_database(settings_for("0.0.0.0", database=location, listen={"open": True}))
+    with pytest.raises(SetupError, match="no API key that is valid"):
+        prepare_database(settings_for("0.0.0.0", database=location))
+
+
 def test_prices_sizes_and_database_urls_are_converted_exactly(tmp_path):
     (tmp_path / "cluster.yaml").write_text(
         "models: [{source: a, price: {input: 0.60, cached_input: 1e-7, output: 3}}]\n"

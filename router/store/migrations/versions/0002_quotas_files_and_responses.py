@@ -7,7 +7,7 @@ during a rolling upgrade.
 from typing import Any
 
 from alembic import op
-from sqlalchemy import BigInteger, Boolean, Column, Double, Text, false
+from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, Text, false
 
 revision, down_revision = "0002", "0001"
 
@@ -39,6 +39,7 @@ def _add_columns(name: str, *groups: list[Column]) -> None:
 def upgrade() -> None:
     _key_usage()
     _quotas()
+    _audit()
 
 
 def _quotas() -> None:
@@ -49,6 +50,17 @@ def _quotas() -> None:
     is_read_only = Column("is_read_only", Boolean, nullable=False, server_default=false())
     _add_columns("keys", [is_read_only], _optional(Double, "expires"), quota())
     _table("accounts", _key(Text, "name"), quota())
+
+
+def _audit() -> None:
+    _table(
+        "audit",
+        _key(BigInteger().with_variant(Integer, "sqlite"), "id"),
+        _required(Double, "time"),
+        _required(Text, "actor action before after"),
+        _optional(Text, "account key"),
+    )
+    op.create_index("audit_by_account", "audit", ["account", "id"])
 
 
 def _key_usage() -> None:

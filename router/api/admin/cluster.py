@@ -1,4 +1,4 @@
-"""The operator's routes. They need an admin key, unless marked otherwise."""
+"""The routes for the cluster's state, its usage and its batch queue."""
 
 import asyncio
 
@@ -9,9 +9,10 @@ from starlette.responses import Response
 
 from baton.specs import AccountName
 from router.accounts.report import Report, UsageQuery
+from router.admin import queue as admin_queue
 from router.api.accounts import usage_report
-from router.api.http.parsing import parse, read_query, run_parser
-from router.api.http.uploads import read_bytes
+from router.api.admin.changes import actor_of, read_body
+from router.api.http.parsing import read_query
 from router.api.openapi.document import Operation
 from router.api.workers_ai.batches import BatchProgress, BatchQuery, progress_of
 from router.batch.controls import Changes, Controls
@@ -91,9 +92,9 @@ async def get_queue(service: Service, http: HttpRequest) -> QueueState:
 
 async def control_queue(service: Service, http: HttpRequest) -> QueueState:
     """Changes the batch queue's controls."""
-    data, threads = await read_bytes(http), service.thread_pools.interactive
-    changes = await run_parser(http, lambda: parse(data, Changes), len(data), threads)
-    await service.queue.control(changes)
+    changes = await read_body(service, http, Changes)
+    await service.queue.write(admin_queue.control_queue, actor_of(service, http), changes)
+    service.queue.changed.set()
     return await get_queue(service, http)
 
 
@@ -111,13 +112,16 @@ async def get_any_batch(service: Service, http: HttpRequest) -> AnyBatch:
 
 async def cancel_any_batch(service: Service, http: HttpRequest) -> AnyBatch:
     """Cancels the unfinished items of any account's batch."""
-    return _describe(await service.queue.cancel(None, http.path_params["request_id"]))
+    actor, name = actor_of(service, http), http.path_params["request_id"]
+    batch = await service.queue.write(admin_queue.cancel_batch, actor, name, service.settings)
+    service.queue.changed.set()
+    return _describe(batch)
 
 
 async def get_database(service: Service, http: HttpRequest) -> DatabaseIdentity:
     """The database's fingerprint. One given in the query needs no key, and is echoed if right."""
     if not (guess := read_query(http, DatabaseQuery).fingerprint):
-        http.state.caller = await service.authenticator.identify(http.headers, admin=True)
+        http.state.caller = await service.authenticator.identify(http.headers, access="monitor")
     if not hasattr(state := http.app.state, "fingerprint"):
         state.fingerprint = CachedFingerprint(service.database)
     own = await state.fingerprint.get()
@@ -141,5 +145,5 @@ OPERATIONS = [
     Operation(
         "/admin/database", get_database, DatabaseIdentity, query=DatabaseQuery, access="public"
     ),
-    Operation("/metrics", get_metrics, str),
+    Operation("/metrics", get_metrics, str, access="monitor"),
 ]

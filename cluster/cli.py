@@ -16,7 +16,8 @@ from typer import Argument, Option
 
 from baton.errors import SetupError
 from baton.specs import Device
-from cluster.commands import keys
+from cluster.commands.admin import accounts, keys
+from cluster.commands.admin.audit import audit
 from cluster.commands.batch import command as batch
 from cluster.commands.chat.command import chat
 from cluster.commands.deploy import deploy
@@ -196,7 +197,9 @@ def _show_ready(cluster: LocalCluster, seconds: float) -> None:
 
 for command in (deploy, fetch, node, serve_config, schema, status, chat, verify, doctor, usage):
     app.command()(command)
+app.command()(audit)
 app.add_typer(keys.app)
+app.add_typer(accounts.app)
 app.add_typer(batch.app)
 
 

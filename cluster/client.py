@@ -110,8 +110,8 @@ class Client:
         with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
             message = json.loads(response.read())["errors"][0]["message"]
         if status == 401:
-            fault = "is unknown or revoked" if self._key else "is missing"
-            return Denied(f"The API key {fault}. Give one with --api-key or BATON_API_KEY.")
+            fault = message.partition(". ")[0].removesuffix(".")  # the rest is about headers
+            return Denied(f"{fault}. Give a key with --api-key or BATON_API_KEY.")
         if status not in (429, 502, 503, 504):
             return Denied(message) if status == 403 else SetupError(message)
         wait = response.headers.get("retry-after", "")

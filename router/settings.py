@@ -10,7 +10,8 @@ from baton.specs import AccountName
 Event = Literal["queued", "succeeded", "failed"]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Rate = Annotated[float, Meta(ge=0, le=1e6)]
-_Count = Annotated[int, Meta(ge=0, le=10**15)]
+MAX_COUNT = 10**15
+_Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
 Days = Annotated[float, Meta(gt=0, le=36_500)]
 
 ACCEPTED_HEADER = "x-baton-accepted"  # tells HAProxy, which removes it, that the key was valid
@@ -84,7 +85,7 @@ class Webhook(Struct, frozen=True, kw_only=True):
 class Settings(Struct, frozen=True, kw_only=True):
     database: str  # a PostgreSQL URL, or the absolute path of a SQLite file
     is_loopback: bool = True
-    is_open: bool = False  # serves any address without a key, while no key is active
+    is_open: bool = False  # serves any address without a key, unless an unrevoked key exists
     cors_origins: list[str] = []
     allowed_hosts: list[str] = []
     memory: int = DEFAULT_MEMORY  # bytes

@@ -21,7 +21,7 @@ from router.store.database import Database, Unavailable, is_postgres, title_of
 from router.store.fingerprint import fingerprint_of
 from router.store.migrate import open_database
 
-_FLAGS = "--state-dir, --database or --config"
+FLAGS = "--state-dir, --database or --config"
 _HEAD_FILE = "~/.baton/cluster.yaml"  # where `baton deploy --on` keeps the file that it applied
 _TIMEOUT_SECONDS = 5
 
@@ -38,22 +38,43 @@ class DatabaseFlags:
     def are_given(self) -> bool:
         return bool(self.config or self.state_dir or self.database)
 
+    def url_to_ask(self, url: str | None) -> str | None:
+        """--url comes before these flags, and they come before BATON_URL."""
+        return url or (None if self.are_given else os.environ.get("BATON_URL"))
+
     def resolve(self) -> Config:
         own = load_config(self.config) if self.config else Config(models=[])
         own.state_dir, own.database = self.state_dir or own.state_dir, self.database or own.database
         return own
 
 
+def choose(flags: DatabaseFlags, url: str | None = None) -> Config:
+    """The settings of the cluster that the user means. `url` is its address, if known."""
+    config = flags.resolve()
+    named = config.database_location
+    if url:
+        try:
+            is_right = _uses(url, named)
+        except SetupError as error:
+            note(f"Cannot ask the cluster whether it uses this database. {error}")
+        else:
+            if is_right:
+                return config
+            raise _mismatch(url, named, "For another cluster, unset BATON_URL.")
+    if flags.database:
+        return config
+    if running := _running_like(flags, config):
+        return running
+    return config if flags.are_given else _default(config)
+
+
 @contextmanager
-def opened(
-    flags: DatabaseFlags, url: str | None = None, *, may_create: bool = False
-) -> Iterator[Database]:
-    """`url` is that of the cluster that the user means, if known."""
-    found = _for_cluster_at(url, flags) if url else _for_this_machine(flags)
+def opened(config: Config, *, may_create: bool = False) -> Iterator[Database]:
+    found = config.database_location
     if not (is_postgres(found) or os.path.exists(found)):  # noqa: PTH110, since this never raises
         if not may_create:
-            raise SetupError(f"There is no database at {found}. Give the cluster's {_FLAGS}.")
-        note(f"No cluster has used {found} yet. For one that is running, give its {_FLAGS}.")
+            raise SetupError(f"There is no database at {found}. Give the cluster's {FLAGS}.")
+        note(f"No cluster has used {found} yet. For one that is running, give its {FLAGS}.")
     with closing(open_database(found)) as database:
         try:
             yield database
@@ -61,68 +82,43 @@ def opened(
             raise SetupError(f"Cannot use the database {database.title}: {error.reason}.") from None
 
 
-def _for_cluster_at(url: str, flags: DatabaseFlags) -> str:
-    """Without flags, offers the cluster each database that this machine knows of."""
-    named = flags.resolve().database_location
-    others = [] if flags.are_given else [*_head_files(), *(own for _, own in _running().values())]
-    try:
-        for location in dict.fromkeys([named, *(own.database_location for own in others)]):
-            if _uses(url, location):
-                return location
-    except SetupError as error:
-        if not flags.are_given:
-            raise SetupError(
-                f"Cannot ask the cluster that --url or BATON_URL names for its database. {error} "
-                f"Give the cluster's {_FLAGS}."
-            ) from None
-        note(f"Cannot ask the cluster whether it uses this database. {error}")
-        return _for_this_machine(flags)
-    _explain_outage(named)
-    raise SetupError(
-        f"The cluster at {url} does not use {title_of(named)}. Give its {_FLAGS}; "
-        "for SQLite, run this on its machine. For another cluster, unset BATON_URL or change --url."
-    )
-
-
-def _for_this_machine(flags: DatabaseFlags) -> str:
-    """Looks for a cluster whose flags the user may have forgotten."""
-    config = flags.resolve()
-    named = config.database_location
-    if flags.database:
-        return named
+def _running_like(flags: DatabaseFlags, config: Config) -> Config | None:
+    """Refuses if the user seems to have forgotten a flag of a running `baton serve`."""
     alike = {
-        process: own.database_location
+        process: own
         for process, (theirs, own) in _running().items()
         if (not flags.config or (theirs.config and _is_same(flags.config, theirs.config)))
         and (not flags.state_dir or _is_same(config.state_folder, own.state_folder))
     }
-    if any(_is_same(named, location) for location in alike.values()):
-        return named
-    if alike:
-        uses = "; ".join(f"process {n} uses {title_of(location)}" for n, location in alike.items())
-        raise SetupError(
-            f"No running `baton serve` uses {title_of(named)}: {uses}. Name the one that you mean "
-            "with --database."
-        )
-    if flags.are_given:
-        return named
+    if not alike:
+        return None
+    named = config.database_location
+    for own in alike.values():
+        if _is_same(named, own.database_location):
+            return own
+    uses = (f"process {n} uses {title_of(own.database_location)}" for n, own in alike.items())
+    raise SetupError(
+        f"No running `baton serve` uses {title_of(named)}: {'; '.join(uses)}. Name the one that "
+        "you mean with --database."
+    )
+
+
+def _default(config: Config) -> Config:
+    """Takes a head's deployed file, and refuses if the cluster at its address is another."""
     url = DEFAULT_URL
-    for head in _head_files():
-        named, url = head.database_location, url_for(head.listen.host, head.listen.port)
+    if (file := expand(_HEAD_FILE)).is_file():
+        config = load_config(file)
+        url = url_for(config.listen.host, config.listen.port)
     try:
-        if _uses(url, named):
-            return named
+        if _uses(url, config.database_location):
+            return config
     except SetupError as error:  # no cluster is running there, unless it has only been busy
         if isinstance(error, TryAgain) and error.status:
             raise SetupError(
-                f"Cannot ask the cluster at {url} for its database. {error} Give its {_FLAGS}."
+                f"Cannot ask the cluster at {url} for its database. {error} Give its {FLAGS}."
             ) from None
-        return named
-    _explain_outage(named)
-    raise SetupError(
-        f"A cluster is running at {url}, and does not use {title_of(named)}. Give the {_FLAGS} "
-        "of the cluster that you mean."
-    )
+        return config
+    raise _mismatch(url, config.database_location, "Or ask it with --url and an admin key.")
 
 
 def _uses(url: str, location: str) -> bool:
@@ -136,19 +132,18 @@ def _uses(url: str, location: str) -> bool:
     return reply["fingerprint"] == fingerprint
 
 
-def _explain_outage(location: str) -> None:
+def _mismatch(url: str, location: str, advice: str) -> SetupError:
     """A server that this command cannot reach, as without its password, may be the right one."""
     if is_postgres(location):
         with closing(Database(location)) as database:
             try:
                 fingerprint_of(database)
             except Unavailable as error:
-                message = f"Cannot use the database {database.title}: {error.reason}."
-                raise SetupError(message) from None
-
-
-def _head_files() -> list[Config]:
-    return [load_config(file)] if (file := expand(_HEAD_FILE)).is_file() else []
+                return SetupError(f"Cannot use the database {database.title}: {error.reason}.")
+    return SetupError(
+        f"A cluster is running at {url}, and does not use {title_of(location)}. Give its {FLAGS}; "
+        f"for SQLite, run this on its machine. {advice}"
+    )
 
 
 def _running() -> dict[int, tuple[DatabaseFlags, Config]]:

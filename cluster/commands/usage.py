@@ -1,6 +1,5 @@
 """`baton usage`: reports usage from the database or from a running cluster."""
 
-import os
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,9 +11,16 @@ from typer import Option
 from baton.errors import SetupError
 from baton.names import find_model
 from cluster.client import Client, account_path
-from cluster.commands.database_choice import DatabaseFlags, opened
-from cluster.commands.keys import check_account
-from cluster.commands.options import ApiKey, AsJson, ClusterFile, Location, StateDir
+from cluster.commands.database_choice import DatabaseFlags, choose, opened
+from cluster.commands.options import (
+    ApiKey,
+    AsJson,
+    AskedUrl,
+    ClusterFile,
+    Location,
+    StateDir,
+    check_account,
+)
 from cluster.config import load_config
 from cluster.output.printing import show_bytes, show_json, show_table
 from router.accounts.keys import id_of
@@ -40,9 +46,7 @@ def usage(
     until: Annotated[str | None, Option(help="The last day.")] = None,
     form: Annotated[Literal["table", "json", "csv"], Option("--format")] = "table",
     as_json: AsJson = False,
-    url: Annotated[
-        str | None, Option(help="Ask a cluster, in place of its database. Also BATON_URL.")
-    ] = None,
+    url: AskedUrl = None,
     api_key: ApiKey = None,
     config: ClusterFile = None,
     state_dir: StateDir = None,
@@ -57,10 +61,10 @@ def usage(
     query = UsageQuery(account=account, model=model, since=first, until=last)
     query.key, query.group_by = key and _key_id(key), "key" if by_key else None
     flags = DatabaseFlags(config, state_dir, database)
-    if url := url or (None if flags.are_given else os.environ.get("BATON_URL")):
+    if url := flags.url_to_ask(url):
         report = _fetch_report(Client(url, api_key), query)
     else:
-        with opened(flags) as own, own.reading() as connection:
+        with opened(choose(flags)) as own, own.reading() as connection:
             query.model = model and _billed_name(model, billed_models(connection), config)
             report = read_report(connection, query)
     if as_json or form == "json":
@@ -101,7 +105,7 @@ def _day(text: str | None, flag: str) -> date | None:
 
 def _fetch_report(client: Client, query: UsageQuery) -> Report:
     given = urlencode({name: value for name, value in msgspec.to_builtins(query).items() if value})
-    if (caller := client.call("/account"))["is_admin"]:
+    if (caller := client.call("/account"))["is_admin"] or caller.get("is_read_only"):
         return msgspec.convert(client.call(f"/admin/usage?{given}"), Report)
     reply = client.call(f"{account_path(caller['account'])}/usage?{given}")
     return msgspec.convert(reply["result"], Report)

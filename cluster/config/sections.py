@@ -53,7 +53,9 @@ class Listen(Struct, kw_only=True):
     ] = None
     open: Annotated[
         bool,
-        about("Lets anyone in while there is no active [key](accounts.md#keys)", flag="`--open`"),
+        about(
+            "Lets anyone in until a [key](accounts.md#keys) is made", flag="`--open`"
+        ),
     ] = False
     cors_origins: Annotated[
         list[_Text],

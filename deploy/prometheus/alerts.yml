@@ -7,7 +7,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.job }} does not answer /metrics"
-          description: No router is up, Ray's head is down, or the scrape's admin key was revoked.
+          description: No router is up, Ray's head is down, or the scrape's key was revoked or has expired.
 
       - alert: BatonNoDecodeWorker
         # Failed requests are part of the condition, since an idle model may have scaled to zero.

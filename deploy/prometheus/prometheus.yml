@@ -11,6 +11,6 @@ scrape_configs:
   - job_name: baton
     static_configs:
       - targets: ["127.0.0.1:8000"]
-    # A file with a key from `baton keys create --admin`. A cluster without keys needs none.
+    # A file with a key from `baton keys create --read-only`. A cluster without keys needs none.
     authorization:
       credentials_file: admin.key

@@ -13,8 +13,8 @@ from router.accounts.quotas import NO_QUOTA, Quota, columns_of, pop_quota
 from router.settings import Settings
 from router.store.tables import keys, keys_revision
 
-_ID_PATTERN = re.compile(r"[0-9a-f]{12}")
-KEY_PATTERN = re.compile(rf"baton_({_ID_PATTERN.pattern})_[0-9a-f]{{48}}")
+ID_PATTERN = re.compile(r"[0-9a-f]{12}")
+KEY_PATTERN = re.compile(rf"baton_({ID_PATTERN.pattern})_[0-9a-f]{{48}}")
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def list_keys(connection: Connection, account: str | None = None) -> list[Key]:
 
 
 def find_key(connection: Connection, key_id: str) -> Key | None:
-    if not _ID_PATTERN.fullmatch(key_id):  # PostgreSQL fails on some text
+    if not ID_PATTERN.fullmatch(key_id):  # PostgreSQL fails on some text
         return None
     return next(iter(_read(connection, select(keys).filter_by(id=key_id))), None)
 

@@ -14,10 +14,10 @@ from router.accounts.report import dollars
 from router.admin.actors import Actor
 from router.admin.audit import record
 from router.request import Caller
-from router.settings import Settings
+from router.settings import MAX_COUNT, Settings
 from router.store.tables import accounts
 
-_Rate = Annotated[int, Meta(ge=0, le=10**15, description="0 is no limit.")]
+_Rate = Annotated[int, Meta(ge=0, le=MAX_COUNT, description="0 is no limit.")]
 
 
 class QuotaChanges(Struct, kw_only=True, forbid_unknown_fields=True):

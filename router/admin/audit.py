@@ -13,12 +13,12 @@ from router.store.tables import audit
 Action = Literal[
     "key.create", "key.change", "key.revoke", "account.change", "queue.change", "batch.cancel"
 ]
-DEFAULT_PAGE, MAX_PAGE = 100, 1000
+DEFAULT_PAGE, MAX_PAGE, MAX_ID = 100, 1000, 2**53
 
 
 class AuditQuery(Struct):
     limit: Annotated[int, Meta(ge=1, le=MAX_PAGE)] = DEFAULT_PAGE
-    before: Annotated[int, Meta(ge=1, le=2**62, description="A change's id.")] | None = None
+    before: Annotated[int, Meta(ge=1, le=MAX_ID, description="A change's id.")] | None = None
     account: AccountName | None = None
 
 

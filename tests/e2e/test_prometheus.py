@@ -31,13 +31,15 @@ def watched(tmp_path_factory, tiny_folder):
     folder = tmp_path_factory.mktemp("watched")
     config = {"routers": 2, "models": [{"name": "tiny", "source": str(tiny_folder)}]}
     (folder / "cluster.yaml").write_text(yaml.safe_dump(config))
-    made = run_baton("keys", "create", "ops", "--admin", "--state-dir", folder)
-    key = re.search(r"baton_\w+", made.stdout)[0]
+    key, read_only = (
+        run_baton("keys", "create", "ops", scope, "--state-dir", folder).stdout.strip()
+        for scope in ("--admin", "--read-only")
+    )
     flags = "--config", "cluster.yaml", "--kv-memory", "16MiB"
     with (
         Collector("grpc") as collector,
         Server(folder, *flags, env=collector.environment | QUICK) as cluster,
-        scraping(folder / "prometheus", cluster.port, key) as prometheus,
+        scraping(folder / "prometheus", cluster.port, read_only) as prometheus,
     ):
         cluster.http.headers["authorization"] = f"Bearer {key}"
         wait_for(lambda: prometheus.values("baton_routers") == [2])

@@ -21,8 +21,7 @@ from baton.errors import SetupError
 from cluster.client import DEFAULT_URL, Client
 from cluster.commands.batch.client import BatchClient
 from cluster.commands.batch.request_file import named_model, pack, read_entries
-from cluster.commands.keys import check_account
-from cluster.commands.options import ApiKey, AsJson, Url
+from cluster.commands.options import ApiKey, AsJson, Url, check_account
 from cluster.output.printing import note, show_json, show_table
 
 app = typer.Typer(name="batch", help="Run requests on idle capacity.", no_args_is_help=True)

@@ -34,7 +34,7 @@ def default(tmp_path, monkeypatch, nowhere):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("XDG_STATE_HOME", raising=False)
     monkeypatch.setattr(f"{CHOICE}.DEFAULT_URL", nowhere)
-    monkeypatch.setattr("cluster.commands.keys.POLL_SECONDS", 0)
+    monkeypatch.setattr("cluster.commands.admin.target.POLL_SECONDS", 0)
     return tmp_path / ".local/state/baton/baton.db"
 
 
@@ -74,7 +74,7 @@ def deployed(home, **file):
 
 
 async def test_with_a_url_only_that_clusters_database_is_used(
-    tiny, location, default, tmp_path, serve, monkeypatch
+    tiny, location, default, tmp_path, monkeypatch
 ):
     make_key(location, "lost")
     is_file = not is_postgres(location)
@@ -82,9 +82,10 @@ async def test_with_a_url_only_that_clusters_database_is_used(
     async with Rig(group(tiny, "decode"), database=location) as rig:
         url, before = f"http://127.0.0.1:{rig.port}", accounts(copy)
         for command in COMMANDS:
-            for flags in ((), ("--database", copy)):
-                with pytest.raises(SetupError, match=f"{url} does not use .*--database"):
-                    await keys(*command, *flags, url=url)
+            with pytest.raises(SetupError, match=f"{url}, and does not use .*--database"):
+                await keys(*command, "--database", copy, url=url)
+            with pytest.raises(SetupError, match=r"key is missing.*--database"):
+                await keys(*command, url=url)
         with monkeypatch.context() as patch, pytest.raises(SetupError, match="is running at"):
             patch.setattr(f"{CHOICE}.DEFAULT_URL", url)
             await keys("create")
@@ -95,10 +96,8 @@ async def test_with_a_url_only_that_clusters_database_is_used(
         else:
             alias = f"{location}?connect_timeout=9"
         key = await keys("create", "named", "--admin", "--database", alias, url=url)
-        serve("--state-dir", "other")
-        serve("--database", location)
-        await keys("create", "found", url=url)
-        assert (default.exists(), accounts(location)) == (False, ["lost", "named", "found"])
+        await keys("create", "asked", "--api-key", key, url=url)
+        assert (default.exists(), accounts(location)) == (False, ["lost", "named", "asked"])
 
         assert (await rig.http.get("/admin/database")).status_code == 401
         guess = await rig.http.get("/admin/database?fingerprint=0")
@@ -120,12 +119,11 @@ async def test_two_databases_of_one_server_are_told_apart(tiny, postgres):
             await keys("create")
         deployed(Path.home(), database=rig.settings.database, listen=listen)
         await keys("create", "plain")
-        await keys("create", "with_url", url=url)
-        assert accounts(rig.settings.database) == ["plain", "with_url"]
+        assert accounts(rig.settings.database) == ["plain"]
 
 
 async def test_a_first_key_needs_no_running_cluster(default, nowhere, tmp_path):
-    with pytest.raises(SetupError, match=r"No Baton cluster answers.*--state-dir"):
+    with pytest.raises(SetupError, match="No Baton cluster answers"):
         await keys("create", url=nowhere)
     assert not default.exists()
     await keys("create", "named", "--state-dir", tmp_path, url=nowhere)

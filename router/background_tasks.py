@@ -2,13 +2,16 @@
 
 import asyncio
 import logging
+from functools import partial
 
 from router.api.grpc.items import read_grpc_item
+from router.api.responses.background import run_background
 from router.api.workers_ai.items import read_http_item
 from router.batch.consumer import Consumer
 from router.batch.notifier import Notifier
 from router.batch.retention import enforce_retention
 from router.dispatch.pressure import pressures
+from router.responses.runner import Runner
 from router.service import Service
 
 logger = logging.getLogger(__name__)
@@ -22,12 +25,16 @@ async def run_background_tasks(service: Service) -> None:
     service.consumer = consumer = Consumer(
         service.queue, service.models, {"http": read_http_item, "grpc": read_grpc_item}
     )
+    names, attempt = {m.spec.name for m in service.models}, partial(run_background, service)
+    service.runner = Runner(service.responses, names, settings.queue.lease_seconds, attempt)
     async with asyncio.TaskGroup() as group:
         group.create_task(service.watch())
         group.create_task(service.authenticator.watch())
         group.create_task(service.ledger.run())
         group.create_task(service.observer.run())
         group.create_task(consumer.run())
+        group.create_task(service.responses.run())
+        group.create_task(service.runner.run())
         for model in service.models:
             group.create_task(model.next_turns.run())
         group.create_task(enforce_retention(database, settings))

@@ -1,8 +1,9 @@
 """One served model. Every API calls `Model.start`, which rate-limits, preprocesses and places."""
 
 import time
-from collections.abc import Container
+from collections.abc import Awaitable, Callable, Container
 from functools import cache, partial
+from typing import TypeAlias
 
 from baton.blocks import BLOCK_TOKENS
 from baton.hashing import reusable_blocks
@@ -30,6 +31,8 @@ from router.request import Caller, Request
 from router.telemetry.observer import Observer
 from router.telemetry.record import Record
 from router.thread_pool import ThreadPools
+
+_Replay: TypeAlias = Callable[[RequestState], Awaitable[None]]
 
 
 class Model:
@@ -90,6 +93,38 @@ class Model:
             self._limiter.charge(caller, -1, -len(prompt.tokens))  # a refund
             raise
 
+    async def accept(
+        self, request: Request, record: Record, store: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Checks and rate-limits a request as `start` does, and then stores it for `resume`."""
+        caller, record.model = request.caller, self.spec.name
+        self.pools.check(caller.account)
+        self._preprocessor.validate(request)
+        try:
+            self._limiter.check(caller)
+            await self.budgets.check(caller)
+            tokens = len((await self._preprocess(request)).tokens)
+            await self._limiter.admit(caller, tokens)
+            try:
+                await store()
+            except RequestError:
+                self._limiter.charge(caller, -1, -tokens)  # a refund
+                raise
+        finally:
+            record.allowances = self._limiter.allowances(caller)
+
+    async def resume(self, request: Request, record: Record, replay: _Replay) -> Generation:
+        """Runs an accepted request from the tokens that `replay` adds. The caller bills it."""
+        record.model = self.spec.name
+        self.pools.check(request.caller.account)
+
+        async def place() -> Generation:
+            if request.is_flex:
+                request.busy_threshold = self.flex.busy_threshold
+            return await self._place(request, await self._preprocess(request), record, replay)
+
+        return await (self.flex.start(request.caller, place) if request.is_flex else place())
+
     async def tokenize(self, request: Request) -> list[int]:
         await self._preprocessor.fetch_images(request)
         return await self._preprocessor.tokenize(request)
@@ -106,7 +141,9 @@ class Model:
         fingerprints = {info.fingerprint for info in infos}
         return await self._preprocessor.run(request, fingerprints, min(context, room))
 
-    async def _place(self, request: Request, prompt: Preprocessed, record: Record) -> Generation:
+    async def _place(
+        self, request: Request, prompt: Preprocessed, record: Record, replay: _Replay | None = None
+    ) -> Generation:
         account, routing = request.caller.account, self.routing
         pinned = request.pin.groups(self._fleet.workers, self.spec.name)
         if request.pin.is_remote and not reusable_blocks(len(prompt.tokens)):
@@ -137,12 +174,14 @@ class Model:
             pin=request.pin,
             timeline=Timeline(routing.counters, record.arrived, is_timed=not request.is_background),
         )
+        if replay:
+            await replay(state)
         memory, record.state = self._reserve(request, prompt), state
         meter = partial(
             entry_for, state, self.spec, request.caller, is_streamed=request.is_streamed
         )
-        reply = Reply() if prompt.for_warm_up else None
-        bill_once = cache(partial(self._bill, state, request.caller, meter))
+        reply = Reply() if prompt.for_warm_up and not log.generated else None
+        bill_once = cache(partial(self._bill, state, request.caller, None if replay else meter))
 
         async def settle() -> None:
             bill_once()
@@ -156,7 +195,7 @@ class Model:
 
         generation = self._fleet.begin(state, close)
         generation.reply = reply
-        if self.budgets.covers(request.caller) and not state.is_batch_item:
+        if self.budgets.covers(request.caller) and not (state.is_batch_item or replay):
             generation.before_end = settle
         generation.unenforced = prompt.reply_spec.unenforced
         generation.threads = self.thread_pools.interactive
@@ -179,11 +218,12 @@ class Model:
         memory.resize_now(prompt_cost(len(prompt.tokens), pixels + grammar + schemas))
         return memory
 
-    def _bill(self, state: RequestState, caller: Caller, meter: Meter) -> None:
+    def _bill(self, state: RequestState, caller: Caller, meter: Meter | None) -> None:
         if not state.accepted or state.is_batch_item:
             return  # a batch item is billed in the transaction that stores its result
-        if tokens := state.usage.completion_tokens:
+        if tokens := sum(attempt.tokens for attempt in state.timeline.attempts):  # not replayed
             self._limiter.charge(caller, 0, tokens)
             if not state.is_flex:
                 self.routing.costs.traffic.finished(tokens // state.submit.choices)
-        self._ledger.add(meter(time.time()))
+        if meter:
+            self._ledger.add(meter(time.time()))

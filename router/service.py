@@ -22,6 +22,8 @@ from router.memory import MemoryBudget
 from router.model import Model
 from router.open_calls import OpenCalls
 from router.placement.cost import CostModel
+from router.responses.runner import Runner
+from router.responses.storage import Storage
 from router.settings import Settings
 from router.status import LoadingStatus, Status, group_status, model_totals, worker_status
 from router.store.database import Database
@@ -47,6 +49,7 @@ class Service:
         self.limiter = Limiter(database, self.authenticator.quotas)
         self.ledger, self.queue = Ledger(database), Queue(database, settings)
         self.budgets = Budgets(database, self.authenticator.quotas, self.ledger)
+        self.responses = Storage(database, settings.responses)
         self.thread_pools = ThreadPools(ThreadPool(4), ThreadPool(4))
         self.started = int(time.time())
         self.observer = Observer(list(by_model), self.fleet, self.queue.backlogs, directory)
@@ -60,6 +63,7 @@ class Service:
         self._wait_until: float | None = None
         self.is_stopping = False
         self.consumer: Consumer | None = None  # once the background tasks run
+        self.runner: Runner | None = None  # likewise
 
     async def watch(self) -> None:
         await self.fleet.watch(self._expected_workers)
@@ -67,7 +71,7 @@ class Service:
     async def drain(self) -> None:
         """Refuses new requests, gives the others `drain_seconds`, and writes all usage."""
         self.is_stopping = True
-        parts = [part for part in (self.calls, self.consumer) if part]
+        parts = [part for part in (self.calls, self.consumer, self.runner) if part]
         try:
             await asyncio.gather(*(part.drain(self.settings.drain_seconds) for part in parts))
         finally:

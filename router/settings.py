@@ -1,4 +1,4 @@
-"""The routers' settings for accounts, the batch queue and webhooks."""
+"""The routers' settings for accounts, the batch queue, stored responses and webhooks."""
 
 from typing import Annotated, Literal, get_args
 
@@ -66,6 +66,26 @@ class QueueSettings(Struct, frozen=True, kw_only=True):
     ] = 10 << 30
 
 
+class ResponseSettings(Struct, frozen=True, kw_only=True):
+    retention_days: Annotated[
+        float,
+        Meta(ge=0, le=36_500),
+        about("How long a response is kept after it ends. 0 stores none, and deletes any stored"),
+    ] = 30
+    max_size: Annotated[
+        Size,
+        about(
+            "What one account may keep. Beyond it, its longest idle conversations are deleted",
+            default="`10GiB`",
+        ),
+    ] = 10 << 30
+    max_background: Annotated[
+        int,
+        Meta(ge=1, le=100_000),
+        about("The most unfinished background responses per account; more gets a 429"),
+    ] = 10_000
+
+
 class Webhook(Struct, frozen=True, kw_only=True):
     url: Annotated[str, about("An http:// or https:// URL, listed once")]
     secret: Annotated[
@@ -94,4 +114,5 @@ class Settings(Struct, frozen=True, kw_only=True):
     account_limits: dict[str, Limits] = {}
     usage_days: Days = 90
     queue: QueueSettings = QueueSettings()  # with sizes in bytes
+    responses: ResponseSettings = ResponseSettings()  # likewise
     webhooks: list[Webhook] = []

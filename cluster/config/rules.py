@@ -28,6 +28,9 @@ def check_rules(config: Config) -> None:
     if config.database:
         locate_database(config.database, Path())
     _check_queue(config.queue)
+    if not 1 << 20 <= parse_size(config.responses.max_size) <= 1 << 60:
+        problem = "should be from 1MiB to an exbibyte. To store nothing, set `retention_days: 0`."
+        raise ConfigError(("responses", "max_size"), problem)
     _check_webhooks(config.webhooks)
 
 

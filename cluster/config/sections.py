@@ -28,6 +28,7 @@ from router.settings import (
     Days,
     Limits,
     QueueSettings,
+    ResponseSettings,
     Webhook,
 )
 
@@ -283,6 +284,9 @@ class Config(Struct, kw_only=True):
     queue: Annotated[QueueSettings, about("The batch API's [settings](batches.md#settings)")] = (
         QueueSettings()
     )
+    responses: Annotated[
+        ResponseSettings, about("What the Responses API [stores](responses.md#retention)")
+    ] = ResponseSettings()
     webhooks: Annotated[
         list[Webhook], Meta(max_length=64), about("Where [batch events](batches.md#events) go")
     ] = []

@@ -70,6 +70,7 @@ def router_settings(config: Config, host: str) -> Settings:
         account_limits=config.accounts,
         usage_days=config.usage_days,
         queue=replace(config.queue, **{n: parse_size(getattr(config.queue, n)) for n in sizes}),
+        responses=replace(config.responses, max_size=parse_size(config.responses.max_size)),
         webhooks=[_with_secret(each, f"webhooks[{i}]") for i, each in enumerate(config.webhooks)],
     )
 

@@ -34,9 +34,7 @@ from router.api.openai.bodies import ChatBody, CompletionBody, TokenizeBody
 from router.api.openai.replies import error_reply
 from router.api.openai.reply_types import ChatCompletion, Completion, Envelope, Error
 from router.api.openapi.document import Operation, openapi_document
-from router.api.responses.bodies import ResponsesBody
-from router.api.responses.replies import ResponseObject
-from router.api.responses.routes import CONTEXT_HEADER, create_response
+from router.api.responses import routes as responses
 from router.api.workers_ai import batches, catalog
 from router.api.workers_ai import routes as workers_ai
 from router.api.workers_ai.bodies import LegacyBody, WorkersBody
@@ -65,14 +63,7 @@ _V1 = [  # served under both /v1 and ACCOUNT/v1
         "/chat/completions", openai.create_chat_completion, ChatCompletion, ChatBody, _DATA_EVENTS
     ),
     Operation("/completions", openai.create_completion, Completion, CompletionBody, _DATA_EVENTS),
-    Operation(
-        "/responses",
-        create_response,
-        ResponseObject,
-        ResponsesBody,
-        "Named events, ending with `response.completed`, `.incomplete` or `.failed`.",
-        headers={CONTEXT_HEADER: "A default for `reasoning.context`."},
-    ),
+    *responses.OPERATIONS,
     Operation("/models", openai.list_models, openai.ModelList),
     Operation("/models/{model:path}", openai.get_model, openai.ModelCard),
     Operation(

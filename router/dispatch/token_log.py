@@ -54,6 +54,7 @@ class TokenLog:
         min_tokens = submit.restrictions.min_tokens if submit.restrictions else 0
         self.choices = [_Choice(processor, min_tokens) for processor in processors]
         self.error: RequestError | None = None
+        self.journal: list[Tokens] | None = None  # if set, it gets each notice that is added
         self._prompt, self._unfinished = submit.tokens, len(processors)
         self._lists_tokens, self._may_cut_format = lists_tokens, may_cut_format
         self._deltas: dict[int, Delta] = {}
@@ -87,6 +88,8 @@ class TokenLog:
         choice = self.choices[notice.choice]
         if choice.finish or notice.position != len(choice.tokens):
             return 0
+        if self.journal is not None:
+            self.journal.append(notice)
         delta = self._deltas.setdefault(notice.choice, Delta(notice.choice))
         for index, token in enumerate(notice.tokens):
             finish = notice.finish if index == len(notice.tokens) - 1 else None

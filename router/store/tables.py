@@ -173,3 +173,56 @@ outbox = Table(
     *_required(Integer, "attempts"),
     Index("outbox_by_due", "webhook", "due"),
 )
+
+# A stored response. `children` continue it, and `ended` is null while it runs in the background.
+responses = Table(
+    "responses",
+    metadata,
+    _key("id", Text),
+    *_required(Text, "account"),
+    Column("previous", Text),
+    *_required(Integer, "children"),
+    *_required(Boolean, "is_background"),
+    Column("ended", Double),
+    *_required(BigInteger, "size", "history_size"),
+    Index("responses_by_end", "children", "ended"),
+    Index("responses_by_account", "account", "children", "ended"),
+)
+
+# It is apart from `responses`, because SQLite writes a whole row to change any of its columns.
+response_contents = Table(
+    "response_contents",
+    metadata,
+    _key("id", Text),
+    *_required(LargeBinary, "object", "output"),
+    Column("job", LargeBinary),
+    *_required(LargeBinary, "input"),
+)
+
+# The sum of each account's `responses.size`.
+response_totals = Table(
+    "response_totals", metadata, _key("account", Text), *_required(BigInteger, "size")
+)
+
+# The background responses that have not ended. Any router may claim one after `expires`.
+response_runs = Table(
+    "response_runs",
+    metadata,
+    _key("id", Text),
+    *_required(Text, "account", "key", "model"),
+    *_required(Boolean, "is_flex"),
+    *_required(Double, "created", "expires"),
+    Column("holder", Text),
+    *_required(Integer, "tries", "steps"),
+    Column("bill", LargeBinary),
+    Index("response_runs_by_account", "account", "created"),
+)
+
+response_steps = Table(
+    "response_steps",
+    metadata,
+    _key("id", Text),
+    _key("number", Integer),
+    *_required(Integer, "events"),
+    *_required(LargeBinary, "tokens", "frames"),
+)

@@ -20,7 +20,7 @@ _LONGEST_ID = 200
 class Record:
     """Collects what telemetry reports about one API call, even if it is refused unparsed."""
 
-    protocol: Literal["http", "grpc", "batch"]
+    protocol: Literal["http", "grpc", "batch", "background"]
     headers: Mapping[str, str] = field(default_factory=dict)
     id: str = field(default_factory=lambda: uuid.uuid4().hex)  # also of its reply and usage entry
     arrived: float = field(default_factory=time.monotonic)
@@ -38,7 +38,7 @@ class Record:
     @property
     def request_id(self) -> str:
         """Over HTTP, Serve adds an `x-request-id` unless the client sent one, and echoes it."""
-        given = self.headers.get("x-request-id") if self.protocol == "http" else None
+        given = self.headers.get("x-request-id") if self.protocol != "grpc" else None
         return given[:_LONGEST_ID] if given else self.id
 
     @property

@@ -20,7 +20,7 @@ _WORKER, _QUEUED = "baton.worker.id", "baton.queue_time"
 def write_spans(tracer: Tracer, record: Record, client: Context) -> Span:
     """Returns the root span."""
     writer = _Writer(tracer, time.time_ns() - time.monotonic_ns())
-    kind = SpanKind.CONSUMER if record.protocol == "batch" else SpanKind.SERVER
+    kind = SpanKind.CONSUMER if record.protocol in ("batch", "background") else SpanKind.SERVER
     name = f"{record.operation} {record.model}".strip()
     root = tracer.start_span(name, client, kind, start_time=writer.time(record.arrived))
     if root.is_recording():

@@ -314,7 +314,7 @@ async def test_refusals_name_the_clients_field(client):
     cases = {
         "previous_response_id": {"previous_response_id": "resp_1"},
         "conversation": {"conversation": {"id": "conv_1"}},
-        "background": {"background": True},
+        "background": {"background": True, "store": False},
         "max_output_tokens": {"max_output_tokens": 0},
         "input": {"input": []},
         "input[0]": {"input": [{"type": "item_reference", "id": "msg_1"}]},

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from router.api.http.types import Json
 from router.errors import RequestError
@@ -44,6 +44,9 @@ class Reply(ABC):
     def failure(self, error: RequestError) -> list[Json]:
         """Returns the events that end a stream that failed."""
 
+    async def settle(self, generation: Generation) -> None:  # noqa: B027
+        """Runs before a whole reply or a stream's `ending` is sent. It may still fail the reply."""
+
     def frames(self, objects: Iterable[Json]) -> bytes:
         return b"".join(
             (b"event: %b\n" % item["type"].encode() if self.names_events else b"")
@@ -54,6 +57,16 @@ class Reply(ABC):
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(body), status, headers, "application/json")
+
+
+def stream_start(headers: dict[str, str]) -> Message:
+    headers = headers | {
+        "content-type": "text/event-stream",
+        "cache-control": "no-cache",
+        "x-accel-buffering": "no",
+    }
+    raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+    return {"type": "http.response.start", "status": 200, "headers": raw}
 
 
 @dataclass
@@ -77,8 +90,10 @@ class GenerationResponse:
                 await _EventStream(generation, send).run(reply, headers)
             else:
                 choices, usage = await generation.collect(), state.usage
+                whole = await generation.render(partial(reply.whole, choices, usage), choices)
+                await reply.settle(generation)
                 response = await generation.render(
-                    lambda: json_response(reply.whole(choices, usage), headers=headers), choices
+                    partial(json_response, whole, headers=headers), choices
                 )
                 await response(scope, receive, send)
         finally:
@@ -92,13 +107,7 @@ class _EventStream:
         self._last_write = time.monotonic()
 
     async def run(self, reply: Reply, headers: dict[str, str]) -> None:
-        headers |= {
-            "content-type": "text/event-stream",
-            "cache-control": "no-cache",
-            "x-accel-buffering": "no",
-        }
-        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
-        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+        await self._send(stream_start(headers))
         state = self._generation.state
         at_start = replace(state.usage, completion_tokens=0, reasoning_tokens=0)
         opening = reply.opening(state.submit.choices, at_start)
@@ -112,6 +121,7 @@ class _EventStream:
                     await self._write(data)
                 elif time.monotonic() - self._last_write >= KEEP_ALIVE_SECONDS:
                     await self._write(b": keep-alive\n\n")
+            await reply.settle(self._generation)
         except RequestError as error:
             # No [DONE] may follow: some clients skip the error frame, and would see a clean end.
             await self._write(reply.frames(reply.failure(error)), more=False)

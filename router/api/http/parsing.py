@@ -19,7 +19,7 @@ from router.request import Request
 from router.thread_pool import ThreadPool, checked, checkpoint
 
 _SLICE_BYTES = 256 << 10
-_INLINE_BYTES = 4 << 10  # larger bodies are parsed off the event loop
+INLINE_BYTES = 4 << 10  # larger bodies are parsed off the event loop
 _ERROR = re.compile(r"(?P<complaint>.*?)(?: - at (?:`key` in )?`\$\.?(?P<field>.*)`)?", re.DOTALL)
 
 _Body = TypeVar("_Body")
@@ -39,7 +39,7 @@ async def run_parser(
     http: HttpRequest, parser: Callable[[], _Body], size: int, pool: ThreadPool
 ) -> _Body:
     account = http.state.caller.account
-    return parser() if size <= _INLINE_BYTES else await pool.run(parser, account, size)
+    return parser() if size <= INLINE_BYTES else await pool.run(parser, account, size)
 
 
 def add_http_context(request: Request, http: HttpRequest, size: int) -> Request:

@@ -22,6 +22,7 @@ _PATH_PARAMETERS = {
     "name": "An account's name.",
     "key_id": "A key's id, which is not its secret.",
     "request_id": "A batch's id.",
+    "response_id": "A stored response's id.",
     "model": "A model's name or alias. Its slashes may be escaped or not.",
 }
 _REPLY_HEADERS = {

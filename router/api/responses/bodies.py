@@ -12,7 +12,7 @@ from router.api.openai.bodies import Body
 from router.api.openai.thinking import NO_EFFORT, Budget
 from router.api.openai.tools import client_paths, client_tool_fields, declare_last
 from router.api.openai.unsupported import CHAT_UNSUPPORTED, UnsupportedFields, reject
-from router.api.responses.history import History
+from router.api.responses.history import NO_STATE, History
 from router.api.responses.items import Item, ReasoningConfig, TextConfig
 from router.api.responses.tools import (
     ResponsesChoice,
@@ -26,15 +26,13 @@ from router.limits import MAX_MESSAGES, check_nesting
 from router.request import Chat, OutputFormat, Request
 from router.thread_pool import checked
 
-_NO_STATE = "this server keeps no state between requests"
 _UNSUPPORTED = UnsupportedFields(
     CHAT_UNSUPPORTED.fields
     | reject(
-        f"{_NO_STATE}; send the whole conversation in `input`",
-        *("previous_response_id", "conversation", "previous_input_messages"),
+        "use `previous_response_id`, or send the whole conversation in `input`",
+        *("conversation", "previous_input_messages"),
     )
-    | reject(f"{_NO_STATE}; send the prompt's text in `instructions`", "prompt")
-    | reject(f"{_NO_STATE}; wait for the response, or stream it", "background")
+    | reject("this server keeps no prompts; send the text in `instructions`", "prompt")
     | reject("this server does not compact; use `truncation`", "context_management")
     | reject("this server runs no agents; let the client start them", "multi_agent.enabled")
     | reject("send the request with `max_output_tokens: 1`", "prompt_cache_options.prewarm")
@@ -70,6 +68,9 @@ class ResponsesBody(Body, kw_only=True, dict=True):
     tool_schema_key: ClassVar[str] = "parameters"
 
     input: str | Annotated[list[Item], Meta(max_length=MAX_MESSAGES)] | None = None
+    previous_response_id: str | None = None
+    store: bool | None = None
+    background: bool | None = None
     instructions: str | None = None
     max_output_tokens: TokenCount | None = None
     reasoning: ReasoningConfig | None = None
@@ -94,6 +95,18 @@ class ResponsesBody(Body, kw_only=True, dict=True):
             request.thinking_budget = self.thinking_token_budget
         return request
 
+    def references(self) -> dict[int, str]:
+        """The ids of the stored items that `input` refers to, by their place in it."""
+        items = enumerate(checked(self.input)) if isinstance(self.input, list) else ()
+        return {index: item.id or "" for index, item in items if item.is_reference}
+
+    @cached_property
+    def earlier(self) -> list[Item]:
+        """The items of the turns before. A caller that can load them sets this."""
+        if self.previous_response_id:
+            raise invalid("previous_response_id", NO_STATE)
+        return []
+
     def includes(self, name: str) -> bool:
         return name in (self.include or ())
 
@@ -115,6 +128,10 @@ class ResponsesBody(Body, kw_only=True, dict=True):
         )
         given = self.input
         items = [Item(role="user", content=given)] if isinstance(given, str) else given or []
+        if len(self.earlier) + len(items) > MAX_MESSAGES:
+            raise invalid("input", f"with the earlier turns, it has over {MAX_MESSAGES} items")
+        for index, item in enumerate(checked(self.earlier)):
+            history.add(item, f"previous_response_id[{index}]")
         for index, item in enumerate(checked(items)):
             history.add(item, f"input[{index}]")
         return history

@@ -18,9 +18,9 @@ from router.request import CUSTOM_INPUT, OutputFormat, past_call
 
 _CALLS = {"function_call", "custom_tool_call", *(f"{name}_call" for name in BUILT_INS)}
 _RESULTS = {f"{call}_output" for call in _CALLS}
-_NO_STORE = "this server keeps no items; send the items themselves, as when `store` is false"
+NO_STATE = "stored responses are not available here; send the items themselves"
 _NO_COMPACTION = "this server does not compact; have the model write a summary, and send that"
-_REFUSED = {"item_reference": _NO_STORE} | dict.fromkeys(
+_REFUSED = {"item_reference": NO_STATE} | dict.fromkeys(
     ("compaction", "compaction_summary", "context_compaction", "compaction_trigger"), _NO_COMPACTION
 )
 
@@ -64,8 +64,7 @@ class History:
         return isinstance(last, _Turn) and last.is_cut and not last.calls
 
     def add(self, item: Item, field: str) -> None:
-        is_reference = item.id and item.role is None and item.content is None
-        kind = item.type or ("item_reference" if is_reference else "message")
+        kind = "item_reference" if item.is_reference else item.type or "message"
         if kind in _REFUSED:
             raise invalid(field, f"it is of the type {kind!r}, and {_REFUSED[kind]}")
         if kind not in _READERS:

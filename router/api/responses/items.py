@@ -89,5 +89,10 @@ class Item(Struct):
     error: Any = None
 
     @property
+    def is_reference(self) -> bool:
+        is_bare = bool(self.id) and self.role is None and self.content is None
+        return self.type == "item_reference" if self.type else is_bare
+
+    @property
     def is_unfinished(self) -> bool:
         return self.status in ("in_progress", "incomplete")

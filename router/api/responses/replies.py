@@ -1,10 +1,10 @@
 """Builds the response object of the Responses API, and its streamed events."""
 
 import time
-from collections.abc import Iterable, Iterator
-from itertools import count
+from collections.abc import Iterator
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 from baton.vocabulary.base import Vocabulary
@@ -16,8 +16,9 @@ from router.api.responses.builtin import BUILT_INS
 from router.api.responses.items import ReasoningConfig
 from router.api.responses.logprobs import TextLogprobs
 from router.api.responses.tools import DeclaredTool, ResponsesChoice
-from router.errors import Problem, RequestError
+from router.errors import RequestError
 from router.request import Call, Delta, Usage
+from router.responses.endings import failure_of
 
 _CALLS: dict[str, type[outputs.FunctionCall]] = {"custom": outputs.CustomCall}
 _CALLS |= dict.fromkeys(BUILT_INS, outputs.BuiltInCall)
@@ -32,16 +33,14 @@ class ResponseUsage(Struct):
 
 
 class ResponseObject(Struct, tag_field="object", tag="response"):
-    """In a stream, `status` may also be `in_progress` or `failed`, with a null `usage`."""
-
     id: str
     created_at: int
     model: str
-    status: Literal["completed", "incomplete"]
+    status: Literal["queued", "in_progress", "completed", "incomplete", "failed", "cancelled"]
     incomplete_details: dict[str, str] | None
     error: dict[str, str] | None
     output: list[outputs.OutputItem]
-    usage: ResponseUsage
+    usage: ResponseUsage | None
     # The remaining fields echo the request.
     instructions: str | None
     max_output_tokens: int | None
@@ -54,25 +53,30 @@ class ResponseObject(Struct, tag_field="object", tag="response"):
     tool_choice: str | ResponsesChoice
     parallel_tool_calls: bool
     store: bool
+    background: bool
+    previous_response_id: str | None
+    service_tier: Literal["default", "flex"]
 
 
 class ResponseReply(Reply):
     names_events = True
 
     def __init__(
-        self, request_id: str, model: str, body: ResponsesBody, tokenizer: Vocabulary
+        self, request_id: str, model: str, body: ResponsesBody, tokenizer: Vocabulary, **head: Any
     ) -> None:
+        """`head` overrides fields of the response object."""
         self._request_id, self._body = request_id, body
         self._head = _settings(
             body, id=f"resp_{request_id}", created_at=int(time.time()), model=model
         )
+        self._head |= head
         self._tools = body.history.tools.known
         self._is_checked = any(each.tool.strict for each in self._tools.values())
         self._is_packed = body.includes("reasoning.encrypted_content")
         self._logprobs = TextLogprobs(tokenizer)
         self._outputs: list[outputs.Output] = []
         self._held: list[Json] = []
-        self._numbers = count()
+        self.count = 0  # of the events so far
 
     def whole(self, choices: list[Delta], usage: Usage) -> ResponseObject:
         return self.chunks(choices, usage)[-1]["response"]
@@ -80,6 +84,14 @@ class ResponseReply(Reply):
     def opening(self, choices: int, usage: Usage) -> list[Json]:
         started = self._state("in_progress")
         return self._numbered([started | {"type": "created"}, started])
+
+    def queued(self) -> list[Json]:
+        """With `started`, the opening of a background response."""
+        queued = self._state("queued")
+        return self._numbered([queued | {"type": "created"}, queued])
+
+    def started(self) -> list[Json]:
+        return self._numbered([self._state("in_progress")])
 
     def chunks(self, deltas: list[Delta], usage: Usage | None) -> list[Json]:
         events = [event for delta in deltas for event in self._events(delta)]
@@ -101,9 +113,8 @@ class ResponseReply(Reply):
         ]
         for output in held + self._outputs[-1:]:
             output.status = "incomplete"
-        code = "invalid_prompt" if error.problem is Problem.INVALID else "server_error"
-        message = self._body.client_error(error).message
-        return self._numbered([self._state("failed", error={"code": code, "message": message})])
+        cause = failure_of(self._body.client_error(error))
+        return self._numbered([self._state("failed", error=cause)])
 
     def _events(self, delta: Delta) -> Iterator[Json]:
         if delta.reasoning and self._body.include_reasoning is not False:
@@ -149,11 +160,22 @@ class ResponseReply(Reply):
         output = [each.item() for each in self._outputs if each.is_listed]
         return {"type": status, "response": ResponseObject(status=status, output=output, **fields)}
 
-    def _numbered(self, events: Iterable[Json]) -> list[Json]:
+    def _numbered(self, events: list[Json]) -> list[Json]:
+        first, self.count = self.count, self.count + len(events)
         return [
-            event | {"type": f"response.{event['type']}", "sequence_number": next(self._numbers)}
-            for event in events
+            event | {"type": f"response.{event['type']}", "sequence_number": number}
+            for number, event in enumerate(events, first)
         ]
+
+
+def past_items(response: ResponseObject) -> bytes:
+    """Its output for later turns to load, without the log-probabilities, which can dwarf it."""
+
+    def bare(item: outputs.OutputItem) -> outputs.OutputItem:
+        parts: list[Json] = [part | {"logprobs": []} for part in item.content or ()]
+        return msgspec.structs.replace(item, content=parts) if item.type == "message" else item
+
+    return msgspec.json.encode(list(map(bare, response.output)))
 
 
 def _settings(body: ResponsesBody, **head: Any) -> Json:
@@ -165,6 +187,9 @@ def _settings(body: ResponsesBody, **head: Any) -> Json:
         "tool_choice": body.tool_choice or "auto",
         "parallel_tool_calls": body.parallel_tool_calls is not False,
         "store": False,
+        "background": False,
+        "previous_response_id": body.previous_response_id or None,
+        "service_tier": "flex" if body.is_flex else "default",
     }
 
 

@@ -1,30 +1,37 @@
 """`truncation: "auto"`: a conversation that overflows the context loses its oldest turns."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 from router.api.http.types import Json
+from router.api.responses.bodies import ResponsesBody
 from router.errors import ContextOverflow
-from router.fleet.generation import Generation
 from router.model import Model
 from router.request import Chat, Request
-from router.telemetry.record import Record
 from router.thread_pool import checked
+
+_Result = TypeVar("_Result")
 
 _FILLED = 0.9  # the share of the context that the prompt may fill; the rest is for the reply
 _IMAGE_CHARACTERS = 4000  # an image counts as this many characters
 _TRIES = 6
 
 
-async def start_truncated(model: Model, request: Request, record: Record) -> Generation:
-    """Starts the generation, and leaves the truncated chat in `request.prompt`."""
+async def fitted(
+    model: Model, body: ResponsesBody, request: Request, start: Callable[[], Awaitable[_Result]]
+) -> _Result:
+    """Calls `start` until the chat fits, and leaves the truncated chat in `request.prompt`."""
     whole = chat = request.prompt
     assert isinstance(whole, Chat) and isinstance(chat, Chat)
     tries = 0
     while True:
         try:
-            return await model.start(request, record)
+            return await start()
         except ContextOverflow as overflow:
+            if body.truncation != "auto":
+                raise
             # Each try tokenizes the prompt, so the last one drops all that it can.
             tries += 1
             share = _FILLED * overflow.limit / overflow.tokens if tries < _TRIES else 0

@@ -146,8 +146,7 @@ def test_every_field_in_the_sdk_is_read_or_refused_or_known_to_change_nothing():
     handled |= {field.partition(".")[0] for field in ResponsesBody.unsupported.fields}
     assert get_type_hints(ResponseCreateParamsBase).keys() - handled == {
         *("access_programs", "background_options", "betas", "max_tool_calls", "user"),
-        *("prompt_cache_retention", "safety_identifier", "service_tier", "storage_routing"),
-        "store",
+        *("prompt_cache_retention", "safety_identifier", "storage_routing"),
     }
 
 
@@ -215,7 +214,7 @@ def test_a_format_is_strict_unless_it_says_otherwise(strict):
 def test_fields_that_ask_for_nothing_change_nothing():
     idle = {
         "store": True,
-        "service_tier": "flex",
+        "service_tier": "auto",
         "background": False,
         "context_management": [],
         "multi_agent": {"enabled": False},

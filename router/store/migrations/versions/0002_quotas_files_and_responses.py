@@ -7,7 +7,7 @@ during a rolling upgrade.
 from typing import Any
 
 from alembic import op
-from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, Text, false
+from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, LargeBinary, Text, false
 
 revision, down_revision = "0002", "0001"
 
@@ -39,6 +39,7 @@ def _add_columns(name: str, *groups: list[Column]) -> None:
 def upgrade() -> None:
     _key_usage()
     _quotas()
+    _responses()
     _audit()
 
 
@@ -75,4 +76,45 @@ def _key_usage() -> None:
     op.execute(
         f"INSERT INTO daily_key_usage SELECT {groups}, {sums} FROM usage WHERE key <> '' "
         f"GROUP BY {groups}"
+    )
+
+
+def _responses() -> None:
+    _table(
+        "responses",
+        _key(Text, "id"),
+        _required(Text, "account"),
+        _optional(Text, "previous"),
+        _required(Integer, "children"),
+        _required(Boolean, "is_background"),
+        _optional(Double, "ended"),
+        _required(BigInteger, "size history_size"),
+    )
+    op.create_index("responses_by_end", "responses", ["children", "ended"])
+    op.create_index("responses_by_account", "responses", ["account", "children", "ended"])
+    _table(
+        "response_contents",
+        _key(Text, "id"),
+        _required(LargeBinary, "object output"),
+        _optional(LargeBinary, "job"),
+        _required(LargeBinary, "input"),
+    )
+    _table("response_totals", _key(Text, "account"), _required(BigInteger, "size"))
+    _table(
+        "response_runs",
+        _key(Text, "id"),
+        _required(Text, "account key model"),
+        _required(Boolean, "is_flex"),
+        _required(Double, "created expires"),
+        _optional(Text, "holder"),
+        _required(Integer, "tries steps"),
+        _optional(LargeBinary, "bill"),
+    )
+    op.create_index("response_runs_by_account", "response_runs", ["account", "created"])
+    _table(
+        "response_steps",
+        _key(Text, "id"),
+        _key(Integer, "number"),
+        _required(Integer, "events"),
+        _required(LargeBinary, "tokens frames"),
     )

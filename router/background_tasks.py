@@ -4,12 +4,13 @@ import asyncio
 import logging
 from functools import partial
 
+from router.api.batches.items import item_parsers
 from router.api.grpc.items import read_grpc_item
 from router.api.responses.background import run_background
 from router.api.workers_ai.items import read_http_item
 from router.batch.consumer import Consumer
 from router.batch.notifier import Notifier
-from router.batch.retention import enforce_retention
+from router.batch.retention import enforce_retention, sweep_leftovers
 from router.dispatch.pressure import pressures
 from router.responses.runner import Runner
 from router.service import Service
@@ -22,11 +23,10 @@ _REPORT_SECONDS = 0.5
 async def run_background_tasks(service: Service) -> None:
     """Ends only by failing or being cancelled."""
     database, settings = service.database, service.settings
-    service.consumer = consumer = Consumer(
-        service.queue, service.models, {"http": read_http_item, "grpc": read_grpc_item}
-    )
     names, attempt = {m.spec.name for m in service.models}, partial(run_background, service)
     service.runner = Runner(service.responses, names, settings.queue.lease_seconds, attempt)
+    parsers = item_parsers(service) | {"http": read_http_item, "grpc": read_grpc_item}
+    service.consumer = consumer = Consumer(service.queue, service.models, parsers)
     async with asyncio.TaskGroup() as group:
         group.create_task(service.watch())
         group.create_task(service.authenticator.watch())
@@ -38,6 +38,7 @@ async def run_background_tasks(service: Service) -> None:
         for model in service.models:
             group.create_task(model.next_turns.run())
         group.create_task(enforce_retention(database, settings))
+        group.create_task(sweep_leftovers(service.queue))
         if any(spec.bounds for spec in service.groups):
             group.create_task(_report_pressure(service, consumer))
         for webhook in settings.webhooks:

@@ -13,6 +13,7 @@ from router.accounts.ledger import Ledger
 from router.accounts.limits import Limiter
 from router.batch.consumer import Consumer
 from router.batch.queue import Queue
+from router.batch.records import is_repeat
 from router.dispatch.counters import by_label
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.request_state import ModelRouting
@@ -22,6 +23,7 @@ from router.memory import MemoryBudget
 from router.model import Model
 from router.open_calls import OpenCalls
 from router.placement.cost import CostModel
+from router.request import Caller
 from router.responses.runner import Runner
 from router.responses.storage import Storage
 from router.settings import Settings
@@ -76,6 +78,11 @@ class Service:
             await asyncio.gather(*(part.drain(self.settings.drain_seconds) for part in parts))
         finally:
             await self.ledger.close()
+
+    async def check_batch_budget(self, caller: Caller, idempotency: bytes | None) -> None:
+        """A repeated submit costs nothing, and is how a client finds its batch again."""
+        if not await self.queue.read_for(caller.account, is_repeat, caller.account, idempotency):
+            await self.budgets.check(caller)
 
     def model(self, name: str | None) -> Model:
         """A request need not name the model of a cluster that has only one."""

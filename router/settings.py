@@ -54,7 +54,11 @@ class QueueSettings(Struct, frozen=True, kw_only=True):
         int, Meta(ge=1, le=100_000), about("The most items in a batch; more gets a 413")
     ] = 100_000
     max_batch_size: Annotated[
-        Size, about("The largest batch, 1KiB to 128MiB; more gets a 413", default="`10MiB`")
+        Size,
+        about(
+            "The largest batch over Workers AI's route or gRPC, 1KiB to 128MiB; more gets a 413",
+            default="`10MiB`",
+        ),
     ] = 10 << 20
     max_queued_items: Annotated[
         int,
@@ -64,6 +68,17 @@ class QueueSettings(Struct, frozen=True, kw_only=True):
     max_queued_size: Annotated[
         Size, about("The same for their size, from 1KiB", default="`10GiB`")
     ] = 10 << 30
+    max_file_size: Annotated[
+        Size,
+        about(
+            "The largest [file](batches.md#files) or message batch, 1KiB to 8GiB; more gets a 413",
+            default="`512MiB`",
+        ),
+    ] = 512 << 20
+    max_stored_size: Annotated[
+        Size,
+        about("The most that an account's uploaded files may take, from 1KiB", default="`20GiB`"),
+    ] = 20 << 30
 
 
 class ResponseSettings(Struct, frozen=True, kw_only=True):

@@ -102,8 +102,11 @@ def _check_queue(queue: QueueSettings) -> None:
     if not 1024 <= parse_size(queue.max_batch_size) <= MAX_BODY_BYTES:
         problem = f"should be from 1KiB to {MAX_BODY_BYTES >> 20}MiB."
         raise ConfigError(("queue", "max_batch_size"), problem)
-    if not 1024 <= parse_size(queue.max_queued_size) <= 1 << 60:
-        raise ConfigError(("queue", "max_queued_size"), "should be from 1KiB to an exbibyte.")
+    if not 1024 <= parse_size(queue.max_file_size) <= 8 << 30:
+        raise ConfigError(("queue", "max_file_size"), "should be from 1KiB to 8GiB.")
+    for name in ("max_queued_size", "max_stored_size"):
+        if not 1024 <= parse_size(getattr(queue, name)) <= 1 << 60:
+            raise ConfigError(("queue", name), "should be from 1KiB to an exbibyte.")
 
 
 def _check_webhooks(webhooks: list[Webhook]) -> None:

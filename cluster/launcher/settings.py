@@ -57,7 +57,7 @@ def _fixed_settings(config: Config) -> dict[str, str]:
 
 def router_settings(config: Config, host: str) -> Settings:
     """`host` is an IP address, not a host name."""
-    sizes = ("max_batch_size", "max_queued_size")
+    sizes = ("max_batch_size", "max_queued_size", "max_file_size", "max_stored_size")
     return Settings(
         database=config.database_location,
         is_loopback=ipaddress.ip_address(host).is_loopback,

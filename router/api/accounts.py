@@ -11,6 +11,7 @@ from router.accounts.quotas import NO_QUOTA
 from router.accounts.report import Report, UsageQuery, as_csv, read_report
 from router.api.http.parsing import read_query
 from router.api.openai.reply_types import Envelope
+from router.batch.staged_batches import staged_bytes
 from router.batch.submissions import batch_bytes, batch_items
 from router.errors import Problem, RequestError
 from router.service import Service
@@ -32,6 +33,7 @@ class Account(Struct, kw_only=True):
     key_budget: BudgetStatus | None
     max_batch_items: int
     max_batch_bytes: int
+    max_file_bytes: int  # of the input of an OpenAI or Anthropic batch
 
 
 class UsageEnvelope(Envelope):
@@ -57,6 +59,7 @@ async def get_account(service: Service, http: HttpRequest) -> Account:
         key_budget=budgets.get(caller.key),
         max_batch_items=batch_items(queue),
         max_batch_bytes=batch_bytes(queue),
+        max_file_bytes=staged_bytes(queue),
     )
 
 

@@ -22,6 +22,9 @@ from router.api.admin import cluster as admin_cluster
 from router.api.anthropic import routes as anthropic
 from router.api.anthropic.bodies import MessagesBody
 from router.api.anthropic.replies import AnthropicError, AnthropicMessage, anthropic_error
+from router.api.batches import anthropic as message_batches
+from router.api.batches import files
+from router.api.batches import openai as openai_batches
 from router.api.console import console_routes
 from router.api.health import Health, HealthQuery, get_health
 from router.api.http.delivery import json_response
@@ -81,6 +84,9 @@ _V1 = [  # served under both /v1 and ACCOUNT/v1
         MessagesBody,
         error=AnthropicError,
     ),
+    *files.OPERATIONS,
+    *openai_batches.OPERATIONS,
+    *message_batches.OPERATIONS,
 ]
 _WORKERS_AI = [  # served under ACCOUNT
     Operation(

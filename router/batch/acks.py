@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
 from sqlalchemy import Connection, bindparam, delete, select, update
 
 from router.accounts.keys import revoked_among
@@ -49,13 +50,16 @@ def settle(
             ended[task.batch].append((task, final))
     rows = connection.execute(select(batches).where(batches.c.first.in_(ended))).all()
     revoked = revoked_among(connection, (row.key for row in rows))
+    entries: list[Entry] = []
     for batch in (Batch(**row._asdict()) for row in rows):
+        if batch.ended:  # a staged batch's tasks outlive it for a while
+            continue
         if batch.key in revoked:
             cancel_unfinished(connection, batch, settings.webhooks, now)
-            del ended[batch.first]
         else:
             _finish(connection, batch, ended[batch.first], settings, now)
-    if entries := [final.entry for pairs in ended.values() for _, final in pairs if final.entry]:
+            entries += [final.entry for _, final in ended[batch.first] if final.entry]
+    if entries:
         record(connection, entries)  # in one call, so that usage rows lock in a fixed order
 
 
@@ -104,5 +108,10 @@ def _finish(
 
 def _columns(result: bytes | RequestError) -> dict[str, Any]:
     if isinstance(result, bytes):
-        return {"result": result, "error_code": None}
-    return {"result": result.message.encode(errors="replace"), "error_code": result.problem.number}
+        return {"result": result, "error_code": None, "error": None}
+    field = result.field and result.field.encode(errors="replace").decode()
+    return {
+        "result": result.message.encode(errors="replace"),
+        "error_code": result.problem.number,
+        "error": msgspec.json.encode([result.problem.code, field]),
+    }

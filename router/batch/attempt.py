@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
@@ -23,15 +23,26 @@ from router.thread_pool import checked
 
 logger = logging.getLogger(__name__)
 
-# Each API supplies a parser for stored item bodies, and a renderer for their results.
 Render: TypeAlias = Callable[[Generation, list[Delta]], bytes]
-ItemParser: TypeAlias = Callable[[bytes, Model], tuple[Request, Render]]
 
 MAX_RESULT_BYTES = 64 << 20
 _BACKOFF_SECONDS = 1
 _SLICE_BYTES = 256 << 10
 _GRPC_BYTES_PER_VALUE = 16  # an estimate, since counting fields takes as long as decoding them
 _INLINE_TOKENS = 8192  # with logprobs' alternatives; a larger result is rendered on a thread
+
+
+@dataclass
+class Runnable:
+    """What an API makes of a stored item's body."""
+
+    request: Request
+    render: Render
+    start: Callable[[Request, Record], Awaitable[Generation]]
+    reword: Callable[[RequestError], RequestError] | None = None  # into the API's own terms
+
+
+ItemParser: TypeAlias = Callable[[bytes, Model], Runnable]
 
 
 class Attempt:
@@ -55,6 +66,7 @@ class Attempt:
             protocol="batch", operation="chat", caller=task.caller, model=model.spec.name
         )
         self._generation: Generation | None = None
+        self._reword: Callable[[RequestError], RequestError] | None = None
 
     @property
     def is_generating(self) -> bool:
@@ -78,7 +90,7 @@ class Attempt:
             if error.problem in (Problem.BUSY, Problem.UNAVAILABLE, Problem.NO_DATABASE):
                 self.is_rejected = True
                 return Nack(task_id, self._holder)
-            result = self._record.error = error
+            result = self._record.error = self._reword(error) if self._reword else error
         except Exception:
             logger.exception("A queued request failed.")
             result = self._record.error = crashed()
@@ -114,11 +126,12 @@ class Attempt:
     async def _generate(self) -> bytes:
         body, threads = self.task.body, self.model.thread_pools.background
         parse = partial(self._parse, body, self.model)
-        request, render = await threads.run(parse, self.task.caller.account, len(body))
+        item = await threads.run(parse, self.task.caller.account, len(body))
+        request, render, self._reword = item.request, item.render, item.reword
         request.caller, request.size = self.task.caller, len(body)
         request.is_background = request.may_queue = True
         request.busy_threshold, request.is_flex = self._threshold, False
-        self._generation = generation = await self.model.start(request, self._record)
+        self._generation = generation = await item.start(request, self._record)
         self._mark_placed()
         try:
             result = await self._render(render, generation, await generation.collect())

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from sqlalchemy import Connection, select, text, update
+from sqlalchemy import Connection, Select, Text, cast, select, text, update
 
 from router.accounts.keys import revoked_among
 from router.batch.controls import Controls, controls_of, lock_queue
-from router.batch.records import Api, Batch
+from router.batch.formats import Endpoint
+from router.batch.records import LANE_SEPARATOR, Api, Batch
 from router.batch.submissions import cancel_unfinished
 from router.request import Caller
 from router.settings import QueueSettings
@@ -43,6 +44,7 @@ class Task:
     body: bytes
     api: Api
     caller: Caller
+    endpoint: Endpoint | None
 
 
 @dataclass(frozen=True)
@@ -75,9 +77,8 @@ def claim(connection: Connection, spec: Claim, settings: QueueSettings, now: flo
     if rate:
         connection.execute(update(queue).values(claims_full_at=full_at + len(ids) / rate))
     rows = connection.execute(
-        select(
-            tasks.c.turn, tasks.c.prefix, items.c.body, *batches.c["api", "key", "first", "status"]
-        )
+        select(tasks.c.turn, tasks.c.prefix, items.c.body)
+        .add_columns(*batches.c["api", "endpoint", "key", "first", "status"])
         .join_from(tasks, items, items.c.number == tasks.c.item)
         .join(batches, batches.c.first == tasks.c.batch)
         .where(chosen)
@@ -92,7 +93,10 @@ def claim(connection: Connection, spec: Claim, settings: QueueSettings, now: flo
             update(batches).where(batches.c.first.in_(begun)).values(status="running")
         )
     rows = sorted(rows, key=lambda row: ids.index(row.turn))
-    return [Task(r.turn, r.prefix, r.body, r.api, Caller(spec.account, r.key)) for r in rows]
+    return [
+        Task(row.turn, row.prefix, row.body, row.api, Caller(spec.account, row.key), row.endpoint)
+        for row in rows
+    ]
 
 
 def renew(connection: Connection, holder: str, seconds: float, now: float) -> set[int]:
@@ -132,8 +136,30 @@ def _choose(
         alike = waiting.add_columns(tasks.c.account, tasks.c.model).filter_by(prefix=spec.prefix)
         rows += [row for row in connection.execute(alike) if row[2:] == (spec.account, spec.model)]
     if len(rows) < count:
-        rows += connection.execute(waiting.filter_by(model=spec.model, account=spec.account))
+        own = waiting.filter_by(account=spec.account)
+        oldest = [*connection.execute(own.filter_by(model=spec.model))]
+        rows += sorted(oldest + _of_staged_batches(connection, spec, own, count))
     return dict(list({row.turn: row.size for row in rows}.items())[:count])
+
+
+def _of_staged_batches(
+    connection: Connection, spec: Claim, waiting: Select, count: int
+) -> list[Any]:
+    """The oldest waiting tasks in the lanes that staged batches have to themselves."""
+    lane = batches.c.model + LANE_SEPARATOR + cast(batches.c.first, Text)
+    head = waiting.with_only_columns(tasks.c.turn).where(tasks.c.model == lane).limit(1)
+    lanes = (
+        select(lane)
+        .where(batches.c.account == spec.account, batches.c.model == spec.model)
+        .where(batches.c.endpoint.is_not(None), batches.c.ended.is_(None))
+        .where(head.scalar_subquery().is_not(None))
+        .order_by(batches.c.first)
+    )
+    rows: list[Any] = []
+    for name in connection.scalars(lanes.limit(count)).all():
+        if len(rows) < count:
+            rows += connection.execute(waiting.filter_by(model=name))
+    return rows
 
 
 def _last_try(
@@ -144,11 +170,15 @@ def _last_try(
     A crash strikes every task on the worker, so only running alone shows which task caused it.
     """
     least = (settings.max_tries - 1) * LOST_WORKER
-    struck = select(tasks.c.turn, tasks.c.size, tasks.c.account).filter_by(model=spec.model)
-    rows = connection.execute(struck.where(_HAS_STRIKES, tasks.c.strikes >= least))
-    if not (suspects := [row for row in rows if spec.shares_workers(row.account)]):
+
+    def on_these_workers(*conditions: Any) -> list[Any]:
+        found = select(*tasks.c["turn", "size", "model", "account"]).where(*conditions)
+        rows = connection.execute(found)
+        own = (row for row in rows if row.model.partition(LANE_SEPARATOR)[0] == spec.model)
+        return [row for row in own if spec.shares_workers(row.account)]
+
+    if not (suspects := on_these_workers(_HAS_STRIKES, tasks.c.strikes >= least)):
         return None
-    running = connection.execute(select(tasks.c.model, tasks.c.account).where(_LEASED))
-    if any(model == spec.model and spec.shares_workers(account) for model, account in running):
+    if on_these_workers(_LEASED):
         return {}
     return dict(sorted((row.turn, row.size) for row in suspects if row.account == spec.account)[:1])

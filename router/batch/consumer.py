@@ -15,7 +15,6 @@ from router.batch.attempt import Attempt, ItemParser
 from router.batch.claims import EXPIRED_LEASE, Claim, Task, claim, held_by, release, renew
 from router.batch.fairness import MAX_CLAIM, FairQueue, Grant, Lane, Shares
 from router.batch.queue import Queue
-from router.batch.records import Api
 from router.batch.revocation import enforce_revocations
 from router.model import Model
 from router.placement.headroom import background_slots
@@ -32,8 +31,9 @@ _LAST_WRITE_SECONDS = 5
 
 class Consumer:
     def __init__(
-        self, queue: Queue, models: list[Model], parsers: Mapping[Api, ItemParser]
+        self, queue: Queue, models: list[Model], parsers: Mapping[str, ItemParser]
     ) -> None:
+        """`parsers` has one for each endpoint of staged batches, and for each other API."""
         self._queue, self._settings, self._parsers = queue, queue.settings, parsers
         self._models = {model.spec.name: model for model in models}
         self._name = uuid.uuid4().hex
@@ -163,7 +163,7 @@ class Consumer:
     def _start(self, task: Task, model: Model) -> None:
         account, size = task.caller.account, len(task.body)
         attempt = Attempt(
-            *(task, model, self._parsers[task.api], self._name, self._threshold),
+            *(task, model, self._parsers[task.endpoint or task.api], self._name, self._threshold),
             acks=self._acks,
             on_placed=self._placed.set,
         )

@@ -27,6 +27,13 @@ def lock_queue(connection: Connection) -> Any:
     return connection.execute(select(queue).with_for_update()).one()
 
 
+def take_numbers(connection: Connection, count: int) -> int:
+    """Locks the queue, and returns the first of `count` keys that nothing else will use."""
+    first = lock_queue(connection).next_item
+    connection.execute(update(queue).values(next_item=first + count))
+    return first
+
+
 def controls_of(row: Any, settings: QueueSettings) -> Controls:
     def setting(name: str) -> float:
         return getattr(settings if getattr(row, name) is None else row, name)

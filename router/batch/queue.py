@@ -12,6 +12,7 @@ from router.batch import submissions
 from router.batch.claims import Snapshot, snapshot
 from router.batch.outbox import count_events
 from router.batch.records import (
+    Api,
     Batch,
     Page,
     Result,
@@ -51,17 +52,17 @@ class Queue:
         self.changed.set()
         return ended
 
-    async def find(self, account: str | None, batch: str) -> Batch:
-        return await self._read_for(account, find_batch, account, batch)
+    async def find(self, account: str | None, batch: str, api: Api | None = None) -> Batch:
+        return await self.read_for(account, find_batch, account, batch, api)
 
     async def newest(self, account: str | None, before: str | None, limit: int) -> list[Batch]:
-        return await self._read_for(account, list_batches, account, before, limit)
+        return await self.read_for(account, list_batches, account, before, limit)
 
     async def pages(self, batch: Batch) -> list[Page]:
-        return await self._read_for(batch.account, result_pages, batch)
+        return await self.read_for(batch.account, result_pages, batch)
 
     async def results(self, batch: Batch, page: Page) -> list[Result]:
-        return await self._read_for(batch.account, read_results, batch, page.positions)
+        return await self.read_for(batch.account, read_results, batch, page.positions)
 
     async def snapshot(self) -> Snapshot:
         return await self._database.read(snapshot, self.settings.queue, time.time())
@@ -98,7 +99,7 @@ class Queue:
         run = partial(self._database.write, timed, durable=durable)
         return await self._writes.run(account or "", run, rests=bool(account))
 
-    async def _read_for(
+    async def read_for(
         self, account: str | None, job: Callable[..., _Result], *arguments: Any
     ) -> _Result:
         return await self._reads.run(account or "", partial(self._database.read, job, *arguments))

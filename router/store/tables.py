@@ -123,10 +123,24 @@ batches = Table(
     Column("ended", Double),
     Column("idempotency", LargeBinary),  # a hash of the client's key; `contents` hashes the items
     Column("contents", LargeBinary),
+    Column("endpoint", Text),  # this and the next two are null unless the batch was staged
+    Column("details", LargeBinary),  # JSON that only its API reads
+    Column("has_files_due", Boolean),  # true until its output files are in `files`, then null
     Index("batches_by_id", "id", unique=True),
     Index("batches_by_account", "account", "first"),
     Index("batches_by_idempotency", "account", "idempotency", unique=True),
     Index("batches_by_end", "ended"),
+    _partial("batches_staged", "account", "api", "id", where="endpoint IS NOT NULL"),
+    _partial(
+        "batches_with_lanes",
+        *("account", "model", "first"),
+        where="endpoint IS NOT NULL AND ended IS NULL",
+    ),
+    _partial(
+        "batches_with_files_due",
+        "account",
+        where="has_files_due IS NOT NULL AND ended IS NOT NULL",
+    ),
 )
 
 items = Table(
@@ -137,6 +151,7 @@ items = Table(
     Column("reference", LargeBinary),  # JSON
     Column("body", LargeBinary),  # null once the item has ended
     Column("result", LargeBinary),  # in the form of the batch's API, or an error's message
+    Column("error", LargeBinary),  # JSON: the error's OpenAI code, and the field at fault
 )
 
 # The items that have no result yet. They run in the order of `turn`, and `holder` has the lease.
@@ -162,6 +177,38 @@ backlogs = Table(
     _key("account", Text),
     _key("model", Text),
     *_required(BigInteger, "tasks", "size"),
+)
+
+files = Table(
+    "files",
+    metadata,
+    _key("account", Text),
+    _key("id", Text),
+    *_required(Text, "name", "purpose"),
+    *_required(BigInteger, "first", "size"),
+    *_required(Double, "created"),
+    Column("expires", Double),
+    Index("files_by_first", "first"),
+    Index("files_by_expiry", "expires"),
+)
+
+# The contents of uploaded files. Their keys come from `queue.next_item` too.
+chunks = Table("chunks", metadata, _key("number", _Number), *_required(LargeBinary, "data"))
+
+# The running total of each account's uploaded files.
+stored_bytes = Table(
+    "stored_bytes", metadata, _key("account", Text), *_required(BigInteger, "size")
+)
+
+# Ranges of the keys of `items`, `tasks` and `chunks` whose rows are deleted once `due` has passed.
+leftovers = Table(
+    "leftovers",
+    metadata,
+    _key("first", _Number),
+    *_required(Text, "kind", "account"),
+    *_required(BigInteger, "last", "size", "writes"),
+    *_required(Double, "due"),
+    Index("leftovers_by_due", "due"),
 )
 
 outbox = Table(

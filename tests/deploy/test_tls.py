@@ -18,6 +18,7 @@ from baton.v1.inference_pb2_grpc import InferenceStub
 from cluster.hardware.machine import reserve_ports
 from router.api.grpc.server import start_grpc
 from router.limits import MAX_BODY_BYTES
+from router.settings import QueueSettings
 from tests.support.databases import make_key
 from tests.support.http import events, eventually, streamed_text
 from tests.support.needs import need_program
@@ -138,7 +139,7 @@ async def test_the_proxy_makes_an_open_cluster_public_until_it_has_a_key(proxy):
 
 async def test_bodies_over_the_default_limit_of_nginx_reach_baton(proxy):
     limits = re.findall(r"client_max_body_size (\w+);", SITE.read_text())
-    assert limits == [f"{MAX_BODY_BYTES >> 20}m", str(MAX_BODY_BYTES + 5)]
+    assert limits == [f"{(QueueSettings().max_file_size >> 20) + 1}m", str(MAX_BODY_BYTES + 5)]
     padding = "x" * (3 << 20)
     body = CHAT | {"max_tokens": 1, "unknown": padding}
     assert (await proxy.http.post("/v1/chat/completions", json=body)).status_code == 200

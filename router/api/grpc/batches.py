@@ -43,6 +43,7 @@ class Batches:
         settings = self._service.settings.queue
         check_size(len(call.data), settings)
         key = idempotency_digest(call.metadata.get("idempotency-key"))
+        await self._service.check_batch_budget(call.caller, key)
 
         def prepare() -> Submission:
             proto = decode(call.data, pb.SubmitBatchRequest, MAX_BATCH_VALUES)

@@ -9,12 +9,12 @@ from baton.v1.inference_pb2 import ChatRequest
 from router.api.grpc.replies import GrpcReply
 from router.api.grpc.requests import chat_request
 from router.api.grpc.wire import decode
-from router.batch.attempt import Render
+from router.batch.attempt import Runnable
 from router.batch.records import Api, Result
 from router.batch.submissions import Item
 from router.fleet.generation import Generation
 from router.model import Model
-from router.request import Delta, Request
+from router.request import Delta
 
 
 def as_item(proto: pb.BatchItem) -> Item:
@@ -24,7 +24,7 @@ def as_item(proto: pb.BatchItem) -> Item:
     return Item(body, reference, b"\0".join(_prompt(proto.request)))
 
 
-def read_grpc_item(body: bytes, model: Model) -> tuple[Request, Render]:
+def read_grpc_item(body: bytes, model: Model) -> Runnable:
     def render(generation: Generation, choices: list[Delta]) -> bytes:
         state = generation.state
         reply = GrpcReply(state.submit.request, model.spec.name, model.encoder.tokenizer)
@@ -32,7 +32,7 @@ def read_grpc_item(body: bytes, model: Model) -> tuple[Request, Render]:
         result.unenforced.extend(generation.unenforced)
         return result.SerializeToString()
 
-    return chat_request(decode(body, ChatRequest))[1], render
+    return Runnable(chat_request(decode(body, ChatRequest))[1], render, model.start)
 
 
 def as_result(result: Result, api: Api) -> pb.BatchResult:

@@ -1,6 +1,7 @@
 """Reads a request's body within the memory budget and a deadline, and notices a client leaving."""
 
 import asyncio
+from collections.abc import AsyncIterator
 
 import numpy as np
 from starlette.requests import Request as HttpRequest
@@ -14,7 +15,7 @@ from router.pacing import BRACKET_BYTES, COMMA_BYTES, FREE_BYTES
 
 # An upload may fall this far behind the lowest rate. Being ahead of it earns no more time.
 STALL_SECONDS, _LOWEST_BYTES_PER_SECOND = 20, 8 << 10
-_SLICE_BYTES = 64 << 10
+_SLICE_BYTES, _BLOCK_BYTES = 64 << 10, 1 << 20
 
 
 async def read_bytes(http: HttpRequest, *, is_decoded_at_once: bool = False) -> bytearray:
@@ -22,14 +23,10 @@ async def read_bytes(http: HttpRequest, *, is_decoded_at_once: bool = False) -> 
     call: OpenCall = http.state.call
     account = call.caller.account
     async with call.uploading():
-        await _make_room(call, announced := int(http.headers.get("content-length", 0)))
+        await make_room(call, announced := int(http.headers.get("content-length", 0)))
         if announced > FREE_BYTES:
             await call.pacer.wait(account, announced)
-        try:
-            data, commas, brackets = await _receive(http, call)
-        except TimeoutError:
-            message = f"The upload stalled for {STALL_SECONDS} s, or was slower than 8 KiB/s."
-            raise RequestError(Problem.TIMED_OUT, message, "body") from None
+        data, commas, brackets = await _receive(http, call)
         weight = len(data) + COMMA_BYTES * min(commas, MAX_VALUES) * is_decoded_at_once
         if is_decoded_at_once and BRACKET_BYTES * brackets > FREE_BYTES:
             weight += BRACKET_BYTES * min(await count_containers(data), MAX_VALUES)
@@ -39,6 +36,46 @@ async def read_bytes(http: HttpRequest, *, is_decoded_at_once: bool = False) -> 
             await call.pacer.wait(account, weight)
         await call.memory.resize(body_cost(len(data), min(commas + brackets, MAX_BATCH_VALUES)))
     return data
+
+
+def read_blocks(http: HttpRequest, limit: int) -> AsyncIterator[bytes]:
+    """For a body that is not held whole. One that is announced as too large is refused at once."""
+    check_length(int(http.headers.get("content-length", 0)), limit, "body")
+
+    async def blocks() -> AsyncIterator[bytes]:
+        block, size = bytearray(), 0
+        async for chunk in arriving(http):
+            check_length(size := size + len(chunk), limit, "body")
+            await make_room(http.state.call, len(block) + len(chunk))
+            block += chunk
+            if len(block) >= _BLOCK_BYTES:
+                yield bytes(block)
+                block.clear()
+        yield bytes(block)
+
+    return blocks()
+
+
+async def arriving(http: HttpRequest) -> AsyncIterator[bytes]:
+    """The body's chunks. Only the time spent waiting for them counts against the client."""
+    stream, clock, slack = http.stream(), asyncio.get_running_loop().time, float(STALL_SECONDS)
+    while True:
+        try:
+            async with asyncio.timeout_at(deadline := clock() + slack):
+                chunk = await anext(stream, None)
+        except TimeoutError:
+            message = f"The upload stalled for {STALL_SECONDS} s, or was slower than 8 KiB/s."
+            raise RequestError(Problem.TIMED_OUT, message, "body") from None
+        if chunk is None:
+            return
+        slack = min(deadline - clock() + len(chunk) / _LOWEST_BYTES_PER_SECOND, STALL_SECONDS)
+        yield chunk
+
+
+def check_length(size: int, limit: int, field: str) -> None:
+    if size > limit:
+        message = f"The {field} is over the limit of {limit:,} bytes. Split it."
+        raise RequestError(Problem.TOO_LARGE, message, field)
 
 
 def count_marks(data: bytes | memoryview, marks: bytes = b",[{") -> int:
@@ -62,20 +99,16 @@ async def count_containers(data: bytes | bytearray) -> int:
 
 async def _receive(http: HttpRequest, call: OpenCall) -> tuple[bytearray, int, int]:
     """Also returns the numbers of commas and of opening brackets."""
-    data, commas, brackets, clock = bytearray(), 0, 0, asyncio.get_running_loop().time
-    deadline = clock() + STALL_SECONDS
-    async with asyncio.timeout_at(deadline) as timeout:
-        async for chunk in http.stream():
-            deadline += len(chunk) / _LOWEST_BYTES_PER_SECOND
-            timeout.reschedule(deadline := min(deadline, clock() + STALL_SECONDS))
-            await _make_room(call, len(data) + len(chunk))  # a chunked body gave no length
-            data += chunk
-            commas += count_marks(chunk, b",")
-            brackets += count_marks(chunk, b"[{")
+    data, commas, brackets = bytearray(), 0, 0
+    async for chunk in arriving(http):
+        await make_room(call, len(data) + len(chunk))  # a chunked body gave no length
+        data += chunk
+        commas += count_marks(chunk, b",")
+        brackets += count_marks(chunk, b"[{")
     return data, commas, brackets
 
 
-async def _make_room(call: OpenCall, size: int) -> None:
+async def make_room(call: OpenCall, size: int) -> None:
     if size > (limit := call.memory.budget.max_body):
         message = f"The request body is over the limit of {limit >> 20} MiB."
         raise RequestError(Problem.TOO_LARGE, message, "body")

@@ -23,6 +23,8 @@ _PATH_PARAMETERS = {
     "key_id": "A key's id, which is not its secret.",
     "request_id": "A batch's id.",
     "response_id": "A stored response's id.",
+    "batch_id": "A batch's id.",
+    "file_id": "A file's id.",
     "model": "A model's name or alias. Its slashes may be escaped or not.",
 }
 _REPLY_HEADERS = {
@@ -55,6 +57,7 @@ class Operation:
     other_replies: dict[str, type] = field(default_factory=dict)  # by status, apart from errors
     access: Access | Literal["public"] = "key"
     id_prefix: str = ""
+    body_type: str = "application/json"
 
     def __post_init__(self) -> None:
         self.method = self.method or ("POST" if self.body else "GET")
@@ -95,7 +98,8 @@ def _describe(operation: Operation, schemas: dict[type, Json]) -> Json:
         "responses": _responses(operation, schemas),
     }
     if operation.body:
-        described["requestBody"] = {"required": True, "content": _content(operation.body, schemas)}
+        content = _content(operation.body, schemas, operation.body_type)
+        described["requestBody"] = {"required": True, "content": content}
     return described
 
 
@@ -119,6 +123,8 @@ def _responses(operation: Operation, schemas: dict[type, Json]) -> Json:
         success["headers"] = {name: _text(what) for name, what in _REPLY_HEADERS.items()}
     if operation.reply is str:
         success["content"] = {"text/plain": {"schema": _TEXT}}
+    if operation.reply is bytes:
+        success["content"] = {"application/octet-stream": {}}
     if operation.query is UsageQuery:
         success["content"]["text/csv"] = {"schema": _TEXT}
     failure = {
@@ -139,9 +145,9 @@ def _alternatives(kinds: Any) -> tuple[type, ...]:
     return kinds if isinstance(kinds, tuple) else (kinds,)
 
 
-def _content(kinds: Any, schemas: dict[type, Json]) -> Json:
+def _content(kinds: Any, schemas: dict[type, Json], media: str = "application/json") -> Json:
     forms = [schemas[kind] for kind in _alternatives(kinds)]
-    return {"application/json": {"schema": forms[0] if len(forms) == 1 else {"anyOf": forms}}}
+    return {media: {"schema": forms[0] if len(forms) == 1 else {"anyOf": forms}}}
 
 
 def _text(description: str) -> Json:

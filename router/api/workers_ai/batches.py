@@ -91,6 +91,7 @@ async def submit_batch(
     model.pools.check(caller.account)
     check_size(len(data), settings)
     key = idempotency_digest(http.headers.get("idempotency-key"))
+    await service.check_batch_budget(caller, key)
 
     def prepare() -> Submission:
         return Submission(caller, model.spec.name, "http", read_items(data, settings), key)
@@ -128,7 +129,7 @@ async def _read_page(service: Service, batch: Batch, page: Page) -> bytes:
         entries = [response_entry(each, batch.api) for each in checked(results)]
         return msgspec.json.encode(entries)[1:-1]
 
-    if batch.api == "http":  # these are stored as JSON, and only copied
+    if batch.api != "grpc":  # these are stored as JSON, and only copied
         return encode()
     return await service.thread_pools.background.run(encode, batch.account, page.size)
 

@@ -11,14 +11,14 @@ from router.api.http.parsing import parse
 from router.api.http.types import Json
 from router.api.openai.reply_types import NumberedError
 from router.api.workers_ai.bodies import read_run
-from router.batch.attempt import Render
+from router.batch.attempt import Runnable
 from router.batch.records import Api, Result
 from router.batch.submissions import Item, check_count
 from router.errors import invalid
 from router.fleet.generation import Generation
 from router.limits import MAX_BATCH_VALUES
 from router.model import Model
-from router.request import Delta, Request
+from router.request import Delta
 from router.settings import QueueSettings
 from router.thread_pool import checked
 
@@ -55,18 +55,22 @@ def read_items(data: bytearray, settings: QueueSettings) -> list[Item]:
     return [_item(bytes(raw)) for raw in checked(requests)]
 
 
-def read_http_item(body: bytes, model: Model) -> tuple[Request, Render]:
+def read_http_item(body: bytes, model: Model) -> Runnable:
     run = read_run(body, model)
 
     def render(generation: Generation, choices: list[Delta]) -> bytes:
         state = generation.state
         result = run.make_reply(state.submit.request).whole(choices, state.usage).result
-        if generation.unenforced:  # an item has no reply headers in which to list these
-            fields = msgspec.json.decode(msgspec.json.encode(result), type=dict[str, Raw])
-            result = {**fields, "unenforced": generation.unenforced}
-        return msgspec.json.encode(result)
+        return encode_result(result, generation)
 
-    return run.request, render
+    return Runnable(run.request, render, model.start)
+
+
+def encode_result(result: Any, generation: Generation) -> bytes:
+    if generation.unenforced:  # an item has no reply headers in which to list these
+        fields = msgspec.json.decode(msgspec.json.encode(result), type=dict[str, Raw])
+        result = {**fields, "unenforced": generation.unenforced}
+    return msgspec.json.encode(result)
 
 
 def response_entry(result: Result, api: Api) -> BatchResponse:
@@ -74,7 +78,7 @@ def response_entry(result: Result, api: Api) -> BatchResponse:
     if result.error_code is not None:
         error = NumberedError(result.error_code, result.data.decode())
         return BatchResponse(result.position, False, reference, error=error)
-    reply: Any = Raw(result.data) if api == "http" else _as_json(result.data)
+    reply: Any = _as_json(result.data) if api == "grpc" else Raw(result.data)
     return BatchResponse(result.position, True, reference, reply)
 
 

@@ -7,7 +7,7 @@ during a rolling upgrade.
 from typing import Any
 
 from alembic import op
-from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, LargeBinary, Text, false
+from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, LargeBinary, Text, false, text
 
 revision, down_revision = "0002", "0001"
 
@@ -41,6 +41,7 @@ def upgrade() -> None:
     _quotas()
     _responses()
     _audit()
+    _files_and_staged_batches()
 
 
 def _quotas() -> None:
@@ -118,3 +119,41 @@ def _responses() -> None:
         _required(Integer, "events"),
         _required(LargeBinary, "tokens frames"),
     )
+
+
+def _files_and_staged_batches() -> None:
+    number = BigInteger().with_variant(Integer, "sqlite")
+    _add_columns("items", _optional(LargeBinary, "error"))
+    _add_columns(
+        "batches",
+        _optional(Text, "endpoint"),
+        _optional(LargeBinary, "details"),
+        _optional(Boolean, "has_files_due"),
+    )
+    for name, columns, where in [
+        ("staged", "account api id", "endpoint IS NOT NULL"),
+        ("with_lanes", "account model first", "endpoint IS NOT NULL AND ended IS NULL"),
+        ("with_files_due", "account", "has_files_due IS NOT NULL AND ended IS NOT NULL"),
+    ]:
+        only: Any = {"sqlite_where": text(where), "postgresql_where": text(where)}
+        op.create_index(f"batches_{name}", "batches", columns.split(), **only)
+    _table(
+        "files",
+        _key(Text, "account id"),
+        _required(Text, "name purpose"),
+        _required(BigInteger, "first size"),
+        _required(Double, "created"),
+        _optional(Double, "expires"),
+    )
+    op.create_index("files_by_first", "files", ["first"])
+    op.create_index("files_by_expiry", "files", ["expires"])
+    _table("chunks", _key(number, "number"), _required(LargeBinary, "data"))
+    _table("stored_bytes", _key(Text, "account"), _required(BigInteger, "size"))
+    _table(
+        "leftovers",
+        _key(number, "first"),
+        _required(Text, "kind account"),
+        _required(BigInteger, "last size writes"),
+        _required(Double, "due"),
+    )
+    op.create_index("leftovers_by_due", "leftovers", ["due"])

@@ -83,7 +83,7 @@ class Client:
     ) -> Iterator[httpx.Response]:
         """Sends `body` as JSON unless it is bytes. Leaving the block closes the connection."""
         headers = {name.replace("_", "-"): value for name, value in headers.items()}
-        headers |= {"content-type": "application/json", "accept-encoding": "identity"}
+        headers = {"content-type": "application/json", "accept-encoding": "identity"} | headers
         if self._key:  # httpx drops this header on a redirect to another host
             headers["authorization"] = f"Bearer {self._key}"
         try:
@@ -108,7 +108,8 @@ class Client:
         status = response.status_code
         message = f"No Baton cluster answers at {self._url}: HTTP error {status}."
         with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
-            message = json.loads(response.read())["errors"][0]["message"]
+            body = json.loads(response.read())
+            message = (body["errors"][0] if "errors" in body else body["error"])["message"]
         if status == 401:
             fault = message.partition(". ")[0].removesuffix(".")  # the rest is about headers
             return Denied(f"{fault}. Give a key with --api-key or BATON_API_KEY.")

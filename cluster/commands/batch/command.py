@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 from urllib.parse import quote
 
-import msgspec
 import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -34,7 +33,7 @@ _Force = Annotated[bool, Option("--force", help="Replace the output if it exists
 
 @app.command()
 def submit(
-    file: Annotated[Path, Argument(help="JSON Lines of request bodies, or - for standard input.")],
+    file: Annotated[Path, Argument(help="JSON Lines of requests, or - for standard input.")],
     model: Annotated[str | None, Option(help="Defaults to the file's or cluster's model.")] = None,
     output: Annotated[
         Path | None,
@@ -46,19 +45,22 @@ def submit(
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
 ) -> None:
-    """Submit a file of requests, show their progress, and write their results in order."""
+    """Submit a file of requests, show their progress, and write their results in its shape."""
     if output and not wait:
         raise SetupError("--no-wait writes no output. `baton batch results` writes it later.")
     entries = read_entries(file)
     output = output or (file if str(file) == "-" else file.with_suffix(".results.jsonl"))
     client, key = BatchClient(url, api_key), idempotency_key or secrets.token_hex(8)
     model = model or named_model(entries) or client.only_model()
-    bodies = pack(entries, client.account["max_batch_items"], client.account["max_batch_bytes"])
+    limits = (
+        client.account[f"max_{name}"] for name in ("batch_items", "batch_bytes", "file_bytes")
+    )
+    parts = pack(entries, model, *limits)
     with _writing(output if wait else Path("-"), force) as sink:
         note(f"{len(entries):,} requests. If this stops, add --idempotency-key {key} to resume.")
         batches = []
-        for index, body in enumerate(bodies):
-            batches.append(client.submit(model, body, f"{quote(key, errors='replace')}/{index}"))
+        for index, part in enumerate(parts):
+            batches.append(client.submit(model, part, f"{quote(key, errors='replace')}/{index}"))
             if wait:
                 note(f"Queued the batch {batches[-1]}.")
             else:
@@ -195,9 +197,7 @@ def _collect(client: BatchClient, batches: list[str], total: int, sink: BinaryIO
                     last_line_at = time.monotonic()
                     note(f"{done:,} of {total:,} requests have ended.")
                 time.sleep(_POLL_SECONDS)
-            for number, entry in enumerate(client.responses(found), counts.total()):
-                line = msgspec.json.encode(entry | {"id": number})
-                sink.write(msgspec.json.format(line, indent=-1) + b"\n")
+            sink.writelines(line + b"\n" for line in client.result_lines(found, counts.total()))
             counts.update({name: found[name] for name in _COUNTS})
             bar.update(task, completed=counts.total())
     return counts

@@ -83,6 +83,28 @@ async def test_a_file_is_run_resumed_and_billed(baton, tmp_path):
         await baton("usage", "--model", "tiny")
 
 
+async def test_a_file_is_answered_in_the_shape_that_it_came_in(baton, tmp_path):
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+    requests = [
+        {"custom_id": "bad", "method": "POST", "url": "/v1/chat/completions", "body": {}},
+        {"custom_id": "chat", "method": "POST", "url": "/v1/chat/completions", "body": chat},
+        {"custom_id": "message", "params": chat},
+        item("x"),
+    ]
+    (file := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, requests)))
+    submit = "batch", "submit", file, "--idempotency-key", "again"
+    batches = (await baton(*submit, "--no-wait")).split()
+    text = await baton(*submit, "--output", "-")
+    bad, good, message, own = map(json.loads, text.splitlines())
+    assert (bad["custom_id"], bad["response"]["status_code"]) == ("bad", 400)
+    assert (good["custom_id"], good["response"]["body"]["object"]) == ("chat", "chat.completion")
+    assert (message["custom_id"], message["result"]["type"]) == ("message", "succeeded")
+    assert (own["id"], own["success"]) == (3, True)
+    assert await baton("batch", "results", *batches) == text
+    with pytest.raises(SetupError, match="No such `model`: 'other'"):
+        await baton("batch", "submit", file, "--model", "other", "--no-wait")
+
+
 async def test_an_admin_lists_and_cancels_any_batch_and_revoking_cancels_the_rest(baton, tmp_path):
     acme = await baton("keys", "create", "acme")
     admin = await baton("keys", "create", "ops", "--admin")

@@ -86,9 +86,10 @@ class Client:
         headers = {"content-type": "application/json", "accept-encoding": "identity"} | headers
         if self._key:  # httpx drops this header on a redirect to another host
             headers["authorization"] = f"Bearer {self._key}"
+        method = method or ("GET" if body is None else "POST")
         try:
             with httpx.stream(
-                method or ("GET" if body is None else "POST"),
+                method,
                 self._url + path,
                 content=body if body is None or isinstance(body, bytes) else json.dumps(body),
                 headers=headers,
@@ -97,6 +98,8 @@ class Client:
                 verify=_system_tls(),
                 trust_env=False,  # ignores proxy variables
             ) as response:
+                if response.request.method != method:  # a redirect has made it a GET
+                    raise SetupError(f"{self._url} redirects to {response.url}. Use that server.")
                 if not response.is_success:
                     raise self._error_for(response)
                 yield response

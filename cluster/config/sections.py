@@ -54,9 +54,7 @@ class Listen(Struct, kw_only=True):
     ] = None
     open: Annotated[
         bool,
-        about(
-            "Lets anyone in until a [key](accounts.md#keys) is made", flag="`--open`"
-        ),
+        about("Lets anyone in until a [key](accounts.md#keys) is made", flag="`--open`"),
     ] = False
     cors_origins: Annotated[
         list[_Text],

@@ -70,10 +70,12 @@ def list_accounts(
 
     def describe(name: str) -> AccountDescription:
         quota, effective = own.get(name, NO_QUOTA), quotas.of_account(name)
-        budget = quota.budget and budget_status(connection, name, None, quota.budget, now)
+        budget = quota.budget
         return AccountDescription(
             name=name,
-            **asdict(quota) | {"budget": budget},
+            requests_per_minute=quota.requests_per_minute,
+            tokens_per_minute=quota.tokens_per_minute,
+            budget=budget_status(connection, name, None, budget, now) if budget else None,
             effective=EffectiveLimits(
                 effective.requests_per_minute or 0, effective.tokens_per_minute or 0
             ),

@@ -157,12 +157,13 @@ def _state(key: Key) -> dict[str, Any]:
 
 
 def _describe(connection: Connection, key: Key, now: float) -> KeyDescription:
-    budget = key.quota.budget
-    status = budget and budget_status(connection, key.account, key.id, budget, now)
+    state = _state(key)
+    if budget := key.quota.budget:
+        state["budget"] = budget_status(connection, key.account, key.id, budget, now)
     return KeyDescription(
         id=key.id,
         account=key.account,
         created_at=timestamp(key.created),
         status=key.status(now),
-        **_state(key) | {"budget": status},
+        **state,
     )

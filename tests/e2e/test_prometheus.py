@@ -118,6 +118,22 @@ def test_every_panel_has_data_and_every_rule_runs_on_series_that_exist(watched):
         assert prometheus.query(re.sub(r"(==|>) [\d.]+", "!= -1", rule["query"])), rule["name"]
 
 
+def test_a_key_made_through_the_proxy_works_on_both_routers_and_reaches_no_log_or_trace(watched):
+    cluster, way = watched.cluster, ("--url", watched.cluster.url, "--api-key", watched.key)
+    key = run_baton("keys", "create", "acme", "--expires", "1h", *way).stdout.strip()
+
+    def statuses():
+        headers = {"authorization": f"Bearer {key}", "connection": "close"}
+        return {cluster.http.get("/account", headers=headers).status_code for _ in range(8)}
+
+    assert statuses() == {200}
+    assert "is revoked" in run_baton("keys", "revoke", key, *way).stderr
+    assert statuses() == {401}
+    wait_for(lambda: "/admin/keys/{key_id}" in repr(request_lines(cluster)))
+    log = (cluster.folder / f"cluster-{cluster.port}.log").read_text()
+    assert key[-48:] not in log + repr(watched.collector.spans())
+
+
 def test_no_counter_falls_when_a_router_is_killed_and_replaced(watched):
     cluster, prometheus = watched.cluster, watched.prometheus
     (before,) = prometheus.values(COMPLETED)

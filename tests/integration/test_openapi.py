@@ -19,6 +19,8 @@ from schemathesis.specs.openapi.checks import (
 from router.api.app import ACCOUNT, OPERATIONS, build_app
 from router.api.console import console_routes
 from router.api.openapi.document import openapi_document
+from tests.support.databases import make_key
+from tests.support.rig import Rig, group
 from tests.support.scripted import ScriptedRig, kimi_says
 
 CHECKS = [
@@ -94,7 +96,7 @@ def within_reach(case, needed, stream, random):
 
 
 def bounded(case):
-    if isinstance(case.body, dict):
+    if isinstance(case.body, dict) and not case.path.startswith("/admin/"):
         for name, most in (dict.fromkeys(CAPS, 4) | {"n": 2}).items():
             if isinstance(case.body.get(name), int | float):
                 case.body[name] = min(case.body[name], most)
@@ -103,7 +105,7 @@ def bounded(case):
     return case
 
 
-def fuzz(operation, url, mode, examples):
+def fuzz(operation, url, mode, examples, headers=None):
     """Returns how many requests it sent."""
     sent, needed = [], NEEDED.get(operation.definition.raw["operationId"], {})
 
@@ -121,7 +123,9 @@ def fuzz(operation, url, mode, examples):
             send(within_reach(case, needed, stream, random))
 
     def send(case):
-        case.validate_response(case.call(base_url=url), checks=CHECKS)
+        reply = case.call(base_url=url, headers=headers)
+        case.validate_response(reply, checks=CHECKS)
+        assert reply.status_code != 401
         sent.append(case)
 
     run()
@@ -134,7 +138,9 @@ async def test_generated_requests_get_no_server_error(agent_kimi):
     async with ScriptedRig(replace(agent_kimi, max_context=1024)) as rig:
         schema = schemathesis.openapi.from_dict((await rig.http.get("/openapi.json")).json())
         # The copies of the /v1 routes under an account have the same handlers.
-        for result in schema.exclude(operation_id_regex="^account_").get_all_operations():
+        # A key would close the cluster, so the routes that make one have a test of their own.
+        keyless = schema.exclude(operation_id_regex="^account_").exclude(path_regex="^/admin/keys")
+        for result in keyless.get_all_operations():
             operation, before = result.ok(), len(rig.submits)
             url, parts = f"http://127.0.0.1:{rig.port}", operation.definition.raw
             sent = await asyncio.to_thread(fuzz, operation, url, GenerationMode.POSITIVE, 20)
@@ -142,3 +148,17 @@ async def test_generated_requests_get_no_server_error(agent_kimi):
                 assert len(rig.submits) - before >= sent / 3, f"{operation.label} seldom generated"
             if "requestBody" in parts:
                 await asyncio.to_thread(fuzz, operation, url, GenerationMode.NEGATIVE, 5)
+
+
+@pytest.mark.slow
+async def test_generated_changes_to_keys_and_accounts_get_no_server_error(tiny, location):
+    headers = {"x-api-key": make_key(location, "ops", is_admin=True)}
+    async with Rig(group(tiny, "decode"), database=location) as rig:
+        schema = schemathesis.openapi.from_dict((await rig.http.get("/openapi.json")).json())
+        url = f"http://127.0.0.1:{rig.port}"
+        for own in schema.include(path_regex="^/admin/(keys|accounts|audit)").get_all_operations():
+            operation = own.ok()
+            await asyncio.to_thread(fuzz, operation, url, GenerationMode.POSITIVE, 20, headers)
+            if operation.body:
+                await asyncio.to_thread(fuzz, operation, url, GenerationMode.NEGATIVE, 10, headers)
+        assert len((await rig.http.get("/admin/keys", headers=headers)).json()["keys"]) > 1

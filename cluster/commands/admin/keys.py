@@ -73,8 +73,10 @@ def create(
 ) -> None:
     """Make a key, and print it. It cannot be shown again."""
     check_account(account)
-    fields = read_quota(requests, tokens, budget) | {"name": name, "expires_at": _expiry(expires)}
-    order = KeyOrder(account=account, admin=admin, read_only=read_only, **fields)
+    quota, expiry = read_quota(requests, tokens, budget), _expiry(expires)
+    order = KeyOrder(
+        account=account, admin=admin, read_only=read_only, name=name, expires_at=expiry, **quota
+    )
     with reach(url, api_key, DatabaseFlags(config, state_dir, database), may_create=True) as target:
         is_first = all(key.revoked_at for key in target.list_keys().keys)
         made = target.create_key(order)

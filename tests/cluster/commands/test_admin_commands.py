@@ -93,3 +93,18 @@ async def test_a_mistyped_limit_makes_no_key(flag, value):
     with pytest.raises(SetupError, match=flag):
         await baton("keys", "create", f"{flag}={value}", "--database", location)
     assert query(location, "SELECT * FROM keys") == []
+
+
+async def test_a_change_that_a_redirect_turns_into_a_read_is_not_reported_as_made(tiny):
+    async with Rig(group(tiny, "decode")) as rig:
+
+        async def redirect(reader, writer):
+            await reader.readuntil(b"}")  # the end of the body
+            target = f"http://127.0.0.1:{rig.port}/admin/accounts/acme"
+            writer.write(f"HTTP/1.1 302 Found\r\nlocation: {target}\r\n\r\n".encode())
+            writer.close()
+
+        async with await asyncio.start_server(redirect, "127.0.0.1") as proxy:
+            url = f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
+            with pytest.raises(SetupError, match="redirects to"):
+                await baton("accounts", "change", "acme", "--tokens-per-minute", 5, "--url", url)

@@ -7,13 +7,15 @@ ends only once its usage is in them, so only the requests in flight can overshoo
 import asyncio
 import math
 import time
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, func, select, tuple_
 
 from router.accounts.ledger import Ledger
 from router.accounts.quotas import Budget, Quotas
@@ -21,7 +23,7 @@ from router.accounts.report import cost_of, dollars
 from router.errors import Problem, RequestError
 from router.request import Caller
 from router.store.database import Database, Unavailable
-from router.store.tables import daily_key_usage, daily_usage
+from router.store.tables import PRICES, TOKENS, daily_key_usage, daily_usage, keys
 
 _SETTLE_SECONDS = 5  # the longest that a slow database delays a reply's end
 
@@ -81,15 +83,43 @@ def budget_status(
     connection: Connection, account: str, key: str | None, budget: Budget, now: float
 ) -> BudgetStatus:
     """`key` is None for an account's budget. All of the period counts, even before it was set."""
-    start = datetime.fromtimestamp(now, UTC).replace(hour=0, minute=0, second=0, microsecond=0)
-    end = start + timedelta(days=1)
-    if budget.period == "month":
-        start = start.replace(day=1)
-        end = (start + timedelta(days=31)).replace(day=1)
+    start, end = _span(budget.period, now)
     own = select(daily_key_usage).filter_by(key=key) if key else select(daily_usage)
     day = own.selected_columns.day
     rows = connection.execute(
         own.filter_by(account=account).where(day >= str(start.date()), day < str(end.date()))
     )
+    return _status(budget, rows, end)
+
+
+def key_budget_statuses(
+    connection: Connection, budgets: dict[str, Budget], account: str | None, now: float
+) -> dict[str, BudgetStatus]:
+    """By key id, for all keys or all of an account's, with one query for each kind of period."""
+    statuses: dict[str, BudgetStatus] = {}
+    usage = daily_key_usage.c
+    groups = usage["key", *PRICES]
+    sums = select(*groups, *(func.sum(usage[n]).label(n) for n in TOKENS)).group_by(*groups)
+    owners = select(keys.c.account, keys.c.id)
+    owners = owners.filter_by(account=account) if account else owners
+    for period in {budget.period for budget in budgets.values()}:
+        (start, end), rows = _span(period, now), defaultdict(list)
+        own = tuple_(usage.account, usage["key"]).in_(owners.filter_by(budget_period=period))
+        days = usage.day >= str(start.date()), usage.day < str(end.date())
+        for row in connection.execute(sums.where(own, *days)):
+            rows[row.key].append(row)
+        statuses |= {k: _status(b, rows[k], end) for k, b in budgets.items() if b.period == period}
+    return statuses
+
+
+def _span(period: str, now: float) -> tuple[datetime, datetime]:
+    start = datetime.fromtimestamp(now, UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+    if period == "day":
+        return start, start + timedelta(days=1)
+    start = start.replace(day=1)
+    return start, (start + timedelta(days=31)).replace(day=1)
+
+
+def _status(budget: Budget, rows: Iterable[Any], end: datetime) -> BudgetStatus:
     spent, _ = cost_of(rows)
     return BudgetStatus(dollars(budget.amount), budget.period, dollars(spent), end)

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 
 from baton.specs import AccountName
 from router.accounts import keys
-from router.accounts.budgets import BudgetStatus, budget_status
+from router.accounts.budgets import BudgetStatus, budget_status, key_budget_statuses
 from router.accounts.keys import Key
 from router.accounts.quotas import NO_QUOTA
 from router.admin.accounts import QuotaChanges, quota_state
@@ -70,7 +70,10 @@ class KeyList(Struct):
 
 
 def list_keys(connection: Connection, account: str | None, now: float) -> KeyList:
-    return KeyList([_describe(connection, key, now) for key in keys.list_keys(connection, account)])
+    found = keys.list_keys(connection, account)
+    budgets = {key.id: key.quota.budget for key in found if key.quota.budget}
+    statuses = key_budget_statuses(connection, budgets, account, now)
+    return KeyList([_with_budget(key, statuses.get(key.id), now) for key in found])
 
 
 def get_key(connection: Connection, key_id: str, now: float) -> KeyDescription:
@@ -157,9 +160,13 @@ def _state(key: Key) -> dict[str, Any]:
 
 
 def _describe(connection: Connection, key: Key, now: float) -> KeyDescription:
-    state = _state(key)
-    if budget := key.quota.budget:
-        state["budget"] = budget_status(connection, key.account, key.id, budget, now)
+    budget = key.quota.budget
+    status = budget_status(connection, key.account, key.id, budget, now) if budget else None
+    return _with_budget(key, status, now)
+
+
+def _with_budget(key: Key, budget: BudgetStatus | None, now: float) -> KeyDescription:
+    state: dict[str, Any] = _state(key) | {"budget": budget}
     return KeyDescription(
         id=key.id,
         account=key.account,

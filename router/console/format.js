@@ -33,6 +33,11 @@ export const dollars = known((amount) => {
   return `$${amount > 0 && amount < 0.1 ? digits(amount, 2) : amount.toLocaleString("en", cents)}`;
 });
 
+/** An RFC 3339 time, as "2026-12-01 09:30:00" in UTC. */
+export function utc(time) {
+  return new Date(time).toISOString().slice(0, 19).replace("T", " ");
+}
+
 export function plural(number, noun) {
   return `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 }

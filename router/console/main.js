@@ -7,6 +7,7 @@ import { Api, ApiError } from "./api.js";
 import { ClusterView } from "./cluster/view.js";
 import { patch } from "./dom.js";
 import { HEALTH, outage } from "./health.js";
+import { AdminView } from "./manage/view.js";
 import { fetchModels } from "./playground/models.js";
 import { Playground } from "./playground/playground.js";
 import { SignIn } from "./signin.js";
@@ -29,6 +30,7 @@ class Console {
     this.signIn = new SignIn(this.find("sign-in"), this.#api, () => this.#wake());
     this.playground = new Playground(this.find("playground"), this.#api);
     this.cluster = new ClusterView(this.find("cluster"), this.#api);
+    this.admin = new AdminView(this.find("admin"), this.#api, (key) => this.signIn.use(key));
     addEventListener("hashchange", () => this.#showView());
     // The Back button can bring back a live page from before the key was changed.
     addEventListener("pageshow", ({ persisted }) => {
@@ -57,7 +59,7 @@ class Console {
   async #refresh(key) {
     const account = await this.#api.get("account");
     if (this.#owner && !isSameCaller(this.#owner, account)) return this.#startOver();
-    if (performance.now() >= this.#catalogDue) {
+    if (!account.is_read_only && performance.now() >= this.#catalogDue) {
       this.playground.setModels(await fetchModels(this.#api, account.account));
       this.#catalogDue = performance.now() + CATALOG_MS;
     }
@@ -66,9 +68,9 @@ class Console {
     if (!this.#owner) this.playground.restore(new AccountStorage(account.account));
     this.#owner = this.#account = account;
     this.signIn.close();
-    this.cluster.setAdmin(account.is_admin);
+    this.cluster.setAdmin(seesAll(account));
     this.#showView();
-    this.#report(account.is_admin ? await this.cluster.refresh() : await this.#publicHealth());
+    this.#report(seesAll(account) ? await this.cluster.refresh() : await this.#publicHealth());
   }
 
   #publicHealth() {
@@ -81,7 +83,7 @@ class Console {
     this.#catalogDue = 0;
     if (error.status !== 401) return this.#report(outage(error));
     this.#lock();
-    if (key === this.#api.key) this.signIn.open();
+    if (key === this.#api.key) this.signIn.open(error.message);
     this.#report(HEALTH.locked);
   }
 
@@ -91,14 +93,15 @@ class Console {
     this.#showView();
   }
 
-  #startOver() {
+  async #startOver() {
     this.#isLeaving = true;
     this.#lock();
+    await this.admin.secretDismissed; // a new key cannot be shown again
     location.reload();
   }
 
   #report({ state, title, detail = "", canServe = false }) {
-    for (const id of ["health", "outage", "cluster"]) this.find(id).dataset.state = state;
+    for (const id of ["health", "outage", "cluster", "admin"]) this.find(id).dataset.state = state;
     patch(this.find("health"), title);
     patch(this.find("outage"), detail);
     this.find("outage").hidden = !detail;
@@ -106,21 +109,30 @@ class Console {
   }
 
   #showView() {
-    const current = location.hash === "#cluster" ? "#cluster" : "#playground";
+    const account = this.#account;
+    for (const link of this.links) link.hidden = link.matches(".for-admins") && !seesAll(account);
+    const home = this.links[account?.is_read_only ? 1 : 0];
+    const current = this.links.find((link) => link.hash === location.hash && !link.hidden) ?? home;
+    const view = account && current.hash.slice(1);
+    for (const link of this.links) link.ariaCurrent = link.hash === `#${view}` ? "page" : null;
     const wasHidden = this.find("playground").hidden;
-    for (const link of this.links) {
-      link.ariaCurrent = link.hash === current ? "page" : null;
-      this.find(link.hash.slice(1)).hidden = !this.#account || link.hash !== current;
-    }
+    this.find("playground").hidden = view !== "playground" || account.is_read_only;
+    this.find("read-only").hidden = view !== "playground" || !account.is_read_only;
+    this.find("cluster").hidden = view !== "cluster";
+    this.admin.show(view, account);
     if (wasHidden && !this.find("playground").hidden) this.playground.focus();
-    this.find("forget-key").hidden = !this.#account?.key_id;
-    patch(this.find("forget-key"), `Sign out of ${this.#account?.account}`);
+    this.find("forget-key").hidden = !account?.key_id;
+    patch(this.find("forget-key"), `Sign out of ${account?.account}`);
   }
+}
+
+function seesAll(account) {
+  return Boolean(account?.is_admin || account?.is_read_only);
 }
 
 /** The role counts too, because an admin's page holds the usage of every account. */
 function isSameCaller(one, other) {
-  return one.account === other.account && one.is_admin === other.is_admin;
+  return ["account", "is_admin", "is_read_only"].every((name) => one[name] === other[name]);
 }
 
 new Console(document).run();

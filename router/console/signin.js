@@ -5,17 +5,18 @@ import { load, store } from "./storage.js";
 export class SignIn {
   #form;
   #api;
+  #onKey;
 
   constructor(form, api, onKey) {
     this.#form = form;
     this.#api = api;
+    this.#onKey = onKey;
     api.key = load("key") ?? "";
     form.addEventListener("submit", (event) => {
       event.preventDefault();
       const key = form.elements.key.value.trim();
       if (!/^[!-~]+$/.test(key)) return this.#showError("That has characters that no key has.");
-      this.#keep(key);
-      onKey();
+      this.use(key);
     });
   }
 
@@ -28,8 +29,9 @@ export class SignIn {
     return this.#api.key === (load("key") ?? "");
   }
 
-  open() {
-    this.#showError(this.#api.key && "That key is unknown or revoked.");
+  /** The first sentence of `refusal` says what is wrong with the key. The rest is for programs. */
+  open(refusal) {
+    this.#showError(this.#api.key && refusal.split(/(?<=\.) /)[0]);
     this.forget();
     this.#form.hidden = false;
     this.#form.elements.key.select();
@@ -38,6 +40,11 @@ export class SignIn {
   close() {
     this.#form.hidden = true;
     this.#form.reset();
+  }
+
+  use(key) {
+    this.#keep(key);
+    this.#onKey();
   }
 
   forget() {

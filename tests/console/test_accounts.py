@@ -13,6 +13,7 @@ from tests.console.user import (
     button,
     card,
     chats,
+    everything_held,
     figures,
     give_key,
     message,
@@ -27,14 +28,6 @@ from tests.support.rig import paused
 from tests.support.scripted import kimi_says
 
 pytestmark = pytest.mark.ops
-
-_ALL_THAT_IS_HELD = """() => JSON.stringify([
-  document.body.textContent,
-  [...document.querySelectorAll("textarea, input")].map((field) => field.value),
-  [...document.querySelectorAll("[title]")].map((node) => node.title),
-  { ...sessionStorage },
-  { ...localStorage },
-])"""
 
 
 async def revoke(rig, key):
@@ -61,7 +54,7 @@ async def leave_secrets(rig, page):
 
 async def assert_starts_clean(rig, page, account):
     await expect(button(page, f"Sign out of {account}")).to_be_visible()
-    assert "secret" not in await page.evaluate(_ALL_THAT_IS_HELD)
+    assert "secret" not in await everything_held(page)
     rig.say(kimi_says("Hi.", reasoning="Hm."))
     await say(page, "Hello")
     await figures(page, 0)
@@ -109,7 +102,7 @@ async def test_no_other_way_to_change_the_key_carries_anything_over(rig, page):
     await page.goto(rig.url + "?again")  # which leaves the page alive in the tab's history
     await button(page, "Sign out of rival").click()
     await expect(page.get_by_label("API key")).to_be_visible()
-    assert "secret" not in await page.evaluate(_ALL_THAT_IS_HELD)
+    assert "secret" not in await everything_held(page)
     await give_key(page, acme)
     await expect(button(page, "Sign out of acme")).to_be_visible()
     await page.evaluate("history.back()")
@@ -127,4 +120,4 @@ async def test_what_an_admin_key_has_read_does_not_stay_for_a_plain_one(rig, pag
     await revoke(rig, admin)
     await give_key(page, plain)
     await expect(page.get_by_text("The cluster view needs an admin key")).to_be_visible()
-    assert "secret" not in await page.evaluate(_ALL_THAT_IS_HELD)
+    assert "secret" not in await everything_held(page)

@@ -2,6 +2,14 @@
 
 from playwright.async_api import expect
 
+_ALL_THAT_IS_HELD = """() => JSON.stringify([
+  document.body.textContent,
+  [...document.querySelectorAll("textarea, input")].map((field) => field.value),
+  [...document.querySelectorAll("[title]")].map((node) => node.title),
+  { ...sessionStorage },
+  { ...localStorage },
+])"""
+
 
 def message(page):
     return page.get_by_label("Message", exact=True)
@@ -48,6 +56,10 @@ async def figures(page, turn):
     await expect(found).to_be_visible()
     names, values = [await found.locator(tag).all_inner_texts() for tag in ("dt", "dd")]
     return dict(zip(names, values, strict=True))
+
+
+async def everything_held(page):
+    return await page.evaluate(_ALL_THAT_IS_HELD)
 
 
 def chats(page):

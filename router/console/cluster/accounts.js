@@ -2,7 +2,7 @@
 
 import { el } from "../dom.js";
 import { compact, count, dollars, duration, percent, plural } from "../format.js";
-import { cardHead, empty, row, table } from "./table.js";
+import { cardHead, empty, row, table } from "../table.js";
 import { sum } from "./traffic.js";
 
 const USAGE_DAYS = 7;

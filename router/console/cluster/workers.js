@@ -3,7 +3,7 @@
 import { el } from "../dom.js";
 import { bytes, count, percent, plural } from "../format.js";
 import { missingFrom } from "../health.js";
-import { cardHead, empty, row, table } from "./table.js";
+import { cardHead, empty, meter, row, table } from "../table.js";
 
 const TEXT_COLUMNS = 3;
 
@@ -125,10 +125,4 @@ function loadingRow({ id, progress, error }) {
 
 function hint(...texts) {
   return el("span", { class: "hint" }, texts);
-}
-
-function meter(title, ...shares) {
-  const width = (share) => `${(100 * share).toFixed(1)}%`;
-  const parts = shares.map((share) => el("i", { style: { width: width(share) } }));
-  return el("span", { class: "meter", role: "img", title, "aria-label": title }, parts);
 }

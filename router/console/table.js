@@ -1,6 +1,6 @@
 // Building blocks for the cards that contain tables.
 
-import { el } from "../dom.js";
+import { el } from "./dom.js";
 
 export function cardHead(title, ...rest) {
   return el("header", {}, el("h3", {}, title), el("p", { class: "hint" }, rest));
@@ -20,6 +20,12 @@ export function table(titles, textColumns, ...sections) {
 export function row(cells, textColumns) {
   const cell = (content, index) => el("td", { class: kind(index, textColumns) }, content);
   return el("tr", {}, cells.map(cell));
+}
+
+export function meter(title, ...shares) {
+  const width = (share) => `${(100 * share).toFixed(1)}%`;
+  const parts = shares.map((share) => el("i", { style: { width: width(share) } }));
+  return el("span", { class: "meter", role: "img", title, "aria-label": title }, parts);
 }
 
 function kind(index, textColumns) {

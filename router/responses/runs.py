@@ -13,23 +13,36 @@ from sqlalchemy import Connection, bindparam, func, insert, select, update
 from router.accounts.keys import revoked_among
 from router.errors import Problem, RequestError
 from router.request import Caller
-from router.responses.records import find, read_object, status_of, with_fields
+from router.responses.records import not_found, read_object, status_of, with_fields
 from router.responses.space import Turn, save
 from router.settings import ResponseSettings
-from router.store.tables import response_contents
+from router.store.tables import response_contents, responses
 from router.store.tables import response_runs as runs
 from router.store.tables import response_steps as steps
 
 MAX_TRIES = 5  # leases in a row that may expire before the response has made progress
 SUSPECT_TRIES = 2  # after this many, it may be what crashes routers
 _PAGE_STEPS = 256
+# Every open stream runs this many times a second, and building it costs more than running it.
+_PAGE = (
+    select(responses.c.ended, steps.c.number, steps.c.events, steps.c.frames)
+    .outerjoin(
+        steps,
+        (steps.c.id == bindparam("id"))
+        & (steps.c.number >= bindparam("step"))
+        & (steps.c.events > bindparam("events")),
+    )
+    .where(responses.c.id == bindparam("id"))
+    .order_by(steps.c.number)
+    .limit(_PAGE_STEPS)
+)
 
 
 class Step(NamedTuple):
     number: int
     events: int  # in this step and all before it
     frames: bytes  # server-sent events
-    tokens: bytes
+    tokens: bytes = b""
 
 
 class Lane(NamedTuple):
@@ -72,7 +85,7 @@ def submit(
     now: float,
 ) -> bool:
     """Returns False if it must be called again, as `save` does."""
-    if not save(connection, turn, int(settings.max_size), now):
+    if not save(connection, [turn], int(settings.max_size), now):
         return False
     unfinished = select(func.count()).select_from(runs).filter_by(account=turn.account)
     if connection.scalars(unfinished).one() >= settings.max_background:
@@ -163,17 +176,13 @@ def read_current(connection: Connection, response: str) -> bytes:
     return with_fields(stored, status="in_progress") if is_running else stored
 
 
-def read_page(
-    connection: Connection, account: str, response: str, step: int, events: int, oldest: float
-) -> Page:
+def read_page(connection: Connection, response: str, step: int, events: int, oldest: float) -> Page:
     """Returns steps from `step` on, without those that have only the first `events` events."""
-    has_ended = find(connection, account, response, oldest).ended is not None
-    own = select(*(steps.c[name] for name in Step._fields)).filter_by(id=response)
-    wanted = own.where(steps.c.number >= step, steps.c.events > events)
-    found = [
-        Step(*row) for row in connection.execute(wanted.order_by(steps.c.number).limit(_PAGE_STEPS))
-    ]
-    if found or not has_ended:
+    rows = connection.execute(_PAGE, {"id": response, "step": step, "events": events}).all()
+    if not rows or ((ended := rows[0].ended) is not None and ended < oldest):
+        raise not_found(response)
+    found = [Step(*row[1:]) for row in rows if row.number is not None]
+    if found or ended is None:
         return Page(found, None)
     last = select(steps.c.events).filter_by(id=response).order_by(steps.c.number.desc())
     total = connection.scalar(last.limit(1)) or 0

@@ -6,7 +6,8 @@ theirs have, so a conversation is removed from its end, and none is ever left wi
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from sqlalchemy import ColumnElement, Connection, bindparam, delete, insert, select, update
 
@@ -31,34 +32,50 @@ class Turn:
     object: bytes = b""  # the response object, as the client gets it
     job: bytes | None = None  # what a router needs to run a background response
 
+    @property
+    def size(self) -> int:
+        return ROW_BYTES + sum(map(len, (self.input, self.output, self.object, self.job or b"")))
+
+    def standing_alone(self) -> "Turn":
+        """For a first turn, or one whose previous response was deleted while it ran."""
+        return replace(self, previous=None, input=joined([self.earlier, self.input]))
+
 
 def add_size(connection: Connection, account: str, size: int) -> None:
     """Also locks the account's responses, until the transaction ends."""
     add_to(connection, response_totals, [{"account": account, "size": size}])
 
 
-def save(connection: Connection, turn: Turn, max_size: int, now: float) -> bool:
-    """Returns False if it has only made some room, and must be called again."""
-    add_size(connection, turn.account, 0)
-    known = select(responses.c.history_size).filter_by(id=turn.previous)
-    earlier = connection.scalar(known) if turn.previous else None
-    # The previous response may have been deleted while this one ran.
-    previous = None if earlier is None else turn.previous
-    items = turn.input if previous else joined([turn.earlier, turn.input])
-    history = len(items) + len(turn.output)
-    size = ROW_BYTES + history + len(turn.object) + len(turn.job or b"")
-    if (earlier or 0) + size > max_size:
+def check_size(turn: Turn, max_size: int) -> None:
+    """Refuses a conversation that cannot fit, before others make way for it."""
+    if len(turn.earlier) + turn.size > max_size:
         raise _no_room(Problem.TOO_LARGE, max_size)
-    if not _make_room(connection, turn.account, previous, max_size - size, max_size):
+
+
+def save(connection: Connection, turns: Sequence[Turn], max_size: int, now: float) -> bool:
+    """Takes one account's turns. Returns False if it only made some room, and must be repeated."""
+    add_size(connection, account := turns[0].account, 0)
+    known = select(responses.c.id, responses.c.history_size)
+    named = [turn.previous for turn in turns if turn.previous]
+    found = connection.execute(known.where(responses.c.id.in_(named))) if named else ()
+    histories = {row.id: row.history_size for row in found}
+    turns = [turn if turn.previous in histories else turn.standing_alone() for turn in turns]
+    size = sum(turn.size for turn in turns)
+    if not _make_room(connection, account, list(histories), max_size - size, max_size):
         return False
-    names = {"id": turn.id, "account": turn.account, "previous": previous}
-    state = {"children": 0, "is_background": bool(turn.job), "ended": None if turn.job else now}
-    sizes = {"size": size, "history_size": (earlier or 0) + history}
-    connection.execute(insert(responses), {**names, **state, **sizes})
-    contents = {"object": turn.object, "output": turn.output, "job": turn.job, "input": items}
-    connection.execute(insert(response_contents), {"id": turn.id} | contents)
-    _add_children(connection, {previous: 1} if previous else {})
-    add_size(connection, turn.account, size)
+    rows = [
+        {"id": turn.id, "account": account, "previous": turn.previous, "children": 0}
+        | {"is_background": bool(turn.job), "ended": None if turn.job else now, "size": turn.size}
+        | {"history_size": histories.get(turn.previous, 0) + len(turn.input) + len(turn.output)}
+        for turn in turns
+    ]
+    connection.execute(insert(responses), rows)
+    names = response_contents.columns.keys()
+    connection.execute(
+        insert(response_contents), [{n: getattr(t, n) for n in names} for t in turns]
+    )
+    _add_children(connection, Counter(turn.previous for turn in turns if turn.previous))
+    add_size(connection, account, size)
     return True
 
 
@@ -73,13 +90,13 @@ def expire(connection: Connection, account: str, oldest: float) -> None:
 
 
 def _make_room(
-    connection: Connection, account: str, spared: str | None, most: int, max_size: int
+    connection: Connection, account: str, spared: list[str], most: int, max_size: int
 ) -> bool:
     """Removes the conversations that have been idle longest, until the account holds `most`."""
     held = connection.scalars(select(response_totals.c.size).filter_by(account=account)).one()
     if held <= most:
         return True
-    may_go = responses.c.ended.is_not(None) & (responses.c.id != (spared or ""))
+    may_go = responses.c.ended.is_not(None) & responses.c.id.not_in(spared)
     if not (freed := _remove_oldest(connection, account, may_go, held - most)):
         raise _no_room(Problem.QUEUE_FULL, max_size)
     return held - freed <= most

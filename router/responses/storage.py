@@ -4,14 +4,18 @@ import asyncio
 import math
 import re
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection
 
 from router.batch.turns import Turns
+from router.errors import RequestError
 from router.request import Caller
 from router.responses import endings, records, runs, space
 from router.responses.records import Stored
@@ -26,12 +30,22 @@ ASKED_SECONDS, UNASKED_SECONDS = 15, 3
 _PROBE_SECONDS = 0.5
 _READERS = 2  # fewer than the database's threads, so that key lookups seldom wait
 _PAUSE_SECONDS = 0.1  # between transactions, since SQLite's lock is not fair to waiters
+_GROUP_SIZE, _GROUP_BYTES = 200, 8 << 20
+
+
+@dataclass(eq=False)
+class _Save:
+    turn: space.Turn
+    error: RequestError | None = None
 
 
 class Storage:
     def __init__(self, database: Database, settings: ResponseSettings) -> None:
         self.database, self.settings = database, settings
         self._reads, self._writes = Turns(_READERS), Turns(2 if database.is_postgres else 1)
+        self._max_size = int(settings.max_size)
+        self._unsaved: dict[str, dict[_Save, None]] = {}  # an ordered set for each account
+        self.streams: Counter[str] = Counter()  # that poll for pages, by account
         self.changed = asyncio.Event()  # this router has a reason to look for runs to claim
         self._has_failed, self._failed_at = asyncio.Event(), math.inf
 
@@ -46,14 +60,33 @@ class Storage:
             group.create_task(self._probe())
 
     async def save(self, turn: space.Turn, seconds: float) -> None:
-        """Returns once the response is on disk."""
-        await self._add(turn.account, seconds, space.save, turn, int(self.settings.max_size))
+        """Returns once it is on disk. An account's responses that wait share a transaction."""
+        space.check_size(turn, self._max_size)
+        own, waiting = _Save(turn), self._unsaved.setdefault(turn.account, {})
+        waiting[own] = None
+        try:
+            async with self._within(seconds):
+                while own in waiting:
+                    await self._writes.run(turn.account, partial(self._save_with, own, waiting))
+                if own.error:
+                    raise own.error
+        finally:
+            waiting.pop(own, None)
 
     async def submit(
         self, turn: space.Turn, caller: Caller, lane: runs.Lane, opening: runs.Step
     ) -> None:
-        arguments = turn, caller, lane, opening, self.settings
-        await self._add(turn.account, ASKED_SECONDS, runs.submit, *arguments)
+        space.check_size(turn, self._max_size)
+        deadline, arguments = time.monotonic() + ASKED_SECONDS, (turn, caller, lane, opening)
+
+        def if_awaited(connection: Connection, now: float) -> bool:
+            """A job that waited long for a lock must not start what its client was refused."""
+            is_awaited = time.monotonic() < deadline
+            return is_awaited and runs.submit(connection, *arguments, self.settings, now)
+
+        async with self._within(ASKED_SECONDS):
+            while not await self.write(turn.account, if_awaited):
+                pass
         self.changed.set()
 
     async def find(self, account: str, response: str) -> Stored:
@@ -74,7 +107,7 @@ class Storage:
 
     async def page(self, account: str, response: str, step: int, events: int) -> runs.Page:
         """An account's streams take turns apart from its other reads, which they would delay."""
-        arguments = account, response, step, events, self._oldest
+        arguments = response, step, events, self._oldest
         return await self.read(f"{account} streams", runs.read_page, *arguments)
 
     async def read(self, account: str, job: Callable[..., _Result], *arguments: Any) -> _Result:
@@ -92,19 +125,34 @@ class Storage:
     def _oldest(self) -> float:
         return records.oldest_kept(self.settings, time.time())
 
-    async def _add(
-        self, account: str, seconds: float, job: Callable[..., bool], *arguments: Any
-    ) -> None:
-        deadline = time.monotonic() + seconds
+    async def _save_with(self, first: _Save, waiting: dict[_Save, None]) -> None:
+        if first not in waiting:
+            return
+        group, room = [first], min(_GROUP_BYTES, self._max_size // 8) - first.turn.size
+        for other in islice((each for each in waiting if each is not first), _GROUP_SIZE):
+            if (room := room - other.turn.size) > 0:
+                group.append(other)
 
-        def if_awaited(connection: Connection, now: float) -> bool:
-            """A job that waited long for a lock must not store what its client was refused."""
-            return time.monotonic() < deadline and job(connection, *arguments, now)
+        def save_awaited(connection: Connection, now: float) -> bool:
+            """A reply that has stopped waiting has said that it is not stored."""
+            turns = [each.turn for each in group if each in waiting]
+            return not turns or space.save(connection, turns, self._max_size, now)
 
+        failure = None
+        try:
+            if not await self.write_now(save_awaited):
+                return
+        except RequestError as error:
+            failure = error
+        for each in group:
+            each.error = failure
+            waiting.pop(each, None)
+
+    @asynccontextmanager
+    async def _within(self, seconds: float) -> AsyncIterator[None]:
         try:
             async with asyncio.timeout(seconds):
-                while not await self.write(account, if_awaited):
-                    pass
+                yield
         except (TimeoutError, Unavailable) as error:
             self._failed_at = min(self._failed_at, time.monotonic())
             self._has_failed.set()

@@ -69,7 +69,7 @@ async def submit(
     events = reply.queued()
     turn.object, turn.job = msgspec.json.encode(events[0]["response"]), msgspec.msgpack.encode(job)
     lane = Lane(model.spec.name, turn.account, request.is_flex, is_suspect=False)
-    opening = Step(0, reply.count, reply.frames(events), b"")
+    opening = Step(0, reply.count, reply.frames(events))
     store = partial(service.responses.submit, turn, request.caller, lane, opening)
     await fitted(model, body, request, partial(model.accept, request, record, store))
     return events[0]["response"]

@@ -18,6 +18,7 @@ from router.responses.runs import Page
 from router.service import Service
 from router.store.database import Unavailable
 
+_POLLS_PER_SECOND = 200  # of all of an account's streams; more streams get larger pieces
 _END = b"\n\n"  # of a frame; its JSON has no line break
 # The API has no event for a cancel, and without a last event it would look like a lost connection.
 _LAST_EVENTS = {"completed": "response.completed", "failed": "response.failed"}
@@ -34,12 +35,15 @@ class FollowedResponse:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send(stream_start({}))
-        last = b""
+        last, streams = b"", self.service.responses.streams
+        streams[self.account] += 1
         try:
             async for data in self._frames():
                 await send({"type": "http.response.body", "body": data, "more_body": True})
         except RequestError as error:
             last = self._failure(error)
+        finally:
+            streams[self.account] -= 1
         await send({"type": "http.response.body", "body": last})
 
     async def _frames(self) -> AsyncIterator[bytes]:
@@ -61,7 +65,8 @@ class FollowedResponse:
                 sent_at = time.monotonic()
             if not page.has_more:
                 is_quiet = time.monotonic() - heard_at > 1
-                await asyncio.sleep(POLL_SECONDS if is_quiet else STEP_SECONDS)
+                crowded = storage.streams[self.account] / _POLLS_PER_SECOND
+                await asyncio.sleep(max(POLL_SECONDS if is_quiet else STEP_SECONDS, crowded))
         raise stopping()
 
     def _new_frames(self, page: Page) -> bytes:

@@ -1,5 +1,6 @@
 """What the database keeps of responses, and what it removes."""
 
+import asyncio
 from contextlib import closing
 from decimal import Decimal
 
@@ -14,6 +15,7 @@ from router.request import Caller, Usage
 from router.responses import endings, records, runs, space
 from router.responses.runs import MAX_TRIES, Lane, Progress, Step
 from router.responses.space import ROW_BYTES, Turn
+from router.responses.storage import Storage
 from router.settings import ResponseSettings
 from router.store.migrate import open_database
 
@@ -36,7 +38,7 @@ def turn(name, previous=None, account="a", padding=0, **fields):
 
 def chain(db, names, now=1.0, **fields):
     for previous, name in zip([None, *names], names, strict=False):
-        assert space.save(db, turn(name, previous, **fields), ROOMY, now)
+        assert space.save(db, [turn(name, previous, **fields)], ROOMY, now)
 
 
 def rows(db, sql):
@@ -77,7 +79,7 @@ def test_a_long_chain_is_stored_once_read_at_once_and_removed_a_little_at_a_time
 def test_an_early_turn_that_is_deleted_or_expires_stays_only_while_a_later_one_needs_it(db):
     chain(db, ["old", "deleted"], now=10)
     for name in ("left", "right"):
-        space.save(db, turn(name, "deleted"), ROOMY, 30)
+        space.save(db, [turn(name, "deleted")], ROOMY, 30)
     endings.remove(db, "a", "deleted", 1, 31)
     sweep(db, 20)
     assert [each.id for each in records.find_all(db, "a", ["old", "deleted", "left"], 20)] == [
@@ -90,7 +92,7 @@ def test_an_early_turn_that_is_deleted_or_expires_stays_only_while_a_later_one_n
 
 
 def test_a_turn_whose_previous_response_went_meanwhile_keeps_the_conversation_itself(db):
-    space.save(db, turn("late", "gone", earlier=b'["gone in"]'), ROOMY, 1)
+    space.save(db, [turn("late", "gone", earlier=b'["gone in"]')], ROOMY, 1)
     assert history(db, "late") == ["gone in", "late in", "late out"]
 
 
@@ -99,11 +101,22 @@ def test_a_full_account_loses_its_longest_idle_conversation_and_nobody_else_anyt
     for now, names in enumerate((["live"], ["idle1", "idle2"], ["newer"]), 2):
         chain(db, names, now, padding=1000)
     limit = 4 * (ROW_BYTES + 1100)
-    assert space.save(db, turn("next", "live", padding=1000), limit, 9)
+    assert space.save(db, [turn("next", "live", padding=1000)], limit, 9)
     assert kept(db) == {"other", "live", "next", "idle1", "newer"}
     with pytest.raises(RequestError, match="max_size"):
-        space.save(db, turn("huge", padding=limit), limit, 10)
-    assert len(kept(db)) == 5
+        space.check_size(turn("long", earlier=b"." * limit), limit)
+
+
+async def test_responses_that_end_together_share_a_transaction(location):
+    with closing(open_database(location)) as database:
+        storage, commits = Storage(database, ResponseSettings()), []
+        await storage.save(turn("root"), 60)
+        event.listen(database._engine, "commit", commits.append)
+        await asyncio.gather(*(storage.save(turn(str(n), "root"), 60) for n in range(50)))
+        assert len(commits) == 1
+        with database.writing() as db:
+            assert len(kept(db)) == 51 and history(db, "7")[::2] == ["root in", "7 in"]
+            assert sweep(db, 1e12) and not kept(db)
 
 
 def submit(db, name, now=1, **settings):

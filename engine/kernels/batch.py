@@ -44,6 +44,8 @@ class Batch:
     # Pairs of slots, the source and then the target, to copy before the step and after it.
     restores: "array[int]" = field(default_factory=lambda: array("i"))
     saves: "array[int]" = field(default_factory=lambda: array("i"))
+    # The indices of the tokens whose logits score the prompt's next token.
+    scored: "array[int]" = field(default_factory=lambda: array("i"))
     features: Tensor | None = None  # image embeddings; the token id ~i selects row i
     # Async kernels only: (indices into `tokens`, token ids), for ids that are still on the device.
     pending_tokens: tuple[Tensor, Tensor] | None = None
@@ -78,7 +80,7 @@ class Batch:
 
     @property
     def arrays(self) -> "tuple[array[int], ...]":
-        return *self.kernel_arrays, self.restores, self.saves
+        return *self.kernel_arrays, self.restores, self.saves, self.scored
 
     @property
     def num_tokens(self) -> int:

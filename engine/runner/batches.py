@@ -24,6 +24,9 @@ def batch_of(spans: list[Span]) -> Batch:
         "i", (span.unwritten(span.start, len(span.tokens)) for span in spans)
     )
     for index, span in enumerate(spans):
+        if scoring := span.scoring:
+            first = batch.starts[index] + scoring.start - span.start
+            batch.scored.extend(range(first, first + len(scoring.tokens)))
         if span.slot:
             batch.slots[index] = span.slot
             batch.settled[index] = batch.settled[index] if span.settled < 0 else span.settled

@@ -34,7 +34,8 @@ from engine.runner.drafting import DraftRunner
 from engine.runner.images import ImageEncoder
 from engine.runner.pool import Pools, allocate_pools
 from engine.runner.sampler import PendingSample, wait_for_masks
-from engine.scheduler.plan import DraftRequest, Sampled, SampleRequest, Span, StepOutput
+from engine.runner.scoring import SCORED_ROWS, PendingScores
+from engine.scheduler.plan import DraftRequest, Sampled, SampleRequest, Scoring, Span, StepOutput
 from engine.scheduler.speculation import verify_drafts
 from kvtransfer.memory.pool import Memory
 
@@ -50,12 +51,14 @@ _TOWERS: dict[str, Callable[..., Callable[[Image], Tensor]]] = {
 class _InFlight(NamedTuple):
     spans: list[Span]
     sample: PendingSample | None
+    scores: PendingScores
     start: DeviceEvent
     end: DeviceEvent
     launch_seconds: float
 
     def results(self) -> list[Sampled]:
-        return verify_drafts(self.spans, self.sample.results() if self.sample else [])
+        sampled = self.sample.results() if self.sample else []
+        return self.scores.add_to(verify_drafts(self.spans, sampled))
 
 
 class ModelRunner:
@@ -139,7 +142,10 @@ class ModelRunner:
         for size in (step_tokens, *(1 << power for power in range((step_tokens - 1).bit_length()))):
             sample = SampleRequest(Sampling(logprobs=1), 0, size, size, None)
             samples = [sample] * min(size, max_running)
-            logits = self.compute(batch_of([_dummy_span(size)]), list(range(len(samples))))
+            span = _dummy_span(size)
+            span.scoring = Scoring(0, span.tokens[: 2 * SCORED_ROWS], 1)  # two slices overlap
+            rows, scores = list(range(len(samples))), PendingScores([span])
+            logits = self.compute(batch_of([span]), rows, scores=scores)
             assert logits is not None
             PendingSample(self.kernels, logits, samples).results()
             if self.draft:
@@ -167,20 +173,26 @@ class ModelRunner:
         guesses = self.draft.guess(spans, self.mask_seconds) if self.draft else None
         if guesses:
             guesses.finish()
-        sample = self.sample(spans, self.start(spans))
-        results = verify_drafts(spans, sample.results() if sample else [])
+        scores = PendingScores(spans)
+        sample = self.sample(spans, self.start(spans, scores=scores))
+        results = scores.add_to(verify_drafts(spans, sample.results() if sample else []))
         if self.draft:
             self.draft.follow(spans, sample, results)
         DeviceEvent(self._device).wait()
         return results
 
-    def start(self, spans: list[Span], pending_tokens: Tensor | None = None) -> Tensor | None:
+    def start(
+        self,
+        spans: list[Span],
+        pending_tokens: Tensor | None = None,
+        scores: PendingScores | None = None,
+    ) -> Tensor | None:
         """Launches the forward pass. `pending_tokens` has a token for each `PENDING_TOKEN`."""
         batch = batch_of(spans)
         ends = zip(spans, batch.starts[1:], strict=True)
         rows = [row for span, end in ends for row in range(end - span.num_samples, end)]
         self.broadcast(batch, rows)
-        return self.compute(batch, rows, pending_tokens)
+        return self.compute(batch, rows, pending_tokens, scores)
 
     def sample(self, spans: list[Span], logits: Tensor | None) -> PendingSample | None:
         if logits is None:
@@ -189,11 +201,18 @@ class ModelRunner:
         return PendingSample(self.kernels, logits, samples)
 
     def compute(
-        self, batch: Batch, rows: list[int], pending_tokens: Tensor | None = None
+        self,
+        batch: Batch,
+        rows: list[int],
+        pending_tokens: Tensor | None = None,
+        scores: PendingScores | None = None,
     ) -> Tensor | None:
-        """Writes the batch's KV, and returns the logits after the tokens at `rows`, if any."""
+        """Writes the batch's KV, and returns the logits after the tokens at `rows`, if any.
+
+        Every shard has a part in the logits of `batch.scored`, and the first has their `scores`.
+        """
         batch = complete_batch(batch, pending_tokens, self.kernels, self._groups)
-        is_kv_only = not rows and self._skips_last_layer(batch)
+        is_kv_only = not (rows or batch.scored) and self._skips_last_layer(batch)
         self.pools.copy_states(batch.restores)
         hidden = (self._write_kv if is_kv_only else self._forward)(batch)
         if batch.saves:
@@ -203,6 +222,11 @@ class ModelRunner:
         if self.draft:
             width = self._model.arch.hidden_size
             hidden, self.draft.target_states = hidden[:, :width], hidden[:, width:]
+        for first in range(0, len(batch.scored), SCORED_ROWS):
+            scored = batch.scored[first : first + SCORED_ROWS].tolist()
+            logits = self._model.logits(select_rows(hidden, scored))
+            if scores:
+                scores.take(logits)
         if not rows:
             return None
         hidden = select_rows(hidden, rows) if len(rows) < len(hidden) else hidden.contiguous()
@@ -269,12 +293,12 @@ class ModelRunner:
             rows = [row_of[id(span.awaited)] for span in waiting]
             pending_tokens = select_rows(last.sample.tokens, rows)
 
-        start = DeviceEvent(self._device)
+        start, scores = DeviceEvent(self._device), PendingScores(spans or [])
         if spans is not None and self.draft:
             guesses = self.draft.guess(spans, self.mask_seconds)
         began = time.thread_time()  # which leaves out the wait for peers
         if spans is not None:
-            logits = self.start(spans, guesses.sample.tokens if guesses else pending_tokens)
+            logits = self.start(spans, guesses.sample.tokens if guesses else pending_tokens, scores)
         launch_seconds = (time.thread_time() - began) * self.kernels.is_async
 
         output = None
@@ -291,7 +315,7 @@ class ModelRunner:
             self.draft.follow(spans, sample)
         if spans:
             self._in_flight = _InFlight(
-                spans, sample, start, DeviceEvent(self._device), launch_seconds
+                spans, sample, scores, start, DeviceEvent(self._device), launch_seconds
             )
         return output
 

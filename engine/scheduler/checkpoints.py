@@ -62,7 +62,7 @@ class HybridCacheManager(KVCacheManager):
 
     def allocate(self, sequence: BaseSequence) -> bool:
         if isinstance(sequence, Sequence):  # leases may have pinned every slot
-            source = self._source(sequence, self._pool.count_cached(sequence.hashes))
+            source = self._source(sequence, self._pool.count_cached(sequence.reusable_hashes))
             if not self.states.fits([0], source):
                 return False
         return super().allocate(sequence)
@@ -159,7 +159,7 @@ class HybridCacheManager(KVCacheManager):
         is_running = leader.state is State.RUNNING
         reached = self._running[leader].committed // BLOCK_TOKENS if is_running else 0
         reached -= reached % CHECKPOINT_BLOCKS
-        fork = _common_blocks(leader.hashes, follower.hashes, reached)
+        fork = _common_blocks(leader.hashes, follower.reusable_hashes, reached)
         if leader.is_background > follower.is_background or fork == reached:
             return False
         cached = self._pool.count_cached(follower.hashes)

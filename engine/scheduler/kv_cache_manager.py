@@ -38,7 +38,7 @@ class KVCacheManager:
         self._pool.unpin(self._deferred.popleft())
 
     def match(self, sequence: BaseSequence) -> list[int]:
-        return self._pool.match(sequence.hashes[: sequence.num_reusable_blocks])
+        return self._pool.match(sequence.reusable_hashes)
 
     def allocate(self, sequence: BaseSequence) -> bool:
         """Pins the cached prefix and new blocks for the rest. Returns False if they do not fit."""
@@ -133,6 +133,7 @@ class KVCacheManager:
             leader.is_background <= follower.is_background
             and index < min(len(leader.hashes), follower.num_reusable_blocks)
             and leader.hashes[index] == follower.hashes[index]
+            and not (leader.is_scoring and leader.hashes[index] in self._pool)
         )
 
     def _retain_blocks(self, sequence: BaseSequence, checkpoints: list[int]) -> None:

@@ -118,6 +118,14 @@ class ImageSlot:
     is_abandoned: bool = False  # its sequence has ended, where a preempted one would need it again
 
 
+class Scoring(NamedTuple):
+    """The prompt tokens whose log-probabilities a span yields."""
+
+    start: int  # the position whose logits score the first of them, which follows it
+    tokens: "array[int]"
+    alternatives: int
+
+
 @dataclass(slots=True)
 class Span:
     """Consecutive tokens of one sequence that a step computes: a prefill chunk or a decode."""
@@ -131,6 +139,7 @@ class Span:
     draft_samples: Sequence[SampleRequest] = ()  # one after each draft token; those end `tokens`
     num_cached: int = 0  # tokens from `start` on whose KV is in the pool, and must not be written
     draft: DraftRequest | None = None
+    scoring: Scoring | None = None
     # For window and recurrent layers; see `Batch`. Slot 0 stands for none.
     slot: int = 0
     settled: int = -1  # -1 for the position of its last token
@@ -199,6 +208,7 @@ class Sampled:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
     failure: str | None = None
+    scores: bytes = b""  # for the span's `scoring`, as in `Scores`
 
 
 class StepOutput(NamedTuple):

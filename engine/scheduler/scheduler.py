@@ -126,15 +126,11 @@ class Scheduler:
     def submit(self, submit: Submit, matchers: list[GrammarMatcher] | None = None) -> bool:
         """Queues one sequence for each choice. Returns False if the request is refused."""
         shift = self._draft_shift
-        if (
-            blocks_for(len(submit.tokens) + (shift.ahead if submit.max_tokens else 0))
-            > self.pool.size
-        ):
+        slots = len(submit.tokens) + (shift.ahead if submit.max_tokens else 0)
+        if blocks_for(slots) > self.pool.size:
             return self._refuse(submit.request, "too_long")
-        present, limits = (
-            self._admitted + self._waiting,
-            (self.max_running, self._policy.max_queued),
-        )
+        present = self._admitted + self._waiting
+        limits = self.max_running, self._policy.max_queued
         if not submit.outputs and is_busy(submit, present, self.pool, *limits):
             return self._refuse(submit.request, "busy")
         shared = SharedByChoices(submit)
@@ -198,6 +194,8 @@ class Scheduler:
                 continue  # it was aborted, or preempted and will sample the same token again
             num_computed = span.start + len(span.tokens) - len(span.draft_samples)
             self.kv_cache.publish_span(sequence, span, num_computed)
+            if span.scoring:
+                self._notices.append(sequence.record_scores(span.scoring, result.scores))
             if result.failure is not None:
                 self.fail(sequence.submit.request, "grammar", result.failure)
             elif span.sample:
@@ -244,7 +242,7 @@ class Scheduler:
 
     def _acknowledge(self, request: str) -> int:
         first = self._requests[request][0]
-        num_cached = first.num_skipped_tokens(self.count_usable(first.hashes))
+        num_cached = first.num_skipped_tokens(self.count_usable(first.reusable_hashes))
         self._notices.append(messages.Accepted(request, num_cached))
         return num_cached
 

@@ -10,9 +10,16 @@ from typing import NamedTuple
 
 from baton.blocks import BLOCK_TOKENS
 from baton.hashing import block_hashes
-from baton.messages import Finish, Image, Prefetch, Started, Submit
+from baton.messages import Finish, Image, Prefetch, Scores, Started, Submit
 from baton.rates import Tier
-from engine.scheduler.plan import PENDING_TOKEN, GrammarMatcher, ImageSlot, SampleRequest, Span
+from engine.scheduler.plan import (
+    PENDING_TOKEN,
+    GrammarMatcher,
+    ImageSlot,
+    SampleRequest,
+    Scoring,
+    Span,
+)
 from engine.scheduler.shared import SharedByChoices
 
 
@@ -38,6 +45,8 @@ class BaseSequence:
     """Block hashes and the blocks allocated for them. That is all the state of a prefetch."""
 
     generates = False
+    is_scoring = False  # some of its prompt's log-probabilities are still owed
+    num_scored = 0
     draft_shift = NO_SHIFT
     matcher: GrammarMatcher | None = None
 
@@ -84,8 +93,12 @@ class BaseSequence:
 
     @property
     def num_reusable_blocks(self) -> int:
-        """How many leading blocks may come from a cache."""
-        return len(self.hashes)
+        """How many leading blocks may come from a cache. Scores need logits, which none holds."""
+        return self.num_scored // BLOCK_TOKENS if self.is_scoring else len(self.hashes)
+
+    @property
+    def reusable_hashes(self) -> list[bytes]:
+        return self.hashes[: self.num_reusable_blocks] if self.is_scoring else self.hashes
 
     def num_skipped_tokens(self, num_cached_blocks: int) -> int:
         """A cached token is run again if it is the last, whose logits are needed.
@@ -132,6 +145,9 @@ class Sequence(BaseSequence):
         self.matcher, self.generates = matcher, bool(submit.max_tokens)
         self._shared = shared = shared or SharedByChoices(submit)
         self.tokens, self._prompt_length = shared.tokens[:], submit.prompt_length
+        if submit.prompt_logprobs is not None and not index:
+            self.num_scored = submit.num_scored
+            self.is_scoring = self.num_scored < self._prompt_length - 1
         if submit.outputs:
             self.choice = list(submit.outputs)[index]
             if index:  # the tokens end with the first choice's output, so replace that
@@ -249,7 +265,13 @@ class Sequence(BaseSequence):
         span = Span(tokens, start, self.block_table[:], sample, images, awaited, (), cached)
         span.sequence, span.next_token = self.arrival, next(iter(self.tokens[end : end + 1]), None)
         span.is_first, self._has_run = not self._has_run, True
+        span.scoring = self._scoring(start, end) if self.is_scoring else None
         return span
+
+    def record_scores(self, scoring: Scoring, records: bytes) -> Scores:
+        self.num_scored = scoring.start + len(scoring.tokens)
+        self.is_scoring = self.num_scored < self._prompt_length - 1
+        return Scores(self.submit.request, scoring.start, records)
 
     def extend(self, tokens: list[int], max_length: int) -> Finish | None:
         """Appends sampled tokens up to the first that ends the output, and returns the reason."""
@@ -267,6 +289,12 @@ class Sequence(BaseSequence):
             if self.num_generated >= self.submit.max_tokens or len(self.tokens) > max_length:
                 return "length"
         return None
+
+    def _scoring(self, start: int, end: int) -> Scoring | None:
+        """After a preemption or a move, a span may run tokens that have been scored already."""
+        start = max(start, self.num_scored)
+        tokens = self.tokens[start + 1 : min(end + 1, self._prompt_length)]
+        return Scoring(start, tokens, self.submit.prompt_logprobs or 0) if tokens else None
 
     def _awaits_mask(self) -> bool:
         if not self.matcher:

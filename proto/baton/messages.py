@@ -1,5 +1,6 @@
 """The messages on a link: a router sends commands, and a worker answers with frames."""
 
+import struct
 from typing import Literal, TypeAlias
 
 from msgspec import Struct, field
@@ -96,6 +97,8 @@ class Submit(Struct, tag=True, kw_only=True):
     sampling: Sampling = field(default_factory=Sampling)
     grammar: str | None = None  # of the whole output, in llguidance's Lark
     restrictions: Restrictions | None = None
+    prompt_logprobs: int | None = None  # to score the prompt, with so many alternatives
+    num_scored: int = 0  # to resume, the scores that the router has
     shared_tokens: int = 0  # the system prompt and tools, which other sessions may begin with too
     in_tool_loop: bool = False  # the prompt ends with a tool's result
     found_blocks: int = 0  # the leading blocks that the router expects a cache to supply
@@ -255,6 +258,21 @@ class Logprobs(Struct, array_like=True):
     top: list[tuple[int, float]]
 
 
+class Scores(Notice):
+    """The next scores of a prompt. Score i is of token i + 1, since the first token has none."""
+
+    position: int
+    records: bytes  # see `score_format`
+
+
+def score_format(alternatives: int) -> struct.Struct:
+    """A token's log-probability and rank, then the likeliest tokens, then their log-probabilities.
+
+    As objects, a long prompt's scores would take ten times the memory, and pause both ends.
+    """
+    return struct.Struct(f"<fi{alternatives}i{alternatives}f")
+
+
 Finish: TypeAlias = Literal["stop", "length"]
 
 
@@ -370,7 +388,7 @@ class CachedPrefix(Struct, array_like=True):
 class Frame(Struct, array_like=True):
     """All that a worker has to tell one router after a step. It is also the heartbeat."""
 
-    notices: list[Accepted | Refused | Failed | Started | Fetched | Prefilled | Tokens]
+    notices: list[Accepted | Refused | Failed | Started | Fetched | Prefilled | Scores | Tokens]
     events: KVEvents | None
     load: Load
     hot_prefixes: list[CachedPrefix] = []  # offered by a draining worker, hottest first

@@ -38,6 +38,7 @@ from cluster.hooks.logs import never_fail_to_print
 from cluster.launcher.local import LocalCluster, check_listen, start_local
 from cluster.launcher.signals import StopSignals
 from cluster.output import display
+from cluster.output.release import print_release
 from cluster.planning.planner import plan_cluster
 from router.settings import DEFAULT_DRAIN_SECONDS
 
@@ -49,6 +50,15 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+@app.callback(invoke_without_command=True)
+def _options(
+    shows_version: Annotated[bool, Option("--version", help="Print the version and exit.")] = False,
+) -> None:
+    if shows_version:
+        print_release()
+        raise typer.Exit
 
 
 def _flag(text: str, default: object, **limits: Any) -> Any:

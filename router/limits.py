@@ -11,6 +11,9 @@ _CONTAINERS, _SLICE = (dict, list), 4096
 # Commas and opening brackets, or protobuf fields. Decoding them holds the GIL, and pauses streams.
 MAX_VALUES, MAX_BATCH_VALUES = 1_000_000, 4_000_000
 MAX_MESSAGES = 32_768
+MAX_CHOICES = 2048  # for all the prompts of one request
+# Prompt tokens x (1 + alternatives) x choices. Their JSON takes up to about 150 MB.
+MAX_PROMPT_LOGPROBS = 2_000_000
 MAX_NESTING = 64
 MAX_TOOLS = 1024
 MAX_TOOL_NAME = 256

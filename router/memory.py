@@ -21,6 +21,7 @@ _CALL_BYTES = 256 << 10  # a connection's buffers, and a reply
 _BODY_COPIES = 5  # the bytes, and their text: one emoji gives a string 4 bytes for each character
 _VALUE_BYTES = 128  # a decoded list, object or number
 _TOKEN_BYTES = 48  # an `int` in a list, and a part of a block's hash
+_LOGPROB_BYTES = 256  # about 75 of JSON, in its slices, in the reply and in the socket's buffer
 
 
 def body_cost(size: int, values: int = 0) -> int:
@@ -30,6 +31,10 @@ def body_cost(size: int, values: int = 0) -> int:
 def prompt_cost(tokens: int, attached: int) -> int:
     """`attached` is the bytes of pixels, grammar and compiled schemas."""
     return _TOKEN_BYTES * tokens + attached
+
+
+def scores_cost(logprobs: int) -> int:
+    return _LOGPROB_BYTES * logprobs
 
 
 class MemoryBudget:

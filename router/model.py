@@ -21,12 +21,20 @@ from router.errors import RequestError, busy, invalid
 from router.fleet.fleet import Fleet
 from router.fleet.generation import Generation
 from router.flex import FlexQueue
-from router.memory import BACKGROUND, INTERACTIVE, MemoryBudget, Reservation, prompt_cost
+from router.memory import (
+    BACKGROUND,
+    INTERACTIVE,
+    MemoryBudget,
+    Reservation,
+    prompt_cost,
+    scores_cost,
+)
 from router.next_turns import NextTurns
 from router.placement.affinity import session_key
 from router.placement.pins import PREFILL_HEADER
 from router.placement.view import WorkerView
 from router.preprocessor import Preprocessed, Preprocessor
+from router.prompt_log import PromptLog
 from router.request import Caller, Request
 from router.telemetry.observer import Observer
 from router.telemetry.record import Record
@@ -129,17 +137,25 @@ class Model:
         await self._preprocessor.fetch_images(request)
         return await self._preprocessor.tokenize(request)
 
+    async def check_prompts(self, request: Request, prompts: list[str | list[int]]) -> int:
+        """Refuses a list before any of it runs. Returns how many prompt logprobs it asks for."""
+        return await self._preprocessor.check(request, prompts, self._capacity(request)[1])
+
     async def _preprocess(self, request: Request) -> Preprocessed:
         await self._preprocessor.fetch_images(request)
+        return await self._preprocessor.run(request, *self._capacity(request))
+
+    def _capacity(self, request: Request) -> tuple[set[bytes], int]:
+        """Returns the decode workers' fingerprints, and the longest sequence that fits."""
         decoders, context = self.pools.decoders(request.caller.account), self.spec.max_context
         infos = [worker.info for worker in self.workers(decoders)]
         # A KV pool that was sized on the GPU at start-up may hold less than the model's context.
         last = 0 if self.spec.draft else 1  # only a draft model writes KV for the last token
+        last -= request.is_prompt_only  # even then, a worker samples one
         room = max((info.blocks_total * BLOCK_TOKENS + last for info in infos), default=context)
         if request.is_background and {info.group for info in infos} != decoders:
             room = context  # a batch item can wait for the group that has no worker now
-        fingerprints = {info.fingerprint for info in infos}
-        return await self._preprocessor.run(request, fingerprints, min(context, room))
+        return {info.fingerprint for info in infos}, min(context, room)
 
     async def _place(
         self, request: Request, prompt: Preprocessed, record: Record, replay: _Replay | None = None
@@ -149,6 +165,8 @@ class Model:
         if request.pin.is_remote and not reusable_blocks(len(prompt.tokens)):
             complaint = f"a prompt needs {BLOCK_TOKENS} tokens to have a block that can move"
             raise invalid(PREFILL_HEADER, complaint)
+        if request.pin.is_remote and request.prompt_logprobs is not None:
+            raise invalid(PREFILL_HEADER, "only a decode worker can score a prompt")
         self.tool_schema_fallbacks += prompt.reply_spec.fallbacks
         names = request.session, request.parent_session
         session, parent = (session_key(self.spec.name, account, n) if n else None for n in names)
@@ -157,11 +175,17 @@ class Model:
         processors = [prompt.reply_spec.new_processor() for _ in range(request.choices)]
         may_cut = bool(request.format and request.format.may_be_cut)
         log = TokenLog(
-            submit, processors, lists_tokens=request.lists_tokens, may_cut_format=may_cut
+            submit,
+            processors,
+            lists_tokens=request.lists_tokens,
+            may_cut_format=may_cut,
+            scores_stop=request.echoes,
         )
         state = RequestState(
             submit=submit,
             log=log,
+            prompt_log=_prompt_log(request, prompt),
+            is_prompt_only=request.is_prompt_only,
             routing=routing,
             account=account,
             groups=self.pools.groups(account) | pinned,
@@ -215,7 +239,8 @@ class Model:
         pixels = sum(len(image.pixels) for image in prompt.images)
         grammar = len(prompt.reply_spec.grammar or "")
         schemas = prompt.reply_spec.held_bytes
-        memory.resize_now(prompt_cost(len(prompt.tokens), pixels + grammar + schemas))
+        cost = prompt_cost(len(prompt.tokens), pixels + grammar + schemas)
+        memory.resize_now(cost + scores_cost(prompt.prompt_logprobs))
         return memory
 
     def _bill(self, state: RequestState, caller: Caller, meter: Meter | None) -> None:
@@ -227,3 +252,10 @@ class Model:
                 self.routing.costs.traffic.finished(tokens // state.submit.choices)
         if meter:
             self._ledger.add(meter(time.time()))
+
+
+def _prompt_log(request: Request, prompt: Preprocessed) -> PromptLog | None:
+    if not request.echoes and request.prompt_logprobs is None:
+        return None
+    text = request.prompt if isinstance(request.prompt, str) else None
+    return PromptLog(prompt.tokens, text, prompt.images, request.prompt_logprobs)

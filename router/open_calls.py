@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Container
+from collections.abc import AsyncIterator, Callable, Container
 from contextlib import asynccontextmanager, suppress
 
 from router.dispatch.dispatcher import Dispatcher
@@ -23,14 +23,18 @@ class OpenCall:
         self.error: RequestError | None = None
         self.scope, self.is_revocable = asyncio.timeout(None), True
         self._calls, self._record, self.pacer = calls, record, calls.pacer
+        self.dispatcher = calls.dispatcher
+        self.on_stop: Callable[[RequestError], None] | None = None  # if it has several generations
 
     def stop(self, error: RequestError) -> None:
         """A generation ends with the error, which its API then formats. Other work is cancelled."""
         if self.error:
             return
         self.error, state = error, self._record.state
-        if state:
-            self._calls.dispatcher.fail(state, error)
+        if self.on_stop:
+            self.on_stop(error)
+        elif state:
+            self.dispatcher.fail(state, error)
         self._cancel_after(_LAST_WRITE_SECONDS if state else 0)
 
     def abandon(self) -> None:

@@ -19,6 +19,7 @@ from router.chat.restrictions import RestrictionsBuilder
 from router.errors import ContextOverflow, invalid
 from router.images.attachments import Attachments
 from router.images.fetch import drop_fetched, fetch_images, is_remote
+from router.limits import MAX_PROMPT_LOGPROBS
 from router.request import Chat, Request
 from router.thread_pool import ThreadPools
 from router.thread_pool.checkpoints import checked
@@ -42,6 +43,7 @@ class Preprocessed:
     # with a state keeps a checkpoint there. It is 0 for a model without one.
     shared_tokens: int
     for_warm_up: Prompt | None  # if the next turn may need one
+    prompt_logprobs: int  # how many the reply will have
 
 
 class Preprocessor:
@@ -58,7 +60,8 @@ class Preprocessor:
         self.encoder.check_ids(request.stop_tokens, "stop_token_ids")
         self.encoder.check_ids(request.allowed_tokens, "allowed_token_ids")
         if request.min_tokens:
-            most = min(self._options(request).max_tokens or 2**31, self._spec.max_context)
+            cap, context = self._options(request).max_tokens, self._spec.max_context
+            most = context if cap is None else min(cap, context)
             if request.min_tokens > most:
                 raise invalid("min_tokens", f"it is over `max_tokens` or the context ({most})")
 
@@ -75,12 +78,17 @@ class Preprocessor:
         return (await self._in_turn(request, job)).tokens
 
     async def run(self, request: Request, fingerprints: set[bytes], limit: int) -> Preprocessed:
-        """Refuses a prompt of `limit` tokens or more. The images must have been fetched."""
+        """The prompt and a token of output must fit in `limit`. Images must have been fetched."""
         return await self._in_turn(request, partial(self._run, request, fingerprints, limit))
+
+    async def check(self, request: Request, prompts: list[str | list[int]], limit: int) -> int:
+        """Refuses a list as `run` would any of its prompts. Returns its prompt logprobs."""
+        return await self._in_turn(request, partial(self._check, request, prompts, limit))
 
     def make_submit(self, name: str, request: Request, prompt: Preprocessed) -> Submit:
         """The block hashes depend on the worker, so each attempt fills them in."""
         room, grammar = self._spec.max_context - len(prompt.tokens), prompt.reply_spec.grammar
+        most = min(room, self._options(request).max_tokens or room)
         eos = () if request.ignore_eos and not grammar else self._spec.stop_tokens
         messages = request.prompt.messages if isinstance(request.prompt, Chat) else []
         return Submit(
@@ -89,12 +97,14 @@ class Preprocessor:
             root=b"",
             hashes=[],
             images=prompt.images,
-            max_tokens=min(room, self._options(request).max_tokens or room),
+            # The token is discarded if none is wanted. It lets a worker treat all requests alike.
+            max_tokens=1 if request.is_prompt_only else most,
             choices=request.choices,
             stop_tokens=frozenset((*eos, *request.stop_tokens)),
             sampling=self._sampling(request, prompt),
             grammar=grammar,
             restrictions=prompt.restrictions,
+            prompt_logprobs=request.prompt_logprobs,
             shared_tokens=prompt.shared_tokens,
             in_tool_loop=bool(messages) and messages[-1]["role"] == "tool",
             may_queue=request.may_queue,
@@ -146,12 +156,9 @@ class Preprocessor:
 
     def _run(self, request: Request, fingerprints: set[bytes], limit: int) -> Preprocessed:
         scope = cache_scope(request.caller.account, request.salt)
-        prompt = self._tokenize(request, scope, limit)
+        prompt = self._tokenize_within(request, scope, limit)
         tokens, images = prompt.tokens, [scoped_image(image, scope) for image in prompt.images]
-        if not tokens:
-            raise invalid(request.prompt_field, "it has no tokens")
-        if len(tokens) >= limit:
-            raise ContextOverflow(request.prompt_field, limit, len(tokens))
+        logprobs = _count_logprobs(request, len(tokens))
         hashes = {
             f: self._hashes.get(root_hash(f, scope), tokens, images, request.caller.account)
             for f in fingerprints
@@ -162,7 +169,25 @@ class Preprocessor:
         if self._has_state and isinstance(request.prompt, Chat):
             shared = self.encoder.shared_tokens(request.prompt, tokens, scope)
         for_warm_up = replace(prompt, images=images) if self._may_warm_up(request) else None
-        return Preprocessed(tokens, images, hashes, reply_spec, restrictions, shared, for_warm_up)
+        return Preprocessed(
+            tokens, images, hashes, reply_spec, restrictions, shared, for_warm_up, logprobs
+        )
+
+    def _check(self, request: Request, prompts: list[str | list[int]], limit: int) -> int:
+        tokens = logprobs = 0
+        for index, prompt in enumerate(checked(prompts)):
+            own = replace(request, prompt=prompt, prompt_field=f"prompt[{index}]")
+            tokens += len(self._tokenize_within(own, "", limit).tokens)
+            logprobs = _count_logprobs(request, tokens)
+        return logprobs
+
+    def _tokenize_within(self, request: Request, scope: str, limit: int) -> Prompt:
+        prompt = self._tokenize(request, scope, limit)
+        if not prompt.tokens:
+            raise invalid(request.prompt_field, "it has no tokens")
+        if len(prompt.tokens) + (not request.is_prompt_only) > limit:
+            raise ContextOverflow(request.prompt_field, limit, len(prompt.tokens))
+        return prompt
 
     def _may_warm_up(self, request: Request) -> bool:
         """With several choices, or a message to continue, the next turn's history is unknown."""
@@ -188,3 +213,16 @@ class Preprocessor:
             unwanted.update(self._spec.stop_tokens)
         bias = request.logit_bias | dict.fromkeys(unwanted - set(request.stop_tokens), _SUPPRESSED)
         return Sampling(seed=seed, logit_bias=bias, logprobs=request.logprobs, **options)
+
+
+def _count_logprobs(request: Request, prompt_tokens: int) -> int:
+    if request.prompt_logprobs is None:
+        return 0
+    count = prompt_tokens * (1 + request.prompt_logprobs) * request.choices
+    if count > MAX_PROMPT_LOGPROBS:
+        complaint = (
+            f"a reply has at most {MAX_PROMPT_LOGPROBS:,} log-probabilities of prompts, counted as "
+            f"tokens x (1 + alternatives) x `n`, and this one would have {count:,} or more"
+        )
+        raise invalid("logprobs" if request.echoes else "prompt_logprobs", complaint)
+    return count

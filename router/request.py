@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from baton.messages import Logprobs
 from baton.specs import SamplingOptions
 from router.placement.pins import NO_PIN, Pin
+from router.prompt_log import PromptLog
 
 CUSTOM_INPUT = "input"  # a custom tool takes free text; to the model that is its one argument
 
@@ -153,6 +154,8 @@ class Request:
     allowed_tokens: list[int] = field(default_factory=list)  # empty allows all
     logit_bias: dict[int, float] = field(default_factory=dict)
     logprobs: int | None = None
+    prompt_logprobs: int | None = None  # the prompt is scored, with so many alternatives
+    echoes: bool = False  # the reply begins with the prompt
     ignore_eos: bool = False
     thinking_budget: int | None = None  # reasoning is ended after this many tokens
     shows_special_tokens: bool = False
@@ -170,6 +173,10 @@ class Request:
     is_background: bool = False  # a batch item, or a flex request
     is_flex: bool = False  # its client waits for it, so it fails over and is billed like any other
     busy_threshold: float = 1  # a batch item avoids workers whose `busy_share` is above this
+
+    @property
+    def is_prompt_only(self) -> bool:
+        return self.options.max_tokens == 0
 
     @property
     def reasoning_limit(self) -> int | None:
@@ -207,6 +214,7 @@ class Delta:
     stop: str | None = None  # the stop string that ended it
     tokens: list[int] = field(default_factory=list)  # only if the request lists them
     prompt: list[int] | None = None  # likewise, and only in a choice's first delta
+    prompt_log: PromptLog | None = None  # in the first too, if the prompt is echoed or scored
 
     def add_call(self, call: Call) -> None:
         if self.calls and self.calls[-1].index == call.index:
@@ -222,6 +230,7 @@ class Delta:
         self.logprobs += later.logprobs
         self.tokens += later.tokens
         self.prompt = self.prompt or later.prompt
+        self.prompt_log = self.prompt_log or later.prompt_log
         self.finish, self.stop = later.finish, later.stop
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
+from msgspec import Struct
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -33,6 +34,7 @@ from router.api.http.uploads import WatchedReceive
 from router.api.middleware.browsers import BrowserPolicy
 from router.api.middleware.recording import RecordingMiddleware
 from router.api.openai import routes as openai
+from router.api.openai import tokenizer_routes as tokenizer
 from router.api.openai.bodies import ChatBody, CompletionBody, TokenizeBody
 from router.api.openai.replies import error_reply
 from router.api.openai.reply_types import ChatCompletion, Completion, Envelope, Error
@@ -54,6 +56,15 @@ _ERROR_REPLIES: dict[type, Any] = {
     AnthropicError: anthropic_error,
 }
 _DATA_EVENTS = "`data:` frames of JSON, then `data: [DONE]`; or an error frame, and no `[DONE]`."
+
+
+class Version(Struct):
+    version: str
+
+
+async def get_version(service: Service, http: HttpRequest) -> Version:
+    """The release of Baton that the answering router runs."""
+    return Version(http.app.state.openapi["info"]["version"])
 
 
 async def get_openapi(service: Service, http: HttpRequest) -> Json:
@@ -124,7 +135,14 @@ OPERATIONS = [
     *(replace(each, path=f"{ACCOUNT}/v1{each.path}", id_prefix="account_") for each in _V1),
     *admin_accounts.OPERATIONS,
     *admin_cluster.OPERATIONS,
-    Operation("/tokenize", openai.tokenize, openai.TokenIds, TokenizeBody),
+    Operation("/tokenize", tokenizer.tokenize, tokenizer.TokenIds, TokenizeBody),
+    Operation("/detokenize", tokenizer.detokenize, tokenizer.TokenText, tokenizer.DetokenizeBody),
+    Operation(
+        "/tokenizer_info",
+        tokenizer.get_tokenizer_info,
+        tokenizer.TokenizerInfo,
+        query=tokenizer.TokenizerQuery,
+    ),
     Operation("/account", accounts.get_account, accounts.Account, access="any"),
     Operation(
         "/health",
@@ -134,6 +152,7 @@ OPERATIONS = [
         other_replies={"503": Health},
         access="public",
     ),
+    Operation("/version", get_version, Version, access="public"),
     Operation("/openapi.json", get_openapi, Json, access="public"),
 ]
 

@@ -145,6 +145,7 @@ class Attempt:
     async def _render(self, render: Render, generation: Generation, choices: list[Delta]) -> bytes:
         account, state = self.task.caller.account, generation.state
         tokens = state.usage.completion_tokens * (1 + (state.submit.sampling.logprobs or 0))
+        tokens += sum(choice.prompt_log.num_values for choice in choices if choice.prompt_log)
         job, is_large = partial(render, generation, choices), tokens > _INLINE_TOKENS
         async with self._acks.room_for(account, MAX_RESULT_BYTES if is_large else 0):
             return await self.model.thread_pools.background.run(job, account) if is_large else job()

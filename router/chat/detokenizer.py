@@ -4,7 +4,11 @@ import codecs
 from collections.abc import Sequence
 from typing import AnyStr
 
+from baton.vocabulary.base import Vocabulary
 from router.request import Request
+from router.thread_pool.checkpoints import checked
+
+_SLICE_TOKENS = 4096
 
 
 class Detokenizer:
@@ -52,6 +56,13 @@ class Detokenizer:
 def content_detokenizer(request: Request, *, trim_space: bool = False) -> Detokenizer:
     """Builds the detokenizer for a reply's content, the only part that stop strings apply to."""
     return Detokenizer(request.stop, trim_space=trim_space, includes_stop=request.includes_stop)
+
+
+def detokenize(tokenizer: Vocabulary, tokens: list[int]) -> bytes:
+    """The whole text of a prompt, with its special tokens. It may not be valid UTF-8."""
+    slices = (tokens[at : at + _SLICE_TOKENS] for at in range(0, len(tokens), _SLICE_TOKENS))
+    text = b"".join(b"".join(map(tokenizer.piece, some)) for some in checked(slices))
+    return text.removeprefix(b" ") if tokenizer.pads_first_word else text
 
 
 def partial_match(text: AnyStr, stop: AnyStr, first: int = 0) -> int:

@@ -64,7 +64,8 @@ class PromptEncoder:
                 f"gives vocab_size {spec.architecture.vocab_size}."
             )
         self._cache = AccountCache(_CACHE_BYTES)
-        self._format = _load_format(spec, self.tokenizer)
+        self.template = ChatTemplate(folder, spec.chat_template)
+        self._format = _load_format(spec, self.tokenizer, self.template)
         features = self._format.features
         self.reasons, self.tool_format = features.reasons, features.tool_format
         self._reply_specs = ReplySpecBuilder(self.tokenizer, features)
@@ -192,9 +193,10 @@ class PromptEncoder:
         return ThinkState.OPEN if tail.rstrip().endswith(THINK) else ThinkState.POSSIBLE
 
 
-def _load_format(spec: ModelSpec, tokenizer: Vocabulary) -> JinjaFormat | KimiFormat:
+def _load_format(
+    spec: ModelSpec, tokenizer: Vocabulary, template: ChatTemplate
+) -> JinjaFormat | KimiFormat:
     folder, family = Path(spec.folder), spec.architecture.family
-    template = ChatTemplate(folder, spec.chat_template)
     is_built_in = not spec.chat_template and (family == "kimi_k25" or not template.source)
     if is_built_in and isinstance(tokenizer, KimiTokenizer):
         _check_tool_format(spec, "kimi", "Kimi's")

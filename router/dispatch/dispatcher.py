@@ -21,6 +21,7 @@ from baton.messages import (
     Notice,
     Refused,
     Resync,
+    Scores,
     Started,
     Tokens,
 )
@@ -225,6 +226,8 @@ class Dispatcher:
     def _on_decode_notice(self, state: RequestState, notice: Notice, now: float) -> None:
         if isinstance(notice, Tokens):
             self._on_tokens(state, notice, now)
+        elif isinstance(notice, Scores) and state.prompt_log:
+            state.prompt_log.append(notice)
         elif isinstance(notice, Accepted):
             state.attempt.decode_cached = notice.cached_tokens
             state.accepted, state.pin = True, NO_PIN
@@ -241,6 +244,10 @@ class Dispatcher:
 
     def _on_tokens(self, state: RequestState, notice: Tokens, now: float) -> None:
         log, attempt = state.log, state.attempt
+        if state.is_prompt_only:
+            log.skip(notice.choice)
+            attempt.is_running = not log.ended
+            return
         if not (count := log.append(notice)):
             return
         if state.timeline.ttft is None and not state.is_background:

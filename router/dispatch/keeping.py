@@ -206,4 +206,8 @@ class Keeping:
 
 
 def _is_turn(state: RequestState) -> bool:
-    return state.routing.costs.keeps and bool(state.submit.max_tokens) and not state.is_background
+    """A prompt that is scored could not use the blocks that were kept for it."""
+    submit = state.submit
+    replies = bool(submit.max_tokens) and not state.is_prompt_only
+    is_chat = replies and submit.prompt_logprobs is None
+    return state.routing.costs.keeps and is_chat and not state.is_background

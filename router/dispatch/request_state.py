@@ -18,9 +18,10 @@ from router.dispatch.timeline import Timeline
 from router.dispatch.token_log import TokenLog
 from router.placement.cost import CostModel, Estimate
 from router.placement.headroom import for_background
-from router.placement.pins import NO_PIN, Pin
+from router.placement.pins import LOCAL, NO_PIN, Pin
 from router.placement.plans import PlacementRequest
 from router.placement.view import WorkerView
+from router.prompt_log import PromptLog
 from router.request import Usage
 
 
@@ -75,6 +76,8 @@ class RequestState:
     routing: ModelRouting
     account: str
     groups: frozenset[str]  # the worker groups that may serve it
+    prompt_log: PromptLog | None = None
+    is_prompt_only: bool = False  # the one token that each choice samples is discarded
     hashes: dict[bytes, list[bytes]] = field(default_factory=dict)  # the prompt's, by fingerprint
     home: str | None = None  # the decode worker that its session last used
     timeout: float | None = None
@@ -139,13 +142,18 @@ class RequestState:
         (tokens, choices), output = self.size, self._longest()
         fingerprints = dict.fromkeys(worker.info.fingerprint for worker in own)
         hashes = {each: self._block_hashes(each, output) for each in fingerprints}
+        pin = self.pin
+        if (prompt := self.prompt_log) and prompt.is_scoring:
+            # Scores need logits, which neither a cache nor a prefill worker has.
+            blocks, pin = prompt.num_scored // BLOCK_TOKENS, Pin(pin.decode, LOCAL)
+            hashes = {each: own[:blocks] for each, own in hashes.items()}
         request = PlacementRequest(
             tokens,
             hashes,
             self.home,
             choices,
             self.is_background,
-            self.pin,
+            pin,
             self.account,
             waited=now - self.arrived,
             is_resumed=self.accepted,
@@ -169,6 +177,7 @@ class RequestState:
             hashes=self._block_hashes(fingerprint, output),
             choices=len(outputs) or submit.choices,
             outputs={choice: list(tokens) for choice, tokens in outputs.items()},
+            num_scored=self.prompt_log.num_scored if self.prompt_log else 0,
             # A later timestamp makes the new worker the session's home.
             sessions={key: at + now - self.arrived for key, at in submit.sessions.items()},
         )

@@ -16,6 +16,8 @@ Outcome: TypeAlias = Literal["completed", "aborted", "failed"]
 class _Choice:
     processor: OutputProcessor
     min_tokens: int
+    # An echo's readers find the prompt's end by counting back over the tokens that they asked for.
+    scores_stop: bool
     tokens: list[int] = field(default_factory=list)
     finish: FinishReason | None = None
     # A logprob is held back until its token's text is sent, or it could reveal a stop string.
@@ -27,8 +29,8 @@ class _Choice:
         content.may_stop = len(self.tokens) > self.min_tokens
         if finish != "stop" or content.includes_stop:
             processor.push(token, delta, is_stop=finish == "stop")
-            if found:
-                self.logprobs.append((content.reach, token, found))
+        if found and (finish != "stop" or content.includes_stop or self.scores_stop):
+            self.logprobs.append((content.reach, token, found))
         if finish:
             processor.end(delta)
         while self.logprobs and self.logprobs[0][0] <= content.sent:
@@ -50,9 +52,10 @@ class TokenLog:
         *,
         lists_tokens: bool = False,
         may_cut_format: bool = False,
+        scores_stop: bool = False,
     ) -> None:
         min_tokens = submit.restrictions.min_tokens if submit.restrictions else 0
-        self.choices = [_Choice(processor, min_tokens) for processor in processors]
+        self.choices = [_Choice(processor, min_tokens, scores_stop) for processor in processors]
         self.error: RequestError | None = None
         self.journal: list[Tokens] | None = None  # if set, it gets each notice that is added
         self._prompt, self._unfinished = submit.tokens, len(processors)
@@ -106,6 +109,12 @@ class TokenLog:
             if not notice.position:
                 delta.prompt = self._prompt
         return len(choice.tokens) - notice.position
+
+    def skip(self, choice: int) -> None:
+        """Finishes a choice without output."""
+        self.choices[choice].finish, self._unfinished = "length", self._unfinished - 1
+        prompt = self._prompt if self._lists_tokens else None
+        self._deltas[choice] = Delta(choice, finish="length", prompt=prompt)
 
     def _violation(self, choice: _Choice) -> str | None:
         """A tool call is checked as soon as it ends, since a client may run it mid-reply."""

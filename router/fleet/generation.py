@@ -27,6 +27,14 @@ class Generation:
         self.reply: Reply | None = None  # if set, it is given all the deltas
         self.before_end: Callable[[], Awaitable[None]] | None = None  # delays the last deltas
 
+    @property
+    def num_choices(self) -> int:
+        return self.state.submit.choices
+
+    @property
+    def usage(self) -> Usage:
+        return self.state.usage
+
     async def admitted(self) -> None:
         """Waits until a decode worker has accepted the request, or raises the refusal."""
         state = self.state
@@ -38,10 +46,10 @@ class Generation:
 
     async def deltas(self) -> AsyncIterator[list[Delta]]:
         """Yields the new output each time `changed` is set. The list may be empty."""
-        log = self.state.log
+        log, begun = self.state.log, set[int]()
         while True:
             self.changed.clear()
-            ended, deltas = log.ended, log.take_deltas()
+            ended, deltas = log.ended, self._take_deltas(begun)
             if self.reply:
                 for delta in deltas:
                     self.reply.add(delta)
@@ -71,17 +79,28 @@ class Generation:
         """Runs a job that formats `deltas`. Many logprobs take seconds, so those go to a thread."""
         tokens = sum(len(delta.logprobs) for delta in deltas)
         logprobs = tokens * (1 + (self.state.submit.sampling.logprobs or 0))
+        logprobs += sum(delta.prompt_log.num_values for delta in deltas if delta.prompt_log)
         if not self.threads or logprobs < _INLINE_LOGPROBS:
             return job()
         return await self.threads.run(job, self.state.account, may_refuse=False)
 
     async def collect(self) -> list[Delta]:
         """Waits for the request to end, and returns each choice's whole output."""
-        choices = [Delta(index) for index in range(self.state.submit.choices)]
+        choices = [Delta(index) for index in range(self.num_choices)]
         async for deltas in self.deltas():
             for delta in deltas:
                 choices[delta.choice].extend(delta)
         return choices
+
+    def _take_deltas(self, begun: set[int]) -> list[Delta]:
+        """A choice's prompt comes first, and one choice may sample while another still scores."""
+        if not (prompt := self.state.prompt_log):
+            return self.state.log.take_deltas()
+        deltas = [] if prompt.is_scoring else self.state.log.take_deltas()
+        for delta in deltas:
+            delta.prompt_log = None if delta.choice in begun else prompt
+            begun.add(delta.choice)
+        return deltas
 
 
 def _header_list(entries: tuple[str, ...]) -> str:

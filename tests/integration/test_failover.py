@@ -41,7 +41,7 @@ def forgiving(model):
 
 
 @contextmanager
-def lost_after_each_token(rig):
+def lost_after_each_token(rig, kind=Tokens):
     """Closes and reopens the worker's link, which makes the worker forget the request."""
     fleet, receive = rig.service.fleet, rig.service.fleet.dispatcher.receive
 
@@ -51,7 +51,7 @@ def lost_after_each_token(rig):
 
     def receive_and_cut(worker, frame, now):
         receive(worker, frame, now)
-        if any(isinstance(notice, Tokens) for notice in frame.notices):
+        if any(isinstance(notice, kind) for notice in frame.notices):
             (old := fleet._link_tasks[worker.id]).cancel()
             fleet._link_tasks[worker.id] = asyncio.create_task(follow_again(old, worker.info))
 

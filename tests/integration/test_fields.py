@@ -49,7 +49,6 @@ REFUSED = {
     "use_beam_search": True,
     "length_penalty": 2,
     "truncate_prompt_tokens": 5,
-    "prompt_logprobs": 0,
     "stop_regex": "a+",
     "lora_path": "adapter",
     "logits_processors": ["mine"],

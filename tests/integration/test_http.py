@@ -148,7 +148,7 @@ async def test_bad_input_gets_a_400_that_names_the_field_and_disturbs_nobody(rig
         for body in (b"", b"{", b"[]", b"\xff\xfe\xfd", b'{"temperature": NaN}', b"[" * 100_000):
             reply = await rig.http.post(RUN, content=body)
             assert (reply.status_code, reply.json()["success"]) == (400, False)
-        for bad in ([258], [-1], ["a", "b"], [1, "a"], [10**30]):
+        for bad in ([258], [-1], ["a", [258]], [1, "a"], [10**30]):
             assert (await rig.post(bad)).json()["error"]["param"].startswith("prompt")
     assert (await bystander).json()["choices"] == expected
 

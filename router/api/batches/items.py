@@ -9,7 +9,8 @@ from router.api.anthropic.routes import message_call, message_request
 from router.api.http.delivery import GenerationResponse
 from router.api.http.parsing import parse
 from router.api.openai.bodies import ChatBody, CompletionBody
-from router.api.openai.replies import ChatReply, CompletionReply, FunctionsReply
+from router.api.openai.completion_reply import CompletionReply
+from router.api.openai.replies import ChatReply, FunctionsReply
 from router.api.responses.bodies import ResponsesBody
 from router.api.responses.replies import ResponseReply
 from router.api.responses.routes import start_response
@@ -40,8 +41,7 @@ def _read_chat(data: bytes, model: Model) -> Runnable:
 
 def _read_completion(data: bytes, model: Model) -> Runnable:
     request = (body := parse(data, CompletionBody)).request()
-    echo = str(request.prompt) if body.echo else ""
-    reply = partial(CompletionReply, model=model, style=body.reply_style(), echo=echo)
+    reply = partial(CompletionReply, model=model, style=body.reply_style())
     return _runnable(GenerationResponse(model.start, request, False, reply))
 
 

@@ -89,7 +89,7 @@ class GenerationResponse:
             if self.stream:
                 await _EventStream(generation, send).run(reply, headers)
             else:
-                choices, usage = await generation.collect(), state.usage
+                choices, usage = await generation.collect(), generation.usage
                 whole = await generation.render(partial(reply.whole, choices, usage), choices)
                 await reply.settle(generation)
                 response = await generation.render(
@@ -108,9 +108,8 @@ class _EventStream:
 
     async def run(self, reply: Reply, headers: dict[str, str]) -> None:
         await self._send(stream_start(headers))
-        state = self._generation.state
-        at_start = replace(state.usage, completion_tokens=0, reasoning_tokens=0)
-        opening = reply.opening(state.submit.choices, at_start)
+        at_start = replace(self._generation.usage, completion_tokens=0, reasoning_tokens=0)
+        opening = reply.opening(self._generation.num_choices, at_start)
         await self._write(self._frames(reply, opening, at_start) or b": admitted\n\n")
         timer = asyncio.create_task(self._wake_when_silent())
         try:
@@ -135,7 +134,7 @@ class _EventStream:
 
     def _frames(self, reply: Reply, chunks: Iterable[Json], usage: Usage | None) -> bytes:
         if reply.running_usage:
-            so_far = {"usage": reply.running_usage(usage or self._generation.state.usage)}
+            so_far = {"usage": reply.running_usage(usage or self._generation.usage)}
             chunks = [chunk | so_far for chunk in chunks]
         return reply.frames(chunks)
 

@@ -18,7 +18,7 @@ from router.api.openai.unsupported import (
     UnsupportedFields,
 )
 from router.errors import invalid
-from router.limits import MAX_MESSAGES, check_nesting
+from router.limits import MAX_CHOICES, MAX_MESSAGES, check_nesting
 from router.request import Chat, Request
 from router.thread_pool import checked
 
@@ -114,7 +114,23 @@ class Body(FormatFields, kw_only=True):
         )
 
 
-class ChatBody(Body, kw_only=True):
+class _ScoringBody(Body, kw_only=True):
+    prompt_logprobs: _TopLogprobs | None = None
+
+    def reply_style(self) -> ReplyStyle:
+        style = super().reply_style()
+        style.prompt_logprobs = self.prompt_logprobs
+        return style
+
+    def _request(self, prompt: Chat | str | list[int], field: str, logprobs: int | None) -> Request:
+        if self.stream and self.prompt_logprobs is not None:
+            raise invalid("prompt_logprobs", "a stream has no place for them")
+        request = super()._request(prompt, field, logprobs)
+        request.prompt_logprobs = self.prompt_logprobs
+        return request
+
+
+class ChatBody(_ScoringBody, kw_only=True):
     unsupported: ClassVar[UnsupportedFields] = CHAT_UNSUPPORTED
 
     messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)] | None = None
@@ -273,20 +289,46 @@ class RunBody(ChatBody, kw_only=True):
         return False if self.reasoning_effort is None else None
 
 
-class CompletionBody(Body, kw_only=True):
+class CompletionBody(_ScoringBody, kw_only=True):
     unsupported: ClassVar[UnsupportedFields] = COMPLETION_UNSUPPORTED
 
     prompt: str | list[str | int | list[int]] | None = None
+    max_tokens: _Count | None = None
     logprobs: _TopLogprobs | None = None
     echo: bool | None = None
 
+    def prompts(self) -> list[str | list[int]]:
+        given: Any = self.prompt
+        if not given:
+            raise invalid("prompt", "it is required, and must not be empty")
+        if isinstance(given, str) or (kinds := set(map(type, given))) == {int}:
+            return [given]
+        if int in kinds:
+            raise invalid("prompt", "a list has either token ids or prompts, and not both")
+        if len(given) * (self.n or 1) > MAX_CHOICES:
+            raise invalid("prompt", f"the prompts times `n` must be at most {MAX_CHOICES:,}")
+        if not all(given):
+            raise invalid(f"prompt[{list(map(bool, given)).index(False)}]", "it must not be empty")
+        return given
+
     def request(self) -> Request:
+        """For a caller that runs one prompt only."""
+        first, *others = self.prompts()
+        if others:
+            raise invalid("prompt", "give one string or one list of token ids for each request")
+        return self.request_for(first)
+
+    def request_for(self, prompt: str | list[int]) -> Request:
+        request = self._request(prompt, "prompt", self.logprobs)
+        request.echoes = bool(self.echo)
         if self.echo and self.logprobs is not None:
-            raise invalid("echo", "log-probabilities of the prompt are not supported")
-        request = self._request(_one_prompt(self.prompt), "prompt", self.logprobs)
-        if self.echo and not isinstance(request.prompt, str):
-            raise invalid("echo", "it needs `prompt` to be text")
+            request.prompt_logprobs = max(self.logprobs, self.prompt_logprobs or 0)
         return request
+
+    def reply_style(self) -> ReplyStyle:
+        style = super().reply_style()
+        style.echoes, style.logprobs = bool(self.echo), self.logprobs
+        return style
 
 
 class TokenizeBody(ChatBody, kw_only=True):
@@ -297,13 +339,3 @@ class TokenizeBody(ChatBody, kw_only=True):
         if self.messages is None and self.prompt is not None:
             return self._request(self.prompt, "prompt", None)
         return super().request()
-
-
-def _one_prompt(prompt: Any) -> str | list[int]:
-    if isinstance(prompt, list) and len(prompt) == 1 and not isinstance(prompt[0], int):
-        prompt = prompt[0]
-    if not prompt:
-        raise invalid("prompt", "it is required, and must not be empty")
-    if isinstance(prompt, list) and set(map(type, prompt)) != {int}:
-        raise invalid("prompt", "give one string or one list of token ids for each request")
-    return prompt

@@ -1,4 +1,4 @@
-"""Builds OpenAI's chat and completion replies. Streamed chunks are plain dicts."""
+"""Builds OpenAI's chat replies, and what completions share. Streamed chunks are plain dicts."""
 
 import time
 from abc import abstractmethod
@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from baton.messages import Logprobs
 from baton.vocabulary.base import Vocabulary
 from router.api.http.delivery import Reply
 from router.api.http.types import Json
 from router.api.openai import reply_types as types
+from router.api.openai.shown_prompts import prompt_logprobs
 from router.errors import RequestError
 from router.model import Model
+from router.prompt_log import PromptLog
 from router.request import Call, Delta, Usage
 
 
@@ -27,9 +29,12 @@ class ReplyStyle:
     hides_reasoning: bool = False
     names_tokens_by_id: bool = False  # in log-probabilities
     is_flex: bool = False
+    echoes: bool = False
+    logprobs: int | None = None  # the alternatives beside each echoed token
+    prompt_logprobs: int | None = None
 
 
-class _OpenAiReply(Reply):
+class OpenAiReply(Reply):
     ending = b"data: [DONE]\n\n"
     id_prefix: str
     chunk_object: str
@@ -68,7 +73,13 @@ class _OpenAiReply(Reply):
         logprobs = self._logprobs(delta) if delta.logprobs else None
         choice = {"index": delta.choice, "logprobs": logprobs, "finish_reason": delta.finish}
         # vLLM puts `prompt_token_ids` beside a chat's choices, and SGLang puts it inside them.
-        return choice | {"token_ids": delta.tokens} | _prompt_ids(delta) if delta.tokens else choice
+        if delta.tokens or delta.prompt:
+            return choice | {"token_ids": delta.tokens} | _prompt_ids(delta)
+        return choice
+
+    def _prompt_logprobs(self, log: PromptLog | None) -> types.PromptLogprobs | UnsetType:
+        count = self._style.prompt_logprobs
+        return prompt_logprobs(log, count, self._name) if log and count is not None else UNSET
 
     def _name(self, token: int) -> str:
         if self._style.names_tokens_by_id:
@@ -81,7 +92,7 @@ class _OpenAiReply(Reply):
         parts = [Delta(index, reasoning=delta.reasoning)] if shows_reasoning else []
         parts += [Delta(index, delta.text)] if delta.text else []
         parts += [Delta(index, calls=[call]) for call in delta.calls]
-        if delta.logprobs or delta.tokens:
+        if delta.logprobs or delta.tokens or delta.prompt:
             parts = parts or [Delta(index)]
             last = parts[-1]
             last.logprobs, last.tokens, last.prompt = delta.logprobs, delta.tokens, delta.prompt
@@ -99,8 +110,12 @@ class _OpenAiReply(Reply):
     def _logprobs(self, delta: Delta) -> Struct: ...
 
 
-class ChatReply(_OpenAiReply):
+class ChatReply(OpenAiReply):
     id_prefix, chunk_object, whole_type = "chatcmpl", "chat.completion.chunk", types.ChatCompletion
+
+    def whole(self, choices: list[Delta], usage: Usage) -> Struct:
+        scores = self._prompt_logprobs(choices[0].prompt_log)
+        return msgspec.structs.replace(super().whole(choices, usage), prompt_logprobs=scores)
 
     def opening(self, choices: int, usage: Usage) -> Iterator[Json]:
         for index in range(choices):
@@ -134,38 +149,6 @@ class FunctionsReply(ChatReply):
 
     def _calls(self, calls: list[Call], *, whole: bool) -> Json:
         return {"function_call": _call_chunk(calls[0])["function"]} if calls else {}
-
-
-class CompletionReply(_OpenAiReply):
-    id_prefix, chunk_object, whole_type = "cmpl", "text_completion", types.Completion
-
-    def __init__(self, request_id: str, model: Model, style: ReplyStyle, echo: str) -> None:
-        super().__init__(request_id, model, style)
-        self._echo = echo
-        self._offsets: dict[int, int] = {}
-
-    def opening(self, choices: int, usage: Usage) -> Iterator[Json]:
-        if self._echo:
-            yield from (self._chunk(Delta(index, self._echo)) for index in range(choices))
-
-    def _whole_choice(self, delta: Delta) -> Struct:
-        return types.CompletionChoice(self._echo + delta.text, **self._choice(delta))
-
-    def _chunk_text(self, delta: Delta) -> Json:
-        return {"text": delta.text}
-
-    def _logprobs(self, delta: Delta) -> Struct:
-        result = types.CompletionLogprobs([], [], [], [])
-        offset = self._offsets.get(delta.choice, 0)
-        for token, found in delta.logprobs:
-            result.tokens.append(self._name(token))
-            result.token_logprobs.append(found.chosen)
-            result.top_logprobs.append({self._name(other): value for other, value in found.top})
-            result.text_offset.append(offset)
-            # Offsets count characters, so UTF-8 continuation bytes are skipped.
-            offset += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.visible_piece(token))
-        self._offsets[delta.choice] = offset
-        return result
 
 
 def error_reply(error: RequestError) -> tuple[int, Json]:

@@ -1,6 +1,6 @@
 """The types of OpenAI's non-streamed replies and errors. The published schemas derive from them."""
 
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -72,8 +72,18 @@ class ChatLogprobs(Struct):
 class CompletionLogprobs(Struct):
     tokens: list[str]
     token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float | None]]
+    top_logprobs: list[dict[str, float | None] | None]
     text_offset: list[int]
+
+
+class PromptLogprob(Struct):
+    logprob: float | None
+    rank: int
+    decoded_token: str
+
+
+# For each token of a prompt, that token and the likeliest ones, by id.
+PromptLogprobs: TypeAlias = list[dict[int, PromptLogprob] | None]
 
 
 class CalledFunction(Struct):
@@ -115,6 +125,7 @@ class CompletionChoice(_Choice):
     text: str
     logprobs: CompletionLogprobs | None
     finish_reason: Literal["stop", "length"]
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
 
 
 class _Completion(Struct, kw_only=True, tag_field="object"):
@@ -128,6 +139,7 @@ class _Completion(Struct, kw_only=True, tag_field="object"):
 
 class ChatCompletion(_Completion, kw_only=True, tag="chat.completion"):
     choices: list[ChatChoice]
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
 
 
 class Completion(_Completion, kw_only=True, tag="text_completion"):

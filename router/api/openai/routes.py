@@ -1,26 +1,18 @@
-"""The handlers of OpenAI's chat, completion and model routes, and of `/tokenize`."""
+"""The handlers of OpenAI's chat, completion and model routes."""
 
 from functools import partial
-from typing import TypeVar
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import Struct
 from starlette.requests import Request as HttpRequest
 
 from router.api.http.delivery import GenerationResponse
 from router.api.http.parsing import read_request
-from router.api.openai.bodies import ChatBody, CompletionBody, TokenizeBody
-from router.api.openai.replies import ChatReply, CompletionReply, FunctionsReply, token_names
+from router.api.openai.bodies import ChatBody, CompletionBody
+from router.api.openai.completion_reply import CompletionReply
+from router.api.openai.prompt_list import PromptList
+from router.api.openai.replies import ChatReply, FunctionsReply
 from router.model import Model
-from router.request import Request
 from router.service import Service
-
-_Body = TypeVar("_Body", bound=ChatBody | CompletionBody)
-
-
-class TokenIds(Struct):
-    tokens: list[int]
-    count: int
-    token_strs: list[str] | UnsetType = UNSET
 
 
 class ModelCard(Struct, tag_field="object", tag="model"):
@@ -36,7 +28,9 @@ class ModelList(Struct, tag_field="object", tag="list"):
 
 async def create_chat_completion(service: Service, http: HttpRequest) -> GenerationResponse:
     """OpenAI chat completions."""
-    body, request, model = await _read(service, http, ChatBody)
+    pool = service.thread_pools.interactive
+    body, request = await read_request(http, ChatBody, ChatBody.request, pool)
+    model = service.model(body.model)
     kind = FunctionsReply if body.uses_functions else ChatReply
     reply = partial(kind, model=model, style=body.reply_style())
     return GenerationResponse(model.start, request, bool(body.stream), reply)
@@ -44,22 +38,16 @@ async def create_chat_completion(service: Service, http: HttpRequest) -> Generat
 
 async def create_completion(service: Service, http: HttpRequest) -> GenerationResponse:
     """OpenAI text completions."""
-    body, request, model = await _read(service, http, CompletionBody)
-    echo = str(request.prompt) if body.echo else ""
-    reply = partial(CompletionReply, model=model, style=body.reply_style(), echo=echo)
-    return GenerationResponse(model.start, request, bool(body.stream), reply)
-
-
-async def tokenize(service: Service, http: HttpRequest) -> TokenIds:
-    """The token ids of `messages`, or of a raw `prompt`."""
-    body, request, model = await _read(service, http, TokenizeBody)
-    tokens = await model.tokenize(request)
-    result = TokenIds(tokens, len(tokens))
-    if body.return_token_strs:
-        names = partial(token_names, model.encoder.tokenizer, tokens)
-        threads = service.thread_pools.interactive
-        result.token_strs = await threads.run(names, request.caller.account, request.size)
-    return result
+    pool = service.thread_pools.interactive
+    body, request = await read_request(
+        http, CompletionBody, lambda body: body.request_for(body.prompts()[0]), pool
+    )
+    model = service.model(body.model)
+    start = model.start
+    if request.prompt is not body.prompt and len(prompts := body.prompts()) > 1:
+        start = PromptList(model, prompts, http.state.call, http.scope["route"].path_format).start
+    reply = partial(CompletionReply, model=model, style=body.reply_style())
+    return GenerationResponse(start, request, bool(body.stream), reply)
 
 
 async def list_models(service: Service, http: HttpRequest) -> ModelList:
@@ -70,14 +58,6 @@ async def list_models(service: Service, http: HttpRequest) -> ModelList:
 async def get_model(service: Service, http: HttpRequest) -> ModelCard:
     """One model, by name or alias."""
     return _model_card(service, service.model(http.path_params["model"]))
-
-
-async def _read(
-    service: Service, http: HttpRequest, kind: type[_Body]
-) -> tuple[_Body, Request, Model]:
-    pool = service.thread_pools.interactive
-    body, request = await read_request(http, kind, lambda body: body.request(), pool)
-    return body, request, service.model(body.model)
 
 
 def _model_card(service: Service, model: Model) -> ModelCard:

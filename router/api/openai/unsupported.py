@@ -46,7 +46,6 @@ _SHARED = (
     reject("beam search is not supported", "use_beam_search")
     | reject("beam search is not supported", "length_penalty", neutral=(1,))
     | reject("prompts are never truncated; shorten it before sending it", "truncate_prompt_tokens")
-    | reject("log-probabilities of the prompt are not supported", "prompt_logprobs", neutral=())
     | reject("it is not supported; use `top_logprobs`", "logprob_token_ids")
     | reject("embeddings are not supported as input", "prompt_embeds")
     | reject("it is not supported; use `stop`", "stop_regex")

@@ -28,6 +28,7 @@ from router.thread_pool import checked
 
 _UNSUPPORTED = UnsupportedFields(
     CHAT_UNSUPPORTED.fields
+    | reject("only chat and text completions score a prompt", "prompt_logprobs", neutral=())
     | reject(
         "use `previous_response_id`, or send the whole conversation in `input`",
         *("conversation", "previous_input_messages"),

@@ -14,7 +14,7 @@ from router.api.openai.bodies import RunBody
 from router.api.openai.messages import Message
 from router.api.workers_ai.legacy import LegacyReply
 from router.api.workers_ai.replies import FunctionsRunReply, RunReply
-from router.errors import Problem, RequestError
+from router.errors import Problem, RequestError, invalid
 from router.limits import MAX_MESSAGES
 from router.model import Model
 from router.request import Request
@@ -61,6 +61,8 @@ class LegacyBody(WorkersBody, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=1)] | None = None
 
     def request_for(self, spec: ModelSpec) -> Request:
+        if self.prompt_logprobs is not None:
+            raise invalid("prompt_logprobs", "this model's legacy result has no place for them")
         request = self.request()
         options, own = request.options, spec.defaults.given()
         if (penalty := options.repetition_penalty) is not None:

@@ -33,14 +33,14 @@ class ChatTemplate:
     def __init__(self, folder: Path, replacement: str | None = None) -> None:
         config = read_json(folder / "tokenizer_config.json", required=False)
         tokens = read_json(folder / "special_tokens_map.json", required=False) | config
-        self._tokens = {
+        self.tokens = {
             name: value.get("content") if isinstance(value, dict) else value
             for name, value in tokens.items()
             if name.endswith("_token") and isinstance(value, str | dict)
         }
         named = {"default": replacement} if replacement else _find_sources(folder, config)
         sources = {name: named[name] for name in ("default", "tool_use") if named.get(name)}
-        self.source = "".join(sources.values())
+        self.source, self.default_source = "".join(sources.values()), sources.get("default")
         try:
             self._templates = {name: _environment().from_string(s) for name, s in sources.items()}
         except jinja2.TemplateSyntaxError as error:
@@ -58,7 +58,7 @@ class ChatTemplate:
         if template is None:
             raise invalid("messages", "this model has no chat template; use /v1/completions")
         try:
-            return template.render(defaults | variables | self._tokens)
+            return template.render(defaults | variables | self.tokens)
         except _RENDER_ERRORS as error:
             raise invalid("messages", f"the model's chat template refused them: {error}") from None
 

@@ -32,7 +32,7 @@ test: $(VENV)/.test
 	$(BIN)/pytest $(IN_PARALLEL) $(ARGS)
 
 ## The other real clusters, JavaScript clients, real weights against transformers, and fuzzing
-test-slow: $(VENV)/.test $(JS_CLIENTS)
+test-slow: $(VENV)/.test $(VENV)/.harness $(JS_CLIENTS)
 	$(BIN)/pytest -m 'slow and not long' $(IN_PARALLEL) $(ARGS)
 
 ## The console in Chromium, metrics in Prometheus, TLS in nginx, the wheel, the launcher and its files
@@ -94,6 +94,11 @@ $(VENV)/.test: $(VENV)/.torch pyproject.toml constraints.txt $(KERNELS) | tools
 	$(PIP) --editable '.[test]'
 	$(PIP) --no-deps --upgrade --target $(VENV)/references $(REFERENCES)
 	@touch $@ $(VENV)/.serve
+
+# lm-evaluation-harness has a folder of its own, so that no other test imports what it brings.
+$(VENV)/.harness: $(VENV)/.test tests/evaluation/requirements.txt
+	$(PIP) --no-deps --upgrade --target $(VENV)/harness -r tests/evaluation/requirements.txt
+	@touch $@
 
 $(VENV)/.cuda: $(VENV)/.torch pyproject.toml constraints.txt | tools
 	$(PIP) --editable '.[cuda]'

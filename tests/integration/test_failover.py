@@ -272,3 +272,13 @@ async def test_the_time_outs_of_real_clients_reach_admission(tiny):
         async with anthropic.AsyncAnthropic(**where) as client:
             await client.messages.create(**body, timeout=18)
     assert seen == [17, 18]
+
+
+async def test_a_flex_request_runs_in_the_background_and_survives_its_workers(tiny):
+    async with Rig(group(forgiving(tiny), "decode")) as rig:
+        expected = (await rig.post("Hi", **LETTERS)).json()["choices"]
+        with lost_after_each_token(rig):
+            running = rig.post("Hi", service_tier="flex", **LETTERS)
+            (generation,) = await eventually(lambda: list(rig.service.fleet.generations.values()))
+            assert (await running).json()["choices"] == expected
+        assert (generation.state.is_background, generation.state.attempt_count > 1) == (True, True)

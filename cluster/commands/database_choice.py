@@ -68,6 +68,15 @@ def choose(flags: DatabaseFlags, url: str | None = None) -> Config:
     return config if flags.are_given else _default(config)
 
 
+def config_of_cluster(url: str) -> Config | None:
+    """Offers the cluster each database that this machine knows of, and returns the one it uses."""
+    known = [own for _, own in _running().values()]
+    if (file := expand(_HEAD_FILE)).is_file():
+        known.append(load_config(file))
+    configs = *known, DatabaseFlags().resolve()
+    return next((own for own in configs if _uses(url, own.database_location)), None)
+
+
 @contextmanager
 def opened(config: Config, *, may_create: bool = False) -> Iterator[Database]:
     found = config.database_location

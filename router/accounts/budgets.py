@@ -6,6 +6,7 @@ ends only once its usage is in them, so only the requests in flight can overshoo
 
 import asyncio
 import math
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -64,8 +65,9 @@ class Budgets:
         if not used_up:
             return
         key, status = max(used_up, key=lambda pair: pair[1].resets_at)
+        spent, amount = (re.sub(r"(\.\d)$", r"\g<1>0", n) for n in (status.spent, status.amount))
         message = (
-            f"{caller.title(key)} has spent ${status.spent} of its budget of ${status.amount} a "
+            f"{caller.title(key)} has spent ${spent} of its budget of ${amount} a "
             f"{status.period}. It starts again on {status.resets_at:%F} (UTC), or an admin can "
             "raise it."
         )

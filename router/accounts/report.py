@@ -76,7 +76,7 @@ def read_report(connection: Connection, query: UsageQuery) -> Report:
     for row in rows:
         groups[tuple(getattr(row, name) for name in labels)].append(row)
     lines = [
-        Line(**{name: value or None for name, value in zip(labels, values, strict=True)} | sums)
+        Line(**sums | {name: value or None for name, value in zip(labels, values, strict=True)})
         for values, own in sorted(groups.items())
         if any((sums := _sums(own))[name] for name in _COUNTS)
     ]

@@ -11,7 +11,7 @@ import msgspec
 
 from baton.errors import SetupError
 from cluster.client import Client, Denied
-from cluster.commands.database_choice import FLAGS, DatabaseFlags, choose, opened
+from cluster.commands.database_choice import FLAGS, DatabaseFlags, choose, config_of_cluster, opened
 from cluster.config import Config
 from cluster.output.printing import note
 from router.accounts.authenticator import POLL_SECONDS
@@ -109,15 +109,27 @@ class OverHttp:
 def reach(
     url: str | None, api_key: str | None, flags: DatabaseFlags, *, may_create: bool = False
 ) -> Iterator[OnDatabase | OverHttp]:
-    if url := flags.url_to_ask(url):
-        yield OverHttp(url, api_key)
+    is_explicit = url and api_key
+    if not (asked := flags.url_to_ask(url)):
+        config = choose(flags, os.environ.get("BATON_URL"))
+    elif not is_explicit and not _is_operator(asked, api_key) and (own := config_of_cluster(asked)):
+        config = own  # a shell that is set up for an ordinary key may still own the database
+    else:
+        yield OverHttp(asked, api_key)
         return
-    config = choose(flags, os.environ.get("BATON_URL"))
     try:
         with opened(config, may_create=may_create) as database:
             yield OnDatabase(database, config)
     except RequestError as error:
         raise SetupError(error.message) from None
+
+
+def _is_operator(url: str, api_key: str | None) -> bool:
+    try:
+        caller = Client(url, api_key).call("/account")
+    except Denied:
+        return False
+    return bool(caller.get("is_admin") or caller.get("is_read_only"))
 
 
 def await_routers() -> None:

@@ -74,7 +74,7 @@ def deployed(home, **file):
 
 
 async def test_with_a_url_only_that_clusters_database_is_used(
-    tiny, location, default, tmp_path, monkeypatch
+    tiny, location, default, tmp_path, serve, monkeypatch
 ):
     make_key(location, "lost")
     is_file = not is_postgres(location)
@@ -97,7 +97,11 @@ async def test_with_a_url_only_that_clusters_database_is_used(
             alias = f"{location}?connect_timeout=9"
         key = await keys("create", "named", "--admin", "--database", alias, url=url)
         await keys("create", "asked", "--api-key", key, url=url)
-        assert (default.exists(), accounts(location)) == (False, ["lost", "named", "asked"])
+        serve("--state-dir", "other")
+        serve("--database", location)
+        await keys("create", "found", url=url)
+        assert not default.exists()
+        assert accounts(location) == ["lost", "named", "asked", "found"]
 
         assert (await rig.http.get("/admin/database")).status_code == 401
         guess = await rig.http.get("/admin/database?fingerprint=0")
@@ -119,7 +123,9 @@ async def test_two_databases_of_one_server_are_told_apart(tiny, postgres):
             await keys("create")
         deployed(Path.home(), database=rig.settings.database, listen=listen)
         await keys("create", "plain")
-        assert accounts(rig.settings.database) == ["plain"]
+        await rig.service.authenticator.refresh()  # which the command here does not wait for
+        await keys("create", "with_url", url=url)
+        assert accounts(rig.settings.database) == ["plain", "with_url"]
 
 
 async def test_a_first_key_needs_no_running_cluster(default, nowhere, tmp_path):

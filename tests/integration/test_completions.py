@@ -47,6 +47,7 @@ async def test_a_list_gives_what_its_prompts_give_alone_whole_or_streamed(rig):
     await eventually(lambda: counts["tokens", "input"] == 3 * whole["usage"]["prompt_tokens"])
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the SDK calls this route legacy
 async def test_an_echo_has_no_score_for_its_first_token_and_offsets_into_its_text(rig):
     client = openai.AsyncOpenAI(base_url=str(rig.http.base_url.join("/v1")), api_key="any")
     async with client:

@@ -20,7 +20,7 @@ from router.store.tables import response_runs
 from tests.support.databases import make_key, query
 from tests.support.http import eventually
 from tests.support.responses import HELLO, READ, check_whole, client_of, events_of, rig_on
-from tests.support.rig import Rig, group, impatient
+from tests.support.rig import Rig, group, impatient, paused
 from tests.support.scripted import kimi_says
 
 ENDLESS = {"input": "hi", "background": True, "extra_body": {"ignore_eos": True}, "model": "kimi"}
@@ -189,3 +189,24 @@ async def test_lost_workers_count_against_it_even_if_each_is_replaced_late(tiny)
         last = [event async for event in stream][-1]
         assert last.type == "response.failed" and "workers were lost" in last.response.error.message
         assert [row[0] for row in query(rig.settings.database, USAGE)] == ["failed"]
+
+
+@pytest.mark.slow
+async def test_it_outlives_a_crash_of_postgresql_while_other_requests_go_on(tiny, postgres):
+    location = postgres.fresh()
+    async with Rig(group(tiny, "decode"), database=location) as rig:
+        client = client_of(rig.http)
+        name, stream = await running(client, model="tiny", max_output_tokens=500)
+        with paused(rig.decode):
+            await asyncio.to_thread(postgres.stop)
+        try:
+            ask = {"model": "tiny", "input": "hi", "max_output_tokens": 2}
+            assert (await client.responses.create(**ask)).store is False
+            for field in {"store": True}, {"background": True}, {"previous_response_id": name}:
+                with pytest.raises(openai.InternalServerError, match="database is unavailable"):
+                    await client.responses.create(**ask | field)
+        finally:
+            await asyncio.to_thread(postgres.start)
+        assert [event async for event in stream][-1].response.usage.output_tokens == 500
+        check_whole(await follow(rig.http, name))
+        assert query(location, USAGE).count(("completed", 500, "sync")) == 1

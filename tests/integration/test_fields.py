@@ -83,7 +83,6 @@ WITHOUT_EFFECT = {
     "user": "me",
     "metadata": {"a": "b"},
     "store": True,
-    "service_tier": "auto",
     "safety_identifier": "me",
     "prediction": {"type": "content", "content": "Hello"},
     "prompt_cache_retention": "24h",
@@ -94,6 +93,7 @@ WITHOUT_EFFECT = {
     "stream_reasoning": False,
 }
 NEUTRAL = {
+    "service_tier": "auto",
     "use_beam_search": False,
     "length_penalty": 1.0,
     "prompt_logprobs": None,

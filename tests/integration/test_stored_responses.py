@@ -12,6 +12,7 @@ from router.api.responses import storing
 from router.responses import space
 from router.settings import ResponseSettings
 from router.store.database import Unavailable
+from tests.integration.test_quotas import company, daily
 from tests.support.databases import make_key, query
 from tests.support.http import eventually
 from tests.support.images import data_url, noise
@@ -115,14 +116,34 @@ async def test_the_agents_sdk_chains_its_tool_loop_and_its_runs(agent_kimi, loca
     assert query(location, "SELECT count(*), count(previous) FROM responses") == [(3, 2)]
 
 
+def full(*_):
+    raise Unavailable("its disk is full")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_budget_is_charged_before_the_reply_ends_unless_storing_it_fails(
+    tiny, stream, monkeypatch
+):
+    monkeypatch.setattr("router.accounts.ledger._PAUSE_SECONDS", 60)  # no write happens by chance
+    async with company(tiny) as acme:
+        headers = (await acme.key(budget=daily(2))).headers
+        ask = {"input": "hi", "max_output_tokens": 4, "ignore_eos": True, "stream": stream}
+
+        async def post(http):
+            return await http.post("/v1/responses", json=ask | {"store": True}, headers=headers)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(space, "save", full)
+            assert "full disk" in (await post(acme.clients[0])).text
+        replies = [await post(acme.clients[turn % 2]) for turn in range(3)]
+        assert [reply.status_code for reply in replies] == [200, 200, 429]
+
+
 async def test_only_a_request_that_asks_for_storage_fails_with_the_database(
     agent_kimi, monkeypatch
 ):
     async def ask(**fields):
         return await rig.http.post("/v1/responses", json=INSTANT | fields)
-
-    def full(*_):
-        raise Unavailable("its disk is full")
 
     monkeypatch.setattr(storing, "UNASKED_SECONDS", 0.2)
     async with rig_on(agent_kimi) as rig:

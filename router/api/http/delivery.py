@@ -44,6 +44,9 @@ class Reply(ABC):
     def failure(self, error: RequestError) -> list[Json]:
         """Returns the events that end a stream that failed."""
 
+    def attach(self, generation: Generation) -> None:  # noqa: B027
+        """Runs before any output is read."""
+
     async def settle(self, generation: Generation) -> None:  # noqa: B027
         """Runs before a whole reply or a stream's `ending` is sent. It may still fail the reply."""
 
@@ -84,6 +87,7 @@ class GenerationResponse:
         try:
             state = generation.state
             reply = self.make_reply(state.submit.request)
+            reply.attach(generation)
             headers = generation.headers
             scope["state"]["reply_headers"] = dict(headers)  # for an error reply, if one follows
             if self.stream:

@@ -1,5 +1,6 @@
 """A reply that is stored before its client sees it end."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
@@ -18,6 +19,17 @@ class StoringReply(ResponseReply):
         super().__init__(request_id, **arguments, store=True)
         self._storage, self._turn = storage, turn
         self._last: Json = {}
+        self._bill: Callable[[], Awaitable[None]] | None = None
+
+    def attach(self, generation: Generation) -> None:
+        """Puts off the bill until `settle`, since a reply that cannot be stored may be free."""
+        if bill := generation.before_end:
+
+            async def bill_a_failure() -> None:
+                if generation.state.log.error:
+                    await bill()
+
+            self._bill, generation.before_end = bill, bill_a_failure
 
     def whole(self, choices: list[Delta], usage: Usage) -> ResponseObject:
         self.chunks(choices, usage)
@@ -42,6 +54,9 @@ class StoringReply(ResponseReply):
                 generation.state.log.error = error  # so it is billed and logged as a failure
                 raise
             response.store = False
+        finally:
+            if self._bill:
+                await self._bill()
         if self._body.stream:
             self.ending = self.frames([self._last])
 

@@ -121,12 +121,17 @@ class Model:
         finally:
             record.allowances = self._limiter.allowances(caller)
 
-    async def resume(self, request: Request, record: Record, replay: _Replay) -> Generation:
+    async def resume(
+        self, request: Request, record: Record, replay: _Replay, *, is_new: bool
+    ) -> Generation:
         """Runs an accepted request from the tokens that `replay` adds. The caller bills it."""
         record.model = self.spec.name
         self.pools.check(request.caller.account)
 
         async def place() -> Generation:
+            if is_new:  # others may have used these up while it waited
+                self._limiter.check(request.caller, requests=0)
+                await self.budgets.check(request.caller)
             if request.is_flex:
                 request.busy_threshold = self.flex.busy_threshold
             return await self._place(request, await self._preprocess(request), record, replay)

@@ -82,9 +82,9 @@ class Limiter:
                     found[what].append(Allowance(max(rate - used, 0), rate, max(at, now)))
         return {what: min(own) for what, own in found.items()}
 
-    def check(self, caller: Caller, tokens: int = 1) -> None:
+    def check(self, caller: Caller, tokens: int = 1, requests: int = 1) -> None:
         """Rejects a request that the cached buckets show is over a limit, and charges nothing."""
-        if costs := self._costs(caller, 1, tokens):
+        if costs := self._costs(caller, requests, tokens):
             _reject(caller, _take_from(self._seen, costs, may_reject=True)[1])
 
     async def admit(self, caller: Caller, tokens: int) -> None:

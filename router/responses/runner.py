@@ -18,8 +18,11 @@ from router.store.database import Unavailable
 logger = logging.getLogger(__name__)
 
 STEP_SECONDS, POLL_SECONDS = 0.1, 0.5
-TRANSIENT = Problem.BUSY, Problem.UNAVAILABLE, Problem.STOPPING, Problem.NO_DATABASE
-_STARTING = 8  # of each lane; the others wait in the database, where any router can take them
+TRANSIENT = {Problem.BUSY, Problem.LIMITED, Problem.UNAVAILABLE}
+TRANSIENT |= {Problem.STOPPING, Problem.NO_DATABASE}
+# The leases of a lane that may wait for their first token, or to be billed. Its other responses
+# stay in the database, where they fill no worker's queue and have yet to pass the budget's check.
+_WAITING = 8
 _RETRY_SECONDS, _RETRY_BYTES = 1, 4 << 20  # a larger request waits longer, as it is parsed again
 _RELEASE_SECONDS = 5
 
@@ -29,7 +32,7 @@ class Lease:
 
     def __init__(self, claim: Claim, lane: Lane, has_steps: asyncio.Event) -> None:
         self.claim, self.lane, self._has_steps = claim, lane, has_steps
-        self.is_starting = True  # until it has stored a step
+        self.is_generating = False  # from an attempt's first stored token to its end
         self.size = 0  # of its request
         self.losses = 0  # of workers, in all its attempts here
         self.unwritten: Progress | None = None
@@ -94,10 +97,10 @@ class Runner:
 
     async def _claim(self, lane: Lane) -> None:
         """Suspects start one at a time, so that only the one that crashes routers is given up."""
-        starting = Counter(lease.lane for lease in self._tasks if lease.is_starting)
-        room = _STARTING - starting[lane]
+        waiting = Counter(lease.lane for lease in self._tasks if not lease.is_generating)
+        room = _WAITING - waiting[lane]
         if lane.is_suspect:
-            room = int(not any(each.is_suspect for each in starting))
+            room = int(not any(each.is_suspect for each in waiting))
         if room > 0 and lane.model in self._models and not self._is_draining:
             for claim in await self._storage.write_now(runs.claim, lane, room, self._seconds):
                 lease = Lease(claim, lane, self._has_steps)
@@ -125,6 +128,8 @@ class Runner:
             except Exception:
                 logger.exception("A background response failed.")
                 return crashed()
+            finally:
+                lease.is_generating = False
             pause = _RETRY_SECONDS * (1 + lease.size / _RETRY_BYTES)
             await asyncio.sleep(pause * random.uniform(0.5, 1))
 
@@ -144,8 +149,8 @@ class Runner:
             for lease, progress in taken.items():
                 if lease.claim not in held and lease in self._tasks:
                     self._tasks.pop(lease).cancel()
-                if lease.is_starting and (progress or lease.claim not in held):
-                    lease.is_starting = False
+                elif progress and progress.has_tokens and not lease.is_generating:
+                    lease.is_generating = True
                     self._storage.changed.set()
             await asyncio.sleep(STEP_SECONDS)  # meanwhile, the tokens of the next steps gather
             for lease in filter(taken.get, taken):

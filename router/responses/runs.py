@@ -22,6 +22,7 @@ from router.store.tables import response_steps as steps
 
 MAX_TRIES = 5  # leases in a row that may expire before the response has made progress
 SUSPECT_TRIES = 2  # after this many, it may be what crashes routers
+OPENING_STEPS = 2  # that it was queued, and that a worker accepted it
 _PAGE_STEPS = 256
 # Every open stream runs this many times a second, and building it costs more than running it.
 _PAGE = (
@@ -46,10 +47,10 @@ class Step(NamedTuple):
 
 
 class Lane(NamedTuple):
-    """Responses that start in order."""
+    """Responses that start in order. Each key has its own, as it may be held up by its limits."""
 
     model: str
-    account: str
+    caller: Caller
     is_flex: bool
     is_suspect: bool
 
@@ -63,6 +64,10 @@ class Claim(NamedTuple):
 class Progress(NamedTuple):
     step: Step
     bill: bytes  # the usage entry to record if the response ends here
+
+    @property
+    def has_tokens(self) -> bool:
+        return self.step.number >= OPENING_STEPS
 
 
 class Page(NamedTuple):
@@ -78,7 +83,6 @@ class Page(NamedTuple):
 def submit(
     connection: Connection,
     turn: Turn,
-    caller: Caller,
     lane: Lane,
     opening: Step,
     settings: ResponseSettings,
@@ -91,9 +95,9 @@ def submit(
     if connection.scalars(unfinished).one() >= settings.max_background:
         message = f"The account has {settings.max_background:,} unfinished background responses."
         raise RequestError(Problem.QUEUE_FULL, message, "background")
-    if revoked_among(connection, [caller.key]):
+    if revoked_among(connection, [key := lane.caller.key]):
         raise RequestError(Problem.NO_KEY, "The API key has been revoked.")
-    names = {"id": turn.id, "account": turn.account, "key": caller.key, "model": lane.model}
+    names = {"id": turn.id, "account": turn.account, "key": key, "model": lane.model}
     state = {"is_flex": lane.is_flex, "created": now, "expires": now, "tries": 0, "steps": 1}
     connection.execute(insert(runs), {**names, **state})
     connection.execute(insert(steps), opening._asdict() | {"id": turn.id})
@@ -101,9 +105,12 @@ def submit(
 
 
 def waiting_lanes(connection: Connection, now: float) -> set[Lane]:
-    columns = runs.c.model, runs.c.account, runs.c.is_flex, runs.c.tries
+    columns = runs.c.model, runs.c.account, runs.c.key, runs.c.is_flex, runs.c.tries
     rows = connection.execute(select(*columns).where(runs.c.expires <= now).distinct())
-    return {Lane(row.model, row.account, row.is_flex, row.tries >= SUSPECT_TRIES) for row in rows}
+    return {
+        Lane(model, Caller(account, key), is_flex, tries >= SUSPECT_TRIES)
+        for model, account, key, is_flex, tries in rows
+    }
 
 
 def claim(
@@ -111,18 +118,19 @@ def claim(
 ) -> list[Claim]:
     """Leases the lane's oldest responses that have no lease, or an expired one."""
     tries = (SUSPECT_TRIES, MAX_TRIES - 1) if lane.is_suspect else (0, SUSPECT_TRIES - 1)
-    rows = connection.execute(
-        select(runs.c.id, runs.c.key)
-        .filter_by(account=lane.account, model=lane.model, is_flex=lane.is_flex)
+    ids = connection.scalars(
+        select(runs.c.id)
+        .filter_by(account=lane.caller.account, key=lane.caller.key)
+        .filter_by(model=lane.model, is_flex=lane.is_flex)
         .where(runs.c.expires <= now, runs.c.tries.between(*tries))
         .order_by(runs.c.created)
         .limit(count)
         .with_for_update(skip_locked=True)
     ).all()
-    holder, own = uuid.uuid4().hex, runs.c.id.in_([row.id for row in rows])
+    holder, own = uuid.uuid4().hex, runs.c.id.in_(ids)
     lease = {"holder": holder, "expires": now + seconds, "tries": runs.c.tries + 1}
     connection.execute(update(runs).where(own).values(lease))
-    return [Claim(row.id, Caller(lane.account, row.key), holder) for row in rows]
+    return [Claim(each, lane.caller, holder) for each in ids]
 
 
 def advance(

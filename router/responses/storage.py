@@ -16,7 +16,6 @@ from sqlalchemy import Connection
 
 from router.batch.turns import Turns
 from router.errors import RequestError
-from router.request import Caller
 from router.responses import endings, records, runs, space
 from router.responses.records import Stored
 from router.settings import ResponseSettings
@@ -73,11 +72,9 @@ class Storage:
         finally:
             waiting.pop(own, None)
 
-    async def submit(
-        self, turn: space.Turn, caller: Caller, lane: runs.Lane, opening: runs.Step
-    ) -> None:
+    async def submit(self, turn: space.Turn, lane: runs.Lane, opening: runs.Step) -> None:
         space.check_size(turn, self._max_size)
-        deadline, arguments = time.monotonic() + ASKED_SECONDS, (turn, caller, lane, opening)
+        deadline, arguments = time.monotonic() + ASKED_SECONDS, (turn, lane, opening)
 
         def if_awaited(connection: Connection, now: float) -> bool:
             """A job that waited long for a lock must not start what its client was refused."""

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from decimal import Decimal
+from functools import partial
 from itertools import cycle
 
 import openai
@@ -17,6 +18,7 @@ from router.responses import endings, runner, runs
 from router.settings import Limits
 from router.store.database import Unavailable
 from router.store.tables import response_runs
+from tests.integration.test_quotas import company, daily
 from tests.support.databases import make_key, query
 from tests.support.http import eventually
 from tests.support.responses import HELLO, READ, check_whole, client_of, events_of, rig_on
@@ -34,9 +36,10 @@ def short_steps(monkeypatch):
     monkeypatch.setattr(runner, "_RETRY_SECONDS", 0.05)
 
 
-async def follow(http, response, after=None):
+async def follow(http, response, after=None, headers=None):
     params = {"stream": True} | ({} if after is None else {"starting_after": after})
-    return events_of((await http.get(f"/v1/responses/{response}", params=params)).text)
+    reply = await http.get(f"/v1/responses/{response}", params=params, headers=headers)
+    return events_of(reply.text)
 
 
 async def running(client, **fields):
@@ -177,6 +180,50 @@ async def test_faults_are_refused_at_once_and_a_lack_of_workers_is_waited_out(ti
         for events in await asyncio.gather(*(follow(rig.http, each.id) for each in waiting)):
             check_whole(events)
         assert {kind for *_, kind in query(rig.settings.database, USAGE)} == {"sync", "flex"}
+
+
+async def queue_up(account, count, **fields):
+    """With `company`'s prices, each costs a dollar."""
+    ask = {"input": "hi", "background": True, "max_output_tokens": 4, "ignore_eos": True} | fields
+    post = partial(account.http.post, "/v1/responses", json=ask, headers=account.headers)
+    return [(await post()).json()["id"] for _ in range(count)]
+
+
+async def ends_of(account, names):
+    streams = [await follow(account.http, name, headers=account.headers) for name in names]
+    return [events[-1]["response"] for events in streams]
+
+
+@pytest.mark.parametrize("tier", ["default", "flex"])
+async def test_a_backlog_waits_in_the_database_and_stops_at_the_budget(tiny, tier, monkeypatch):
+    monkeypatch.setattr(runner, "_WAITING", 3)
+    async with company(tiny, max_running=1) as acme:
+        await acme.rig.service.runner.drain(0)  # which leaves the other router
+        capped = await acme.key(budget=daily("0.5"))
+        with paused(acme.rig.decode):
+            names = await queue_up(capped, 12, service_tier=tier, max_output_tokens=40)
+        ends = await ends_of(capped, names)
+        refused = [each["error"]["message"] for each in ends if each["status"] == "failed"]
+        assert all("budget" in message for message in refused)
+        # One runs. Three wait at the worker, but a flex one is not sent before a slot is free.
+        assert 1 <= len(ends) - len(refused) <= (2 if tier == "flex" else 4)
+
+
+async def test_a_backlog_waits_for_its_keys_token_limit_and_holds_up_no_other_key(
+    tiny, monkeypatch
+):
+    monkeypatch.setattr(runner, "_WAITING", 1)
+    async with company(tiny, max_running=1) as acme:
+        await acme.rig.service.runner.drain(0)
+        slow, other = await acme.key(tokens_per_minute=100), await acme.key()
+        with paused(acme.rig.decode):
+            names = await queue_up(slow, 3, max_output_tokens=150)
+        await ends_of(slow, names[:1])  # the second may have been sent before this was charged
+        await ends_of(other, await queue_up(other, 1))
+        last = await slow.http.get(f"/v1/responses/{names[2]}", headers=slow.headers)
+        assert last.json()["status"] == "queued"
+        await acme.call("PATCH", f"/admin/keys/{slow.key_id}", tokens_per_minute=None)
+        assert (await ends_of(slow, names[2:]))[0]["usage"]["output_tokens"] == 150
 
 
 async def test_lost_workers_count_against_it_even_if_each_is_replaced_late(tiny):

@@ -30,11 +30,9 @@ from router.request import Chat, Request
 from router.responses.endings import Ending
 from router.responses.records import NO_ITEMS, not_found
 from router.responses.runner import TRANSIENT, Lease
-from router.responses.runs import Lane, Progress, Step, read_job, read_run
+from router.responses.runs import OPENING_STEPS, Lane, Progress, Step, read_job, read_run
 from router.service import Service
 from router.telemetry.record import Record
-
-_OPENING_STEPS = 2  # that it was queued, and that a worker accepted it
 
 
 class _Job(Struct):
@@ -68,9 +66,9 @@ async def submit(
     reply = _reply(turn.id, model, body, job)
     events = reply.queued()
     turn.object, turn.job = msgspec.json.encode(events[0]["response"]), msgspec.msgpack.encode(job)
-    lane = Lane(model.spec.name, turn.account, request.is_flex, is_suspect=False)
+    lane = Lane(model.spec.name, request.caller, request.is_flex, is_suspect=False)
     opening = Step(0, reply.count, reply.frames(events))
-    store = partial(service.responses.submit, turn, request.caller, lane, opening)
+    store = partial(service.responses.submit, turn, lane, opening)
     await fitted(model, body, request, partial(model.accept, request, record, store))
     return events[0]["response"]
 
@@ -110,10 +108,8 @@ class _Attempt:
         request = await self._load()
         bill, steps = await storage.read(self._caller.account, read_run, self._id)
         self._steps = len(steps)
-        if not bill:  # it may have waited while others used the budget up
-            await model.budgets.check(self._caller)
         replay = partial(self._replay, bill, steps)
-        start = partial(model.resume, request, self._record, replay)
+        start = partial(model.resume, request, self._record, replay, is_new=not bill)
         try:
             with closing(await fitted(model, self._body, request, start)) as generation:
                 return await self._generate(generation)
@@ -162,7 +158,7 @@ class _Attempt:
         reply.queued()
         if bill:
             reply.started()
-        for step in steps[_OPENING_STEPS:]:
+        for step in steps[OPENING_STEPS:]:
             own = msgspec.msgpack.decode(step, type=_Tokens)
             log.append(Tokens(state.id, 0, log.generated, own.tokens, own.logprobs, None))
             is_same = _digest(reply.chunks(log.take_deltas(), None)) == own.digest
@@ -178,7 +174,7 @@ class _Attempt:
     async def _generate(self, generation: Generation) -> Ending:
         state, reply = generation.state, self._reply
         log = state.log
-        if self._steps < _OPENING_STEPS:
+        if self._steps < OPENING_STEPS:
             await self._store(self._step(reply.started(), []), self._entry(state))
         async for deltas in generation.deltas():
             # The log goes on growing during any wait, so all that a step needs is taken here.

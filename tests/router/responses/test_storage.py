@@ -20,7 +20,7 @@ from router.settings import ResponseSettings
 from router.store.migrate import open_database
 
 ROOMY, LEASE = 1 << 30, 10
-LANE, SUSPECTS = Lane("m", "a", False, False), Lane("m", "a", False, True)
+LANE, SUSPECTS = Lane("m", Caller("a"), False, False), Lane("m", Caller("a"), False, True)
 TABLES = "responses", "response_contents", "response_steps", "response_runs"
 
 
@@ -122,7 +122,7 @@ async def test_responses_that_end_together_share_a_transaction(location):
 def submit(db, name, now=1, **settings):
     own = turn(name, output=b"[]", object=b'{"status":"queued"}', job=b"job")
     opening = Step(0, 2, b"frames", b"")
-    assert runs.submit(db, own, Caller("a"), LANE, opening, ResponseSettings(**settings), now)
+    assert runs.submit(db, own, LANE, opening, ResponseSettings(**settings), now)
 
 
 def progress(number, tokens):

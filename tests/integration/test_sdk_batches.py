@@ -6,6 +6,7 @@ import json
 import random
 import time
 from contextlib import suppress
+from decimal import Decimal
 from urllib.parse import quote
 
 import anthropic
@@ -16,6 +17,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
+from baton.specs import Price
 from baton.v1 import batches_pb2 as pb
 from baton.v1.batches_pb2_grpc import BatchesStub
 from router.accounts.keys import id_of
@@ -327,3 +329,20 @@ async def test_files_expire_and_revoking_a_key_cancels_its_batches(rig):
             assert [file.purpose async for file in sdks.files.list()] == purposes
     await eventually(lambda: are_empty(rig, "chunks", "items", "tasks", "leftovers"))
     assert query(location, "SELECT size FROM stored_bytes") == [(0,)]
+
+
+async def test_a_spent_budget_refuses_a_new_batch_but_not_a_repeat(tiny):
+    price = Price(input=Decimal(0), output=Decimal(1_000_000))
+    async with Rig(group(replace(tiny, price=price), "decode")) as rig:
+        budget, keyed = {"budget": {"amount": "1", "period": "day"}}, {"idempotency-key": "k"}
+        assert (await rig.http.patch("/admin/accounts/default", json=budget)).is_success
+        await rig.service.authenticator.refresh()
+        async with Sdks.of(rig) as sdks:
+            first = await sdks.ended(await sdks.create(jsonl([chat()]), extra_headers=keyed))
+            assert await sdks.create(jsonl([chat()]), extra_headers=keyed) == first
+            with pytest.raises(openai.RateLimitError) as refusal:
+                await sdks.create(jsonl([chat()]))
+            assert refusal.value.code == "insufficient_quota"
+            with pytest.raises(anthropic.RateLimitError, match="budget"):
+                await sdks.messages.create(requests=requests([chat()]))
+        assert (await Account(rig.http).offer([chat()])).status_code == 429

@@ -1,5 +1,6 @@
 """`baton batch`: submits batches, collects their results and controls the queue."""
 
+import json
 import os
 import secrets
 import sys
@@ -197,10 +198,23 @@ def _collect(client: BatchClient, batches: list[str], total: int, sink: BinaryIO
                     last_line_at = time.monotonic()
                     note(f"{done:,} of {total:,} requests have ended.")
                 time.sleep(_POLL_SECONDS)
-            sink.writelines(line + b"\n" for line in client.result_lines(found, counts.total()))
+            lines = client.result_lines(found, counts.total())
+            sink.writelines(line + b"\n" for line in lines)
+            if found["failed"] and not counts["failed"]:
+                number, message = next(_errors(lines, counts.total() + 1))
+                note(f"The first error is in result {number:,}: {message}")
             counts.update({name: found[name] for name in _COUNTS})
             bar.update(task, completed=counts.total())
     return counts
+
+
+def _errors(lines: list[bytes], first: int) -> Iterator[tuple[int, str]]:
+    """The numbers and messages of the lines that have an error, where any API puts it."""
+    for number, line in enumerate(map(json.loads, lines), first):
+        openai, anthropic = line.get("response") or {}, line.get("result") or {}
+        for holder in (line, openai.get("body", {}), anthropic.get("error") or {}):
+            if error := holder.get("error"):
+                yield number, error["message"]
 
 
 def _print_summary(counts: Counter[str], output: Path) -> None:

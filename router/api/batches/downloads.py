@@ -8,6 +8,8 @@ from router.batch.records import Batch, Result, read_results, reading_cost
 from router.memory import Reservation
 from router.service import Service
 
+_ERRORS_BYTES = 1 << 20  # a page of error messages, with its copies
+
 
 async def result_lines(
     service: Service,
@@ -18,7 +20,8 @@ async def result_lines(
     needs_replies: bool = True,
 ) -> AsyncIterator[bytes]:
     pages = await service.queue.pages(batch)
-    await memory.resize(max(memory.size, reading_cost(pages)))
+    cost = reading_cost(pages) if needs_replies else _ERRORS_BYTES
+    await memory.resize(max(memory.size, cost))
     for page in pages:
         read = read_results, batch, page.positions, needs_replies
         yield b"".join(map(line, await service.queue.read_for(batch.account, *read)))

@@ -138,13 +138,17 @@ class Entries:
 
     def _read(self, text: bytes) -> _Entry | Flaw:
         try:
-            text.decode()
-            fields = parse(text, dict[str, Raw])
+            text.decode()  # a `Raw` is not checked for it
+            return self._entry(parse(text, dict[str, Raw]))
         except UnicodeDecodeError:
             return Flaw("invalid_json_line", "The request is not in UTF-8.")
         except RequestError as error:
             reason = error.message.removeprefix("Invalid `body`: ")
-            return Flaw("invalid_json_line", f"The request should be one JSON object: {reason}")
+            reason = reason.replace(": line 1 column", ", at column")  # of the line, not the file
+            place = " on a line of its own" * self._is_openai
+            return Flaw("invalid_json_line", f"A request is one JSON object{place}: {reason}")
+
+    def _entry(self, fields: dict[str, Raw]) -> _Entry | Flaw:
         name, custom_id = "body" if self._is_openai else "params", _value(fields.get("custom_id"))
         if not is_custom_id(custom_id, may_be_number=self._is_openai):
             return _wrong(fields, "custom_id", f"text of 1 to {MAX_CUSTOM_ID} characters")
@@ -157,8 +161,8 @@ class Entries:
         return _Entry(Item(body, msgspec.json.encode(custom_id), prompt), self._model(parts))
 
     def _check_route(self, fields: dict[str, Raw]) -> Flaw | None:
-        if str(_value(fields.get("method")) or "POST").upper() != "POST":
-            return Flaw("invalid_method", "`method` should be POST.", "method")
+        if (method := str(_value(fields.get("method")) or "POST")).upper() != "POST":
+            return Flaw("invalid_method", f"`method` is {method[:80]!r}, and not POST.", "method")
         url = str(_value(fields.get("url")) or self._endpoint)
         if endpoint_of(url) != self._endpoint:
             message = f"`url` is {url[:80]!r}, and the batch's `endpoint` is {self._endpoint}."

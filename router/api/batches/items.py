@@ -10,7 +10,7 @@ from router.api.http.delivery import GenerationResponse
 from router.api.http.parsing import parse
 from router.api.openai.bodies import ChatBody, CompletionBody
 from router.api.openai.completion_reply import CompletionReply
-from router.api.openai.replies import ChatReply, FunctionsReply
+from router.api.openai.routes import chat_call
 from router.api.responses.bodies import ResponsesBody
 from router.api.responses.replies import ResponseReply
 from router.api.responses.routes import start_response
@@ -34,9 +34,7 @@ def item_parsers(service: Service) -> dict[str, ItemParser]:
 
 def _read_chat(data: bytes, model: Model) -> Runnable:
     body = parse(data, ChatBody)
-    request, kind = body.request(), FunctionsReply if body.uses_functions else ChatReply
-    reply = partial(kind, model=model, style=body.reply_style())
-    return _runnable(GenerationResponse(model.start, request, False, reply))
+    return _runnable(chat_call(body, body.request(), model))
 
 
 def _read_completion(data: bytes, model: Model) -> Runnable:

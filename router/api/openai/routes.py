@@ -12,6 +12,7 @@ from router.api.openai.completion_reply import CompletionReply
 from router.api.openai.prompt_list import PromptList
 from router.api.openai.replies import ChatReply, FunctionsReply
 from router.model import Model
+from router.request import Request
 from router.service import Service
 
 
@@ -30,7 +31,10 @@ async def create_chat_completion(service: Service, http: HttpRequest) -> Generat
     """OpenAI chat completions."""
     pool = service.thread_pools.interactive
     body, request = await read_request(http, ChatBody, ChatBody.request, pool)
-    model = service.model(body.model)
+    return chat_call(body, request, service.model(body.model))
+
+
+def chat_call(body: ChatBody, request: Request, model: Model) -> GenerationResponse:
     kind = FunctionsReply if body.uses_functions else ChatReply
     reply = partial(kind, model=model, style=body.reply_style())
     return GenerationResponse(model.start, request, bool(body.stream), reply)

@@ -29,6 +29,7 @@ async def baton(tiny, location):
             options = {"env": env | {"BATON_API_KEY": key}, "catch_exceptions": False}
             result = await asyncio.to_thread(CliRunner().invoke, app, given, **options)
             assert result.exit_code == status, result.output
+            run.notes = result.stderr
             return result.stdout
 
         run.url = env["BATON_URL"]
@@ -100,6 +101,7 @@ async def test_a_file_is_answered_in_the_shape_that_it_came_in(baton, tmp_path):
     assert (good["custom_id"], good["response"]["body"]["object"]) == ("chat", "chat.completion")
     assert (message["custom_id"], message["result"]["type"]) == ("message", "succeeded")
     assert (own["id"], own["success"]) == (3, True)
+    assert "The first error is in result 1: Invalid `messages`" in baton.notes
     assert await baton("batch", "results", *batches) == text
     with pytest.raises(SetupError, match="No such `model`: 'other'"):
         await baton("batch", "submit", file, "--model", "other", "--no-wait")

@@ -5,4 +5,4 @@ version whenever a message's name or fields change. A rolling update then runs o
 processes side by side, each using only peers of its own version.
 """
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5

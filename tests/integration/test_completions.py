@@ -56,7 +56,7 @@ async def test_an_echo_has_no_score_for_its_first_token_and_offsets_into_its_tex
         by_id = await client.completions.create(prompt=[*"aéb".encode()], max_tokens=2, **ask)
     (choice,) = reply.choices
     found = choice.logprobs
-    assert (choice.text, found.text_offset) == ("aéb!!", [0, 1, 2, 2, 3, 4])
+    assert (choice.text, found.text_offset) == ("aéb!!", [0, 1, 1, 2, 3, 4])
     assert found.tokens == ["a", "\\xc3", "\\xa9", "b", "!", "!"]
     assert (found.token_logprobs[0], found.top_logprobs[0]) == (None, None)
     assert {len(top) for top in found.top_logprobs[1:]} == {2}

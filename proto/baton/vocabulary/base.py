@@ -9,6 +9,8 @@ from typing import Any
 
 from llguidance import LLTokenizer
 
+from baton.vocabulary.offsets import TextOffsets
+
 # A long text is encoded in pieces of a few milliseconds. After each, the caller is told how many
 # characters and tokens it had, and may pause or raise.
 Progress = Callable[[int, int], None]
@@ -45,6 +47,12 @@ class Vocabulary(ABC):
 
     def visible_piece(self, token: int) -> bytes:
         return b"" if token in self._hidden else self.piece(token)
+
+    def offsets(
+        self, text: str, tokens: list[int], progress: Progress = unwatched
+    ) -> Iterable[int]:
+        """Where each of the tokens that `encode` has made of `text` begins, in characters."""
+        return map(TextOffsets().place, map(self.piece, tokens))
 
     @cached_property
     def boundary_tokens(self) -> Collection[str]:

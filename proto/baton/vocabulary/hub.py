@@ -1,6 +1,7 @@
 """The tokenizer of a model that has a `tokenizer.json`, built on Hugging Face `tokenizers`."""
 
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -63,6 +64,20 @@ class Tokenizer(Vocabulary):
             self._pieces[token] = self._decode_token(token)
         return self._pieces[token]
 
+    def offsets(self, text: str, tokens: list[int], progress: Progress = unwatched) -> list[int]:
+        """The tokens need not spell the text, which may be normalized, or get special tokens."""
+        found: list[int] = []
+        reached = 0
+        for start, end, lead, lead_tokens in self._pieces_of(self._tokenizer, text):
+            piece, origin = lead + text[start:end], start - len(lead)
+            (encoding,) = self._tokenizer.encode_batch([piece], add_special_tokens=False)
+            for first, last in (spans := encoding.offsets[lead_tokens:]):
+                found.append(min(origin + first, reached))  # a span may leave out a leading space
+                reached = origin + last
+            progress(end - start, len(spans))
+        before, after = self._special_ends if len(found) < len(tokens) else ([], [])
+        return [0] * len(before) + found + [len(text)] * len(after)
+
     def for_grammars(self, size: int, stop_tokens: list[int]) -> LLTokenizer:
         # The plain tokenizer marks all control tokens `special`, so no grammar matches one as text.
         return LLTokenizer(self._plain_tokenizer.to_str(), size, stop_tokens or None, SLICES)
@@ -76,15 +91,24 @@ class Tokenizer(Vocabulary):
     def _in_pieces(
         self, tokenizer: tokenizers.Tokenizer, text: str, progress: Progress
     ) -> list[int]:
-        """A piece is encoded after the end of the last, as some tokenizers mark a text's start."""
         tokens: list[int] = []
+        for start, end, lead, lead_tokens in self._pieces_of(tokenizer, text):
+            tokens += (own := _encode(tokenizer, lead + text[start:end])[lead_tokens:])
+            progress(end - start, len(own))
+        return tokens
+
+    def _pieces_of(
+        self, tokenizer: tokenizers.Tokenizer, text: str
+    ) -> Iterator[tuple[int, int, str, int]]:
+        """Yields each piece's start and end, its lead, and how many tokens the lead has.
+
+        A piece is encoded after the end of the last, as some tokenizers mark a text's start.
+        """
         start, lead, lead_tokens = 0, "", 0
         while start < len(text):
             end, next_lead, next_tokens = self._cut(tokenizer, text, start)
-            tokens += (own := _encode(tokenizer, lead + text[start:end])[lead_tokens:])
-            progress(end - start, len(own))
+            yield start, end, lead, lead_tokens
             start, lead, lead_tokens = end, next_lead, next_tokens
-        return tokens
 
     def _cut(self, tokenizer: tokenizers.Tokenizer, text: str, start: int) -> tuple[int, str, int]:
         """Returns where the piece ends, the text just before that, and how many tokens that has.

@@ -1,11 +1,13 @@
 """Builds the replies of OpenAI's text completions, which may begin with their prompts."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import astuple
 
+from baton.vocabulary.offsets import TextOffsets
 from router.api.http.types import Json
 from router.api.openai import reply_types as types
 from router.api.openai.replies import OpenAiReply, ReplyStyle
@@ -28,7 +30,7 @@ class CompletionReply(OpenAiReply):
 
     def __init__(self, request_id: str, model: Model, style: ReplyStyle) -> None:
         super().__init__(request_id, model, style)
-        self._offsets: dict[int, int] = {}
+        self._offsets = defaultdict[int, TextOffsets](TextOffsets)  # by choice
         self._prompts: dict[int, _Prompt] = {}  # by choice, until they are sent
 
     def opening(self, choices: int, usage: Usage) -> Iterator[Json]:
@@ -49,7 +51,8 @@ class CompletionReply(OpenAiReply):
         logs = {delta.choice: delta.prompt_log for delta in deltas if delta.prompt_log}
         rendered = {log: self._render(log) for log in set(logs.values())}
         self._prompts = {index: rendered[log] for index, log in logs.items()}
-        self._offsets |= {index: len(prompt.text) for index, prompt in self._prompts.items()}
+        for index, prompt in self._prompts.items():
+            self._offsets[index] = TextOffsets(len(prompt.text))
 
     def _render(self, log: PromptLog) -> _Prompt:
         style, logprobs = self._style, None
@@ -76,13 +79,10 @@ class CompletionReply(OpenAiReply):
 
     def _logprobs(self, delta: Delta) -> Struct:
         result = types.CompletionLogprobs([], [], [], [])
-        offset = self._offsets.get(delta.choice, 0)
+        offsets = self._offsets[delta.choice]
         for token, found in delta.logprobs:
             result.tokens.append(self._name(token))
             result.token_logprobs.append(found.chosen)
             result.top_logprobs.append({self._name(other): value for other, value in found.top})
-            result.text_offset.append(offset)
-            # Offsets count characters, so UTF-8 continuation bytes are skipped.
-            offset += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.visible_piece(token))
-        self._offsets[delta.choice] = offset
+            result.text_offset.append(offsets.place(self._tokenizer.visible_piece(token)))
         return result

@@ -1,17 +1,18 @@
 """Renders a prompt that its reply shows: as OpenAI's `echo`, or as vLLM's `prompt_logprobs`."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import msgspec
 
 from baton.vocabulary.base import Vocabulary
+from baton.vocabulary.offsets import TextOffsets
 from router.api.openai.reply_types import CompletionLogprobs, PromptLogprob, PromptLogprobs
-from router.chat.detokenizer import Detokenizer, detokenize
+from router.chat.detokenizer import detokenize
 from router.prompt_log import PromptLog, Score
-from router.thread_pool import checked
+from router.thread_pool import checked, checkpoint
 
 _SLICE_TOKENS = 128
 
@@ -50,18 +51,13 @@ def prompt_logprobs(
     return _encoded(score and entry(token, score) for token, score in pairs)
 
 
-def _offsets(prompt: PromptLog, tokenizer: Vocabulary) -> Iterator[int]:
+def _offsets(prompt: PromptLog, tokenizer: Vocabulary) -> Iterable[int]:
     """Where each token begins in the echo, in characters."""
-    text = prompt.text.encode() if prompt.text else detokenize(tokenizer, prompt.tokens)
-    at, characters = 0, Detokenizer()
-    for token in prompt.tokens:
-        yield characters.reach
-        piece = tokenizer.piece(token)
-        # Tokenizing may have added a special token, or a space before the first word.
-        if not text.startswith(piece, at):
-            piece = tokenizer.visible_piece(token).removeprefix(b" ")
-        characters.push(text[at : at + len(piece)])
-        at += len(piece)
+    if prompt.text:
+        return tokenizer.offsets(prompt.text, prompt.tokens, lambda *_: checkpoint())
+    first, others = prompt.tokens[:1], islice(prompt.tokens, 1, None)
+    pieces = chain([detokenize(tokenizer, first)], map(tokenizer.piece, others))
+    return map(TextOffsets().place, pieces)
 
 
 def _encoded(items: Iterable[Any]) -> list[Any]:

@@ -22,19 +22,23 @@ class Agreement:
     # For each sample, whether both chose the same answer, or generated the same text.
     matches: list[bool] = field(default_factory=list)
 
-    def add(self, reference: list[Any], other: list[Any]) -> None:
-        """Takes a sample's responses: texts, or each choice's (log-likelihood, is greedy)."""
-        if not isinstance(reference[0][0], list):
+    def add(self, kind: str, reference: list[Any], other: list[Any]) -> None:
+        """Takes the task's `output_type`, and a sample's responses."""
+        if kind == "generate_until":
             self.matches.append(reference == other)
-            return
-        ours, theirs = ([float(each[0][0]) for each in own] for own in (reference, other))
-        self.errors += [abs(a - b) for a, b in zip(ours, theirs, strict=True)]
-        self.matches.append(ours.index(max(ours)) == theirs.index(max(theirs)))
+        elif kind == "loglikelihood_rolling":  # of a whole document, for its perplexity
+            self.errors.append(abs(float(reference[0][0]) - float(other[0][0])))
+        else:  # each choice has its log-likelihood, and whether it is the greedy one
+            ours, theirs = ([float(each[0][0]) for each in own] for own in (reference, other))
+            self.errors += [abs(a - b) for a, b in zip(ours, theirs, strict=True)]
+            if len(ours) > 1:
+                self.matches.append(ours.index(max(ours)) == theirs.index(max(theirs)))
 
     def lines(self) -> Iterator[str]:
         for metric, (reference, other) in self.scores.items():
             yield f"{metric}: {reference:.4f} and {other:.4f}"
-        yield f"the same answer in {sum(self.matches)} of {len(self.matches)} samples"
+        if self.matches:
+            yield f"the same answer in {sum(self.matches)} of {len(self.matches)} samples"
         if errors := self.errors:
             mean, most = fmean(errors), max(errors)
             yield f"log-likelihoods differ by {mean:.1e} on average, and {most:.1e} at most"
@@ -42,18 +46,19 @@ class Agreement:
 
 def compare(reference: Path, other: Path) -> dict[str, Agreement]:
     """Takes the `--output_path` of two runs with `--log_samples`."""
-    ours, theirs = (
-        json.loads(_latest(folder, "results_*.json"))["results"] for folder in (reference, other)
-    )
+    ours, theirs = (json.loads(_latest(folder, "results_*.json")) for folder in (reference, other))
+    if ours["n-samples"] != theirs["n-samples"]:
+        raise typer.BadParameter("the runs differ in their samples; use one --tasks and --limit")
     found = {}
-    for task, metrics in ours.items():
+    for task, metrics in ours["results"].items():
         # A metric's name ends with its filter's. A group of tasks has no samples of its own.
         names = [name for name in metrics if "," in name and "_stderr" not in name]
-        found[task] = agreement = Agreement({n: (metrics[n], theirs[task][n]) for n in names})
+        scores = {name: (metrics[name], theirs["results"][task][name]) for name in names}
+        found[task] = agreement = Agreement(scores)
         if any(reference.rglob(pattern := f"samples_{task}_????-??-??T*.jsonl")):
             expected, responses = (_responses(folder, pattern) for folder in (reference, other))
             for sample, own in expected.items():
-                agreement.add(own, responses[sample])
+                agreement.add(ours["configs"][task]["output_type"], own, responses[sample])
     return found
 
 

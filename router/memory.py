@@ -33,8 +33,9 @@ def prompt_cost(tokens: int, attached: int) -> int:
     return _TOKEN_BYTES * tokens + attached
 
 
-def scores_cost(logprobs: int) -> int:
-    return _LOGPROB_BYTES * logprobs
+def shown_cost(logprobs: int, text: int, tokens: int) -> int:
+    """For what a reply shows of its prompts: log-probabilities, bytes of text, and token ids."""
+    return _LOGPROB_BYTES * logprobs + _BODY_COPIES * text + _TOKEN_BYTES * tokens
 
 
 class MemoryBudget:

@@ -27,7 +27,6 @@ from router.memory import (
     MemoryBudget,
     Reservation,
     prompt_cost,
-    scores_cost,
 )
 from router.next_turns import NextTurns
 from router.placement.affinity import session_key
@@ -142,8 +141,14 @@ class Model:
         await self._preprocessor.fetch_images(request)
         return await self._preprocessor.tokenize(request)
 
-    async def check_prompts(self, request: Request, prompts: list[str | list[int]]) -> int:
-        """Refuses a list before any of it runs. Returns how many prompt logprobs it asks for."""
+    async def check_prompts(
+        self, request: Request, record: Record, prompts: list[str | list[int]]
+    ) -> int:
+        """Refuses a list before any of it runs. Returns the bytes that showing it will take."""
+        record.model, record.allowances = self.spec.name, self._limiter.allowances(request.caller)
+        if not request.is_flex:
+            self._limiter.check(request.caller)  # before the cost of tokenizing them all
+        await self.budgets.check(request.caller)
         return await self._preprocessor.check(request, prompts, self._capacity(request)[1])
 
     async def _preprocess(self, request: Request) -> Preprocessed:
@@ -245,7 +250,7 @@ class Model:
         grammar = len(prompt.reply_spec.grammar or "")
         schemas = prompt.reply_spec.held_bytes
         cost = prompt_cost(len(prompt.tokens), pixels + grammar + schemas)
-        memory.resize_now(cost + scores_cost(prompt.prompt_logprobs))
+        memory.resize_now(cost + prompt.shown_bytes)
         return memory
 
     def _bill(self, state: RequestState, caller: Caller, meter: Meter | None) -> None:

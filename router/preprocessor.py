@@ -11,6 +11,7 @@ from baton.hashing import cache_scope, root_hash, scoped_image
 from baton.messages import Image, Sampling, Submit
 from baton.restrictions import Restrictions
 from baton.specs import ModelSpec, SamplingOptions
+from router.chat.detokenizer import detokenize
 from router.chat.hash_cache import HashCache
 from router.chat.next_turn import NextTurnEncoder, Reply
 from router.chat.prompt_encoder import Prompt, PromptEncoder
@@ -20,6 +21,7 @@ from router.errors import ContextOverflow, invalid
 from router.images.attachments import Attachments
 from router.images.fetch import drop_fetched, fetch_images, is_remote
 from router.limits import MAX_PROMPT_LOGPROBS
+from router.memory import shown_cost
 from router.request import Chat, Request
 from router.thread_pool import ThreadPools
 from router.thread_pool.checkpoints import checked
@@ -43,7 +45,7 @@ class Preprocessed:
     # with a state keeps a checkpoint there. It is 0 for a model without one.
     shared_tokens: int
     for_warm_up: Prompt | None  # if the next turn may need one
-    prompt_logprobs: int  # how many the reply will have
+    shown_bytes: int  # the memory for what the reply shows of the prompt
 
 
 class Preprocessor:
@@ -82,7 +84,7 @@ class Preprocessor:
         return await self._in_turn(request, partial(self._run, request, fingerprints, limit))
 
     async def check(self, request: Request, prompts: list[str | list[int]], limit: int) -> int:
-        """Refuses a list as `run` would any of its prompts. Returns its prompt logprobs."""
+        """Refuses a list as `run` would any of its prompts. Returns their `shown_bytes`."""
         return await self._in_turn(request, partial(self._check, request, prompts, limit))
 
     def make_submit(self, name: str, request: Request, prompt: Preprocessed) -> Submit:
@@ -158,7 +160,7 @@ class Preprocessor:
         scope = cache_scope(request.caller.account, request.salt)
         prompt = self._tokenize_within(request, scope, limit)
         tokens, images = prompt.tokens, [scoped_image(image, scope) for image in prompt.images]
-        logprobs = _count_logprobs(request, len(tokens))
+        _check_logprobs(request, len(tokens))
         hashes = {
             f: self._hashes.get(root_hash(f, scope), tokens, images, request.caller.account)
             for f in fingerprints
@@ -169,17 +171,25 @@ class Preprocessor:
         if self._has_state and isinstance(request.prompt, Chat):
             shared = self.encoder.shared_tokens(request.prompt, tokens, scope)
         for_warm_up = replace(prompt, images=images) if self._may_warm_up(request) else None
+        shown = self._shown_bytes(request, tokens)
         return Preprocessed(
-            tokens, images, hashes, reply_spec, restrictions, shared, for_warm_up, logprobs
+            tokens, images, hashes, reply_spec, restrictions, shared, for_warm_up, shown
         )
 
     def _check(self, request: Request, prompts: list[str | list[int]], limit: int) -> int:
-        tokens = logprobs = 0
+        count = shown = 0
         for index, prompt in enumerate(checked(prompts)):
             own = replace(request, prompt=prompt, prompt_field=f"prompt[{index}]")
-            tokens += len(self._tokenize_within(own, "", limit).tokens)
-            logprobs = _count_logprobs(request, tokens)
-        return logprobs
+            tokens = self._tokenize_within(own, "", limit).tokens
+            _check_logprobs(request, count := count + len(tokens))
+            shown += self._shown_bytes(request, tokens)
+        return shown
+
+    def _shown_bytes(self, request: Request, tokens: list[int]) -> int:
+        """Every choice repeats what is shown, so a small body can ask for a very large reply."""
+        text = len(detokenize(self.encoder.tokenizer, tokens)) if request.echoes else 0
+        logprobs, ids = _count_logprobs(request, len(tokens)), len(tokens) * request.lists_tokens
+        return shown_cost(logprobs, text * request.choices, ids * request.choices)
 
     def _tokenize_within(self, request: Request, scope: str, limit: int) -> Prompt:
         prompt = self._tokenize(request, scope, limit)
@@ -218,11 +228,13 @@ class Preprocessor:
 def _count_logprobs(request: Request, prompt_tokens: int) -> int:
     if request.prompt_logprobs is None:
         return 0
-    count = prompt_tokens * (1 + request.prompt_logprobs) * request.choices
-    if count > MAX_PROMPT_LOGPROBS:
+    return prompt_tokens * (1 + request.prompt_logprobs) * request.choices
+
+
+def _check_logprobs(request: Request, prompt_tokens: int) -> None:
+    if (count := _count_logprobs(request, prompt_tokens)) > MAX_PROMPT_LOGPROBS:
         complaint = (
             f"a reply has at most {MAX_PROMPT_LOGPROBS:,} log-probabilities of prompts, counted as "
             f"tokens x (1 + alternatives) x `n`, and this one would have {count:,} or more"
         )
         raise invalid("logprobs" if request.echoes else "prompt_logprobs", complaint)
-    return count

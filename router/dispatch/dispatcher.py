@@ -245,6 +245,8 @@ class Dispatcher:
     def _on_tokens(self, state: RequestState, notice: Tokens, now: float) -> None:
         log, attempt = state.log, state.attempt
         if state.is_prompt_only:
+            if not (state.is_background or any(choice.finish for choice in log.choices)):
+                state.routing.costs.traffic.started()  # its worker has counted it as pending
             log.skip(notice.choice)
             attempt.is_running = not log.ended
             return

@@ -33,7 +33,8 @@ class _Choice:
             self.logprobs.append((content.reach, token, found))
         if finish:
             processor.end(delta)
-        while self.logprobs and self.logprobs[0][0] <= content.sent:
+        shown = content.reach if content.stopped and self.scores_stop else content.sent
+        while self.logprobs and self.logprobs[0][0] <= shown:
             delta.logprobs.append(self.logprobs.popleft()[1:])
         if content.stopped:
             self.finish = "stop"

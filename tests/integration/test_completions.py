@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from baton.specs import Targets
 from router.accounts.limits import Limiter
 from router.errors import Problem, RequestError
+from router.placement.traffic import Traffic
 from tests.support.http import cached, events, eventually
 from tests.support.rig import Rig, count_computed, group, impatient, paused
 from tests.support.submits import prompt
@@ -69,6 +70,17 @@ async def test_an_echo_lists_the_stop_token_since_harnesses_drop_the_last_entry(
     assert (choice["text"], choice["finish_reason"]) == ("abc", "stop")
     assert len(choice["logprobs"]["token_logprobs"]) == 3 + 1
     assert (await rig.post("abc", **fields)).json()["choices"][0]["logprobs"] is None
+    fields |= {"logit_bias": {"33": 100}, "stop": "!"}
+    (choice,) = (await rig.post("abc", echo=True, **fields)).json()["choices"]
+    assert (choice["text"], choice["logprobs"]["tokens"]) == ("abc", [*"abc!"])
+
+
+async def test_a_request_for_no_output_counts_as_started_for_placement(rig, monkeypatch):
+    """Otherwise the measured time to a first token would grow for as long as such requests come."""
+    started = []
+    monkeypatch.setattr(Traffic, "started", lambda self: started.append(self))
+    reply = await rig.post(["a", "b"], max_tokens=0, max_new_tokens=3, n=3)
+    assert (reply.json()["usage"]["completion_tokens"], len(started)) == (0, 2)
 
 
 async def test_with_no_output_a_prompt_may_fill_the_context_and_is_cached(tiny):
@@ -103,11 +115,15 @@ async def test_a_bad_request_is_refused_before_any_prompt_runs(rig):
     assert computed.pop() == 0
 
 
-async def test_scores_are_reserved_from_the_routers_memory(tiny):
+async def test_what_a_reply_shows_of_its_prompts_is_reserved_from_the_routers_memory(tiny):
     async with Rig(group(tiny, "decode"), memory=4 << 20) as rig:
         for prompts in (prompt(1000), [prompt(500)] * 2):
             assert (await rig.post(prompts, prompt_logprobs=1)).status_code == 200
             assert (await rig.post(prompts, prompt_logprobs=20)).status_code == 413
+        for field in ("echo", "return_token_ids"):
+            shown = {field: True, "max_tokens": 0}
+            assert (await rig.post(["a" * 500] * 16, **shown)).status_code == 200
+            assert (await rig.post(["a" * 500] * 16, n=128, **shown)).status_code == 413
 
 
 async def test_a_list_waits_for_the_room_that_it_has_taken_itself(tiny):

@@ -259,3 +259,22 @@ async def test_a_flex_request_waits_for_its_rate_limit(tiny, monkeypatch):
         assert not (await asyncio.wait([waiting], timeout=0.2))[0]
         await acme.call("PATCH", f"/admin/keys/{own.key_id}", requests_per_minute=None)
         assert (await waiting).status_code == 200
+
+
+async def test_a_list_of_prompts_ends_at_its_budget(tiny, monkeypatch):
+    monkeypatch.setattr("router.api.openai.prompt_list._RUNNING_CHOICES", 1)
+    async with company(tiny) as acme:
+        capped = await acme.key(budget=daily(3))
+        reply = await acme.rig.post(["x"] * 10, max_tokens=4, headers=capped.headers)
+        assert (reply.status_code, reply.json()["error"]["code"]) == (429, "insufficient_quota")
+        assert (await acme.call("GET", f"/admin/keys/{capped.key_id}"))["budget"]["spent"] == "3"
+
+
+@pytest.mark.parametrize("quota", [{"budget": daily(1)}, {"requests_per_minute": 1}])
+async def test_a_list_of_prompts_is_not_tokenized_for_a_key_that_must_wait(tiny, quota):
+    async with company(tiny) as acme:
+        headers = (await acme.key(**quota)).headers
+        assert (await acme.rig.post("x", headers=headers)).status_code == 200
+        reply = await acme.rig.post(["x", [10**6]], headers=headers)  # reading it would give a 400
+        assert reply.status_code == 429
+        assert ("x-ratelimit-limit-requests" in reply.headers) == ("budget" not in quota)

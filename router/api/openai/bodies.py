@@ -86,7 +86,8 @@ class Body(FormatFields, kw_only=True):
     def _request(self, prompt: Chat | str | list[int], field: str, logprobs: int | None) -> Request:
         if self.best_of not in (None, self.n or 1):
             raise invalid("best_of", "it must equal `n`")
-        cap = self.max_completion_tokens or self.max_tokens or self.max_new_tokens
+        caps = self.max_completion_tokens, self.max_tokens, self.max_new_tokens
+        cap = next((each for each in caps if each is not None), None)
         return Request(
             prompt=prompt,
             prompt_field=field,

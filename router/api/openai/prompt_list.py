@@ -9,7 +9,6 @@ from functools import partial
 
 from router.errors import Problem, RequestError
 from router.fleet.generation import Generation
-from router.memory import scores_cost
 from router.model import Model
 from router.open_calls import OpenCall
 from router.placement.traffic import TICK_SECONDS
@@ -29,9 +28,8 @@ class PromptList:
 
     async def start(self, request: Request, record: Record) -> Generation:
         """Checks every prompt, and starts the first. The call's own record is that prompt's."""
-        record.model, memory = self.model.spec.name, self.call.memory
-        values = await self.model.check_prompts(request, self.prompts)
-        await memory.resize(memory.size + scores_cost(values))
+        shown_bytes = await self.model.check_prompts(request, record, self.prompts)
+        await self.call.memory.resize(self.call.memory.size + shown_bytes)
         first = await self.model.start(self.request_for(request, 0), record)
         return _ListGeneration(self, request, record, first)
 

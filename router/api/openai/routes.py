@@ -48,7 +48,8 @@ async def create_completion(service: Service, http: HttpRequest) -> GenerationRe
     )
     model = service.model(body.model)
     start = model.start
-    if request.prompt is not body.prompt and len(prompts := body.prompts()) > 1:
+    is_list = request.prompt is not body.prompt  # `prompts` would scan a million token ids again
+    if is_list and len(prompts := body.prompts()) > 1:
         start = PromptList(model, prompts, http.state.call, http.scope["route"].path_format).start
     reply = partial(CompletionReply, model=model, style=body.reply_style())
     return GenerationResponse(start, request, bool(body.stream), reply)

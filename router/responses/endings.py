@@ -8,6 +8,7 @@ from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
 from router.accounts.usage import Entry, record
 from router.errors import Problem, RequestError
+from router.responses.partial_output import assemble
 from router.responses.records import DELETED, NO_ITEMS, find, read_object, with_fields
 from router.responses.runs import MAX_TRIES, Claim, Step
 from router.responses.space import ROW_BYTES, add_size, expire
@@ -97,7 +98,10 @@ def _lock(
 def _stop(connection: Connection, run: Row, error: RequestError | None, now: float) -> None:
     """Ends a response at its last stored step. Without `error`, it is cancelled."""
     fields = {"status": "failed", "error": failure_of(error)} if error else {"status": "cancelled"}
-    _end(connection, run, with_fields(read_object(connection, run.id), **fields), NO_ITEMS, now)
+    own = select(steps.c.changes).filter_by(id=run.id).order_by(steps.c.number)
+    output = assemble(connection.scalars(own))
+    response = with_fields(read_object(connection, run.id), output=msgspec.Raw(output), **fields)
+    _end(connection, run, response, NO_ITEMS if error else output, now)
     if run.bill:  # a worker has accepted it
         entry = msgspec.json.decode(run.bill, type=Entry)
         price = None if error and error.problem.status >= 500 else entry.price
@@ -109,7 +113,7 @@ def _end(connection: Connection, run: Row, response: bytes, output: bytes, now: 
     connection.execute(delete(runs).filter_by(id=run.id))
     changes = {"object": response, "output": output, "job": None}
     connection.execute(update(contents).filter_by(id=run.id).values(changes))
-    step_size = func.length(steps.c.frames) + func.length(steps.c.tokens)
+    step_size = sum(map(func.length, steps.c["tokens", "changes", "frames"]))
     of_steps, of_input, before = (
         int(connection.scalars(query.filter_by(id=run.id)).one())
         for query in (

@@ -44,6 +44,7 @@ class Step(NamedTuple):
     events: int  # in this step and all before it
     frames: bytes  # server-sent events
     tokens: bytes = b""
+    changes: bytes = b""  # to the output, for `partial_output`
 
 
 class Lane(NamedTuple):

@@ -271,5 +271,5 @@ response_steps = Table(
     _key("id", Text),
     _key("number", Integer),
     *_required(Integer, "events"),
-    *_required(LargeBinary, "tokens", "frames"),
+    *_required(LargeBinary, "tokens", "changes", "frames"),
 )

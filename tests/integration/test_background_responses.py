@@ -159,6 +159,48 @@ async def test_cancel_delete_and_revocation_stop_it_from_another_router(agent_ki
     assert [outcome for outcome, tokens, _ in bills if 0 < tokens < 4000] == ["aborted"] * 3
 
 
+@pytest.mark.parametrize(
+    ("said", "reasoning", "kinds"),
+    [
+        ("q" * 3000, {}, ["reasoning"]),
+        ("q" * 3000, {"summary": "auto"}, ["reasoning"]),
+        (kimi_says("q" * 3000, reasoning="Hm"), {}, ["reasoning", "message"]),
+        (
+            kimi_says("So", ("read", {"path": "q" * 3000}), reasoning="Hm"),
+            {},
+            ["reasoning", "message", "function_call"],
+        ),
+    ],
+    ids=["reasoning", "summary", "message", "call"],
+)
+async def test_a_cancelled_response_keeps_what_its_events_showed(
+    agent_kimi, said, reasoning, kinds
+):
+    async with rig_on(agent_kimi) as rig:
+        rig.say(said)
+        client = client_of(rig.http)
+        name, stream = await running(client, reasoning=reasoning, tools=[READ], top_logprobs=1)
+        async with stream:
+            while "q" not in getattr(await anext(stream), "delta", ""):
+                pass
+        await client.responses.cancel(name)
+        events = await follow(rig.http, name)
+        output = events[-1]["response"]["output"]
+        assert [item["type"] for item in output] == kinds
+        assert [item["status"] for item in output] == ["completed"] * len(kinds[1:]) + [
+            "incomplete"
+        ]
+        for item in output:
+            shown = "".join(e.get("delta", "") for e in events if e.get("item_id") == item["id"])
+            parts = item.get("summary" if reasoning else "content")
+            assert shown == (parts[0]["text"] if parts else item["arguments"])
+
+        ask, question = HELLO | {"max_output_tokens": 1}, {"role": "user", "content": "hi"}
+        await client.responses.create(**ask, previous_response_id=name)
+        await client.responses.create(**ask | {"input": [question, *output, question]})
+        assert rig.prompts[-2] == rig.prompts[-1]
+
+
 async def test_faults_are_refused_at_once_and_a_lack_of_workers_is_waited_out(tiny):
     spec = group(impatient(tiny), "decode")
     async with Rig(spec, limits=Limits(requests_per_minute=2)) as rig:

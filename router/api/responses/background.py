@@ -18,7 +18,7 @@ from router.api.http.parsing import parse
 from router.api.http.types import Json
 from router.api.responses.bodies import ResponsesBody
 from router.api.responses.conversation import Loader, ReadRequest, parse_items
-from router.api.responses.replies import ResponseObject, ResponseReply, past_items
+from router.api.responses.replies import ResponseObject, ResponseReply, output_changes, past_items
 from router.api.responses.truncation import fitted
 from router.chat.replies.output_processor import random_id
 from router.dispatch.request_state import RequestState
@@ -188,7 +188,8 @@ class _Attempt:
                 response = (reply.failure(error) if error else [events.pop()])[0]["response"]
                 reply.count -= 1  # readers make the last event from the response object
                 output = NO_ITEMS if error else past_items(response)
-                return Ending(self._step(events, []), msgspec.json.encode(response), output, entry)
+                step = Step(self._steps, reply.count, reply.frames(events))
+                return Ending(step, msgspec.json.encode(response), output, entry)
             if notices:
                 await self._store(self._step(events, notices), entry)
         raise AssertionError("the last deltas end the response")
@@ -197,7 +198,8 @@ class _Attempt:
         tokens = [token for notice in notices for token in notice.tokens]
         logprobs = [each for notice in notices for each in notice.logprobs]
         packed = msgspec.msgpack.encode(_Tokens(tokens, logprobs, _digest(events)))
-        return Step(self._steps, self._reply.count, self._reply.frames(events), packed)
+        frames = self._reply.frames(events)
+        return Step(self._steps, self._reply.count, frames, packed, output_changes(events))
 
     async def _store(self, step: Step, entry: Entry) -> None:
         await self._lease.store(Progress(step, msgspec.json.encode(entry)))

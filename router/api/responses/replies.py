@@ -19,6 +19,7 @@ from router.api.responses.tools import DeclaredTool, ResponsesChoice
 from router.errors import RequestError
 from router.request import Call, Delta, Usage
 from router.responses.endings import failure_of
+from router.responses.partial_output import Change
 
 _CALLS: dict[str, type[outputs.FunctionCall]] = {"custom": outputs.CustomCall}
 _CALLS |= dict.fromkeys(BUILT_INS, outputs.BuiltInCall)
@@ -170,12 +171,24 @@ class ResponseReply(Reply):
 
 def past_items(response: ResponseObject) -> bytes:
     """Its output for later turns to load, without the log-probabilities, which can dwarf it."""
+    return msgspec.json.encode(list(map(_without_logprobs, response.output)))
 
-    def bare(item: outputs.OutputItem) -> outputs.OutputItem:
-        parts: list[Json] = [part | {"logprobs": []} for part in item.content or ()]
-        return msgspec.structs.replace(item, content=parts) if item.type == "message" else item
 
-    return msgspec.json.encode(list(map(bare, response.output)))
+def output_changes(events: list[Json]) -> bytes:
+    changes = []
+    for event in events:
+        if item := event.get("item"):
+            changes.append(Change(event["output_index"], _without_logprobs(item)))
+        elif event["type"].endswith("part.added"):
+            changes.append(Change(event["output_index"], part=event["part"]))
+        elif "delta" in event:
+            changes.append(Change(event["output_index"], delta=event["delta"]))
+    return msgspec.json.encode(changes)
+
+
+def _without_logprobs(item: outputs.OutputItem) -> outputs.OutputItem:
+    parts: list[Json] = [part | {"logprobs": []} for part in item.content or ()]
+    return msgspec.structs.replace(item, content=parts) if item.type == "message" else item
 
 
 def _settings(body: ResponsesBody, **head: Any) -> Json:

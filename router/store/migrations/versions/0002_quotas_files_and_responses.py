@@ -117,7 +117,7 @@ def _responses() -> None:
         _key(Text, "id"),
         _key(Integer, "number"),
         _required(Integer, "events"),
-        _required(LargeBinary, "tokens frames"),
+        _required(LargeBinary, "tokens changes frames"),
     )
 
 

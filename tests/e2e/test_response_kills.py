@@ -11,6 +11,7 @@ import yaml
 from tests.e2e.test_kills import kill
 from tests.support.databases import make_key, query
 from tests.support.responses import check_whole, events_of
+from tests.support.rig import Rig, group
 from tests.support.server import Server
 
 TOKENS, SEEDS = 1500, (1, 2, 3)
@@ -44,16 +45,16 @@ class Follower:
 
 @pytest.mark.slow
 async def test_no_delivered_response_or_event_is_lost_and_each_is_billed_once(
-    tiny_folder, tmp_path, location
+    tiny, tmp_path, location
 ):
     headers = {"authorization": f"Bearer {make_key(location, 'acme')}"}
     groups = [{"role": "decode", "kv_memory": "64MiB"}]
-    config = {"models": [{"source": str(tiny_folder), "name": "tiny", "groups": groups}]}
-    config |= {"routers": 2, "database": location, "queue": {"lease_seconds": 2}}
+    model = {"source": tiny.folder, "name": tiny.name, "dtype": tiny.dtype, "groups": groups}
+    config = {"models": [model], "routers": 2, "database": location, "queue": {"lease_seconds": 2}}
     (tmp_path / "cluster.yaml").write_text(yaml.safe_dump(config))
 
-    def client(server):
-        return httpx.AsyncClient(base_url=server.url, headers=headers, timeout=120, trust_env=False)
+    def client(url):
+        return httpx.AsyncClient(base_url=url, headers=headers, timeout=120, trust_env=False)
 
     async def post(**fields):
         return (await http.post("/v1/responses", json=ASK | fields)).raise_for_status().json()
@@ -62,7 +63,7 @@ async def test_no_delivered_response_or_event_is_lost_and_each_is_billed_once(
         await asyncio.gather(*(follower.read(http, more) for follower in followers))
 
     with Server(tmp_path, "--config", "cluster.yaml") as server:
-        async with client(server) as http:
+        async with client(server.url) as http:
             followers = [Follower((await post(background=True, seed=s))["id"]) for s in SEEDS]
             await read(5)
             stored = await post(max_output_tokens=1)
@@ -75,12 +76,12 @@ async def test_no_delivered_response_or_event_is_lost_and_each_is_billed_once(
             heirs = dict(query(location, "SELECT id, holder FROM response_runs"))
             assert heirs.keys() == lost.keys() and not set(heirs.values()) & set(lost.values())
 
-    with Server(tmp_path, "--config", "cluster.yaml") as server:
-        async with client(server) as http:
-            await read(10 * TOKENS)
+    # Only the database is left. A second `baton serve` would double the test's time.
+    async with Rig(group(tiny, "decode"), database=location) as rig:
+        async with client(rig.http.base_url) as http:
+            _, *unbroken = await asyncio.gather(read(10 * TOKENS), *(post(seed=s) for s in SEEDS))
             assert (await http.get(f"/v1/responses/{stored['id']}")).json() == stored
             await post(max_output_tokens=1, previous_response_id=stored["id"])
-            unbroken = await asyncio.gather(*(post(seed=seed) for seed in SEEDS))
             for follower, expected in zip(followers, unbroken, strict=True):
                 check_whole(follower.events)
                 response = follower.events[-1]["response"]
@@ -88,6 +89,7 @@ async def test_no_delivered_response_or_event_is_lost_and_each_is_billed_once(
                 again = await http.get(follower.path, params={"stream": True})
                 assert events_of(again.text) == follower.events
                 assert (await http.delete(follower.path)).json()["deleted"]
+        await rig.service.ledger.flush()
     bills = query(location, f"SELECT id FROM usage WHERE output_tokens = {TOKENS}")
     assert {f"resp_{name}" for (name,) in bills} == {*lost, *(each["id"] for each in unbroken)}
     [(total,)] = query(location, "SELECT sum(output_tokens) FROM daily_usage")

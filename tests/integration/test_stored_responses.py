@@ -2,6 +2,7 @@
 
 import sqlite3
 from contextlib import closing
+from functools import partial
 
 import openai
 import pytest
@@ -114,6 +115,31 @@ async def test_the_agents_sdk_chains_its_tool_loop_and_its_runs(agent_kimi, loca
         for text in "Be brief.", "Read a.txt.", "a.txt holds 42", "It says 42.", "Sure?":
             assert rig.prompts[-1].count(text) == 1
     assert query(location, "SELECT count(*), count(previous) FROM responses") == [(3, 2)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("history", ["session", "stored", "background"])
+async def test_the_agents_sdk_hands_off_in_a_streamed_run(agent_kimi, history):
+    import agents
+
+    agents.set_tracing_disabled(True)
+    async with rig_on(agent_kimi) as rig:
+        settings = agents.ModelSettings(extra_args={"background": history == "background"})
+        model = agents.OpenAIResponsesModel("kimi", client_of(rig.http))
+        agent = partial(agents.Agent, model=model, model_settings=settings)
+        expert = agent("expert", instructions="Know it all.")
+        answer = kimi_says("It is 42.", reasoning="So.")
+        handoff = agents.handoff(expert, on_handoff=lambda _: rig.say(answer))
+        rig.say(kimi_says("", ("transfer_to_expert", {}), reasoning="Hm."))
+        kept = {"session": agents.SQLiteSession("chat")} if history == "session" else {}
+        current, chained = agent("triage", handoffs=[handoff]), {"auto_previous_response_id": True}
+        for question in "How many?", "Sure?":
+            run = agents.Runner.run_streamed(current, question, **kept or chained)
+            assert [event async for event in run.stream_events()]
+            assert (run.last_agent, run.final_output) == (expert, "It is 42.")
+            current, chained = expert, {"previous_response_id": run.last_response_id}
+        for text in "Know it all.", "How many?", '{"assistant": "expert"}', "It is 42.", "Sure?":
+            assert rig.prompts[-1].count(text) == 1
 
 
 def full(*_):

@@ -104,7 +104,8 @@ def _stop(connection: Connection, run: Row, error: RequestError | None, now: flo
     _end(connection, run, response, NO_ITEMS if error else output, now)
     if run.bill:  # a worker has accepted it
         entry = msgspec.json.decode(run.bill, type=Entry)
-        price = None if error and error.problem.status >= 500 else entry.price
+        is_free = error and (error.problem.status >= 500 or error.problem is Problem.OVER_BUDGET)
+        price = None if is_free else entry.price
         outcome: Any = "failed" if error else "aborted"
         record(connection, [replace(entry, time=now, outcome=outcome, price=price)])
 

@@ -21,7 +21,7 @@ STEP_SECONDS, POLL_SECONDS = 0.1, 0.5
 TRANSIENT = {Problem.BUSY, Problem.LIMITED, Problem.UNAVAILABLE}
 TRANSIENT |= {Problem.STOPPING, Problem.NO_DATABASE}
 # The leases of a lane that may wait for their first token, or to be billed. Its other responses
-# stay in the database, where they fill no worker's queue and have yet to pass the budget's check.
+# stay in the database, where they fill no worker's queue and any router can take them.
 _WAITING = 8
 _RETRY_SECONDS, _RETRY_BYTES = 1, 4 << 20  # a larger request waits longer, as it is parsed again
 _RELEASE_SECONDS = 5

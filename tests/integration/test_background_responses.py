@@ -247,8 +247,10 @@ async def test_a_backlog_waits_in_the_database_and_stops_at_the_budget(tiny, tie
         ends = await ends_of(capped, names)
         refused = [each["error"]["message"] for each in ends if each["status"] == "failed"]
         assert all("budget" in message for message in refused)
-        # One runs. Three wait at the worker, but a flex one is not sent before a slot is free.
-        assert 1 <= len(ends) - len(refused) <= (2 if tier == "flex" else 4)
+        assert len(ends) - len(refused) in (1, 2)  # the second may start as the first is billed
+        bills = query(acme.rig.settings.database, "SELECT outcome, output_price FROM usage")
+        assert len(bills) <= 2 + 3  # the others never reached the worker
+        assert all(price == "0" for outcome, price in bills if outcome == "failed")
 
 
 async def test_a_backlog_waits_for_its_keys_token_limit_and_holds_up_no_other_key(

@@ -183,6 +183,8 @@ class _Attempt:
             if error and error.problem in TRANSIENT:
                 raise error
             usage = generation.final_usage(deltas)
+            if notices and self._steps == OPENING_STEPS:  # it may have waited at the worker too
+                await self._model.budgets.check(self._caller)
             events = await generation.render(partial(reply.chunks, deltas, usage), deltas)
             if has_ended:
                 response = (reply.failure(error) if error else [events.pop()])[0]["response"]

@@ -1,5 +1,6 @@
 """Opens what release 0d9b204 stored. `record.py` wrote these files by running that release."""
 
+import asyncio
 import copy
 import json
 import pkgutil
@@ -21,6 +22,7 @@ from cluster.serve.rollout import RolloutState
 from router.accounts.keys import id_of, revoke_key
 from router.batch.controls import Changes, change_controls
 from router.store.database import Database
+from router.store.migrate import open_database
 from tests.support.batches import Account, item, text_of
 from tests.support.databases import query
 from tests.support.http import eventually
@@ -88,6 +90,35 @@ async def test_keys_usage_and_a_waiting_batch_are_whole(config, old):
         assert list(map(text_of, responses)) == [
             text_of((await live.run(item(prompt))).json()) for prompt in ("one", "twö")
         ]
+
+
+async def test_usage_by_key_is_whole(config, old):
+    async with upgraded(config) as rig:
+        admin, key = {"x-api-key": old["keys"]["admin"]}, id_of(old["keys"]["live"])
+        for choice in ("group_by=key", f"key={key}"):
+            report = (await rig.http.get(f"{USAGE}&{choice}", headers=admin)).json()
+            assert report["usage"] == [line | {"key": key} for line in old["usage"]["usage"]]
+            assert report["total"] == old["usage"]["total"]
+
+
+@pytest.mark.parametrize("old", ["postgresql"], indirect=True)
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        ("SELECT id FROM batches", "SELECT result FROM items"),
+        ("SELECT id FROM queue FOR UPDATE; UPDATE items SET body = body", "SELECT id FROM batches"),
+        ("SELECT id FROM queue FOR UPDATE; SELECT id FROM batches", "SELECT id FROM keys"),
+    ],
+    ids=["poll", "ack", "submit"],
+)
+async def test_the_migration_does_not_deadlock_with_a_running_router(config, old, first, then):
+    waiting = "SELECT 1 FROM pg_locks WHERE NOT granted"
+    with psycopg.connect(config.database) as router:
+        router.execute(first)
+        migration = asyncio.create_task(asyncio.to_thread(open_database, config.database))
+        await eventually(lambda: router.execute(waiting).fetchone())
+        router.execute(then)
+    (await migration).close()
 
 
 async def test_a_batch_that_waited_under_a_revoked_key_never_runs(config, old):

@@ -37,7 +37,9 @@ def _add_columns(name: str, *groups: list[Column]) -> None:
 
 
 def upgrade() -> None:
-    _key_usage()
+    _key_usage()  # first, since it is slow and the others lock tables that routers use
+    # Routers' transactions take this lock before those of any table that is altered below.
+    op.execute("UPDATE queue SET id = id")
     _quotas()
     _responses()
     _audit()
@@ -123,13 +125,13 @@ def _responses() -> None:
 
 def _files_and_staged_batches() -> None:
     number = BigInteger().with_variant(Integer, "sqlite")
-    _add_columns("items", _optional(LargeBinary, "error"))
     _add_columns(
         "batches",
         _optional(Text, "endpoint"),
         _optional(LargeBinary, "details"),
         _optional(Boolean, "has_files_due"),
     )
+    _add_columns("items", _optional(LargeBinary, "error"))  # second, as readers lock them
     for name, columns, where in [
         ("staged", "account api id", "endpoint IS NOT NULL"),
         ("with_lanes", "account model first", "endpoint IS NOT NULL AND ended IS NULL"),

@@ -47,20 +47,17 @@ class Budgets:
 
     async def statuses(self, caller: Caller) -> dict[str | None, BudgetStatus]:
         """The status of each budget, under the key's id, or under None for the account's."""
-        budgets = {key: own.budget for key, own in self._quotas.of(caller).items() if own.budget}
-        if not budgets:
+        if not self.covers(caller):
             return {}
-        await self._ledger.flush(caller.account)  # such as of a request whose client has just left
-
-        def read(connection: Connection) -> dict[str | None, BudgetStatus]:
-            account, now = caller.account, time.time()
-            return {k: budget_status(connection, account, k, b, now) for k, b in budgets.items()}
-
-        return await self._database.read(read)
+        await self.settle(caller.account)
+        return await self._read(caller)
 
     async def check(self, caller: Caller) -> None:
         """Also refuses if usage cannot be read or written, since nothing would then bound it."""
-        statuses = (await self.statuses(caller)).items()
+        if not self.covers(caller):
+            return
+        await self._ledger.flush(caller.account)  # such as of a request whose client has just left
+        statuses = (await self._read(caller)).items()
         used_up = [(k, own) for k, own in statuses if Decimal(own.spent) >= Decimal(own.amount)]
         if not used_up:
             return
@@ -79,6 +76,15 @@ class Budgets:
         with suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(_SETTLE_SECONDS):
                 await self._ledger.flush(account)
+
+    async def _read(self, caller: Caller) -> dict[str | None, BudgetStatus]:
+        budgets = {key: own.budget for key, own in self._quotas.of(caller).items() if own.budget}
+
+        def read(connection: Connection) -> dict[str | None, BudgetStatus]:
+            account, now = caller.account, time.time()
+            return {k: budget_status(connection, account, k, b, now) for k, b in budgets.items()}
+
+        return await self._database.read(read)
 
 
 def budget_status(

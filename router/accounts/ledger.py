@@ -32,7 +32,8 @@ class Ledger:
         # Entries are counted, to tell whether an account's last one has been written.
         self._added = self._written = 0
         self._last_added: dict[str, int] = {}
-        self._has_entries, self._flushing = asyncio.Event(), asyncio.Lock()
+        self._has_entries = asyncio.Event()
+        self._flushing: asyncio.Task[Unavailable | None] | None = None
 
     def follow(self, request: str, meter: Meter) -> None:
         """Writes checkpoints of a stream's usage, until `add` is given its last entry."""
@@ -75,22 +76,19 @@ class Ledger:
                 self._updates[request] = replace(entry, outcome=UNFINISHED)
 
     async def flush(self, account: str | None = None) -> None:
-        """Writes every entry that was added before the call, or at least those of one account."""
+        """Writes every entry that was added before the call, or at least those of one account.
+
+        Callers share a write, so they also fail together, and one that is cancelled leaves it be.
+        """
         needed = math.inf if account is None else self._last_added.get(account, 0)
-        if needed <= self._written:
-            return
-        async with self._flushing:
-            if needed <= self._written:  # by the caller before
+        has_begun = self._flushing and not self._flushing.done()  # perhaps before the last entry
+        for _ in range(2 if has_begun else 1):
+            if needed <= self._written:
                 return
-            added = self._added
-            for _ in range(self._unwritten // _WRITE_ENTRIES + 1 + bool(self._writing)):
-                self._writing = self._writing or self._take()
-                if self._writing:
-                    await self._database.write(record, self._writing)
-                    self._writing = []
-            self._written = added
-            if not self._unwritten:
-                self._has_entries.clear()
+            if not self._flushing or self._flushing.done():
+                self._flushing = asyncio.create_task(self._write_all())
+            if failure := await asyncio.shield(self._flushing):
+                raise Unavailable(failure.reason)
 
     async def close(self) -> None:
         """Writes everything. What the database does not take in time goes to the log."""
@@ -109,6 +107,22 @@ class Ledger:
     @property
     def _unwritten(self) -> int:
         return len(self._entries) + len(self._updates)
+
+    async def _write_all(self) -> Unavailable | None:
+        """Returns its failure, since every caller may have left by then."""
+        added = self._added
+        for _ in range(self._unwritten // _WRITE_ENTRIES + 1 + bool(self._writing)):
+            self._writing = self._writing or self._take()
+            if self._writing:
+                try:
+                    await self._database.write(record, self._writing)
+                except Unavailable as error:
+                    return error
+                self._writing = []
+        self._written = added
+        if not self._unwritten:
+            self._has_entries.clear()
+        return None
 
     def _take(self) -> list[Entry]:
         taken = [self._updates.pop(name) for name in list(self._updates)[:_WRITE_ENTRIES]]

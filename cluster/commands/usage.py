@@ -31,7 +31,8 @@ from router.accounts.report import (
     UsageQuery,
     as_csv,
     billed_models,
-    read_report,
+    make_report,
+    read_rows,
 )
 
 _TITLES = "requests", "input", "cached", "output", "hit rate", "cost, USD", "saved, USD"
@@ -66,7 +67,8 @@ def usage(
     else:
         with opened(choose(flags)) as own, own.reading() as connection:
             query.model = model and _billed_name(model, billed_models(connection), config)
-            report = read_report(connection, query)
+            sums = read_rows(connection, query)
+        report = make_report(sums, query)
     if as_json or form == "json":
         show_json(report)
     elif form == "csv":

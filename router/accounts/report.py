@@ -6,16 +6,20 @@ from collections import defaultdict
 from collections.abc import Iterable
 from datetime import date
 from decimal import Context, Decimal, localcontext
-from typing import Annotated, Any, Literal
+from operator import attrgetter, itemgetter
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import UNSET, Meta, Struct, UnsetType
-from sqlalchemy import Connection, Select, Table, literal, select, union_all
+from sqlalchemy import BigInteger, Connection, Select, Table, cast, func, literal, select, union_all
 
 from baton.specs import AccountName
 from router.store.tables import PRICES, TOKENS, daily_key_usage, daily_usage
+from router.thread_pool import checked
 
 _EXACT = Context(prec=60)  # more than the digits of any price times any count of tokens
 _COUNTS = ("requests", *TOKENS)
+_counts_of = itemgetter(*_COUNTS)
+_GROUPS = ("day", "account", "model", *PRICES)
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 KeyId = Annotated[str, Meta(pattern="^[0-9a-f]{12}$", max_length=12)]
@@ -42,6 +46,22 @@ class UsageQuery(Struct, kw_only=True, forbid_unknown_fields=True):
         return "day", "account", *["key"] * bool(self.key or self.group_by), "model"
 
 
+class DailySum(NamedTuple):
+    """A row of the database. It is much quicker to read fields of than SQLAlchemy's."""
+
+    key: str
+    day: str
+    account: str
+    model: str
+    input_price: str
+    cached_input_price: str
+    output_price: str
+    requests: int
+    input_tokens: int
+    cached_tokens: int
+    output_tokens: int
+
+
 class Sums(Struct, kw_only=True):
     requests: int
     input_tokens: int  # includes the cached tokens
@@ -64,29 +84,46 @@ class Report(Struct):
     total: Sums
 
 
-def read_report(connection: Connection, query: UsageQuery) -> Report:
-    by_key = _rows(daily_key_usage, query, daily_key_usage.c.key)
-    statement: Any = _rows(daily_usage, query, literal(""))
-    if query.key:
-        statement = by_key.where(daily_key_usage.c.key == query.key)
-    elif query.group_by:  # what the keys leave of the total; one statement, so one snapshot
-        statement = union_all(statement, _rows(daily_key_usage, query, literal(""), -1), by_key)
-    rows = [row for row in connection.execute(statement) if query.model in (None, row.model)]
+def count_rows(connection: Connection, query: UsageQuery) -> int:
+    return connection.scalars(select(func.count()).select_from(_statement(query).subquery())).one()
+
+
+def read_rows(connection: Connection, query: UsageQuery) -> list[DailySum]:
+    rows = map(DailySum._make, connection.execute(_statement(query)))
+    return [row for row in rows if query.model in (None, row.model)]
+
+
+def make_report(rows: list[DailySum], query: UsageQuery) -> Report:
+    """Takes seconds for a year of many keys, so it must not run inside a transaction."""
     groups, labels = defaultdict(list), query.labels  # a day has a row for each of its prices
-    for row in rows:
-        groups[tuple(getattr(row, name) for name in labels)].append(row)
+    labels_of = attrgetter(*labels)
+    for row in checked(rows):
+        groups[labels_of(row)].append(row)
     lines = [
-        Line(**sums | {name: value or None for name, value in zip(labels, values, strict=True)})
-        for values, own in sorted(groups.items())
-        if any((sums := _sums(own))[name] for name in _COUNTS)
+        Line(**sums, **{name: value or None for name, value in zip(labels, values, strict=True)})
+        for values in checked(sorted(groups))
+        if any(_counts_of(sums := _sums(groups[values])))
     ]
     return Report(lines, Sums(**_sums(rows)))
 
 
-def _rows(table: Table, query: UsageQuery, key: Any, sign: int = 1) -> Select:
+def _statement(query: UsageQuery) -> Any:
+    by_key = _select(daily_key_usage, query, daily_key_usage.c.key)
+    if query.key:
+        return by_key.where(daily_key_usage.c.key == query.key)
+    totals = _select(daily_usage, query, literal(""))
+    if not query.group_by:
+        return totals
+    # Usage without a key is what the keys leave of the totals. One statement sees one snapshot.
+    own = by_key.subquery()
+    groups = own.c[_GROUPS]
+    negated = (cast(-func.sum(own.c[name]), BigInteger) for name in _COUNTS)
+    return union_all(totals, select(literal(""), *groups, *negated).group_by(*groups), by_key)
+
+
+def _select(table: Table, query: UsageQuery, key: Any) -> Select:
     column = table.c
-    counts = ((column[name] * sign).label(name) for name in _COUNTS)
-    rows = select(key.label("key"), *column["day", "account", "model", *PRICES], *counts)
+    rows = select(key.label("key"), *column[*_GROUPS, *_COUNTS])
     if query.account:
         rows = rows.where(column.account == query.account)
     return rows.where(
@@ -102,7 +139,7 @@ def as_csv(report: Report, query: UsageQuery) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow([*query.labels, *Sums.__struct_fields__])
-    for line in report.usage:
+    for line in checked(report.usage):
         labels = (_as_text(getattr(line, name) or "") for name in query.labels)
         writer.writerow([*labels, *(getattr(line, name) for name in Sums.__struct_fields__)])
     return text.getvalue()
@@ -128,8 +165,8 @@ def _as_text(cell: str) -> str:
     return f"'{cell}" if cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
 
 
-def _sums(rows: list[Any]) -> dict[str, Any]:
-    counts = {name: sum(getattr(row, name) for row in rows) for name in _COUNTS}
+def _sums(rows: list[DailySum]) -> dict[str, Any]:
+    counts = {name: sum(map(attrgetter(name), rows)) for name in _COUNTS}
     cost, saved = map(dollars, cost_of(rows))
     hit_rate = round(counts["cached_tokens"] / max(counts["input_tokens"], 1), 4)
     return counts | {"hit_rate": hit_rate, "cost": cost, "saved": saved}

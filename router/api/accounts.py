@@ -1,6 +1,8 @@
 """The handlers that show an account its own limits and usage."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from msgspec import Struct
 from starlette.requests import Request as HttpRequest
@@ -8,14 +10,18 @@ from starlette.responses import Response
 
 from router.accounts.budgets import BudgetStatus
 from router.accounts.quotas import NO_QUOTA
-from router.accounts.report import Report, UsageQuery, as_csv, read_report
+from router.accounts.report import Report, UsageQuery, as_csv, count_rows, make_report, read_rows
+from router.api.http.delivery import json_response
 from router.api.http.parsing import read_query
 from router.api.openai.reply_types import Envelope
 from router.batch.staged_batches import staged_bytes
 from router.batch.submissions import batch_bytes, batch_items
 from router.errors import Problem, RequestError
+from router.memory import Reservation
 from router.service import Service
 from router.store.database import Unavailable
+
+_ROW_BYTES = 2048  # a row of the usage tables, its line in a report, and that line's JSON
 
 
 class Account(Struct, kw_only=True):
@@ -63,23 +69,42 @@ async def get_account(service: Service, http: HttpRequest) -> Account:
     )
 
 
-async def get_usage(service: Service, http: HttpRequest) -> UsageEnvelope | Response:
+async def get_usage(service: Service, http: HttpRequest) -> Response:
     """The account's usage and cost, by model and day."""
     query, account = read_query(http, UsageQuery), http.state.caller.account
     if query.account not in (None, account):
         message = "Another account's usage is at /admin/usage, for admin keys."
         raise RequestError(Problem.FORBIDDEN, message, "account")
     query.account = account
-    report = await usage_report(service, query)
-    return report if isinstance(report, Response) else UsageEnvelope.of(report)
+    return await usage_reply(service, http, query, UsageEnvelope.of)
 
 
-async def usage_report(service: Service, query: UsageQuery) -> Report | Response:
-    """Returns a finished response if the query asks for CSV."""
+async def usage_reply(
+    service: Service, http: HttpRequest, query: UsageQuery, wrap: Callable[[Report], Any]
+) -> Response:
+    """A report by key can be long. So it takes turns at the database, and is made on a thread."""
     with suppress(RequestError):  # a model that is no longer served still has usage records
         query.model = query.model and service.model(query.model).spec.name
     with suppress(Unavailable):  # a database on a full disk can still be read
         await service.ledger.flush()
-    report = await service.database.read(read_report, query)
-    is_csv = query.format == "csv"
-    return Response(as_csv(report, query), media_type="text/csv") if is_csv else report
+    account = http.state.caller.account
+    await _reserve(http.state.call.memory, await service.queue.read_for(account, count_rows, query))
+    rows = await service.queue.read_for(account, read_rows, query)
+
+    def render() -> Response:
+        report = make_report(rows, query)
+        if query.format == "csv":
+            return Response(as_csv(report, query), media_type="text/csv")
+        return json_response(wrap(report))
+
+    return await service.thread_pools.background.run(render, account, may_refuse=False)
+
+
+async def _reserve(memory: Reservation, rows: int) -> None:
+    try:
+        await memory.resize(memory.size + rows * _ROW_BYTES)
+    except RequestError as error:
+        if error.problem is not Problem.TOO_LARGE:
+            raise
+        message = "The report is too long for the router's memory. Give `since` and `until`."
+        raise RequestError(error.problem, message, "since") from None

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from baton.specs import AccountName
 from router.accounts.report import Report, UsageQuery
 from router.admin import queue as admin_queue
-from router.api.accounts import usage_report
+from router.api.accounts import usage_reply
 from router.api.admin.changes import actor_of, read_body
 from router.api.http.parsing import read_query
 from router.api.openapi.document import Operation
@@ -77,9 +77,9 @@ async def get_placements(service: Service, http: HttpRequest) -> Placements:
     return Placements(service.fleet.decisions.newest_first())
 
 
-async def get_all_usage(service: Service, http: HttpRequest) -> Report | Response:
+async def get_all_usage(service: Service, http: HttpRequest) -> Response:
     """Usage and cost, by account, model and day."""
-    return await usage_report(service, read_query(http, UsageQuery))
+    return await usage_reply(service, http, read_query(http, UsageQuery), lambda report: report)
 
 
 async def get_queue(service: Service, http: HttpRequest) -> QueueState:

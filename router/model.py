@@ -1,7 +1,11 @@
-"""One served model. Every API calls `Model.start`, which rate-limits, preprocesses and places."""
+"""One served model. Every API calls `Model.start`, which validates, admits and places a request.
+
+A background response does the same in two halves: `accept` admits it, and `resume` places it.
+"""
 
 import time
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from functools import cache, partial
 from typing import TypeAlias
 
@@ -69,73 +73,41 @@ class Model:
 
     async def start(self, request: Request, record: Record) -> Generation:
         """Returns once a decode worker has accepted the request, or raises `RequestError`."""
-        caller, record.model = request.caller, self.spec.name
-        if not request.pin.decode:
-            self.pools.check(caller.account)
-        self._preprocessor.validate(request)
-        if request.is_background and not request.is_flex:
-            await self.budgets.check(caller)
-            return await self._place(request, await self._preprocess(request), record)
-        try:
-            if request.is_flex and request.may_queue:
-                await self.budgets.check(caller)  # at once, and again when its turn comes
-                return await self.flex.start(caller, partial(self._admit, request, record))
-            return await self._admit(request, record)
-        finally:
-            record.allowances = self._limiter.allowances(caller)
 
-    async def _admit(self, request: Request, record: Record) -> Generation:
-        caller, record.state = request.caller, None  # of a flex request's last try
-        self._limiter.check(caller)
-        if request.is_flex:
-            request.busy_threshold = self.flex.busy_threshold
-        elif self._fleet.dispatcher.rejects_early(self.routing, caller.account):
-            raise busy()
-        await self.budgets.check(caller)
-        prompt = await self._preprocess(request)
-        await self._limiter.admit(caller, len(prompt.tokens))
-        try:
-            return await self._place(request, prompt, record)
-        except RequestError:
-            self._limiter.charge(caller, -1, -len(prompt.tokens))  # a refund
-            raise
+        async def admit_and_place() -> Generation:
+            async with self._admitted(request, may_shed=not request.is_flex) as prompt:
+                return await self._place(request, prompt, record)
+
+        with self._validated(request, record):
+            if not request.is_background:
+                return await admit_and_place()
+            await self.budgets.check(request.caller)
+            if request.is_flex:
+                return await self.flex.start(request, record, admit_and_place)
+            # A batch item, to which rate limits do not apply.
+            return await self._place(request, await self._preprocess(request), record)
 
     async def accept(
         self, request: Request, record: Record, store: Callable[[], Awaitable[None]]
     ) -> None:
-        """Checks and rate-limits a request as `start` does, and then stores it for `resume`."""
-        caller, record.model = request.caller, self.spec.name
-        self.pools.check(caller.account)
-        self._preprocessor.validate(request)
-        try:
-            self._limiter.check(caller)
-            await self.budgets.check(caller)
-            tokens = len((await self._preprocess(request)).tokens)
-            await self._limiter.admit(caller, tokens)
-            try:
+        """Admits a request as `start` does, and then stores it for `resume`."""
+        with self._validated(request, record):
+            async with self._admitted(request, may_shed=False):
                 await store()
-            except RequestError:
-                self._limiter.charge(caller, -1, -tokens)  # a refund
-                raise
-        finally:
-            record.allowances = self._limiter.allowances(caller)
 
     async def resume(
         self, request: Request, record: Record, replay: _Replay, *, is_new: bool
     ) -> Generation:
         """Runs an accepted request from the tokens that `replay` adds. The caller bills it."""
-        record.model = self.spec.name
-        self.pools.check(request.caller.account)
 
         async def place() -> Generation:
             if is_new:  # others may have used these up while it waited
                 self._limiter.check(request.caller, requests=0)
                 await self.budgets.check(request.caller)
-            if request.is_flex:
-                request.busy_threshold = self.flex.busy_threshold
             return await self._place(request, await self._preprocess(request), record, replay)
 
-        return await (self.flex.start(request.caller, place) if request.is_flex else place())
+        with self._validated(request, record):
+            return await (self.flex.start(request, record, place) if request.is_flex else place())
 
     async def tokenize(self, request: Request) -> list[int]:
         await self._preprocessor.fetch_images(request)
@@ -150,6 +122,37 @@ class Model:
             self._limiter.check(request.caller)  # before the cost of tokenizing them all
         await self.budgets.check(request.caller)
         return await self._preprocessor.check(request, prompts, self._capacity(request)[1])
+
+    @contextmanager
+    def _validated(self, request: Request, record: Record) -> Iterator[None]:
+        """Refuses what could never run. Afterwards, records the limits for the reply's headers."""
+        record.model = self.spec.name
+        if not request.pin.decode:
+            self.pools.check(request.caller.account)
+        self._preprocessor.validate(request)
+        try:
+            yield
+        finally:
+            record.allowances = self._limiter.allowances(request.caller)
+
+    @asynccontextmanager
+    async def _admitted(self, request: Request, *, may_shed: bool) -> AsyncIterator[Preprocessed]:
+        """Applies the limits, the cheapest first. If the block refuses the request, it is refunded.
+
+        With `may_shed`, a saturated cluster refuses it before it is tokenized.
+        """
+        caller = request.caller
+        self._limiter.check(caller)
+        if may_shed and self._fleet.dispatcher.rejects_early(self.routing, caller.account):
+            raise busy()
+        await self.budgets.check(caller)
+        prompt = await self._preprocess(request)
+        await self._limiter.admit(caller, len(prompt.tokens))
+        try:
+            yield prompt
+        except RequestError:
+            self._limiter.charge(caller, -1, -len(prompt.tokens))
+            raise
 
     async def _preprocess(self, request: Request) -> Preprocessed:
         await self._preprocessor.fetch_images(request)
@@ -170,56 +173,19 @@ class Model:
     async def _place(
         self, request: Request, prompt: Preprocessed, record: Record, replay: _Replay | None = None
     ) -> Generation:
-        account, routing = request.caller.account, self.routing
-        pinned = request.pin.groups(self._fleet.workers, self.spec.name)
-        if request.pin.is_remote and not reusable_blocks(len(prompt.tokens)):
-            complaint = f"a prompt needs {BLOCK_TOKENS} tokens to have a block that can move"
-            raise invalid(PREFILL_HEADER, complaint)
-        if request.pin.is_remote and request.prompt_logprobs is not None:
-            raise invalid(PREFILL_HEADER, "only a decode worker can score a prompt")
-        self.tool_schema_fallbacks += prompt.reply_spec.fallbacks
-        names = request.session, request.parent_session
-        session, parent = (session_key(self.spec.name, account, n) if n else None for n in names)
-        submit = self._preprocessor.make_submit(record.id, request, prompt)
-        submit.sessions = {session: time.time()} if session else {}
-        processors = [prompt.reply_spec.new_processor() for _ in range(request.choices)]
-        may_cut = bool(request.format and request.format.may_be_cut)
-        log = TokenLog(
-            submit,
-            processors,
-            lists_tokens=request.lists_tokens,
-            may_cut_format=may_cut,
-            scores_stop=request.echoes,
-        )
-        state = RequestState(
-            submit=submit,
-            log=log,
-            prompt_log=_prompt_log(request, prompt),
-            is_prompt_only=request.is_prompt_only,
-            routing=routing,
-            account=account,
-            groups=self.pools.groups(account) | pinned,
-            hashes=prompt.hashes,
-            home=self._fleet.sessions.home(session, parent),
-            timeout=request.timeout,
-            busy_threshold=request.busy_threshold,
-            is_flex=request.is_flex,
-            salt=request.salt,
-            pin=request.pin,
-            timeline=Timeline(routing.counters, record.arrived, is_timed=not request.is_background),
-        )
+        state = self._new_state(request, prompt, record)
         if replay:
             await replay(state)
         memory, record.state = self._reserve(request, prompt), state
         meter = partial(
             entry_for, state, self.spec, request.caller, is_streamed=request.is_streamed
         )
-        reply = Reply() if prompt.for_warm_up and not log.generated else None
+        reply = Reply() if prompt.for_warm_up and not state.log.generated else None
         bill_once = cache(partial(self._bill, state, request.caller, None if replay else meter))
 
         async def settle() -> None:
             bill_once()
-            await self.budgets.settle(account)
+            await self.budgets.settle(state.account)
 
         def close() -> None:
             memory.release()
@@ -241,6 +207,46 @@ class Model:
         if request.is_streamed:  # a whole reply that is lost with its router is not billed
             self._ledger.follow(state.id, meter)
         return generation
+
+    def _new_state(self, request: Request, prompt: Preprocessed, record: Record) -> RequestState:
+        account, routing = request.caller.account, self.routing
+        pinned = request.pin.groups(self._fleet.workers, self.spec.name)
+        if request.pin.is_remote and not reusable_blocks(len(prompt.tokens)):
+            complaint = f"a prompt needs {BLOCK_TOKENS} tokens to have a block that can move"
+            raise invalid(PREFILL_HEADER, complaint)
+        if request.pin.is_remote and request.prompt_logprobs is not None:
+            raise invalid(PREFILL_HEADER, "only a decode worker can score a prompt")
+        self.tool_schema_fallbacks += prompt.reply_spec.fallbacks
+        names = request.session, request.parent_session
+        session, parent = (session_key(self.spec.name, account, n) if n else None for n in names)
+        submit = self._preprocessor.make_submit(record.id, request, prompt)
+        submit.sessions = {session: time.time()} if session else {}
+        processors = [prompt.reply_spec.new_processor() for _ in range(request.choices)]
+        may_cut = bool(request.format and request.format.may_be_cut)
+        log = TokenLog(
+            submit,
+            processors,
+            lists_tokens=request.lists_tokens,
+            may_cut_format=may_cut,
+            scores_stop=request.echoes,
+        )
+        return RequestState(
+            submit=submit,
+            log=log,
+            prompt_log=_prompt_log(request, prompt),
+            is_prompt_only=request.is_prompt_only,
+            routing=routing,
+            account=account,
+            groups=self.pools.groups(account) | pinned,
+            hashes=prompt.hashes,
+            home=self._fleet.sessions.home(session, parent),
+            timeout=request.timeout,
+            busy_threshold=request.busy_threshold,
+            is_flex=request.is_flex,
+            salt=request.salt,
+            pin=request.pin,
+            timeline=Timeline(routing.counters, record.arrived, is_timed=not request.is_background),
+        )
 
     def _reserve(self, request: Request, prompt: Preprocessed) -> Reservation:
         """The prompt, its pixels and its grammar are kept until the end, for failover."""

@@ -73,6 +73,8 @@ class Service:
     async def drain(self) -> None:
         """Refuses new requests, gives the others `drain_seconds`, and writes all usage."""
         self.is_stopping = True
+        for model in self.models:
+            model.flex.drain()
         parts = [part for part in (self.calls, self.consumer, self.runner) if part]
         try:
             await asyncio.gather(*(part.drain(self.settings.drain_seconds) for part in parts))

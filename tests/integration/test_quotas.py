@@ -2,6 +2,7 @@
 
 import asyncio
 import csv
+import threading
 import time
 from contextlib import asynccontextmanager, closing
 from datetime import UTC, datetime
@@ -14,18 +15,21 @@ import pytest
 from msgspec.structs import replace
 from typer.testing import CliRunner
 
-from baton.specs import Price
+from baton.specs import Bounds, Price
 from baton.v1 import inference_pb2, inference_pb2_grpc
 from cluster.cli import app
+from router.accounts import report as report_module
 from router.accounts.budgets import budget_status
+from router.accounts.ledger import Ledger
 from router.accounts.quotas import Budget
 from router.accounts.usage import Entry, record
+from router.errors import busy
 from router.request import Caller, Usage
 from router.store.database import Database, Unavailable
 from tests.support.batches import Account, item
 from tests.support.grpc import connected
 from tests.support.http import eventually
-from tests.support.rig import Rig, group, paused
+from tests.support.rig import Rig, group, impatient, paused
 
 # Prompts are free and an output token is 25 cents, so `item(...)` costs a dollar.
 PRICE = Price(input=Decimal(0), output=Decimal(250_000), batch_discount=Decimal("0.5"))
@@ -142,9 +146,31 @@ async def test_no_request_runs_under_a_budget_while_usage_cannot_be_written(tiny
         with monkeypatch.context() as patch:
             patch.setattr("router.accounts.ledger.record", refuse)
             replies = [await own.run(item("x")) for own in (capped, capped, free)]
+            assert (await acme.rig.http.get("/account", headers=capped.headers)).status_code == 200
         assert statuses(replies) == [200, 503, 200]
         assert (await capped.run(item("x"))).status_code == 200
         assert (await capped.total())["cost"] == "3"
+
+
+async def test_a_client_that_leaves_during_a_write_of_usage_fails_no_other(location, monkeypatch):
+    writes, may_commit = [], threading.Event()
+
+    def slow(connection, entries):
+        writes.append(entries)
+        record(connection, entries)
+        may_commit.wait(30)
+
+    monkeypatch.setattr("router.accounts.ledger.record", slow)
+    with closing(Database(location)) as database:
+        ledger, used = Ledger(database), Usage(1, 0, 4)
+        ledger.add(Entry("id", 0, Caller("acme"), "tiny", "sync", "completed", PRICE, used))
+        leaving, other = (asyncio.create_task(ledger.flush("acme")) for _ in range(2))
+        await eventually(lambda: writes)
+        leaving.cancel()
+        assert not (await asyncio.wait([other], timeout=0.1))[0]
+        may_commit.set()
+        await other
+    assert len(writes) == 1
 
 
 @pytest.mark.parametrize(
@@ -232,6 +258,26 @@ async def test_usage_by_key_adds_up_to_the_accounts(tiny, location):
         assert (await stranger.get("/usage", key=two.key_id)).json()["result"]["usage"] == []
 
 
+async def test_a_long_report_holds_no_transaction_and_stays_within_memory(tiny, monkeypatch):
+    seen, sums = set(), report_module._sums
+
+    def watched(rows):
+        seen.add(threading.current_thread().name)
+        return sums(rows)
+
+    monkeypatch.setattr(report_module, "_sums", watched)
+    async with Rig(group(tiny, "decode"), memory=4 << 20) as rig:
+        for number in range(2000):  # a key for each, on 20 days
+            when, caller = number % 20 * 86_400, Caller("default", f"{number:012x}")
+            used = "tiny", "sync", "completed", PRICE, Usage(1, 0, 4)
+            rig.service.ledger.add(Entry(str(number), when, caller, *used))
+        refused = await rig.http.get("/admin/usage?group_by=key")
+        assert (refused.status_code, refused.json()["error"]["param"]) == (413, "since")
+        report = (await rig.http.get("/admin/usage?group_by=key&since=1970-01-16")).json()
+        assert (len(report["usage"]), report["total"]["cost"]) == (500, "500")
+    assert seen and not any("database" in name or "Main" in name for name in seen)
+
+
 async def test_flex_requests_wait_where_others_are_refused_and_pay_the_batch_price(tiny):
     async with company(tiny, max_running=2, max_queued=1) as acme:
         own, rig = await acme.key(), acme.rig
@@ -278,3 +324,50 @@ async def test_a_list_of_prompts_is_not_tokenized_for_a_key_that_must_wait(tiny,
         reply = await acme.rig.post(["x", [10**6]], headers=headers)  # reading it would give a 400
         assert reply.status_code == 429
         assert ("x-ratelimit-limit-requests" in reply.headers) == ("budget" not in quota)
+
+
+async def test_a_flex_request_ends_unbilled_when_its_client_leaves_or_its_router_drains(tiny):
+    async with company(tiny) as acme:
+        own, service = await acme.key(requests_per_minute=1), acme.rig.service
+        flex, request = service.models[0].flex, item("x", service_tier="flex")
+        assert (await own.run(request)).status_code == 200
+        leaving = asyncio.create_task(own.run(request))
+        await eventually(lambda: flex.accounts)
+        leaving.cancel()
+        await eventually(lambda: not flex.accounts)
+
+        service.settings = replace(service.settings, drain_seconds=3600)
+        waiting = asyncio.create_task(own.run(request))
+        await eventually(lambda: flex.accounts)
+        async with asyncio.timeout(30):
+            await service.drain()
+        assert (await waiting).status_code == 503
+        assert (await own.total())["requests"] == 1
+
+
+async def test_a_flex_request_between_tries_never_starts_once_its_key_is_revoked(tiny, monkeypatch):
+    monkeypatch.setattr("router.flex._LONGEST_BACKOFF_SECONDS", 0.01)
+    monkeypatch.setattr("router.open_calls._LAST_WRITE_SECONDS", 30)
+    async with company(tiny) as acme:
+        own, service, tries = await acme.key(), acme.rig.service, []
+        dispatcher = service.fleet.dispatcher
+
+        def refuse(state, now):
+            tries.append(state)
+            dispatcher.fail(state, busy())
+
+        with monkeypatch.context() as patch:
+            patch.setattr(dispatcher, "_place", refuse)
+            waiting = asyncio.create_task(own.run(item("x", service_tier="flex")))
+            await eventually(lambda: tries and not dispatcher.requests)
+            service.calls.revoke({own.key_id})
+        assert (await waiting).status_code == 401
+
+
+async def test_a_flex_request_wakes_a_group_that_is_scaled_to_zero(tiny):
+    spec = group(impatient(tiny), "decode", replicas=0, bounds=Bounds(min=0, max=1))
+    async with Rig(spec) as rig:
+        waiting, reports = rig.post("x", service_tier="flex"), rig.directory.pressures.values()
+        await eventually(lambda: any(own.is_wanted for report in reports for own in report))
+        await rig.start("decode-0", spec)
+        assert (await waiting).json()["service_tier"] == "flex"

@@ -56,7 +56,8 @@ async def test_a_first_key_closes_every_route_and_revoking_it_opens_none(tiny, l
         for route in build_app(rig.service).routes:
             path = route.path_format.format_map(defaultdict(lambda: "x", account="acme"))
             # The console's files hold no data, and must load in order to ask for a key.
-            is_public = path in ("/", "/health", "/openapi.json") or path.startswith("/console/")
+            is_console = path == "/" or path.startswith("/console/")
+            is_public = is_console or path in ("/health", "/version", "/openapi.json")
             for method in route.methods:
                 reply = await rig.http.request(method, path, headers=bearer(key[:-1] + "x"))
                 assert reply.status_code == (200 if is_public else 401), path

@@ -105,6 +105,6 @@ async def test_a_change_that_a_redirect_turns_into_a_read_is_not_reported_as_mad
             writer.close()
 
         async with await asyncio.start_server(redirect, "127.0.0.1") as proxy:
-            url = f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
+            url = "--url", f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}", "--api-key", "any"
             with pytest.raises(SetupError, match="redirects to"):
-                await baton("accounts", "change", "acme", "--tokens-per-minute", 5, "--url", url)
+                await baton("accounts", "change", "acme", "--tokens-per-minute", 5, *url)

@@ -117,11 +117,11 @@ class Model:
         self, request: Request, record: Record, prompts: list[str | list[int]]
     ) -> int:
         """Refuses a list before any of it runs. Returns the bytes that showing it will take."""
-        record.model, record.allowances = self.spec.name, self._limiter.allowances(request.caller)
-        if not request.is_flex:
-            self._limiter.check(request.caller)  # before the cost of tokenizing them all
-        await self.budgets.check(request.caller)
-        return await self._preprocessor.check(request, prompts, self._capacity(request)[1])
+        with self._validated(request, record):
+            if not request.is_flex:
+                self._limiter.check(request.caller)  # before the cost of tokenizing them all
+            await self.budgets.check(request.caller)
+            return await self._preprocessor.check(request, prompts, self._capacity(request)[1])
 
     @contextmanager
     def _validated(self, request: Request, record: Record) -> Iterator[None]:

@@ -99,11 +99,11 @@ def make_report(rows: list[DailySum], query: UsageQuery) -> Report:
     labels_of = attrgetter(*labels)
     for row in checked(rows):
         groups[labels_of(row)].append(row)
-    lines = [
-        Line(**sums, **{name: value or None for name, value in zip(labels, values, strict=True)})
-        for values in checked(sorted(groups))
-        if any(_counts_of(sums := _sums(groups[values])))
-    ]
+    lines = []
+    for values in checked(sorted(groups)):
+        if any(_counts_of(fields := _sums(groups[values]))):
+            fields.update(zip(labels, (value or None for value in values), strict=True))
+            lines.append(Line(**fields))
     return Report(lines, Sums(**_sums(rows)))
 
 

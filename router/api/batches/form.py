@@ -18,9 +18,9 @@ class Form:
             raise invalid("body", "it should be multipart/form-data, with `file` and `purpose`")
         self.filename: str | None = None
         self.data, self.size, self.is_whole = bytearray(), 0, False
-        self._fields: dict[str, bytearray] = {}
+        self.fields: dict[str, str] = {}  # only those that have come whole
         self._header, self._value, self._disposition = b"", b"", b""
-        self._part, self._read = self.data, 0
+        self._name, self._part, self._read = "file", self.data, 0
         try:
             self._parser = MultipartParser(
                 options[b"boundary"],
@@ -30,15 +30,12 @@ class Form:
                     "on_header_end": self._on_header_end,
                     "on_headers_finished": self._on_part,
                     "on_part_data": self._on_data,
+                    "on_part_end": self._on_part_end,
                     "on_end": self._on_end,
                 },
             )
         except FormParserError as error:
             raise invalid("content-type", str(error)) from None
-
-    @property
-    def fields(self) -> dict[str, str]:
-        return {name: value.decode(errors="replace") for name, value in self._fields.items()}
 
     def feed(self, chunk: bytes) -> None:
         for at in range(0, len(chunk), MAX_OVERHEAD):  # all but a part's data is slow to parse
@@ -64,7 +61,7 @@ class Form:
     def _on_part(self) -> None:
         options, self._disposition = parse_options_header(self._disposition)[1], b""
         if (name := options.get(b"name", b"").decode(errors="replace")) != "file":
-            self._part = self._fields[name] = bytearray()
+            self._name, self._part = name, bytearray()
         elif self.filename is not None:
             raise invalid("file", "a form may have only one")
         elif b"filename" not in options:
@@ -76,6 +73,10 @@ class Form:
     def _on_data(self, data: bytes, start: int, end: int) -> None:
         self._part += data[start:end]
         self.size += (end - start) * (self._part is self.data)
+
+    def _on_part_end(self) -> None:
+        if self._part is not self.data:
+            self.fields[self._name] = self._part.decode(errors="replace")
 
     def _on_end(self) -> None:
         self.is_whole = True

@@ -116,7 +116,8 @@ class Client:
         if status == 401:
             fault = message.partition(". ")[0].removesuffix(".")  # the rest is about headers
             return Denied(f"{fault}. Give a key with --api-key or BATON_API_KEY.")
-        if status not in (429, 502, 503, 504):
+        is_final = response.headers.get("x-should-retry") == "false"  # as for a spent budget
+        if is_final or status not in (429, 502, 503, 504):
             return Denied(message) if status == 403 else SetupError(message)
         wait = response.headers.get("retry-after", "")
         return TryAgain(message, int(wait) if wait.isdecimal() else 2, status=status)

@@ -15,11 +15,7 @@ from router.batch.formats import ID_PREFIXES, MESSAGES
 
 _RETRY = Retry(None, max_wait=5, outage_seconds=600, on_first_wait=lambda e: note(f"{e} Waiting."))
 _SUBMIT_SECONDS = 600  # a large file is checked and queued before the reply
-_FORM = {
-    "purpose": "batch",
-    "expires_after[anchor]": "created_at",
-    "expires_after[seconds]": 86_400,
-}
+_FORM = {"purpose": "batch"}  # with no early expiry, since a queue may be full for days
 
 
 class _Responses(msgspec.Struct):

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from baton.errors import SetupError
 from baton.specs import Price
 from cluster.cli import app
+from cluster.client import Client, Retry, TryAgain
 from router.accounts.keys import id_of
 from router.settings import QueueSettings
 from tests.support.batches import item
@@ -105,6 +106,19 @@ async def test_a_file_is_answered_in_the_shape_that_it_came_in(baton, tmp_path):
     assert await baton("batch", "results", *batches) == text
     with pytest.raises(SetupError, match="No such `model`: 'other'"):
         await baton("batch", "submit", file, "--model", "other", "--no-wait")
+
+
+async def test_a_spent_budget_stops_a_submit_instead_of_making_it_wait(
+    baton, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("cluster.commands.batch.client._RETRY", Retry(max_tries=2))
+    budget = {"budget": {"amount": "0", "period": "day"}}
+    client = Client(baton.url)
+    await asyncio.to_thread(client.call, "/admin/accounts/default", budget, "PATCH")
+    (file := tmp_path / "one.jsonl").write_text(json.dumps(item("x")))
+    with pytest.raises(SetupError, match="of its budget") as refusal:
+        await baton("batch", "submit", file)
+    assert not isinstance(refusal.value, TryAgain)
 
 
 async def test_an_admin_lists_and_cancels_any_batch_and_revoking_cancels_the_rest(baton, tmp_path):

@@ -5,20 +5,23 @@ So writing or ending that one row shows or hides all of its tasks, and routers o
 which could not run them, never see them.
 """
 
+import asyncio
 from array import array
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from zlib import crc32
 
 import numpy as np
 from blake3 import blake3
-from sqlalchemy import Connection, insert, select
+from sqlalchemy import Connection, insert, select, update
 
+from router.batch.controls import lock_queue
 from router.batch.formats import ID_PREFIXES, Endpoint, StagedApi
 from router.batch.leftovers import discard
 from router.batch.outbox import add_events
 from router.batch.queue import Queue
-from router.batch.records import Batch, own_lane, sortable_id
+from router.batch.records import Batch, is_repeat, own_lane, sortable_id
 from router.batch.staging import Staging
 from router.batch.submissions import (
     Item,
@@ -31,6 +34,7 @@ from router.batch.submissions import (
 from router.errors import Problem, RequestError
 from router.request import Caller
 from router.settings import QueueSettings
+from router.store.database import Unavailable
 from router.store.tables import batches, items, tasks
 
 _PREFIXES = (128, 512, 2048, 8192, 32768)  # bytes; items that share one run together
@@ -46,12 +50,27 @@ def staged_bytes(settings: QueueSettings) -> int:
 class StagedBatch:
     """Holds a few numbers for each item, and none of its text."""
 
-    def __init__(self, queue: Queue, caller: Caller, api: StagedApi, endpoint: Endpoint) -> None:
+    def __init__(
+        self,
+        queue: Queue,
+        caller: Caller,
+        api: StagedApi,
+        endpoint: Endpoint,
+        idempotency: bytes | None,
+    ) -> None:
+        self.idempotency, self._is_repeat = idempotency, False
         self._api, self._endpoint, self._settings = api, endpoint, queue.settings
         self._sizes, self._prefixes = array("I"), array("I")
         self._contents = blake3(endpoint.encode())
         self.staging = Staging(queue, caller, "batch", self._check_room)
-        self.holding = partial(self.staging.holding, batch_items(self._settings.queue) + 1)
+
+    @asynccontextmanager
+    async def holding(self) -> AsyncIterator[None]:
+        """A repeat's items are only hashed, so it needs no room in the queue."""
+        queue, account = self.staging.queue, self.staging.caller.account
+        self._is_repeat = await queue.read_for(account, is_repeat, account, self.idempotency)
+        async with self.staging.holding(batch_items(self._settings.queue) + 1):
+            yield
 
     async def add(self, some: list[Item]) -> None:
         staging, size = self.staging, sum(len(item.body) for item in some)
@@ -64,14 +83,15 @@ class StagedBatch:
         hash_items(self._contents, some)
         self._sizes.extend(len(item.body) for item in some)
         self._prefixes.extend(crc32(item.prompt[:end]) for item in some for end in _PREFIXES)
+        if self._is_repeat:
+            rows, size = [], 0
         await staging.write(items.c["number", "reference", "body"], rows, size)
 
-    async def submit(
-        self, model: str, details: bytes, idempotency: bytes | None, *, is_retry: bool
-    ) -> Batch:
+    async def submit(self, model: str, details: bytes, *, is_retry: bool) -> Batch:
         """Returns once the batch is on disk. A repeat gets the earlier batch instead."""
-        await self._write_tasks(model)
-        contents = self._contents.update(model.encode()).digest()
+        if not self._is_repeat:
+            await self._write_tasks(model)
+        contents, idempotency = self._contents.update(model.encode()).digest(), self.idempotency
 
         def commit(connection: Connection, now: float) -> Batch:
             batch = replace(self._new(model, details, now), idempotency=idempotency)
@@ -82,6 +102,8 @@ class StagedBatch:
             if earlier:
                 discard(connection, "batch", batch.first, batch.total)
                 return earlier
+            if self._is_repeat:
+                raise Unavailable("the batch that a submit repeats has just been deleted")
             self._check_room(connection, self.staging.size)
             add_to_backlog(connection, batch, batch.total, self.staging.size)
             return self._insert(connection, batch)
@@ -89,6 +111,18 @@ class StagedBatch:
         batch = await self.staging.commit(commit)
         self.staging.queue.changed.set()
         return batch
+
+    async def mark_answered(self, batch: Batch) -> None:
+        """Once its reply is sent, a retry with the same input belongs to another call."""
+
+        async def mark() -> None:
+            with suppress(Unavailable):
+                await self.staging.queue.write(
+                    _forget_contents, batch, durable=False, account=batch.account
+                )
+
+        if not batch.idempotency:
+            await asyncio.shield(mark())  # a call is cancelled when its reply ends
 
     async def fail(self, model: str, details: bytes) -> Batch:
         """Stores a batch that has no items, to say why."""
@@ -129,13 +163,22 @@ class StagedBatch:
         return batch
 
 
+def _forget_contents(connection: Connection, batch: Batch, now: float) -> None:
+    lock_queue(connection)
+    connection.execute(update(batches).filter_by(first=batch.first).values(contents=None))
+
+
 def _first_try(connection: Connection, retry: Batch) -> Batch | None:
-    """The SDKs send no idempotency key, so a retry is matched with a recent batch just like it."""
+    """The SDKs send no idempotency key, so a retry gets an unanswered batch just like it."""
     own = select(batches.c.first, batches.c.contents).filter_by(account=retry.account)
     latest = connection.execute(own.order_by(batches.c.first.desc()).limit(_RETRY_BATCHES))
     alike = batches.c.first.in_([row.first for row in latest if row.contents == retry.contents])
     for row in connection.execute(select(batches).where(alike).order_by(batches.c.first.desc())):
         is_recent = row.created > retry.created - _RETRY_SECONDS and row.status != "cancelled"
-        if is_recent and (row.key, row.details) == (retry.key, retry.details):
+        if is_recent and (row.key, row.details, row.idempotency) == (
+            retry.key,
+            retry.details,
+            None,
+        ):
             return Batch(**row._asdict())
     return None

@@ -7,6 +7,7 @@ import random
 import time
 from contextlib import suppress
 from decimal import Decimal
+from functools import partial
 from urllib.parse import quote
 
 import anthropic
@@ -160,6 +161,19 @@ async def test_arguments_with_line_breaks_stay_on_their_results_line(scripted):
     assert line.result.message.content[-1].input == {"a": 1}
 
 
+async def test_no_reader_of_lines_finds_a_line_break_within_a_result(scripted):
+    text = "a\u2028b\u2029c\x85d"
+    scripted.say(kimi_says(text, reasoning="Hm."))
+    async with Sdks.of(scripted) as sdks:
+        bodies = {text: chat(max_tokens=200), f"{text}!": chat(response_format={"type": text})}
+        lines = (json.dumps({"custom_id": name, "body": body}) for name, body in bodies.items())
+        batch = await sdks.ended(await sdks.create("\n".join(lines).encode()))
+        files = batch.output_file_id, batch.error_file_id
+        [good], [bad] = [[*(await sdks.files.content(name)).iter_lines()] for name in files]
+    assert json.loads(good)["response"]["body"]["choices"][0]["message"]["content"] == text
+    assert [json.loads(line)["custom_id"] for line in (good, bad)] == list(bodies)
+
+
 async def test_the_other_routes_and_webhooks_see_these_batches(tiny):
     with Receiver() as receiver:
         async with Rig(group(tiny, "decode"), webhooks=[receiver.webhook]) as rig:
@@ -202,24 +216,49 @@ async def test_no_account_can_tell_that_anothers_file_or_batch_exists(rig):
         assert len((await owner.files.list()).data) == 2
 
 
-async def test_a_retried_create_makes_no_second_batch(rig):
+async def test_a_retry_gets_only_a_batch_whose_reply_was_never_sent(rig):
     await pause(rig)
-    retry, keyed = {"x-stainless-retry-count": "1"}, {"idempotency-key": "k"}
+    queue, retry = rig.service.queue, {"x-stainless-retry-count": "1"}
+    write = queue.write
+
+    async def times_out_after_committing(*arguments, durable=True, **options):
+        result = await write(*arguments, durable=durable, **options)
+        if durable:
+            queue.write = write
+            raise Unavailable("it did not answer")
+        return result
+
     async with Sdks.of(rig) as sdks:
-        file = await sdks.upload(jsonl([chat()]))
-        for create in (
-            lambda **headers: sdks.create(file, extra_headers=headers),
-            lambda **h: sdks.messages.create(requests=requests([chat()]), extra_headers=h),
+        file, bodies = await sdks.upload(jsonl([chat()])), requests([chat()])
+        for api, create in (
+            (sdks.batches, lambda **headers: sdks.create(file, extra_headers=headers)),
+            (sdks.messages, lambda **h: sdks.messages.create(requests=bodies, extra_headers=h)),
         ):
-            first, second = await create(**retry), await create()
-            assert first.id != second.id == (await create(**retry)).id
-        assert (await sdks.create(file, metadata={"a": "b"}, extra_headers=retry)).metadata
-        first = await sdks.create(file, extra_headers=keyed)
-        assert (await sdks.create(jsonl([chat()]), extra_headers=keyed)).id == first.id
-        with pytest.raises(openai.UnprocessableEntityError):
-            await sdks.create(jsonl([chat("other")]), extra_headers=keyed)
+            queue.write = times_out_after_committing
+            with pytest.raises((openai.InternalServerError, anthropic.InternalServerError)):
+                await create()
+            [unanswered] = (await api.list()).data
+            keyed = await create(**{"idempotency-key": unanswered.id})
+            second = await create()
+            assert (await create(**retry)).id == unanswered.id
+            third = await create(**retry)  # as if its first try had met a router that was stopping
+            assert len({unanswered.id, keyed.id, second.id, third.id}) == 4
     await eventually(lambda: are_empty(rig, "leftovers"))
-    assert set(counts(rig, "batches", "items", "tasks").values()) == {6}
+    assert set(counts(rig, "batches", "items", "tasks").values()) == {8}
+
+
+async def test_a_repeated_key_gets_its_batch_even_if_that_fills_the_queue(tiny):
+    async with Rig(group(tiny, "decode"), queue=QueueSettings(max_queued_items=1)) as rig:
+        await pause(rig)
+        async with Sdks.of(rig) as sdks:
+            create = partial(sdks.create, extra_headers={"idempotency-key": "k"})
+            assert await create(jsonl([chat()])) == await create(jsonl([chat()]))
+            with pytest.raises(openai.UnprocessableEntityError):
+                await create(jsonl([chat("other")]))
+            with pytest.raises(openai.RateLimitError):
+                await sdks.create(jsonl([chat()]))
+        await eventually(lambda: are_empty(rig, "leftovers"))
+        assert set(counts(rig, "batches", "items", "tasks").values()) == {1}
 
 
 async def test_bad_input_is_refused_with_its_place_and_leaves_nothing(tiny):
@@ -253,6 +292,7 @@ async def test_bad_input_is_refused_with_its_place_and_leaves_nothing(tiny):
             (f'{{"requests": [{good[:-1]}', 400, "does not end"),
             (f'{{"requests": [], "other": [{good}]}}', 400, "one list"),
             ('{"requests": []}', 400, "at least one"),
+            (f" [{good}]", 400, '{"requests": [...]}'),
             (json.dumps({"requests": requests([{"model": "x"}])}), 404, "No such `model`"),
             (json.dumps({"requests": requests([{"model": "tiny"}] * 10)}), 413, "9 requests"),
             (" " * 4001, 413, "4,000 bytes"),
@@ -331,14 +371,27 @@ async def test_files_expire_and_revoking_a_key_cancels_its_batches(rig):
     assert query(location, "SELECT size FROM stored_bytes") == [(0,)]
 
 
-async def test_a_spent_budget_refuses_a_new_batch_but_not_a_repeat(tiny):
+async def test_a_spent_budget_fails_items_and_new_batches_but_not_a_repeat(tiny):
     price = Price(input=Decimal(0), output=Decimal(1_000_000))
     async with Rig(group(replace(tiny, price=price), "decode")) as rig:
         budget, keyed = {"budget": {"amount": "1", "period": "day"}}, {"idempotency-key": "k"}
         assert (await rig.http.patch("/admin/accounts/default", json=budget)).is_success
         await rig.service.authenticator.refresh()
         async with Sdks.of(rig) as sdks:
-            first = await sdks.ended(await sdks.create(jsonl([chat()]), extra_headers=keyed))
+            await pause(rig)
+            first = await sdks.create(jsonl([chat()]), extra_headers=keyed)
+            message = await sdks.messages.create(requests=requests([chat()]))
+            assert (await rig.http.post(CHAT, json=chat())).is_success
+            await rig.http.patch("/admin/queue", json={"paused": False})
+            first = await sdks.ended(first)
+            [line], [result] = await sdks.lines(first.error_file_id), await sdks.results(message)
+            direct = (await rig.http.post(CHAT, json=chat())).json()["error"]
+            assert (line["response"]["status_code"], line["response"]["body"]["error"]) == (
+                429,
+                direct,
+            )
+            direct = (await rig.http.post("/v1/messages", json=chat())).json()
+            assert result.result.error.to_dict() == direct
             assert await sdks.create(jsonl([chat()]), extra_headers=keyed) == first
             with pytest.raises(openai.RateLimitError) as refusal:
                 await sdks.create(jsonl([chat()]))

@@ -70,7 +70,7 @@ class DeletedMessageBatch(Struct, tag="message_batch_deleted"):
     message_batch_id: str
 
 
-async def create_message_batch(service: Service, http: HttpRequest) -> MessageBatch:
+async def create_message_batch(service: Service, http: HttpRequest) -> Response:
     """Queues Messages requests, and replies once they are on disk."""
     blocks = read_blocks(http, staged_bytes(service.settings.queue))
     entries, objects = Entries(service, http, "anthropic", MESSAGES), ListedObjects()
@@ -78,6 +78,8 @@ async def create_message_batch(service: Service, http: HttpRequest) -> MessageBa
         async for block in in_utf8(blocks):
             if await entries.hold(entries.count, len(objects.rest), len(block)):
                 await entries.add(enumerate(await _split(objects, block), entries.count))
+            if objects.outline.lstrip().startswith(b"["):
+                raise invalid("body", 'it should be {"requests": [...]}, and not a bare list')
             if entries.flaws:
                 raise _refusal(entries.flaws[0])
         outline, threads = objects.outline, service.thread_pools.background
@@ -88,7 +90,7 @@ async def create_message_batch(service: Service, http: HttpRequest) -> MessageBa
             raise invalid("body", "it should have one list of objects, `requests`")
         if not entries.model:
             raise entries.unknown_model or invalid("requests", "it needs at least one request")
-        return _describe(await entries.submit(b""))
+        return await entries.submit(b"", _describe)
 
 
 async def list_message_batches(service: Service, http: HttpRequest) -> IdPage[MessageBatch]:

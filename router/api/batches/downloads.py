@@ -11,6 +11,16 @@ from router.service import Service
 _ERRORS_BYTES = 1 << 20  # a page of error messages, with its copies
 
 
+def escape_line_breaks(json: bytes) -> bytes:
+    """JSON allows these in a string, but `str.splitlines` and the SDKs' `iter_lines` split at them.
+
+    Replies and ids are stored escaped, since an output file's size is summed from theirs.
+    """
+    for each in "\x85\u2028\u2029":
+        json = json.replace(each.encode(), b"\\u%04x" % ord(each))
+    return json
+
+
 async def result_lines(
     service: Service,
     memory: Reservation,
@@ -24,7 +34,8 @@ async def result_lines(
     await memory.resize(max(memory.size, cost))
     for page in pages:
         read = read_results, batch, page.positions, needs_replies
-        yield b"".join(map(line, await service.queue.read_for(batch.account, *read)))
+        lines = map(line, await service.queue.read_for(batch.account, *read))
+        yield b"".join(map(escape_line_breaks, lines))
 
 
 async def download(

@@ -3,7 +3,7 @@
 A body is validated only when it runs, so that it fails alone.
 """
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from itertools import islice
@@ -11,8 +11,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw, Struct
+from starlette.background import BackgroundTask
 from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
 
+from router.api.batches.downloads import escape_line_breaks
+from router.api.http.delivery import json_response
 from router.api.http.parsing import parse
 from router.batch.formats import MAX_CUSTOM_ID, Endpoint, StagedApi, endpoint_of, is_custom_id
 from router.batch.records import Batch
@@ -50,10 +54,10 @@ class Entries:
         self, service: Service, http: HttpRequest, api: StagedApi, endpoint: Endpoint
     ) -> None:
         self._service, self._endpoint = service, endpoint
-        self._idempotency = idempotency_digest(http.headers.get("idempotency-key"))
+        idempotency = idempotency_digest(http.headers.get("idempotency-key"))
         self._is_retry = http.headers.get("x-stainless-retry-count", "0") != "0"
         self._call: OpenCall = http.state.call
-        self.batch = StagedBatch(service.queue, self._call.caller, api, endpoint)
+        self.batch = StagedBatch(service.queue, self._call.caller, api, endpoint, idempotency)
         self.flaws: list[Flaw] = []
         self.model: Model | None = None
         self.unknown_model: RequestError | None = None  # fails only its item, in a message batch
@@ -71,7 +75,7 @@ class Entries:
 
     @asynccontextmanager
     async def staging(self) -> AsyncIterator[None]:
-        await self._service.check_batch_budget(self._call.caller, self._idempotency)
+        await self._service.check_batch_budget(self._call.caller, self.batch.idempotency)
         async with self._call.uploading(), self.batch.holding():
             yield
 
@@ -106,10 +110,12 @@ class Entries:
                     self.flaws.append(msgspec.structs.replace(found, line=number))
             await self.batch.add([] if self.flaws else items)
 
-    async def submit(self, details: bytes) -> Batch:
+    async def submit(self, details: bytes, describe: Callable[[Batch], Struct]) -> Response:
         assert self.model
-        name = self.model.spec.name
-        return await self.batch.submit(name, details, self._idempotency, is_retry=self._is_retry)
+        batch = await self.batch.submit(self.model.spec.name, details, is_retry=self._is_retry)
+        reply = json_response(describe(batch))
+        reply.background = BackgroundTask(self.batch.mark_answered, batch)
+        return reply
 
     def _compare(self, entry: _Entry) -> Item | Flaw:
         """Checks an entry against the earlier ones."""
@@ -158,7 +164,8 @@ class Entries:
             return _wrong(fields, name, "an object, as the route's own body is")
         parts = parse(body, dict[str, Raw])
         prompt = b"".join(parts.get(field, b"") for field in _PROMPT_FIELDS)
-        return _Entry(Item(body, msgspec.json.encode(custom_id), prompt), self._model(parts))
+        reference = escape_line_breaks(msgspec.json.encode(custom_id))
+        return _Entry(Item(body, reference, prompt), self._model(parts))
 
     def _check_route(self, fields: dict[str, Raw]) -> Flaw | None:
         if (method := str(_value(fields.get("method")) or "POST")).upper() != "POST":

@@ -6,6 +6,7 @@ from functools import partial
 from router.api.anthropic.bodies import MessagesBody
 from router.api.anthropic.replies import anthropic_error
 from router.api.anthropic.routes import message_call, message_request
+from router.api.batches.downloads import escape_line_breaks
 from router.api.http.delivery import GenerationResponse
 from router.api.http.parsing import parse
 from router.api.openai.bodies import ChatBody, CompletionBody
@@ -71,6 +72,7 @@ def _runnable(
         state = generation.state
         result = call.make_reply(state.submit.request).whole(choices, state.usage)
         # A model's arguments are embedded as it wrote them, and a result must be one line.
-        return encode_result(result, generation).replace(b"\n", b" ").replace(b"\r", b" ")
+        text = encode_result(result, generation).replace(b"\n", b" ").replace(b"\r", b" ")
+        return escape_line_breaks(text)
 
     return Runnable(call.request, render, call.start, reword)

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
 
 from router.api.batches.entries import RETRY_HEADERS, Entries, Flaw
 from router.api.batches.files import Lifetime, find_file, read_chunks
@@ -82,7 +83,7 @@ class BatchObject(Struct, tag_field="object", tag="batch", kw_only=True):
     metadata: dict[str, str] | None
 
 
-async def create_openai_batch(service: Service, http: HttpRequest) -> BatchObject:
+async def create_openai_batch(service: Service, http: HttpRequest) -> Response | BatchObject:
     """Queues a file's requests. If a line is at fault, the batch has failed, and none runs."""
     data, threads = await read_bytes(http, is_decoded_at_once=True), service.thread_pools.background
     body = await run_parser(http, lambda: parse(data, BatchBody), len(data), threads)
@@ -95,7 +96,7 @@ async def create_openai_batch(service: Service, http: HttpRequest) -> BatchObjec
         seconds = body.output_expires_after.seconds if body.output_expires_after else None
         details = msgspec.json.encode(Details(file.id, body.metadata, seconds, entries.flaws))
         if not entries.flaws:
-            return _describe(await entries.submit(details))
+            return await entries.submit(details, _describe)
         model = entries.model.spec.name if entries.model else ""
         return _describe(await entries.batch.fail(model, details))
 

@@ -77,31 +77,29 @@ def _group_options(group: GroupSpec, nodes: list[dict[str, Any]]) -> dict[str, A
 def build_application(launch: Launch, counts: Counts, *, scales: bool = False) -> Application:
     """Routers and the scaler come from `launch`. During an update, `counts` mixes two launches."""
     directory, nodes = RayDirectory(_DIRECTORY_SECONDS), ray.nodes()
-    others = [
-        _DEPLOYMENTS[group.spec.role]
-        .options(
-            name=group.name,
-            version=group.name,
-            num_replicas=count,
-            **_group_options(group.spec, nodes),
-        )
-        .bind(group.spec, directory)
-        for group, count in counts.items()
-        if count
-    ]
+    others = []
+    for group, count in counts.items():
+        if count:
+            options = _group_options(group.spec, nodes)
+            options |= {"name": group.name, "version": group.name, "num_replicas": count}
+            options = _sparing(options, group.spec.model.protocol)
+            deployment = _DEPLOYMENTS[group.spec.role].options(**options)
+            others.append(deployment.bind(group.spec, directory))
     if scales:
         scaler = Scaler.options(name=SCALER, version=scaler_version(launch), **_OPTIONS)  # type: ignore[attr-defined]
         others.append(scaler.bind(group_versions(launch), directory))
-    router = Router.options(**_router_options(launch))  # type: ignore[attr-defined]
+    router = Router.options(**_sparing(_router_options(launch), launch.protocol))  # type: ignore[attr-defined]
     grpc_address = launch.host, launch.grpc_port
     return router.bind(launch.groups, directory, launch.settings, grpc_address, others)
 
 
-def _router_version(launch: Launch) -> str:
-    """Routers of another protocol must keep running until their replacements have workers."""
-    if launch.protocol != PROTOCOL_VERSION:
-        return controller.version(ROUTER)
-    return router_version(launch)
+def _sparing(options: dict[str, Any], protocol: int) -> dict[str, Any]:
+    """Keeps Serve from restarting an earlier release's replicas before their replacements are up.
+
+    Their code is gone, so they would come back as this release, which their peers refuse.
+    """
+    is_current = protocol == PROTOCOL_VERSION
+    return options if is_current else options | controller.restart_options(options["name"])
 
 
 def _router_options(launch: Launch) -> dict[str, Any]:
@@ -112,7 +110,7 @@ def _router_options(launch: Launch) -> dict[str, Any]:
     return _OPTIONS | {
         "name": ROUTER,
         "ray_actor_options": actor,
-        "version": _router_version(launch),
+        "version": router_version(launch),
         "num_replicas": launch.routers,
         # Serve must never queue: workers bound the queues, and the router refuses with a 429.
         "max_ongoing_requests": 100_000,

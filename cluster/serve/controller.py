@@ -4,6 +4,7 @@ Serve offers its external scaling API only over the dashboard, which a local clu
 so this file calls the controller as the dashboard does. Ray's version is pinned.
 """
 
+import json
 from typing import Any, NamedTuple
 
 import ray
@@ -15,6 +16,11 @@ from ray.serve.generated import serve_pb2
 from cluster.planning.launch import APPLICATION
 
 _CALL_SECONDS = 30
+_PLACEMENT_OPTIONS = (
+    "ray_actor_options",
+    "placement_group_bundles",
+    "placement_group_bundle_label_selector",
+)
 
 
 class Replicas(NamedTuple):
@@ -59,9 +65,15 @@ def addresses(deployment: str) -> list[str]:
     return sorted({replica["node_ip"] for replica in details[deployment]["replicas"]} - {None})
 
 
-def version(deployment: str) -> str:
-    route = _call("get_deployment_info", deployment, APPLICATION)
-    return serve_pb2.DeploymentRoute.FromString(route).deployment_info.version  # type: ignore[attr-defined]
+def restart_options(deployment: str) -> dict[str, Any]:
+    """Returns its options whose change would restart its replicas, or none if it does not exist."""
+    try:
+        route = _call("get_deployment_info", deployment, APPLICATION)
+    except KeyError:
+        return {}
+    info = serve_pb2.DeploymentRoute.FromString(route).deployment_info  # type: ignore[attr-defined]
+    held = {name: getattr(info.replica_config, name) for name in _PLACEMENT_OPTIONS}
+    return {"version": info.version} | {n: json.loads(text) for n, text in held.items() if text}
 
 
 def _replicas(details: dict[str, Any]) -> Replicas:

@@ -18,7 +18,6 @@ from tests.support.http import wait_for
 from tests.support.paths import ROOT
 
 HOME = "/tmp/home"
-_CODE = f"{ROOT}:{ROOT}/proto"  # the checkout under test, whichever one is installed
 _BOOT = """
 set -e
 mount --bind "$1/passwd" /etc/passwd
@@ -41,7 +40,6 @@ StrictModes no
 UsePAM no
 UseDNS no
 PasswordAuthentication no
-SetEnv PYTHONPATH={_CODE}
 """
 
 
@@ -50,7 +48,8 @@ def find_sshd():
 
 
 class Host:
-    def __init__(self, name, address, folder, key):
+    def __init__(self, name, address, folder, key, code):
+        self._imports = f"{code}:{code}/proto"
         self.name, self.address, self.home = name, address, folder / "home"
         shutil.copytree(key.parent, self.home / ".ssh")
         shutil.copy(key.with_suffix(".pub"), self.home / ".ssh/authorized_keys")
@@ -59,7 +58,7 @@ class Host:
         others = [line for line in users if not line.startswith("root:")]
         (folder / "passwd").write_text("\n".join([f"root:*:0:0::{HOME}:/bin/bash", *others, ""]))
         (folder / "hosts").write_text(f"127.0.0.1 localhost\n{address} {name}\n")
-        (folder / "sshd_config").write_text(_SSHD_CONFIG)
+        (folder / "sshd_config").write_text(f"{_SSHD_CONFIG}SetEnv PYTHONPATH={self._imports}\n")
         spaces = ["--net", "--pid", "--mount", "--uts", "--ipc", "--mount-proc"]
         boot = ["bash", "-c", _BOOT, "boot", folder, name, find_sshd(), sys.prefix]
         command = ["unshare", *spaces, "--fork", "--kill-child", *boot]
@@ -78,7 +77,7 @@ class Host:
                 "PATH": path,
                 "USER": "root",
                 "LANG": "C.UTF-8",
-                "PYTHONPATH": _CODE,
+                "PYTHONPATH": self._imports,
             },
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -114,13 +113,14 @@ class Host:
 class Network:
     """The first host has the bridge, and is the others' default route. It forwards nothing."""
 
-    def __init__(self, folder, addresses):
+    def __init__(self, folder, addresses, code=ROOT):
+        """The hosts import from the checkout `code`, whichever one is installed."""
         self.hosts, key = {}, folder / "keys/id_ed25519"
         key.parent.mkdir()
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
         try:
             for name, address in addresses.items():
-                self.hosts[name] = Host(name, address, folder / name, key)
+                self.hosts[name] = Host(name, address, folder / name, key, code)
             self._wire(*self.hosts.values())
         except BaseException:
             self.stop()

@@ -60,14 +60,27 @@ class Operator:
         self.hosts["head"].run("serve shutdown --yes")
         wait_for(lambda: self.call(f"{URL}/health")[0] == 0, 120)
 
-    def send_new_code(self):
+    def check_out(self):
+        """Makes the laptop's checkout a copy of the one under test."""
+        skipped = "--exclude .git --exclude .venv --filter ':- .gitignore'"
+        self.laptop.run(f"rsync -a --checksum --delete {skipped} . {CHECKOUT}", ROOT)
+        self.adopt_checkout(2001)
+
+    def adopt_checkout(self, year):
+        launch = (self.laptop.home / "baton/deploy/ray/machines.yaml").read_text()
+        as_root = launch.replace("ssh_user: ubuntu", "ssh_user: root")
+        (self.laptop.home / "machines.yaml").write_text(as_root)
+        # A checkout's files may be newer than the installation, and `make` would repeat it.
+        self.laptop.run(f"find . -type f -exec touch -d {year}-01-01 {{}} +", CHECKOUT)
+
+    def send_new_code(self, listing="~/.local/state/baton/head/machines.json"):
+        """`listing` is Ray's file of the machines. It is read on the head, which may mount it."""
         (self.laptop.home / "baton/new.py").touch()
         launch = self.laptop.home / "machines.yaml"
         launch.write_text(launch.read_text().replace("upgrade 0", "upgrade 1"))
         self.ray("up", "--no-restart")
         wait_for(lambda: all((h.home / "baton/new.py").exists() for h in self.hosts.values()), 180)
-        listing = "cat ~/.local/state/baton/head/machines.json"  # the head may have its own mount
-        wait_for(lambda: self.hosts["head"].run(listing).count("up-to-date") == 3, 180)
+        wait_for(lambda: self.hosts["head"].run(f"cat {listing}").count("up-to-date") == 3, 180)
 
     def downloaded(self):
         return json.loads(self.call(f"{HUB}/sent")[2])
@@ -80,27 +93,20 @@ class Operator:
 
 
 @contextmanager
-def new_operator(folder):
+def new_operator(folder, code=ROOT):
     need(os.geteuid() == 0 and find_sshd(), "making hosts needs root and sshd")
     need(not ROOT.is_relative_to("/tmp"), "each host has its own /tmp, which would hide the code")
     for program in ("rsync", "ssh", "curl", "ip", "ss", "ps"):
         need_program(program)
-    network = Network(folder, ADDRESSES)
+    network = Network(folder, ADDRESSES, code)
     try:
         for host in network.hosts.values():
             # No package index can be reached, so `install.sh` must find all installed already.
             (host.home / "baton").mkdir()
             (host.home / "baton/.venv").symlink_to(sys.prefix)
             (host.home / ".bashrc").write_text(f"export HF_ENDPOINT={HUB}\n")
-        laptop, launch = network.hosts["laptop"], (ROOT / "deploy/ray/machines.yaml").read_text()
-        (laptop.home / "machines.yaml").write_text(
-            launch.replace("ssh_user: ubuntu", "ssh_user: root")
-        )
-        laptop.run(
-            f"rsync -a --exclude .git --exclude .venv --filter ':- .gitignore' . {CHECKOUT}", ROOT
-        )
-        # A fresh checkout's files may be newer than the installation, and `make` would repeat it.
-        laptop.run("find . -type f -exec touch -d 2000-01-01 {} +", CHECKOUT)
-        yield Operator(network.hosts)
+        operator = Operator(network.hosts)
+        operator.check_out()
+        yield operator
     finally:
         network.stop()

@@ -21,7 +21,7 @@ from tests.support.databases import query
 
 def staged(store):
     return StagedBatch(
-        Queue(store.database, store.settings), Caller("a"), "openai", "/v1/responses"
+        Queue(store.database, store.settings), Caller("a"), "openai", "/v1/responses", None
     )
 
 
@@ -32,7 +32,7 @@ def items(*prompts):
 async def submit(store, *prompts):
     async with (batch := staged(store)).holding():
         await batch.add(items(*prompts))
-        return await batch.submit("m", b"", None, is_retry=False)
+        return await batch.submit("m", b"", is_retry=False)
 
 
 def bodies(tasks):
@@ -103,5 +103,5 @@ async def test_an_upload_that_lost_a_part_is_never_committed(store, loss):
                 store.do(leftovers.sweep, time.time() + 601)
             else:
                 store.do(lambda c: c.execute(update(tables.leftovers).values(writes=0)))
-            await batch.submit("m", b"", None, is_retry=False)
+            await batch.submit("m", b"", is_retry=False)
     assert not store.count("batches")

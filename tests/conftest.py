@@ -92,7 +92,7 @@ def postgres():
         yield server
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
 def location(request):
     """A new database, of each kind in turn."""
     if request.param == "sqlite":

@@ -270,6 +270,7 @@ async def test_a_backlog_waits_for_its_keys_token_limit_and_holds_up_no_other_ke
         assert (await ends_of(slow, names[2:]))[0]["usage"]["output_tokens"] == 150
 
 
+@pytest.mark.slow
 async def test_lost_workers_count_against_it_even_if_each_is_replaced_late(tiny):
     spec = group(impatient(tiny), "decode")
     async with Rig(spec) as rig:
